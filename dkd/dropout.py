@@ -7,8 +7,8 @@ _LEVELS = 1 << 16
 
 
 def dropout(x: torch.Tensor, rate: float, *, add_to: torch.Tensor | None = None) -> torch.Tensor:
-    """On a CPU the rate is rounded down to a multiple of 2⁻¹⁶. A GPU has a fused kernel of its own."""
-    if rate and x.is_cpu:
+    """On a CPU the rate is rounded down to a multiple of 2⁻¹⁶. A GPU and the compiler have fused kernels."""
+    if rate and x.is_cpu and not torch.compiler.is_compiling():
         dropped = int(rate * _LEVELS)
         bits = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
         kept = torch.ge(
