@@ -9,22 +9,20 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from safetensors.torch import load_file, save_file
 
 from dkd.errors import UserError
 from dkd.exports import DESCRIPTION, Export
-from dkd.pretrained import loading
 from dkd.task import Predictor, Record
 from dkd.tasks.vqa import models
 from dkd.tasks.vqa.answers import ANSWERS, read_answers, write_answers
 from dkd.tasks.vqa.batch import Example, examples, pack, stack
 from dkd.tasks.vqa.network import Network, Outputs
 from dkd.tasks.vqa.parts import TRAINED_IMAGES
-from dkd.tasks.vqa.recipe import TRAIN
+from dkd.tasks.vqa.recipe import TRAIN, Architecture
 from dkd.tasks.vqa.regions import EXTRACTOR, Kind
 from dkd.tasks.vqa.tables import read_json
+from dkd.tasks.vqa.visualbert import VisualBert
 
-TEXT_ENCODER, PROJECTION = "text_encoder", "projection.safetensors"
 Prediction = dict[str, list[dict[str, Any]]]
 """An image's answers in each language, as the VQA server takes them."""
 
@@ -35,6 +33,7 @@ class Description(Export):
     """Those that it was trained on."""
     regions: Kind
     max_words: int
+    architecture: Architecture = "lxmert"
     has_text_encoder: bool
     started_from: str | None = None
     """The digest of the LXMERT checkpoint that was fine-tuned."""
@@ -42,7 +41,7 @@ class Description(Export):
 
 @dataclass
 class Answerer(Predictor):
-    network: Network
+    network: Network | VisualBert
     tokenizer: Any
     answers: list[str]
     languages: Sequence[str] = ()
@@ -55,7 +54,7 @@ class Answerer(Predictor):
     device: torch.device = field(init=False)
 
     def __post_init__(self) -> None:
-        self.device = self.network.eval().lxmert.device
+        self.device = next(self.network.eval().parameters()).device
 
     def run(self, records: Sequence[Record], asked: list[list[str]], counts: Counter[str]) -> Iterator[Outputs]:
         """The outputs for the questions that are asked of each record's image, in order, a batch at a time."""
@@ -103,11 +102,8 @@ class Answerer(Predictor):
                 )
 
     def save(self, folder: Path, description: Description, extractor: Path) -> None:
-        self.network.lxmert.save_pretrained(folder)
+        self.network.save(folder)
         self.tokenizer.save_pretrained(folder)
-        if self.network.text_encoder:
-            self.network.text_encoder.save_pretrained(folder / TEXT_ENCODER)
-            save_file(self.network.projection.state_dict(), folder / PROJECTION)
         if extractor.is_dir():
             shutil.copytree(extractor, folder / EXTRACTOR)
         write_answers(folder, self.answers)
@@ -116,13 +112,13 @@ class Answerer(Predictor):
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> Self:
         description, name = Description.of(folder), str(folder.resolve())
-        text_encoder = models.load_text_encoder(f"{name}/{TEXT_ENCODER}") if description.has_text_encoder else None
-        network = Network(models.load_lxmert(name), text_encoder)
-        if text_encoder:
-            with loading(name, "a student"):
-                network.projection.load_state_dict(load_file(folder / PROJECTION))
+        network = (
+            VisualBert.load(name)
+            if description.architecture == "visualbert"
+            else Network.load(name, has_text_encoder=description.has_text_encoder)
+        )
         answers = read_answers(folder / ANSWERS)
-        if len(answers) != network.lxmert.config.num_qa_labels:
+        if len(answers) != network.answers:
             raise UserError(f"{folder / ANSWERS} does not fit the export's head. Copy the export again, whole.")
         tokenizer, images = models.load_tokenizer(name), set(read_json(folder / TRAINED_IMAGES))
         return cls(network.to(device), tokenizer, answers, kind=description.regions, trained_images=images)

@@ -97,7 +97,8 @@ def base_lxmert(teacher: VqaTeacher, kind: Kind, answers: list[str], *, from_fil
     refuse_other_size(teacher.model, lxmert.config, kind)
     if listed != answers and not (listed is None and from_file and lxmert.config.num_qa_labels == len(answers)):
         lxmert.config.num_qa_labels = lxmert.num_qa_labels = len(answers)
-        lxmert.answer_head = _start_head(type(lxmert.answer_head)(lxmert.config, len(answers)))
+        lxmert.answer_head = type(lxmert.answer_head)(lxmert.config, len(answers))
+        start_output(lxmert.answer_head.logit_fc[-1])
     return lxmert
 
 
@@ -130,16 +131,19 @@ def seeded_lxmert(teacher: VqaTeacher, kind: Kind, answers: int) -> Any:
 
 def new_lxmert(config: Any) -> Any:
     lxmert = LxmertForQuestionAnswering(config)
-    _start_head(lxmert.answer_head)
+    start_output(lxmert.answer_head.logit_fc[-1])
     return lxmert
 
 
-def _start_head(head: Any) -> Any:
+def start_output(last: nn.Linear) -> None:
     """One likely answer in all. From a half each, the first steps would learn only to say no to everything."""
-    last = head.logit_fc[-1]
     nn.init.normal_(last.weight, std=0.02)
     nn.init.constant_(last.bias, -math.log(last.out_features))
-    return head
+
+
+def untrained(bottom: list[nn.Module], layers: Any, trained: int | None) -> list[nn.Module]:
+    """What lies under the top so many layers of a stack. None trains it all."""
+    return [] if trained is None else [*bottom, *layers[: max(0, len(layers) - trained)]]
 
 
 def drop_language_encoder(lxmert: Any) -> Any:

@@ -1,17 +1,24 @@
 """LXMERT, run on packed words, with an image encoded once for all its questions and with raw attention scores.
 
-The weights stay in stock modules. Teacher, student and baselines are all this one network, with LXMERT's own
+The weights stay in stock modules. Teacher, student and LXMERT baselines are this one network, with LXMERT's own
 language encoder or with a text encoder in its place.
 """
 
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from dkd.operations import operations_a_row
 from dkd.packed import Packing, attend
+from dkd.pretrained import loading
+from dkd.tasks.vqa import models
 from dkd.tasks.vqa.batch import Text
+from dkd.tasks.vqa.recipe import VqaStudent
+
+TEXT_ENCODER, PROJECTION = "text_encoder", "projection.safetensors"
 
 
 class Outputs(NamedTuple):
@@ -32,6 +39,25 @@ class Network(nn.Module):
         text_width = text_encoder.config.hidden_size if text_encoder else width
         self.projection = nn.Identity() if text_width == width else nn.Linear(text_width, width)
 
+    @classmethod
+    def load(cls, name: str, *, has_text_encoder: bool) -> Self:
+        text_encoder = models.load_text_encoder(f"{name}/{TEXT_ENCODER}") if has_text_encoder else None
+        network = cls(models.load_lxmert(name), text_encoder)
+        if text_encoder:
+            with loading(name, "a student"):
+                network.projection.load_state_dict(load_file(f"{name}/{PROJECTION}"))
+        return network
+
+    def save(self, folder: Path) -> None:
+        self.lxmert.save_pretrained(folder)
+        if self.text_encoder:
+            self.text_encoder.save_pretrained(folder / TEXT_ENCODER)
+            save_file(self.projection.state_dict(), folder / PROJECTION)
+
+    @property
+    def answers(self) -> int:
+        return self.lxmert.config.num_qa_labels
+
     @property
     def encoder(self) -> Any:
         return self.lxmert.lxmert.encoder
@@ -41,6 +67,17 @@ class Network(nn.Module):
         last = self.encoder.x_layers[-1]
         replaced = [self.lxmert.lxmert.embeddings] if self.text_encoder else []
         return [last.visn_self_att, last.visn_inter, last.visn_output, *replaced]
+
+    def frozen(self, settings: VqaStudent) -> list[nn.Module]:
+        if text := self.text_encoder:
+            bottom, layers = text.embeddings, next(m for m in text.modules() if isinstance(m, nn.ModuleList))
+        else:
+            bottom, layers = self.lxmert.lxmert.embeddings, self.encoder.layer
+        return [
+            *self.unused(),
+            *models.untrained([bottom], layers, settings.text_layers_trained),
+            *models.untrained([self.encoder.visn_fc], self.encoder.r_layers, settings.object_layers_trained),
+        ]
 
     def see(self, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
         """images × regions × size → images × regions × width"""

@@ -26,6 +26,7 @@ from dkd.recipe import (
 
 ENGLISH, TRAIN, VALIDATION = "en", "train", "val"
 RESNET = "microsoft/resnet-50"
+Architecture = Literal["lxmert", "visualbert"]
 Pattern = Annotated[str, Field(pattern=r"\{language\}")]
 TEACHER_LAYOUT = frozenset(f"teacher.{key}" for key in LAYOUT)
 """The keys of the teacher's training that do not make it another teacher."""
@@ -147,6 +148,10 @@ class VqaTeacher(Section):
 
 
 class VqaStudent(Section):
+    architecture: Architecture = "lxmert"
+    """`lxmert`; or `visualbert`, which is the BERT of `text_encoder` over both words and regions."""
+    checkpoint: Name | None = None
+    """A pre-trained VisualBERT to start from. `text_encoder` then gives only the tokenizer."""
     start: Literal["objects", "base"] = "objects"
     """`objects`: the teacher's object encoder, and new cross-modal layers and head. `base`: all of `teacher.model`."""
     text_encoder: Name | None = "google-bert/bert-base-multilingual-cased"
@@ -164,7 +169,16 @@ class VqaStudent(Section):
     def _check(self) -> Self:
         if self.text_encoder is None and (self.start != "base" or self.text_layers):
             raise ValueError("student.text_encoder=null needs student.start=base, and student.text_layers unset")
+        if self.architecture == "visualbert" and self.text_encoder is None:
+            raise ValueError("student.architecture=visualbert needs a BERT as student.text_encoder")
+        if self.checkpoint and (self.architecture != "visualbert" or self.text_layers):
+            raise ValueError("student.checkpoint needs student.architecture=visualbert, and student.text_layers unset")
         return self
+
+    @property
+    def starts_from(self) -> str | None:
+        """`start`, which says nothing of a VisualBERT."""
+        return self.start if self.architecture == "lxmert" else None
 
 
 class VqaLoss(Section):
@@ -234,10 +248,15 @@ class VqaRecipe(Recipe):
                 "cache.text_states needs a student.text_encoder with student.text_layers_trained=0. To train its "
                 "layers, set cache.text_states=false"
             )
+        if self.student.architecture == "visualbert" and (self.loss.cls or self.loss.object or self.cache.text_states):
+            raise ValueError(
+                "a VisualBERT has no cross-modal layers and no text encoder of its own. Set loss.cls=0, loss.object=0 "
+                "and cache.text_states=false"
+            )
         if self.teacher.model == SEEDED:
             self.loss.refuse_out_of_range(self.teacher.seeded.cross_layers, self.teacher.seeded.heads)
         return self
 
     @property
     def needs_teacher(self) -> bool:
-        return self.student.start == "objects" or self.loss.weights().keys() != {"nll"}
+        return self.student.starts_from == "objects" or self.loss.weights().keys() != {"nll"}

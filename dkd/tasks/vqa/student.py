@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import nn
 
 from dkd import precision
 from dkd.dropout import set_dropout
@@ -20,6 +19,7 @@ from dkd.tasks.vqa.network import Network
 from dkd.tasks.vqa.parts import QUESTIONS, REGIONS, TRAINED_IMAGES
 from dkd.tasks.vqa.recipe import VqaRecipe
 from dkd.tasks.vqa.regions import EXTRACTOR, Kind
+from dkd.tasks.vqa.visualbert import VisualBert
 
 
 class VqaStudent(Student):
@@ -27,51 +27,42 @@ class VqaStudent(Student):
         super().__init__()
         self.recipe, self.regions, self.questions = recipe, assets[REGIONS], assets[QUESTIONS]
         self.answers = read_answers(self.questions / ANSWERS)
-        settings, lxmert = recipe.student, self._lxmert(assets)
-        refuse_out_of_range(recipe, lxmert.config)
-        if settings.text_encoder:
-            self.tokenizer = models.load_tokenizer(settings.text_encoder)
-            self.network = Network(lxmert, models.load_text_encoder(settings.text_encoder, settings.text_layers))
-        else:
-            self.tokenizer = models.teacher_tokenizer(recipe.teacher.tokenizer or recipe.teacher.model, lxmert)
-            self.network = Network(lxmert)
-        self._freeze()
+        self.tokenizer, self.network = self._start(assets)
+        set_dropout(self.network, recipe.student.dropout)
+        for module in self.network.frozen(recipe.student):  # A frozen layer has no dropout either.
+            set_dropout(module.requires_grad_(False), 0)
+
+    def _start(self, assets: Assets) -> tuple[Any, Network | VisualBert]:
+        recipe, settings = self.recipe, self.recipe.student
+        if not settings.text_encoder:
+            lxmert = self._lxmert(assets)
+            return models.teacher_tokenizer(recipe.teacher.tokenizer or recipe.teacher.model, lxmert), Network(lxmert)
+        tokenizer = models.load_tokenizer(settings.text_encoder)
+        if settings.architecture == "visualbert":
+            return tokenizer, VisualBert.start(settings, Kind.read(self.regions), len(self.answers), len(tokenizer))
+        return tokenizer, Network(
+            self._lxmert(assets), models.load_text_encoder(settings.text_encoder, settings.text_layers)
+        )
 
     def _lxmert(self, assets: Assets) -> Any:
         recipe = self.recipe
-        if recipe.student.start == "objects":
+        if recipe.student.starts_from == "objects":
             folder = assets[teacher.part_name(recipe)]
             lxmert = models.new_lxmert(models.read_config(folder))
             models.object_encoder(lxmert).load_state_dict(load_file(folder / teacher.OBJECT_ENCODER))
-            return lxmert
-        kind, from_file = Kind.read(self.regions), bool(recipe.data.answers)
-        lxmert = models.base_lxmert(recipe.teacher, kind, self.answers, from_file=from_file)
-        return models.drop_language_encoder(lxmert) if recipe.student.text_encoder else lxmert
-
-    def _freeze(self) -> None:
-        """A frozen layer has no dropout either."""
-        network, settings, encoder = self.network, self.recipe.student, self.network.encoder
-        if text := network.text_encoder:
-            text_stack = (text.embeddings, next(m for m in text.modules() if isinstance(m, nn.ModuleList)))
         else:
-            text_stack = (network.lxmert.lxmert.embeddings, encoder.layer)
-        frozen = network.unused()
-        for (bottom, layers), trained in (
-            (text_stack, settings.text_layers_trained),
-            ((encoder.visn_fc, encoder.r_layers), settings.object_layers_trained),
-        ):
-            if trained is not None:
-                frozen += [bottom, *layers[: max(0, len(layers) - trained)]]
-        set_dropout(network, settings.dropout)
-        for module in frozen:
-            set_dropout(module.requires_grad_(False), 0)
+            kind, from_file = Kind.read(self.regions), bool(recipe.data.answers)
+            lxmert = models.base_lxmert(recipe.teacher, kind, self.answers, from_file=from_file)
+            lxmert = models.drop_language_encoder(lxmert) if recipe.student.text_encoder else lxmert
+        refuse_out_of_range(recipe, lxmert.config)
+        return lxmert
 
     def forward(self, batch: QuestionBatch) -> dict[str, torch.Tensor]:
         objects = self.network.see(batch.features, batch.boxes)
         outputs = self.network(objects, batch.text, batch.images, batch.states)
         loss, targets, terms = self.recipe.loss, batch.targets, {}
         if loss.cls:
-            by_head = (self.network.lxmert.config.num_attention_heads, -1)
+            by_head = (outputs.scores.shape[2], -1)
             states = outputs.cls.unflatten(-1, by_head), targets["cls"].unflatten(-1, by_head)
             terms["cls"] = losses.mse_by_head(*states, loss.cls_layers, loss.cls_heads)
         if loss.object:
@@ -102,9 +93,10 @@ class VqaStudent(Student):
             languages=recipe.data.languages,
             regions=Kind.read(self.regions),
             max_words=recipe.data.max_words,
-            has_text_encoder=bool(self.network.text_encoder),
+            architecture=recipe.student.architecture,
+            has_text_encoder=isinstance(self.network, Network) and bool(self.network.text_encoder),
             started_from=teacher.base_digest(recipe.teacher, required=False)
-            if recipe.student.start == "base"
+            if recipe.student.starts_from == "base"
             else None,
         )
         self.predictor().save(folder, description, self.regions / EXTRACTOR)

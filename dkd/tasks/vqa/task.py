@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -68,8 +68,8 @@ class Vqa(Task[VqaRecipe]):
     def _models(self) -> list[tuple[str, bool]]:
         """Each with whether its tokenizer is needed."""
         recipe, builds = self.recipe, not self.recipe.cache.url
-        wanted = [(recipe.student.text_encoder, True)]
-        if builds or recipe.student.start == "base":
+        wanted = [(recipe.student.text_encoder, True), (recipe.student.checkpoint, False)]
+        if (builds and recipe.needs_teacher) or recipe.student.starts_from == "base":
             wanted += [(recipe.teacher.model, not recipe.teacher.tokenizer), (recipe.teacher.tokenizer, True)]
         if builds and not recipe.data.regions:
             wanted += [(recipe.data.extractor, False)]
@@ -168,7 +168,7 @@ class Vqa(Task[VqaRecipe]):
         recipe = self._for_training
         if not (recipe.needs_teacher and recipe.teacher.fine_tune):
             return None
-        everything = {"text_layers_trained": None, "object_layers_trained": None}
+        everything: dict[str, Any] = {"text_layers_trained": None, "object_layers_trained": None}
         changes = {
             "output": self._teacher.run,
             "seed": recipe.teacher.seed,

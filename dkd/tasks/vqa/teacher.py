@@ -91,7 +91,8 @@ class TeacherPart(Part):
         return {"the trained teacher": hub.source(self.model, required=required)}
 
     def survey(self, assets: Assets) -> dict[str, Survey]:
-        lxmert, kind = self.load(assets, torch.device("cpu")).network.lxmert, Kind.read(assets[REGIONS])
+        network: Any = self.load(assets, torch.device("cpu")).network
+        lxmert, kind = network.lxmert, Kind.read(assets[REGIONS])
         config = lxmert.config
         if self.model != SEEDED:
             self._refuse_other_answers(config.num_qa_labels, read_answers(assets[QUESTIONS] / ANSWERS))

@@ -194,11 +194,11 @@ def test_every_shipped_recipe_runs_at_a_small_size(fresh, name):
     files += [f"data.{split}_translations={split}.{{language}}.jsonl" for split in ("train", "test")]
     small = ["teacher.model=seeded", "teacher.tokenizer=null", "teacher.seeded.width=24", "teacher.seeded.heads=12"]
     small += ["teacher.seeded.feed_forward=8", "teacher.train.steps=2", "train.steps=2", "data.answers=null"]
-    small += ["student.text_encoder=seeded"] * bool(recipe.student.text_encoder)
+    small += ["student.text_encoder=seeded"] * bool(recipe.student.text_encoder) + ["student.checkpoint=null"]
     arguments = fresh.arguments(*files, *small, "data.holdout_from=null", fresh.with_tsv())[1:]
     results = dkd("run", name, *arguments, "--ranks=1", "--json").json
     assert list(results["scores"][recipe.data.test_name]["by_language"]) == recipe.data.languages
-    is_baseline = "lxmert" in name
+    is_baseline = "lxmert" in name or "visualbert" in name
     assert ("pred" in metrics(fresh.output)[0], bool(list(fresh.cache.glob("teacher-*")))) == (not is_baseline,) * 2
 
 
