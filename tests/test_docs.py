@@ -1,10 +1,12 @@
 import re
 import shlex
+import subprocess
+from collections import Counter
 
 import pytest
 
 from dkd.cluster.sweeps.sweep import Sweep
-from dkd.recipe_files import shipped_names
+from dkd.recipe_files import load_task, shipped_names
 from docs.write_recipes import PAGE, page
 
 
@@ -21,12 +23,32 @@ def test_each_recipe_that_a_page_names_is_shipped(path):
     assert set(named) <= set(shipped_names("translation", "vqa", "sweeps"))
 
 
-def test_the_sweeps_that_reproduce_the_paper_have_its_four_arms():
-    commands = re.findall(r"^dkd sweep (.*)", (PAGE.parent / "reproducing.md").read_text(), re.MULTILINE)
+def reproducing(section):
+    """The tasks of each command there that trains, as bash expands it."""
+    text = (PAGE.parent / "reproducing.md").read_text().split(f"## {section}\n")[1].split("\n## ")[0]
+    script = "".join(['dkd() { echo "${@@Q}"; }\n', *re.findall(r"```sh\n(.*?)```", text, re.DOTALL)])
+    for line in subprocess.check_output(["bash", "-ec", script], text=True).splitlines():
+        command, name, *overrides = shlex.split(line)
+        if command == "run":
+            yield [load_task(name, overrides)]
+        elif command == "sweep":
+            sweep = Sweep.load(name, overrides)
+            yield [sweep.task(point) for point in sweep.space.grid({})]
+
+
+def test_the_commands_that_reproduce_the_vqa_paper_have_a_cache_for_each_table_and_one_teacher():
+    tasks = [task for command in reproducing("VQA") for task in command]
+    assert sorted(Counter(task.cache_folder() for task in tasks).values()) == [1 + 2 * 3, 4 + 2 + 2 * 11]
+    teachers = [teacher.recipe for task in tasks if (teacher := task.teacher_training())]
+    assert len(teachers) == 5
+    assert len({teacher.output for teacher in teachers}) == 1
+
+
+def test_the_sweeps_that_reproduce_the_translation_paper_have_its_four_arms():
+    commands = list(reproducing("Translation"))
     assert len(commands) == 3
-    for name, *overrides in map(shlex.split, commands):
-        sweep = Sweep.load(name, overrides)
-        recipes = [sweep.task(point).recipe for point in sweep.space.grid({})]
+    for tasks in commands:
+        recipes = [task.recipe for task in tasks]
         assert [(bool(one.loss.nst), "CLIP" in one.teacher.model, one.student.bidirectional) for one in recipes] == [
             *((False, True, False), (True, False, False), (True, True, False), (True, True, True))
         ]

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -51,6 +52,18 @@ def test_the_table_has_the_runs_own_scores_and_their_difference(trained, finishe
     assert ours["outside English"]["mean"] == pytest.approx(stored["accuracy_outside_english"])
     changed, same = (second["scores"]["test"][language] for language in ("de", "en"))
     assert (changed["difference"], changed["p"] < 0.05, same["p"]) == (pytest.approx(-ours["de"]["mean"]), True, 1)
+
+
+def test_an_outside_system_is_a_folder_of_answers_in_any_order(finished, tmp_path):
+    theirs = shutil.copytree(finished.output / "predictions", tmp_path / "VL-BERT")
+    path = theirs / "test.de.json"
+    answers = [one | {"question_id": str(one["question_id"])} for one in reversed(json.loads(path.read_text()))]
+    path.write_text(json.dumps(answers))
+    ours, outside = dkd("compare", finished.output, theirs, "--json").json["systems"]
+    assert (outside["name"], outside["scores"]["test"]["de"]["difference"]) == ("VL-BERT", 0)
+    assert outside["scores"]["test"]["de"]["mean"] == ours["scores"]["test"]["de"]["mean"] > 0
+    path.write_text(json.dumps(answers[1:]))
+    dkd("compare", finished.output, theirs).refused(path, f"no answer to the question {answers[0]['question_id']}")
 
 
 def test_questions_are_cut_and_shuffled_by_words_or_by_characters():

@@ -141,3 +141,14 @@ def test_a_pretraining_checkpoint_is_fine_tuned_and_a_change_to_it_is_noticed(fr
     fresh("cache", *overrides, "teacher.fine_tune=false").refused("its weights lack answer_head")
     LxmertForPreTraining(config).save_pretrained(fresh.root / "stock")
     fresh("run", *overrides).refused("was trained from other weights")
+
+
+def test_a_teacher_with_an_output_of_its_own_is_trained_once_for_two_caches(fresh):
+    shared = [*TUNED, f"teacher.output={fresh.root / 'teacher'}"]
+    fresh("cache", *shared).ok()
+    before = contents(fresh.root / "teacher")
+    fresh.write_rows("theirs.de.jsonl", fresh.rows("train.de.jsonl")[::2])
+    fresh("cache", *shared, f"cache.dir={fresh.root / 'other'}", "data.train_translations=theirs.{language}.jsonl").ok()
+    assert contents(fresh.root / "teacher") == before
+    first, second = (read_manifest(next(cache.glob("teacher-*"))) for cache in (fresh.cache, fresh.root / "other"))
+    assert first.fingerprint == second.fingerprint
