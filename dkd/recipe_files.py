@@ -20,6 +20,7 @@ from pydantic.fields import FieldInfo
 from dkd.errors import UserError
 from dkd.recipe import Recipe, Section, flatten, nest, without_passwords
 from dkd.task import Task
+from dkd.text_yaml import read_yaml
 
 _PACKAGE = Path(__file__).parent
 # A wheel holds the recipes inside the package; a checkout has them beside it.
@@ -31,21 +32,6 @@ PRIVATE_OVERRIDES = "DKD_PRIVATE_OVERRIDES"
 S = TypeVar("S", bound=Section)
 Settings = dict[str, tuple[Any, str]]
 """For each dotted key, its value and where that was written."""
-
-
-class _TextLoader(yaml.SafeLoader):
-    """Leaves every value but `null` as text. It also refuses a key that is set twice."""
-
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith(":null")]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        for number, (key, _) in enumerate(node.value):
-            if any(key.value == earlier.value for earlier, _ in node.value[:number]):
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
 
 
 def load_task(name: str, overrides: Sequence[str] = ()) -> Task[Any]:
@@ -107,14 +93,7 @@ def find(name: str, beside: Path = Path()) -> Path:
 def _read(path: Path, children: tuple[Path, ...] = ()) -> Settings:
     if path.resolve() in children:
         raise UserError(f"{path} is based on itself. Remove its `base`.")
-    try:
-        tree = yaml.load(path.read_text(encoding="utf-8-sig"), _TextLoader)
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f", line {mark.line + 1}" if mark else ""
-        raise UserError(f"{path}{place}: {getattr(error, 'problem', error)}. Mend the YAML there.") from None
+    tree = read_yaml(path)
     if not isinstance(tree, dict):
         raise UserError(f"{path} should hold keys and values, each as `key: value`.")
     base = tree.pop("base", None)

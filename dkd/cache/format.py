@@ -9,10 +9,10 @@ build/               only while a job runs: its fingerprint, and a receipt for e
 
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
 from dkd import digests
 from dkd.errors import UserError
@@ -21,6 +21,16 @@ from dkd.task import Source
 
 MANIFEST, ASSETS, BUILD = "manifest.json", "assets", "build"
 STARTED = f"{BUILD}/started.json"
+
+
+def _inside(name: str) -> str:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise ValueError(f"{name} is outside the cache")
+    return name
+
+
+Inside = Annotated[str, AfterValidator(_inside)]
+"""A name that dkd makes a path of. A stranger may have written it."""
 
 
 class Ingredients(BaseModel):
@@ -44,7 +54,7 @@ class Field(BaseModel):
 
 
 class Shard(BaseModel):
-    name: str
+    name: Inside
     sha256: str
     bytes: int
     records: int
@@ -74,8 +84,8 @@ class Split(BaseModel):
 class Manifest(Document):
     fingerprint: str
     ingredients: Ingredients
-    splits: dict[str, Split]
-    files: dict[str, str]
+    splits: dict[Inside, Split]
+    files: dict[Inside, str]
     """The SHA-256 of each index and asset."""
 
     def shards(self) -> list[Shard]:

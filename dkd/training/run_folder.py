@@ -11,7 +11,7 @@ from typing import Any
 
 from dkd.errors import UserError
 from dkd.exports import MODEL
-from dkd.lines import read_lines
+from dkd.lines import read_text
 from dkd.recipe import Recipe
 from dkd.recipe_files import load_task, to_yaml
 from dkd.storage import Document, atomic, naming, write_text
@@ -93,7 +93,7 @@ class RunFolder:
 
     def references(self, split: str) -> list[Record] | None:
         path = self.path / REFERENCES / f"{split}.json.gz"
-        return json.loads("".join(read_lines(path))) if path.exists() else None
+        return json.loads(read_text(path)) if path.exists() else None
 
     def is_finished(self, recipe: Recipe) -> bool:
         """Whether it has trained for just as long as the recipe asks."""

@@ -118,7 +118,7 @@ def test_mistakes():
     write("back.txt", ["7\t", "8"])
     translate("--import=back.txt").refused("back.txt has no translations")
     write("half.jsonl", ['{"id": 1, "question": "Is it \\ud83d"}'])
-    translate("--export", english="half.jsonl").refused("line 1: question has half of an escaped character")
+    translate("--export", english="half.jsonl").refused("line 1: half of an escaped character")
     translate().refused("--lang")
     translate("--lang=xx").refused("'xx' is not a language code")
     translate("--lang=de", "--model=./nowhere").refused("./nowhere does not exist")

@@ -12,6 +12,7 @@ import torch
 
 from dkd.errors import UserError
 from dkd.exports import DESCRIPTION, Export
+from dkd.rows import read_json
 from dkd.task import Predictor, Record
 from dkd.tasks.vqa import models
 from dkd.tasks.vqa.answers import ANSWERS, read_answers, write_answers
@@ -20,7 +21,6 @@ from dkd.tasks.vqa.network import Network, Outputs
 from dkd.tasks.vqa.parts import TRAINED_IMAGES
 from dkd.tasks.vqa.recipe import TRAIN, Architecture
 from dkd.tasks.vqa.regions import EXTRACTOR, Kind
-from dkd.tasks.vqa.tables import read_json
 from dkd.tasks.vqa.visualbert import VisualBert
 
 Prediction = dict[str, list[dict[str, Any]]]
@@ -105,7 +105,7 @@ class Answerer(Predictor):
         self.network.save(folder)
         self.tokenizer.save_pretrained(folder)
         if extractor.is_dir():
-            shutil.copytree(extractor, folder / EXTRACTOR)
+            shutil.copytree(extractor, folder / EXTRACTOR, symlinks=True)  # A stranger's link brings in no file.
         write_answers(folder, self.answers)
         description.write(folder / DESCRIPTION)
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from dkd.errors import UserError
 from dkd.lines import read_lines
+from dkd.rows import read_json, suffix
 from dkd.storage import write_text
 from dkd.tasks.vqa.metrics import Gold, normalize
 from dkd.tasks.vqa.questions import composed
-from dkd.tasks.vqa.tables import read_json, suffix
 
 ANSWERS = "answers.json"
 

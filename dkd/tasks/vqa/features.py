@@ -93,7 +93,7 @@ class FeatureFolder(RegionSource):
         return manifest
 
     def _shards(self) -> dict[str, str]:
-        return {shard["name"]: shard["sha256"] for shard in self._manifest()["splits"][SPLIT]["shards"]}
+        return {Path(shard["name"]).name: shard["sha256"] for shard in self._manifest()["splits"][SPLIT]["shards"]}
 
     def source(self) -> dict[str, Source]:
         return {"data.regions": Source(digests.of_values([self._shards(), self._manifest()["fingerprint"]]))}

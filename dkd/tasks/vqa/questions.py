@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from dkd.errors import UserError
+from dkd.rows import Row, items, read_rows
 from dkd.tasks.vqa.metrics import Gold, gold_from, tidy
-from dkd.tasks.vqa.tables import read_rows
 
 PHOTOGRAPHS = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".tif", ".tiff", ".bmp", ".gif")
 _NAMES = {
@@ -49,8 +49,18 @@ def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def _json_rows(content: Any, path: Path) -> Iterator[Row]:
+    if isinstance(content, dict):  # VQA's files have their list beside a header.
+        content = content.get("questions", content.get("annotations", content))
+    if isinstance(content, dict):  # GQA's are keyed by id.
+        for key, row in content.items():
+            yield row | {"question_id": key} if isinstance(row, dict) else row, f"{path}, key {key}"
+    else:
+        yield from items(content, path)
+
+
 def read_questions(path: Path) -> Iterator[Question]:
-    for row, place in read_rows(path):
+    for row, place in read_rows(path, "question", _json_rows):
         key, image, text = (_value(row, _NAMES[what], place) for what in ("id", "image", "question"))
         if key is None:
             raise _lacks(place, "id")
@@ -129,8 +139,6 @@ def _text_or_number(value: Any, name: str, place: str) -> str | int:
         return int(value)
     if type(value) not in (str, int):
         raise UserError(f"{place}: {name} is {value!r}. Make it text, or a whole number.")
-    if isinstance(value, str) and re.search(r"[\ud800-\udfff]", value):
-        raise UserError(f"{place}: {name} has half of an escaped character, in {value!r}. Mend or remove it.")
     return composed(value) if isinstance(value, str) else value
 
 

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from dkd.errors import UserError
 from dkd.lines import read_lines
+from dkd.rows import FORMATS, any_lines, suffix
 from dkd.tables import guarded
 from dkd.tasks.translation.corpus import read_parallel
 from dkd.tasks.vqa.questions import Question, by_id, composed, image_key, translations, with_texts
-from dkd.tasks.vqa.tables import FORMATS, any_lines, suffix
 
 
 def has_questions(path: Path) -> bool:

@@ -4,38 +4,50 @@ import csv
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import tee
 from pathlib import Path
 from typing import Any
 
 from dkd.errors import UserError
-from dkd.lines import read_lines
+from dkd.lines import read_lines, read_text
 from dkd.tables import unguarded
 
 Row = tuple[dict[str, Any], str]
 FORMATS = (".json", ".jsonl", ".csv", ".tsv")
 _WHOLE_NUMBER = re.compile(r"^(\d+)\.0+$")  # As pandas writes a column of ids that has a gap.
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_rows(path: Path) -> Iterator[Row]:
-    readers = dict(zip(FORMATS, (_json_rows, _jsonl_rows, _csv_rows, _csv_rows), strict=True))
+def items(content: Any, path: Path) -> Iterator[Row]:
+    for number, row in enumerate(content if isinstance(content, list) else [content], 1):
+        yield row, f"{path}, item {number}"
+
+
+def read_rows(path: Path, kind: str = "row", rows_in: Callable[[Any, Path], Iterator[Row]] = items) -> Iterator[Row]:
+    """`kind` is what messages call a row, and `rows_in` finds the rows of a JSON file's content."""
+
+    def json_rows(path: Path) -> Iterator[Row]:
+        return rows_in(read_json(path), path)
+
+    readers = dict(zip(FORMATS, (json_rows, _jsonl_rows, _csv_rows, _csv_rows), strict=True))
     if suffix(path) not in readers:
         raise UserError(f"{path} is not a {', '.join(readers)} file. End its name with its format.")
     place = None
     for row, place in readers[suffix(path)](path):
         if not isinstance(row, dict):
-            raise UserError(f"{place}: expected a JSON object for each question. Check that this is a question file.")
+            raise UserError(f"{place}: expected a JSON object for each {kind}. Check that this is a {kind} file.")
         yield row, place
     if place is None:
-        raise UserError(f"{path} has no questions. Check that it is the right file.")
+        raise UserError(f"{path} has no {kind}s. Check that it is the right file.")
 
 
 def read_json(path: Path) -> Any:
-    return _parse("\n".join(read_lines(path)), path, 0)
+    return _parse(read_text(path), path, 0)
 
 
 def _parse(text: str, path: Path, lines_before: int) -> Any:
@@ -45,24 +57,22 @@ def _parse(text: str, path: Path, lines_before: int) -> Any:
             raise UserError(f"{path}: the key or id {key!r} is repeated in one object. Keep one of them.")
         return mapping
 
+    start = f"{path}, from line {lines_before + 1}"
     try:
-        return json.loads(text, object_pairs_hook=unique)
+        content = json.loads(text, object_pairs_hook=unique)
+        if _SURROGATE.search(text):
+            json.dumps(content, ensure_ascii=False).encode()
+        return content
+    except UnicodeEncodeError as error:
+        near = error.object[max(error.start - 30, 0) : error.end]
+        raise UserError(f"{start}: half of an escaped character ends {near!r}. Mend or remove it.") from None
     except json.JSONDecodeError as error:
         remedy = "With an object a line, end its name with .jsonl" if error.msg == "Extra data" else "Mend it there"
         place = f"{path}, line {lines_before + error.lineno}, column {error.colno}"
         raise UserError(f"{place}: not valid JSON ({error.msg}). {remedy}.") from None
-
-
-def _json_rows(path: Path) -> Iterator[Row]:
-    content = read_json(path)
-    if isinstance(content, dict):  # VQA's files have their list beside a header.
-        content = content.get("questions", content.get("annotations", content))
-    if isinstance(content, dict):  # GQA's are keyed by id.
-        for key, row in content.items():
-            yield row | {"question_id": key} if isinstance(row, dict) else row, f"{path}, key {key}"
-    else:
-        for number, row in enumerate(content if isinstance(content, list) else [content], 1):
-            yield row, f"{path}, item {number}"
+    except (RecursionError, ValueError) as error:
+        fault = "is nested too deeply" if isinstance(error, RecursionError) else "has a number with too many digits"
+        raise UserError(f"{start}: the JSON {fault}. Mend it there.") from None
 
 
 def any_lines(path: Path) -> Iterator[str]:
@@ -78,8 +88,9 @@ def _jsonl_rows(path: Path) -> Iterator[Row]:
 
 def _csv_rows(path: Path) -> Iterator[Row]:
     """The first line that is not blank names the columns, and shows what separates them."""
-    lines = [f"{line}\n" for line in any_lines(path)]
-    first = next((line for line in lines if line.strip()), "")
+    lines, ahead = tee(f"{line}\n" for line in any_lines(path))
+    first = next((line for line in ahead if line.strip()), "")
+    del ahead  # Or it would hold every line.
     reader = csv.reader(lines, delimiter=max(",;\t", key=first.count), skipinitialspace=True, strict=True)
     header: list[str] = []
     try:

@@ -1,0 +1,92 @@
+"""Whatever a file holds, each of dkd's own parsers gives a result or a message."""
+
+import csv
+import io
+import json
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from dkd.cluster.sweeps.sweep import Sweep
+from dkd.errors import UserError
+from dkd.recipe_files import leaf_fields, load_task
+from dkd.rows import read_rows
+from dkd.tasks.translation.recipe import TranslationRecipe
+from dkd.tasks.vqa.answers import read_answers
+from dkd.tasks.vqa.questions import with_annotations
+from dkd.tasks.vqa.recipe import VqaRecipe
+from dkd.tasks.vqa.scoring import read_predictions
+
+in_one_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+COLUMNS = ["id", "question_id", "image", "question", "answer", "answers", "label", "answer_type", "questions"]
+SIGNS = [*"\n\r\t ,;:\"'[]{}|&*!#-?\\~.=/@\x00\ufeff", "\n  ", ": ", "<<", "null", "nan", "1e999", "-1", "0", "1", "é"]
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from([*SIGNS, "", "\ud83d"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(COLUMNS), inner, max_size=5),
+    max_leaves=8,
+)
+QUESTION = {"id": 1, "question_id": 1, "image": 2, "question": "Why?"}
+CHANGED = st.dictionaries(st.sampled_from(COLUMNS), VALUES, max_size=2).map(lambda more: [QUESTION | more])
+READERS = {"questions": lambda path: with_annotations([path]), "answers": read_answers, "predictions": read_predictions}
+SWEEP_WORDS = ["space", "arms", "asha", "seeds", "loss.nst", "train", "low", "high", "log", "trials", "base", "recipe"]
+
+
+def soup(words):
+    return st.lists(st.sampled_from([*words, *SIGNS]), max_size=12).map("".join)
+
+
+def reads_or_refuses(read, name, text):
+    Path(name).write_text(text)
+    with suppress(UserError):
+        assert read(Path(name)) is not None
+
+
+@pytest.mark.parametrize("reader", READERS)
+@in_one_folder
+@given(content=VALUES | CHANGED)
+def test_any_json(reader, content):
+    reads_or_refuses(READERS[reader], "file.json", json.dumps(content))
+
+
+@in_one_folder
+@given(text=soup(COLUMNS), name=st.sampled_from(["file.csv", "file.jsonl"]), has_header=st.booleans())
+def test_any_table(text, name, has_header):
+    reads_or_refuses(READERS["questions"], name, "id,image,question,answer\n1," * has_header + text)
+
+
+@in_one_folder
+@given(
+    cells=st.lists(st.text('aé ,;\t"\n', max_size=6).map("x{}x".format), min_size=2, max_size=2),
+    delimiter=st.sampled_from(",;\t"),
+    ending=st.sampled_from(["\n", "\r\n", "\r"]),
+)
+def test_a_table_comes_back_as_it_was_written(cells, delimiter, ending):
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([["One", "TWO"], cells])
+    Path("file.csv").write_bytes(text.getvalue().replace("\r\n", ending).encode("utf-8-sig"))
+    assert [row for row, _ in read_rows(Path("file.csv"))] == [{"one": cells[0], "two": cells[1]}]
+
+
+@pytest.mark.parametrize(("base", "kind"), [("translation/smoke", TranslationRecipe), ("vqa/smoke", VqaRecipe)])
+@in_one_folder
+@given(data=st.data())
+def test_any_recipe(base, kind, data):
+    key, text = data.draw(st.sampled_from([key for key, _ in leaf_fields(kind)])), data.draw(soup(["en", "a"]))
+    reads_or_refuses(lambda path: load_task(str(path)), "file.yaml", f"base: {base}\n{key}: {text}")
+    reads_or_refuses(lambda path: load_task(str(path), [f"{key}={text}"]), "file.yaml", f"base: {base}")
+
+
+@in_one_folder
+@given(key=st.lists(st.sampled_from(SWEEP_WORDS), min_size=1, max_size=3).map(".".join), text=soup(SWEEP_WORDS))
+def test_any_sweep(key, text):
+    reads_or_refuses(lambda path: Sweep.load(str(path), []), "file.yaml", f"base: sweeps/smoke\n{key}: {text}")
+
+
+def test_half_a_character_is_refused_and_a_whole_one_is_read():
+    Path("file.jsonl").write_text(json.dumps({"question": "Is it 😀"}))
+    assert [row for row, _ in read_rows(Path("file.jsonl"))] == [{"question": "Is it 😀"}]
+    Path("file.jsonl").write_text(json.dumps({"question": "Is it \ud83d"}))
+    with pytest.raises(UserError, match=r"half of an escaped character.*Is it"):
+        list(read_rows(Path("file.jsonl")))
