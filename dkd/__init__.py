@@ -1,4 +1,4 @@
-"""Distributed knowledge distillation. The command line is the interface; every module is private."""
+"""Distributed knowledge distillation. The interface is the command line and `dkd.api`."""
 
 import os
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 from PIL.Image import Image
+from scipy import stats
 
 from dkd.tables import Table
 from dkd.task import Assets, Record
@@ -80,9 +81,17 @@ class Analyst(ABC):
     def measures(self, records: Sequence[Record], predictions: Sequence[Any]) -> dict[str, Measure]:
         """The columns of a table."""
 
-    @abstractmethod
     def verdict(self, difference: float, resampled: np.ndarray, units: int) -> Verdict:
-        """From the difference in each paired bootstrap sample of the units."""
+        """From the difference in each paired bootstrap sample of the units, by Student's t.
+
+        With few units, the bootstrap's own percentiles are too narrow. No p is below the sign test's least.
+        """
+        if units < 2:
+            return Verdict(-100, 100, 1)
+        error, t = resampled.std() * np.sqrt(units / (units - 1)), stats.t(units - 1)
+        p = 2 * t.sf(abs(difference) / max(error, 1e-9))
+        margin = float(t.isf(0.025) * error)
+        return Verdict(difference - margin, difference + margin, float(max(p, 0.5 ** (units - 1))))
 
     @abstractmethod
     def findings(self, subjects: Sequence[Subject], device: torch.device) -> Iterator[Finding]:

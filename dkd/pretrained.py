@@ -1,5 +1,6 @@
 """Loads Hugging Face models whole, and narrows their embeddings."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,10 +35,10 @@ def seeded(seed: int) -> Iterator[None]:
 
 def load_weights(model_type: Any, folder: Path, config: Any, may_lack: str | None = "pooler") -> Any:
     model, report = model_type.from_pretrained(
-        folder, config=config, dtype=torch.float32, weights_only=True, output_loading_info=True
+        folder, config=config, dtype=torch.float32, weights_only=True, trust_remote_code=False, output_loading_info=True
     )
     # transformers would fill these with random numbers.
-    if missing := sorted(key for key in report["missing_keys"] if not (may_lack and may_lack in key)):
+    if missing := sorted(key for key in report["missing_keys"] if not (may_lack and re.search(may_lack, key))):
         raise ValueError(f"its weights lack {missing[0]}")
     return model
 

@@ -18,6 +18,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from dkd.errors import UserError
+from dkd.plugin.method import Method
+from dkd.plugin.task import task_of
 from dkd.recipe import Recipe, Section, flatten, nest, without_passwords
 from dkd.task import Task
 from dkd.text_yaml import read_yaml
@@ -124,7 +126,8 @@ def _task_type(name: object, origin: str) -> type[Task[Any]]:
     tasks = _tasks()
     if not isinstance(name, str) or name not in tasks.names:
         raise UserError(f"{origin}: `task` is {name!r}. Set it to one of: {', '.join(sorted(tasks.names))}.")
-    return tasks[name].load()
+    found = tasks[name].load()
+    return task_of(found) if issubclass(found, Method) else found
 
 
 def validate(

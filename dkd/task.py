@@ -102,6 +102,18 @@ class Survey:
     """Of what never became a record."""
 
 
+@dataclass(frozen=True)
+class Origin:
+    """What an export's card says of it."""
+
+    title: str
+    models: Mapping[str, str | None]
+    """Those that it learned from or started from, by their role."""
+    corpus: str | None
+    usage: str
+    """A block of code, in Markdown."""
+
+
 class Annotator(ABC):
     @abstractmethod
     def annotate(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
@@ -109,6 +121,13 @@ class Annotator(ABC):
 
         Only a part that is alone in its cache may leave a record out.
         """
+
+
+class Copier(Annotator):
+    """Keeps every record as it is, as an evaluation split needs."""
+
+    def annotate(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
+        return [Sample(record) for record in records]
 
 
 class Part(ABC):
@@ -285,6 +304,9 @@ class Task(ABC, Generic[R]):
     @abstractmethod
     def show(self, record: Record, prediction: Any) -> dict[str, str]:
         """One prediction beside its input and the right answer, for a person to read."""
+
+    @abstractmethod
+    def origin(self) -> Origin: ...
 
     @abstractmethod
     def analyst(self) -> "Analyst": ...

@@ -1,4 +1,5 @@
-# The paper's Multi30k set-up, with its teacher and both directions. For the other arms of its table 1, add:
+# The paper's Multi30k set-up, with its teacher and both directions.
+# For the other arms of its table 1, add:
 #   M-CLIP, one direction:  student.bidirectional=false
 #   multilingual BERT:      student.bidirectional=false teacher.model=google-bert/bert-base-multilingual-cased
 #   text only:              student.bidirectional=false loss.nst=0

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from dkd import __version__
-from dkd.cli import cluster, data, languages, review, stages, students, sweeps, vqa
+from dkd.cli import cluster, data, doctor, languages, recipes, review, stages, students, sweeps, vqa
 from dkd.cluster.children import end_with_parent
 from dkd.errors import Failure, UserError
 from dkd.progress import start_logging
@@ -24,11 +24,13 @@ app.add_typer(cluster.app)
 app.add_typer(review.app)
 app.add_typer(students.app)
 app.add_typer(vqa.app)
+app.add_typer(doctor.app)
 students.score.add_typer(vqa.score)
 data.app.add_typer(vqa.data)
 data.app.add_typer(languages.app)
 app.add_typer(students.score, name="score")
 app.add_typer(data.app, name="data")
+app.add_typer(recipes.app, name="recipes")
 
 
 def _print_version(wanted: bool) -> None:

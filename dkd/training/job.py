@@ -15,6 +15,7 @@ from dkd.progress import Progress, log, log_file
 from dkd.ranks import Ranks
 from dkd.storage import atomic, locked
 from dkd.task import Student, Task
+from dkd.training.card import write_card
 from dkd.training.checkpoint import OPTIMIZER, WEIGHTS, Standing, State
 from dkd.training.evaluation import Records, evaluate_export
 from dkd.training.loader import Steps
@@ -178,6 +179,8 @@ class _Job:
         best = standing.best_step or standing.step  # A run that was cut short may never have validated.
         self.ranks.on_main(lambda: self._export(best))
         self.ranks.wait_for(path / MODEL)
+        scored = evaluate_export(self.task, path / MODEL, self.evaluated, self.folder, self.ranks)
+        self.ranks.on_main(lambda: write_card(self.task, scored["scores"], best, path / MODEL))
         return {
             "task": self.task.recipe.task,
             "steps": standing.step,
@@ -188,7 +191,7 @@ class _Job:
             "precision": self.precision,
             "layout": self._layout(),
             "cache_fingerprint": self.cache.fingerprint,
-            **evaluate_export(self.task, path / MODEL, self.evaluated, self.folder, self.ranks),
+            **scored,
         }
 
     def _export(self, step: int) -> None:

@@ -1,8 +1,7 @@
 """The cache's one part: sentence pairs, with the teacher's outputs for those of the training split."""
 
 import json
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from dkd import hub
 from dkd.recipe import SEEDED
 from dkd.storage import locked
-from dkd.task import Annotator, Assets, Part, Record, Sample, Source, Splits, Survey
+from dkd.task import Annotator, Assets, Copier, Part, Record, Source, Splits, Survey
 from dkd.tasks.translation import sample, teacher
 from dkd.tasks.translation.corpus import Corpus
 from dkd.tasks.translation.recipe import TranslationRecipe
@@ -68,11 +67,4 @@ class Pairs(Part):
         return self.corpus.pairs(split)
 
     def annotator(self, split: str, assets: Assets, device: torch.device) -> Annotator:
-        return teacher.TextTeacher(self.recipe, assets[self.name], device) if split == self.splits.train else _Copier()
-
-
-class _Copier(Annotator):
-    """Evaluation splits keep every record as it is."""
-
-    def annotate(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
-        return [Sample(record) for record in records]
+        return teacher.TextTeacher(self.recipe, assets[self.name], device) if split == self.splits.train else Copier()

@@ -12,7 +12,7 @@ from dkd import hub
 from dkd.download import DownloadError, get_corpus
 from dkd.errors import UserError
 from dkd.storage import write_text
-from dkd.task import Assets, ByTokens, Fields, Part, Record, Scores, Splits, Task
+from dkd.task import Assets, ByTokens, Fields, Origin, Part, Record, Scores, Splits, Task
 from dkd.tasks.translation import batch, metrics, public
 from dkd.tasks.translation.corpus import Corpus
 from dkd.tasks.translation.part import Pairs
@@ -22,6 +22,15 @@ from dkd.tasks.translation.translator import CHUNK, Translator
 
 if TYPE_CHECKING:
     from dkd.analyst import Analyst
+
+_USAGE = """\
+```python
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+tokenizer, model = AutoTokenizer.from_pretrained(FOLDER), AutoModelForSeq2SeqLM.from_pretrained(FOLDER)
+output = model.generate(**tokenizer("A dog runs on the beach.", return_tensors="pt"))
+print(tokenizer.decode(output[0], skip_special_tokens=True))
+```"""
 
 
 class Translation(Task[TranslationRecipe]):
@@ -125,6 +134,13 @@ class Translation(Task[TranslationRecipe]):
 
     def show(self, record: Record, prediction: str) -> dict[str, str]:
         return {"source": record["source"], "student": prediction, "reference": record["target"]}
+
+    def origin(self) -> Origin:
+        data, teacher = self.recipe.data, self.recipe.teacher
+        models = {"teacher": teacher.model if self.recipe.loss.nst else None, "vocabulary": teacher.model}
+        models["embedding"] = (teacher.embedding or teacher.model) if self.recipe.student.pretrained_embedding else None
+        way = "between {} and {}" if self.recipe.student.bidirectional else "from {} into {}"
+        return Origin(f"A translator {way.format(data.source, data.target)}", models, data.corpus, _USAGE)
 
     def analyst(self) -> "Analyst":
         from dkd.tasks.translation.analyst import TranslationAnalyst

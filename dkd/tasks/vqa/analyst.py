@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from scipy import stats
 
 from dkd import digests, figures
-from dkd.analyst import Analyst, Finding, Measure, Subject, Verdict
+from dkd.analyst import Analyst, Finding, Measure, Subject
 from dkd.errors import UserError
 from dkd.progress import log
 from dkd.tables import Table
@@ -76,15 +75,6 @@ class VqaAnalyst(Analyst):
         averages |= {"mean": sorted(tallies)}
         groups = {one: [one] for one in tallies} | {name: group for name, group in averages.items() if len(group) > 1}
         return {name: measure(languages) for name, languages in groups.items()}
-
-    def verdict(self, difference: float, resampled: np.ndarray, units: int) -> Verdict:
-        """With few images, the bootstrap's own percentiles are too narrow. No p is below the sign test's least."""
-        if units < 2:
-            return Verdict(-100, 100, 1)
-        error, t = resampled.std() * np.sqrt(units / (units - 1)), stats.t(units - 1)
-        p = 2 * t.sf(abs(difference) / max(error, 1e-9))
-        margin = float(t.isf(0.025) * error)
-        return Verdict(difference - margin, difference + margin, float(max(p, 0.5 ** (units - 1))))
 
     def findings(self, subjects: Sequence[Subject], device: torch.device) -> Iterator[Finding]:
         if scores := self._by_language(subjects):

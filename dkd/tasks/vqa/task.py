@@ -15,7 +15,7 @@ from dkd.download import DownloadError, get_corpus
 from dkd.errors import UserError
 from dkd.progress import log
 from dkd.recipe import SEEDED
-from dkd.task import Assets, ByExamples, Fields, Part, Record, Scores, Splits, Task
+from dkd.task import Assets, ByExamples, Fields, Origin, Part, Record, Scores, Splits, Task
 from dkd.tasks.vqa import making, models, public, results, teacher
 from dkd.tasks.vqa import recipe as keys
 from dkd.tasks.vqa.answerer import Answerer, Description, Prediction
@@ -222,6 +222,20 @@ class Vqa(Task[VqaRecipe]):
 
     def show(self, record: Record, prediction: Prediction) -> dict[str, str]:
         return results.show(record, prediction)
+
+    def origin(self) -> Origin:
+        data, student, teacher = self.recipe.data, self.recipe.student, self.recipe.teacher
+        role = "teacher, before its training here" if teacher.fine_tune else "teacher"
+        used = {
+            role: teacher.model if self.recipe.needs_teacher else None,
+            "first weights": teacher.model if student.starts_from == "base" else student.checkpoint,
+            "teacher's tokenizer": teacher.tokenizer,
+            "text encoder": student.text_encoder,
+            "regions": None if data.regions else data.extractor,
+        }
+        stored = " --regions FEATURES" * bool(data.regions)
+        usage = f'```sh\ndkd answer FOLDER photo.jpg "What colour is the car?"{stored}\n```'
+        return Origin(f"Visual question answering in {', '.join(data.languages)}", used, data.corpus, usage)
 
     def analyst(self) -> "Analyst":
         from dkd.tasks.vqa.analyst import VqaAnalyst

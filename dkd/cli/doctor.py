@@ -1,0 +1,27 @@
+"""The command that checks a machine."""
+
+from collections.abc import Iterator
+
+import typer
+
+from dkd.cli.options import AsJson, Overrides, RecipeName
+from dkd.cli.report import Result, chatter_to_stderr, report
+
+app = typer.Typer()
+
+
+@app.command()
+def doctor(recipe: RecipeName = "translation/smoke", overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Check the devices, compiler, DeepSpeed, disk, models and tracking store. Exits 1 if the recipe cannot run."""
+    from dkd.cluster.doctor import FAILED, examine
+    from dkd.recipe_files import load_task
+
+    with chatter_to_stderr():
+        checks = examine(load_task(recipe, overrides or []))
+    report({name: check._asdict() for name, check in checks.items()}, as_json, _describe)
+    raise typer.Exit(int(any(check.status == FAILED for check in checks.values())))
+
+
+def _describe(checks: Result) -> Iterator[str]:
+    for name, check in checks.items():
+        yield f"{check['status']:<8}{name}: {check['found']} {check['remedy']}".rstrip()

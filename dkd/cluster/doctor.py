@@ -1,0 +1,111 @@
+"""Says whether this machine can run a recipe, and what to do where it cannot. It writes nothing."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from rich.filesize import decimal
+
+from dkd import precision
+from dkd.errors import UserError, first_line
+from dkd.ranks import local_device
+from dkd.task import Task
+from dkd.training.store import Store
+
+OK, WARNING, FAILED = "ok", "warning", "FAILED"
+_LITTLE_DISK, _LITTLE_SHARED_MEMORY = 5_000_000_000, 500_000_000
+
+
+class Check(NamedTuple):
+    status: str
+    found: str
+    remedy: str = ""
+
+
+def examine(task: Task[Any]) -> dict[str, Check]:
+    recipe = task.recipe
+    checks: dict[str, Callable[[], Check]] = {
+        "devices": lambda: _devices(task),
+        "compiler": _compiler,
+        "DeepSpeed": _deepspeed,
+        "disk for the run": lambda: _disk(recipe.output, "output"),
+        **({} if recipe.cache.url else {"disk for the cache": lambda: _disk(task.cache_folder(), "cache.dir")}),
+        "shared memory": _shared_memory,
+        "data and models": lambda: _inputs(task),
+        "tracking store": lambda: _store(task),
+    }
+    return {name: _made(check) for name, check in checks.items()}
+
+
+def _made(check: Callable[[], Check]) -> Check:
+    try:
+        return check()
+    except (UserError, OSError) as error:  # Its message has the remedy.
+        return Check(FAILED, str(error))
+
+
+def _devices(task: Task[Any]) -> Check:
+    names = ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))
+    chosen = precision.choose(task.recipe.train.precision, local_device())
+    found = f"{names or 'no GPU'}; {len(os.sched_getaffinity(0))} cores; torch {torch.__version__}; trains in {chosen}."
+    if not names and shutil.which("nvidia-smi") and not subprocess.run(["nvidia-smi"], capture_output=True).returncode:
+        remedy = "nvidia-smi sees one. Check CUDA_VISIBLE_DEVICES, or install a torch that is built for its driver."
+        return Check(WARNING, found, remedy)
+    return Check(OK, found)
+
+
+def _compiler() -> Check:
+    wanted = os.environ.get("CC", "cc").partition(" ")[0]
+    if path := shutil.which(wanted):
+        return Check(OK, f"{path}.")
+    return Check(WARNING, f"There is no {wanted}.", "train.compile and eflomal need one: install gcc, or set CC.")
+
+
+def _deepspeed() -> Check:
+    os.environ["DS_ACCELERATOR"] = local_device().type
+    try:
+        import deepspeed  # noqa: F401
+    except Exception as error:  # On import it looks for CUDA's tools, and fails in many ways.
+        remedy = "Install it again beside this torch. With a GPU, set CUDA_HOME to the CUDA toolkit."
+        return Check(FAILED, f"It cannot be imported ({first_line(error)}).", remedy)
+    return Check(OK, f"{version('deepspeed')}, with accelerate {version('accelerate')}.")
+
+
+def _disk(folder: Path, key: str) -> Check:
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        return Check(FAILED, f"{nearest} is not a folder that you can write to.", f"Set {key} to one that is.")
+    found = f"{decimal(free := shutil.disk_usage(nearest).free)} free in {nearest}."
+    return (
+        Check(WARNING, found, f"Free some, or set {key} to another disk.") if free < _LITTLE_DISK else Check(OK, found)
+    )
+
+
+def _shared_memory() -> Check:
+    found = f"{decimal(free := shutil.disk_usage('/dev/shm').free)} free in /dev/shm."
+    remedy = "Batches and NCCL pass through it. In Docker, add --shm-size=8g."
+    return Check(WARNING, found, remedy) if free < _LITTLE_SHARED_MEMORY else Check(OK, found)
+
+
+def _inputs(task: Task[Any]) -> Check:
+    try:
+        return Check(OK, f"All {len(task.inputs())} are here.")
+    except UserError as error:  # `dkd run` may yet get it.
+        return Check(WARNING, str(error))
+
+
+def _store(task: Task[Any]) -> Check:
+    tracking = task.recipe.tracking
+    if tracking.is_off:
+        return Check(OK, "It is off.")
+    if tracking.database and not tracking.database.exists():
+        room = _disk(tracking.database.parent, "tracking.uri")
+        return room if room.status == FAILED else Check(OK, f"The first run makes {tracking.database}.")
+    with (store := Store(tracking)).refusing():
+        store.client.get_experiment_by_name(tracking.experiment)
+    return Check(OK, f"{store.name} answers.")

@@ -1,0 +1,84 @@
+"""A method's cache: its records, with the teacher's outputs for those of the training split."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from dkd import digests, hub
+from dkd.errors import UserError
+from dkd.plugin.files import OWN, Files
+from dkd.plugin.method import Method
+from dkd.progress import Progress
+from dkd.task import Annotator, Assets, Copier, Part, Record, Sample, Source, Splits, Survey
+
+WIDTHS = "widths.json"
+
+
+@dataclass
+class Taught(Part):
+    runs_teacher = True
+
+    method: Method[Any]
+    splits: Splits
+
+    def settings(self) -> dict[str, Any]:
+        values = self.method.recipe.flat()
+        keys = [key for key in values if key.startswith(("data.", "teacher."))]
+        shaping = {key: values[key] for key in ["task", *keys] if key not in ("data.root", "teacher.model")}
+        return shaping | {"the task's version": self.method.version}
+
+    def sources(self, *, required: bool) -> dict[str, Source]:
+        files, splits = Files(self.method), [self.splits.train, *self.splits.evaluated]
+        is_here = required or any(map(files.found, splits))
+        found = {split: Source(digests.remembered(files.path(split)) if is_here else None) for split in splits}
+        return found | {
+            "teacher.model": hub.source(self.method.recipe.teacher.model, required=required, tokenizer=False)
+        }
+
+    def survey(self, assets: Assets) -> dict[str, Survey]:
+        """The teacher's outputs for the first records stand for all."""
+        sizes = {split: self._size(split) for split in (self.splits.train, *self.splits.evaluated)}
+        first = list(islice(self.read(self.splits.train), self.method.recipe.teacher.batch_size))
+        outputs = _Teacher(self.method, torch.device("cpu")).outputs(first, Counter())
+        widths = {name: array.shape[-1] if array.ndim else 1 for name, array in outputs[0].items()}
+        (assets[self.name] / WIDTHS).write_text(json.dumps(widths))
+        values = sum(array.size for arrays in outputs for array in arrays.values()) // len(outputs)
+        (records, text), each = sizes[self.splits.train], values * np.dtype(self.method.recipe.cache.dtype).itemsize
+        surveys = {split: Survey(number, 1, size) for split, (number, size) in sizes.items()}
+        return surveys | {self.splits.train: Survey(records, 1 + len(widths), text + records * each)}
+
+    def _size(self, split: str) -> tuple[int, int]:
+        """Its records, and their bytes."""
+        sizes = np.fromiter((len(json.dumps(record)) for record in self.read(split)), np.int32)
+        return len(sizes), int(sizes.sum())
+
+    def read(self, split: str) -> Iterator[Record]:
+        return Files(self.method).records(split)
+
+    def annotator(self, split: str, assets: Assets, device: torch.device) -> Annotator:
+        return _Teacher(self.method, device) if split == self.splits.train else Copier()
+
+
+class _Teacher(Annotator):
+    def __init__(self, method: Method[Any], device: torch.device) -> None:
+        self.method, self.teacher = method, method.teacher().to(device).eval()
+
+    @torch.inference_mode()
+    def outputs(self, records: Sequence[Record], counts: Counter[str]) -> list[dict[str, np.ndarray]]:
+        taught = self.method.teach(self.teacher, [record[OWN] for record in records], counts)
+        if odd := [name for name in taught[0] if not (name.isidentifier() and name == name.lower())]:
+            raise UserError(f"`teach` names an output {odd[0]!r}. A shard takes lower-case letters, digits and _.")
+        return [{name: value.float().cpu().numpy() for name, value in one.items()} for one in taught]
+
+    def annotate(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
+        size, outputs = self.method.recipe.teacher.batch_size, []
+        for start in range(0, len(records), size):
+            outputs += self.outputs(records[start : start + size], counts)
+            Progress.moved()
+        return [Sample(one, arrays, (1,)) for one, arrays in zip(records, outputs, strict=True)]

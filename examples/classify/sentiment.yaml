@@ -1,0 +1,14 @@
+# A public sentiment classifier of 67 million parameters, into one of 23. Give data.root.
+task: classify
+output: runs/sentiment
+data:
+  labels: [negative, positive]
+  test: [test]
+teacher:
+  model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+student:
+  model: sentence-transformers/all-MiniLM-L6-v2
+train:
+  epochs: 2
+  warmup_steps: 50
+  schedule: linear

@@ -1,0 +1,8 @@
+# A few seconds of work, on what make_smoke.py writes.
+base: sentiment.yaml
+output: runs/classify-smoke
+data: {root: data/classify-smoke}
+teacher: {model: ./data/classify-smoke/teacher}
+student: {model: ./data/classify-smoke/student}
+cache: {shard_size: 100}
+train: {steps: 40, lr: 1e-2, warmup_steps: 0, schedule: constant, precision: fp32, log_every: 1, validate_every: 20}

@@ -1,0 +1,4 @@
+recipe: smoke.yaml
+output: runs/classify-sweep
+space:
+  loss.hidden: [0, 1]

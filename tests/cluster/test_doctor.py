@@ -1,0 +1,40 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import dkd
+
+
+def test_a_sound_machine_passes_and_is_left_as_it_was(fresh):
+    before = set(Path().rglob("*"))
+    checks = dkd("doctor", *fresh.arguments("tracking.uri=sqlite:///mlflow.db"), "--json").json
+    assert {checks[name]["status"] for name in ("devices", "DeepSpeed", "data and models", "tracking store")} == {"ok"}
+    assert set(Path().rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    ("override", "check", "code", "remedy"),
+    [
+        ("output=file/run", "disk for the run", 1, "Set output"),
+        ("cache.dir=file/cache", "disk for the cache", 1, "Set cache.dir"),
+        ("teacher.model=some/model", "data and models", 0, "dkd fetch"),
+        ("tracking.uri=sqlite:///file", "tracking store", 1, "tracking.uri=none"),
+    ],
+)
+def test_a_fault_comes_with_its_remedy(fresh, override, check, code, remedy):
+    Path("file").write_text("neither a folder nor a database")
+    outcome = dkd("doctor", *fresh.arguments(override), "--json")
+    found = json.loads(outcome.out)[check]
+    assert (outcome.code, found["status"]) == (code, "FAILED" if code else "warning")
+    assert remedy in found["found"] + found["remedy"]
+
+
+def test_a_missing_compiler_and_a_broken_deepspeed_are_both_reported(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setitem(sys.modules, "deepspeed", None)
+    outcome = dkd("doctor")
+    assert outcome.code == 1
+    assert "warning compiler: There is no no-such-compiler." in outcome.out
+    assert "FAILED  DeepSpeed: It cannot be imported" in outcome.out

@@ -1,0 +1,26 @@
+import json
+import re
+import shutil
+
+from dkd import hub
+from dkd.training.card import write_card
+
+
+def test_the_card_has_the_scores_and_code_that_runs_and_no_path(finished, capsys):
+    card = (finished.output / "model/README.md").read_text()
+    scores = json.loads((finished.output / "results.json").read_text())["scores"]
+    assert f"| test | bleu | {scores['test']['bleu']:.2f} |" in card
+    assert "| teacher | random weights |" in card
+    assert str(finished.root) not in card
+    exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], {"FOLDER": finished.output / "model"})
+    assert capsys.readouterr().out.strip()
+
+
+def test_a_teachers_licence_comes_from_its_own_card(finished, tmp_path):
+    teacher = shutil.copytree(finished.output / "model", tmp_path / "my <teacher>")
+    assert hub.licence(str(teacher)) is None
+    (teacher / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
+    write_card(finished.task(f"teacher.model={teacher}", "data.root=null", "data.corpus=multi30k"), {}, 1, tmp_path)
+    card = (tmp_path / "README.md").read_text()
+    assert r"| teacher | my \<teacher\> | apache-2.0 |" in card
+    assert "| data | multi30k | for research and education |" in card
