@@ -6,13 +6,20 @@ RANKS = $(shell nvidia-smi -L >/dev/null 2>&1 || echo --ranks=2)
 # A processor with bf16 runs the teacher several times as fast in it, and any other far more slowly.
 TEACHER = $(shell grep -sqE 'avx512_bf16|amx_bf16' /proc/cpuinfo && echo teacher.precision=bf16)
 
-.PHONY: demo test lint venv
+QUICK := $(addprefix tests/test_,architecture.py digests.py docs.py interface.py lines.py packed.py recipe_files.py) \
+	$(wildcard $(addprefix tests/tasks/*/test_,losses.py metrics.py network.py questions.py)) \
+	$(addprefix tests/,cache/test_reader.py formats training/test_plan.py training/test_schedule.py)
+
+.PHONY: demo test quick lint venv
 
 demo: $(READY)
 	$(BIN)/dkd run translation/demo $(RANKS) $(TEACHER) $(ARGS)
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+
+quick: $(READY)
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(QUICK) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

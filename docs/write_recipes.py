@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from dkd import api
 from dkd.cluster.sweeps.sweep import Plan
 from dkd.recipe import Section
 from dkd.recipe_files import leaf_fields
@@ -48,11 +49,12 @@ def _rows(section: type[Section]) -> list[str]:
 
 
 def page() -> str:
-    translation, vqa = _rows(TranslationRecipe), _rows(VqaRecipe)
+    translation, vqa, method = _rows(TranslationRecipe), _rows(VqaRecipe), _rows(api.Recipe)
     sections = {
         "Every task": [row for row in translation if row in vqa],
         "Translation": [row for row in translation if row not in vqa],
         "VQA": [*(row for row in vqa if row not in translation), TEACHER_TRAIN],
+        "A task of your own": [row for row in method if not (row in vqa and row in translation)],
         "A sweep": [*_rows(Plan), SPACE],
     }
     tables = (

@@ -5,12 +5,14 @@ import pytest
 from tests.launching import ROOT
 
 ENGINES = ("deepspeed", "accelerate", "mlflow", "ray")
+ABOVE_A_TASK = ("dkd.cli", "dkd.review", "dkd.cluster", "dkd.training", "dkd.cache", "dkd.ranks", *ENGINES)
 FORBIDDEN = {
     "cache": ("dkd.cli", "dkd.review", "dkd.cluster", "dkd.training", "dkd.tasks"),
     "training": ("dkd.cli", "dkd.review", "dkd.cluster", "dkd.tasks"),
     "cluster": ("dkd.cli", "dkd.review", "dkd.tasks"),
     "review": ("dkd.cli", "dkd.tasks"),
-    "tasks": ("dkd.cli", "dkd.review", "dkd.cluster", "dkd.training", "dkd.cache", "dkd.ranks", *ENGINES),
+    "tasks": (*ABOVE_A_TASK, "dkd.plugin"),
+    "plugin": (*ABOVE_A_TASK, "dkd.tasks"),
 }
 
 

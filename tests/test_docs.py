@@ -18,7 +18,11 @@ def test_the_recipe_reference_is_current_and_explains_every_key():
 @pytest.mark.parametrize(
     "path", [PAGE.parent.parent / "README.md", *sorted(PAGE.parent.glob("*.md"))], ids=lambda p: p.name
 )
-def test_each_recipe_that_a_page_names_is_shipped(path):
+def test_each_recipe_that_a_page_names_is_shipped_and_each_link_leads_somewhere(path):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
+        assert (target := path.parent / (file or path.name)).exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
     named = re.findall(r"(?<![\w/-])(?:translation|vqa|sweeps)/[\w-]+(?![\w/.-])", path.read_text())
     assert set(named) <= set(shipped_names("translation", "vqa", "sweeps"))
 

@@ -81,9 +81,8 @@ def _disk(folder: Path, key: str) -> Check:
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         return Check(FAILED, f"{nearest} is not a folder that you can write to.", f"Set {key} to one that is.")
     found = f"{decimal(free := shutil.disk_usage(nearest).free)} free in {nearest}."
-    return (
-        Check(WARNING, found, f"Free some, or set {key} to another disk.") if free < _LITTLE_DISK else Check(OK, found)
-    )
+    remedy = f"Free some, or set {key} to another disk."
+    return Check(WARNING, found, remedy) if free < _LITTLE_DISK else Check(OK, found)
 
 
 def _shared_memory() -> Check:

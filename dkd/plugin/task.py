@@ -101,9 +101,7 @@ class MethodTask(Task[Recipe]):
 
     def origin(self) -> Origin:
         models = {"teacher": self.recipe.teacher.model, "first weights": self.recipe.student.model}
-        usage = (
-            self.method.usage or f"Load it as `{self.method_type.__module__}.{self.method_type.__name__}.load` does."
-        )
+        usage = self.method.usage or f"Load it as `{self.method_type.__name__}.load` does."
         return Origin(f"A student of the task {self.recipe.task}", models, None, usage)
 
     def analyst(self) -> "Analyst":

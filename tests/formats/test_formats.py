@@ -1,0 +1,51 @@
+"""What each released format version wrote still opens, with no corpus beside it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import column, contents, dkd
+from tests.formats.write import MORE
+
+ARCHIVES = sorted(Path(__file__).parent.glob("*/*.tar.xz"))
+
+
+@pytest.fixture(autouse=True, params=ARCHIVES, ids=lambda path: f"{path.parent.name}-{path.name.partition('.')[0]}")
+def _unpacked(request, tmp_path):
+    shutil.unpack_archive(request.param, tmp_path, filter="data")
+
+
+def test_the_cache_is_whole():
+    assert dkd("inspect", "cache", "--verify", "--json").json["verified"]
+
+
+def test_the_export_repeats_its_predictions_and_the_run_is_compared():
+    scores = json.loads(Path("run/results.json").read_text())["scores"]
+    assert dkd("evaluate", "run", "--out=again", "--json").json["scores"].keys() == scores.keys()
+    assert contents(Path("again/predictions")) == contents(Path("run/predictions"))
+    assert dkd("compare", "run", "--json").json["systems"][0]["scores"]["test"]
+
+
+def test_the_checkpoint_resumes_as_it_did():
+    dkd("train", "run/recipe.yaml", MORE, "--ranks=1").ok()
+    assert column(Path("run"), "loss") == pytest.approx(json.loads(Path("expected.json").read_text()), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "command"),
+    [
+        ("cache/**/manifest.json", ["train", "run/recipe.yaml", MORE, "--ranks=1"]),
+        ("run/run.json", ["train", "run/recipe.yaml", MORE, "--ranks=1"]),
+        ("run/checkpoints/*/state.json", ["train", "run/recipe.yaml", MORE, "--ranks=1"]),
+        ("run/model/dkd.json", ["evaluate", "run"]),
+    ],
+    ids=["cache", "run", "checkpoint", "export"],
+)
+def test_a_newer_version_is_refused_and_left_alone(pattern, command):
+    for path in Path().glob(pattern):
+        path.write_text('{"format_version": 99}')
+    before = contents(Path("run"))
+    dkd(*command).refused("has format version 99", "Upgrade dkd")
+    assert contents(Path("run")) == before
