@@ -20,7 +20,8 @@ def test_the_recipe_reference_is_current_and_explains_every_key():
 )
 def test_each_recipe_that_a_page_names_is_shipped_and_each_link_leads_somewhere(path):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
-        assert (target := path.parent / (file or path.name)).exists()
+        target = path.parent / (file or path.name)
+        assert target.exists()
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
     named = re.findall(r"(?<![\w/-])(?:translation|vqa|sweeps)/[\w-]+(?![\w/.-])", path.read_text())
