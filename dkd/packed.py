@@ -21,15 +21,25 @@ class Packing(NamedTuple):
     """The other places."""
     tokens: torch.Tensor
     """The token at each place of the flattened grid; for padding, the one before."""
+    filler: torch.Tensor
+    """Rows after the last token, which round their number up. No token reads them, so they get no gradient."""
 
     @classmethod
-    def of(cls, lengths: Sequence[int] | np.ndarray) -> Self:
+    def of(cls, lengths: Sequence[int] | np.ndarray, multiple: int = 1) -> Self:
         mask = np.arange(np.max(lengths)) < np.array(lengths)[:, None]
-        arrays = mask, np.flatnonzero(mask), np.flatnonzero(~mask), np.maximum(mask.cumsum() - 1, 0)
+        count = mask.sum()
+        filler = np.arange(count, count + -count % multiple)
+        places = np.pad(np.flatnonzero(mask), (0, len(filler)))
+        arrays = mask, places, np.flatnonzero(~mask), np.maximum(mask.cumsum() - 1, 0), filler
         return cls(*map(torch.from_numpy, arrays))
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Packing":
         return Packing._make(tensor.to(device, non_blocking=non_blocking) for tensor in self)
+
+    @property
+    def real(self) -> int:
+        """The number of tokens."""
+        return len(self.places) - len(self.filler)
 
     @property
     def positions(self) -> torch.Tensor:
@@ -43,7 +53,8 @@ class Packing(NamedTuple):
 
     def spread(self, packed: torch.Tensor) -> torch.Tensor:
         """tokens × width → sentences × tokens × width, with zeros for padding"""
-        return _Move.apply(packed, self.tokens, self.padding, self.places, None).unflatten(0, self.mask.shape)
+        filler = self.filler if len(self.filler) else None
+        return _Move.apply(packed, self.tokens, self.padding, self.places, filler).unflatten(0, self.mask.shape)
 
     def gather(self, grid: torch.Tensor) -> torch.Tensor:
         """The inverse of `spread`."""

@@ -23,3 +23,9 @@ def _has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported()
+
+
+def row_multiple(wanted: str) -> int:
+    """With AMX, oneDNN takes longer to make a kernel for a new number of rows than to run it. So keep those few."""
+    uses_amx = wanted in ("auto", "bf16") and not torch.cuda.is_available() and torch.cpu._is_amx_tile_supported()
+    return 64 if uses_amx else 1

@@ -37,7 +37,7 @@ class Direction(NamedTuple):
     inputs: Tokens
     """The decoder's: the token that names the language, and the target's words."""
     labels: torch.Tensor
-    """The token after each of those."""
+    """The token after each of those, with none for the filler."""
     lesson: Lesson | None
 
 
@@ -52,6 +52,8 @@ class Collator:
     is_shared: np.ndarray
     """For each student id, whether the teacher has that token."""
     store: str
+    multiple: int
+    """Of a batch's rows."""
 
     def __call__(self, samples: Sequence[Sample]) -> list[Direction]:
         pairs = zip(self.starts, (SIDES, SIDES[::-1]), strict=False)
@@ -59,19 +61,21 @@ class Collator:
 
     def _direction(self, samples: Sequence[Sample], start: int, x: str, y: str) -> Direction:
         sources, targets = ([sample.record[f"{side}_ids"] for sample in samples] for side in (x, y))
-        source, inputs = pack(sources), pack([[start, *target[1:-1]] for target in targets])
+        source = pack(sources, self.multiple)
+        inputs = pack([[start, *target[1:-1]] for target in targets], self.multiple)
         labels = torch.from_numpy(_end_to_end(target[1:] for target in targets))
         if (field := field_name(x, self.store)) not in samples[0].arrays:
             return Direction(source, inputs, labels, None)
-        is_shared, arrays = self.is_shared[source.ids.numpy()], [sample.arrays[field] for sample in samples]
+        is_shared, arrays = self.is_shared[_end_to_end(sources)], [sample.arrays[field] for sample in samples]
         packing = Packing.of(np.add.reduceat(is_shared, source.packing.firsts.numpy()))
         teacher = _from_triangles(arrays, packing.mask.numpy()) if self.store == "matrices" else np.concatenate(arrays)
         lesson = Lesson(torch.from_numpy(np.flatnonzero(is_shared)), packing, torch.from_numpy(teacher))
         return Direction(source, inputs, labels, lesson)
 
 
-def pack(sentences: Sequence[Sequence[int]]) -> Tokens:
-    return Tokens(torch.from_numpy(_end_to_end(sentences)), Packing.of([len(sentence) for sentence in sentences]))
+def pack(sentences: Sequence[Sequence[int]], multiple: int = 1) -> Tokens:
+    packing = Packing.of([len(sentence) for sentence in sentences], multiple)
+    return Tokens(torch.from_numpy(_end_to_end([*sentences, [PAD] * len(packing.filler)])), packing)
 
 
 def _end_to_end(sentences: Iterable[Sequence[int]]) -> np.ndarray:

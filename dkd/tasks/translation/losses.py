@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.functional import pad
 
 from dkd.packed import Packing
 
@@ -43,7 +44,10 @@ class OutputLayer(nn.Module):
         self.weight, self.smoothing = embedding, smoothing
 
     def forward(self, states: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        """Σ over tokens of −log softmax(z)[label] + ε·(z[label] − mean(z)), with z = weight · state."""
+        """Σ over tokens of −log softmax(z)[label] + ε·(z[label] − mean(z)), with z = weight · state.
+
+        States past the last label are filler.
+        """
         return _CrossEntropy.apply(states, self.weight, labels, self.smoothing)
 
 
@@ -52,9 +56,12 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, smoothing: float) -> Any:
+        real = len(labels)
+        if filler := len(x) - real:
+            x, labels = pad(x[:real], (0, 0, 0, filler)), pad(labels, (0, filler))
         # The term in mean(z) is linear, so it needs no logits.
         mean_row, sum_of_x = weight.mean(0, dtype=torch.float32), x.sum(0, dtype=torch.float32)
-        loss = -smoothing * mean_row @ sum_of_x
+        losses = []
         dx = torch.empty_like(x)
         smoothed = (-smoothing / len(weight) * sum_of_x).to(x.dtype)
         dweight = smoothed.repeat(len(weight), 1) if ctx.needs_input_grad[1] else None
@@ -65,13 +72,15 @@ class _CrossEntropy(torch.autograd.Function):
             right, p = z.gather(1, label).float(), torch.softmax(z, 1, out=z)
             chance = p.gather(1, label).float()
             # A token's reported loss stops at 87, where fp32 does. Its gradient is exact even then.
-            loss += (smoothing * right - chance.clamp(min=torch.finfo(p.dtype).tiny).log()).sum()
-            error = p.scatter_(1, label, (chance - (1 - smoothing)).to(dtype)).to(x.dtype)
+            losses.append(smoothing * right - chance.clamp(min=torch.finfo(p.dtype).tiny).log())
+            rows = torch.arange(len(p), device=p.device)[:, None]  # On a CPU, `scatter_` would copy all of p to fp32.
+            error = p.index_put_((rows, label), (chance - (1 - smoothing)).to(dtype)).to(x.dtype)
             torch.addmm(mean_row.to(x.dtype), error, weight, beta=-smoothing, out=dblock)
             if dweight is not None:
                 dweight.addmm_(error.T, block)
+        dx[real:] = 0
         ctx.save_for_backward(dx, dweight)
-        return loss
+        return torch.cat(losses)[:real].sum() - smoothing * mean_row @ sum_of_x
 
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

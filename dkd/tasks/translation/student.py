@@ -8,6 +8,7 @@ from torch import nn
 from transformers import M2M100Config, M2M100ForConditionalGeneration
 
 from dkd.operations import operations_a_row
+from dkd.precision import row_multiple
 from dkd.pretrained import start_embedding
 from dkd.task import Student
 from dkd.tasks.translation import losses, network
@@ -64,19 +65,18 @@ class TranslationStudent(Student):
             one for layer in model.decoder.layers for one in (layer.encoder_attn.k_proj, layer.encoder_attn.v_proj)
         ]
         for source, inputs, _, _ in batch:
-            total += len(source.ids) * operations_a_row(model.encoder, self.head)
+            total += source.packing.real * operations_a_row(model.encoder, self.head)
             if self.recipe.loss.ce:
-                total += len(inputs.ids) * operations_a_row(model.decoder, self.translator.lm_head)
-                total += (len(source.ids) - len(inputs.ids)) * operations_a_row(*contexts)
+                total += inputs.packing.real * operations_a_row(model.decoder, self.translator.lm_head)
+                total += (source.packing.real - inputs.packing.real) * operations_a_row(*contexts)
         return total
 
     def collator(self) -> Collator:
         data = self.recipe.data
         written = [data.target, data.source][: 1 + self.recipe.student.bidirectional]
         is_shared = self.vocabulary.teacher_ids != STUDENT_ONLY
-        return Collator(
-            [self.vocabulary.start_of(language) for language in written], is_shared, self.recipe.cache.store
-        )
+        starts = [self.vocabulary.start_of(language) for language in written]
+        return Collator(starts, is_shared, self.recipe.cache.store, row_multiple(self.recipe.train.precision))
 
     def predictor(self) -> Translator:
         return Translator.of(self.translator, self.vocabulary, self.recipe, self.recipe.decode.validation_beam)

@@ -1,5 +1,7 @@
 """The packed network against stock transformers."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -30,6 +32,17 @@ def test_the_loss_and_every_gradient_equal_the_stock_models_on_a_padded_batch(fi
     ours = student(student.collator()(samples))["ce"]
     torch.testing.assert_close(ours, stock)
     gradients = (torch.autograd.grad(loss, list(student.parameters())) for loss in (ours, stock))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_filler_rows_change_no_term_and_no_gradient(finished):
+    student, samples = student_and_samples(finished)
+    plain, filled = (replace(student.collator(), multiple=multiple)(samples) for multiple in (1, 64))
+    assert all(len(one.ids) % 64 == 0 and len(one.packing.filler) for way in filled for one in (way.source, way.inputs))
+    assert student.operations(filled) == student.operations(plain)
+    terms = [student.eval()(batch) for batch in (plain, filled)]
+    torch.testing.assert_close(*terms)
+    gradients = (torch.autograd.grad(sum(one.values()), list(student.parameters())) for one in terms)
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
