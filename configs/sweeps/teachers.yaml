@@ -1,0 +1,11 @@
+# What a teacher and a second direction each add, with each teacher at its best weight in sweeps/teachers-nst.
+recipe: translation/multi30k-3k
+output: runs/teachers
+seeds: [1, 2, 3]
+loss: {nst: 0.2}
+arms:
+  text only: {loss.nst: 0}
+  text teacher: {teacher.model: distilbert/distilbert-base-multilingual-cased}
+  CLIP: {student.bidirectional: false}
+  both ways: {student.bidirectional: true, loss.nst: 0}
+  CLIP both ways: {student.bidirectional: true}
