@@ -49,6 +49,8 @@ def read_parallel(first: Path, second: Path) -> Iterator[tuple[str, str]]:
         yield left, right
     if not number:
         raise UserError(f"{first} and {second} are empty. Give them a sentence a line.")
+    if number == 1 and "\r" in f"{left}{right}":
+        raise UserError(f"The lines of {first} or {second} end in CR alone. Save both with LF or CRLF.")
 
 
 def _composed(line: str) -> str:

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from dkd.errors import UserError
-from dkd.lines import read_lines
-from dkd.rows import read_json, suffix
+from dkd.rows import any_lines, read_json, suffix
 from dkd.storage import write_text
 from dkd.tasks.vqa.metrics import Gold, normalize
 from dkd.tasks.vqa.questions import composed
@@ -16,7 +15,7 @@ ANSWERS = "answers.json"
 
 
 def read_answers(path: Path) -> list[str]:
-    listed = read_json(path) if suffix(path) == ".json" else [line.strip() for line in read_lines(path) if line.strip()]
+    listed = read_json(path) if suffix(path) == ".json" else [line.strip() for line in any_lines(path) if line.strip()]
     if isinstance(listed, dict) and set(map(repr, listed.values())) == set(map(repr, range(len(listed)))):
         listed = sorted(listed, key=listed.__getitem__)
     if not listed or not isinstance(listed, list) or not all(isinstance(answer, str) for answer in listed):

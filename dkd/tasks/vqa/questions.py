@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dkd.errors import UserError
-from dkd.rows import Row, items, read_rows
+from dkd.rows import Row, items, read_rows, suffix
 from dkd.tasks.vqa.metrics import Gold, gold_from, tidy
 
 PHOTOGRAPHS = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".tif", ".tiff", ".bmp", ".gif")
@@ -63,7 +63,8 @@ def read_questions(path: Path) -> Iterator[Question]:
     for row, place in read_rows(path, "question", _json_rows):
         key, image, text = (_value(row, _NAMES[what], place) for what in ("id", "image", "question"))
         if key is None:
-            raise _lacks(place, "id")
+            is_table = suffix(path) in (".csv", ".tsv")
+            raise _lacks(place, "id", " The first line must name the columns, with no title above it." * is_table)
         types = row.get("types")
         yield Question(
             key if isinstance(key, int) else key.strip(),
@@ -125,8 +126,8 @@ def with_annotations(paths: Iterable[Path]) -> dict[str, Question]:
     return questions
 
 
-def _lacks(place: str, what: str) -> UserError:
-    return UserError(f"{place} has no {what}. Give it one, as {' or '.join(_NAMES[what])}.")
+def _lacks(place: str, what: str, hint: str = "") -> UserError:
+    return UserError(f"{place} has no {what}. Give it one, as {' or '.join(_NAMES[what])}.{hint}")
 
 
 def _value(row: dict[str, Any], names: Iterable[str], place: str) -> Any:

@@ -67,6 +67,7 @@ def test_every_format_gives_the_same_questions(tmp_path, name, saved):
         ({"q.csv": CSV + "3,,Why?,no\n"}, "line 4 has no image"),
         ({"q.csv": CSV + "3,19,,no\n"}, "line 4 has no question"),
         ({"q.csv": "image,question\n17,Why?\n"}, "line 2 has no id"),
+        ({"q.csv": "My questions,,,\n" + CSV}, "line 2 has no id.*no title above it"),
         ({"q.csv": "id,image,text\n1,17,Why?\n"}, "line 2: the id 1 has no question"),
         ({"q.csv": "id,image,question\n"}, "q.csv has no questions"),
         ({"q.jsonl": '{"id": 1}\n{"id": 2,'}, "line 2, column 10: not valid JSON"),
@@ -88,7 +89,8 @@ def test_image_ids():
 
 
 def test_an_answer_list_is_a_list_a_mapping_or_lines(tmp_path):
-    for name, text in {"a.json": '["no", "é"]', "b.json": '{"é": 1, "no": 0}', "c.txt": "no \r\ne\u0301\n\n"}.items():
+    files = {"a.json": '["no", "é"]', "b.json": '{"é": 1, "no": 0}', "c.txt": "no \r\ne\u0301\n\n", "d.txt": "no\ré\r"}
+    for name, text in files.items():
         (tmp_path / name).write_text(text)
         assert read_answers(tmp_path / name) == ["no", "é"]
     for text, message in {'["no", "no"]': "answers 1 and 2 are both", '{"no": 0, "yes": 2}': "not an answer"}.items():
