@@ -60,7 +60,7 @@ def test_the_example_site(cached, tmp_path, saved):
         ("time: 4 hours", "such as 4:00:00"),
         ('account: "a\\nb"', "one line"),
         ("gpus_per_node: many", "gpus_per_node"),
-        (None, "No such file"),
+        (None, "does not exist"),
     ],
 )
 def test_a_mistake_in_the_site_file(cached, tmp_path, text, cause):

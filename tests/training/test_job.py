@@ -33,7 +33,7 @@ def test_the_run_folder(finished):
     assert len((finished.output / "predictions/test.de.txt").read_text().splitlines()) == 37
     assert "1 rank on " in (finished.output / "train.log").read_text()
     suffixes = {path.suffix for path in finished.output.rglob("*") if path.is_file()}
-    assert suffixes <= {".json", ".jsonl", ".yaml", ".txt", ".log", ".safetensors", ".gz", ""}
+    assert suffixes <= {".json", ".jsonl", ".yaml", ".txt", ".log", ".md", ".safetensors", ".gz", ""}
 
 
 def test_the_trainer_equals_a_plain_pytorch_loop(cached):

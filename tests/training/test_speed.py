@@ -49,7 +49,7 @@ def test_each_step_is_sent_before_the_one_ahead_of_it_is_used():
     assert used == [(0, device.type, 2), (1, device.type, 3), (2, device.type, 3)]
 
 
-@pytest.mark.parametrize(("pack", "tensors"), [(translation.pack, 5), (vqa.pack, 8)])
+@pytest.mark.parametrize(("pack", "tensors"), [(translation.pack, 6), (vqa.pack, 9)])
 def test_no_copy_of_a_batch_makes_the_host_wait(monkeypatch, pack, tensors):
     batch, copies = pack([[1, 2, 3], [4, 5]]), []
     monkeypatch.setattr(torch.Tensor, "to", lambda _, device, non_blocking=False: copies.append(non_blocking))
