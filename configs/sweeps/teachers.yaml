@@ -5,7 +5,7 @@ seeds: [1, 2, 3]
 loss: {nst: 0.2}
 arms:
   text only: {loss.nst: 0}
-  text teacher: {teacher.model: distilbert/distilbert-base-multilingual-cased}
+  text teacher: {teacher.model: distilbert/distilbert-base-multilingual-cased, loss.nst: 20}
   CLIP: {student.bidirectional: false}
   both ways: {student.bidirectional: true, loss.nst: 0}
   CLIP both ways: {student.bidirectional: true}
