@@ -11,13 +11,17 @@ app = typer.Typer()
 
 
 @app.command()
-def doctor(recipe: RecipeName = "translation/smoke", overrides: Overrides = None, as_json: AsJson = False) -> None:
+def doctor(recipe: RecipeName = "", overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Check the devices, compiler, DeepSpeed, disk, models and tracking store. Exits 1 if the recipe cannot run."""
-    from dkd.cluster.doctor import FAILED, examine
+    from dkd.cluster.doctor import FAILED, INPUTS, examine
     from dkd.recipe_files import load_task
 
     with chatter_to_stderr():
-        checks = examine(load_task(recipe, overrides or []))
+        if recipe:
+            checks = examine(load_task(recipe, overrides or []))
+        else:
+            checks = examine(load_task("translation/smoke", ["train.precision=auto"]))
+            del checks[INPUTS]
     report({name: check._asdict() for name, check in checks.items()}, as_json, _describe)
     raise typer.Exit(int(any(check.status == FAILED for check in checks.values())))
 

@@ -18,6 +18,7 @@ from dkd.task import Task
 from dkd.training.store import Store
 
 OK, WARNING, FAILED = "ok", "warning", "FAILED"
+INPUTS = "data and models"
 _LITTLE_DISK, _LITTLE_SHARED_MEMORY = 5_000_000_000, 500_000_000
 
 
@@ -36,7 +37,7 @@ def examine(task: Task[Any]) -> dict[str, Check]:
         "disk for the run": lambda: _disk(recipe.output, "output"),
         **({} if recipe.cache.url else {"disk for the cache": lambda: _disk(task.cache_folder(), "cache.dir")}),
         "shared memory": _shared_memory,
-        "data and models": lambda: _inputs(task),
+        INPUTS: lambda: _inputs(task),
         "tracking store": lambda: _store(task),
     }
     return {name: _made(check) for name, check in checks.items()}

@@ -31,6 +31,10 @@ def test_a_fault_comes_with_its_remedy(fresh, override, check, code, remedy):
     assert remedy in found["found"] + found["remedy"]
 
 
+def test_with_no_recipe_it_asks_for_no_data():
+    assert "data and models" not in dkd("doctor", "--json").json
+
+
 def test_a_missing_compiler_and_a_broken_deepspeed_are_both_reported(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setitem(sys.modules, "deepspeed", None)
