@@ -267,6 +267,10 @@ class Task(ABC, Generic[R]):
     def weights(self) -> dict[str, float]:
         """The weight of each loss term that is on."""
 
+    def weights_at(self, done: float) -> dict[str, float]:
+        """The same terms' weights once this share of the steps is done."""
+        return self.weights()
+
     @abstractmethod
     def training_fields(self, stored: Fields) -> Fields:
         """Refuses a loss term whose array is not stored."""

@@ -1,6 +1,7 @@
 # Each teacher's NST weight, a decade each side of the paper's.
 recipe: translation/multi30k-3k
 output: runs/teachers-nst
+train: {nst_decay: null}
 space:
   loss.nst: [0.2, 2, 20]
 arms:

@@ -162,10 +162,12 @@ class _Job:
         if state:
             _assign(self.student, weights)
         live = copy.deepcopy(self.student)
-        with closing(Zero(live, self.task.weights(), self.config, self.train, self.precision, self.ranks)) as zero:
+        with closing(Zero(live, self.config, self.train, self.precision, self.ranks)) as zero:
             if state:
                 (step,) = self.steps.stream(range(standing.step + 1, standing.step + 2))
-                zero.restore(weights, checkpoints.load(standing.step, OPTIMIZER), state.optimizer, step)
+                zero.restore(
+                    weights, checkpoints.load(standing.step, OPTIMIZER), state.optimizer, step, self.task.weights()
+                )
             if self.ranks.device.type == "cpu":
                 heap.keep_freed_memory()
             validation = self.evaluated[self.task.splits().validation]

@@ -52,7 +52,7 @@ class Loop:
                 self._seed(k)
                 lr = learning_rate(train, k, total)
                 with traced(self.run.trace(k), self.ranks) if k in train.profile_steps else nullcontext():
-                    result = self.zero.step(step, lr)
+                    result = self.zero.step(step, lr, self.task.weights_at(k / total))
                 if not result.is_finite:  # Both figures are global, so all ranks stop here.
                     raise self._diverged(k, f"the loss is {result.loss} and the gradient norm {result.grad_norm}")
 

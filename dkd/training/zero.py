@@ -7,7 +7,7 @@ collective: every rank must call them, in the same order.
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,13 +43,12 @@ class Zero:
     def __init__(
         self,
         student: Student,
-        weights: dict[str, float],
         config: dict[str, Any],
         train: Train,
         precision: Precision,
         ranks: Ranks,
     ) -> None:
-        self.weights, self.train, self.precision, self.ranks = weights, train, precision, ranks
+        self.train, self.precision, self.ranks = train, precision, ranks
         student.to(DTYPES[precision])  # DeepSpeed would cast the weights, but not the buffers.
         self.trained = {name: p for name, p in student.named_parameters() if p.requires_grad}
         self.adam = torch.optim.AdamW(self.trained.values(), 0, train.betas, train.eps, train.weight_decay, fused=True)
@@ -71,7 +70,7 @@ class Zero:
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
 
-    def step(self, step: Step, lr: float) -> StepResult:
+    def step(self, step: Step, lr: float, weights: dict[str, float]) -> StepResult:
         """One update from the global batch: each term is its sum over all ranks, over its global count."""
         for group in self.adam.param_groups:
             group["lr"] = lr
@@ -79,16 +78,16 @@ class Zero:
         scale = self.ranks.count * len(step.micro_batches)
         if self._scales and self.train.zero_stage == 0:  # It unscales gradients here, but never scales the loss.
             scale *= self._scaler().cur_scale
-        means = torch.zeros(len(self.weights), device=self.ranks.device)
+        means = torch.zeros(len(weights), device=self.ranks.device)
         for number, (batch, is_filler) in enumerate(step.micro_batches, 1):
             sums = self.engine(batch)
-            shares = [sums[term] * (0 if is_filler else 1 / step.counts[term]) for term in self.weights]
-            loss = sum(weight * share for weight, share in zip(self.weights.values(), shares, strict=True))
+            shares = [sums[term] * (0 if is_filler else 1 / step.counts[term]) for term in weights]
+            loss = sum(weight * share for weight, share in zip(weights.values(), shares, strict=True))
             self.accelerator.sync_gradients = number == len(step.micro_batches)
             self.accelerator.backward(loss * scale)
             means += torch.stack(shares).detach()
-        terms = dict(zip(self.weights, self.accelerator.reduce(means, "sum").tolist(), strict=True))
-        return StepResult(sum(self.weights[term] * mean for term, mean in terms.items()), terms, self._grad_norm())
+        terms = dict(zip(weights, self.accelerator.reduce(means, "sum").tolist(), strict=True))
+        return StepResult(sum(weights[term] * mean for term, mean in terms.items()), terms, self._grad_norm())
 
     def _clip(self, *_: Any) -> None:
         masters = [master for master in self._masters() if master.grad is not None]
@@ -129,12 +128,14 @@ class Zero:
         moments: dict[str, torch.Tensor],
         counters: OptimizerCounters,
         step: Step,
+        terms: Iterable[str],
     ) -> None:
         """The student came in with these weights, which DeepSpeed may have rounded. `step` is any batch."""
         from deepspeed.utils import safe_set_full_fp32_param, safe_set_full_optimizer_state
 
         # DeepSpeed makes room for Adam's state in its first step. This one changes no weight.
-        self.step(step._replace(micro_batches=[m._replace(is_filler=True) for m in step.micro_batches]), lr=0)
+        empty = step._replace(micro_batches=[m._replace(is_filler=True) for m in step.micro_batches])
+        self.step(empty, lr=0, weights=dict.fromkeys(terms, 1.0))
         for number, (name, parameter) in enumerate(self.trained.items()):
             for moment in (None, *MOMENTS) if counters.updates else (None,):
                 value = (moments[f"{moment}.{name}"] if moment else weights[name]).to(self.ranks.device)

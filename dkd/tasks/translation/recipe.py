@@ -107,6 +107,8 @@ class TranslationLoss(Section):
 class TranslationTrain(Train):
     batch_tokens: Count = 4096
     """Tokens in the global batch, over all ranks and micro-batches, without padding."""
+    nst_decay: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The share of the steps over which NST's weight falls from `loss.nst` to 0. With `null` it stays."""
     compile: bool = False
     """Fuse each layer's small operations with `torch.compile`. It takes minutes to start, and is meant for GPUs."""
 

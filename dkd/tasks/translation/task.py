@@ -94,6 +94,11 @@ class Translation(Task[TranslationRecipe]):
         directions = ("", REVERSE) if self.recipe.student.bidirectional else ("",)
         return {term + direction: weight for direction in directions for term, weight in self.recipe.loss if weight}
 
+    def weights_at(self, done: float) -> dict[str, float]:
+        decay = self.recipe.train.nst_decay
+        left = max(0, 1 - done / decay) if decay else 1
+        return {term: weight * left if term.startswith("nst") else weight for term, weight in self.weights().items()}
+
     def training_fields(self, stored: Fields) -> Fields:
         sides = batch.SIDES[: 1 + self.recipe.student.bidirectional] if self.recipe.loss.nst else ()
         fields = [batch.field_name(side, self.recipe.cache.store) for side in sides]

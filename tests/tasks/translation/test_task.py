@@ -64,3 +64,13 @@ def test_each_shipped_recipe_trains_at_a_reduced_size(fresh, name):
     teacher = [f"teacher.model={fresh.root / 'teacher'}", "teacher.embedding=null"]
     dkd("run", name, *fresh.arguments(*small, *teacher)[1:], "--ranks=1").ok()
     assert column(fresh.output, "step") == [1, 2]
+
+
+def test_the_nst_weight_falls_to_zero_in_both_directions_across_a_resume(cached):
+    settings = ["loss.nst=10", "train.nst_decay=0.5", "train.log_every=1"]
+    cached("train", *settings, "train.steps=2").ok()
+    cached("train", *settings, "train.steps=10").ok()
+    names = ("loss", "ce", "ce_reverse", "nst", "nst_reverse")
+    rows = zip(*(column(cached.output, name) for name in names), strict=True)
+    weights = [(loss - ce - ce_reverse) / (nst + nst_reverse) for loss, ce, ce_reverse, nst, nst_reverse in rows]
+    assert weights == pytest.approx([0, 0, 4, 2, 0, 0, 0, 0, 0, 0], abs=1e-3)
