@@ -66,7 +66,8 @@ class Collator:
         labels = torch.from_numpy(_end_to_end(target[1:] for target in targets))
         if (field := field_name(x, self.store)) not in samples[0].arrays:
             return Direction(source, inputs, labels, None)
-        is_shared, arrays = self.is_shared[_end_to_end(sources)], [sample.arrays[field] for sample in samples]
+        is_shared = self.is_shared[source.ids[: source.packing.real].numpy()]
+        arrays = [sample.arrays[field] for sample in samples]
         packing = Packing.of(np.add.reduceat(is_shared, source.packing.firsts.numpy()))
         teacher = _from_triangles(arrays, packing.mask.numpy()) if self.store == "matrices" else np.concatenate(arrays)
         lesson = Lesson(torch.from_numpy(np.flatnonzero(is_shared)), packing, torch.from_numpy(teacher))
