@@ -1,6 +1,5 @@
 """Copies a run folder into MLflow. The folder is the record, so a store can always catch up."""
 
-import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -10,7 +9,7 @@ from typing import Any
 
 from dkd.recipe import flatten
 from dkd.training.run_folder import ANALYSIS, RECIPE, RESULTS, SAMPLES, RunFolder
-from dkd.training.store import Store
+from dkd.training.store import Store, key_name
 
 RUNNING, FINISHED, FAILED, KILLED = "RUNNING", "FINISHED", "FAILED", "KILLED"
 _ROWS_A_REQUEST = 25  # MLflow takes 1,000 values at a time.
@@ -48,13 +47,13 @@ class Mirror(ABC):
     def send_scores(self, scores: Mapping[str, Any], step: int) -> None:
         """Those that the store does not have yet."""
         sent = self.store.client.get_run(self.id).data.metrics
-        self.send_rows([{"step": step} | {k: v for k, v in scores.items() if sent.get(_metric_name(k)) != v}])
+        self.send_rows([{"step": step} | {k: v for k, v in scores.items() if sent.get(key_name(k)) != v}])
 
     def send_rows(self, rows: list[dict[str, Any]]) -> None:
         from mlflow.entities import Metric
 
         metrics = [
-            Metric(_metric_name(key), value, round(1000 * row.get("time", time.time())), row["step"])
+            Metric(key_name(key), value, round(1000 * row.get("time", time.time())), row["step"])
             for row in rows
             for key, value in row.items()
             if key not in ("step", "time") and isinstance(value, int | float)
@@ -62,11 +61,6 @@ class Mirror(ABC):
         if metrics:
             self.store.client.log_batch(self.id, metrics)
         self.store.deliveries += 1
-
-
-def _metric_name(key: str) -> str:
-    """Keys hold users' names for splits and the like. MLflow takes few signs, and a slash only as in a clean path."""
-    return re.sub(r"[^\w.\-: /]|/(?!\w)", "_", key)[:250]
 
 
 class RunMirror(Mirror):

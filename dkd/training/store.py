@@ -3,6 +3,7 @@
 import logging
 import os
 import platform
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -16,6 +17,7 @@ from dkd.recipe import Recipe, Tracking, without_passwords
 from dkd.storage import atomic
 from dkd.training.run_folder import RECIPE, RunFolder
 
+_LONGEST_KEY = 250
 _PACKAGES = ("dkd", "torch", "deepspeed", "accelerate", "transformers", "webdataset", "mlflow")
 
 
@@ -28,6 +30,11 @@ def open_store(recipe: Recipe, *, has_answered: bool = False) -> "Store | None":
     if store.file or (recipe.tracking.required and not has_answered):
         store.require()
     return store
+
+
+def key_name(key: str) -> str:
+    """Keys hold users' names for splits and arms. MLflow takes few signs, and a slash only as in a clean path."""
+    return re.sub(r"[^\w.\-: /]|/(?!\w)", "_", key)[:_LONGEST_KEY]
 
 
 class Store:
@@ -98,7 +105,8 @@ class Store:
         from mlflow.entities import Param, RunTag
 
         found = self.find(identity) or self.client.create_run(self.experiment, tags={"dkd.run": identity, **tags})
-        run_id, params, texts = found.info.run_id, found.data.params, {key: str(v) for key, v in values.items()}
+        run_id, params = found.info.run_id, found.data.params
+        texts = {key_name(key): str(value) for key, value in values.items()}
         # A parameter cannot change, so the new value of a key that a resume changed becomes a tag.
         more = {f"resumed.{key}": texts[key] for key, old in params.items() if texts.get(key, old) != old}
         more |= {f"version.{package}": version(package) for package in _PACKAGES}

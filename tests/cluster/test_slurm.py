@@ -14,10 +14,10 @@ import pytest
 
 from dkd.cluster.sweeps.record import Record
 from dkd.recipe_files import load_task
+from tests.cluster.sweeps.files import sweep_of
 from tests.conftest import column, contents, dkd
 from tests.faults.jobs import assert_all_gone, free_port, new_project, run, steps_logged, wait_until
 from tests.launching import ON_CPU, ROOT, lengthy, needs_root
-from tests.sweeps.files import sweep_of
 
 pytestmark = [
     needs_root,

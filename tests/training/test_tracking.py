@@ -7,7 +7,9 @@ import pytest
 from mlflow import MlflowClient
 
 from dkd.cache.format import read_manifest
+from dkd.recipe import Tracking
 from dkd.recipe_files import to_yaml
+from dkd.training.store import Store
 from tests.conftest import column, contents, metrics
 from tests.launching import DKD, finish, lengthy, start
 
@@ -46,6 +48,14 @@ def test_a_run_logs_its_recipe_versions_metrics_and_samples(cached, store):
     assert {file.path for file in client.list_artifacts(run.info.run_id)} == {"recipe.yaml", "results.json", "samples"}
     samples = Path(client.download_artifacts(run.info.run_id, "samples/step-00000060.txt")).read_text()
     assert f"source: {cached.lines('val.en')[0]}\nstudent: " in samples
+
+
+def test_a_key_with_signs_that_mlflow_refuses_is_still_logged(uri):
+    store = Store(Tracking(uri=uri))
+    for weight in (1, 2):
+        run = store.begin("id", "sweep", {"arms.CLIP + decay (w/ both).loss.nst": weight}, {})
+    logged, key = store.client.get_run(run).data, "arms.CLIP _ decay _w_ both_.loss.nst"
+    assert (logged.params, logged.tags[f"resumed.{key}"]) == ({key: "1"}, "2")
 
 
 def test_a_resume_continues_the_same_run_with_each_step_once(cached, store):

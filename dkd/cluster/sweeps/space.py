@@ -1,5 +1,6 @@
 """What a sweep varies: listed values, ranges of numbers, and arms, which change several keys at once."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import product
@@ -12,6 +13,7 @@ from dkd.recipe import Section
 from dkd.recipe_files import Settings, split_list, validate
 
 ARM = "arm"
+_ARM_AND_KEY = re.compile(r"(.*?)(?:\.([A-Za-z_]\w*(?:\..*)?))?$", re.DOTALL)  # An arm may be called `nst 0.2`.
 _NOT_VARIED = {
     "task": "Make a sweep for each.",
     "output": "Each trial has its own.",
@@ -50,7 +52,7 @@ class Space:
             section, _, key = dotted.partition(".")
             stem, _, last = key.rpartition(".")
             if section == "arms":
-                arm, _, key = key.partition(".")
+                arm, key = _ARM_AND_KEY.findall(key)[0]
                 if key:
                     space.arms.setdefault(arm, {})[key] = value
                 elif value is None:

@@ -16,11 +16,11 @@ from playwright.sync_api import expect
 from dkd.cluster.sweeps.record import Record
 from dkd.recipe_files import load_task
 from tests.browser import browser, needs_chromium
+from tests.cluster.sweeps.files import sweep_of
 from tests.conftest import Project, column, contents, dkd, metrics
 from tests.faults.jobs import assert_all_gone, free_port, new_project, steps_logged, wait_until
 from tests.launching import DKD, ROOT, finish, lengthy, needs_root, start
 from tests.namespace import namespace
-from tests.sweeps.files import sweep_of
 
 pytestmark = needs_root
 ARMS = ["arms.poor.train.lr=1e-7", "arms.poor.train.steps=100000", "arms.long.train.steps=150"]

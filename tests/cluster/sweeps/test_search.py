@@ -8,7 +8,7 @@ from dkd.cluster.sweeps.ranking import ranked, ranking_table, summary
 from dkd.cluster.sweeps.record import Record, Setting, Trial
 from dkd.cluster.sweeps.search import Search
 from dkd.cluster.sweeps.tuning import _Asha
-from tests.sweeps.files import load
+from tests.cluster.sweeps.files import load
 
 WIDE = ["space.loss.nst.low=0.001", "space.loss.nst.high=1000", "space.loss.nst.log=true"]
 

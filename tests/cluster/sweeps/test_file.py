@@ -5,9 +5,9 @@ import pytest
 from dkd.cluster.sweeps.caches import Caches
 from dkd.cluster.sweeps.sweep import Sweep
 from dkd.recipe_files import SHIPPED
+from tests.cluster.sweeps.files import load, sweep_of
 from tests.conftest import contents, dkd
 from tests.faults.jobs import new_project
-from tests.sweeps.files import load, sweep_of
 
 RANDOM = ["search=random", "trials=3"]
 WRITTEN = """recipe: mine.yaml  # Größe
@@ -44,6 +44,15 @@ def test_a_file_finds_its_recipe_beside_it_and_its_copy_means_the_same(tmp_path,
     assert sweep.space.dimensions == {"arm": ["as it is", "no"], "loss.nst": [0.01, 20], "student.layers": ["1", "2"]}
     assert sweep.task({"arm": "no", "student.layers": "2"}).recipe.loss.ce == 0.5
     assert Sweep.load(str(sweep.write(tmp_path, sweep.base.recipe)), []).method() == sweep.method()
+
+
+@pytest.mark.parametrize("name", ["nst 0.2", "v1.5, both ways", "CLIP + decay (w/ 3.0e-3)", "बहुभाषी"])
+def test_an_arm_may_have_any_ordinary_name(tmp_path, name):
+    arms = f'arms: {{"{name}": {{loss: {{nst: 0.2}}, train.lr: 0.5}}}}'
+    (tmp_path / "sweep.yaml").write_text(f"recipe: translation/smoke\noutput: out\n{arms}")
+    sweep = Sweep.load("sweep.yaml", [])
+    assert sweep.space.arms == {name: {"loss.nst": "0.2", "train.lr": "0.5"}}
+    assert not Sweep.load("sweep.yaml", [f"arms.{name}=null"]).space.arms
 
 
 @pytest.mark.parametrize(
