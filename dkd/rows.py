@@ -15,7 +15,7 @@ from dkd.tables import unguarded
 
 Row = tuple[dict[str, Any], str]
 FORMATS = (".json", ".jsonl", ".csv", ".tsv")
-_WHOLE_NUMBER = re.compile(r"^(\d+)\.0+$")  # As pandas writes a column of ids that has a gap.
+_WHOLE_NUMBER = re.compile(r"^(\d+)\.0$")  # As pandas writes a column of whole numbers that has a gap.
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 

@@ -131,7 +131,8 @@ def _lacks(place: str, what: str, hint: str = "") -> UserError:
 
 
 def _value(row: dict[str, Any], names: Iterable[str], place: str) -> Any:
-    name = next((name for name in names if row.get(name) is not None), None)
+    spellings = (one for name in names for one in (name, name.lower()))  # A table's columns are lower-cased.
+    name = next((name for name in spellings if row.get(name) is not None), None)
     return None if name is None else _text_or_number(row[name], name, place)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from dkd.errors import UserError
 from dkd.tasks.vqa.answers import read_answers
-from dkd.tasks.vqa.questions import image_key, with_annotations
+from dkd.tasks.vqa.questions import image_key, read_questions, with_annotations
 
 ROWS = [(1, 17, "Is it a café, or not?", "yes"), (2, 18, 'How many "cats"?', "2")]
 CSV = 'id,image,question,answer\n1,17,"Is it a café, or not?",yes\n2,18,"How many ""cats""?",2\n'
@@ -97,6 +97,12 @@ def test_an_answer_list_is_a_list_a_mapping_or_lines(tmp_path):
         (tmp_path / "a.json").write_text(text)
         with pytest.raises(UserError, match=message):
             read_answers(tmp_path / "a.json")
+
+
+def test_a_csv_takes_the_names_that_gqa_has_and_keeps_a_price(tmp_path):
+    (tmp_path / "q.csv").write_text("questionId,imageId,question,answer\n7,n12,How much is it?,5.00\n")
+    (question,) = read_questions(tmp_path / "q.csv")
+    assert (question.id, question.image, list(question.gold.scores)) == ("7", "n12", ["5.00"])
 
 
 def test_a_csv_from_pandas_or_a_mac(tmp_path):
