@@ -1,7 +1,6 @@
 """A folder of features: a cache of one part, which `dkd data features` writes and any recipe can read."""
 
 import json
-import shutil
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from dkd import digests
 from dkd.errors import UserError
 from dkd.task import Annotator, Assets, Part, Record, Sample, Source, Survey
 from dkd.tasks.vqa.bottom_up import BottomUp
-from dkd.tasks.vqa.photographs import Photographs, extractor_source
+from dkd.tasks.vqa.photographs import Grid, Photographs, extractor_source
 from dkd.tasks.vqa.regions import EXTRACTOR, KIND, Kind, Loader, Regions, RegionSource
 
 SPLIT = "images"
@@ -100,12 +99,15 @@ class FeatureFolder(RegionSource):
 
     def check(self, wanted: Container[str]) -> tuple[Kind, set[str]]:
         for name, sha256 in (self._shards() | self._manifest()["files"]).items():
+            if Path(name).is_absolute() or ".." in Path(name).parts:
+                raise UserError(f"The manifest of {self.folder} names {name}, which is outside it. Make it again.")
             if not (path := self.folder / name).is_file() or digests.remembered(path) != sha256:
                 raise UserError(f"{path} is damaged or missing. Run `dkd data features` again to rebuild it.")
         return Kind.read(self.folder / "assets"), {record["image"] for record in self.find(wanted)}
 
     def copy_extractor(self, folder: Path) -> None:
-        shutil.copytree(self.folder / "assets" / EXTRACTOR, folder / EXTRACTOR)
+        """Saved anew, so that no link in a stranger's folder brings another file along."""
+        Grid.load(str(self.folder.resolve() / "assets" / EXTRACTOR)).resnet.save_pretrained(folder / EXTRACTOR)
 
     def find(self, wanted: Container[str]) -> Iterator[Record]:
         for name in self._shards():

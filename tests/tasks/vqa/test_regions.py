@@ -122,7 +122,15 @@ def test_a_folder_of_features_is_repaired_and_gives_a_recipe_the_same_regions(fr
     dkd(*command).ok()
     assert contents(folder) == whole
 
+    manifest = (folder / "manifest.json").read_text()
+    (folder / "manifest.json").write_text(manifest.replace('"images.index.npy"', '"../private.txt"'))
+    fresh("cache", f"data.regions={folder}").refused("names ../private.txt, which is outside it")
+    (folder / "manifest.json").write_text(manifest)
+
+    (fresh.root / "private.txt").write_text("mine")
+    (folder / "assets/extractor/linked.txt").symlink_to(fresh.root / "private.txt")
     fresh("cache", f"data.regions={folder}").ok()
+    assert not list(fresh.cache.rglob("linked.txt"))
     for mine, direct in zip(fresh.records("val", f"data.regions={folder}"), finished.records("val"), strict=True):
         assert mine["image"] == direct["image"]
         assert np.allclose(mine["features"], direct["features"], rtol=2e-3)
