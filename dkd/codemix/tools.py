@@ -12,5 +12,5 @@ def require(modules: tuple[str, ...]) -> None:
     if missing := [name for name in modules if find_spec(name) is None]:
         raise UserError(
             f"This needs {', '.join(missing)}, of dkd's language tools. "
-            "In dkd's checkout, run: pip install -e '.[languages]'"
+            "Install dkd again with its `languages` extra; in a checkout: pip install -e '.[languages]'"
         )

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from dkd.progress import log
 from dkd.recipe_files import load_task
 from dkd.task import Record, Task
 from dkd.training.run_folder import IDENTITY, PREDICTIONS, RECIPE, SWEEP, RunFolder
+
+_say_once = cache(log.info)
 
 
 @dataclass
@@ -43,7 +45,7 @@ class Run:
         if split not in (splits := self.task.splits().evaluated):
             raise UserError(f"{self.folder.path} was not scored on {split}. Give --split one of: {', '.join(splits)}.")
         if (records := self.folder.references(split)) is None:
-            log.info(f"{self.folder.path} has no references of {split}, so they are read from the corpus.")
+            _say_once(f"Runs that lack the references of {split} are scored against the corpus.")
             return list(self.task.read(split))
         return records
 

@@ -24,7 +24,11 @@ def write_card(task: Task[Any], scores: dict[str, Scores], step: int, folder: Pa
     corpus = [root.name, "as its source gives them"] if root else [origin.corpus, _TERMS.get(origin.corpus or "")]
     made_from: list[list[Cell]] = [[role, *_model(name)] for role, name in origin.models.items() if name]
     figures = [[split, *figure] for split, tree in scores.items() for figure in flatten(tree).items()]
-    weights = ", ".join(f"{term} {weight:g}" for term, weight in task.weights().items())
+    last = task.weights_at(1)
+    weights = ", ".join(
+        f"{term} {weight:g}" + f" falling to {last[term]:g}" * (last[term] != weight)
+        for term, weight in task.weights().items()
+    )
     paragraphs = [
         f"# {markdown_text(origin.title)}",
         markdown_text(f"Trained with dkd {__version__} for {step:,} steps, with these loss weights: {weights}."),

@@ -24,3 +24,8 @@ def test_a_teachers_licence_comes_from_its_own_card(finished, tmp_path):
     card = (tmp_path / "README.md").read_text()
     assert r"| teacher | my \<teacher\> | apache-2.0 |" in card
     assert "| data | multi30k | for research and education |" in card
+
+
+def test_the_card_says_which_weights_decayed(finished, tmp_path):
+    write_card(finished.task("loss.nst=20", "train.nst_decay=0.5", "student.bidirectional=false"), {}, 1, tmp_path)
+    assert "loss weights: ce 1, nst 20 falling to 0." in (tmp_path / "README.md").read_text()
