@@ -1,9 +1,11 @@
-# Each teacher's NST weight, a decade each side of the paper's.
-recipe: translation/multi30k-3k
+# Each teacher's NST weight on all of Multi30k, in decades around the paper's 2.
+recipe: translation/multi30k-cpu
 output: runs/teachers-nst
-train: {nst_decay: null}
+cache: {store: matrices}
+teacher: {precision: bf16}
+train: {validate_every: 2000}
 space:
-  loss.nst: [0.2, 2, 20]
+  loss.nst: [0.2, 2, 20, 200]
 arms:
   CLIP: {student.bidirectional: false}
   text teacher: {teacher.model: distilbert/distilbert-base-multilingual-cased}

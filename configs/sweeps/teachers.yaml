@@ -1,13 +1,13 @@
-# What a teacher and a second direction each add, with each teacher at its best weight in sweeps/teachers-nst.
-recipe: translation/multi30k-3k
+# What a teacher and a second direction each add on all of Multi30k, at the best weight in sweeps/teachers-nst.
+recipe: translation/multi30k-cpu
 output: runs/teachers
-seeds: [1, 2, 3]
-loss: {nst: 0.2}
-train: {nst_decay: null}
+seeds: [1, 2]
+cache: {store: matrices}
+loss: {nst: 20}
+train: {validate_every: 2000}
 arms:
   text only: {loss.nst: 0}
-  text teacher: {teacher.model: distilbert/distilbert-base-multilingual-cased, loss.nst: 20}
+  text teacher: {teacher.model: distilbert/distilbert-base-multilingual-cased}
   CLIP: {student.bidirectional: false}
   both ways: {student.bidirectional: true, loss.nst: 0}
   CLIP both ways: {student.bidirectional: true}
-  CLIP with decay: {loss.nst: 20, train.nst_decay: 0.5, train.validate_every: 1200}
