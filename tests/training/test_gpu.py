@@ -1,29 +1,38 @@
+"""The same test runs on a CPU too, so that a fault in the test itself shows without a GPU."""
+
 import json
 
 import pytest
 import torch
 
 from tests.conftest import column
-from tests.launching import launch_cases
+from tests.launching import ON_CPU, launch_cases, lengthy
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU, and this machine has none")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU, and this machine has none")
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_cache_training_and_resume_on_every_gpu(fresh, finished, precision):
+@pytest.mark.parametrize(
+    ("device", "precision"),
+    [
+        pytest.param("CPU", "fp32", marks=lengthy),
+        *(pytest.param("CUDA", precision, marks=needs_gpu) for precision in ("fp32", "bf16", "fp16")),
+    ],
+)
+def test_cache_training_and_resume_on_every_device(fresh, finished, device, precision):
     layouts = {f"zero-{stage}": [f"train.zero_stage={stage}"] for stage in range(4)}
     layouts["offload"] = ["train.offload_optimizer=true"]
-    layouts["compiled"] = ["train.compile=true"]
+    if "train.compile" in fresh.task().recipe.flat():
+        layouts["compiled"] = ["train.compile=true"]
     cases = {"cache": ["cache", *fresh.arguments()]}
     for name, layout in layouts.items():
         for steps in (30, 60):
             overrides = [f"output={fresh.root / name}", f"train.precision={precision}", f"train.steps={steps}"]
             cases[f"{name} {steps}"] = ["train", *fresh.arguments(*overrides, *layout)]
-    failures = launch_cases(torch.cuda.device_count(), cases, fresh.root, env={})
-    assert not any(failure for ranks in failures.values() for failure in ranks)
+    ranks, env = (torch.cuda.device_count(), {}) if device == "CUDA" else (1, ON_CPU)
+    assert launch_cases(ranks, cases, fresh.root, env) == {name: [None] * ranks for name in cases}
     # fp16 skips a few updates while it finds its loss scale.
     tolerance = {"fp32": 0.01, "bf16": 0.1, "fp16": 0.3}[precision]
     for name in layouts:
         assert column(fresh.root / name, "loss") == pytest.approx(column(finished.output, "loss"), rel=tolerance)
         assert json.loads((fresh.root / name / "results.json").read_text())["precision"] == precision
-        assert "on CUDA" in (fresh.root / name / "train.log").read_text()
+        assert f"on {device}" in (fresh.root / name / "train.log").read_text()
