@@ -50,7 +50,7 @@ class State(Document):
     files: dict[str, str]
     """The SHA-256 of each tensor file."""
     checksum: str = ""
-    """Of the rest of this file, in which a changed digit would still be JSON. A file may have none."""
+    """Of the rest of this file, in which a changed digit would still be JSON."""
 
     def digest(self) -> str:
         return digests.of_values([self.model_dump(exclude={"checksum"}, exclude_defaults=True)])
@@ -133,4 +133,4 @@ class Checkpoints:
             state = State.read(self.path(step) / STATE)
         except (FileNotFoundError, Unreadable):
             return None
-        return state if state.checksum in ("", state.digest()) else None
+        return state if state.checksum == state.digest() else None

@@ -1,6 +1,5 @@
 """Damaged checkpoints, and disks that fill up."""
 
-import json
 import shutil
 import subprocess
 
@@ -103,11 +102,3 @@ def test_a_disk_that_fills_up_leaves_the_finished_shards_whole(fresh, disk):
     said = fresh("cache", f"cache.dir={cache}", size).ok().err
     assert "damaged" not in said and "Writing 168 " not in said
     dkd("inspect", cache, "--verify").ok()
-
-
-def test_a_checkpoint_whose_state_has_no_checksum_resumes(trained):
-    path = trained.output / NEWEST / "state.json"
-    path.write_text(
-        json.dumps({key: value for key, value in json.loads(path.read_text()).items() if key != "checksum"})
-    )
-    assert "damaged" not in trained("train", "train.steps=61").ok().err
