@@ -27,7 +27,7 @@ class _Row(NamedTuple):
 
     def regions(self) -> Regions:
         if len(self.cells) not in (6, 10):
-            raise self._damaged(f"it has {len(self.cells)} columns, not 6 or 10")
+            raise self._damaged(f"it should have 6 or 10 columns, with tabs between, and has {len(self.cells)}")
         try:
             width, height = map(int, self.cells[1:3] if len(self.cells) == 6 else self.cells[2:0:-1])
             count, boxes, features = int(self.cells[-3]), _floats(self.cells[-2]), _floats(self.cells[-1])

@@ -31,12 +31,13 @@ def test_both_column_orders_give_the_same_regions_with_boxes_as_shares(fresh):
     [
         (tsv_row(32)[:-7], "line 32 is cut off"),
         (tsv_row(32)[:40], "line 32 is cut off"),
+        (tsv_row(32).replace("\t", ","), "with tabs between, and has 1"),
         (tsv_row(32, size=6), "line 32 has 5 × 6 features"),
         (tsv_row(32, regions=4), "line 32 has 4 × 8 features"),
         (tsv_row(9), "line 32: the image 9 is repeated"),
         (tsv_row(33), "train.en.jsonl, line 97: the image 32 has no regions"),
     ],
-    ids=["features", "boxes", "size", "count", "repeated", "missing"],
+    ids=["features", "boxes", "commas", "size", "count", "repeated", "missing"],
 )
 def test_a_bad_row_is_refused_before_anything_is_written(fresh, last, message):
     fresh.write("regions.tsv", [*(tsv_row(image) for image in range(1, 32)), last])
