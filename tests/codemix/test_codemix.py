@@ -14,6 +14,7 @@ import zstandard
 from dkd.codemix import tagger
 from dkd.download import Remote
 from dkd.tasks.vqa.questions import read_questions
+from tests.codemix.files import lines, write
 from tests.conftest import dkd
 
 pytestmark = pytest.mark.usefixtures("english_model")
@@ -21,14 +22,6 @@ ENGLISH = ["Is the red car old?", "Where is the dog, then?", "", "Is it hot?", "
 GERMAN = ["Ist das rote Auto älter?", "Wo ist der Hund, denn?", "", "Is it hot?", "Wer singt?"]
 LINKS = ["0-0 1-1 2-2 3-3 4-4", "0-0 1-1 2-2 3-3 4-4", "", "", "0-0 1-1"]
 MIXED = ["Ist das red car old?", "Wo ist der dog, denn?", "", "Is it hot?", "Wer singt?"]
-
-
-def write(name, lines):
-    Path(name).write_text("".join(f"{line}\n" for line in lines))
-
-
-def lines(name):
-    return Path(name).read_text().split("\n")[:-1]
 
 
 def codemix(*options, files=("en.txt", "de.txt"), out="out.txt"):

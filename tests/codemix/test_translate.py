@@ -11,7 +11,7 @@ from dkd.ranks import join
 from dkd.tasks.vqa.questions import read_questions
 from dkd.workers import Work, Workers
 from tests.codemix import models
-from tests.codemix.test_codemix import lines, write
+from tests.codemix.files import lines, write
 from tests.conftest import dkd
 from tests.launching import DKD, launch, lengthy
 

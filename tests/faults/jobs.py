@@ -19,6 +19,7 @@ from tests.tasks.vqa.projects import VqaProject
 
 TASKS = {"translation": (Project, translation_sample), "vqa": (VqaProject, vqa_sample)}
 PATIENCE_SECONDS = 300
+ENDLESS = ["train.steps=1000000", "train.checkpoint_every=1000000", "train.validate_every=1000000"]
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["tests.faults.preload", __name__])

@@ -10,8 +10,7 @@ import psutil
 import pytest
 
 from tests.conftest import column
-from tests.faults.jobs import Job, assert_all_gone, run, steps_logged, wait_until
-from tests.faults.test_stopping import ENDLESS
+from tests.faults.jobs import ENDLESS, Job, assert_all_gone, run, steps_logged, wait_until
 from tests.launching import DKD, ON_CPU, finish, lengthy, needs_root, start
 
 

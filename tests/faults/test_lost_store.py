@@ -11,8 +11,7 @@ import pytest
 from mlflow import MlflowClient
 
 from tests.conftest import column
-from tests.faults.jobs import Job, free_port, run, steps_logged, wait_until
-from tests.faults.test_stopping import ENDLESS
+from tests.faults.jobs import ENDLESS, Job, free_port, run, steps_logged, wait_until
 
 
 class Server:

@@ -4,8 +4,7 @@ import signal
 
 from dkd import storage
 from tests.conftest import column, dkd
-from tests.faults.jobs import Job, new_project, run, steps_logged
-from tests.faults.test_stopping import ENDLESS
+from tests.faults.jobs import ENDLESS, Job, new_project, run, steps_logged
 
 
 def test_two_jobs_build_one_cache_once(fresh):

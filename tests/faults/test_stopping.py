@@ -8,10 +8,8 @@ import psutil
 import pytest
 
 from tests.conftest import column, contents
-from tests.faults.jobs import TASKS, Job, assert_all_gone, new_project, run, steps_logged, wait_until
+from tests.faults.jobs import ENDLESS, TASKS, Job, assert_all_gone, new_project, run, steps_logged, wait_until
 from tests.launching import DKD, finish, lengthy, start
-
-ENDLESS = ["train.steps=1000000", "train.checkpoint_every=1000000", "train.validate_every=1000000"]
 
 
 def saved_step(output):

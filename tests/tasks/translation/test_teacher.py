@@ -9,8 +9,8 @@ from dkd.cache.format import read_manifest
 from dkd.cache.reader import SplitReader
 from dkd.tasks.translation.vocabulary import Vocabulary
 from tests.conftest import column, contents
+from tests.tasks.translation.paper import papers_nst
 from tests.tasks.translation.teachers import save_teacher
-from tests.tasks.translation.test_losses import papers_nst
 
 
 @pytest.fixture
