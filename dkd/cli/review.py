@@ -41,13 +41,16 @@ def compare(
         list[str] | None, typer.Option(help="Only this split; may be repeated. Default: the tests.")
     ] = None,
     form: Annotated[Format, typer.Option("--format", help="How to print the table.")] = Format.TEXT,
+    by_name: Annotated[
+        bool, typer.Option("--by-name", help="Make one row of NAME-seed1, NAME-seed2..., even if their recipes differ.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Put runs side by side, with seeds grouped, and test each one's difference from the first."""
     from dkd.review import comparison, score_tables
     from dkd.review.outside import systems
 
-    result = comparison.compare(systems(*_divided(arguments)), split or [])
+    result = comparison.compare(systems(*_divided(arguments)), split or [], by_name)
     report(result, as_json or form == Format.JSON, lambda _: iter([score_tables.written(result, form)]))
 
 

@@ -14,8 +14,8 @@ from dkd.review.runs import Run, by_seed
 RESAMPLES, _SEED = 1000, 12345  # sacreBLEU's, so that the samples are the same as its own.
 
 
-def compare(runs: Sequence[Run], splits: Sequence[str]) -> dict[str, Any]:
-    groups, first = by_seed(runs), runs[0]
+def compare(runs: Sequence[Run], splits: Sequence[str], by_name: bool = False) -> dict[str, Any]:
+    groups, first = by_seed(runs, by_name), runs[0]
     splits = splits or first.task.splits().tests or [first.task.splits().validation]
     scores: dict[str, dict[str, dict[str, Any]]] = {name: {} for name in groups}
     for split in dict.fromkeys(splits):

@@ -1,6 +1,7 @@
 """Finished runs, by name, and grouped by all but their seed."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -89,11 +90,12 @@ def of_one_task(runs: list[Run]) -> list[Run]:
     return runs
 
 
-def by_seed(runs: Sequence[Run]) -> dict[str, list[Run]]:
+def by_seed(runs: Sequence[Run], by_name: bool) -> dict[str, list[Run]]:
     """A run that repeats another's seed as well is no further evidence, and stands alone."""
     groups: list[tuple[str, list[Run]]] = []
     for run in runs:
-        key = run.method()
+        named = re.fullmatch(r"(.*seed)\d+", str(run.path)) if by_name else None
+        key = named[1] if named else run.method()
         fitting = (g for known, g in groups if known == key and run.seed not in [one.seed for one in g])
         if (group := next(fitting, None)) is None:
             groups.append((key, group := []))

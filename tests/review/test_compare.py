@@ -68,6 +68,18 @@ def test_seeds_are_grouped_in_every_format(finished, system):
     assert float(rows[1]["difference"]) == pytest.approx(values[3] - mean)
 
 
+def test_seeds_with_different_recipes_are_one_row_only_by_name(system):
+    runs = {"a-seed1": (1, 2.0), "a-seed2": (2, 3.0), "a-seed3": (2, 4.0), "b-seed4": (4, 2.0), "c/a-seed5": (5, 5.0)}
+    for name, settings in runs.items():
+        system(name, 0.5, *settings)
+
+    def rows(*flags):
+        return [one["seeds"] for one in dkd("compare", *runs, "--json", *flags).json["systems"]]
+
+    assert rows() == [[1, 4], [2], [2], [5]]
+    assert rows("--by-name") == [[1, 2], [2], [4], [5]]
+
+
 def test_runs_that_were_scored_on_different_data_are_refused(fresh, finished):
     fresh.write("test.de", ["Etwas anderes.", *fresh.lines("test.de")[1:]])
     fresh("run", "train.steps=1").ok()
