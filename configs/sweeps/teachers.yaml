@@ -11,3 +11,4 @@ arms:
   CLIP: {student.bidirectional: false}
   both ways: {student.bidirectional: true, loss.nst: 0}
   CLIP both ways: {student.bidirectional: true}
+  CLIP with decay: {train.nst_decay: 0.5}
