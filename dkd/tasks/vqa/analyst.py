@@ -81,7 +81,7 @@ class VqaAnalyst(Analyst):
             yield scores
         behaviours, places, drawn = {}, {}, None
         for subject in subjects:
-            log.info(f"Asking {subject.name} partial and shuffled questions.")
+            log.info(f"Asking {subject.name} partial and shuffled questions, and about wrong images.")
             (records, assets), answerer = subject.inputs(), Answerer.load(subject.model, device)
             behaviours[subject.name] = probes.behaviour(answerer, records)
             places[subject.name] = alignment.place_questions(answerer, records)

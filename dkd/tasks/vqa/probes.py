@@ -1,4 +1,4 @@
-"""Whether a student reads the whole question: its answers to parts of it, and to its words in another order."""
+"""Whether a student uses all that it is given: its answers to parts of a question, shuffled words and wrong images."""
 
 import math
 import random
@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 
+from matplotlib.figure import Figure
+
 from dkd import figures
 from dkd.analyst import Finding
 from dkd.progress import Progress
@@ -16,6 +18,7 @@ from dkd.tables import Table
 from dkd.task import Record
 from dkd.tasks.vqa.answerer import Answerer, Prediction
 from dkd.tasks.vqa.batch import examples
+from dkd.tasks.vqa.features import ARRAYS
 from dkd.tasks.vqa.metrics import Gold
 from dkd.tasks.vqa.parts import text_part
 
@@ -65,6 +68,7 @@ class Behaviour:
     partial: list[Response]
     """To each of the `SHARES`."""
     shuffled: Response
+    wrong_image: Response
     images: int
 
 
@@ -72,12 +76,13 @@ def behaviour(answerer: Answerer, records: list[Record]) -> Behaviour:
     changes: list[Change] = [*(partial(first_words, percent=share) for share in SHARES), shuffled]
     by_image = []
     with Progress("probe", "images", len(records)) as progress:
-        for record in records:
-            by_image.append(_answer(answerer, record, changes))
+        for record, other in zip(records, [*records[1:], records[0]], strict=True):
+            misled = record | {name: other[name] for name in ARRAYS}
+            by_image.append([*_answer(answerer, record, changes), *_answer(answerer, misled, [str])])
             progress.advance()
     answers = [list(given) for given in zip(*by_image, strict=True)]
-    *parts, mixed = (_response(records, given, answers[len(SHARES) - 1]) for given in answers)
-    return Behaviour(parts, mixed, len(records))
+    *parts, mixed, wrong_image = (_response(records, given, answers[len(SHARES) - 1]) for given in answers)
+    return Behaviour(parts, mixed, wrong_image, len(records))
 
 
 def _answer(answerer: Answerer, record: Record, changes: list[Change]) -> list[Prediction]:
@@ -104,7 +109,8 @@ def _response(records: list[Record], given: list[Prediction], whole: list[Predic
 
 
 def findings(behaviours: dict[str, Behaviour]) -> Iterator[Finding]:
-    scope = f"Each figure is a mean over the languages, on {next(iter(behaviours.values())).images:,} images."
+    images = next(iter(behaviours.values())).images
+    scope = f"Each figure is a mean over the languages, on {images:,} images."
     figure, (left, right) = figures.panels(2)
     lines = []
     for found in behaviours.values():
@@ -123,12 +129,19 @@ def findings(behaviours: dict[str, Behaviour]) -> Iterator[Finding]:
         "partial", "Partial questions", text, figure, Table(["run", "words (%)", "accuracy", "unchanged (%)"], rows)
     )
 
-    pairs: dict[str, Sequence[float | None]] = {
-        n: [b.partial[-1].accuracy, b.shuffled.accuracy] for n, b in behaviours.items()
-    }
-    table = Table(
-        ["run", "in order", "shuffled", "unchanged (%)"],
-        [[n, *pairs[n], b.shuffled.unchanged] for n, b in behaviours.items()],
-    )
     text = f"A student that uses the order of the words loses accuracy without it. {scope}"
-    yield Finding("shuffled", "Shuffled words", text, figures.bars(["in order", "shuffled"], pairs, "accuracy"), table)
+    yield Finding("shuffled", "Shuffled words", text, *_loss(behaviours, "in order", "shuffled", lambda b: b.shuffled))
+    if images > 1:
+        text = f"Each question is asked about the next image. A student that looks loses accuracy. {scope}"
+        loss = _loss(behaviours, "its own", "another", lambda b: b.wrong_image)
+        yield Finding("images", "Wrong images", text, *loss)
+
+
+def _loss(
+    behaviours: dict[str, Behaviour], before: str, after: str, response: Callable[[Behaviour], Response]
+) -> tuple[Figure, Table]:
+    pairs: dict[str, Sequence[float | None]] = {
+        name: [found.partial[-1].accuracy, response(found).accuracy] for name, found in behaviours.items()
+    }
+    rows = [[name, *pairs[name], response(found).unchanged] for name, found in behaviours.items()]
+    return figures.bars([before, after], pairs, "accuracy"), Table(["run", before, after, "unchanged (%)"], rows)

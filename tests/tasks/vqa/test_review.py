@@ -3,9 +3,11 @@
 import csv
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from dkd.review.comparison import resampled
 from dkd.tasks.vqa import alignment, probes
@@ -76,6 +78,28 @@ def test_questions_are_cut_and_shuffled_by_words_or_by_characters():
     assert probes.shuffled(BENGALI) != BENGALI and sorted(probes.shuffled(BENGALI).split()) == sorted(BENGALI.split())
 
 
+class Reader:
+    """Answers with what its image's features say, or always with the first answer."""
+
+    answers = ("0", "1", "2")
+
+    def __init__(self, looks):
+        self.looks = looks
+
+    def run(self, records, asked, counts):
+        yield SimpleNamespace(logits=torch.eye(3)[[records[0]["features"] * self.looks] * len(asked[0])])
+
+
+@pytest.mark.parametrize(("looks", "own", "another", "unchanged"), [(True, 100, 0, 0), (False, 100 / 3, 100 / 3, 100)])
+def test_wrong_images_cost_only_a_student_that_looks(looks, own, another, unchanged):
+    records = [
+        {"features": n, "boxes": None, "questions": [{"id": n, "gold": [{str(n): 1}]}], text_part("en"): ["How many?"]}
+        for n in range(3)
+    ]
+    *_, finding = probes.findings({"run": probes.behaviour(Reader(looks), records)})
+    assert finding.table.rows == [["run", pytest.approx(own), pytest.approx(another), unchanged]]
+
+
 def test_alignment_counts_the_questions_that_are_nearest_to_their_own():
     states = np.stack([np.eye(4), np.eye(4), np.eye(4)[[0, 1, 3, 2]]])
     assert alignment.Placed({"en": [], "de": [], "zh": []}, states).matched() == {"de": 100, "zh": 50}
@@ -103,6 +127,7 @@ def test_the_probes_end_at_the_runs_own_accuracy(analysis):
     assert (float(whole["accuracy"]), float(whole["unchanged (%)"])) == (pytest.approx(accuracy), 100)
     assert float(parts[0]["unchanged (%)"]) < 100
     assert float(table(analysis / "shuffled.csv")[0]["in order"]) == pytest.approx(accuracy)
+    assert float(table(analysis / "images.csv")[0]["its own"]) == pytest.approx(accuracy)
     assert table(analysis / "languages.csv")[0]["zero-shot"] == "bn, zh, en-de"
 
 
