@@ -3,7 +3,7 @@ recipe: translation/multi30k-cpu
 output: runs/teachers-nst
 cache: {store: matrices}
 teacher: {precision: bf16}
-train: {validate_every: 2000}
+train: {nst_decay: null, validate_every: 2000}
 space:
   loss.nst: [0.2, 2, 20, 200]
 arms:

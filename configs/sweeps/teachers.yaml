@@ -3,12 +3,12 @@ recipe: translation/multi30k-cpu
 output: runs/teachers
 seeds: [1, 2]
 cache: {store: matrices}
-loss: {nst: 20}
-train: {validate_every: 2000}
+train: {nst_decay: null, validate_every: 2000}
 arms:
   text only: {loss.nst: 0}
   text teacher: {teacher.model: distilbert/distilbert-base-multilingual-cased}
   CLIP: {student.bidirectional: false}
   both ways: {student.bidirectional: true, loss.nst: 0}
   CLIP both ways: {student.bidirectional: true}
+  text teacher with decay: {teacher.model: distilbert/distilbert-base-multilingual-cased, train.nst_decay: 0.5}
   CLIP with decay: {train.nst_decay: 0.5}

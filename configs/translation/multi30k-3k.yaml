@@ -7,10 +7,7 @@ cache:
   store: matrices
 student:
   dropout: 0.25
-loss:
-  nst: 20
 train:
-  nst_decay: 0.5
   epochs: 20
   batch_tokens: 1000
   lr: 3.0e-3

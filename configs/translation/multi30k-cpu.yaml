@@ -1,4 +1,5 @@
 # A small student of the default teacher on Multi30k en→de, sized for two CPU cores.
+# One direction and a weight that decays did best on validation.
 task: translation
 output: runs/multi30k-cpu
 data:
@@ -12,7 +13,10 @@ student:
   feed_forward: 512
   dropout: 0.1
   bidirectional: false
+loss:
+  nst: 20
 train:
+  nst_decay: 0.5
   epochs: 6
   batch_tokens: 2000
   lr: 2.0e-3

@@ -8,6 +8,7 @@ student:
 loss:
   nst: 0.2
 train:
+  nst_decay: null
   epochs: 18
   lr: 3.0e-3
   warmup_steps: 500
