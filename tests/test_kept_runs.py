@@ -34,6 +34,7 @@ def test_a_tables_runs_are_trials_of_its_sweeps_and_every_arm_was_run(folder, sw
     [
         ("multi30k/clip-decay-seed1", "multi30k-cpu"),
         ("multi30k-3k/clip-decay-seed1", "multi30k-3k"),
+        ("multi30k-demo", "demo"),
         ("multi30k-long-en-de", "multi30k-long-en-de"),
         ("multi30k-long-en-fr", "multi30k-long-en-fr"),
     ],

@@ -5,12 +5,10 @@ cache:
   store: matrices
 student:
   dropout: 0.25
-loss:
-  nst: 0.2
 train:
-  nst_decay: null
-  epochs: 18
+  nst_decay: 0.3
+  epochs: 26
   lr: 3.0e-3
   warmup_steps: 500
-  weight_decay: 0.05
-  validate_every: 500
+  weight_decay: 0.1
+  validate_every: 2000

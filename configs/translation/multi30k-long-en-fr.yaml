@@ -1,5 +1,12 @@
-# The same, into French.
+# The same student into French, with fewer epochs and a small fixed NST weight. No other settings have been tried.
 base: translation/multi30k-long-en-de
 output: runs/multi30k-long-en-fr
 data:
   target: fr
+loss:
+  nst: 0.2
+train:
+  nst_decay: null
+  epochs: 18
+  weight_decay: 0.05
+  validate_every: 500

@@ -20,7 +20,7 @@ cache:
   store: matrices
 train:
   steps: null
-  epochs: 18
+  epochs: 26
   shuffle_shards: 64
   lr: 0.003
   warmup_steps: 500
@@ -29,20 +29,21 @@ train:
   - 0.9
   - 0.98
   eps: 1.0e-08
-  weight_decay: 0.05
+  weight_decay: 0.1
   clip_norm: 1.0
   precision: auto
   zero_stage: 2
   offload_optimizer: false
   accumulation: 1
-  workers: null
-  validate_every: 500
+  workers: 0
+  validate_every: 2000
   patience: null
   checkpoint_every: 1000
   keep_checkpoints: 3
   log_every: 10
   profile_steps: []
   batch_tokens: 2000
+  nst_decay: 0.3
   compile: false
 tracking:
   uri: sqlite:///mlflow.db
@@ -54,7 +55,7 @@ timeouts:
 teacher:
   model: sentence-transformers/clip-ViT-B-32-multilingual-v1
   embedding: google-bert/bert-base-multilingual-cased
-  precision: bf16
+  precision: fp32
   batch_tokens: 2048
   seeded:
     width: 48
@@ -73,7 +74,7 @@ student:
   nst_head: false
 loss:
   ce: 1.0
-  nst: 0.2
+  nst: 20.0
 decode:
   beam: 5
   validation_beam: 1
