@@ -26,7 +26,8 @@ def keep(run: Path, copy: Path) -> None:
     values = recipe.model_dump(mode="json")
     anywhere = {
         "output": f"runs/{copy.name}",
-        "data": values["data"] | {"root": None},
+        "data": values["data"] | dict.fromkeys({"root", "made"} & values["data"].keys()),
+        "teacher": values["teacher"] | dict.fromkeys({"output"} & values["teacher"].keys()),
         "cache": values["cache"] | {"dir": None, "stage": None},
         "tracking": Tracking().model_dump(mode="json"),
     }

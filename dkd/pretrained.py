@@ -33,9 +33,17 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def load_weights(model_type: Any, folder: Path, config: Any, may_lack: str | None = "pooler") -> Any:
+def load_weights(
+    model_type: Any,
+    folder: Path | None,
+    config: Any,
+    may_lack: str | None = "pooler",
+    weights: dict[str, torch.Tensor] | None = None,
+) -> Any:
+    """From a folder, or else from `weights`."""
+    safely = {"weights_only": True, "trust_remote_code": False}
     model, report = model_type.from_pretrained(
-        folder, config=config, dtype=torch.float32, weights_only=True, trust_remote_code=False, output_loading_info=True
+        folder, config=config, state_dict=weights, dtype=torch.float32, output_loading_info=True, **safely
     )
     # transformers would fill these with random numbers.
     if missing := sorted(key for key in report["missing_keys"] if not (may_lack and re.search(may_lack, key))):

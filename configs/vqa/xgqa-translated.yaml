@@ -1,17 +1,12 @@
-# From English questions and photographs alone: dkd translates and mixes the other four set-ups. For two CPU cores.
+# The paper's table in small: dkd translates all the questions into de and fr, and makes three mixes. For two CPU cores.
 base: vqa/xgqa
 output: runs/xgqa-translated
 data:
-  languages: [en, de, fr, en-de, en-fr]
-  # xGQA has no files of these names, so its human translations are not used.
-  train_translations: "translated/{language}/train.json"
-  test_translations: "translated/{language}/dev.json"
-  holdout_from: null
-  holdout: 0.03
+  languages: [en, bn, de, fr, ru, zh, en-bn, en-de, en-fr]
+  zero_shot: [pt]
+  complete: [de]
 translate:
   model: google-t5/t5-small
   beam: 1
-student:
-  text_layers: 4
 train:
-  epochs: 2
+  epochs: 3

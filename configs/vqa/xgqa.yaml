@@ -9,25 +9,27 @@ data:
   languages: [en, bn, de, pt, ru, zh]
   train_translations: "{language}/train_48.json"
   test_translations: "{language}/dev.json"
-  holdout_from: en/train_48.json
-  holdout: 0.2
+  holdout: 0.1
+  extractor: facebook/detr-resnet-50
 teacher:
   model: seeded
   tokenizer: google-bert/bert-base-uncased
+  answer_embedding: google-bert/bert-base-uncased
   dropout: 0.2
-  seeded: {width: 128, heads: 8, feed_forward: 256, language_layers: 2, object_layers: 0, cross_layers: 1}
+  seeded: {width: 128, heads: 8, feed_forward: 256, language_layers: 1, object_layers: 0, cross_layers: 1}
   train:
-    epochs: 14
+    epochs: 8
     batch_size: 64
     examples_per_image: 8
-    lr: 5.0e-4
+    lr: 1.0e-3
     weight_decay: 0.1
     warmup_steps: 100
     schedule: linear
 cache:
   text_states: true
 student:
-  text_layers: 8
+  text_encoder: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
+  answer_embedding: google-bert/bert-base-uncased
   text_layers_trained: 0
   object_layers_trained: 0
   dropout: 0.15
@@ -38,7 +40,9 @@ loss:
   cls_heads: []
 train:
   epochs: 7
-  batch_size: 32
-  lr: 5.0e-4
+  batch_size: 128
+  examples_per_image: 8
+  lr: 1.0e-3
+  weight_decay: 0.1
   warmup_steps: 100
   schedule: linear

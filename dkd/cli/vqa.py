@@ -50,11 +50,11 @@ def vqa(
 def features(
     images: Annotated[Path, typer.Argument(help="A folder of photographs, each named after its id.")],
     out: Annotated[Path | None, typer.Option(help="For the features. Default: caches/NAME-features.")] = None,
-    extractor: Annotated[str, typer.Option(help="A ResNet, by hub name or folder.")] = "microsoft/resnet-50",
+    extractor: Annotated[str, typer.Option(help="A ResNet or a DETR: a name or a folder.")] = "microsoft/resnet-50",
     ranks: RankCount = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compute a 6 × 6 grid of regions for each photograph. Finishes or repairs an earlier folder."""
+    """Compute the regions of each photograph. Finishes or repairs an earlier folder."""
     from dkd import hub
     from dkd.cache.build import build_parts
     from dkd.cache.inspection import summarize

@@ -1,5 +1,6 @@
 """A VQA recipe makes the languages that it has no files for."""
 
+import json
 import shutil
 
 import pytest
@@ -57,6 +58,30 @@ def test_a_mix_is_made_from_the_given_translations_and_follows_them(project, mbe
     project("train", *overrides).refused("stale", "questions in en-de")
     shutil.rmtree(project.data)
     assert "Going by the cache's manifest" in project("train", *overrides).ok().err
+
+
+def test_a_partial_translation_is_completed_and_its_own_questions_are_kept(project, t5):
+    overrides = [*QUICK, "data.languages=en,de,en-de", f"translate.model={t5}", "data.complete=de"]
+    everything = project.lines("train.en.jsonl")
+    own = [{"id": json.loads(line)["id"], "question": f"Was zeigt Bild {n}?"} for n, line in enumerate(everything[:3])]
+    project.write("train.de.jsonl", map(json.dumps, own))
+    given = contents(project.data)
+    err = project("run", *overrides).ok().err
+    assert "train.de.jsonl lacks" in err and "your own translations: 3" in err
+    for language in ("de", "en-de"):
+        (made,) = project.cache.glob(f"made/{language}.*/train.jsonl")
+        assert len(made.read_text().splitlines()) == len(everything)
+    (made,) = project.cache.glob("made/de.*/train.jsonl")
+    written = {row["id"]: row["question"] for row in map(json.loads, made.read_text().splitlines())}
+    assert [written[row["id"]] for row in own] == [row["question"] for row in own]
+    assert "Wo ist der Kreis?" in written.values()
+    assert texts(project, overrides, "de") == {json.loads(line)["question"] for line in project.lines("test.de.jsonl")}
+    assert contents(project.data) == given
+
+    project.write("train.de.jsonl", map(json.dumps, own[1:]))
+    project("train", *overrides).refused("stale", "questions in de was translated")
+    project("train", *overrides, "translate.model=null").refused("data.complete needs a translate.model")
+    project("train", *overrides, "data.complete=en-de").refused("data.complete has en-de")
 
 
 def test_a_zero_shot_mix_needs_only_the_test(project):

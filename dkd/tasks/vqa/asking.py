@@ -12,9 +12,10 @@ from dkd.errors import UserError
 from dkd.progress import log
 from dkd.storage import atomic
 from dkd.tasks.vqa.answerer import Answerer, Description
+from dkd.tasks.vqa.extractors import load_extractor
 from dkd.tasks.vqa.network import Outputs
 from dkd.tasks.vqa.parts import shorten
-from dkd.tasks.vqa.photographs import Grid, open_photograph
+from dkd.tasks.vqa.photographs import open_photograph
 from dkd.tasks.vqa.questions import PHOTOGRAPHS, composed, image_key
 from dkd.tasks.vqa.regions import EXTRACTOR, Regions, RegionSource
 
@@ -61,9 +62,9 @@ def _computed(model: Path, photograph: Path, description: Description, device: t
             f"The student was trained on {description.regions}, which dkd cannot compute from a photograph. "
             "Give the image's id, and its stored features with --regions."
         )
-    grid = Grid.load(str(model.resolve() / EXTRACTOR))
-    grid.resnet.to(device)
-    return grid([open_photograph(photograph)])[0]
+    extractor = load_extractor(str(model.resolve() / EXTRACTOR))
+    extractor.model.to(device)
+    return extractor([open_photograph(photograph)])[0]
 
 
 def draw_attention(photograph: Image.Image, boxes: np.ndarray, outputs: Outputs) -> Image.Image:

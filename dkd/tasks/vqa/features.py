@@ -15,7 +15,8 @@ from dkd import digests
 from dkd.errors import UserError
 from dkd.task import Annotator, Assets, Part, Record, Sample, Source, Survey
 from dkd.tasks.vqa.bottom_up import BottomUp
-from dkd.tasks.vqa.photographs import Grid, Photographs, extractor_source
+from dkd.tasks.vqa.extractors import load_extractor
+from dkd.tasks.vqa.photographs import Photographs, extractor_source
 from dkd.tasks.vqa.regions import EXTRACTOR, KIND, Kind, Loader, Regions, RegionSource
 
 SPLIT = "images"
@@ -107,7 +108,7 @@ class FeatureFolder(RegionSource):
 
     def copy_extractor(self, folder: Path) -> None:
         """Saved anew, so that no link in a stranger's folder brings another file along."""
-        Grid.load(str(self.folder.resolve() / "assets" / EXTRACTOR)).resnet.save_pretrained(folder / EXTRACTOR)
+        load_extractor(str(self.folder.resolve() / "assets" / EXTRACTOR)).model.save_pretrained(folder / EXTRACTOR)
 
     def find(self, wanted: Container[str]) -> Iterator[Record]:
         for name in self._shards():

@@ -10,6 +10,7 @@ from dkd.codemix.settings import Codemix, Translate
 from dkd.storage import Document
 from dkd.task import Source
 from dkd.tasks.vqa.corpus import Corpus, Sides, digest_of
+from dkd.tasks.vqa.questions import translations
 from dkd.tasks.vqa.recipe import ENGLISH
 
 MIX = f"{ENGLISH}-"
@@ -46,7 +47,17 @@ class MadeCorpus(Corpus):
         if language in self.foreign:
             wanted |= {_TEST if self.data.test else _TRAINING, *[_TRAINING] * (language in self.data.languages)}
         given = super().found(language)
-        return [side for side in sorted(wanted) if not given[side]]
+        return [side for side in sorted(wanted) if not given[side] or (side == _TRAINING and self.partial(language))]
+
+    def partial(self, language: str) -> Path | None:
+        """The user's own training file, if dkd is to translate the questions that it lacks."""
+        is_trained = language in self.data.languages or MIX + language in self.data.languages
+        return super().found(language)[_TRAINING] if is_trained and language in self.data.complete else None
+
+    def own_texts(self, language: str) -> dict[str, str]:
+        """Of that file, by id."""
+        own = translations(path, self._train, "data.train") if (path := self.partial(language)) else {}
+        return {key: question.text for key, question in own.items() if question.text}
 
     def sides(self, language: str) -> list[int]:
         """Those of the lacking files that dkd makes."""
@@ -71,6 +82,7 @@ class MadeCorpus(Corpus):
             english = [digest_of(map(self.file, names)) for names in (self.data.train, self.data.test)]
             models = [hub.source(model, required=True).digest for model in self.models(language)]
             how: list[object] = [self.translate.beam]
+            how += [digest_of([own])] if (own := self.partial(language)) else []
             if (frame := language.removeprefix(MIX)) != language:
                 given = digest_of(filter(None, super().found(frame)))
                 made = self.sides(frame) and self._digest(frame)

@@ -29,12 +29,18 @@ def fetch(corpus: MadeCorpus) -> None:
         if not (sides := corpus.sides(language)) or corpus.lacks(language)[0] not in sides:
             corpus.translation_files(language)
     for language in corpus.to_make():
-        missing = " and ".join(str(corpus.root / corpus.names(language)[side]) for side in corpus.sides(language))
-        log.info(f"dkd's own questions in {language} stand in for {missing}, which it did not find.")
+        absent, remedies = corpus.sides(language), []
+        if own := corpus.partial(language):
+            absent = absent[1:]
+            log.info(f"dkd translates the training questions that {own} lacks.")
+            remedies += [f"take {language} out of data.complete"]
+        if missing := " and ".join(str(corpus.root / corpus.names(language)[side]) for side in absent):
+            log.info(f"dkd's own questions in {language} stand in for {missing}, which it did not find.")
+            remedies += [f"put the questions in {language} in {missing}"]
         try:
             _fetch_tools(corpus, language)
         except UserError as error:
-            raise UserError(f"{error}\nOr put the questions in {language} in {missing}.") from None
+            raise UserError(f"{error}\nOr {', and '.join(remedies)}.") from None
 
 
 def _fetch_tools(corpus: MadeCorpus, language: str) -> None:
@@ -97,9 +103,12 @@ def _translated(corpus: MadeCorpus, language: str, workers: "Workers") -> Made:
     from dkd.codemix.translators import Model
 
     sides, counts = {side: _english(corpus, side) for side in corpus.sides(language)}, Counter[str]()
-    english = [text for questions in sides.values() for text in sentences.texts(questions)]
-    written = Model(language, corpus.translate).translate(english, workers, corpus.home / _PIECES, counts)
-    counts += sentences.unusual(english, written)
+    everything, own = [one for questions in sides.values() for one in questions], corpus.own_texts(language)
+    english = sentences.texts(one for one in everything if one.key not in own)
+    new = Model(language, corpus.translate).translate(english, workers, corpus.home / _PIECES, counts)
+    counts += sentences.unusual(english, new) + Counter({"your own translations": len(everything) - len(english)})
+    remaining = iter(new)
+    written = [own.get(one.key) or next(remaining) for one in everything]
     files = {name: sentences.content(name, questions, written[part]) for name, questions, part in _stretches(sides)}
     return files, Report(scores={}, counts=counts)
 

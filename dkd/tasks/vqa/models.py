@@ -141,6 +141,16 @@ def start_output(last: nn.Linear) -> None:
     nn.init.constant_(last.bias, -math.log(last.out_features))
 
 
+def start_answers(last: nn.Linear, width: int, answers: list[str], name: str) -> None:
+    """Like answers start with like rows, on the axes of a seeded LXMERT's embedding of that width."""
+    table = load_text_encoder(name, 1).get_input_embeddings().weight.data
+    start_embedding(words := torch.zeros(len(table), width), table)
+    pieces = load_tokenizer(name)(answers, add_special_tokens=False)["input_ids"]
+    rows = torch.stack([words[ids].sum(dim=0) / max(1, len(ids)) for ids in pieces])
+    rows = nn.functional.normalize(rows - rows.mean(dim=0))
+    last.weight.data.copy_(rows.repeat(1, last.in_features // width))
+
+
 def untrained(bottom: list[nn.Module], layers: Any, trained: int | None) -> list[nn.Module]:
     """What lies under the top so many layers of a stack. None trains it all."""
     return [] if trained is None else [*bottom, *layers[: max(0, len(layers) - trained)]]

@@ -59,6 +59,14 @@ class Network(nn.Module):
         return self.lxmert.config.num_qa_labels
 
     @property
+    def width(self) -> int:
+        return self.lxmert.config.hidden_size
+
+    @property
+    def output(self) -> nn.Linear:
+        return self.lxmert.answer_head.logit_fc[-1]
+
+    @property
     def encoder(self) -> Any:
         return self.lxmert.lxmert.encoder
 

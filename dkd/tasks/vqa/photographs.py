@@ -1,32 +1,24 @@
-"""Regions from photographs: a 6 × 6 grid of a ResNet's last feature map."""
+"""A folder of photographs, as a source of regions."""
 
 import os
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
-from typing import Any, Self
 
 import numpy as np
 import torch
-import transformers
 from PIL import Image, ImageOps
 
 from dkd import digests, hub
 from dkd.errors import UserError, first_line
-from dkd.pretrained import load_weights, loading, seeded
 from dkd.progress import Progress, log
 from dkd.recipe import SEEDED
 from dkd.task import Record, Source
+from dkd.tasks.vqa.extractors import load_extractor
 from dkd.tasks.vqa.questions import PHOTOGRAPHS, image_key
 from dkd.tasks.vqa.regions import EXTRACTOR, Kind, Loader, Regions, RegionSource
 
-GRID = 6
-PIXELS = 384
-"""Each side, after resizing: a ResNet then gives 2 × 2 cells to each region."""
-_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's.
 _BATCH = {"cpu": 4, "cuda": 64}
-_BOXES = np.array([(x, y, x + 1, y + 1) for y, x in product(range(GRID), repeat=2)], np.float32) / GRID
 
 
 def open_photograph(path: Path) -> Image.Image:
@@ -41,33 +33,6 @@ def open_photograph(path: Path) -> Image.Image:
         raise UserError(
             f"{path} is not a photograph that can be read ({first_line(error)}). Copy it again, or save it as JPEG."
         ) from None
-
-
-@dataclass(frozen=True)
-class Grid:
-    resnet: Any
-
-    @classmethod
-    def load(cls, name: str) -> Self:
-        if name == SEEDED:
-            config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16, 16, 32], depths=[1] * 4)
-            with seeded(0):
-                return cls(transformers.ResNetModel(config).eval())
-        folder = hub.locate(name, tokenizer=False)
-        with loading(name, "a ResNet"):
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            if config.model_type != "resnet":
-                raise ValueError(f"it is a {config.model_type}")
-            return cls(load_weights(transformers.ResNetModel, folder, config))
-
-    @torch.inference_mode()
-    def __call__(self, images: Iterable[Image.Image]) -> list[Regions]:
-        small = [(image.resize((PIXELS, PIXELS), Image.Resampling.BICUBIC), image.size) for image in images]
-        pixels = torch.from_numpy(np.stack([np.asarray(image) for image, _ in small])).to(self.resnet.device) / 255
-        pixels = (pixels - pixels.new_tensor(_MEAN)) / pixels.new_tensor(_DEVIATION)
-        maps = self.resnet(pixels.permute(0, 3, 1, 2)).last_hidden_state
-        features = torch.nn.functional.adaptive_avg_pool2d(maps, GRID).flatten(2).transpose(1, 2).contiguous()
-        return [Regions(one, _BOXES, *size) for one, (_, size) in zip(features.cpu().numpy(), small, strict=True)]
 
 
 @dataclass
@@ -113,24 +78,25 @@ class Photographs(RegionSource):
         if broken:
             raise UserError("\n".join([*broken[:10], f"Broken photographs: {len(broken):,}."]))
         digest = extractor_source(self.extractor, required=True).digest
-        size = Grid.load(self.extractor).resnet.config.hidden_sizes[-1]
-        kind = Kind(name=f"a grid of {Path(self.extractor).name}", extractor_digest=digest, regions=GRID**2, size=size)
+        extractor = load_extractor(self.extractor)
+        name, (regions, size) = f"{extractor.finds} of {Path(self.extractor).name}", extractor.shape
+        kind = Kind(name=name, extractor_digest=digest, regions=regions, size=size)
         return kind, {record["image"] for record in records}
 
     def copy_extractor(self, folder: Path) -> None:
-        Grid.load(self.extractor).resnet.save_pretrained(folder / EXTRACTOR)
+        load_extractor(self.extractor).model.save_pretrained(folder / EXTRACTOR)
 
     def find(self, wanted: Container[str]) -> Iterator[Record]:
         return ({"image": image, "path": path} for image, path in self.paths().items() if image in wanted)
 
     def loader(self, device: torch.device) -> Loader:
-        grid = Grid.load(self.extractor)
-        grid.resnet.to(device)
+        extractor = load_extractor(self.extractor)
+        extractor.model.to(device)
 
         def load(records: Sequence[Record]) -> list[Regions]:
             paths, size = [record["path"] for record in records], _BATCH[device.type]
             batches = (paths[start : start + size] for start in range(0, len(paths), size))
-            return [regions for batch in batches for regions in grid(map(open_photograph, batch))]
+            return [regions for batch in batches for regions in extractor(map(open_photograph, batch))]
 
         return load
 

@@ -49,6 +49,8 @@ class VqaData(Data):
     """The training questions in each language but English."""
     test_translations: Pattern = "test.{language}.jsonl"
     """The test questions in each language but English."""
+    complete: list[Language] = Field(default=[])
+    """Languages whose training file has only some of the questions, and whose others `translate.model` translates."""
     made: Folder | None = None
     """Where dkd keeps the questions that it makes for a language with no file. Unset: inside the cache's folder."""
     holdout: Annotated[float, Field(gt=0, le=1)] = 0.05
@@ -56,13 +58,13 @@ class VqaData(Data):
     holdout_from: Name | None = None
     """A question file. If set, `holdout` is a share of its images, and is drawn from those."""
     regions: list[Name] = Field(default=[])
-    """Bottom-up TSV files, or one folder that `dkd data features` wrote. Empty: compute a grid from `images`."""
+    """Bottom-up TSV files, or one folder that `dkd data features` wrote. Empty: compute them from `images`."""
     regions_kind: Name = "bottom-up"
     """What made the TSV files' features. A student answers only from features of its own kind."""
     images: Name = "images"
     """The folder of photographs, each named after its id."""
     extractor: Name = RESNET
-    """The ResNet that computes the grid, by hub name or folder; or `seeded`."""
+    """A ResNet for a grid of regions, or a DETR for its objects, by hub name or folder; or `seeded`."""
     answers: Name | None = None
     """The answer list: a JSON list, a JSON object of places, or a line each. Unset: from the training set."""
     answer_count: Count = 1
@@ -139,6 +141,8 @@ class VqaTeacher(Section):
     """Seeds the teacher and its training, so that students of any `seed` share it."""
     dropout: Fraction = 0.1
     """Dropout in that training."""
+    answer_embedding: Name | None = None
+    """As `student.answer_embedding`, for that training."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """What the teacher computes in for the cache."""
     batch_size: Count = 256
@@ -164,6 +168,8 @@ class VqaStudent(Section):
     """The same for the object encoder."""
     dropout: Fraction = 0.1
     """On the states and the attention of every layer that trains."""
+    answer_embedding: Name | None = None
+    """A text encoder whose embedding of each answer's words starts the head's last layer. It helps with little data."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -224,7 +230,7 @@ class VqaRecipe(Recipe):
     RESUMABLE = (
         Recipe.RESUMABLE
         | {f"data.{key}" for key in ("corpus", "train", "test", "train_translations", "test_translations")}
-        | {f"data.{key}" for key in ("holdout_from", "regions", "images", "extractor", "answers", "made")}
+        | {f"data.{key}" for key in ("holdout_from", "regions", "images", "extractor", "answers", "complete", "made")}
         | {f"translate.{key}" for key in Translate.model_fields}
         | {f"codemix.{key}" for key in Codemix.model_fields}
         | {"teacher.output", "teacher.batch_size", *TEACHER_LAYOUT}
@@ -243,6 +249,10 @@ class VqaRecipe(Recipe):
     def _check(self) -> Self:
         if strangers := [language for language in self.loss.languages if language not in self.data.languages]:
             raise ValueError(f"loss.languages has {strangers[0]}, which is not in data.languages")
+        if self.data.complete and not self.translate.model:
+            raise ValueError("data.complete needs a translate.model. Set one, or set data.complete=[]")
+        if mixes := [language for language in self.data.complete if language.partition("-")[0] == ENGLISH]:
+            raise ValueError(f"data.complete has {mixes[0]}, which is not translated. List the other language of a mix")
         if self.cache.text_states and (self.student.text_encoder is None or self.student.text_layers_trained != 0):
             raise ValueError(
                 "cache.text_states needs a student.text_encoder with student.text_layers_trained=0. To train its "

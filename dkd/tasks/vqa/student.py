@@ -28,6 +28,8 @@ class VqaStudent(Student):
         self.recipe, self.regions, self.questions = recipe, assets[REGIONS], assets[QUESTIONS]
         self.answers = read_answers(self.questions / ANSWERS)
         self.tokenizer, self.network = self._start(assets)
+        if name := recipe.student.answer_embedding:
+            models.start_answers(self.network.output, self.network.width, self.answers, name)
         set_dropout(self.network, recipe.student.dropout)
         for module in self.network.frozen(recipe.student):  # A frozen layer has no dropout either.
             set_dropout(module.requires_grad_(False), 0)

@@ -69,6 +69,9 @@ class Vqa(Task[VqaRecipe]):
         """Each with whether its tokenizer is needed."""
         recipe, builds = self.recipe, not self.recipe.cache.url
         wanted = [(recipe.student.text_encoder, True), (recipe.student.checkpoint, False)]
+        wanted += [(recipe.student.answer_embedding, True)]
+        if builds and recipe.needs_teacher and recipe.teacher.fine_tune:
+            wanted += [(recipe.teacher.answer_embedding, True)]
         if (builds and recipe.needs_teacher) or recipe.student.starts_from == "base":
             wanted += [(recipe.teacher.model, not recipe.teacher.tokenizer), (recipe.teacher.tokenizer, True)]
         if builds and not recipe.data.regions:
@@ -149,6 +152,7 @@ class Vqa(Task[VqaRecipe]):
         names = [Path(name or "").name.removesuffix(".gz") for name in files]
         patterns = [data.train_translations, data.test_translations]
         shaping = [names, patterns, self.regions.settings(), data.answer_count, data.max_words]
+        shaping += sorted(data.complete)
         return f"{data.root.name if data.root else data.corpus}-vqa", shaping
 
     def check_data(self, assets: Assets) -> None:
@@ -169,12 +173,13 @@ class Vqa(Task[VqaRecipe]):
         if not (recipe.needs_teacher and recipe.teacher.fine_tune):
             return None
         everything: dict[str, Any] = {"text_layers_trained": None, "object_layers_trained": None}
+        everything |= recipe.teacher.model_dump(include={"dropout", "answer_embedding"})
         changes = {
             "output": self._teacher.run,
             "seed": recipe.teacher.seed,
             "data": recipe.data.model_copy(update={"languages": [ENGLISH], "zero_shot": []}),
             "cache": recipe.cache.model_copy(update={"dir": self.cache_folder(), "text_states": False}),
-            "student": keys.VqaStudent(start="base", text_encoder=None, dropout=recipe.teacher.dropout, **everything),
+            "student": keys.VqaStudent(start="base", text_encoder=None, **everything),
             "loss": keys.VqaLoss(cls=0, object=0, pred=0),
             "train": recipe.teacher.train,
         }
@@ -231,6 +236,7 @@ class Vqa(Task[VqaRecipe]):
             "first weights": teacher.model if student.starts_from == "base" else student.checkpoint,
             "teacher's tokenizer": teacher.tokenizer,
             "text encoder": student.text_encoder,
+            "answers' embedding": student.answer_embedding,
             "regions": None if data.regions else data.extractor,
         }
         stored = " --regions FEATURES" * bool(data.regions)

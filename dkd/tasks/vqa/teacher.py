@@ -53,6 +53,7 @@ def _settings(recipe: VqaRecipe) -> dict[str, Any]:
     ignored = ["teacher.model", "teacher.tokenizer", "teacher.output", "teacher.batch_size", *TEACHER_LAYOUT]
     ignored += [] if teacher.fine_tune else ["teacher.train.", "teacher.dropout"]
     ignored += [] if teacher.model == SEEDED else ["teacher.seeded."]
+    ignored += [] if teacher.fine_tune and teacher.answer_embedding else ["teacher.answer_embedding"]
     keys = recipe.flat().items()
     return {key: value for key, value in keys if key.startswith("teacher.") and not key.startswith(tuple(ignored))}
 

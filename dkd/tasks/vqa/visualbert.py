@@ -62,6 +62,14 @@ class VisualBert(nn.Module):
     def answers(self) -> int:
         return self.model.config.num_labels
 
+    @property
+    def width(self) -> int:
+        return self.model.config.hidden_size
+
+    @property
+    def output(self) -> nn.Linear:
+        return self.model.cls
+
     def frozen(self, settings: VqaStudent) -> list[nn.Module]:
         """What embeds the regions always trains."""
         bert = self.model.visual_bert

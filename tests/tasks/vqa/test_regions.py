@@ -7,7 +7,8 @@ import pytest
 import torch
 from PIL import Image
 
-from dkd.tasks.vqa.photographs import Grid, Photographs, open_photograph
+from dkd.tasks.vqa.extractors import load_extractor
+from dkd.tasks.vqa.photographs import Photographs, open_photograph
 from tests.conftest import contents, dkd, flip_byte
 from tests.tasks.vqa.projects import regions_of, tsv_row
 
@@ -89,8 +90,8 @@ def test_photographs_as_cameras_save_them(tmp_path, kind):
 
 
 def test_each_region_of_the_grid_is_that_part_of_the_feature_map():
-    grid, maps = Grid.load("seeded"), []
-    grid.resnet.register_forward_hook(lambda _, __, output: maps.append(output.last_hidden_state))
+    grid, maps = load_extractor("seeded"), []
+    grid.model.register_forward_hook(lambda _, __, output: maps.append(output.last_hidden_state))
     (regions,) = grid([picture().rotate(30)])
     assert (regions.features.shape, regions.width, regions.height) == ((36, 32), 60, 40)
     for features, (left, top, right, bottom) in zip(

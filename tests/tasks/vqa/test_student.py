@@ -214,3 +214,16 @@ def test_cached_text_states_give_the_losses_of_the_live_encoder_which_then_only_
     assert set(calls) == {False}
     assert column(fresh.output, "loss") == pytest.approx(column(Path("live"), "loss"), abs=1e-4)
     fresh("train", "cache.text_states=true").refused("text_layers_trained=0")
+
+
+@pytest.mark.parametrize("overrides", [[], ["student.architecture=visualbert", "loss.cls=0", "loss.object=0"]])
+def test_a_head_starts_from_the_words_of_its_answers(fresh, overrides):
+    (fresh.data / "answers.json").write_text(json.dumps(["red", "left", "felt", "yes"]))
+    overrides = [*overrides, "data.answers=answers.json"]
+    fresh("cache", *overrides).ok()
+    plain, started = (
+        torch.nn.functional.normalize(fresh.student(*overrides, *more).network.output.weight.detach())
+        for more in ([], ["student.answer_embedding=seeded"])
+    )
+    assert started[1] @ started[2] == pytest.approx(1)  # That encoder reads bytes, and these two have the same.
+    assert max(plain[1] @ plain[2], started[1] @ started[0], started[1] @ started[3]) < 0.7

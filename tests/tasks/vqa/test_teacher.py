@@ -152,3 +152,11 @@ def test_a_teacher_with_an_output_of_its_own_is_trained_once_for_two_caches(fres
     assert contents(fresh.root / "teacher") == before
     first, second = (read_manifest(next(cache.glob("teacher-*"))) for cache in (fresh.cache, fresh.root / "other"))
     assert first.fingerprint == second.fingerprint
+
+
+def test_a_teacher_whose_head_starts_from_its_answers_is_another_teacher(fresh):
+    plain, started = (
+        fresh.task(*TUNED, *more).teacher_training().recipe for more in ([], ["teacher.answer_embedding=seeded"])
+    )
+    assert (plain.student.answer_embedding, started.student.answer_embedding) == (None, "seeded")
+    assert plain.output != started.output
