@@ -1,0 +1,7 @@
+# A baseline: the twin of vqa/xgqa-translated that learns from the gold answers alone.
+base: vqa/xgqa-translated
+output: runs/xgqa-no-teacher
+student:
+  start: base
+  object_layers_trained: null
+loss: {cls: 0, object: 0, pred: 0, nll: 1}
