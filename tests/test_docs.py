@@ -1,13 +1,11 @@
 import re
-import shlex
-import subprocess
 from collections import Counter
 
 import pytest
 
-from dkd.cluster.sweeps.sweep import Sweep
-from dkd.recipe_files import load_task, shipped_names
+from dkd.recipe_files import shipped_names
 from docs.write_recipes import PAGE, page
+from tests.manual import trained
 
 
 def test_the_recipe_reference_is_current_and_explains_every_key():
@@ -28,21 +26,8 @@ def test_each_recipe_that_a_page_names_is_shipped_and_each_link_leads_somewhere(
     assert set(named) <= set(shipped_names("translation", "vqa", "sweeps"))
 
 
-def reproducing(section):
-    """The tasks of each command there that trains, as bash expands it."""
-    text = (PAGE.parent / "reproducing.md").read_text().split(f"## {section}\n")[1].split("\n## ")[0]
-    script = "".join(['dkd() { echo "${@@Q}"; }\n', *re.findall(r"```sh\n(.*?)```", text, re.DOTALL)])
-    for line in subprocess.check_output(["bash", "-ec", script], text=True).splitlines():
-        command, name, *overrides = shlex.split(line)
-        if command == "run":
-            yield [load_task(name, overrides)]
-        elif command == "sweep":
-            sweep = Sweep.load(name, overrides)
-            yield [sweep.task(point) for point in sweep.space.grid({})]
-
-
 def test_the_commands_that_reproduce_the_vqa_paper_have_a_cache_for_each_table_and_one_teacher():
-    tasks = [task for command in reproducing("VQA") for task in command]
+    tasks = [task for command in trained("reproducing.md", "VQA") for task in command]
     assert sorted(Counter(task.cache_folder() for task in tasks).values()) == [1 + 2 * 3, 4 + 2 + 2 * 11]
     teachers = [teacher.recipe for task in tasks if (teacher := task.teacher_training())]
     assert len(teachers) == 5
@@ -50,7 +35,7 @@ def test_the_commands_that_reproduce_the_vqa_paper_have_a_cache_for_each_table_a
 
 
 def test_the_sweeps_that_reproduce_the_translation_paper_have_its_four_arms():
-    commands = list(reproducing("Translation"))
+    commands = list(trained("reproducing.md", "Translation"))
     assert len(commands) == 3
     for tasks in commands:
         recipes = [task.recipe for task in tasks]

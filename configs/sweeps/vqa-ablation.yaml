@@ -1,4 +1,4 @@
-# The VQA paper's ablation: the student without each of its four terms. For two cores, add recipe=vqa/xgqa.
+# The VQA paper's ablation: the student without each of its four terms. On a CPU: recipe=vqa/xgqa-translated.
 recipe: vqa/paper
 output: runs/vqa-ablation
 seeds: [1, 2, 3]

@@ -139,3 +139,5 @@ def test_a_language_needs_questions_to_train_and_validate_on(cached):
 def test_recipes_with_other_translations_do_not_share_a_folder():
     paper, mcvqa, baseline = (load_task(f"vqa/{name}").cache_folder() for name in ("paper", "mcvqa", "joint-lxmert"))
     assert mcvqa != paper == baseline
+    human, completed, twin = (load_task(f"vqa/xgqa{end}").cache_folder() for end in ("", "-translated", "-no-teacher"))
+    assert human != completed == twin

@@ -186,7 +186,7 @@ def test_language_weights_are_checked_and_bind_a_run(trained):
 @pytest.mark.parametrize("name", [name for name in shipped_names() if name.startswith("vqa/") and "smoke" not in name])
 def test_every_shipped_recipe_runs_at_a_small_size(fresh, name):
     recipe = load_task(name).recipe
-    for language in recipe.data.languages:
+    for language in (scored := [*recipe.data.languages, *recipe.data.zero_shot]):
         for split in ("train", "test"):
             source = fresh.rows(f"{split}.en.jsonl")
             fresh.write_rows(f"{split}.{language}.jsonl", source)
@@ -195,10 +195,11 @@ def test_every_shipped_recipe_runs_at_a_small_size(fresh, name):
     small = ["teacher.model=seeded", "teacher.tokenizer=null", "teacher.seeded.width=24", "teacher.seeded.heads=12"]
     small += ["teacher.seeded.feed_forward=8", "teacher.train.steps=2", "train.steps=2", "data.answers=null"]
     small += ["student.text_encoder=seeded"] * bool(recipe.student.text_encoder) + ["student.checkpoint=null"]
-    arguments = fresh.arguments(*files, *small, "data.holdout_from=null", fresh.with_tsv())[1:]
+    small += [f"{one}.answer_embedding=seeded" for one in ("teacher", "student") if recipe.student.answer_embedding]
+    arguments = fresh.arguments(*files, *small, "data.complete=[]", fresh.with_tsv())[1:]
     results = dkd("run", name, *arguments, "--ranks=1", "--json").json
-    assert list(results["scores"][recipe.data.test_name]["by_language"]) == recipe.data.languages
-    is_baseline = "lxmert" in name or "visualbert" in name
+    assert list(results["scores"][recipe.data.test_name]["by_language"]) == scored
+    is_baseline = any(word in name for word in ("lxmert", "visualbert", "no-teacher"))
     assert ("pred" in metrics(fresh.output)[0], bool(list(fresh.cache.glob("teacher-*")))) == (not is_baseline,) * 2
 
 
