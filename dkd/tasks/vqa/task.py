@@ -108,7 +108,8 @@ class Vqa(Task[VqaRecipe]):
             self._warn_untested([language for language in self.scored if not self.corpus.texts(language, split)])
         for found in self.regions.read(split):
             questions = [describe(question) for question in self.corpus.splits[split][found["image"]]]
-            record = {"found": found, "questions": questions, "kind": kind.model_dump(), "split": split}
+            record = {"image": found["image"], "found": found, "questions": questions, "split": split}
+            record["kind"] = kind.model_dump()
             for text in texts:
                 record |= text(record, Counter()).record
             yield record

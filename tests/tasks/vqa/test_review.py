@@ -56,6 +56,12 @@ def test_the_table_has_the_runs_own_scores_and_their_difference(trained, finishe
     assert (changed["difference"], changed["p"] < 0.05, same["p"]) == (pytest.approx(-ours["de"]["mean"]), True, 1)
 
 
+def test_a_run_without_its_references_is_scored_against_the_corpus(trained, finished):
+    shutil.rmtree(trained.output / "references")
+    whole, bare = dkd("compare", finished.output, trained.output, "--json").json["systems"]
+    assert bare["scores"]["test"]["mean"]["mean"] == whole["scores"]["test"]["mean"]["mean"] > 0
+
+
 def test_an_outside_system_is_a_folder_of_answers_in_any_order(finished, tmp_path):
     theirs = shutil.copytree(finished.output / "predictions", tmp_path / "VL-BERT")
     path = theirs / "test.de.json"
