@@ -7,6 +7,7 @@ import pytest
 from dkd.cluster.sweeps.sweep import Sweep
 from dkd.recipe_files import load_task
 from dkd.training.run_folder import RunFolder
+from tests.manual import trained
 
 KEPT = Path(__file__).parent.parent / "benchmarks/results"
 
@@ -41,3 +42,18 @@ def test_a_tables_runs_are_trials_of_its_sweeps_and_every_arm_was_run(folder, sw
 )
 def test_a_shipped_recipe_is_the_one_that_was_measured(run, recipe):
     assert settings(RunFolder(KEPT / run).recipe()) == settings(load_task(f"translation/{recipe}").recipe)
+
+
+def vqa_settings(recipe):
+    places = ("output", "data.root", "data.made", "cache.dir", "teacher.output", "teacher.model", "tracking.")
+    layout = ("workers", "zero_stage")
+    return {key: value for key, value in recipe.flat().items() if not (key.startswith(places) or key.endswith(layout))}
+
+
+def test_the_vqa_commands_give_every_kept_run_and_no_other():
+    written = {}
+    for (task,) in trained("results.md", "VQA"):
+        recipe = task.teacher_training().recipe if task.recipe.teacher.output else task.recipe
+        written[str(recipe.output.relative_to(Path("runs").resolve()))] = vqa_settings(recipe)
+    runs = (path.parent for path in KEPT.glob("xgqa*/**/recipe.yaml"))
+    assert written == {str(run.relative_to(KEPT)): vqa_settings(RunFolder(run).recipe()) for run in runs}
