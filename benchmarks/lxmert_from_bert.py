@@ -3,7 +3,6 @@
 python benchmarks/lxmert_from_bert.py sentence-transformers/all-MiniLM-L6-v2 models/minilm-lxmert
 """
 
-import math
 from pathlib import Path
 
 import typer
@@ -11,7 +10,7 @@ from transformers import LxmertConfig, LxmertModel
 
 from dkd import hub
 from dkd.pretrained import seeded
-from dkd.tasks.vqa.models import load_text_encoder, load_tokenizer
+from dkd.tasks.vqa.models import initializer_range, load_text_encoder, load_tokenizer
 
 _AS_IN_BERT = ("vocab_size", "hidden_size", "num_attention_heads", "intermediate_size")
 
@@ -25,7 +24,7 @@ def convert(name: str, out: Path, layers: int = 2, features: int = 156) -> None:
         r_layers=0,
         x_layers=1,
         visual_feat_dim=features,
-        initializer_range=0.02 * math.sqrt(768 / bert.config.hidden_size),
+        initializer_range=initializer_range(bert.config.hidden_size),
     )
     with seeded(0):
         lxmert = LxmertModel(config)

@@ -119,14 +119,23 @@ def seeded_lxmert(teacher: VqaTeacher, kind: Kind, answers: int) -> Any:
         x_layers=shape.cross_layers,
         visual_feat_dim=kind.size,
         num_qa_labels=answers,
-        initializer_range=0.02 * math.sqrt(768 / shape.width),  # The stock 0.02 suits only the full width.
+        initializer_range=initializer_range(shape.width),
     )
     with seeded(teacher.seed):
         lxmert = new_lxmert(config)
     if teacher.tokenizer and shape.pretrained_embedding:
-        table = load_text_encoder(teacher.tokenizer, 1).get_input_embeddings().weight.data
+        table = _embedding_of(teacher.tokenizer)
         start_embedding(lxmert.get_input_embeddings().weight.data, table[: config.vocab_size])
     return lxmert
+
+
+def initializer_range(width: int) -> float:
+    """The stock 0.02 suits only the full width."""
+    return 0.02 * math.sqrt(768 / width)
+
+
+def _embedding_of(name: str) -> torch.Tensor:
+    return load_text_encoder(name, 1).get_input_embeddings().weight.data
 
 
 def new_lxmert(config: Any) -> Any:
@@ -143,7 +152,7 @@ def start_output(last: nn.Linear) -> None:
 
 def start_answers(last: nn.Linear, width: int, answers: list[str], name: str) -> None:
     """Like answers start with like rows, on the axes of a seeded LXMERT's embedding of that width."""
-    table = load_text_encoder(name, 1).get_input_embeddings().weight.data
+    table = _embedding_of(name)
     start_embedding(words := torch.zeros(len(table), width), table)
     pieces = load_tokenizer(name)(answers, add_special_tokens=False)["input_ids"]
     rows = torch.stack([words[ids].sum(dim=0) / max(1, len(ids)) for ids in pieces])

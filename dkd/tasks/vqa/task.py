@@ -174,13 +174,13 @@ class Vqa(Task[VqaRecipe]):
         if not (recipe.needs_teacher and recipe.teacher.fine_tune):
             return None
         everything: dict[str, Any] = {"text_layers_trained": None, "object_layers_trained": None}
-        everything |= recipe.teacher.model_dump(include={"dropout", "answer_embedding"})
+        own = recipe.teacher.model_dump(include={"dropout", "answer_embedding"})
         changes = {
             "output": self._teacher.run,
             "seed": recipe.teacher.seed,
             "data": recipe.data.model_copy(update={"languages": [ENGLISH], "zero_shot": []}),
             "cache": recipe.cache.model_copy(update={"dir": self.cache_folder(), "text_states": False}),
-            "student": keys.VqaStudent(start="base", text_encoder=None, **everything),
+            "student": keys.VqaStudent(start="base", text_encoder=None, **everything, **own),
             "loss": keys.VqaLoss(cls=0, object=0, pred=0),
             "train": recipe.teacher.train,
         }
