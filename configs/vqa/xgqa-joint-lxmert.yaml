@@ -8,4 +8,4 @@ student:
   text_layers_trained: null
   dropout: 0.2
 train:
-  epochs: 5
+  validate_every: null

@@ -8,5 +8,12 @@ data:
 translate:
   model: google-t5/t5-small
   beam: 1
+student:
+  dropout: 0.25
+loss:
+  cls: 0.3
+  object: 0.03
+  nll: 1
 train:
-  epochs: 3
+  epochs: 8
+  validate_every: 10000  # So only the last step: the held-out bn, ru and zh are too few to choose a checkpoint by.

@@ -43,7 +43,7 @@ cache:
   text_states: true
 train:
   steps: null
-  epochs: 3
+  epochs: 8
   shuffle_shards: 64
   lr: 0.001
   warmup_steps: 100
@@ -59,7 +59,7 @@ train:
   offload_optimizer: false
   accumulation: 1
   workers: 0
-  validate_every: null
+  validate_every: 10000
   patience: null
   checkpoint_every: 1000
   keep_checkpoints: 3
@@ -113,10 +113,10 @@ teacher:
     weight_decay: 0.1
     clip_norm: 1.0
     precision: auto
-    zero_stage: 0
+    zero_stage: 2
     offload_optimizer: false
     accumulation: 1
-    workers: 0
+    workers: null
     validate_every: null
     patience: null
     checkpoint_every: 1000
@@ -133,13 +133,13 @@ student:
   text_layers: null
   text_layers_trained: 0
   object_layers_trained: 0
-  dropout: 0.15
+  dropout: 0.25
   answer_embedding: google-bert/bert-base-uncased
 loss:
-  cls: 1.0
-  object: 0.1
+  cls: 0.3
+  object: 0.03
   pred: 1.0
-  nll: 0.3
+  nll: 1.0
   cls_layers: []
   cls_heads: []
   object_layers: []
