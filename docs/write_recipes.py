@@ -17,7 +17,7 @@ INTRODUCTION = """\
 RECIPE is a YAML file, or the name of a shipped one in `configs/`. Dotted overrides follow it:
 
 ```sh
-dkd run translation/multi30k-cpu loss.nst=8 train.steps=500 output=runs/nst-8
+dkd run translation/multi30k-cpu loss.nst=8 train.steps=500 output=runs/short
 ```
 
 - A file can start from another with `base: NAME` or `base: FILE`.

@@ -5,7 +5,7 @@ import pytest
 
 from dkd.recipe_files import shipped_names
 from docs.write_recipes import PAGE, page
-from tests.manual import trained
+from tests.manual import PAGES, trained, writers
 
 
 def test_the_recipe_reference_is_current_and_explains_every_key():
@@ -13,9 +13,7 @@ def test_the_recipe_reference_is_current_and_explains_every_key():
     assert "| None |" not in page()
 
 
-@pytest.mark.parametrize(
-    "path", [PAGE.parent.parent / "README.md", *sorted(PAGE.parent.glob("*.md"))], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 def test_each_recipe_that_a_page_names_is_shipped_and_each_link_leads_somewhere(path):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
         target = path.parent / (file or path.name)
@@ -24,6 +22,15 @@ def test_each_recipe_that_a_page_names_is_shipped_and_each_link_leads_somewhere(
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
     named = re.findall(r"(?<![\w/-])(?:translation|vqa|sweeps)/[\w-]+(?![\w/.-])", path.read_text())
     assert set(named) <= set(shipped_names("translation", "vqa", "sweeps"))
+
+
+def test_the_manuals_commands_can_all_be_typed_in_one_checkout():
+    taken = {}
+    for path in PAGES:
+        for folder, settings in writers(path):
+            assert taken.setdefault(folder, settings) == settings, f"{path.name} gives {folder} other settings"
+    assert len(taken) > 50
+    assert [folder for folder in taken if taken.keys() & folder.parents] == []
 
 
 def test_the_commands_that_reproduce_the_vqa_paper_have_a_cache_for_each_table_and_one_teacher():
