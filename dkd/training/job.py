@@ -138,8 +138,10 @@ class _Job:
         self.folder.begin(self.task.resolved_recipe(), self.cache.fingerprint, standing.step)
 
     def _announce(self, standing: Standing, *, was_finished: bool) -> None:
-        parameters = sum(parameter.numel() for parameter in self.student.parameters())
-        log.info(f"Training {parameters:,} parameters for {self.total:,} steps: {self._layout()}.")
+        whole = sum(parameter.numel() for parameter in self.student.parameters())
+        trained = sum(parameter.numel() for parameter in self.student.parameters() if parameter.requires_grad)
+        share = f"{trained:,} of " * (trained < whole)
+        log.info(f"Training {share}{whole:,} parameters for {self.total:,} steps: {self._layout()}.")
         shares = self.ranks.count * self.train.accumulation
         if (most := max(len(self.steps.plan.batch(step)) for step in range(1, _BATCHES_TO_LOOK_AT + 1))) < shares:
             log.warning(

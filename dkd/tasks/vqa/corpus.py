@@ -63,13 +63,15 @@ class Corpus:
     def translation_files(self, language: str) -> Sides:
         """A language that is not trained on needs only one of them."""
         train, test = self.found(language)
-        if (language in self.data.languages or not test) and not train:
-            raise UserError(
-                f"{self.root / self.names(language)[0]} does not exist, gzipped or not. Put the questions in "
-                f"{language} there, set data.train_translations, have `dkd cache` make them with a translate.model, "
-                "or list a language that has only test questions in data.zero_shot."
-            )
-        return train, test
+        is_trained = language in self.data.languages
+        if train or (test and not is_trained):
+            return train, test
+        lacks_test = bool(self.data.test) and not is_trained
+        raise UserError(
+            f"{self.root / self.names(language)[lacks_test]} does not exist, gzipped or not. Put the questions in "
+            f"{language} there, set data.{'test' if lacks_test else 'train'}_translations, or have `dkd cache` make "
+            "them with a translate.model." + " List a language that is only tested in data.zero_shot." * is_trained
+        )
 
     def counts(self, language: str) -> dict[str, int]:
         """Of what was unusual when its files were made."""

@@ -126,6 +126,7 @@ def test_questions_that_do_not_join_are_refused(fresh, name, row, message):
 
 def test_a_language_needs_questions_to_train_and_validate_on(cached):
     cached("run", "data.languages=en,fr").refused("train.fr.jsonl does not exist", "data.zero_shot")
+    cached("run", "data.zero_shot=fr").refused("test.fr.jsonl does not exist", "data.test_translations")
     trained, held_out = (cached.records(split)[0]["questions"][0]["id"] for split in ("train", "val"))
     for language, key in (("fr", trained), ("es", held_out)):
         cached.write_rows(f"train.{language}.jsonl", [{"id": key, "question": "Où ?"}])

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from mlflow import MlflowClient
+from safetensors.torch import load_file
 from transformers import AutoModel
 
 from dkd.cache.joined import JoinedReader, check_cache
@@ -14,6 +15,7 @@ from dkd.recipe_files import load_task, shipped_names
 from dkd.tasks.vqa import losses, models, network
 from dkd.tasks.vqa.batch import pack
 from dkd.tasks.vqa.network import Network
+from dkd.training.checkpoint import OPTIMIZER, WEIGHTS
 from tests.conftest import column, dkd, metrics
 from tests.tasks.vqa.projects import PLAIN
 
@@ -125,6 +127,13 @@ def test_results_and_predictions_by_language(finished):
 def test_an_epoch_counts_the_examples_of_the_trained_languages(cached):
     cached("train", "train.epochs=2", "train.batch_size=10").ok()
     assert column(cached.output, "epoch") == [1] * 14 + [2] * 14  # 80 in English and 60 in German.
+
+
+def test_a_run_does_not_count_frozen_parameters_as_trained(cached):
+    said = cached("train", "train.steps=1").ok().err
+    weights, moments = (load_file(next(cached.output.glob(f"checkpoints/*/{name}"))) for name in (WEIGHTS, OPTIMIZER))
+    whole, trained = sum(map(torch.numel, weights.values())), sum(map(torch.numel, moments.values())) // 2
+    assert f"Training {trained:,} of {whole:,} parameters" in said
 
 
 def test_evaluate_adds_a_language_and_refuses_other_features(trained):
