@@ -101,7 +101,7 @@ class Progress:
             self._bar.stop()
         if error_type is None and self.done > self._first:
             took = _clock(time.monotonic() - self._started)
-            log.info(f"{self.title}: {self.done - self._first:,} {self.unit} in {took}")
+            log.info(f"{self.title}: {counted(self.done - self._first, self.unit)} in {took}")
 
     def advance(self, amount: int = 1) -> None:
         self.done += amount
@@ -110,11 +110,16 @@ class Progress:
         rate = (self.done - self._first) / max(now - self._started, 1e-9)
         of_total = f"/{self.total:,}" if self.total else ""
         left = f", {_clock((self.total - self.done) / rate)} left" if self.total and rate else ""
-        status = f"{self.done:,}{of_total} {self.unit}, {rate:,.1f}/s{left} {self.note}".rstrip()
+        pace = f"{1 / rate:,.1f} s each" if 0 < rate < 1 else f"{rate:,.1f}/s"
+        status = f"{self.done:,}{of_total} {self.unit}, {pace}{left} {self.note}".rstrip()
         self._bar.update(self._task, completed=self.done, description=status)
         if now - self._last_line >= SECONDS_BETWEEN_LINES:
             self._last_line = now
             log.info(f"{self.title}: {status}", extra={"on_bar": True})
+
+
+def counted(number: int, plural: str) -> str:
+    return f"{number:,} {plural.removesuffix('s') if number == 1 else plural}"
 
 
 def figure(number: float) -> str:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
 
-from dkd.progress import figure
+from dkd.progress import counted, figure
 
 if TYPE_CHECKING:
     from dkd.recipe import Tracking
@@ -53,7 +53,8 @@ def _describe_part(summary: Result) -> Iterator[str]:
     for key, value in (ingredients["settings"] | names).items():
         yield f"  {key}: {value}"
     for name, split in summary["splits"].items():
-        yield f"{name}: {split['samples']:,} samples in {split['shards']:,} shards, {decimal(split['bytes'])}"
+        samples, shards = (counted(split[unit], unit) for unit in ("samples", "shards"))
+        yield f"{name}: {samples} in {shards}, {decimal(split['bytes'])}"
         yield from (f"  {field}: {decimal(size)}" for field, size in split["field_bytes"].items())
         yield from (f"  {what}: {figure(number)}" for what, number in split["counts"].items())
 
