@@ -233,6 +233,10 @@ class Task(ABC, Generic[R]):
         """Any costly work of `read`, which only the rank that needs these records does."""
         return records
 
+    def references(self, split: str) -> Iterator[Record]:
+        """As much of `read` as scoring predictions needs."""
+        return self.read(split)
+
     # The cache.
 
     @abstractmethod

@@ -47,7 +47,7 @@ class Run:
             raise UserError(f"{self.folder.path} was not scored on {split}. Give --split one of: {', '.join(splits)}.")
         if (records := self.folder.references(split)) is None:
             _say_once(f"Runs that lack the references of {split} are scored against the corpus.")
-            return list(self.task.read(split))
+            return list(self.task.references(split))
         return records
 
     def predictions(self, name: str) -> Path:

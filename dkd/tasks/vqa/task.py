@@ -100,16 +100,18 @@ class Vqa(Task[VqaRecipe]):
         return Splits(TRAIN, VALIDATION, (self.recipe.data.test_name,) if self.recipe.data.test else ())
 
     def read(self, split: str) -> Iterator[Record]:
+        asked = {record["image"]: record for record in self.references(split)}
+        kind = self.regions.check([split]).model_dump()
+        return (asked[found["image"]] | {"found": found, "kind": kind} for found in self.regions.read(split))
+
+    def references(self, split: str) -> Iterator[Record]:
         if split not in self.corpus.splits:
             raise UserError(f"There is no split {split}. Choose from: {', '.join(self.corpus.splits)}.")
-        kind = self.regions.check([split])
         texts = [TextPart(self.corpus, language).reader(split) for language in self.scored]
         if split == self.recipe.data.test_name:
             self._warn_untested([language for language in self.scored if not self.corpus.texts(language, split)])
-        for found in self.regions.read(split):
-            questions = [describe(question) for question in self.corpus.splits[split][found["image"]]]
-            record = {"image": found["image"], "found": found, "questions": questions, "split": split}
-            record["kind"] = kind.model_dump()
+        for image, questions in self.corpus.splits[split].items():
+            record: Record = {"image": image, "questions": list(map(describe, questions)), "split": split}
             for text in texts:
                 record |= text(record, Counter()).record
             yield record

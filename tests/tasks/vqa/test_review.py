@@ -56,9 +56,10 @@ def test_the_table_has_the_runs_own_scores_and_their_difference(trained, finishe
     assert (changed["difference"], changed["p"] < 0.05, same["p"]) == (pytest.approx(-ours["de"]["mean"]), True, 1)
 
 
-def test_a_run_without_its_references_is_scored_against_the_corpus(trained, finished):
+def test_a_run_without_its_references_is_scored_against_the_questions_alone(trained, finished):
     shutil.rmtree(trained.output / "references")
-    whole, bare = dkd("compare", finished.output, trained.output, "--json").json["systems"]
+    shutil.rmtree(trained.data / "images")
+    whole, bare = dkd("compare", finished.output, trained.output, f"data.root={trained.data}", "--json").json["systems"]
     assert bare["scores"]["test"]["mean"]["mean"] == whole["scores"]["test"]["mean"]["mean"] > 0
 
 
