@@ -26,15 +26,16 @@ def test_nst_by_eye():
     assert nst(torch.eye(2)[None], torch.ones(1, 2, 3), [2]).item() == pytest.approx(0.5)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 3e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
 @pytest.mark.parametrize("smoothing", [0, 0.1])
 def test_the_output_layer_equals_a_linear_layer_and_pytorchs_cross_entropy(dtype, tolerance, smoothing):
+    """The reference is in fp64. A sum of 14,000 terms in fp32 is off by about 1e-5 on some processors."""
     torch.manual_seed(0)
     weight, labels = torch.nn.Parameter(torch.randn(14_000, 8).to(dtype) + 0.5), torch.randint(14_000, (1402,))
     states = torch.randn(1402, 8).to(dtype).requires_grad_()  # Three blocks, of unequal size.
-    ours, logits = losses.OutputLayer(weight, smoothing)(states, labels), states.float() @ weight.float().T
+    ours, logits = losses.OutputLayer(weight, smoothing)(states, labels), states.double() @ weight.double().T
     plain = torch.nn.functional.cross_entropy(logits, labels, label_smoothing=smoothing, reduction="sum")
-    torch.testing.assert_close(ours, plain, atol=0, rtol=tolerance / 10)
+    torch.testing.assert_close(ours, plain.float(), atol=0, rtol=tolerance / 10)
     for mine, theirs in zip(
         *(torch.autograd.grad(0.3 * loss, (states, weight)) for loss in (ours, plain)), strict=True
     ):
