@@ -107,7 +107,7 @@ def _parse_override(override: str) -> tuple[str, tuple[Any, str]]:
     key, equals, text = override.partition("=")
     if not equals:
         raise UserError(f"{override!r} is not an override. Write key=value, such as train.steps=100.")
-    return key, (None if text == "null" else text, "the command line")
+    return key, (None if text == "null" else text, "the overrides")
 
 
 def merge(under: Settings, over: Settings) -> Settings:

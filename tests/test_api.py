@@ -25,5 +25,5 @@ def test_a_recipe_is_run_from_python(cached, finished, capsys):
 
 
 def test_a_mistake_is_raised_with_its_message():
-    with pytest.raises(api.UserError, match=r"^the command line: unknown key train.step. Did you mean train.steps\?$"):
+    with pytest.raises(api.UserError, match=r"^the overrides: unknown key train.step. Did you mean train.steps\?$"):
         api.run("translation/smoke", {"train.step": 3})

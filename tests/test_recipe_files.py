@@ -43,7 +43,7 @@ def test_a_file_with_a_base_a_bom_and_crlf():
         ("train.step=3", ["unknown key train.step", "Did you mean train.steps?"]),
         ("lr=3", ["Did you mean train.lr?"]),
         ("train=3", ["train is a section"]),
-        ("train.steps=many", ["the command line: train.steps is 'many'", "integer"]),
+        ("train.steps=many", ["the overrides: train.steps is 'many'", "integer"]),
         ("train.steps=1.5", ["train.steps", "integer"]),
         ("train.lr=nan", ["train.lr", "finite"]),
         ("loss.nst=-1", ["loss.nst", "greater than or equal to 0"]),

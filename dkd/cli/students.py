@@ -12,7 +12,7 @@ import typer
 from dkd.cli.options import AsJson, Overrides
 from dkd.cli.report import chatter_to_stderr, describe_evaluation, describe_scores, report
 from dkd.lines import decode_lines, read_lines
-from dkd.progress import Progress, log
+from dkd.progress import Progress, counted, log
 
 app = typer.Typer()
 score = typer.Typer(no_args_is_help=True, help="Score predictions against references.")
@@ -89,6 +89,7 @@ def translation(
     for path, lines in zip((hypotheses, references), sides, strict=True):
         if decomposed := sum(not unicodedata.is_normalized("NFC", line) for line in lines):
             log.warning(
-                f"{decomposed:,} lines of {path} are not NFC. To sacreBLEU, a decomposed accent is another letter."
+                f"{path} is not NFC in {counted(decomposed, 'lines')}. "
+                "To sacreBLEU, a decomposed accent is another letter."
             )
     report(metrics.score(sides[0], sides[1], lang), as_json, describe_scores)

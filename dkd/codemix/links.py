@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from dkd.codemix import words
 from dkd.errors import UserError
 from dkd.lines import read_lines
+from dkd.progress import counted
 
 Pair = tuple[str, str]
 """An English sentence, and its translation."""
@@ -58,7 +59,8 @@ def read_alignments(path: Path, pairs: Sequence[Pair]) -> list[str]:
     """What dkd saved, or a Pharaoh file, as links between dkd's tokens."""
     lines, alignments = list(read_lines(path)), []
     if len(lines) != len(pairs):
-        raise UserError(f"{path} has {len(lines)} lines, for {len(pairs)} sentence pairs. Give each pair one line.")
+        found, wanted = counted(len(lines), "lines"), counted(len(pairs), "sentence pairs")
+        raise UserError(f"{path} has {found}, for {wanted}. Give each pair one line.")
     convert = _from_saved if path.name.removesuffix(".gz").endswith(".jsonl") else _from_pharaoh
     for number, (line, pair) in enumerate(zip(lines, pairs, strict=True), 1):
         try:

@@ -37,7 +37,7 @@ def tracking_of(folder: Path | None, overrides: Sequence[str] = ()) -> Tracking:
     if folder:
         settings = read_settings(_whole(folder) / (BASE_FILE if (_whole(folder) / SWEEP).exists() else RECIPE))
         own = {key: setting for key, setting in settings.items() if key.startswith("tracking.")}
-    return validate(_Keys, merge(own, parse_overrides(overrides)), "the command line").tracking
+    return validate(_Keys, merge(own, parse_overrides(overrides)), "the overrides").tracking
 
 
 def _found(folder: Path) -> Iterator[Path]:

@@ -93,7 +93,7 @@ def test_what_cannot_be_compared_is_named(trained):
     dkd("compare", "data.root=nowhere").refused("nothing to compare")
     dkd("compare", trained.output, "--split=dev").refused("one of: val, test")
     (trained.output / "predictions/test.de.txt").write_text("Eins.\n")
-    dkd("compare", trained.output).refused("test.de.txt has 1 lines")
+    dkd("compare", trained.output).refused("test.de.txt has 1 line,")
     (trained.output / "results.json").unlink()
     dkd("compare", trained.output).refused("no finished run")
 

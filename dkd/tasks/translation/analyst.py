@@ -14,6 +14,7 @@ from dkd import digests, figures
 from dkd.analyst import Analyst, Finding, Measure, Subject, Verdict
 from dkd.errors import UserError
 from dkd.lines import read_lines
+from dkd.progress import counted
 from dkd.tables import Cell, Table
 from dkd.task import Record
 from dkd.tasks.translation.metrics import lower_and_tokenize
@@ -44,7 +45,7 @@ class TranslationAnalyst(Analyst):
         lines = list(read_lines(path := find(f"{split}.{self.recipe.data.target}.txt")))
         if len(lines) != len(records):
             raise UserError(
-                f"{path} has {len(lines):,} lines, and {split} has {len(records):,}. "
+                f"{path} has {counted(len(lines), 'lines')}, and {split} has {len(records):,}. "
                 "It needs one for each sentence, and no blank ones after them."
             )
         return [unicodedata.normalize("NFC", line) for line in lines]

@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 from dkd import digests, hub
 from dkd.errors import UserError, first_line
-from dkd.progress import Progress, log
+from dkd.progress import Progress, counted, log
 from dkd.recipe import SEEDED
 from dkd.task import Record, Source
 from dkd.tasks.vqa.extractors import load_extractor
@@ -67,7 +67,7 @@ class Photographs(RegionSource):
     def check(self, wanted: Container[str]) -> tuple[Kind, set[str]]:
         records, broken = list(self.find(wanted)), []
         if others := sum(path.suffix.lower() not in PHOTOGRAPHS for path in self._files()):
-            log.info(f"{others:,} files in {self.folder} are not photographs, by their names.")
+            log.info(f"Left out {counted(others, 'files')} in {self.folder}, for lack of an image's extension.")
         with Progress("read", "photographs", len(records)) as progress:
             for record in records:
                 try:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from dkd.errors import UserError
-from dkd.progress import log
+from dkd.progress import counted, log
 from dkd.tasks.vqa.metrics import accuracy
 from dkd.tasks.vqa.questions import by_id, read_questions
 
@@ -29,7 +29,7 @@ def score_file(predictions: Path, annotations: Path, *, partial: bool) -> dict[s
             raise UserError(f"{truth[key].place} has no answers. Give the file of annotations.")
         answered.append((gold, truth.pop(key).answer_type, answer))
     if truth:
-        lacking = f"{predictions} has no answer to {len(truth):,} questions, such as {next(iter(truth))}"
+        lacking = f"{predictions} has no answer to {counted(len(truth), 'questions')}, such as {next(iter(truth))}"
         if not partial:
             raise UserError(f"{lacking}. Add --partial to score the others alone.")
         log.warning(f"{lacking}. They are left out.")

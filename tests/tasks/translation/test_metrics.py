@@ -62,7 +62,7 @@ def test_the_lower_cased_convention():
 
 def test_decomposed_accents_are_pointed_out():
     Path("hyp").write_text("fa\u0308hrt\nb\nc\n")
-    assert "1 lines of hyp are not NFC" in score().ok().err
+    assert "hyp is not NFC in 1 line." in score().ok().err
 
 
 def test_bad_files_are_refused():
