@@ -26,7 +26,7 @@ def test_nst_by_eye():
     assert nst(torch.eye(2)[None], torch.ones(1, 2, 3), [2]).item() == pytest.approx(0.5)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 3e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
 @pytest.mark.parametrize("smoothing", [0, 0.1])
 def test_the_output_layer_equals_a_linear_layer_and_pytorchs_cross_entropy(dtype, tolerance, smoothing):
     """The reference is in fp64. A sum of 14,000 terms in fp32 is off by about 1e-5 on some processors."""
