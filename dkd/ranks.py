@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from dkd.errors import Failure, UserError, first_line
-from dkd.progress import log
+from dkd.progress import counted, log
 from dkd.watch import Watch
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ class Ranks:
         return self.index == 0
 
     def __str__(self) -> str:
-        return f"{self.count} rank{'s' * (self.count > 1)} on {self.device.type.upper()}"
+        return f"{counted(self.count, 'ranks')} on {self.device.type.upper()}"
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.count
