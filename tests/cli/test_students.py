@@ -25,6 +25,16 @@ def test_one_line_comes_out_for_each_line_in(finished):
     assert "unknown tokens: " in outcome.err
 
 
+def test_translations_that_never_end_are_counted(finished):
+    lines, model = b"The dog waits.\nThe cat runs.\n", Path(shutil.copytree(finished.output / "model", "endless"))
+    assert "were cut" not in dkd("translate", model, "--beam=1", stdin=lines).ok().err
+    settings = json.loads((model / "generation_config.json").read_text())
+    settings["suppress_tokens"].append(settings["eos_token_id"])
+    (model / "generation_config.json").write_text(json.dumps(settings))
+    said = dkd("translate", model, "--beam=1", stdin=lines).ok().err
+    assert "translations that reached data.max_tokens and were cut: 2" in said
+
+
 def test_translate_refuses_what_it_cannot_do(trained):
     dkd("translate", trained.output, "--to", "fr", stdin=b"Hi").refused("does not write fr", "de or en")
     dkd("translate", trained.cache).refused("not an exported student")

@@ -113,6 +113,6 @@ class Translator(Predictor):
         for numbers in by_length([len(sentence) for sentence in sentences], budget):
             ids, mask = (tensor.to(self.model.device) for tensor in pad([sentences[number] for number in numbers]))
             outputs = self.model.generate(input_ids=ids, attention_mask=mask.long(), decoder_start_token_id=start)
-            counts["translations cut at data.max_tokens"] += int((outputs != EOS).all(dim=1).sum())
+            counts["translations that reached data.max_tokens and were cut"] += int((outputs != EOS).all(dim=1).sum())
             texts.update(zip(numbers, self.tokenizer.batch_decode(outputs, skip_special_tokens=True), strict=True))
         return [texts[number] for number in range(len(sentences))]
