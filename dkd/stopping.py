@@ -6,7 +6,6 @@ file, because USR1 would kill a launcher that stands between it and the ranks.
 
 import os
 import signal
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,9 +13,9 @@ from pathlib import Path
 
 from dkd.errors import Stopped
 from dkd.ranks import Ranks
+from dkd.signals import handlers_restored, listen
 
 STOP_FILE = "DKD_STOP_FILE"
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 @dataclass
@@ -42,32 +41,8 @@ class Stop:
 def deferred(ranks: Ranks, kept: Callable[[], str]) -> Iterator[Stop]:
     """In this block a signal only makes `is_due` true, and the job stops when the block ends."""
     stop = Stop(ranks)
-    handlers = {number: signal.signal(number, stop.note) for number in SIGNALS}
-    try:
+    with handlers_restored():
+        listen(stop.note)
         yield stop
         if stop.is_due():
             raise Stopped(f"{kept()} The same command goes on from there.", stop.agreed)
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-
-
-@contextmanager
-def shielded_children() -> Iterator[None]:
-    """Terminals, launchers and Slurm signal a rank's loader workers too, and the rank needs them for its last step."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-def obey_parent(_: int) -> None:
-    """For a shielded child, which its parent must still be able to end."""
-
-    def listen() -> None:
-        while signal.sigwaitinfo(SIGNALS).si_pid != os.getppid():
-            pass
-        os._exit(0)
-
-    threading.Thread(target=listen, daemon=True).start()

@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from dkd.signals import unshield
+
 _LIFELINE = "DKD_LIFELINE"
 
 
@@ -60,4 +62,5 @@ def end_with_parent() -> None:
         os.killpg(0, signal.SIGKILL)
 
     if os.environ.pop(_LIFELINE, None):
+        unshield()
         threading.Thread(target=wait, daemon=True).start()

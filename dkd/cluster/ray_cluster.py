@@ -8,6 +8,7 @@ import ipaddress
 import logging
 import os
 import secrets
+import signal
 import site
 import socket
 import subprocess
@@ -15,11 +16,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from dkd.errors import Failure, UserError, first_line
+from dkd.signals import handlers_restored, listen, shielded_children
 
 _USERS_HOME = "DKD_USERS_HOME"
 _SEVERAL_NODES = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
@@ -81,7 +83,8 @@ def connected(address: str | None, scratch: Path, env: Mapping[str, str]) -> Ite
     import ray
 
     try:
-        with _environment(home):
+        # Ray takes TERM for itself. A signal that the shield held back must find this process's own handler.
+        with _environment(home), nullcontext() if address else shielded_children(), handlers_restored():
             ray.init(**options)
     except (ConnectionError, ray.exceptions.RayError) as error:
         raise UserError(
@@ -132,7 +135,7 @@ def on_this_node() -> Iterator[str | None]:
     os.environ.pop(_SEVERAL_NODES, None)
     if is_head:
         _keep_loopback(address)
-    with tempfile.TemporaryDirectory(prefix="ray") as scratch:
+    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as scratch:
         options = [f"--node-ip-address={address}", f"--object-store-memory={_STORE_BYTES}", f"--num-cpus={_cores()}"]
         options += ['--resources={"TPU": 0}', "--disable-usage-stats", "--block"]
         # Any free ports, since other jobs may share the node.
@@ -140,19 +143,20 @@ def on_this_node() -> Iterator[str | None]:
         role = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={scratch}"]
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", *options]
         env = os.environ | _private_home(Path(scratch, "home"))
-        node = subprocess.Popen(
-            command + (role if is_head else [f"--address={head}"]), env=env, stdout=subprocess.DEVNULL
-        )
+        command += role if is_head else [f"--address={head}"]
+        with shielded_children():
+            node = subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL)
         try:
             if is_head:
                 while not _answers(head):
                     _pause(deadline if node.poll() is None else 0, "Ray's head did not start")
             else:
+                listen(signal.SIG_IGN)  # This node's trials need its Ray until they have saved.
                 while node.poll() is None and (_answers(head) or _answers(head)):
                     time.sleep(1)
             yield head if is_head else None
         finally:
-            node.terminate()
+            node.kill()  # The kernel ends its children with it.
             node.wait()
 
 

@@ -9,7 +9,7 @@ import torch
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, Dataset
 
-from dkd import stopping
+from dkd import signals
 from dkd.cache.joined import JoinedReader
 from dkd.errors import Failure
 from dkd.ranks import Ranks
@@ -71,10 +71,10 @@ class Steps(Dataset[Step | Failure | OSError]):
             collate_fn=lambda step: step,
             num_workers=workers,
             multiprocessing_context="fork" if workers else None,
-            worker_init_fn=stopping.obey_parent,
+            worker_init_fn=signals.obey_parent,
             pin_memory=device.type == "cuda",
         )
-        with stopping.shielded_children():
+        with signals.shielded_children():
             steps = iter(loader)
         for step in sent_ahead(steps, device) if device.type == "cuda" else steps:
             with self.ranks.together():

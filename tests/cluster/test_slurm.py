@@ -16,7 +16,7 @@ from dkd.cluster.sweeps.record import Record
 from dkd.recipe_files import load_task
 from tests.cluster.sweeps.files import sweep_of
 from tests.conftest import column, contents, dkd
-from tests.faults.jobs import assert_all_gone, free_port, new_project, run, steps_logged, wait_until
+from tests.faults.jobs import ENDLESS, assert_all_gone, free_port, new_project, run, steps_logged, wait_until
 from tests.launching import ON_CPU, ROOT, lengthy, needs_root
 
 pytestmark = [
@@ -121,6 +121,20 @@ def test_a_sweep_has_trials_on_both_nodes_and_leaves_no_ray_behind(cached, tmp_p
     (token,) = {environment["RAY_AUTH_TOKEN"] for environment in raylets.values()}
     assert not any(token.encode() in content for content in contents(tmp_path / AWKWARD).values())
     assert_all_gone(raylets)
+
+
+@lengthy
+def test_a_sweep_that_slurm_ends_saves_the_trials_on_both_nodes(cached):
+    (job,) = dkd("submit", *sweep_of(cached, "space.loss.nst=[2,4]", *ENDLESS), "--nodes=2", "--json").json["jobs"]
+    trials = [cached.output / "trials" / name for name in ("001", "002")]
+    wait_until(lambda: min(map(steps_logged, trials)) > 3, lambda: state(job["id"])[0] != "FAILED", pause=1)
+    processes = [one for one in psutil.process_iter(["environ"]) if str(cached.output) in str(one.info["environ"])]
+    assert [one.name() for one in processes].count("raylet") == 2
+    slurm("scancel", job["id"])
+    assert end_of(job["id"]) == ("CANCELLED", 0)
+    assert "The sweep is unfinished" in Path(job["log"]).read_text()
+    assert all((trial / f"checkpoints/step-{steps_logged(trial):08d}").exists() for trial in trials)
+    assert_all_gone(processes)
 
 
 def stand_in(tmp_path, lines, site=""):

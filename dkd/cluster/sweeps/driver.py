@@ -73,7 +73,6 @@ def run_sweep(
         with ray_cluster.connected(address, scratch, env):
             from dkd.cluster.sweeps import tuning
 
-            stop.listen()
             ray_cluster.wait_for_nodes(nodes)
             placement = tuning.place(sweep.plan.resources)
             _build_caches(ledger, scratch, stop)

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from dkd.stopping import SIGNALS, STOP_FILE
+from dkd.signals import handlers_restored, listen
+from dkd.stopping import STOP_FILE
 
 
 @dataclass
@@ -21,8 +22,7 @@ class SweepStop:
         return self.received or (signal.SIGUSR1 if self.file.exists() else 0)
 
     def listen(self) -> None:
-        for number in SIGNALS:
-            signal.signal(number, self._note)
+        listen(self._note)
 
     def _note(self, number: int, _: object) -> None:
         if self.received == signal.SIGINT:
@@ -35,10 +35,6 @@ class SweepStop:
 def stoppable(scratch: Path) -> Iterator[SweepStop]:
     """A batch script has a file of its own."""
     stop = SweepStop(Path(os.environ.get(STOP_FILE) or scratch / "stop"))
-    handlers = {number: signal.getsignal(number) for number in SIGNALS}
-    stop.listen()
-    try:
+    with handlers_restored():
+        stop.listen()
         yield stop
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)

@@ -14,10 +14,11 @@ from ray import tune
 
 from dkd.cluster.children import Children
 from dkd.cluster.ray_cluster import users_environment
+from dkd.signals import SIGNALS
 from dkd.training.metrics_file import LOG, Curve
 
 OUTPUT = "output.log"
-ASKED_TO_STOP = {128 + number for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
+ASKED_TO_STOP = {128 + number for number in SIGNALS}
 _SECONDS_BETWEEN_LOOKS = 0.1
 _LOOKS_BETWEEN_REPORTS = 20
 _REASON_LENGTH = 2000

@@ -145,7 +145,7 @@ class _Recorder(_WithLedger, tune.Callback):
         self.ledger = ledger
 
     def on_step_begin(self, iteration: int, trials: list[Any], **info: Any) -> None:
-        self.ledger.stop.listen()  # Ray and Tune each take a signal for themselves as they start.
+        self.ledger.stop.listen()  # Tune takes a signal for itself as it starts.
 
     def on_trial_result(self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **_: Any) -> None:
         name = trial.config["order"].name

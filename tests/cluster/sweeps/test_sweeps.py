@@ -181,20 +181,6 @@ def test_a_vqa_sweep_of_two_rank_trials_goes_on_past_one_that_diverges(closed):
 
 
 @lengthy
-def test_a_sweep_that_is_asked_to_stop_saves_its_trials_and_does_not_exit_0(closed, fresh):
-    arguments = sweep_of(fresh, "space.loss.nst=[2,3]", "train.steps=400", "train.checkpoint_every=400")
-    sweep, first = closed.start(*DKD, "sweep", *arguments), fresh.output / "trials/001"
-    wait_until(lambda: steps_logged(first) > 3, lambda: sweep.poll() is None)
-    sweep.terminate()
-    outcome = finish(sweep)
-    assert (outcome.code, "unfinished" in outcome.err) == (128 + signal.SIGTERM, True)
-    assert (first / f"checkpoints/step-{steps_logged(first):08d}").exists()
-    assert [trial.status for trial in trials_in(fresh.output)] == ["waiting"] * 2
-    assert not (fresh.output / "best.yaml").exists()
-    assert closed.tries() == {}
-
-
-@lengthy
 def test_on_an_existing_cluster_trials_get_the_gpus_that_ray_gives(tmp_path, cached):
     """Ray is told of GPUs that are not there, so the trials compute on the CPU."""
     (tmp_path / "ray").mkdir()
