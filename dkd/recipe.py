@@ -57,6 +57,10 @@ class Section(BaseModel):
     def flat(self) -> dict[str, Any]:
         return flatten(self.model_dump(mode="json"))
 
+    def keys_at_default(self) -> set[str]:
+        """Stored work that does not know one of these keys was made as its default says."""
+        return self.flat().keys() - flatten(self.model_dump(mode="json", exclude_defaults=True)).keys()
+
 
 class Data(Section):
     root: Folder | None = None

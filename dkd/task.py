@@ -145,6 +145,10 @@ class Part(ABC):
     def settings(self) -> dict[str, Any]:
         """The recipe keys that shape the part, with their values."""
 
+    def optional_settings(self) -> set[str]:
+        """Keys of `settings` that hold their defaults, and that a cache from before they existed may lack."""
+        return set()
+
     @abstractmethod
     def sources(self, *, required: bool) -> dict[str, Source]:
         """The files and models that shape the part. If `required`, an absent one is an error."""

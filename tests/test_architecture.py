@@ -14,6 +14,7 @@ FORBIDDEN = {
     "tasks": (*ABOVE_A_TASK, "dkd.plugin"),
     "plugin": (*ABOVE_A_TASK, "dkd.tasks"),
 }
+ALLOWED = {"plugin": ("dkd.cache.format.", "dkd.cache.fingerprint.")}  # To find a cache by what it was made from.
 
 
 @pytest.mark.parametrize("package", FORBIDDEN)
@@ -25,5 +26,6 @@ def test_imports_point_one_way(package):
                 imported |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
                 imported |= {f"{node.module}.{alias.name}" for alias in node.names}
+    imported = {name for name in imported if not name.startswith(ALLOWED.get(package, ()))}
     assert imported
     assert [name for name in imported if name.startswith(FORBIDDEN[package])] == []

@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 from dkd import heap, stopping
 from dkd.cache.fingerprint import ingredients
-from dkd.cache.format import ASSETS, STARTED, Ingredients, Manifest, Shard, read_manifest
+from dkd.cache.format import ASSETS, STARTED, Ingredients, Manifest, Shard, read_manifest, stored_ingredients
 from dkd.cache.inspection import is_intact
 from dkd.cache.joined import JoinedReader, Parts
 from dkd.cache.workshop import Span, Workshop
@@ -46,7 +46,8 @@ class _Job:
         self.shop = Workshop(self.folder, ranks.on_main(lambda: self._ingredients(required=True)), part.remedy)
 
     def _ingredients(self, *, required: bool) -> Ingredients:
-        return ingredients(self.part, self.cache, self.earlier.manifests, required=required)
+        wanted = ingredients(self.part, self.cache, self.earlier.manifests, required=required)
+        return wanted.as_known_to(stored_ingredients(self.folder), self.part.optional_settings())
 
     def run(self) -> Manifest:
         """Checking takes no lock, so that many jobs can start from one finished cache."""

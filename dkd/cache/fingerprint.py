@@ -1,6 +1,7 @@
 """Ties a part of a recipe's cache to its folder: whether that was made from the same things."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from dkd.cache.format import Ingredients, Manifest
 from dkd.errors import UserError
@@ -8,9 +9,13 @@ from dkd.recipe import Cache
 from dkd.task import Part, Source
 
 
+def settings_of(part: Part, cache: Cache) -> dict[str, Any]:
+    return {"cache.dtype": cache.dtype, "cache.shard_size": cache.shard_size} | part.settings()
+
+
 def ingredients(part: Part, cache: Cache, earlier: Mapping[str, Manifest], *, required: bool) -> Ingredients:
     return Ingredients(
-        settings={"cache.dtype": cache.dtype, "cache.shard_size": cache.shard_size} | part.settings(),
+        settings=settings_of(part, cache),
         sources=part.sources(required=required)
         | {f"the part {name}": Source(earlier[name].fingerprint) for name in part.needs},
     )
@@ -19,9 +24,9 @@ def ingredients(part: Part, cache: Cache, earlier: Mapping[str, Manifest], *, re
 def refuse_stale(folder: object, made_from: Ingredients, wanted: Ingredients, remedy: str) -> None:
     """A source that is not on this machine is compared by name, where it has one."""
     differences = [
-        f"{key} was {made_from.settings.get(key)} and is now {value}"
-        for key, value in wanted.settings.items()
-        if made_from.settings.get(key) != value
+        f"{key} was {made_from.settings.get(key)} and is now {wanted.settings.get(key, 'the default')}"
+        for key in wanted.settings | made_from.settings
+        if made_from.settings.get(key) != wanted.settings.get(key)
     ]
     differences += [f"it was made with {key}" for key in made_from.sources if key not in wanted.sources]
     for key, now in wanted.sources.items():

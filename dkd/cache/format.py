@@ -8,6 +8,8 @@ build/               only while a job runs: its fingerprint, and a receipt for e
 """
 
 from collections import Counter
+from collections.abc import Container
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -42,6 +44,13 @@ class Ingredients(BaseModel):
     @property
     def fingerprint(self) -> str:
         return digests.of_values([self.settings, {key: source.digest for key, source in self.sources.items()}])
+
+    def as_known_to(self, stored: "Ingredients | None", optional: Container[str]) -> "Ingredients":
+        """Without the `optional` settings that were added after a cache was begun with `stored`."""
+        if stored is None:
+            return self
+        settings = {key: value for key, value in self.settings.items() if key in stored.settings or key not in optional}
+        return Ingredients(settings=settings, sources=self.sources)
 
 
 class Started(Document):
@@ -110,6 +119,15 @@ def read_manifest(folder: Path) -> Manifest:
     if (folder / STARTED).exists():
         raise Unbuilt(f"The cache {folder} is unfinished. Run `dkd cache RECIPE` to finish it.")
     raise Unbuilt(f"There is no cache in {folder}. Run `dkd cache RECIPE` first, or check cache.dir.")
+
+
+def stored_ingredients(folder: Path) -> Ingredients | None:
+    """Of the cache in this folder, finished or not."""
+    with suppress(FileNotFoundError):
+        return Manifest.read(folder / MANIFEST).ingredients
+    with suppress(FileNotFoundError):
+        return Started.read(folder / STARTED).ingredients
+    return None
 
 
 def shard_name(split: str, number: int) -> str:

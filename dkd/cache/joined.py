@@ -80,6 +80,7 @@ def check_cache(task: Task[Any], only: Sequence[Part] | None = None) -> Parts:
         place = (parts.remote or parts.folder) / part.name
         wanted = ingredients(part, task.recipe.cache, parts.manifests, required=False)
         manifest = parts.manifests[part.name] = read_manifest(place) if isinstance(place, Path) else place.manifest()
+        wanted = wanted.as_known_to(manifest.ingredients, part.optional_settings())
         refuse_stale(place, manifest.ingredients, wanted, part.remedy)
         _check_files(place, manifest) if isinstance(place, Path) else _check_shard_ends(place, manifest)
         absent += [key for key, source in wanted.sources.items() if source.digest is None]

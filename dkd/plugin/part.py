@@ -13,11 +13,14 @@ import torch
 from dkd import digests, hub
 from dkd.errors import UserError
 from dkd.plugin.files import OWN, Files
-from dkd.plugin.method import Method
+from dkd.plugin.method import Data, Method, Teacher
 from dkd.progress import Progress
+from dkd.recipe import flatten
 from dkd.task import Annotator, Assets, Copier, Part, Record, Sample, Source, Splits, Survey
 
 WIDTHS = "widths.json"
+_FIRST_KEYS = frozenset({"data.train", "data.validation", "data.test", "teacher.batch_size"})
+"""Those of dkd's own keys that every fingerprint has. Never add to them: a later key counts only where it is set."""
 
 
 @dataclass
@@ -29,9 +32,15 @@ class Taught(Part):
 
     def settings(self) -> dict[str, Any]:
         values = self.method.recipe.flat()
-        keys = [key for key in values if key.startswith(("data.", "teacher."))]
-        shaping = {key: values[key] for key in ["task", *keys] if key not in ("data.root", "teacher.model")}
-        return shaping | {"the task's version": self.method.version}
+        defaults = flatten({"data": Data().flat(), "teacher": Teacher(model="any").flat()})
+        unset = {key for key, value in defaults.items() if values.get(key) == value} - _FIRST_KEYS
+        ignored = {"data.root", "teacher.model", *unset}
+        keys = [key for key in values if key.startswith(("data.", "teacher.")) and key not in ignored]
+        return {key: values[key] for key in ["task", *keys]} | {"the task's version": self.method.version}
+
+    def optional_settings(self) -> set[str]:
+        """Only a cache can tell which keys the method's own package had when it was made."""
+        return self.method.recipe.keys_at_default()
 
     def sources(self, *, required: bool) -> dict[str, Source]:
         files, splits = Files(self.method), [self.splits.train, *self.splits.evaluated]

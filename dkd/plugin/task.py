@@ -1,7 +1,9 @@
 """A method, as the engine sees it."""
 
+import glob
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -10,6 +12,8 @@ import numpy as np
 import torch
 
 from dkd import hub
+from dkd.cache.fingerprint import settings_of
+from dkd.cache.format import Ingredients, stored_ingredients
 from dkd.errors import UserError
 from dkd.exports import DESCRIPTION, Export
 from dkd.plugin.files import OWN, Files, grades
@@ -66,6 +70,20 @@ class MethodTask(Task[Recipe]):
     def cache_name(self) -> tuple[str, object]:
         corpus = self.recipe.data.root.name if self.recipe.data.root else self.recipe.task
         return f"{corpus}-{Path(self.recipe.teacher.model).name}", self.parts()[0].settings()
+
+    def cache_folder(self) -> Path:
+        """A cache from before the method gained a key keeps the name that it was given then."""
+        folder = super().cache_folder()
+        if isinstance(self.recipe.cache.dir, Path) or folder.exists():
+            return folder
+        (part,), name = self.parts(), glob.escape(self.cache_name()[0])
+        wanted = Ingredients(settings=settings_of(part, self.recipe.cache), sources={})
+        for other in sorted(folder.parent.glob(f"{name}-??????")):
+            with suppress(UserError, OSError):  # It may be damaged, or another user's.
+                stored = stored_ingredients(other)
+                if stored and wanted.as_known_to(stored, part.optional_settings()).settings == stored.settings:
+                    return other
+        return folder
 
     def weights(self) -> dict[str, float]:
         return {term: weight for term, weight in self.recipe.loss if weight}

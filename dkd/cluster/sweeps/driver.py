@@ -42,10 +42,9 @@ def earlier_record(sweep: Sweep) -> Record | None:
             if (folder / name).exists():
                 raise UserError(f"{folder} is not a sweep of dkd's, and has its own {name}. {remedy}")
         return None
-    record, now = Record.of(folder), sweep.method()
-    if changed := [key for key in now | record.method if now.get(key) != record.method.get(key)]:
-        changes = "; ".join(f"{key} was {record.method.get(key)} and is now {now.get(key)}" for key in changed[:5])
-        raise UserError(f"{folder} holds another sweep: {changes}. {remedy}")
+    record = Record.of(folder)
+    if changes := sweep.changes_since(record.method):
+        raise UserError(f"{folder} holds another sweep: {'; '.join(changes[:5])}. {remedy}")
     return record
 
 

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from dkd.cluster.sweeps.space import Point, Space
 from dkd.errors import UserError
-from dkd.recipe import Count, Folder, Positive, Recipe, Section, Weight
+from dkd.recipe import Count, Folder, Positive, Recipe, Section, Weight, flatten
 from dkd.recipe_files import Settings, find, is_sweep, leaf_fields, make_task, merge, read_settings, to_yaml, validate
 from dkd.storage import write_text
 from dkd.task import Task
@@ -139,3 +139,11 @@ class Sweep:
         """All that must stay the same when the sweep goes on."""
         plan = self.plan.model_dump(mode="json", include={"search", "asha"})
         return self.base.recipe.method() | plan | self.space.written() | {"metric": self.metric, "seed": self.seeds[0]}
+
+    def changes_since(self, method: dict[str, Any]) -> list[str]:
+        """From a stored `method`. A key that it does not know is no change while it holds its default."""
+        then, now = flatten(method), flatten(self.method())
+        ranges = {f"space.{key}.{name}" for key, one in self.space.ranges.items() for name in one.keys_at_default()}
+        added = (self.base.recipe.keys_at_default() | self.plan.keys_at_default() | ranges) - then.keys()
+        changed = [key for key in now | then if key not in added and then.get(key) != now.get(key)]
+        return [f"{key} was {then.get(key)} and is now {now.get(key)}" for key in changed]

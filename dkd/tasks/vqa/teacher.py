@@ -32,6 +32,17 @@ from dkd.tasks.vqa.regions import Kind
 OBJECT_ENCODER = "object_encoder.safetensors"
 _MILLIONTHS, _SCORED = "millionths earned", "questions scored"
 _IMAGES_AT_A_TIME = 64
+_FIRST_KEYS = frozenset(
+    f"teacher.{section}{name}"
+    for section, names in {
+        "": "fine_tune seed dropout answer_embedding precision",
+        "seeded.": "width heads feed_forward language_layers object_layers cross_layers pretrained_embedding",
+        "train.": "steps epochs shuffle_shards lr warmup_steps schedule betas eps weight_decay clip_norm precision "
+        "validate_every patience batch_size examples_per_image",
+    }.items()
+    for name in names.split()
+)
+"""The keys that name a teacher even at their defaults. Never add to them: a later key counts only where it is set."""
 
 
 def part_name(recipe: VqaRecipe) -> str:
@@ -54,8 +65,9 @@ def _settings(recipe: VqaRecipe) -> dict[str, Any]:
     ignored += [] if teacher.fine_tune else ["teacher.train.", "teacher.dropout"]
     ignored += [] if teacher.model == SEEDED else ["teacher.seeded."]
     ignored += [] if teacher.fine_tune and teacher.answer_embedding else ["teacher.answer_embedding"]
-    keys = recipe.flat().items()
-    return {key: value for key, value in keys if key.startswith("teacher.") and not key.startswith(tuple(ignored))}
+    unset = recipe.keys_at_default() - _FIRST_KEYS
+    values = {key: value for key, value in recipe.flat().items() if key.startswith("teacher.") and key not in unset}
+    return {key: value for key, value in values.items() if not key.startswith(tuple(ignored))}
 
 
 @dataclass

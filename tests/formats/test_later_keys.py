@@ -1,0 +1,67 @@
+"""A key that is added after a release, while it holds its default, orphans none of that release's work."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from pydantic import create_model
+
+from dkd.cluster.sweeps import space, sweep
+from dkd.cluster.sweeps.record import Record
+from dkd.recipe_files import load_task
+from dkd.tasks.translation.task import Translation
+from dkd.tasks.vqa.task import Vqa
+from tests.conftest import contents, dkd
+from tests.formats.write import MORE, SWEEP, TEACHER
+from tests.launching import DKD, lengthy, needs_root
+from tests.namespace import namespace
+
+
+def unpack(name):
+    shutil.unpack_archive(Path(__file__).parent / f"1/{name}.tar.xz", filter="data")
+
+
+def with_key(section, key):
+    """A subclass with one more dotted key, whose default is 7."""
+    name, _, rest = key.partition(".")
+    if not rest:
+        return create_model(section.__name__, __base__=section, **{name: (int, 7)})
+    field = section.model_fields[name]
+    inner = with_key(field.annotation, rest)
+    return create_model(section.__name__, __base__=section, **{name: (inner, ... if field.is_required() else inner())})
+
+
+@pytest.mark.parametrize("key", ["teacher.later", "teacher.train.later", "teacher.seeded.later"])
+def test_a_fine_tuned_teacher_is_not_trained_or_run_again(monkeypatch, key):
+    unpack("teacher")
+    before, own = contents(Path("caches")), load_task(TEACHER[0], TEACHER[1:])
+    monkeypatch.setattr(Vqa, "recipe_type", with_key(Vqa.recipe_type, key))
+    dkd("run", *TEACHER, MORE, "--ranks=1").ok()
+    assert contents(Path("caches")) == before
+    assert load_task(TEACHER[0], [*TEACHER[1:], f"{key}=8"]).parts()[-1].name != own.parts()[-1].name
+
+
+def test_a_sweep_is_the_same_sweep(monkeypatch):
+    unpack("sweep")
+    monkeypatch.setattr(Translation, "recipe_type", with_key(Translation.recipe_type, "student.later"))
+    monkeypatch.setattr(sweep, "Plan", with_key(sweep.Plan, "asha.later"))
+    monkeypatch.setattr(space, "Range", with_key(space.Range, "later"))
+    before = contents(Path("sweep"))
+    for arguments in (SWEEP, ["sweep/sweep.yaml"]):
+        assert "nothing to do" in dkd("sweep", *arguments).ok().err
+    for key in ("student.later", "asha.later", "space.loss.nst.later"):
+        dkd("sweep", *SWEEP, f"{key}=8").refused("another sweep", f"{key} was None and is now 8")
+    assert contents(Path("sweep")) == before
+    assert len(dkd("compare", "sweep", "--json").json["systems"]) == 2
+
+
+@lengthy
+@needs_root
+def test_a_sweep_takes_more_trials(tmp_path):
+    unpack("sweep")
+    before = contents(Path("sweep/trials")), contents(Path("caches"))
+    with namespace(tmp_path) as closed:
+        closed.run(*DKD, "sweep", *SWEEP, "trials=3").ok()
+    assert [trial.status for _, trial in Record.of(Path("sweep")).trials()] == ["finished"] * 3
+    assert before[0].items() < contents(Path("sweep/trials")).items()
+    assert contents(Path("caches")) == before[1]
