@@ -1,83 +1,130 @@
-"""Checks and times both tasks' cache job and ZeRO 1-3 on all of a machine's GPUs. It needs no data and no network.
+"""The one command for a machine with GPUs. It needs no network, MLflow or Ray.
 
-python benchmarks/gpus.py [--json]
+python benchmarks/gpus.py --data MULTI30K [--out FOLDER] [--only CHECK]... [--json]
+
+It trains on Multi30k to a BLEU, checks precisions, resuming and compiling, and then times the full-size cache jobs
+and students. It exits 1 unless every check passes.
 """
 
 import json
+import math
+import os
 import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
-import numpy as np
 import torch
 import typer
-from speed import made_up, ours
-from speed.ours import Job, Training
+from speed import made_up
+from speed.checks import OK, REPORT, Attempt, Report
+from speed.gpu_checks import TASKS, Checks
 from speed.setting import Setting, hardware
-from speed.turns import take_turns
+from speed.turns import CORES
+
+from dkd.devices import usable_gpus
+from dkd.errors import UserError
 
 _BATCH_TOKENS, _BATCH_EXAMPLES = 32_768, 512
-"""A GPU's. They need about 40 GB; `--accumulation` splits them."""
-_ROUNDS, _TOLERANCE = 2, 0.02
+"""A GPU's. `--accumulation` splits them."""
+_MINUTES, _SECONDS_TO_CLEAN_UP = 8, 10
+_CORES_A_CHECK = 3
+_SLOWER_ON_A_CPU = 8
 
 
-def cache(name: str, job: Job) -> dict[str, float]:
-    """A rank writes a shard at a time. The job goes to its end only where it is trained on."""
-    side = ours.caching(f"{name}-cache", job)
-    take_turns([side], rounds=1)
-    return {"a_second": side.rates[0]}
+class Check(NamedTuple):
+    work: Callable[..., None]
+    seconds: float
+    """Its limit on a GPU."""
+    is_timed: bool = False
+    """Then nothing else runs beside it."""
+    is_usual: bool = True
 
 
-def train(name: str, jobs: dict[int, Job]) -> dict[str, dict[str, float]]:
-    """All stages must give the same losses, and those must fall."""
-    figures, curves = {}, []
-    for stage, job in jobs.items():
-        run = Training(f"{name}-{stage}", job, job.setting.steps_a_line, is_tracked=False)
-        take_turns([run.side], _ROUNDS)
-        curves.append([row["loss"] for row in run.rows[: 2 * (_ROUNDS + 1)]])
-        if not (curves[-1][-1] < curves[-1][0] and np.allclose(curves[-1], curves[0], rtol=_TOLERANCE)):
-            sys.exit(f"{name} at ZeRO-{stage} has the losses {curves[-1]}. They should fall, and be {curves[0]}.")
-        figures[f"{name} ZeRO-{stage}"] = {"a_second": median(run.side.rates)} | {
-            key: median(run.unbroken(key)) for key in ("gflops", "peak_share", "data_wait_share", "peak_memory_mb")
-        }
-        print(name, stage, figures[f"{name} ZeRO-{stage}"], file=sys.stderr)
-    return figures
+CHECKS = {
+    "multi30k": Check(Checks.multi30k_job, 240),
+    "precisions": Check(Checks.precisions, 180),
+    "resuming": Check(Checks.resuming, 180),
+    **{f"{task}-compile": Check(partial(Checks.compiling, task=task), 220) for task in TASKS},
+    **{f"{task}-cache": Check(partial(Checks.cache_speed, task=task), 90, is_timed=True) for task in TASKS},
+    **{f"{task}-zero": Check(partial(Checks.zero_speed, task=task), 120, is_timed=True) for task in TASKS},
+    **{
+        f"{task}-compile-speed": Check(partial(Checks.compiled_speed, task=task), 560, is_timed=True, is_usual=False)
+        for task in TASKS
+    },
+}
+
+
+def _setting(folder: Path, device: str, ranks: int, *, is_tiny: bool) -> Setting:
+    setting = Setting.of(folder, device, shards=4, is_tiny=is_tiny)
+    if is_tiny or device == "cpu":
+        return replace(setting, images=384, batch_tokens=400, batch_examples=8)
+    sizes = {"pairs": max(40_000, 16_000 * ranks), "shard_pairs": 2000, "images": max(2048, 384 * ranks)}
+    return replace(setting, batch_tokens=_BATCH_TOKENS, batch_examples=_BATCH_EXAMPLES, **sizes)  # type: ignore[arg-type]
+
+
+def _ranks(device: str) -> int:
+    try:
+        return 2 if device == "cpu" else usable_gpus() or sys.exit("There is no GPU. Use --device cpu --tiny.")
+    except UserError as error:
+        sys.exit(str(error))
 
 
 def main(
-    as_json: Annotated[bool, typer.Option("--json")] = False,
+    data: Annotated[Path, typer.Option(exists=True, file_okay=False, help="Multi30k's folder, or the one above it.")],
+    out: Annotated[Path, typer.Option(help=f"For {REPORT}, the logs and the traces.")] = Path("runs/gpus"),
+    only: Annotated[list[str] | None, typer.Option(help=f"May be repeated: {', '.join(CHECKS)}.")] = None,
+    minutes: Annotated[float | None, typer.Option(help=f"For all checks. Unset: {_MINUTES} on GPUs.")] = None,
     accumulation: Annotated[int, typer.Option(min=1, help="Micro-batches, for a GPU with little memory.")] = 1,
     device: Literal["cpu", "cuda"] = "cuda",
-    tiny: Annotated[bool, typer.Option("--tiny", help="Toy models, to try the check itself.")] = False,
+    tiny: Annotated[bool, typer.Option("--tiny", help="Toy models, to try the checks themselves.")] = False,
+    as_json: Annotated[bool, typer.Option("--json")] = False,
 ) -> None:
-    ranks = max(1, torch.cuda.device_count()) if device == "cuda" else 2
-    with TemporaryDirectory() as scratch:
-        setting = Setting.of(Path(scratch), device, shards=3 * ranks, is_tiny=tiny)
-        if device == "cuda":
-            setting = replace(setting, batch_tokens=_BATCH_TOKENS, batch_examples=_BATCH_EXAMPLES, steps_a_line=5)
-        made_up.write_translation(setting)
-        made_up.write_vqa(setting)
-        small = "cache.store=matrices"  # At these rates, reading embeddings would be the limit.
-        figures = {"translation cache": cache("translation", ours.with_full_teacher(setting, small, ranks=ranks))}
-        figures["vqa cache"] = cache("vqa", ours.vqa(setting, ranks=ranks))
-        ours.translation(setting, small, ranks=ranks).run("cache")
-        common = [f"train.accumulation={accumulation}", "train.warmup_steps=0"]
-        stages = {stage: [*common, f"train.zero_stage={stage}"] for stage in (1, 2, 3)}
-        figures |= train(
-            "translation", {n: ours.translation(setting, small, *s, ranks=ranks) for n, s in stages.items()}
-        )
-        figures |= train("vqa", {n: ours.vqa(setting, *s, ranks=ranks) for n, s in stages.items()})
-    about = {"hardware": hardware(device), "precision": setting.precision}
-    about |= {"batch": f"{setting.batch_tokens} tokens or {setting.batch_examples} examples a rank"}
-    if as_json:
-        print(json.dumps(about | figures))
-        return
-    print(*(f"{key}: {value}" for key, value in about.items()), sep="\n")
-    for name, row in figures.items():
-        print(f"{name:20}", *(f"{key} {value:,.3f}" for key, value in row.items()), sep="  ")
+    if unknown := set(only or ()) - CHECKS.keys():
+        raise typer.BadParameter(f"There is no check {min(unknown)}. Choose from: {', '.join(CHECKS)}.")
+    chosen = {name: check for name, check in CHECKS.items() if (name in only if only else check.is_usual)}
+    minutes = minutes or (math.inf if device == "cpu" or only else _MINUTES)
+    started, ranks, multi30k = time.monotonic(), _ranks(device), data.resolve()
+    multi30k = multi30k / "multi30k" if (multi30k / "multi30k").is_dir() else multi30k
+    out.mkdir(parents=True, exist_ok=True)
+    paths = [str(Path(__file__).resolve().parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    os.environ |= {"PYTHONPATH": os.pathsep.join(paths), "HF_HUB_OFFLINE": "1"}
+    os.environ.setdefault("OMP_NUM_THREADS", str(min(_CORES_A_CHECK, max(1, len(CORES) // ranks))))
+
+    with TemporaryDirectory() as scratch, ThreadPoolExecutor(len(TASKS)) as writers:
+        setting = _setting(Path(scratch, "generated"), device, ranks, is_tiny=tiny)
+        about = {"hardware": hardware(device), "torch": torch.__version__, "is_tiny": tiny}
+        generated = {
+            task: writers.submit(made_up.apart, write, setting)
+            for task, write in zip(TASKS, (made_up.write_translation, made_up.write_vqa), strict=True)
+            if any(check.is_timed and name.startswith(task) for name, check in chosen.items())
+        }
+        checks = Checks(setting, ranks, multi30k, hardware(device), accumulation, generated)
+        report = Report(out.resolve(), Path(scratch), started + 60 * minutes - _SECONDS_TO_CLEAN_UP, about)
+
+        def make(name: str) -> None:
+            work: Callable[[Attempt], None] = partial(chosen[name].work, checks)
+            row = report.make(name, work, chosen[name].seconds * (_SLOWER_ON_A_CPU if device == "cpu" else 1))
+            print(_line(name, row), file=sys.stderr if as_json else sys.stdout, flush=True)
+
+        # These hardly load a GPU, so they share it where there are cores enough.
+        with ThreadPoolExecutor(max(1, len(CORES) // (_CORES_A_CHECK * ranks))) as side_by_side:
+            list(side_by_side.map(make, [name for name, check in chosen.items() if not check.is_timed]))
+        for name in (name for name, check in chosen.items() if check.is_timed):
+            make(name)
+
+    took = round((time.monotonic() - started) / 60, 1)
+    print(json.dumps(about | {"minutes": took} | report.rows) if as_json else f"{took} minutes. See {out / REPORT}.")
+    sys.exit(any(row["status"] != OK for row in report.rows.values()))
+
+
+def _line(name: str, row: dict[str, Any]) -> str:
+    return f"{name:26}{row['status']:10}" + "; ".join(f"{key} {row[key]}" for key in row if key != "status")
 
 
 if __name__ == "__main__":

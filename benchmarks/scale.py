@@ -3,16 +3,20 @@
 python benchmarks/scale.py
 """
 
+import os
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import psutil
 import torch
-from speed import made_up, ours
+from speed import made_up, ours, passes
 from speed.setting import Setting, hardware
 
+from dkd import heap
 from dkd.cache.joined import check_cache
 from dkd.task import ByExamples, ByTokens
 from dkd.training.plan import BatchPlan
@@ -20,6 +24,7 @@ from dkd.training.plan import BatchPlan
 H100, LINK = 989e12, 50e9
 """Assumed: a GPU's dense bf16 operations a second, and the bytes a second that it can send."""
 PAIRS, IMAGES, QUESTIONS, LANGUAGES = 100_000_000, 82_783, 248_349, 11
+_REPEATS = 5
 
 
 @dataclass(frozen=True)
@@ -36,28 +41,24 @@ class Measured:
 
 
 def measure(job: ours.Job, steps: int) -> Measured:
+    """A loader's work as on a GPU, padding included. The first step, which cuts the batches, is not timed."""
     job.run("cache")
-    task, parts, reader = job.task, check_cache(job.task), job.reader()
-    student, plan = (
-        task.student(parts.assets),
-        BatchPlan(reader.lengths(), reader.shard_samples, task.batching(), window=64, seed=1),
-    )
-    collate, batches = student.collator(), [plan.batch(step) for step in range(1, steps + 1)]
-    started = time.perf_counter()
-    collated = [
-        collate(
-            [replace(s, chosen=pick.examples) for s, pick in zip(reader.read(picks.rows.tolist()), picks, strict=True)]
-        )
-        for picks in batches
-    ]
-    seconds, examples = time.perf_counter() - started, sum(picks.examples for picks in batches)
+    loader, parts = passes.steps_of(job.task), check_cache(job.task)
+    loader.read(1)
+    numbers, times = range(2, steps + 2), []
+    for _ in range(_REPEATS):
+        started, before = time.perf_counter(), psutil.Process().io_counters().read_chars
+        figures = [(step.examples, step.operations) for step in map(loader.read, numbers)]
+        times.append(time.perf_counter() - started)
+    bytes_read = psutil.Process().io_counters().read_chars - before
+    examples, operations = map(sum, zip(*figures, strict=True))
     return Measured(
-        sum(map(student.operations, collated)) / examples,
-        sum(int(part.index["size"][picks.rows].sum()) for part, _ in reader.readers for picks in batches) / examples,
-        seconds / examples,
-        sum(weight.numel() for weight in student.parameters() if weight.requires_grad),
+        operations / examples,
+        bytes_read / examples,
+        median(times) / examples,
+        sum(weight.numel() for weight in loader.student.parameters() if weight.requires_grad),
         {name: parts.reader(name, "train").index["size"].mean() for name in parts.manifests},
-        np.array(reader.lengths()),
+        np.array(loader.reader.lengths()),
     )
 
 
@@ -76,9 +77,9 @@ def model(name: str, one: Measured, cache_bytes: float, share: float, batch: flo
     print(f"{one.loader_seconds * 1e6:.0f} µs of a loader an example; {one.trained / 1e6:.0f} million trained weights")
     print(f"cache {cache_bytes / 1e9:,.0f} GB; {batch:,.0f} examples a step, planned in {planning * 1e3:.0f} ms")
     for gpus in (8, 64, 512):
-        sent = 3 * 2 * one.trained * (gpus - 1) / gpus  # In bf16: an all-reduce, which sends twice, and an all-gather.
+        sent = (2 * 4 + 2) * one.trained * (gpus - 1) / gpus  # An fp32 all-reduce sends twice. The all-gather is bf16.
         computing, sending = batch / gpus / rate, sent / LINK
-        step = max(computing, sending * 2 / 3) + sending / 3  # The all-gather comes after Adam, and overlaps nothing.
+        step = max(computing, sending * 0.8) + sending * 0.2  # The shortest: with the all-reduce overlapped.
         loaders = batch / gpus * one.loader_seconds / (step - planning) if step > planning else float("inf")
         print(
             f"{gpus:4} GPUs: a step computes for {computing * 1e3:.1f} ms and sends {sent / 1e6:.0f} MB a GPU in "
@@ -89,6 +90,8 @@ def model(name: str, one: Measured, cache_bytes: float, share: float, batch: flo
 
 def main(folder: Path) -> None:
     torch.set_num_threads(1)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    heap.keep_freed_memory()  # As a loader does.
     setting = replace(Setting.of(folder, "cpu", shards=1, is_tiny=False), pairs=4000, batch_tokens=8192)
     made_up.write_translation(setting)
     made_up.write_vqa(setting)

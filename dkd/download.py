@@ -10,8 +10,8 @@ from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from dkd.errors import UserError
+from dkd.locks import locked
 from dkd.progress import Progress, log
-from dkd.storage import locked
 
 TIMEOUT_SECONDS = 60
 _CHUNK = 1 << 20

@@ -6,7 +6,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def keep_freed_memory() -> None:
-    """For training on a CPU, where each step would otherwise have the system map and zero its tensors afresh."""
+    """For loaders, and training on a CPU. Otherwise the system would map and zero each step's tensors afresh."""
     if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
         set_option(_M_MMAP_MAX, 0)
         set_option(_M_TRIM_THRESHOLD, -1)

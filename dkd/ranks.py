@@ -1,4 +1,4 @@
-"""The processes of one job: who they are, where they compute, and how they fail together."""
+"""The processes of one job: who they are, how they meet, and how they fail together."""
 
 import atexit
 import os
@@ -17,15 +17,17 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from dkd import network
+from dkd.devices import local_device
 from dkd.errors import Failure, UserError, first_line
 from dkd.progress import counted, log
 from dkd.watch import Watch
 
 T = TypeVar("T")
 
-# The main rank may work alone for long, or wait for another job's cache. The watch ends a job that is stuck.
-WAIT_FOR_MAIN = timedelta(days=7)
-WAIT_IN_A_STEP = timedelta(minutes=30)
+# The watch ends a job that is stuck, and names the rank. So no collective may time out before it.
+WAIT_FOR_THE_WATCH = timedelta(days=7)
+WAIT_TO_MEET = timedelta(minutes=30)
 SECONDS_TO_APPEAR = 90
 
 
@@ -36,6 +38,8 @@ class Ranks:
     device: torch.device
     control: dist.ProcessGroup
     """Carries agreements on the CPU, so that they never wait for a GPU."""
+    training: dist.ProcessGroup
+    """Carries gradients, weights and loss terms, on the device."""
     watch: Watch
 
     @property
@@ -99,25 +103,6 @@ def host() -> str:
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
-def local_device() -> torch.device:
-    """This process's GPU, or the CPU where there is none or `accelerate launch --cpu` asked for it."""
-    if os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    if not torch.cuda.is_available():
-        # oneDNN would keep kernels for 1,024 shapes, which is gigabytes where every batch has its own.
-        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
-        os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
-        return torch.device("cpu")
-    wanted, found = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
-    if wanted > found:
-        raise UserError(
-            f"{wanted} ranks were started on a machine with {found} GPUs. Start one rank a GPU, "
-            "or set CUDA_VISIBLE_DEVICES= (empty) to run on the CPU."
-        )
-    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN's attention makes a new plan for each shape of batch.
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-
-
 @cache
 def join() -> Ranks:
     """Join the ranks that a launcher started, or form a job of one where there is no launcher."""
@@ -130,30 +115,40 @@ def join() -> Ranks:
         if not check_cuda_p2p_ib_support():  # RTX 4000 cards; `accelerate launch` does the same.
             os.environ.setdefault("NCCL_P2P_DISABLE", "1")
             os.environ.setdefault("NCCL_IB_DISABLE", "1")
-    if sys.platform == "linux" and os.environ.get("WORLD_SIZE") == os.environ.get("LOCAL_WORLD_SIZE"):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    alone: dict[str, Any] = {}
     if "WORLD_SIZE" in os.environ:
         threading.Thread(target=_exit_with_launcher, args=[os.getppid()], daemon=True).start()
-    else:
-        alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-        if "MASTER_ADDR" in os.environ and "ACCELERATE_USE_CPU" in os.environ:
-            log.warning("accelerate started one process only. Give it --use_deepspeed to start several.")
+    elif "MASTER_ADDR" in os.environ and "ACCELERATE_USE_CPU" in os.environ:
+        log.warning("accelerate started one process only. Give it --use_deepspeed to start several.")
     try:
-        dist.init_process_group(backend, timeout=WAIT_IN_A_STEP, **alone)
-        control = dist.new_group(backend="gloo", timeout=WAIT_FOR_MAIN)
-    except RuntimeError as error:
+        store, index, count = _meet()
+        dist.init_process_group(backend, store=store, rank=index, world_size=count, timeout=WAIT_TO_MEET)
+        control = dist.new_group(backend="gloo", timeout=WAIT_FOR_THE_WATCH)
+        training = dist.new_group(timeout=WAIT_FOR_THE_WATCH)
+    except (RuntimeError, OSError) as error:
         raise UserError(
             f"The ranks could not connect ({first_line(error)}). Check the main node's address, and set "
             "GLOO_SOCKET_IFNAME to the network interface that joins the nodes."
         ) from None
-    hosts = [""] * dist.get_world_size()
+    hosts = [""] * count
     dist.all_gather_object(hosts, host(), group=control)
-    store: Any = control.get_group_store()
-    watch = Watch(store.clone(), dist.get_rank(), hosts)  # A connection of its own, which nothing else holds up.
+    shared: Any = control.get_group_store()
+    watch = Watch(shared.clone(), index, hosts)  # A connection of its own, which nothing else holds up.
     atexit.register(dist.destroy_process_group)
     atexit.register(watch.close)
-    return Ranks(dist.get_rank(), len(hosts), device, control, watch)
+    return Ranks(index, count, device, control, training, watch)
+
+
+def _meet() -> tuple[dist.Store, int, int]:
+    """The job's key-value store, this rank's index and the number of ranks. It also tells gloo its interface."""
+    if "WORLD_SIZE" in os.environ:
+        store, index, count = next(dist.rendezvous("env://", timeout=WAIT_TO_MEET))
+    else:
+        store, index, count = dist.HashStore(), 0, 1
+    if sys.platform == "linux":
+        is_one_node = count == int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        address = "127.0.0.1" if is_one_node else network.own_address(store, is_last=index == count - 1)
+        os.environ.setdefault(network.INTERFACE, network.interface_of(address))
+    return dist.PrefixStore("default_pg", store), index, count
 
 
 def _exit_with_launcher(launcher: int) -> None:

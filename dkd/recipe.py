@@ -109,10 +109,18 @@ class Train(Section):
     """What DeepSpeed divides among ranks: 1 the optimizer's state, 2 gradients too, 3 weights too."""
     offload_optimizer: bool = False
     """Keep the optimizer's state in the host's memory."""
+    overlap_reduction: bool = False
+    """At ZeRO 1-2, send gradients while others are computed. It suits slow links, and adds a wait for the GPU."""
     accumulation: Count = 1
     """Micro-batches into which a rank splits its share of a batch. It saves memory, and changes no result."""
     workers: Whole | None = None
     """Processes a rank that read batches ahead, or 0. Unset: 1 on a CPU; with a GPU, its spare cores, up to 8."""
+    compile: bool = False
+    """Fuse the student's forward pass and loss with `torch.compile`. It takes minutes to start, and is for GPUs."""
+    cuda_graphs: bool = False
+    """With `train.compile`, replay each pass as a CUDA graph, which spares the host its kernel launches."""
+    fixed_shapes: bool | None = None
+    """Pad batches to a few fixed shapes. Unset: on a GPU, and with `train.compile`."""
     validate_every: Count | None = None
     """Steps between validations. Unset: after each epoch. The last step is always validated."""
     patience: Count | None = None
@@ -132,6 +140,10 @@ class Train(Section):
             raise ValueError("set one of train.steps and train.epochs")
         if self.offload_optimizer and self.zero_stage == 0:
             raise ValueError("train.offload_optimizer needs train.zero_stage 1, 2 or 3")
+        if self.compile and self.zero_stage == 3:
+            raise ValueError("train.compile needs train.zero_stage 0, 1 or 2")
+        if self.cuda_graphs and not (self.compile and self.accumulation == 1 and self.fixed_shapes is not False):
+            raise ValueError("train.cuda_graphs needs train.compile=true, train.accumulation=1 and fixed shapes")
         if self.schedule == "inverse_sqrt" and not self.warmup_steps:
             raise ValueError("train.schedule=inverse_sqrt needs train.warmup_steps above 0")
         return self
@@ -174,6 +186,7 @@ class Timeouts(Section):
 
 LAYOUT = frozenset(
     {"train.zero_stage", "train.offload_optimizer", "train.accumulation", "train.workers"}
+    | {"train.overlap_reduction", "train.compile", "train.cuda_graphs", "train.fixed_shapes"}
     | {"train.log_every", "train.checkpoint_every", "train.keep_checkpoints", "train.profile_steps"}
 )
 """The keys that change how training is carried out, and not what it learns."""

@@ -24,11 +24,15 @@ class Stop:
     received: int = 0
     agreed: int = 0
 
-    def is_due(self) -> bool:
-        """Collective: every rank gets the same answer."""
+    def request(self) -> int:
+        """The signal with which this rank has been asked to stop, or 0."""
         file = os.environ.get(STOP_FILE)
         warned = self.ranks.is_main and file and Path(file).exists()
-        self.agreed = self.agreed or self.ranks.largest(self.received or (signal.SIGUSR1 if warned else 0))
+        return self.received or (signal.SIGUSR1 if warned else 0)
+
+    def is_due(self) -> bool:
+        """Collective: every rank gets the same answer."""
+        self.agreed = self.agreed or self.ranks.largest(self.request())
         return bool(self.agreed)
 
     def note(self, number: int, _: object) -> None:

@@ -1,24 +1,18 @@
-"""Files and folders that appear whole or not at all, and that one job writes at a time."""
+"""Files and folders that appear whole or not at all."""
 
-import fcntl
 import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar, Self
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 from rich.filesize import decimal
 
 from dkd.errors import UserError
 from dkd.progress import log
-
-LOCK = ".lock"
-# The ranks and loader workers of a killed job take a few seconds to notice and let go.
-LOCK_WAIT_SECONDS = 15
 
 
 @contextmanager
@@ -75,7 +69,8 @@ def discard(folder: Path) -> None:
     """Delete a folder, such that a kill never leaves half of it under its name."""
     scratch = folder.with_name(f".{folder.name}.discarded")
     _delete(scratch)
-    _delete(folder.rename(scratch))
+    # NFS keeps a file that some process still has open, under another name. That is no reason to end a job.
+    shutil.rmtree(folder.rename(scratch), ignore_errors=True)
 
 
 def _delete(path: Path) -> None:
@@ -102,32 +97,6 @@ def refuse_full_disk(folder: Path, needed: int, key: str) -> None:
         )
     if needed:
         log.info(f"The cache needs about {decimal(needed)} in {folder}, which has {decimal(free)} free.")
-
-
-@contextmanager
-def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
-    """Be the folder's only writer. The operating system drops the lock of a job that dies."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / LOCK)
-    try:
-        held = lock.acquire(timeout=0 if wait else LOCK_WAIT_SECONDS)
-    except Timeout:
-        if not wait:
-            raise UserError(f"Another job is writing to {folder}. Wait for it, or use another folder.") from None
-        log.info(f"Waiting for another job, which is writing to {folder}.")
-        held = lock.acquire(poll_interval=1)
-    with held:
-        yield
-
-
-def is_locked(folder: Path) -> bool:
-    """Whether a job is writing to it. The lock is only read, so the folder may be another user's."""
-    with suppress(FileNotFoundError), (folder / LOCK).open("rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
 
 
 class Unreadable(UserError):

@@ -9,7 +9,7 @@ Everything here is single-device PyTorch: ranks, ZeRO, checkpoints and tracking 
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
@@ -20,6 +20,7 @@ import torch
 
 from dkd import digests
 from dkd.recipe import Recipe
+from dkd.shapes import Shape, Shapes
 
 if TYPE_CHECKING:
     from dkd.analyst import Analyst
@@ -175,23 +176,55 @@ class Predictor(ABC):
         """A prediction for each record, in order. Whatever is unusual is added to `counts`."""
 
 
+class Collator(ABC):
+    """Makes a batch, in a process that has none of the student's weights to work with."""
+
+    @abstractmethod
+    def __call__(self, samples: Sequence[Sample], shapes: Shapes | None = None) -> Batch:
+        """Only a `PaddingCollator` is given `shapes`."""
+
+    def unused_parts(self, sample: Sample) -> Container[str]:
+        """Those that need not be read for this sample, of which only `lengths` and `chosen` are known yet."""
+        return ()
+
+
+class PaddingCollator(Collator):
+    """Pads each batch to one of the `shapes`, in a way that changes no loss term."""
+
+    @property
+    def measured_parts(self) -> Collection[str]:
+        """The parts whose records `measure` needs, besides the samples' `lengths`."""
+        return ()
+
+    @abstractmethod
+    def measure(self, samples: Sequence[Sample]) -> Shape:
+        """The smallest shape that holds their batch."""
+
+    @abstractmethod
+    def cost(self, shapes: np.ndarray) -> np.ndarray:
+        """shapes × sizes → shapes: the work of a pass over each, in any unit."""
+
+
 class Student(torch.nn.Module, ABC):
     """A student's state is its parameters: buffers must follow from the recipe."""
 
     @abstractmethod
     def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
-        """Each loss term that is on, unweighted and *summed* over the batch."""
+        """Each loss term that is on, unweighted and *summed* over the batch.
+
+        It should read no tensor's value on the host: that waits for a GPU, and splits the compiler's graph.
+        """
 
     def operations(self, batch: Batch) -> int:
         """The multiplications and additions of the batch's real tokens with weight matrices, forward and backward.
 
-        The engine logs them as a share of the device's peak, unless this is 0.
+        The loader asks, while the batch is on the CPU. The engine logs them as a share of the device's peak, unless
+        this is 0.
         """
         return 0
 
     @abstractmethod
-    def collator(self) -> Callable[[Sequence[Sample]], Batch]:
-        """Makes a batch, in a process that has none of the student's weights to work with."""
+    def collator(self) -> Collator: ...
 
     @abstractmethod
     def predictor(self) -> Predictor:
@@ -276,12 +309,16 @@ class Task(ABC, Generic[R]):
         """The weight of each loss term that is on."""
 
     def weights_at(self, done: float) -> dict[str, float]:
-        """The same terms' weights once this share of the steps is done."""
+        """The weights once this share of the steps is done. A term that is left out is not computed."""
         return self.weights()
 
     @abstractmethod
     def training_fields(self, stored: Fields) -> Fields:
         """Refuses a loss term whose array is not stored."""
+
+    def fields_for(self, terms: Collection[str], fields: Fields) -> Fields:
+        """Those of the `training_fields` that a step with only these terms reads."""
+        return fields
 
     @abstractmethod
     def batching(self) -> Batching: ...

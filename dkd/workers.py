@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from dkd import digests, stopping
+from dkd.locks import locked
 from dkd.progress import Progress
 from dkd.ranks import Ranks
-from dkd.storage import Document, atomic, locked
+from dkd.storage import Document, atomic
 
 Worker = Callable[[Sequence[Any], Counter[str]], list[Any]]
 """Gives a result for each item, and counts what is unusual. Items and results fit in JSON."""

@@ -1,8 +1,10 @@
 import json
+import math
 import sys
 
 import psutil
 import pytest
+from speed.checks import REPORT, Report
 from speed.turns import Side, take_turns
 
 from tests.launching import ROOT, launch, lengthy
@@ -42,9 +44,38 @@ def test_a_side_that_hangs_ends_the_benchmark(tmp_path, monkeypatch):
         take_turns([side(tmp_path, "b", "import signal; signal.pause()")], rounds=1)
 
 
+def test_a_check_that_crashes_or_hangs_costs_only_itself_and_each_is_written_as_it_ends(tmp_path):
+    report, before = Report(tmp_path, tmp_path, deadline=math.inf), psutil.Process().children(recursive=True)
+
+    def written():
+        return [json.loads(line) for line in (tmp_path / REPORT).read_text().splitlines()]
+
+    report.make("crash", lambda attempt: attempt.run(["sh", "-c", "echo no luck; kill -SEGV $$"]), 60)
+    report.make("bug", lambda _: 1 / 0, 60)
+    report.make("hang", lambda attempt: attempt.run(["sh", "-c", "setsid sleep 600 & wait"]), 0.5)
+    report.make("sound", lambda attempt: attempt.figures.update(earlier=len(written())), 60)
+    report.deadline = 0
+    report.make("late", lambda _: None, 60)
+    rows = written()
+    assert [row["status"] for row in rows] == ["failed", "failed", "timed out", "ok", "not run"]
+    assert "no luck" in rows[0]["fault"] and "ZeroDivisionError" in rows[1]["fault"] and rows[3]["earlier"] == 3
+    assert psutil.Process().children(recursive=True) == before
+
+
 @lengthy
-def test_the_gpu_check_runs_on_a_cpu_with_toy_models():
-    report = launch([sys.executable, ROOT / "benchmarks/gpus.py", "--device=cpu", "--tiny", "--json"]).ok()
-    assert {f"{task} ZeRO-{stage}" for task in ("translation", "vqa") for stage in (1, 2, 3)} < json.loads(
-        report.out
-    ).keys()
+def test_the_gpu_checks_run_on_a_cpu_with_toy_models(fresh):
+    for name in ("test_2016_flickr", "test_2017_flickr"):
+        for language in ("en", "de"):
+            fresh.write(f"{name}.{language}", fresh.lines(f"test.{language}"))
+    checks = ["multi30k", "precisions", "resuming", "translation-cache", "vqa-zero"]  # One of each kind that is quick.
+    options = [f"--data={fresh.data}", "--device=cpu", "--tiny", "--json", *(f"--only={name}" for name in checks)]
+    report = launch([sys.executable, ROOT / "benchmarks/gpus.py", *options]).json
+    assert [report[name]["status"] for name in checks] == ["ok"] * len(checks)
+    assert {f"ZeRO-{stage}" for stage in (1, 2, 3)} < report["vqa-zero"].keys()
+
+
+@lengthy
+def test_the_papers_steps_make_no_wait_and_no_graph_break_in_few_shapes():
+    for figures in launch([sys.executable, ROOT / "benchmarks/device_step.py", "--json"]).json.values():
+        assert (figures["host_waits"], figures["graph_breaks"]) == (0, 0)
+        assert figures["operations"] > 1000 and figures["shapes"] <= 16

@@ -19,10 +19,11 @@ from dkd.cache.inspection import is_intact
 from dkd.cache.joined import JoinedReader, Parts
 from dkd.cache.workshop import Span, Workshop
 from dkd.errors import UserError
+from dkd.locks import locked
 from dkd.progress import Progress, figure, log
 from dkd.ranks import Ranks
 from dkd.recipe import Cache
-from dkd.storage import locked, refuse_full_disk
+from dkd.storage import refuse_full_disk
 from dkd.task import Part, Record, Sample, Survey
 
 Annotated = tuple[Span, list[Sample | None], Counter[str]]

@@ -3,6 +3,7 @@
 manifest.json        written last: a cache without it is unfinished
 SPLIT-000000.tar     samples, each a `.json` member and a `.FIELD.npy` member for each array
 SPLIT.index.npy      where each sample is, its lengths and its checksum
+SPLIT.prefixes.npy   for reading only a sample's first members: its checksum up to the end of each. Optional.
 assets/              what a student starts from
 build/               only while a job runs: its fingerprint, and a receipt for each finished shard
 """
@@ -136,6 +137,10 @@ def shard_name(split: str, number: int) -> str:
 
 def index_name(split: str) -> str:
     return f"{split}.index.npy"
+
+
+def prefixes_name(split: str) -> str:
+    return f"{split}.prefixes.npy"
 
 
 def index_type(lengths: int, fields: int) -> np.dtype:

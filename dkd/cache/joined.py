@@ -1,8 +1,8 @@
 """A recipe's cache as a whole: its finished parts, and their samples joined by key."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -44,20 +44,36 @@ class Parts:
 
 class JoinedReader:
     def __init__(self, parts: Parts, split: str, fields: Fields) -> None:
-        self.readers = [(parts.reader(name, split), wanted) for name, wanted in fields.items()]
-        self.shard_samples = [shard.samples for shard in self.readers[0][0].split.shards]
+        self.fields, self.readers = fields, {name: parts.reader(name, split) for name in fields}
+        self.shard_samples = [shard.samples for shard in next(iter(self.readers.values())).split.shards]
+        each = [reader.index["lengths"] for reader in self.readers.values()]
+        self._lengths = each[0] if len(each) == 1 else np.hstack(each)
 
     def __len__(self) -> int:
         return sum(self.shard_samples)
 
     def lengths(self) -> np.ndarray:
         """samples × the kinds of every part"""
-        each = [reader.index["lengths"] for reader, _ in self.readers]
-        return each[0] if len(each) == 1 else np.hstack(each)
+        return self._lengths
 
-    def read(self, rows: Sequence[int]) -> list[Sample]:
-        each = zip(*(reader.read(rows, fields) for reader, fields in self.readers), strict=True)
-        return [reduce(_join, samples) for samples in each]
+    def read(
+        self,
+        rows: Sequence[int],
+        fields: Fields | None = None,
+        chosen: Iterable[tuple[int, ...]] | None = None,
+        unused_parts: Callable[[Sample], Container[str]] = lambda _: (),
+    ) -> list[Sample]:
+        """With only these `fields`, if given, and without each sample's `unused_parts`."""
+        lengths = map(tuple, self._lengths[list(rows)].tolist())
+        samples = [Sample({}, {}, *known) for known in zip(lengths, chosen or repeat((0,)), strict=False)]
+        unused = list(map(unused_parts, samples))
+        # Where two parts have a key, the first one's value stands.
+        for name, wanted in reversed(list((self.fields if fields is None else fields).items())):
+            places = [place for place, parts in enumerate(unused) if name not in parts]
+            for place, part in zip(places, self.readers[name].read([rows[one] for one in places], wanted), strict=True):
+                samples[place].record.update(part.record)
+                samples[place].arrays.update(part.arrays)
+        return samples
 
     def records(self, rows: Sequence[int]) -> list[Record]:
         return [sample.record | sample.arrays for sample in self.read(rows)]
@@ -66,10 +82,6 @@ class JoinedReader:
         """Of the chunks of `size` records, the `first` and `every` so many after it."""
         for start in range(first * size, len(self), every * size):
             yield self.records(range(start, min(start + size, len(self))))
-
-
-def _join(first: Sample, second: Sample) -> Sample:
-    return Sample(second.record | first.record, second.arrays | first.arrays, first.lengths + second.lengths)
 
 
 def check_cache(task: Task[Any], only: Sequence[Part] | None = None) -> Parts:

@@ -65,3 +65,16 @@ def index_rows(path: Path, number: int) -> np.ndarray:
             lengths = basichandlers("json", data[spans[0][0] : sum(spans[0])])["lengths"]
             rows.append((number, start, len(data), zlib.crc32(data), lengths, spans))
     return np.array(rows, dtype=index_type(len(lengths), len(spans) - 1))
+
+
+def prefix_checksums(path: Path, rows: np.ndarray) -> np.ndarray:
+    """samples × members: the CRC-32 of a sample's bytes up to the end of each member, given the shard's index rows."""
+    checksums = np.empty(rows["members"].shape[:2], "<u4")
+    with path.open("rb") as file:
+        for row, of_sample in zip(rows, checksums, strict=True):
+            ends, checksum, done = row["members"].sum(axis=1), 0, 0
+            file.seek(int(row["offset"]))
+            for member in ends.argsort():
+                of_sample[member] = checksum = zlib.crc32(file.read(int(ends[member] - done)), checksum)
+                done = ends[member]
+    return checksums

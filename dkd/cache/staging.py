@@ -7,8 +7,9 @@ from pathlib import Path
 from dkd import digests
 from dkd.cache.format import damaged
 from dkd.cache.joined import Parts
+from dkd.locks import locked
 from dkd.progress import Progress
-from dkd.storage import atomic, locked, refuse_full_disk
+from dkd.storage import atomic, refuse_full_disk
 
 
 @dataclass(frozen=True)

@@ -26,10 +26,11 @@ from dkd.cache.format import (
     Split,
     Started,
     index_name,
+    prefixes_name,
     shard_name,
 )
 from dkd.cache.inspection import is_intact
-from dkd.cache.shard import index_rows, write_shard
+from dkd.cache.shard import index_rows, prefix_checksums, write_shard
 from dkd.errors import UserError
 from dkd.storage import atomic, discard, write_text
 from dkd.task import Sample
@@ -95,8 +96,9 @@ class Workshop:
         dtype = self.ingredients.settings["cache.dtype"]
         shard = write_shard(self.folder / span.name, span.first, samples, counts, dtype)
         if shard.samples:
-            with atomic(self._note(span.name, "npy")) as scratch, scratch.open("wb") as file:
-                np.save(file, index_rows(self.folder / span.name, span.number))
+            rows = index_rows(self.folder / span.name, span.number)
+            _save([rows], self._note(span.name, "npy"))
+            _save([prefix_checksums(self.folder / span.name, rows)], self._note(span.name, "prefixes.npy"))
         self._write_receipt(shard)
 
     def void_receipts(self) -> None:
@@ -113,7 +115,7 @@ class Workshop:
         for name, split in splits.items():
             self._write_index(name, split)
         assets = sorted(path for path in (self.folder / ASSETS).rglob("*") if path.is_file())
-        files = [*assets, *(self.folder / index_name(name) for name in splits)]
+        files = [*assets, *(self.folder / name(split) for split in splits for name in (index_name, prefixes_name))]
         Manifest(
             fingerprint=self.ingredients.fingerprint,
             ingredients=self.ingredients,
@@ -123,15 +125,15 @@ class Workshop:
         discard(self.folder / BUILD)
 
     def _write_index(self, name: str, split: Split) -> None:
-        blocks = []
+        index, prefixes = [], []
         for number, shard in enumerate(split.shards):
             if shard.samples:
-                rows = self._note(shard.name, "npy")
-                blocks.append(np.load(rows) if rows.exists() else index_rows(self.folder / shard.name, number))
-        with atomic(self.folder / index_name(name)) as scratch, scratch.open("wb") as file:
-            header = np.lib.format.header_data_from_array_1_0(blocks[0]) | {"shape": (split.samples,)}
-            np.lib.format.write_array_header_1_0(file, header)
-            file.writelines(block.tobytes() for block in blocks)  # Joining them first would double the memory.
+                path = self.folder / shard.name
+                rows, checksums = (self._note(shard.name, suffix) for suffix in ("npy", "prefixes.npy"))
+                index.append(np.load(rows) if rows.exists() else index_rows(path, number))
+                prefixes.append(np.load(checksums) if checksums.exists() else prefix_checksums(path, index[-1]))
+        _save(index, self.folder / index_name(name))
+        _save(prefixes, self.folder / prefixes_name(name))
 
     def _write_receipt(self, shard: Shard) -> None:
         write_text(self._note(shard.name, "json"), shard.model_dump_json())
@@ -141,3 +143,12 @@ class Workshop:
 
     def _note(self, shard: str, suffix: str) -> Path:
         return self.folder / BUILD / f"{shard}.{suffix}"
+
+
+def _save(blocks: list[np.ndarray], path: Path) -> None:
+    """As one array. Joining them first would double the memory."""
+    header = np.lib.format.header_data_from_array_1_0(blocks[0])
+    header["shape"] = (sum(map(len, blocks)), *blocks[0].shape[1:])
+    with atomic(path) as scratch, scratch.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        file.writelines(block.tobytes() for block in blocks)

@@ -90,11 +90,11 @@ def _describe(result: Result) -> Iterator[str]:
 @app.command(hidden=True)
 def check_nodes(recipe: RecipeName, overrides: Overrides = None) -> None:
     """What the job of `dkd submit --check` runs on each rank."""
-    from dkd.cluster import check
+    from dkd.cluster import check, links
     from dkd.ranks import join
     from dkd.recipe_files import load_task
 
     task = load_task(recipe, overrides or [])
-    with chatter_to_stderr(), join().watch.within(task.recipe.timeouts):
+    with chatter_to_stderr(), links.nccl_log(), join().watch.within(task.recipe.timeouts):
         lines = check.check_nodes(task, join())
     report({"lines": lines}, False, lambda result: iter(result["lines"]))

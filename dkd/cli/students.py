@@ -44,8 +44,8 @@ def translate(
     as_json: AsJson = False,
 ) -> None:
     """Translate text, one line out for each line in."""
+    from dkd.devices import local_device
     from dkd.exports import find_export
-    from dkd.ranks import local_device
     from dkd.tasks.translation.translator import CHUNK, Translator
 
     translator = Translator.load(find_export(model), local_device())

@@ -23,8 +23,8 @@ def answer(
     as_json: AsJson = False,
 ) -> None:
     """Answer a question about an image."""
+    from dkd.devices import local_device
     from dkd.exports import find_export
-    from dkd.ranks import local_device
     from dkd.tasks.vqa.asking import ask
     from dkd.tasks.vqa.features import stored_regions
 

@@ -6,18 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from filelock import BaseFileLock, Timeout
 
 from dkd import __version__
 from dkd.cache.joined import check_cache
-from dkd.errors import Failure, UserError, first_line
-from dkd.progress import Progress
+from dkd.cluster.links import measure_all_reduce
+from dkd.errors import Failure, UserError
+from dkd.locks import LOCK_WAIT_SECONDS, file_lock, has_flock
 from dkd.ranks import Ranks, host
-from dkd.recipe import Timeouts
 from dkd.task import Task
 from dkd.training.store import Store
-
-_SECONDS_TO_ALL_REDUCE = 120
 
 
 def check_nodes(task: Task[Any], ranks: Ranks) -> list[str]:
@@ -33,14 +31,20 @@ def check_nodes(task: Task[Any], ranks: Ranks) -> list[str]:
         checks["the staging folder"] = lambda: _mark(stage).unlink()
     if not recipe.tracking.is_off:
         checks["the tracking store"] = lambda: ranks.on_main(lambda: Store(recipe.tracking).require())
-    checks[f"{ranks} all-reduce"] = lambda: _all_reduce(ranks)
+    checks["a lock in the run folder"] = lambda: _lock_excludes(recipe.output, ranks)
+    if not url:
+        checks["a lock in the cache"] = lambda: _lock_excludes(task.cache_folder(), ranks)
+    checks[f"{ranks} all-reduce"] = lambda: measure_all_reduce(ranks)
     lines, is_sound = [], True
     for name, check in checks.items():
-        nodes: dict[str, list[str]] = {}
-        for node, fault in dict.fromkeys(ranks.gather((host(), _fault(check)))):
-            nodes.setdefault(fault, []).append(node)
-        faults = [f"FAILED  {name}, on {', '.join(where)}: {fault}" for fault, where in nodes.items() if fault]
-        lines += faults or [f"ok      {name} ({', '.join(nodes[''])})"]
+        outcomes = dict.fromkeys(ranks.gather((host(), *_outcome(check))))
+        faults: dict[str, list[str]] = {}
+        for node, _, fault in (outcome for outcome in outcomes if not outcome[1]):
+            faults.setdefault(fault, []).append(node)
+        lines += [f"FAILED  {name}, on {', '.join(nodes)}: {fault}" for fault, nodes in faults.items()]
+        if not faults:
+            nodes, _, found = (dict.fromkeys(column) for column in zip(*outcomes, strict=True))
+            lines.append(f"ok      {name} ({', '.join(nodes)}): {'; '.join(found)}".removesuffix(": "))
         is_sound &= not faults
     with ranks.together():
         if not is_sound:
@@ -48,23 +52,46 @@ def check_nodes(task: Task[Any], ranks: Ranks) -> list[str]:
     return lines
 
 
-def _fault(check: Callable[[], object]) -> str:
+def _outcome(check: Callable[[], object]) -> tuple[bool, str]:
+    """Whether it passed, and its fault or what it found."""
     try:
-        check()
+        found = check()
     except (Failure, OSError) as error:
-        return str(error)
-    return ""
+        return False, str(error)
+    return True, found if isinstance(found, str) else ""
 
 
-def _all_reduce(ranks: Ranks) -> None:
-    ones = torch.ones(1 << 20, device=ranks.device)  # Large enough to leave the path that small messages take.
-    with ranks.watch.within(Timeouts(stall=_SECONDS_TO_ALL_REDUCE)), Progress.expected():
-        try:
-            dist.all_reduce(ones)
-        except RuntimeError as error:
-            raise Failure(f"{first_line(error)}. Check the site's `interface`.") from None
-        if not (ones == ranks.count).all():
-            raise Failure("The sum is wrong.")
+def _lock_excludes(folder: Path, ranks: Ranks) -> str:
+    """While the first rank holds a lock, no other gets it. Once it is free, the last one does."""
+    path = ranks.on_main(lambda: _mark(folder))
+    try:
+        ranks.wait_for(path)
+        with ranks.together():
+            lock = file_lock(path)
+            if ranks.is_main:
+                lock.acquire(timeout=0)
+        has_it_too = not ranks.is_main and _can_take(lock, seconds=0)
+        ranks.on_main(lock.release)
+        is_stuck = ranks.index == ranks.count - 1 and not _can_take(lock, LOCK_WAIT_SECONDS)
+        ranks.gather(None)
+    finally:
+        ranks.on_main(lambda: path.unlink(missing_ok=True))
+    if has_it_too:
+        raise Failure(
+            f"It took a lock that the first node held, so two jobs could write to {folder} at once. Have the file "
+            "system mounted with locks that all nodes see: not with Lustre's localflock, or NFS's nolock or local_lock."
+        )
+    if is_stuck:
+        raise Failure(f"It could not take a lock in {folder} that the first node had released.")
+    return "flock" if has_flock(folder) else "a lease file, since there is no flock"
+
+
+def _can_take(lock: BaseFileLock, seconds: float) -> bool:
+    try:
+        with lock.acquire(timeout=seconds):
+            return True
+    except Timeout:
+        return False
 
 
 def _same_code(ranks: Ranks) -> None:

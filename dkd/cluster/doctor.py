@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -12,8 +11,8 @@ import torch
 from rich.filesize import decimal
 
 from dkd import precision
+from dkd.devices import local_device, usable_gpus
 from dkd.errors import UserError, first_line
-from dkd.ranks import local_device
 from dkd.task import Task
 from dkd.training.store import Store
 
@@ -51,13 +50,10 @@ def _made(check: Callable[[], Check]) -> Check:
 
 
 def _devices(task: Task[Any]) -> Check:
-    names = ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))
+    names = ", ".join(map(torch.cuda.get_device_name, range(usable_gpus())))
     chosen = precision.choose(task.recipe.train.precision, local_device())
-    found = f"{names or 'no GPU'}; {len(os.sched_getaffinity(0))} cores; torch {torch.__version__}; trains in {chosen}."
-    if not names and shutil.which("nvidia-smi") and not subprocess.run(["nvidia-smi"], capture_output=True).returncode:
-        remedy = "nvidia-smi sees one. Check CUDA_VISIBLE_DEVICES, or install a torch that is built for its driver."
-        return Check(WARNING, found, remedy)
-    return Check(OK, found)
+    cores = len(os.sched_getaffinity(0))
+    return Check(OK, f"{names or 'no GPU'}; {cores} cores; torch {torch.__version__}; trains in {chosen}.")
 
 
 def _compiler() -> Check:
@@ -68,7 +64,7 @@ def _compiler() -> Check:
 
 
 def _deepspeed() -> Check:
-    os.environ["DS_ACCELERATOR"] = local_device().type
+    os.environ["DS_ACCELERATOR"] = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         import deepspeed  # noqa: F401
     except Exception as error:  # On import it looks for CUDA's tools, and fails in many ways.

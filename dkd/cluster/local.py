@@ -12,6 +12,7 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+from dkd.devices import usable_gpus
 from dkd.errors import Failure
 
 _SECONDS_TO_SAVE = 600
@@ -23,7 +24,7 @@ def is_rank() -> bool:
 
 def default_ranks() -> int:
     """One for each GPU, or one on the CPU."""
-    return max(1, torch.cuda.device_count())
+    return max(1, usable_gpus())
 
 
 def threads_a_rank(ranks: int) -> str:

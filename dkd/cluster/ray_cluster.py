@@ -17,9 +17,13 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
+
+from dkd import network
 from dkd.errors import Failure, UserError, first_line
 from dkd.signals import handlers_restored, listen, shielded_children
 
@@ -27,6 +31,8 @@ _USERS_HOME = "DKD_USERS_HOME"
 _SEVERAL_NODES = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _STORE_BYTES = 100 << 20  # Only scores pass through Ray.
 _SECONDS_TO_START = 300
+_LONGEST_TEMPORARY_FOLDER = 29  # Ray's sockets are up to 78 bytes deeper, and a socket's path has at most 107.
+_HEAD = "dkd/ray head"
 
 
 def users_environment() -> dict[str, str]:
@@ -50,6 +56,20 @@ def _private_home(folder: Path) -> dict[str, str]:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {"HOME": str(folder), _USERS_HOME: str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
+
+
+def temporary_folder() -> str:
+    """Where Ray keeps its sockets and logs. A cluster's TMPDIR is often too long for those."""
+    chosen = os.environ.get("RAY_TMPDIR")
+    if len(os.fsencode(folder := chosen or tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        return folder
+    if chosen:
+        raise UserError(
+            f"RAY_TMPDIR is {chosen}, which is too long for Ray's sockets. "
+            f"Give a path of at most {_LONGEST_TEMPORARY_FOLDER} bytes, or unset it."
+        )
+    return "/tmp"
 
 
 @contextmanager
@@ -79,7 +99,7 @@ def connected(address: str | None, scratch: Path, env: Mapping[str, str]) -> Ite
         _keep_loopback("127.0.0.1")
         options |= {"address": "local", "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
         options |= {"resources": {"TPU": 0}, "object_store_memory": _STORE_BYTES, "num_cpus": _cores()}
-        home = _private_home(scratch / "home") | dict(env)
+        home = _private_home(scratch / "home") | {"RAY_TMPDIR": temporary_folder()} | dict(env)
     import ray
 
     try:
@@ -125,24 +145,32 @@ def _answers(head: str) -> bool:
 @contextmanager
 def on_this_node() -> Iterator[str | None]:
     """For each node of a Slurm job. The first is given the cluster's address, and the others wait for its end."""
-    host, port = socket.gethostbyname(os.environ["MASTER_ADDR"]), os.environ["MASTER_PORT"]
-    head, is_head = f"{host}:{port}", os.environ["SLURM_NODEID"] == "0"
-    deadline = time.monotonic() + _SECONDS_TO_START
+    node_id, nodes = int(os.environ["SLURM_NODEID"]), int(os.environ["SLURM_NNODES"])
+    is_head, deadline = node_id == 0, time.monotonic() + _SECONDS_TO_START
+    try:  # The store stays open for as long as this block.
+        main = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        store = dist.TCPStore(*main, nodes, is_head, timedelta(seconds=_SECONDS_TO_START))
+        address = network.own_address(store, is_last=node_id == nodes - 1)
+        if is_head:
+            with socket.create_server((address, 0)) as free:
+                store.set(_HEAD, f"{address}:{free.getsockname()[1]}")
+        head = store.get(_HEAD).decode()
+    except RuntimeError as error:
+        raise Failure(f"The nodes could not meet ({first_line(error)}). Try `dkd submit --check`.") from None
     while not (is_head or _answers(head)):
         _pause(deadline, f"Ray's head did not start at {head}")
-    address = host if is_head else _own_address(head)
     _own_cluster()
     os.environ.pop(_SEVERAL_NODES, None)
     if is_head:
         _keep_loopback(address)
-    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as scratch:
+    with tempfile.TemporaryDirectory(prefix="ray", dir=temporary_folder(), ignore_cleanup_errors=True) as scratch:
         options = [f"--node-ip-address={address}", f"--object-store-memory={_STORE_BYTES}", f"--num-cpus={_cores()}"]
         options += ['--resources={"TPU": 0}', "--disable-usage-stats", "--block"]
         # Any free ports, since other jobs may share the node.
         options += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
-        role = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={scratch}"]
+        role = ["--head", f"--port={head.rpartition(':')[2]}", "--include-dashboard=false", f"--temp-dir={scratch}"]
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", *options]
-        env = os.environ | _private_home(Path(scratch, "home"))
+        env = os.environ | _private_home(Path(scratch, "home")) | {"RAY_TMPDIR": temporary_folder()}
         command += role if is_head else [f"--address={head}"]
         with shielded_children():
             node = subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL)

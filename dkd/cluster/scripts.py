@@ -12,6 +12,7 @@ from dkd.recipe_files import PRIVATE_OVERRIDES
 _SECONDS_TO_REQUEUE = 15
 # When one rank has gone the others say why, and Slurm ends those that have not after this long.
 _SECONDS_AFTER_THE_FIRST_EXIT = 30
+_BINDS_GPUS = {"gpus-per-task", "gpu-bind", "tres-per-task", "ntasks-per-gpu"}
 _AS_A_RANK = 'RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID exec "$@"'
 NEW_RAY_TOKEN = "export RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')  # For this job's nodes alone."
 
@@ -21,9 +22,11 @@ def script(name: str, site: Site, nodes: int, arguments: Sequence[str], *, has_p
     exports = {"LOCAL_WORLD_SIZE": str(site.ranks)}
     if site.interface:
         exports |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), site.interface)
+    # With --gpus-per-task, srun would hide the other ranks' GPUs, which DeepSpeed and NCCL need to see.
+    unbound = " --gpu-bind=none" if site.sbatch.keys() & _BINDS_GPUS else ""
     command = [
         f"run_or_requeue {site.warning_seconds - _SECONDS_TO_REQUEUE} {site.max_requeues}",
-        f"srun --kill-on-bad-exit=0 --wait={_SECONDS_AFTER_THE_FIRST_EXIT}",
+        f"srun --kill-on-bad-exit=0 --wait={_SECONDS_AFTER_THE_FIRST_EXIT}{unbound}",
         shlex.join(["bash", "-c", _AS_A_RANK, "rank"]),
         f"{site.container} {shlex.quote(site.interpreter)} -m dkd".lstrip(),
         shlex.join(arguments),

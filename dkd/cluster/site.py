@@ -58,6 +58,15 @@ class Site(Section):
         """On each node."""
         return self.ranks_per_node or self.gpus_per_node or 1
 
+    def as_one_task_a_node(self) -> "Site":
+        """With all the cores and GPUs of a node's ranks."""
+        options = dict(self.sbatch)
+        if each := options.get("gpus-per-task"):
+            kind, colon, count = each.rpartition(":")
+            options["gpus-per-task"] = f"{kind}{colon}{int(count) * self.ranks}" if count.isdecimal() else each
+        cores = self.ranks * (self.cpus_per_rank or 1)
+        return self.model_copy(update={"ranks_per_node": 1, "cpus_per_rank": cores, "sbatch": options})
+
     @property
     def interpreter(self) -> str:
         return self.python or ("python" if self.container else sys.executable)

@@ -14,11 +14,12 @@ from dkd.cluster.sweeps.caches import Caches
 from dkd.cluster.sweeps.sweep import Sweep
 from dkd.cluster.unfinished import unbuilt_stages
 from dkd.errors import UserError
+from dkd.locks import locked
 from dkd.progress import log
 from dkd.recipe import Recipe
 from dkd.recipe_files import private_overrides, to_yaml
 from dkd.stages import Stage
-from dkd.storage import locked, write_text
+from dkd.storage import write_text
 from dkd.task import Task
 
 _JOB_IDS = "jobs.txt"
@@ -48,8 +49,8 @@ class Submission:
             scripts = []
             for number, task in enumerate(Caches(sweep).needed(), 1):
                 scripts += self._write_stages(task, unbuilt_stages(task), f"-{number}" * (number > 1))
-            one_task = {"ranks_per_node": 1, "cpus_per_rank": self.site.ranks * (self.site.cpus_per_rank or 1)}
-            own = self.site.model_copy(update=one_task | {"setup": f"{self.site.setup.strip()}\n{NEW_RAY_TOKEN}"})
+            setup = f"{self.site.setup.strip()}\n{NEW_RAY_TOKEN}"
+            own = self.site.as_one_task_a_node().model_copy(update={"setup": setup})
             file = sweep.write(self.folder, _for_nodes(self.task.recipe))
             scripts.append(self._write("sweep", own, ["sweep-node", str(file)]))
             return self._chain(scripts, dry_run=dry_run)

@@ -12,8 +12,9 @@ from dkd import digests
 from dkd.download import DownloadError, Remote, download
 from dkd.errors import UserError
 from dkd.hub import NotDownloaded
+from dkd.locks import locked
 from dkd.progress import log
-from dkd.storage import atomic, locked
+from dkd.storage import atomic
 
 USUAL = "en_core_web_sm"
 PACKAGE = Remote(

@@ -23,7 +23,7 @@ from dkd.tasks.translation.vocabulary import language_token
 from dkd.workers import Work, Worker, Workers
 
 _AT_A_TIME = 256
-_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}  # Over all beams.
+_BATCH_TOKENS_ON_A_CPU, _BATCH_TOKENS_ON_A_GPU = 2048, 16384  # Over all beams.
 _LONGEST = 250
 """In tokens. No model here was trained on much longer sentences, and twice as many fit in its positions."""
 
@@ -129,7 +129,8 @@ def _generate(
     counts["over-long sentences cut"] += sum(len(ids) > _LONGEST for ids in tokenizer(texts, verbose=False).input_ids)
     encoded = tokenizer(texts, truncation=True, max_length=_LONGEST).input_ids
     translations: dict[int, str] = {}
-    for numbers in by_length(list(map(len, encoded)), _BATCH_TOKENS[model.device.type] // beam):
+    budget = _BATCH_TOKENS_ON_A_CPU if model.device.type == "cpu" else _BATCH_TOKENS_ON_A_GPU
+    for numbers in by_length(list(map(len, encoded)), budget // beam):
         batch = tokenizer.pad({"input_ids": [encoded[number] for number in numbers]}, return_tensors="pt")
         limit = 2 * batch.input_ids.shape[1] + 10
         outputs = model.generate(

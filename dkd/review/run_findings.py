@@ -9,8 +9,8 @@ import torch
 
 from dkd import figures
 from dkd.analyst import Finding, Subject
+from dkd.devices import local_device
 from dkd.exports import MODEL
-from dkd.ranks import local_device
 from dkd.review import score_tables
 from dkd.review.comparison import compare
 from dkd.review.runs import Run, distinctly_named
@@ -51,7 +51,7 @@ def _curves(runs: dict[str, Run]) -> Finding:
         rows = [row for row, _ in run.folder.metrics()]
         for axes, (key, title) in zip(each, titles.items(), strict=True):
             axes.set(title=title, xlabel="step")
-            if len(points := np.array([(row["step"], row[key]) for row in rows if key in row])):
+            if len(points := np.array([(row["step"], row[key]) for row in rows if row.get(key) is not None])):
                 means = np.array([part.mean(axis=0) for part in np.array_split(points, min(_POINTS, len(points)))])
                 axes.plot(*means.T, color=f"C{number}", marker="o" if len(points) < 30 else "", markersize=4)
     figures.legend(figure, each[-1].lines, list(runs))

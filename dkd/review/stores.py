@@ -8,10 +8,10 @@ from dkd.cluster.sweeps.mirror import SweepMirror
 from dkd.cluster.sweeps.record import BEST, TRIALS, Record
 from dkd.cluster.sweeps.sweep import BASE_FILE
 from dkd.errors import UserError
+from dkd.locks import is_locked
 from dkd.progress import Progress, log
 from dkd.recipe import Section, Tracking
 from dkd.recipe_files import merge, parse_overrides, read_settings, validate
-from dkd.storage import is_locked
 from dkd.training.mirror import FAILED, FINISHED, KILLED, RUNNING, Mirror, RunMirror
 from dkd.training.run_folder import ANALYSIS, IDENTITY, RECIPE, RESULTS, SWEEP, RunFolder
 from dkd.training.store import Store

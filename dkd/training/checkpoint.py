@@ -95,7 +95,8 @@ class Checkpoints:
             log.info(f"{path} is now {path.rename(aside).name}, and can be deleted.")
 
     def load(self, step: int, name: str) -> dict[str, torch.Tensor]:
-        return load_file(self.path(step) / name)
+        """Copies. A file that stayed mapped could not be deleted on NFS."""
+        return {key: mapped.clone() for key, mapped in load_file(self.path(step) / name).items()}
 
     def damage(self, step: int, *names: str) -> Path | None:
         """The first of the state and these tensor files that is not as it was written."""
@@ -112,7 +113,7 @@ class Checkpoints:
         keep: int,
     ) -> None:
         for leftover in self.folder.glob(".step-*"):  # Of a job that was killed while it saved or deleted.
-            shutil.rmtree(leftover)
+            shutil.rmtree(leftover, ignore_errors=True)  # As in `discard`.
         with atomic(self.path(standing.step)) as scratch:
             scratch.mkdir()
             for name, content in tensors.items():

@@ -11,15 +11,18 @@ from dkd.cache.joined import JoinedReader, Parts, check_cache
 from dkd.cache.staging import Staging
 from dkd.errors import Stopped, UserError
 from dkd.exports import MODEL
+from dkd.locks import locked
+from dkd.operations import peak_rate
 from dkd.progress import Progress, log, log_file
 from dkd.ranks import Ranks
-from dkd.storage import atomic, locked
+from dkd.storage import atomic
 from dkd.task import Student, Task
 from dkd.training.card import write_card
 from dkd.training.checkpoint import OPTIMIZER, WEIGHTS, Standing, State
 from dkd.training.evaluation import Records, evaluate_export
-from dkd.training.loader import Steps
+from dkd.training.loader import Steps, to_device
 from dkd.training.loop import Loop
+from dkd.training.meter import small_batch_warning
 from dkd.training.metrics_file import LOG
 from dkd.training.mirror import FINISHED, RunMirror
 from dkd.training.plan import BatchPlan
@@ -89,7 +92,10 @@ class _Job:
                 seed=task.recipe.seed,
             )
             self.total = self.train.steps or plan.steps_in(self.train.epochs)
-            self.steps = Steps(task, self.student.collator(), reader, plan, ranks)
+            is_fixed = self.train.fixed_shapes
+            if is_fixed is None:
+                is_fixed = self.train.compile or ranks.device.type != "cpu"
+            self.steps = Steps(task, self.student, reader, plan, self.total, ranks.index, ranks.count, is_fixed)
             self.config = deepspeed_config(self.train, self.precision, self.student, ranks.device)
 
     def run(self, store: Store | None) -> dict[str, Any]:
@@ -148,15 +154,25 @@ class _Job:
                 f"A batch has about {most} samples to divide among {shares} ranks and micro-batches, so some "
                 "are idle. Use fewer, or a larger batch."
             )
+        if self.ranks.device.type != "cpu":
+            self._warn_of_small_batches()
         if was_finished and not self._is_trained(standing):
             log.info(f"The run had finished at step {standing.step:,}. It follows the new schedule from there.")
         elif standing.step:
             log.info(f"Resuming after step {standing.step:,}.")
 
+    def _warn_of_small_batches(self) -> None:
+        rate = peak_rate(self.ranks.device, precision.DTYPES[self.precision])
+        with self.ranks.together():
+            if self.ranks.is_main and (warning := small_batch_warning(self.steps, rate)):
+                log.warning(warning)
+
     def _layout(self) -> str:
         offload = ", optimizer offloaded" * self.train.offload_optimizer
         accumulation = f", {self.train.accumulation} micro-batches" * (self.train.accumulation > 1)
-        return f"{self.ranks}, ZeRO-{self.train.zero_stage}, {self.precision}{offload}{accumulation}"
+        shapes = ", fixed shapes" if self.steps.shapes else ""
+        compiled = ", compiled" if self.train.compile else ""
+        return f"{self.ranks}, ZeRO-{self.train.zero_stage}, {self.precision}{offload}{accumulation}{shapes}{compiled}"
 
     def _train(self, state: State | None, standing: Standing, tracker: Tracker) -> None:
         checkpoints = self.folder.checkpoints
@@ -166,10 +182,10 @@ class _Job:
         live = copy.deepcopy(self.student)
         with closing(Zero(live, self.config, self.train, self.precision, self.ranks)) as zero:
             if state:
-                (step,) = self.steps.stream(range(standing.step + 1, standing.step + 2))
-                zero.restore(
-                    weights, checkpoints.load(standing.step, OPTIMIZER), state.optimizer, step, self.task.weights()
-                )
+                with self.ranks.together():
+                    step = to_device(self.steps.read(standing.step + 1), self.ranks.device)
+                zero.restore(weights, checkpoints.load(standing.step, OPTIMIZER), state.optimizer, step)
+                weights.clear()
             if self.ranks.device.type == "cpu":
                 heap.keep_freed_memory()
             validation = self.evaluated[self.task.splits().validation]

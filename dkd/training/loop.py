@@ -1,8 +1,7 @@
 """The training loop."""
 
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from dkd.progress import Progress, log
 from dkd.ranks import Ranks
 from dkd.recipe import flatten
 from dkd.task import Student, Task
+from dkd.training.agreement import Agreement
 from dkd.training.checkpoint import OPTIMIZER, WEIGHTS, Standing
 from dkd.training.evaluation import Records, evaluate
 from dkd.training.loader import Steps
@@ -42,33 +42,45 @@ class Loop:
 
     def train(self, standing: Standing, total: int) -> None:
         train, plan, device = self.task.recipe.train, self.steps.plan, self.ranks.device
-        meter = Meter(self.twin, device, peak_rate(device, DTYPES[self.zero.precision]))
+        meter = Meter(device, peak_rate(device, DTYPES[self.zero.precision]))
         with (
             stopping.deferred(self.ranks, lambda: f"Step {standing.step:,} is saved in {self.run.path}.") as stop,
             Progress("train", "steps", total, standing.step) as progress,
+            closing(self.steps.stream(range(standing.step + 1, total + 1), device)) as steps,
         ):
-            for step in meter.count(self.steps.stream(range(standing.step + 1, total + 1))):
+            agreement = Agreement(self.ranks, stop)
+            with self.ranks.together(), meter.waiting_for_data():
+                following = next(steps, None)
+            while step := following:
                 standing.step = k = step.number
                 self._seed(k)
                 lr = learning_rate(train, k, total)
                 with traced(self.run.trace(k), self.ranks) if k in train.profile_steps else nullcontext():
-                    result = self.zero.step(step, lr, self.task.weights_at(k / total))
+                    shares = self.zero.start_step(step, lr)
+                    with agreement.postponing(), meter.waiting_for_data():  # While the device computes.
+                        following = next(steps, None)
+                    result = self.zero.finish_step(step, shares, agreement.flags())
+                agreement.settle(result.flags)
                 if not result.is_finite:  # Both figures are global, so all ranks stop here.
                     raise self._diverged(k, f"the loss is {result.loss} and the gradient norm {result.grad_norm}")
 
-                row: dict[str, Any] = {"step": k, "epoch": plan.epoch_of(k) + 1, "loss": result.loss, **result.terms}
-                row |= {"grad_norm": result.grad_norm, "lr": lr, **meter.read()}
+                meter.count(step)
+                row: dict[str, Any] = {"step": k, "epoch": plan.epoch_of(k) + 1, "loss": result.loss}
+                row |= dict.fromkeys(self.task.weights()) | result.terms
+                row |= {"grad_norm": result.grad_norm, "lr": lr}
                 validates = k == total or (
                     k % train.validate_every == 0 if train.validate_every else plan.ends_epoch(k)
                 )
+                if logs := validates or k == 1 or k % train.log_every == 0:
+                    row |= meter.read()
                 if validates:
                     row |= self._validate(standing)
-                ends = stop.is_due() or k == total or standing.is_out_of(train.patience)
+                    stop.is_due()  # A request that came meanwhile does not wait for another step.
+                ends = bool(stop.agreed) or k == total or standing.is_out_of(train.patience)
                 saves = ends or k == standing.best_step or k % train.checkpoint_every == 0
-                logs = validates or k == 1 or k % train.log_every == 0
                 if logs:  # Before the checkpoint: a resume cuts off later lines, and cannot make up lost ones.
-                    self.ranks.on_main(partial(self.run.append_metrics, row, durable=saves))
-                    self.tracker.sync()
+                    with self.ranks.together() if saves else agreement.postponing():
+                        self._log(row, durable=saves)
                 if saves:
                     self._save(standing)
                 if logs or saves:
@@ -77,6 +89,11 @@ class Loop:
                 progress.advance()
                 if ends:
                     break
+
+    def _log(self, row: dict[str, Any], *, durable: bool) -> None:
+        if self.ranks.is_main:
+            self.run.append_metrics(row, durable=durable)
+            self.tracker.sync()
 
     def _seed(self, step: int) -> None:
         """Dropout follows from the step, so a resume needs no saved random state."""

@@ -1,38 +1,42 @@
-"""Throughput, waiting and memory between one logged step and the next."""
+"""Throughput, waiting and memory between one logged step and the next, and whether a batch can fill a GPU."""
 
 import resource
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
-from dkd.task import Student
-from dkd.training.loader import Step
+from dkd.training.loader import Step, Steps
+
+# A pass launches thousands of kernels, which takes the host tens of milliseconds.
+_SHORTEST_PASS_SECONDS = 0.002
+_FEWEST_EXAMPLES = 8  # For a student that does not count its operations.
+_STEPS_TO_LOOK_AT = 3
 
 
 class Meter:
     """Tokens and examples are of all ranks. The rest is this rank's own."""
 
-    def __init__(self, student: Student, device: torch.device, peak_rate: float) -> None:
-        self.student, self.device, self.peak_rate = student, device, peak_rate
+    def __init__(self, device: torch.device, peak_rate: float) -> None:
+        self.device, self.peak_rate = device, peak_rate
         self.restart()
 
     def restart(self) -> None:
         self.since, self.waited = time.perf_counter(), 0.0
         self.tokens = self.examples = self.operations = 0
 
-    def count(self, steps: Iterable[Step]) -> Iterator[Step]:
+    @contextmanager
+    def waiting_for_data(self) -> Iterator[None]:
         asked = time.perf_counter()
-        for step in steps:
-            self.waited += time.perf_counter() - asked
-            self.tokens += step.tokens
-            self.examples += step.examples
-            self.operations += sum(
-                self.student.operations(one.batch) for one in step.micro_batches if not one.is_filler
-            )
-            yield step
-            asked = time.perf_counter()
+        yield
+        self.waited += time.perf_counter() - asked
+
+    def count(self, step: Step) -> None:
+        self.tokens += step.tokens
+        self.examples += step.examples
+        self.operations += step.operations
 
     def read(self) -> dict[str, float]:
         seconds = time.perf_counter() - self.since
@@ -50,3 +54,19 @@ class Meter:
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device)
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def small_batch_warning(steps: Steps, peak_rate: float) -> str | None:
+    """If this rank's micro-batches are far too small for a GPU that does so many operations a second."""
+    step = max(map(steps.read, range(1, _STEPS_TO_LOOK_AT + 1)), key=lambda one: (one.operations, one.examples))
+    passes = len(step.micro_batches)
+    seconds, examples = step.operations / passes / peak_rate, step.examples / passes / steps.ranks
+    if seconds >= _SHORTEST_PASS_SECONDS or (not step.operations and examples >= _FEWEST_EXAMPLES):
+        return None
+    share = f"{step.tokens / passes / steps.ranks:,.0f} tokens" if step.tokens else f"{examples:,.1f} examples"
+    work = f", which is {seconds * 1e3:.2g} ms of work at its best rate" if step.operations else ""
+    key = "train.batch_tokens" if step.tokens else "train.batch_size"
+    return (
+        f"A GPU gets about {share} at a time{work}, so it will mostly wait for the host. "
+        f"Raise {key} and retune train.lr, or use fewer GPUs or micro-batches."
+    )

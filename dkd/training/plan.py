@@ -5,11 +5,11 @@ batches, which are then shuffled. How many batches a window has follows from its
 step k cuts one window only.
 """
 
-import heapq
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from heapq import heappop, heappush
 from itertools import accumulate, pairwise, repeat
 from typing import NamedTuple
 
@@ -107,16 +107,21 @@ class _ExamplePacker(_Packer):
         return max(-(-total // self.batching.examples), -(-largest // self._group))
 
     def cut(self, rows: np.ndarray, sizes: np.ndarray, random: RandomState) -> list[Picks]:
-        batches: list[list[Pick]] = [[] for _ in range(self.count(int(sizes.sum()), int(sizes.max())))]
+        count, most = self.count(int(sizes.sum()), int(sizes.max())), self._group
+        batch_rows: list[list[int]] = [[] for _ in range(count)]
+        batch_groups: list[list[tuple[int, ...]]] = [[] for _ in range(count)]
         # Ties are broken at random, or the same samples would meet in batch after batch.
-        emptiest = [(0, 0.0, number) for number in range(len(batches))]
+        emptiest = [(0, 0.0, number) for number in range(count)]
         for row, size in zip(rows.tolist(), sizes.tolist(), strict=True):
-            examples, starts = random.permutation(size).tolist(), range(0, size, self._group)
-            for start, (filled, _, number) in zip(starts, [heapq.heappop(emptiest) for _ in starts], strict=True):
-                group = tuple(examples[start : start + self._group])
-                batches[number].append(Pick(row, group))
-                heapq.heappush(emptiest, (filled + len(group), random.random_sample(), number))
-        return [Picks(np.array([row for row, _ in batch]), [group for _, group in batch]) for batch in batches]
+            random.shuffle(examples := list(range(size)))
+            starts = range(0, size, most)
+            taken = [heappop(emptiest) for _ in starts]
+            ties = random.random_sample(len(taken)).tolist()
+            for start, (filled, _, number), tie in zip(starts, taken, ties, strict=True):
+                batch_rows[number].append(row)
+                batch_groups[number].append(group := tuple(examples[start : start + most]))
+                heappush(emptiest, (filled + len(group), tie, number))
+        return list(map(Picks, map(np.array, batch_rows), batch_groups))
 
     @property
     def _group(self) -> int:

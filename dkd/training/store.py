@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from dkd.errors import UserError, first_line
+from dkd.locks import file_lock
 from dkd.recipe import Recipe, Tracking, without_passwords
 from dkd.storage import atomic
 from dkd.training.run_folder import RECIPE, RunFolder
@@ -69,7 +69,8 @@ class Store:
         if not self.file:
             return self.mlflow.MlflowClient(self.tracking.uri)
         # Two processes that create one database race with each other, and one that is killed leaves it broken.
-        with FileLock(f"{self.file}.lock"):
+        self.file.parent.mkdir(parents=True, exist_ok=True)
+        with file_lock(Path(f"{self.file}.lock")):
             if not self.file.exists():
                 with atomic(self.file) as scratch:
                     self.mlflow.MlflowClient(f"sqlite:///{scratch}")

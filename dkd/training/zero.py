@@ -7,8 +7,9 @@ collective: every rank must call them, in the same order.
 import math
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,11 +17,12 @@ from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState, GradientState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from dkd.precision import DTYPES, Precision
+from dkd.precision import Precision
 from dkd.ranks import Ranks
 from dkd.recipe import Train
 from dkd.task import Student
 from dkd.training.checkpoint import OptimizerCounters
+from dkd.training.compiling import compile_student
 from dkd.training.loader import Step
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -33,6 +35,8 @@ class StepResult:
     terms: dict[str, float]
     grad_norm: float | None
     """Before clipping. None where fp16 overflowed, and DeepSpeed skipped the update to lower its scale."""
+    flags: list[float]
+    """Each of those that the ranks gave, summed over them."""
 
     @property
     def is_finite(self) -> bool:
@@ -49,7 +53,8 @@ class Zero:
         ranks: Ranks,
     ) -> None:
         self.train, self.precision, self.ranks = train, precision, ranks
-        student.to(DTYPES[precision])  # DeepSpeed would cast the weights, but not the buffers.
+        if train.compile:
+            compile_student(student, cuda_graphs=train.cuda_graphs)
         self.trained = {name: p for name, p in student.named_parameters() if p.requires_grad}
         self.adam = torch.optim.AdamW(self.trained.values(), 0, train.betas, train.eps, train.weight_decay, fused=True)
         self._norm: torch.Tensor | None = None
@@ -58,7 +63,11 @@ class Zero:
             config["gradient_clipping"] = 0
             self.adam.register_step_pre_hook(self._clip)
         self.accelerator, self._linear = _accelerator(config, precision, ranks), torch.nn.functional.linear
-        self.engine, _ = self.accelerator.prepare(student.train(), self.adam)
+        self.engine, _ = self.accelerator.prepare(student.train(), self.adam)  # It casts weights, and no buffers.
+        self._gradient_sums: dict[str, torch.Tensor] = {}
+        if precision != "fp32" and train.accumulation > 1 and self.engine.get_data_types()[1] != torch.float32:
+            for name, parameter in self.trained.items():
+                parameter.register_hook(partial(self._accumulate_in_fp32, name))
         # Or transformers takes every model for a ZeRO-3 one, and `generate` waits for the other ranks.
         unset_hf_deepspeed_config()
         self._set_updates(0)  # At stage 0 in 16 bits, DeepSpeed has made Adam take an empty step.
@@ -70,24 +79,50 @@ class Zero:
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
 
-    def step(self, step: Step, lr: float, weights: dict[str, float]) -> StepResult:
-        """One update from the global batch: each term is its sum over all ranks, over its global count."""
+    def start_step(self, step: Step, lr: float) -> torch.Tensor:
+        """Queues one update on the device, and returns this rank's share of each loss term.
+
+        A term is its sum over all ranks, over its global count.
+        """
         for group in self.adam.param_groups:
             group["lr"] = lr
+        if self.train.cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
         # DeepSpeed averages over ranks and micro-batches, and their shares must be added up.
         scale = self.ranks.count * len(step.micro_batches)
         if self._scales and self.train.zero_stage == 0:  # It unscales gradients here, but never scales the loss.
             scale *= self._scaler().cur_scale
-        means = torch.zeros(len(weights), device=self.ranks.device)
+        total = torch.zeros(len(step.weights), device=self.ranks.device)
         for number, (batch, is_filler) in enumerate(step.micro_batches, 1):
             sums = self.engine(batch)
-            shares = [sums[term] * (0 if is_filler else 1 / step.counts[term]) for term in weights]
-            loss = sum(weight * share for weight, share in zip(weights.values(), shares, strict=True))
+            shares = [sums[term] * (0 if is_filler else 1 / step.counts[term]) for term in step.weights]
+            loss = sum(weight * share for weight, share in zip(step.weights.values(), shares, strict=True))
             self.accelerator.sync_gradients = number == len(step.micro_batches)
             self.accelerator.backward(loss * scale)
-            means += torch.stack(shares).detach()
-        terms = dict(zip(weights, self.accelerator.reduce(means, "sum").tolist(), strict=True))
-        return StepResult(sum(weights[term] * mean for term, mean in terms.items()), terms, self._grad_norm())
+            total += torch.stack(shares).detach()
+        self._gradient_sums.clear()
+        return total
+
+    def finish_step(self, step: Step, shares: torch.Tensor, flags: Sequence[bool]) -> StepResult:
+        """Sums the loss terms and the `flags` over the ranks. Here the host waits for the device, once."""
+        sums = torch.cat([shares, torch.tensor(flags, dtype=shares.dtype).to(shares.device, non_blocking=True)])
+        torch.distributed.all_reduce(sums, group=self.ranks.training)
+        *values, norm = torch.cat([sums, self._grad_norm().to(sums).view(1)]).tolist()
+        terms = dict(zip(step.weights, values, strict=False))
+        loss = sum(step.weights[term] * mean for term, mean in terms.items())
+        if self._scales and not self.engine.was_step_applied() and self._scaler().cur_scale > 1:
+            return StepResult(loss, terms, None, values[len(terms) :])
+        # DeepSpeed writes -1 for a norm that is not finite.
+        return StepResult(loss, terms, norm if norm >= 0 else math.inf, values[len(terms) :])
+
+    def _accumulate_in_fp32(self, name: str, gradient: torch.Tensor) -> torch.Tensor:
+        """At stages 0 and 1, autograd would add up micro-batches in 16 bits. It is given their sum instead."""
+        if name in self._gradient_sums:
+            self._gradient_sums[name] += gradient
+        else:
+            self._gradient_sums[name] = gradient.float()
+        self.trained[name].grad = None
+        return self._gradient_sums[name].to(gradient.dtype)
 
     def _clip(self, *_: Any) -> None:
         masters = [master for master in self._masters() if master.grad is not None]
@@ -95,16 +130,15 @@ class Zero:
         pieces = [piece for master in masters for piece in master.grad.flatten().split(_NORM_PIECE)]
         square = torch.nn.utils.get_total_norm(pieces, foreach=True).square().to(self.ranks.device)
         if self.train.zero_stage:  # Each rank has its own part of the gradient.
-            torch.distributed.all_reduce(square)
+            torch.distributed.all_reduce(square, group=self.ranks.training)
         self._norm = square.sqrt()
         if self.train.clip_norm:
             torch.nn.utils.clip_grads_with_norm_(masters, self.train.clip_norm, self._norm)
 
-    def _grad_norm(self) -> float | None:
+    def _grad_norm(self) -> torch.Tensor:
         if not self.engine.was_step_applied():
-            return None if self._scales and self._scaler().cur_scale > 1 else math.inf
-        norm: Any = self.engine.get_global_grad_norm() if self.train.zero_stage == 3 else self._norm
-        return float(norm) if norm >= 0 else math.inf  # DeepSpeed writes -1 for a norm that is not finite.
+            return torch.tensor(math.inf)
+        return torch.as_tensor(self.engine.get_global_grad_norm() if self.train.zero_stage == 3 else self._norm)
 
     def whole(self, moment: str | None = None) -> Iterator[tuple[str, torch.Tensor]]:
         """Each trained parameter's fp32 weights, or one of its `MOMENTS`, one tensor at a time."""
@@ -128,14 +162,13 @@ class Zero:
         moments: dict[str, torch.Tensor],
         counters: OptimizerCounters,
         step: Step,
-        terms: Iterable[str],
     ) -> None:
         """The student came in with these weights, which DeepSpeed may have rounded. `step` is any batch."""
         from deepspeed.utils import safe_set_full_fp32_param, safe_set_full_optimizer_state
 
         # DeepSpeed makes room for Adam's state in its first step. This one changes no weight.
         empty = step._replace(micro_batches=[m._replace(is_filler=True) for m in step.micro_batches])
-        self.step(empty, lr=0, weights=dict.fromkeys(terms, 1.0))
+        self.start_step(empty, lr=0)
         for number, (name, parameter) in enumerate(self.trained.items()):
             for moment in (None, *MOMENTS) if counters.updates else (None,):
                 value = (moments[f"{moment}.{name}"] if moment else weights[name]).to(self.ranks.device)
@@ -192,9 +225,12 @@ def _accelerator(config: dict[str, Any], precision: Precision, ranks: Ranks) -> 
     os.environ.setdefault("LOCAL_RANK", "0")
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")  # About DeepSpeed's calls.
     import deepspeed.ops
+    from deepspeed.utils import groups
 
-    # On the CPU DeepSpeed would compile a shared-memory extension, which only its inference uses.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # To fill this table DeepSpeed would try the compiler on each of its extensions. It then reads it only on a CPU,
+    # to build one for its inference.
+    deepspeed.ops.__compatible_ops__ = {}
+    groups._WORLD_GROUP = ranks.training  # Its own copy of the ranks' group would have NCCL's timeout of 10 minutes.
     return Accelerator(
         mixed_precision="no" if precision == "fp32" else precision,
         gradient_accumulation_steps=config["gradient_accumulation_steps"],

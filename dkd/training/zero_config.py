@@ -12,8 +12,9 @@ from dkd.precision import Precision
 from dkd.progress import log
 from dkd.recipe import Train, flatten, nest
 
-# On a GPU a bucket travels while the next is computed. On a CPU a small one stays in the cache while it is reduced.
+# On a GPU a large bucket fills the links. On a CPU a small one stays in the cache while it is reduced.
 _BUCKET = {"cuda": 12_500_000, "cpu": 2_500_000}
+_OVERLAP, _ACCUMULATE_IN = "zero_optimization.overlap_comm", "data_types.grad_accum_dtype"
 _SET_BY_THE_RECIPE = ("optimizer.", "scheduler.", "train_batch_size", "train_micro_batch_size_per_gpu")
 
 
@@ -37,16 +38,22 @@ def deepspeed_config(
         "train_micro_batch_size_per_gpu": 1,  # DeepSpeed needs a number, and uses it for reports only.
         "zero_force_ds_cpu_optimizer": False,  # torch's fused Adam needs no compiler, and has one kind of state.
         "zero_optimization.reduce_bucket_size": bucket,
-        "zero_optimization.overlap_comm": device.type == "cuda",
+        # At stages 1 and 2 this makes the host wait for the device after each backward pass. Stage 3 waits anyway.
+        _OVERLAP: device.type == "cuda" and (train.overlap_reduction or train.zero_stage == 3),
         "timers.throughput.enabled": False,  # It waits for the whole device, the next batch's copy included.
         "bf16.check_grad_overflow": False,  # The norm shows it, with no pass over the gradients.
         "zero_optimization.stage3_param_persistence_threshold": max(vectors, default=0),
+        "communication_data_type": "fp32",
     }
     users = _users_file(train, decided)
+    # Otherwise gradients stay on the parameters until the last micro-batch, and `Zero` adds them up in fp32.
+    if train.zero_stage >= 2 or train.offload_optimizer or (train.zero_stage == 1 and (defaults | users)[_OVERLAP]):
+        defaults[_ACCUMULATE_IN] = "fp32"
     if train.zero_stage in (1, 2):
         defaults["zero_optimization.reduce_scatter"] = False  # True is an all-reduce too, with two more copies.
-        # `Zero` takes the norm. With offloading, or another type of gradient, DeepSpeed insists on taking it too.
-        insists = train.offload_optimizer or "data_types.grad_accum_dtype" in users
+        defaults["zero_optimization.parameter_alignment"] = True  # Or one odd bias misaligns every weight after it.
+        # `Zero` takes the norm. DeepSpeed insists on taking it too in these two cases.
+        insists = train.offload_optimizer or (train.zero_stage == 1 and _ACCUMULATE_IN in defaults | users)
         defaults["zero_optimization.compute_grad_norm"] = insists
     config = defaults | users | {key: value for key, (_, value) in decided.items()}
     if not train.offload_optimizer:

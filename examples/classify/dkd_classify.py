@@ -32,9 +32,9 @@ class Recipe(api.Recipe):
     loss: Loss = Loss()
 
 
-def encode(model: str | None, records: Sequence[api.Record]) -> Any:
+def encode(model: str | None, records: Sequence[api.Record], **more: Any) -> Any:
     texts = [record["text"] for record in records]
-    return tokenizer(model)(texts, padding=True, truncation=True, max_length=LONGEST, return_tensors="pt")
+    return tokenizer(model)(texts, padding=True, truncation=True, max_length=LONGEST, return_tensors="pt", **more)
 
 
 class Classify(api.Method[Recipe]):
@@ -69,7 +69,8 @@ class Classify(api.Method[Recipe]):
 
     def collate(self, records: Sequence[api.Record]) -> api.Tensors:
         gold = torch.tensor([self.recipe.data.labels.index(record["label"]) for record in records])
-        return {**encode(self.recipe.student.model, records), "labels": gold}
+        multiple = 32 if self.recipe.train.compile else None  # The compiler wants few shapes.
+        return {**encode(self.recipe.student.model, records, pad_to_multiple_of=multiple), "labels": gold}
 
     def losses(self, student: Any, batch: api.Tensors, taught: api.Tensors) -> api.Tensors:
         out = student(**batch, output_hidden_states=True)

@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from dkd import storage
+from dkd import locks
 from dkd.cache.format import read_manifest
 from dkd.cache.reader import SplitReader
 from dkd.cache.shard import write_shard
@@ -38,7 +38,7 @@ def test_it_refuses_a_disk_without_room(fresh, monkeypatch):
 def test_the_index_is_small(finished):
     index = np.load(finished.cache / "train.index.npy")
     assert len(index) == 600
-    assert index.itemsize < 100
+    assert index.itemsize + np.load(finished.cache / "train.prefixes.npy")[0].nbytes < 100
 
 
 def test_a_finished_cache_is_left_alone(cached, monkeypatch):
@@ -64,7 +64,7 @@ def test_a_bad_shard_is_named_never_trained_on_and_rebuilt_alone(cached, finishe
     assert contents(cached.cache) == contents(finished.cache)
 
 
-@pytest.mark.parametrize("name", ["train.index.npy", "assets/embedding.npy"])
+@pytest.mark.parametrize("name", ["train.index.npy", "train.prefixes.npy", "assets/embedding.npy"])
 def test_a_bad_index_or_asset_is_named_and_rebuilt(cached, finished, name):
     flip_byte(cached.cache / name, -1)
     cached("train").refused(name, "dkd cache")
@@ -144,7 +144,7 @@ def test_a_folder_of_other_files_is_not_taken_for_a_cache(fresh):
 
 
 def test_many_jobs_can_check_one_finished_cache(cached):
-    with storage.locked(cached.cache):
+    with locks.locked(cached.cache):
         assert "finished and intact" in cached("cache").ok().err
 
 

@@ -1,8 +1,14 @@
+import os
+from unittest import mock
+
 import numpy as np
 import pytest
 from webdataset.writer import numpy_dumps
 
-from dkd.cache.reader import _array
+from dkd.cache.format import read_manifest
+from dkd.cache.reader import SplitReader, _array
+from dkd.errors import UserError
+from tests.conftest import flip_byte
 
 GRID = np.arange(24).reshape(2, 3, 4)
 
@@ -11,11 +17,30 @@ GRID = np.arange(24).reshape(2, 3, 4)
     "array", [GRID.astype(np.float16), GRID.T, GRID.astype(">f4"), GRID[:0], GRID > 9, np.array(10, np.uint8)]
 )
 def test_an_array_is_read_as_it_was_written(array):
-    read = _array(b"before\n" + numpy_dumps(array), 7)
+    read = _array(memoryview(bytearray(b"before\n" + numpy_dumps(array))), 7)
     np.testing.assert_array_equal(read, array, strict=True)
     assert read.flags.writeable
 
 
 def test_an_array_of_objects_is_refused():
     with pytest.raises(ValueError, match="Python objects"):
-        _array(numpy_dumps(np.array([{}])), 0)
+        _array(memoryview(numpy_dumps(np.array([{}]))), 0)
+
+
+@pytest.mark.parametrize("fields", [[], ["source_embeddings"], ["target_embeddings"]])
+@pytest.mark.parametrize("has_prefixes", [True, False])
+def test_every_byte_that_is_read_is_checked(cached, fields, has_prefixes):
+    """A cache of an earlier release has no checksums of prefixes, and is read a whole sample at a time."""
+    if not has_prefixes:
+        (cached.cache / "train.prefixes.npy").unlink()
+    reader = SplitReader(cached.cache, "train", read_manifest(cached.cache).splits["train"])
+    with mock.patch("os.preadv", wraps=os.preadv) as read:
+        (sound,) = reader.read([3], fields)
+    _, (buffer,), start = read.call_args.args
+    size = len(buffer)
+    assert (size < reader.index["size"][3], list(sound.arrays)) == (has_prefixes, fields)
+    for place in (start, start + size // 2, start + size - 1):
+        flip_byte(cached.cache / "train-000000.tar", place)
+        with pytest.raises(UserError, match=f"damaged in the sample at byte {start:,}"):
+            reader.read([3], fields)
+        flip_byte(cached.cache / "train-000000.tar", place)

@@ -101,7 +101,9 @@ def test_a_run_is_warned_and_pre_empted_and_ends_as_an_unbroken_one(tmp_path):
 
 
 @lengthy
-def test_a_sweep_has_trials_on_both_nodes_and_leaves_no_ray_behind(cached, tmp_path):
+def test_a_sweep_has_trials_on_both_nodes_and_leaves_no_ray_behind(cached, tmp_path, monkeypatch):
+    (scratch := tmp_path / "a temporary folder that is too long for a socket").mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
     arguments = [*sweep_of(cached, "space.loss.nst=[2,4]", "train.steps=4"), f"output={tmp_path / AWKWARD}"]
     (job,) = dkd("submit", *arguments, "--nodes=2", "--json").json["jobs"]
     raylets = {}  # Each with its environment. psutil overwrites `info`, and an exiting process has none.
@@ -184,7 +186,8 @@ def test_what_slurm_refuses_is_explained(cached, tmp_path):
 @lengthy
 def test_the_check_passes_and_names_a_node_that_cannot_see_the_data(fresh, tmp_path):
     report = dkd("submit", *fresh.arguments(), "--nodes=2", "--check").ok().out
-    assert "ok      2 ranks on CPU all-reduce (node1, node2)" in report
+    assert re.search(r"ok      2 ranks on CPU all-reduce \(node1, node2\): [\d.]+ GB/s over gloo's TCP on lo", report)
+    assert "ok      a lock in the cache (node1, node2): flock" in report
     assert not list(fresh.cache.iterdir())
 
     hide = f'[ "$RANK" = 0 ] || mount -t tmpfs tmpfs {shlex.quote(str(fresh.data))}; exec "$@"'

@@ -1,10 +1,12 @@
 """What `dkd submit` writes, and what it refuses. `test_slurm.py` runs the scripts."""
 
+import re
 from pathlib import Path
 
 import pytest
 
 from dkd.recipe_files import load_task
+from tests.cluster.sweeps.files import sweep_of
 from tests.conftest import contents, dkd
 from tests.faults.jobs import new_project
 from tests.launching import ROOT
@@ -95,3 +97,12 @@ def test_a_job_takes_its_passwords_from_the_environment(fresh, monkeypatch):
 def test_a_finished_run_is_not_staged(trained):
     assert "nothing to do" in trained("train", "cache.stage=local").ok().err
     assert not Path("local").exists()
+
+
+def test_a_site_that_asks_for_a_gpu_for_each_task_lets_its_ranks_see_them_all(cached, tmp_path):
+    assert "--gpu-bind" not in written(cached)["train"]
+    (tmp_path / "site.yaml").write_text("ranks_per_node: 4\nsbatch: {gpus-per-task: 'h100:1'}")
+    script = written(cached, "--site=site.yaml")["train"]
+    assert "#SBATCH --gpus-per-task=h100:1\n" in script and re.search(r"srun .* --gpu-bind=none", script)
+    (job,) = dkd("submit", *sweep_of(cached), "--site=site.yaml", "--dry-run", "--json").json["jobs"]
+    assert "#SBATCH --gpus-per-task=h100:4\n" in Path(job["script"]).read_text()

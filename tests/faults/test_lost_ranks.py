@@ -86,10 +86,12 @@ def ip(*arguments):
 def test_cutting_the_link_between_two_nodes_ends_both_and_a_restart_finishes(cached, nodes):
     def start_both(*overrides):
         command = [*DKD, "train", *cached.arguments(*ENDLESS, "train.checkpoint_every=2", *overrides)]
-        job = {"WORLD_SIZE": "2", "MASTER_ADDR": "192.0.2.1", "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": "wire"}
+        job = ON_CPU | {"WORLD_SIZE": "2", "MASTER_PORT": "29500", "LOCAL_RANK": "0"}
+        # No interface is named, and the main node takes its own name for loopback, as Debian's /etc/hosts has it.
+        command = ["env", "--unset=GLOO_SOCKET_IFNAME", *command]
         return [
-            start(["ip", "netns", "exec", node, *command], ON_CPU | job | {"RANK": str(rank), "LOCAL_RANK": "0"})
-            for rank, node in enumerate(nodes)
+            start(["ip", "netns", "exec", node, *command], job | {"RANK": str(rank), "MASTER_ADDR": main})
+            for rank, (node, main) in enumerate(zip(nodes, ("127.0.1.1", "192.0.2.1"), strict=True))
         ]
 
     ranks = start_both("timeouts.silence=8")

@@ -2,7 +2,7 @@
 
 import signal
 
-from dkd import storage
+from dkd import locks
 from tests.conftest import column, dkd
 from tests.faults.jobs import ENDLESS, Job, new_project, run, steps_logged
 
@@ -30,10 +30,10 @@ def test_two_jobs_train_one_teacher_once(tmp_path):
 
 
 def test_a_run_folder_is_refused_while_its_job_lives_and_free_once_that_is_dead(cached, monkeypatch):
-    monkeypatch.setattr(storage, "LOCK_WAIT_SECONDS", 0)
+    monkeypatch.setattr(locks, "LOCK_WAIT_SECONDS", 0)
     with Job("train", cached.arguments(*ENDLESS)) as first:
         first.until(lambda: steps_logged(cached.output) >= 1)
         cached("train", *ENDLESS).refused("Another job is writing", cached.output)
         assert first.is_alive()
-    assert (cached.output / storage.LOCK).exists()
+    assert (cached.output / locks.LOCK).exists()
     run("train", cached.arguments(*ENDLESS, "train.steps=2")).ok()

@@ -3,6 +3,7 @@
 import ast
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,11 +11,13 @@ import torch
 import transformers
 import webdataset
 from mlflow import MlflowClient
+from speed import passes
 
 from tests.conftest import column, contents, dkd
-from tests.launching import DKD, finish, launch_cases, needs_root
+from tests.device.simulated import STAGES, faults
+from tests.launching import DKD, finish, launch_cases, lengthy, needs_root
 from tests.namespace import namespace
-from tests.plugin.conftest import EXAMPLE
+from tests.plugin.conftest import EXAMPLE, Classifier
 
 
 def rows(project, split):
@@ -129,3 +132,39 @@ def test_mistakes_in_a_method_are_named(cached, monkeypatch):
     cached("train").refused("one value for each example")
     monkeypatch.setattr(method, "student", lambda *_: torch.nn.Sequential(torch.nn.BatchNorm1d(2)))
     cached("train").refused("running statistics")
+
+
+def test_a_student_that_adds_a_buffer_to_its_states_trains_in_bf16(cached, monkeypatch):
+    method, seen = cached.task().method_type, set()
+    new = method.student
+
+    def student(*given):
+        model = new(*given)
+        model.bert.embeddings.register_buffer("table", torch.tensor([1 / 3]), persistent=False)
+        model.bert.embeddings.register_forward_hook(
+            lambda own, _, x: seen.add((x.dtype, own.table.item())) or x + own.table
+        )
+        return model
+
+    monkeypatch.setattr(method, "student", student)
+    cached("train", "train.precision=bf16", "train.steps=2").ok()
+    assert (torch.bfloat16, torch.tensor(1 / 3).item()) in seen
+
+
+def test_its_step_traces_as_one_graph_of_few_shapes(finished):
+    steps = passes.steps_of(finished.task("train.compile=true"))
+    each_shape = passes.a_step_of_each_shape(steps)
+    assert len(each_shape) <= 3
+    assert passes.Tracer(steps.student.train(), traces_backward=False).graph_breaks(each_shape) == 0
+
+
+@lengthy
+def test_a_compiled_run_has_the_same_losses(cached, finished):
+    cached("train", "train.compile=true", "train.steps=10").ok()
+    assert column(cached.output, "loss") == pytest.approx(column(finished.output, "loss")[:10], abs=1e-4)
+
+
+def test_on_a_simulated_device_it_equals_the_cpu(finished, tmp_path):
+    project = Classifier(shutil.copytree(finished.root, tmp_path / "copy"))
+    cases = {f"{stage} {kind}": [project.arguments(), stage, kind] for stage in STAGES for kind in ("fp32", "bf16")}
+    assert faults(cases, tmp_path) == dict.fromkeys(cases)

@@ -21,8 +21,9 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 def test_cache_training_and_resume_on_every_device(fresh, finished, device, precision):
     layouts = {f"zero-{stage}": [f"train.zero_stage={stage}"] for stage in range(4)}
     layouts["offload"] = ["train.offload_optimizer=true"]
-    if "train.compile" in fresh.task().recipe.flat():
+    if device == "CUDA":  # On a CPU, tests/device compiles.
         layouts["compiled"] = ["train.compile=true"]
+        layouts["graphs"] = ["train.compile=true", "train.cuda_graphs=true"]
     cases = {"cache": ["cache", *fresh.arguments()]}
     for name, layout in layouts.items():
         for steps in (30, 60):

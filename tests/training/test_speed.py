@@ -1,15 +1,24 @@
 """What a run says about its own speed. How fast it is belongs in the benchmarks."""
 
+import errno
 import json
+import re
 import time
 
 import pytest
 import torch
+from deepspeed.accelerator import get_accelerator
+from speed import passes
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from dkd.cache.reader import SplitReader
-from dkd.tasks.translation import batch as translation
-from dkd.tasks.vqa import batch as vqa
-from dkd.training.loader import default_workers, sent_ahead
+from dkd.ranks import Ranks
+from dkd.recipe import Train
+from dkd.training.loader import default_workers, sent
+from dkd.training.loop import Loop
+from dkd.training.meter import small_batch_warning
+from dkd.training.run_folder import RunFolder
+from dkd.training.zero_config import deepspeed_config
 from tests.conftest import column, metrics
 
 
@@ -42,19 +51,11 @@ def test_the_wait_for_a_slow_read_is_logged(cached, monkeypatch):
     assert first["data_wait_share"] * seconds > 0.25
 
 
-def test_each_step_is_sent_before_the_one_ahead_of_it_is_used():
+def test_a_step_is_sent_only_when_it_is_asked_for():
     device, asked = torch.device("cuda" if torch.cuda.is_available() else "cpu"), []
     steps = (asked.append(number) or [torch.tensor(number)] for number in range(3))
-    used = [(step.item(), step.device.type, len(asked)) for (step,) in sent_ahead(steps, device)]
-    assert used == [(0, device.type, 2), (1, device.type, 3), (2, device.type, 3)]
-
-
-@pytest.mark.parametrize(("pack", "tensors"), [(translation.pack, 6), (vqa.pack, 9)])
-def test_no_copy_of_a_batch_makes_the_host_wait(monkeypatch, pack, tensors):
-    batch, copies = pack([[1, 2, 3], [4, 5]]), []
-    monkeypatch.setattr(torch.Tensor, "to", lambda _, device, non_blocking=False: copies.append(non_blocking))
-    list(sent_ahead(iter([batch]), torch.device("cpu")))
-    assert copies == [True] * tensors
+    used = [(step.item(), step.device.type, len(asked)) for (step,) in sent(steps, device)]
+    assert used == [(number, device.type, number + 1) for number in range(3)]
 
 
 def test_deepspeed_does_not_wait_for_the_device_to_time_a_step(cached, monkeypatch):
@@ -67,9 +68,82 @@ def test_deepspeed_does_not_wait_for_the_device_to_time_a_step(cached, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("device", "cores", "workers"), [("cpu", 64, 1), ("cuda", 4, 1), ("cuda", 16, 3), ("cuda", 96, 8)]
+    ("device", "cores", "of_the_job", "workers"),
+    [
+        ("cpu", 64, None, 1),
+        ("cuda", 4, None, 1),
+        ("cuda", 16, None, 3),
+        ("cuda", 96, None, 8),
+        ("cuda", 8, 32, 7),  # srun has bound the rank to its own cores.
+        ("cuda", 96, 16, 3),  # Slurm binds nothing, and the job has a part of the node.
+    ],
 )
-def test_a_gpu_gets_its_ranks_spare_cores_to_read_with(monkeypatch, device, cores, workers):
+def test_a_gpu_gets_its_ranks_spare_cores_to_read_with(monkeypatch, device, cores, of_the_job, workers):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    monkeypatch.delenv("SLURM_CPUS_ON_NODE", raising=False)
+    if of_the_job:
+        monkeypatch.setenv("SLURM_CPUS_ON_NODE", str(of_the_job))
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores))
     assert default_workers(torch.device(device)) == workers
+
+
+class HostReads(TorchDispatchMode):
+    """Records each operation whose result would have to come back from a GPU."""
+
+    def __init__(self, events):
+        super().__init__()
+        self.events = events
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags):
+            is_index = operation is torch.ops.aten.index.Tensor
+            if not is_index or any(index is not None and index.dtype == torch.bool for index in args[1]):
+                self.events.append(str(operation))
+        return operation(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(("stage", "precision"), [(0, "fp32"), (1, "bf16"), (2, "bf16")])
+def test_a_step_reads_the_device_once_and_no_agreement_stands_between_two(cached, monkeypatch, stage, precision):
+    """With the real DeepSpeed. Every step is logged, and only the last is validated and saved."""
+    events = []
+
+    def record(owner, name, event):
+        work = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given, **more: events.append(event) or work(*given, **more))
+
+    record(Loop, "_seed", "step")
+    record(Ranks, "largest", "agreement")
+    record(torch.Tensor, "tolist", "wait")
+    record(type(get_accelerator()), "synchronize", "synchronize")
+    with HostReads(events):
+        layout = [f"train.zero_stage={stage}", f"train.precision={precision}", "train.accumulation=2"]
+        cached("train", "train.steps=4", "decode.beam=1", *layout).ok()
+    assert " ".join(events).split("step")[2:4] == [" wait ", " wait "]
+
+
+def test_overlapping_is_off_where_deepspeed_would_wait_for_it():
+    for stage, asked, overlaps in [(1, False, False), (2, False, False), (2, True, True), (3, False, True)]:
+        train = Train(steps=1, zero_stage=stage, overlap_reduction=asked)
+        config = deepspeed_config(train, "bf16", torch.nn.Linear(2, 2), torch.device("cuda"))
+        assert config["zero_optimization"]["overlap_comm"] == overlaps
+
+
+def test_a_line_that_cannot_be_written_stops_the_run_before_any_later_checkpoint(cached, monkeypatch):
+    append = RunFolder.append_metrics
+
+    def fail_once(folder, row, durable):
+        if row["step"] == 3:
+            raise OSError(errno.EIO, "Input/output error", "metrics.jsonl")
+        append(folder, row, durable=durable)
+
+    monkeypatch.setattr(RunFolder, "append_metrics", fail_once)
+    cached("train", "train.checkpoint_every=2").refused("metrics.jsonl: Input/output error")
+    assert (column(cached.output, "step"), RunFolder(cached.output).checkpoints.steps()) == ([1, 2], [2])
+
+
+def test_a_batch_that_is_far_too_small_for_a_gpu_is_named(finished):
+    steps = passes.steps_of(finished.task(), has_fixed_shapes=False, ranks=2)
+    operations = max(steps.read(number).operations for number in (1, 2, 3))
+    assert small_batch_warning(steps, peak_rate=operations / 0.003) is None
+    warning = small_batch_warning(steps, peak_rate=operations / 0.0002)
+    assert re.search(r"about (18|19|20)\d tokens at a time, which is 0.2 ms .* Raise train.batch_tokens", warning)

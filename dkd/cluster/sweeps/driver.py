@@ -21,11 +21,13 @@ from dkd.cluster.sweeps.record import BEST, TRIALS, Record
 from dkd.cluster.sweeps.stop import SweepStop, stoppable
 from dkd.cluster.sweeps.sweep import BASE_FILE, SWEEP_FILE, Sweep
 from dkd.cluster.unfinished import unbuilt_stages
+from dkd.devices import usable_gpus
 from dkd.errors import Failure, Stopped, UserError
+from dkd.locks import locked
 from dkd.progress import Progress, log
 from dkd.recipe_files import private_overrides, to_yaml
 from dkd.stopping import STOP_FILE
-from dkd.storage import locked, write_text
+from dkd.storage import write_text
 from dkd.training.mirror import FAILED, FINISHED
 from dkd.training.run_folder import IDENTITY, RESULTS, SWEEP, RunFolder
 from dkd.training.store import Store
@@ -68,6 +70,8 @@ def run_sweep(
                 bring_up_to_date(mirror, FINISHED if (folder / BEST).exists() else FAILED)
             return _results(record, folder)
 
+        if not address and sweep.plan.resources.gpus != 0:
+            usable_gpus()  # Ray would find no GPU on a machine whose driver is missing, and use its CPUs.
         env = {STOP_FILE: str(stop.file)} | private_overrides(sweep.base.recipe, "cache.dir")
         with ray_cluster.connected(address, scratch, env):
             from dkd.cluster.sweeps import tuning
@@ -103,11 +107,12 @@ def _most_trials(sweep: Sweep) -> int | None:
 
 def _build_caches(ledger: Ledger, scratch: Path, stop: SweepStop) -> None:
     """In other processes, so that this one never holds a teacher or a GPU."""
-    caches, ranks = ledger.caches, default_ranks()
+    caches = ledger.caches
     if any(unbuilt_stages(task) for task in caches.needed()):
         caches.fetch()
     for task in caches.needed():
         if stages := unbuilt_stages(task):
+            ranks = default_ranks()
             write_text(recipe := scratch / "cache.yaml", to_yaml(task.resolved_recipe()))
             env = {"OMP_NUM_THREADS": threads_a_rank(ranks), **os.environ, STOP_FILE: str(stop.file)}
             env |= private_overrides(task.recipe, "tracking.uri")

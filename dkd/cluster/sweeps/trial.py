@@ -14,6 +14,7 @@ from ray import tune
 
 from dkd.cluster.children import Children
 from dkd.cluster.ray_cluster import users_environment
+from dkd.devices import GPUS_FROM_RAY
 from dkd.signals import SIGNALS
 from dkd.training.metrics_file import LOG, Curve
 
@@ -56,6 +57,7 @@ class TrialActor(tune.Trainable):
     def _run(self) -> Iterator[dict[str, Any]]:
         order, gpus = self.order, ",".join(map(str, ray.get_gpu_ids()))
         env = users_environment() | {"CUDA_VISIBLE_DEVICES": gpus, "OMP_NUM_THREADS": str(order.threads)}
+        env[GPUS_FROM_RAY] = str(len(ray.get_gpu_ids()))
         before = self._logged()
         with (self.folder / OUTPUT).open("ab") as output:
             start = output.tell()

@@ -8,11 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from dkd.packed import Packing
-from dkd.task import Sample
+from dkd.packed import PackedSize, Packing
+from dkd.shapes import Shape, Shapes, extended, joined
+from dkd.task import PaddingCollator, Sample
 from dkd.tasks.translation.vocabulary import PAD
 
 SIDES = ("source", "target")
+_COST_OF_A_GRID_PLACE = 0.25  # Against a packed row's. Only attention works on the grid.
 
 
 class Tokens(NamedTuple):
@@ -37,7 +39,7 @@ class Direction(NamedTuple):
     inputs: Tokens
     """The decoder's: the token that names the language, and the target's words."""
     labels: torch.Tensor
-    """The token after each of those, with none for the filler."""
+    """The token after each of those."""
     lesson: Lesson | None
 
 
@@ -46,37 +48,67 @@ def field_name(side: str, store: str) -> str:
 
 
 @dataclass(frozen=True)
-class Collator:
+class PairCollator(PaddingCollator):
+    """A shape is the `PackedSize` of each direction's source, and then of its decoder's inputs."""
+
     starts: Sequence[int]
     """The decoder's first token in each direction that is trained."""
     is_shared: np.ndarray
     """For each student id, whether the teacher has that token."""
     store: str
     multiple: int
-    """Of a batch's rows."""
+    """Of the rows of a batch that has no fixed shape."""
 
-    def __call__(self, samples: Sequence[Sample]) -> list[Direction]:
-        pairs = zip(self.starts, (SIDES, SIDES[::-1]), strict=False)
-        return [self._direction(samples, start, *sides) for start, sides in pairs]
+    def __call__(self, samples: Sequence[Sample], shapes: Shapes | None = None) -> list[Direction]:
+        sizes = self._sizes(samples, shapes)
+        each = zip(self.starts, (SIDES, SIDES[::-1]), sizes[::2], sizes[1::2], strict=False)
+        return [self._direction(samples, *direction) for direction in each]
 
-    def _direction(self, samples: Sequence[Sample], start: int, x: str, y: str) -> Direction:
-        sources, targets = ([sample.record[f"{side}_ids"] for sample in samples] for side in (x, y))
-        source = pack(sources, self.multiple)
-        inputs = pack([[start, *target[1:-1]] for target in targets], self.multiple)
-        labels = torch.from_numpy(_end_to_end(target[1:] for target in targets))
-        if (field := field_name(x, self.store)) not in samples[0].arrays:
+    def measure(self, samples: Sequence[Sample]) -> Shape:
+        source, target = np.array([sample.lengths for sample in samples]).T
+        each = (source, target - 1, target, source - 1)[: 2 * len(self.starts)]
+        return tuple(size for lengths in each for size in PackedSize.of(lengths))
+
+    def cost(self, shapes: np.ndarray) -> np.ndarray:
+        sentences, length, rows = (shapes[:, first::3] for first in range(3))
+        return (rows + _COST_OF_A_GRID_PLACE * sentences * length).sum(axis=1)
+
+    def _sizes(self, samples: Sequence[Sample], shapes: Shapes | None) -> Sequence[PackedSize | None]:
+        if not shapes and self.multiple == 1:
+            return [None] * 2 * len(self.starts)
+        shape = shapes.holding(self.measure(samples)) if shapes else self.measure(samples)
+        sizes = [PackedSize(*shape[start : start + 3]) for start in range(0, len(shape), 3)]
+        return sizes if shapes else [size._replace(rows=size.rows + -size.rows % self.multiple) for size in sizes]
+
+    def _direction(
+        self,
+        samples: Sequence[Sample],
+        start: int,
+        sides: tuple[str, str],
+        source_size: PackedSize | None,
+        inputs_size: PackedSize | None,
+    ) -> Direction:
+        sources, targets = ([sample.record[f"{side}_ids"] for sample in samples] for side in sides)
+        source = pack(sources, source_size)
+        inputs = pack([[start, *target[1:-1]] for target in targets], inputs_size)
+        labels = torch.from_numpy(extended(_end_to_end(target[1:] for target in targets), len(inputs.ids)))
+        if (field := field_name(sides[0], self.store)) not in samples[0].arrays:
             return Direction(source, inputs, labels, None)
-        is_shared = self.is_shared[source.ids[: source.packing.real].numpy()]
-        arrays = [sample.arrays[field] for sample in samples]
-        packing = Packing.of(np.add.reduceat(is_shared, source.packing.firsts.numpy()))
-        teacher = _from_triangles(arrays, packing.mask.numpy()) if self.store == "matrices" else np.concatenate(arrays)
-        lesson = Lesson(torch.from_numpy(np.flatnonzero(is_shared)), packing, torch.from_numpy(teacher))
+        lesson = self._lesson(source, [sample.arrays[field] for sample in samples], source_size)
         return Direction(source, inputs, labels, lesson)
 
+    def _lesson(self, source: Tokens, arrays: list[np.ndarray], size: PackedSize | None) -> Lesson:
+        is_shared = self.is_shared[source.ids[: source.packing.real].numpy()]
+        packing = Packing.of(np.add.reduceat(is_shared, source.packing.firsts[: len(arrays)].numpy()), size)
+        rows, is_token = len(packing.places), packing.is_token.numpy()
+        teacher = _from_triangles(arrays, is_token) if self.store == "matrices" else joined(arrays, rows)
+        return Lesson(torch.from_numpy(extended(np.flatnonzero(is_shared), rows)), packing, torch.from_numpy(teacher))
 
-def pack(sentences: Sequence[Sequence[int]], multiple: int = 1) -> Tokens:
-    packing = Packing.of([len(sentence) for sentence in sentences], multiple)
-    return Tokens(torch.from_numpy(_end_to_end([*sentences, [PAD] * len(packing.filler)])), packing)
+
+def pack(sentences: Sequence[Sequence[int]], size: PackedSize | None = None) -> Tokens:
+    """Filler rows hold 0, which is `PAD`."""
+    packing = Packing.of([len(sentence) for sentence in sentences], size)
+    return Tokens(torch.from_numpy(extended(_end_to_end(sentences), len(packing.places))), packing)
 
 
 def _end_to_end(sentences: Iterable[Sequence[int]]) -> np.ndarray:

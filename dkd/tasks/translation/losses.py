@@ -8,7 +8,9 @@ from torch.nn.functional import pad
 
 from dkd.packed import Packing
 
-_LOGITS_AT_A_TIME = {"cpu": 1 << 23, "cuda": 1 << 27}
+_LOGITS_ON_A_CPU, _LOGITS_ON_A_GPU = 1 << 23, 1 << 27
+"""At a time."""
+_VOCABULARY_MULTIPLE = 8  # A GPU's fastest kernels need it. Only the logits are padded, so no stored tensor changes.
 
 
 def selectivity(states: torch.Tensor, packing: Packing) -> torch.Tensor:
@@ -43,46 +45,50 @@ class OutputLayer(nn.Module):
         super().__init__()
         self.weight, self.smoothing = embedding, smoothing
 
-    def forward(self, states: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        """Σ over tokens of −log softmax(z)[label] + ε·(z[label] − mean(z)), with z = weight · state.
-
-        States past the last label are filler.
-        """
-        return _CrossEntropy.apply(states, self.weight, labels, self.smoothing)
+    def forward(self, states: torch.Tensor, labels: torch.Tensor, is_real: torch.Tensor | None = None) -> torch.Tensor:
+        """Σ over real tokens of −log softmax(z)[label] + ε·(z[label] − mean(z)), with z = weight · state."""
+        return _CrossEntropy.apply(states, self.weight, labels, is_real, self.smoothing)
 
 
 class _CrossEntropy(torch.autograd.Function):
     """Takes a block of tokens at a time, and its gradients with it, while its logits are at hand."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, smoothing: float) -> Any:
-        real = len(labels)
-        if filler := len(x) - real:
-            x, labels = pad(x[:real], (0, 0, 0, filler)), pad(labels, (0, filler))
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, is_real: Any, smoothing: float
+    ) -> Any:
+        if is_real is not None:  # A row of zeros adds nothing to the weight's gradient.
+            x = x * is_real[:, None]
         # The term in mean(z) is linear, so it needs no logits.
-        mean_row, sum_of_x = weight.mean(0, dtype=torch.float32), x.sum(0, dtype=torch.float32)
-        losses = []
-        dx = torch.empty_like(x)
-        smoothed = (-smoothing / len(weight) * sum_of_x).to(x.dtype)
+        words, mean_row, sum_of_x = len(weight), weight.mean(0, dtype=torch.float32), x.sum(0, dtype=torch.float32)
+        if spare := 0 if x.is_cpu else -words % _VOCABULARY_MULTIPLE:
+            weight = pad(weight, (0, 0, 0, spare))
+        losses, dblocks = [], []
+        smoothed = (-smoothing / words * sum_of_x).to(x.dtype)
         dweight = smoothed.repeat(len(weight), 1) if ctx.needs_input_grad[1] else None
         dtype = torch.float32 if x.dtype == torch.float16 else x.dtype  # fp16 has no room for small chances.
-        blocks = -(-len(x) * len(weight) // _LOGITS_AT_A_TIME[x.device.type])
-        for block, label, dblock in zip(*(one.chunk(blocks) for one in (x, labels[:, None], dx)), strict=True):
+        blocks = -(-x.shape[0] * words // (_LOGITS_ON_A_CPU if x.is_cpu else _LOGITS_ON_A_GPU))
+        for block, label in zip(x.chunk(blocks), labels[:, None].chunk(blocks), strict=True):
             z = (block @ weight.T).to(dtype)
+            if spare:
+                z[:, words:].fill_(-torch.inf)
             right, p = z.gather(1, label).float(), torch.softmax(z, 1, out=z)
             chance = p.gather(1, label).float()
             # A token's reported loss stops at 87, where fp32 does. Its gradient is exact even then.
             losses.append(smoothing * right - chance.clamp(min=torch.finfo(p.dtype).tiny).log())
-            rows = torch.arange(len(p), device=p.device)[:, None]  # On a CPU, `scatter_` would copy all of p to fp32.
+            # On a CPU, `scatter_` would copy all of p to fp32.
+            rows = torch.arange(p.shape[0], device=p.device)[:, None]
             error = p.index_put_((rows, label), (chance - (1 - smoothing)).to(dtype)).to(x.dtype)
-            torch.addmm(mean_row.to(x.dtype), error, weight, beta=-smoothing, out=dblock)
+            dblocks.append(torch.addmm(mean_row.to(x.dtype), error, weight, beta=-smoothing))
             if dweight is not None:
                 dweight.addmm_(error.T, block)
-        dx[real:] = 0
-        ctx.save_for_backward(dx, dweight)
-        return torch.cat(losses)[:real].sum() - smoothing * mean_row @ sum_of_x
+        loss, dx = torch.cat(losses), torch.cat(dblocks)
+        if is_real is not None:
+            loss, dx = loss * is_real[:, None], dx * is_real[:, None]
+        ctx.save_for_backward(dx, None if dweight is None else dweight[:words])
+        return loss.sum() - smoothing * mean_row @ sum_of_x
 
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         dx, dweight = ctx.saved_tensors
-        return dx * scale, None if dweight is None else dweight * scale, None, None
+        return dx * scale, None if dweight is None else dweight * scale, None, None, None

@@ -1,7 +1,6 @@
 """The student's encoder and decoder, run on packed tokens. The weights stay in the stock M2M-100 modules."""
 
-from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,31 +11,27 @@ from dkd.tasks.translation.batch import Tokens
 from dkd.tasks.translation.vocabulary import PAD
 
 
-def encode(encoder: Any, source: Tokens, *, compiled: bool) -> torch.Tensor:
+def encode(encoder: Any, source: Tokens) -> torch.Tensor:
     """tokens × width"""
     x = _embed(encoder, source)
     for layer in encoder.layers:
-        x = _form(_encoder_layer, compiled)(layer, x, source.packing)
+        x = _encoder_layer(layer, x, source.packing)
     return encoder.layer_norm(x)
 
 
-def decode(decoder: Any, inputs: Tokens, states: torch.Tensor, source: Packing, *, compiled: bool) -> torch.Tensor:
+def decode(decoder: Any, inputs: Tokens, states: torch.Tensor, source: Packing) -> torch.Tensor:
     """tokens × width, given the encoder's `states`"""
     x = _embed(decoder, inputs)
     for layer in decoder.layers:
-        x = _form(_decoder_layer, compiled)(layer, x, inputs.packing, states, source)
+        x = _decoder_layer(layer, x, inputs.packing, states, source)
     return decoder.layer_norm(x)
 
 
-@cache
-def _form(layer: Callable[..., torch.Tensor], compiled: bool) -> Callable[..., torch.Tensor]:
-    """One compilation serves every layer, and batches of any size."""
-    return torch.compile(layer, dynamic=True) if compiled else layer
-
-
 def _embed(stack: Any, tokens: Tokens) -> torch.Tensor:
+    """The table of positions stays in fp32 in a 16-bit run."""
+    words = stack.embed_tokens(tokens.ids)
     positions = stack.embed_positions.weights.index_select(0, tokens.packing.positions + PAD + 1)
-    return dropout(stack.embed_tokens(tokens.ids) + positions, stack.dropout * stack.training)
+    return dropout((words + positions).to(words.dtype), stack.dropout * stack.training)
 
 
 def _encoder_layer(layer: Any, x: torch.Tensor, packing: Packing) -> torch.Tensor:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from dkd import hub
+from dkd.locks import locked
 from dkd.recipe import SEEDED
-from dkd.storage import locked
 from dkd.task import Annotator, Assets, Copier, Part, Record, Source, Splits, Survey
 from dkd.tasks.translation import sample, teacher
 from dkd.tasks.translation.corpus import Corpus

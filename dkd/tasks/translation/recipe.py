@@ -109,14 +109,6 @@ class TranslationTrain(Train):
     """Tokens in the global batch, over all ranks and micro-batches, without padding."""
     nst_decay: Annotated[float, Field(gt=0, le=1)] | None = None
     """The share of the steps over which NST's weight falls from `loss.nst` to 0. With `null` it stays."""
-    compile: bool = False
-    """Fuse each layer's small operations with `torch.compile`. It takes minutes to start, and is meant for GPUs."""
-
-    @model_validator(mode="after")
-    def _check_compile(self) -> Self:
-        if self.compile and self.zero_stage == 3:
-            raise ValueError("train.compile needs train.zero_stage 0, 1 or 2")
-        return self
 
 
 class Decode(Section):
@@ -129,11 +121,7 @@ class Decode(Section):
 
 
 class TranslationRecipe(Recipe):
-    RESUMABLE = (
-        Recipe.RESUMABLE
-        | {"data.corpus", "train.compile"}
-        | {"teacher.model", "teacher.embedding", "teacher.batch_tokens"}
-    )
+    RESUMABLE = Recipe.RESUMABLE | {"data.corpus", "teacher.model", "teacher.embedding", "teacher.batch_tokens"}
 
     data: TranslationData
     teacher: TranslationTeacher = TranslationTeacher()

@@ -12,7 +12,7 @@ from dkd.precision import row_multiple
 from dkd.pretrained import start_embedding
 from dkd.task import Student
 from dkd.tasks.translation import losses, network
-from dkd.tasks.translation.batch import Collator, Direction
+from dkd.tasks.translation.batch import Direction, PairCollator
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teacher import EMBEDDING
 from dkd.tasks.translation.translator import Translator
@@ -47,12 +47,11 @@ class TranslationStudent(Student):
     def _terms(self, direction: Direction) -> dict[str, torch.Tensor]:
         """CE(x→y) and NST(x)."""
         model, (source, inputs, labels, lesson), sums = self.translator.model, direction, {}
-        compiled = self.recipe.train.compile
-        states = network.encode(model.encoder, source, compiled=compiled)
+        states = network.encode(model.encoder, source)
         if self.recipe.loss.ce:
-            decoded = network.decode(model.decoder, inputs, states, source.packing, compiled=compiled)
-            sums["ce"] = self.output(decoded, labels)
-        if lesson and self.recipe.loss.nst:
+            decoded = network.decode(model.decoder, inputs, states, source.packing)
+            sums["ce"] = self.output(decoded, labels, inputs.packing.is_real)
+        if lesson is not None and self.recipe.loss.nst:
             student = losses.selectivity(self.head(states).index_select(0, lesson.at), lesson.packing)
             is_ready = self.recipe.cache.store == "matrices"
             teacher = lesson.teacher if is_ready else losses.selectivity(lesson.teacher, lesson.packing)
@@ -64,19 +63,19 @@ class TranslationStudent(Student):
         contexts = [
             one for layer in model.decoder.layers for one in (layer.encoder_attn.k_proj, layer.encoder_attn.v_proj)
         ]
-        for source, inputs, _, _ in batch:
-            total += source.packing.real * operations_a_row(model.encoder, self.head)
+        for source, inputs, _, lesson in batch:
+            total += source.packing.real * operations_a_row(model.encoder, *([self.head] if lesson else []))
             if self.recipe.loss.ce:
                 total += inputs.packing.real * operations_a_row(model.decoder, self.translator.lm_head)
                 total += (source.packing.real - inputs.packing.real) * operations_a_row(*contexts)
         return total
 
-    def collator(self) -> Collator:
+    def collator(self) -> PairCollator:
         data = self.recipe.data
         written = [data.target, data.source][: 1 + self.recipe.student.bidirectional]
         is_shared = self.vocabulary.teacher_ids != STUDENT_ONLY
         starts = [self.vocabulary.start_of(language) for language in written]
-        return Collator(starts, is_shared, self.recipe.cache.store, row_multiple(self.recipe.train.precision))
+        return PairCollator(starts, is_shared, self.recipe.cache.store, row_multiple(self.recipe.train.precision))
 
     def predictor(self) -> Translator:
         return Translator.of(self.translator, self.vocabulary, self.recipe, self.recipe.decode.validation_beam)

@@ -1,6 +1,6 @@
 """Translation, as the engine sees it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -97,7 +97,8 @@ class Translation(Task[TranslationRecipe]):
     def weights_at(self, done: float) -> dict[str, float]:
         decay = self.recipe.train.nst_decay
         left = max(0, 1 - done / decay) if decay else 1
-        return {term: weight * left if term.startswith("nst") else weight for term, weight in self.weights().items()}
+        weights = {term: weight * left if term.startswith("nst") else weight for term, weight in self.weights().items()}
+        return {term: weight for term, weight in weights.items() if weight} or weights  # A step needs some term.
 
     def training_fields(self, stored: Fields) -> Fields:
         sides = batch.SIDES[: 1 + self.recipe.student.bidirectional] if self.recipe.loss.nst else ()
@@ -108,6 +109,9 @@ class Translation(Task[TranslationRecipe]):
                 "Set loss.nst=0, or build a cache with cache.store=embeddings or cache.store=matrices."
             )
         return {self.pairs.name: fields}
+
+    def fields_for(self, terms: Collection[str], fields: Fields) -> Fields:
+        return fields if "nst" in terms else {self.pairs.name: []}
 
     def batching(self) -> ByTokens:
         return ByTokens(self.recipe.train.batch_tokens)

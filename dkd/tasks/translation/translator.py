@@ -20,7 +20,7 @@ from dkd.tasks.translation.vocabulary import BOS, EOS, PAD, SPECIALS, UNK, Vocab
 
 CHUNK = 256
 """Lines that are sorted by length together."""
-_BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}  # Over all beams.
+_BATCH_TOKENS_ON_A_CPU, _BATCH_TOKENS_ON_A_GPU = 2048, 32768  # Over all beams.
 
 
 class Description(Export):
@@ -108,7 +108,8 @@ class Translator(Predictor):
     @torch.inference_mode()
     def _generate(self, sentences: list[list[int]], counts: Counter[str]) -> list[str]:
         start = self.tokenizer.convert_tokens_to_ids(language_token(self.targets[0]))
-        budget = _BATCH_TOKENS[self.model.device.type] // self.model.generation_config.num_beams
+        budget = _BATCH_TOKENS_ON_A_CPU if self.model.device.type == "cpu" else _BATCH_TOKENS_ON_A_GPU
+        budget //= self.model.generation_config.num_beams
         texts: dict[int, str] = {}
         for numbers in by_length([len(sentence) for sentence in sentences], budget):
             ids, mask = (tensor.to(self.model.device) for tensor in pad([sentences[number] for number in numbers]))

@@ -12,7 +12,7 @@ import torch
 
 from dkd import digests
 from dkd.errors import UserError
-from dkd.storage import locked
+from dkd.locks import locked
 from dkd.task import Annotator, Assets, Part, Record, Sample, Source, Survey
 from dkd.tasks.vqa import sample
 from dkd.tasks.vqa.answers import ANSWERS, Targets, read_answers, write_answers

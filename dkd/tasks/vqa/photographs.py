@@ -18,7 +18,7 @@ from dkd.tasks.vqa.extractors import load_extractor
 from dkd.tasks.vqa.questions import PHOTOGRAPHS, image_key
 from dkd.tasks.vqa.regions import EXTRACTOR, Kind, Loader, Regions, RegionSource
 
-_BATCH = {"cpu": 4, "cuda": 64}
+_BATCH_ON_A_CPU, _BATCH_ON_A_GPU = 4, 64
 
 
 def open_photograph(path: Path) -> Image.Image:
@@ -94,7 +94,8 @@ class Photographs(RegionSource):
         extractor.model.to(device)
 
         def load(records: Sequence[Record]) -> list[Regions]:
-            paths, size = [record["path"] for record in records], _BATCH[device.type]
+            paths = [record["path"] for record in records]
+            size = _BATCH_ON_A_CPU if device.type == "cpu" else _BATCH_ON_A_GPU
             batches = (paths[start : start + size] for start in range(0, len(paths), size))
             return [regions for batch in batches for regions in extractor(map(open_photograph, batch))]
 

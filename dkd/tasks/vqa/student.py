@@ -1,6 +1,7 @@
 """The student: what it starts from, which of its layers train, and its loss terms."""
 
 import shutil
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,10 @@ from dkd import precision
 from dkd.dropout import set_dropout
 from dkd.errors import UserError
 from dkd.task import Assets, Student
-from dkd.tasks.vqa import losses, models, teacher
+from dkd.tasks.vqa import losses, models, teacher, text_states
 from dkd.tasks.vqa.answerer import Answerer, Description
 from dkd.tasks.vqa.answers import ANSWERS, read_answers
-from dkd.tasks.vqa.batch import Collator, QuestionBatch
+from dkd.tasks.vqa.batch import QuestionBatch, QuestionCollator
 from dkd.tasks.vqa.network import Network
 from dkd.tasks.vqa.parts import QUESTIONS, REGIONS, TRAINED_IMAGES
 from dkd.tasks.vqa.recipe import VqaRecipe
@@ -77,14 +78,24 @@ class VqaStudent(Student):
         return {term: (batch.weights * values).sum() for term, values in terms.items()}
 
     def operations(self, batch: QuestionBatch) -> int:
-        sizes = *batch.features.shape[:2], len(batch.images), len(batch.text.at)
-        return self.network.operations(*sizes, reads_states=batch.states is not None)
+        packing, (an_image, a_question, a_word) = batch.text.packing, self._operations_for_each
+        return an_image * (int(batch.images.max()) + 1) + a_question * packing.real_sentences + a_word * packing.real
 
-    def collator(self) -> Collator:
+    @cached_property
+    def _operations_for_each(self) -> list[int]:
+        """Of an image, a question and a word. Counting them walks the whole network."""
+        regions, reads_states = Kind.read(self.regions).regions, self.recipe.cache.text_states
+        return [
+            self.network.operations(images, regions, questions, words, reads_states=reads_states)
+            for images, questions, words in ((1, 0, 0), (0, 1, 0), (0, 0, 1))
+        ]
+
+    def collator(self) -> QuestionCollator:
         loss = self.recipe.loss
         languages = {language: loss.languages.get(language, 1.0) for language in self.recipe.data.languages}
-        tokenizer, reads_states = self.tokenizer.backend_tokenizer, self.recipe.cache.text_states
-        return Collator(tokenizer, languages, list(loss.weights()), len(self.answers), reads_states)
+        states = {one: text_states.part_name(self.recipe, one) for one in languages if self.recipe.cache.text_states}
+        tokenizer = self.tokenizer.backend_tokenizer
+        return QuestionCollator(tokenizer, languages, list(loss.weights()), len(self.answers), states)
 
     def predictor(self) -> Answerer:
         return as_recipe_scores(Answerer(self.network, self.tokenizer, self.answers), self.recipe)

@@ -23,6 +23,11 @@ from dkd.tasks.vqa.recipe import TRAIN, VqaRecipe
 _QUESTIONS_AT_A_TIME = 128
 
 
+def part_name(recipe: VqaRecipe, language: str) -> str:
+    encoder = [Path(str(recipe.student.text_encoder)).name, recipe.student.text_layers]
+    return f"states-{digests.of_values(encoder)[:6]}.{language}"
+
+
 @dataclass
 class TextStatesPart(Part):
     runs_teacher = True
@@ -34,7 +39,7 @@ class TextStatesPart(Part):
 
     def __post_init__(self) -> None:
         self.model, self.layers = str(self.recipe.student.text_encoder), self.recipe.student.text_layers
-        self.name = f"states-{digests.of_values([Path(self.model).name, self.layers])[:6]}.{self.language}"
+        self.name = part_name(self.recipe, self.language)
         self.needs = {text_part(self.language): ()}
 
     def settings(self) -> dict[str, Any]:

@@ -84,7 +84,7 @@ class VisualBert(nn.Module):
         """It answers from the question's last token, which stands in for CLS. Only the last layer's is given."""
         mask, ids = text.packing.mask.long(), text.packing.spread(text.ids.flatten()[text.at])
         seen = self.model(ids, mask, visual_embeds=objects[images], output_attentions=True, output_hidden_states=True)
-        rows, last = torch.arange(len(ids), device=ids.device), mask.sum(dim=1) - 2
+        rows, last = torch.arange(ids.shape[0], device=ids.device), mask.sum(dim=1) - 2
         scores = seen.attentions[-1][rows, :, last, ids.shape[1] :].detach().float().log()
         return Outputs(seen.hidden_states[-1][rows, last, None], scores[:, None], seen.logits)
 

@@ -182,7 +182,7 @@ def test_a_vqa_sweep_of_two_rank_trials_goes_on_past_one_that_diverges(closed):
 
 @lengthy
 def test_on_an_existing_cluster_trials_get_the_gpus_that_ray_gives(tmp_path, cached):
-    """Ray is told of GPUs that are not there, so the trials compute on the CPU."""
+    """Ray is told of GPUs that are not there, so the trials refuse to train."""
     (tmp_path / "ray").mkdir()
     with namespace(tmp_path / "ray") as closed:
         (closed.folder / "home/ray_bootstrap_config.yaml").write_text("{}")
@@ -200,8 +200,9 @@ def test_on_an_existing_cluster_trials_get_the_gpus_that_ray_gives(tmp_path, cac
                 return closed.run("env", quiet[-1], *DKD, "sweep", *arguments, f"--address={address}")
 
             sweep("resources.ranks=3").refused("needs 3 cores and 3 GPUs on one node")
-            sweep("resources.gpus=0.5").ok()
+            assert "Ray gave this trial GPUs (1), and torch cannot use them" in sweep("resources.gpus=0.5").err
         finally:
             head.terminate()
             finish(head)
     assert sorted(trial.gpus for trial in trials_in(cached.output)) == ["6", "6", "7"]
+    assert not list(cached.output.glob("trials/*/metrics.jsonl"))

@@ -7,8 +7,6 @@ import torch
 
 from dkd.cache.joined import JoinedReader, check_cache
 from dkd.tasks.translation.batch import pad
-from tests.conftest import column
-from tests.launching import lengthy
 from tests.operations import counted_by_pytorch
 
 
@@ -38,7 +36,9 @@ def test_the_loss_and_every_gradient_equal_the_stock_models_on_a_padded_batch(fi
 def test_filler_rows_change_no_term_and_no_gradient(finished):
     student, samples = student_and_samples(finished)
     plain, filled = (replace(student.collator(), multiple=multiple)(samples) for multiple in (1, 64))
-    assert all(len(one.ids) % 64 == 0 and len(one.packing.filler) for way in filled for one in (way.source, way.inputs))
+    assert all(
+        len(one.ids) % 64 == 0 and not one.packing.is_real[-1] for way in filled for one in (way.source, way.inputs)
+    )
     assert student.operations(filled) == student.operations(plain)
     terms = [student.eval()(batch) for batch in (plain, filled)]
     torch.testing.assert_close(*terms)
@@ -62,14 +62,3 @@ def test_the_operations_are_those_that_pytorch_counts(finished, overrides):
     student, samples = student_and_samples(finished, "student.bidirectional=false", *overrides)
     batch = student.collator()(samples)
     assert student.operations(batch) == counted_by_pytorch(student, batch)
-
-
-@lengthy
-def test_compiled_layers_give_the_same_losses(cached, finished):
-    cached("train", "train.compile=true", "train.steps=20").ok()
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 2
-    assert column(cached.output, "loss") == pytest.approx(column(finished.output, "loss")[:20], abs=1e-4)
-
-
-def test_compiling_is_refused_at_zero_3(cached):
-    cached("train", "train.compile=true", "train.zero_stage=3").refused("train.compile needs train.zero_stage")

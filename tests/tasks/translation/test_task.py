@@ -1,9 +1,11 @@
+import os
 from pathlib import Path
 
 import pytest
+from speed import passes
 
 from dkd.recipe_files import load_task, shipped_names
-from tests.conftest import column, contents, dkd
+from tests.conftest import column, contents, dkd, metrics
 from tests.tasks.translation.teachers import save_teacher
 
 
@@ -70,7 +72,30 @@ def test_the_nst_weight_falls_to_zero_in_both_directions_across_a_resume(cached)
     settings = ["loss.nst=10", "train.nst_decay=0.5", "train.log_every=1"]
     cached("train", *settings, "train.steps=2").ok()
     cached("train", *settings, "train.steps=10").ok()
-    names = ("loss", "ce", "ce_reverse", "nst", "nst_reverse")
-    rows = zip(*(column(cached.output, name) for name in names), strict=True)
-    weights = [(loss - ce - ce_reverse) / (nst + nst_reverse) for loss, ce, ce_reverse, nst, nst_reverse in rows]
-    assert weights == pytest.approx([0, 0, 4, 2, 0, 0, 0, 0, 0, 0], abs=1e-3)
+    rows = metrics(cached.output)
+    assert [row["nst"] is not None for row in rows] == [False, False, True, True, *[False] * 6]
+    weighted = [row["loss"] - row["ce"] - row["ce_reverse"] for row in rows]
+    nst = [row["nst"] + row["nst_reverse"] for row in rows[2:4]]
+    assert weighted == pytest.approx([0, 0, 4 * nst[0], 2 * nst[1], *[0] * 6], abs=1e-4)
+    assert dkd("analyze", cached.output, "--json").json["report"]
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_a_head_that_only_nst_uses_may_fall_idle_across_a_resume(cached, stage):
+    settings = ["student.nst_head=true", "train.nst_decay=0.5", f"train.zero_stage={stage}", "--json"]
+    assert [cached("train", *settings, f"train.steps={steps}").json["steps"] for steps in (6, 8)] == [6, 8]
+
+
+def test_a_step_reads_no_teacher_output_that_it_does_not_use(finished, monkeypatch):
+    sizes, preadv = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *given: sizes.append(size := preadv(*given)) or size)
+
+    def bytes_read(*overrides):
+        sizes.clear()
+        steps = passes.steps_of(finished.task(*overrides), has_fixed_shapes=False)
+        lessons = [direction.lesson is not None for direction in steps.read(40).micro_batches[0].batch]
+        return sum(sizes), lessons
+
+    both, one, none = bytes_read(), bytes_read("student.bidirectional=false"), bytes_read("train.nst_decay=0.5")
+    assert (both[1], one[1], none[1]) == ([True, True], [True], [False, False])
+    assert none[0] < 0.4 * one[0] and one[0] < 0.65 * both[0]

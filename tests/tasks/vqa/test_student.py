@@ -8,6 +8,7 @@ import torch
 import transformers
 from mlflow import MlflowClient
 from safetensors.torch import load_file
+from speed import passes
 from transformers import AutoModel
 
 from dkd.cache.joined import JoinedReader, check_cache
@@ -237,3 +238,19 @@ def test_a_head_starts_from_the_words_of_its_answers(fresh, overrides):
     )
     assert started[1] @ started[2] == pytest.approx(1)  # That encoder reads bytes, and these two have the same.
     assert max(plain[1] @ plain[2], started[1] @ started[0], started[1] @ started[3]) < 0.7
+
+
+def test_a_sample_is_read_only_in_the_languages_of_its_chosen_examples(fresh):
+    overrides = ["student.text_layers_trained=0", "cache.text_states=true", "train.examples_per_image=1"]
+    fresh("cache", *overrides).ok()
+    steps = passes.steps_of(fresh.task(*overrides), has_fixed_shapes=False)
+    picks = steps.plan.batch(1)
+    some, whole = (
+        steps.reader.read(picks.rows.tolist(), None, picks.groups, *unused)
+        for unused in ([steps.collator.unused_parts], [])
+    )
+    languages = [[one for one in ("en", "de") if f"states_{one}" in sample.arrays] for sample in some]
+    assert languages == [["en"] if sample.chosen[0] < sample.lengths[0] else ["de"] for sample in some]
+    assert languages == [[one for one in ("en", "de") if f"text.{one}" in sample.record] for sample in some]
+    for batch in (steps.collator(some), steps.read(1).micro_batches[0].batch):
+        assert torch.equal(batch.states, steps.collator(whole).states)

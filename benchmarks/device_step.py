@@ -1,0 +1,64 @@
+"""What a training step would ask of a GPU, counted on a CPU. It needs no data.
+
+python benchmarks/device_step.py [--json]
+
+The students have the papers' depth and batch, and are narrow, which changes none of these counts.
+"""
+
+import copy
+import json
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+import torch
+import typer
+from speed import made_up, ours, passes
+from speed.setting import LARGE, Setting
+from speed.simulated_device import SimulatedDevice
+
+from dkd.training.loader import Steps, to_device
+
+_PAIRS, _IMAGES, _BATCH_TOKENS = 29_000, 1000, 2048
+
+
+def trace(steps: Steps) -> dict[str, float]:
+    each_shape = passes.a_step_of_each_shape(steps)
+    tracer = passes.Tracer(copy.deepcopy(passes.with_a_gpus_attention(steps.student)), traces_backward=False)
+    breaks = tracer.graph_breaks(each_shape)
+    return {"graph_breaks": breaks, "shapes": len(each_shape), "compilations": tracer.compilations}
+
+
+def simulate(steps: Steps) -> dict[str, float]:
+    """The forward and backward passes of one step, in bf16."""
+    student, step = passes.with_weights_in(steps.student, torch.bfloat16), steps.read(1)
+    with SimulatedDevice() as gpu:
+        student, step = student.to(gpu.device), to_device(step, gpu.device)
+        gpu.reset()
+        passes.forward_and_backward(student, step)
+    return {"operations": gpu.operations, "host_waits": len(gpu.waits)}
+
+
+def main(as_json: Annotated[bool, typer.Option("--json")] = False) -> None:
+    with TemporaryDirectory() as scratch:
+        setting = Setting.of(Path(scratch), "cpu", shards=1, is_tiny=True)
+        setting = replace(setting, pairs=_PAIRS, images=_IMAGES, shard_images=128, batch_tokens=_BATCH_TOKENS)
+        made_up.write_translation(setting)
+        made_up.write_vqa(setting)
+        papers = [f"student.layers={LARGE.layers}", "student.bidirectional=true"]
+        jobs = {"translation": ours.translation(setting, *papers), "vqa": ours.vqa(setting)}
+        for job in jobs.values():
+            job.run("cache")
+        steps = {name: passes.steps_of(job.task) for name, job in jobs.items()}
+        traced = {name: trace(one) for name, one in steps.items()}  # Before the simulated device has changed torch.
+        figures = {name: simulate(one) | traced[name] for name, one in steps.items()}
+    if as_json:
+        print(json.dumps(figures))
+        return
+    for name, row in figures.items():
+        print(f"{name:12}", *(f"{key} {value:,}" for key, value in row.items()), sep="  ")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,87 @@
+"""A recipe's student and its steps, outside the trainer: to count, trace and time what a rank does with them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch._dynamo.backends.debugging import aot_eager
+from torch.utils._pytree import tree_leaves
+
+from dkd.cache.joined import JoinedReader, check_cache
+from dkd.task import Batch, Student, Task
+from dkd.training.compiling import compile_student
+from dkd.training.loader import Step, Steps
+from dkd.training.plan import BatchPlan
+
+
+def steps_of(task: Task[Any], *, has_fixed_shapes: bool = True, rank: int = 0, ranks: int = 1) -> Steps:
+    """With a new student, from a finished cache."""
+    parts, split, recipe = check_cache(task), task.splits().train, task.recipe
+    reader = JoinedReader(parts, split, task.training_fields(parts.stored(split)))
+    order = {"window": recipe.train.shuffle_shards, "seed": recipe.seed}
+    plan = BatchPlan(reader.lengths(), reader.shard_samples, task.batching(), **order)
+    torch.manual_seed(recipe.seed)
+    total = recipe.train.steps or plan.steps_in(recipe.train.epochs)
+    return Steps(task, task.student(parts.assets), reader, plan, total, rank, ranks, has_fixed_shapes)
+
+
+def with_a_gpus_attention(student: Student) -> Student:
+    """A text encoder is loaded with PyTorch's fused attention only where there is CUDA."""
+    if encoder := getattr(getattr(student, "network", None), "text_encoder", None):
+        encoder.set_attn_implementation("sdpa")
+    return student
+
+
+def with_weights_in(student: Student, dtype: torch.dtype) -> Student:
+    """As DeepSpeed casts it: buffers stay as they are."""
+    for parameter in student.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return student
+
+
+def forward_and_backward(student: Student, step: Step) -> dict[str, torch.Tensor]:
+    """Returns the loss terms of the step's one micro-batch."""
+    ((batch, _),) = step.micro_batches
+    sums = student(batch)
+    terms = {term: sums[term] / step.counts[term] for term in step.weights}
+    torch.stack([weight * terms[term] for term, weight in step.weights.items()]).sum().backward()
+    return terms
+
+
+def shape_of(batch: Batch) -> tuple[object, ...]:
+    """All that a CUDA graph is recorded for."""
+    return tuple(tuple(leaf.shape) if isinstance(leaf, torch.Tensor) else leaf for leaf in tree_leaves(batch))
+
+
+def a_step_of_each_shape(steps: Steps, epoch: int = 0) -> list[Step]:
+    numbers = range(steps.plan.steps_in(epoch) + 1, steps.plan.steps_in(epoch + 1) + 1)
+    return list({shape_of(step.micro_batches[0].batch): step for step in map(steps.read, numbers)}.values())
+
+
+class Tracer:
+    """Compiles a student as `train.compile` does, with a back end that runs each graph as it was traced."""
+
+    def __init__(self, student: Student, *, traces_backward: bool) -> None:
+        self.student, self.traces_backward = student, traces_backward
+        self.compilations = self._graphs_run = 0
+        compile_student(student, backend=self._compile)
+
+    def _compile(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        self.compilations += 1
+        compiled = aot_eager(graph, inputs) if self.traces_backward else graph
+
+        def run(*arguments: Any) -> Any:
+            self._graphs_run += 1
+            return compiled(*arguments)
+
+        return run
+
+    def graph_breaks(self, steps: Iterable[Step]) -> int:
+        """The most in any step. A pass that the compiler gave up on counts as one too."""
+        most = 0
+        for step in steps:
+            self._graphs_run = 0
+            torch._dynamo.utils.counters.clear()
+            forward_and_backward(self.student, step)
+            most = max(most, abs(self._graphs_run - 1), sum(torch._dynamo.utils.counters["graph_break"].values()))
+        return most

@@ -1,0 +1,148 @@
+"""A stand-in for a GPU, which shows on a CPU what the device path would do.
+
+Its tensors hold CPU tensors, so the numbers are real. As on CUDA, an operation that mixes devices raises. It counts
+the operations that would be kernel launches, and records each place where the host would wait for the device.
+It does not cover DeepSpeed, streams, pinned memory or real kernels.
+
+Using it changes torch for good, so it needs a process of its own.
+"""
+
+import traceback
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch.utils._device import _device_constructors
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+import dkd
+
+_NAME = "simulated"
+_aten = torch.ops.aten
+_ATEN, _EVERY_OPERATION = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+_COPIES = (_aten._to_copy.default, _aten.copy_.default)
+_INDEXING = (_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_)
+_READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+@cache
+def _register() -> torch.device:
+    _setup_privateuseone_for_python_backend(_NAME)
+    getattr(torch, _NAME).get_amp_supported_dtype = lambda: [torch.bfloat16, torch.float16]
+    torch.__future__.set_swap_module_params_on_conversion(True)  # So that tied weights stay tied on the way over.
+    torch.autograd.set_multithreading_enabled(False)  # The mode is the main thread's.
+    _device_constructors()  # `with torch.device(...)` remembers these functions, and must know the stock ones.
+    # These two would copy to the device where no mode can see it.
+    torch.tensor, torch.as_tensor = _by_way_of_the_host(torch.tensor), _by_way_of_the_host(torch.as_tensor)
+    # Under autocast, matrix multiplications take the lower precision, and all else passes through.
+    _EVERY_OPERATION.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    for name in ("linear", "matmul", "scaled_dot_product_attention"):
+        _ATEN.impl(name, partial(_autocast, getattr(_aten, name)), "AutocastPrivateUse1")
+    return torch.device(_NAME, 0)
+
+
+def _by_way_of_the_host(make: Any) -> Any:
+    def made(data: Any, *, device: Any = None, **options: Any) -> torch.Tensor:
+        if device is not None and torch.device(device).type == _NAME:
+            return make(data, **options).to(device)
+        return make(data, **options, **({} if device is None else {"device": device}))
+
+    return made
+
+
+def _autocast(operation: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    dtype = torch.get_autocast_dtype(_NAME)
+    with torch.autocast(_NAME, enabled=False):
+        cast = tree_map_only(torch.Tensor, lambda one: one.to(dtype) if one.is_floating_point() else one, args)
+        return operation(*cast, **kwargs)
+
+
+class _OnDevice(torch.Tensor):
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    contents: torch.Tensor
+
+    @staticmethod
+    def __new__(cls: Any, contents: torch.Tensor) -> "_OnDevice":
+        layout = {"strides": contents.stride(), "storage_offset": contents.storage_offset(), "dtype": contents.dtype}
+        tensor = cls._make_wrapper_subclass(cls, contents.shape, device=_register(), **layout)
+        tensor.contents = contents
+        return tensor
+
+    def tolist(self) -> Any:
+        return self.cpu().tolist()
+
+    def new_tensor(self, data: Any, **options: Any) -> torch.Tensor:  # type: ignore[override]
+        return self.contents.new_tensor(data, **options).to(self.device)
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"{self.contents!r} on {self.device}"
+
+    @classmethod
+    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return SimulatedDevice.latest.__torch_dispatch__(operation, types, args, kwargs)
+
+
+class SimulatedDevice(TorchDispatchMode):
+    """Inside its `with` block, tensors and modules can be moved to `device`."""
+
+    latest: ClassVar["SimulatedDevice"]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.device, self.operations, self.waits = _register(), 0, list[str]()
+        SimulatedDevice.latest = self
+
+    def reset(self) -> None:
+        self.operations, self.waits = 0, []
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled():  # Then autograd has not split composite operations into kernels.
+            with self:
+                result = operation.decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        reads_device, target = any(isinstance(one, _OnDevice) for one in given), kwargs.get("device")
+        writes_device = reads_device if target is None else torch.device(target).type == _NAME
+        if not (reads_device or writes_device):
+            return operation(*args, **kwargs)
+
+        if self._waits(operation, args, kwargs, given, writes_device):
+            self.waits.append(f"{operation} at {_caller()}")
+        self.operations += not (
+            operation.is_view or "empty" in str(operation) or operation is _aten._unsafe_view.default
+        )
+        host_args, host_kwargs = tree_map_only(_OnDevice, lambda one: one.contents, (args, dict(kwargs)))
+        result = operation(*host_args, **host_kwargs | ({} if target is None else {"device": "cpu"}))
+        if operation is _aten.copy_.default:
+            return args[0]
+        if not writes_device:
+            return result
+        # A view is an inference tensor only if its base is one.
+        with torch.inference_mode(args[0].is_inference()) if operation.is_view else torch.no_grad():
+            result = tree_map_only(torch.Tensor, _OnDevice, result)
+        return return_and_correct_aliasing(operation, args, kwargs, result)
+
+    def _waits(self, operation: Any, args: Any, kwargs: Any, given: list[torch.Tensor], writes_device: bool) -> bool:
+        """Whether CUDA would make the host wait. It raises where CUDA would."""
+        on_host = [one for one in given if not isinstance(one, _OnDevice)]
+        if operation in _COPIES:
+            crosses = bool(on_host) or not writes_device
+            return crosses and not (kwargs.get("non_blocking") or args[2:] == (True,))
+        has_host_array = any(one.ndim for one in on_host)  # CUDA takes a scalar from the host.
+        if operation.overloadpacket in _INDEXING and isinstance(args[0], _OnDevice):
+            return has_host_array or any(index is not None and index.dtype == torch.bool for index in args[1])
+        if has_host_array and len(on_host) < len(given):
+            raise RuntimeError(f"Expected all tensors to be on the same device: {operation} at {_caller()}")
+        return bool(_READS_VALUES.intersection(operation.tags))
+
+
+def _caller() -> str:
+    """The innermost line of dkd's on the stack."""
+    package = Path(dkd.__file__).parent
+    own = (frame for frame in reversed(traceback.extract_stack()) if Path(frame.filename).is_relative_to(package))
+    return next((f"{Path(frame.filename).relative_to(package)}:{frame.lineno}" for frame in own), "no line of dkd's")

@@ -1,0 +1,78 @@
+"""A few fixed shapes that all of a run's batches are padded to, so that `torch.compile` and CUDA graphs can take them.
+
+The shapes are fitted to a sample of the run's own batches, which keeps the padding small for any corpus.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+MOST_SHAPES = 16
+"""What the compiler is told to expect."""
+_FITTED = 6  # A loss term that turns off doubles them, and a batch that outgrows them all adds one.
+_HEADROOM, _GROWTH = 0.015, 1.25
+_MULTIPLE = 8  # Tensor cores need it.
+
+Shape = tuple[int, ...]
+"""The sizes in which a task's batches differ."""
+Cost = Callable[[np.ndarray], np.ndarray]
+"""shapes × sizes → shapes: the work of a pass over each, in any unit."""
+
+
+@dataclass(frozen=True, eq=False)
+class Shapes:
+    table: np.ndarray
+    """shapes × sizes"""
+    cost: Cost
+
+    @classmethod
+    def fit(cls, needed: Sequence[Shape], cost: Cost) -> Self:
+        """Splits the batches into groups, each time where that saves the most work. A group's shape holds all of it."""
+        sizes = np.array(needed)
+        groups = [_rounded_up(sizes + np.floor(sizes * _HEADROOM))]
+        while len(groups) < _FITTED:
+            splits = [_best_split(group, cost) for group in groups]
+            best = max(range(len(groups)), key=lambda number: splits[number][0])
+            if splits[best][0] <= 0:
+                break
+            groups[best : best + 1] = splits[best][1]
+        return cls(np.array([group.max(axis=0) for group in groups]), cost)
+
+    def holding(self, needed: Shape) -> Shape:
+        """The cheapest shape that holds a batch. If none does, the sizes that are too small grow in coarse steps."""
+        table = self.table
+        while not (holds := (table >= needed).all(axis=1)).any():
+            table = np.where(table < needed, _rounded_up(table * _GROWTH), table)
+        return tuple(table[holds][self.cost(table[holds]).argmin()].tolist())
+
+
+def _rounded_up(sizes: np.ndarray) -> np.ndarray:
+    return (np.ceil(sizes / _MULTIPLE) * _MULTIPLE).astype(np.int64)
+
+
+def _best_split(group: np.ndarray, cost: Cost) -> tuple[float, list[np.ndarray]]:
+    """The work that is saved by the best cut along any one size, and the two halves."""
+    best: tuple[float, list[np.ndarray]] = (0, [group])
+    for size in group.T:
+        ordered, counts = group[size.argsort(kind="stable")], np.arange(len(group) + 1)
+        # The work of the first n batches, and of the last n, in one shape.
+        first, last = (counts * np.r_[0, cost(np.maximum.accumulate(way))] for way in (ordered, ordered[::-1]))
+        saved = first[-1] - first - last[::-1]
+        if saved[cut := saved.argmax()] > best[0]:
+            best = saved[cut], [ordered[:cut], ordered[cut:]]
+    return best
+
+
+def extended(array: np.ndarray, length: int) -> np.ndarray:
+    """With zeros after it, up to this length."""
+    return array if len(array) == length else joined([array], length)
+
+
+def joined(arrays: Sequence[np.ndarray], length: int) -> np.ndarray:
+    """End to end, and then zeros up to this length, in one copy."""
+    whole, used = np.empty((length, *arrays[0].shape[1:]), arrays[0].dtype), sum(map(len, arrays))
+    np.concatenate(arrays, out=whole[:used])
+    whole[used:] = 0
+    return whole

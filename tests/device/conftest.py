@@ -1,0 +1,25 @@
+import pytest
+
+from tests.faults.jobs import new_project
+from tests.tasks.vqa.projects import PLAIN
+
+VARIANTS = {
+    "translation": ["student.nst_head=true"],
+    "translation-matrices": ["cache.store=matrices", "student.bidirectional=false"],
+    "vqa": [],
+    "vqa-text-states": ["cache.text_states=true", "student.text_layers_trained=0"],
+    "vqa-lxmert": [*PLAIN, "student.text_encoder=null", "student.text_layers_trained=null"],
+    "vqa-visualbert": ["student.architecture=visualbert", "loss.cls=0", "loss.object=0"],
+}
+"""Each has code of its own in the forward pass or the collator."""
+
+
+@pytest.fixture(scope="package")
+def runs(tmp_path_factory):
+    """The arguments of each variant's finished run."""
+    arguments = {}
+    for name, overrides in VARIANTS.items():
+        project = new_project(name.partition("-")[0], tmp_path_factory.mktemp(name))
+        project("run", *overrides).ok()
+        arguments[name] = project.arguments(*overrides)
+    return arguments

@@ -1,0 +1,104 @@
+"""A student's step is one graph, of a few shapes."""
+
+import copy
+import json
+
+import pytest
+import torch
+from speed import passes
+
+from dkd.recipe_files import load_task
+from dkd.shapes import MOST_SHAPES
+from dkd.tasks.translation import losses
+from dkd.training.loader import to_device
+from tests.conftest import column, dkd
+from tests.device.conftest import VARIANTS
+from tests.launching import lengthy
+
+
+def task_of(arguments, *overrides):
+    return load_task(arguments[0], [*arguments[1:], *overrides])
+
+
+def gradients(student):
+    return [parameter.grad for parameter in student.parameters() if parameter.requires_grad]
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_every_shape_traces_as_one_graph_on_a_gpus_path(runs, name):
+    """The meta device takes the branches that are not the CPU's."""
+    steps, meta = passes.steps_of(task_of(runs[name], "student.dropout=0.1")), torch.device("meta")
+    each_shape = [to_device(step, meta) for step in passes.a_step_of_each_shape(steps)]
+    tracer = passes.Tracer(passes.with_a_gpus_attention(steps.student).to(meta).train(), traces_backward=False)
+    assert tracer.graph_breaks(each_shape) == 0
+    assert tracer.compilations <= 2
+
+
+@pytest.mark.parametrize("name", ["translation-matrices", "vqa"])
+def test_the_traced_passes_give_the_eager_gradients(runs, name):
+    steps = passes.steps_of(task_of(runs[name]))
+    tracer = passes.Tracer(copy.deepcopy(steps.student), traces_backward=True)
+    assert tracer.graph_breaks([steps.read(1)]) == 0
+    passes.forward_and_backward(steps.student, steps.read(1))
+    torch.testing.assert_close(gradients(tracer.student), gradients(steps.student))
+
+
+def test_a_planted_graph_break_is_counted(runs, monkeypatch):
+    monkeypatch.setattr(losses, "nst", lambda student, teacher: student.sum() if student.sum() > 0 else -student.sum())
+    steps = passes.steps_of(task_of(runs["translation-matrices"], "loss.ce=0"))
+    assert passes.Tracer(steps.student, traces_backward=False).graph_breaks([steps.read(1)]) > 0
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_padding_changes_no_term_no_gradient_and_no_count_of_operations(runs, name):
+    padded, plain = (passes.steps_of(task_of(runs[name]), has_fixed_shapes=fixed) for fixed in (True, False))
+    for number in range(1, 6):
+        steps = padded.read(number), plain.read(number)
+        assert passes.shape_of(steps[0].micro_batches) != passes.shape_of(steps[1].micro_batches)
+        assert steps[0].operations == steps[1].operations
+        torch.testing.assert_close(*map(passes.forward_and_backward, (padded.student, plain.student), steps))
+    torch.testing.assert_close(gradients(padded.student), gradients(plain.student), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("translation", ["train.batch_tokens=100", "train.steps=700", "train.nst_decay=0.3"]),
+        ("vqa", []),
+    ],
+)
+def test_an_epoch_has_few_shapes_also_beyond_those_that_they_were_fitted_to(runs, name, overrides):
+    steps = passes.steps_of(task_of(runs[name], *overrides), rank=1, ranks=2)
+    assert all(1 <= len(passes.a_step_of_each_shape(steps, epoch)) <= MOST_SHAPES for epoch in (0, 1, 2, 11))
+
+
+def assert_same_losses(arguments, *layout):
+    dkd("train", *arguments, "output=other", "train.steps=20", *layout, "--ranks=1").ok()
+    own, other = task_of(arguments).recipe.output, task_of(arguments, "output=other").recipe.output
+    assert column(other, "loss") == pytest.approx(column(own, "loss")[:20], abs=1e-4)
+    return json.loads((other / "results.json").read_text())["layout"]
+
+
+@pytest.mark.parametrize("name", ["translation", "vqa"])
+def test_a_run_with_fixed_shapes_has_the_same_losses(runs, name):
+    layout = assert_same_losses(runs[name], "train.fixed_shapes=true", "train.accumulation=2", "train.zero_stage=3")
+    assert "fixed shapes" in layout
+
+
+@lengthy
+@pytest.mark.parametrize("name", ["translation", "vqa"])
+def test_a_compiled_run_has_the_same_losses(runs, name):
+    torch._dynamo.utils.counters.clear()
+    assert "fixed shapes, compiled" in assert_same_losses(runs[name], "train.compile=true")
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] and not torch._dynamo.utils.counters["graph_break"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        (["train.compile=true", "train.zero_stage=3"], "train.compile needs train.zero_stage"),
+        (["train.cuda_graphs=true"], "train.cuda_graphs needs train.compile=true"),
+    ],
+)
+def test_what_cannot_be_compiled_is_refused(runs, overrides, cause):
+    dkd("train", *runs["vqa"], *overrides).refused(cause)
