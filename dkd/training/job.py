@@ -96,7 +96,7 @@ class _Job:
             if is_fixed is None:
                 is_fixed = self.train.compile or ranks.device.type != "cpu"
             self.steps = Steps(task, self.student, reader, plan, self.total, ranks.index, ranks.count, is_fixed)
-            self.config = deepspeed_config(self.train, self.precision, self.student, ranks.device)
+            self.config = deepspeed_config(self.train, self.precision, self.student, ranks.device, ranks.count)
 
     def run(self, store: Store | None) -> dict[str, Any]:
         with Progress.expected(), ExitStack() as held:

@@ -68,6 +68,8 @@ class Zero:
         if precision != "fp32" and train.accumulation > 1 and self.engine.get_data_types()[1] != torch.float32:
             for name, parameter in self.trained.items():
                 parameter.register_hook(partial(self._accumulate_in_fp32, name))
+        if ranks.device.type == "cpu":
+            _gather_by_broadcasts()
         # Or transformers takes every model for a ZeRO-3 one, and `generate` waits for the other ranks.
         unset_hf_deepspeed_config()
         self._set_updates(0)  # At stage 0 in 16 bits, DeepSpeed has made Adam take an empty step.
@@ -214,6 +216,22 @@ def _set_share(parameter: torch.Tensor, value: torch.Tensor, moment: str | None,
         safe_set_local_optimizer_state(parameter, share, moment)
     else:
         safe_set_local_fp32_param(parameter, share)
+
+
+def _gather_by_broadcasts() -> None:
+    """Gloo's all-gather copies the weights through two buffers of its own, and takes six times as long."""
+    from deepspeed.comm import comm
+
+    def all_gather(output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, async_op: bool) -> Any:
+        if async_op:  # ZeRO-3 waits for its handle.
+            return torch.distributed.all_gather_into_tensor(output_tensor, input_tensor, group, async_op)
+        shares = output_tensor.detach().view(torch.distributed.get_world_size(group), -1)
+        shares[torch.distributed.get_rank(group)].copy_(input_tensor.detach().flatten())
+        for rank, share in enumerate(shares):
+            torch.distributed.broadcast(share, group=group, group_src=rank)
+        return None
+
+    comm.cdb.all_gather_function = all_gather
 
 
 def _accelerator(config: dict[str, Any], precision: Precision, ranks: Ranks) -> Accelerator:

@@ -12,14 +12,14 @@ from dkd.precision import Precision
 from dkd.progress import log
 from dkd.recipe import Train, flatten, nest
 
-# On a GPU a large bucket fills the links. On a CPU a small one stays in the cache while it is reduced.
-_BUCKET = {"cuda": 12_500_000, "cpu": 2_500_000}
+# Ranks wait for each other at every bucket. A rank that is alone on a CPU gains from one that stays in the cache.
+_BUCKET, _BUCKET_ALONE_ON_A_CPU = 12_500_000, 2_500_000
 _OVERLAP, _ACCUMULATE_IN = "zero_optimization.overlap_comm", "data_types.grad_accum_dtype"
 _SET_BY_THE_RECIPE = ("optimizer.", "scheduler.", "train_batch_size", "train_micro_batch_size_per_gpu")
 
 
 def deepspeed_config(
-    train: Train, precision: Precision, student: torch.nn.Module, device: torch.device
+    train: Train, precision: Precision, student: torch.nn.Module, device: torch.device, ranks: int = 1
 ) -> dict[str, Any]:
     offload = "cpu" if train.offload_optimizer else "none"
     decided = {  # DeepSpeed's key: the recipe's key, and the value.
@@ -32,7 +32,8 @@ def deepspeed_config(
     }
     _note_launcher_values(train, precision, offload)
     parameters = list(student.parameters())
-    bucket = min(sum(parameter.numel() for parameter in parameters), _BUCKET[device.type])
+    bucket = _BUCKET_ALONE_ON_A_CPU if device.type == "cpu" and ranks == 1 else _BUCKET
+    bucket = min(sum(parameter.numel() for parameter in parameters), bucket)
     vectors = [parameter.numel() for parameter in parameters if parameter.ndim < 2]
     defaults = {
         "train_micro_batch_size_per_gpu": 1,  # DeepSpeed needs a number, and uses it for reports only.

@@ -86,9 +86,18 @@ class _Layout(NamedTuple):
     size: TextSize
 
 
-def _lay_out(lengths: list[int]) -> _Layout:
+def _lay_out_evenly(lengths: list[int]) -> _Layout:
+    """In rows that are just wide enough, so that the last one is as full as the others."""
+    count = -(-sum(lengths) // _ROW_TOKENS)
+    for width in range(-(-sum(lengths) // count), _ROW_TOKENS):
+        if (layout := _lay_out(lengths, width)).size.rows <= count:
+            return layout
+    return _lay_out(lengths)
+
+
+def _lay_out(lengths: list[int], width: int = _ROW_TOKENS) -> _Layout:
     """Longest first, each into the fullest row that has room."""
-    width = max(*lengths, min(_ROW_TOKENS, sum(lengths)))
+    width = max(*lengths, min(width, sum(lengths)))
     rows, starts, count = [0] * len(lengths), [0] * len(lengths), 0
     by_room: list[tuple[int, int]] = []  # The room that is left, and the row.
     for number in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
@@ -149,7 +158,8 @@ class QuestionCollator(PaddingCollator):
     def __call__(self, samples: Sequence[Sample], shapes: Shapes | None = None) -> QuestionBatch:
         chosen = self._chosen(samples)
         questions = self._tokenized(chosen)
-        layout, size, images = _lay_out([len(question) for question in questions]), None, len(samples)
+        lengths, size, images = [len(question) for question in questions], None, len(samples)
+        layout = _lay_out(lengths) if shapes else _lay_out_evenly(lengths)
         if shapes:
             images, *words, rows, width = shapes.holding(_shape(images, layout.size))
             size = TextSize(PackedSize(*words), rows, width)

@@ -115,9 +115,9 @@ class Network(nn.Module):
                 objects = cross.output(_attend(cross.att, query, key, value, packing), _for_questions(objects, images))
                 objects = _self_attention(layer.visn_self_att, objects)
                 objects, images = _feed_forward(layer.visn_inter, layer.visn_output, objects), None
-            words = _self_attention(layer.lang_self_att, seen, packing)
             # From here on in the last layer, only CLS reaches the answer.
-            words = _feed_forward(layer.lang_inter, layer.lang_output, words[packing.firsts] if is_last else words)
+            words = (_attention_of_cls if is_last else _self_attention)(layer.lang_self_att, seen, packing)
+            words = _feed_forward(layer.lang_inter, layer.lang_output, words)
             cls.append(words if is_last else words[packing.firsts])
         logits = self.lxmert.answer_head(self.lxmert.lxmert.pooler(words[:, None]))
         return Outputs(torch.stack(cls, dim=1), torch.stack(scores, dim=1), logits)
@@ -142,8 +142,9 @@ class Network(nn.Module):
         total += objects * operations_a_row(encoder.visn_fc, encoder.r_layers, is_bottom=True)
         for layer in encoder.x_layers:
             cross, is_last = layer.visual_attention, layer is encoder.x_layers[-1]
-            total += words * operations_a_row(cross.att.query, cross.output, layer.lang_self_att)
-            total += (questions if is_last else words) * operations_a_row(layer.lang_inter, layer.lang_output)
+            own, queries = layer.lang_self_att, questions if is_last else words
+            total += words * operations_a_row(cross.att.query, cross.output, own.self.key, own.self.value)
+            total += queries * operations_a_row(own.self.query, own.output, layer.lang_inter, layer.lang_output)
             total += objects * operations_a_row(cross.att.key, cross.att.value)
             if not is_last:
                 total += words * operations_a_row(cross.att.key, cross.att.value)
@@ -177,6 +178,16 @@ def _self_attention(block: Any, x: torch.Tensor, packing: Packing | None = None)
         return block.output(_attend(block.self, query, key, value), x)
     seen = _attend(block.self, packing.spread(query), packing.spread(key), packing.spread(value), packing)
     return block.output(packing.gather(seen), x)
+
+
+def _attention_of_cls(block: Any, words: torch.Tensor, packing: Packing) -> torch.Tensor:
+    """tokens × width → questions × width: the rows of `_self_attention` for each question's first token."""
+    cls, key, value = (
+        words[packing.firsts],
+        packing.spread(block.self.key(words)),
+        packing.spread(block.self.value(words)),
+    )
+    return block.output(_attend(block.self, block.self.query(cls)[:, None], key, value, packing)[:, 0], cls)
 
 
 def _attend(
