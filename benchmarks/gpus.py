@@ -2,8 +2,8 @@
 
 python benchmarks/gpus.py --data MULTI30K [--out FOLDER] [--only CHECK]... [--json]
 
-It trains on Multi30k to a BLEU, checks precisions, resuming and compiling, and then times the full-size cache jobs
-and students. It exits 1 unless every check passes.
+It trains on Multi30k to a BLEU, checks precisions, resuming and compiling, and then times the full-size students and
+cache jobs. It exits 1 unless every check passes.
 """
 
 import json
@@ -46,13 +46,13 @@ class Check(NamedTuple):
     is_usual: bool = True
 
 
-CHECKS = {
-    "multi30k": Check(Checks.multi30k_job, 240),
-    "precisions": Check(Checks.precisions, 180),
-    "resuming": Check(Checks.resuming, 180),
+CHECKS = {  # In order. On one GPU the first five run side by side, which leaves the `zero` checks their time.
+    "multi30k": Check(Checks.multi30k_job, 220),
+    "precisions": Check(Checks.precisions, 220),
+    "resuming": Check(Checks.resuming, 220),
     **{f"{task}-compile": Check(partial(Checks.compiling, task=task), 220) for task in TASKS},
+    **{f"{task}-zero": Check(partial(Checks.zero_speed, task=task), 125, is_timed=True) for task in TASKS},
     **{f"{task}-cache": Check(partial(Checks.cache_speed, task=task), 90, is_timed=True) for task in TASKS},
-    **{f"{task}-zero": Check(partial(Checks.zero_speed, task=task), 120, is_timed=True) for task in TASKS},
     **{
         f"{task}-compile-speed": Check(partial(Checks.compiled_speed, task=task), 560, is_timed=True, is_usual=False)
         for task in TASKS

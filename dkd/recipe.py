@@ -110,7 +110,7 @@ class Train(Section):
     offload_optimizer: bool = False
     """Keep the optimizer's state in the host's memory."""
     overlap_reduction: bool = False
-    """At ZeRO 1-2, send gradients while others are computed. It suits slow links, and adds a wait for the GPU."""
+    """At ZeRO-2, send gradients while others are computed. It suits slow links, and adds a wait for the GPU."""
     accumulation: Count = 1
     """Micro-batches into which a rank splits its share of a batch. It saves memory, and changes no result."""
     workers: Whole | None = None
@@ -140,6 +140,8 @@ class Train(Section):
             raise ValueError("set one of train.steps and train.epochs")
         if self.offload_optimizer and self.zero_stage == 0:
             raise ValueError("train.offload_optimizer needs train.zero_stage 1, 2 or 3")
+        if self.overlap_reduction and self.zero_stage < 2:
+            raise ValueError("train.overlap_reduction needs train.zero_stage 2 or 3")
         if self.compile and self.zero_stage == 3:
             raise ValueError("train.compile needs train.zero_stage 0, 1 or 2")
         if self.cuda_graphs and not (self.compile and self.accumulation == 1 and self.fixed_shapes is not False):

@@ -11,8 +11,9 @@ import numpy as np
 
 MOST_SHAPES = 16
 """What the compiler is told to expect."""
-_FITTED = 6  # A loss term that turns off doubles them, and a batch that outgrows them all adds one.
-_HEADROOM, _GROWTH = 0.015, 1.25
+_MOST_FITTED = 6  # A loss term that turns off doubles them, and batches that outgrow them add a few.
+_LEAST_SAVING = 0.02  # Of all the work, for one more shape.
+_HEADROOM = 0.015
 _MULTIPLE = 8  # Tensor cores need it.
 
 Shape = tuple[int, ...]
@@ -25,6 +26,8 @@ Cost = Callable[[np.ndarray], np.ndarray]
 class Shapes:
     table: np.ndarray
     """shapes × sizes"""
+    spreads: np.ndarray
+    """The same: how far each size is above the median of the batches that its shape was fitted to."""
     cost: Cost
 
     @classmethod
@@ -32,19 +35,25 @@ class Shapes:
         """Splits the batches into groups, each time where that saves the most work. A group's shape holds all of it."""
         sizes = np.array(needed)
         groups = [_rounded_up(sizes + np.floor(sizes * _HEADROOM))]
-        while len(groups) < _FITTED:
+        least = _LEAST_SAVING * cost(groups[0]).sum()
+        while len(groups) < _MOST_FITTED:
             splits = [_best_split(group, cost) for group in groups]
             best = max(range(len(groups)), key=lambda number: splits[number][0])
-            if splits[best][0] <= 0:
+            if splits[best][0] < least:
                 break
             groups[best : best + 1] = splits[best][1]
-        return cls(np.array([group.max(axis=0) for group in groups]), cost)
+        table = np.array([group.max(axis=0) for group in groups])
+        spreads = table - np.array([np.median(group, axis=0) for group in groups])
+        return cls(table, np.maximum(_rounded_up(spreads), _MULTIPLE), cost)
 
     def holding(self, needed: Shape) -> Shape:
-        """The cheapest shape that holds a batch. If none does, the sizes that are too small grow in coarse steps."""
-        table = self.table
+        """The cheapest shape that holds a batch.
+
+        If none does, all sizes grow together, in steps that double, so that such batches share very few shapes.
+        """
+        table, growth = self.table, self.spreads
         while not (holds := (table >= needed).all(axis=1)).any():
-            table = np.where(table < needed, _rounded_up(table * _GROWTH), table)
+            table, growth = self.table + growth, 2 * growth
         return tuple(table[holds][self.cost(table[holds]).argmin()].tolist())
 
 

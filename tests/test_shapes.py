@@ -1,8 +1,9 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dkd.shapes import Shapes, extended, joined
+from dkd.shapes import MOST_SHAPES, Shapes, extended, joined
 
 SHAPES = st.tuples(st.integers(1, 3000), st.integers(1, 200))
 
@@ -27,7 +28,19 @@ def test_six_shapes_hold_all_that_they_were_fitted_to_and_any_other_batch_gets_o
 
 def test_batches_that_outgrow_the_shapes_share_a_larger_one():
     shapes = Shapes.fit([(100, 30)], area)
-    assert {shapes.holding((100, length)) for length in range(33, 41)} == {(104, 40)}
+    assert {shapes.holding(batch) for batch in [(100, 33), (100, 40), (110, 2), (112, 39)]} == {(112, 40)}
+
+
+@pytest.mark.parametrize("questions", [4, 32, 256])
+@pytest.mark.parametrize("seed", range(3))
+def test_an_epoch_that_is_twenty_times_the_sample_has_few_shapes(questions, seed):
+    """Questions with a long tail of lengths. The sizes are VQA's: their number, the longest, their tokens and rows."""
+    random = np.random.RandomState(seed)
+    lengths = random.lognormal(2.3, 0.4, (400_000 // questions, questions)).astype(int) + 2
+    counts = questions + random.randint(-2, 3, len(lengths))
+    batches = np.stack([counts, lengths.max(axis=1), lengths.sum(axis=1), lengths.sum(axis=1) // 64 + 1], axis=1)
+    shapes = Shapes.fit(batches[: len(batches) // 20], lambda s: 36 * s[:, 0] + s[:, 0] * s[:, 1] / 4 + 2 * s[:, 2])
+    assert len({shapes.holding(batch) for batch in np.unique(batches, axis=0)}) <= MOST_SHAPES
 
 
 def test_arrays_are_filled_up_with_zeros():

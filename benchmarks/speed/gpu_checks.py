@@ -64,11 +64,12 @@ class Checks:
 
     def precisions(self, attempt: Attempt) -> None:
         """Both smoke recipes in 16 bits, at each kind of ZeRO stage and with offloading, against fp32."""
-        layouts = {"fp32": [], "fp32 offloaded": ["train.offload_optimizer=true"]}
-        for half in ("bf16", "fp16") if self.is_on_gpus else ("bf16",):
-            layouts[half] = [f"train.precision={half}"]
+        layouts = {"fp32": [], "bf16": ["train.precision=bf16"]}
         for stage in (0, 3):
             layouts[f"bf16 ZeRO-{stage}"] = [*layouts["bf16"], f"train.zero_stage={stage}", "train.accumulation=2"]
+        layouts["fp32 offloaded"] = ["train.offload_optimizer=true"]
+        if self.is_on_gpus:  # Last, since a crash costs the layouts after it.
+            layouts["fp16"] = ["train.precision=fp16"]
         self._compare(attempt, TASKS, layouts)
 
     def compiling(self, attempt: Attempt, task: str) -> None:
@@ -92,7 +93,8 @@ class Checks:
         attempt.run(self._on_ranks(attempt, [train("moved"), train("unbroken")], ranks=1), _ON_CPU)
         for name in ("killed", "moved"):
             require("Resuming after" in (attempt.folder / name / "train.log").read_text(), f"{name} began again.")
-            _require_same_losses(attempt, name, "unbroken", _TOLERANCES["fp32"])
+            fault = _difference(attempt, name, "unbroken", _TOLERANCES["fp32"])
+            require(not fault, fault)
 
     def cache_speed(self, attempt: Attempt, task: str) -> None:
         """The full-size teacher on one device, from its first finished shard to its last."""
@@ -127,11 +129,17 @@ class Checks:
     def _compare(self, attempt: Attempt, tasks: Sequence[str], layouts: dict[str, list[str]]) -> None:
         """A layout's name starts with its precision, and the first is the reference."""
         short = ["train.steps=20", "train.fixed_shapes=true"]
-        runs = {f"{task} {name}": [*_smoke(task), *short, *keys] for task in tasks for name, keys in layouts.items()}
-        attempt.run(self._on_ranks(attempt, [["run", *keys, f"output={name}"] for name, keys in runs.items()]))
-        for task in tasks:
-            for name in list(layouts)[1:]:
-                _require_same_losses(attempt, f"{task} {name}", f"{task} fp32", _TOLERANCES[name.split()[0]])
+        runs = {(task, name): [*_smoke(task), *short, *keys] for name, keys in layouts.items() for task in tasks}
+        commands = [["run", *keys, f"output={task} {name}"] for (task, name), keys in runs.items()]
+        try:
+            attempt.run(self._on_ranks(attempt, commands))
+        finally:  # What has finished is compared even if a later layout crashes.
+            faults = [
+                _difference(attempt, f"{task} {name}", f"{task} fp32", _TOLERANCES[name.split()[0]])
+                for task, name in runs
+                if name != "fp32"
+            ]
+        require(not any(faults), " ".join(faults))
 
     def _time(self, attempt: Attempt, task: str, layouts: dict[str, list[str]]) -> None:
         """All layouts must give the same losses, and those must fall. The first one's trace is kept."""
@@ -150,8 +158,8 @@ class Checks:
                 shutil.copy(trace, attempt.log.with_suffix(".trace.json"))
         losses = _column(attempt.folder / first, "loss")
         require(losses[-1] < losses[0], f"The loss went from {losses[0]} to {losses[-1]}.")
-        for name in list(layouts)[1:]:
-            _require_same_losses(attempt, name, first, _TOLERANCES["fp32"])
+        faults = [_difference(attempt, name, first, _TOLERANCES["fp32"]) for name in layouts if name != first]
+        require(not any(faults), " ".join(faults))
 
     def _rates(self, run: Path, task: str) -> dict[str, dict[str, Any]]:
         if not (rows := [row for row in _rows(run) if row["step"] > _WARM_UP_STEPS]):
@@ -195,9 +203,13 @@ def _column(run: Path, key: str) -> list[float]:
     return [row[key] for row in _rows(run)]
 
 
-def _require_same_losses(attempt: Attempt, name: str, reference: str, tolerance: float) -> None:
+def _difference(attempt: Attempt, name: str, reference: str, tolerance: float) -> str:
+    """Reports how far two runs' losses are apart. Returns the fault, if that is too far."""
     found, expected = (np.array(_column(attempt.folder / run, "loss")) for run in (name, reference))
-    require(len(found) == len(expected) > 0, f"{name} logged {len(found)} losses, and {reference} {len(expected)}.")
+    if not len(found) == len(expected) > 0:
+        return f"{name} logged {len(found)} losses, and {reference} {len(expected)}."
     error = float(np.abs(found / expected - 1).max())
     attempt.figures.setdefault("largest_relative_error", {})[name] = float(f"{error:.2g}")
-    require(error <= tolerance, f"{name} has the losses {found.tolist()}, and {reference} {expected.tolist()}.")
+    if error <= tolerance:
+        return ""
+    return f"{name} has the losses {found.tolist()}, and {reference} {expected.tolist()}."

@@ -1,5 +1,6 @@
 """The commands for a Slurm cluster."""
 
+import os
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -95,6 +96,12 @@ def check_nodes(recipe: RecipeName, overrides: Overrides = None) -> None:
     from dkd.recipe_files import load_task
 
     task = load_task(recipe, overrides or [])
-    with chatter_to_stderr(), links.nccl_log(), join().watch.within(task.recipe.timeouts):
-        lines = check.check_nodes(task, join())
-    report({"lines": lines}, False, lambda result: iter(result["lines"]))
+    with (
+        os.fdopen(os.dup(1), "w", encoding="utf-8") as results,
+        chatter_to_stderr(),
+        links.nccl_log(),
+        join().watch.within(task.recipe.timeouts),
+    ):
+        for line in check.check_nodes(task, join()):
+            if join().is_main:
+                print(line, file=results, flush=True)

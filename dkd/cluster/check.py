@@ -1,7 +1,7 @@
 """Tries, on the ranks of a short job, what usually fails on a cluster."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,8 @@ from dkd.task import Task
 from dkd.training.store import Store
 
 
-def check_nodes(task: Task[Any], ranks: Ranks) -> list[str]:
-    """A line for each check. All are made, so that one job shows every fault."""
+def check_nodes(task: Task[Any], ranks: Ranks) -> Iterator[str]:
+    """A line for each check as it ends, since the last may hang. All are made, so that one job shows every fault."""
     recipe, url = task.recipe, task.recipe.cache.url
     checks: dict[str, Callable[[], object]] = {
         "the same dkd and torch on each node": lambda: _same_code(ranks),
@@ -35,21 +35,20 @@ def check_nodes(task: Task[Any], ranks: Ranks) -> list[str]:
     if not url:
         checks["a lock in the cache"] = lambda: _lock_excludes(task.cache_folder(), ranks)
     checks[f"{ranks} all-reduce"] = lambda: measure_all_reduce(ranks)
-    lines, is_sound = [], True
+    is_sound = True
     for name, check in checks.items():
         outcomes = dict.fromkeys(ranks.gather((host(), *_outcome(check))))
         faults: dict[str, list[str]] = {}
         for node, _, fault in (outcome for outcome in outcomes if not outcome[1]):
             faults.setdefault(fault, []).append(node)
-        lines += [f"FAILED  {name}, on {', '.join(nodes)}: {fault}" for fault, nodes in faults.items()]
+        yield from (f"FAILED  {name}, on {', '.join(nodes)}: {fault}" for fault, nodes in faults.items())
         if not faults:
             nodes, _, found = (dict.fromkeys(column) for column in zip(*outcomes, strict=True))
-            lines.append(f"ok      {name} ({', '.join(nodes)}): {'; '.join(found)}".removesuffix(": "))
+            yield f"ok      {name} ({', '.join(nodes)}): {'; '.join(found)}".removesuffix(": ")
         is_sound &= not faults
     with ranks.together():
         if not is_sound:
-            raise UserError("\n".join(["The nodes are not ready.", *lines]))
-    return lines
+            raise UserError("The nodes are not ready: see the checks that FAILED.")
 
 
 def _outcome(check: Callable[[], object]) -> tuple[bool, str]:
@@ -70,10 +69,11 @@ def _lock_excludes(folder: Path, ranks: Ranks) -> str:
             lock = file_lock(path)
             if ranks.is_main:
                 lock.acquire(timeout=0)
-        has_it_too = not ranks.is_main and _can_take(lock, seconds=0)
+        with ranks.together():
+            has_it_too = not ranks.is_main and _can_take(lock, seconds=0)
         ranks.on_main(lock.release)
-        is_stuck = ranks.index == ranks.count - 1 and not _can_take(lock, LOCK_WAIT_SECONDS)
-        ranks.gather(None)
+        with ranks.together():
+            is_stuck = ranks.index == ranks.count - 1 and not _can_take(lock, LOCK_WAIT_SECONDS)
     finally:
         ranks.on_main(lambda: path.unlink(missing_ok=True))
     if has_it_too:

@@ -1,7 +1,9 @@
 """Measures an all-reduce over a job's ranks, and says which transport carried it."""
 
+import math
 import os
 import re
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +16,7 @@ import torch.distributed as dist
 from dkd import network
 from dkd.errors import Failure, first_line
 from dkd.progress import Progress
-from dkd.ranks import Ranks
+from dkd.ranks import Ranks, host
 from dkd.recipe import Timeouts
 
 _SECONDS_TO_ALL_REDUCE = 120
@@ -41,11 +43,15 @@ def measure_all_reduce(ranks: Ranks) -> str:
             seconds = min(_timed(ones.fill_(1), ranks) for _ in range(_REPEATS))
         except RuntimeError as error:
             warned = "".join(f" {line.strip()}" for line in _read_nccl_log().splitlines() if " WARN " in line)
-            raise Failure(f"{first_line(error)}.{warned[:1000]} Check the site's `interface`.") from None
-        is_right = bool((ones == ranks.count).all())
-    each = ranks.gather((seconds, _transports(ranks)))
-    if not is_right:
-        raise Failure("The sum is wrong.")
+            fault = f"{first_line(error)}.{warned[:1000]} Check the site's `interface`."
+            # Said at once: other ranks may be stuck in the all-reduce, and then the watch ends the job.
+            print(f"error: The all-reduce failed on {host()}: {fault}", file=sys.stderr, flush=True)
+            seconds = math.inf
+        else:
+            fault = "" if (ones == ranks.count).all() else "The sum is wrong."
+        each = ranks.gather((seconds, _transports(ranks)))
+    if fault:
+        raise Failure(fault)
     if ranks.count == 1:
         return "one rank has no link to measure"
     rate = 2 * (ranks.count - 1) / ranks.count * ones.nbytes / max(seconds for seconds, _ in each)

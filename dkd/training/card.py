@@ -26,7 +26,7 @@ def write_card(task: Task[Any], scores: dict[str, Scores], step: int, folder: Pa
     figures = [[split, *figure] for split, tree in scores.items() for figure in flatten(tree).items()]
     last = task.weights_at(1)
     weights = ", ".join(
-        f"{term} {weight:g}" + f" falling to {last[term]:g}" * (last[term] != weight)
+        f"{term} {weight:g}" + f" falling to {last.get(term, 0):g}" * (last.get(term, 0) != weight)
         for term, weight in task.weights().items()
     )
     paragraphs = [

@@ -48,7 +48,7 @@ def deepspeed_config(
     }
     users = _users_file(train, decided)
     # Otherwise gradients stay on the parameters until the last micro-batch, and `Zero` adds them up in fp32.
-    if train.zero_stage >= 2 or train.offload_optimizer or (train.zero_stage == 1 and (defaults | users)[_OVERLAP]):
+    if train.zero_stage >= 2 or train.offload_optimizer or (train.zero_stage == 1 and users.get(_OVERLAP)):
         defaults[_ACCUMULATE_IN] = "fp32"
     if train.zero_stage in (1, 2):
         defaults["zero_optimization.reduce_scatter"] = False  # True is an all-reduce too, with two more copies.

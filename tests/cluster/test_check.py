@@ -29,4 +29,4 @@ def test_it_reports_the_kind_of_lock_and_the_all_reduces_bandwidth_and_transport
 def test_locks_that_other_nodes_do_not_see_fail_it(fresh):
     outcome = check(fresh, "return 0;")
     assert outcome.code
-    assert re.search(r"FAILED  a lock in the cache, on .*: It took a lock that the first node held", outcome.err)
+    assert re.search(r"FAILED  a lock in the cache, on .*: It took a lock that the first node held", outcome.out)
