@@ -4,6 +4,13 @@ import torch
 import torch.fx.experimental._config as shape_config
 
 from dkd.shapes import MOST_SHAPES
+from dkd.task import Batch
+
+
+@torch.no_grad()
+def warm_up(student: torch.nn.Module, batch: Batch) -> None:
+    """Some models set themselves up in their first pass, in ways that would split the graph. transformers' do."""
+    student(batch)
 
 
 def compile_student(student: torch.nn.Module, *, cuda_graphs: bool = False, backend: object = "inductor") -> None:

@@ -19,6 +19,7 @@ from dkd.storage import atomic
 from dkd.task import Student, Task
 from dkd.training.card import write_card
 from dkd.training.checkpoint import OPTIMIZER, WEIGHTS, Standing, State
+from dkd.training.compiling import warm_up
 from dkd.training.evaluation import Records, evaluate_export
 from dkd.training.loader import Steps, to_device
 from dkd.training.loop import Loop
@@ -180,6 +181,9 @@ class _Job:
         if state:
             _assign(self.student, weights)
         live = copy.deepcopy(self.student)
+        if self.train.compile:
+            with self.ranks.together():
+                warm_up(live, self.steps.one_sample())
         with closing(Zero(live, self.config, self.train, self.precision, self.ranks)) as zero:
             if state:
                 with self.ranks.together():

@@ -78,6 +78,9 @@ class Steps(Dataset[Step | Failure | OSError]):
         operations = sum(self.student.operations(one.batch) for one in micro_batches if not one.is_filler)
         return Step(number, micro_batches, weights, counts, examples, tokens, operations)
 
+    def one_sample(self) -> Batch:
+        return self.collator(self._samples(self.plan.batch(1)[:1], self.reader.fields))
+
     def _shares(self, picks: Picks) -> list[tuple[Picks, bool]]:
         """Each micro-batch's samples, and whether they are filler."""
         shares = divide(picks, self.rank, self.ranks, self.task.recipe.train.accumulation)

@@ -13,6 +13,7 @@ import webdataset
 from mlflow import MlflowClient
 from speed import passes
 
+from dkd.training.compiling import warm_up
 from tests.conftest import column, contents, dkd
 from tests.device.simulated import STAGES, faults
 from tests.launching import DKD, finish, launch_cases, lengthy, needs_root
@@ -155,6 +156,7 @@ def test_its_step_traces_as_one_graph_of_few_shapes(finished):
     steps = passes.steps_of(finished.task("train.compile=true"))
     each_shape = passes.a_step_of_each_shape(steps)
     assert len(each_shape) <= 3
+    warm_up(steps.student, steps.one_sample())
     assert passes.Tracer(steps.student.train(), traces_backward=False).graph_breaks(each_shape) == 0
 
 
