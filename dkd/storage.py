@@ -14,6 +14,8 @@ from rich.filesize import decimal
 from dkd.errors import UserError
 from dkd.progress import log
 
+_LONGEST_SOCKET_PATH = 107
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
@@ -86,6 +88,11 @@ def _flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def holds_sockets(folder: str, depth: int) -> bool:
+    """Whether a socket's path that is so many bytes longer is still allowed. A cluster's TMPDIR is often too long."""
+    return len(os.fsencode(folder)) + depth <= _LONGEST_SOCKET_PATH
 
 
 def refuse_full_disk(folder: Path, needed: int, key: str) -> None:

@@ -26,12 +26,13 @@ import torch.distributed as dist
 from dkd import network
 from dkd.errors import Failure, UserError, first_line
 from dkd.signals import handlers_restored, listen, shielded_children
+from dkd.storage import holds_sockets
 
 _USERS_HOME = "DKD_USERS_HOME"
 _SEVERAL_NODES = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _STORE_BYTES = 100 << 20  # Only scores pass through Ray.
 _SECONDS_TO_START = 300
-_LONGEST_TEMPORARY_FOLDER = 29  # Ray's sockets are up to 78 bytes deeper, and a socket's path has at most 107.
+_SOCKET_DEPTH = 78  # What Ray adds to the path of its temporary folder, at most.
 _HEAD = "dkd/ray head"
 
 
@@ -59,15 +60,14 @@ def _private_home(folder: Path) -> dict[str, str]:
 
 
 def temporary_folder() -> str:
-    """Where Ray keeps its sockets and logs. A cluster's TMPDIR is often too long for those."""
+    """Where Ray keeps its sockets and logs."""
     chosen = os.environ.get("RAY_TMPDIR")
-    if len(os.fsencode(folder := chosen or tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER:
+    if holds_sockets(folder := chosen or tempfile.gettempdir(), _SOCKET_DEPTH):
         Path(folder).mkdir(parents=True, exist_ok=True)
         return folder
     if chosen:
         raise UserError(
-            f"RAY_TMPDIR is {chosen}, which is too long for Ray's sockets. "
-            f"Give a path of at most {_LONGEST_TEMPORARY_FOLDER} bytes, or unset it."
+            f"RAY_TMPDIR is {chosen}, which is too long for Ray's sockets. Give a path of under 30 bytes, or unset it."
         )
     return "/tmp"
 

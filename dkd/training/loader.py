@@ -1,6 +1,7 @@
 """Reads this rank's share of each planned batch, ahead of the step that needs it."""
 
 import os
+import tempfile
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -13,11 +14,13 @@ from dkd import heap, signals
 from dkd.cache.joined import JoinedReader
 from dkd.errors import Failure
 from dkd.shapes import Shapes
+from dkd.storage import holds_sockets
 from dkd.task import Batch, Fields, PaddingCollator, Sample, Student, Task
 from dkd.training.plan import BatchPlan, Picks, divide
 
 T = TypeVar("T")
 _MOST_WORKERS = 8
+_SOCKET_DEPTH = 40  # A worker hands its tensors over through a socket in the temporary folder.
 # How much of a run the fixed shapes are fitted to. None of this depends on its length, which a resume may change.
 _EPOCHS_TO_MEASURE, _STEPS_TO_MEASURE = 10, 4000
 _EXAMPLES_TO_MEASURE, _EXAMPLES_TO_READ = 300_000, 20_000
@@ -125,6 +128,8 @@ class Steps(Dataset[Step | Failure | OSError]):
 def _start_worker(number: int) -> None:
     signals.obey_parent(number)
     heap.keep_freed_memory()
+    if not holds_sockets(tempfile.gettempdir(), _SOCKET_DEPTH):  # The rank would wait for ever for its batch.
+        tempfile.tempdir = "/tmp"
 
 
 def default_workers(device: torch.device) -> int:

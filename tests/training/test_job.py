@@ -14,6 +14,7 @@ from dkd.task import ByTokens
 from dkd.training.checkpoint import Standing
 from dkd.training.plan import BatchPlan
 from tests.conftest import column, contents, metrics
+from tests.launching import DKD, ON_CPU, launch
 
 
 def saved_steps(run):
@@ -65,6 +66,13 @@ def test_the_trainer_equals_a_plain_pytorch_loop(cached):
 def test_more_loader_workers_give_the_same_steps(cached, finished, workers):
     cached("train", f"train.workers={workers}", "train.steps=35").ok()
     assert column(cached.output, "loss") == column(finished.output, "loss")[:35]
+
+
+def test_a_loader_works_with_a_temporary_folder_that_is_too_long_for_a_socket(cached):
+    (scratch := cached.root / ("long" * 25)).mkdir()
+    launch(
+        [*DKD, "train", *cached.arguments("train.steps=2", "timeouts.stall=120")], ON_CPU | {"TMPDIR": str(scratch)}
+    ).ok()
 
 
 def test_a_resume_late_in_an_epoch_reads_no_earlier_batch(cached, monkeypatch):
