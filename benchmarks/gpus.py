@@ -34,7 +34,7 @@ _BATCH_TOKENS, _BATCH_EXAMPLES = 32_768, 512
 """A GPU's. `--accumulation` splits them."""
 _MINUTES, _SECONDS_TO_CLEAN_UP = 8, 10
 _CORES_A_CHECK = 3
-_SLOWER_ON_A_CPU = 8
+_MORE_TIME = 8  # For each check on a CPU, or where checks are asked for by name.
 
 
 class Check(NamedTuple):
@@ -109,7 +109,7 @@ def main(
 
         def make(name: str) -> None:
             work: Callable[[Attempt], None] = partial(chosen[name].work, checks)
-            row = report.make(name, work, chosen[name].seconds * (_SLOWER_ON_A_CPU if device == "cpu" else 1))
+            row = report.make(name, work, chosen[name].seconds * (_MORE_TIME if device == "cpu" or only else 1))
             print(_line(name, row), file=sys.stderr if as_json else sys.stdout, flush=True)
 
         # These hardly load a GPU, so they share it where there are cores enough.

@@ -165,7 +165,7 @@ class Checks:
         if not (rows := [row for row in _rows(run) if row["step"] > _WARM_UP_STEPS]):
             return {}
         keys = ("examples_per_second", "gflops", "peak_share", "data_wait_share", "peak_memory_mb")
-        rates = {key: median(row[key] for row in rows) for key in keys}
+        rates = {key: round(median(row[key] for row in rows), 5) for key in keys}
         if peak := next((peak for name, peak in _DATA_SHEETS.items() if name in self.hardware), None):
             share = rates["gflops"] * 1e9 / peak
             rates |= {"data_sheet_share": round(share, 3), "aim": AIMS[task], "meets_aim": share >= AIMS[task]}
