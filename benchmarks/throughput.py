@@ -35,7 +35,10 @@ TARGETS = {
     "vqa_cache_vs_bare": 0.9,
 }
 _SMALL_STEPS_A_LINE = 10
-_PRODUCTS, _COLLECTIVES = ("aten::mm", "aten::addmm", "aten::addmm_"), ("gloo:all_reduce", "gloo:all_gather")
+_PRODUCTS, _COLLECTIVES = (
+    ("aten::mm", "aten::addmm", "aten::addmm_"),
+    ("gloo:all_reduce", "gloo:all_gather", "gloo:broadcast"),
+)
 
 
 @dataclass
