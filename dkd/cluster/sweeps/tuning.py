@@ -158,7 +158,7 @@ class _Recorder(_WithLedger, tune.Callback):
         name, code = trial.config["order"].name, trial.last_result.get("exit_code")
         if code is None:
             self.ledger.end(name, "stopped")
-        elif code and (abs(code) % 128 + 128 in ASKED_TO_STOP or self.ledger.stop.signal):
+        elif code and ((128 - code if code < 0 else code) in ASKED_TO_STOP or self.ledger.stop.signal):
             self.ledger.end(name, "waiting", "it was asked to stop")
         else:
             self.ledger.end(name, "failed" if code else "finished", trial.last_result["reason"])
