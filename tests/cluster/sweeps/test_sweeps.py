@@ -205,4 +205,4 @@ def test_on_an_existing_cluster_trials_get_the_gpus_that_ray_gives(tmp_path, cac
             head.terminate()
             finish(head)
     assert sorted(trial.gpus for trial in trials_in(cached.output)) == ["6", "6", "7"]
-    assert not list(cached.output.glob("trials/*/metrics.jsonl"))
+    assert [metrics(trial) for trial in cached.output.glob("trials/*")] == [[]] * 3
