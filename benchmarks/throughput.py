@@ -4,6 +4,7 @@ python benchmarks/throughput.py [--quick] [--json] [--device cuda] [--no-peer]
 """
 
 import json
+import math
 import os
 import sys
 import time
@@ -35,6 +36,7 @@ TARGETS = {
     "vqa_cache_vs_bare": 0.9,
 }
 _SMALL_STEPS_A_LINE = 10
+_SECONDS_A_SLICE = 0.25
 _PRODUCTS, _COLLECTIVES = (
     ("aten::mm", "aten::addmm", "aten::addmm_"),
     ("gloo:all_reduce", "gloo:all_gather", "gloo:broadcast"),
@@ -56,9 +58,7 @@ class Benchmark:
         self._cache("translation", ours.with_full_teacher(setting), "bare_clip", job)
 
         taught = self._training("translation", job)
-        untaught = self._training("translation_untaught", ours.translation(setting, "loss.nst=0"))
-        others = {"translation_with_vs_without": untaught.side}
-        others |= self._peer("translation", LARGE, setting.steps_a_line)
+        others = self._peer("translation", LARGE, setting.steps_a_line)
         has_two = (torch.cuda.device_count() if setting.device == "cuda" else len(CORES)) > 1
         two = [self._training("two_ranks", ours.translation(setting, ranks=2))] if has_two else []
         best = _best_matrix_rate(setting)
@@ -70,6 +70,7 @@ class Benchmark:
             self._ratio("two_ranks_vs_one", one.side, taught.side)
             self._time_in("collectives", _COLLECTIVES, one)
         self._contest(self._training("translation_again", job), {"translation_vs_plain": self._plain("translation")})
+        self._with_and_without("translation", job, ours.translation(setting, "loss.nst=0"))
 
         steps = _SMALL_STEPS_A_LINE * setting.steps_a_line
         compiled = f"train.compile={setting.device == 'cuda'}"
@@ -82,9 +83,17 @@ class Benchmark:
         setting, job = self.setting, ours.vqa(self.setting)
         made_up.apart(made_up.write_vqa, setting)
         self._cache("vqa", job, "bare_lxmert", job)
-        untaught = self._training("vqa_untaught", ours.vqa(setting, "loss.cls=0", "loss.object=0", "loss.pred=0"))
-        self._contest(self._training("vqa", job), {"vqa_with_vs_without": untaught.side})
-        self._contest(self._training("vqa_again", job), {"vqa_vs_plain": self._plain("vqa")})
+        self._contest(self._training("vqa", job), {"vqa_vs_plain": self._plain("vqa")})
+        self._with_and_without("vqa", job, ours.vqa(setting, "loss.cls=0", "loss.object=0", "loss.pred=0"))
+
+    def _with_and_without(self, name: str, taught: ours.Job, untaught: ours.Job) -> None:
+        """The two differ by less than a CPU's speed does from one turn to the next, so their turns go in slices.
+
+        A GPU would go on with its queued work while a side is suspended.
+        """
+        sides = [self._training(f"{name}_taught", taught).side, self._training(f"{name}_untaught", untaught).side]
+        self._take_turns(sides, self.rounds, _SECONDS_A_SLICE if self.setting.device == "cpu" else math.inf)
+        self._ratio(f"{name}_with_vs_without", *sides)
 
     def _cache(self, name: str, timed: ours.Job, bare: str, trained_on: ours.Job) -> None:
         sides = [ours.caching(f"{name}_cache", timed), self._plain(bare)]
@@ -126,8 +135,8 @@ class Benchmark:
         if run.is_traced:
             self.figures[f"{run.name}_time_in_{what}"] = [run.time_in(*operations)]
 
-    def _take_turns(self, sides: Sequence[Side], rounds: int) -> None:
-        take_turns(sides, rounds)
+    def _take_turns(self, sides: Sequence[Side], rounds: int, seconds_a_slice: float = math.inf) -> None:
+        take_turns(sides, rounds, seconds_a_slice)
         self.figures |= {f"{side.name}_a_second": side.rates for side in sides}
 
     def _ratio(self, name: str, one: Side, other: Side) -> None:

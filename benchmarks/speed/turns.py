@@ -3,6 +3,7 @@
 So a slow minute of the machine falls on all sides alike, and the programs need know nothing of the benchmark.
 """
 
+import math
 import os
 import subprocess
 import sys
@@ -38,13 +39,17 @@ class Side:
     seconds_to_first_piece: float = 0
 
 
-def take_turns(sides: Sequence[Side], rounds: int) -> None:
-    """A side's first turn warms it up, and does not count."""
+def take_turns(sides: Sequence[Side], rounds: int, seconds_a_slice: float = math.inf) -> None:
+    """A side's first turn warms it up, and does not count.
+
+    In short slices, the turns of a round overlap, so that a slow second of the machine falls on all sides alike too.
+    """
     with ExitStack() as stack:
         programs = [stack.enter_context(_warmed_up(side)) for side in sides]
         for number in range(rounds):
-            for program in programs[:: -1 if number % 2 else 1]:
-                program.take_turn()
+            turns = [program.take_turn(seconds_a_slice) for program in programs[:: -1 if number % 2 else 1]]
+            while turns:
+                turns = [turn for turn in turns if next(turn, False)]
         for program in programs:
             if program.side.must_end:
                 program.finish()
@@ -54,24 +59,33 @@ class _Program:
     def __init__(self, side: Side, process: psutil.Popen) -> None:
         self.side, self.process, self.family = side, process, [process]
 
-    def wait_for(self, pieces: int) -> list[float]:
-        deadline = time.monotonic() + _SECONDS_TO_HANG
-        while time.monotonic() < deadline:
+    def wait_for(self, pieces: int, seconds: float = math.inf) -> list[float]:
+        """Returns the pieces that are done, once there are so many or the seconds are over."""
+        started = time.monotonic()
+        while (waited := time.monotonic() - started) < _SECONDS_TO_HANG:
             has_ended = self.process.poll() is not None
-            if len(done := self.side.done()) >= pieces:
+            if len(done := self.side.done()) >= pieces or waited >= seconds:
                 return done
             if has_ended:
                 raise self._failure()
             time.sleep(_SECONDS_BETWEEN_LOOKS)
         raise self._failure(f"hung for {_SECONDS_TO_HANG} s")
 
-    def take_turn(self) -> None:
-        side, before = self.side, len(self.side.done())
-        started = time.perf_counter()
-        self.signal(psutil.Process.resume)
-        done = self.wait_for(before + side.pieces_a_turn)
-        self.signal(psutil.Process.suspend)
-        side.rates.append(sum(done[before:]) / (time.perf_counter() - started))
+    def take_turn(self, seconds_a_slice: float) -> Iterator[bool]:
+        """Yields True after each slice but the last."""
+        side, before, seconds = self.side, len(self.side.done()), 0.0
+        while True:
+            started = time.perf_counter()
+            self.signal(psutil.Process.resume)
+            done = self.wait_for(before + side.pieces_a_turn, seconds_a_slice)
+            self.signal(psutil.Process.suspend)
+            seconds += time.perf_counter() - started
+            if len(done) >= before + side.pieces_a_turn:
+                break
+            if seconds > _SECONDS_TO_HANG:
+                raise self._failure(f"hung for {_SECONDS_TO_HANG} s")
+            yield True
+        side.rates.append(sum(done[before:]) / seconds)
         side.turn_ends.append(len(done))
         print(f"{side.name}: {side.rates[-1]:,.1f} a second", file=sys.stderr)
 
