@@ -20,8 +20,8 @@ def keep(run: Path, copy: Path) -> None:
     if not folder.results():
         raise SystemExit(f"{run} is not a finished run.")
     shutil.copytree(run / PREDICTIONS, copy / PREDICTIONS)
-    for name in (IDENTITY, RESULTS):
-        shutil.copy(run / name, copy)
+    shutil.copy(run / RESULTS, copy)
+    folder.identity().model_copy(update={"folder": None}).write(copy / IDENTITY)
     recipe = folder.recipe()
     values = recipe.model_dump(mode="json")
     anywhere = {

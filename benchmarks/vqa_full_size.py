@@ -29,6 +29,7 @@ def main(scratch: Path, questions: Path, annotations: Path, regions: Path, answe
         *(f"data.root={scratch}", f"data.train={questions},{annotations}", "data.test=[]", "data.languages=en"),
         *(f"data.regions={regions}", f"data.answers={answers}", f"cache.dir={scratch}/cache", f"output={scratch}/run"),
         *(f"teacher.model={scratch}/lxmert", "teacher.tokenizer=google-bert/bert-base-uncased"),
+        "teacher.check_accuracy=false",
         *("teacher.fine_tune=false", "train.zero_stage=3", "train.steps=3", "train.validate_every=3"),
         *("train.precision=fp32", "train.log_every=1", "tracking.uri=none"),
     ]

@@ -40,6 +40,8 @@ class Verdict(NamedTuple):
     low: float
     high: float
     p: float
+    sacrebleu_p: float | None = None
+    """For BLEU: what `sacrebleu --paired-bs` prints. It can be below 0.05 while the interval includes 0."""
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,20 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from dkd.progress import Progress
 from dkd.storage import write_text
 
 REMEMBER_FROM_BYTES = 1 << 24
+_CHUNK = 1 << 20
 
 
 def of_file(path: Path) -> str:
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while chunk := file.read(_CHUNK):
+            digest.update(chunk)
+            Progress.moved()
+    return digest.hexdigest()
 
 
 def of_values(values: Iterable[object]) -> str:

@@ -12,6 +12,7 @@ from urllib.request import Request, urlopen
 from dkd.errors import UserError
 from dkd.locks import locked
 from dkd.progress import Progress, log
+from dkd.urls import joined, redact
 
 TIMEOUT_SECONDS = 60
 _CHUNK = 1 << 20
@@ -35,7 +36,7 @@ class Remote:
 
     def at(self, mirror: str | None) -> str:
         """`mirror` is the URL of a folder that has the file under the same name."""
-        return f"{mirror.rstrip('/')}/{self.name}" if mirror else self.url
+        return joined(mirror, self.name) if mirror else self.url
 
     def matches(self, path: Path) -> bool:
         if self.checksum is None:
@@ -69,10 +70,10 @@ def download(remote: Remote, folder: Path, mirror: str | None = None) -> Path:
     try:
         _append(url, partial, remote.name)
     except (OSError, HTTPException, ValueError) as error:
-        raise DownloadError(f"Could not download {url} ({getattr(error, 'reason', error)}).") from None
+        raise DownloadError(redact(f"Could not download {url} ({getattr(error, 'reason', error)}).", url)) from None
     if not remote.matches(partial):
         partial.unlink()
-        raise DownloadError(f"{url} does not have the checksum {remote.checksum}, so it was thrown away.")
+        raise DownloadError(redact(f"{url} does not have the checksum {remote.checksum}, so it was thrown away.", url))
     return partial.replace(path)
 
 

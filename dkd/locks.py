@@ -5,7 +5,7 @@ import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 
@@ -60,6 +60,18 @@ def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
         log.info(f"Waiting for another job, which is writing to {folder}.")
         held = lock.acquire(poll_interval=1)
     with held:
+        yield
+
+
+@contextmanager
+def locked_if_writable(folder: Path, *, wait: bool = False) -> Iterator[None]:
+    """For work that writes nothing where it is already done, as in a folder that a team shares read-only."""
+    with ExitStack() as held:
+        try:
+            held.enter_context(locked(folder, wait=wait))
+        except OSError as error:
+            if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM) or not folder.is_dir():
+                raise
         yield
 
 

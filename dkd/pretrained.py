@@ -39,11 +39,12 @@ def load_weights(
     config: Any,
     may_lack: str | None = "pooler",
     weights: dict[str, torch.Tensor] | None = None,
+    dtype: torch.dtype | str = torch.float32,
 ) -> Any:
     """From a folder, or else from `weights`."""
     safely = {"weights_only": True, "trust_remote_code": False}
     model, report = model_type.from_pretrained(
-        folder, config=config, state_dict=weights, dtype=torch.float32, output_loading_info=True, **safely
+        folder, config=config, state_dict=weights, dtype=dtype, output_loading_info=True, **safely
     )
     # transformers would fill these with random numbers.
     if missing := sorted(key for key in report["missing_keys"] if not (may_lack and re.search(may_lack, key))):

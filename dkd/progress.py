@@ -1,12 +1,13 @@
 """Messages and progress on stderr: a live bar on a terminal, and plain lines anywhere else."""
 
 import logging
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self, TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, TextColumn
@@ -16,6 +17,33 @@ SECONDS_BETWEEN_LINES = 30
 
 log = logging.getLogger("dkd")
 _console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+class LastingStream:
+    """Wraps stderr. Once its pipe or terminal has closed, it drops what is written, and the work continues."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._dropping_failures():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._dropping_failures():
+            self._stream.flush()
+
+    @contextmanager
+    def _dropping_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
 class _Stderr(logging.Handler):

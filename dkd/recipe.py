@@ -1,6 +1,5 @@
 """The typed recipe: the keys that every task has. A task subclasses the sections to add its own."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -16,6 +15,8 @@ from pydantic import (
     field_serializer,
     model_validator,
 )
+
+from dkd.urls import without_secrets
 
 
 def _local(value: object) -> object:
@@ -35,7 +36,7 @@ Folder = Annotated[Path, BeforeValidator(_local), AfterValidator(lambda path: pa
 FolderOrUrl = Annotated[
     Path | str,
     PlainValidator(lambda value: str(value) if "://" in str(value) else TypeAdapter(Folder).validate_python(value)),
-    PlainSerializer(lambda value: without_passwords(str(value)), when_used="json"),
+    PlainSerializer(lambda value: without_secrets(value) if isinstance(value, str) else str(value), when_used="json"),
 ]
 Name = Annotated[str, Field(min_length=1)]
 SplitName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
@@ -125,6 +126,10 @@ class Train(Section):
     """Steps between validations. Unset: after each epoch. The last step is always validated."""
     patience: Count | None = None
     """Stop after this many validations without a better score. Unset: never stop early."""
+    metric: Name | None = None
+    """The validation score that picks the best checkpoint, such as `chrf`. Unset: the task's usual one."""
+    export: Literal["best", "last"] = "best"
+    """The step to export and score: the one with the `best` validation score, or the `last`."""
     checkpoint_every: Count = 1000
     """Steps between checkpoints. A new best score and the last step are always saved."""
     keep_checkpoints: Count = 3
@@ -176,7 +181,7 @@ class Tracking(Section):
     @field_serializer("uri")
     def _shown(self, uri: str) -> str:
         """A copy of the recipe holds no password."""
-        return without_passwords(uri)
+        return without_secrets(uri)
 
 
 class Timeouts(Section):
@@ -192,7 +197,8 @@ LAYOUT = frozenset(
     | {"train.log_every", "train.checkpoint_every", "train.keep_checkpoints", "train.profile_steps"}
 )
 """The keys that change how training is carried out, and not what it learns."""
-LENGTH = frozenset({"train.steps", "train.epochs", "train.patience"})
+ENDING = frozenset({"train.steps", "train.epochs", "train.patience", "train.export"})
+"""The keys that say where training ends, and which step it leaves."""
 
 
 class Recipe(Section):
@@ -200,7 +206,7 @@ class Recipe(Section):
         LAYOUT
         | {"output", "data.root", "cache.dir", "cache.stage", "timeouts.silence", "timeouts.stall"}
         | {"tracking.uri", "tracking.experiment", "tracking.required"}
-        | LENGTH
+        | ENDING
     )
     """The keys that a resume may change. What a path leads to is held by the cache's fingerprint."""
 
@@ -218,12 +224,12 @@ class Recipe(Section):
 
     def method(self) -> dict[str, Any]:
         """The keys that decide what a student learns from a given cache."""
-        return {key: value for key, value in self.flat().items() if key not in self.RESUMABLE - LENGTH}
+        return {key: value for key, value in self.flat().items() if key not in self.RESUMABLE - ENDING}
 
-
-def without_passwords(text: str) -> str:
-    """A password may hold a slash. In Azure's URLs, what comes before the @ is a container."""
-    return re.sub(r"(?<=://)(?<!abfs://)(?<!abfss://)(?:[^/\s:]*:(?!\d+/)\S*|[^/\s]*)@", "", text)
+    def affects_evaluation(self, key: str) -> bool:
+        """Whether `dkd evaluate` would use another value of this key."""
+        of_training = ("task", "output", "seed", "train", "loss", "teacher", "student", "cache", "tracking")
+        return key == "cache.dir" or key.partition(".")[0] not in of_training
 
 
 def flatten(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:

@@ -17,12 +17,14 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from dkd import moved
 from dkd.errors import UserError
 from dkd.plugin.method import Method
 from dkd.plugin.task import task_of
-from dkd.recipe import Recipe, Section, flatten, nest, without_passwords
+from dkd.recipe import Recipe, Section, flatten, nest
 from dkd.task import Task
 from dkd.text_yaml import read_yaml
+from dkd.urls import without_secrets
 
 _PACKAGE = Path(__file__).parent
 # A wheel holds the recipes inside the package; a checkout has them beside it.
@@ -44,7 +46,7 @@ def load_task(name: str, overrides: Sequence[str] = ()) -> Task[Any]:
 
 
 def read_settings(path: Path, overrides: Sequence[str] = ()) -> Settings:
-    return merge(_read(path), parse_overrides([*os.environ.get(PRIVATE_OVERRIDES, "").splitlines(), *overrides]))
+    return merge(read_file(path), parse_overrides([*os.environ.get(PRIVATE_OVERRIDES, "").splitlines(), *overrides]))
 
 
 def parse_overrides(overrides: Sequence[str]) -> Settings:
@@ -58,19 +60,22 @@ def is_sweep(settings: Settings) -> bool:
 def make_task(settings: Settings, name: str, other_keys: Sequence[str] = ()) -> Task[Any]:
     """A mistyped key may also have meant one of the `other_keys`."""
     task_type = _task_type(*settings.get("task", (None, name)))
-    return task_type(validate(task_type.recipe_type, settings, name, ("data", "train"), other_keys))
+    task = task_type(validate(task_type.recipe_type, settings, name, ("data", "train"), other_keys))
+    task.refuse_unknown_metric()
+    return task
 
 
-def load_section(section: type[S], path: Path) -> S:
-    """Any other file of settings, read as a recipe is."""
-    return validate(section, _read(path), str(path))
+def public_override(override: str) -> str:
+    """Without the secrets of a URL."""
+    key, equals, value = override.partition("=")
+    return key + equals + without_secrets(value) if "://" in value or key == "tracking.uri" else override
 
 
 def private_overrides(recipe: Recipe, *keys: str) -> dict[str, str]:
     """A recipe's copy holds no password, so a job gets those of these keys in its environment."""
     urls = {"tracking.uri": recipe.tracking.uri, "cache.dir": recipe.cache.url or ""}
     return {
-        PRIVATE_OVERRIDES: "\n".join(f"{key}={urls[key]}" for key in keys if urls[key] != without_passwords(urls[key]))
+        PRIVATE_OVERRIDES: "\n".join(f"{key}={urls[key]}" for key in keys if urls[key] != without_secrets(urls[key]))
     }
 
 
@@ -92,21 +97,22 @@ def find(name: str, beside: Path = Path()) -> Path:
     raise UserError(f"There is no recipe or sweep {name!r}. Give a YAML file, or one of: {shipped}.")
 
 
-def _read(path: Path, children: tuple[Path, ...] = ()) -> Settings:
+def read_file(path: Path, children: tuple[Path, ...] = ()) -> Settings:
+    """A file of settings, on top of those that it is based on."""
     if path.resolve() in children:
         raise UserError(f"{path} is based on itself. Remove its `base`.")
     tree = read_yaml(path)
     if not isinstance(tree, dict):
         raise UserError(f"{path} should hold keys and values, each as `key: value`.")
     base = tree.pop("base", None)
-    inherited = _read(find(str(base), path.parent), (*children, path.resolve())) if base else {}
-    return merge(inherited, {key: (value, str(path)) for key, value in flatten(tree).items()})
+    inherited = read_file(find(str(base), path.parent), (*children, path.resolve())) if base else {}
+    return merge(inherited, {key: (value, str(path)) for key, value in moved.follow(path, flatten(tree)).items()})
 
 
 def _parse_override(override: str) -> tuple[str, tuple[Any, str]]:
     key, equals, text = override.partition("=")
-    if not equals:
-        raise UserError(f"{override!r} is not an override. Write key=value, such as train.steps=100.")
+    if not equals or "://" in key:
+        raise UserError(f"{without_secrets(override)!r} is not an override. Write key=value, such as train.steps=100.")
     return key, (None if text == "null" else text, "the overrides")
 
 
@@ -175,10 +181,11 @@ def _nearest(key: str, known: Iterable[str]) -> str:
 
 def _explain(error: ValidationError, settings: Settings, name: str) -> Iterator[str]:
     for problem in error.errors():
-        key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+        key = ".".join(part for part in problem["loc"] if isinstance(part, str) and part != "[key]")
         reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
         if key in settings:
             value, origin = settings[key]
+            value = without_secrets(value) if isinstance(value, str) and "://" in value else value
             yield f"{origin}: {key} is {value!r}: {reason}."
         elif problem["type"] == "missing":
             yield f"{name}: {key} is not set. Add it to the recipe, or give {key}=VALUE."

@@ -5,7 +5,6 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import tee
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,25 @@ from dkd.tables import unguarded
 
 Row = tuple[dict[str, Any], str]
 FORMATS = (".json", ".jsonl", ".csv", ".tsv")
-_WHOLE_NUMBER = re.compile(r"^(\d+)\.0$")  # As pandas writes a column of whole numbers that has a gap.
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+class TableRow(dict[str, Any]):
+    """A row of a CSV or TSV file. An empty cell is absent from it, so it also knows its file's columns."""
+
+    def __init__(self, cells: dict[str, str], columns: list[str]) -> None:
+        super().__init__(cells)
+        self.columns = columns
+
+
+def columns_of(row: dict[str, Any]) -> list[str]:
+    return list(filter(None, row.columns)) if isinstance(row, TableRow) else list(row)
+
+
+def column_name(title: str) -> str:
+    """As a table's row has it."""
+    return "_".join(title.lower().split())
 
 
 def suffix(path: Path) -> str:
@@ -88,25 +104,50 @@ def _jsonl_rows(path: Path) -> Iterator[Row]:
 
 def _csv_rows(path: Path) -> Iterator[Row]:
     """The first line that is not blank names the columns, and shows what separates them."""
-    lines, ahead = tee(f"{line}\n" for line in any_lines(path))
-    first = next((line for line in ahead if line.strip()), "")
-    del ahead  # Or it would hold every line.
-    reader = csv.reader(lines, delimiter=max(",;\t", key=first.count), skipinitialspace=True, strict=True)
+    first = next((line for line in any_lines(path) if line.strip()), "")
+    delimiter, raw = max(",;\t", key=first.count), list[str]()
+    quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and _has_literal_quotes(path, first) else csv.QUOTE_MINIMAL
+    lines = (raw.append(line) or f"{line}\n" for line in any_lines(path))  # type: ignore[func-returns-value]
+    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
     header: list[str] = []
     try:
-        for cells in (cells for cells in reader if any(cell.strip() for cell in cells)):
-            place = f"{path}, line {reader.line_num}"
+        for cells in reader:
+            place, ends = f"{path}, line {reader.line_num}", (raw[0], raw[-1])
+            if len(raw) > 1 and len(header) > 2 and all(line.count(delimiter) == len(header) - 1 for line in ends):
+                raise UserError(
+                    f"{path}, line {reader.line_num - len(raw) + 1}: a cell starts with a quote that is closed only "
+                    f"on line {reader.line_num}, which would make one row of several. Quote that cell, and double "
+                    "the quotes inside it."
+                )
+            raw.clear()
+            if not any(cell.strip() for cell in cells):
+                continue
             if not header:
-                header = ["_".join(cell.lower().split()) for cell in cells]
+                header = list(map(column_name, cells))
                 if twice := [name for name in header if name and header.count(name) > 1]:
                     raise UserError(f"{place}: the column {twice[0]} is repeated. Keep one of them.")
             elif any(cell.strip() for cell in cells[len(header) :]):
                 raise UserError(
                     f"{place} has {len(cells)} cells, and the header {len(header)}. The first line must name the "
-                    f"columns, and a cell with {reader.dialect.delimiter!r} in it needs quotes."
+                    f"columns, and a cell with {delimiter!r} in it needs quotes."
                 )
             else:
-                values = (_WHOLE_NUMBER.sub(r"\1", unguarded(cell)) for cell in cells)
-                yield {name: value for name, value in zip(header, values, strict=False) if value.strip()}, place
+                named = zip(header, cells, strict=False)
+                yield TableRow({name: unguarded(cell) for name, cell in named if cell.strip()}, header), place
     except csv.Error as error:
         raise UserError(f"{path}, line {reader.line_num}: not valid CSV ({error}). Check its quotes.") from None
+
+
+def _has_literal_quotes(path: Path, header: str) -> bool:
+    """Spreadsheets quote a TSV file's cells as in CSV, and most programs never do.
+
+    It is of the second kind if every line is a whole row, and some cell starts with a quote that does not enclose it.
+    """
+    has_stray_quote = False
+    for line in any_lines(path):
+        if line.strip() and line.count("\t") != header.count("\t"):
+            return False
+        if '"' in line and not has_stray_quote:
+            cells = (cell.lstrip(" ") for cell in line.split("\t"))
+            has_stray_quote = any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
+    return has_stray_quote

@@ -6,12 +6,15 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+IGNORES_HANGUP = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+"""As under `nohup`."""
 
 
 def listen(handler: Callable[[int, object], None] | signal.Handlers) -> None:
     for number in SIGNALS:
-        signal.signal(number, handler)
+        if not (number == signal.SIGHUP and IGNORES_HANGUP):
+            signal.signal(number, handler)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Stops a job between two pieces of work, when it is asked to, so that none of its work is lost.
 
-A request is Ctrl-C, TERM or USR1 to any rank, or the file that `DKD_STOP_FILE` names. A batch script makes that
-file, because USR1 would kill a launcher that stands between it and the ranks.
+A request is Ctrl-C, TERM, HUP or USR1 to any rank, or the file that `DKD_STOP_FILE` names. A batch script makes
+that file, because USR1 would kill a launcher that stands between it and the ranks.
 """
 
 import os

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -12,7 +12,8 @@ from pydantic import BaseModel, ValidationError
 from rich.filesize import decimal
 
 from dkd.errors import UserError
-from dkd.progress import log
+from dkd.progress import Progress, log
+from dkd.writes import watching_writes
 
 _LONGEST_SOCKET_PATH = 107
 
@@ -24,10 +25,12 @@ def atomic(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     _delete(scratch)
     try:
-        with naming(path):
+        with naming(path), watching_writes(scratch):
             yield scratch
             for written in (*scratch.rglob("*"), scratch):
-                _flush(written)
+                if not written.is_symlink():
+                    _flush(written)
+                    Progress.moved()
         if path.is_dir():
             discard(path)
         scratch.replace(path)
@@ -48,6 +51,14 @@ def naming(path: Path) -> Iterator[None]:
         if number := re.search(r"\(os error (\d+)\)", str(error)):
             raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from None
         raise
+
+
+def give_usual_mode(folder: Path) -> None:
+    """safetensors writes files that only their owner can read. They get what the umask gave their new folder."""
+    for path in folder.rglob("*.safetensors"):
+        if not path.is_symlink():
+            with suppress(PermissionError):  # Some network file systems have no modes.
+                path.chmod(folder.stat().st_mode & 0o666)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -9,7 +9,7 @@ Everything here is single-device PyTorch: ranks, ZeRO, checkpoints and tracking 
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 from dkd import digests
+from dkd.errors import UserError
 from dkd.recipe import Recipe
 from dkd.shapes import Shape, Shapes
 
@@ -147,8 +148,12 @@ class Part(ABC):
         """The recipe keys that shape the part, with their values."""
 
     def optional_settings(self) -> set[str]:
-        """Keys of `settings` that hold their defaults, and that a cache from before they existed may lack."""
+        """Keys of `settings` at their defaults, and of `sources`, that a cache from before they existed may lack."""
         return set()
+
+    def format_version(self) -> int:
+        """Of a new folder. It rises where the same settings and sources now give other contents than they once did."""
+        return 1
 
     @abstractmethod
     def sources(self, *, required: bool) -> dict[str, Source]:
@@ -157,6 +162,10 @@ class Part(ABC):
     @abstractmethod
     def survey(self, assets: Assets) -> dict[str, Survey]:
         """Check and measure each split, and write this part's assets."""
+
+    def check(self, some_records: Callable[[int], list[Record]], assets: Assets, device: torch.device) -> None:
+        """For a part that needs others: refuse what so many training records already show, before its long work."""
+        return
 
     def read(self, split: str) -> Iterator[Record]:
         """For a part that needs no other: stream a split, always in the same order."""
@@ -206,7 +215,7 @@ class PaddingCollator(Collator):
 
 
 class Student(torch.nn.Module, ABC):
-    """A student's state is its parameters: buffers must follow from the recipe."""
+    """A student's state is its parameters and its persistent buffers."""
 
     @abstractmethod
     def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
@@ -223,6 +232,10 @@ class Student(torch.nn.Module, ABC):
         """
         return 0
 
+    def check(self, first_batch: Callable[[], list[Sample]], shares: int) -> None:
+        """Refuse, before the first step, a student that cannot train on batches divided into so many shares."""
+        return
+
     @abstractmethod
     def collator(self) -> Collator: ...
 
@@ -238,7 +251,7 @@ class Student(torch.nn.Module, ABC):
 class Task(ABC, Generic[R]):
     recipe_type: ClassVar[type[Recipe]]
     metric: ClassVar[str]
-    """The validation score that picks the best checkpoint; higher is better."""
+    """The validation score that picks the best checkpoint, unless `train.metric` names another."""
     records_at_a_time: ClassVar[int]
     """How many a predictor is given at once. It is the same for any number of ranks, and so are its batches."""
 
@@ -254,6 +267,14 @@ class Task(ABC, Generic[R]):
     @abstractmethod
     def inputs(self) -> list[Path]:
         """Where this machine has all that `fetch` gets. It refuses what is missing."""
+
+    def check_columns(self) -> None:
+        """Refuse at once a file that lacks a column. Here and in `corpus_sizes`, an absent file is no error."""
+        return
+
+    def corpus_sizes(self) -> dict[str, int]:
+        """Read every file, and count each split's records. Empty where the corpus is not on this machine."""
+        return {}
 
     def prepare(self, workers: "Workers") -> None:
         """Make any part of the corpus that has to be computed. Every rank calls it, before the cache is built."""
@@ -320,6 +341,10 @@ class Task(ABC, Generic[R]):
         """Those of the `training_fields` that a step with only these terms reads."""
         return fields
 
+    def overlap(self, assets: Assets, training: Iterable[Record], scored: Iterable[Record]) -> np.ndarray:
+        """The numbers of the training samples that would give away one of the scored records."""
+        return np.empty(0, np.int64)
+
     @abstractmethod
     def batching(self) -> Batching: ...
 
@@ -334,8 +359,20 @@ class Task(ABC, Generic[R]):
     # Evaluation.
 
     def validation_scores(self) -> list[str]:
-        """The dotted names of the scores that a sweep may rank by; higher is better."""
+        """The dotted names of the scores that may pick a checkpoint or rank a sweep; higher is better."""
         return [self.metric]
+
+    @property
+    def chosen_metric(self) -> str:
+        return self.recipe.train.metric or self.metric
+
+    def refuse_unknown_metric(self) -> None:
+        if self.chosen_metric not in (known := self.validation_scores()):
+            raise UserError(f"train.metric is {self.chosen_metric}. Choose a validation score: {', '.join(known)}.")
+
+    def check_scores(self, records: Iterable[Record] | None = None) -> None:
+        """Refuse if the validation `records` could not be scored here. Without them, go by the recipe and corpus."""
+        return
 
     @abstractmethod
     def evaluation_fields(self) -> Fields: ...

@@ -16,7 +16,7 @@ ITS_OWN_ROUTE = ("2001:4860:4860::8888", "dev", "lo")
 
 
 @contextmanager
-def browser(namespace):
+def browser(namespace, login=None):
     """Yields a page, and a list that fills with every URL that it asks for."""
     (script := namespace.folder / "chromium").write_text(
         f'#!/bin/sh\nexec {shlex.join(namespace.command("chromium"))} "$@"\n'
@@ -26,7 +26,7 @@ def browser(namespace):
     with sync_playwright() as playwright:
         rules = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         chromium = playwright.chromium.launch(executable_path=script, args=[rules], timeout=PATIENCE_MS)
-        page, asked = chromium.new_page(viewport={"width": 1500, "height": 900}), []
+        page, asked = chromium.new_page(viewport={"width": 1500, "height": 900}, http_credentials=login), []
         page.set_default_timeout(PATIENCE_MS)
         page.context.on("request", lambda request: asked.append(request.url))
         yield page, asked

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from dkd.cluster.sweeps.sweep import Sweep
@@ -22,6 +22,7 @@ from dkd.tasks.vqa.scoring import read_predictions
 
 in_one_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 COLUMNS = ["id", "question_id", "image", "question", "answer", "answers", "label", "answer_type", "questions"]
+COLUMNS += ["votes", "prediction", "qa_pairs", "data", "id2label", "types", "q_lang"]
 SIGNS = [*"\n\r\t ,;:\"'[]{}|&*!#-?\\~.=/@\x00\ufeff", "\n  ", ": ", "<<", "null", "nan", "1e999", "-1", "0", "1", "é"]
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from([*SIGNS, "", "\ud83d"]),
@@ -64,6 +65,7 @@ def test_any_table(text, name, has_header):
     ending=st.sampled_from(["\n", "\r\n", "\r"]),
 )
 def test_a_table_comes_back_as_it_was_written(cells, delimiter, ending):
+    assume(delimiter != "\t" or not any("\t" in cell and "\n" in cell for cell in cells))  # That reads as two rows.
     csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([["One", "TWO"], cells])
     Path("file.csv").write_bytes(text.getvalue().replace("\r\n", ending).encode("utf-8-sig"))
     assert [row for row, _ in read_rows(Path("file.csv"))] == [{"one": cells[0], "two": cells[1]}]

@@ -19,7 +19,7 @@ SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 CLS, SEP = 2, 3
 MBERT_PIECES, LXMERT_PIECES = 119_547, 30_522
 WORDS = 14_192
-"""With dkd's own 8 tokens, as many as a student of Multi30k English → German has."""
+"""About as many pieces as a student of Multi30k English → German has."""
 QUESTIONS_AN_IMAGE, QUESTION_TOKENS, REGIONS, FEATURES, ANSWERS = 5, 20, 36, 2048, 3129
 LANGUAGES = ("en", "de")
 # The mean and covariance of the logarithms of Multi30k's lengths in English and German, in the student's tokens.

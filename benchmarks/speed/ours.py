@@ -15,7 +15,7 @@ from dkd.cache.joined import JoinedReader, check_cache
 from dkd.recipe_files import load_task
 from dkd.task import ByTokens, Task
 from dkd.training.metrics_file import METRICS, read_metrics
-from dkd.training.plan import BatchPlan
+from dkd.training.overlap import overlapping_rows, plan_without
 from speed import made_up
 from speed.setting import DROPOUT, LARGE, SMOOTHING, Setting, Shape
 from speed.turns import Side
@@ -77,6 +77,7 @@ def vqa(setting: Setting, *overrides: str, ranks: int = 1) -> Job:
     folder = setting.folder
     own = [
         *(f"teacher.model={folder / 'lxmert'}", "teacher.fine_tune=false", f"student.text_encoder={folder / 'mbert'}"),
+        "teacher.check_accuracy=false",
         *("data.train=train.en.jsonl", "data.train_translations=train.{language}.jsonl", "data.test=[]"),
         *("data.languages=en,de", "data.regions=regions.tsv", "data.answers=answers.txt", "data.holdout=1e-9"),
         *(f"cache.dir={folder / 'images'}", f"cache.shard_size={setting.shard_images}"),
@@ -128,9 +129,7 @@ class Training:
 
     def __post_init__(self) -> None:
         task, self.run = self.job.task, self.job.setting.folder / self.name
-        reader = self.job.reader()
-        order = {"window": task.recipe.train.shuffle_shards, "seed": task.recipe.seed}
-        self.plan = BatchPlan(reader.lengths(), reader.shard_samples, task.batching(), **order)
+        self.plan = plan_without(task, self.job.reader(), overlapping_rows(task, check_cache(task)))
         # A store of its own, since a suspended job may hold one's lock.
         store = f"tracking.uri=sqlite:///{self.run}.db" if self.is_tracked else "tracking.uri=none"
         trace = ["train.profile_steps=2"] * self.is_traced

@@ -11,15 +11,14 @@ from dkd.cache.joined import JoinedReader, check_cache
 from dkd.task import Batch, Student, Task
 from dkd.training.compiling import compile_student
 from dkd.training.loader import Step, Steps
-from dkd.training.plan import BatchPlan
+from dkd.training.overlap import overlapping_rows, plan_without
 
 
 def steps_of(task: Task[Any], *, has_fixed_shapes: bool = True, rank: int = 0, ranks: int = 1) -> Steps:
     """With a new student, from a finished cache."""
     parts, split, recipe = check_cache(task), task.splits().train, task.recipe
     reader = JoinedReader(parts, split, task.training_fields(parts.stored(split)))
-    order = {"window": recipe.train.shuffle_shards, "seed": recipe.seed}
-    plan = BatchPlan(reader.lengths(), reader.shard_samples, task.batching(), **order)
+    plan = plan_without(task, reader, overlapping_rows(task, parts))
     torch.manual_seed(recipe.seed)
     total = recipe.train.steps or plan.steps_in(recipe.train.epochs)
     return Steps(task, task.student(parts.assets), reader, plan, total, rank, ranks, has_fixed_shapes)

@@ -8,9 +8,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+import numpy as np
 
 from dkd import heap, stopping
 from dkd.cache.fingerprint import ingredients
@@ -48,7 +51,9 @@ class _Job:
 
     def _ingredients(self, *, required: bool) -> Ingredients:
         wanted = ingredients(self.part, self.cache, self.earlier.manifests, required=required)
-        return wanted.as_known_to(stored_ingredients(self.folder), self.part.optional_settings())
+        if stored := stored_ingredients(self.folder):
+            return wanted.as_known_to(stored, self.part.optional_settings())
+        return wanted.model_copy(update={"format_version": self.part.format_version()})
 
     def run(self) -> Manifest:
         """Checking takes no lock, so that many jobs can start from one finished cache."""
@@ -94,11 +99,30 @@ class _Job:
         with TemporaryDirectory() as scratch:
             assets = Path(scratch, ASSETS)
             assets.mkdir()
-            surveys = self.part.survey({**self.earlier.assets, self.part.name: assets})
+            with_own = {**self.earlier.assets, self.part.name: assets}
+            surveys, keeps_assets = self.part.survey(with_own), bool(finished) and self._must_keep_assets()
             needed = sum(span.estimated_bytes for span in self._divide(surveys) if span.name not in finished)
             refuse_full_disk(self.folder, needed + sum(path.stat().st_size for path in assets.rglob("*")), "cache.dir")
-            self.shop.open(assets, finished.values())
+            if not finished:
+                self.part.check(partial(self._some_records, next(iter(surveys))), with_own, self.ranks.device)
+            self.shop.open(None if keeps_assets else assets, finished.values())
         return surveys
+
+    def _must_keep_assets(self) -> bool:
+        """The finished shards of an older format fit only the tokenizer or the answer list that they were made with."""
+        if self.shop.ingredients.format_version >= self.part.format_version():
+            return False
+        if not self.shop.has_whole_assets():
+            raise UserError(
+                f"{self.folder / ASSETS} is damaged, and this dkd makes other assets than the one that wrote it. "
+                "Restore it from a copy, or set cache.dir to a new folder."
+            )
+        return True
+
+    def _some_records(self, split: str, most: int) -> list[Record]:
+        """Spread evenly over the split."""
+        reader = JoinedReader(self.earlier, split, self.part.needs)
+        return reader.records(np.linspace(0, len(reader) - 1, min(most, len(reader)), dtype=int).tolist())
 
     def _divide(self, surveys: dict[str, Survey]) -> list[Span]:
         spans = []

@@ -9,6 +9,10 @@ from dkd.recipe import Cache
 from dkd.task import Part, Source
 
 
+class Stale(UserError):
+    """A cache that was made from other things than a recipe names."""
+
+
 def settings_of(part: Part, cache: Cache) -> dict[str, Any]:
     return {"cache.dtype": cache.dtype, "cache.shard_size": cache.shard_size} | part.settings()
 
@@ -37,4 +41,4 @@ def refuse_stale(folder: object, made_from: Ingredients, wanted: Ingredients, re
         elif now.digest not in (None, then.digest):
             differences.append(f"the content of {key} has changed")
     if differences:
-        raise UserError(f"The cache {folder} is stale: {'; '.join(differences)}. {remedy}")
+        raise Stale(f"The cache {folder} is stale: {'; '.join(differences)}. {remedy}")

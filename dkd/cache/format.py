@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import AfterValidator, BaseModel
@@ -24,6 +24,7 @@ from dkd.task import Source
 
 MANIFEST, ASSETS, BUILD = "manifest.json", "assets", "build"
 STARTED = f"{BUILD}/started.json"
+RECEIPTS = "*.tar.json"
 
 
 def _inside(name: str) -> str:
@@ -41,20 +42,32 @@ class Ingredients(BaseModel):
 
     settings: dict[str, Any]
     sources: dict[str, Source]
+    format_version: int = 1
 
     @property
     def fingerprint(self) -> str:
-        return digests.of_values([self.settings, {key: source.digest for key, source in self.sources.items()}])
+        values: list[object] = [self.settings, {key: source.digest for key, source in self.sources.items()}]
+        return digests.of_values(values if self.format_version == 1 else [*values, self.format_version])
 
     def as_known_to(self, stored: "Ingredients | None", optional: Container[str]) -> "Ingredients":
-        """Without the `optional` settings that were added after a cache was begun with `stored`."""
+        """In the format of a cache that was begun with `stored`, and without what was added after that.
+
+        That is the `optional` settings, and sources. One that may not even apply, and is absent here, is left out too.
+        """
         if stored is None:
             return self
         settings = {key: value for key, value in self.settings.items() if key in stored.settings or key not in optional}
-        return Ingredients(settings=settings, sources=self.sources)
+        sources = {
+            key: source
+            for key, source in self.sources.items()
+            if key in stored.sources or not (source.digest is None or (key in optional and stored.format_version == 1))
+        }
+        return Ingredients(settings=settings, sources=sources, format_version=stored.format_version)
 
 
 class Started(Document):
+    NEWEST_VERSION: ClassVar[int] = 2
+
     ingredients: Ingredients
 
 
@@ -92,6 +105,8 @@ class Split(BaseModel):
 
 
 class Manifest(Document):
+    NEWEST_VERSION: ClassVar[int] = 2
+
     fingerprint: str
     ingredients: Ingredients
     splits: dict[Inside, Split]
@@ -123,11 +138,12 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def stored_ingredients(folder: Path) -> Ingredients | None:
-    """Of the cache in this folder, finished or not."""
+    """Of the cache in this folder, if it has at least one finished shard."""
     with suppress(FileNotFoundError):
         return Manifest.read(folder / MANIFEST).ingredients
     with suppress(FileNotFoundError):
-        return Started.read(folder / STARTED).ingredients
+        if any((folder / BUILD).glob(RECEIPTS)):
+            return Started.read(folder / STARTED).ingredients
     return None
 
 

@@ -1,6 +1,7 @@
 """A recipe's cache as a whole: its finished parts, and their samples joined by key."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import repeat
 from pathlib import Path
@@ -9,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from dkd import digests
-from dkd.cache.fingerprint import ingredients, refuse_stale
-from dkd.cache.format import ASSETS, Manifest, damaged, read_manifest
+from dkd.cache.fingerprint import Stale, ingredients, refuse_stale
+from dkd.cache.format import ASSETS, MANIFEST, Manifest, Unbuilt, damaged, read_manifest
 from dkd.cache.reader import SplitReader
 from dkd.cache.remote import Range, Remote
-from dkd.progress import log
+from dkd.progress import Progress, log
+from dkd.recipe import Recipe
 from dkd.task import Assets, Fields, Part, Record, Sample, Task
 
 
@@ -78,13 +80,19 @@ class JoinedReader:
     def records(self, rows: Sequence[int]) -> list[Record]:
         return [sample.record | sample.arrays for sample in self.read(rows)]
 
+    def stream(self, size: int) -> Iterator[Record]:
+        """Every record, read `size` at a time."""
+        for chunk in self.chunks(size, 0, 1):
+            yield from chunk
+            Progress.moved()
+
     def chunks(self, size: int, first: int, every: int) -> Iterator[list[Record]]:
         """Of the chunks of `size` records, the `first` and `every` so many after it."""
         for start in range(first * size, len(self), every * size):
             yield self.records(range(start, min(start + size, len(self))))
 
 
-def check_cache(task: Task[Any], only: Sequence[Part] | None = None) -> Parts:
+def check_cache(task: Task[Any], only: Sequence[Part] | None = None, *, is_quiet: bool = False) -> Parts:
     """The recipe's parts, once they are known to be finished, current and complete."""
     url, absent = task.recipe.cache.url, list[str]()
     parts = Parts(task.cache_folder(), remote=Remote(url) if url else None)
@@ -96,10 +104,38 @@ def check_cache(task: Task[Any], only: Sequence[Part] | None = None) -> Parts:
         refuse_stale(place, manifest.ingredients, wanted, part.remedy)
         _check_files(place, manifest) if isinstance(place, Path) else _check_shard_ends(place, manifest)
         absent += [key for key, source in wanted.sources.items() if source.digest is None]
-    if absent:
+    if absent and not is_quiet:
         names = ", ".join(dict.fromkeys(absent))
         log.warning(f"Going by the cache's manifest for what is not on this machine: {names}.")
     return parts
+
+
+def is_from_same_data(task: Task[Any], earlier: Recipe, fingerprint: str) -> bool | None:
+    """Whether the task's corpus and teacher are those that an `earlier` recipe's cache had, with this fingerprint.
+
+    None where neither's cache is there to tell.
+    """
+    with suppress(Unbuilt, Stale):  # The job itself says that its own cache is stale.
+        return check_cache(task, is_quiet=True).fingerprint == fingerprint
+    if not isinstance(earlier.cache.dir, Path) or earlier.cache.dir == task.cache_folder():
+        return None
+    cache = task.recipe.cache.model_copy(update={"dir": earlier.cache.dir})
+    with_earlier_cache = type(task)(task.recipe.model_copy(update={"cache": cache}))
+    try:
+        return check_cache(with_earlier_cache, is_quiet=True).fingerprint == fingerprint or None
+    except Stale:
+        stored = stored_parts(with_earlier_cache)
+        return False if stored and stored.fingerprint == fingerprint else None
+    except Unbuilt:
+        return None
+
+
+def stored_parts(task: Task[Any]) -> Parts | None:
+    """The finished parts in the recipe's cache folder, whatever they were made from."""
+    folder, names = task.cache_folder(), [part.name for part in task.parts()]
+    if not all((folder / name / MANIFEST).exists() for name in names):
+        return None
+    return Parts(folder, {name: read_manifest(folder / name) for name in names})
 
 
 def _check_files(folder: Path, manifest: Manifest) -> None:

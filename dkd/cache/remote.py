@@ -12,7 +12,7 @@ import fsspec
 
 from dkd.cache.format import MANIFEST, Manifest, damaged
 from dkd.errors import Failure, UserError, first_line
-from dkd.recipe import without_passwords
+from dkd.urls import joined, redact, without_secrets
 
 T = TypeVar("T")
 
@@ -31,10 +31,10 @@ class Remote:
     url: str
 
     def __truediv__(self, name: str) -> "Remote":
-        return Remote(f"{self.url.rstrip('/')}/{name}" if name else self.url)
+        return Remote(joined(self.url, name) if name else self.url)
 
     def __str__(self) -> str:
-        return without_passwords(self.url)
+        return without_secrets(self.url)
 
     def manifest(self) -> Manifest:
         try:
@@ -45,7 +45,7 @@ class Remote:
 
     def part_names(self) -> list[str]:
         def find(system: Any, path: str) -> list[str]:
-            found = [] if system.exists(f"{path}/{MANIFEST}") else system.glob(f"{path}/*/{MANIFEST}")
+            found = [] if system.exists(joined(path, MANIFEST)) else system.glob(f"{path}/*/{MANIFEST}")
             return sorted(name.split("/")[-2] for name in found)
 
         return self._ask(find)
@@ -54,7 +54,7 @@ class Remote:
         """All at once, where the file system can. A file that is too short gives fewer bytes."""
 
         def read(system: Any, folder: str) -> list[bytes]:
-            paths, starts = [f"{folder}/{one.name}" for one in ranges], [one.start for one in ranges]
+            paths, starts = [joined(folder, one.name) for one in ranges], [one.start for one in ranges]
             results = system.cat_ranges(paths, starts, [one.start + one.size for one in ranges], on_error="return")
             for one, result in zip(ranges, results, strict=True):
                 if isinstance(result, FileNotFoundError):
@@ -82,7 +82,8 @@ class Remote:
         try:  # Anew each time: fsspec keeps a connection for each process, and loader workers are forked.
             system, path = fsspec.url_to_fs(self.url)
         except (ImportError, ValueError) as error:
-            raise UserError(f"{self} cannot be read ({first_line(error)}). Check it, or install that.") from None
+            reason = redact(first_line(error), self.url)
+            raise UserError(f"{self} cannot be read ({reason}). Check it, or install that.") from None
         for pause in (*SECONDS_BETWEEN_TRIES, None):
             try:
                 return request(system, path.rstrip("/"))
@@ -91,7 +92,7 @@ class Remote:
             except Exception as error:  # Each file system has errors of its own.
                 if getattr(error, "errno", None) in _LASTING:
                     raise
-                reason = without_passwords(first_line(error) or type(error).__name__)
+                reason = redact(first_line(error) or type(error).__name__, self.url)
                 if pause is None or isinstance(error, PermissionError):
                     break
             time.sleep(pause)

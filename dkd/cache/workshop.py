@@ -19,6 +19,7 @@ from dkd.cache.format import (
     ASSETS,
     BUILD,
     MANIFEST,
+    RECEIPTS,
     STARTED,
     Ingredients,
     Manifest,
@@ -32,7 +33,7 @@ from dkd.cache.format import (
 from dkd.cache.inspection import is_intact
 from dkd.cache.shard import index_rows, prefix_checksums, write_shard
 from dkd.errors import UserError
-from dkd.storage import atomic, discard, write_text
+from dkd.storage import atomic, discard, give_usual_mode, write_text
 from dkd.task import Sample
 
 
@@ -80,17 +81,27 @@ class Workshop:
         files = Manifest.read(self.folder / MANIFEST).files
         return all(is_intact(self.folder / name, sha256) for name, sha256 in files.items())
 
-    def open(self, assets: Path, finished: Iterable[Shard]) -> None:
+    def has_whole_assets(self) -> bool:
+        if not (self.folder / MANIFEST).exists():
+            return (self.folder / ASSETS).is_dir()
+        files = Manifest.read(self.folder / MANIFEST).files
+        return all(is_intact(self.folder / name, files[name]) for name in files if name.startswith(f"{ASSETS}/"))
+
+    def open(self, assets: Path | None, finished: Iterable[Shard]) -> None:
+        """Without new `assets`, the folder keeps its own."""
+        started = Started(format_version=self.ingredients.format_version, ingredients=self.ingredients)
         if (self.folder / BUILD).exists():
-            Started(ingredients=self.ingredients).write(self.folder / STARTED)
+            started.write(self.folder / STARTED)
         else:
             with atomic(self.folder / BUILD) as build:
-                Started(ingredients=self.ingredients).write(build / Path(STARTED).name)
+                started.write(build / Path(STARTED).name)
         for shard in finished:
             self._write_receipt(shard)
+        if assets:
+            with atomic(self.folder / ASSETS) as scratch:
+                shutil.copytree(assets, scratch)
+                give_usual_mode(scratch)
         (self.folder / MANIFEST).unlink(missing_ok=True)
-        with atomic(self.folder / ASSETS) as scratch:
-            shutil.copytree(assets, scratch)
 
     def store(self, span: Span, samples: list[Sample | None], counts: Counter[str]) -> None:
         dtype = self.ingredients.settings["cache.dtype"]
@@ -117,6 +128,7 @@ class Workshop:
         assets = sorted(path for path in (self.folder / ASSETS).rglob("*") if path.is_file())
         files = [*assets, *(self.folder / name(split) for split in splits for name in (index_name, prefixes_name))]
         Manifest(
+            format_version=self.ingredients.format_version,
             fingerprint=self.ingredients.fingerprint,
             ingredients=self.ingredients,
             splits=splits,
@@ -139,7 +151,7 @@ class Workshop:
         write_text(self._note(shard.name, "json"), shard.model_dump_json())
 
     def _receipt_paths(self) -> list[Path]:
-        return sorted((self.folder / BUILD).glob("*.tar.json"))
+        return sorted((self.folder / BUILD).glob(RECEIPTS))
 
     def _note(self, shard: str, suffix: str) -> Path:
         return self.folder / BUILD / f"{shard}.{suffix}"

@@ -5,7 +5,8 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from typing import Annotated
+from contextlib import redirect_stderr
+from typing import Annotated, TextIO, cast
 
 import typer
 
@@ -13,7 +14,7 @@ from dkd import __version__
 from dkd.cli import cluster, data, doctor, languages, recipes, review, stages, students, sweeps, vqa
 from dkd.cluster.children import end_with_parent
 from dkd.errors import Failure, UserError
-from dkd.progress import start_logging
+from dkd.progress import LastingStream, start_logging
 
 _SECONDS_FOR_THE_FIRST_RANK = 10
 
@@ -53,6 +54,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     end_with_parent()
     if isinstance(sys.stdout, io.TextIOWrapper):  # Results are UTF-8 like the files, whatever a node's locale is.
         sys.stdout.reconfigure(encoding="utf-8")
+    with redirect_stderr(cast(TextIO, LastingStream(sys.stderr))):
+        _run(arguments)
+
+
+def _run(arguments: Sequence[str] | None) -> None:
     try:
         app(arguments, prog_name="dkd")
     except Failure as failure:

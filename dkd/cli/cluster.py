@@ -55,6 +55,8 @@ def submit(
         earlier_record(sweep)
     else:
         RunFolder(task.recipe.output).refuse_other_run(task.recipe)
+    task.check_columns()
+    task.check_scores()
     if not dry_run:
         Caches(sweep).fetch() if sweep else task.fetch()
     if check:

@@ -12,8 +12,8 @@ app = typer.Typer()
 
 @app.command()
 def doctor(recipe: RecipeName = "", overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Check the devices, compiler, DeepSpeed, disk, models and tracking store. Exits 1 if the recipe cannot run."""
-    from dkd.cluster.doctor import FAILED, INPUTS, examine
+    """Check the devices, compiler, DeepSpeed, disk, models, data, scores and tracking. Exits 1 if it cannot run."""
+    from dkd.cluster.doctor import FAILED, FILES, INPUTS, examine
     from dkd.recipe_files import load_task
 
     with chatter_to_stderr():
@@ -21,7 +21,7 @@ def doctor(recipe: RecipeName = "", overrides: Overrides = None, as_json: AsJson
             checks = examine(load_task(recipe, overrides or []))
         else:
             checks = examine(load_task("translation/smoke", ["train.precision=auto"]))
-            del checks[INPUTS]
+            del checks[INPUTS], checks[FILES]
     report({name: check._asdict() for name, check in checks.items()}, as_json, _describe)
     raise typer.Exit(int(any(check.status == FAILED for check in checks.values())))
 

@@ -79,7 +79,7 @@ def ui(
     ] = None,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default: 5000, or else any free one.")] = None,
 ) -> None:
-    """Open MLflow on this machine's loopback, on the store that the runs use."""
+    """Open MLflow on this machine's loopback, with a new password, on the store that the runs use."""
     from dkd.review import stores, viewer
 
     store = stores.bring_in(*_divided(arguments or []))

@@ -74,8 +74,11 @@ def _run(stages: Sequence[Stage], recipe: str, overrides: list[str], count: int 
     from dkd.training.run_folder import RunFolder
 
     task = load_task(recipe, overrides)
+    if stages != [Stage.TRAIN] and not task.recipe.cache.url:
+        task.check_columns()
     if Stage.TRAIN in stages:  # Now, and not after hours of caching.
         RunFolder(task.recipe.output).refuse_other_run(task.recipe)
+        task.check_scores()
     if Stage.FETCH in stages:
         task.fetch()
     if not (work := [stage for stage in computing_stages(task) if stage in stages]):
@@ -97,10 +100,13 @@ def _work(stages: Sequence[Stage], task: "Task[Any]", ranks: "Ranks") -> Result:
     from dkd.cache.build import build_parts
     from dkd.cache.inspection import summarize
     from dkd.cache.joined import Parts
+    from dkd.training.run_folder import RunFolder
     from dkd.training.store import open_store
     from dkd.workers import Workers
 
     built, teacher = Parts(task.cache_folder()), task.teacher_training()
+    if len(stages) > 1 and Stage.TRAIN in stages:
+        ranks.on_main(lambda: RunFolder(task.recipe.output).refuse_other_data(task))
     if asked := len(stages) > 1 and bool({Stage.TEACHER, Stage.TRAIN} & set(stages)):
         ranks.on_main(lambda: bool(open_store(task.recipe)))  # Now, and not after hours of caching.
 

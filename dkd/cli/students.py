@@ -12,7 +12,7 @@ import typer
 from dkd.cli.options import AsJson, Overrides
 from dkd.cli.report import chatter_to_stderr, describe_evaluation, describe_scores, report
 from dkd.lines import decode_lines, read_lines
-from dkd.progress import Progress, counted, log
+from dkd.progress import Progress, log
 
 app = typer.Typer()
 score = typer.Typer(no_args_is_help=True, help="Score predictions against references.")
@@ -78,18 +78,15 @@ def translate(
 def translation(
     hypotheses: Annotated[Path, typer.Argument(metavar="HYP", help="Translations, one a line.")],
     references: Annotated[Path, typer.Argument(metavar="REF", help="References, one a line.")],
-    lang: Annotated[str, typer.Option(help="Their language, such as de.")],
+    lang: Annotated[str, typer.Option(help="Their language, such as de, zh-CN or jpn_Jpan.")],
     as_json: AsJson = False,
 ) -> None:
     """Cased sacreBLEU with its signature, lower-cased tokenised BLEU, and chrF."""
     from dkd.tasks.translation import metrics
     from dkd.tasks.translation.corpus import read_parallel
 
-    sides = list(zip(*read_parallel(hypotheses, references), strict=True))
-    for path, lines in zip((hypotheses, references), sides, strict=True):
-        if decomposed := sum(not unicodedata.is_normalized("NFC", line) for line in lines):
-            log.warning(
-                f"{path} is not NFC in {counted(decomposed, 'lines')}. "
-                "To sacreBLEU, a decomposed accent is another letter."
-            )
-    report(metrics.score(sides[0], sides[1], lang), as_json, describe_scores)
+    sides = zip(*read_parallel(hypotheses, references), strict=True)
+    said, wanted = ([unicodedata.normalize("NFC", line) for line in lines] for lines in sides)
+    metrics.warn_if_tokenised(said, hypotheses)
+    metrics.warn_if_tokenised(wanted, references)
+    report(metrics.score(said, wanted, lang), as_json, describe_scores)

@@ -35,20 +35,25 @@ def answer(
 
 @score.command()
 def vqa(
-    predictions: Annotated[Path, typer.Argument(help="A question_id and an answer for each question.")],
+    predictions: Annotated[Path, typer.Argument(help="An id and a prediction, or an answer, for each question.")],
     annotations: Annotated[Path, typer.Argument(help="The gold answers, in any format that a recipe reads.")],
     partial: Annotated[bool, typer.Option("--partial", help="Leave out questions that have no prediction.")] = False,
+    column: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ROLE=NAME", help="A column's name, as in data.columns; may be repeated."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """The official VQA accuracy, overall and by answer type."""
+    from dkd.tasks.vqa.columns import parse_columns
     from dkd.tasks.vqa.scoring import score_file
 
-    report(score_file(predictions, annotations, partial=partial), as_json, describe_scores)
+    report(score_file(predictions, annotations, parse_columns(column or []), partial=partial), as_json, describe_scores)
 
 
 @data.command()
 def features(
-    images: Annotated[Path, typer.Argument(help="A folder of photographs, each named after its id.")],
+    images: Annotated[Path, typer.Argument(help="A folder of photographs, as the questions name them.")],
     out: Annotated[Path | None, typer.Option(help="For the features. Default: caches/NAME-features.")] = None,
     extractor: Annotated[str, typer.Option(help="A ResNet or a DETR: a name or a folder.")] = "microsoft/resnet-50",
     ranks: RankCount = None,

@@ -10,8 +10,8 @@ from tempfile import TemporaryFile
 from typing import Any
 
 from dkd.errors import Failure, UserError
-from dkd.recipe import flatten, without_passwords
-from dkd.recipe_files import PRIVATE_OVERRIDES
+from dkd.recipe import flatten
+from dkd.recipe_files import PRIVATE_OVERRIDES, public_override
 
 _LINES_KEPT = 30
 
@@ -24,7 +24,7 @@ def run(
     Raises `UserError` for what the command exits 2 for, and otherwise `Failure`.
     """
     written = [f"{key}={_text(value)}" for key, value in flatten(dict(overrides or {})).items()]
-    private = [one for one in written if one != without_passwords(one)]
+    private = [one for one in written if one != public_override(one)]
     command = [sys.executable, "-m", "dkd", "run", "--json", *[f"--ranks={ranks}"] * (ranks is not None), "--"]
     command += [os.fspath(recipe), *(one for one in written if one not in private)]
     env = os.environ | {PRIVATE_OVERRIDES: "\n".join([*os.environ.get(PRIVATE_OVERRIDES, "").splitlines(), *private])}

@@ -17,7 +17,7 @@ from dkd.task import Task
 from dkd.training.store import Store
 
 OK, WARNING, FAILED = "ok", "warning", "FAILED"
-INPUTS = "data and models"
+INPUTS, FILES = "data and models", "data files"
 _LITTLE_DISK, _LITTLE_SHARED_MEMORY = 5_000_000_000, 500_000_000
 
 
@@ -37,6 +37,8 @@ def examine(task: Task[Any]) -> dict[str, Check]:
         **({} if recipe.cache.url else {"disk for the cache": lambda: _disk(task.cache_folder(), "cache.dir")}),
         "shared memory": _shared_memory,
         INPUTS: lambda: _inputs(task),
+        FILES: lambda: _files(task),
+        "scores": lambda: _scores(task),
         "tracking store": lambda: _store(task),
     }
     return {name: _made(check) for name, check in checks.items()}
@@ -93,6 +95,18 @@ def _inputs(task: Task[Any]) -> Check:
         return Check(OK, f"All {len(task.inputs())} are here.")
     except UserError as error:  # `dkd run` may yet get it.
         return Check(WARNING, str(error))
+
+
+def _files(task: Task[Any]) -> Check:
+    task.check_columns()
+    if not (sizes := task.corpus_sizes()):
+        return Check(OK if task.recipe.cache.url else WARNING, "They are not on this machine, and were not read.")
+    return Check(OK, f"All were read: {', '.join(f'{split} has {size:,}' for split, size in sizes.items())}.")
+
+
+def _scores(task: Task[Any]) -> Check:
+    task.check_scores()
+    return Check(OK, f"{task.chosen_metric} picks the best checkpoint.")
 
 
 def _store(task: Task[Any]) -> Check:

@@ -14,6 +14,7 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from dkd.devices import usable_gpus
 from dkd.errors import Failure
+from dkd.signals import IGNORES_HANGUP
 
 _SECONDS_TO_SAVE = 600
 
@@ -36,6 +37,7 @@ def launch(ranks: int, arguments: Sequence[str]) -> int:
     os.environ.setdefault("OMP_NUM_THREADS", threads_a_rank(ranks))
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # The ranks say what went wrong.
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SECONDS_TO_SAVE))
+    passed_on = ["SIGINT", "SIGTERM", "SIGUSR1", "SIGQUIT", *([] if IGNORES_HANGUP else ["SIGHUP"])]
     config = LaunchConfig(
         min_nodes=1,
         max_nodes=1,
@@ -45,7 +47,7 @@ def launch(ranks: int, arguments: Sequence[str]) -> int:
         rdzv_endpoint="localhost:0",
         local_addr="127.0.0.1",
         max_restarts=0,
-        signals_to_handle="SIGINT,SIGTERM,SIGUSR1,SIGHUP,SIGQUIT",  # It passes these on to the ranks.
+        signals_to_handle=",".join(passed_on),
     )
     try:
         elastic_launch(config, sys.executable)("-m", "dkd", *arguments)

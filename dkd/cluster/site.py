@@ -7,9 +7,11 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from dkd.recipe import Count, Section, Whole
-from dkd.recipe_files import load_section
+from dkd.recipe_files import read_file, validate
 
 USUAL_FILE = Path("~/.config/dkd/site.yaml")
+_FLAGS = {"true": "", "false": None}
+"""For an `sbatch` option that takes no value. With nothing after its colon it is given too."""
 
 
 def _one_line(value: str) -> str:
@@ -51,7 +53,13 @@ class Site(Section):
     @classmethod
     def read(cls, path: Path | None) -> "Site":
         usual = USUAL_FILE.expanduser()
-        return load_section(cls, path or usual) if path or usual.exists() else cls()
+        if not (path or usual.exists()):
+            return cls()
+        settings = read_file(path or usual)
+        for key, (value, origin) in settings.items():
+            if key.startswith("sbatch."):
+                settings[key] = (_FLAGS.get(str(value).lower(), value) if value is not None else "", origin)
+        return validate(cls, settings, str(path or usual))
 
     @property
     def ranks(self) -> int:

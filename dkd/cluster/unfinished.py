@@ -10,7 +10,11 @@ from dkd.training.run_folder import RunFolder
 
 
 def unfinished_stages(task: Task[Any]) -> list[Stage]:
-    return [] if RunFolder(task.recipe.output).is_finished(task.recipe) else [*unbuilt_stages(task), Stage.TRAIN]
+    """Where no cache shows that a finished run's data is still the recipe's, the jobs find out."""
+    run = RunFolder(task.recipe.output)
+    if run.refuse_other_data(task) and run.is_finished(task.recipe):
+        return []
+    return [*unbuilt_stages(task), Stage.TRAIN]
 
 
 def unbuilt_stages(task: Task[Any]) -> list[Stage]:

@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -17,6 +19,9 @@ Pair = tuple[str, str]
 """An English sentence, and its translation."""
 Link = tuple[int, int]
 _LINK = re.compile(r"([0-9]+)([-?p])([0-9]+)")
+_BETWEEN_SPACES, _BETWEEN_ASCII_SPACES = re.compile(r"\S+"), re.compile(r"\S+", re.ASCII)
+_LINES_THAT_SHOW_IT = 5
+"""If so many lines have an unusual space, and none links a word beyond it, the aligner did not count it."""
 
 
 class Links(NamedTuple):
@@ -61,7 +66,8 @@ def read_alignments(path: Path, pairs: Sequence[Pair]) -> list[str]:
     if len(lines) != len(pairs):
         found, wanted = counted(len(lines), "lines"), counted(len(pairs), "sentence pairs")
         raise UserError(f"{path} has {found}, for {wanted}. Give each pair one line.")
-    convert = _from_saved if path.name.removesuffix(".gz").endswith(".jsonl") else _from_pharaoh
+    is_saved = path.name.removesuffix(".gz").endswith(".jsonl")
+    convert = _from_saved if is_saved else partial(_from_pharaoh, word=_aligners_word(path, lines, pairs))
     for number, (line, pair) in enumerate(zip(lines, pairs, strict=True), 1):
         try:
             alignments.append(convert(line, pair).pharaoh())
@@ -78,9 +84,28 @@ def _from_saved(line: str, pair: Pair) -> Links:
     return _within(Links.parse(saved.links), len(saved.english), len(saved.other))
 
 
-def _from_pharaoh(line: str, pair: Pair) -> Links:
+def _aligners_word(path: Path, lines: Sequence[str], pairs: Sequence[Pair]) -> re.Pattern[str]:
+    """Aligners differ on whether a no-break space, as in French `10 000`, parts two words. Their links show it."""
+    unsure = []
+    for number, (line, pair) in enumerate(zip(lines, pairs, strict=True), 1):
+        fewer, more = ([len(word.findall(text)) for text in pair] for word in (_BETWEEN_ASCII_SPACES, _BETWEEN_SPACES))
+        if fewer != more and line.strip():
+            unsure.append(number)
+            with suppress(ValueError):  # A bad link is reported with its line later.
+                if any(i >= fewer[0] or j >= fewer[1] for i, j in set.union(*Links.parse(line))):
+                    return _BETWEEN_SPACES
+    if 0 < len(unsure) < _LINES_THAT_SHOW_IT:
+        raise UserError(
+            f"{path}, line {unsure[0]}: its sentences have a no-break or other unusual space, and aligners differ on "
+            "whether that parts words. Replace such spaces with ordinary ones and align again, or leave out "
+            "--alignments."
+        )
+    return _BETWEEN_ASCII_SPACES
+
+
+def _from_pharaoh(line: str, pair: Pair, word: re.Pattern[str]) -> Links:
     """Other aligners count what stands between spaces, and that may be several of dkd's tokens."""
-    english, other = map(_between_spaces, pair)
+    english, other = (_between_spaces(word.findall(sentence)) for sentence in pair)
 
     def spread(links: Iterable[Link]) -> set[Link]:
         return {(left, right) for i, j in links for left in english[i] for right in other[j]}
@@ -88,10 +113,10 @@ def _from_pharaoh(line: str, pair: Pair) -> Links:
     return Links(*map(spread, _within(Links.parse(line), len(english), len(other))))
 
 
-def _between_spaces(sentence: str) -> list[list[int]]:
+def _between_spaces(texts: list[str]) -> list[list[int]]:
     """For each stretch without a space, the numbers of its words, or of its marks if it has only those."""
     stretches, first = [], 0
-    for tokens in map(words.tokens, sentence.split()):
+    for tokens in map(words.tokens, texts):
         numbers = range(first, first := first + len(tokens))
         stretches.append([n for n, token in zip(numbers, tokens, strict=True) if token.is_word] or list(numbers))
     return stretches

@@ -12,6 +12,7 @@ from dkd.codemix import aligners, codes, phrases, tagger, words
 from dkd.codemix.links import Links, Pair
 from dkd.codemix.settings import Codemix
 from dkd.codemix.switching import Mixed, mix
+from dkd.errors import UserError
 from dkd.progress import Progress, log
 from dkd.workers import Workers
 
@@ -38,13 +39,13 @@ class Mixer:
     folder: Path
 
     def align(self, pairs: Sequence[Pair]) -> list[str]:
+        self._refuse_unspaced(pairs)
         aligner = aligners.choose(self.settings.aligner, pairs)
         log.info(f"Aligning {len(pairs):,} pairs with {self.settings.encoder if aligner == 'bert' else aligner}.")
         return aligners.align(pairs, aligner, self.settings.encoder, self.workers, self.folder)
 
     def mix(self, pairs: Sequence[Pair], alignments: Sequence[str], counts: Counter[str]) -> list[Mixed]:
-        if codes.script(self.language) in words.UNSPACED_SCRIPTS:
-            log.warning(f"dkd cannot find the words of {self.language}. Put spaces between them, if there are none.")
+        self._refuse_unspaced(pairs)
         english = [sentence for sentence, _ in pairs]
         analyses = phrases.analyse(english, self.settings.tagger, self.workers, self.folder)
         mixed = []
@@ -53,3 +54,9 @@ class Mixer:
                 mixed.append(mix(pair, analyses[pair[0]], Links.parse(links), self.language, counts))
                 progress.advance()
         return mixed
+
+    def _refuse_unspaced(self, pairs: Sequence[Pair]) -> None:
+        """Each phrase would be taken for one word, and nothing could be switched in the right place."""
+        english, other = (sum(len(pair[side].split()) for pair in pairs if all(pair)) for side in range(2))
+        if codes.script(self.language) in words.UNSPACED_SCRIPTS and 2 * other < english:
+            raise UserError(f"dkd cannot find the words of {self.language}. Put spaces between them first.")

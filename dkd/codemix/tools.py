@@ -4,8 +4,8 @@ from importlib.util import find_spec
 
 from dkd.errors import UserError
 
-TO_TRANSLATE = ("langcodes", "sentencepiece")
-TO_MIX = ("langcodes", "eflomal", "rapidfuzz", "regex", "rjieba", "spacy", "zstandard")
+TO_TRANSLATE = ("sentencepiece",)
+TO_MIX = ("eflomal", "rapidfuzz", "rjieba", "spacy", "zstandard")
 
 
 def require(modules: tuple[str, ...]) -> None:

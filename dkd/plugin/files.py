@@ -32,6 +32,22 @@ class Files:
             raise UserError(f"{paths[0]} and {paths[1].name} are both the split {split}. Keep one of them.")
         return paths[0]
 
+    def check_columns(self, split: str) -> None:
+        """Gives `record` a stand-in for each column that it asks for in vain, to learn of all that are missing."""
+        (row, place), missing = next(read_rows(self.path(split))), list[str]()
+        while True:
+            try:
+                self.method.record(dict.fromkeys(missing, "0") | row)
+            except KeyError as error:
+                if error.args and isinstance(name := error.args[0], str) and name not in (*missing, *row):
+                    missing.append(name)
+                    continue
+            except (ValueError, TypeError, OSError):  # A stand-in may cause it. Any other is told when the row is read.
+                pass
+            break
+        if missing:
+            raise UserError(f"{place} has no {' and no '.join(map(repr, missing))}. It has: {', '.join(row)}.")
+
     def records(self, split: str) -> Iterator[Record]:
         for row, place in read_rows(self.path(split)):
             try:
@@ -43,4 +59,10 @@ class Files:
 
 
 def grades(method: Method[Any], records: Sequence[Record], predictions: Sequence[Any]) -> np.ndarray:
-    return np.array([method.grade(one[OWN], said) for one, said in zip(records, predictions, strict=True)], float)
+    found = np.array([method.grade(one[OWN], said) for one, said in zip(records, predictions, strict=True)], float)
+    if len(outside := found[~((found >= 0) & (found <= 1))]):
+        raise UserError(
+            f"`grade` gave {outside[0]:g}. It must give 0 to 1, where higher is better. For a loss or a perplexity, "
+            "grade by the probability, such as exp(-loss)."
+        )
+    return found

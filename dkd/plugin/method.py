@@ -50,6 +50,10 @@ class Recipe(recipe.Recipe):
     loss: Section
     train: Train
 
+    def affects_evaluation(self, key: str) -> bool:
+        """A method's `collate` and `load` may read any of its student's keys."""
+        return key.startswith("student.") or super().affects_evaluation(key)
+
 
 R = TypeVar("R", bound=Recipe)
 
@@ -63,6 +67,8 @@ class Method(ABC, Generic[R]):
     """The name of the score, which is 100 × the mean `grade`."""
     version: ClassVar[int] = 1
     """Raise it when `record` or `teach` changes, so that older caches are not used."""
+    per_device_terms: ClassVar[tuple[str, ...]] = ()
+    """Loss terms that are meant to depend on the other examples of a rank's micro-batch, as in-batch negatives do."""
     usage: ClassVar[str] = ""
     """For the model card, in Markdown: how to use the export in FOLDER."""
 
@@ -93,7 +99,8 @@ class Method(ABC, Generic[R]):
     def losses(self, student: Any, batch: Tensors, taught: Tensors) -> Tensors:
         """Each term, unweighted, with a value for each example. The student may be in 16 bits.
 
-        `taught` has the teacher's outputs in fp32, stacked, and padded with zeros where their lengths differ.
+        `taught` has the teacher's outputs, stacked, and padded with zeros where their lengths differ. Floats are in
+        fp32, and integers and booleans are as `teach` gave them.
         """
 
     @abstractmethod

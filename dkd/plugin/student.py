@@ -1,19 +1,25 @@
 """A method's student, as the engine trains, asks and exports it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.rnn import pad_sequence
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from dkd.errors import UserError
 from dkd.exports import DESCRIPTION, Export
-from dkd.plugin.files import OWN
+from dkd.plugin.files import OWN, grades
+from dkd.plugin.independence import coupled_terms
 from dkd.plugin.method import Method, Tensors
+from dkd.pretrained import seeded
 from dkd.shapes import Shapes
 from dkd.task import Collator, Predictor, Record, Sample, Student
 
@@ -27,24 +33,51 @@ _ONE_TYPE_LAYERS = (
 class Learner(Student):
     def __init__(self, method: Method[Any], module: torch.nn.Module, terms: Sequence[str]) -> None:
         super().__init__()
-        if kept := [name for name, one in module.named_modules() if getattr(one, "track_running_stats", False)]:
-            raise UserError(
-                f"The student's {kept[0]} keeps running statistics, which depend on the ranks and are in no "
-                "checkpoint. Use a layer norm or a group norm."
-            )
         self.method, self.network, self.terms = method, module, terms
+        for parameter in module.parameters():  # `train.precision` decides what it computes in.
+            parameter.data = parameter.data.float() if parameter.is_floating_point() else parameter.data
+        self.has_statistics = any(getattr(layer, "track_running_stats", False) for layer in module.modules())
         if any(buffer.is_floating_point() for buffer in module.buffers()):
             for layer in module.modules():
                 if isinstance(layer, _ONE_TYPE_LAYERS):
                     layer.register_forward_pre_hook(_cast_to_weights, with_kwargs=True)
 
     def forward(self, batch: tuple[Tensors, Tensors, int]) -> Tensors:
+        return {term: values.float().sum() for term, values in self._losses(batch).items()}
+
+    def _losses(self, batch: tuple[Tensors, Tensors, int]) -> Tensors:
         inputs, taught, examples = batch
-        losses = self.method.losses(self.network, inputs, taught)
+        with _StatisticsInFp32() if self.has_statistics else nullcontext():
+            losses = self.method.losses(self.network, inputs, taught)
         for term in self.terms:
             if term not in losses or losses[term].shape != (examples,):
                 raise UserError(f"`losses` must give the term {term}, with one value for each example and no mean.")
-        return {term: losses[term].float().sum() for term in self.terms}
+        return {term: losses[term] for term in self.terms}
+
+    def check(self, first_batch: Callable[[], list[Sample]], shares: int) -> None:
+        samples, buffers = first_batch(), [(buffer, buffer.clone()) for buffer in self.buffers()]
+        self.eval()
+        with seeded(0):
+            records = [sample.record for sample in samples[:2]]
+            grades(self.method, records, self.predictor().predict(records, Counter()))
+        if shares > 1:
+            self._refuse_dependence_on_the_layout(samples, shares)
+        for buffer, before in buffers:
+            buffer.data = before
+
+    def _refuse_dependence_on_the_layout(self, samples: list[Sample], shares: int) -> None:
+        if any(isinstance(layer, _BatchNorm) for layer in self.modules()) and len(samples) <= 2 * shares:
+            raise UserError(
+                f"A batch of {len(samples)} examples is too small for batch norm on {shares} ranks and micro-batches, "
+                "which each need at least two. Use fewer, or raise train.batch_size."
+            )
+        coupled = coupled_terms(samples, self.collator(), self._losses)
+        if terms := [term for term in coupled if term not in self.method.per_device_terms]:
+            raise UserError(
+                f"An example's value of the loss term {terms[0]} depends on the others in its batch, as with in-batch "
+                "negatives or padding that is not masked. So it would change with the ranks and train.accumulation. "
+                "Train on one rank with train.accumulation=1, or list it in the method's `per_device_terms`."
+            )
 
     def collator(self) -> Collator:
         return _MethodCollator(self.method)
@@ -56,6 +89,16 @@ class Learner(Student):
         folder.mkdir()
         self.method.save(self.network, folder)
         Export(task=self.method.recipe.task).write(folder / DESCRIPTION)
+
+
+class _StatisticsInFp32(TorchFunctionMode):
+    """In a 16-bit run a norm's weights have 16 bits and its running statistics 32. PyTorch's kernels need one type."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function not in (nn.functional.batch_norm, nn.functional.instance_norm):
+            return function(*args, **kwargs or {})
+        wide_args, wide_kwargs = tree_map_only(torch.Tensor, torch.Tensor.float, (args, kwargs or {}))
+        return function(*wide_args, **wide_kwargs).to(args[0].dtype)
 
 
 def _cast_to_weights(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -76,7 +119,8 @@ class _MethodCollator(Collator):
     def __call__(self, samples: Sequence[Sample], shapes: Shapes | None = None) -> tuple[Tensors, Tensors, int]:
         taught = {}
         for name in samples[0].arrays:
-            each = [torch.from_numpy(sample.arrays[name]).float() for sample in samples]
+            each = [torch.from_numpy(sample.arrays[name]) for sample in samples]
+            each = [one.float() for one in each] if any(one.is_floating_point() for one in each) else each
             taught[name] = pad_sequence(each, batch_first=True) if each[0].ndim else torch.stack(each)
         return dict(self.method.collate([sample.record[OWN] for sample in samples])), taught, len(samples)
 

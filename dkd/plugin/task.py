@@ -58,6 +58,17 @@ class MethodTask(Task[Recipe]):
     def inputs(self) -> list[Path]:
         return [*self._files(), *(hub.locate(name, tokenizer=False) for name in self._models())]
 
+    def check_columns(self) -> None:
+        files = Files(self.method)
+        for split in filter(files.found, (self.recipe.data.train, *self.splits().evaluated)):
+            files.check_columns(split)
+
+    def corpus_sizes(self) -> dict[str, int]:
+        splits = (self.recipe.data.train, *self.splits().evaluated)
+        if not any(map(Files(self.method).found, splits)):
+            return {}
+        return {split: sum(1 for _ in self.read(split)) for split in splits}
+
     def splits(self) -> Splits:
         return Splits(self.recipe.data.train, self.recipe.data.validation, tuple(self.recipe.data.test))
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from dkd.errors import UserError
+from dkd.progress import log
 from dkd.review import run_findings, stores, sweep_findings
 from dkd.review.report import refuse_other_folder, write_report
 from dkd.review.runs import finished_runs
@@ -29,7 +30,9 @@ def analyze(folders: Sequence[Path], overrides: Sequence[str], split: str | None
         page = write_report(
             folder / ANALYSIS, f"{runs[0].name} on {split}", list(run_findings.findings(runs, split, limit))
         )
-    if tracking and not tracking.is_off:
+    if tracking and tracking.database and not (tracking.database.exists() or of_store):
+        log.info(f"The report is not in MLflow, since there is no {tracking.database}. `dkd ui` brings it in.")
+    elif tracking and not tracking.is_off:
         stores.log_analysis(folder, tracking)
     return {"report": str(page), "files": sorted(map(str, page.parent.iterdir()))}
 

@@ -72,7 +72,8 @@ def _column(analyst: Analyst, groups: dict[str, list[Measure]], baseline: str) -
         if is_tested and name != baseline:
             difference = cell["mean"] - fmean(measure.value for measure in groups[baseline])
             verdict = analyst.verdict(difference, samples[name] - samples[baseline], len(measures[0].tallies))
-            cell |= {"difference": difference, **verdict._asdict()}
+            cell["difference"] = difference
+            cell |= {key: value for key, value in verdict._asdict().items() if value is not None}
         yield name, cell
 
 

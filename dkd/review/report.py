@@ -2,6 +2,8 @@
 
 import base64
 import io
+import re
+import shutil
 import warnings
 from collections.abc import Iterator, Sequence
 from html import escape
@@ -37,7 +39,6 @@ figcaption {{ font-size: 0.9em; white-space: pre-line }}
 
 
 def refuse_other_folder(folder: Path) -> None:
-    """A report replaces the whole folder."""
     page = folder / REPORT
     if folder.exists() and any(folder.iterdir()) and not (page.exists() and _MARK.encode() in page.read_bytes()):
         raise UserError(f"{folder} is not a report of dkd's. Move it away.")
@@ -49,7 +50,22 @@ def write_report(folder: Path, title: str, findings: Sequence[Finding]) -> Path:
         sections = [line for finding in findings for line in _section(finding, scratch)]
         page = [_HEAD, f"<title>{escape(title)}</title>", f"<h1>{escape(title)}</h1>", *sections]
         (scratch / REPORT).write_text("\n".join(page) + "\n", encoding="utf-8")
+        for path in _users_files(folder):
+            if (scratch / path.name).exists():
+                raise UserError(f"{path} is not from the last report, and this one would replace it. Move it away.")
+            if path.is_dir() and not path.is_symlink():
+                shutil.copytree(path, scratch / path.name, symlinks=True)
+            else:
+                shutil.copy2(path, scratch, follow_symlinks=False)
     return folder / REPORT
+
+
+def _users_files(folder: Path) -> list[Path]:
+    """Those that the last report did not write."""
+    page = (folder / REPORT).read_text(encoding="utf-8") if (folder / REPORT).exists() else ""
+    sections = re.findall(r'<section id="([^"]+)">', page)
+    own = {REPORT, *(f"{name}.{kind}" for name in sections for kind in ("png", "svg", "csv", "tex"))}
+    return [path for path in folder.glob("*") if path.name not in own]
 
 
 def _section(finding: Finding, folder: Path) -> Iterator[str]:

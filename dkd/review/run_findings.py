@@ -43,7 +43,7 @@ def _inputs(run: Run, split: str, limit: int, device: torch.device) -> tuple[lis
 
 
 def _curves(runs: dict[str, Run]) -> Finding:
-    metric = next(iter(runs.values())).task.metric
+    metric = next(iter(runs.values())).task.chosen_metric
     titles = {term: term for run in runs.values() for term in run.task.weights()}
     titles[VALIDATED + metric] = f"validation {metric}"
     figure, each = figures.panels(len(titles), height=2.7, sharex=True)

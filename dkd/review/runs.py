@@ -13,9 +13,9 @@ from dkd.analyst import Analyst, Measure
 from dkd.cluster.sweeps.record import Record as SweepRecord
 from dkd.errors import UserError
 from dkd.progress import log
-from dkd.recipe_files import load_task
+from dkd.recipe import ENDING, LAYOUT, Recipe
 from dkd.task import Record, Task
-from dkd.training.run_folder import IDENTITY, PREDICTIONS, RECIPE, SWEEP, RunFolder
+from dkd.training.run_folder import IDENTITY, PREDICTIONS, SWEEP, RunFolder
 
 _say_once = cache(log.info)
 
@@ -40,7 +40,14 @@ class Run:
 
     def method(self) -> str:
         """A digest of all that shaped it but the seed."""
-        return digests.of_values([self.task.recipe.method() | {"seed": None}, self.folder.identity().cache_fingerprint])
+        task, train, identity = self.task, self.task.recipe.train, self.folder.identity()
+        method = task.recipe.method() | {"seed": None}
+        if train.steps:  # A run of version 1 may have been resumed with fewer steps than it had taken.
+            method["train.steps"] = max(train.steps, (self.folder.results() or {}).get("steps", 0))
+        if train.schedule in ("linear", "cosine") or task.weights_at(0) != task.weights_at(1):
+            method["earlier lengths"] = identity.earlier_lengths  # Its schedule was another one until then.
+        method["left out"] = (self.folder.results() or {}).get("overlapping_examples_left_out", 0)
+        return digests.of_values([method, identity.cache_fingerprint])
 
     def references(self, split: str) -> list[Record]:
         if split not in (splits := self.task.splits().evaluated):
@@ -77,7 +84,13 @@ def runs_in(path: Path, overrides: Sequence[str]) -> list[Run]:
         raise UserError(f"{path} is neither a run nor a sweep. Give the `output` folder of one.")
     if not found:
         raise UserError(f"{path} has no finished run. Run its command again, which goes on where it stopped.")
-    return [Run(name, RunFolder(folder), load_task(str(folder / RECIPE), overrides)) for name, folder in found]
+    return [Run(name, RunFolder(one), RunFolder(one).changed_task(overrides, _is_reviewed)) for name, one in found]
+
+
+def _is_reviewed(recipe: Recipe, key: str) -> bool:
+    """A review reads stored predictions, so only the keys that say where things are can matter to it."""
+    is_a_place = key in recipe.RESUMABLE - LAYOUT - ENDING - {"output"}
+    return is_a_place or key.startswith("data.") or key in ("teacher.model", "student.model")
 
 
 def absolute(path: Path) -> Path:

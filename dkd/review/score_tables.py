@@ -36,14 +36,25 @@ def differences(comparison: Comparison) -> Table:
             split,
             name,
             Figures(f"{cell['difference']:+.2f}"),
-            Figures(f"{cell['low']:+.2f} to {cell['high']:+.2f}"),
-            Figures(f"{cell['p']:.3f}" if cell["p"] >= 0.0005 else "< 0.001"),
+            Figures(f"{_bound(cell['low'])} to {_bound(cell['high'])}"),
+            Figures(_p_value(cell["p"])),
         ]
         for system in comparison["systems"]
         for split, name, cell in _cells(system)
         if "p" in cell
     ]
     return Table(["run", "split", "score", "difference", "95% interval", "p"], rows)
+
+
+def _bound(value: float) -> str:
+    """Rounding must not make an interval seem to reach 0, nor move p across the level."""
+    return f"{value:+.1g}" if 0 < abs(value) < 0.005 else f"{value:+.2f}"
+
+
+def _p_value(p: float) -> str:
+    if p < 0.0005:
+        return "< 0.001"
+    return f"{min(p, _LEVEL - 0.001) if p < _LEVEL else p:.3f}"
 
 
 def note(comparison: Comparison) -> str:

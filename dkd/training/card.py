@@ -5,7 +5,6 @@ from typing import Any
 
 from dkd import __version__, hub
 from dkd.recipe import SEEDED, flatten
-from dkd.storage import write_text
 from dkd.tables import Cell, Table, markdown_text
 from dkd.task import Scores, Task
 
@@ -18,7 +17,7 @@ _TERMS = {
 }
 
 
-def write_card(task: Task[Any], scores: dict[str, Scores], step: int, folder: Path) -> None:
+def card_text(task: Task[Any], scores: dict[str, Scores], step: int) -> str:
     """It names no path, since exports are passed on."""
     origin, root = task.origin(), task.recipe.data.root
     corpus = [root.name, "as its source gives them"] if root else [origin.corpus, _TERMS.get(origin.corpus or "")]
@@ -29,6 +28,7 @@ def write_card(task: Task[Any], scores: dict[str, Scores], step: int, folder: Pa
         f"{term} {weight:g}" + f" falling to {last.get(term, 0):g}" * (last.get(term, 0) != weight)
         for term, weight in task.weights().items()
     )
+    choice = f"The checkpoint was chosen on {task.splits().validation}, by {task.chosen_metric}."
     paragraphs = [
         f"# {markdown_text(origin.title)}",
         markdown_text(f"Trained with dkd {__version__} for {step:,} steps, with these loss weights: {weights}."),
@@ -37,11 +37,11 @@ def write_card(task: Task[Any], scores: dict[str, Scores], step: int, folder: Pa
         "dkd's own licence puts no terms on this model, but these may. Check them before you share it.",
         "## Scores",
         Table(["split", "score", "value"], [row for row in figures if isinstance(row[2], float)]).markdown(),
-        markdown_text(f"The checkpoint was chosen on {task.splits().validation}."),
+        markdown_text(choice if task.recipe.train.export == "best" else "It is the last step of its run."),
         "## Use",
         f"With FOLDER as this folder:\n\n{origin.usage}",
     ]
-    write_text(folder / CARD, "\n\n".join(paragraphs) + "\n")
+    return "\n\n".join(paragraphs) + "\n"
 
 
 def _model(name: str) -> tuple[str, str]:

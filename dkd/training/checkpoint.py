@@ -6,6 +6,7 @@ Batches, the rate and the random states all follow from the seed and the step, s
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 from pydantic import BaseModel
@@ -13,8 +14,8 @@ from safetensors.torch import load_file, save_file
 
 from dkd import digests
 from dkd.errors import UserError
-from dkd.progress import log
-from dkd.storage import Document, Unreadable, atomic, discard
+from dkd.progress import Progress, log
+from dkd.storage import Document, Unreadable, atomic, discard, give_usual_mode
 
 WEIGHTS, OPTIMIZER, STATE = "weights.safetensors", "optimizer.safetensors", "state.json"
 
@@ -45,6 +46,9 @@ class OptimizerCounters(BaseModel):
 
 
 class State(Document):
+    NEWEST_VERSION: ClassVar[int] = 2
+    """Version 2 has buffers, and a `best_score` by today's measures."""
+
     standing: Standing
     optimizer: OptimizerCounters
     files: dict[str, str]
@@ -83,7 +87,7 @@ class Checkpoints:
     def _with_a_whole_best(self, state: State) -> State:
         step, best = state.standing.step, state.standing.best_step
         if best not in (0, step) and self.damage(best, WEIGHTS):
-            log.warning(f"The best checkpoint, {self.path(best)}, is gone or damaged. Choosing afresh.")
+            log.warning(f"The best checkpoint, {self.path(best)}, is gone or damaged.")
             state.standing = Standing(step=step)
         return state
 
@@ -96,7 +100,11 @@ class Checkpoints:
 
     def load(self, step: int, name: str) -> dict[str, torch.Tensor]:
         """Copies. A file that stayed mapped could not be deleted on NFS."""
-        return {key: mapped.clone() for key, mapped in load_file(self.path(step) / name).items()}
+        tensors = load_file(self.path(step) / name)
+        for key, mapped in tensors.items():
+            tensors[key] = mapped.clone()
+            Progress.moved()
+        return tensors
 
     def damage(self, step: int, *names: str) -> Path | None:
         """The first of the state and these tensor files that is not as it was written."""
@@ -118,8 +126,9 @@ class Checkpoints:
             scratch.mkdir()
             for name, content in tensors.items():
                 save_file(content, scratch / name)
+            give_usual_mode(scratch)
             files = {name: digests.of_file(scratch / name) for name in tensors}
-            state = State(standing=standing, optimizer=counters, files=files)
+            state = State(format_version=State.NEWEST_VERSION, standing=standing, optimizer=counters, files=files)
             state.checksum = state.digest()
             state.write(scratch / STATE)
         steps = self.steps()

@@ -11,7 +11,8 @@ import numpy as np
 
 from dkd.progress import Progress, log
 from dkd.ranks import Ranks
-from dkd.task import Predictor, Record, Scores, Task
+from dkd.recipe import flatten
+from dkd.task import Predictor, Record, Scores, Student, Task
 from dkd.training.run_folder import PREDICTIONS, RunFolder
 
 SAMPLES = 5
@@ -49,6 +50,13 @@ def evaluate(task: Task[Any], predictor: Predictor, split: str, records: Records
         ranks.on_main(lambda: task.score(texts, predictions)),
         [task.show(*pair) for pair in zip(texts[:SAMPLES], predictions, strict=False)],
     )
+
+
+def validate(task: Task[Any], student: Student, records: Records, ranks: Ranks) -> tuple[Evaluation, float]:
+    """Of a student on the CPU, with the score that picks the best checkpoint."""
+    evaluation = evaluate(task, student.to(ranks.device).predictor(), task.splits().validation, records, ranks)
+    student.cpu()
+    return evaluation, flatten(evaluation.scores)[task.chosen_metric]
 
 
 def _without_arrays(record: Record) -> Record:

@@ -81,6 +81,9 @@ class Steps(Dataset[Step | Failure | OSError]):
         operations = sum(self.student.operations(one.batch) for one in micro_batches if not one.is_filler)
         return Step(number, micro_batches, weights, counts, examples, tokens, operations)
 
+    def first_batch(self) -> list[Sample]:
+        return self._samples(self.plan.batch(1), self.reader.fields)
+
     def one_sample(self) -> Batch:
         return self.collator(self._samples(self.plan.batch(1)[:1], self.reader.fields))
 

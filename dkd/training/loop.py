@@ -17,12 +17,13 @@ from dkd.recipe import flatten
 from dkd.task import Student, Task
 from dkd.training.agreement import Agreement
 from dkd.training.checkpoint import OPTIMIZER, WEIGHTS, Standing
-from dkd.training.evaluation import Records, evaluate
+from dkd.training.evaluation import Records, validate
 from dkd.training.loader import Steps
 from dkd.training.meter import Meter
 from dkd.training.metrics_file import VALIDATED
 from dkd.training.run_folder import RunFolder
 from dkd.training.schedule import learning_rate
+from dkd.training.state import assign_buffers, buffers_of, weights_of
 from dkd.training.trace import traced
 from dkd.training.tracking import Tracker
 from dkd.training.zero import MOMENTS, Zero
@@ -102,13 +103,10 @@ class Loop:
 
     def _validate(self, standing: Standing) -> dict[str, float]:
         self._update_twin(standing.step)
-        predictor = self.twin.to(self.ranks.device).predictor()
-        evaluation = evaluate(self.task, predictor, self.task.splits().validation, self.validation, self.ranks)
-        self.twin.cpu()
-        score = evaluation.scores[self.task.metric]
+        evaluation, score = validate(self.task, self.twin, self.validation, self.ranks)
         standing.record(score)
         log.info(
-            f"step {standing.step:,}: validation {self.task.metric} {score:.2f} "
+            f"step {standing.step:,}: validation {self.task.chosen_metric} {score:.2f} "
             f"(best {standing.best_score:.2f}, at step {standing.best_step:,})"
         )
         self.ranks.on_main(lambda: self.run.write_samples(standing.step, evaluation.samples))
@@ -122,7 +120,7 @@ class Loop:
             for name, value in self.zero.whole(moment):
                 if self.ranks.is_main:
                     moments[f"{moment}.{name}"] = value.to("cpu", copy=True)
-        tensors = {WEIGHTS: {name: p.detach() for name, p in self.twin.named_parameters()}, OPTIMIZER: moments}
+        tensors = {WEIGHTS: weights_of(self.twin), OPTIMIZER: moments}
         keep = self.task.recipe.train.keep_checkpoints
         self.ranks.on_main(lambda: self.run.checkpoints.save(standing, tensors, counters, keep))
 
@@ -131,6 +129,7 @@ class Loop:
             if not value.isfinite().all():
                 raise self._diverged(step, f"the weights {name} are not finite")
             self.twin.get_parameter(name).data.copy_(value)
+        assign_buffers(self.twin, buffers_of(self.zero.student))
 
     def _diverged(self, step: int, how: str) -> Failure:
         steps = self.run.checkpoints.steps()

@@ -30,7 +30,8 @@ class Curve:
 
     run: Path
     metric: str
-    chosen_by: str
+    chosen_by: str | None
+    """None where the run exports its last step."""
     scores: list[float] = field(default_factory=list)
     ends_with_validation: bool = False
     _best: float = -math.inf
@@ -40,8 +41,9 @@ class Curve:
         """From where it last stopped."""
         for row, end in read_metrics(self.run, self._offset):
             self._offset = end
-            self.ends_with_validation = (choosing := row.get(VALIDATED + self.chosen_by)) is not None
+            self.ends_with_validation = (choosing := row.get(VALIDATED + (self.chosen_by or self.metric))) is not None
             if choosing is not None:
-                self.scores.append(row[VALIDATED + self.metric] if choosing >= self._best else self.scores[-1])
+                is_exported = self.chosen_by is None or choosing >= self._best
+                self.scores.append(row[VALIDATED + self.metric] if is_exported else self.scores[-1])
                 self._best = max(self._best, choosing)
         return self.scores

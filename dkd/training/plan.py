@@ -138,13 +138,24 @@ class _Epoch:
 
 class BatchPlan:
     def __init__(
-        self, lengths: np.ndarray, shard_samples: list[int], batching: Batching, *, window: int, seed: int
+        self,
+        lengths: np.ndarray,
+        shard_samples: list[int],
+        batching: Batching,
+        *,
+        window: int,
+        seed: int,
+        left_out: np.ndarray | None = None,
     ) -> None:
-        """`lengths` is samples × kinds, in the order of the shards."""
+        """`lengths` is samples × kinds, in the order of the shards. No batch has the rows that are `left_out`."""
         self.lengths, self.batching, self.seed = lengths, batching, seed
         self._packer = _TokenPacker(batching) if isinstance(batching, ByTokens) else _ExamplePacker(batching)
-        self._bounds = np.unique([0, *accumulate(shard_samples)])
-        sizes = (self._packer.sizes(lengths[start:end]) for start, end in pairwise(self._bounds))
+        self._is_used = np.ones(len(lengths), bool)
+        if left_out is not None:
+            self._is_used[left_out] = False
+        shards = (slice(*bounds) for bounds in pairwise([0, *accumulate(shard_samples)]))
+        self._shards = [shard for shard in shards if self._is_used[shard].any()]
+        sizes = (self._packer.sizes(lengths[shard][self._is_used[shard]]) for shard in self._shards)
         self._totals, self._largest = np.array([(size.sum(), size.max()) for size in sizes]).T
         # No batch reaches across windows, so a large job's batch would be cut down to the size of one.
         size = batching.tokens if isinstance(batching, ByTokens) else batching.examples
@@ -193,7 +204,7 @@ class BatchPlan:
 
     def _cut(self, window: int) -> list[Picks]:
         random = RandomState([self.seed, self._epoch.number, window])
-        shards = self._epoch.windows[window]
-        rows = random.permutation(np.concatenate([np.arange(*self._bounds[i : i + 2]) for i in shards]))
+        shards = (self._shards[number] for number in self._epoch.windows[window])
+        rows = random.permutation(np.concatenate([one.start + np.flatnonzero(self._is_used[one]) for one in shards]))
         batches = self._packer.cut(rows, self._packer.sizes(self.lengths[rows]), random)
         return [batches[i] for i in random.permutation(len(batches))]

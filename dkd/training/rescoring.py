@@ -1,36 +1,105 @@
 """Scores a finished run's export again, on its own test sets or on others."""
 
+import json
+import shutil
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from contextlib import ExitStack, suppress
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from dkd.cache.format import MANIFEST, read_manifest
-from dkd.cache.joined import JoinedReader, Parts, check_cache
+from dkd.cache.joined import JoinedReader, Parts, check_cache, stored_parts
 from dkd.cache.staging import Staging
 from dkd.errors import UserError
 from dkd.exports import MODEL
+from dkd.locks import locked
+from dkd.progress import counted, log
 from dkd.ranks import Ranks
-from dkd.recipe_files import load_task
+from dkd.recipe_files import public_override
 from dkd.task import Record, Task
 from dkd.training.evaluation import Records, evaluate_export
-from dkd.training.run_folder import IDENTITY, RECIPE, RunFolder
+from dkd.training.overlap import overlapping_rows
+from dkd.training.run_folder import IDENTITY, PREDICTIONS, RECIPE, REFERENCES, RESULTS, RunFolder
+
+_EARLIER, _SCRATCH = "earlier", ".evaluation.partial"
+_WRITTEN = (PREDICTIONS, REFERENCES, RESULTS)
 
 
 def rescore(run: Path, overrides: Sequence[str], splits: Sequence[str], out: Path, ranks: Ranks) -> dict[str, Any]:
     if not (run / RECIPE).is_file() or not (run / MODEL).is_dir():
         raise UserError(f"{run} is not a finished run: it needs {RECIPE} and {MODEL}/. Run `dkd train` first.")
+    _refuse_other_files(out)
+    folder = RunFolder(run)
+    task = folder.changed_task(overrides, lambda recipe, key: recipe.affects_evaluation(key))
+    with ranks.watch.within(task.recipe.timeouts), ExitStack() as held:
+        with ranks.together():
+            task.check_scores()
+            has_other_data = any(override.startswith("data.") for override in overrides)
+            parts = own_cache(task, folder) if not has_other_data and _is_cache_current(task) else None
+            records = {name: open_split(task, name, parts, ranks.device) for name in splits or task.splits().evaluated}
+        with ranks.together():
+            if ranks.is_main:
+                _warn_of_overlap(task, folder, [name for name, one in records.items() if isinstance(one, _Streamed)])
+                held.enter_context(locked(out, wait=True))
+                shutil.rmtree(out / _SCRATCH, ignore_errors=True)
+                held.callback(shutil.rmtree, out / _SCRATCH, ignore_errors=True)
+        results = {"run": str(run.resolve()), "step": (folder.results() or {}).get("best_step")}
+        results |= {"overrides": list(map(public_override, overrides))}
+        results |= evaluate_export(task, run / MODEL, records, RunFolder(out / _SCRATCH), ranks)
+        ranks.on_main(lambda: _publish(results, out))
+    return results
+
+
+def _refuse_other_files(out: Path) -> None:
     if (out / IDENTITY).exists():
         raise UserError(f"{out} is a run's folder, whose results would be lost. Give --out another folder.")
-    task = load_task(str(run / RECIPE), overrides)
-    with ranks.together():
-        parts = None if any(override.startswith("data.") for override in overrides) else own_cache(task, RunFolder(run))
-        records = {name: open_split(task, name, parts, ranks.device) for name in splits or task.splits().evaluated}
-    results = evaluate_export(task, run / MODEL, records, RunFolder(out), ranks)
-    ranks.on_main(lambda: RunFolder(out).write_results(results))
-    return results
+    with suppress(OSError, ValueError, TypeError):
+        if {"scores", "samples"} <= set(json.loads((out / RESULTS).read_bytes())) and (out / REFERENCES).is_dir():
+            return
+    if taken := [name for name in _WRITTEN if (out / name).exists()]:
+        raise UserError(f"{out / taken[-1]} is not from `dkd evaluate`, and would be lost. Give --out another folder.")
+
+
+def _publish(results: dict[str, Any], out: Path) -> None:
+    """An evaluation that is already in `out` moves to `earlier/N/`."""
+    RunFolder(out / _SCRATCH).write_results(results)
+    if earlier := [name for name in _WRITTEN if (out / name).exists()]:
+        place = next(path for path in (out / _EARLIER / str(number) for number in count(1)) if not path.exists())
+        place.mkdir(parents=True)
+        for name in earlier:
+            (out / name).rename(place / name)
+        log.info(f"The evaluation before this one is now in {place}.")
+    for name in _WRITTEN:
+        if (out / _SCRATCH / name).exists():
+            (out / _SCRATCH / name).rename(out / name)
+
+
+def _is_cache_current(task: Task[Any]) -> bool:
+    try:
+        check_cache(task)
+    except UserError:
+        if task.recipe.cache.url and not task.corpus_sizes():
+            raise
+        return False
+    return True
+
+
+def _warn_of_overlap(task: Task[Any], run: RunFolder, splits: Sequence[str]) -> None:
+    """Training could leave out only the test sets that it knew."""
+    trained = run.task()
+    splits = [split for split in splits if split != trained.splits().train]
+    if splits and not trained.recipe.cache.url and (cache := own_cache(trained, run)):
+        rows = overlapping_rows(trained, cache, chain.from_iterable(map(task.references, splits)))
+        if run.leaves_out_overlap():
+            rows = np.setdiff1d(rows, overlapping_rows(trained, cache))
+        if len(rows):
+            log.warning(
+                f"The student was trained on {counted(len(rows), 'examples')} whose text is also in "
+                f"{' or '.join(splits)}, so these scores flatter it. List a test set in data.test before training."
+            )
 
 
 def open_split(task: Task[Any], split: str, parts: Parts | None, device: torch.device) -> Records:
@@ -42,16 +111,11 @@ def open_split(task: Task[Any], split: str, parts: Parts | None, device: torch.d
 
 def own_cache(task: Task[Any], run: RunFolder) -> Parts | None:
     """The cache that the run was trained from, if it is still there."""
-    folder, names = task.cache_folder(), [part.name for part in task.parts()]
     if task.recipe.cache.url:
-        staging = Staging(check_cache(task), stage=None)
+        staging = Staging(check_cache(task, is_quiet=True), stage=None)
         staging.bring()
-        parts = staging.parts
-    elif all((folder / name / MANIFEST).exists() for name in names):
-        parts = Parts(folder, {name: read_manifest(folder / name) for name in names})
-    else:
-        return None
-    return parts if parts.fingerprint == run.identity().cache_fingerprint else None
+    parts = staging.parts if task.recipe.cache.url else stored_parts(task)
+    return parts if parts and parts.fingerprint == run.identity().cache_fingerprint else None
 
 
 class _Streamed:

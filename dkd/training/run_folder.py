@@ -4,29 +4,40 @@ import gzip
 import json
 import os
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+from dkd import moved
+from dkd.cache.joined import is_from_same_data
 from dkd.errors import UserError
 from dkd.exports import MODEL
 from dkd.lines import read_text
-from dkd.recipe import Recipe
+from dkd.recipe import ENDING, Recipe
 from dkd.recipe_files import load_task, to_yaml
 from dkd.storage import Document, atomic, naming, write_text
-from dkd.task import Record
+from dkd.task import Record, Task
 from dkd.training.checkpoint import Checkpoints
 from dkd.training.metrics_file import METRICS, read_metrics
+from dkd.training.model_folder import EXPORTED
 
 IDENTITY, RECIPE, RESULTS, SWEEP = "run.json", "recipe.yaml", "results.json", "sweep.json"
 CHECKPOINTS, PREDICTIONS, REFERENCES = "checkpoints", "predictions", "references"
 SAMPLES, ANALYSIS = "samples", "analysis"
+_REMEDY = "Set output to a new folder, or delete this one."
 
 
 class Identity(Document):
+    NEWEST_VERSION: ClassVar[int] = 2
+    """From version 2, a run's batches leave out what it is scored on."""
+
     id: str
     cache_fingerprint: str
+    folder: str | None = None
+    """Where the run last trained, which tells a copy from its original."""
+    earlier_lengths: list[tuple[int, int]] = []  # noqa: RUF012
+    """For each resume with another length: its step, and the steps that were planned until then."""
 
 
 @dataclass(frozen=True)
@@ -38,31 +49,82 @@ class RunFolder:
         return Checkpoints(self.path / CHECKPOINTS)
 
     def refuse_other_run(self, recipe: Recipe, fingerprint: str | None = None) -> None:
-        remedy = "Set output to a new folder, or delete this one."
         if not (self.path / IDENTITY).exists():
-            for name in (SWEEP, RECIPE, METRICS, RESULTS, CHECKPOINTS, MODEL, PREDICTIONS, REFERENCES, SAMPLES):
+            for name in (
+                SWEEP,
+                RECIPE,
+                METRICS,
+                RESULTS,
+                CHECKPOINTS,
+                MODEL,
+                EXPORTED,
+                PREDICTIONS,
+                REFERENCES,
+                SAMPLES,
+            ):
                 if (self.path / name).exists():
-                    raise UserError(f"{self.path} is not a run of dkd's, and has its own {name}. {remedy}")
+                    raise UserError(f"{self.path} is not a run of dkd's, and has its own {name}. {_REMEDY}")
             return
         if (self.path / RECIPE).exists():
             then, now = self.recipe().flat(), recipe.flat()
             changed = [key for key in now | then if key not in recipe.RESUMABLE and then.get(key) != now.get(key)]
             if changed:
                 changes = "; ".join(f"{key} was {then.get(key)} and is now {now.get(key)}" for key in changed[:5])
-                raise UserError(f"{self.path} holds another recipe's run: {changes}. {remedy}")
+                raise UserError(f"{self.path} holds another recipe's run: {changes}. {_REMEDY}")
         if fingerprint not in (None, self.identity().cache_fingerprint):
-            raise UserError(f"{self.path} holds another recipe's run: its cache had other contents. {remedy}")
+            raise UserError(f"{self.path} holds another recipe's run: its cache had other contents. {_REMEDY}")
+
+    def refuse_other_data(self, task: Task[Any]) -> bool:
+        """Returns whether a cache shows that this run had the task's corpus and teacher."""
+        if not ((self.path / IDENTITY).exists() and (self.path / RECIPE).exists()):
+            return False
+        is_same = is_from_same_data(task, self.recipe(), self.identity().cache_fingerprint)
+        if is_same is False:
+            raise UserError(
+                f"{self.path} holds another recipe's run: its cache was made from another corpus or teacher. {_REMEDY}"
+            )
+        return bool(is_same)
+
+    def task(self) -> Task[Any]:
+        return load_task(str(self.path / RECIPE))
+
+    def changed_task(self, overrides: Sequence[str], is_used: Callable[[Recipe, str], bool]) -> Task[Any]:
+        """For a command that does not train. It refuses to change a key that the command would ignore."""
+        task = load_task(str(self.path / RECIPE), overrides)
+        then, now = (self.recipe() if overrides else task.recipe).flat(), task.recipe.flat()
+        for key in now | then:
+            is_turned_off = key == "tracking.uri" and task.recipe.tracking.is_off
+            if then.get(key) != now.get(key) and not (is_used(task.recipe, key) or is_turned_off):
+                raise UserError(
+                    f"{key} would have no effect here: {self.path} was trained with {key}={then.get(key)}. "
+                    "Leave it out, or train a new run with it."
+                )
+        return task
 
     def recipe(self) -> Recipe:
-        return load_task(str(self.path / RECIPE)).recipe
+        return self.task().recipe
 
     def identity(self) -> Identity:
-        return Identity.read(self.path / IDENTITY)
+        identity = Identity.read(self.path / IDENTITY)
+        identity.id = moved.own_id(self.path / IDENTITY, self.path / RECIPE)
+        return identity
 
-    def begin(self, recipe: Recipe, fingerprint: str, step: int) -> None:
-        """Make the folder say what it said at `step`. The steps after it will be taken again."""
-        if not (self.path / IDENTITY).exists():
-            Identity(id=uuid.uuid4().hex, cache_fingerprint=fingerprint).write(self.path / IDENTITY)
+    def leaves_out_overlap(self) -> bool:
+        """A run that began without that keeps its batches."""
+        return not (self.path / IDENTITY).exists() or self.identity().format_version > 1
+
+    def begin(self, recipe: Recipe, fingerprint: str, step: int, earlier_length: int | None = None) -> None:
+        """Make the folder say what it said at `step`. The steps after it will be taken again.
+
+        `earlier_length` is the number of steps that was planned until now, if that has changed.
+        """
+        new = Identity(format_version=Identity.NEWEST_VERSION, id=uuid.uuid4().hex, cache_fingerprint=fingerprint)
+        identity = self.identity() if (self.path / IDENTITY).exists() else new
+        identity.folder = str(self.path.resolve())
+        identity.earlier_lengths = [(at, length) for at, length in identity.earlier_lengths if at <= step]
+        if step and earlier_length and step not in dict(identity.earlier_lengths):
+            identity.earlier_lengths.append((step, earlier_length))
+        identity.write(self.path / IDENTITY)
         (self.path / RESULTS).unlink(missing_ok=True)
         self.checkpoints.set_aside_after(step)
         write_text(self.path / RECIPE, to_yaml(recipe))
@@ -96,11 +158,11 @@ class RunFolder:
         return json.loads(read_text(path)) if path.exists() else None
 
     def is_finished(self, recipe: Recipe) -> bool:
-        """Whether it has trained for just as long as the recipe asks."""
+        """Whether it has trained for just as long as the recipe asks, and exported the step that it asks for."""
         if not (self.results() and (self.path / MODEL).is_dir()):
             return False
-        then, now = self.recipe().train, recipe.train
-        return (then.steps, then.epochs, then.patience) == (now.steps, now.epochs, now.patience)
+        then, now = self.recipe().flat(), recipe.flat()
+        return all(then[key] == now[key] for key in ENDING)
 
     def results(self) -> dict[str, Any] | None:
         """Written last: only a finished run has them."""

@@ -10,14 +10,17 @@ from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from dkd.errors import UserError, first_line
 from dkd.locks import file_lock
-from dkd.recipe import Recipe, Tracking, without_passwords
+from dkd.recipe import Recipe, Tracking
 from dkd.storage import atomic
 from dkd.training.run_folder import RECIPE, RunFolder
+from dkd.urls import redact, without_secrets
 
 _LONGEST_KEY = 250
+_ARTIFACTS = "mlartifacts"
 _PACKAGES = ("dkd", "torch", "deepspeed", "accelerate", "transformers", "webdataset", "mlflow")
 
 
@@ -46,9 +49,24 @@ class Store:
 
         logging.getLogger("mlflow").setLevel(logging.WARNING)
         self.mlflow, self.tracking, self.is_required = mlflow, tracking, False
-        self.name, self.file = without_passwords(tracking.uri), tracking.database
+        self.name, self.file = without_secrets(tracking.uri), tracking.database
         self.deliveries = 0
         """It rises for as long as the store takes what it is sent."""
+        if self.name != tracking.uri:
+            for handler in logging.getLogger("mlflow").handlers:
+                handler.addFilter(self._redact_record)
+
+    def _redact_record(self, record: logging.LogRecord) -> bool:
+        record.msg, record.args, record.exc_info = redact(record.getMessage(), self.tracking.uri), (), None
+        return True
+
+    def reason(self, error: Exception) -> str:
+        return redact(first_line(error), self.tracking.uri)
+
+    @property
+    def is_database(self) -> bool:
+        """As against a server, in which no value can be deleted."""
+        return re.split(r"[+:]", self.name)[0] in ("sqlite", "postgresql", "mysql", "mssql")
 
     def require(self) -> None:
         with self.refusing():
@@ -60,7 +78,7 @@ class Store:
             yield
         except Exception as error:  # Each kind of store raises errors of its own.
             raise UserError(
-                f"Could not use the MLflow store {self.name} ({without_passwords(first_line(error))}). "
+                f"Could not use the MLflow store {self.name} ({self.reason(error)}). "
                 "Check tracking.uri and tracking.experiment, or set tracking.uri=none."
             ) from None
 
@@ -74,14 +92,43 @@ class Store:
             if not self.file.exists():
                 with atomic(self.file) as scratch:
                     self.mlflow.MlflowClient(f"sqlite:///{scratch}")
-            return self.mlflow.MlflowClient(f"sqlite:///{self.file}")
+            client = self.mlflow.MlflowClient(f"sqlite:///{self.file}")
+            self._follow_move(client, self.file.parent / _ARTIFACTS)
+            return client
+
+    def _follow_move(self, client: Any, artifacts: Path) -> None:
+        """The database names its artifacts by absolute paths. After a move, MLflow would make the old folder again."""
+        for old in {one.artifact_location for one in client.search_experiments()} - {artifacts.as_uri()}:
+            path = Path(unquote(old.removeprefix("file://")))
+            if old.startswith("file://") and path.name == _ARTIFACTS and (artifacts.exists() or not path.exists()):
+                self._execute(
+                    "UPDATE experiments SET artifact_location = :new WHERE artifact_location = :old",
+                    "UPDATE runs SET artifact_uri = :new || substr(artifact_uri, length(:old) + 1) "
+                    "WHERE substr(artifact_uri, 1, length(:old) + 1) = :old || '/'",
+                    old=old,
+                    new=artifacts.as_uri(),
+                )
+
+    def _execute(self, *statements: str, **values: object) -> None:
+        """In one transaction, for what MLflow's client cannot do."""
+        import sqlalchemy
+
+        engine = sqlalchemy.create_engine(self.tracking.resolved().uri, poolclass=sqlalchemy.NullPool)
+        with engine.begin() as connection:
+            for statement in statements:
+                connection.execute(sqlalchemy.text(statement), values)
+
+    def delete_metrics_after(self, run_id: str, step: int) -> None:
+        tables = ("metrics", "latest_metrics")
+        deletions = (f"DELETE FROM {table} WHERE run_uuid = :run AND step > :step" for table in tables)
+        self._execute(*deletions, run=run_id, step=step)
 
     @cached_property
     def experiment(self) -> str:
         name = self.tracking.experiment
         if not self.client.get_experiment_by_name(name):
             # Beside the database, so that it does not matter which folder a job starts from.
-            artifacts = (self.file.parent / "mlartifacts").as_uri() if self.file else None
+            artifacts = (self.file.parent / _ARTIFACTS).as_uri() if self.file else None
             try:
                 return self.client.create_experiment(name, artifacts)
             except self.mlflow.MlflowException as error:
@@ -96,10 +143,11 @@ class Store:
         """The run of the folder that has this id, or None."""
         return next(iter(self.client.search_runs([self.experiment], f"tags.`dkd.run` = '{identity}'")), None)
 
-    def last_step(self, run_id: str) -> int:
-        steps = [metric.step for metric in self.client.get_metric_history(run_id, "loss")]
+    def losses(self, run_id: str) -> list[Any]:
+        """The `loss` of each step that the store has, in order."""
+        history = self.client.get_metric_history(run_id, "loss")
         self.deliveries += 1
-        return max(steps, default=0)
+        return sorted({metric.step: metric for metric in history}.values(), key=lambda metric: metric.step)
 
     def begin(self, identity: str, name: str, values: Mapping[str, object], tags: Mapping[str, str]) -> str:
         """Create a folder's run, or go on with it. `values` are its settings."""

@@ -4,9 +4,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from dkd.errors import Stopped, UserError, first_line
+from dkd.errors import Stopped, UserError
 from dkd.progress import log
-from dkd.recipe import without_passwords
 from dkd.training.mirror import FAILED, FINISHED, KILLED, RUNNING, Mirror
 
 SECONDS_BETWEEN_TRIES = 10
@@ -85,7 +84,7 @@ class _Background(Tracker):
                 self.failing = False
             except Exception as error:  # No fault of the store is worth a training run.
                 if not self.failing:
-                    reason = without_passwords(first_line(error))
+                    reason = self.store.reason(error)
                     log.warning(f"Could not log to {self.store.name} ({reason}). The run folder has the record.")
                 self.failing = True
                 self.mirror.forget()

@@ -18,12 +18,14 @@ from accelerate.state import AcceleratorState, GradientState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from dkd.precision import Precision
+from dkd.progress import Progress
 from dkd.ranks import Ranks
 from dkd.recipe import Train
 from dkd.task import Student
 from dkd.training.checkpoint import OptimizerCounters
 from dkd.training.compiling import compile_student
 from dkd.training.loader import Step
+from dkd.training.state import broadcast_buffers, buffer_names
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _NORM_PIECE = 1 << 18
@@ -52,7 +54,8 @@ class Zero:
         precision: Precision,
         ranks: Ranks,
     ) -> None:
-        self.train, self.precision, self.ranks = train, precision, ranks
+        self.student, self.train, self.precision, self.ranks = student, train, precision, ranks
+        self._shared_buffers = buffer_names(student) if ranks.count > 1 else []
         if train.compile:
             compile_student(student, cuda_graphs=train.cuda_graphs)
         self.trained = {name: p for name, p in student.named_parameters() if p.requires_grad}
@@ -103,6 +106,7 @@ class Zero:
             self.accelerator.backward(loss * scale)
             total += torch.stack(shares).detach()
         self._gradient_sums.clear()
+        broadcast_buffers(self.student, self._shared_buffers, self.ranks)
         return total
 
     def finish_step(self, step: Step, shares: torch.Tensor, flags: Sequence[bool]) -> StepResult:
@@ -147,6 +151,7 @@ class Zero:
         from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
         for number, (name, parameter) in enumerate(self.trained.items()):
+            Progress.moved()
             if self.train.zero_stage == 0:
                 yield name, self._undivided(number, moment).detach()
             elif moment:
@@ -182,6 +187,7 @@ class Zero:
                     safe_set_full_optimizer_state(parameter, value, moment)
                 else:
                     safe_set_full_fp32_param(parameter, value)
+            Progress.moved()
         self._set_updates(counters.updates)
         if self._scales and counters.loss_scale:
             self._scaler().cur_scale = counters.loss_scale

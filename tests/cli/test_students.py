@@ -2,6 +2,8 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
+
 from tests.conftest import contents, dkd
 
 
@@ -22,7 +24,7 @@ def test_one_line_comes_out_for_each_line_in(finished):
     assert [bool(line) for line in outcome.out.splitlines()] == [True, False, True, True, True, False]
     assert "empty lines: 2" in outcome.err
     assert "long lines translated in parts: 1" in outcome.err
-    assert "unknown tokens: " in outcome.err
+    assert "unknown tokens" not in outcome.err
 
 
 def test_translations_that_never_end_are_counted(finished):
@@ -82,3 +84,33 @@ def test_evaluate_refuses_what_it_cannot_do(trained):
     shutil.copy(trained.data / "val.de", trained.data / "val.fr")
     french = [f"data.root={trained.data}", "data.target=fr", "--split=val"]
     dkd("evaluate", trained.output, *french).refused("does not write fr")
+
+
+def test_evaluate_scores_the_test_file_as_it_is_now(cached):
+    cached("train", "train.steps=30").ok()
+    for language in ("en", "de"):
+        cached.write(f"test.{language}", cached.lines(f"test.{language}")[:4])
+    dkd("evaluate", cached.output).ok()
+    assert len((cached.output / "evaluation/predictions/test.de.txt").read_text().splitlines()) == 4
+
+
+@pytest.mark.parametrize("name", ["results.json", "predictions/test.de.txt"])
+def test_evaluate_overwrites_nothing_of_the_users(trained, name):
+    Path("mine/predictions" if "/" in name else "mine").mkdir(parents=True)
+    Path("mine", name).write_text('{"scores": 1}')
+    dkd("evaluate", trained.output, "--out=mine").refused(f"mine/{name.partition('/')[0]} is not from")
+    assert contents(Path("mine")) == {name: b'{"scores": 1}'}
+
+
+def test_a_second_evaluation_keeps_the_first_and_each_records_its_overrides(trained):
+    first, second = (dkd("evaluate", trained.output, f"decode.beam={beam}", "--json").json for beam in (1, 3))
+    out = trained.output / "evaluation"
+    assert [json.loads((one / "results.json").read_text()) for one in (out / "earlier/1", out)] == [first, second]
+    assert (first["overrides"], second["overrides"]) == (["decode.beam=1"], ["decode.beam=3"])
+    assert (out / "earlier/1/predictions/test.de.txt").exists()
+
+
+@pytest.mark.parametrize("command", ["evaluate", "compare", "analyze"])
+@pytest.mark.parametrize("override", ["student.layers=6", "loss.nst=0", "train.steps=3", "decode.validation_beam=4"])
+def test_an_override_that_would_do_nothing_is_refused(finished, command, override):
+    dkd(command, finished.output, override).refused(f"{override.partition('=')[0]} would have no effect")

@@ -42,3 +42,10 @@ def test_a_missing_compiler_and_a_broken_deepspeed_are_both_reported(monkeypatch
     assert outcome.code == 1
     assert "warning compiler: There is no no-such-compiler." in outcome.out
     assert "FAILED  DeepSpeed: It cannot be imported" in outcome.out
+
+
+def test_it_reads_the_files(fresh):
+    assert "train has 600, val has 31" in dkd("doctor", *fresh.arguments()).ok().out
+    fresh.write("train.de", fresh.lines("train.de")[1:])
+    outcome = dkd("doctor", *fresh.arguments())
+    assert (outcome.code, "train.de has 599" in outcome.out) == (1, True)

@@ -1,6 +1,7 @@
 """What `dkd submit` writes, and what it refuses. `test_slurm.py` runs the scripts."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -106,3 +107,23 @@ def test_a_site_that_asks_for_a_gpu_for_each_task_lets_its_ranks_see_them_all(ca
     assert "#SBATCH --gpus-per-task=h100:1\n" in script and re.search(r"srun .* --gpu-bind=none", script)
     (job,) = dkd("submit", *sweep_of(cached), "--site=site.yaml", "--dry-run", "--json").json["jobs"]
     assert "#SBATCH --gpus-per-task=h100:4\n" in Path(job["script"]).read_text()
+
+
+def test_an_option_with_no_value_is_given_as_a_flag(cached, tmp_path):
+    (tmp_path / "site.yaml").write_text("sbatch:\n  exclusive:\n  contiguous: true\n  hold: false\n  qos: high\n")
+    script = written(cached, "--site=site.yaml")["train"]
+    assert "#SBATCH --exclusive\n#SBATCH --contiguous\n#SBATCH --qos=high\n" in script and "--hold" not in script
+
+
+def test_a_run_is_not_finished_for_another_corpus(fresh):
+    other = Path(shutil.copytree(fresh.data, "other")).resolve()
+    own_folder = ["cache.dir=null", "train.steps=1"]
+    fresh("run", *own_folder).ok()
+    submit = ["submit", *fresh.arguments(*own_folder, f"data.root={other}"), "--dry-run"]
+    assert "The run is finished" in dkd(*submit).ok().out
+    (other / "train.de").write_text((other / "train.de").read_text().replace("Hund", "Fuchs"))
+    dkd(*submit).refused("another corpus or teacher")
+    fresh("run", *own_folder, f"data.root={other}").refused("another corpus or teacher")
+    assert len(list(Path("caches").iterdir())) == 1
+    fresh.write("train.de", fresh.lines("train.de")[::-1])
+    dkd("submit", *fresh.arguments(*own_folder), "--dry-run").refused("is stale")

@@ -12,7 +12,9 @@ import pytest
 import zstandard
 
 from dkd.codemix import tagger
+from dkd.codemix.links import read_alignments
 from dkd.download import Remote
+from dkd.errors import UserError
 from dkd.tasks.vqa.questions import read_questions
 from tests.codemix.files import lines, write
 from tests.conftest import dkd
@@ -139,3 +141,24 @@ def test_the_english_model_is_fetched_and_checked(english_model, tmp_path, monke
     monkeypatch.setattr(tagger, "PACKAGE", Remote((tmp_path / "m.conda").as_uri()))
     codemix("--alignments=links").ok()
     assert (tagger.locate(tagger.USUAL), lines("out.txt")) == (tmp_path / "assets/model/model", MIXED)
+
+
+def test_a_no_break_space_parts_words_only_if_the_aligner_took_it_so():
+    pair = ("Ten thousand birds", "10\u00a0000 oiseaux")
+
+    def read(*links):
+        write("links.txt", links)
+        return read_alignments(Path("links.txt"), [pair] * len(links))[0]
+
+    assert read("0-0 1-1 2-2") == "0-0 1-1 2-2"
+    assert read(*["2-1"] * 5) == "2-2"
+    with pytest.raises(UserError, match="line 1: its sentences have a no-break"):
+        read("2-1")
+
+
+def test_a_script_without_spaces_is_refused():
+    write("english.txt", ["Is the red car old?"])
+    write("thai.txt", ["รถสีแดงเก่าไหม"])
+    write("links.txt", ["2-0"])
+    arguments = ["english.txt", "thai.txt", "--lang=th", "--alignments=links.txt", "--out=mix.txt"]
+    dkd("data", "codemix", *arguments).refused("cannot find the words of th")

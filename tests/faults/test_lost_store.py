@@ -1,6 +1,7 @@
 """A real MLflow server on loopback, which freezes, dies and comes back."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from mlflow import MlflowClient
 
 from tests.conftest import column
 from tests.faults.jobs import ENDLESS, Job, free_port, run, steps_logged, wait_until
+from tests.training.test_tracking import history, take_steps_again
 
 
 class Server:
@@ -68,6 +70,12 @@ def test_training_outlives_its_server_which_catches_up(cached, server):
     server.start()
     assert "nothing to do" in run("train", arguments).ok().err
     assert server.runs() == [("FINISHED", column(cached.output, "step"))]
+
+    shutil.rmtree(cached.output)
+    take_steps_again(cached, [f"tracking.uri={server.uri}", "tracking.experiment=again"])
+    client = MlflowClient(server.uri)
+    (replaced,) = client.search_runs([client.get_experiment_by_name("again").experiment_id])
+    assert history(client, replaced, "loss") == list(enumerate(column(cached.output, "loss"), 1))
 
 
 def test_a_kill_while_the_database_is_created_leaves_no_broken_one(cached):

@@ -5,6 +5,7 @@ import signal
 from dkd import locks
 from tests.conftest import column, dkd
 from tests.faults.jobs import ENDLESS, Job, new_project, run, steps_logged
+from tests.launching import DKD, launch, needs_root
 
 
 def test_two_jobs_build_one_cache_once(fresh):
@@ -37,3 +38,12 @@ def test_a_run_folder_is_refused_while_its_job_lives_and_free_once_that_is_dead(
         assert first.is_alive()
     assert (cached.output / locks.LOCK).exists()
     run("train", cached.arguments(*ENDLESS, "train.steps=2")).ok()
+
+
+@needs_root
+def test_a_finished_cache_with_its_teacher_may_be_read_only(tmp_path):
+    project = new_project("vqa", tmp_path)
+    tuned = ["teacher.fine_tune=true", "teacher.train.steps=2", "train.steps=2"]
+    project("cache", *tuned).ok()
+    read_only = 'mount --bind -o ro "$0" "$0" && ! touch "$0/new" && exec "$@"'
+    launch(["unshare", "--mount", "sh", "-c", read_only, project.cache, *DKD, "run", *project.arguments(*tuned)]).ok()

@@ -3,10 +3,14 @@
 import json
 import os
 import signal
+import time
 
 import psutil
 import pytest
 
+from dkd import writes
+from dkd.progress import Progress
+from dkd.storage import atomic
 from tests.conftest import column, contents
 from tests.faults.jobs import ENDLESS, TASKS, Job, assert_all_gone, new_project, run, steps_logged, wait_until
 from tests.launching import DKD, finish, lengthy, start
@@ -67,3 +71,31 @@ def test_ctrl_c_reaches_the_ranks_through_the_launcher(cached):
     assert "Traceback" not in outcome.err
     assert saved_step(cached.output) == column(cached.output, "step")[-1]
     assert_all_gone(processes)
+
+
+def test_a_closed_stderr_stops_nothing_and_a_hangup_saves_a_checkpoint(cached):
+    job = start([*DKD, "train", *cached.arguments(*ENDLESS, "train.validate_every=5", "train.keep_checkpoints=1")])
+    job.stderr.close()
+    try:
+        wait_until(lambda: steps_logged(cached.output) >= 12, lambda: job.poll() is None)
+        job.send_signal(signal.SIGHUP)
+        assert job.wait(300) == 128 + signal.SIGHUP
+    finally:
+        job.kill()
+    assert (cached.output / f"checkpoints/step-{column(cached.output, 'step')[-1]:08d}").is_dir()
+
+
+def test_a_write_that_is_slow_but_steady_is_progress_and_one_that_hangs_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(writes, "_SECONDS_BETWEEN_LOOKS", 0.01)
+    monkeypatch.setattr(writes, "_unflushed_kilobytes", lambda: 0)
+    moves = []
+    monkeypatch.setattr(Progress, "moved", lambda: moves.append(1))
+    with atomic(tmp_path / "checkpoint") as scratch:
+        scratch.mkdir()
+        with (scratch / "weights").open("wb", buffering=0) as file:
+            for _ in range(5):
+                before = len(moves)
+                file.write(b"1")
+                wait_until(lambda: len(moves) > before, lambda: True)  # noqa: B023
+            time.sleep(0.5)
+            assert len(moves) < 10

@@ -119,6 +119,7 @@ def test_a_cache_is_stale_once_the_corpus_or_the_method_changes(cached, monkeypa
     [
         ("val.csv", ["text,label", "so fine,good"], "val.csv, line 2: the label 'good' is not in data.labels"),
         ("val.csv", ["sentence,label", "so fine,positive"], "val.csv, line 2 has no 'text'. It has: sentence, label"),
+        ("val.csv", ["sentence,class", "so fine,positive"], "has no 'label'. It has: sentence, class"),
         ("val.jsonl", ["{}"], "are both the split val"),
     ],
 )
@@ -131,8 +132,9 @@ def test_mistakes_in_a_method_are_named(cached, monkeypatch):
     method, losses = cached.task().method_type, cached.task().method_type.losses
     monkeypatch.setattr(method, "losses", lambda *given: {k: v.mean() for k, v in losses(*given).items()})
     cached("train").refused("one value for each example")
-    monkeypatch.setattr(method, "student", lambda *_: torch.nn.Sequential(torch.nn.BatchNorm1d(2)))
-    cached("train").refused("running statistics")
+    monkeypatch.setattr(method, "grade", lambda *_: -12.5)
+    cached("train", "output=graded").refused("`grade` gave -12.5", "0 to 1")
+    assert not Path("graded").exists()
 
 
 def test_a_student_that_adds_a_buffer_to_its_states_trains_in_bf16(cached, monkeypatch):

@@ -37,9 +37,18 @@ def test_scores_and_p_values_are_sacrebleus_own(finished, system):
     theirs = PairedTest(systems, metrics, None, test_type="bs")()[1]["BLEU"]
     ours = [one["scores"]["test"]["bleu"] for one in dkd("compare", *dict(systems), "--json").json["systems"]]
     assert [cell["mean"] for cell in ours] == pytest.approx([result.score for result in theirs])
-    assert [cell.get("p") for cell in ours] == [result.p_value for result in theirs]
+    assert [cell.get("sacrebleu_p") for cell in ours] == [result.p_value for result in theirs]
     assert ours[4]["p"] < 0.01 < 0.05 < max(cell["p"] for cell in ours[1:])
     assert all(cell["low"] < cell["difference"] < cell["high"] for cell in ours[1:]) and ours[4]["high"] < 0
+
+
+def test_p_is_below_5_percent_just_where_the_interval_leaves_out_0(system):
+    names = [f"s{place}" for place in range(16)]
+    for place, name in enumerate(names):
+        system(name, 0.2 + place / 100, nst=2.0 + place)
+    cells = [one["scores"]["test"]["bleu"] for one in dkd("compare", *names, "--json").json["systems"][1:]]
+    assert [cell["p"] < 0.05 for cell in cells] == [not cell["low"] <= 0 <= cell["high"] for cell in cells]
+    assert any(cell["sacrebleu_p"] < 0.05 <= cell["p"] for cell in cells) and any(cell["p"] < 0.05 for cell in cells)
 
 
 def test_a_run_has_its_own_scores_and_does_not_differ_from_its_copy(trained, finished):

@@ -3,7 +3,7 @@ import re
 import shutil
 
 from dkd import hub
-from dkd.training.card import write_card
+from dkd.training.card import card_text
 
 
 def test_the_card_has_the_scores_and_code_that_runs_and_no_path(finished, capsys):
@@ -20,12 +20,11 @@ def test_a_teachers_licence_comes_from_its_own_card(finished, tmp_path):
     teacher = shutil.copytree(finished.output / "model", tmp_path / "my <teacher>")
     assert hub.licence(str(teacher)) is None
     (teacher / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
-    write_card(finished.task(f"teacher.model={teacher}", "data.root=null", "data.corpus=multi30k"), {}, 1, tmp_path)
-    card = (tmp_path / "README.md").read_text()
+    card = card_text(finished.task(f"teacher.model={teacher}", "data.root=null", "data.corpus=multi30k"), {}, 1)
     assert r"| teacher | my \<teacher\> | apache-2.0 |" in card
     assert "| data | multi30k | for research and education |" in card
 
 
-def test_the_card_says_which_weights_decayed(finished, tmp_path):
-    write_card(finished.task("loss.nst=20", "train.nst_decay=0.5", "student.bidirectional=false"), {}, 1, tmp_path)
-    assert "loss weights: ce 1, nst 20 falling to 0." in (tmp_path / "README.md").read_text()
+def test_the_card_says_which_weights_decayed(finished):
+    card = card_text(finished.task("loss.nst=20", "train.nst_decay=0.5", "student.bidirectional=false"), {}, 1)
+    assert "loss weights: ce 1, nst 20 falling to 0." in card

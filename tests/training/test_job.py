@@ -121,6 +121,7 @@ def test_a_finished_run_without_its_checkpoints_is_not_trained_over(trained):
 
 def test_a_resume_whose_best_checkpoint_is_gone_chooses_afresh(trained):
     (trained.output / "results.json").unlink()
+    shutil.rmtree(trained.output / "model")
     for step in (30, 60):
         shutil.rmtree(trained.output / f"checkpoints/step-{step:08d}")
     outcome = trained("train", "train.steps=41", "--json")

@@ -34,6 +34,15 @@ def history(client, run, key):
     return sorted((metric.step, metric.value) for metric in client.get_metric_history(run.info.run_id, key))
 
 
+def take_steps_again(project, overrides):
+    """A job is lost after step 12, and resumes from step 5 with another schedule that ends at step 9."""
+    overrides = [*overrides, "train.schedule=linear", "train.warmup_steps=0", "train.checkpoint_every=5"]
+    project("train", *overrides, "train.steps=12").ok()
+    for name in ("checkpoints/step-00000010", "checkpoints/step-00000012", "model", "results.json"):
+        (project.output / name).rename(project.root / Path(name).name)
+    project("train", *overrides, "train.steps=9").ok()
+
+
 def test_a_run_logs_its_recipe_versions_metrics_and_samples(cached, store):
     overrides, runs = store
     assert "dkd ui" in cached("train", *overrides, "loss.nst=1.5").ok().out
@@ -68,6 +77,16 @@ def test_a_resume_continues_the_same_run_with_each_step_once(cached, store):
     assert history(client, run, "loss") == list(enumerate(column(cached.output, "loss"), 1))
     assert len(history(client, run, "tokens_per_second")) == 20
     assert (run.data.params["train.steps"], run.data.tags["resumed.train.steps"]) == ("12", "20")
+
+
+def test_steps_that_are_taken_again_have_their_new_values(cached, store):
+    overrides, runs = store
+    take_steps_again(cached, overrides)
+    client, (run,) = runs()
+    for key in ("loss", "lr", "tokens_per_second"):
+        assert history(client, run, key) == [(row["step"], row[key]) for row in metrics(cached.output)]
+    assert run.data.params["train.steps"] == "12"  # It is the same run.
+    assert run.data.metrics["loss"] == metrics(cached.output)[-1]["loss"]
 
 
 def test_a_store_that_comes_later_catches_up(trained, store):

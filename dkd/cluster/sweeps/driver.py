@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from dkd.cache.joined import check_cache
+from dkd.cache.joined import check_cache, is_from_same_data
 from dkd.cluster import ray_cluster
 from dkd.cluster.children import Children
 from dkd.cluster.local import default_ranks, threads_a_rank
@@ -25,7 +25,7 @@ from dkd.devices import usable_gpus
 from dkd.errors import Failure, Stopped, UserError
 from dkd.locks import locked
 from dkd.progress import Progress, log
-from dkd.recipe_files import private_overrides, to_yaml
+from dkd.recipe_files import load_task, private_overrides, to_yaml
 from dkd.stopping import STOP_FILE
 from dkd.storage import write_text
 from dkd.training.mirror import FAILED, FINISHED
@@ -47,6 +47,10 @@ def earlier_record(sweep: Sweep) -> Record | None:
     record = Record.of(folder)
     if changes := sweep.changes_since(record.method):
         raise UserError(f"{folder} holds another sweep: {'; '.join(changes[:5])}. {remedy}")
+    if record.cache_fingerprint and (folder / BASE_FILE).exists():
+        earlier = load_task(str(folder / BASE_FILE)).recipe
+        if is_from_same_data(sweep.base, earlier, record.cache_fingerprint) is False:
+            raise UserError(f"{folder} holds a sweep on other data, or with another teacher. {remedy}")
     return record
 
 
@@ -56,6 +60,8 @@ def run_sweep(
     """Returns the content of `results.json`. It waits for so many `nodes` to join Ray."""
     folder, tracking = sweep.plan.output, sweep.base.recipe.tracking
     Caches(sweep).refuse_ranges()
+    sweep.base.check_columns()
+    sweep.base.check_scores()
     earlier_record(sweep)
     with locked(folder), _scratch(folder) as scratch, stoppable(scratch) as stop:
         earlier, store = earlier_record(sweep), None if tracking.is_off else Store(tracking)

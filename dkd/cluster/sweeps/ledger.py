@@ -100,7 +100,13 @@ class Ledger:
             self.progress.advance()
 
     def _scores(self, trial: Trial) -> list[float]:
-        return Curve(trial.folder(self.folder).path, self.sweep.metric, self.sweep.base.metric).read()
+        return Curve(trial.folder(self.folder).path, self.sweep.metric, self.chosen_by(trial)).read()
+
+    def chosen_by(self, trial: Trial) -> str | None:
+        """The score that picks the step that this trial exports, unless that is its last."""
+        task = trial.folder(self.folder).task()
+        return task.chosen_metric if task.recipe.train.export == "best" else None
 
     def save(self) -> None:
+        self.record.folder = str(self.folder)
         self.record.write(self.folder / SWEEP)

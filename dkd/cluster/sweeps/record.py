@@ -6,7 +6,9 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
+from dkd import moved
 from dkd.cluster.sweeps.space import ARM
+from dkd.cluster.sweeps.sweep import SWEEP_FILE
 from dkd.storage import Document
 from dkd.training.run_folder import SWEEP, RunFolder
 
@@ -58,6 +60,8 @@ class Setting(BaseModel):
 
 class Record(Document):
     id: str
+    folder: str | None = None
+    """Where the sweep last ran, which tells a copy from its original."""
     metric: str
     method: dict[str, Any]
     cache_fingerprint: str = ""
@@ -66,7 +70,9 @@ class Record(Document):
 
     @classmethod
     def of(cls, sweep: Path) -> Self:
-        return cls.read(sweep / SWEEP)
+        record = cls.read(sweep / SWEEP)
+        record.id = moved.own_id(sweep / SWEEP, sweep / SWEEP_FILE)
+        return record
 
     def trials(self) -> list[tuple[Setting, Trial]]:
         return [(setting, trial) for setting in self.settings for trial in setting.trials]

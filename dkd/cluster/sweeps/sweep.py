@@ -77,7 +77,8 @@ class Sweep:
 
     def __post_init__(self) -> None:
         self.base = self.task({})
-        self.seeds, self.metric = self.plan.seeds or [self.base.recipe.seed], self.plan.metric or self.base.metric
+        self.seeds = self.plan.seeds or [self.base.recipe.seed]
+        self.metric = self.plan.metric or self.base.chosen_metric
 
     @classmethod
     def load(cls, name: str, overrides: list[str]) -> Self:

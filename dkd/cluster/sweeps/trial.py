@@ -33,7 +33,7 @@ class Order:
     recipe: Path
     """In the trial's run folder."""
     metric: str
-    chosen_by: str
+    chosen_by: str | None
     reported: int
     """The validations that the driver already has."""
     ranks: int

@@ -104,7 +104,7 @@ class _Searcher(_WithLedger, Searcher):
             return None if self.ledger.running else Searcher.FINISHED  # One that ends may bring more seeds.
         sweep, recipe = self.ledger.sweep, trial.folder(self.ledger.folder).path / RECIPE
         ranks, threads = sweep.plan.resources.ranks, max(1, int(sweep.plan.resources.cpus))
-        reported, chosen_by = len(trial.scores), sweep.base.metric
+        reported, chosen_by = len(trial.scores), self.ledger.chosen_by(trial)
         return {"order": Order(trial.name, recipe, sweep.metric, chosen_by, reported, ranks, threads, Path.cwd())}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""Compares translators by sacreBLEU's paired bootstrap, and shows where they differ."""
+"""Compares translators by a paired bootstrap with sacreBLEU's samples, and shows where they differ."""
 
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +17,7 @@ from dkd.lines import read_lines
 from dkd.progress import counted
 from dkd.tables import Cell, Table
 from dkd.task import Record
-from dkd.tasks.translation.metrics import lower_and_tokenize
+from dkd.tasks.translation.metrics import Scorer, warn_if_tokenised
 from dkd.tasks.translation.recipe import TranslationRecipe
 
 _LENGTH_GROUPS = 5
@@ -37,7 +37,7 @@ def _bleu(sums: np.ndarray) -> float:
 
 @dataclass
 class TranslationAnalyst(Analyst):
-    method = "sacreBLEU's paired bootstrap over sentences"
+    method = "a paired bootstrap over sentences"
 
     recipe: TranslationRecipe
 
@@ -48,23 +48,28 @@ class TranslationAnalyst(Analyst):
                 f"{path} has {counted(len(lines), 'lines')}, and {split} has {len(records):,}. "
                 "It needs one for each sentence, and no blank ones after them."
             )
+        warn_if_tokenised(lines, path)
         return [unicodedata.normalize("NFC", line) for line in lines]
 
     def measures(self, records: Sequence[Record], predictions: Sequence[str]) -> dict[str, Measure]:
-        language, data = self.recipe.data.target, digests.of_values(records)
-        sides = predictions, [record["target"] for record in records]
-        lowered = [lower_and_tokenize(lines, language) for lines in sides]
+        sides, data = (predictions, [record["target"] for record in records]), digests.of_values(records)
+        scorer = Scorer(self.recipe.data.target, sides[1])
         return {
-            "bleu": Measure(_tallies(BLEU(trg_lang=language, force=True), *sides), _bleu, data),
-            "bleu_lc_tok": Measure(_tallies(BLEU(tokenize="none", force=True), *lowered), _bleu, data),
+            "bleu": Measure(_tallies(scorer.cased, *sides), _bleu, data),
+            "bleu_lc_tok": Measure(_tallies(scorer.pretokenized, *map(scorer.lower_and_tokenize, sides)), _bleu, data),
         }
 
     def verdict(self, difference: float, resampled: np.ndarray, units: int) -> Verdict:
-        """sacreBLEU's p-value. Of two equal outputs it says 0.001, and this says 1."""
-        sizes = np.abs(resampled)
-        p = (np.sum(sizes - sizes.mean() > abs(difference)) + 1) / (len(sizes) + 1) if sizes.any() else 1
+        """The middle 95% of the resampled differences, and the two-sided p that goes with that interval.
+
+        No p is below the sign test's least. Of two equal outputs sacreBLEU says 0.001, and this says 1.
+        """
         low, high = np.percentile(resampled, [2.5, 97.5]).tolist()
-        return Verdict(low, high, float(p))
+        beyond_zero = min(np.sum(resampled <= 0), np.sum(resampled >= 0))
+        p = min(1, max(2 * (beyond_zero + 1) / (len(resampled) + 1), 0.5 ** (units - 1)))
+        sizes = np.abs(resampled)
+        theirs = (np.sum(sizes - sizes.mean() > abs(difference)) + 1) / (len(sizes) + 1) if sizes.any() else 1
+        return Verdict(low, high, float(p), float(theirs))
 
     def findings(self, subjects: Sequence[Subject], device: torch.device) -> Iterator[Finding]:
         yield self._by_length(subjects)
@@ -74,8 +79,9 @@ class TranslationAnalyst(Analyst):
             yield _worst(subjects[0])
 
     def _by_length(self, subjects: Sequence[Subject]) -> Finding:
-        split = BLEU(trg_lang="zh" if self.recipe.data.source == "zh" else "").tokenizer
-        lengths = np.array([len(split(record["source"]).split()) for record in subjects[0].records])
+        sources = [record["source"] for record in subjects[0].records]
+        split = Scorer(self.recipe.data.source, sources).cased.tokenizer
+        lengths = np.array([len(split(source).split()) for source in sources])
         cuts = np.quantile(lengths, np.linspace(0, 1, _LENGTH_GROUPS + 1)[1:], method="lower")
         edges = pairwise([lengths.min() - 1, *np.unique(cuts)])
         groups = {

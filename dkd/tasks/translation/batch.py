@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +24,7 @@ class Tokens(NamedTuple):
 
 
 class Lesson(NamedTuple):
-    """What NST compares, for the tokens that the teacher has too."""
+    """What NST compares, for the tokens that line up with the teacher's."""
 
     at: torch.Tensor
     """Which of the student's those are."""
@@ -47,6 +47,11 @@ def field_name(side: str, store: str) -> str:
     return f"{side}_{store}"
 
 
+def unaligned_key(side: str) -> str:
+    """Of a record's list of the student's tokens that have no output of the teacher's."""
+    return f"{side}_unaligned"
+
+
 @dataclass(frozen=True)
 class PairCollator(PaddingCollator):
     """A shape is the `PackedSize` of each direction's source, and then of its decoder's inputs."""
@@ -54,7 +59,7 @@ class PairCollator(PaddingCollator):
     starts: Sequence[int]
     """The decoder's first token in each direction that is trained."""
     is_shared: np.ndarray
-    """For each student id, whether the teacher has that token."""
+    """For each student id, whether the teacher has that token. Only a cache of version 1 lines up by this."""
     store: str
     multiple: int
     """Of the rows of a batch that has no fixed shape."""
@@ -94,11 +99,23 @@ class PairCollator(PaddingCollator):
         labels = torch.from_numpy(extended(_end_to_end(target[1:] for target in targets), len(inputs.ids)))
         if (field := field_name(sides[0], self.store)) not in samples[0].arrays:
             return Direction(source, inputs, labels, None)
-        lesson = self._lesson(source, [sample.arrays[field] for sample in samples], source_size)
+        is_shared = self._shared_tokens(source, [sample.record.get(unaligned_key(sides[0])) for sample in samples])
+        lesson = self._lesson(source, is_shared, [sample.arrays[field] for sample in samples], source_size)
         return Direction(source, inputs, labels, lesson)
 
-    def _lesson(self, source: Tokens, arrays: list[np.ndarray], size: PackedSize | None) -> Lesson:
-        is_shared = self.is_shared[source.ids[: source.packing.real].numpy()]
+    def _shared_tokens(self, source: Tokens, unaligned: list[list[int] | None]) -> np.ndarray:
+        ids = source.ids[: source.packing.real].numpy()
+        is_shared, bounds = np.ones(len(ids), bool), [*source.packing.firsts[: len(unaligned)].tolist(), len(ids)]
+        for (start, end), places in zip(pairwise(bounds), unaligned, strict=True):
+            if places is None:
+                is_shared[start:end] = self.is_shared[ids[start:end]]
+            elif places:
+                is_shared[start:end][places] = False
+        return is_shared
+
+    def _lesson(
+        self, source: Tokens, is_shared: np.ndarray, arrays: list[np.ndarray], size: PackedSize | None
+    ) -> Lesson:
         packing = Packing.of(np.add.reduceat(is_shared, source.packing.firsts[: len(arrays)].numpy()), size)
         rows, is_token = len(packing.places), packing.is_token.numpy()
         teacher = _from_triangles(arrays, is_token) if self.store == "matrices" else joined(arrays, rows)

@@ -65,7 +65,18 @@ def load_encoder(name: str) -> Encoder:
 def load_tokenizer(name: str) -> Tokenizer:
     folder = hub.locate(name)
     with loading(name, "a text encoder"):
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
+    tokenizer.no_padding()  # A saved tokenizer keeps the settings of its last call.
+    tokenizer.no_truncation()
+    tokenizer.encode_special_tokens = True  # A `[SEP]` in a user's sentence is text.
+    return tokenizer
+
+
+def unknown_id(tokenizer: Tokenizer) -> int:
+    """-1 where it has no unknown token."""
+    model = json.loads(tokenizer.to_str())["model"]
+    found = model.get("unk_id", tokenizer.token_to_id(model.get("unk_token") or ""))
+    return -1 if found is None else found
 
 
 def _dense_layers(folder: Path) -> nn.Sequential:

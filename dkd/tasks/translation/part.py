@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dkd import hub
-from dkd.locks import locked
+from dkd.locks import locked_if_writable
 from dkd.recipe import SEEDED
 from dkd.task import Annotator, Assets, Copier, Part, Record, Source, Splits, Survey
 from dkd.tasks.translation import sample, teacher
@@ -38,7 +38,7 @@ class Pairs(Part):
     def generate_sample(self) -> None:
         """It needs no network, so whichever stage comes first may write it."""
         if self.lacks_own_corpus() and self.recipe.data.corpus == "sample":
-            with locked(self.corpus.root, wait=True):
+            with locked_if_writable(self.corpus.root, wait=True):
                 sample.write(self.corpus.root)
 
     def settings(self) -> dict[str, Any]:
@@ -48,6 +48,10 @@ class Pairs(Part):
             keys += ["teacher.seeded.width", "teacher.seeded.layers", "teacher.seeded.words"]
         values = self.recipe.flat()
         return {key: values[key] for key in keys}
+
+    def format_version(self) -> int:
+        """In version 1 the student had the teacher's own tokenizer."""
+        return 2
 
     def sources(self, *, required: bool) -> dict[str, Source]:
         if required:

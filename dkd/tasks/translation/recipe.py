@@ -22,6 +22,8 @@ class TranslationData(Data):
     """The splits that the export is scored on."""
     max_tokens: Annotated[Count, Field(ge=8)] = 128
     """A pair with a longer side is left out of training. A longer line is translated in parts."""
+    exclude_overlap: bool = True
+    """Leave a pair out of training if either of its sentences is also in a validation or test set."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -130,3 +132,7 @@ class TranslationRecipe(Recipe):
     loss: TranslationLoss = TranslationLoss()
     train: TranslationTrain
     decode: Decode = Decode()
+
+    def affects_evaluation(self, key: str) -> bool:
+        of_training = ("data.train", "data.max_tokens", "data.exclude_overlap", "decode.validation_beam")
+        return key not in of_training and super().affects_evaluation(key)

@@ -1,7 +1,8 @@
 """Translation, as the engine sees it."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,9 +12,10 @@ import torch
 from dkd import hub
 from dkd.download import DownloadError, get_corpus
 from dkd.errors import UserError
+from dkd.lines import read_lines
 from dkd.storage import write_text
 from dkd.task import Assets, ByTokens, Fields, Origin, Part, Record, Scores, Splits, Task
-from dkd.tasks.translation import batch, metrics, public
+from dkd.tasks.translation import batch, metrics, overlap, public
 from dkd.tasks.translation.corpus import Corpus
 from dkd.tasks.translation.part import Pairs
 from dkd.tasks.translation.recipe import TranslationRecipe
@@ -23,6 +25,7 @@ from dkd.tasks.translation.translator import CHUNK, Translator
 if TYPE_CHECKING:
     from dkd.analyst import Analyst
 
+_LINES_TO_CHECK = 1000
 _USAGE = """\
 ```python
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
@@ -76,6 +79,11 @@ class Translation(Task[TranslationRecipe]):
             *map(hub.locate, self.pairs.models().values()),
         ]
 
+    def corpus_sizes(self) -> dict[str, int]:
+        if not any(self.corpus.find(*file) for file in self.pairs.files()):
+            return {}
+        return {split: sum(1 for _ in self.read(split)) for split in (self.splits().train, *self.splits().evaluated)}
+
     def splits(self) -> Splits:
         return Splits(self.recipe.data.train, self.recipe.data.validation, tuple(self.recipe.data.test))
 
@@ -113,6 +121,11 @@ class Translation(Task[TranslationRecipe]):
     def fields_for(self, terms: Collection[str], fields: Fields) -> Fields:
         return fields if "nst" in terms else {self.pairs.name: []}
 
+    def overlap(self, assets: Assets, training: Iterable[Record], scored: Iterable[Record]) -> np.ndarray:
+        if not self.recipe.data.exclude_overlap:
+            return super().overlap(assets, training, scored)
+        return overlap.overlap(assets[self.pairs.name], training, scored)
+
     def batching(self) -> ByTokens:
         return ByTokens(self.recipe.train.batch_tokens)
 
@@ -126,6 +139,16 @@ class Translation(Task[TranslationRecipe]):
 
     def validation_scores(self) -> list[str]:
         return ["bleu", "bleu_lc_tok", "chrf"]
+
+    def check_scores(self, records: Iterable[Record] | None = None) -> None:
+        data = self.recipe.data
+        if records is None:
+            path = self.corpus.find(data.validation, data.target)
+            references = list(islice(read_lines(path), _LINES_TO_CHECK)) if path else []
+        else:
+            references = [record["target"] for record in islice(records, _LINES_TO_CHECK)]
+            metrics.warn_if_tokenised(references, f"{data.validation}.{data.target}")
+        metrics.Scorer(data.target, references)
 
     def evaluation_fields(self) -> Fields:
         return {self.pairs.name: []}

@@ -1,5 +1,6 @@
 """What the cache holds for a sentence pair, and the assets that a student starts from."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from dkd.errors import UserError
 from dkd.packed import Packing
@@ -17,13 +18,13 @@ from dkd.precision import DTYPES
 from dkd.progress import Progress
 from dkd.recipe import SEEDED
 from dkd.task import Annotator, Record, Sample, Survey
-from dkd.tasks.translation import encoders
-from dkd.tasks.translation.batch import SIDES, by_length, field_name, pad
+from dkd.tasks.translation import encoders, overlap
+from dkd.tasks.translation.batch import SIDES, by_length, field_name, pad, unaligned_key
 from dkd.tasks.translation.corpus import Corpus
 from dkd.tasks.translation.losses import selectivity
+from dkd.tasks.translation.pieces import PieceCounter
 from dkd.tasks.translation.recipe import TranslationRecipe
-from dkd.tasks.translation.trimming import Trimmer
-from dkd.tasks.translation.vocabulary import STUDENT_ONLY, UNK, Vocabulary
+from dkd.tasks.translation.vocabulary import STUDENT_ONLY, Vocabulary, align
 
 EMBEDDING, SEEDED_TOKENIZER = "embedding.npy", "seeded_tokenizer.json"
 _PAIRS_AT_A_TIME = 2000
@@ -34,34 +35,44 @@ def survey(recipe: TranslationRecipe, corpus: Corpus, assets: Path) -> Survey:
     data, name = recipe.data, recipe.teacher.model
     if name == SEEDED:
         lines = (pair[side] for pair in corpus.pairs(data.train) for side in SIDES)
-        tokenizer = encoders.seeded_tokenizer(recipe.teacher.seeded, lines)
-        tokenizer.save(str(assets / SEEDED_TOKENIZER))
-    else:
-        tokenizer = encoders.load_tokenizer(name)
-    encoder = _encoder(recipe, assets)
+        encoders.seeded_tokenizer(recipe.teacher.seeded, lines).save(str(assets / SEEDED_TOKENIZER))
+    tokenizer, encoder = _tokenizer(recipe, assets), _encoder(recipe, assets)
     if data.max_tokens > encoder.max_tokens():
         raise UserError(f"data.max_tokens is {data.max_tokens}, and {name} reads {encoder.max_tokens()}. Lower it.")
     table = _embedding(recipe, tokenizer, encoder)
 
-    trimmer, pairs, records, kept = Trimmer(tokenizer), corpus.pairs(data.train), 0, Counter[int]()
-    with Progress("read", "pairs") as progress, _on_all_cores():
-        while chunk := list(islice(pairs, _PAIRS_AT_A_TIME)):
-            for lengths in zip(*(trimmer.see([pair[side] for pair in chunk]) for side in SIDES), strict=True):
-                kept.update(() if _fault(lengths, data.max_tokens) else lengths)
-            records += len(chunk)
-            progress.advance(len(chunk))
+    pieces = PieceCounter(tokenizer)
+    for chunk in _chunks(corpus, data.train, "count pieces"):
+        pieces.count(pair[side].strip() for pair in chunk for side in SIDES)
+    vocabulary = pieces.vocabulary([data.source, data.target])
+    records, kept, hashes = 0, Counter[int](), []
+    for chunk in _chunks(corpus, data.train, "measure"):
+        sides = (map(len, vocabulary.encode([pair[side].strip() for pair in chunk])) for side in SIDES)
+        measured = zip(chunk, zip(*sides, strict=True), strict=True)
+        usable = [(pair, lengths) for pair, lengths in measured if not _fault(lengths, data.max_tokens)]
+        kept.update(length for _, lengths in usable for length in lengths)
+        hashes.append(overlap.hashes(pair for pair, _ in usable))
+        records += len(chunk)
     if not kept:
         raise UserError(
             f"Every pair of {corpus.file(data.train, data.source)} has a side that is empty or longer than "
             f"data.max_tokens={data.max_tokens}. Check that its lines end in LF, or raise the limit."
         )
-    vocabulary = trimmer.vocabulary([data.source, data.target])
     vocabulary.save(assets)
-    known = (vocabulary.teacher_ids != STUDENT_ONLY) & (vocabulary.teacher_ids != trimmer.unknown)
+    np.save(assets / overlap.HASHES, np.concatenate(hashes))
+    known = vocabulary.teacher_ids != STUDENT_ONLY
     np.save(assets / EMBEDDING, table[vocabulary.teacher_ids].numpy() * known[:, None])
     members = 1 if recipe.cache.store == "text" else 1 + len(SIDES)
     width = encoder.width()
     return Survey(records, members, sum(times * _bytes(recipe, length, width) for length, times in kept.items()))
+
+
+def _chunks(corpus: Corpus, split: str, title: str) -> Iterator[list[Record]]:
+    pairs = corpus.pairs(split)
+    with Progress(title, "pairs") as progress, _on_all_cores():
+        while chunk := list(islice(pairs, _PAIRS_AT_A_TIME)):
+            yield chunk
+            progress.advance(len(chunk))
 
 
 @contextmanager
@@ -72,6 +83,12 @@ def _on_all_cores() -> Iterator[None]:
         yield
     finally:
         os.environ["TOKENIZERS_PARALLELISM"] = usual
+
+
+def _tokenizer(recipe: TranslationRecipe, assets: Path) -> Tokenizer:
+    if recipe.teacher.model == SEEDED:
+        return Tokenizer.from_file(str(assets / SEEDED_TOKENIZER))
+    return encoders.load_tokenizer(recipe.teacher.model)
 
 
 def _encoder(recipe: TranslationRecipe, assets: Path) -> encoders.Encoder:
@@ -106,46 +123,61 @@ def _bytes(recipe: TranslationRecipe, tokens: int, width: int) -> int:
 
 
 class TextTeacher(Annotator):
-    """The teacher reads the student's tokens under its own ids, so the two line up one to one."""
+    """The teacher reads each sentence with its own tokenizer. Its outputs are kept where they line up."""
 
     def __init__(self, recipe: TranslationRecipe, assets: Path, device: torch.device) -> None:
         self.recipe, self.device, self.store = recipe, device, recipe.cache.store
         self.vocabulary = Vocabulary.load(assets)
         if self.store != "text":
             self.encoder = _encoder(recipe, assets).to(device, DTYPES[recipe.teacher.precision])
+            self.tokenizer = _tokenizer(recipe, assets)
+            self.unknown = encoders.unknown_id(self.tokenizer)
+            if math.isfinite(most := self.encoder.max_tokens()):
+                self.tokenizer.enable_truncation(int(most))
 
     def annotate(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
-        ids = {side: self.vocabulary.encode([record[side] for record in records]) for side in SIDES}
+        encodings = (self.vocabulary.tokenizer.encode_batch([one[side].strip() for one in records]) for side in SIDES)
         samples: list[Sample | None] = []
-        for record, *sides in zip(records, *ids.values(), strict=True):
+        sentences: list[tuple[Sample, str, Encoding]] = []
+        for record, *sides in zip(records, *encodings, strict=True):
             lengths = tuple(map(len, sides))
             if fault := _fault(lengths, self.recipe.data.max_tokens):
                 counts[fault] += 1
                 samples.append(None)
             else:
-                tokens = {f"{side}_ids": sentence for side, sentence in zip(SIDES, sides, strict=True)}
-                samples.append(Sample(record | tokens, {}, lengths))
-        slots = [(sample, side) for sample in samples if sample for side in SIDES]
-        sentences = [sample.record[f"{side}_ids"] for sample, side in slots]
-        counts["unknown tokens"] += sum(sentence.count(UNK) for sentence in sentences)
-        for (sample, side), text in zip(slots, self.vocabulary.decode(sentences), strict=True):
-            counts["sentences that the tokenizer changes"] += text.split() != sample.record[side].split()
+                tokens = {f"{side}_ids": sentence.ids for side, sentence in zip(SIDES, sides, strict=True)}
+                samples.append(sample := Sample(record | tokens, {}, lengths))
+                sentences += [(sample, side, sentence) for side, sentence in zip(SIDES, sides, strict=True)]
         if self.store != "text":
-            for number, array in self._outputs(sentences):
-                sample, side = slots[number]
-                sample.arrays[field_name(side, self.store)] = array
+            for side in SIDES:
+                self._teach([one for one in sentences if one[1] == side], counts)
         return samples
 
+    def _teach(self, sentences: list[tuple[Sample, str, Encoding]], counts: Counter[str]) -> None:
+        texts = [sample.record[side].strip() for sample, side, _ in sentences]
+        inputs, kept = [], []
+        for (sample, side, student), teacher in zip(sentences, self.tokenizer.encode_batch(texts), strict=True):
+            pairs = align(student, teacher)
+            sample.record[unaligned_key(side)] = [place for place in range(len(student)) if place not in pairs]
+            inputs.append(ids := teacher.ids)
+            kept.append(list(pairs.values()))
+            counts["tokens that the teacher does not know"] += ids.count(self.unknown)
+            counts["sentences that are too long for the teacher to read whole"] += bool(teacher.overflowing)
+        for number, array in self._outputs(inputs, kept):
+            sample, side, _ = sentences[number]
+            sample.arrays[field_name(side, self.store)] = array
+
     @torch.inference_mode()
-    def _outputs(self, sentences: list[list[int]]) -> Iterator[tuple[int, np.ndarray]]:
-        mapped = (self.vocabulary.teacher_ids[sentence] for sentence in sentences)
-        inputs = [sentence[sentence != STUDENT_ONLY] for sentence in mapped]
+    def _outputs(self, inputs: list[list[int]], kept: list[list[int]]) -> Iterator[tuple[int, np.ndarray]]:
+        """Of the `kept` places in each sentence."""
         for numbers in by_length([len(sentence) for sentence in inputs], self.recipe.teacher.batch_tokens):
             ids, mask = (tensor.to(self.device) for tensor in pad([inputs[number] for number in numbers]))
-            outputs = self.encoder(ids, mask).float()
+            places, _ = pad([kept[number] for number in numbers])
+            rows = torch.arange(len(numbers), device=self.device)[:, None]
+            outputs = self.encoder(ids, mask)[rows, places.to(self.device)].float()
             if self.store == "matrices":
-                packing = Packing.of([len(inputs[number]) for number in numbers]).to(self.device)
+                packing = Packing.of([len(kept[number]) for number in numbers]).to(self.device)
                 outputs = selectivity(packing.gather(outputs), packing)
             for number, output in zip(numbers, outputs.cpu().numpy(), strict=True):
-                length = len(inputs[number])
+                length = len(kept[number])
                 yield number, output[np.triu_indices(length)] if self.store == "matrices" else output[:length]

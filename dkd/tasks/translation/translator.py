@@ -1,5 +1,6 @@
 """A trained translator: stock `generate` over lines of text, and the export that it is saved as."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from dkd.tasks.translation.vocabulary import BOS, EOS, PAD, SPECIALS, UNK, Vocab
 CHUNK = 256
 """Lines that are sorted by length together."""
 _BATCH_TOKENS_ON_A_CPU, _BATCH_TOKENS_ON_A_GPU = 2048, 32768  # Over all beams.
+_LINE_BREAKS = re.compile(r"[\n\r\0]+")  # With NUL, which no reader of text takes.
 
 
 class Description(Export):
@@ -87,13 +89,13 @@ class Translator(Predictor):
 
     def translate(self, lines: Sequence[str], counts: Counter[str]) -> list[str]:
         """One line out for each line in."""
-        parts = [self._parts(line) for line in lines]
+        parts = [self._parts(line.strip()) for line in lines]
         sentences = [part for line in parts for part in line]
         counts["empty lines"] += sum(not line for line in parts)
         counts["long lines translated in parts"] += sum(len(line) > 1 for line in parts)
         counts["unknown tokens"] += sum(sentence.count(UNK) for sentence in sentences)
         outputs = iter(self._generate(sentences, counts))
-        return [" ".join(" ".join(islice(outputs, len(line))).split()) for line in parts]
+        return [_LINE_BREAKS.sub(" ", " ".join(islice(outputs, len(line)))).strip() for line in parts]
 
     def _parts(self, line: str) -> list[list[int]]:
         """A line that is too long is halved until its parts fit, at the end of a sentence where one is near."""
@@ -103,7 +105,7 @@ class Translator(Predictor):
         start, end = len(line) // 4, 3 * len(line) // 4
         found = (line.rfind(boundary, start, end) for boundary in (". ", "? ", "! ", "。", " "))
         cut = next((place + 1 for place in found if place >= 0), len(line) // 2)
-        return self._parts(line[:cut]) + self._parts(line[cut:])
+        return self._parts(line[:cut].strip()) + self._parts(line[cut:].strip())
 
     @torch.inference_mode()
     def _generate(self, sentences: list[list[int]], counts: Counter[str]) -> list[str]:

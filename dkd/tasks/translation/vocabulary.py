@@ -1,12 +1,13 @@
-"""The student's tokenizer, and which of the teacher's tokens each of its tokens stands for."""
+"""The student's tokenizer, and how its tokens line up with the teacher's."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, cast
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 PAD, BOS, EOS, UNK = range(4)
 SPECIALS = ("<pad>", "<s>", "</s>", "<unk>")
@@ -18,11 +19,22 @@ def language_token(language: str) -> str:
     return f"<2{language}>"
 
 
+def align(student: Encoding, teacher: Encoding) -> dict[int, int]:
+    """Places in a student's sentence, each with the place of the last of the teacher's tokens that ends in it."""
+    ends, pairs = [end for _, end in student.offsets[1:-1]], {}
+    for place, ((_, end), is_special) in enumerate(zip(teacher.offsets, teacher.special_tokens_mask, strict=True)):
+        if not is_special:
+            pairs[1 + min(bisect_left(ends, end), len(ends) - 1)] = place
+        elif place in (0, len(teacher) - 1):
+            pairs[len(ends) + 1 if place else 0] = place
+    return dict(sorted(pairs.items()))
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     tokenizer: Tokenizer
     teacher_ids: np.ndarray
-    """For each student id, the teacher's, or `STUDENT_ONLY`."""
+    """For each student id, the teacher's whose embedding it starts from, or `STUDENT_ONLY`."""
 
     def __post_init__(self) -> None:
         self.tokenizer.encode_special_tokens = True  # A `</s>` in a user's sentence is text.

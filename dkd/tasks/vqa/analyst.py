@@ -62,7 +62,7 @@ class VqaAnalyst(Analyst):
                 for example, answer in zip(examples(record, [language]), prediction.get(language, []), strict=True):
                     if gold := record["questions"][example.question]["gold"]:
                         points[place] += Gold(*gold).of(answer["answer"]), 1
-                        asked.append((record["image"], example.text, digests.of_values(gold)))
+                        asked.append((record["image"], example.text, digests.of_values(gold[:2])))
             if asked:
                 tallies[language], data[language] = points, digests.of_values(sorted(asked))
 

@@ -98,7 +98,8 @@ class Answerer(Predictor):
             if record["split"] != TRAIN and record["image"] in self.trained_images:
                 raise UserError(
                     f"The split {record['split']} has the image {record['image']}, which the student was trained on. "
-                    "Leave such images out, or choose another --split. If it is another image, give it another id."
+                    "Leave such images out, or choose another --split. If it is another image, give it another id. "
+                    "If the splits are meant to share images, set data.split_by=question."
                 )
 
     def save(self, folder: Path, description: Description, extractor: Path) -> None:

@@ -1,14 +1,15 @@
 """The list of answers that a model chooses from."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from dkd.errors import UserError
 from dkd.rows import any_lines, read_json, suffix
 from dkd.storage import write_text
-from dkd.tasks.vqa.metrics import Gold, normalize
+from dkd.tasks.vqa.metrics import Gold, fold, normalize
 from dkd.tasks.vqa.questions import composed
 
 ANSWERS = "answers.json"
@@ -16,8 +17,8 @@ ANSWERS = "answers.json"
 
 def read_answers(path: Path) -> list[str]:
     listed = read_json(path) if suffix(path) == ".json" else [line.strip() for line in any_lines(path) if line.strip()]
-    if isinstance(listed, dict) and set(map(repr, listed.values())) == set(map(repr, range(len(listed)))):
-        listed = sorted(listed, key=listed.__getitem__)
+    if isinstance(listed, dict):
+        listed = _in_order(listed.get("id2label", listed))
     if not listed or not isinstance(listed, list) or not all(isinstance(answer, str) for answer in listed):
         raise UserError(f"{path} is not an answer list. Give a list of texts, or each answer's place from 0.")
     places: dict[str, int] = {}
@@ -27,13 +28,41 @@ def read_answers(path: Path) -> list[str]:
     return list(places)
 
 
+def _in_order(listed: Any) -> Any:
+    """From each answer's place, or from each place's answer, as a model's `id2label` has them."""
+    if isinstance(listed, dict) and set(map(repr, listed.values())) == set(
+        places := list(map(str, range(len(listed))))
+    ):
+        return sorted(listed, key=listed.__getitem__)
+    if isinstance(listed, dict) and set(listed) == set(places):
+        return [listed[place] for place in places]
+    return listed
+
+
 def write_answers(folder: Path, answers: list[str]) -> None:
     write_text(folder / ANSWERS, json.dumps(answers, ensure_ascii=False, indent=0) + "\n")
 
 
+def best_answers(golds: Iterable[Gold]) -> Counter[tuple[str, bool]]:
+    """How often each answer is a question's best one, with whether its case matters there."""
+    return Counter(
+        (max(sorted(gold.scores), key=gold.scores.__getitem__), gold.any_case) for gold in golds if gold.scores
+    )
+
+
+def usual_spellings(best: Counter[tuple[str, bool]]) -> dict[str, str]:
+    """For each answer whose case and spacing do not matter, the commonest way to write it."""
+    ranked = sorted((-times, answer) for (answer, any_case), times in best.items() if any_case)
+    usual = {fold(answer): answer for _, answer in reversed(ranked)}
+    return {answer: usual[fold(answer)] for _, answer in ranked}
+
+
 def commonest(golds: Iterable[Gold], at_least: int) -> list[str]:
     """The answers that are the best one to so many questions, commonest first."""
-    times = Counter(max(sorted(gold.scores), key=gold.scores.__getitem__) for gold in golds if gold.scores)
+    best, times = best_answers(golds), Counter[str]()
+    usual = usual_spellings(best)
+    for (answer, any_case), count in best.items():
+        times[usual[answer] if any_case else answer] += count
     if not (answers := [answer for answer in sorted(times) if times[answer] >= at_least]):
         raise UserError(f"No answer is in {at_least} training questions. Lower data.answer_count.")
     return sorted(answers, key=lambda answer: -times[answer])
@@ -46,7 +75,13 @@ class Targets:
         self.exact = {answer: place for place, answer in enumerate(answers)}
         # Of the answers that normalise to one form, the first stands for it, unless that form is itself listed.
         self.normal = {normalize(answer): place for answer, place in reversed(self.exact.items())} | self.exact
+        self.folded: dict[str, list[int]] = defaultdict(list)
+        for answer, place in self.exact.items():
+            self.folded[fold(answer)].append(place)
 
     def __call__(self, gold: Gold) -> list[tuple[int, float]]:
+        if gold.any_case:
+            listed = ((place, answer) for answer in gold.scores for place in self.folded.get(fold(answer), ()))
+            return list({place: gold.of(answer) for place, answer in listed}.items())
         places = self.normal if gold.is_normalized else self.exact
         return [(places[answer], score) for answer, score in gold.scores.items() if answer in places]

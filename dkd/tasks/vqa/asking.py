@@ -13,10 +13,11 @@ from dkd.progress import log
 from dkd.storage import atomic
 from dkd.tasks.vqa.answerer import Answerer, Description
 from dkd.tasks.vqa.extractors import load_extractor
+from dkd.tasks.vqa.image_names import PHOTOGRAPHS, image_name
 from dkd.tasks.vqa.network import Outputs
 from dkd.tasks.vqa.parts import shorten
-from dkd.tasks.vqa.photographs import open_photograph
-from dkd.tasks.vqa.questions import PHOTOGRAPHS, composed, image_key
+from dkd.tasks.vqa.pixels import open_photograph
+from dkd.tasks.vqa.questions import composed
 from dkd.tasks.vqa.regions import EXTRACTOR, Regions, RegionSource
 
 
@@ -49,8 +50,8 @@ def ask(
 
 
 def _stored(source: RegionSource, image: str, description: Description) -> Regions:
-    if (found := source.one(image_key(image))) is None:
-        raise UserError(f"The image {image_key(image)} is not in those regions. Check its id, and --regions.")
+    if (found := source.one(image_name(image))) is None:
+        raise UserError(f"The image {image_name(image)} is not in those regions. Check its id, and --regions.")
     kind, regions = found
     description.regions.refuse_other(kind)
     return regions

@@ -12,9 +12,11 @@ from dkd.task import Assets, Record
 from dkd.tasks.vqa.answerer import Answerer
 from dkd.tasks.vqa.asking import draw_attention
 from dkd.tasks.vqa.corpus import Corpus
+from dkd.tasks.vqa.image_names import ImageNames
 from dkd.tasks.vqa.metrics import Gold
 from dkd.tasks.vqa.parts import text_part
-from dkd.tasks.vqa.photographs import Photographs, open_photograph
+from dkd.tasks.vqa.photographs import Photographs
+from dkd.tasks.vqa.pixels import open_photograph
 from dkd.tasks.vqa.probes import languages_of
 from dkd.tasks.vqa.recipe import ENGLISH
 from dkd.tasks.vqa.teacher import TeacherPart
@@ -32,7 +34,10 @@ def finding(
     with suppress(UserError):
         teacher = part.load(assets, student.device) if part and assets else None
     with suppress(UserError):
-        paths = Photographs(corpus.file(corpus.data.images), corpus.data.extractor).paths()
+        names = {str(record.get("name", record["image"])): record["image"] for record in records[:_IMAGES]}
+        wanted = ImageNames(names)
+        found = Photographs(corpus.file(corpus.data.images), corpus.data.extractor).paths(wanted)
+        paths = {image: found[wanted.key(name)] for name, image in names.items() if wanted.key(name) in found}
     if part and not teacher:
         text += " The teacher is left out, because it or the run's cache is not on this machine."
     if any(record["image"] not in paths for record in records[:_IMAGES]):

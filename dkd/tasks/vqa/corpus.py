@@ -2,20 +2,26 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 
 from dkd import digests
 from dkd.errors import UserError
+from dkd.progress import log
 from dkd.task import Source
-from dkd.tasks.vqa.answers import commonest, read_answers
+from dkd.tasks.vqa.answers import best_answers, commonest, read_answers, usual_spellings
+from dkd.tasks.vqa.columns import Columns
+from dkd.tasks.vqa.image_names import ImageNames, image_id
+from dkd.tasks.vqa.layouts import refuse_missing_columns
+from dkd.tasks.vqa.metrics import Gold
 from dkd.tasks.vqa.questions import Question, by_id, read_questions, translations, with_annotations
 from dkd.tasks.vqa.recipe import ENGLISH, TRAIN, VALIDATION, VqaData
 
 Images = dict[str, list[Question]]
 Sides = tuple[Path | None, Path | None]
 """A language's files for training and for the test."""
+_SHARE_WORTH_A_WARNING = 0.2
 
 
 @dataclass
@@ -39,14 +45,28 @@ class Corpus:
 
     def english_files(self) -> dict[str, list[str]]:
         data = self.data
-        return {"data.train": data.train, "data.test": data.test, "data.holdout_from": _some(data.holdout_from)}
+        splits = {"data.train": data.train, "data.test": data.test, "data.validation": data.validation}
+        return splits | {"data.holdout_from": _some(data.holdout_from)}
+
+    def check_columns(self) -> None:
+        files = {key: list(filter(None, map(self.find, names))) for key, names in self.english_files().items()}
+        whole = [key for key, names in self.english_files().items() if len(files[key]) == len(names)]
+        splits = {key: files[key] for key in whole if key != "data.holdout_from"}
+        refuse_missing_columns(splits, self.data.columns, answered=["data.train", "data.validation"])
+
+    def digest(self, paths: Iterable[Path]) -> str:
+        """Of what the files say, so that their format, compression and line ends make no difference."""
+        columns = self.data.columns
+        kind = f"questions in the columns {sorted(columns.items())}"
+        each = (digests.remembered_for([path], kind, partial(_of_questions, path, columns)) for path in paths)
+        return digests.of_values(each)
 
     def is_here(self) -> bool:
         return any(self.find(name) for name in (*self.data.train, *self.data.test))
 
     def english_sources(self, *, required: bool) -> dict[str, Source]:
         return {
-            key: Source(digest_of(map(self.file, names)) if required or self.is_here() else None)
+            key: Source(self.digest(map(self.file, names)) if required or self.is_here() else None)
             for key, names in self.english_files().items()
             if names
         }
@@ -80,49 +100,117 @@ class Corpus:
     def translation_source(self, language: str, *, required: bool) -> Source:
         if not (required or self.is_here()):
             return Source(None)
-        return Source(digests.of_values(digest_of(_some(path)) for path in self.translation_files(language)))
+        files = [*self.translation_files(language), *_some(self._validation_translations(language))]
+        return Source(digests.of_values(self.digest(_some(path)) for path in files))
+
+    def _validation_translations(self, language: str) -> Path | None:
+        pattern = self.data.validation_translations
+        return self.find(pattern.replace("{language}", language)) if pattern else None
+
+    def _read(self, names: list[str], *, is_test: bool) -> dict[str, Question]:
+        """Of a file that marks its own test questions, only the wanted kind. Of one with several languages, English."""
+        questions = list(with_annotations(map(self.file, names), self.data.columns).values())
+        if len(english := [question for question in questions if question.is_english]) not in (0, len(questions)):
+            log.info(f"Left out {len(questions) - len(english):,} questions of {names[0]} that are not in English.")
+            questions = english
+        if len({question.is_test for question in questions}) > 1:
+            questions = [question for question in questions if question.is_test == is_test]
+        return {question.key: question for question in questions}
+
+    @cached_property
+    def _validation(self) -> dict[str, Question]:
+        return self._read(self.data.validation, is_test=False)
 
     @cached_property
     def _train(self) -> dict[str, Question]:
-        return with_annotations(map(self.file, self.data.train))
+        """With those of any validation file. A training file may hold them too."""
+        train = self._read(self.data.train, is_test=False)
+        for key, own in self._validation.items():
+            if key in train and (train[key].image, train[key].text) != (own.image, own.text):
+                raise UserError(f"{own.place}: the id {own.id} is also that of {train[key].place}. Give each its own.")
+        return train | self._validation
 
     @cached_property
     def _test(self) -> dict[str, Question]:
-        return with_annotations(map(self.file, self.data.test))
+        """As GQA's evaluator does, this scores only the balanced questions."""
+        test = self._read(self.data.test, is_test=True)
+        if not any(question.is_balanced for question in test.values()):
+            return test
+        if unbalanced := sum(not question.is_balanced for question in test.values()):
+            log.info(f"{unbalanced:,} test questions are outside GQA's balanced set, and are not scored.")
+        return {key: one if one.is_balanced else replace(one, gold=None) for key, one in test.items()}
+
+    @cached_property
+    def images(self) -> ImageNames:
+        return ImageNames(str(question.image) for file in (self._train, self._test) for question in file.values())
 
     @cached_property
     def splits(self) -> dict[str, Images]:
-        test, train = _by_image(self._test.values()), _by_image(self._train.values())
-        train = {image: questions for image, questions in train.items() if image not in test}
-        by_id(question for images in (train, test) for questions in images.values() for question in questions)
-        if unanswered := next((q for questions in train.values() for q in questions if q.gold is None), None):
-            raise UserError(f"{unanswered.place} has no answer. Give it one, or add its annotations to data.train.")
-        validation = {image: train.pop(image) for image in self._held_out(train)}
+        test = self._by_image(self._test.values())
+        validation = self._by_image(self._outside(self._validation.values(), test))
+        others = (question for key, question in self._train.items() if key not in self._validation)
+        train = self._by_image(self._outside(self._outside(others, test), validation))
+        by_id(question for images in (train, validation, test) for about in images.values() for question in about)
+        answered = (question for images in (train, validation) for about in images.values() for question in about)
+        if unanswered := next((question for question in answered if question.gold is None), None):
+            raise UserError(f"{unanswered.place} has no answer. Give it one, or list its annotations beside its file.")
+        if not self.data.validation:
+            validation = {image: train.pop(image) for image in self._held_out(train)}
         if not (train and validation):
             raise UserError(
-                f"{self.file(self.data.train[0])} has too few images outside the test set to train on some and hold "
-                "out others. Check data.holdout and data.holdout_from, or add images."
+                f"{self.file(self.data.train[0])} has too few images outside the test set to train on some and "
+                "validate on others. Check data.validation, data.holdout and data.holdout_from, or add images. If "
+                "your splits are meant to share images, set data.split_by=question."
             )
         return {TRAIN: train, VALIDATION: validation} | ({self.data.test_name: test} if test else {})
+
+    def _by_image(self, questions: Iterable[Question]) -> Images:
+        images: Images = {}
+        for question in questions:
+            images.setdefault(self.images.key(str(question.image)), []).append(question)
+        return images
+
+    def _outside(self, questions: Iterable[Question], split: Images) -> list[Question]:
+        """Those that do not give the split away: by their image, or by being one of its questions."""
+        by_image = self.data.split_by == "image"
+        asked = {(image, str(one.text).casefold()) for image, about in split.items() for one in about}
+        keyed = ((self.images.key(str(question.image)), question) for question in questions)
+        return [
+            one for key, one in keyed if not (key in split if by_image else (key, str(one.text).casefold()) in asked)
+        ]
 
     def _held_out(self, train: Images) -> list[str]:
         """By a hash of the id, so that neither the seed nor the languages nor a file's order can change them."""
         images = set(train)
         if self.data.holdout_from:
-            listed = read_questions(self.file(self.data.holdout_from))
-            images &= {self._train.get(question.key, question).image for question in listed}
+            listed = read_questions(self.file(self.data.holdout_from), self.data.columns)
+            names = (self._train.get(question.key, question).image for question in listed)
+            images &= {self.images.find(name) for name in names if name}
         drawn = sorted(images, key=lambda image: digests.of_values([image]))
         return drawn[: max(1, round(self.data.holdout * len(images)))]
 
     def left_out(self, split: str) -> Counter[str]:
         kept = sum(len(questions) for name in (TRAIN, VALIDATION) for questions in self.splits[name].values())
-        return Counter({"questions left out for their test image": (len(self._train) - kept) * (split == TRAIN)})
+        lost = len(self._train) - kept if split == TRAIN else 0
+        if self.data.split_by == "question":
+            return Counter({"questions left out for being in another split too": lost})
+        if lost > _SHARE_WORTH_A_WARNING * len(self._train):
+            log.warning(
+                f"{lost:,} of {len(self._train):,} training questions are about another split's images, and are left "
+                "out. To keep a data set's own splits although they share images, set data.split_by=question."
+            )
+        return Counter({"questions left out for their test image": lost})
 
     def answers(self) -> list[str]:
         if self.data.answers:
             return read_answers(self.file(self.data.answers))
-        golds = (question.gold for questions in self.splits[TRAIN].values() for question in questions)
-        return commonest(filter(None, golds), self.data.answer_count)
+        return commonest(self._training_golds(), self.data.answer_count)
+
+    def has_answers_in_several_spellings(self) -> bool:
+        return any(one != usual for one, usual in usual_spellings(best_answers(self._training_golds())).items())
+
+    def _training_golds(self) -> list[Gold]:
+        return [question.gold for about in self.splits[TRAIN].values() for question in about if question.gold]
 
     def texts(self, language: str, split: str) -> dict[str, str]:
         """By id, for the split's questions that the language has, and maybe for others. Some may be empty."""
@@ -130,26 +218,27 @@ class Corpus:
         english, key = (self._test, "data.test") if is_test else (self._train, "data.train")
         if language == ENGLISH:
             return {key: question.text or "" for key, question in english.items()}
-        path = self.translation_files(language)[is_test]
-        translated = translations(path, english, key) if path else {}
-        return {key: question.text or "" for key, question in translated.items()}
+        paths = self.translation_files(language)[is_test], None if is_test else self._validation_translations(language)
+        translated = (translations(path, english, key, self.data.columns) for path in paths if path)
+        return {key: question.text or "" for file in translated for key, question in file.items()}
 
 
 def _some(value: str | Path | None) -> list:
     return [value] if value else []
 
 
-def _by_image(questions: Iterable[Question]) -> Images:
-    images: Images = {}
-    for question in questions:
-        images.setdefault(str(question.image), []).append(question)
-    return images
-
-
-def digest_of(paths: Iterable[Path]) -> str:
-    return digests.of_values(digests.remembered(path, _of_questions) for path in paths)
-
-
-def _of_questions(path: Path) -> str:
-    """Of what the file says, so that its format, compression and line ends make no difference."""
-    return digests.of_values((q.id, q.image, q.text, q.gold, q.answer_type) for q in read_questions(path))
+def _of_questions(path: Path, columns: Columns) -> str:
+    """An image counts by its id alone, unless the file needs folders to tell its images apart."""
+    questions = read_questions(path, columns)
+    has_folders = ImageNames(question.image for question in questions if question.image).has_repeated_ids
+    return digests.of_values(
+        (
+            q.id,
+            q.image if has_folders or not q.image else image_id(q.image),
+            q.text,
+            q.gold and q.gold[:2],
+            q.answer_type,
+        )
+        + ((q.is_english, q.is_test) if q.is_test or not q.is_english else ())
+        for q in questions
+    )

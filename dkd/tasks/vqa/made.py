@@ -9,7 +9,7 @@ from dkd.codemix import tagger
 from dkd.codemix.settings import Codemix, Translate
 from dkd.storage import Document
 from dkd.task import Source
-from dkd.tasks.vqa.corpus import Corpus, Sides, digest_of
+from dkd.tasks.vqa.corpus import Corpus, Sides
 from dkd.tasks.vqa.questions import translations
 from dkd.tasks.vqa.recipe import ENGLISH
 
@@ -56,7 +56,9 @@ class MadeCorpus(Corpus):
 
     def own_texts(self, language: str) -> dict[str, str]:
         """Of that file, by id."""
-        own = translations(path, self._train, "data.train") if (path := self.partial(language)) else {}
+        own = (
+            translations(path, self._train, "data.train", self.data.columns) if (path := self.partial(language)) else {}
+        )
         return {key: question.text for key, question in own.items() if question.text}
 
     def sides(self, language: str) -> list[int]:
@@ -79,12 +81,14 @@ class MadeCorpus(Corpus):
 
     def _digest(self, language: str) -> str:
         if language not in self._digests:
-            english = [digest_of(map(self.file, names)) for names in (self.data.train, self.data.test)]
+            files = [*self.data.train, *self.data.validation], self.data.test
+            english = [self.digest(map(self.file, names)) for names in files]
+            english += [self.data.split_by] if self.data.split_by != "image" else []
             models = [hub.source(model, required=True).digest for model in self.models(language)]
             how: list[object] = [self.translate.beam]
-            how += [digest_of([own])] if (own := self.partial(language)) else []
+            how += [self.digest([own])] if (own := self.partial(language)) else []
             if (frame := language.removeprefix(MIX)) != language:
-                given = digest_of(filter(None, super().found(frame)))
+                given = self.digest(filter(None, (*super().found(frame), self._validation_translations(frame))))
                 made = self.sides(frame) and self._digest(frame)
                 how = [given, made, self.codemix.aligner, tagger.digest(self.codemix.tagger)]
             self._digests[language] = digests.of_values([self.sides(language), english, models, how])[:12]

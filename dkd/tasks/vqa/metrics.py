@@ -24,7 +24,7 @@ _WORDS = (
     | {word: str(number) for number, word in enumerate(_NUMBERS.split())}
     | {"none": "0", "a": "", "an": "", "the": ""}
 )
-_AGREEING = 3
+AGREEING = 3
 """An answer is wholly right if this many other people gave it."""
 
 
@@ -32,9 +32,19 @@ class Gold(NamedTuple):
     scores: dict[str, float]
     """The accuracy that each answer earns, from 0 to 1."""
     is_normalized: bool = False
+    """As the official measure does it, where several people's answers differ."""
+    any_case: bool = False
+    """Otherwise: whether case and spacing do not matter. Of ten equal votes, the official measure says that they do."""
 
     def of(self, answer: str) -> float:
+        if self.any_case and not self.is_normalized:
+            return max((score for gold, score in self.scores.items() if fold(gold) == fold(answer)), default=0)
         return self.scores.get(normalize(answer) if self.is_normalized else tidy(answer), 0)
+
+
+def fold(answer: str) -> str:
+    """In lower case, with single spaces, and with `2` for the `2.0` that a spreadsheet may make of it."""
+    return re.sub(r"^(\d+)\.0$", r"\1", " ".join(answer.casefold().split()))
 
 
 def tidy(answer: str) -> str:
@@ -51,15 +61,18 @@ def normalize(answer: str) -> str:
     return " ".join(filter(None, (_WORDS.get(word, word) for word in words)))
 
 
-def gold_from(answers: Sequence[str]) -> Gold:
-    """The mean, over leaving out each person in turn, of min(1, matches / 3). Of three or fewer, each is right."""
+def gold_from(answers: Sequence[str], *, are_votes: bool = True) -> Gold:
+    """The mean, over leaving out each person in turn, of min(1, matches / 3).
+
+    Of three or fewer, or of wordings that are not votes, each is right.
+    """
     given = [tidy(answer) for answer in answers]
     differ, people = len(set(given)) > 1, len(given)
     votes = Counter(map(normalize, given) if differ else given)
-    if people <= _AGREEING:
-        return Gold(dict.fromkeys(votes, 1.0), differ)
-    earned = {a: n * min(_AGREEING, n - 1) + (people - n) * min(_AGREEING, n) for a, n in votes.items()}
-    return Gold({answer: points / (_AGREEING * people) for answer, points in earned.items()}, differ)
+    if people <= AGREEING or not are_votes:
+        return Gold(dict.fromkeys(votes, 1.0), differ, any_case=not differ)
+    earned = {a: n * min(AGREEING, n - 1) + (people - n) * min(AGREEING, n) for a, n in votes.items()}
+    return Gold({answer: points / (AGREEING * people) for answer, points in earned.items()}, differ)
 
 
 def accuracy(answered: Iterable[tuple[Gold, str | None, str]]) -> dict[str, Any]:
@@ -68,7 +81,7 @@ def accuracy(answered: Iterable[tuple[Gold, str | None, str]]) -> dict[str, Any]
     for gold, kind, answer in answered:
         everything.append(100 * gold.of(answer))
         if kind:
-            by_type[kind].append(everything[-1])
+            by_type[str(kind).strip()].append(everything[-1])
     return {
         "accuracy": fmean(everything),
         "by_answer_type": {kind: fmean(by_type[kind]) for kind in sorted(by_type)},

@@ -86,7 +86,16 @@ def load_lxmert(name: str, *, needs_head: bool = True) -> Any:
 def listed_answers(name: str) -> list[str] | None:
     """What a checkpoint says its head's outputs mean. The public ones do not say."""
     path = hub.locate(name, tokenizer=False) / ANSWERS
-    return read_answers(path) if path.exists() else None
+    return read_answers(path) if path.exists() else configured_labels(name)
+
+
+def configured_labels(name: str) -> list[str] | None:
+    """Its `id2label`, unless that is what transformers fills in."""
+    config = lxmert_config(name)
+    labels = [str(label) for _, label in sorted((config.id2label or {}).items())]
+    if len(labels) != config.num_qa_labels or all(label.startswith("LABEL_") for label in labels):
+        return None
+    return read_answers(hub.locate(name, tokenizer=False) / "config.json")
 
 
 def base_lxmert(teacher: VqaTeacher, kind: Kind, answers: list[str], *, from_file: bool) -> Any:

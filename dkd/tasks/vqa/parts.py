@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from dkd import digests
+from dkd import digests, hub
 from dkd.errors import UserError
-from dkd.locks import locked
+from dkd.locks import locked_if_writable
+from dkd.recipe import SEEDED
 from dkd.task import Annotator, Assets, Part, Record, Sample, Source, Survey
-from dkd.tasks.vqa import sample
+from dkd.tasks.vqa import models, sample
 from dkd.tasks.vqa.answers import ANSWERS, Targets, read_answers, write_answers
 from dkd.tasks.vqa.corpus import Corpus
 from dkd.tasks.vqa.features import RegionWriter, stored_regions, survey_regions
@@ -28,6 +29,7 @@ COVERAGE = "coverage.json"
 """An asset of each language: how many questions it has in each split."""
 TRAINED_IMAGES = "trained_images.json"
 """An asset of the questions, which goes into the export."""
+_TEACHERS_LABELS = "the teacher's labels"
 _MAX_BYTES = 500  # No tokenizer then makes more than the 512 pieces that these models read.
 _JSON_BYTES_A_QUESTION = 130
 
@@ -72,13 +74,17 @@ class RegionsPart(Part):
     def generate_sample(self) -> None:
         """It needs no network, so whichever stage comes first may write it."""
         if self.recipe.data.root is None and self.recipe.data.corpus == "sample":
-            with locked(self.corpus.root, wait=True):
+            with locked_if_writable(self.corpus.root, wait=True):
                 sample.write(self.corpus.root)
 
     def settings(self) -> dict[str, Any]:
         data = self.recipe.data
-        kind = {"data.regions_kind": data.regions_kind} if data.regions else {}
+        kind: dict[str, str] = {"data.regions_kind": data.regions_kind} if data.regions else {}
+        kind |= {"data.split_by": data.split_by} if data.split_by != "image" else {}
         return {"task": self.recipe.task, "data.holdout": data.holdout, "data.test_name": data.test_name} | kind
+
+    def format_version(self) -> int:
+        return self.regions.format_version()
 
     def sources(self, *, required: bool) -> dict[str, Source]:
         data = self.recipe.data
@@ -86,33 +92,59 @@ class RegionsPart(Part):
             self.generate_sample()
         sources = self.corpus.english_sources(required=required)
         if required or any(map(self.corpus.find, data.regions or [data.images])):
-            sources |= self.regions.source()
+            sources |= self._with_folders(self.regions.source())
         else:
             sources["data.regions" if data.regions else "data.images"] = Source(None)
         if not data.regions:
             sources["data.extractor"] = extractor_source(data.extractor, required=required)
         return sources
 
-    def check(self, splits: Sequence[str]) -> Kind:
-        wanted = {image: questions[0] for split in splits for image, questions in self.corpus.splits[split].items()}
-        kind, found = self.regions.check(wanted)
+    def _with_folders(self, sources: dict[str, Source]) -> dict[str, Source]:
+        """Where photographs share an id, the folders in the questions decide which of them is read."""
+        if not (isinstance(self.regions, Photographs) and self.regions.everything().has_repeated_ids):
+            return sources
+        if not self.corpus.is_here():
+            return dict.fromkeys(sources, Source(None))
+        named = [
+            (one.id, one.image) for split in self.corpus.splits.values() for about in split.values() for one in about
+        ]
+        return {key: Source(digests.of_values([source.digest, *named])) for key, source in sources.items()}
+
+    def kind_for(self, splits: Sequence[str]) -> Kind:
+        """It refuses an image of these splits that is missing or damaged."""
+        wanted = self._first_questions(splits)
+        kind, found = self.regions.check(self.corpus.images.only(wanted))
+        self._refuse_missing(wanted, found)
+        return kind
+
+    def check_photographs(self) -> None:
+        """Only that each is there."""
+        if not self.recipe.data.regions and self.corpus.find(self.recipe.data.images):
+            wanted = self._first_questions(list(self.corpus.splits))
+            self._refuse_missing(
+                wanted, {record["image"] for record in self.regions.find(self.corpus.images.only(wanted))}
+            )
+
+    def _first_questions(self, splits: Sequence[str]) -> dict[str, Question]:
+        return {image: questions[0] for split in splits for image, questions in self.corpus.splits[split].items()}
+
+    def _refuse_missing(self, wanted: dict[str, Question], found: set[str]) -> None:
         if lacking := [question for image, question in wanted.items() if image not in found]:
             where = ", ".join(str(self.corpus.file(n)) for n in self.recipe.data.regions or [self.recipe.data.images])
             raise UserError(
                 f"{lacking[0].place}: the image {lacking[0].image} has no {self.regions.lacks} in {where} (images "
                 f"without: {len(lacking):,} of {len(wanted):,}). Add what is missing, or remove those questions."
             )
-        return kind
 
     def survey(self, assets: Assets) -> dict[str, Survey]:
-        kind = self.check(list(self.corpus.splits))
+        kind = self.kind_for(list(self.corpus.splits))
         kind.write(assets[self.name])
         self.regions.copy_extractor(assets[self.name])
         dtype = self.recipe.cache.dtype
         return {split: survey_regions(kind, len(images), dtype) for split, images in self.corpus.splits.items()}
 
     def read(self, split: str) -> Iterator[Record]:
-        return self.regions.find(self.corpus.splits[split])
+        return self.regions.find(self.corpus.images.only(self.corpus.splits[split]))
 
     def annotator(self, split: str, assets: Assets, device: torch.device) -> RegionWriter:
         return RegionWriter(self.regions.loader(device))
@@ -125,19 +157,36 @@ class QuestionsPart(Part):
     name = QUESTIONS
     needs = MappingProxyType({REGIONS: ()})
 
+    recipe: VqaRecipe
     corpus: Corpus
 
     def settings(self) -> dict[str, Any]:
         return {} if self.corpus.data.answers else {"data.answer_count": self.corpus.data.answer_count}
 
+    def format_version(self) -> int:
+        """Version 1 took `Yes` and `yes` for two answers."""
+        return 2 if not self.corpus.data.answers and self.corpus.has_answers_in_several_spellings() else 1
+
+    def _teachers_labels(self) -> list[str] | None:
+        """A teacher that is used as it is brings the answer list, if its configuration has one."""
+        teacher = self.recipe.teacher
+        is_as_it_is = self.recipe.needs_teacher and not teacher.fine_tune and teacher.model != SEEDED
+        return models.configured_labels(teacher.model) if is_as_it_is and not self.corpus.data.answers else None
+
     def sources(self, *, required: bool) -> dict[str, Source]:
         if (name := self.corpus.data.answers) is None:
-            return {}
+            try:
+                labels = self._teachers_labels()
+            except hub.NotDownloaded:
+                if required:
+                    raise
+                return {_TEACHERS_LABELS: Source(None)}
+            return {_TEACHERS_LABELS: Source(digests.of_values(labels))} if labels else {}
         is_here = required or self.corpus.find(name)
         return {"data.answers": Source(digests.of_values(self.corpus.answers()) if is_here else None)}
 
     def survey(self, assets: Assets) -> dict[str, Survey]:
-        write_answers(assets[self.name], self.corpus.answers())
+        write_answers(assets[self.name], self._teachers_labels() or self.corpus.answers())
         (assets[self.name] / TRAINED_IMAGES).write_text(json.dumps(sorted(self.corpus.splits[TRAIN])))
         return {
             split: Survey(
@@ -158,7 +207,7 @@ class QuestionsPart(Part):
                 if question.gold is None:
                     counts["questions without answers"] += 1
                 else:
-                    counts["answers outside the list"] += len(question.gold.scores) - len(listed)
+                    counts["answers outside the list"] += max(0, len(question.gold.scores) - len(listed))
                     counts["questions with no answer in the list"] += not listed
             return Sample({"image": record["image"], "questions": questions})
 

@@ -1,38 +1,25 @@
 """A folder of photographs, as a source of regions."""
 
 import os
-from collections.abc import Container, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps
 
 from dkd import digests, hub
-from dkd.errors import UserError, first_line
+from dkd.errors import UserError
 from dkd.progress import Progress, counted, log
 from dkd.recipe import SEEDED
 from dkd.task import Record, Source
 from dkd.tasks.vqa.extractors import load_extractor
-from dkd.tasks.vqa.questions import PHOTOGRAPHS, image_key
+from dkd.tasks.vqa.image_names import PHOTOGRAPHS, ImageNames, image_name
+from dkd.tasks.vqa.pixels import is_stretched, open_photograph
 from dkd.tasks.vqa.regions import EXTRACTOR, Kind, Loader, Regions, RegionSource
 
 _BATCH_ON_A_CPU, _BATCH_ON_A_GPU = 4, 64
-
-
-def open_photograph(path: Path) -> Image.Image:
-    """Upright and in RGB, as a viewer would show it on white."""
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-        if image.mode.startswith("I;16"):  # `convert` would clip these.
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(
-            f"{path} is not a photograph that can be read ({first_line(error)}). Copy it again, or save it as JPEG."
-        ) from None
 
 
 @dataclass
@@ -42,16 +29,34 @@ class Photographs(RegionSource):
     folder: Path
     extractor: str
 
-    def paths(self) -> dict[str, Path]:
+    @cached_property
+    def _names(self) -> dict[Path, str]:
         if not self.folder.is_dir():
             raise UserError(f"{self.folder} is not a folder. Give the folder that holds the photographs.")
-        paths: dict[str, Path] = {}
-        for path in self._files():
-            if path.suffix.lower() in PHOTOGRAPHS and paths.setdefault(image_key(path.name), path) != path:
-                raise UserError(f"{path} has the same id as {paths[image_key(path.name)]}. Rename or remove one.")
-        if not paths:
+        if not (paths := [path for path in self._files() if path.suffix.lower() in PHOTOGRAPHS]):
             raise UserError(f"{self.folder} has no photographs. Their names end in {', '.join(PHOTOGRAPHS)}.")
-        return dict(sorted(paths.items()))
+        return {path: image_name(path.relative_to(self.folder).as_posix()) for path in paths}
+
+    def everything(self) -> ImageNames:
+        return ImageNames(self._names.values())
+
+    def paths(self, wanted: ImageNames) -> dict[str, Path]:
+        """By key. A file with just the name that a question gives comes before one whose path only ends that way."""
+        has_folders, found = any("/" in name for name in self._names.values()), defaultdict(list)
+        for path, name in self._names.items():
+            # Among folders of cases, a file at the top is not the one that a question means by `case/scan.png`.
+            folder = f"{self.folder.name}/" if has_folders and "/" not in name else ""
+            if (key := wanted.find(name, folder)) is not None:
+                found[key].append(path)
+        paths = {}
+        for key in sorted(found):
+            paths[key], *others = [path for path in found[key] if wanted.has(self._names[path])] or found[key]
+            if others:
+                raise UserError(
+                    f"{others[0]} has the same id as {paths[key]}. Rename or remove one, or give the folder in the "
+                    "questions."
+                )
+        return paths
 
     def _files(self) -> list[Path]:
         walk = os.walk(self.folder, followlinks=True)
@@ -59,12 +64,19 @@ class Photographs(RegionSource):
         return sorted(self.folder / path for path in found if not any(part.startswith(".") for part in path.parts))
 
     def source(self) -> dict[str, Source]:
-        paths = self.paths()
-        named = ((image, digests.of_file(path)) for image, path in paths.items())
-        digest = digests.remembered_for(paths.values(), "photographs", lambda: digests.of_values(named))
+        images = self.everything()
+        keyed = sorted((images.key(name), path) for path, name in self._names.items())
+        named = ((key, digests.of_file(path)) for key, path in keyed)
+        kind = f"photographs {digests.of_values(key for key, _ in keyed)}"
+        digest = digests.remembered_for((path for _, path in keyed), kind, lambda: digests.of_values(named))
         return {"data.images": Source(digest)}
 
-    def check(self, wanted: Container[str]) -> tuple[Kind, set[str]]:
+    def format_version(self) -> int:
+        """Version 1 clipped images of more than 8 bits, or left them nearly black."""
+        deep = (path for path in self._names if path.suffix.lower() in (".png", ".tif", ".tiff"))
+        return 2 if any(map(is_stretched, deep)) else 1
+
+    def check(self, wanted: ImageNames) -> tuple[Kind, set[str]]:
         records, broken = list(self.find(wanted)), []
         if others := sum(path.suffix.lower() not in PHOTOGRAPHS for path in self._files()):
             log.info(f"Left out {counted(others, 'files')} in {self.folder}, for lack of an image's extension.")
@@ -86,8 +98,8 @@ class Photographs(RegionSource):
     def copy_extractor(self, folder: Path) -> None:
         load_extractor(self.extractor).model.save_pretrained(folder / EXTRACTOR)
 
-    def find(self, wanted: Container[str]) -> Iterator[Record]:
-        return ({"image": image, "path": path} for image, path in self.paths().items() if image in wanted)
+    def find(self, wanted: ImageNames) -> Iterator[Record]:
+        return ({"image": key, "path": path, "name": self._names[path]} for key, path in self.paths(wanted).items())
 
     def loader(self, device: torch.device) -> Loader:
         extractor = load_extractor(self.extractor)

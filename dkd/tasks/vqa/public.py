@@ -15,6 +15,7 @@ from dkd.errors import first_line
 from dkd.progress import Progress
 from dkd.storage import atomic
 from dkd.tasks.vqa.questions import read_questions
+from dkd.urls import redact
 
 COCO_FEATURES = "coco-features"
 _VQA = "https://s3.amazonaws.com/cvmlp/vqa/mscoco/vqa"
@@ -63,9 +64,11 @@ def _xgqa(folder: Path, mirror: str | None) -> list[Path]:
         wanted = {partial / f"{question.image}.jpg" for question in read_questions(english)}
         try:  # The archive has 20 GB, so only these photographs are read from it, by range.
             with fsspec.open(url, block_size=1 << 18, client_kwargs={"trust_env": True}) as file:
-                _extract(zipfile.ZipFile(file), sorted(path for path in wanted if not path.exists()), url)
+                _extract(zipfile.ZipFile(file), sorted(path for path in wanted if not path.exists()), _GQA_IMAGES)
         except (OSError, ValueError, aiohttp.ClientError, zipfile.BadZipFile, zlib.error) as error:
-            raise DownloadError(f"Could not read the photographs from {url} ({first_line(error)}).") from None
+            raise DownloadError(
+                redact(f"Could not read the photographs from {url} ({first_line(error)}).", url)
+            ) from None
         partial.rename(folder / "images")
     return [*paths, folder / "images"]
 

@@ -1,22 +1,23 @@
-"""Questions from the files that people have: VQA's, LXMERT's, GQA's, and their own JSONL or CSV."""
+"""Questions from the files that people have: those of the public data sets, and their own JSONL or CSV."""
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from dkd.errors import UserError
-from dkd.rows import Row, items, read_rows, suffix
-from dkd.tasks.vqa.metrics import Gold, gold_from, tidy
+from dkd.rows import TableRow, columns_of
+from dkd.tasks.vqa.columns import USUAL_NAMES, Columns, Role, column_for, text_or_number
+from dkd.tasks.vqa.gold import Listed, are_votes, read_gold
+from dkd.tasks.vqa.image_names import image_name, may_be_same
+from dkd.tasks.vqa.layouts import question_rows
+from dkd.tasks.vqa.metrics import Gold, gold_from
 
-PHOTOGRAPHS = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".tif", ".tiff", ".bmp", ".gif")
-_NAMES = {
-    "id": ("question_id", "questionId", "id"),
-    "image": ("image_id", "img_id", "imageId", "image"),
-    "question": ("question", "sent"),
-}
+NO_COLUMNS: Columns = MappingProxyType({})
+_WHOLE_NUMBER = re.compile(r"^(\d+)\.0$")  # As pandas writes a column of ids that has a gap.
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,81 +25,94 @@ class Question:
     id: int | str
     """As its file has it, which is how an evaluation server wants it back."""
     image: str | None
+    """Its `image_name`."""
     text: str | None
     gold: Gold | None
     answer_type: str | None
     place: str
+    is_balanced: bool = True
+    """GQA's evaluator counts only such questions."""
+    is_english: bool = True
+    """SLAKE has Chinese questions, with answers of their own, in the same files."""
+    is_test: bool = False
+    """VQA-RAD has its training and test questions in one file, and marks the latter."""
 
     @property
     def key(self) -> str:
         """The id by which files are joined."""
         return str(self.id)
 
-    def lacks(self, what: str) -> UserError:
-        return _lacks(self.place, what)
-
-
-def image_key(name: str) -> str:
-    """`132417`, `COCO_train2014_000000132417` and `photos/000000132417.jpg` are one image."""
-    name = re.split(r"[/\\]", composed(name).strip())[-1]
-    stem = Path(name).stem if name.lower().endswith(PHOTOGRAPHS) else name
-    return str(int(number[1])) if (number := re.fullmatch(r"(?:COCO_[\w-]+_)?([0-9]+)", stem)) else stem
+    def lacks(self, role: Role) -> UserError:
+        return _lacks(self.place, role)
 
 
 def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def _json_rows(content: Any, path: Path) -> Iterator[Row]:
-    if isinstance(content, dict):  # VQA's files have their list beside a header.
-        content = content.get("questions", content.get("annotations", content))
-    if isinstance(content, dict):  # GQA's are keyed by id.
-        for key, row in content.items():
-            yield row | {"question_id": key} if isinstance(row, dict) else row, f"{path}, key {key}"
-    else:
-        yield from items(content, path)
+def read_questions(path: Path, columns: Columns = NO_COLUMNS) -> list[Question]:
+    questions, listed = list[Question](), dict[int, Listed]()
+    for row, place in question_rows(path):
+        if isinstance(gold := read_gold(row, place, columns), Listed):
+            listed[len(questions)], gold = gold, None
+        questions.append(_question(row, place, columns, gold))
+    votes = are_votes(list(listed.values()))
+    for number, one in listed.items():
+        questions[number] = replace(questions[number], gold=gold_from(one.answers, are_votes=votes))
+    return questions
 
 
-def read_questions(path: Path) -> Iterator[Question]:
-    for row, place in read_rows(path, "question", _json_rows):
-        key, image, text = (_value(row, _NAMES[what], place) for what in ("id", "image", "question"))
-        if key is None:
-            is_table = suffix(path) in (".csv", ".tsv")
-            raise _lacks(place, "id", " The first line must name the columns, with no title above it." * is_table)
-        types = row.get("types")
-        yield Question(
-            key if isinstance(key, int) else key.strip(),
-            None if image is None else image_key(str(image)),
-            None if text is None else " ".join(str(text).split()),
-            _gold(row, place),
-            types.get("structural") if isinstance(types, dict) else _value(row, ["answer_type"], place),
-            place,
-        )
+def _question(row: dict[str, Any], place: str, columns: Columns, gold: Gold | None) -> Question:
+    image, text, kind = (_value(row, role, place, columns) for role in ("image", "question", "answer_type"))
+    return Question(
+        question_id(row, place, columns),
+        None if image is None else image_name(str(image)),
+        None if text is None else " ".join(str(text).split()),
+        gold,
+        row["types"].get("structural") if isinstance(row.get("types"), dict) else kind,
+        place,
+        is_balanced=str(row.get("isBalanced", row.get("isbalanced"))).lower() != "false",
+        is_english=row.get("q_lang", "en") == "en",
+        is_test=str(row.get("phrase_type")).startswith("test"),
+    )
+
+
+def question_id(row: dict[str, Any], place: str, columns: Columns) -> int | str:
+    """Where a file has no ids, as VizWiz's has none, each question has an image of its own and goes by that."""
+    key = _value(row, "id" if column_for("id", columns_of(row), columns) else "image", place, columns)
+    if key is None:
+        hint = " The first line must name the columns, with no title above it." if isinstance(row, TableRow) else ""
+        raise _lacks(place, "id", hint)
+    return key if isinstance(key, int) else key.strip()
 
 
 def by_id(questions: Iterable[Question]) -> dict[str, Question]:
     found: dict[str, Question] = {}
     for question in questions:
         if (first := found.setdefault(question.key, question)) is not question:
-            raise UserError(f"{question.place}: the id {question.id} is repeated from {first.place}. Keep one of them.")
+            is_image = question.image is not None and image_name(question.key) == question.image == first.image
+            remedy = "Give each question an id of its own, in a column `id`" if is_image else "Keep one of them"
+            raise UserError(f"{question.place}: the id {question.id} is repeated from {first.place}. {remedy}.")
     return found
 
 
-def with_texts(path: Path) -> dict[str, Question]:
+def with_texts(path: Path, columns: Columns = NO_COLUMNS) -> dict[str, Question]:
     """Some may be empty, but not all."""
-    questions = by_id(read_questions(path))
+    questions = by_id(read_questions(path, columns))
     if all(question.text is None for question in questions.values()):
         raise next(iter(questions.values())).lacks("question")
     return questions
 
 
-def translations(path: Path, english: Mapping[str, Question], source: object) -> dict[str, Question]:
+def translations(
+    path: Path, english: Mapping[str, Question], source: object, columns: Columns = NO_COLUMNS
+) -> dict[str, Question]:
     """Of some or all of the `english` questions, which came from `source`."""
-    translated = with_texts(path)
+    translated = with_texts(path, columns)
     for question in translated.values():
         if (original := english.get(question.key)) is None:
             raise UserError(f"{question.place}: English has no id {question.id}. Remove it, or add it to {source}.")
-        if question.image and original.image and question.image != original.image:
+        if question.image and original.image and not may_be_same(question.image, original.image):
             raise UserError(
                 f"{question.place} is about the image {question.image}, and {original.place}, which has its id, "
                 f"about {original.image}. Give each translation the id of its English question."
@@ -106,11 +120,11 @@ def translations(path: Path, english: Mapping[str, Question], source: object) ->
     return translated
 
 
-def with_annotations(paths: Iterable[Path]) -> dict[str, Question]:
+def with_annotations(paths: Iterable[Path], columns: Columns = NO_COLUMNS) -> dict[str, Question]:
     """The questions of these files. A file with no question's text is of annotations, and gives their answers."""
     asked, annotated = list[Question](), list[Question]()
     for path in paths:
-        rows = list(read_questions(path))
+        rows = read_questions(path, columns)
         (annotated if all(row.text is None for row in rows) else asked).extend(rows)
     questions = by_id(asked)
     for key, annotation in by_id(annotated).items():
@@ -126,37 +140,14 @@ def with_annotations(paths: Iterable[Path]) -> dict[str, Question]:
     return questions
 
 
-def _lacks(place: str, what: str, hint: str = "") -> UserError:
-    return UserError(f"{place} has no {what}. Give it one, as {' or '.join(_NAMES[what])}.{hint}")
+def _lacks(place: str, role: Role, hint: str = "") -> UserError:
+    return UserError(f"{place} has no {role}. Give it one, as {' or '.join(USUAL_NAMES[role])}.{hint}")
 
 
-def _value(row: dict[str, Any], names: Iterable[str], place: str) -> Any:
-    spellings = (one for name in names for one in (name, name.lower()))  # A table's columns are lower-cased.
-    name = next((name for name in spellings if row.get(name) is not None), None)
-    return None if name is None else _text_or_number(row[name], name, place)
-
-
-def _text_or_number(value: Any, name: str, place: str) -> str | int:
-    if isinstance(value, float) and value.is_integer():  # As pandas writes a column of ids.
-        return int(value)
-    if type(value) not in (str, int):
-        raise UserError(f"{place}: {name} is {value!r}. Make it text, or a whole number.")
-    return composed(value) if isinstance(value, str) else value
-
-
-def _gold(row: dict[str, Any], place: str) -> Gold | None:
-    if (label := row.get("label")) is not None:
-        if not isinstance(label, dict) or not all(type(s) in (int, float) and 0 <= s <= 1 for s in label.values()):
-            raise UserError(f"{place}: label should give each answer's score, from 0 to 1. For one, use `answer`.")
-        return Gold({tidy(composed(answer)): float(score) for answer, score in label.items()})
-    answers = row.get("answers") or row.get("answer")
-    if isinstance(answers, str) and row.get("answers"):
-        answers = answers.split("|")
-    if answers is None:
+def _value(row: dict[str, Any], role: Role, place: str, columns: Columns) -> Any:
+    if (name := column_for(role, row, columns)) is None:
         return None
-    given = (one.get("answer") if isinstance(one, dict) else one for one in _as_list(answers))
-    return gold_from([str(_text_or_number(one, "an answer", place)) for one in given])
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+    if row[name] is None:
+        return _value({key: value for key, value in row.items() if key != name}, role, place, columns)
+    value = text_or_number(row[name], name, place)
+    return _WHOLE_NUMBER.sub(r"\1", str(value)) if isinstance(row, TableRow) and role in ("id", "image") else value

@@ -23,6 +23,7 @@ from dkd.recipe import (
     Weight,
     Whole,
 )
+from dkd.tasks.vqa.columns import Role
 
 ENGLISH, TRAIN, VALIDATION = "en", "train", "val"
 RESNET = "microsoft/resnet-50"
@@ -38,7 +39,13 @@ class VqaData(Data):
     train: list[Name] = Field(default=["train.en.jsonl"], min_length=1)
     """The English training questions, with any annotation files. Like all files here: from the root, gzipped or not."""
     test: list[Name] = Field(default=["test.en.jsonl"])
-    """The same for the test set; `[]` for none. No question about its images is trained on."""
+    """The same for the test set; `[]` for none."""
+    validation: list[Name] = Field(default=[])
+    """The same for a validation set of your own. Empty: `holdout` takes one from the training questions."""
+    split_by: Literal["image", "question"] = "image"
+    """`image`: no split has another's images. `question`: keep the files' own splits, though they share images."""
+    columns: dict[Role, Name] = Field(default={})
+    """Your files' names for their columns, as `data.columns.image=photo`. See [Your own data](data.md#columns)."""
     test_name: SplitName = "test"
     """What the test set is called in results and predictions."""
     languages: list[Language] = Field(default=[ENGLISH], min_length=1)
@@ -49,6 +56,8 @@ class VqaData(Data):
     """The training questions in each language but English."""
     test_translations: Pattern = "test.{language}.jsonl"
     """The test questions in each language but English."""
+    validation_translations: Pattern | None = None
+    """The questions of `validation` in each language but English. Unset: they are in `train_translations`."""
     complete: list[Language] = Field(default=[])
     """Languages whose training file has only some of the questions, and whose others `translate.model` translates."""
     made: Folder | None = None
@@ -62,11 +71,11 @@ class VqaData(Data):
     regions_kind: Name = "bottom-up"
     """What made the TSV files' features. A student answers only from features of its own kind."""
     images: Name = "images"
-    """The folder of photographs, each named after its id."""
+    """The folder of photographs. A question names one by its id, or by its path in this folder."""
     extractor: Name = RESNET
     """A ResNet for a grid of regions, or a DETR for its objects, by hub name or folder; or `seeded`."""
     answers: Name | None = None
-    """The answer list: a JSON list, a JSON object of places, or a line each. Unset: from the training set."""
+    """The answer list: a JSON list, a JSON object of places, or a line each. Unset: see [Teachers](vqa.md#teachers)."""
     answer_count: Count = 1
     """Without that file: how many training questions must have an answer for it to be listed."""
     max_words: Count = 20
@@ -78,6 +87,10 @@ class VqaData(Data):
             raise ValueError("set data.root to the folder that holds the questions")
         if self.test_name in (TRAIN, VALIDATION):
             raise ValueError(f"data.test_name cannot be {self.test_name}, which is another split's name")
+        if self.validation and self.holdout_from:
+            raise ValueError("data.holdout_from has no effect beside data.validation; set one of them")
+        if self.validation_translations and not self.validation:
+            raise ValueError("data.validation_translations needs data.validation")
         scored = [*self.languages, *self.zero_shot]
         if twice := [language for language in scored if scored.count(language) > 1]:
             raise ValueError(f"{twice[0]} is listed twice in data.languages and data.zero_shot")
@@ -135,6 +148,8 @@ class VqaTeacher(Section):
     """The model whose tokenizer it takes. Unset: its own; a seeded one reads bytes."""
     fine_tune: bool = True
     """Train it on the English questions first. Otherwise it is used as it is."""
+    check_accuracy: bool = True
+    """Stop if a teacher that is used as it is scores as if its answer list or its features were wrong."""
     output: Folder | None = None
     """The folder of that run. Unset: inside the cache's, named after the teacher's settings."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 1
@@ -233,7 +248,8 @@ class VqaRecipe(Recipe):
         | {f"data.{key}" for key in ("holdout_from", "regions", "images", "extractor", "answers", "complete", "made")}
         | {f"translate.{key}" for key in Translate.model_fields}
         | {f"codemix.{key}" for key in Codemix.model_fields}
-        | {"teacher.output", "teacher.batch_size", *TEACHER_LAYOUT}
+        | {"data.validation", "data.validation_translations"}
+        | {"teacher.output", "teacher.batch_size", "teacher.check_accuracy", *TEACHER_LAYOUT}
     )
 
     data: VqaData
@@ -266,6 +282,11 @@ class VqaRecipe(Recipe):
         if self.teacher.model == SEEDED:
             self.loss.refuse_out_of_range(self.teacher.seeded.cross_layers, self.teacher.seeded.heads)
         return self
+
+    def affects_evaluation(self, key: str) -> bool:
+        if key in ("data.answers", "data.answer_count"):  # The export has its own list.
+            return False
+        return key in ("train.precision", "cache.dtype") or super().affects_evaluation(key)
 
     @property
     def needs_teacher(self) -> bool:

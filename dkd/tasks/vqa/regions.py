@@ -1,7 +1,7 @@
 """An image's regions, and what every source of them has in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from dkd.errors import UserError
 from dkd.task import Record, Source
+from dkd.tasks.vqa.image_names import ImageNames
 
 KIND, EXTRACTOR = "regions.json", "extractor"
 
@@ -63,8 +64,12 @@ class RegionSource(ABC):
     @abstractmethod
     def source(self) -> dict[str, Source]: ...
 
+    def format_version(self) -> int:
+        """Of a cache's part that holds these regions."""
+        return 1
+
     @abstractmethod
-    def check(self, wanted: Container[str]) -> tuple[Kind, set[str]]:
+    def check(self, wanted: ImageNames) -> tuple[Kind, set[str]]:
         """Refuse a fault in any wanted image. Returns the kind of the features, and the wanted images that are here."""
 
     def copy_extractor(self, folder: Path) -> None:
@@ -72,12 +77,12 @@ class RegionSource(ABC):
         return
 
     @abstractmethod
-    def find(self, wanted: Container[str]) -> Iterator[dict[str, Any]]:
-        """A record for each wanted image, with its id as `image`, always in the same order."""
+    def find(self, wanted: ImageNames) -> Iterator[dict[str, Any]]:
+        """A record for each wanted image, with its key as `image`, always in the same order."""
 
     @abstractmethod
     def loader(self, device: torch.device) -> Loader: ...
 
     def one(self, image: str) -> tuple[Kind, Regions] | None:
-        kind, found = self.check({image})
-        return (kind, self.loader(torch.device("cpu"))([next(self.find(found))])[0]) if found else None
+        kind, found = self.check(wanted := ImageNames([image]))
+        return (kind, self.loader(torch.device("cpu"))([next(self.find(wanted))])[0]) if found else None

@@ -9,13 +9,18 @@ from statistics import fmean
 from dkd.storage import write_text
 from dkd.task import Record, Scores
 from dkd.tasks.vqa.answerer import Prediction
+from dkd.tasks.vqa.image_names import PHOTOGRAPHS
 from dkd.tasks.vqa.metrics import Gold, accuracy
 from dkd.tasks.vqa.parts import text_part
 from dkd.tasks.vqa.recipe import ENGLISH, VqaData
 
 
 def score(data: VqaData, records: Sequence[Record], predictions: Sequence[Prediction]) -> Scores:
-    """Each average gives its languages equal weight. Questions without gold answers are not scored."""
+    """Questions without gold answers are not scored.
+
+    The averages give their languages equal weight, as papers do. The one that picks a checkpoint gives each question
+    equal weight instead, so that a language with few validation questions cannot sway it by chance.
+    """
     answered = defaultdict(list)
     for record, prediction in zip(records, predictions, strict=True):
         questions = {question["id"]: question for question in record["questions"]}
@@ -31,15 +36,20 @@ def score(data: VqaData, records: Sequence[Record], predictions: Sequence[Predic
     groups = {
         "accuracy": list(by_language),
         "accuracy_outside_english": [language for language in by_language if language != ENGLISH],
-        "accuracy_trained": [language for language in by_language if language in data.languages],
     }
     averages = {name: fmean(by_language[one]["accuracy"] for one in group) for name, group in groups.items() if group}
+    if trained := [by_language[language] for language in by_language if language in data.languages]:
+        averages["accuracy_trained"] = fmean(
+            [one["accuracy"] for one in trained], [one["questions"] for one in trained]
+        )
     return averages | {"by_language": by_language}
 
 
 def write(folder: Path, split: str, predictions: Sequence[Prediction]) -> None:
     for language in {language for prediction in predictions for language in prediction}:
         answers = [answer for prediction in predictions for answer in prediction.get(language, [])]
+        if all(str(answer["question_id"]).lower().endswith(PHOTOGRAPHS) for answer in answers):  # VizWiz's server.
+            answers = [answer | {"image": answer["question_id"]} for answer in answers]
         write_text(folder / f"{split}.{language}.json", json.dumps(answers, ensure_ascii=False) + "\n")
 
 

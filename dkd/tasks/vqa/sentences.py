@@ -15,7 +15,8 @@ from dkd.lines import read_lines
 from dkd.rows import FORMATS, any_lines, suffix
 from dkd.tables import guarded
 from dkd.tasks.translation.corpus import read_parallel
-from dkd.tasks.vqa.questions import Question, by_id, composed, image_key, translations, with_texts
+from dkd.tasks.vqa.image_names import image_name
+from dkd.tasks.vqa.questions import Question, by_id, composed, translations, with_texts
 
 
 def has_questions(path: Path) -> bool:
@@ -96,7 +97,7 @@ def content(path: Path, questions: Sequence[Question], written: Sequence[str]) -
 
 def _image(question: Question) -> str | None:
     """A name such as 10.jpg.png would lose a suffix each time that it is read. A translation needs none."""
-    return question.image if question.image and image_key(question.image) == question.image else None
+    return question.image if question.image and image_name(question.image) == question.image else None
 
 
 def encoded(path: Path, lines: Iterable[str]) -> bytes:

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -57,12 +57,26 @@ class Vqa(Task[VqaRecipe]):
         tools = [] if self.recipe.cache.url else making.inputs(self.corpus)
         return [*self._files(), *tools, *(hub.locate(model, tokenizer=has) for model, has in self._models())]
 
+    def check_columns(self) -> None:
+        self.corpus.check_columns()
+
+    def corpus_sizes(self) -> dict[str, int]:
+        if not self.corpus.is_here():
+            return {}
+        self.corpus.answers()
+        self.regions.check_photographs()
+        for language in self.corpus.foreign:
+            for split in () if self.corpus.sides(language) else self.corpus.splits:
+                self.corpus.texts(language, split)
+        return {split: sum(map(len, images.values())) for split, images in self.corpus.splits.items()}
+
     def prepare(self, workers: "Workers") -> None:
         making.make(self.corpus, workers)
 
     def _files(self) -> list[Path]:
         data = self.recipe.data
-        names = [] if self.recipe.cache.url else [*data.train, *data.test, *(data.regions or [data.images])]
+        names = [] if self.recipe.cache.url else [*data.train, *data.validation, *data.test]
+        names += [] if self.recipe.cache.url else data.regions or [data.images]
         return [self.corpus.file(name) for name in names]
 
     def _models(self) -> list[tuple[str, bool]]:
@@ -101,7 +115,7 @@ class Vqa(Task[VqaRecipe]):
 
     def read(self, split: str) -> Iterator[Record]:
         asked = {record["image"]: record for record in self.references(split)}
-        kind = self.regions.check([split]).model_dump()
+        kind = self.regions.kind_for([split]).model_dump()
         return (asked[found["image"]] | {"found": found, "kind": kind} for found in self.regions.read(split))
 
     def references(self, split: str) -> Iterator[Record]:
@@ -143,7 +157,8 @@ class Vqa(Task[VqaRecipe]):
         taught = self.recipe.needs_teacher
         languages = dict.fromkeys([ENGLISH] * taught + self.scored)
         texts = [TextPart(self.corpus, language) for language in languages]
-        return [self.regions, QuestionsPart(self.corpus), *texts, *([self._teacher] if taught else []), *self._states()]
+        questions = QuestionsPart(self.recipe, self.corpus)
+        return [self.regions, questions, *texts, *([self._teacher] if taught else []), *self._states()]
 
     def _states(self) -> list[TextStatesPart]:
         languages = self.recipe.data.languages if self.recipe.cache.text_states else []
@@ -156,6 +171,7 @@ class Vqa(Task[VqaRecipe]):
         patterns = [data.train_translations, data.test_translations]
         shaping = [names, patterns, self.regions.settings(), data.answer_count, data.max_words]
         shaping += sorted(data.complete)
+        shaping += [one for one in (data.validation, data.validation_translations, data.columns) if one]
         return f"{data.root.name if data.root else data.corpus}-vqa", shaping
 
     def check_data(self, assets: Assets) -> None:
@@ -166,8 +182,11 @@ class Vqa(Task[VqaRecipe]):
         if not any(coverage[language][VALIDATION] for language in languages):
             raise UserError(
                 f"No held-out image has a question in {' or '.join(languages)}, so there is nothing to validate on. "
-                "Set data.holdout_from to a file of the translated questions."
+                "Set data.holdout_from to a file of the translated questions, or check data.validation_translations."
             )
+        validated = [language for language in self.scored if coverage[language][VALIDATION]]
+        if self.chosen_metric not in _scores_of(validated):
+            raise UserError(f"train.metric is {self.chosen_metric}, and no validation question counts towards that.")
         self._warn_untested([language for language, splits in coverage.items() if splits.get(data.test_name) == 0])
 
     def teacher_training(self) -> "Vqa | None":
@@ -207,8 +226,11 @@ class Vqa(Task[VqaRecipe]):
         return VqaStudent(self.recipe, assets)
 
     def validation_scores(self) -> list[str]:
-        outside = ["accuracy_outside_english"] * (self.scored != [ENGLISH])
-        return [self.metric, "accuracy", *outside, *(f"by_language.{one}.accuracy" for one in self.scored)]
+        return _scores_of(self.scored)
+
+    def check_scores(self, records: Iterable[Record] | None = None) -> None:
+        if teacher := self.teacher_training():
+            teacher.refuse_unknown_metric()
 
     def evaluation_fields(self) -> Fields:
         return _fields(self.scored)
@@ -220,7 +242,10 @@ class Vqa(Task[VqaRecipe]):
                 f"{folder} was trained on {', '.join(trained)}, and data.languages has {', '.join(sorted(mine))}. "
                 "List its languages there, and only others in data.zero_shot."
             )
-        return as_recipe_scores(Answerer.load(folder, device), self.recipe)
+        answerer = as_recipe_scores(Answerer.load(folder, device), self.recipe)
+        if self.recipe.data.split_by == "question":
+            answerer.trained_images = ()
+        return answerer
 
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Scores:
         return results.score(self.recipe.data, records, predictions)
@@ -250,6 +275,11 @@ class Vqa(Task[VqaRecipe]):
         from dkd.tasks.vqa.analyst import VqaAnalyst
 
         return VqaAnalyst(self.recipe, self.corpus, self._teacher if self.recipe.needs_teacher else None)
+
+
+def _scores_of(languages: list[str]) -> list[str]:
+    outside = ["accuracy_outside_english"] if languages != [ENGLISH] else []
+    return [Vqa.metric, "accuracy", *outside, *(f"by_language.{one}.accuracy" for one in languages)]
 
 
 def _fields(languages: Sequence[str]) -> dict[str, Sequence[str]]:

@@ -1,7 +1,7 @@
 """The teacher's part of the cache: what it makes of each English question, and its object encoder."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -15,7 +15,6 @@ from dkd import digests, hub
 from dkd.errors import UserError
 from dkd.exports import DESCRIPTION, MODEL
 from dkd.precision import DTYPES
-from dkd.progress import log
 from dkd.recipe import SEEDED
 from dkd.task import Annotator, Assets, Part, Record, Sample, Source, Survey
 from dkd.tasks.vqa import models
@@ -28,6 +27,7 @@ from dkd.tasks.vqa.network import Network, Outputs
 from dkd.tasks.vqa.parts import QUESTIONS, REGIONS, text_part
 from dkd.tasks.vqa.recipe import ENGLISH, TEACHER_LAYOUT, TRAIN, VqaRecipe, VqaTeacher
 from dkd.tasks.vqa.regions import Kind
+from dkd.tasks.vqa.teacher_check import QUESTIONS_TO_ASK, refuse_inaccurate
 
 OBJECT_ENCODER = "object_encoder.safetensors"
 _MILLIONTHS, _SCORED = "millionths earned", "questions scored"
@@ -62,6 +62,7 @@ def base_digest(teacher: VqaTeacher, *, required: bool) -> str | None:
 def _settings(recipe: VqaRecipe) -> dict[str, Any]:
     teacher = recipe.teacher
     ignored = ["teacher.model", "teacher.tokenizer", "teacher.output", "teacher.batch_size", *TEACHER_LAYOUT]
+    ignored += ["teacher.check_accuracy"]
     ignored += [] if teacher.fine_tune else ["teacher.train.", "teacher.dropout"]
     ignored += [] if teacher.model == SEEDED else ["teacher.seeded."]
     ignored += [] if teacher.fine_tune and teacher.answer_embedding else ["teacher.answer_embedding"]
@@ -120,6 +121,13 @@ class TeacherPart(Part):
             surveys[split] = Survey(len(images), 1 + 3 * has_arrays, questions * (10 + each * has_arrays))
         return surveys
 
+    def check(self, some_records: Callable[[int], list[Record]], assets: Assets, device: torch.device) -> None:
+        teacher = self.recipe.teacher
+        if teacher.check_accuracy and not teacher.fine_tune and self.model != SEEDED:
+            is_an_export = (hub.locate(self.model, tokenizer=False) / DESCRIPTION).exists()
+            records = some_records(QUESTIONS_TO_ASK)
+            refuse_inaccurate(self.load(assets, device), records, self.model, knows_its_features=is_an_export)
+
     def annotator(self, split: str, assets: Assets, device: torch.device) -> Annotator:
         return _Teacher(self.load(assets, device), keeps_arrays=split == TRAIN)
 
@@ -154,10 +162,7 @@ class TeacherPart(Part):
     def _refuse_other_regions(self, config: Any, kind: Kind) -> None:
         models.refuse_other_size(self.model, config, kind)
         folder = hub.locate(self.model, tokenizer=False)
-        if not (folder / DESCRIPTION).exists():
-            if kind.extractor_digest:
-                log.warning(f"The public LXMERTs are accurate only on bottom-up features, and these are {kind}.")
-        elif not kind.matches(own := Description.of(folder).regions):
+        if (folder / DESCRIPTION).exists() and not kind.matches(own := Description.of(folder).regions):
             raise UserError(f"{self.model} was trained on {own}, not on {kind}. Set teacher.fine_tune=true.")
 
 

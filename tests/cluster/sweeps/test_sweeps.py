@@ -1,6 +1,7 @@
 """Real sweeps on Ray, a real MLflow UI and a real browser, in a namespace that counts each try to leave it."""
 
 import json
+import re
 import shutil
 import signal
 import sys
@@ -25,6 +26,14 @@ from tests.namespace import namespace
 pytestmark = needs_root
 ARMS = ["arms.poor.train.lr=1e-7", "arms.poor.train.steps=100000", "arms.long.train.steps=150"]
 ASHA = ["train.validate_every=55", "asha.after=1", "resources.concurrent=1"]
+WITHOUT_THE_PASSWORD = """
+import sys, requests
+for login in (None, ("dkd", "a guess")):
+    for method, path in [("GET", "experiments/get?experiment_id=1"), ("POST", "experiments/delete")]:
+        address = f"http://{sys.argv[1]}/api/2.0/mlflow/{path}"
+        print(requests.request(method, address, json={"experiment_id": "1"}, auth=login).status_code)
+    print(requests.get(f"http://{sys.argv[1]}/api/2.0/mlflow-artifacts/artifacts/1", auth=login).status_code)
+"""
 NAMES = ["001 the recipe", "002 poor", "003 long"]
 
 
@@ -122,7 +131,11 @@ def test_the_ui_shows_the_children_their_curves_and_the_report(closed, killed):
         url = server.stdout.readline().strip()
         assert url.startswith("http://127.0.0.1:")
         processes = psutil.Process(server.pid).children(recursive=True)
-        with browser(closed) as (page, asked):
+        user, password = re.fullmatch(r"Log in as (\w+), with the password (\S+)\n", server.stdout.readline()).groups()
+        assert not any(password in part for process in processes for part in process.cmdline())
+        refusals = closed.run(sys.executable, "-c", WITHOUT_THE_PASSWORD, urlsplit(url).netloc).ok().out
+        assert refusals.split() == ["401"] * 6
+        with browser(closed, {"username": user, "password": password}) as (page, asked):
             page.goto(url)
             page.get_by_role("link", name="run", exact=True).click()
             page.get_by_role("link", name=NAMES[1]).wait_for()

@@ -1,11 +1,14 @@
 import gzip
 import json
 import sys
+import unicodedata
 from pathlib import Path
 
 import pytest
+from sacrebleu.metrics import BLEU
+from sacrebleu.tokenizers import tokenizer_ja_mecab
 
-from dkd.tasks.translation.metrics import lower_and_tokenize
+from dkd.tasks.translation.metrics import Scorer
 from tests.conftest import dkd
 from tests.launching import launch
 
@@ -56,13 +59,78 @@ def test_a_bom_crlf_gzip_and_no_last_newline_change_nothing():
 
 
 def test_the_lower_cased_convention():
-    assert lower_and_tokenize(REFERENCES[:1], "de") == ["ein mann fährt mit der u-bahn zum &quot; zoo &quot; ."]
-    assert lower_and_tokenize(["Dans l'herbe."], "fr") == ["dans l&apos; herbe ."]
+    assert Scorer("de", []).lower_and_tokenize(REFERENCES[:1]) == [
+        "ein mann fährt mit der u-bahn zum &quot; zoo &quot; ."
+    ]
+    for code in ("fr", "FR", "fr_XX", "fra_Latn", "fr-CA"):
+        assert Scorer(code, []).lower_and_tokenize(["Dans l'herbe."]) == ["dans l&apos; herbe ."]
 
 
-def test_decomposed_accents_are_pointed_out():
-    Path("hyp").write_text("fa\u0308hrt\nb\nc\n")
-    assert "hyp is not NFC in 1 line." in score().ok().err
+def test_decomposed_accents_change_nothing():
+    Path("decomposed").write_text(unicodedata.normalize("NFD", Path("hyp").read_text()))
+    assert score("decomposed").json == score().json
+
+
+UNSPACED = {
+    "zh": (
+        "今天早上我坐火车去北京看朋友。",
+        "今天晚上我坐火车去北京看朋友。",
+        "zh-CN ZH zho_Hans cmn yue zh_TW cn tgt",
+    ),
+    "ja-mecab": (
+        "今朝は電車で東京の友達に会いに行きました。",
+        "今夜は電車で東京の友達に会いに行きました。",
+        "ja ja_XX jpn_Jpan JP",
+    ),
+    "ko-mecab": (
+        "오늘 아침에 기차를 타고 친구를 만나러 갔다.",
+        "오늘 저녁에 기차를 타고 친구를 만나러 갔다.",
+        "ko ko_KR kor_Hang",
+    ),
+    "char": ("เช้านี้ฉันนั่งรถไฟไปหาเพื่อน", "เย็นนี้ฉันนั่งรถไฟไปหาเพื่อน", "th tha_Thai TH km out"),
+}
+
+
+@pytest.mark.parametrize(("name", "code"), [(name, code) for name in UNSPACED for code in UNSPACED[name][2].split()])
+def test_any_spelling_of_a_language_is_scored_with_its_tokenizer(name, code):
+    reference, hypothesis, _ = UNSPACED[name]
+    Path("ref").write_text(reference)
+    Path("hyp").write_text(hypothesis)
+    ours, theirs = score(language=code).json, BLEU(tokenize=name).corpus_score([hypothesis], [[reference]]).score
+    assert 50 < ours["bleu"] == ours["bleu_lc_tok"] == theirs < 100
+    assert f"tok:{name}" in ours["signature"]
+
+
+@pytest.mark.parametrize("apostrophe", ["&apos;", "'"])
+def test_tokenised_text_is_pointed_out_and_not_tokenised_twice(apostrophe):
+    Path("ref").write_text("Le chat dort près de l'arbre.\n")
+    Path("hyp").write_text(f"le chat dort près de l{apostrophe} arbre .\n")
+    outcome = score(language="fr")
+    assert outcome.json["bleu_lc_tok"] == pytest.approx(100)
+    assert "hyp is tokenised" in outcome.err and "ref is" not in outcome.err
+
+
+def in_chinese(project, code):
+    """A character for each German word."""
+    characters = {}
+    for split in ("train", "val", "test"):
+        lines = [line.split() for line in project.lines(f"{split}.de")]
+        written = ("".join(characters.setdefault(w, chr(0x4E00 + len(characters))) for w in line) for line in lines)
+        project.write(f"{split}.{code}", written)
+    return f"data.target={code}"
+
+
+def test_validation_means_something_in_a_script_without_spaces(fresh):
+    results = fresh("run", in_chinese(fresh, "zh_CN"), "--json").json
+    assert results["scores"]["val"]["bleu"] > 10
+    assert dkd("compare", fresh.output, "--json").json["systems"][0]["scores"]["test"]["bleu"]["mean"] > 10
+
+
+def test_a_missing_word_splitter_is_found_before_any_work(fresh, monkeypatch):
+    monkeypatch.setattr(tokenizer_ja_mecab, "MeCab", None)
+    fresh("run", japanese := in_chinese(fresh, "ja")).refused("sacrebleu[ja]")
+    assert not fresh.cache.exists()
+    assert "FAILED  scores: Japanese" in dkd("doctor", *fresh.arguments(japanese)).out
 
 
 def test_bad_files_are_refused():

@@ -60,7 +60,7 @@ def test_each_shipped_recipe_trains_at_a_reduced_size(fresh, name):
     task = load_task(name)
     for split in ("train", *task.splits().evaluated):
         for language, ours in [("en", "en"), (task.recipe.data.target, "de")]:
-            fresh.write(f"{split}.{language}", fresh.lines(f"train.{ours}")[:9])
+            fresh.write(f"{split}.{language}", fresh.lines(f"{'train' if split == 'train' else 'val'}.{ours}")[:9])
     save_teacher(fresh.root / "teacher", "bert", fresh.lines("train.en") + fresh.lines("train.de"))
     small = ["student.width=16", "student.feed_forward=16", "data.max_tokens=40", "train.steps=2"]
     teacher = [f"teacher.model={fresh.root / 'teacher'}", "teacher.embedding=null"]

@@ -2,12 +2,13 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 from transformers import AutoModel, AutoTokenizer
 
 from dkd import hub
 from dkd.cache.format import read_manifest
 from dkd.cache.reader import SplitReader
-from dkd.tasks.translation.vocabulary import Vocabulary
+from dkd.tasks.translation.vocabulary import Vocabulary, align
 from tests.conftest import column, contents
 from tests.tasks.translation.paper import papers_nst
 from tests.tasks.translation.teachers import save_teacher
@@ -15,14 +16,21 @@ from tests.tasks.translation.teachers import save_teacher
 
 @pytest.fixture
 def small(fresh):
-    """Some pairs need spacing marks, which the teacher does not have."""
-    fresh.write("train.en", ["A man - 3.5 years old - waits.", *fresh.lines("train.en")[:60]])
+    """In the first pair the student has tokens that the teacher drops, or does not know."""
+    fresh.write("train.en", ["A man\u200b - 3.5 years old - waits\u200d.", *fresh.lines("train.en")[:60]])
     fresh.write("train.de", ["Ein Mann (3,5 Jahre) wartet ...", *fresh.lines("train.de")[:60]])
     return fresh
 
 
+def aligned(live, sample, side):
+    """The teacher's states for the sentence, at those of its tokens that line up with the student's."""
+    text, student = sample.record[side], Vocabulary.load(live.project.cache / "assets").tokenizer
+    return live(text)[list(align(student.encode(text), live.tokenizer.encode(text)).values())]
+
+
 def teacher_in(project, family="bert", name="teacher", seed=0):
     live = save_teacher(project.root / name, family, project.lines("train.en") + project.lines("train.de"), seed)
+    live.project, live.tokenizer = project, Tokenizer.from_file(str(project.root / name / "tokenizer.json"))
     return f"teacher.model={project.root / name}", live
 
 
@@ -38,8 +46,9 @@ def test_the_cache_holds_what_the_stock_teacher_gives_and_a_student_learns_from_
     assert len(samples_of(small)) == 61
     for sample in samples_of(small):
         for side in ("source", "target"):
-            np.testing.assert_allclose(sample.arrays[f"{side}_embeddings"], live(sample.record[side]), atol=1e-5)
-    assert read_manifest(small.cache).splits["train"].counts == {}
+            np.testing.assert_allclose(sample.arrays[f"{side}_embeddings"], aligned(live, sample, side), atol=1e-5)
+    kept = sum(len(sample.arrays["source_embeddings"]) for sample in samples_of(small))
+    assert kept > 0.85 * sum(len(live(sample.record["source"])) for sample in samples_of(small))
     assert all(0 < nst < 2 for nst in column(small.output, "nst"))
 
 
@@ -53,7 +62,7 @@ def test_a_float32_cache_gives_the_same_loss_as_the_live_teacher(small, store):
     sums, expected = student(student.collator()(samples)), dict.fromkeys(["ce", "nst", "ce_reverse", "nst_reverse"], 0)
 
     tokenizer = student.predictor().tokenizer
-    assert {"￭", "▁"} <= set(tokenizer.tokenize(samples[0].record["source"]))
+    assert samples[0].record["source_unaligned"]
     for sample in samples:
         for x, y, language, suffix in [("source", "target", "de", ""), ("target", "source", "en", "_reverse")]:
             ids, labels = (tokenizer(sample.record[side]).input_ids for side in (x, y))
@@ -62,8 +71,10 @@ def test_a_float32_cache_gives_the_same_loss_as_the_live_teacher(small, store):
             expected["ce" + suffix] += torch.nn.functional.cross_entropy(
                 output.logits[0], torch.tensor(labels[1:]), label_smoothing=0.1, reduction="sum"
             )
-            shared = [token not in ("￭", "▁") for token in tokenizer.convert_ids_to_tokens(ids)]
-            expected["nst" + suffix] += papers_nst(output.encoder_last_hidden_state[0, shared], live(sample.record[x]))
+            shared = [place not in sample.record[f"{x}_unaligned"] for place in range(len(ids))]
+            expected["nst" + suffix] += papers_nst(
+                output.encoder_last_hidden_state[0, shared], aligned(live, sample, x)
+            )
     assert {k: v.item() for k, v in sums.items()} == pytest.approx({k: v.item() for k, v in expected.items()}, rel=1e-5)
 
 
@@ -72,7 +83,7 @@ def test_the_embedding_starts_from_the_principal_axes_of_another_models(small):
     overrides = [teacher, f"teacher.embedding={small.root / 'embedding'}", "student.width=8"]
     small("cache", *overrides).ok()
     ids = Vocabulary.load(small.cache / "assets").teacher_ids
-    known = ids > 1  # Not the student's own, nor the teacher's [UNK].
+    known = ids >= 0  # Not the student's own.
     rows = load_file(small.root / "embedding/model.safetensors")["embeddings.word_embeddings.weight"][ids[known]]
     u, s, _ = torch.linalg.svd(rows - rows.mean(0), full_matrices=False)
     expected = u[:, :8] * s[:8]
@@ -92,8 +103,8 @@ def test_pickled_weights_load_too(small):
     torch.save(load_file(weights), weights.with_name("pytorch_model.bin"))
     weights.unlink()
     small("cache", teacher).ok()
-    sample = samples_of(small)[0]
-    np.testing.assert_allclose(sample.arrays["source_embeddings"], live(sample.record["source"]), atol=2e-3)
+    sample = samples_of(small)[1]
+    np.testing.assert_allclose(sample.arrays["source_embeddings"], aligned(live, sample, "source"), atol=2e-3)
 
 
 def test_a_teacher_with_weights_missing_or_cut_off_is_refused(small):

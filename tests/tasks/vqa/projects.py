@@ -12,6 +12,7 @@ from tests.conftest import Project
 
 ANSWERS = ["no", "yes", "red", "green", "blue", "yellow", "circle", "square", "left", "right", "maybe"]
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "?", "what", "colour", "is", "the", "it", "where", *ANSWERS]
+UNCHECKED = "teacher.check_accuracy=false"
 PLAIN = ["loss.cls=0", "loss.object=0", "loss.pred=0", "student.start=base"]
 
 
@@ -48,7 +49,7 @@ class VqaProject(Project):
         LxmertForQuestionAnswering(config).save_pretrained(self.root / "stock")
         BertTokenizer({word: number for number, word in enumerate(WORDS)}).save_pretrained(self.root / "stock")
         self.write("answers.txt", ANSWERS)
-        return [f"teacher.model={self.root / 'stock'}", "data.answers=answers.txt", self.with_tsv()]
+        return [f"teacher.model={self.root / 'stock'}", "data.answers=answers.txt", UNCHECKED, self.with_tsv()]
 
 
 def regions_of(image, regions=5, size=8):

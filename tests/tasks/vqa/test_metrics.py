@@ -83,4 +83,4 @@ def test_predictions_must_match_the_annotations_one_to_one(files):
     dkd(*files((1, "yes"), (1, "no"))).refused("item 2: the id 1 is repeated")
     dkd(*files((9, "yes"))).refused("the id 9 is not in")
     command = files((1, "yes"))
-    dkd(*command[:2], command[3], command[2]).refused("item 2")
+    dkd(*command[:2], command[3], command[2]).refused("has no column of predictions", "Give the predictions first")

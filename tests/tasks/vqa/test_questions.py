@@ -1,12 +1,18 @@
+import csv
 import gzip
 import json
 import unicodedata
 
+import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from dkd.errors import UserError
 from dkd.tasks.vqa.answers import read_answers
-from dkd.tasks.vqa.questions import image_key, read_questions, with_annotations
+from dkd.tasks.vqa.columns import unpacked
+from dkd.tasks.vqa.image_names import image_name
+from dkd.tasks.vqa.questions import read_questions, with_annotations
 
 ROWS = [(1, 17, "Is it a café, or not?", "yes"), (2, 18, 'How many "cats"?', "2")]
 CSV = 'id,image,question,answer\n1,17,"Is it a café, or not?",yes\n2,18,"How many ""cats""?",2\n'
@@ -66,7 +72,9 @@ def test_every_format_gives_the_same_questions(tmp_path, name, saved):
         ({"q.csv": CSV + '3,19,"Why?,no\n'}, "line 4: not valid CSV"),
         ({"q.csv": CSV + "3,,Why?,no\n"}, "line 4 has no image"),
         ({"q.csv": CSV + "3,19,,no\n"}, "line 4 has no question"),
-        ({"q.csv": "image,question\n17,Why?\n"}, "line 2 has no id"),
+        ({"q.csv": "image,question\n17,Why?\n17,How?\n"}, "line 3: the id 17 is repeated.*an id of its own"),
+        ({"q.csv": 'id,image,question\n1,17,"A\n2,18,B\n3,19,20"\n'}, "line 2: a cell starts with a quote"),
+        ({"q.csv": "id,image,question,answers\n1,17,Why?,[a; b\n"}, "line 2: answers is not a whole list"),
         ({"q.csv": "My questions,,,\n" + CSV}, "line 2 has no id.*no title above it"),
         ({"q.csv": "id,image,text\n1,17,Why?\n"}, "line 2: the id 1 has no question"),
         ({"q.csv": "id,image,question\n"}, "q.csv has no questions"),
@@ -85,7 +93,7 @@ def test_a_fault_is_named_with_its_place(tmp_path, files, message):
 
 def test_image_ids():
     names = ["132417", "COCO_train2014_000000132417", "photos\\000000132417.jpeg", "n161313.jpg", "v1.2", "0"]
-    assert list(map(image_key, names)) == ["132417", "132417", "132417", "n161313", "v1.2", "0"]
+    assert list(map(image_name, names)) == ["132417", "132417", "photos/132417", "n161313", "v1.2", "0"]
 
 
 def test_an_answer_list_is_a_list_a_mapping_or_lines(tmp_path):
@@ -109,6 +117,28 @@ def test_a_csv_from_pandas_or_a_mac(tmp_path):
     (tmp_path / "q.csv").write_bytes(b"id,image,question,answer\r1.0,10.0,How many?,2.0\r2.0,10.0,Is it 2.0?,no\r")
     questions = with_annotations([tmp_path / "q.csv"]).values()
     assert [(q.key, q.image, q.text, list(q.gold.scores)) for q in questions] == [
-        ("1", "10", "How many?", ["2"]),
+        ("1", "10", "How many?", ["2.0"]),
         ("2", "10", "Is it 2.0?", ["no"]),
     ]
+    assert next(iter(questions)).gold.of("2") == 1
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Exit" is on which sign?', "Is it on?"],
+        ['"Exit” is on which sign?', "Is it on?", 'Is it longer than 5"', "Why?"],
+    ],
+)
+def test_a_tsv_may_have_quotes_as_they_are_or_as_a_spreadsheet_writes_them(tmp_path, texts):
+    rows = [["id", "image", "question", "answer"], *([str(n), "1", text, "no"] for n, text in enumerate(texts))]
+    (tmp_path / "plain.tsv").write_text("".join("\t".join(row) + "\n" for row in rows))
+    with (tmp_path / "quoted.tsv").open("w") as file:
+        csv.writer(file, delimiter="\t").writerows(rows)
+    for name in ("plain.tsv", "quoted.tsv"):
+        assert [question.text for question in read_questions(tmp_path / name)] == texts
+
+
+@given(st.lists(st.text("ab'\",[] {}1\\é", min_size=1), min_size=1), st.sampled_from([repr, json.dumps, np.array]))
+def test_a_list_in_a_cell_comes_back_as_it_was(answers, write):
+    assert unpacked(str(write(answers))) == answers

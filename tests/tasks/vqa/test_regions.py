@@ -1,14 +1,19 @@
 import gzip
 import json
+import struct
 import tracemalloc
+import zlib
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
+from dkd.tasks.vqa.bottom_up import BottomUp
 from dkd.tasks.vqa.extractors import load_extractor
-from dkd.tasks.vqa.photographs import Photographs, open_photograph
+from dkd.tasks.vqa.image_names import ImageNames
+from dkd.tasks.vqa.photographs import Photographs
+from dkd.tasks.vqa.pixels import open_photograph
 from tests.conftest import contents, dkd, flip_byte
 from tests.tasks.vqa.projects import regions_of, tsv_row
 
@@ -143,4 +148,60 @@ def test_a_folder_of_features_is_repaired_and_gives_a_recipe_the_same_regions(fr
 def test_a_linked_folder_of_photographs_is_read(fresh, tmp_path):
     (tmp_path / "coco").mkdir()
     (tmp_path / "coco/train2014").symlink_to(fresh.data / "images")
-    assert len(Photographs(tmp_path / "coco", "seeded").paths()) == 32
+    photographs = Photographs(tmp_path / "coco", "seeded")
+    assert len(photographs.paths(photographs.everything())) == 32
+
+
+def gradient():
+    return np.add.outer(np.arange(0, 128, 4), np.arange(0, 132, 4)).clip(max=255) * 255 // 252
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("10.png", (gradient() * 4).astype(np.uint16)),
+        ("12.png", (gradient() * 16).astype(np.uint16)),
+        ("12.tif", (gradient() * 16 + 30000).astype(np.uint16)),
+        ("32.tif", (gradient() * 70000 - 1024).astype(np.int32)),
+        ("float.tif", (gradient() / 255).astype(np.float32)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_deep_image_is_scaled_by_its_range(tmp_path, name, values):
+    Image.fromarray(values).save(tmp_path / name)
+    assert np.abs(np.asarray(open_photograph(tmp_path / name))[:, :, 1] - gradient()).max() <= 1
+    assert Photographs(tmp_path, "seeded").format_version() == 2
+
+
+@pytest.mark.parametrize("factor", [16, 257])
+def test_a_colour_png_with_16_bits_a_channel(tmp_path, factor):
+    colours = np.stack([gradient(), 255 - gradient(), gradient() // 2], axis=2)
+    rows = b"".join(b"\0" + (row * factor).astype(">u2").tobytes() for row in colours)
+    header = struct.pack(">IIBBBBB", colours.shape[1], colours.shape[0], 16, 2, 0, 0, 0)
+    with (tmp_path / "deep.png").open("wb") as file:
+        file.write(b"\x89PNG\r\n\x1a\n")
+        for kind, content in ((b"IHDR", header), (b"IDAT", zlib.compress(rows)), (b"IEND", b"")):
+            PngImagePlugin.putchunk(file, kind, content)
+    assert np.abs(np.asarray(open_photograph(tmp_path / "deep.png")) - colours).max() <= 1
+
+
+@pytest.mark.parametrize("place", [0, 20, 32])
+@pytest.mark.parametrize("cut", [7, 64, 300])
+def test_a_cut_row_is_skipped_where_its_image_has_a_whole_one(tmp_path, place, cut):
+    rows = [tsv_row(image) for image in range(1, 33)]
+    rows.insert(place, tsv_row(9)[:-cut])
+    (tmp_path / "regions.tsv").write_text("\n".join(rows))
+    assert_has_regions(tmp_path / "regions.tsv", range(1, 33))
+
+
+def test_quoted_cells_and_sizes_with_a_decimal_point(tmp_path):
+    rows = (tsv_row(image).replace("\t640\t", "\t640.0\t").replace("\t", '"\t"') for image in (1, 2))
+    (tmp_path / "regions.tsv").write_text("".join(f'"{row}"\n' for row in rows))
+    assert_has_regions(tmp_path / "regions.tsv", (1, 2))
+
+
+def assert_has_regions(path, images):
+    source, wanted = BottomUp([path], "test"), ImageNames(map(str, images))
+    assert source.check(wanted)[1] == set(map(str, images))
+    for image, regions in zip(images, source.loader(torch.device("cpu"))(list(source.find(wanted))), strict=True):
+        assert np.array_equal(regions.features, regions_of(image)[0]) and regions.width == 640

@@ -1,4 +1,6 @@
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,8 +8,9 @@ from transformers import AutoTokenizer, LxmertConfig, LxmertForPreTraining, Lxme
 from transformers.models.lxmert.modeling_lxmert import LxmertVisualFeatureEncoder
 
 from dkd.cache.format import read_manifest
+from dkd.tasks.vqa import sample
 from tests.conftest import column, contents, dkd, metrics
-from tests.tasks.vqa.projects import ANSWERS, PLAIN
+from tests.tasks.vqa.projects import ANSWERS, PLAIN, VqaProject, tsv_row
 
 TUNED = ["teacher.fine_tune=true", "teacher.train.steps=3"]
 
@@ -160,3 +163,45 @@ def test_a_teacher_whose_head_starts_from_its_answers_is_another_teacher(fresh):
     )
     assert (plain.student.answer_embedding, started.student.answer_embedding) == (None, "seeded")
     assert plain.output != started.output
+
+
+@pytest.fixture(scope="module")
+def accurate(tmp_path_factory):
+    """A stock checkpoint that knows the sample, with nothing of dkd's in its folder, and its answers."""
+    project = VqaProject(tmp_path_factory.mktemp("accurate"))
+    sample.write(project.data)
+    tuned = ["teacher.fine_tune=true", "teacher.train.steps=250", "teacher.train.validate_every=250"]
+    dkd("run", *project.arguments(*tuned), "--stage=teacher", "--ranks=1").ok()
+    (model,) = project.cache.glob("teacher-*.run/model")
+    answers = json.loads((model / "answers.json").read_text())
+    for name in ("answers.json", "dkd.json"):
+        (model / name).unlink()
+    return model, answers
+
+
+def test_a_teacher_is_stopped_when_its_accuracy_shows_a_wrong_list_or_wrong_features(fresh, accurate):
+    model, answers = accurate
+    opposite = {"yes": "no", "no": "yes", "left": "right", "right": "left"}
+
+    def cache(name, listed, *more):
+        fresh.write(f"{name}.txt", listed)
+        return fresh("cache", f"teacher.model={model}", f"data.answers={name}.txt", f"cache.dir={name}", *more)
+
+    assert "training questions" in cache("own", answers).ok().err
+    cache("reversed", answers[::-1]).refused("answer list", "teacher.check_accuracy=false")
+    cache("swapped", [opposite.get(one, one) for one in answers]).refused("not in its order")
+    assert not list(Path("swapped").glob("teacher-*/*.tar"))
+    fresh.write("noise.tsv", (tsv_row(image, regions=36, size=32) for image in range(1, 33)))
+    cache("noise", answers, "data.regions=noise.tsv").refused("features", "data.regions")
+
+
+def test_a_checkpoints_own_labels_are_the_answer_list(fresh, accurate):
+    model, answers = Path(shutil.copytree(accurate[0], "labelled")).resolve(), accurate[1]
+    labelled = [*answers[:-1], "never asked"]
+    LxmertConfig.from_pretrained(model, id2label=dict(enumerate(labelled))).save_pretrained(model)
+    fresh.write("other.txt", answers)
+    fresh("cache", f"teacher.model={model}", "data.answers=other.txt", "cache.dir=other").refused("as answer 10")
+    fresh("cache", f"teacher.model={model}").ok()
+    shutil.rmtree(model)
+    fresh("train", f"teacher.model={model}", "train.steps=1").ok()
+    assert json.loads((fresh.output / "model/answers.json").read_text()) == labelled

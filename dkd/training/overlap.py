@@ -1,0 +1,36 @@
+"""Keeps what is validated or tested on out of the batch plan. The cache holds all of the training split."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from dkd.cache.joined import JoinedReader, Parts
+from dkd.errors import UserError
+from dkd.task import Record, Task
+from dkd.training.plan import BatchPlan
+
+_TRAINING_RECORDS_AT_A_TIME = 4096
+
+
+def scored_records(task: Task[Any], cache: Parts, splits: Iterable[str]) -> Iterator[Record]:
+    for split in splits:
+        yield from JoinedReader(cache, split, task.evaluation_fields()).stream(task.records_at_a_time)
+
+
+def overlapping_rows(task: Task[Any], cache: Parts, scored: Iterable[Record] | None = None) -> np.ndarray:
+    """Of the training split: those that give away a `scored` record, by default of the cache's other splits."""
+    splits = task.splits()
+    training = JoinedReader(cache, splits.train, dict.fromkeys(task.evaluation_fields(), ()))
+    scored = scored_records(task, cache, splits.evaluated) if scored is None else scored
+    return task.overlap(cache.assets, training.stream(_TRAINING_RECORDS_AT_A_TIME), scored)
+
+
+def plan_without(task: Task[Any], reader: JoinedReader, left_out: np.ndarray) -> BatchPlan:
+    if len(left_out) == len(reader):
+        raise UserError(
+            "Every training example is also in the validation or test set, so none is left to train on. Give each "
+            "split its own text, or set data.exclude_overlap=false."
+        )
+    order = {"window": task.recipe.train.shuffle_shards, "seed": task.recipe.seed}
+    return BatchPlan(reader.lengths(), reader.shard_samples, task.batching(), left_out=left_out, **order)

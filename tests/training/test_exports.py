@@ -1,0 +1,123 @@
+"""Which step a run exports, and what becomes of the export that was there."""
+
+import json
+import os
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from dkd.training.checkpoint import State
+from dkd.training.metrics_file import Curve
+from tests.conftest import contents, dkd, metrics
+
+EVERY_2 = ["train.validate_every=2", "train.keep_checkpoints=1", "--json"]
+
+
+@pytest.fixture
+def scripted(cached, monkeypatch):
+    """BLEU is best after step 2, and chrF after step 4."""
+    by_step = {2: (9.0, 1.0), 4: (5.0, 8.0)}
+
+    def score(*_):
+        step = len(metrics(cached.output)) + 1
+        return dict(zip(("bleu", "chrf"), by_step.get(step, (1.0, 2.0)), strict=True))
+
+    monkeypatch.setattr(type(cached.task()), "score", score)
+    return cached
+
+
+def is_the_export_of(run, step):
+    saved = load_file(run / f"checkpoints/step-{step:08d}/weights.safetensors")
+    exported = load_file(run / "model/model.safetensors")
+    return all(torch.equal(tensor, saved[f"translator.{name}"]) for name, tensor in exported.items())
+
+
+@pytest.mark.parametrize(("more", "step"), [([], 2), (["train.metric=chrf"], 4), (["train.export=last"], 6)])
+def test_a_recipe_chooses_the_step(scripted, more, step):
+    assert scripted("train", "train.steps=6", *EVERY_2, *more).json["best_step"] == step
+    assert is_the_export_of(scripted.output, step)
+
+
+def test_a_finished_run_exports_its_last_step_without_training_and_a_sweep_scores_that(scripted):
+    scripted("train", "train.steps=6", *EVERY_2).ok()
+    before = metrics(scripted.output)
+    assert scripted("train", "train.steps=6", "train.export=last", *EVERY_2).json["best_step"] == 6
+    assert is_the_export_of(scripted.output, 6) and metrics(scripted.output) == before
+    assert [Curve(scripted.output, "bleu", by).read() for by in ("bleu", "chrf", None)] == [
+        [9, 9, 9],
+        [9, 5, 5],
+        [9, 5, 1],
+    ]
+
+
+def test_an_unknown_score_is_refused_at_once(fresh):
+    fresh("run", "train.metric=comet").refused("train.metric is comet", "bleu, bleu_lc_tok, chrf")
+
+
+@pytest.mark.parametrize("has_record", [True, False], ids=["version-2", "version-1"])
+def test_a_better_export_stays_when_its_checkpoint_is_gone(scripted, has_record):
+    scripted("train", "train.steps=6", *EVERY_2).ok()
+    weights = (scripted.output / "model/model.safetensors").read_bytes()
+    shutil.rmtree(scripted.output / "checkpoints/step-00000002")
+    if not has_record:
+        (scripted.output / "export.json").unlink()
+    results = scripted("train", "train.steps=8", *EVERY_2).json
+    assert (results["steps"], results["best_step"]) == (8, 2)
+    assert (scripted.output / "model/model.safetensors").read_bytes() == weights
+
+
+def test_extending_a_run_keeps_what_the_user_put_in_its_export_or_its_report(trained):
+    model, report = trained.output / "model", trained.output / "analysis"
+    dkd("analyze", trained.output).ok()
+    (model / "onnx").mkdir()
+    mine = {"onnx/model.onnx": "converted", "README.md": "my card", "config.json": "{}", "../analysis/notes.csv": "1"}
+    for name, text in mine.items():
+        (model / name).write_text(text)
+    (model / "link").symlink_to("nowhere")
+    trained("train", "train.steps=62", "train.export=last").ok()
+    dkd("analyze", trained.output).ok()
+    assert is_the_export_of(trained.output, 62) and (model / "link").is_symlink()
+    assert ((model / "onnx/model.onnx").read_text(), (report / "notes.csv").read_text()) == ("converted", "1")
+    assert contents(trained.output / "replaced") == {"1/README.md": b"my card", "1/config.json": b"{}"}
+    trained("train", "train.steps=64", "train.export=last").ok()
+    assert len(contents(trained.output / "replaced")) == 2
+
+
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_fewer_steps_than_were_taken_are_refused(trained, is_finished):
+    if not is_finished:
+        (trained.output / "results.json").unlink()
+        shutil.rmtree(trained.output / "model")
+    before = contents(trained.output)
+    trained("train", "train.steps=5").refused("already trained for 60 steps", "asks for 5")
+    assert contents(trained.output) == before
+
+
+@pytest.mark.parametrize(("schedule", "rows"), [("constant", 1), ("linear", 2)])
+def test_a_run_whose_schedule_changed_on_the_way_is_no_seed_of_a_whole_one(cached, schedule, rows):
+    settings = [f"train.schedule={schedule}", "train.warmup_steps=0"]
+    for output, seed, steps in (("a", 1, 2), ("a", 1, 4), ("b", 2, 4)):
+        cached("train", *settings, f"output={output}", f"seed={seed}", f"train.steps={steps}").ok()
+    assert len(dkd("compare", "a", "b", "--json").json["systems"]) == rows
+
+
+def test_a_checkpoint_of_version_1_has_its_best_score_measured_again(trained):
+    path = trained.output / "checkpoints/step-00000060/state.json"
+    state = State.read(path)
+    score, state.format_version, state.standing.best_score = state.standing.best_score, 1, 99.0
+    state.checksum = state.digest()
+    state.write(path)
+    trained("train", "train.steps=61").ok()
+    standing = json.loads((trained.output / "checkpoints/step-00000061/state.json").read_text())["standing"]
+    assert standing["best_score"] == max(score, metrics(trained.output)[-1]["val_bleu"])
+
+
+def test_weights_can_be_read_by_whoever_the_umask_allows(cached):
+    usual = os.umask(0o027)
+    try:
+        cached("train", "train.steps=1").ok()
+    finally:
+        os.umask(usual)
+    assert [path.stat().st_mode & 0o777 for path in cached.output.rglob("*.safetensors")] == [0o640] * 3
