@@ -15,6 +15,7 @@ from dkd.pretrained import seeded
 from dkd.task import Batch, Sample
 
 _EXAMPLES = 8
+_ROUNDING, _ROUNDING_IN_ONE_SHAPE = 1e-3, 1e-6
 
 
 def coupled_terms(
@@ -44,12 +45,16 @@ def coupled_terms(
         for place in range(1, len(samples)) if drawn else ():
             swapped, new_shapes = run([*samples[:place], samples[0], *samples[place + 1 :]])
             if new_shapes == shapes:
-                return coupled + [term for term in drawn if not _is_close(whole[term][:1], swapped[term][:1])]
+                others = torch.arange(len(samples)) != place
+                moved = (
+                    t for t in drawn if not _is_close(whole[t][others], swapped[t][others], _ROUNDING_IN_ONE_SHAPE)
+                )
+                return [*coupled, *moved]
         return coupled
     finally:
         random.setstate(generators[0])
         np.random.set_state(generators[1])
 
 
-def _is_close(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return torch.allclose(one.float(), other.float(), rtol=1e-3, atol=1e-5, equal_nan=True)
+def _is_close(one: torch.Tensor, other: torch.Tensor, rounding: float = _ROUNDING) -> bool:
+    return torch.allclose(one.float(), other.float(), rtol=rounding, atol=rounding / 100, equal_nan=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
+from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
 from dkd.cluster.sweeps.record import Record
 from dkd.cluster.sweeps.sweep import Sweep
@@ -49,6 +50,7 @@ def test_a_moved_run_never_makes_its_old_folder_again(finished, moved):
     shutil.copytree(finished.cache, project.cache)
     project("train", "train.steps=2", f"tracking.uri=sqlite:///{moved}/mlflow.db").ok()
     run = Path(moved).rename("new") / Path("old/run").relative_to(moved)
+    _artifact_repos_cache.clear()  # MLflow remembers a run's folder of artifacts for as long as its process lives.
     dkd("analyze", run).ok()
     dkd("train", run / "recipe.yaml", "train.steps=3", "--ranks=1").ok()
     assert not Path(moved).exists()

@@ -70,7 +70,7 @@ def test_evaluate_says_when_a_later_test_set_was_trained_on(trained):
 def test_a_released_cache_serves_a_new_run_and_is_repaired_with_its_own_tokenizer():
     unpack("translation")
     assets = contents(Path("cache/assets"))
-    dkd("data", "sample", "data/sample").ok()
+    dkd("data", "sample", "corpus").ok()
     Path("cache/train-000000.tar").unlink()
     dkd("run", "run/recipe.yaml", "output=new", "--ranks=1").ok()
     assert contents(Path("cache/assets")) == assets
