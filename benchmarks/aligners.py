@@ -14,9 +14,9 @@ from tempfile import TemporaryDirectory
 from dkd.codemix import aligners, measures, mixing, words
 from dkd.codemix.links import Links, Pair
 from dkd.codemix.settings import Codemix
-from dkd.ranks import join
-from dkd.tasks.vqa import sentences
-from dkd.workers import Workers
+from dkd.distributed.ranks import join
+from dkd.distributed.workers import Workers
+from dkd.tasks.vqa.data import sentences
 
 LABELS = Path(__file__).parent / "labels/alignments.tsv"
 SIZES = (100, 200, 400, 3000)

@@ -18,19 +18,19 @@ from speed import made_up, ours, passes
 from speed.setting import LARGE, Setting
 from speed.simulated_device import SimulatedDevice
 
-from dkd.training.loader import Steps, to_device
+from dkd.training.loader import StepDataset, to_device
 
 _PAIRS, _IMAGES, _BATCH_TOKENS = 29_000, 1000, 2048
 
 
-def trace(steps: Steps) -> dict[str, float]:
+def trace(steps: StepDataset) -> dict[str, float]:
     each_shape = passes.a_step_of_each_shape(steps)
     tracer = passes.Tracer(copy.deepcopy(passes.with_a_gpus_attention(steps.student)), traces_backward=False)
     breaks = tracer.graph_breaks(each_shape)
     return {"graph_breaks": breaks, "shapes": len(each_shape), "compilations": tracer.compilations}
 
 
-def simulate(steps: Steps) -> dict[str, float]:
+def simulate(steps: StepDataset) -> dict[str, float]:
     """The forward and backward passes of one step, in bf16."""
     student, step = passes.with_weights_in(steps.student, torch.bfloat16), steps.read(1)
     with SimulatedDevice() as gpu:

@@ -27,7 +27,7 @@ from speed.gpu_checks import TASKS, Checks
 from speed.setting import Setting, hardware
 from speed.turns import CORES
 
-from dkd.devices import usable_gpus
+from dkd.distributed.devices import usable_gpus
 from dkd.errors import UserError
 
 _BATCH_TOKENS, _BATCH_EXAMPLES = 32_768, 512

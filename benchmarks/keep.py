@@ -1,18 +1,16 @@
 """Copies what `dkd compare` needs of a finished run, without its weights, its corpus's text or this machine's paths.
 
-python benchmarks/keep.py RUN benchmarks/results/NAME
+python benchmarks/keep.py RUN COPY
 """
 
-import json
 import shutil
 from pathlib import Path
 
 import typer
 
-from dkd.recipe import Tracking
-from dkd.recipe_files import to_yaml
-from dkd.training.metrics_file import VALIDATED
-from dkd.training.run_folder import IDENTITY, PREDICTIONS, RECIPE, RESULTS, RunFolder
+from dkd.config.files import to_yaml
+from dkd.config.recipe import Tracking
+from dkd.runs.folder import IDENTITY, PREDICTIONS, RECIPE, RESULTS, RunFolder
 
 
 def keep(run: Path, copy: Path) -> None:
@@ -32,8 +30,6 @@ def keep(run: Path, copy: Path) -> None:
         "tracking": Tracking().model_dump(mode="json"),
     }
     (copy / RECIPE).write_text(to_yaml(recipe, **anywhere))
-    rows = (row for row, _ in folder.metrics() if any(key.startswith(VALIDATED) for key in row))
-    (copy / "validations.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
 
 
 if __name__ == "__main__":

@@ -3,17 +3,17 @@
 import sys
 from pathlib import Path
 
-from dkd.tasks.translation.corpus import Corpus
-from dkd.tasks.translation.encoders import load_tokenizer
-from dkd.tasks.translation.pieces import PieceCounter
-from dkd.tasks.translation.recipe import TranslationTeacher
-from dkd.tasks.translation.vocabulary import align
+from dkd.tasks.translation.data.corpus import Corpus
+from dkd.tasks.translation.models.vocabulary import align
+from dkd.tasks.translation.recipe import TranslationTeacherConfig
+from dkd.tasks.translation.teachers.encoders import load_tokenizer
+from dkd.tasks.translation.teachers.pieces import PieceCounter
 
 
 def measure(root: Path, language: str) -> None:
     corpus = Corpus(root, "en", language, "Run `dkd data get multi30k DIR`.")
     training = [line.strip() for pair in corpus.pairs("train") for line in pair.values()]
-    teacher = load_tokenizer(TranslationTeacher().model)
+    teacher = load_tokenizer(TranslationTeacherConfig().model)
     pieces = PieceCounter(teacher)
     pieces.count(training)
     vocabulary = pieces.vocabulary(["en", language])

@@ -16,8 +16,8 @@ import torch
 from speed import made_up, ours, passes
 from speed.setting import Setting, hardware
 
-from dkd import heap
 from dkd.cache.joined import check_cache
+from dkd.distributed import heap
 from dkd.task import ByExamples, ByTokens
 from dkd.training.plan import BatchPlan
 
@@ -48,7 +48,7 @@ def measure(job: ours.Job, steps: int) -> Measured:
     numbers, times = range(2, steps + 2), []
     for _ in range(_REPEATS):
         started, before = time.perf_counter(), psutil.Process().io_counters().read_chars
-        figures = [(step.examples, step.operations) for step in map(loader.read, numbers)]
+        figures = [(step.examples, step.flops) for step in map(loader.read, numbers)]
         times.append(time.perf_counter() - started)
     bytes_read = psutil.Process().io_counters().read_chars - before
     examples, operations = map(sum, zip(*figures, strict=True))

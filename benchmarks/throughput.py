@@ -22,7 +22,7 @@ from speed.ours import Training
 from speed.setting import LARGE, SMALL, Setting, Shape, hardware
 from speed.turns import CORES, Side, take_turns
 
-from dkd import precision
+from dkd.models import precision
 
 TARGETS = {
     "translation_vs_plain": 6.0,

@@ -9,15 +9,15 @@ import sys
 from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from transformers import LxmertConfig, LxmertForQuestionAnswering
 
 from dkd.cache.joined import JoinedReader, check_cache
-from dkd.recipe_files import load_task
-from dkd.tasks.vqa.answers import read_answers
-from dkd.tasks.vqa.task import Vqa
+from dkd.task.registry import load_task
+from dkd.tasks.vqa.data.questions.answers import read_answers
 
 
 def main(scratch: Path, questions: Path, annotations: Path, regions: Path, answers: Path) -> None:
@@ -37,15 +37,20 @@ def main(scratch: Path, questions: Path, annotations: Path, regions: Path, answe
     lines = (scratch / "run/metrics.jsonl").read_text().splitlines()
     print("losses:", *(f"{json.loads(line)['loss']:.3f}" for line in lines))
 
-    task = load_task("vqa/paper", overrides)
-    assert isinstance(task, Vqa)
+    task: Any = load_task("vqa/paper", overrides)
     parts = check_cache(task)
-    student, reader = task.student(parts.assets), JoinedReader(parts, "train", task.evaluation_fields())
+    student, reader = (
+        task.student_spec.build(parts.assets),
+        JoinedReader(parts, "train", task.student_spec.evaluation_fields("train")),
+    )
     student.load_state_dict(load_file(scratch / "run/checkpoints/step-00000003/weights.safetensors"))
     records = reader.records(range(len(reader)))
     trained, reloaded = (
-        next(answerer.run(records, [record["text.en"] for record in records], Counter()))
-        for answerer in (student.predictor(), task.load_export(scratch / "run/model", torch.device("cpu")))
+        next(predictor.run(records, [record["text.en"] for record in records], Counter()))
+        for predictor in (
+            student.predictor(),
+            task.student_spec.load_export(scratch / "run/model", torch.device("cpu")),
+        )
     )
     difference = max((a - b).abs().max().item() for a, b in zip(trained, reloaded, strict=True))
     print(f"largest difference between the checkpoint's and the export's outputs: {difference}")

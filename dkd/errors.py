@@ -2,7 +2,7 @@
 
 
 class Failure(Exception):
-    """Work that could not go on. The message says why, and what was kept."""
+    """Work that could not continue. The message says why, and what was kept."""
 
     exit_code = 1
     label = "error"

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 from dkd import api
-from dkd.cluster.sweeps.sweep import Plan
-from dkd.recipe import Section
-from dkd.recipe_files import leaf_fields
+from dkd.config.files import leaf_fields
+from dkd.config.recipe import Section
+from dkd.sweeps.sweep import Plan
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.vqa.recipe import VqaRecipe
 
@@ -44,7 +44,7 @@ def _rows(section: type[Section]) -> list[str]:
     for key, field in leaf_fields(section):
         default = "required" if field.is_required() else f"`{json.dumps(field.default).strip(chr(34))}`"
         if not key.startswith("teacher.train."):
-            rows.append(f"| `{key}`{' ↻' * (key in resumable)} | {default} | {field.description} |\n")
+            rows.append(f"| `{key}`{' ↻' if key in resumable else ''} | {default} | {field.description} |\n")
     return rows
 
 

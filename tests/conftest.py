@@ -14,10 +14,10 @@ import pytest
 import torch
 from hypothesis import settings
 
-from dkd import hub
 from dkd.cli.app import main
-from dkd.recipe_files import load_task
-from dkd.tasks.translation import sample
+from dkd.models import hub
+from dkd.task.registry import load_task
+from dkd.tasks.translation.data import sample
 
 torch.set_num_threads(1)  # Tests run side by side, and then more threads only wait for each other.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -72,6 +72,15 @@ class Project:
 
     def __post_init__(self):
         self.data, self.cache, self.output = (self.root / name for name in ("data", "cache", "run"))
+
+    @property
+    def taught(self):
+        """The column of the teacher's outputs for the source side."""
+        return self.cache / "source_embeddings"
+
+    @property
+    def assets(self):
+        return {"pairs": self.cache / "pairs/assets"}
 
     def arguments(self, *overrides):
         paths = [f"data.root={self.data}", f"cache.dir={self.cache}", f"output={self.output}"]

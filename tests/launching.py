@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from dkd.recipe_files import SHIPPED
+from dkd.config.files import SHIPPED
 
 ROOT = Path(__file__).parent.parent
 DKD = [sys.executable, "-m", "dkd"]

@@ -5,8 +5,9 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from dkd.cluster.sweeps.sweep import Sweep
-from dkd.recipe_files import load_task, shipped_names
+from dkd.config.files import shipped_names
+from dkd.sweeps.sweep import Sweep
+from dkd.task.registry import load_task
 
 DOCS = Path(__file__).parent.parent / "docs"
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]

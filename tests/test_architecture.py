@@ -1,31 +1,69 @@
+"""Every module's imports, those inside functions too, point down one list and form no cycle."""
+
 import ast
+import re
+from graphlib import TopologicalSorter
 
 import pytest
 
 from tests.launching import ROOT
 
-ENGINES = ("deepspeed", "accelerate", "mlflow", "ray")
-ABOVE_A_TASK = ("dkd.cli", "dkd.review", "dkd.cluster", "dkd.training", "dkd.cache", "dkd.ranks", *ENGINES)
-FORBIDDEN = {
-    "cache": ("dkd.cli", "dkd.review", "dkd.cluster", "dkd.training", "dkd.tasks"),
-    "training": ("dkd.cli", "dkd.review", "dkd.cluster", "dkd.tasks"),
-    "cluster": ("dkd.cli", "dkd.review", "dkd.tasks"),
-    "review": ("dkd.cli", "dkd.tasks"),
-    "tasks": (*ABOVE_A_TASK, "dkd.plugin"),
-    "plugin": (*ABOVE_A_TASK, "dkd.tasks"),
+LAYERS = "__main__ cli api review sweeps launch pipeline training tracking runs tasks codemix cache task models"
+LAYERS = [*LAYERS.split(), "distributed", "config", "io", "reporting", "errors"]
+ENGINES = {"deepspeed": "training launch", "accelerate": "training distributed", "ray": "sweeps launch"}
+ENGINES["mlflow"] = "tracking review"
+PATHS = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "dkd").rglob("*.py")
 }
-ALLOWED = {"plugin": ("dkd.cache.format.", "dkd.cache.fingerprint.")}  # To find a cache by what it was made from.
 
 
-@pytest.mark.parametrize("package", FORBIDDEN)
-def test_imports_point_one_way(package):
-    imported = set()
-    for path in (ROOT / "dkd" / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                imported |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                imported |= {f"{node.module}.{alias.name}" for alias in node.names}
-    imported = {name for name in imported if not name.startswith(ALLOWED.get(package, ()))}
-    assert imported
-    assert [name for name in imported if name.startswith(FORBIDDEN[package])] == []
+def imports_of(module):
+    names = set()
+    for node in ast.walk(ast.parse(PATHS[module].read_text())):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            each = (f"{node.module}.{alias.name}" for alias in node.names)
+            names |= {name if name in PATHS else node.module for name in each}
+    return names
+
+
+IMPORTS = {module: imports_of(module) for module in PATHS if module != "dkd"}
+EDGES = [(module, name) for module, names in IMPORTS.items() for name in names if name.startswith("dkd.")]
+
+
+def layer(module):
+    return module.split(".")[1]
+
+
+def test_imports_point_down():
+    assert set(map(layer, IMPORTS)) == set(LAYERS)
+    assert [edge for edge in EDGES if LAYERS.index(layer(edge[0])) > LAYERS.index(layer(edge[1]))] == []
+
+
+def test_no_modules_import_each_other():
+    assert set(TopologicalSorter(IMPORTS).static_order()) >= set(IMPORTS)
+
+
+def test_only_the_command_line_names_a_task_and_no_task_another():
+    outsiders = {
+        module for module, name in EDGES if layer(name) == "tasks" and module.split(".")[:3] != name.split(".")[:3]
+    }
+    assert set(map(layer, outsiders)) == {"cli"}
+
+
+def test_a_task_needs_nothing_of_the_trainer_or_its_ranks():
+    used = {name for module, name in EDGES if layer(module) in ("tasks", "task") and layer(name) == "distributed"}
+    assert used == {"dkd.distributed.workers"}
+
+
+@pytest.mark.parametrize("library", ENGINES)
+def test_each_engine_stays_in_its_packages(library):
+    users = {layer(module) for module, names in IMPORTS.items() if library in {name.split(".")[0] for name in names}}
+    assert users == set(ENGINES[library].split())
+
+
+def test_the_manual_lists_the_packages_in_that_order():
+    listed = re.findall(r"^\| `dkd/(\w+)(?:/|\.py)`", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    assert listed == LAYERS[1:]

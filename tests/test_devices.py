@@ -5,7 +5,7 @@ import subprocess
 import pytest
 import torch
 
-from dkd.devices import GPUS_FROM_RAY, local_device
+from dkd.distributed.devices import GPUS_FROM_RAY, local_device
 from dkd.errors import UserError
 from tests.conftest import contents, dkd
 from tests.launching import DKD, launch
@@ -58,7 +58,7 @@ def test_the_cpu_can_still_be_asked_for(monkeypatch, asked):
 
 @pytest.mark.parametrize(("on_node", "remedy"), [("8", "--gpu-bind=none"), ("1", "Start one rank a GPU")])
 def test_fewer_gpus_than_ranks_are_refused_with_the_cause(monkeypatch, on_node, remedy):
-    monkeypatch.setattr("dkd.devices.usable_gpus", lambda: 1)
+    monkeypatch.setattr("dkd.distributed.devices.usable_gpus", lambda: 1)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     monkeypatch.setenv("SLURM_GPUS_ON_NODE", on_node)
     with pytest.raises(UserError, match=remedy):

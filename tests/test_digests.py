@@ -1,7 +1,7 @@
 import hashlib
 import os
 
-from dkd import digests
+from dkd.io import digests
 
 
 def test_a_large_source_is_read_again_only_when_it_has_changed(tmp_path, monkeypatch):

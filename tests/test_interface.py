@@ -7,14 +7,15 @@ import typer
 
 from dkd import api
 from dkd.cli.app import app
-from dkd.cluster.site import Site
-from dkd.cluster.sweeps.sweep import Plan
-from dkd.recipe_files import leaf_fields, shipped_names
+from dkd.config.files import leaf_fields, shipped_names
+from dkd.launch.site import Site
+from dkd.sweeps.sweep import Plan
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.vqa.recipe import VqaRecipe
 
 PINNED = Path(__file__).with_name("interface.txt")
 KEYS = {"translation": TranslationRecipe, "vqa": VqaRecipe, "api.Recipe": api.Recipe, "sweep": Plan, "site": Site}
+EXTENDED = [api.Method, api.Task, api.DataSpec, api.TeacherSpec, api.StudentSpec, api.MetricsSpec, api.Column]
 
 
 def commands(command, name):
@@ -31,9 +32,10 @@ def names(name, value):
         for place, one in enumerate(inspect.signature(value).parameters.values()):
             position = f" at {place}" * (one.kind is one.POSITIONAL_OR_KEYWORD)
             yield f"{name}({one.name}{position}){' optional' * (one.default is not one.empty)}"
-    elif value is api.Method:
-        yield f"{name} needs {', '.join(sorted(value.__abstractmethods__))}"
-        for member in (one for one in [*vars(value), *value.__annotations__] if not one.startswith("_")):
+    elif value in EXTENDED:
+        yield f"{name} needs {', '.join(sorted(getattr(value, '__abstractmethods__', ())))}"
+        members = [*dir(value), *(one for base in value.__mro__ for one in inspect.get_annotations(base))]
+        for member in (one for one in members if not one.startswith("_")):
             yield from names(f"{name}.{member}", getattr(value, member, None))
 
 

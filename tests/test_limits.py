@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from dkd.lines import LARGEST_TEXT, LONGEST_LINE, read_lines
-from dkd.recipe_files import load_task
-from dkd.text_yaml import DEEPEST
+from dkd.io.lines import LARGEST_TEXT, LONGEST_LINE, read_lines
+from dkd.io.text_yaml import DEEPEST
+from dkd.task.registry import load_task
 from tests.conftest import dkd
 from tests.launching import finish, start
 
@@ -20,7 +20,8 @@ MEMORY_CAP = 400_000_000
 READ = """
 import sys
 from pathlib import Path
-from dkd import errors, lines, rows, text_yaml
+from dkd import errors
+from dkd.io import lines, rows, text_yaml
 readers = {"lines": lambda path: list(lines.read_lines(path)), "yaml": text_yaml.read_yaml}
 try:
     readers.get(sys.argv[1], lambda path: list(rows.read_rows(path)))(Path(sys.argv[2]))
@@ -83,7 +84,7 @@ def test_a_photograph_of_too_many_pixels_is_refused_by_its_header():
 
 @pytest.mark.parametrize("name", ["../outside", "/outside"])
 def test_a_manifest_cannot_name_a_file_outside_its_cache(cached, name):
-    manifest = json.loads((cached.cache / "manifest.json").read_text())
+    manifest = json.loads((cached.taught / "manifest.json").read_text())
     manifest["splits"]["train"]["shards"][0]["name"] = name
-    (cached.cache / "manifest.json").write_text(json.dumps(manifest))
+    (cached.taught / "manifest.json").write_text(json.dumps(manifest))
     cached("train", "cache.stage=staged").refused("manifest.json", "outside the cache")

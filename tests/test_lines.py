@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from dkd.errors import UserError
-from dkd.lines import read_lines
+from dkd.io.lines import read_lines
 
 
 def test_lines_end_at_lf_alone(tmp_path):

@@ -7,8 +7,8 @@ import threading
 
 import pytest
 
-from dkd import locks
 from dkd.errors import UserError
+from dkd.io import locks
 
 
 @pytest.fixture(autouse=True)

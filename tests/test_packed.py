@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from dkd import packed
-from dkd.dropout import Dropout, dropout, set_dropout
-from dkd.packed import Packing, attend
+from dkd.models import packed
+from dkd.models.dropout import Dropout, dropout, set_dropout
+from dkd.models.packed import Packing, attend
 
 LENGTHS = [2, 4, 1]
 
@@ -45,7 +45,7 @@ def test_attention_equals_its_equation_for_each_sentence_and_head(dtype, toleran
 def test_attention_and_its_gradients_equal_pytorchs_fused_kernel(hidden, monkeypatch):
     given, gradient = torch.randn(3, 3, 4, 6, requires_grad=True), torch.randn(3, 4, 6)
     ours = attend(*given, 2, **hidden)
-    monkeypatch.setattr(packed, "_by_products", torch.nn.functional.scaled_dot_product_attention)
+    monkeypatch.setattr(packed, "_attention_by_matmul", torch.nn.functional.scaled_dot_product_attention)
     fused = attend(*given, 2, **hidden)
     torch.testing.assert_close(ours, fused)
     torch.testing.assert_close(*(torch.autograd.grad(seen, given, gradient) for seen in (ours, fused)))

@@ -10,15 +10,16 @@ import pytest
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
-from dkd.cluster.sweeps.sweep import Sweep
+from dkd.config.files import leaf_fields
 from dkd.errors import UserError
-from dkd.recipe_files import leaf_fields, load_task
-from dkd.rows import read_rows
+from dkd.io.rows import read_rows
+from dkd.sweeps.sweep import Sweep
+from dkd.task.registry import load_task
 from dkd.tasks.translation.recipe import TranslationRecipe
-from dkd.tasks.vqa.answers import read_answers
-from dkd.tasks.vqa.questions import with_annotations
+from dkd.tasks.vqa.data.questions.answers import read_answers
+from dkd.tasks.vqa.data.questions.reader import with_annotations
+from dkd.tasks.vqa.metrics.scoring import read_predictions
 from dkd.tasks.vqa.recipe import VqaRecipe
-from dkd.tasks.vqa.scoring import read_predictions
 
 in_one_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 COLUMNS = ["id", "question_id", "image", "question", "answer", "answers", "label", "answer_type", "questions"]

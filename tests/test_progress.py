@@ -1,7 +1,7 @@
 import re
 from types import SimpleNamespace
 
-from dkd import progress
+from dkd.reporting import progress
 
 
 def test_a_log_file_gets_plain_lines_with_the_rate_and_the_time_left(tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
 import pytest
 
-from dkd import ranks
+from dkd.distributed import ranks
 from dkd.errors import UserError
 
 

@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from dkd.recipe_files import load_task, shipped_names, to_yaml
+from dkd.config.files import shipped_names, to_yaml
+from dkd.task.registry import load_task
 from tests.conftest import dkd
 
 
@@ -53,7 +54,7 @@ def test_a_file_with_a_base_a_bom_and_crlf():
         ("data.test=../x", ["data.test"]),
         ("output=", ["output", "should name a folder"]),
         ("output=s3://bucket/run", ["output", "not a URL"]),
-        ("task=speech", ["Set it to one of: translation"]),
+        ("task=speech", ["Set it to one of: ", "translation, vqa"]),
         ("steps", ["Write key=value"]),
     ],
 )

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dkd.shapes import MOST_SHAPES, Shapes, extended, joined
+from dkd.models.shapes import MOST_SHAPES, Shapes, extended, joined
 
 SHAPES = st.tuples(st.integers(1, 3000), st.integers(1, 200))
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dkd.urls import joined, redact, without_secrets
+from dkd.io.urls import joined, redact, without_secrets
 from tests.conftest import contents, dkd
 
 WITH_SECRETS = {

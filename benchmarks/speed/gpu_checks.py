@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from dkd.recipe_files import SHIPPED
-from dkd.training.checkpoint import Checkpoints
-from dkd.training.metrics_file import METRICS, read_metrics
+from dkd.cache.layout import cache_folder
+from dkd.config.files import SHIPPED
+from dkd.runs.checkpoint import Checkpoints
+from dkd.runs.metrics_file import METRICS, read_metrics
 from speed import made_up, ours
 from speed.checks import Attempt, require
 from speed.setting import Setting
@@ -99,8 +100,10 @@ class Checks:
     def cache_speed(self, attempt: Attempt, task: str) -> None:
         """The full-size teacher on one device, from its first finished shard to its last."""
         job = self._full_size(attempt, task)
-        folder, size = job.task.cache_folder(), job.task.recipe.cache.shard_size
-        part = folder / next(part.name for part in job.task.parts() if part.runs_teacher)
+        folder, size = cache_folder(job.task), job.task.recipe.cache.shard_size
+        part = folder / next(
+            part.name for part in job.task.teacher_spec.columns() if part.name.startswith(("teacher", "source"))
+        )
         seconds = records = 0.0
         while seconds < _FEWEST_SECONDS:
             shutil.rmtree(part, ignore_errors=True)

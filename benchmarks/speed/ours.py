@@ -9,12 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from dkd.cache.joined import JoinedReader, check_cache
-from dkd.recipe_files import load_task
+from dkd.cache.layout import cache_folder
+from dkd.runs.metrics_file import METRICS, read_metrics
 from dkd.task import ByTokens, Task
-from dkd.training.metrics_file import METRICS, read_metrics
+from dkd.task.registry import load_task
 from dkd.training.overlap import overlapping_rows, plan_without
 from speed import made_up
 from speed.setting import DROPOUT, LARGE, SMOOTHING, Setting, Shape
@@ -48,12 +47,14 @@ class Job:
 
     def reader(self) -> JoinedReader:
         parts = check_cache(self.task)
-        return JoinedReader(parts, "train", self.task.training_fields(parts.stored("train")))
+        return JoinedReader(parts, "train", self.task.student_spec.training_fields(parts.stored("train")))
 
     def bytes_an_example(self) -> float:
         """Of the training shards."""
         manifests, reader = check_cache(self.task).manifests.values(), self.reader()
-        examples = len(reader) if isinstance(self.task.batching(), ByTokens) else int(reader.lengths().sum())
+        examples = (
+            len(reader) if isinstance(self.task.student_spec.batching(), ByTokens) else int(reader.lengths().sum())
+        )
         return sum(shard.bytes for one in manifests for shard in one.splits["train"].shards) / examples
 
 
@@ -97,15 +98,14 @@ def _common(setting: Setting) -> list[str]:
 
 def caching(name: str, job: Job) -> Side:
     """Its work is the tokens or questions that the teacher has read."""
-    setting, folder = job.setting, job.task.cache_folder()
+    setting, folder = job.setting, cache_folder(job.task)
     if is_vqa := job.task.recipe.task == "vqa":
-        pattern, sizes = "teacher-*/train-*.tar", np.full(setting.images, made_up.QUESTIONS_AN_IMAGE)
+        pattern, columns = "teacher-*/train-*.tar", [[made_up.QUESTIONS_AN_IMAGE] * setting.images]
     else:
-        lengths = [
-            [len(made_up.ids(text)) for text in made_up.sentences(setting.folder, one)] for one in made_up.LANGUAGES
-        ]
-        pattern, sizes = "train-*.tar", np.sum(lengths, axis=0)
-    work = np.add.reduceat(sizes, range(0, len(sizes), job.task.recipe.cache.shard_size)).tolist()
+        sides = (made_up.sentences(setting.folder, language) for language in made_up.LANGUAGES)
+        pattern, columns = "*_*/train-*.tar", [[len(made_up.ids(text)) for text in side] for side in sides]
+    size = job.task.recipe.cache.shard_size
+    work = [sum(sizes[start : start + size]) for sizes in columns for start in range(0, len(sizes), size)]
 
     def done() -> list[float]:
         return list(work[: len(list(folder.glob(pattern)))])
@@ -132,7 +132,7 @@ class Training:
         self.plan = plan_without(task, self.job.reader(), overlapping_rows(task, check_cache(task)))
         # A store of its own, since a suspended job may hold one's lock.
         store = f"tracking.uri=sqlite:///{self.run}.db" if self.is_tracked else "tracking.uri=none"
-        trace = ["train.profile_steps=2"] * self.is_traced
+        trace = ["train.profile_steps=2"] if self.is_traced else []
         command = self.job.command("train", f"output={self.run}", f"train.log_every={self.steps_a_line}", store, *trace)
         self.side = Side(self.name, command, Path(f"{self.run}.log"), self._done, 2, self.job.cores)
 
@@ -157,5 +157,5 @@ class Training:
 
     def _real(self, step: int) -> int:
         picks = self.plan.batch(step)
-        counts = self.job.task.counts(self.plan.lengths[picks.rows].astype(int), picks.examples)
+        counts = self.job.task.student_spec.counts(self.plan.lengths[picks.rows].astype(int), picks.examples)
         return counts.get("ce", picks.examples)

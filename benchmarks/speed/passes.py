@@ -8,37 +8,38 @@ from torch._dynamo.backends.debugging import aot_eager
 from torch.utils._pytree import tree_leaves
 
 from dkd.cache.joined import JoinedReader, check_cache
-from dkd.task import Batch, Student, Task
+from dkd.task import StudentModel, Task
+from dkd.task.student import Batch
 from dkd.training.compiling import compile_student
-from dkd.training.loader import Step, Steps
+from dkd.training.loader import Step, StepDataset
 from dkd.training.overlap import overlapping_rows, plan_without
 
 
-def steps_of(task: Task[Any], *, has_fixed_shapes: bool = True, rank: int = 0, ranks: int = 1) -> Steps:
+def steps_of(task: Task[Any], *, has_fixed_shapes: bool = True, rank: int = 0, ranks: int = 1) -> StepDataset:
     """With a new student, from a finished cache."""
-    parts, split, recipe = check_cache(task), task.splits().train, task.recipe
-    reader = JoinedReader(parts, split, task.training_fields(parts.stored(split)))
+    parts, split, recipe = check_cache(task), task.data_spec.splits.train, task.recipe
+    reader = JoinedReader(parts, split, task.student_spec.training_fields(parts.stored(split)))
     plan = plan_without(task, reader, overlapping_rows(task, parts))
     torch.manual_seed(recipe.seed)
     total = recipe.train.steps or plan.steps_in(recipe.train.epochs)
-    return Steps(task, task.student(parts.assets), reader, plan, total, rank, ranks, has_fixed_shapes)
+    return StepDataset(task, task.student_spec.build(parts.assets), reader, plan, total, rank, ranks, has_fixed_shapes)
 
 
-def with_a_gpus_attention(student: Student) -> Student:
+def with_a_gpus_attention(student: StudentModel) -> StudentModel:
     """A text encoder is loaded with PyTorch's fused attention only where there is CUDA."""
     if encoder := getattr(getattr(student, "network", None), "text_encoder", None):
         encoder.set_attn_implementation("sdpa")
     return student
 
 
-def with_weights_in(student: Student, dtype: torch.dtype) -> Student:
+def with_weights_in(student: StudentModel, dtype: torch.dtype) -> StudentModel:
     """As DeepSpeed casts it: buffers stay as they are."""
     for parameter in student.parameters():
         parameter.data = parameter.data.to(dtype)
     return student
 
 
-def forward_and_backward(student: Student, step: Step) -> dict[str, torch.Tensor]:
+def forward_and_backward(student: StudentModel, step: Step) -> dict[str, torch.Tensor]:
     """Returns the loss terms of the step's one micro-batch."""
     ((batch, _),) = step.micro_batches
     sums = student(batch)
@@ -52,7 +53,7 @@ def shape_of(batch: Batch) -> tuple[object, ...]:
     return tuple(tuple(leaf.shape) if isinstance(leaf, torch.Tensor) else leaf for leaf in tree_leaves(batch))
 
 
-def a_step_of_each_shape(steps: Steps, epoch: int = 0) -> list[Step]:
+def a_step_of_each_shape(steps: StepDataset, epoch: int = 0) -> list[Step]:
     numbers = range(steps.plan.steps_in(epoch) + 1, steps.plan.steps_in(epoch + 1) + 1)
     return list({shape_of(step.micro_batches[0].batch): step for step in map(steps.read, numbers)}.values())
 
@@ -60,7 +61,7 @@ def a_step_of_each_shape(steps: Steps, epoch: int = 0) -> list[Step]:
 class Tracer:
     """Compiles a student as `train.compile` does, with a back end that runs each graph as it was traced."""
 
-    def __init__(self, student: Student, *, traces_backward: bool) -> None:
+    def __init__(self, student: StudentModel, *, traces_backward: bool) -> None:
         self.student, self.traces_backward = student, traces_backward
         self.compilations = self._graphs_run = 0
         compile_student(student, backend=self._compile)

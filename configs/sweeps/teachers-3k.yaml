@@ -1,4 +1,4 @@
-# What a teacher and a second direction each add, with each teacher at its best weight in sweeps/teachers-3k-nst.
+# What a teacher and a second direction each add on 3,000 pairs. Each teacher has the weight that did best on validation.
 recipe: translation/multi30k-3k
 output: runs/teachers-3k
 seeds: [1, 2, 3]

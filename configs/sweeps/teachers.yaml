@@ -1,4 +1,4 @@
-# What a teacher and a second direction each add on all of Multi30k, at the best weight in sweeps/teachers-nst.
+# What a teacher and a second direction each add on all of Multi30k. Each teacher has the weight that did best on validation.
 recipe: translation/multi30k-cpu
 output: runs/teachers
 seeds: [1, 2]

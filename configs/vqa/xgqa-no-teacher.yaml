@@ -1,4 +1,4 @@
-# A baseline: the twin of vqa/xgqa-translated that learns from the gold answers alone.
+# A baseline: the student of vqa/xgqa-translated, trained on the gold answers alone.
 base: vqa/xgqa-translated
 output: runs/xgqa-no-teacher
 student:

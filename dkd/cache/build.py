@@ -1,88 +1,103 @@
-"""The cache job: runs each part's annotator over its records on every rank, and writes what it gives.
+"""The cache job: runs each column's preprocessor over its records on every rank, and writes what it gives.
 
-Shard k of a split holds the records from k × `cache.shard_size` on, whichever rank writes it.
+Shard k of a split holds the corpus's records from k × `cache.shard_size` on, in every column and on any rank.
 """
 
 import tarfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from itertools import groupby, islice
+from itertools import accumulate, groupby, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from dkd import heap, stopping
-from dkd.cache.fingerprint import ingredients
-from dkd.cache.format import ASSETS, STARTED, Ingredients, Manifest, Shard, read_manifest, stored_ingredients
+from dkd.cache.fingerprint import Stale, fingerprint_inputs, refuse_stale
+from dkd.cache.format import ASSETS, STARTED, FingerprintInputs, Manifest, Shard, read_manifest, stored_inputs
 from dkd.cache.inspection import is_intact
-from dkd.cache.joined import JoinedReader, Parts
-from dkd.cache.workshop import Span, Workshop
+from dkd.cache.joined import CacheColumns, JoinedReader
+from dkd.cache.reuse import take_shards
+from dkd.cache.shard import record_numbers
+from dkd.cache.writer import CacheWriter, ShardSpec
+from dkd.config.recipe import Cache
+from dkd.distributed import heap, stopping
+from dkd.distributed.ranks import Ranks
 from dkd.errors import UserError
-from dkd.locks import locked
-from dkd.progress import Progress, figure, log
-from dkd.ranks import Ranks
-from dkd.recipe import Cache
-from dkd.storage import refuse_full_disk
-from dkd.task import Part, Record, Sample, Survey
+from dkd.io.locks import locked
+from dkd.io.storage import discard, refuse_full_disk
+from dkd.reporting.progress import Progress, figure, log
+from dkd.task import Column, Record, Sample, SplitStats
 
-Annotated = tuple[Span, list[Sample | None], Counter[str]]
+Processed = tuple[ShardSpec, Sequence[int], list[Sample | None], Counter[str]]
 
 
-def build_parts(parts: Iterable[Part], built: Parts, cache: Cache, ranks: Ranks) -> None:
-    """Finish or repair each part that is not yet in `built`, and add it there."""
-    for part in parts:
-        if part.name not in built.manifests:
-            manifest = built.manifests[part.name] = _Job(part, built, cache, ranks).run()
-            heap.return_freed_memory()  # Or the next part's teacher would come on top of this one's shards.
+def build_columns(columns: Iterable[Column], built: CacheColumns, cache: Cache, ranks: Ranks) -> None:
+    """Finish or repair each column that is not yet in `built`, and add it there."""
+    for column in columns:
+        if column.name not in built.manifests:
+            manifest = built.manifests[column.name] = _Job(column, built, cache, ranks).run()
+            heap.return_freed_memory()  # Or the next column's teacher would come on top of this one's shards.
             for name, split in manifest.splits.items():
                 counts = "".join(f"; {what}: {figure(number)}" for what, number in split.counts.items())
-                log.info(f"{part.name} {name}: {split.samples:,} samples{counts}".lstrip())
+                log.info(f"{column.name} {name}: {split.samples:,} samples{counts}".lstrip())
 
 
 class _Job:
-    def __init__(self, part: Part, earlier: Parts, cache: Cache, ranks: Ranks) -> None:
-        self.part, self.earlier, self.cache, self.ranks = part, earlier, cache, ranks
-        self.folder = earlier.folder / part.name
-        self.shop = Workshop(self.folder, ranks.on_main(lambda: self._ingredients(required=True)), part.remedy)
+    def __init__(self, column: Column, earlier: CacheColumns, cache: Cache, ranks: Ranks) -> None:
+        self.column, self.earlier, self.cache, self.ranks = column, earlier, cache, ranks
+        self.folder = earlier.folder / column.name
+        if column.is_cheap:
+            ranks.on_main(self._discard_if_stale)
+        wanted = ranks.on_main(lambda: self._inputs(required=True))
+        self.writer = CacheWriter(self.folder, wanted, column.remedy, column.dtypes)
 
-    def _ingredients(self, *, required: bool) -> Ingredients:
-        wanted = ingredients(self.part, self.cache, self.earlier.manifests, required=required)
-        if stored := stored_ingredients(self.folder):
-            return wanted.as_known_to(stored, self.part.optional_settings())
-        return wanted.model_copy(update={"format_version": self.part.format_version()})
+    def _discard_if_stale(self) -> None:
+        try:
+            if stored := stored_inputs(self.folder):
+                refuse_stale(self.folder, stored, self._inputs(required=True), "It is written again.")
+        except Stale as stale:
+            log.info(str(stale))
+            with locked(self.folder, wait=True):
+                discard(self.folder)
+
+    def _inputs(self, *, required: bool) -> FingerprintInputs:
+        wanted = fingerprint_inputs(self.column, self.cache, self.earlier.manifests, required=required)
+        if stored := stored_inputs(self.folder):
+            return wanted.as_known_to(stored, self.column.optional_settings())
+        return wanted.model_copy(update={"format_version": self.column.format_version()})
 
     def run(self) -> Manifest:
         """Checking takes no lock, so that many jobs can start from one finished cache."""
-        ranks, shop = self.ranks, self.shop
-        if ranks.on_main(shop.is_closed) and not self._damaged(ranks.on_main(shop.receipts)):
+        ranks, writer = self.ranks, self.writer
+        if ranks.on_main(writer.is_closed) and not self._damaged(ranks.on_main(writer.receipts)):
             log.info(f"The cache {self.folder} is finished and intact.")
         else:
-            self._mend()
+            self._repair()
         return ranks.on_main(lambda: read_manifest(self.folder))
 
-    def _mend(self) -> None:
-        ranks, shop = self.ranks, self.shop
+    def _repair(self) -> None:
+        ranks, writer = self.ranks, self.writer
         with ExitStack() as held:
             with ranks.together():
                 if ranks.is_main:
-                    shop.refuse_other_contents()
+                    writer.refuse_other_contents()
                     held.enter_context(locked(self.folder, wait=True))
-            receipts = ranks.on_main(shop.receipts)
+            receipts = ranks.on_main(writer.receipts)
             damaged = self._damaged(receipts)
             for name in sorted(damaged):
                 log.warning(f"{self.folder / name} is damaged or missing, and will be rebuilt.")
-            if not damaged and ranks.on_main(shop.is_closed):
+            if not damaged and ranks.on_main(writer.is_closed):
                 log.info(f"Another job has finished the cache {self.folder}.")
             else:
                 finished = {shard.name: shard for shard in receipts if shard.name not in damaged}
-                surveys = ranks.on_main(lambda: self._start(finished))
+                stats_by_split = ranks.on_main(lambda: self._start(finished))
+                finished = finished or ranks.on_main(self._reuse)
                 ranks.wait_for(self.folder / STARTED)
-                self._write(self._divide(surveys), finished)
-                ranks.on_main(lambda: self._finish(surveys))
+                self._write(self._divide(stats_by_split), finished)
+                ranks.on_main(lambda: self._finish(stats_by_split))
 
     def _damaged(self, receipts: list[Shard]) -> set[str]:
         mine = receipts[self.ranks.index :: self.ranks.count]
@@ -94,25 +109,29 @@ class _Job:
                 progress.advance()
         return damaged.union(*self.ranks.gather(damaged))
 
-    def _start(self, finished: dict[str, Shard]) -> dict[str, Survey]:
+    def _start(self, finished: dict[str, Shard]) -> dict[str, SplitStats]:
         """Read the whole corpus and see that there is room, before anything in the folder changes."""
         with TemporaryDirectory() as scratch:
             assets = Path(scratch, ASSETS)
             assets.mkdir()
-            with_own = {**self.earlier.assets, self.part.name: assets}
-            surveys, keeps_assets = self.part.survey(with_own), bool(finished) and self._must_keep_assets()
-            needed = sum(span.estimated_bytes for span in self._divide(surveys) if span.name not in finished)
+            with_own = {**self.earlier.assets, self.column.name: assets}
+            stats_by_split, keeps_assets = self.column.scan(with_own), bool(finished) and self._must_keep_assets()
+            needed = sum(spec.estimated_bytes for spec in self._divide(stats_by_split) if spec.name not in finished)
             refuse_full_disk(self.folder, needed + sum(path.stat().st_size for path in assets.rglob("*")), "cache.dir")
             if not finished:
-                self.part.check(partial(self._some_records, next(iter(surveys))), with_own, self.ranks.device)
-            self.shop.open(None if keeps_assets else assets, finished.values())
-        return surveys
+                self.column.check(partial(self._some_records, next(iter(stats_by_split))), with_own, self.ranks.device)
+            self.writer.open(None if keeps_assets else assets, finished.values())
+        return stats_by_split
+
+    def _reuse(self) -> dict[str, Shard]:
+        self.writer.add_receipts(shards := take_shards(self.column, self.writer.inputs, self.earlier))
+        return {shard.name: shard for shard in shards}
 
     def _must_keep_assets(self) -> bool:
         """The finished shards of an older format fit only the tokenizer or the answer list that they were made with."""
-        if self.shop.ingredients.format_version >= self.part.format_version():
+        if self.writer.inputs.format_version >= self.column.format_version():
             return False
-        if not self.shop.has_whole_assets():
+        if not self.writer.has_whole_assets():
             raise UserError(
                 f"{self.folder / ASSETS} is damaged, and this dkd makes other assets than the one that wrote it. "
                 "Restore it from a copy, or set cache.dir to a new folder."
@@ -121,70 +140,74 @@ class _Job:
 
     def _some_records(self, split: str, most: int) -> list[Record]:
         """Spread evenly over the split."""
-        reader = JoinedReader(self.earlier, split, self.part.needs)
+        reader = JoinedReader(self.earlier, split, self.column.needs)
         return reader.records(np.linspace(0, len(reader) - 1, min(most, len(reader)), dtype=int).tolist())
 
-    def _divide(self, surveys: dict[str, Survey]) -> list[Span]:
-        spans = []
-        for split, survey in surveys.items():
+    def _divide(self, stats_by_split: dict[str, SplitStats]) -> list[ShardSpec]:
+        specs, most = [], self.cache.shard_size
+        for split, stats in stats_by_split.items():
             # Each tar member has a header block, and is padded by half a block on average.
-            each = survey.payload_bytes / survey.records + survey.members * 1.5 * tarfile.BLOCKSIZE
-            for number, first in enumerate(range(0, survey.records, self.cache.shard_size)):
-                records = min(self.cache.shard_size, survey.records - first)
-                spans.append(Span(split, number, first, records, round(records * each) + tarfile.RECORDSIZE))
-        return spans
+            each = stats.payload_bytes / stats.records + stats.members * 1.5 * tarfile.BLOCKSIZE
+            sizes = [min(most, stats.records - first) for first in range(0, stats.records, most)]
+            if self.column.needs:  # The column that it reads may have left records out.
+                sizes = JoinedReader(self.earlier, split, self.column.needs).shard_samples
+            for number, (first, records) in enumerate(zip(accumulate(sizes, initial=0), sizes, strict=False)):
+                specs.append(ShardSpec(split, number, first, records, round(records * each) + tarfile.RECORDSIZE))
+        return specs
 
-    def _write(self, spans: list[Span], finished: dict[str, Shard]) -> None:
-        """Each round, every rank annotates one shard while its previous one goes to disk."""
-        ranks, missing = self.ranks, [span for span in spans if span.name not in finished]
-        log.info(f"Writing {len(missing)} of {len(spans)} shards with {ranks}.")
-        mine = self._annotate(missing[ranks.index :: ranks.count])
-        total, done = sum(span.records for span in spans), sum(shard.records for shard in finished.values())
+    def _write(self, specs: list[ShardSpec], finished: dict[str, Shard]) -> None:
+        """Each round, every rank processes one shard while its previous one goes to disk."""
+        ranks, missing = self.ranks, [spec for spec in specs if spec.name not in finished]
+        log.info(f"Writing {len(missing)} of {len(specs)} shards with {ranks}.")
+        mine = self._process(missing[ranks.index :: ranks.count])
+        total, done = sum(spec.records for spec in specs), sum(shard.records for shard in finished.values())
         writing: Future[None] | None = None
         with (
             stopping.deferred(ranks, lambda: f"The finished shards in {self.folder} are kept.") as stop,
-            ThreadPoolExecutor(1) as writer,
-            Progress(self.part.name or "cache", "records", total, done) as progress,
+            ThreadPoolExecutor(1) as executor,
+            Progress(self.column.name or "cache", "records", total, done) as progress,
         ):
             for start in range(0, len(missing) + ranks.count, ranks.count):  # One more, to see the last writes end.
                 stops = stop.is_due()
                 with ranks.together():
-                    annotated = None if stops else next(mine, None)
+                    processed = None if stops else next(mine, None)
                     if writing:
                         writing.result()
-                    writing = writer.submit(self.shop.store, *annotated) if annotated else None
-                    del annotated  # So that its memory is free as soon as it is written.
+                    writing = executor.submit(self.writer.store, *processed) if processed else None
+                    del processed  # So that its memory is free as soon as it is written.
                 if stops:
                     break
-                progress.advance(sum(span.records for span in missing[start : start + ranks.count]))
+                progress.advance(sum(spec.records for spec in missing[start : start + ranks.count]))
 
-    def _annotate(self, spans: list[Span]) -> Iterator[Annotated]:
-        assets = {**self.earlier.assets, self.part.name: self.folder / ASSETS}
-        for split, group in groupby(spans, key=lambda span: span.split):
-            annotator = self.part.annotator(split, assets, self.ranks.device)
-            for span, records in self._records(split, group):
+    def _process(self, specs: list[ShardSpec]) -> Iterator[Processed]:
+        assets = {**self.earlier.assets, self.column.name: self.folder / ASSETS}
+        for split, grouped in groupby(specs, key=lambda spec: spec.split):
+            preprocessor, group = self.column.preprocessor(split, assets, self.ranks.device), list(grouped)
+            for spec, (numbers, records) in zip(group, self._records(split, group), strict=True):
                 counts: Counter[str] = Counter()
-                yield span, annotator.annotate(records, counts), counts
+                yield spec, numbers, preprocessor.process(records, counts) if records else [], counts
 
-    def _records(self, split: str, spans: Iterable[Span]) -> Iterator[tuple[Span, list[Record]]]:
-        if self.part.needs:
-            reader = JoinedReader(self.earlier, split, self.part.needs)
-            for span in spans:
-                yield span, reader.records(range(span.first, span.first + span.records))
+    def _records(self, split: str, specs: Iterable[ShardSpec]) -> Iterator[tuple[Sequence[int], list[Record]]]:
+        """Each shard's records, after their numbers in the corpus."""
+        if self.column.needs:
+            reader = JoinedReader(self.earlier, split, self.column.needs)
+            first = self.earlier.folder / self.earlier.holder_of(next(iter(self.column.needs)))
+            for spec in specs:
+                yield record_numbers(first / spec.name), reader.records(range(spec.first, spec.first + spec.records))
         else:
-            stream, position = self.part.read(split), 0
-            for span in spans:
-                for _ in islice(stream, span.first - position):  # Late in a large corpus, this takes long.
+            stream, position = self.column.read(split), 0
+            for spec in specs:
+                for _ in islice(stream, spec.first - position):  # Late in a large corpus, this takes long.
                     Progress.moved()
-                position = span.first + span.records
-                yield span, list(islice(stream, span.records))
+                position = spec.first + spec.records
+                yield range(spec.first, position), list(islice(stream, spec.records))
 
-    def _finish(self, surveys: dict[str, Survey]) -> None:
-        if self._ingredients(required=False).fingerprint != self.shop.ingredients.fingerprint:
-            self.shop.void_receipts()
+    def _finish(self, stats_by_split: dict[str, SplitStats]) -> None:
+        if self._inputs(required=False).fingerprint != self.writer.inputs.fingerprint:
+            self.writer.void_receipts()
             raise UserError(f"The corpus or a model changed while {self.folder} was written. Run the command again.")
-        splits = self.shop.splits(self._divide(surveys))
+        splits = self.writer.splits(self._divide(stats_by_split))
         for name, split in splits.items():
-            surveyed = {what: number for what, number in surveys[name].counts.items() if number}
-            split.counts = dict(self.part.summarize(split.counts | surveyed))
-        self.shop.close(splits)
+            scanned = {what: number for what, number in stats_by_split[name].counts.items() if number}
+            split.counts = dict(self.column.summarize(split.counts | scanned))
+        self.writer.close(splits)

@@ -1,31 +1,33 @@
-"""Ties a part of a recipe's cache to its folder: whether that was made from the same things."""
+"""Checks that a column was built from the settings, files and models that a recipe names."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from dkd.cache.format import Ingredients, Manifest
+from dkd.cache.format import FingerprintInputs, Manifest
+from dkd.config.recipe import Cache
 from dkd.errors import UserError
-from dkd.recipe import Cache
-from dkd.task import Part, Source
+from dkd.task import Column, Source
+
+Manifests = Mapping[str, Manifest]
 
 
 class Stale(UserError):
     """A cache that was made from other things than a recipe names."""
 
 
-def settings_of(part: Part, cache: Cache) -> dict[str, Any]:
-    return {"cache.dtype": cache.dtype, "cache.shard_size": cache.shard_size} | part.settings()
+def settings_of(column: Column, cache: Cache) -> dict[str, Any]:
+    return {"cache.dtype": cache.dtype, "cache.shard_size": cache.shard_size} | column.settings()
 
 
-def ingredients(part: Part, cache: Cache, earlier: Mapping[str, Manifest], *, required: bool) -> Ingredients:
-    return Ingredients(
-        settings=settings_of(part, cache),
-        sources=part.sources(required=required)
-        | {f"the part {name}": Source(earlier[name].fingerprint) for name in part.needs},
+def fingerprint_inputs(column: Column, cache: Cache, earlier: Manifests, *, required: bool) -> FingerprintInputs:
+    return FingerprintInputs(
+        settings=settings_of(column, cache),
+        sources=column.sources(required=required)
+        | {f"the part {name}": Source((earlier.get(name) or earlier[""]).fingerprint) for name in column.needs},
     )
 
 
-def refuse_stale(folder: object, made_from: Ingredients, wanted: Ingredients, remedy: str) -> None:
+def refuse_stale(folder: object, made_from: FingerprintInputs, wanted: FingerprintInputs, remedy: str) -> None:
     """A source that is not on this machine is compared by name, where it has one."""
     differences = [
         f"{key} was {made_from.settings.get(key)} and is now {wanted.settings.get(key, 'the default')}"

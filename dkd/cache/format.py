@@ -1,4 +1,4 @@
-"""What the folder of a cache's part holds. A cache of one part is that folder; any other has one for each.
+"""What a column's folder holds. A cache has such a folder for each of its columns.
 
 manifest.json        written last: a cache without it is unfinished
 SPLIT-000000.tar     samples, each a `.json` member and a `.FIELD.npy` member for each array
@@ -17,9 +17,9 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from pydantic import AfterValidator, BaseModel
 
-from dkd import digests
 from dkd.errors import UserError
-from dkd.storage import Document
+from dkd.io import digests
+from dkd.io.storage import Document
 from dkd.task import Source
 
 MANIFEST, ASSETS, BUILD = "manifest.json", "assets", "build"
@@ -37,7 +37,7 @@ Inside = Annotated[str, AfterValidator(_inside)]
 """A name that dkd makes a path of. A stranger may have written it."""
 
 
-class Ingredients(BaseModel):
+class FingerprintInputs(BaseModel):
     """All that shapes a cache."""
 
     settings: dict[str, Any]
@@ -49,7 +49,7 @@ class Ingredients(BaseModel):
         values: list[object] = [self.settings, {key: source.digest for key, source in self.sources.items()}]
         return digests.of_values(values if self.format_version == 1 else [*values, self.format_version])
 
-    def as_known_to(self, stored: "Ingredients | None", optional: Container[str]) -> "Ingredients":
+    def as_known_to(self, stored: "FingerprintInputs | None", optional: Container[str]) -> "FingerprintInputs":
         """In the format of a cache that was begun with `stored`, and without what was added after that.
 
         That is the `optional` settings, and sources. One that may not even apply, and is absent here, is left out too.
@@ -57,18 +57,16 @@ class Ingredients(BaseModel):
         if stored is None:
             return self
         settings = {key: value for key, value in self.settings.items() if key in stored.settings or key not in optional}
-        sources = {
-            key: source
-            for key, source in self.sources.items()
-            if key in stored.sources or not (source.digest is None or (key in optional and stored.format_version == 1))
-        }
-        return Ingredients(settings=settings, sources=sources, format_version=stored.format_version)
+        is_first = stored.format_version == 1
+        later = {key for key, source in self.sources.items() if source.digest is None or (is_first and key in optional)}
+        sources = {key: source for key, source in self.sources.items() if key in stored.sources or key not in later}
+        return FingerprintInputs(settings=settings, sources=sources, format_version=stored.format_version)
 
 
 class Started(Document):
     NEWEST_VERSION: ClassVar[int] = 2
 
-    ingredients: Ingredients
+    ingredients: FingerprintInputs
 
 
 class Field(BaseModel):
@@ -108,7 +106,7 @@ class Manifest(Document):
     NEWEST_VERSION: ClassVar[int] = 2
 
     fingerprint: str
-    ingredients: Ingredients
+    ingredients: FingerprintInputs
     splits: dict[Inside, Split]
     files: dict[Inside, str]
     """The SHA-256 of each index and asset."""
@@ -137,7 +135,7 @@ def read_manifest(folder: Path) -> Manifest:
     raise Unbuilt(f"There is no cache in {folder}. Run `dkd cache RECIPE` first, or check cache.dir.")
 
 
-def stored_ingredients(folder: Path) -> Ingredients | None:
+def stored_inputs(folder: Path) -> FingerprintInputs | None:
     """Of the cache in this folder, if it has at least one finished shard."""
     with suppress(FileNotFoundError):
         return Manifest.read(folder / MANIFEST).ingredients
@@ -145,10 +143,6 @@ def stored_ingredients(folder: Path) -> Ingredients | None:
         if any((folder / BUILD).glob(RECEIPTS)):
             return Started.read(folder / STARTED).ingredients
     return None
-
-
-def shard_name(split: str, number: int) -> str:
-    return f"{split}-{number:06d}.tar"
 
 
 def index_name(split: str) -> str:
@@ -161,13 +155,5 @@ def prefixes_name(split: str) -> str:
 
 def index_type(lengths: int, fields: int) -> np.dtype:
     """`members` has the start and size, within the sample, of its JSON and then of each field by name."""
-    return np.dtype(
-        [
-            ("shard", "<u4"),
-            ("offset", "<u8"),
-            ("size", "<u4"),
-            ("crc32", "<u4"),
-            ("lengths", "<u4", (lengths,)),
-            ("members", "<u4", (1 + fields, 2)),
-        ]
-    )
+    place = [("shard", "<u4"), ("offset", "<u8"), ("size", "<u4"), ("crc32", "<u4")]
+    return np.dtype([*place, ("lengths", "<u4", (lengths,)), ("members", "<u4", (1 + fields, 2))])

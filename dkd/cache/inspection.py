@@ -4,10 +4,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from dkd import digests
 from dkd.cache.format import MANIFEST, STARTED, Manifest, Split, read_manifest
 from dkd.cache.remote import Remote
-from dkd.progress import Progress
+from dkd.io import digests
+from dkd.reporting.progress import Progress
 
 
 def is_intact(path: Path | Remote, sha256: str) -> bool:
@@ -26,17 +26,18 @@ def damaged_files(folder: Path | Remote, manifest: Manifest) -> list[str]:
     return damaged
 
 
-def read_parts(folder: Path | Remote) -> dict[str, Manifest]:
-    """Every part in a cache's folder. An unfinished one is an error."""
+def read_columns(folder: Path | Remote) -> dict[str, Manifest]:
+    """Every column in a cache's folder. An unfinished one is an error."""
     if isinstance(folder, Remote):
-        return {name: (folder / name).manifest() for name in folder.part_names() or [""]}
+        return {name: (folder / name).manifest() for name in folder.column_names() or [""]}
     marks = (path for mark in (MANIFEST, STARTED) for path in folder.glob(f"*/{mark}"))
-    names = [] if (folder / MANIFEST).exists() else sorted({path.relative_to(folder).parts[0] for path in marks})
+    own = [""] if (folder / MANIFEST).exists() else []
+    names = own + sorted({path.relative_to(folder).parts[0] for path in marks})
     return {name: read_manifest(folder / name) for name in names or [""]}
 
 
 def summarize(folder: Path | Remote, manifests: dict[str, Manifest]) -> dict[str, Any]:
-    parts = {
+    columns = {
         name: {
             "cache": str(folder / name),
             **manifest.model_dump(include={"format_version", "fingerprint", "ingredients"}),
@@ -44,7 +45,7 @@ def summarize(folder: Path | Remote, manifests: dict[str, Manifest]) -> dict[str
         }
         for name, manifest in manifests.items()
     }
-    return parts.get("", {"cache": str(folder), "parts": parts})
+    return columns[""] if list(columns) == [""] else {"cache": str(folder), "parts": columns}
 
 
 def _summarize_split(split: Split) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A recipe's cache as a whole: its finished parts, and their samples joined by key."""
+"""A recipe's cache as a whole: its finished columns, and their samples joined by key."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -9,18 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from dkd import digests
-from dkd.cache.fingerprint import Stale, ingredients, refuse_stale
+from dkd.cache.fingerprint import Stale, fingerprint_inputs, refuse_stale
 from dkd.cache.format import ASSETS, MANIFEST, Manifest, Unbuilt, damaged, read_manifest
+from dkd.cache.layout import cache_folder, columns_of
 from dkd.cache.reader import SplitReader
 from dkd.cache.remote import Range, Remote
-from dkd.progress import Progress, log
-from dkd.recipe import Recipe
-from dkd.task import Assets, Fields, Part, Record, Sample, Task
+from dkd.config.recipe import Recipe
+from dkd.io import digests
+from dkd.reporting.progress import Progress, log
+from dkd.task import Assets, Column, Fields, Record, Sample, Task
+
+
+class _Assets(dict[str, Path]):
+    def __missing__(self, name: str) -> Path:
+        return dict(self)[""]
 
 
 @dataclass(frozen=True)
-class Parts:
+class CacheColumns:
     folder: Path
     manifests: dict[str, Manifest] = field(default_factory=dict)
     remote: Remote | None = None
@@ -28,28 +34,39 @@ class Parts:
 
     @property
     def fingerprint(self) -> str:
-        """Of these parts alone: others in the folder do not bind a run."""
+        """Of these columns alone: others in the folder do not bind a run."""
         each = {name: manifest.fingerprint for name, manifest in self.manifests.items()}
-        return each[""] if "" in each else digests.of_values([each])
+        return each[""] if list(each) == [""] else digests.of_values([each])
 
     @property
     def assets(self) -> Assets:
-        return {name: self.folder / name / ASSETS for name in self.manifests}
+        return _Assets({name: self.folder / name / ASSETS for name in self.manifests})
+
+    def holder_of(self, name: str) -> str:
+        """A column that has no folder of its own is in the cache's single folder."""
+        return name if name in self.manifests else ""
 
     def reader(self, name: str, split: str) -> SplitReader:
         remote = self.remote / name if self.remote else None
         return SplitReader(self.folder / name, split, self.manifests[name].splits[split], remote)
 
     def stored(self, split: str) -> Fields:
-        return {name: manifest.splits[split].fields for name, manifest in self.manifests.items()}
+        return {name: one.splits[split].fields for name, one in self.manifests.items() if split in one.splits}
 
 
 class JoinedReader:
-    def __init__(self, parts: Parts, split: str, fields: Fields) -> None:
-        self.fields, self.readers = fields, {name: parts.reader(name, split) for name in fields}
+    def __init__(self, columns: CacheColumns, split: str, fields: Fields) -> None:
+        self.cache, self.fields = columns, fields
+        self.readers = {name: columns.reader(name, split) for name in self._by_folder(fields)}
         self.shard_samples = [shard.samples for shard in next(iter(self.readers.values())).split.shards]
         each = [reader.index["lengths"] for reader in self.readers.values()]
         self._lengths = each[0] if len(each) == 1 else np.hstack(each)
+
+    def _by_folder(self, fields: Fields) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name, arrays in fields.items():
+            found.setdefault(self.cache.holder_of(name), []).extend(arrays)
+        return found
 
     def __len__(self) -> int:
         return sum(self.shard_samples)
@@ -63,18 +80,19 @@ class JoinedReader:
         rows: Sequence[int],
         fields: Fields | None = None,
         chosen: Iterable[tuple[int, ...]] | None = None,
-        unused_parts: Callable[[Sample], Container[str]] = lambda _: (),
+        unused_columns: Callable[[Sample], Container[str]] = lambda _: (),
     ) -> list[Sample]:
-        """With only these `fields`, if given, and without each sample's `unused_parts`."""
+        """With only these `fields`, if given, and without each sample's `unused_columns`."""
         lengths = map(tuple, self._lengths[list(rows)].tolist())
         samples = [Sample({}, {}, *known) for known in zip(lengths, chosen or repeat((0,)), strict=False)]
-        unused = list(map(unused_parts, samples))
-        # Where two parts have a key, the first one's value stands.
-        for name, wanted in reversed(list((self.fields if fields is None else fields).items())):
-            places = [place for place, parts in enumerate(unused) if name not in parts]
-            for place, part in zip(places, self.readers[name].read([rows[one] for one in places], wanted), strict=True):
-                samples[place].record.update(part.record)
-                samples[place].arrays.update(part.arrays)
+        unused = list(map(unused_columns, samples))
+        # Where two columns have a key, the first one's value stands.
+        for name, wanted in reversed(self._by_folder(self.fields if fields is None else fields).items()):
+            places = [place for place, columns in enumerate(unused) if name not in columns]
+            read = self.readers[name].read([rows[one] for one in places], wanted)
+            for place, column in zip(places, read, strict=True):
+                samples[place].record.update(column.record)
+                samples[place].arrays.update(column.arrays)
         return samples
 
     def records(self, rows: Sequence[int]) -> list[Record]:
@@ -92,22 +110,26 @@ class JoinedReader:
             yield self.records(range(start, min(start + size, len(self))))
 
 
-def check_cache(task: Task[Any], only: Sequence[Part] | None = None, *, is_quiet: bool = False) -> Parts:
-    """The recipe's parts, once they are known to be finished, current and complete."""
+def check_cache(task: Task[Any], only: Sequence[Column] | None = None, *, is_quiet: bool = False) -> CacheColumns:
+    """The recipe's columns, once they are known to be finished, current and complete."""
     url, absent = task.recipe.cache.url, list[str]()
-    parts = Parts(task.cache_folder(), remote=Remote(url) if url else None)
-    for part in only or task.parts():
-        place = (parts.remote or parts.folder) / part.name
-        wanted = ingredients(part, task.recipe.cache, parts.manifests, required=False)
-        manifest = parts.manifests[part.name] = read_manifest(place) if isinstance(place, Path) else place.manifest()
-        wanted = wanted.as_known_to(manifest.ingredients, part.optional_settings())
-        refuse_stale(place, manifest.ingredients, wanted, part.remedy)
+    columns = CacheColumns(cache_folder(task), remote=Remote(url) if url else None)
+    for column in only or columns_of(task):
+        place = (columns.remote or columns.folder) / column.name
+        wanted = fingerprint_inputs(column, task.recipe.cache, columns.manifests, required=False)
+        manifest = read_manifest(place) if isinstance(place, Path) else place.manifest()
+        columns.manifests[column.name] = manifest
+        wanted = wanted.as_known_to(manifest.ingredients, column.optional_settings())
+        try:
+            refuse_stale(place, manifest.ingredients, wanted, column.remedy)
+        except Stale as stale:
+            raise (Unbuilt if column.is_cheap else Stale)(str(stale)) from None
         _check_files(place, manifest) if isinstance(place, Path) else _check_shard_ends(place, manifest)
         absent += [key for key, source in wanted.sources.items() if source.digest is None]
     if absent and not is_quiet:
         names = ", ".join(dict.fromkeys(absent))
         log.warning(f"Going by the cache's manifest for what is not on this machine: {names}.")
-    return parts
+    return columns
 
 
 def is_from_same_data(task: Task[Any], earlier: Recipe, fingerprint: str) -> bool | None:
@@ -117,25 +139,25 @@ def is_from_same_data(task: Task[Any], earlier: Recipe, fingerprint: str) -> boo
     """
     with suppress(Unbuilt, Stale):  # The job itself says that its own cache is stale.
         return check_cache(task, is_quiet=True).fingerprint == fingerprint
-    if not isinstance(earlier.cache.dir, Path) or earlier.cache.dir == task.cache_folder():
+    if not isinstance(earlier.cache.dir, Path) or earlier.cache.dir == cache_folder(task):
         return None
     cache = task.recipe.cache.model_copy(update={"dir": earlier.cache.dir})
     with_earlier_cache = type(task)(task.recipe.model_copy(update={"cache": cache}))
     try:
         return check_cache(with_earlier_cache, is_quiet=True).fingerprint == fingerprint or None
     except Stale:
-        stored = stored_parts(with_earlier_cache)
+        stored = stored_columns(with_earlier_cache)
         return False if stored and stored.fingerprint == fingerprint else None
     except Unbuilt:
         return None
 
 
-def stored_parts(task: Task[Any]) -> Parts | None:
-    """The finished parts in the recipe's cache folder, whatever they were made from."""
-    folder, names = task.cache_folder(), [part.name for part in task.parts()]
+def stored_columns(task: Task[Any]) -> CacheColumns | None:
+    """The finished columns in the recipe's cache folder, whatever they were made from."""
+    folder, names = cache_folder(task), [column.name for column in columns_of(task)]
     if not all((folder / name / MANIFEST).exists() for name in names):
         return None
-    return Parts(folder, {name: read_manifest(folder / name) for name in names})
+    return CacheColumns(folder, {name: read_manifest(folder / name) for name in names})
 
 
 def _check_files(folder: Path, manifest: Manifest) -> None:

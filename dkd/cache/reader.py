@@ -1,4 +1,4 @@
-"""Reads any sample of a finished part with one ranged read, and checks it every time."""
+"""Reads any sample of a finished column with one ranged read, and checks it every time."""
 
 import json
 import os

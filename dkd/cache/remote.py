@@ -4,6 +4,7 @@ import errno
 import hashlib
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -12,7 +13,7 @@ import fsspec
 
 from dkd.cache.format import MANIFEST, Manifest, damaged
 from dkd.errors import Failure, UserError, first_line
-from dkd.urls import joined, redact, without_secrets
+from dkd.io.urls import joined, redact, without_secrets
 
 T = TypeVar("T")
 
@@ -37,16 +38,20 @@ class Remote:
         return without_secrets(self.url)
 
     def manifest(self) -> Manifest:
-        try:
-            content = (self / MANIFEST)._ask(lambda system, path: system.cat_file(path))
-        except FileNotFoundError:
-            raise UserError(f"There is no finished cache at {self}. Upload all of one, or check cache.dir.") from None
-        return Manifest.parse(content, str(self / MANIFEST))
+        if not (found := self.find_manifest()):
+            raise UserError(f"There is no finished cache at {self}. Upload all of one, or check cache.dir.")
+        return found
 
-    def part_names(self) -> list[str]:
+    def find_manifest(self) -> Manifest | None:
+        with suppress(FileNotFoundError):
+            content = (self / MANIFEST)._ask(lambda system, path: system.cat_file(path))
+            return Manifest.parse(content, str(self / MANIFEST))
+        return None
+
+    def column_names(self) -> list[str]:
         def find(system: Any, path: str) -> list[str]:
-            found = [] if system.exists(joined(path, MANIFEST)) else system.glob(f"{path}/*/{MANIFEST}")
-            return sorted(name.split("/")[-2] for name in found)
+            own = [""] if system.exists(joined(path, MANIFEST)) else []
+            return own + sorted(name.split("/")[-2] for name in system.glob(joined(path, f"*/{MANIFEST}")))
 
         return self._ask(find)
 

@@ -3,6 +3,7 @@
 import tarfile
 import zlib
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 
@@ -10,23 +11,28 @@ import numpy as np
 from webdataset.autodecode import basichandlers
 from webdataset.writer import TarWriter
 
-from dkd import digests
 from dkd.cache.format import Field, Shard, index_type
 from dkd.errors import UserError
-from dkd.storage import atomic
+from dkd.io import digests
+from dkd.io.storage import atomic
 from dkd.task import Sample
 
+Dtypes = Mapping[str, str]
 
-def write_shard(path: Path, first: int, samples: list[Sample | None], counts: Counter[str], dtype: str) -> Shard:
-    """`samples` stand for the corpus's records from number `first` on, and a record's number is its key."""
+
+def write_shard(
+    path: Path, keys: Sequence[int], samples: list[Sample | None], counts: Counter[str], dtype: str, dtypes: Dtypes
+) -> Shard:
+    """A sample's key is its record's number in the corpus. Floats get `dtype`, unless `dtypes` names their array."""
     fields: dict[str, Field] = {}
     with atomic(path) as scratch, scratch.open("wb") as file, TarWriter(file, mtime=0) as tar:
-        for number, sample in enumerate(samples, first):
+        for number, sample in zip(keys, samples, strict=True):
             if sample is None:
                 continue
             members: dict[str, object] = {"json": sample.record | {"lengths": sample.lengths}}
             for name, array in sample.arrays.items():
-                stored = members[f"{name}.npy"] = _narrow(array, dtype, f"{name} of record {number + 1}")
+                stored = _as_stored(array, dtypes.get(name), dtype, f"{name} of record {number + 1}")
+                members[f"{name}.npy"] = stored
                 fields.setdefault(name, Field(dtype=stored.dtype.name, bytes=0)).bytes += stored.nbytes
             tar.write({"__key__": f"{number:010d}", **members})
     return Shard(
@@ -40,9 +46,17 @@ def write_shard(path: Path, first: int, samples: list[Sample | None], counts: Co
     )
 
 
-def _narrow(array: np.ndarray, dtype: str, what: str) -> np.ndarray:
-    if array.dtype.kind != "f":
-        return array
+def record_numbers(path: Path) -> list[int]:
+    with tarfile.open(path) as tar:
+        return sorted({int(name.partition(".")[0]) for name in tar.getnames()})
+
+
+def _as_stored(array: np.ndarray, declared: str | None, floats: str, what: str) -> np.ndarray:
+    dtype = declared or (floats if array.dtype.kind == "f" else array.dtype.name)
+    if np.dtype(dtype).kind != "f":
+        if not np.array_equal(stored := array.astype(dtype), array):
+            raise UserError(f"The teacher's {what} does not fit its declared type, {dtype}. Declare a wider one.")
+        return stored
     largest = np.abs(array).max(initial=0)
     if not np.isfinite(largest):
         raise UserError(f"The teacher's {what} is not finite. Check its weights, and its precision.")

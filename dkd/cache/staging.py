@@ -4,39 +4,39 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from dkd import digests
 from dkd.cache.format import damaged
-from dkd.cache.joined import Parts
-from dkd.locks import locked
-from dkd.progress import Progress
-from dkd.storage import atomic, refuse_full_disk
+from dkd.cache.joined import CacheColumns
+from dkd.io import digests
+from dkd.io.locks import locked
+from dkd.io.storage import atomic, refuse_full_disk
+from dkd.reporting.progress import Progress
 
 
 @dataclass(frozen=True)
 class Staging:
-    source: Parts
+    source: CacheColumns
     stage: Path | None
 
     @property
-    def parts(self) -> Parts:
+    def columns(self) -> CacheColumns:
         """What to read, once `bring` has run on this node. Jobs with the same content share its folder."""
         source = self.source
         if not (self.stage or source.remote):
             return source
         content = digests.of_values([{name: one.checksums() for name, one in source.manifests.items()}])[:16]
         if self.stage:
-            return Parts(self.stage / f"dkd-{content}", source.manifests)
-        return Parts(digests.own_folder() / "indexes" / content, source.manifests, source.remote)
+            return CacheColumns(self.stage / f"dkd-{content}", source.manifests)
+        return CacheColumns(digests.own_folder() / "indexes" / content, source.manifests, source.remote)
 
     def bring(self) -> None:
-        """Only a file that matches its checksum gets its name, so a killed copy goes on from its last file."""
-        if (folder := self.parts.folder) == self.source.folder:
+        """Only a file that matches its checksum gets its name, so a killed copy resumes from its last file."""
+        if (folder := self.columns.folder) == self.source.folder:
             return
         wanted, sizes = dict[Path, str](), dict[Path, int]()
-        for part, manifest in self.source.manifests.items():
+        for column, manifest in self.source.manifests.items():
             files = manifest.checksums() if self.stage else manifest.files
-            wanted |= {Path(part, name): sha256 for name, sha256 in files.items()}
-            sizes |= {Path(part, shard.name): shard.bytes for shard in manifest.shards() if self.stage}
+            wanted |= {Path(column, name): sha256 for name, sha256 in files.items()}
+            sizes |= {Path(column, shard.name): shard.bytes for shard in manifest.shards() if self.stage}
         with locked(folder, wait=True), Progress("stage", "files", len(wanted)) as progress:
             absent = sum(size for name, size in sizes.items() if not (folder / name).exists())
             refuse_full_disk(folder, absent, "cache.stage")

@@ -12,9 +12,9 @@ import typer
 
 from dkd import __version__
 from dkd.cli import cluster, data, doctor, languages, recipes, review, stages, students, sweeps, vqa
-from dkd.cluster.children import end_with_parent
 from dkd.errors import Failure, UserError
-from dkd.progress import LastingStream, start_logging
+from dkd.launch.local import end_with_parent
+from dkd.reporting.progress import LastingStream, start_logging
 
 _SECONDS_FOR_THE_FIRST_RANK = 10
 

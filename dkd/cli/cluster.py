@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from dkd.cli.options import AsJson, Overrides, RecipeName
-from dkd.cli.report import Result, chatter_to_stderr, report
+from dkd.cli.report import Result, report, stdout_to_stderr
+from dkd.config.stages import Stage
 from dkd.errors import UserError
-from dkd.progress import log
-from dkd.stages import Stage, computing_stages
+from dkd.reporting.progress import log
 
 if TYPE_CHECKING:
     from dkd.task import Task
@@ -36,14 +36,17 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Download what a recipe or a sweep needs, and submit a Slurm job for each of its unfinished stages."""
-    from dkd.cluster.site import Site
-    from dkd.cluster.slurm import Submission
-    from dkd.cluster.sweeps.caches import Caches
-    from dkd.cluster.sweeps.driver import earlier_record
-    from dkd.cluster.sweeps.sweep import Sweep
-    from dkd.recipe_files import find, is_sweep, load_task, read_settings
-    from dkd.training.run_folder import RunFolder
-    from dkd.training.store import open_store
+    from dkd import pipeline
+    from dkd.config.files import find, is_sweep, read_settings
+    from dkd.launch.site import Site
+    from dkd.launch.slurm import Submission
+    from dkd.runs.folder import RunFolder
+    from dkd.sweeps.caches import Caches
+    from dkd.sweeps.driver import earlier_record
+    from dkd.sweeps.submit import submit_sweep
+    from dkd.sweeps.sweep import Sweep
+    from dkd.task.registry import load_task
+    from dkd.tracking.store import open_store
 
     sweep = Sweep.load(recipe, overrides or []) if is_sweep(read_settings(find(recipe))) else None
     task = sweep.base if sweep else load_task(recipe, overrides or [])
@@ -55,16 +58,16 @@ def submit(
         earlier_record(sweep)
     else:
         RunFolder(task.recipe.output).refuse_other_run(task.recipe)
-    task.check_columns()
-    task.check_scores()
+    task.data_spec.check_columns()
+    task.metrics_spec.check()
     if not dry_run:
-        Caches(sweep).fetch() if sweep else task.fetch()
+        Caches(sweep).fetch() if sweep else pipeline.fetch(task)
     if check:
         jobs = [submission.check(dry_run=dry_run)]
     elif sweep or (stages := _stages(task, stage)):
         if not (dry_run or database):
             open_store(task.recipe)
-        jobs = submission.sweep(sweep, dry_run=dry_run) if sweep else submission.stages(stages, dry_run=dry_run)
+        jobs = submit_sweep(submission, sweep, dry_run=dry_run) if sweep else submission.stages(stages, dry_run=dry_run)
         if database:
             command = ["dkd", "ui", str(task.recipe.output), f"tracking.uri=sqlite:///{database}"]
             log.info(f"Nodes do not write to SQLite. This brings their work in, and shows it: {shlex.join(command)}")
@@ -74,7 +77,7 @@ def submit(
 
 
 def _stages(task: "Task[Any]", asked: list[Stage] | None) -> list[Stage]:
-    from dkd.cluster.unfinished import unfinished_stages
+    from dkd.pipeline import computing_stages, unfinished_stages
 
     stages = [one for one in computing_stages(task) if one in asked] if asked else unfinished_stages(task)
     if asked and not stages:
@@ -93,17 +96,13 @@ def _describe(result: Result) -> Iterator[str]:
 @app.command(hidden=True)
 def check_nodes(recipe: RecipeName, overrides: Overrides = None) -> None:
     """What the job of `dkd submit --check` runs on each rank."""
-    from dkd.cluster import check, links
-    from dkd.ranks import join
-    from dkd.recipe_files import load_task
+    from dkd.distributed.ranks import join
+    from dkd.launch import check, links
+    from dkd.task.registry import load_task
 
     task = load_task(recipe, overrides or [])
-    with (
-        os.fdopen(os.dup(1), "w", encoding="utf-8") as results,
-        chatter_to_stderr(),
-        links.nccl_log(),
-        join().watch.within(task.recipe.timeouts),
-    ):
+    results = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    with results, stdout_to_stderr(), links.nccl_log(), join().watchdog.within(task.recipe.timeouts):
         for line in check.check_nodes(task, join()):
             if join().is_main:
                 print(line, file=results, flush=True)

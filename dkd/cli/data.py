@@ -15,8 +15,8 @@ app = typer.Typer(no_args_is_help=True, help="Get corpora, and prepare them.")
 @app.command()
 def sample(folder: Annotated[Path, typer.Argument(metavar="DIR")], as_json: AsJson = False) -> None:
     """Write the generated samples into DIR/translation and DIR/vqa."""
-    from dkd.tasks.translation import sample as translation
-    from dkd.tasks.vqa import sample as vqa
+    from dkd.tasks.translation.data import sample as translation
+    from dkd.tasks.vqa.data import sample as vqa
 
     _list(translation.write(folder / "translation") + vqa.write(folder / "vqa"), as_json)
 
@@ -30,10 +30,10 @@ def get(
     mirror: Annotated[str | None, typer.Option(help="The URL of a folder that has the same files.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Download a public corpus and check it. A download that was cut off goes on."""
-    from dkd.download import get_corpus
-    from dkd.tasks.translation import public as translation
-    from dkd.tasks.vqa import public as vqa
+    """Download a public corpus and check it. A download that was cut off resumes."""
+    from dkd.io.download import get_corpus
+    from dkd.tasks.translation.data import public as translation
+    from dkd.tasks.vqa.data import public as vqa
 
     corpora = translation.CORPORA | vqa.CORPORA
     if name not in corpora:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import typer
 
 from dkd.cli.options import AsJson, Overrides, RecipeName
-from dkd.cli.report import Result, chatter_to_stderr, report
+from dkd.cli.report import Result, report, stdout_to_stderr
 
 app = typer.Typer()
 
@@ -13,10 +13,10 @@ app = typer.Typer()
 @app.command()
 def doctor(recipe: RecipeName = "", overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Check the devices, compiler, DeepSpeed, disk, models, data, scores and tracking. Exits 1 if it cannot run."""
-    from dkd.cluster.doctor import FAILED, FILES, INPUTS, examine
-    from dkd.recipe_files import load_task
+    from dkd.launch.doctor import FAILED, FILES, INPUTS, examine
+    from dkd.task.registry import load_task
 
-    with chatter_to_stderr():
+    with stdout_to_stderr():
         if recipe:
             checks = examine(load_task(recipe, overrides or []))
         else:

@@ -9,15 +9,15 @@ from typing import Annotated
 import typer
 
 from dkd.cli.options import AsJson, RankCount, start_ranks
-from dkd.cli.report import Result, chatter_to_stderr, report
+from dkd.cli.report import Result, report, stdout_to_stderr
 from dkd.codemix import tools
 from dkd.errors import UserError
-from dkd.progress import figure
+from dkd.reporting.progress import figure
 
 app = typer.Typer()
 _FILE = "A question file, or plain text with a sentence a line."
 English = Annotated[Path, typer.Argument(help=f"In English. {_FILE}")]
-Work = Annotated[Path, typer.Option(help="Keeps finished pieces, so that the command goes on where it stopped.")]
+Work = Annotated[Path, typer.Option(help="Keeps finished pieces, so that the command resumes where it stopped.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace an output that has other content.")]
 _WORK = Path("caches/languages")
 
@@ -45,7 +45,7 @@ def translate(
     as_json: AsJson = False,
 ) -> None:
     """Translate English questions, each distinct one once, with a model or by way of an outside service."""
-    from dkd.tasks.vqa import sentences
+    from dkd.tasks.vqa.data import sentences
 
     if sum(map(bool, (export, returned, model))) > 1:
         raise UserError("Give only one of --export, --import and --model.")
@@ -63,13 +63,13 @@ def translate(
         tools.require(tools.TO_TRANSLATE)
         from dkd.codemix.settings import Translate
         from dkd.codemix.translators import Model
-        from dkd.ranks import join
-        from dkd.workers import Workers
+        from dkd.distributed.ranks import join
+        from dkd.distributed.workers import Workers
 
         options = _given(lang=lang, out=out, model=model, beam=beam, work=work)
         start_ranks(ranks, ["data", "translate", *_flags(options, force, as_json), "--", str(english)])
         translator = Model(lang, Translate(**_given(model=model, beam=beam)))
-        with chatter_to_stderr():
+        with stdout_to_stderr():
             join().on_main(translator.fetch)
             written = translator.translate(sentences.texts(questions), Workers(join()), work, counts)
     counts += sentences.unusual(sentences.texts(questions), written)
@@ -96,9 +96,9 @@ def codemix(
     tools.require(tools.TO_MIX)
     from dkd.codemix import aligners, links, measures, mixing, notes
     from dkd.codemix.settings import Codemix
-    from dkd.ranks import join
-    from dkd.tasks.vqa import sentences
-    from dkd.workers import Workers
+    from dkd.distributed.ranks import join
+    from dkd.distributed.workers import Workers
+    from dkd.tasks.vqa.data import sentences
 
     options = _given(lang=lang, out=out, aligner=aligner, alignments=alignments, encoder=encoder, tagger=tagger)
     flags = [*_flags(options | {"work": work}, force, as_json), *(f"--reference={path}" for path in reference or [])]
@@ -114,7 +114,7 @@ def codemix(
     ready = links.read_alignments(alignments, pairs) if alignments else None
     chosen = "given" if ready else aligners.choose(aligner, pairs)
     settings = Codemix(**_given(aligner=None if ready else str(chosen), encoder=encoder, tagger=tagger))
-    with chatter_to_stderr():
+    with stdout_to_stderr():
         join().on_main(lambda: mixing.fetch(lang, settings, encoder=chosen == Aligner.BERT))
         mixer = mixing.Mixer(lang, settings, Workers(join()), work)
         mixed = mixer.mix(pairs, ready := ready or mixer.align(pairs), counts)
@@ -130,7 +130,8 @@ def _given(**options: object) -> Result:
 
 
 def _flags(options: Result, force: bool, as_json: bool) -> list[str]:
-    return [*(f"--{name}={value}" for name, value in options.items()), *["--force"] * force, *["--json"] * as_json]
+    switches = [switch for switch, is_on in (("--force", force), ("--json", as_json)) if is_on]
+    return [*(f"--{name}={value}" for name, value in options.items()), *switches]
 
 
 def _refuse_inputs(outputs: list[Path], inputs: list[Path | None]) -> None:
@@ -140,8 +141,8 @@ def _refuse_inputs(outputs: list[Path], inputs: list[Path | None]) -> None:
 
 
 def _finish(files: dict[Path, bytes], result: Result, counts: Counter[str], force: bool, as_json: bool) -> None:
-    from dkd.ranks import join
-    from dkd.storage import atomic
+    from dkd.distributed.ranks import join
+    from dkd.io.storage import atomic
 
     def write() -> None:
         for path, content in files.items():
@@ -151,7 +152,7 @@ def _finish(files: dict[Path, bytes], result: Result, counts: Counter[str], forc
             with atomic(path.resolve()) as scratch:
                 scratch.write_bytes(content)
 
-    with chatter_to_stderr():
+    with stdout_to_stderr():
         join().on_main(write)
     report(result | {"counts": +counts, "files": list(map(str, files))}, as_json, _describe)
 

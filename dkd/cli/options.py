@@ -20,7 +20,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JS
 
 def start_ranks(count: int | None, arguments: Sequence[str]) -> None:
     """If `--ranks` asks for several, run `dkd ARGUMENTS` on them and exit. Returns in a process that is to work."""
-    from dkd.cluster import local
+    from dkd.launch import local
 
     if not local.is_rank() and (ranks := count or local.default_ranks()) > 1:
         sys.exit(local.launch(ranks, arguments))

@@ -14,7 +14,7 @@ app = typer.Typer(no_args_is_help=True, help="List, show and copy the shipped re
 @app.command("list")
 def list_all(as_json: AsJson = False) -> None:
     """Name each, and say what it is for."""
-    from dkd.recipe_files import SHIPPED, find, shipped_names
+    from dkd.config.files import SHIPPED, find, shipped_names
 
     names = shipped_names(*(folder.name for folder in SHIPPED.iterdir()))
     purposes = {name: find(name).read_text("utf-8").partition("\n")[0].removeprefix("# ") for name in names}
@@ -29,8 +29,9 @@ def show(
     full: Annotated[bool, typer.Option("--full", help="Every key of a recipe. Overrides imply it.")] = False,
 ) -> None:
     """Print one."""
-    from dkd.lines import read_text
-    from dkd.recipe_files import find, load_task, to_yaml
+    from dkd.config.files import find, to_yaml
+    from dkd.io.lines import read_text
+    from dkd.task.registry import load_task
 
     print(to_yaml(load_task(name, overrides or []).recipe).rstrip() if full or overrides else read_text(find(name)))
 
@@ -42,8 +43,8 @@ def copy(
     as_json: AsJson = False,
 ) -> None:
     """Copy one, to edit it. No file is overwritten."""
-    from dkd.recipe_files import find
-    from dkd.storage import write_new
+    from dkd.config.files import find
+    from dkd.io.storage import write_new
 
     source, file = find(name), file or Path()
     (written,) = write_new({file / source.name if file.is_dir() else file: source.read_bytes()}, f"a copy of {name}")

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
 
-from dkd.progress import counted, figure
+from dkd.reporting.progress import counted, figure
 
 if TYPE_CHECKING:
-    from dkd.recipe import Tracking
+    from dkd.config.recipe import Tracking
 
 Result = dict[str, Any]
 
@@ -25,7 +25,7 @@ def report(result: Result, as_json: bool, describe: Callable[[Result], Iterator[
 
 
 @contextmanager
-def chatter_to_stderr() -> Iterator[None]:
+def stdout_to_stderr() -> Iterator[None]:
     """DeepSpeed, Gloo and NCCL print on stdout, from Python and from C, and stdout is for results."""
     stdout = os.dup(1)
     os.dup2(2, 1)
@@ -38,14 +38,15 @@ def chatter_to_stderr() -> Iterator[None]:
 
 
 def describe_cache(summary: Result) -> Iterator[str]:
-    for number, part in enumerate(summary.get("parts", {"": summary}).values()):
-        yield from [""] * (number > 0)
-        yield from _describe_part(part)
+    for number, column in enumerate(summary.get("parts", {"": summary}).values()):
+        if number:
+            yield ""
+        yield from _describe_column(column)
     if summary.get("verified"):
         yield "Every byte matches its checksum."
 
 
-def _describe_part(summary: Result) -> Iterator[str]:
+def _describe_column(summary: Result) -> Iterator[str]:
     yield f"cache        {summary['cache']} (format {summary['format_version']})"
     yield f"fingerprint  {summary['fingerprint']}"
     ingredients = summary["ingredients"]
@@ -86,6 +87,6 @@ def describe_scores(scores: Result) -> Iterator[str]:
         if isinstance(value, dict):
             yield from describe_scores(value)
         elif isinstance(value, bool):
-            yield from [name] * value
+            yield from [name] if value else []
         else:
             yield f"{name} {value:.2f}" if isinstance(value, float) else f"{name} {value}"

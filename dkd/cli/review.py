@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from dkd.cli.options import AsJson
-from dkd.cli.report import chatter_to_stderr, report
+from dkd.cli.report import report, stdout_to_stderr
 
 app = typer.Typer()
 
@@ -86,5 +86,5 @@ def ui(
     if store.name.startswith(("http://", "https://")):
         print(store.name)
     else:
-        with os.fdopen(os.dup(1), "w") as stdout, chatter_to_stderr():
+        with os.fdopen(os.dup(1), "w") as stdout, stdout_to_stderr():
             viewer.serve(store, port, partial(print, file=stdout, flush=True))

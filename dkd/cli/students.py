@@ -10,9 +10,9 @@ from typing import Annotated
 import typer
 
 from dkd.cli.options import AsJson, Overrides
-from dkd.cli.report import chatter_to_stderr, describe_evaluation, describe_scores, report
-from dkd.lines import decode_lines, read_lines
-from dkd.progress import Progress, log
+from dkd.cli.report import describe_evaluation, describe_scores, report, stdout_to_stderr
+from dkd.io.lines import decode_lines, read_lines
+from dkd.reporting.progress import Progress, log
 
 app = typer.Typer()
 score = typer.Typer(no_args_is_help=True, help="Score predictions against references.")
@@ -27,10 +27,10 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score an exported student again, or on other test sets. The run's own results stay as they are."""
-    from dkd.ranks import join
+    from dkd.distributed.ranks import join
     from dkd.training.rescoring import rescore
 
-    with chatter_to_stderr():
+    with stdout_to_stderr():
         results = rescore(run, overrides or [], split or [], out or run / "evaluation", join())
     report(results, as_json, describe_evaluation)
 
@@ -44,9 +44,9 @@ def translate(
     as_json: AsJson = False,
 ) -> None:
     """Translate text, one line out for each line in."""
-    from dkd.devices import local_device
-    from dkd.exports import find_export
-    from dkd.tasks.translation.translator import CHUNK, Translator
+    from dkd.distributed.devices import local_device
+    from dkd.models.exports import find_export
+    from dkd.models.translator import CHUNK, Translator
 
     translator = Translator.load(find_export(model), local_device())
     if to:
@@ -82,11 +82,11 @@ def translation(
     as_json: AsJson = False,
 ) -> None:
     """Cased sacreBLEU with its signature, lower-cased tokenised BLEU, and chrF."""
-    from dkd.tasks.translation import metrics
-    from dkd.tasks.translation.corpus import read_parallel
+    from dkd.io.lines import read_parallel
+    from dkd.tasks.translation.metrics import bleu
 
     sides = zip(*read_parallel(hypotheses, references), strict=True)
     said, wanted = ([unicodedata.normalize("NFC", line) for line in lines] for lines in sides)
-    metrics.warn_if_tokenised(said, hypotheses)
-    metrics.warn_if_tokenised(wanted, references)
-    report(metrics.score(said, wanted, lang), as_json, describe_scores)
+    bleu.warn_if_tokenised(said, hypotheses)
+    bleu.warn_if_tokenised(wanted, references)
+    report(bleu.score(said, wanted, lang), as_json, describe_scores)

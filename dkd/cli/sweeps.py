@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dkd.cli.options import AsJson
-from dkd.cli.report import Result, chatter_to_stderr, describe_tracking, report
+from dkd.cli.report import Result, describe_tracking, report, stdout_to_stderr
 
 if TYPE_CHECKING:
-    from dkd.cluster.sweeps.sweep import Sweep
+    from dkd.sweeps.sweep import Sweep
 
 app = typer.Typer()
 SweepName = Annotated[str, typer.Argument(metavar="SWEEP", help="A YAML file, or a shipped one such as sweeps/smoke.")]
@@ -38,7 +38,7 @@ def sweep(
 @app.command(hidden=True)
 def sweep_node(name: SweepName, retry_failed: bool = False) -> None:
     """What the job of `dkd submit SWEEP` runs on each node."""
-    from dkd.cluster.ray_cluster import on_this_node
+    from dkd.launch.ray_cluster import on_this_node
 
     with on_this_node() as address:
         if address:
@@ -48,20 +48,20 @@ def sweep_node(name: SweepName, retry_failed: bool = False) -> None:
 def _sweep(
     name: str, overrides: list[str], address: str | None, *, retry_failed: bool, nodes: int, as_json: bool
 ) -> None:
-    from dkd.cluster.sweeps.driver import run_sweep
-    from dkd.cluster.sweeps.sweep import Sweep
     from dkd.review.analysis import analyze_sweep
+    from dkd.sweeps.driver import run_sweep
+    from dkd.sweeps.sweep import Sweep
 
     sweep = Sweep.load(name, overrides)
-    with chatter_to_stderr():
+    with stdout_to_stderr():
         results = run_sweep(sweep, address, retry_failed=retry_failed, nodes=nodes, analyze=analyze_sweep)
     report(results, as_json, partial(_describe, sweep))
 
 
 def _describe(sweep: "Sweep", results: Result) -> Iterator[str]:
-    from dkd.cluster.sweeps.ranking import ranking_table
     from dkd.review.report import REPORT
-    from dkd.training.run_folder import ANALYSIS
+    from dkd.runs.folder import ANALYSIS
+    from dkd.sweeps.ranking import ranking_table
 
     yield ranking_table(results).text()
     yield f"\nThe report is {sweep.plan.output / ANALYSIS / REPORT}"

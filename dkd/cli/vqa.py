@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from dkd.cli.options import AsJson, RankCount, start_ranks
-from dkd.cli.report import chatter_to_stderr, describe_cache, describe_scores, report
+from dkd.cli.report import describe_cache, describe_scores, report, stdout_to_stderr
 
 app, score, data = typer.Typer(), typer.Typer(), typer.Typer()
 
@@ -23,10 +23,10 @@ def answer(
     as_json: AsJson = False,
 ) -> None:
     """Answer a question about an image."""
-    from dkd.devices import local_device
-    from dkd.exports import find_export
-    from dkd.tasks.vqa.asking import ask
-    from dkd.tasks.vqa.features import stored_regions
+    from dkd.distributed.devices import local_device
+    from dkd.models.exports import find_export
+    from dkd.tasks.vqa.data.images.features import stored_regions
+    from dkd.tasks.vqa.models.inference import ask
 
     stored = stored_regions([regions], kind) if regions else None
     result = ask(find_export(model), image, question, stored, top, picture, local_device())
@@ -45,8 +45,8 @@ def vqa(
     as_json: AsJson = False,
 ) -> None:
     """The official VQA accuracy, overall and by answer type."""
-    from dkd.tasks.vqa.columns import parse_columns
-    from dkd.tasks.vqa.scoring import score_file
+    from dkd.tasks.vqa.data.questions.column_names import parse_columns
+    from dkd.tasks.vqa.metrics.scoring import score_file
 
     report(score_file(predictions, annotations, parse_columns(column or []), partial=partial), as_json, describe_scores)
 
@@ -60,21 +60,22 @@ def features(
     as_json: AsJson = False,
 ) -> None:
     """Compute the regions of each photograph. Finishes or repairs an earlier folder."""
-    from dkd import hub
-    from dkd.cache.build import build_parts
+    from dkd.cache.build import build_columns
     from dkd.cache.inspection import summarize
-    from dkd.cache.joined import Parts
-    from dkd.ranks import join
-    from dkd.recipe import SEEDED
-    from dkd.tasks.vqa.features import FeaturesPart
-    from dkd.tasks.vqa.photographs import Photographs
-    from dkd.tasks.vqa.recipe import VqaCache
+    from dkd.cache.joined import CacheColumns
+    from dkd.config.recipe import SEEDED
+    from dkd.distributed.ranks import join
+    from dkd.models import hub
+    from dkd.tasks.vqa.data.images.features import FeaturesColumn
+    from dkd.tasks.vqa.data.images.photographs import Photographs
+    from dkd.tasks.vqa.recipe import VqaCacheConfig
 
-    built, cache = Parts((out or Path("caches", f"{images.resolve().name}-features")).resolve()), VqaCache()
-    options = [f"--out={built.folder}", f"--extractor={extractor}", *["--json"] * as_json]
+    folder = out or Path("caches", f"{images.resolve().name}-features")
+    built, cache = CacheColumns(folder.resolve()), VqaCacheConfig()
+    options = [f"--out={built.folder}", f"--extractor={extractor}", *(["--json"] if as_json else [])]
     start_ranks(ranks, ["data", "features", *options, "--", str(images)])
-    with chatter_to_stderr():
+    with stdout_to_stderr():
         if extractor != SEEDED:
             join().on_main(lambda: hub.fetch(extractor, tokenizer=False))
-        build_parts([FeaturesPart(Photographs(images, extractor), cache.dtype)], built, cache, join())
+        build_columns([FeaturesColumn(Photographs(images, extractor), cache.dtype)], built, cache, join())
     report(summarize(built.folder, built.manifests), as_json, describe_cache)

@@ -13,14 +13,15 @@ import torch
 from torch.nn.functional import normalize, pad
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
-from dkd import __version__, hub
+from dkd import __version__
 from dkd.codemix import words
 from dkd.codemix.links import Links, Pair
+from dkd.distributed.workers import Work, Worker, Workers
 from dkd.errors import Failure
-from dkd.lines import read_lines
-from dkd.pretrained import load_weights, loading
-from dkd.tasks.translation.batch import by_length
-from dkd.workers import Work, Worker, Workers
+from dkd.io.lines import read_lines
+from dkd.models import hub
+from dkd.models.pretrained import load_weights, loading
+from dkd.models.shapes import by_length
 
 ENOUGH_REPEATS = 5
 """How often the English text uses a word, on average, where eflomal becomes the better aligner."""

@@ -12,8 +12,8 @@ from pydantic import BaseModel, ValidationError
 
 from dkd.codemix import words
 from dkd.errors import UserError
-from dkd.lines import read_lines
-from dkd.progress import counted
+from dkd.io.lines import read_lines
+from dkd.reporting.progress import counted
 
 Pair = tuple[str, str]
 """An English sentence, and its translation."""
@@ -55,9 +55,8 @@ class _Saved(BaseModel):
 
 def saved_lines(pairs: Sequence[Pair], alignments: Sequence[str]) -> Iterator[str]:
     for (english, other), links in zip(pairs, alignments, strict=True):
-        yield json.dumps(
-            {"english": words.texts(english), "other": words.texts(other), "links": links}, ensure_ascii=False
-        )
+        row = {"english": words.texts(english), "other": words.texts(other), "links": links}
+        yield json.dumps(row, ensure_ascii=False)
 
 
 def read_alignments(path: Path, pairs: Sequence[Pair]) -> list[str]:

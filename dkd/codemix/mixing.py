@@ -7,14 +7,14 @@ from pathlib import Path
 
 from spacy.lang.en.stop_words import STOP_WORDS
 
-from dkd import hub
 from dkd.codemix import aligners, codes, phrases, tagger, words
 from dkd.codemix.links import Links, Pair
 from dkd.codemix.settings import Codemix
 from dkd.codemix.switching import Mixed, mix
+from dkd.distributed.workers import Workers
 from dkd.errors import UserError
-from dkd.progress import Progress, log
-from dkd.workers import Workers
+from dkd.models import hub
+from dkd.reporting.progress import Progress, log
 
 
 def fetch(language: str, settings: Codemix, *, encoder: bool) -> None:

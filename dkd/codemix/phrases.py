@@ -13,28 +13,13 @@ from spacy.tokens import Token as Tagged
 
 from dkd import __version__
 from dkd.codemix import tagger, words
-from dkd.pretrained import loading
-from dkd.workers import Work, Worker, Workers
+from dkd.distributed.workers import Work, Worker, Workers
+from dkd.models.pretrained import loading
 
 _NAMES = ("PERSON", "GPE", "LOC", "ORG")
 _NOUNS = ("NOUN", "PROPN")
 _CONTENT = (*_NOUNS, "ADJ", "VERB", "ADV", "NUM")
-_GRAMMAR = (
-    "many",
-    "much",
-    "more",
-    "most",
-    "few",
-    "less",
-    "other",
-    "same",
-    "such",
-    "next",
-    "own",
-    "several",
-    "one",
-    "per",
-)
+_GRAMMAR = "many much more most few less other same such next own several one per".split()  # noqa: SIM905
 """Tagged as adjectives or nouns, but the frame's language supplies them, as it does articles."""
 _FIXED = ("in front of", "on top of", "in order to", "per cent", "for example", "of course", "at least", "as well")
 """Many languages have one word for each of these, so its second word is not switched alone."""

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
-from dkd.exports import find_export
-from dkd.recipe import Count, Name, Section
+from dkd.config.recipe import Count, Name, Section
+from dkd.models.exports import find_export
 
 
 class Translate(Section):

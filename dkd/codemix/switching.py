@@ -102,9 +102,8 @@ class _Frame:
         source = range(phrase.start, phrase.end)
         for j in place:
             linked = [i for i, other in self._of_other if other == j]
-            is_filler = (
-                self.other[j].is_word and _is_slight(self.other[j]) and not any(j == n for _, n in self.links.sure)
-            )
+            is_unlinked = all(j != other for _, other in self.links.sure)
+            is_filler = is_unlinked and self.other[j].is_word and _is_slight(self.other[j])
             if not (is_filler or any(i in source for i in linked)):
                 raise _Unsafe("scattered")
         if any(j in place and i not in source and i in self.analysis.content for i, j in self._of_english):
@@ -155,4 +154,4 @@ def _write(pair: Pair, english: list[Token], other: list[Token], switches: dict[
 
 
 def _joined(left: str, right: str) -> str:
-    return left + " " * words.would_merge(left, right) + right
+    return f"{left} {right}" if words.would_merge(left, right) else left + right

@@ -1,20 +1,18 @@
 """Finds and fetches spaCy's English model."""
 
-import tarfile
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from zipfile import ZipFile
 
 from huggingface_hub.constants import HF_ASSETS_CACHE
 
-from dkd import digests
-from dkd.download import DownloadError, Remote, download
 from dkd.errors import UserError
-from dkd.hub import NotDownloaded
-from dkd.locks import locked
-from dkd.progress import log
-from dkd.storage import atomic
+from dkd.io import digests
+from dkd.io.download import DownloadError, Remote, download
+from dkd.io.locks import locked
+from dkd.io.storage import atomic
+from dkd.models.hub import NotDownloaded
+from dkd.reporting.progress import log
 
 USUAL = "en_core_web_sm"
 PACKAGE = Remote(
@@ -29,7 +27,7 @@ def locate(name: str) -> Path:
     """The folder of an installed model, of a fetched one, or the one that `name` is."""
     installed = find_spec(name) if name.isidentifier() else None
     folder = Path(installed.origin).parent if installed and installed.origin else Path(name).expanduser()
-    for place in [folder, *[FETCHED] * (name == USUAL)]:
+    for place in [folder, FETCHED] if name == USUAL else [folder]:
         if config := next((path for where in ("", "*/") for path in place.glob(f"{where}config.cfg")), None):
             return config.parent
     remedy = "Run `dkd fetch RECIPE` while online, or" if name == USUAL else "Give its folder, or"
@@ -52,7 +50,7 @@ def fetch(name: str) -> None:
 
 
 def _download() -> None:
-    import zstandard  # Training looks for the model, and needs no language tools.
+    from conda_package_streaming.extract import extract  # Training looks for the model, and needs no language tools.
 
     log.info(f"Downloading spaCy's {USUAL} (13 MB)")
     with TemporaryDirectory(dir=FETCHED.parent) as scratch:
@@ -60,11 +58,6 @@ def _download() -> None:
             package = download(PACKAGE, Path(scratch))
         except DownloadError as error:
             raise UserError(f"{error} Check the network, or run: python -m spacy download {USUAL}") from None
-        with (
-            ZipFile(package) as archive,
-            zstandard.open(archive.extract(f"pkg-{package.stem}.tar.zst", scratch)) as stream,
-            tarfile.open(fileobj=stream, mode="r|") as files,
-        ):
-            files.extractall(scratch, filter="data")
+        extract(package, dest_dir=scratch)
         with atomic(FETCHED) as folder:
             Path(scratch, "site-packages", USUAL).rename(folder)

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from dkd.errors import UserError
 
 TO_TRANSLATE = ("sentencepiece",)
-TO_MIX = ("eflomal", "rapidfuzz", "rjieba", "spacy", "zstandard")
+TO_MIX = ("eflomal", "rapidfuzz", "rjieba", "spacy", "conda_package_streaming")
 
 
 def require(modules: tuple[str, ...]) -> None:

@@ -11,16 +11,15 @@ from typing import Any, NoReturn
 import torch
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 
-from dkd import hub
 from dkd.codemix import codes
 from dkd.codemix.settings import Translate
+from dkd.distributed.workers import Work, Worker, Workers
 from dkd.errors import UserError
-from dkd.exports import DESCRIPTION
-from dkd.pretrained import load_weights, loading
-from dkd.tasks.translation.batch import by_length
-from dkd.tasks.translation.translator import Translator
-from dkd.tasks.translation.vocabulary import language_token
-from dkd.workers import Work, Worker, Workers
+from dkd.models import hub
+from dkd.models.exports import DESCRIPTION
+from dkd.models.pretrained import load_weights, loading
+from dkd.models.shapes import by_length
+from dkd.models.translator import Translator, language_token
 
 _AT_A_TIME = 256
 _BATCH_TOKENS_ON_A_CPU, _BATCH_TOKENS_ON_A_GPU = 2048, 16384  # Over all beams.
@@ -115,7 +114,7 @@ class Model:
         return codes.among(self.language, offered) or self._refuse(codes.related(self.language, offered) or offered)
 
     def _refuse(self, offered: list[str]) -> NoReturn:
-        listed = ", ".join(offered[:12] + ["…"] * (len(offered) > 12)) or "no language"
+        listed = ", ".join([*offered[:12], "…"] if len(offered) > 12 else offered) or "no language"
         raise UserError(
             f"{self.name} does not write {self.language}: its files name {listed}. Give one, or another model."
         )

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from dkd.errors import UserError
-from dkd.progress import log
-from dkd.review import run_findings, stores, sweep_findings
+from dkd.reporting.progress import log
+from dkd.review import run_report, stores, sweep_report
 from dkd.review.report import refuse_other_folder, write_report
 from dkd.review.runs import finished_runs
-from dkd.training.run_folder import ANALYSIS, SWEEP
+from dkd.runs.folder import ANALYSIS, SWEEP
 
 
 def analyze(folders: Sequence[Path], overrides: Sequence[str], split: str | None, limit: int) -> dict[str, Any]:
@@ -25,11 +25,10 @@ def analyze(folders: Sequence[Path], overrides: Sequence[str], split: str | None
     else:
         runs = finished_runs(folders, overrides)
         refuse_other_folder(folder / ANALYSIS)
-        splits = runs[0].task.splits()
+        splits = runs[0].task.data_spec.splits
         split = split or next(iter(splits.tests), splits.validation)
-        page = write_report(
-            folder / ANALYSIS, f"{runs[0].name} on {split}", list(run_findings.findings(runs, split, limit))
-        )
+        sections = list(run_report.sections(runs, split, limit))
+        page = write_report(folder / ANALYSIS, f"{runs[0].name} on {split}", sections)
     if tracking and tracking.database and not (tracking.database.exists() or of_store):
         log.info(f"The report is not in MLflow, since there is no {tracking.database}. `dkd ui` brings it in.")
     elif tracking and not tracking.is_off:
@@ -39,4 +38,4 @@ def analyze(folders: Sequence[Path], overrides: Sequence[str], split: str | None
 
 def analyze_sweep(folder: Path) -> Path:
     refuse_other_folder(folder / ANALYSIS)
-    return write_report(folder / ANALYSIS, f"The sweep {folder.name}", list(sweep_findings.findings(folder)))
+    return write_report(folder / ANALYSIS, f"The sweep {folder.name}", list(sweep_report.sections(folder)))

@@ -6,40 +6,37 @@ from typing import Any
 
 import numpy as np
 
-from dkd.analyst import Analyst, Measure
 from dkd.errors import UserError
-from dkd.progress import log
+from dkd.reporting.progress import log
 from dkd.review.runs import Run, by_seed
+from dkd.task import MetricsSpec, Statistics
 
 RESAMPLES, _SEED = 1000, 12345  # sacreBLEU's, so that the samples are the same as its own.
 
 
 def compare(runs: Sequence[Run], splits: Sequence[str], by_name: bool = False) -> dict[str, Any]:
     groups, first = by_seed(runs, by_name), runs[0]
-    splits = splits or first.task.splits().tests or [first.task.splits().validation]
+    splits = splits or first.task.data_spec.splits.tests or [first.task.data_spec.splits.validation]
     scores: dict[str, dict[str, dict[str, Any]]] = {name: {} for name in groups}
     for split in dict.fromkeys(splits):
         measured = dict(zip(map(id, runs), shared_measures(runs, split), strict=True))
         for column in dict.fromkeys(name for measures in measured.values() for name in measures):
             each = {name: [measured[id(run)].get(column) for run in group] for name, group in groups.items()}
             found = {name: list(filter(None, measures)) for name, measures in each.items() if all(measures)}
-            for name, cell in _column(first.analyst, found, baseline=next(iter(groups))):
+            for name, cell in _column(first.task.metrics_spec, found, baseline=next(iter(groups))):
                 scores[name].setdefault(split, {})[column] = cell
     systems = [
-        {
-            "name": name,
-            "runs": [str(run.path) for run in group],
-            "seeds": [run.seed for run in group],
-        }
+        {"name": name, "runs": [str(run.path) for run in group], "seeds": [run.seed for run in group]}
         | {"scores": scores[name]}
         for name, group in groups.items()
     ]
-    return {"baseline": systems[0]["name"], "test": first.analyst.method, "resamples": RESAMPLES, "systems": systems}
+    test = first.task.metrics_spec.test_name
+    return {"baseline": systems[0]["name"], "test": test, "resamples": RESAMPLES, "systems": systems}
 
 
-def shared_measures(runs: Sequence[Run], split: str) -> list[dict[str, Measure]]:
+def shared_measures(runs: Sequence[Run], split: str) -> list[dict[str, Statistics]]:
     """Each run's, once they are known to be of the same data. An average of different languages is left out."""
-    measured, earliest, unlike = [run.measures(split) for run in runs], dict[str, tuple[Run, Measure]](), set[str]()
+    measured, earliest, unlike = [run.measures(split) for run in runs], dict[str, tuple[Run, Statistics]](), set[str]()
     for run, measures in zip(runs, measured, strict=True):
         if not measures:
             raise UserError(f"{run.path} has no scores on {split}, which has no answers. Choose another --split.")
@@ -59,28 +56,25 @@ def shared_measures(runs: Sequence[Run], split: str) -> list[dict[str, Measure]]
     return [{name: measure for name, measure in measures.items() if name not in unlike} for measures in measured]
 
 
-def _column(analyst: Analyst, groups: dict[str, list[Measure]], baseline: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _column(metrics: MetricsSpec, groups: dict[str, list[Statistics]], baseline: str) -> Iterator[tuple[str, Any]]:
     is_tested = baseline in groups and len(groups) > 1
     samples = {name: resampled(measures) for name, measures in groups.items()} if is_tested else {}
     for name, measures in groups.items():
         values = [measure.value for measure in measures]
-        cell: dict[str, Any] = {
-            "mean": fmean(values),
-            "sd": stdev(values) if len(values) > 1 else None,
-            "values": values,
-        }
+        spread = stdev(values) if len(values) > 1 else None
+        cell: dict[str, Any] = {"mean": fmean(values), "sd": spread, "values": values}
         if is_tested and name != baseline:
             difference = cell["mean"] - fmean(measure.value for measure in groups[baseline])
-            verdict = analyst.verdict(difference, samples[name] - samples[baseline], len(measures[0].tallies))
+            significance = metrics.significance(difference, samples[name] - samples[baseline], len(measures[0].rows))
             cell["difference"] = difference
-            cell |= {key: value for key, value in verdict._asdict().items() if value is not None}
+            cell |= {key: value for key, value in significance._asdict().items() if value is not None}
         yield name, cell
 
 
-def resampled(measures: Sequence[Measure]) -> np.ndarray:
+def resampled(measures: Sequence[Statistics]) -> np.ndarray:
     """The seeds' mean score in each bootstrap sample. Every call draws the same samples, which pairs them."""
-    random, units, scores = np.random.default_rng(_SEED), len(measures[0].tallies), []
+    random, units, scores = np.random.default_rng(_SEED), len(measures[0].rows), []
     for _ in range(RESAMPLES):
-        times = np.bincount(random.choice(units, units), minlength=units)
-        scores.append(fmean(measure.score(times @ measure.tallies) for measure in measures))
+        drawn = random.choice(units, units)
+        scores.append(fmean(measure.reduce(measure.rows[drawn]) for measure in measures))
     return np.array(scores)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dkd.errors import UserError
 from dkd.review.runs import Run, absolute, of_one_task, runs_in
-from dkd.training.run_folder import IDENTITY, SWEEP
+from dkd.runs.folder import IDENTITY, SWEEP
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Writes findings as figures, tables and one HTML page that needs no other file."""
+"""Writes a report's sections as figures, tables and one HTML page that needs no other file."""
 
 import base64
 import io
@@ -11,9 +11,9 @@ from pathlib import Path
 
 from PIL.Image import Image
 
-from dkd.analyst import Finding
 from dkd.errors import UserError
-from dkd.storage import atomic
+from dkd.io.storage import atomic
+from dkd.reporting.sections import ReportSection
 
 REPORT = "report.html"
 _MARK = '<meta name="generator" content="dkd">'
@@ -44,11 +44,11 @@ def refuse_other_folder(folder: Path) -> None:
         raise UserError(f"{folder} is not a report of dkd's. Move it away.")
 
 
-def write_report(folder: Path, title: str, findings: Sequence[Finding]) -> Path:
+def write_report(folder: Path, title: str, sections: Sequence[ReportSection]) -> Path:
     with atomic(folder) as scratch:
         scratch.mkdir()
-        sections = [line for finding in findings for line in _section(finding, scratch)]
-        page = [_HEAD, f"<title>{escape(title)}</title>", f"<h1>{escape(title)}</h1>", *sections]
+        lines = [line for section in sections for line in _section(section, scratch)]
+        page = [_HEAD, f"<title>{escape(title)}</title>", f"<h1>{escape(title)}</h1>", *lines]
         (scratch / REPORT).write_text("\n".join(page) + "\n", encoding="utf-8")
         for path in _users_files(folder):
             if (scratch / path.name).exists():
@@ -68,21 +68,21 @@ def _users_files(folder: Path) -> list[Path]:
     return [path for path in folder.glob("*") if path.name not in own]
 
 
-def _section(finding: Finding, folder: Path) -> Iterator[str]:
-    path = folder / finding.name
-    yield f'<section id="{finding.name}"><h2>{escape(finding.title)}</h2><p>{escape(finding.text)}</p>'
-    if finding.figure:
+def _section(section: ReportSection, folder: Path) -> Iterator[str]:
+    path = folder / section.name
+    yield f'<section id="{section.name}"><h2>{escape(section.title)}</h2><p>{escape(section.text)}</p>'
+    if section.figure:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")  # The SVG is right.
-            finding.figure.savefig(path.with_suffix(".png"), dpi=150)
-            finding.figure.savefig(path.with_suffix(".svg"), metadata={"Date": None})
-        yield _image("svg+xml", path.with_suffix(".svg").read_bytes(), finding.title)
-    if finding.table and finding.table.rows:
+            section.figure.savefig(path.with_suffix(".png"), dpi=150)
+            section.figure.savefig(path.with_suffix(".svg"), metadata={"Date": None})
+        yield _image("svg+xml", path.with_suffix(".svg").read_bytes(), section.title)
+    if section.table and section.table.rows:
         # Excel takes a CSV file without a BOM for the system's code page.
-        path.with_suffix(".csv").write_text(finding.table.csv() + "\r\n", encoding="utf-8-sig", newline="")
-        path.with_suffix(".tex").write_text(finding.table.latex() + "\n", encoding="utf-8")
-        yield finding.table.html()
-    for row in finding.pictures:
+        path.with_suffix(".csv").write_text(section.table.csv() + "\r\n", encoding="utf-8-sig", newline="")
+        path.with_suffix(".tex").write_text(section.table.latex() + "\n", encoding="utf-8")
+        yield section.table.html()
+    for row in section.pictures:
         yield f'<div class="pictures">{"".join(_picture(*picture) for picture in row)}</div>'
     yield "</section>"
 

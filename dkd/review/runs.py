@@ -4,18 +4,17 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from dkd import digests
-from dkd.analyst import Analyst, Measure
-from dkd.cluster.sweeps.record import Record as SweepRecord
+from dkd.config.recipe import ENDING, LAYOUT, Recipe
 from dkd.errors import UserError
-from dkd.progress import log
-from dkd.recipe import ENDING, LAYOUT, Recipe
-from dkd.task import Record, Task
-from dkd.training.run_folder import IDENTITY, PREDICTIONS, SWEEP, RunFolder
+from dkd.io import digests
+from dkd.reporting.progress import log
+from dkd.runs.folder import IDENTITY, PREDICTIONS, SWEEP, RunFolder
+from dkd.sweeps.record import Record as SweepRecord
+from dkd.task import Record, Statistics, Task
 
 _say_once = cache(log.info)
 
@@ -25,10 +24,6 @@ class Run:
     name: str
     folder: RunFolder
     task: Task[Any]
-
-    @cached_property
-    def analyst(self) -> Analyst:
-        return self.task.analyst()
 
     @property
     def path(self) -> Path:
@@ -44,17 +39,17 @@ class Run:
         method = task.recipe.method() | {"seed": None}
         if train.steps:  # A run of version 1 may have been resumed with fewer steps than it had taken.
             method["train.steps"] = max(train.steps, (self.folder.results() or {}).get("steps", 0))
-        if train.schedule in ("linear", "cosine") or task.weights_at(0) != task.weights_at(1):
+        if train.schedule in ("linear", "cosine") or task.student_spec.weights_at(0) != task.student_spec.weights_at(1):
             method["earlier lengths"] = identity.earlier_lengths  # Its schedule was another one until then.
         method["left out"] = (self.folder.results() or {}).get("overlapping_examples_left_out", 0)
         return digests.of_values([method, identity.cache_fingerprint])
 
     def references(self, split: str) -> list[Record]:
-        if split not in (splits := self.task.splits().evaluated):
+        if split not in (splits := self.task.data_spec.splits.evaluated):
             raise UserError(f"{self.folder.path} was not scored on {split}. Give --split one of: {', '.join(splits)}.")
         if (records := self.folder.references(split)) is None:
             _say_once(f"Runs that lack the references of {split} are scored against the corpus.")
-            return list(self.task.references(split))
+            return list(self.task.data_spec.references(split))
         return records
 
     def predictions(self, name: str) -> Path:
@@ -62,10 +57,10 @@ class Run:
 
     def scored(self, split: str) -> tuple[list[Record], list[Any]]:
         records = self.references(split)
-        return records, self.analyst.read_predictions(self.predictions, split, records)
+        return records, self.task.metrics_spec.read_predictions(self.predictions, split, records)
 
-    def measures(self, split: str) -> dict[str, Measure]:
-        return self.analyst.measures(*self.scored(split))
+    def measures(self, split: str) -> dict[str, Statistics]:
+        return self.task.metrics_spec.statistics(*self.scored(split))
 
 
 def finished_runs(paths: Sequence[Path], overrides: Sequence[str] = ()) -> list[Run]:
@@ -83,7 +78,7 @@ def runs_in(path: Path, overrides: Sequence[str]) -> list[Run]:
     else:
         raise UserError(f"{path} is neither a run nor a sweep. Give the `output` folder of one.")
     if not found:
-        raise UserError(f"{path} has no finished run. Run its command again, which goes on where it stopped.")
+        raise UserError(f"{path} has no finished run. Run its command again, which resumes where it stopped.")
     return [Run(name, RunFolder(one), RunFolder(one).changed_task(overrides, _is_reviewed)) for name, one in found]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dkd.tables import Cell, Figures, Table, latex_text, markdown_text
+from dkd.reporting.tables import Cell, Figures, Table, latex_text, markdown_text
 
 Comparison = dict[str, Any]
 _LEVEL = 0.05
@@ -20,29 +20,23 @@ def scores(comparison: Comparison) -> Table:
     rows: list[list[Cell]] = []
     for system in systems:
         cells = [system["scores"].get(split, {}).get(name) for split, name in columns]
-        rows.append([system["name"], *[len(system["seeds"])] * has_seeds, *(cell and _score(cell) for cell in cells)])
-    return Table(["run", *["seeds"] * has_seeds, *(f"{split} " * has_splits + name for split, name in columns)], rows)
+        seeds = len(system["seeds"]) if has_seeds else None
+        rows.append([system["name"], seeds, *(cell and _score(cell) for cell in cells)])
+    titles = (f"{split} {name}" if has_splits else name for split, name in columns)
+    return Table(["run", "seeds", *titles], rows).without_empty_columns()
 
 
 def _score(cell: dict[str, Any]) -> Figures:
     spread = "" if cell["sd"] is None else f" ± {cell['sd']:.2f}"
-    return Figures("†" * (cell.get("p", 1) < _LEVEL) + f"{cell['mean']:.2f}{spread}")
+    return Figures(("†" if cell.get("p", 1) < _LEVEL else "") + f"{cell['mean']:.2f}{spread}")
 
 
 def differences(comparison: Comparison) -> Table:
-    rows = [
-        [
-            system["name"],
-            split,
-            name,
-            Figures(f"{cell['difference']:+.2f}"),
-            Figures(f"{_bound(cell['low'])} to {_bound(cell['high'])}"),
-            Figures(_p_value(cell["p"])),
-        ]
-        for system in comparison["systems"]
-        for split, name, cell in _cells(system)
-        if "p" in cell
-    ]
+    rows: list[list[Cell]] = []
+    for system in comparison["systems"]:
+        for split, name, cell in (one for one in _cells(system) if "p" in one[2]):
+            test = f"{cell['difference']:+.2f}", f"{_bound(cell['low'])} to {_bound(cell['high'])}", _p_value(cell["p"])
+            rows.append([system["name"], split, name, *map(Figures, test)])
     return Table(["run", "split", "score", "difference", "95% interval", "p"], rows)
 
 
@@ -88,4 +82,4 @@ def written(comparison: Comparison, form: str) -> str:
         "latex": (Table.latex, latex_text),
     }
     (table, escape), tests = writers[form], differences(comparison)
-    return "\n\n".join([table(scores(comparison)), escape(note(comparison)), *[table(tests)] * bool(tests.rows)])
+    return "\n\n".join([table(scores(comparison)), escape(note(comparison)), *([table(tests)] if tests.rows else [])])

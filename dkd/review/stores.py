@@ -4,17 +4,17 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from dkd.cluster.sweeps.mirror import SweepMirror
-from dkd.cluster.sweeps.record import BEST, TRIALS, Record
-from dkd.cluster.sweeps.sweep import BASE_FILE
+from dkd.config.files import merge, parse_overrides, read_settings, validate
+from dkd.config.recipe import Section, Tracking
 from dkd.errors import UserError
-from dkd.locks import is_locked
-from dkd.progress import Progress, log
-from dkd.recipe import Section, Tracking
-from dkd.recipe_files import merge, parse_overrides, read_settings, validate
-from dkd.training.mirror import FAILED, FINISHED, KILLED, RUNNING, Mirror, RunMirror
-from dkd.training.run_folder import ANALYSIS, IDENTITY, RECIPE, RESULTS, SWEEP, RunFolder
-from dkd.training.store import Store
+from dkd.io.locks import is_locked
+from dkd.reporting.progress import Progress, log
+from dkd.runs.folder import ANALYSIS, IDENTITY, RECIPE, RESULTS, SWEEP, RunFolder
+from dkd.sweeps.record import BEST, TRIALS, Record
+from dkd.sweeps.sweep import BASE_FILE
+from dkd.sweeps.sync import SweepSync
+from dkd.tracking.store import Store
+from dkd.tracking.sync import FAILED, FINISHED, KILLED, RUNNING, MlflowSync, RunSync
 
 
 class _Keys(Section):
@@ -22,9 +22,7 @@ class _Keys(Section):
 
 
 def is_tracked(folder: Path) -> bool:
-    return any(
-        (folder / one).exists() and (folder / other).exists() for one, other in ((IDENTITY, RECIPE), (SWEEP, BASE_FILE))
-    )
+    return any(all((folder / name).exists() for name in pair) for pair in ((IDENTITY, RECIPE), (SWEEP, BASE_FILE)))
 
 
 def _whole(folder: Path) -> Path:
@@ -72,18 +70,18 @@ def bring_in(folders: Sequence[Path], overrides: Sequence[str]) -> Store:
 
 
 def _send(folder: Path, store: Store) -> None:
-    mirror: Mirror
+    sync: MlflowSync
     if (folder / SWEEP).exists():
-        mirror, end = SweepMirror(store, folder), FINISHED if (folder / BEST).exists() else FAILED
+        sync, end = SweepSync(store, folder), FINISHED if (folder / BEST).exists() else FAILED
     else:
-        mirror, end = RunMirror(store, RunFolder(folder)), FINISHED
+        sync, end = RunSync(store, RunFolder(folder)), FINISHED
     status = end if (folder / RESULTS).exists() else RUNNING if is_locked(folder) else KILLED
     if status == RUNNING and tracking_of(folder).flat()["uri"] == store.tracking.resolved().flat()["uri"]:
         return  # Its job is writing there.
     with store.refusing():
         # A folder does not say whether its job failed or was killed, and the store may know.
-        if status == RUNNING or not (mirror.is_current(status) or (status == KILLED and mirror.is_current(FAILED))):
-            mirror.catch_up(status)
+        if status == RUNNING or not (sync.is_current(status) or (status == KILLED and sync.is_current(FAILED))):
+            sync.catch_up(status)
 
 
 def log_analysis(folder: Path, tracking: Tracking) -> None:

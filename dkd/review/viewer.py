@@ -14,8 +14,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from dkd.errors import UserError
-from dkd.progress import log
-from dkd.training.store import Store
+from dkd.reporting.progress import log
+from dkd.tracking.store import Store
 
 _HOST, _USUAL_PORT = "127.0.0.1", 5000
 _USER = "dkd"

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from dkd.distributed.ranks import Ranks
+from dkd.distributed.signals import SIGNALS
+from dkd.distributed.stopping import Stop
 from dkd.errors import Failure
-from dkd.ranks import Ranks
-from dkd.signals import SIGNALS
-from dkd.stopping import Stop
 
 
 @dataclass

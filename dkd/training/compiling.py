@@ -3,8 +3,8 @@
 import torch
 import torch.fx.experimental._config as shape_config
 
-from dkd.shapes import MOST_SHAPES
-from dkd.task import Batch
+from dkd.models.shapes import MOST_SHAPES
+from dkd.task.student import Batch
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """Scores a student on a split. Ranks predict with whole weights of their own, so none waits inside a search."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,11 +10,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dkd.progress import Progress, log
-from dkd.ranks import Ranks
-from dkd.recipe import flatten
-from dkd.task import Predictor, Record, Scores, Student, Task
-from dkd.training.run_folder import PREDICTIONS, RunFolder
+from dkd.config.recipe import flatten
+from dkd.distributed.ranks import Ranks
+from dkd.errors import Failure
+from dkd.reporting.progress import Progress, log
+from dkd.runs.folder import PREDICTIONS, RunFolder
+from dkd.task import Predictor, Record, Scores, StudentModel, Task
 
 SAMPLES = 5
 
@@ -33,7 +35,7 @@ class Evaluation:
 
 
 def evaluate(task: Task[Any], predictor: Predictor, split: str, records: Records, ranks: Ranks) -> Evaluation:
-    size, total = task.records_at_a_time, len(records)
+    size, total = task.student_spec.eval_batch_size, len(records)
     mine: list[list[tuple[Record, Any]]] = []
     counts: Counter[str] = Counter()
     with ranks.together(), Progress(split, "records", total) as progress:
@@ -47,16 +49,18 @@ def evaluate(task: Task[Any], predictor: Predictor, split: str, records: Records
     return Evaluation(
         list(texts),
         list(predictions),
-        ranks.on_main(lambda: task.score(texts, predictions)),
-        [task.show(*pair) for pair in zip(texts[:SAMPLES], predictions, strict=False)],
+        ranks.on_main(lambda: task.metrics_spec.score(texts, predictions)),
+        [task.metrics_spec.show(*pair) for pair in zip(texts[:SAMPLES], predictions, strict=False)],
     )
 
 
-def validate(task: Task[Any], student: Student, records: Records, ranks: Ranks) -> tuple[Evaluation, float]:
+def validate(task: Task[Any], student: StudentModel, records: Records, ranks: Ranks) -> tuple[Evaluation, float]:
     """Of a student on the CPU, with the score that picks the best checkpoint."""
-    evaluation = evaluate(task, student.to(ranks.device).predictor(), task.splits().validation, records, ranks)
+    evaluation = evaluate(task, student.to(ranks.device).predictor(), task.data_spec.splits.validation, records, ranks)
     student.cpu()
-    return evaluation, flatten(evaluation.scores)[task.chosen_metric]
+    if not math.isfinite(score := flatten(evaluation.scores)[task.metrics_spec.chosen]):
+        raise Failure(f"The validation {task.metrics_spec.chosen} is {score}, so no checkpoint can be chosen by it.")
+    return evaluation, score
 
 
 def _without_arrays(record: Record) -> Record:
@@ -68,14 +72,12 @@ def evaluate_export(
 ) -> dict[str, Any]:
     """Score the export as its users will load it, and write its predictions and their references."""
     with ranks.together():
-        predictor = task.load_export(model, ranks.device)
+        predictor = task.student_spec.load_export(model, ranks.device)
     done = {split: evaluate(task, predictor, split, records, ranks) for split, records in splits.items()}
     with ranks.together():
         if ranks.is_main:
             for split, evaluation in done.items():
-                task.write_predictions(out.path / PREDICTIONS, split, evaluation.predictions)
+                task.metrics_spec.write_predictions(out.path / PREDICTIONS, split, evaluation.predictions)
                 out.write_references(split, evaluation.records)
-    return {
-        "scores": {split: evaluation.scores for split, evaluation in done.items()},
-        "samples": next(iter(done.values())).samples,
-    }
+    scores = {split: evaluation.scores for split, evaluation in done.items()}
+    return {"scores": scores, "samples": next(iter(done.values())).samples}

@@ -7,31 +7,33 @@ from typing import Any
 import numpy as np
 import torch
 
-from dkd import heap, precision
-from dkd.cache.joined import JoinedReader, Parts, check_cache
+from dkd.cache.joined import CacheColumns, JoinedReader, check_cache
+from dkd.cache.layout import resolved_recipe
 from dkd.cache.staging import Staging
+from dkd.distributed import heap
+from dkd.distributed.ranks import Ranks
 from dkd.errors import Stopped, UserError
-from dkd.locks import locked, locked_if_writable
-from dkd.operations import peak_rate
-from dkd.progress import Progress, counted, log, log_file
-from dkd.ranks import Ranks
+from dkd.io.locks import locked_if_writable
+from dkd.models import precision
+from dkd.models.flops import peak_rate
+from dkd.reporting.progress import Progress, counted, log, log_file
+from dkd.runs.card import card_text
+from dkd.runs.checkpoint import OPTIMIZER, WEIGHTS, CheckpointInfo, TrainState
+from dkd.runs.folder import IDENTITY, RunFolder
+from dkd.runs.metrics_file import LOG, VALIDATED
+from dkd.runs.model_folder import Exported, ModelFolder
 from dkd.task import Task
-from dkd.training.card import card_text
-from dkd.training.checkpoint import OPTIMIZER, WEIGHTS, Standing, State
+from dkd.tracking.store import Store, open_store
+from dkd.tracking.sync import FINISHED, RunSync
+from dkd.tracking.tracker import Tracker, bring_up_to_date, track
 from dkd.training.compiling import warm_up
 from dkd.training.evaluation import Records, evaluate_export, validate
-from dkd.training.loader import Steps, to_device
+from dkd.training.loader import StepDataset, to_device
 from dkd.training.loop import Loop
 from dkd.training.meter import small_batch_warning
-from dkd.training.metrics_file import LOG, VALIDATED
-from dkd.training.mirror import FINISHED, RunMirror
-from dkd.training.model_folder import Exported, ModelFolder
 from dkd.training.overlap import overlapping_rows, plan_without, scored_records
-from dkd.training.run_folder import IDENTITY, RunFolder
 from dkd.training.state import assign_buffers, assign_weights, buffers_of
-from dkd.training.store import Store, open_store
-from dkd.training.tracking import Tracker, bring_up_to_date, track
-from dkd.training.zero import Zero
+from dkd.training.zero import ZeroEngine
 from dkd.training.zero_config import deepspeed_config
 
 _BATCHES_TO_LOOK_AT = 8
@@ -42,14 +44,14 @@ def train_student(task: Task[Any], ranks: Ranks, *, is_shared: bool, store_answe
     folder = RunFolder(task.recipe.output)
     ranks.on_main(lambda: folder.refuse_other_run(task.recipe))
     cache = ranks.on_main(lambda: check_cache(task))
-    # A finished run needs no staging, student or GPU, so that any machine can send it to a store.
-    job = None if ranks.on_main(lambda: folder.is_finished(task.recipe)) else _Job(task, cache, ranks)
+    # A new run is checked before its folder is made. A finished one needs no staging, student or GPU.
+    job = None if ranks.on_main((folder.path / IDENTITY).exists) else _Job(task, cache, ranks)
     store = None
     try:
         with ExitStack() as held:
             with ranks.together():
                 if ranks.is_main:
-                    held.enter_context((locked if job else locked_if_writable)(folder.path, wait=is_shared))
+                    held.enter_context(locked_if_writable(folder.path, wait=is_shared))
                     folder.refuse_other_run(task.recipe, cache.fingerprint)
                     store = open_store(task.recipe, has_answered=store_answered)
             if ranks.on_main(lambda: folder.is_finished(task.recipe)):
@@ -64,37 +66,39 @@ def _leave_finished(folder: RunFolder, store: Store | None) -> dict[str, Any]:
     """Only a store that lacks the run has anything to do."""
     results = folder.results() or {}
     if store:
-        bring_up_to_date(RunMirror(store, folder), FINISHED)
+        bring_up_to_date(RunSync(store, folder), FINISHED)
     log.info(f"{folder.path} finished at step {results['steps']:,}. There is nothing to do.")
     return results
 
 
 class _Job:
-    def __init__(self, task: Task[Any], cache: Parts, ranks: Ranks) -> None:
+    def __init__(self, task: Task[Any], cache: CacheColumns, ranks: Ranks) -> None:
         """Makes every further check that can refuse the job, and writes nothing in the run folder."""
         self.task, self.ranks, self.train = task, ranks, task.recipe.train
         self.folder, staging = RunFolder(task.recipe.output), Staging(cache, task.recipe.cache.stage)
         with ranks.together():
             if ranks.is_first_on_node:
                 staging.bring()
-        self.cache, self.model, splits = staging.parts, ModelFolder(self.folder.path), task.splits()
+        self.cache, self.model, splits = staging.columns, ModelFolder(self.folder.path), task.data_spec.splits
         with Progress.expected():
             self.left_out = ranks.on_main(self._overlap)
         with Progress.expected(), ranks.together():
             self.evaluated: dict[str, Records] = {
-                name: JoinedReader(self.cache, name, task.evaluation_fields()) for name in splits.evaluated
+                name: JoinedReader(self.cache, name, task.student_spec.evaluation_fields(name))
+                for name in splits.evaluated
             }
-            reader = JoinedReader(self.cache, splits.train, task.training_fields(self.cache.stored(splits.train)))
+            fields = task.student_spec.training_fields(self.cache.stored(splits.train))
+            reader = JoinedReader(self.cache, splits.train, fields)
             self.precision = precision.choose(self.train.precision, ranks.device)
-            task.check_scores(scored_records(task, self.cache, [splits.validation]))
+            task.metrics_spec.check(scored_records(task, self.cache, [splits.validation]))
             torch.manual_seed(task.recipe.seed)
-            self.student = task.student(self.cache.assets)
+            self.student = task.student_spec.build(self.cache.assets)
             plan = plan_without(task, reader, self.left_out)
             self.total = self.train.steps or plan.steps_in(self.train.epochs)
             is_fixed = self.train.fixed_shapes
             if is_fixed is None:
                 is_fixed = self.train.compile or ranks.device.type != "cpu"
-            self.steps = Steps(task, self.student, reader, plan, self.total, ranks.index, ranks.count, is_fixed)
+            self.steps = StepDataset(task, self.student, reader, plan, self.total, ranks.index, ranks.count, is_fixed)
             self.config = deepspeed_config(self.train, self.precision, self.student, ranks.device, ranks.count)
             self.student.check(self.steps.first_batch, ranks.count * self.train.accumulation)
 
@@ -104,70 +108,58 @@ class _Job:
     def run(self, store: Store | None) -> dict[str, Any]:
         with Progress.expected(), ExitStack() as held:
             state, earlier = self.ranks.on_main(lambda: (self.folder.checkpoints.latest(), self.folder.results()))
-            standing = state.standing if state else Standing()
-            self.ranks.on_main(lambda: self._refuse_fewer_steps(standing, earlier))
-            if earlier and self.ranks.on_main(lambda: self._has_no_more_to_do(earlier, standing)):
-                return self.ranks.on_main(lambda: _leave_finished(self.folder, store))
+            train_state = state.standing if state else TrainState()
+            self.ranks.on_main(lambda: self._refuse_going_back(train_state, earlier))
             with self.ranks.together():
                 if self.ranks.is_main:
-                    self._begin(standing, earlier)
+                    self._begin(train_state, earlier)
                     held.enter_context(log_file(self.folder.path / LOG))
             self.ranks.wait_for(self.folder.path / IDENTITY)
-            self._announce(standing, was_finished=bool(earlier))
+            self._announce(train_state, was_finished=bool(earlier))
             with ExitStack() as tracking:
                 with self.ranks.together():
-                    mirror = RunMirror(store, self.folder, tags={"layout": self._layout()}) if store else None
-                    tracker = tracking.enter_context(track(mirror))
-                if not self._is_trained(standing):
-                    self._train(state, standing, tracker)
-                results = self._export_and_score(standing)
-                if mirror:
-                    mirror.results = results
+                    sync = RunSync(store, self.folder, tags={"layout": self._layout()}) if store else None
+                    tracker = tracking.enter_context(track(sync))
+                if not self._is_trained(train_state):
+                    self._train(state, train_state, tracker)
+                results = self._export_and_score(train_state)
+                if sync:
+                    sync.results = results
             # Last of all: once the results are there, the same command does nothing.
             self.ranks.on_main(lambda: self.folder.write_results(results))
             return results
 
-    def _is_trained(self, standing: Standing) -> bool:
-        return standing.step >= self.total or standing.is_out_of(self.train.patience)
+    def _is_trained(self, train_state: TrainState) -> bool:
+        return train_state.step >= self.total or train_state.is_out_of(self.train.patience)
 
-    def _refuse_fewer_steps(self, standing: Standing, results: dict[str, Any] | None) -> None:
+    def _refuse_going_back(self, train_state: TrainState, results: dict[str, Any] | None) -> None:
         exported = self.model.exported()
-        reached = max(standing.step, results["steps"] if results else 0, exported.step if exported else 0)
+        reached = max(train_state.step, results["steps"] if results else 0, exported.step if exported else 0)
         if reached > self.total:
             raise UserError(
                 f"{self.folder.path} has already trained for {reached:,} steps, and the recipe asks for "
                 f"{self.total:,}. Ask for at least as many, or set output to a new folder."
             )
-
-    def _has_no_more_to_do(self, results: dict[str, Any], standing: Standing) -> bool:
-        """For a run that has results, and has been given another length or has lost its export."""
-        step = results["steps"]
-        has_model = self.model.path.is_dir() and self.folder.recipe().train.export == self.train.export
-        if standing.step == step:
-            return has_model and self._is_trained(standing)
-        if has_model and (step >= self.total or results["stopped_early"]):
-            return True
-        if not standing.step:
+        if results and not train_state.step:
             raise UserError(
-                f"{self.folder.path} finished at step {step:,}, and the checkpoint to go on from is gone. "
+                f"{self.folder.path} finished at step {reached:,}, and the checkpoint to resume from is gone. "
                 "Restore it, or set output to a new folder."
             )
-        return False
 
-    def _begin(self, standing: Standing, results: dict[str, Any] | None) -> None:
+    def _begin(self, train_state: TrainState, results: dict[str, Any] | None) -> None:
         if results and self.model.path.is_dir() and not self.model.exported():  # A run of version 1 has no record.
             rows = (row for row, _ in self.folder.metrics() if row["step"] == results["best_step"])
-            score = next(rows, {}).get(VALIDATED + self.task.chosen_metric)
+            score = next(rows, {}).get(VALIDATED + self.task.metrics_spec.chosen)
             self.model.record(Exported(step=results["best_step"], score=score))
-        before = self.folder.recipe().train if standing.step else self.train
+        before = self.folder.recipe().train if train_state.step else self.train
         length = before.steps or self.steps.plan.steps_in(before.epochs or 0)
-        recipe = self.task.resolved_recipe()
-        self.folder.begin(recipe, self.cache.fingerprint, standing.step, None if length == self.total else length)
+        recipe, is_changed = resolved_recipe(self.task), length != self.total and not self._is_trained(train_state)
+        self.folder.begin(recipe, self.cache.fingerprint, train_state.step, length if is_changed else None)
 
-    def _announce(self, standing: Standing, *, was_finished: bool) -> None:
+    def _announce(self, train_state: TrainState, *, was_finished: bool) -> None:
         whole = sum(parameter.numel() for parameter in self.student.parameters())
         trained = sum(parameter.numel() for parameter in self.student.parameters() if parameter.requires_grad)
-        share = f"{trained:,} of " * (trained < whole)
+        share = f"{trained:,} of " if trained < whole else ""
         log.info(f"Training {share}{whole:,} parameters for {self.total:,} steps: {self._layout()}.")
         if len(self.left_out):
             examples = counted(len(self.left_out), "training examples")
@@ -180,10 +172,10 @@ class _Job:
             )
         if self.ranks.device.type != "cpu":
             self._warn_of_small_batches()
-        if was_finished and not self._is_trained(standing):
-            log.info(f"The run had finished at step {standing.step:,}. It follows the new schedule from there.")
-        elif standing.step:
-            log.info(f"Resuming after step {standing.step:,}.")
+        if was_finished and not self._is_trained(train_state):
+            log.info(f"The run had finished at step {train_state.step:,}. It follows the new schedule from there.")
+        elif train_state.step:
+            log.info(f"Resuming after step {train_state.step:,}.")
 
     def _warn_of_small_batches(self) -> None:
         rate = peak_rate(self.ranks.device, precision.DTYPES[self.precision])
@@ -192,58 +184,62 @@ class _Job:
                 log.warning(warning)
 
     def _layout(self) -> str:
-        offload = ", optimizer offloaded" * self.train.offload_optimizer
-        accumulation = f", {self.train.accumulation} micro-batches" * (self.train.accumulation > 1)
-        shapes = ", fixed shapes" if self.steps.shapes else ""
-        compiled = ", compiled" if self.train.compile else ""
-        return f"{self.ranks}, ZeRO-{self.train.zero_stage}, {self.precision}{offload}{accumulation}{shapes}{compiled}"
+        train = self.train
+        options = {
+            "optimizer offloaded": train.offload_optimizer,
+            f"{train.accumulation} micro-batches": train.accumulation > 1,
+            "fixed shapes": bool(self.steps.shapes),
+            "compiled": train.compile,
+        }
+        in_force = (option for option, is_on in options.items() if is_on)
+        return ", ".join([str(self.ranks), f"ZeRO-{train.zero_stage}", self.precision, *in_force])
 
-    def _train(self, state: State | None, standing: Standing, tracker: Tracker) -> None:
+    def _train(self, state: CheckpointInfo | None, train_state: TrainState, tracker: Tracker) -> None:
         checkpoints = self.folder.checkpoints
-        weights = checkpoints.load(standing.step, WEIGHTS) if state else {}
-        validation = self.evaluated[self.task.splits().validation]
+        weights = checkpoints.load(train_state.step, WEIGHTS) if state else {}
+        validation = self.evaluated[self.task.data_spec.splits.validation]
         if state:
             if state.format_version == 1:
-                self._score_best_again(standing, validation)
+                self._score_best_again(train_state, validation)
             assign_weights(self.student, weights)
         live = copy.deepcopy(self.student)
         if self.train.compile:
             with self.ranks.together():
                 warm_up(live, self.steps.one_sample())
-        with closing(Zero(live, self.config, self.train, self.precision, self.ranks)) as zero:
+        with closing(ZeroEngine(live, self.config, self.train, self.precision, self.ranks)) as zero:
             if state:
                 with self.ranks.together():
-                    step = to_device(self.steps.read(standing.step + 1), self.ranks.device)
-                zero.restore(weights, checkpoints.load(standing.step, OPTIMIZER), state.optimizer, step)
+                    step = to_device(self.steps.read(train_state.step + 1), self.ranks.device)
+                zero.restore(weights, checkpoints.load(train_state.step, OPTIMIZER), state.optimizer, step)
                 weights.clear()
             assign_buffers(live, buffers_of(self.student))  # The passes so far were not steps, and may have moved them.
             if self.ranks.device.type == "cpu":
                 heap.keep_freed_memory()
             loop = Loop(self.task, self.ranks, zero, self.student, self.steps, validation, self.folder, tracker)
-            loop.train(standing, self.total)
-        if standing.step < self.total:
-            log.info(f"Stopped early: {standing.validations_since_best} validations brought no better score.")
+            loop.train(train_state, self.total)
+        if train_state.step < self.total:
+            log.info(f"Stopped early: {train_state.validations_since_best} validations brought no better score.")
 
-    def _score_best_again(self, standing: Standing, validation: Records) -> None:
+    def _score_best_again(self, train_state: TrainState, validation: Records) -> None:
         """A checkpoint of version 1 has its best score by measures that have since been corrected."""
-        if step := standing.best_step:
+        if step := train_state.best_step:
             assign_weights(self.student, self.folder.checkpoints.load(step, WEIGHTS))
             _, score = validate(self.task, self.student, validation, self.ranks)
-            standing.best_score = score
+            train_state.best_score = score
             with self.ranks.together():
                 if self.ranks.is_main and (exported := self.model.exported()) and exported.step == step:
                     self.model.record(exported.model_copy(update={"score": score}))
 
-    def _export_and_score(self, standing: Standing) -> dict[str, Any]:
-        best = self.ranks.on_main(lambda: self._export(standing))
+    def _export_and_score(self, train_state: TrainState) -> dict[str, Any]:
+        best = self.ranks.on_main(lambda: self._export(train_state))
         self.ranks.wait_for(self.model.path)
         scored = evaluate_export(self.task, self.model.path, self.evaluated, self.folder, self.ranks)
         self.ranks.on_main(lambda: self.model.write_card(card_text(self.task, scored["scores"], best)))
         return {
             "task": self.task.recipe.task,
-            "steps": standing.step,
+            "steps": train_state.step,
             "best_step": best,
-            "stopped_early": standing.step < self.total,
+            "stopped_early": train_state.step < self.total,
             "world_size": self.ranks.count,
             "zero_stage": self.train.zero_stage,
             "precision": self.precision,
@@ -253,13 +249,14 @@ class _Job:
             **scored,
         }
 
-    def _export(self, standing: Standing) -> int:
+    def _export(self, train_state: TrainState) -> int:
         """Returns the step that is in `model/`."""
         # A run that was cut short may never have validated.
-        is_by_score = self.train.export == "best" and standing.best_step
-        step, score = (standing.best_step, standing.best_score) if is_by_score else (standing.step, None)
+        is_by_score = self.train.export == "best" and train_state.best_step
+        step, score = (train_state.best_step, train_state.best_score) if is_by_score else (train_state.step, None)
         earlier = self.model.exported() if self.train.export == "best" else None
-        if earlier and earlier.score is not None and (score is None or earlier.score > score):
+        sign = self.task.metrics_spec.sign()
+        if earlier and earlier.score is not None and (score is None or sign * earlier.score > sign * score):
             log.info(f"No checkpoint is as good as the export of step {earlier.step:,}, so that stays.")
             return earlier.step
         if damaged := self.folder.checkpoints.damage(step, WEIGHTS):

@@ -10,13 +10,14 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset
 
-from dkd import heap, signals
 from dkd.cache.joined import JoinedReader
+from dkd.distributed import heap, signals
 from dkd.errors import Failure
-from dkd.shapes import Shapes
-from dkd.storage import holds_sockets
-from dkd.task import Batch, Fields, PaddingCollator, Sample, Student, Task
-from dkd.training.plan import BatchPlan, Picks, divide
+from dkd.io.storage import holds_sockets
+from dkd.models.shapes import Shapes
+from dkd.task import Fields, Sample, StudentModel, Task
+from dkd.task.student import Batch, PaddingCollator
+from dkd.training.plan import BatchIndices, BatchPlan, divide
 
 T = TypeVar("T")
 _MOST_WORKERS = 8
@@ -41,15 +42,15 @@ class Step(NamedTuple):
     """Like `examples` and `tokens`, of the global batch."""
     examples: int
     tokens: int
-    operations: int
+    flops: int
     """Of this rank's share."""
 
 
 @dataclass
-class Steps(Dataset[Step | Failure | OSError]):
+class StepDataset(Dataset[Step | Failure | OSError]):
     task: Task[Any]
-    student: Student
-    """It collates batches and counts their operations, and never runs here."""
+    student: StudentModel
+    """It collates batches and counts their FLOPs, and never runs here."""
     reader: JoinedReader
     plan: BatchPlan
     total: int
@@ -70,16 +71,16 @@ class Steps(Dataset[Step | Failure | OSError]):
             return error
 
     def read(self, number: int) -> Step:
-        picks, weights = self.plan.batch(number), self.task.weights_at(number / self.total)
-        fields = self.task.fields_for(weights, self.reader.fields)
+        picks, weights = self.plan.batch(number), self.task.student_spec.weights_at(number / self.total)
+        fields = self.task.student_spec.fields_for(weights, self.reader.fields)
         micro_batches = [
             MicroBatch(self.collator(self._samples(share, fields), self.shapes), is_filler)
             for share, is_filler in self._shares(picks)
         ]
         lengths, examples = self.plan.lengths[picks.rows].astype(int), picks.examples
-        counts, tokens = self.task.counts(lengths, examples), self.plan.tokens(lengths)
-        operations = sum(self.student.operations(one.batch) for one in micro_batches if not one.is_filler)
-        return Step(number, micro_batches, weights, counts, examples, tokens, operations)
+        counts, tokens = self.task.student_spec.counts(lengths, examples), self.plan.tokens(lengths)
+        flops = sum(self.student.flops(one.batch) for one in micro_batches if not one.is_filler)
+        return Step(number, micro_batches, weights, counts, examples, tokens, flops)
 
     def first_batch(self) -> list[Sample]:
         return self._samples(self.plan.batch(1), self.reader.fields)
@@ -87,16 +88,16 @@ class Steps(Dataset[Step | Failure | OSError]):
     def one_sample(self) -> Batch:
         return self.collator(self._samples(self.plan.batch(1)[:1], self.reader.fields))
 
-    def _shares(self, picks: Picks) -> list[tuple[Picks, bool]]:
+    def _shares(self, picks: BatchIndices) -> list[tuple[BatchIndices, bool]]:
         """Each micro-batch's samples, and whether they are filler."""
         shares = divide(picks, self.rank, self.ranks, self.task.recipe.train.accumulation)
         return [(share or picks[:1], not share) for share in shares]
 
-    def _samples(self, picks: Picks, fields: Fields) -> list[Sample]:
-        return self.reader.read(picks.rows.tolist(), fields, picks.groups, self.collator.unused_parts)
+    def _samples(self, picks: BatchIndices, fields: Fields) -> list[Sample]:
+        return self.reader.read(picks.rows.tolist(), fields, picks.groups, self.collator.unused_columns)
 
     def _fit_shapes(self, collator: PaddingCollator) -> Shapes:
-        fields = dict.fromkeys(collator.measured_parts, ())
+        fields = dict.fromkeys(collator.measured_columns, ())
         needed, examples_left = [], _EXAMPLES_TO_READ if fields else _EXAMPLES_TO_MEASURE
         for number in range(1, _STEPS_TO_MEASURE + 1):
             if examples_left <= 0 or self.plan.epoch_of(number) == _EPOCHS_TO_MEASURE:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dkd.cache.joined import JoinedReader, Parts
+from dkd.cache.joined import CacheColumns, JoinedReader
 from dkd.errors import UserError
 from dkd.task import Record, Task
 from dkd.training.plan import BatchPlan
@@ -13,17 +13,18 @@ from dkd.training.plan import BatchPlan
 _TRAINING_RECORDS_AT_A_TIME = 4096
 
 
-def scored_records(task: Task[Any], cache: Parts, splits: Iterable[str]) -> Iterator[Record]:
+def scored_records(task: Task[Any], cache: CacheColumns, splits: Iterable[str]) -> Iterator[Record]:
     for split in splits:
-        yield from JoinedReader(cache, split, task.evaluation_fields()).stream(task.records_at_a_time)
+        reader = JoinedReader(cache, split, task.student_spec.evaluation_fields(split))
+        yield from reader.stream(task.student_spec.eval_batch_size)
 
 
-def overlapping_rows(task: Task[Any], cache: Parts, scored: Iterable[Record] | None = None) -> np.ndarray:
+def overlapping_rows(task: Task[Any], cache: CacheColumns, scored: Iterable[Record] | None = None) -> np.ndarray:
     """Of the training split: those that give away a `scored` record, by default of the cache's other splits."""
-    splits = task.splits()
-    training = JoinedReader(cache, splits.train, dict.fromkeys(task.evaluation_fields(), ()))
+    splits = task.data_spec.splits
+    training = JoinedReader(cache, splits.train, {next(iter(cache.stored(splits.train))): ()})
     scored = scored_records(task, cache, splits.evaluated) if scored is None else scored
-    return task.overlap(cache.assets, training.stream(_TRAINING_RECORDS_AT_A_TIME), scored)
+    return task.data_spec.overlap(cache.assets, training.stream(_TRAINING_RECORDS_AT_A_TIME), scored)
 
 
 def plan_without(task: Task[Any], reader: JoinedReader, left_out: np.ndarray) -> BatchPlan:
@@ -33,4 +34,4 @@ def plan_without(task: Task[Any], reader: JoinedReader, left_out: np.ndarray) ->
             "split its own text, or set data.exclude_overlap=false."
         )
     order = {"window": task.recipe.train.shuffle_shards, "seed": task.recipe.seed}
-    return BatchPlan(reader.lengths(), reader.shard_samples, task.batching(), left_out=left_out, **order)
+    return BatchPlan(reader.lengths(), reader.shard_samples, task.student_spec.batching(), left_out=left_out, **order)

@@ -17,19 +17,20 @@ import numpy as np
 from numpy.random import RandomState  # Unlike Generator, it promises the same stream in every version of NumPy.
 
 from dkd.errors import UserError
-from dkd.task import Batching, ByExamples, ByTokens
+from dkd.task import ByExamples, ByTokens
+from dkd.task.student import Batching
 
 _BATCHES_A_WINDOW = 8
 
 
-class Pick(NamedTuple):
+class SampleIndex(NamedTuple):
     row: int
     """Of the index."""
     examples: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Picks:
+class BatchIndices:
     """A batch as arrays: with hundreds of ranks, each looks at few of its samples."""
 
     rows: np.ndarray
@@ -39,18 +40,18 @@ class Picks:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, which: slice) -> "Picks":
-        return Picks(self.rows[which], None if self.groups is None else self.groups[which])
+    def __getitem__(self, which: slice) -> "BatchIndices":
+        return BatchIndices(self.rows[which], None if self.groups is None else self.groups[which])
 
-    def __iter__(self) -> Iterator[Pick]:
-        return map(Pick, self.rows.tolist(), self.groups or repeat((0,)))
+    def __iter__(self) -> Iterator[SampleIndex]:
+        return map(SampleIndex, self.rows.tolist(), self.groups or repeat((0,)))
 
     @property
     def examples(self) -> int:
         return sum(map(len, self.groups)) if self.groups else len(self)
 
 
-def divide(batch: Picks, rank: int, ranks: int, micro_batches: int) -> list[Picks]:
+def divide(batch: BatchIndices, rank: int, ranks: int, micro_batches: int) -> list[BatchIndices]:
     """A rank's micro-batches. With few samples, some are empty."""
     return [batch[rank::ranks][number::micro_batches] for number in range(micro_batches)]
 
@@ -67,7 +68,7 @@ class _Packer(ABC):
         """The number of batches, given the sum and the largest of the samples' sizes."""
 
     @abstractmethod
-    def cut(self, rows: np.ndarray, sizes: np.ndarray, random: RandomState) -> list[Picks]: ...
+    def cut(self, rows: np.ndarray, sizes: np.ndarray, random: RandomState) -> list[BatchIndices]: ...
 
 
 @dataclass(frozen=True)
@@ -88,10 +89,10 @@ class _TokenPacker(_Packer):
         # The last sample is the longest, and lies in the batch where it starts.
         return (total - largest) // self.batching.tokens + 1
 
-    def cut(self, rows: np.ndarray, sizes: np.ndarray, random: RandomState) -> list[Picks]:
+    def cut(self, rows: np.ndarray, sizes: np.ndarray, random: RandomState) -> list[BatchIndices]:
         order = sizes.argsort(kind="stable")
         numbers = (sizes[order].cumsum() - sizes[order]) // self.batching.tokens
-        return [Picks(batch) for batch in np.split(rows[order], np.flatnonzero(np.diff(numbers)) + 1)]
+        return [BatchIndices(batch) for batch in np.split(rows[order], np.flatnonzero(np.diff(numbers)) + 1)]
 
 
 @dataclass(frozen=True)
@@ -101,12 +102,12 @@ class _ExamplePacker(_Packer):
     batching: ByExamples
 
     def sizes(self, lengths: np.ndarray) -> np.ndarray:
-        return lengths.sum(axis=1, dtype=np.int64)
+        return np.ones(len(lengths), np.int64) if self.batching.one_each else lengths.sum(axis=1, dtype=np.int64)
 
     def count(self, total: int, largest: int) -> int:
         return max(-(-total // self.batching.examples), -(-largest // self._group))
 
-    def cut(self, rows: np.ndarray, sizes: np.ndarray, random: RandomState) -> list[Picks]:
+    def cut(self, rows: np.ndarray, sizes: np.ndarray, random: RandomState) -> list[BatchIndices]:
         count, most = self.count(int(sizes.sum()), int(sizes.max())), self._group
         batch_rows: list[list[int]] = [[] for _ in range(count)]
         batch_groups: list[list[tuple[int, ...]]] = [[] for _ in range(count)]
@@ -121,7 +122,7 @@ class _ExamplePacker(_Packer):
                 batch_rows[number].append(row)
                 batch_groups[number].append(group := tuple(examples[start : start + most]))
                 heappush(emptiest, (filled + len(group), tie, number))
-        return list(map(Picks, map(np.array, batch_rows), batch_groups))
+        return list(map(BatchIndices, map(np.array, batch_rows), batch_groups))
 
     @property
     def _group(self) -> int:
@@ -162,7 +163,7 @@ class BatchPlan:
         self.window = max(window, -(-_BATCHES_A_WINDOW * size * len(self._totals) // max(1, int(self._totals.sum()))))
         self._epoch_starts = [0]
         self._epoch = self._lay_out(0)
-        self._batches: tuple[tuple[int, int], list[Picks]] | None = None
+        self._batches: tuple[tuple[int, int], list[BatchIndices]] | None = None
 
     def steps_in(self, epochs: int) -> int:
         while len(self._epoch_starts) <= epochs:
@@ -178,7 +179,7 @@ class BatchPlan:
     def ends_epoch(self, step: int) -> bool:
         return self.epoch_of(step + 1) != self.epoch_of(step)
 
-    def batch(self, step: int) -> Picks:
+    def batch(self, step: int) -> BatchIndices:
         """A step's global batch. No sample is in it twice."""
         epoch = self.epoch_of(step)
         if self._epoch.number != epoch:
@@ -202,7 +203,7 @@ class BatchPlan:
         counts = (self._packer.count(int(self._totals[w].sum()), int(self._largest[w].max())) for w in windows)
         return _Epoch(epoch, windows, [0, *accumulate(counts)])
 
-    def _cut(self, window: int) -> list[Picks]:
+    def _cut(self, window: int) -> list[BatchIndices]:
         random = RandomState([self.seed, self._epoch.number, window])
         shards = (self._shards[number] for number in self._epoch.windows[window])
         rows = random.permutation(np.concatenate([one.start + np.flatnonzero(self._is_used[one]) for one in shards]))

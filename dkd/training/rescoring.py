@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from dkd.cache.joined import JoinedReader, Parts, check_cache, stored_parts
+from dkd.cache.joined import CacheColumns, JoinedReader, check_cache, stored_columns
 from dkd.cache.staging import Staging
+from dkd.config.files import public_override
+from dkd.distributed.ranks import Ranks
 from dkd.errors import UserError
-from dkd.exports import MODEL
-from dkd.locks import locked
-from dkd.progress import counted, log
-from dkd.ranks import Ranks
-from dkd.recipe_files import public_override
+from dkd.io.locks import locked
+from dkd.models.exports import MODEL
+from dkd.reporting.progress import counted, log
+from dkd.runs.folder import IDENTITY, PREDICTIONS, RECIPE, REFERENCES, RESULTS, RunFolder
 from dkd.task import Record, Task
 from dkd.training.evaluation import Records, evaluate_export
 from dkd.training.overlap import overlapping_rows
-from dkd.training.run_folder import IDENTITY, PREDICTIONS, RECIPE, REFERENCES, RESULTS, RunFolder
 
 _EARLIER, _SCRATCH = "earlier", ".evaluation.partial"
 _WRITTEN = (PREDICTIONS, REFERENCES, RESULTS)
@@ -34,12 +34,13 @@ def rescore(run: Path, overrides: Sequence[str], splits: Sequence[str], out: Pat
     _refuse_other_files(out)
     folder = RunFolder(run)
     task = folder.changed_task(overrides, lambda recipe, key: recipe.affects_evaluation(key))
-    with ranks.watch.within(task.recipe.timeouts), ExitStack() as held:
+    with ranks.watchdog.within(task.recipe.timeouts), ExitStack() as held:
         with ranks.together():
-            task.check_scores()
+            task.metrics_spec.check()
             has_other_data = any(override.startswith("data.") for override in overrides)
-            parts = own_cache(task, folder) if not has_other_data and _is_cache_current(task) else None
-            records = {name: open_split(task, name, parts, ranks.device) for name in splits or task.splits().evaluated}
+            columns = own_cache(task, folder) if not has_other_data and _is_cache_current(task) else None
+            names = splits or task.data_spec.splits.evaluated
+            records = {name: open_split(task, name, columns, ranks.device) for name in names}
         with ranks.together():
             if ranks.is_main:
                 _warn_of_overlap(task, folder, [name for name, one in records.items() if isinstance(one, _Streamed)])
@@ -81,7 +82,7 @@ def _is_cache_current(task: Task[Any]) -> bool:
     try:
         check_cache(task)
     except UserError:
-        if task.recipe.cache.url and not task.corpus_sizes():
+        if task.recipe.cache.url and not task.data_spec.sizes():
             raise
         return False
     return True
@@ -90,9 +91,9 @@ def _is_cache_current(task: Task[Any]) -> bool:
 def _warn_of_overlap(task: Task[Any], run: RunFolder, splits: Sequence[str]) -> None:
     """Training could leave out only the test sets that it knew."""
     trained = run.task()
-    splits = [split for split in splits if split != trained.splits().train]
+    splits = [split for split in splits if split != trained.data_spec.splits.train]
     if splits and not trained.recipe.cache.url and (cache := own_cache(trained, run)):
-        rows = overlapping_rows(trained, cache, chain.from_iterable(map(task.references, splits)))
+        rows = overlapping_rows(trained, cache, chain.from_iterable(map(task.data_spec.references, splits)))
         if run.leaves_out_overlap():
             rows = np.setdiff1d(rows, overlapping_rows(trained, cache))
         if len(rows):
@@ -102,32 +103,32 @@ def _warn_of_overlap(task: Task[Any], run: RunFolder, splits: Sequence[str]) -> 
             )
 
 
-def open_split(task: Task[Any], split: str, parts: Parts | None, device: torch.device) -> Records:
+def open_split(task: Task[Any], split: str, columns: CacheColumns | None, device: torch.device) -> Records:
     """From the cache if that has it, and otherwise from the corpus."""
-    if parts and split in task.splits().evaluated:
-        return JoinedReader(parts, split, task.evaluation_fields())
+    if columns and split in task.data_spec.splits.evaluated:
+        return JoinedReader(columns, split, task.student_spec.evaluation_fields(split))
     return _Streamed(task, split, device)
 
 
-def own_cache(task: Task[Any], run: RunFolder) -> Parts | None:
+def own_cache(task: Task[Any], run: RunFolder) -> CacheColumns | None:
     """The cache that the run was trained from, if it is still there."""
     if task.recipe.cache.url:
         staging = Staging(check_cache(task, is_quiet=True), stage=None)
         staging.bring()
-    parts = staging.parts if task.recipe.cache.url else stored_parts(task)
-    return parts if parts and parts.fingerprint == run.identity().cache_fingerprint else None
+    columns = staging.columns if task.recipe.cache.url else stored_columns(task)
+    return columns if columns and columns.fingerprint == run.identity().cache_fingerprint else None
 
 
 class _Streamed:
     def __init__(self, task: Task[Any], split: str, device: torch.device) -> None:
         """Reads the split once, so that a fault in it is found before any prediction."""
         self.task, self.split, self.device = task, split, device
-        self.length = sum(1 for _ in task.read(split))
+        self.length = sum(1 for _ in task.data_spec.read(split))
 
     def __len__(self) -> int:
         return self.length
 
     def chunks(self, size: int, first: int, every: int) -> Iterator[list[Record]]:
-        stream = self.task.read(self.split)
+        stream = self.task.data_spec.read(self.split)
         mine = islice(iter(lambda: list(islice(stream, size)), []), first, None, every)
-        return (self.task.complete(records, self.device) for records in mine)
+        return (self.task.data_spec.load_inputs(records, self.device) for records in mine)

@@ -2,7 +2,7 @@
 
 import math
 
-from dkd.recipe import Train
+from dkd.config.recipe import Train
 
 
 def learning_rate(train: Train, step: int, total: int) -> float:

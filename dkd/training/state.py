@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from dkd.ranks import Ranks
+from dkd.distributed.ranks import Ranks
 
 
 def buffer_names(student: nn.Module) -> list[str]:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from torch.profiler import profile
 
-from dkd.progress import log
-from dkd.ranks import Ranks
-from dkd.storage import atomic
+from dkd.distributed.ranks import Ranks
+from dkd.io.storage import atomic
+from dkd.reporting.progress import log
 
 
 @contextmanager

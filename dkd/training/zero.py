@@ -14,16 +14,16 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
-from accelerate.state import AcceleratorState, GradientState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from dkd.precision import Precision
-from dkd.progress import Progress
-from dkd.ranks import Ranks
-from dkd.recipe import Train
-from dkd.task import Student
-from dkd.training.checkpoint import OptimizerCounters
+from dkd.config.recipe import Train
+from dkd.distributed.ranks import Ranks
+from dkd.models.precision import Precision
+from dkd.reporting.progress import Progress
+from dkd.runs.checkpoint import OptimizerCounters, Tensors
+from dkd.task import StudentModel
 from dkd.training.compiling import compile_student
+from dkd.training.internals import DeepSpeedInternals
 from dkd.training.loader import Step
 from dkd.training.state import broadcast_buffers, buffer_names
 
@@ -45,14 +45,9 @@ class StepResult:
         return math.isfinite(self.loss) and math.isfinite(self.grad_norm or 0)
 
 
-class Zero:
+class ZeroEngine:
     def __init__(
-        self,
-        student: Student,
-        config: dict[str, Any],
-        train: Train,
-        precision: Precision,
-        ranks: Ranks,
+        self, student: StudentModel, config: dict[str, Any], train: Train, precision: Precision, ranks: Ranks
     ) -> None:
         self.student, self.train, self.precision, self.ranks = student, train, precision, ranks
         self._shared_buffers = buffer_names(student) if ranks.count > 1 else []
@@ -65,24 +60,23 @@ class Zero:
         if train.zero_stage < 3:
             config["gradient_clipping"] = 0
             self.adam.register_step_pre_hook(self._clip)
-        self.accelerator, self._linear = _accelerator(config, precision, ranks), torch.nn.functional.linear
+        _prepare_environment(ranks)
+        self._internals = DeepSpeedInternals(ranks.training)
+        self.accelerator = _accelerator(config, precision, ranks)
         self.engine, _ = self.accelerator.prepare(student.train(), self.adam)  # It casts weights, and no buffers.
         self._gradient_sums: dict[str, torch.Tensor] = {}
         if precision != "fp32" and train.accumulation > 1 and self.engine.get_data_types()[1] != torch.float32:
             for name, parameter in self.trained.items():
                 parameter.register_hook(partial(self._accumulate_in_fp32, name))
         if ranks.device.type == "cpu":
-            _gather_by_broadcasts()
+            self._internals.gather_by_broadcasts()
         # Or transformers takes every model for a ZeRO-3 one, and `generate` waits for the other ranks.
         unset_hf_deepspeed_config()
         self._set_updates(0)  # At stage 0 in 16 bits, DeepSpeed has made Adam take an empty step.
 
     def close(self) -> None:
         self.engine.destroy()
-        # ZeRO-3 leaves its own in place, whose gradients round otherwise. A student may train after its teacher.
-        torch.nn.functional.linear = self._linear
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
+        self._internals.reset()
 
     def start_step(self, step: Step, lr: float) -> torch.Tensor:
         """Queues one update on the device, and returns this rank's share of each loss term.
@@ -163,13 +157,7 @@ class Zero:
         updates = int(next(iter(self.adam.state.values()))["step"]) if self.adam.state else 0
         return OptimizerCounters(updates=updates, loss_scale=self._scaler().cur_scale if self._scales else None)
 
-    def restore(
-        self,
-        weights: dict[str, torch.Tensor],
-        moments: dict[str, torch.Tensor],
-        counters: OptimizerCounters,
-        step: Step,
-    ) -> None:
+    def restore(self, weights: Tensors, moments: Tensors, counters: OptimizerCounters, step: Step) -> None:
         """The student came in with these weights, which DeepSpeed may have rounded. `step` is any batch."""
         from deepspeed.utils import safe_set_full_fp32_param, safe_set_full_optimizer_state
 
@@ -209,8 +197,7 @@ class Zero:
         return self.precision == "fp16"
 
     def _scaler(self) -> Any:
-        optimizer = self.engine.optimizer
-        return optimizer.loss_scaler if self.train.zero_stage else optimizer.loss_scale_config
+        return self._internals.loss_scaler(self.engine)
 
 
 def _set_share(parameter: torch.Tensor, value: torch.Tensor, moment: str | None, ranks: Ranks) -> None:
@@ -224,23 +211,7 @@ def _set_share(parameter: torch.Tensor, value: torch.Tensor, moment: str | None,
         safe_set_local_fp32_param(parameter, share)
 
 
-def _gather_by_broadcasts() -> None:
-    """Gloo's all-gather copies the weights through two buffers of its own, and takes six times as long."""
-    from deepspeed.comm import comm
-
-    def all_gather(output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, async_op: bool) -> Any:
-        if async_op:  # ZeRO-3 waits for its handle.
-            return torch.distributed.all_gather_into_tensor(output_tensor, input_tensor, group, async_op)
-        shares = output_tensor.detach().view(torch.distributed.get_world_size(group), -1)
-        shares[torch.distributed.get_rank(group)].copy_(input_tensor.detach().flatten())
-        for rank, share in enumerate(shares):
-            torch.distributed.broadcast(share, group=group, group_src=rank)
-        return None
-
-    comm.cdb.all_gather_function = all_gather
-
-
-def _accelerator(config: dict[str, Any], precision: Precision, ranks: Ranks) -> Accelerator:
+def _prepare_environment(ranks: Ranks) -> None:
     # The recipe has decided, so accelerate must not find the launcher's choices.
     for name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
         del os.environ[name]
@@ -248,13 +219,9 @@ def _accelerator(config: dict[str, Any], precision: Precision, ranks: Ranks) -> 
     os.environ["ACCELERATE_TORCH_DEVICE"] = str(ranks.device)
     os.environ.setdefault("LOCAL_RANK", "0")
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")  # About DeepSpeed's calls.
-    import deepspeed.ops
-    from deepspeed.utils import groups
 
-    # To fill this table DeepSpeed would try the compiler on each of its extensions. It then reads it only on a CPU,
-    # to build one for its inference.
-    deepspeed.ops.__compatible_ops__ = {}
-    groups._WORLD_GROUP = ranks.training  # Its own copy of the ranks' group would have NCCL's timeout of 10 minutes.
+
+def _accelerator(config: dict[str, Any], precision: Precision, ranks: Ranks) -> Accelerator:
     return Accelerator(
         mixed_precision="no" if precision == "fp32" else precision,
         gradient_accumulation_steps=config["gradient_accumulation_steps"],

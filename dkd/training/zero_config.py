@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from dkd.config.recipe import Train, flatten, nest
 from dkd.errors import UserError
-from dkd.precision import Precision
-from dkd.progress import log
-from dkd.recipe import Train, flatten, nest
+from dkd.models.precision import Precision
+from dkd.reporting.progress import log
 
 # Ranks wait for each other at every bucket. A rank that is alone on a CPU gains from one that stays in the cache.
 _BUCKET, _BUCKET_ALONE_ON_A_CPU = 12_500_000, 2_500_000
@@ -47,13 +47,13 @@ def deepspeed_config(
         "communication_data_type": "fp32",
     }
     users = _users_file(train, decided)
-    # Otherwise gradients stay on the parameters until the last micro-batch, and `Zero` adds them up in fp32.
+    # Otherwise gradients stay on the parameters until the last micro-batch, and `ZeroEngine` adds them up in fp32.
     if train.zero_stage >= 2 or train.offload_optimizer or (train.zero_stage == 1 and users.get(_OVERLAP)):
         defaults[_ACCUMULATE_IN] = "fp32"
     if train.zero_stage in (1, 2):
         defaults["zero_optimization.reduce_scatter"] = False  # True is an all-reduce too, with two more copies.
         defaults["zero_optimization.parameter_alignment"] = True  # Or one odd bias misaligns every weight after it.
-        # `Zero` takes the norm. DeepSpeed insists on taking it too in these two cases.
+        # `ZeroEngine` takes the norm. DeepSpeed insists on taking it too in these two cases.
         insists = train.offload_optimizer or (train.zero_stage == 1 and _ACCUMULATE_IN in defaults | users)
         defaults["zero_optimization.compute_grad_norm"] = insists
     config = defaults | users | {key: value for key, (_, value) in decided.items()}
@@ -64,7 +64,7 @@ def deepspeed_config(
 
 def _note_launcher_values(train: Train, precision: Precision, offload: str) -> None:
     if (device := os.environ.get("ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE", "none")) != "none":
-        log.warning(f"The launcher's offload_param_device={device} is set aside: dkd offloads only the optimizer.")
+        log.warning(f"The launcher's offload_param_device={device} is ignored: dkd offloads only the optimizer.")
     for variable, key, value in [
         ("MIXED_PRECISION", "precision", precision),
         ("DEEPSPEED_ZERO_STAGE", "zero_stage", train.zero_stage),
@@ -74,10 +74,8 @@ def _note_launcher_values(train: Train, precision: Precision, offload: str) -> N
     ]:
         # accelerate exports "no" when it was given no precision at all.
         if (given := os.environ.get(f"ACCELERATE_{variable}")) not in (None, "no", "auto", str(value)):
-            log.warning(
-                f"The launcher's {variable.lower()}={given} is set aside: the recipe has "
-                f"train.{key}={getattr(train, key)}."
-            )
+            own = f"train.{key}={getattr(train, key)}"
+            log.warning(f"The launcher's {variable.lower()}={given} is ignored: the recipe has {own}.")
 
 
 def _users_file(train: Train, decided: dict[str, tuple[str, Any]]) -> dict[str, Any]:

@@ -10,6 +10,6 @@
 #SBATCH --signal=B:USR1@180
 #SBATCH --requeue
 set -e
-source dkd/cluster/job.sh
+source dkd/launch/job.sh
 # export GLOO_SOCKET_IFNAME=ib0 NCCL_SOCKET_IFNAME=ib0
 run_or_requeue 165 50 srun --kill-on-bad-exit=1 infra/slurm/on-node launch/distill.py "$@"

@@ -9,40 +9,43 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from dkd import locks
 from dkd.cache.format import read_manifest
 from dkd.cache.reader import SplitReader
 from dkd.cache.shard import write_shard
 from dkd.errors import UserError
+from dkd.io import locks
 from dkd.task import Sample
-from dkd.tasks.translation.teacher import TextTeacher
+from dkd.tasks.translation.teachers.outputs import TextTeacher
+from dkd.tasks.translation.teachers.pairs import PairsColumn
 from tests.conftest import contents, dkd, flip_byte
 
 
 def shard_bytes(cache):
-    return sum(path.stat().st_size for path in cache.glob("*.tar"))
+    return sum(path.stat().st_size for path in cache.rglob("*.tar"))
 
 
 def test_it_says_how_much_disk_it_needs(fresh):
-    (megabytes,) = re.findall(r"needs about ([\d.]+) MB", fresh("cache").ok().err)
-    assert float(megabytes) * 1e6 == pytest.approx(shard_bytes(fresh.cache), rel=0.1)
+    sizes = re.findall(r"needs about ([\d.]+) ([kM])B", fresh("cache").ok().err)
+    assert sum(float(size) * {"k": 1e3, "M": 1e6}[unit] for size, unit in sizes) == pytest.approx(
+        shard_bytes(fresh.cache), rel=0.1
+    )
 
 
 def test_it_refuses_a_disk_without_room(fresh, monkeypatch):
     usage = shutil.disk_usage(fresh.root)._replace(free=1_000_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     fresh("cache").refused("needs about", "1.0 MB free")
-    assert contents(fresh.cache) == {}
+    assert contents(fresh.taught) == {}
 
 
 def test_the_index_is_small(finished):
-    index = np.load(finished.cache / "train.index.npy")
+    index = np.load(finished.cache / "pairs/train.index.npy")
     assert len(index) == 600
-    assert index.itemsize + np.load(finished.cache / "train.prefixes.npy")[0].nbytes < 100
+    assert index.itemsize + np.load(finished.cache / "pairs/train.prefixes.npy")[0].nbytes < 100
 
 
 def test_a_finished_cache_is_left_alone(cached, monkeypatch):
-    monkeypatch.delattr(TextTeacher, "annotate")
+    monkeypatch.delattr(TextTeacher, "process")
     before = contents(cached.cache)
     assert "finished and intact" in cached("cache", "loss.nst=9", "student.width=64", "seed=5").ok().err
     assert contents(cached.cache) == before
@@ -57,56 +60,54 @@ def test_a_finished_cache_is_left_alone(cached, monkeypatch):
     ],
 )
 def test_a_bad_shard_is_named_never_trained_on_and_rebuilt_alone(cached, finished, harm):
-    harm(cached.cache)
+    harm(cached.taught)
     dkd("inspect", cached.cache, "--verify").refused("train-000001.tar")
     cached("train").refused("train-000001.tar", "dkd cache")
-    assert "Writing 1 of 7 shards" in cached("cache").ok().err
+    assert "Writing 1 of 5 shards" in cached("cache").ok().err
     assert contents(cached.cache) == contents(finished.cache)
 
 
 @pytest.mark.parametrize("name", ["train.index.npy", "train.prefixes.npy", "assets/embedding.npy"])
 def test_a_bad_index_or_asset_is_named_and_rebuilt(cached, finished, name):
-    flip_byte(cached.cache / name, -1)
+    flip_byte(cached.cache / "pairs" / name, -1)
     cached("train").refused(name, "dkd cache")
-    assert "Writing 0 of 7 shards" in cached("cache").ok().err
+    assert "Writing 0 of 5 shards" in cached("cache").ok().err
     assert contents(cached.cache) == contents(finished.cache)
 
 
 def test_outputs_are_tied_to_their_input_and_not_to_a_position(cached):
-    first, second = (cached.cache / f"train-00000{number}.tar" for number in (0, 1))
+    first, second = (cached.taught / f"train-00000{number}.tar" for number in (0, 1))
     first.write_bytes(second.read_bytes())
     with pytest.raises(UserError, match=r"train-000000\.tar is damaged"):
-        SplitReader(cached.cache, "train", read_manifest(cached.cache).splits["train"]).read([5])
+        SplitReader(cached.taught, "train", read_manifest(cached.taught).splits["train"]).read([5])
 
 
-def test_an_interrupted_job_goes_on_from_its_finished_shards(fresh, finished, monkeypatch):
-    annotate, calls = TextTeacher.annotate, []
+def test_an_interrupted_job_resumes_from_its_finished_shards(fresh, finished, monkeypatch):
+    process, calls = TextTeacher.process, []
 
     def interrupted(*arguments):
         calls.append(1)
         if len(calls) == 4:
             raise KeyboardInterrupt
-        return annotate(*arguments)
+        return process(*arguments)
 
-    monkeypatch.setattr(TextTeacher, "annotate", interrupted)
+    monkeypatch.setattr(TextTeacher, "process", interrupted)
     assert fresh("cache").code == 130
     fresh("train").refused("unfinished", "dkd cache")
     dkd("inspect", fresh.cache).refused("unfinished")
     before = contents(fresh.cache)
     fresh("cache", "cache.dtype=float32").refused("stale")
     assert contents(fresh.cache) == before
-    assert "Writing 4 of 7 shards" in fresh("cache").ok().err
+    assert "Writing 2 of 5 shards" in fresh("cache").ok().err
     assert contents(fresh.cache) == contents(finished.cache)
 
 
 def test_a_corpus_that_changes_during_the_job_spoils_no_cache(fresh, finished, monkeypatch):
-    annotate, original = TextTeacher.annotate, fresh.lines("val.de")
+    read, original = PairsColumn.read, fresh.lines("train.de")
     with monkeypatch.context() as patch:
-        patch.setattr(
-            TextTeacher, "annotate", lambda *a: fresh.write("val.de", ["Neu.", *original[1:]]) or annotate(*a)
-        )
+        patch.setattr(PairsColumn, "read", lambda *a: fresh.write("train.de", ["Neu.", *original[1:]]) or read(*a))
         fresh("cache").refused("changed while")
-    fresh.write("val.de", original)
+    fresh.write("train.de", original)
     fresh("cache").ok()
     assert contents(fresh.cache) == contents(finished.cache)
 
@@ -137,21 +138,21 @@ def test_there_is_no_training_without_a_cache(fresh):
     fresh("train").refused("There is no cache", "dkd cache")
 
 
-def test_a_folder_of_other_files_is_not_taken_for_a_cache(fresh):
-    before = contents(fresh.data)
-    fresh("cache", f"cache.dir={fresh.data}").refused("is not a cache")
-    assert contents(fresh.data) == before
+def test_a_folder_of_other_files_is_not_taken_for_a_column(fresh):
+    shutil.copytree(fresh.data, fresh.cache / "records.val")
+    fresh("cache").refused("is not a cache")
+    assert contents(fresh.cache / "records.val") == contents(fresh.data)
 
 
 def test_many_jobs_can_check_one_finished_cache(cached):
-    with locks.locked(cached.cache):
+    with locks.locked(cached.taught):
         assert "finished and intact" in cached("cache").ok().err
 
 
 def test_a_newer_format_is_refused(cached):
-    path = cached.cache / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    cached("train").refused("format version 2", "Upgrade dkd")
+    path = cached.taught / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    cached("train").refused("format version 99", "Upgrade dkd")
 
 
 SAVED_AS = {
@@ -180,7 +181,7 @@ def test_empty_and_long_lines_are_counted_and_left_out_of_training_only(fresh):
     fresh.write("test.en", ["", "dog " * 99, *fresh.lines("test.en")[2:]])
     outcome = fresh("run", "train.epochs=1").ok()
     counts = {"pairs left out for an empty side": 130, "pairs left out for their length": 1}
-    splits = read_manifest(fresh.cache).splits
+    splits = read_manifest(fresh.cache / "pairs").splits | read_manifest(fresh.cache / "records.test").splits
     assert (splits["train"].samples, splits["train"].counts, splits["test"].samples) == (469, counts, 37)
     assert all(f"{what}: {number}" in outcome.err for what, number in counts.items())
     predictions = (fresh.output / "predictions/test.de.txt").read_text().split("\n")
@@ -190,16 +191,17 @@ def test_empty_and_long_lines_are_counted_and_left_out_of_training_only(fresh):
 @pytest.mark.parametrize(("value", "cause"), [(1e5, "cache.dtype=float32"), (np.nan, "not finite")])
 def test_overflow_is_refused(tmp_path, value, cause):
     with pytest.raises(UserError, match=cause):
-        write_shard(tmp_path / "a.tar", 0, [Sample({}, {"states": np.array([1, value])})], Counter(), "float16")
+        write_shard(tmp_path / "a.tar", [0], [Sample({}, {"states": np.array([1, value])})], Counter(), "float16", {})
     assert contents(tmp_path) == {}
 
 
 def test_inspect(finished):
     summary = dkd("inspect", finished.cache, "--verify", "--json").json
-    assert {name: split["samples"] for name, split in summary["splits"].items()} == {
-        "train": 600,
-        "val": 31,
-        "test": 37,
+    splits = {
+        (column, name): split for column, one in summary["parts"].items() for name, split in one["splits"].items()
     }
-    assert sum(split["bytes"] for split in summary["splits"].values()) == shard_bytes(finished.cache)
+    training = {(column, "train"): 600 for column in ("pairs", "source_embeddings", "target_embeddings")}
+    expected = training | {("records.val", "val"): 31, ("records.test", "test"): 37}
+    assert {place: split["samples"] for place, split in splits.items()} == expected
+    assert sum(split["bytes"] for split in splits.values()) == shard_bytes(finished.cache)
     assert "train: 600 samples in 5 shards" in dkd("inspect", finished.cache).ok().out

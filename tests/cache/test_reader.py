@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -7,8 +8,10 @@ from webdataset.writer import numpy_dumps
 
 from dkd.cache.format import read_manifest
 from dkd.cache.reader import SplitReader, _array
+from dkd.cache.shard import prefix_checksums
 from dkd.errors import UserError
 from tests.conftest import flip_byte
+from tests.formats.test_later_keys import unpack
 
 GRID = np.arange(24).reshape(2, 3, 4)
 
@@ -27,20 +30,23 @@ def test_an_array_of_objects_is_refused():
         _array(memoryview(numpy_dumps(np.array([{}]))), 0)
 
 
-@pytest.mark.parametrize("fields", [[], ["source_embeddings"], ["target_embeddings"]])
+@pytest.mark.parametrize("fields", [[], ["source_matrices"], ["target_matrices"]])
 @pytest.mark.parametrize("has_prefixes", [True, False])
-def test_every_byte_that_is_read_is_checked(cached, fields, has_prefixes):
+def test_every_byte_that_is_read_is_checked(fields, has_prefixes):
     """A cache of an earlier release has no checksums of prefixes, and is read a whole sample at a time."""
-    if not has_prefixes:
-        (cached.cache / "train.prefixes.npy").unlink()
-    reader = SplitReader(cached.cache, "train", read_manifest(cached.cache).splits["train"])
+    unpack("translation")
+    cache = Path("cache")
+    if has_prefixes:
+        rows = np.load(cache / "train.index.npy")
+        np.save(cache / "train.prefixes.npy", prefix_checksums(cache / "train-000000.tar", rows[rows["shard"] == 0]))
+    reader = SplitReader(cache, "train", read_manifest(cache).splits["train"])
     with mock.patch("os.preadv", wraps=os.preadv) as read:
         (sound,) = reader.read([3], fields)
     _, (buffer,), start = read.call_args.args
     size = len(buffer)
     assert (size < reader.index["size"][3], list(sound.arrays)) == (has_prefixes, fields)
     for place in (start, start + size // 2, start + size - 1):
-        flip_byte(cached.cache / "train-000000.tar", place)
+        flip_byte(cache / "train-000000.tar", place)
         with pytest.raises(UserError, match=f"damaged in the sample at byte {start:,}"):
             reader.read([3], fields)
-        flip_byte(cached.cache / "train-000000.tar", place)
+        flip_byte(cache / "train-000000.tar", place)

@@ -92,10 +92,12 @@ HARMS = {
 
 @pytest.mark.parametrize("harm", HARMS)
 def test_a_bad_shard_on_s3_is_named(cached, s3, harm):
-    HARMS[harm](cached.cache / "train-000002.tar")
+    HARMS[harm](cached.taught / "train-000002.tar")
     url = s3.upload(cached.cache)
     for overrides in ([], ["cache.stage=local"]):
-        cached("train", f"cache.dir={url}", *overrides).refused(f"{url}/train-000002.tar is {harm}", "upload")
+        cached("train", f"cache.dir={url}", *overrides).refused(
+            f"{url}/source_embeddings/train-000002.tar is {harm}", "upload"
+        )
     dkd("inspect", url, "--verify").refused("train-000002.tar")
 
 
@@ -128,11 +130,11 @@ def test_reads_are_tried_again_while_the_server_is_away(cached, finished, monkey
     dkd("train", *arguments).refused("Could not read", port)
 
 
-def test_a_staged_copy_is_read_instead_of_the_cache_and_is_mended(cached, finished, tmp_path):
+def test_a_staged_copy_is_read_instead_of_the_cache_and_is_repaired(cached, finished, tmp_path):
     cached("train", "cache.stage=local", "train.steps=3").ok()
     (staged,) = tmp_path.glob("local/*")
-    flip_byte(staged / "train-000001.tar", 100_000)
-    for path in cached.cache.glob("val-*.tar"):
+    flip_byte(staged / "source_embeddings/train-000001.tar", 100_000)
+    for path in cached.cache.rglob("val-*.tar"):
         path.write_bytes(bytes(path.stat().st_size))
     cached("train", "cache.stage=local", "train.steps=30").ok()
     assert column(cached.output, "loss") == column(finished.output, "loss")[:30]

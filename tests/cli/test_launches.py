@@ -23,7 +23,7 @@ def test_help_imports_no_heavy_library():
 
 def test_the_launch_scripts_under_accelerate(fresh, finished):
     summary = launch([*accelerate(2), ROOT / "launch/cache.py", *fresh.arguments(), "--json"]).json
-    assert summary["splits"]["train"]["samples"] == 600
+    assert summary["parts"]["pairs"]["splits"]["train"]["samples"] == 600
     flags = [
         "--use_deepspeed",
         "--num_processes=2",
@@ -35,8 +35,8 @@ def test_the_launch_scripts_under_accelerate(fresh, finished):
     outcome = launch([*launcher, ROOT / "launch/distill.py", *fresh.arguments(), "--json"])
     assert (outcome.json["world_size"], outcome.json["zero_stage"], outcome.json["precision"]) == (2, 2, "fp32")
     assert "2 ranks on CPU, ZeRO-2, fp32" in outcome.err
-    assert "zero_stage=3 is set aside" in outcome.err
-    assert "mixed_precision=bf16 is set aside" in outcome.err
+    assert "zero_stage=3 is ignored" in outcome.err
+    assert "mixed_precision=bf16 is ignored" in outcome.err
     assert column(fresh.output, "loss") == pytest.approx(column(finished.output, "loss"), abs=1e-4)
 
 
@@ -84,15 +84,16 @@ def test_a_terminal_gets_a_bar_and_a_pipe_gets_plain_lines(cached):
 
 
 STOCK = """
-import json, sys
+import json, shutil, sys
 sys.modules["dkd"] = None
 import mlflow, webdataset
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-shard, export, uri, *lines = sys.argv[1:]
-with open(shard, "rb") as file, open("shard.tar", "wb") as copy:  # webdataset expands $ in a path.
-    copy.write(file.read())
-sample = next(iter(webdataset.WebDataset("shard.tar", shardshuffle=False).decode()))
+pairs, outputs, export, uri, *lines = sys.argv[1:]
+def first_sample(shard):
+    shutil.copyfile(shard, "shard.tar")  # webdataset expands $ in a path.
+    return next(iter(webdataset.WebDataset("shard.tar", shardshuffle=False).decode()))
+sample = first_sample(outputs) | first_sample(pairs)
 tokenizer, model = AutoTokenizer.from_pretrained(export), AutoModelForSeq2SeqLM.from_pretrained(export)
 outputs = model.generate(**tokenizer(lines, padding=True, return_tensors="pt"))
 mlflow.set_tracking_uri(uri)
@@ -111,7 +112,11 @@ print(json.dumps({
 def test_stock_libraries_open_the_shards_the_export_and_the_run(cached):
     uri = "sqlite:///store.db"
     cached("train", f"tracking.uri={uri}").ok()
-    paths = [cached.cache / "train-000000.tar", cached.output / "model", uri]
+    paths = [
+        *(column / "train-000000.tar" for column in (cached.cache / "pairs", cached.taught)),
+        cached.output / "model",
+        uri,
+    ]
     seen = launch([sys.executable, "-c", STOCK, *paths, *cached.lines("test.en")]).json
     assert seen["source"] == cached.lines("train.en")[0]
     assert seen["shape"] == [seen["tokens"], 48]

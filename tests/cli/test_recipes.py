@@ -2,7 +2,8 @@ from pathlib import Path
 
 import yaml
 
-from dkd.recipe_files import SHIPPED, load_task
+from dkd.config.files import SHIPPED
+from dkd.task.registry import load_task
 from tests.conftest import dkd
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from dkd import hub
 from dkd.codemix import tagger
+from dkd.models import hub
 
 HOW = "`dkd fetch vqa/smoke data.languages=en,en-fr translate.model=google-t5/t5-small` gets it"
 

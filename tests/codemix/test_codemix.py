@@ -13,9 +13,9 @@ import zstandard
 
 from dkd.codemix import tagger
 from dkd.codemix.links import read_alignments
-from dkd.download import Remote
 from dkd.errors import UserError
-from dkd.tasks.vqa.questions import read_questions
+from dkd.io.download import Remote
+from dkd.tasks.vqa.data.questions.reader import read_questions
 from tests.codemix.files import lines, write
 from tests.conftest import dkd
 
@@ -134,6 +134,7 @@ def test_the_english_model_is_fetched_and_checked(english_model, tmp_path, monke
     with zipfile.ZipFile("m.conda", "w") as package:
         files = Path(shutil.make_archive("tree", "tar", "tree")).read_bytes()
         package.writestr("pkg-m.tar.zst", zstandard.compress(files, 1))
+        package.writestr("info-m.tar.zst", zstandard.compress(bytes(1024)))  # An empty archive.
     monkeypatch.setattr(tagger, "find_spec", lambda _: None)
     monkeypatch.setattr(tagger, "FETCHED", tmp_path / "assets/model")
     monkeypatch.setattr(tagger, "PACKAGE", Remote((tmp_path / "m.conda").as_uri(), "sha256:0"))

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from dkd.tasks.vqa import sample
-from dkd.tasks.vqa.parts import text_part
+from dkd.tasks.vqa.data import sample
+from dkd.tasks.vqa.data.columns import text_column
 from tests.conftest import contents, dkd
 from tests.tasks.vqa.projects import VqaProject
 
@@ -24,7 +24,7 @@ def project(tmp_path):
 
 
 def texts(project, overrides, language):
-    return {text for record in project.records("test", *overrides) for text in record[text_part(language)]}
+    return {text for record in project.records("test", *overrides) for text in record[text_column(language)]}
 
 
 def test_one_run_goes_from_english_to_five_set_ups(project, t5):

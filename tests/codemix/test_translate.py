@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from dkd.codemix import codes, translators
+from dkd.distributed.ranks import join
+from dkd.distributed.workers import Work, Workers
 from dkd.errors import Stopped
-from dkd.ranks import join
-from dkd.tasks.vqa.questions import read_questions
-from dkd.workers import Work, Workers
+from dkd.tasks.vqa.data.questions.reader import read_questions
 from tests.codemix import models
 from tests.codemix.files import lines, write
 from tests.conftest import dkd
@@ -68,7 +68,7 @@ def test_a_dkd_student_translates(finished):
     translate("--lang=fr", f"--model={finished.output}").refused("does not write fr")
 
 
-def test_stopped_work_goes_on_from_its_finished_pieces(tmp_path):
+def test_stopped_work_resumes_from_its_finished_pieces(tmp_path):
     seen = []
 
     def double(items, counts):

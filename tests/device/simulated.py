@@ -16,16 +16,16 @@ import torch
 from speed import passes
 from speed.simulated_device import SimulatedDevice
 
-from dkd.cache.build import build_parts
-from dkd.cache.joined import JoinedReader, Parts, check_cache
-from dkd.precision import DTYPES
-from dkd.ranks import join
-from dkd.recipe_files import load_task
+from dkd.cache.build import build_columns
+from dkd.cache.joined import CacheColumns, JoinedReader, check_cache
+from dkd.distributed.ranks import join
+from dkd.models.precision import DTYPES
+from dkd.runs.checkpoint import WEIGHTS
+from dkd.runs.folder import RunFolder
+from dkd.task.registry import load_task
 from dkd.tasks.translation import losses
-from dkd.training.checkpoint import WEIGHTS
 from dkd.training.evaluation import evaluate
 from dkd.training.loader import to_device
-from dkd.training.run_folder import RunFolder
 from tests.conftest import contents
 from tests.launching import ON_CPU, ROOT, launch
 
@@ -45,9 +45,9 @@ def teacher(task, precision, gpu):
     """The whole cache job, on each device."""
     arrays = []
     for device in (torch.device("cpu"), gpu.device):
-        parts = Parts(Path(f"{task.recipe.output}-{precision}-{device.type}"))
+        parts = CacheColumns(Path(f"{task.recipe.output}-{precision}-{device.type}"))
         with gpu if device == gpu.device else nullcontext():
-            build_parts(task.parts(), parts, task.recipe.cache, replace(join(), device=device))
+            build_columns(task.teacher_spec.columns(), parts, task.recipe.cache, replace(join(), device=device))
         samples = (reader := JoinedReader(parts, "train", parts.stored("train"))).read(range(len(reader)))
         arrays.append(
             {name: np.concatenate([one.arrays[name].ravel() for one in samples]) for name in samples[0].arrays}
@@ -86,8 +86,8 @@ def training(task, precision, gpu):
 
 
 def assert_same_predictions(task, precision, gpu, predictor_on):
-    split, predictions = task.splits().validation, []
-    records = JoinedReader(check_cache(task), split, task.evaluation_fields())
+    split, predictions = task.data_spec.splits.validation, []
+    records = JoinedReader(check_cache(task), split, task.student_spec.evaluation_fields(split))
     for device in (torch.device("cpu"), gpu.device):
         with gpu if device == gpu.device else nullcontext():
             predictions.append(evaluate(task, predictor_on(device), split, records, join()).predictions)
@@ -109,7 +109,7 @@ def export(task, precision, gpu):
         student.to(gpu.device).cpu()
     student.export(folders[1])
     assert contents(folders[0]) == contents(folders[1])
-    assert_same_predictions(task, precision, gpu, lambda device: task.load_export(folders[1], device))
+    assert_same_predictions(task, precision, gpu, lambda device: task.student_spec.load_export(folders[1], device))
 
 
 STAGES = {stage.__name__: stage for stage in (teacher, training, validation, export)}

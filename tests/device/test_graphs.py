@@ -7,8 +7,8 @@ import pytest
 import torch
 from speed import passes
 
-from dkd.recipe_files import load_task
-from dkd.shapes import MOST_SHAPES
+from dkd.models.shapes import MOST_SHAPES
+from dkd.task.registry import load_task
 from dkd.tasks.translation import losses
 from dkd.training.loader import to_device
 from tests.conftest import column, dkd
@@ -55,7 +55,7 @@ def test_padding_changes_no_term_no_gradient_and_no_count_of_operations(runs, na
     for number in range(1, 6):
         steps = padded.read(number), plain.read(number)
         assert passes.shape_of(steps[0].micro_batches) != passes.shape_of(steps[1].micro_batches)
-        assert steps[0].operations == steps[1].operations
+        assert steps[0].flops == steps[1].flops
         torch.testing.assert_close(*map(passes.forward_and_backward, (padded.student, plain.student), steps))
     torch.testing.assert_close(gradients(padded.student), gradients(plain.student), atol=1e-4, rtol=1e-4)
 

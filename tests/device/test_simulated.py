@@ -25,4 +25,6 @@ def test_a_planted_cpu_tensor_is_caught(found):
 
 
 def test_a_planted_item_is_caught(found):
-    assert "The host waits: ['aten._local_scalar_dense.default at tasks/translation/student.py" in found["an item"]
+    assert (
+        "The host waits: ['aten._local_scalar_dense.default at tasks/translation/models/student.py" in found["an item"]
+    )

@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 
 from dkd.cli.app import main
-from dkd.tasks.translation import sample as translation_sample
-from dkd.tasks.vqa import sample as vqa_sample
+from dkd.tasks.translation.data import sample as translation_sample
+from dkd.tasks.vqa.data import sample as vqa_sample
 from tests.conftest import Outcome, Project
 from tests.tasks.vqa.projects import VqaProject
 

@@ -48,7 +48,7 @@ def test_with_no_whole_checkpoint_nothing_is_touched(trained):
 
 def test_a_checkpoint_of_a_newer_dkd_is_not_taken_for_a_damaged_one(trained):
     path = trained.output / NEWEST / "state.json"
-    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 2'))
+    path.write_text(path.read_text().replace('"format_version": 2', '"format_version": 99'))
     trained("train", "train.steps=70").refused("Upgrade dkd")
 
 
@@ -84,7 +84,7 @@ def test_a_disk_that_fills_up_leaves_the_last_checkpoint_whole(tmp_path, disk, t
     project("train", f"output={output}", "train.steps=4").ok()
     before = contents(output / "checkpoints")
     disk.fill(leave=40_000)
-    project("train", f"output={output}", "train.steps=8").refused("step-00000008: No space left on device")
+    project("train", f"output={output}", "train.steps=8").refused("step-00000008: ", "No space left on device")
     assert contents(output / "checkpoints") == before
     disk.filler.unlink()
     assert "Resuming after step 4" in project("train", f"output={output}", "train.steps=8").ok().err
@@ -95,10 +95,10 @@ def test_a_disk_that_fills_up_leaves_the_last_checkpoint_whole(tmp_path, disk, t
 def test_a_disk_that_fills_up_leaves_the_finished_shards_whole(fresh, disk):
     cache, size = disk.path / "cache", "cache.shard_size=4"
     with Job("cache", fresh.arguments(f"cache.dir={cache}", size), ranks=2) as job:
-        job.until((cache / "train-000004.tar").exists)
+        job.until((cache / "source_embeddings/train-000004.tar").exists)
         subprocess.run(["dd", "if=/dev/zero", f"of={disk.filler}", "bs=1M"], check=False, capture_output=True)
         job.finish().refused(cache, "No space left on device")
     disk.filler.unlink()
     said = fresh("cache", f"cache.dir={cache}", size).ok().err
-    assert "damaged" not in said and "Writing 168 " not in said
+    assert "damaged" not in said and said.count("Writing 150 ") == 1
     dkd("inspect", cache, "--verify").ok()

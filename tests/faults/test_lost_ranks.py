@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 from contextlib import ExitStack
@@ -35,12 +36,13 @@ def test_a_rank_whose_reads_never_return(cached):
         outcome = job.finish()
         assert_all_gone(processes)
     assert outcome.code == 1
-    assert "error: rank 1 on " in outcome.err and "rank 0" not in outcome.err
     assert "made no progress for 30 s (timeouts.stall)" in outcome.err
+    assert re.search(r"rank 1 on \S+ at \S+multiprocessing", outcome.err)
+    assert re.search(r"rank 0 on \S+ at \S+torch/distributed", outcome.err)
 
 
 @lengthy
-def test_a_job_that_is_suspended_as_a_whole_goes_on(cached):
+def test_a_job_that_is_suspended_as_a_whole_resumes(cached):
     with Job("train", cached.arguments(*ENDLESS, "timeouts.silence=5", "timeouts.stall=30"), ranks=2) as job:
         job.until(lambda: steps_logged(cached.output) >= 3)
         job.signal(signal.SIGSTOP)

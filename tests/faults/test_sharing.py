@@ -2,7 +2,7 @@
 
 import signal
 
-from dkd import locks
+from dkd.io import locks
 from tests.conftest import column, dkd
 from tests.faults.jobs import ENDLESS, Job, new_project, run, steps_logged
 from tests.launching import DKD, launch, needs_root
@@ -11,12 +11,14 @@ from tests.launching import DKD, launch, needs_root
 def test_two_jobs_build_one_cache_once(fresh):
     arguments = fresh.arguments("cache.shard_size=4")
     with Job("cache", arguments) as first:
-        first.until((fresh.cache / "train-000000.tar").exists)
+        first.until((fresh.taught / "train-000000.tar").exists)
         first.signal(signal.SIGSTOP)
         with Job("cache", arguments) as second:
             second.until(lambda: "Waiting for another job" in second.err.read_text())
             first.signal(signal.SIGCONT)
-            assert "Writing 168 of 168 shards" in first.finish().ok().err
+            assert (
+                first.finish().ok().err.count("Writing 150 of 150 shards") == 3
+            )  # The pairs, and each side's outputs.
             assert "Writing" not in second.finish().ok().err
     dkd("inspect", fresh.cache, "--verify").ok()
 

@@ -8,9 +8,9 @@ import time
 import psutil
 import pytest
 
-from dkd import writes
-from dkd.progress import Progress
-from dkd.storage import atomic
+from dkd.io import writes
+from dkd.io.storage import atomic
+from dkd.reporting.progress import Progress
 from tests.conftest import column, contents
 from tests.faults.jobs import ENDLESS, TASKS, Job, assert_all_gone, new_project, run, steps_logged, wait_until
 from tests.launching import DKD, finish, lengthy, start
@@ -51,13 +51,13 @@ def test_a_warning_before_step_1(cached, finished, monkeypatch):
 def test_the_cache_job_stops_between_shards(fresh):
     arguments = fresh.arguments("cache.shard_size=4")
     with Job("cache", arguments, ranks=2) as job:
-        job.until((fresh.cache / "train-000002.tar").exists)
+        job.until((fresh.taught / "train-000002.tar").exists)
         job.signal(signal.SIGUSR1)
         outcome = job.finish()
     assert (outcome.code, "finished shards" in outcome.err) == (128 + signal.SIGUSR1, True)
-    kept = len(list(fresh.cache.glob("*.tar")))
-    assert kept == len(list(fresh.cache.glob("build/*.tar.json"))) < 168
-    assert f"Writing {168 - kept} of 168 shards" in run("cache", arguments).ok().err
+    kept = len(list(fresh.taught.glob("*.tar")))
+    assert kept == len(list(fresh.taught.glob("build/*.tar.json"))) < 150
+    assert f"Writing {150 - kept} of 150 shards" in run("cache", arguments).ok().err
 
 
 @lengthy

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from pydantic import create_model
 
-from dkd.cluster.sweeps import space, sweep
-from dkd.cluster.sweeps.record import Record
-from dkd.recipe_files import load_task
+from dkd.sweeps import space, sweep
+from dkd.sweeps.record import Record
+from dkd.task.registry import load_task
 from dkd.tasks.translation.task import Translation
 from dkd.tasks.vqa.task import Vqa
 from tests.conftest import contents, dkd
@@ -38,7 +38,10 @@ def test_a_fine_tuned_teacher_is_not_trained_or_run_again(monkeypatch, key):
     monkeypatch.setattr(Vqa, "recipe_type", with_key(Vqa.recipe_type, key))
     dkd("run", *TEACHER, MORE, "--ranks=1").ok()
     assert contents(Path("caches")) == before
-    assert load_task(TEACHER[0], [*TEACHER[1:], f"{key}=8"]).parts()[-1].name != own.parts()[-1].name
+    assert (
+        load_task(TEACHER[0], [*TEACHER[1:], f"{key}=8"]).teacher_spec.columns()[-1].name
+        != own.teacher_spec.columns()[-1].name
+    )
 
 
 def test_a_sweep_is_the_same_sweep(monkeypatch):

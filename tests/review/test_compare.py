@@ -136,7 +136,7 @@ def test_a_kept_run_has_no_text_or_path_of_the_users_and_scores_the_same(finishe
     for content in contents(Path("kept/run")).values():
         assert str(finished.root).encode() not in content
     assert {path.name for path in Path("kept/run").iterdir()} == {
-        *("recipe.yaml", "run.json", "results.json", "predictions", "validations.jsonl")
+        *("recipe.yaml", "run.json", "results.json", "predictions")
     }
     runs = (finished.output, "kept/run")
     scores = [dkd("compare", run, f"data.root={finished.data}", "--json").json["systems"][0]["scores"] for run in runs]

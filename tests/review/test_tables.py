@@ -3,7 +3,7 @@ import io
 
 import pytest
 
-from dkd.tables import Figures, Table
+from dkd.reporting.tables import Figures, Table
 
 AWKWARD = Table(["name", "score"], [["<script>a & b_c|d</script>", -1.5], ["=1+1", Figures("†2.00 ± 0.10")]])
 

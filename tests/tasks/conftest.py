@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from dkd.download import Remote
+from dkd.io.download import Remote
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -2,8 +2,8 @@ import json
 import re
 import shutil
 
-from dkd import hub
-from dkd.training.card import card_text
+from dkd.models import hub
+from dkd.runs.card import card_text
 
 
 def test_the_card_has_the_scores_and_code_that_runs_and_no_path(finished, capsys):

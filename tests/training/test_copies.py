@@ -7,10 +7,10 @@ import pytest
 from mlflow import MlflowClient
 from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
-from dkd.cluster.sweeps.record import Record
-from dkd.cluster.sweeps.sweep import Sweep
-from dkd.recipe_files import load_task
-from dkd.tasks.translation import sample
+from dkd.sweeps.record import Record
+from dkd.sweeps.sweep import Sweep
+from dkd.task.registry import load_task
+from dkd.tasks.translation.data import sample
 from tests.conftest import Project, column, contents, dkd
 from tests.formats.test_later_keys import unpack
 

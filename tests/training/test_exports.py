@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dkd.training.checkpoint import State
-from dkd.training.metrics_file import Curve
+from dkd.runs.checkpoint import CheckpointInfo
+from dkd.runs.metrics_file import ValidationCurve
 from tests.conftest import contents, dkd, metrics
 
 EVERY_2 = ["train.validate_every=2", "train.keep_checkpoints=1", "--json"]
@@ -24,7 +24,7 @@ def scripted(cached, monkeypatch):
         step = len(metrics(cached.output)) + 1
         return dict(zip(("bleu", "chrf"), by_step.get(step, (1.0, 2.0)), strict=True))
 
-    monkeypatch.setattr(type(cached.task()), "score", score)
+    monkeypatch.setattr(type(cached.task().metrics_spec), "score", score)
     return cached
 
 
@@ -45,7 +45,7 @@ def test_a_finished_run_exports_its_last_step_without_training_and_a_sweep_score
     before = metrics(scripted.output)
     assert scripted("train", "train.steps=6", "train.export=last", *EVERY_2).json["best_step"] == 6
     assert is_the_export_of(scripted.output, 6) and metrics(scripted.output) == before
-    assert [Curve(scripted.output, "bleu", by).read() for by in ("bleu", "chrf", None)] == [
+    assert [ValidationCurve(scripted.output, "bleu", by).read() for by in ("bleu", "chrf", None)] == [
         [9, 9, 9],
         [9, 5, 5],
         [9, 5, 1],
@@ -105,7 +105,7 @@ def test_a_run_whose_schedule_changed_on_the_way_is_no_seed_of_a_whole_one(cache
 
 def test_a_checkpoint_of_version_1_has_its_best_score_measured_again(trained):
     path = trained.output / "checkpoints/step-00000060/state.json"
-    state = State.read(path)
+    state = CheckpointInfo.read(path)
     score, state.format_version, state.standing.best_score = state.standing.best_score, 1, 99.0
     state.checksum = state.digest()
     state.write(path)

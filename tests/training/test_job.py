@@ -7,11 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dkd import precision
-from dkd.cache.format import read_manifest
+from dkd.cache.joined import JoinedReader, check_cache
 from dkd.cache.reader import SplitReader
+from dkd.models import precision
+from dkd.runs.checkpoint import TrainState
 from dkd.task import ByTokens
-from dkd.training.checkpoint import Standing
 from dkd.training.plan import BatchPlan
 from tests.conftest import column, contents, metrics
 from tests.launching import DKD, ON_CPU, launch
@@ -42,14 +42,14 @@ def test_the_trainer_equals_a_plain_pytorch_loop(cached):
     cached("train", *overrides).ok()
 
     task = cached.task(*overrides)
-    split = read_manifest(cached.cache).splits["train"]
-    reader = SplitReader(cached.cache, "train", split)
-    plan = BatchPlan(reader.index["lengths"], [s.samples for s in split.shards], ByTokens(384), window=64, seed=1)
+    cache = check_cache(task)
+    reader = JoinedReader(cache, "train", cache.stored("train"))
+    plan = BatchPlan(reader.lengths(), reader.shard_samples, ByTokens(384), window=64, seed=1)
     torch.manual_seed(1)
-    student = task.student({"": cached.cache / "assets"})
+    student = task.student_spec.build(cached.assets)
     adam = torch.optim.AdamW(student.parameters(), betas=(0.9, 0.98), weight_decay=0.1)
     for row in metrics(cached.output):
-        batch = student.collator()(reader.read([pick.row for pick in plan.batch(row["step"])], split.fields))
+        batch = student.collator()(reader.read([pick.row for pick in plan.batch(row["step"])]))
         sums, sentences = student(batch), len(plan.batch(row["step"]))
         loss = sums["ce"] / len(batch[0].labels) + 2 * sums["nst"] / sentences
         loss += sums["ce_reverse"] / len(batch[1].labels) + 2 * sums["nst_reverse"] / sentences
@@ -115,7 +115,7 @@ def test_a_finished_run_without_its_checkpoints_is_not_trained_over(trained):
     shutil.rmtree(trained.output / "checkpoints")
     before = contents(trained.output)
     assert "nothing to do" in trained("train").ok().err
-    trained("train", "train.steps=70").refused("checkpoint to go on from is gone")
+    trained("train", "train.steps=70").refused("checkpoint to resume from is gone")
     assert contents(trained.output) == before
 
 
@@ -141,7 +141,7 @@ def test_a_missing_export_is_made_again_without_training(trained, finished, has_
 
 def test_it_stops_early_and_exports_the_best_checkpoint(cached, monkeypatch):
     scores = iter([1.0, 5.0, 4.0, 3.0, 2.0])
-    monkeypatch.setattr(type(cached.task()), "score", lambda *_: {"bleu": next(scores, 0.0)})
+    monkeypatch.setattr(type(cached.task().metrics_spec), "score", lambda *_: {"bleu": next(scores, 0.0)})
     overrides = ["train.validate_every=3", "train.patience=3", "train.checkpoint_every=2", "train.keep_checkpoints=2"]
     results = cached("train", *overrides, "--json").json
     assert (results["steps"], results["best_step"], results["stopped_early"]) == (15, 6, True)
@@ -153,7 +153,7 @@ def test_it_stops_early_and_exports_the_best_checkpoint(cached, monkeypatch):
 
 
 def test_a_tie_is_no_improvement_but_the_later_weights_are_kept():
-    standing = Standing()
+    standing = TrainState()
     for standing.step, score in enumerate([2.0, 2.0, 1.0], 1):
         standing.record(score)
     assert (standing.best_step, standing.validations_since_best) == (2, 2)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSeq2SeqLM
 
 from dkd.cache.format import read_manifest
-from dkd.tasks.translation import sample
+from dkd.tasks.translation.data import sample
 from tests.conftest import Project, column, contents, flip_byte
 from tests.launching import ALL, LAYOUTS, launch_cases, lengthy
 
@@ -41,7 +41,7 @@ class Lab:
         self.scarce("cache", "cache.shard_size=8").ok()
         self.damaged = Project(root / "damaged")
         shutil.copytree(finished.cache, self.damaged.cache)
-        flip_byte(self.damaged.cache / "train-000002.tar", 100_000)
+        flip_byte(self.damaged.taught / "train-000002.tar", 100_000)
         # More sentences to evaluate than one rank takes at a time, and not a multiple of anything.
         self.long = Project(root / "long")
         sample.write(self.long.data)
@@ -126,7 +126,7 @@ def test_offloading_the_optimizer_changes_nothing(lab, ranks, stage):
 @pytest.mark.parametrize("ranks", RANKS)
 def test_a_cache_is_the_same_bytes_from_any_number_of_ranks(lab, ranks):
     assert contents(lab.run(ranks, "cache")) == contents(lab.run(1, "cache"))
-    assert read_manifest(lab.run(ranks, "cache")).splits["train"].samples == 600
+    assert read_manifest(lab.run(ranks, "cache") / "pairs").splits["train"].samples == 600
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -141,7 +141,7 @@ def test_zero_3_exports_tied_and_frozen_weights_whole(lab, ranks):
     model, report = AutoModelForSeq2SeqLM.from_pretrained(run / "model", output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"]
     torch.manual_seed(1)
-    start = lab.finished.task(*FROZEN).student({"": lab.finished.cache / "assets"}).translator
+    start = lab.finished.task(*FROZEN).student_spec.build(lab.finished.assets).translator
     assert torch.equal(model.lm_head.weight, start.lm_head.weight)
     assert not torch.equal(model.model.encoder.layers[0].fc1.weight, start.model.encoder.layers[0].fc1.weight)
     ids = torch.tensor([[1, 20, 30, 40, 2]])
@@ -188,7 +188,7 @@ def test_a_resume_is_bit_exact_with_dropout(lab, name):
 
 
 @lengthy
-def test_a_run_goes_on_with_other_ranks_and_stages(lab):
+def test_a_run_resumes_with_other_ranks_and_stages(lab):
     lab.run(3, "moved")
     assert_same_training(lab.root / "moved", lab.run(1, "0x1"))
 

@@ -1,6 +1,6 @@
 import pytest
 
-from dkd.recipe import Train
+from dkd.config.recipe import Train
 from dkd.training.schedule import learning_rate
 
 

@@ -12,12 +12,12 @@ from speed import passes
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dkd.cache.reader import SplitReader
-from dkd.ranks import Ranks
-from dkd.recipe import Train
+from dkd.config.recipe import Train
+from dkd.distributed.ranks import Ranks
+from dkd.runs.folder import RunFolder
 from dkd.training.loader import default_workers, sent
 from dkd.training.loop import Loop
 from dkd.training.meter import small_batch_warning
-from dkd.training.run_folder import RunFolder
 from dkd.training.zero_config import deepspeed_config
 from tests.conftest import column, metrics
 
@@ -34,7 +34,7 @@ def test_a_trace_is_written_for_each_chosen_step_and_changes_no_loss(cached, fin
 
 def test_the_share_of_the_peak_is_the_rate_over_the_devices_best(cached, monkeypatch):
     monkeypatch.setattr("dkd.training.loop.peak_rate", lambda *_: 2e9)
-    monkeypatch.setattr("dkd.tasks.translation.student.TranslationStudent.operations", lambda _, batch: 10**9)
+    monkeypatch.setattr("dkd.tasks.translation.models.student.TranslationStudent.flops", lambda _, batch: 10**9)
     cached("train", "train.steps=4", "train.accumulation=3").ok()
     for row in metrics(cached.output):
         assert row["peak_share"] == pytest.approx(row["gflops"] / 2, rel=1e-2)
@@ -143,7 +143,7 @@ def test_a_line_that_cannot_be_written_stops_the_run_before_any_later_checkpoint
 
 def test_a_batch_that_is_far_too_small_for_a_gpu_is_named(finished):
     steps = passes.steps_of(finished.task(), has_fixed_shapes=False, ranks=2)
-    operations = max(steps.read(number).operations for number in (1, 2, 3))
+    operations = max(steps.read(number).flops for number in (1, 2, 3))
     assert small_batch_warning(steps, peak_rate=operations / 0.003) is None
     warning = small_batch_warning(steps, peak_rate=operations / 0.0002)
     assert re.search(r"about (18|19|20)\d tokens at a time, which is 0.2 ms .* Raise train.batch_tokens", warning)

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
-from dkd.cache.format import read_manifest
-from dkd.recipe import Tracking
-from dkd.recipe_files import to_yaml
-from dkd.training.store import Store
+from dkd.cache.joined import check_cache
+from dkd.config.files import to_yaml
+from dkd.config.recipe import Tracking
+from dkd.tracking.store import Store
 from tests.conftest import column, contents, metrics
 from tests.launching import DKD, finish, lengthy, start
 
@@ -49,7 +49,7 @@ def test_a_run_logs_its_recipe_versions_metrics_and_samples(cached, store):
     client, (run,) = runs()
     assert (run.info.status, run.info.run_name) == ("FINISHED", "run")
     assert (run.data.params["loss.nst"], run.data.params["student.width"]) == ("1.5", "32")
-    assert run.data.tags["cache.fingerprint"] == read_manifest(cached.cache).fingerprint
+    assert run.data.tags["cache.fingerprint"] == check_cache(cached.task()).fingerprint
     assert {"version.torch", "version.deepspeed", "version.dkd"} <= run.data.tags.keys()
     for key in ("loss", "ce", "nst", "lr", "grad_norm", "tokens_per_second", "peak_memory_mb", "val_bleu"):
         assert history(client, run, key) == [(row["step"], row[key]) for row in metrics(cached.output) if key in row]

@@ -10,12 +10,12 @@ from unittest import mock
 import pytest
 import torch
 
-from dkd.ranks import join
-from dkd.recipe import Timeouts, Train
-from dkd.storage import discard
+from dkd.config.recipe import Timeouts, Train
+from dkd.distributed.ranks import join
+from dkd.io.storage import discard
 from dkd.training.loader import MicroBatch, Step
 from dkd.training.loop import Loop
-from dkd.training.zero import Zero
+from dkd.training.zero import ZeroEngine
 from dkd.training.zero_config import deepspeed_config
 
 
@@ -39,7 +39,7 @@ def _own_environment():
 
 def under_zero(student, **settings):
     train = Train(steps=1, clip_norm=0, **settings)
-    return closing(Zero(student, deepspeed_config(train, "bf16", student, join().device), train, "bf16", join()))
+    return closing(ZeroEngine(student, deepspeed_config(train, "bf16", student, join().device), train, "bf16", join()))
 
 
 @pytest.mark.parametrize(("stage", "offload"), [(0, False), (1, False), (2, False), (3, False), (1, True), (2, True)])

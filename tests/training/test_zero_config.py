@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from dkd.recipe import Train
+from dkd.config.recipe import Train
 from dkd.training.zero_config import deepspeed_config
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.functional import pad
 
-from dkd.packed import Packing
+from dkd.models.packed import Packing
 
 _LOGITS_ON_A_CPU, _LOGITS_ON_A_GPU = 1 << 23, 1 << 27
 """At a time."""

@@ -4,10 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dkd.recipe import Cache, Count, Data, Fraction, Language, Recipe, Section, SplitName, Train, Weight, Whole
+from dkd.config.recipe import Cache, Count, Data, Fraction, Language, Recipe, Section, SplitName, Train, Weight, Whole
 
 
-class TranslationData(Data):
+class TranslationDataConfig(Data):
     corpus: Literal["sample", "multi30k", "wmt16"] | None = None
     """Where `data.root` is unset: `sample`, `multi30k` or `wmt16`, which dkd gets and keeps under `data/`."""
     source: Language = "en"
@@ -45,7 +45,7 @@ class SeededTeacher(Section):
     """The commonest words that are pieces of their own; the rest are spelled out."""
 
 
-class TranslationTeacher(Section):
+class TranslationTeacherConfig(Section):
     model: str = Field(default="sentence-transformers/clip-ViT-B-32-multilingual-v1", min_length=1)
     """Any Hugging Face text encoder, by hub name or folder; or `seeded`."""
     embedding: str | None = Field(default="google-bert/bert-base-multilingual-cased", min_length=1)
@@ -57,12 +57,12 @@ class TranslationTeacher(Section):
     seeded: SeededTeacher = SeededTeacher()
 
 
-class TranslationCache(Cache):
+class TranslationCacheConfig(Cache):
     store: Literal["embeddings", "matrices", "text"] = "embeddings"
     """The teacher's token `embeddings`; the far smaller `matrices` that NST needs; or only the `text`."""
 
 
-class TranslationStudent(Section):
+class TranslationStudentConfig(Section):
     width: Count = 512
     """The size of the embedding and of every layer."""
     layers: Count = 6
@@ -93,7 +93,7 @@ class TranslationStudent(Section):
         return self
 
 
-class TranslationLoss(Section):
+class TranslationLossConfig(Section):
     ce: Weight = 1
     """The weight of cross-entropy, in each direction."""
     nst: Weight = 2
@@ -106,7 +106,7 @@ class TranslationLoss(Section):
         return self
 
 
-class TranslationTrain(Train):
+class TranslationTrainConfig(Train):
     batch_tokens: Count = 4096
     """Tokens in the global batch, over all ranks and micro-batches, without padding."""
     nst_decay: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -125,12 +125,12 @@ class Decode(Section):
 class TranslationRecipe(Recipe):
     RESUMABLE = Recipe.RESUMABLE | {"data.corpus", "teacher.model", "teacher.embedding", "teacher.batch_tokens"}
 
-    data: TranslationData
-    teacher: TranslationTeacher = TranslationTeacher()
-    cache: TranslationCache = TranslationCache()
-    student: TranslationStudent = TranslationStudent()
-    loss: TranslationLoss = TranslationLoss()
-    train: TranslationTrain
+    data: TranslationDataConfig
+    teacher: TranslationTeacherConfig = TranslationTeacherConfig()
+    cache: TranslationCacheConfig = TranslationCacheConfig()
+    student: TranslationStudentConfig = TranslationStudentConfig()
+    loss: TranslationLossConfig = TranslationLossConfig()
+    train: TranslationTrainConfig
     decode: Decode = Decode()
 
     def affects_evaluation(self, key: str) -> bool:

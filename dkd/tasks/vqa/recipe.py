@@ -5,25 +5,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from dkd.codemix.settings import Codemix, Translate
-from dkd.recipe import (
-    LAYOUT,
-    SEEDED,
-    Cache,
-    Count,
-    Data,
-    Folder,
-    Fraction,
-    Language,
-    Name,
-    Positive,
-    Recipe,
-    Section,
-    SplitName,
-    Train,
-    Weight,
-    Whole,
-)
-from dkd.tasks.vqa.columns import Role
+from dkd.config import recipe as base
+from dkd.config.recipe import LAYOUT, SEEDED, Count, Folder, Fraction, Language, Name, Positive, Section, Weight, Whole
+from dkd.tasks.vqa.data.questions.column_names import Role
 
 ENGLISH, TRAIN, VALIDATION = "en", "train", "val"
 RESNET = "microsoft/resnet-50"
@@ -33,7 +17,7 @@ TEACHER_LAYOUT = frozenset(f"teacher.{key}" for key in LAYOUT)
 """The keys of the teacher's training that do not make it another teacher."""
 
 
-class VqaData(Data):
+class VqaDataConfig(base.Data):
     corpus: Literal["sample", "xgqa", "vqa1", "vqa2"] | None = None
     """Where `data.root` is unset: `sample`, `xgqa`, `vqa1` or `vqa2`, which dkd gets and keeps under `data/`."""
     train: list[Name] = Field(default=["train.en.jsonl"], min_length=1)
@@ -46,7 +30,7 @@ class VqaData(Data):
     """`image`: no split has another's images. `question`: keep the files' own splits, though they share images."""
     columns: dict[Role, Name] = Field(default={})
     """Your files' names for their columns, as `data.columns.image=photo`. See [Your own data](data.md#columns)."""
-    test_name: SplitName = "test"
+    test_name: base.SplitName = "test"
     """What the test set is called in results and predictions."""
     languages: list[Language] = Field(default=[ENGLISH], min_length=1)
     """The languages, or mixes such as `en-hi`, to train on and to score."""
@@ -81,6 +65,16 @@ class VqaData(Data):
     max_words: Count = 20
     """A longer question is cut to this many words, and counted."""
 
+    @property
+    def scored(self) -> list[str]:
+        return [*self.languages, *self.zero_shot]
+
+    def score_names(self, languages: list[str] | None = None) -> list[str]:
+        """The validation scores that these languages give; by default all that are scored."""
+        languages = self.scored if languages is None else languages
+        outside = ["accuracy_outside_english"] if languages != [ENGLISH] else []
+        return ["accuracy_trained", "accuracy", *outside, *(f"by_language.{one}.accuracy" for one in languages)]
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.root is None and self.corpus is None:
@@ -91,27 +85,26 @@ class VqaData(Data):
             raise ValueError("data.holdout_from has no effect beside data.validation; set one of them")
         if self.validation_translations and not self.validation:
             raise ValueError("data.validation_translations needs data.validation")
-        scored = [*self.languages, *self.zero_shot]
-        if twice := [language for language in scored if scored.count(language) > 1]:
+        if twice := [language for language in self.scored if self.scored.count(language) > 1]:
             raise ValueError(f"{twice[0]} is listed twice in data.languages and data.zero_shot")
         return self
 
 
-class VqaCache(Cache):
+class VqaCacheConfig(base.Cache):
     shard_size: Count = 128
     """Images in each shard."""
     text_states: bool = False
     """Store the output of the student's text encoder too, so that training never runs it. It must be wholly frozen."""
 
 
-class VqaTrain(Train):
+class VqaTrainConfig(base.Train):
     batch_size: Count = 32
     """Examples in the global batch. An example is one question in one language."""
     examples_per_image: Count = 4
     """The most examples in a batch that share an image. Sharing saves work, and too much harms learning."""
 
 
-class TeacherTrain(VqaTrain):
+class TeacherTrain(VqaTrainConfig):
     @model_validator(mode="before")
     @classmethod
     def _four_epochs(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -141,7 +134,7 @@ class SeededLxmert(Section):
         return self
 
 
-class VqaTeacher(Section):
+class VqaTeacherConfig(Section):
     model: Name = "unc-nlp/lxmert-base-uncased"
     """Any `transformers` LXMERT checkpoint, by hub name or folder; or `seeded`."""
     tokenizer: Name | None = None
@@ -166,7 +159,7 @@ class VqaTeacher(Section):
     train: TeacherTrain = TeacherTrain()
 
 
-class VqaStudent(Section):
+class VqaStudentConfig(Section):
     architecture: Architecture = "lxmert"
     """`lxmert`; or `visualbert`, which is the BERT of `text_encoder` over both words and regions."""
     checkpoint: Name | None = None
@@ -202,7 +195,7 @@ class VqaStudent(Section):
         return self.start if self.architecture == "lxmert" else None
 
 
-class VqaLoss(Section):
+class VqaLossConfig(Section):
     cls: Weight = 1
     """The weight of the MSE of the CLS states."""
     object: Weight = 1
@@ -241,9 +234,9 @@ class VqaLoss(Section):
                     )
 
 
-class VqaRecipe(Recipe):
+class VqaRecipe(base.Recipe):
     RESUMABLE = (
-        Recipe.RESUMABLE
+        base.Recipe.RESUMABLE
         | {f"data.{key}" for key in ("corpus", "train", "test", "train_translations", "test_translations")}
         | {f"data.{key}" for key in ("holdout_from", "regions", "images", "extractor", "answers", "complete", "made")}
         | {f"translate.{key}" for key in Translate.model_fields}
@@ -252,14 +245,14 @@ class VqaRecipe(Recipe):
         | {"teacher.output", "teacher.batch_size", "teacher.check_accuracy", *TEACHER_LAYOUT}
     )
 
-    data: VqaData
+    data: VqaDataConfig
     translate: Translate = Translate()
     codemix: Codemix = Codemix()
-    teacher: VqaTeacher = VqaTeacher()
-    cache: VqaCache = VqaCache()
-    student: VqaStudent = VqaStudent()
-    loss: VqaLoss = VqaLoss()
-    train: VqaTrain
+    teacher: VqaTeacherConfig = VqaTeacherConfig()
+    cache: VqaCacheConfig = VqaCacheConfig()
+    student: VqaStudentConfig = VqaStudentConfig()
+    loss: VqaLossConfig = VqaLossConfig()
+    train: VqaTrainConfig
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -7,8 +7,8 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from dkd.tasks.translation.encoders import seeded_tokenizer
 from dkd.tasks.translation.recipe import SeededTeacher
+from dkd.tasks.translation.teachers.encoders import seeded_tokenizer
 
 SIZES = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
 

@@ -1,7 +1,7 @@
 import pytest
 
 from dkd.errors import UserError
-from dkd.tasks.translation.corpus import read_parallel
+from dkd.io.lines import read_parallel
 
 
 def test_files_whose_lines_end_in_cr_alone_are_not_read_as_one_sentence(tmp_path):

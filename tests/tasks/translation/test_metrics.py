@@ -8,7 +8,7 @@ import pytest
 from sacrebleu.metrics import BLEU
 from sacrebleu.tokenizers import tokenizer_ja_mecab
 
-from dkd.tasks.translation.metrics import Scorer
+from dkd.tasks.translation.metrics.bleu import Scorer
 from tests.conftest import dkd
 from tests.launching import launch
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dkd.cache.joined import JoinedReader, check_cache
-from dkd.tasks.translation.batch import pad
+from dkd.models.shapes import pad
 from tests.operations import counted_by_pytorch
 
 
@@ -14,8 +14,8 @@ def student_and_samples(project, *overrides):
     task = project.task("student.layers=2", *overrides)
     parts = check_cache(task)
     torch.manual_seed(0)
-    reader = JoinedReader(parts, "train", task.training_fields(parts.stored("train")))
-    return task.student(parts.assets), reader.read(range(9))
+    reader = JoinedReader(parts, "train", task.student_spec.training_fields(parts.stored("train")))
+    return task.student_spec.build(parts.assets), reader.read(range(9))
 
 
 def test_the_loss_and_every_gradient_equal_the_stock_models_on_a_padded_batch(finished):
@@ -39,7 +39,7 @@ def test_filler_rows_change_no_term_and_no_gradient(finished):
     assert all(
         len(one.ids) % 64 == 0 and not one.packing.is_real[-1] for way in filled for one in (way.source, way.inputs)
     )
-    assert student.operations(filled) == student.operations(plain)
+    assert student.flops(filled) == student.flops(plain)
     terms = [student.eval()(batch) for batch in (plain, filled)]
     torch.testing.assert_close(*terms)
     gradients = (torch.autograd.grad(sum(one.values()), list(student.parameters())) for one in terms)
@@ -49,7 +49,9 @@ def test_filler_rows_change_no_term_and_no_gradient(finished):
 def test_dropout_comes_where_the_stock_model_has_it(finished, monkeypatch):
     student, samples = student_and_samples(finished, "loss.nst=0", "student.bidirectional=false", "student.dropout=0.5")
     monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, p, training=True: x * (1 - p))
-    monkeypatch.setattr("dkd.tasks.translation.network.dropout", lambda x, rate, add_to=0: x * (1 - rate) + add_to)
+    monkeypatch.setattr(
+        "dkd.tasks.translation.models.network.dropout", lambda x, rate, add_to=0: x * (1 - rate) + add_to
+    )
     source, target = (torch.tensor([samples[0].record[f"{side}_ids"]]) for side in ("source", "target"))
     target[:, 0] = student.vocabulary.start_of("de")
     logits = student.train().translator(source, decoder_input_ids=target[:, :-1]).logits
@@ -61,4 +63,4 @@ def test_dropout_comes_where_the_stock_model_has_it(finished, monkeypatch):
 def test_the_operations_are_those_that_pytorch_counts(finished, overrides):
     student, samples = student_and_samples(finished, "student.bidirectional=false", *overrides)
     batch = student.collator()(samples)
-    assert student.operations(batch) == counted_by_pytorch(student, batch)
+    assert student.flops(batch) == counted_by_pytorch(student, batch)

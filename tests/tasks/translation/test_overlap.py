@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from speed import passes
 
+from dkd.cache.joined import check_cache
 from dkd.task import ByTokens
 from dkd.training.plan import BatchPlan
 from tests.conftest import column, contents, dkd
@@ -53,7 +54,8 @@ def test_a_run_of_version_1_keeps_its_batches(leaky):
     for name, overrides in (("old", []), ("new", []), ("whole", ["data.exclude_overlap=false"])):
         if name == "old":
             Path(name).mkdir()
-            fingerprint = leaky("cache", "--json").json["fingerprint"]
+            leaky("cache").ok()
+            fingerprint = check_cache(leaky.task()).fingerprint
             Path("old/run.json").write_text(json.dumps({"id": "1", "cache_fingerprint": fingerprint}))
         for steps in (2, 4):
             leaky("train", f"output={name}", f"train.steps={steps}", *overrides).ok()

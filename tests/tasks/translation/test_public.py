@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dkd.tasks.translation import public
+from dkd.tasks.translation.data import public
 from tests.conftest import contents, dkd
 
 
@@ -69,7 +69,7 @@ def test_a_wrong_checksum_is_refused_and_nothing_is_kept(server):
     assert contents(Path("here")) == {}
 
 
-def test_a_cut_download_goes_on_from_where_it_stopped(server, multi30k):
+def test_a_cut_download_resumes_from_where_it_stopped(server, multi30k):
     server.cut_after = 20
     dkd("data", "get", "multi30k", "here").refused("Could not download")
     server.cut_after = None
@@ -93,7 +93,8 @@ def test_wmt16_is_a_seeded_sample_of_whole_pairs_from_every_archive(wmt16):
     assert [line[2:] for line in english] == [line[2:] for line in german]
     assert len({line.split()[1] for line in english}) == 3
     assert Path("again/newstest2016.de").read_bytes().split(b"\n")[1] == b"de test.tgz 1 & <b>"
-    splits = dkd("cache", "translation/wmt16-en-de", *OFFLINE_MODELS, "--ranks=1", "--json").json["splits"]
+    columns = dkd("cache", "translation/wmt16-en-de", *OFFLINE_MODELS, "--ranks=1", "--json").json["parts"]
+    splits = {name: split for column in columns.values() for name, split in column["splits"].items()}
     assert [split["samples"] for split in splits.values()] == [50, 100, 100]
 
 

@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 from speed import passes
 
-from dkd.recipe_files import load_task, shipped_names
+from dkd.cache.layout import cache_folder
+from dkd.config.files import shipped_names
+from dkd.task.registry import load_task
 from tests.conftest import column, contents, dkd, metrics
 from tests.tasks.translation.teachers import save_teacher
 
@@ -48,17 +50,17 @@ def test_data_sample_writes_disjoint_splits_and_spares_other_files():
 
 def test_only_what_shapes_the_cache_moves_its_default_folder():
     def folder(*overrides):
-        return load_task("translation/multi30k-en-de", overrides).cache_folder()
+        return cache_folder(load_task("translation/multi30k-en-de", overrides))
 
     assert folder("loss.nst=0", "student.bidirectional=false", "student.width=64", "train.lr=1") == folder()
-    others = ["teacher.model=google-bert/bert-base-multilingual-cased", "cache.store=matrices", "data.target=fr"]
+    others = ["teacher.model=google-bert/bert-base-multilingual-cased", "cache.dtype=float32", "data.target=fr"]
     assert len({folder(), *map(folder, others)}) == 4
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_names("translation") if "smoke" not in name])
 def test_each_shipped_recipe_trains_at_a_reduced_size(fresh, name):
     task = load_task(name)
-    for split in ("train", *task.splits().evaluated):
+    for split in ("train", *task.data_spec.splits.evaluated):
         for language, ours in [("en", "en"), (task.recipe.data.target, "de")]:
             fresh.write(f"{split}.{language}", fresh.lines(f"{'train' if split == 'train' else 'val'}.{ours}")[:9])
     save_teacher(fresh.root / "teacher", "bert", fresh.lines("train.en") + fresh.lines("train.de"))
@@ -93,9 +95,9 @@ def test_a_step_reads_no_teacher_output_that_it_does_not_use(finished, monkeypat
     def bytes_read(*overrides):
         sizes.clear()
         steps = passes.steps_of(finished.task(*overrides), has_fixed_shapes=False)
-        lessons = [direction.lesson is not None for direction in steps.read(40).micro_batches[0].batch]
+        lessons = [direction.nst_targets is not None for direction in steps.read(40).micro_batches[0].batch]
         return sum(sizes), lessons
 
     both, one, none = bytes_read(), bytes_read("student.bidirectional=false"), bytes_read("train.nst_decay=0.5")
     assert (both[1], one[1], none[1]) == ([True, True], [True], [False, False])
-    assert none[0] < 0.4 * one[0] and one[0] < 0.65 * both[0]
+    assert one[0] - none[0] == pytest.approx((both[0] - none[0]) / 2, rel=0.2) != 0

@@ -5,10 +5,10 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from transformers import AutoModel, AutoTokenizer
 
-from dkd import hub
-from dkd.cache.format import read_manifest
-from dkd.cache.reader import SplitReader
-from dkd.tasks.translation.vocabulary import Vocabulary, align
+from dkd.cache.inspection import read_columns
+from dkd.cache.joined import CacheColumns, JoinedReader
+from dkd.models import hub
+from dkd.tasks.translation.models.vocabulary import Vocabulary, align
 from tests.conftest import column, contents
 from tests.tasks.translation.paper import papers_nst
 from tests.tasks.translation.teachers import save_teacher
@@ -24,7 +24,7 @@ def small(fresh):
 
 def aligned(live, sample, side):
     """The teacher's states for the sentence, at those of its tokens that line up with the student's."""
-    text, student = sample.record[side], Vocabulary.load(live.project.cache / "assets").tokenizer
+    text, student = sample.record[side], Vocabulary.load(live.project.cache / "pairs/assets").tokenizer
     return live(text)[list(align(student.encode(text), live.tokenizer.encode(text)).values())]
 
 
@@ -35,8 +35,9 @@ def teacher_in(project, family="bert", name="teacher", seed=0):
 
 
 def samples_of(project):
-    split = read_manifest(project.cache).splits["train"]
-    return SplitReader(project.cache, "train", split).read(range(split.samples), split.fields)
+    cache = CacheColumns(project.cache, read_columns(project.cache))
+    reader = JoinedReader(cache, "train", cache.stored("train"))
+    return reader.read(range(len(reader)))
 
 
 @pytest.mark.parametrize("family", ["bert", "distilbert", "xlm-roberta", "roberta", "t5", "clip"])
@@ -58,7 +59,7 @@ def test_a_float32_cache_gives_the_same_loss_as_the_live_teacher(small, store):
     overrides = [teacher, "cache.dtype=float32", f"cache.store={store}"]
     small("cache", *overrides).ok()
     task, samples = small.task(*overrides), samples_of(small)[:6]
-    student = task.student({"": small.cache / "assets"})
+    student = task.student_spec.build(small.assets)
     sums, expected = student(student.collator()(samples)), dict.fromkeys(["ce", "nst", "ce_reverse", "nst_reverse"], 0)
 
     tokenizer = student.predictor().tokenizer
@@ -82,12 +83,12 @@ def test_the_embedding_starts_from_the_principal_axes_of_another_models(small):
     (teacher, _), _ = teacher_in(small), teacher_in(small, name="embedding", seed=1)
     overrides = [teacher, f"teacher.embedding={small.root / 'embedding'}", "student.width=8"]
     small("cache", *overrides).ok()
-    ids = Vocabulary.load(small.cache / "assets").teacher_ids
+    ids = Vocabulary.load(small.cache / "pairs/assets").teacher_ids
     known = ids >= 0  # Not the student's own.
     rows = load_file(small.root / "embedding/model.safetensors")["embeddings.word_embeddings.weight"][ids[known]]
     u, s, _ = torch.linalg.svd(rows - rows.mean(0), full_matrices=False)
     expected = u[:, :8] * s[:8]
-    start = small.task(*overrides).student({"": small.cache / "assets"}).translator.lm_head.weight[known]
+    start = small.task(*overrides).student_spec.build(small.assets).translator.lm_head.weight[known]
     torch.testing.assert_close(start.abs(), (expected / expected.std() / 8**0.5).abs(), atol=1e-3, rtol=1e-3)
 
 
@@ -137,4 +138,4 @@ def test_the_real_teacher_with_its_projection(small, real_teacher):
         expected = (model(ids).last_hidden_state[0] @ projection.T).detach()
         assert expected.shape[1] == 512
         np.testing.assert_allclose(sample.arrays["target_embeddings"], expected, atol=1e-4)
-    assert np.load(small.cache / "assets/embedding.npy").shape[1] == 768
+    assert np.load(small.cache / "pairs/assets/embedding.npy").shape[1] == 768

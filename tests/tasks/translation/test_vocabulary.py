@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, normalizers
 from transformers import AutoTokenizer
 
-from dkd.tasks.translation.encoders import load_tokenizer
-from dkd.tasks.translation.pieces import PieceCounter
-from dkd.tasks.translation.vocabulary import UNK, align
+from dkd.tasks.translation.models.vocabulary import UNK, align
+from dkd.tasks.translation.teachers.encoders import load_tokenizer
+from dkd.tasks.translation.teachers.pieces import PieceCounter
 from tests.tasks.translation.teachers import tokenizer_of
 
 KINDS = ["WordPiece", "uncased", "Unigram", "BPE"]

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from dkd.tasks.vqa import sample
+from dkd.tasks.vqa.data import sample
 from tests.tasks.vqa.projects import VqaProject
 
 

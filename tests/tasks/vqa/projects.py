@@ -34,7 +34,7 @@ class VqaProject(Project):
     def student(self, *overrides):
         task = self.task(*overrides)
         torch.manual_seed(1)
-        return task.student(check_cache(task).assets)
+        return task.student_spec.build(check_cache(task).assets)
 
     def with_tsv(self):
         self.write("regions.tsv", (tsv_row(image) for image in range(1, 33)))

@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from dkd.tasks.vqa import asking
-from dkd.tasks.vqa.batch import pack, stack
+from dkd.tasks.vqa.data.batch import pack, stack
+from dkd.tasks.vqa.models import inference
 from tests.conftest import dkd
 from tests.tasks.vqa.projects import tsv_row
 
@@ -56,7 +56,9 @@ def test_a_student_of_bottom_up_features_refuses_a_photograph_and_draws_on_one(f
 
 def test_the_picture_is_brightest_where_the_student_looked():
     boxes, attention = np.array([[0, 0, 0.5, 1], [0.5, 0, 1, 0.5]]), torch.tensor([[[[0.2, 0.8]]]])
-    drawn = asking.draw_attention(Image.new("RGB", (40, 40), "white"), boxes, SimpleNamespace(scores=attention.log()))
+    drawn = inference.draw_attention(
+        Image.new("RGB", (40, 40), "white"), boxes, SimpleNamespace(scores=attention.log())
+    )
     assert [drawn.getpixel(at)[1] for at in ((30, 10), (10, 10), (30, 30))] == [255, 94, 40]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from dkd.cache.format import read_manifest
+from dkd.cache.layout import cache_folder
 from tests.conftest import contents, dkd
 from tests.tasks.vqa.projects import PLAIN
 
@@ -18,7 +19,7 @@ def write(project, name, content):
 
 
 def ids(task, split):
-    return sorted(question.id for about in task.corpus.splits[split].values() for question in about)
+    return sorted(question.id for about in task.data_spec.corpus.splits[split].values() for question in about)
 
 
 @pytest.fixture
@@ -99,7 +100,7 @@ def test_an_official_split_that_shares_images_can_be_kept(fresh, one_file):
     assert (len(ids(task, "train") + ids(task, "val")), len(ids(task, "test"))) == (80, 20)
     assert list(results["scores"]["test"]["by_language"]["en"]["by_answer_type"]) == ["CLOSED"]
     assert len(json.loads((fresh.output / "model/answers.json").read_text())) == 10
-    assert read_manifest(task.cache_folder() / "questions").format_version == 2
+    assert read_manifest(cache_folder(task) / "questions").format_version == 2
     assert dkd("evaluate", fresh.output, f"data.root={fresh.data}", "--json").json["scores"] == results["scores"]
     scored = dkd("score", "vqa", fresh.output / "predictions/test.en.json", fresh.data / "public.json", "--json").json
     assert scored["accuracy"] == results["scores"]["test"]["accuracy"]

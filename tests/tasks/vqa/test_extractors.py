@@ -4,9 +4,9 @@ import torch
 import transformers
 from PIL import Image
 
-from dkd import hub
 from dkd.errors import UserError
-from dkd.tasks.vqa.extractors import load_extractor
+from dkd.models import hub
+from dkd.tasks.vqa.data.images.extractors import load_extractor
 from tests.conftest import dkd
 
 PUBLIC = "facebook/detr-resnet-50"

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dkd.tasks.vqa.answerer import Answerer
+from dkd.tasks.vqa.models.predictor import VqaPredictor
 from tests import launching
 from tests.conftest import column, contents
 from tests.launching import ALL, launch_cases, lengthy
@@ -61,7 +61,7 @@ def assert_same_training(run, reference):
 def assert_frozen_weights_are_whole(run, start):
     step = json.loads((run / "results.json").read_text())["best_step"]
     best = load_file(run / f"checkpoints/step-{step:08d}/weights.safetensors")
-    exported = Answerer.load(run / "model", torch.device("cpu")).network.state_dict(prefix="network.")
+    exported = VqaPredictor.load(run / "model", torch.device("cpu")).network.state_dict(prefix="network.")
     assert exported.keys() == best.keys()
     for name, parameter in start.named_parameters():
         assert torch.equal(exported[name], best[name])
@@ -91,7 +91,7 @@ def test_a_resume_in_bf16_is_bit_exact_and_does_not_round_frozen_weights(run, fi
 
 
 @lengthy
-def test_a_run_goes_on_with_other_ranks_and_stages(run):
+def test_a_run_resumes_with_other_ranks_and_stages(run):
     assert_same_training(run(3, "moved").parent.parent / "moved", run(1, "0x1"))
 
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dkd.tasks.vqa.answers import Targets
-from dkd.tasks.vqa.metrics import gold_from, normalize
+from dkd.tasks.vqa.data.questions.answers import Targets
+from dkd.tasks.vqa.metrics.accuracy import gold_from, normalize
 from tests.conftest import dkd
 
 

@@ -8,8 +8,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import LxmertConfig, LxmertForQuestionAnswering
 
 from dkd.cache.joined import JoinedReader, check_cache
-from dkd.tasks.vqa.batch import pack
-from dkd.tasks.vqa.network import Network
+from dkd.tasks.vqa.data.batch import pack
+from dkd.tasks.vqa.models.network import Network
 from tests.operations import counted_by_pytorch
 from tests.tasks.vqa.projects import PLAIN
 
@@ -39,6 +39,6 @@ def test_the_operations_are_nearly_those_that_pytorch_counts(finished, overrides
     """The text encoder's rows have some padding, and the lowest trained layers need no gradient of their input."""
     task, student = finished.task(*overrides), finished.student(*overrides)
     parts = check_cache(task)
-    samples = JoinedReader(parts, "train", task.training_fields(parts.stored("train"))).read(range(20))
+    samples = JoinedReader(parts, "train", task.student_spec.training_fields(parts.stored("train"))).read(range(20))
     batch = student.collator()([replace(sample, chosen=(0, 1, 2)) for sample in samples])
-    assert student.operations(batch) == pytest.approx(counted_by_pytorch(student, batch), rel=0.04)
+    assert student.flops(batch) == pytest.approx(counted_by_pytorch(student, batch), rel=0.04)

@@ -7,7 +7,8 @@ import pytest
 import webdataset
 
 from dkd.cache.format import read_manifest
-from dkd.recipe_files import load_task
+from dkd.cache.layout import cache_folder
+from dkd.task.registry import load_task
 from tests.conftest import column, contents, dkd, flip_byte, metrics
 from tests.tasks.vqa.projects import PLAIN
 
@@ -138,7 +139,9 @@ def test_a_language_needs_questions_to_train_and_validate_on(cached):
 
 
 def test_recipes_with_other_translations_do_not_share_a_folder():
-    paper, mcvqa, baseline = (load_task(f"vqa/{name}").cache_folder() for name in ("paper", "mcvqa", "joint-lxmert"))
+    paper, mcvqa, baseline = (cache_folder(load_task(f"vqa/{name}")) for name in ("paper", "mcvqa", "joint-lxmert"))
     assert mcvqa != paper == baseline
-    human, completed, twin = (load_task(f"vqa/xgqa{end}").cache_folder() for end in ("", "-translated", "-no-teacher"))
-    assert human != completed == twin
+    human, completed, eval_model = (
+        cache_folder(load_task(f"vqa/xgqa{end}")) for end in ("", "-translated", "-no-teacher")
+    )
+    assert human != completed == eval_model

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from dkd.recipe_files import load_task
+from dkd.task.registry import load_task
 from tests.conftest import contents, dkd
 
 
@@ -19,11 +19,18 @@ def zipped(members):
     return content.getvalue()
 
 
+ASKED = {"question_id": 1, "image_id": 1}
+CONTENTS = {
+    "Questions": json.dumps({"questions": [ASKED | {"question": "Is it?"}]}),
+    "Annotations": json.dumps({"annotations": [ASKED | {"answers": [{"answer": "yes"}] * 10}]}),
+}
+
+
 def serve_vqa(server, prefix):
     server.files["trainval_label2ans.json"] = b'["yes"]'
     for split in ("train", "val"):
         for kind, member in (("Questions", "OpenEnded_mscoco"), ("Annotations", "mscoco")):
-            members = {f"{prefix}{member}_{split}2014_{kind.lower()}.json": kind * 99, "MultipleChoice.json": ""}
+            members = {f"{prefix}{member}_{split}2014_{kind.lower()}.json": CONTENTS[kind], "MultipleChoice.json": ""}
             server.files[f"{prefix}{kind}_{split.title()}_mscoco.zip"] = zipped(members)
 
 
@@ -36,7 +43,7 @@ def test_vqa_states_its_size_resumes_and_keeps_only_what_recipes_read(server, tm
     dkd(*command).ok()
     assert (f"{prefix}Questions_Train_mscoco.zip", 300) in server.requests
     files = contents(tmp_path / "here")
-    assert (len(files), files[f"{prefix}mscoco_val2014_annotations.json"]) == (5, b"Annotations" * 99)
+    assert (len(files), files[f"{prefix}mscoco_val2014_annotations.json"]) == (5, CONTENTS["Annotations"].encode())
     server.requests.clear()
     dkd(*command).ok()
     assert not server.requests
@@ -50,8 +57,8 @@ def test_the_papers_recipe_finds_the_files_where_they_are_put(server):
         dkd("data", "get", name, f"--mirror={server.url}").ok()
     task = load_task("vqa/paper")
     data = task.recipe.data
-    assert [task.corpus.file(name).read_text() for name in data.regions] == ["train", "val"]
-    assert all(task.corpus.find(name) for name in (*data.train, *data.test, data.answers))
+    assert [task.data_spec.corpus.file(name).read_text() for name in data.regions] == ["train", "val"]
+    assert all(task.data_spec.corpus.find(name) for name in (*data.train, *data.test, data.answers))
     dkd("fetch", "vqa/paper", "translate.model=null").refused("hi/train.json does not exist")
 
 
@@ -72,7 +79,7 @@ def test_xgqa_takes_only_its_own_photographs_from_the_large_archive(server):
     dkd(*command).refused("Could not read the photographs", "images.zip")
     server.files["images.zip"] = zipped({"images/n60.jpg": photographs["images/n60.jpg"]})
     dkd(*command).refused("has no n7.jpg")
-    corpus = load_task("vqa/xgqa").corpus
+    corpus = load_task("vqa/xgqa").data_spec.corpus
     assert not corpus.find("images")  # Or `dkd fetch` would take the download for finished.
     server.files["images.zip"] = zipped(photographs)
     dkd(*command).ok()

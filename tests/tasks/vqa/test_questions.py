@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dkd.errors import UserError
-from dkd.tasks.vqa.answers import read_answers
-from dkd.tasks.vqa.columns import unpacked
-from dkd.tasks.vqa.image_names import image_name
-from dkd.tasks.vqa.questions import read_questions, with_annotations
+from dkd.tasks.vqa.data.images.names import image_name
+from dkd.tasks.vqa.data.questions.answers import read_answers
+from dkd.tasks.vqa.data.questions.column_names import unpacked
+from dkd.tasks.vqa.data.questions.reader import read_questions, with_annotations
 
 ROWS = [(1, 17, "Is it a café, or not?", "yes"), (2, 18, 'How many "cats"?', "2")]
 CSV = 'id,image,question,answer\n1,17,"Is it a café, or not?",yes\n2,18,"How many ""cats""?",2\n'

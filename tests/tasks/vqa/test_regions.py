@@ -9,11 +9,11 @@ import pytest
 import torch
 from PIL import Image, PngImagePlugin
 
-from dkd.tasks.vqa.bottom_up import BottomUp
-from dkd.tasks.vqa.extractors import load_extractor
-from dkd.tasks.vqa.image_names import ImageNames
-from dkd.tasks.vqa.photographs import Photographs
-from dkd.tasks.vqa.pixels import open_photograph
+from dkd.tasks.vqa.data.images.bottom_up import BottomUp
+from dkd.tasks.vqa.data.images.extractors import load_extractor
+from dkd.tasks.vqa.data.images.names import ImageNames
+from dkd.tasks.vqa.data.images.photographs import Photographs
+from dkd.tasks.vqa.data.images.pixels import open_photograph
 from tests.conftest import contents, dkd, flip_byte
 from tests.tasks.vqa.projects import regions_of, tsv_row
 
@@ -131,7 +131,7 @@ def test_a_folder_of_features_is_repaired_and_gives_a_recipe_the_same_regions(fr
 
     manifest = (folder / "manifest.json").read_text()
     (folder / "manifest.json").write_text(manifest.replace('"images.index.npy"', '"../private.txt"'))
-    fresh("cache", f"data.regions={folder}").refused("names ../private.txt, which is outside it")
+    fresh("cache", f"data.regions={folder}").refused("manifest.json is damaged", "outside")
     (folder / "manifest.json").write_text(manifest)
 
     (fresh.root / "private.txt").write_text("mine")

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from dkd.review.comparison import resampled
-from dkd.tasks.vqa import alignment, probes
-from dkd.tasks.vqa.parts import text_part
+from dkd.tasks.vqa.analysis import alignment, probes
+from dkd.tasks.vqa.data.columns import text_column
 from tests.browser import browser, fonts_of, needs_chromium
 from tests.conftest import dkd
 from tests.faults.jobs import new_project
@@ -22,26 +22,26 @@ BENGALI, CHINESE = "ছবিতে কোন রঙ আছে?", "这个形状�
 SCRIPT, FORMULA = "<script>document.title = 'run'</script> 100% \\bye?", '=HYPERLINK("a") ?'
 
 
-def simulated(analyst, random, advantage, images=30, questions=6):
+def simulated(metrics, random, advantage, images=30, questions=6):
     """The p-value of two systems. Each is good at some images and bad at others, so questions are not independent."""
     asked = [{"id": place, "gold": [{"yes": 1}]} for place in range(questions)]
-    records = [{"image": str(n), "questions": asked, text_part("en"): ["?"] * questions} for n in range(images)]
+    records = [{"image": str(n), "questions": asked, text_column("en"): ["?"] * questions} for n in range(images)]
     measures = []
     for skill in (0, advantage):
         right = random.random((images, questions)) < random.beta(2, 2, (images, 1)) + skill
         predictions = [{"en": [{"answer": "yes" if one else "no"} for one in image]} for image in right]
-        measures.append(analyst.measures(records, predictions)["en"])
+        measures.append(metrics.statistics(records, predictions)["en"])
     first, second = measures
-    return analyst.verdict(second.value - first.value, resampled([second]) - resampled([first]), images)
+    return metrics.significance(second.value - first.value, resampled([second]) - resampled([first]), images)
 
 
 def test_equal_systems_are_told_apart_one_time_in_twenty(fresh, monkeypatch):
     monkeypatch.setattr("dkd.review.comparison.RESAMPLES", 200)
-    analyst, random = fresh.task("data.languages=en", "data.zero_shot=[]").analyst(), np.random.default_rng(0)
-    verdicts = [simulated(analyst, random, 0) for _ in range(500)]
+    metrics, random = fresh.task("data.languages=en", "data.zero_shot=[]").metrics_spec, np.random.default_rng(0)
+    verdicts = [simulated(metrics, random, 0) for _ in range(500)]
     assert 0.03 < np.mean([verdict.p < 0.05 for verdict in verdicts]) < 0.07
     assert all((verdict.p < 0.05) != (verdict.low <= 0 <= verdict.high) for verdict in verdicts)
-    assert np.mean([simulated(analyst, random, 0.3).p < 0.05 for _ in range(20)]) > 0.8
+    assert np.mean([simulated(metrics, random, 0.3).p < 0.05 for _ in range(20)]) > 0.8
 
 
 def test_the_table_has_the_runs_own_scores_and_their_difference(trained, finished):
@@ -100,11 +100,16 @@ class Reader:
 @pytest.mark.parametrize(("looks", "own", "another", "unchanged"), [(True, 100, 0, 0), (False, 100 / 3, 100 / 3, 100)])
 def test_wrong_images_cost_only_a_student_that_looks(looks, own, another, unchanged):
     records = [
-        {"features": n, "boxes": None, "questions": [{"id": n, "gold": [{str(n): 1}]}], text_part("en"): ["How many?"]}
+        {
+            "features": n,
+            "boxes": None,
+            "questions": [{"id": n, "gold": [{str(n): 1}]}],
+            text_column("en"): ["How many?"],
+        }
         for n in range(3)
     ]
-    *_, finding = probes.findings({"run": probes.behaviour(Reader(looks), records)})
-    assert finding.table.rows == [["run", pytest.approx(own), pytest.approx(another), unchanged]]
+    *_, section = probes.sections({"run": probes.behaviour(Reader(looks), records)})
+    assert section.table.rows == [["run", pytest.approx(own), pytest.approx(another), unchanged]]
 
 
 def test_alignment_counts_the_questions_that_are_nearest_to_their_own():

@@ -6,10 +6,10 @@ from pathlib import Path
 import pandas
 import pytest
 
-from dkd.tasks.vqa import results
-from dkd.tasks.vqa.answers import Targets, commonest
-from dkd.tasks.vqa.metrics import gold_from
-from dkd.tasks.vqa.recipe import VqaData
+from dkd.tasks.vqa.data.questions.answers import Targets, commonest
+from dkd.tasks.vqa.metrics import results
+from dkd.tasks.vqa.metrics.accuracy import gold_from
+from dkd.tasks.vqa.recipe import VqaDataConfig
 from tests.conftest import dkd
 
 VOTES = [["cat"] * 8 + ["it's a fox"] * 2, ["4"] * 10]
@@ -114,5 +114,5 @@ def test_the_score_that_picks_a_checkpoint_weighs_each_question_alike():
         "en": [{"question_id": n, "answer": "a"} for n in range(9)],
         "de": [{"question_id": 0, "answer": "b"}],
     }
-    scores = results.score(VqaData(corpus="sample", languages=["en", "de"]), [record], [prediction])
+    scores = results.score(VqaDataConfig(corpus="sample", languages=["en", "de"]), [record], [prediction])
     assert (scores["accuracy_trained"], scores["accuracy"]) == (90, 50)

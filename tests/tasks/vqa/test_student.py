@@ -12,11 +12,13 @@ from speed import passes
 from transformers import AutoModel
 
 from dkd.cache.joined import JoinedReader, check_cache
-from dkd.recipe_files import load_task, shipped_names
-from dkd.tasks.vqa import losses, models, network
-from dkd.tasks.vqa.batch import pack
-from dkd.tasks.vqa.network import Network
-from dkd.training.checkpoint import OPTIMIZER, WEIGHTS
+from dkd.config.files import shipped_names
+from dkd.runs.checkpoint import OPTIMIZER, WEIGHTS
+from dkd.task.registry import load_task
+from dkd.tasks.vqa import losses
+from dkd.tasks.vqa.data.batch import pack
+from dkd.tasks.vqa.models import backbones, network
+from dkd.tasks.vqa.models.network import Network
 from tests.conftest import column, dkd, metrics
 from tests.tasks.vqa.projects import PLAIN
 
@@ -39,7 +41,7 @@ def test_the_four_terms_of_a_batch_equal_the_papers_equations_one_example_at_a_t
     overrides = ["loss.languages.de=3", "loss.cls_layers=2", "loss.cls_heads=2", "loss.object_heads=1"]
     task, student = finished.task(*overrides), finished.student(*overrides)
     parts = check_cache(task)
-    samples = JoinedReader(parts, "train", task.training_fields(parts.stored("train"))).read(range(20))
+    samples = JoinedReader(parts, "train", task.student_spec.training_fields(parts.stored("train"))).read(range(20))
     samples = [replace(sample, chosen=(6, 1)) for sample in samples if sum(sample.lengths) == 8][:3]
 
     def cross_entropy(logits, targets):
@@ -71,8 +73,8 @@ def test_packed_questions_get_the_states_that_each_gets_alone(tmp_path, name, at
     sizes = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "initializer_range": 0.5}
     AutoModel.from_config(getattr(transformers, f"{name}Config")(vocab_size=50, **sizes)).save_pretrained(tmp_path)
     stock = AutoModel.from_pretrained(tmp_path)
-    lxmert = models.new_lxmert(transformers.LxmertConfig(vocab_size=1, hidden_size=16, num_attention_heads=2))
-    network = Network(lxmert, models.load_text_encoder(str(tmp_path), layers=2)).eval()
+    lxmert = backbones.new_lxmert(transformers.LxmertConfig(vocab_size=1, hidden_size=16, num_attention_heads=2))
+    network = Network(lxmert, backbones.load_text_encoder(str(tmp_path), layers=2)).eval()
     network.text_encoder.set_attn_implementation(attention)  # A GPU gets sdpa.
     questions = [torch.randint(2, 50, (length,)).tolist() for length in (3, 40, 7, 30, 22, 1, 9)]
     text = pack(questions)
@@ -87,7 +89,7 @@ def test_the_papers_freezing_and_the_teachers_object_encoder(fresh):
     fresh("cache", *overrides).ok()
     network = fresh.student(*overrides, "student.dropout=0.2").network
     stock = transformers.LxmertForQuestionAnswering.from_pretrained(fresh.root / "stock")
-    torch.testing.assert_close(*(models.object_encoder(one).state_dict() for one in (network.lxmert, stock)))
+    torch.testing.assert_close(*(backbones.object_encoder(one).state_dict() for one in (network.lxmert, stock)))
     theirs, mine = (one.lxmert.encoder.x_layers[0].lang_inter.dense.weight for one in (stock, network.lxmert))
     assert not torch.equal(theirs, mine)
     assert network.projection.weight.shape == (24, 40)
@@ -105,7 +107,7 @@ def test_every_trained_weight_gets_a_gradient(finished):
     for overrides in ([], [*PLAIN, "student.text_encoder=null", "student.text_layers_trained=null"]):
         task, student = finished.task(*overrides), finished.student(*overrides)
         parts = check_cache(task)
-        samples = JoinedReader(parts, "train", task.training_fields(parts.stored("train"))).read([0, 1])
+        samples = JoinedReader(parts, "train", task.student_spec.training_fields(parts.stored("train"))).read([0, 1])
         sum(student(student.collator()(samples)).values()).backward()
         assert [name for name, p in student.named_parameters() if p.requires_grad and p.grad is None] == []
 
@@ -247,7 +249,7 @@ def test_a_sample_is_read_only_in_the_languages_of_its_chosen_examples(fresh):
     picks = steps.plan.batch(1)
     some, whole = (
         steps.reader.read(picks.rows.tolist(), None, picks.groups, *unused)
-        for unused in ([steps.collator.unused_parts], [])
+        for unused in ([steps.collator.unused_columns], [])
     )
     languages = [[one for one in ("en", "de") if f"states_{one}" in sample.arrays] for sample in some]
     assert languages == [["en"] if sample.chosen[0] < sample.lengths[0] else ["de"] for sample in some]

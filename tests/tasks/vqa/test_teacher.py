@@ -8,7 +8,8 @@ from transformers import AutoTokenizer, LxmertConfig, LxmertForPreTraining, Lxme
 from transformers.models.lxmert.modeling_lxmert import LxmertVisualFeatureEncoder
 
 from dkd.cache.format import read_manifest
-from dkd.tasks.vqa import sample
+from dkd.task.registry import teacher_task
+from dkd.tasks.vqa.data import sample
 from tests.conftest import column, contents, dkd, metrics
 from tests.tasks.vqa.projects import ANSWERS, PLAIN, VqaProject, tsv_row
 
@@ -112,8 +113,8 @@ def test_the_teacher_stage_trains_one_from_a_configuration_which_every_student_s
 
 def test_the_caches_precision_does_not_make_another_teachers_run(fresh):
     plain, half = (fresh.task("teacher.fine_tune=true", f"teacher.precision={one}") for one in ("fp32", "bf16"))
-    assert plain.teacher_training().recipe == half.teacher_training().recipe
-    assert plain.parts()[-1].name != half.parts()[-1].name
+    assert teacher_task(plain).recipe == teacher_task(half).recipe
+    assert plain.teacher_spec.column.name != half.teacher_spec.column.name
 
 
 def test_a_failure_of_the_teachers_run_names_the_teachers_keys(fresh):
@@ -159,7 +160,7 @@ def test_a_teacher_with_an_output_of_its_own_is_trained_once_for_two_caches(fres
 
 def test_a_teacher_whose_head_starts_from_its_answers_is_another_teacher(fresh):
     plain, started = (
-        fresh.task(*TUNED, *more).teacher_training().recipe for more in ([], ["teacher.answer_embedding=seeded"])
+        teacher_task(fresh.task(*TUNED, *more)).recipe for more in ([], ["teacher.answer_embedding=seeded"])
     )
     assert (plain.student.answer_embedding, started.student.answer_embedding) == (None, "seeded")
     assert plain.output != started.output

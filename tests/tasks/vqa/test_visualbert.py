@@ -6,7 +6,7 @@ import torch
 from transformers import AutoTokenizer, VisualBertConfig, VisualBertForPreTraining, VisualBertForQuestionAnswering
 
 from dkd.cache.joined import JoinedReader, check_cache
-from dkd.tasks.vqa import models
+from dkd.tasks.vqa.models import backbones
 from tests.conftest import column, dkd
 from tests.launching import launch_cases
 from tests.operations import counted_by_pytorch
@@ -18,7 +18,7 @@ UNTAUGHT = [*VISUALBERT, "loss.pred=0", "student.text_layers_trained=null"]
 def checkpoint(folder, **changes):
     """Like the public one, it has no tokenizer and no answer head."""
     shape = {"hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 8}
-    sizes = {"vocab_size": len(models.load_tokenizer("seeded")), "visual_embedding_dim": 8}
+    sizes = {"vocab_size": len(backbones.load_tokenizer("seeded")), "visual_embedding_dim": 8}
     model = VisualBertForPreTraining(VisualBertConfig(**shape | sizes | changes))
     model.save_pretrained(folder)
     return model
@@ -43,7 +43,7 @@ def test_it_learns_with_no_lxmert_and_its_export_answers_the_same_in_stock_trans
 
 
 def test_it_starts_from_the_bert_and_trains_only_its_top_and_what_embeds_the_regions(finished):
-    network, bert = finished.student(*VISUALBERT).network, models.load_text_encoder("seeded").state_dict()
+    network, bert = finished.student(*VISUALBERT).network, backbones.load_text_encoder("seeded").state_dict()
     weights = network.model.visual_bert.state_dict()
     assert all(torch.equal(weights[name], value) for name, value in bert.items())
     assert torch.equal(*(weights[f"embeddings.{kind}position_embeddings.weight"] for kind in ("", "visual_")))
@@ -54,7 +54,7 @@ def test_it_starts_from_the_bert_and_trains_only_its_top_and_what_embeds_the_reg
 def test_padding_changes_no_loss_and_is_no_useful_operation(finished):
     task, student = finished.task(*UNTAUGHT), finished.student(*UNTAUGHT)
     parts, collate = check_cache(task), student.collator()
-    samples = JoinedReader(parts, "train", task.training_fields(parts.stored("train"))).read(range(3))
+    samples = JoinedReader(parts, "train", task.student_spec.training_fields(parts.stored("train"))).read(range(3))
     samples = [replace(sample, chosen=(number,)) for number, sample in enumerate(samples)]
     together, alone = collate(samples), [collate([sample]) for sample in samples]
     assert not together.text.packing.mask.all()
@@ -62,7 +62,7 @@ def test_padding_changes_no_loss_and_is_no_useful_operation(finished):
     # The count gives each layer a gradient for its input, which the regions' features do not need.
     width = student.network.model.config.hidden_size
     spare, unread_pooler = 2 * together.features.numel() * width, len(samples) * 2 * width * width
-    assert student.operations(together) - spare == sum(counted_by_pytorch(student, b) for b in alone) - unread_pooler
+    assert student.flops(together) - spare == sum(counted_by_pytorch(student, b) for b in alone) - unread_pooler
 
 
 def test_it_starts_from_a_checkpoint_that_fits_and_refuses_others(fresh, tmp_path):

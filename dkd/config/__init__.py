@@ -1,0 +1,1 @@
+"""Recipes: their typed keys, and the files and overrides that they are read from."""

@@ -1,0 +1,153 @@
+"""Reads the rows of a JSON, JSONL or CSV file, gzipped or not, each with its place for messages."""
+
+import csv
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from dkd.errors import UserError
+from dkd.io.lines import read_lines, read_text
+from dkd.reporting.tables import unguarded
+
+Row = tuple[dict[str, Any], str]
+FORMATS = (".json", ".jsonl", ".csv", ".tsv")
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+class TableRow(dict[str, Any]):
+    """A row of a CSV or TSV file. An empty cell is absent from it, so it also knows its file's columns."""
+
+    def __init__(self, cells: dict[str, str], columns: list[str]) -> None:
+        super().__init__(cells)
+        self.columns = columns
+
+
+def columns_of(row: dict[str, Any]) -> list[str]:
+    return list(filter(None, row.columns)) if isinstance(row, TableRow) else list(row)
+
+
+def column_name(title: str) -> str:
+    """As a table's row has it."""
+    return "_".join(title.lower().split())
+
+
+def suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def items(content: Any, path: Path) -> Iterator[Row]:
+    for number, row in enumerate(content if isinstance(content, list) else [content], 1):
+        yield row, f"{path}, item {number}"
+
+
+def read_rows(path: Path, kind: str = "row", rows_in: Callable[[Any, Path], Iterator[Row]] = items) -> Iterator[Row]:
+    """`kind` is what messages call a row, and `rows_in` finds the rows of a JSON file's content."""
+
+    def json_rows(path: Path) -> Iterator[Row]:
+        return rows_in(read_json(path), path)
+
+    readers = dict(zip(FORMATS, (json_rows, _jsonl_rows, _csv_rows, _csv_rows), strict=True))
+    if suffix(path) not in readers:
+        raise UserError(f"{path} is not a {', '.join(readers)} file. End its name with its format.")
+    place = None
+    for row, place in readers[suffix(path)](path):
+        if not isinstance(row, dict):
+            raise UserError(f"{place}: expected a JSON object for each {kind}. Check that this is a {kind} file.")
+        yield row, place
+    if place is None:
+        raise UserError(f"{path} has no {kind}s. Check that it is the right file.")
+
+
+def read_json(path: Path) -> Any:
+    return _parse(read_text(path), path, 0)
+
+
+def _parse(text: str, path: Path, lines_before: int) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(mapping := dict(pairs)) < len(pairs):
+            ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+            raise UserError(f"{path}: the key or id {key!r} is repeated in one object. Keep one of them.")
+        return mapping
+
+    start = f"{path}, from line {lines_before + 1}"
+    try:
+        content = json.loads(text, object_pairs_hook=unique)
+        if _SURROGATE.search(text):
+            json.dumps(content, ensure_ascii=False).encode()
+        return content
+    except UnicodeEncodeError as error:
+        near = error.object[max(error.start - 30, 0) : error.end]
+        raise UserError(f"{start}: half of an escaped character ends {near!r}. Fix or remove it.") from None
+    except json.JSONDecodeError as error:
+        remedy = "With an object a line, end its name with .jsonl" if error.msg == "Extra data" else "Fix it there"
+        place = f"{path}, line {lines_before + error.lineno}, column {error.colno}"
+        raise UserError(f"{place}: not valid JSON ({error.msg}). {remedy}.") from None
+    except (RecursionError, ValueError) as error:
+        fault = "is nested too deeply" if isinstance(error, RecursionError) else "has a number with too many digits"
+        raise UserError(f"{start}: the JSON {fault}. Fix it there.") from None
+
+
+def any_lines(path: Path) -> Iterator[str]:
+    """Unlike in a corpus, a lone CR ends one: spreadsheets on a Mac write that."""
+    return (part for line in read_lines(path) for part in line.split("\r"))
+
+
+def _jsonl_rows(path: Path) -> Iterator[Row]:
+    for number, line in enumerate(any_lines(path), 1):
+        if line.strip():
+            yield _parse(line, path, number - 1), f"{path}, line {number}"
+
+
+def _csv_rows(path: Path) -> Iterator[Row]:
+    """The first line that is not blank names the columns, and shows what separates them."""
+    first = next((line for line in any_lines(path) if line.strip()), "")
+    delimiter, raw = max(",;\t", key=first.count), list[str]()
+    quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and _has_literal_quotes(path, first) else csv.QUOTE_MINIMAL
+    lines = (raw.append(line) or f"{line}\n" for line in any_lines(path))  # type: ignore[func-returns-value]
+    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+    header: list[str] = []
+    try:
+        for cells in reader:
+            place, ends = f"{path}, line {reader.line_num}", (raw[0], raw[-1])
+            if len(raw) > 1 and len(header) > 2 and all(line.count(delimiter) == len(header) - 1 for line in ends):
+                raise UserError(
+                    f"{path}, line {reader.line_num - len(raw) + 1}: a cell starts with a quote that is closed only "
+                    f"on line {reader.line_num}, which would make one row of several. Quote that cell, and double "
+                    "the quotes inside it."
+                )
+            raw.clear()
+            if not any(cell.strip() for cell in cells):
+                continue
+            if not header:
+                header = list(map(column_name, cells))
+                if twice := [name for name in header if name and header.count(name) > 1]:
+                    raise UserError(f"{place}: the column {twice[0]} is repeated. Keep one of them.")
+            elif any(cell.strip() for cell in cells[len(header) :]):
+                raise UserError(
+                    f"{place} has {len(cells)} cells, and the header {len(header)}. The first line must name the "
+                    f"columns, and a cell with {delimiter!r} in it needs quotes."
+                )
+            else:
+                named = zip(header, cells, strict=False)
+                yield TableRow({name: unguarded(cell) for name, cell in named if cell.strip()}, header), place
+    except csv.Error as error:
+        raise UserError(f"{path}, line {reader.line_num}: not valid CSV ({error}). Check its quotes.") from None
+
+
+def _has_literal_quotes(path: Path, header: str) -> bool:
+    """Spreadsheets quote a TSV file's cells as in CSV, and most programs never do.
+
+    It is of the second kind if every line is a whole row, and some cell starts with a quote that does not enclose it.
+    """
+    has_stray_quote = False
+    for line in any_lines(path):
+        if line.strip() and line.count("\t") != header.count("\t"):
+            return False
+        if '"' in line and not has_stray_quote:
+            cells = (cell.lstrip(" ") for cell in line.split("\t"))
+            has_stray_quote = any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
+    return has_stray_quote

@@ -1,0 +1,1 @@
+"""Model code that tasks share: loading, packing, precision and generation."""

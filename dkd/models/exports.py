@@ -1,0 +1,28 @@
+"""What every exported model has beside its weights."""
+
+from pathlib import Path
+from typing import Self
+
+from dkd.errors import UserError
+from dkd.io.storage import Document
+
+DESCRIPTION, MODEL = "dkd.json", "model"
+
+
+def find_export(path: Path) -> Path:
+    """People give a run's folder as often as the export in it."""
+    return path / MODEL if (path / MODEL).is_dir() else path
+
+
+class Export(Document):
+    task: str
+    """A subclass gives its own as the default."""
+
+    @classmethod
+    def of(cls, folder: Path) -> Self:
+        if not (folder / DESCRIPTION).is_file():
+            raise UserError(f"{folder} is not an exported student. Give a finished run's `model` folder.")
+        found, wanted = Export.read(folder / DESCRIPTION).task, cls.model_fields["task"].default
+        if found != wanted:
+            raise UserError(f"{folder} is a {found} model. Give a {wanted} one.")
+        return cls.read(folder / DESCRIPTION)

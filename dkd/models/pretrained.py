@@ -1,0 +1,61 @@
+"""Loads Hugging Face models whole, and narrows their embeddings."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers.utils.logging import disable_progress_bar
+
+from dkd.errors import UserError, first_line
+
+disable_progress_bar()  # Those of loading and saving would fill a log file with carriage returns.
+
+
+@contextmanager
+def loading(name: str, role: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, RuntimeError, AttributeError, SafetensorError) as error:
+        raise UserError(
+            f"Could not load {name} as {role} ({first_line(error)}). Get it again, or choose another."
+        ) from None
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Draw from a fixed seed, and leave torch's generator as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def load_weights(
+    model_type: Any,
+    folder: Path | None,
+    config: Any,
+    may_lack: str | None = "pooler",
+    weights: dict[str, torch.Tensor] | None = None,
+    dtype: torch.dtype | str = torch.float32,
+) -> Any:
+    """From a folder, or else from `weights`."""
+    options = {"weights_only": True, "trust_remote_code": False, "output_loading_info": True}
+    model, report = model_type.from_pretrained(folder, config=config, state_dict=weights, dtype=dtype, **options)
+    # transformers would fill these with random numbers.
+    if missing := sorted(key for key in report["missing_keys"] if not (may_lack and re.search(may_lack, key))):
+        raise ValueError(f"its weights lack {missing[0]}")
+    return model
+
+
+def start_embedding(embedding: torch.Tensor, table: torch.Tensor) -> None:
+    """Project the pretrained rows on their principal axes. Tokens with no such row (zeros) stay random."""
+    known = table.any(dim=1)
+    rows = table[known].double()
+    rows -= rows.mean(dim=0)
+    axes = torch.linalg.eigh(rows.T @ rows).eigenvectors.flip(1)[:, : embedding.shape[1]]
+    axes *= axes.gather(0, axes.abs().argmax(dim=0, keepdim=True)).sign()  # An axis's sign is arbitrary.
+    projected = rows @ axes
+    embedding[known, : axes.shape[1]] = (projected / projected.std() * embedding.shape[1] ** -0.5).float()

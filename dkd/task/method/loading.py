@@ -1,0 +1,35 @@
+"""Loads the Hugging Face models that a method's recipe names, with no network and none of their own code."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from dkd.errors import UserError
+from dkd.models import hub
+from dkd.models.pretrained import load_weights, loading
+
+
+def load_model(
+    kind: Any, name: str | Path, *, new: str | None = None, dtype: torch.dtype | str = torch.float32, **settings: Any
+) -> Any:
+    """`kind` is a class such as `transformers.AutoModel`, and `settings` change the model's configuration.
+
+    A weight that the model lacks is refused, unless its name matches the pattern `new`. So is an unknown setting.
+    """
+    folder = hub.locate(str(name), tokenizer=False)
+    with loading(str(name), "a model"):
+        dtype = settings.pop("torch_dtype", dtype)  # Its older name in transformers.
+        config, unused = transformers.AutoConfig.from_pretrained(
+            folder, trust_remote_code=False, return_unused_kwargs=True, **settings
+        )
+        if unknown := [key for key in settings if key in unused]:
+            raise UserError(f"`load_model` was given {unknown[0]}, which is no setting of {name}. Leave it out.")
+        return load_weights(kind, folder, config, may_lack=new, dtype=dtype)
+
+
+def load_tokenizer(name: str | Path) -> Any:
+    folder = hub.locate(str(name))
+    with loading(str(name), "a tokenizer"):
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

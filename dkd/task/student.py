@@ -1,0 +1,163 @@
+"""A task's student: how to build it, collate its batches, compute its loss terms, predict and export."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from dkd.models import hub
+from dkd.models.shapes import Shape, Shapes
+from dkd.task.data import Record
+from dkd.task.teacher import Assets, Fields, RecordsColumn, Sample
+
+Batch = Any
+"""Tensors, in any nesting of named tuples, lists and dictionaries."""
+
+
+@dataclass(frozen=True)
+class ByTokens:
+    """A sample is one example, and adds the largest of its `lengths` to a batch."""
+
+    tokens: int
+
+
+@dataclass(frozen=True)
+class ByExamples:
+    """A sample has as many examples as its `lengths` add up to, and gives a batch at most `per_sample`."""
+
+    examples: int
+    per_sample: int
+    one_each: bool = False
+    """Each sample is one example, whatever its `lengths` count."""
+
+
+Batching = ByTokens | ByExamples
+
+
+@dataclass(frozen=True)
+class CardInfo:
+    """What an export's model card says of it."""
+
+    title: str
+    models: Mapping[str, str | None]
+    """Those that it learned from or started from, by their role."""
+    corpus: str | None
+    usage: str
+    """A block of code, in Markdown."""
+
+
+class Predictor(Protocol):
+    def predict(self, records: Sequence[Record], counts: Counter[str]) -> list[Any]:
+        """A prediction for each record, in order. Add to `counts` whatever is unusual."""
+
+
+class Collator(ABC):
+    """Makes a batch, in a process that has none of the student's weights to work with."""
+
+    @abstractmethod
+    def __call__(self, samples: Sequence[Sample], shapes: Shapes | None = None) -> Batch:
+        """Only a `PaddingCollator` is given `shapes`."""
+
+    def unused_columns(self, sample: Sample) -> Container[str]:
+        """Those that need not be read for this sample, of which only `lengths` and `chosen` are known yet."""
+        return ()
+
+
+class PaddingCollator(Collator):
+    """Pads each batch to one of the `shapes`, in a way that changes no loss term."""
+
+    @property
+    def measured_columns(self) -> Collection[str]:
+        """The columns whose records `measure` needs, besides the samples' `lengths`."""
+        return ()
+
+    @abstractmethod
+    def measure(self, samples: Sequence[Sample]) -> Shape:
+        """The smallest shape that holds their batch."""
+
+    @abstractmethod
+    def cost(self, shapes: np.ndarray) -> np.ndarray:
+        """shapes × sizes → shapes: the work of a pass over each, in any unit."""
+
+
+class StudentModel(torch.nn.Module, ABC):
+    """A student's state is its parameters and its persistent buffers."""
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
+        """Each loss term that is on, unweighted and *summed* over the batch.
+
+        It should read no tensor's value on the host: that waits for a GPU, and splits the compiler's graph.
+        """
+
+    def flops(self, batch: Batch) -> int:
+        """The multiplications and additions of the batch's real tokens with weight matrices, forward and backward.
+
+        The loader asks, while the batch is on the CPU. The engine logs them as a share of the device's peak, unless
+        this is 0.
+        """
+        return 0
+
+    def check(self, first_batch: Callable[[], list[Sample]], shares: int) -> None:
+        """Refuse, before the first step, a student that cannot train on batches divided into so many shares."""
+
+    @abstractmethod
+    def collator(self) -> Collator: ...
+
+    @abstractmethod
+    def predictor(self) -> Predictor:
+        """Predicts with the current weights, as validation does."""
+
+    @abstractmethod
+    def export(self, folder: Path) -> None:
+        """Write all that `StudentSpec.load_export` needs."""
+
+
+class StudentSpec(ABC):
+    eval_batch_size: int = 32
+    """Records that a predictor is given at once. It is the same for any number of ranks, and so are its batches."""
+
+    @abstractmethod
+    def build(self, assets: Assets) -> StudentModel:
+        """A new student, in fp32 on the CPU, drawn from torch's generator."""
+
+    @abstractmethod
+    def load_export(self, folder: Path, device: torch.device) -> Predictor: ...
+
+    @abstractmethod
+    def batching(self) -> Batching: ...
+
+    @abstractmethod
+    def weights(self) -> dict[str, float]:
+        """The weight of each loss term that is on."""
+
+    def weights_at(self, done: float) -> dict[str, float]:
+        """The weights once this share of the steps is done. A term that is left out is not computed."""
+        return self.weights()
+
+    def counts(self, lengths: np.ndarray, examples: int) -> dict[str, int]:
+        """What each term's sum is divided by, given the `lengths` (samples × kinds) of a global batch."""
+        return dict.fromkeys(self.weights(), examples)
+
+    def training_fields(self, stored: Fields) -> Fields:
+        """Of the arrays that the cache holds for the training split, those that training reads."""
+        return stored
+
+    def fields_for(self, terms: Collection[str], fields: Fields) -> Fields:
+        """Those of the `training_fields` that a step with only these terms reads."""
+        return fields
+
+    def evaluation_fields(self, split: str) -> Fields:
+        return {RecordsColumn.name_for(split): ()}
+
+    def models(self) -> list[hub.Model]:
+        """Those that `dkd fetch` downloads for training."""
+        return []
+
+    def card_info(self) -> CardInfo:
+        return CardInfo("A distilled student", {}, None, "Load it as its task's `load_export` does.")

@@ -1,0 +1,1 @@
+"""What `dkd analyze` shows of a translator."""

@@ -1,0 +1,1 @@
+"""Parallel corpora, and their batches."""

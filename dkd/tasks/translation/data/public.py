@@ -1,0 +1,150 @@
+"""The paper's public corpora: where they are, their checksums, and how they become `SPLIT.LANGUAGE` files."""
+
+import heapq
+import random
+import re
+import tarfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from dkd.errors import UserError
+from dkd.io.download import Public, Remote, download
+from dkd.io.storage import write_new
+from dkd.reporting.progress import log
+
+_MULTI30K = "https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d26b56f3846f66a952536ffed4e401d05a"
+_MULTI30K_SHA256 = {
+    "test_2016_flickr.de.gz": "9204244e408ccb38d2a55cfcd344df15005fc42a07a6e55ca6c52b6ababb8cc8",
+    "test_2016_flickr.en.gz": "611d361c6334bc7246101d48097c13cf5c4413c5befc793cc629934359d532d9",
+    "test_2016_flickr.fr.gz": "6d326e188d259fb1d04ac19eae3af956559b3a0b93d7635e56c90987c40c8b90",
+    "test_2017_flickr.de.gz": "a2c89666db00c495cd8513b9d708d5a3acc205d7de312ef2bf5fb7ebc1540aee",
+    "test_2017_flickr.en.gz": "76a444ee25172e72695cddb13ae4a3bda59430617be88e0bb46b60504f054074",
+    "test_2017_flickr.fr.gz": "3ba671ceb2299f3304ffafefea7a833d08632fbaf0ba18546f8a2ec2391af496",
+    "train.de.gz": "726e39b2fa9eb9ffb6dc763fb35a179f80fae06ffc5d28b6ace5faa883de28a6",
+    "train.en.gz": "d79cfa999dd4c51d2cb42499b6796d5a882c3a8a961923c25a898c90f8bbd56f",
+    "train.fr.gz": "622e75069e9f4c577425c4f277116ce66e63a2401c0a2312d90073cb12379a3c",
+    "val.de.gz": "f0cba2f995189cf5770f29a8a9a537a3ad3f51657ad873405082ff6863a5e75a",
+    "val.en.gz": "14f7d25ddd868909a9213e361768460edcacdd6ab9d1e77b92560dc10c10dc28",
+    "val.fr.gz": "ca3106f1a72390591d25f6c45cb4cd39dec4cd3f123e099748a3ce5256c160e9",
+}
+_SEGMENT = re.compile(rb"<seg [^>]*>(.*)</seg>")
+
+
+@dataclass(frozen=True)
+class Files:
+    """A corpus whose published files are ready to read."""
+
+    remotes: list[Remote]
+    size: str
+
+    def get(self, folder: Path, mirror: str | None) -> list[Path]:
+        return [download(remote, folder, mirror) for remote in self.remotes]
+
+
+@dataclass(frozen=True)
+class Archive:
+    remote: Remote
+    members: dict[str, str]
+    """The member that holds each language."""
+
+    def lines(self, folder: Path, language: str) -> Iterator[bytes]:
+        name = self.members[language]
+        with tarfile.open(folder / self.remote.name) as tar:
+            member = next((member for member in tar if member.name.removeprefix("./") == name), None)
+            if member is None or (file := tar.extractfile(member)) is None:
+                raise UserError(f"{folder / self.remote.name} has no {name}. Set data.root to a prepared copy.")
+            for line in file:
+                if not name.endswith(".sgm"):
+                    yield line.rstrip(b"\r\n")
+                elif segment := _SEGMENT.match(line):
+                    yield segment[1].strip()
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """A corpus whose training set is a seeded sample of several archives."""
+
+    train: list[Archive]
+    evaluated: dict[str, Archive]
+    pairs: int
+    size: str
+
+    def get(self, folder: Path, mirror: str | None) -> list[Path]:
+        languages = list(self.train[0].members)
+        paths = [folder / f"{split}.{language}" for split in ("train", *self.evaluated) for language in languages]
+        if all(path.exists() for path in paths):
+            return paths
+        archives = folder / "archives"
+        for archive in (*self.train, *self.evaluated.values()):
+            download(archive.remote, archives, mirror)
+        log.info(f"Drawing {self.pairs:,} training pairs")
+        sizes = {language: Counter[str]() for language in languages}
+        texts = [self._draw(archives, language, sizes[language]) for language in languages]
+        if any(size != sizes[languages[0]] for size in sizes.values()):
+            raise UserError(f"The sides of the archives in {archives} differ in length: {sizes}.")
+        texts += [list(a.lines(archives, language)) for a in self.evaluated.values() for language in languages]
+        contents = {path: b"".join(line + b"\n" for line in lines) for path, lines in zip(paths, texts, strict=True)}
+        return write_new(contents, "this corpus's")
+
+    def _draw(self, folder: Path, language: str, sizes: Counter[str]) -> list[bytes]:
+        """The lines with the smallest random keys. Both sides draw the same keys, so pairs stay whole."""
+        generator = random.Random(0)
+
+        def keyed() -> Iterator[tuple[float, bytes]]:
+            for archive in self.train:
+                for line in archive.lines(folder, language):
+                    sizes[archive.remote.name] += 1
+                    yield generator.random(), line
+
+        return [line for _, line in heapq.nsmallest(self.pairs, keyed())]
+
+
+def _wmt(url: str, checksum: str, stem: str, english: str = "en", german: str = "de") -> Archive:
+    return Archive(Remote(f"https://{url}", checksum), {"en": stem + english, "de": stem + german})
+
+
+CORPORA: dict[str, Public] = {
+    "multi30k": Files(
+        [Remote(f"{_MULTI30K}/data/task1/raw/{name}", f"sha256:{sha}") for name, sha in _MULTI30K_SHA256.items()],
+        size="2 MB",
+    ),
+    "wmt16": Sampled(
+        train=[
+            _wmt(
+                "www.statmt.org/wmt13/training-parallel-europarl-v7.tgz",
+                "sha256:0224c7c710c8a063dfd893b0cc0830202d61f4c75c17eb8e31836103d27d96e7",
+                "training/europarl-v7.de-en.",
+            ),
+            _wmt(
+                "www.statmt.org/wmt13/training-parallel-commoncrawl.tgz",
+                "sha256:c7a74e2ea01ac6c920123108627e35278d4ccb5701e15428ffa34de86fa3a9e5",
+                "commoncrawl.de-en.",
+            ),
+            _wmt(
+                "data.statmt.org/wmt16/translation-task/training-parallel-nc-v11.tgz",
+                "sha256:cfe8ab047e05043476e498ee765c98e939c7b7d6d294e856344c84476b619d6a",
+                "training-parallel-nc-v11/news-commentary-v11.de-en.",
+            ),
+        ],
+        evaluated={
+            "newstest2014": _wmt(
+                "statmt.org/wmt14/test-full.tgz",
+                "md5:a8cd784e006feb32ac6f3d9ec7eb389a",
+                "test-full/newstest2014-deen-",
+                "src.en.sgm",
+                "ref.de.sgm",
+            ),
+            "newstest2016": _wmt(
+                "data.statmt.org/wmt16/translation-task/test.tgz",
+                "md5:3d809cd0c2c86adb2c67034d15c4e446",
+                "test/newstest2016-ende-",
+                "src.en.sgm",
+                "ref.de.sgm",
+            ),
+        },
+        pairs=100_000,
+        size="1.7 GB",
+    ),
+}

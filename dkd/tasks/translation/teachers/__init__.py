@@ -1,0 +1,1 @@
+"""The text encoder, and the columns that it fills."""

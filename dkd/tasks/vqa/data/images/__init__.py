@@ -1,0 +1,1 @@
+"""Reads photographs and stored region features."""

@@ -1,0 +1,119 @@
+"""A folder of photographs, as a source of regions."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from dkd.config.recipe import SEEDED
+from dkd.errors import UserError
+from dkd.io import digests
+from dkd.models import hub
+from dkd.reporting.progress import Progress, counted, log
+from dkd.task import Record, Source
+from dkd.tasks.vqa.data.images.extractors import load_extractor
+from dkd.tasks.vqa.data.images.names import PHOTOGRAPHS, ImageNames, image_name
+from dkd.tasks.vqa.data.images.pixels import is_stretched, open_photograph
+from dkd.tasks.vqa.data.images.regions import EXTRACTOR, FeatureKind, Loader, Regions, RegionSource
+
+_BATCH_ON_A_CPU, _BATCH_ON_A_GPU = 4, 64
+
+
+@dataclass
+class Photographs(RegionSource):
+    lacks = "photograph"
+
+    folder: Path
+    extractor: str
+
+    @cached_property
+    def _names(self) -> dict[Path, str]:
+        if not self.folder.is_dir():
+            raise UserError(f"{self.folder} is not a folder. Give the folder that holds the photographs.")
+        if not (paths := [path for path in self._files() if path.suffix.lower() in PHOTOGRAPHS]):
+            raise UserError(f"{self.folder} has no photographs. Their names end in {', '.join(PHOTOGRAPHS)}.")
+        return {path: image_name(path.relative_to(self.folder).as_posix()) for path in paths}
+
+    def everything(self) -> ImageNames:
+        return ImageNames(self._names.values())
+
+    def paths(self, wanted: ImageNames) -> dict[str, Path]:
+        """By key. A file with just the name that a question gives comes before one whose path only ends that way."""
+        has_folders, found = any("/" in name for name in self._names.values()), defaultdict(list)
+        for path, name in self._names.items():
+            # Among folders of cases, a file at the top is not the one that a question means by `case/scan.png`.
+            folder = f"{self.folder.name}/" if has_folders and "/" not in name else ""
+            if (key := wanted.find(name, folder)) is not None:
+                found[key].append(path)
+        paths = {}
+        for key in sorted(found):
+            paths[key], *others = [path for path in found[key] if wanted.has(self._names[path])] or found[key]
+            if others:
+                raise UserError(
+                    f"{others[0]} has the same id as {paths[key]}. Rename or remove one, or give the folder in the "
+                    "questions."
+                )
+        return paths
+
+    def _files(self) -> list[Path]:
+        walk = os.walk(self.folder, followlinks=True)
+        found = (Path(parent, name).relative_to(self.folder) for parent, _, names in walk for name in names)
+        return sorted(self.folder / path for path in found if not any(part.startswith(".") for part in path.parts))
+
+    def source(self) -> dict[str, Source]:
+        images = self.everything()
+        keyed = sorted((images.key(name), path) for path, name in self._names.items())
+        named = ((key, digests.of_file(path)) for key, path in keyed)
+        kind = f"photographs {digests.of_values(key for key, _ in keyed)}"
+        digest = digests.remembered_for((path for _, path in keyed), kind, lambda: digests.of_values(named))
+        return {"data.images": Source(digest)}
+
+    def format_version(self) -> int:
+        """Version 1 clipped images of more than 8 bits, or left them nearly black."""
+        deep = (path for path in self._names if path.suffix.lower() in (".png", ".tif", ".tiff"))
+        return 2 if any(map(is_stretched, deep)) else 1
+
+    def check(self, wanted: ImageNames) -> tuple[FeatureKind, set[str]]:
+        records, broken = list(self.find(wanted)), []
+        if others := sum(path.suffix.lower() not in PHOTOGRAPHS for path in self._files()):
+            log.info(f"Left out {counted(others, 'files')} in {self.folder}, for lack of an image's extension.")
+        with Progress("read", "photographs", len(records)) as progress:
+            for record in records:
+                try:
+                    open_photograph(record["path"])
+                except UserError as error:
+                    broken.append(str(error))
+                progress.advance()
+        if broken:
+            raise UserError("\n".join([*broken[:10], f"Broken photographs: {len(broken):,}."]))
+        digest = extractor_source(self.extractor, required=True).digest
+        extractor = load_extractor(self.extractor)
+        name, (regions, size) = f"{extractor.finds} of {Path(self.extractor).name}", extractor.shape
+        kind = FeatureKind(name=name, extractor_digest=digest, regions=regions, size=size)
+        return kind, {record["image"] for record in records}
+
+    def copy_extractor(self, folder: Path) -> None:
+        load_extractor(self.extractor).model.save_pretrained(folder / EXTRACTOR)
+
+    def find(self, wanted: ImageNames) -> Iterator[Record]:
+        return ({"image": key, "path": path, "name": self._names[path]} for key, path in self.paths(wanted).items())
+
+    def loader(self, device: torch.device) -> Loader:
+        extractor = load_extractor(self.extractor)
+        extractor.model.to(device)
+
+        def load(records: Sequence[Record]) -> list[Regions]:
+            paths = [record["path"] for record in records]
+            size = _BATCH_ON_A_CPU if device.type == "cpu" else _BATCH_ON_A_GPU
+            batches = (paths[start : start + size] for start in range(0, len(paths), size))
+            return [regions for batch in batches for regions in extractor(map(open_photograph, batch))]
+
+        return load
+
+
+def extractor_source(name: str, *, required: bool) -> Source:
+    return Source(SEEDED, SEEDED) if name == SEEDED else hub.source(name, required=required, tokenizer=False)

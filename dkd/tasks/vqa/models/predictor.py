@@ -1,0 +1,120 @@
+"""A trained network with its tokenizer and answers, and the export that it is saved as."""
+
+import shutil
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from dkd.errors import UserError
+from dkd.io.rows import read_json
+from dkd.models.exports import DESCRIPTION, Export
+from dkd.task import Record
+from dkd.tasks.vqa.data.batch import Example, examples, pack, stack
+from dkd.tasks.vqa.data.columns import TRAINED_IMAGES
+from dkd.tasks.vqa.data.images.regions import EXTRACTOR, FeatureKind
+from dkd.tasks.vqa.data.questions.answers import ANSWERS, read_answers, write_answers
+from dkd.tasks.vqa.models import backbones
+from dkd.tasks.vqa.models.network import Network, Outputs
+from dkd.tasks.vqa.models.visualbert import VisualBert
+from dkd.tasks.vqa.recipe import TRAIN, Architecture
+
+Prediction = dict[str, list[dict[str, Any]]]
+"""An image's answers in each language, as the VQA server takes them."""
+
+
+class Description(Export):
+    task: str = "vqa"
+    languages: list[str]
+    """Those that it was trained on."""
+    regions: FeatureKind
+    max_words: int
+    architecture: Architecture = "lxmert"
+    has_text_encoder: bool
+    started_from: str | None = None
+    """The digest of the LXMERT checkpoint that was fine-tuned."""
+
+
+@dataclass
+class VqaPredictor:
+    network: Network | VisualBert
+    tokenizer: Any
+    answers: list[str]
+    languages: Sequence[str] = ()
+    """Those to answer in."""
+    dtype: torch.dtype = torch.float32
+    batch_size: int = 256
+    kind: FeatureKind | None = None
+    """Of an export, like `trained_images`."""
+    trained_images: Container[str] = ()
+    device: torch.device = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.device = next(self.network.eval().parameters()).device
+
+    def run(self, records: Sequence[Record], asked: list[list[str]], counts: Counter[str]) -> Iterator[Outputs]:
+        """The outputs for the questions that are asked of each record's image, in order, a batch at a time."""
+        images = [image for image, questions in enumerate(asked) for _ in questions]
+        ids = [self.tokenizer.backend_tokenizer.encode(text).ids for questions in asked for text in questions]
+        counts["unknown tokens"] += sum(question.count(self.tokenizer.unk_token_id) for question in ids)
+        arrays = (stack(record[name] for record in records).to(self.device) for name in ("features", "boxes"))
+        with self._computing():
+            objects = self.network.see(*arrays)
+        for start in range(0, len(ids), self.batch_size):
+            text = pack(ids[start : start + self.batch_size]).to(self.device)
+            shown, which = torch.tensor(images[start : start + self.batch_size]).unique(return_inverse=True)
+            with self._computing():
+                outputs = self.network(objects[shown], text, which.to(self.device))
+            yield outputs._make(tensor.float().cpu() for tensor in outputs)
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        with torch.no_grad(), torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            yield
+
+    def predict(self, records: Sequence[Record], counts: Counter[str]) -> list[Prediction]:
+        if self.kind and "kind" in records[0]:  # They come from a corpus, and not from the student's own cache.
+            self.kind.refuse_other(FeatureKind(**records[0]["kind"]))
+            self._refuse_trained_images(records)
+        asked: list[list[Example]] = [examples(record, self.languages) for record in records]
+        batches = self.run(records, [[example.text for example in image] for image in asked], counts)
+        best = iter([place for outputs in batches for place in outputs.logits.argmax(dim=1).tolist()])
+        predictions: list[Prediction] = [{} for _ in records]
+        for record, image, prediction in zip(records, asked, predictions, strict=True):
+            for example in image:
+                asked_id = record["questions"][example.question]["id"]
+                answer = {"question_id": asked_id, "answer": self.answers[next(best)]}
+                prediction.setdefault(example.language, []).append(answer)
+        return predictions
+
+    def _refuse_trained_images(self, records: Sequence[Record]) -> None:
+        for record in records:
+            if record["split"] != TRAIN and record["image"] in self.trained_images:
+                raise UserError(
+                    f"The split {record['split']} has the image {record['image']}, which the student was trained on. "
+                    "Leave such images out, or choose another --split. If it is another image, give it another id. "
+                    "If the splits are meant to share images, set data.split_by=question."
+                )
+
+    def save(self, folder: Path, description: Description, extractor: Path) -> None:
+        self.network.save(folder)
+        self.tokenizer.save_pretrained(folder)
+        if extractor.is_dir():
+            shutil.copytree(extractor, folder / EXTRACTOR, symlinks=True)  # A stranger's link brings in no file.
+        write_answers(folder, self.answers)
+        description.write(folder / DESCRIPTION)
+
+    @classmethod
+    def load(cls, folder: Path, device: torch.device) -> Self:
+        description, name = Description.of(folder), str(folder.resolve())
+        is_bert, has_encoder = description.architecture == "visualbert", description.has_text_encoder
+        network = VisualBert.load(name) if is_bert else Network.load(name, has_text_encoder=has_encoder)
+        answers = read_answers(folder / ANSWERS)
+        if len(answers) != network.answers:
+            raise UserError(f"{folder / ANSWERS} does not fit the export's head. Copy the export again, whole.")
+        tokenizer, images = backbones.load_tokenizer(name), set(read_json(folder / TRAINED_IMAGES))
+        return cls(network.to(device), tokenizer, answers, kind=description.regions, trained_images=images)

@@ -1,0 +1,1 @@
+"""The frozen models, and the columns that they fill."""

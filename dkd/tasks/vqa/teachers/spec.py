@@ -1,0 +1,120 @@
+"""The columns of a VQA cache, and the run that trains its teacher."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from dkd.cache.format import stored_inputs
+from dkd.config.recipe import SEEDED
+from dkd.errors import UserError
+from dkd.models import hub
+from dkd.task import Assets, Column, TeacherSpec
+from dkd.tasks.vqa.data.columns import COVERAGE, REGIONS, QuestionsColumn, TextColumn, text_column
+from dkd.tasks.vqa.data.spec import VqaData
+from dkd.tasks.vqa.models.backbones import lxmert_config, refuse_out_of_range
+from dkd.tasks.vqa.recipe import ENGLISH, TRAIN, VALIDATION, VqaLossConfig, VqaRecipe, VqaStudentConfig
+from dkd.tasks.vqa.teachers import lxmert
+from dkd.tasks.vqa.teachers.text_states import TextStatesColumn
+
+
+@dataclass
+class VqaTeacher(TeacherSpec):
+    recipe: VqaRecipe
+    data: VqaData
+
+    def models(self) -> list[hub.Model]:
+        recipe = self.recipe
+        wanted = base_models(recipe) if recipe.needs_teacher else []
+        if recipe.needs_teacher and recipe.teacher.fine_tune:
+            wanted += real_models((recipe.teacher.answer_embedding, True))
+        return wanted if recipe.data.regions else wanted + real_models((recipe.data.extractor, False))
+
+    @cached_property
+    def column(self) -> lxmert.TeacherColumn:
+        run = self.recipe.teacher.output or self.folder() / f"{lxmert.column_name(self._for_training)}.run"
+        return lxmert.TeacherColumn(self.recipe, self.data.corpus, run)
+
+    @property
+    def _for_training(self) -> VqaRecipe:
+        """The precision of the teacher's cached outputs has no part in its training."""
+        return self.recipe.model_copy(update={"teacher": self.recipe.teacher.model_copy(update={"precision": "fp32"})})
+
+    def columns(self) -> list[Column]:
+        taught = self.recipe.needs_teacher
+        languages = dict.fromkeys(([ENGLISH] if taught else []) + self.recipe.data.scored)
+        texts = [TextColumn(self.data.corpus, language) for language in languages]
+        questions = QuestionsColumn(self.recipe, self.data.corpus)
+        return [self.data.regions, questions, *texts, *([self.column] if taught else []), *self.states()]
+
+    def states(self) -> list[TextStatesColumn]:
+        languages = self.recipe.data.languages if self.recipe.cache.text_states else []
+        return [TextStatesColumn(self.recipe, self.data.corpus, language) for language in languages]
+
+    def cache_name(self) -> tuple[str, object]:
+        data = self.recipe.data
+        files = [*data.train, *data.test, data.holdout_from, data.answers, *(data.regions or [data.extractor])]
+        names = [Path(name or "").name.removesuffix(".gz") for name in files]
+        patterns = [data.train_translations, data.test_translations]
+        shaping = [names, patterns, self.data.regions.settings(), data.answer_count, data.max_words]
+        shaping += sorted(data.complete)
+        shaping += [one for one in (data.validation, data.validation_translations, data.columns) if one]
+        return f"{data.root.name if data.root else data.corpus}-vqa", shaping
+
+    def folder(self) -> Path:
+        """An edited test file gets a cache beside the first, from which the teacher's work is then taken."""
+        usual, corpus, test = super().folder(), self.data.corpus, self.recipe.data.test
+        stored = None if self.recipe.cache.dir else stored_inputs(usual / REGIONS)
+        if not (stored and test and all(map(corpus.find, test))):
+            return usual
+        digest = corpus.digest(map(corpus.file, test))
+        return usual if stored.sources["data.test"].digest == digest else usual.with_name(f"{usual.name}-{digest[:6]}")
+
+    def check(self, assets: Assets | None) -> None:
+        if assets:
+            self._check_languages(assets)
+        elif self.recipe.needs_teacher and self.recipe.teacher.model != SEEDED:  # Now, and not after its training.
+            refuse_out_of_range(self.recipe, lxmert_config(self.recipe.teacher.model))
+
+    def _check_languages(self, assets: Assets) -> None:
+        data, languages = self.recipe.data, self.recipe.data.languages
+        coverage = {one: json.loads((assets[text_column(one)] / COVERAGE).read_bytes()) for one in data.scored}
+        if untrained := [language for language in languages if not coverage[language][TRAIN]]:
+            raise UserError(f"No training question is in {untrained[0]}. Add some, or move it to data.zero_shot.")
+        if not any(coverage[language][VALIDATION] for language in languages):
+            raise UserError(
+                f"No held-out image has a question in {' or '.join(languages)}, so there is nothing to validate on. "
+                "Set data.holdout_from to a file of the translated questions, or check data.validation_translations."
+            )
+        validated = [language for language in self.recipe.data.scored if coverage[language][VALIDATION]]
+        if (metric := self.recipe.train.metric) and metric not in data.score_names(validated):
+            raise UserError(f"train.metric is {metric}, and no validation question counts towards that.")
+        self.data.warn_untested([language for language, splits in coverage.items() if splits.get(data.test_name) == 0])
+
+    def training_recipe(self) -> VqaRecipe | None:
+        """Nothing of the student's goes into its recipe, so that every student finds the same finished run."""
+        recipe = self._for_training
+        if not (recipe.needs_teacher and recipe.teacher.fine_tune):
+            return None
+        everything: dict[str, Any] = {"text_layers_trained": None, "object_layers_trained": None}
+        own = recipe.teacher.model_dump(include={"dropout", "answer_embedding"})
+        changes = {
+            "output": self.column.run,
+            "seed": recipe.teacher.seed,
+            "data": recipe.data.model_copy(update={"languages": [ENGLISH], "zero_shot": []}),
+            "cache": recipe.cache.model_copy(update={"dir": self.folder(), "text_states": False}),
+            "student": VqaStudentConfig(start="base", text_encoder=None, **everything, **own),
+            "loss": VqaLossConfig(cls=0, object=0, pred=0),
+            "train": recipe.teacher.train,
+        }
+        return recipe.model_copy(update=changes)
+
+
+def base_models(recipe: VqaRecipe) -> list[hub.Model]:
+    """The teacher's checkpoint, and any model that it takes its tokenizer from."""
+    return real_models((recipe.teacher.model, not recipe.teacher.tokenizer), (recipe.teacher.tokenizer, True))
+
+
+def real_models(*wanted: tuple[str | None, bool]) -> list[hub.Model]:
+    return [hub.Model(name, needs_tokenizer) for name, needs_tokenizer in wanted if name and name != SEEDED]

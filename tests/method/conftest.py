@@ -1,0 +1,54 @@
+"""The example tasks, installed by pip beside dkd, where only these tests look."""
+
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+
+import pytest
+
+from dkd.config import files
+from tests.conftest import Project
+from tests.launching import ROOT, finish, start
+
+EXAMPLE = ROOT / "examples/classify"
+
+
+@dataclass
+class Classifier(Project):
+    recipe = str(EXAMPLE / "smoke.yaml")
+
+    def __post_init__(self):
+        super().__post_init__()
+        self.data /= "classify-smoke"
+
+    def arguments(self, *overrides):
+        return super().arguments(*(f"{role}.model={self.data / role}" for role in ("teacher", "student")), *overrides)
+
+
+@pytest.fixture(scope="package", autouse=True)
+def installed(tmp_path_factory):
+    site = tmp_path_factory.mktemp("site")
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation"]
+    finish(start([*pip, "--target", site, *ROOT.glob("examples/*")])).ok()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(site)
+        patch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+        files.installed_tasks.cache_clear()
+        yield site
+    files.installed_tasks.cache_clear()
+
+
+@pytest.fixture(scope="package")
+def finished(installed, tmp_path_factory):
+    project = Classifier(tmp_path_factory.mktemp("classify"))
+    finish(start([sys.executable, EXAMPLE / "make_smoke.py"], cwd=project.root)).ok()
+    project("run").ok()
+    return project
+
+
+@pytest.fixture
+def fresh(finished, tmp_path):
+    project = Classifier(tmp_path / "a $project's folder")
+    shutil.copytree(finished.data, project.data)
+    return project
