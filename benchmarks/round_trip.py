@@ -13,7 +13,7 @@ from dkd.tasks.translation.teachers.pieces import PieceCounter
 def measure(root: Path, language: str) -> None:
     corpus = Corpus(root, "en", language, "Run `dkd data get multi30k DIR`.")
     training = [line.strip() for pair in corpus.pairs("train") for line in pair.values()]
-    teacher = load_tokenizer(TranslationTeacherConfig().model)
+    teacher = load_tokenizer(str(TranslationTeacherConfig().model))
     pieces = PieceCounter(teacher)
     pieces.count(training)
     vocabulary = pieces.vocabulary(["en", language])

@@ -142,6 +142,16 @@ def finished(tmp_path_factory):
     return project
 
 
+@pytest.fixture(scope="session")
+def taught_by_a_student(finished):
+    """Overrides with every column and term of a teacher that translates, which is the finished run's export."""
+    return [
+        *(f"teacher.translator={finished.output}", "teacher.beam=1", "teacher.top_k=3", "teacher.tail_samples=2"),
+        *("data.max_pairs=200", "data.monolingual=train", "data.back_translate=train", "data.real_weight=1.5"),
+        *("loss.kd=1", "train.real_only=0.25", "decode.beam=1"),
+    ]
+
+
 @pytest.fixture
 def cached(fresh, finished):
     shutil.copytree(finished.cache, fresh.cache)
@@ -162,3 +172,16 @@ def real_teacher():
         except hub.NotDownloaded:
             pytest.skip(f"{name} is not downloaded: `dkd fetch translation/demo` gets it")
     return CLIP
+
+
+def downloaded(locate, name):
+    try:
+        return locate(name)
+    except hub.NotDownloaded:
+        how = "dkd fetch vqa/smoke data.languages=en,en-fr translate.model=google-t5/t5-small"
+        pytest.skip(f"{name} is not downloaded: `{how}` gets it")
+
+
+@pytest.fixture(scope="session")
+def t5():
+    return downloaded(hub.locate, "google-t5/t5-small")

@@ -8,7 +8,7 @@ import pytest
 
 from tests.launching import ROOT
 
-LAYERS = "__main__ cli api review sweeps launch pipeline training tracking runs tasks codemix cache task models"
+LAYERS = "__main__ cli api review sweeps launch pipeline training tracking runs tasks codemix cache task losses models"
 LAYERS = [*LAYERS.split(), "distributed", "config", "io", "reporting", "errors"]
 ENGINES = {"deepspeed": "training launch", "accelerate": "training distributed", "ray": "sweeps launch"}
 ENGINES["mlflow"] = "tracking review"

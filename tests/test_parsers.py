@@ -93,3 +93,7 @@ def test_half_a_character_is_refused_and_a_whole_one_is_read():
     Path("file.jsonl").write_text(json.dumps({"question": "Is it \ud83d"}))
     with pytest.raises(UserError, match=r"half of an escaped character.*Is it"):
         list(read_rows(Path("file.jsonl")))
+
+
+def test_a_tilde_that_names_no_user_is_part_of_a_folders_name():
+    assert load_task("translation/smoke", ["output=~no-such-user"]).recipe.output == Path.cwd() / "~no-such-user"

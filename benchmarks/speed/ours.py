@@ -129,7 +129,7 @@ class Training:
 
     def __post_init__(self) -> None:
         task, self.run = self.job.task, self.job.setting.folder / self.name
-        self.plan = plan_without(task, self.job.reader(), overlapping_rows(task, check_cache(task)))
+        self.plan, _ = plan_without(task, self.job.reader(), overlapping_rows(task, check_cache(task)))
         # A store of its own, since a suspended job may hold one's lock.
         store = f"tracking.uri=sqlite:///{self.run}.db" if self.is_tracked else "tracking.uri=none"
         trace = ["train.profile_steps=2"] if self.is_traced else []

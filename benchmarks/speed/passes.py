@@ -19,9 +19,8 @@ def steps_of(task: Task[Any], *, has_fixed_shapes: bool = True, rank: int = 0, r
     """With a new student, from a finished cache."""
     parts, split, recipe = check_cache(task), task.data_spec.splits.train, task.recipe
     reader = JoinedReader(parts, split, task.student_spec.training_fields(parts.stored(split)))
-    plan = plan_without(task, reader, overlapping_rows(task, parts))
+    plan, total = plan_without(task, reader, overlapping_rows(task, parts))
     torch.manual_seed(recipe.seed)
-    total = recipe.train.steps or plan.steps_in(recipe.train.epochs)
     return StepDataset(task, task.student_spec.build(parts.assets), reader, plan, total, rank, ranks, has_fixed_shapes)
 
 

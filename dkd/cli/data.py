@@ -23,7 +23,9 @@ def sample(folder: Annotated[Path, typer.Argument(metavar="DIR")], as_json: AsJs
 
 @app.command()
 def get(
-    name: Annotated[str, typer.Argument(help="multi30k, wmt16, vqa1, vqa2, xgqa or coco-features.")],
+    name: Annotated[
+        str, typer.Argument(help="multi30k, multi30k-descriptions, wmt16, vqa1, vqa2, xgqa or coco-features.")
+    ],
     folder: Annotated[
         Path | None, typer.Argument(metavar="[DIR]", help="Default: data/NAME, where recipes look.")
     ] = None,

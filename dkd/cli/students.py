@@ -3,16 +3,23 @@
 import sys
 import unicodedata
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from enum import StrEnum
 from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.filesize import decimal
 
 from dkd.cli.options import AsJson, Overrides
 from dkd.cli.report import describe_evaluation, describe_scores, report, stdout_to_stderr
-from dkd.io.lines import decode_lines, read_lines
+from dkd.io.lines import arriving_lines, opened, read_lines
 from dkd.reporting.progress import Progress, log
+
+if TYPE_CHECKING:
+    from dkd.models.line_translator import LineTranslator
 
 app = typer.Typer()
 score = typer.Typer(no_args_is_help=True, help="Score predictions against references.")
@@ -37,32 +44,31 @@ def evaluate(
 
 @app.command()
 def translate(
-    model: Annotated[Path, typer.Argument(help="An exported student, or its run's folder.")],
+    model: Annotated[Path, typer.Argument(help="An exported student, its run's folder, or its CTranslate2 folder.")],
     file: Annotated[Path | None, typer.Argument(help="A sentence a line. Default: standard input.")] = None,
     to: Annotated[str | None, typer.Option(help="The language to write. Default: the recipe's target.")] = None,
     beam: Annotated[int | None, typer.Option(min=1, help="The beam size. Default: the recipe's.")] = None,
+    split: Annotated[bool, typer.Option(help="Translate each sentence of a line by itself.")] = True,
     as_json: AsJson = False,
 ) -> None:
-    """Translate text, one line out for each line in."""
-    from dkd.distributed.devices import local_device
-    from dkd.models.exports import find_export
-    from dkd.models.translator import CHUNK, Translator
+    """Translate text, one line out for each line in. A pipe's lines are answered as they come."""
+    from dkd.models.line_translator import CHUNK
 
-    translator = Translator.load(find_export(model), local_device())
-    if to:
-        translator = translator.into(to)
+    translator = _translator(model).into(to) if to else _translator(model)
     if beam:
-        translator.search_with(beam, translator.model.generation_config.length_penalty)
-    if file and file != Path("-"):
-        # A fault anywhere in a real file is found before any output. A pipe can be read only once.
-        lines, total = read_lines(file), sum(1 for _ in read_lines(file)) if file.is_file() else None
-    else:
-        lines, total = decode_lines(sys.stdin.buffer, "standard input"), None
-    counts: Counter[str] = Counter()
-    translations: list[str] = []
-    with Progress("translate", "lines", total, bar=not sys.stdout.isatty()) as progress:
-        while chunk := list(islice(lines, CHUNK if total or not sys.stdin.isatty() else 1)):
-            done = translator.translate(chunk, counts)
+        translator.search_with(beam)
+    counts, translations = Counter[str](), list[str]()
+    with ExitStack() as held:
+        if file and file.is_file():  # A fault anywhere in it is found before any output.
+            lines, total = read_lines(file), sum(1 for _ in read_lines(file))
+            ready: Iterator[list[str]] = iter(lambda: list(islice(lines, CHUNK)), [])
+        elif file and file != Path("-"):
+            ready, total = arriving_lines(held.enter_context(opened(file)), str(file)), None
+        else:
+            ready, total = arriving_lines(sys.stdin.buffer, "standard input"), None
+        progress = held.enter_context(Progress("translate", "lines", total, bar=not sys.stdout.isatty()))
+        for chunk in (block[start : start + CHUNK] for block in ready for start in range(0, len(block), CHUNK)):
+            done = translator.translate(chunk, counts, by_sentence=split)
             if as_json:
                 translations += done
             else:
@@ -72,6 +78,46 @@ def translate(
         log.info(f"{what}: {number:,}")
     if as_json:
         report({"translations": translations, "counts": +counts}, as_json, describe_scores)
+
+
+def _translator(model: Path) -> "LineTranslator":
+    from dkd.models.exports import find_export
+    from dkd.models.line_translator import Description
+
+    if Description.of(folder := find_export(model)).runtime == "ctranslate2":
+        from dkd.models.ct2 import Ct2Translator
+
+        return Ct2Translator.load(folder)
+    from dkd.distributed.devices import local_device
+    from dkd.models.translator import Translator
+
+    return Translator.load(folder, local_device())
+
+
+class Format(StrEnum):
+    CTRANSLATE2 = "ctranslate2"
+
+
+class Quantization(StrEnum):
+    INT8 = "int8"
+
+
+@app.command()
+def export(
+    model: Annotated[Path, typer.Argument(help="An exported translator, or its run's folder.")],
+    out: Annotated[Path, typer.Option(help="A new folder.")],
+    form: Annotated[Format, typer.Option("--format", help="The runtime to convert it for.")] = Format.CTRANSLATE2,
+    quantize: Annotated[Quantization | None, typer.Option(help="The weights' type. Default: fp32.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Convert a translator for CTranslate2, which is several times as fast. `dkd translate` takes the result."""
+    from dkd.models import ct2_conversion
+    from dkd.models.exports import find_export
+
+    with stdout_to_stderr():
+        ct2_conversion.export(find_export(model), out.resolve(), quantize or "float32")
+    size = sum(path.stat().st_size for path in out.iterdir())
+    report({"model": str(out), "format": form, "bytes": size}, as_json, lambda _: iter([f"{out}: {decimal(size)}"]))
 
 
 @score.command()

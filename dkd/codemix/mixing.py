@@ -11,6 +11,7 @@ from dkd.codemix import aligners, codes, phrases, tagger, words
 from dkd.codemix.links import Links, Pair
 from dkd.codemix.settings import Codemix
 from dkd.codemix.switching import Mixed, mix
+from dkd.config import languages
 from dkd.distributed.workers import Workers
 from dkd.errors import UserError
 from dkd.models import hub
@@ -58,5 +59,5 @@ class Mixer:
     def _refuse_unspaced(self, pairs: Sequence[Pair]) -> None:
         """Each phrase would be taken for one word, and nothing could be switched in the right place."""
         english, other = (sum(len(pair[side].split()) for pair in pairs if all(pair)) for side in range(2))
-        if codes.script(self.language) in words.UNSPACED_SCRIPTS and 2 * other < english:
+        if languages.script(self.language) in words.UNSPACED_SCRIPTS and 2 * other < english:
             raise UserError(f"dkd cannot find the words of {self.language}. Put spaces between them first.")

@@ -1,10 +1,9 @@
 """How sentences are translated and mixed, as recipe keys. The commands have the same defaults."""
 
-from pathlib import Path
 from typing import Literal
 
 from dkd.config.recipe import Count, Name, Section
-from dkd.models.exports import find_export
+from dkd.models.exports import place_of
 
 
 class Translate(Section):
@@ -15,9 +14,7 @@ class Translate(Section):
 
     @property
     def place(self) -> str:
-        """A run's folder stands for its export."""
-        folder = Path(str(self.model)).expanduser().resolve()
-        return str(find_export(folder) if folder.is_dir() else self.model)
+        return place_of(str(self.model))
 
 
 class Codemix(Section):

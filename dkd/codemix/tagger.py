@@ -10,6 +10,7 @@ from dkd.errors import UserError
 from dkd.io import digests
 from dkd.io.download import DownloadError, Remote, download
 from dkd.io.locks import locked
+from dkd.io.paths import expanded
 from dkd.io.storage import atomic
 from dkd.models.hub import NotDownloaded
 from dkd.reporting.progress import log
@@ -26,7 +27,7 @@ FETCHED = Path(HF_ASSETS_CACHE, "dkd", USUAL)
 def locate(name: str) -> Path:
     """The folder of an installed model, of a fetched one, or the one that `name` is."""
     installed = find_spec(name) if name.isidentifier() else None
-    folder = Path(installed.origin).parent if installed and installed.origin else Path(name).expanduser()
+    folder = Path(installed.origin).parent if installed and installed.origin else expanded(name)
     for place in [folder, FETCHED] if name == USUAL else [folder]:
         if config := next((path for where in ("", "*/") for path in place.glob(f"{where}config.cfg")), None):
             return config.parent

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pydantic
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
 
+from dkd.io.paths import expanded
 from dkd.io.urls import without_secrets
 
 
@@ -22,7 +23,7 @@ Count = Annotated[int, Field(ge=1)]
 Weight = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-Folder = Annotated[Path, BeforeValidator(_local), AfterValidator(lambda path: path.expanduser().resolve())]
+Folder = Annotated[Path, BeforeValidator(_local), AfterValidator(lambda path: expanded(path).resolve())]
 FolderOrUrl = Annotated[
     Path | str,
     pydantic.PlainValidator(
@@ -160,7 +161,7 @@ class Tracking(Section):
     def database(self) -> Path | None:
         """The file of an embedded SQLite store."""
         path = self.uri.removeprefix("sqlite:///")
-        return Path(path).expanduser().resolve() if path != self.uri else None
+        return expanded(path).resolve() if path != self.uri else None
 
     def resolved(self) -> Self:
         """The same store, from any folder."""

@@ -1,41 +1,66 @@
-"""Reads users' text files, gzipped or not, a line at a time or whole."""
+"""Reads users' text files, compressed or not, a line at a time or whole."""
 
+import bz2
 import gzip
+import lzma
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from io import BytesIO
 from itertools import islice, zip_longest
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from rich.filesize import decimal
 
 from dkd.errors import UserError
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 LONGEST_LINE, LARGEST_TEXT = 16_000_000, 1_000_000_000
 """In bytes. A row of 100 regions' features has 1.1 MB, and VQA v2's training annotations 0.35 GB."""
 
 
+COMPRESSIONS: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma, ".zst": zstd}
+_READ_BYTES = 1 << 16
+
+
 @contextmanager
-def _opened(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
+def opened(path: Path) -> Iterator[IO[bytes]]:
+    """Decompressed, as the end of its name says."""
+    codec = COMPRESSIONS.get(path.suffix)
     try:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+        with codec.open(path) if codec else path.open("rb") as file:
             yield file
     except FileNotFoundError:
         raise UserError(f"{path} does not exist. Check the path.") from None
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UserError(f"{path} is not a whole gzip file ({error}). Copy or compress it again.") from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+        if not codec or getattr(error, "errno", None):
+            raise
+        kind = codec.__name__.rpartition(".")[2]
+        raise UserError(f"{path} is not a whole {kind} file ({error}). Copy or compress it again.") from None
+
+
+def compressed(path: Path, content: bytes) -> bytes:
+    """As the end of its name says."""
+    if path.suffix == ".gz":
+        return gzip.compress(content, mtime=0)
+    return COMPRESSIONS[path.suffix].compress(content) if path.suffix in COMPRESSIONS else content
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    with _opened(path) as file:
+    with opened(path) as file:
         yield from decode_lines(file, str(path))
 
 
 def read_text(path: Path, largest: int = LARGEST_TEXT) -> str:
     """A file that is too large is refused before any of it is held."""
-    with _opened(path) as file:
+    with opened(path) as file:
         if path.is_file():  # A pipe cannot be measured.
             file.seek(largest)
             if file.read(1):
@@ -44,9 +69,9 @@ def read_text(path: Path, largest: int = LARGEST_TEXT) -> str:
         return "\n".join(decode_lines(file, str(path), largest))
 
 
-def decode_lines(stream: IO[bytes] | gzip.GzipFile, name: str, longest: int = LONGEST_LINE) -> Iterator[str]:
+def decode_lines(stream: IO[bytes], name: str, longest: int = LONGEST_LINE, first: int = 1) -> Iterator[str]:
     """Lines end at LF alone: a CR, U+0085 or U+2028 inside a sentence stays in it."""
-    for number, raw in enumerate(iter(partial(stream.readline, longest + 1), b""), 1):
+    for number, raw in enumerate(iter(partial(stream.readline, longest + 1), b""), first):
         if len(raw) > longest:
             raise UserError(f"{name}, line {number} is longer than {decimal(longest)}. Check that its lines end in LF.")
         try:
@@ -58,10 +83,21 @@ def decode_lines(stream: IO[bytes] | gzip.GzipFile, name: str, longest: int = LO
         yield line.rstrip("\r\n")
 
 
+def arriving_lines(stream: Any, name: str) -> Iterator[list[str]]:
+    """The whole lines that a pipe has ready, as soon as it has any."""
+    pending, number = b"", 1
+    while (block := stream.read1(_READ_BYTES)) or pending:
+        pending += block
+        end = pending.rfind(b"\n") + 1 if block and len(pending) <= LONGEST_LINE else len(pending)
+        if lines := list(decode_lines(BytesIO(pending[:end]), name, first=number)):
+            yield lines
+        pending, number = pending[end:], number + len(lines)
+
+
 def _not_utf8(name: str, number: int, byte: int) -> UserError:
     return UserError(
         f"{name}, line {number}: not UTF-8 text (byte {byte:#04x}). "
-        "Save it as UTF-8; if it is gzipped, end its name with .gz."
+        "Save it as UTF-8; if it is compressed, end its name with .gz, .bz2, .xz or .zst."
     )
 
 

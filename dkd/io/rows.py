@@ -1,4 +1,4 @@
-"""Reads the rows of a JSON, JSONL or CSV file, gzipped or not, each with its place for messages."""
+"""Reads the rows of a JSON, JSONL or CSV file, compressed or not, each with its place for messages."""
 
 import csv
 import json
@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from dkd.errors import UserError
-from dkd.io.lines import read_lines, read_text
+from dkd.io.lines import COMPRESSIONS, read_lines, read_text
 from dkd.reporting.tables import unguarded
 
 Row = tuple[dict[str, Any], str]
 FORMATS = (".json", ".jsonl", ".csv", ".tsv")
-_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -36,7 +36,8 @@ def column_name(title: str) -> str:
 
 
 def suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """Of its format, without that of its compression."""
+    return (Path(path.stem) if path.suffix in COMPRESSIONS else path).suffix.lower()
 
 
 def items(content: Any, path: Path) -> Iterator[Row]:
@@ -105,49 +106,56 @@ def _jsonl_rows(path: Path) -> Iterator[Row]:
 def _csv_rows(path: Path) -> Iterator[Row]:
     """The first line that is not blank names the columns, and shows what separates them."""
     first = next((line for line in any_lines(path) if line.strip()), "")
-    delimiter, raw = max(",;\t", key=first.count), list[str]()
-    quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and _has_literal_quotes(path, first) else csv.QUOTE_MINIMAL
+    delimiter, header = max(",;\t", key=first.count), list[str]()
+    for cells, place in csv_cells(path, delimiter):
+        if not header:
+            header = list(map(column_name, cells))
+            if twice := [name for name in header if name and header.count(name) > 1]:
+                raise UserError(f"{place}: the column {twice[0]} is repeated. Keep one of them.")
+        elif any(cell.strip() for cell in cells[len(header) :]):
+            raise UserError(
+                f"{place} has {len(cells)} cells, and the header {len(header)}. The first line must name the "
+                f"columns, and a cell with {delimiter!r} in it needs quotes."
+            )
+        else:
+            named = zip(header, cells, strict=False)
+            yield TableRow({name: unguarded(cell) for name, cell in named if cell.strip()}, header), place
+
+
+def csv_cells(path: Path, delimiter: str, *, quoted: bool | None = None) -> Iterator[tuple[list[str], str]]:
+    """Each row that is not blank, with its place. By default, a TSV file shows whether its cells are `quoted`."""
+    if quoted is None:
+        quoted = delimiter != "\t" or not _has_literal_quotes(path)
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    raw, width = list[str](), 0
     lines = (raw.append(line) or f"{line}\n" for line in any_lines(path))  # type: ignore[func-returns-value]
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
-    header: list[str] = []
     try:
         for cells in reader:
-            place, ends = f"{path}, line {reader.line_num}", (raw[0], raw[-1])
-            if len(raw) > 1 and len(header) > 2 and all(line.count(delimiter) == len(header) - 1 for line in ends):
+            if len(raw) > 1 and width > 2 and all(line.count(delimiter) == width - 1 for line in (raw[0], raw[-1])):
                 raise UserError(
                     f"{path}, line {reader.line_num - len(raw) + 1}: a cell starts with a quote that is closed only "
                     f"on line {reader.line_num}, which would make one row of several. Quote that cell, and double "
                     "the quotes inside it."
                 )
             raw.clear()
-            if not any(cell.strip() for cell in cells):
-                continue
-            if not header:
-                header = list(map(column_name, cells))
-                if twice := [name for name in header if name and header.count(name) > 1]:
-                    raise UserError(f"{place}: the column {twice[0]} is repeated. Keep one of them.")
-            elif any(cell.strip() for cell in cells[len(header) :]):
-                raise UserError(
-                    f"{place} has {len(cells)} cells, and the header {len(header)}. The first line must name the "
-                    f"columns, and a cell with {delimiter!r} in it needs quotes."
-                )
-            else:
-                named = zip(header, cells, strict=False)
-                yield TableRow({name: unguarded(cell) for name, cell in named if cell.strip()}, header), place
+            if any(cell.strip() for cell in cells):
+                width = width or len(cells)
+                yield cells, f"{path}, line {reader.line_num}"
     except csv.Error as error:
         raise UserError(f"{path}, line {reader.line_num}: not valid CSV ({error}). Check its quotes.") from None
 
 
-def _has_literal_quotes(path: Path, header: str) -> bool:
+def _has_literal_quotes(path: Path) -> bool:
     """Spreadsheets quote a TSV file's cells as in CSV, and most programs never do.
 
     It is of the second kind if every line is a whole row, and some cell starts with a quote that does not enclose it.
     """
-    has_stray_quote = False
+    header, has_stray_quote = next((line for line in any_lines(path) if line.strip()), ""), False
     for line in any_lines(path):
         if line.strip() and line.count("\t") != header.count("\t"):
             return False
         if '"' in line and not has_stray_quote:
             cells = (cell.lstrip(" ") for cell in line.split("\t"))
-            has_stray_quote = any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
+            has_stray_quote = any(cell.startswith('"') and not QUOTED.fullmatch(cell) for cell in cells)
     return has_stray_quote

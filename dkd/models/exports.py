@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Self
 
 from dkd.errors import UserError
+from dkd.io.paths import expanded
 from dkd.io.storage import Document
 
 DESCRIPTION, MODEL = "dkd.json", "model"
@@ -12,6 +13,12 @@ DESCRIPTION, MODEL = "dkd.json", "model"
 def find_export(path: Path) -> Path:
     """People give a run's folder as often as the export in it."""
     return path / MODEL if (path / MODEL).is_dir() else path
+
+
+def place_of(name: str) -> str:
+    """Of a model by hub name or folder. A run's folder stands for its export."""
+    folder = expanded(name).resolve()
+    return str(find_export(folder)) if folder.is_dir() else name
 
 
 class Export(Document):

@@ -13,6 +13,7 @@ from yaml import YAMLError
 from dkd.errors import UserError, first_line
 from dkd.io import digests
 from dkd.io.digests import Source
+from dkd.io.paths import expanded
 from dkd.reporting.progress import log
 
 _DESCRIPTIONS = ["*.json", "*vocab.txt", "*merges.txt", "*.model", "*.spm"]
@@ -39,7 +40,7 @@ def locate(name: str, *, tokenizer: bool = True) -> Path:
     is_path = is_folder(name)
     remedy = "Save the model and its tokenizer there." if is_path else "Run `dkd fetch RECIPE` while online."
     try:
-        folder = Path(name).expanduser() if is_path else _downloaded(name)
+        folder = expanded(name) if is_path else _downloaded(name)
     except (LocalEntryNotFoundError, HFValidationError):
         raise NotDownloaded(f"The model {name} is not a folder, and is not downloaded whole. {remedy}") from None
     if not folder.is_dir():

@@ -39,7 +39,8 @@ class Run:
         method = task.recipe.method() | {"seed": None}
         if train.steps:  # A run of version 1 may have been resumed with fewer steps than it had taken.
             method["train.steps"] = max(train.steps, (self.folder.results() or {}).get("steps", 0))
-        if train.schedule in ("linear", "cosine") or task.student_spec.weights_at(0) != task.student_spec.weights_at(1):
+        follows_length = train.schedule in ("linear", "cosine") or task.student_spec.final_share
+        if follows_length or task.student_spec.weights_at(0) != task.student_spec.weights_at(1):
             method["earlier lengths"] = identity.earlier_lengths  # Its schedule was another one until then.
         method["left out"] = (self.folder.results() or {}).get("overlapping_examples_left_out", 0)
         return digests.of_values([method, identity.cache_fingerprint])

@@ -144,6 +144,18 @@ class StudentSpec(ABC):
         """What each term's sum is divided by, given the `lengths` (samples × kinds) of a global batch."""
         return dict.fromkeys(self.weights(), examples)
 
+    def repeats(self, assets: Assets) -> np.ndarray | None:
+        """The times that an epoch has each training sample, or all of them. It need not be whole. None is once."""
+        return None
+
+    @property
+    def final_share(self) -> float:
+        """Of the steps, at the end, that have the `final_repeats`."""
+        return 0
+
+    def final_repeats(self, assets: Assets) -> np.ndarray | None:
+        return None
+
     def training_fields(self, stored: Fields) -> Fields:
         """Of the arrays that the cache holds for the training split, those that training reads."""
         return stored

@@ -93,8 +93,7 @@ class _Job:
             task.metrics_spec.check(scored_records(task, self.cache, [splits.validation]))
             torch.manual_seed(task.recipe.seed)
             self.student = task.student_spec.build(self.cache.assets)
-            plan = plan_without(task, reader, self.left_out)
-            self.total = self.train.steps or plan.steps_in(self.train.epochs)
+            plan, self.total = plan_without(task, reader, self.left_out)
             is_fixed = self.train.fixed_shapes
             if is_fixed is None:
                 is_fixed = self.train.compile or ranks.device.type != "cpu"

@@ -27,11 +27,24 @@ def overlapping_rows(task: Task[Any], cache: CacheColumns, scored: Iterable[Reco
     return task.data_spec.overlap(cache.assets, training.stream(_TRAINING_RECORDS_AT_A_TIME), scored)
 
 
-def plan_without(task: Task[Any], reader: JoinedReader, left_out: np.ndarray) -> BatchPlan:
-    if len(left_out) == len(reader):
-        raise UserError(
-            "Every training example is also in the validation or test set, so none is left to train on. Give each "
-            "split its own text, or set data.exclude_overlap=false."
+def plan_without(task: Task[Any], reader: JoinedReader, left_out: np.ndarray) -> tuple[BatchPlan, int]:
+    """With the number of steps to train for."""
+    train, spec, assets = task.recipe.train, task.student_spec, reader.cache.assets
+
+    def plan(repeats: np.ndarray | None) -> BatchPlan:
+        used = np.ones(len(reader), bool) if repeats is None else np.broadcast_to(repeats, len(reader)) > 0
+        if used.sum() == used[left_out].sum():
+            raise UserError(
+                "Every training example is also in the validation or test set, so none is left to train on. Give each "
+                "split its own text, or set data.exclude_overlap=false."
+            )
+        order = {"window": train.shuffle_shards, "seed": task.recipe.seed}
+        return BatchPlan(
+            reader.lengths(), reader.shard_samples, spec.batching(), left_out=left_out, repeats=repeats, **order
         )
-    order = {"window": task.recipe.train.shuffle_shards, "seed": task.recipe.seed}
-    return BatchPlan(reader.lengths(), reader.shard_samples, task.student_spec.batching(), left_out=left_out, **order)
+
+    whole = plan(spec.repeats(assets))
+    total = train.steps or max(1, whole.steps_in(train.epochs))
+    if spec.final_share:
+        whole.ending = total - round(spec.final_share * total), plan(spec.final_repeats(assets))
+    return whole, total

@@ -21,6 +21,7 @@ from dkd.task import ByExamples, ByTokens
 from dkd.task.student import Batching
 
 _BATCHES_A_WINDOW = 8
+_GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples spread evenly between 0 and 1.
 
 
 class SampleIndex(NamedTuple):
@@ -147,17 +148,23 @@ class BatchPlan:
         window: int,
         seed: int,
         left_out: np.ndarray | None = None,
+        repeats: np.ndarray | None = None,
     ) -> None:
-        """`lengths` is samples × kinds, in the order of the shards. No batch has the rows that are `left_out`."""
+        """`lengths` is samples × kinds, in the order of the shards. No batch has the rows that are `left_out`.
+
+        An epoch has each row `repeats` times. With 0.5, it has half of the rows, and the next epoch has the others.
+        """
         self.lengths, self.batching, self.seed = lengths, batching, seed
         self._packer = _TokenPacker(batching) if isinstance(batching, ByTokens) else _ExamplePacker(batching)
-        self._is_used = np.ones(len(lengths), bool)
+        self._repeats = None if repeats is None else np.broadcast_to(repeats, len(lengths))
+        self._is_used = np.ones(len(lengths), bool) if self._repeats is None else self._repeats > 0
+        self.ending: tuple[int, BatchPlan] | None = None
+        """After this step, the batches are those of another plan. Epochs are still counted by this one."""
         if left_out is not None:
             self._is_used[left_out] = False
         shards = (slice(*bounds) for bounds in pairwise([0, *accumulate(shard_samples)]))
         self._shards = [shard for shard in shards if self._is_used[shard].any()]
-        sizes = (self._packer.sizes(lengths[shard][self._is_used[shard]]) for shard in self._shards)
-        self._totals, self._largest = np.array([(size.sum(), size.max()) for size in sizes]).T
+        self._totals, self._largest = self._measure(0)
         # No batch reaches across windows, so a large job's batch would be cut down to the size of one.
         size = batching.tokens if isinstance(batching, ByTokens) else batching.examples
         self.window = max(window, -(-_BATCHES_A_WINDOW * size * len(self._totals) // max(1, int(self._totals.sum()))))
@@ -180,7 +187,9 @@ class BatchPlan:
         return self.epoch_of(step + 1) != self.epoch_of(step)
 
     def batch(self, step: int) -> BatchIndices:
-        """A step's global batch. No sample is in it twice."""
+        """A step's global batch."""
+        if self.ending and step > self.ending[0]:
+            return self.ending[1].batch(step - self.ending[0])
         epoch = self.epoch_of(step)
         if self._epoch.number != epoch:
             self._epoch = self._lay_out(epoch)
@@ -197,15 +206,30 @@ class BatchPlan:
     def _add_epoch(self) -> None:
         self._epoch_starts.append(self._epoch_starts[-1] + self._lay_out(len(self._epoch_starts) - 1).starts[-1])
 
+    def _rows(self, shard: slice, epoch: int) -> np.ndarray:
+        """Those of the shard that the epoch has, with their repeats."""
+        rows = shard.start + np.flatnonzero(self._is_used[shard])
+        if self._repeats is None:
+            return rows
+        repeats, offsets = self._repeats[rows].astype(np.float64), (rows + self.seed) * _GOLDEN_RATIO % 1
+        times = np.floor((epoch + 1) * repeats + offsets) - np.floor(epoch * repeats + offsets)
+        return np.repeat(rows, times.astype(int))
+
+    def _measure(self, epoch: int) -> np.ndarray:
+        """2 × shards: the sum and the largest of the sizes of their samples in the epoch"""
+        sizes = (self._packer.sizes(self.lengths[self._rows(shard, epoch)]) for shard in self._shards)
+        return np.array([(size.sum(), size.max(initial=0)) for size in sizes]).T
+
     def _lay_out(self, epoch: int) -> _Epoch:
         shards = RandomState([self.seed, epoch]).permutation(len(self._totals))
         windows = np.array_split(shards, -(-len(shards) // self.window))
-        counts = (self._packer.count(int(self._totals[w].sum()), int(self._largest[w].max())) for w in windows)
-        return _Epoch(epoch, windows, [0, *accumulate(counts)])
+        totals, largest = (self._totals, self._largest) if self._repeats is None else self._measure(epoch)
+        counts = (totals[w].any() and self._packer.count(int(totals[w].sum()), int(largest[w].max())) for w in windows)
+        return _Epoch(epoch, windows, [0, *accumulate(map(int, counts))])
 
     def _cut(self, window: int) -> list[BatchIndices]:
         random = RandomState([self.seed, self._epoch.number, window])
         shards = (self._shards[number] for number in self._epoch.windows[window])
-        rows = random.permutation(np.concatenate([one.start + np.flatnonzero(self._is_used[one]) for one in shards]))
+        rows = random.permutation(np.concatenate([self._rows(shard, self._epoch.number) for shard in shards]))
         batches = self._packer.cut(rows, self._packer.sizes(self.lengths[rows]), random)
         return [batches[i] for i in random.permutation(len(batches))]

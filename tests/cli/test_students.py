@@ -19,7 +19,7 @@ def test_a_bidirectional_student_translates_back(finished):
 
 
 def test_one_line_comes_out_for_each_line_in(finished):
-    lines = ["The dog waits.", "", "The cat runs. " * 40, "a\x85b\u2028c\rd", "Жираф", " "]
+    lines = ["The dog waits.", "", "the cat runs and " * 40, "a\x85b\u2028c\rd", "Жираф", " "]
     outcome = dkd("translate", finished.output, "--beam=1", stdin="\r\n".join(lines).encode("utf-8-sig")).ok()
     assert [bool(line) for line in outcome.out.splitlines()] == [True, False, True, True, True, False]
     assert "empty lines: 2" in outcome.err

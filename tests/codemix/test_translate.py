@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from dkd.codemix import codes, translators
+from dkd.codemix import translators
+from dkd.config import languages
 from dkd.distributed.ranks import join
 from dkd.distributed.workers import Work, Workers
 from dkd.errors import Stopped
@@ -56,9 +57,9 @@ def test_each_family_is_asked_for_the_language_as_its_makers_say(kind, tmp_path)
 
 def test_codes_find_a_models_own_names():
     wanted = {"ko": "kor_Hang", "ps": "pbt_Arab", "zh": "zho_Hans", "zh-TW": "zho_Hant", "ar": "arb_Arab", "no": None}
-    assert {code: codes.among(code, models.FAIRSEQ_LANGUAGE_CODES) for code in wanted} == wanted
-    assert codes.related("no", models.FAIRSEQ_LANGUAGE_CODES) == ["nno_Latn", "nob_Latn"]
-    assert codes.among("fr", ["fr_BE", "fr", "es"]) == "fr"
+    assert {code: languages.among(code, models.FAIRSEQ_LANGUAGE_CODES) for code in wanted} == wanted
+    assert languages.related("no", models.FAIRSEQ_LANGUAGE_CODES) == ["nno_Latn", "nob_Latn"]
+    assert languages.among("fr", ["fr_BE", "fr", "es"]) == "fr"
 
 
 def test_a_dkd_student_translates(finished):

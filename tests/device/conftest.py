@@ -6,6 +6,7 @@ from tests.tasks.vqa.projects import PLAIN
 VARIANTS = {
     "translation": ["student.nst_head=true"],
     "translation-matrices": ["cache.store=matrices", "student.bidirectional=false"],
+    "translation-word-level": ["loss.kd=1", "data.generated_weight=0", "teacher.translator={student}"],
     "vqa": [],
     "vqa-text-states": ["cache.text_states=true", "student.text_layers_trained=0"],
     "vqa-lxmert": [*PLAIN, "student.text_encoder=null", "student.text_layers_trained=null"],
@@ -15,10 +16,11 @@ VARIANTS = {
 
 
 @pytest.fixture(scope="package")
-def runs(tmp_path_factory):
+def runs(tmp_path_factory, finished):
     """The arguments of each variant's finished run."""
     arguments = {}
-    for name, overrides in VARIANTS.items():
+    for name, written in VARIANTS.items():
+        overrides = [one.format(student=finished.output) for one in written]
         project = new_project(name.partition("-")[0], tmp_path_factory.mktemp(name))
         project("run", *overrides).ok()
         arguments[name] = project.arguments(*overrides)

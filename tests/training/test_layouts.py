@@ -31,8 +31,8 @@ RESUMED = RESUMED if ALL else {"3-bf16": RESUMED["3-bf16"]}
 
 
 class Lab:
-    def __init__(self, root, finished):
-        self.root, self.finished = root, finished
+    def __init__(self, root, finished, taught):
+        self.root, self.finished, self.taught = root, finished, taught
         # Two shards of unequal size, in batches of one or two sentences.
         self.scarce = Project(root / "scarce")
         sample.write(self.scarce.data)
@@ -67,6 +67,10 @@ class Lab:
         if ranks in (1, *SEVERAL):
             cases["frozen"] = train("frozen", *FROZEN, f"train.zero_stage={0 if ranks == 1 else 3}")
             cases["long"] = train("long", "train.steps=40", "train.zero_stage=3", project=self.long)
+            taught = [*self.taught, f"cache.dir={self.folder(ranks, 'taught cache')}", "train.steps=20"]
+            layout = [f"train.zero_stage={0 if ranks == 1 else 3}", f"train.accumulation={ranks}"]
+            cases["taught cache"] = ["cache", *self.finished.arguments(*taught)]
+            cases["taught"] = train("taught", *taught, *layout)
         scarce = ["cache.shard_size=8", "train.batch_tokens=30", "train.epochs=2", "train.zero_stage=3"]
         cases["scarce"] = train("scarce", *scarce, "train.accumulation=2", project=self.scarce)
         cases["diverged"] = train("diverged", "train.lr=1e30", "train.checkpoint_every=1")
@@ -97,8 +101,8 @@ class Lab:
 
 
 @pytest.fixture(scope="module")
-def lab(tmp_path_factory, finished):
-    return Lab(tmp_path_factory.mktemp("layouts"), finished)
+def lab(tmp_path_factory, finished, taught_by_a_student):
+    return Lab(tmp_path_factory.mktemp("layouts"), finished, taught_by_a_student)
 
 
 def assert_same_training(run, reference):
@@ -127,6 +131,13 @@ def test_offloading_the_optimizer_changes_nothing(lab, ranks, stage):
 def test_a_cache_is_the_same_bytes_from_any_number_of_ranks(lab, ranks):
     assert contents(lab.run(ranks, "cache")) == contents(lab.run(1, "cache"))
     assert read_manifest(lab.run(ranks, "cache") / "pairs").splits["train"].samples == 600
+
+
+@pytest.mark.parametrize("ranks", SEVERAL)
+def test_a_translators_columns_and_its_term_do_not_depend_on_the_layout(lab, ranks):
+    assert contents(lab.run(ranks, "taught cache")) == contents(lab.run(1, "taught cache"))
+    assert_same_training(lab.run(ranks, "taught"), lab.run(1, "taught"))
+    assert column(lab.run(ranks, "taught"), "kd") == pytest.approx(column(lab.run(1, "taught"), "kd"), abs=1e-4)
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

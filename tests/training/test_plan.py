@@ -129,3 +129,11 @@ def test_up_to_1024_ranks_divide_each_batch_evenly_and_take_the_same_passes(plan
     assert sorted(pick for share in shares for micro_batch in share for pick in micro_batch) == sorted(batch)
     assert {len(share) for share in shares} == {micro_batches}
     assert np.ptp([sum(map(len, share)) for share in shares]) <= 1
+
+
+@given(st.lists(st.sampled_from([0, 0.25, 0.5, 1, 2.75]), min_size=30, max_size=30), st.integers(0, 2**32 - 1))
+def test_rows_come_as_often_as_their_repeats_say(repeats, seed):
+    repeats, lengths = np.array([1, *repeats]), np.full((31, 2), 9, np.uint32)
+    plan = BatchPlan(lengths, [10, 1, 20], ByTokens(40), window=1, seed=seed, repeats=repeats)
+    batches = [rows(plan, step) for step in range(1, plan.steps_in(4) + 1)]
+    assert all(batches) and np.bincount(np.concatenate(batches), minlength=31).tolist() == (4 * repeats).tolist()

@@ -1,4 +1,4 @@
-"""The two loss terms, each summed over a batch."""
+"""The loss terms, each summed over a batch."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn.functional import pad
 
+from dkd.losses.sparse import SparseTargets, kl_divergence, log_probs_at
 from dkd.models.packed import Packing
 
 _LOGITS_ON_A_CPU, _LOGITS_ON_A_GPU = 1 << 23, 1 << 27
@@ -36,7 +37,7 @@ def nst(student: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
 
 
 class OutputLayer(nn.Module):
-    """The tied output layer and its cross-entropy in one, so that all the logits never exist at once.
+    """The tied output layer and its losses in one, so that all the logits never exist at once.
 
     It is a module that holds the weight, because ZeRO-3 gathers weights for the module that is running.
     """
@@ -45,9 +46,24 @@ class OutputLayer(nn.Module):
         super().__init__()
         self.weight, self.smoothing = embedding, smoothing
 
-    def forward(self, states: torch.Tensor, labels: torch.Tensor, is_real: torch.Tensor | None = None) -> torch.Tensor:
-        """Σ over real tokens of −log softmax(z)[label] + ε·(z[label] − mean(z)), with z = weight · state."""
-        return _CrossEntropy.apply(states, self.weight, labels, is_real, self.smoothing)
+    def forward(
+        self,
+        states: torch.Tensor,
+        labels: torch.Tensor,
+        is_real: torch.Tensor | None = None,
+        teacher: SparseTargets | None = None,
+    ) -> dict[str, torch.Tensor]:
+        """Summed over real tokens, with z = weight · state and q = softmax(z):
+
+        ce = −log q[label] + ε·(z[label] − mean(z)), and with a `teacher`, kd = KL(teacher ‖ q)
+        """
+        if teacher is None:
+            return {"ce": _CrossEntropy.apply(states, self.weight, labels, is_real, self.smoothing)}
+        log_q = log_probs_at(states, self.weight, torch.cat([labels[:, None], teacher.ids], dim=1))
+        centred = self.weight.index_select(0, labels) - self.weight.mean(0, dtype=torch.float32)
+        above_mean = (states.float() * centred).sum(dim=1)
+        ce = self.smoothing * above_mean - log_q[:, 0]
+        return {"ce": (ce if is_real is None else ce * is_real).sum(), "kd": kl_divergence(log_q[:, 1:], teacher).sum()}
 
 
 class _CrossEntropy(torch.autograd.Function):

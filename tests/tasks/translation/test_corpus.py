@@ -1,7 +1,180 @@
+"""Corpora in the formats that people have."""
+
+import csv
+import io
+import json
+from contextlib import suppress
+from pathlib import Path
+from xml.sax.saxutils import escape
+
+import pyarrow
+import pyarrow.parquet
 import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
 
 from dkd.errors import UserError
-from dkd.io.lines import read_parallel
+from dkd.io.lines import COMPRESSIONS, compressed, read_parallel
+from dkd.tasks.translation.data.corpus import Corpus
+from tests.conftest import column, contents
+from tests.test_parsers import in_one_folder, soup
+
+PAIRS = [
+    ("A man, a plan; a canal.", "Ein Mann, ein Plan; ein Kanal."),
+    ('"Stop," she said, "now".', '"Halt", sagte sie.'),
+    ("=1+1 <b> & 2.0", "null"),
+    ("Café\u2028Roma", "Größe"),
+]
+
+
+def table(rows, delimiter):
+    written = io.StringIO()
+    csv.writer(written, delimiter=delimiter).writerows(rows)
+    return written.getvalue().encode()
+
+
+def jsonl(rows):
+    return "".join(f"{json.dumps(row)}\n" for row in rows).encode()
+
+
+def parquet(rows):
+    written = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), written)
+    return written.getvalue()
+
+
+def tmx(pairs, encoding="utf-8"):
+    variant = '<tuv xml:lang="{}"><prop type="x">note</prop><seg><ph>&lt;br&gt;</ph>{}</seg></tuv>'.format
+    units = "".join(f"<tu>{variant('de-DE', escape(de))}{variant('EN-US', escape(en))}</tu>" for en, de in pairs)
+    head = f'<?xml version="1.0" encoding="{encoding}"?><!DOCTYPE tmx SYSTEM "tmx14.dtd">'
+    return f"{head}<tmx><header/><body>{units}</body></tmx>".encode(encoding)
+
+
+FORMS = {
+    "plain.tsv": lambda pairs: "".join(f"{en}\t{de}\n" for en, de in pairs).encode(),
+    "quoted.tsv": lambda pairs: table([("source", "target"), *pairs], "\t"),
+    "bare.csv": lambda pairs: table(pairs, ","),
+    "excel.csv": lambda pairs: (
+        b"\xef\xbb\xbf" + table([("German", "English", ""), *((de, en, "") for en, de in pairs)], ";")
+    ),
+    "titled.csv": lambda pairs: b"sep=;\nMy corpus;\n\n" + table([("de", "en"), *((de, en) for en, de in pairs)], ";"),
+    "pandas.csv": lambda pairs: table([("", "en", "de"), *((n, *pair) for n, pair in enumerate(pairs))], ","),
+    "flat.jsonl": lambda pairs: jsonl({"id": 1, "deu_Latn": de, "eng_Latn": en} for en, de in pairs),
+    "nested.jsonl": lambda pairs: jsonl({"translation": {"de": de, "en": en}} for en, de in pairs),
+    "list.json": lambda pairs: json.dumps([{"src": en, "tgt": de} for en, de in pairs]).encode(),
+    "flat.parquet": lambda pairs: parquet([{"de": de, "en": en} for en, de in pairs]),
+    "nested.parquet": lambda pairs: parquet([{"translation": {"de": de, "en": en}} for en, de in pairs]),
+    "memory.tmx": tmx,
+    "trados.tmx": lambda pairs: tmx(pairs, "utf-16"),
+}
+
+
+def read(name, content, **columns):
+    (path := Path(name)).write_bytes(compressed(path, content))
+    try:
+        pairs = Corpus(Path(), "en", "de", "", columns).pairs(name.partition(".")[0])
+        return [(pair["source"], pair["target"]) for pair in pairs]
+    finally:
+        path.unlink()
+
+
+@pytest.mark.parametrize("compression", ["", *COMPRESSIONS])
+@pytest.mark.parametrize("name", FORMS)
+def test_every_format_gives_the_same_pairs(name, compression):
+    assert read(name + compression, FORMS[name](PAIRS)) == PAIRS
+
+
+SENTENCES = soup(["dog", "Hund"]).map(lambda text: "x" + text.translate(dict.fromkeys(map(ord, "\n\r\t\0"))) + "y.")
+
+
+@in_one_folder
+@given(st.sampled_from(list(FORMS)), st.lists(st.tuples(SENTENCES, SENTENCES), min_size=1, max_size=4))
+def test_any_sentences_come_back_as_they_were_written(name, pairs):
+    assume(name != "bare.csv" or ";" not in "".join(pairs[0]))  # With no header, one row may not show its delimiter.
+    assert read(name, FORMS[name](pairs)) == pairs
+
+
+@in_one_folder
+@given(st.sampled_from(list(FORMS)), st.integers(0, 999), st.integers(0, 30), soup(["en", "de", "<tu>", "translation"]))
+def test_a_damaged_file_gives_text_or_a_message(name, place, cut, noise):
+    whole = FORMS[name](PAIRS)
+    place %= len(whole)
+    with suppress(UserError):
+        pairs = read(name, whole[:place] + noise.encode() + whole[place + cut :])
+        assert all(isinstance(side, str) and "\n" not in side for pair in pairs for side in pair)
+
+
+def test_columns_are_chosen_by_name_or_number():
+    rows = [("0.9", de, en) for en, de in PAIRS]
+    assert read("a.tsv", table(rows, "\t"), source="3", target="2") == PAIRS
+    assert read("a.csv", table([("score", "Mine", "Theirs"), *rows], ","), source="theirs", target="Mine") == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.tsv", b"en\tfr\nA dog.\tUn chien.\n", "no columns for en and de. It has: 'en', 'fr'"),
+        ("a.tsv", b"0.9\tA dog.\tEin Hund.\n", "set data.columns.source"),
+        ("a.tsv", b"A dog.\tEin Hund.\nA\tcat.\tEine Katze.\n", "line 2 has 3 cells"),
+        ("a.csv", b"en,de\nYes, a dog.,Ja.\nNo.,Nein.\n", "line 2 has 3 cells"),
+        ("a.csv", b"en,de\n", "has no pairs"),
+        ("a.jsonl", b'{"en": "One", "de": 1}\n', "should both be text"),
+        ("a.parquet", b"PAR1", "not a whole Parquet file"),
+        ("a.tmx", tmx(PAIRS).replace(b"de-DE", b"fr"), "no unit in both en and de"),
+        ("a.tmx", tmx(PAIRS)[:-9], "not valid XML"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_table_that_cannot_be_read_is_refused_with_its_cause(name, content, cause):
+    with pytest.raises(UserError, match=cause):
+        read(name, content)
+
+
+def test_a_translation_memory_cannot_bring_in_another_file(tmp_path):
+    (tmp_path / "secret").write_text("secret")
+    entity = f'<!DOCTYPE tmx [<!ENTITY x SYSTEM "{tmp_path / "secret"}">]>'.encode()
+    with pytest.raises(UserError, match="not valid XML"):
+        read("a.tmx", tmx(PAIRS).replace(b'<!DOCTYPE tmx SYSTEM "tmx14.dtd">', entity).replace(b"null", b"&x;"))
+
+
+def as_table(project, split, name="plain.tsv", compression=""):
+    pairs = list(zip(project.lines(f"{split}.en"), project.lines(f"{split}.de"), strict=True))
+    for language in ("en", "de"):
+        (project.data / f"{split}.{language}").unlink()
+    path = project.data / f"{split}{Path(name).suffix}{compression}"
+    path.write_bytes(compressed(path, FORMS[name](pairs)))
+    return pairs
+
+
+def test_tables_give_the_same_cache_and_run_as_plain_files(fresh, finished):
+    for split in (("train",), ("val", "nested.parquet"), ("test", "memory.tmx", ".zst")):
+        as_table(fresh, *split)
+    fresh("run").ok()
+    assert contents(fresh.cache) == contents(finished.cache)
+    assert column(fresh.output, "loss") == column(finished.output, "loss")
+
+
+def test_one_table_is_enough_and_its_validation_pairs_are_not_trained_on(fresh):
+    pairs = as_table(fresh, "train")
+    for path in (*fresh.data.glob("val.*"), *fresh.data.glob("test.*")):
+        path.unlink()
+    results = fresh("run", "train.steps=2", "decode.beam=1", "--json").json
+    assert (list(results["scores"]), results["overlapping_examples_left_out"]) == (["val"], 30)
+    held_out = list(fresh.task().data_spec.read("val"))
+    (fresh.data / "train.tsv").write_bytes(FORMS["plain.tsv"](pairs[::-1]))
+    assert list(fresh.task("seed=2").data_spec.read("val")) == held_out
+    fresh("run", "data.exclude_overlap=false", "cache.dir=other", "output=other-run").refused("a file of its own")
+
+
+def test_duplicates_and_pairs_of_unequal_length_are_counted_and_can_be_left_out(fresh):
+    en, de = fresh.lines("train.en")[:20], fresh.lines("train.de")[:20]
+    fresh.write("train.en", [*en, *en[:3], "A man"])
+    fresh.write("train.de", [*de, *de[:3], f"{de[0]} {de[1]} {de[2]}"])
+    alone = ["teacher.model=null", "loss.nst=0", "data.max_tokens=99"]
+    said = fresh("cache", *alone).ok().err
+    assert "24 samples" in said and "exact duplicates kept: 3" in said and "3 times as long: 1" in said
+    said = fresh("cache", *alone, "data.exclude_duplicates=true", "data.max_length_ratio=3").ok().err
+    assert "20 samples" in said and "as exact duplicates: 3" in said and "unequal lengths: 1" in said
 
 
 def test_files_whose_lines_end_in_cr_alone_are_not_read_as_one_sentence(tmp_path):

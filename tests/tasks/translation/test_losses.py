@@ -33,7 +33,7 @@ def test_the_output_layer_equals_a_linear_layer_and_pytorchs_cross_entropy(dtype
     torch.manual_seed(0)
     weight, labels = torch.nn.Parameter(torch.randn(14_000, 8).to(dtype) + 0.5), torch.randint(14_000, (1402,))
     states = torch.randn(1402, 8).to(dtype).requires_grad_()  # Three blocks, of unequal size.
-    ours, logits = losses.OutputLayer(weight, smoothing)(states, labels), states.double() @ weight.double().T
+    ours, logits = losses.OutputLayer(weight, smoothing)(states, labels)["ce"], states.double() @ weight.double().T
     plain = torch.nn.functional.cross_entropy(logits, labels, label_smoothing=smoothing, reduction="sum")
     torch.testing.assert_close(ours, plain.float(), atol=0, rtol=tolerance / 10)
     for mine, theirs in zip(
@@ -44,5 +44,5 @@ def test_the_output_layer_equals_a_linear_layer_and_pytorchs_cross_entropy(dtype
 
 def test_a_label_too_unlikely_for_fp32_has_a_finite_loss_and_its_exact_gradient():
     states = torch.ones(1, 1, requires_grad=True)
-    loss = losses.OutputLayer(torch.nn.Parameter(torch.tensor([[0.0], [500]])), 0)(states, torch.tensor([0]))
+    loss = losses.OutputLayer(torch.nn.Parameter(torch.tensor([[0.0], [500]])), 0)(states, torch.tensor([0]))["ce"]
     assert (loss.item(), torch.autograd.grad(loss, states)[0].item()) == pytest.approx((87.3, 500), abs=0.1)

@@ -8,15 +8,20 @@ from pathlib import Path
 
 import pytest
 
+from dkd.task.registry import load_task
 from dkd.tasks.translation.data import public
 from tests.conftest import contents, dkd
 
 
+def serve_files(name, server, monkeypatch):
+    real = public.CORPORA[name]
+    remotes = [server.serve(remote, gzip.compress(f"A line of {remote.name}\n".encode())) for remote in real.remotes]
+    monkeypatch.setitem(public.CORPORA, name, replace(real, remotes=remotes))
+
+
 @pytest.fixture
 def multi30k(server, monkeypatch):
-    real = public.CORPORA["multi30k"]
-    remotes = [server.serve(remote, gzip.compress(f"A line of {remote.name}\n".encode())) for remote in real.remotes]
-    monkeypatch.setitem(public.CORPORA, "multi30k", replace(real, remotes=remotes))
+    serve_files("multi30k", server, monkeypatch)
 
 
 @pytest.fixture
@@ -55,6 +60,14 @@ def test_multi30k_is_downloaded_once_to_where_recipes_look(server, multi30k):
 def test_fetch_downloads_the_recipes_corpus(server, multi30k):
     dkd("fetch", "translation/multi30k-en-fr", *OFFLINE_MODELS).ok()
     assert contents(Path("data/multi30k")) == server.files
+
+
+def test_the_descriptions_land_where_the_recipe_reads_them(server, monkeypatch):
+    serve_files("multi30k-descriptions", server, monkeypatch)
+    files = dkd("data", "get", "multi30k-descriptions", "--json").json["files"]
+    read = load_task("translation/best-en-de").data_spec.files()
+    assert Path("data/multi30k-descriptions/descriptions/train.5.de.gz").resolve() in read
+    assert set(read) <= {Path(file).resolve() for file in files}
 
 
 def test_a_demo_whose_corpus_is_out_of_reach_names_the_ways_on(server, multi30k):
@@ -99,4 +112,4 @@ def test_wmt16_is_a_seeded_sample_of_whole_pairs_from_every_archive(wmt16):
 
 
 def test_an_unknown_corpus_lists_the_known():
-    dkd("data", "get", "wmt14").refused("multi30k, wmt16")
+    dkd("data", "get", "wmt14").refused("multi30k-descriptions, wmt16")

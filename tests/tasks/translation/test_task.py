@@ -58,14 +58,21 @@ def test_only_what_shapes_the_cache_moves_its_default_folder():
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_names("translation") if "smoke" not in name])
-def test_each_shipped_recipe_trains_at_a_reduced_size(fresh, name):
-    task = load_task(name)
-    for split in ("train", *task.data_spec.splits.evaluated):
-        for language, ours in [("en", "en"), (task.recipe.data.target, "de")]:
-            fresh.write(f"{split}.{language}", fresh.lines(f"{'train' if split == 'train' else 'val'}.{ours}")[:9])
+def test_each_shipped_recipe_trains_at_a_reduced_size(fresh, finished, name):
+    task, texts = load_task(name), {}
+    data = task.recipe.data
+    for split in ("train", *task.data_spec.splits.evaluated, *data.monolingual, *data.back_translate):
+        for language in (data.source, data.target):
+            ours = f"{'train' if 'train' in split else 'val'}.{'en' if language == 'en' else 'de'}"
+            texts[f"{split}.{language}"] = fresh.lines(ours)[:9]
+    for file, lines in texts.items():
+        (fresh.data / file).parent.mkdir(exist_ok=True)
+        fresh.write(file, lines)
     save_teacher(fresh.root / "teacher", "bert", fresh.lines("train.en") + fresh.lines("train.de"))
     small = ["student.width=16", "student.feed_forward=16", "data.max_tokens=40", "train.steps=2"]
     teacher = [f"teacher.model={fresh.root / 'teacher'}", "teacher.embedding=null"]
+    translators = [key for key in ("translator", "back_translator") if getattr(task.recipe.teacher, key)]
+    teacher += [f"teacher.{key}={finished.output}" for key in translators]
     dkd("run", name, *fresh.arguments(*small, *teacher)[1:], "--ranks=1").ok()
     assert column(fresh.output, "step") == [1, 2]
 

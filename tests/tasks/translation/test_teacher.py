@@ -43,7 +43,9 @@ def samples_of(project):
 @pytest.mark.parametrize("family", ["bert", "distilbert", "xlm-roberta", "roberta", "t5", "clip"])
 def test_the_cache_holds_what_the_stock_teacher_gives_and_a_student_learns_from_it(small, family):
     teacher, live = teacher_in(small, family)
-    small("run", teacher, "cache.dtype=float32", "data.max_tokens=70", "train.steps=3").ok()
+    small(
+        "run", teacher, "cache.dtype=float32", "data.max_tokens=70", "train.steps=3", "teacher.encoder_only=true"
+    ).ok()
     assert len(samples_of(small)) == 61
     for sample in samples_of(small):
         for side in ("source", "target"):
@@ -139,3 +141,8 @@ def test_the_real_teacher_with_its_projection(small, real_teacher):
         assert expected.shape[1] == 512
         np.testing.assert_allclose(sample.arrays["target_embeddings"], expected, atol=1e-4)
     assert np.load(small.cache / "pairs/assets/embedding.npy").shape[1] == 768
+
+
+def test_a_translation_model_is_not_silently_used_as_an_encoder(small):
+    teacher, _ = teacher_in(small, "t5")
+    small("cache", teacher).refused("has a decoder too", "teacher.translator=", "teacher.encoder_only=true")

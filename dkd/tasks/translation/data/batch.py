@@ -8,14 +8,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from dkd.losses.sparse import SparseTargets
 from dkd.models.packed import PackedSize, Packing
 from dkd.models.shapes import Shape, Shapes, extended, joined
 from dkd.task import Sample
 from dkd.task.student import PaddingCollator
 
 SIDES = ("source", "target")
-PAIRS = "pairs"
-"""The column of the training pairs' text and tokens."""
+DISTRIBUTIONS = ("kd_ids", "kd_probs", "kd_entropy")
+"""The arrays that hold a pair's `SparseTargets`."""
 _COST_OF_A_GRID_PLACE = 0.25  # Against a packed row's. Only attention works on the grid.
 Size = PackedSize | None
 
@@ -44,6 +45,8 @@ class Direction(NamedTuple):
     labels: torch.Tensor
     """The token after each of those."""
     nst_targets: NstTargets | None
+    kd_targets: SparseTargets | None
+    """The translator's distribution for each label."""
 
 
 def field_name(side: str, store: str) -> str:
@@ -93,11 +96,13 @@ class PairCollator(PaddingCollator):
         source = pack(sources, sizes[0])
         inputs = pack([[start, *target[1:-1]] for target in targets], sizes[1])
         labels = torch.from_numpy(extended(_end_to_end(target[1:] for target in targets), len(inputs.ids)))
+        is_taught = sides[0] == "source" and DISTRIBUTIONS[0] in samples[0].arrays
+        kd_targets = _kd_targets(samples, len(labels)) if is_taught else None
         if (field := field_name(sides[0], self.store)) not in samples[0].arrays:
-            return Direction(source, inputs, labels, None)
+            return Direction(source, inputs, labels, None, kd_targets)
         is_shared = self._shared_tokens(source, [sample.record.get(unaligned_key(sides[0])) for sample in samples])
         nst_targets = self._nst_targets(source, is_shared, [sample.arrays[field] for sample in samples], sizes[0])
-        return Direction(source, inputs, labels, nst_targets)
+        return Direction(source, inputs, labels, nst_targets, kd_targets)
 
     def _shared_tokens(self, source: Tokens, unaligned: list[list[int] | None]) -> np.ndarray:
         ids = source.ids[: source.packing.real].numpy()
@@ -117,8 +122,13 @@ class PairCollator(PaddingCollator):
         return NstTargets(torch.from_numpy(at), packing, torch.from_numpy(teacher))
 
 
+def _kd_targets(samples: Sequence[Sample], rows: int) -> SparseTargets:
+    ids, probs, entropy = (joined([sample.arrays[name] for sample in samples], rows) for name in DISTRIBUTIONS)
+    return SparseTargets(torch.from_numpy(ids).long(), torch.from_numpy(probs), torch.from_numpy(entropy))
+
+
 def pack(sentences: Sequence[Sequence[int]], size: PackedSize | None = None) -> Tokens:
-    """Filler rows hold 0, which is `PAD`."""
+    """Filler rows hold 0."""
     packing = Packing.of([len(sentence) for sentence in sentences], size)
     return Tokens(torch.from_numpy(extended(_end_to_end(sentences), len(packing.places))), packing)
 

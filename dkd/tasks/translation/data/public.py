@@ -29,6 +29,18 @@ _MULTI30K_SHA256 = {
     "val.en.gz": "14f7d25ddd868909a9213e361768460edcacdd6ab9d1e77b92560dc10c10dc28",
     "val.fr.gz": "ca3106f1a72390591d25f6c45cb4cd39dec4cd3f123e099748a3ce5256c160e9",
 }
+_DESCRIPTIONS_SHA256 = {
+    "train.1.de.gz": "0002241b52aba5160c08d644ea0d64a9bf46a2dfffcf619c9e3cdaa55b357004",
+    "train.1.en.gz": "a0e057f07a9733199c0d755d77f6d583dc6f40a3180734b1130a216e2fdf3a3b",
+    "train.2.de.gz": "ac7c29258b90aec0b64d677c5bfc831fc402e6296d0aa9cc7a3433ddbff85c37",
+    "train.2.en.gz": "d79dd70a9eafb2d1fe40151621278c4ae69b3c148c5052a53d7c7a41bf3ba023",
+    "train.3.de.gz": "ec5e6508813814aa31311b34e26e24f903dd7701f8d0668313259b7f975d7aa0",
+    "train.3.en.gz": "86e16fdcc699bcb6bca0f87c3cf1051f7de5ee3674dd588cedc5200194282749",
+    "train.4.de.gz": "bcee8ac6eb47d8a7dc8cff47d9a0fbd80b4363cfda22021bacd297f9604221a4",
+    "train.4.en.gz": "3771b84e010ad6197806d2a1188cb07c12149e3e0d178dd5966dee5763733686",
+    "train.5.de.gz": "dccb0ca6ff25e0b1f0d385f59fb809184e0db89622d88371725e3ec46d43bfc0",
+    "train.5.en.gz": "73988689307fe836994eae59735dc840c15da9775455fa76e6ed22606a042a91",
+}
 _SEGMENT = re.compile(rb"<seg [^>]*>(.*)</seg>")
 
 
@@ -105,11 +117,14 @@ def _wmt(url: str, checksum: str, stem: str, english: str = "en", german: str = 
     return Archive(Remote(f"https://{url}", checksum), {"en": stem + english, "de": stem + german})
 
 
+_PAIRS = [Remote(f"{_MULTI30K}/data/task1/raw/{name}", f"sha256:{sha}") for name, sha in _MULTI30K_SHA256.items()]
+_DESCRIPTIONS = [
+    Remote(f"{_MULTI30K}/data/task2/raw/{name}", f"sha256:{sha}", f"descriptions/{name}")
+    for name, sha in _DESCRIPTIONS_SHA256.items()
+]
 CORPORA: dict[str, Public] = {
-    "multi30k": Files(
-        [Remote(f"{_MULTI30K}/data/task1/raw/{name}", f"sha256:{sha}") for name, sha in _MULTI30K_SHA256.items()],
-        size="2 MB",
-    ),
+    "multi30k": Files(_PAIRS, size="2 MB"),
+    "multi30k-descriptions": Files(_PAIRS + _DESCRIPTIONS, size="8 MB"),
     "wmt16": Sampled(
         train=[
             _wmt(

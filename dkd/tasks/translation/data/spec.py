@@ -1,6 +1,8 @@
 """A parallel corpus as a task's data."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,9 @@ from dkd.errors import UserError
 from dkd.io.download import DownloadError, get_corpus
 from dkd.io.locks import locked_if_writable
 from dkd.task import Assets, DataSpec, Record, Source, Splits
+from dkd.tasks.translation.columns import pairs_name
 from dkd.tasks.translation.data import overlap, public, sample
-from dkd.tasks.translation.data.batch import PAIRS
-from dkd.tasks.translation.data.corpus import Corpus
+from dkd.tasks.translation.data.corpus import VALIDATION, Corpus
 from dkd.tasks.translation.recipe import TranslationRecipe
 
 
@@ -21,18 +23,29 @@ class TranslationData(DataSpec):
         self.task, self.keys = recipe.task, recipe.data
         keys = self.keys
         self.splits, self.languages = Splits(keys.train, keys.validation, tuple(keys.test)), (keys.source, keys.target)
-        self._files = [(split, side) for split in (keys.train, *self.splits.evaluated) for side in self.languages]
+        self._files = [(split, side) for split in (*keys.real, *self.splits.evaluated) for side in self.languages]
+        if recipe.generates:
+            self._files += [(name, keys.source) for name in keys.monolingual]
+            self._files += [(name, keys.target) for name in keys.back_translate]
         if keys.root:
-            self.corpus = Corpus(keys.root, *self.languages, "Check data.root and the names of the splits.")
+            root, remedy = keys.root, "Check data.root and the names of the splits."
         else:
             root = Path("data", "sample/translation" if keys.corpus == "sample" else str(keys.corpus)).resolve()
-            self.corpus = Corpus(root, *self.languages, "Run `dkd fetch RECIPE`, or set data.root to your copy.")
+            remedy = "Run `dkd fetch RECIPE`, or set data.root to your copy."
+        holdout = keys.holdout if keys.root and keys.validation == VALIDATION else 0
+        self.corpus = Corpus(root, *self.languages, remedy, keys.columns, keys.train, keys.max_pairs, holdout)
+        self.pairs_column = pairs_name(recipe)
 
     def read(self, split: str) -> Iterator[Record]:
         return self.corpus.pairs(split)
 
     def files(self) -> list[Path]:
         return [self.corpus.file(*file) for file in self._files]
+
+    def check_pairs(self) -> None:
+        """Read every file of pairs, so that a fault in one is found before the teacher's work."""
+        self.check_evaluated()
+        deque(chain.from_iterable(map(self.read, self.keys.real)), maxlen=0)
 
     def fetch(self) -> None:
         name = self.keys.corpus
@@ -60,12 +73,18 @@ class TranslationData(DataSpec):
         return {"task": self.task, "data.source": self.keys.source, "data.target": self.keys.target}
 
     def sources(self, split: str, *, required: bool) -> dict[str, Source]:
+        return {f"{split}.{language}": self.source(split, language, required=required) for language in self.languages}
+
+    def source(self, split: str, language: str, *, required: bool) -> Source:
         if required:
             self._write_sample()
         is_here = required or any(self.corpus.find(*file) for file in self._files)
-        return {f"{split}.{one}": Source(self.corpus.digest(split, one) if is_here else None) for one in self.languages}
+        return Source(self.corpus.digest(split, language) if is_here else None)
 
     def overlap(self, assets: Assets, training: Iterable[Record], scored: Iterable[Record]) -> np.ndarray:
+        """It also keeps the pairs that are held out for validation out of the batches."""
         if not self.keys.exclude_overlap:
+            if self.corpus.is_held_out(self.keys.validation) and self.corpus.find(self.keys.train, self.keys.source):
+                raise UserError("With data.exclude_overlap=false, validation needs a file of its own. Add one.")
             return super().overlap(assets, training, scored)
-        return overlap.overlap(assets[PAIRS], training, scored)
+        return overlap.overlap(assets[self.pairs_column], training, scored)

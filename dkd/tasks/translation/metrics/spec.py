@@ -36,8 +36,9 @@ class TranslationMetrics(MetricsSpec):
     def check(self, records: Iterable[Record] | None = None) -> None:
         data = self.recipe.data
         if records is None:
-            path = self.corpus.find(data.validation, data.target)
-            references = list(islice(read_lines(path), _LINES_TO_CHECK)) if path else []
+            split = data.train if self.corpus.is_held_out(data.validation) else data.validation
+            lines = self.corpus.lines(split, data.target) if self.corpus.find(split, data.target) else ()
+            references = list(islice(lines, _LINES_TO_CHECK))
         else:
             references = [record["target"] for record in islice(records, _LINES_TO_CHECK)]
             warn_if_tokenised(references, f"{data.validation}.{data.target}")

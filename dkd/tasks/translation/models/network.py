@@ -8,7 +8,6 @@ import torch
 from dkd.models.dropout import dropout
 from dkd.models.packed import Packing, attend
 from dkd.tasks.translation.data.batch import Tokens
-from dkd.tasks.translation.models.vocabulary import PAD
 
 
 def encode(encoder: Any, source: Tokens) -> torch.Tensor:
@@ -30,7 +29,7 @@ def decode(decoder: Any, inputs: Tokens, states: torch.Tensor, source: Packing) 
 def _embed(stack: Any, tokens: Tokens) -> torch.Tensor:
     """The table of positions stays in fp32 in a 16-bit run."""
     words = stack.embed_tokens(tokens.ids)
-    positions = stack.embed_positions.weights.index_select(0, tokens.packing.positions + PAD + 1)
+    positions = stack.embed_positions.weights.index_select(0, tokens.packing.positions + stack.padding_idx + 1)
     return dropout((words + positions).to(words.dtype), stack.dropout if stack.training else 0)
 
 

@@ -1,23 +1,34 @@
 """How a translator is batched, weighted, built and loaded."""
 
-from collections.abc import Collection
+import json
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from dkd.errors import UserError
-from dkd.models.translator import CHUNK, Translator
+from dkd.models.line_translator import CHUNK
+from dkd.models.translator import Translator
 from dkd.task import Assets, ByTokens, CardInfo, Fields, StudentSpec
-from dkd.tasks.translation.data.batch import PAIRS, field_name
+from dkd.tasks.translation.columns import (
+    distributions_name,
+    generated_texts,
+    outputs_name,
+    own_vocabulary_size,
+    pairs_name,
+)
+from dkd.tasks.translation.data.batch import DISTRIBUTIONS, field_name
 from dkd.tasks.translation.models.student import REVERSE, TranslationStudent
 from dkd.tasks.translation.recipe import TranslationRecipe
-from dkd.tasks.translation.teachers.outputs import column_name, taught_sides
+from dkd.tasks.translation.teachers.outputs import taught_sides
+from dkd.tasks.translation.teachers.pairs import SIZES, teacher_models
 
 _USAGE = """\
 ```python
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer  # 4.45 or later
 
 tokenizer, model = AutoTokenizer.from_pretrained(FOLDER), AutoModelForSeq2SeqLM.from_pretrained(FOLDER)
 output = model.generate(**tokenizer("A dog runs on the beach.", return_tensors="pt"))
@@ -32,7 +43,7 @@ class TranslationStudentSpec(StudentSpec):
     recipe: TranslationRecipe
 
     def build(self, assets: Assets) -> TranslationStudent:
-        return TranslationStudent(self.recipe, assets[PAIRS])
+        return TranslationStudent(self.recipe, assets[pairs_name(self.recipe)])
 
     def load_export(self, folder: Path, device: torch.device) -> Translator:
         translator = Translator.load(folder, device).into(self.recipe.data.target)
@@ -43,13 +54,14 @@ class TranslationStudentSpec(StudentSpec):
         return ByTokens(self.recipe.train.batch_tokens)
 
     def counts(self, lengths: np.ndarray, examples: int) -> dict[str, int]:
-        """CE is a mean over the tokens after `<s>`, and NST a mean over sentences."""
+        """CE and KD are means over the tokens after `<s>`, and NST a mean over sentences."""
         source, target = (lengths - 1).sum(axis=0).tolist()
-        return {"ce": target, "nst": examples, "ce" + REVERSE: source, "nst" + REVERSE: examples}
+        return {"ce": target, "kd": target, "nst": examples, "ce" + REVERSE: source, "nst" + REVERSE: examples}
 
     def weights(self) -> dict[str, float]:
         directions = ("", REVERSE) if self.recipe.student.bidirectional else ("",)
-        return {term + direction: weight for direction in directions for term, weight in self.recipe.loss if weight}
+        weights = {term + direction: weight for direction in directions for term, weight in self.recipe.loss if weight}
+        return {term: weight for term, weight in weights.items() if term != "kd" + REVERSE}
 
     def weights_at(self, done: float) -> dict[str, float]:
         decay = self.recipe.train.nst_decay
@@ -64,15 +76,53 @@ class TranslationStudentSpec(StudentSpec):
                 f"loss.nst={recipe.loss.nst} needs the teacher's outputs, and cache.store=text keeps none. "
                 "Set loss.nst=0, or cache.store=embeddings or cache.store=matrices."
             )
-        outputs = {column_name(recipe, side): [field_name(side, recipe.cache.store)] for side in taught_sides(recipe)}
-        return {PAIRS: [], **outputs}
+        outputs = {outputs_name(recipe, side): [field_name(side, recipe.cache.store)] for side in taught_sides(recipe)}
+        return self._fields_without_nst | outputs
 
     def fields_for(self, terms: Collection[str], fields: Fields) -> Fields:
-        return fields if "nst" in terms else {PAIRS: []}
+        return fields if "nst" in terms else self._fields_without_nst
+
+    @cached_property
+    def _fields_without_nst(self) -> dict[str, Sequence[str]]:
+        recipe = self.recipe
+        return {pairs_name(recipe): (), **({distributions_name(recipe): DISTRIBUTIONS} if recipe.loss.kd else {})}
+
+    def repeats(self, assets: Assets) -> np.ndarray | None:
+        data = self.recipe.data
+        generated = [data.generated_weight * text.weight for text in generated_texts(self.recipe)]
+        return self._by_row(assets, [*(data.real_weight * weight for weight in data.real.values()), *generated])
+
+    @property
+    def final_share(self) -> float:
+        return self.recipe.train.real_only
+
+    def final_repeats(self, assets: Assets) -> np.ndarray | None:
+        weights = [*self.recipe.data.real.values(), *[0] * len(generated_texts(self.recipe))]
+        return self._by_row(assets, weights)
+
+    def _by_row(self, assets: Assets, weights: list[float]) -> np.ndarray | None:
+        """From the weight of each corpus, in the order of the pairs."""
+        if set(weights) == {1}:
+            return None
+        if len(weights) == 1:  # A cache of version 1 does not list its one corpus.
+            return np.array(weights, np.float32)
+        sizes = json.loads((assets[pairs_name(self.recipe)] / SIZES).read_bytes())["groups"]
+        return np.repeat(np.array(weights, np.float32), sizes)
 
     def card_info(self) -> CardInfo:
-        data, teacher = self.recipe.data, self.recipe.teacher
-        models = {"teacher": teacher.model if self.recipe.loss.nst else None, "vocabulary": teacher.model}
-        models["embedding"] = (teacher.embedding or teacher.model) if self.recipe.student.pretrained_embedding else None
+        recipe, data, teacher = self.recipe, self.recipe.data, self.recipe.teacher
+        shaping, start = teacher_models(recipe), recipe.student.start
+        pieces = (
+            None if start or own_vocabulary_size(recipe) else teacher.translator if recipe.loss.kd else teacher.model
+        )
+        embedding = shaping.get("teacher.embedding", pieces) if recipe.student.pretrained_embedding else None
+        models: dict[str, str | None] = {
+            "translation teacher": teacher.translator if recipe.generates or recipe.loss.kd else None,
+            "back-translation teacher": teacher.back_translator if recipe.generates else None,
+            "teacher": teacher.model if recipe.loss.nst else None,
+            "vocabulary": pieces,
+            "embedding": embedding,
+            "first weights": str(start) if start else None,
+        }
         way = "between {} and {}" if self.recipe.student.bidirectional else "from {} into {}"
         return CardInfo(f"A translator {way.format(data.source, data.target)}", models, data.corpus, _USAGE)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers import GenerationConfig, M2M100Config, M2M100ForConditionalGeneration, PreTrainedTokenizerFast
 
+from dkd.models.exports import find_export
 from dkd.models.flops import flops_per_row
 from dkd.models.precision import row_multiple
 from dkd.models.pretrained import start_embedding
@@ -16,11 +17,13 @@ from dkd.task import StudentModel
 from dkd.tasks.translation import losses
 from dkd.tasks.translation.data.batch import Direction, PairCollator
 from dkd.tasks.translation.models import network
+from dkd.tasks.translation.models.start import refuse_other_student
 from dkd.tasks.translation.models.vocabulary import BOS, EOS, PAD, SPECIALS, STUDENT_ONLY, UNK, Vocabulary
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers.pairs import EMBEDDING
 
 REVERSE = "_reverse"
+_EXPORTED_POSITIONS = 1024  # Stock CTranslate2 takes inputs of this length, and fails beyond a model's positions.
 
 
 class TranslationStudent(StudentModel):
@@ -31,9 +34,14 @@ class TranslationStudent(StudentModel):
         self.translator = M2M100ForConditionalGeneration(_config(recipe, self.vocabulary))
         embedding = self.translator.get_input_embeddings().weight
         _initialize(self.translator, settings.width)
-        if settings.pretrained_embedding:
+        if settings.start:
+            refuse_other_student(recipe)
+            self.translator.load_state_dict(
+                Translator.load(find_export(settings.start), embedding.device).model.state_dict()
+            )
+        elif settings.pretrained_embedding and (assets / EMBEDDING).exists():
             start_embedding(embedding.data, torch.from_numpy(np.load(assets / EMBEDDING)))
-        if not recipe.loss.ce:
+        if not (recipe.loss.ce or recipe.loss.kd):
             self.translator.model.decoder.requires_grad_(False)
         embedding.requires_grad_(not settings.freeze_embedding)
         self.output = losses.OutputLayer(embedding, settings.label_smoothing)
@@ -47,12 +55,12 @@ class TranslationStudent(StudentModel):
         return {term + suffix: value for suffix, one in directions for term, value in self._terms(one).items()}
 
     def _terms(self, direction: Direction) -> dict[str, torch.Tensor]:
-        """CE(x→y) and NST(x)."""
-        model, (source, inputs, labels, nst_targets), sums = self.translator.model, direction, {}
+        """CE(x→y), KD(x→y) and NST(x)."""
+        model, (source, inputs, labels, nst_targets, kd_targets), sums = self.translator.model, direction, {}
         states = network.encode(model.encoder, source)
-        if self.recipe.loss.ce:
+        if self.recipe.loss.ce or kd_targets is not None:
             decoded = network.decode(model.decoder, inputs, states, source.packing)
-            sums["ce"] = self.output(decoded, labels, inputs.packing.is_real)
+            sums = self.output(decoded, labels, inputs.packing.is_real, kd_targets)
         if nst_targets is not None and self.recipe.loss.nst:
             student = losses.selectivity(self.head(states).index_select(0, nst_targets.at), nst_targets.packing)
             is_ready = self.recipe.cache.store == "matrices"
@@ -64,9 +72,9 @@ class TranslationStudent(StudentModel):
         model, total = self.translator.model, 0
         blocks = [layer.encoder_attn for layer in model.decoder.layers]
         contexts = [one for block in blocks for one in (block.k_proj, block.v_proj)]
-        for source, inputs, _, nst_targets in batch:
+        for source, inputs, _, nst_targets, kd_targets in batch:
             total += source.packing.real * flops_per_row(model.encoder, *([self.head] if nst_targets else []))
-            if self.recipe.loss.ce:
+            if self.recipe.loss.ce or kd_targets is not None:
                 total += inputs.packing.real * flops_per_row(model.decoder, self.translator.lm_head)
                 total += (source.packing.real - inputs.packing.real) * flops_per_row(*contexts)
         return total
@@ -82,6 +90,7 @@ class TranslationStudent(StudentModel):
         return _translator(self.translator, self.vocabulary, self.recipe, self.recipe.decode.validation_beam)
 
     def export(self, folder: Path) -> None:
+        self.translator.config.max_position_embeddings = max(self.recipe.data.max_tokens, _EXPORTED_POSITIONS)
         _translator(self.translator, self.vocabulary, self.recipe, self.recipe.decode.beam).save(folder)
 
 
@@ -89,15 +98,15 @@ def _translator(model: Any, vocabulary: Vocabulary, recipe: TranslationRecipe, b
     data = recipe.data
     model.generation_config = GenerationConfig(
         decoder_start_token_id=vocabulary.start_of(data.target),
-        bos_token_id=BOS,
+        bos_token_id=vocabulary.bos,
         eos_token_id=EOS,
-        pad_token_id=PAD,
-        suppress_tokens=[PAD, BOS, UNK, vocabulary.start_of(data.source), vocabulary.start_of(data.target)],
+        pad_token_id=vocabulary.pad,
+        suppress_tokens=[BOS, PAD, UNK, vocabulary.start_of(data.source), vocabulary.start_of(data.target)],
         max_length=data.max_tokens,
     )
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=vocabulary.tokenizer,
-        **dict(zip(("pad_token", "bos_token", "eos_token", "unk_token"), SPECIALS, strict=True)),
+        **dict(zip(("bos_token", "pad_token", "eos_token", "unk_token"), SPECIALS, strict=True)),
         model_max_length=data.max_tokens,
         model_input_names=["input_ids", "attention_mask"],
         split_special_tokens=True,
@@ -110,9 +119,11 @@ def _translator(model: Any, vocabulary: Vocabulary, recipe: TranslationRecipe, b
 
 def _config(recipe: TranslationRecipe, vocabulary: Vocabulary) -> M2M100Config:
     settings = recipe.student
-    stack = {"layers": settings.layers, "attention_heads": settings.heads, "ffn_dim": settings.feed_forward}
+    stack = {"attention_heads": settings.heads, "ffn_dim": settings.feed_forward}
     return M2M100Config(
         **{f"{half}_{name}": value for half in ("encoder", "decoder") for name, value in stack.items()},
+        encoder_layers=settings.layers,
+        decoder_layers=settings.decoder_layers or settings.layers,
         vocab_size=len(vocabulary),
         d_model=settings.width,
         dropout=settings.dropout,
@@ -120,8 +131,8 @@ def _config(recipe: TranslationRecipe, vocabulary: Vocabulary) -> M2M100Config:
         encoder_layerdrop=0.0,
         decoder_layerdrop=0.0,
         max_position_embeddings=recipe.data.max_tokens,
-        pad_token_id=PAD,
-        bos_token_id=BOS,
+        pad_token_id=vocabulary.pad,
+        bos_token_id=vocabulary.bos,
         eos_token_id=EOS,
         decoder_start_token_id=vocabulary.start_of(recipe.data.target),
     )

@@ -9,10 +9,11 @@ from typing import Self, cast
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
-from dkd.models.translator import language_token
+from dkd.models.line_translator import language_token
 
-PAD, BOS, EOS, UNK = range(4)
-SPECIALS = ("<pad>", "<s>", "</s>", "<unk>")
+BOS, PAD, EOS, UNK = range(4)
+"""As in M2M-100, which CTranslate2's converter relies on. A cache of version 1 has the first two swapped."""
+SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 STUDENT_ONLY = -1
 _TOKENIZER, _TEACHER_IDS = "tokenizer.json", "teacher_ids.npy"
 
@@ -40,6 +41,14 @@ class Vocabulary:
     def __len__(self) -> int:
         return len(self.teacher_ids)
 
+    @property
+    def bos(self) -> int:
+        return cast(int, self.tokenizer.token_to_id(SPECIALS[BOS]))
+
+    @property
+    def pad(self) -> int:
+        return cast(int, self.tokenizer.token_to_id(SPECIALS[PAD]))
+
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
         """Each line as `<s> … </s>`."""
         return [encoding.ids for encoding in self.tokenizer.encode_batch_fast(lines)]
@@ -53,6 +62,11 @@ class Vocabulary:
     def save(self, folder: Path) -> None:
         self.tokenizer.save(str(folder / _TOKENIZER))
         np.save(folder / _TEACHER_IDS, self.teacher_ids)
+
+    @classmethod
+    def of_export(cls, folder: Path) -> Self:
+        tokenizer = Tokenizer.from_file(str(folder / _TOKENIZER))
+        return cls(tokenizer, np.full(tokenizer.get_vocab_size(), STUDENT_ONLY, np.int32))
 
     @classmethod
     def load(cls, folder: Path) -> Self:

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -16,20 +15,16 @@ from dkd.models.packed import Packing
 from dkd.models.precision import DTYPES
 from dkd.models.shapes import by_length, pad
 from dkd.task import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats
-from dkd.tasks.translation.data.batch import PAIRS, field_name, unaligned_key
+from dkd.tasks.translation.columns import outputs_name, pairs_name
+from dkd.tasks.translation.data.batch import field_name, unaligned_key
 from dkd.tasks.translation.losses import selectivity
 from dkd.tasks.translation.models.vocabulary import Vocabulary, align
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers import encoders
-from dkd.tasks.translation.teachers.pairs import SIZES, teacher_encoder, teacher_tokenizer
+from dkd.tasks.translation.teachers.pairs import SIZES
+from dkd.tasks.translation.teachers.text_encoder import teacher_encoder, teacher_tokenizer
 
 _NPY_HEADER_BYTES = 128
-
-
-def column_name(recipe: TranslationRecipe, side: str) -> str:
-    """Outputs in another form or precision have a folder of their own, so that one cache can hold them all."""
-    name, precision = field_name(side, recipe.cache.store), recipe.teacher.precision
-    return name if precision == "fp32" else f"{name}-{precision}"
 
 
 def taught_sides(recipe: TranslationRecipe) -> list[str]:
@@ -43,13 +38,12 @@ def taught_sides(recipe: TranslationRecipe) -> list[str]:
 class OutputsColumn(Column):
     """The teacher and the corpus are in the fingerprint of the pairs, which is part of this one."""
 
-    needs = MappingProxyType({PAIRS: ()})
-
     recipe: TranslationRecipe
     side: str
 
     def __post_init__(self) -> None:
-        self.name = column_name(self.recipe, self.side)
+        self.name, self.pairs = outputs_name(self.recipe, self.side), pairs_name(self.recipe)
+        self.needs = {self.pairs: ()}
 
     def settings(self) -> dict[str, Any]:
         return {"cache.store": self.recipe.cache.store, "teacher.precision": self.recipe.teacher.precision}
@@ -58,14 +52,14 @@ class OutputsColumn(Column):
         return {}
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
-        sizes, cache = json.loads((assets[PAIRS] / SIZES).read_bytes()), self.recipe.cache
+        sizes, cache = json.loads((assets[self.pairs] / SIZES).read_bytes()), self.recipe.cache
         tokens, times = np.array([(int(length), n) for length, n in sizes["lengths"][self.side].items()]).T
         values = {"embeddings": tokens * sizes["width"], "matrices": tokens * (tokens + 1) // 2, "text": 0}[cache.store]
         each = values * np.dtype(cache.dtype).itemsize + _NPY_HEADER_BYTES
         return {self.recipe.data.train: SplitStats(int(times.sum()), 2, int((times * each).sum()))}
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
-        return TextTeacher(self.recipe, self.side, assets[PAIRS], device)
+        return TextTeacher(self.recipe, self.side, assets[self.pairs], device)
 
 
 class TextTeacher(Preprocessor):

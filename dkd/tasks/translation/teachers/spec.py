@@ -4,12 +4,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dkd.models import hub
-from dkd.task import Column, RecordsColumn, TeacherSpec
+from dkd.models.exports import place_of
+from dkd.task import Assets, Column, RecordsColumn, TeacherSpec
+from dkd.tasks.translation.columns import generated_texts, pairs_variant
 from dkd.tasks.translation.data.batch import SIDES
 from dkd.tasks.translation.data.spec import TranslationData
+from dkd.tasks.translation.models.start import refuse_other_student
 from dkd.tasks.translation.recipe import TranslationRecipe
+from dkd.tasks.translation.teachers.distributions import DistributionsColumn
 from dkd.tasks.translation.teachers.outputs import OutputsColumn, taught_sides
-from dkd.tasks.translation.teachers.pairs import PairsColumn, teacher_models
+from dkd.tasks.translation.teachers.pairs import PairsColumn, base_settings, teacher_models
+from dkd.tasks.translation.teachers.shared_pieces import translator_of
 
 
 @dataclass
@@ -18,17 +23,29 @@ class TranslationTeacher(TeacherSpec):
     data: TranslationData
 
     def columns(self) -> list[Column]:
-        sides = [] if self.recipe.cache.store == "text" else taught_sides(self.recipe)
+        recipe, pairs = self.recipe, PairsColumn(self.recipe, self.data, self.folder)
         scored = [RecordsColumn(self.data, split) for split in self.data.splits.evaluated]
-        return [PairsColumn(self.recipe, self.data), *scored, *(OutputsColumn(self.recipe, side) for side in sides)]
+        outputs = [OutputsColumn(recipe, side) for side in taught_sides(recipe) if recipe.cache.store != "text"]
+        return [*pairs.generated, pairs, *scored, *outputs, *([DistributionsColumn(recipe)] if recipe.loss.kd else [])]
 
     def single_folder_columns(self) -> list[Column]:
-        return [PairsColumn(self.recipe, self.data), *(OutputsColumn(self.recipe, side) for side in SIDES)]
+        if pairs_variant(self.recipe):
+            return []
+        return [PairsColumn(self.recipe, self.data, self.folder), *(OutputsColumn(self.recipe, side) for side in SIDES)]
 
     def cache_name(self) -> tuple[str, object]:
-        data, teacher = self.recipe.data, Path(self.recipe.teacher.model).name
-        name = f"{data.root.name if data.root else data.corpus}-{data.source}-{data.target}-{teacher}"
-        return name, PairsColumn(self.recipe, self.data).settings()
+        data, encoder = self.recipe.data, self.recipe.teacher.model
+        name = f"{data.root.name if data.root else data.corpus}-{data.source}-{data.target}"
+        return f"{name}-{Path(encoder).name}" if encoder else name, base_settings(self.recipe, self.data)
 
     def models(self) -> list[hub.Model]:
-        return list(map(hub.Model, teacher_models(self.recipe).values()))
+        translators = [place_of(text.model) for text in generated_texts(self.recipe)]
+        return list(map(hub.Model, dict.fromkeys([*translators, *teacher_models(self.recipe).values()])))
+
+    def check(self, assets: Assets | None) -> None:
+        """Every direction, before the first is translated."""
+        for column in PairsColumn(self.recipe, self.data, self.folder).generated:
+            column.model.check()
+        if self.recipe.loss.kd:
+            translator_of(self.recipe).check()
+        refuse_other_student(self.recipe)

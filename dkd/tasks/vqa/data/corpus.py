@@ -8,6 +8,7 @@ from pathlib import Path
 
 from dkd.errors import UserError
 from dkd.io import digests
+from dkd.io.paths import expanded
 from dkd.reporting.progress import log
 from dkd.task import Source
 from dkd.tasks.vqa.data.images.names import ImageNames, image_id
@@ -34,7 +35,7 @@ class Corpus:
         return self.data.root or Path("data", own).resolve()
 
     def find(self, name: str) -> Path | None:
-        paths = (self.root / Path(name + suffix).expanduser() for suffix in ("", ".gz"))
+        paths = (self.root / expanded(name + suffix) for suffix in ("", ".gz"))
         return next((path for path in paths if path.exists()), None)
 
     def file(self, name: str) -> Path:

@@ -1,7 +1,6 @@
 """The files of `dkd data translate` and `codemix`: questions by id, or plain text with a sentence a line."""
 
 import csv
-import gzip
 import io
 import json
 import re
@@ -11,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dkd.errors import UserError
-from dkd.io.lines import read_lines, read_parallel
+from dkd.io.lines import compressed, read_lines, read_parallel
 from dkd.io.rows import FORMATS, any_lines, suffix
 from dkd.reporting.tables import guarded
 from dkd.tasks.vqa.data.images.names import image_name
@@ -101,7 +100,7 @@ def _image(question: Question) -> str | None:
 
 def encoded(path: Path, lines: Iterable[str]) -> bytes:
     plain = b"".join(f"{line}\n".encode() for line in lines)
-    return gzip.compress(plain, mtime=0) if path.suffix == ".gz" else plain
+    return compressed(path, plain)
 
 
 def for_a_service(path: Path, questions: Sequence[Question]) -> bytes:

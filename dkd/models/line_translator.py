@@ -1,0 +1,99 @@
+"""What a student's two runtimes share: lines of text become sentences that fit the model, and the other way round."""
+
+import re
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, Literal, Self
+
+import sentencex
+
+from dkd.config import languages
+from dkd.errors import UserError
+from dkd.models.exports import Export
+
+CHUNK = 256
+"""Lines that are sorted by length together."""
+CUT = "translations that reached data.max_tokens and were cut"
+_LINE_BREAKS = re.compile(r"[\n\r\0]+")  # With NUL, which no reader of text takes.
+_LANGUAGE_TOKEN = re.compile(r"<2(.+)>")
+
+
+def language_token(language: str) -> str:
+    """The decoder's first token, which says what language to write."""
+    return f"<2{language}>"
+
+
+def languages_in(special_tokens: Sequence[str]) -> list[str]:
+    return [match[1] for match in map(_LANGUAGE_TOKEN.fullmatch, special_tokens) if match]
+
+
+class Description(Export):
+    task: str = "translation"
+    targets: list[str]
+    """The languages that the student learned to write. Stock `generate` writes the first."""
+    runtime: Literal["transformers", "ctranslate2"] = "transformers"
+
+
+@dataclass
+class LineTranslator(ABC):
+    model: Any
+    tokenizer: Any
+    targets: list[str]
+    """It writes the first."""
+
+    @property
+    @abstractmethod
+    def max_tokens(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def backend(self) -> Any:
+        """Its `tokenizers.Tokenizer`."""
+
+    @abstractmethod
+    def search_with(self, beam: int, length_penalty: float | None = None) -> None:
+        """With no `length_penalty`, it keeps its own."""
+
+    @abstractmethod
+    def _generate(self, sentences: list[list[int]], counts: Counter[str]) -> list[str]: ...
+
+    def into(self, language: str) -> Self:
+        if language not in self.targets:
+            raise UserError(f"This student does not write {language}. Ask it for {' or '.join(self.targets)}.")
+        return replace(self, targets=[language])
+
+    def predict(self, records: Sequence[dict[str, Any]], counts: Counter[str]) -> list[str]:
+        return self.translate([record["source"] for record in records], counts)
+
+    def translate(self, lines: Sequence[str], counts: Counter[str], *, by_sentence: bool = False) -> list[str]:
+        """One line out for each line in."""
+        source, parts = self._source() if by_sentence else None, []
+        for line in lines:
+            sentences = [one.strip() for one in sentencex.segment(source, line)] if source else [line.strip()]
+            each = list(filter(None, map(self._parts, sentences)))
+            parts.append([part for sentence in each for part in sentence])
+            counts["empty lines"] += not each
+            counts["lines of several sentences"] += len(each) > 1
+            counts["long lines translated in parts"] += len(parts[-1]) > len(each)
+        encoded, unknown = [part for line in parts for part in line], self.backend.token_to_id("<unk>")
+        counts["unknown tokens"] += sum(ids.count(unknown) for ids in encoded)
+        outputs, space = iter(self._generate(encoded, counts)), languages.between_sentences(self.targets[0])
+        return [_LINE_BREAKS.sub(" ", space.join(islice(outputs, len(line)))).strip() for line in parts]
+
+    def _source(self) -> str:
+        known = languages_in([token.content for token in self.backend.get_added_tokens_decoder().values()])
+        code = next(language for language in known if language != self.targets[0])
+        return (languages.base(code) if languages.is_code(code) else None) or code
+
+    def _parts(self, line: str) -> list[list[int]]:
+        """A line that is too long is halved until its parts fit, at the end of a sentence where one is near."""
+        ids = self.backend.encode(line).ids
+        if len(ids) <= self.max_tokens or len(line) == 1:
+            return [ids] if len(ids) > 2 else []
+        start, end = len(line) // 4, 3 * len(line) // 4
+        found = (line.rfind(boundary, start, end) for boundary in (". ", "? ", "! ", "。", " "))
+        cut = next((place + 1 for place in found if place >= 0), len(line) // 2)
+        return self._parts(line[:cut].strip()) + self._parts(line[cut:].strip())

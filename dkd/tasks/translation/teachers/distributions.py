@@ -1,0 +1,117 @@
+"""The column of a translator's next-token distributions for the training pairs, over the student's vocabulary."""
+
+import json
+import zlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from dkd.losses.sparse import SparseTargets, sparsify
+from dkd.models.precision import DTYPES
+from dkd.models.shapes import by_length, pad
+from dkd.reporting.progress import Progress
+from dkd.task import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats
+from dkd.tasks.translation import columns
+from dkd.tasks.translation.data.batch import DISTRIBUTIONS
+from dkd.tasks.translation.models.vocabulary import Vocabulary
+from dkd.tasks.translation.recipe import TranslationRecipe
+from dkd.tasks.translation.teachers.pairs import SIZES
+from dkd.tasks.translation.teachers.shared_pieces import SharedPieces, translator_of
+
+_MOST_LOGITS = 1 << 26
+_TOKENS, _MILLIONTHS_OUTSIDE = "tokens with a distribution", "millionths outside"
+
+
+@dataclass
+class DistributionsColumn(Column):
+    """The translator and the corpus are in the fingerprint of the pairs, which is part of this one."""
+
+    recipe: TranslationRecipe
+
+    def __post_init__(self) -> None:
+        self.name, self.pairs = columns.distributions_name(self.recipe), columns.pairs_name(self.recipe)
+        self.needs, self.dtypes = {self.pairs: ()}, {"kd_ids": "int32", "kd_entropy": "float32"}
+
+    def settings(self) -> dict[str, Any]:
+        return columns.distributions_settings(self.recipe)
+
+    def sources(self, *, required: bool) -> dict[str, Source]:
+        return {}
+
+    def scan(self, assets: Assets) -> dict[str, SplitStats]:
+        teacher, folder = self.recipe.teacher, assets[self.pairs]
+        lengths = json.loads((folder / SIZES).read_bytes())["lengths"]["target"]
+        entries = len(Vocabulary.load(folder)) if teacher.top_k is None else teacher.top_k + teacher.tail_samples
+        each = 4 + entries * (4 + np.dtype(self.recipe.cache.dtype).itemsize)
+        tokens = sum((int(length) - 1) * times for length, times in lengths.items())
+        return {self.recipe.data.train: SplitStats(sum(lengths.values()), 4, tokens * each)}
+
+    def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
+        pieces = SharedPieces(translator_of(self.recipe), Vocabulary.load(assets[self.pairs]))
+        return ForcedTeacher(self.recipe, pieces, device)
+
+    def summarize(self, counts: Mapping[str, float]) -> Mapping[str, float]:
+        outside = counts.get(_MILLIONTHS_OUTSIDE, 0) / max(1, counts.get(_TOKENS, 0)) / 1e4
+        kept = {what: number for what, number in counts.items() if what != _MILLIONTHS_OUTSIDE}
+        return kept | {"percent of the teacher's probability outside the student's vocabulary": outside}
+
+
+class ForcedTeacher(Preprocessor):
+    """The teacher reads each target as its own translation. A pair whose tokens it does not share gets zeros."""
+
+    def __init__(self, recipe: TranslationRecipe, pieces: SharedPieces, device: torch.device) -> None:
+        self.settings, self.pieces, self.translator = recipe.teacher, pieces, pieces.translator
+        self.model = self.translator.load(device, DTYPES[recipe.teacher.precision])
+        shared = np.flatnonzero(pieces.student_ids[: self.model.get_output_embeddings().weight.shape[0]] >= 0)
+        self.shared = torch.from_numpy(shared).to(device)
+        self.student_ids = torch.from_numpy(pieces.student_ids[shared]).to(device)
+
+    @torch.inference_mode()
+    def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
+        sources = self.translator.source_ids([record["source"].strip() for record in records])
+        targets = self.translator.target_ids([record["target"].strip() for record in records])
+        usable = [
+            number
+            for number, (record, source, target) in enumerate(zip(records, sources, targets, strict=True))
+            if self.pieces.as_students(target) == record["target_ids"]
+            and max(len(source), len(target)) <= self.translator.longest
+        ]
+        counts["pairs with no distributions, since the translator's tokens differ"] += len(records) - len(usable)
+        found, budget = {}, min(self.settings.batch_tokens, _MOST_LOGITS // len(self.pieces.student_ids))
+        for places in by_length([max(len(sources[number]), len(targets[number])) for number in usable], budget):
+            numbers = [usable[place] for place in places]
+            logits = self._logits([sources[number] for number in numbers], [targets[number] for number in numbers])
+            for number, own in zip(numbers, logits, strict=True):
+                found[number] = self._targets(own[: len(targets[number]) + 1].float(), records[number], counts)
+            Progress.moved()
+        return [Sample({}, found.get(number) or self._zeros(record)) for number, record in enumerate(records)]
+
+    def _logits(self, sources: list[list[int]], targets: list[list[int]]) -> torch.Tensor:
+        """pairs × tokens × the teacher's vocabulary: for each target token, and then for the end"""
+        first, device = self.translator.first_tokens, self.model.device
+        (ids, mask), (inputs, _) = pad(sources), pad([[*first, *target] for target in targets])
+        output = self.model(
+            ids.to(device), mask.long().to(device), decoder_input_ids=inputs.to(device), use_cache=False
+        )
+        return output.logits[:, len(first) - 1 :]
+
+    def _targets(self, logits: torch.Tensor, record: Record, counts: Counter[str]) -> dict[str, np.ndarray]:
+        """The draws are seeded by the pair's text, so that they do not depend on the ranks."""
+        inside = logits.index_select(1, self.shared)
+        outside = 1 - (inside.logsumexp(dim=1) - logits.logsumexp(dim=1)).exp()
+        counts.update({_TOKENS: len(logits), _MILLIONTHS_OUTSIDE: round(1e6 * outside.sum().item())})
+        seed = zlib.crc32(f"{record['source']}\n{record['target']}".encode())
+        sparse = self._sparsify(inside.log_softmax(dim=1), seed)
+        arrays = sparse._replace(ids=self.student_ids[sparse.ids])
+        return {name: tensor.cpu().numpy() for name, tensor in zip(DISTRIBUTIONS, arrays, strict=True)}
+
+    def _sparsify(self, log_probs: torch.Tensor, seed: int) -> SparseTargets:
+        return sparsify(log_probs, self.settings.top_k, self.settings.tail_samples, seed)
+
+    def _zeros(self, record: Record) -> dict[str, np.ndarray]:
+        like = self._sparsify(torch.zeros(len(record["target_ids"]) - 1, len(self.shared)), 0)
+        return {name: np.zeros_like(tensor.numpy()) for name, tensor in zip(DISTRIBUTIONS, like, strict=True)}

@@ -1,0 +1,101 @@
+"""The column of a teacher's translations of one text. It depends on no student, and the pairs are made from it."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dkd.cache.format import MANIFEST, read_manifest
+from dkd.cache.reader import SplitReader
+from dkd.errors import UserError
+from dkd.io import digests
+from dkd.models import hub
+from dkd.models.exports import place_of
+from dkd.models.seq2seq import Search, Seq2Seq
+from dkd.reporting.progress import Progress
+from dkd.task import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats
+from dkd.tasks.translation.columns import Generated
+from dkd.tasks.translation.data.spec import TranslationData
+from dkd.tasks.translation.recipe import TranslationRecipe
+
+_SPLIT, _AT_A_TIME = "text", 250
+
+
+@dataclass
+class TranslationsColumn(Column):
+    is_reusable = True
+
+    recipe: TranslationRecipe
+    data: TranslationData
+    text: Generated
+
+    def __post_init__(self) -> None:
+        self.name, settings = self.text.name(self.recipe), self.settings()
+        source, target = settings["direction"]
+        self.model = Seq2Seq(place_of(self.text.model), source, target, settings["teacher.prefix"])
+
+    def settings(self) -> dict[str, Any]:
+        return self.text.settings(self.recipe)
+
+    def sources(self, *, required: bool) -> dict[str, Source]:
+        text = self.data.source(self.text.text, self.model.source, required=required)
+        return {
+            f"{self.text.text}.{self.model.source}": text,
+            "the translator": hub.source(self.model.name, required=required),
+        }
+
+    def scan(self, assets: Assets) -> dict[str, SplitStats]:
+        self.model.check()
+        self.data.check_pairs()
+        lines = size = 0
+        for record in self.read(_SPLIT):
+            lines, size = lines + 1, size + len(record["text"].encode())
+        if not size:
+            raise UserError(f"{self.data.corpus.file(self.text.text, self.model.source)} has no text to translate.")
+        return {_SPLIT: SplitStats(lines, 1, 3 * size)}
+
+    def read(self, split: str) -> Iterator[Record]:
+        lines = self.data.corpus.lines(self.text.text, self.model.source)
+        return ({"text": line.strip()} for line in islice(lines, self.text.lines))
+
+    def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
+        quantization = (self.recipe.teacher.quantize or "float32") if device.type == "cpu" else None
+        return _Translating(self.model, self.model.search(device, self.recipe.teacher.beam, quantization))
+
+    def content(self, cache: Path) -> Source:
+        """Another processor may translate otherwise, so what is made from the translations depends on their bytes."""
+        if not (cache / self.name / MANIFEST).exists():
+            return Source(None)
+        return Source(digests.of_values(shard.sha256 for shard in read_manifest(cache / self.name).shards()))
+
+    def pairs(self, cache: Path) -> Iterator[Record]:
+        reader = SplitReader(cache / self.name, _SPLIT, read_manifest(cache / self.name).splits[_SPLIT])
+        keys = ("target", "source") if self.text.is_backward else ("source", "target")
+        for start in range(0, len(reader.index), _AT_A_TIME):
+            for sample in reader.read(range(start, min(start + _AT_A_TIME, len(reader.index)))):
+                if sample.record["translation"]:
+                    yield {keys[0]: sample.record["text"], keys[1]: sample.record["translation"]}
+
+
+@dataclass(frozen=True)
+class _Translating(Preprocessor):
+    """A translation that is not whole is stored as empty, and makes no pair."""
+
+    model: Seq2Seq
+    search: Search
+
+    def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
+        texts = sorted({record["text"] for record in records} - {""}, key=lambda text: (len(text), text))
+        found: dict[str, str] = {}
+        for start in range(0, len(texts), _AT_A_TIME):
+            some = texts[start : start + _AT_A_TIME]
+            translated = zip(some, self.model.translate(self.search, some, counts), strict=True)
+            found |= {text: unicodedata.normalize("NFC", one.text) for text, one in translated if one.is_whole}
+            Progress.moved()
+        counts["lines that make no pair"] += sum(not found.get(record["text"]) for record in records)
+        return [Sample(record | {"translation": found.get(record["text"], "")}) for record in records]

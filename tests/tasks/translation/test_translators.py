@@ -1,0 +1,173 @@
+"""Teachers that translate: at the sequence level, at the word level, and both."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+from dkd.cache.joined import JoinedReader, check_cache
+from dkd.models.seq2seq import Seq2Seq
+from dkd.training.overlap import overlapping_rows, plan_without
+from tests.codemix import models
+from tests.conftest import column, contents, dkd
+
+NO_ENCODER = ["teacher.model=null", "loss.nst=0", "student.bidirectional=false", "decode.beam=1", "teacher.beam=1"]
+EXACT = [*NO_ENCODER, "loss.kd=1", "data.generated_weight=0", "teacher.top_k=null", "cache.dtype=float32"]
+CPU = torch.device("cpu")
+
+
+def reader_of(task):
+    cache = check_cache(task)
+    return JoinedReader(cache, "train", task.student_spec.training_fields(cache.stored("train")))
+
+
+def pairs_of(task):
+    reader = reader_of(task)
+    return [(one.record["source"], one.record["target"]) for one in reader.read(range(len(reader)))]
+
+
+def translated(run, lines, *options):
+    return dkd("translate", run, "--beam=1", "--no-split", *options, stdin="\n".join(lines).encode()).out.splitlines()
+
+
+def test_the_pairs_are_the_real_ones_and_the_teachers_translations_each_way(fresh, finished):
+    en, de = fresh.lines("train.en"), fresh.lines("train.de")
+    fresh.write("more.en", en[100:110])
+    (fresh.data / "web").mkdir()
+    fresh.write("web/more.de", de[200:210])
+    texts = ["data.max_pairs=10", "data.monolingual=more", "data.back_translate=web/more", "teacher.quantize=null"]
+    overrides = [*NO_ENCODER, *texts, f"teacher.translator={finished.output}"]
+    fresh("cache", *overrides).ok()
+    sources = en[100:110] + en[:10]
+    generated = [
+        *zip(sources, translated(finished.output, sources), strict=True),
+        *zip(translated(finished.output, de[200:210], "--to=en"), de[200:210], strict=True),
+    ]
+    pairs = pairs_of(fresh.task(*overrides))
+    assert pairs[:10] == list(zip(en[:10], de[:10], strict=True))
+    assert pairs[10:] == [pair for pair in generated if pair in pairs[10:]]  # A translation that never ends makes none.
+    assert len(pairs) > 32
+
+
+def test_an_epoch_has_each_corpus_by_its_weight_and_the_last_steps_only_real_pairs(fresh, finished):
+    for language in ("en", "de"):
+        fresh.write(f"news.{language}", fresh.lines(f"train.{language}")[100:140])
+    mix = ["data.max_pairs=20", "data.corpora.news=0.5", "data.real_weight=3", "train.real_only=0.25"]
+    task = fresh.task(*(overrides := [*NO_ENCODER, *mix, f"teacher.translator={finished.output}"]))
+    fresh("cache", *overrides).ok()
+    plan, total = plan_without(task, reader_of(task), overlapping_rows(task, check_cache(task))[:0])
+    seen = Counter(pick.row for step in range(1, plan.steps_in(2) + 1) for pick in plan.batch(step))
+    *real, of_train, of_news = json.loads(next(fresh.cache.glob("pairs-*/assets/sizes.json")).read_text())["groups"]
+    assert real == [20, 40] and min(of_train, of_news) > 10
+    assert [times for _, times in sorted(seen.items())] == [6] * 20 + [3] * 40 + [2] * of_train + [1] * of_news
+    assert total == 60
+    assert {pick.row for step in range(46, 61) for pick in plan.batch(step)} == set(range(60))
+
+
+def test_no_other_student_mix_or_test_set_translates_again(fresh, finished, monkeypatch):
+    overrides = [*NO_ENCODER, "data.max_pairs=30", f"teacher.translator={finished.output}"]
+    fresh("cache", *overrides).ok()
+    monkeypatch.delattr(Seq2Seq, "search")
+    fresh.write("test.en", ["Another"])
+    fresh.write("test.de", ["Noch einer"])
+    others = ["student.vocabulary_size=420", "data.real_weight=0", "student.decoder_layers=2", "train.steps=2"]
+    fresh("run", *overrides, *others).ok()
+    config = json.loads((fresh.output / "model/config.json").read_text())
+    assert (config["vocab_size"], config["encoder_layers"], config["decoder_layers"]) == (420, 1, 2)
+
+
+def test_a_teacher_that_has_changed_makes_its_columns_stale(trained):
+    overrides = [*NO_ENCODER, "data.max_pairs=10", f"teacher.translator={trained.output}", "output=student"]
+    trained("cache", *overrides).ok()
+    before = contents(trained.cache)
+    trained("train", "train.steps=90").ok()
+    trained("run", *overrides).refused("the translator")
+    assert contents(trained.cache) == before
+
+
+def test_a_direction_that_the_teacher_lacks_is_refused_before_any_work(fresh, t5):
+    for split in ("train", "val", "test"):
+        (fresh.data / f"{split}.cs").write_bytes((fresh.data / f"{split}.de").read_bytes())
+    fresh("run", *NO_ENCODER, f"teacher.translator={t5}", "data.target=cs").refused("does not write cs", "de, fr, ro")
+    fresh("run", *NO_ENCODER, f"teacher.translator={t5}", "data.back_translate=train").refused("does not read de")
+    assert not list(fresh.cache.rglob("*.tar"))
+
+
+def live_kd(student, teacher, tokenizer, pair, prefix="", first=()):
+    """From stock `transformers` alone. The teacher's distribution is over the pieces that both have."""
+    ours, (source, target) = student.predictor().tokenizer, pair
+    labels = tokenizer(text_target=target, add_special_tokens=False).input_ids
+    inputs = torch.tensor([[teacher.generation_config.decoder_start_token_id, *first, *labels]])
+    theirs = teacher(**tokenizer(prefix + source, return_tensors="pt"), decoder_input_ids=inputs).logits[
+        0, len(first) :
+    ]
+    own = ours.get_vocab()
+    shared = {n: own[piece] for token, n in tokenizer.get_vocab().items() if (piece := token.replace("▁", " ")) in own}
+    inputs = torch.tensor([[own["<2de>"], *(shared[label] for label in labels)]])
+    logits = student.translator(**ours(source, return_tensors="pt"), decoder_input_ids=inputs).logits[0]
+    log_p, log_q = theirs[:, list(shared)].log_softmax(1), logits.log_softmax(1)[:, list(shared.values())]
+    return (log_p.exp() * (log_p - log_q)).sum()
+
+
+def assert_kd_is_the_live_teachers(project, overrides, *live, **asking):
+    project("cache", *overrides).ok()
+    task = project.task(*overrides)
+    student, samples = task.student_spec.build(check_cache(task).assets), reader_of(task).read(range(4))
+    expected = sum(live_kd(student, *live, pair, **asking) for pair in pairs_of(task)[:4])
+    assert student(student.collator()(samples))["kd"].item() == pytest.approx(expected.item(), rel=1e-4)
+    assert expected > 1
+
+
+def test_with_every_logit_kept_the_word_level_loss_is_that_of_a_live_student(fresh, finished):
+    export = finished.output / "model"
+    overrides = [*EXACT, "data.max_pairs=8", "student.trim_vocabulary=false", f"teacher.translator={export}"]
+    live = AutoModelForSeq2SeqLM.from_pretrained(export), AutoTokenizer.from_pretrained(export)
+    assert_kd_is_the_live_teachers(fresh, overrides, *live)
+
+
+def test_with_every_logit_kept_the_word_level_loss_is_that_of_live_t5(fresh, t5):
+    fresh.write("train.en", ["A man sits.", "The dog runs in the park.", "Two girls wait", "It rains again."])
+    fresh.write("train.de", ["Ein Mann sitzt.", "Der Hund läuft im Park.", "Zwei Mädchen warten", "Es regnet wieder."])
+    overrides = [*EXACT, "student.trim_vocabulary=false", f"teacher.translator={t5}"]
+    live = AutoModelForSeq2SeqLM.from_pretrained(t5), AutoTokenizer.from_pretrained(t5)
+    assert_kd_is_the_live_teachers(fresh, overrides, *live, prefix="translate English to German: ")
+
+
+@pytest.mark.parametrize("kind", ["nllb", "m2m", "marian", "marian-many"])
+def test_each_family_teaches_at_the_word_level_and_translates_alike_under_ctranslate2(fresh, kind, tmp_path):
+    model, tokenizer, prefix, first = models.save(kind, tmp_path / "teacher")
+    fresh.write("train.en", sources := ["a man sits", "the dog runs", "two girls wait", "it rains"])
+    fresh.write("train.de", ["ein mann sitzt", "der hund rennt", "zwei warten", "es regnet"])
+    if first:
+        tokenizer.tgt_lang = "de" if kind == "m2m" else "deu_Latn"
+    overrides = [*EXACT, f"teacher.translator={tmp_path / 'teacher'}"]
+    assert_kd_is_the_live_teachers(fresh, overrides, model, tokenizer, prefix=prefix, first=[first] * bool(first))
+    teacher = Seq2Seq(str(tmp_path / "teacher"), "en", "de")
+    stock, converted = (teacher.translate(teacher.search(CPU, 1, how), sources, Counter()) for how in (None, "float32"))
+    assert [one.text[:10] for one in converted] == [one.text[:10] for one in stock]
+
+
+def test_a_student_whose_tokens_are_not_the_teachers_is_refused(fresh, finished, t5):
+    taught = [*EXACT, "data.max_pairs=20", f"teacher.translator={t5}"]
+    fresh("cache", *taught, f"student.start={finished.output}").refused("the same tokens", "student.start")
+    fresh("cache", *taught, "student.vocabulary_size=500").refused("loss.kd needs the translator's vocabulary")
+
+
+def test_a_student_learns_from_the_distributions_alone(fresh, finished):
+    overrides = [*EXACT, "teacher.top_k=4", "loss.ce=0", f"teacher.translator={finished.output}"]
+    fresh("run", *overrides).ok()
+    assert column(fresh.output, "kd")[-1] < column(fresh.output, "kd")[0] / 2
+    assert "translation teacher" in (fresh.output / "model/README.md").read_text().lower()
+
+
+def test_a_student_starts_from_an_earlier_export(fresh, finished):
+    start = [*NO_ENCODER, f"student.start={finished.output}"]
+    fresh("run", *start, "train.steps=1", "train.lr=1e-12").ok()
+    weights = (load_file(run / "model/model.safetensors") for run in (fresh.output, finished.output))
+    torch.testing.assert_close(*weights)
+    fresh("run", *start, "student.width=64", "output=wider").refused("another shape", "student.width=32")
+    assert not Path("wider").exists()
