@@ -125,6 +125,12 @@ def _own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
 
 
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """Runs are compared to the bit, and a stock CTranslate2 model in an earlier test changes torch's thread count."""
+    torch.set_num_threads(1)
+
+
 @pytest.fixture
 def fresh(tmp_path):
     """A corpus, and nothing else yet."""

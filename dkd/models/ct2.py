@@ -3,6 +3,7 @@
 import json
 import os
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -29,7 +30,9 @@ class Engine:
     """A converted model, driven as `transformers` drives it: the caller gives the decoder's first tokens."""
 
     def __init__(self, folder: Path, threads: int) -> None:
-        self.translator = ctranslate2.Translator(str(folder), intra_threads=threads)
+        # Loading sets the calling thread's OpenMP thread count. torch would follow it, and then round differently.
+        with ThreadPoolExecutor(1) as loader:
+            self.translator = loader.submit(ctranslate2.Translator, str(folder), intra_threads=threads).result()
         self.has_own_start = json.loads((folder / "config.json").read_bytes()).get("decoder_start_token") is not None
 
     def generate(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import ctranslate2
 import pytest
+import torch
 from ctranslate2.converters import TransformersConverter
 from transformers import AutoTokenizer
 
@@ -33,6 +34,12 @@ def test_in_fp32_the_translations_are_the_same_each_way(finished, converted, sou
         translate(one, finished.data / f"test.{source}", f"--to={target}") for one in (converted, finished.output)
     )
     assert ours == stock and len(set(ours)) > 3
+
+
+def test_translating_leaves_torchs_threads_as_they_were(finished, converted, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    translate(converted, finished.data / "test.en")
+    assert torch.get_num_threads() == 1
 
 
 def test_the_stock_converter_gives_the_same_translations(finished):
