@@ -114,6 +114,8 @@ def run_stages(stages: Sequence[Stage], task: Task[Any], ranks: Ranks) -> dict[s
 
         return train_student(student, ranks, is_shared=student is teacher, store_answered=store_answered)
 
+    if Stage.DATA in stages:
+        ranks.on_main(lambda: task.teacher_spec.check(None))
     if Stage.DATA in stages or Stage.CACHE in stages:
         task.data_spec.generate(Workers(ranks))
     if Stage.DATA in stages:

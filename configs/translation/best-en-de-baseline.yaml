@@ -1,4 +1,4 @@
-# Multi30k's 29,000 pairs with no teacher. It is the baseline of translation/best-en-de, and one of its teachers.
+# Multi30k's 29,000 pairs with no teacher. It is the baseline of translation/best-en-de-round-1, and one of its teachers.
 task: translation
 output: runs/best-en-de-baseline
 data:

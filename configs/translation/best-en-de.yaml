@@ -1,27 +1,11 @@
-# Learns from two dkd students, which translate Multi30k's other captions of the training images, one in each direction.
-# First run translation/best-en-de-baseline and translation/best-de-en-teacher.
-base: translation/best-en-de-baseline
+# A second round: the student of translation/best-en-de-round-1 translates the captions again, and trains on.
+base: translation/best-en-de-round-1
 output: runs/best-en-de
-data:
-  corpus: multi30k-descriptions
-  monolingual:
-    - descriptions/train.1
-    - descriptions/train.2
-    - descriptions/train.3
-    - descriptions/train.4
-    - descriptions/train.5
-  back_translate:
-    - descriptions/train.1
-    - descriptions/train.2
-    - descriptions/train.3
-    - descriptions/train.4
-    - descriptions/train.5
-  exclude_duplicates: true
-  real_weight: 3
 teacher:
-  translator: runs/best-en-de-baseline
-  back_translator: runs/best-de-en-teacher
+  translator: runs/best-en-de-round-1
 student:
-  dropout: 0.1
+  start: runs/best-en-de-round-1
+  vocabulary_size: null
 train:
-  real_only: 0.04
+  steps: 13500
+  lr: 2.0e-3

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from rich.filesize import decimal
 
@@ -17,9 +17,10 @@ if TYPE_CHECKING:
     from dkd.config.recipe import Tracking
 
 Result = dict[str, Any]
+T = TypeVar("T")
 
 
-def report(result: Result, as_json: bool, describe: Callable[[Result], Iterator[str]]) -> None:
+def report(result: T, as_json: bool, describe: Callable[[T], Iterator[str]]) -> None:
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps(result, ensure_ascii=False) if as_json else "\n".join(describe(result)), flush=True)
 

@@ -7,29 +7,44 @@ import typer
 
 from dkd.cli.options import AsJson, RankCount, start_ranks
 from dkd.cli.report import describe_cache, describe_scores, report, stdout_to_stderr
+from dkd.errors import UserError
 
 app, score, data = typer.Typer(), typer.Typer(), typer.Typer()
+Columns = Annotated[
+    list[str] | None, typer.Option(metavar="ROLE=NAME", help="A column's name, as in data.columns; may be repeated.")
+]
 
 
 @app.command()
 def answer(
     model: Annotated[Path, typer.Argument(help="An exported student, or its run's folder.")],
-    image: Annotated[str, typer.Argument(help="A photograph; with --regions, that or its id.")],
-    question: str,
+    image: Annotated[str | None, typer.Argument(help="A photograph; with --regions, that or its id.")] = None,
+    question: Annotated[str | None, typer.Argument(help="In any language.")] = None,
+    questions: Annotated[Path | None, typer.Option(help="A file of questions, in place of those two.")] = None,
+    images: Annotated[Path | None, typer.Option(help="Its photographs. Default: `images`, beside it.")] = None,
+    column: Columns = None,
     regions: Annotated[Path | None, typer.Option(help="Stored features: a TSV file, or a folder of them.")] = None,
     kind: Annotated[str, typer.Option(help="What made a TSV file's features, as in data.regions_kind.")] = "bottom-up",
     top: Annotated[int, typer.Option(min=1, help="How many answers to print.")] = 5,
-    picture: Annotated[Path | None, typer.Option(help="Save a picture of where the student looked.")] = None,
+    picture: Annotated[Path | None, typer.Option(help="Draw where it looked: a file, or a folder for many.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Answer a question about an image."""
+    """Answer a question about an image, or a file of questions."""
+    if (image is not None if questions else question is None) or (not questions and (images or column)):
+        raise UserError("Give a photograph and a question, or else --questions FILE with any --images and --column.")
     from dkd.distributed.devices import local_device
     from dkd.models.exports import find_export
     from dkd.tasks.vqa.data.images.features import stored_regions
-    from dkd.tasks.vqa.models.inference import ask
+    from dkd.tasks.vqa.data.questions.column_names import parse_columns
+    from dkd.tasks.vqa.models.inference import ask, ask_file
 
     stored = stored_regions([regions], kind) if regions else None
-    result = ask(find_export(model), image, question, stored, top, picture, local_device())
+    if questions:
+        source = stored or images or questions.parent / "images"
+        rows = ask_file(find_export(model), questions, parse_columns(column or []), source, picture, local_device())
+        report(rows, as_json, lambda _: (f"{one['question_id']}\t{one['answer']}" for one in rows))
+        return
+    result = ask(find_export(model), str(image), str(question), stored, top, picture, local_device())
     report(result, as_json, lambda _: (f"{one['probability']:.3f}  {one['answer']}" for one in result["answers"]))
 
 
@@ -38,10 +53,7 @@ def vqa(
     predictions: Annotated[Path, typer.Argument(help="An id and a prediction, or an answer, for each question.")],
     annotations: Annotated[Path, typer.Argument(help="The gold answers, in any format that a recipe reads.")],
     partial: Annotated[bool, typer.Option("--partial", help="Leave out questions that have no prediction.")] = False,
-    column: Annotated[
-        list[str] | None,
-        typer.Option(metavar="ROLE=NAME", help="A column's name, as in data.columns; may be repeated."),
-    ] = None,
+    column: Columns = None,
     as_json: AsJson = False,
 ) -> None:
     """The official VQA accuracy, overall and by answer type."""
@@ -55,7 +67,7 @@ def vqa(
 def features(
     images: Annotated[Path, typer.Argument(help="A folder of photographs, as the questions name them.")],
     out: Annotated[Path | None, typer.Option(help="For the features. Default: caches/NAME-features.")] = None,
-    extractor: Annotated[str, typer.Option(help="A ResNet or a DETR: a name or a folder.")] = "microsoft/resnet-50",
+    extractor: Annotated[str, typer.Option(help="A ResNet, DETR or BLIP: a name or a folder.")] = "microsoft/resnet-50",
     ranks: RankCount = None,
     as_json: AsJson = False,
 ) -> None:
@@ -63,19 +75,18 @@ def features(
     from dkd.cache.build import build_columns
     from dkd.cache.inspection import summarize
     from dkd.cache.joined import CacheColumns
-    from dkd.config.recipe import SEEDED
     from dkd.distributed.ranks import join
     from dkd.models import hub
     from dkd.tasks.vqa.data.images.features import FeaturesColumn
     from dkd.tasks.vqa.data.images.photographs import Photographs
-    from dkd.tasks.vqa.recipe import VqaCacheConfig
+    from dkd.tasks.vqa.recipe import VqaCacheConfig, is_seeded
 
     folder = out or Path("caches", f"{images.resolve().name}-features")
     built, cache = CacheColumns(folder.resolve()), VqaCacheConfig()
     options = [f"--out={built.folder}", f"--extractor={extractor}", *(["--json"] if as_json else [])]
     start_ranks(ranks, ["data", "features", *options, "--", str(images)])
     with stdout_to_stderr():
-        if extractor != SEEDED:
+        if not is_seeded(extractor):
             join().on_main(lambda: hub.fetch(extractor, tokenizer=False))
         build_columns([FeaturesColumn(Photographs(images, extractor), cache.dtype)], built, cache, join())
     report(summarize(built.folder, built.manifests), as_json, describe_cache)

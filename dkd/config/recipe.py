@@ -83,6 +83,8 @@ class Train(Section):
     """The peak learning rate of Adam."""
     warmup_steps: Whole = 0
     """Steps over which the rate rises to its peak."""
+    warmup_ratio: Fraction = 0
+    """The same as a share of the run, where `warmup_steps` is 0. It suits a corpus of any size."""
     schedule: Literal["constant", "linear", "cosine", "inverse_sqrt"] = "constant"
     """The rate after the warm-up: `constant`, `inverse_sqrt`, or `linear` or `cosine` down to 0."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.98)
@@ -140,7 +142,7 @@ class Train(Section):
             raise ValueError("train.compile needs train.zero_stage 0, 1 or 2")
         if self.cuda_graphs and not (self.compile and self.accumulation == 1 and self.fixed_shapes is not False):
             raise ValueError("train.cuda_graphs needs train.compile=true, train.accumulation=1 and fixed shapes")
-        if self.schedule == "inverse_sqrt" and not self.warmup_steps:
+        if self.schedule == "inverse_sqrt" and not (self.warmup_steps or self.warmup_ratio):
             raise ValueError("train.schedule=inverse_sqrt needs train.warmup_steps above 0")
         return self
 

@@ -1,5 +1,6 @@
 """What every exported model has beside its weights."""
 
+import sys
 from pathlib import Path
 from typing import Self
 
@@ -29,7 +30,13 @@ class Export(Document):
     def of(cls, folder: Path) -> Self:
         if not (folder / DESCRIPTION).is_file():
             raise UserError(f"{folder} is not an exported student. Give a finished run's `model` folder.")
-        found, wanted = Export.read(folder / DESCRIPTION).task, cls.model_fields["task"].default
+        found, wanted = _OfAnyVersion.read(folder / DESCRIPTION).task, cls.model_fields["task"].default
         if found != wanted:
             raise UserError(f"{folder} is a {found} model. Give a {wanted} one.")
         return cls.read(folder / DESCRIPTION)
+
+
+class _OfAnyVersion(Export):
+    """Each task counts its own versions."""
+
+    NEWEST_VERSION = sys.maxsize

@@ -21,6 +21,7 @@ _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
 _SAFETENSORS, _PICKLED = "*.safetensors", "*pytorch_model*.bin"
 _VOCABULARIES = ["tokenizer.json", "vocab.txt", "vocab.json", "*.model"]
 _CARD = "README.md"
+CHAT_TEMPLATES = "*.jinja"
 _LOOKED_FOR = ["config.json", "modules.json", *_VOCABULARIES]
 
 
@@ -68,7 +69,7 @@ def fetch(name: str, *, tokenizer: bool = True) -> None:
     try:
         files = list_repo_files(name)
         weights = _SAFETENSORS if any(fnmatch(file, _SAFETENSORS) for file in files) else _PICKLED
-        patterns = [*_DESCRIPTIONS, weights, _CARD]
+        patterns = [*_DESCRIPTIONS, CHAT_TEMPLATES, weights, _CARD]
         wanted = filter_repo_objects(files, allow_patterns=patterns, ignore_patterns=_OTHER_RUNTIMES)
         # File by file, as transformers does, which more mirrors serve than a snapshot. What `locate` looks for comes
         # last, so that a download that was cut off does not pass for a whole one.

@@ -40,9 +40,10 @@ def load_weights(
     may_lack: str | None = "pooler",
     weights: dict[str, torch.Tensor] | None = None,
     dtype: torch.dtype | str = torch.float32,
+    **arguments: Any,
 ) -> Any:
-    """From a folder, or else from `weights`."""
-    options = {"weights_only": True, "trust_remote_code": False, "output_loading_info": True}
+    """From a folder, or else from `weights`. The `arguments` go to the model's constructor."""
+    options = {"weights_only": True, "trust_remote_code": False, "output_loading_info": True} | arguments
     model, report = model_type.from_pretrained(folder, config=config, state_dict=weights, dtype=dtype, **options)
     # transformers would fill these with random numbers.
     if missing := sorted(key for key in report["missing_keys"] if not (may_lack and re.search(may_lack, key))):

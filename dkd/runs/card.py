@@ -46,6 +46,6 @@ def card_text(task: Task[Any], scores: dict[str, Scores], step: int) -> str:
 
 
 def _model(name: str) -> tuple[str, str]:
-    if name == SEEDED:
+    if name.startswith(SEEDED) and not hub.is_folder(name):
         return "random weights", ""
     return Path(name).name if hub.is_folder(name) else name, hub.licence(name) or "see its own card"

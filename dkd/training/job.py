@@ -169,6 +169,11 @@ class _Job:
                 f"A batch has about {most} samples to divide among {shares} ranks and micro-batches, so some "
                 "are idle. Use fewer, or a larger batch."
             )
+        if self.train.warmup_steps > self.total:
+            log.warning(
+                f"The warm-up of {self.train.warmup_steps:,} steps is longer than the run, so the learning rate never "
+                "reaches train.lr. Set train.warmup_steps=0 and train.warmup_ratio=0.05."
+            )
         if self.ranks.device.type != "cpu":
             self._warn_of_small_batches()
         if was_finished and not self._is_trained(train_state):

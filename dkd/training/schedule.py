@@ -7,7 +7,7 @@ from dkd.config.recipe import Train
 
 def learning_rate(train: Train, step: int, total: int) -> float:
     """Steps count from 1. The linear and cosine rates would reach 0 one step after the last."""
-    warmup = train.warmup_steps
+    warmup = train.warmup_steps or math.ceil(train.warmup_ratio * total)
     if step <= warmup:
         return train.lr * step / warmup
     progress = (step - warmup - 1) / (total - warmup)

@@ -9,7 +9,7 @@ import pytest
 import webdataset
 
 from dkd.tasks.translation.teachers.outputs import TextTeacher
-from dkd.tasks.vqa.teachers.lxmert import _Teacher
+from dkd.tasks.vqa.teachers.column import _Asker
 from tests.conftest import column, contents, dkd
 from tests.formats.test_later_keys import unpack
 
@@ -76,8 +76,8 @@ def test_a_vqa_teacher_is_only_scored_on_a_new_test_set(monkeypatch, name, fine_
     for path in list(Path("corpus/vqa").glob("test.*")):
         lines = path.read_text().splitlines(keepends=True)
         path.with_name(path.name.replace("test", name)).write_text("".join(lines[:8]))
-    images, process = [], _Teacher.process
-    monkeypatch.setattr(_Teacher, "process", lambda *given: images.extend(given[1]) or process(*given))
+    images, process = [], _Asker.process
+    monkeypatch.setattr(_Asker, "process", lambda *given: images.extend(given[1]) or process(*given))
     test = [f"data.test={name}.en.jsonl", f"data.test_translations={name}.{{language}}.jsonl"]
     said = dkd("run", *keys, *test, "output=second").ok().err
     assert len(images) == 2

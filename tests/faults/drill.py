@@ -23,6 +23,7 @@ OVERRIDES = ["student.dropout=0.1", f"train.steps={STEPS}", f"train.checkpoint_e
 BY_TASK = {
     "translation": ["cache.shard_size=32", "decode.beam=1"],
     "vqa": ["teacher.fine_tune=true", "teacher.dropout=0.1", "teacher.train.steps=4"],
+    "blip": [],
 }
 
 

@@ -15,7 +15,7 @@ from dkd.cli.app import main
 from dkd.tasks.translation.data import sample as translation_sample
 from dkd.tasks.vqa.data import sample as vqa_sample
 from tests.conftest import Outcome, Project
-from tests.tasks.vqa.projects import VqaProject
+from tests.tasks.vqa.projects import BlipProject, VqaProject
 
 TASKS = {"translation": (Project, translation_sample), "vqa": (VqaProject, vqa_sample)}
 PATIENCE_SECONDS = 300
@@ -26,7 +26,7 @@ _FORKS.set_forkserver_preload(["tests.faults.preload", __name__])
 
 
 def new_project(task, root):
-    kind, sample = TASKS[task]
+    kind, sample = (TASKS | {"blip": (BlipProject, vqa_sample)})[task]
     project = kind(root)
     sample.write(project.data)
     return project

@@ -9,6 +9,10 @@ def test_a_kill_in_each_phase_changes_no_byte(tmp_path):
     assert list(drill(tmp_path, kills=4, seed=1).values()) == [1] * 4
 
 
+def test_so_does_one_in_each_phase_of_a_student_of_blip(tmp_path):
+    assert list(drill(tmp_path, kills=4, seed=1, tasks=["blip"]).values()) == [1] * 4
+
+
 def test_kills_in_a_translators_columns_and_in_its_students_training_change_no_byte(fresh, taught_by_a_student):
     overrides = [*taught_by_a_student, "cache.shard_size=16", "student.dropout=0.1", "train.checkpoint_every=5"]
     cache, output = fresh.root / "whole cache", fresh.root / "whole run"

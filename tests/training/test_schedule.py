@@ -16,3 +16,9 @@ from dkd.training.schedule import learning_rate
 def test_rates(schedule, after_warmup):
     train = Train(steps=6, lr=1, warmup_steps=2, schedule=schedule)
     assert [learning_rate(train, step, 6) for step in range(1, 7)] == pytest.approx([0.5, 1, *after_warmup], abs=1e-5)
+
+
+@pytest.mark.parametrize(("total", "peak"), [(3, 1), (20, 2), (1000, 100)])
+def test_a_warmup_ratio_fits_any_run(total, peak):
+    train = Train(steps=total, lr=1, warmup_ratio=0.1)
+    assert [learning_rate(train, step, total) for step in range(1, total + 1)].index(1) + 1 == peak

@@ -23,3 +23,9 @@ def mse_by_head(
 def bce(logits: torch.Tensor, probabilities: torch.Tensor) -> torch.Tensor:
     """examples × answers → examples: −Σ over answers of p·log σ(z) + (1 − p)·log(1 − σ(z))."""
     return binary_cross_entropy_with_logits(logits.float(), probabilities.float(), reduction="none").sum(dim=1)
+
+
+def kl(logits: torch.Tensor, probabilities: torch.Tensor) -> torch.Tensor:
+    """examples × answers → examples: KL(p ‖ softmax(z)), with p scaled to add up to 1. Where all of p is 0, it is 0."""
+    p = probabilities.float() / probabilities.float().sum(dim=1, keepdim=True).clamp(min=1e-12)
+    return (torch.xlogy(p, p) - p * logits.float().log_softmax(dim=1)).sum(dim=1)

@@ -8,20 +8,29 @@ from dkd.codemix.settings import Codemix, Translate
 from dkd.config import recipe as base
 from dkd.config.recipe import LAYOUT, SEEDED, Count, Folder, Fraction, Language, Name, Positive, Section, Weight, Whole
 from dkd.tasks.vqa.data.questions.column_names import Role
+from dkd.tasks.vqa.data.questions.languages import ENGLISH
 
-ENGLISH, TRAIN, VALIDATION = "en", "train", "val"
+TRAIN, VALIDATION = "train", "val"
 RESNET = "microsoft/resnet-50"
-Architecture = Literal["lxmert", "visualbert"]
+SEEDED_BLIP = f"{SEEDED}-blip"
+"""In place of a model's name: a tiny random BLIP."""
+PSEUDO_LABELLED = "accuracy_with_pseudo_labels"
+"""The score that takes the teacher's answer for the gold one, where a question has none."""
+Architecture = Literal["lxmert", "visualbert", "blip"]
 Pattern = Annotated[str, Field(pattern=r"\{language\}")]
 TEACHER_LAYOUT = frozenset(f"teacher.{key}" for key in LAYOUT)
 """The keys of the teacher's training that do not make it another teacher."""
+
+
+def is_seeded(name: str) -> bool:
+    return name in (SEEDED, SEEDED_BLIP)
 
 
 class VqaDataConfig(base.Data):
     corpus: Literal["sample", "xgqa", "vqa1", "vqa2"] | None = None
     """Where `data.root` is unset: `sample`, `xgqa`, `vqa1` or `vqa2`, which dkd gets and keeps under `data/`."""
     train: list[Name] = Field(default=["train.en.jsonl"], min_length=1)
-    """The English training questions, with any annotation files. Like all files here: from the root, gzipped or not."""
+    """The training questions, with any annotation files. Like all files here: from the root, gzipped or not."""
     test: list[Name] = Field(default=["test.en.jsonl"])
     """The same for the test set; `[]` for none."""
     validation: list[Name] = Field(default=[])
@@ -57,7 +66,7 @@ class VqaDataConfig(base.Data):
     images: Name = "images"
     """The folder of photographs. A question names one by its id, or by its path in this folder."""
     extractor: Name = RESNET
-    """A ResNet for a grid of regions, or a DETR for its objects, by hub name or folder; or `seeded`."""
+    """A ResNet for a grid of regions, or a DETR for its objects; or `seeded`. A `blip` student has its own."""
     answers: Name | None = None
     """The answer list: a JSON list, a JSON object of places, or a line each. Unset: see [Teachers](vqa.md#teachers)."""
     answer_count: Count = 1
@@ -73,7 +82,8 @@ class VqaDataConfig(base.Data):
         """The validation scores that these languages give; by default all that are scored."""
         languages = self.scored if languages is None else languages
         outside = ["accuracy_outside_english"] if languages != [ENGLISH] else []
-        return ["accuracy_trained", "accuracy", *outside, *(f"by_language.{one}.accuracy" for one in languages)]
+        each = (f"by_language.{one}.accuracy" for one in languages)
+        return ["accuracy_trained", "accuracy", *outside, PSEUDO_LABELLED, *each]
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -136,13 +146,15 @@ class SeededLxmert(Section):
 
 class VqaTeacherConfig(Section):
     model: Name = "unc-nlp/lxmert-base-uncased"
-    """Any `transformers` LXMERT checkpoint, by hub name or folder; or `seeded`."""
+    """An LXMERT, a BLIP or any image-text-to-text model, by hub name or folder; or `seeded` or `seeded-blip`."""
     tokenizer: Name | None = None
     """The model whose tokenizer it takes. Unset: its own; a seeded one reads bytes."""
     fine_tune: bool = True
-    """Train it on the English questions first. Otherwise it is used as it is."""
+    """Train an LXMERT on the English questions first. Otherwise it is used as it is, like every other teacher."""
+    prompt: Annotated[str, Field(pattern=r"\{question\}")] = "{question} Answer with one word or a short phrase."
+    """What an image-text-to-text model is asked."""
     check_accuracy: bool = True
-    """Stop if a teacher that is used as it is scores as if its answer list or its features were wrong."""
+    """Stop if an LXMERT that is used as it is scores as if its answer list or its features were wrong."""
     output: Folder | None = None
     """The folder of that run. Unset: inside the cache's, named after the teacher's settings."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 1
@@ -159,11 +171,28 @@ class VqaTeacherConfig(Section):
     train: TeacherTrain = TeacherTrain()
 
 
+class BlipStudentConfig(Section):
+    bridge_width: Count = 512
+    """Of the transformer layer between the text encoder and BLIP's layers."""
+    bridge_steps: Whole = 750
+    """Steps in which the bridge first learns BLIP's word embeddings from English text, in the cache job."""
+    layers: Count | None = None
+    """Keep only so many of the question encoder's layers, evenly spaced. Unset: all."""
+    layers_trained: Whole = 0
+    """How many of its top layers train."""
+    decoder_layers: Count | None = None
+    """Keep only so many of the answer decoder's layers, evenly spaced. Unset: all."""
+    decoder_layers_trained: Whole = 0
+    """How many of its top layers train."""
+    patch_grid: Count | None = None
+    """Average the patches into a grid with so many on a side. Unset: BLIP's own 24."""
+
+
 class VqaStudentConfig(Section):
     architecture: Architecture = "lxmert"
-    """`lxmert`; or `visualbert`, which is the BERT of `text_encoder` over both words and regions."""
+    """`lxmert`; `blip`, with BLIP's own layers; or `visualbert`, the BERT of `text_encoder` over words and regions."""
     checkpoint: Name | None = None
-    """A pre-trained VisualBERT to start from. `text_encoder` then gives only the tokenizer."""
+    """A BLIP to start from in place of the teacher; or a VisualBERT, for which `text_encoder` gives the tokenizer."""
     start: Literal["objects", "base"] = "objects"
     """`objects`: the teacher's object encoder, and new cross-modal layers and head. `base`: all of `teacher.model`."""
     text_encoder: Name | None = "google-bert/bert-base-multilingual-cased"
@@ -178,20 +207,28 @@ class VqaStudentConfig(Section):
     """On the states and the attention of every layer that trains."""
     answer_embedding: Name | None = None
     """A text encoder whose embedding of each answer's words starts the head's last layer. It helps with little data."""
+    blip: BlipStudentConfig = BlipStudentConfig()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.text_encoder is None and (self.start != "base" or self.text_layers):
             raise ValueError("student.text_encoder=null needs student.start=base, and student.text_layers unset")
-        if self.architecture == "visualbert" and self.text_encoder is None:
-            raise ValueError("student.architecture=visualbert needs a BERT as student.text_encoder")
-        if self.checkpoint and (self.architecture != "visualbert" or self.text_layers):
-            raise ValueError("student.checkpoint needs student.architecture=visualbert, and student.text_layers unset")
+        if self.architecture != "lxmert" and self.text_encoder is None:
+            raise ValueError(f"student.architecture={self.architecture} needs a BERT as student.text_encoder")
+        if self.architecture == "blip":
+            if self.answer_embedding:
+                raise ValueError("a blip student's head starts from BLIP's own. Leave student.answer_embedding unset")
+        elif self.blip != BlipStudentConfig():
+            raise ValueError("the keys under student.blip need student.architecture=blip")
+        elif self.checkpoint and (self.architecture != "visualbert" or self.text_layers):
+            raise ValueError(
+                "student.checkpoint needs student.architecture=visualbert with student.text_layers unset, or blip"
+            )
         return self
 
     @property
     def starts_from(self) -> str | None:
-        """`start`, which says nothing of a VisualBERT."""
+        """`start`, which says something only of an LXMERT."""
         return self.start if self.architecture == "lxmert" else None
 
 
@@ -201,9 +238,9 @@ class VqaLossConfig(Section):
     object: Weight = 1
     """The weight of the MSE of the CLS token's raw scores for the regions."""
     pred: Weight = 1
-    """The weight of binary cross-entropy against the teacher's answer probabilities."""
+    """The weight of the loss against the teacher's answer probabilities."""
     nll: Weight = 1
-    """The weight of binary cross-entropy against the gold scores."""
+    """The weight of the loss against the gold scores."""
     cls_layers: list[Count] = Field(default=[1, 4])
     """The cross-modal layers of `cls`, counted from 1; `[]` is all."""
     cls_heads: list[Count] = Field(default=[1, 4, 5])
@@ -275,6 +312,34 @@ class VqaRecipe(base.Recipe):
         if self.teacher.model == SEEDED:
             self.loss.refuse_out_of_range(self.teacher.seeded.cross_layers, self.teacher.seeded.heads)
         return self
+
+    @model_validator(mode="after")
+    def _check_blip(self) -> Self:
+        if self.blip and (self.cache.text_states or self.data.extractor != RESNET):
+            raise ValueError(
+                "a blip student has BLIP's image encoder, and reads two layers of its text encoder. Leave "
+                "data.extractor and cache.text_states unset, or start from the recipe vqa/photos"
+            )
+        if self.blip not in (None, self.teacher.model) and (self.loss.cls or self.loss.object):
+            raise ValueError(
+                "loss.cls and loss.object compare the teacher's layers with the student's copy of them. Set both to 0, "
+                "or leave student.checkpoint unset"
+            )
+        return self
+
+    @property
+    def blip(self) -> str | None:
+        """The BLIP that the student inherits its layers from."""
+        return self.student.checkpoint or self.teacher.model if self.student.architecture == "blip" else None
+
+    @property
+    def extractor(self) -> str:
+        return self.blip or self.data.extractor
+
+    @property
+    def has_pseudo_labels(self) -> bool:
+        """Whether validation has the teacher's answers."""
+        return self.train.metric == PSEUDO_LABELLED and self.needs_teacher
 
     def affects_evaluation(self, key: str) -> bool:
         if key in ("data.answers", "data.answer_count"):  # The export has its own list.

@@ -1,4 +1,4 @@
-"""Visual question answering in several languages, from an English LXMERT."""
+"""Visual question answering in several languages, from an English teacher."""
 
 from dkd.task import Task
 from dkd.tasks.vqa.data.spec import VqaData

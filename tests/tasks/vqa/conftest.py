@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from dkd.tasks.vqa.data import sample
-from tests.tasks.vqa.projects import VqaProject
+from tests.tasks.vqa.projects import BlipProject, VqaProject
 
 
 @pytest.fixture
@@ -26,3 +26,16 @@ def finished(tmp_path_factory):
 def exported(finished, tmp_path):
     """The export alone."""
     return shutil.copytree(finished.output / "model", tmp_path / "exported")
+
+
+@pytest.fixture(scope="session")
+def finished_blip(tmp_path_factory):
+    project = BlipProject(tmp_path_factory.mktemp("blip"))
+    sample.write(project.data)
+    project("run").ok()
+    return project
+
+
+@pytest.fixture
+def blip(fresh):
+    return BlipProject(fresh.root)

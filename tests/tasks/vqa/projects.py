@@ -52,6 +52,10 @@ class VqaProject(Project):
         return [f"teacher.model={self.root / 'stock'}", "data.answers=answers.txt", UNCHECKED, self.with_tsv()]
 
 
+class BlipProject(VqaProject):
+    recipe = "vqa/smoke-blip"
+
+
 def regions_of(image, regions=5, size=8):
     """Features, and boxes in the pixels of a 640 × 480 image."""
     random = np.random.RandomState(image)

@@ -1,5 +1,5 @@
 import json
-from types import SimpleNamespace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from dkd.tasks.vqa.data.batch import pack, stack
-from dkd.tasks.vqa.models import inference
+from dkd.tasks.vqa.models.drawing import draw_attention
 from tests.conftest import dkd
 from tests.tasks.vqa.projects import tsv_row
 
@@ -55,11 +55,28 @@ def test_a_student_of_bottom_up_features_refuses_a_photograph_and_draws_on_one(f
 
 
 def test_the_picture_is_brightest_where_the_student_looked():
-    boxes, attention = np.array([[0, 0, 0.5, 1], [0.5, 0, 1, 0.5]]), torch.tensor([[[[0.2, 0.8]]]])
-    drawn = inference.draw_attention(
-        Image.new("RGB", (40, 40), "white"), boxes, SimpleNamespace(scores=attention.log())
-    )
+    boxes, attention = np.array([[0, 0, 0, 0], [0, 0, 0.5, 1], [0.5, 0, 1, 0.5]]), torch.tensor([[[0.5, 0.1, 0.4]]])
+    drawn = draw_attention(Image.new("RGB", (40, 40), "white"), boxes, attention.log())
     assert [drawn.getpixel(at)[1] for at in ((30, 10), (10, 10), (30, 30))] == [255, 94, 40]
+
+
+def test_a_file_of_questions_is_answered_as_the_run_scored_it_and_each_answer_is_drawn(finished, exported):
+    images = {row["id"]: row["image"] for row in finished.rows("test.en.jsonl")}
+    rows = [f"{row['id']},{images[row['id']]}.png,{row['question']}" for row in finished.rows("test.de.jsonl")[::-1]]
+    Path("asked.csv").write_text("\n".join(["id,photo,question", *rows]))
+    asking = ["answer", exported, "--questions=asked.csv", f"--images={finished.data / 'images'}"]
+    dkd(*asking).refused("asked.csv, line 2 has no image")
+    answers = dkd(*asking, "--column=image=photo", "--picture=looked", "--json").json
+    scored = json.loads((finished.output / "predictions/test.de.json").read_text())
+    assert [(one["question_id"], one["answer"]) for one in answers] == [
+        (str(one["question_id"]), one["answer"]) for one in scored[::-1]
+    ]
+    assert {path.name for path in Path("looked").iterdir()} == {f"{row + 1}.jpg" for row in range(28)}
+    dkd(*asking, "--column=image=photo", "--picture=looked").refused("looked is not an empty folder")
+    Path("asked.csv").write_text("id,image,question\n1,99.png,Wo?")
+    dkd(*asking).refused("asked.csv, line 2: the image 99 has no photograph")
+    dkd(*asking, "1.png", QUESTION).refused("or else --questions")
+    dkd("answer", exported, "1.png").refused("Give a photograph and a question")
 
 
 def test_mistakes(finished, exported, tmp_path):

@@ -55,7 +55,7 @@ def test_each_question_gets_its_own_cases_image(fresh, finished, cases):
             assert record["image"] == f"xmlab{number}/source"
             assert np.allclose(record["features"], features[number], rtol=2e-3, atol=1e-3)
     scored = dkd("score", "vqa", fresh.output / "predictions/test.en.json", fresh.data / "test.json", "--json").json
-    assert (scored["questions"], scored["not_english_left_out"]) == (28, 28)
+    assert (scored["questions"], scored["other_languages_left_out"]) == (28, 28)
     text = (fresh.data / "train.json").read_text()
     (fresh.data / "train.json").write_text(text.replace("xmlab12/source", "xmlab12/mask"))
     fresh("cache", *cases).refused("is stale")

@@ -18,7 +18,7 @@ HALF = ["train.precision=bf16", "student.dropout=0.1", "train.zero_stage=3"]
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory, finished):
+def run(tmp_path_factory, finished, finished_blip):
     root = tmp_path_factory.mktemp("layouts")
 
     @cache
@@ -33,6 +33,10 @@ def run(tmp_path_factory, finished):
             for number, stage, parts in LAYOUTS
             if number == ranks
         }
+        for name, (_, _, *overrides) in list(cases.items()):
+            own = overrides[overrides.index(FIFTY[0]) :]
+            cases[f"blip {name}"] = ["train", *finished_blip.arguments(f"output={folder / f'blip {name}'}", *own)]
+        cases["blip cache"] = ["cache", *finished_blip.arguments(f"cache.dir={folder / 'blip cache'}")]
         cases["cache"] = ["cache", *finished.arguments(f"cache.dir={folder / 'cache'}")]
         images = str(finished.data / "images")
         cases["features"] = ["data", "features", images, f"--out={folder / 'features'}", "--extractor=seeded"]
@@ -79,7 +83,16 @@ def test_every_layout_gives_the_same_losses_and_keeps_frozen_weights(run, finish
     assert_frozen_weights_are_whole(folder, finished.student())
 
 
-@pytest.mark.parametrize("name", ["cache", "features"])
+@pytest.mark.parametrize(("ranks", "stage", "accumulation"), LAYOUTS)
+def test_every_layout_gives_a_student_of_blip_the_same_losses(run, ranks, stage, accumulation):
+    folder, reference = run(ranks, f"blip {stage}x{accumulation}"), run(1, "blip 0x1")
+    results = json.loads((folder / "results.json").read_text())
+    assert (results["world_size"], results["zero_stage"], column(folder, "step")) == (ranks, stage, [*range(1, 51)])
+    assert_same_training(folder, reference)
+    assert contents(folder / "predictions") == contents(reference / "predictions")
+
+
+@pytest.mark.parametrize("name", ["cache", "blip cache", "features"])
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=lengthy)])
 def test_any_number_of_ranks_writes_the_same_bytes(run, ranks, name):
     assert contents(run(ranks, name)) == contents(run(1, name)) != {}

@@ -116,7 +116,6 @@ def test_what_is_cut_empty_or_outside_the_list_is_counted(fresh):
         ("train.de.jsonl", {"id": 7777, "question": "Wo?"}, "train.de.jsonl, line 73: English has no id 7777"),
         ("train.de.jsonl", {"id": 90, "question": "Wo?"}, "train.de.jsonl, line 73: the id 90 is repeated"),
         ("train.de.jsonl", {"id": 80, "image": 9, "question": "Wo?"}, "line 73 is about the image 9"),
-        ("train.en.jsonl", {"id": 7777, "image": 9, "question": "Why?"}, "train.en.jsonl, line 101 has no answer"),
         ("train.en.jsonl", {"id": 10, "image": 9, "question": "Why?", "answer": "a"}, "the id 10 is repeated"),
     ],
 )

@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+import torch
 from PIL import Image
 
 from dkd.errors import UserError
@@ -16,10 +17,10 @@ from dkd.tasks.vqa.data.images.names import ImageNames
 from dkd.tasks.vqa.data.images.photographs import Photographs
 from dkd.tasks.vqa.data.images.pixels import open_photograph
 from dkd.tasks.vqa.metrics.accuracy import Gold
-from dkd.tasks.vqa.models.inference import draw_attention
+from dkd.tasks.vqa.models.drawing import draw_attention
 from dkd.tasks.vqa.models.predictor import VqaPredictor
 from dkd.tasks.vqa.recipe import ENGLISH
-from dkd.tasks.vqa.teachers.lxmert import TeacherColumn
+from dkd.tasks.vqa.teachers.column import TeacherColumn
 
 _IMAGES, _PIXELS = 4, 360
 
@@ -40,6 +41,8 @@ def section(
         paths = {image: found[wanted.key(name)] for name, image in names.items() if wanted.key(name) in found}
     if column and not teacher:
         text += " The teacher is left out, because it or the run's cache is not on this machine."
+    elif teacher and teacher.needs_photographs():
+        teacher, text = None, f"{text} The teacher is left out, because it does not attend to these regions."
     if any(record["image"] not in paths for record in records[:_IMAGES]):
         text += " To draw on the photographs, give their folder as data.images."
 
@@ -49,17 +52,17 @@ def section(
         photograph = open_photograph(path) if path else Image.new("RGB", (record["width"], record["height"]), "white")
         photograph.thumbnail((_PIXELS, _PIXELS))
         languages = sorted(languages_of([record]), key=lambda language: (language != ENGLISH, language))
-        asked = [("student", student, one, record[text_column(one)][0]) for one in languages]
-        if teacher and (english := _english(record, corpus)):
-            asked.insert(0, ("teacher", teacher, ENGLISH, english))
         gold = ", ".join(Gold(*record["questions"][0]["gold"] or [{}]).scores)
         row = [(photograph, f"image {record['image']}" + (f"\ngold: {gold}" if gold else ""))]
-        for who, predictor, language, question in asked:
-            if question:
-                (outputs,) = predictor.run([record], [[question]], Counter())
-                answer = predictor.answers[int(outputs.logits.argmax())]
-                caption = f"{who}, {language}: {answer}\n{question}"
-                row.append((draw_attention(photograph, record["boxes"], outputs), caption))
+        if teacher and (english := _english(record, corpus)):
+            taught = teacher.answer(teacher.see([record]), [[english]], Counter())
+            drawn = draw_attention(photograph, record["boxes"], torch.from_numpy(taught.arrays["scores"][0]))
+            row.append((drawn, f"teacher, {ENGLISH}: {taught.answers[0]}\n{english}"))
+        for language in languages:
+            if question := record[text_column(language)][0]:
+                (outputs,) = student.run([record], [[question]], Counter())
+                drawn = draw_attention(photograph, student.boxes(record["boxes"]), outputs.scores[0])
+                row.append((drawn, f"student, {language}: {student.answers[int(outputs.logits.argmax())]}\n{question}"))
         rows.append(row)
     return ReportSection("attention", "Attention", text, pictures=rows)
 
@@ -70,5 +73,12 @@ def _english(record: Record, corpus: Corpus) -> str | None:
         return record[text_column(ENGLISH)][0]
     with suppress(UserError):
         questions = (question for images in corpus.splits.values() for question in images.get(record["image"], []))
-        return next((question.text for question in questions if question.id == record["questions"][0]["id"]), None)
+        return next(
+            (
+                question.text
+                for question in questions
+                if question.id == record["questions"][0]["id"] and question.is_english
+            ),
+            None,
+        )
     return None

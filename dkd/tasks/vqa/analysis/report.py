@@ -12,7 +12,7 @@ from dkd.task import AnalyzedRun
 from dkd.tasks.vqa.analysis import alignment, attention, probes
 from dkd.tasks.vqa.data.corpus import Corpus
 from dkd.tasks.vqa.models.predictor import Description, VqaPredictor
-from dkd.tasks.vqa.teachers.lxmert import TeacherColumn
+from dkd.tasks.vqa.teachers.column import TeacherColumn
 
 
 def sections(

@@ -19,6 +19,8 @@ from dkd.tasks.vqa.data.columns import text_column
 TEACHER_ARRAYS = {"cls": "cls", "object": "scores", "pred": "logits"}
 """The array that each distillation term reads."""
 _ROW_TOKENS, _USUAL_REGIONS = 64, 36
+_TOKENS_AN_IMAGE = 40
+"""The keys and values of BLIP's patches are as much work as so many tokens."""
 
 
 class Text(NamedTuple):
@@ -32,9 +34,16 @@ class Text(NamedTuple):
     at: torch.Tensor
     """Where each token of the questions, end to end, is in the flattened rows."""
     packing: Packing
+    by_image: Packing | None = None
+    """The same tokens with an image for a sentence, for a network that attends to each image's regions once."""
 
     def to(self, device: torch.device) -> "Text":
-        return Text._make(one.to(device) for one in self)
+        return Text._make(None if one is None else one.to(device) for one in self)
+
+    def grouped(self, images: np.ndarray, size: PackedSize | None = None) -> "Text":
+        """`images` has each question's, in rising order."""
+        lengths = self.packing.is_token[: len(images)].sum(dim=1).numpy()
+        return self._replace(by_image=Packing.of(np.bincount(images, lengths).astype(int), size))
 
 
 class QuestionBatch(NamedTuple):
@@ -44,8 +53,8 @@ class QuestionBatch(NamedTuple):
     images: torch.Tensor
     """Each example's image."""
     text: Text
-    weights: torch.Tensor
-    """Each example's, from its language."""
+    weights: dict[str, torch.Tensor]
+    """For each loss term, each example's: that of its language, or 0 where it has nothing to aim at."""
     targets: dict[str, torch.Tensor]
     """What each loss term aims at, by example."""
     states: torch.Tensor | None
@@ -146,7 +155,7 @@ def stack(arrays: Iterable[np.ndarray], length: int | None = None) -> torch.Tens
 
 @dataclass(frozen=True)
 class QuestionCollator(PaddingCollator):
-    """A shape is the number of images, and then the `TextSize`. A filler question has the weight 0."""
+    """A shape is the number of images, the `TextSize`, and any most tokens of an image. A filler has the weight 0."""
 
     tokenizer: Tokenizer
     languages: dict[str, float]
@@ -155,16 +164,20 @@ class QuestionCollator(PaddingCollator):
     answers: int
     states_columns: Mapping[str, str]
     """Each language's column of text states, where the cache has those."""
+    groups_by_image: bool = False
 
     def __call__(self, samples: Sequence[Sample], shapes: Shapes | None = None) -> QuestionBatch:
         chosen = self._chosen(samples)
         questions = self._tokenized(chosen)
         lengths, size, images = [len(question) for question in questions], None, len(samples)
         layout = _lay_out(lengths) if shapes else _lay_out_evenly(lengths)
+        owners, by_image = _owners(samples), None
         if shapes:
-            images, *words, rows, width = shapes.holding(_shape(images, layout.size))
-            size = TextSize(PackedSize(*words), rows, width)
+            shape = shapes.holding(self._shape(owners, lengths, layout.size))
+            images, size = shape[0], TextSize(PackedSize(*shape[1:4]), *shape[4:6])
+            by_image = PackedSize(images, shape[-1], size.words.rows)
         text = _pack(questions, layout, size)
+        text = text.grouped(owners, by_image) if self.groups_by_image else text
         count = len(text.packing.mask)
         targets = {
             term: stack((sample.arrays[name][example.question] for sample, example in chosen), count)
@@ -173,14 +186,12 @@ class QuestionCollator(PaddingCollator):
         }
         if "nll" in self.terms:
             targets["nll"] = self._gold(chosen, count)
-        owners = np.repeat(np.arange(len(samples)), [len(sample.chosen) for sample in samples])
-        weights = np.array([self.languages[example.language] for _, example in chosen], np.float32)
         return QuestionBatch(
             stack((sample.arrays["features"] for sample in samples), images),
             stack((sample.arrays["boxes"] for sample in samples), images),
             torch.from_numpy(extended(owners, count)),
             text,
-            torch.from_numpy(extended(weights, count)),
+            {term: self._weights(term, chosen, count) for term in self.terms},
             targets,
             _packed_states(chosen, text) if self.states_columns else None,
         )
@@ -195,12 +206,27 @@ class QuestionCollator(PaddingCollator):
 
     def measure(self, samples: Sequence[Sample]) -> Shape:
         lengths = [len(question) for question in self._tokenized(self._chosen(samples))]
-        return _shape(len(samples), _lay_out(lengths).size)
+        return self._shape(_owners(samples), lengths, _lay_out(lengths).size)
 
     def cost(self, shapes: np.ndarray) -> np.ndarray:
         """In tokens, with a region for a token. Each question has its own regions in the cross-modal layers."""
-        images, questions, length, words, rows, width = shapes.T
+        images, questions, length, words, rows, width, *image_tokens = shapes.T
+        if self.groups_by_image:
+            return images * (_TOKENS_AN_IMAGE + image_tokens[0] / 4) + questions * length / 8 + words + rows * width / 8
         return _USUAL_REGIONS * (images + questions) + questions * length / 4 + words + rows * width
+
+    def _shape(self, owners: np.ndarray, lengths: list[int], text: TextSize) -> Shape:
+        image_tokens = [int(np.bincount(owners, lengths).max())] if self.groups_by_image else []
+        return int(owners[-1]) + 1, *text.words, text.rows, text.width, *image_tokens
+
+    def _weights(self, term: str, chosen: Sequence[tuple[Sample, Example]], count: int) -> torch.Tensor:
+        """`nll` needs a gold answer, and the other terms an English version for the teacher."""
+        weights = np.zeros(count, np.float32)
+        for row, (sample, example) in enumerate(chosen):
+            question = sample.record["questions"][example.question]
+            if question["gold"] if term == "nll" else "language" not in question:
+                weights[row] = self.languages[example.language]
+        return torch.from_numpy(weights)
 
     def _places(self, sample: Sample) -> list[tuple[str, int]]:
         """The language of each chosen example, and its place among the image's examples in that language."""
@@ -226,5 +252,6 @@ class QuestionCollator(PaddingCollator):
         return torch.from_numpy(scores)
 
 
-def _shape(images: int, text: TextSize) -> Shape:
-    return images, *text.words, text.rows, text.width
+def _owners(samples: Sequence[Sample]) -> np.ndarray:
+    """Each example's image."""
+    return np.repeat(np.arange(len(samples)), [len(sample.chosen) for sample in samples])

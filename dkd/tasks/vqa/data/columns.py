@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 import torch
 
-from dkd.config.recipe import SEEDED
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.io.locks import locked_if_writable
@@ -24,15 +24,19 @@ from dkd.tasks.vqa.data.images.regions import FeatureKind, RegionSource
 from dkd.tasks.vqa.data.questions.answers import ANSWERS, Targets, read_answers, write_answers
 from dkd.tasks.vqa.data.questions.reader import Question
 from dkd.tasks.vqa.models import backbones
-from dkd.tasks.vqa.recipe import ENGLISH, TRAIN, VqaRecipe
+from dkd.tasks.vqa.recipe import ENGLISH, TRAIN, VALIDATION, VqaRecipe, is_seeded
+from dkd.tasks.vqa.standalone.model import shorten
 
 REGIONS, QUESTIONS = "regions", "questions"
 COVERAGE = "coverage.json"
 """An asset of each language: how many questions it has in each split."""
 TRAINED_IMAGES = "trained_images.json"
 """An asset of the questions, which goes into the export."""
-_TEACHERS_LABELS = "the teacher's labels"
-_MAX_BYTES = 500  # No tokenizer then makes more than the 512 pieces that these models read.
+TEACHER_ANSWERS = "teacher_answers"
+"""The key in a record of the teacher's answer to each question, or of None where that has no English version."""
+UNANSWERED = "unanswered.json"
+"""An asset of the questions, where some split has no gold answer at all: those splits."""
+_TEACHERS_LABELS, _TEACHERS_ANSWERS = "the teacher's labels", "the teacher's answers"
 _JSON_BYTES_A_QUESTION = 130
 
 
@@ -41,12 +45,9 @@ def text_column(language: str) -> str:
     return f"text.{language}"
 
 
-def shorten(text: str, max_words: int) -> str:
-    return " ".join(text.split()[:max_words]).encode()[:_MAX_BYTES].decode(errors="ignore")
-
-
 def describe(question: Question) -> Record:
-    return {"id": question.id, "gold": question.gold, "answer_type": question.answer_type}
+    language = {} if question.is_english else {"language": question.language}
+    return {"id": question.id, "gold": question.gold, "answer_type": question.answer_type} | language
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class RegionsColumn(Column):
         data = self.recipe.data
         if data.regions:
             return stored_regions([self.corpus.file(name) for name in data.regions], data.regions_kind)
-        return Photographs(self.corpus.file(data.images), data.extractor)
+        return Photographs(self.corpus.file(data.images), self.recipe.extractor)
 
     def generate_sample(self) -> None:
         """It needs no network, so whichever stage comes first may write it."""
@@ -100,7 +101,7 @@ class RegionsColumn(Column):
         else:
             sources["data.regions" if data.regions else "data.images"] = Source(None)
         if not data.regions:
-            sources["data.extractor"] = extractor_source(data.extractor, required=required)
+            sources["data.extractor"] = extractor_source(self.recipe.extractor, required=required)
         return sources
 
     def _with_folders(self, sources: dict[str, Source]) -> dict[str, Source]:
@@ -162,6 +163,16 @@ class QuestionsColumn(Column):
 
     recipe: VqaRecipe
     corpus: Corpus
+    teachers_answers: Callable[[], Path | None]
+    """The answer list of a corpus that has no gold answers, once a teacher has written it."""
+
+    def optional_settings(self) -> set[str]:
+        return {_TEACHERS_ANSWERS, _TEACHERS_LABELS} if self._lacks_teacher() else {_TEACHERS_ANSWERS}
+
+    def _lacks_teacher(self) -> bool:
+        """Such a machine cannot tell whether the teacher has labels."""
+        teacher = self.recipe.teacher.model
+        return not is_seeded(teacher) and hub.source(teacher, required=False, tokenizer=False).digest is None
 
     def settings(self) -> dict[str, Any]:
         return {} if self.corpus.data.answers else {"data.answer_count": self.corpus.data.answer_count}
@@ -173,25 +184,33 @@ class QuestionsColumn(Column):
     def _teachers_labels(self) -> list[str] | None:
         """A teacher that is used as it is brings the answer list, if its configuration has one."""
         teacher = self.recipe.teacher
-        is_as_it_is = self.recipe.needs_teacher and not teacher.fine_tune and teacher.model != SEEDED
+        is_as_it_is = self.recipe.needs_teacher and not teacher.fine_tune and not is_seeded(teacher.model)
         return backbones.configured_labels(teacher.model) if is_as_it_is and not self.corpus.data.answers else None
 
     def sources(self, *, required: bool) -> dict[str, Source]:
         if (name := self.corpus.data.answers) is None:
+            if written := self.teachers_answers():
+                return {_TEACHERS_ANSWERS: Source(digests.of_file(written))}
+            unknown = {} if required else {_TEACHERS_ANSWERS: Source(None)}
             try:
                 labels = self._teachers_labels()
             except hub.NotDownloaded:
                 if required:
                     raise
-                return {_TEACHERS_LABELS: Source(None)}
-            return {_TEACHERS_LABELS: Source(digests.of_values(labels))} if labels else {}
+                return {_TEACHERS_LABELS: Source(None)} | unknown
+            return {_TEACHERS_LABELS: Source(digests.of_values(labels))} if labels else unknown
         is_here = required or self.corpus.find(name)
         return {"data.answers": Source(digests.of_values(self.corpus.answers()) if is_here else None)}
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
-        write_answers(assets[self.name], self._teachers_labels() or self.corpus.answers())
+        written = None if self.corpus.data.answers else self.teachers_answers()
+        listed = read_answers(written) if written else self._teachers_labels() or self.corpus.answers()
+        write_answers(assets[self.name], listed)
         (assets[self.name] / TRAINED_IMAGES).write_text(json.dumps(sorted(self.corpus.splits[TRAIN])))
         splits = self.corpus.splits
+        answered = {name: any(one.gold for about in splits[name].values() for one in about) for name in splits}
+        if unanswered := [name for name in (TRAIN, VALIDATION) if not answered[name]]:
+            (assets[self.name] / UNANSWERED).write_text(json.dumps(unanswered))
         sizes = {name: sum(map(len, splits[name].values())) * _JSON_BYTES_A_QUESTION for name in splits}
         return {name: SplitStats(len(splits[name]), 1, sizes[name], self.corpus.left_out(name)) for name in splits}
 
@@ -204,6 +223,8 @@ class QuestionsColumn(Column):
                 listed = targets(question.gold) if question.gold else []
                 questions.append(describe(question) | {"targets": listed})
                 counts["questions"] += 1
+                if not question.is_english:
+                    counts["questions with no English version"] += 1
                 if question.gold is None:
                     counts["questions without answers"] += 1
                 else:

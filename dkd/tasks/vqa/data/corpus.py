@@ -1,20 +1,22 @@
 """A recipe's questions: their files, their division into splits by image, and their translations."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.io.paths import expanded
-from dkd.reporting.progress import log
+from dkd.reporting.progress import counted, log
 from dkd.task import Source
 from dkd.tasks.vqa.data.images.names import ImageNames, image_id
 from dkd.tasks.vqa.data.questions.answers import best_answers, commonest, read_answers, usual_spellings
 from dkd.tasks.vqa.data.questions.column_names import ColumnNames
-from dkd.tasks.vqa.data.questions.layouts import refuse_missing_columns
+from dkd.tasks.vqa.data.questions.languages import is_same
+from dkd.tasks.vqa.data.questions.layouts import columns_with_no_answers, refuse_missing_columns
 from dkd.tasks.vqa.data.questions.reader import Question, by_id, read_questions, translations, with_annotations
 from dkd.tasks.vqa.metrics.accuracy import Gold
 from dkd.tasks.vqa.recipe import ENGLISH, TRAIN, VALIDATION, VqaDataConfig
@@ -49,25 +51,44 @@ class Corpus:
         splits = {"data.train": data.train, "data.test": data.test, "data.validation": data.validation}
         return splits | {"data.holdout_from": _some(data.holdout_from)}
 
-    def check_columns(self) -> None:
+    def check_columns(self, *, needs_answers: bool) -> None:
         files = {key: list(filter(None, map(self.find, names))) for key, names in self.english_files().items()}
         whole = [key for key, names in self.english_files().items() if len(files[key]) == len(names)]
         splits = {key: files[key] for key in whole if key != "data.holdout_from"}
-        refuse_missing_columns(splits, self.data.columns, answered=["data.train", "data.validation"])
+        refuse_missing_columns(splits, self.data.columns, ["data.train", "data.validation"] if needs_answers else [])
+        if present := columns_with_no_answers(splits.get("data.train", []), self.data.columns):
+            log.warning(
+                f"{splits['data.train'][0]} has no answers, so the student learns from the teacher alone. If one of "
+                f"its columns ({', '.join(present)}) holds them, set data.columns.answer=NAME."
+            )
 
-    def digest(self, paths: Iterable[Path]) -> str:
+    def digest(self, paths: Iterable[Path], *, with_languages: bool = False) -> str:
         """Of what the files say, so that their format, compression and line ends make no difference."""
         columns = self.data.columns
-        kind = f"questions in the columns {sorted(columns.items())}"
-        each = (digests.remembered_for([path], kind, partial(_of_questions, path, columns)) for path in paths)
-        return digests.of_values(each)
+        kind = f"questions in the columns {sorted(columns.items())}, with languages: {with_languages}"
+        each = ((path, partial(_of_questions, path, columns, with_languages)) for path in paths)
+        return digests.of_values(digests.remembered_for([path], kind, compute) for path, compute in each)
+
+    def has_rows_in(self, language: str) -> tuple[bool, bool]:
+        """Whether the files of `data.train`, and those of `data.test`, have questions in it."""
+        kind = f"languages in the columns {sorted(self.data.columns.items())}"
+
+        def has(names: list[str]) -> bool:
+            each = (
+                (path, partial(_languages_in, path, self.data.columns)) for path in filter(None, map(self.find, names))
+            )
+            found = (one for path, compute in each for one in json.loads(digests.remembered_for([path], kind, compute)))
+            return any(is_same(one, language) for one in found)
+
+        return has(self.data.train), has(self.data.test)
 
     def is_here(self) -> bool:
         return any(self.find(name) for name in (*self.data.train, *self.data.test))
 
     def english_sources(self, *, required: bool) -> dict[str, Source]:
         is_here, files = required or self.is_here(), self.english_files().items()
-        return {key: Source(self.digest(map(self.file, names)) if is_here else None) for key, names in files if names}
+        digest = partial(self.digest, with_languages=True)
+        return {key: Source(digest(map(self.file, names)) if is_here else None) for key, names in files if names}
 
     def names(self, language: str) -> list[str]:
         """Of its files for training and for the test."""
@@ -83,6 +104,9 @@ class Corpus:
         train, test = self.found(language)
         is_trained = language in self.data.languages
         if train or (test and not is_trained):
+            return train, test
+        in_train, in_test = self.has_rows_in(language)
+        if in_train or (in_test and not is_trained):
             return train, test
         lacks_test = bool(self.data.test) and not is_trained
         hint = " List a language that is only tested in data.zero_shot." if is_trained else ""
@@ -107,11 +131,11 @@ class Corpus:
         return self.find(pattern.replace("{language}", language)) if pattern else None
 
     def _read(self, names: list[str], *, is_test: bool) -> dict[str, Question]:
-        """Of a file that marks its own test questions, only the wanted kind. Of one with several languages, English."""
+        """Of a file that marks its own test questions, only the wanted kind."""
         questions = list(with_annotations(map(self.file, names), self.data.columns).values())
-        if len(english := [question for question in questions if question.is_english]) not in (0, len(questions)):
-            log.info(f"Left out {len(questions) - len(english):,} questions of {names[0]} that are not in English.")
-            questions = english
+        for language, number in Counter(one.language for one in questions if not one.is_english).items():
+            if not any(is_same(language, one) for one in self.data.scored):
+                log.info(f"{names[0]} has {counted(number, 'questions')} in {language}, which data.languages lacks.")
         if len({question.is_test for question in questions}) > 1:
             questions = [question for question in questions if question.is_test == is_test]
         return {question.key: question for question in questions}
@@ -150,9 +174,6 @@ class Corpus:
         others = (question for key, question in self._train.items() if key not in self._validation)
         train = self._by_image(self._outside(self._outside(others, test), validation))
         by_id(question for images in (train, validation, test) for about in images.values() for question in about)
-        answered = (question for images in (train, validation) for about in images.values() for question in about)
-        if unanswered := next((question for question in answered if question.gold is None), None):
-            raise UserError(f"{unanswered.place} has no answer. Give it one, or list its annotations beside its file.")
         if not self.data.validation:
             validation = {image: train.pop(image) for image in self._held_out(train)}
         if not (train and validation):
@@ -203,6 +224,9 @@ class Corpus:
             return read_answers(self.file(self.data.answers))
         return commonest(self._training_golds(), self.data.answer_count)
 
+    def has_training_answers(self) -> bool:
+        return bool(self._training_golds())
+
     def has_answers_in_several_spellings(self) -> bool:
         return any(one != usual for one, usual in usual_spellings(best_answers(self._training_golds())).items())
 
@@ -212,26 +236,33 @@ class Corpus:
     def texts(self, language: str, split: str) -> dict[str, str]:
         """By id, for the split's questions that the language has, and maybe for others. Some may be empty."""
         is_test = split == self.data.test_name
-        english, key = (self._test, "data.test") if is_test else (self._train, "data.train")
+        asked, key = (self._test, "data.test") if is_test else (self._train, "data.train")
+        rows = ((one.key, *row) for one in asked.values() for row in ((one.language, one.text), *one.translations))
+        is_wanted = cache(partial(is_same, of_a_recipe=language))
+        own = {question: text or "" for question, written_in, text in rows if is_wanted(written_in)}
         if language == ENGLISH:
-            return {key: question.text or "" for key, question in english.items()}
+            return own
         paths = self.translation_files(language)[is_test], None if is_test else self._validation_translations(language)
-        translated = (translations(path, english, key, self.data.columns) for path in paths if path)
-        return {key: question.text or "" for file in translated for key, question in file.items()}
+        translated = (translations(path, asked, key, self.data.columns) for path in paths if path)
+        return {key: question.text or "" for file in translated for key, question in file.items()} | own
 
 
 def _some(value: str | Path | None) -> list:
     return [value] if value else []
 
 
-def _of_questions(path: Path, columns: ColumnNames) -> str:
+def _languages_in(path: Path, columns: ColumnNames) -> str:
+    return json.dumps(sorted({question.language for question in read_questions(path, columns)}))
+
+
+def _of_questions(path: Path, columns: ColumnNames, with_languages: bool) -> str:
     """An image counts by its id alone, unless the file needs folders to tell its images apart."""
     questions = read_questions(path, columns)
     has_folders = ImageNames(question.image for question in questions if question.image).has_repeated_ids
 
     def content(one: Question) -> tuple[object, ...]:
         image = one.image if has_folders or not one.image else image_id(one.image)
-        marks = (one.is_english, one.is_test) if one.is_test or not one.is_english else ()
+        marks = (one.language, one.is_test) if one.is_test or (with_languages and not one.is_english) else ()
         return one.id, image, one.text, one.gold and one.gold[:2], one.answer_type, *marks
 
     return digests.of_values(map(content, questions))

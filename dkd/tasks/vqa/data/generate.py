@@ -89,7 +89,7 @@ def _write(files: dict[Path, bytes], report: Report, folder: Path) -> None:
 def _english(corpus: GeneratedCorpus, side: int) -> list[Question]:
     splits = ([TRAIN, VALIDATION], [corpus.data.test_name])[side]
     questions = (one for split in splits for about in corpus.splits[split].values() for one in about)
-    return sorted(questions, key=lambda question: question.key)
+    return sorted((one for one in questions if one.is_english), key=lambda question: question.key)
 
 
 def _stretches(sides: dict[int, list[Question]]) -> Iterator[tuple[Path, list[Question], slice]]:

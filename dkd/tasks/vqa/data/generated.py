@@ -11,10 +11,10 @@ from dkd.io.storage import Document
 from dkd.models import hub
 from dkd.task import Source
 from dkd.tasks.vqa.data.corpus import Corpus, Sides
+from dkd.tasks.vqa.data.questions.languages import MIX
 from dkd.tasks.vqa.data.questions.reader import translations
 from dkd.tasks.vqa.recipe import ENGLISH
 
-MIX = f"{ENGLISH}-"
 FILES = ("train.jsonl", "test.jsonl")
 REPORT = "report.json"
 _TRAINING, _TEST = range(2)
@@ -49,8 +49,14 @@ class GeneratedCorpus(Corpus):
             wanted.add(_TEST if self.data.test else _TRAINING)
         if language in self.data.languages and language in self.foreign:
             wanted.add(_TRAINING)
-        given = super().found(language)
-        return [side for side in sorted(wanted) if not given[side] or (side == _TRAINING and self.partial(language))]
+        return [
+            side
+            for side in sorted(wanted)
+            if not self._is_given(language, side) or (side == _TRAINING and self.partial(language))
+        ]
+
+    def _is_given(self, language: str, side: int) -> bool:
+        return bool(super().found(language)[side]) or self.has_rows_in(language)[side]
 
     def partial(self, language: str) -> Path | None:
         """The user's own training file, if dkd is to translate the questions that it lacks."""
@@ -65,8 +71,8 @@ class GeneratedCorpus(Corpus):
 
     def sides(self, language: str) -> list[int]:
         """Those of the lacking files that dkd makes."""
-        frames = super().found(language.removeprefix(MIX))
-        return [side for side in self.lacks(language) if frames[side] or self.translate.model]
+        frame = language.removeprefix(MIX)
+        return [side for side in self.lacks(language) if self.translate.model or self._is_given(frame, side)]
 
     def models(self, language: str) -> list[str]:
         if language.startswith(MIX):

@@ -16,6 +16,7 @@ from dkd.tasks.vqa.data.columns import RegionsColumn, TextColumn, describe
 from dkd.tasks.vqa.data.generated import GeneratedCorpus
 from dkd.tasks.vqa.data.images.features import RegionWriter
 from dkd.tasks.vqa.recipe import TRAIN, VALIDATION, VqaRecipe
+from dkd.tasks.vqa.teachers.answer_list import TeachersAnswers
 
 
 class VqaData(DataSpec):
@@ -24,6 +25,7 @@ class VqaData(DataSpec):
         self.splits = Splits(TRAIN, VALIDATION, (data.test_name,) if data.test else ())
         self.corpus = GeneratedCorpus(data, recipe.translate, recipe.codemix, cache_folder)
         self.regions = RegionsColumn(recipe, self.corpus)
+        self.teachers_answers = TeachersAnswers(recipe, self.corpus)
         self._writer: RegionWriter | None = None
 
     def files(self) -> list[Path]:
@@ -54,12 +56,13 @@ class VqaData(DataSpec):
                 ) from None
 
     def check_columns(self) -> None:
-        self.corpus.check_columns()
+        self.corpus.check_columns(needs_answers=not self.recipe.has_pseudo_labels)
 
     def sizes(self) -> dict[str, int]:
         if not self.corpus.is_here():
             return {}
-        self.corpus.answers()
+        if not self.teachers_answers.is_needed():
+            self.corpus.answers()
         self.regions.check_photographs()
         for language in self.corpus.foreign:
             for split in () if self.corpus.sides(language) else self.corpus.splits:
@@ -67,7 +70,9 @@ class VqaData(DataSpec):
         return {split: sum(map(len, images.values())) for split, images in self.corpus.splits.items()}
 
     def generate(self, workers: Workers) -> None:
+        self.regions.generate_sample()
         generate.generate_missing(self.corpus, workers)
+        self.teachers_answers.generate(workers)
 
     def read(self, split: str) -> Iterator[Record]:
         asked = {record["image"]: record for record in self.references(split)}

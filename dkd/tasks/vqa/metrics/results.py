@@ -1,16 +1,23 @@
 """A split's accuracy in each language, and its averages."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from dkd.task import Record, Scores
-from dkd.tasks.vqa.metrics.accuracy import Gold, accuracy
+from dkd.tasks.vqa.data.columns import TEACHER_ANSWERS
+from dkd.tasks.vqa.metrics.accuracy import Gold, accuracy, gold_from
 from dkd.tasks.vqa.models.predictor import Prediction
-from dkd.tasks.vqa.recipe import ENGLISH, VqaDataConfig
+from dkd.tasks.vqa.recipe import ENGLISH, PSEUDO_LABELLED, VqaDataConfig
 
 
-def score(data: VqaDataConfig, records: Sequence[Record], predictions: Sequence[Prediction]) -> Scores:
+def score(
+    data: VqaDataConfig,
+    records: Sequence[Record],
+    predictions: Sequence[Prediction],
+    *,
+    with_pseudo_labels: bool = False,
+) -> Scores:
     """Questions without gold answers are not scored.
 
     The averages give their languages equal weight, as papers do. The one that picks a checkpoint gives each question
@@ -36,4 +43,21 @@ def score(data: VqaDataConfig, records: Sequence[Record], predictions: Sequence[
     if trained := [by_language[language] for language in by_language if language in data.languages]:
         sizes = [one["questions"] for one in trained]
         averages["accuracy_trained"] = fmean([one["accuracy"] for one in trained], sizes)
+    if with_pseudo_labels and (points := list(_with_pseudo_labels(data, records, predictions))):
+        averages[PSEUDO_LABELLED] = 100 * fmean(points)
     return averages | {"by_language": by_language}
+
+
+def _with_pseudo_labels(
+    data: VqaDataConfig, records: Sequence[Record], predictions: Sequence[Prediction]
+) -> Iterator[float]:
+    """What each answer in a trained language earns. Where there is no gold answer, the teacher's is taken for it."""
+    for record, prediction in zip(records, predictions, strict=True):
+        teachers = record.get(TEACHER_ANSWERS) or [None] * len(record["questions"])
+        golds = {
+            question["id"]: Gold(*question["gold"]) if question["gold"] else gold_from([taught])
+            for question, taught in zip(record["questions"], teachers, strict=True)
+            if question["gold"] or taught
+        }
+        given = (answer for language in data.languages for answer in prediction.get(language, []))
+        yield from (golds[one["question_id"]].of(one["answer"]) for one in given if one["question_id"] in golds)

@@ -10,7 +10,7 @@ from dkd.io.rows import columns_of
 from dkd.reporting.progress import counted, log
 from dkd.tasks.vqa.data.questions.column_names import ColumnNames, column_for, text_or_number, unpacked
 from dkd.tasks.vqa.data.questions.layouts import question_rows
-from dkd.tasks.vqa.data.questions.reader import NO_COLUMNS, Question, by_id, question_id, read_questions
+from dkd.tasks.vqa.data.questions.reader import NO_COLUMNS, Question, question_id, read_questions, with_translations
 from dkd.tasks.vqa.metrics.accuracy import accuracy
 
 _MAY_HOLD_PREDICTIONS = re.compile(r"pred|output|response|generat|hypothes|guess|(?<!^)(?<!full)(?<!full_)answer$")
@@ -47,7 +47,7 @@ def _prediction_column(path: Path, present: list[str], columns: ColumnNames) -> 
 
 def score_file(predictions: Path, annotations: Path, columns: ColumnNames, *, partial: bool) -> dict[str, Any]:
     """Unless `partial`, every annotated question that counts needs a prediction."""
-    answers, truth = read_predictions(predictions, columns), by_id(read_questions(annotations, columns))
+    answers, truth = read_predictions(predictions, columns), with_translations(read_questions(annotations, columns))
     if stranger := next((key for key in answers if key not in truth), None):
         raise UserError(f"{predictions}: the id {stranger} is not in {annotations}. Check that they are one split.")
     counted_questions, left_out = _official_questions(list(truth.values()), answers)
@@ -81,6 +81,6 @@ def _official_questions(questions: list[Question], answers: dict[str, str]) -> t
     predicted = [question for question in questions if question.key in answers]
     if all(question.is_test for question in predicted):
         leave_out("training_left_out", "that the file does not mark as its test set", lambda q: not q.is_test)
-    if all(question.is_english for question in predicted):
-        leave_out("not_english_left_out", "in other languages than English", lambda q: not q.is_english)
+    languages = {question.language for question in predicted}
+    leave_out("other_languages_left_out", "in languages that have no prediction", lambda q: q.language not in languages)
     return questions, left_out

@@ -14,13 +14,13 @@ from dkd.io.storage import write_text
 from dkd.reporting.sections import ReportSection
 from dkd.task import AnalyzedRun, MetricsSpec, Record, Scores, Statistics
 from dkd.tasks.vqa.data.batch import examples
-from dkd.tasks.vqa.data.columns import text_column
+from dkd.tasks.vqa.data.columns import TEACHER_ANSWERS, text_column
 from dkd.tasks.vqa.data.images.names import PHOTOGRAPHS
 from dkd.tasks.vqa.metrics import results
 from dkd.tasks.vqa.metrics.accuracy import Gold
 from dkd.tasks.vqa.metrics.scoring import read_predictions
 from dkd.tasks.vqa.models.predictor import Prediction
-from dkd.tasks.vqa.recipe import ENGLISH, VqaRecipe
+from dkd.tasks.vqa.recipe import ENGLISH, PSEUDO_LABELLED, VqaRecipe
 from dkd.tasks.vqa.teachers.spec import VqaTeacher
 
 
@@ -41,7 +41,8 @@ class VqaMetrics(MetricsSpec):
         return dict.fromkeys(self.recipe.data.score_names(), True)
 
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Scores:
-        return results.score(self.recipe.data, records, predictions)
+        is_wanted = self.chosen == PSEUDO_LABELLED and (TEACHER_ANSWERS in records[0] or not self.recipe.needs_teacher)
+        return results.score(self.recipe.data, records, predictions, with_pseudo_labels=is_wanted)
 
     def write_predictions(self, folder: Path, split: str, predictions: Sequence[Prediction]) -> None:
         for language in {language for prediction in predictions for language in prediction}:

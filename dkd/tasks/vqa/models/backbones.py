@@ -17,7 +17,7 @@ from dkd.models import hub
 from dkd.models.pretrained import load_weights, loading, seeded, start_embedding
 from dkd.tasks.vqa.data.images.regions import FeatureKind
 from dkd.tasks.vqa.data.questions.answers import ANSWERS, read_answers
-from dkd.tasks.vqa.recipe import VqaRecipe, VqaTeacherConfig
+from dkd.tasks.vqa.recipe import VqaRecipe, VqaTeacherConfig, is_seeded
 
 _TEXT_ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta")
 _SPECIALS = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
@@ -25,13 +25,16 @@ _BYTES = [*_SPECIALS.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
 
 
 def load_tokenizer(name: str) -> Any:
-    if name == SEEDED:
+    if is_seeded(name):
         bytewise = Tokenizer(models.BPE({piece: number for number, piece in enumerate(_BYTES)}, []))
         bytewise.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         bytewise.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
         return transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise, **_SPECIALS)
-    folder = hub.locate(name)
-    with loading(name, "a tokenizer"):
+    return tokenizer_in(hub.locate(name))
+
+
+def tokenizer_in(folder: Path) -> Any:
+    with loading(str(folder), "a tokenizer"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         tokenizer.backend_tokenizer.no_padding()  # A saved tokenizer keeps the settings of its last call.
         tokenizer.backend_tokenizer.no_truncation()
@@ -69,6 +72,12 @@ def load_text_encoder(name: str, layers: int | None = None) -> Any:
     return encoder
 
 
+def model_type(name: str) -> str:
+    with loading(name, "a teacher"):
+        config, _ = transformers.PreTrainedConfig.get_config_dict(hub.locate(name, tokenizer=False))
+        return config["model_type"]
+
+
 def lxmert_config(name: str) -> Any:
     with loading(name, "an LXMERT"):
         config = transformers.AutoConfig.from_pretrained(hub.locate(name, tokenizer=False), trust_remote_code=False)
@@ -90,7 +99,9 @@ def listed_answers(name: str) -> list[str] | None:
 
 
 def configured_labels(name: str) -> list[str] | None:
-    """Its `id2label`, unless that is what transformers fills in."""
+    """An LXMERT's `id2label`, unless that is what transformers fills in."""
+    if model_type(name) != "lxmert":
+        return None
     config = lxmert_config(name)
     labels = [str(label) for _, label in sorted((config.id2label or {}).items())]
     if len(labels) != config.num_qa_labels or all(label.startswith("LABEL_") for label in labels):
@@ -192,12 +203,17 @@ def object_encoder(lxmert: Any) -> nn.ModuleDict:
     return nn.ModuleDict({"visn_fc": encoder.visn_fc, "r_layers": encoder.r_layers})
 
 
+def name_answers(config: Any, answers: list[str]) -> None:
+    config.id2label = dict(enumerate(answers))
+    config.label2id = {answer: place for place, answer in enumerate(answers)}
+
+
 def read_config(folder: Path) -> Any:
     return LxmertConfig.from_pretrained(folder)
 
 
-def refuse_out_of_range(recipe: VqaRecipe, config: Any) -> None:
+def refuse_out_of_range(recipe: VqaRecipe, layers: int, heads: int) -> None:
     try:
-        recipe.loss.refuse_out_of_range(config.x_layers, config.num_attention_heads)
+        recipe.loss.refuse_out_of_range(layers, heads)
     except ValueError as error:
         raise UserError(f"{recipe.teacher.model}: {error}.") from None

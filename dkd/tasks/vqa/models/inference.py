@@ -1,23 +1,24 @@
-"""Asks an exported student one question about one image, and draws where it looked."""
+"""Asks an exported student one question, or a file of them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image
 
 from dkd.errors import UserError
 from dkd.io.storage import atomic
-from dkd.reporting.progress import log
+from dkd.reporting.progress import Progress, log
 from dkd.tasks.vqa.data.columns import shorten
 from dkd.tasks.vqa.data.images.extractors import load_extractor
-from dkd.tasks.vqa.data.images.names import PHOTOGRAPHS, image_name
+from dkd.tasks.vqa.data.images.names import PHOTOGRAPHS, ImageNames, image_name
+from dkd.tasks.vqa.data.images.photographs import Photographs
 from dkd.tasks.vqa.data.images.pixels import open_photograph
 from dkd.tasks.vqa.data.images.regions import EXTRACTOR, Regions, RegionSource
-from dkd.tasks.vqa.data.questions.reader import composed
-from dkd.tasks.vqa.models.network import Outputs
+from dkd.tasks.vqa.data.questions.column_names import ColumnNames
+from dkd.tasks.vqa.data.questions.reader import Question, composed, read_questions
+from dkd.tasks.vqa.models.drawing import draw_attention
 from dkd.tasks.vqa.models.predictor import Description, VqaPredictor
 
 
@@ -39,13 +40,69 @@ def ask(
         log.warning(f"{what}: {number}")
     if picture:
         has_photograph = image.lower().endswith(PHOTOGRAPHS) and Path(image).is_file()
-        blank = Image.new("RGB", (regions.width, regions.height), "white")
         with atomic(picture) as scratch:
-            drawn = draw_attention(open_photograph(Path(image)) if has_photograph else blank, regions.boxes, outputs)
+            under = open_photograph(Path(image)) if has_photograph else _blank(regions)
+            drawn = draw_attention(under, predictor.boxes(regions.boxes), outputs.scores[0])
             drawn.save(scratch, Image.registered_extensions()[picture.suffix.lower()])
-    best = outputs.logits[0].sigmoid().topk(min(top, len(predictor.answers)))
+    best = predictor.probabilities(outputs.logits[0]).topk(min(top, len(predictor.answers)))
     pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
     return {"answers": [{"answer": predictor.answers[place], "probability": value} for place, value in pairs]}
+
+
+def ask_file(
+    model: Path, file: Path, columns: ColumnNames, source: Path | RegionSource, pictures: Path | None, device: Any
+) -> list[dict[str, Any]]:
+    """The best answer to each row, in the file's order. `source` is a folder of photographs, or stored regions."""
+    description, rows = Description.of(model), read_questions(file, columns)
+    if lacking := next((row for row in rows if not (row.text and row.image)), None):
+        raise lacking.lacks("image" if lacking.text else "question")
+    if pictures and pictures.exists() and (not pictures.is_dir() or any(pictures.iterdir())):
+        raise UserError(f"{pictures} is not an empty folder. With a file of questions, --picture names a new one.")
+    names, by_image = ImageNames(str(row.image) for row in rows), defaultdict(list)
+    for number, row in enumerate(rows):
+        by_image[names.key(str(row.image))].append(number)
+    source = _source_for(model, description, source, names, {key: rows[own[0]] for key, own in by_image.items()})
+    predictor, load, counts = VqaPredictor.load(model, device), source.loader(device), Counter[str]()
+    answers: list[dict[str, Any]] = [{} for _ in rows]
+    with Progress("answer", "questions", len(rows)) as progress:
+        for found in source.find(names):
+            numbers, (regions,) = by_image[found["image"]], load([found])
+            texts = [shorten(str(rows[number].text), description.max_words) for number in numbers]
+            counts["over-long questions cut"] += sum(
+                rows[n].text != text for n, text in zip(numbers, texts, strict=True)
+            )
+            batches = predictor.run([regions._asdict()], [texts], counts)
+            each = (one for outputs in batches for one in zip(outputs.logits, outputs.scores, strict=True))
+            for number, (logits, scores) in zip(numbers, each, strict=True):
+                probability, place = predictor.probabilities(logits).max(dim=0)
+                answer = {"answer": predictor.answers[int(place)], "probability": probability.item()}
+                answers[number] = {"question_id": rows[number].id} | answer
+                if pictures:
+                    under = open_photograph(found["path"]) if "path" in found else _blank(regions)
+                    with atomic(pictures / f"{number + 1}.jpg") as scratch:
+                        draw_attention(under, predictor.boxes(regions.boxes), scores).save(scratch, "JPEG")
+            progress.advance(len(numbers))
+    for what, number in (+counts).items():
+        log.warning(f"{what}: {number}")
+    return answers
+
+
+def _source_for(
+    model: Path, description: Description, given: Path | RegionSource, names: ImageNames, firsts: dict[str, Question]
+) -> RegionSource:
+    """It has every image, as features of the student's kind."""
+    source = Photographs(given, _extractor(model, description)) if isinstance(given, Path) else given
+    kind, found = source.check(names)
+    if not isinstance(given, Path):
+        description.regions.refuse_other(kind)
+    if missing := next((question for image, question in firsts.items() if image not in found), None):
+        option = "--images" if isinstance(given, Path) else "--regions"
+        raise UserError(f"{missing.place}: the image {missing.image} has no {source.lacks}. Check it, and {option}.")
+    return source
+
+
+def _blank(regions: Regions) -> Image.Image:
+    return Image.new("RGB", (regions.width, regions.height), "white")
 
 
 def _stored(source: RegionSource, image: str, description: Description) -> Regions:
@@ -56,24 +113,16 @@ def _stored(source: RegionSource, image: str, description: Description) -> Regio
     return regions
 
 
-def _computed(model: Path, photograph: Path, description: Description, device: torch.device) -> Regions:
+def _extractor(model: Path, description: Description) -> str:
     if not description.regions.extractor_digest:
         raise UserError(
             f"The student was trained on {description.regions}, which dkd cannot compute from a photograph. "
             "Give the image's id, and its stored features with --regions."
         )
-    extractor = load_extractor(str(model.resolve() / EXTRACTOR))
+    return str(model.resolve() / EXTRACTOR)
+
+
+def _computed(model: Path, photograph: Path, description: Description, device: torch.device) -> Regions:
+    extractor = load_extractor(_extractor(model, description))
     extractor.model.to(device)
     return extractor([open_photograph(photograph)])[0]
-
-
-def draw_attention(photograph: Image.Image, boxes: np.ndarray, outputs: Outputs) -> Image.Image:
-    """Each pixel is as bright as the most attended region that holds it. The first of all has a frame."""
-    attention = outputs.scores[0, -1].softmax(dim=-1).mean(dim=0).numpy()
-    corners = boxes.astype(float) * np.tile(photograph.size, 2)
-    light = Image.new("L", photograph.size, 40)
-    for region in attention.argsort():
-        ImageDraw.Draw(light).rectangle(list(corners[region]), round(40 + 215 * attention[region] / attention.max()))
-    drawn = Image.composite(photograph, Image.new("RGB", photograph.size), light)
-    ImageDraw.Draw(drawn).rectangle(list(corners[attention.argmax()]), outline="red", width=1 + max(drawn.size) // 200)
-    return drawn

@@ -19,6 +19,8 @@ from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.recipe import VqaStudentConfig
 
 TEXT_ENCODER, PROJECTION = "text_encoder", "projection.safetensors"
+LXMERT = "lxmert"
+"""Where an export keeps an LXMERT that has no language encoder, so that it cannot be taken for the whole student."""
 
 
 class Outputs(NamedTuple):
@@ -42,14 +44,15 @@ class Network(nn.Module):
     @classmethod
     def load(cls, name: str, *, has_text_encoder: bool) -> Self:
         text_encoder = backbones.load_text_encoder(f"{name}/{TEXT_ENCODER}") if has_text_encoder else None
-        network = cls(backbones.load_lxmert(name), text_encoder)
+        network = cls(backbones.load_lxmert(f"{name}/{LXMERT}" if Path(name, LXMERT).is_dir() else name), text_encoder)
         if text_encoder:
             with loading(name, "a student"):
                 network.projection.load_state_dict(load_file(f"{name}/{PROJECTION}"))
         return network
 
-    def save(self, folder: Path) -> None:
-        self.lxmert.save_pretrained(folder)
+    def save(self, folder: Path, answers: list[str]) -> None:
+        backbones.name_answers(self.lxmert.config, answers)
+        self.lxmert.save_pretrained(folder / LXMERT if self.text_encoder else folder)
         if self.text_encoder:
             self.text_encoder.save_pretrained(folder / TEXT_ENCODER)
             save_file(self.projection.state_dict(), folder / PROJECTION)
@@ -156,13 +159,18 @@ class Network(nn.Module):
 
 def encode(text_encoder: Any, text: Text) -> torch.Tensor:
     """rows × tokens × the encoder's width"""
+    return run_text_encoder(text_encoder, text).last_hidden_state
+
+
+def run_text_encoder(text_encoder: Any, text: Text, **options: bool) -> Any:
     own_question = text.owners[:, None, :, None] == text.owners[:, None, None, :]
     padding = getattr(text_encoder.embeddings, "padding_idx", -1)  # RoBERTa's positions start after it.
     return text_encoder(
         input_ids=text.ids,
         position_ids=text.positions + padding + 1,
         attention_mask=_additive(own_question, text_encoder.dtype),
-    ).last_hidden_state
+        **options,
+    )
 
 
 def _for_questions(by_image: torch.Tensor, images: torch.Tensor | None) -> torch.Tensor:

@@ -8,26 +8,36 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from dkd.errors import UserError
 from dkd.io.rows import read_json
 from dkd.models.exports import DESCRIPTION, Export
 from dkd.task import Record
+from dkd.tasks.vqa import standalone
 from dkd.tasks.vqa.data.batch import Example, examples, pack, stack
 from dkd.tasks.vqa.data.columns import TRAINED_IMAGES
 from dkd.tasks.vqa.data.images.regions import EXTRACTOR, FeatureKind
 from dkd.tasks.vqa.data.questions.answers import ANSWERS, read_answers, write_answers
 from dkd.tasks.vqa.models import backbones
+from dkd.tasks.vqa.models.blip.network import BlipStudent
 from dkd.tasks.vqa.models.network import Network, Outputs
 from dkd.tasks.vqa.models.visualbert import VisualBert
 from dkd.tasks.vqa.recipe import TRAIN, Architecture
 
+CODE = "vqa_student"
+"""An export's copy of the package `standalone`."""
+AnyNetwork = Network | VisualBert | BlipStudent
 Prediction = dict[str, list[dict[str, Any]]]
 """An image's answers in each language, as the VQA server takes them."""
 
 
 class Description(Export):
+    """Version 1 has a student's LXMERT at the top of the folder, and no code."""
+
+    NEWEST_VERSION = 2
+
     task: str = "vqa"
     languages: list[str]
     """Those that it was trained on."""
@@ -41,7 +51,7 @@ class Description(Export):
 
 @dataclass
 class VqaPredictor:
-    network: Network | VisualBert
+    network: AnyNetwork
     tokenizer: Any
     answers: list[str]
     languages: Sequence[str] = ()
@@ -65,11 +75,19 @@ class VqaPredictor:
         with self._computing():
             objects = self.network.see(*arrays)
         for start in range(0, len(ids), self.batch_size):
-            text = pack(ids[start : start + self.batch_size]).to(self.device)
+            text = pack(ids[start : start + self.batch_size])
             shown, which = torch.tensor(images[start : start + self.batch_size]).unique(return_inverse=True)
+            text = text.grouped(which.numpy()) if isinstance(self.network, BlipStudent) else text
             with self._computing():
-                outputs = self.network(objects[shown], text, which.to(self.device))
+                outputs = self.network(objects[shown], text.to(self.device), which.to(self.device))
             yield outputs._make(tensor.float().cpu() for tensor in outputs)
+
+    def probabilities(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits.softmax(dim=-1) if isinstance(self.network, BlipStudent) else logits.sigmoid()
+
+    def boxes(self, stored: np.ndarray) -> np.ndarray:
+        """Of the regions that the outputs' scores are for."""
+        return self.network.boxes(stored) if isinstance(self.network, BlipStudent) else stored
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -101,7 +119,10 @@ class VqaPredictor:
                 )
 
     def save(self, folder: Path, description: Description, extractor: Path) -> None:
-        self.network.save(folder)
+        self.network.save(folder, self.answers)
+        (folder / CODE).mkdir()
+        for module in Path(standalone.__file__).parent.glob("*.py"):
+            shutil.copyfile(module, folder / CODE / module.name)
         self.tokenizer.save_pretrained(folder)
         if extractor.is_dir():
             shutil.copytree(extractor, folder / EXTRACTOR, symlinks=True)  # A stranger's link brings in no file.
@@ -111,10 +132,15 @@ class VqaPredictor:
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> Self:
         description, name = Description.of(folder), str(folder.resolve())
-        is_bert, has_encoder = description.architecture == "visualbert", description.has_text_encoder
-        network = VisualBert.load(name) if is_bert else Network.load(name, has_text_encoder=has_encoder)
+        network: AnyNetwork
+        if description.architecture == "lxmert":
+            network = Network.load(name, has_text_encoder=description.has_text_encoder)
+        else:
+            network = VisualBert.load(name) if description.architecture == "visualbert" else BlipStudent.load(name)
         answers = read_answers(folder / ANSWERS)
         if len(answers) != network.answers:
             raise UserError(f"{folder / ANSWERS} does not fit the export's head. Copy the export again, whole.")
-        tokenizer, images = backbones.load_tokenizer(name), set(read_json(folder / TRAINED_IMAGES))
+        if not (folder / "tokenizer.json").is_file():  # transformers would make one that knows no word.
+            raise UserError(f"{folder} lacks its tokenizer (tokenizer.json). Copy the export again, whole.")
+        tokenizer, images = backbones.tokenizer_in(folder), set(read_json(folder / TRAINED_IMAGES))
         return cls(network.to(device), tokenizer, answers, kind=description.regions, trained_images=images)

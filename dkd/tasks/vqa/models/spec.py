@@ -17,6 +17,22 @@ from dkd.tasks.vqa.models.student import VqaStudent, as_recipe_scores
 from dkd.tasks.vqa.recipe import VqaRecipe
 from dkd.tasks.vqa.teachers.spec import VqaTeacher, base_models, real_models
 
+_USAGE = """```python
+# It needs only torch, transformers and Pillow.
+import sys
+sys.path.insert(0, FOLDER)
+from vqa_student.model import VqaModel
+
+{asking}
+```
+
+With dkd: `dkd answer FOLDER photo.jpg "What colour is the car?\""""
+_FROM_A_PHOTOGRAPH = """from PIL import Image
+print(VqaModel(FOLDER).answer(Image.open("photo.jpg"), "What colour is the car?"))"""
+_FROM_FEATURES = """# It reads stored features. Give an image's, with its boxes as shares of its size.
+model = VqaModel(FOLDER)
+print(model.answers[model.logits(features, boxes, "What colour is the car?").argmax()])"""
+
 
 @dataclass
 class VqaStudentSpec(StudentSpec):
@@ -32,6 +48,7 @@ class VqaStudentSpec(StudentSpec):
     def models(self) -> list[hub.Model]:
         student = self.recipe.student
         own = real_models((student.text_encoder, True), (student.checkpoint, False), (student.answer_embedding, True))
+        own += real_models((self.recipe.blip, True))
         return own + base_models(self.recipe) if student.starts_from == "base" else own
 
     def weights(self) -> dict[str, float]:
@@ -46,7 +63,8 @@ class VqaStudentSpec(StudentSpec):
         return ByExamples(self.recipe.train.batch_size, self.recipe.train.examples_per_image)
 
     def evaluation_fields(self, split: str) -> Fields:
-        return _fields(self.recipe.data.scored)
+        taught = {self.teacher.column.name: ()} if self.recipe.has_pseudo_labels else {}
+        return _fields(self.recipe.data.scored) | taught
 
     def load_export(self, folder: Path, device: torch.device) -> VqaPredictor:
         trained = Description.of(folder).languages
@@ -65,14 +83,14 @@ class VqaStudentSpec(StudentSpec):
         role = "teacher, before its training here" if teacher.fine_tune else "teacher"
         used = {
             role: teacher.model if self.recipe.needs_teacher else None,
-            "first weights": teacher.model if student.starts_from == "base" else student.checkpoint,
+            "first weights": teacher.model if student.starts_from == "base" else self.recipe.blip or student.checkpoint,
             "teacher's tokenizer": teacher.tokenizer,
             "text encoder": student.text_encoder,
             "answers' embedding": student.answer_embedding,
-            "regions": None if data.regions else data.extractor,
+            "regions": None if data.regions else self.recipe.extractor,
         }
-        stored = " --regions FEATURES" if data.regions else ""
-        usage = f'```sh\ndkd answer FOLDER photo.jpg "What colour is the car?"{stored}\n```'
+        usage = _USAGE.format(asking=_FROM_FEATURES if data.regions else _FROM_A_PHOTOGRAPH)
+        usage += " --regions FEATURES`" if data.regions else "`"
         return CardInfo(f"Visual question answering in {', '.join(data.languages)}", used, data.corpus, usage)
 
 

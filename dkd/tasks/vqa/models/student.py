@@ -8,21 +8,25 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
+from dkd.errors import UserError
 from dkd.models import precision
 from dkd.models.dropout import set_dropout
 from dkd.task import Assets, StudentModel
 from dkd.tasks.vqa import losses
 from dkd.tasks.vqa.data.batch import QuestionBatch, QuestionCollator
 from dkd.tasks.vqa.data.columns import QUESTIONS, REGIONS, TRAINED_IMAGES
+from dkd.tasks.vqa.data.images.photographs import extractor_source
 from dkd.tasks.vqa.data.images.regions import EXTRACTOR, FeatureKind
 from dkd.tasks.vqa.data.questions.answers import ANSWERS, read_answers
 from dkd.tasks.vqa.models import backbones
+from dkd.tasks.vqa.models.blip.network import BlipStudent
 from dkd.tasks.vqa.models.network import Network
-from dkd.tasks.vqa.models.predictor import Description, VqaPredictor
+from dkd.tasks.vqa.models.predictor import AnyNetwork, Description, VqaPredictor
 from dkd.tasks.vqa.models.visualbert import VisualBert
 from dkd.tasks.vqa.recipe import VqaRecipe
-from dkd.tasks.vqa.teachers import lxmert as teacher
-from dkd.tasks.vqa.teachers import text_states
+from dkd.tasks.vqa.teachers import bridge, text_states
+from dkd.tasks.vqa.teachers import column as teacher
+from dkd.tasks.vqa.teachers.lxmert import OBJECT_ENCODER
 
 
 class VqaStudent(StudentModel):
@@ -31,42 +35,55 @@ class VqaStudent(StudentModel):
         self.recipe, self.regions, self.questions = recipe, assets[REGIONS], assets[QUESTIONS]
         self.answers = read_answers(self.questions / ANSWERS)
         self.tokenizer, self.network = self._start(assets)
-        if name := recipe.student.answer_embedding:
+        if (name := recipe.student.answer_embedding) and not isinstance(self.network, BlipStudent):
             backbones.start_answers(self.network.output, self.network.width, self.answers, name)
         set_dropout(self.network, recipe.student.dropout)
         for module in self.network.frozen(recipe.student):  # A frozen layer has no dropout either.
             set_dropout(module.requires_grad_(False), 0)
 
-    def _start(self, assets: Assets) -> tuple[Any, Network | VisualBert]:
+    def _start(self, assets: Assets) -> tuple[Any, AnyNetwork]:
         recipe, settings = self.recipe, self.recipe.student
         if not settings.text_encoder:
             lxmert = self._lxmert(assets)
             tokenizer = backbones.teacher_tokenizer(recipe.teacher.tokenizer or recipe.teacher.model, lxmert)
             return tokenizer, Network(lxmert)
         tokenizer = backbones.load_tokenizer(settings.text_encoder)
+        if recipe.blip:
+            return tokenizer, self._blip(recipe.blip, assets)
         if settings.architecture == "visualbert":
             kind = FeatureKind.read(self.regions)
             return tokenizer, VisualBert.start(settings, kind, len(self.answers), len(tokenizer))
         lxmert = self._lxmert(assets)
         return tokenizer, Network(lxmert, backbones.load_text_encoder(settings.text_encoder, settings.text_layers))
 
+    def _blip(self, name: str, assets: Assets) -> BlipStudent:
+        if (kind := FeatureKind.read(self.regions)).extractor_digest != extractor_source(name, required=True).digest:
+            raise UserError(f"The student reads the patches of {name}, and data.regions has {kind}. Set it to [].")
+        network = BlipStudent.start(name, self.recipe.student, self.answers)
+        network.bridge.load_state_dict(load_file(assets[bridge.column_name(self.recipe)] / bridge.WEIGHTS))
+        config = network.encoder.config
+        backbones.refuse_out_of_range(self.recipe, config.num_hidden_layers, config.num_attention_heads)
+        return network
+
     def _lxmert(self, assets: Assets) -> Any:
         recipe = self.recipe
         if recipe.student.starts_from == "objects":
             folder = assets[teacher.column_name(recipe)]
             lxmert = backbones.new_lxmert(backbones.read_config(folder))
-            backbones.object_encoder(lxmert).load_state_dict(load_file(folder / teacher.OBJECT_ENCODER))
+            backbones.object_encoder(lxmert).load_state_dict(load_file(folder / OBJECT_ENCODER))
         else:
             kind, from_file = FeatureKind.read(self.regions), bool(recipe.data.answers)
             lxmert = backbones.base_lxmert(recipe.teacher, kind, self.answers, from_file=from_file)
             lxmert = backbones.drop_language_encoder(lxmert) if recipe.student.text_encoder else lxmert
-        backbones.refuse_out_of_range(recipe, lxmert.config)
+        backbones.refuse_out_of_range(recipe, lxmert.config.x_layers, lxmert.config.num_attention_heads)
         return lxmert
 
     def forward(self, batch: QuestionBatch) -> dict[str, torch.Tensor]:
         objects = self.network.see(batch.features, batch.boxes)
         outputs = self.network(objects, batch.text, batch.images, batch.states)
-        loss, targets, terms = self.recipe.loss, batch.targets, {}
+        loss, targets, of_answers, terms = self.recipe.loss, batch.targets, losses.bce, {}
+        if isinstance(self.network, BlipStudent):  # Its answers share one softmax.
+            targets, of_answers = self.network.comparable(targets), losses.kl
         if loss.cls:
             by_head = (outputs.scores.shape[2], -1)
             states = outputs.cls.unflatten(-1, by_head), targets["cls"].unflatten(-1, by_head)
@@ -75,10 +92,10 @@ class VqaStudent(StudentModel):
             scores = outputs.scores, targets["object"]
             terms["object"] = losses.mse_by_head(*scores, loss.object_layers, loss.object_heads)
         if loss.pred:
-            terms["pred"] = losses.bce(outputs.logits, targets["pred"].float().sigmoid())
+            terms["pred"] = of_answers(outputs.logits, targets["pred"].float().sigmoid())
         if loss.nll:
-            terms["nll"] = losses.bce(outputs.logits, targets["nll"])
-        return {term: (batch.weights * values).sum() for term, values in terms.items()}
+            terms["nll"] = of_answers(outputs.logits, targets["nll"])
+        return {term: (batch.weights[term] * values).sum() for term, values in terms.items()}
 
     def flops(self, batch: QuestionBatch) -> int:
         packing, (an_image, a_question, a_word) = batch.text.packing, self._flops_for_each
@@ -98,7 +115,9 @@ class VqaStudent(StudentModel):
         languages = {language: loss.languages.get(language, 1.0) for language in self.recipe.data.languages}
         states = {one: text_states.column_name(self.recipe, one) for one in languages if self.recipe.cache.text_states}
         tokenizer = self.tokenizer.backend_tokenizer
-        return QuestionCollator(tokenizer, languages, list(loss.weights()), len(self.answers), states)
+        return QuestionCollator(
+            tokenizer, languages, list(loss.weights()), len(self.answers), states, bool(self.recipe.blip)
+        )
 
     def predictor(self) -> VqaPredictor:
         return as_recipe_scores(VqaPredictor(self.network, self.tokenizer, self.answers), self.recipe)
@@ -106,6 +125,7 @@ class VqaStudent(StudentModel):
     def export(self, folder: Path) -> None:
         recipe, from_base = self.recipe, self.recipe.student.starts_from == "base"
         description = Description(
+            format_version=Description.NEWEST_VERSION,
             languages=recipe.data.languages,
             regions=FeatureKind.read(self.regions),
             max_words=recipe.data.max_words,

@@ -55,7 +55,8 @@ class VisualBert(nn.Module):
     def load(cls, name: str) -> Self:
         return cls(_load(name))
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, answers: list[str]) -> None:
+        backbones.name_answers(self.model.config, answers)
         self.model.save_pretrained(folder)
 
     @property

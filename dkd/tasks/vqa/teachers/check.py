@@ -26,8 +26,10 @@ _REMEDY = "Or set teacher.fine_tune=true. If all is as you mean it, set teacher.
 def refuse_inaccurate(teacher: VqaPredictor, records: Sequence[Record], name: str, *, knows_its_features: bool) -> None:
     """`records` are of training images."""
     each = -(-QUESTIONS_TO_ASK // len(records))
-    asked = [record[text_column(ENGLISH)][:each] for record in records]
-    golds = [Gold(*question["gold"]) for record in records for question in record["questions"][:each]]
+    pairs = (zip(record[text_column(ENGLISH)], record["questions"], strict=True) for record in records)
+    usable = [[(text, one["gold"]) for text, one in own if text and one["gold"]][:each] for own in pairs]
+    records = [record for record, own in zip(records, usable, strict=True) if own]
+    asked, golds = [[text for text, _ in own] for own in usable if own], [Gold(*g) for own in usable for _, g in own]
     if len(golds) < _FEWEST_QUESTIONS:
         return
     targets, earned = Targets(teacher.answers), np.zeros((len(golds), len(teacher.answers)))

@@ -1,6 +1,7 @@
 """The columns of a VQA cache, and the run that trains its teacher."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,11 +12,33 @@ from dkd.config.recipe import SEEDED
 from dkd.errors import UserError
 from dkd.models import hub
 from dkd.task import Assets, Column, TeacherSpec
-from dkd.tasks.vqa.data.columns import COVERAGE, REGIONS, QuestionsColumn, TextColumn, text_column
+from dkd.tasks.vqa.data.columns import (
+    COVERAGE,
+    QUESTIONS,
+    REGIONS,
+    UNANSWERED,
+    QuestionsColumn,
+    TextColumn,
+    text_column,
+)
 from dkd.tasks.vqa.data.spec import VqaData
 from dkd.tasks.vqa.models.backbones import lxmert_config, refuse_out_of_range
-from dkd.tasks.vqa.recipe import ENGLISH, TRAIN, VALIDATION, VqaLossConfig, VqaRecipe, VqaStudentConfig
-from dkd.tasks.vqa.teachers import lxmert
+from dkd.tasks.vqa.models.blip.loading import blip_config
+from dkd.tasks.vqa.models.blip.network import refuse_larger
+from dkd.tasks.vqa.recipe import (
+    ENGLISH,
+    PSEUDO_LABELLED,
+    TRAIN,
+    VALIDATION,
+    VqaLossConfig,
+    VqaRecipe,
+    VqaStudentConfig,
+    is_seeded,
+)
+from dkd.tasks.vqa.teachers.bridge import BridgeColumn
+from dkd.tasks.vqa.teachers.column import TeacherColumn, column_name
+from dkd.tasks.vqa.teachers.kinds import kind_of, refuse_unfit
+from dkd.tasks.vqa.teachers.lxmert import LxmertTeacher
 from dkd.tasks.vqa.teachers.text_states import TextStatesColumn
 
 
@@ -29,12 +52,12 @@ class VqaTeacher(TeacherSpec):
         wanted = base_models(recipe) if recipe.needs_teacher else []
         if recipe.needs_teacher and recipe.teacher.fine_tune:
             wanted += real_models((recipe.teacher.answer_embedding, True))
-        return wanted if recipe.data.regions else wanted + real_models((recipe.data.extractor, False))
+        return wanted if recipe.data.regions else wanted + real_models((recipe.extractor, False))
 
     @cached_property
-    def column(self) -> lxmert.TeacherColumn:
-        run = self.recipe.teacher.output or self.folder() / f"{lxmert.column_name(self._for_training)}.run"
-        return lxmert.TeacherColumn(self.recipe, self.data.corpus, run)
+    def column(self) -> TeacherColumn:
+        run = self.recipe.teacher.output or self.folder() / f"{column_name(self._for_training)}.run"
+        return TeacherColumn(self.recipe, self.data.corpus, run)
 
     @property
     def _for_training(self) -> VqaRecipe:
@@ -45,8 +68,9 @@ class VqaTeacher(TeacherSpec):
         taught = self.recipe.needs_teacher
         languages = dict.fromkeys(([ENGLISH] if taught else []) + self.recipe.data.scored)
         texts = [TextColumn(self.data.corpus, language) for language in languages]
-        questions = QuestionsColumn(self.recipe, self.data.corpus)
-        return [self.data.regions, questions, *texts, *([self.column] if taught else []), *self.states()]
+        questions = QuestionsColumn(self.recipe, self.data.corpus, self.data.teachers_answers.written)
+        bridge = [BridgeColumn(self.recipe, self.data.corpus)] if self.recipe.blip else []
+        return [self.data.regions, questions, *texts, *([self.column] if taught else []), *bridge, *self.states()]
 
     def states(self) -> list[TextStatesColumn]:
         languages = self.recipe.data.languages if self.recipe.cache.text_states else []
@@ -54,7 +78,7 @@ class VqaTeacher(TeacherSpec):
 
     def cache_name(self) -> tuple[str, object]:
         data = self.recipe.data
-        files = [*data.train, *data.test, data.holdout_from, data.answers, *(data.regions or [data.extractor])]
+        files = [*data.train, *data.test, data.holdout_from, data.answers, *(data.regions or [self.recipe.extractor])]
         names = [Path(name or "").name.removesuffix(".gz") for name in files]
         patterns = [data.train_translations, data.test_translations]
         shaping = [names, patterns, self.data.regions.settings(), data.answer_count, data.max_words]
@@ -73,9 +97,34 @@ class VqaTeacher(TeacherSpec):
 
     def check(self, assets: Assets | None) -> None:
         if assets:
+            self._check_answers(assets)
             self._check_languages(assets)
-        elif self.recipe.needs_teacher and self.recipe.teacher.model != SEEDED:  # Now, and not after its training.
-            refuse_out_of_range(self.recipe, lxmert_config(self.recipe.teacher.model))
+        else:
+            self._check_models()
+
+    def _check_models(self) -> None:
+        """Now, and not after the images' features or the teacher's training. A model that is absent is named later."""
+        recipe, name = self.recipe, self.recipe.teacher.model
+        with suppress(hub.NotDownloaded):
+            if recipe.needs_teacher or recipe.student.starts_from or recipe.blip == name:
+                refuse_unfit(recipe)
+            if recipe.blip:
+                refuse_larger(recipe.blip, config := blip_config(recipe.blip), recipe.student.blip)
+                depth = recipe.student.blip.layers or config.text_config.num_hidden_layers
+                refuse_out_of_range(recipe, depth, config.text_config.num_attention_heads)
+            elif recipe.needs_teacher and name != SEEDED and kind_of(name) is LxmertTeacher:
+                refuse_out_of_range(recipe, (config := lxmert_config(name)).x_layers, config.num_attention_heads)
+
+    def _check_answers(self, assets: Assets) -> None:
+        path, recipe = assets[QUESTIONS] / UNANSWERED, self.recipe
+        unanswered = json.loads(path.read_bytes()) if path.exists() else []
+        if TRAIN in unanswered and (not recipe.loss.pred or recipe.teacher.fine_tune):
+            raise UserError(
+                "No training question has an answer, so only a teacher that is used as it is can train the head. "
+                "Add answers, or set teacher.fine_tune=false and loss.pred above 0."
+            )
+        if VALIDATION in unanswered and not recipe.has_pseudo_labels:
+            raise UserError(f"No validation question has an answer. Add some, or set train.metric={PSEUDO_LABELLED}.")
 
     def _check_languages(self, assets: Assets) -> None:
         data, languages = self.recipe.data, self.recipe.data.languages
@@ -117,4 +166,4 @@ def base_models(recipe: VqaRecipe) -> list[hub.Model]:
 
 
 def real_models(*wanted: tuple[str | None, bool]) -> list[hub.Model]:
-    return [hub.Model(name, needs_tokenizer) for name, needs_tokenizer in wanted if name and name != SEEDED]
+    return [hub.Model(name, needs_tokenizer) for name, needs_tokenizer in wanted if name and not is_seeded(name)]

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 
-from dkd.config.recipe import SEEDED
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.models import hub
@@ -19,6 +18,7 @@ from dkd.tasks.vqa.data.images.extractors import load_extractor
 from dkd.tasks.vqa.data.images.names import PHOTOGRAPHS, ImageNames, image_name
 from dkd.tasks.vqa.data.images.pixels import is_stretched, open_photograph
 from dkd.tasks.vqa.data.images.regions import EXTRACTOR, FeatureKind, Loader, Regions, RegionSource
+from dkd.tasks.vqa.recipe import is_seeded
 
 _BATCH_ON_A_CPU, _BATCH_ON_A_GPU = 4, 64
 
@@ -116,4 +116,4 @@ class Photographs(RegionSource):
 
 
 def extractor_source(name: str, *, required: bool) -> Source:
-    return Source(SEEDED, SEEDED) if name == SEEDED else hub.source(name, required=required, tokenizer=False)
+    return Source(name, name) if is_seeded(name) else hub.source(name, required=required, tokenizer=False)

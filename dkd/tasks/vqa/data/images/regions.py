@@ -3,26 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from pydantic import BaseModel
 
 from dkd.errors import UserError
 from dkd.task import Record, Source
 from dkd.tasks.vqa.data.images.names import ImageNames
+from dkd.tasks.vqa.standalone.extractors import Regions
 
 KIND, EXTRACTOR = "regions.json", "extractor"
-
-
-class Regions(NamedTuple):
-    features: np.ndarray
-    """regions × size"""
-    boxes: np.ndarray
-    """regions × (x1, y1, x2, y2), as shares of the image's width and height."""
-    width: int
-    height: int
 
 
 class FeatureKind(BaseModel):

@@ -57,6 +57,11 @@ def usual_spellings(best: Counter[tuple[str, bool]]) -> dict[str, str]:
 def commonest(golds: Iterable[Gold], at_least: int) -> list[str]:
     """The answers that are the best one to so many questions, commonest first."""
     best, times = best_answers(golds), Counter[str]()
+    if not best:
+        raise UserError(
+            "No training question has an answer, so there is no answer list. Add answers, set data.answers, or start "
+            "from the recipe vqa/photos, whose teacher writes a list."
+        )
     usual = usual_spellings(best)
     for (answer, any_case), count in best.items():
         times[usual[answer] if any_case else answer] += count

@@ -13,7 +13,17 @@ from dkd.errors import UserError
 from dkd.io.rows import column_name
 
 Role = Literal[
-    "id", "image", "question", "answer", "answers", "votes", "accepted_answers", "label", "answer_type", "prediction"
+    "id",
+    "image",
+    "question",
+    "language",
+    "answer",
+    "answers",
+    "votes",
+    "accepted_answers",
+    "label",
+    "answer_type",
+    "prediction",
 ]
 ColumnNames = Mapping[Role, str]
 """A user's own names for some columns. They come before the usual ones."""
@@ -22,6 +32,7 @@ USUAL_NAMES: dict[Role, tuple[str, ...]] = {
     "id": ("question_id", "questionId", "id", "qid"),
     "image": ("img_name", "image_id", "img_id", "imageId", "image", "image_name", "image_path"),
     "question": ("question", "sent"),
+    "language": ("language", "lang", "q_lang"),
     "label": ("label",),
     "answers": ("answers",),
     "answer": ("answer",),

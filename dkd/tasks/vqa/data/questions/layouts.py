@@ -79,3 +79,9 @@ def _describe(path: Path, present: list[str], missing: list[Role]) -> str:
     return (
         f"{path} has no column for {wanted}. Its columns are: {', '.join(present)}.{title} Rename them, or set {keys}."
     )
+
+
+def columns_with_no_answers(paths: Sequence[Path], columns: ColumnNames) -> list[str]:
+    """Those of a split's files, if none of them holds answers."""
+    present = [name for path in paths for name in json.loads(digests.remembered(path, _columns_in))]
+    return [] if answer_columns(present, columns) else list(dict.fromkeys(present))

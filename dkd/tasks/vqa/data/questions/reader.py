@@ -13,6 +13,7 @@ from dkd.io.rows import TableRow, columns_of
 from dkd.tasks.vqa.data.images.names import image_name, may_be_same
 from dkd.tasks.vqa.data.questions.column_names import USUAL_NAMES, ColumnNames, Role, column_for, text_or_number
 from dkd.tasks.vqa.data.questions.gold import Listed, are_votes, read_gold
+from dkd.tasks.vqa.data.questions.languages import ENGLISH, language_of
 from dkd.tasks.vqa.data.questions.layouts import question_rows
 from dkd.tasks.vqa.metrics.accuracy import Gold, gold_from
 
@@ -32,8 +33,10 @@ class Question:
     place: str
     is_balanced: bool = True
     """GQA's evaluator counts only such questions."""
-    is_english: bool = True
-    """SLAKE has Chinese questions, with answers of their own, in the same files."""
+    language: str = ENGLISH
+    """SLAKE has Chinese questions, with answers of their own, in the same files as its English ones."""
+    translations: tuple[tuple[str, str], ...] = ()
+    """The language and the text of each other row that has its id."""
     is_test: bool = False
     """VQA-RAD has its training and test questions in one file, and marks the latter."""
 
@@ -41,6 +44,10 @@ class Question:
     def key(self) -> str:
         """The id by which files are joined."""
         return str(self.id)
+
+    @property
+    def is_english(self) -> bool:
+        return self.language == ENGLISH
 
     def lacks(self, role: Role) -> UserError:
         return _lacks(self.place, role)
@@ -72,7 +79,7 @@ def _question(row: dict[str, Any], place: str, columns: ColumnNames, gold: Gold 
         row["types"].get("structural") if isinstance(row.get("types"), dict) else kind,
         place,
         is_balanced=str(row.get("isBalanced", row.get("isbalanced"))).lower() != "false",
-        is_english=row.get("q_lang", "en") == "en",
+        language=language_of(_value(row, "language", place, columns)),
         is_test=str(row.get("phrase_type")).startswith("test"),
     )
 
@@ -111,13 +118,38 @@ def translations(
     translated = with_texts(path, columns)
     for question in translated.values():
         if (original := english.get(question.key)) is None:
-            raise UserError(f"{question.place}: English has no id {question.id}. Remove it, or add it to {source}.")
-        if question.image and original.image and not may_be_same(question.image, original.image):
             raise UserError(
-                f"{question.place} is about the image {question.image}, and {original.place}, which has its id, "
-                f"about {original.image}. Give each translation the id of its English question."
+                f"{question.place}: English has no id {question.id}. Remove it, or add it to {source}. A question "
+                "that has no English version goes there too, with its language in a column `language`."
             )
+        _refuse_other_image(question, original)
     return translated
+
+
+def _refuse_other_image(translated: Question, original: Question) -> None:
+    if translated.image and original.image and not may_be_same(translated.image, original.image):
+        raise UserError(
+            f"{translated.place} is about the image {translated.image}, and {original.place}, which has its id, "
+            f"about {original.image}. Give each translation the id of its English question."
+        )
+
+
+def with_translations(rows: list[Question]) -> dict[str, Question]:
+    """Rows in different languages that share an id are one question."""
+    by_language: dict[str, list[Question]] = {ENGLISH: []}
+    for row in rows:
+        by_language.setdefault(row.language, []).append(row)
+    found: dict[str, Question] = {}
+    for row in (row for some in by_language.values() for row in by_id(some).values()):
+        if (original := found.setdefault(row.key, row)) is not row:
+            _refuse_other_image(row, original)
+            if row.gold not in (None, original.gold):
+                raise UserError(
+                    f"{row.place} has the id of {original.place}, and another answer. If it is a translation, leave "
+                    "its answer empty. Otherwise give it an id of its own."
+                )
+            found[row.key] = replace(original, translations=(*original.translations, (row.language, row.text or "")))
+    return {row.key: found[row.key] for row in rows}
 
 
 def with_annotations(paths: Iterable[Path], columns: ColumnNames = NO_COLUMNS) -> dict[str, Question]:
@@ -126,7 +158,7 @@ def with_annotations(paths: Iterable[Path], columns: ColumnNames = NO_COLUMNS) -
     for path in paths:
         rows = read_questions(path, columns)
         (annotated if all(row.text is None for row in rows) else asked).extend(rows)
-    questions = by_id(asked)
+    questions = with_translations(asked)
     for key, annotation in by_id(annotated).items():
         if key not in questions:
             raise UserError(

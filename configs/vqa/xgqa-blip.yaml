@@ -1,0 +1,18 @@
+# BLIP teaches five languages of xGQA, and Portuguese is zero-shot. For two CPU cores.
+base: vqa/photos
+output: runs/xgqa-blip
+data:
+  root: null
+  corpus: xgqa
+  train: [testdev_en_lxmert.json]
+  test: [en/dev.json]
+  test_name: dev
+  languages: [en, bn, de, ru, zh]
+  zero_shot: [pt]
+  train_translations: "{language}/train_48.json"
+  test_translations: "{language}/dev.json"
+  holdout_from: de/train_48.json
+  holdout: 0.125
+train:
+  epochs: 2
+  metric: null

@@ -1,0 +1,214 @@
+"""BLIP as a teacher, against stock `transformers` on one unpadded question, and the student that inherits it."""
+
+import json
+import shutil
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from transformers import BlipImageProcessorPil
+
+from dkd.cache.joined import check_cache
+from dkd.models.packed import Packing
+from dkd.tasks.vqa import losses
+from dkd.tasks.vqa.data.batch import pack
+from dkd.tasks.vqa.models.backbones import load_tokenizer
+from dkd.tasks.vqa.models.blip.loading import load_blip
+from dkd.tasks.vqa.standalone.extractors import Patches
+from dkd.tasks.vqa.standalone.model import pool_patches
+from dkd.tasks.vqa.teachers import blip as teacher_module
+from dkd.tasks.vqa.teachers.bridge import BridgeColumn
+from tests.conftest import column, dkd
+
+TINY = "seeded-blip"
+ANSWERS_ALONE = ["loss.cls=0", "loss.object=0"]
+
+
+@torch.no_grad()
+def stock(photograph, question, answers):
+    """The first token's states, its attention, and each answer's log-likelihood."""
+    model, tokenizer = load_blip(TINY), load_tokenizer(TINY)
+    pixels = BlipImageProcessorPil(size={"height": 48, "width": 48})(Image.open(photograph), return_tensors="pt")
+    ids, patches = torch.tensor([tokenizer(question).input_ids]), model.vision_model(pixels.pixel_values)[0]
+    encoded = model.text_encoder(ids, encoder_hidden_states=patches, output_hidden_states=True, output_attentions=True)
+    likelihoods = []
+    for answer in answers:
+        written = torch.tensor([[model.decoder_start_token_id, *tokenizer(answer).input_ids[1:]]])
+        loss = model.text_decoder(written, encoder_hidden_states=encoded[0], labels=written, reduction="sum").loss
+        likelihoods.append(-loss)
+    cls = torch.cat([states[:, 0] for states in encoded.hidden_states[1:]])
+    return cls, torch.cat([one[:, :, 0] for one in encoded.cross_attentions]), torch.stack(likelihoods)
+
+
+def teacher_of(project, *overrides):
+    task = project.task(*overrides)
+    return task.teacher_spec.column.load(check_cache(project.task()).assets, torch.device("cpu"))
+
+
+def counts(project, split, *overrides):
+    task = project.task(*overrides)
+    return check_cache(task).manifests[task.teacher_spec.column.name].splits[split].counts
+
+
+def test_the_cache_has_what_stock_blip_gives_for_one_unpadded_question(finished_blip):
+    answers = list(teacher_of(finished_blip).setting.answers)
+    for record in finished_blip.records("train")[::7]:
+        for place, question in enumerate(record["text.en"]):
+            cls, attention, likelihoods = stock(finished_blip.data / f"images/{record['image']}.png", question, answers)
+            cached = {name: torch.tensor(record[name][place]).float() for name in ("cls", "scores", "logits")}
+            torch.testing.assert_close(cached["cls"], cls, atol=1e-2, rtol=0)
+            torch.testing.assert_close(cached["scores"].softmax(dim=2), attention, atol=5e-3, rtol=0)
+            torch.testing.assert_close(cached["logits"].sigmoid(), likelihoods.softmax(dim=0), atol=1e-2, rtol=0)
+            assert record["teacher_answers"][place] == answers[likelihoods.argmax()]
+
+
+def test_neither_the_batch_nor_its_padding_changes_an_output_and_the_image_does(finished_blip):
+    records, asked = finished_blip.records("train")[:3], [["Why?", "What colour is the circle on the left?"]] * 3
+    teachers = [teacher_of(finished_blip, f"teacher.batch_size={size}") for size in (1, 3, 256)]
+    alone, *batched = (one.answer(one.see(records), asked, Counter()) for one in teachers)
+    for other in batched:
+        assert other.answers == alone.answers
+        torch.testing.assert_close(other.arrays, alone.arrays, atol=1e-3, rtol=1e-3)
+    assert np.abs(alone.arrays["cls"][0] - alone.arrays["cls"][2]).max() > 0.05
+
+
+def test_answers_that_cannot_be_near_the_best_are_left_out_and_no_best_one_is(finished_blip, monkeypatch):
+    setting, records = teacher_of(finished_blip).setting, finished_blip.records("train")
+    teacher = teacher_module.BlipTeacher(replace(setting, answers=[*"abcdefghijklmnop", "ab", "ba", "cab"]))
+    asked, results = [record["text.en"] for record in records], []
+    bias = teacher.decoder.cls.predictions.decoder.bias.data  # Some letters are rare, and an answer soon ends.
+    bias += torch.arange(260) % 12
+    bias[teacher.config.sep_token_id] = 15
+    for margin in (teacher_module.MARGIN, np.inf):
+        monkeypatch.setattr(teacher_module, "MARGIN", margin)
+        results.append(teacher.answer(teacher.see(records), asked, Counter()))
+    pruned, whole = (torch.tensor(one.arrays["logits"]).sigmoid() for one in results)
+    assert results[0].answers == results[1].answers
+    assert (pruned == 0).sum() > (whole == 0).sum() and (pruned - whole).abs().max() < 0.03
+
+
+def test_the_image_encoder_sees_each_photograph_once(blip, monkeypatch):
+    seen, encode = [], Patches.__call__
+    monkeypatch.setattr(Patches, "__call__", lambda self, images: encode(self, (seen.append(0) or i for i in images)))
+    blip("cache").ok()
+    assert len(seen) == 32
+
+
+def test_the_job_reports_the_accuracy_with_each_image_and_with_the_next(finished_blip):
+    teacher, records = teacher_of(finished_blip), finished_blip.records("test")
+    golds, found = [one["gold"][0] for record in records for one in record["questions"]], counts(finished_blip, "test")
+    for name, images in {"accuracy": records, "accuracy with wrong images": [*records[1:], records[0]]}.items():
+        answers = teacher.answer(teacher.see(images), [record["text.en"] for record in records], Counter()).answers
+        assert found[name] == pytest.approx(100 * np.mean([a in gold for a, gold in zip(answers, golds, strict=True)]))
+
+
+def test_with_blips_own_embeddings_for_its_bridge_the_student_is_the_teacher(finished_blip):
+    network, record = finished_blip.student().network.eval(), finished_blip.records("train")[0]
+    model, tokenizer, answers = load_blip(TINY), load_tokenizer(TINY), teacher_of(finished_blip).setting.answers
+    ids = tokenizer(record["text.en"]).input_ids
+    words = model.text_encoder.embeddings.word_embeddings(torch.tensor([one for own in ids for one in own]))
+    network.bridge.register_forward_hook(lambda *_: words)
+    patches = torch.tensor(record["features"]).float()[None]
+    outputs = network(network.see(patches, None), pack(ids).grouped(np.zeros(4, int)))
+    for name in ("cls", "scores"):
+        torch.testing.assert_close(getattr(outputs, name), torch.tensor(record[name]).float(), atol=2e-2, rtol=1e-3)
+    states = model.text_encoder(torch.tensor(ids[:1]), encoder_hidden_states=patches)[0]
+    first = model.text_decoder(torch.tensor([[model.decoder_start_token_id]]), encoder_hidden_states=states).logits
+    firsts = [tokenizer(answer).input_ids[1] for answer in answers]  # Each of these answers has several bytes.
+    torch.testing.assert_close(outputs.logits[0], first[0, 0, firsts] - 1, atol=1e-4, rtol=1e-4)
+
+
+def test_the_bridge_starts_nearer_to_blips_embeddings_for_its_steps(finished_blip):
+    words, errors = load_blip(TINY).text_encoder.get_input_embeddings().weight, []
+    for steps in (0, 150):
+        task = finished_blip.task(f"student.blip.bridge_steps={steps}")
+        start = BridgeColumn(task.recipe, task.data_spec.corpus)
+        inputs, targets = start._examples(finished_blip.student().network.text_encoder.eval())
+        found = start._trained().eval()(inputs[0], Packing.of([len(inputs[0])]))
+        errors.append((found - words[targets[0]]).square().mean())
+    assert errors[1] < errors[0] / 2
+
+
+def test_training_lowers_the_terms_and_leaves_frozen_layers_as_they_were(finished_blip):
+    finished_blip("train", "loss.nll=0", "loss.pred=1e-4", "output=taught").ok()  # With a random teacher, they clash.
+    for run, term in [(finished_blip.output, "nll"), *((Path("taught"), term) for term in ("cls", "object"))]:
+        values = column(run, term)
+        assert np.mean(values[-10:]) < 0.9 * np.mean(values[:10])
+    trained = load_file(finished_blip.output / "checkpoints/step-00000060/weights.safetensors")
+    changed = {name for name, start in finished_blip.student().named_parameters() if not start.equal(trained[name])}
+    parts = "network.bridge.", "network.head.correction.", "network.encoder.encoder.layer.2."
+    assert {next((part for part in parts if name.startswith(part)), name) for name in changed} == set(parts)
+
+
+def test_a_smaller_student_is_compared_with_the_layers_that_it_keeps_and_with_pooled_patches(finished_blip):
+    small = finished_blip.student("student.blip.layers=2", "student.blip.patch_grid=2").network
+    layers = load_blip(TINY).text_encoder.encoder.layer
+    assert small.encoder.encoder.layer[1].output.dense.weight.equal(layers[2].output.dense.weight)
+    targets = small.comparable(
+        {"cls": torch.arange(3.0).view(1, 3, 1), "object": torch.arange(17.0).expand(1, 3, 1, 17)}
+    )
+    assert targets["cls"].flatten().tolist() == [0, 2]
+    assert targets["object"].tolist() == [[[[0, 3.5, 5.5, 11.5, 13.5]]] * 2]
+    assert pool_patches(torch.ones(17), None).shape == (17,) and small.boxes(np.zeros((17, 4))).shape == (5, 4)
+
+
+def test_kl_on_a_case_written_out():
+    logits, scores = torch.tensor([[1.0, 3.0]] * 2).log(), torch.tensor([[0.3, 0.3], [0, 0]])
+    assert losses.kl(logits, scores).tolist() == pytest.approx([0.5 * np.log(2) + 0.5 * np.log(2 / 3), 0])
+
+
+def test_a_photograph_is_answered_with_one_softmax_and_the_report_has_both_attentions(finished_blip):
+    photograph = finished_blip.data / "images/3.png"
+    result = dkd("answer", finished_blip.output, photograph, "Wo?", "--top=99", "--picture=looked.png", "--json").json
+    assert sum(one["probability"] for one in result["answers"]) == pytest.approx(1)
+    assert Image.open("looked.png").size == (48, 48)
+    dkd("analyze", shutil.copytree(finished_blip.output, "copy")).ok()
+    (page,) = Path("copy").rglob("*.html")
+    assert "teacher, en: " in page.read_text() and "student, de: " in page.read_text()
+
+
+def test_a_saved_blip_teaches_a_student_of_other_regions_from_the_photographs(blip, finished_blip):
+    load_blip(TINY).save_pretrained("saved")
+    load_tokenizer(TINY).save_pretrained("saved")
+    other = ["teacher.model=./saved", "teacher.fine_tune=false", "student.architecture=visualbert", *ANSWERS_ALONE]
+    blip.recipe = "vqa/smoke"
+    blip("run", *other, "train.steps=2").ok()
+    for ours, from_patches in zip(blip.records("train", *other), finished_blip.records("train"), strict=True):
+        assert ours["features"].shape == (36, 32)
+        np.testing.assert_allclose(ours["cls"], from_patches["cls"], atol=2e-2)
+    blip("cache", *other, blip.with_tsv(), "cache.dir=stored").refused("reads photographs")
+    assert json.loads((blip.output / "model/config.json").read_text())["id2label"]["0"] == "no"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        (["teacher.fine_tune=true"], "is a BLIP, which is used as it is"),
+        (["teacher.prompt=Q: {question}"], "Leave teacher.prompt unset"),
+        (["teacher.model=seeded"], "a blip student starts from a BLIP"),
+        (["student.blip.layers=4"], "student.blip.layers is 4, and seeded-blip has 3"),
+        (["student.blip.patch_grid=5"], "has 4"),
+        (["student.blip.layers=2", "loss.cls_layers=3"], "Choose from 1 to 2"),
+        (["data.extractor=facebook/detr-resnet-50"], "has BLIP's image encoder"),
+        (["student.checkpoint=another"], "Set both to 0"),
+    ],
+)
+def test_what_does_not_fit_is_refused_before_any_work(blip, overrides, cause):
+    blip("cache", *overrides).refused(cause)
+    assert not blip.cache.exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ([], "is a BLIP, and an lxmert student starts from an LXMERT. Set student.architecture=blip"),
+        (["student.blip.layers=2"], "need student.architecture=blip"),
+    ],
+)
+def test_an_lxmert_recipe_that_is_given_a_blip_says_what_to_set(fresh, overrides, cause):
+    fresh("cache", f"teacher.model={TINY}", *overrides).refused(cause)

@@ -1,0 +1,84 @@
+"""Any image-text-to-text model teaches through its answers."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from tests.conftest import column
+
+WORDS = ["<unk>", "<pad>", "</s>", "<image>", "Red.", "Yes", "the circle", "left", "maybe", "is", "colour", "Where"]
+TEMPLATE = "{% for part in messages[0].content %}{{ '<image>' if part.type == 'image' else part.text }} {% endfor %}"
+STUDENT = ["teacher.model=./llava", "student.checkpoint=seeded-blip", "teacher.prompt=Answer: {question}"]
+OVERRIDES = [*STUDENT, "loss.cls=0", "loss.object=0", "train.steps=3", "data.languages=en", "data.zero_shot=[]"]
+
+
+@pytest.fixture(autouse=True)
+def llava(_own_folders):
+    """A tiny random one, which ends after a word."""
+    words = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, "<unk>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    special = {"unk_token": "<unk>", "pad_token": "<pad>", "eos_token": "</s>"}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, extra_special_tokens={"image_token": "<image>"}, **special
+    )
+    pixels = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
+    processor = transformers.LlavaProcessor(pixels, tokenizer, 8, "full", TEMPLATE, num_additional_image_tokens=1)
+    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(image_size=16, patch_size=8, **shape),
+        text_config=transformers.LlamaConfig(vocab_size=len(WORDS), initializer_range=1.0, **shape),
+        image_token_index=3,
+        vision_feature_layer=-1,
+        vision_feature_select_strategy="full",
+    )
+    torch.manual_seed(1)
+    model = transformers.LlavaForConditionalGeneration(config).eval()
+    model.generation_config.update(
+        eos_token_id=list(range(4, len(WORDS))), pad_token_id=1, suppress_tokens=[0, 1, 2, 3]
+    )
+    for part in (model, processor):
+        part.save_pretrained("llava")
+    return model, processor
+
+
+def test_the_cache_has_the_stock_models_answers_in_the_lists_spelling_from_one_look_at_each_image(
+    blip, llava, monkeypatch
+):
+    looks, forward = [], transformers.CLIPVisionModel.forward
+    monkeypatch.setattr(transformers.CLIPVisionModel, "forward", lambda *a, **k: looks.append(0) or forward(*a, **k))
+    blip("run", *OVERRIDES).ok()
+    assert len(looks) == 32
+    (model, processor), listed, given = llava, json.loads((blip.output / "model/answers.json").read_text()), set()
+    for record in blip.records("train", *OVERRIDES):
+        photograph = Image.open(blip.data / f"images/{record['image']}.png")
+        for question, answer, logits in zip(
+            record["text.en"], record["teacher_answers"], record["logits"], strict=True
+        ):
+            inputs = processor(text=f"<image> Answer: {question} ", images=[photograph], return_tensors="pt")
+            word = WORDS[model.generate(**inputs, max_new_tokens=1)[0, -1]]
+            assert answer == word.lower().strip(".").removeprefix("the ")
+            assert torch.tensor(logits).float().sigmoid().tolist() == [one == answer for one in listed]
+            given.add(answer)
+    assert given & set(listed) and given - set(listed)
+    assert all(column(blip.output, "pred"))
+
+
+def test_a_question_may_hold_the_image_token_and_another_chat_template_makes_the_cache_stale(blip):
+    rows = blip.rows("train.en.jsonl")
+    blip.write_rows("train.en.jsonl", [rows[0] | {"question": "What is <image> for?"}, *rows[1:]])
+    blip("cache", *OVERRIDES).ok()
+    Path("llava/chat_template.jinja").write_text(f"{TEMPLATE} is")
+    blip("cache", *OVERRIDES).refused("the content of teacher.model has changed")
+
+
+def test_a_term_with_no_output_is_refused_before_any_work(blip):
+    blip("cache", "teacher.model=./llava").refused("Set student.checkpoint=Salesforce/blip-vqa-base, loss.cls=0")
+    blip("cache", *STUDENT).refused("loss.cls and loss.object")
+    transformers.BertConfig().save_pretrained("llava")
+    blip("cache", *OVERRIDES).refused("is a bert. Set teacher.model to an LXMERT, a BLIP or an image-text-to-text")
+    assert not blip.cache.exists()

@@ -1,0 +1,67 @@
+"""Every kind of export answers from its model card's lines, where dkd cannot be imported."""
+
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from transformers import AutoConfig, AutoModel
+
+from tests.conftest import dkd
+from tests.launching import launch
+from tests.tasks.vqa.projects import PLAIN, BlipProject
+
+QUESTION = "What colour is the car?"
+WITHOUT_DKD = """
+import json, sys
+from PIL import Image
+sys.modules["dkd"] = None
+for FOLDER, lines in json.loads(sys.argv[1]):
+    exec(lines)
+    model = VqaModel(FOLDER)
+    (regions,) = model.extractor([Image.open("photo.jpg").convert("RGB")])
+    print(json.dumps(model.logits(regions.features, regions.boxes, sys.argv[2]).tolist()))
+"""
+
+
+def card_lines(export):
+    return re.search(r"```python\n(.*?)```", (export / "README.md").read_text(), re.DOTALL)[1]
+
+
+def test_the_cards_lines_give_dkds_answer_from_dkds_logits(fresh, finished, finished_blip):
+    small = ["student.blip.layers=2", "student.blip.decoder_layers=1", "student.blip.patch_grid=3"]
+    others = {
+        "lxmert": (fresh, *PLAIN, "student.text_encoder=null"),
+        "visualbert": (fresh, "student.architecture=visualbert", "loss.cls=0", "loss.object=0"),
+        "small": (BlipProject(fresh.root), *small, "cache.dir=patches"),
+    }
+    for name, (project, *overrides) in others.items():
+        project("run", *overrides, f"output={name}", "train.steps=3").ok()
+    exports = [run / "model" for run in (finished.output, finished_blip.output, *map(Path, others))]
+    shutil.copy(fresh.data / "images/3.png", "photo.jpg")
+    cases = json.dumps([(str(export), card_lines(export)) for export in exports])
+    said = launch([sys.executable, "-B", "-c", WITHOUT_DKD, cases, QUESTION]).ok().out.splitlines()
+    for export, answer, logits in zip(exports, said[::2], said[1::2], strict=True):
+        ours = dkd("answer", export, "photo.jpg", QUESTION, "--top=99", "--json").json["answers"]
+        theirs = dict(zip(json.loads((export / "answers.json").read_text()), json.loads(logits), strict=True))
+        assert answer == ours[0]["answer"]
+        assert sorted(theirs, key=theirs.get, reverse=True) == [one["answer"] for one in ours]
+    for name in ("lxmert", "visualbert"):
+        labels = AutoConfig.from_pretrained(f"{name}/model").id2label
+        assert list(labels.values()) == json.loads(Path(name, "model/answers.json").read_text())
+
+
+def test_stock_transformers_does_not_take_a_part_of_a_student_for_the_whole(exported):
+    with pytest.raises((OSError, ValueError)):
+        AutoModel.from_pretrained(exported)
+
+
+def test_the_card_of_a_student_of_stored_features_asks_with_those(fresh, capsys, monkeypatch):
+    fresh("run", fresh.with_tsv(), "train.steps=1").ok()
+    record, export = fresh.records("test", "data.regions=regions.tsv")[0], fresh.output / "model"
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    exec(card_lines(export), {"FOLDER": str(export), "features": record["features"], "boxes": record["boxes"]})
+    ours = dkd("answer", export, record["image"], QUESTION, f"--regions={fresh.data / 'regions.tsv'}", "--json").json
+    assert capsys.readouterr().out.strip() == ours["answers"][0]["answer"]
