@@ -5,7 +5,6 @@ python benchmarks/blip.py languages XGQA    # its accuracy on dev when it is ask
 """
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -18,6 +17,7 @@ from typing import Any
 import torch
 import typer
 from PIL import Image
+from speed.one_core import on_one_core
 from transformers import AutoProcessor, BlipForQuestionAnswering
 
 from dkd.cache.joined import JoinedReader, check_cache
@@ -27,15 +27,7 @@ from dkd.tasks.vqa.data.questions.answers import ANSWERS, read_answers
 from dkd.tasks.vqa.metrics.accuracy import Gold
 
 RECIPE, TEACHER, STOCK_BATCH = "vqa/xgqa-blip", "Salesforce/blip-vqa-base", 16
-app = typer.Typer()
-
-
-@app.callback()
-def on_one_core() -> None:
-    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
-    torch.set_grad_enabled(False)
+app = typer.Typer(callback=on_one_core)
 
 
 def cached(task: Task[Any], split: str) -> list[Record]:
@@ -73,6 +65,7 @@ def likeliest(model: Any, states: torch.Tensor, pieces: list[list[int]], candida
 
 
 @app.command()
+@torch.no_grad()
 def stock(root: Path, images: int = 8) -> None:
     with TemporaryDirectory() as folder:
         task, seconds = small_cache(root, images, Path(folder))

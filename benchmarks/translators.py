@@ -5,7 +5,6 @@ python benchmarks/translators.py speed MULTI30K RUN...
 """
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 import typer
+from speed.one_core import on_one_core
 
 from dkd.models import hub
 from dkd.models.ct2 import Ct2Translator
@@ -25,14 +25,7 @@ from dkd.tasks.translation.data.corpus import Corpus
 from dkd.tasks.translation.metrics.bleu import score
 
 TEACHER, TESTS = "google-t5/t5-base", ("test_2016_flickr", "test_2017_flickr")
-app = typer.Typer()
-
-
-@app.callback()
-def on_one_core() -> None:
-    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
+app = typer.Typer(callback=on_one_core)
 
 
 def sides(root: Path, split: str) -> list[list[str]]:

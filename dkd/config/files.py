@@ -103,9 +103,15 @@ def _parse_override(override: str) -> tuple[str, tuple[Any, str]]:
 
 
 def merge(under: Settings, over: Settings) -> Settings:
-    """Setting either length of a training section clears the other."""
-    lengths = (key for key, (value, _) in over.items() if key.endswith(("train.steps", "train.epochs")) and value)
-    cleared = {f"{key.rpartition('.')[0]}.{name}" for key in lengths for name in ("steps", "epochs")}
+    """Setting one of two alternatives, such as the lengths of a training section, clears the other."""
+    given = [key.rpartition(".") for key, (value, _) in over.items() if value not in (None, "", 0, "0")]
+    cleared = {
+        f"{section}.{name}"
+        for section, _, own in given
+        for pair in (("steps", "epochs"), ("warmup_steps", "warmup_ratio"))
+        for name in pair
+        if section.endswith("train") and own in pair
+    }
     return {key: setting for key, setting in under.items() if key not in cleared} | over
 
 

@@ -84,7 +84,7 @@ class Train(Section):
     warmup_steps: Whole = 0
     """Steps over which the rate rises to its peak."""
     warmup_ratio: Fraction = 0
-    """The same as a share of the run, where `warmup_steps` is 0. It suits a corpus of any size."""
+    """The same as a share of the run, which suits a corpus of any size. Setting either clears the other."""
     schedule: Literal["constant", "linear", "cosine", "inverse_sqrt"] = "constant"
     """The rate after the warm-up: `constant`, `inverse_sqrt`, or `linear` or `cosine` down to 0."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.98)
@@ -134,6 +134,8 @@ class Train(Section):
     def _check(self) -> Self:
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("set one of train.steps and train.epochs")
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("set one of train.warmup_steps and train.warmup_ratio")
         if self.offload_optimizer and self.zero_stage == 0:
             raise ValueError("train.offload_optimizer needs train.zero_stage 1, 2 or 3")
         if self.overlap_reduction and self.zero_stage < 2:
@@ -143,7 +145,7 @@ class Train(Section):
         if self.cuda_graphs and not (self.compile and self.accumulation == 1 and self.fixed_shapes is not False):
             raise ValueError("train.cuda_graphs needs train.compile=true, train.accumulation=1 and fixed shapes")
         if self.schedule == "inverse_sqrt" and not (self.warmup_steps or self.warmup_ratio):
-            raise ValueError("train.schedule=inverse_sqrt needs train.warmup_steps above 0")
+            raise ValueError("train.schedule=inverse_sqrt needs train.warmup_steps or train.warmup_ratio above 0")
         return self
 
 

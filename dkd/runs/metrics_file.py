@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from dkd.errors import UserError
+
 METRICS, LOG = "metrics.jsonl", "train.log"
 VALIDATED = "val_"
 """What the names of validation scores start with."""
@@ -45,6 +47,8 @@ class ValidationCurve:
             self._offset = end
             self.ends_with_validation = (choosing := row.get(VALIDATED + (self.chosen_by or self.metric))) is not None
             if choosing is not None:
+                if VALIDATED + self.metric not in row:
+                    raise UserError(f"The validation of {self.run} has no {self.metric}. Choose another metric.")
                 is_exported = self.chosen_by is None or self.sign * choosing >= self._best
                 self.scores.append(row[VALIDATED + self.metric] if is_exported else self.scores[-1])
                 self._best = max(self._best, self.sign * choosing)

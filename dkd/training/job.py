@@ -172,7 +172,7 @@ class _Job:
         if self.train.warmup_steps > self.total:
             log.warning(
                 f"The warm-up of {self.train.warmup_steps:,} steps is longer than the run, so the learning rate never "
-                "reaches train.lr. Set train.warmup_steps=0 and train.warmup_ratio=0.05."
+                "reaches train.lr. Set train.warmup_ratio=0.05."
             )
         if self.ranks.device.type != "cpu":
             self._warn_of_small_batches()

@@ -1,6 +1,7 @@
 import pytest
 
 from dkd.config.recipe import Train
+from dkd.task.registry import load_task
 from dkd.training.schedule import learning_rate
 
 
@@ -22,3 +23,8 @@ def test_rates(schedule, after_warmup):
 def test_a_warmup_ratio_fits_any_run(total, peak):
     train = Train(steps=total, lr=1, warmup_ratio=0.1)
     assert [learning_rate(train, step, total) for step in range(1, total + 1)].index(1) + 1 == peak
+
+
+def test_either_way_to_give_a_warmup_clears_the_other():
+    recipes = load_task("vqa/smoke", ["train.warmup_ratio=0.5"]), load_task("vqa/photos", ["train.warmup_steps=7"])
+    assert [(one.recipe.train.warmup_steps, one.recipe.train.warmup_ratio) for one in recipes] == [(0, 0.5), (7, 0)]

@@ -82,8 +82,7 @@ class VqaDataConfig(base.Data):
         """The validation scores that these languages give; by default all that are scored."""
         languages = self.scored if languages is None else languages
         outside = ["accuracy_outside_english"] if languages != [ENGLISH] else []
-        each = (f"by_language.{one}.accuracy" for one in languages)
-        return ["accuracy_trained", "accuracy", *outside, PSEUDO_LABELLED, *each]
+        return ["accuracy_trained", "accuracy", *outside, *(f"by_language.{one}.accuracy" for one in languages)]
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -335,6 +334,11 @@ class VqaRecipe(base.Recipe):
     @property
     def extractor(self) -> str:
         return self.blip or self.data.extractor
+
+    @property
+    def teacher_adds_answers(self) -> bool:
+        """To the answer list. It does so for a baseline too, which then has the same list."""
+        return self.train.metric == PSEUDO_LABELLED and not (self.data.answers or self.teacher.fine_tune)
 
     @property
     def has_pseudo_labels(self) -> bool:

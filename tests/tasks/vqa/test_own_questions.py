@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dkd.cache.joined import JoinedReader, check_cache
+from dkd.task.registry import load_task
 from dkd.tasks.vqa.data.questions.languages import is_same, language_of
+from dkd.tasks.vqa.standalone.extractors import Patches
 from tests.conftest import column, dkd
 
 PSEUDO = "accuracy_with_pseudo_labels"
@@ -80,6 +83,9 @@ def test_rows_that_share_an_id_are_translations(fresh, finished):
         (fresh.data / f"{split}.de.jsonl").unlink()
     fresh("run", "train.steps=5").ok()
     assert column(fresh.output, "loss") == column(finished.output, "loss")[:5]
+    fresh("cache", "data.complete=de", "translate.model=any").refused("Move the translations to train.de.jsonl")
+    asked = dkd("answer", fresh.output, f"--questions={fresh.data / 'test.en.jsonl'}", "--json").json
+    assert [one.get("language") for one in asked] == [None] * 28 + ["de"] * 28
     rows = fresh.rows("train.en.jsonl")
     for change, cause in (({"answer": "ja"}, "and another answer"), ({"image": 1}, "is about the image 1")):
         fresh.write_rows("train.en.jsonl", [*rows[:-1], rows[-1] | change])
@@ -93,7 +99,7 @@ def test_with_no_gold_answer_at_all_the_teacher_writes_the_list_and_picks_the_ch
     outcome = blip("run", *overrides, "--json")
     assert "has no answers, so the student learns from the teacher alone" in outcome.err
     listed, records = json.loads((blip.output / "model/answers.json").read_text()), blip.records("val", *overrides)
-    assert listed == json.loads(next(blip.cache.glob("made/answers.*.json")).read_text())
+    assert set(listed) == {one for record in blip.records("train", *overrides) for one in record["free_answers"]}
     assert set(column(blip.output, "nll")) == {0}
     taught = {q["id"]: a for one in records for q, a in zip(one["questions"], one["teacher_answers"], strict=True)}
     given = [
@@ -103,6 +109,41 @@ def test_with_no_gold_answer_at_all_the_teacher_writes_the_list_and_picks_the_ch
     assert outcome.json["scores"]["val"] == {PSEUDO: pytest.approx(agreed), "by_language": {}}
     assert "There is nothing to do" in blip("run", *overrides).ok().err
     blip("run", *overrides, "loss.pred=0", "output=other").refused("No training question has an answer")
+
+
+def test_a_few_gold_answers_do_not_shrink_the_list_and_no_image_is_encoded_twice(blip, monkeypatch):
+    seen, encode = [], Patches.__call__
+    monkeypatch.setattr(Patches, "__call__", lambda self, images: encode(self, (seen.append(0) or i for i in images)))
+    rows = blip.rows("train.en.jsonl")
+    blip.write_rows("train.en.jsonl", [row if row["answer"] == "red" else without_answers([row])[0] for row in rows])
+    blip("cache", f"train.metric={PSEUDO}").ok()
+    taught = {one for record in blip.records("train", f"train.metric={PSEUDO}") for one in record["free_answers"]}
+    assert set(json.loads((blip.cache / "questions/assets/answers.json").read_text())) == taught | {"red"} != {"red"}
+    assert len(seen) == 32
+    predictions = [{"id": row["id"], "prediction": "red"} for row in rows]
+    blip.write_rows("predicted.jsonl", predictions)
+    scored = dkd("score", "vqa", blip.data / "predicted.jsonl", blip.data / "train.en.jsonl", "--json").json
+    assert (scored["accuracy"], scored["questions"] + scored["unanswered_left_out"]) == (100, 100)
+
+
+def test_each_teacher_that_adds_to_the_list_has_its_own_cache_which_a_baseline_shares():
+    changes = [], ["loss.cls=0", "loss.object=0", "loss.pred=0"], ["teacher.prompt=Q: {question}"]
+    first, baseline, other = (load_task("vqa/photos", one).teacher_spec.folder() for one in changes)
+    assert first == baseline != other
+
+
+def test_a_test_file_in_several_languages_keeps_its_default_cache(fresh):
+    add_chinese(fresh)
+    fresh("run", *CHINESE, "cache.dir=null", "train.steps=1").ok()
+    assert len(list(Path("caches").iterdir())) == 1
+
+
+def test_a_score_that_no_answered_question_counts_towards_is_refused_before_the_first_step(fresh):
+    german = {row["id"] for row in fresh.rows("train.de.jsonl")}
+    rows = fresh.rows("train.en.jsonl")
+    fresh.write_rows("train.en.jsonl", [without_answers([row])[0] if row["id"] in german else row for row in rows])
+    fresh("run", "train.metric=by_language.de.accuracy").refused("counts towards by_language.de.accuracy")
+    assert not fresh.output.exists()
 
 
 def test_with_every_gold_answer_pseudo_labels_change_no_score(blip):

@@ -2,11 +2,12 @@
 
 import json
 import re
-import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 from transformers import AutoConfig, AutoModel
 
 from tests.conftest import dkd
@@ -16,12 +17,12 @@ from tests.tasks.vqa.projects import PLAIN, BlipProject
 QUESTION = "What colour is the car?"
 WITHOUT_DKD = """
 import json, sys
-from PIL import Image
 sys.modules["dkd"] = None
 for FOLDER, lines in json.loads(sys.argv[1]):
     exec(lines)
     model = VqaModel(FOLDER)
-    (regions,) = model.extractor([Image.open("photo.jpg").convert("RGB")])
+    from vqa_student.pixels import read_photograph
+    (regions,) = model.extractor([read_photograph("photo.jpg")])
     print(json.dumps(model.logits(regions.features, regions.boxes, sys.argv[2]).tolist()))
 """
 
@@ -40,7 +41,8 @@ def test_the_cards_lines_give_dkds_answer_from_dkds_logits(fresh, finished, fini
     for name, (project, *overrides) in others.items():
         project("run", *overrides, f"output={name}", "train.steps=3").ok()
     exports = [run / "model" for run in (finished.output, finished_blip.output, *map(Path, others))]
-    shutil.copy(fresh.data / "images/3.png", "photo.jpg")
+    twelve_bits = 16 * np.asarray(Image.open(fresh.data / "images/3.png").convert("L"), np.uint16)
+    Image.fromarray(twelve_bits).save("photo.jpg", "PNG")
     cases = json.dumps([(str(export), card_lines(export)) for export in exports])
     said = launch([sys.executable, "-B", "-c", WITHOUT_DKD, cases, QUESTION]).ok().out.splitlines()
     for export, answer, logits in zip(exports, said[::2], said[1::2], strict=True):

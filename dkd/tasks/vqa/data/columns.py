@@ -2,10 +2,9 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -27,7 +26,7 @@ from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.recipe import ENGLISH, TRAIN, VALIDATION, VqaRecipe, is_seeded
 from dkd.tasks.vqa.standalone.model import shorten
 
-REGIONS, QUESTIONS = "regions", "questions"
+REGIONS, QUESTIONS, FREE_ANSWERS = "regions", "questions", "free_answers"
 COVERAGE = "coverage.json"
 """An asset of each language: how many questions it has in each split."""
 TRAINED_IMAGES = "trained_images.json"
@@ -36,7 +35,7 @@ TEACHER_ANSWERS = "teacher_answers"
 """The key in a record of the teacher's answer to each question, or of None where that has no English version."""
 UNANSWERED = "unanswered.json"
 """An asset of the questions, where some split has no gold answer at all: those splits."""
-_TEACHERS_LABELS, _TEACHERS_ANSWERS = "the teacher's labels", "the teacher's answers"
+_TEACHERS_LABELS = "the teacher's labels"
 _JSON_BYTES_A_QUESTION = 130
 
 
@@ -159,20 +158,22 @@ class QuestionsColumn(Column):
 
     name = QUESTIONS
     in_data_stage = True
-    needs = MappingProxyType({REGIONS: ()})
 
     recipe: VqaRecipe
     corpus: Corpus
-    teachers_answers: Callable[[], Path | None]
-    """The answer list of a corpus that has no gold answers, once a teacher has written it."""
+    free_answers: Callable[[Assets], Iterable[str]] | None = None
+    """The teacher's, where they join the answer list."""
+
+    def __post_init__(self) -> None:
+        self.needs = dict.fromkeys([REGIONS, FREE_ANSWERS] if self.free_answers else [REGIONS], ())
 
     def optional_settings(self) -> set[str]:
-        return {_TEACHERS_ANSWERS, _TEACHERS_LABELS} if self._lacks_teacher() else {_TEACHERS_ANSWERS}
-
-    def _lacks_teacher(self) -> bool:
-        """Such a machine cannot tell whether the teacher has labels."""
-        teacher = self.recipe.teacher.model
-        return not is_seeded(teacher) and hub.source(teacher, required=False, tokenizer=False).digest is None
+        """A machine that lacks the teacher cannot tell whether it has labels."""
+        try:
+            self._teachers_labels()
+        except hub.NotDownloaded:
+            return {_TEACHERS_LABELS}
+        return set()
 
     def settings(self) -> dict[str, Any]:
         return {} if self.corpus.data.answers else {"data.answer_count": self.corpus.data.answer_count}
@@ -189,23 +190,19 @@ class QuestionsColumn(Column):
 
     def sources(self, *, required: bool) -> dict[str, Source]:
         if (name := self.corpus.data.answers) is None:
-            if written := self.teachers_answers():
-                return {_TEACHERS_ANSWERS: Source(digests.of_file(written))}
-            unknown = {} if required else {_TEACHERS_ANSWERS: Source(None)}
             try:
                 labels = self._teachers_labels()
             except hub.NotDownloaded:
                 if required:
                     raise
-                return {_TEACHERS_LABELS: Source(None)} | unknown
-            return {_TEACHERS_LABELS: Source(digests.of_values(labels))} if labels else unknown
+                return {_TEACHERS_LABELS: Source(None)}
+            return {_TEACHERS_LABELS: Source(digests.of_values(labels))} if labels else {}
         is_here = required or self.corpus.find(name)
         return {"data.answers": Source(digests.of_values(self.corpus.answers()) if is_here else None)}
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
-        written = None if self.corpus.data.answers else self.teachers_answers()
-        listed = read_answers(written) if written else self._teachers_labels() or self.corpus.answers()
-        write_answers(assets[self.name], listed)
+        taught = self.free_answers(assets) if self.free_answers else ()
+        write_answers(assets[self.name], self._teachers_labels() or self.corpus.answers(taught))
         (assets[self.name] / TRAINED_IMAGES).write_text(json.dumps(sorted(self.corpus.splits[TRAIN])))
         splits = self.corpus.splits
         answered = {name: any(one.gold for about in splits[name].values() for one in about) for name in splits}

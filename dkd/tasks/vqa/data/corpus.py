@@ -18,7 +18,7 @@ from dkd.tasks.vqa.data.questions.column_names import ColumnNames
 from dkd.tasks.vqa.data.questions.languages import is_same
 from dkd.tasks.vqa.data.questions.layouts import columns_with_no_answers, refuse_missing_columns
 from dkd.tasks.vqa.data.questions.reader import Question, by_id, read_questions, translations, with_annotations
-from dkd.tasks.vqa.metrics.accuracy import Gold
+from dkd.tasks.vqa.metrics.accuracy import Gold, gold_from, normalize
 from dkd.tasks.vqa.recipe import ENGLISH, TRAIN, VALIDATION, VqaDataConfig
 
 Images = dict[str, list[Question]]
@@ -135,7 +135,7 @@ class Corpus:
         questions = list(with_annotations(map(self.file, names), self.data.columns).values())
         for language, number in Counter(one.language for one in questions if not one.is_english).items():
             if not any(is_same(language, one) for one in self.data.scored):
-                log.info(f"{names[0]} has {counted(number, 'questions')} in {language}, which data.languages lacks.")
+                log.warning(f"{names[0]} has {counted(number, 'questions')} in {language}, which data.languages lacks.")
         if len({question.is_test for question in questions}) > 1:
             questions = [question for question in questions if question.is_test == is_test]
         return {question.key: question for question in questions}
@@ -219,13 +219,13 @@ class Corpus:
             )
         return Counter({"questions left out for their test image": lost})
 
-    def answers(self) -> list[str]:
+    def answers(self, from_teacher: Iterable[str] = ()) -> list[str]:
         if self.data.answers:
             return read_answers(self.file(self.data.answers))
-        return commonest(self._training_golds(), self.data.answer_count)
-
-    def has_training_answers(self) -> bool:
-        return bool(self._training_golds())
+        golds = self._training_golds()
+        spellings = {normalize(answer): answer for answer, _ in best_answers(golds)}  # The user's come first.
+        taught = (gold_from([spellings.get(normalize(answer), answer)]) for answer in from_teacher)
+        return commonest([*golds, *taught], self.data.answer_count)
 
     def has_answers_in_several_spellings(self) -> bool:
         return any(one != usual for one, usual in usual_spellings(best_answers(self._training_golds())).items())

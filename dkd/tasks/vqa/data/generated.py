@@ -6,6 +6,7 @@ from pathlib import Path
 
 from dkd.codemix import tagger
 from dkd.codemix.settings import Codemix, Translate
+from dkd.errors import UserError
 from dkd.io import digests
 from dkd.io.storage import Document
 from dkd.models import hub
@@ -61,7 +62,14 @@ class GeneratedCorpus(Corpus):
     def partial(self, language: str) -> Path | None:
         """The user's own training file, if dkd is to translate the questions that it lacks."""
         is_trained = language in self.data.languages or MIX + language in self.data.languages
-        return super().found(language)[_TRAINING] if is_trained and language in self.data.complete else None
+        if not (is_trained and language in self.data.complete):
+            return None
+        if self.has_rows_in(language)[_TRAINING]:
+            raise UserError(
+                f"data.complete has {language}, whose questions are in {self.data.train[0]}. Move the translations to "
+                f"{self.names(language)[_TRAINING]}, or take {language} out of data.complete."
+            )
+        return super().found(language)[_TRAINING]
 
     def own_texts(self, language: str) -> dict[str, str]:
         """Of that file, by id."""

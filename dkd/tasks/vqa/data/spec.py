@@ -16,7 +16,6 @@ from dkd.tasks.vqa.data.columns import RegionsColumn, TextColumn, describe
 from dkd.tasks.vqa.data.generated import GeneratedCorpus
 from dkd.tasks.vqa.data.images.features import RegionWriter
 from dkd.tasks.vqa.recipe import TRAIN, VALIDATION, VqaRecipe
-from dkd.tasks.vqa.teachers.answer_list import TeachersAnswers
 
 
 class VqaData(DataSpec):
@@ -25,7 +24,6 @@ class VqaData(DataSpec):
         self.splits = Splits(TRAIN, VALIDATION, (data.test_name,) if data.test else ())
         self.corpus = GeneratedCorpus(data, recipe.translate, recipe.codemix, cache_folder)
         self.regions = RegionsColumn(recipe, self.corpus)
-        self.teachers_answers = TeachersAnswers(recipe, self.corpus)
         self._writer: RegionWriter | None = None
 
     def files(self) -> list[Path]:
@@ -61,7 +59,7 @@ class VqaData(DataSpec):
     def sizes(self) -> dict[str, int]:
         if not self.corpus.is_here():
             return {}
-        if not self.teachers_answers.is_needed():
+        if not self.recipe.teacher_adds_answers:
             self.corpus.answers()
         self.regions.check_photographs()
         for language in self.corpus.foreign:
@@ -70,9 +68,7 @@ class VqaData(DataSpec):
         return {split: sum(map(len, images.values())) for split, images in self.corpus.splits.items()}
 
     def generate(self, workers: Workers) -> None:
-        self.regions.generate_sample()
         generate.generate_missing(self.corpus, workers)
-        self.teachers_answers.generate(workers)
 
     def read(self, split: str) -> Iterator[Record]:
         asked = {record["image"]: record for record in self.references(split)}

@@ -81,6 +81,7 @@ def _official_questions(questions: list[Question], answers: dict[str, str]) -> t
     predicted = [question for question in questions if question.key in answers]
     if all(question.is_test for question in predicted):
         leave_out("training_left_out", "that the file does not mark as its test set", lambda q: not q.is_test)
+    leave_out("unanswered_left_out", "that have no gold answer", lambda q: q.gold is None)
     languages = {question.language for question in predicted}
     leave_out("other_languages_left_out", "in languages that have no prediction", lambda q: q.language not in languages)
     return questions, left_out

@@ -1,13 +1,14 @@
 """A VQA student's scores. Runs are compared by a bootstrap over images, whose questions are not independent."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from dkd.config.recipe import flatten
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.io.storage import write_text
@@ -15,6 +16,7 @@ from dkd.reporting.sections import ReportSection
 from dkd.task import AnalyzedRun, MetricsSpec, Record, Scores, Statistics
 from dkd.tasks.vqa.data.batch import examples
 from dkd.tasks.vqa.data.columns import TEACHER_ANSWERS, text_column
+from dkd.tasks.vqa.data.images.features import ARRAYS
 from dkd.tasks.vqa.data.images.names import PHOTOGRAPHS
 from dkd.tasks.vqa.metrics import results
 from dkd.tasks.vqa.metrics.accuracy import Gold
@@ -38,7 +40,22 @@ class VqaMetrics(MetricsSpec):
     teacher: VqaTeacher
 
     def higher_is_better(self) -> Mapping[str, bool]:
-        return dict.fromkeys(self.recipe.data.score_names(), True)
+        own = [PSEUDO_LABELLED] if self.recipe.train.metric == PSEUDO_LABELLED else []
+        return dict.fromkeys(self.recipe.data.score_names() + own, True)
+
+    def check(self, records: Iterable[Record] | None = None) -> None:
+        if records is None:
+            return
+        texts = [{key: value for key, value in one.items() if key not in ARRAYS} for one in records]
+        anything: list[Prediction] = [{} for _ in texts]
+        for record, prediction in zip(texts, anything, strict=True):
+            for one in examples(record, self.recipe.data.scored):
+                answer = {"question_id": record["questions"][one.question]["id"], "answer": ""}
+                prediction.setdefault(one.language, []).append(answer)
+        if self.chosen not in flatten(self.score(texts, anything)):
+            raise UserError(
+                f"No answered validation question counts towards {self.chosen}. Add answers, or change train.metric."
+            )
 
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Scores:
         is_wanted = self.chosen == PSEUDO_LABELLED and (TEACHER_ANSWERS in records[0] or not self.recipe.needs_teacher)

@@ -1,6 +1,8 @@
 """Asks an exported student one question, or a file of them."""
 
 from collections import Counter, defaultdict
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +56,8 @@ def ask_file(
 ) -> list[dict[str, Any]]:
     """The best answer to each row, in the file's order. `source` is a folder of photographs, or stored regions."""
     description, rows = Description.of(model), read_questions(file, columns)
+    images = {row.key: row.image for row in rows if row.image}  # A translation may leave its image out.
+    rows = [replace(row, image=row.image or images.get(row.key)) for row in rows]
     if lacking := next((row for row in rows if not (row.text and row.image)), None):
         raise lacking.lacks("image" if lacking.text else "question")
     if pictures and pictures.exists() and (not pictures.is_dir() or any(pictures.iterdir())):
@@ -64,7 +68,9 @@ def ask_file(
     source = _source_for(model, description, source, names, {key: rows[own[0]] for key, own in by_image.items()})
     predictor, load, counts = VqaPredictor.load(model, device), source.loader(device), Counter[str]()
     answers: list[dict[str, Any]] = [{} for _ in rows]
-    with Progress("answer", "questions", len(rows)) as progress:
+    with Progress("answer", "questions", len(rows)) as progress, atomic(pictures) if pictures else nullcontext() as out:
+        if out:
+            out.mkdir()
         for found in source.find(names):
             numbers, (regions,) = by_image[found["image"]], load([found])
             texts = [shorten(str(rows[number].text), description.max_words) for number in numbers]
@@ -77,10 +83,11 @@ def ask_file(
                 probability, place = predictor.probabilities(logits).max(dim=0)
                 answer = {"answer": predictor.answers[int(place)], "probability": probability.item()}
                 answers[number] = {"question_id": rows[number].id} | answer
-                if pictures:
+                if not rows[number].is_english:
+                    answers[number]["language"] = rows[number].language
+                if out:
                     under = open_photograph(found["path"]) if "path" in found else _blank(regions)
-                    with atomic(pictures / f"{number + 1}.jpg") as scratch:
-                        draw_attention(under, predictor.boxes(regions.boxes), scores).save(scratch, "JPEG")
+                    draw_attention(under, predictor.boxes(regions.boxes), scores).save(out / f"{number + 1}.jpg")
             progress.advance(len(numbers))
     for what, number in (+counts).items():
         log.warning(f"{what}: {number}")

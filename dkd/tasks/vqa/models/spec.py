@@ -27,8 +27,7 @@ from vqa_student.model import VqaModel
 ```
 
 With dkd: `dkd answer FOLDER photo.jpg "What colour is the car?\""""
-_FROM_A_PHOTOGRAPH = """from PIL import Image
-print(VqaModel(FOLDER).answer(Image.open("photo.jpg"), "What colour is the car?"))"""
+_FROM_A_PHOTOGRAPH = 'print(VqaModel(FOLDER).answer("photo.jpg", "What colour is the car?"))'
 _FROM_FEATURES = """# It reads stored features. Give an image's, with its boxes as shares of its size.
 model = VqaModel(FOLDER)
 print(model.answers[model.logits(features, boxes, "What colour is the car?").argmax()])"""

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from PIL import Image, ImageOps
 from safetensors.torch import load_file
 from torch.nn.functional import adaptive_avg_pool2d, layer_norm, linear
 from transformers.activations import ACT2FN
 
 from .extractors import Detector, Grid, Patches
+from .pixels import read_photograph
 
 _EXTRACTORS = {
     "resnet": (Grid, "ResNetModel"),
@@ -52,12 +52,10 @@ class VqaModel:
         networks: dict[str, Any] = {"lxmert": _Lxmert, "visualbert": _VisualBert, "blip": _Blip}
         self.network = networks[self.description["architecture"]](folder)
 
-    def answer(self, photograph: Image.Image, question: str) -> str:
+    def answer(self, photograph: str | Path, question: str) -> str:
         if self.extractor is None:
             raise ValueError("This student was trained on stored features. Give them to `logits`.")
-        upright = ImageOps.exif_transpose(photograph).convert("RGBA")
-        on_white = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
-        (regions,) = self.extractor([on_white])
+        (regions,) = self.extractor([read_photograph(Path(photograph))])
         return self.answers[int(self.logits(regions.features, regions.boxes, question).argmax())]
 
     @torch.no_grad()

@@ -7,6 +7,7 @@ from itertools import chain
 import numpy as np
 import torch
 
+from dkd.errors import UserError
 from dkd.models.packed import Packing
 from dkd.models.precision import DTYPES
 from dkd.reporting.progress import Progress
@@ -40,6 +41,11 @@ class BlipTeacher(Teacher):
         # It cannot write an answer with an unknown piece. Of answers that it writes alike, the first stands for all.
         places = {tuple(ids): place for place, ids in reversed(list(enumerate(self.pieces)))}
         self.ranked = sorted(place for ids, place in places.items() if ids and self.tokenizer.unk_token_id not in ids)
+        if setting.answers and not self.ranked:
+            raise UserError(
+                f"{setting.name} can write none of the answers, such as {setting.answers[0]!r}. Add English questions, "
+                "or train with no teacher: set loss.cls=0, loss.object=0 and loss.pred=0."
+            )
 
     def needs_photographs(self) -> bool:
         """Not where the records' regions are its own patches."""

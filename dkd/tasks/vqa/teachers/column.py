@@ -66,6 +66,18 @@ def base_digest(teacher: VqaTeacherConfig, *, required: bool) -> str | None:
     return digests.of_values(found + templates)
 
 
+def photographs_for(teacher: Teacher, corpus: Corpus, split: str) -> dict[str, Path]:
+    """By image, if it needs them. The regions' fingerprint must cover them."""
+    name, recipe = teacher.setting.name, teacher.setting.recipe
+    if not teacher.needs_photographs():
+        return {}
+    if recipe.data.regions:
+        raise UserError(f"{name} reads photographs, and not these regions. Set data.images, and data.regions=[].")
+    return Photographs(corpus.file(recipe.data.images), recipe.extractor).paths(
+        corpus.images.only(corpus.splits[split])
+    )
+
+
 def _settings(recipe: VqaRecipe) -> dict[str, Any]:
     teacher = recipe.teacher
     ignored = ["teacher.model", "teacher.tokenizer", "teacher.output", "teacher.batch_size", *TEACHER_LAYOUT]
@@ -113,10 +125,7 @@ class TeacherColumn(Column):
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
         teacher = self.load(assets, torch.device("cpu"))
-        if teacher.needs_photographs() and self.recipe.data.regions:
-            raise UserError(
-                f"{self.model} reads photographs, and not these regions. Set data.images, and data.regions=[]."
-            )
+        photographs_for(teacher, self.corpus, TRAIN)  # It refuses stored regions that the teacher cannot read.
         teacher.write_assets(assets[self.name])
         each, stats = teacher.values_a_question() * np.dtype(self.recipe.cache.dtype).itemsize, {}
         for split, images in self.corpus.splits.items():
@@ -129,11 +138,8 @@ class TeacherColumn(Column):
             self.load(assets, device).check(some_records)
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
-        teacher, paths = self.load(assets, device), {}
-        if teacher.needs_photographs():
-            photographs = Photographs(self.corpus.file(self.recipe.data.images), self.recipe.extractor)
-            paths = photographs.paths(self.corpus.images.only(self.corpus.splits[split]))
-        return _Asker(teacher, paths, is_training=split == TRAIN)
+        teacher = self.load(assets, device)
+        return _Asker(teacher, photographs_for(teacher, self.corpus, split), is_training=split == TRAIN)
 
     def summarize(self, counts: Mapping[str, float]) -> dict[str, float]:
         kept = dict(counts)

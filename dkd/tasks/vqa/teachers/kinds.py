@@ -36,6 +36,8 @@ def refuse_unfit(recipe: VqaRecipe) -> None:
         )
     if not recipe.needs_teacher:
         return
+    if kind is LxmertTeacher and student == "blip":
+        raise UserError(f"{found}, which cannot read a blip student's patches. Set student.architecture=lxmert.")
     if kind is not LxmertTeacher and (recipe.teacher.fine_tune or recipe.teacher.tokenizer):
         raise UserError(f"{found}, which is used as it is. Set teacher.fine_tune=false, and no teacher.tokenizer.")
     if kind is not ImageTextTeacher and "teacher.prompt" not in recipe.keys_at_default():

@@ -37,6 +37,7 @@ from dkd.tasks.vqa.recipe import (
 )
 from dkd.tasks.vqa.teachers.bridge import BridgeColumn
 from dkd.tasks.vqa.teachers.column import TeacherColumn, column_name
+from dkd.tasks.vqa.teachers.free_answers import FreeAnswersColumn
 from dkd.tasks.vqa.teachers.kinds import kind_of, refuse_unfit
 from dkd.tasks.vqa.teachers.lxmert import LxmertTeacher
 from dkd.tasks.vqa.teachers.text_states import TextStatesColumn
@@ -49,7 +50,7 @@ class VqaTeacher(TeacherSpec):
 
     def models(self) -> list[hub.Model]:
         recipe = self.recipe
-        wanted = base_models(recipe) if recipe.needs_teacher else []
+        wanted = base_models(recipe) if recipe.needs_teacher or recipe.teacher_adds_answers else []
         if recipe.needs_teacher and recipe.teacher.fine_tune:
             wanted += real_models((recipe.teacher.answer_embedding, True))
         return wanted if recipe.data.regions else wanted + real_models((recipe.extractor, False))
@@ -68,9 +69,11 @@ class VqaTeacher(TeacherSpec):
         taught = self.recipe.needs_teacher
         languages = dict.fromkeys(([ENGLISH] if taught else []) + self.recipe.data.scored)
         texts = [TextColumn(self.data.corpus, language) for language in languages]
-        questions = QuestionsColumn(self.recipe, self.data.corpus, self.data.teachers_answers.written)
+        free = [FreeAnswersColumn(self.recipe, self.data.corpus)] if self.recipe.teacher_adds_answers else []
+        questions = QuestionsColumn(self.recipe, self.data.corpus, free[0].answers if free else None)
         bridge = [BridgeColumn(self.recipe, self.data.corpus)] if self.recipe.blip else []
-        return [self.data.regions, questions, *texts, *([self.column] if taught else []), *bridge, *self.states()]
+        outputs = [self.column] if taught else []
+        return [self.data.regions, *free, questions, *texts, *outputs, *bridge, *self.states()]
 
     def states(self) -> list[TextStatesColumn]:
         languages = self.recipe.data.languages if self.recipe.cache.text_states else []
@@ -84,6 +87,9 @@ class VqaTeacher(TeacherSpec):
         shaping = [names, patterns, self.data.regions.settings(), data.answer_count, data.max_words]
         shaping += sorted(data.complete)
         shaping += [one for one in (data.validation, data.validation_translations, data.columns) if one]
+        if self.recipe.teacher_adds_answers:
+            teacher = self.recipe.teacher
+            shaping += [Path(teacher.model).name, teacher.prompt, teacher.precision]
         return f"{data.root.name if data.root else data.corpus}-vqa", shaping
 
     def folder(self) -> Path:
@@ -92,7 +98,7 @@ class VqaTeacher(TeacherSpec):
         stored = None if self.recipe.cache.dir else stored_inputs(usual / REGIONS)
         if not (stored and test and all(map(corpus.find, test))):
             return usual
-        digest = corpus.digest(map(corpus.file, test))
+        digest = corpus.digest(map(corpus.file, test), with_languages=True)
         return usual if stored.sources["data.test"].digest == digest else usual.with_name(f"{usual.name}-{digest[:6]}")
 
     def check(self, assets: Assets | None) -> None:
@@ -124,7 +130,9 @@ class VqaTeacher(TeacherSpec):
                 "Add answers, or set teacher.fine_tune=false and loss.pred above 0."
             )
         if VALIDATION in unanswered and not recipe.has_pseudo_labels:
-            raise UserError(f"No validation question has an answer. Add some, or set train.metric={PSEUDO_LABELLED}.")
+            raise UserError(
+                f"No validation question has an answer. Add some, or use a teacher with train.metric={PSEUDO_LABELLED}."
+            )
 
     def _check_languages(self, assets: Assets) -> None:
         data, languages = self.recipe.data, self.recipe.data.languages
@@ -137,7 +145,7 @@ class VqaTeacher(TeacherSpec):
                 "Set data.holdout_from to a file of the translated questions, or check data.validation_translations."
             )
         validated = [language for language in self.recipe.data.scored if coverage[language][VALIDATION]]
-        if (metric := self.recipe.train.metric) and metric not in data.score_names(validated):
+        if (metric := self.recipe.train.metric) and metric not in [*data.score_names(validated), PSEUDO_LABELLED]:
             raise UserError(f"train.metric is {metric}, and no validation question counts towards that.")
         self.data.warn_untested([language for language, splits in coverage.items() if splits.get(data.test_name) == 0])
 

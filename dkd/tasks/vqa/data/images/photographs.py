@@ -16,9 +16,10 @@ from dkd.reporting.progress import Progress, counted, log
 from dkd.task import Record, Source
 from dkd.tasks.vqa.data.images.extractors import load_extractor
 from dkd.tasks.vqa.data.images.names import PHOTOGRAPHS, ImageNames, image_name
-from dkd.tasks.vqa.data.images.pixels import is_stretched, open_photograph
+from dkd.tasks.vqa.data.images.pixels import open_photograph
 from dkd.tasks.vqa.data.images.regions import EXTRACTOR, FeatureKind, Loader, Regions, RegionSource
 from dkd.tasks.vqa.recipe import is_seeded
+from dkd.tasks.vqa.standalone.pixels import is_stretched
 
 _BATCH_ON_A_CPU, _BATCH_ON_A_GPU = 4, 64
 

@@ -6,8 +6,8 @@ from dkd.config.languages import among, code_of
 
 ENGLISH = "en"
 MIX = f"{ENGLISH}-"
-# `en-IN` is India's English, and `en-hi` a mix with Hindi.
-_VARIETY_OF_ENGLISH = re.compile(r"(?i:en|eng|english)(?i:[-_](us|gb|latn))?|en[-_][A-Z]{2}")
+# `en-CA` is Canada's English, and `en-ca` a mix with Catalan.
+_VARIETY_OF_ENGLISH = re.compile(r"(?i:en|eng|english)(?i:[-_](us|gb|au|nz|in|ie|latn))?|en[-_][A-Z]{2}")
 
 
 def language_of(cell: object) -> str:
