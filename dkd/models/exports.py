@@ -30,7 +30,8 @@ class Export(Document):
     def of(cls, folder: Path) -> Self:
         if not (folder / DESCRIPTION).is_file():
             raise UserError(f"{folder} is not an exported student. Give a finished run's `model` folder.")
-        found, wanted = _OfAnyVersion.read(folder / DESCRIPTION).task, cls.model_fields["task"].default
+        found = _OfAnyVersion.read(folder / DESCRIPTION).task or Export.read(folder / DESCRIPTION).task
+        wanted = cls.model_fields["task"].default
         if found != wanted:
             raise UserError(f"{folder} is a {found} model. Give a {wanted} one.")
         return cls.read(folder / DESCRIPTION)
@@ -40,3 +41,5 @@ class _OfAnyVersion(Export):
     """Each task counts its own versions."""
 
     NEWEST_VERSION = sys.maxsize
+
+    task: str = ""

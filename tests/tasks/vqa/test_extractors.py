@@ -73,5 +73,5 @@ def test_the_public_detector_loads_without_timm_and_is_the_same_once_saved(tmp_p
 
 def test_any_other_model_is_refused(tmp_path):
     transformers.BertModel(transformers.BertConfig(hidden_size=12, num_hidden_layers=1)).save_pretrained(tmp_path)
-    with pytest.raises(UserError, match=r"as a ResNet or a DETR \(it is a bert"):
+    with pytest.raises(UserError, match=r"as a ResNet, a DETR or a BLIP \(it is a bert"):
         load_extractor(str(tmp_path))

@@ -18,7 +18,7 @@ from dkd.task.registry import load_task
 from dkd.tasks.vqa import losses
 from dkd.tasks.vqa.data.batch import pack
 from dkd.tasks.vqa.models import backbones, network
-from dkd.tasks.vqa.models.network import Network
+from dkd.tasks.vqa.models.network import Network, encode, hidden_states
 from tests.conftest import column, dkd, metrics
 from tests.tasks.vqa.projects import PLAIN
 
@@ -79,6 +79,7 @@ def test_packed_questions_get_the_states_that_each_gets_alone(tmp_path, name, at
     questions = [torch.randint(2, 50, (length,)).tolist() for length in (3, 40, 7, 30, 22, 1, 9)]
     text = pack(questions)
     assert text.ids.shape == (2, 64)
+    torch.testing.assert_close(hidden_states(network.text_encoder, text)[-1], encode(network.text_encoder, text))
     for states, ids in zip(text.packing.spread(network._read(text)), questions, strict=True):
         alone = stock(torch.tensor([ids]), output_hidden_states=True).hidden_states[2][0]
         torch.testing.assert_close(states[: len(ids)], alone, atol=1e-4, rtol=0)
@@ -208,7 +209,8 @@ def test_every_shipped_recipe_runs_at_a_small_size(fresh, name):
     small += ["teacher.seeded.feed_forward=8", "teacher.train.steps=2", "train.steps=2", "data.answers=null"]
     small += ["student.text_encoder=seeded"] * bool(recipe.student.text_encoder) + ["student.checkpoint=null"]
     small += [f"{one}.answer_embedding=seeded" for one in ("teacher", "student") if recipe.student.answer_embedding]
-    arguments = fresh.arguments(*files, *small, "data.complete=[]", fresh.with_tsv())[1:]
+    small += ["teacher.model=seeded-blip", "student.blip.bridge_steps=1", "data.holdout_from=null"] * bool(recipe.blip)
+    arguments = fresh.arguments(*files, *small, "data.complete=[]", *[fresh.with_tsv()] * (not recipe.blip))[1:]
     results = dkd("run", name, *arguments, "--ranks=1", "--json").json
     assert list(results["scores"][recipe.data.test_name]["by_language"]) == scored
     is_baseline = any(word in name for word in ("lxmert", "visualbert", "no-teacher"))

@@ -177,6 +177,10 @@ def accurate(tmp_path_factory):
     answers = json.loads((model / "answers.json").read_text())
     for name in ("answers.json", "dkd.json"):
         (model / name).unlink()
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(
+        json.dumps({key: config[key] for key in config.keys() - {"id2label", "label2id"}})
+    )
     return model, answers
 
 

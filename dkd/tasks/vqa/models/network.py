@@ -81,7 +81,7 @@ class Network(nn.Module):
 
     def frozen(self, settings: VqaStudentConfig) -> list[nn.Module]:
         if text := self.text_encoder:
-            bottom, layers = text.embeddings, next(m for m in text.modules() if isinstance(m, nn.ModuleList))
+            bottom, layers = text.embeddings, layers_of(text)
         else:
             bottom, layers = self.lxmert.lxmert.embeddings, self.encoder.layer
         return [
@@ -159,18 +159,27 @@ class Network(nn.Module):
 
 def encode(text_encoder: Any, text: Text) -> torch.Tensor:
     """rows × tokens × the encoder's width"""
-    return run_text_encoder(text_encoder, text).last_hidden_state
+    positions, mask = _positions_and_mask(text_encoder, text)
+    return text_encoder(input_ids=text.ids, position_ids=positions, attention_mask=mask).last_hidden_state
 
 
-def run_text_encoder(text_encoder: Any, text: Text, **options: bool) -> Any:
+def hidden_states(text_encoder: Any, text: Text) -> list[torch.Tensor]:
+    """The same before each layer too. `output_hidden_states` installs hooks, which the compiler cannot trace."""
+    positions, mask = _positions_and_mask(text_encoder, text)
+    states = [text_encoder.embeddings(input_ids=text.ids, position_ids=positions)]
+    for layer in layers_of(text_encoder):
+        states.append(layer(states[-1], mask))
+    return states
+
+
+def layers_of(text_encoder: Any) -> nn.ModuleList:
+    return (text_encoder.transformer if hasattr(text_encoder, "transformer") else text_encoder.encoder).layer
+
+
+def _positions_and_mask(text_encoder: Any, text: Text) -> tuple[torch.Tensor, torch.Tensor]:
     own_question = text.owners[:, None, :, None] == text.owners[:, None, None, :]
     padding = getattr(text_encoder.embeddings, "padding_idx", -1)  # RoBERTa's positions start after it.
-    return text_encoder(
-        input_ids=text.ids,
-        position_ids=text.positions + padding + 1,
-        attention_mask=_additive(own_question, text_encoder.dtype),
-        **options,
-    )
+    return text.positions + padding + 1, _additive(own_question, text_encoder.dtype)
 
 
 def _for_questions(by_image: torch.Tensor, images: torch.Tensor | None) -> torch.Tensor:

@@ -68,12 +68,17 @@ class VqaPredictor:
 
     def run(self, records: Sequence[Record], asked: list[list[str]], counts: Counter[str]) -> Iterator[Outputs]:
         """The outputs for the questions that are asked of each record's image, in order, a batch at a time."""
+        return self.run_on(self.see(records), asked, counts)
+
+    def see(self, records: Sequence[Record]) -> torch.Tensor:
+        arrays = (stack(record[name] for record in records).to(self.device) for name in ("features", "boxes"))
+        with self._computing():
+            return self.network.see(*arrays)
+
+    def run_on(self, objects: torch.Tensor, asked: list[list[str]], counts: Counter[str]) -> Iterator[Outputs]:
         images = [image for image, questions in enumerate(asked) for _ in questions]
         ids = [self.tokenizer.backend_tokenizer.encode(text).ids for questions in asked for text in questions]
         counts["unknown tokens"] += sum(question.count(self.tokenizer.unk_token_id) for question in ids)
-        arrays = (stack(record[name] for record in records).to(self.device) for name in ("features", "boxes"))
-        with self._computing():
-            objects = self.network.see(*arrays)
         for start in range(0, len(ids), self.batch_size):
             text = pack(ids[start : start + self.batch_size])
             shown, which = torch.tensor(images[start : start + self.batch_size]).unique(return_inverse=True)

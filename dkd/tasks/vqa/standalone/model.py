@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import unicodedata
 from pathlib import Path
 from typing import Any
@@ -34,7 +33,7 @@ def pool_patches(values: torch.Tensor, side: int | None) -> torch.Tensor:
     """... × (1 + n²) → ... × (1 + side²): the first value as it is, and the means over a coarser grid."""
     if side is None:
         return values
-    own = math.isqrt(values.shape[-1])
+    own = int(values.shape[-1] ** 0.5)
     means = adaptive_avg_pool2d(values[..., 1:].reshape(-1, own, own), side).reshape(*values.shape[:-1], -1)
     return torch.cat([values[..., :1], means], dim=-1)
 

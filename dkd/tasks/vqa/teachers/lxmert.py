@@ -40,11 +40,11 @@ class LxmertTeacher(Teacher):
         network, dtype = Network(self.model).to(setting.device), DTYPES[teacher.precision]
         self.predictor = VqaPredictor(network, tokenizer, answers, dtype=dtype, batch_size=teacher.batch_size)
 
-    def see(self, records: Sequence[Record]) -> Sequence[Record]:
-        return records
+    def see(self, records: Sequence[Record]) -> list[torch.Tensor]:
+        return list(self.predictor.see(records))
 
-    def answer(self, images: Sequence[Record], asked: list[list[str]], counts: Counter[str]) -> Taught:
-        batches = zip(*self.predictor.run(images, asked, counts), strict=True)
+    def answer(self, images: Sequence[torch.Tensor], asked: list[list[str]], counts: Counter[str]) -> Taught:
+        batches = zip(*self.predictor.run_on(torch.stack(list(images)), asked, counts), strict=True)
         arrays = {name: torch.cat(each).numpy() for name, each in zip(self.outputs, batches, strict=True)}
         return Taught([self.setting.answers[place] for place in arrays["logits"].argmax(axis=1)], arrays)
 

@@ -1,6 +1,5 @@
 """The bridge, which turns a multilingual encoder's states into what BLIP takes for its word embeddings."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,14 +9,14 @@ from transformers import BlipTextConfig, BlipTextModel
 from dkd.models.packed import Packing
 from dkd.tasks.vqa.data.batch import Text
 from dkd.tasks.vqa.models.blip import layers
-from dkd.tasks.vqa.models.network import run_text_encoder
+from dkd.tasks.vqa.models.network import hidden_states
 
 _HEAD_WIDTH = 64
 
 
 def bridge_inputs(text_encoder: Any, text: Text) -> torch.Tensor:
     """tokens × twice the encoder's width. The layer at two thirds knows the words, and the last one their meaning."""
-    states: Sequence[torch.Tensor] = run_text_encoder(text_encoder, text, output_hidden_states=True).hidden_states
+    states = hidden_states(text_encoder, text)
     both = (states[place].flatten(0, 1).index_select(0, text.at) for place in (2 * (len(states) - 1) // 3, -1))
     return torch.cat([nn.functional.layer_norm(one, one.shape[1:]) for one in both], dim=1)
 

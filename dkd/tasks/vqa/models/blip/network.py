@@ -24,7 +24,7 @@ from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.blip import layers
 from dkd.tasks.vqa.models.blip.bridge import Bridge, bridge_inputs, without_words
 from dkd.tasks.vqa.models.blip.loading import load_blip
-from dkd.tasks.vqa.models.network import TEXT_ENCODER, Outputs
+from dkd.tasks.vqa.models.network import TEXT_ENCODER, Outputs, layers_of
 from dkd.tasks.vqa.recipe import BlipStudentConfig, VqaStudentConfig
 from dkd.tasks.vqa.standalone.extractors import patch_boxes
 from dkd.tasks.vqa.standalone.model import pool_patches
@@ -105,10 +105,9 @@ class BlipStudent(nn.Module):
 
     def frozen(self, settings: VqaStudentConfig) -> list[nn.Module]:
         text, shape = self.text_encoder, settings.blip
-        text_layers = next(module for module in text.modules() if isinstance(module, nn.ModuleList))
         return [
             *(self.bridge.stack.embeddings.word_embeddings, self.head.transform, self.head.inherited),
-            *backbones.untrained([text.embeddings], text_layers, settings.text_layers_trained),
+            *backbones.untrained([text.embeddings], layers_of(text), settings.text_layers_trained),
             *backbones.untrained([self.encoder.embeddings], self.encoder.encoder.layer, shape.layers_trained),
             *backbones.untrained([self.decoder.embeddings], self.decoder.encoder.layer, shape.decoder_layers_trained),
         ]
@@ -125,7 +124,7 @@ class BlipStudent(nn.Module):
         self, patches: torch.Tensor, text: Text, images: torch.Tensor | None = None, states: None = None
     ) -> Outputs:
         """`text.by_image` says which questions are about each image."""
-        assert text.by_image
+        assert text.by_image is not None
         words = self.bridge(bridge_inputs(self.text_encoder, text), text.packing)
         encoded = layers.encode(self.encoder, words, text.packing, patches, text.by_image)
         start = torch.zeros_like(text.packing.firsts)
