@@ -14,5 +14,5 @@ data:
   holdout_from: de/train_48.json
   holdout: 0.125
 train:
-  epochs: 2
+  epochs: 1
   metric: null
