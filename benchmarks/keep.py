@@ -29,6 +29,8 @@ def keep(run: Path, copy: Path) -> None:
         "cache": values["cache"] | {"dir": None, "stage": None},
         "tracking": Tracking().model_dump(mode="json"),
     }
+    if isinstance(start := getattr(getattr(recipe, "student", None), "start", None), Path):
+        anywhere["student"] = values["student"] | {"start": f"runs/{start.name}"}
     (copy / RECIPE).write_text(to_yaml(recipe, **anywhere))
 
 
