@@ -8,7 +8,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from dkd.tasks.vqa.data.batch import pack, stack
-from dkd.tasks.vqa.models.drawing import draw_attention
+from dkd.tasks.vqa.models.drawing import attention_of, draw_attention
 from tests.conftest import dkd
 from tests.tasks.vqa.projects import tsv_row
 
@@ -56,8 +56,15 @@ def test_a_student_of_bottom_up_features_refuses_a_photograph_and_draws_on_one(f
 
 def test_the_picture_is_brightest_where_the_student_looked():
     boxes, attention = np.array([[0, 0, 0, 0], [0, 0, 0.5, 1], [0.5, 0, 1, 0.5]]), torch.tensor([[[0.5, 0.1, 0.4]]])
-    drawn = draw_attention(Image.new("RGB", (40, 40), "white"), boxes, attention.log())
+    drawn = draw_attention(Image.new("RGB", (40, 40), "white"), boxes, attention_of(attention.log(), None))
     assert [drawn.getpixel(at)[1] for at in ((30, 10), (10, 10), (30, 30))] == [255, 94, 40]
+
+
+def test_a_patch_that_draws_blips_attention_whatever_is_asked_is_not_drawn():
+    neutral = torch.tensor([0.8, 0.1, 0.1]).repeat(12, 1, 1)
+    asked = neutral.clone()
+    asked[8] = torch.tensor([0.6, 0.3, 0.1])
+    assert attention_of(asked.log(), neutral.log()) == pytest.approx([0, 0.2, 0], abs=1e-6)
 
 
 def test_a_file_of_questions_is_answered_as_the_run_scored_it_and_each_answer_is_drawn(finished, exported):

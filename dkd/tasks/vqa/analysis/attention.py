@@ -17,7 +17,8 @@ from dkd.tasks.vqa.data.images.names import ImageNames
 from dkd.tasks.vqa.data.images.photographs import Photographs
 from dkd.tasks.vqa.data.images.pixels import open_photograph
 from dkd.tasks.vqa.metrics.accuracy import Gold
-from dkd.tasks.vqa.models.drawing import draw_attention
+from dkd.tasks.vqa.models.blip.network import BlipStudent
+from dkd.tasks.vqa.models.drawing import NEUTRAL_QUESTION, attention_of, draw_attention
 from dkd.tasks.vqa.models.predictor import VqaPredictor
 from dkd.tasks.vqa.recipe import ENGLISH
 from dkd.tasks.vqa.teachers.column import TeacherColumn
@@ -31,6 +32,8 @@ def section(
     """The first question of each of the first images, so that none is chosen for how it looks."""
     teacher, paths = None, dict[str, Path]()
     text = "The CLS token's attention in the last cross-modal layer, as a mean over its heads. "
+    if isinstance(student.network, BlipStudent):
+        text = "The attention that the question adds to an empty question's, three quarters of the way up BLIP. "
     text += "A brighter region had more, and the brightest has a frame."
     with suppress(UserError):
         teacher = column.load(assets, student.device) if column and assets else None
@@ -55,13 +58,17 @@ def section(
         gold = ", ".join(Gold(*record["questions"][0]["gold"] or [{}]).scores)
         row = [(photograph, f"image {record['image']}" + (f"\ngold: {gold}" if gold else ""))]
         if teacher and (english := _english(record, corpus)):
-            taught = teacher.answer(teacher.see([record]), [[english]], Counter())
-            drawn = draw_attention(photograph, record["boxes"], torch.from_numpy(taught.arrays["scores"][0]))
+            taught = teacher.answer(teacher.see([record]), [[english, NEUTRAL_QUESTION]], Counter())
+            scores, neutral = torch.from_numpy(taught.arrays["scores"])
+            drawn = draw_attention(
+                photograph, record["boxes"], attention_of(scores, neutral if teacher.student == "blip" else None)
+            )
             row.append((drawn, f"teacher, {ENGLISH}: {taught.answers[0]}\n{english}"))
         for language in languages:
             if question := record[text_column(language)][0]:
                 (outputs,) = student.run([record], [[question]], Counter())
-                drawn = draw_attention(photograph, student.boxes(record["boxes"]), outputs.scores[0])
+                attention = attention_of(outputs.scores[0], student.neutral_scores(record))
+                drawn = draw_attention(photograph, student.boxes(record["boxes"]), attention)
                 row.append((drawn, f"student, {language}: {student.answers[int(outputs.logits.argmax())]}\n{question}"))
         rows.append(row)
     return ReportSection("attention", "Attention", text, pictures=rows)

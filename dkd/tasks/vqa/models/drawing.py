@@ -4,16 +4,26 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
+NEUTRAL_QUESTION = "?"
 _DARKEST = 40
 
 
-def draw_attention(photograph: Image.Image, boxes: np.ndarray, scores: torch.Tensor) -> Image.Image:
-    """From one question's layers × heads × regions.
+def attention_of(scores: torch.Tensor, neutral: torch.Tensor | None) -> np.ndarray:
+    """From one question's layers × heads × regions: the last layer's attention, as a mean over the heads.
 
-    Each pixel is as bright as the most attended region that holds it, and the first of all has a frame.
+    BLIP puts most of its attention on a few blank patches, whatever it is asked, and in its last layer nearly all. So
+    with the `neutral` question's scores, this is what the question adds to those, three quarters of the way up.
     """
+    if neutral is None:
+        return scores[-1].softmax(dim=-1).mean(dim=0).numpy()
+    own, usual = (one[max(0, 3 * len(one) // 4 - 1)].softmax(dim=-1).mean(dim=0) for one in (scores, neutral))
+    return (own - usual).clamp(min=1e-9).numpy()
+
+
+def draw_attention(photograph: Image.Image, boxes: np.ndarray, attention: np.ndarray) -> Image.Image:
+    """Each pixel is as bright as the most attended region that holds it. The first of all has a frame."""
     is_somewhere = (boxes[:, 2:] > 0).any(axis=1)
-    attention = scores[-1].softmax(dim=-1).mean(dim=0).numpy()[is_somewhere]
+    attention = attention[is_somewhere]
     corners = boxes[is_somewhere].astype(float) * np.tile(photograph.size, 2)
     light = Image.new("L", photograph.size, _DARKEST)
     for region in attention.argsort():

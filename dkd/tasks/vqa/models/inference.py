@@ -20,7 +20,7 @@ from dkd.tasks.vqa.data.images.pixels import open_photograph
 from dkd.tasks.vqa.data.images.regions import EXTRACTOR, Regions, RegionSource
 from dkd.tasks.vqa.data.questions.column_names import ColumnNames
 from dkd.tasks.vqa.data.questions.reader import Question, composed, read_questions
-from dkd.tasks.vqa.models.drawing import draw_attention
+from dkd.tasks.vqa.models.drawing import attention_of, draw_attention
 from dkd.tasks.vqa.models.predictor import Description, VqaPredictor
 
 
@@ -44,7 +44,8 @@ def ask(
         has_photograph = image.lower().endswith(PHOTOGRAPHS) and Path(image).is_file()
         with atomic(picture) as scratch:
             under = open_photograph(Path(image)) if has_photograph else _blank(regions)
-            drawn = draw_attention(under, predictor.boxes(regions.boxes), outputs.scores[0])
+            attention = attention_of(outputs.scores[0], predictor.neutral_scores(regions._asdict()))
+            drawn = draw_attention(under, predictor.boxes(regions.boxes), attention)
             drawn.save(scratch, Image.registered_extensions()[picture.suffix.lower()])
     best = predictor.probabilities(outputs.logits[0]).topk(min(top, len(predictor.answers)))
     pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
@@ -78,6 +79,7 @@ def ask_file(
                 rows[n].text != text for n, text in zip(numbers, texts, strict=True)
             )
             batches = predictor.run([regions._asdict()], [texts], counts)
+            neutral = predictor.neutral_scores(regions._asdict()) if out else None
             each = (one for outputs in batches for one in zip(outputs.logits, outputs.scores, strict=True))
             for number, (logits, scores) in zip(numbers, each, strict=True):
                 probability, place = predictor.probabilities(logits).max(dim=0)
@@ -87,7 +89,8 @@ def ask_file(
                     answers[number]["language"] = rows[number].language
                 if out:
                     under = open_photograph(found["path"]) if "path" in found else _blank(regions)
-                    draw_attention(under, predictor.boxes(regions.boxes), scores).save(out / f"{number + 1}.jpg")
+                    drawn = draw_attention(under, predictor.boxes(regions.boxes), attention_of(scores, neutral))
+                    drawn.save(out / f"{number + 1}.jpg")
             progress.advance(len(numbers))
     for what, number in (+counts).items():
         log.warning(f"{what}: {number}")

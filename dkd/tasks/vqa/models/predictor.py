@@ -22,6 +22,7 @@ from dkd.tasks.vqa.data.images.regions import EXTRACTOR, FeatureKind
 from dkd.tasks.vqa.data.questions.answers import ANSWERS, read_answers, write_answers
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.blip.network import BlipStudent
+from dkd.tasks.vqa.models.drawing import NEUTRAL_QUESTION
 from dkd.tasks.vqa.models.network import Network, Outputs
 from dkd.tasks.vqa.models.visualbert import VisualBert
 from dkd.tasks.vqa.recipe import TRAIN, Architecture
@@ -89,6 +90,12 @@ class VqaPredictor:
 
     def probabilities(self, logits: torch.Tensor) -> torch.Tensor:
         return logits.softmax(dim=-1) if isinstance(self.network, BlipStudent) else logits.sigmoid()
+
+    def neutral_scores(self, record: Record) -> torch.Tensor | None:
+        """For `attention_of`, where the network needs them."""
+        if not isinstance(self.network, BlipStudent):
+            return None
+        return next(self.run([record], [[NEUTRAL_QUESTION]], Counter())).scores[0]
 
     def boxes(self, stored: np.ndarray) -> np.ndarray:
         """Of the regions that the outputs' scores are for."""
