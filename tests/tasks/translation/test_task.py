@@ -73,6 +73,10 @@ def test_each_shipped_recipe_trains_at_a_reduced_size(fresh, finished, name):
     teacher = [f"teacher.model={fresh.root / 'teacher'}", "teacher.embedding=null"]
     translators = [key for key in ("translator", "back_translator") if getattr(task.recipe.teacher, key)]
     teacher += [f"teacher.{key}={finished.output}" for key in translators]
+    if task.recipe.student.start:
+        first = ["student.start=null", "student.vocabulary_size=6000", "output=first"]
+        dkd("run", name, *fresh.arguments(*small, *teacher, *first)[1:], "--ranks=1").ok()
+        small.append("student.start=first")
     dkd("run", name, *fresh.arguments(*small, *teacher)[1:], "--ranks=1").ok()
     assert column(fresh.output, "step") == [1, 2]
 
