@@ -1,7 +1,7 @@
 import gzip
 import json
 import struct
-import tracemalloc
+import sys
 import zlib
 
 import numpy as np
@@ -15,6 +15,7 @@ from dkd.tasks.vqa.data.images.names import ImageNames
 from dkd.tasks.vqa.data.images.photographs import Photographs
 from dkd.tasks.vqa.data.images.pixels import open_photograph
 from tests.conftest import contents, dkd, flip_byte
+from tests.launching import ON_CPU, ROOT, launch
 from tests.tasks.vqa.projects import regions_of, tsv_row
 
 
@@ -51,21 +52,35 @@ def test_a_bad_row_is_refused_before_anything_is_written(fresh, last, message):
     assert not contents(fresh.cache)
 
 
-def test_the_cache_job_holds_no_more_features_of_a_file_ten_times_as_large(fresh):
-    def peak(images):
-        fresh.write("regions.tsv", (tsv_row(image, regions=36, size=1024) for image in range(images)))
-        fresh.write_rows("own.jsonl", ({"id": i, "image": i, "question": "A?", "answer": "b"} for i in range(images)))
-        overrides = ["data.regions=regions.tsv", "data.train=own.jsonl", "data.test=[]", "data.languages=en"]
-        tracemalloc.start()
-        try:
-            fresh("cache", *overrides, "data.zero_shot=[]", f"cache.dir={fresh.root / str(images)}").ok()
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+# In a process of its own, which never stops tracing: that can crash Python while one of Gloo's threads allocates.
+PEAKS = """
+import json, os, sys, tracemalloc
+from tests.conftest import dkd
+imports, *cases = json.loads(sys.argv[1])
+dkd(*imports).ok()
+tracemalloc.start()
+peaks = []
+for arguments in cases:
+    tracemalloc.reset_peak()
+    dkd(*arguments).ok()
+    peaks.append(tracemalloc.get_traced_memory()[1])
+print(peaks, flush=True)
+os._exit(0)
+"""
 
-    peak(5)  # Imports.
+
+def test_the_cache_job_holds_no_more_features_of_a_file_ten_times_as_large(fresh):
+    def arguments(images):
+        fresh.write(f"{images}.tsv", (tsv_row(image, regions=36, size=1024) for image in range(images)))
+        rows = ({"id": i, "image": i, "question": "A?", "answer": "b"} for i in range(images))
+        fresh.write_rows(f"{images}.jsonl", rows)
+        own = [f"data.regions={images}.tsv", f"data.train={images}.jsonl", f"cache.dir={fresh.root / str(images)}"]
+        return ["cache", *fresh.arguments(*own, "data.test=[]", "data.languages=en", "data.zero_shot=[]"), "--ranks=1"]
+
+    cases = json.dumps([arguments(images) for images in (5, 40, 400)])
+    small, large = json.loads(launch([sys.executable, "-c", PEAKS, cases], ON_CPU | {"PYTHONPATH": str(ROOT)}).ok().out)
     features_added = 360 * 36 * 1024 * 4
-    assert peak(400) - peak(40) < features_added / 20
+    assert small > 0 and large - small < features_added / 20
 
 
 def picture():
