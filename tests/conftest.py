@@ -100,6 +100,13 @@ class Project:
         (self.data / name).write_text("".join(f"{line}\n" for line in lines))
 
 
+def run_on(corpus, project):
+    """The project, once it has run on a task's generated sample."""
+    corpus.write(project.data)
+    project("run").ok()
+    return project
+
+
 def metrics(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
@@ -142,10 +149,7 @@ def fresh(tmp_path):
 @pytest.fixture(scope="session")
 def finished(tmp_path_factory):
     """A cache and a finished run, which no test may change."""
-    project = Project(tmp_path_factory.mktemp("finished"))
-    sample.write(project.data)
-    project("run").ok()
-    return project
+    return run_on(sample, Project(tmp_path_factory.mktemp("finished")))
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from dkd.tasks.vqa.data import sample
+from tests.conftest import run_on
 from tests.tasks.vqa.projects import BlipProject, VqaProject
 
 
@@ -16,10 +17,7 @@ def fresh(tmp_path):
 @pytest.fixture(scope="session")
 def finished(tmp_path_factory):
     """A cache and a finished run, which no test may change. `cached` and `trained` copy them."""
-    project = VqaProject(tmp_path_factory.mktemp("finished"))
-    sample.write(project.data)
-    project("run").ok()
-    return project
+    return run_on(sample, VqaProject(tmp_path_factory.mktemp("finished")))
 
 
 @pytest.fixture
@@ -30,10 +28,7 @@ def exported(finished, tmp_path):
 
 @pytest.fixture(scope="session")
 def finished_blip(tmp_path_factory):
-    project = BlipProject(tmp_path_factory.mktemp("blip"))
-    sample.write(project.data)
-    project("run").ok()
-    return project
+    return run_on(sample, BlipProject(tmp_path_factory.mktemp("blip")))
 
 
 @pytest.fixture

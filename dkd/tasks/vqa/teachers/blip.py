@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
@@ -48,9 +49,13 @@ class BlipTeacher(Teacher):
             )
 
     def needs_photographs(self) -> bool:
-        """Not where the records' regions are its own patches."""
+        return not self._has_own_patches
+
+    @cached_property
+    def _has_own_patches(self) -> bool:
+        """Whether the records' regions are those of its own image encoder."""
         kind = self.setting.kind
-        return not kind or kind.extractor_digest != extractor_source(self.setting.name, required=True).digest
+        return kind is not None and kind.extractor_digest == extractor_source(self.setting.name, required=True).digest
 
     def see(self, records: Sequence[Record]) -> list[np.ndarray]:
         if not self.needs_photographs():
