@@ -12,10 +12,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from transformers import LxmertConfig, LxmertForQuestionAnswering
 
 from dkd.cache.joined import JoinedReader, check_cache
+from dkd.runs.folder import RunFolder
 from dkd.task.registry import load_task
 from dkd.tasks.vqa.data.questions.answers import read_answers
 
@@ -43,7 +43,8 @@ def main(scratch: Path, questions: Path, annotations: Path, regions: Path, answe
         task.student_spec.build(parts.assets),
         JoinedReader(parts, "train", task.student_spec.evaluation_fields("train")),
     )
-    student.load_state_dict(load_file(scratch / "run/checkpoints/step-00000003/weights.safetensors"))
+    stored = RunFolder(scratch / "run").checkpoints.tensors(3)
+    student.load_state_dict({name: stored.whole(name) for name in student.state_dict()})
     records = reader.records(range(len(reader)))
     trained, reloaded = (
         next(predictor.run(records, [record["text.en"] for record in records], Counter()))

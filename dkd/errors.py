@@ -30,3 +30,9 @@ class Stopped(Failure):
 def first_line(error: Exception) -> str:
     """The gist of a library's error, to quote in a message."""
     return str(error).strip().partition("\n")[0]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch raises a plain `RuntimeError` for the host's memory, as NCCL and cuBLAS do for a GPU's."""
+    signs = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(s in str(error) for s in signs))

@@ -21,6 +21,7 @@ from dkd.runs.folder import IDENTITY, RunFolder
 from dkd.task import Column, Task
 from dkd.task.registry import teacher_task
 from dkd.tracking.store import open_store
+from dkd.training.memory import FOR_A_TEACHER, advice, explaining_out_of_memory
 
 
 def computing_stages(task: Task[Any]) -> list[Stage]:
@@ -106,13 +107,15 @@ def run_stages(stages: Sequence[Stage], task: Task[Any], ranks: Ranks) -> dict[s
     def build(of: Task[Any], choose: Callable[[Task[Any]], list[Column]] = columns_of) -> dict[str, Any]:
         with ranks.together():
             columns = choose(of)  # A column may hold its teacher, so none outlives this call.
-        build_columns(columns, built, task.recipe.cache, ranks)
+        with explaining_out_of_memory(FOR_A_TEACHER):
+            build_columns(columns, built, task.recipe.cache, ranks)
         return summarize(built.folder, built.manifests)
 
     def train(student: Task[Any]) -> dict[str, Any]:
         from dkd.training.job import train_student  # It imports DeepSpeed, which the other stages do without.
 
-        return train_student(student, ranks, is_shared=student is teacher, store_answered=store_answered)
+        with explaining_out_of_memory(advice(student.recipe.train)):
+            return train_student(student, ranks, is_shared=student is teacher, store_answered=store_answered)
 
     if Stage.DATA in stages:
         ranks.on_main(lambda: task.teacher_spec.check(None))

@@ -16,6 +16,7 @@ from hypothesis import settings
 
 from dkd.cli.app import main
 from dkd.models import hub
+from dkd.runs.folder import RunFolder
 from dkd.task.registry import load_task
 from dkd.tasks.translation.data import sample
 
@@ -118,6 +119,13 @@ def column(run, key):
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def saved_weights(run, step=None):
+    """Whole, with the frozen ones and the buffers. By default, of the last checkpoint."""
+    checkpoints = RunFolder(run).checkpoints
+    stored = checkpoints.tensors(step or checkpoints.steps()[-1])
+    return {name: stored.whole(name) for name in stored.shapes if not name.startswith("exp_avg")}
 
 
 def flip_byte(path, at):

@@ -10,7 +10,7 @@ from tests.launching import ROOT
 
 LAYERS = "__main__ cli api review sweeps launch pipeline training tracking runs tasks codemix cache task losses models"
 LAYERS = [*LAYERS.split(), "distributed", "config", "io", "reporting", "errors"]
-ENGINES = {"deepspeed": "training launch", "accelerate": "training distributed", "ray": "sweeps launch"}
+ENGINES = {"deepspeed": "training launch", "accelerate": "training models distributed", "ray": "sweeps launch"}
 ENGINES["mlflow"] = "tracking review"
 PATHS = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

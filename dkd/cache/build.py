@@ -28,6 +28,7 @@ from dkd.distributed.ranks import Ranks
 from dkd.errors import UserError
 from dkd.io.locks import locked
 from dkd.io.storage import discard, refuse_full_disk
+from dkd.models import placement
 from dkd.reporting.progress import Progress, figure, log
 from dkd.task import Column, Record, Sample, SplitStats
 
@@ -36,13 +37,19 @@ Processed = tuple[ShardSpec, Sequence[int], list[Sample | None], Counter[str]]
 
 def build_columns(columns: Iterable[Column], built: CacheColumns, cache: Cache, ranks: Ranks) -> None:
     """Finish or repair each column that is not yet in `built`, and add it there."""
-    for column in columns:
-        if column.name not in built.manifests:
-            manifest = built.manifests[column.name] = _Job(column, built, cache, ranks).run()
-            heap.return_freed_memory()  # Or the next column's teacher would come on top of this one's shards.
-            for name, split in manifest.splits.items():
-                counts = "".join(f"; {what}: {figure(number)}" for what, number in split.counts.items())
-                log.info(f"{column.name} {name}: {split.samples:,} samples{counts}".lstrip())
+    if cache.device_map and ranks.device.type == "cuda" and ranks.on_this_node > 1:
+        raise UserError(
+            "With cache.device_map, one teacher takes all of a node's GPUs. Build the cache with one rank a node, "
+            "as `dkd cache RECIPE --ranks 1` does, and then run `dkd train RECIPE`."
+        )
+    with placement.of_teachers(ranks.device, cache):
+        for column in columns:
+            if column.name not in built.manifests:
+                manifest = built.manifests[column.name] = _Job(column, built, cache, ranks).run()
+                heap.return_freed_memory()  # Or the next column's teacher would come on top of this one's shards.
+                for name, split in manifest.splits.items():
+                    counts = "".join(f"; {what}: {figure(number)}" for what, number in split.counts.items())
+                    log.info(f"{column.name} {name}: {split.samples:,} samples{counts}".lstrip())
 
 
 class _Job:

@@ -1,6 +1,7 @@
 """The command that checks a machine."""
 
 from collections.abc import Iterator
+from typing import Annotated
 
 import typer
 
@@ -11,17 +12,22 @@ app = typer.Typer()
 
 
 @app.command()
-def doctor(recipe: RecipeName = "", overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Check the devices, compiler, DeepSpeed, disk, models, data, scores and tracking. Exits 1 if it cannot run."""
-    from dkd.launch.doctor import FAILED, FILES, INPUTS, examine
+def doctor(
+    recipe: RecipeName = "",
+    overrides: Overrides = None,
+    ranks: Annotated[int | None, typer.Option(min=1, help="Of all nodes, for the estimate of memory.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check the devices, memory, compiler, DeepSpeed, disk, models, data, scores and tracking. Exits 1 on a fault."""
+    from dkd.launch.doctor import FAILED, FILES, INPUTS, MEMORY, examine
     from dkd.task.registry import load_task
 
     with stdout_to_stderr():
         if recipe:
-            checks = examine(load_task(recipe, overrides or []))
+            checks = examine(load_task(recipe, overrides or []), ranks)
         else:
             checks = examine(load_task("translation/smoke", ["train.precision=auto"]))
-            del checks[INPUTS], checks[FILES]
+            del checks[INPUTS], checks[FILES], checks[MEMORY]
     report({name: check._asdict() for name, check in checks.items()}, as_json, _describe)
     raise typer.Exit(int(any(check.status == FAILED for check in checks.values())))
 

@@ -31,6 +31,7 @@ FolderOrUrl = Annotated[
     ),
     pydantic.PlainSerializer(lambda one: without_secrets(one) if isinstance(one, str) else str(one), when_used="json"),
 ]
+Bytes = pydantic.ByteSize
 Name = Annotated[str, Field(min_length=1)]
 SplitName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
 Language = Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")]
@@ -66,6 +67,18 @@ class Cache(Section):
     """The type that the teacher's outputs are stored in: `float16` or `float32`."""
     shard_size: Count = 1000
     """Samples in each shard."""
+    device_map: Literal["auto", "sequential"] | None = None
+    """Spread the teacher over a node's GPUs, evenly (`auto`) or `sequential`ly, and then the host's memory and disk."""
+    max_gpu_memory: Bytes | None = None
+    """With `cache.device_map`, the teacher's weights on each GPU, as `60GB`. Unset: 80% of what is free."""
+    max_host_memory: Bytes | None = None
+    """The same in the host's memory. What is left over is read from the disk in each pass."""
+
+    @model_validator(mode="after")
+    def _check_placement(self) -> Self:
+        if (self.max_gpu_memory is not None or self.max_host_memory is not None) and not self.device_map:
+            raise ValueError("cache.max_gpu_memory and cache.max_host_memory need cache.device_map=auto")
+        return self
 
     @property
     def url(self) -> str | None:
@@ -101,6 +114,12 @@ class Train(Section):
     """What DeepSpeed divides among ranks: 1 the optimizer's state, 2 gradients too, 3 weights too."""
     offload_optimizer: bool = False
     """Keep the optimizer's state in the host's memory."""
+    offload_parameters: bool = False
+    """At ZeRO-3, keep a rank's part of the weights in the host's memory too."""
+    activation_checkpointing: bool = False
+    """Run each layer again in the backward pass, and keep only its inputs. It takes about a third more time."""
+    max_gathered: Bytes | None = None
+    """The fp32 weights that a rank may hold to predict, as `20GB`. Unset: half a GPU's free memory, or 64 MiB."""
     overlap_reduction: bool = False
     """At ZeRO-2, send gradients while others are computed. It suits slow links, and adds a wait for the GPU."""
     accumulation: Count = 1
@@ -121,6 +140,8 @@ class Train(Section):
     """The validation score that picks the best checkpoint, such as `chrf`. Unset: the task's usual one."""
     export: Literal["best", "last"] = "best"
     """The step to export and score: the one with the `best` validation score, or the `last`."""
+    export_precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The type of the exported weights: `fp32`, `bf16` or `fp16`. The final scores are those of that export."""
     checkpoint_every: Count = 1000
     """Steps between checkpoints. A new best score and the last step are always saved."""
     keep_checkpoints: Count = 3
@@ -138,6 +159,8 @@ class Train(Section):
             raise ValueError("set one of train.warmup_steps and train.warmup_ratio")
         if self.offload_optimizer and self.zero_stage == 0:
             raise ValueError("train.offload_optimizer needs train.zero_stage 1, 2 or 3")
+        if self.offload_parameters and self.zero_stage < 3:
+            raise ValueError("train.offload_parameters needs train.zero_stage=3")
         if self.overlap_reduction and self.zero_stage < 2:
             raise ValueError("train.overlap_reduction needs train.zero_stage 2 or 3")
         if self.compile and self.zero_stage == 3:
@@ -186,11 +209,12 @@ class Timeouts(Section):
 
 LAYOUT = frozenset(
     {"train.zero_stage", "train.offload_optimizer", "train.accumulation", "train.workers"}
+    | {"train.offload_parameters", "train.activation_checkpointing", "train.max_gathered"}
     | {"train.overlap_reduction", "train.compile", "train.cuda_graphs", "train.fixed_shapes"}
     | {"train.log_every", "train.checkpoint_every", "train.keep_checkpoints", "train.profile_steps"}
 )
 """The keys that change how training is carried out, and not what it learns."""
-ENDING = frozenset({"train.steps", "train.epochs", "train.patience", "train.export"})
+ENDING = frozenset({"train.steps", "train.epochs", "train.patience", "train.export", "train.export_precision"})
 """The keys that say where training ends, and which step it leaves."""
 
 
@@ -198,6 +222,7 @@ class Recipe(Section):
     RESUMABLE: ClassVar[frozenset[str]] = (
         LAYOUT
         | {"output", "data.root", "cache.dir", "cache.stage", "timeouts.silence", "timeouts.stall"}
+        | {"cache.device_map", "cache.max_gpu_memory", "cache.max_host_memory"}
         | {"tracking.uri", "tracking.experiment", "tracking.required"}
         | ENDING
     )
@@ -222,7 +247,7 @@ class Recipe(Section):
     def affects_evaluation(self, key: str) -> bool:
         """Whether `dkd evaluate` would use another value of this key."""
         of_training = ("task", "output", "seed", "train", "loss", "teacher", "student", "cache", "tracking")
-        return key == "cache.dir" or key.partition(".")[0] not in of_training
+        return key in ("cache.dir", "train.max_gathered") or key.partition(".")[0] not in of_training
 
 
 def flatten(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -39,6 +39,8 @@ class Ranks:
     """Carries agreements on the CPU, so that they never wait for a GPU."""
     training: dist.ProcessGroup
     """Carries gradients, weights and loss terms, on the device."""
+    background: dist.ProcessGroup
+    """Like `control`, for the thread that writes checkpoints."""
     watchdog: Watchdog
 
     @property
@@ -46,11 +48,18 @@ class Ranks:
         return os.environ.get("LOCAL_RANK", "0") == "0"
 
     @property
+    def on_this_node(self) -> int:
+        return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+    @property
     def is_main(self) -> bool:
         return self.index == 0
 
     def __str__(self) -> str:
         return f"{counted(self.count, 'ranks')} on {self.device.type.upper()}"
+
+    def in_background(self) -> "Ranks":
+        return replace(self, control=self.background)
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.count
@@ -122,6 +131,7 @@ def join() -> Ranks:
         store, index, count = _meet()
         dist.init_process_group(backend, store=store, rank=index, world_size=count, timeout=WAIT_TO_MEET)
         control = dist.new_group(backend="gloo", timeout=WAIT_FOR_THE_WATCHDOG)
+        background = dist.new_group(backend="gloo", timeout=WAIT_FOR_THE_WATCHDOG)
         training = dist.new_group(timeout=WAIT_FOR_THE_WATCHDOG)
     except (RuntimeError, OSError) as error:
         raise UserError(
@@ -134,7 +144,7 @@ def join() -> Ranks:
     watchdog = Watchdog(shared.clone(), index, hosts)  # A connection of its own, which nothing else holds up.
     atexit.register(dist.destroy_process_group)
     atexit.register(watchdog.close)
-    return Ranks(index, count, device, control, training, watchdog)
+    return Ranks(index, count, device, control, training, background, watchdog)
 
 
 def _meet() -> tuple[dist.Store, int, int]:

@@ -3,7 +3,7 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import ClassVar, Self
@@ -22,7 +22,7 @@ _LONGEST_SOCKET_PATH = 107
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, which replaces `path` once it is all on disk."""
-    scratch = path.with_name(f".{path.name}.partial")
+    scratch = scratch_of(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     _delete(scratch)
     try:
@@ -30,14 +30,18 @@ def atomic(path: Path) -> Iterator[Path]:
             yield scratch
             for written in (*scratch.rglob("*"), scratch):
                 if not written.is_symlink():
-                    _flush(written)
+                    flush(written)
                     Progress.moved()
         if path.is_dir():
             discard(path)
         scratch.replace(path)
-        _flush(path.parent)
+        flush(path.parent)
     finally:
         _delete(scratch)
+
+
+def scratch_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
 
 
 @contextmanager
@@ -53,9 +57,9 @@ def naming(path: Path) -> Iterator[None]:
         raise OSError(errno.EIO, first_line(error), str(path)) from None
 
 
-def give_usual_mode(folder: Path) -> None:
+def give_usual_mode(folder: Path, files: Iterable[Path] | None = None) -> None:
     """safetensors writes files that only their owner can read. They get what the umask gave their new folder."""
-    for path in folder.rglob("*.safetensors"):
+    for path in files or folder.rglob("*.safetensors"):
         if not path.is_symlink():
             with suppress(PermissionError):  # Some network file systems have no modes.
                 path.chmod(folder.stat().st_mode & 0o666)
@@ -93,7 +97,7 @@ def _delete(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

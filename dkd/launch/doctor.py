@@ -15,11 +15,13 @@ from dkd.distributed.devices import local_device, usable_gpus
 from dkd.errors import UserError, first_line
 from dkd.models import precision
 from dkd.pipeline import input_paths
+from dkd.reporting.progress import counted
 from dkd.task import Task
 from dkd.tracking.store import Store
+from dkd.training import memory
 
 OK, WARNING, FAILED = "ok", "warning", "FAILED"
-INPUTS, FILES = "data and models", "data files"
+INPUTS, FILES, MEMORY = "data and models", "data files", "memory"
 _LITTLE_DISK, _LITTLE_SHARED_MEMORY = 5_000_000_000, 500_000_000
 
 
@@ -29,10 +31,12 @@ class Check(NamedTuple):
     remedy: str = ""
 
 
-def examine(task: Task[Any]) -> dict[str, Check]:
+def examine(task: Task[Any], ranks: int | None = None) -> dict[str, Check]:
+    """`ranks` are those of all nodes. By default there is one for each GPU here."""
     recipe = task.recipe
     checks: dict[str, Callable[[], Check]] = {
         "devices": lambda: _devices(task),
+        MEMORY: lambda: _memory(task, ranks or max(1, usable_gpus())),
         "compiler": _compiler,
         "DeepSpeed": _deepspeed,
         "disk for the run": lambda: _disk(recipe.output, "output"),
@@ -58,6 +62,29 @@ def _devices(task: Task[Any]) -> Check:
     chosen = precision.choose(task.recipe.train.precision, local_device())
     cores = len(os.sched_getaffinity(0))
     return Check(OK, f"{names or 'no GPU'}; {cores} cores; torch {torch.__version__}; trains in {chosen}.")
+
+
+def _memory(task: Task[Any], ranks: int) -> Check:
+    train, device = task.recipe.train, local_device()
+    try:
+        count = task.student_spec.parameter_count()
+    except UserError:  # The checks of the data and models say what is missing.
+        count = None
+    if count is None:
+        return Check(OK, "The student's size is not known before its models are here and its cache is built.")
+    need = memory.estimate(count, train, precision.choose(train.precision, device), ranks)
+    found = (
+        f"About {count.trained + count.frozen:,} parameters, on {counted(ranks, 'ranks')} at ZeRO-{train.zero_stage}: "
+        f"{decimal(need.device)} a rank before activations"
+    )
+    found += f", and {decimal(need.offloaded)} offloaded" if need.offloaded else ""
+    if device.type == "cpu":
+        room, total = memory.free_host_memory(), need.device + need.offloaded
+        found += f". This machine has {decimal(room)} free for all of its ranks."
+    else:
+        room, total = torch.cuda.get_device_properties(device).total_memory, need.device
+        found += f". A GPU has {decimal(room)}."
+    return Check(WARNING, found, memory.advice(train, activations=False)) if total > room else Check(OK, found)
 
 
 def _compiler() -> Check:

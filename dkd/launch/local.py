@@ -18,6 +18,10 @@ from dkd.errors import Failure
 
 _LIFELINE = "DKD_LIFELINE"
 _SECONDS_TO_SAVE, _SECONDS_AFTER_A_FAILURE = 600, 30
+_IF_KILLED = (
+    " Linux sends that when memory runs out: try train.accumulation, train.activation_checkpointing and "
+    "train.zero_stage=3, or in the cache job a smaller cache.shard_size. `dkd doctor RECIPE` estimates the need."
+)
 
 
 class LocalRanks:
@@ -115,5 +119,6 @@ def launch(ranks: int, arguments: Sequence[str]) -> int:
         return 128 + requests[0][0]
     if code and code < 0:
         rank = [process.returncode for process in job.processes].index(code)
-        raise Failure(f"Rank {rank} was ended by {signal.Signals(-code).name}.")
+        hint = _IF_KILLED if -code == signal.SIGKILL else ""
+        raise Failure(f"Rank {rank} was ended by {signal.Signals(-code).name}.{hint}")
     return code or 0

@@ -1,5 +1,6 @@
 """Finds pretrained models on this machine. Only `fetch` asks the Hugging Face hub for anything."""
 
+import math
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from huggingface_hub import hf_hub_download, list_repo_files, metadata_load, snapshot_download
 from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
 from huggingface_hub.utils import filter_repo_objects
+from safetensors import safe_open
 from yaml import YAMLError
 
 from dkd.errors import UserError, first_line
@@ -96,6 +98,15 @@ def source(name: str, *, required: bool, tokenizer: bool = True) -> Source:
     files = {path for pattern in patterns for where in ("", "*_Dense/") for path in folder.glob(where + pattern)}
     named = ((path.relative_to(folder).as_posix(), digests.remembered(path)) for path in sorted(files))
     return Source(digests.of_values(named), portable)
+
+
+def count_weights(name: str) -> int:
+    """From the files' headers. A pickled file is taken to be in fp32."""
+    folder, total = locate(name, tokenizer=False), 0
+    for path in folder.glob(_SAFETENSORS):
+        with safe_open(path, "np") as file:
+            total += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
+    return total or sum(path.stat().st_size for path in folder.glob(_PICKLED)) // 4
 
 
 def licence(name: str) -> str | None:

@@ -10,7 +10,10 @@ import torch
 from safetensors import SafetensorError
 from transformers.utils.logging import disable_progress_bar
 
-from dkd.errors import UserError, first_line
+from dkd.errors import UserError, first_line, is_out_of_memory
+from dkd.models import placement
+
+_LARGEST_FILE = "1GB"
 
 disable_progress_bar()  # Those of loading and saving would fill a log file with carriage returns.
 
@@ -20,6 +23,8 @@ def loading(name: str, role: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, KeyError, RuntimeError, AttributeError, SafetensorError) as error:
+        if is_out_of_memory(error):
+            raise
         raise UserError(
             f"Could not load {name} as {role} ({first_line(error)}). Get it again, or choose another."
         ) from None
@@ -40,15 +45,27 @@ def load_weights(
     may_lack: str | None = "pooler",
     weights: dict[str, torch.Tensor] | None = None,
     dtype: torch.dtype | str = torch.float32,
+    device: torch.device | None = None,
     **arguments: Any,
 ) -> Any:
-    """From a folder, or else from `weights`. The `arguments` go to the model's constructor."""
+    """From a folder, or else from `weights`. The `arguments` go to the model's constructor.
+
+    A teacher is given its `device`, and then follows any `cache.device_map`.
+    """
     options = {"weights_only": True, "trust_remote_code": False, "output_loading_info": True} | arguments
+    options |= placement.loading_options(device) if device else {}
     model, report = model_type.from_pretrained(folder, config=config, state_dict=weights, dtype=dtype, **options)
     # transformers would fill these with random numbers.
     if missing := sorted(key for key in report["missing_keys"] if not (may_lack and re.search(may_lack, key))):
         raise ValueError(f"its weights lack {missing[0]}")
+    if device:
+        placement.note_placement(model)
+        placement.place(model, device)
     return model
+
+
+def save_model(model: Any, folder: Path) -> None:
+    model.save_pretrained(folder, max_shard_size=_LARGEST_FILE)
 
 
 def start_embedding(embedding: torch.Tensor, table: torch.Tensor) -> None:

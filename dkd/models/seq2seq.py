@@ -18,6 +18,7 @@ from dkd.io.storage import atomic
 from dkd.models import hub
 from dkd.models.exports import DESCRIPTION
 from dkd.models.line_translator import Description, language_token, languages_in
+from dkd.models.placement import once
 from dkd.models.pretrained import load_weights, loading
 from dkd.models.shapes import by_length
 from dkd.reporting.progress import log
@@ -75,11 +76,10 @@ class Seq2Seq:
     def is_student(self) -> bool:
         return (hub.locate(self.name) / DESCRIPTION).exists()
 
-    def load(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
+    def load(self, device: torch.device | None, dtype: torch.dtype = torch.float32) -> Any:
         with loading(self.name, "a translation model"):
             folder = hub.locate(self.name)
-            model = load_weights(AutoModelForSeq2SeqLM, folder, self.config, "embed_positions", dtype=dtype)
-            return model.to(device).eval()
+            return load_weights(AutoModelForSeq2SeqLM, folder, self.config, "embed_positions", None, dtype, device)
 
     @cached_property
     def direction(self) -> Direction:
@@ -151,7 +151,7 @@ class Seq2Seq:
             from dkd.models.ct2 import Engine
 
             return partial(self._search_by_ct2, Engine(folder, torch.get_num_threads()), beam)
-        return partial(self._search_by_transformers, self.load(device), beam)
+        return partial(self._search_by_transformers, once((self.name, device), lambda: self.load(device)), device, beam)
 
     def translate(self, search: Search, sentences: Sequence[str], counts: Counter[str]) -> list[Translation]:
         whole, outputs, translations = self.source_ids(sentences), search(self.source_ids(sentences, cut=True)), []
@@ -172,14 +172,16 @@ class Seq2Seq:
         return min(2 * max(map(len, sources)) + 10, most or 2 * _LONGEST + 10)
 
     @torch.inference_mode()
-    def _search_by_transformers(self, model: Any, beam: int, sources: list[list[int]]) -> list[list[int]]:
-        budget = _BATCH_TOKENS_ON_A_CPU if model.device.type == "cpu" else _BATCH_TOKENS_ON_A_GPU
+    def _search_by_transformers(
+        self, model: Any, device: torch.device, beam: int, sources: list[list[int]]
+    ) -> list[list[int]]:
+        budget = _BATCH_TOKENS_ON_A_CPU if device.type == "cpu" else _BATCH_TOKENS_ON_A_GPU
         first = self.first_tokens
         found: dict[int, list[int]] = {}
         for numbers in by_length(list(map(len, sources)), budget // beam):
             batch = [sources[number] for number in numbers]
             outputs = model.generate(
-                **self.tokenizer.pad({"input_ids": batch}, return_tensors="pt").to(model.device),
+                **self.tokenizer.pad({"input_ids": batch}, return_tensors="pt").to(device),
                 num_beams=beam,
                 do_sample=False,
                 max_length=self._limit(batch),

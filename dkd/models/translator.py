@@ -11,7 +11,8 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from dkd.errors import UserError
 from dkd.models.exports import DESCRIPTION
 from dkd.models.line_translator import CUT, Description, LineTranslator, language_token
-from dkd.models.pretrained import loading
+from dkd.models.placement import place
+from dkd.models.pretrained import loading, save_model
 from dkd.models.shapes import by_length, pad
 
 _BATCH_TOKENS_ON_A_CPU, _BATCH_TOKENS_ON_A_GPU = 2048, 32768  # Over all beams.
@@ -33,7 +34,7 @@ class Translator(LineTranslator):
         config.length_penalty, config.early_stopping = (penalty, True) if beam > 1 else (None, None)
 
     def save(self, folder: Path) -> None:
-        self.model.save_pretrained(folder)
+        save_model(self.model, folder)
         self.tokenizer.save_pretrained(folder)
         settings = json.loads((path := folder / "tokenizer_config.json").read_bytes())
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"  # The name that transformers 4 knows too.
@@ -48,7 +49,7 @@ class Translator(LineTranslator):
         with loading(str(folder), "an exported student"):
             model = AutoModelForSeq2SeqLM.from_pretrained(folder, use_safetensors=True, trust_remote_code=False)
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            return cls(model.to(device), tokenizer, description.targets)
+            return cls(place(model, device), tokenizer, description.targets)
 
     @torch.inference_mode()
     def _generate(self, sentences: list[list[int]], counts: Counter[str]) -> list[str]:

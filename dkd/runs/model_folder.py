@@ -19,6 +19,7 @@ class Exported(Document):
     step: int
     score: float | None
     """On validation, where that chose the step."""
+    precision: str = "fp32"
     files: dict[str, str] = {}  # noqa: RUF012
     """The SHA-256 of each file that dkd wrote. Any other file is the user's."""
 
@@ -37,7 +38,7 @@ class ModelFolder:
     def record(self, exported: Exported) -> None:
         exported.write(self.run / EXPORTED)
 
-    def replace(self, student: StudentModel, step: int, score: float | None) -> None:
+    def replace(self, student: StudentModel, step: int, score: float | None, precision: str) -> None:
         """The user's files stay. One that has the name of a new file is moved to `replaced/`."""
         users = self._users_files()
         with atomic(self.path) as scratch:
@@ -49,7 +50,7 @@ class ModelFolder:
                     _copy(self.path / name, scratch / name)
                 elif not self._has(name, files.get(name)):
                     self._keep_a_copy(name)
-        self.record(Exported(step=step, score=score, files=files))
+        self.record(Exported(step=step, score=score, precision=precision, files=files))
 
     def write_card(self, text: str) -> None:
         exported, card = Exported.read(self.run / EXPORTED), self.path / CARD

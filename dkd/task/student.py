@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -49,6 +49,11 @@ class CardInfo:
     corpus: str | None
     usage: str
     """A block of code, in Markdown."""
+
+
+class ParameterCount(NamedTuple):
+    trained: int
+    frozen: int = 0
 
 
 class Predictor(Protocol):
@@ -124,10 +129,11 @@ class StudentSpec(ABC):
 
     @abstractmethod
     def build(self, assets: Assets) -> StudentModel:
-        """A new student, in fp32 on the CPU, drawn from torch's generator."""
+        """A new student on the CPU, drawn from torch's generator. It trains from fp32, whatever its weights' type."""
 
     @abstractmethod
-    def load_export(self, folder: Path, device: torch.device) -> Predictor: ...
+    def load_export(self, folder: Path, device: torch.device) -> Predictor:
+        """Put its model on the device with `api.place`, which streams one that is too large."""
 
     @abstractmethod
     def batching(self) -> Batching: ...
@@ -170,6 +176,10 @@ class StudentSpec(ABC):
     def models(self) -> list[hub.Model]:
         """Those that `dkd fetch` downloads for training."""
         return []
+
+    def parameter_count(self) -> ParameterCount | None:
+        """About, and without the cache, for `dkd doctor`. By default it takes all of its `models` to be trained."""
+        return ParameterCount(total) if (total := sum(hub.count_weights(one.name) for one in self.models())) else None
 
     def card_info(self) -> CardInfo:
         return CardInfo("A distilled student", {}, None, "Load it as its task's `load_export` does.")

@@ -1,8 +1,9 @@
-"""Scores a student on a split. Ranks predict with whole weights of their own, so none waits inside a search."""
+"""Scores a student on a split, whose records the ranks divide."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -13,9 +14,12 @@ import numpy as np
 from dkd.config.recipe import flatten
 from dkd.distributed.ranks import Ranks
 from dkd.errors import Failure
+from dkd.models import on_demand, placement
+from dkd.models.on_demand import Fetch
 from dkd.reporting.progress import Progress, log
 from dkd.runs.folder import PREDICTIONS, RunFolder
 from dkd.task import Predictor, Record, Scores, StudentModel, Task
+from dkd.training.state import room_for_weights
 
 SAMPLES = 5
 
@@ -34,11 +38,14 @@ class Evaluation:
     samples: list[dict[str, str]]
 
 
-def evaluate(task: Task[Any], predictor: Predictor, split: str, records: Records, ranks: Ranks) -> Evaluation:
+def evaluate(
+    task: Task[Any], predicting: AbstractContextManager[Predictor], split: str, records: Records, ranks: Ranks
+) -> Evaluation:
+    """Every rank has left `predicting` before they compare their results."""
     size, total = task.student_spec.eval_batch_size, len(records)
     mine: list[list[tuple[Record, Any]]] = []
     counts: Counter[str] = Counter()
-    with ranks.together(), Progress(split, "records", total) as progress:
+    with ranks.together(), predicting as predictor, Progress(split, "records", total) as progress:
         for chunk in records.chunks(size, ranks.index, ranks.count):
             mine.append(list(zip(map(_without_arrays, chunk), predictor.predict(chunk, counts), strict=True)))
             progress.advance(min(size * ranks.count, total - progress.done))
@@ -54,10 +61,22 @@ def evaluate(task: Task[Any], predictor: Predictor, split: str, records: Records
     )
 
 
-def validate(task: Task[Any], student: StudentModel, records: Records, ranks: Ranks) -> tuple[Evaluation, float]:
-    """Of a student on the CPU, with the score that picks the best checkpoint."""
-    evaluation = evaluate(task, student.to(ranks.device).predictor(), task.data_spec.splits.validation, records, ranks)
-    student.cpu()
+def validate(
+    task: Task[Any],
+    student: StudentModel,
+    weights: AbstractContextManager[Fetch],
+    room: float,
+    records: Records,
+    ranks: Ranks,
+) -> tuple[Evaluation, float]:
+    """Of a hollow student, which holds at most `room` bytes of the `weights`. The score picks the best checkpoint."""
+
+    @contextmanager
+    def predicting() -> Iterator[Predictor]:
+        with weights as fetch, on_demand.lent(student, fetch, ranks.device, room):
+            yield student.predictor()
+
+    evaluation = evaluate(task, predicting(), task.data_spec.splits.validation, records, ranks)
     if not math.isfinite(score := flatten(evaluation.scores)[task.metrics_spec.chosen]):
         raise Failure(f"The validation {task.metrics_spec.chosen} is {score}, so no checkpoint can be chosen by it.")
     return evaluation, score
@@ -71,9 +90,13 @@ def evaluate_export(
     task: Task[Any], model: Path, splits: dict[str, Records], out: RunFolder, ranks: Ranks
 ) -> dict[str, Any]:
     """Score the export as its users will load it, and write its predictions and their references."""
-    with ranks.together():
+    train = task.recipe.train
+    room = room_for_weights(train, ranks.device)
+    # An export in 16 bits may be loaded in 32.
+    is_large = train.zero_stage == 3 and 2 * sum(path.stat().st_size for path in model.rglob("*.safetensors")) > room
+    with ranks.together(), placement.streaming(room) if is_large else nullcontext():
         predictor = task.student_spec.load_export(model, ranks.device)
-    done = {split: evaluate(task, predictor, split, records, ranks) for split, records in splits.items()}
+    done = {split: evaluate(task, nullcontext(predictor), split, records, ranks) for split, records in splits.items()}
     with ranks.together():
         if ranks.is_main:
             for split, evaluation in done.items():

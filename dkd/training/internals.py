@@ -1,5 +1,7 @@
 """Every private name of DeepSpeed and accelerate that dkd relies on. A new release of either is checked here."""
 
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ class DeepSpeedInternals:
         # CPU, to build one for its inference.
         deepspeed.ops.__compatible_ops__ = {}
         groups._WORLD_GROUP = group  # Its own copy of the ranks' group would have NCCL's timeout of 10 minutes.
+        self._group = group
         self._linear = torch.nn.functional.linear
 
     def reset(self) -> None:
@@ -31,17 +34,46 @@ class DeepSpeedInternals:
         return optimizer.loss_scaler if engine.zero_optimization_stage() else optimizer.loss_scale_config
 
     @staticmethod
+    def live_part(parameter: Any) -> torch.Tensor:
+        """At stage 3, this rank's part of the weights that the student computes with. All ranks' are equally long."""
+        return parameter.ds_tensor.data
+
+    def fp32_part(self, engine: Any, parameter: Any, moment: str | None) -> tuple[int, torch.Tensor] | None:
+        """At stages 1 to 3, a view of this rank's part of the fp32 weights or of a moment, after where it starts."""
+        if engine.zero_optimization_stage() == 3:
+            values, _ = engine.optimizer._get_fp32_opt_state_partition(parameter, True, moment)
+            return torch.distributed.get_rank(self._group) * len(values), values
+        if (mapping := parameter._hp_mapping) is None:
+            return None
+        return mapping.lp_fragment_address.start, mapping.get_hp_fragment(moment)
+
+    def gathered(self, part: torch.Tensor) -> torch.Tensor:
+        """Every rank's, end to end."""
+        from deepspeed.comm import comm
+
+        whole = part.new_empty(len(part) * torch.distributed.get_world_size(self._group))
+        comm.cdb.all_gather_function(output_tensor=whole, input_tensor=part, group=self._group, async_op=False)
+        return whole
+
+    @staticmethod
     def gather_by_broadcasts() -> None:
         """Gloo's all-gather copies the weights through two buffers of its own, and takes six times as long."""
         from deepspeed.comm import comm
 
         def all_gather(output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, async_op: bool) -> Any:
-            if async_op:  # ZeRO-3 waits for its handle.
-                return torch.distributed.all_gather_into_tensor(output_tensor, input_tensor, group, async_op)
             shares = output_tensor.detach().view(torch.distributed.get_world_size(group), -1)
             shares[torch.distributed.get_rank(group)].copy_(input_tensor.detach().flatten())
-            for rank, share in enumerate(shares):
-                torch.distributed.broadcast(share, group=group, group_src=rank)
-            return None
+            broadcast = partial(torch.distributed.broadcast, group=group, async_op=True)
+            handle = _Broadcasts([broadcast(share, group_src=rank) for rank, share in enumerate(shares)])
+            return handle if async_op else handle.wait()
 
         comm.cdb.all_gather_function = all_gather
+
+
+@dataclass
+class _Broadcasts:
+    handles: list[Any]
+
+    def wait(self) -> None:
+        for handle in self.handles:
+            handle.wait()

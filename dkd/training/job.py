@@ -1,7 +1,8 @@
 """The training job: checks what it was given, trains from the last checkpoint, exports and scores."""
 
-import copy
-from contextlib import ExitStack, closing
+import gc
+import math
+from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,11 @@ from dkd.distributed import heap
 from dkd.distributed.ranks import Ranks
 from dkd.errors import Stopped, UserError
 from dkd.io.locks import locked_if_writable
-from dkd.models import precision
+from dkd.models import on_demand, precision
 from dkd.models.flops import peak_rate
 from dkd.reporting.progress import Progress, counted, log, log_file
 from dkd.runs.card import card_text
-from dkd.runs.checkpoint import OPTIMIZER, WEIGHTS, CheckpointInfo, TrainState
+from dkd.runs.checkpoint import CheckpointInfo, TrainState
 from dkd.runs.folder import IDENTITY, RunFolder
 from dkd.runs.metrics_file import LOG, VALIDATED
 from dkd.runs.model_folder import Exported, ModelFolder
@@ -26,17 +27,27 @@ from dkd.task import Task
 from dkd.tracking.store import Store, open_store
 from dkd.tracking.sync import FINISHED, RunSync
 from dkd.tracking.tracker import Tracker, bring_up_to_date, track
-from dkd.training.compiling import warm_up
 from dkd.training.evaluation import Records, evaluate_export, validate
+from dkd.training.exporting import export
 from dkd.training.loader import StepDataset, to_device
 from dkd.training.loop import Loop
 from dkd.training.meter import small_batch_warning
 from dkd.training.overlap import overlapping_rows, plan_without, scored_records
-from dkd.training.state import assign_buffers, assign_weights, buffers_of
-from dkd.training.zero import ZeroEngine
+from dkd.training.saving import Saver
+from dkd.training.state import (
+    assign_buffers,
+    buffers_of,
+    build_student,
+    frozen_share,
+    load_buffers,
+    room_for_weights,
+    shapes_of,
+)
+from dkd.training.zero import Read, ZeroEngine
 from dkd.training.zero_config import deepspeed_config
 
 _BATCHES_TO_LOOK_AT = 8
+_CPU = torch.device("cpu")
 
 
 def train_student(task: Task[Any], ranks: Ranks, *, is_shared: bool, store_answered: bool) -> dict[str, Any]:
@@ -91,22 +102,27 @@ class _Job:
             reader = JoinedReader(self.cache, splits.train, fields)
             self.precision = precision.choose(self.train.precision, ranks.device)
             task.metrics_spec.check(scored_records(task, self.cache, [splits.validation]))
-            torch.manual_seed(task.recipe.seed)
-            self.student = task.student_spec.build(self.cache.assets)
+            self.student, first = build_student(task, self.cache.assets)
             plan, self.total = plan_without(task, reader, self.left_out)
             is_fixed = self.train.fixed_shapes
             if is_fixed is None:
                 is_fixed = self.train.compile or ranks.device.type != "cpu"
             self.steps = StepDataset(task, self.student, reader, plan, self.total, ranks.index, ranks.count, is_fixed)
             self.config = deepspeed_config(self.train, self.precision, self.student, ranks.device, ranks.count)
-            self.student.check(self.steps.first_batch, ranks.count * self.train.accumulation)
+            room = room_for_weights(self.train, _CPU) if self.train.zero_stage == 3 else math.inf
+            with on_demand.lent(self.student, first, _CPU, room):
+                self.student.check(self.steps.first_batch, ranks.count * self.train.accumulation)
+            self._first_weights = [first]
+            """Until they are taken."""
 
     def _overlap(self) -> np.ndarray:
         return overlapping_rows(self.task, self.cache) if self.folder.leaves_out_overlap() else np.empty(0, np.int64)
 
     def run(self, store: Store | None) -> dict[str, Any]:
         with Progress.expected(), ExitStack() as held:
-            state, earlier = self.ranks.on_main(lambda: (self.folder.checkpoints.latest(), self.folder.results()))
+            state, earlier = self.folder.checkpoints.latest(self.ranks), self.ranks.on_main(self.folder.results)
+            if state and state.format_version > 1 and self._has_frozen_weights:
+                self.folder.checkpoints.refuse_damaged_frozen_weights(self.ranks)
             train_state = state.standing if state else TrainState()
             self.ranks.on_main(lambda: self._refuse_going_back(train_state, earlier))
             with self.ranks.together():
@@ -121,12 +137,19 @@ class _Job:
                     tracker = tracking.enter_context(track(sync))
                 if not self._is_trained(train_state):
                     self._train(state, train_state, tracker)
+                self._first_weights.clear()
+                gc.collect()  # DeepSpeed's objects refer to each other, and hold all of the training state.
+                heap.return_freed_memory()
                 results = self._export_and_score(train_state)
                 if sync:
                     sync.results = results
             # Last of all: once the results are there, the same command does nothing.
             self.ranks.on_main(lambda: self.folder.write_results(results))
             return results
+
+    @property
+    def _has_frozen_weights(self) -> bool:
+        return not all(parameter.requires_grad for parameter in self.student.parameters())
 
     def _is_trained(self, train_state: TrainState) -> bool:
         return train_state.step >= self.total or train_state.is_out_of(self.train.patience)
@@ -191,6 +214,8 @@ class _Job:
         train = self.train
         options = {
             "optimizer offloaded": train.offload_optimizer,
+            "parameters offloaded": train.offload_parameters,
+            "activation checkpointing": train.activation_checkpointing,
             f"{train.accumulation} micro-batches": train.accumulation > 1,
             "fixed shapes": bool(self.steps.shapes),
             "compiled": train.compile,
@@ -199,43 +224,54 @@ class _Job:
         return ", ".join([str(self.ranks), f"ZeRO-{train.zero_stage}", self.precision, *in_force])
 
     def _train(self, state: CheckpointInfo | None, train_state: TrainState, tracker: Tracker) -> None:
-        checkpoints = self.folder.checkpoints
-        weights = checkpoints.load(train_state.step, WEIGHTS) if state else {}
-        validation = self.evaluated[self.task.data_spec.splits.validation]
-        if state:
-            if state.format_version == 1:
-                self._score_best_again(train_state, validation)
-            assign_weights(self.student, weights)
-        live = copy.deepcopy(self.student)
-        if self.train.compile:
-            with self.ranks.together():
-                warm_up(live, self.steps.one_sample())
-        with closing(ZeroEngine(live, self.config, self.train, self.precision, self.ranks)) as zero:
+        task, ranks, train, checkpoints = self.task, self.ranks, self.train, self.folder.checkpoints
+        validation = self.evaluated[task.data_spec.splits.validation]
+        if state and state.format_version == 1:
+            self._score_best_again(train_state, validation)
+        is_large = train.zero_stage == 3 and on_demand.size_of(self.student) > on_demand.room_on(_CPU)
+        if is_large and ranks.device.type == "cpu":
+            heap.free_large_blocks_at_once()
+        settings = self.config, train, self.precision, ranks, self.steps.one_sample
+        with (
+            closing(ZeroEngine(self.student, self._starting_weights(state), *settings)) as zero,
+            Saver(checkpoints, train.keep_checkpoints, ranks) as saver,
+        ):
             if state:
-                with self.ranks.together():
-                    step = to_device(self.steps.read(train_state.step + 1), self.ranks.device)
-                zero.restore(weights, checkpoints.load(train_state.step, OPTIMIZER), state.optimizer, step)
-                weights.clear()
-            assign_buffers(live, buffers_of(self.student))  # The passes so far were not steps, and may have moved them.
-            if self.ranks.device.type == "cpu":
+                with ranks.together():
+                    step = to_device(self.steps.read(train_state.step + 1), ranks.device)
+                zero.restore(checkpoints.tensors(train_state.step), state.optimizer, step)
+            assign_buffers(zero.student, buffers_of(self.student))  # The passes so far may have moved them.
+            if not is_large and ranks.device.type == "cpu":
                 heap.keep_freed_memory()
-            loop = Loop(self.task, self.ranks, zero, self.student, self.steps, validation, self.folder, tracker)
+            loop = Loop(task, ranks, zero, self.student, self.steps, validation, self.folder, tracker, saver)
             loop.train(train_state, self.total)
         if train_state.step < self.total:
             log.info(f"Stopped early: {train_state.validations_since_best} validations brought no better score.")
 
+    def _starting_weights(self, state: CheckpointInfo | None) -> Read:
+        """The first ones or a checkpoint's. The frozen among them are stored, unless the run has done that."""
+        fetch, checkpoints = self._first_weights.pop(), self.folder.checkpoints
+        with self.ranks.together():
+            if stored := checkpoints.tensors(state.standing.step) if state else None:
+                stored.refuse_other_shapes(shapes_of(self.student))
+                load_buffers(self.student, stored)
+                fetch = stored.whole
+        if self._has_frozen_weights and (not state or state.format_version == 1):
+            checkpoints.save_frozen(frozen_share(self.student, fetch, self.ranks), self.ranks)
+        return stored.read if stored else lambda name, part: fetch(name).reshape(-1)[part]
+
     def _score_best_again(self, train_state: TrainState, validation: Records) -> None:
         """A checkpoint of version 1 has its best score by measures that have since been corrected."""
         if step := train_state.best_step:
-            assign_weights(self.student, self.folder.checkpoints.load(step, WEIGHTS))
-            _, score = validate(self.task, self.student, validation, self.ranks)
+            weights = nullcontext(self.folder.checkpoints.tensors(step).whole)
+            _, score = validate(self.task, self.student, weights, math.inf, validation, self.ranks)
             train_state.best_score = score
             with self.ranks.together():
                 if self.ranks.is_main and (exported := self.model.exported()) and exported.step == step:
                     self.model.record(exported.model_copy(update={"score": score}))
 
     def _export_and_score(self, train_state: TrainState) -> dict[str, Any]:
-        best = self.ranks.on_main(lambda: self._export(train_state))
+        best = export(self.task, self.student, self.folder, train_state, self.ranks)
         self.ranks.wait_for(self.model.path)
         scored = evaluate_export(self.task, self.model.path, self.evaluated, self.folder, self.ranks)
         self.ranks.on_main(lambda: self.model.write_card(card_text(self.task, scored["scores"], best)))
@@ -252,19 +288,3 @@ class _Job:
             "overlapping_examples_left_out": len(self.left_out),
             **scored,
         }
-
-    def _export(self, train_state: TrainState) -> int:
-        """Returns the step that is in `model/`."""
-        # A run that was cut short may never have validated.
-        is_by_score = self.train.export == "best" and train_state.best_step
-        step, score = (train_state.best_step, train_state.best_score) if is_by_score else (train_state.step, None)
-        earlier = self.model.exported() if self.train.export == "best" else None
-        sign = self.task.metrics_spec.sign()
-        if earlier and earlier.score is not None and (score is None or sign * earlier.score > sign * score):
-            log.info(f"No checkpoint is as good as the export of step {earlier.step:,}, so that stays.")
-            return earlier.step
-        if damaged := self.folder.checkpoints.damage(step, WEIGHTS):
-            raise UserError(f"{damaged} is damaged or missing. Restore it, or run the command again to do without it.")
-        assign_weights(self.student, self.folder.checkpoints.load(step, WEIGHTS))
-        self.model.replace(self.student, step, score)
-        return step

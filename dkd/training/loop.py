@@ -1,5 +1,6 @@
 """The training loop."""
 
+import math
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -17,16 +18,18 @@ from dkd.reporting.progress import Progress, log
 from dkd.runs.checkpoint import OPTIMIZER, WEIGHTS, TrainState
 from dkd.runs.folder import RunFolder
 from dkd.runs.metrics_file import VALIDATED
+from dkd.runs.shards import Piece
 from dkd.task import StudentModel, Task
 from dkd.tracking.tracker import Tracker
 from dkd.training.agreement import Agreement
 from dkd.training.evaluation import Records, validate
 from dkd.training.loader import StepDataset
 from dkd.training.meter import ThroughputMeter
+from dkd.training.saving import Saver
 from dkd.training.schedule import learning_rate
-from dkd.training.state import assign_buffers, buffers_of, weights_of
+from dkd.training.state import assign_buffers, buffers_of, room_for_weights
 from dkd.training.trace import traced
-from dkd.training.zero import MOMENTS, ZeroEngine
+from dkd.training.zero import ZeroEngine
 
 
 @dataclass
@@ -35,11 +38,12 @@ class Loop:
     ranks: Ranks
     zero: ZeroEngine
     eval_model: StudentModel
-    """An undivided fp32 copy on the CPU. It validates, and holds the frozen weights, which ZeRO may round."""
+    """Hollow. It validates with the live model's weights, and has none of DeepSpeed's hooks."""
     steps: StepDataset
     validation: Records
     run: RunFolder
     tracker: Tracker
+    saver: Saver
 
     def train(self, train_state: TrainState, total: int) -> None:
         train, plan, device = self.task.recipe.train, self.steps.plan, self.ranks.device
@@ -60,6 +64,7 @@ class Loop:
                     shares = self.zero.start_step(step, lr)
                     with agreement.postponing(), meter.waiting_for_data():  # While the device computes.
                         following = next(steps, None)
+                        self.saver.raise_any_failure()
                     result = self.zero.finish_step(step, shares, agreement.flags())
                 agreement.settle(result.flags)
                 if not result.is_finite:  # Both figures are global, so all ranks stop here.
@@ -82,7 +87,7 @@ class Loop:
                     with self.ranks.together() if saves else agreement.postponing():
                         self._log(row, durable=saves)
                 if saves:
-                    self._save(train_state)
+                    self._save(train_state, is_last=ends)
                 if logs or saves:
                     meter.restart()
                 progress.note = f"loss {result.loss:.3f}"
@@ -101,8 +106,10 @@ class Loop:
         torch.manual_seed(int(sequence.generate_state(1)[0]))
 
     def _validate(self, train_state: TrainState) -> dict[str, float]:
-        self._update_eval_model(train_state.step)
-        evaluation, score = validate(self.task, self.eval_model, self.validation, self.ranks)
+        self._refuse_diverged_weights(train_state.step)
+        assign_buffers(self.eval_model, buffers_of(self.zero.student))
+        room = math.inf if self.zero.has_fp32_weights else room_for_weights(self.task.recipe.train, self.ranks.device)
+        evaluation, score = validate(self.task, self.eval_model, self.zero.weights(), room, self.validation, self.ranks)
         train_state.record(score, self.task.metrics_spec.sign())
         log.info(
             f"step {train_state.step:,}: validation {self.task.metrics_spec.chosen} {score:.2f} "
@@ -112,26 +119,23 @@ class Loop:
         scores = flatten(evaluation.scores, VALIDATED)
         return {name: value for name, value in scores.items() if isinstance(value, float)}
 
-    def _save(self, train_state: TrainState) -> None:
-        self._update_eval_model(train_state.step)
-        counters, moments = self.zero.counters(), {}
-        for moment in MOMENTS if counters.updates else ():
-            for name, value in self.zero.whole(moment):
-                if self.ranks.is_main:
-                    moments[f"{moment}.{name}"] = value.to("cpu", copy=True)
-        tensors = {WEIGHTS: weights_of(self.eval_model), OPTIMIZER: moments}
-        keep = self.task.recipe.train.keep_checkpoints
-        self.ranks.on_main(lambda: self.run.checkpoints.save(train_state, tensors, counters, keep))
+    def _save(self, train_state: TrainState, *, is_last: bool) -> None:
+        self._refuse_diverged_weights(train_state.step)
+        buffers = buffers_of(self.zero.student) if self.ranks.is_main else {}
+        weights = self.zero.own_weights() | {name: Piece.whole(buffer.clone()) for name, buffer in buffers.items()}
+        pieces = {WEIGHTS: weights, OPTIMIZER: self.zero.own_moments()}
+        self.saver.save(train_state, pieces, self.zero.counters(), is_last=is_last)
 
-    def _update_eval_model(self, step: int) -> None:
-        for name, value in self.zero.whole():
-            if not value.isfinite().all():
-                raise self._diverged(step, f"the weights {name} are not finite")
-            self.eval_model.get_parameter(name).data.copy_(value)
-        assign_buffers(self.eval_model, buffers_of(self.zero.student))
+    def _refuse_diverged_weights(self, step: int) -> None:
+        sums = {name: piece.values.sum() for name, piece in self.zero.own_weights().items()}
+        are_finite = torch.stack(list(sums.values())).isfinite().tolist() if sums else []
+        mine = [name for name, is_finite in zip(sums, are_finite, strict=True) if not is_finite]
+        if names := [name for own in self.ranks.gather(mine) for name in own]:
+            raise self._diverged(step, f"the weights {names[0]} are not finite")
 
     def _diverged(self, step: int, how: str) -> Failure:
-        steps = self.run.checkpoints.steps()
+        self.saver.wait()
+        steps = self.ranks.on_main(self.run.checkpoints.steps)
         kept = f"The last good checkpoint is {self.run.checkpoints.path(steps[-1])}. " if steps else ""
         return Failure(
             f"Training stopped at step {step:,}: {how}. {kept}"

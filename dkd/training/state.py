@@ -1,13 +1,60 @@
 """A student's state by name: its parameters, and its persistent buffers, such as a batch norm's statistics."""
 
+import copy
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from dkd.config.recipe import Train
 from dkd.distributed.ranks import Ranks
+from dkd.models import on_demand
+from dkd.models.deferred import SMALLEST_BYTES, deferring
+from dkd.models.on_demand import Fetch
+from dkd.runs.shards import Piece, Pieces, StoredTensors
+from dkd.task import Assets, StudentModel, Task
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def build_student(task: Task[Any], assets: Assets) -> tuple[StudentModel, Fetch]:
+    """A hollow student, and its first weights in fp32. At ZeRO-3 each of those is made only when it is asked for."""
+    train = task.recipe.train
+    smallest = SMALLEST_BYTES if train.max_gathered is None else min(SMALLEST_BYTES, train.max_gathered)
+    torch.manual_seed(task.recipe.seed)
+    with deferring(smallest) if train.zero_stage == 3 else nullcontext():
+        student = task.student_spec.build(assets)
+        return student, on_demand.hollow_out(student, torch.float32)
+
+
+def room_for_weights(train: Train, device: torch.device) -> int:
+    return on_demand.room_on(device) if train.max_gathered is None else train.max_gathered
+
+
+def with_parameters(student: Module, values: Callable[[str, nn.Parameter], torch.Tensor]) -> Module:
+    """A copy of a hollow student. Tied weights stay tied."""
+    new = {id(old): nn.Parameter(values(name, old), old.requires_grad) for name, old in student.named_parameters()}
+    return copy.deepcopy(student, new)
+
+
+def shapes_of(student: nn.Module) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(parameter.shape) for name, parameter in student.named_parameters()}
+
+
+def frozen_share(student: nn.Module, fetch: Fetch, ranks: Ranks) -> Pieces:
+    """The frozen weights that this rank stores: whole tensors, each given to the rank that has the least so far."""
+    sizes, mine = [0] * ranks.count, {}
+    for name, parameter in student.named_parameters():
+        if not parameter.requires_grad:
+            rank = sizes.index(min(sizes))
+            sizes[rank] += parameter.numel()
+            if rank == ranks.index:
+                mine[name] = Piece.whole(fetch(name).clone(memory_format=torch.contiguous_format))
+    return mine
 
 
 def buffer_names(student: nn.Module) -> list[str]:
@@ -19,23 +66,16 @@ def buffers_of(student: nn.Module) -> dict[str, torch.Tensor]:
     return {name: student.get_buffer(name) for name in buffer_names(student)}
 
 
-def weights_of(student: nn.Module) -> dict[str, torch.Tensor]:
-    """As a checkpoint holds them."""
-    buffers = {name: one.clone(memory_format=torch.contiguous_format) for name, one in buffers_of(student).items()}
-    return {name: parameter.detach() for name, parameter in student.named_parameters()} | buffers
-
-
-def assign_weights(student: nn.Module, weights: Mapping[str, torch.Tensor]) -> None:
-    for name, parameter in student.named_parameters():
-        parameter.data.copy_(weights[name])
-    assign_buffers(student, weights)
-
-
 def assign_buffers(student: nn.Module, values: Mapping[str, torch.Tensor]) -> None:
-    """A buffer may have grown. One that `values` lacks stays as it is: checkpoints of version 1 have none."""
+    """A buffer may have grown."""
     for name, buffer in buffers_of(student).items():
         if name in values:
             buffer.data = values[name].detach().to(buffer, copy=True)
+
+
+def load_buffers(student: nn.Module, stored: StoredTensors) -> None:
+    """One that is not stored stays as it is: checkpoints of version 1 have none."""
+    assign_buffers(student, {name: stored.whole(name) for name in buffer_names(student) if name in stored.shapes})
 
 
 def broadcast_buffers(student: nn.Module, names: Iterable[str], ranks: Ranks) -> None:

@@ -1,13 +1,14 @@
 """The student under DeepSpeed ZeRO, driven by accelerate. Only this module knows how its state is divided.
 
-It takes optimizer steps, and gives and takes whole fp32 tensors by parameter name. All of its methods are
-collective: every rank must call them, in the same order.
+It takes optimizer steps, and gives and takes this rank's pieces of the fp32 tensors by parameter name. All of its
+methods are collective: every rank must call them, in the same order.
 """
 
 import math
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,15 +19,22 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from dkd.config.recipe import Train
 from dkd.distributed.ranks import Ranks
-from dkd.models.precision import Precision
-from dkd.reporting.progress import Progress
-from dkd.runs.checkpoint import OptimizerCounters, Tensors
+from dkd.models import recomputation
+from dkd.models.on_demand import Fetch
+from dkd.models.precision import DTYPES, Precision
+from dkd.reporting.progress import Progress, log
+from dkd.runs.checkpoint import OptimizerCounters
+from dkd.runs.shards import Piece, Pieces, StoredTensors
 from dkd.task import StudentModel
-from dkd.training.compiling import compile_student
+from dkd.task.student import Batch
+from dkd.training.compiling import compile_student, warm_up
+from dkd.training.gathering import in_step
 from dkd.training.internals import DeepSpeedInternals
 from dkd.training.loader import Step
-from dkd.training.state import broadcast_buffers, buffer_names
+from dkd.training.state import broadcast_buffers, buffer_names, shapes_of, with_parameters
 
+Read = Callable[[str, slice], torch.Tensor]
+"""From a parameter's name to that range of its flattened values."""
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _NORM_PIECE = 1 << 18
 
@@ -47,32 +55,72 @@ class StepResult:
 
 class ZeroEngine:
     def __init__(
-        self, student: StudentModel, config: dict[str, Any], train: Train, precision: Precision, ranks: Ranks
+        self,
+        hollow: StudentModel,
+        read: Read,
+        config: dict[str, Any],
+        train: Train,
+        precision: Precision,
+        ranks: Ranks,
+        one_sample: Callable[[], Batch] | None = None,
     ) -> None:
-        self.student, self.train, self.precision, self.ranks = student, train, precision, ranks
-        self._shared_buffers = buffer_names(student) if ranks.count > 1 else []
-        if train.compile:
+        """It trains a copy of the `hollow` student, with the weights that it `read`s. Compiling needs `one_sample`."""
+        self.train, self.precision, self.ranks, self._shapes = train, precision, ranks, shapes_of(hollow)
+        self._shared_buffers = buffer_names(hollow) if ranks.count > 1 else []
+        _prepare_environment(ranks)
+        self._internals = DeepSpeedInternals(ranks.training)
+        self.accelerator = _accelerator(config, precision, ranks)
+        # Or transformers takes every model for a ZeRO-3 one, and `generate` waits for the other ranks.
+        unset_hf_deepspeed_config()
+        if ranks.device.type == "cpu":
+            self._internals.gather_by_broadcasts()
+        if train.zero_stage == 3:
+            self.student = student = self._divided(hollow, read, config)
+        else:
+            with ranks.together():
+                self.student = student = with_parameters(hollow, lambda name, old: _whole(read, name, old))
+        if train.activation_checkpointing and not recomputation.enable(student):
+            log.warning("train.activation_checkpointing does nothing here: the student has no ModuleList of layers.")
+        if train.compile and one_sample:
+            with ranks.together():
+                warm_up(student, one_sample())
             compile_student(student, cuda_graphs=train.cuda_graphs)
         self.trained = {name: p for name, p in student.named_parameters() if p.requires_grad}
         self.adam = torch.optim.AdamW(self.trained.values(), 0, train.betas, train.eps, train.weight_decay, fused=True)
         self._norm: torch.Tensor | None = None
         # At stage 0 DeepSpeed reports no norm in fp32, and a scaled one in fp16. At 1 and 2 it copies all to fp64.
         if train.zero_stage < 3:
-            config["gradient_clipping"] = 0
+            self.accelerator.state.deepspeed_plugin.deepspeed_config["gradient_clipping"] = 0
             self.adam.register_step_pre_hook(self._clip)
-        _prepare_environment(ranks)
-        self._internals = DeepSpeedInternals(ranks.training)
-        self.accelerator = _accelerator(config, precision, ranks)
         self.engine, _ = self.accelerator.prepare(student.train(), self.adam)  # It casts weights, and no buffers.
         self._gradient_sums: dict[str, torch.Tensor] = {}
         if precision != "fp32" and train.accumulation > 1 and self.engine.get_data_types()[1] != torch.float32:
             for name, parameter in self.trained.items():
                 parameter.register_hook(partial(self._accumulate_in_fp32, name))
-        if ranks.device.type == "cpu":
-            self._internals.gather_by_broadcasts()
-        # Or transformers takes every model for a ZeRO-3 one, and `generate` waits for the other ranks.
-        unset_hf_deepspeed_config()
         self._set_updates(0)  # At stage 0 in 16 bits, DeepSpeed has made Adam take an empty step.
+
+    def _divided(self, hollow: StudentModel, read: Read, config: dict[str, Any]) -> StudentModel:
+        """DeepSpeed divides one empty weight at a time, and each rank then reads its own range of it."""
+        import deepspeed
+
+        student, dtype = with_parameters(hollow, lambda _, old: old.data), DTYPES[self.precision]
+        first: Any = None
+        for parameter in student.parameters():
+            own_type = dtype if parameter.is_floating_point() else parameter.dtype
+            parameter.data = torch.empty(parameter.shape, dtype=own_type, device=self.ranks.device)
+            if first is None:
+                first, alone = parameter, torch.nn.ParameterList([parameter])
+                deepspeed.zero.Init(alone, self.ranks.training, config_dict_or_path=config, dtype=dtype)
+            else:
+                first.convert_to_zero_parameters([parameter])
+            Progress.moved()
+        with self.ranks.together():
+            for name, parameter in student.named_parameters():
+                part = self._internals.live_part(parameter).zero_()
+                values = read(name, slice(self.ranks.index * len(part), (self.ranks.index + 1) * len(part)))
+                part[: len(values)] = values
+                Progress.moved()
+        return student
 
     def close(self) -> None:
         self.engine.destroy()
@@ -140,42 +188,70 @@ class ZeroEngine:
             return torch.tensor(math.inf)
         return torch.as_tensor(self.engine.get_global_grad_norm() if self.train.zero_stage == 3 else self._norm)
 
-    def whole(self, moment: str | None = None) -> Iterator[tuple[str, torch.Tensor]]:
-        """Each trained parameter's fp32 weights, or one of its `MOMENTS`, one tensor at a time."""
-        from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+    @property
+    def has_fp32_weights(self) -> bool:
+        """Whether this rank has them all, so that `weights` copies nothing."""
+        return self.precision == "fp32" and self.train.zero_stage < 3
 
+    def weights(self) -> AbstractContextManager[Fetch]:
+        """The live weights, widened to fp32. Inside the block each rank asks for those that it needs."""
+        parameters = dict(self.student.named_parameters())
+        if self.train.zero_stage < 3:
+            return nullcontext(lambda name: _widened(parameters[name].data))
+
+        def gather(name: str) -> torch.Tensor:
+            part, shape = self._internals.live_part(parameters[name]), self._shapes[name]
+            whole = self._internals.gathered(part.to(self.ranks.device))
+            return _widened(whole[: math.prod(shape)].view(shape))
+
+        return in_step(list(parameters), gather, self.ranks)
+
+    def own_weights(self) -> Pieces:
+        """Views of the trained fp32 weights that this rank saves. No other rank has the same."""
+        return self._divided_for_saving(self._held(None))
+
+    def own_moments(self) -> Pieces:
+        moments = MOMENTS if self.counters().updates else ()
+        held = {f"{moment}.{name}": piece for moment in moments for name, piece in self._held(moment).items()}
+        return self._divided_for_saving(held)
+
+    def _divided_for_saving(self, held: Pieces) -> Pieces:
+        if self.train.zero_stage:
+            return held
+        own, index = {}, self.ranks.index
+        for name, (shape, _, values) in held.items():
+            size = -(-len(values) // self.ranks.count)
+            if index * size < len(values) or self.ranks.is_main:
+                own[name] = Piece(shape, index * size, values[index * size : (index + 1) * size])
+        return own
+
+    def _held(self, moment: str | None) -> Pieces:
+        """Views of all that this rank has of the trained fp32 weights, or of one of the `MOMENTS`."""
+        held = {}
         for number, (name, parameter) in enumerate(self.trained.items()):
-            Progress.moved()
+            shape = self._shapes[name]
             if self.train.zero_stage == 0:
-                yield name, self._undivided(number, moment).detach()
-            elif moment:
-                yield name, safe_get_full_optimizer_state(parameter, moment)
-            else:
-                yield name, safe_get_full_fp32_param(parameter)
+                master = self._masters()[number]
+                held[name] = Piece.whole(self.adam.state[master][moment] if moment else master)
+            elif found := self._internals.fp32_part(self.engine, parameter, moment):
+                start, values = found
+                if start < math.prod(shape) or not start:  # The last ranks' parts end in padding.
+                    held[name] = Piece(shape, start, values.detach()[: math.prod(shape) - start])
+        return held
 
     def counters(self) -> OptimizerCounters:
         updates = int(next(iter(self.adam.state.values()))["step"]) if self.adam.state else 0
         return OptimizerCounters(updates=updates, loss_scale=self._scaler().cur_scale if self._scales else None)
 
-    def restore(self, weights: Tensors, moments: Tensors, counters: OptimizerCounters, step: Step) -> None:
+    def restore(self, stored: StoredTensors, counters: OptimizerCounters, step: Step) -> None:
         """The student came in with these weights, which DeepSpeed may have rounded. `step` is any batch."""
-        from deepspeed.utils import safe_set_full_fp32_param, safe_set_full_optimizer_state
-
         # DeepSpeed makes room for Adam's state in its first step. This one changes no weight.
         empty = step._replace(micro_batches=[m._replace(is_filler=True) for m in step.micro_batches])
         self.start_step(empty, lr=0)
-        for number, (name, parameter) in enumerate(self.trained.items()):
+        with self.ranks.together():
             for moment in (None, *MOMENTS) if counters.updates else (None,):
-                value = (moments[f"{moment}.{name}"] if moment else weights[name]).to(self.ranks.device)
-                if self.train.zero_stage == 0:
-                    self._undivided(number, moment).data.copy_(value)
-                elif self.train.zero_stage == 3:
-                    _set_share(parameter, value, moment, self.ranks)
-                elif moment:
-                    safe_set_full_optimizer_state(parameter, value, moment)
-                else:
-                    safe_set_full_fp32_param(parameter, value)
-            Progress.moved()
+                for name, piece in self._held(moment).items():
+                    piece.values.copy_(stored.read(f"{moment}.{name}" if moment else name, piece.range))
         self._set_updates(counters.updates)
         if self._scales and counters.loss_scale:
             self._scaler().cur_scale = counters.loss_scale
@@ -188,10 +264,6 @@ class ZeroEngine:
         """The fp32 tensors that Adam updates: this rank's partition, or at stage 0 one for each of `trained`."""
         return self.adam.param_groups[0]["params"]
 
-    def _undivided(self, number: int, moment: str | None) -> torch.Tensor:
-        master = self._masters()[number]
-        return self.adam.state[master][moment] if moment else master
-
     @property
     def _scales(self) -> bool:
         return self.precision == "fp16"
@@ -200,15 +272,12 @@ class ZeroEngine:
         return self._internals.loss_scaler(self.engine)
 
 
-def _set_share(parameter: torch.Tensor, value: torch.Tensor, moment: str | None, ranks: Ranks) -> None:
-    """ZeRO-3's setters of whole tensors fail where a size does not divide by the number of ranks."""
-    from deepspeed.utils import safe_set_local_fp32_param, safe_set_local_optimizer_state
+def _whole(read: Read, name: str, like: torch.Tensor) -> torch.Tensor:
+    return read(name, slice(None)).view(like.shape).clone()
 
-    share = torch.nn.functional.pad(value.flatten(), (0, -value.numel() % ranks.count)).chunk(ranks.count)[ranks.index]
-    if moment:
-        safe_set_local_optimizer_state(parameter, share, moment)
-    else:
-        safe_set_local_fp32_param(parameter, share)
+
+def _widened(weight: torch.Tensor) -> torch.Tensor:
+    return weight.float() if weight.is_floating_point() else weight
 
 
 def _prepare_environment(ranks: Ranks) -> None:

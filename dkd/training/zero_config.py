@@ -14,6 +14,7 @@ from dkd.reporting.progress import log
 
 # Ranks wait for each other at every bucket. A rank that is alone on a CPU gains from one that stays in the cache.
 _BUCKET, _BUCKET_ALONE_ON_A_CPU = 12_500_000, 2_500_000
+_GATHERED_AT_LEAST, _GATHERED_AT_MOST, _PREFETCHED_AT_MOST = 8_000_000, 1_000_000_000, 50_000_000
 _OVERLAP, _ACCUMULATE_IN = "zero_optimization.overlap_comm", "data_types.grad_accum_dtype"
 _SET_BY_THE_RECIPE = ("optimizer.", "scheduler.", "train_batch_size", "train_micro_batch_size_per_gpu")
 
@@ -21,16 +22,16 @@ _SET_BY_THE_RECIPE = ("optimizer.", "scheduler.", "train_batch_size", "train_mic
 def deepspeed_config(
     train: Train, precision: Precision, student: torch.nn.Module, device: torch.device, ranks: int = 1
 ) -> dict[str, Any]:
-    offload = "cpu" if train.offload_optimizer else "none"
     decided = {  # DeepSpeed's key: the recipe's key, and the value.
         "zero_optimization.stage": ("zero_stage", train.zero_stage),
-        "zero_optimization.offload_optimizer.device": ("offload_optimizer", offload),
+        "zero_optimization.offload_optimizer.device": ("offload_optimizer", _offloaded_to(train.offload_optimizer)),
+        "zero_optimization.offload_param.device": ("offload_parameters", _offloaded_to(train.offload_parameters)),
         "bf16.enabled": ("precision", precision == "bf16"),
         "fp16.enabled": ("precision", precision == "fp16"),
         "gradient_accumulation_steps": ("accumulation", train.accumulation),
         "gradient_clipping": ("clip_norm", train.clip_norm),
     }
-    _note_launcher_values(train, precision, offload)
+    _note_launcher_values(train, precision)
     parameters = list(student.parameters())
     bucket = _BUCKET_ALONE_ON_A_CPU if device.type == "cpu" and ranks == 1 else _BUCKET
     bucket = min(sum(parameter.numel() for parameter in parameters), bucket)
@@ -56,19 +57,40 @@ def deepspeed_config(
         # `ZeroEngine` takes the norm. DeepSpeed insists on taking it too in these two cases.
         insists = train.offload_optimizer or (train.zero_stage == 1 and _ACCUMULATE_IN in defaults | users)
         defaults["zero_optimization.compute_grad_norm"] = insists
+    if train.zero_stage == 3:
+        defaults |= _stage_3_limits(sum(parameter.numel() for parameter in parameters), device)
     config = defaults | users | {key: value for key, (_, value) in decided.items()}
-    if not train.offload_optimizer:
-        config = {key: value for key, value in config.items() if ".offload_optimizer." not in key}
+    for section, is_on in (
+        (".offload_optimizer.", train.offload_optimizer),
+        (".offload_param.", train.offload_parameters),
+    ):
+        config = {key: value for key, value in config.items() if is_on or section not in key}
     return nest(config)
 
 
-def _note_launcher_values(train: Train, precision: Precision, offload: str) -> None:
-    if (device := os.environ.get("ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE", "none")) != "none":
-        log.warning(f"The launcher's offload_param_device={device} is ignored: dkd offloads only the optimizer.")
+def _stage_3_limits(parameters: int, device: torch.device) -> dict[str, Any]:
+    """In numbers of weights. DeepSpeed's own would keep a student of up to a billion whole on every rank."""
+    held = min(max(parameters // 16, _GATHERED_AT_LEAST), _GATHERED_AT_MOST)
+    limits = {
+        "stage3_max_live_parameters": held,
+        "stage3_max_reuse_distance": held,
+        "stage3_prefetch_bucket_size": min(held // 4, _PREFETCHED_AT_MOST),
+        "sub_group_size": held,  # Adam is given a copy of so many gradients at a time.
+        "reduce_scatter": device.type != "cpu",  # gloo's is an all-reduce too, with two more copies.
+    }
+    return {f"zero_optimization.{key}": value for key, value in limits.items()}
+
+
+def _offloaded_to(is_offloaded: bool) -> str:
+    return "cpu" if is_offloaded else "none"
+
+
+def _note_launcher_values(train: Train, precision: Precision) -> None:
     for variable, key, value in [
         ("MIXED_PRECISION", "precision", precision),
         ("DEEPSPEED_ZERO_STAGE", "zero_stage", train.zero_stage),
-        ("DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE", "offload_optimizer", offload),
+        ("DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE", "offload_optimizer", _offloaded_to(train.offload_optimizer)),
+        ("DEEPSPEED_OFFLOAD_PARAM_DEVICE", "offload_parameters", _offloaded_to(train.offload_parameters)),
         ("GRADIENT_ACCUMULATION_STEPS", "accumulation", train.accumulation),
         ("GRADIENT_CLIPPING", "clip_norm", float(train.clip_norm)),
     ]:

@@ -4,9 +4,10 @@ this is a script: python -m tests.device.simulated CASES.json, which writes each
 
 import copy
 import json
+import math
 import sys
 import traceback
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -19,14 +20,13 @@ from speed.simulated_device import SimulatedDevice
 from dkd.cache.build import build_columns
 from dkd.cache.joined import CacheColumns, JoinedReader, check_cache
 from dkd.distributed.ranks import join
+from dkd.models.on_demand import hollow_out, lent
 from dkd.models.precision import DTYPES
-from dkd.runs.checkpoint import WEIGHTS
-from dkd.runs.folder import RunFolder
 from dkd.task.registry import load_task
 from dkd.tasks.translation import losses
 from dkd.training.evaluation import evaluate
 from dkd.training.loader import to_device
-from tests.conftest import contents
+from tests.conftest import contents, saved_weights
 from tests.launching import ON_CPU, ROOT, launch
 
 TOLERANCE = {"fp32": 2e-4, "bf16": 0.05}
@@ -58,8 +58,8 @@ def teacher(task, precision, gpu):
 
 
 def trained(task):
-    steps, checkpoints = passes.steps_of(task), RunFolder(task.recipe.output).checkpoints
-    steps.student.load_state_dict(checkpoints.load(checkpoints.steps()[-1], WEIGHTS), strict=False)
+    steps = passes.steps_of(task)
+    steps.student.load_state_dict(saved_weights(task.recipe.output), strict=False)
     return steps
 
 
@@ -85,20 +85,27 @@ def training(task, precision, gpu):
     assert_near(*(torch.cat([one.flatten() for one in each]) for each in gradients), precision, "gradients")
 
 
-def assert_same_predictions(task, precision, gpu, predictor_on):
+def assert_same_predictions(task, precision, gpu, predicting_on):
     split, predictions = task.data_spec.splits.validation, []
     records = JoinedReader(check_cache(task), split, task.student_spec.evaluation_fields(split))
     for device in (torch.device("cpu"), gpu.device):
         with gpu if device == gpu.device else nullcontext():
-            predictions.append(evaluate(task, predictor_on(device), split, records, join()).predictions)
+            predictions.append(evaluate(task, predicting_on(device), split, records, join()).predictions)
     assert gpu.operations
     same = np.mean([one == other for one, other in zip(*predictions, strict=True)])
     assert same == 1 or (precision == "bf16" and same >= 0.6), predictions  # Rounding may turn a close call.
 
 
 def validation(task, precision, gpu):
-    student = trained(task).student
-    assert_same_predictions(task, precision, gpu, lambda device: copy.deepcopy(student).to(device).predictor())
+    """With each matrix fetched when it is used, as a large student's are."""
+    weights = hollow_out(student := trained(task).student)
+
+    @contextmanager
+    def predicting_on(device):
+        with lent(student, weights, device, math.inf if device.type == "cpu" else 0):
+            yield student.predictor()
+
+    assert_same_predictions(task, precision, gpu, predicting_on)
 
 
 def export(task, precision, gpu):
@@ -109,7 +116,8 @@ def export(task, precision, gpu):
         student.to(gpu.device).cpu()
     student.export(folders[1])
     assert contents(folders[0]) == contents(folders[1])
-    assert_same_predictions(task, precision, gpu, lambda device: task.student_spec.load_export(folders[1], device))
+    load = task.student_spec.load_export
+    assert_same_predictions(task, precision, gpu, lambda device: nullcontext(load(folders[1], device)))
 
 
 STAGES = {stage.__name__: stage for stage in (teacher, training, validation, export)}

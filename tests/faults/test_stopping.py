@@ -17,7 +17,7 @@ from tests.launching import DKD, finish, lengthy, start
 
 
 def saved_step(output):
-    (path,) = (output / "checkpoints").iterdir()
+    (path,) = output.glob("checkpoints/*step-*")
     return json.loads((path / "state.json").read_text())["standing"]["step"]
 
 

@@ -6,12 +6,11 @@ from functools import cache
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoModelForSeq2SeqLM
 
 from dkd.cache.format import read_manifest
 from dkd.tasks.translation.data import sample
-from tests.conftest import Project, column, contents, flip_byte
+from tests.conftest import Project, column, contents, flip_byte, saved_weights
 from tests.launching import ALL, LAYOUTS, launch_cases, lengthy
 
 RANKS, STAGES = (1, 2, 3), (0, 1, 2, 3)
@@ -175,7 +174,7 @@ def test_a_loss_that_is_not_finite_stops_every_rank_and_keeps_the_last_good_chec
     assert len(set(failures)) == 1
     assert f"stopped at step {len(column(run, 'step')) + 1}" in failures[0]
     assert f"last good checkpoint is {last}" in failures[0]
-    assert all(tensor.isfinite().all() for tensor in load_file(last / "weights.safetensors").values())
+    assert all(tensor.isfinite().all() for tensor in saved_weights(run).values())
     assert not (run / "results.json").exists()
 
 
@@ -193,9 +192,8 @@ def test_a_resume_is_bit_exact_with_dropout(lab, name):
     whole, parts = lab.run(2, f"whole {name}"), lab.run(2, f"parts {name}")
     assert column(parts, "step") == list(range(1, 13))
     assert column(parts, "loss") == column(whole, "loss")
-    for file in ("weights.safetensors", "optimizer.safetensors"):
-        last = f"checkpoints/step-00000012/{file}"
-        assert (parts / last).read_bytes() == (whole / last).read_bytes()
+    last = "checkpoints/step-00000012"
+    assert contents(parts / last) == contents(whole / last)
 
 
 @lengthy

@@ -13,6 +13,7 @@ import torch
 from dkd.config.recipe import Timeouts, Train
 from dkd.distributed.ranks import join
 from dkd.io.storage import discard
+from dkd.models.on_demand import hollow_out
 from dkd.training.loader import MicroBatch, Step
 from dkd.training.loop import Loop
 from dkd.training.zero import ZeroEngine
@@ -39,7 +40,8 @@ def _own_environment():
 
 def under_zero(student, **settings):
     train = Train(steps=1, clip_norm=0, **settings)
-    return closing(ZeroEngine(student, deepspeed_config(train, "bf16", student, join().device), train, "bf16", join()))
+    config, first = deepspeed_config(train, "bf16", student, join().device), hollow_out(student)
+    return closing(ZeroEngine(student, lambda name, part: first(name).flatten()[part], config, train, "bf16", join()))
 
 
 @pytest.mark.parametrize(("stage", "offload"), [(0, False), (1, False), (2, False), (3, False), (1, True), (2, True)])
@@ -52,14 +54,14 @@ def test_bf16_adds_up_gradients_in_fp32_and_leaves_buffers_alone(stage, offload)
             norm = zero.finish_step(step, zero.start_step(step, lr=0), []).grad_norm
             assert norm == pytest.approx(288 * 3129**0.5, rel=1e-2)
         assert zero.engine.communication_data_type == torch.float32
+        student = zero.student
         assert (student.odd.dtype, student.frequencies.item()) == (torch.bfloat16, pytest.approx(1 / 3, rel=1e-7))
 
 
 @pytest.mark.parametrize("stage", [1, 2])
 def test_an_odd_bias_misaligns_no_weight(stage):
-    student = Toy()
-    with under_zero(student, zero_stage=stage):
-        assert [parameter.data_ptr() % 16 for parameter in student.parameters()] == [0, 0]
+    with under_zero(Toy(), zero_stage=stage) as zero:
+        assert [parameter.data_ptr() % 16 for parameter in zero.student.parameters()] == [0, 0]
 
 
 def test_no_collective_times_out_before_the_watch_names_a_rank():

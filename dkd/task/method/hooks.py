@@ -51,7 +51,7 @@ class Hooks(ABC):
 
     @abstractmethod
     def teacher(self) -> torch.nn.Module:
-        """Only the cache job asks for it, and moves it to its device."""
+        """Only the cache job asks for it. `api.load_model` loads it onto its device, and dkd moves any other there."""
 
     @abstractmethod
     def teach(self, teacher: Any, records: Sequence[Record], counts: Counter[str]) -> list[Tensors]:

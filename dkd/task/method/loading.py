@@ -1,5 +1,8 @@
 """Loads the Hugging Face models that a method's recipe names, with no network and none of their own code."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +13,32 @@ from dkd.errors import UserError
 from dkd.models import hub
 from dkd.models.pretrained import load_weights, loading
 
+_device: ContextVar[torch.device | None] = ContextVar("device", default=None)
+
+
+@contextmanager
+def onto(device: torch.device) -> Iterator[None]:
+    """The models that are loaded in this block are a teacher."""
+    token = _device.set(device)
+    try:
+        yield
+    finally:
+        _device.reset(token)
+
 
 def load_model(
-    kind: Any, name: str | Path, *, new: str | None = None, dtype: torch.dtype | str = torch.float32, **settings: Any
+    kind: Any,
+    name: str | Path,
+    *,
+    new: str | None = None,
+    dtype: torch.dtype | str = torch.float32,
+    device: torch.device | None = None,
+    **settings: Any,
 ) -> Any:
     """`kind` is a class such as `transformers.AutoModel`, and `settings` change the model's configuration.
 
     A weight that the model lacks is refused, unless its name matches the pattern `new`. So is an unknown setting.
+    A column gives its teacher the `device`, and it then follows any `cache.device_map`. A `Method` need not.
     """
     folder = hub.locate(str(name), tokenizer=False)
     with loading(str(name), "a model"):
@@ -26,7 +48,7 @@ def load_model(
         )
         if unknown := [key for key in settings if key in unused]:
             raise UserError(f"`load_model` was given {unknown[0]}, which is no setting of {name}. Leave it out.")
-        return load_weights(kind, folder, config, may_lack=new, dtype=dtype)
+        return load_weights(kind, folder, config, may_lack=new, dtype=dtype, device=device or _device.get())
 
 
 def load_tokenizer(name: str | Path) -> Any:

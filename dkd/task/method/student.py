@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from dkd.errors import UserError
-from dkd.models import hub
+from dkd.models import hub, placement
 from dkd.models.exports import DESCRIPTION, Export
 from dkd.models.pretrained import seeded
 from dkd.models.shapes import Shapes
@@ -47,7 +47,7 @@ class MethodStudent(StudentSpec):
 
     def load_export(self, folder: Path, device: torch.device) -> Predictor:
         Export.read(folder / DESCRIPTION)  # It refuses a newer format.
-        return _MethodPredictor(self.method, self.method.load(folder).to(device))
+        return _MethodPredictor(self.method, placement.place(self.method.load(folder), device))
 
     def batching(self) -> Batching:
         train = self.method.recipe.train
@@ -74,8 +74,6 @@ class MethodModel(StudentModel):
     def __init__(self, method: Hooks, module: torch.nn.Module, terms: Sequence[str]) -> None:
         super().__init__()
         self.method, self.network, self.terms = method, module, terms
-        for parameter in module.parameters():  # `train.precision` decides what it computes in.
-            parameter.data = parameter.data.float() if parameter.is_floating_point() else parameter.data
         self.has_statistics = any(getattr(layer, "track_running_stats", False) for layer in module.modules())
         if any(buffer.is_floating_point() for buffer in module.buffers()):
             for layer in module.modules():

@@ -17,11 +17,12 @@ from dkd.errors import UserError
 from dkd.io import digests
 from dkd.io.digests import Source
 from dkd.io.rows import read_rows
-from dkd.models import hub
+from dkd.models import hub, placement
 from dkd.reporting.progress import Progress
 from dkd.task.data import Record
 from dkd.task.method.data import OWN, MethodData
 from dkd.task.method.hooks import Hooks
+from dkd.task.method.loading import onto
 from dkd.task.method.named_files import digest_of_files, digest_of_named_files
 from dkd.task.method.recipe import Teacher
 from dkd.task.teacher import Assets, Column, Preprocessor, RecordsColumn, Sample, SplitStats, TeacherSpec
@@ -104,7 +105,6 @@ class TeacherColumn(Column, Preprocessor):
         self.data.check_evaluated()
         split, recipe = self.data.splits.train, self.method.recipe
         sizes = np.fromiter((len(json.dumps(record)) for record in self.read(split)), np.int64)
-        self._teacher.to("cpu")
         outputs = self._outputs(list(islice(self.read(split), recipe.teacher.batch_size)), Counter())
         widths = {name: array.shape[-1] if array.ndim else 1 for name, array in outputs[0].items()}
         (assets[self.name] / WIDTHS).write_text(json.dumps(widths))
@@ -121,10 +121,10 @@ class TeacherColumn(Column, Preprocessor):
 
     @cached_property
     def _teacher(self) -> torch.nn.Module:
-        return self.method.teacher().eval()
+        with onto(device := placement.teachers_device()):
+            return placement.place(self.method.teacher(), device).eval()
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
-        self._teacher.to(device)
         return self
 
     def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:

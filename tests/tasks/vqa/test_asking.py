@@ -5,11 +5,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
 
 from dkd.tasks.vqa.data.batch import pack, stack
 from dkd.tasks.vqa.models.drawing import attention_of, draw_attention
-from tests.conftest import dkd
+from tests.conftest import dkd, saved_weights
 from tests.tasks.vqa.projects import tsv_row
 
 QUESTION = "Welche Farbe hat der Kreis?"
@@ -18,7 +17,7 @@ QUESTION = "Welche Farbe hat der Kreis?"
 def test_the_export_alone_answers_a_photograph_as_the_best_checkpoint_does(finished, exported):
     student, record = finished.student(), finished.records("test")[0]
     step = json.loads((finished.output / "results.json").read_text())["best_step"]
-    student.load_state_dict(load_file(finished.output / f"checkpoints/step-{step:08d}/weights.safetensors"))
+    student.load_state_dict(saved_weights(finished.output, step))
     objects = student.network.see(stack([record["features"]]), stack([record["boxes"]]))
     best = student.network(objects, pack([student.tokenizer(QUESTION).input_ids])).logits[0].sigmoid().topk(3)
 

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
 from transformers import BlipImageProcessorPil
 
 from dkd.cache.joined import check_cache
@@ -23,7 +22,7 @@ from dkd.tasks.vqa.standalone.extractors import Patches
 from dkd.tasks.vqa.standalone.model import pool_patches
 from dkd.tasks.vqa.teachers import blip as teacher_module
 from dkd.tasks.vqa.teachers.bridge import BridgeColumn
-from tests.conftest import column, dkd
+from tests.conftest import column, dkd, saved_weights
 
 TINY = "seeded-blip"
 ANSWERS_ALONE = ["loss.cls=0", "loss.object=0"]
@@ -139,7 +138,7 @@ def test_training_lowers_the_terms_and_leaves_frozen_layers_as_they_were(finishe
     for run, term in [(finished_blip.output, "nll"), *((Path("taught"), term) for term in ("cls", "object"))]:
         values = column(run, term)
         assert np.mean(values[-10:]) < 0.9 * np.mean(values[:10])
-    trained = load_file(finished_blip.output / "checkpoints/step-00000060/weights.safetensors")
+    trained = saved_weights(finished_blip.output, 60)
     changed = {name for name, start in finished_blip.student().named_parameters() if not start.equal(trained[name])}
     parts = "network.bridge.", "network.head.correction.", "network.encoder.encoder.layer.2."
     assert {next((part for part in parts if name.startswith(part)), name) for name in changed} == set(parts)

@@ -5,11 +5,10 @@ from functools import cache
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from dkd.tasks.vqa.models.predictor import VqaPredictor
 from tests import launching
-from tests.conftest import column, contents
+from tests.conftest import column, contents, saved_weights
 from tests.launching import ALL, launch_cases, lengthy
 
 LAYOUTS = launching.LAYOUTS if ALL else [(1, 0, 1), (2, 2, 1), (2, 3, 3)]
@@ -64,7 +63,7 @@ def assert_same_training(run, reference):
 
 def assert_frozen_weights_are_whole(run, start):
     step = json.loads((run / "results.json").read_text())["best_step"]
-    best = load_file(run / f"checkpoints/step-{step:08d}/weights.safetensors")
+    best = saved_weights(run, step)
     exported = VqaPredictor.load(run / "model", torch.device("cpu")).network.state_dict(prefix="network.")
     assert exported.keys() == best.keys()
     for name, parameter in start.named_parameters():

@@ -13,13 +13,12 @@ from transformers import AutoModel
 
 from dkd.cache.joined import JoinedReader, check_cache
 from dkd.config.files import shipped_names
-from dkd.runs.checkpoint import OPTIMIZER, WEIGHTS
 from dkd.task.registry import load_task
 from dkd.tasks.vqa import losses
 from dkd.tasks.vqa.data.batch import pack
 from dkd.tasks.vqa.models import backbones, network
 from dkd.tasks.vqa.models.network import Network, encode, hidden_states
-from tests.conftest import column, dkd, metrics
+from tests.conftest import column, dkd, metrics, saved_weights
 from tests.tasks.vqa.projects import PLAIN
 
 
@@ -135,7 +134,7 @@ def test_an_epoch_counts_the_examples_of_the_trained_languages(cached):
 
 def test_a_run_does_not_count_frozen_parameters_as_trained(cached):
     said = cached("train", "train.steps=1").ok().err
-    weights, moments = (load_file(next(cached.output.glob(f"checkpoints/*/{name}"))) for name in (WEIGHTS, OPTIMIZER))
+    weights, moments = saved_weights(cached.output), load_file(next(cached.output.glob("checkpoints/*/optimizer*")))
     whole, trained = sum(map(torch.numel, weights.values())), sum(map(torch.numel, moments.values())) // 2
     assert f"Training {trained:,} of {whole:,} parameters" in said
 

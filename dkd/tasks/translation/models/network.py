@@ -7,6 +7,7 @@ import torch
 
 from dkd.models.dropout import dropout
 from dkd.models.packed import Packing, attend
+from dkd.models.recomputation import run_layer
 from dkd.tasks.translation.data.batch import Tokens
 
 
@@ -14,7 +15,7 @@ def encode(encoder: Any, source: Tokens) -> torch.Tensor:
     """tokens × width"""
     x = _embed(encoder, source)
     for layer in encoder.layers:
-        x = _encoder_layer(layer, x, source.packing)
+        x = run_layer(_encoder_layer, layer, x, source.packing)
     return encoder.layer_norm(x)
 
 
@@ -22,7 +23,7 @@ def decode(decoder: Any, inputs: Tokens, states: torch.Tensor, source: Packing) 
     """tokens × width, given the encoder's `states`"""
     x = _embed(decoder, inputs)
     for layer in decoder.layers:
-        x = _decoder_layer(layer, x, inputs.packing, states, source)
+        x = run_layer(_decoder_layer, layer, x, inputs.packing, states, source)
     return decoder.layer_norm(x)
 
 

@@ -13,6 +13,7 @@ from dkd.errors import UserError
 from dkd.models.line_translator import CHUNK
 from dkd.models.translator import Translator
 from dkd.task import Assets, ByTokens, CardInfo, Fields, StudentSpec
+from dkd.task.student import ParameterCount
 from dkd.tasks.translation.columns import (
     distributions_name,
     generated_texts,
@@ -26,6 +27,7 @@ from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers.outputs import taught_sides
 from dkd.tasks.translation.teachers.pairs import SIZES, teacher_models
 
+_USUAL_VOCABULARY = 32_000
 _USAGE = """\
 ```python
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer  # 4.45 or later
@@ -108,6 +110,15 @@ class TranslationStudentSpec(StudentSpec):
             return np.array(weights, np.float32)
         sizes = json.loads((assets[pairs_name(self.recipe)] / SIZES).read_bytes())["groups"]
         return np.repeat(np.array(weights, np.float32), sizes)
+
+    def parameter_count(self) -> ParameterCount:
+        """A vocabulary that is the teacher's is known only once the cache is built, and is taken to be a usual one."""
+        student = self.recipe.student
+        attention, feed_forward = 4 * student.width**2, 2 * student.width * student.feed_forward
+        layers = student.layers * (attention + feed_forward)
+        layers += (student.decoder_layers or student.layers) * (2 * attention + feed_forward)
+        embedding = student.width * (own_vocabulary_size(self.recipe) or _USUAL_VOCABULARY)
+        return ParameterCount(layers, embedding) if student.freeze_embedding else ParameterCount(layers + embedding)
 
     def card_info(self) -> CardInfo:
         recipe, data, teacher = self.recipe, self.recipe.data, self.recipe.teacher

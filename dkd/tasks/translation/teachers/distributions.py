@@ -65,6 +65,7 @@ class ForcedTeacher(Preprocessor):
 
     def __init__(self, recipe: TranslationRecipe, pieces: SharedPieces, device: torch.device) -> None:
         self.settings, self.pieces, self.translator = recipe.teacher, pieces, pieces.translator
+        self.device = device
         self.model = self.translator.load(device, DTYPES[recipe.teacher.precision])
         shared = np.flatnonzero(pieces.student_ids[: self.model.get_output_embeddings().weight.shape[0]] >= 0)
         self.shared = torch.from_numpy(shared).to(device)
@@ -92,7 +93,7 @@ class ForcedTeacher(Preprocessor):
 
     def _logits(self, sources: list[list[int]], targets: list[list[int]]) -> torch.Tensor:
         """pairs × tokens × the teacher's vocabulary: for each target token, and then for the end"""
-        first, device = self.translator.first_tokens, self.model.device
+        first, device = self.translator.first_tokens, self.device
         (ids, mask), (inputs, _) = pad(sources), pad([[*first, *target] for target in targets])
         output = self.model(
             ids.to(device), mask.long().to(device), decoder_input_ids=inputs.to(device), use_cache=False

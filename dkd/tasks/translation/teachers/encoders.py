@@ -29,9 +29,10 @@ class Encoder(nn.Module):
         """sentences × tokens → sentences × tokens × width"""
         return self.projection(self.model(input_ids=ids, attention_mask=mask).last_hidden_state)
 
-    def width(self) -> int:
-        one = torch.ones(1, 1, dtype=torch.long)
-        return self(one, one).shape[-1]
+    def shape(self) -> tuple[int, float]:
+        """The width of its outputs, and its `max_tokens`."""
+        widths = [layer.out_features for layer in self.projection.modules() if isinstance(layer, nn.Linear)]
+        return widths[-1] if widths else self.model.config.hidden_size, self.max_tokens()
 
     def embedding(self) -> torch.Tensor:
         return self.model.get_input_embeddings().weight
@@ -43,7 +44,7 @@ class Encoder(nn.Module):
         return positions if padding is None else positions - padding - 1
 
 
-def load_encoder(name: str) -> Encoder:
+def load_encoder(name: str, device: torch.device | None = None, dtype: torch.dtype = torch.float32) -> Encoder:
     folder = hub.locate(name)
     with loading(name, "a text encoder"):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -52,13 +53,15 @@ def load_encoder(name: str) -> Encoder:
             if config.model_type == "clip":
                 config.text_config.projection_dim, config = config.projection_dim, config.text_config
             if has_projection:
-                clip = load_weights(transformers.CLIPTextModelWithProjection, folder, config)
+                clip = load_weights(
+                    transformers.CLIPTextModelWithProjection, folder, config, dtype=dtype, device=device
+                )
                 return Encoder(clip.text_model, clip.text_projection)
         encodes = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
         kind = transformers.AutoModelForTextEncoding if encodes else transformers.AutoModel
-        model = load_weights(kind, folder, config)
+        model = load_weights(kind, folder, config, dtype=dtype, device=device)
         model = model.get_encoder() if model.config.is_encoder_decoder else model
-        return Encoder(model, _dense_layers(folder))
+        return Encoder(model, _dense_layers(folder).to(device, dtype))
 
 
 def load_tokenizer(name: str) -> Tokenizer:

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from dkd.models.packed import Packing
-from dkd.models.precision import DTYPES
 from dkd.models.shapes import by_length, pad
 from dkd.task import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats
 from dkd.tasks.translation.columns import outputs_name, pairs_name
@@ -68,7 +67,7 @@ class TextTeacher(Preprocessor):
     def __init__(self, recipe: TranslationRecipe, side: str, assets: Path, device: torch.device) -> None:
         self.recipe, self.side, self.device, self.store = recipe, side, device, recipe.cache.store
         self.vocabulary, self.tokenizer = Vocabulary.load(assets), teacher_tokenizer(recipe, assets)
-        self.encoder = teacher_encoder(recipe, assets).to(device, DTYPES[recipe.teacher.precision])
+        self.encoder = teacher_encoder(recipe, assets, device)
         self.unknown = encoders.unknown_id(self.tokenizer)
         if math.isfinite(most := self.encoder.max_tokens()):
             self.tokenizer.enable_truncation(int(most))

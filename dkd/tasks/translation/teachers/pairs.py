@@ -22,6 +22,7 @@ from dkd.config.recipe import SEEDED
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.models import hub
+from dkd.models.deferred import deferring
 from dkd.models.exports import find_export, place_of
 from dkd.reporting.progress import Progress
 from dkd.task import Assets, Column, Preprocessor, Record, Source, SplitStats
@@ -125,10 +126,11 @@ class PairsColumn(Column):
         if name == SEEDED:
             lines = (pair[side] for pair in chain.from_iterable(self._groups()) for side in SIDES)
             encoders.seeded_tokenizer(recipe.teacher.seeded, lines).save(str(folder / text_encoder.SEEDED_TOKENIZER))
-        encoder = text_encoder.teacher_encoder(recipe, folder)
-        if (most := recipe.data.max_tokens) > encoder.max_tokens():
-            raise UserError(f"data.max_tokens is {most}, and {name} reads {encoder.max_tokens()}. Lower it.")
-        return encoder.width()
+        with deferring():  # So that no weight is read.
+            width, reads = text_encoder.teacher_encoder(recipe, folder).shape()
+        if recipe.data.max_tokens > reads:
+            raise UserError(f"data.max_tokens is {recipe.data.max_tokens}, and {name} reads {reads}. Lower it.")
+        return width
 
     def _vocabulary(self, folder: Path) -> tuple[Vocabulary, torch.Tensor | None]:
         """With any pretrained embedding that its `teacher_ids` are rows of."""
@@ -140,10 +142,12 @@ class PairsColumn(Column):
         if recipe.loss.kd:
             translator, trim = translator_of(recipe), recipe.student.trim_vocabulary
             translator.check()
-            table = translator.load(torch.device("cpu")).get_decoder().embed_tokens.weight.detach()
+            with deferring():  # So that only the table is read.
+                table = translator.load(None).get_decoder().embed_tokens.weight.detach()
             return translators_vocabulary(translator, self._lines("count pieces"), languages, trim=trim), table
         tokenizer = text_encoder.teacher_tokenizer(recipe, folder)
-        table = text_encoder.embedding_table(recipe, tokenizer, text_encoder.teacher_encoder(recipe, folder))
+        with deferring():
+            table = text_encoder.embedding_table(recipe, tokenizer, text_encoder.teacher_encoder(recipe, folder))
         pieces = PieceCounter(tokenizer)
         for lines in self._lines("count pieces"):
             pieces.count(lines)

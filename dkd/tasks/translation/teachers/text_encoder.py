@@ -1,5 +1,6 @@
 """A recipe's text encoder, which NST learns from."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,6 +10,8 @@ from tokenizers import Tokenizer
 from dkd.config.recipe import SEEDED
 from dkd.errors import UserError
 from dkd.models import hub
+from dkd.models.placement import once
+from dkd.models.precision import DTYPES
 from dkd.models.pretrained import loading
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers import encoders
@@ -35,11 +38,14 @@ def teacher_tokenizer(recipe: TranslationRecipe, assets: Path) -> Tokenizer:
     return encoders.load_tokenizer(str(recipe.teacher.model))
 
 
-def teacher_encoder(recipe: TranslationRecipe, assets: Path) -> encoders.Encoder:
-    if recipe.teacher.model != SEEDED:
-        return encoders.load_encoder(str(recipe.teacher.model))
+def teacher_encoder(recipe: TranslationRecipe, assets: Path, device: torch.device | None = None) -> encoders.Encoder:
+    """On a device, it is in `teacher.precision`."""
+    name, dtype = str(recipe.teacher.model), DTYPES[recipe.teacher.precision] if device else torch.float32
+    if name != SEEDED:
+        load = partial(encoders.load_encoder, name, device, dtype)
+        return once((name, device, dtype), load) if device else load()
     pieces = Tokenizer.from_file(str(assets / SEEDED_TOKENIZER)).get_vocab_size()
-    return encoders.seeded_encoder(recipe.teacher.seeded, pieces, recipe.data.max_tokens)
+    return encoders.seeded_encoder(recipe.teacher.seeded, pieces, recipe.data.max_tokens).to(device, dtype)
 
 
 def embedding_table(recipe: TranslationRecipe, tokenizer: Tokenizer, teacher: encoders.Encoder) -> torch.Tensor:

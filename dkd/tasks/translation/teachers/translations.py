@@ -64,7 +64,8 @@ class TranslationsColumn(Column):
         return ({"text": line.strip()} for line in islice(lines, self.text.lines))
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
-        quantization = (self.recipe.teacher.quantize or "float32") if device.type == "cpu" else None
+        unquantized = None if self.recipe.cache.device_map else "float32"
+        quantization = (self.recipe.teacher.quantize or unquantized) if device.type == "cpu" else None
         return _Translating(self.model, self.model.search(device, self.recipe.teacher.beam, quantization))
 
     def content(self, cache: Path) -> Source:

@@ -13,7 +13,8 @@ from torch import nn
 
 from dkd.models.flops import flops_per_row
 from dkd.models.packed import Packing, attend
-from dkd.models.pretrained import loading
+from dkd.models.pretrained import loading, save_model
+from dkd.models.recomputation import run_layer
 from dkd.tasks.vqa.data.batch import Text
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.recipe import VqaStudentConfig
@@ -52,9 +53,9 @@ class Network(nn.Module):
 
     def save(self, folder: Path, answers: list[str]) -> None:
         backbones.name_answers(self.lxmert.config, answers)
-        self.lxmert.save_pretrained(folder / LXMERT if self.text_encoder else folder)
+        save_model(self.lxmert, folder / LXMERT if self.text_encoder else folder)
         if self.text_encoder:
-            self.text_encoder.save_pretrained(folder / TEXT_ENCODER)
+            save_model(self.text_encoder, folder / TEXT_ENCODER)
             save_file(self.projection.state_dict(), folder / PROJECTION)
 
     @property
@@ -95,7 +96,7 @@ class Network(nn.Module):
         dtype = self.encoder.visn_fc.visn_fc.weight.dtype
         objects = self.encoder.visn_fc(features.to(dtype), boxes.to(dtype))
         for layer in self.encoder.r_layers:
-            objects = _feed_forward(layer.intermediate, layer.output, _self_attention(layer.attention, objects))
+            objects = run_layer(_encoder_layer, layer, objects, None)
         return objects
 
     def forward(
@@ -107,20 +108,10 @@ class Network(nn.Module):
         """
         words, packing, cls, scores = self._read(text, states), text.packing, [], []
         for layer in self.encoder.x_layers:
-            cross, is_last = layer.visual_attention, layer is self.encoder.x_layers[-1]
-            query = packing.spread(cross.att.query(words))
-            key, value = (_for_questions(project(objects), images) for project in (cross.att.key, cross.att.value))
-            scores.append(_scores(cross.att, query[:, 0], key))
-            seen = cross.output(packing.gather(_attend(cross.att, query, key, value)), words)
-            if not is_last:
-                query = _for_questions(cross.att.query(objects), images)
-                key, value = (packing.spread(project(words)) for project in (cross.att.key, cross.att.value))
-                objects = cross.output(_attend(cross.att, query, key, value, packing), _for_questions(objects, images))
-                objects = _self_attention(layer.visn_self_att, objects)
-                objects, images = _feed_forward(layer.visn_inter, layer.visn_output, objects), None
-            # From here on in the last layer, only CLS reaches the answer.
-            words = (_attention_of_cls if is_last else _self_attention)(layer.lang_self_att, seen, packing)
-            words = _feed_forward(layer.lang_inter, layer.lang_output, words)
+            is_last = layer is self.encoder.x_layers[-1]
+            words, objects, own_scores = run_layer(_cross_layer, layer, words, packing, objects, images, is_last)
+            images = None  # From here on each question has its own objects.
+            scores.append(own_scores)
             cls.append(words if is_last else words[packing.firsts])
         logits = self.lxmert.answer_head(self.lxmert.lxmert.pooler(words[:, None]))
         return Outputs(torch.stack(cls, dim=1), torch.stack(scores, dim=1), logits)
@@ -131,8 +122,7 @@ class Network(nn.Module):
             ids = text.packing.spread(text.ids.flatten()[text.at])
             words = text.packing.gather(self.lxmert.lxmert.embeddings(ids, torch.zeros_like(ids)))
             for layer in self.encoder.layer:
-                words = _self_attention(layer.attention, words, text.packing)
-                words = _feed_forward(layer.intermediate, layer.output, words)
+                words = run_layer(_encoder_layer, layer, words, text.packing)
             return words
         states = encode(self.text_encoder, text) if states is None else states.to(self.lxmert.dtype)
         return self.projection(states.flatten(0, 1).index_select(0, text.at))
@@ -184,6 +174,28 @@ def _positions_and_mask(text_encoder: Any, text: Text) -> tuple[torch.Tensor, to
 
 def _for_questions(by_image: torch.Tensor, images: torch.Tensor | None) -> torch.Tensor:
     return by_image if images is None else by_image.index_select(0, images)
+
+
+def _encoder_layer(layer: Any, x: torch.Tensor, packing: Packing | None) -> torch.Tensor:
+    return _feed_forward(layer.intermediate, layer.output, _self_attention(layer.attention, x, packing))
+
+
+def _cross_layer(
+    layer: Any, words: torch.Tensor, packing: Packing, objects: torch.Tensor, images: torch.Tensor | None, is_last: bool
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The new words and objects, and the attention scores of CLS. In the last layer only CLS reaches the answer."""
+    cross = layer.visual_attention
+    query = packing.spread(cross.att.query(words))
+    key, value = (_for_questions(project(objects), images) for project in (cross.att.key, cross.att.value))
+    scores = _scores(cross.att, query[:, 0], key)
+    seen = cross.output(packing.gather(_attend(cross.att, query, key, value)), words)
+    if not is_last:
+        query = _for_questions(cross.att.query(objects), images)
+        key, value = (packing.spread(project(words)) for project in (cross.att.key, cross.att.value))
+        objects = cross.output(_attend(cross.att, query, key, value, packing), _for_questions(objects, images))
+        objects = _feed_forward(layer.visn_inter, layer.visn_output, _self_attention(layer.visn_self_att, objects))
+    words = (_attention_of_cls if is_last else _self_attention)(layer.lang_self_att, seen, packing)
+    return _feed_forward(layer.lang_inter, layer.lang_output, words), objects, scores
 
 
 def _self_attention(block: Any, x: torch.Tensor, packing: Packing | None = None) -> torch.Tensor:

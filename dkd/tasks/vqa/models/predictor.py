@@ -13,6 +13,7 @@ import torch
 
 from dkd.errors import UserError
 from dkd.io.rows import read_json
+from dkd.models import placement
 from dkd.models.exports import DESCRIPTION, Export
 from dkd.task import Record
 from dkd.tasks.vqa import standalone
@@ -155,4 +156,6 @@ class VqaPredictor:
         if not (folder / "tokenizer.json").is_file():  # transformers would make one that knows no word.
             raise UserError(f"{folder} lacks its tokenizer (tokenizer.json). Copy the export again, whole.")
         tokenizer, images = backbones.tokenizer_in(folder), set(read_json(folder / TRAINED_IMAGES))
-        return cls(network.to(device), tokenizer, answers, kind=description.regions, trained_images=images)
+        return cls(
+            placement.place(network, device), tokenizer, answers, kind=description.regions, trained_images=images
+        )

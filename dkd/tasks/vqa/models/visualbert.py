@@ -13,7 +13,7 @@ from transformers import AutoConfig, VisualBertConfig, VisualBertForQuestionAnsw
 from dkd.errors import UserError
 from dkd.models import hub
 from dkd.models.flops import flops_per_row
-from dkd.models.pretrained import load_weights, loading
+from dkd.models.pretrained import load_weights, loading, save_model
 from dkd.tasks.vqa.data.batch import Text
 from dkd.tasks.vqa.data.images.regions import FeatureKind
 from dkd.tasks.vqa.models import backbones
@@ -57,7 +57,7 @@ class VisualBert(nn.Module):
 
     def save(self, folder: Path, answers: list[str]) -> None:
         backbones.name_answers(self.model.config, answers)
-        self.model.save_pretrained(folder)
+        save_model(self.model, folder)
 
     @property
     def answers(self) -> int:

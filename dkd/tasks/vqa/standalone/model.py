@@ -68,7 +68,12 @@ class VqaModel:
 def _text_encoder(folder: Path) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder / "text_encoder")
     options = {} if config.model_type == "distilbert" else {"add_pooling_layer": False}
-    return transformers.AutoModel.from_pretrained(folder / "text_encoder", **options)
+    return transformers.AutoModel.from_pretrained(folder / "text_encoder", **options).float()
+
+
+def _weights(path: Path) -> dict[str, torch.Tensor]:
+    """Like the models, in fp32, whichever type they were exported in."""
+    return {name: weight.float() for name, weight in load_file(path).items()}
 
 
 def _linear(x: torch.Tensor, weights: dict[str, torch.Tensor], prefix: str) -> torch.Tensor:
@@ -78,9 +83,9 @@ def _linear(x: torch.Tensor, weights: dict[str, torch.Tensor], prefix: str) -> t
 class _Lxmert:
     def __init__(self, folder: Path) -> None:
         self.text_encoder = _text_encoder(folder) if (folder / "text_encoder").is_dir() else None
-        self.projection = load_file(folder / "projection.safetensors") if self.text_encoder else {}
+        self.projection = _weights(folder / "projection.safetensors") if self.text_encoder else {}
         place = folder / "lxmert" if self.text_encoder else folder
-        self.model = transformers.LxmertForQuestionAnswering.from_pretrained(place)
+        self.model = transformers.LxmertForQuestionAnswering.from_pretrained(place).float()
 
     def __call__(self, ids: torch.Tensor, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
         if self.text_encoder is None:
@@ -93,7 +98,7 @@ class _Lxmert:
 
 class _VisualBert:
     def __init__(self, folder: Path) -> None:
-        self.model = transformers.VisualBertForQuestionAnswering.from_pretrained(folder)
+        self.model = transformers.VisualBertForQuestionAnswering.from_pretrained(folder).float()
 
     def __call__(self, ids: torch.Tensor, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
         return self.model(ids, torch.ones_like(ids), visual_embeds=features).logits
@@ -101,9 +106,9 @@ class _VisualBert:
 
 class _Blip:
     def __init__(self, folder: Path) -> None:
-        self.text_encoder, self.weights = _text_encoder(folder), load_file(folder / "linear_layers.safetensors")
+        self.text_encoder, self.weights = _text_encoder(folder), _weights(folder / "linear_layers.safetensors")
         self.bridge, self.encoder, self.decoder = (
-            transformers.BlipTextModel.from_pretrained(folder / part, add_pooling_layer=False)
+            transformers.BlipTextModel.from_pretrained(folder / part, add_pooling_layer=False).float()
             for part in ("bridge", "question_encoder", "answer_decoder")
         )
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from dkd.errors import UserError
+from dkd.models import placement
 from dkd.models.packed import Packing
 from dkd.models.precision import DTYPES
 from dkd.reporting.progress import Progress
@@ -35,7 +36,7 @@ class BlipTeacher(Teacher):
         super().__init__(setting)
         self.model, self.tokenizer = load_blip(setting.name), backbones.load_tokenizer(setting.name)
         self.config, self.dtype = self.model.config.text_config, DTYPES[setting.recipe.teacher.precision]
-        self.extractor = Patches(self.model.vision_model.to(setting.device))
+        self.extractor = Patches(placement.place(self.model.vision_model, setting.device))
         self.encoder = self.model.text_encoder.to(setting.device, self.dtype)
         self.decoder = self.model.text_decoder.to(setting.device, self.dtype)
         self.pieces = [self.tokenizer.encode(one, add_special_tokens=False) for one in setting.answers]

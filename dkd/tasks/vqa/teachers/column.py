@@ -14,7 +14,7 @@ import torch
 from dkd.config.recipe import SEEDED
 from dkd.errors import UserError
 from dkd.io import digests
-from dkd.models import hub
+from dkd.models import hub, placement
 from dkd.models.exports import MODEL
 from dkd.task import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats
 from dkd.tasks.vqa.data.columns import QUESTIONS, REGIONS, TEACHER_ANSWERS, text_column
@@ -124,7 +124,7 @@ class TeacherColumn(Column):
         return {"the trained teacher": hub.source(self.model, required=required)}
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
-        teacher = self.load(assets, torch.device("cpu"))
+        teacher = self.load(assets, placement.teachers_device())
         photographs_for(teacher, self.corpus, TRAIN)  # It refuses stored regions that the teacher cannot read.
         teacher.write_assets(assets[self.name])
         each, stats = teacher.values_a_question() * np.dtype(self.recipe.cache.dtype).itemsize, {}
@@ -134,8 +134,7 @@ class TeacherColumn(Column):
         return stats
 
     def check(self, some_records: Callable[[int], list[Record]], assets: Assets, device: torch.device) -> None:
-        if kind_of(self.model).check is not Teacher.check:  # A large teacher is not loaded for nothing.
-            self.load(assets, device).check(some_records)
+        self.load(assets, device).check(some_records)
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
         teacher = self.load(assets, device)
@@ -150,9 +149,9 @@ class TeacherColumn(Column):
         return kept
 
     def load(self, assets: Assets, device: torch.device) -> Teacher:
-        """Anew each time, so that it does not stay in memory while the student trains."""
         answers, kind = read_answers(assets[QUESTIONS] / ANSWERS), FeatureKind.read(assets[REGIONS])
-        return kind_of(self.model)(Setting(self.model, self.recipe, device, answers, kind))
+        setting = Setting(self.model, self.recipe, device, answers, kind)
+        return placement.once((self.name, device), lambda: kind_of(self.model)(setting))
 
 
 @dataclass(frozen=True)

@@ -41,8 +41,8 @@ class ImageTextTeacher(Teacher):
         with loading(setting.name, self.title):
             self.processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            self.model = load_weights(transformers.AutoModelForImageTextToText, folder, config, dtype=self.dtype)
-        self.model.to(setting.device)
+            kind = transformers.AutoModelForImageTextToText
+            self.model = load_weights(kind, folder, config, dtype=self.dtype, device=setting.device)
         self.places = {normalize(answer): place for place, answer in reversed(list(enumerate(setting.answers)))}
 
     def see(self, records: Sequence[Record]) -> list[_Photograph]:

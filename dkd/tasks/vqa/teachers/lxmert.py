@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from dkd.config.recipe import SEEDED
 from dkd.errors import UserError
-from dkd.models import hub
+from dkd.models import hub, placement
 from dkd.models.exports import DESCRIPTION
 from dkd.models.precision import DTYPES
 from dkd.task import Record
@@ -37,7 +37,7 @@ class LxmertTeacher(Teacher):
             backbones.seeded_lxmert(teacher, self.kind, len(answers)) if is_seeded else backbones.load_lxmert(name)
         )
         tokenizer = backbones.teacher_tokenizer(name if teacher.fine_tune else teacher.tokenizer or name, self.model)
-        network, dtype = Network(self.model).to(setting.device), DTYPES[teacher.precision]
+        network, dtype = placement.place(Network(self.model), setting.device), DTYPES[teacher.precision]
         self.predictor = VqaPredictor(network, tokenizer, answers, dtype=dtype, batch_size=teacher.batch_size)
 
     def see(self, records: Sequence[Record]) -> list[torch.Tensor]:

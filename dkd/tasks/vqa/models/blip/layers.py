@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dkd.models.packed import Packing, attend
+from dkd.models.recomputation import run_layer
 
 
 class Questions(NamedTuple):
@@ -41,7 +42,7 @@ def transform(stack: Any, words: torch.Tensor, tokens: Packing) -> torch.Tensor:
     """Through a stack that has no cross-attention."""
     x = embed(stack, words, tokens)
     for layer in stack.encoder.layer:
-        x = layer.feed_forward_chunk(_self_attention(layer.attention, x, tokens))
+        x = run_layer(_plain_layer, layer, x, tokens)
     return x
 
 
@@ -53,15 +54,9 @@ def encode(stack: Any, words: torch.Tensor, tokens: Packing, patches: torch.Tens
     places = by_image.places[firsts, None]
     rows = (places // length * heads + torch.arange(heads, device=x.device)) * length + places % length
     for layer in stack.encoder.layer:
-        x = _self_attention(layer.attention, x, tokens)
-        cross = layer.crossattention.self
-        query = by_image.spread(cross.query(x) * cross.attention_head_size**-0.5)
-        query, key, value = (_by_head(one, heads) for one in (query, cross.key(patches), cross.value(patches)))
-        logits = query @ key.mT
-        seen = (cross.dropout(logits.softmax(dim=3)) @ value).transpose(1, 2).flatten(2)
-        x = layer.feed_forward_chunk(layer.crossattention.output(by_image.gather(seen), x))
+        x, own_scores = run_layer(_encoder_layer, layer, x, tokens, patches, by_image, rows)
         cls.append(x.index_select(0, firsts))
-        scores.append(logits.flatten(0, 2).index_select(0, rows.flatten()).unflatten(0, rows.shape))
+        scores.append(own_scores)
     return Encoded(x, torch.stack(cls, dim=1), torch.stack(scores, dim=1))
 
 
@@ -69,12 +64,32 @@ def decode(stack: Any, ids: torch.Tensor, tokens: Packing | None, questions: Que
     """The answer decoder: tokens → tokens × width"""
     x = embed(stack, stack.embeddings.word_embeddings(ids), tokens)
     for layer in stack.encoder.layer:
-        x = _self_attention(layer.attention, x, tokens, is_causal=True)
-        cross = layer.crossattention.self
-        key, value = (_spread(project(questions.states), questions.packing) for project in (cross.key, cross.value))
-        seen = _attend(cross, _spread(cross.query(x), questions.readers), key, value, keys=questions.packing)
-        x = layer.feed_forward_chunk(layer.crossattention.output(_gather(seen, questions.readers), x))
+        x = run_layer(_decoder_layer, layer, x, tokens, questions)
     return x
+
+
+def _plain_layer(layer: Any, x: torch.Tensor, tokens: Packing) -> torch.Tensor:
+    return layer.feed_forward_chunk(_self_attention(layer.attention, x, tokens))
+
+
+def _encoder_layer(
+    layer: Any, x: torch.Tensor, tokens: Packing, patches: torch.Tensor, by_image: Packing, rows: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """With those `rows` of its attention logits."""
+    x, cross = _self_attention(layer.attention, x, tokens), layer.crossattention.self
+    query, heads = by_image.spread(cross.query(x) * cross.attention_head_size**-0.5), cross.num_attention_heads
+    query, key, value = (_by_head(one, heads) for one in (query, cross.key(patches), cross.value(patches)))
+    logits = query @ key.mT
+    seen = (cross.dropout(logits.softmax(dim=3)) @ value).transpose(1, 2).flatten(2)
+    x = layer.feed_forward_chunk(layer.crossattention.output(by_image.gather(seen), x))
+    return x, logits.flatten(0, 2).index_select(0, rows.flatten()).unflatten(0, rows.shape)
+
+
+def _decoder_layer(layer: Any, x: torch.Tensor, tokens: Packing | None, questions: Questions) -> torch.Tensor:
+    x, cross = _self_attention(layer.attention, x, tokens, is_causal=True), layer.crossattention.self
+    key, value = (_spread(project(questions.states), questions.packing) for project in (cross.key, cross.value))
+    seen = _attend(cross, _spread(cross.query(x), questions.readers), key, value, keys=questions.packing)
+    return layer.feed_forward_chunk(layer.crossattention.output(_gather(seen, questions.readers), x))
 
 
 def _self_attention(block: Any, x: torch.Tensor, tokens: Packing | None, *, is_causal: bool = False) -> torch.Tensor:

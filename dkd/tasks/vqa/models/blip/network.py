@@ -18,7 +18,7 @@ from transformers.models.blip.modeling_blip_text import BlipTextPredictionHeadTr
 
 from dkd.errors import UserError
 from dkd.models.flops import flops_per_row
-from dkd.models.pretrained import load_weights, loading
+from dkd.models.pretrained import load_weights, loading, save_model
 from dkd.tasks.vqa.data.batch import Text
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.blip import layers
@@ -93,7 +93,7 @@ class BlipStudent(nn.Module):
     def save(self, folder: Path, answers: list[str]) -> None:
         stacks = {TEXT_ENCODER: self.text_encoder, _BRIDGE: self.bridge.stack}
         for part, stack in (stacks | {_ENCODER: self.encoder, _DECODER: self.decoder}).items():
-            stack.save_pretrained(folder / part)
+            save_model(stack, folder / part)
         save_file(self._linear_layers().state_dict(), folder / _LINEAR)
 
     def _linear_layers(self) -> nn.ModuleDict:
