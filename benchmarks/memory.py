@@ -16,7 +16,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
@@ -92,30 +91,27 @@ def peak(layouts: Annotated[str, typer.Option(help="Each as RANKSxSTAGE.")] = "1
         for ranks, stage in (map(int, layout.split("x")) for layout in layouts.split(",")):
             layout = [f"train.zero_stage={stage}", "train.validate_every=3", "train.checkpoint_every=2"]
             tiny = Job(folder, ranks, *TINY, *layout, f"output={folder}/tiny-{ranks}-{stage}", "train.steps=4").watch()
-            for name, steps in ("new", 3), ("resumed", 6):
+            for name, steps in ("new", 3), ("resumed", 4):
                 job = Job(folder, ranks, *MEDIUM, *layout, f"output={folder}/{ranks}-{stage}", f"train.steps={steps}")
                 each = (job.watch() - tiny) / job.parameters()
                 print(f"{ranks} at ZeRO-{stage}, {name}: {each:.1f} bytes for each of {job.parameters():,}", flush=True)
 
 
 @app.command()
-def checkpoint(ranks: int = 2, stage: int = 3, every: int = 5) -> None:
-    """By the clock in `metrics.jsonl`, so it includes what writing in the background takes from the next steps."""
+def checkpoint(ranks: int = 2, stage: int = 2) -> None:
+    """By the clock in `metrics.jsonl`, against the steps before the first checkpoint."""
+    every, last = 6, 23
     with project() as folder:
-        steps = [f"train.steps={5 * every}", f"train.checkpoint_every={every}", "train.validate_every=1000"]
-        ends = {}
-        for name, more in ("with", []), ("without", ["train.checkpoint_every=1000"]):
-            job = Job(folder, ranks, *MEDIUM, f"train.zero_stage={stage}", *steps, *more, f"output={folder / name}")
-            last = f'"step": {5 * every - 1},'
-            job.watch(
-                lambda path=folder / name / "metrics.jsonl", last=last: path.exists() and last in path.read_text()
-            )
-            job.kill()
-            ends[name] = {row["step"]: row["time"] for row in rows(folder / name)}
-        saved = range(every, 4 * every, every)
-        for title, span in ("the next step ends", 1), (f"the next {every} steps end", every):
-            with_, without = (fmean(end[step + span] - end[step] for step in saved) for end in ends.values())
-            print(f"After a checkpoint, {title} {with_ - without:.2f} s later: in {with_:.2f} s, not {without:.2f}.")
+        steps = ["train.steps=100", f"train.checkpoint_every={every}", "train.validate_every=100"]
+        job = Job(folder, ranks, *MEDIUM, f"train.zero_stage={stage}", *steps, f"output={folder / 'run'}")
+        job.watch(lambda: (path := folder / "run/metrics.jsonl").exists() and path.read_text().count("\n") >= last)
+        job.kill()
+        ends = {row["step"]: row["time"] for row in rows(folder / "run")}
+    step = (ends[every] - ends[2]) / (every - 2)
+    print(f"A step takes {step:.2f} s.")
+    for span in 1, every - 1:  # The second includes what writing in the background takes from later steps.
+        delays = (ends[saved + span] - ends[saved] - span * step for saved in range(every, last, every))
+        print(f"Step {span} after a checkpoint ends later by (s):", *(f"{delay:.2f}" for delay in delays))
 
 
 @app.command()
@@ -124,7 +120,7 @@ def large() -> None:
 
     with project() as folder:
         run = folder / "run"
-        settings = [*LARGE, "train.zero_stage=3", "train.steps=4", "train.validate_every=2", f"output={run}"]
+        settings = [*LARGE, "train.zero_stage=3", "train.steps=3", "train.validate_every=2", f"output={run}"]
         first = Job(folder, 2, *settings)
         memory = first.watch((run / "checkpoints/step-00000002").exists)
         first.kill()

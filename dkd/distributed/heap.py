@@ -14,7 +14,7 @@ def keep_freed_memory() -> None:
 
 
 def free_large_blocks_at_once() -> None:
-    """For ZeRO-3 on a CPU. The weights that it gathers and frees would leave holes in the heap, which only grows."""
+    """For ZeRO-3. The weights that it makes, gathers and frees would leave holes in the heap, which only grows."""
     _set({_M_MMAP_MAX: _GLIBC_MMAP_MAX, _M_MMAP_THRESHOLD: _LARGE_BLOCK, _M_TRIM_THRESHOLD: 16 * _LARGE_BLOCK})
     return_freed_memory()
 

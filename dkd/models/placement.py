@@ -77,7 +77,7 @@ def _limit(given: int | None, free: int) -> int:
     return int(_SHARE_OF_FREE_MEMORY * free if given is None else given)
 
 
-def note_placement(model: nn.Module) -> None:
+def note_placement(model: Any, device: torch.device) -> None:
     """Of one that was loaded with the `loading_options`."""
     if (job := _job.get()) and job.settings.device_map:
         places = getattr(model, "hf_device_map", None) or {"": next(model.parameters()).device.type}
@@ -85,6 +85,9 @@ def note_placement(model: nn.Module) -> None:
         log.info(f"The teacher's weights are on: {', '.join(names)}.")
         for part in model.modules():
             part.__dict__["is_placed"] = True
+        if model.device.type == "meta":  # That of an offloaded weight. Code sends its inputs to `model.device`.
+            kind = type(model)
+            model.__class__ = type(kind.__name__, (kind,), {"device": device, "__module__": kind.__module__})
 
 
 @contextmanager

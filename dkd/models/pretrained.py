@@ -59,7 +59,7 @@ def load_weights(
     if missing := sorted(key for key in report["missing_keys"] if not (may_lack and re.search(may_lack, key))):
         raise ValueError(f"its weights lack {missing[0]}")
     if device:
-        placement.note_placement(model)
+        placement.note_placement(model, device)
         placement.place(model, device)
     return model
 

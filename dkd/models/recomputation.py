@@ -1,6 +1,7 @@
 """Activation checkpointing: a layer keeps only its inputs, and runs again in the backward pass."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,35 +11,45 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 T = TypeVar("T")
-# ZeRO-3 needs each module's hooks to run to their end, and frees weights whose shapes the check would compare.
-_OPTIONS: dict[str, Any] = {"use_reentrant": False, "early_stop": False, "determinism_check": "none"}
 
 
-def enable(student: nn.Module) -> int:
+def enable(student: nn.Module, *, has_divided_weights: bool = False) -> int:
     """For the members of its outermost `ModuleList`s. Returns their number."""
+    options: dict[str, Any] = {"use_reentrant": False}
+    if has_divided_weights:  # ZeRO-3 needs each module's hooks to run, and frees weights whose shapes would be checked.
+        options |= {"early_stop": False, "determinism_check": "none"}
+        options["context_fn"] = lambda: (nullcontext(), _keeping_gathered_weights())
     for model in student.modules():
         if isinstance(model, PreTrainedModel) and model.supports_gradient_checkpointing:
-            model.activation_checkpointing_enable(activation_checkpointing_kwargs=_OPTIONS)
+            model.activation_checkpointing_enable(activation_checkpointing_kwargs=options)
             model.disable_input_require_grads()  # Only the reentrant kind needs it.
     layers = list(_layers(student))
     for layer in layers:
-        layer.__dict__["is_recomputed"] = True
+        layer.__dict__["checkpointing"] = options
         if not getattr(layer, "gradient_checkpointing", False):
-            layer.forward = partial(_recomputed, layer.forward)
+            layer.forward = partial(_recomputed, options, layer.forward)
     return len(layers)
 
 
 def run_layer(function: Callable[..., T], layer: nn.Module, *arguments: Any) -> T:
     """`function(layer, *arguments)`, for code that runs a layer's parts without its `forward`."""
-    if getattr(layer, "is_recomputed", False):
-        return _recomputed(function, layer, *arguments)
+    if options := getattr(layer, "checkpointing", None):
+        return _recomputed(options, function, layer, *arguments)
     return function(layer, *arguments)
 
 
-def _recomputed(function: Callable[..., T], *arguments: Any, **options: Any) -> T:
+def _recomputed(options: dict[str, Any], function: Callable[..., T], /, *arguments: Any, **named: Any) -> T:
     if not torch.is_grad_enabled():
-        return function(*arguments, **options)
-    return checkpoint(partial(function, **options), *arguments, **_OPTIONS)
+        return function(*arguments, **named)
+    return checkpoint(partial(function, **named), *arguments, **options)
+
+
+@contextmanager
+def _keeping_gathered_weights() -> Iterator[None]:
+    """PyTorch would keep a frozen parameter itself for the backward pass, and ZeRO-3 may have emptied it by then."""
+    pack, unpack = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: pack(tensor.detach()), unpack):
+        yield
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:

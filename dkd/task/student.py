@@ -100,6 +100,13 @@ class StudentModel(torch.nn.Module, ABC):
         It should read no tensor's value on the host: that waits for a GPU, and splits the compiler's graph.
         """
 
+    def passes(self, batch: Batch) -> Sequence[Batch]:
+        """Parts of the batch that each give some of the terms, and that ZeRO-3 takes backward one at a time.
+
+        It keeps a module's weights and gradients whole between two calls in one pass, so split a batch there.
+        """
+        return [batch]
+
     def flops(self, batch: Batch) -> int:
         """The multiplications and additions of the batch's real tokens with weight matrices, forward and backward.
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from accelerate.state import AcceleratorState, GradientState
+from torch.utils._pytree import tree_leaves
 
 
 class DeepSpeedInternals:
@@ -26,6 +27,16 @@ class DeepSpeedInternals:
         torch.nn.functional.linear = self._linear  # ZeRO-3 leaves its own in place, whose gradients round otherwise.
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
+
+    @staticmethod
+    def free_tensors(engine: Any, adam: torch.optim.Optimizer) -> None:
+        """Autograd's hooks keep a destroyed engine alive, in cycles that Python's garbage collector cannot see."""
+        parameters = list(engine.module.parameters())
+        buckets = [bucket.buffer for bucket in getattr(engine.optimizer, "ipg_buckets", {}).values()]
+        held = [parameters, [getattr(one, "ds_tensor", None) for one in parameters], vars(engine.optimizer), buckets]
+        for leaf in tree_leaves([held, list(adam.state), list(adam.state.values())]):
+            if isinstance(leaf, torch.Tensor) and leaf.untyped_storage().resizable():
+                leaf.untyped_storage().resize_(0)
 
     @staticmethod
     def loss_scaler(engine: Any) -> Any:

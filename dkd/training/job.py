@@ -1,6 +1,5 @@
 """The training job: checks what it was given, trains from the last checkpoint, exports and scores."""
 
-import gc
 import math
 from contextlib import ExitStack, closing, nullcontext
 from typing import Any
@@ -102,6 +101,8 @@ class _Job:
             reader = JoinedReader(self.cache, splits.train, fields)
             self.precision = precision.choose(self.train.precision, ranks.device)
             task.metrics_spec.check(scored_records(task, self.cache, [splits.validation]))
+            if self.train.zero_stage == 3:
+                heap.free_large_blocks_at_once()
             self.student, first = build_student(task, self.cache.assets)
             plan, self.total = plan_without(task, reader, self.left_out)
             is_fixed = self.train.fixed_shapes
@@ -138,7 +139,6 @@ class _Job:
                 if not self._is_trained(train_state):
                     self._train(state, train_state, tracker)
                 self._first_weights.clear()
-                gc.collect()  # DeepSpeed's objects refer to each other, and hold all of the training state.
                 heap.return_freed_memory()
                 results = self._export_and_score(train_state)
                 if sync:
@@ -228,9 +228,6 @@ class _Job:
         validation = self.evaluated[task.data_spec.splits.validation]
         if state and state.format_version == 1:
             self._score_best_again(train_state, validation)
-        is_large = train.zero_stage == 3 and on_demand.size_of(self.student) > on_demand.room_on(_CPU)
-        if is_large and ranks.device.type == "cpu":
-            heap.free_large_blocks_at_once()
         settings = self.config, train, self.precision, ranks, self.steps.one_sample
         with (
             closing(ZeroEngine(self.student, self._starting_weights(state), *settings)) as zero,
@@ -241,6 +238,7 @@ class _Job:
                     step = to_device(self.steps.read(train_state.step + 1), ranks.device)
                 zero.restore(checkpoints.tensors(train_state.step), state.optimizer, step)
             assign_buffers(zero.student, buffers_of(self.student))  # The passes so far may have moved them.
+            is_large = train.zero_stage == 3 and on_demand.size_of(self.student) > on_demand.room_on(_CPU)
             if not is_large and ranks.device.type == "cpu":
                 heap.keep_freed_memory()
             loop = Loop(task, ranks, zero, self.student, self.steps, validation, self.folder, tracker, saver)

@@ -4,12 +4,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from types import TracebackType
 from typing import Self
 
+import numpy as np
+import torch
+
 from dkd.distributed.ranks import Ranks
 from dkd.runs.checkpoint import Checkpoints, OptimizerCounters, TrainState
 from dkd.runs.shards import Pieces
 from dkd.training.memory import free_host_memory
 
-_SHARE_OF_FREE_MEMORY = 0.5
+_SHARE_OF_FREE_MEMORY, _ALIGNMENT = 0.5, 64
 
 
 class Saver:
@@ -33,7 +36,7 @@ class Saver:
         size = sum(piece.values.nbytes for own in pieces.values() for piece in own.values())
         lacks_room = size * self.ranks.on_this_node > _SHARE_OF_FREE_MEMORY * free_host_memory()
         if not (waits := self.ranks.largest(is_last or lacks_room)):
-            pieces = {kind: _copy(own) for kind, own in pieces.items()}
+            pieces = {kind: _copy(own) for kind, own in pieces.items() if own}
         job = state.model_copy(), pieces, counters, self.keep, self.ranks.in_background()
         self._writing.append(self._thread.submit(self.checkpoints.save, *job))
         if waits:
@@ -49,4 +52,10 @@ class Saver:
 
 
 def _copy(pieces: Pieces) -> Pieces:
-    return {name: piece._replace(values=piece.values.to("cpu", copy=True)) for name, piece in pieces.items()}
+    """In one block, which is freed whole. NumPy asks for huge pages, which are several times as quick to fill."""
+    sizes = [piece.values.nbytes + -piece.values.nbytes % _ALIGNMENT for piece in pieces.values()]
+    block, copies = torch.from_numpy(np.empty(sum(sizes), np.uint8)), {}
+    for (name, piece), room in zip(pieces.items(), block.split(sizes), strict=True):
+        copy = room[: piece.values.nbytes].view(piece.values.dtype)
+        copies[name] = piece._replace(values=copy.copy_(piece.values))
+    return copies

@@ -74,12 +74,12 @@ class ZeroEngine:
         unset_hf_deepspeed_config()
         if ranks.device.type == "cpu":
             self._internals.gather_by_broadcasts()
-        if train.zero_stage == 3:
+        if is_divided := train.zero_stage == 3:
             self.student = student = self._divided(hollow, read, config)
         else:
             with ranks.together():
                 self.student = student = with_parameters(hollow, lambda name, old: _whole(read, name, old))
-        if train.activation_checkpointing and not recomputation.enable(student):
+        if train.activation_checkpointing and not recomputation.enable(student, has_divided_weights=is_divided):
             log.warning("train.activation_checkpointing does nothing here: the student has no ModuleList of layers.")
         if train.compile and one_sample:
             with ranks.together():
@@ -124,6 +124,7 @@ class ZeroEngine:
 
     def close(self) -> None:
         self.engine.destroy()
+        self._internals.free_tensors(self.engine, self.adam)
         self._internals.reset()
 
     def start_step(self, step: Step, lr: float) -> torch.Tensor:
@@ -139,12 +140,16 @@ class ZeroEngine:
         scale = self.ranks.count * len(step.micro_batches)
         if self._scales and self.train.zero_stage == 0:  # It unscales gradients here, but never scales the loss.
             scale *= self._scaler().cur_scale
-        total = torch.zeros(len(step.weights), device=self.ranks.device)
-        for number, (batch, is_filler) in enumerate(step.micro_batches, 1):
+        total, passes = torch.zeros(len(step.weights), device=self.ranks.device), step.micro_batches
+        if self.train.zero_stage == 3:
+            passes = [one._replace(batch=part) for one in passes for part in self.student.passes(one.batch)]
+        for number, (batch, is_filler) in enumerate(passes, 1):
             sums = self.engine(batch)
+            if len(passes) > len(step.micro_batches):
+                sums = dict.fromkeys(step.weights, total.new_zeros(())) | sums
             shares = [sums[term] * (0 if is_filler else 1 / step.counts[term]) for term in step.weights]
             loss = sum(weight * share for weight, share in zip(step.weights.values(), shares, strict=True))
-            self.accelerator.sync_gradients = number == len(step.micro_batches)
+            self.accelerator.sync_gradients = number == len(passes)
             self.accelerator.backward(loss * scale)
             total += torch.stack(shares).detach()
         self._gradient_sums.clear()

@@ -6,11 +6,13 @@ from functools import cache
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForSeq2SeqLM
 
 from dkd.cache.format import read_manifest
+from dkd.models.line_translator import CHUNK
 from dkd.tasks.translation.data import sample
-from tests.conftest import Project, column, contents, flip_byte, saved_weights
+from tests.conftest import Project, column, contents, flip_byte, metrics, saved_weights
 from tests.launching import ALL, LAYOUTS, launch_cases, lengthy
 
 RANKS, STAGES = (1, 2, 3), (0, 1, 2, 3)
@@ -26,6 +28,9 @@ RESUMED = {"offload": ["train.offload_optimizer=true", *DROPOUT]} | {
     for stage in STAGES
     for precision in ("fp32", "bf16")
 }
+# Like a student that is too large for a rank: it is built deferred, and predicts with weights that it does not keep.
+LARGE = ["train.zero_stage=3", "train.max_gathered=0", "train.activation_checkpointing=true", "train.accumulation=2"]
+LARGE += ["train.offload_parameters=true", "train.offload_optimizer=true", "decode.validation_beam=2"]
 RESUMED = RESUMED if ALL else {"3-bf16": RESUMED["3-bf16"]}
 
 
@@ -47,6 +52,12 @@ class Lab:
         for language in ("en", "de"):
             self.long.write(f"test.{language}", self.long.lines(f"train.{language}")[:571])
         self.long("cache").ok()
+        # To validate, one rank has a full chunk of sentences, the second has three, and any third has none.
+        self.uneven = Project(root / "uneven")
+        sample.write(self.uneven.data)
+        for language in ("en", "de"):
+            self.uneven.write(f"val.{language}", (self.uneven.lines(f"val.{language}") * CHUNK)[: CHUNK + 3])
+        self.uneven("cache").ok()
 
     def folder(self, ranks, name):
         return self.root / f"{ranks} ranks" / name
@@ -66,6 +77,8 @@ class Lab:
         if ranks in (1, *SEVERAL):
             cases["frozen"] = train("frozen", *FROZEN, f"train.zero_stage={0 if ranks == 1 else 3}")
             cases["long"] = train("long", "train.steps=40", "train.zero_stage=3", project=self.long)
+            layout = ["decode.validation_beam=2"] if ranks == 1 else LARGE
+            cases["large"] = train("large", *FROZEN, "train.steps=30", *layout, project=self.uneven)
             taught = [*self.taught, f"cache.dir={self.folder(ranks, 'taught cache')}", "train.steps=20"]
             layout = [f"train.zero_stage={0 if ranks == 1 else 3}", f"train.accumulation={ranks}"]
             cases["taught cache"] = ["cache", *self.finished.arguments(*taught)]
@@ -165,6 +178,24 @@ def test_beam_search_under_zero_3_scores_each_example_once_and_in_order(lab, ran
     assert len(lines) == 571
     assert len(set(lines)) > 3
     assert lines == alone
+
+
+@pytest.mark.parametrize("ranks", SEVERAL)
+def test_a_student_that_no_rank_holds_trains_validates_and_is_scored_as_a_whole_one(lab, ranks):
+    run, plain = lab.run(ranks, "large"), lab.run(1, "large")
+    assert_same_training(run, plain)
+    assert metrics(run)[-1]["val_chrf"] == pytest.approx(metrics(plain)[-1]["val_chrf"]) != 0
+    assert contents(run / "predictions") == contents(plain / "predictions")
+
+
+@pytest.mark.parametrize("ranks", SEVERAL)
+def test_each_rank_saves_its_own_part_and_frozen_weights_are_saved_once(lab, ranks):
+    checkpoints = lab.run(ranks, "frozen") / "checkpoints"
+    files = [load_file(path) for path in checkpoints.glob("step-00000020/weights-*")]
+    sizes = [sum(map(torch.numel, file.values())) for file in files]
+    assert len(files) == ranks and max(sizes) < 1.1 * min(sizes)
+    frozen = {name for path in checkpoints.glob("frozen/*.safetensors") for name in load_file(path)}
+    assert frozen == {"translator.model.shared.weight"} and not frozen & files[0].keys()
 
 
 @pytest.mark.parametrize("ranks", RANKS)

@@ -9,6 +9,7 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from tests.cache.test_large_teachers import assert_same_cache_from_a_disk
 from tests.conftest import column
 
 WORDS = ["<unk>", "<pad>", "</s>", "<image>", "Red.", "Yes", "the circle", "left", "maybe", "is", "colour", "Where"]
@@ -82,3 +83,7 @@ def test_a_term_with_no_output_is_refused_before_any_work(blip):
     transformers.BertConfig().save_pretrained("llava")
     blip("cache", *OVERRIDES).refused("is a bert. Set teacher.model to an LXMERT, a BLIP or an image-text-to-text")
     assert not blip.cache.exists()
+
+
+def test_it_can_be_read_from_a_disk(blip):
+    assert_same_cache_from_a_disk(blip, *OVERRIDES)

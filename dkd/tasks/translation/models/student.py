@@ -1,5 +1,6 @@
 """The student: a stock pre-norm encoder-decoder with one shared embedding, and its loss terms."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,9 +51,13 @@ class TranslationStudent(StudentModel):
         head = [nn.Linear(width, width), nn.GELU(), nn.Linear(width, width)]
         self.head = nn.Sequential(*head) if settings.nst_head and recipe.loss.nst else nn.Identity()
 
-    def forward(self, batch: list[Direction]) -> dict[str, torch.Tensor]:
-        directions = zip(("", REVERSE), batch, strict=False)
+    def forward(self, batch: Sequence[Direction | None]) -> dict[str, torch.Tensor]:
+        directions = [(suffix, one) for suffix, one in zip(("", REVERSE), batch, strict=False) if one is not None]
         return {term + suffix: value for suffix, one in directions for term, value in self._terms(one).items()}
+
+    def passes(self, batch: list[Direction]) -> list[Sequence[Direction | None]]:
+        """With no cross-entropy, the reverse direction may have no term at all."""
+        return [batch[:1], [None, batch[1]]] if len(batch) == 2 and self.recipe.loss.ce else [batch]
 
     def _terms(self, direction: Direction) -> dict[str, torch.Tensor]:
         """CE(x→y), KD(x→y) and NST(x)."""

@@ -1,0 +1,157 @@
+"""What lets a large student train, tried on small ones in this process. `test_layouts.py` has several ranks."""
+
+import json
+import threading
+from itertools import pairwise
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from speed import passes
+from transformers import AutoModelForSeq2SeqLM
+
+from dkd.config.recipe import Train
+from dkd.distributed.ranks import Ranks
+from dkd.models import recomputation
+from dkd.runs.checkpoint import Checkpoints
+from dkd.runs.shards import INDEX, Index, Piece, StoredTensors, write_pieces
+from dkd.task.student import ParameterCount
+from dkd.tasks.translation.models import network
+from dkd.training import memory
+from dkd.training.loop import Loop
+from tests.conftest import column, contents, dkd, flip_byte, saved_weights
+from tests.faults.jobs import new_project
+
+LIKE_A_LARGE_ONE = ["train.zero_stage=3", "train.max_gathered=0"]
+
+
+@pytest.mark.parametrize("task", ["translation", "vqa", "blip"])
+def test_the_ways_to_save_memory_change_no_result(tmp_path, task):
+    project, common = new_project(task, tmp_path), ["train.steps=4", "student.dropout=0.1"]
+    project("run", *common, "train.zero_stage=0").ok()
+    recomputed, large = tmp_path / "recomputed", tmp_path / "large"
+    project("train", *common, "train.zero_stage=0", "train.activation_checkpointing=true", f"output={recomputed}").ok()
+    assert column(recomputed, "loss") == pytest.approx(column(project.output, "loss"), abs=1e-5)
+    project("train", *common, *LIKE_A_LARGE_ONE, "train.activation_checkpointing=true", f"output={large}").ok()
+    assert column(large, "loss") == pytest.approx(column(project.output, "loss"), abs=1e-4)
+    assert contents(large / "predictions") == contents(project.output / "predictions")
+
+
+@pytest.mark.parametrize("task", ["translation", "vqa", "blip"])
+def test_activation_checkpointing_keeps_less_for_the_backward_pass(tmp_path, task):
+    (project := new_project(task, tmp_path))("cache").ok()
+    steps = passes.steps_of(project.task(), has_fixed_shapes=False)
+
+    def kept():
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda one: sizes.append(one.nbytes) or one, lambda one: one):
+            steps.student(steps.read(1).micro_batches[0].batch)
+        return sum(sizes)
+
+    before = kept()
+    recomputation.enable(steps.student)
+    assert kept() < before / 2
+
+
+def test_training_goes_on_while_a_checkpoint_is_written(cached, monkeypatch):
+    """The files of step 20 are held back until step 25 has begun, and must still have step 20's weights."""
+    has_gone_on, save, seed = threading.Event(), Checkpoints.save, Loop._seed
+    monkeypatch.setattr(Loop, "_seed", lambda loop, step: (seed(loop, step), step == 25 and has_gone_on.set()))
+    monkeypatch.setattr(Checkpoints, "save", lambda *given: has_gone_on.wait(60) and save(*given))
+    cached("train", "train.steps=28").ok()
+    cached("train", "train.steps=20", f"output={cached.root / 'short'}").ok()
+    torch.testing.assert_close(saved_weights(cached.output, 20), saved_weights(cached.root / "short"), rtol=0, atol=0)
+
+
+def test_with_no_memory_to_spare_training_waits_for_each_checkpoint(cached, monkeypatch):
+    found, seed = {}, Loop._seed
+    monkeypatch.setattr("dkd.training.saving.free_host_memory", lambda: 0)
+    monkeypatch.setattr("dkd.training.saving._copy", None)
+    saved = cached.output / "checkpoints/step-00000020"
+    monkeypatch.setattr(Loop, "_seed", lambda loop, step: (seed(loop, step), found.update({step: saved.exists()})))
+    cached("train", "train.steps=22").ok()
+    assert (found[20], found[21]) == (False, True)
+
+
+def test_damaged_frozen_weights_are_refused_and_nothing_is_touched(cached):
+    cached("train", "train.steps=2", "student.freeze_embedding=true").ok()
+    flip_byte(path := cached.output / "checkpoints/frozen/weights.safetensors", -1)
+    before = contents(cached.output)
+    cached("train", "train.steps=4", "student.freeze_embedding=true").refused(path, "every checkpoint needs it")
+    assert contents(cached.output) == before
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_a_finished_run_exports_again_in_another_type_and_in_shards(trained, monkeypatch, precision, dtype):
+    monkeypatch.setattr("dkd.models.pretrained._LARGEST_FILE", "20KB")
+    before = load_file(trained.output / "model/model.safetensors")
+    trained("train", f"train.export_precision={precision}").ok()
+    assert len(list(trained.output.glob("model/model-*.safetensors"))) > 1
+    assert not (trained.output / "model/model.safetensors").exists()
+    weights = AutoModelForSeq2SeqLM.from_pretrained(trained.output / "model").state_dict()
+    assert all(torch.equal(weights[name], weight.to(dtype)) for name, weight in before.items())
+    dkd("export", trained.output, "--out=converted").ok()
+
+
+@pytest.mark.parametrize("fault", [torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"), None])
+def test_running_out_of_memory_names_the_keys_that_are_left_to_change(cached, monkeypatch, fault):
+    def allocate(*_):
+        if fault:
+            raise fault
+        torch.empty(1 << 60, dtype=torch.uint8)
+
+    monkeypatch.setattr(network, "encode", allocate)
+    outcome = cached("train", "train.activation_checkpointing=true", "train.accumulation=2")
+    said = outcome.err.splitlines()[-1]
+    assert outcome.code == 1 and "Out of memory" in said and "train.accumulation=4" in said
+    assert "train.zero_stage=3" in said and "activation_checkpointing" not in said
+
+
+@pytest.mark.parametrize(
+    ("settings", "precision", "expected"),
+    [
+        ({"zero_stage": 0}, "fp32", (16, 0)),
+        ({"zero_stage": 2}, "bf16", (2 + 16 / 8, 0)),
+        ({"zero_stage": 3}, "bf16", (18 / 8, 0)),
+        ({"zero_stage": 3, "offload_optimizer": True}, "bf16", (2 / 8, 16 / 8)),
+        ({"zero_stage": 3, "offload_optimizer": True, "offload_parameters": True}, "bf16", (0, 18 / 8)),
+    ],
+)
+def test_the_bytes_that_a_parameter_takes_on_each_of_eight_ranks(settings, precision, expected):
+    found = memory.estimate(ParameterCount(800), Train(steps=1, **settings), precision, ranks=8)
+    assert (found.device / 800, found.offloaded / 800) == expected
+
+
+def test_the_doctor_estimates_memory_before_there_is_a_cache(fresh):
+    large = ["student.width=8192", "student.layers=40", "student.feed_forward=32768", "train.zero_stage=3"]
+    few, many = (
+        json.loads(dkd("doctor", *fresh.arguments(*large), f"--ranks={ranks}", "--json").out)["memory"]
+        for ranks in (1, 1000)
+    )
+    assert (few["status"], many["status"]) == ("warning", "ok")
+    assert "1.2 TB a rank" in few["found"] and "1.2 GB a rank" in many["found"]
+    assert "train.offload_optimizer=true" in few["remedy"] and not fresh.cache.exists()
+
+
+@pytest.mark.parametrize(("limit", "stat"), [("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")])
+def test_free_memory_is_within_a_containers_limit(tmp_path, monkeypatch, limit, stat):
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    (tmp_path / limit).write_text("5000\n")
+    (tmp_path / "memory.stat").write_text(f"file 3000\n{stat} 1000\n")
+    assert memory.free_host_memory() == 4000
+
+
+@settings(max_examples=25)
+@given(st.lists(st.integers(0, 60), max_size=4), st.integers(0, 70), st.integers(0, 70))
+def test_any_range_of_a_tensor_is_read_from_any_pieces(tmp_path_factory, cuts, start, length):
+    folder, whole = tmp_path_factory.mktemp("pieces"), torch.arange(60.0)
+    ends, indices = sorted({0, 60, *cuts}), []
+    for rank, (first, last) in enumerate(pairwise(ends)):
+        ranks = Ranks(rank, len(ends) - 1, *[None] * 5)
+        indices.append(write_pieces(folder, "weights", {"w": Piece((6, 10), first, whole[first:last])}, ranks))
+    (folder / INDEX).write_text(Index.joined(indices).model_dump_json())
+    stored = StoredTensors.in_folders(folder)
+    assert torch.equal(stored.read("w", slice(start, start + length)), whole[start : start + length])
+    assert torch.equal(stored.whole("w"), whole.view(6, 10))
