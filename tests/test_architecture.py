@@ -6,6 +6,7 @@ from graphlib import TopologicalSorter
 
 import pytest
 
+from dkd import api
 from tests.launching import ROOT
 
 LAYERS = "__main__ cli api review sweeps launch pipeline training tracking runs tasks codemix cache task losses models"
@@ -37,9 +38,20 @@ def layer(module):
     return module.split(".")[1]
 
 
+def is_of_lm(module):
+    return module.startswith("dkd.tasks.lm")
+
+
+def test_the_lm_task_imports_only_the_public_interface():
+    assert {name for module, name in EDGES if is_of_lm(module) and not is_of_lm(name)} == {"dkd.api"}
+    sources = " ".join(PATHS[module].read_text() for module in PATHS if is_of_lm(module))
+    assert set(re.findall(r"\bapi\.(\w+)", sources)) <= set(api.__all__)
+
+
 def test_imports_point_down():
     assert set(map(layer, IMPORTS)) == set(LAYERS)
-    assert [edge for edge in EDGES if LAYERS.index(layer(edge[0])) > LAYERS.index(layer(edge[1]))] == []
+    inner = [edge for edge in EDGES if not is_of_lm(edge[0])]  # That task stands above the public interface.
+    assert [edge for edge in inner if LAYERS.index(layer(edge[0])) > LAYERS.index(layer(edge[1]))] == []
 
 
 def test_no_modules_import_each_other():

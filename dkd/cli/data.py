@@ -14,11 +14,12 @@ app = typer.Typer(no_args_is_help=True, help="Get corpora, and prepare them.")
 
 @app.command()
 def sample(folder: Annotated[Path, typer.Argument(metavar="DIR")], as_json: AsJson = False) -> None:
-    """Write the generated samples into DIR/translation and DIR/vqa."""
+    """Write the generated samples into DIR/translation, DIR/vqa and DIR/lm."""
+    from dkd.tasks.lm import sample as lm
     from dkd.tasks.translation.data import sample as translation
     from dkd.tasks.vqa.data import sample as vqa
 
-    _list(translation.write(folder / "translation") + vqa.write(folder / "vqa"), as_json)
+    _list(translation.write(folder / "translation") + vqa.write(folder / "vqa") + lm.write(folder / "lm"), as_json)
 
 
 @app.command()

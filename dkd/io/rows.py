@@ -1,4 +1,4 @@
-"""Reads the rows of a JSON, JSONL or CSV file, compressed or not, each with its place for messages."""
+"""Reads the rows of a JSON, JSONL, CSV or Parquet file, compressed or not, each with its place for messages."""
 
 import csv
 import json
@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from dkd.errors import UserError
-from dkd.io.lines import COMPRESSIONS, read_lines, read_text
+from dkd.errors import UserError, first_line
+from dkd.io.lines import COMPRESSIONS, opened, read_lines, read_text
 from dkd.reporting.tables import unguarded
 
 Row = tuple[dict[str, Any], str]
 FORMATS = (".json", ".jsonl", ".csv", ".tsv")
 QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+_PARQUET_ROWS_AT_A_TIME = 10_000
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -61,6 +62,30 @@ def read_rows(path: Path, kind: str = "row", rows_in: Callable[[Any, Path], Iter
         yield row, place
     if place is None:
         raise UserError(f"{path} has no {kind}s. Check that it is the right file.")
+
+
+def tables_named(folder: Path, stem: str) -> list[Path]:
+    """The files there that `read_table` takes, with this name before their suffixes."""
+    names = (f"{stem}{form}{codec}" for form in (*FORMATS, ".parquet") for codec in ("", *COMPRESSIONS))
+    return [folder / name for name in names if (folder / name).is_file()]
+
+
+def read_table(path: Path, kind: str = "row") -> Iterator[Row]:
+    """Each row of a JSON, JSONL, CSV, TSV or Parquet file, compressed or not, with its place for messages."""
+    return _parquet_rows(path) if suffix(path) == ".parquet" else read_rows(path, kind)
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    import pyarrow.parquet  # Slow to import, and seldom needed.
+
+    with opened(path) as file:
+        try:
+            batches = pyarrow.parquet.ParquetFile(file).iter_batches(_PARQUET_ROWS_AT_A_TIME)
+            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
+            for number, row in enumerate(rows, 1):
+                yield row, f"{path}, row {number}"
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise UserError(f"{path} is not a whole Parquet file ({first_line(error)}). Copy it again.") from None
 
 
 def read_json(path: Path) -> Any:

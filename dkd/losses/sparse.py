@@ -16,11 +16,16 @@ _LOGITS_ON_A_CPU, _LOGITS_ON_A_GPU = 1 << 23, 1 << 27
 
 class SparseTargets(NamedTuple):
     ids: torch.Tensor
-    """tokens × entries. An id may be repeated."""
+    """tokens × entries. An id may be repeated. With no entries, `probs` has the first tokens of the vocabulary."""
     probs: torch.Tensor
     """tokens × entries. A row of zeros adds nothing to a loss."""
     entropy: torch.Tensor
     """tokens: of the whole distribution."""
+
+
+def block_count(states: torch.Tensor, words: int) -> int:
+    """Into how many blocks to split tokens × width, so that the logits of one take little memory."""
+    return max(1, -(-states.shape[0] * words // (_LOGITS_ON_A_CPU if states.is_cpu else _LOGITS_ON_A_GPU)))
 
 
 def sparsify(log_probs: torch.Tensor, top_k: int | None, samples: int, seed: int) -> SparseTargets:
@@ -33,9 +38,9 @@ def sparsify(log_probs: torch.Tensor, top_k: int | None, samples: int, seed: int
     cumulative = probs.scatter(1, head_ids, 0).cumsum(dim=1)
     tail = cumulative[:, -1:]
     # One draw from each equal share of the tail, which has less variance than independent draws.
-    shares = (np.arange(samples) + np.random.default_rng(seed).random((tokens, samples))) / samples
+    shares = (np.arange(samples) + np.random.default_rng(seed).random((tokens, samples))) / max(1, samples)
     drawn = torch.searchsorted(cumulative, tail * torch.from_numpy(shares).to(tail), right=True).clamp(max=words - 1)
-    weights = (tail / samples).expand(-1, samples)
+    weights = (tail / max(1, samples)).expand(-1, samples)
     return SparseTargets(torch.cat([head_ids, drawn], dim=1), torch.cat([head, weights], dim=1), entropy)
 
 
@@ -75,5 +80,4 @@ class _LogProbs(torch.autograd.Function):
 
 
 def _blocks(weight: torch.Tensor, *by_token: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
-    count = -(-by_token[0].shape[0] * len(weight) // (_LOGITS_ON_A_CPU if weight.is_cpu else _LOGITS_ON_A_GPU))
-    return [tensor.chunk(count) for tensor in by_token]
+    return [tensor.chunk(block_count(by_token[0], len(weight))) for tensor in by_token]

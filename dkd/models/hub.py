@@ -85,7 +85,7 @@ def fetch(name: str, *, tokenizer: bool = True) -> None:
     locate(name, tokenizer=tokenizer)
 
 
-def source(name: str, *, required: bool, tokenizer: bool = True) -> Source:
+def source(name: str, *, required: bool, tokenizer: bool = True, weights: bool = True) -> Source:
     """The model's part in a cache's fingerprint: its weights, configuration and tokenizer."""
     portable = None if is_folder(name) else name
     try:
@@ -94,7 +94,9 @@ def source(name: str, *, required: bool, tokenizer: bool = True) -> Source:
         if required:
             raise
         return Source(None, portable)
-    patterns = [*_DESCRIPTIONS, _SAFETENSORS if any(folder.glob(_SAFETENSORS)) else _PICKLED]
+    patterns = list(_DESCRIPTIONS)
+    if weights:
+        patterns.append(_SAFETENSORS if any(folder.glob(_SAFETENSORS)) else _PICKLED)
     files = {path for pattern in patterns for where in ("", "*_Dense/") for path in folder.glob(where + pattern)}
     named = ((path.relative_to(folder).as_posix(), digests.remembered(path)) for path in sorted(files))
     return Source(digests.of_values(named), portable)

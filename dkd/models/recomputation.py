@@ -1,7 +1,7 @@
 """Activation checkpointing: a layer keeps only its inputs, and runs again in the backward pass."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,12 +13,15 @@ from transformers import PreTrainedModel
 T = TypeVar("T")
 
 
-def enable(student: nn.Module, *, has_divided_weights: bool = False) -> int:
-    """For the members of its outermost `ModuleList`s. Returns their number."""
+def enable(student: nn.Module, under_zero_3: Callable[[], AbstractContextManager[None]] | None = None) -> int:
+    """For the members of its outermost `ModuleList`s. Returns their number.
+
+    Where the weights are divided, each layer runs again inside a block of `under_zero_3`.
+    """
     options: dict[str, Any] = {"use_reentrant": False}
-    if has_divided_weights:  # ZeRO-3 needs each module's hooks to run, and frees weights whose shapes would be checked.
+    if under_zero_3:  # It needs each module's hooks to run, and frees weights whose shapes would be checked.
         options |= {"early_stop": False, "determinism_check": "none"}
-        options["context_fn"] = lambda: (nullcontext(), _keeping_gathered_weights())
+        options["context_fn"] = lambda: (nullcontext(), under_zero_3())
     for model in student.modules():
         if isinstance(model, PreTrainedModel) and model.supports_gradient_checkpointing:
             model.activation_checkpointing_enable(activation_checkpointing_kwargs=options)
@@ -42,14 +45,6 @@ def _recomputed(options: dict[str, Any], function: Callable[..., T], /, *argumen
     if not torch.is_grad_enabled():
         return function(*arguments, **named)
     return checkpoint(partial(function, **named), *arguments, **options)
-
-
-@contextmanager
-def _keeping_gathered_weights() -> Iterator[None]:
-    """PyTorch would keep a frozen parameter itself for the backward pass, and ZeRO-3 may have emptied it by then."""
-    pack, unpack = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: pack(tensor.detach()), unpack):
-        yield
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:

@@ -1,5 +1,7 @@
 """Every private name of DeepSpeed and accelerate that dkd relies on. A new release of either is checked here."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -48,6 +50,19 @@ class DeepSpeedInternals:
     def live_part(parameter: Any) -> torch.Tensor:
         """At stage 3, this rank's part of the weights that the student computes with. All ranks' are equally long."""
         return parameter.ds_tensor.data
+
+    @staticmethod
+    @contextmanager
+    def holding_weights_in_use(student: torch.nn.Module) -> Iterator[None]:
+        """At stage 3, a layer that runs again would free the weights of the module whose backward pass has begun."""
+        in_use = {one: set(users) for one in student.parameters() if (users := vars(one)["ds_active_sub_modules"])}
+        for parameter in in_use:
+            vars(parameter)["ds_active_sub_modules"].add(None)
+        try:
+            yield
+        finally:
+            for parameter, users in in_use.items():
+                vars(parameter)["ds_active_sub_modules"] = users
 
     def fp32_part(self, engine: Any, parameter: Any, moment: str | None) -> tuple[int, torch.Tensor] | None:
         """At stages 1 to 3, a view of this rank's part of the fp32 weights or of a moment, after where it starts."""

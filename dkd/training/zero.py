@@ -79,7 +79,8 @@ class ZeroEngine:
         else:
             with ranks.together():
                 self.student = student = with_parameters(hollow, lambda name, old: _whole(read, name, old))
-        if train.activation_checkpointing and not recomputation.enable(student, has_divided_weights=is_divided):
+        holding = partial(self._internals.holding_weights_in_use, student) if is_divided else None
+        if train.activation_checkpointing and not recomputation.enable(student, holding):
             log.warning("train.activation_checkpointing does nothing here: the student has no ModuleList of layers.")
         if train.compile and one_sample:
             with ranks.together():

@@ -19,11 +19,12 @@ from tests.faults.jobs import TASKS, Job, new_project, run, steps_logged
 
 PHASES = ("caching", "training", "checkpointing", "export")
 STEPS, EVERY = 12, 3
-OVERRIDES = ["student.dropout=0.1", f"train.steps={STEPS}", f"train.checkpoint_every={EVERY}", "train.validate_every=6"]
+OVERRIDES = [f"train.steps={STEPS}", f"train.checkpoint_every={EVERY}", "train.validate_every=6"]
 BY_TASK = {
-    "translation": ["cache.shard_size=32", "decode.beam=1"],
-    "vqa": ["teacher.fine_tune=true", "teacher.dropout=0.1", "teacher.train.steps=4"],
-    "blip": [],
+    "translation": ["student.dropout=0.1", "cache.shard_size=32", "decode.beam=1"],
+    "vqa": ["student.dropout=0.1", "teacher.fine_tune=true", "teacher.dropout=0.1", "teacher.train.steps=4"],
+    "blip": ["student.dropout=0.1"],
+    "lm": [],
 }
 
 

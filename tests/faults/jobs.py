@@ -12,9 +12,11 @@ from pathlib import Path
 import psutil
 
 from dkd.cli.app import main
+from dkd.tasks.lm import sample as lm_sample
 from dkd.tasks.translation.data import sample as translation_sample
 from dkd.tasks.vqa.data import sample as vqa_sample
 from tests.conftest import Outcome, Project
+from tests.tasks.lm.projects import LmProject
 from tests.tasks.vqa.projects import BlipProject, VqaProject
 
 TASKS = {"translation": (Project, translation_sample), "vqa": (VqaProject, vqa_sample)}
@@ -26,7 +28,7 @@ _FORKS.set_forkserver_preload(["tests.faults.preload", __name__])
 
 
 def new_project(task, root):
-    kind, sample = (TASKS | {"blip": (BlipProject, vqa_sample)})[task]
+    kind, sample = (TASKS | {"blip": (BlipProject, vqa_sample), "lm": (LmProject, lm_sample)})[task]
     project = kind(root)
     sample.write(project.data)
     return project

@@ -1,5 +1,7 @@
 import signal
 
+import pytest
+
 from tests.conftest import column, contents
 from tests.faults.drill import drill
 from tests.faults.jobs import Job, run, steps_logged
@@ -9,8 +11,9 @@ def test_a_kill_in_each_phase_changes_no_byte(tmp_path):
     assert list(drill(tmp_path, kills=4, seed=1).values()) == [1] * 4
 
 
-def test_so_does_one_in_each_phase_of_a_student_of_blip(tmp_path):
-    assert list(drill(tmp_path, kills=4, seed=1, tasks=["blip"]).values()) == [1] * 4
+@pytest.mark.parametrize("task", ["blip", "lm"])
+def test_so_does_one_in_each_phase_of_the_other_students(tmp_path, task):
+    assert list(drill(tmp_path, kills=4, seed=1, tasks=[task]).values()) == [1] * 4
 
 
 def test_kills_in_a_translators_columns_and_in_its_students_training_change_no_byte(fresh, taught_by_a_student):

@@ -10,6 +10,8 @@ import torch
 import transformers
 
 from dkd.errors import UserError
+from dkd.io import digests
+from dkd.io.digests import Source
 from dkd.models import hub
 from dkd.models.pretrained import load_weights, loading
 
@@ -52,6 +54,27 @@ def load_model(
 
 
 def load_tokenizer(name: str | Path) -> Any:
-    folder = hub.locate(str(name))
+    """Of a model, or from a folder that it was saved in alone, such as a column's assets."""
+    folder = Path(name) if Path(name, "tokenizer.json").is_file() else hub.locate(str(name))
     with loading(str(name), "a tokenizer"):
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def load_config(name: str | Path) -> Any:
+    """Of a model, or from a `config.json` of your own."""
+    with loading(str(name), "a model's configuration"):
+        place = Path(name) if Path(name).is_file() else hub.locate(str(name), tokenizer=False)
+        return transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
+
+
+def source_of_model(name: str, *, required: bool, weights: bool = True) -> Source:
+    """For a column's `sources`: its configuration, tokenizer and chat template, and by default its `weights`."""
+    if (found := hub.source(name, required=required, weights=weights)).digest is None:
+        return found
+    templates = map(digests.of_file, sorted(hub.locate(name).glob(hub.CHAT_TEMPLATES)))
+    return Source(digests.of_values([found.digest, *templates]), found.name)
+
+
+def source_of_file(path: Path | None) -> Source:
+    """For a column's `sources`. None stands for a file that is not on this machine."""
+    return Source(digests.remembered(path) if path else None)

@@ -6,11 +6,9 @@ import torch
 from torch import nn
 from torch.nn.functional import pad
 
-from dkd.losses.sparse import SparseTargets, kl_divergence, log_probs_at
+from dkd.losses.sparse import SparseTargets, block_count, kl_divergence, log_probs_at
 from dkd.models.packed import Packing
 
-_LOGITS_ON_A_CPU, _LOGITS_ON_A_GPU = 1 << 23, 1 << 27
-"""At a time."""
 _VOCABULARY_MULTIPLE = 8  # A GPU's fastest kernels need it. Only the logits are padded, so no stored tensor changes.
 
 
@@ -83,7 +81,7 @@ class _CrossEntropy(torch.autograd.Function):
         smoothed = (-smoothing / words * sum_of_x).to(x.dtype)
         dweight = smoothed.repeat(len(weight), 1) if ctx.needs_input_grad[1] else None
         dtype = torch.float32 if x.dtype == torch.float16 else x.dtype  # fp16 has no room for small chances.
-        blocks = -(-x.shape[0] * words // (_LOGITS_ON_A_CPU if x.is_cpu else _LOGITS_ON_A_GPU))
+        blocks = block_count(x, words)
         for block, label in zip(x.chunk(blocks), labels[:, None].chunk(blocks), strict=True):
             z = (block @ weight.T).to(dtype)
             if spare:

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dkd.config import languages
-from dkd.errors import UserError, first_line
-from dkd.io.lines import opened
-from dkd.io.rows import QUOTED, any_lines, column_name, csv_cells, read_rows, suffix
+from dkd.errors import UserError
+from dkd.io.rows import QUOTED, any_lines, column_name, csv_cells, read_table, suffix
 
 Pair = tuple[str, str]
 _Row = tuple[list[str], str]
 _ROLES = (("source", "src", "source_text", "input"), ("target", "tgt", "trg", "target_text", "translation", "output"))
-_ROWS_THAT_SHOW_THE_FORM, _PARQUET_ROWS_AT_A_TIME = 200, 10_000
+_ROWS_THAT_SHOW_THE_FORM = 200
 
 
 class Wanted(NamedTuple):
@@ -57,7 +56,7 @@ def _language_place(names: Sequence[str], language: str) -> int | None:
 def table_pairs(path: Path, wanted: Wanted) -> Iterator[Pair]:
     if suffix(path) in (".tsv", ".csv"):
         return _from_cells(path, wanted)
-    return _from_rows(_parquet_rows(path) if suffix(path) == ".parquet" else read_rows(path, "pair"), wanted)
+    return _from_rows(read_table(path, "pair"), wanted)
 
 
 def _from_cells(path: Path, wanted: Wanted) -> Iterator[Pair]:
@@ -149,16 +148,3 @@ def _from_rows(rows: Iterator[tuple[dict[str, Any], str]], wanted: Wanted) -> It
         if not (isinstance(source, str) and isinstance(target, str)):
             raise UserError(f"{place}: {keys[0]} and {keys[1]} should both be text.")
         yield source, target
-
-
-def _parquet_rows(path: Path) -> Iterator[tuple[dict[str, Any], str]]:
-    import pyarrow.parquet  # Slow to import, and seldom needed.
-
-    with opened(path) as file:
-        try:
-            batches = pyarrow.parquet.ParquetFile(file).iter_batches(_PARQUET_ROWS_AT_A_TIME)
-            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
-            for number, row in enumerate(rows, 1):
-                yield row, f"{path}, row {number}"
-        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-            raise UserError(f"{path} is not a whole Parquet file ({first_line(error)}). Copy it again.") from None

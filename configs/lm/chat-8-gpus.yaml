@@ -1,0 +1,24 @@
+# For your own chats on a node of eight 80 GB GPUs: Qwen3-32B teaches Qwen3-4B. It has not been run.
+task: lm
+output: runs/chat
+data:
+  holdout: 500
+  max_tokens: 4096
+teacher:
+  model: Qwen/Qwen3-32B
+  precision: bf16
+  batch_tokens: 8192
+student:
+  model: Qwen/Qwen3-4B
+train:
+  epochs: 2
+  batch_tokens: 262144
+  accumulation: 2
+  lr: 2.0e-5
+  warmup_ratio: 0.03
+  schedule: cosine
+  zero_stage: 3
+  activation_checkpointing: true
+  validate_every: 200
+  checkpoint_every: 200
+  export_precision: bf16

@@ -1,0 +1,24 @@
+# Six of SmolLM2-135M's thirty layers learn from the whole model, on part of GSM8K. For two CPU cores.
+task: lm
+output: runs/gsm8k
+data:
+  columns: {prompt: question, completion: answer}
+  test: [test]
+  holdout: 48
+  max_examples: 600
+  max_scored: 160
+  max_tokens: 512
+teacher:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+cache:
+  shard_size: 32
+student:
+  layers: [0, 1, 2, 3, 28, 29]
+train:
+  epochs: 2
+  batch_tokens: 1024
+  lr: 5.0e-4
+  warmup_ratio: 0.05
+  schedule: linear
+  validate_every: 10000
+  keep_checkpoints: 1

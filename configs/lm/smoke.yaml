@@ -1,0 +1,24 @@
+# A few seconds of compute, with no network and no data: generated chats, and two layers of a tiny random teacher.
+task: lm
+output: runs/lm-smoke
+data:
+  corpus: sample
+  root: data/sample/lm
+  test: [test]
+teacher:
+  model: ./data/sample/lm/teacher
+cache:
+  shard_size: 32
+student:
+  layers: [0, 2]
+loss:
+  ce: 0.5
+train:
+  steps: 60
+  batch_tokens: 768
+  lr: 5.0e-3
+  warmup_steps: 10
+  precision: fp32
+  validate_every: 30
+  checkpoint_every: 20
+  log_every: 1

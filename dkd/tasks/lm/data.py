@@ -1,0 +1,113 @@
+"""The corpus: a table for each split, of chats, prompts with completions, or plain text."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dkd import api
+from dkd.tasks.lm import sample
+from dkd.tasks.lm.recipe import LmRecipe
+
+REPLY = "assistant"
+
+
+class LmData(api.DataSpec):
+    """A record has `text`, or `messages` whose replies count from `first` on. Its `key` tells what it asks."""
+
+    def __init__(self, recipe: LmRecipe) -> None:
+        self.recipe, self.keys = recipe, recipe.data
+        self.splits = api.Splits(self.keys.train, self.keys.validation, tuple(self.keys.test))
+
+    def _is_held_out(self, split: str) -> bool:
+        return bool(self.keys.holdout) and split == self.splits.validation
+
+    def _found(self, split: str) -> list[Path]:
+        stem = self.splits.train if self._is_held_out(split) else split
+        return api.tables_named(self.keys.root, stem) if self.keys.root else []
+
+    def path(self, split: str) -> Path:
+        if self.keys.root is None:
+            raise api.UserError("data.root is not set. Give the folder that holds a file for each split.")
+        if not (paths := self._found(split)):
+            other = ", or set data.holdout" if split == self.splits.validation else ""
+            raise api.UserError(f"{self.keys.root} has no {split}.jsonl or {split}.parquet. Check data.root{other}.")
+        if len(paths) > 1:
+            raise api.UserError(f"{paths[0]} and {paths[1].name} are both the split {split}. Keep one of them.")
+        return paths[0]
+
+    def files(self) -> list[Path]:
+        return [self.path(split) for split in (self.splits.train, *self.splits.evaluated)]
+
+    def fetch(self) -> None:
+        if self.keys.corpus and self.keys.root and not self._found(self.splits.train):
+            sample.write(self.keys.root)
+        self.files()
+
+    def rows(self, split: str) -> tuple[int, int | None]:
+        """The first and the end of those in its file."""
+        keys = self.keys
+        if split == self.splits.train:
+            return keys.holdout, keys.holdout + keys.max_examples if keys.max_examples else None
+        return 0, keys.holdout if self._is_held_out(split) else keys.max_scored
+
+    def sources(self, split: str, *, required: bool) -> dict[str, api.Source]:
+        return {split: api.source_of_file(self.path(split) if required or self._found(split) else None)}
+
+    def check_columns(self) -> None:
+        for split in filter(self._found, (self.splits.train, *self.splits.evaluated)):
+            next(self.read(split))
+
+    def read(self, split: str) -> Iterator[api.Record]:
+        path, is_empty = self.path(split), True
+        for row, place in islice(api.read_table(path), *self.rows(split)):
+            record, is_empty = self._record(row, place), False
+            if not (split == self.splits.train and self.recipe.teacher.generate):
+                if "messages" in record and all(one["role"] != REPLY for one in record["messages"][record["first"] :]):
+                    remedy = f"Give it a message with the role {REPLY}, or check data.columns.completion"
+                    raise api.UserError(f"{place} has no reply. {remedy}.")
+            elif "text" in record:
+                raise api.UserError(f"{place} is plain text, and teacher.generate needs a prompt or a chat.")
+            yield record | {"key": api.digest([record.get("text") or prompt_of(record)])[:16]}
+        if is_empty:
+            raise api.UserError(f"{path} has no rows for the split {split}. Check the file, and data.holdout.")
+
+    def _record(self, row: dict[str, Any], place: str) -> api.Record:
+        names = self.keys.columns
+        messages, prompt, completion, text = (row.get(name) for _, name in names)
+        if messages is not None:
+            return {"messages": _messages(messages, None, f"{place}: {names.messages}"), "first": 0}
+        if prompt is not None:
+            asked = _messages(prompt, "user", f"{place}: {names.prompt}")
+            replies = [] if completion is None else _messages(completion, REPLY, f"{place}: {names.completion}")
+            return {"messages": asked + replies, "first": len(asked), "is_text": isinstance(prompt, str)}
+        if not isinstance(text, str):
+            raise api.UserError(
+                f"{place} has no {names.messages}, no {names.prompt} and no text in {names.text}. "
+                f"It has: {', '.join(row)}. Name its columns in data.columns."
+            )
+        return {"text": text}
+
+    def overlap(
+        self, assets: Mapping[str, Path], training: Iterable[api.Record], scored: Iterable[api.Record]
+    ) -> np.ndarray:
+        keys = {record["key"] for record in scored} if self.keys.exclude_overlap else set()
+        return np.array([row for row, record in enumerate(training if keys else ()) if record["key"] in keys], np.int64)
+
+
+def prompt_of(record: api.Record) -> list[dict[str, Any]]:
+    """A chat without its last reply."""
+    messages = record.get("messages", [])
+    return messages[:-1] if messages and messages[-1]["role"] == REPLY else messages
+
+
+def _messages(value: Any, role: str | None, place: str) -> list[dict[str, Any]]:
+    """Text stands for one message with the `role`, where there is one. Parquet fills a missing field with null."""
+    if role and isinstance(value, str | int | float):
+        return [{"role": role, "content": str(value)}]
+    is_chat = isinstance(value, list) and value and all(isinstance(one, dict) for one in value)
+    if not (is_chat and all(isinstance(one.get(key), str) for one in value for key in ("role", "content"))):
+        raise api.UserError(f"{place} should be a list of objects, each with a `role` and a `content` that are text.")
+    return [{key: field for key, field in one.items() if field is not None} for one in value]

@@ -1,0 +1,17 @@
+from dkd import api
+from dkd.tasks.lm.data import LmData
+from dkd.tasks.lm.metrics import LmMetrics
+from dkd.tasks.lm.recipe import LmRecipe
+from dkd.tasks.lm.student import LmStudentSpec
+from dkd.tasks.lm.teacher import LmTeacher
+
+
+class Lm(api.Task[LmRecipe]):
+    recipe_type = LmRecipe
+
+    def __init__(self, recipe: LmRecipe) -> None:
+        super().__init__(recipe)
+        self.data_spec = data = LmData(recipe)
+        self.teacher_spec = teacher = LmTeacher(recipe, data)
+        self.student_spec = LmStudentSpec(recipe, teacher)
+        self.metrics_spec = LmMetrics(recipe)

@@ -1,0 +1,174 @@
+"""From a teacher and chats to an export, its scores and their review."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+
+from tests.conftest import column, contents, dkd, metrics, saved_weights
+from tests.faults.jobs import run
+
+SHORT = ["train.steps=4", "data.max_examples=30"]
+
+
+def results(run):
+    return json.loads((run / "results.json").read_text())
+
+
+def stock_scores(student, teacher, chats):
+    """From stock models alone, one chat at a time."""
+    tokenizer = AutoTokenizer.from_pretrained(student)
+    student, teacher = map(AutoModelForCausalLM.from_pretrained, (student, teacher))
+    rows = []
+    for chat in chats:
+        ids = torch.tensor(tokenizer.apply_chat_template(chat)["input_ids"])
+        log_q, log_p = student(ids[None]).logits[0].log_softmax(1), teacher(ids[None]).logits[0, :, :258].log_softmax(1)
+        for turn in range(1, len(chat), 2):
+            start = len(tokenizer.apply_chat_template(chat[:turn], add_generation_prompt=True)["input_ids"])
+            for at in range(start - 1, start + len(chat[turn]["content"])):
+                kl = (log_p[at].exp() * (log_p[at] - log_q[at, :258])).sum()
+                rows.append(
+                    [-log_q[at, ids[at + 1]].item(), kl.item(), float(log_q[at].argmax() == log_p[at].argmax())]
+                )
+    nll, kl, agreed = torch.tensor(rows).mean(dim=0).tolist()
+    return {"perplexity": math.exp(nll), "kl": kl, "agreement": 100 * agreed}
+
+
+def test_the_scores_are_those_of_the_stock_export_and_the_export_chats(finished):
+    chats, export = [row["messages"] for row in finished.rows("test.jsonl")], finished.output / "model"
+    expected = stock_scores(export, finished.data / "teacher", chats)
+    assert results(finished.output)["scores"]["test"] == pytest.approx(expected, rel=2e-3)
+    assert column(finished.output, "loss")[-1] < column(finished.output, "loss")[0] * 0.8
+    (reply,) = pipeline("text-generation", str(export))(chats[0][:1], max_new_tokens=4)
+    assert reply["generated_text"][-1]["role"] == "assistant"
+    assert AutoModelForCausalLM.from_pretrained(export).config.num_hidden_layers == 2
+
+
+def test_runs_are_compared_analyzed_and_scored_again(trained):
+    alone = trained.root / "alone"
+    trained("train", "loss.kl=0", f"output={alone}").ok()
+    assert results(trained.output)["scores"]["test"]["kl"] < results(alone)["scores"]["test"]["kl"]
+    assert "perplexity" in dkd("compare", alone, trained.output).ok().out
+    assert (
+        "The highest perplexities" in Path(dkd("analyze", trained.output, alone, "--json").json["report"]).read_text()
+    )
+    scores = results(trained.output)["scores"]
+    assert dkd("evaluate", trained.output, "--json").json["scores"] == scores
+    shutil.copy(trained.data / "test.jsonl", trained.data / "other.jsonl")
+    again = dkd("evaluate", trained.output, f"data.root={trained.data}", "data.test=other", "--json").json["scores"][
+        "other"
+    ]
+    assert again == pytest.approx({"perplexity": scores["test"]["perplexity"]})
+
+
+def test_another_student_loss_or_test_set_does_not_run_the_teacher_on_the_training_split(cached):
+    def of_training():
+        return {path: path.stat().st_mtime_ns for path in cached.cache.glob("*.train/*.tar")}
+
+    before = of_training()
+    cached.write_rows("test.jsonl", cached.rows("test.jsonl")[:5])
+    cached("run", "train.steps=1", "student.layers=1", "loss.tail=bucket").ok()
+    assert of_training() == before != {}
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_lora_trains_adapters_alone_and_exports_them_merged(fresh, stage):
+    layout = [f"train.zero_stage={stage}", "train.activation_checkpointing=true", "train.max_gathered=0"]
+    fresh("run", *SHORT, "student.lora.rank=2", "train.warmup_steps=0", *layout).ok()
+    assert sum(path.stat().st_size for path in fresh.output.glob("checkpoints/step-*/weights*")) < 20_000
+    validated = metrics(fresh.output)[-1]["val_perplexity"]
+    assert results(fresh.output)["scores"]["val"]["perplexity"] == pytest.approx(validated, rel=1e-4)
+    model, report = AutoModelForCausalLM.from_pretrained(fresh.output / "model", output_loading_info=True)
+    assert not any(report.values())
+    frozen = saved_weights(fresh.output)["network.model.model.layers.0.mlp.up_proj.base_layer.weight"]
+    assert not torch.equal(model.model.layers[0].mlp.up_proj.weight, frozen)
+
+
+def test_a_new_student_whose_output_layer_has_another_padding(fresh):
+    config = {"model_type": "gpt2", "vocab_size": 320, "n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 2048}
+    (fresh.root / "new.json").write_text(json.dumps(config))
+    fresh("run", *SHORT, "student.layers=[]", f"student.config={fresh.root / 'new.json'}").ok()
+    assert AutoModelForCausalLM.from_pretrained(fresh.output / "model").config.vocab_size == 320
+
+
+def test_another_tokenizer_is_refused_by_its_first_difference_before_the_teacher_runs(fresh):
+    shutil.copytree(fresh.data / "teacher", other := fresh.root / "other")
+    tokenizer = json.loads((other / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    (other / "tokenizer.json").write_text(json.dumps(tokenizer))
+    for command in ("run", "cache"):
+        fresh(command, f"student.model={other}").refused(f"token {vocabulary['b']} is 'b', and the teacher's is 'a'")
+    assert not list(fresh.cache.glob("targets*"))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "phrase"),
+    [
+        (["loss.temperature=2"], "cannot serve loss.temperature=2"),
+        (["teacher.tail_samples=0"], "needs teacher.tail_samples"),
+        (["student.layers=0,3"], "are 0 to 2"),
+        (["data.max_tokens=5000"], "reads 2048"),
+        (["data.max_tokens=5"], "begins within data.max_tokens"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_the_teacher_runs(fresh, overrides, phrase):
+    fresh("run", *overrides).refused(phrase)
+    assert not list(fresh.cache.glob("targets*"))
+
+
+def test_a_term_whose_targets_the_cache_lacks_is_refused_before_step_1(fresh):
+    fresh("cache", "loss.kl=0").ok()
+    fresh("train").refused("dkd cache")
+
+
+def test_a_teacher_with_no_tokenizer_is_refused(fresh):
+    (fresh.data / "teacher/tokenizer.json").unlink()
+    fresh("run").refused("lacks its tokenizer")
+
+
+def test_the_teacher_can_write_the_replies(fresh):
+    prompts = ["1+1?", "How much is 20+30?", "7?"]
+    fresh.write_rows("train.jsonl", [{"prompt": prompt} for prompt in prompts])
+    said = fresh("run", "teacher.generate=6", "train.steps=1").ok().err
+    teacher = pipeline("text-generation", str(fresh.data / "teacher"))
+    for prompt, sample in zip(prompts, fresh.samples("teacher.generate=6"), strict=True):
+        (stock,) = teacher([{"role": "user", "content": prompt}], max_new_tokens=6, do_sample=False)
+        ((start, end),) = sample.record["spans"]
+        assert teacher.tokenizer.decode(sample.record["ids"][start:end]) == stock["generated_text"][-1]["content"]
+    assert "replies cut before their end: 3" in said
+
+
+def test_the_teacher_can_be_read_from_a_disk(cached, tmp_path):
+    cached("cache", "cache.device_map=auto", "cache.max_host_memory=0", f"cache.dir={tmp_path / 'streamed'}").ok()
+    assert contents(tmp_path / "streamed") == contents(cached.cache)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (1, ["train.zero_stage=0", "train.workers=2"]),
+        (1, ["train.zero_stage=3"]),
+        (3, ["train.zero_stage=0"]),
+        (
+            3,
+            [
+                "train.zero_stage=3",
+                "train.accumulation=2",
+                "train.max_gathered=0",
+                "train.activation_checkpointing=true",
+            ],
+        ),
+    ],
+)
+def test_the_layout_changes_no_loss_and_no_score(cached, finished, ranks, layout):
+    """Some batches have fewer examples than there are micro-batches, and one rank has nothing to score."""
+    run("train", cached.arguments(*layout, "train.steps=30"), ranks).ok()
+    for key in ("ce", "kl", "grad_norm", "lr"):
+        assert column(cached.output, key) == pytest.approx(column(finished.output, key)[:30], abs=1e-4, rel=1e-4)
+    rows = [metrics(one)[29] for one in (cached.output, finished.output)]
+    assert rows[0]["val_perplexity"] == pytest.approx(rows[1]["val_perplexity"], rel=1e-4)
