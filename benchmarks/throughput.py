@@ -1,6 +1,6 @@
-"""dkd's speed against plain PyTorch, against eole and against itself. It needs no data.
+"""dkd's speed against plain PyTorch, against eole, against TRL and against itself. It needs no data.
 
-python benchmarks/throughput.py [--quick] [--json] [--device cuda] [--no-peer]
+python benchmarks/throughput.py [--quick] [--json] [--device cuda] [--no-peer] [--task NAME]...
 """
 
 import json
@@ -17,7 +17,7 @@ from typing import Annotated, Literal
 
 import torch
 import typer
-from speed import made_up, ours, peer
+from speed import lm, made_up, ours, peer
 from speed.ours import Training
 from speed.setting import LARGE, SMALL, Setting, Shape, hardware
 from speed.turns import CORES, Side, take_turns
@@ -34,6 +34,8 @@ TARGETS = {
     "two_ranks_vs_one": 1.7,
     "translation_cache_vs_bare": 0.9,
     "vqa_cache_vs_bare": 0.9,
+    "lm_vs_trl_sft": 1.0,
+    "lm_vs_trl_gkd": 2.5,
 }
 _SMALL_STEPS_A_LINE = 10
 _SECONDS_A_SLICE = 0.25
@@ -85,6 +87,17 @@ class Benchmark:
         self._cache("vqa", job, "bare_lxmert", job)
         self._contest(self._training("vqa", job), {"vqa_vs_plain": self._plain("vqa")})
         self._with_and_without("vqa", job, ours.vqa(setting, "loss.cls=0", "loss.object=0", "loss.pred=0"))
+
+    def lm(self) -> None:
+        setting = self.setting
+        made_up.apart(lm.write, setting)
+        self._take_turns([caching := lm.caching(lm.job(setting))], self.cache_rounds)
+        own = self._training("lm", lm.job(setting, f"train.batch_tokens={lm.share_tokens(lm.job(setting))}"))
+        others = {f"lm_vs_trl_{kind}": lm.trl(kind, setting) for kind in ("sft", "gkd") if self.has_peer}
+        self._contest(own, others)
+        if live := others.get("lm_vs_trl_gkd"):
+            saved = 1 / median(live.rates) - 1 / median(own.side.rates)
+            self.figures["lm_epochs_to_pay_for_the_cache"] = [1 / median(caching.rates) / saved]
 
     def _with_and_without(self, name: str, taught: ours.Job, untaught: ours.Job) -> None:
         """The two differ by less than a CPU's speed does from one turn to the next, so their turns go in slices.
@@ -162,21 +175,22 @@ def main(
     quick: Annotated[bool, typer.Option("--quick", help="A rough look: two rounds.")] = False,
     as_json: Annotated[bool, typer.Option("--json")] = False,
     device: Literal["cpu", "cuda"] = "cpu",
-    has_peer: Annotated[bool, typer.Option("--peer/--no-peer", help="eole needs the network once.")] = True,
+    has_peer: Annotated[bool, typer.Option("--peer/--no-peer", help="eole and TRL need the network once.")] = True,
+    tasks: Annotated[list[str] | None, typer.Option("--task", help="Only translation, vqa or lm.")] = None,
     tiny: Annotated[bool, typer.Option("--tiny", help="Toy models, to try the benchmark itself.")] = False,
 ) -> None:
     started, (rounds, cache_rounds) = time.monotonic(), (2, 1) if quick else (7, 3)
     with TemporaryDirectory() as scratch:
         setting = Setting.of(Path(scratch), device, shards=cache_rounds + 2, is_tiny=tiny)
-        if has_peer:
-            peer.install()
-        benchmark = Benchmark(setting, rounds, cache_rounds, has_peer)
-        benchmark.translation()
-        benchmark.vqa()
+        benchmark, tasks = Benchmark(setting, rounds, cache_rounds, has_peer), tasks or ["translation", "vqa", "lm"]
+        for task, install in ("translation", peer.install), ("lm", lm.install_trl):
+            if has_peer and task in tasks:
+                install()
+        for task in tasks:
+            {"translation": benchmark.translation, "vqa": benchmark.vqa, "lm": benchmark.lm}[task]()
     figures = benchmark.figures
-    figures["with_vs_without_teacher"] = min(
-        (figures[f"{task}_with_vs_without"] for task in ("translation", "vqa")), key=median
-    )
+    if ratios := [values for name, values in figures.items() if name.endswith("_with_vs_without")]:
+        figures["with_vs_without_teacher"] = min(ratios, key=median)
     figures = {name: figures[name] for name in [*TARGETS, *figures] if name in figures}
     about = {"hardware": hardware(device), "precision": setting.precision}
     about |= {"batch": f"{setting.batch_tokens} tokens or {setting.batch_examples} examples a rank"}

@@ -7,6 +7,7 @@ from dkd import api
 from dkd.config.files import leaf_fields
 from dkd.config.recipe import Section
 from dkd.sweeps.sweep import Plan
+from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.vqa.recipe import VqaRecipe
 
@@ -54,6 +55,7 @@ def page() -> str:
         "Every task": [row for row in translation if row in vqa],
         "Translation": [row for row in translation if row not in vqa],
         "VQA": [*(row for row in vqa if row not in translation), TEACHER_TRAIN],
+        "Language models": [row for row in _rows(LmRecipe) if not (row in vqa and row in translation)],
         "A task of your own": [row for row in method if not (row in vqa and row in translation)],
         "A sweep": [*_rows(Plan), SPACE],
     }

@@ -22,7 +22,7 @@ def commands(text):
 
 def writers(page):
     """The folder and the settings of each shipped recipe or sweep that the page trains."""
-    shipped = shipped_names("translation", "vqa", "sweeps")
+    shipped = shipped_names("translation", "vqa", "lm", "sweeps")
     for words in commands(page.read_text()):
         name = next((word for word in words if word in shipped), None)
         if name and "--stage=teacher" not in words and {"run", "train", "submit", "sweep", DISTILL} & set(words):

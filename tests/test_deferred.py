@@ -136,3 +136,21 @@ def test_a_lent_model_predicts_as_a_whole_one_and_keeps_what_fits(room, fetches)
         assert torch.equal(model(ids), expected)
     assert asked.count("table.weight") == fetches
     assert type(model.table.weight) is nn.Parameter and model(ids).isnan().all()
+
+
+def test_a_lent_model_can_be_cast():
+    weights = hollow_out(model := nn.Linear(4, 4))
+    with lent(model, weights, CPU, room=0):
+        assert model.bfloat16()(torch.ones(4, dtype=torch.bfloat16)).isfinite().all()
+    assert model.weight.dtype == torch.float32
+
+
+def test_a_model_that_is_built_under_another_default_type():
+    def build():
+        torch.set_default_dtype(torch.bfloat16)
+        try:
+            return nn.ParameterList([torch.rand(20, 20)])
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    assert_same_as_ordinary(build)

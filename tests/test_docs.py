@@ -22,8 +22,8 @@ def test_each_recipe_that_a_page_names_is_shipped_and_each_link_leads_somewhere(
         assert target.exists()
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
-    named = re.findall(r"(?<![\w/-])(?:translation|vqa|sweeps)/[\w-]+(?![\w/.-])", path.read_text())
-    assert set(named) <= set(shipped_names("translation", "vqa", "sweeps"))
+    named = re.findall(r"(?<![\w/-])(?:translation|vqa|lm|sweeps)/[\w-]+(?![\w/.-])", path.read_text())
+    assert set(named) <= set(shipped_names("translation", "vqa", "lm", "sweeps"))
 
 
 def test_the_manuals_commands_can_all_be_typed_in_one_checkout():

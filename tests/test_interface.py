@@ -10,11 +10,19 @@ from dkd.cli.app import app
 from dkd.config.files import leaf_fields, shipped_names
 from dkd.launch.site import Site
 from dkd.sweeps.sweep import Plan
+from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.vqa.recipe import VqaRecipe
 
 PINNED = Path(__file__).with_name("interface.txt")
-KEYS = {"translation": TranslationRecipe, "vqa": VqaRecipe, "api.Recipe": api.Recipe, "sweep": Plan, "site": Site}
+KEYS = {
+    "translation": TranslationRecipe,
+    "vqa": VqaRecipe,
+    "lm": LmRecipe,
+    "api.Recipe": api.Recipe,
+    "sweep": Plan,
+    "site": Site,
+}
 EXTENDED = [api.Method, api.Task, api.DataSpec, api.TeacherSpec, api.StudentSpec, api.MetricsSpec, api.Column]
 
 
@@ -43,7 +51,7 @@ def interface():
     lines = {*commands(typer.main.get_command(app), "dkd")}
     lines |= {line for name in api.__all__ for line in names(f"api.{name}", getattr(api, name))}
     lines |= {f"key {kind} {key}" for kind, section in KEYS.items() for key, _ in leaf_fields(section)}
-    return lines | {f"shipped {name}" for name in shipped_names("translation", "vqa", "sweeps", "accelerate")}
+    return lines | {f"shipped {name}" for name in shipped_names("translation", "vqa", "lm", "sweeps", "accelerate")}
 
 
 def test_nothing_is_lost_and_all_that_is_new_is_pinned():

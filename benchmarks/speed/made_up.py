@@ -62,7 +62,7 @@ def _write(path: Path, lines: Iterable[str]) -> None:
         file.writelines(f"{line}\n" for line in lines)
 
 
-def _save(folder: Path, model: Any) -> None:
+def save(folder: Path, model: Any) -> None:
     pieces = [*SPECIALS, *map(word, range(model.config.vocab_size - len(SPECIALS)))]
     transformers.BertTokenizer({piece: number for number, piece in enumerate(pieces)}).save_pretrained(folder)
     transformers.logging.disable_progress_bar()
@@ -89,7 +89,7 @@ def write_translation(setting: Setting) -> None:
 def _write_clip(folder: Path, shape: dict[str, int]) -> None:
     torch.manual_seed(0)
     config = transformers.DistilBertConfig(**shape)
-    _save(folder, transformers.DistilBertModel(config))
+    save(folder, transformers.DistilBertModel(config))
     dense = {"in_features": config.dim, "out_features": 512, "bias": False, "activation_function": "nn.Identity"}
     _write(folder / "modules.json", [json.dumps([{"path": "dense", "type": "models.Dense"}])])
     _write(folder / "dense/config.json", [json.dumps(dense)])
@@ -115,5 +115,5 @@ def write_vqa(setting: Setting) -> None:
     torch.manual_seed(0)
     tiny = {"hidden_size": 24, "intermediate_size": 24, "vocab_size": len(SPECIALS) + WORDS} if setting.is_tiny else {}
     lxmert = transformers.LxmertConfig(num_qa_labels=ANSWERS, **{"vocab_size": LXMERT_PIECES} | tiny)
-    _save(folder / "lxmert", transformers.LxmertForQuestionAnswering(lxmert))
-    _save(folder / "mbert", transformers.BertModel(transformers.BertConfig(**{"vocab_size": MBERT_PIECES} | tiny)))
+    save(folder / "lxmert", transformers.LxmertForQuestionAnswering(lxmert))
+    save(folder / "mbert", transformers.BertModel(transformers.BertConfig(**{"vocab_size": MBERT_PIECES} | tiny)))

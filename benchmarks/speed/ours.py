@@ -19,7 +19,8 @@ from speed import made_up
 from speed.setting import DROPOUT, LARGE, SMOOTHING, Setting, Shape
 from speed.turns import Side
 
-_FOR_EVER = 10**6
+FOR_EVER = [f"train.{key}={10**6}" for key in ("steps", "validate_every", "checkpoint_every")]
+FOR_EVER += [f"timeouts.{key}={10**6}" for key in ("silence", "stall")]  # A side is suspended between its turns.
 
 
 @dataclass(frozen=True)
@@ -91,8 +92,7 @@ def _common(setting: Setting) -> list[str]:
     return [
         *(f"data.root={setting.folder}", f"student.dropout={DROPOUT}"),
         *(f"teacher.precision={setting.precision}", f"train.precision={setting.precision}"),
-        *(f"{key}={_FOR_EVER}" for key in ("train.steps", "train.validate_every", "train.checkpoint_every")),
-        *(f"timeouts.{key}={_FOR_EVER}" for key in ("silence", "stall")),  # It is suspended between its turns.
+        *FOR_EVER,
     ]
 
 
@@ -158,4 +158,4 @@ class Training:
     def _real(self, step: int) -> int:
         picks = self.plan.batch(step)
         counts = self.job.task.student_spec.counts(self.plan.lengths[picks.rows].astype(int), picks.examples)
-        return counts.get("ce", picks.examples)
+        return counts.get("ce", counts.get("kl", picks.examples))

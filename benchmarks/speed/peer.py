@@ -23,14 +23,14 @@ eole.bin.main.main()
 """
 
 
-def install() -> Path:
+def install(package: str = EOLE, also: str = "aiohttp") -> Path:
     """With dkd's version of torch. Returns its Python."""
     version = torch.__version__.partition("+")[0]
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dkd", f"{EOLE}-torch-{version}")
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dkd", f"{package}-torch-{version}")
     if not (home / "ready").exists():
-        print(f"Installing {EOLE} in {home}.", file=sys.stderr)
+        print(f"Installing {package} in {home}.", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", home], check=True)
-        for packages in ([f"torch=={version}"], [EOLE, "aiohttp"]):
+        for packages in ([f"torch=={version}"], [package, also]):
             subprocess.run([home / "bin/pip", "install", "--quiet", *packages], check=True, stdout=sys.stderr)
         (home / "ready").touch()
     return home / "bin/python"

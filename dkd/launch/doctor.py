@@ -13,7 +13,7 @@ from rich.filesize import decimal
 from dkd.cache.layout import cache_folder
 from dkd.distributed.devices import local_device, usable_gpus
 from dkd.errors import UserError, first_line
-from dkd.models import precision
+from dkd.models import hub, precision
 from dkd.pipeline import input_paths
 from dkd.reporting.progress import counted
 from dkd.task import Task
@@ -68,7 +68,7 @@ def _memory(task: Task[Any], ranks: int) -> Check:
     train, device = task.recipe.train, local_device()
     try:
         count = task.student_spec.parameter_count()
-    except UserError:  # The checks of the data and models say what is missing.
+    except hub.NotDownloaded:  # The check of the data and models says so.
         count = None
     if count is None:
         return Check(OK, "The student's size is not known before its models are here and its cache is built.")

@@ -75,11 +75,12 @@ class _Losses(torch.autograd.Function):
         cap: float | None,
     ) -> torch.Tensor:
         ctx.weights, start, dx = (ce, kl), 0, []
+        ctx.shrinking = x.shape[0] if x.dtype == torch.float16 else 1  # There a sum over all tokens could overflow.
         sums = [x.new_zeros((), dtype=torch.float32) for _ in range(2)]
         dweight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         for block in x.chunk(block_count(x, len(weight))):
-            own, rows = slice(start, start := start + len(block)), torch.arange(len(block), device=x.device)[:, None]
-            z = (block @ weight.T).to(torch.float32 if x.dtype == torch.float16 else x.dtype)  # For small chances.
+            own = slice(start, start := start + len(block))
+            z = (block @ weight.T).float()  # Near the teacher, the gradient is a small difference of large chances.
             if cap:
                 slope = 1 - z.div_(cap).tanh_().square()
                 z.mul_(cap)
@@ -94,7 +95,7 @@ class _Losses(torch.autograd.Function):
                 picked = q.gather(1, at) if at.shape[1] else q[:, : p.shape[1]]
                 sums[1] -= (p * _log(picked)).sum() + teacher.entropy[own].sum()
                 if rest is not None:
-                    outside = q.scatter(1, at, 0).sum(1, keepdim=True, dtype=torch.float32).clamp(min=1e-6)
+                    outside = q.scatter(1, at, 0).sum(1, keepdim=True).clamp(min=1e-6)
                     sums[1] -= (rest[own, None] * outside.log()).sum()
                     p = p - rest[own, None] * picked / outside
                 if at.shape[1]:
@@ -102,13 +103,13 @@ class _Losses(torch.autograd.Function):
                 else:
                     dense = kl * p
             total = targets.sum(1, keepdim=True) + (0 if dense is None else dense.sum(1, keepdim=True))
-            dz = q.mul_(total.to(q.dtype)).index_put_((rows, ids), -targets.to(q.dtype), accumulate=True)
+            dz = q.mul_(total).scatter_add_(1, ids, -targets)
             if dense is not None:
                 dz[:, : dense.shape[1]] -= dense
             dz = (dz.mul_(slope) if cap else dz).to(x.dtype)
             dx.append(dz @ weight)
             if dweight is not None:
-                dweight.addmm_(dz.T, block)
+                dweight.addmm_(dz.T, block, alpha=1 / ctx.shrinking)
         ctx.save_for_backward(torch.cat(dx), dweight)
         return torch.stack(sums)
 
@@ -116,9 +117,9 @@ class _Losses(torch.autograd.Function):
     def backward(ctx: Any, given: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (dx, dweight), (ce, kl) = ctx.saved_tensors, ctx.weights
         scale = (ce * given[0] + kl * given[1]) / (ce**2 + kl**2)
-        return dx * scale, None if dweight is None else dweight * scale, *[None] * 6
+        return dx * scale, None if dweight is None else dweight * (scale * ctx.shrinking), *[None] * 6
 
 
 def _log(chances: torch.Tensor) -> torch.Tensor:
     """A token's reported loss stops at 87, where fp32 does. Its gradient is exact even then."""
-    return chances.float().clamp(min=_LEAST).log()
+    return chances.clamp(min=_LEAST).log()

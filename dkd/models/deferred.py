@@ -50,24 +50,30 @@ class _View(NamedTuple):
         return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, self.offset, self.shape, self.strides)
 
 
-class _Random(NamedTuple):
+class _Context(NamedTuple):
+    """What an operation depends on besides its arguments."""
+
+    default_dtype: torch.dtype
     generator: torch.Generator
     state: torch.Tensor | None
     """None for an operation that draws nothing."""
 
     @classmethod
-    def before(cls, function: Any, kwargs: dict[str, Any]) -> "_Random":
+    def before(cls, function: Any, kwargs: dict[str, Any]) -> "_Context":
         generator = kwargs.get("generator") or torch.default_generator
-        return cls(generator, generator.get_state() if torch.Tag.nondeterministic_seeded in function.tags else None)
+        state = generator.get_state() if torch.Tag.nondeterministic_seeded in function.tags else None
+        return cls(torch.get_default_dtype(), generator, state)
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        now = self.generator.get_state()
+        now, dtype = self.generator.get_state(), torch.get_default_dtype()
+        torch.set_default_dtype(self.default_dtype)
         self.generator.set_state(now if self.state is None else self.state)
         try:
             yield
         finally:
             self.generator.set_state(now)
+            torch.set_default_dtype(dtype)
 
 
 @dataclass(eq=False)
@@ -87,12 +93,12 @@ class _Operation:
     is_in_place: bool
     arguments: tuple[Any, Any]
     """Positional and named, with an `_Input` for each tensor. One that works in place is also given its target."""
-    random: _Random
+    context: _Context
     cost: int
 
     def run(self, storage: torch.UntypedStorage) -> None:
         args, kwargs = tree_map_only(_Input, lambda one: one.get(), self.arguments)
-        with self.random.restored():
+        with self.context.restored():
             if self.is_in_place:
                 self.function(self.target.into(storage), *args, **kwargs)
             else:
@@ -155,24 +161,24 @@ class _Deferring(TorchDispatchMode):
 
     def _make(self, function: Any, args: Any, kwargs: Any) -> Any:
         """It runs now, which gives its result's shape and moves the generator on. A large result is then dropped."""
-        random = _Random.before(function, kwargs)
+        context = _Context.before(function, kwargs)
         is_conversion = function.overloadpacket in (_aten._to_copy, _aten.clone) and "non_blocking" not in kwargs
         if is_conversion and self._can_be_kept([args, kwargs]) and self._is_large(args[0]):
             result = torch.empty_like(args[0], **kwargs)  # This one need not run yet.
-            if not self._defer_result(result, function, args, kwargs, random):
+            if not self._defer_result(result, function, args, kwargs, context):
                 result.copy_(later(args[0])())
             return result
-        self._defer_result(result := _call(function, args, kwargs), function, args, kwargs, random)
+        self._defer_result(result := _call(function, args, kwargs), function, args, kwargs, context)
         return result
 
-    def _defer_result(self, result: Any, function: Any, args: Any, kwargs: Any, random: _Random) -> bool:
+    def _defer_result(self, result: Any, function: Any, args: Any, kwargs: Any, context: _Context) -> bool:
         if not (self._is_large(result) and result.is_contiguous() and self._can_be_kept([args, kwargs])):
             return False
         if any(one.is_cpu and one.untyped_storage() is result.untyped_storage() for one in _tensors([args, kwargs])):
             return False
         inputs, cost = _inputs(args, kwargs)
         if is_deferred := cost < _MOST_OPERATIONS:
-            _defer(result, (_Operation(function, _View.of(result), False, inputs, random, 1 + cost),))
+            _defer(result, (_Operation(function, _View.of(result), False, inputs, context, 1 + cost),))
         return is_deferred
 
     def _defer_in_place(self, function: Any, args: Any, kwargs: Any) -> bool:
@@ -184,10 +190,10 @@ class _Deferring(TorchDispatchMode):
         earlier = () if is_whole and function.overloadpacket in _OVERWRITING else _pending[storage]
         if cost + _cost(earlier) >= _MOST_OPERATIONS:
             return False
-        random = _Random.before(function, kwargs)
-        if random.state is not None:  # Later draws must be those that an ordinary run would get.
+        context = _Context.before(function, kwargs)
+        if context.state is not None:  # Later draws must be those that an ordinary run would get.
             _call(function, [_View.of(target).into(torch.UntypedStorage(storage.nbytes())), *others], kwargs)
-        _pending[storage] = (*earlier, _Operation(function, _View.of(target), True, inputs, random, 1 + cost))
+        _pending[storage] = (*earlier, _Operation(function, _View.of(target), True, inputs, context, 1 + cost))
         return True
 
     def _is_large(self, value: Any) -> bool:

@@ -21,7 +21,16 @@ Fetch = Callable[[str], torch.Tensor]
 
 _ROOM_ON_A_CPU = 1 << 26
 _PROPERTIES_WITH_VALUES = {"data", "T", "mT", "H", "mH", "real"}
-_METHODS_WITHOUT_VALUES = {"size", "dim", "numel", "element_size", "is_floating_point", "__len__", "__hash__"}
+_METHODS_WITHOUT_VALUES = {
+    "size",
+    "dim",
+    "numel",
+    "element_size",
+    "is_floating_point",
+    "__len__",
+    "__hash__",
+    "__set__",
+}
 
 
 def room_on(device: torch.device) -> int:
@@ -52,7 +61,7 @@ def lend(model: nn.Module, fetch: Fetch, device: torch.device, room: float) -> N
         else:
             parameter.data = _placeholder(parameter.shape, parameter.dtype, device)
             parameter.__class__, parameter.__dict__["fetch"] = _OnDemand, partial(cache.get, name)
-    _move_buffers(model, device)
+    move_buffers(model, device)
 
 
 @contextmanager
@@ -67,7 +76,7 @@ def lent(model: nn.Module, fetch: Fetch, device: torch.device, room: float) -> I
             parameter.__class__ = kind
             parameter.__dict__.pop("fetch", None)
             parameter.data = placeholder
-        _move_buffers(model, torch.device("cpu"))
+        move_buffers(model, torch.device("cpu"))
 
 
 class _OnDemand(nn.Parameter):
@@ -76,6 +85,8 @@ class _OnDemand(nn.Parameter):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
+            if getattr(function, "__name__", "") == "__set__" and _property(function) == "data":
+                return _cast(args[0], args[1])
             if _reads_values(function):
                 args, kwargs = tree_map_only(cls, lambda parameter: parameter.fetch(), (args, kwargs))
             return function(*args, **kwargs or {})
@@ -101,8 +112,22 @@ class _Cache:
 
 def _reads_values(function: Any) -> bool:
     if (name := getattr(function, "__name__", "")) == "__get__":
-        return getattr(function.__self__, "__name__", "") in _PROPERTIES_WITH_VALUES
+        return _property(function) in _PROPERTIES_WITH_VALUES
     return name not in _METHODS_WITHOUT_VALUES
+
+
+def _property(accessor: Any) -> str:
+    return getattr(accessor.__self__, "__name__", "")
+
+
+def _cast(parameter: _OnDemand, like: torch.Tensor) -> None:
+    """`Module.to` assigns each parameter its converted values. Those would be too many to keep."""
+    fetch, dtype, device = parameter.fetch, like.dtype, like.device
+    if (dtype, device) != (parameter.dtype, parameter.device):
+        parameter.data, parameter.fetch = (
+            _placeholder(parameter.shape, dtype, device),
+            lambda: fetch().to(device, dtype),
+        )
 
 
 def _placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -110,7 +135,7 @@ def _placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device) ->
     return torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(shape)
 
 
-def _move_buffers(model: nn.Module, device: torch.device) -> None:
+def move_buffers(model: nn.Module, device: torch.device) -> None:
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             setattr(module, name, buffer.to(device))

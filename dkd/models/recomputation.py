@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
@@ -14,7 +15,7 @@ T = TypeVar("T")
 
 
 def enable(student: nn.Module, under_zero_3: Callable[[], AbstractContextManager[None]] | None = None) -> int:
-    """For the members of its outermost `ModuleList`s. Returns their number.
+    """For the blocks in its outermost `ModuleList`s and `Sequential`s. Returns their number.
 
     Where the weights are divided, each layer runs again inside a block of `under_zero_3`.
     """
@@ -44,14 +45,24 @@ def run_layer(function: Callable[..., T], layer: nn.Module, *arguments: Any) -> 
 def _recomputed(options: dict[str, Any], function: Callable[..., T], /, *arguments: Any, **named: Any) -> T:
     if not torch.is_grad_enabled():
         return function(*arguments, **named)
-    return checkpoint(partial(function, **named), *arguments, **options)
+    # PyTorch restores the random state only of the devices that its positional arguments are on.
+    leaves, structure = tree_flatten((arguments, named))
+
+    def run(*leaves: Any) -> T:
+        arguments, named = tree_unflatten(leaves, structure)
+        return function(*arguments, **named)
+
+    return checkpoint(run, *leaves, **options)
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
-    """A layer with running statistics would count each batch twice."""
-    if not isinstance(module, nn.ModuleList):
-        yield from (layer for child in module.children() for layer in _layers(child))
-        return
-    for layer in module:
-        if not any(getattr(part, "track_running_stats", False) for part in layer.modules()):
-            yield layer
+    """A layer with running statistics would count each batch twice, and one that works in place lose its input."""
+    for child in module.children():
+        if not isinstance(module, nn.ModuleList | nn.Sequential) or isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _layers(child)
+        elif list(child.children()) and not any(_changes_state(part) for part in child.modules()):
+            yield child
+
+
+def _changes_state(part: nn.Module) -> bool:
+    return getattr(part, "track_running_stats", False) or getattr(part, "inplace", False)

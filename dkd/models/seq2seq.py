@@ -77,9 +77,12 @@ class Seq2Seq:
         return (hub.locate(self.name) / DESCRIPTION).exists()
 
     def load(self, device: torch.device | None, dtype: torch.dtype = torch.float32) -> Any:
-        with loading(self.name, "a translation model"):
-            folder = hub.locate(self.name)
-            return load_weights(AutoModelForSeq2SeqLM, folder, self.config, "embed_positions", None, dtype, device)
+        def load() -> Any:
+            with loading(self.name, "a translation model"):
+                folder = hub.locate(self.name)
+                return load_weights(AutoModelForSeq2SeqLM, folder, self.config, "embed_positions", None, dtype, device)
+
+        return once((self.name, "translator", device, dtype), load) if device else load()
 
     @cached_property
     def direction(self) -> Direction:
@@ -151,7 +154,7 @@ class Seq2Seq:
             from dkd.models.ct2 import Engine
 
             return partial(self._search_by_ct2, Engine(folder, torch.get_num_threads()), beam)
-        return partial(self._search_by_transformers, once((self.name, device), lambda: self.load(device)), device, beam)
+        return partial(self._search_by_transformers, self.load(device), device, beam)
 
     def translate(self, search: Search, sentences: Sequence[str], counts: Counter[str]) -> list[Translation]:
         whole, outputs, translations = self.source_ids(sentences), search(self.source_ids(sentences, cut=True)), []

@@ -1,5 +1,6 @@
 """A run's `model/`: which step is in it, and which of its files are the user's. A new export deletes none of those."""
 
+import re
 import shutil
 from dataclasses import dataclass
 from itertools import count
@@ -13,6 +14,7 @@ from dkd.runs.card import CARD
 from dkd.task import StudentModel
 
 EXPORTED, REPLACED = "export.json", "replaced"
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 class Exported(Document):
@@ -46,7 +48,7 @@ class ModelFolder:
             give_usual_mode(scratch)
             files = {name: digests.of_file(scratch / name) for name in _names(scratch) if (scratch / name).is_file()}
             for name in users:
-                if not (scratch / name).exists():
+                if not ((scratch / name).exists() or _is_superseded(scratch / name)):
                     _copy(self.path / name, scratch / name)
                 elif not self._has(name, files.get(name)):
                     self._keep_a_copy(name)
@@ -71,6 +73,11 @@ class ModelFolder:
         places = (self.run / REPLACED / str(number) / name for number in count(1))
         _copy(self.path / name, place := next(place for place in places if not place.exists()))
         log.info(f"The new export replaces {self.path / name}, which may have changes of yours. It is kept as {place}.")
+
+
+def _is_superseded(place: Path) -> bool:
+    """Whether it would hold weights beside new ones in other files. transformers might load the old ones."""
+    return bool(_WEIGHTS.fullmatch(place.name)) and any(_WEIGHTS.fullmatch(one.name) for one in place.parent.glob("*"))
 
 
 def _names(folder: Path) -> list[str]:

@@ -93,7 +93,8 @@ def evaluate_export(
     train = task.recipe.train
     room = room_for_weights(train, ranks.device)
     # An export in 16 bits may be loaded in 32.
-    is_large = train.zero_stage == 3 and 2 * sum(path.stat().st_size for path in model.rglob("*.safetensors")) > room
+    may_stream = train.zero_stage == 3 or train.max_gathered is not None
+    is_large = may_stream and 2 * sum(path.stat().st_size for path in model.rglob("*") if path.is_file()) > room
     with ranks.together(), placement.streaming(room) if is_large else nullcontext():
         predictor = task.student_spec.load_export(model, ranks.device)
     done = {split: evaluate(task, nullcontext(predictor), split, records, ranks) for split, records in splits.items()}

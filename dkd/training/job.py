@@ -243,6 +243,7 @@ class _Job:
                 heap.keep_freed_memory()
             loop = Loop(task, ranks, zero, self.student, self.steps, validation, self.folder, tracker, saver)
             loop.train(train_state, self.total)
+            zero.free_memory()
         if train_state.step < self.total:
             log.info(f"Stopped early: {train_state.validations_since_best} validations brought no better score.")
 

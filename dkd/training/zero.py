@@ -20,7 +20,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from dkd.config.recipe import Train
 from dkd.distributed.ranks import Ranks
 from dkd.models import recomputation
-from dkd.models.on_demand import Fetch
+from dkd.models.on_demand import Fetch, move_buffers
 from dkd.models.precision import DTYPES, Precision
 from dkd.reporting.progress import Progress, log
 from dkd.runs.checkpoint import OptimizerCounters
@@ -81,7 +81,7 @@ class ZeroEngine:
                 self.student = student = with_parameters(hollow, lambda name, old: _whole(read, name, old))
         holding = partial(self._internals.holding_weights_in_use, student) if is_divided else None
         if train.activation_checkpointing and not recomputation.enable(student, holding):
-            log.warning("train.activation_checkpointing does nothing here: the student has no ModuleList of layers.")
+            log.warning("train.activation_checkpointing does nothing here: the student has no list of layers.")
         if train.compile and one_sample:
             with ranks.together():
                 warm_up(student, one_sample())
@@ -105,6 +105,7 @@ class ZeroEngine:
         import deepspeed
 
         student, dtype = with_parameters(hollow, lambda _, old: old.data), DTYPES[self.precision]
+        move_buffers(student, self.ranks.device)  # DeepSpeed moves nothing of a model that is already divided.
         first: Any = None
         for parameter in student.parameters():
             own_type = dtype if parameter.is_floating_point() else parameter.dtype
@@ -125,8 +126,11 @@ class ZeroEngine:
 
     def close(self) -> None:
         self.engine.destroy()
-        self._internals.free_tensors(self.engine, self.adam)
         self._internals.reset()
+
+    def free_memory(self) -> None:
+        """When training has ended, and nothing reads the pieces any more."""
+        self._internals.free_tensors(self.engine, self.adam)
 
     def start_step(self, step: Step, lr: float) -> torch.Tensor:
         """Queues one update on the device, and returns this rank's share of each loss term.

@@ -74,8 +74,8 @@ def training(task, precision, gpu):
         on_gpu.to(gpu.device)
         gpu.reset()
         found = [passes.forward_and_backward(on_gpu, to_device(step, gpu.device)) for step in batches]
-        # In the example task, stock BERT looks whether its mask hides anything, once a pass.
-        allowed = len(batches) if task.recipe.task == "classify" else 0
+        # Once a pass, stock BERT looks whether its mask hides anything, and a causal model whether a row is packed.
+        allowed = len(batches) if task.recipe.task in ("classify", "lm") else 0
         assert gpu.operations and len(gpu.waits) <= allowed, f"The host waits: {gpu.waits}"
         found = [{term: value.item() for term, value in terms.items()} for terms in found]
         gradients = [[p.grad.cpu().float() for p in one.parameters() if p.requires_grad] for one in (on_gpu, on_cpu)]

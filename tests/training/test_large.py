@@ -95,6 +95,29 @@ def test_a_finished_run_exports_again_in_another_type_and_in_shards(trained, mon
     dkd("export", trained.output, "--out=converted").ok()
 
 
+def test_unsharded_weights_that_no_record_lists_do_not_hide_a_new_sharded_export(trained, monkeypatch):
+    """As in a released run, which has no `export.json`."""
+    monkeypatch.setattr("dkd.models.pretrained._LARGEST_FILE", "20KB")
+    (trained.output / "export.json").unlink()
+    trained("train", "train.steps=61", "train.export=last").ok()
+    assert [path.parent.name for path in trained.output.rglob("model.safetensors")] == ["1"]
+
+
+def test_layers_in_nested_lists_and_called_by_keyword_are_recomputed_with_the_same_dropout():
+    def block():
+        return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(0.5), torch.nn.Tanh())
+
+    layers, x = torch.nn.ModuleList([torch.nn.ModuleList([block(), block()])]), torch.ones(9, 4, requires_grad=True)
+
+    def gradient():
+        torch.manual_seed(0)
+        return torch.autograd.grad(layers[0][1](input=layers[0][0](input=x)).sum(), x)[0]
+
+    expected = gradient()
+    assert recomputation.enable(layers) == 2
+    assert torch.equal(gradient(), expected)
+
+
 @pytest.mark.parametrize("fault", [torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"), None])
 def test_running_out_of_memory_names_the_keys_that_are_left_to_change(cached, monkeypatch, fault):
     def allocate(*_):

@@ -1,5 +1,6 @@
 """The corpus: a table for each split, of chats, prompts with completions, or plain text."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -77,12 +78,14 @@ class LmData(api.DataSpec):
     def _record(self, row: dict[str, Any], place: str) -> api.Record:
         names = self.keys.columns
         messages, prompt, completion, text = (row.get(name) for _, name in names)
+        extras = {"tools": _tools(row["tools"], place)} if row.get("tools") else {}
+        system = _messages(row["system"], "system", f"{place}: system") if row.get("system") else []
         if messages is not None:
-            return {"messages": _messages(messages, None, f"{place}: {names.messages}"), "first": 0}
+            return {"messages": system + _messages(messages, None, f"{place}: {names.messages}"), "first": 0} | extras
         if prompt is not None:
-            asked = _messages(prompt, "user", f"{place}: {names.prompt}")
+            asked = system + _messages(prompt, "user", f"{place}: {names.prompt}")
             replies = [] if completion is None else _messages(completion, REPLY, f"{place}: {names.completion}")
-            return {"messages": asked + replies, "first": len(asked), "is_text": isinstance(prompt, str)}
+            return {"messages": asked + replies, "first": len(asked), "is_text": isinstance(prompt, str)} | extras
         if not isinstance(text, str):
             raise api.UserError(
                 f"{place} has no {names.messages}, no {names.prompt} and no text in {names.text}. "
@@ -105,9 +108,19 @@ def prompt_of(record: api.Record) -> list[dict[str, Any]]:
 
 def _messages(value: Any, role: str | None, place: str) -> list[dict[str, Any]]:
     """Text stands for one message with the `role`, where there is one. Parquet fills a missing field with null."""
-    if role and isinstance(value, str | int | float):
+    if role and isinstance(value, str | int | float) and value == value:  # pandas writes NaN for an empty cell.
         return [{"role": role, "content": str(value)}]
-    is_chat = isinstance(value, list) and value and all(isinstance(one, dict) for one in value)
-    if not (is_chat and all(isinstance(one.get(key), str) for one in value for key in ("role", "content"))):
-        raise api.UserError(f"{place} should be a list of objects, each with a `role` and a `content` that are text.")
-    return [{key: field for key, field in one.items() if field is not None} for one in value]
+    given = value if isinstance(value, list) and all(isinstance(one, dict) for one in value) else []
+    messages = [{key: field for key, field in one.items() if field is not None} for one in given]
+    messages = [{"content": ""} | one if one.get("tool_calls") else one for one in messages]
+    if not (messages and all(isinstance(one.get(key), str) for one in messages for key in ("role", "content"))):
+        kinds = "text, or a list" if role else "a list"
+        raise api.UserError(f"{place} should be {kinds} of objects, each with a `role` and a `content` that are text.")
+    return messages
+
+
+def _tools(value: Any, place: str) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        raise api.UserError(f"{place}: tools should be a list of JSON schemas. Fix it, or rename the column.") from None

@@ -44,13 +44,15 @@ def pack(records: Sequence[api.Record], *, shares_rows: bool) -> Rows:
     return Rows(torch.from_numpy(ids), packed, *(torch.from_numpy(np.concatenate(one)) for one in (at, labels)))
 
 
+def decoder_of(model: Any) -> Any:
+    """All that comes before the output layer."""
+    return getattr(model, "model", model) if (decoder := model.get_decoder()) is model else decoder
+
+
 class CausalModel(nn.Module):
-    def __init__(self, model: Any, name: str, words: int, device: torch.device) -> None:
-        """`words` is the tokenizer's size. The output layer may be padded beyond it."""
+    def __init__(self, model: Any, name: str, device: torch.device) -> None:
         super().__init__()
         self.model, config = model, model.config.get_text_config()
-        if (outputs := len(model.get_output_embeddings().weight)) < words:
-            raise api.UserError(f"{name} has {outputs:,} outputs for {words:,} tokens. Give it vocab_size={words}.")
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         cap = getattr(config, "final_logit_softcapping", None)
         self.output = api.OutputLayer(model.get_output_embeddings(), scale, cap)
@@ -73,7 +75,7 @@ class CausalModel(nn.Module):
 
     @property
     def _decoder(self) -> Any:
-        return self.model.get_decoder()
+        return decoder_of(self.model)
 
     @torch.no_grad()
     def _try_packing(self, name: str, device: torch.device) -> bool:
@@ -84,8 +86,10 @@ class CausalModel(nn.Module):
         seen = []
         with self._decoder.register_forward_hook(lambda _, __, output: seen.append(output[0])):
             stock = self.model.eval()(**inputs, use_cache=False).logits.flatten(0, 1).float()
-        blocks = self.output.logits(seen[0].flatten(0, 1), self.model.get_output_embeddings()) if seen else ()
-        if not seen or (torch.cat(list(blocks)).to(stock) - stock).norm() > 0.02 * stock.norm():
+        linear = self.model.get_output_embeddings()
+        fits = seen and seen[0].shape[-1] == linear.weight.shape[1]
+        blocks = list(self.output.logits(seen[0].flatten(0, 1), linear)) if fits else []
+        if not blocks or (torch.cat(blocks).to(stock) - stock).norm() > 0.02 * stock.norm():
             raise api.UserError(
                 f"The logits of {name} are not its output layer's, scaled or capped. Use another model."
             )

@@ -111,6 +111,10 @@ class LmRecipe(api.BaseRecipe):
             )
         if len(set(self.student.layers)) < len(self.student.layers):
             raise ValueError("student.layers names a layer twice")
+        if self.train.fixed_shapes or self.train.cuda_graphs:
+            raise ValueError(
+                "a language model's batches have no fixed shapes; unset train.fixed_shapes and cuda_graphs"
+            )
         if teacher.top_k is None or not loss.kl:
             return self
         if loss.temperature != teacher.temperature:

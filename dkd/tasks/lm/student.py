@@ -1,5 +1,6 @@
 """The student: how it is made, batched, scored and exported."""
 
+import copy
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,12 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from dkd import api
-from dkd.tasks.lm.network import CausalModel, Rows, pack
+from dkd.tasks.lm.checks import check_models, check_student
+from dkd.tasks.lm.network import CausalModel, Rows, decoder_of, pack
 from dkd.tasks.lm.recipe import LmRecipe
-from dkd.tasks.lm.teacher import IDS, PROBS, LmTeacher, refuse_other_student, targets_of
+from dkd.tasks.lm.teacher import IDS, PROBS, LmTeacher, targets_of
+from dkd.tasks.lm.token_column import Summary, end_tokens
 from dkd.tasks.lm.tokens import Encoder, predicted
 
 _CPU = torch.device("cpu")
@@ -43,15 +46,22 @@ class LmStudentSpec(api.StudentSpec):
     teacher: LmTeacher
 
     def build(self, assets: api.Assets) -> "LmStudent":
-        settings, name = self.recipe.student, self.recipe.student_start
-        tokenizer = api.load_tokenizer(assets[self.teacher.tokens[self.teacher.train].name])
-        refuse_other_student(self.recipe, tokenizer)
-        if settings.config:
+        name, folder = self.recipe.student_start, assets[self.teacher.tokens[self.teacher.train].name]
+        tokenizer, summary = api.load_tokenizer(folder), Summary.of(folder)
+        check_student(self.recipe, tokenizer, summary.words)
+        if self.recipe.student.config:
             model = AutoModelForCausalLM.from_config(api.load_config(name), dtype=torch.float32)
-            model.generation_config.update(eos_token_id=tokenizer.eos_token_id, pad_token_id=tokenizer.pad_token_id)
+            model.generation_config = GenerationConfig(pad_token_id=tokenizer.pad_token_id)
         else:
             model = api.load_model(AutoModelForCausalLM, name)
-        return LmStudent(self.recipe, CausalModel(self._adapted(model), name, len(tokenizer), _CPU), tokenizer)
+        # A base model learns here to end its replies with another token than its own.
+        scored = Summary.of(assets[self.teacher.tokens[self.recipe.data.validation].name])
+        model.generation_config.eos_token_id = end_tokens(model, tokenizer, summary.ends + scored.ends) or None
+        try:
+            model.generation_config.validate(strict=True)
+        except ValueError:  # transformers loads settings that contradict each other, and refuses to save them.
+            model.generation_config = GenerationConfig(eos_token_id=model.generation_config.eos_token_id)
+        return LmStudent(self.recipe, CausalModel(self._adapted(model), name, _CPU), tokenizer)
 
     def _adapted(self, model: Any) -> Any:
         layers, lora = self.recipe.student.layers, self.recipe.student.lora
@@ -65,12 +75,15 @@ class LmStudentSpec(api.StudentSpec):
                 peft.inject_adapter_in_model(config, model)
             except ValueError as error:
                 raise api.UserError(f"student.lora.modules does not fit {self.recipe.student_start}: {error}") from None
-            if hasattr(model.get_output_embeddings(), "base_layer"):
-                raise api.UserError("The output layer cannot have an adapter. Take it out of student.lora.modules.")
+            adapted = _adapted_layers(model)
+            if unused := [end for end in lora.modules if not any(name.endswith(end) for name in adapted)]:
+                raise api.UserError(f"student.lora.modules has {unused[0]}, and the student has no such layer.")
+            if any(hasattr(one, "base_layer") for one in (model.get_input_embeddings(), model.get_output_embeddings())):
+                raise api.UserError("Embeddings and the output layer take no adapter. Change student.lora.modules.")
         return model
 
     def parameter_count(self) -> api.ParameterCount:
-        refuse_other_student(self.recipe, api.load_tokenizer(self.recipe.teacher.model))
+        check_models(self.recipe)
         with torch.device("meta"):
             parameters = list(
                 self._adapted(AutoModelForCausalLM.from_config(api.load_config(self.recipe.student_start))).parameters()
@@ -82,9 +95,7 @@ class LmStudentSpec(api.StudentSpec):
     def load_export(self, folder: Path, device: torch.device) -> "LmPredictor":
         Description.of(folder)
         tokenizer, model = api.load_tokenizer(folder), api.place(api.load_model(AutoModelForCausalLM, folder), device)
-        return LmPredictor(
-            CausalModel(model, str(folder), len(tokenizer), device), Encoder(tokenizer, self.recipe.data)
-        )
+        return LmPredictor(CausalModel(model, str(folder), device), Encoder(tokenizer, self.recipe.data))
 
     def batching(self) -> api.ByTokens:
         return api.ByTokens(self.recipe.train.batch_tokens)
@@ -114,7 +125,7 @@ class LmStudentSpec(api.StudentSpec):
 def _keep_layers(model: Any, kept: list[int]) -> None:
     config = model.config.get_text_config()
     depth = config.num_hidden_layers
-    stack = next(one for one in model.get_decoder().modules() if isinstance(one, nn.ModuleList) and len(one) == depth)
+    stack = next(one for one in decoder_of(model).modules() if isinstance(one, nn.ModuleList) and len(one) == depth)
     layers = [stack[number] for number in kept]
     del stack[:]
     stack.extend(layers)
@@ -126,6 +137,17 @@ def _keep_layers(model: Any, kept: list[int]) -> None:
         if isinstance(value, list) and len(value) == depth and "layer" in key:
             setattr(config, key, [value[number] for number in kept])
     config.num_hidden_layers = len(kept)
+    with torch.device("meta"):
+        reloaded = AutoModelForCausalLM.from_config(copy.deepcopy(model.config))
+    ours, stock = ({name: value.shape for name, value in one.named_parameters()} for one in (model, reloaded))
+    if ours != stock:
+        raise api.UserError(
+            "In this model a layer's kind follows from its number. Choose student.layers that keep that order."
+        )
+
+
+def _adapted_layers(model: Any) -> dict[str, Any]:
+    return {name: layer for name, layer in model.named_modules() if hasattr(layer, "base_layer")}
 
 
 class LmStudent(api.StudentModel):
@@ -156,10 +178,10 @@ class LmStudent(api.StudentModel):
 
     def export(self, folder: Path) -> None:
         model = self.network.model
-        for name, layer in list(model.named_modules()):
-            if hasattr(layer, "base_layer"):
-                layer.merge()
-                model.set_submodule(name, layer.base_layer)
+        while adapted := _adapted_layers(model):  # One may wrap another.
+            name, layer = next(iter(adapted.items()))
+            layer.merge()
+            model.set_submodule(name, layer.base_layer)
         vars(model).pop("peft_config", None)
         api.save_model(model, folder)
         self.tokenizer.save_pretrained(folder)

@@ -62,6 +62,18 @@ def test_a_template_that_rewrites_earlier_replies(finished):
     assert counted(tokenizer, {"messages": messages, "first": 0})[1] == "say <|end|>think|say <|end|>"
 
 
+def test_all_that_follows_the_prompt_counts_and_the_date_is_fixed(finished):
+    tokenizer = AutoTokenizer.from_pretrained(finished.data / "teacher")
+    tokenizer.chat_template = (
+        "{{ strftime_now('%Y') }}{{ tools | length }}{% for one in messages %}[{{ one.role }}]"
+        "{{ '(think)' if one.role == 'assistant' }}{{ one.content }}{{ one.tool_calls or '' }}<|end|>{% endfor %}"
+        "{{ '[assistant]' if add_generation_prompt }}"
+    )
+    call = {"role": "assistant", "content": "", "tool_calls": [7]}
+    whole, replies = counted(tokenizer, {"messages": [CHAT[0], call], "first": 0, "tools": [{"name": "add"}]})
+    assert (whole[:5], replies) == ("20251", "(think)[7]<|end|>")
+
+
 def test_what_is_cut_is_counted(tokenizer):
     assert counted(tokenizer, {"text": "abcdef"}, counts := Counter(), max_tokens=4) == ("abcd", "bcd")
     assert +counts == {"tokens cut at data.max_tokens": 3, "examples cut at data.max_tokens": 1}
@@ -86,6 +98,7 @@ def test_every_file_format_gives_the_same_examples(fresh):
         ({"messages": CHAT[:1]}, "has no reply"),
         ({"prompt": "?"}, "has no reply"),
         ({"messages": [{"from": "human", "value": "?"}]}, "each with a `role` and a `content`"),
+        ({"prompt": "?", "completion": float("nan")}, "completion should be text"),
         ({"messages": "?"}, "should be a list"),
     ],
 )

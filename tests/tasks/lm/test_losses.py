@@ -43,7 +43,7 @@ def test_a_packed_batch_equals_its_sequences_one_by_one_in_the_stock_model(famil
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(family, **FAMILIES[family], **TOKENS)
     )
-    network = CausalModel(model, family, 38, CPU)
+    network = CausalModel(model, family, CPU)
     rows = pack(RECORDS, shares_rows=network.shares_rows)
     assert len(rows.ids) == (4 if family in ("bloom", "mamba") else 2)
     found = network.output(network.states(rows), rows.labels, None, ce=1, kl=0)["ce"]
@@ -108,3 +108,22 @@ def test_the_default_targets_are_unbiased_and_plain_top_k_is_not(fresh):
     whole = kl("teacher.top_k=null")
     assert kl() == pytest.approx(whole, rel=0.01)
     assert kl("loss.tail=dropped") != pytest.approx(whole, rel=0.2)
+
+
+@pytest.mark.parametrize("tail", ["sampled", "bucket"])
+def test_in_bf16_the_gradient_is_right_where_the_student_is_sure(tail):
+    torch.manual_seed(0)
+    logits = torch.randn(32, 64).bfloat16()
+    logits[:, 0] += 14
+    ids, probs, entropy = api.sparsify((0.8 * logits.float()).log_softmax(dim=1), 3, 4, seed=0)
+    values = torch.cat([probs[:, :3], probs[:, 3:].sum(1, keepdim=True), entropy[:, None]], dim=1)
+    teacher, rest = targets_of([{IDS: ids.numpy(), PROBS: values.numpy()}], tail)
+
+    def gradient(dtype):
+        linear, states = torch.nn.Linear(64, 64, bias=False, dtype=dtype), logits.to(dtype).requires_grad_()
+        torch.nn.init.eye_(linear.weight)
+        loss = api.OutputLayer(linear)(states, ids[:, 0], teacher, 0, 1, rest=rest)["kl"]
+        return torch.autograd.grad(loss, states)[0].float()
+
+    exact = gradient(torch.float32)
+    assert (gradient(torch.bfloat16) - exact).norm() < 0.01 * exact.norm()

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, pipeline
 
+from dkd.config.files import shipped_names
 from tests.conftest import column, contents, dkd, metrics, saved_weights
 from tests.faults.jobs import run
 
@@ -92,7 +93,29 @@ def test_a_new_student_whose_output_layer_has_another_padding(fresh):
     config = {"model_type": "gpt2", "vocab_size": 320, "n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 2048}
     (fresh.root / "new.json").write_text(json.dumps(config))
     fresh("run", *SHORT, "student.layers=[]", f"student.config={fresh.root / 'new.json'}").ok()
-    assert AutoModelForCausalLM.from_pretrained(fresh.output / "model").config.vocab_size == 320
+    export = AutoModelForCausalLM.from_pretrained(fresh.output / "model")
+    assert (export.config.vocab_size, export.generation_config.eos_token_id) == (320, [1])
+
+
+def student_of_another_family(project, family, **settings):
+    shape = {"vocab_size": 264, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 3, "head_dim": 8}
+    shape |= {"num_attention_heads": 2, "num_key_value_heads": 1, "moe_intermediate_size": 8, "num_experts_per_tok": 1}
+    shutil.copytree(project.data / "teacher", folder := project.root / family)
+    config = AutoConfig.for_model(family, eos_token_id=7, pad_token_id=0, **shape, **settings)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    (folder / "generation_config.json").write_text('{"eos_token_id": 7, "temperature": 0.5}')
+    return f"student.model={folder}"
+
+
+def test_a_base_mixture_of_experts_with_lora_exports_and_ends_its_replies(fresh):
+    fresh("run", *SHORT, student_of_another_family(fresh, "qwen3_moe", num_experts=2), "student.lora.rank=2").ok()
+    assert AutoModelForCausalLM.from_pretrained(fresh.output / "model").generation_config.eos_token_id == [7, 1]
+
+
+def test_layers_that_would_not_load_again_are_refused(fresh):
+    student = student_of_another_family(fresh, "glm4_moe", n_routed_experts=2, first_k_dense_replace=2)
+    assert "a layer's kind follows" in dkd("doctor", *fresh.arguments(student)).out
+    fresh("run", *SHORT, student).refused("a layer's kind follows")
 
 
 def test_another_tokenizer_is_refused_by_its_first_difference_before_the_teacher_runs(fresh):
@@ -139,7 +162,8 @@ def test_the_teacher_can_write_the_replies(fresh):
     for prompt, sample in zip(prompts, fresh.samples("teacher.generate=6"), strict=True):
         (stock,) = teacher([{"role": "user", "content": prompt}], max_new_tokens=6, do_sample=False)
         ((start, end),) = sample.record["spans"]
-        assert teacher.tokenizer.decode(sample.record["ids"][start:end]) == stock["generated_text"][-1]["content"]
+        reply = teacher.tokenizer.decode(sample.record["ids"][start:end], skip_special_tokens=True)
+        assert (reply, end - start) == (stock["generated_text"][-1]["content"], 6)
     assert "replies cut before their end: 3" in said
 
 
@@ -172,3 +196,16 @@ def test_the_layout_changes_no_loss_and_no_score(cached, finished, ranks, layout
         assert column(cached.output, key) == pytest.approx(column(finished.output, key)[:30], abs=1e-4, rel=1e-4)
     rows = [metrics(one)[29] for one in (cached.output, finished.output)]
     assert rows[0]["val_perplexity"] == pytest.approx(rows[1]["val_perplexity"], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_names("lm") if "smoke" not in name])
+def test_each_shipped_recipe_runs_at_a_small_size(fresh, name):
+    small = [
+        "student.model=null",
+        "student.layers=0",
+        "data.max_tokens=256",
+        "train.batch_tokens=512",
+        "data.holdout=4",
+    ]
+    dkd("run", name, *fresh.arguments(*SHORT, *small)[1:], "--ranks=1").ok()
+    assert results(fresh.output)["scores"]["val"]["kl"] > 0
