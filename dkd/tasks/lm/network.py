@@ -39,9 +39,10 @@ def pack(records: Sequence[api.Record], *, shares_rows: bool) -> Rows:
         ids[own], positions[own] = (record["ids"] or [0])[: lengths[number]], np.arange(lengths[number])
         at.append(starts[number] + places - 1)
         labels.append(np.array(record["ids"], np.int64)[places])
-    ids, positions = ids.reshape(-1, width), positions.reshape(-1, width)
-    packed = torch.from_numpy(positions) if len(used) < len(records) else None
-    return Rows(torch.from_numpy(ids), packed, *(torch.from_numpy(np.concatenate(one)) for one in (at, labels)))
+    packed = torch.from_numpy(positions).view(-1, width) if len(used) < len(records) else None
+    return Rows(
+        torch.from_numpy(ids).view(-1, width), packed, *map(torch.from_numpy, map(np.concatenate, (at, labels)))
+    )
 
 
 def decoder_of(model: Any) -> Any:

@@ -132,7 +132,7 @@ def _keep_layers(model: Any, kept: list[int]) -> None:
     for number, layer in enumerate(layers):
         for part in layer.modules():
             if hasattr(part, "layer_idx"):
-                part.layer_idx = number
+                vars(part)["layer_idx"] = number
     for key, value in list(vars(config).items()):  # Such as which layers have a sliding window.
         if isinstance(value, list) and len(value) == depth and "layer" in key:
             setattr(config, key, [value[number] for number in kept])
@@ -223,5 +223,5 @@ class LmPredictor:
                 found["agreed"] = (
                     (log_q.argmax(dim=1) == (ids[:, 0] if ids.shape[1] else probs.argmax(dim=1))).sum().item()
                 )
-            own.update(found)  # type: ignore[arg-type]
+            own.update(found)
         return [dict(own) for own in sums]

@@ -23,6 +23,8 @@ _LARGEST_SHARD = 4_000_000_000
 
 
 class LmTeacher(api.TeacherSpec):
+    recipe: LmRecipe
+
     def __init__(self, recipe: LmRecipe, data: LmData) -> None:
         self.recipe, self.train = recipe, data.splits.train
         self.tokens = {split: TokensColumn(recipe, data, split) for split in (self.train, *data.splits.evaluated)}
