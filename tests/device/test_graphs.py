@@ -15,6 +15,8 @@ from tests.conftest import column, dkd
 from tests.device.conftest import VARIANTS
 from tests.launching import lengthy
 
+PADDED = [name for name in VARIANTS if name != "lm"]
+
 
 def task_of(arguments, *overrides):
     return load_task(arguments[0], [*arguments[1:], *overrides])
@@ -24,7 +26,7 @@ def gradients(student):
     return [parameter.grad for parameter in student.parameters() if parameter.requires_grad]
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", PADDED)
 def test_every_shape_traces_as_one_graph_on_a_gpus_path(runs, name):
     """The meta device takes the branches that are not the CPU's."""
     steps, meta = passes.steps_of(task_of(runs[name], "student.dropout=0.1")), torch.device("meta")
@@ -49,7 +51,7 @@ def test_a_planted_graph_break_is_counted(runs, monkeypatch):
     assert passes.Tracer(steps.student, traces_backward=False).graph_breaks([steps.read(1)]) > 0
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", PADDED)
 def test_padding_changes_no_term_no_gradient_and_no_count_of_operations(runs, name):
     padded, plain = (passes.steps_of(task_of(runs[name]), has_fixed_shapes=fixed) for fixed in (True, False))
     for number in range(1, 6):

@@ -36,6 +36,12 @@ def test_there_is_a_job_for_each_unfinished_stage(tmp_path):
     assert list(written(project, *taught, "--stage=cache")) == ["cache"]
 
 
+def test_a_language_model_has_two_jobs_and_a_student_that_cannot_work_has_none(tmp_path):
+    project = new_project("lm", tmp_path)
+    assert list(written(project)) == ["cache", "train"]
+    dkd("submit", *project.arguments("student.layers=9")).refused("are 0 to 2")
+
+
 def test_a_stale_cache_and_another_recipes_run_are_refused_before_the_queue(trained):
     dkd("submit", *trained.arguments("output=new", "data.max_tokens=40")).refused("stale")
     dkd("submit", *trained.arguments("loss.nst=1")).refused("another recipe's run")

@@ -194,6 +194,14 @@ def test_a_vqa_sweep_of_two_rank_trials_resumes_past_one_that_diverges(closed):
 
 
 @lengthy
+def test_a_language_models_sweep_ranks_the_lowest_perplexity_first(closed):
+    project = new_project("lm", closed.folder / "lm")
+    space = ["train.lr=1e-7", "space.train.lr=[0.005]", "train.steps=10"]
+    results = closed.run(*DKD, "sweep", *sweep_of(project, *space), "--json").json
+    assert (results["metric"], results["ranking"][0]["trials"][0]["name"]) == ("perplexity", "002")
+
+
+@lengthy
 def test_on_an_existing_cluster_trials_get_the_gpus_that_ray_gives(tmp_path, cached):
     """Ray is told of GPUs that are not there, so the trials refuse to train."""
     (tmp_path / "ray").mkdir()

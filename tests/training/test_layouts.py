@@ -223,8 +223,10 @@ def test_a_resume_is_bit_exact_with_dropout(lab, name):
     whole, parts = lab.run(2, f"whole {name}"), lab.run(2, f"parts {name}")
     assert column(parts, "step") == list(range(1, 13))
     assert column(parts, "loss") == column(whole, "loss")
-    last = "checkpoints/step-00000012"
-    assert contents(parts / last) == contents(whole / last)
+    checksums = [
+        json.loads((run / "checkpoints/step-00000012/state.json").read_text())["files"] for run in (parts, whole)
+    ]
+    assert checksums[0] == checksums[1] and len(checksums[0]) == 5
 
 
 @lengthy

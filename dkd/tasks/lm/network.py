@@ -40,9 +40,8 @@ def pack(records: Sequence[api.Record], *, shares_rows: bool) -> Rows:
         at.append(starts[number] + places - 1)
         labels.append(np.array(record["ids"], np.int64)[places])
     packed = torch.from_numpy(positions).view(-1, width) if len(used) < len(records) else None
-    return Rows(
-        torch.from_numpy(ids).view(-1, width), packed, *map(torch.from_numpy, map(np.concatenate, (at, labels)))
-    )
+    by_label = (torch.from_numpy(np.concatenate(one)) for one in (at, labels))
+    return Rows(torch.from_numpy(ids).view(-1, width), packed, *by_label)
 
 
 def decoder_of(model: Any) -> Any:

@@ -94,10 +94,8 @@ class TargetsColumn(api.Column, api.Preprocessor):
                 own = blocks[number := numbers[place]]
                 seed = zlib.crc32(np.array(records[number]["ids"], np.int64).tobytes(), len(own))
                 own.append(self._arrays((logits[:, : self.words] / self.temperature).log_softmax(dim=1), seed))
-        joined = (
-            {name: np.concatenate([one[name] for one in own]) for name in own[0]} for _, own in sorted(blocks.items())
-        )
-        return [api.Sample({}, arrays) for arrays in joined]
+        arrays = (blocks.pop(number) for number in range(len(records)))
+        return [api.Sample({}, {name: np.concatenate([one[name] for one in own]) for name in own[0]}) for own in arrays]
 
     def _arrays(self, log_probs: torch.Tensor, seed: int) -> dict[str, np.ndarray]:
         if self.top_k is None or self.top_k + self.samples >= self.words:
@@ -127,9 +125,8 @@ def targets_of(
     head, rest, entropy = values[:, :-2], values[:, -2], values[:, -1]
     if tail == "sampled":
         samples = ids.shape[1] - head.shape[1]
-        return api.SparseTargets(
-            ids, torch.cat([head, (rest[:, None] / samples).expand(-1, samples)], 1), entropy
-        ), None
+        drawn = (rest[:, None] / samples).expand(-1, samples)
+        return api.SparseTargets(ids, torch.cat([head, drawn], dim=1), entropy), None
     ids, entropy_of = ids[:, : head.shape[1]], torch.special.entr
     if tail == "bucket":
         return api.SparseTargets(ids, head, entropy_of(head).sum(dim=1) + entropy_of(rest)), rest

@@ -61,7 +61,8 @@ class LxmertTeacher(Teacher):
             self._refuse_other_answers(config.num_qa_labels, self.predictor.answers)
             self._refuse_other_regions(config, self.kind)
         backbones.without_language_encoder(config).save_pretrained(folder)
-        save_file(backbones.object_encoder(self.model).state_dict(), folder / OBJECT_ENCODER)
+        weights = backbones.object_encoder(self.model).state_dict()
+        save_file({name: weight.cpu() for name, weight in weights.items()}, folder / OBJECT_ENCODER)
 
     def check(self, some_records: Callable[[int], list[Record]]) -> None:
         name, teacher = self.setting.name, self.setting.recipe.teacher
