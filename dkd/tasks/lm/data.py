@@ -1,6 +1,7 @@
 """The corpus: a table for each split, of chats, prompts with completions, or plain text."""
 
 import json
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -71,7 +72,7 @@ class LmData(api.DataSpec):
                     raise api.UserError(f"{place} has no reply. {remedy}.")
             elif "text" in record:
                 raise api.UserError(f"{place} is plain text, and teacher.generate needs a prompt or a chat.")
-            yield record | {"key": api.digest([record.get("text") or prompt_of(record)])[:16]}
+            yield record | {"key": _key(record)}
         if is_empty:
             raise api.UserError(f"{path} has no rows for the split {split}. Check the file, and data.holdout.")
 
@@ -104,6 +105,12 @@ def prompt_of(record: api.Record) -> list[dict[str, Any]]:
     """A chat without its last reply."""
     messages = record.get("messages", [])
     return messages[:-1] if messages and messages[-1]["role"] == REPLY else messages
+
+
+def _key(record: api.Record) -> str:
+    """The same for texts that differ only in their spacing, or in how their accents are encoded."""
+    texts = [record["text"]] if "text" in record else [message["content"] for message in prompt_of(record)]
+    return api.digest(unicodedata.normalize("NFC", text).split() for text in texts)[:16]
 
 
 def _messages(value: Any, role: str | None, place: str) -> list[dict[str, Any]]:

@@ -109,7 +109,8 @@ def test_a_bad_row_is_refused_by_its_line_before_the_teacher_runs(fresh, row, ph
 
 
 def test_empty_and_over_long_examples_are_counted_and_a_scored_prompt_is_not_trained_on(fresh):
-    long = {"prompt": "?" * 300, "completion": "no"}
-    fresh.write_rows("train.jsonl", [*fresh.rows("train.jsonl")[:9], {"text": ""}, long, fresh.rows("test.jsonl")[0]])
+    long, scored = {"prompt": "?" * 300, "completion": "no"}, fresh.rows("test.jsonl")[0]
+    scored["messages"][0]["content"] += " "
+    fresh.write_rows("train.jsonl", [*fresh.rows("train.jsonl")[:9], {"text": ""}, long, scored])
     said = fresh("run", "data.max_tokens=200", "train.steps=1").ok().err
     assert "examples left out, with no token to predict: 2" in said and "Left out 1 training example" in said
