@@ -1,4 +1,4 @@
-# Six of SmolLM2-135M's thirty layers learn from the whole model, on part of GSM8K. For two CPU cores.
+# Six of SmolLM2-135M's thirty layers learn from the whole model's distributions alone, on part of GSM8K. For two CPU cores.
 task: lm
 output: runs/gsm8k
 data:
@@ -14,6 +14,8 @@ cache:
   shard_size: 32
 student:
   layers: [0, 1, 2, 3, 28, 29]
+loss:
+  ce: 0
 train:
   epochs: 2
   batch_tokens: 1024

@@ -101,9 +101,9 @@ class StudentModel(torch.nn.Module, ABC):
         """
 
     def passes(self, batch: Batch) -> Sequence[Batch]:
-        """Parts of the batch that each give some of the terms, and that ZeRO-3 takes backward one at a time.
+        """Parts of the batch that each give some of the terms, and that a large student takes backward one at a time.
 
-        It keeps a module's weights and gradients whole between two calls in one pass, so split a batch there.
+        ZeRO-3 keeps a module's weights and gradients whole between two calls in one pass, so split a batch there.
         Every batch must have the same number.
         """
         return [batch]

@@ -238,8 +238,7 @@ class _Job:
                     step = to_device(self.steps.read(train_state.step + 1), ranks.device)
                 zero.restore(checkpoints.tensors(train_state.step), state.optimizer, step)
             assign_buffers(zero.student, buffers_of(self.student))  # The passes so far may have moved them.
-            is_large = train.zero_stage == 3 and on_demand.size_of(self.student) > on_demand.room_on(_CPU)
-            if not is_large and ranks.device.type == "cpu":
+            if not zero.is_large and ranks.device.type == "cpu":
                 heap.keep_freed_memory()
             loop = Loop(task, ranks, zero, self.student, self.steps, validation, self.folder, tracker, saver)
             loop.train(train_state, self.total)

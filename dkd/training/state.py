@@ -35,6 +35,13 @@ def room_for_weights(train: Train, device: torch.device) -> int:
     return on_demand.room_on(device) if train.max_gathered is None else train.max_gathered
 
 
+def is_large(student: nn.Module, train: Train) -> bool:
+    """Whether ZeRO-3 is to save all the memory that it can. A small student keeps the quicker ways."""
+    usual = on_demand.room_on(torch.device("cpu"))
+    limit = usual if train.max_gathered is None else min(usual, train.max_gathered)
+    return train.zero_stage == 3 and on_demand.size_of(student) > limit
+
+
 def with_parameters(student: Module, values: Callable[[str, nn.Parameter], torch.Tensor]) -> Module:
     """A copy of a hollow student. Tied weights stay tied."""
     new = {id(old): nn.Parameter(values(name, old), old.requires_grad) for name, old in student.named_parameters()}

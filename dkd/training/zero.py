@@ -31,7 +31,7 @@ from dkd.training.compiling import compile_student, warm_up
 from dkd.training.gathering import in_step
 from dkd.training.internals import DeepSpeedInternals
 from dkd.training.loader import Step
-from dkd.training.state import broadcast_buffers, buffer_names, shapes_of, with_parameters
+from dkd.training.state import broadcast_buffers, buffer_names, is_large, shapes_of, with_parameters
 
 Read = Callable[[str, slice], torch.Tensor]
 """From a parameter's name to that range of its flattened values."""
@@ -67,6 +67,7 @@ class ZeroEngine:
         """It trains a copy of the `hollow` student, with the weights that it `read`s. Compiling needs `one_sample`."""
         self.train, self.precision, self.ranks, self._shapes = train, precision, ranks, shapes_of(hollow)
         self._shared_buffers = buffer_names(hollow) if ranks.count > 1 else []
+        self.is_large = is_large(hollow, train)
         _prepare_environment(ranks)
         self._internals = DeepSpeedInternals(ranks.training)
         self.accelerator = _accelerator(config, precision, ranks)
@@ -146,7 +147,7 @@ class ZeroEngine:
         if self._scales and self.train.zero_stage == 0:  # It unscales gradients here, but never scales the loss.
             scale *= self._scaler().cur_scale
         total, passes = torch.zeros(len(step.weights), device=self.ranks.device), step.micro_batches
-        if self.train.zero_stage == 3:
+        if self.is_large:
             passes = [one._replace(batch=part) for one in passes for part in self.student.passes(one.batch)]
         for number, (batch, is_filler) in enumerate(passes, 1):
             sums = self.engine(batch)

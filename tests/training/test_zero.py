@@ -28,9 +28,6 @@ class Toy(torch.nn.Module):
         self.odd, self.after = torch.nn.Parameter(torch.ones(3129)), torch.nn.Parameter(torch.ones(8, 8))
         self.register_buffer("frequencies", torch.tensor([1 / 3]))
 
-    def passes(self, batch):
-        return [batch]
-
     def forward(self, batch):
         return {"term": (self.odd.float() * batch).sum() + 0 * self.after.float().sum()}
 

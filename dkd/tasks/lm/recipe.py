@@ -73,7 +73,7 @@ class LmStudentConfig(api.Section):
 
 
 class LmLoss(api.Section):
-    ce: api.Weight = 0
+    ce: api.Weight = 1
     """Cross-entropy with the text."""
     kl: api.Weight = 1
     """KL(teacher ‖ student), times the square of the temperature."""
