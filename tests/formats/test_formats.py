@@ -1,4 +1,4 @@
-"""What each released format version wrote still opens, with no corpus beside it."""
+"""What each format version wrote still opens, with no corpus beside it."""
 
 import json
 import shutil

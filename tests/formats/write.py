@@ -21,6 +21,7 @@ COMMON = ["tracking.uri=none", f"train.steps={STEPS}"]
 TINY = {
     "translation": ["student.width=8", "student.feed_forward=8", "cache.store=matrices", "data.max_tokens=24"],
     "vqa": ["teacher.seeded.width=8", "teacher.seeded.feed_forward=8"],
+    "lm": ["teacher.model=./corpus/lm/teacher", "student.layers=0", "data.max_examples=32", "data.max_scored=4"],
 }
 # These three leave cache.dir unset, so that the names of their folders are pinned too.
 PLUGIN = [ROOT / "examples/classify/smoke.yaml", *COMMON, "output=run"]
@@ -44,7 +45,8 @@ def run_and_resume(*arguments):
 def write_task(task):
     dkd("data", "sample", "corpus").ok()
     places = [f"data.root=corpus/{task}", "cache.dir=cache", "output=run"]
-    return ["cache", *run_and_resume(f"{task}/smoke", *places, *COMMON, *TINY[task])]
+    start = ["corpus/lm/teacher"] if task == "lm" else []  # The student is made from it.
+    return ["cache", *start, *run_and_resume(f"{task}/smoke", *places, *COMMON, *TINY[task])]
 
 
 def write_plugin():
@@ -69,7 +71,7 @@ WRITERS |= {"plugin": write_plugin, "teacher": write_teacher, "sweep": write_swe
 def pack(names, archive):
     """Paths become relative, so that the archive can be unpacked anywhere."""
     for path in Path().rglob("*"):
-        if path.suffix in (".yaml", ".log", ".md") or path.name == "results.json":
+        if path.suffix in (".yaml", ".log", ".md") or path.name in ("results.json", "run.json"):
             path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
     with tarfile.open(archive, "x:xz") as tar:
         for name in names:
