@@ -20,7 +20,7 @@ import typer
 from speed import lm, made_up, ours, peer
 from speed.ours import Training
 from speed.setting import LARGE, SMALL, Setting, Shape, hardware
-from speed.turns import CORES, Side, take_turns
+from speed.turns import CORES, Side, done_lines, take_turns
 
 from dkd.models import precision
 
@@ -125,14 +125,9 @@ class Benchmark:
 
     def _plain(self, what: str) -> Side:
         log, here = self.setting.folder / f"{what}-plain.log", str(Path(__file__).resolve().parent)
-
-        def done() -> list[float]:
-            lines = log.read_text().split("\n")[:-1]
-            return [int(line.removeprefix("done: ")) for line in lines if line.startswith("done: ")]
-
         command = [sys.executable, "-m", "speed.plain", what, json.dumps(asdict(self.setting), default=str)]
         name = what if what.startswith("bare") else f"plain_{what}"
-        return Side(name, command, log, done, 1, self.setting.cores(1), {"PYTHONPATH": here})
+        return Side(name, command, log, lambda: done_lines(log), 1, self.setting.cores(1), {"PYTHONPATH": here})
 
     def _contest(self, own: Training, others: dict[str, Side], more: Sequence[Side] = ()) -> None:
         self._take_turns([*more, own.side, *others.values()], self.rounds)

@@ -13,7 +13,7 @@ from dkd.tasks.lm.tokens import predicted
 from speed import made_up, peer
 from speed.ours import FOR_EVER, Job
 from speed.setting import Setting
-from speed.turns import Side
+from speed.turns import Side, done_lines
 
 TRL = "trl==1.21.0"
 EXAMPLES_A_BATCH = 8
@@ -91,13 +91,8 @@ def share_tokens(cached: Job) -> int:
 
 def trl(kind: str, setting: Setting) -> Side:
     log, script = setting.folder / f"trl-{kind}.log", Path(__file__).resolve().with_name("trl_side.py")
-
-    def done() -> list[float]:
-        lines = log.read_text().split("\n")[:-1]
-        return [int(line.removeprefix("done: ")) for line in lines if line.startswith("done: ")]
-
     arguments = [kind, setting.folder / "lm", setting.device, setting.precision, EXAMPLES_A_BATCH]
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     like_dkd = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}  # It keeps freed memory too.
     command = [install_trl(), "-P", script, *arguments]
-    return Side(f"trl_{kind}", command, log, done, 2, setting.cores(1), offline | like_dkd)
+    return Side(f"trl_{kind}", command, log, lambda: done_lines(log), 2, setting.cores(1), offline | like_dkd)

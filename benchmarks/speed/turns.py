@@ -39,6 +39,12 @@ class Side:
     seconds_to_first_piece: float = 0
 
 
+def done_lines(log: Path) -> list[float]:
+    """For a side that prints `done: WORK` after each piece. Its last line may not be whole yet."""
+    lines = log.read_text().split("\n")[:-1]
+    return [int(line.removeprefix("done: ")) for line in lines if line.startswith("done: ")]
+
+
 def take_turns(sides: Sequence[Side], rounds: int, seconds_a_slice: float = math.inf) -> None:
     """A side's first turn warms it up, and does not count.
 

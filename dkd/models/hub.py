@@ -23,7 +23,7 @@ _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
 _SAFETENSORS, _PICKLED = "*.safetensors", "*pytorch_model*.bin"
 _VOCABULARIES = ["tokenizer.json", "vocab.txt", "vocab.json", "*.model"]
 _CARD = "README.md"
-CHAT_TEMPLATES = "*.jinja"
+_CHAT_TEMPLATES = "*.jinja"
 _LOOKED_FOR = ["config.json", "modules.json", *_VOCABULARIES]
 
 
@@ -71,7 +71,7 @@ def fetch(name: str, *, tokenizer: bool = True) -> None:
     try:
         files = list_repo_files(name)
         weights = _SAFETENSORS if any(fnmatch(file, _SAFETENSORS) for file in files) else _PICKLED
-        patterns = [*_DESCRIPTIONS, CHAT_TEMPLATES, weights, _CARD]
+        patterns = [*_DESCRIPTIONS, _CHAT_TEMPLATES, weights, _CARD]
         wanted = filter_repo_objects(files, allow_patterns=patterns, ignore_patterns=_OTHER_RUNTIMES)
         # File by file, as transformers does, which more mirrors serve than a snapshot. What `locate` looks for comes
         # last, so that a download that was cut off does not pass for a whole one.
@@ -100,6 +100,11 @@ def source(name: str, *, required: bool, tokenizer: bool = True, weights: bool =
     files = {path for pattern in patterns for where in ("", "*_Dense/") for path in folder.glob(where + pattern)}
     named = ((path.relative_to(folder).as_posix(), digests.remembered(path)) for path in sorted(files))
     return Source(digests.of_values(named), portable)
+
+
+def template_digests(name: str) -> list[str]:
+    """Of its chat templates that have files of their own, which `source` leaves out."""
+    return [digests.of_file(path) for path in sorted(locate(name, tokenizer=False).glob(_CHAT_TEMPLATES))]
 
 
 def count_weights(name: str) -> int:

@@ -71,8 +71,7 @@ def source_of_model(name: str, *, required: bool, weights: bool = True) -> Sourc
     """For a column's `sources`: its configuration, tokenizer and chat template, and by default its `weights`."""
     if (found := hub.source(name, required=required, weights=weights)).digest is None:
         return found
-    templates = map(digests.of_file, sorted(hub.locate(name).glob(hub.CHAT_TEMPLATES)))
-    return Source(digests.of_values([found.digest, *templates]), found.name)
+    return Source(digests.of_values([found.digest, *hub.template_digests(name)]), found.name)
 
 
 def source_of_file(path: Path | None) -> Source:

@@ -209,3 +209,10 @@ def test_each_shipped_recipe_runs_at_a_small_size(fresh, name):
     ]
     dkd("run", name, *fresh.arguments(*SHORT, *small)[1:], "--ranks=1").ok()
     assert results(fresh.output)["scores"]["val"]["kl"] > 0
+
+
+def test_the_teacher_can_be_divided_between_memory_and_a_disk(cached, tmp_path):
+    limits = ["cache.device_map=auto", "cache.max_host_memory=130KB"]
+    said = cached("cache", *limits, f"cache.dir={tmp_path / 'divided'}").ok().err
+    assert "The teacher's weights are on: cpu, disk." in said
+    assert contents(tmp_path / "divided") == contents(cached.cache)

@@ -61,8 +61,7 @@ def base_digest(teacher: VqaTeacherConfig, *, required: bool) -> str | None:
     found = [hub.source(str(name), required=required, tokenizer=name == needs_tokenizer).digest for name in names]
     if None in found:
         return None
-    folders = (hub.locate(name, tokenizer=False) for name in names)
-    templates = [digests.of_file(path) for folder in folders for path in sorted(folder.glob(hub.CHAT_TEMPLATES))]
+    templates = [digest for name in names for digest in hub.template_digests(name)]
     return digests.of_values(found + templates)
 
 
