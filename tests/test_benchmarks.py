@@ -7,6 +7,7 @@ import pytest
 from speed.checks import REPORT, Report
 from speed.turns import Side, take_turns
 
+from tests.conftest import column, dkd
 from tests.launching import ROOT, launch, lengthy
 
 COUNTER = """
@@ -79,3 +80,11 @@ def test_the_papers_steps_make_no_wait_and_no_graph_break_in_few_shapes():
     for figures in launch([sys.executable, ROOT / "benchmarks/device_step.py", "--json"]).json.values():
         assert (figures["host_waits"], figures["graph_breaks"]) == (0, 0)
         assert figures["operations"] > 1000 and figures["shapes"] <= 16
+
+
+@lengthy
+def test_a_live_teacher_gives_the_losses_of_its_whole_vocabulary_from_the_cache(tmp_path):
+    shared = ["lm/smoke", "tracking.uri=none", "train.steps=5"]
+    launch([sys.executable, ROOT / "benchmarks/live_teacher.py", *shared, "output=live"]).ok()
+    dkd("run", *shared, "teacher.top_k=null", "cache.dtype=float32", "output=cached", "--ranks=1").ok()
+    assert column(tmp_path / "live", "kl") == pytest.approx(column(tmp_path / "cached", "kl"), abs=1e-4)

@@ -1,0 +1,51 @@
+"""Trains a language student from a live teacher's whole distributions, as the reference for the cached targets.
+
+python benchmarks/live_teacher.py RECIPE [KEY=VALUE]...
+
+It is `dkd run` on one rank. The training split's targets are not cached, so `teacher.top_k` has no effect.
+"""
+
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from dkd import api
+from dkd.cli.app import main
+from dkd.tasks.lm import student, task
+from dkd.tasks.lm.network import pack
+from dkd.tasks.lm.recipe import LmRecipe
+from dkd.tasks.lm.teacher import LmTeacher
+from dkd.tasks.lm.token_column import load_teacher
+
+
+class LiveTask(task.Lm):
+    teacher_spec: LmTeacher
+
+    def __init__(self, recipe: LmRecipe) -> None:
+        super().__init__(recipe)
+        del self.teacher_spec.targets[recipe.data.train]
+
+
+class TokensOnly(api.Collator):
+    def __call__(self, samples: Sequence[api.Sample], shapes: object = None) -> student.Batch:
+        return student.Batch(pack([sample.record for sample in samples], shares_rows=False))
+
+
+class LiveStudent(student.LmStudent):
+    def collator(self) -> api.Collator:
+        return TokensOnly()
+
+    def forward(self, batch: student.Batch) -> dict[str, torch.Tensor]:
+        rows = batch.rows
+        with torch.no_grad():
+            logits = load_teacher(self.recipe, rows.ids.device).model(rows.ids, use_cache=False).logits
+            logits = logits.flatten(0, 1)[rows.at, : len(self.tokenizer)]  # Without the output layer's padding.
+            probs = (logits.float() / self.recipe.loss.temperature).softmax(dim=1)
+        whole = api.SparseTargets(rows.ids.new_empty(len(probs), 0), probs, torch.special.entr(probs).sum(dim=1))
+        return super().forward(batch._replace(teacher=whole))
+
+
+if __name__ == "__main__":
+    task.Lm, student.LmStudent = LiveTask, LiveStudent  # type: ignore[misc]
+    main(["run", *sys.argv[1:], "--ranks=1"])
