@@ -9,8 +9,8 @@ import pytest
 from dkd import api
 from tests.launching import ROOT
 
-LAYERS = "__main__ cli api review sweeps launch pipeline training tracking runs tasks codemix cache task losses models"
-LAYERS = [*LAYERS.split(), "distributed", "config", "io", "reporting", "errors"]
+LAYERS = "__main__ cli api review sweeps launch pipeline training tracking runs tasks codemix images cache task losses"
+LAYERS = [*LAYERS.split(), "models", "standalone", "distributed", "config", "io", "reporting", "errors"]
 ENGINES = {"deepspeed": "training launch", "accelerate": "training models distributed", "ray": "sweeps launch"}
 ENGINES["mlflow"] = "tracking review"
 PATHS = {

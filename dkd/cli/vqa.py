@@ -33,8 +33,8 @@ def answer(
     if (image is not None if questions else question is None) or (not questions and (images or column)):
         raise UserError("Give a photograph and a question, or else --questions FILE with any --images and --column.")
     from dkd.distributed.devices import local_device
+    from dkd.images.features import stored_regions
     from dkd.models.exports import find_export
-    from dkd.tasks.vqa.data.images.features import stored_regions
     from dkd.tasks.vqa.data.questions.column_names import parse_columns
     from dkd.tasks.vqa.models.inference import ask, ask_file
 
@@ -75,11 +75,12 @@ def features(
     from dkd.cache.build import build_columns
     from dkd.cache.inspection import summarize
     from dkd.cache.joined import CacheColumns
+    from dkd.config.recipe import is_seeded
     from dkd.distributed.ranks import join
+    from dkd.images.features import FeaturesColumn
+    from dkd.images.photographs import Photographs
     from dkd.models import hub
-    from dkd.tasks.vqa.data.images.features import FeaturesColumn
-    from dkd.tasks.vqa.data.images.photographs import Photographs
-    from dkd.tasks.vqa.recipe import VqaCacheConfig, is_seeded
+    from dkd.tasks.vqa.recipe import VqaCacheConfig
 
     folder = out or Path("caches", f"{images.resolve().name}-features")
     built, cache = CacheColumns(folder.resolve()), VqaCacheConfig()

@@ -10,6 +10,10 @@ from dkd.io.paths import expanded
 from dkd.io.urls import without_secrets
 
 
+def is_seeded(name: str) -> bool:
+    return name in (SEEDED, SEEDED_BLIP)
+
+
 def _local(value: object) -> object:
     if value == "":
         raise ValueError("should name a folder")
@@ -38,6 +42,9 @@ Language = Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")]
 
 SEEDED = "seeded"
 """In place of a model's name: a random one, drawn from a fixed seed."""
+SEEDED_BLIP = f"{SEEDED}-blip"
+"""The same for a tiny BLIP."""
+RESNET = "microsoft/resnet-50"
 
 
 class Section(BaseModel):

@@ -6,24 +6,30 @@ from pydantic import Field, model_validator
 
 from dkd.codemix.settings import Codemix, Translate
 from dkd.config import recipe as base
-from dkd.config.recipe import LAYOUT, SEEDED, Count, Folder, Fraction, Language, Name, Positive, Section, Weight, Whole
+from dkd.config.recipe import (
+    LAYOUT,
+    RESNET,
+    SEEDED,
+    Count,
+    Folder,
+    Fraction,
+    Language,
+    Name,
+    Positive,
+    Section,
+    Weight,
+    Whole,
+)
 from dkd.tasks.vqa.data.questions.column_names import Role
 from dkd.tasks.vqa.data.questions.languages import ENGLISH
 
 TRAIN, VALIDATION = "train", "val"
-RESNET = "microsoft/resnet-50"
-SEEDED_BLIP = f"{SEEDED}-blip"
-"""In place of a model's name: a tiny random BLIP."""
 PSEUDO_LABELLED = "accuracy_with_pseudo_labels"
 """The score that takes the teacher's answer for the gold one, where a question has none."""
 Architecture = Literal["lxmert", "visualbert", "blip"]
 Pattern = Annotated[str, Field(pattern=r"\{language\}")]
 TEACHER_LAYOUT = frozenset(f"teacher.{key}" for key in LAYOUT)
 """The keys of the teacher's training that do not make it another teacher."""
-
-
-def is_seeded(name: str) -> bool:
-    return name in (SEEDED, SEEDED_BLIP)
 
 
 class VqaDataConfig(base.Data):

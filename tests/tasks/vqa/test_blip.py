@@ -13,13 +13,13 @@ from PIL import Image
 from transformers import BlipImageProcessorPil
 
 from dkd.cache.joined import check_cache
+from dkd.models.blip import load_blip
 from dkd.models.packed import Packing
+from dkd.standalone.extractors import Patches
+from dkd.standalone.model import pool_patches
 from dkd.tasks.vqa import losses
 from dkd.tasks.vqa.data.batch import pack
 from dkd.tasks.vqa.models.backbones import load_tokenizer
-from dkd.tasks.vqa.models.blip.loading import load_blip
-from dkd.tasks.vqa.standalone.extractors import Patches
-from dkd.tasks.vqa.standalone.model import pool_patches
 from dkd.tasks.vqa.teachers import blip as teacher_module
 from dkd.tasks.vqa.teachers.bridge import BridgeColumn
 from tests.conftest import column, dkd, saved_weights

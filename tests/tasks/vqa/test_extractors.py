@@ -5,8 +5,8 @@ import transformers
 from PIL import Image
 
 from dkd.errors import UserError
+from dkd.images.extractors import load_extractor
 from dkd.models import hub
-from dkd.tasks.vqa.data.images.extractors import load_extractor
 from tests.conftest import dkd
 
 PUBLIC = "facebook/detr-resnet-50"

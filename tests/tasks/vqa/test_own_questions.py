@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dkd.cache.joined import JoinedReader, check_cache
+from dkd.standalone.extractors import Patches
 from dkd.task.registry import load_task
 from dkd.tasks.vqa.data.questions.languages import is_same, language_of
-from dkd.tasks.vqa.standalone.extractors import Patches
 from tests.conftest import column, dkd
 
 PSEUDO = "accuracy_with_pseudo_labels"

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dkd.errors import UserError
-from dkd.tasks.vqa.data.images.names import image_name
+from dkd.images.names import image_name
 from dkd.tasks.vqa.data.questions.answers import read_answers
 from dkd.tasks.vqa.data.questions.column_names import unpacked
 from dkd.tasks.vqa.data.questions.reader import read_questions, with_annotations

@@ -9,11 +9,11 @@ import pytest
 import torch
 from PIL import Image, PngImagePlugin
 
-from dkd.tasks.vqa.data.images.bottom_up import BottomUp
-from dkd.tasks.vqa.data.images.extractors import load_extractor
-from dkd.tasks.vqa.data.images.names import ImageNames
-from dkd.tasks.vqa.data.images.photographs import Photographs
-from dkd.tasks.vqa.data.images.pixels import open_photograph
+from dkd.images.bottom_up import BottomUp
+from dkd.images.extractors import load_extractor
+from dkd.images.names import ImageNames
+from dkd.images.photographs import Photographs
+from dkd.images.pixels import open_photograph
 from tests.conftest import contents, dkd, flip_byte
 from tests.launching import ON_CPU, ROOT, launch
 from tests.tasks.vqa.projects import regions_of, tsv_row

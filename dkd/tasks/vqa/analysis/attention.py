@@ -8,14 +8,14 @@ import torch
 from PIL import Image
 
 from dkd.errors import UserError
+from dkd.images.names import ImageNames
+from dkd.images.photographs import Photographs
+from dkd.images.pixels import open_photograph
 from dkd.reporting.sections import ReportSection
 from dkd.task import Assets, Record
 from dkd.tasks.vqa.analysis.probes import languages_of
 from dkd.tasks.vqa.data.columns import text_column
 from dkd.tasks.vqa.data.corpus import Corpus
-from dkd.tasks.vqa.data.images.names import ImageNames
-from dkd.tasks.vqa.data.images.photographs import Photographs
-from dkd.tasks.vqa.data.images.pixels import open_photograph
 from dkd.tasks.vqa.metrics.accuracy import Gold
 from dkd.tasks.vqa.models.blip.network import BlipStudent
 from dkd.tasks.vqa.models.drawing import NEUTRAL_QUESTION, attention_of, draw_attention

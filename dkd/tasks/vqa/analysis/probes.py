@@ -11,6 +11,7 @@ from statistics import fmean
 
 from matplotlib.figure import Figure
 
+from dkd.images.features import ARRAYS
 from dkd.reporting import figures
 from dkd.reporting.progress import Progress
 from dkd.reporting.sections import ReportSection
@@ -18,7 +19,6 @@ from dkd.reporting.tables import Table
 from dkd.task import Record
 from dkd.tasks.vqa.data.batch import examples
 from dkd.tasks.vqa.data.columns import text_column
-from dkd.tasks.vqa.data.images.features import ARRAYS
 from dkd.tasks.vqa.metrics.accuracy import Gold
 from dkd.tasks.vqa.models.predictor import Prediction, VqaPredictor
 

@@ -10,21 +10,22 @@ from typing import Any
 
 import torch
 
+from dkd.config.recipe import is_seeded
 from dkd.errors import UserError
+from dkd.images.features import RegionWriter, region_stats, stored_regions
+from dkd.images.photographs import Photographs, extractor_source
+from dkd.images.regions import FeatureKind, RegionSource
 from dkd.io import digests
 from dkd.io.locks import locked_if_writable
 from dkd.models import hub
+from dkd.standalone.model import shorten
 from dkd.task import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats
 from dkd.tasks.vqa.data import sample
 from dkd.tasks.vqa.data.corpus import Corpus
-from dkd.tasks.vqa.data.images.features import RegionWriter, region_stats, stored_regions
-from dkd.tasks.vqa.data.images.photographs import Photographs, extractor_source
-from dkd.tasks.vqa.data.images.regions import FeatureKind, RegionSource
 from dkd.tasks.vqa.data.questions.answers import ANSWERS, Targets, read_answers, write_answers
 from dkd.tasks.vqa.data.questions.reader import Question
 from dkd.tasks.vqa.models import backbones
-from dkd.tasks.vqa.recipe import ENGLISH, TRAIN, VALIDATION, VqaRecipe, is_seeded
-from dkd.tasks.vqa.standalone.model import shorten
+from dkd.tasks.vqa.recipe import ENGLISH, TRAIN, VALIDATION, VqaRecipe
 
 REGIONS, QUESTIONS, FREE_ANSWERS = "regions", "questions", "free_answers"
 COVERAGE = "coverage.json"

@@ -10,10 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from dkd.errors import UserError
+from dkd.images.names import image_name
 from dkd.io.lines import compressed, read_lines, read_parallel
 from dkd.io.rows import FORMATS, any_lines, suffix
 from dkd.reporting.tables import guarded
-from dkd.tasks.vqa.data.images.names import image_name
 from dkd.tasks.vqa.data.questions.reader import Question, by_id, composed, translations, with_texts
 
 

@@ -8,13 +8,13 @@ import torch
 
 from dkd.distributed.workers import Workers
 from dkd.errors import UserError
+from dkd.images.features import RegionWriter
 from dkd.io.download import DownloadError, get_corpus
 from dkd.reporting.progress import log
 from dkd.task import DataSpec, Record, Splits
 from dkd.tasks.vqa.data import generate, public
 from dkd.tasks.vqa.data.columns import RegionsColumn, TextColumn, describe
 from dkd.tasks.vqa.data.generated import GeneratedCorpus
-from dkd.tasks.vqa.data.images.features import RegionWriter
 from dkd.tasks.vqa.recipe import TRAIN, VALIDATION, VqaRecipe
 
 

@@ -10,14 +10,14 @@ import torch
 
 from dkd.config.recipe import flatten
 from dkd.errors import UserError
+from dkd.images.features import ARRAYS
+from dkd.images.names import PHOTOGRAPHS
 from dkd.io import digests
 from dkd.io.storage import write_text
 from dkd.reporting.sections import ReportSection
 from dkd.task import AnalyzedRun, MetricsSpec, Record, Scores, Statistics
 from dkd.tasks.vqa.data.batch import examples
 from dkd.tasks.vqa.data.columns import TEACHER_ANSWERS, text_column
-from dkd.tasks.vqa.data.images.features import ARRAYS
-from dkd.tasks.vqa.data.images.names import PHOTOGRAPHS
 from dkd.tasks.vqa.metrics import results
 from dkd.tasks.vqa.metrics.accuracy import Gold
 from dkd.tasks.vqa.metrics.scoring import read_predictions

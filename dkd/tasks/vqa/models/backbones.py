@@ -11,13 +11,13 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch import nn
 from transformers import LxmertConfig, LxmertForQuestionAnswering
 
-from dkd.config.recipe import SEEDED
+from dkd.config.recipe import SEEDED, is_seeded
 from dkd.errors import UserError
+from dkd.images.regions import FeatureKind
 from dkd.models import hub
 from dkd.models.pretrained import load_weights, loading, seeded, start_embedding
-from dkd.tasks.vqa.data.images.regions import FeatureKind
 from dkd.tasks.vqa.data.questions.answers import ANSWERS, read_answers
-from dkd.tasks.vqa.recipe import VqaRecipe, VqaTeacherConfig, is_seeded
+from dkd.tasks.vqa.recipe import VqaRecipe, VqaTeacherConfig
 
 _TEXT_ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta")
 _SPECIALS = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]"}

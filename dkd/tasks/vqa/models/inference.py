@@ -10,14 +10,14 @@ import torch
 from PIL import Image
 
 from dkd.errors import UserError
+from dkd.images.extractors import load_extractor
+from dkd.images.names import PHOTOGRAPHS, ImageNames, image_name
+from dkd.images.photographs import Photographs
+from dkd.images.pixels import open_photograph
+from dkd.images.regions import EXTRACTOR, Regions, RegionSource
 from dkd.io.storage import atomic
 from dkd.reporting.progress import Progress, log
 from dkd.tasks.vqa.data.columns import shorten
-from dkd.tasks.vqa.data.images.extractors import load_extractor
-from dkd.tasks.vqa.data.images.names import PHOTOGRAPHS, ImageNames, image_name
-from dkd.tasks.vqa.data.images.photographs import Photographs
-from dkd.tasks.vqa.data.images.pixels import open_photograph
-from dkd.tasks.vqa.data.images.regions import EXTRACTOR, Regions, RegionSource
 from dkd.tasks.vqa.data.questions.column_names import ColumnNames
 from dkd.tasks.vqa.data.questions.reader import Question, composed, read_questions
 from dkd.tasks.vqa.models.drawing import attention_of, draw_attention

@@ -11,15 +11,15 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from dkd import standalone
 from dkd.errors import UserError
+from dkd.images.regions import EXTRACTOR, FeatureKind
 from dkd.io.rows import read_json
 from dkd.models import placement
 from dkd.models.exports import DESCRIPTION, Export
 from dkd.task import Record
-from dkd.tasks.vqa import standalone
 from dkd.tasks.vqa.data.batch import Example, examples, pack, stack
 from dkd.tasks.vqa.data.columns import TRAINED_IMAGES
-from dkd.tasks.vqa.data.images.regions import EXTRACTOR, FeatureKind
 from dkd.tasks.vqa.data.questions.answers import ANSWERS, read_answers, write_answers
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.blip.network import BlipStudent

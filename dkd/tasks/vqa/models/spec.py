@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 
 from dkd.errors import UserError
+from dkd.images.features import ARRAYS
 from dkd.models import hub
 from dkd.task import Assets, ByExamples, CardInfo, Fields, StudentSpec
 from dkd.tasks.vqa.data.batch import TEACHER_ARRAYS, states_field
 from dkd.tasks.vqa.data.columns import QUESTIONS, REGIONS, text_column
-from dkd.tasks.vqa.data.images.features import ARRAYS
 from dkd.tasks.vqa.models.predictor import Description, VqaPredictor
 from dkd.tasks.vqa.models.student import VqaStudent, as_recipe_scores
 from dkd.tasks.vqa.recipe import VqaRecipe

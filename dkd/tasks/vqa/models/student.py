@@ -9,14 +9,14 @@ import torch
 from safetensors.torch import load_file
 
 from dkd.errors import UserError
+from dkd.images.photographs import extractor_source
+from dkd.images.regions import EXTRACTOR, FeatureKind
 from dkd.models import precision
 from dkd.models.dropout import set_dropout
 from dkd.task import Assets, StudentModel
 from dkd.tasks.vqa import losses
 from dkd.tasks.vqa.data.batch import QuestionBatch, QuestionCollator
 from dkd.tasks.vqa.data.columns import QUESTIONS, REGIONS, TRAINED_IMAGES
-from dkd.tasks.vqa.data.images.photographs import extractor_source
-from dkd.tasks.vqa.data.images.regions import EXTRACTOR, FeatureKind
 from dkd.tasks.vqa.data.questions.answers import ANSWERS, read_answers
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.blip.network import BlipStudent

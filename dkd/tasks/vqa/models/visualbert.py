@@ -11,11 +11,11 @@ from torch import nn
 from transformers import AutoConfig, VisualBertConfig, VisualBertForQuestionAnswering
 
 from dkd.errors import UserError
+from dkd.images.regions import FeatureKind
 from dkd.models import hub
 from dkd.models.flops import flops_per_row
 from dkd.models.pretrained import load_weights, loading, save_model
 from dkd.tasks.vqa.data.batch import Text
-from dkd.tasks.vqa.data.images.regions import FeatureKind
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.network import Outputs
 from dkd.tasks.vqa.recipe import VqaStudentConfig

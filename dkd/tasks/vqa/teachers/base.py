@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 import torch
 
+from dkd.images.regions import FeatureKind
 from dkd.task import Record
-from dkd.tasks.vqa.data.images.regions import FeatureKind
 from dkd.tasks.vqa.recipe import Architecture, VqaRecipe
 
 IMPOSSIBLE = -10_000.0

@@ -9,17 +9,17 @@ import numpy as np
 import torch
 
 from dkd.errors import UserError
+from dkd.images.photographs import extractor_source
+from dkd.images.pixels import open_photograph
 from dkd.models import placement
+from dkd.models.blip import load_blip
 from dkd.models.packed import Packing
 from dkd.models.precision import DTYPES
 from dkd.reporting.progress import Progress
+from dkd.standalone.extractors import Patches
 from dkd.task import Record
-from dkd.tasks.vqa.data.images.photographs import extractor_source
-from dkd.tasks.vqa.data.images.pixels import open_photograph
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.blip import layers
-from dkd.tasks.vqa.models.blip.loading import load_blip
-from dkd.tasks.vqa.standalone.extractors import Patches
 from dkd.tasks.vqa.teachers.base import IMPOSSIBLE, Setting, Taught, Teacher
 
 CANDIDATES = 128

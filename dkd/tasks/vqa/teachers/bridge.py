@@ -13,21 +13,22 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from dkd.config.recipe import is_seeded
 from dkd.io import digests
 from dkd.models import hub
+from dkd.models.blip import load_blip
 from dkd.models.dropout import set_dropout
 from dkd.models.packed import Packing
 from dkd.models.pretrained import seeded
 from dkd.reporting.progress import Progress
+from dkd.standalone.model import shorten
 from dkd.task import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats
 from dkd.tasks.vqa.data.batch import pack
 from dkd.tasks.vqa.data.columns import QUESTIONS
 from dkd.tasks.vqa.data.corpus import Corpus
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.blip.bridge import Bridge, bridge_inputs
-from dkd.tasks.vqa.models.blip.loading import load_blip
-from dkd.tasks.vqa.recipe import TRAIN, VqaRecipe, is_seeded
-from dkd.tasks.vqa.standalone.model import shorten
+from dkd.tasks.vqa.recipe import TRAIN, VqaRecipe
 
 WEIGHTS = "bridge.safetensors"
 _MOST_QUESTIONS, _BATCH, _LR, _WARMUP_STEPS, _DROPOUT = 16_000, 32, 1e-3, 50, 0.1

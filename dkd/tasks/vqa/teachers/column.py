@@ -11,21 +11,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from dkd.config.recipe import SEEDED
+from dkd.config.recipe import SEEDED, is_seeded
 from dkd.errors import UserError
+from dkd.images.features import ARRAYS
+from dkd.images.photographs import Photographs
+from dkd.images.regions import FeatureKind
 from dkd.io import digests
 from dkd.models import hub, placement
 from dkd.models.exports import MODEL
 from dkd.task import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats
 from dkd.tasks.vqa.data.columns import QUESTIONS, REGIONS, TEACHER_ANSWERS, text_column
 from dkd.tasks.vqa.data.corpus import Corpus
-from dkd.tasks.vqa.data.images.features import ARRAYS
-from dkd.tasks.vqa.data.images.photographs import Photographs
-from dkd.tasks.vqa.data.images.regions import FeatureKind
 from dkd.tasks.vqa.data.questions.answers import ANSWERS, read_answers
 from dkd.tasks.vqa.metrics.accuracy import Gold
 from dkd.tasks.vqa.models.predictor import Description
-from dkd.tasks.vqa.recipe import ENGLISH, TEACHER_LAYOUT, TRAIN, VqaRecipe, VqaTeacherConfig, is_seeded
+from dkd.tasks.vqa.recipe import ENGLISH, TEACHER_LAYOUT, TRAIN, VqaRecipe, VqaTeacherConfig
 from dkd.tasks.vqa.teachers.base import Setting, Teacher
 from dkd.tasks.vqa.teachers.kinds import kind_of
 

@@ -15,14 +15,14 @@ import torch
 
 from dkd.cache.format import read_manifest
 from dkd.cache.reader import SplitReader
+from dkd.images.features import ARRAYS
+from dkd.images.regions import FeatureKind
 from dkd.io import digests
+from dkd.standalone.model import shorten
 from dkd.task import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats
 from dkd.tasks.vqa.data.columns import FREE_ANSWERS, REGIONS
 from dkd.tasks.vqa.data.corpus import Corpus
-from dkd.tasks.vqa.data.images.features import ARRAYS
-from dkd.tasks.vqa.data.images.regions import FeatureKind
 from dkd.tasks.vqa.recipe import TRAIN, VqaRecipe
-from dkd.tasks.vqa.standalone.model import shorten
 from dkd.tasks.vqa.teachers.base import Setting, Teacher
 from dkd.tasks.vqa.teachers.column import base_digest, photographs_for
 from dkd.tasks.vqa.teachers.kinds import kind_of

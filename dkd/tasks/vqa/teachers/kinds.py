@@ -2,11 +2,11 @@
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from dkd.config.recipe import SEEDED
+from dkd.config.recipe import SEEDED, SEEDED_BLIP
 from dkd.errors import UserError
 from dkd.tasks.vqa.data.batch import TEACHER_ARRAYS
 from dkd.tasks.vqa.models.backbones import model_type
-from dkd.tasks.vqa.recipe import SEEDED_BLIP, VqaRecipe
+from dkd.tasks.vqa.recipe import VqaRecipe
 from dkd.tasks.vqa.teachers.base import Teacher
 from dkd.tasks.vqa.teachers.blip import BlipTeacher
 from dkd.tasks.vqa.teachers.image_text import ImageTextTeacher

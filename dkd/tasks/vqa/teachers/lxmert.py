@@ -10,12 +10,12 @@ from safetensors.torch import save_file
 
 from dkd.config.recipe import SEEDED
 from dkd.errors import UserError
+from dkd.images.regions import FeatureKind
 from dkd.models import hub, placement
 from dkd.models.exports import DESCRIPTION
 from dkd.models.precision import DTYPES
 from dkd.task import Record
 from dkd.tasks.vqa.data.corpus import Corpus
-from dkd.tasks.vqa.data.images.regions import FeatureKind
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.network import Network
 from dkd.tasks.vqa.models.predictor import Description, VqaPredictor

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from dkd.cache.format import stored_inputs
-from dkd.config.recipe import SEEDED
+from dkd.config.recipe import SEEDED, is_seeded
 from dkd.errors import UserError
 from dkd.models import hub
+from dkd.models.blip import blip_config
 from dkd.task import Assets, Column, TeacherSpec
 from dkd.tasks.vqa.data.columns import (
     COVERAGE,
@@ -23,18 +24,8 @@ from dkd.tasks.vqa.data.columns import (
 )
 from dkd.tasks.vqa.data.spec import VqaData
 from dkd.tasks.vqa.models.backbones import lxmert_config, refuse_out_of_range
-from dkd.tasks.vqa.models.blip.loading import blip_config
 from dkd.tasks.vqa.models.blip.network import refuse_larger
-from dkd.tasks.vqa.recipe import (
-    ENGLISH,
-    PSEUDO_LABELLED,
-    TRAIN,
-    VALIDATION,
-    VqaLossConfig,
-    VqaRecipe,
-    VqaStudentConfig,
-    is_seeded,
-)
+from dkd.tasks.vqa.recipe import ENGLISH, PSEUDO_LABELLED, TRAIN, VALIDATION, VqaLossConfig, VqaRecipe, VqaStudentConfig
 from dkd.tasks.vqa.teachers.bridge import BridgeColumn
 from dkd.tasks.vqa.teachers.column import TeacherColumn, column_name
 from dkd.tasks.vqa.teachers.free_answers import FreeAnswersColumn

@@ -9,8 +9,8 @@ from types import MappingProxyType
 from typing import Any
 
 from dkd.errors import UserError
+from dkd.images.names import image_name, may_be_same
 from dkd.io.rows import TableRow, columns_of
-from dkd.tasks.vqa.data.images.names import image_name, may_be_same
 from dkd.tasks.vqa.data.questions.column_names import USUAL_NAMES, ColumnNames, Role, column_for, text_or_number
 from dkd.tasks.vqa.data.questions.gold import Listed, are_votes, read_gold
 from dkd.tasks.vqa.data.questions.languages import ENGLISH, language_of

@@ -17,17 +17,17 @@ from transformers import BlipTextConfig, BlipTextModel
 from transformers.models.blip.modeling_blip_text import BlipTextPredictionHeadTransform
 
 from dkd.errors import UserError
+from dkd.models.blip import load_blip
 from dkd.models.flops import flops_per_row
 from dkd.models.pretrained import load_weights, loading, save_model
+from dkd.standalone.extractors import patch_boxes
+from dkd.standalone.model import pool_patches
 from dkd.tasks.vqa.data.batch import Text
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.blip import layers
 from dkd.tasks.vqa.models.blip.bridge import Bridge, bridge_inputs, without_words
-from dkd.tasks.vqa.models.blip.loading import load_blip
 from dkd.tasks.vqa.models.network import TEXT_ENCODER, Outputs, layers_of
 from dkd.tasks.vqa.recipe import BlipStudentConfig, VqaStudentConfig
-from dkd.tasks.vqa.standalone.extractors import patch_boxes
-from dkd.tasks.vqa.standalone.model import pool_patches
 
 _BRIDGE, _ENCODER, _DECODER, _LINEAR = "bridge", "question_encoder", "answer_decoder", "linear_layers.safetensors"
 _LATER_TOKENS = -1.0

@@ -4,9 +4,9 @@ from typing import Any
 
 import transformers
 
+from dkd.config.recipe import SEEDED_BLIP
 from dkd.models import hub
 from dkd.models.pretrained import load_weights, loading, seeded
-from dkd.tasks.vqa.recipe import SEEDED_BLIP
 
 _ROLE = "a BLIP for question answering"
 

@@ -9,17 +9,17 @@ from pathlib import Path
 
 import torch
 
+from dkd.config.recipe import is_seeded
 from dkd.errors import UserError
+from dkd.images.extractors import load_extractor
+from dkd.images.names import PHOTOGRAPHS, ImageNames, image_name
+from dkd.images.pixels import open_photograph
+from dkd.images.regions import EXTRACTOR, FeatureKind, Loader, Regions, RegionSource
 from dkd.io import digests
 from dkd.models import hub
 from dkd.reporting.progress import Progress, counted, log
+from dkd.standalone.pixels import is_stretched
 from dkd.task import Record, Source
-from dkd.tasks.vqa.data.images.extractors import load_extractor
-from dkd.tasks.vqa.data.images.names import PHOTOGRAPHS, ImageNames, image_name
-from dkd.tasks.vqa.data.images.pixels import open_photograph
-from dkd.tasks.vqa.data.images.regions import EXTRACTOR, FeatureKind, Loader, Regions, RegionSource
-from dkd.tasks.vqa.recipe import is_seeded
-from dkd.tasks.vqa.standalone.pixels import is_stretched
 
 _BATCH_ON_A_CPU, _BATCH_ON_A_GPU = 4, 64
 
@@ -55,8 +55,8 @@ class Photographs(RegionSource):
             paths[key], *others = [path for path in found[key] if wanted.has(self._names[path])] or found[key]
             if others:
                 raise UserError(
-                    f"{others[0]} has the same id as {paths[key]}. Rename or remove one, or give the folder in the "
-                    "questions."
+                    f"{others[0]} has the same id as {paths[key]}. Rename or remove one, or name the image with "
+                    "its folder."
                 )
         return paths
 

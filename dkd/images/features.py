@@ -12,13 +12,13 @@ import torch
 from dkd.cache.format import ASSETS, MANIFEST, Manifest
 from dkd.cache.reader import SplitReader
 from dkd.errors import UserError
+from dkd.images.bottom_up import BottomUp
+from dkd.images.extractors import load_extractor
+from dkd.images.names import ImageNames
+from dkd.images.photographs import Photographs, extractor_source
+from dkd.images.regions import EXTRACTOR, KIND, FeatureKind, Loader, Regions, RegionSource
 from dkd.io import digests
 from dkd.task import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats
-from dkd.tasks.vqa.data.images.bottom_up import BottomUp
-from dkd.tasks.vqa.data.images.extractors import load_extractor
-from dkd.tasks.vqa.data.images.names import ImageNames
-from dkd.tasks.vqa.data.images.photographs import Photographs, extractor_source
-from dkd.tasks.vqa.data.images.regions import EXTRACTOR, KIND, FeatureKind, Loader, Regions, RegionSource
 
 SPLIT = "images"
 ARRAYS = ["features", "boxes"]

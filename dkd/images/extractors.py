@@ -7,12 +7,11 @@ from typing import Any
 import transformers
 from safetensors.torch import load_file
 
-from dkd.config.recipe import SEEDED
+from dkd.config.recipe import SEEDED, SEEDED_BLIP
 from dkd.models import hub
+from dkd.models.blip import load_blip
 from dkd.models.pretrained import load_weights, loading, seeded
-from dkd.tasks.vqa.models.blip.loading import load_blip
-from dkd.tasks.vqa.recipe import SEEDED_BLIP
-from dkd.tasks.vqa.standalone.extractors import Detector, Extractor, Grid, Patches
+from dkd.standalone.extractors import Detector, Extractor, Grid, Patches
 
 
 def load_extractor(name: str) -> Extractor:

@@ -5,7 +5,7 @@ from pathlib import Path
 from PIL import Image
 
 from dkd.errors import UserError, first_line
-from dkd.tasks.vqa.standalone.pixels import UNREADABLE, read_photograph
+from dkd.standalone.pixels import UNREADABLE, read_photograph
 
 
 def open_photograph(path: Path) -> Image.Image:

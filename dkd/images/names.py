@@ -1,4 +1,4 @@
-"""How questions name their images, and which photograph or stored features each name leads to."""
+"""How users' files name their images, and which photograph or stored features each name leads to."""
 
 import re
 import unicodedata

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 from dkd.errors import UserError
+from dkd.images.names import ImageNames, image_name
+from dkd.images.regions import FeatureKind, Loader, Regions, RegionSource
 from dkd.io import digests
 from dkd.io.lines import read_lines
 from dkd.reporting.progress import Progress, counted, log
 from dkd.task import Record, Source
-from dkd.tasks.vqa.data.images.names import ImageNames, image_name
-from dkd.tasks.vqa.data.images.regions import FeatureKind, Loader, Regions, RegionSource
 
 _FLOAT = np.dtype("<f4")
 _ROWS_THAT_SHOW_THE_SIZE, _MOST_CUT_ROWS = 5, 100

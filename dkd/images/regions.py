@@ -9,9 +9,9 @@ import torch
 from pydantic import BaseModel
 
 from dkd.errors import UserError
+from dkd.images.names import ImageNames
+from dkd.standalone.extractors import Regions
 from dkd.task import Record, Source
-from dkd.tasks.vqa.data.images.names import ImageNames
-from dkd.tasks.vqa.standalone.extractors import Regions
 
 KIND, EXTRACTOR = "regions.json", "extractor"
 
