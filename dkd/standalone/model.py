@@ -48,7 +48,7 @@ class VqaModel:
         if (folder / "extractor").is_dir():
             kind, model = _EXTRACTORS[transformers.AutoConfig.from_pretrained(folder / "extractor").model_type]
             self.extractor = kind(getattr(transformers, model).from_pretrained(folder / "extractor"))
-        networks: dict[str, Any] = {"lxmert": _Lxmert, "visualbert": _VisualBert, "blip": _Blip}
+        networks: dict[str, Any] = {"lxmert": _Lxmert, "visualbert": _VisualBert, "vl-bert": _VlBert, "blip": _Blip}
         self.network = networks[self.description["architecture"]](folder)
 
     def answer(self, photograph: str | Path, question: str) -> str:
@@ -102,6 +102,16 @@ class _VisualBert:
 
     def __call__(self, ids: torch.Tensor, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
         return self.model(ids, torch.ones_like(ids), visual_embeds=features).logits
+
+
+class _VlBert:
+    def __init__(self, folder: Path) -> None:
+        from .vl_bert import VlBertForQuestionAnswering
+
+        self.model = VlBertForQuestionAnswering.from_pretrained(folder, attn_implementation="eager").float()
+
+    def __call__(self, ids: torch.Tensor, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
+        return self.model(ids, torch.ones_like(ids), self.model.see(features, boxes))[0]
 
 
 class _Blip:

@@ -11,6 +11,7 @@ VARIANTS = {
     "vqa-text-states": ["cache.text_states=true", "student.text_layers_trained=0"],
     "vqa-lxmert": [*PLAIN, "student.text_encoder=null", "student.text_layers_trained=null"],
     "vqa-visualbert": ["student.architecture=visualbert", "loss.cls=0", "loss.object=0"],
+    "vqa-vl-bert": ["student.architecture=vl-bert", "loss.cls=0", "loss.object=0"],
     "lm": ["train.steps=10"],
     "blip": [],
     "blip-small": ["student.blip.layers=2", "student.blip.patch_grid=2", "student.blip.decoder_layers_trained=1"],

@@ -26,7 +26,7 @@ from dkd.tasks.vqa.data.questions.languages import ENGLISH
 TRAIN, VALIDATION = "train", "val"
 PSEUDO_LABELLED = "accuracy_with_pseudo_labels"
 """The score that takes the teacher's answer for the gold one, where a question has none."""
-Architecture = Literal["lxmert", "visualbert", "blip"]
+Architecture = Literal["lxmert", "visualbert", "vl-bert", "blip"]
 Pattern = Annotated[str, Field(pattern=r"\{language\}")]
 TEACHER_LAYOUT = frozenset(f"teacher.{key}" for key in LAYOUT)
 """The keys of the teacher's training that do not make it another teacher."""
@@ -195,9 +195,9 @@ class BlipStudentConfig(Section):
 
 class VqaStudentConfig(Section):
     architecture: Architecture = "lxmert"
-    """`lxmert`; `blip`, with BLIP's own layers; or `visualbert`, the BERT of `text_encoder` over words and regions."""
+    """`lxmert`; `blip`, with BLIP's own layers; or the baselines `visualbert` and `vl-bert`, on `text_encoder`."""
     checkpoint: Name | None = None
-    """A BLIP to start from in place of the teacher; or a VisualBERT, for which `text_encoder` gives the tokenizer."""
+    """A BLIP to start from in place of the teacher; or a VisualBERT or a VL-BERT's file, made from `text_encoder`."""
     start: Literal["objects", "base"] = "objects"
     """`objects`: the teacher's object encoder, and new cross-modal layers and head. `base`: all of `teacher.model`."""
     text_encoder: Name | None = "google-bert/bert-base-multilingual-cased"
@@ -225,11 +225,17 @@ class VqaStudentConfig(Section):
                 raise ValueError("a blip student's head starts from BLIP's own. Leave student.answer_embedding unset")
         elif self.blip != BlipStudentConfig():
             raise ValueError("the keys under student.blip need student.architecture=blip")
-        elif self.checkpoint and (self.architecture != "visualbert" or self.text_layers):
+        elif self.checkpoint and (not self.is_single_stream or self.text_layers):
             raise ValueError(
-                "student.checkpoint needs student.architecture=visualbert with student.text_layers unset, or blip"
+                "student.checkpoint needs student.architecture=visualbert or vl-bert with student.text_layers unset, "
+                "or blip"
             )
         return self
+
+    @property
+    def is_single_stream(self) -> bool:
+        """Whether one BERT reads both the words and the regions."""
+        return self.architecture in ("visualbert", "vl-bert")
 
     @property
     def starts_from(self) -> str | None:
@@ -309,10 +315,10 @@ class VqaRecipe(base.Recipe):
                 "cache.text_states needs a student.text_encoder with student.text_layers_trained=0. To train its "
                 "layers, set cache.text_states=false"
             )
-        if self.student.architecture == "visualbert" and (self.loss.cls or self.loss.object or self.cache.text_states):
+        if self.student.is_single_stream and (self.loss.cls or self.loss.object or self.cache.text_states):
             raise ValueError(
-                "a VisualBERT has no cross-modal layers and no text encoder of its own. Set loss.cls=0, loss.object=0 "
-                "and cache.text_states=false"
+                f"a {self.student.architecture} has no cross-modal layers and no text encoder of its own. Set "
+                "loss.cls=0, loss.object=0 and cache.text_states=false"
             )
         if self.teacher.model == SEEDED:
             self.loss.refuse_out_of_range(self.teacher.seeded.cross_layers, self.teacher.seeded.heads)

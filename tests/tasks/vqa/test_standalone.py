@@ -35,6 +35,7 @@ def test_the_cards_lines_give_dkds_answer_from_dkds_logits(fresh, finished, fini
     small = ["student.blip.layers=2", "student.blip.decoder_layers=1", "student.blip.patch_grid=3"]
     others = {
         "lxmert": (fresh, *PLAIN, "student.text_encoder=null"),
+        "vl-bert": (fresh, "student.architecture=vl-bert", "loss.cls=0", "loss.object=0"),
         "visualbert": (fresh, "student.architecture=visualbert", "loss.cls=0", "loss.object=0"),
         "small": (BlipProject(fresh.root), *small, "cache.dir=patches"),
     }
@@ -50,6 +51,8 @@ def test_the_cards_lines_give_dkds_answer_from_dkds_logits(fresh, finished, fini
         theirs = dict(zip(json.loads((export / "answers.json").read_text()), json.loads(logits), strict=True))
         assert answer == ours[0]["answer"]
         assert sorted(theirs, key=theirs.get, reverse=True) == [one["answer"] for one in ours]
+    with pytest.raises(ValueError, match="vl-bert"):
+        AutoModel.from_pretrained("vl-bert/model")
     for name in ("lxmert", "visualbert"):
         labels = AutoConfig.from_pretrained(f"{name}/model").id2label
         assert list(labels.values()) == json.loads(Path(name, "model/answers.json").read_text())

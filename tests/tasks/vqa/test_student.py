@@ -208,11 +208,13 @@ def test_every_shipped_recipe_runs_at_a_small_size(fresh, name):
     small += ["teacher.seeded.feed_forward=8", "teacher.train.steps=2", "train.steps=2", "data.answers=null"]
     small += ["student.text_encoder=seeded"] * bool(recipe.student.text_encoder) + ["student.checkpoint=null"]
     small += [f"{one}.answer_embedding=seeded" for one in ("teacher", "student") if recipe.student.answer_embedding]
-    small += ["teacher.model=seeded-blip", "student.blip.bridge_steps=1", "data.holdout_from=null"] * bool(recipe.blip)
-    arguments = fresh.arguments(*files, *small, "data.complete=[]", *[fresh.with_tsv()] * (not recipe.blip))[1:]
+    is_of_blip = "blip" in recipe.teacher.model
+    small += ["student.blip.bridge_steps=1"] if recipe.blip else ["data.extractor=seeded"]
+    small += ["teacher.model=seeded-blip", "data.holdout_from=null"] if is_of_blip else [fresh.with_tsv()]
+    arguments = fresh.arguments(*files, *small, "data.complete=[]")[1:]
     results = dkd("run", name, *arguments, "--ranks=1", "--json").json
     assert list(results["scores"][recipe.data.test_name]["by_language"]) == scored
-    is_baseline = any(word in name for word in ("lxmert", "visualbert", "no-teacher"))
+    is_baseline = any(word in name for word in ("lxmert", "visualbert", "vl-bert", "no-teacher")) and not is_of_blip
     assert ("pred" in metrics(fresh.output)[0], bool(list(fresh.cache.glob("teacher-*")))) == (not is_baseline,) * 2
 
 

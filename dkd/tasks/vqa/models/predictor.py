@@ -35,6 +35,15 @@ Prediction = dict[str, list[dict[str, Any]]]
 """An image's answers in each language, as the VQA server takes them."""
 
 
+def single_stream(architecture: Architecture) -> type[VisualBert]:
+    """The baseline of that name."""
+    if architecture == "visualbert":
+        return VisualBert
+    from dkd.tasks.vqa.models.vl_bert import VlBert
+
+    return VlBert
+
+
 class Description(Export):
     """Version 1 has a student's LXMERT at the top of the folder, and no code."""
 
@@ -149,7 +158,8 @@ class VqaPredictor:
         if description.architecture == "lxmert":
             network = Network.load(name, has_text_encoder=description.has_text_encoder)
         else:
-            network = VisualBert.load(name) if description.architecture == "visualbert" else BlipStudent.load(name)
+            kind = BlipStudent if description.architecture == "blip" else single_stream(description.architecture)
+            network = kind.load(name)
         answers = read_answers(folder / ANSWERS)
         if len(answers) != network.answers:
             raise UserError(f"{folder / ANSWERS} does not fit the export's head. Copy the export again, whole.")

@@ -46,7 +46,8 @@ class VqaStudentSpec(StudentSpec):
 
     def models(self) -> list[hub.Model]:
         student = self.recipe.student
-        own = real_models((student.text_encoder, True), (student.checkpoint, False), (student.answer_embedding, True))
+        checkpoint = None if student.architecture == "vl-bert" else student.checkpoint  # That one is a single file.
+        own = real_models((student.text_encoder, True), (checkpoint, False), (student.answer_embedding, True))
         own += real_models((self.recipe.blip, True))
         return own + base_models(self.recipe) if student.starts_from == "base" else own
 

@@ -21,8 +21,7 @@ from dkd.tasks.vqa.data.questions.answers import ANSWERS, read_answers
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.blip.network import BlipStudent
 from dkd.tasks.vqa.models.network import Network
-from dkd.tasks.vqa.models.predictor import AnyNetwork, Description, VqaPredictor
-from dkd.tasks.vqa.models.visualbert import VisualBert
+from dkd.tasks.vqa.models.predictor import AnyNetwork, Description, VqaPredictor, single_stream
 from dkd.tasks.vqa.recipe import VqaRecipe
 from dkd.tasks.vqa.teachers import bridge, text_states
 from dkd.tasks.vqa.teachers import column as teacher
@@ -50,9 +49,9 @@ class VqaStudent(StudentModel):
         tokenizer = backbones.load_tokenizer(settings.text_encoder)
         if recipe.blip:
             return tokenizer, self._blip(recipe.blip, assets)
-        if settings.architecture == "visualbert":
+        if settings.is_single_stream:
             kind = FeatureKind.read(self.regions)
-            return tokenizer, VisualBert.start(settings, kind, len(self.answers), len(tokenizer))
+            return tokenizer, single_stream(settings.architecture).start(settings, kind, len(self.answers), tokenizer)
         lxmert = self._lxmert(assets)
         return tokenizer, Network(lxmert, backbones.load_text_encoder(settings.text_encoder, settings.text_layers))
 

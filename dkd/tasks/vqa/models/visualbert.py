@@ -20,7 +20,7 @@ from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.network import Outputs
 from dkd.tasks.vqa.recipe import VqaStudentConfig
 
-_AS_IN_BERT = (
+AS_IN_BERT = (
     *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "hidden_act"),
     *("max_position_embeddings", "type_vocab_size", "initializer_range", "layer_norm_eps", "pad_token_id"),
 )
@@ -33,13 +33,13 @@ class VisualBert(nn.Module):
         self.model = model
 
     @classmethod
-    def start(cls, settings: VqaStudentConfig, kind: FeatureKind, answers: int, pieces: int) -> Self:
-        """With a new head. `pieces` is the size of the tokenizer."""
+    def start(cls, settings: VqaStudentConfig, kind: FeatureKind, answers: int, tokenizer: Any) -> Self:
+        """With a new head."""
         if name := settings.checkpoint:
             model = _load(name, may_lack="cls.")
             if model.config.visual_embedding_dim != kind.size:
                 raise UserError(f"{name} reads features of size {model.config.visual_embedding_dim}, not {kind}.")
-            if model.config.vocab_size != pieces:
+            if model.config.vocab_size != (pieces := len(tokenizer)):
                 raise UserError(
                     f"{name} reads {model.config.vocab_size:,} pieces, and {settings.text_encoder} has {pieces:,}. "
                     "Set student.text_encoder to the BERT that it was made from."
@@ -104,12 +104,17 @@ def _load(name: str, may_lack: str | None = None) -> Any:
         return load_weights(VisualBertForQuestionAnswering, folder, config, may_lack)
 
 
+def load_bert(settings: VqaStudentConfig) -> Any:
+    bert = backbones.load_text_encoder(str(settings.text_encoder), settings.text_layers)
+    if (kind := bert.config.model_type) != "bert":
+        raise UserError(f"{settings.architecture} starts from a BERT, and {settings.text_encoder} is a {kind}.")
+    return bert
+
+
 def _from_bert(settings: VqaStudentConfig, kind: FeatureKind) -> Any:
     """As its authors start it: the regions' tables are copies of the tokens'."""
-    bert = backbones.load_text_encoder(str(settings.text_encoder), settings.text_layers)
-    if bert.config.model_type != "bert":
-        raise UserError(f"VisualBERT starts from a BERT, and {settings.text_encoder} is a {bert.config.model_type}.")
-    shape = {key: getattr(bert.config, key) for key in _AS_IN_BERT}
+    bert = load_bert(settings)
+    shape = {key: getattr(bert.config, key) for key in AS_IN_BERT}
     model = VisualBertForQuestionAnswering(VisualBertConfig(visual_embedding_dim=kind.size, **shape))
     weights = bert.state_dict()
     for table in ("token_type_embeddings.weight", "position_embeddings.weight"):

@@ -102,6 +102,10 @@ class VqaTeacher(TeacherSpec):
     def _check_models(self) -> None:
         """Now, and not after the images' features or the teacher's training. A model that is absent is named later."""
         recipe, name = self.recipe, self.recipe.teacher.model
+        if recipe.student.architecture == "vl-bert" and recipe.student.checkpoint:
+            from dkd.tasks.vqa.models.vl_bert import read_checkpoint
+
+            read_checkpoint(recipe.student.checkpoint)
         with suppress(hub.NotDownloaded):
             if recipe.needs_teacher or recipe.student.starts_from or recipe.blip == name:
                 refuse_unfit(recipe)

@@ -1,0 +1,7 @@
+# A baseline: one VL-BERT for one language. Run it for each, as `data.languages=de output=runs/vl-bert-de`.
+# It starts from BERT. For its authors' pretrained weights, add student.checkpoint=vl-bert-base-prec.model.
+base: vqa/lxmert
+output: runs/vl-bert-en
+student:
+  architecture: vl-bert
+  text_encoder: google-bert/bert-base-uncased
