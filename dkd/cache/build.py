@@ -200,7 +200,11 @@ class _Job:
             reader = JoinedReader(self.earlier, split, self.column.needs)
             first = self.earlier.folder / self.earlier.holder_of(next(iter(self.column.needs)))
             for spec in specs:
-                yield record_numbers(first / spec.name), reader.records(range(spec.first, spec.first + spec.records))
+                numbers = record_numbers(first / spec.name)
+                records = reader.records(range(spec.first, spec.first + spec.records))
+                if self.column.needs_numbers:
+                    records = [record | {"number": number} for record, number in zip(records, numbers, strict=True)]
+                yield numbers, records
         else:
             stream, position = self.column.read(split), 0
             for spec in specs:

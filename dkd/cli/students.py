@@ -15,6 +15,7 @@ from rich.filesize import decimal
 
 from dkd.cli.options import AsJson, Overrides
 from dkd.cli.report import describe_evaluation, describe_scores, report, stdout_to_stderr
+from dkd.errors import UserError
 from dkd.io.lines import arriving_lines, opened, read_lines
 from dkd.reporting.progress import Progress, log
 
@@ -49,6 +50,8 @@ def translate(
     to: Annotated[str | None, typer.Option(help="The language to write. Default: the recipe's target.")] = None,
     beam: Annotated[int | None, typer.Option(min=1, help="The beam size. Default: the recipe's.")] = None,
     split: Annotated[bool, typer.Option(help="Translate each sentence of a line by itself.")] = True,
+    given: Annotated[Path | None, typer.Option(help="For student.retrieval=given: each line's images.")] = None,
+    images: Annotated[Path | None, typer.Option(help="Their folder, or their stored features.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Translate text, one line out for each line in. A pipe's lines are answered as they come."""
@@ -57,6 +60,8 @@ def translate(
     translator = _translator(model).into(to) if to else _translator(model)
     if beam:
         translator.search_with(beam)
+    if given or images:
+        translator = _with_images(translator, file, given, images)
     counts, translations = Counter[str](), list[str]()
     with ExitStack() as held:
         if file and file.is_file():  # A fault anywhere in it is found before any output.
@@ -84,14 +89,31 @@ def _translator(model: Path) -> "LineTranslator":
     from dkd.models.exports import find_export
     from dkd.models.line_translator import Description
 
-    if Description.of(folder := find_export(model)).runtime == "ctranslate2":
+    if (runtime := Description.of(folder := find_export(model)).runtime) == "ctranslate2":
         from dkd.models.ct2 import Ct2Translator
 
         return Ct2Translator.load(folder)
     from dkd.distributed.devices import local_device
     from dkd.models.translator import Translator
 
+    if runtime == "retrieval":
+        from dkd.tasks.translation.retrieval.translator import RetrievingTranslator
+
+        return RetrievingTranslator.load(folder, local_device())
     return Translator.load(folder, local_device())
+
+
+def _with_images(
+    translator: "LineTranslator", file: Path | None, given: Path | None, images: Path | None
+) -> "LineTranslator":
+    from dkd.tasks.translation.retrieval.data import read_image_lists
+    from dkd.tasks.translation.retrieval.translator import RetrievingTranslator
+
+    if not (isinstance(translator, RetrievingTranslator) and translator.bank.way == "given"):
+        raise UserError("Only a student that was trained with student.retrieval=given takes --given and --images.")
+    if not (file and file.is_file() and given and images):
+        raise UserError("Give a file of sentences, and both --given and --images.")
+    return translator.with_images(read_image_lists(given, sum(1 for _ in read_lines(file))), images)
 
 
 class Format(StrEnum):

@@ -56,6 +56,10 @@ class ImageNames:
     def has(self, name: str) -> bool:
         return name in self._by_id.get(image_id(name), ())
 
+    def like(self, name: str) -> list[str]:
+        """Those that may be the image of that name."""
+        return [own for own in self._by_id.get(image_id(name), ()) if may_be_same(own, name)]
+
     def find(self, stored: str, folder: str = "") -> str | None:
         """The key of the one image that a file of this name, in this folder, can be."""
         candidates = [stored] if self.has(stored) else self._by_id.get(image_id(stored), [])

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import sentencex
@@ -31,10 +32,26 @@ def languages_in(special_tokens: Sequence[str]) -> list[str]:
 
 
 class Description(Export):
+    """Version 2 is that of a student with an image bank."""
+
+    NEWEST_VERSION = 2
+
     task: str = "translation"
     targets: list[str]
     """The languages that the student learned to write. Stock `generate` writes the first."""
-    runtime: Literal["transformers", "ctranslate2"] = "transformers"
+    runtime: Literal["transformers", "ctranslate2", "retrieval"] = "transformers"
+
+    @classmethod
+    def of_stock(cls, folder: Path) -> Self:
+        """Of a student that is only a `transformers` model."""
+        description = cls.of(folder)
+        if description.runtime == "ctranslate2":
+            raise UserError(f"{folder} is a CTranslate2 model. Give the export that it was made from.")
+        if description.runtime == "retrieval":
+            raise UserError(
+                f"{folder} needs its image bank, which only `dkd translate` reads. Give a text-only student."
+            )
+        return description
 
 
 @dataclass
@@ -78,10 +95,14 @@ class LineTranslator(ABC):
             counts["empty lines"] += not each
             counts["lines of several sentences"] += len(each) > 1
             counts["long lines translated in parts"] += len(parts[-1]) > len(each)
-        encoded, unknown = [part for line in parts for part in line], self.backend.token_to_id("<unk>")
-        counts["unknown tokens"] += sum(ids.count(unknown) for ids in encoded)
-        outputs, space = iter(self._generate(encoded, counts)), languages.between_sentences(self.targets[0])
+        unknown = self.backend.token_to_id("<unk>")
+        counts["unknown tokens"] += sum(ids.count(unknown) for line in parts for ids in line)
+        outputs, space = iter(self._generate_lines(lines, parts, counts)), languages.between_sentences(self.targets[0])
         return [_LINE_BREAKS.sub(" ", space.join(islice(outputs, len(line)))).strip() for line in parts]
+
+    def _generate_lines(self, lines: Sequence[str], parts: list[list[list[int]]], counts: Counter[str]) -> list[str]:
+        """A translation for each part of each line."""
+        return self._generate([part for line in parts for part in line], counts)
 
     def _source(self) -> str:
         known = languages_in([token.content for token in self.backend.get_added_tokens_decoder().values()])

@@ -110,13 +110,13 @@ def attend(
     value: torch.Tensor,
     heads: int,
     *,
-    keys: Packing | None = None,
+    keys: Packing | torch.Tensor | None = None,
     is_causal: bool = False,
     dropout_rate: float = 0,
 ) -> torch.Tensor:
-    """From and to sentences × tokens × width. The padding of `keys` gets no attention."""
+    """From and to sentences × tokens × width. The padding of `keys`, a packing or its mask, gets no attention."""
     query, key, value = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (query, key, value))
-    mask = keys.mask[:, None, None] if keys is not None else None
+    mask = None if keys is None else (keys.mask if isinstance(keys, Packing) else keys)[:, None, None]
     kernel = _attention_by_matmul if query.is_cpu else scaled_dot_product_attention
     return kernel(query, key, value, mask, dropout_rate, is_causal).transpose(1, 2).flatten(2)
 

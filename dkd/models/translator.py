@@ -2,13 +2,13 @@
 
 import json
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-from dkd.errors import UserError
 from dkd.models.exports import DESCRIPTION
 from dkd.models.line_translator import CUT, Description, LineTranslator, language_token
 from dkd.models.placement import place
@@ -43,9 +43,7 @@ class Translator(LineTranslator):
 
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> Self:
-        description = Description.of(folder)
-        if description.runtime != "transformers":
-            raise UserError(f"{folder} is a CTranslate2 model. Give the export that it was made from.")
+        description = Description.of_stock(folder)
         with loading(str(folder), "an exported student"):
             model = AutoModelForSeq2SeqLM.from_pretrained(folder, use_safetensors=True, trust_remote_code=False)
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -59,8 +57,13 @@ class Translator(LineTranslator):
         texts: dict[int, str] = {}
         for numbers in by_length([len(sentence) for sentence in sentences], budget):
             ids, mask = (tensor.to(self.model.device) for tensor in pad([sentences[number] for number in numbers]))
-            outputs = self.model.generate(input_ids=ids, attention_mask=mask.long(), decoder_start_token_id=start)
+            inputs = self._inputs(ids, mask, numbers)
+            outputs = self.model.generate(**inputs, attention_mask=mask.long(), decoder_start_token_id=start)
             is_cut = (outputs != self.tokenizer.eos_token_id).all(dim=1)
             counts[CUT] += int(is_cut.sum())
             texts.update(zip(numbers, self.tokenizer.batch_decode(outputs, skip_special_tokens=True), strict=True))
         return [texts[number] for number in range(len(sentences))]
+
+    def _inputs(self, ids: torch.Tensor, mask: torch.Tensor, numbers: Sequence[int]) -> dict[str, Any]:
+        """For `generate`, of the sentences with these numbers."""
+        return {"input_ids": ids}

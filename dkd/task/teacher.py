@@ -64,6 +64,8 @@ class Column(ABC):
     """Of its folder, inside the cache's."""
     needs: Fields = MappingProxyType({})
     """Earlier columns. If there are any, their joined samples are this column's records."""
+    needs_numbers: bool = False
+    """Give each of those records its `number` in the corpus, counted from 0."""
     is_reusable: bool = False
     """Its shards may be taken from another cache in which its own settings, sources and inputs are the same."""
     needs_assets_of: Sequence[str] = ()

@@ -5,16 +5,30 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from dkd.config import recipe as base
-from dkd.config.recipe import Count, Folder, Fraction, Language, Name, Positive, Section, SplitName, Weight, Whole
+from dkd.config.recipe import (
+    RESNET,
+    Count,
+    Folder,
+    Fraction,
+    Language,
+    Name,
+    Positive,
+    Section,
+    SplitName,
+    Weight,
+    Whole,
+)
 from dkd.io.paths import expanded
 
 TextName = Annotated[str, Field(pattern=r"^(\w[\w.+-]*/)*\w[\w.+-]*$")]
 """Like a split's name, but the file may be in a folder under `data.root`."""
+Retrieval = Literal["sentence", "phrase", "given"]
+SplitPattern = Annotated[str, Field(pattern=r"\{split\}")]
 
 
 class TranslationDataConfig(base.Data):
-    corpus: Literal["sample", "multi30k", "multi30k-descriptions", "wmt16"] | None = None
-    """Where `data.root` is unset: `sample` or a [public corpus](translation.md#public-corpora), kept under `data/`."""
+    corpus: Literal["sample", "sample-pictures", "multi30k", "multi30k-descriptions", "wmt16"] | None = None
+    """Without `data.root`: `sample`, `sample-pictures` or a [public corpus](translation.md#public-corpora)."""
     source: Language = "en"
     """The language to translate from. [Your own data](data.md#sentence-pairs) has the formats of a split's files."""
     target: Language = "de"
@@ -149,6 +163,8 @@ class TranslationStudentConfig(Section):
     """Do not train the shared embedding."""
     nst_head: bool = False
     """Pass the encoder's output through a small head for NST. The export drops it."""
+    retrieval: Retrieval | None = None
+    """A [baseline](baselines.md) that also reads images from `bank`, found by `sentence` or by `phrase`, or `given`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -159,6 +175,29 @@ class TranslationStudentConfig(Section):
         if self.start and self.vocabulary_size:
             raise ValueError("student.start brings its own vocabulary; leave student.vocabulary_size unset")
         return self
+
+
+class BankConfig(Section):
+    images: Name = "images"
+    """The folder of photographs for `student.retrieval`. Like all files here, it is found from `data.root`."""
+    extractor: Name = RESNET
+    """A ResNet or a DETR that computes their features; or `seeded`."""
+    features: list[Name] = Field(default=[])
+    """In place of those two: bottom-up TSV files, or one folder that `dkd data features` wrote."""
+    captions: Name | None = None
+    """A table with the columns `image` and `caption`. Unset: the training sources, with their `own_images`."""
+    own_images: SplitPattern = "{split}.images"
+    """Each sentence's own image, a line each. Those of the scored splits are left out of the bank."""
+    given: SplitPattern = "{split}.given"
+    """For `given`: a line for each sentence, with tabs between its images."""
+    retrieved: Count = 5
+    """The images that a sentence takes, or the regions that a phrase does."""
+    phrase_encoder: Name | None = "google-bert/bert-base-uncased"
+    """For `phrase`: the text encoder by which phrases are alike. `null` compares their letters."""
+    tagger: Name = "en_core_web_sm"
+    """For `phrase`: the spaCy model that finds noun phrases."""
+    filter_steps: Count = 2000
+    """For `phrase`: the steps in which the cache job trains the variational filter."""
 
 
 class TranslationLossConfig(Section):
@@ -197,11 +236,13 @@ class Decode(Section):
 class TranslationRecipe(base.Recipe):
     RESUMABLE = base.Recipe.RESUMABLE | {"data.corpus", "teacher.model", "teacher.embedding", "teacher.batch_tokens"}
     RESUMABLE |= {"teacher.encoder_only", "teacher.translator", "teacher.back_translator"}
+    RESUMABLE |= {f"bank.{key}" for key in BankConfig.model_fields} - {"bank.retrieved", "bank.filter_steps"}
 
     data: TranslationDataConfig
     teacher: TranslationTeacherConfig = TranslationTeacherConfig()
     cache: TranslationCacheConfig = TranslationCacheConfig()
     student: TranslationStudentConfig = TranslationStudentConfig()
+    bank: BankConfig = BankConfig()
     loss: TranslationLossConfig = TranslationLossConfig()
     train: TranslationTrainConfig
     decode: Decode = Decode()
@@ -223,6 +264,20 @@ class TranslationRecipe(base.Recipe):
             raise ValueError("data.real_weight is 0 and no pair is generated, so there is nothing to train on")
         return self
 
+    @model_validator(mode="after")
+    def _check_retrieval(self) -> Self:
+        if not (way := self.student.retrieval):
+            return self
+        if self.student.bidirectional:
+            raise ValueError("student.retrieval finds images for the source language; set student.bidirectional=false")
+        if self.train.fixed_shapes or self.train.cuda_graphs:
+            raise ValueError("student.retrieval has no fixed shapes; unset train.fixed_shapes and train.cuda_graphs")
+        if not (self.loss.ce or self.loss.kd):
+            raise ValueError("only the decoder reads the images of student.retrieval; set loss.ce above 0")
+        if way == "given" and (self.data.corpora or self.generates):
+            raise ValueError("student.retrieval=given has images for data.train alone; train on no other pairs")
+        return self
+
     @property
     def generates(self) -> bool:
         return bool(self.data.generated_weight and (self.teacher.translator or self.data.back_translate))
@@ -231,4 +286,6 @@ class TranslationRecipe(base.Recipe):
         scored = ("root", "corpus", "source", "target", "validation", "test", "holdout", "columns")
         if key.startswith("data."):
             return key.split(".")[1] in scored
+        if key.startswith("bank."):
+            return key.split(".")[1] in ("images", "features", "own_images", "given")
         return key != "decode.validation_beam" and super().affects_evaluation(key)

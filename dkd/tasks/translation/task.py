@@ -17,3 +17,9 @@ class Translation(Task[TranslationRecipe]):
         self.teacher_spec = TranslationTeacher(recipe, data)
         self.student_spec = TranslationStudentSpec(recipe)
         self.metrics_spec = TranslationMetrics(recipe, data.corpus)
+        if recipe.student.retrieval:
+            from dkd.tasks.translation.retrieval.task import RetrievalData, RetrievalStudentSpec, RetrievalTeacher
+
+            self.data_spec = files = RetrievalData(recipe)
+            self.teacher_spec = teacher = RetrievalTeacher(recipe, data, files)
+            self.student_spec = RetrievalStudentSpec(recipe, teacher)

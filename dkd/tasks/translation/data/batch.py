@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -47,6 +47,8 @@ class Direction(NamedTuple):
     nst_targets: NstTargets | None
     kd_targets: SparseTargets | None
     """The translator's distribution for each label."""
+    context: Any = None
+    """Tensors from outside the text, for a student that reads any."""
 
 
 def field_name(side: str, store: str) -> str:

@@ -13,9 +13,11 @@ from dkd.io.download import DownloadError, get_corpus
 from dkd.io.locks import locked_if_writable
 from dkd.task import Assets, DataSpec, Record, Source, Splits
 from dkd.tasks.translation.columns import pairs_name
-from dkd.tasks.translation.data import overlap, public, sample
+from dkd.tasks.translation.data import overlap, picture_sample, public, sample
 from dkd.tasks.translation.data.corpus import VALIDATION, Corpus
 from dkd.tasks.translation.recipe import TranslationRecipe
+
+_SAMPLES = {"sample": sample.write, "sample-pictures": picture_sample.write}
 
 
 class TranslationData(DataSpec):
@@ -65,9 +67,9 @@ class TranslationData(DataSpec):
 
     def _write_sample(self) -> None:
         """It needs no network, so whichever stage comes first may write it."""
-        if self._lacks_own_corpus() and self.keys.corpus == "sample":
+        if self._lacks_own_corpus() and self.keys.corpus in _SAMPLES:
             with locked_if_writable(self.corpus.root, wait=True):
-                sample.write(self.corpus.root)
+                _SAMPLES[self.keys.corpus](self.corpus.root)
 
     def settings(self) -> dict[str, Any]:
         return {"task": self.task, "data.source": self.keys.source, "data.target": self.keys.target}

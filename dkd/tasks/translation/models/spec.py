@@ -48,9 +48,12 @@ class TranslationStudentSpec(StudentSpec):
         return TranslationStudent(self.recipe, assets[pairs_name(self.recipe)])
 
     def load_export(self, folder: Path, device: torch.device) -> Translator:
-        translator = Translator.load(folder, device).into(self.recipe.data.target)
+        translator = self._load(folder, device).into(self.recipe.data.target)
         translator.search_with(self.recipe.decode.beam, self.recipe.decode.length_penalty)
         return translator
+
+    def _load(self, folder: Path, device: torch.device) -> Translator:
+        return Translator.load(folder, device)
 
     def batching(self) -> ByTokens:
         return ByTokens(self.recipe.train.batch_tokens)

@@ -13,8 +13,7 @@ from dkd.tasks.translation.recipe import TranslationRecipe
 def refuse_other_student(recipe: TranslationRecipe) -> None:
     if not (settings := recipe.student).start:
         return
-    if Description.of(folder := find_export(settings.start)).runtime != "transformers":
-        raise UserError(f"{folder} is a CTranslate2 model. Set student.start to the export that it was made from.")
+    Description.of_stock(folder := find_export(settings.start))
     with loading(str(folder), "an exported student"):
         config, vocabulary = transformers.M2M100Config.from_pretrained(folder), Vocabulary.of_export(folder)
     shape = {

@@ -61,10 +61,10 @@ class TranslationStudent(StudentModel):
 
     def _terms(self, direction: Direction) -> dict[str, torch.Tensor]:
         """CE(x→y), KD(x→y) and NST(x)."""
-        model, (source, inputs, labels, nst_targets, kd_targets), sums = self.translator.model, direction, {}
+        model, (source, inputs, labels, nst_targets, kd_targets, _), sums = self.translator.model, direction, {}
         states = network.encode(model.encoder, source)
         if self.recipe.loss.ce or kd_targets is not None:
-            decoded = network.decode(model.decoder, inputs, states, source.packing)
+            decoded = network.decode(model.decoder, inputs, self._for_the_decoder(states, direction), source.packing)
             sums = self.output(decoded, labels, inputs.packing.is_real, kd_targets)
         if nst_targets is not None and self.recipe.loss.nst:
             student = losses.selectivity(self.head(states).index_select(0, nst_targets.at), nst_targets.packing)
@@ -73,11 +73,14 @@ class TranslationStudent(StudentModel):
             sums["nst"] = losses.nst(student, teacher)
         return sums
 
+    def _for_the_decoder(self, states: torch.Tensor, direction: Direction) -> torch.Tensor:
+        return states
+
     def flops(self, batch: list[Direction]) -> int:
         model, total = self.translator.model, 0
         blocks = [layer.encoder_attn for layer in model.decoder.layers]
         contexts = [one for block in blocks for one in (block.k_proj, block.v_proj)]
-        for source, inputs, _, nst_targets, kd_targets in batch:
+        for source, inputs, _, nst_targets, kd_targets, _ in batch:
             total += source.packing.real * flops_per_row(model.encoder, *([self.head] if nst_targets else []))
             if self.recipe.loss.ce or kd_targets is not None:
                 total += inputs.packing.real * flops_per_row(model.decoder, self.translator.lm_head)
@@ -92,11 +95,14 @@ class TranslationStudent(StudentModel):
         return PairCollator(starts, is_shared, self.recipe.cache.store, row_multiple(self.recipe.train.precision))
 
     def predictor(self) -> Translator:
-        return _translator(self.translator, self.vocabulary, self.recipe, self.recipe.decode.validation_beam)
+        return self._translating(self.recipe.decode.validation_beam)
 
     def export(self, folder: Path) -> None:
         self.translator.config.max_position_embeddings = max(self.recipe.data.max_tokens, _EXPORTED_POSITIONS)
-        _translator(self.translator, self.vocabulary, self.recipe, self.recipe.decode.beam).save(folder)
+        self._translating(self.recipe.decode.beam).save(folder)
+
+    def _translating(self, beam: int) -> Translator:
+        return _translator(self.translator, self.vocabulary, self.recipe, beam)
 
 
 def _translator(model: Any, vocabulary: Vocabulary, recipe: TranslationRecipe, beam: int) -> Translator:

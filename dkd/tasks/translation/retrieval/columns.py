@@ -1,0 +1,139 @@
+"""The cache's columns: every photograph's features, once, and for each split what its sentences retrieve."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+import torch
+
+from dkd.images.features import FeatureFolder, FeaturesColumn
+from dkd.images.photographs import extractor_source
+from dkd.io import digests
+from dkd.models import hub
+from dkd.reporting.progress import Progress
+from dkd.task import Assets, Column, Preprocessor, Record, RecordsColumn, Sample, Source, SplitStats
+from dkd.tasks.translation.columns import pairs_name
+from dkd.tasks.translation.recipe import TranslationRecipe
+from dkd.tasks.translation.retrieval.bank import FEATURES, MOMENTS, NOTHING_FOUND, Bank
+from dkd.tasks.translation.retrieval.data import RetrievalData, found_images
+from dkd.tasks.translation.retrieval.phrases import PhraseSearch
+
+
+class ImagesColumn(FeaturesColumn):
+    """It has the whole folder, so that it serves every way of retrieving and every test set."""
+
+    remedy = Column.remedy
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"images-{digests.of_values([self.photographs.folder.name, Path(self.photographs.extractor).name])[:6]}"
+
+    def format_version(self) -> int:
+        return 1
+
+    def sources(self, *, required: bool) -> dict[str, Source]:
+        if required or self.photographs.folder.exists():
+            return super().sources(required=required)
+        return {
+            "the photographs": Source(None),
+            "the extractor": extractor_source(self.photographs.extractor, required=False),
+        }
+
+
+@dataclass
+class RetrievedColumn(Column, Preprocessor):
+    """The training split's has the bank as its assets."""
+
+    is_cheap, needs_numbers, dtypes = True, True, MappingProxyType({"weights": "float32"})
+    remedy = RecordsColumn.remedy
+
+    recipe: TranslationRecipe
+    data: RetrievalData
+    split: str
+    images: ImagesColumn | None
+
+    def __post_init__(self) -> None:
+        stem, train = (
+            f"retrieved-{digests.of_values([self.settings(), pairs_name(self.recipe)])[:6]}",
+            self.data.splits.train,
+        )
+        self.name, self.holder = f"{stem}.{self.split}", f"{stem}.{train}"
+        self.needs = {pairs_name(self.recipe) if self.split == train else RecordsColumn.name_for(self.split): ()}
+
+    def settings(self) -> dict[str, Any]:
+        bank, way = self.recipe.bank, self.recipe.student.retrieval
+        files = [*bank.features, bank.images, bank.extractor, bank.captions, bank.own_images, bank.given]
+        files += [bank.phrase_encoder, bank.tagger]
+        keys = {"student.retrieval": way, "bank.retrieved": bank.retrieved, "bank.filter_steps": bank.filter_steps}
+        return keys | {"scored": self.data.splits.evaluated, "files": [Path(name or "").name for name in files]}
+
+    def sources(self, *, required: bool) -> dict[str, Source]:
+        data, bank = self.data, self.recipe.bank
+        if required:
+            data.files()
+        is_here = all(path.exists() for path in [*data.image_paths, *data.list_files()])
+        found = self.images.sources(required=required) if self.images else {}
+        contents = [one.digest for one in data.images().source().values()] if is_here and not self.images else []
+        found["the bank"] = Source(digests.of_values([contents, data.digest()]) if is_here else None)
+        if self.recipe.student.retrieval == "phrase" and bank.phrase_encoder:
+            found["bank.phrase_encoder"] = hub.source(bank.phrase_encoder, required=required)
+        return found
+
+    def scan(self, assets: Assets) -> dict[str, SplitStats]:
+        counts = self._write_bank(assets) if self.name == self.holder else {}
+        records = sum(1 for _ in self.data.references(self.split))
+        return {self.split: SplitStats(records, 4, 600 * records, counts)}
+
+    def _write_bank(self, assets: Assets) -> dict[str, int]:
+        (entries, left_out), keys, folder = self.data.entries(), self.recipe.bank, assets[self.name]
+        source = FeatureFolder(assets[self.images.name].parent) if self.images else self.data.images()
+        places = {image: place for place, image in enumerate(dict.fromkeys(image for image, _ in entries))}
+        wanted = found_images(source, list(places), self.data.image_paths[0])
+        source.check(wanted)[0].write(folder)
+        place_of, load = (
+            {wanted.key(image): place for image, place in places.items()},
+            source.loader(torch.device("cpu")),
+        )
+
+        def regions() -> Iterator[tuple[int, np.ndarray]]:
+            for record in source.find(wanted):
+                Progress.moved()
+                yield place_of[record["image"]], load([record])[0].features.astype(np.float32)
+
+        means = {place: features.mean(axis=0) for place, features in regions()}
+        pooled = np.stack([means[place] for place in range(len(places))])
+        np.save(
+            folder / MOMENTS,
+            np.stack([pooled.mean(axis=0), pooled.std(axis=0) + 0.1 * pooled.std(axis=0).mean() + 1e-3]),
+        )
+        way, captions = self.recipe.student.retrieval, [(places[image], text) for image, text in entries if text]
+        assert way
+        bank = Bank(folder, way, self.recipe.data.source, keys.retrieved, list(places), captions)
+        bank.save()
+        features = bank.standardized(pooled)
+        if way == "phrase":
+            search = PhraseSearch.of(keys.tagger, keys.phrase_encoder, bank.language)
+            each = ((place, bank.standardized(one)) for place, one in regions())
+            features = search.fill(captions, features, each, keys.filter_steps)
+            search.save(folder)
+        elif way == "given":
+            source.copy_extractor(folder)
+        np.save(folder / FEATURES, features)
+        return {"images in the bank": len(places), "images left out as a scored sentence's own": left_out}
+
+    def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
+        self.bank = Bank.load(assets[self.holder])
+        self.given = self.data.lists(self.recipe.bank.given, split) if self.data.is_given else None
+        return self
+
+    def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
+        if self.given:
+            found = [self.bank.named(self.given[record["number"]]) for record in records]
+        else:
+            found = self.bank.search([record["source"].strip() for record in records])
+        counts[NOTHING_FOUND] += sum(not len(hits.rows) for hits in found)
+        return [Sample({}, hits._asdict()) for hits in found]

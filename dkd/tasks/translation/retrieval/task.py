@@ -1,0 +1,122 @@
+"""The translation task's specs and student, with an image bank."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dkd.codemix import tagger
+from dkd.config.recipe import is_seeded
+from dkd.images.photographs import Photographs
+from dkd.models import hub
+from dkd.models.shapes import Shapes
+from dkd.task import Assets, CardInfo, Collator, Column, Fields, Sample
+from dkd.tasks.translation.columns import pairs_name
+from dkd.tasks.translation.data.batch import Direction, PairCollator
+from dkd.tasks.translation.models.spec import TranslationStudentSpec
+from dkd.tasks.translation.models.student import TranslationStudent
+from dkd.tasks.translation.recipe import TranslationRecipe
+from dkd.tasks.translation.retrieval.bank import Bank, Hits
+from dkd.tasks.translation.retrieval.columns import ImagesColumn, RetrievedColumn
+from dkd.tasks.translation.retrieval.data import RetrievalData, found_images
+from dkd.tasks.translation.retrieval.fusion import Fusion, Memory, phrase_tokens
+from dkd.tasks.translation.retrieval.phrases import PhraseSearch
+from dkd.tasks.translation.retrieval.translator import RetrievingTranslator
+from dkd.tasks.translation.teachers.spec import TranslationTeacher
+
+
+@dataclass
+class RetrievalTeacher(TranslationTeacher):
+    files: RetrievalData
+
+    @cached_property
+    def images(self) -> ImagesColumn | None:
+        source = self.files.images()
+        return ImagesColumn(source, self.recipe.cache.dtype) if isinstance(source, Photographs) else None
+
+    def retrieved(self, split: str) -> RetrievedColumn:
+        return RetrievedColumn(self.recipe, self.files, split, self.images)
+
+    def columns(self) -> list[Column]:
+        splits = [self.data.splits.train, *self.data.splits.evaluated]
+        return [*super().columns(), *filter(None, [self.images]), *map(self.retrieved, splits)]
+
+    def models(self) -> list[hub.Model]:
+        bank, is_by_phrase = self.recipe.bank, self.recipe.student.retrieval == "phrase"
+        extractor = [hub.Model(bank.extractor, False)] if self.images and not is_seeded(bank.extractor) else []
+        encoder = [hub.Model(bank.phrase_encoder)] if is_by_phrase and bank.phrase_encoder else []
+        return [*super().models(), *extractor, *encoder]
+
+    def check(self, assets: Assets | None) -> None:
+        """Before any image's features are computed."""
+        super().check(assets)
+        found_images(self.files.images(), [image for image, _ in self.files.entries()[0]], self.files.image_paths[0])
+        if self.recipe.student.retrieval == "phrase":
+            tagger.fetch(self.recipe.bank.tagger)
+            PhraseSearch.of(self.recipe.bank.tagger, None, self.recipe.data.source)
+
+
+@dataclass
+class RetrievalStudentSpec(TranslationStudentSpec):
+    teacher: RetrievalTeacher
+
+    def build(self, assets: Assets) -> "RetrievingStudent":
+        bank = Bank.load(assets[self.teacher.retrieved(self.recipe.data.train).name])
+        return RetrievingStudent(self.recipe, assets[pairs_name(self.recipe)], bank)
+
+    def _load(self, folder: Path, device: torch.device) -> RetrievingTranslator:
+        return replace(RetrievingTranslator.load(folder, device), images=self.teacher.files.images())
+
+    @cached_property
+    def _fields_without_nst(self) -> dict[str, Sequence[str]]:
+        return super()._fields_without_nst | {self.teacher.retrieved(self.recipe.data.train).name: Hits._fields}
+
+    def evaluation_fields(self, split: str) -> Fields:
+        return {**super().evaluation_fields(split), self.teacher.retrieved(split).name: Hits._fields}
+
+    def card_info(self) -> CardInfo:
+        bank, way, info = self.recipe.bank, self.recipe.student.retrieval, super().card_info()
+        models = {"image features": None if bank.features else bank.extractor}
+        models["phrase encoder"] = bank.phrase_encoder if way == "phrase" else None
+        options = " --given sentences.given --images photographs" if way == "given" else ""
+        usage = f"It needs dkd, and its bank has your captions.\n\n```sh\ndkd translate FOLDER text.txt{options}\n```"
+        return replace(
+            info, title=f"{info.title}, with retrieved images", models={**info.models, **models}, usage=usage
+        )
+
+
+@dataclass(frozen=True)
+class _Collator(Collator):
+    pairs: PairCollator
+    bank: Bank
+    tokenizer: Any
+
+    def __call__(self, samples: Sequence[Sample], shapes: Shapes | None = None) -> list[Direction]:
+        (direction,), slots = self.pairs(samples), []
+        for sample in samples:
+            hits = Hits(*(sample.arrays[name] for name in Hits._fields))
+            slots.append(
+                (self.bank.slots(hits), phrase_tokens(hits.spans, self.tokenizer, sample.record["source"].strip()))
+            )
+        return [direction._replace(context=Memory.of(slots, direction.source.packing.mask.shape[1]))]
+
+
+class RetrievingStudent(TranslationStudent):
+    def __init__(self, recipe: TranslationRecipe, assets: Path, bank: Bank) -> None:
+        super().__init__(recipe, assets)
+        self.bank = bank
+        self.fusion = Fusion(bank.way, bank.features.shape[1], recipe.student.width, recipe.student.heads)
+
+    def _for_the_decoder(self, states: torch.Tensor, direction: Direction) -> torch.Tensor:
+        packing = direction.source.packing
+        return packing.gather(self.fusion(packing.spread(states), packing.is_token, direction.context))
+
+    def collator(self) -> Any:
+        return _Collator(super().collator(), Bank.load(self.bank.folder), self.vocabulary.tokenizer)
+
+    def _translating(self, beam: int) -> RetrievingTranslator:
+        plain = super()._translating(beam)
+        return RetrievingTranslator(plain.model, plain.tokenizer, plain.targets, self.fusion, self.bank)
