@@ -1,6 +1,6 @@
 """dkd's speed against plain PyTorch, against eole, against TRL and against itself. It needs no data.
 
-python benchmarks/throughput.py [--quick] [--json] [--device cuda] [--no-peer] [--task NAME]...
+python benchmarks/throughput.py [--quick] [--json] [--device cuda] [--no-peer] [--task NAME]... [--gsm8k FILE]
 """
 
 import json
@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -51,6 +52,7 @@ class Benchmark:
     rounds: int
     cache_rounds: int
     has_peer: bool
+    gsm8k: Path | None
     figures: dict[str, list[float]] = field(default_factory=dict)
     """Each with its value in every round."""
 
@@ -90,7 +92,7 @@ class Benchmark:
 
     def lm(self) -> None:
         setting = self.setting
-        made_up.apart(lm.write, setting)
+        made_up.apart(partial(lm.write_real, gsm8k=self.gsm8k) if self.gsm8k else lm.write, setting)
         self._take_turns([caching := lm.caching(lm.job(setting))], self.cache_rounds)
         own = self._training("lm", lm.job(setting, f"train.batch_tokens={lm.share_tokens(lm.job(setting))}"))
         others = {f"lm_vs_trl_{kind}": lm.trl(kind, setting) for kind in ("sft", "gkd") if self.has_peer}
@@ -172,12 +174,14 @@ def main(
     device: Literal["cpu", "cuda"] = "cpu",
     has_peer: Annotated[bool, typer.Option("--peer/--no-peer", help="eole and TRL need the network once.")] = True,
     tasks: Annotated[list[str] | None, typer.Option("--task", help="Only translation, vqa or lm.")] = None,
+    gsm8k: Annotated[Path | None, typer.Option(help="Its training file. lm then has the real SmolLM2 too.")] = None,
     tiny: Annotated[bool, typer.Option("--tiny", help="Toy models, to try the benchmark itself.")] = False,
 ) -> None:
     started, (rounds, cache_rounds) = time.monotonic(), (2, 1) if quick else (7, 3)
     with TemporaryDirectory() as scratch:
         setting = Setting.of(Path(scratch), device, shards=cache_rounds + 2, is_tiny=tiny)
-        benchmark, tasks = Benchmark(setting, rounds, cache_rounds, has_peer), tasks or ["translation", "vqa", "lm"]
+        benchmark = Benchmark(setting, rounds, cache_rounds, has_peer, gsm8k)
+        tasks = tasks or ["translation", "vqa", "lm"]
         for task, install in ("translation", peer.install), ("lm", lm.install_trl):
             if has_peer and task in tasks:
                 install()

@@ -1,7 +1,9 @@
-"""The sides of the language model's contest. Its text has GSM8K's lengths, and its models SmolLM2's shapes."""
+"""The sides of the language model's contest. It has GSM8K and SmolLM2, or else their lengths and shapes."""
 
 import json
 import random
+from collections import Counter
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,9 @@ import torch
 import transformers
 
 from dkd.cache.layout import cache_folder
-from dkd.tasks.lm.tokens import predicted
+from dkd.io.rows import read_table
+from dkd.models import hub
+from dkd.tasks.lm.tokens import Encoder, predicted
 from speed import made_up, peer
 from speed.ours import FOR_EVER, Job
 from speed.setting import Setting
@@ -28,8 +32,20 @@ def install_trl() -> Path:
     return peer.install(TRL, f"transformers=={transformers.__version__}")
 
 
+def write_real(setting: Setting, gsm8k: Path) -> None:
+    """The teacher is the 360M model, and the student the first six layers of the 135M one."""
+    (folder := setting.folder / "lm").mkdir()
+    rows = (json.dumps({"prompt": row["question"], "completion": row["answer"]}) for row, _ in read_table(gsm8k))
+    for split, size in ("train", _EXAMPLES_A_SHARD * _SHARDS), ("val", 1):
+        (folder / f"{split}.jsonl").write_text("\n".join(islice(rows, size)))
+    for name, weights, changes in ("teacher", "360M", {}), ("student", "135M", {"num_hidden_layers": 6}):
+        hub.fetch(model := f"HuggingFaceTB/SmolLM2-{weights}-Instruct")
+        transformers.AutoModelForCausalLM.from_pretrained(hub.locate(model), **changes).save_pretrained(folder / name)
+        transformers.AutoTokenizer.from_pretrained(hub.locate(model)).save_pretrained(folder / name)
+
+
 def write(setting: Setting) -> None:
-    """The teacher is as large as the 360M model, and the student as six layers of the 135M one."""
+    """Random models and text of the same sizes."""
     (folder := setting.folder / "lm").mkdir()
     chance = np.random.default_rng(0)
 
@@ -61,8 +77,9 @@ def job(setting: Setting, *overrides: str) -> Job:
 
 def caching(job: Job) -> Side:
     """Its work, like that of the trainers, is the predicted tokens."""
-    folder, lines = cache_folder(job.task), (job.setting.folder / "lm/train.jsonl").read_text().splitlines()
-    sizes = [len(json.loads(line)["completion"].split()) for line in lines]
+    folder, task = cache_folder(job.task), job.task
+    encode = Encoder(transformers.AutoTokenizer.from_pretrained(task.recipe.teacher.model), task.recipe.data)
+    sizes = [len(predicted(encode(record, Counter()))) for record in task.data_spec.read("train")]
     work = [sum(sizes[start : start + _EXAMPLES_A_SHARD]) for start in range(0, len(sizes), _EXAMPLES_A_SHARD)]
 
     def done() -> list[float]:

@@ -68,7 +68,8 @@ class RetrievalStudentSpec(TranslationStudentSpec):
         return RetrievingStudent(self.recipe, assets[pairs_name(self.recipe)], bank)
 
     def _load(self, folder: Path, device: torch.device) -> RetrievingTranslator:
-        return replace(RetrievingTranslator.load(folder, device), images=self.teacher.files.images())
+        loaded, files = RetrievingTranslator.load(folder, device), self.teacher.files
+        return replace(loaded, images=loaded.source_of(files.image_paths)) if files.is_given else loaded
 
     @cached_property
     def _fields_without_nst(self) -> dict[str, Sequence[str]]:

@@ -56,14 +56,18 @@ class RetrievingTranslator(Translator):
             fusion.load_state_dict(load_file(folder / _FUSION))
         return cls(plain.model, plain.tokenizer, plain.targets, fusion.to(device, plain.model.dtype), bank)
 
+    def source_of(self, paths: list[Path]) -> RegionSource:
+        """A folder of photographs, for the export's own extractor, or stored features."""
+        if not paths[0].is_dir() or (paths[0] / MANIFEST).exists():
+            return stored_regions(paths, "bottom-up")
+        if not (extractor := self.bank.folder.resolve() / EXTRACTOR).exists():
+            raise UserError("This student was trained on stored features. Give those in place of photographs.")
+        return Photographs(paths[0], str(extractor))
+
     def with_images(self, lists: list[list[str]], path: Path) -> Self:
-        """For the lines to come, from a folder of photographs or from stored features."""
-        source, extractor = stored_regions([path], "bottom-up"), self.bank.folder / EXTRACTOR
-        if path.is_dir() and not (path / MANIFEST).exists():
-            if not extractor.exists():
-                raise UserError("This student was trained on stored features. Give those in place of photographs.")
-            source = Photographs(path, str(extractor))
-        found_images(source, [name for names in lists for name in names], path)
+        """For the lines to come. A fault in any of their images is found now."""
+        source = self.source_of([path])
+        source.check(found_images(source, [name for names in lists for name in names], path))
         return replace(self, images=source, records=({"given": names} for names in lists))
 
     def predict(self, records: Sequence[Record], counts: Counter[str]) -> list[str]:
@@ -106,7 +110,8 @@ class RetrievingTranslator(Translator):
         source, size, features = self.images, self.bank.features.shape[1], {}
         wanted = found_images(source, [name for names in lists for name in names], "The folder of images")
         if found := list(source.find(wanted)):
-            FeatureKind.read(self.bank.folder).refuse_other(source.check(wanted)[0])
+            if not isinstance(source, Photographs):
+                FeatureKind.read(self.bank.folder).refuse_other(source.check(wanted)[0])
             pooled = np.stack(
                 [one.features.astype(np.float32).mean(axis=0) for one in source.loader(self.model.device)(found)]
             )

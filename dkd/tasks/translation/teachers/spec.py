@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dkd.models import hub
-from dkd.models.exports import place_of
+from dkd.models.exports import DESCRIPTION, place_of
+from dkd.models.line_translator import Description
 from dkd.task import Assets, Column, RecordsColumn, TeacherSpec
 from dkd.tasks.translation.columns import generated_texts, pairs_variant
 from dkd.tasks.translation.data.batch import SIDES
@@ -40,7 +41,10 @@ class TranslationTeacher(TeacherSpec):
 
     def models(self) -> list[hub.Model]:
         translators = [place_of(text.model) for text in generated_texts(self.recipe)]
-        return list(map(hub.Model, dict.fromkeys([*translators, *teacher_models(self.recipe).values()])))
+        names = dict.fromkeys([*translators, *teacher_models(self.recipe).values()])
+        for export in (Path(name) for name in names if Path(name, DESCRIPTION).is_file()):
+            Description.of_stock(export)
+        return list(map(hub.Model, names))
 
     def check(self, assets: Assets | None) -> None:
         """Every direction, before the first is translated."""
