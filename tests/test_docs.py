@@ -37,16 +37,17 @@ def test_the_manuals_commands_can_all_be_typed_in_one_checkout():
 
 def test_the_commands_that_reproduce_the_vqa_paper_have_a_cache_for_each_table_and_one_teacher():
     tasks = [task for command in trained("reproducing.md", "VQA") for task in command]
-    assert sorted(Counter(cache_folder(task) for task in tasks).values()) == [1 + 2 * 3, 4 + 2 + 2 * 11]
+    assert sorted(Counter(cache_folder(task) for task in tasks).values()) == [1 + 3 * 3, 4 + 2 + 3 * 11]
     teachers = [teacher.recipe for task in tasks if (teacher := teacher_task(task))]
     assert len(teachers) == 5
     assert len({teacher.output for teacher in teachers}) == 1
 
 
-def test_the_sweeps_that_reproduce_the_translation_paper_have_its_four_arms():
+def test_the_sweeps_that_reproduce_the_translation_paper_have_its_four_arms_and_the_runs_its_baselines():
     commands = list(trained("reproducing.md", "Translation"))
-    assert len(commands) == 3
-    for tasks in commands:
+    ways = [task.recipe.student.retrieval for (task,) in commands[3:]]
+    assert ways == ["sentence", "phrase", "given", "sentence", "phrase", "given"]
+    for tasks in commands[:3]:
         recipes = [task.recipe for task in tasks]
         assert [(bool(one.loss.nst), "CLIP" in one.teacher.model, one.student.bidirectional) for one in recipes] == [
             *((False, True, False), (True, False, False), (True, True, False), (True, True, True))

@@ -106,7 +106,7 @@ def _translator(model: Path) -> "LineTranslator":
 def _with_images(
     translator: "LineTranslator", file: Path | None, given: Path | None, images: Path | None
 ) -> "LineTranslator":
-    from dkd.tasks.translation.retrieval.data import read_image_lists
+    from dkd.tasks.translation.retrieval.files import read_image_lists
     from dkd.tasks.translation.retrieval.translator import RetrievingTranslator
 
     if not (isinstance(translator, RetrievingTranslator) and translator.bank.way == "given"):

@@ -7,6 +7,7 @@ VARIANTS = {
     "translation": ["student.nst_head=true"],
     "translation-matrices": ["cache.store=matrices", "student.bidirectional=false"],
     "translation-word-level": ["loss.kd=1", "data.generated_weight=0", "teacher.translator={student}"],
+    "retrieval": ["student.retrieval=given", "student.dropout=0", "train.steps=10"],
     "vqa": [],
     "vqa-text-states": ["cache.text_states=true", "student.text_layers_trained=0"],
     "vqa-lxmert": [*PLAIN, "student.text_encoder=null", "student.text_layers_trained=null"],

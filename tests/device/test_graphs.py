@@ -15,7 +15,7 @@ from tests.conftest import column, dkd
 from tests.device.conftest import VARIANTS
 from tests.launching import lengthy
 
-PADDED = [name for name in VARIANTS if name != "lm"]
+PADDED = [name for name in VARIANTS if name not in ("lm", "retrieval")]
 
 
 def task_of(arguments, *overrides):

@@ -13,10 +13,12 @@ import psutil
 
 from dkd.cli.app import main
 from dkd.tasks.lm import sample as lm_sample
+from dkd.tasks.translation.data import picture_sample
 from dkd.tasks.translation.data import sample as translation_sample
 from dkd.tasks.vqa.data import sample as vqa_sample
 from tests.conftest import Outcome, Project
 from tests.tasks.lm.projects import LmProject
+from tests.tasks.translation.pictures import Pictures
 from tests.tasks.vqa.projects import BlipProject, VqaProject
 
 TASKS = {"translation": (Project, translation_sample), "vqa": (VqaProject, vqa_sample)}
@@ -28,7 +30,8 @@ _FORKS.set_forkserver_preload(["tests.faults.preload", __name__])
 
 
 def new_project(task, root):
-    kind, sample = (TASKS | {"blip": (BlipProject, vqa_sample), "lm": (LmProject, lm_sample)})[task]
+    others = {"blip": (BlipProject, vqa_sample), "lm": (LmProject, lm_sample), "retrieval": (Pictures, picture_sample)}
+    kind, sample = (TASKS | others)[task]
     project = kind(root)
     sample.write(project.data)
     return project

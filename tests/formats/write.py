@@ -12,7 +12,9 @@ from contextlib import chdir
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest import mock
 
+from dkd.tasks.translation.data import picture_sample
 from tests.conftest import column, dkd
 from tests.launching import DKD, ROOT, launch
 
@@ -22,6 +24,7 @@ TINY = {
     "translation": ["student.width=8", "student.feed_forward=8", "cache.store=matrices", "data.max_tokens=24"],
     "vqa": ["teacher.seeded.width=8", "teacher.seeded.feed_forward=8"],
     "lm": ["teacher.model=./corpus/lm/teacher", "student.layers=0", "data.max_examples=32", "data.max_scored=4"],
+    "retrieval": ["student.width=8", "student.feed_forward=8", "data.max_tokens=24", "train.log_every=1"],
 }
 # These three leave cache.dir unset, so that the names of their folders are pinned too.
 PLUGIN = [ROOT / "examples/classify/smoke.yaml", *COMMON, "output=run"]
@@ -49,6 +52,13 @@ def write_task(task):
     return ["cache", *start, *run_and_resume(f"{task}/smoke", *places, *COMMON, *TINY[task])]
 
 
+def write_retrieval():
+    with mock.patch.object(picture_sample, "SIZES", {"train": 12, "val": 3, "test": 3}):
+        picture_sample.write(Path("corpus"))
+    places = ["data.root=corpus", "cache.dir=cache", "output=run"]
+    return ["cache", *run_and_resume("translation/retrieval-smoke", *places, *COMMON, *TINY["retrieval"])]
+
+
 def write_plugin():
     launch([sys.executable, ROOT / "examples/classify/make_smoke.py"]).ok()
     return ["data", "caches", *run_and_resume(*PLUGIN)]
@@ -65,7 +75,7 @@ def write_sweep():
 
 
 WRITERS = {task: partial(write_task, task) for task in TINY}
-WRITERS |= {"plugin": write_plugin, "teacher": write_teacher, "sweep": write_sweep}
+WRITERS |= {"retrieval": write_retrieval, "plugin": write_plugin, "teacher": write_teacher, "sweep": write_sweep}
 
 
 def pack(names, archive):

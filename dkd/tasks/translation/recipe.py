@@ -179,17 +179,17 @@ class TranslationStudentConfig(Section):
 
 class BankConfig(Section):
     images: Name = "images"
-    """The folder of photographs for `student.retrieval`. Like all files here, it is found from `data.root`."""
-    extractor: Name = RESNET
-    """A ResNet or a DETR that computes their features; or `seeded`."""
+    """The folder of photographs for `student.retrieval`. It and the files below are found from `data.root`."""
     features: list[Name] = Field(default=[])
-    """In place of those two: bottom-up TSV files, or one folder that `dkd data features` wrote."""
+    """In its place: bottom-up TSV files, or one folder that `dkd data features` wrote."""
     captions: Name | None = None
     """A table with the columns `image` and `caption`. Unset: the training sources, with their `own_images`."""
     own_images: SplitPattern = "{split}.images"
     """Each sentence's own image, a line each. Those of the scored splits are left out of the bank."""
     given: SplitPattern = "{split}.given"
     """For `given`: a line for each sentence, with tabs between its images."""
+    extractor: Name = RESNET
+    """A ResNet or a DETR that computes the photographs' features; or `seeded`."""
     retrieved: Count = 5
     """The images that a sentence takes, or the regions that a phrase does."""
     phrase_encoder: Name | None = "google-bert/bert-base-uncased"
@@ -275,7 +275,10 @@ class TranslationRecipe(base.Recipe):
         if not (self.loss.ce or self.loss.kd):
             raise ValueError("only the decoder reads the images of student.retrieval; set loss.ce above 0")
         if way == "given" and (self.data.corpora or self.generates):
-            raise ValueError("student.retrieval=given has images for data.train alone; train on no other pairs")
+            raise ValueError(
+                "student.retrieval=given has images for data.train alone; unset data.corpora, and set "
+                "data.generated_weight=0"
+            )
         return self
 
     @property

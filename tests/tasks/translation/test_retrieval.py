@@ -11,39 +11,17 @@ from hypothesis import strategies as st
 from retrieval import right_words, shuffle_pictures
 from transformers import AutoModelForSeq2SeqLM, BertConfig, BertModel, BertTokenizer
 
-from dkd.cache.joined import JoinedReader, check_cache
-from dkd.codemix import tagger
-from dkd.errors import UserError
+from dkd.errors import Failure, UserError
 from dkd.tasks.translation.data import picture_sample
 from dkd.tasks.translation.retrieval.bank import Bank
-from dkd.tasks.translation.retrieval.data import read_captions, read_image_lists
+from dkd.tasks.translation.retrieval.files import read_captions, read_image_lists
 from dkd.tasks.translation.retrieval.fusion import phrase_tokens
 from dkd.tasks.translation.retrieval.phrases import ground
-from tests.conftest import Project, column, contents, dkd, downloaded
+from tests.conftest import column, contents, dkd
 from tests.launching import ON_CPU, ROOT, launch, launch_cases
+from tests.tasks.translation.pictures import Pictures
 
 WAYS = ["sentence", "phrase", "given"]
-
-
-class Pictures(Project):
-    recipe = "translation/retrieval-smoke"
-
-    def of(self, way):
-        parser = [f"bank.tagger={downloaded(tagger.locate, tagger.USUAL)}"] if way == "phrase" else []
-        return [f"student.retrieval={way}", f"output={self.root / way}", *parser]
-
-    def run(self, way):
-        """Its folder. It is trained when it is first asked for."""
-        if not (self.root / way).exists():
-            self("run", *self.of(way)).ok()
-        return self.root / way
-
-    def training(self, *overrides):
-        task = self.task(*overrides)
-        columns = check_cache(task)
-        reader = JoinedReader(columns, "train", task.student_spec.training_fields(columns.stored("train")))
-        torch.manual_seed(0)
-        return task.student_spec.build(columns.assets).eval(), reader.read(range(len(reader)))
 
 
 @pytest.fixture(scope="module")
@@ -124,20 +102,25 @@ def test_the_bank_has_no_scored_sentences_own_image_whether_a_caption_or_a_list_
     few.write("captions.csv", [line.replace("bat.", "BAT .") for line in few.lines("captions.csv")])
     assert len(own) == 9 and len(images := bank_of(few).images) == 66 and not own & set(images)
 
-    few.write("captions.csv", ["image,caption", *(f"{path.name},a bat" for path in (few.data / "images").iterdir())])
-    for split in ("val", "test"):
-        few.write(f"{split}.images", [f"{line.split()[-2]}.bmp" for line in few.lines(f"{split}.en")])
+    few.write("test.images", [""] * 6)
     assert bank_of(few).images == images
 
-    few.write(
-        "test.given", [f"{a}\t{b}" for a, b in zip(few.lines("test.given"), few.lines("test.images"), strict=True)]
-    )
-    assert not own & set(bank_of(few, "student.retrieval=given").images)
+    few.write("captions.csv", ["image,caption", *(f"{path.name},a bat" for path in (few.data / "images").iterdir())])
+    for split in ("val", "test"):
+        few.write(f"{split}.images", [f"{line.split()[-2]}.bmp#17" for line in few.lines(f"{split}.en")])
+    assert bank_of(few).images == images
+    few("cache", "bank.own_images={split}.imgs").refused("val.imgs does not exist")
+
+    few.write("test.given", few.lines("test.images")[::-1])
+    assert not own & set(bank_of(few, *few.of("given")).images)
+    assert "test: sentences with no image: 6" in few("train", *few.of("given"), "train.steps=1").ok().err
+    assert "test: sentences with no image: 6" in dkd("evaluate", few.root / "given", "data.test=[test]").ok().err
 
 
 def test_a_test_set_that_training_did_not_know_finds_none_of_its_own_images(pictures, tmp_path):
     run, names = pictures.run("sentence"), [line.split()[-2] for line in pictures.lines("test.en")]
     (tmp_path / "test.own").write_text("".join(f"{name}-1\t{name}-2\n" for name in names))
+    (tmp_path / "val.own").write_text("\n" * 90)
     dkd("evaluate", run, f"bank.own_images={tmp_path}/{{split}}.own", "--out=hidden").ok()
     assert right_words(pictures.data, Path("hidden")) < 65
 
@@ -148,6 +131,22 @@ def test_without_captions_the_bank_is_the_training_set_and_no_sentence_finds_its
     assert bank.images == sorted(own)
     for sample, image in zip(samples, own, strict=True):
         assert len(found := [bank.images[row] for row in sample.arrays["rows"].ravel()]) == 2 and image not in found
+    assert bank_of(few, "bank.captions=null", "data.max_pairs=6").images == sorted(own[:6])
+
+    bank, (_, samples) = bank_of(few), few.training()
+    for sample, image in zip(samples, own, strict=True):
+        found = [bank.images[row] for row in sample.arrays["rows"].ravel()]
+        assert found[0] == image.replace("-1", "-2") and image not in found
+
+
+def test_flickr30ks_own_caption_file_gives_the_same_bank_in_a_column_of_its_own(few):
+    rows = [line.split(",") for line in few.lines("captions.csv")[1:]]
+    few.write("results_20130124.token", [f"{image}#0\t{caption}" for image, caption in rows])
+    ours, theirs = bank_of(few), bank_of(few, "bank.captions=results_20130124.token")
+    assert (ours.images, ours.captions) == (theirs.images, theirs.captions)
+    (few.data / "other").mkdir()
+    few.write("other/captions.csv", few.lines("captions.csv"))
+    assert len({ours.folder, theirs.folder, bank_of(few, "bank.captions=other/captions.csv").folder}) == 3
 
 
 def test_given_images_stay_with_their_line_when_pairs_are_left_out_or_repeated(few):
@@ -235,7 +234,7 @@ def test_bad_files_and_settings_are_refused_before_any_work(few):
     few("run", "student.retrieval=given").refused("train.given has 23 lines for 24 sentences")
     captions = few.lines("captions.csv")
     few.write("captions.csv", [*captions, "absent.jpg,A bat."])
-    few("run").refused("lacks 1 of the images", "absent")
+    few("cache").refused("lacks 1 of the images", "absent")
     few.write("captions.csv", ["photo,caption", *captions[1:]])
     few("run").refused("captions.csv, line 2 needs an `image`")
     assert not contents(few.cache)
@@ -243,10 +242,15 @@ def test_bad_files_and_settings_are_refused_before_any_work(few):
 
 def test_a_changed_caption_rebuilds_the_bank_and_not_the_features_and_ends_the_run(few):
     few("run", "train.steps=2").ok()
-    features = contents(next(few.cache.glob("images-*")))
+    features, (student, _) = contents(next(few.cache.glob("images-*"))), few.training()
     few.write("captions.csv", few.lines("captions.csv")[:-20])
+    (few.data / "images").rename("elsewhere")
+    few("train", "output=other").refused("the bank's captions and lists")
+    Path("elsewhere").rename(few.data / "images")
     assert len(bank_of(few).images) < 66 and contents(next(few.cache.glob("images-*"))) == features
     assert few("run", "train.steps=2").code == 2
+    with pytest.raises(Failure, match="changed during training"):
+        student.export(Path("model"))
 
 
 def test_two_ranks_at_zero_3_build_the_cache_and_learn_as_one_does(few):

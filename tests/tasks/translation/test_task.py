@@ -8,6 +8,7 @@ from dkd.cache.layout import cache_folder
 from dkd.config.files import shipped_names
 from dkd.task.registry import load_task
 from tests.conftest import column, contents, dkd, metrics
+from tests.tasks.translation.pictures import write_bank
 from tests.tasks.translation.teachers import save_teacher
 
 
@@ -77,6 +78,8 @@ def test_each_shipped_recipe_trains_at_a_reduced_size(fresh, finished, name):
         first = ["student.start=null", "student.vocabulary_size=6000", "output=first"]
         dkd("run", name, *fresh.arguments(*small, *teacher, *first)[1:], "--ranks=1").ok()
         small.append("student.start=first")
+    if task.recipe.student.retrieval:
+        small += write_bank(fresh, task)
     dkd("run", name, *fresh.arguments(*small, *teacher)[1:], "--ranks=1").ok()
     assert column(fresh.output, "step") == [1, 2]
 

@@ -15,6 +15,7 @@ from tests.launching import launch_cases
 from tests.operations import counted_by_pytorch
 
 VL_BERT = ["student.architecture=vl-bert", "loss.cls=0", "loss.object=0"]
+MASK = 3
 UNTAUGHT = [*VL_BERT, "loss.pred=0", "student.text_layers_trained=null"]
 
 
@@ -58,7 +59,7 @@ def as_in_the_paper(weights, ids, features, boxes):
     geometry = torch.tensor([waves(*box) for box in [(0, 0, 1, 1), *boxes.tolist()]])
     regions = torch.cat([geometry, torch.cat([features.mean(0, keepdim=True), features])], dim=1)
     regions = linear(regions, *of("image_feature_extractor.obj_downsample.1")).relu()
-    text = table("word", [*ids, 0, 2]) + norm(regions[0], "visual_ln_text")
+    text = table("word", [*ids, MASK, 2]) + norm(regions[0], "visual_ln_text")
     image = weights["object_linguistic_embeddings.weight"] + norm(regions, "visual_ln_object")
     stream = torch.cat([text, image, weights["vlbert.end_embedding.weight"]])
     stream += table("position", [*range(len(text)), *[len(text)] * len(image), len(text) + 1])
@@ -74,6 +75,11 @@ def as_in_the_paper(weights, ids, features, boxes):
 def test_from_its_authors_checkpoint_a_padded_batch_gives_what_the_paper_describes(fresh, tmp_path, prefix):
     weights, settings = published(), [*UNTAUGHT, fresh.with_tsv(), "student.checkpoint=base.model"]
     torch.save({"state_dict": {prefix + name: value for name, value in weights.items()}}, "base.model")
+    tokenizer = backbones.load_tokenizer("seeded")
+    tokenizer.mask_token = tokenizer.convert_ids_to_tokens(MASK)
+    for part in (tokenizer, backbones.load_text_encoder("seeded")):
+        part.save_pretrained("bert")
+    settings.append("student.text_encoder=./bert")
     fresh("cache", *settings).ok()
     network, questions = fresh.student(*settings).network.eval(), [[1, 7, 8, 9, 10, 2], [1, 5, 2]]
     features, boxes = torch.randn(2, 5, 8), torch.rand(2, 5, 2, 2).sort(dim=2).values.flatten(2)
@@ -95,6 +101,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused(fresh, tmp_path):
         ({"state_dict": published(), "more": Program()}, "more than weights"),
         (published() | {"image_feature_extractor.backbone.conv1.weight": torch.ones(1)}, "end to end"),
         ({"weight": torch.ones(1)}, "no projection"),
+        ([1], "not a dictionary"),
     ]:
         torch.save(saved, "base.model")
         fresh("run", *settings).refused(message)

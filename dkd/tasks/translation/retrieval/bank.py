@@ -1,6 +1,7 @@
 """An image bank as the cache and the export hold it, and what a sentence finds in it."""
 
 import json
+import shutil
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,10 +15,12 @@ from scipy.sparse import csr_array
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS, TfidfVectorizer
 
 from dkd.config import languages
-from dkd.errors import UserError
+from dkd.errors import Failure, UserError
+from dkd.images.extractors import load_extractor
 from dkd.images.names import ImageNames
+from dkd.images.regions import EXTRACTOR, KIND
 from dkd.tasks.translation.recipe import Retrieval
-from dkd.tasks.translation.retrieval.data import letters, words
+from dkd.tasks.translation.retrieval.files import letters, words
 from dkd.tasks.translation.retrieval.phrases import PhraseSearch
 
 FEATURES, MOMENTS, _CONTENTS = "features.npy", "moments.npy", "bank.json"
@@ -54,6 +57,18 @@ class Bank:
     def save(self) -> None:
         (self.folder / _CONTENTS).write_text(json.dumps({k: v for k, v in vars(self).items() if k != "folder"}))
 
+    def copy_to(self, folder: Path) -> None:
+        """Its models are saved anew, so that no link in a stranger's cache brings another file along."""
+        if (now := self.load(self.folder)) != self or not np.array_equal(now.features, self.features):
+            raise Failure(f"The bank in {self.folder} changed during training. Restore its files, or train anew.")
+        folder.mkdir()
+        for name in (_CONTENTS, FEATURES, MOMENTS, KIND):
+            shutil.copyfile(self.folder / name, folder / name)
+        if self.way == "phrase":
+            self._phrases.save(folder)
+        elif (self.folder / EXTRACTOR).exists():
+            load_extractor(str(self.folder / EXTRACTOR)).model.save_pretrained(folder / EXTRACTOR)
+
     @classmethod
     def load(cls, folder: Path) -> Self:
         return cls(folder, **json.loads((folder / _CONTENTS).read_bytes()))
@@ -72,8 +87,7 @@ class Bank:
         return np.einsum("sh,shf->sf", hits.weights, self.features[hits.rows], dtype=np.float32)
 
     def named(self, images: Sequence[str]) -> Hits:
-        """Without any that the bank left out."""
-        return Hits.of_images([self._places[name] for name in images if name in self._places])
+        return Hits.of_images([self._places[name] for name in images])
 
     def search(self, sentences: Sequence[str], own: Sequence[Sequence[str]] = ()) -> list[Hits]:
         """No sentence finds its `own` images, or one that has it as a caption: in training, as in use, it has none."""
@@ -119,7 +133,7 @@ class Bank:
         places, texts = zip(*self.captions, strict=True)
         if not any(map(tfidf.analyzer, texts)):
             raise UserError("No caption of the bank has a topic word. Check bank.captions.")
-        shows = csr_array((np.ones(len(places)), (range(len(places)), places)))
+        shows = csr_array((np.ones(len(places)), (range(len(places)), places)), (len(places), len(self.images)))
         return tfidf, (_topic_words(tfidf.fit_transform(texts)).T @ shows).sign()
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -10,17 +11,25 @@ from typing import Any
 import numpy as np
 import torch
 
+from dkd.codemix import tagger
 from dkd.images.features import FeatureFolder, FeaturesColumn
 from dkd.images.photographs import extractor_source
 from dkd.io import digests
 from dkd.models import hub
-from dkd.reporting.progress import Progress
+from dkd.reporting.progress import Progress, log
 from dkd.task import Assets, Column, Preprocessor, Record, RecordsColumn, Sample, Source, SplitStats
 from dkd.tasks.translation.columns import pairs_name
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.retrieval.bank import FEATURES, MOMENTS, NOTHING_FOUND, Bank
-from dkd.tasks.translation.retrieval.data import RetrievalData, found_images
+from dkd.tasks.translation.retrieval.data import RetrievalData
+from dkd.tasks.translation.retrieval.files import found_images
 from dkd.tasks.translation.retrieval.phrases import PhraseSearch
+
+_KEYS = {
+    "sentence": ("captions", "retrieved"),
+    "phrase": ("captions", "retrieved", "phrase_encoder", "tagger", "filter_steps"),
+    "given": ("given",),
+}
 
 
 class ImagesColumn(FeaturesColumn):
@@ -57,30 +66,34 @@ class RetrievedColumn(Column, Preprocessor):
     images: ImagesColumn | None
 
     def __post_init__(self) -> None:
-        stem, train = (
-            f"retrieved-{digests.of_values([self.settings(), pairs_name(self.recipe)])[:6]}",
-            self.data.splits.train,
-        )
+        train = self.data.splits.train
+        stem = f"retrieved-{digests.of_values([self.settings(), pairs_name(self.recipe)])[:6]}"
         self.name, self.holder = f"{stem}.{self.split}", f"{stem}.{train}"
         self.needs = {pairs_name(self.recipe) if self.split == train else RecordsColumn.name_for(self.split): ()}
 
     def settings(self) -> dict[str, Any]:
         bank, way = self.recipe.bank, self.recipe.student.retrieval
-        files = [*bank.features, bank.images, bank.extractor, bank.captions, bank.own_images, bank.given]
-        files += [bank.phrase_encoder, bank.tagger]
-        keys = {"student.retrieval": way, "bank.retrieved": bank.retrieved, "bank.filter_steps": bank.filter_steps}
-        return keys | {"scored": self.data.splits.evaluated, "files": [Path(name or "").name for name in files]}
+        keys = {"features", "own_images", *_KEYS[str(way)]}
+        own = {f"bank.{key}": value for key, value in bank if key in keys}
+        images = self.images.name if self.images else None
+        return {"student.retrieval": way, "scored": self.data.splits.evaluated, "images": images, **own}
 
     def sources(self, *, required: bool) -> dict[str, Source]:
         data, bank = self.data, self.recipe.bank
         if required:
             data.files()
-        is_here = all(path.exists() for path in [*data.image_paths, *data.list_files()])
-        found = self.images.sources(required=required) if self.images else {}
-        contents = [one.digest for one in data.images().source().values()] if is_here and not self.images else []
-        found["the bank"] = Source(digests.of_values([contents, data.digest()]) if is_here else None)
-        if self.recipe.student.retrieval == "phrase" and bank.phrase_encoder:
-            found["bank.phrase_encoder"] = hub.source(bank.phrase_encoder, required=required)
+        found = {"the bank's captions and lists": Source(data.digest())}
+        if self.images:
+            found |= self.images.sources(required=required)
+        else:
+            is_here = all(path.exists() for path in data.image_paths)
+            found["bank.features"] = data.images().source()["data.regions"] if is_here else Source(None)
+        if self.recipe.student.retrieval == "phrase":
+            found["bank.tagger"] = Source(None)
+            with suppress(hub.NotDownloaded):
+                found["bank.tagger"] = Source(tagger.digest(bank.tagger))
+            if bank.phrase_encoder:
+                found["bank.phrase_encoder"] = hub.source(bank.phrase_encoder, required=required)
         return found
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
@@ -94,10 +107,8 @@ class RetrievedColumn(Column, Preprocessor):
         places = {image: place for place, image in enumerate(dict.fromkeys(image for image, _ in entries))}
         wanted = found_images(source, list(places), self.data.image_paths[0])
         source.check(wanted)[0].write(folder)
-        place_of, load = (
-            {wanted.key(image): place for image, place in places.items()},
-            source.loader(torch.device("cpu")),
-        )
+        place_of = {wanted.key(image): place for image, place in places.items()}
+        load = source.loader(torch.device("cpu"))
 
         def regions() -> Iterator[tuple[int, np.ndarray]]:
             for record in source.find(wanted):
@@ -106,10 +117,8 @@ class RetrievedColumn(Column, Preprocessor):
 
         means = {place: features.mean(axis=0) for place, features in regions()}
         pooled = np.stack([means[place] for place in range(len(places))])
-        np.save(
-            folder / MOMENTS,
-            np.stack([pooled.mean(axis=0), pooled.std(axis=0) + 0.1 * pooled.std(axis=0).mean() + 1e-3]),
-        )
+        deviation = pooled.std(axis=0)  # With a floor, since a feature may hardly vary.
+        np.save(folder / MOMENTS, np.stack([pooled.mean(axis=0), deviation + 0.1 * deviation.mean() + 1e-3]))
         way, captions = self.recipe.student.retrieval, [(places[image], text) for image, text in entries if text]
         assert way
         bank = Bank(folder, way, self.recipe.data.source, keys.retrieved, list(places), captions)
@@ -123,17 +132,21 @@ class RetrievedColumn(Column, Preprocessor):
         elif way == "given":
             source.copy_extractor(folder)
         np.save(folder / FEATURES, features)
+        if not left_out and (keys.captions or way == "given") and not self.data.own_images(self.data.splits.validation):
+            log.warning("No image is known to be a scored sentence's own. If some are, list them in bank.own_images.")
         return {"images in the bank": len(places), "images left out as a scored sentence's own": left_out}
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
         self.bank = Bank.load(assets[self.holder])
-        self.given = self.data.lists(self.recipe.bank.given, split) if self.data.is_given else None
+        self.lists = self.data.given(split) if self.data.is_given else self.data.own_images(split)
         return self
 
     def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
-        if self.given:
-            found = [self.bank.named(self.given[record["number"]]) for record in records]
+        """The lists are of `data.train`, whose pairs come before any others."""
+        listed = [self.lists[one["number"]] if one["number"] < len(self.lists) else [] for one in records]
+        if self.data.is_given:
+            found = list(map(self.bank.named, listed))
         else:
-            found = self.bank.search([record["source"].strip() for record in records])
+            found = self.bank.search([record["source"].strip() for record in records], listed)
         counts[NOTHING_FOUND] += sum(not len(hits.rows) for hits in found)
         return [Sample({}, hits._asdict()) for hits in found]

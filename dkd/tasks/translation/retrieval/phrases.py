@@ -19,7 +19,7 @@ from dkd.errors import UserError
 from dkd.models import hub
 from dkd.models.pretrained import load_weights, loading, save_model, seeded
 from dkd.reporting.progress import Progress
-from dkd.tasks.translation.retrieval.data import words
+from dkd.tasks.translation.retrieval.files import words
 
 _TAGGER, _ENCODER, _INDEX = "tagger", "phrase_encoder", "phrases.npz"
 _HIDDEN, _LATENT, _BATCH, _MOST_WORDS = 256, 64, 256, 8192

@@ -12,6 +12,7 @@ from dkd.codemix import tagger
 from dkd.config.recipe import is_seeded
 from dkd.images.photographs import Photographs
 from dkd.models import hub
+from dkd.models.flops import flops_per_row
 from dkd.models.shapes import Shapes
 from dkd.task import Assets, CardInfo, Collator, Column, Fields, Sample
 from dkd.tasks.translation.columns import pairs_name
@@ -21,10 +22,10 @@ from dkd.tasks.translation.models.student import TranslationStudent
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.retrieval.bank import Bank, Hits
 from dkd.tasks.translation.retrieval.columns import ImagesColumn, RetrievedColumn
-from dkd.tasks.translation.retrieval.data import RetrievalData, found_images
+from dkd.tasks.translation.retrieval.data import RetrievalData
 from dkd.tasks.translation.retrieval.fusion import Fusion, Memory, phrase_tokens
 from dkd.tasks.translation.retrieval.phrases import PhraseSearch
-from dkd.tasks.translation.retrieval.translator import RetrievingTranslator
+from dkd.tasks.translation.retrieval.translator import GivenImages, RetrievingTranslator
 from dkd.tasks.translation.teachers.spec import TranslationTeacher
 
 
@@ -51,9 +52,8 @@ class RetrievalTeacher(TranslationTeacher):
         return [*super().models(), *extractor, *encoder]
 
     def check(self, assets: Assets | None) -> None:
-        """Before any image's features are computed."""
         super().check(assets)
-        found_images(self.files.images(), [image for image, _ in self.files.entries()[0]], self.files.image_paths[0])
+        self.files.check_columns()
         if self.recipe.student.retrieval == "phrase":
             tagger.fetch(self.recipe.bank.tagger)
             PhraseSearch.of(self.recipe.bank.tagger, None, self.recipe.data.source)
@@ -68,8 +68,8 @@ class RetrievalStudentSpec(TranslationStudentSpec):
         return RetrievingStudent(self.recipe, assets[pairs_name(self.recipe)], bank)
 
     def _load(self, folder: Path, device: torch.device) -> RetrievingTranslator:
-        loaded, files = RetrievingTranslator.load(folder, device), self.teacher.files
-        return replace(loaded, images=loaded.source_of(files.image_paths)) if files.is_given else loaded
+        loaded = RetrievingTranslator.load(folder, device)
+        return replace(loaded, given=GivenImages(loaded.bank, self.teacher.files.image_paths, device))
 
     @cached_property
     def _fields_without_nst(self) -> dict[str, Sequence[str]]:
@@ -114,6 +114,11 @@ class RetrievingStudent(TranslationStudent):
     def _for_the_decoder(self, states: torch.Tensor, direction: Direction) -> torch.Tensor:
         packing = direction.source.packing
         return packing.gather(self.fusion(packing.spread(states), packing.is_token, direction.context))
+
+    def flops(self, batch: list[Direction]) -> int:
+        fusion, tokens, slots = self.fusion, batch[0].source.packing.real, int(batch[0].context.is_slot.sum())
+        total = super().flops(batch) + tokens * flops_per_row(fusion.query, fusion.leave, fusion.gate)
+        return total + slots * flops_per_row(fusion.enter, fusion.key, fusion.value)
 
     def collator(self) -> Any:
         return _Collator(super().collator(), Bank.load(self.bank.folder), self.vocabulary.tokenizer)

@@ -88,6 +88,8 @@ def read_checkpoint(name: str) -> dict[str, torch.Tensor]:
             saved = torch.load(expanded(name), map_location="cpu", weights_only=True)
         except (pickle.UnpicklingError, EOFError):
             raise ValueError("it is damaged, or holds more than weights") from None
+        if not isinstance(saved, dict):
+            raise ValueError("it is not a dictionary of weights")
         weights = {key.removeprefix("module."): value for key, value in saved.get("state_dict", saved).items()}
         if any(key.startswith("image_feature_extractor.backbone.") for key in weights):
             raise ValueError("it was trained end to end, and reads the features of its own ResNet")

@@ -1,0 +1,44 @@
+import torch
+from PIL import Image
+
+from dkd.cache.joined import JoinedReader, check_cache
+from dkd.codemix import tagger
+from tests.conftest import Project, downloaded
+
+
+class Pictures(Project):
+    recipe = "translation/retrieval-smoke"
+
+    def of(self, way):
+        parser = [f"bank.tagger={downloaded(tagger.locate, tagger.USUAL)}"] if way == "phrase" else []
+        return [f"student.retrieval={way}", f"output={self.root / way}", *parser]
+
+    def run(self, way):
+        """Its folder. It is trained when it is first asked for."""
+        if not (self.root / way).exists():
+            self("run", *self.of(way)).ok()
+        return self.root / way
+
+    def training(self, *overrides):
+        task = self.task(*overrides)
+        columns = check_cache(task)
+        reader = JoinedReader(columns, "train", task.student_spec.training_fields(columns.stored("train")))
+        torch.manual_seed(0)
+        return task.student_spec.build(columns.assets).eval(), reader.read(range(len(reader)))
+
+
+def write_bank(project, task):
+    """The files that a shipped recipe names, for nine sentences a split. Returns the overrides that make it small."""
+    bank, splits = task.recipe.bank, ["train", *task.data_spec.splits.evaluated]
+    for folder in (bank.images, "image_splits"):
+        (project.data / folder).mkdir()
+    for split in splits:
+        names = [f"{split}-{number}.jpg" for number in range(9)]
+        for number, name in enumerate(names):
+            Image.new("RGB", (8, 8), (25 * number, 0, 0)).save(project.data / bank.images / name)
+        project.write(bank.own_images.format(split=split), names)
+        project.write(bank.given.format(split=split), ["train-0.jpg\ttrain-1.jpg"] * 9)
+    project.write("captions.json", ['[{"image": "train-0", "caption": "A dog runs."}]'])
+    if task.recipe.student.retrieval == "phrase":
+        downloaded(tagger.locate, tagger.USUAL)
+    return ["bank.extractor=seeded", "bank.phrase_encoder=null", "bank.filter_steps=1"]
