@@ -64,12 +64,14 @@ class VlBertForQuestionAnswering(BertPreTrainedModel):
         place, length = torch.arange(stream.shape[1], device=ids.device), mask.sum(dim=1, keepdim=True)
         after = (place - at).clamp(max=2) + (place == at + 2 + regions)  # All regions share one position.
         segments = torch.where(place < at, _QUESTION, torch.where(place < at + 2, _ANSWER, _IMAGE))
-        seen = self.bert(
-            inputs_embeds=stream,
-            attention_mask=nn.functional.pad(mask, (0, regions + 3), value=1),
-            token_type_ids=segments.expand(len(ids), -1),
-            position_ids=torch.where(place < at, place, length + after),
-            output_attentions=True,
-        )
-        state = seen.last_hidden_state[:, at]
-        return self.cls(self.dropout(self.transform(state))), state, seen.attentions[-1][:, :, at, at + 3 : -1]
+        positions = torch.where(place < at, place, length + after)
+        x = self.bert.embeddings(inputs_embeds=stream, token_type_ids=segments[None], position_ids=positions)
+
+        # Layer by layer, since `BertModel` reads its mask on the host, and cannot be compiled to give its attention.
+        is_padding = nn.functional.pad(1 - mask, (0, regions + 3))[:, None, None]
+        bias, (*layers, last) = is_padding.to(x.dtype) * torch.finfo(x.dtype).min, self.bert.encoder.layer
+        for layer in layers:
+            x = layer(x, bias)
+        x, attention = last.attention(x, bias)
+        state = last.feed_forward_chunk(x)[:, at]
+        return self.cls(self.dropout(self.transform(state))), state, attention[:, :, at, at + 3 : -1]

@@ -141,7 +141,7 @@ def test_without_captions_the_bank_is_the_training_set_and_no_sentence_finds_its
 
 def test_flickr30ks_own_caption_file_gives_the_same_bank_in_a_column_of_its_own(few):
     rows = [line.split(",") for line in few.lines("captions.csv")[1:]]
-    few.write("results_20130124.token", [f"{image}#0\t{caption}" for image, caption in rows])
+    few.write("results_20130124.token", ["\r".join(f"{image}#0\t{caption}" for image, caption in rows)])
     ours, theirs = bank_of(few), bank_of(few, "bank.captions=results_20130124.token")
     assert (ours.images, ours.captions) == (theirs.images, theirs.captions)
     (few.data / "other").mkdir()
@@ -236,7 +236,7 @@ def test_bad_files_and_settings_are_refused_before_any_work(few):
     few.write("captions.csv", [*captions, "absent.jpg,A bat."])
     few("cache").refused("lacks 1 of the images", "absent")
     few.write("captions.csv", ["photo,caption", *captions[1:]])
-    few("run").refused("captions.csv, line 2 needs an `image`")
+    few("run").refused("captions.csv, line 2 lacks an `image`")
     assert not contents(few.cache)
 
 
