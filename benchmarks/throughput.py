@@ -91,13 +91,14 @@ class Benchmark:
         self._with_and_without("vqa", job, ours.vqa(setting, "loss.cls=0", "loss.object=0", "loss.pred=0"))
 
     def lm(self) -> None:
+        """In two contests, since each of TRL's trainers grows to about 10 GB."""
         setting = self.setting
         made_up.apart(partial(lm.write_real, gsm8k=self.gsm8k) if self.gsm8k else lm.write, setting)
         self._take_turns([caching := lm.caching(lm.job(setting))], self.cache_rounds)
-        own = self._training("lm", lm.job(setting, f"train.batch_tokens={lm.share_tokens(lm.job(setting))}"))
-        others = {f"lm_vs_trl_{kind}": lm.trl(kind, setting) for kind in ("sft", "gkd") if self.has_peer}
-        self._contest(own, others)
-        if live := others.get("lm_vs_trl_gkd"):
+        job = lm.job(setting, f"train.batch_tokens={lm.share_tokens(lm.job(setting))}")
+        self._contest(self._training("lm", job), {"lm_vs_trl_sft": lm.trl("sft", setting)} if self.has_peer else {})
+        if self.has_peer:
+            self._contest(own := self._training("lm_again", job), {"lm_vs_trl_gkd": (live := lm.trl("gkd", setting))})
             saved = 1 / median(live.rates) - 1 / median(own.side.rates)
             self.figures["lm_epochs_to_pay_for_the_cache"] = [1 / median(caching.rates) / saved]
 

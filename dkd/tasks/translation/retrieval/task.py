@@ -83,7 +83,7 @@ class RetrievalStudentSpec(TranslationStudentSpec):
         models = {"image features": None if bank.features else bank.extractor}
         models["phrase encoder"] = bank.phrase_encoder if way == "phrase" else None
         options = " --given sentences.given --images photographs" if way == "given" else ""
-        usage = f"It needs dkd, and its bank has your captions.\n\n```sh\ndkd translate FOLDER text.txt{options}\n```"
+        usage = f"```sh\ndkd translate FOLDER text.txt{options}\n```\n\n`bank/` has your images' features and captions."
         return replace(
             info, title=f"{info.title}, with retrieved images", models={**info.models, **models}, usage=usage
         )
