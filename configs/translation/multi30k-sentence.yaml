@@ -1,5 +1,5 @@
-# A baseline after UVR-NMT: the paper's text-only student, with the Flickr30k photographs that a sentence's topic words
-# lead to. Put flickr30k-images/ and Multi30k's image_splits/ in data/multi30k, beside the text that dkd downloads.
+# A baseline after UVR-NMT: the paper's text-only student, with the Flickr30k photographs that topic words lead to.
+# Put flickr30k-images/ and Multi30k's image_splits/ in data/multi30k, beside the text that dkd downloads.
 base: translation/multi30k-en-de
 output: runs/multi30k-sentence
 student:
