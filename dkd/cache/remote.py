@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 SECONDS_BETWEEN_TRIES = (1, 2, 4, 8, 16, 32)
 _LASTING = (errno.ENOSPC, errno.EDQUOT)  # Of the disk that a file is copied to.
+_SYSTEMS: dict[int, Any] = {}
+"""Never freed. A forked worker that closed its parent's connections would take them out of the parent's epoll set."""
 
 
 class Range(NamedTuple):
@@ -89,6 +91,7 @@ class Remote:
         except (ImportError, ValueError) as error:
             reason = redact(first_line(error), self.url)
             raise UserError(f"{self} cannot be read ({reason}). Check it, or install that.") from None
+        _SYSTEMS[id(system)] = system
         for pause in (*SECONDS_BETWEEN_TRIES, None):
             try:
                 return request(system, path.rstrip("/"))

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import uuid
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from socket import create_connection
 
 import fsspec
@@ -16,6 +16,7 @@ import pytest
 from dkd.cache import remote
 from tests.conftest import column, contents, dkd, flip_byte
 from tests.faults.jobs import Job, free_port, new_project, steps_logged, wait_until
+from tests.launching import launch
 
 FEW = "train.steps=6"
 
@@ -108,26 +109,55 @@ def test_an_absent_or_stale_cache_and_an_unknown_protocol(cached, s3):
     cached("train", "cache.dir=s33://bucket/cache").refused("s33")
 
 
-def test_reads_are_tried_again_while_the_server_is_away(cached, finished, monkeypatch):
-    port, quiet = free_port(), {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+@contextmanager
+def serving(folder, port):
     command = [sys.executable, "-m", "aiohttp.web", "--hostname=127.0.0.1", f"--port={port}", "files:app"]
-    (cached.cache / "files.py").write_text(
+    (folder / "files.py").write_text(
         "from aiohttp import web\ndef app(_):\n a = web.Application(); a.router.add_static('/', '.'); return a"
     )
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            yield
+        finally:
+            server.send_signal(signal.SIGKILL)
+
+
+def test_reads_are_tried_again_while_the_server_is_away(cached, finished, monkeypatch):
+    port = free_port()
     arguments = cached.arguments(f"cache.dir=http://127.0.0.1:{port}", "train.steps=30")
     with Job("train", arguments) as job:
         for steps in (3, None):
-            with subprocess.Popen(command, cwd=cached.cache, **quiet) as server:
-                try:
-                    job.until(lambda: steps_logged(cached.output) >= 3) if steps else job.finish().ok()
-                finally:
-                    server.send_signal(signal.SIGKILL)
+            with serving(cached.cache, port):
+                job.until(lambda: steps_logged(cached.output) >= 3) if steps else job.finish().ok()
             if steps:
                 job.ranks[0].join(3)
                 assert steps_logged(cached.output) < 30
     assert column(cached.output, "loss") == column(finished.output, "loss")[:30]
     monkeypatch.setattr(remote, "SECONDS_BETWEEN_TRIES", (0,))
     dkd("train", *arguments).refused("Could not read", port)
+
+
+FORKED_READS = """
+import gc, os, signal, sys
+from dkd.cache.remote import Range, Remote
+def read():
+    assert Remote(sys.argv[1]).read([Range("files.py", 0, 4)]) == [b"from"]
+read()
+if not os.fork():
+    read()
+    gc.collect()
+    os._exit(0)
+assert os.wait()[1] == 0
+signal.alarm(60)
+read()
+"""
+
+
+def test_a_forked_reader_leaves_its_parents_connection_alone(tmp_path):
+    """Otherwise a validation soon after the loader's start waits for an answer that it never sees."""
+    port = free_port()
+    with serving(tmp_path, port):
+        launch([sys.executable, "-c", FORKED_READS, f"http://127.0.0.1:{port}"]).ok()
 
 
 def test_a_staged_copy_is_read_instead_of_the_cache_and_is_repaired(cached, finished, tmp_path):
