@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -102,30 +101,27 @@ class TranslationStudent(StudentModel):
         self._translating(self.recipe.decode.beam).save(folder)
 
     def _translating(self, beam: int) -> Translator:
-        return _translator(self.translator, self.vocabulary, self.recipe, beam)
-
-
-def _translator(model: Any, vocabulary: Vocabulary, recipe: TranslationRecipe, beam: int) -> Translator:
-    data = recipe.data
-    model.generation_config = GenerationConfig(
-        decoder_start_token_id=vocabulary.start_of(data.target),
-        bos_token_id=vocabulary.bos,
-        eos_token_id=EOS,
-        pad_token_id=vocabulary.pad,
-        suppress_tokens=[BOS, PAD, UNK, vocabulary.start_of(data.source), vocabulary.start_of(data.target)],
-        max_length=data.max_tokens,
-    )
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=vocabulary.tokenizer,
-        **dict(zip(("bos_token", "pad_token", "eos_token", "unk_token"), SPECIALS, strict=True)),
-        model_max_length=data.max_tokens,
-        model_input_names=["input_ids", "attention_mask"],
-        split_special_tokens=True,
-        clean_up_tokenization_spaces=False,
-    )
-    translator = Translator(model.eval(), tokenizer, [data.target, data.source][: 1 + recipe.student.bidirectional])
-    translator.search_with(beam, recipe.decode.length_penalty)
-    return translator
+        model, vocabulary, recipe = self.translator, self.vocabulary, self.recipe
+        data = recipe.data
+        model.generation_config = GenerationConfig(
+            decoder_start_token_id=vocabulary.start_of(data.target),
+            bos_token_id=vocabulary.bos,
+            eos_token_id=EOS,
+            pad_token_id=vocabulary.pad,
+            suppress_tokens=[BOS, PAD, UNK, vocabulary.start_of(data.source), vocabulary.start_of(data.target)],
+            max_length=data.max_tokens,
+        )
+        tokenizer = PreTrainedTokenizerFast(
+            tokenizer_object=vocabulary.tokenizer,
+            **dict(zip(("bos_token", "pad_token", "eos_token", "unk_token"), SPECIALS, strict=True)),
+            model_max_length=data.max_tokens,
+            model_input_names=["input_ids", "attention_mask"],
+            split_special_tokens=True,
+            clean_up_tokenization_spaces=False,
+        )
+        translator = Translator(model.eval(), tokenizer, [data.target, data.source][: 1 + recipe.student.bidirectional])
+        translator.search_with(beam, recipe.decode.length_penalty)
+        return translator
 
 
 def _config(recipe: TranslationRecipe, vocabulary: Vocabulary) -> M2M100Config:

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -21,6 +21,7 @@ from dkd.images.names import ImageNames
 from dkd.images.regions import EXTRACTOR, KIND
 from dkd.tasks.translation.recipe import Retrieval
 from dkd.tasks.translation.retrieval.files import letters, words
+from dkd.tasks.translation.retrieval.fusion import Slots, phrase_tokens
 from dkd.tasks.translation.retrieval.phrases import PhraseSearch
 
 FEATURES, MOMENTS, _CONTENTS = "features.npy", "moments.npy", "bank.json"
@@ -37,6 +38,10 @@ class Hits(NamedTuple):
     """The same. A slot is the weighted sum of its rows."""
     spans: np.ndarray
     """slots × 2: the characters of its phrase."""
+
+    @classmethod
+    def stored_in(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        return cls._make(arrays[name] for name in cls._fields)
 
     @classmethod
     def of_images(cls, rows: Sequence[int] | np.ndarray) -> Self:
@@ -79,12 +84,12 @@ class Bank:
         return np.load(self.folder / FEATURES, mmap_mode="r")
 
     def standardized(self, features: np.ndarray) -> np.ndarray:
-        mean, deviation = np.load(self.folder / MOMENTS)
+        mean, deviation = self._moments
         return ((features - mean) / deviation).astype(np.float16)
 
-    def slots(self, hits: Hits) -> np.ndarray:
-        """slots × features"""
-        return np.einsum("sh,shf->sf", hits.weights, self.features[hits.rows], dtype=np.float32)
+    def slots(self, hits: Hits, tokenizer: Any, sentence: str) -> Slots:
+        features = np.einsum("sh,shf->sf", hits.weights, self.features[hits.rows], dtype=np.float32)
+        return features, phrase_tokens(hits.spans, tokenizer, sentence)
 
     def named(self, images: Sequence[str]) -> Hits:
         return Hits.of_images([self._places[name] for name in images])
@@ -135,6 +140,10 @@ class Bank:
             raise UserError("No caption of the bank has a topic word. Check bank.captions.")
         shows = csr_array((np.ones(len(places)), (range(len(places)), places)), (len(places), len(self.images)))
         return tfidf, (_topic_words(tfidf.fit_transform(texts)).T @ shows).sign()
+
+    @cached_property
+    def _moments(self) -> np.ndarray:
+        return np.load(self.folder / MOMENTS)
 
     @cached_property
     def _phrases(self) -> PhraseSearch:

@@ -23,7 +23,7 @@ from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.retrieval.bank import Bank, Hits
 from dkd.tasks.translation.retrieval.columns import ImagesColumn, RetrievedColumn
 from dkd.tasks.translation.retrieval.data import RetrievalData
-from dkd.tasks.translation.retrieval.fusion import Fusion, Memory, phrase_tokens
+from dkd.tasks.translation.retrieval.fusion import Fusion, Memory
 from dkd.tasks.translation.retrieval.phrases import PhraseSearch
 from dkd.tasks.translation.retrieval.translator import GivenImages, RetrievingTranslator
 from dkd.tasks.translation.teachers.spec import TranslationTeacher
@@ -96,12 +96,10 @@ class _Collator(Collator):
     tokenizer: Any
 
     def __call__(self, samples: Sequence[Sample], shapes: Shapes | None = None) -> list[Direction]:
-        (direction,), slots = self.pairs(samples), []
-        for sample in samples:
-            hits = Hits(*(sample.arrays[name] for name in Hits._fields))
-            slots.append(
-                (self.bank.slots(hits), phrase_tokens(hits.spans, self.tokenizer, sample.record["source"].strip()))
-            )
+        (direction,) = self.pairs(samples)
+        slots = [
+            self.bank.slots(Hits.stored_in(one.arrays), self.tokenizer, one.record["source"].strip()) for one in samples
+        ]
         return [direction._replace(context=Memory.of(slots, direction.source.packing.mask.shape[1]))]
 
 

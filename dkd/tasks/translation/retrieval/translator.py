@@ -24,7 +24,7 @@ from dkd.reporting.progress import Progress
 from dkd.task import Record
 from dkd.tasks.translation.retrieval.bank import NOTHING_FOUND, Bank, Hits
 from dkd.tasks.translation.retrieval.files import found_images
-from dkd.tasks.translation.retrieval.fusion import Fusion, Memory, Slots, phrase_tokens
+from dkd.tasks.translation.retrieval.fusion import Fusion, Memory, Slots
 
 _TRANSLATOR, _FUSION, _BANK = "translator", "fusion.safetensors", "bank"
 _IMAGES_AT_A_TIME = 64
@@ -119,11 +119,8 @@ class RetrievingTranslator(Translator):
             return [(own, np.zeros((len(own), 0), bool)) for own in self.given.of([one["given"] for one in records])]
         searched = self.bank.search([texts[at] for at in new], [records[at].get("own_images", ()) for at in new])
         found = dict(zip(new, searched, strict=True))
-        hits = (found.get(at) or Hits(*(one[name] for name in Hits._fields)) for at, one in enumerate(records))
-        return [
-            (self.bank.slots(one), phrase_tokens(one.spans, self.backend, text))
-            for one, text in zip(hits, texts, strict=True)
-        ]
+        hits = (found.get(at) or Hits.stored_in(one) for at, one in enumerate(records))
+        return [self.bank.slots(one, self.backend, text) for one, text in zip(hits, texts, strict=True)]
 
     def _inputs(self, ids: torch.Tensor, mask: torch.Tensor, numbers: Sequence[int]) -> dict[str, Any]:
         encoded = self.model.get_encoder()(input_ids=ids, attention_mask=mask.long())
