@@ -53,6 +53,13 @@ def test_the_stock_converter_gives_the_same_translations(finished):
     assert texts == translate(export, finished.data / "test.en")
 
 
+def test_a_released_conversion_translates_as_it_did():
+    shutil.unpack_archive(ROOT / "tests/formats/2/ctranslate2.tar.xz", filter="data")
+    expected = Path("expected.de").read_text()
+    assert dkd("translate", "converted", "test.en").ok().out == expected
+    assert len(set(expected.splitlines())) > 3
+
+
 def test_a_released_export_is_converted_rightly(finished):
     shutil.unpack_archive(ROOT / "tests/formats/1/translation.tar.xz", filter="data")
     assert json.loads(Path("run/model/config.json").read_text())["pad_token_id"] == 0

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import column, contents, dkd
-from tests.formats.write import MORE, TINY
+from tests.formats.write import MORE, RUNS
 
-ARCHIVES = sorted(path for task in TINY for path in Path(__file__).parent.glob(f"*/{task}.tar.xz"))
+ARCHIVES = sorted(path for name in RUNS for path in Path(__file__).parent.glob(f"*/{name}.tar.xz"))
 
 
 @pytest.fixture(autouse=True, params=ARCHIVES, ids=lambda path: f"{path.parent.name}-{path.name.partition('.')[0]}")

@@ -14,7 +14,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
 
+import torch
+import transformers
+
 from dkd.tasks.translation.data import picture_sample
+from dkd.tasks.vqa.models import backbones
 from tests.conftest import column, dkd
 from tests.launching import DKD, ROOT, launch
 
@@ -26,6 +30,17 @@ TINY = {
     "lm": ["teacher.model=./corpus/lm/teacher", "student.layers=0", "data.max_examples=32", "data.max_scored=4"],
     "retrieval": ["student.width=8", "student.feed_forward=8", "data.max_tokens=24", "train.log_every=1"],
 }
+SMALLER_TEACHER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 4}
+LM_VARIANTS = {"lora": ["student.lora.rank=2"], "replies": ["teacher.generate=6"]}
+TRANSLATOR = [
+    *("teacher.translator=./translator", "teacher.model=null", "teacher.beam=1", "teacher.top_k=3"),
+    *("teacher.tail_samples=2", "data.max_pairs=40", "data.monolingual=train", "data.back_translate=train"),
+    *("loss.kd=1", "loss.nst=0", "decode.beam=1"),
+]
+BLIP = ["student.blip.layers=1", "student.blip.decoder_layers=1", "student.blip.bridge_width=8"]
+BLIP += ["student.text_encoder=./bert", "student.blip.layers_trained=0", "student.blip.decoder_layers_trained=0"]
+RUNS = [*TINY, *LM_VARIANTS, "translator", "blip"]
+"""The archives that hold a `cache` and a `run`."""
 # These three leave cache.dir unset, so that the names of their folders are pinned too.
 PLUGIN = [ROOT / "examples/classify/smoke.yaml", *COMMON, "output=run"]
 TEACHER = ["vqa/smoke", *COMMON, *TINY["vqa"], "output=run", "teacher.fine_tune=true", "teacher.train.steps=3"]
@@ -59,6 +74,56 @@ def write_retrieval():
     return ["cache", *run_and_resume("translation/retrieval-smoke", *places, *COMMON, *TINY["retrieval"])]
 
 
+def write_lm_variant(name):
+    dkd("data", "sample", "corpus").ok()
+    config = transformers.AutoConfig.from_pretrained("corpus/lm/teacher", **SMALLER_TEACHER)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("corpus/lm/teacher")
+
+    places = ["data.root=corpus/lm", "cache.dir=cache", "output=run"]
+    run = run_and_resume("lm/smoke", *places, *COMMON, *TINY["lm"], *LM_VARIANTS[name])
+    return ["cache", "corpus/lm/teacher", *run]
+
+
+def train_a_translator():
+    """Leaves its export in `translator`. It trains for long enough to end its sentences."""
+    dkd("data", "sample", "corpus").ok()
+    keys = ["data.root=corpus/translation", "tracking.uri=none", "output=first", "train.steps=120"]
+    dkd("run", "translation/smoke", *keys, "student.width=16", "student.feed_forward=16", "--ranks=1").ok()
+    shutil.copytree("first/model", "translator")
+
+
+def write_translator():
+    """A translator's generated pairs, both ways, and its distributions."""
+    train_a_translator()
+    for path in Path("corpus/translation").glob("train.*"):
+        path.write_text("".join(path.read_text().splitlines(keepends=True)[:40]))
+
+    places = ["data.root=corpus/translation", "cache.dir=cache", "output=run"]
+    return ["cache", *run_and_resume("translation/smoke", *places, *COMMON, *TINY["translation"], *TRANSLATOR)]
+
+
+def write_blip():
+    dkd("data", "sample", "corpus").ok()
+    tokenizer = backbones.load_tokenizer("seeded")
+    tokenizer.save_pretrained("bert")
+    shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(tokenizer), **shape)).save_pretrained("bert")
+
+    places = ["data.root=corpus/vqa", "cache.dir=cache", "output=run"]
+    return ["cache", "bert", *run_and_resume("vqa/smoke-blip", *places, *COMMON, *BLIP)]
+
+
+def write_ctranslate2():
+    """`expected.de` has the export's translations of `test.en`."""
+    train_a_translator()
+    dkd("export", "first", "--format=ctranslate2", "--out=converted").ok()
+    shutil.copy("corpus/translation/test.en", "test.en")
+    Path("expected.de").write_text(dkd("translate", "converted", "test.en").ok().out)
+    return ["converted", "test.en", "expected.de"]
+
+
 def write_plugin():
     launch([sys.executable, ROOT / "examples/classify/make_smoke.py"]).ok()
     return ["data", "caches", *run_and_resume(*PLUGIN)]
@@ -76,6 +141,8 @@ def write_sweep():
 
 WRITERS = {task: partial(write_task, task) for task in TINY}
 WRITERS |= {"retrieval": write_retrieval, "plugin": write_plugin, "teacher": write_teacher, "sweep": write_sweep}
+WRITERS |= {name: partial(write_lm_variant, name) for name in LM_VARIANTS}
+WRITERS |= {"translator": write_translator, "blip": write_blip, "ctranslate2": write_ctranslate2}
 
 
 def pack(names, archive):
