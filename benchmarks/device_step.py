@@ -2,7 +2,8 @@
 
 python benchmarks/device_step.py [--json]
 
-The students have the papers' depth and batch, and are narrow, which changes none of these counts.
+The students have the depth of the papers' and of Qwen3-4B, and are narrow, which changes no count of operations. The
+bytes that a language model's elementwise operations move are counted at Qwen3-4B's width.
 """
 
 import copy
@@ -14,20 +15,34 @@ from typing import Annotated
 
 import torch
 import typer
-from speed import made_up, ours, passes
+from speed import made_up, ours, passes, traffic
 from speed.setting import LARGE, Setting
 from speed.simulated_device import SimulatedDevice
 
+from dkd.models.layers import enable_checkpointing
 from dkd.training.loader import StepDataset, to_device
 
 _PAIRS, _IMAGES, _BATCH_TOKENS = 29_000, 1000, 2048
+_LM_LAYERS = 36
 
 
 def trace(steps: StepDataset) -> dict[str, float]:
-    each_shape = passes.a_step_of_each_shape(steps)
-    tracer = passes.Tracer(copy.deepcopy(passes.with_a_gpus_attention(steps.student)), traces_backward=False)
+    """Compiles the layers in bf16 on the meta device, which takes a GPU's branches."""
+    meta = torch.device("meta")
+    each_shape = [to_device(step, meta) for step in passes.a_step_of_each_shape(steps)]
+    student = passes.with_weights_in(copy.deepcopy(passes.with_a_gpus_attention(steps.student)), torch.bfloat16)
+    enable_checkpointing(student)
+    tracer = passes.Tracer(student.to(meta).train(), traces_backward=False)
     breaks = tracer.graph_breaks(each_shape)
     return {"graph_breaks": breaks, "shapes": len(each_shape), "compilations": tracer.compilations}
+
+
+def count_traffic() -> dict[str, float]:
+    figures = {}
+    for way, moved in traffic.bytes_a_token(traffic.QWEN3_4B).items():
+        figures[f"{way}_elementwise_mb_a_token"] = round(moved / 1e6, 1)
+        figures[f"{way}_modelled_h100_share"] = round(traffic.modelled_share(traffic.QWEN3_4B, moved), 2)
+    return figures
 
 
 def simulate(steps: StepDataset) -> dict[str, float]:
@@ -46,12 +61,14 @@ def main(as_json: Annotated[bool, typer.Option("--json")] = False) -> None:
         setting = replace(setting, pairs=_PAIRS, images=_IMAGES, shard_images=128, batch_tokens=_BATCH_TOKENS)
         made_up.write_translation(setting)
         made_up.write_vqa(setting)
+        made_up.write_lm(setting, num_hidden_layers=_LM_LAYERS)
         papers = [f"student.layers={LARGE.layers}", "student.bidirectional=true"]
-        jobs = {"translation": ours.translation(setting, *papers), "vqa": ours.vqa(setting)}
+        jobs = {"translation": ours.translation(setting, *papers), "vqa": ours.vqa(setting), "lm": ours.lm(setting)}
         for job in jobs.values():
             job.run("cache")
         steps = {name: passes.steps_of(job.task) for name, job in jobs.items()}
         traced = {name: trace(one) for name, one in steps.items()}  # Before the simulated device has changed torch.
+        traced["lm"] |= count_traffic()
         figures = {name: simulate(one) | traced[name] for name, one in steps.items()}
     if as_json:
         print(json.dumps(figures))

@@ -2,8 +2,8 @@
 
 python benchmarks/gpus.py --data MULTI30K [--out FOLDER] [--only CHECK]... [--json]
 
-It trains on Multi30k to a BLEU, checks precisions, resuming and compiling, and then times the full-size students and
-cache jobs. It exits 1 unless every check passes.
+It checks packed attention, trains on Multi30k to a BLEU, checks precisions, resuming and compiling, and then times the
+full-size students and cache jobs. It exits 1 unless every check passes.
 """
 
 import json
@@ -33,7 +33,7 @@ from dkd.errors import UserError
 _BATCH_TOKENS, _BATCH_EXAMPLES = 32_768, 512
 """A GPU's. `--accumulation` splits them."""
 _MINUTES, _SECONDS_TO_CLEAN_UP = 8, 10
-_CORES_A_CHECK = 3
+_CORES_A_CHECK = 2
 _MORE_TIME = 8  # For each check on a CPU, or where checks are asked for by name.
 
 
@@ -46,17 +46,24 @@ class Check(NamedTuple):
     is_usual: bool = True
 
 
-CHECKS = {  # In order. On one GPU the first five run side by side, which leaves the `zero` checks their time.
-    "multi30k": Check(Checks.multi30k_job, 220),
-    "precisions": Check(Checks.precisions, 220),
-    "resuming": Check(Checks.resuming, 220),
-    **{f"{task}-compile": Check(partial(Checks.compiling, task=task), 220) for task in TASKS},
-    **{f"{task}-zero": Check(partial(Checks.zero_speed, task=task), 125, is_timed=True) for task in TASKS},
-    **{f"{task}-cache": Check(partial(Checks.cache_speed, task=task), 90, is_timed=True) for task in TASKS},
+CHECKS = {  # The most telling come first. On one GPU those that are not timed all run side by side.
+    "lm-packing": Check(Checks.packing, 190),
+    "multi30k": Check(Checks.multi30k_job, 190),
+    "precisions": Check(Checks.precisions, 190),
+    "resuming": Check(Checks.resuming, 190),
+    **{f"{task}-compile": Check(partial(Checks.compiling, task=task), 190) for task in TASKS},
+    **{f"{task}-step": Check(partial(Checks.step_speed, task=task), 150, is_timed=True) for task in TASKS},
+    **{f"{task}-cache": Check(partial(Checks.cache_speed, task=task), 60, is_timed=True) for task in TASKS},
     **{
-        f"{task}-compile-speed": Check(partial(Checks.compiled_speed, task=task), 560, is_timed=True, is_usual=False)
+        f"{task}-{name}": Check(partial(work, task=task), 560, is_timed=True, is_usual=False)
+        for name, work in {"zero": Checks.zero_speed, "compile-speed": Checks.compiled_speed}.items()
         for task in TASKS
     },
+}
+_WRITERS: dict[str, Callable[[Setting], None]] = {
+    "lm": made_up.write_lm,
+    "translation": made_up.write_translation,
+    "vqa": made_up.write_vqa,
 }
 
 
@@ -65,6 +72,7 @@ def _setting(folder: Path, device: str, ranks: int, *, is_tiny: bool) -> Setting
     if is_tiny or device == "cpu":
         return replace(setting, images=384, batch_tokens=400, batch_examples=8)
     sizes = {"pairs": max(40_000, 16_000 * ranks), "shard_pairs": 2000, "images": max(2048, 384 * ranks)}
+    sizes |= {"chats": 512 * ranks, "chat_tokens": 1000}
     return replace(setting, batch_tokens=_BATCH_TOKENS, batch_examples=_BATCH_EXAMPLES, **sizes)  # type: ignore[arg-type]
 
 
@@ -101,7 +109,7 @@ def main(
         about = {"hardware": hardware(device), "torch": torch.__version__, "is_tiny": tiny}
         generated = {
             task: writers.submit(made_up.apart, write, setting)
-            for task, write in zip(TASKS, (made_up.write_translation, made_up.write_vqa), strict=True)
+            for task, write in _WRITERS.items()
             if any(check.is_timed and name.startswith(task) for name, check in chosen.items())
         }
         checks = Checks(setting, ranks, multi30k, hardware(device), accumulation, generated)

@@ -13,8 +13,8 @@ import torch
 from dkd import api
 from dkd.cli.app import main
 from dkd.tasks.lm import student, task
-from dkd.tasks.lm.network import pack
 from dkd.tasks.lm.recipe import LmRecipe
+from dkd.tasks.lm.rows import make_rows
 from dkd.tasks.lm.teacher import LmTeacher
 from dkd.tasks.lm.token_column import load_teacher
 
@@ -29,7 +29,7 @@ class LiveTask(task.Lm):
 
 class TokensOnly(api.Collator):
     def __call__(self, samples: Sequence[api.Sample], shapes: object = None) -> student.Batch:
-        return student.Batch(pack([sample.record for sample in samples], shares_rows=False))
+        return student.Batch(make_rows([sample.record for sample in samples], is_packed=False))
 
 
 class LiveStudent(student.LmStudent):
@@ -39,10 +39,12 @@ class LiveStudent(student.LmStudent):
     def forward(self, batch: student.Batch) -> dict[str, torch.Tensor]:
         rows = batch.rows
         with torch.no_grad():
-            logits = load_teacher(self.recipe, rows.ids.device).model(rows.ids, use_cache=False).logits
-            logits = logits.flatten(0, 1)[rows.at, : len(self.tokenizer)]  # Without the output layer's padding.
+            logits = load_teacher(self.recipe, rows.input_ids.device).model(rows.input_ids, use_cache=False).logits
+            logits = logits.flatten(0, 1)[
+                rows.label_positions, : len(self.tokenizer)
+            ]  # Without the output layer's padding.
             probs = (logits.float() / self.recipe.loss.temperature).softmax(dim=1)
-        whole = api.SparseTargets(rows.ids.new_empty(len(probs), 0), probs, torch.special.entr(probs).sum(dim=1))
+        whole = api.SparseTargets(rows.labels.new_empty(len(probs), 0), probs, torch.special.entr(probs).sum(dim=1))
         return super().forward(batch._replace(teacher=whole))
 
 

@@ -10,14 +10,14 @@ from dkd.io.rows import read_table, tables_named
 from dkd.io.storage import write_new
 from dkd.launch.command import run
 from dkd.losses.next_token import OutputLayer
-from dkd.losses.sparse import SparseTargets, sparsify
+from dkd.losses.sparse import SparseTargets, output_layer_bytes, sparsify
 from dkd.models.exports import Export
 from dkd.models.hub import Model
 from dkd.models.placement import once as load_once
 from dkd.models.placement import place
 from dkd.models.precision import DTYPES
 from dkd.models.pretrained import save_model
-from dkd.models.shapes import by_length
+from dkd.models.shapes import Shapes, by_length
 from dkd.reporting.progress import Progress
 from dkd.reporting.sections import ReportSection
 from dkd.reporting.tables import Table
@@ -33,6 +33,7 @@ from dkd.task.student import (
     ByTokens,
     CardInfo,
     Collator,
+    PaddingCollator,
     ParameterCount,
     Predictor,
     StudentModel,
@@ -48,9 +49,10 @@ __all__ += ["load_model", "load_tokenizer"]
 __all__ += ["BaseRecipe", "DataSpec", "MetricsSpec", "StudentSpec", "Task", "TeacherSpec"]
 __all__ += ["Assets", "Column", "Fields", "Model", "Preprocessor", "RecordsColumn", "Sample", "Source", "SplitStats"]
 __all__ += ["ByExamples", "ByTokens", "CardInfo", "Collator", "Predictor", "Splits", "Statistics", "StudentModel"]
+__all__ += ["PaddingCollator", "Shapes"]
 __all__ += ["AnalyzedRun", "BaseTrain", "Export", "ParameterCount", "Progress", "ReportSection", "Table"]
 # What such a task may use: types of recipe keys, files, models, and losses over a vocabulary.
 __all__ += ["Count", "Folder", "Name", "Positive", "SplitName", "Whole"]
 __all__ += ["digest", "read_table", "source_of_file", "source_of_model", "tables_named", "write_new"]
 __all__ += ["DTYPES", "by_length", "load_config", "load_once", "place", "save_model"]
-__all__ += ["OutputLayer", "SparseTargets", "sparsify"]
+__all__ += ["OutputLayer", "SparseTargets", "output_layer_bytes", "sparsify"]

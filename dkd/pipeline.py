@@ -1,6 +1,7 @@
 """A recipe's stages, in order: which it has, which are still to be done, and doing them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from dkd.cache.inspection import summarize
 from dkd.cache.joined import CacheColumns, check_cache
 from dkd.cache.layout import cache_folder, columns_of, resolved_recipe
 from dkd.config.stages import Stage
+from dkd.distributed.devices import release_memory
 from dkd.distributed.ranks import Ranks
 from dkd.distributed.workers import Workers
 from dkd.errors import Failure, Stopped
@@ -21,6 +23,7 @@ from dkd.runs.folder import IDENTITY, RunFolder
 from dkd.task import Column, Task
 from dkd.task.registry import teacher_task
 from dkd.tracking.store import open_store
+from dkd.training.fitting import check_fit
 from dkd.training.memory import FOR_A_TEACHER, advice, explaining_out_of_memory
 
 
@@ -109,6 +112,8 @@ def run_stages(stages: Sequence[Stage], task: Task[Any], ranks: Ranks) -> dict[s
             columns = choose(of)  # A column may hold its teacher, so none outlives this call.
         with explaining_out_of_memory(FOR_A_TEACHER):
             build_columns(columns, built, task.recipe.cache, ranks)
+        del columns
+        release_memory()
         return summarize(built.folder, built.manifests)
 
     def train(student: Task[Any]) -> dict[str, Any]:
@@ -119,6 +124,8 @@ def run_stages(stages: Sequence[Stage], task: Task[Any], ranks: Ranks) -> dict[s
 
     if Stage.DATA in stages:
         ranks.on_main(lambda: task.teacher_spec.check(None))
+    if Stage.CACHE in stages:
+        ranks.on_main(lambda: _check_fit(task, ranks, trains_here=Stage.TRAIN in stages))
     if Stage.DATA in stages or Stage.CACHE in stages:
         task.data_spec.generate(Workers(ranks))
     if Stage.DATA in stages:
@@ -138,6 +145,12 @@ def run_stages(stages: Sequence[Stage], task: Task[Any], ranks: Ranks) -> dict[s
     if Stage.CACHE in stages:
         result = build(task)
     return train(task) if Stage.TRAIN in stages else result
+
+
+def _check_fit(task: Task[Any], ranks: Ranks, *, trains_here: bool) -> None:
+    if not RunFolder(task.recipe.output).is_finished(task.recipe):
+        with suppress(hub.NotDownloaded):  # A machine that only builds the cache needs none of the student's models.
+            check_fit(task, ranks.device, ranks.count, ranks.on_this_node, trains_here=trains_here)
 
 
 def _reuse_teacher(task: Task[Any], teacher: Task[Any]) -> None:

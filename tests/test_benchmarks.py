@@ -68,7 +68,7 @@ def test_the_gpu_checks_run_on_a_cpu_with_toy_models(fresh):
     for name in ("test_2016_flickr", "test_2017_flickr"):
         for language in ("en", "de"):
             fresh.write(f"{name}.{language}", fresh.lines(f"test.{language}"))
-    checks = ["multi30k", "precisions", "resuming", "translation-cache", "vqa-zero"]  # One of each kind that is quick.
+    checks = ["multi30k", "precisions", "resuming", "lm-packing", "lm-cache", "vqa-zero"]  # One of each quick kind.
     options = [f"--data={fresh.data}", "--device=cpu", "--tiny", "--json", *(f"--only={name}" for name in checks)]
     report = launch([sys.executable, ROOT / "benchmarks/gpus.py", *options]).json
     assert [report[name]["status"] for name in checks] == ["ok"] * len(checks)
@@ -77,7 +77,9 @@ def test_the_gpu_checks_run_on_a_cpu_with_toy_models(fresh):
 
 @lengthy
 def test_the_papers_steps_make_no_wait_and_no_graph_break_in_few_shapes():
-    for figures in launch([sys.executable, ROOT / "benchmarks/device_step.py", "--json"]).json.values():
+    by_task = launch([sys.executable, ROOT / "benchmarks/device_step.py", "--json"]).json
+    assert by_task["lm"]["compiled_elementwise_mb_a_token"] <= by_task["lm"]["eager_elementwise_mb_a_token"] / 3
+    for figures in by_task.values():
         assert (figures["host_waits"], figures["graph_breaks"]) == (0, 0)
         assert figures["operations"] > 1000 and figures["shapes"] <= 16
 

@@ -3,7 +3,8 @@ import shutil
 import pytest
 from huggingface_hub import constants
 
-from tests.conftest import contents
+from dkd.models import hub
+from tests.conftest import contents, flip_byte
 from tests.tasks.translation.teachers import save_teacher
 
 
@@ -46,3 +47,43 @@ def test_training_needs_no_teacher_but_knows_its_name(fresh, download):
     shutil.rmtree(folder)
     fresh("train", "teacher.model=lab/other").refused("teacher.model was lab/encoder and is now lab/other")
     assert "not on this machine: teacher.model" in fresh("train", "teacher.model=lab/encoder", "train.steps=1").ok().err
+
+
+MISTRAL = ["config.json", "tokenizer.json", "model-00001-of-00001.safetensors", "model.safetensors.index.json"]
+SECOND_COPIES = ["consolidated.safetensors", "original/model.safetensors", "original/params.json", "metal/model.bin"]
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ([*MISTRAL, *SECOND_COPIES], MISTRAL),
+        (["config.json", "tokenizer.json", "consolidated.safetensors"],) * 2,
+        ([*MISTRAL[:2], "pytorch_model.bin", *SECOND_COPIES], [*MISTRAL[:2], "pytorch_model.bin"]),
+    ],
+)
+def test_weights_are_downloaded_once(monkeypatch, download, files, expected):
+    asked = []
+    monkeypatch.setattr(hub, "list_repo_files", lambda _: files)
+    monkeypatch.setattr(hub, "hf_hub_download", lambda _, file: asked.append(file))
+    with pytest.raises(hub.NotDownloaded):
+        hub.fetch("lab/model")
+    assert sorted(asked) == sorted(expected)
+
+
+def test_a_second_copy_of_the_weights_is_not_hashed_or_counted_and_a_released_cache_that_did_still_serves(
+    fresh, download
+):
+    folder, teacher = download("lab/encoder"), "teacher.model=lab/encoder"
+    before = hub.source("lab/encoder", required=True), hub.count_weights("lab/encoder")
+    shutil.copy(folder / "model.safetensors", folder / "consolidated.safetensors")
+    assert (hub.source("lab/encoder", required=True), hub.count_weights("lab/encoder")) == before
+
+    with hub.earlier_digests():
+        assert hub.source("lab/encoder", required=True) != before[0]
+        fresh("cache", teacher).ok()
+    released = contents(fresh.cache)
+    fresh("run", teacher, "train.steps=1").ok()
+    assert contents(fresh.cache) == released
+
+    flip_byte(folder / "model.safetensors", -1)
+    fresh("cache", teacher).refused("the content of teacher.model has changed")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dkd.losses import sparse
+from dkd.losses import next_token, sparse
 from dkd.losses.sparse import SparseTargets, kl_divergence, log_probs_at, sparsify
 from dkd.tasks.translation.losses import OutputLayer
 
@@ -58,3 +58,26 @@ def test_no_tensor_holds_all_the_logits(case):
         log_probs_at(states, weight, ids).sum().backward()
     rows = {shape[0] for event in profile.events() for shape in event.input_shapes if shape[1:] == [WORDS]}
     assert max(rows) == TOKENS // 3
+
+
+@pytest.mark.parametrize("layer", ["lm", "translation", "translation with a teacher"])
+def test_in_bf16_the_output_layers_gradient_is_as_exact_in_many_blocks_as_in_one(monkeypatch, layer):
+    torch.manual_seed(0)
+    states, weight = torch.randn(2048, 16).bfloat16(), (0.1 * torch.randn(32, 16)).bfloat16()
+    labels = torch.randint(32, (2048,))
+    teacher = sparsify(torch.randn(2048, 32).log_softmax(dim=1), 3, 2, seed=0)
+
+    def gradient(dtype, tokens_a_block):
+        monkeypatch.setattr("dkd.losses.sparse._LOGITS_ON_A_CPU", 32 * tokens_a_block)
+        linear = torch.nn.Linear(16, 32, bias=False)
+        linear.weight = torch.nn.Parameter(weight.to(dtype))
+        if layer == "lm":
+            terms = next_token.OutputLayer(linear)(states.to(dtype), labels, teacher, ce=1, kl=1)
+        else:
+            taught = teacher if "teacher" in layer else None
+            terms = OutputLayer(linear.weight, 0)(states.to(dtype), labels, None, taught)
+        return torch.autograd.grad(sum(terms.values()), linear.weight)[0].float()
+
+    exact = gradient(torch.float32, 2048)
+    in_one, in_many = ((gradient(torch.bfloat16, tokens) - exact).norm() for tokens in (2048, 8))
+    assert in_many < 1.3 * in_one

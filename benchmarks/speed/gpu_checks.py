@@ -20,8 +20,8 @@ from speed import made_up, ours
 from speed.checks import Attempt, require
 from speed.setting import Setting
 
-TASKS = ("translation", "vqa")
-AIMS = {"translation": 0.25, "vqa": 0.4}
+TASKS = ("lm", "translation", "vqa")
+AIMS = {"lm": 0.45, "translation": 0.25, "vqa": 0.4}
 """Shares of the data sheet's bf16 peak."""
 _ROOT = Path(__file__).resolve().parents[2]
 _DATA_SHEETS = {"H100 80GB HBM3": 989e12, "H200": 989e12, "H100 PCIe": 756e12, "H100 NVL": 835e12, "A100": 312e12}
@@ -29,6 +29,9 @@ _LOWEST_BLEU = 30
 _TOLERANCES = {"fp32": 0.02, "bf16": 0.1, "fp16": 0.3}  # fp16 skips a few updates while it finds its loss scale.
 _FEWEST_SECONDS = 3
 _STEPS, _WARM_UP_STEPS, _STEPS_A_LINE, _TRACED_STEP = 40, 15, 5, 9
+_COMPILED = ["train.compile=true"]
+_COMPILED_AT_ZERO_3 = [*_COMPILED, "train.zero_stage=3", "train.activation_checkpointing=true"]
+_TIMED_COLUMNS = {"lm": "targets", "translation": "source", "vqa": "teacher"}
 _ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 
 
@@ -64,7 +67,7 @@ class Checks:
         require(self.setting.is_tiny or bleu >= _LOWEST_BLEU, f"BLEU should be at least {_LOWEST_BLEU}.")
 
     def precisions(self, attempt: Attempt) -> None:
-        """Both smoke recipes in 16 bits, at each kind of ZeRO stage and with offloading, against fp32."""
+        """The smoke recipes in 16 bits, at each kind of ZeRO stage and with offloading, against fp32."""
         layouts = {"fp32": [], "bf16": ["train.precision=bf16"]}
         for stage in (0, 3):
             layouts[f"bf16 ZeRO-{stage}"] = [*layouts["bf16"], f"train.zero_stage={stage}", "train.accumulation=2"]
@@ -74,9 +77,19 @@ class Checks:
         self._compare(attempt, TASKS, layouts)
 
     def compiling(self, attempt: Attempt, task: str) -> None:
-        """The smoke recipe, compiled and as CUDA graphs, against eager."""
-        layouts = {"fp32": [], **{f"fp32 {name}": keys for name, keys in self._compiled().items()}}
-        self._compare(attempt, [task], layouts)
+        """The smoke recipe with compiled layers, also at ZeRO-3 with checkpointing, and as CUDA graphs."""
+        compiled = {"compiled": _COMPILED, "compiled ZeRO-3": _COMPILED_AT_ZERO_3} | self._cuda_graphs(task)
+        self._compare(attempt, [task], {"fp32": []} | {f"fp32 {name}": keys for name, keys in compiled.items()})
+
+    def packing(self, attempt: Attempt) -> None:
+        """A packed batch gives the full-size language model the gradient of its sequences one by one."""
+        out = attempt.folder / "errors.json"
+        tiny = ["--tiny"] if self.setting.is_tiny else []
+        attempt.run([sys.executable, "-m", "speed.packing", self.setting.device, out, *tiny])
+        cases = json.loads(out.read_text())
+        attempt.figures["relative_error"] = {name: float(f"{case['error']:.2g}") for name, case in cases.items()}
+        wrong = [name for name, case in cases.items() if not case["error"] <= case["tolerance"]]
+        require(not wrong, f"The packed gradient differs in {', '.join(wrong)}.")
 
     def resuming(self, attempt: Attempt) -> None:
         """A run is killed. It resumes here, and a copy of it on the CPU, as if it had never stopped."""
@@ -101,17 +114,25 @@ class Checks:
         """The full-size teacher on one device, from its first finished shard to its last."""
         job = self._full_size(attempt, task)
         folder, size = cache_folder(job.task), job.task.recipe.cache.shard_size
-        part = folder / next(
-            part.name for part in job.task.teacher_spec.columns() if part.name.startswith(("teacher", "source"))
-        )
+        names = [column.name for column in job.task.teacher_spec.columns()]
+        part = folder / next(name for name in names if name.startswith(_TIMED_COLUMNS[task]))
         seconds = records = 0.0
         while seconds < _FEWEST_SECONDS:
             shutil.rmtree(part, ignore_errors=True)
             attempt.run(self._on_ranks(attempt, [["cache", job.recipe, *job.overrides]], ranks=1))
             ends = sorted(shard.stat().st_mtime for shard in part.glob("train-*.tar"))
             seconds, records = seconds + ends[-1] - ends[0], records + (len(ends) - 1) * size
-        unit, each = ("pairs", 1) if task == "translation" else ("questions", made_up.QUESTIONS_AN_IMAGE)
+        if task == "lm":
+            unit, each = "tokens", job.reader().lengths()[:, 0].mean()
+        elif task == "vqa":
+            unit, each = "questions", made_up.QUESTIONS_AN_IMAGE
+        else:
+            unit, each = "pairs", 1
         attempt.figures |= {f"{unit}_a_second": round(records * each / seconds), "seconds_timed": round(seconds, 1)}
+
+    def step_speed(self, attempt: Attempt, task: str) -> None:
+        """The full-size student as it trains by default. A language model is then timed with compiled layers too."""
+        self._time(attempt, task, {"eager": []} | ({"compiled": _COMPILED} if task == "lm" else {}))
 
     def zero_speed(self, attempt: Attempt, task: str) -> None:
         """The full-size student. The default stage comes first, in case time runs out."""
@@ -122,12 +143,13 @@ class Checks:
 
     def compiled_speed(self, attempt: Attempt, task: str) -> None:
         """Dropout is off, since a compiled pass draws other masks."""
-        layouts = {"eager": [], **self._compiled()}
-        self._time(attempt, task, {name: [*keys, "student.dropout=0"] for name, keys in layouts.items()})
+        layouts = {"eager": [], "compiled": _COMPILED, "compiled ZeRO-3": _COMPILED_AT_ZERO_3} | self._cuda_graphs(task)
+        no_dropout = [] if task == "lm" else ["student.dropout=0"]
+        self._time(attempt, task, {name: [*keys, *no_dropout] for name, keys in layouts.items()})
 
-    def _compiled(self) -> dict[str, list[str]]:
-        graphs = {"CUDA graphs": ["train.compile=true", "train.cuda_graphs=true"]} if self.is_on_gpus else {}
-        return {"compiled": ["train.compile=true"], **graphs}
+    def _cuda_graphs(self, task: str) -> dict[str, list[str]]:
+        """A language model's kernels are too long for their launches to matter."""
+        return {"CUDA graphs": [*_COMPILED, "train.cuda_graphs=true"]} if self.is_on_gpus and task != "lm" else {}
 
     def _compare(self, attempt: Attempt, tasks: Sequence[str], layouts: dict[str, list[str]]) -> None:
         """A layout's name starts with its precision, and the first is the reference."""
@@ -167,8 +189,8 @@ class Checks:
     def _rates(self, run: Path, task: str) -> dict[str, dict[str, Any]]:
         if not (rows := [row for row in _rows(run) if row["step"] > _WARM_UP_STEPS]):
             return {}
-        keys = ("examples_per_second", "gflops", "peak_share", "data_wait_share", "peak_memory_mb")
-        rates = {key: round(median(row[key] for row in rows), 5) for key in keys}
+        keys = ("tokens_per_second", "examples_per_second", "gflops", "peak_share", "data_wait_share", "peak_memory_mb")
+        rates = {key: round(median(row[key] for row in rows), 5) for key in keys if key in rows[0]}
         if peak := next((peak for name, peak in _DATA_SHEETS.items() if name in self.hardware), None):
             share = rates["gflops"] * 1e9 / peak
             rates |= {"data_sheet_share": round(share, 3), "aim": AIMS[task], "meets_aim": share >= AIMS[task]}
@@ -176,6 +198,8 @@ class Checks:
 
     def _full_size(self, attempt: Attempt, task: str) -> ours.Job:
         self.generated[task].result(attempt.seconds_left)
+        if task == "lm":
+            return ours.lm(self.setting, ranks=self.ranks)
         if task == "vqa":
             return ours.vqa(self.setting, ranks=self.ranks)
         return ours.with_full_teacher(self.setting, "cache.store=matrices", ranks=self.ranks)

@@ -22,6 +22,9 @@ WORDS = 14_192
 """About as many pieces as a student of Multi30k English → German has."""
 QUESTIONS_AN_IMAGE, QUESTION_TOKENS, REGIONS, FEATURES, ANSWERS = 5, 20, 36, 2048, 3129
 LANGUAGES = ("en", "de")
+LONGEST_CHAT = 4096
+_TINY_LM_WORDS = 251
+_CHAT_SPREAD = 0.5  # The deviation of the logarithm of a chat's length.
 # The mean and covariance of the logarithms of Multi30k's lengths in English and German, in the student's tokens.
 _SENTENCES = [2.656, 2.811], [[0.098, 0.093], [0.093, 0.121]]
 # About 7 tokens, as VQA's English questions have, and 30% more in translation.
@@ -117,3 +120,37 @@ def write_vqa(setting: Setting) -> None:
     lxmert = transformers.LxmertConfig(num_qa_labels=ANSWERS, **{"vocab_size": LXMERT_PIECES} | tiny)
     save(folder / "lxmert", transformers.LxmertForQuestionAnswering(lxmert))
     save(folder / "mbert", transformers.BertModel(transformers.BertConfig(**{"vocab_size": MBERT_PIECES} | tiny)))
+
+
+def lm_shape(*, is_tiny: bool) -> dict[str, Any]:
+    """Returns the configuration of a language model of 1.2 billion parameters, which is Llama 3.2 1B's."""
+    sizes = (16, 32, 2, 2, 1) if is_tiny else (2048, 8192, 16, 32, 8)
+    keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+    shape: dict[str, Any] = dict(zip(keys, sizes, strict=True))
+    shape["vocab_size"] = len(SPECIALS) + _TINY_LM_WORDS if is_tiny else 128_256
+    shape["max_position_embeddings"] = LONGEST_CHAT
+    shape["tie_word_embeddings"] = True
+    if is_tiny:
+        shape["initializer_range"] = 0.2  # Or attention would be all but uniform, and hide a wrong mask.
+    return shape
+
+
+def write_lm(setting: Setting, **changes: int) -> None:
+    """Writes prompts with replies whose words follow Zipf's law, and a seeded model with any `changes` of shape."""
+    random = np.random.default_rng(0)
+    zipf = 1 / np.arange(1, (_TINY_LM_WORDS if setting.is_tiny else WORDS) + 1)
+
+    def chat() -> str:
+        length = int(np.clip(random.lognormal(np.log(setting.chat_tokens), _CHAT_SPREAD), 4, 3.9 * setting.chat_tokens))
+        words = [word(number) for number in random.choice(len(zipf), length, p=zipf / zipf.sum())]
+        prompt_length = length // 4
+        return json.dumps(
+            {"prompt": " ".join(words[:prompt_length]) + " ", "completion": " ".join(words[prompt_length:])}
+        )
+
+    for split, chats in ("train", setting.chats), ("val", 2):
+        _write(setting.folder / "chats" / f"{split}.jsonl", (chat() for _ in range(chats)))
+
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**lm_shape(is_tiny=setting.is_tiny) | changes)
+    save(setting.folder / "chats/model", transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))

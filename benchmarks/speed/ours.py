@@ -88,6 +88,19 @@ def vqa(setting: Setting, *overrides: str, ranks: int = 1) -> Job:
     return Job(setting, "vqa/paper", [*_common(setting), *own, *overrides], ranks)
 
 
+def lm(setting: Setting, *overrides: str, ranks: int = 1) -> Job:
+    """The student starts as its teacher. Its batch is half a translator's, which fits with no checkpointing."""
+    folder = setting.folder / "chats"
+    own = [
+        *(f"data.root={folder}", "data.corpus=null", "data.test=[]", f"data.max_tokens={made_up.LONGEST_CHAT}"),
+        *(f"teacher.model={folder / 'model'}", f"teacher.batch_tokens={setting.batch_tokens // 2}"),
+        *(f"cache.dir={folder / 'cache'}", "cache.shard_size=64", "student.layers=[]", "loss.ce=1"),
+        *(f"train.batch_tokens={setting.batch_tokens // 2 * ranks}", f"train.lr={1e-2 if setting.is_tiny else 1e-4}"),
+        *(f"teacher.precision={setting.precision}", f"train.precision={setting.precision}"),
+    ]
+    return Job(setting, "lm/smoke", [*own, *FOR_EVER, *overrides], ranks)
+
+
 def _common(setting: Setting) -> list[str]:
     return [
         *(f"data.root={setting.folder}", f"student.dropout={DROPOUT}"),

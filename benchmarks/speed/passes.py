@@ -8,9 +8,10 @@ from torch._dynamo.backends.debugging import aot_eager
 from torch.utils._pytree import tree_leaves
 
 from dkd.cache.joined import JoinedReader, check_cache
+from dkd.models.layers import layers_of
 from dkd.task import StudentModel, Task
 from dkd.task.student import Batch
-from dkd.training.compiling import compile_student
+from dkd.training.compiling import compile_by_layer, compile_whole
 from dkd.training.loader import Step, StepDataset
 from dkd.training.overlap import overlapping_rows, plan_without
 
@@ -58,12 +59,25 @@ def a_step_of_each_shape(steps: StepDataset, epoch: int = 0) -> list[Step]:
 
 
 class Tracer:
-    """Compiles a student as `train.compile` does, with a back end that runs each graph as it was traced."""
+    """Compiles a student with a back end that runs each graph as it was traced.
 
-    def __init__(self, student: StudentModel, *, traces_backward: bool) -> None:
-        self.student, self.traces_backward = student, traces_backward
-        self.compilations = self._graphs_run = 0
-        compile_student(student, backend=self._compile)
+    It goes layer by layer, as `train.compile` does, or takes the whole pass, as `train.cuda_graphs` does.
+    """
+
+    def __init__(self, student: StudentModel, *, traces_backward: bool, is_whole: bool = False) -> None:
+        self.student = student
+        self.traces_backward = traces_backward
+        self.is_whole = is_whole
+        self.compilations = self._graphs_run = self._layers_run = 0
+        if is_whole:
+            compile_whole(student, self._compile)
+        else:
+            compile_by_layer(student, self._compile)
+            for layer in layers_of(student):
+                layer.register_forward_pre_hook(self._count_layer)
+
+    def _count_layer(self, *_: Any) -> None:
+        self._layers_run += 1
 
     def _compile(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         self.compilations += 1
@@ -76,11 +90,14 @@ class Tracer:
         return run
 
     def graph_breaks(self, steps: Iterable[Step]) -> int:
-        """The most in any step. A pass that the compiler gave up on counts as one too."""
+        """Returns the most in any step. A layer or a pass that the compiler gave up on counts as one too."""
         most = 0
         for step in steps:
-            self._graphs_run = 0
+            self._graphs_run = self._layers_run = 0
             torch._dynamo.utils.counters.clear()
             forward_and_backward(self.student, step)
-            most = max(most, abs(self._graphs_run - 1), sum(torch._dynamo.utils.counters["graph_break"].values()))
+            expected = 1 if self.is_whole else max(1, self._layers_run)
+            most = max(
+                most, abs(self._graphs_run - expected), sum(torch._dynamo.utils.counters["graph_break"].values())
+            )
         return most

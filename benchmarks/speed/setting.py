@@ -44,6 +44,9 @@ class Setting:
     """Between the logged lines of a full-size student."""
     is_tiny: bool = False
     """Models of a few thousand weights, to try the benchmarks themselves."""
+    chats: int = 512
+    chat_tokens: int = 24
+    """The median of a generated chat."""
 
     @classmethod
     def of(cls, folder: Path, device: str, *, shards: int, is_tiny: bool) -> "Setting":

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 import dkd
+from speed.simulated_kernels import KERNELS
 
 _NAME = "simulated"
 _aten = torch.ops.aten
@@ -41,6 +42,8 @@ def _register() -> torch.device:
     _EVERY_OPERATION.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in ("linear", "matmul", "scaled_dot_product_attention"):
         _ATEN.impl(name, partial(_autocast, getattr(_aten, name)), "AutocastPrivateUse1")
+    for name, kernel in KERNELS.items():
+        _ATEN.impl(name, kernel, "CPU")
     return torch.device(_NAME, 0)
 
 

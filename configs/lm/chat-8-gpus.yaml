@@ -13,11 +13,10 @@ student:
 train:
   epochs: 2
   batch_tokens: 262144
-  accumulation: 2
   lr: 2.0e-5
   warmup_ratio: 0.03
   schedule: cosine
-  zero_stage: 3
+  zero_stage: 2  # The student fits, so its weights need not be gathered in each pass.
   activation_checkpointing: true
   validate_every: 200
   checkpoint_every: 200

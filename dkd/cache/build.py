@@ -12,10 +12,11 @@ from functools import partial
 from itertools import accumulate, groupby, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 
-from dkd.cache.fingerprint import Stale, fingerprint_inputs, refuse_stale
+from dkd.cache.fingerprint import Stale, as_stored, fingerprint_inputs, refuse_stale
 from dkd.cache.format import ASSETS, STARTED, FingerprintInputs, Manifest, Shard, read_manifest, stored_inputs
 from dkd.cache.inspection import is_intact
 from dkd.cache.joined import CacheColumns, JoinedReader
@@ -28,7 +29,7 @@ from dkd.distributed.ranks import Ranks
 from dkd.errors import UserError
 from dkd.io.locks import locked
 from dkd.io.storage import discard, refuse_full_disk
-from dkd.models import placement
+from dkd.models import placement, precision
 from dkd.reporting.progress import Progress, figure, log
 from dkd.task import Column, Record, Sample, SplitStats
 
@@ -42,7 +43,8 @@ def build_columns(columns: Iterable[Column], built: CacheColumns, cache: Cache, 
             "With cache.device_map, one teacher takes all of a node's GPUs. Build the cache with one rank a node, "
             "as `dkd cache RECIPE --ranks 1` does, and then run `dkd train RECIPE`."
         )
-    with placement.of_teachers(ranks.device, cache):
+    # TF32 keeps as many digits as float16 stores.
+    with placement.of_teachers(ranks.device, cache), precision.tf32(ranks.device, enabled=cache.dtype == "float16"):
         for column in columns:
             if column.name not in built.manifests:
                 manifest = built.manifests[column.name] = _Job(column, built, cache, ranks).run()
@@ -73,8 +75,10 @@ class _Job:
     def _inputs(self, *, required: bool) -> FingerprintInputs:
         wanted = fingerprint_inputs(self.column, self.cache, self.earlier.manifests, required=required)
         if stored := stored_inputs(self.folder):
-            return wanted.as_known_to(stored, self.column.optional_settings())
-        return wanted.model_copy(update={"format_version": self.column.format_version()})
+            return as_stored(wanted, stored, self.column)
+        unused = self.column.unused_settings(self.ranks.device)
+        settings = {key: value for key, value in wanted.settings.items() if key not in unused}
+        return FingerprintInputs(settings=settings, sources=wanted.sources, format_version=self.column.format_version())
 
     def run(self) -> Manifest:
         """Checking takes no lock, so that many jobs can start from one finished cache."""
@@ -100,7 +104,10 @@ class _Job:
                 log.info(f"Another job has finished the cache {self.folder}.")
             else:
                 finished = {shard.name: shard for shard in receipts if shard.name not in damaged}
-                stats_by_split = ranks.on_main(lambda: self._start(finished))
+                with ranks.together():
+                    share = self.column.scan_share(ranks.index, ranks.count)
+                shares = ranks.gather(share)
+                stats_by_split = ranks.on_main(lambda: self._start(finished, shares))
                 finished = finished or ranks.on_main(self._reuse)
                 ranks.wait_for(self.folder / STARTED)
                 self._write(self._divide(stats_by_split), finished)
@@ -116,13 +123,14 @@ class _Job:
                 progress.advance()
         return damaged.union(*self.ranks.gather(damaged))
 
-    def _start(self, finished: dict[str, Shard]) -> dict[str, SplitStats]:
+    def _start(self, finished: dict[str, Shard], shares: list[Any]) -> dict[str, SplitStats]:
         """Read the whole corpus and see that there is room, before anything in the folder changes."""
         with TemporaryDirectory() as scratch:
             assets = Path(scratch, ASSETS)
             assets.mkdir()
             with_own = {**self.earlier.assets, self.column.name: assets}
-            stats_by_split, keeps_assets = self.column.scan(with_own), bool(finished) and self._must_keep_assets()
+            stats_by_split = self.column.scan_from_shares(shares, with_own)
+            keeps_assets = bool(finished) and self._must_keep_assets()
             needed = sum(spec.estimated_bytes for spec in self._divide(stats_by_split) if spec.name not in finished)
             refuse_full_disk(self.folder, needed + sum(path.stat().st_size for path in assets.rglob("*")), "cache.dir")
             if not finished:

@@ -6,6 +6,7 @@ from typing import Any
 from dkd.cache.format import FingerprintInputs, Manifest
 from dkd.config.recipe import Cache
 from dkd.errors import UserError
+from dkd.models import hub
 from dkd.task import Column, Source
 
 Manifests = Mapping[str, Manifest]
@@ -25,6 +26,23 @@ def fingerprint_inputs(column: Column, cache: Cache, earlier: Manifests, *, requ
         sources=column.sources(required=required)
         | {f"the part {name}": Source((earlier.get(name) or earlier[""]).fingerprint) for name in column.needs},
     )
+
+
+def as_stored(wanted: FingerprintInputs, stored: FingerprintInputs, column: Column) -> FingerprintInputs:
+    """Returns what a column needs now, in the terms of the release that began its folder with `stored`."""
+    wanted = wanted.as_known_to(stored, column.optional_settings())
+    changed = [
+        key
+        for key, source in wanted.sources.items()
+        if key in stored.sources and source.digest not in (None, stored.sources[key].digest)
+    ]
+    if changed:
+        with hub.earlier_digests():
+            earlier = column.sources(required=False)
+        for key in changed:
+            if key in earlier and earlier[key].digest == stored.sources[key].digest:
+                wanted.sources[key] = earlier[key]
+    return wanted
 
 
 def refuse_stale(folder: object, made_from: FingerprintInputs, wanted: FingerprintInputs, remedy: str) -> None:

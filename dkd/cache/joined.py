@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dkd.cache.fingerprint import Stale, fingerprint_inputs, refuse_stale
+from dkd.cache.fingerprint import Stale, as_stored, fingerprint_inputs, refuse_stale
 from dkd.cache.format import ASSETS, MANIFEST, Manifest, Unbuilt, damaged, read_manifest
 from dkd.cache.layout import cache_folder, columns_of
 from dkd.cache.reader import SplitReader
@@ -119,7 +119,7 @@ def check_cache(task: Task[Any], only: Sequence[Column] | None = None, *, is_qui
         wanted = fingerprint_inputs(column, task.recipe.cache, columns.manifests, required=False)
         manifest = read_manifest(place) if isinstance(place, Path) else place.manifest()
         columns.manifests[column.name] = manifest
-        wanted = wanted.as_known_to(manifest.ingredients, column.optional_settings())
+        wanted = as_stored(wanted, manifest.ingredients, column)
         try:
             refuse_stale(place, manifest.ingredients, wanted, column.remedy)
         except Stale as stale:

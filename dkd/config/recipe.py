@@ -126,7 +126,7 @@ class Train(Section):
     activation_checkpointing: bool = False
     """Run each layer again in the backward pass, and keep only its inputs. It takes about a third more time."""
     max_gathered: Bytes | None = None
-    """The fp32 weights that a rank may hold to predict, as `20GB`. Unset: half a GPU's free memory, or 64 MiB."""
+    """The weights that a rank may hold to predict, as `20GB`. Unset: half a GPU's free memory, or 64 MiB."""
     overlap_reduction: bool = False
     """At ZeRO-2, send gradients while others are computed. It suits slow links, and adds a wait for the GPU."""
     accumulation: Count = 1
@@ -134,9 +134,9 @@ class Train(Section):
     workers: Whole | None = None
     """Processes a rank that read batches ahead, or 0. Unset: 1 on a CPU; with a GPU, its spare cores, up to 8."""
     compile: bool = False
-    """Fuse the student's forward pass and loss with `torch.compile`. It takes minutes to start, and is for GPUs."""
+    """Fuse each layer's operations with `torch.compile`. It delays the first step, and is for GPUs."""
     cuda_graphs: bool = False
-    """With `train.compile`, replay each pass as a CUDA graph, which spares the host its kernel launches."""
+    """With `train.compile`, compile each whole pass and replay it as a CUDA graph, with no kernel launches."""
     fixed_shapes: bool | None = None
     """Pad batches to a few fixed shapes. Unset: on a GPU, and with `train.compile`."""
     validate_every: Count | None = None
@@ -170,8 +170,8 @@ class Train(Section):
             raise ValueError("train.offload_parameters needs train.zero_stage=3")
         if self.overlap_reduction and self.zero_stage < 2:
             raise ValueError("train.overlap_reduction needs train.zero_stage 2 or 3")
-        if self.compile and self.zero_stage == 3:
-            raise ValueError("train.compile needs train.zero_stage 0, 1 or 2")
+        if self.cuda_graphs and self.zero_stage == 3:
+            raise ValueError("train.cuda_graphs needs train.zero_stage 0, 1 or 2")
         if self.cuda_graphs and not (self.compile and self.accumulation == 1 and self.fixed_shapes is not False):
             raise ValueError("train.cuda_graphs needs train.compile=true, train.accumulation=1 and fixed shapes")
         if self.schedule == "inverse_sqrt" and not (self.warmup_steps or self.warmup_ratio):

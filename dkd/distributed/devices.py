@@ -1,11 +1,13 @@
 """Chooses the device that this process computes on. A job that has been given GPUs never falls back to the CPU."""
 
+import gc
 import os
 import warnings
 from contextlib import suppress
 
 import torch
 
+from dkd.distributed import heap
 from dkd.errors import UserError, first_line
 
 GPUS_FROM_RAY = "DKD_GPUS_FROM_RAY"
@@ -47,6 +49,22 @@ def usable_gpus() -> int:
     if given := _given_gpus():
         raise UserError(f"{given}, and torch cannot use them. {_cause()} {_OR_THE_CPU}")
     return 0
+
+
+def free_gpu_memory(device: torch.device | int) -> int:
+    """Returns the bytes that new tensors could take, with those that torch has reserved and does not use."""
+    unreserved, _ = torch.cuda.mem_get_info(device)
+    return unreserved + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def release_memory() -> None:
+    """Gives back what a model that is no longer used has held, on the host and on every GPU.
+
+    torch would keep a GPU's freed blocks for the stream that used them, where neither NCCL nor ZeRO-3 can have them.
+    """
+    gc.collect()  # A model with hooks refers to itself.
+    torch.cuda.empty_cache()
+    heap.return_freed_memory()
 
 
 def _given_gpus() -> str | None:

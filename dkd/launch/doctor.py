@@ -15,10 +15,9 @@ from dkd.distributed.devices import local_device, usable_gpus
 from dkd.errors import UserError, first_line
 from dkd.models import hub, precision
 from dkd.pipeline import input_paths
-from dkd.reporting.progress import counted
 from dkd.task import Task
 from dkd.tracking.store import Store
-from dkd.training import memory
+from dkd.training import fitting, memory
 
 OK, WARNING, FAILED = "ok", "warning", "FAILED"
 INPUTS, FILES, MEMORY = "data and models", "data files", "memory"
@@ -65,26 +64,27 @@ def _devices(task: Task[Any]) -> Check:
 
 
 def _memory(task: Task[Any], ranks: int) -> Check:
-    train, device = task.recipe.train, local_device()
+    device = local_device()
     try:
-        count = task.student_spec.parameter_count()
+        need = fitting.estimate_need(task, device, ranks)
     except hub.NotDownloaded:  # The check of the data and models says so.
-        count = None
-    if count is None:
+        need = None
+    if need is None:
         return Check(OK, "The student's size is not known before its models are here and its cache is built.")
-    need = memory.estimate(count, train, precision.choose(train.precision, device), ranks)
-    found = (
-        f"About {count.trained + count.frozen:,} parameters, on {counted(ranks, 'ranks')} at ZeRO-{train.zero_stage}: "
-        f"{decimal(need.device)} a rank before activations"
-    )
-    found += f", and {decimal(need.offloaded)} offloaded" if need.offloaded else ""
+
+    found = fitting.describe(need, task, ranks)
+    found += f" Writing a checkpoint in the background takes {decimal(need.checkpoint_copy)} more, if the host has it."
     if device.type == "cpu":
-        room, total = memory.free_host_memory(), need.device + need.offloaded
-        found += f". This machine has {decimal(room)} free for all of its ranks."
+        capacity = memory.free_host_memory()
+        fits = need.on_device + need.offloaded <= capacity
+        found += f" This machine has {decimal(capacity)} free for all of its ranks."
     else:
-        room, total = torch.cuda.get_device_properties(device).total_memory, need.device
-        found += f". A GPU has {decimal(room)}."
-    return Check(WARNING, found, memory.advice(train, activations=False)) if total > room else Check(OK, found)
+        capacity = torch.cuda.get_device_properties(device).total_memory
+        fits = need.on_device <= capacity
+        found += f" A GPU has {decimal(capacity)}."
+    if fits:
+        return Check(OK, found)
+    return Check(WARNING, found, memory.advice(task.recipe.train, activations=need.state < capacity))
 
 
 def _compiler() -> Check:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dkd.losses.sparse import SparseTargets, block_count
+from dkd.losses.sparse import SparseTargets, add_product, block_count
 
 _LEAST = torch.finfo(torch.float32).tiny
 
@@ -24,7 +24,9 @@ class OutputLayer(nn.Module):
     def logits(self, states: torch.Tensor, linear: nn.Module) -> Iterator[torch.Tensor]:
         """tokens × width → blocks of tokens × vocabulary, in fp32. The model's own `linear` may have hooks to run."""
         for block in states.chunk(block_count(states, len(self.weight))):
-            z = linear(block).float().to(states.device) * self.scale
+            z = linear(block).float().to(states.device)
+            if self.scale != 1:
+                z = z * self.scale
             yield self.cap * (z / self.cap).tanh() if self.cap else z
 
     def forward(
@@ -42,7 +44,8 @@ class OutputLayer(nn.Module):
         ce = −log q[label] at temperature 1, and kl = temperature² · (−Σ p log q − rest · log(1 − Σ q) − entropy)
 
         Only the terms with a weight are given, and the loss must add them up with just those weights. `rest` is the
-        teacher's mass outside its ids, where that is compared as one bucket.
+        teacher's mass outside its ids, where that is compared as one bucket. A padding token has a negative label and
+        targets of zero, and adds nothing.
         """
         weight = self.weight
         if self.bias is not None:
@@ -75,9 +78,8 @@ class _Losses(torch.autograd.Function):
         cap: float | None,
     ) -> torch.Tensor:
         ctx.weights, start, dx = (ce, kl), 0, []
-        ctx.shrinking = x.shape[0] if x.dtype == torch.float16 else 1  # There a sum over all tokens could overflow.
         sums = [x.new_zeros((), dtype=torch.float32) for _ in range(2)]
-        dweight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        dweight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         for block in x.chunk(block_count(x, len(weight))):
             own = slice(start, start := start + len(block))
             z = (block @ weight.T).float()  # Near the teacher, the gradient is a small difference of large chances.
@@ -86,9 +88,10 @@ class _Losses(torch.autograd.Function):
                 z.mul_(cap)
             q = torch.softmax(z, 1, out=z)
             # The loss is −Σ targets · log q, so its gradient for the logits is q · Σ targets − targets.
-            ids = labels[own, None]
-            targets = torch.full(ids.shape, ce, dtype=torch.float32, device=x.device)
-            sums[0] -= _log(q.gather(1, ids)).sum()
+            has_label = labels[own, None] >= 0
+            ids = labels[own, None].clamp(min=0)
+            targets = ce * has_label.float()
+            sums[0] -= (has_label * _log(q.gather(1, ids))).sum()
             dense = None
             if kl:
                 p, at = teacher.probs[own].float(), teacher.ids[own]
@@ -109,7 +112,7 @@ class _Losses(torch.autograd.Function):
             dz = (dz.mul_(slope) if cap else dz).to(x.dtype)
             dx.append(dz @ weight)
             if dweight is not None:
-                dweight.addmm_(dz.T, block, alpha=1 / ctx.shrinking)
+                add_product(dweight, dz.T, block)
         ctx.save_for_backward(torch.cat(dx), dweight)
         return torch.stack(sums)
 
@@ -117,7 +120,7 @@ class _Losses(torch.autograd.Function):
     def backward(ctx: Any, given: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (dx, dweight), (ce, kl) = ctx.saved_tensors, ctx.weights
         scale = (ce * given[0] + kl * given[1]) / (ce**2 + kl**2)
-        return dx * scale, None if dweight is None else dweight * (scale * ctx.shrinking), *[None] * 6
+        return dx * scale, None if dweight is None else (dweight * scale).to(dx.dtype), *[None] * 6
 
 
 def _log(chances: torch.Tensor) -> torch.Tensor:

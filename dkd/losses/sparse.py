@@ -25,10 +25,37 @@ class SparseTargets(NamedTuple):
 
 def block_count(states: torch.Tensor, words: int) -> int:
     """Into how many blocks to split tokens × width, so that the logits of one take little memory."""
-    return max(1, -(-states.shape[0] * words // (_LOGITS_ON_A_CPU if states.is_cpu else _LOGITS_ON_A_GPU)))
+    return max(1, -(-states.shape[0] * words // _logits_in_a_block(states.device)))
 
 
-def sparsify(log_probs: torch.Tensor, top_k: int | None, samples: int, seed: int) -> SparseTargets:
+def output_layer_bytes(
+    tokens: int, vocab_size: int, width: int, dtype: torch.dtype, device: torch.device, *, is_trained: bool
+) -> int:
+    """Returns about what a fused output layer takes: a block of logits, and its weight's gradient twice."""
+    in_both_types = torch.float32.itemsize + dtype.itemsize
+    logits = min(tokens * vocab_size, _logits_in_a_block(device))
+    return in_both_types * (logits + (2 * vocab_size * width if is_trained else 0))
+
+
+def _logits_in_a_block(device: torch.device) -> int:
+    return _LOGITS_ON_A_CPU if device.type == "cpu" else _LOGITS_ON_A_GPU
+
+
+def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    """Adds `left @ right` to an fp32 `total`. A total in 16 bits would be rounded again with every block."""
+    if left.dtype == torch.float32:
+        total.addmm_(left, right)
+    elif total.is_cuda and not torch.compiler.is_compiling():
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    elif left.dtype == torch.float16:  # Even one block's product could overflow.
+        total.addmm_(left.float(), right.float())
+    else:
+        total.add_(left @ right)
+
+
+def sparsify(
+    log_probs: torch.Tensor, top_k: int | None, samples: int, seed: int | np.random.Generator
+) -> SparseTargets:
     """From tokens × vocabulary. With no `top_k`, every entry is kept."""
     probs, (tokens, words) = log_probs.exp(), log_probs.shape
     entropy = torch.special.entr(probs).sum(dim=1)
@@ -69,14 +96,14 @@ class _LogProbs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, weight, ids = ctx.saved_tensors
-        dx, dweight = [], torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        dx, dweight = [], torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         for rows, at, given in zip(*_blocks(weight, x, ids, gradient), strict=True):
             dlogits = (rows @ weight.T).softmax(1, torch.float32).mul_(-given.sum(dim=1, keepdim=True))
             dlogits = dlogits.scatter_add_(1, at, given).to(x.dtype)
             dx.append(dlogits @ weight)
             if dweight is not None:
-                dweight.addmm_(dlogits.T, rows)
-        return torch.cat(dx), dweight, None
+                add_product(dweight, dlogits.T, rows)
+        return torch.cat(dx), None if dweight is None else dweight.to(weight.dtype), None
 
 
 def _blocks(weight: torch.Tensor, *by_token: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:

@@ -1,7 +1,9 @@
 """Finds pretrained models on this machine. Only `fetch` asks the Hugging Face hub for anything."""
 
 import math
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
@@ -19,12 +21,15 @@ from dkd.io.paths import expanded
 from dkd.reporting.progress import log
 
 _DESCRIPTIONS = ["*.json", "*vocab.txt", "*merges.txt", "*.model", "*.spm"]
-_OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
+_OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*"]
+_CONSOLIDATED = "consolidated*"
+"""Mistral's models have their weights a second time under this name, for its own runtime."""
 _SAFETENSORS, _PICKLED = "*.safetensors", "*pytorch_model*.bin"
 _VOCABULARIES = ["tokenizer.json", "vocab.txt", "vocab.json", "*.model"]
 _CARD = "README.md"
 _CHAT_TEMPLATES = "*.jinja"
 _LOOKED_FOR = ["config.json", "modules.json", *_VOCABULARIES]
+_is_of_earlier_release = ContextVar("is_of_earlier_release", default=False)
 
 
 class Model(NamedTuple):
@@ -70,9 +75,9 @@ def fetch(name: str, *, tokenizer: bool = True) -> None:
     log.info(f"Downloading {name}")
     try:
         files = list_repo_files(name)
+        files = _without_second_copy(list(filter_repo_objects(files, ignore_patterns=_OTHER_RUNTIMES)))
         weights = _SAFETENSORS if any(fnmatch(file, _SAFETENSORS) for file in files) else _PICKLED
-        patterns = [*_DESCRIPTIONS, _CHAT_TEMPLATES, weights, _CARD]
-        wanted = filter_repo_objects(files, allow_patterns=patterns, ignore_patterns=_OTHER_RUNTIMES)
+        wanted = filter_repo_objects(files, allow_patterns=[*_DESCRIPTIONS, _CHAT_TEMPLATES, weights, _CARD])
         # File by file, as transformers does, which more mirrors serve than a snapshot. What `locate` looks for comes
         # last, so that a download that was cut off does not pass for a whole one.
         for file in sorted(wanted, key=lambda file: any(fnmatch(file, last) for last in _LOOKED_FOR)):
@@ -98,8 +103,28 @@ def source(name: str, *, required: bool, tokenizer: bool = True, weights: bool =
     if weights:
         patterns.append(_SAFETENSORS if any(folder.glob(_SAFETENSORS)) else _PICKLED)
     files = {path for pattern in patterns for where in ("", "*_Dense/") for path in folder.glob(where + pattern)}
-    named = ((path.relative_to(folder).as_posix(), digests.remembered(path)) for path in sorted(files))
-    return Source(digests.of_values(named), portable)
+    names = [path.relative_to(folder).as_posix() for path in sorted(files)]
+    if not _is_of_earlier_release.get():
+        kept = _without_second_copy([path.name for path in folder.iterdir()])
+        names = [name for name in names if "/" in name or name in kept]
+    return Source(digests.of_values((name, digests.remembered(folder / name)) for name in names), portable)
+
+
+@contextmanager
+def earlier_digests() -> Iterator[None]:
+    """In this block, `source` gives the digest that dkd 0.2 and earlier stored, which covered more files."""
+    token = _is_of_earlier_release.set(True)
+    try:
+        yield
+    finally:
+        _is_of_earlier_release.reset(token)
+
+
+def _without_second_copy(files: list[str]) -> list[str]:
+    """Leaves out the consolidated weights, unless there are no others."""
+    others = [file for file in files if not fnmatch(file, _CONSOLIDATED)]
+    has_weights = any(fnmatch(file, pattern) for file in others for pattern in (_SAFETENSORS, _PICKLED))
+    return others if has_weights else files
 
 
 def template_digests(name: str) -> list[str]:
@@ -110,8 +135,8 @@ def template_digests(name: str) -> list[str]:
 def count_weights(name: str) -> int:
     """From the files' headers. A pickled file is taken to be in fp32."""
     folder, total = locate(name, tokenizer=False), 0
-    for path in folder.glob(_SAFETENSORS):
-        with safe_open(path, "np") as file:
+    for file_name in _without_second_copy([path.name for path in folder.glob(_SAFETENSORS)]):
+        with safe_open(folder / file_name, "np") as file:
             total += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
     return total or sum(path.stat().st_size for path in folder.glob(_PICKLED)) // 4
 
@@ -128,6 +153,5 @@ def is_folder(name: str) -> bool:
 
 
 def _downloaded(name: str) -> Path:
-    return Path(
-        snapshot_download(name, allow_patterns=_DESCRIPTIONS, ignore_patterns=_OTHER_RUNTIMES, local_files_only=True)
-    )
+    unused = [*_OTHER_RUNTIMES, _CONSOLIDATED]
+    return Path(snapshot_download(name, allow_patterns=_DESCRIPTIONS, ignore_patterns=unused, local_files_only=True))

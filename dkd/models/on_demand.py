@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from dkd.distributed.devices import free_gpu_memory
 from dkd.models.deferred import later
 
 Fetch = Callable[[str], torch.Tensor]
@@ -35,7 +36,7 @@ _METHODS_WITHOUT_VALUES = {
 
 def room_on(device: torch.device) -> int:
     """The bytes of weights that are worth holding at once, by default."""
-    return _ROOM_ON_A_CPU if device.type == "cpu" else torch.cuda.mem_get_info(device)[0] // 2
+    return _ROOM_ON_A_CPU if device.type == "cpu" else free_gpu_memory(device) // 2
 
 
 def size_of(model: nn.Module) -> int:
@@ -52,8 +53,15 @@ def hollow_out(model: nn.Module, dtype: torch.dtype | None = None) -> Fetch:
     return lambda name: values[name]().to(dtypes[name])
 
 
-def lend(model: nn.Module, fetch: Fetch, device: torch.device, room: float) -> None:
-    """It holds at most `room` bytes of matrices, besides those in use. Its buffers go to the device too."""
+def lend(model: nn.Module, fetch: Fetch, device: torch.device, room: float, dtype: torch.dtype | None = None) -> None:
+    """It holds at most `room` bytes of matrices, besides those in use. Its buffers go to the device too.
+
+    Give the `dtype` of the floats that are fetched, if that is not the model's own.
+    """
+    for parameter in model.parameters():
+        if dtype and parameter.is_floating_point():
+            parameter.data = _placeholder(parameter.shape, dtype, parameter.device)
+
     cache, fits = _Cache(fetch, device, room), size_of(model) <= room
     for name, parameter in model.named_parameters():
         if fits or parameter.ndim < 2:
@@ -65,11 +73,13 @@ def lend(model: nn.Module, fetch: Fetch, device: torch.device, room: float) -> N
 
 
 @contextmanager
-def lent(model: nn.Module, fetch: Fetch, device: torch.device, room: float) -> Iterator[None]:
+def lent(
+    model: nn.Module, fetch: Fetch, device: torch.device, room: float, dtype: torch.dtype | None = None
+) -> Iterator[None]:
     """The model is hollow again afterwards, and on the CPU."""
     before = [(parameter, type(parameter), parameter.data) for parameter in model.parameters()]
     try:
-        lend(model, fetch, device, room)
+        lend(model, fetch, device, room, dtype)
         yield
     finally:
         for parameter, kind, placeholder in before:

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from dkd.config.recipe import Cache
+from dkd.distributed.devices import free_gpu_memory, release_memory
 from dkd.models import on_demand
 from dkd.models.deferred import deferring
 from dkd.reporting.progress import log
@@ -56,7 +57,9 @@ def once(key: object, load: Callable[[], T]) -> T:
     if not (job := _job.get()):
         return load()
     if key not in job.teacher:
-        job.teacher.clear()
+        if job.teacher:
+            job.teacher.clear()
+            release_memory()
         job.teacher[key] = load()
     return job.teacher[key]
 
@@ -66,9 +69,7 @@ def loading_options(device: torch.device) -> dict[str, Any]:
     if not (job := _job.get()) or not job.settings.device_map:
         return {"device_map": {"": device}} if device.type == "cuda" else {}
     settings, gpus = job.settings, range(torch.cuda.device_count() if device.type == "cuda" else 0)
-    limits: dict[int | str, int] = {
-        gpu: _limit(settings.max_gpu_memory, torch.cuda.mem_get_info(gpu)[0]) for gpu in gpus
-    }
+    limits: dict[int | str, int] = {gpu: _limit(settings.max_gpu_memory, free_gpu_memory(gpu)) for gpu in gpus}
     limits["cpu"] = _limit(settings.max_host_memory, psutil.virtual_memory().available)
     return {"device_map": settings.device_map, "max_memory": limits, "offload_folder": job.scratch}
 

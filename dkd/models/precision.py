@@ -1,5 +1,7 @@
 """Turns a recipe's precision into the number type that this device computes in."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 import torch
@@ -17,6 +19,20 @@ def choose(wanted: Precision | Literal["auto"], device: torch.device) -> Precisi
     if wanted == "fp16" and device.type != "cuda":
         raise UserError("train.precision=fp16 needs a GPU, and this job has none. Use bf16, fp32 or auto.")
     return wanted
+
+
+@contextmanager
+def tf32(device: torch.device, *, enabled: bool = True) -> Iterator[None]:
+    """In this block a GPU may multiply fp32 matrices on its tensor cores, which is several times as fast."""
+    if device.type == "cpu" or not enabled:
+        yield
+        return
+    was_allowed = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = was_allowed
 
 
 def _has_bf16(device: torch.device) -> bool:

@@ -14,6 +14,7 @@ from dkd.errors import UserError, first_line, is_out_of_memory
 from dkd.models import placement
 
 _LARGEST_FILE = "1GB"
+_NEED_HUB_KERNELS = ("fp8", "mxfp8", "mxfp4")
 
 disable_progress_bar()  # Those of loading and saving would fill a log file with carriage returns.
 
@@ -53,6 +54,7 @@ def load_weights(
     A teacher is given its `device`, and then follows any `cache.device_map`.
     """
     options = {"weights_only": True, "trust_remote_code": False, "output_loading_info": True} | arguments
+    _dequantize_on_loading(config)
     options |= placement.loading_options(device) if device else {}
     model, report = model_type.from_pretrained(folder, config=config, state_dict=weights, dtype=dtype, **options)
     # transformers would fill these with random numbers.
@@ -62,6 +64,14 @@ def load_weights(
         placement.note_placement(model, device)
         placement.place(model, device)
     return model
+
+
+def _dequantize_on_loading(config: Any) -> None:
+    """To run as they are, FP8 and MXFP4 weights need kernels that `transformers` would download from the hub."""
+    for owner in (config, config.get_text_config()):
+        quantization = getattr(owner, "quantization_config", None)
+        if isinstance(quantization, dict) and quantization.get("quant_method") in _NEED_HUB_KERNELS:
+            quantization["dequantize"] = True
 
 
 def save_model(model: Any, folder: Path) -> None:

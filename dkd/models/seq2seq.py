@@ -19,6 +19,7 @@ from dkd.models import hub
 from dkd.models.exports import DESCRIPTION
 from dkd.models.line_translator import Description, language_token, languages_in
 from dkd.models.placement import once
+from dkd.models.precision import tf32
 from dkd.models.pretrained import load_weights, loading
 from dkd.models.shapes import by_length
 from dkd.reporting.progress import log
@@ -148,13 +149,15 @@ class Seq2Seq:
         key = "text_target" if self.config.model_type == "marian" else "text"
         return self.tokenizer(**{key: list(sentences)}, add_special_tokens=False, verbose=False).input_ids
 
-    def search(self, device: torch.device, beam: int, quantization: str | None = None) -> Search:
-        """By CTranslate2, if there is a `quantization` and it takes the model. Otherwise by `transformers`."""
+    def search(
+        self, device: torch.device, beam: int, quantization: str | None = None, dtype: torch.dtype = torch.float32
+    ) -> Search:
+        """By CTranslate2, if there is a `quantization` and it takes the model. Else by `transformers`, in `dtype`."""
         if quantization and (folder := self._converted(quantization)):
             from dkd.models.ct2 import Engine
 
             return partial(self._search_by_ct2, Engine(folder, torch.get_num_threads()), beam)
-        return partial(self._search_by_transformers, self.load(device), device, beam)
+        return partial(self._search_by_transformers, self.load(device, dtype), device, beam)
 
     def translate(self, search: Search, sentences: Sequence[str], counts: Counter[str]) -> list[Translation]:
         whole, outputs, translations = self.source_ids(sentences), search(self.source_ids(sentences, cut=True)), []
@@ -183,15 +186,16 @@ class Seq2Seq:
         found: dict[int, list[int]] = {}
         for numbers in by_length(list(map(len, sources)), budget // beam):
             batch = [sources[number] for number in numbers]
-            outputs = model.generate(
-                **self.tokenizer.pad({"input_ids": batch}, return_tensors="pt").to(device),
-                num_beams=beam,
-                do_sample=False,
-                max_length=self._limit(batch),
-                decoder_start_token_id=first[0],
-                forced_bos_token_id=self.direction.forced,
-                forced_eos_token_id=None,
-            )
+            with tf32(device):
+                outputs = model.generate(
+                    **self.tokenizer.pad({"input_ids": batch}, return_tensors="pt").to(device),
+                    num_beams=beam,
+                    do_sample=False,
+                    max_length=self._limit(batch),
+                    decoder_start_token_id=first[0],
+                    forced_bos_token_id=self.direction.forced,
+                    forced_eos_token_id=None,
+                )
             found.update(zip(numbers, outputs[:, len(first) :].tolist(), strict=True))
         return [found[number] for number in range(len(sources))]
 

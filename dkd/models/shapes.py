@@ -10,8 +10,6 @@ from typing import Self
 import numpy as np
 import torch
 
-MOST_SHAPES = 16
-"""What the compiler is told to expect."""
 _MOST_FITTED = 6  # A loss term that turns off doubles them, and batches that outgrow them add a few.
 _LEAST_SAVING = 0.02  # Of all the work, for one more shape.
 _HEADROOM = 0.015

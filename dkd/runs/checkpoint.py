@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel
 
@@ -75,6 +75,8 @@ class Checksums(Document):
 class CheckpointInfo(Checksums):
     standing: TrainState
     optimizer: OptimizerCounters
+    unvalidated_row: dict[str, Any] | None = None
+    """The step's line of metrics, until the validation that is due at this step has been made."""
 
 
 @dataclass(frozen=True)
@@ -136,13 +138,29 @@ class Checkpoints:
         _write(self.folder / FROZEN, {WEIGHTS: weights}, Checksums, ranks)
 
     def save(
-        self, train_state: TrainState, pieces: dict[str, Pieces], counters: OptimizerCounters, keep: int, ranks: Ranks
+        self,
+        train_state: TrainState,
+        pieces: dict[str, Pieces],
+        counters: OptimizerCounters,
+        keep: int,
+        ranks: Ranks,
+        unvalidated_row: dict[str, Any] | None = None,
     ) -> None:
         """`pieces` are this rank's, by kind."""
         ranks.on_main(self._delete_leftovers)
-        state = partial(CheckpointInfo, standing=train_state, optimizer=counters)
+        state = partial(CheckpointInfo, standing=train_state, optimizer=counters, unvalidated_row=unvalidated_row)
         _write(self.path(train_state.step), pieces, state, ranks)
         ranks.on_main(lambda: self._keep_only(keep))
+
+    def record_validation(self, train_state: TrainState, keep: int) -> None:
+        """Brings a checkpoint that was saved before its step's validation up to date."""
+        path = self.path(train_state.step) / STATE
+        state = CheckpointInfo.read(path)
+        state.standing = train_state
+        state.unvalidated_row = None
+        state.checksum = state.digest()
+        state.write(path)
+        self._keep_only(keep)
 
     def _delete_leftovers(self) -> None:
         for leftover in self.folder.glob(".step-*"):  # Of a job that was killed while it saved or deleted.

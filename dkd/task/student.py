@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -92,6 +92,9 @@ class PaddingCollator(Collator):
 
 class StudentModel(torch.nn.Module, ABC):
     """A student's state is its parameters and its persistent buffers."""
+
+    predicts_with_16_bit_weights: ClassVar[bool] = False
+    """If true, a 16-bit run on a GPU validates with its weights as they are. Otherwise they are widened to fp32."""
 
     @abstractmethod
     def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
@@ -188,6 +191,10 @@ class StudentSpec(ABC):
     def parameter_count(self) -> ParameterCount | None:
         """About, and without the cache, for `dkd doctor`. By default it takes all of its `models` to be trained."""
         return ParameterCount(total) if (total := sum(hub.count_weights(one.name) for one in self.models())) else None
+
+    def activation_bytes(self, shares: int, dtype: torch.dtype, device: torch.device) -> int | None:
+        """About what a training pass over one of so many `shares` of a batch takes, or None. It has no cache either."""
+        return None
 
     def card_info(self) -> CardInfo:
         return CardInfo("A distilled student", {}, None, "Load it as its task's `load_export` does.")

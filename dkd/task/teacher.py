@@ -94,12 +94,24 @@ class Column(ABC):
     @abstractmethod
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor: ...
 
+    def scan_share(self, index: int, count: int) -> Any:
+        """Do any costly part of `scan` for one of `count` shares of the records. The ranks take a share each."""
+        return None
+
+    def scan_from_shares(self, shares: Sequence[Any], assets: Assets) -> dict[str, SplitStats]:
+        """Finish the `scan`, given what `scan_share` returned for every share."""
+        return self.scan(assets)
+
     def read(self, split: str) -> Iterator[Record]:
         """For a column that needs no other: stream a split, always in the same order."""
         raise NotImplementedError
 
     def optional_settings(self) -> set[str]:
         """Keys of `settings` at their defaults, and of `sources`, that a cache from before they existed may lack."""
+        return set()
+
+    def unused_settings(self, device: torch.device) -> set[str]:
+        """Keys of `optional_settings` that have no effect on this device. A column that is built there omits them."""
         return set()
 
     def format_version(self) -> int:

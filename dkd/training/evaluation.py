@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 
 from dkd.config.recipe import flatten
 from dkd.distributed.ranks import Ranks
 from dkd.errors import Failure
 from dkd.models import on_demand, placement
 from dkd.models.on_demand import Fetch
+from dkd.models.precision import DTYPES, Precision
 from dkd.reporting.progress import Progress, log
 from dkd.runs.folder import PREDICTIONS, RunFolder
 from dkd.task import Predictor, Record, Scores, StudentModel, Task
@@ -61,6 +63,13 @@ def evaluate(
     )
 
 
+def validation_dtype(student: StudentModel, precision: Precision, device: torch.device) -> torch.dtype:
+    """Returns the type of the weights that a run validates with."""
+    if device.type != "cpu" and student.predicts_with_16_bit_weights:
+        return DTYPES[precision]
+    return torch.float32
+
+
 def validate(
     task: Task[Any],
     student: StudentModel,
@@ -68,12 +77,16 @@ def validate(
     room: float,
     records: Records,
     ranks: Ranks,
+    dtype: torch.dtype = torch.float32,
 ) -> tuple[Evaluation, float]:
-    """Of a hollow student, which holds at most `room` bytes of the `weights`. The score picks the best checkpoint."""
+    """Scores a hollow student on the validation set. Returns the score that picks the best checkpoint too.
+
+    The student holds at most `room` bytes of the `weights` at a time. Their floats are of this `dtype`.
+    """
 
     @contextmanager
     def predicting() -> Iterator[Predictor]:
-        with weights as fetch, on_demand.lent(student, fetch, ranks.device, room):
+        with weights as fetch, on_demand.lent(student, fetch, ranks.device, room, dtype):
             yield student.predictor()
 
     evaluation = evaluate(task, predicting(), task.data_spec.splits.validation, records, ranks)

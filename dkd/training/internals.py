@@ -64,6 +64,65 @@ class DeepSpeedInternals:
             for parameter, users in in_use.items():
                 vars(parameter)["ds_active_sub_modules"] = users
 
+    def gather_whole_layers(self, engine: Any, layers: list[torch.nn.Module]) -> None:
+        """At stage 3, moves the gathering of weights from the layers' parts to the layers, outside the compiled code.
+
+        DeepSpeed's leaf modules do the like. But they reduce a layer's gradients when those of its inputs are known,
+        which is too early where no input needs one, as above a frozen embedding.
+        """
+        from deepspeed.runtime.zero import register_external_parameter
+
+        parts = [part for layer in layers for part in layer.modules() if part is not layer]
+        hook_tables = {id(hooks) for part in parts for hooks in (part._forward_pre_hooks, part._forward_hooks)}
+        offload = engine.optimizer.parameter_offload
+        for handle in (*offload.forward_hooks, *offload.backward_hooks):
+            if id(handle.hooks_dict_ref()) in hook_tables:
+                handle.remove()
+        for layer in layers:
+            for parameter in layer.parameters():
+                register_external_parameter(layer, parameter)
+
+        # The compiler cannot trace the `linear` that ZeRO-3 has put in the place of torch's.
+        stock_linear = self._linear
+        zero_3_linear = torch.nn.functional.linear
+
+        def linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+            if torch.compiler.is_compiling():
+                return stock_linear(input, weight, bias)
+            return zero_3_linear(input, weight, bias)
+
+        torch.nn.functional.linear = linear
+
+    @staticmethod
+    def share_fp32_weights(engine: Any) -> None:
+        """At stages 1 and 2 in fp32, has Adam update the live weights, of which DeepSpeed would keep a second copy."""
+        zero = engine.optimizer
+        for master, partitions, group in zip(
+            zero.single_partition_of_fp32_groups,
+            zero.parallel_partitioned_bit16_groups,
+            zero.real_dp_process_group,
+            strict=True,
+        ):
+            master.data = partitions[torch.distributed.get_rank(group)].data
+        zero._link_all_hp_params()
+
+    @staticmethod
+    def keep_gradient_buffer(engine: Any) -> None:
+        """At stage 2 on a CPU, adds every step's gradients up in one buffer, which is made once.
+
+        DeepSpeed would allocate one or two in each step. The heap, whose holes the activations have cut up by then,
+        would grow by their size again and again.
+        """
+        zero = engine.optimizer
+        zero._use_compact_grad_partition_buffer = lambda _: True
+        buffer = zero._build_compact_grad_partition_buffer(0)  # Adam has one group of parameters.
+
+        def cleared_buffer(_: int) -> Any:
+            return type(buffer)(list(buffer), buffer.flat_partition.zero_())
+
+        zero._build_compact_grad_partition_buffer = cleared_buffer
+        zero.kept_gradients = buffer.flat_partition  # Where `free_tensors` finds it.
+
     def fp32_part(self, engine: Any, parameter: Any, moment: str | None) -> tuple[int, torch.Tensor] | None:
         """At stages 1 to 3, a view of this rank's part of the fp32 weights or of a moment, after where it starts."""
         if engine.zero_optimization_stage() == 3:

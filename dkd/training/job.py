@@ -11,6 +11,7 @@ from dkd.cache.joined import CacheColumns, JoinedReader, check_cache
 from dkd.cache.layout import resolved_recipe
 from dkd.cache.staging import Staging
 from dkd.distributed import heap
+from dkd.distributed.devices import release_memory
 from dkd.distributed.ranks import Ranks
 from dkd.errors import Stopped, UserError
 from dkd.io.locks import locked_if_writable
@@ -136,10 +137,10 @@ class _Job:
                 with self.ranks.together():
                     sync = RunSync(store, self.folder, tags={"layout": self._layout()}) if store else None
                     tracker = tracking.enter_context(track(sync))
-                if not self._is_trained(train_state):
+                if not self._is_trained(train_state) or (state and state.unvalidated_row):
                     self._train(state, train_state, tracker)
                 self._first_weights.clear()
-                heap.return_freed_memory()
+                release_memory()
                 results = self._export_and_score(train_state)
                 if sync:
                     sync.results = results
@@ -241,7 +242,7 @@ class _Job:
             if not zero.is_large and ranks.device.type == "cpu":
                 heap.keep_freed_memory()
             loop = Loop(task, ranks, zero, self.student, self.steps, validation, self.folder, tracker, saver)
-            loop.train(train_state, self.total)
+            loop.train(train_state, self.total, state.unvalidated_row if state else None)
             zero.free_memory()
         if train_state.step < self.total:
             log.info(f"Stopped early: {train_state.validations_since_best} validations brought no better score.")
@@ -256,6 +257,7 @@ class _Job:
                 fetch = stored.whole
         if self._has_frozen_weights and (not state or state.format_version == 1):
             checkpoints.save_frozen(frozen_share(self.student, fetch, self.ranks), self.ranks)
+            release_memory()
         return stored.read if stored else lambda name, part: fetch(name).reshape(-1)[part]
 
     def _score_best_again(self, train_state: TrainState, validation: Records) -> None:

@@ -18,11 +18,11 @@ from dkd.reporting.progress import Progress, log
 from dkd.runs.checkpoint import OPTIMIZER, WEIGHTS, TrainState
 from dkd.runs.folder import RunFolder
 from dkd.runs.metrics_file import VALIDATED
-from dkd.runs.shards import Piece
+from dkd.runs.shards import Piece, Pieces
 from dkd.task import StudentModel, Task
 from dkd.tracking.tracker import Tracker
 from dkd.training.agreement import Agreement
-from dkd.training.evaluation import Records, validate
+from dkd.training.evaluation import Records, validate, validation_dtype
 from dkd.training.loader import StepDataset
 from dkd.training.meter import ThroughputMeter
 from dkd.training.saving import Saver
@@ -45,7 +45,13 @@ class Loop:
     tracker: Tracker
     saver: Saver
 
-    def train(self, train_state: TrainState, total: int) -> None:
+    def train(self, train_state: TrainState, total: int, unvalidated_row: dict[str, Any] | None = None) -> None:
+        """Trains up to step `total`. The `unvalidated_row` is that of a checkpoint whose validation was cut off."""
+        if unvalidated_row:
+            self._validate_saved_step(train_state, unvalidated_row)
+            if train_state.step == total or train_state.is_out_of(self.task.recipe.train.patience):
+                return
+
         train, plan, device = self.task.recipe.train, self.steps.plan, self.ranks.device
         meter = ThroughputMeter(device, peak_rate(device, DTYPES[self.zero.precision]))
         with (
@@ -76,24 +82,53 @@ class Loop:
                 row |= {"grad_norm": result.grad_norm, "lr": lr}
                 is_due = k % train.validate_every == 0 if train.validate_every else plan.ends_epoch(k)
                 validates = is_due or k == total
-                if logs := validates or k == 1 or k % train.log_every == 0:
+                logs = validates or k == 1 or k % train.log_every == 0
+                saves = bool(stop.agreed) or k == total or k % train.checkpoint_every == 0
+                if logs:
                     row |= meter.read()
+
                 if validates:
-                    row |= self._validate(train_state)
-                    stop.is_due()  # A request that came meanwhile does not wait for another step.
-                ends = bool(stop.agreed) or k == total or train_state.is_out_of(train.patience)
-                saves = ends or k == train_state.best_step or k % train.checkpoint_every == 0
-                if logs:  # Before the checkpoint: a resume cuts off later lines, and cannot make up lost ones.
-                    with self.ranks.together() if saves else agreement.postponing():
-                        self._log(row, durable=saves)
-                if saves:
-                    self._save(train_state, is_last=ends)
+                    self._end_step_with_validation(train_state, row, stop, is_checkpoint_due=saves)
+                else:
+                    if logs:  # Before the checkpoint: a resume cuts off later lines, and cannot make up lost ones.
+                        with self.ranks.together() if saves else agreement.postponing():
+                            self._log(row, durable=saves)
+                    if saves:
+                        self._save(train_state, is_last=bool(stop.agreed))
                 if logs or saves:
                     meter.restart()
                 progress.note = f"loss {result.loss:.3f}"
                 progress.advance()
-                if ends:
+                if stop.agreed or k == total or train_state.is_out_of(train.patience):
                     break
+
+    def _end_step_with_validation(
+        self, train_state: TrainState, row: dict[str, Any], stop: stopping.Stop, *, is_checkpoint_due: bool
+    ) -> None:
+        """A checkpoint that is due is saved first. Any other is saved only if the validation calls for one."""
+        self._refuse_diverged_weights(train_state.step)
+        if is_checkpoint_due:
+            self.saver.save_before_validation(train_state, self._pieces(), self.zero.counters(), row)
+
+        row = row | self._validate(train_state)
+        # A request to stop that came meanwhile does not wait for another step.
+        ends = stop.is_due() or train_state.is_out_of(self.task.recipe.train.patience)
+        saves = is_checkpoint_due or ends or train_state.step == train_state.best_step
+        with self.ranks.together():
+            self._log(row, durable=saves)
+
+        if is_checkpoint_due:
+            self.saver.record_validation(train_state)
+        elif saves:
+            self._save(train_state, is_last=ends)
+
+    def _validate_saved_step(self, train_state: TrainState, row: dict[str, Any]) -> None:
+        """The job that saved the step may have been killed after it had logged the scores."""
+        row = row | self._validate(train_state)
+        with self.ranks.together():
+            if self.ranks.is_main and all(logged["step"] < row["step"] for logged, _ in self.run.metrics()):
+                self._log(row, durable=True)
+        self.saver.record_validation(train_state)
 
     def _log(self, row: dict[str, Any], *, durable: bool) -> None:
         if self.ranks.is_main:
@@ -106,10 +141,13 @@ class Loop:
         torch.manual_seed(int(sequence.generate_state(1)[0]))
 
     def _validate(self, train_state: TrainState) -> dict[str, float]:
-        self._refuse_diverged_weights(train_state.step)
         assign_buffers(self.eval_model, buffers_of(self.zero.student))
-        room = math.inf if self.zero.has_fp32_weights else room_for_weights(self.task.recipe.train, self.ranks.device)
-        evaluation, score = validate(self.task, self.eval_model, self.zero.weights(), room, self.validation, self.ranks)
+        dtype = validation_dtype(self.eval_model, self.zero.precision, self.ranks.device)
+        room: float = room_for_weights(self.task.recipe.train, self.ranks.device)
+        if self.zero.has_weights_in(dtype):
+            room = math.inf
+        weights = self.zero.weights(dtype)
+        evaluation, score = validate(self.task, self.eval_model, weights, room, self.validation, self.ranks, dtype)
         train_state.record(score, self.task.metrics_spec.sign())
         log.info(
             f"step {train_state.step:,}: validation {self.task.metrics_spec.chosen} {score:.2f} "
@@ -121,10 +159,13 @@ class Loop:
 
     def _save(self, train_state: TrainState, *, is_last: bool) -> None:
         self._refuse_diverged_weights(train_state.step)
+        self.saver.save(train_state, self._pieces(), self.zero.counters(), is_last=is_last)
+
+    def _pieces(self) -> dict[str, Pieces]:
+        """Returns this rank's share of a checkpoint."""
         buffers = buffers_of(self.zero.student) if self.ranks.is_main else {}
         weights = self.zero.own_weights() | {name: Piece.whole(buffer.clone()) for name, buffer in buffers.items()}
-        pieces = {WEIGHTS: weights, OPTIMIZER: self.zero.own_moments()}
-        self.saver.save(train_state, pieces, self.zero.counters(), is_last=is_last)
+        return {WEIGHTS: weights, OPTIMIZER: self.zero.own_moments()}
 
     def _refuse_diverged_weights(self, step: int) -> None:
         sums = {name: piece.values.sum() for name, piece in self.zero.own_weights().items()}

@@ -34,7 +34,7 @@ def estimate(count: ParameterCount, train: Train, precision: Precision, ranks: i
         gradients = 4 * count.trained // ranks
     else:  # Micro-batches are added up in fp32.
         gradients = (size + (4 if size < 4 and train.accumulation > 1 else 0)) * count.trained
-    has_master_weights = size < 4 or stage in (1, 2) or train.offload_optimizer
+    has_master_weights = size < 4 or train.offload_optimizer
     optimizer = (12 if has_master_weights else 8) * count.trained // (ranks if stage else 1)
     offloaded = weights if train.offload_parameters else 0
     if train.offload_optimizer:
@@ -70,21 +70,32 @@ def explaining_out_of_memory(remedy: str) -> Iterator[None]:
 
 
 def free_host_memory() -> int:
-    """Within any limit that Slurm or a container has set."""
-    free = [psutil.virtual_memory().available]
+    """Returns the bytes that are free now, within any limit that Slurm or a container has set."""
+    return min([psutil.virtual_memory().available, *(limit - used for limit, used in _cgroup_limits())])
+
+
+def total_host_memory() -> int:
+    """Returns the bytes that this job could have if nothing else ran, with the swap space."""
+    physical = min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_limits())])
+    return physical + psutil.swap_memory().total
+
+
+def _cgroup_limits() -> list[tuple[int, int]]:
+    """Returns each limit that applies to this process, with the bytes that count towards it."""
+    limits: list[tuple[int, int]] = []
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if controllers in ("", "memory"):
-                own = _CGROUPS / controllers / path.lstrip("/")
-                free += [left for group in (own, *own.parents) if (left := _left_in(group)) is not None]
-    return min(free)
+                group = _CGROUPS / controllers / path.lstrip("/")
+                limits += filter(None, map(_limit_of, (group, *group.parents)))
+    return limits
 
 
-def _left_in(group: Path) -> int | None:
+def _limit_of(group: Path) -> tuple[int, int] | None:
     """Cached files do not count, since the kernel drops them. The names are those of cgroups version 2, and 1."""
     for limit, used in ("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss"):
         with suppress(OSError, ValueError):  # No limit is written as `max`.
             (held,) = re.findall(rf"^{used} (\d+)$", (group / "memory.stat").read_text(), re.MULTILINE)
-            return int((group / limit).read_text()) - int(held)
+            return int((group / limit).read_text()), int(held)
     return None

@@ -2,7 +2,7 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -41,6 +41,17 @@ class Saver:
         self._writing.append(self._thread.submit(self.checkpoints.save, *job))
         if waits:
             self.wait()
+
+    def save_before_validation(
+        self, state: TrainState, pieces: dict[str, Pieces], counters: OptimizerCounters, row: dict[str, Any]
+    ) -> None:
+        """Collective. It returns once the checkpoint is on disk, so that a validation that crashes loses nothing."""
+        self.wait()
+        self.checkpoints.save(state, pieces, counters, self.keep, self.ranks, row)
+
+    def record_validation(self, state: TrainState) -> None:
+        """Collective. It follows `save_before_validation`."""
+        self.ranks.on_main(lambda: self.checkpoints.record_validation(state, self.keep))
 
     def wait(self) -> None:
         while self._writing:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
+from transformers import PreTrainedTokenizerBase
 
 from dkd.config.recipe import Train
 from dkd.distributed.ranks import Ranks
@@ -43,9 +44,10 @@ def is_large(student: nn.Module, train: Train) -> bool:
 
 
 def with_parameters(student: Module, values: Callable[[str, nn.Parameter], torch.Tensor]) -> Module:
-    """A copy of a hollow student. Tied weights stay tied."""
+    """A copy of a hollow student. Tied weights stay tied. A tokenizer is shared, since one can take 300 MB."""
     new = {id(old): nn.Parameter(values(name, old), old.requires_grad) for name, old in student.named_parameters()}
-    return copy.deepcopy(student, new)
+    tokenizers = {id(value): value for value in vars(student).values() if isinstance(value, PreTrainedTokenizerBase)}
+    return copy.deepcopy(student, new | tokenizers)
 
 
 def shapes_of(student: nn.Module) -> dict[str, tuple[int, ...]]:

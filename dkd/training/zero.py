@@ -19,7 +19,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from dkd.config.recipe import Train
 from dkd.distributed.ranks import Ranks
-from dkd.models import recomputation
+from dkd.models.layers import enable_checkpointing
 from dkd.models.on_demand import Fetch, move_buffers
 from dkd.models.precision import DTYPES, Precision
 from dkd.reporting.progress import Progress, log
@@ -27,7 +27,7 @@ from dkd.runs.checkpoint import OptimizerCounters
 from dkd.runs.shards import Piece, Pieces, StoredTensors
 from dkd.task import StudentModel
 from dkd.task.student import Batch
-from dkd.training.compiling import compile_student, warm_up
+from dkd.training.compiling import compile_student
 from dkd.training.gathering import in_step
 from dkd.training.internals import DeepSpeedInternals
 from dkd.training.loader import Step
@@ -80,13 +80,17 @@ class ZeroEngine:
         else:
             with ranks.together():
                 self.student = student = with_parameters(hollow, lambda name, old: _whole(read, name, old))
-        holding = partial(self._internals.holding_weights_in_use, student) if is_divided else None
-        if train.activation_checkpointing and not recomputation.enable(student, holding):
+        # A compiled layer's weights are gathered all at once, and its parts have no hooks to run again.
+        gathers_by_part = is_divided and not train.compile
+        holding = partial(self._internals.holding_weights_in_use, student) if gathers_by_part else None
+        if train.activation_checkpointing and not enable_checkpointing(student, holding):
             log.warning("train.activation_checkpointing does nothing here: the student has no list of layers.")
+        compiled_layers = []
         if train.compile and one_sample:
             with ranks.together():
-                warm_up(student, one_sample())
-            compile_student(student, cuda_graphs=train.cuda_graphs)
+                compiled_layers = compile_student(student, train, one_sample)
+            if is_divided and not compiled_layers:
+                log.warning("train.compile does nothing at ZeRO-3 here: the student has no list of layers.")
         self.trained = {name: p for name, p in student.named_parameters() if p.requires_grad}
         self.adam = torch.optim.AdamW(self.trained.values(), 0, train.betas, train.eps, train.weight_decay, fused=True)
         self._norm: torch.Tensor | None = None
@@ -95,6 +99,12 @@ class ZeroEngine:
             self.accelerator.state.deepspeed_plugin.deepspeed_config["gradient_clipping"] = 0
             self.adam.register_step_pre_hook(self._clip)
         self.engine, _ = self.accelerator.prepare(student.train(), self.adam)  # It casts weights, and no buffers.
+        if is_divided and compiled_layers:
+            self._internals.gather_whole_layers(self.engine, compiled_layers)
+        if train.zero_stage in (1, 2) and precision == "fp32" and not train.offload_optimizer:
+            self._internals.share_fp32_weights(self.engine)
+        if train.zero_stage == 2 and ranks.device.type == "cpu" and not train.offload_optimizer:
+            self._internals.keep_gradient_buffer(self.engine)
         self._gradient_sums: dict[str, torch.Tensor] = {}
         if precision != "fp32" and train.accumulation > 1 and self.engine.get_data_types()[1] != torch.float32:
             for name, parameter in self.trained.items():
@@ -199,21 +209,20 @@ class ZeroEngine:
             return torch.tensor(math.inf)
         return torch.as_tensor(self.engine.get_global_grad_norm() if self.train.zero_stage == 3 else self._norm)
 
-    @property
-    def has_fp32_weights(self) -> bool:
-        """Whether this rank has them all, so that `weights` copies nothing."""
-        return self.precision == "fp32" and self.train.zero_stage < 3
+    def has_weights_in(self, dtype: torch.dtype) -> bool:
+        """Whether this rank has them all in this type, so that `weights` copies nothing."""
+        return DTYPES[self.precision] == dtype and self.train.zero_stage < 3
 
-    def weights(self) -> AbstractContextManager[Fetch]:
-        """The live weights, widened to fp32. Inside the block each rank asks for those that it needs."""
+    def weights(self, dtype: torch.dtype = torch.float32) -> AbstractContextManager[Fetch]:
+        """The live weights, with floats in this type. Inside the block each rank asks for those that it needs."""
         parameters = dict(self.student.named_parameters())
         if self.train.zero_stage < 3:
-            return nullcontext(lambda name: _widened(parameters[name].data))
+            return nullcontext(lambda name: _converted(parameters[name].data, dtype))
 
         def gather(name: str) -> torch.Tensor:
             part, shape = self._internals.live_part(parameters[name]), self._shapes[name]
             whole = self._internals.gathered(part.to(self.ranks.device))
-            return _widened(whole[: math.prod(shape)].view(shape))
+            return _converted(whole[: math.prod(shape)].view(shape), dtype)
 
         return in_step(list(parameters), gather, self.ranks)
 
@@ -287,8 +296,8 @@ def _whole(read: Read, name: str, like: torch.Tensor) -> torch.Tensor:
     return read(name, slice(None)).view(like.shape).clone()
 
 
-def _widened(weight: torch.Tensor) -> torch.Tensor:
-    return weight.float() if weight.is_floating_point() else weight
+def _converted(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return weight.to(dtype) if weight.is_floating_point() else weight
 
 
 def _prepare_environment(ranks: Ranks) -> None:

@@ -33,8 +33,7 @@ def deepspeed_config(
     }
     _note_launcher_values(train, precision)
     parameters = list(student.parameters())
-    bucket = _BUCKET_ALONE_ON_A_CPU if device.type == "cpu" and ranks == 1 else _BUCKET
-    bucket = min(sum(parameter.numel() for parameter in parameters), bucket)
+    bucket = _bucket_size(sum(parameter.numel() for parameter in parameters), device, ranks)
     vectors = [parameter.numel() for parameter in parameters if parameter.ndim < 2]
     defaults = {
         "train_micro_batch_size_per_gpu": 1,  # DeepSpeed needs a number, and uses it for reports only.
@@ -68,9 +67,25 @@ def deepspeed_config(
     return nest(config)
 
 
+def working_bytes(train: Train, parameters: int, dtype: torch.dtype, device: torch.device, ranks: int) -> int:
+    """Returns about what DeepSpeed's buffers take on a rank: gradients on their way, and gathered weights."""
+    buckets = 2 * torch.float32.itemsize * _bucket_size(parameters, device, ranks)
+    if train.zero_stage < 3:
+        return buckets
+    return buckets + (dtype.itemsize + torch.float32.itemsize) * min(parameters, _most_gathered(parameters))
+
+
+def _bucket_size(parameters: int, device: torch.device, ranks: int) -> int:
+    return min(parameters, _BUCKET_ALONE_ON_A_CPU if device.type == "cpu" and ranks == 1 else _BUCKET)
+
+
+def _most_gathered(parameters: int) -> int:
+    return min(max(parameters // 16, _GATHERED_AT_LEAST), _GATHERED_AT_MOST)
+
+
 def _stage_3_limits(parameters: int, device: torch.device) -> dict[str, Any]:
     """In numbers of weights. DeepSpeed's own would keep a student of up to a billion whole on every rank."""
-    held = min(max(parameters // 16, _GATHERED_AT_LEAST), _GATHERED_AT_MOST)
+    held = _most_gathered(parameters)
     limits = {
         "stage3_max_live_parameters": held,
         "stage3_max_reuse_distance": held,

@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import pytest
+import speed.packing
 import torch
 from speed import passes
 from speed.simulated_device import SimulatedDevice
@@ -23,12 +23,16 @@ from dkd.distributed.ranks import join
 from dkd.models.precision import DTYPES
 from dkd.task.registry import load_task
 from dkd.tasks.translation import losses
-from dkd.training.evaluation import evaluate
+from dkd.training.evaluation import evaluate, validation_dtype
 from dkd.training.loader import to_device
 from tests.conftest import contents, saved_weights
 from tests.launching import ON_CPU, ROOT, launch
 
 TOLERANCE = {"fp32": 2e-4, "bf16": 0.05}
+LOGIT_ROUNDING = 0.03
+"""In bf16, of the largest logit."""
+TIE = 0.05
+"""Two answers whose logits are this near may change places in bf16."""
 PLANTED = {
     "a CPU tensor": lambda student, teacher: (student - teacher + torch.zeros(1)).square().sum(),
     "an item": lambda student, teacher: (student - teacher).square().sum() + 0 * student.sum().item(),
@@ -73,8 +77,8 @@ def training(task, precision, gpu):
         on_gpu.to(gpu.device)
         gpu.reset()
         found = [passes.forward_and_backward(on_gpu, to_device(step, gpu.device)) for step in batches]
-        # Once a pass, stock BERT looks whether its mask hides anything, and a causal model whether a row is packed.
-        allowed = len(batches) if task.recipe.task in ("classify", "lm") else 0
+        # Once a pass, stock BERT looks whether its mask hides anything.
+        allowed = len(batches) if task.recipe.task == "classify" else 0
         assert gpu.operations and len(gpu.waits) <= allowed, f"The host waits: {gpu.waits}"
         found = [{term: value.item() for term, value in terms.items()} for terms in found]
         gradients = [[p.grad.cpu().float() for p in one.parameters() if p.requires_grad] for one in (on_gpu, on_cpu)]
@@ -85,19 +89,47 @@ def training(task, precision, gpu):
 
 
 def assert_same_predictions(task, precision, gpu, predictor_on):
-    split, predictions = task.data_spec.splits.validation, []
+    """They are equal, but where 16 bits round the two devices' sums in another order."""
+    split = task.data_spec.splits.validation
     records = JoinedReader(check_cache(task), split, task.student_spec.evaluation_fields(split))
+    predictions, logits = [], []
     for device in (torch.device("cpu"), gpu.device):
         with gpu if device == gpu.device else nullcontext():
-            predictions.append(evaluate(task, nullcontext(predictor_on(device)), split, records, join()).predictions)
+            predictor = predictor_on(device)
+            logits.append(recorded_logits(predictor) if task.recipe.task == "vqa" else [])
+            predictions.append(evaluate(task, nullcontext(predictor), split, records, join()).predictions)
     assert gpu.operations
-    as_expected = pytest.approx if task.recipe.task == "lm" else lambda other, rel: other  # Its are sums of floats.
-    same = np.mean([one == as_expected(other, rel=1e-4) for one, other in zip(*predictions, strict=True)])
-    assert same == 1 or (precision == "bf16" and same >= 0.6), predictions  # Rounding may turn a close call.
+
+    if task.recipe.task == "lm":
+        for on_cpu, on_gpu in zip(*predictions, strict=True):
+            assert on_gpu["tokens"] == on_cpu["tokens"]
+            for key in ("nll", "kl"):
+                assert_near(on_gpu[key], on_cpu[key], precision, key)
+            assert abs(on_gpu["agreed"] - on_cpu["agreed"]) <= (precision == "bf16")
+    elif task.recipe.task == "vqa" and precision == "bf16":
+        assert_same_answers_but_for_ties(*map(torch.cat, logits))
+    else:
+        assert predictions[0] == predictions[1]
+
+
+def recorded_logits(predictor):
+    recorded = []
+    predictor.network.register_forward_hook(lambda _, __, outputs: recorded.append(outputs.logits.float().cpu()))
+    return recorded
+
+
+def assert_same_answers_but_for_ties(on_cpu, on_gpu):
+    assert (on_gpu - on_cpu).abs().max() <= LOGIT_ROUNDING * on_cpu.abs().max()
+    shortfall = on_cpu.max(dim=1).values - on_cpu.gather(1, on_gpu.argmax(dim=1, keepdim=True))[:, 0]
+    assert shortfall.max() <= TIE, shortfall.max()
 
 
 def validation(task, precision, gpu):
+    """With the weights in the type that a run on a GPU validates with."""
     student = trained(task).student
+    dtype = validation_dtype(student, precision, gpu.device)
+    assert task.recipe.task != "lm" or dtype == DTYPES[precision]
+    passes.with_weights_in(student, dtype)
     assert_same_predictions(task, precision, gpu, lambda device: copy.deepcopy(student).to(device).predictor())
 
 
@@ -112,16 +144,39 @@ def export(task, precision, gpu):
     assert_same_predictions(task, precision, gpu, lambda device: task.student_spec.load_export(folders[1], device))
 
 
+def generating(task, precision, gpu):
+    column = next(column for column in task.teacher_spec.columns() if column.name.startswith("translations"))
+    seen = set()
+
+    def note(module, _):
+        if isinstance(module, torch.nn.Linear):
+            seen.add((module.weight.dtype, module.weight.device, torch.backends.cuda.matmul.allow_tf32))
+
+    cache = CacheColumns(Path(f"generated-{precision}"))
+    with gpu, torch.nn.modules.module.register_module_forward_pre_hook(note):
+        build_columns([column], cache, task.recipe.cache, replace(join(), device=gpu.device))
+    assert seen == {(DTYPES[precision], gpu.device, True)}
+    assert not torch.backends.cuda.matmul.allow_tf32
+    assert cache.manifests[column.name].ingredients.settings["teacher.precision"] == precision
+
+
+def packing(task, precision, gpu):
+    with gpu:
+        for name, case in speed.packing.errors(gpu.device, is_tiny=True).items():
+            assert case["error"] <= case["tolerance"], (name, case)
+
+
 STAGES = {stage.__name__: stage for stage in (teacher, training, validation, export)}
+OTHER_CHECKS = {check.__name__: check for check in (generating, packing)}
 
 
 def fault(arguments, stage, precision, planted=None):
     task = load_task(arguments[0], [*arguments[1:], f"train.precision={precision}"])
-    if stage == "teacher" and "teacher.precision" in task.recipe.flat():
+    if stage in ("teacher", "generating") and "teacher.precision" in task.recipe.flat():
         task = load_task(arguments[0], [*arguments[1:], f"teacher.precision={precision}"])
     try:
         with mock.patch.object(losses, "nst", PLANTED[planted]) if planted else nullcontext():
-            STAGES[stage](task, precision, SimulatedDevice())
+            (STAGES | OTHER_CHECKS)[stage](task, precision, SimulatedDevice())
     except Exception:
         return traceback.format_exc()
     return None

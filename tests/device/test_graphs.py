@@ -1,4 +1,4 @@
-"""A student's step is one graph, of a few shapes."""
+"""Each of a student's layers is one graph, and so is its whole pass, of a few shapes."""
 
 import copy
 import json
@@ -7,19 +7,29 @@ import pytest
 import torch
 from speed import passes
 
-from dkd.models.shapes import MOST_SHAPES
+from dkd.models.layers import enable_checkpointing
 from dkd.task.registry import load_task
 from dkd.tasks.translation import losses
+from dkd.tasks.translation.models import network
 from dkd.training.loader import to_device
 from tests.conftest import column, dkd
 from tests.device.conftest import VARIANTS
 from tests.launching import lengthy
 
-PADDED = [name for name in VARIANTS if name not in ("lm", "retrieval")]
+MOST_SHAPES = 16
+PADDED = [name for name in VARIANTS if name != "retrieval"]
 
 
 def task_of(arguments, *overrides):
     return load_task(arguments[0], [*arguments[1:], *overrides])
+
+
+def on_the_meta_device(runs, name):
+    """Returns a student and a step of each shape. The meta device takes the branches that are not the CPU's."""
+    meta = torch.device("meta")
+    steps = passes.steps_of(task_of(runs[name], *([] if name == "lm" else ["student.dropout=0.1"])))
+    student = passes.with_a_gpus_attention(steps.student).to(meta).train()
+    return student, [to_device(step, meta) for step in passes.a_step_of_each_shape(steps)]
 
 
 def gradients(student):
@@ -28,15 +38,31 @@ def gradients(student):
 
 @pytest.mark.parametrize("name", PADDED)
 def test_every_shape_traces_as_one_graph_on_a_gpus_path(runs, name):
-    """The meta device takes the branches that are not the CPU's."""
-    steps, meta = passes.steps_of(task_of(runs[name], "student.dropout=0.1")), torch.device("meta")
-    each_shape = [to_device(step, meta) for step in passes.a_step_of_each_shape(steps)]
-    tracer = passes.Tracer(passes.with_a_gpus_attention(steps.student).to(meta).train(), traces_backward=False)
+    student, each_shape = on_the_meta_device(runs, name)
+    tracer = passes.Tracer(student, traces_backward=False, is_whole=True)
     assert tracer.graph_breaks(each_shape) == 0
     assert tracer.compilations <= 2
 
 
-@pytest.mark.parametrize("name", ["translation-matrices", "vqa"])
+@pytest.mark.parametrize(
+    ("name", "dtype", "kinds_of_layer"),
+    [
+        ("lm", torch.bfloat16, 1),
+        ("lm", torch.float32, 1),
+        ("translation", torch.bfloat16, 2),
+        ("vqa", torch.bfloat16, 7),
+        ("blip", torch.bfloat16, 6),
+    ],
+)
+def test_a_checkpointed_layer_is_one_graph_that_serves_all_its_kind_and_every_shape(runs, name, dtype, kinds_of_layer):
+    student, each_shape = on_the_meta_device(runs, name)
+    enable_checkpointing(student)
+    tracer = passes.Tracer(passes.with_weights_in(student, dtype), traces_backward=False)
+    assert tracer.graph_breaks(each_shape) == 0
+    assert 1 <= tracer.compilations <= kinds_of_layer
+
+
+@pytest.mark.parametrize("name", ["translation-matrices", "vqa", "lm"])
 def test_the_traced_passes_give_the_eager_gradients(runs, name):
     steps = passes.steps_of(task_of(runs[name]))
     tracer = passes.Tracer(copy.deepcopy(steps.student), traces_backward=True)
@@ -48,6 +74,12 @@ def test_the_traced_passes_give_the_eager_gradients(runs, name):
 def test_a_planted_graph_break_is_counted(runs, monkeypatch):
     monkeypatch.setattr(losses, "nst", lambda student, teacher: student.sum() if student.sum() > 0 else -student.sum())
     steps = passes.steps_of(task_of(runs["translation-matrices"], "loss.ce=0"))
+    assert passes.Tracer(steps.student, traces_backward=False, is_whole=True).graph_breaks([steps.read(1)]) > 0
+
+
+def test_a_planted_graph_break_in_a_layer_is_counted(runs, monkeypatch):
+    monkeypatch.setattr(network, "_feed_forward", lambda layer, x: x if x.sum() > 0 else -x)
+    steps = passes.steps_of(task_of(runs["translation-matrices"]))
     assert passes.Tracer(steps.student, traces_backward=False).graph_breaks([steps.read(1)]) > 0
 
 
@@ -67,6 +99,7 @@ def test_padding_changes_no_term_no_gradient_and_no_count_of_operations(runs, na
     [
         ("translation", ["train.batch_tokens=100", "train.steps=700", "train.nst_decay=0.3"]),
         ("vqa", []),
+        ("lm", []),
     ],
 )
 def test_an_epoch_has_few_shapes_also_beyond_those_that_they_were_fitted_to(runs, name, overrides):
@@ -77,28 +110,31 @@ def test_an_epoch_has_few_shapes_also_beyond_those_that_they_were_fitted_to(runs
 def assert_same_losses(arguments, *layout):
     dkd("train", *arguments, "output=other", "train.steps=20", *layout, "--ranks=1").ok()
     own, other = task_of(arguments).recipe.output, task_of(arguments, "output=other").recipe.output
-    assert column(other, "loss") == pytest.approx(column(own, "loss")[:20], abs=1e-4)
+    expected = column(own, "loss")[:20]
+    assert column(other, "loss")[: len(expected)] == pytest.approx(expected, abs=1e-4)
     return json.loads((other / "results.json").read_text())["layout"]
 
 
-@pytest.mark.parametrize("name", ["translation", "vqa"])
+@pytest.mark.parametrize("name", ["translation", "vqa", "lm"])
 def test_a_run_with_fixed_shapes_has_the_same_losses(runs, name):
     layout = assert_same_losses(runs[name], "train.fixed_shapes=true", "train.accumulation=2", "train.zero_stage=3")
     assert "fixed shapes" in layout
 
 
 @lengthy
-@pytest.mark.parametrize("name", ["translation", "vqa"])
-def test_a_compiled_run_has_the_same_losses(runs, name):
+@pytest.mark.parametrize("stage", [0, 2, 3])
+@pytest.mark.parametrize("name", ["translation", "vqa", "blip", "lm"])
+def test_a_compiled_run_has_the_same_losses(runs, name, stage):
+    layout = [f"train.zero_stage={stage}", f"train.activation_checkpointing={stage > 0}"]
     torch._dynamo.utils.counters.clear()
-    assert "fixed shapes, compiled" in assert_same_losses(runs[name], "train.compile=true")
+    assert "fixed shapes, compiled" in assert_same_losses(runs[name], "train.compile=true", *layout)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] and not torch._dynamo.utils.counters["graph_break"]
 
 
 @pytest.mark.parametrize(
     ("overrides", "cause"),
     [
-        (["train.compile=true", "train.zero_stage=3"], "train.compile needs train.zero_stage"),
+        (["train.compile=true", "train.cuda_graphs=true", "train.zero_stage=3"], "cuda_graphs needs train.zero_stage"),
         (["train.cuda_graphs=true"], "train.cuda_graphs needs train.compile=true"),
     ],
 )

@@ -4,7 +4,9 @@ import json
 
 import pytest
 import torch
+from speed import packing
 
+from dkd.tasks.lm import rows
 from tests.conftest import column
 from tests.launching import ON_CPU, launch_cases, lengthy
 
@@ -23,6 +25,7 @@ def test_cache_training_and_resume_on_every_device(fresh, finished, device, prec
     layouts["offload"] = ["train.offload_optimizer=true"]
     if device == "CUDA":  # On a CPU, tests/device compiles.
         layouts["compiled"] = ["train.compile=true"]
+        layouts["compiled zero-3"] = ["train.compile=true", "train.zero_stage=3", "train.activation_checkpointing=true"]
         layouts["graphs"] = ["train.compile=true", "train.cuda_graphs=true"]
     cases = {"cache": ["cache", *fresh.arguments()]}
     for name, layout in layouts.items():
@@ -37,3 +40,19 @@ def test_cache_training_and_resume_on_every_device(fresh, finished, device, prec
         assert column(fresh.root / name, "loss") == pytest.approx(column(finished.output, "loss"), rel=tolerance)
         assert json.loads((fresh.root / name / "results.json").read_text())["precision"] == precision
         assert f"on {device}" in (fresh.root / name / "train.log").read_text()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_each_attention_kernel_gives_a_packed_batch_the_stock_gradient(device):
+    for name, case in packing.errors(torch.device(device), is_tiny=True).items():
+        assert case["error"] <= case["tolerance"], name
+
+
+def test_attention_across_sequences_would_be_noticed(monkeypatch):
+    def one_sequence(lengths, size):
+        is_the_trial = len(set(lengths)) == 1
+        return offsets(lengths, size) if is_the_trial else torch.tensor([0, size.tokens], dtype=torch.int32)
+
+    offsets = rows._offsets
+    monkeypatch.setattr(rows, "_offsets", one_sequence)
+    assert all(case["error"] > case["tolerance"] for case in packing.errors(torch.device("cpu"), is_tiny=True).values())

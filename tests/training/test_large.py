@@ -14,7 +14,7 @@ from transformers import AutoModelForSeq2SeqLM
 
 from dkd.config.recipe import Train
 from dkd.distributed.ranks import Ranks
-from dkd.models import recomputation
+from dkd.models.layers import enable_checkpointing
 from dkd.runs.checkpoint import Checkpoints
 from dkd.runs.shards import INDEX, Index, Piece, StoredTensors, write_pieces
 from dkd.task.student import ParameterCount
@@ -51,7 +51,7 @@ def test_activation_checkpointing_keeps_less_for_the_backward_pass(tmp_path, tas
         return sum(sizes)
 
     before = kept()
-    recomputation.enable(steps.student)
+    enable_checkpointing(steps.student)
     assert kept() < before / 2
 
 
@@ -114,7 +114,7 @@ def test_layers_in_nested_lists_and_called_by_keyword_are_recomputed_with_the_sa
         return torch.autograd.grad(layers[0][1](input=layers[0][0](input=x)).sum(), x)[0]
 
     expected = gradient()
-    assert recomputation.enable(layers) == 2
+    assert enable_checkpointing(layers) == 2
     assert torch.equal(gradient(), expected)
 
 
@@ -154,7 +154,7 @@ def test_the_doctor_estimates_memory_before_there_is_a_cache(fresh):
         for ranks in (1, 1000)
     )
     assert (few["status"], many["status"]) == ("warning", "ok")
-    assert "1.2 TB a rank" in few["found"] and "1.2 GB a rank" in many["found"]
+    assert "1.2 TB for the weights" in few["found"] and "1.2 GB for the weights" in many["found"]
     assert "train.offload_optimizer=true" in few["remedy"] and not fresh.cache.exists()
 
 

@@ -30,6 +30,9 @@ class LmData(api.DataSpec):
         stem = self.splits.train if self._is_held_out(split) else split
         return api.tables_named(self.keys.root, stem) if self.keys.root else []
 
+    def has_files(self, split: str) -> bool:
+        return bool(self._found(split))
+
     def path(self, split: str) -> Path:
         if self.keys.root is None:
             raise api.UserError("data.root is not set. Give the folder that holds a file for each split.")
@@ -62,9 +65,11 @@ class LmData(api.DataSpec):
         for split in filter(self._found, (self.splits.train, *self.splits.evaluated)):
             next(self.read(split))
 
-    def read(self, split: str) -> Iterator[api.Record]:
-        path, is_empty = self.path(split), True
-        for row, place in islice(api.read_table(path), *self.rows(split)):
+    def read(self, split: str, first: int = 0, every: int = 1) -> Iterator[api.Record]:
+        """Streams the split's `first` record, and `every` so many after it."""
+        path, is_empty = self.path(split), first == 0
+        rows = islice(api.read_table(path), *self.rows(split))
+        for row, place in islice(rows, first, None, every):
             record, is_empty = self._record(row, place), False
             if not (split == self.splits.train and self.recipe.teacher.generate):
                 if "messages" in record and all(one["role"] != REPLY for one in record["messages"][record["first"] :]):

@@ -1,96 +1,112 @@
-"""Runs any `transformers` causal model on packed sequences, up to its output layer."""
+"""Runs any `transformers` causal model on a batch of sequences, up to its output layer."""
 
-import inspect
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from dkd import api
+from dkd.tasks.lm.attention import PACKED_IMPLEMENTATIONS, packed_arguments
+from dkd.tasks.lm.rows import Rows, batches_by_tokens, input_length, make_rows
 from dkd.tasks.lm.tokens import predicted
 
-
-class Rows(NamedTuple):
-    ids: torch.Tensor
-    """rows × tokens"""
-    positions: torch.Tensor | None
-    """The same, from 0 in each sequence, by which transformers keeps them apart. None if each has a row to itself."""
-    at: torch.Tensor
-    """In the flattened rows: the token before each that is predicted, in the order of the records."""
-    labels: torch.Tensor
-
-
-def pack(records: Sequence[api.Record], *, shares_rows: bool) -> Rows:
-    """Rows are as long as the longest sequence, and each sequence takes the first that has room."""
-    lengths = [max(1, len(record["ids"]) - 1) for record in records]  # The last token is only a label.
-    width, used, starts = max(lengths), list[int](), {}
-    for number in sorted(range(len(records)), key=lambda number: -lengths[number]):
-        fitting = (row for row, size in enumerate(used) if shares_rows and size + lengths[number] <= width)
-        if (row := next(fitting, len(used))) == len(used):
-            used.append(0)
-        starts[number] = row * width + used[row]
-        used[row] += lengths[number]
-    ids, positions = np.zeros(len(used) * width, np.int64), np.tile(np.arange(width), len(used))
-    at, labels = [], []
-    for number, record in enumerate(records):
-        own, places = slice(starts[number], starts[number] + lengths[number]), predicted(record)
-        ids[own], positions[own] = (record["ids"] or [0])[: lengths[number]], np.arange(lengths[number])
-        at.append(starts[number] + places - 1)
-        labels.append(np.array(record["ids"], np.int64)[places])
-    packed = torch.from_numpy(positions).view(-1, width) if len(used) < len(records) else None
-    by_label = (torch.from_numpy(np.concatenate(one)) for one in (at, labels))
-    return Rows(torch.from_numpy(ids).view(-1, width), packed, *by_label)
+_PROBE = [5, 6, 7, 8]
+_ROUNDING_ERROR = 0.05
+"""How far, relatively, two ways to compute the same states may differ in 16 bits."""
+_CAP_KEYS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+_PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 
 
 def decoder_of(model: Any) -> Any:
-    """All that comes before the output layer."""
-    return getattr(model, "model", model) if (decoder := model.get_decoder()) is model else decoder
+    """Returns all that comes before the output layer."""
+    decoder = model.get_decoder()
+    return getattr(model, "model", model) if decoder is model else decoder
 
 
 class CausalModel(nn.Module):
     def __init__(self, model: Any, name: str, device: torch.device) -> None:
+        """Tries the model on a few tokens, to check its output layer and to see whether it can be packed."""
         super().__init__()
-        self.model, config = model, model.config.get_text_config()
+        self.model = model.eval()
+        config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        cap = getattr(config, "final_logit_softcapping", None)
+        cap = next(filter(None, (getattr(config, key, None) for key in _CAP_KEYS)), None)
         self.output = api.OutputLayer(model.get_output_embeddings(), scale, cap)
-        self.shares_rows = self._try_packing(name, device)
 
-    def states(self, rows: Rows) -> torch.Tensor:
-        """predicted tokens × width"""
-        positions = {} if rows.positions is None else {"position_ids": rows.positions}
-        states = self._decoder(input_ids=rows.ids, use_cache=False, **positions)[0]
-        return states.flatten(0, 1).index_select(0, rows.at.to(states.device))
+        stock_states = self._check_output_layer(name, device)
+        self.is_packed = self._try_packing(stock_states, device)
 
-    def logits(self, records: Sequence[api.Record], device: torch.device) -> Iterator[tuple[int, torch.Tensor]]:
-        """Blocks of predicted tokens × outputs, each within one record, after that record's number."""
-        rows = pack(records, shares_rows=self.shares_rows)
-        states = self.states(Rows._make(None if one is None else one.to(device) for one in rows))
-        for number, own in enumerate(states.split([len(predicted(record)) for record in records])):
-            for block in self.output.logits(own, self.model.get_output_embeddings()) if len(own) else ():
-                yield number, block
-        api.Progress.moved()
+    def hidden_states(self, rows: Rows, **options: Any) -> torch.Tensor:
+        """Returns labels × width: the last layer's state at the token before each label."""
+        packing = {}
+        if rows.offsets is not None:
+            packing = packed_arguments(rows.offsets, rows.max_length) | {"position_ids": rows.position_ids}
+        states = decoder_of(self.model)(input_ids=rows.input_ids, use_cache=False, **packing, **options)[0]
+        return states.flatten(0, 1).index_select(0, rows.label_positions.to(states.device))
 
-    @property
-    def _decoder(self) -> Any:
-        return decoder_of(self.model)
+    def logits(
+        self, records: Sequence[api.Record], device: torch.device, batch_tokens: int
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """Yields a record's index with a block of its predicted tokens × outputs. A record's blocks come in order."""
+        lengths = [input_length(len(record["ids"])) for record in records]
+        for indices in batches_by_tokens(lengths, batch_tokens, is_packed=self.is_packed):
+            batch = [records[index] for index in indices]
+            states = self.hidden_states(make_rows(batch, is_packed=self.is_packed).to(device))
+            label_counts = [len(predicted(record)) for record in batch]
+            for index, record_states in zip(indices, states.split(label_counts), strict=True):
+                if len(record_states):
+                    for block in self.output.logits(record_states, self.model.get_output_embeddings()):
+                        yield index, block
+            api.Progress.moved()
 
     @torch.no_grad()
-    def _try_packing(self, name: str, device: torch.device) -> bool:
-        """A recurrent model, for one, would carry a sequence into the next. The pass also checks the output layer."""
-        inputs = {"input_ids": torch.tensor([[1, 2, 5, 6], [3, 4, 5, 6]], device=device)}
-        if "position_ids" in inspect.signature(self._decoder.forward).parameters:
-            inputs["position_ids"] = torch.tensor([[0, 1, 0, 1]] * 2, device=device)
-        seen = []
-        with self._decoder.register_forward_hook(lambda _, __, output: seen.append(output[0])):
-            stock = self.model.eval()(**inputs, use_cache=False).logits.flatten(0, 1).float()
+    def _check_output_layer(self, name: str, device: torch.device) -> torch.Tensor:
+        """Refuses a model whose logits dkd would compute wrongly. Returns its stock hidden states for the probe."""
+        decoder_outputs = []
+        with decoder_of(self.model).register_forward_hook(lambda _, __, output: decoder_outputs.append(output[0])):
+            stock_logits = self.model(torch.tensor([_PROBE], device=device), use_cache=False).logits[0]
+
         linear = self.model.get_output_embeddings()
-        fits = seen and seen[0].shape[-1] == linear.weight.shape[1]
-        blocks = list(self.output.logits(seen[0].flatten(0, 1), linear)) if fits else []
-        if not blocks or (torch.cat(blocks).to(stock) - stock).norm() > 0.02 * stock.norm():
-            raise api.UserError(
-                f"The logits of {name} are not its output layer's, scaled or capped. Use another model."
-            )
-        return torch.equal(seen[0][0, 2:], seen[0][1, 2:])
+        if decoder_outputs and decoder_outputs[0].shape[-1] == linear.weight.shape[1]:
+            states = decoder_outputs[0][0]
+            if _is_near(torch.cat(list(self.output.logits(states, linear))), stock_logits, 0.02):
+                return states
+        raise api.UserError(f"The logits of {name} are not its output layer's, scaled or capped. Use another model.")
+
+    @torch.no_grad()
+    def _try_packing(self, stock_states: torch.Tensor, device: torch.device) -> bool:
+        """Gives the model the packed attention, if a sequence then gets its stock states whatever comes before it.
+
+        A recurrent layer, for one, would carry a sequence into the next.
+        """
+        config = self.model.config.get_text_config()
+        layer_types = set(getattr(config, "layer_types", None) or ())
+        stock_implementation = self.model.config._attn_implementation
+        is_replaceable = stock_implementation in PACKED_IMPLEMENTATIONS and self.model._can_set_attn_implementation()
+        if not is_replaceable or layer_types - _PACKABLE_LAYERS:
+            return False
+
+        self.model.set_attn_implementation(PACKED_IMPLEMENTATIONS[stock_implementation])
+        sequences = [[1, 2, 3, 4], _PROBE, [4, 3, 1, 2], _PROBE]
+        rows = make_rows([{"ids": [*ids, 0], "spans": [[1, len(ids) + 1]]} for ids in sequences], is_packed=True)
+        windows_seen: set[int | None] = set()
+        try:
+            _, first, _, second = self.hidden_states(rows.to(device), windows_seen=windows_seen).chunk(4)
+            can_be_packed = _is_near(first, second, 1e-5) and _is_near(first, stock_states, _ROUNDING_ERROR)
+        except (RuntimeError, TypeError, ValueError, IndexError):  # It reads the mask itself, or drops the offsets.
+            can_be_packed = False
+
+        # The probe is too short to show a sliding window that a model, such as PhiMoE, has only in its mask.
+        may_slide = not layer_types or "sliding_attention" in layer_types
+        if may_slide and getattr(config, "sliding_window", None) and not any(windows_seen):
+            can_be_packed = False
+
+        if not can_be_packed:
+            self.model.set_attn_implementation(stock_implementation)
+        return can_be_packed
+
+
+def _is_near(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+    expected = expected.float()
+    return bool((found.to(expected) - expected).norm() <= tolerance * expected.norm())

@@ -6,6 +6,8 @@ from pydantic import Field, model_validator
 
 from dkd import api
 
+_VALIDATION_TOKENS = "train.validation_tokens"
+
 
 class Columns(api.Section):
     messages: api.Name = "messages"
@@ -86,10 +88,12 @@ class LmLoss(api.Section):
 class LmTrain(api.BaseTrain):
     batch_tokens: api.Count = 8192
     """Tokens in a global batch, prompts included."""
+    validation_tokens: api.Count = 4096
+    """Tokens that a rank scores at once, in validation and at the end. A longer example goes alone."""
 
 
 class LmRecipe(api.BaseRecipe):
-    RESUMABLE = api.BaseRecipe.RESUMABLE | {"data.corpus", "teacher.model", "teacher.batch_tokens"}
+    RESUMABLE = api.BaseRecipe.RESUMABLE | {"data.corpus", "teacher.model", "teacher.batch_tokens", _VALIDATION_TOKENS}
 
     data: LmDataConfig = LmDataConfig()  # type: ignore[assignment]
     teacher: LmTeacherConfig
@@ -102,6 +106,9 @@ class LmRecipe(api.BaseRecipe):
         """The model or the configuration that the student is made from."""
         return self.student.config or self.student.model or self.teacher.model
 
+    def affects_evaluation(self, key: str) -> bool:
+        return key == _VALIDATION_TOKENS or super().affects_evaluation(key)
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         teacher, loss = self.teacher, self.loss
@@ -111,10 +118,6 @@ class LmRecipe(api.BaseRecipe):
             )
         if len(set(self.student.layers)) < len(self.student.layers):
             raise ValueError("student.layers names a layer twice")
-        if self.train.fixed_shapes or self.train.cuda_graphs:
-            raise ValueError(
-                "a language model's batches have no fixed shapes; unset train.fixed_shapes and cuda_graphs"
-            )
         if teacher.top_k is None or not loss.kl:
             return self
         if loss.temperature != teacher.temperature:

@@ -12,9 +12,12 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from dkd import api
+from dkd.tasks.lm import memory
 from dkd.tasks.lm.checks import check_models, check_student
-from dkd.tasks.lm.network import CausalModel, Rows, pack
+from dkd.tasks.lm.data import LmData
+from dkd.tasks.lm.network import CausalModel
 from dkd.tasks.lm.recipe import LmRecipe
+from dkd.tasks.lm.rows import BatchSize, Rows, input_length, make_rows
 from dkd.tasks.lm.start import merge_adapters, set_end_tokens, start_model
 from dkd.tasks.lm.teacher import IDS, PROBS, LmTeacher, targets_of
 from dkd.tasks.lm.token_column import Summary
@@ -43,6 +46,7 @@ class LmStudentSpec(api.StudentSpec):
     eval_batch_size = 16
 
     recipe: LmRecipe
+    data: LmData
     teacher: LmTeacher
 
     def build(self, assets: api.Assets) -> "LmStudent":
@@ -61,10 +65,17 @@ class LmStudentSpec(api.StudentSpec):
         trained = model.num_parameters(only_trainable=True)
         return api.ParameterCount(trained, model.num_parameters() - trained)
 
+    def activation_bytes(self, shares: int, dtype: torch.dtype, device: torch.device) -> int | None:
+        if not self.data.has_files(self.data.splits.train):
+            return None
+        return memory.activation_bytes(self.recipe, self.data, shares, dtype, device)
+
     def load_export(self, folder: Path, device: torch.device) -> "LmPredictor":
         Description.of(folder)
-        tokenizer, model = api.load_tokenizer(folder), api.place(api.load_model(AutoModelForCausalLM, folder), device)
-        return LmPredictor(CausalModel(model, str(folder), device), Encoder(tokenizer, self.recipe.data))
+        dtype = torch.float32 if device.type == "cpu" else "auto"  # A GPU runs it in the type that it was saved in.
+        model = api.place(api.load_model(AutoModelForCausalLM, folder, dtype=dtype), device)
+        encoder = Encoder(api.load_tokenizer(folder), self.recipe.data)
+        return LmPredictor(CausalModel(model, str(folder), device), encoder, self.recipe.train.validation_tokens)
 
     def batching(self) -> api.ByTokens:
         return api.ByTokens(self.recipe.train.batch_tokens)
@@ -92,6 +103,8 @@ class LmStudentSpec(api.StudentSpec):
 
 
 class LmStudent(api.StudentModel):
+    predicts_with_16_bit_weights = True
+
     def __init__(self, recipe: LmRecipe, network: CausalModel, tokenizer: Any) -> None:
         super().__init__()
         self.recipe, self.network, self.tokenizer = recipe, network, tokenizer
@@ -102,17 +115,18 @@ class LmStudent(api.StudentModel):
 
     def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
         loss, (rows, teacher, rest) = self.recipe.loss, batch
-        states = self.network.states(rows)
+        states = self.network.hidden_states(rows)
         return self.network.output(states, rows.labels, teacher, loss.ce, loss.kl, loss.temperature, rest)
 
     def flops(self, batch: Batch) -> int:
-        return self._flops_a_token * batch.rows.ids.numel() + self._flops_a_label * len(batch.rows.at)
+        return self._flops_a_token * batch.rows.token_count + self._flops_a_label * batch.rows.label_count
 
     def collator(self) -> api.Collator:
-        return _Collator(self.recipe, self.network.shares_rows)
+        return _Collator(self.recipe, self.network.is_packed, self._flops_a_token, self._flops_a_label)
 
     def predictor(self) -> "LmPredictor":
-        return LmPredictor(self.network.eval(), Encoder(self.tokenizer, self.recipe.data))
+        encoder = Encoder(self.tokenizer, self.recipe.data)
+        return LmPredictor(self.network.eval(), encoder, self.recipe.train.validation_tokens)
 
     def export(self, folder: Path) -> None:
         merge_adapters(self.network.model)
@@ -127,27 +141,54 @@ def _flops(matrices: Sequence[torch.Tensor]) -> int:
 
 
 @dataclass(frozen=True)
-class _Collator(api.Collator):
-    recipe: LmRecipe
-    shares_rows: bool
+class _Collator(api.PaddingCollator):
+    """A shape is a `BatchSize`."""
 
-    def __call__(self, samples: Sequence[api.Sample], shapes: object = None) -> Batch:
-        loss, rows = self.recipe.loss, pack([sample.record for sample in samples], shares_rows=self.shares_rows)
-        taught = targets_of([sample.arrays for sample in samples], loss.tail, loss.temperature) if loss.kl else ()
-        return Batch(rows, *taught)
+    recipe: LmRecipe
+    is_packed: bool
+    flops_a_token: int
+    flops_a_label: int
+
+    def __call__(self, samples: Sequence[api.Sample], shapes: api.Shapes | None = None) -> Batch:
+        size = BatchSize(*shapes.holding(self.measure(samples))) if shapes else None
+        rows = make_rows([sample.record for sample in samples], is_packed=self.is_packed, size=size)
+        loss = self.recipe.loss
+        if not loss.kl:
+            return Batch(rows)
+
+        teacher, tail_mass = targets_of([sample.arrays for sample in samples], loss.tail, loss.temperature)
+        teacher = api.SparseTargets._make(_padded(field, len(rows.labels)) for field in teacher)
+        return Batch(rows, teacher, None if tail_mass is None else _padded(tail_mass, len(rows.labels)))
+
+    def measure(self, samples: Sequence[api.Sample]) -> BatchSize:
+        lengths = [input_length(sample.lengths[0]) for sample in samples]
+        return BatchSize.of(lengths, labels=sum(sample.lengths[1] for sample in samples))
+
+    def cost(self, shapes: np.ndarray) -> np.ndarray:
+        sequences, max_length, tokens, labels = shapes.T.astype(float)
+        if not self.is_packed:
+            tokens = sequences * max_length
+        return self.flops_a_token * tokens + self.flops_a_label * labels
+
+
+def _padded(by_label: torch.Tensor, labels: int) -> torch.Tensor:
+    """Adds rows of zeros, up to so many labels."""
+    padding = by_label.new_zeros(labels - len(by_label), *by_label.shape[1:])
+    return torch.cat([by_label, padding])
 
 
 @dataclass(frozen=True)
 class LmPredictor:
     network: CausalModel
     encoder: Encoder
+    batch_tokens: int
 
     @torch.inference_mode()
     def predict(self, records: Sequence[api.Record], counts: Counter[str]) -> list[dict[str, float]]:
         """Sums over each record's predicted tokens. One that comes from the corpus has no teacher to compare with."""
         records = [record if "ids" in record else self.encoder(record, counts) for record in records]
         device, sums = self.network.output.weight.device, [Counter[str](tokens=0, nll=0) for _ in records]
-        for number, logits in self.network.logits(records, device):
+        for number, logits in self.network.logits(records, device, self.batch_tokens):
             done = sums[number]["tokens"]
             sums[number].update(_sums(records[number], slice(done, done + len(logits)), logits.log_softmax(dim=1)))
         return [dict(own) for own in sums]

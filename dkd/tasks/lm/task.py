@@ -13,5 +13,5 @@ class Lm(api.Task[LmRecipe]):
         super().__init__(recipe)
         self.data_spec = data = LmData(recipe)
         self.teacher_spec = teacher = LmTeacher(recipe, data)
-        self.student_spec = LmStudentSpec(recipe, teacher)
+        self.student_spec = LmStudentSpec(recipe, data, teacher)
         self.metrics_spec = LmMetrics(recipe)

@@ -1,7 +1,7 @@
 """The cache: for each split, a column of tokens and one of the teacher's next-token distributions."""
 
 import zlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +15,14 @@ from dkd.tasks.lm.checks import check_models
 from dkd.tasks.lm.data import LmData
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.token_column import Summary, TokensColumn, load_teacher
+from dkd.tasks.lm.tokens import predicted
 
 IDS, PROBS = "target_ids", "target_probs"
 """`PROBS` is tokens × (the top k, the rest of the mass, the entropy), or the whole vocabulary's log-probabilities."""
 SCORED_TOP_K = SCORED_SAMPLES = 64
 _LARGEST_SHARD = 4_000_000_000
+_LOGITS_IN_A_CPUS_CACHE = 1 << 19
+"""So few at a time also keep the temporary tensors small, and with them the holes that they leave in the heap."""
 
 
 class LmTeacher(api.TeacherSpec):
@@ -88,29 +91,50 @@ class TargetsColumn(api.Column, api.Preprocessor):
     @torch.inference_mode()
     def process(self, records: Sequence[api.Record], counts: Counter[str]) -> list[api.Sample | None]:
         """The draws are seeded by the example's tokens, so that they do not depend on the ranks."""
-        teacher, blocks = load_teacher(self.recipe, self.device), defaultdict[int, list[Any]](list)
-        for numbers in api.by_length([len(record["ids"]) for record in records], self.recipe.teacher.batch_tokens):
-            for place, logits in teacher.logits([records[number] for number in numbers], self.device):
-                own = blocks[number := numbers[place]]
-                seed = zlib.crc32(np.array(records[number]["ids"], np.int64).tobytes(), len(own))
-                own.append(self._arrays((logits[:, : self.words] / self.temperature).log_softmax(dim=1), seed))
-        arrays = (blocks.pop(number) for number in range(len(records)))
-        return [api.Sample({}, {name: np.concatenate([one[name] for one in own]) for name in own[0]}) for own in arrays]
+        teacher = load_teacher(self.recipe, self.device)
+        # All that is kept is allocated first. Small arrays between the blocks of logits would keep the heap from
+        # using those blocks again, and it would grow with every token.
+        arrays = [self._empty_arrays(len(predicted(record))) for record in records]
+        tokens_done = [0] * len(records)
+        blocks_done = [0] * len(records)
 
-    def _arrays(self, log_probs: torch.Tensor, seed: int) -> dict[str, np.ndarray]:
-        if self.top_k is None or self.top_k + self.samples >= self.words:
+        for index, logits in teacher.logits(records, self.device, self.recipe.teacher.batch_tokens):
+            seed = zlib.crc32(np.array(records[index]["ids"], np.int64).tobytes(), blocks_done[index])
+            random = np.random.default_rng(seed)
+            blocks_done[index] += 1
+
+            tokens_at_a_time = max(1, _LOGITS_IN_A_CPUS_CACHE // self.words) if logits.is_cpu else len(logits)
+            for some_logits in logits[:, : self.words].split(tokens_at_a_time):
+                ids, values = self._targets((some_logits / self.temperature).log_softmax(dim=1), random)
+                rows = slice(tokens_done[index], tokens_done[index] + len(some_logits))
+                arrays[index][IDS][rows] = ids.cpu().numpy()
+                arrays[index][PROBS][rows] = values.cpu().numpy()
+                tokens_done[index] = rows.stop
+        return [api.Sample({}, record_arrays) for record_arrays in arrays]
+
+    def _sparse_top_k(self) -> int | None:
+        """Returns None where the whole vocabulary is kept."""
+        return None if self.top_k is None or self.top_k + self.samples >= self.words else self.top_k
+
+    def _empty_arrays(self, tokens: int) -> dict[str, np.ndarray]:
+        top_k = self._sparse_top_k()
+        if top_k is None:
             dtype = self.dtypes.get(PROBS, self.recipe.cache.dtype)
-            return {
-                PROBS: log_probs.clamp(min=-1e4).cpu().numpy().astype(dtype),
-                IDS: np.empty((len(log_probs), 0), np.uint16),
-            }
-        ids, probs, entropy = api.sparsify(log_probs, self.top_k, self.samples, seed)
-        rest = probs[:, self.top_k :].sum(1) if self.samples else (1 - probs.sum(1)).clamp(min=0)
-        values = torch.cat([probs[:, : self.top_k], rest[:, None], entropy[:, None]], dim=1)
+            return {PROBS: np.empty((tokens, self.words), dtype), IDS: np.empty((tokens, 0), np.uint16)}
+        id_type = np.uint16 if self.words <= 1 << 16 else np.int32
         return {
-            PROBS: values.cpu().numpy(),
-            IDS: ids.cpu().numpy().astype(np.uint16 if self.words <= 1 << 16 else np.int32),
+            PROBS: np.empty((tokens, top_k + 2), np.float32),
+            IDS: np.empty((tokens, top_k + self.samples), id_type),
         }
+
+    def _targets(self, log_probs: torch.Tensor, random: np.random.Generator) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the rows of `IDS` and of `PROBS` for a block of tokens."""
+        top_k = self._sparse_top_k()
+        if top_k is None:
+            return torch.empty(len(log_probs), 0), log_probs.clamp(min=-1e4)
+        ids, probs, entropy = api.sparsify(log_probs, top_k, self.samples, random)
+        tail_mass = probs[:, top_k:].sum(1) if self.samples else (1 - probs.sum(1)).clamp(min=0)
+        return ids, torch.cat([probs[:, :top_k], tail_mass[:, None], entropy[:, None]], dim=1)
 
 
 def targets_of(

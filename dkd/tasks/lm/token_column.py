@@ -3,7 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.tokens import Encoder, predicted
 
 _SUMMARY = "summary.json"
+_BYTES_A_TOKEN = 7
 
 
 class Summary(NamedTuple):
@@ -33,6 +34,17 @@ class Summary(NamedTuple):
     @classmethod
     def of(cls, assets: Path) -> "Summary":
         return cls(**json.loads((assets / _SUMMARY).read_bytes()))
+
+
+@dataclass
+class _Share:
+    """What one rank has found in its share of a split."""
+
+    records: int = 0
+    tokens: int = 0
+    predicted: int = 0
+    last_tokens: set[int] = field(default_factory=set)
+    """The last token of each reply."""
 
 
 def load_teacher(recipe: LmRecipe, device: torch.device) -> CausalModel:
@@ -69,28 +81,50 @@ class TokensColumn(api.Column, api.Preprocessor):
         return self.data.read(split)
 
     def scan(self, assets: api.Assets) -> dict[str, api.SplitStats]:
+        return self.scan_from_shares([self.scan_share(0, 1)], assets)
+
+    def scan_share(self, index: int, count: int) -> _Share:
         """Every example is encoded once here, so that any fault is found before the teacher runs."""
         check_models(self.recipe)
-        if self.generates:
-            self.data.check_evaluated()
-        encoder, records, tokens, counted, ends = self._encoder(), 0, 0, 0, set[int]()
-        words = vocabulary_size(self.recipe, encoder.tokenizer)
-        for record in self.read(self.split):
+        encoder = self._encoder()
+        vocab_size = vocabulary_size(self.recipe, encoder.tokenizer)
+
+        share = _Share()
+        for record in self.data.read(self.split, index, count):
             if self.generates:
-                ids, own = encoder.prompt(record), self.generates
+                ids = encoder.prompt(record)
+                share.predicted += self.generates
             else:
-                ids, own = (encoded := encoder(record, Counter()))["ids"], len(predicted(encoded))
-                ends |= {ids[stop - 1] for _, stop in encoded["spans"]} & set(encoder.specials.values())
-            if max(ids, default=0) >= words:
+                encoded = encoder(record, Counter())
+                ids = encoded["ids"]
+                share.predicted += len(predicted(encoded))
+                share.last_tokens.update(ids[stop - 1] for _, stop in encoded["spans"])
+            if max(ids, default=0) >= vocab_size:
                 token = encoder.tokenizer.convert_ids_to_tokens(max(ids))
                 raise api.UserError(f"The split {self.split} has {token}, which the teacher cannot read. Remove it.")
-            records, tokens, counted = records + 1, tokens + len(ids) + self.generates, counted + own
+            share.records += 1
+            share.tokens += len(ids) + self.generates
             api.Progress.moved()
-        if not counted:
+        return share
+
+    def scan_from_shares(self, shares: Sequence[_Share], assets: api.Assets) -> dict[str, api.SplitStats]:
+        if self.generates:
+            self.data.check_evaluated()
+        encoder = self._encoder()
+        last_tokens = set().union(*(share.last_tokens for share in shares))
+        summary = Summary(
+            records=sum(share.records for share in shares),
+            predicted=sum(share.predicted for share in shares),
+            words=vocabulary_size(self.recipe, encoder.tokenizer),
+            ends=sorted(last_tokens & set(encoder.specials.values())),
+        )
+        if not summary.predicted:
             raise api.UserError(f"No reply in the split {self.split} begins within data.max_tokens. Raise it.")
+
         encoder.tokenizer.save_pretrained(assets[self.name])
-        (assets[self.name] / _SUMMARY).write_text(json.dumps(Summary(records, counted, words, sorted(ends))._asdict()))
-        return {self.split: api.SplitStats(records, 1, 7 * tokens)}
+        (assets[self.name] / _SUMMARY).write_text(json.dumps(summary._asdict()))
+        tokens = sum(share.tokens for share in shares)
+        return {self.split: api.SplitStats(summary.records, 1, _BYTES_A_TOKEN * tokens)}
 
     def _encoder(self) -> Encoder:
         return Encoder(api.load_tokenizer(self.recipe.teacher.model), self.recipe.data)

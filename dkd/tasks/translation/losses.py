@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.functional import pad
 
-from dkd.losses.sparse import SparseTargets, block_count, kl_divergence, log_probs_at
+from dkd.losses.sparse import SparseTargets, add_product, block_count, kl_divergence, log_probs_at
 from dkd.models.packed import Packing
 
 _VOCABULARY_MULTIPLE = 8  # A GPU's fastest kernels need it. Only the logits are padded, so no stored tensor changes.
@@ -78,7 +78,7 @@ class _CrossEntropy(torch.autograd.Function):
         if spare := 0 if x.is_cpu else -words % _VOCABULARY_MULTIPLE:
             weight = pad(weight, (0, 0, 0, spare))
         losses, dblocks = [], []
-        smoothed = (-smoothing / words * sum_of_x).to(x.dtype)
+        smoothed = -smoothing / words * sum_of_x
         dweight = smoothed.repeat(len(weight), 1) if ctx.needs_input_grad[1] else None
         dtype = torch.float32 if x.dtype == torch.float16 else x.dtype  # fp16 has no room for small chances.
         blocks = block_count(x, words)
@@ -95,7 +95,7 @@ class _CrossEntropy(torch.autograd.Function):
             error = p.index_put_((rows, label), (chance - (1 - smoothing)).to(dtype)).to(x.dtype)
             dblocks.append(torch.addmm(mean_row.to(x.dtype), error, weight, beta=-smoothing))
             if dweight is not None:
-                dweight.addmm_(error.T, block)
+                add_product(dweight, error.T, block)
         loss, dx = torch.cat(losses), torch.cat(dblocks)
         if is_real is not None:
             loss, dx = loss * is_real[:, None], dx * is_real[:, None]
@@ -105,4 +105,4 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         dx, dweight = ctx.saved_tensors
-        return dx * scale, None if dweight is None else dweight * scale, None, None, None
+        return dx * scale, None if dweight is None else (dweight * scale).to(dx.dtype), None, None, None

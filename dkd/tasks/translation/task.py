@@ -15,11 +15,11 @@ class Translation(Task[TranslationRecipe]):
         super().__init__(recipe)
         self.data_spec = data = TranslationData(recipe)
         self.teacher_spec = TranslationTeacher(recipe, data)
-        self.student_spec = TranslationStudentSpec(recipe)
+        self.student_spec = TranslationStudentSpec(recipe, data)
         self.metrics_spec = TranslationMetrics(recipe, data.corpus)
         if recipe.student.retrieval:
             from dkd.tasks.translation.retrieval.task import RetrievalData, RetrievalStudentSpec, RetrievalTeacher
 
             self.data_spec = files = RetrievalData(recipe)
             self.teacher_spec = teacher = RetrievalTeacher(recipe, data, files)
-            self.student_spec = RetrievalStudentSpec(recipe, teacher)
+            self.student_spec = RetrievalStudentSpec(recipe, data, teacher)

@@ -1,5 +1,7 @@
 """The fused output layer and the packed rows, against stock models and plain PyTorch."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,8 @@ import transformers
 from torch.nn.functional import cross_entropy, kl_div
 
 from dkd import api
-from dkd.tasks.lm.network import CausalModel, pack
+from dkd.tasks.lm.network import CausalModel
+from dkd.tasks.lm.rows import BatchSize, make_rows
 from dkd.tasks.lm.teacher import IDS, PROBS, targets_of
 from dkd.tasks.lm.tokens import predicted
 
@@ -15,16 +18,26 @@ CPU = torch.device("cpu")
 SHAPE = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 LLAMA = SHAPE | {"intermediate_size": 32, "num_key_value_heads": 1, "initializer_range": 0.3}
 TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
 FAMILIES = {
     "llama": LLAMA,
     "qwen3": LLAMA | {"head_dim": 8},
-    "gemma2": LLAMA | {"head_dim": 8, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None},
+    "gemma2": LLAMA | {"head_dim": 8, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.5},
     "granite": LLAMA | {"logits_scaling": 4.0},
+    "gemma3_text": LLAMA | {"head_dim": 8, "sliding_window": 3},
+    "mistral": LLAMA | {"sliding_window": 5},
+    "mixtral": LLAMA | EXPERTS,
+    "gpt_oss": LLAMA | EXPERTS | {"head_dim": 8, "sliding_window": 5},
+    "phimoe": LLAMA | EXPERTS | {"sliding_window": 5},
+    "llama4_text": LLAMA | EXPERTS | {"head_dim": 8, "attention_chunk_size": 5, "intermediate_size_mlp": 8},
+    "lfm2": LLAMA | {"layer_types": ["conv", "full_attention"]},
+    "stablelm": LLAMA,
     "phi": LLAMA,
     "gpt2": SHAPE,
     "bloom": SHAPE,
     "mamba": {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 2},
 }
+NOT_PACKED = {"phimoe", "llama4_text", "lfm2", "stablelm", "bloom", "mamba"}
 RECORDS = [
     {"ids": [3, 9, 4, 7, 7, 1, 8, 5, 2, 11, 30], "spans": [[2, 4], [8, 11]]},
     {"ids": [5, 6, 7], "spans": [[1, 3]]},
@@ -37,22 +50,24 @@ def gradients(loss, model):
     return torch.autograd.grad(loss, list(model.parameters()), allow_unused=True, materialize_grads=True)
 
 
+@pytest.mark.parametrize("size", [None, BatchSize(sequences=7, max_length=12, tokens=48, labels=24)])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_packed_batch_equals_its_sequences_one_by_one_in_the_stock_model(family):
+def test_a_packed_batch_equals_its_sequences_one_by_one_in_the_stock_model(monkeypatch, family, size):
+    monkeypatch.setattr("dkd.tasks.lm.attention._QUERIES_IN_A_BLOCK", 4)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(family, **FAMILIES[family], **TOKENS)
     )
-    network = CausalModel(model, family, CPU)
-    rows = pack(RECORDS, shares_rows=network.shares_rows)
-    assert len(rows.ids) == (4 if family in ("bloom", "mamba") else 2)
-    found = network.output(network.states(rows), rows.labels, None, ce=1, kl=0)["ce"]
+    network = CausalModel(copy.deepcopy(model.eval()), family, CPU)
+    rows = make_rows(RECORDS, is_packed=network.is_packed, size=size)
+    assert (len(rows.input_ids) > 1) == (family in NOT_PACKED)
+    found = network.output(network.hidden_states(rows), rows.labels, None, ce=1, kl=0)["ce"]
     expected = 0
     for record in RECORDS:
         ids, places = torch.tensor(record["ids"]), predicted(record)
         expected += cross_entropy(model(ids[None]).logits[0, places - 1], ids[places], reduction="sum")
     torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(gradients(found, model), gradients(expected, model), atol=2e-4, rtol=1e-3)
+    torch.testing.assert_close(gradients(found, network.model), gradients(expected, model), atol=2e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("temperature", [1, 2])

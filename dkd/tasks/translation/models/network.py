@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from dkd.models.dropout import dropout
+from dkd.models.layers import run_layer
 from dkd.models.packed import Packing, attend
-from dkd.models.recomputation import run_layer
 from dkd.tasks.translation.data.batch import Tokens
 
 

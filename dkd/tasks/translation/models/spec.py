@@ -10,9 +10,11 @@ import numpy as np
 import torch
 
 from dkd.errors import UserError
+from dkd.losses.sparse import output_layer_bytes
 from dkd.models.line_translator import CHUNK
+from dkd.models.sizes import Stack
 from dkd.models.translator import Translator
-from dkd.task import Assets, ByTokens, CardInfo, Fields, StudentSpec
+from dkd.task import Assets, ByTokens, CardInfo, DataSpec, Fields, StudentSpec
 from dkd.task.student import ParameterCount
 from dkd.tasks.translation.columns import (
     distributions_name,
@@ -28,6 +30,7 @@ from dkd.tasks.translation.teachers.outputs import taught_sides
 from dkd.tasks.translation.teachers.pairs import SIZES, teacher_models
 
 _USUAL_VOCABULARY = 32_000
+_CHARACTERS_A_TOKEN = 4
 _USAGE = """\
 ```python
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer  # 4.45 or later
@@ -43,6 +46,7 @@ class TranslationStudentSpec(StudentSpec):
     eval_batch_size = CHUNK
 
     recipe: TranslationRecipe
+    data: DataSpec
 
     def build(self, assets: Assets) -> TranslationStudent:
         return TranslationStudent(self.recipe, assets[pairs_name(self.recipe)])
@@ -117,11 +121,42 @@ class TranslationStudentSpec(StudentSpec):
     def parameter_count(self) -> ParameterCount:
         """A vocabulary that is the teacher's is known only once the cache is built, and is taken to be a usual one."""
         student = self.recipe.student
-        attention, feed_forward = 4 * student.width**2, 2 * student.width * student.feed_forward
-        layers = student.layers * (attention + feed_forward)
-        layers += (student.decoder_layers or student.layers) * (2 * attention + feed_forward)
-        embedding = student.width * (own_vocabulary_size(self.recipe) or _USUAL_VOCABULARY)
+        layers = sum(stack.parameters() for stack in self._stacks())
+        embedding = student.width * self._vocab_size()
         return ParameterCount(layers, embedding) if student.freeze_embedding else ParameterCount(layers + embedding)
+
+    def activation_bytes(self, shares: int, dtype: torch.dtype, device: torch.device) -> int:
+        recipe = self.recipe
+        tokens = self._tokens_in_a_batch() // shares
+        directions = 2 if recipe.student.bidirectional else 1
+        is_checkpointed = recipe.train.activation_checkpointing
+        kept = sum(stack.activations(tokens, is_checkpointed=is_checkpointed) for stack in self._stacks())
+
+        shape = tokens, self._vocab_size(), recipe.student.width
+        output_layer = output_layer_bytes(*shape, dtype, device, is_trained=not recipe.student.freeze_embedding)
+        return int(directions * kept * dtype.itemsize) + output_layer
+
+    def _stacks(self) -> tuple[Stack, Stack]:
+        """Returns the encoder and the decoder."""
+        student = self.recipe.student
+        encoder = Stack(student.layers, student.width, student.feed_forward)
+        return encoder, encoder._replace(layers=student.decoder_layers or student.layers, has_cross_attention=True)
+
+    def _vocab_size(self) -> int:
+        return own_vocabulary_size(self.recipe) or _USUAL_VOCABULARY
+
+    def _tokens_in_a_batch(self) -> int:
+        """A small corpus does not fill a batch. One that is not on this machine is taken to."""
+        batch_tokens = self.recipe.train.batch_tokens
+        tokens = 0
+        try:
+            for pair in self.data.read(self.recipe.data.train):
+                tokens += len(pair["source"]) // _CHARACTERS_A_TOKEN + 2
+                if tokens >= batch_tokens:
+                    break
+        except UserError:
+            return batch_tokens
+        return min(tokens, batch_tokens)
 
     def card_info(self) -> CardInfo:
         recipe, data, teacher = self.recipe, self.recipe.data, self.recipe.teacher

@@ -16,6 +16,7 @@ from dkd.errors import UserError
 from dkd.io import digests
 from dkd.models import hub
 from dkd.models.exports import place_of
+from dkd.models.precision import DTYPES
 from dkd.models.seq2seq import Search, Seq2Seq
 from dkd.reporting.progress import Progress
 from dkd.task import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats
@@ -24,6 +25,7 @@ from dkd.tasks.translation.data.spec import TranslationData
 from dkd.tasks.translation.recipe import TranslationRecipe
 
 _SPLIT, _AT_A_TIME = "text", 250
+_PRECISION = "teacher.precision"
 
 
 @dataclass
@@ -40,7 +42,13 @@ class TranslationsColumn(Column):
         self.model = Seq2Seq(place_of(self.text.model), source, target, settings["teacher.prefix"])
 
     def settings(self) -> dict[str, Any]:
-        return self.text.settings(self.recipe)
+        return self.text.settings(self.recipe) | {_PRECISION: self.recipe.teacher.precision}
+
+    def optional_settings(self) -> set[str]:
+        return {_PRECISION}
+
+    def unused_settings(self, device: torch.device) -> set[str]:
+        return {_PRECISION} if device.type == "cpu" else set()
 
     def sources(self, *, required: bool) -> dict[str, Source]:
         text = self.data.source(self.text.text, self.model.source, required=required)
@@ -64,9 +72,14 @@ class TranslationsColumn(Column):
         return ({"text": line.strip()} for line in islice(lines, self.text.lines))
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
-        unquantized = None if self.recipe.cache.device_map else "float32"
-        quantization = (self.recipe.teacher.quantize or unquantized) if device.type == "cpu" else None
-        return _Translating(self.model, self.model.search(device, self.recipe.teacher.beam, quantization))
+        """A CPU follows `teacher.quantize`, and a GPU `teacher.precision`."""
+        teacher = self.recipe.teacher
+        if device.type == "cpu":
+            unquantized = None if self.recipe.cache.device_map else "float32"
+            search = self.model.search(device, teacher.beam, quantization=teacher.quantize or unquantized)
+        else:
+            search = self.model.search(device, teacher.beam, dtype=DTYPES[teacher.precision])
+        return _Translating(self.model, search)
 
     def content(self, cache: Path) -> Source:
         """Another processor may translate otherwise, so what is made from the translations depends on their bytes."""

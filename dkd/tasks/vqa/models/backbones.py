@@ -51,23 +51,31 @@ def teacher_tokenizer(name: str, lxmert: Any) -> Any:
     return tokenizer
 
 
-def load_text_encoder(name: str, layers: int | None = None) -> Any:
+def text_encoder_config(name: str, layers: int | None = None) -> Any:
     # PyTorch's fused attention has a slow backward pass on the CPU in bf16.
     attention = {"attn_implementation": "sdpa" if torch.cuda.is_available() else "eager"}
     if name == SEEDED:
         sizes = {"hidden_size": 40, "num_attention_heads": 2, "intermediate_size": 80, "initializer_range": 0.1}
-        config = transformers.BertConfig(vocab_size=len(_BYTES), num_hidden_layers=layers or 2, **sizes, **attention)
-        with seeded(0):
-            return transformers.BertModel(config, add_pooling_layer=False)
+        return transformers.BertConfig(vocab_size=len(_BYTES), num_hidden_layers=layers or 2, **sizes, **attention)
+
     folder = hub.locate(name, tokenizer=False)
     with loading(name, "a text encoder"):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **attention)
         if config.model_type not in _TEXT_ENCODERS:
             raise ValueError(f"it is a {config.model_type}, and none of {', '.join(_TEXT_ENCODERS)}")
-        if (layers or 0) > config.num_hidden_layers:
-            raise UserError(f"student.text_layers is {layers}, and {name} has {config.num_hidden_layers}. Lower it.")
-        config.num_hidden_layers = layers or config.num_hidden_layers
-        encoder = load_weights(transformers.AutoModel, folder, config)
+    if (layers or 0) > config.num_hidden_layers:
+        raise UserError(f"student.text_layers is {layers}, and {name} has {config.num_hidden_layers}. Lower it.")
+    config.num_hidden_layers = layers or config.num_hidden_layers
+    return config
+
+
+def load_text_encoder(name: str, layers: int | None = None) -> Any:
+    config = text_encoder_config(name, layers)
+    if name == SEEDED:
+        with seeded(0):
+            return transformers.BertModel(config, add_pooling_layer=False)
+    with loading(name, "a text encoder"):
+        encoder = load_weights(transformers.AutoModel, hub.locate(name, tokenizer=False), config)
     encoder.pooler = None
     return encoder
 
@@ -127,9 +135,9 @@ def refuse_other_size(name: str, config: Any, kind: FeatureKind) -> None:
         raise UserError(f"{name} reads features of size {config.visual_feat_dim}, not {kind}. Give it its own kind.")
 
 
-def seeded_lxmert(teacher: VqaTeacherConfig, kind: FeatureKind, answers: int) -> Any:
+def seeded_lxmert_config(teacher: VqaTeacherConfig, **settings: int) -> Any:
     shape = teacher.seeded
-    config = LxmertConfig(
+    return LxmertConfig(
         vocab_size=len(load_tokenizer(teacher.tokenizer or SEEDED)),
         hidden_size=shape.width,
         num_attention_heads=shape.heads,
@@ -137,10 +145,14 @@ def seeded_lxmert(teacher: VqaTeacherConfig, kind: FeatureKind, answers: int) ->
         l_layers=shape.language_layers,
         r_layers=shape.object_layers,
         x_layers=shape.cross_layers,
-        visual_feat_dim=kind.size,
-        num_qa_labels=answers,
         initializer_range=initializer_range(shape.width),
+        **settings,
     )
+
+
+def seeded_lxmert(teacher: VqaTeacherConfig, kind: FeatureKind, answers: int) -> Any:
+    shape = teacher.seeded
+    config = seeded_lxmert_config(teacher, visual_feat_dim=kind.size, num_qa_labels=answers)
     with seeded(teacher.seed):
         lxmert = new_lxmert(config)
     if teacher.tokenizer and shape.pretrained_embedding:

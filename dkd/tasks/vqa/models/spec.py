@@ -10,8 +10,10 @@ from dkd.errors import UserError
 from dkd.images.features import ARRAYS
 from dkd.models import hub
 from dkd.task import Assets, ByExamples, CardInfo, Fields, StudentSpec
+from dkd.task.student import ParameterCount
 from dkd.tasks.vqa.data.batch import TEACHER_ARRAYS, states_field
 from dkd.tasks.vqa.data.columns import QUESTIONS, REGIONS, text_column
+from dkd.tasks.vqa.models.memory import StudentSize
 from dkd.tasks.vqa.models.predictor import Description, VqaPredictor
 from dkd.tasks.vqa.models.student import VqaStudent, as_recipe_scores
 from dkd.tasks.vqa.recipe import VqaRecipe
@@ -50,6 +52,13 @@ class VqaStudentSpec(StudentSpec):
         own = real_models((student.text_encoder, True), (checkpoint, False), (student.answer_embedding, True))
         own += real_models((self.recipe.blip, True))
         return own + base_models(self.recipe) if student.starts_from == "base" else own
+
+    def parameter_count(self) -> ParameterCount:
+        return StudentSize(self.recipe).parameters
+
+    def activation_bytes(self, shares: int, dtype: torch.dtype, device: torch.device) -> int:
+        size = StudentSize(self.recipe, questions=self.recipe.train.batch_size / shares)
+        return int(size.activations * dtype.itemsize)
 
     def weights(self) -> dict[str, float]:
         return self.recipe.loss.weights()

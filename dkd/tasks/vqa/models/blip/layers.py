@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dkd.models.layers import run_layer
 from dkd.models.packed import Packing, attend
-from dkd.models.recomputation import run_layer
 
 
 class Questions(NamedTuple):

@@ -1,0 +1,40 @@
+"""Runs dkd, and writes the memory that each stage took to peaks.json: python -m tests.tasks.lm.peaks ARGUMENT..."""
+
+import json
+import re
+import sys
+from pathlib import Path
+from unittest import mock
+
+from dkd.cli.app import app
+from dkd.distributed import heap
+from dkd.tasks.lm.student import LmPredictor
+from dkd.tasks.lm.teacher import TargetsColumn
+from dkd.training.zero import ZeroEngine
+
+STAGES = {"cache": (TargetsColumn, "process"), "training": (ZeroEngine, "start_step")}
+STAGES["validation"] = LmPredictor, "predict"
+
+
+def status_bytes(key):
+    return 1024 * int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def measuring(function, peaks):
+    def measured(*arguments):
+        heap.return_freed_memory()
+        Path("/proc/self/clear_refs").write_text("5")  # It resets the peak.
+        before = status_bytes("VmRSS")
+        result = function(*arguments)
+        peaks.append({"peak": status_bytes("VmHWM"), "growth": status_bytes("VmHWM") - before})
+        return result
+
+    return measured
+
+
+if __name__ == "__main__":
+    peaks = {stage: [] for stage in STAGES}
+    for stage, (owner, name) in STAGES.items():
+        mock.patch.object(owner, name, measuring(getattr(owner, name), peaks[stage])).start()
+    app([*sys.argv[1:], "--ranks=1"], standalone_mode=False)
+    Path("peaks.json").write_text(json.dumps(peaks))

@@ -1,0 +1,85 @@
+"""The estimate of a run's memory, against the students that are really built."""
+
+import json
+
+import pytest
+import torch
+from speed import passes
+
+from dkd.models.layers import enable_checkpointing
+from tests.conftest import dkd
+from tests.faults.jobs import new_project
+
+CPU = torch.device("cpu")
+HUGE = ["student.width=16384", "student.layers=80", "student.feed_forward=65536"]
+WIDE = {
+    "translation": ["student.width=128", "student.feed_forward=512", "student.layers=3"],
+    "vqa": ["teacher.seeded.width=256", "teacher.seeded.feed_forward=1024", "teacher.seeded.cross_layers=3"],
+    "blip": ["student.blip.bridge_width=128"],
+    "lm": [],
+}
+
+
+@pytest.mark.parametrize("name", ["vqa", "blip", "lm"])
+def test_the_count_of_parameters_is_near_the_students(tmp_path, name):
+    project = new_project(name, tmp_path)
+    project("cache", *WIDE[name]).ok()
+    task = project.task(*WIDE[name])
+    parameters = list(passes.steps_of(task).student.parameters())
+    count = task.student_spec.parameter_count()
+    assert sum(count) == pytest.approx(sum(parameter.numel() for parameter in parameters), rel=0.15)
+    assert count.trained == pytest.approx(sum(one.numel() for one in parameters if one.requires_grad), rel=0.3)
+
+
+@pytest.mark.parametrize("name", ["translation", "lm"])
+def test_the_estimate_of_activations_is_near_what_autograd_keeps(tmp_path, monkeypatch, name):
+    for owner in ("dkd.api", "dkd.tasks.translation.models.spec"):
+        monkeypatch.setattr(f"{owner}.output_layer_bytes", lambda *_, **__: 0)
+    project = new_project(name, tmp_path)
+    project("cache", *WIDE[name]).ok()
+    steps = passes.steps_of(project.task(*WIDE[name]), has_fixed_shapes=False)
+    weights = {parameter.untyped_storage().data_ptr() for parameter in steps.student.parameters()}
+
+    def kept():
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda same: same):
+            steps.student.train()(steps.read(1).micro_batches[0].batch)
+        storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in saved}
+        return sum(size for address, size in storages.items() if address not in weights)
+
+    def estimate(*overrides, shares=1):
+        return project.task(*WIDE[name], *overrides).student_spec.activation_bytes(shares, torch.float32, CPU)
+
+    assert 0.8 < estimate() / kept() < 1.6
+    assert estimate(shares=2) < 0.7 * estimate()
+    enable_checkpointing(steps.student)
+    assert kept() < estimate("train.activation_checkpointing=true") < 0.8 * estimate()
+
+
+def test_a_student_that_cannot_fit_is_refused_before_the_teacher_runs(fresh):
+    fresh("run", *HUGE).refused("cannot fit", "the teacher was not run", "train.zero_stage=3")
+    assert not fresh.cache.exists()
+
+
+def test_activations_that_cannot_fit_are_refused_too(tmp_path, monkeypatch):
+    project = new_project("lm", tmp_path)
+    project.write_rows("train.jsonl", [{"text": f"{number} " * 400} for number in range(300)])
+    monkeypatch.setattr("dkd.training.memory.total_host_memory", lambda: 1_000_000_000)
+    project("run", "train.batch_tokens=400000").refused("cannot fit", "for activations", "train.accumulation=2")
+    assert not project.cache.exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("translation", "batch_tokens"), ("lm", "batch_tokens"), ("vqa", "batch_size")]
+)
+def test_a_huge_batch_that_the_corpus_does_not_fill_is_not_refused(tmp_path, name, key):
+    new_project(name, tmp_path)("run", f"train.{key}=100000000", "train.steps=1").ok()
+
+
+def test_a_cache_job_alone_warns_and_goes_on_since_other_ranks_may_train(fresh):
+    assert "could not train on these ranks" in fresh("cache", *HUGE).ok().err
+
+
+def test_the_doctor_counts_activations(fresh):
+    found = json.loads(dkd("doctor", *fresh.arguments(), "--json").out)["memory"]["found"]
+    assert "for activations" in found and "before activations" not in found
