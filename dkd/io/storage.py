@@ -22,8 +22,10 @@ _LONGEST_SOCKET_PATH = 107
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, which replaces `path` once it is all on disk."""
+    path = path if path.name else path.resolve()
     scratch = scratch_of(path)
     path.parent.mkdir(parents=True, exist_ok=True)
+    restore(path)
     _delete(scratch)
     try:
         with naming(path), watching_writes(scratch):
@@ -32,12 +34,48 @@ def atomic(path: Path) -> Iterator[Path]:
                 if not written.is_symlink():
                     flush(written)
                     Progress.moved()
-        if path.is_dir():
-            discard(path)
-        scratch.replace(path)
+        if not path.is_dir():
+            scratch.replace(path)
+        elif path.samefile(os.curdir):
+            _replace_contents(path, scratch)
+        else:
+            _swap(path, scratch)
         flush(path.parent)
     finally:
         _delete(scratch)
+
+
+def restore(folder: Path) -> None:
+    """Gives a folder its name back, if a job was killed just as `atomic` had set it aside for a new one."""
+    if _aside(folder).is_dir() and not folder.exists():
+        _aside(folder).rename(folder)
+
+
+def _swap(folder: Path, new: Path) -> None:
+    """The old folder is deleted only once the new one has its name."""
+    _delete(_aside(folder))
+    folder.rename(_aside(folder))
+    new.rename(folder)
+    flush(folder.parent)
+    discard(_aside(folder))
+
+
+def _aside(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.replaced")
+
+
+def _replace_contents(folder: Path, new: Path) -> None:
+    """For the working directory. If that were replaced, the user's shell would be left in a deleted folder."""
+    names = {path.name for path in new.iterdir()}
+    for name in names:
+        if (folder / name).is_dir() and not (folder / name).is_symlink():
+            _swap(folder / name, new / name)
+        else:
+            (new / name).replace(folder / name)
+    for path in list(folder.iterdir()):
+        if path.name not in names:
+            _delete(path)
+    flush(folder)
 
 
 def scratch_of(path: Path) -> Path:

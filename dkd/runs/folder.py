@@ -21,7 +21,7 @@ from dkd.io.storage import Document, atomic, naming, write_text
 from dkd.models.exports import MODEL
 from dkd.runs.checkpoint import Checkpoints
 from dkd.runs.metrics_file import METRICS, read_metrics
-from dkd.runs.model_folder import EXPORTED
+from dkd.runs.model_folder import EXPORTED, ModelFolder
 from dkd.task import Record, Task
 from dkd.task.registry import load_task
 
@@ -172,7 +172,7 @@ class RunFolder:
 
     def is_finished(self, recipe: Recipe) -> bool:
         """Whether it has trained for just as long as the recipe asks, and exported the step that it asks for."""
-        if not (self.results() and (self.path / MODEL).is_dir()):
+        if not (self.results() and (self.path / MODEL).is_dir()) or ModelFolder(self.path).is_damaged():
             return False
         then, now = self.recipe().flat(), recipe.flat()
         return all(then[key] == now[key] for key in ENDING)

@@ -2,9 +2,12 @@
 
 import re
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+
+from safetensors import SafetensorError, safe_open
 
 from dkd.io import digests
 from dkd.io.storage import Document, atomic, give_usual_mode, write_text
@@ -37,6 +40,12 @@ class ModelFolder:
     def exported(self) -> Exported | None:
         return Exported.read(self.run / EXPORTED) if self.path.is_dir() and (self.run / EXPORTED).exists() else None
 
+    def is_damaged(self) -> bool:
+        """Says whether a file that dkd exported is gone, or its weights are cut short. The user may edit the others."""
+        exported = self.exported()
+        paths = [self.path / name for name in exported.files if name != CARD] if exported else []
+        return not all(_is_readable(path) for path in paths)
+
     def record(self, exported: Exported) -> None:
         exported.write(self.run / EXPORTED)
 
@@ -48,7 +57,7 @@ class ModelFolder:
             give_usual_mode(scratch)
             files = {name: digests.of_file(scratch / name) for name in _names(scratch) if (scratch / name).is_file()}
             for name in users:
-                if not ((scratch / name).exists() or _is_superseded(scratch / name)):
+                if not ((scratch / name).exists() or _is_superseded(name, files)):
                     _copy(self.path / name, scratch / name)
                 elif not self._has(name, files.get(name)):
                     self._keep_a_copy(name)
@@ -75,9 +84,21 @@ class ModelFolder:
         log.info(f"The new export replaces {self.path / name}, which may have changes of yours. It is kept as {place}.")
 
 
-def _is_superseded(place: Path) -> bool:
-    """Whether it would hold weights beside new ones in other files. transformers might load the old ones."""
-    return bool(_WEIGHTS.fullmatch(place.name)) and any(_WEIGHTS.fullmatch(one.name) for one in place.parent.glob("*"))
+def _is_superseded(name: str, new_names: Iterable[str]) -> bool:
+    """Says whether a file holds weights in a folder where the new export has its own. transformers might load those."""
+    path = PurePosixPath(name)
+    neighbours = [new.name for new in map(PurePosixPath, new_names) if new.parent == path.parent]
+    return bool(_WEIGHTS.fullmatch(path.name)) and any(map(_WEIGHTS.fullmatch, neighbours))
+
+
+def _is_readable(path: Path) -> bool:
+    if path.suffix != ".safetensors" or not path.is_file():
+        return path.is_file()
+    try:
+        with safe_open(path, "np"):  # It checks the file's length against its header.
+            return True
+    except SafetensorError:
+        return False
 
 
 def _names(folder: Path) -> list[str]:

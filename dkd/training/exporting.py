@@ -16,7 +16,7 @@ from dkd.io.storage import naming
 from dkd.models import on_demand
 from dkd.models.precision import DTYPES
 from dkd.reporting.progress import log
-from dkd.runs.checkpoint import WEIGHTS, TrainState
+from dkd.runs.checkpoint import FROZEN, WEIGHTS, TrainState
 from dkd.runs.folder import RunFolder
 from dkd.runs.model_folder import ModelFolder
 from dkd.runs.shards import StoredTensors
@@ -34,7 +34,9 @@ def export(task: Task[Any], student: StudentModel, run: RunFolder, state: TrainS
         (state.best_step, state.best_score) if train.export == "best" and state.best_step else (state.step, None)
     )
     earlier = ranks.on_main(model.exported) if train.export == "best" else None
-    if earlier and earlier.score is not None and (score is None or sign * earlier.score > sign * score):
+    if ranks.on_main(model.is_damaged):
+        log.warning(f"A file of {model.path} is missing or cut short, so the student is exported again.")
+    elif earlier and earlier.score is not None and (score is None or sign * earlier.score > sign * score):
         if earlier.precision != train.export_precision:
             raise UserError(
                 f"{model.path} is better than any checkpoint that is left, and is in {earlier.precision}. Set "
@@ -44,6 +46,8 @@ def export(task: Task[Any], student: StudentModel, run: RunFolder, state: TrainS
         return earlier.step
     if damaged := run.checkpoints.damage(step, ranks, WEIGHTS):
         raise UserError(f"{damaged} is damaged or missing. Restore it, or run the command again to do without it.")
+    if ranks.on_main((run.checkpoints.folder / FROZEN).exists):
+        run.checkpoints.refuse_damaged_frozen_weights(ranks)
     with ranks.together():
         if ranks.is_main:
             stored = run.checkpoints.tensors(step)

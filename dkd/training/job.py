@@ -15,6 +15,7 @@ from dkd.distributed.devices import release_memory
 from dkd.distributed.ranks import Ranks
 from dkd.errors import Stopped, UserError
 from dkd.io.locks import locked_if_writable
+from dkd.io.storage import restore
 from dkd.models import on_demand, precision
 from dkd.models.flops import peak_rate
 from dkd.reporting.progress import Progress, counted, log, log_file
@@ -64,6 +65,7 @@ def train_student(task: Task[Any], ranks: Ranks, *, is_shared: bool, store_answe
                 if ranks.is_main:
                     held.enter_context(locked_if_writable(folder.path, wait=is_shared))
                     folder.refuse_other_run(task.recipe, cache.fingerprint)
+                    restore(ModelFolder(folder.path).path)
                     store = open_store(task.recipe, has_answered=store_answered)
             if ranks.on_main(lambda: folder.is_finished(task.recipe)):
                 return ranks.on_main(lambda: _leave_finished(folder, store))

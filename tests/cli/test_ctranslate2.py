@@ -103,3 +103,12 @@ def test_an_open_pipe_is_answered_at_once_and_without_torch(converted):
             assert process.stdout.readline() == dkd("translate", converted, stdin=line.encode()).out
     assert process.returncode == 0
     assert "ctranslate2" in Path("err").read_text() and " torch\n" not in Path("err").read_text()
+
+
+def test_an_export_into_the_working_directory_adds_its_files_there(finished, converted, tmp_path, monkeypatch):
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+    inode = here.stat().st_ino
+    for _ in range(2):
+        dkd("export", finished.output, "--out", ".").ok()
+        assert (here.stat().st_ino, contents(Path())) == (inode, contents(converted))

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from safetensors.torch import load_file
 
 from dkd.runs.checkpoint import CheckpointInfo
 from dkd.runs.metrics_file import ValidationCurve
-from tests.conftest import contents, dkd, metrics
+from dkd.training.loop import Loop
+from tests.conftest import contents, dkd, flip_byte, metrics
 
 EVERY_2 = ["train.validate_every=2", "train.keep_checkpoints=1", "--json"]
 
@@ -121,3 +123,51 @@ def test_weights_can_be_read_by_whoever_the_umask_allows(cached):
     finally:
         os.umask(usual)
     assert [path.stat().st_mode & 0o777 for path in cached.output.rglob("*.safetensors")] == [0o640] * 3
+
+
+@pytest.mark.parametrize("killed_at", [".model.partial", ".model.replaced"], ids=["between", "after"])
+def test_a_kill_as_the_folders_are_swapped_loses_none_of_the_users_files(trained, monkeypatch, killed_at):
+    mine = {
+        "notes.txt": b"mine",
+        "awq/model-00001-of-00002.safetensors": b"1",
+        "awq/model.safetensors.index.json": b"2",
+    }
+    (trained.output / "model/awq").mkdir()
+    for name, content in mine.items():
+        (trained.output / "model" / name).write_bytes(content)
+    rename = Path.rename
+
+    def killed(path, target):
+        if path.name == killed_at:
+            raise OSError("killed")
+        return rename(path, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "rename", killed)
+        assert trained("train", "train.steps=62", "train.export=last").code
+    trained("train", "train.steps=62", "train.export=last").ok()
+    assert is_the_export_of(trained.output, 62)
+    assert mine.items() <= contents(trained.output / "model").items()
+    assert not list(trained.output.glob(".model*")) and not list(trained.output.glob("replaced/*/awq"))
+
+
+@pytest.mark.parametrize("harm", ["delete the weights", "cut the weights", "delete the tokenizer"])
+def test_a_damaged_export_is_made_again(trained, harm):
+    before = contents(trained.output / "model")
+    path = trained.output / "model" / ("tokenizer.json" if "tokenizer" in harm else "model.safetensors")
+    path.write_bytes(path.read_bytes()[:-9]) if "cut" in harm else path.unlink()
+    assert "exported again" in trained("train").ok().err
+    assert contents(trained.output / "model") == before
+    assert "nothing to do" in trained("train").ok().err
+
+
+def test_frozen_weights_that_are_damaged_while_it_trains_are_not_exported(cached, monkeypatch):
+    train = Loop.train
+
+    def train_and_damage(*arguments):
+        train(*arguments)
+        flip_byte(cached.output / "checkpoints/frozen/weights.safetensors", -1)
+
+    monkeypatch.setattr(Loop, "train", train_and_damage)
+    cached("train", "train.steps=2", "student.freeze_embedding=true").refused("frozen", "every checkpoint needs it")
+    assert not (cached.output / "model").exists()
