@@ -2,7 +2,7 @@
 
 import os
 
-__version__ = "0.1.0"
+__version__ = "0.3.0.dev0"
 
 # These libraries read their switches on import, and would otherwise report to their makers.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

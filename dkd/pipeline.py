@@ -15,7 +15,7 @@ from dkd.config.stages import Stage
 from dkd.distributed.devices import release_memory
 from dkd.distributed.ranks import Ranks
 from dkd.distributed.workers import Workers
-from dkd.errors import Failure, Stopped
+from dkd.errors import Failure, Stopped, UserError
 from dkd.io.locks import locked
 from dkd.models import hub
 from dkd.reporting.progress import log
@@ -148,9 +148,11 @@ def run_stages(stages: Sequence[Stage], task: Task[Any], ranks: Ranks) -> dict[s
 
 
 def _check_fit(task: Task[Any], ranks: Ranks, *, trains_here: bool) -> None:
-    if not RunFolder(task.recipe.output).is_finished(task.recipe):
-        with suppress(hub.NotDownloaded):  # A machine that only builds the cache needs none of the student's models.
-            check_fit(task, ranks.device, ranks.count, ranks.on_this_node, trains_here=trains_here)
+    if RunFolder(task.recipe.output).checkpoints.steps():  # It has shown that it fits.
+        return
+    # A machine that only builds the cache may lack the student's models, or the GPU that its precision needs.
+    with suppress(hub.NotDownloaded if trains_here else UserError):
+        check_fit(task, ranks.device, ranks.count, ranks.on_this_node, trains_here=trains_here)
 
 
 def _reuse_teacher(task: Task[Any], teacher: Task[Any]) -> None:

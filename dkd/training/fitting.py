@@ -87,7 +87,10 @@ def describe(need: Need, task: Task[Any], ranks: int) -> str:
 
 
 def check_fit(task: Task[Any], device: torch.device, ranks: int, ranks_on_this_node: int, *, trains_here: bool) -> None:
-    """Refuses a student that clearly cannot train on these ranks. It only warns if it may train on others."""
+    """Refuses a student that clearly cannot train on these ranks.
+
+    It only warns if the student may train on others, or if its task gives no estimate of its own.
+    """
     need = estimate_need(task, device, ranks)
     if need is None:
         return
@@ -104,9 +107,9 @@ def check_fit(task: Task[Any], device: torch.device, ranks: int, ranks_on_this_n
 
     facts = f"{describe(need, task, ranks)} A rank has {decimal(max(0, capacity))} here."
     advice = memory.advice(task.recipe.train, activations=need.state < capacity)
-    if trains_here:
+    if trains_here and need.activations is not None:
         raise UserError(f"The student cannot fit, so the teacher was not run. {facts} {advice}")
-    log.warning(f"The student could not train on these ranks. {facts} {advice}")
+    log.warning(f"The student may be too large to train on these ranks. {facts} {advice}")
 
 
 def _within_the_corpus(need: Need, task: Task[Any]) -> Need:

@@ -5,8 +5,13 @@ import json
 import pytest
 import torch
 from speed import passes
+from transformers import CONFIG_MAPPING
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from dkd.models.layers import enable_checkpointing
+from dkd.task.student import ParameterCount, StudentSpec
+from dkd.tasks.lm.memory import bytes_a_token
+from dkd.tasks.translation.models.spec import TranslationStudentSpec
 from tests.conftest import dkd
 from tests.faults.jobs import new_project
 
@@ -77,9 +82,32 @@ def test_a_huge_batch_that_the_corpus_does_not_fill_is_not_refused(tmp_path, nam
 
 
 def test_a_cache_job_alone_warns_and_goes_on_since_other_ranks_may_train(fresh):
-    assert "could not train on these ranks" in fresh("cache", *HUGE).ok().err
+    assert "too large to train on these ranks" in fresh("cache", *HUGE).ok().err
 
 
 def test_the_doctor_counts_activations(fresh):
     found = json.loads(dkd("doctor", *fresh.arguments(), "--json").out)["memory"]["found"]
     assert "for activations" in found and "before activations" not in found
+
+
+def test_a_cpu_builds_the_cache_of_a_student_that_needs_a_gpu(fresh):
+    fresh("cache", "train.precision=fp16").ok()
+
+
+def test_a_guess_at_the_size_of_an_outside_tasks_student_only_warns(fresh, monkeypatch):
+    monkeypatch.setattr(TranslationStudentSpec, "parameter_count", lambda _: ParameterCount(10**12))
+    monkeypatch.setattr(TranslationStudentSpec, "activation_bytes", StudentSpec.activation_bytes)
+    assert "too large to train" in fresh("run", "train.steps=1").ok().err
+
+
+def test_every_causal_family_has_an_estimate_of_its_layers():
+    estimated = 0
+    for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        try:
+            config = CONFIG_MAPPING[family]().get_text_config()
+        except Exception:  # A few have no defaults.
+            continue
+        if hasattr(config, "hidden_size"):
+            assert bytes_a_token(config, 2) > 16 * config.hidden_size, family
+            estimated += 1
+    assert estimated > 150

@@ -21,6 +21,7 @@ _QUERIES_IN_A_BLOCK = 1024
 _LARGEST_FLASH_HEAD = 256
 _HEAD_SIZE_MULTIPLE = 8
 _CAUSAL_MASK_TYPE = 1
+_MOST_PADDING = 8
 _ONLY_IN_STOCK_ATTENTION = ("softcap", "s_aux", "position_bias")
 """Arguments that no variable-length kernel takes: a cap on the scores, attention sinks, and a bias."""
 # torch 2.11 takes grouped heads unasked, and has no such argument.
@@ -55,7 +56,7 @@ def _attention(
     window = options.get("sliding_window")
     if windows_seen is not None:
         windows_seen.add(window)
-    kernel = _choose_kernel(query, value, options)
+    kernel = _choose_kernel(query, value, len(cu_seq_lens_q) * max_length_q, options)
     if kernel is None:
         return _attend_with_stock_function(module, query, key, value, cu_seq_lens_q, options), None
 
@@ -71,10 +72,13 @@ def _stock_attention(module: Any) -> Callable[..., Any]:
     return vars(inspect.getmodule(type(module)))["eager_attention_forward"]
 
 
-def _choose_kernel(query: torch.Tensor, value: torch.Tensor, options: dict[str, Any]) -> Callable[..., Any] | None:
+def _choose_kernel(
+    query: torch.Tensor, value: torch.Tensor, padded_tokens: int, options: dict[str, Any]
+) -> Callable[..., Any] | None:
     """Returns a kernel that takes all the sequences at once, if one fits.
 
-    Each takes and gives tokens × heads × head size, and the keys and values may have fewer heads.
+    Each takes and gives tokens × heads × head size, and the keys and values may have fewer heads. `padded_tokens` is
+    how many there would be if every sequence were as long as the longest.
     """
     head_size = query.shape[-1]
     if options.get("dropout") or value.shape[-1] != head_size:
@@ -89,8 +93,9 @@ def _choose_kernel(query: torch.Tensor, value: torch.Tensor, options: dict[str, 
     is_before_ampere = query.is_cuda and torch.cuda.get_device_capability(query.device)[0] < 8
     if query.dtype != torch.float32 and head_size <= _LARGEST_FLASH_HEAD and not is_before_ampere:
         return _flash_attention
-    # Autograd does not pass a window on to the memory-efficient kernel's backward pass.
-    return None if options.get("sliding_window") else _memory_efficient_attention
+    # Autograd does not pass a window on to the other kernel's backward pass, whose workspace is for the padded tokens.
+    has_large_workspace = query.requires_grad and padded_tokens > _MOST_PADDING * query.shape[2]
+    return None if options.get("sliding_window") or has_large_workspace else _memory_efficient_attention
 
 
 def _flash_attention(
@@ -175,12 +180,18 @@ def _attend_with_stock_function(
 ) -> torch.Tensor:
     """Attends one sequence at a time. It serves any model, but it reads the offsets on the host and is not compiled."""
     attend = _stock_attention(module)
-    # With no mask, a GPU has no fused kernel for grouped heads in fp32.
-    is_fused = attend is sdpa_attention_forward and (query.is_cpu or query.dtype != torch.float32)
+    is_fused = attend is sdpa_attention_forward
+    group_size = query.shape[1] // key.shape[1]
 
     outputs = []
     for queries, keys, mask in _blocks(offsets, options.get("sliding_window"), query, is_fused=is_fused):
-        output, _ = attend(module, query[:, :, queries], key[:, :, keys], value[:, :, keys], mask, **options)
+        block_key = key[:, :, keys]
+        block_value = value[:, :, keys]
+        if mask is None and not query.is_cpu and query.dtype == torch.float32:
+            # Given grouped heads in fp32, a GPU would take the kernel that holds all the scores.
+            block_key = block_key.repeat_interleave(group_size, dim=1)
+            block_value = block_value.repeat_interleave(group_size, dim=1)
+        output, _ = attend(module, query[:, :, queries], block_key, block_value, mask, **options)
         outputs.append(output)
     return torch.cat(outputs, dim=1)
 

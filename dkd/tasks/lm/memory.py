@@ -14,13 +14,17 @@ _FP32 = 4
 _EXAMPLES_TO_READ = 200
 
 
-def activation_bytes(recipe: LmRecipe, data: LmData, shares: int, dtype: torch.dtype, device: torch.device) -> int:
-    """Returns them for the largest of the `shares` of a batch."""
+def activation_bytes(
+    recipe: LmRecipe, data: LmData, shares: int, dtype: torch.dtype, device: torch.device
+) -> int | None:
+    """Returns them for the largest of the `shares` of a batch, or None for a model that is no plain stack of layers."""
     config = api.load_config(recipe.student_start).get_text_config()
+    if not (hasattr(config, "hidden_size") and hasattr(config, "num_hidden_layers")):
+        return None
     tokens = _largest_share(recipe, data, shares)
     width = config.hidden_size
 
-    in_a_layer = _bytes_a_token(config, dtype.itemsize)
+    in_a_layer = bytes_a_token(config, dtype.itemsize)
     layers = len(recipe.student.layers) or config.num_hidden_layers
     if recipe.train.activation_checkpointing:
         kept = layers * width * dtype.itemsize + in_a_layer
@@ -33,8 +37,10 @@ def activation_bytes(recipe: LmRecipe, data: LmData, shares: int, dtype: torch.d
     return tokens * (kept + backward_pass) + output_layer
 
 
-def _bytes_a_token(config: Any, element_size: int) -> int:
-    """Returns what one layer keeps of a token for the backward pass. Other families are counted as Llama's."""
+def bytes_a_token(config: Any, element_size: int) -> int:
+    """Returns what the first layer keeps of a token for the backward pass. Other families are counted as Llama's."""
+    if config.is_heterogeneous:
+        config = config.per_layer_config[0]
     width = config.hidden_size
     heads = getattr(config, "num_attention_heads", 1)
     head_size = getattr(config, "head_dim", None) or width // heads

@@ -1,5 +1,6 @@
 """Runs any `transformers` causal model on a batch of sequences, up to its output layer."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from dkd.tasks.lm.attention import PACKED_IMPLEMENTATIONS, packed_arguments
 from dkd.tasks.lm.rows import Rows, batches_by_tokens, input_length, make_rows
 from dkd.tasks.lm.tokens import predicted
 
+_log = logging.getLogger("dkd")
 _PROBE = [5, 6, 7, 8]
 _ROUNDING_ERROR = 0.05
 """How far, relatively, two ways to compute the same states may differ in 16 bits."""
@@ -36,6 +38,8 @@ class CausalModel(nn.Module):
 
         stock_states = self._check_output_layer(name, device)
         self.is_packed = self._try_packing(stock_states, device)
+        if not self.is_packed:
+            _log.info(f"The sequences of {name} cannot be packed, so each gets a padded row.")
 
     def hidden_states(self, rows: Rows, **options: Any) -> torch.Tensor:
         """Returns labels × width: the last layer's state at the token before each label."""
@@ -94,6 +98,8 @@ class CausalModel(nn.Module):
         try:
             _, first, _, second = self.hidden_states(rows.to(device), windows_seen=windows_seen).chunk(4)
             can_be_packed = _is_near(first, second, 1e-5) and _is_near(first, stock_states, _ROUNDING_ERROR)
+        except torch.OutOfMemoryError:
+            raise
         except (RuntimeError, TypeError, ValueError, IndexError):  # It reads the mask itself, or drops the offsets.
             can_be_packed = False
 

@@ -16,7 +16,7 @@ from dkd.tasks.lm import memory
 from dkd.tasks.lm.checks import check_models, check_student
 from dkd.tasks.lm.data import LmData
 from dkd.tasks.lm.network import CausalModel
-from dkd.tasks.lm.recipe import LmRecipe
+from dkd.tasks.lm.recipe import LmLoss, LmRecipe
 from dkd.tasks.lm.rows import BatchSize, Rows, input_length, make_rows
 from dkd.tasks.lm.start import merge_adapters, set_end_tokens, start_model
 from dkd.tasks.lm.teacher import IDS, PROBS, LmTeacher, targets_of
@@ -24,6 +24,8 @@ from dkd.tasks.lm.token_column import Summary
 from dkd.tasks.lm.tokens import Encoder, predicted
 
 _CPU = torch.device("cpu")
+_COST_OF_AN_EMPTY_PLACE = 0.001
+"""Against a token's. A GPU's attention launches work for sequences × max_length places, and most of it ends at once."""
 _USAGE = """```python
 from transformers import pipeline
 
@@ -122,7 +124,10 @@ class LmStudent(api.StudentModel):
         return self._flops_a_token * batch.rows.token_count + self._flops_a_label * batch.rows.label_count
 
     def collator(self) -> api.Collator:
-        return _Collator(self.recipe, self.network.is_packed, self._flops_a_token, self._flops_a_label)
+        """Rows that are not packed get no fixed shapes, which would multiply their padding."""
+        if self.network.is_packed:
+            return _PackingCollator(self.recipe, self._flops_a_token, self._flops_a_label)
+        return _RowsCollator(self.recipe)
 
     def predictor(self) -> "LmPredictor":
         encoder = Encoder(self.tokenizer, self.recipe.data)
@@ -141,24 +146,26 @@ def _flops(matrices: Sequence[torch.Tensor]) -> int:
 
 
 @dataclass(frozen=True)
-class _Collator(api.PaddingCollator):
+class _RowsCollator(api.Collator):
+    recipe: LmRecipe
+
+    def __call__(self, samples: Sequence[api.Sample], shapes: api.Shapes | None = None) -> Batch:
+        rows = make_rows([sample.record for sample in samples], is_packed=False)
+        return _with_targets(rows, samples, self.recipe.loss)
+
+
+@dataclass(frozen=True)
+class _PackingCollator(api.PaddingCollator):
     """A shape is a `BatchSize`."""
 
     recipe: LmRecipe
-    is_packed: bool
     flops_a_token: int
     flops_a_label: int
 
     def __call__(self, samples: Sequence[api.Sample], shapes: api.Shapes | None = None) -> Batch:
         size = BatchSize(*shapes.holding(self.measure(samples))) if shapes else None
-        rows = make_rows([sample.record for sample in samples], is_packed=self.is_packed, size=size)
-        loss = self.recipe.loss
-        if not loss.kl:
-            return Batch(rows)
-
-        teacher, tail_mass = targets_of([sample.arrays for sample in samples], loss.tail, loss.temperature)
-        teacher = api.SparseTargets._make(_padded(field, len(rows.labels)) for field in teacher)
-        return Batch(rows, teacher, None if tail_mass is None else _padded(tail_mass, len(rows.labels)))
+        rows = make_rows([sample.record for sample in samples], is_packed=True, size=size)
+        return _with_targets(rows, samples, self.recipe.loss)
 
     def measure(self, samples: Sequence[api.Sample]) -> BatchSize:
         lengths = [input_length(sample.lengths[0]) for sample in samples]
@@ -166,9 +173,16 @@ class _Collator(api.PaddingCollator):
 
     def cost(self, shapes: np.ndarray) -> np.ndarray:
         sequences, max_length, tokens, labels = shapes.T.astype(float)
-        if not self.is_packed:
-            tokens = sequences * max_length
+        tokens = tokens + _COST_OF_AN_EMPTY_PLACE * sequences * max_length
         return self.flops_a_token * tokens + self.flops_a_label * labels
+
+
+def _with_targets(rows: Rows, samples: Sequence[api.Sample], loss: LmLoss) -> Batch:
+    if not loss.kl:
+        return Batch(rows)
+    teacher, tail_mass = targets_of([sample.arrays for sample in samples], loss.tail, loss.temperature)
+    teacher = api.SparseTargets._make(_padded(field, len(rows.labels)) for field in teacher)
+    return Batch(rows, teacher, None if tail_mass is None else _padded(tail_mass, len(rows.labels)))
 
 
 def _padded(by_label: torch.Tensor, labels: int) -> torch.Tensor:

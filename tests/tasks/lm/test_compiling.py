@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from dkd.models import layers
+from dkd.tasks.lm.network import CausalModel
 from dkd.training import compiling
 from tests.conftest import column
 from tests.faults.jobs import run
@@ -65,4 +66,17 @@ def test_at_zero_3_a_compiled_layer_keeps_no_gathered_weight_for_the_backward_pa
 def test_two_ranks_at_zero_3_with_inductor_give_the_eager_steps(cached):
     cached("train", *SHORT, "output=eager").ok()
     run("train", cached.arguments(*SHORT, "train.zero_stage=3", "train.compile=true"), ranks=2).ok()
+    assert_same_steps(cached.output, Path("eager"))
+
+
+def test_at_zero_3_a_layers_parts_can_still_be_called_from_outside_it(cached, traced, monkeypatch):
+    hidden_states = CausalModel.hidden_states
+
+    def with_a_part(network, rows, **options):
+        return network.model.model.layers[0].mlp(hidden_states(network, rows, **options))
+
+    monkeypatch.setattr(CausalModel, "hidden_states", with_a_part)
+    monkeypatch.setattr(CausalModel, "_try_packing", lambda *_: False)
+    cached("train", *SHORT, "output=eager").ok()
+    cached("train", *SHORT, "train.zero_stage=3", "train.compile=true").ok()
     assert_same_steps(cached.output, Path("eager"))

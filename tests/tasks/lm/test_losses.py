@@ -142,3 +142,24 @@ def test_in_bf16_the_gradient_is_right_where_the_student_is_sure(tail):
 
     exact = gradient(torch.float32)
     assert (gradient(torch.bfloat16) - exact).norm() < 0.01 * exact.norm()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "lengths", "kernel"),
+    [
+        (torch.bfloat16, [900, *[2] * 50], "_varlen_attn"),
+        (torch.float32, [500, 500], "_efficient_attention_forward"),
+        (torch.float32, [900, *[2] * 50], None),  # That kernel's backward pass would allocate 51 × 900 tokens.
+    ],
+)
+def test_a_gpu_gets_the_kernel_that_suits_the_batch(monkeypatch, dtype, lengths, kernel):
+    config = transformers.LlamaConfig(**LLAMA)
+    network = CausalModel(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype), "llama", CPU).to("meta")
+    rows = make_rows([{"ids": [3] * length, "spans": [[1, 2]]} for length in lengths], is_packed=True)
+    monkeypatch.setattr(
+        "dkd.tasks.lm.attention._attend_with_stock_function", lambda _, query, *__: query.transpose(1, 2)
+    )
+    with torch.profiler.profile() as profile:
+        network.hidden_states(rows.to(torch.device("meta")))
+    used = {event.name.rpartition("::")[2] for event in profile.events()}
+    assert used & {"_varlen_attn", "_efficient_attention_forward"} == {kernel} - {None}

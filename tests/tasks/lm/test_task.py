@@ -216,3 +216,11 @@ def test_the_teacher_can_be_divided_between_memory_and_a_disk(cached, tmp_path):
     said = cached("cache", *limits, f"cache.dir={tmp_path / 'divided'}").ok().err
     assert "The teacher's weights are on: cpu, disk." in said
     assert contents(tmp_path / "divided") == contents(cached.cache)
+
+
+def test_a_model_that_cannot_be_packed_is_not_padded_beyond_its_positions(fresh):
+    config = {"model_type": "mpt", "vocab_size": 264, "d_model": 16, "n_layers": 1, "n_heads": 2, "max_seq_len": 40}
+    (fresh.root / "new.json").write_text(json.dumps(config))
+    new = ["student.layers=[]", f"student.config={fresh.root / 'new.json'}"]
+    said = fresh("run", *SHORT, *new, "data.max_tokens=41", "train.fixed_shapes=true").ok().err
+    assert "cannot be packed" in said and "fixed shapes" not in results(fresh.output)["layout"]
