@@ -12,6 +12,7 @@ import torch
 
 _LOGITS_ON_A_CPU, _LOGITS_ON_A_GPU = 1 << 23, 1 << 27
 """At a time."""
+_ROWS_AT_A_TIME = 2048
 
 
 class SparseTargets(NamedTuple):
@@ -49,8 +50,11 @@ def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) ->
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     elif left.dtype == torch.float16:  # Even one block's product could overflow.
         total.addmm_(left.float(), right.float())
-    else:
+    elif torch.compiler.is_compiling():
         total.add_(left @ right)
+    else:  # A few rows at a time stay in a CPU's cache, and leave no large hole in its heap.
+        for total_rows, left_rows in zip(total.split(_ROWS_AT_A_TIME), left.split(_ROWS_AT_A_TIME), strict=True):
+            total_rows.add_(left_rows @ right)
 
 
 def sparsify(

@@ -17,8 +17,9 @@ _RUNTIME_ON_A_CPU = 700_000_000
 """Python with torch, `transformers` and DeepSpeed."""
 _RUNTIME_ON_A_GPU = 1_500_000_000
 """An allowance for CUDA's context and NCCL's buffers."""
-_WITH_HOLES_IN_THE_HEAP = 1.5
-"""A CPU keeps the blocks that a step has freed, and the next step's tensors do not fit them all."""
+_WITH_HOLES_IN_THE_HEAP = {"fp32": 1.5, "bf16": 2.5, "fp16": 2.5}
+"""A CPU keeps the blocks that a step has freed, and the next step's tensors do not fit them all. In 16 bits the
+kernels that oneDNN keeps for each shape lie between them. The factors are from measured runs."""
 _CLEARLY_TOO_MUCH = 4 / 3
 """Times the memory that there is. An estimate may be a third above the true peak."""
 
@@ -55,7 +56,7 @@ def estimate_need(task: Task[Any], device: torch.device, ranks: int) -> Need | N
     overhead = working_bytes(train, sum(count), dtype, device, ranks)
     if device.type == "cpu":
         if activations and train.zero_stage < 3:
-            activations = int(activations * _WITH_HOLES_IN_THE_HEAP)
+            activations = int(activations * _WITH_HOLES_IN_THE_HEAP[chosen])
         # Below ZeRO-3 a rank has the whole student twice in fp32 as it starts, which may be more than all the rest.
         at_the_start = 2 * torch.float32.itemsize * sum(count) if train.zero_stage < 3 else 0
         overhead = _RUNTIME_ON_A_CPU + max(overhead, at_the_start - state.device - (activations or 0))

@@ -78,8 +78,10 @@ class ZeroEngine:
         if is_divided := train.zero_stage == 3:
             self.student = student = self._divided(hollow, read, config)
         else:
+            # DeepSpeed would round the weights anyway. A compiled student's first pass may be on the host, in fp32.
+            dtype = torch.float32 if train.compile else DTYPES[precision]
             with ranks.together():
-                self.student = student = with_parameters(hollow, lambda name, old: _whole(read, name, old))
+                self.student = student = with_parameters(hollow, partial(_whole, read, dtype))
         # A compiled layer's weights are gathered all at once, and its parts have no hooks to run again.
         gathers_by_part = is_divided and not train.compile
         holding = partial(self._internals.holding_weights_in_use, student) if gathers_by_part else None
@@ -292,8 +294,9 @@ class ZeroEngine:
         return self._internals.loss_scaler(self.engine)
 
 
-def _whole(read: Read, name: str, like: torch.Tensor) -> torch.Tensor:
-    return read(name, slice(None)).view(like.shape).clone()
+def _whole(read: Read, dtype: torch.dtype, name: str, like: torch.Tensor) -> torch.Tensor:
+    weight = read(name, slice(None)).view(like.shape)
+    return weight.to(dtype if weight.is_floating_point() else weight.dtype, copy=True)
 
 
 def _converted(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
