@@ -1,5 +1,6 @@
 """Most tests run dkd's command line inside this process. `tests/launching.py` has the real launches."""
 
+import gc
 import io
 import json
 import os
@@ -132,6 +133,13 @@ def flip_byte(path, at):
     data = bytearray(path.read_bytes())
     data[at] ^= 0xFF
     path.write_bytes(data)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """dkd collects garbage between its stages. That would look through all that earlier tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dkd.models.shapes import MOST_SHAPES, Shapes, extended, joined
+from dkd.models.shapes import Shapes, extended, joined
 
 SHAPES = st.tuples(st.integers(1, 3000), st.integers(1, 200))
 
@@ -40,7 +40,7 @@ def test_an_epoch_that_is_twenty_times_the_sample_has_few_shapes(questions, seed
     counts = questions + random.randint(-2, 3, len(lengths))
     batches = np.stack([counts, lengths.max(axis=1), lengths.sum(axis=1), lengths.sum(axis=1) // 64 + 1], axis=1)
     shapes = Shapes.fit(batches[: len(batches) // 20], lambda s: 36 * s[:, 0] + s[:, 0] * s[:, 1] / 4 + 2 * s[:, 2])
-    assert len({shapes.holding(batch) for batch in np.unique(batches, axis=0)}) <= MOST_SHAPES
+    assert len({shapes.holding(batch) for batch in np.unique(batches, axis=0)}) <= 16
 
 
 def test_arrays_are_filled_up_with_zeros():

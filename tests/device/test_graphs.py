@@ -39,6 +39,8 @@ def gradients(student):
 @pytest.mark.parametrize("name", PADDED)
 def test_every_shape_traces_as_one_graph_on_a_gpus_path(runs, name):
     student, each_shape = on_the_meta_device(runs, name)
+    if name == "lm":  # In fp32, a batch of very unequal lengths is attended to one sequence at a time.
+        passes.with_weights_in(student, torch.bfloat16)
     tracer = passes.Tracer(student, traces_backward=False, is_whole=True)
     assert tracer.graph_breaks(each_shape) == 0
     assert tracer.compilations <= 2
@@ -54,7 +56,10 @@ def test_every_shape_traces_as_one_graph_on_a_gpus_path(runs, name):
         ("blip", torch.bfloat16, 6),
     ],
 )
-def test_a_checkpointed_layer_is_one_graph_that_serves_all_its_kind_and_every_shape(runs, name, dtype, kinds_of_layer):
+def test_a_checkpointed_layer_is_one_graph_that_serves_all_its_kind_and_every_shape(
+    runs, monkeypatch, name, dtype, kinds_of_layer
+):
+    monkeypatch.setattr("dkd.tasks.lm.attention._MOST_PADDING", 1000)  # So that fp32 takes its variable-length kernel.
     student, each_shape = on_the_meta_device(runs, name)
     enable_checkpointing(student)
     tracer = passes.Tracer(passes.with_weights_in(student, dtype), traces_backward=False)

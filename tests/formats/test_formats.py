@@ -24,7 +24,16 @@ def test_the_cache_is_whole():
 def test_the_export_repeats_its_predictions_and_the_run_is_compared():
     scores = json.loads(Path("run/results.json").read_text())["scores"]
     assert dkd("evaluate", "run", "--out=again", "--json").json["scores"].keys() == scores.keys()
-    assert contents(Path("again/predictions")) == contents(Path("run/predictions"))
+    found, expected = contents(Path("again/predictions")), contents(Path("run/predictions"))
+    if (
+        "perplexity" in scores["test"]
+    ):  # A language model's are sums of floats, whose last digit depends on the kernels.
+        found = {name: json.loads(text) for name, text in found.items()}
+        expected = {
+            name: [pytest.approx(row, rel=2e-6, abs=5e-5) for row in json.loads(text)]
+            for name, text in expected.items()
+        }
+    assert found == expected
     assert dkd("compare", "run", "--json").json["systems"][0]["scores"]["test"]
 
 

@@ -48,7 +48,6 @@ def test_short_sequences_beside_a_long_one_take_no_more_memory(fresh):
         fresh.write_rows("train.jsonl", [{"text": "a" * length} for length in lengths])
         fresh.write_rows("val.jsonl", [{"text": "b" * length} for length in lengths])
         peaks[name] = largest(fresh, "run", "peak", *keys, f"cache.dir={name}-cache", f"output={name}")
-    print(peaks)
     assert metrics(Path("shared"))[0]["epoch"] == 1 and peaks["alone"].keys() == {"cache", "training", "validation"}
     for stage, alone in peaks["alone"].items():
         assert peaks["shared"][stage] <= 1.25 * alone < LONG**2 * 1.25, stage
@@ -67,8 +66,8 @@ def test_the_cache_job_does_not_grow_with_the_tokens_of_a_shard(fresh):
         fresh.write_rows("train.jsonl", [{"text": "a" * (60 + row)} for row in range(rows)])
         keys = ["cache.shard_size=100", "student.layers=[]", "data.test=[]", f"cache.dir=cache-{rows}"]
         peaks.append(largest(fresh, "cache", "peak", *keys)["cache"])
-    print(peaks)
-    assert peaks[1] <= 1.15 * peaks[0]
+    # The heap may keep a few blocks of logits, of 34 MB each. The second shard's logits take 4.8 GB in all.
+    assert peaks[1] - peaks[0] <= 8 * 34e6
 
 
 @pytest.mark.parametrize("limit", [60, 400])
