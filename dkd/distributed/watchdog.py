@@ -69,8 +69,7 @@ class Watchdog:
         keys = [f"heartbeat/{rank}" for rank in range(len(self.hosts))]
         with suppress(RuntimeError):  # With the store gone all heartbeats stop, which `_judge` sees.
             for number in count():
-                frame = sys._current_frames().get(threading.main_thread().ident or 0)
-                place = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+                place = _main_threads_place()
                 self.store.set(keys[self.index], json.dumps([number, Progress.seconds_idle(), place, self.diagnosis]))
                 if number or self.store.check(keys):
                     self.heartbeats = [Heartbeat(*json.loads(value)) for value in self.store.multi_get(keys)]
@@ -120,3 +119,9 @@ class Watchdog:
         for worker in multiprocessing.active_children():
             worker.kill()
         os._exit(1)
+
+
+def _main_threads_place() -> str:
+    """Returns its file and line. The frame is not kept, since it would keep its callers' variables, a teacher too."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""

@@ -3,6 +3,7 @@
 import gc
 import json
 import sys
+import time
 import weakref
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from dkd import api
+from dkd.distributed.ranks import join
 from dkd.tasks.lm import token_column
 from dkd.tasks.lm.network import CausalModel
 from dkd.tasks.lm.student import LmPredictor
@@ -111,6 +113,8 @@ def test_the_teacher_is_gone_and_the_gpus_cache_emptied_before_training_starts(f
         teacher = load_teacher(*arguments)
         teacher.__dict__["cycle"] = teacher  # As the hooks of a device map make one.
         teachers.append(weakref.ref(teacher))
+        if len(teachers) == 1:
+            time.sleep(1.5 * join().watchdog.interval)  # So that a heartbeat looks at this frame.
         return teacher
 
     def train(*arguments, **options):
