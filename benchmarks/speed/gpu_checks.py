@@ -79,7 +79,8 @@ class Checks:
     def compiling(self, attempt: Attempt, task: str) -> None:
         """The smoke recipe with compiled layers, also at ZeRO-3 with checkpointing, and as CUDA graphs."""
         compiled = {"compiled": _COMPILED, "compiled ZeRO-3": _COMPILED_AT_ZERO_3} | self._cuda_graphs(task)
-        layouts = {"fp32": []} | {f"fp32 {name}": keys for name, keys in compiled.items()}
+        layouts: dict[str, list[str]] = {"fp32": []}
+        layouts |= {f"fp32 {name}": keys for name, keys in compiled.items()}
         if task == "lm":  # FlashAttention takes only 16 bits.
             layouts["bf16 compiled ZeRO-3"] = [*_COMPILED_AT_ZERO_3, "train.precision=bf16"]
         self._compare(attempt, [task], layouts)
