@@ -102,11 +102,11 @@ def test_a_large_model_takes_little_memory(tmp_path, is_pretrained):
     config, size = model.config, 4 * model.num_parameters()
 
     def held():
+        heap.return_freed_memory()  # Or freed blocks would count, in the holes that earlier tests left in the heap.
         memory = psutil.Process().memory_info()
         return memory.rss - memory.shared
 
     del model
-    heap.return_freed_memory()
     before = held()
     with deferring():
         model = load_weights(transformers.BertModel, tmp_path, config) if is_pretrained else bert(512, 12)
