@@ -152,7 +152,7 @@ def generating(task, precision, gpu):
         if isinstance(module, torch.nn.Linear):
             seen.add((module.weight.dtype, module.weight.device, torch.backends.cuda.matmul.allow_tf32))
 
-    cache = CacheColumns(Path(f"generated-{precision}"))
+    cache = CacheColumns(Path(f"{task.recipe.output}-generated-{precision}"))
     with gpu, torch.nn.modules.module.register_module_forward_pre_hook(note):
         build_columns([column], cache, task.recipe.cache, replace(join(), device=gpu.device))
     assert seen == {(DTYPES[precision], gpu.device, True)}
