@@ -28,6 +28,6 @@ lint: $(READY)
 
 venv: $(READY)
 
-$(READY): infra/requirements.txt pyproject.toml
+$(READY): infra/requirements.txt infra/make-venv pyproject.toml
 	infra/make-venv
 	touch $@

@@ -18,7 +18,8 @@ from speed.one_core import on_one_core
 
 from dkd.models import hub
 from dkd.models.ct2 import Ct2Translator
-from dkd.models.ct2_conversion import convert, export
+from dkd.models.ct2_conversion import convert
+from dkd.models.ct2_export import export
 from dkd.models.exports import find_export, place_of
 from dkd.models.seq2seq import Seq2Seq
 from dkd.tasks.translation.data.corpus import Corpus

@@ -6,6 +6,7 @@ from dkd.config.recipe import Train as BaseTrain
 from dkd.errors import Failure, UserError
 from dkd.io.digests import Source
 from dkd.io.digests import of_values as digest
+from dkd.io.locks import locked_if_writable as locked
 from dkd.io.rows import read_table, tables_named
 from dkd.io.storage import write_new
 from dkd.launch.command import run
@@ -16,13 +17,14 @@ from dkd.models.hub import Model
 from dkd.models.placement import once as load_once
 from dkd.models.placement import place
 from dkd.models.precision import DTYPES
-from dkd.models.pretrained import save_model
+from dkd.models.saving import save_model, save_tokenizer
 from dkd.models.shapes import Shapes, by_length
 from dkd.reporting.progress import Progress
 from dkd.reporting.sections import ReportSection
 from dkd.reporting.tables import Table
 from dkd.task.base import Task
 from dkd.task.data import DataSpec, Record, Splits
+from dkd.task.faults import Fault, StoredColumn
 from dkd.task.method.hooks import Metric, Tensors
 from dkd.task.method.loading import load_config, load_model, load_tokenizer, source_of_file, source_of_model
 from dkd.task.method.method import Method
@@ -49,10 +51,10 @@ __all__ += ["load_model", "load_tokenizer"]
 __all__ += ["BaseRecipe", "DataSpec", "MetricsSpec", "StudentSpec", "Task", "TeacherSpec"]
 __all__ += ["Assets", "Column", "Fields", "Model", "Preprocessor", "RecordsColumn", "Sample", "Source", "SplitStats"]
 __all__ += ["ByExamples", "ByTokens", "CardInfo", "Collator", "Predictor", "Splits", "Statistics", "StudentModel"]
-__all__ += ["PaddingCollator", "Shapes"]
+__all__ += ["Fault", "PaddingCollator", "Shapes", "StoredColumn"]
 __all__ += ["AnalyzedRun", "BaseTrain", "Export", "ParameterCount", "Progress", "ReportSection", "Table"]
 # What such a task may use: types of recipe keys, files, models, and losses over a vocabulary.
 __all__ += ["Count", "Folder", "Name", "Positive", "SplitName", "Whole"]
-__all__ += ["digest", "read_table", "source_of_file", "source_of_model", "tables_named", "write_new"]
-__all__ += ["DTYPES", "by_length", "load_config", "load_once", "place", "save_model"]
+__all__ += ["digest", "locked", "read_table", "source_of_file", "source_of_model", "tables_named", "write_new"]
+__all__ += ["DTYPES", "by_length", "load_config", "load_once", "place", "save_model", "save_tokenizer"]
 __all__ += ["OutputLayer", "SparseTargets", "output_layer_bytes", "sparsify"]

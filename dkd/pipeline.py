@@ -5,8 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dkd.cache import reuse
+from dkd.cache import placing, reuse
 from dkd.cache.build import build_columns
+from dkd.cache.faults import refuse_faulty_columns
 from dkd.cache.format import Unbuilt
 from dkd.cache.inspection import summarize
 from dkd.cache.joined import CacheColumns, check_cache
@@ -18,6 +19,7 @@ from dkd.distributed.workers import Workers
 from dkd.errors import Failure, Stopped, UserError
 from dkd.io.locks import locked
 from dkd.models import hub
+from dkd.models.pretrained import refuse_unloadable
 from dkd.reporting.progress import log
 from dkd.runs.folder import IDENTITY, RunFolder
 from dkd.task import Column, Task
@@ -75,6 +77,7 @@ def check_before(stages: Sequence[Stage], task: Task[Any]) -> None:
         task.data_spec.check_columns()
     if Stage.TRAIN in stages:
         RunFolder(task.recipe.output).refuse_other_run(task.recipe)
+        RunFolder(task.recipe.output).refuse_other_student(task)
         task.metrics_spec.check()
     teacher_task(task)  # It checks the teacher's own recipe.
 
@@ -101,7 +104,10 @@ def _models(task: Task[Any]) -> list[hub.Model]:
 
 def run_stages(stages: Sequence[Stage], task: Task[Any], ranks: Ranks) -> dict[str, Any]:
     """Of the `computing_stages`. Returns the last one's result."""
-    built, teacher = CacheColumns(ranks.on_main(lambda: cache_folder(task))), teacher_task(task)
+    task = placing.with_cache_folder(task, ranks.on_main(lambda: placing.other_folder(task)))
+    built = CacheColumns(ranks.on_main(lambda: cache_folder(task)))
+    teacher = teacher_task(task)
+    may_link = ranks.on_main(lambda: placing.is_named_by_dkd(task))
     if len(stages) > 1 and Stage.TRAIN in stages:
         ranks.on_main(lambda: RunFolder(task.recipe.output).refuse_other_data(task))
     if store_answered := len(stages) > 1 and bool({Stage.TEACHER, Stage.TRAIN} & set(stages)):
@@ -111,7 +117,7 @@ def run_stages(stages: Sequence[Stage], task: Task[Any], ranks: Ranks) -> dict[s
         with ranks.together():
             columns = choose(of)  # A column may hold its teacher, so none outlives this call.
         with explaining_out_of_memory(FOR_A_TEACHER):
-            build_columns(columns, built, task.recipe.cache, ranks)
+            build_columns(columns, built, task.recipe.cache, ranks, may_link=may_link)
         del columns
         release_memory()
         return summarize(built.folder, built.manifests)
@@ -125,8 +131,12 @@ def run_stages(stages: Sequence[Stage], task: Task[Any], ranks: Ranks) -> dict[s
     if Stage.DATA in stages:
         ranks.on_main(lambda: task.teacher_spec.check(None))
     if Stage.CACHE in stages:
+        ranks.on_main(lambda: _check_models(task))
+        ranks.on_main(lambda: _check_released_columns(task))
         ranks.on_main(lambda: _check_fit(task, ranks, trains_here=Stage.TRAIN in stages))
     if Stage.DATA in stages or Stage.CACHE in stages:
+        if may_link:
+            ranks.on_main(lambda: placing.link_shared_folders(task))
         task.data_spec.generate(Workers(ranks))
     if Stage.DATA in stages:
         result = build(task, _data_columns)
@@ -144,7 +154,22 @@ def run_stages(stages: Sequence[Stage], task: Task[Any], ranks: Ranks) -> dict[s
             raise type(error)(f"{error}\n{keys}") from None
     if Stage.CACHE in stages:
         result = build(task)
-    return train(task) if Stage.TRAIN in stages else result
+    if Stage.TRAIN not in stages:
+        return result
+    ranks.on_main(lambda: _check_released_columns(task))
+    return train(task)
+
+
+def _check_models(task: Task[Any]) -> None:
+    """A model that is not on this machine is named by the stage that needs it."""
+    for model in _models(task):
+        with suppress(hub.NotDownloaded):
+            refuse_unloadable(model.name)
+
+
+def _check_released_columns(task: Task[Any]) -> None:
+    has_begun = bool(RunFolder(task.recipe.output).checkpoints.steps())
+    refuse_faulty_columns(task, only_warn=has_begun)
 
 
 def _check_fit(task: Task[Any], ranks: Ranks, *, trains_here: bool) -> None:

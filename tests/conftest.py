@@ -211,3 +211,11 @@ def downloaded(locate, name):
 @pytest.fixture(scope="session")
 def t5():
     return downloaded(hub.locate, "google-t5/t5-small")
+
+
+def installed_apart(name):
+    """The folder of a package that `make venv` keeps off dkd's own path."""
+    folder = Path(sys.prefix, "others", name)
+    if not folder.is_dir():
+        pytest.skip(f"{name} is not in {folder.parent}: `make venv` puts it there")
+    return folder

@@ -1,8 +1,12 @@
 import shutil
+from unittest import mock
 
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.errors import GatedRepoError
 
+from dkd.cache import build
+from dkd.errors import UserError
 from dkd.models import hub
 from tests.conftest import contents, flip_byte
 from tests.tasks.translation.teachers import save_teacher
@@ -78,7 +82,8 @@ def test_a_second_copy_of_the_weights_is_not_hashed_or_counted_and_a_released_ca
     shutil.copy(folder / "model.safetensors", folder / "consolidated.safetensors")
     assert (hub.source("lab/encoder", required=True), hub.count_weights("lab/encoder")) == before
 
-    with hub.earlier_digests():
+    (folder / "trainer_state.json").write_text("{}")
+    with hub.earlier_digests(), mock.patch.object(build, "REVISION", 0):
         assert hub.source("lab/encoder", required=True) != before[0]
         fresh("cache", teacher).ok()
     released = contents(fresh.cache)
@@ -87,3 +92,12 @@ def test_a_second_copy_of_the_weights_is_not_hashed_or_counted_and_a_released_ca
 
     flip_byte(folder / "model.safetensors", -1)
     fresh("cache", teacher).refused("the content of teacher.model has changed")
+
+
+def test_a_gated_model_names_the_token(monkeypatch, download):
+    def refuse(_):
+        raise GatedRepoError("401 Client Error", response=mock.Mock(status_code=401, headers={}))
+
+    monkeypatch.setattr(hub, "list_repo_files", refuse)
+    with pytest.raises(UserError, match=r"accept its terms.*HF_TOKEN"):
+        hub.fetch("lab/gated")

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from dkd.io.lines import LARGEST_TEXT, LONGEST_LINE, read_lines
+from dkd.io.rows import read_table
 from dkd.io.text_yaml import DEEPEST
 from dkd.task.registry import load_task
 from tests.conftest import dkd
@@ -36,7 +37,7 @@ CASES = {
     "line.txt.gz": ("lines", ENDLESS, "line 1 is longer than 16.0 MB"),
     "line.jsonl.gz": ("rows", ENDLESS, "line 1 is longer than 16.0 MB"),
     "large.json.gz": ("rows", ENDLESS, "holds more than 1.0 GB"),
-    "cell.csv": ("rows", b"id\n" + b"a" * 200_000, "field larger than field limit"),
+    "cell.csv": ("rows", b'id\n"' + (b"a" * 999 + b"\n") * 17_000, "field larger than field limit"),
     "deep.json": ("rows", b"[" * 1_000_000, "nested too deeply"),
     "number.json": ("rows", b"9" * 100_000, "too many digits"),
     "large.yaml": ("yaml", b"# " * 600_000, "holds more than 1.0 MB"),
@@ -57,6 +58,15 @@ def test_a_file_past_a_limit_is_refused_under_a_memory_cap(name):
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
 
     finish(start([sys.executable, "-c", READ, reader, name], preexec_fn=cap)).refused(name, cause)
+
+
+def test_a_small_parquet_file_of_long_rows_is_read_a_few_rows_at_a_time():
+    import pyarrow.parquet
+
+    text = pyarrow.DictionaryArray.from_arrays([0] * 5000, ["word " * 20_000])
+    pyarrow.parquet.write_table(pyarrow.table({"text": text}), "long.parquet", store_schema=False)
+    rows = read_table(Path("long.parquet"))
+    assert len(next(rows)[0]["text"]) == 100_000 and pyarrow.total_allocated_bytes() < 50_000_000
 
 
 def test_the_longest_line_is_read():

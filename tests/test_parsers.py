@@ -7,12 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, assume, given, settings
+import zstandard
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from dkd.config.files import leaf_fields
 from dkd.errors import UserError
-from dkd.io.rows import read_rows
+from dkd.io.rows import read_rows, tables_named
+from dkd.models.sentences import split_sentences
 from dkd.sweeps.sweep import Sweep
 from dkd.task.registry import load_task
 from dkd.tasks.translation.recipe import TranslationRecipe
@@ -61,15 +63,48 @@ def test_any_table(text, name, has_header):
 
 @in_one_folder
 @given(
-    cells=st.lists(st.text('aé ,;\t"\n', max_size=6).map("x{}x".format), min_size=2, max_size=2),
+    cells=st.lists(st.text("aé ,;\t\"\n'=-", max_size=6).map("{}x".format), min_size=2, max_size=2),
     delimiter=st.sampled_from(",;\t"),
     ending=st.sampled_from(["\n", "\r\n", "\r"]),
 )
 def test_a_table_comes_back_as_it_was_written(cells, delimiter, ending):
-    assume(delimiter != "\t" or not any("\t" in cell and "\n" in cell for cell in cells))  # That reads as two rows.
-    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([["One", "TWO"], cells])
+    several_lines = ["Three\nlines\nof text", "They show that this file has such cells."]
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([["One", "TWO"], cells, several_lines])
     Path("file.csv").write_bytes(text.getvalue().replace("\r\n", ending).encode("utf-8-sig"))
-    assert [row for row, _ in read_rows(Path("file.csv"))] == [{"one": cells[0], "two": cells[1]}]
+    assert [list(row.values()) for row, _ in read_rows(Path("file.csv"))] == [cells, several_lines]
+
+
+def test_two_stray_quotes_do_not_make_one_row_of_three():
+    Path("file.csv").write_text('prompt,completion\n"Hello she said,one\nsecond,two\nhe is 6 foot 2",three\n')
+    with pytest.raises(UserError, match="line 2: a cell starts with a quote that is closed only on line 4"):
+        list(read_rows(Path("file.csv")))
+
+
+def test_names_in_capitals_a_long_zstd_window_and_a_long_cell_are_read():
+    row = {"prompt": "a" * 140_000, "completion": "b"}
+    compressor = zstandard.ZstdCompressor(compression_params=zstandard.ZstdCompressionParameters(window_log=31))
+    with compressor.stream_writer(Path("TRAIN.TSV.zst").open("wb")) as file:
+        file.write("\n".join(["\t".join(row), "\t".join(row.values())]).encode())
+    (path,) = tables_named(Path(), "train")
+    assert [found for found, _ in read_rows(path)] == [row]
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["no such ref: %.*s", "No property %s.%s", "Open README.TXT now", "Usage: %s [<option>...] <command>", "v1.2.B"],
+)
+def test_a_sentence_ends_only_at_white_space(line):
+    assert split_sentences(line, "en") == [line]
+    assert split_sentences(f"It failed. {line}", "en") == ["It failed.", line]
+
+
+def test_a_script_without_spaces_needs_none():
+    assert split_sentences("你好。再见!打开README.TXT。", "zh-CN") == ["你好。", "再见!", "打开README.TXT。"]
+
+
+@given(soup(["A", "dog", "Dr", "%s", "...", ". ", "? "]), st.sampled_from(["en", "de", "tgt"]))
+def test_any_line_keeps_its_words(line, language):
+    assert " ".join(split_sentences(line, language)).split() == line.split()
 
 
 @pytest.mark.parametrize(("base", "kind"), [("translation/smoke", TranslationRecipe), ("vqa/smoke", VqaRecipe)])

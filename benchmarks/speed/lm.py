@@ -78,8 +78,9 @@ def job(setting: Setting, *overrides: str) -> Job:
 def caching(job: Job) -> Side:
     """Its work, like that of the trainers, is the predicted tokens."""
     folder, task = cache_folder(job.task), job.task
-    encode = Encoder(transformers.AutoTokenizer.from_pretrained(task.recipe.teacher.model), task.recipe.data)
-    sizes = [len(predicted(encode(record, Counter()))) for record in task.data_spec.read("train")]
+    encoder = Encoder(transformers.AutoTokenizer.from_pretrained(task.recipe.teacher.model), task.recipe.data)
+    sequences = (one for record in task.data_spec.read("train") for one in encoder.sequences(record, Counter()))
+    sizes = [len(predicted(sequence)) for sequence in sequences]
     work = [sum(sizes[start : start + _EXAMPLES_A_SHARD]) for start in range(0, len(sizes), _EXAMPLES_A_SHARD)]
 
     def done() -> list[float]:

@@ -12,6 +12,8 @@ data:
   answers: trainval_label2ans.json
   holdout: 0.05
   max_words: 20
+translate:
+  model: facebook/nllb-200-distilled-600M  # For research only, as this recipe is: its licence is CC BY-NC 4.0.
 teacher:
   model: unc-nlp/lxmert-base-uncased
   # The paper does not say how it trained its teacher. This is LXMERT's own fine-tuning.

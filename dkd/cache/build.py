@@ -16,10 +16,12 @@ from typing import Any
 
 import numpy as np
 
+from dkd.cache.examples import LOSS_END, LOSS_START, examples_of
 from dkd.cache.fingerprint import Stale, as_stored, fingerprint_inputs, refuse_stale
-from dkd.cache.format import ASSETS, STARTED, FingerprintInputs, Manifest, Shard, read_manifest, stored_inputs
+from dkd.cache.format import ASSETS, REVISION, STARTED, FingerprintInputs, Manifest, Shard, read_manifest, stored_inputs
 from dkd.cache.inspection import is_intact
 from dkd.cache.joined import CacheColumns, JoinedReader
+from dkd.cache.placing import link_from_a_neighbour
 from dkd.cache.reuse import take_shards
 from dkd.cache.shard import record_numbers
 from dkd.cache.writer import CacheWriter, ShardSpec
@@ -31,13 +33,18 @@ from dkd.io.locks import locked
 from dkd.io.storage import discard, refuse_full_disk
 from dkd.models import placement, precision
 from dkd.reporting.progress import Progress, figure, log
-from dkd.task import Column, Record, Sample, SplitStats
+from dkd.task import Assets, Column, Record, Sample, SplitStats
 
 Processed = tuple[ShardSpec, Sequence[int], list[Sample | None], Counter[str]]
 
 
-def build_columns(columns: Iterable[Column], built: CacheColumns, cache: Cache, ranks: Ranks) -> None:
-    """Finish or repair each column that is not yet in `built`, and add it there."""
+def build_columns(
+    columns: Iterable[Column], built: CacheColumns, cache: Cache, ranks: Ranks, *, may_link: bool = False
+) -> None:
+    """Finish or repair each column that is not yet in `built`, and add it there.
+
+    With `may_link`, a column that a cache beside this one already has is linked.
+    """
     if cache.device_map and ranks.device.type == "cuda" and ranks.on_this_node > 1:
         raise UserError(
             "With cache.device_map, one teacher takes all of a node's GPUs. Build the cache with one rank a node, "
@@ -47,11 +54,21 @@ def build_columns(columns: Iterable[Column], built: CacheColumns, cache: Cache, 
     with placement.of_teachers(ranks.device, cache), precision.tf32(ranks.device, enabled=cache.dtype == "float16"):
         for column in columns:
             if column.name not in built.manifests:
+                if may_link:
+                    ranks.on_main(partial(link_from_a_neighbour, column, built, cache))
                 manifest = built.manifests[column.name] = _Job(column, built, cache, ranks).run()
                 heap.return_freed_memory()  # Or the next column's teacher would come on top of this one's shards.
                 for name, split in manifest.splits.items():
                     counts = "".join(f"; {what}: {figure(number)}" for what, number in split.counts.items())
                     log.info(f"{column.name} {name}: {split.samples:,} samples{counts}".lstrip())
+                if not (column.needs or column.is_cheap):
+                    ranks.on_main(partial(_log_first_example, built, column.name))
+
+
+def _log_first_example(built: CacheColumns, name: str) -> None:
+    for example in examples_of(built, name, 1):
+        legend = f", with {LOSS_START}what is in the loss{LOSS_END} marked" if LOSS_START in example else ""
+        log.info(f"The first example{legend}: {example}")
 
 
 class _Job:
@@ -78,7 +95,8 @@ class _Job:
             return as_stored(wanted, stored, self.column)
         unused = self.column.unused_settings(self.ranks.device)
         settings = {key: value for key, value in wanted.settings.items() if key not in unused}
-        return FingerprintInputs(settings=settings, sources=wanted.sources, format_version=self.column.format_version())
+        version = self.column.format_version()
+        return FingerprintInputs(settings=settings, sources=wanted.sources, format_version=version, revision=REVISION)
 
     def run(self) -> Manifest:
         """Checking takes no lock, so that many jobs can start from one finished cache."""
@@ -198,11 +216,13 @@ class _Job:
         assets = {**self.earlier.assets, self.column.name: self.folder / ASSETS}
         for split, grouped in groupby(specs, key=lambda spec: spec.split):
             preprocessor, group = self.column.preprocessor(split, assets, self.ranks.device), list(grouped)
-            for spec, (numbers, records) in zip(group, self._records(split, group), strict=True):
+            for spec, (numbers, records) in zip(group, self._records(split, group, assets), strict=True):
                 counts: Counter[str] = Counter()
                 yield spec, numbers, preprocessor.process(records, counts) if records else [], counts
 
-    def _records(self, split: str, specs: Iterable[ShardSpec]) -> Iterator[tuple[Sequence[int], list[Record]]]:
+    def _records(
+        self, split: str, specs: Iterable[ShardSpec], assets: Assets
+    ) -> Iterator[tuple[Sequence[int], list[Record]]]:
         """Each shard's records, after their numbers in the corpus."""
         if self.column.needs:
             reader = JoinedReader(self.earlier, split, self.column.needs)
@@ -214,7 +234,7 @@ class _Job:
                     records = [record | {"number": number} for record, number in zip(records, numbers, strict=True)]
                 yield numbers, records
         else:
-            stream, position = self.column.read(split), 0
+            stream, position = self.column.read_scanned(split, assets), 0
             for spec in specs:
                 for _ in islice(stream, spec.first - position):  # Late in a large corpus, this takes long.
                     Progress.moved()

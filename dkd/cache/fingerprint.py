@@ -36,7 +36,7 @@ def as_stored(wanted: FingerprintInputs, stored: FingerprintInputs, column: Colu
         for key, source in wanted.sources.items()
         if key in stored.sources and source.digest not in (None, stored.sources[key].digest)
     ]
-    if changed:
+    if changed and stored.revision == 0:
         with hub.earlier_digests():
             earlier = column.sources(required=False)
         for key in changed:

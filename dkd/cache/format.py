@@ -25,6 +25,8 @@ from dkd.task import Source
 MANIFEST, ASSETS, BUILD = "manifest.json", "assets", "build"
 STARTED = f"{BUILD}/started.json"
 RECEIPTS = "*.tar.json"
+REVISION = 1
+"""Of the code that writes columns. It rises with each release that mends a fault which stored columns may hold."""
 
 
 def _inside(name: str) -> str:
@@ -43,6 +45,8 @@ class FingerprintInputs(BaseModel):
     settings: dict[str, Any]
     sources: dict[str, Source]
     format_version: int = 1
+    revision: int = 0
+    """The `REVISION` that began the column. It is no part of the fingerprint."""
 
     @property
     def fingerprint(self) -> str:
@@ -60,7 +64,7 @@ class FingerprintInputs(BaseModel):
         is_first = stored.format_version == 1
         later = {key for key, source in self.sources.items() if source.digest is None or (is_first and key in optional)}
         sources = {key: source for key, source in self.sources.items() if key in stored.sources or key not in later}
-        return FingerprintInputs(settings=settings, sources=sources, format_version=stored.format_version)
+        return stored.model_copy(update={"settings": settings, "sources": sources})
 
 
 class Started(Document):

@@ -1,6 +1,7 @@
 """Says what a cache holds, and checks its bytes."""
 
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,12 +37,15 @@ def read_columns(folder: Path | Remote) -> dict[str, Manifest]:
     return {name: read_manifest(folder / name) for name in names or [""]}
 
 
-def summarize(folder: Path | Remote, manifests: dict[str, Manifest]) -> dict[str, Any]:
+def summarize(
+    folder: Path | Remote, manifests: dict[str, Manifest], examples: Mapping[str, list[str]] | None = None
+) -> dict[str, Any]:
     columns = {
         name: {
             "cache": str(folder / name),
             **manifest.model_dump(include={"format_version", "fingerprint", "ingredients"}),
             "splits": {name: _summarize_split(split) for name, split in manifest.splits.items()},
+            **({"examples": examples[name]} if examples and examples.get(name) else {}),
         }
         for name, manifest in manifests.items()
     }

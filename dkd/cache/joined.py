@@ -112,24 +112,46 @@ class JoinedReader:
 
 def check_cache(task: Task[Any], only: Sequence[Column] | None = None, *, is_quiet: bool = False) -> CacheColumns:
     """The recipe's columns, once they are known to be finished, current and complete."""
-    url, absent = task.recipe.cache.url, list[str]()
-    columns = CacheColumns(cache_folder(task), remote=Remote(url) if url else None)
-    for column in only or columns_of(task):
-        place = (columns.remote or columns.folder) / column.name
-        wanted = fingerprint_inputs(column, task.recipe.cache, columns.manifests, required=False)
-        manifest = read_manifest(place) if isinstance(place, Path) else place.manifest()
-        columns.manifests[column.name] = manifest
-        wanted = as_stored(wanted, manifest.ingredients, column)
-        try:
-            refuse_stale(place, manifest.ingredients, wanted, column.remedy)
-        except Stale as stale:
-            raise (Unbuilt if column.is_cheap else Stale)(str(stale)) from None
-        _check_files(place, manifest) if isinstance(place, Path) else _check_shard_ends(place, manifest)
-        absent += [key for key, source in wanted.sources.items() if source.digest is None]
+    columns = _no_columns(task)
+    absent = [key for column in only or columns_of(task) for key in _add_checked(task, column, columns)]
     if absent and not is_quiet:
         names = ", ".join(dict.fromkeys(absent))
         log.warning(f"Going by the cache's manifest for what is not on this machine: {names}.")
     return columns
+
+
+def current_columns(task: Task[Any]) -> CacheColumns:
+    """Those of the recipe's columns that are finished, current and complete. The cache may lack the others."""
+    columns = _no_columns(task)
+    for column in columns_of(task):
+        if all(columns.holder_of(name) in columns.manifests for name in column.needs):
+            with suppress(Unbuilt, Stale):
+                _add_checked(task, column, columns)
+    return columns
+
+
+def _no_columns(task: Task[Any]) -> CacheColumns:
+    url = task.recipe.cache.url
+    return CacheColumns(cache_folder(task), remote=Remote(url) if url else None)
+
+
+def _add_checked(task: Task[Any], column: Column, columns: CacheColumns) -> list[str]:
+    """Returns the column's sources that are not on this machine."""
+    place = (columns.remote or columns.folder) / column.name
+    wanted = fingerprint_inputs(column, task.recipe.cache, columns.manifests, required=False)
+    manifest = read_manifest(place) if isinstance(place, Path) else place.manifest()
+    wanted = as_stored(wanted, manifest.ingredients, column)
+    try:
+        refuse_stale(place, manifest.ingredients, wanted, column.remedy)
+    except Stale as stale:
+        raise (Unbuilt if column.is_cheap else Stale)(str(stale)) from None
+
+    if isinstance(place, Path):
+        _check_files(place, manifest)
+    else:
+        _check_shard_ends(place, manifest)
+    columns.manifests[column.name] = manifest
+    return [key for key, source in wanted.sources.items() if source.digest is None]
 
 
 def is_from_same_data(task: Task[Any], earlier: Recipe, fingerprint: str) -> bool | None:

@@ -19,7 +19,20 @@ from dkd.cache.format import FingerprintInputs, stored_inputs
 from dkd.cache.remote import Remote
 from dkd.config.recipe import Recipe
 from dkd.errors import UserError
-from dkd.task import Assets, Column, DataSpec, Preprocessor, Record, RecordsColumn, Sample, Source, SplitStats, Task
+from dkd.task import (
+    Assets,
+    Column,
+    DataSpec,
+    Fault,
+    Preprocessor,
+    Record,
+    RecordsColumn,
+    Sample,
+    Source,
+    SplitStats,
+    StoredColumn,
+    Task,
+)
 
 _SCORED_KEYS = ("data.validation", "data.test")
 
@@ -110,6 +123,9 @@ class SingleFolder(Column):
         if split in self.scored:
             return RecordsColumn(self.data, split)
         return _Chain([column.preprocessor(split, self._shared(assets), device) for column in self.columns])
+
+    def find_fault(self, stored: StoredColumn) -> Fault | None:
+        return self.columns[0].find_fault(stored)
 
     def _shared(self, assets: Assets) -> Assets:
         return {column.name: assets[self.name] for column in self.columns}

@@ -49,7 +49,8 @@ def take_shards(column: Column, wanted: FingerprintInputs, cache: CacheColumns) 
     inputs = {f"the part {name}" for name in column.needs}
 
     def own(some: FingerprintInputs) -> object:
-        return some.settings, {key: one.digest for key, one in some.sources.items() if key not in inputs}
+        digests = {key: one.digest for key, one in some.sources.items() if key not in inputs}
+        return some.settings, digests, some.format_version
 
     for other in neighbours(cache, [*column.needs, column.name]):
         manifest = other.manifests[column.name]

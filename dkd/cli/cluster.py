@@ -37,6 +37,7 @@ def submit(
 ) -> None:
     """Download what a recipe or a sweep needs, and submit a Slurm job for each of its unfinished stages."""
     from dkd import pipeline
+    from dkd.cache.placing import placed
     from dkd.config.files import find, is_sweep, read_settings
     from dkd.launch.site import Site
     from dkd.launch.slurm import Submission
@@ -58,10 +59,13 @@ def submit(
         earlier_record(sweep)
     else:
         RunFolder(task.recipe.output).refuse_other_run(task.recipe)
+        RunFolder(task.recipe.output).refuse_other_student(task)
     task.data_spec.check_columns()
     task.metrics_spec.check()
     if not dry_run:
         Caches(sweep).fetch() if sweep else pipeline.fetch(task)
+    if not sweep:
+        task = submission.task = placed(task)
     if check:
         jobs = [submission.check(dry_run=dry_run)]
     elif sweep or (stages := _stages(task, stage)):

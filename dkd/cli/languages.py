@@ -34,7 +34,7 @@ def translate(
     out: Annotated[Path, typer.Option(help="For the translations: a file of the same kind.")],
     lang: Annotated[str | None, typer.Option(help="The language to write, such as de.")] = None,
     model: Annotated[
-        str | None, typer.Option(help="A hub name, a folder or a dkd student. Default: NLLB-200, distilled to 600M.")
+        str | None, typer.Option(help="A hub name, a folder or a dkd student. Default: M2M-100, of 418M.")
     ] = None,
     beam: Annotated[int | None, typer.Option(min=1, help="The beam size. Default: 4.")] = None,
     export: Annotated[bool, typer.Option("--export", help="Write each distinct text for an outside service.")] = False,

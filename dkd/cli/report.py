@@ -59,6 +59,9 @@ def _describe_column(summary: Result) -> Iterator[str]:
         yield f"{name}: {samples} in {shards}, {decimal(split['bytes'])}"
         yield from (f"  {field}: {decimal(size)}" for field, size in split["field_bytes"].items())
         yield from (f"  {what}: {figure(number)}" for what, number in split["counts"].items())
+    if examples := summary.get("examples"):
+        yield "examples, with ⟦what is in the loss⟧ marked:" if "⟦" in examples[0] else "examples:"
+        yield from (f"  {example}" for example in examples)
 
 
 def describe_evaluation(results: Result) -> Iterator[str]:

@@ -52,9 +52,11 @@ def train(recipe: RecipeName, overrides: Overrides = None, ranks: RankCount = No
 def inspect(
     place: Annotated[str, typer.Argument(metavar="CACHE", help="A cache's folder or URL.")],
     verify: Annotated[bool, typer.Option("--verify", help="Check every byte.")] = False,
+    examples: Annotated[int, typer.Option(min=0, help="How many of each column's examples to show.")] = 3,
     as_json: AsJson = False,
 ) -> None:
-    """Show a cache's contents, sizes and counts."""
+    """Show a cache's contents, sizes and counts, and its first examples as text."""
+    from dkd.cache.examples import first_examples
     from dkd.cache.inspection import damaged_files, read_columns, summarize
     from dkd.cache.remote import Remote
 
@@ -62,7 +64,8 @@ def inspect(
     columns = read_columns(folder)
     if verify and (damaged := [str(Path(n, file)) for n in columns for file in damaged_files(folder / n, columns[n])]):
         raise UserError(f"Damaged or missing in {folder}: {', '.join(damaged)}. Run `dkd cache RECIPE` to rebuild.")
-    report(summarize(folder, columns) | {"verified": verify}, as_json, describe_cache)
+    summary = summarize(folder, columns, first_examples(folder, columns, examples))
+    report(summary | {"verified": verify}, as_json, describe_cache)
 
 
 def _run(stages: Sequence[Stage], recipe: str, overrides: list[str], count: int | None, as_json: bool) -> None:

@@ -133,11 +133,11 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Convert a translator for CTranslate2, which is several times as fast. `dkd translate` takes the result."""
-    from dkd.models import ct2_conversion
+    from dkd.models import ct2_export
     from dkd.models.exports import find_export
 
     with stdout_to_stderr():
-        ct2_conversion.export(find_export(model), out.resolve(), quantize or "float32")
+        ct2_export.export(find_export(model), out.resolve(), quantize or "float32")
     size = sum(path.stat().st_size for path in out.iterdir())
     report({"model": str(out), "format": form, "bytes": size}, as_json, lambda _: iter([f"{out}: {decimal(size)}"]))
 

@@ -7,7 +7,7 @@ from dkd.models.exports import place_of
 
 
 class Translate(Section):
-    model: Name | None = "facebook/nllb-200-distilled-600M"
+    model: Name | None = "facebook/m2m100_418M"
     """Translates the questions of a language that has no file: a hub name, a folder or a student. `null`: none."""
     beam: Count = 4
     """Its beam size."""

@@ -37,7 +37,7 @@ class Model:
     def translate(self, sentences: Sequence[str], workers: Workers, folder: Path, counts: Counter[str]) -> list[str]:
         """Each distinct sentence once. An empty one stays empty."""
         distinct = sorted(set(filter(None, sentences)), key=lambda sentence: (len(sentence), sentence))
-        shaped_by = [hub.source(self.name, required=True).digest, self.language, self.settings.beam]
+        shaped_by = [hub.source(self.name, required=True).digest, self.language, self.settings.beam, "by sentence"]
         work = Work("translate", "sentences", shaped_by, _AT_A_TIME, self._start)
         found = dict(zip(distinct, workers.map(work, distinct, folder, counts), strict=True))
         counts["distinct sentences"] += len(distinct)

@@ -47,6 +47,14 @@ def between_sentences(code: str) -> str:
     return "" if is_code(code) and script(code) in ("Hans", "Hant", "Jpan") else " "
 
 
+def named(text: str) -> str | None:
+    """The widely written language whose name, in any language, this text begins with."""
+    from language_data.names import name_to_code  # It reads a large table.
+
+    code = name_to_code("language", text, "und")
+    return code if code and is_code(code) and len(base(code) or "") == 2 else None
+
+
 def code_of(title: str) -> str | None:
     """The language that a column's title names, as `de`, `de-DE`, `deu_Latn`, `text_de` or `German` do."""
     name = re.sub(r"^(?:text|sentence)[_ ]|[_ ](?:text|sentence)$", "", title.strip().lower())

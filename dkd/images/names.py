@@ -8,7 +8,7 @@ from copy import copy
 from pathlib import Path
 from typing import Self
 
-PHOTOGRAPHS = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".tif", ".tiff", ".bmp", ".gif")
+PHOTOGRAPHS = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".heif", ".tif", ".tiff", ".bmp", ".gif")
 _NUMBER = re.compile(r"(COCO_[\w-]+_)?([0-9]+)")
 
 

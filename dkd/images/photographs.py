@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -30,6 +30,7 @@ class Photographs(RegionSource):
 
     folder: Path
     extractor: str
+    _opened: set[Path] = field(default_factory=set)
 
     @cached_property
     def _names(self) -> dict[Path, str]:
@@ -79,23 +80,36 @@ class Photographs(RegionSource):
         return 2 if any(map(is_stretched, deep)) else 1
 
     def check(self, wanted: ImageNames) -> tuple[FeatureKind, set[str]]:
-        records, broken = list(self.find(wanted)), []
         if others := sum(path.suffix.lower() not in PHOTOGRAPHS for path in self._files()):
             log.info(f"Left out {counted(others, 'files')} in {self.folder}, for lack of an image's extension.")
-        with Progress("read", "photographs", len(records)) as progress:
-            for record in records:
+        found = self.refuse_broken(wanted)
+
+        with hub.earlier_digests():
+            earlier_digest = extractor_source(self.extractor, required=True).digest
+        digest = extractor_source(self.extractor, required=True).digest
+        extractor = load_extractor(self.extractor)
+        name, (regions, size) = f"{extractor.finds} of {Path(self.extractor).name}", extractor.shape
+        kind = FeatureKind(
+            name=name, extractor_digest=digest, earlier_digest=earlier_digest, regions=regions, size=size
+        )
+        return kind, found
+
+    def refuse_broken(self, wanted: ImageNames) -> set[str]:
+        """Opens each photograph that it has not opened before. Returns the keys of those that are there."""
+        paths = self.paths(wanted)
+        unopened = [path for path in paths.values() if path not in self._opened]
+        broken = []
+        with Progress("read", "photographs", len(unopened)) as progress:
+            for path in unopened:
                 try:
-                    open_photograph(record["path"])
+                    open_photograph(path)
                 except UserError as error:
                     broken.append(str(error))
                 progress.advance()
         if broken:
             raise UserError("\n".join([*broken[:10], f"Broken photographs: {len(broken):,}."]))
-        digest = extractor_source(self.extractor, required=True).digest
-        extractor = load_extractor(self.extractor)
-        name, (regions, size) = f"{extractor.finds} of {Path(self.extractor).name}", extractor.shape
-        kind = FeatureKind(name=name, extractor_digest=digest, regions=regions, size=size)
-        return kind, {record["image"] for record in records}
+        self._opened.update(unopened)
+        return set(paths)
 
     def copy_extractor(self, folder: Path) -> None:
         load_extractor(self.extractor).model.save_pretrained(folder / EXTRACTOR)
@@ -118,3 +132,7 @@ class Photographs(RegionSource):
 
 def extractor_source(name: str, *, required: bool) -> Source:
     return Source(name, name) if is_seeded(name) else hub.source(name, required=required, tokenizer=False)
+
+
+def is_from_extractor(kind: FeatureKind, name: str) -> bool:
+    return hub.has_digest(kind.extractor_digest, lambda: extractor_source(name, required=True).digest)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from dkd.errors import UserError
 from dkd.images.names import ImageNames
@@ -23,14 +23,16 @@ class FeatureKind(BaseModel):
     extractor_digest: str | None = None
     regions: int
     size: int
+    earlier_digest: str | None = Field(default=None, exclude=True)
+    """Of an extractor that is on this machine: the digest that dkd 0.2 stored for it."""
 
     def __str__(self) -> str:
         return f"{self.name} ({self.regions} × {self.size})"
 
     def matches(self, other: "FeatureKind") -> bool:
         """A known extractor counts by its weights, wherever they are kept."""
-        mine, theirs = ((kind.extractor_digest or kind.name, kind.regions, kind.size) for kind in (self, other))
-        return mine == theirs
+        mine, theirs = ({kind.extractor_digest or kind.name, kind.earlier_digest} - {None} for kind in (self, other))
+        return bool(mine & theirs) and (self.regions, self.size) == (other.regions, other.size)
 
     def refuse_other(self, given: "FeatureKind") -> None:
         if not self.matches(given):

@@ -5,8 +5,8 @@ import gzip
 import lzma
 import sys
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from io import BytesIO
 from itertools import islice, zip_longest
@@ -27,15 +27,18 @@ LONGEST_LINE, LARGEST_TEXT = 16_000_000, 1_000_000_000
 
 
 COMPRESSIONS: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma, ".zst": zstd}
+_ZSTD_OPTIONS = {zstd.DecompressionParameter.window_log_max: 31}
+"""Large dumps are compressed with `zstd --long=31`, which a reader must allow."""
 _READ_BYTES = 1 << 16
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[IO[bytes]]:
     """Decompressed, as the end of its name says."""
-    codec = COMPRESSIONS.get(path.suffix)
+    codec = COMPRESSIONS.get(path.suffix.lower())
+    options = {"options": _ZSTD_OPTIONS} if codec is zstd else {}
     try:
-        with codec.open(path) if codec else path.open("rb") as file:
+        with codec.open(path, **options) if codec else path.open("rb") as file:
             yield file
     except FileNotFoundError:
         raise UserError(f"{path} does not exist. Check the path.") from None
@@ -48,14 +51,34 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
 
 def compressed(path: Path, content: bytes) -> bytes:
     """As the end of its name says."""
-    if path.suffix == ".gz":
+    ending = path.suffix.lower()
+    if ending == ".gz":
         return gzip.compress(content, mtime=0)
-    return COMPRESSIONS[path.suffix].compress(content) if path.suffix in COMPRESSIONS else content
+    return COMPRESSIONS[ending].compress(content) if ending in COMPRESSIONS else content
+
+
+def files_named(folder: Path, names: Iterable[str]) -> list[Path]:
+    """Returns the files there with one of these names, compressed or not. If none has, case makes no difference."""
+    paths = [folder / f"{name}{ending}" for name in names for ending in ("", *COMPRESSIONS)]
+    if exact := [path for path in paths if path.is_file()]:
+        return exact
+
+    found = []
+    for parent in dict.fromkeys(path.parent for path in paths):
+        with suppress(OSError):
+            wanted = {path.name.lower() for path in paths if path.parent == parent}
+            found += [path for path in sorted(parent.iterdir()) if path.name.lower() in wanted and path.is_file()]
+    return found
 
 
 def read_lines(path: Path) -> Iterator[str]:
     with opened(path) as file:
         yield from decode_lines(file, str(path))
+
+
+def any_lines(path: Path) -> Iterator[str]:
+    """Unlike in a corpus, a lone CR ends one: spreadsheets on a Mac write that."""
+    return (part for line in read_lines(path) for part in line.split("\r"))
 
 
 def read_text(path: Path, largest: int = LARGEST_TEXT) -> str:

@@ -1,6 +1,5 @@
 """Reads the rows of a JSON, JSONL, CSV or Parquet file, compressed or not, each with its place for messages."""
 
-import csv
 import json
 import re
 from collections import Counter
@@ -9,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from dkd.errors import UserError, first_line
-from dkd.io.lines import COMPRESSIONS, opened, read_lines, read_text
-from dkd.reporting.tables import unguarded
+from dkd.io.delimited import read_cells
+from dkd.io.lines import COMPRESSIONS, any_lines, files_named, opened, read_text
 
 Row = tuple[dict[str, Any], str]
 FORMATS = (".json", ".jsonl", ".csv", ".tsv")
-QUOTED = re.compile(r'"(?:[^"]|"")*+"')
-_PARQUET_ROWS_AT_A_TIME = 10_000
+GUARDED_COLUMNS = "apostrophe_added_to"
+"""In a table that dkd wrote, this column names the cells of its row that have an apostrophe of dkd's."""
+_PARQUET_ROWS_AT_A_TIME = 64
+"""A file does not say how large its rows are once their repeated values are written out."""
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -38,7 +39,7 @@ def column_name(title: str) -> str:
 
 def suffix(path: Path) -> str:
     """Of its format, without that of its compression."""
-    return (Path(path.stem) if path.suffix in COMPRESSIONS else path).suffix.lower()
+    return (Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
 def items(content: Any, path: Path) -> Iterator[Row]:
@@ -66,8 +67,7 @@ def read_rows(path: Path, kind: str = "row", rows_in: Callable[[Any, Path], Iter
 
 def tables_named(folder: Path, stem: str) -> list[Path]:
     """The files there that `read_table` takes, with this name before their suffixes."""
-    names = (f"{stem}{form}{codec}" for form in (*FORMATS, ".parquet") for codec in ("", *COMPRESSIONS))
-    return [folder / name for name in names if (folder / name).is_file()]
+    return files_named(folder, [f"{stem}{form}" for form in (*FORMATS, ".parquet")])
 
 
 def read_table(path: Path, kind: str = "row") -> Iterator[Row]:
@@ -117,11 +117,6 @@ def _parse(text: str, path: Path, lines_before: int) -> Any:
         raise UserError(f"{start}: the JSON {fault}. Fix it there.") from None
 
 
-def any_lines(path: Path) -> Iterator[str]:
-    """Unlike in a corpus, a lone CR ends one: spreadsheets on a Mac write that."""
-    return (part for line in read_lines(path) for part in line.split("\r"))
-
-
 def _jsonl_rows(path: Path) -> Iterator[Row]:
     for number, line in enumerate(any_lines(path), 1):
         if line.strip():
@@ -132,7 +127,7 @@ def _csv_rows(path: Path) -> Iterator[Row]:
     """The first line that is not blank names the columns, and shows what separates them."""
     first = next((line for line in any_lines(path) if line.strip()), "")
     delimiter, header = max(",;\t", key=first.count), list[str]()
-    for cells, place in csv_cells(path, delimiter):
+    for cells, place in read_cells(path, delimiter):
         if not header:
             header = list(map(column_name, cells))
             if twice := [name for name in header if name and header.count(name) > 1]:
@@ -144,43 +139,11 @@ def _csv_rows(path: Path) -> Iterator[Row]:
             )
         else:
             named = zip(header, cells, strict=False)
-            yield TableRow({name: unguarded(cell) for name, cell in named if cell.strip()}, header), place
+            filled = {name: cell for name, cell in named if cell.strip()}
+            yield TableRow(_without_guards(filled), header), place
 
 
-def csv_cells(path: Path, delimiter: str, *, quoted: bool | None = None) -> Iterator[tuple[list[str], str]]:
-    """Each row that is not blank, with its place. By default, a TSV file shows whether its cells are `quoted`."""
-    if quoted is None:
-        quoted = delimiter != "\t" or not _has_literal_quotes(path)
-    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    raw, width = list[str](), 0
-    lines = (raw.append(line) or f"{line}\n" for line in any_lines(path))  # type: ignore[func-returns-value]
-    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
-    try:
-        for cells in reader:
-            if len(raw) > 1 and width > 2 and all(line.count(delimiter) == width - 1 for line in (raw[0], raw[-1])):
-                raise UserError(
-                    f"{path}, line {reader.line_num - len(raw) + 1}: a cell starts with a quote that is closed only "
-                    f"on line {reader.line_num}, which would make one row of several. Quote that cell, and double "
-                    "the quotes inside it."
-                )
-            raw.clear()
-            if any(cell.strip() for cell in cells):
-                width = width or len(cells)
-                yield cells, f"{path}, line {reader.line_num}"
-    except csv.Error as error:
-        raise UserError(f"{path}, line {reader.line_num}: not valid CSV ({error}). Check its quotes.") from None
-
-
-def _has_literal_quotes(path: Path) -> bool:
-    """Spreadsheets quote a TSV file's cells as in CSV, and most programs never do.
-
-    It is of the second kind if every line is a whole row, and some cell starts with a quote that does not enclose it.
-    """
-    header, has_stray_quote = next((line for line in any_lines(path) if line.strip()), ""), False
-    for line in any_lines(path):
-        if line.strip() and line.count("\t") != header.count("\t"):
-            return False
-        if '"' in line and not has_stray_quote:
-            cells = (cell.lstrip(" ") for cell in line.split("\t"))
-            has_stray_quote = any(cell.startswith('"') and not QUOTED.fullmatch(cell) for cell in cells)
-    return has_stray_quote
+def _without_guards(cells: dict[str, str]) -> dict[str, str]:
+    """Takes away the apostrophes that dkd itself put before text that a spreadsheet would take for a formula."""
+    guarded = cells.pop(GUARDED_COLUMNS, "").split()
+    return {name: cell.removeprefix("'") if name in guarded else cell for name, cell in cells.items()}

@@ -38,24 +38,35 @@ class OutputLayer(nn.Module):
         kl: float,
         temperature: float = 1,
         rest: torch.Tensor | None = None,
+        *,
+        added_logits: tuple[torch.Tensor, torch.Tensor] | None = None,
+        keeps_weights: bool = False,
     ) -> dict[str, torch.Tensor]:
         """Summed over tokens, with q = softmax(logits / temperature) and the `teacher`'s p:
 
         ce = −log q[label] at temperature 1, and kl = temperature² · (−Σ p log q − rest · log(1 − Σ q) − entropy)
 
-        Only the terms with a weight are given, and the loss must add them up with just those weights. `rest` is the
-        teacher's mass outside its ids, where that is compared as one bucket. A padding token has a negative label and
-        targets of zero, and adds nothing.
+        Only the terms with a weight are given. `rest` is the teacher's mass outside its ids, where that is compared as
+        one bucket. A padding token has a negative label and targets of zero, and adds nothing. `added_logits` has some
+        token ids, and tokens × those ids: what to add to their logits.
+
+        `keeps_weights` promises that the loss adds the terms up in the ratio of `ce` to `kl`. Both then take one pass
+        over the logits, where they otherwise take one each.
         """
         weight = self.weight
         if self.bias is not None:
             states, weight = nn.functional.pad(states, (0, 1), value=1), torch.cat([weight, self.bias[:, None]], dim=1)
+        if added_logits is not None:  # Each becomes one more feature, which only its own token reads.
+            token_ids, values = added_logits
+            is_read = torch.arange(len(weight), device=weight.device)[:, None] == token_ids
+            states = torch.cat([states, values], dim=1)
+            weight = torch.cat([weight, is_read.to(weight.dtype)], dim=1)
 
         def sums(heat: float, ce: float, kl: float) -> torch.Tensor:
             cap = self.cap / heat if self.cap else None
             return _Losses.apply(states * (self.scale / heat), weight, labels, teacher, rest, ce, kl, cap)
 
-        if temperature == 1:
+        if temperature == 1 and keeps_weights:
             both = sums(1, ce, kl)
             return {term: both[place] for place, term in enumerate(("ce", "kl")) if (ce, kl)[place]}
         terms = {"ce": sums(1, 1, 0)[0]} if ce else {}

@@ -1,35 +1,34 @@
-"""Converts a `transformers` translator to CTranslate2: a teacher for the cache job, or a student for `dkd export`."""
+"""Converts a `transformers` translator to CTranslate2."""
 
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 from ctranslate2.converters import TransformersConverter
+from ctranslate2.converters.transformers import BartLoader, register_loader
 
-from dkd.errors import UserError
-from dkd.io import digests
-from dkd.io.storage import atomic
-from dkd.models.ct2 import Ct2Description
 from dkd.models.exports import DESCRIPTION
-from dkd.models.line_translator import Description, language_token
-from dkd.models.translator import Translator
+from dkd.models.line_translator import Description
 
-_USAGE = """## Use
 
-This is a CTranslate2 model, in {quantization}. Any scores above are those of the `transformers` export that it was
-made from. `dkd translate FOLDER` runs it, and so does this:
+@register_loader("MarianConfig")
+class _MarianLoader(BartLoader):
+    """The stock one starts the decoder from zeros in place of the padding's row, which fine-tuning changes."""
 
-```python
-import ctranslate2
-from tokenizers import Tokenizer
+    architecture_name = "MarianMTModel"
 
-model, tokenizer = ctranslate2.Translator(FOLDER), Tokenizer.from_file(f"{{FOLDER}}/tokenizer.json")
-(result,) = model.translate_batch([tokenizer.encode("A dog runs on the beach.").tokens]{prefix}, beam_size={beam})
-print(tokenizer.decode([tokenizer.token_to_id(token) for token in result.hypotheses[0]]))
-```
-"""
+    def get_model_spec(self, model: Any) -> Any:
+        if not model.config.share_encoder_decoder_embeddings:
+            raise ValueError("its encoder and decoder each have a vocabulary")
+        model.config.normalize_before = False
+        model.config.normalize_embedding = False
+        return super().get_model_spec(model)
+
+    def set_config(self, config: Any, model: Any, tokenizer: Any) -> None:
+        config.eos_token = tokenizer.eos_token
+        config.unk_token = tokenizer.unk_token
+        config.decoder_start_token = tokenizer.convert_ids_to_tokens(model.config.decoder_start_token_id)
 
 
 class _Converter(TransformersConverter):
@@ -55,35 +54,3 @@ def convert(source: Path, target: Path, quantization: str, positions: int | None
     if (source / DESCRIPTION).exists() and len(Description.of(source).targets) > 1:  # Each request names its language.
         config = json.loads((target / "config.json").read_bytes()) | {"decoder_start_token": None}
         (target / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-
-
-def export(source: Path, out: Path, quantization: str) -> None:
-    """`out` must be new or empty, unless it already holds this very model."""
-    student = Translator.load(source, torch.device("cpu"))
-    search = student.model.generation_config
-    description = Ct2Description(
-        targets=student.targets,
-        runtime="ctranslate2",
-        quantization=quantization,
-        beam=search.num_beams or 1,
-        length_penalty=1 if search.length_penalty is None else search.length_penalty,
-        max_tokens=student.max_tokens,
-        suppressed=student.tokenizer.convert_ids_to_tokens(search.suppress_tokens),
-    )
-    with atomic(out) as scratch:
-        convert(source, scratch, quantization, student.max_tokens)
-        shutil.copyfile(source / "tokenizer.json", scratch / "tokenizer.json")
-        description.write(scratch / DESCRIPTION)
-        (scratch / "README.md").write_text(_card(source / "README.md", description), encoding="utf-8")
-        if out.is_file() or (out.is_dir() and not _digests(out).items() <= _digests(scratch).items()):
-            raise UserError(f"{out} holds other files, which would be lost. Give --out a new folder.")
-
-
-def _digests(folder: Path) -> dict[str, str | None]:
-    return {path.name: digests.of_file(path) if path.is_file() else None for path in folder.iterdir()}
-
-
-def _card(original: Path, description: Ct2Description) -> str:
-    made_from = original.read_text(encoding="utf-8").partition("## Use\n")[0] if original.exists() else ""
-    prefix = f', [["{language_token(description.targets[0])}"]]' if len(description.targets) > 1 else ""
-    return made_from + _USAGE.format(quantization=description.quantization, prefix=prefix, beam=description.beam)

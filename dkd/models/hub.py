@@ -1,7 +1,7 @@
 """Finds pretrained models on this machine. Only `fetch` asks the Hugging Face hub for anything."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from fnmatch import fnmatch
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from huggingface_hub import hf_hub_download, list_repo_files, metadata_load, snapshot_download
-from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError
 from huggingface_hub.utils import filter_repo_objects
 from safetensors import safe_open
 from yaml import YAMLError
@@ -18,13 +18,11 @@ from dkd.errors import UserError, first_line
 from dkd.io import digests
 from dkd.io.digests import Source
 from dkd.io.paths import expanded
+from dkd.models import model_files
+from dkd.models.model_files import CONSOLIDATED, DESCRIPTIONS, PICKLED, SAFETENSORS, without_second_copy
 from dkd.reporting.progress import log
 
-_DESCRIPTIONS = ["*.json", "*vocab.txt", "*merges.txt", "*.model", "*.spm"]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*"]
-_CONSOLIDATED = "consolidated*"
-"""Mistral's models have their weights a second time under this name, for its own runtime."""
-_SAFETENSORS, _PICKLED = "*.safetensors", "*pytorch_model*.bin"
 _VOCABULARIES = ["tokenizer.json", "vocab.txt", "vocab.json", "*.model"]
 _CARD = "README.md"
 _CHAT_TEMPLATES = "*.jinja"
@@ -53,7 +51,7 @@ def locate(name: str, *, tokenizer: bool = True) -> Path:
         raise NotDownloaded(f"The model {name} is not a folder, and is not downloaded whole. {remedy}") from None
     if not folder.is_dir():
         raise NotDownloaded(f"The model folder {name} does not exist. Check the path.")
-    needs = {"configuration": ["config.json"], "weights": [_SAFETENSORS, _PICKLED]}
+    needs = {"configuration": ["config.json"], "weights": [SAFETENSORS, PICKLED]}
     if tokenizer:
         needs["tokenizer"] = _VOCABULARIES
     if name.startswith("sentence-transformers/") and not is_path:
@@ -75,14 +73,20 @@ def fetch(name: str, *, tokenizer: bool = True) -> None:
     log.info(f"Downloading {name}")
     try:
         files = list_repo_files(name)
-        files = _without_second_copy(list(filter_repo_objects(files, ignore_patterns=_OTHER_RUNTIMES)))
-        weights = _SAFETENSORS if any(fnmatch(file, _SAFETENSORS) for file in files) else _PICKLED
-        wanted = filter_repo_objects(files, allow_patterns=[*_DESCRIPTIONS, _CHAT_TEMPLATES, weights, _CARD])
+        files = without_second_copy(list(filter_repo_objects(files, ignore_patterns=_OTHER_RUNTIMES)))
+        weights = SAFETENSORS if any(fnmatch(file, SAFETENSORS) for file in files) else PICKLED
+        wanted = filter_repo_objects(files, allow_patterns=[*DESCRIPTIONS, _CHAT_TEMPLATES, weights, _CARD])
         # File by file, as transformers does, which more mirrors serve than a snapshot. What `locate` looks for comes
         # last, so that a download that was cut off does not pass for a whole one.
         for file in sorted(wanted, key=lambda file: any(fnmatch(file, last) for last in _LOOKED_FOR)):
             hf_hub_download(name, file)
     except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(error, GatedRepoError) or status in (401, 403):
+            raise UserError(
+                f"The hub refuses to give {name} ({first_line(error)}). Check the name. If the model is gated or "
+                "private, accept its terms on its page, and set HF_TOKEN to a token of yours that may read it."
+            ) from None
         raise UserError(
             f"Could not download the model {name} ({first_line(error)}). "
             "Check the name and the network, or give a folder that holds the model."
@@ -90,8 +94,13 @@ def fetch(name: str, *, tokenizer: bool = True) -> None:
     locate(name, tokenizer=tokenizer)
 
 
-def source(name: str, *, required: bool, tokenizer: bool = True, weights: bool = True) -> Source:
-    """The model's part in a cache's fingerprint: its weights, configuration and tokenizer."""
+def source(
+    name: str, *, required: bool, tokenizer: bool = True, weights: bool = True, other_files: bool = False
+) -> Source:
+    """The model's part in a cache's fingerprint: its weights, configuration and tokenizer.
+
+    `other_files` is for a model that a user's own code loads, which may read any JSON or weights in its folder.
+    """
     portable = None if is_folder(name) else name
     try:
         folder = locate(name, tokenizer=tokenizer)
@@ -99,20 +108,19 @@ def source(name: str, *, required: bool, tokenizer: bool = True, weights: bool =
         if required:
             raise
         return Source(None, portable)
-    patterns = list(_DESCRIPTIONS)
-    if weights:
-        patterns.append(_SAFETENSORS if any(folder.glob(_SAFETENSORS)) else _PICKLED)
-    files = {path for pattern in patterns for where in ("", "*_Dense/") for path in folder.glob(where + pattern)}
-    names = [path.relative_to(folder).as_posix() for path in sorted(files)]
-    if not _is_of_earlier_release.get():
-        kept = _without_second_copy([path.name for path in folder.iterdir()])
-        names = [name for name in names if "/" in name or name in kept]
-    return Source(digests.of_values((name, digests.remembered(folder / name)) for name in names), portable)
+
+    if _is_of_earlier_release.get():
+        files = model_files.possible_files(folder, weights=weights)
+    elif other_files:
+        files = without_second_copy(model_files.possible_files(folder, weights=weights))
+    else:
+        files = model_files.loaded_files(folder, weights=weights)
+    return Source(digests.of_values((file, digests.remembered(folder / file)) for file in files), portable)
 
 
 @contextmanager
 def earlier_digests() -> Iterator[None]:
-    """In this block, `source` gives the digest that dkd 0.2 and earlier stored, which covered more files."""
+    """In this block, a model has the digest that dkd 0.2 and earlier stored, which covered other files."""
     token = _is_of_earlier_release.set(True)
     try:
         yield
@@ -120,25 +128,32 @@ def earlier_digests() -> Iterator[None]:
         _is_of_earlier_release.reset(token)
 
 
-def _without_second_copy(files: list[str]) -> list[str]:
-    """Leaves out the consolidated weights, unless there are no others."""
-    others = [file for file in files if not fnmatch(file, _CONSOLIDATED)]
-    has_weights = any(fnmatch(file, pattern) for file in others for pattern in (_SAFETENSORS, _PICKLED))
-    return others if has_weights else files
+def has_digest(stored: str | None, compute: Callable[[], str | None]) -> bool:
+    """Whether some models still have the digest that this or an earlier release stored."""
+    if stored == compute():
+        return True
+    with earlier_digests():
+        return stored == compute()
 
 
 def template_digests(name: str) -> list[str]:
     """Of its chat templates that have files of their own, which `source` leaves out."""
-    return [digests.of_file(path) for path in sorted(locate(name, tokenizer=False).glob(_CHAT_TEMPLATES))]
+    folder = locate(name, tokenizer=False)
+    if _is_of_earlier_release.get():
+        return [digests.of_file(path) for path in sorted(folder.glob(_CHAT_TEMPLATES))]
+    return [
+        digests.of_file(path) if path.parent == folder else f"{path.name} {digests.of_file(path)}"
+        for path in model_files.chat_template_files(folder)
+    ]
 
 
 def count_weights(name: str) -> int:
     """From the files' headers. A pickled file is taken to be in fp32."""
     folder, total = locate(name, tokenizer=False), 0
-    for file_name in _without_second_copy([path.name for path in folder.glob(_SAFETENSORS)]):
+    for file_name in without_second_copy([path.name for path in folder.glob(SAFETENSORS)]):
         with safe_open(folder / file_name, "np") as file:
             total += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
-    return total or sum(path.stat().st_size for path in folder.glob(_PICKLED)) // 4
+    return total or sum(path.stat().st_size for path in folder.glob(PICKLED)) // 4
 
 
 def licence(name: str) -> str | None:
@@ -153,5 +168,5 @@ def is_folder(name: str) -> bool:
 
 
 def _downloaded(name: str) -> Path:
-    unused = [*_OTHER_RUNTIMES, _CONSOLIDATED]
-    return Path(snapshot_download(name, allow_patterns=_DESCRIPTIONS, ignore_patterns=unused, local_files_only=True))
+    unused = [*_OTHER_RUNTIMES, CONSOLIDATED]
+    return Path(snapshot_download(name, allow_patterns=DESCRIPTIONS, ignore_patterns=unused, local_files_only=True))

@@ -9,15 +9,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import sentencex
-
 from dkd.config import languages
 from dkd.errors import UserError
 from dkd.models.exports import Export
+from dkd.models.sentences import split_sentences
 
 CHUNK = 256
 """Lines that are sorted by length together."""
 CUT = "translations that reached data.max_tokens and were cut"
+_LONGEST_TOKENIZED = 100_000
+"""In characters. A tokenizer takes over a hundred times a text's size in memory."""
 _LINE_BREAKS = re.compile(r"[\n\r\0]+")  # With NUL, which no reader of text takes.
 _LANGUAGE_TOKEN = re.compile(r"<2(.+)>")
 
@@ -85,11 +86,11 @@ class LineTranslator(ABC):
     def predict(self, records: Sequence[dict[str, Any]], counts: Counter[str]) -> list[str]:
         return self.translate([record["source"] for record in records], counts)
 
-    def translate(self, lines: Sequence[str], counts: Counter[str], *, by_sentence: bool = False) -> list[str]:
+    def translate(self, lines: Sequence[str], counts: Counter[str], *, by_sentence: bool = True) -> list[str]:
         """One line out for each line in."""
-        source, parts = self._source() if by_sentence else None, []
+        source, parts = self.source_language if by_sentence else None, []
         for line in lines:
-            sentences = [one.strip() for one in sentencex.segment(source, line)] if source else [line.strip()]
+            sentences = split_sentences(line, source) if source else [line.strip()]
             each = list(filter(None, map(self._parts, sentences)))
             parts.append([part for sentence in each for part in sentence])
             counts["empty lines"] += not each
@@ -104,16 +105,17 @@ class LineTranslator(ABC):
         """A translation for each part of each line."""
         return self._generate([part for line in parts for part in line], counts)
 
-    def _source(self) -> str:
+    @property
+    def source_language(self) -> str:
         known = languages_in([token.content for token in self.backend.get_added_tokens_decoder().values()])
-        code = next(language for language in known if language != self.targets[0])
-        return (languages.base(code) if languages.is_code(code) else None) or code
+        return next(language for language in known if language != self.targets[0])
 
     def _parts(self, line: str) -> list[list[int]]:
         """A line that is too long is halved until its parts fit, at the end of a sentence where one is near."""
-        ids = self.backend.encode(line).ids
-        if len(ids) <= self.max_tokens or len(line) == 1:
-            return [ids] if len(ids) > 2 else []
+        if len(line) <= _LONGEST_TOKENIZED:
+            ids = self.backend.encode(line).ids
+            if len(ids) <= self.max_tokens or len(line) == 1:
+                return [ids] if len(ids) > 2 else []
         start, end = len(line) // 4, 3 * len(line) // 4
         found = (line.rfind(boundary, start, end) for boundary in (". ", "? ", "! ", "。", " "))
         cut = next((place + 1 for place in found if place >= 0), len(line) // 2)

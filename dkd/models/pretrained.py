@@ -1,8 +1,9 @@
 """Loads Hugging Face models whole, and narrows their embeddings."""
 
+import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,8 @@ from safetensors import SafetensorError
 from transformers.utils.logging import disable_progress_bar
 
 from dkd.errors import UserError, first_line, is_out_of_memory
-from dkd.models import placement
+from dkd.models import hub, placement
 
-_LARGEST_FILE = "1GB"
 _NEED_HUB_KERNELS = ("fp8", "mxfp8", "mxfp4")
 
 disable_progress_bar()  # Those of loading and saving would fill a log file with carriage returns.
@@ -23,6 +23,8 @@ disable_progress_bar()  # Those of loading and saving would fill a log file with
 def loading(name: str, role: str) -> Iterator[None]:
     try:
         yield
+    except ImportError as error:
+        raise UserError(f"{name} needs a library that is not installed: {' '.join(str(error).split())}") from None
     except (OSError, ValueError, KeyError, RuntimeError, AttributeError, SafetensorError) as error:
         if is_out_of_memory(error):
             raise
@@ -74,8 +76,24 @@ def _dequantize_on_loading(config: Any) -> None:
             quantization["dequantize"] = True
 
 
-def save_model(model: Any, folder: Path) -> None:
-    model.save_pretrained(folder, max_shard_size=_LARGEST_FILE)
+def refuse_unloadable(name: str) -> None:
+    """Refuses a quantized model whose library is not installed, from its configuration alone."""
+    with suppress(OSError, ValueError):  # Loading it gives the message for a damaged file.
+        config = json.loads((hub.locate(name, tokenizer=False) / "config.json").read_bytes())
+        quantization = config.get("quantization_config") or config.get("text_config", {}).get("quantization_config")
+        if not quantization or quantization.get("quant_method") in _NEED_HUB_KERNELS:
+            return
+
+        from transformers.quantizers import AutoHfQuantizer
+
+        method = quantization.get("quant_method", "bitsandbytes")
+        try:
+            AutoHfQuantizer.from_config(quantization, pre_quantized=True).validate_environment(device_map=None)
+        except (ImportError, RuntimeError, ValueError, NameError) as error:
+            raise UserError(
+                f"{name} is quantized with {method}, which cannot run here: {' '.join(str(error).split())} "
+                "Install what it needs, or use the model that it was quantized from."
+            ) from None
 
 
 def start_embedding(embedding: torch.Tensor, table: torch.Tensor) -> None:

@@ -1,14 +1,16 @@
 """A pretrained translation model in one direction: T5, Marian, M2M-100, NLLB, mBART or a dkd export."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
 from dkd.config import languages
 from dkd.errors import UserError, first_line
@@ -16,17 +18,24 @@ from dkd.io import digests
 from dkd.io.locks import locked
 from dkd.io.storage import atomic
 from dkd.models import hub
+from dkd.models.ct2_check import SENTENCES_TO_CHECK, TOKENS_TO_CHECK, first_disagreement
 from dkd.models.exports import DESCRIPTION
 from dkd.models.line_translator import Description, language_token, languages_in
 from dkd.models.placement import once
 from dkd.models.precision import tf32
 from dkd.models.pretrained import load_weights, loading
+from dkd.models.sentences import split_sentences
 from dkd.models.shapes import by_length
 from dkd.reporting.progress import log
 
 _BATCH_TOKENS_ON_A_CPU, _BATCH_TOKENS_ON_A_GPU = 2048, 16384  # Over all beams.
 _LONGEST = 250
 """In tokens. No model here was trained on much longer sentences, and twice as many fit in its positions."""
+_LONGEST_TOKENIZED = 50_000
+"""In characters. Any longer text has too many tokens, and a tokenizer would take much memory to count them."""
+_EXAMPLE = "A dog runs on the beach."
+_CONVERSIONS = "ctranslate2-2"
+"""The folder that keeps them. Its number rises when the conversion changes."""
 _MOST_NAMED = 12
 _FAMILIES = "mul afa bat bnt cel fiu gem gmq gmw iir inc ine itc roa sem sla trk urj zle zls zlw"
 Search = Callable[[list[list[int]]], list[list[int]]]
@@ -141,27 +150,76 @@ class Seq2Seq:
     def source_ids(self, sentences: Sequence[str], *, cut: bool = False) -> list[list[int]]:
         if self.direction.source:
             self.tokenizer.src_lang = self.direction.source
-        texts = [self.direction.prefix + sentence for sentence in sentences]
+        texts = [self.direction.prefix + sentence[:_LONGEST_TOKENIZED] for sentence in sentences]
         return self.tokenizer(texts, truncation=cut, max_length=self.longest if cut else None, verbose=False).input_ids
 
     def target_ids(self, sentences: Sequence[str]) -> list[list[int]]:
         """With no special token. Of these models, only Marian cuts its targets in another way than its sources."""
         key = "text_target" if self.config.model_type == "marian" else "text"
-        return self.tokenizer(**{key: list(sentences)}, add_special_tokens=False, verbose=False).input_ids
+        texts = [sentence[:_LONGEST_TOKENIZED] for sentence in sentences]
+        return self.tokenizer(**{key: texts}, add_special_tokens=False, verbose=False).input_ids
 
     def search(
-        self, device: torch.device, beam: int, quantization: str | None = None, dtype: torch.dtype = torch.float32
+        self,
+        device: torch.device,
+        beam: int,
+        quantization: str | None = None,
+        dtype: torch.dtype = torch.float32,
+        examples: Sequence[str] = (),
     ) -> Search:
-        """By CTranslate2, if there is a `quantization` and it takes the model. Else by `transformers`, in `dtype`."""
+        """By CTranslate2, if there is a `quantization` and it translates the `examples` as `transformers` does.
+
+        Otherwise by `transformers`, in `dtype`.
+        """
         if quantization and (folder := self._converted(quantization)):
             from dkd.models.ct2 import Engine
 
-            return partial(self._search_by_ct2, Engine(folder, torch.get_num_threads()), beam)
+            engine = Engine(folder, torch.get_num_threads())
+            if (wrong := self.mistranslated_by(engine, examples)) is None:
+                return partial(self._search_by_ct2, engine, beam)
+            log.warning(
+                f"Under CTranslate2 in {quantization}, {self.name} translates {wrong[:60]!r} otherwise than under "
+                "transformers. So transformers runs it, which is slower."
+            )
         return partial(self._search_by_transformers, self.load(device, dtype), device, beam)
 
-    def translate(self, search: Search, sentences: Sequence[str], counts: Counter[str]) -> list[Translation]:
-        whole, outputs, translations = self.source_ids(sentences), search(self.source_ids(sentences, cut=True)), []
-        for source, ids in zip(whole, outputs, strict=True):
+    def mistranslated_by(self, engine: Any, examples: Sequence[str]) -> str | None:
+        """Returns a sentence of the first few for which this conversion of the model is wrong, if there is one."""
+        sentences = [sentence for line in examples for sentence in split_sentences(line, self.source)]
+        sentences = sentences[:SENTENCES_TO_CHECK] or [_EXAMPLE]
+        sources = self.source_ids(sentences, cut=True)
+        limit = min(TOKENS_TO_CHECK, self._limit(sources))
+        model = self.load(None)
+
+        def stock_greedy(source: list[int]) -> list[torch.Tensor]:
+            output = self._generate(model, {"input_ids": torch.tensor([source])}, 1, limit, output_scores=True)
+            return [scores[0] for scores in output.scores[len(self.first_tokens) - 1 :]]
+
+        wrong = first_disagreement(stock_greedy, sources, self._search_by_ct2(engine, 1, sources, limit))
+        return None if wrong is None else sentences[wrong]
+
+    def translate(self, search: Search, lines: Sequence[str], counts: Counter[str]) -> list[Translation]:
+        """Each sentence of a line is translated by itself. Given several at once, such models often drop some."""
+        sentences_by_line = [split_sentences(line, self.source) for line in lines]
+        counts["lines of several sentences"] += sum(len(sentences) > 1 for sentences in sentences_by_line)
+        translated = iter(self._translate_sentences(search, list(chain.from_iterable(sentences_by_line)), counts))
+
+        space = languages.between_sentences(self.target)
+        translations = []
+        for sentences in sentences_by_line:
+            parts = list(islice(translated, len(sentences)))
+            is_whole = all(part.is_whole and part.text for part in parts)
+            translations.append(Translation(space.join(part.text for part in parts if part.text), is_whole))
+        return translations
+
+    def _translate_sentences(self, search: Search, sentences: list[str], counts: Counter[str]) -> list[Translation]:
+        if not sentences:
+            return []
+        whole_sources = self.source_ids(sentences)
+        outputs = search(self.source_ids(sentences, cut=True))
+
+        translations = []
+        for source, ids in zip(whole_sources, outputs, strict=True):
             faults = {
                 "over-long sentences cut": len(source) > self.longest,
                 "translations cut at twice the length": self.tokenizer.eos_token_id not in ids,
@@ -186,30 +244,52 @@ class Seq2Seq:
         found: dict[int, list[int]] = {}
         for numbers in by_length(list(map(len, sources)), budget // beam):
             batch = [sources[number] for number in numbers]
+            inputs = self.tokenizer.pad({"input_ids": batch}, return_tensors="pt").to(device)
             with tf32(device):
-                outputs = model.generate(
-                    **self.tokenizer.pad({"input_ids": batch}, return_tensors="pt").to(device),
-                    num_beams=beam,
-                    do_sample=False,
-                    max_length=self._limit(batch),
-                    decoder_start_token_id=first[0],
-                    forced_bos_token_id=self.direction.forced,
-                    forced_eos_token_id=None,
-                )
+                outputs = self._generate(model, inputs, beam, self._limit(batch)).sequences
             found.update(zip(numbers, outputs[:, len(first) :].tolist(), strict=True))
         return [found[number] for number in range(len(sources))]
 
-    def _search_by_ct2(self, engine: Any, beam: int, sources: list[list[int]]) -> list[list[int]]:
+    def _generate(self, model: Any, inputs: Mapping[str, torch.Tensor], beam: int, limit: int, **options: Any) -> Any:
+        return model.generate(
+            **inputs,
+            num_beams=beam,
+            do_sample=False,
+            max_length=limit,
+            decoder_start_token_id=self.first_tokens[0],
+            forced_bos_token_id=self.direction.forced,
+            forced_eos_token_id=None,
+            return_dict_in_generate=True,
+            **options,
+        )
+
+    def _search_by_ct2(
+        self, engine: Any, beam: int, sources: list[list[int]], limit: int | None = None
+    ) -> list[list[int]]:
         tokens = self.tokenizer.convert_ids_to_tokens
-        outputs = engine.generate(list(map(tokens, sources)), tokens(self.first_tokens), beam, self._limit(sources) - 1)
+        outputs = engine.generate(
+            list(map(tokens, sources)),
+            tokens(self.first_tokens),
+            beam,
+            (limit or self._limit(sources)) - 1,
+            suppress_sequences=list(map(tokens, self._suppressed)) or None,
+        )
         return list(map(self.tokenizer.convert_tokens_to_ids, outputs))
+
+    @cached_property
+    def _suppressed(self) -> list[list[int]]:
+        """What the model's own settings keep it from writing, such as Marian's padding token."""
+        settings = GenerationConfig.from_model_config(self.config)
+        with suppress(OSError):  # It need not have a generation_config.json.
+            settings = GenerationConfig.from_pretrained(hub.locate(self.name))
+        return [*(settings.bad_words_ids or ()), *([token] for token in settings.suppress_tokens or ())]
 
     def _converted(self, quantization: str) -> Path | None:
         """Once for each machine."""
         from dkd.models.ct2_conversion import convert
 
         name = f"{hub.source(self.name, required=True).digest}-{quantization}"
-        with locked((folder := digests.own_folder() / "ctranslate2" / name).parent, wait=True):
+        with locked((folder := digests.own_folder() / _CONVERSIONS / name).parent, wait=True):
             try:
                 if not folder.exists():
                     with atomic(folder) as scratch:

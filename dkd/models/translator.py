@@ -1,6 +1,5 @@
 """A student under `transformers`: stock `generate`, and the export that it is saved as."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +11,8 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from dkd.models.exports import DESCRIPTION
 from dkd.models.line_translator import CUT, Description, LineTranslator, language_token
 from dkd.models.placement import place
-from dkd.models.pretrained import loading, save_model
+from dkd.models.pretrained import loading
+from dkd.models.saving import save_model, save_tokenizer
 from dkd.models.shapes import by_length, pad
 
 _BATCH_TOKENS_ON_A_CPU, _BATCH_TOKENS_ON_A_GPU = 2048, 32768  # Over all beams.
@@ -35,10 +35,7 @@ class Translator(LineTranslator):
 
     def save(self, folder: Path) -> None:
         save_model(self.model, folder)
-        self.tokenizer.save_pretrained(folder)
-        settings = json.loads((path := folder / "tokenizer_config.json").read_bytes())
-        settings["tokenizer_class"] = "PreTrainedTokenizerFast"  # The name that transformers 4 knows too.
-        path.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+        save_tokenizer(self.tokenizer, folder)
         Description(targets=self.targets).write(folder / DESCRIPTION)
 
     @classmethod

@@ -53,7 +53,19 @@ def shared_measures(runs: Sequence[Run], split: str) -> list[dict[str, Statistic
         raise UserError(f"The runs were scored on different data: no two have the same language in {split}.")
     for name in sorted(unlike):
         log.warning(f"{split} {name} is left out, because the runs were scored on different languages.")
+    for name in earliest:
+        if not _have_one_teacher([measures[name] for measures in measured if name in measures]):
+            log.warning(f"{split} {name} is left out, because the runs measure it against different teachers.")
+            unlike.add(name)
     return [{name: measure for name, measure in measures.items() if name not in unlike} for measures in measured]
+
+
+def _have_one_teacher(measures: Sequence[Statistics]) -> bool:
+    """By its content, or by its name where a run of an earlier release knows only that."""
+    teachers = [measure.teacher for measure in measures if measure.teacher]
+    if all(teacher.digest for teacher in teachers):
+        return len({teacher.digest for teacher in teachers}) <= 1
+    return len({teacher.name for teacher in teachers}) == 1
 
 
 def _column(metrics: MetricsSpec, groups: dict[str, list[Statistics]], baseline: str) -> Iterator[tuple[str, Any]]:

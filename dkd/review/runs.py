@@ -42,7 +42,8 @@ class Run:
         follows_length = train.schedule in ("linear", "cosine") or task.student_spec.final_share
         if follows_length or task.student_spec.weights_at(0) != task.student_spec.weights_at(1):
             method["earlier lengths"] = identity.earlier_lengths  # Its schedule was another one until then.
-        method["left out"] = (self.folder.results() or {}).get("overlapping_examples_left_out", 0)
+        results = self.folder.results() or {}
+        method["left out"] = results.get("overlapping_examples_left_out", 0) + results.get("held_out_examples", 0)
         return digests.of_values([method, identity.cache_fingerprint])
 
     def references(self, split: str) -> list[Record]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from dkd.cache.joined import is_from_same_data
+from dkd.cache.layout import resolved_recipe
 from dkd.cache.reuse import link_or_copy
 from dkd.config import moved
 from dkd.config.files import to_yaml
@@ -29,6 +30,7 @@ IDENTITY, RECIPE, RESULTS, SWEEP = "run.json", "recipe.yaml", "results.json", "s
 CHECKPOINTS, PREDICTIONS, REFERENCES = "checkpoints", "predictions", "references"
 SAMPLES, ANALYSIS = "samples", "analysis"
 _OWN_NAMES = (SWEEP, RECIPE, METRICS, RESULTS, CHECKPOINTS, MODEL, EXPORTED, PREDICTIONS, REFERENCES, SAMPLES)
+_STUDENTS_PLACES = ("student.model", "student.config")
 _REMEDY = "Set output to a new folder, or delete this one."
 
 
@@ -42,6 +44,8 @@ class Identity(Document):
     """Where the run last trained, which tells a copy from its original."""
     earlier_lengths: list[tuple[int, int]] = []  # noqa: RUF012
     """For each resume with another length: its step, and the steps that were planned until then."""
+    student_sources: list[str] | None = None
+    """A digest of each model or file that the student started from. dkd 0.2 did not keep them."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,21 @@ class RunFolder:
         """Of those that a resume may not change, each with its value then and now."""
         then, now = self.recipe().flat(), recipe.flat()
         values = {key: (then.get(key), now.get(key)) for key in now | then if key not in recipe.RESUMABLE}
+        if self.identity().student_sources is not None:  # Their content is compared, wherever it is now.
+            values = {key: pair for key, pair in values.items() if not (key in _STUDENTS_PLACES and all(pair))}
         return {key: (old, new) for key, (old, new) in values.items() if old != new}
+
+    def refuse_other_student(self, task: Task[Any]) -> None:
+        """A model that is not on this machine is named when the student is built."""
+        stored = self.identity().student_sources if (self.path / IDENTITY).exists() else None
+        if not stored:
+            return
+        for name, source in task.student_spec.sources().items():
+            if source.digest not in (None, *stored):
+                raise UserError(
+                    f"{self.path} holds another recipe's run: its student started from other files than {name} has "
+                    f"now. Restore those. Or else: {_REMEDY}"
+                )
 
     def refuse_other_data(self, task: Task[Any]) -> bool:
         """Returns whether a cache shows that this run had the task's corpus and teacher."""
@@ -109,7 +127,7 @@ class RunFolder:
         """A run that began without that keeps its batches."""
         return not (self.path / IDENTITY).exists() or self.identity().format_version > 1
 
-    def begin(self, recipe: Recipe, fingerprint: str, step: int, earlier_length: int | None = None) -> None:
+    def begin(self, task: Task[Any], fingerprint: str, step: int, earlier_length: int | None = None) -> None:
         """Make the folder say what it said at `step`. The steps after it will be taken again.
 
         `earlier_length` is the number of steps that was planned until now, if that has changed.
@@ -117,13 +135,16 @@ class RunFolder:
         new = Identity(format_version=Identity.NEWEST_VERSION, id=uuid.uuid4().hex, cache_fingerprint=fingerprint)
         identity = self.identity() if (self.path / IDENTITY).exists() else new
         identity.folder = str(self.path.resolve())
+        if identity.student_sources is None:
+            sources = task.student_spec.sources().values()
+            identity.student_sources = [source.digest for source in sources if source.digest] or None
         identity.earlier_lengths = [(at, length) for at, length in identity.earlier_lengths if at <= step]
         if step and earlier_length and step not in dict(identity.earlier_lengths):
             identity.earlier_lengths.append((step, earlier_length))
         identity.write(self.path / IDENTITY)
         (self.path / RESULTS).unlink(missing_ok=True)
         self.checkpoints.quarantine_after(step)
-        write_text(self.path / RECIPE, to_yaml(recipe))
+        write_text(self.path / RECIPE, to_yaml(resolved_recipe(task)))
         (self.path / METRICS).touch()
         kept = max((end for row, end in self.metrics() if row["step"] <= step), default=0)
         os.truncate(self.path / METRICS, kept)

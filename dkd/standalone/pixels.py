@@ -1,13 +1,15 @@
 """Opens an image file as 8-bit RGB, whatever its depth."""
 
 import re
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError)
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
 """Pillow's names for 16 bits a channel, of which it keeps only the upper 8."""
 
@@ -35,6 +37,7 @@ def is_stretched(path: Path) -> bool:
 
 def _read(path: Path) -> tuple[Image.Image, np.ndarray | None]:
     """The upright image, and its whole values if they have more than 8 bits."""
+    _register_heic()
     with Image.open(path) as file:
         has_lower_bytes, image = _is_deep_colour(file), ImageOps.exif_transpose(file)
     if not has_lower_bytes:
@@ -43,6 +46,15 @@ def _read(path: Path) -> tuple[Image.Image, np.ndarray | None]:
         file.tile = [tile._replace(args=_other_byte_order(tile.args)) for tile in file.tile]
         lower = ImageOps.exif_transpose(file)
     return image, (np.asarray(image).astype(np.uint16) << 8 | np.asarray(lower))[:, :, :3]
+
+
+@cache
+def _register_heic() -> None:
+    """HEIC is an iPhone's default format. An export that runs without dkd reads it if pillow-heif is installed."""
+    with suppress(ImportError):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
 
 
 def _is_deep_grey(image: Image.Image) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from dkd import pipeline
 from dkd.cache.layout import cache_folder
+from dkd.cache.placing import placed
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.sweeps.space import Point
@@ -65,7 +66,7 @@ class Caches:
         own, wanted = _contents(self.sweep.base), _contents(task)
         others = [digest for place, digest in wanted.items() if own.get(place, digest) != digest]
         if not others or task.recipe.cache.url:
-            return task
+            return placed(task)
         folder = f"{cache_folder(task)}-{digests.of_values(others)[:6]}"
         return self.sweep.task(point, **more, **{"cache.dir": folder})
 

@@ -70,7 +70,7 @@ class SweepController:
         if (run.path / IDENTITY).exists() and (run.path / RECIPE).exists():
             write_text(run.path / RECIPE, to_yaml(resolved_recipe(task)))
         else:
-            run.begin(resolved_recipe(task), check_cache(task).fingerprint, 0)
+            run.begin(task, check_cache(task).fingerprint, 0)
 
     def placed(self, name: str, node: str, gpus: str) -> None:
         trial = self.running[name][1]

@@ -11,6 +11,7 @@ from typing import Any
 
 from dkd.cache.joined import check_cache, is_from_same_data
 from dkd.cache.layout import resolved_recipe
+from dkd.cache.placing import placed
 from dkd.config.files import private_overrides, to_yaml
 from dkd.distributed.devices import usable_gpus
 from dkd.distributed.stopping import STOP_FILE
@@ -50,7 +51,7 @@ def earlier_record(sweep: Sweep) -> Record | None:
         raise UserError(f"{folder} holds another sweep: {'; '.join(changes[:5])}. {remedy}")
     if record.cache_fingerprint and (folder / BASE_FILE).exists():
         earlier = load_task(str(folder / BASE_FILE)).recipe
-        if is_from_same_data(sweep.base, earlier, record.cache_fingerprint) is False:
+        if is_from_same_data(placed(sweep.base), earlier, record.cache_fingerprint) is False:
             raise UserError(f"{folder} holds a sweep on other data, or with another teacher. {remedy}")
     return record
 
@@ -132,7 +133,7 @@ def _build_caches(controller: SweepController, scratch: Path, stop: SweepStop) -
                 raise Stopped(f"No trial has started. {_RESUMES}", stop.signal)
             if code:
                 raise (UserError if code == UserError.exit_code else Failure)("The cache job failed, as it says above.")
-    fingerprint = check_cache(controller.sweep.base).fingerprint
+    fingerprint = check_cache(placed(controller.sweep.base)).fingerprint
     if controller.record.cache_fingerprint not in ("", fingerprint):
         raise UserError(
             f"{controller.folder} holds a sweep whose cache had other contents. Set output to a new folder."

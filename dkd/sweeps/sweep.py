@@ -120,6 +120,13 @@ class Sweep:
     def _check(self) -> None:
         if self.metric not in (known := self.base.metrics_spec.higher_is_better()):
             raise UserError(f"{self.name}: metric is {self.metric}. Choose a validation score: {', '.join(known)}.")
+        for key in self.base.metrics_spec.depends_on(self.metric):
+            points = ({name: value} for name, values in self.space.dimensions.items() for value in values)
+            if len({str(self.task(self.valid_point(point)).recipe.flat()[key]) for point in points}) > 1:
+                raise UserError(
+                    f"{self.name}: {self.metric} is measured against {key}, in which the trials differ, so it cannot "
+                    "rank them. Set metric to another score."
+                )
         for key, values in self.space.dimensions.items():
             for value in values:
                 recipe = self.task(self.valid_point({key: value})).recipe

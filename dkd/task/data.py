@@ -14,6 +14,7 @@ import torch
 from dkd.distributed.workers import Workers
 from dkd.errors import UserError
 from dkd.io.digests import Source
+from dkd.task.faults import Fault, StoredColumn
 
 Record = dict[str, Any]
 """One item of a corpus. What is stored must fit in JSON. A record that is read from the cache has its arrays too."""
@@ -82,6 +83,14 @@ class DataSpec(ABC):
     def references(self, split: str) -> Iterator[Record]:
         """As much of `read` as scoring predictions needs."""
         return self.read(split)
+
+    def is_drawn_from_training(self, split: str) -> bool:
+        """Whether the training split still holds this split's records, for `overlap` to leave out."""
+        return False
+
+    def find_fault(self, split: str, stored: StoredColumn) -> Fault | None:
+        """Look for what an earlier release misread, in the records that it stored of this split."""
+        return None
 
     def overlap(self, assets: Mapping[str, Path], training: Iterable[Record], scored: Iterable[Record]) -> np.ndarray:
         """The indices of the training samples that would leak one of the scored records."""

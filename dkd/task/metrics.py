@@ -12,6 +12,7 @@ import torch
 
 from dkd.config.recipe import Recipe
 from dkd.errors import UserError
+from dkd.io.digests import Source
 from dkd.io.rows import read_json
 from dkd.io.storage import write_text
 from dkd.reporting.sections import ReportSection
@@ -33,6 +34,8 @@ class Statistics:
     """A digest of what was scored, so that runs on different data are not compared."""
     is_average: bool = False
     """Of other scores, which not every run need have."""
+    teacher: Source | None = None
+    """For a score against a teacher. Runs with different teachers are not compared by it."""
 
     @property
     def value(self) -> float:
@@ -87,6 +90,10 @@ class MetricsSpec(ABC):
     def sign(self, name: str | None = None) -> int:
         """Times this, a higher score is better. The default is the `chosen` score."""
         return 1 if self.higher_is_better()[name or self.chosen] else -1
+
+    def depends_on(self, name: str) -> list[str]:
+        """The recipe keys that say what this score is measured against. A sweep over one cannot be ranked by it."""
+        return []
 
     def check(self, records: Iterable[Record] | None = None) -> None:
         """Refuse if the validation `records` could not be scored here. Without them, go by the recipe and corpus."""

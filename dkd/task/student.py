@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 import torch
 
+from dkd.io.digests import Source
 from dkd.models import hub
 from dkd.models.shapes import Shape, Shapes
 from dkd.task.data import Record
@@ -122,6 +123,9 @@ class StudentModel(torch.nn.Module, ABC):
     def check(self, first_batch: Callable[[], list[Sample]], shares: int) -> None:
         """Refuse, before the first step, a student that cannot train on batches divided into so many shares."""
 
+    def match_checkpoint(self, names: Collection[str]) -> None:
+        """Drop any part that a run of an earlier release lacks. Its checkpoint has the weights of these names."""
+
     @abstractmethod
     def collator(self) -> Collator: ...
 
@@ -187,6 +191,14 @@ class StudentSpec(ABC):
     def models(self) -> list[hub.Model]:
         """Those that `dkd fetch` downloads for training."""
         return []
+
+    def sources(self) -> dict[str, Source]:
+        """The files and models that the student starts from, by name. A run resumes only with the same content."""
+        return {one.name: hub.source(one.name, required=False, tokenizer=one.needs_tokenizer) for one in self.models()}
+
+    def can_score_from(self, assets: Assets, export: Path) -> bool:
+        """Whether `dkd evaluate` should read a cache that is current, though the export was trained on another."""
+        return False
 
     def parameter_count(self) -> ParameterCount | None:
         """About, and without the cache, for `dkd doctor`. By default it takes all of its `models` to be trained."""

@@ -21,6 +21,7 @@ from dkd.io import digests
 from dkd.io.digests import Source
 from dkd.models import hub
 from dkd.task.data import DataSpec, Record
+from dkd.task.faults import Fault, StoredColumn
 
 Assets = Mapping[str, Path]
 """By column: the folder of what a student starts from, such as a vocabulary."""
@@ -106,6 +107,14 @@ class Column(ABC):
         """For a column that needs no other: stream a split, always in the same order."""
         raise NotImplementedError
 
+    def read_scanned(self, split: str, assets: Assets) -> Iterator[Record]:
+        """In place of `read`, for a column whose records depend on the assets that its `scan` wrote."""
+        return self.read(split)
+
+    def find_fault(self, stored: StoredColumn) -> Fault | None:
+        """Look for what an earlier release got wrong, in a finished folder that such a release wrote."""
+        return None
+
     def optional_settings(self) -> set[str]:
         """Keys of `settings` at their defaults, and of `sources`, that a cache from before they existed may lack."""
         return set()
@@ -165,9 +174,14 @@ class RecordsColumn(Column, Preprocessor):
     def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
         return [Sample(record) for record in records]
 
+    def find_fault(self, stored: StoredColumn) -> Fault | None:
+        return self.data.find_fault(self.split, stored)
+
 
 class TeacherSpec(ABC):
     recipe: Recipe
+    shared_folders: Sequence[str] = ()
+    """Folders in the cache whose entries are named by their content, so that a cache beside it may link to them."""
 
     @abstractmethod
     def columns(self) -> list[Column]:

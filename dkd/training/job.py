@@ -1,14 +1,14 @@
 """The training job: checks what it was given, trains from the last checkpoint, exports and scores."""
 
 import math
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext, suppress
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 
 from dkd.cache.joined import CacheColumns, JoinedReader, check_cache
-from dkd.cache.layout import resolved_recipe
 from dkd.cache.staging import Staging
 from dkd.distributed import heap
 from dkd.distributed.devices import release_memory
@@ -55,6 +55,7 @@ def train_student(task: Task[Any], ranks: Ranks, *, is_shared: bool, store_answe
     """Returns the content of `results.json`. A job waits for another at a run that `is_shared`, as a teacher's is."""
     folder = RunFolder(task.recipe.output)
     ranks.on_main(lambda: folder.refuse_other_run(task.recipe))
+    ranks.on_main(lambda: folder.refuse_other_student(task))
     cache = ranks.on_main(lambda: check_cache(task))
     # A new run is checked before its folder is made. A finished one needs no staging, student or GPU.
     job = None if ranks.on_main((folder.path / IDENTITY).exists) else _Job(task, cache, ranks)
@@ -95,6 +96,8 @@ class _Job:
         self.cache, self.model, splits = staging.columns, ModelFolder(self.folder.path), task.data_spec.splits
         with Progress.expected():
             self.left_out = ranks.on_main(self._overlap)
+            self.overlapping = ranks.on_main(self._count_overlap_in_users_data)
+            stored_names = ranks.on_main(self._stored_names)
         with Progress.expected(), ranks.together():
             self.evaluated: dict[str, Records] = {
                 name: JoinedReader(self.cache, name, task.student_spec.evaluation_fields(name))
@@ -106,7 +109,7 @@ class _Job:
             task.metrics_spec.check(scored_records(task, self.cache, [splits.validation]))
             if self.train.zero_stage == 3:
                 heap.free_large_blocks_at_once()
-            self.student, first = build_student(task, self.cache.assets)
+            self.student, first = build_student(task, self.cache.assets, stored_names)
             plan, self.total = plan_without(task, reader, self.left_out)
             is_fixed = self.train.fixed_shapes
             if is_fixed is None:
@@ -121,6 +124,21 @@ class _Job:
 
     def _overlap(self) -> np.ndarray:
         return overlapping_rows(self.task, self.cache) if self.folder.leaves_out_overlap() else np.empty(0, np.int64)
+
+    def _count_overlap_in_users_data(self) -> int:
+        """The rest of what is left out is there only because dkd itself drew the validation set from it."""
+        data = self.task.data_spec
+        given = [split for split in data.splits.evaluated if not data.is_drawn_from_training(split)]
+        if not len(self.left_out) or given == data.splits.evaluated:
+            return len(self.left_out)
+        return len(overlapping_rows(self.task, self.cache, scored_records(self.task, self.cache, given)))
+
+    def _stored_names(self) -> list[str] | None:
+        """Of the weights in the run's newest checkpoint that can be read, if it has one."""
+        for step in reversed(self.folder.checkpoints.steps()):
+            with suppress(UserError, OSError, ValueError, SafetensorError):
+                return list(self.folder.checkpoints.tensors(step).shapes)
+        return None
 
     def run(self, store: Store | None) -> dict[str, Any]:
         with Progress.expected(), ExitStack() as held:
@@ -178,16 +196,18 @@ class _Job:
             self.model.record(Exported(step=results["best_step"], score=score))
         before = self.folder.recipe().train if train_state.step else self.train
         length = before.steps or self.steps.plan.steps_in(before.epochs or 0)
-        recipe, is_changed = resolved_recipe(self.task), length != self.total and not self._is_trained(train_state)
-        self.folder.begin(recipe, self.cache.fingerprint, train_state.step, length if is_changed else None)
+        is_changed = length != self.total and not self._is_trained(train_state)
+        self.folder.begin(self.task, self.cache.fingerprint, train_state.step, length if is_changed else None)
 
     def _announce(self, train_state: TrainState, *, was_finished: bool) -> None:
         whole = sum(parameter.numel() for parameter in self.student.parameters())
         trained = sum(parameter.numel() for parameter in self.student.parameters() if parameter.requires_grad)
         share = f"{trained:,} of " if trained < whole else ""
         log.info(f"Training {share}{whole:,} parameters for {self.total:,} steps: {self._layout()}.")
-        if len(self.left_out):
-            examples = counted(len(self.left_out), "training examples")
+        if held_out := len(self.left_out) - self.overlapping:
+            log.info(f"Held out {counted(held_out, 'training examples')} for validation, with any repeats of them.")
+        if self.overlapping:
+            examples = counted(self.overlapping, "training examples")
             log.info(f"Left out {examples} whose text is also in the validation or test set.")
         shares = self.ranks.count * self.train.accumulation
         if (most := max(len(self.steps.plan.batch(step)) for step in range(1, _BATCHES_TO_LOOK_AT + 1))) < shares:
@@ -287,6 +307,7 @@ class _Job:
             "precision": self.precision,
             "layout": self._layout(),
             "cache_fingerprint": self.cache.fingerprint,
-            "overlapping_examples_left_out": len(self.left_out),
+            "overlapping_examples_left_out": self.overlapping,
+            "held_out_examples": len(self.left_out) - self.overlapping,
             **scored,
         }

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from itertools import chain, count, islice
 from pathlib import Path
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from dkd.cache.joined import CacheColumns, JoinedReader, check_cache, stored_columns
+from dkd.cache.placing import folders_of_its_name, is_named_by_dkd, with_cache_folder
 from dkd.cache.staging import Staging
 from dkd.config.files import public_override
 from dkd.distributed.ranks import Ranks
@@ -39,11 +40,14 @@ def rescore(run: Path, overrides: Sequence[str], splits: Sequence[str], out: Pat
             task.metrics_spec.check()
             has_other_data = any(override.startswith("data.") for override in overrides)
             columns = own_cache(task, folder) if not has_other_data and _is_cache_current(task) else None
+            columns = columns or _later_cache(task, run / MODEL)
             names = splits or task.data_spec.splits.evaluated
             records = {name: open_split(task, name, columns, ranks.device) for name in names}
         with ranks.together():
             if ranks.is_main:
-                _warn_of_overlap(task, folder, [name for name, one in records.items() if isinstance(one, _Streamed)])
+                is_known = columns is not None and columns.fingerprint == folder.identity().cache_fingerprint
+                new = {name: one for name, one in records.items() if isinstance(one, _Streamed) or not is_known}
+                _warn_of_overlap(task, folder, new)
                 held.enter_context(locked(out, wait=True))
                 shutil.rmtree(out / _SCRATCH, ignore_errors=True)
                 held.callback(shutil.rmtree, out / _SCRATCH, ignore_errors=True)
@@ -88,12 +92,32 @@ def _is_cache_current(task: Task[Any]) -> bool:
     return True
 
 
-def _warn_of_overlap(task: Task[Any], run: RunFolder, splits: Sequence[str]) -> None:
+def _later_cache(task: Task[Any], export: Path) -> CacheColumns | None:
+    """Returns a cache of the corpus as it is now, such as one that a test set was added to, if the task wants that."""
+    candidates = [task]
+    if isinstance(task.recipe.cache.dir, Path) and is_named_by_dkd(task):
+        candidates += [with_cache_folder(task, folder) for folder in folders_of_its_name(task)]
+    for candidate in candidates:
+        with suppress(UserError):
+            staging = Staging(check_cache(candidate, is_quiet=True), stage=None)
+            staging.bring()
+            if task.student_spec.can_score_from(staging.columns.assets, export):
+                return staging.columns
+    return None
+
+
+def _warn_of_overlap(task: Task[Any], run: RunFolder, records: Mapping[str, Records]) -> None:
     """Training could leave out only the test sets that it knew."""
     trained = run.task()
-    splits = [split for split in splits if split != trained.data_spec.splits.train]
+    splits = [split for split in records if split != trained.data_spec.splits.train]
+
+    def references(split: str) -> Iterator[Record]:
+        if isinstance(records[split], _Streamed):
+            return task.data_spec.references(split)
+        return chain.from_iterable(records[split].chunks(task.student_spec.eval_batch_size, 0, 1))
+
     if splits and not trained.recipe.cache.url and (cache := own_cache(trained, run)):
-        rows = overlapping_rows(trained, cache, chain.from_iterable(map(task.data_spec.references, splits)))
+        rows = overlapping_rows(trained, cache, chain.from_iterable(map(references, splits)))
         if run.leaves_out_overlap():
             rows = np.setdiff1d(rows, overlapping_rows(trained, cache))
         if len(rows):

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
@@ -22,13 +22,20 @@ from dkd.task import Assets, StudentModel, Task
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def build_student(task: Task[Any], assets: Assets) -> tuple[StudentModel, Fetch]:
-    """A hollow student, and its first weights in fp32. At ZeRO-3 each of those is made only when it is asked for."""
+def build_student(
+    task: Task[Any], assets: Assets, stored_names: Collection[str] | None = None
+) -> tuple[StudentModel, Fetch]:
+    """A hollow student, and its first weights in fp32. At ZeRO-3 each of those is made only when it is asked for.
+
+    `stored_names` are those of the weights in the checkpoint that it will resume from.
+    """
     train = task.recipe.train
     smallest = SMALLEST_BYTES if train.max_gathered is None else min(SMALLEST_BYTES, train.max_gathered)
     torch.manual_seed(task.recipe.seed)
     with deferring(smallest) if train.zero_stage == 3 else nullcontext():
         student = task.student_spec.build(assets)
+        if stored_names is not None:
+            student.match_checkpoint(stored_names)
         return student, on_demand.hollow_out(student, torch.float32)
 
 

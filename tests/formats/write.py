@@ -19,6 +19,7 @@ import transformers
 
 from dkd.tasks.translation.data import picture_sample
 from dkd.tasks.vqa.models import backbones
+from tests.codemix import models
 from tests.conftest import column, dkd
 from tests.launching import DKD, ROOT, launch
 
@@ -124,6 +125,71 @@ def write_ctranslate2():
     return ["converted", "test.en", "expected.de"]
 
 
+def write_faulty_chats():
+    """A corpus and a cache for each of `CHATS`, and a run with LoRA on a base model. Only dkd 0.2 gets them wrong."""
+    dkd("data", "sample", "corpus").ok()
+    shutil.copytree("corpus/lm/teacher", "teacher")
+    config = transformers.AutoConfig.from_pretrained("teacher", **SMALLER_TEACHER)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("teacher")
+    shutil.copytree("teacher", "base")
+    Path("base/generation_config.json").write_text('{"eos_token_id": 0}')
+
+    for name, rows in CHATS.items():
+        Path("chats", name).mkdir(parents=True)
+        Path("chats", name, "train.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        dkd("cache", *chats_recipe(name), "--ranks=1").ok()
+    return ["teacher", "base", "chats", "caches", *run_and_resume(*chats_recipe("sound"), *LORA_ON_A_BASE)]
+
+
+def chats_recipe(name):
+    places = [f"data.root=chats/{name}", f"cache.dir=caches/{name}", "output=run", "teacher.model=./teacher"]
+    return ["lm/smoke", *places, "data.corpus=null", "data.test=[]", "data.holdout=1", "student.layers=[]", *COMMON]
+
+
+def _chat(*texts, **last):
+    roles = ("user", "assistant") * len(texts)
+    *earlier, final = ({"role": role, "content": text} for role, text in zip(roles, texts, strict=False))
+    return {"messages": [*earlier, final | last]}
+
+
+CHATS = {
+    "sound": [_chat("1?", "One."), _chat("2?", "Two.", "3?", "Three."), {"prompt": "4?", "completion": "Four."}],
+    "weight": [_chat("1?", "One."), _chat("2?", "Two."), _chat("3?", "Four.", weight=0)],
+    "reasoning": [_chat("1?", "One."), _chat("2?", "Two.", reasoning_content="Count.")],
+    "spelled": [_chat("1?", "One."), _chat("What is <|end|>?", "A token.")],
+    "leak": [_chat("1?", "One."), _chat("2?", "Two."), _chat("1?", "One.", "Thanks.", "Welcome.")],
+}
+LORA_ON_A_BASE = ["student.model=./base", "student.lora.rank=2"]
+
+
+def write_faulty_translations():
+    """A Marian teacher that was converted wrongly, and a sound teacher that was given lines of two sentences."""
+    models.save_tuned_marian(Path("marian"))
+    Path("corpus").mkdir()
+    sides = {"en": list(models.TUNED_PAIRS), "de": list(models.TUNED_PAIRS.values())}
+    for language, lines in sides.items():
+        Path(f"corpus/train.{language}").write_text("".join(f"{line}\n" for line in lines[1:]))
+        Path(f"corpus/val.{language}").write_text(f"{lines[0]}\n")
+    Path("corpus/more.en").write_text("we go\n")
+    dkd("cache", *translations_recipe("marian"), "--ranks=1").ok()
+
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained("marian")
+    model.get_decoder().embed_tokens.weight.data[model.config.pad_token_id] = 0
+    shutil.copytree("marian", "sound")
+    models.learn_tuned_pairs(model, transformers.AutoTokenizer.from_pretrained("marian"), keeps_zero_start=True)
+    model.save_pretrained("sound")
+    Path("corpus/two.en").write_text("we go? I see\nit rains? we go\nI see? two wait\n")
+    dkd("cache", *translations_recipe("sound", "two"), "--ranks=1").ok()
+    return ["marian", "sound", "corpus", "caches"]
+
+
+def translations_recipe(teacher, text="more"):
+    places = ["data.root=corpus", "data.test=[]", f"cache.dir=caches/{teacher}", f"teacher.translator=./{teacher}"]
+    alone = ["teacher.model=null", "loss.nst=0", "teacher.beam=1", "decode.beam=1", f"data.monolingual={text}"]
+    return ["translation/smoke", *places, *alone, "output=run", *COMMON, "student.vocabulary_size=400"]
+
+
 def write_plugin():
     launch([sys.executable, ROOT / "examples/classify/make_smoke.py"]).ok()
     return ["data", "caches", *run_and_resume(*PLUGIN)]
@@ -143,6 +209,7 @@ WRITERS = {task: partial(write_task, task) for task in TINY}
 WRITERS |= {"retrieval": write_retrieval, "plugin": write_plugin, "teacher": write_teacher, "sweep": write_sweep}
 WRITERS |= {name: partial(write_lm_variant, name) for name in LM_VARIANTS}
 WRITERS |= {"translator": write_translator, "blip": write_blip, "ctranslate2": write_ctranslate2}
+WRITERS |= {"faulty-chats": write_faulty_chats, "faulty-translations": write_faulty_translations}
 
 
 def pack(names, archive):

@@ -1,13 +1,16 @@
 """A method's corpus: a file of rows for each split."""
 
+import json
 from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from dkd.errors import UserError
 from dkd.io import digests
-from dkd.io.rows import FORMATS, read_rows
-from dkd.task import DataSpec, Record, Source, Splits
+from dkd.io.lines import files_named
+from dkd.io.rows import FORMATS, read_rows, suffix
+from dkd.task import DataSpec, Fault, Record, Source, Splits, StoredColumn
 from dkd.task.method.hooks import Hooks
 
 OWN = "record"
@@ -21,8 +24,7 @@ class MethodData(DataSpec):
         self._all = [self.splits.train, *self.splits.evaluated]
 
     def found(self, split: str) -> list[Path]:
-        root, names = self.keys.root, [f"{split}{form}{gz}" for form in FORMATS for gz in ("", ".gz")]
-        return [root / name for name in names if (root / name).is_file()] if root else []
+        return files_named(self.keys.root, [f"{split}{form}" for form in FORMATS]) if self.keys.root else []
 
     def path(self, split: str) -> Path:
         if (root := self.keys.root) is None:
@@ -48,6 +50,16 @@ class MethodData(DataSpec):
     def sources(self, split: str, *, required: bool) -> dict[str, Source]:
         is_here = required or any(map(self.found, self._all))
         return {split: Source(digests.remembered(self.path(split)) if is_here else None)}
+
+    def find_fault(self, split: str, stored: StoredColumn) -> Fault | None:
+        """dkd 0.2 dropped the spaces and some apostrophes at the start of a table's cells, and fused some rows."""
+        paths = self.found(split)
+        if not paths or suffix(paths[0]) not in (".csv", ".tsv"):
+            return None
+        for number, (then, now) in enumerate(zip_longest(stored.records(split), self.read(split)), 1):
+            if then is None or now is None or json.dumps(then[OWN], sort_keys=True) != _as_stored(now[OWN]):
+                return Fault(f"It has other text than row {number:,} of {paths[0]} gives now.")
+        return None
 
     def check_columns(self) -> None:
         for split in filter(self.found, self._all):
@@ -77,3 +89,7 @@ class MethodData(DataSpec):
                 raise UserError(f"{place} has no {error}. It has: {', '.join(row)}.") from None
             except ValueError as error:
                 raise UserError(f"{place}: {error}") from None
+
+
+def _as_stored(record: Any) -> str:
+    return json.dumps(json.loads(json.dumps(record)), sort_keys=True)

@@ -20,6 +20,7 @@ from dkd.io.rows import read_rows
 from dkd.models import hub, placement
 from dkd.reporting.progress import Progress
 from dkd.task.data import Record
+from dkd.task.faults import Fault, StoredColumn
 from dkd.task.method.data import OWN, MethodData
 from dkd.task.method.hooks import Hooks
 from dkd.task.method.loading import onto
@@ -87,7 +88,7 @@ class TeacherColumn(Column, Preprocessor):
         is_here = all(source.digest for source in found.values())
         if (named := self._named_files() if is_here else None) or not required:  # A cache knows whether it had any.
             found[_NAMED_FILES] = Source(named)
-        model = hub.source(self.method.recipe.teacher.model, required=required, tokenizer=False)
+        model = hub.source(self.method.recipe.teacher.model, required=required, tokenizer=False, other_files=True)
         return found | {"teacher.model": model}
 
     def _named_files(self) -> str | None:
@@ -118,6 +119,9 @@ class TeacherColumn(Column, Preprocessor):
 
     def read(self, split: str) -> Iterator[Record]:
         return self.data.read(split)
+
+    def find_fault(self, stored: StoredColumn) -> Fault | None:
+        return self.data.find_fault(self.data.splits.train, stored)
 
     @cached_property
     def _teacher(self) -> torch.nn.Module:

@@ -29,7 +29,7 @@ def check_student(recipe: LmRecipe, tokenizer: Any, words: int) -> None:
         _refuse_other_tokenizer(name, api.load_tokenizer(name), tokenizer)
     _refuse_longer(name, recipe.data.max_tokens)
     config = api.load_config(name).get_text_config()
-    if config.vocab_size < words:
+    if not set(range(config.vocab_size, words)) <= tokenizer.added_tokens_decoder.keys():  # Those get new rows.
         raise api.UserError(f"{name} has {config.vocab_size:,} outputs for {words:,} tokens. It needs as many.")
     if layers and max(layers) >= (depth := config.num_hidden_layers):
         raise api.UserError(f"student.layers has {max(layers)}, and the layers of {name} are 0 to {depth - 1}.")

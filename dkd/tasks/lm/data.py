@@ -1,7 +1,6 @@
 """The corpus: a table for each split, of chats, prompts with completions, or plain text."""
 
-import json
-import unicodedata
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -11,13 +10,17 @@ import numpy as np
 
 from dkd import api
 from dkd.tasks.lm import sample
+from dkd.tasks.lm.layouts import Row, named_columns
+from dkd.tasks.lm.messages import ASSISTANT
+from dkd.tasks.lm.overlap import overlapping, prompt_keys
 from dkd.tasks.lm.recipe import LmRecipe
 
-REPLY = "assistant"
+_log = logging.getLogger("dkd")
+_ROWS_TO_LOOK_AT = 1000
 
 
 class LmData(api.DataSpec):
-    """A record has `text`, or `messages` whose replies count from `first` on. Its `key` tells what it asks."""
+    """A record is a row as `layouts.py` reads it, with its `place` and the keys of its prompts."""
 
     def __init__(self, recipe: LmRecipe) -> None:
         self.recipe, self.keys = recipe, recipe.data
@@ -47,9 +50,15 @@ class LmData(api.DataSpec):
         return [self.path(split) for split in (self.splits.train, *self.splits.evaluated)]
 
     def fetch(self) -> None:
-        if self.keys.corpus and self.keys.root and not self._found(self.splits.train):
-            sample.write(self.keys.root)
+        self.write_sample()
         self.files()
+
+    def write_sample(self) -> None:
+        """It needs no network, so whichever stage comes first may write it."""
+        if self.keys.corpus and self.keys.root and not self._found(self.splits.train):
+            with api.locked(self.keys.root, wait=True):
+                if not self._found(self.splits.train):
+                    sample.write(self.keys.root)
 
     def rows(self, split: str) -> tuple[int, int | None]:
         """The first and the end of those in its file."""
@@ -62,77 +71,85 @@ class LmData(api.DataSpec):
         return {split: api.source_of_file(self.path(split) if required or self._found(split) else None)}
 
     def check_columns(self) -> None:
+        self.write_sample()
         for split in filter(self._found, (self.splits.train, *self.splits.evaluated)):
-            next(self.read(split))
+            rows = list(islice(self._rows(split), _ROWS_TO_LOOK_AT))
+            if split == self.splits.train:
+                self._refuse_absent_columns(rows)
+            records = list(islice(self.read(split), _ROWS_TO_LOOK_AT))
+            if not self.recipe.teacher.generate and not any(map(has_reply, records)):
+                raise api.UserError(
+                    f"{rows[0].place} has no reply, and neither has any of the rows after it. It has: "
+                    f"{', '.join(rows[0].cells)}. Check data.columns.completion, or set teacher.generate."
+                )
+
+    def _refuse_absent_columns(self, rows: list[Row]) -> None:
+        named = named_columns(self.keys.columns)
+        absent = {key: name for key, name in named.items() if not any(row.find(name) for row in rows)}
+
+        # A recipe for prompts and completions, such as lm/gsm8k-cpu, serves for a file of chats too.
+        if absent.keys() == {"prompt", "completion"} and all(row.find(self.keys.columns.messages) for row in rows):
+            return
+        if self.recipe.teacher.generate:
+            absent.pop("completion", None)
+        if rows and absent:
+            key, name = next(iter(absent.items()))
+            raise api.UserError(
+                f"data.columns.{key} is {name}, and {self.path(self.splits.train)} has no such column. "
+                f"It has: {', '.join(rows[0].cells)}."
+            )
+
+    def log_columns(self, split: str) -> None:
+        used: dict[str, None] = {}
+        present: dict[str, None] = {}
+        for row in islice(self._rows(split), _ROWS_TO_LOOK_AT):
+            row.record()
+            used |= dict.fromkeys(row.used)
+            present |= dict.fromkeys(row.cells)
+        unused = [column for column in present if column not in used]
+        others = f" Not used: {', '.join(unused)}." if unused else ""
+        _log.info(
+            f"The split {split} is read from these columns of {self.path(split).name}: {', '.join(used)}.{others}"
+        )
 
     def read(self, split: str, first: int = 0, every: int = 1) -> Iterator[api.Record]:
         """Streams the split's `first` record, and `every` so many after it."""
-        path, is_empty = self.path(split), first == 0
-        rows = islice(api.read_table(path), *self.rows(split))
-        for row, place in islice(rows, first, None, every):
-            record, is_empty = self._record(row, place), False
-            if not (split == self.splits.train and self.recipe.teacher.generate):
-                if "messages" in record and all(one["role"] != REPLY for one in record["messages"][record["first"] :]):
-                    remedy = f"Give it a message with the role {REPLY}, or check data.columns.completion"
-                    raise api.UserError(f"{place} has no reply. {remedy}.")
-            elif "text" in record:
-                raise api.UserError(f"{place} is plain text, and teacher.generate needs a prompt or a chat.")
-            yield record | {"key": _key(record)}
+        is_empty = first == 0
+        for row in self._rows(split, first, every):
+            is_empty = False
+            record = row.record()
+            if "text" in record and split == self.splits.train and self.recipe.teacher.generate:
+                raise api.UserError(f"{row.place} is plain text, and teacher.generate needs a prompt or a chat.")
+            yield record | prompt_keys(record) | {"place": row.place}
         if is_empty:
-            raise api.UserError(f"{path} has no rows for the split {split}. Check the file, and data.holdout.")
-
-    def _record(self, row: dict[str, Any], place: str) -> api.Record:
-        names = self.keys.columns
-        messages, prompt, completion, text = (row.get(name) for _, name in names)
-        extras = {"tools": _tools(row["tools"], place)} if row.get("tools") else {}
-        system = _messages(row["system"], "system", f"{place}: system") if row.get("system") else []
-        if messages is not None:
-            return {"messages": system + _messages(messages, None, f"{place}: {names.messages}"), "first": 0} | extras
-        if prompt is not None:
-            asked = system + _messages(prompt, "user", f"{place}: {names.prompt}")
-            replies = [] if completion is None else _messages(completion, REPLY, f"{place}: {names.completion}")
-            return {"messages": asked + replies, "first": len(asked), "is_text": isinstance(prompt, str)} | extras
-        if not isinstance(text, str):
             raise api.UserError(
-                f"{place} has no {names.messages}, no {names.prompt} and no text in {names.text}. "
-                f"It has: {', '.join(row)}. Name its columns in data.columns."
+                f"{self.path(split)} has no rows for the split {split}. Check the file, and data.holdout."
             )
-        return {"text": text}
+
+    def _rows(self, split: str, first: int = 0, every: int = 1) -> Iterator[Row]:
+        path = self.path(split)
+        is_parquet = ".parquet" in path.name.lower()
+        rows = islice(api.read_table(path), *self.rows(split))
+        for cells, place in islice(rows, first, None, every):
+            yield Row(
+                _without_nulls(cells) if is_parquet else cells, place, self.keys.columns, self.keys.ignored_fields
+            )
 
     def overlap(
         self, assets: Mapping[str, Path], training: Iterable[api.Record], scored: Iterable[api.Record]
     ) -> np.ndarray:
-        keys = {record["key"] for record in scored} if self.keys.exclude_overlap else set()
-        return np.array([row for row, record in enumerate(training if keys else ()) if record["key"] in keys], np.int64)
+        return overlapping(training, scored) if self.keys.exclude_overlap else np.empty(0, np.int64)
 
 
-def prompt_of(record: api.Record) -> list[dict[str, Any]]:
-    """A chat without its last reply."""
-    messages = record.get("messages", [])
-    return messages[:-1] if messages and messages[-1]["role"] == REPLY else messages
+def has_reply(record: api.Record) -> bool:
+    """Whether it has text to predict without a teacher's writing any."""
+    return "text" in record or any(message["role"] == ASSISTANT for message in record["messages"][record["first"] :])
 
 
-def _key(record: api.Record) -> str:
-    """The same for texts that differ only in their spacing, or in how their accents are encoded."""
-    texts = [record["text"]] if "text" in record else [message["content"] for message in prompt_of(record)]
-    return api.digest(unicodedata.normalize("NFC", text).split() for text in texts)[:16]
-
-
-def _messages(value: Any, role: str | None, place: str) -> list[dict[str, Any]]:
-    """Text stands for one message with the `role`, where there is one. Parquet fills a missing field with null."""
-    if role and isinstance(value, str | int | float) and value == value:  # pandas writes NaN for an empty cell.
-        return [{"role": role, "content": str(value)}]
-    given = value if isinstance(value, list) and all(isinstance(one, dict) for one in value) else []
-    messages = [{key: field for key, field in one.items() if field is not None} for one in given]
-    messages = [{"content": ""} | one if one.get("tool_calls") else one for one in messages]
-    if not (messages and all(isinstance(one.get(key), str) for one in messages for key in ("role", "content"))):
-        kinds = "text, or a list" if role else "a list"
-        raise api.UserError(f"{place} should be {kinds} of objects, each with a `role` and a `content` that are text.")
-    return messages
-
-
-def _tools(value: Any, place: str) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        raise api.UserError(f"{place}: tools should be a list of JSON schemas. Fix it, or rename the column.") from None
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object every field that any row's has, with null for those that it lacks."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return list(map(_without_nulls, value))
+    return value

@@ -64,11 +64,11 @@ def _largest_share(recipe: LmRecipe, data: LmData, shares: int) -> int:
     longest = 0
     for count, record in enumerate(data.read(data.splits.train), start=1):
         if recipe.teacher.generate:
-            length = min(len(encoder.prompt(record)) + recipe.teacher.generate, recipe.data.max_tokens)
+            lengths = [min(len(encoder.prompt(record)) + recipe.teacher.generate, recipe.data.max_tokens)]
         else:
-            length = len(encoder(record, Counter())["ids"])
-        total += length
-        longest = max(longest, length)
+            lengths = [len(sequence["ids"]) for sequence in encoder.sequences(record, Counter())]
+        total += sum(lengths)
+        longest = max([longest, *lengths])
         if count >= _EXAMPLES_TO_READ and total >= recipe.train.batch_tokens:
             break
     return max(longest, min(share, total // shares) + longest // 2)

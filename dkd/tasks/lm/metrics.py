@@ -9,6 +9,7 @@ import torch
 
 from dkd import api
 from dkd.tasks.lm.recipe import LmRecipe
+from dkd.tasks.lm.teacher import TEACHER
 
 _WORST_SHOWN, _CHARACTERS_SHOWN = 20, 400
 
@@ -32,20 +33,32 @@ class LmMetrics(api.MetricsSpec):
     def higher_is_better(self) -> Mapping[str, bool]:
         return {"perplexity": False, "kl": False, "agreement": True}
 
+    def depends_on(self, name: str) -> list[str]:
+        return [] if name == "perplexity" else ["teacher.model"]
+
     def statistics(self, records: Sequence[api.Record], predictions: Sequence[Any]) -> dict[str, api.Statistics]:
-        data = api.digest([record["key"], one["tokens"]] for record, one in zip(records, predictions, strict=True))
-        return {
-            name: api.Statistics(np.array([[one[key], one["tokens"]] for one in predictions], float), reduce, data)
-            for name, (key, reduce) in _SCORES.items()
-            if key in predictions[0]
-        }
+        if not any(prediction["tokens"] for prediction in predictions):
+            raise api.UserError(
+                "No example has a reply to score. With teacher.generate, `dkd cache RECIPE` has the teacher write them."
+            )
+        pairs = zip(records, predictions, strict=True)
+        data = api.digest([record["key"], prediction["tokens"]] for record, prediction in pairs)
+        teacher = api.Source(records[0].get(TEACHER), self.recipe.teacher.model)
+
+        statistics = {}
+        for name, (key, reduce) in _SCORES.items():
+            if key in predictions[0]:
+                rows = np.array([[prediction[key], prediction["tokens"]] for prediction in predictions], float)
+                statistics[name] = api.Statistics(
+                    rows, reduce, data, teacher=teacher if self.depends_on(name) else None
+                )
+        return statistics
 
     def show(self, record: api.Record, prediction: Any) -> dict[str, str]:
         text = record.get("text") or "\n".join(message["content"] for message in record.get("messages", ()))
-        scores = self.score([record], [prediction])
-        return {"text": " ".join(text.split())[:_CHARACTERS_SHOWN]} | {
-            name: f"{one:.2f}" for name, one in scores.items()
-        }
+        shown = {"text": " ".join(text[: 2 * _CHARACTERS_SHOWN].split())[:_CHARACTERS_SHOWN]}
+        scores = self.score([record], [prediction]) if prediction["tokens"] else {}
+        return shown | {name: f"{score:.2f}" for name, score in scores.items()}
 
     def report(self, runs: Sequence[api.AnalyzedRun], device: torch.device) -> Iterator[api.ReportSection]:
         each = [[float(np.exp(one["nll"] / max(1, one["tokens"]))) for one in run.predictions] for run in runs]

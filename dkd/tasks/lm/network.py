@@ -9,6 +9,7 @@ from torch import nn
 
 from dkd import api
 from dkd.tasks.lm.attention import PACKED_IMPLEMENTATIONS, packed_arguments
+from dkd.tasks.lm.long_rope import RotaryBySequence, long_rope_threshold
 from dkd.tasks.lm.rows import Rows, batches_by_tokens, input_length, make_rows
 from dkd.tasks.lm.tokens import predicted
 
@@ -36,6 +37,13 @@ class CausalModel(nn.Module):
         cap = next(filter(None, (getattr(config, key, None) for key in _CAP_KEYS)), None)
         self.output = api.OutputLayer(model.get_output_embeddings(), scale, cap)
 
+        threshold = long_rope_threshold(model.config)
+        if threshold is not None:
+            decoder = decoder_of(model)
+            if not hasattr(decoder, "rotary_emb"):
+                raise api.UserError(f"{name} has LongRoPE in a form that dkd cannot batch. Use another model.")
+            decoder.rotary_emb = RotaryBySequence(decoder.rotary_emb, threshold)
+
         stock_states = self._check_output_layer(name, device)
         self.is_packed = self._try_packing(stock_states, device)
         if not self.is_packed:
@@ -46,7 +54,15 @@ class CausalModel(nn.Module):
         packing = {}
         if rows.offsets is not None:
             packing = packed_arguments(rows.offsets, rows.max_length) | {"position_ids": rows.position_ids}
-        states = decoder_of(self.model)(input_ids=rows.input_ids, use_cache=False, **packing, **options)[0]
+        decoder = decoder_of(self.model)
+        rotary = getattr(decoder, "rotary_emb", None)
+        if isinstance(rotary, RotaryBySequence):
+            rotary.sequence_lengths = rows.sequence_lengths()
+        try:
+            states = decoder(input_ids=rows.input_ids, use_cache=False, **packing, **options)[0]
+        finally:
+            if isinstance(rotary, RotaryBySequence):
+                rotary.sequence_lengths = None
         return states.flatten(0, 1).index_select(0, rows.label_positions.to(states.device))
 
     def logits(

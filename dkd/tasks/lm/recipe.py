@@ -11,11 +11,11 @@ _VALIDATION_TOKENS = "train.validation_tokens"
 
 class Columns(api.Section):
     messages: api.Name = "messages"
-    """The column of chats, each a list of objects with a `role` and a `content`."""
+    """The column of chats, each a list of messages. Unset: `messages`, `conversations` or `conversation`."""
     prompt: api.Name = "prompt"
-    """In a row with no chat, the column of the prompt: text, or a list of messages."""
+    """In a row with no chat, the column of the prompt: text, or messages. Unset: `prompt` or `instruction`."""
     completion: api.Name = "completion"
-    """The column of the reply to it."""
+    """The column of the reply to it. Unset: `completion`, `chosen`, or an instruction's `output` or `response`."""
     text: api.Name = "text"
     """In a row with neither, the column of plain text. All of it counts in the loss."""
 
@@ -34,8 +34,10 @@ class LmDataConfig(api.Data):
     """A longer example is cut at this length, and counted."""
     as_chat: bool = True
     """Write a prompt and its completion in the tokenizer's chat template, if it has one."""
+    ignored_fields: list[api.Name] = Field(default=[])
+    """Columns, and fields of messages, to train without. A field that the chat template would drop is refused."""
     exclude_overlap: bool = True
-    """Leave out of training any example whose prompt, or plain text, is also in a scored split."""
+    """Leave out of training any example that has a scored turn's prompt, or a scored plain text."""
 
 
 class LmTeacherConfig(api.Section):

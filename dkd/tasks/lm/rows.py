@@ -41,6 +41,14 @@ class Rows(NamedTuple):
     max_length: int = 0
     """No sequence of a packed row is longer."""
 
+    def sequence_lengths(self) -> torch.Tensor:
+        """Returns rows × tokens: the length of the sequence that each token is in."""
+        if self.offsets is None:
+            return self.is_token.sum(dim=1, keepdim=True).expand_as(self.is_token)
+        positions = torch.arange(self.is_token.shape[1], dtype=self.offsets.dtype, device=self.offsets.device)
+        sequences = torch.searchsorted(self.offsets, positions, right=True) - 1
+        return self.offsets.diff()[sequences][None]
+
     @property
     def token_count(self) -> int:
         return int(self.is_token.count_nonzero())

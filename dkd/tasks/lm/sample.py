@@ -26,7 +26,8 @@ def write(folder: Path) -> list[Path]:
     with TemporaryDirectory() as scratch:
         _save_teacher(scratch)
         teacher = {folder / "teacher" / path.name: path.read_bytes() for path in sorted(Path(scratch).iterdir())}
-    return api.write_new(teacher | files, "the generated sample")
+    training_file_last = dict(reversed(files.items()))  # Other ranks take that file to show that all are there.
+    return api.write_new(teacher | training_file_last, "the generated sample")
 
 
 def _chat(chance: random.Random) -> list[dict[str, str]]:

@@ -4,6 +4,7 @@ import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,19 @@ import numpy as np
 import torch
 
 from dkd import api
+from dkd.tasks.lm import released
 from dkd.tasks.lm.checks import check_models
 from dkd.tasks.lm.data import LmData
+from dkd.tasks.lm.loading import load_teacher
 from dkd.tasks.lm.recipe import LmRecipe
-from dkd.tasks.lm.token_column import Summary, TokensColumn, load_teacher
+from dkd.tasks.lm.summary import Summary
+from dkd.tasks.lm.token_column import TokensColumn
 from dkd.tasks.lm.tokens import predicted
 
 IDS, PROBS = "target_ids", "target_probs"
 """`PROBS` is tokens × (the top k, the rest of the mass, the entropy), or the whole vocabulary's log-probabilities."""
+TEACHER = "teacher"
+"""In a scored record, a digest of the teacher that its targets are from."""
 SCORED_TOP_K = SCORED_SAMPLES = 64
 _LARGEST_SHARD = 4_000_000_000
 _LOGITS_IN_A_CPUS_CACHE = 1 << 19
@@ -88,6 +94,9 @@ class TargetsColumn(api.Column, api.Preprocessor):
         self.words, self.device = Summary.of(assets[self.tokens.name]).words, device
         return self
 
+    def find_fault(self, stored: api.StoredColumn) -> api.Fault | None:
+        return released.fault_of_targets(stored, self.recipe, self.split)
+
     @torch.inference_mode()
     def process(self, records: Sequence[api.Record], counts: Counter[str]) -> list[api.Sample | None]:
         """The draws are seeded by the example's tokens, so that they do not depend on the ranks."""
@@ -110,7 +119,13 @@ class TargetsColumn(api.Column, api.Preprocessor):
                 arrays[index][IDS][rows] = ids.cpu().numpy()
                 arrays[index][PROBS][rows] = values.cpu().numpy()
                 tokens_done[index] = rows.stop
-        return [api.Sample({}, record_arrays) for record_arrays in arrays]
+
+        record = {} if self.tokens.is_trained else {TEACHER: self._teacher_digest}
+        return [api.Sample(record, record_arrays) for record_arrays in arrays]
+
+    @cached_property
+    def _teacher_digest(self) -> str:
+        return str(api.source_of_model(self.recipe.teacher.model, required=True).digest)[:16]
 
     def _sparse_top_k(self) -> int | None:
         """Returns None where the whole vocabulary is kept."""

@@ -1,177 +1,222 @@
-"""The column of a split's tokens, with the teacher's own replies if the recipe asks for those."""
+"""The column of a split's tokens, with the teacher's own replies where the recipe asks for those."""
 
-import json
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple
+from functools import cached_property
+from itertools import groupby, repeat
+from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig
 
 from dkd import api
+from dkd.tasks.lm import released
 from dkd.tasks.lm.checks import check_models, vocabulary_size
-from dkd.tasks.lm.data import LmData
-from dkd.tasks.lm.network import CausalModel
+from dkd.tasks.lm.data import LmData, has_reply
+from dkd.tasks.lm.generation import generate_replies
+from dkd.tasks.lm.loading import load_teacher, teachers_encoder
 from dkd.tasks.lm.recipe import LmRecipe
+from dkd.tasks.lm.summary import Summary, read_sequence_counts, write_sequence_counts
 from dkd.tasks.lm.tokens import Encoder, predicted
 
-_SUMMARY = "summary.json"
 _BYTES_A_TOKEN = 7
-
-
-class Summary(NamedTuple):
-    """Of a column of tokens."""
-
-    records: int
-    predicted: int
-    words: int
-    ends: list[int]
-    """The special tokens that end its replies."""
-
-    @classmethod
-    def of(cls, assets: Path) -> "Summary":
-        return cls(**json.loads((assets / _SUMMARY).read_bytes()))
+_LONGEST_TEXT = 10_000
+"""The characters of a scored example that are kept for people to read."""
+_GENERATION_KEYS = ("teacher.generate", "teacher.precision")
 
 
 @dataclass
 class _Share:
     """What one rank has found in its share of a split."""
 
-    records: int = 0
+    sequence_counts: list[int] = field(default_factory=list)
+    """For each row. One with nothing to predict has a record too, which is then left out and counted."""
     tokens: int = 0
     predicted: int = 0
-    last_tokens: set[int] = field(default_factory=set)
-    """The last token of each reply."""
-
-
-def load_teacher(recipe: LmRecipe, device: torch.device) -> CausalModel:
-    name, dtype = recipe.teacher.model, api.DTYPES[recipe.teacher.precision]
-
-    def load() -> CausalModel:
-        return CausalModel(api.load_model(AutoModelForCausalLM, name, dtype=dtype, device=device), name, device)
-
-    return api.load_once((name, dtype, device), load)
 
 
 @dataclass
-class TokensColumn(api.Column, api.Preprocessor):
+class TokensColumn(api.Column):
+    """A record is one sequence. A row of the corpus makes several only if its template rewrites earlier turns."""
+
     recipe: LmRecipe
     data: LmData
     split: str
 
     def __post_init__(self) -> None:
         self.is_trained = self.split == self.data.splits.train
-        self.generates = self.recipe.teacher.generate if self.is_trained else 0
-        self.name, self.is_cheap = f"tokens-{api.digest([self.settings()])[:6]}.{self.split}", not self.is_trained
+        self.is_cheap = not self.is_trained
+        self.replaces_replies = self.is_trained and bool(self.recipe.teacher.generate)
+        """Whether the teacher writes each row's last reply. In a scored split it writes only those that are missing."""
+        self.name = f"tokens-{api.digest([self._settings(self.replaces_replies)])[:6]}.{self.split}"
 
-    def settings(self) -> dict[str, Any]:
-        keys = ("data.columns.", "data.max_tokens", "data.as_chat")
-        keys += ("teacher.generate", "teacher.precision") if self.generates else ()  # type: ignore[assignment]
-        values = {key: value for key, value in self.recipe.flat().items() if key.startswith(keys)}
+    def generates_for(self, record: api.Record) -> bool:
+        return self.replaces_replies or (bool(self.recipe.teacher.generate) and not has_reply(record))
+
+    @cached_property
+    def _fills_in_replies(self) -> bool | None:
+        """Whether this is a scored split that lacks some. None where its file is not on this machine."""
+        if self.is_trained or not self.recipe.teacher.generate:
+            return False
+        if not self.data.has_files(self.split):
+            return None
+        return not all(map(has_reply, self.data.read(self.split)))
+
+    def _settings(self, with_generation: bool) -> dict[str, Any]:
+        keys = ["data.columns.", "data.max_tokens", "data.as_chat"]
+        if self.recipe.data.ignored_fields:
+            keys.append("data.ignored_fields")
+        if with_generation:
+            keys += _GENERATION_KEYS
+        values = {key: value for key, value in self.recipe.flat().items() if key.startswith(tuple(keys))}
         return values | {"rows": list(self.data.rows(self.split))}
 
-    def sources(self, *, required: bool) -> dict[str, api.Source]:
-        teacher = api.source_of_model(self.recipe.teacher.model, required=required, weights=bool(self.generates))
-        return self.data.sources(self.split, required=required) | {"teacher.model": teacher}
+    def settings(self) -> dict[str, Any]:
+        return self._settings(self.replaces_replies or self._fills_in_replies is not False)
 
-    def read(self, split: str) -> Iterator[api.Record]:
-        return self.data.read(split)
+    def optional_settings(self) -> set[str]:
+        return set(_GENERATION_KEYS) if self._fills_in_replies is None else set()
+
+    def sources(self, *, required: bool) -> dict[str, api.Source]:
+        if required:
+            self.data.write_sample()
+        name = self.recipe.teacher.model
+        sources = self.data.sources(self.split, required=required)
+        sources["teacher.model"] = api.source_of_model(name, required=required, weights=self.replaces_replies)
+        if self._fills_in_replies:
+            sources["the teacher's weights"] = api.source_of_model(name, required=required)
+        elif self._fills_in_replies is None:
+            sources["the teacher's weights"] = api.Source(None)
+        return sources
+
+    def format_version(self) -> int:
+        """Version 1 found a reply by comparing its chat with another, and had one record for each row."""
+        return 2
 
     def scan(self, assets: api.Assets) -> dict[str, api.SplitStats]:
         return self.scan_from_shares([self.scan_share(0, 1)], assets)
 
     def scan_share(self, index: int, count: int) -> _Share:
         """Every example is encoded once here, so that any fault is found before the teacher runs."""
-        check_models(self.recipe)
-        encoder = self._encoder()
+        if index == 0:
+            check_models(self.recipe)
+            self.data.log_columns(self.split)
+        encoder = teachers_encoder(self.recipe)
         vocab_size = vocabulary_size(self.recipe, encoder.tokenizer)
 
         share = _Share()
         for record in self.data.read(self.split, index, count):
-            if self.generates:
-                ids = encoder.prompt(record)
-                share.predicted += self.generates
+            if self.generates_for(record):
+                sequences = [encoder.prompt(record)[: self.recipe.data.max_tokens]]
+                share.predicted += self.recipe.teacher.generate
+                share.tokens += self.recipe.teacher.generate
             else:
-                encoded = encoder(record, Counter())
-                ids = encoded["ids"]
-                share.predicted += len(predicted(encoded))
-                share.last_tokens.update(ids[stop - 1] for _, stop in encoded["spans"])
-            if max(ids, default=0) >= vocab_size:
-                token = encoder.tokenizer.convert_ids_to_tokens(max(ids))
-                raise api.UserError(f"The split {self.split} has {token}, which the teacher cannot read. Remove it.")
-            share.records += 1
-            share.tokens += len(ids) + self.generates
+                encoded = encoder.sequences(record, Counter())
+                sequences = [sequence["ids"] for sequence in encoded]
+                share.predicted += sum(len(predicted(sequence)) for sequence in encoded)
+
+            highest_id = max((max(ids, default=0) for ids in sequences), default=0)
+            if highest_id >= vocab_size:
+                token = encoder.tokenizer.convert_ids_to_tokens(highest_id)
+                raise api.UserError(f"{record['place']} has {token}, which the teacher cannot read. Remove it.")
+            share.sequence_counts.append(max(1, len(sequences)))
+            share.tokens += sum(map(len, sequences))
             api.Progress.moved()
         return share
 
     def scan_from_shares(self, shares: Sequence[_Share], assets: api.Assets) -> dict[str, api.SplitStats]:
-        if self.generates:
-            self.data.check_evaluated()
-        encoder = self._encoder()
-        last_tokens = set().union(*(share.last_tokens for share in shares))
+        if self.replaces_replies:
+            self._check_scored_splits()
+
+        sequence_counts = np.empty(sum(len(share.sequence_counts) for share in shares), np.int32)
+        for index, share in enumerate(shares):
+            sequence_counts[index :: len(shares)] = share.sequence_counts
+
+        encoder = teachers_encoder(self.recipe)
         summary = Summary(
-            records=sum(share.records for share in shares),
+            records=int(sequence_counts.sum()),
             predicted=sum(share.predicted for share in shares),
             words=vocabulary_size(self.recipe, encoder.tokenizer),
-            ends=sorted(last_tokens & set(encoder.specials.values())),
+            stop_token_ids=encoder.stop_token_ids,
         )
         if not summary.predicted:
             raise api.UserError(f"No reply in the split {self.split} begins within data.max_tokens. Raise it.")
 
-        encoder.tokenizer.save_pretrained(assets[self.name])
-        (assets[self.name] / _SUMMARY).write_text(json.dumps(summary._asdict()))
+        api.save_tokenizer(encoder.tokenizer, assets[self.name])
+        summary.write(assets[self.name])
+        write_sequence_counts(assets[self.name], sequence_counts)
         tokens = sum(share.tokens for share in shares)
         return {self.split: api.SplitStats(summary.records, 1, _BYTES_A_TOKEN * tokens)}
 
-    def _encoder(self) -> Encoder:
-        return Encoder(api.load_tokenizer(self.recipe.teacher.model), self.recipe.data)
+    def _check_scored_splits(self) -> None:
+        """Their columns come after this one, and so after the teacher's long work."""
+        encoder = teachers_encoder(self.recipe)
+        for split in self.data.splits.evaluated:
+            for record in self.data.read(split):
+                if has_reply(record):
+                    encoder.sequences(record, Counter())
+                else:
+                    encoder.prompt(record)
+
+    def read_scanned(self, split: str, assets: api.Assets) -> Iterator[api.Record]:
+        counts = read_sequence_counts(assets[self.name])
+        for record, count in zip(self.data.read(split), repeat(1) if counts is None else counts, strict=False):
+            for index in range(count):
+                yield record | {"sequence": index}
 
     def preprocessor(self, split: str, assets: api.Assets, device: torch.device) -> api.Preprocessor:
-        self.encoder, self.device = self._encoder(), device
-        return self
+        return _Tokenizing(self, teachers_encoder(self.recipe), Summary.of(assets[self.name]).words, device)
+
+    def find_fault(self, stored: api.StoredColumn) -> api.Fault | None:
+        return released.fault_of_tokens(stored, self.data, self.split, self.replaces_replies)
+
+
+@dataclass
+class _Tokenizing(api.Preprocessor):
+    column: TokensColumn
+    encoder: Encoder
+    vocab_size: int
+    device: torch.device
 
     def process(self, records: Sequence[api.Record], counts: Counter[str]) -> list[api.Sample | None]:
-        samples: list[api.Sample | None] = []
-        each = self._with_replies(records, counts) if self.generates else [self.encoder(one, counts) for one in records]
-        for record, encoded in zip(records, each, strict=True):
-            if not self.is_trained:
-                encoded["text"] = record.get("text") or "\n".join(one["content"] for one in record["messages"])
-            counts["predicted tokens"] += (own := len(predicted(encoded)))
-            counts["examples left out, with no token to predict"] += not own
-            samples.append(api.Sample(encoded, lengths=(len(encoded["ids"]), own)) if own else None)
+        generated = iter(self._with_replies(list(filter(self.column.generates_for, records)), counts))
+
+        samples = []
+        for _, group in groupby(records, key=lambda record: record["place"]):
+            of_one_row = list(group)
+            row = of_one_row[0]
+            if self.column.generates_for(row):
+                sequences = [next(generated)]
+            else:  # A row that began in the shard before has been counted there.
+                sequences = self.encoder.sequences(row, Counter() if row["sequence"] else counts)
+            for record in of_one_row:
+                samples.append(self._sample(row, sequences[record["sequence"]] if sequences else None, counts))
         return samples
 
-    @torch.inference_mode()
+    def _sample(self, row: api.Record, sequence: api.Record | None, counts: Counter[str]) -> api.Sample | None:
+        if not (sequence and sequence["spans"]):
+            return None
+        label_count = len(predicted(sequence))
+        counts["predicted tokens"] += label_count
+        if not self.column.is_trained:
+            text = row["text"] if "text" in row else "\n".join(message["content"] for message in row["messages"])
+            sequence["text"] = text[:_LONGEST_TEXT]
+        return api.Sample(sequence, lengths=(len(sequence["ids"]), label_count))
+
     def _with_replies(self, records: Sequence[api.Record], counts: Counter[str]) -> list[api.Record]:
-        """A prompt that leaves no room for a whole reply goes alone, so that it shortens no other."""
-        model, longest = load_teacher(self.recipe, self.device).model, self.recipe.data.max_tokens
-        ends, prompts = end_tokens(model, self.encoder.tokenizer), list(map(self.encoder.prompt, records))
-        model.generation_config = GenerationConfig(eos_token_id=ends or None, pad_token_id=next(iter(ends), 0))
-        roomy = [number for number, ids in enumerate(prompts) if 0 < len(ids) <= longest - self.generates]
-        sizes = [len(prompts[number]) + self.generates for number in roomy]
-        batches = [[roomy[at] for at in places] for places in api.by_length(sizes, self.recipe.teacher.batch_tokens)]
-        batches += [[number] for number, ids in enumerate(prompts) if 0 < longest - len(ids) < self.generates and ids]
-        replies: dict[int, list[int]] = defaultdict(list)
-        for numbers in batches:
-            width = len(prompts[numbers[0]])
-            ids = torch.tensor([[-1] * (width - len(prompts[n])) + prompts[n] for n in numbers], device=self.device)
-            most = min(self.generates, longest - width)
-            written = model.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), max_new_tokens=most)
-            replies |= dict(zip(numbers, written[:, width:].tolist(), strict=True))
-            api.Progress.moved()
-        found = []
-        for number, (record, prompt) in enumerate(zip(records, prompts, strict=True)):
-            end = next((place + 1 for place, token in enumerate(replies[number]) if token in ends), None)
-            counts["replies cut before their end"] += end is None
-            whole = prompt + replies[number][:end]
-            found.append(self.encoder.cut(record, whole, np.arange(len(whole)) >= len(prompt), counts))
-        return found
+        if not records:
+            return []
+        recipe = self.column.recipe
+        stop_token_ids = self.encoder.stop_token_ids
+        prompts = list(map(self.encoder.prompt, records))
+        model = load_teacher(recipe, self.device).model
+        replies = generate_replies(model, prompts, stop_token_ids, self.vocab_size, recipe, self.device)
 
-
-def end_tokens(model: Any, tokenizer: Any, others: Sequence[int] = ()) -> list[int]:
-    own = model.generation_config.eos_token_id
-    every = [*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id, *others]
-    return [token for token in dict.fromkeys(every) if token is not None]
+        sequences = []
+        for record, prompt, reply in zip(records, prompts, replies, strict=True):
+            counts["examples left out, with no room for a reply"] += not reply
+            counts["replies cut before their end"] += bool(reply) and reply[-1] not in stop_token_ids
+            is_predicted = np.arange(len(prompt) + len(reply)) >= len(prompt)
+            sequences.append(self.encoder.cut(record, prompt + reply, is_predicted, counts))
+        return sequences

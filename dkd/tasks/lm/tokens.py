@@ -1,114 +1,210 @@
-"""Turns a record into token ids, and finds those that count in the loss."""
+"""Turns a record into sequences of token ids, and finds the tokens that count in the loss."""
 
-import re
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-import jinja2
 import numpy as np
 
 from dkd import api
-from dkd.tasks.lm.data import REPLY, prompt_of
+from dkd.tasks.lm.chats import ChatRenderer
+from dkd.tasks.lm.dropped import DroppedField
+from dkd.tasks.lm.messages import ASSISTANT, REASONING, counts_in_loss
+from dkd.tasks.lm.overlap import prompt_of
 from dkd.tasks.lm.recipe import LmDataConfig
+from dkd.tasks.lm.spelled import SpelledTokens
+from dkd.tasks.lm.template import BREAK, Chat, ChatTemplate, TemplateRefusal
 
-_STAND_IN = {"role": REPLY, "content": "\ue000"}
-_DATE, _TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)"""), datetime(2025, 1, 1)
-"""Some templates write the date, which must not change a cache's tokens."""
+Spans = list[tuple[int, int]]
+
+_FEWEST_CHARACTERS = 100_000
+_SPARE_TOKENS = 1000
+"""Of a longer text, only the start is tokenized. The tokens near such a cut may differ, so those are not kept."""
+_NO_REPLY = "chats left out, with no reply that counts"
+_NOTHING_TO_PREDICT = "examples left out, with no token to predict"
 
 
-@dataclass(frozen=True)
 class Encoder:
-    tokenizer: Any
-    settings: LmDataConfig
+    def __init__(self, tokenizer: Any, settings: LmDataConfig, stop_token_ids: Collection[int] = ()) -> None:
+        """`stop_token_ids` are those that the teacher's own settings name."""
+        self.tokenizer = tokenizer
+        self.settings = settings
+        self.template = ChatTemplate(tokenizer, stop_token_ids) if tokenizer.chat_template else None
 
-    def __call__(self, record: api.Record, counts: Counter[str]) -> api.Record:
-        """Its `ids`, with the `spans` of those that are predicted."""
+        turn_ends = self.template.end_token_ids() if self.template else []
+        every_stop = [*stop_token_ids, tokenizer.eos_token_id, *turn_ends]
+        self.stop_token_ids = [token for token in dict.fromkeys(every_stop) if token is not None]
+
+    def sequences(self, record: api.Record, counts: Counter[str]) -> list[api.Record]:
+        """Returns the record's sequences, each with its `ids` and the `spans` of those that are predicted.
+
+        Most records have one. A record with nothing to predict has none.
+        """
+        if "text" not in record and not any(map(counts_in_loss, record["messages"][record["first"] :])):
+            counts[_NO_REPLY] += 1
+            return []
+
         if self._is_chat(record):
-            text = self._render(record, record["messages"])
-            (ids, offsets), spans = self._encode(text, add_special_tokens=False), list(self._replies(record, text))
-            contents = [message["content"].strip() for message in record["messages"]]
-            counts["chats whose text spells a special token"] += any(s in c for c in contents for s in self.specials)
-            counts["messages that the chat template changed"] += sum(content not in text for content in contents)
+            with self._refusing(record):
+                sequences = list(self._chat_sequences(record, counts))
         else:
-            prompt = "".join(message["content"] for message in prompt_of(record))
-            text = record["text"] if "text" in record else prompt + record["messages"][-1]["content"]
-            (ids, offsets), spans = self._encode(text, split_special_tokens=True), [(len(prompt), len(text))]
-            if (end := self.tokenizer.eos_token_id) is not None:
-                own = len(ids) - (ids[-1:] == [end])  # Some tokenizers add it themselves.
-                ids, offsets = [*ids[:own], end], np.vstack([offsets[:own], [len(text)] * 2])
-        is_predicted = np.zeros(len(ids), bool)
-        for start, stop in spans:
-            is_predicted |= (offsets[:, 1] > start) & (offsets[:, 0] < stop)
-            # The token that ends the turn follows the reply, perhaps after a space.
-            after = np.flatnonzero(offsets[:, 0] >= stop)[:2].tolist()
-            if ends := [place for place in after if ids[place] in self.specials.values()]:
-                is_predicted[after[0] : ends[0] + 1] = True
-            counts["replies with no end token"] += not ends
-        return self.cut(record, ids, is_predicted, counts)
+            sequences = [self._plain_sequence(record, counts)]
 
-    def cut(self, record: api.Record, ids: list[int], is_predicted: np.ndarray, counts: Counter[str]) -> api.Record:
-        lost = int(is_predicted[self.settings.max_tokens :].sum())
-        counts.update({"tokens cut at data.max_tokens": lost, "examples cut at data.max_tokens": int(lost > 0)})
-        is_predicted[:1] = is_predicted[self.settings.max_tokens :] = False
-        edges = np.flatnonzero(np.diff(is_predicted, prepend=False, append=False)).reshape(-1, 2).tolist()
-        return {"key": record["key"], "ids": ids[: edges[-1][1] if edges else 1], "spans": edges}
+        sequences = [sequence for sequence in sequences if sequence["spans"]]
+        counts[_NOTHING_TO_PREDICT] += not sequences
+        counts["further sequences of chats whose template rewrites earlier turns"] += max(0, len(sequences) - 1)
+        return sequences
 
     def prompt(self, record: api.Record) -> list[int]:
-        """What a model is given to write the last reply."""
-        if self._is_chat(record):
-            text = self._render(record, prompt_of(record), add_generation_prompt=True)
-            return self._encode(text, add_special_tokens=False)[0]
-        return self._encode("".join(one["content"] for one in prompt_of(record)), split_special_tokens=True)[0]
+        """Returns what a model is given to write the last reply. Of one that is too long, only the start."""
+        if not self._is_chat(record):
+            return self._encode(_joined_prompt(record), is_chat=False)[0]
+        with self._refusing(record):
+            chat = self._chat(record, Counter())
+            text = self._renderer.prompt(chat.with_messages(chat.messages[: len(prompt_of(record))]))
+        return self._encode(text, is_chat=True)[0]
+
+    def cut(self, record: api.Record, ids: list[int], is_predicted: np.ndarray, counts: Counter[str]) -> api.Record:
+        """Returns the sequence up to `data.max_tokens`, and up to its last predicted token."""
+        lost = int(is_predicted[self.settings.max_tokens :].sum())
+        counts["tokens cut at data.max_tokens"] += lost
+        counts["examples cut at data.max_tokens"] += lost > 0
+
+        is_predicted[:1] = False
+        is_predicted[self.settings.max_tokens :] = False
+        spans = np.flatnonzero(np.diff(is_predicted, prepend=False, append=False)).reshape(-1, 2).tolist()
+        keys = {name: record[name] for name in ("key", "earlier_keys") if name in record}
+        return keys | {"ids": ids[: spans[-1][1] if spans else 1], "spans": spans}
 
     def _is_chat(self, record: api.Record) -> bool:
-        if "text" in record or record.get("is_text"):
-            return "text" not in record and self.settings.as_chat and bool(self.tokenizer.chat_template)
-        if not self.tokenizer.chat_template:
+        if "text" in record:
+            return False
+        if record.get("is_text") and _is_only_text(record):
+            return self.settings.as_chat and self.template is not None
+        if self.template is None:
             raise api.UserError("The corpus has chats, and the teacher has no chat template. Use its instruct version.")
         return True
 
-    def _replies(self, record: api.Record, text: str) -> Iterator[tuple[int, int]]:
-        """Where each is in the chat's text: from the end of its prompt, to the last character that depends on it."""
-        messages = record["messages"]
-        for place, message in enumerate(messages):
-            if place >= record["first"] and message["role"] == REPLY:
-                other = self._render(record, [*messages[:place], _STAND_IN, *messages[place + 1 :]])
-                start = _common_length(text, other)
-                stop = len(text) - _common_length(text[start:][::-1], other[start:][::-1])
-                prompt = self._render(record, messages[:place], add_generation_prompt=True) if place else None
-                # Some templates write a chat's beginning otherwise once it goes on.
-                yield min(start, len(prompt)) if prompt and text.startswith(prompt) else start, stop
+    def _plain_sequence(self, record: api.Record, counts: Counter[str]) -> api.Record:
+        """Text that spells a special token is that token here, since such text is already in a model's format."""
+        prompt = _joined_prompt(record)
+        text = record["text"] if "text" in record else prompt + record["messages"][-1]["content"]
+        ids, is_predicted = self._encode_with_spans(text, [(len(prompt), len(text))], counts, is_chat=False)
 
-    def _render(self, record: api.Record, messages: list[dict[str, Any]], **options: bool) -> str:
-        tools = record.get("tools")
-        try:
-            template = self.tokenizer.get_chat_template(tools=tools)
-            template = _DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), template)
-            return self.tokenizer.apply_chat_template(
-                messages, tools, chat_template=template, tokenize=False, **options
-            )
-        except (jinja2.TemplateError, ValueError, IndexError, TypeError) as error:
-            start = messages[0]["content"][:60] if messages else ""
-            raise api.UserError(f"The teacher's chat template refuses the chat {start!r}: {error}") from None
+        end = self.tokenizer.eos_token_id
+        if end is None:
+            counts["texts with no end token"] += 1
+        elif ids[-1:] == [end]:  # The tokenizer or the text has it already.
+            is_predicted[-1] = True
+        else:
+            ids.append(end)
+            is_predicted = np.append(is_predicted, True)
+        return self.cut(record, ids, is_predicted, counts)
 
-    def _encode(self, text: str, **options: bool) -> tuple[list[int], np.ndarray]:
+    def _chat_sequences(self, record: api.Record, counts: Counter[str]) -> Iterator[api.Record]:
+        chat = self._chat(record, counts)
+        replies = self._renderer.replies_in_loss(chat, record["first"])
+        _count_what_is_outside_the_loss(chat, record["first"], replies, counts)
+        if not replies:
+            return
+
+        for rendered in self._renderer.sequences(chat, replies):
+            ids, is_predicted = self._encode_with_spans(rendered.text, rendered.spans, counts, is_chat=True)
+            sequence = self.cut(record, ids, is_predicted, counts)
+            yield sequence
+            if not sequence["spans"]:  # Each later prompt holds this one's messages too.
+                counts["further replies beyond data.max_tokens"] += sum(one > rendered.replies[-1] for one in replies)
+                return
+
+    def _chat(self, record: api.Record, counts: Counter[str]) -> Chat:
+        given = Chat(record["messages"], record.get("tools"), record.get("options", {}))
+        chat = self._spelled.broken(given)
+        counts["chats whose text spells a special token, which stays text"] += chat != given
+        return chat
+
+    def _encode_with_spans(
+        self, text: str, spans: Spans, counts: Counter[str], *, is_chat: bool
+    ) -> tuple[list[int], np.ndarray]:
+        """Returns the ids, and for each whether it has a character of one of the spans."""
+        ids, offsets, characters = self._encode(text, is_chat=is_chat)
+        is_predicted = np.zeros(len(ids), bool)
+        token_ends = np.maximum.accumulate(offsets[:, 1])  # A token that the tokenizer adds has the offsets 0, 0.
+        token_starts = np.maximum.accumulate(offsets[:, 0])
+        for start, stop in spans:
+            first = np.searchsorted(token_ends, start, side="right")
+            is_predicted[first : np.searchsorted(token_starts, stop, side="left")] = True
+
+        if unread := sum(max(0, stop - max(start, characters)) for start, stop in spans):
+            counts["tokens cut at data.max_tokens"] += round(unread * len(ids) / characters)
+            is_predicted[-1] = True  # So that the example counts as cut.
+        return ids, is_predicted
+
+    def _encode(self, text: str, *, is_chat: bool) -> tuple[list[int], np.ndarray, int]:
+        """Returns the ids and their offsets, and how many characters were read for them."""
+        characters = _FEWEST_CHARACTERS
+        while True:
+            ids, offsets = self._tokenize(text[:characters], is_chat=is_chat)
+            if characters >= len(text) or len(ids) > self.settings.max_tokens + _SPARE_TOKENS:
+                return ids, np.array(offsets, int).reshape(-1, 2), min(characters, len(text))
+            characters *= 2
+
+    def _tokenize(self, text: str, *, is_chat: bool) -> tuple[list[int], Spans]:
+        if is_chat and BREAK in text:
+            return self._spelled.encode(text)
+
+        has_own_start = is_chat or text.startswith(self.tokenizer.bos_token or "\0")
+        options = {"add_special_tokens": not has_own_start, "split_special_tokens": False}
         encoded = self.tokenizer(text, return_offsets_mapping=True, verbose=False, **options)
-        return encoded["input_ids"], np.array(encoded["offset_mapping"], int).reshape(-1, 2)
+        return encoded["input_ids"], encoded["offset_mapping"]
 
     @cached_property
-    def specials(self) -> dict[str, int]:
-        return {one.content: number for number, one in self.tokenizer.added_tokens_decoder.items() if one.special}
+    def _renderer(self) -> ChatRenderer:
+        assert self.template is not None
+        return ChatRenderer(self.template)
 
+    @cached_property
+    def _spelled(self) -> SpelledTokens:
+        return SpelledTokens(self.tokenizer, self.tokenizer.convert_ids_to_tokens(self.stop_token_ids))
 
-def _common_length(one: str, other: str) -> int:
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((place for place, (ours, theirs) in pairs if ours != theirs), min(len(one), len(other)))
+    @contextmanager
+    def _refusing(self, record: api.Record) -> Iterator[None]:
+        try:
+            yield
+        except TemplateRefusal as refusal:
+            remedy = "Change the row, or use a teacher whose template takes it"
+            if isinstance(refusal, DroppedField) and "content" not in refusal.names:
+                ignored = ",".join([*self.settings.ignored_fields, *refusal.names])
+                remedy = f"Use a teacher whose template can, or train without that: data.ignored_fields={ignored}"
+            raise api.UserError(
+                f"{record.get('place', 'A chat')}: the teacher's chat template refuses this chat: "
+                f"{str(refusal).rstrip('.')}. {remedy}."
+            ) from None
 
 
 def predicted(record: api.Record) -> np.ndarray:
-    """The places of the tokens that count."""
-    return np.array([place for start, stop in record["spans"] for place in range(start, stop)], np.int64)
+    """Returns the positions of a sequence's tokens that count."""
+    return np.array([position for start, stop in record["spans"] for position in range(start, stop)], np.int64)
+
+
+def _joined_prompt(record: api.Record) -> str:
+    return "".join(message["content"] for message in prompt_of(record))
+
+
+def _is_only_text(record: api.Record) -> bool:
+    """Whether a prompt and its completion lose nothing when their texts are joined."""
+    messages = record["messages"]
+    has_one_reply = not any(message["role"] == ASSISTANT for message in messages[:-1])
+    return has_one_reply and not record.get("tools") and all(len(message) == 2 for message in messages)
+
+
+def _count_what_is_outside_the_loss(chat: Chat, first: int, replies: list[int], counts: Counter[str]) -> None:
+    in_loss = set(replies)
+    for index, message in enumerate(chat.messages):
+        if replies and index > replies[-1]:
+            counts["messages left out, after a chat's last reply that counts"] += 1
+        elif index not in in_loss and index >= first and counts_in_loss(message):
+            counts["greetings outside the loss, with no prompt before them"] += 1
+        elif index not in in_loss and REASONING in message:
+            counts["replies outside the loss, whose reasoning a template may leave out"] += 1

@@ -68,8 +68,8 @@ class TranslationDataConfig(base.Data):
     @classmethod
     def _without_an_absent_test(cls, values: Any) -> Any:
         if isinstance(values, dict) and "test" not in values and (root := values.get("root")):
-            names = {path.name.partition(".")[0] for path in expanded(root).glob("*.*")}
-            if str(values.get("train", "train")).partition(".")[0] in names and "test" not in names:
+            names = {path.name.lower().partition(".")[0] for path in expanded(root).glob("*.*")}
+            if str(values.get("train", "train")).lower().partition(".")[0] in names and "test" not in names:
                 return values | {"test": []}
         return values
 

@@ -159,7 +159,7 @@ class VqaTeacherConfig(Section):
     prompt: Annotated[str, Field(pattern=r"\{question\}")] = "{question} Answer with one word or a short phrase."
     """What an image-text-to-text model is asked."""
     check_accuracy: bool = True
-    """Stop if an LXMERT that is used as it is scores as if its answer list or its features were wrong."""
+    """Stop if an unchanged teacher scores as if the answers' language or list, or the features, were wrong."""
     output: Folder | None = None
     """The folder of that run. Unset: inside the cache's, named after the teacher's settings."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 1

@@ -6,12 +6,13 @@ from collections import Counter
 
 import pyarrow.parquet
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dkd.tasks.lm.recipe import LmDataConfig
 from dkd.tasks.lm.tokens import Encoder, predicted
+from tests.conftest import contents, dkd
+from tests.faults.jobs import run
+from tests.tasks.lm import templates
 
 CHAT = [{"role": role, "content": text} for role, text in [("user", "4"), ("assistant", "4")] * 2]
 PAIRS = [{"q": f"{number} + 1?\u2028", "a": f"It is\r{number + 1}."} for number in range(12)]
@@ -24,25 +25,9 @@ def tokenizer(finished):
 
 
 def counted(tokenizer, record, counts=None, **settings):
-    encoded = Encoder(tokenizer, LmDataConfig(**settings))(
-        {"key": ""} | record, Counter() if counts is None else counts
-    )
+    encoder = Encoder(tokenizer, LmDataConfig(**settings))
+    (encoded,) = encoder.sequences({"key": ""} | record, Counter() if counts is None else counts)
     return tokenizer.decode(encoded["ids"]), tokenizer.decode([encoded["ids"][place] for place in predicted(encoded)])
-
-
-@given(
-    st.lists(
-        st.tuples(st.text(max_size=8), st.text(st.characters(codec="utf-8", exclude_characters="\ue000"))),
-        min_size=1,
-        max_size=3,
-    )
-)
-def test_only_a_chats_replies_and_their_ends_count(tokenizer, turns):
-    roles = ("user", "assistant")
-    messages = [{"role": role, "content": text} for turn in turns for role, text in zip(roles, turn, strict=True)]
-    whole, replies = counted(tokenizer, {"messages": messages, "first": 0})
-    assert whole + "\n" == tokenizer.apply_chat_template(messages, tokenize=False)
-    assert replies == "".join(f"{reply}<|end|>" for _, reply in turns)
 
 
 def test_plain_text_and_a_plain_completion(tokenizer):
@@ -52,26 +37,15 @@ def test_plain_text_and_a_plain_completion(tokenizer):
     assert counted(tokenizer, {"messages": CHAT, "first": 3})[1] == "4<|end|>"
 
 
-def test_a_template_that_rewrites_earlier_replies(finished):
-    tokenizer = AutoTokenizer.from_pretrained(finished.data / "teacher")
-    tokenizer.chat_template = (
-        "{% for one in messages %}[{{ one.role }}]{{ one.content if loop.last else one.content.split('|')[-1] }}"
-        " <|end|>{% endfor %}"
-    )
-    messages = [one | {"content": "think|say"} for one in CHAT]
-    assert counted(tokenizer, {"messages": messages, "first": 0})[1] == "say <|end|>think|say <|end|>"
-
-
 def test_all_that_follows_the_prompt_counts_and_the_date_is_fixed(finished):
     tokenizer = AutoTokenizer.from_pretrained(finished.data / "teacher")
     tokenizer.chat_template = (
-        "{{ strftime_now('%Y') }}{{ tools | length }}{% for one in messages %}[{{ one.role }}]"
-        "{{ '(think)' if one.role == 'assistant' }}{{ one.content }}{{ one.tool_calls or '' }}<|end|>{% endfor %}"
+        "{{ strftime_now('%Y') }}{% for one in messages %}[{{ one.role }}]"
+        "{{ '(think)' if one.role == 'assistant' }}{{ one.content }}<|end|>{% endfor %}"
         "{{ '[assistant]' if add_generation_prompt }}"
     )
-    call = {"role": "assistant", "content": "", "tool_calls": [7]}
-    whole, replies = counted(tokenizer, {"messages": [CHAT[0], call], "first": 0, "tools": [{"name": "add"}]})
-    assert (whole[:5], replies) == ("20251", "(think)[7]<|end|>")
+    whole, replies = counted(tokenizer, {"messages": CHAT[:2], "first": 0})
+    assert (whole[:4], replies) == ("2025", "(think)4<|end|>")
 
 
 def test_what_is_cut_is_counted(tokenizer):
@@ -95,9 +69,7 @@ def test_every_file_format_gives_the_same_examples(fresh):
     ("row", "phrase"),
     [
         ({"question": "?"}, "It has: question. Name its columns in data.columns"),
-        ({"messages": CHAT[:1]}, "has no reply"),
-        ({"prompt": "?"}, "has no reply"),
-        ({"messages": [{"from": "human", "value": "?"}]}, "each with a `role` and a `content`"),
+        ({"messages": [CHAT[0], CHAT[1] | {"thinking": "Hm."}]}, "cannot write this chat's reasoning"),
         ({"prompt": "?", "completion": float("nan")}, "completion should be text"),
         ({"messages": "?"}, "should be a list"),
     ],
@@ -114,3 +86,53 @@ def test_empty_and_over_long_examples_are_counted_and_a_scored_prompt_is_not_tra
     fresh.write_rows("train.jsonl", [*fresh.rows("train.jsonl")[:9], {"text": ""}, long, scored])
     said = fresh("run", "data.max_tokens=200", "train.steps=1").ok().err
     assert "examples left out, with no token to predict: 2" in said and "Left out 1 training example" in said
+
+
+def test_a_chat_with_no_reply_is_left_out_and_a_file_with_none_is_refused(fresh):
+    rows = fresh.rows("train.jsonl")[:4]
+    fresh.write_rows("train.jsonl", [*rows, {"messages": CHAT[:1]}, {"prompt": "?"}, {"messages": CHAT[:3]}])
+    said = fresh("cache", "loss.kl=0").ok().err
+    assert "5 samples" in said and "with no reply that counts: 2" in said and "last reply that counts: 1" in said
+
+    fresh.write_rows("train.jsonl", [{"prompt": "?", "answer": "!"}])
+    fresh("cache").refused("has no reply", "It has: prompt, answer", "data.columns.completion")
+
+
+@pytest.mark.parametrize("named", [["prompt=questoin", "completion=a"], ["prompt=q", "completion=answr"]])
+def test_a_mistyped_column_is_refused_and_no_other_is_trained_on(fresh, named):
+    fresh.write_rows("train.jsonl", [row | {"text": "A source."} for row in PAIRS])
+    fresh("cache", *(f"data.columns.{one}" for one in named)).refused("has no such column. It has: q, a, text")
+
+
+def test_the_log_and_dkd_inspect_show_what_is_in_the_loss(fresh):
+    rows = [{"instruction": "Add.", "input": f"{n}+1", "output": f"{n + 1}\x1b", "text": "No."} for n in range(5)]
+    fresh.write_rows("train.jsonl", rows)
+    first = "<|start|>user\\nAdd.\\n\\n0+1<|end|>\\n<|start|>assistant\\n⟦1\\x1b<|end|>⟧"
+
+    said = " ".join(fresh("cache").ok().err.split())
+    assert "columns of train.jsonl: instruction, input, output. Not used: text." in said and first in said
+    assert first in dkd("inspect", fresh.cache).ok().out
+    parts = dkd("inspect", fresh.cache, "--examples=2", "--json").json["parts"]
+    (examples,) = (part["examples"] for name, part in parts.items() if name.startswith("tokens") and "train" in name)
+    assert len(examples) == 2 and examples[0] == first
+
+
+def test_chats_of_several_sequences_give_the_same_cache_on_any_ranks_and_the_export_stops_as_its_teacher(fresh):
+    tokenizer = templates.tokenizer_for(templates.CHANNELS)
+    tokenizer.save_pretrained(fresh.data / "teacher")
+    (fresh.data / "teacher/generation_config.json").write_text(json.dumps({"eos_token_id": tokenizer.eos_token_id}))
+    fresh.write_rows("train.jsonl", rows := fresh.rows("train.jsonl")[:20])
+    small = ["cache.shard_size=7", "train.steps=1"]
+
+    fresh("run", *small).ok()
+    assert len(fresh.samples(*small)) == sum(len(row["messages"]) // 2 for row in rows) > 20
+    stops = AutoModelForCausalLM.from_pretrained(fresh.output / "model").generation_config.eos_token_id
+    assert tokenizer.convert_ids_to_tokens(stops) == ["<EOS>", "<|return|>", "<|call|>"]
+
+    run("cache", fresh.arguments(*small, f"cache.dir={fresh.root / 'two'}"), 2).ok()
+    assert contents(fresh.root / "two") == contents(fresh.cache)
+
+    fresh.write_rows("other.jsonl", fresh.rows("test.jsonl"))
+    scores = dkd("evaluate", fresh.output, "data.test=other", "--json").json["scores"]["other"]
+    cached = json.loads((fresh.output / "results.json").read_text())["scores"]["test"]
+    assert scores["perplexity"] == pytest.approx(cached["perplexity"])

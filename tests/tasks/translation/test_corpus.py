@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from dkd.errors import UserError
 from dkd.io.lines import COMPRESSIONS, compressed, read_parallel
 from dkd.tasks.translation.data.corpus import Corpus
-from tests.conftest import column, contents
+from tests.conftest import column, contents, dkd
 from tests.test_parsers import in_one_folder, soup
 
 PAIRS = [
@@ -25,6 +25,7 @@ PAIRS = [
     ("=1+1 <b> & 2.0", "null"),
     ("Café\u2028Roma", "Größe"),
 ]
+PO_HEADER = 'msgid ""\nmsgstr "Language: de_DE\\nContent-Type: text/plain; charset=UTF-8\\n"\n'
 
 
 def table(rows, delimiter):
@@ -50,6 +51,13 @@ def tmx(pairs, encoding="utf-8"):
     return f"{head}<tmx><header/><body>{units}</body></tmx>".encode(encoding)
 
 
+def po(pairs):
+    entries = [
+        f"msgid {json.dumps(en, ensure_ascii=False)}\nmsgstr {json.dumps(de, ensure_ascii=False)}\n" for en, de in pairs
+    ]
+    return "\n".join([PO_HEADER, *entries]).encode()
+
+
 FORMS = {
     "plain.tsv": lambda pairs: "".join(f"{en}\t{de}\n" for en, de in pairs).encode(),
     "quoted.tsv": lambda pairs: table([("source", "target"), *pairs], "\t"),
@@ -66,13 +74,14 @@ FORMS = {
     "nested.parquet": lambda pairs: parquet([{"translation": {"de": de, "en": en}} for en, de in pairs]),
     "memory.tmx": tmx,
     "trados.tmx": lambda pairs: tmx(pairs, "utf-16"),
+    "messages.po": po,
 }
 
 
-def read(name, content, **columns):
+def read(name, content, languages=("en", "de"), **columns):
     (path := Path(name)).write_bytes(compressed(path, content))
     try:
-        pairs = Corpus(Path(), "en", "de", "", columns).pairs(name.partition(".")[0])
+        pairs = Corpus(Path(), *languages, "", columns).pairs(name.partition(".")[0].lower())
         return [(pair["source"], pair["target"]) for pair in pairs]
     finally:
         path.unlink()
@@ -119,6 +128,12 @@ def test_columns_are_chosen_by_name_or_number():
         ("a.csv", b"en,de\nYes, a dog.,Ja.\nNo.,Nein.\n", "line 2 has 3 cells"),
         ("a.csv", b"en,de\n", "has no pairs"),
         ("a.jsonl", b'{"en": "One", "de": 1}\n', "should both be text"),
+        ("a.tsv", b"English\tEnglisch\nA dog.\tEin Hund.\n", "has no columns for en and de"),
+        ("a.tsv", b"Deutsch\tMeaning\nEin Hund.\tA dog.\n", "has no columns for en and de"),
+        ("a.csv", b"en,de,German\nA dog.,Ein Hund.,Der Hund.\n", "'de' and 'German' could hold the same side"),
+        ("a.tsv", b'"Stop, thief!"\t"Halt, Dieb!"\nGo.\tGeh.\n', "may be text, or a spreadsheet's"),
+        ("a.po", po(PAIRS).replace(b"de_DE", b"fr"), "translates into fr"),
+        ("a.po", b"Open,Offen", "not a valid PO file"),
         ("a.parquet", b"PAR1", "not a whole Parquet file"),
         ("a.tmx", tmx(PAIRS).replace(b"de-DE", b"fr"), "no unit in both en and de"),
         ("a.tmx", tmx(PAIRS)[:-9], "not valid XML"),
@@ -159,7 +174,8 @@ def test_one_table_is_enough_and_its_validation_pairs_are_not_trained_on(fresh):
     for path in (*fresh.data.glob("val.*"), *fresh.data.glob("test.*")):
         path.unlink()
     results = fresh("run", "train.steps=2", "decode.beam=1", "--json").json
-    assert (list(results["scores"]), results["overlapping_examples_left_out"]) == (["val"], 30)
+    assert list(results["scores"]) == ["val"]
+    assert (results["held_out_examples"], results["overlapping_examples_left_out"]) == (30, 0)
     held_out = list(fresh.task().data_spec.read("val"))
     (fresh.data / "train.tsv").write_bytes(FORMS["plain.tsv"](pairs[::-1]))
     assert list(fresh.task("seed=2").data_spec.read("val")) == held_out
@@ -182,3 +198,68 @@ def test_files_whose_lines_end_in_cr_alone_are_not_read_as_one_sentence(tmp_path
     (tmp_path / "val.de").write_bytes(b"Ein Hund.\rEine Katze.\r")
     with pytest.raises(UserError, match="end in CR alone"):
         list(read_parallel(tmp_path / "val.en", tmp_path / "val.de"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.tsv", "Deutsch\tEnglisch\nEin Hund.\tA dog.\n"),
+        ("a.tsv", "Allemand\tAnglais\nEin Hund.\tA dog.\n"),
+        ("a.csv", "German words,English words\nEin Hund.,A dog.\n"),
+        ("a.csv", "No., Text (German), Text (English)\n1, Ein Hund., A dog.\n"),
+        ("A.TSV.GZ", '"de"\t"en"\n"Ein Hund."\t"A dog."\n'),
+    ],
+)
+def test_a_header_names_the_languages_in_any_language(name, content):
+    assert read(name, content.encode()) == [("A dog.", "Ein Hund.")]
+
+
+@pytest.mark.parametrize(("code", "name"), [("id", "Indonesian"), ("no", "Norwegian")])
+def test_a_column_of_row_numbers_is_no_language(code, name):
+    languages = ("en", code)
+    assert read("a.csv", f"{code.title()},English,{name}\n1,A dog.,Ya.\n".encode(), languages) == [("A dog.", "Ya.")]
+    assert read("a.csv", f"en,{code}\nA dog.,Ya.\n".encode(), languages) == [("A dog.", "Ya.")]
+    for file, content in [
+        ("a.csv", f"{code},English,Theirs\nx1,A dog.,Ya.\n"),
+        ("a.csv", f"{code},en\n1,A dog.\n"),
+        ("a.jsonl", json.dumps({code: "1", "en": "A dog."})),
+    ]:
+        with pytest.raises(UserError, match=r"numbers? the rows"):
+            read(file, content.encode(), languages)
+
+
+def test_a_tsv_files_quotes_stay_unless_it_shows_that_they_enclose_cells():
+    assert read("a.tsv", b'"Go!"\t"Geh!"\nA dog.\tEin Hund.\n')[0] == ('"Go!"', '"Geh!"')
+    assert read("a.tsv", b'"Yes, go."\t"Ja, geh."\nGo.\tGeh.\n' * 5)[0] == ("Yes, go.", "Ja, geh.")
+
+
+def test_a_translation_memorys_words_stay_apart_and_each_version_is_a_pair():
+    english = "First<ph>&lt;br/&gt;</ph>second<!-- note --> <bpt>b</bpt>o<ept>b</ept>ne<ph>{0}</ph>."
+    variants = [("en", english), ("de", "Erste"), ("de", "Zweite")]
+    unit = "".join(f'<tuv xml:lang="{code}"><seg>{text}</seg></tuv>' for code, text in variants)
+    pairs = read("a.tmx", f"<tmx><body><tu>{unit}</tu></body></tmx>".encode())
+    assert pairs == [("First second one.", "Erste"), ("First second one.", "Zweite")]
+
+
+def test_a_catalogue_gives_its_translated_messages_and_their_plurals():
+    entries = [
+        'msgctxt "menu"\nmsgid "Open"\nmsgstr "Öffnen"\n',
+        'msgid "%d file"\nmsgid_plural "%d files"\nmsgstr[0] "%d Datei"\nmsgstr[1] "%d Dateien"\n',
+        '#, fuzzy\nmsgid "Close"\nmsgstr "Nah"\n',
+        'msgid "Later"\nmsgstr ""\n',
+        '#~ msgid "Old"\n#~ msgstr "Alt"\n',
+    ]
+    content = "\n".join([PO_HEADER, *entries]).encode()
+    expected = [("Open", "Öffnen"), ("%d file", "%d Datei"), ("%d files", "%d Dateien")]
+    assert read("a.po", content) == expected
+    assert read("a.po", content, ("de", "en")) == [pair[::-1] for pair in expected]
+
+
+def test_held_out_pairs_are_not_reported_as_overlap_and_the_log_names_the_columns(fresh):
+    as_table(fresh, "train", "excel.csv")
+    for path in fresh.data.glob("val.*"):
+        path.unlink()
+    said = " ".join(fresh("run", "train.steps=1", "decode.beam=1").ok().err.split())
+    assert "Held out 30 training examples for validation" in said and "is also in the validation" not in said
+    assert "train.csv has en in the column 'English', and de in 'German'." in said
+    assert "| target: ⟦" in dkd("inspect", fresh.cache).ok().out

@@ -4,12 +4,15 @@ import json
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from ctranslate2.converters import transformers as converters
 from safetensors.torch import load_file
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from dkd.cache.joined import JoinedReader, check_cache
+from dkd.models import ct2_conversion  # noqa: F401  It registers its own loader, which a test takes away again.
 from dkd.models.seq2seq import Seq2Seq
 from dkd.training.overlap import overlapping_rows, plan_without
 from tests.codemix import models
@@ -171,3 +174,52 @@ def test_a_student_starts_from_an_earlier_export(fresh, finished):
     torch.testing.assert_close(*weights)
     fresh("run", *start, "student.width=64", "output=wider").refused("another shape", "student.width=32")
     assert not Path("wider").exists()
+
+
+@pytest.mark.parametrize("separate_vocabs", [False, True])
+def test_a_fine_tuned_marian_gives_the_translations_of_stock_transformers(fresh, tmp_path, separate_vocabs):
+    models.save_tuned_marian(tmp_path / "marian", separate_vocabs=separate_vocabs)
+    fresh.write("train.en", models.TUNED_PAIRS)
+    fresh.write("train.de", models.TUNED_PAIRS.values())
+    overrides = [*NO_ENCODER, f"teacher.translator={tmp_path / 'marian'}", "loss.kd=1"]
+    said = fresh("cache", *overrides).ok().err
+    assert pairs_of(fresh.task(*overrides)) == 2 * list(models.TUNED_PAIRS.items())
+    assert ("transformers runs it" in said) == separate_vocabs and "no distributions" not in said
+
+
+def test_a_conversion_that_translates_otherwise_is_not_used(tmp_path, monkeypatch):
+    models.save_tuned_marian(tmp_path / "marian")
+    monkeypatch.setitem(converters._MODEL_LOADERS, "MarianConfig", converters.MarianMTLoader())
+    teacher = Seq2Seq(str(tmp_path / "marian"), "en", "de")
+    search = teacher.search(CPU, 1, "float32", examples=list(models.TUNED_PAIRS))
+    assert [one.text for one in teacher.translate(search, list(models.TUNED_PAIRS), Counter())] == list(
+        models.TUNED_PAIRS.values()
+    )
+
+
+def test_a_real_teachers_conversion_passes_its_check_and_it_gets_one_sentence_at_a_time(t5):
+    sentences = ["Could not open the file.", "Try again later.", "Is the disk full?"]
+    teacher = Seq2Seq(str(t5), "en", "de")
+    search = teacher.search(CPU, 1, "int8", examples=sentences)
+    assert search.func == teacher._search_by_ct2
+    *apart, together = teacher.translate(search, [*sentences, " ".join(sentences)], counts := Counter())
+    assert together.text == " ".join(one.text for one in apart) and counts["lines of several sentences"] == 1
+
+
+def test_the_word_level_teacher_reads_one_sentence_at_a_time(fresh, t5):
+    fresh.write("train.en", ["A man sits.", "It rains.", "A man sits. It rains.", "A man sits. It rains again."])
+    fresh.write("train.de", ["Ein Mann sitzt.", "Es regnet.", "Ein Mann sitzt. Es regnet.", "Ein Mann sitzt im Regen."])
+    overrides = [*EXACT, f"teacher.translator={t5}"]
+    assert "different numbers of sentences: 1" in " ".join(fresh("cache", *overrides).ok().err.split())
+    first, second, both, unlike = (one.arrays["kd_probs"] for one in reader_of(fresh.task(*overrides)).read(range(4)))
+    torch.testing.assert_close(both, np.concatenate([first[:-1], second]), atol=1e-4, rtol=0)
+    assert not unlike.any()
+
+
+def test_a_run_scores_what_dkd_translate_writes(trained):
+    lines = trained.lines("test.en")[:6]
+    trained.write("two.en", [f"{one} {other}" for one, other in zip(lines, lines[1:], strict=False)])
+    trained.write("two.de", trained.lines("test.de")[:5])
+    dkd("evaluate", trained.output, f"data.root={trained.data}", "data.test=two", "--split=two", "--out=again").ok()
+    written = dkd("translate", trained.output, trained.data / "two.en").ok()
+    assert Path("again/predictions/two.de.txt").read_text() == written.out and "several sentences: 5" in written.err

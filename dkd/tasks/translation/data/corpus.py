@@ -12,13 +12,16 @@ from typing import Any
 
 from dkd.errors import UserError
 from dkd.io import digests
-from dkd.io.lines import COMPRESSIONS, read_lines, read_parallel
+from dkd.io.lines import files_named, read_lines, read_parallel
 from dkd.io.rows import suffix
+from dkd.reporting.progress import log
 from dkd.task import Record
-from dkd.tasks.translation.data.tables import Wanted, table_pairs
+from dkd.tasks.translation.data.headers import Wanted
+from dkd.tasks.translation.data.po import po_pairs
+from dkd.tasks.translation.data.tables import table_pairs
 from dkd.tasks.translation.data.tmx import tmx_pairs
 
-TABLES = ("tsv", "csv", "jsonl", "json", "parquet", "tmx")
+TABLES = ("tsv", "csv", "jsonl", "json", "parquet", "tmx", "po")
 VALIDATION = "val"
 _LARGEST_HELD_OUT_SHARE = 0.05
 _LINE_BREAK = re.compile(r"\s*\n\s*")
@@ -39,7 +42,7 @@ class Corpus:
     """The most training pairs that make up a validation set that has no file."""
 
     def _named(self, stem: str) -> Path | None:
-        return next((path for end in ("", *COMPRESSIONS) if (path := self.root / f"{stem}{end}").is_file()), None)
+        return next(iter(files_named(self.root, [stem])), None)
 
     def _table(self, split: str) -> Path | None:
         """Plain files come first."""
@@ -70,7 +73,7 @@ class Corpus:
 
     def digest(self, split: str, language: str) -> str:
         """Of the text, so that its format, compression, line ends and decomposed accents make no difference."""
-        kind = f"sentences {split} {language} {self.source} {self.target} {sorted(self.columns.items())}"
+        kind = f"sentences as they are: {split} {language} {self.source} {self.target} {sorted(self.columns.items())}"
         if self.is_held_out(split):
             return digests.of_values(self.lines(split, language))
         return digests.remembered_for(
@@ -89,11 +92,24 @@ class Corpus:
             return iter(self._held_out)
         return islice(self._whole(split), self.max_pairs if split == self.train else None)
 
+    def log_columns(self, split: str) -> None:
+        """Says which two columns of a table are read."""
+        table = self._table(split)
+        if table and suffix(table) not in (".tmx", ".po"):
+            columns: list[str] = []
+            next(table_pairs(table, Wanted(self.source, self.target, self.columns), columns.extend), None)
+            if columns:
+                log.info(
+                    f"{table.name} has {self.source} in the column {columns[0]}, and {self.target} in {columns[1]}."
+                )
+
     def _whole(self, split: str) -> Iterator[Record]:
         if not (table := self._table(split)):
             pairs = read_parallel(self.file(split, self.source), self.file(split, self.target))
         elif suffix(table) == ".tmx":
             pairs = tmx_pairs(table, self.source, self.target)
+        elif suffix(table) == ".po":
+            pairs = po_pairs(table, self.source, self.target)
         else:
             pairs = table_pairs(table, Wanted(self.source, self.target, self.columns))
         source = None

@@ -44,6 +44,11 @@ class TranslationData(DataSpec):
     def files(self) -> list[Path]:
         return [self.corpus.file(*file) for file in self._files]
 
+    def check_columns(self) -> None:
+        for split in (*self.keys.real, *self.splits.evaluated):
+            if not self.corpus.is_held_out(split) and all(self.corpus.find(split, side) for side in self.languages):
+                next(self.read(split), None)
+
     def check_pairs(self) -> None:
         """Read every file of pairs, so that a fault in one is found before the teacher's work."""
         self.check_evaluated()
@@ -83,10 +88,13 @@ class TranslationData(DataSpec):
         is_here = required or any(self.corpus.find(*file) for file in self._files)
         return Source(self.corpus.digest(split, language) if is_here else None)
 
+    def is_drawn_from_training(self, split: str) -> bool:
+        return self.corpus.is_held_out(split) and self.corpus.find(self.keys.train, self.keys.source) is not None
+
     def overlap(self, assets: Assets, training: Iterable[Record], scored: Iterable[Record]) -> np.ndarray:
         """It also keeps the pairs that are held out for validation out of the batches."""
         if not self.keys.exclude_overlap:
-            if self.corpus.is_held_out(self.keys.validation) and self.corpus.find(self.keys.train, self.keys.source):
+            if self.is_drawn_from_training(self.keys.validation):
                 raise UserError("With data.exclude_overlap=false, validation needs a file of its own. Add one.")
             return super().overlap(assets, training, scored)
         return overlap.overlap(assets[self.pairs_column], training, scored)

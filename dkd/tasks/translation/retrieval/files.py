@@ -9,7 +9,8 @@ import regex
 from dkd.errors import UserError
 from dkd.images.names import ImageNames, image_name
 from dkd.images.regions import RegionSource
-from dkd.io.rows import Row, any_lines, column_name, columns_of, read_table, suffix
+from dkd.io.lines import any_lines
+from dkd.io.rows import Row, column_name, columns_of, read_table, suffix
 
 _COLUMNS = ("image", "image_name", "filename"), ("caption", "text")
 

@@ -17,7 +17,8 @@ from dkd.codemix import tagger, tools
 from dkd.config import languages
 from dkd.errors import UserError
 from dkd.models import hub
-from dkd.models.pretrained import load_weights, loading, save_model, seeded
+from dkd.models.pretrained import load_weights, loading, seeded
+from dkd.models.saving import save_model
 from dkd.reporting.progress import Progress
 from dkd.tasks.translation.retrieval.files import words
 

@@ -5,16 +5,18 @@ import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from dkd.losses.sparse import SparseTargets, sparsify
 from dkd.models.precision import DTYPES
+from dkd.models.sentences import split_sentences
 from dkd.models.shapes import by_length, pad
-from dkd.reporting.progress import Progress
-from dkd.task import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats
+from dkd.reporting.progress import Progress, counted
+from dkd.task import Assets, Column, Fault, Preprocessor, Record, Sample, Source, SplitStats, StoredColumn
 from dkd.tasks.translation import columns
 from dkd.tasks.translation.data.batch import DISTRIBUTIONS
 from dkd.tasks.translation.models.vocabulary import Vocabulary
@@ -54,10 +56,29 @@ class DistributionsColumn(Column):
         pieces = SharedPieces(translator_of(self.recipe), Vocabulary.load(assets[self.pairs]))
         return ForcedTeacher(self.recipe, pieces, device)
 
+    def find_fault(self, stored: StoredColumn) -> Fault | None:
+        data = self.recipe.data
+        if several := sum(len(split_sentences(pair["source"], data.source)) > 1 for pair in stored.records(data.train)):
+            return Fault(
+                f"The teacher read {counted(several, 'pairs')} of several sentences whole, so it may teach a student "
+                "to stop after the first. In a new cache.dir it reads each sentence.",
+                is_grave=False,
+            )
+        return None
+
     def summarize(self, counts: Mapping[str, float]) -> Mapping[str, float]:
         outside = counts.get(_MILLIONTHS_OUTSIDE, 0) / max(1, counts.get(_TOKENS, 0)) / 1e4
         kept = {what: number for what, number in counts.items() if what != _MILLIONTHS_OUTSIDE}
         return kept | {"percent of the teacher's probability outside the student's vocabulary": outside}
+
+
+class _Part(NamedTuple):
+    """One sentence of a pair, in the teacher's ids."""
+
+    source: list[int]
+    target: list[int]
+    seed: int
+    """Of the draws. It follows from the pair's text, so that they do not depend on the ranks."""
 
 
 class ForcedTeacher(Preprocessor):
@@ -73,23 +94,48 @@ class ForcedTeacher(Preprocessor):
 
     @torch.inference_mode()
     def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
-        sources = self.translator.source_ids([record["source"].strip() for record in records])
-        targets = self.translator.target_ids([record["target"].strip() for record in records])
-        usable = [
-            number
-            for number, (record, source, target) in enumerate(zip(records, sources, targets, strict=True))
-            if self.pieces.as_students(target) == record["target_ids"]
-            and max(len(source), len(target)) <= self.translator.longest
-        ]
-        counts["pairs with no distributions, since the translator's tokens differ"] += len(records) - len(usable)
-        found, budget = {}, min(self.settings.batch_tokens, _MOST_LOGITS // len(self.pieces.student_ids))
-        for places in by_length([max(len(sources[number]), len(targets[number])) for number in usable], budget):
-            numbers = [usable[place] for place in places]
-            logits = self._logits([sources[number] for number in numbers], [targets[number] for number in numbers])
-            for number, own in zip(numbers, logits, strict=True):
-                found[number] = self._targets(own[: len(targets[number]) + 1].float(), records[number], counts)
+        parts_by_record = [self._parts(record, counts) for record in records]
+        parts = [(number, part) for number, own_parts in enumerate(parts_by_record) for part in own_parts]
+        lengths = [max(len(part.source), len(part.target)) for _, part in parts]
+        budget = min(self.settings.batch_tokens, _MOST_LOGITS // len(self.pieces.student_ids))
+
+        arrays_by_part = {}
+        for indices in by_length(lengths, budget):
+            batch = [parts[index] for index in indices]
+            logits = self._logits([part.source for _, part in batch], [part.target for _, part in batch])
+            for index, (number, part), own_logits in zip(indices, batch, logits, strict=True):
+                # The end token follows only the line's last sentence.
+                positions = len(part.target) + (part is parts_by_record[number][-1])
+                arrays_by_part[index] = self._targets(own_logits[:positions].float(), part.seed, counts)
             Progress.moved()
-        return [Sample({}, found.get(number) or self._zeros(record)) for number, record in enumerate(records)]
+
+        samples: list[Sample | None] = []
+        in_order = (arrays_by_part[index] for index in range(len(parts)))
+        for record, own_parts in zip(records, parts_by_record, strict=True):
+            own = list(islice(in_order, len(own_parts))) or [self._zeros(record)]
+            samples.append(Sample({}, {name: np.concatenate([part[name] for part in own]) for name in DISTRIBUTIONS}))
+        return samples
+
+    def _parts(self, record: Record, counts: Counter[str]) -> list[_Part]:
+        """Returns the pair's sentences, for the teacher to read one at a time. Some pairs have none that it can."""
+        translator = self.translator
+        sources = split_sentences(record["source"], translator.source)
+        targets = (
+            split_sentences(record["target"], translator.target) if len(sources) > 1 else [record["target"].strip()]
+        )
+        if len(sources) != len(targets):
+            counts["pairs with no distributions, since their sides have different numbers of sentences"] += 1
+            return []
+
+        source_ids = translator.source_ids(sources)
+        target_ids = translator.target_ids(targets)
+        has_same_tokens = self.pieces.as_students(list(chain.from_iterable(target_ids))) == record["target_ids"]
+        if not has_same_tokens or max(map(len, [*source_ids, *target_ids])) > translator.longest:
+            counts["pairs with no distributions, since the translator's tokens differ"] += 1
+            return []
+
+        seed = zlib.crc32(f"{record['source']}\n{record['target']}".encode())
+        return [_Part(*ids, seed + index) for index, ids in enumerate(zip(source_ids, target_ids, strict=True))]
 
     def _logits(self, sources: list[list[int]], targets: list[list[int]]) -> torch.Tensor:
         """pairs × tokens × the teacher's vocabulary: for each target token, and then for the end"""
@@ -100,12 +146,10 @@ class ForcedTeacher(Preprocessor):
         )
         return output.logits[:, len(first) - 1 :]
 
-    def _targets(self, logits: torch.Tensor, record: Record, counts: Counter[str]) -> dict[str, np.ndarray]:
-        """The draws are seeded by the pair's text, so that they do not depend on the ranks."""
+    def _targets(self, logits: torch.Tensor, seed: int, counts: Counter[str]) -> dict[str, np.ndarray]:
         inside = logits.index_select(1, self.shared)
         outside = 1 - (inside.logsumexp(dim=1) - logits.logsumexp(dim=1)).exp()
         counts.update({_TOKENS: len(logits), _MILLIONTHS_OUTSIDE: round(1e6 * outside.sum().item())})
-        seed = zlib.crc32(f"{record['source']}\n{record['target']}".encode())
         sparse = self._sparsify(inside.log_softmax(dim=1), seed)
         arrays = sparse._replace(ids=self.student_ids[sparse.ids])
         return {name: tensor.cpu().numpy() for name, tensor in zip(DISTRIBUTIONS, arrays, strict=True)}

@@ -104,6 +104,8 @@ class PairsColumn(Column):
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
         self.data.check_evaluated()
+        for split in self.recipe.data.real:
+            self.data.corpus.log_columns(split)
         folder = assets[self.name]
         width = self._check_text_encoder(folder)
         vocabulary, table = self._vocabulary(folder)

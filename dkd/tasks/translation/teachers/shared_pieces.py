@@ -20,8 +20,10 @@ def translator_of(recipe: TranslationRecipe) -> Seq2Seq:
 
 def pieces_of(translator: Seq2Seq) -> list[str]:
     """By id, as the text that each stands for. SentencePiece writes a space as ▁."""
-    size = max(translator.tokenizer.get_vocab().values()) + 1
-    tokens = [token or "" for token in translator.tokenizer.convert_ids_to_tokens(list(range(size)))]
+    tokenizer = translator.tokenizer
+    vocabulary = tokenizer.target_encoder if getattr(tokenizer, "separate_vocabs", False) else tokenizer.get_vocab()
+    size = max(vocabulary.values()) + 1
+    tokens = [token or "" for token in tokenizer.convert_ids_to_tokens(list(range(size)))]
     return tokens if translator.is_student else [token.replace("▁", " ") for token in tokens]
 
 

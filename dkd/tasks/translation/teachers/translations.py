@@ -15,16 +15,20 @@ from dkd.cache.reader import SplitReader
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.models import hub
+from dkd.models.ct2_check import SENTENCES_TO_CHECK
 from dkd.models.exports import place_of
 from dkd.models.precision import DTYPES
+from dkd.models.sentences import split_sentences
 from dkd.models.seq2seq import Search, Seq2Seq
-from dkd.reporting.progress import Progress
-from dkd.task import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats
+from dkd.reporting.progress import Progress, counted
+from dkd.task import Assets, Column, Fault, Preprocessor, Record, Sample, Source, SplitStats, StoredColumn
 from dkd.tasks.translation.columns import Generated
 from dkd.tasks.translation.data.spec import TranslationData
 from dkd.tasks.translation.recipe import TranslationRecipe
 
 _SPLIT, _AT_A_TIME = "text", 250
+_LINES_TO_REPEAT = 16
+_SHARE_OF_A_SOUND_CONVERSION = 0.25
 _PRECISION = "teacher.precision"
 
 
@@ -76,10 +80,44 @@ class TranslationsColumn(Column):
         teacher = self.recipe.teacher
         if device.type == "cpu":
             unquantized = None if self.recipe.cache.device_map else "float32"
-            search = self.model.search(device, teacher.beam, quantization=teacher.quantize or unquantized)
+            quantization = teacher.quantize or unquantized
+            search = self.model.search(device, teacher.beam, quantization, examples=self._first_lines())
         else:
             search = self.model.search(device, teacher.beam, dtype=DTYPES[teacher.precision])
         return _Translating(self.model, search)
+
+    def _first_lines(self) -> list[str]:
+        return list(islice(filter(None, (record["text"] for record in self.read(_SPLIT))), SENTENCES_TO_CHECK))
+
+    def format_version(self) -> int:
+        """Version 1 gave the teacher each line whole, and did not check its conversion."""
+        return 2
+
+    def find_fault(self, stored: StoredColumn) -> Fault | None:
+        pairs = [record for record in islice(stored.records(_SPLIT), 10 * _LINES_TO_REPEAT) if record["translation"]]
+        if self._differs_from_stock_marian(pairs[:_LINES_TO_REPEAT]):
+            return Fault(f"Its translations are not those of {self.model.name}, which was converted wrongly.")
+
+        lines = (record["text"] for record in stored.records(_SPLIT) if record["translation"])
+        if several := sum(len(split_sentences(line, self.model.source)) > 1 for line in lines):
+            return Fault(
+                f"The teacher was given {counted(several, 'lines')} of several sentences whole, and may have dropped "
+                "some of their text. A new cache.dir gets each sentence translated.",
+                is_grave=False,
+            )
+        return None
+
+    def _differs_from_stock_marian(self, records: list[Record]) -> bool:
+        """In int8, most translations of a sound conversion are still just those of `transformers`."""
+        is_here = hub.source(self.model.name, required=False).digest is not None
+        records = [record for record in records if len(split_sentences(record["text"], self.model.source)) == 1]
+        if not (records and is_here and self.model.config.model_type == "marian"):
+            return False
+        search = self.model.search(torch.device("cpu"), self.recipe.teacher.beam)
+        again = self.model.translate(search, [record["text"] for record in records], Counter())
+        pairs = zip(again, records, strict=True)
+        same = sum(unicodedata.normalize("NFC", new.text) == record["translation"] for new, record in pairs)
+        return same < _SHARE_OF_A_SOUND_CONVERSION * len(records)
 
     def content(self, cache: Path) -> Source:
         """Another processor may translate otherwise, so what is made from the translations depends on their bytes."""

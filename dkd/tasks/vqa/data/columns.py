@@ -121,12 +121,14 @@ class RegionsColumn(Column):
         self._refuse_missing(wanted, found)
         return kind
 
-    def check_photographs(self) -> None:
-        """Only that each is there."""
+    def check_photographs(self, *, opening: bool = False) -> None:
+        """Checks that each is there, and with `opening` that it can be read."""
         if not self.recipe.data.regions and self.corpus.find(self.recipe.data.images):
             wanted = self._first_questions(list(self.corpus.splits))
             found = self.regions.find(self.corpus.images.only(wanted))
             self._refuse_missing(wanted, {record["image"] for record in found})
+            if opening and isinstance(self.regions, Photographs):
+                self.regions.refuse_broken(self.corpus.images.only(wanted))
 
     def _first_questions(self, splits: Sequence[str]) -> dict[str, Question]:
         return {image: questions[0] for split in splits for image, questions in self.corpus.splits[split].items()}

@@ -10,6 +10,7 @@ from pathlib import Path
 from dkd.errors import UserError
 from dkd.images.names import ImageNames, image_id
 from dkd.io import digests
+from dkd.io.lines import files_named
 from dkd.io.paths import expanded
 from dkd.reporting.progress import counted, log
 from dkd.task import Source
@@ -38,7 +39,8 @@ class Corpus:
 
     def find(self, name: str) -> Path | None:
         paths = (self.root / expanded(name + suffix) for suffix in ("", ".gz"))
-        return next((path for path in paths if path.exists()), None)
+        exact = (path for path in paths if path.exists())
+        return next(exact, None) or next(iter(files_named(self.root, [str(expanded(name))])), None)
 
     def file(self, name: str) -> Path:
         if path := self.find(name):
@@ -65,7 +67,7 @@ class Corpus:
     def digest(self, paths: Iterable[Path], *, with_languages: bool = False) -> str:
         """Of what the files say, so that their format, compression and line ends make no difference."""
         columns = self.data.columns
-        kind = f"questions in the columns {sorted(columns.items())}, with languages: {with_languages}"
+        kind = f"questions as they are, in the columns {sorted(columns.items())}, with languages: {with_languages}"
         each = ((path, partial(_of_questions, path, columns, with_languages)) for path in paths)
         return digests.of_values(digests.remembered_for([path], kind, compute) for path, compute in each)
 
@@ -222,15 +224,15 @@ class Corpus:
     def answers(self, from_teacher: Iterable[str] = ()) -> list[str]:
         if self.data.answers:
             return read_answers(self.file(self.data.answers))
-        golds = self._training_golds()
+        golds = self.training_golds()
         spellings = {normalize(answer): answer for answer, _ in best_answers(golds)}  # The user's come first.
         taught = (gold_from([spellings.get(normalize(answer), answer)]) for answer in from_teacher)
         return commonest([*golds, *taught], self.data.answer_count)
 
     def has_answers_in_several_spellings(self) -> bool:
-        return any(one != usual for one, usual in usual_spellings(best_answers(self._training_golds())).items())
+        return any(one != usual for one, usual in usual_spellings(best_answers(self.training_golds())).items())
 
-    def _training_golds(self) -> list[Gold]:
+    def training_golds(self) -> list[Gold]:
         return [question.gold for about in self.splits[TRAIN].values() for question in about if question.gold]
 
     def texts(self, language: str, split: str) -> dict[str, str]:

@@ -18,6 +18,7 @@ from dkd.tasks.vqa.recipe import ENGLISH
 
 FILES = ("train.jsonl", "test.jsonl")
 REPORT = "report.json"
+MADE = "made"
 _TRAINING, _TEST = range(2)
 
 
@@ -89,7 +90,7 @@ class GeneratedCorpus(Corpus):
 
     @property
     def home(self) -> Path:
-        return self.data.made or self.cache_folder() / "made"
+        return self.data.made or self.cache_folder() / MADE
 
     def folder(self, language: str) -> Path:
         """It is named after all that goes into it, so one that exists is never stale."""
@@ -97,18 +98,26 @@ class GeneratedCorpus(Corpus):
 
     def _digest(self, language: str) -> str:
         if language not in self._digests:
-            files = [*self.data.train, *self.data.validation], self.data.test
-            english = [self.digest(map(self.file, names)) for names in files]
-            english += [self.data.split_by] if self.data.split_by != "image" else []
-            models = [hub.source(model, required=True).digest for model in self.models(language)]
-            how: list[object] = [self.translate.beam]
-            how += [self.digest([own])] if (own := self.partial(language)) else []
-            if (frame := language.removeprefix(MIX)) != language:
-                given = self.digest(filter(None, (*super().found(frame), self._validation_translations(frame))))
-                made = self.sides(frame) and self._digest(frame)
-                how = [given, made, self.codemix.aligner, tagger.digest(self.codemix.tagger)]
-            self._digests[language] = digests.of_values([self.sides(language), english, models, how])[:12]
+            digest = self._compute_digest(language)
+            if not (self.home / f"{language}.{digest}").exists():
+                with hub.earlier_digests():
+                    earlier = self._compute_digest(language)
+                digest = earlier if (self.home / f"{language}.{earlier}").exists() else digest
+            self._digests[language] = digest
         return self._digests[language]
+
+    def _compute_digest(self, language: str) -> str:
+        files = [*self.data.train, *self.data.validation], self.data.test
+        english = [self.digest(map(self.file, names)) for names in files]
+        english += [self.data.split_by] if self.data.split_by != "image" else []
+        models = [hub.source(model, required=True).digest for model in self.models(language)]
+        how: list[object] = [self.translate.beam]
+        how += [self.digest([own])] if (own := self.partial(language)) else []
+        if (frame := language.removeprefix(MIX)) != language:
+            given = self.digest(filter(None, (*super().found(frame), self._validation_translations(frame))))
+            made = self.sides(frame) and self._digest(frame)
+            how = [given, made, self.codemix.aligner, tagger.digest(self.codemix.tagger)]
+        return digests.of_values([self.sides(language), english, models, how])[:12]
 
     def _folder_here(self, language: str) -> Path | None:
         """A machine that only trains may lack the models, and then cannot tell."""

@@ -8,11 +8,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from dkd.errors import UserError
 from dkd.images.names import image_name
-from dkd.io.lines import compressed, read_lines, read_parallel
-from dkd.io.rows import FORMATS, any_lines, suffix
+from dkd.io.lines import any_lines, compressed, read_lines, read_parallel
+from dkd.io.rows import FORMATS, GUARDED_COLUMNS, suffix
 from dkd.reporting.tables import guarded
 from dkd.tasks.vqa.data.questions.reader import Question, by_id, composed, translations, with_texts
 
@@ -82,15 +83,28 @@ def content(path: Path, questions: Sequence[Question], written: Sequence[str]) -
     elif suffix(path) == ".jsonl":
         lines = (json.dumps(row, ensure_ascii=False) for row in rows)
     elif has_questions(path):
-        file = io.StringIO("\ufeff")  # Without this mark, Excel does not read UTF-8.
-        file.seek(1)
-        table = csv.DictWriter(file, names, delimiter="," if suffix(path) == ".csv" else "\t", lineterminator="\n")
-        table.writeheader()
-        table.writerows({name: guarded(cell) for name, cell in row.items()} for row in rows)
-        lines = [file.getvalue().removesuffix("\n")]
+        lines = [_table(list(rows), names, delimiter="," if suffix(path) == ".csv" else "\t")]
     else:
         lines = written
     return encoded(path, lines)
+
+
+def _table(rows: list[dict[str, Any]], names: Sequence[str], delimiter: str) -> str:
+    """Text that a spreadsheet would take for a formula gets an apostrophe, and a last column then says so."""
+    written = []
+    for row in rows:
+        cells = {name: guarded(cell) for name, cell in row.items()}
+        changed = [name for name in row if cells[name] != row[name]]
+        written.append(cells | ({GUARDED_COLUMNS: " ".join(changed)} if changed else {}))
+    if any(GUARDED_COLUMNS in row for row in written):
+        names = [*names, GUARDED_COLUMNS]
+
+    file = io.StringIO()
+    file.write("\ufeff")  # Without this mark, Excel does not read UTF-8.
+    table = csv.DictWriter(file, names, delimiter=delimiter, lineterminator="\n")
+    table.writeheader()
+    table.writerows(written)
+    return file.getvalue().removesuffix("\n")
 
 
 def _image(question: Question) -> str | None:

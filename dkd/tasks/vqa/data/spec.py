@@ -68,11 +68,16 @@ class VqaData(DataSpec):
         return {split: sum(map(len, images.values())) for split, images in self.corpus.splits.items()}
 
     def generate(self, workers: Workers) -> None:
+        workers.ranks.on_main(self._check_photographs_before_generating)
         generate.generate_missing(self.corpus, workers)
+
+    def _check_photographs_before_generating(self) -> None:
+        if any(not self.corpus.folder(language).exists() for language in self.corpus.to_generate()):
+            self.regions.check_photographs(opening=True)
 
     def read(self, split: str) -> Iterator[Record]:
         asked = {record["image"]: record for record in self.references(split)}
-        kind = self.regions.kind_for([split]).model_dump()
+        kind = dict(self.regions.kind_for([split]))
         return (asked[found["image"]] | {"found": found, "kind": kind} for found in self.regions.read(split))
 
     def references(self, split: str) -> Iterator[Record]:

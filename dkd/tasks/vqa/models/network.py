@@ -14,7 +14,8 @@ from torch import nn
 from dkd.models.flops import flops_per_row
 from dkd.models.layers import run_layer
 from dkd.models.packed import Packing, attend
-from dkd.models.pretrained import loading, save_model
+from dkd.models.pretrained import loading
+from dkd.models.saving import save_model
 from dkd.tasks.vqa.data.batch import Text
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.recipe import VqaStudentConfig

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from dkd.errors import UserError
-from dkd.images.photographs import extractor_source
+from dkd.images.photographs import is_from_extractor
 from dkd.images.regions import EXTRACTOR, FeatureKind
 from dkd.models import precision
 from dkd.models.dropout import set_dropout
@@ -56,7 +56,8 @@ class VqaStudent(StudentModel):
         return tokenizer, Network(lxmert, backbones.load_text_encoder(settings.text_encoder, settings.text_layers))
 
     def _blip(self, name: str, assets: Assets) -> BlipStudent:
-        if (kind := FeatureKind.read(self.regions)).extractor_digest != extractor_source(name, required=True).digest:
+        kind = FeatureKind.read(self.regions)
+        if not is_from_extractor(kind, name):
             raise UserError(f"The student reads the patches of {name}, and data.regions has {kind}. Set it to [].")
         network = BlipStudent.start(name, self.recipe.student, self.answers)
         network.bridge.load_state_dict(load_file(assets[bridge.column_name(self.recipe)] / bridge.WEIGHTS))

@@ -14,7 +14,8 @@ from dkd.errors import UserError
 from dkd.images.regions import FeatureKind
 from dkd.models import hub
 from dkd.models.flops import flops_per_row
-from dkd.models.pretrained import load_weights, loading, save_model
+from dkd.models.pretrained import load_weights, loading
+from dkd.models.saving import save_model
 from dkd.tasks.vqa.data.batch import Text
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.network import Outputs

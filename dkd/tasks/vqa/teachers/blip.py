@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from dkd.errors import UserError
-from dkd.images.photographs import extractor_source
+from dkd.images.photographs import is_from_extractor
 from dkd.images.pixels import open_photograph
 from dkd.models import placement
 from dkd.models.blip import load_blip
@@ -56,7 +56,7 @@ class BlipTeacher(Teacher):
     def _has_own_patches(self) -> bool:
         """Whether the records' regions are those of its own image encoder."""
         kind = self.setting.kind
-        return kind is not None and kind.extractor_digest == extractor_source(self.setting.name, required=True).digest
+        return kind is not None and is_from_extractor(kind, self.setting.name)
 
     def see(self, records: Sequence[Record]) -> list[np.ndarray]:
         if not self.needs_photographs():

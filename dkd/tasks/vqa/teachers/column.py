@@ -19,13 +19,14 @@ from dkd.images.regions import FeatureKind
 from dkd.io import digests
 from dkd.models import hub, placement
 from dkd.models.exports import MODEL
-from dkd.task import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats
+from dkd.task import Assets, Column, Fault, Preprocessor, Record, Sample, Source, SplitStats, StoredColumn
 from dkd.tasks.vqa.data.columns import QUESTIONS, REGIONS, TEACHER_ANSWERS, text_column
 from dkd.tasks.vqa.data.corpus import Corpus
 from dkd.tasks.vqa.data.questions.answers import ANSWERS, read_answers
 from dkd.tasks.vqa.metrics.accuracy import Gold
 from dkd.tasks.vqa.models.predictor import Description
 from dkd.tasks.vqa.recipe import ENGLISH, TEACHER_LAYOUT, TRAIN, VqaRecipe, VqaTeacherConfig
+from dkd.tasks.vqa.teachers import wording
 from dkd.tasks.vqa.teachers.base import Setting, Teacher
 from dkd.tasks.vqa.teachers.kinds import kind_of
 
@@ -35,6 +36,8 @@ _TALLIES = {
 }
 """Counts are whole numbers that add up over shards, so each score is kept as two of them."""
 _IMAGES_AT_A_TIME = 64
+_IMAGES_TO_LOOK_AT = 128
+_QUESTIONS_AN_IMAGE = 4
 _FIRST_KEYS = frozenset(
     f"teacher.{section}{name}"
     for section, names in {
@@ -115,7 +118,9 @@ class TeacherColumn(Column):
         if not (self.run / MODEL).is_dir():
             if required:
                 raise UserError(f"There is no trained teacher in {self.run}. Run `dkd run RECIPE --stage teacher`.")
-        elif base not in (None, Description.of(self.run / MODEL).started_from):
+        elif base and not hub.has_digest(
+            Description.of(self.run / MODEL).started_from, lambda: base_digest(teacher, required=False)
+        ):
             raise UserError(
                 f"The teacher in {self.run} was trained from other weights than {teacher.model} now has. "
                 "Set cache.dir and any teacher.output to new folders, and run `dkd cache RECIPE`."
@@ -133,7 +138,51 @@ class TeacherColumn(Column):
         return stats
 
     def check(self, some_records: Callable[[int], list[Record]], assets: Assets, device: torch.device) -> None:
-        self.load(assets, device).check(some_records)
+        teacher = self.load(assets, device)
+        teacher.check(some_records)
+        if teacher.reads == "pixels" and self._checks_wording:
+            self._refuse_other_wording(teacher, some_records(_IMAGES_TO_LOOK_AT))
+
+    @property
+    def _checks_wording(self) -> bool:
+        teacher = self.recipe.teacher
+        return teacher.check_accuracy and not teacher.fine_tune and not is_seeded(teacher.model)
+
+    def _refuse_other_wording(self, teacher: Teacher, records: list[Record]) -> None:
+        """The teacher answers in its own words here. From a list of the gold answers, it could only choose those."""
+        answered = [(record, questions) for record in records if (questions := wording.answered_questions(record))]
+        if not answered:
+            return
+        each = max(_QUESTIONS_AN_IMAGE, -(-wording.QUESTIONS_TO_ASK // len(answered)))
+        paths = photographs_for(teacher, self.corpus, TRAIN)
+
+        answers: list[str] = []
+        golds: list[Gold] = []
+        for record, questions in answered:
+            if len(golds) < wording.QUESTIONS_TO_ASK:
+                texts = [record[text_column(ENGLISH)][index] for index, _ in questions[:each]]
+                images = teacher.see([record | {"path": paths.get(record["image"])}])
+                answers += teacher.answer_freely(images, [texts])
+                golds += [gold for _, gold in questions[:each]]
+
+        gold_words = {word for gold in self.corpus.training_golds() for word in gold.scores}
+        if mismatch := wording.other_wording(answers, golds, gold_words):
+            raise UserError(f"{mismatch} {wording.REMEDY}")
+
+    def find_fault(self, stored: StoredColumn) -> Fault | None:
+        """A teacher that reads pixels was not checked. Its stored answers are those that it chose from the list."""
+        if not self._checks_wording:
+            return None
+        answers = []
+        golds = []
+        for record in islice(stored.records(TRAIN), _IMAGES_TO_LOOK_AT):
+            for index, gold in wording.answered_questions(record):
+                answers.append(record[TEACHER_ANSWERS][index])
+                golds.append(gold)
+
+        if mismatch := wording.other_wording(answers, golds, {word for gold in golds for word in gold.scores}):
+            return Fault(f"{mismatch} If they are as you mean them, set teacher.check_accuracy=false.")
+        return None
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
         teacher = self.load(assets, device)

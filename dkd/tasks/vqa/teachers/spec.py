@@ -22,6 +22,7 @@ from dkd.tasks.vqa.data.columns import (
     TextColumn,
     text_column,
 )
+from dkd.tasks.vqa.data.generated import MADE
 from dkd.tasks.vqa.data.spec import VqaData
 from dkd.tasks.vqa.models.backbones import lxmert_config, refuse_out_of_range
 from dkd.tasks.vqa.models.blip.network import refuse_larger
@@ -38,6 +39,8 @@ from dkd.tasks.vqa.teachers.text_states import TextStatesColumn
 class VqaTeacher(TeacherSpec):
     recipe: VqaRecipe
     data: VqaData
+
+    shared_folders = (MADE,)
 
     def models(self) -> list[hub.Model]:
         recipe = self.recipe

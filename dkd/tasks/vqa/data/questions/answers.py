@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from dkd.errors import UserError
-from dkd.io.rows import any_lines, read_json, suffix
+from dkd.io.lines import any_lines
+from dkd.io.rows import read_json, suffix
 from dkd.io.storage import write_text
 from dkd.tasks.vqa.data.questions.reader import composed
 from dkd.tasks.vqa.metrics.accuracy import Gold, fold, normalize

@@ -19,7 +19,8 @@ from transformers.models.blip.modeling_blip_text import BlipTextPredictionHeadTr
 from dkd.errors import UserError
 from dkd.models.blip import load_blip
 from dkd.models.flops import flops_per_row
-from dkd.models.pretrained import load_weights, loading, save_model
+from dkd.models.pretrained import load_weights, loading
+from dkd.models.saving import save_model
 from dkd.standalone.extractors import patch_boxes
 from dkd.standalone.model import pool_patches
 from dkd.tasks.vqa.data.batch import Text

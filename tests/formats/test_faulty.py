@@ -1,0 +1,76 @@
+"""Caches that dkd 0.2 wrote wrongly are not trained on in silence, and its others open as they did."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import column, contents, dkd
+from tests.formats.write import LORA_ON_A_BASE, MORE, chats_recipe, translations_recipe
+
+
+def unpack(name):
+    shutil.unpack_archive(Path(__file__).parent / f"2/faulty-{name}.tar.xz", ".", filter="data")
+
+
+def run(command, recipe, *overrides):
+    outcome = dkd(command, *recipe, "train.steps=1", "output=new", *overrides, "--ranks=1")
+    outcome.err = " ".join(outcome.err.split())
+    return outcome
+
+
+def test_a_sound_cache_of_chats_is_used_as_it_is():
+    unpack("chats")
+    before = contents(Path("caches"))
+    assert "dkd 0.2" not in run("run", chats_recipe("sound")).ok().err
+    assert contents(Path("caches")) == before
+    assert "⟦Two.<|end|>⟧" in dkd("inspect", "caches/sound").ok().out
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("weight", "other examples than its corpus gives now"),
+        ("reasoning", "cannot write this chat's reasoning"),
+        ("spelled", "other tokens, or others in the loss, than"),
+        ("leak", "hold a scored turn"),
+    ],
+)
+def test_a_faulty_cache_of_chats_is_refused_with_its_cause(name, cause):
+    unpack("chats")
+    before = contents(Path("caches"))
+    for command in ("run", "train"):
+        run(command, chats_recipe(name)).refused("dkd 0.2", cause, "cache.dir")
+    assert contents(Path("caches")) == before
+
+
+def test_without_its_corpus_a_cache_of_chats_is_said_to_be_unchecked():
+    unpack("chats")
+    shutil.rmtree("chats")
+    assert "cannot be checked here" in run("train", chats_recipe("weight")).ok().err
+
+
+def test_a_run_that_has_begun_on_a_faulty_cache_resumes_with_a_warning():
+    unpack("chats")
+    shutil.move("chats", "aside")
+    run("train", chats_recipe("weight")).ok()
+    shutil.move("aside", "chats")
+    assert "other examples" in run("run", chats_recipe("weight"), "train.steps=2").ok().err
+
+
+def test_lora_on_a_base_model_resumes_as_it_began():
+    unpack("chats")
+    said = dkd("train", *chats_recipe("sound"), *LORA_ON_A_BASE, MORE, "--ranks=1").ok().err
+    assert "may never end a reply" in " ".join(said.split())
+    assert column(Path("run"), "loss") == pytest.approx(json.loads(Path("expected.json").read_text()), rel=1e-5)
+
+
+def test_translations_by_a_wrong_conversion_are_refused():
+    unpack("translations")
+    run("run", translations_recipe("marian")).refused("converted wrongly", "cache.dir")
+
+
+def test_translations_of_whole_lines_are_trained_on_with_a_warning():
+    unpack("translations")
+    assert "3 lines of several sentences whole" in run("run", translations_recipe("sound", "two")).ok().err
