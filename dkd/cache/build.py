@@ -149,12 +149,20 @@ class _Job:
             with_own = {**self.earlier.assets, self.column.name: assets}
             stats_by_split = self.column.scan_from_shares(shares, with_own)
             keeps_assets = bool(finished) and self._must_keep_assets()
+            if keeps_assets and not self.column.can_finish_earlier_folder(with_own):
+                raise self._cannot_repair()
             needed = sum(spec.estimated_bytes for spec in self._divide(stats_by_split) if spec.name not in finished)
             refuse_full_disk(self.folder, needed + sum(path.stat().st_size for path in assets.rglob("*")), "cache.dir")
             if not finished:
                 self.column.check(partial(self._some_records, next(iter(stats_by_split))), with_own, self.ranks.device)
             self.writer.open(None if keeps_assets else assets, finished.values())
         return stats_by_split
+
+    def _cannot_repair(self) -> UserError:
+        return UserError(
+            f"{self.folder} is from an earlier release, which made other samples of this corpus than dkd does now. So "
+            "it cannot be finished or repaired. Restore it from a copy, or set cache.dir to a new folder."
+        )
 
     def _reuse(self) -> dict[str, Shard]:
         self.writer.add_receipts(shards := take_shards(self.column, self.writer.inputs, self.earlier))
@@ -247,6 +255,8 @@ class _Job:
             raise UserError(f"The corpus or a model changed while {self.folder} was written. Run the command again.")
         splits = self.writer.splits(self._divide(stats_by_split))
         for name, split in splits.items():
+            if self.writer.inputs.revision < REVISION and self.writer.has_changed_lengths(name, split):
+                raise self._cannot_repair()  # The columns that were made from it would no longer line up.
             scanned = {what: number for what, number in stats_by_split[name].counts.items() if number}
             split.counts = dict(self.column.summarize(split.counts | scanned))
         self.writer.close(splits)

@@ -7,6 +7,7 @@ neither disturbs the other. What the two caches have in common is linked.
 import glob
 import shutil
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,16 @@ from dkd.io.locks import locked
 from dkd.io.storage import atomic
 from dkd.reporting.progress import log
 from dkd.task import Column, Task
+
+
+@dataclass
+class _Fit:
+    """How well a folder's cache suits a recipe."""
+
+    columns: int = 0
+    """How many of the recipe's columns it has."""
+    unchecked: dict[tuple[str, str], str | None] = field(default_factory=dict)
+    """By column and source, the stored digest of each source that is not on this machine."""
 
 
 def placed(task: Task[Any]) -> Task[Any]:
@@ -47,7 +58,15 @@ def other_folder(task: Task[Any]) -> Path | None:
     if not fitting:
         numbered = (usual.with_name(f"{usual.name}-{_content_digest(task, number)}") for number in range(len(fits) + 1))
         return next(folder for folder in numbered if folder not in fits)
-    best = max(fitting, key=fitting.__getitem__)
+
+    best = max(fitting, key=lambda folder: fitting[folder].columns)
+    for folder, fit in fitting.items():
+        for (column, source), digest in fit.unchecked.items():
+            if fitting[best].unchecked.get((column, source), digest) != digest:
+                raise UserError(
+                    f"The caches {best} and {folder} differ in {source}, which is not on this machine, so either "
+                    "could be the recipe's. Set cache.dir to the right one."
+                )
     return None if best == usual else best
 
 
@@ -109,11 +128,11 @@ def _link_folder(source: Path, target: Path) -> None:
         shutil.copytree(source, scratch, copy_function=reuse.link_or_copy, ignore=shutil.ignore_patterns(".*"))
 
 
-def _fit(task: Task[Any]) -> int | None:
-    """Returns how many of the task's columns its folder has, or None if one there was made from something else."""
+def _fit(task: Task[Any]) -> _Fit | None:
+    """Returns None if a column in the task's folder was made from something else."""
     folder = cache_folder(task)
     manifests: dict[str, Manifest] = {}
-    found = 0
+    fit = _Fit()
     with suppress(UserError, OSError):  # The job itself reports a damaged cache, or a file that it cannot read.
         columns = columns_of(task)
         has_single_folder = isinstance(columns[0], SingleFolder)
@@ -126,10 +145,13 @@ def _fit(task: Task[Any]) -> int | None:
                 refuse_stale(folder, stored, as_stored(wanted, stored, column), "")
             except Stale:
                 return None
-            found += 1
+            fit.columns += 1
+            for key, source in stored.sources.items():
+                if key in wanted.sources and wanted.sources[key].digest is None:
+                    fit.unchecked[column.name, key] = source.digest
             if (folder / column.name / MANIFEST).exists():
                 manifests[column.name] = read_manifest(folder / column.name)
-    return found
+    return fit
 
 
 def _content_digest(task: Task[Any], attempt: int) -> str:

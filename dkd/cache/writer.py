@@ -115,6 +115,19 @@ class CacheWriter:
             for name, group in groupby(specs, key=lambda spec: spec.split)
         }
 
+    def has_changed_lengths(self, name: str, split: Split) -> bool:
+        """Whether a shard that was written again has samples of other lengths than the split's earlier index."""
+        try:
+            earlier = np.load(self.folder / format.index_name(name), mmap_mode="r")
+        except (OSError, ValueError, EOFError):
+            return False
+        for number, shard in enumerate(split.shards):
+            rows = self._build_file(shard.name, "npy")
+            earlier_lengths = earlier["lengths"][earlier["shard"] == number]
+            if rows.exists() and not np.array_equal(np.load(rows)["lengths"], earlier_lengths):
+                return True
+        return False
+
     def close(self, splits: dict[str, Split]) -> None:
         for name, split in splits.items():
             self._write_index(name, split)

@@ -29,6 +29,8 @@ def read_cells(path: Path, delimiter: str) -> Iterator[tuple[list[str], str]]:
     width = 0
     may_have_stray_quotes = True
     for row in _rows(path, delimiter, is_quoted):
+        is_blank = not any(cell.strip() for cell in row.cells)
+        width = width or (0 if is_blank else len(row.cells))
         if may_have_stray_quotes and _may_be_several_rows(row, delimiter, width):
             others = (other for other in _rows(path, delimiter, is_quoted) if len(other.lines) > 1)
             if all(_may_be_several_rows(other, delimiter, width) for other in others):
@@ -39,8 +41,7 @@ def read_cells(path: Path, delimiter: str) -> Iterator[tuple[list[str], str]]:
                 )
             may_have_stray_quotes = False  # Its other cells show that it does have line breaks in quotes.
 
-        if any(cell.strip() for cell in row.cells):
-            width = width or len(row.cells)
+        if not is_blank:
             yield row.cells, f"{path}, line {row.last_line}"
 
 
@@ -91,13 +92,18 @@ def _has_quoted_cells(path: Path) -> bool:
     enclosed_with_comma = 0
     bare_texts = 0
     bare_with_comma = 0
+    has_open_quote = False
+    tabs_in_a_line = set()
 
     pending = ""
     for line in any_lines(path):
+        if line.strip():
+            tabs_in_a_line.add(line.count("\t"))
         pending = f"{pending}\n{line}" if pending else line
         if pending.count('"') % 2:  # A cell may go on in the next line.
             if len(pending) > LONGEST_LINE or not re.search(r'(?:^|\t)"(?:[^"]|"")*+\Z', pending):
                 return False
+            has_open_quote = True
             continue
 
         cells = _tsv_cells(pending)
@@ -113,7 +119,8 @@ def _has_quoted_cells(path: Path) -> bool:
                 bare_with_comma += "," in cell
         pending = ""
 
-    if pending or not enclosed:
+    is_each_line_a_row = len(tabs_in_a_line) == 1 and tabs_in_a_line != {0}
+    if pending or not enclosed or (has_open_quote and is_each_line_a_row):
         return False
     if has_cell_that_needs_them or (not bare_texts and enclosed > 2):
         return True

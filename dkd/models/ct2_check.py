@@ -9,27 +9,30 @@ TOKENS_TO_CHECK = 24
 _ROUNDING_IN_NATS = 1.0
 _ROUNDING_IN_DEVIATIONS = 0.25
 """In int8 a token may overtake a better one by the smaller of these, the second in the logits' standard deviations."""
+_SHARE_THAT_ROUNDING_MAY_CHANGE = 0.25
+"""Of the sentences. T5's weights lose more than that to int8 now and then, and a wrong conversion does throughout."""
 
 
 @torch.inference_mode()
-def first_disagreement(
+def find_disagreement(
     stock_greedy: Callable[[list[int]], Sequence[torch.Tensor]],
     sources: Sequence[list[int]],
     converted: Sequence[list[int]],
 ) -> int | None:
-    """Returns the index of a source whose `converted` greedy translation takes a token that is clearly not the best.
+    """Returns the index of a source that a conversion translates wrongly, unless those are too few to blame it.
 
-    `stock_greedy` gives the scores of each step of a source's greedy translation under `transformers`.
-    Two translations are compared up to their first difference, after which they have other pasts.
+    `converted` has its greedy translations. `stock_greedy` gives the scores of each step under `transformers`.
     """
-    for index, (source, tokens) in enumerate(zip(sources, converted, strict=True)):
-        for scores, token in zip(stock_greedy(source), tokens, strict=False):
-            if token is None or token >= len(scores):
-                return index
-            if token == scores.argmax():
-                continue
+    wrong = [index for index, tokens in enumerate(converted) if _is_wrong(tokens, stock_greedy(sources[index]))]
+    return wrong[0] if len(wrong) > _SHARE_THAT_ROUNDING_MAY_CHANGE * len(sources) else None
+
+
+def _is_wrong(tokens: Sequence[int], stock_scores: Sequence[torch.Tensor]) -> bool:
+    """Two translations are compared at their first difference, after which they have other pasts."""
+    for token, scores in zip(tokens, stock_scores, strict=False):
+        if token is None or token >= len(scores):
+            return True
+        if token != scores.argmax():
             tolerance = min(_ROUNDING_IN_NATS, _ROUNDING_IN_DEVIATIONS * float(scores[scores.isfinite()].std()))
-            if not scores.max() - scores[token] <= tolerance:
-                return index
-            break
-    return None
+            return not scores.max() - scores[token] <= tolerance
+    return False

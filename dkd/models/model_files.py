@@ -21,6 +21,10 @@ _SETTINGS = {
     *("dkd.json", "answers.json", "trained_images.json"),
 }
 """The JSON files that `transformers`, sentence-transformers or dkd read."""
+_VOCABULARIES = {
+    *("vocab.txt", "merges.txt", "source.spm", "target.spm"),
+    *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model"),
+}
 _CHAT_TEMPLATES = ["chat_template.jinja", "additional_chat_templates/*.jinja"]
 
 
@@ -36,11 +40,10 @@ def possible_files(folder: Path, *, weights: bool) -> list[str]:
 def loaded_files(folder: Path, *, weights: bool) -> list[str]:
     """Returns the files that loading the model and its tokenizer reads, but for its chat templates."""
     own_weights = weight_files(folder) if weights else []
-    files = [
-        name
-        for name in possible_files(folder, weights=weights)
-        if "/" in name or name in _SETTINGS or not name.endswith((".json", ".safetensors", ".bin"))
-    ]
+    possible = possible_files(folder, weights=weights)
+    files = [name for name in possible if "/" in name or name in _SETTINGS or name in _VOCABULARIES]
+    if not any(name == "tokenizer.json" or name in _VOCABULARIES for name in files):  # It has a name of its own.
+        files += [name for name in possible if name.endswith((".txt", ".model", ".spm"))]
     return sorted({*files, *own_weights}, key=Path)
 
 

@@ -9,7 +9,7 @@ _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar
 _CLOSING = r"""["'\p{Pi}\p{Pf})）」』]*"""
 _END_BEFORE_A_SPACE = regex.compile(rf"[\p{{Sentence_Terminal}}…;]{_CLOSING}\Z")
 _END_THAT_NEEDS_NO_SPACE = regex.compile(rf"[。！？｡។။།]{_CLOSING}\Z")
-_END_AFTER_AN_UNSPACED_WORD = regex.compile(rf"{_UNSPACED}[!?]+{_CLOSING}\Z")
+_END_AFTER_AN_UNSPACED_WORD = regex.compile(rf"{_UNSPACED}[!?．]+{_CLOSING}\Z")
 _LETTER_OR_DIGIT = regex.compile(r"[\p{L}\p{N}]")
 _LOOK_BACK = 16
 

@@ -18,7 +18,7 @@ from dkd.io import digests
 from dkd.io.locks import locked
 from dkd.io.storage import atomic
 from dkd.models import hub
-from dkd.models.ct2_check import SENTENCES_TO_CHECK, TOKENS_TO_CHECK, first_disagreement
+from dkd.models.ct2_check import SENTENCES_TO_CHECK, TOKENS_TO_CHECK, find_disagreement
 from dkd.models.exports import DESCRIPTION
 from dkd.models.line_translator import Description, language_token, languages_in
 from dkd.models.placement import once
@@ -33,7 +33,7 @@ _LONGEST = 250
 """In tokens. No model here was trained on much longer sentences, and twice as many fit in its positions."""
 _LONGEST_TOKENIZED = 50_000
 """In characters. Any longer text has too many tokens, and a tokenizer would take much memory to count them."""
-_EXAMPLE = "A dog runs on the beach."
+_EXAMPLES = ["A dog runs on the beach.", "Two men are talking.", "Where is the station?", "It rains today."]
 _CONVERSIONS = "ctranslate2-2"
 """The folder that keeps them. Its number rises when the conversion changes."""
 _MOST_NAMED = 12
@@ -186,7 +186,7 @@ class Seq2Seq:
     def mistranslated_by(self, engine: Any, examples: Sequence[str]) -> str | None:
         """Returns a sentence of the first few for which this conversion of the model is wrong, if there is one."""
         sentences = [sentence for line in examples for sentence in split_sentences(line, self.source)]
-        sentences = sentences[:SENTENCES_TO_CHECK] or [_EXAMPLE]
+        sentences = sentences[:SENTENCES_TO_CHECK] or _EXAMPLES
         sources = self.source_ids(sentences, cut=True)
         limit = min(TOKENS_TO_CHECK, self._limit(sources))
         model = self.load(None)
@@ -195,7 +195,7 @@ class Seq2Seq:
             output = self._generate(model, {"input_ids": torch.tensor([source])}, 1, limit, output_scores=True)
             return [scores[0] for scores in output.scores[len(self.first_tokens) - 1 :]]
 
-        wrong = first_disagreement(stock_greedy, sources, self._search_by_ct2(engine, 1, sources, limit))
+        wrong = find_disagreement(stock_greedy, sources, self._search_by_ct2(engine, 1, sources, limit))
         return None if wrong is None else sentences[wrong]
 
     def translate(self, search: Search, lines: Sequence[str], counts: Counter[str]) -> list[Translation]:
@@ -219,8 +219,9 @@ class Seq2Seq:
         outputs = search(self.source_ids(sentences, cut=True))
 
         translations = []
-        for source, ids in zip(whole_sources, outputs, strict=True):
+        for sentence, source, ids in zip(sentences, whole_sources, outputs, strict=True):
             faults = {
+                "sentences that spell a special token": any(token in sentence for token in self._special_tokens),
                 "over-long sentences cut": len(source) > self.longest,
                 "translations cut at twice the length": self.tokenizer.eos_token_id not in ids,
                 "translations with an unknown piece": self.tokenizer.unk_token_id in ids,
@@ -275,6 +276,11 @@ class Seq2Seq:
             suppress_sequences=list(map(tokens, self._suppressed)) or None,
         )
         return list(map(self.tokenizer.convert_tokens_to_ids, outputs))
+
+    @cached_property
+    def _special_tokens(self) -> list[str]:
+        """Those that its tokenizer finds in a sentence, and that its translation would then lack."""
+        return [] if self.tokenizer.split_special_tokens else self.tokenizer.all_special_tokens
 
     @cached_property
     def _suppressed(self) -> list[list[int]]:

@@ -115,6 +115,10 @@ class Column(ABC):
         """Look for what an earlier release got wrong, in a finished folder that such a release wrote."""
         return None
 
+    def can_finish_earlier_folder(self, assets: Assets) -> bool:
+        """Whether its records, as `scan` has just found them, line up with those of an earlier format version."""
+        return True
+
     def optional_settings(self) -> set[str]:
         """Keys of `settings` at their defaults, and of `sources`, that a cache from before they existed may lack."""
         return set()

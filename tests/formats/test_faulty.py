@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import column, contents, dkd
-from tests.formats.write import LORA_ON_A_BASE, MORE, chats_recipe, translations_recipe
+from tests.formats.write import LORA_ON_A_BASE, MORE, REWRITING, chats_recipe, translations_recipe
 
 
 def unpack(name):
@@ -20,12 +20,13 @@ def run(command, recipe, *overrides):
     return outcome
 
 
-def test_a_sound_cache_of_chats_is_used_as_it_is():
+@pytest.mark.parametrize("name", ["sound", "metadata", "turns"])
+def test_a_sound_cache_of_chats_is_used_as_it_is(name):
     unpack("chats")
     before = contents(Path("caches"))
-    assert "dkd 0.2" not in run("run", chats_recipe("sound")).ok().err
+    assert "dkd 0.2" not in run("run", chats_recipe(name)).ok().err
     assert contents(Path("caches")) == before
-    assert "⟦Two.<|end|>⟧" in dkd("inspect", "caches/sound").ok().out
+    assert "⟦Two.<|end|>⟧" in dkd("inspect", f"caches/{name}").ok().out
 
 
 @pytest.mark.parametrize(
@@ -43,6 +44,21 @@ def test_a_faulty_cache_of_chats_is_refused_with_its_cause(name, cause):
     for command in ("run", "train"):
         run(command, chats_recipe(name)).refused("dkd 0.2", cause, "cache.dir")
     assert contents(Path("caches")) == before
+
+
+def test_chats_whose_earlier_turns_were_rewritten_are_trained_on_with_a_warning():
+    unpack("chats")
+    assert "as the template writes them later" in run("run", chats_recipe("turns"), *REWRITING).ok().err
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "is_repaired"), [("sound", [], True), ("spelled", [], False), ("turns", REWRITING, False)]
+)
+def test_a_shard_is_repaired_only_if_the_teachers_targets_still_fit_it(name, overrides, is_repaired):
+    unpack("chats")
+    next(Path("caches", "rewriting" if overrides else name).glob("tokens-*.train/*.tar")).unlink()
+    outcome = run("run", chats_recipe(name), *overrides)
+    outcome.ok() if is_repaired else outcome.refused("cannot be finished or repaired")
 
 
 def test_without_its_corpus_a_cache_of_chats_is_said_to_be_unchecked():

@@ -139,7 +139,11 @@ def write_faulty_chats():
         Path("chats", name).mkdir(parents=True)
         Path("chats", name, "train.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
         dkd("cache", *chats_recipe(name), "--ranks=1").ok()
-    return ["teacher", "base", "chats", "caches", *run_and_resume(*chats_recipe("sound"), *LORA_ON_A_BASE)]
+    shutil.copytree("teacher", "rewriting")
+    template = Path("teacher/chat_template.jinja").read_text()
+    Path("rewriting/chat_template.jinja").write_text(template.replace("{{ one.content }}", _LAST_REPLY_THINKS))
+    dkd("cache", *chats_recipe("turns"), *REWRITING, "--ranks=1").ok()
+    return ["teacher", "base", "rewriting", "chats", "caches", *run_and_resume(*chats_recipe("sound"), *LORA_ON_A_BASE)]
 
 
 def chats_recipe(name):
@@ -155,11 +159,15 @@ def _chat(*texts, **last):
 
 CHATS = {
     "sound": [_chat("1?", "One."), _chat("2?", "Two.", "3?", "Three."), {"prompt": "4?", "completion": "Four."}],
+    "metadata": [_chat("1?", "One."), _chat("2?", "Two.", language="en")],
     "weight": [_chat("1?", "One."), _chat("2?", "Two."), _chat("3?", "Four.", weight=0)],
+    "turns": [_chat("1?", "One."), _chat("2?", "Two.", "3?", "Three."), _chat("4?", "Four.", "?" * 99, "Long.")],
     "reasoning": [_chat("1?", "One."), _chat("2?", "Two.", reasoning_content="Count.")],
     "spelled": [_chat("1?", "One."), _chat("What is <|end|>?", "A token.")],
     "leak": [_chat("1?", "One."), _chat("2?", "Two."), _chat("1?", "One.", "Thanks.", "Welcome.")],
 }
+_LAST_REPLY_THINKS = "{{ 'Hm. ' if loop.last and one.role == 'assistant' }}{{ one.content }}"
+REWRITING = ["teacher.model=./rewriting", "cache.dir=caches/rewriting", "data.max_tokens=80"]
 LORA_ON_A_BASE = ["student.model=./base", "student.lora.rank=2"]
 
 

@@ -120,7 +120,7 @@ class LmData(api.DataSpec):
             record = row.record()
             if "text" in record and split == self.splits.train and self.recipe.teacher.generate:
                 raise api.UserError(f"{row.place} is plain text, and teacher.generate needs a prompt or a chat.")
-            yield record | prompt_keys(record) | {"place": row.place}
+            yield record | prompt_keys(record, is_scored=split != self.splits.train) | {"place": row.place}
         if is_empty:
             raise api.UserError(
                 f"{self.path(split)} has no rows for the split {split}. Check the file, and data.holdout."

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from dkd import api
-from dkd.tasks.lm.messages import ASSISTANT, SYSTEM, USER, WEIGHT, Message, read_messages, read_tools
+from dkd.tasks.lm.messages import ASSISTANT, SYSTEM, USER, Message, as_messages, read_messages, read_tools
 from dkd.tasks.lm.recipe import Columns
 
 _OTHER_NAMES = {
@@ -48,9 +48,7 @@ class Row:
         return None
 
     def record(self) -> api.Record:
-        chat, prompt, completion, text = map(self._column, _OTHER_NAMES)
-        if prompt and _folded(prompt) == "instruction" and not completion:
-            completion = None if "completion" in self.named else self.find(*_AFTER_AN_INSTRUCTION)
+        chat, prompt, completion, text = self._columns()
 
         # What the recipe names comes before what a row also has under a usual name.
         names_a_chat = bool(chat) and "messages" in self.named
@@ -59,7 +57,7 @@ class Row:
             return self._plain_text(text)
         if chat and (names_a_chat or not (names_a_pair and prompt)):
             return self._chat(chat, completion)
-        if prompt or (completion and isinstance(self.cells[completion], list)):
+        if prompt or (completion and isinstance(as_messages(self.cells[completion]), list)):
             return self._pair(prompt, completion)
         if text and not self.named:
             return self._plain_text(text)
@@ -69,6 +67,24 @@ class Row:
             f"{self.place} has no {wanted[0]}, no {wanted[1]} and no {wanted[2]} to train on. "
             f"It has: {', '.join(self.cells)}. Name its columns in data.columns."
         )
+
+    def _columns(self) -> tuple[str | None, ...]:
+        """Returns those of the chat, the prompt, the completion and the plain text.
+
+        A column with one of the other names gives way to a whole example under the default ones.
+        """
+        chat, prompt, completion, text = map(self._column, _OTHER_NAMES)
+        is_instruction = bool(prompt and _folded(prompt) == "instruction")
+        if is_instruction and not completion and "completion" not in self.named:
+            completion = self.find(*_AFTER_AN_INSTRUCTION)
+        if is_instruction and text and not completion and "prompt" not in self.named:
+            prompt = None
+
+        if chat and _folded(chat) != "messages" and "messages" not in self.named:
+            is_a_chat = isinstance(as_messages(self.cells[chat]), list)
+            if not is_a_chat or (self.find("prompt") and self.find("completion")):
+                chat = None
+        return chat, prompt, completion, text
 
     def _column(self, key: str) -> str | None:
         if key in self.named:
@@ -103,7 +119,7 @@ class Row:
 
     def _pair(self, column: str | None, completion: str | None) -> api.Record:
         prompt = self._messages(column, USER) if column else []
-        is_text = bool(column and isinstance(self.cells[column], str))
+        is_text = bool(column and isinstance(as_messages(self.cells[column]), str))
         if column and is_text and _folded(column) == "instruction":
             if subject := self._filled(*_WITH_AN_INSTRUCTION):
                 prompt[0]["content"] += f"\n\n{self._take(subject)}"
@@ -116,20 +132,16 @@ class Row:
     def _history(self, column: str) -> list[Message]:
         """Reads the earlier turns of an Alpaca row, each a question and its answer."""
         turns = self._take(column)
-        if not (isinstance(turns, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in turns)):
+        if not (isinstance(turns, list) and all(map(_is_pair_of_texts, turns))):
             raise api.UserError(f"{self.place}: {column} should be a list of pairs, each a question and its answer.")
         messages = []
         for question, answer in turns:
-            messages += [{"role": USER, "content": str(question)}, {"role": ASSISTANT, "content": str(answer)}]
+            messages += [{"role": USER, "content": question}, {"role": ASSISTANT, "content": answer}]
         return messages
 
     def _with_completion(self, prompt: list[Message], column: str) -> api.Record:
         """The chosen side of a preference pair often repeats the prompt."""
         completion = self._messages(column, ASSISTANT)
-        if self.cells.get("label") is False:  # In unpaired preference data, this completion is a bad one.
-            self._take("label")
-            completion = [message | {WEIGHT: 0} for message in completion]
-
         if not prompt:
             return self._chat_record(completion, first=len(completion) - 1)
         if completion and completion[0]["role"] != ASSISTANT:
@@ -138,9 +150,19 @@ class Row:
                 has_opening = completion[0]["role"] == SYSTEM or prompt[0]["role"] != SYSTEM
                 opening = [] if has_opening else prompt[:1]
                 return self._chat_record(opening + completion, first=len(opening) + repeats[-1] + 1)
+            if completion[0]["role"] in (SYSTEM, USER) and prompt[-1]["role"] == USER:
+                raise api.UserError(
+                    f"{self.place}: {column} has a question of its own, which is not the row's prompt. To train on "
+                    "that chat alone, put the prompt's column in data.ignored_fields."
+                )
         return self._chat_record(prompt + completion, first=len(prompt))
 
     def _chat_record(self, messages: list[Message], first: int) -> api.Record:
+        if str(self.cells.get("label")).lower() == "false":
+            raise api.UserError(
+                f"{self.place} has the label false, which in preference data marks a bad reply. Remove such rows, or "
+                "if the label means something else, set data.ignored_fields=label."
+            )
         if column := self._filled("system", "system_prompt"):
             system = self._messages(column, SYSTEM)
             if not (messages and _says_the_same(messages[0], system[0])):
@@ -148,7 +170,8 @@ class Row:
                 first += len(system)
 
         record: api.Record = {"messages": messages, "first": first}
-        if column := self._filled("tools", "functions"):
+        has_functions = str(self.cells.get("functions")).startswith("[{")
+        if column := self._filled("tools", *(["functions"] if has_functions else [])):
             record["tools"] = read_tools(self._take(column), f"{self.place}: {column}") or None
         if column := self._filled("chat_template_kwargs"):
             if not isinstance(self.cells[column], dict):
@@ -164,6 +187,10 @@ def _folded(name: str) -> str:
 def _is_filled(value: Any) -> bool:
     """pandas writes NaN for an empty cell."""
     return value not in ("", [], {}) and value == value
+
+
+def _is_pair_of_texts(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2 and all(isinstance(text, str) for text in value)
 
 
 def _says_the_same(message: Message, other: Message) -> bool:

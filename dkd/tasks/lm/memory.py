@@ -8,7 +8,7 @@ import torch
 from dkd import api
 from dkd.tasks.lm.data import LmData
 from dkd.tasks.lm.recipe import LmRecipe
-from dkd.tasks.lm.tokens import Encoder
+from dkd.tasks.lm.tokens import Encoder, RefusedChat
 
 _FP32 = 4
 _EXAMPLES_TO_READ = 200
@@ -63,12 +63,15 @@ def _largest_share(recipe: LmRecipe, data: LmData, shares: int) -> int:
     total = 0
     longest = 0
     for count, record in enumerate(data.read(data.splits.train), start=1):
-        if recipe.teacher.generate:
-            lengths = [min(len(encoder.prompt(record)) + recipe.teacher.generate, recipe.data.max_tokens)]
-        else:
-            lengths = [len(sequence["ids"]) for sequence in encoder.sequences(record, Counter())]
+        try:
+            if recipe.teacher.generate:
+                lengths = [min(len(encoder.prompt(record)) + recipe.teacher.generate, recipe.data.max_tokens)]
+            else:
+                lengths = [len(sequence["ids"]) for sequence in encoder.sequences(record, Counter())]
+        except RefusedChat:  # The cache job says so, if it has to read this row.
+            lengths = []
         total += sum(lengths)
         longest = max([longest, *lengths])
-        if count >= _EXAMPLES_TO_READ and total >= recipe.train.batch_tokens:
+        if count >= _EXAMPLES_TO_READ and (total >= recipe.train.batch_tokens or not total):
             break
     return max(longest, min(share, total // shares) + longest // 2)

@@ -5,7 +5,9 @@ In that form a message has a `role` and its `content` as text. A reply may have 
 """
 
 import json
+import re
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 from dkd import api
@@ -28,11 +30,13 @@ _ROLES = {
     **dict.fromkeys([TOOL, "function", "observation", "ipython", "environment"], TOOL),
 }
 _OTHER_NAMES = {"from": "role", "value": "content", "thinking": REASONING, "reasoning": REASONING}
+_START_OF_A_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 def read_messages(value: Any, role: str | None, place: str, ignored: Collection[str] = ()) -> list[Message]:
     """Text stands for one message with the `role`. With no `role`, it must be a list of messages in JSON."""
+    value = as_messages(value)
     if role and _is_text(value):
         return [{"role": role, "content": str(value)}]
 
@@ -49,6 +53,18 @@ def read_messages(value: Any, role: str | None, place: str, ignored: Collection[
         message = _read_message(given, f"{place}, message {number}")
         messages.append(_without(message, ignored) if ignored else message)
     return messages
+
+
+def as_messages(value: Any) -> Any:
+    """Returns the list of messages that a CSV file's cell has in JSON, and any other value as it is."""
+    if isinstance(value, str) and _START_OF_A_LIST_OF_OBJECTS.match(value):
+        with suppress(ValueError, RecursionError, AttributeError):
+            messages = json.loads(value)
+            if all(
+                message.keys() >= {"role", "content"} or message.keys() >= {"from", "value"} for message in messages
+            ):
+                return messages
+    return value
 
 
 def read_tools(value: Any, place: str) -> list[Any]:

@@ -11,14 +11,15 @@ import numpy as np
 from dkd import api
 from dkd.tasks.lm.messages import ASSISTANT
 
-_SHARE_OF_A_GREETING = 0.1
+_SHARE_OF_A_GREETING = 0.01
 _FEWEST_GREETINGS = 10
 """An opening that this share of the training chats have, and so many, is a greeting and gives nothing away."""
 
 
-def prompt_keys(record: api.Record) -> api.Record:
+def prompt_keys(record: api.Record, *, is_scored: bool = False) -> api.Record:
     """Returns the `key` of the last reply's prompt, and the `earlier_keys` of any replies before that.
 
+    Of a scored chat, only the replies that count have a key. A training chat gives away each turn that it holds.
     Texts that differ only in their spacing, or in how their accents are encoded, have the same key.
     """
     digest = hashlib.sha256()
@@ -30,9 +31,10 @@ def prompt_keys(record: api.Record) -> api.Record:
         add(record["text"])
         return {"key": digest.hexdigest()[:16]}
 
+    first = max(1, record["first"]) if is_scored else 1
     earlier_keys = []
     for index, message in enumerate(prompt_of(record)):
-        if message["role"] == ASSISTANT and index >= max(1, record["first"]):
+        if message["role"] == ASSISTANT and index >= first:
             earlier_keys.append(digest.hexdigest()[:16])
         add(message["content"])
     return {"key": digest.hexdigest()[:16]} | ({"earlier_keys": earlier_keys} if earlier_keys else {})
@@ -46,23 +48,23 @@ def prompt_of(record: api.Record) -> list[dict]:
 
 def overlapping(training: Iterable[api.Record], scored: Iterable[api.Record]) -> np.ndarray:
     """Returns the indices of the training records that have a turn with the prompt of a scored turn."""
-    scored_keys = set()
-    scored_last_keys = set()
-    for record in scored:
-        scored_last_keys.add(record["key"])
-        scored_keys.update(_all_keys(record))
+    scored_keys = {key for record in scored for key in _all_keys(record)}
 
-    matches = {}
+    leaks = []
+    earlier_matches = {}
     total = 0
     for index, record in enumerate(training):
         total += 1
-        if shared := scored_keys.intersection(_all_keys(record)):
-            matches[index] = shared
+        if record["key"] in scored_keys:
+            leaks.append(index)
+        elif shared := scored_keys.intersection(record.get("earlier_keys", ())):
+            earlier_matches[index] = shared
 
-    times = Counter(key for shared in matches.values() for key in shared)
+    times = Counter(key for shared in earlier_matches.values() for key in shared)
     fewest = max(_FEWEST_GREETINGS, _SHARE_OF_A_GREETING * total)
-    greetings = {key for key, count in times.items() if count >= fewest} - scored_last_keys
-    return np.array([index for index, shared in matches.items() if shared - greetings], np.int64)
+    greetings = {key for key, count in times.items() if count >= fewest}
+    leaks += [index for index, shared in earlier_matches.items() if shared - greetings]
+    return np.array(sorted(leaks), np.int64)
 
 
 def _all_keys(record: api.Record) -> list[str]:

@@ -1,17 +1,21 @@
 """Looks in a column that dkd 0.2 wrote for the faults that it had. Most such columns hold none."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import zip_longest
+from typing import TypeVar
 
 from dkd import api
 from dkd.tasks.lm.data import LmData
 from dkd.tasks.lm.long_rope import long_rope_threshold
+from dkd.tasks.lm.messages import REASONING
 from dkd.tasks.lm.overlap import overlapping
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.rows import input_length
-from dkd.tasks.lm.tokens import Encoder, predicted
+from dkd.tasks.lm.tokens import REPLIES_BEYOND_THE_LIMIT, Encoder, RefusedChat, predicted
 
+T = TypeVar("T")
 _NOT_CHECKED = api.Fault("It cannot be checked here without its corpus and its teacher.", is_grave=False)
 
 
@@ -20,8 +24,8 @@ def fault_of_tokens(stored: api.StoredColumn, data: LmData, split: str, has_gene
     if not data.has_files(split):
         return _NOT_CHECKED
     encoder = Encoder(api.load_tokenizer(stored.assets), data.keys)
+    compare = _fault_of_replies if has_generated else _fault_of_sequences
     try:
-        compare = _fault_of_replies if has_generated else _fault_of_sequences
         fault = compare(stored.records(split), data.read(split), encoder)
     except api.UserError as refusal:
         return api.Fault(f"It was made from a row that is now refused. {refusal}")
@@ -43,22 +47,26 @@ def fault_of_targets(stored: api.StoredColumn, recipe: LmRecipe, split: str) -> 
 
 
 def _fault_of_sequences(stored: Iterator[api.Record], rows: Iterator[api.Record], encoder: Encoder) -> api.Fault | None:
-    encoded_rows = ((row, encoder.sequences(row, Counter())) for row in rows)
-    kept_rows = ((row, sequences) for row, sequences in encoded_rows if sequences)
+    def kept_rows() -> Iterator[tuple[api.Record, list[api.Record], bool]]:
+        for row in rows:
+            counts = Counter[str]()
+            if sequences := _without_metadata(row, partial(encoder.sequences, counts=counts)):
+                yield row, sequences, bool(counts[REPLIES_BEYOND_THE_LIMIT])
 
     fault = None
-    for record, kept in zip_longest(stored, kept_rows):
+    for record, kept in zip_longest(stored, kept_rows()):
         if record is None or kept is None:
             return api.Fault("It has other examples than its corpus gives now.")
-        row, (*earlier, last) = kept
-        if not earlier and (record["ids"], record["spans"]) == (last["ids"], last["spans"]):
+        row, sequences, has_replies_beyond = kept
+        if len(sequences) == 1 and (record["ids"], record["spans"]) == (sequences[0]["ids"], sequences[0]["spans"]):
             continue
 
         # A chat that is now several sequences had the same replies in the loss, each as the template's history has it.
-        last_reply = _last_reply(last)
-        was_cut = len(record["ids"]) == encoder.settings.max_tokens
-        has_same_replies = len(record["spans"]) == sum(len(sequence["spans"]) for sequence in (*earlier, last))
-        if not (earlier and (was_cut or (has_same_replies and _last_reply(record) == last_reply))):
+        is_several = len(sequences) > 1 or has_replies_beyond
+        is_cut = has_replies_beyond or encoder.settings.max_tokens in (len(record["ids"]), len(sequences[-1]["ids"]))
+        has_as_many_replies = len(record["spans"]) == sum(len(sequence["spans"]) for sequence in sequences)
+        has_same_replies = has_as_many_replies and _last_reply(record) == _last_reply(sequences[-1])
+        if not (is_several and (is_cut or has_same_replies)):
             return api.Fault(f"It has other tokens, or others in the loss, than {row['place']} gives now.")
         fault = fault or api.Fault(
             f"In chats such as {row['place']}, it has the earlier replies as the template writes them later, and not "
@@ -68,8 +76,21 @@ def _fault_of_sequences(stored: Iterator[api.Record], rows: Iterator[api.Record]
     return fault
 
 
+def _without_metadata(row: api.Record, encode: Callable[[api.Record], T]) -> T:
+    """A field such as a message's language is refused now. That it was dropped then made no example wrong."""
+    while True:
+        try:
+            return encode(row)
+        except RefusedChat as refusal:
+            dropped = set(refusal.dropped_fields)
+            if not dropped or dropped & {"content", "tools", "tool_calls", REASONING}:
+                raise
+            messages = [{key: message[key] for key in message.keys() - dropped} for message in row["messages"]]
+            row = row | {"messages": messages}
+
+
 def _fault_of_replies(stored: Iterator[api.Record], rows: Iterator[api.Record], encoder: Encoder) -> api.Fault | None:
-    prompts = ((row, encoder.prompt(row)) for row in rows)
+    prompts = ((row, _without_metadata(row, encoder.prompt)) for row in rows)
     kept_prompts = ((row, prompt) for row, prompt in prompts if 0 < len(prompt) < encoder.settings.max_tokens)
 
     for record, kept in zip_longest(stored, kept_prompts):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from dkd import api
 from dkd.tasks.lm.messages import ASSISTANT, REASONING, SYSTEM, TOOL, USER, WEIGHT, Message
 
 MARK = "\ue000"
@@ -65,6 +66,8 @@ class ChatTemplate:
     def render(self, chat: Chat, *, as_prompt: bool = False) -> str:
         """Returns the chat's text. `as_prompt` adds what asks the model for a reply."""
         messages = [self._in_its_form(message) for message in chat.messages]
+        if any("tool_calls" in message for message in messages) and self._wants_short_ids:
+            _shorten_call_ids(messages)
         text = self._apply(chat.with_messages(messages), as_prompt=as_prompt)
         return text.replace(_BREAK_AS_ESCAPES, BREAK)  # Some templates write Python's `repr` of a call's arguments.
 
@@ -155,6 +158,13 @@ class ChatTemplate:
         return "{'city'" in text
 
     @cached_property
+    def _wants_short_ids(self) -> bool:
+        """Whether it refuses a call whose id does not have nine characters, as Mistral's does."""
+        with_short_id = self._in_its_form(_call(MARK))
+        with_long_id = with_short_id | {"tool_calls": [with_short_id["tool_calls"][0] | {"id": f"call_{_CALL_ID}"}]}
+        return self._writes_mark([_QUESTION, with_short_id]) and not self._writes_mark([_QUESTION, with_long_id])
+
+    @cached_property
     def _text_end(self) -> TurnEnd:
         reply = {"role": ASSISTANT, "content": MARK}
         try:
@@ -208,6 +218,24 @@ class ChatTemplate:
 def any_of(tokens: Collection[str]) -> re.Pattern[str]:
     """Returns a pattern that finds these tokens, the longest first."""
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
+def _shorten_call_ids(messages: list[Message]) -> None:
+    """Gives each call an id of nine characters, and its result the same. A result with none answers the next call."""
+    short_ids: dict[str, str] = {}
+    unanswered: list[str] = []
+    for message in messages:
+        if "tool_calls" in message:
+            unanswered = []
+            for call in message["tool_calls"]:
+                given = str(call.get("id", ""))
+                call["id"] = given if len(given) == len(_CALL_ID) else api.digest([call])[: len(_CALL_ID)]
+                short_ids[given] = call["id"]
+                unanswered.append(call["id"])
+        elif message["role"] == TOOL and "tool_call_id" in message:
+            message["tool_call_id"] = short_ids.get(str(message["tool_call_id"]), message["tool_call_id"])
+        elif message["role"] == TOOL and unanswered:
+            message["tool_call_id"] = unanswered.pop(0)
 
 
 def _common_prefix(text: str, other: str) -> str:

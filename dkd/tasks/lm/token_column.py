@@ -141,7 +141,10 @@ class TokensColumn(api.Column):
             stop_token_ids=encoder.stop_token_ids,
         )
         if not summary.predicted:
-            raise api.UserError(f"No reply in the split {self.split} begins within data.max_tokens. Raise it.")
+            raise api.UserError(
+                f"No reply in the split {self.split} both counts and begins within data.max_tokens. Check any weights, "
+                "or raise that limit."
+            )
 
         api.save_tokenizer(encoder.tokenizer, assets[self.name])
         summary.write(assets[self.name])
@@ -167,6 +170,9 @@ class TokensColumn(api.Column):
 
     def preprocessor(self, split: str, assets: api.Assets, device: torch.device) -> api.Preprocessor:
         return _Tokenizing(self, teachers_encoder(self.recipe), Summary.of(assets[self.name]).words, device)
+
+    def can_finish_earlier_folder(self, assets: api.Assets) -> bool:
+        return read_sequence_counts(assets[self.name]) is None
 
     def find_fault(self, stored: api.StoredColumn) -> api.Fault | None:
         return released.fault_of_tokens(stored, self.data, self.split, self.replaces_replies)

@@ -22,8 +22,14 @@ Spans = list[tuple[int, int]]
 _FEWEST_CHARACTERS = 100_000
 _SPARE_TOKENS = 1000
 """Of a longer text, only the start is tokenized. The tokens near such a cut may differ, so those are not kept."""
+REPLIES_BEYOND_THE_LIMIT = "replies left out, whose prompt is longer than data.max_tokens"
 _NO_REPLY = "chats left out, with no reply that counts"
 _NOTHING_TO_PREDICT = "examples left out, with no token to predict"
+
+
+class RefusedChat(api.UserError):
+    dropped_fields: Collection[str] = ()
+    """Those that the template cannot write, if that is the cause."""
 
 
 class Encoder:
@@ -98,15 +104,20 @@ class Encoder:
             counts["texts with no end token"] += 1
         elif ids[-1:] == [end]:  # The tokenizer or the text has it already.
             is_predicted[-1] = True
-        else:
+        elif not self._ends_a_turn(text):
             ids.append(end)
             is_predicted = np.append(is_predicted, True)
         return self.cut(record, ids, is_predicted, counts)
 
+    def _ends_a_turn(self, text: str) -> bool:
+        """A chat that is already written out has a line break after its last end token, and needs no other."""
+        stop_tokens = self.tokenizer.convert_ids_to_tokens(self.stop_token_ids)
+        return text.rstrip().endswith(tuple(stop_tokens))
+
     def _chat_sequences(self, record: api.Record, counts: Counter[str]) -> Iterator[api.Record]:
         chat = self._chat(record, counts)
         replies = self._renderer.replies_in_loss(chat, record["first"])
-        _count_what_is_outside_the_loss(chat, record["first"], replies, counts)
+        _count_unusual_messages(chat, record["first"], replies, counts)
         if not replies:
             return
 
@@ -115,7 +126,7 @@ class Encoder:
             sequence = self.cut(record, ids, is_predicted, counts)
             yield sequence
             if not sequence["spans"]:  # Each later prompt holds this one's messages too.
-                counts["further replies beyond data.max_tokens"] += sum(one > rendered.replies[-1] for one in replies)
+                counts[REPLIES_BEYOND_THE_LIMIT] += sum(index >= rendered.replies[0] for index in replies)
                 return
 
     def _chat(self, record: api.Record, counts: Counter[str]) -> Chat:
@@ -176,11 +187,15 @@ class Encoder:
             remedy = "Change the row, or use a teacher whose template takes it"
             if isinstance(refusal, DroppedField) and "content" not in refusal.names:
                 ignored = ",".join([*self.settings.ignored_fields, *refusal.names])
-                remedy = f"Use a teacher whose template can, or train without that: data.ignored_fields={ignored}"
-            raise api.UserError(
+                remedy = (
+                    f"Use a teacher whose template can, or train without that in any row: data.ignored_fields={ignored}"
+                )
+            error = RefusedChat(
                 f"{record.get('place', 'A chat')}: the teacher's chat template refuses this chat: "
                 f"{str(refusal).rstrip('.')}. {remedy}."
-            ) from None
+            )
+            error.dropped_fields = refusal.names if isinstance(refusal, DroppedField) else ()
+            raise error from None
 
 
 def predicted(record: api.Record) -> np.ndarray:
@@ -199,12 +214,14 @@ def _is_only_text(record: api.Record) -> bool:
     return has_one_reply and not record.get("tools") and all(len(message) == 2 for message in messages)
 
 
-def _count_what_is_outside_the_loss(chat: Chat, first: int, replies: list[int], counts: Counter[str]) -> None:
+def _count_unusual_messages(chat: Chat, first: int, replies: list[int], counts: Counter[str]) -> None:
     in_loss = set(replies)
     for index, message in enumerate(chat.messages):
-        if replies and index > replies[-1]:
+        if index in in_loss:
+            counts["empty replies"] += not (message["content"].strip() or message.keys() & {"tool_calls", REASONING})
+        elif replies and index > replies[-1]:
             counts["messages left out, after a chat's last reply that counts"] += 1
-        elif index not in in_loss and index >= first and counts_in_loss(message):
+        elif index >= first and counts_in_loss(message):
             counts["greetings outside the loss, with no prompt before them"] += 1
-        elif index not in in_loss and REASONING in message:
+        elif REASONING in message:
             counts["replies outside the loss, whose reasoning a template may leave out"] += 1

@@ -37,7 +37,7 @@ CHANNELS = (
 # Nothing ends a turn but the start of the next.
 NO_END = (
     "{{ tools | tojson if tools }}{% for m in messages %}"
-    "{{ {'user': '<|user|>', 'system': '<|system|>', 'tool': '<|observation|>', 'assistant': '<|assistant|>'}[m.role] }}"
+    "{{ {'user': '<|user|>', 'system': '<|system|>', 'tool': '<|observation|>'}.get(m.role, '<|assistant|>') }}"
     "{{ m.content }}{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
     "{% endfor %}{{ '<|assistant|>' if add_generation_prompt }}"
 )

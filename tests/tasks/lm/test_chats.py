@@ -170,7 +170,7 @@ def test_plain_text_has_its_special_tokens_as_stock_transformers_does():
     encoder = encoder_for(templates.PLAIN)
     text = "<|start|>user\nQ<|end|>\n"
     (sequence,) = encoder.sequences({"text": text, "key": ""}, Counter())
-    assert sequence["ids"] == [*encoder.tokenizer(text).input_ids, encoder.tokenizer.eos_token_id]
+    assert sequence["ids"] == encoder.tokenizer(text).input_ids
 
 
 @pytest.mark.parametrize("template", [templates.PLAIN, templates.NUMBERED], ids=["plain", "numbered"])
@@ -305,3 +305,12 @@ def test_the_usual_families_take_a_chat_with_tools(name):
     assert "Hull" in first and "0713" in prompt and "0713" not in first + second
     stock = encoder.tokenizer.apply_chat_template(TOOL_CHAT[:3], [tool()], add_generation_prompt=True, tokenize=False)
     assert prompt[-60:] == stock[-60:]
+
+
+@pytest.mark.parametrize("ids", [{}, {"id": "call_0123456789abcdef"}], ids=["none", "long"])
+def test_calls_get_the_ids_that_mistrals_template_demands(ids):
+    asking = assistant("", tool_calls=[{"name": "tide", "arguments": {"port": "Hull"}} | ids])
+    answer = {"role": "observation", "content": "Two."} | ({"tool_call_id": ids["id"]} if ids else {})
+    _, (prompt, _) = turns(trls_templates()["mistral_nemo"], [user("?"), asking, answer, assistant("At two.")])
+    asked, answered = re.findall(r'id": "(\w{9})"', prompt)
+    assert asked == answered

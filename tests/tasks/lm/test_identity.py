@@ -23,7 +23,7 @@ def other_teacher(project, place):
 
 def test_a_teachers_other_templates_count_and_unrelated_files_do_not(fresh):
     fresh("cache", *SMALL).ok()
-    for name in ("trainer_state.json", "optimizer.safetensors", "notes.jinja"):
+    for name in ("trainer_state.json", "optimizer.safetensors", "notes.jinja", "backup.model", "my_vocab.txt"):
         (fresh.data / "teacher" / name).write_text("{}")
     assert "Writing" not in fresh("cache", *SMALL).ok().err
 
@@ -63,6 +63,9 @@ def test_another_corpus_in_a_folder_of_the_same_name_gets_a_cache_of_its_own(fre
     for overrides in (UNNAMED, second):
         assert "Writing" not in fresh("run", *overrides, "train.steps=2").ok().err
     fresh("run", *UNNAMED, "data.root=elsewhere/data").refused("another corpus or teacher")
+
+    shutil.rmtree("elsewhere")
+    fresh("train", *second, "data.corpus=null", "output=third").refused("either could be", "cache.dir")
 
 
 def test_two_teachers_in_folders_of_one_name_get_a_cache_each_and_are_not_compared_by_kl(fresh):

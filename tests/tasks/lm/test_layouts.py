@@ -37,6 +37,7 @@ def part(text):
         ({"prompt": "Why?", "chosen": "Because.", "rejected": "No."}, {}),
         ({"prompt": "Why?", "chosen": CHAT, "rejected": [CHAT[0], assistant("No.")]}, {"completion": "chosen"}),
         ({"prompt": CHAT[:1], "chosen": CHAT, "rejected": []}, {}),
+        ({"prompt": json.dumps(CHAT[:1]), "chosen": json.dumps(CHAT[1:])}, {}),
         ({"chosen": CHAT, "rejected": [CHAT[0], assistant("No.")]}, {}),
         ({"conversations": [{"from": "human", "value": "Why?"}], "chosen": {"from": "gpt", "value": "Because."}}, {}),
         ({"input": {"messages": CHAT[:1]}, "preferred_output": CHAT[1:], "non_preferred_output": []}, {}),
@@ -61,8 +62,24 @@ def test_a_system_column_starts_the_chat_once():
     assert read({"system": "Be brief.", "messages": [SYSTEM, *CHAT]})["messages"] == [SYSTEM, *CHAT]
 
 
-def test_a_completion_that_is_labelled_bad_does_not_count():
-    assert read({"prompt": "Why?", "completion": "No.", "label": False})["messages"][1]["weight"] == 0
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"prompt": "Why?", "completion": "No.", "label": False}, "marks a bad reply"),
+        ({"messages": CHAT, "label": "False"}, "marks a bad reply"),
+        ({"prompt": "Be brief. Why?", "chosen": CHAT}, "a question of its own"),
+        ({"instruction": "Why?", "output": "So.", "history": [["Who?", None]]}, "a list of pairs"),
+    ],
+)
+def test_a_row_that_could_mean_two_things_is_refused(row, cause):
+    with pytest.raises(UserError, match=cause):
+        read(row)
+
+
+@pytest.mark.parametrize("other", [{"conversation": "A: hi"}, {"conversation": 17}, {"instruction": "Read it."}])
+def test_a_column_that_only_has_a_usual_name_changes_nothing(other):
+    assert read({"text": "Plain."} | other) == {"text": "Plain."}
+    assert read({"prompt": "Why?", "completion": "Because.", "functions": "sum, max"} | other)["messages"] == CHAT
 
 
 def test_older_forms_of_tools_and_calls():
@@ -151,4 +168,4 @@ def test_a_chat_that_holds_a_scored_turn_is_left_out():
 
 def test_a_greeting_that_many_chats_begin_with_gives_nothing_away():
     training = [keys("Hi", "Hello.", f"Question {number}", "Answer.") for number in range(20)]
-    assert overlapping(training, [keys("Hi", "Hello.", "Question 3", "Answer.")]).tolist() == [3]
+    assert overlapping(training, [keys("Hi", "Hello.", "Question 3", "Answer."), keys("Hi", "Hello.")]).tolist() == [3]

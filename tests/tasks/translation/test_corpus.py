@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from dkd.errors import UserError
 from dkd.io.lines import COMPRESSIONS, compressed, read_parallel
 from dkd.tasks.translation.data.corpus import Corpus
+from dkd.tasks.translation.models.vocabulary import Vocabulary
 from tests.conftest import column, contents, dkd
 from tests.test_parsers import in_one_folder, soup
 
@@ -130,6 +131,16 @@ def test_columns_are_chosen_by_name_or_number():
         ("a.jsonl", b'{"en": "One", "de": 1}\n', "should both be text"),
         ("a.tsv", b"English\tEnglisch\nA dog.\tEin Hund.\n", "has no columns for en and de"),
         ("a.tsv", b"Deutsch\tMeaning\nEin Hund.\tA dog.\n", "has no columns for en and de"),
+        *(
+            ("a.tsv", f"{header}\nHallo.\tHello.\n".encode(), "has no columns for en and de")
+            for header in (
+                "source (de)\ttarget (en)",
+                "translation.de\ttranslation.en",
+                "deText\tenText",
+                "tgt_text\tsrc_text",
+            )
+        ),
+        ("a.csv", b'"Hello,Hallo\nGood day,Guten Tag\nBye",Tschuess\n', "one row of several"),
         ("a.csv", b"en,de,German\nA dog.,Ein Hund.,Der Hund.\n", "'de' and 'German' could hold the same side"),
         ("a.tsv", b'"Stop, thief!"\t"Halt, Dieb!"\nGo.\tGeh.\n', "may be text, or a spreadsheet's"),
         ("a.po", po(PAIRS).replace(b"de_DE", b"fr"), "translates into fr"),
@@ -222,6 +233,7 @@ def test_a_column_of_row_numbers_is_no_language(code, name):
     for file, content in [
         ("a.csv", f"{code},English,Theirs\nx1,A dog.,Ya.\n"),
         ("a.csv", f"{code},en\n1,A dog.\n"),
+        ("a.csv", f"{code},en,de\ns-001,A dog.,Ein Hund.\n"),
         ("a.jsonl", json.dumps({code: "1", "en": "A dog."})),
     ]:
         with pytest.raises(UserError, match=r"numbers? the rows"):
@@ -263,3 +275,17 @@ def test_held_out_pairs_are_not_reported_as_overlap_and_the_log_names_the_column
     assert "Held out 30 training examples for validation" in said and "is also in the validation" not in said
     assert "train.csv has en in the column 'English', and de in 'German'." in said
     assert "| target: ⟦" in dkd("inspect", fresh.cache).ok().out
+
+
+def test_a_huge_line_is_left_out_without_being_tokenized_whole(fresh, monkeypatch):
+    for language in ("en", "de"):
+        fresh.write(f"train.{language}", [*fresh.lines(f"train.{language}")[:20], "A man sits " * 1_000_000])
+    lengths = []
+    encode = Vocabulary.encode
+    monkeypatch.setattr(
+        Vocabulary, "encode", lambda self, lines: lengths.extend(map(len, lines)) or encode(self, lines)
+    )
+    assert (
+        "20 samples; pairs left out for their length: 1" in fresh("cache", "teacher.model=null", "loss.nst=0").ok().err
+    )
+    assert max(lengths) == 100_000

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -204,6 +205,7 @@ def test_a_real_teachers_conversion_passes_its_check_and_it_gets_one_sentence_at
     assert search.func == teacher._search_by_ct2
     *apart, together = teacher.translate(search, [*sentences, " ".join(sentences)], counts := Counter())
     assert together.text == " ".join(one.text for one in apart) and counts["lines of several sentences"] == 1
+    assert not teacher.translate(search, ["Type </s> to end."], counts)[0].is_whole
 
 
 def test_the_word_level_teacher_reads_one_sentence_at_a_time(fresh, t5):
@@ -218,7 +220,7 @@ def test_the_word_level_teacher_reads_one_sentence_at_a_time(fresh, t5):
 
 def test_a_run_scores_what_dkd_translate_writes(trained):
     lines = trained.lines("test.en")[:6]
-    trained.write("two.en", [f"{one} {other}" for one, other in zip(lines, lines[1:], strict=False)])
+    trained.write("two.en", [f"{one} {other}" for one, other in pairwise(lines)])
     trained.write("two.de", trained.lines("test.de")[:5])
     dkd("evaluate", trained.output, f"data.root={trained.data}", "data.test=two", "--split=two", "--out=again").ok()
     written = dkd("translate", trained.output, trained.data / "two.en").ok()

@@ -9,12 +9,16 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from dkd.tasks.vqa.metrics.accuracy import gold_from
+from dkd.tasks.vqa.teachers.wording import other_wording
 from tests.cache.test_large_teachers import assert_same_cache_from_a_disk
 from tests.conftest import column
+from tests.tasks.vqa.projects import UNCHECKED
 
 WORDS = ["<unk>", "<pad>", "</s>", "<image>", "Red.", "Yes", "the circle", "left", "maybe", "is", "colour", "Where"]
 TEMPLATE = "{% for part in messages[0].content %}{{ '<image>' if part.type == 'image' else part.text }} {% endfor %}"
 STUDENT = ["teacher.model=./llava", "student.checkpoint=seeded-blip", "teacher.prompt=Answer: {question}"]
+STUDENT += [UNCHECKED]
 OVERRIDES = [*STUDENT, "loss.cls=0", "loss.object=0", "train.steps=3", "data.languages=en", "data.zero_shot=[]"]
 
 
@@ -87,3 +91,26 @@ def test_a_term_with_no_output_is_refused_before_any_work(blip):
 
 def test_it_can_be_read_from_a_disk(blip):
     assert_same_cache_from_a_disk(blip, *OVERRIDES)
+
+
+def test_gold_answers_in_another_language_than_the_teachers_are_refused_before_its_work(blip):
+    rows = blip.rows("train.en.jsonl")
+    blip.write_rows("train.en.jsonl", [row | {"answer": ["ja", "nein"][row["id"] % 2]} for row in rows])
+    checked = [*OVERRIDES, "teacher.check_accuracy=true"]
+    blip("run", *checked).refused("the gold answer to 0 of", "another language", "loss.pred=0")
+    assert not list(blip.cache.glob("teacher-*/*.tar"))
+
+
+@pytest.mark.parametrize(
+    ("pairs", "rival"),
+    [
+        ({("yes", "yes"): 8, ("no", "yes"): 4, ("no", "no"): 5, ("couch", "sofa"): 3, ("red", "blue"): 20}, None),
+        ({("yes", "ja"): 8, ("no", "nein"): 5, ("2", "2"): 20}, "'yes' for 'ja', and 'no' for 'nein'"),
+        ({("yes", "True"): 4, ("dog", "dog"): 9}, "'yes' for 'true'"),
+        ({("dog", "Hund"): 1, ("cat", "Katze"): 1}, None),
+    ],
+)
+def test_a_teacher_that_is_often_right_may_still_have_rival_words(pairs, rival):
+    answers, words = zip(*(pair for pair, times in pairs.items() for _ in range(times)), strict=True)
+    found = other_wording(answers, [gold_from([word]) for word in words], [*words, "red"])
+    assert rival in found if rival else found is None

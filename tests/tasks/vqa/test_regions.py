@@ -223,3 +223,20 @@ def assert_has_regions(path, images):
     assert source.check(wanted)[1] == set(map(str, images))
     for image, regions in zip(images, source.loader(torch.device("cpu"))(list(source.find(wanted))), strict=True):
         assert np.array_equal(regions.features, regions_of(image)[0]) and regions.width == 640
+
+
+def test_an_iphones_photograph_is_read_upright(tmp_path):
+    import pillow_heif
+
+    picture = Image.new("RGB", (64, 32), "red")
+    picture.paste("blue", (32, 0, 64, 32))
+    (exif := Image.Exif())[0x0112] = 6  # The camera was turned.
+    pillow_heif.from_pillow(picture).save(tmp_path / "IMG_0004.HEIC", exif=exif.tobytes(), quality=100)
+    found = open_photograph(tmp_path / "IMG_0004.HEIC")
+    assert found.size == (32, 64) and found.getpixel((16, 8))[0] > 200 and found.getpixel((16, 56))[2] > 200
+
+
+def test_a_broken_photograph_is_named_before_any_question_is_translated(fresh, t5):
+    (fresh.data / "images/3.png").write_bytes(b"No picture")
+    fresh("run", "data.languages=en,fr", "data.zero_shot=[]", f"translate.model={t5}").refused("3.png")
+    assert not (fresh.cache / "made").exists()

@@ -23,6 +23,8 @@ from dkd.tasks.translation.data.tmx import tmx_pairs
 
 TABLES = ("tsv", "csv", "jsonl", "json", "parquet", "tmx", "po")
 VALIDATION = "val"
+LONGEST_SIDE = 100_000
+"""In characters. A longer line makes no training pair, and is never tokenized whole, which would take gigabytes."""
 _LARGEST_HELD_OUT_SHARE = 0.05
 _LINE_BREAK = re.compile(r"\s*\n\s*")
 

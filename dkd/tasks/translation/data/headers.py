@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import regex
+
 from dkd.config import languages
 from dkd.errors import UserError
 from dkd.io.rows import column_name
@@ -14,6 +16,9 @@ _ROW_NUMBER_TITLES = ("id", "no", "nr")
 """They are also the codes of Indonesian, Norwegian and Southern Ndebele."""
 _TITLE = re.compile(r"[^\s.!?。]+(?:\s+[^\s.!?。]+){0,3}")
 """At most four words, and no sentence."""
+_MOST_WORDS = 4
+_WORD = regex.compile(r"\p{Lu}?\p{Ll}+|\p{Lu}+(?!\p{Ll})|\p{Lo}+")
+_WORDS_OF_TITLES = {*_ROW_NUMBER_TITLES, *_SOURCE_TITLES, *_TARGET_TITLES, "text", "sentence", "translated"} - {"no"}
 _REMEDY = "set data.columns.source and data.columns.target to the columns' names or numbers"
 
 
@@ -44,7 +49,7 @@ class Wanted(NamedTuple):
 
         has_other_text = any(title.strip() and not _language_of(title) for title in titles)
         for index in (source, target):
-            if not self.columns and has_other_text and is_row_number_title(titles[index]):
+            if not self.columns and has_other_text and _is_row_number_title(titles[index]):
                 raise UserError(
                     f"{place}: the column {titles[index]!r} could hold a language, or number the rows. Give the "
                     f"language's column its full name, or {_REMEDY}."
@@ -56,8 +61,15 @@ class Wanted(NamedTuple):
         titles = [cell for cell in cells if cell.strip()]
         if any(_in_language([title], language) for title in titles for language in (self.source, self.target)):
             return True
-        usual_titles = (*_ROW_NUMBER_TITLES, *_SOURCE_TITLES, *_TARGET_TITLES)
-        return all(column_name(title) in usual_titles or _language_of(title) for title in titles)
+        return all(map(self.may_be_title, titles))
+
+    def may_be_title(self, cell: str) -> bool:
+        """Whether a cell is short, and names a language or a role, as `translation.de`, `deText` or `src_text` do."""
+        words = [word.lower() for word in _WORD.findall(cell)]
+        if len(words) > _MOST_WORDS or cell.rstrip().endswith((".", "!", "?")):
+            return _is_row_number_title(cell.strip(" ."))
+        usual_words = {self.source.lower(), self.target.lower(), *_WORDS_OF_TITLES}
+        return bool(usual_words.intersection(words) or _language_of(cell))
 
     def refuse(self, place: object, titles: Sequence[str]) -> UserError:
         wanted = " and ".join(self.columns.values() or (self.source, self.target))
@@ -68,7 +80,7 @@ class Wanted(NamedTuple):
         )
 
 
-def is_row_number_title(title: str) -> bool:
+def _is_row_number_title(title: str) -> bool:
     return column_name(title) in _ROW_NUMBER_TITLES
 
 
@@ -78,7 +90,7 @@ def _titled(titles: Sequence[str], wanted: Sequence[str]) -> list[int]:
 
 def _in_language(titles: Sequence[str], language: str) -> list[int]:
     codes = {index: _language_of(title) or title for index, title in enumerate(titles)}
-    plain_codes = {index: code for index, code in codes.items() if not is_row_number_title(titles[index])}
+    plain_codes = {index: code for index, code in codes.items() if not _is_row_number_title(titles[index])}
     for offered in (plain_codes, codes):
         if best := languages.among(language, list(offered.values())):
             return [index for index, code in offered.items() if code == best]

@@ -1,6 +1,7 @@
 """Sentence pairs from a table: TSV, CSV, JSON, JSONL or Parquet."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
@@ -11,19 +12,38 @@ from dkd.errors import UserError
 from dkd.io.delimited import read_cells
 from dkd.io.lines import any_lines
 from dkd.io.rows import read_table, suffix
-from dkd.tasks.translation.data.headers import Wanted, is_row_number_title
+from dkd.tasks.translation.data.headers import Wanted
 
 Pair = tuple[str, str]
 _Row = tuple[list[str], str]
 _Note = Callable[[Sequence[str]], object]
 _ROWS_THAT_SHOW_THE_FORM = 200
+_PAIRS_THAT_SHOW_IDS = 20
+_ID = re.compile(r"\d+\.|(?=.*\d)[\w.:/#-]*\w", re.ASCII)
+"""A number, or one word in ASCII with a digit in it."""
 
 
 def table_pairs(path: Path, wanted: Wanted, note_columns: _Note = lambda _: None) -> Iterator[Pair]:
     """It calls `note_columns` with a description of the two columns that it reads."""
     if suffix(path) in (".tsv", ".csv"):
-        return _from_cells(path, wanted, note_columns)
-    return _from_rows(read_table(path, "pair"), wanted, note_columns)
+        pairs = _from_cells(path, wanted, note_columns)
+    else:
+        pairs = _from_rows(read_table(path, "pair"), wanted, note_columns)
+
+    first_pairs = list(islice(pairs, _PAIRS_THAT_SHOW_IDS))
+    if first_pairs and not wanted.columns:
+        _refuse_ids(path, first_pairs, wanted)
+    yield from chain(first_pairs, pairs)
+
+
+def _refuse_ids(path: Path, pairs: list[Pair], wanted: Wanted) -> None:
+    """A title such as `id`, `no` or `sr` is also a language's code."""
+    for side, language in enumerate((wanted.source, wanted.target)):
+        if all(_ID.fullmatch(pair[side].strip()) and pair[0] != pair[1] for pair in pairs):
+            raise UserError(
+                f"{path}: the column for {language} has {pairs[0][side].strip()!r} and the like, so it numbers the "
+                "rows. Check data.source and data.target, or set data.columns.source and data.columns.target."
+            )
 
 
 def _from_cells(path: Path, wanted: Wanted, note_columns: _Note) -> Iterator[Pair]:
@@ -39,7 +59,6 @@ def _from_cells(path: Path, wanted: Wanted, note_columns: _Note) -> Iterator[Pai
 
     indices, has_header = _columns(titles[:width], wanted, place)
     note_columns([repr(titles[index]) if has_header else f"number {index + 1}" for index in indices])
-    doubtful = [index for index in indices if has_header and is_row_number_title(titles[index])]
 
     for cells, place in rows if has_header else chain([first], rows):
         if len(cells) <= max(indices) or any(cell.strip() for cell in cells[width:]):
@@ -47,9 +66,6 @@ def _from_cells(path: Path, wanted: Wanted, note_columns: _Note) -> Iterator[Pai
                 f"{place} has {len(cells)} cells, and the first row {width}. Remove any {delimiter!r} or line break "
                 "inside a sentence, or put that cell in quotes."
             )
-        for index in doubtful:
-            _refuse_row_number(titles[index], cells[index], place)
-        doubtful = []
         yield cells[indices[0]], cells[indices[1]]
 
 
@@ -58,19 +74,13 @@ def _columns(titles: list[str], wanted: Wanted, place: str) -> tuple[Sequence[in
     given = [wanted.columns.get(role, "") for role in ("source", "target")]
     numbers = [int(number) - 1 for number in given if number.isdecimal()]
     if len(numbers) == 2 and all(0 <= number < len(titles) for number in numbers):
-        by_language = wanted._replace(columns={})
-        return numbers, all(by_language.may_be_header([titles[number]]) and titles[number] for number in numbers)
+        return numbers, all(wanted.may_be_title(titles[number]) for number in numbers)
 
     if named := wanted.among(titles, place):
         return named, True
     if len(titles) == 2 and not wanted.columns and not wanted.may_be_header(titles):
         return (0, 1), False
     raise wanted.refuse(place, titles)
-
-
-def _refuse_row_number(title: str, cell: object, place: str) -> None:
-    if str(cell).strip().isdecimal():
-        raise UserError(f"{place}: the column {title!r} numbers the rows. Check data.source, data.target and the file.")
 
 
 def _without_titles(rows: Iterator[_Row], wanted: Wanted) -> Iterator[_Row]:
@@ -110,8 +120,6 @@ def _from_rows(rows: Iterator[tuple[dict[str, Any], str]], wanted: Wanted, note_
             if not (indices := wanted.among(titles, place)):
                 raise wanted.refuse(place, titles)
             keys = [titles[index] for index in indices]
-            for key in filter(is_row_number_title, keys):
-                _refuse_row_number(key, row[key], place)
             note_columns(list(map(repr, keys)))
 
         source, target = ("" if row.get(key) is None else row[key] for key in keys)

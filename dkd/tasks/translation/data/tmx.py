@@ -20,7 +20,7 @@ _PAIRED_CODES = ("bpt", "ept")
 _GAP = "\0"
 """Where a code stood that may have been a line break or a placeholder. No XML has this character."""
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-_GAP_BETWEEN_WORDS = regex.compile(rf"(?<=[^\s\0(\[{_UNSPACED}])\0+(?=[^\W{_UNSPACED}])")
+_GAP_BETWEEN_WORDS = regex.compile(rf"(?<=[^\s\0(\[{_UNSPACED}])\0+(?=[\"„“«(\[¿¡]*[^\W{_UNSPACED}])")
 
 
 def tmx_pairs(path: Path, source: str, target: str) -> Iterator[tuple[str, str]]:

@@ -29,6 +29,7 @@ from dkd.task import Assets, Column, Preprocessor, Record, Source, SplitStats
 from dkd.tasks.translation import columns
 from dkd.tasks.translation.data import overlap
 from dkd.tasks.translation.data.batch import SIDES
+from dkd.tasks.translation.data.corpus import LONGEST_SIDE
 from dkd.tasks.translation.data.spec import TranslationData
 from dkd.tasks.translation.models.start import refuse_other_student
 from dkd.tasks.translation.models.vocabulary import STUDENT_ONLY, Vocabulary
@@ -100,7 +101,7 @@ class PairsColumn(Column):
 
     def _lines(self, title: str) -> Iterator[list[str]]:
         chunks = _chunks(chain.from_iterable(self._groups()), title)
-        return ([pair[side].strip() for pair in chunk for side in SIDES] for chunk in chunks)
+        return ([pair[side].strip()[:LONGEST_SIDE] for pair in chunk for side in SIDES] for chunk in chunks)
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
         self.data.check_evaluated()
@@ -126,7 +127,7 @@ class PairsColumn(Column):
             return 0
         text_encoder.refuse_an_unused_decoder(recipe)
         if name == SEEDED:
-            lines = (pair[side] for pair in chain.from_iterable(self._groups()) for side in SIDES)
+            lines = (pair[side][:LONGEST_SIDE] for pair in chain.from_iterable(self._groups()) for side in SIDES)
             encoders.seeded_tokenizer(recipe.teacher.seeded, lines).save(str(folder / text_encoder.SEEDED_TOKENIZER))
         with deferring():  # So that no weight is read.
             width, reads = text_encoder.teacher_encoder(recipe, folder).shape()

@@ -8,6 +8,7 @@ from dkd.errors import UserError
 from dkd.task import Preprocessor, Record, Sample
 from dkd.tasks.translation import columns
 from dkd.tasks.translation.data.batch import SIDES
+from dkd.tasks.translation.data.corpus import LONGEST_SIDE
 from dkd.tasks.translation.models.vocabulary import Vocabulary
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers.shared_pieces import SharedPieces, translator_of
@@ -22,7 +23,7 @@ class Tokenizing(Preprocessor):
         self.agreeing, self.differing, self.example = 0, 0, ""
 
     def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
-        sources, targets = ([record[side].strip() for record in records] for side in SIDES)
+        sources, targets = ([record[side].strip()[:LONGEST_SIDE] for record in records] for side in SIDES)
         samples: list[Sample | None] = []
         for record, source, target in zip(
             records, self.vocabulary.encode(sources), self._targets(targets), strict=True
@@ -60,7 +61,7 @@ class Tokenizing(Preprocessor):
         data = self.recipe.data
         if min(lengths) <= 2:
             return "for an empty side"
-        if max(lengths) > data.max_tokens:
+        if max(lengths) > data.max_tokens or any(len(record[side]) > LONGEST_SIDE for side in SIDES):
             return "for their length"
         if data.max_length_ratio and _ratio(lengths) > data.max_length_ratio:
             return "for their unequal lengths"

@@ -23,6 +23,7 @@ from dkd.models.seq2seq import Search, Seq2Seq
 from dkd.reporting.progress import Progress, counted
 from dkd.task import Assets, Column, Fault, Preprocessor, Record, Sample, Source, SplitStats, StoredColumn
 from dkd.tasks.translation.columns import Generated
+from dkd.tasks.translation.data.corpus import LONGEST_SIDE
 from dkd.tasks.translation.data.spec import TranslationData
 from dkd.tasks.translation.recipe import TranslationRecipe
 
@@ -142,7 +143,8 @@ class _Translating(Preprocessor):
     search: Search
 
     def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
-        texts = sorted({record["text"] for record in records} - {""}, key=lambda text: (len(text), text))
+        distinct = {record["text"] for record in records if 0 < len(record["text"]) <= LONGEST_SIDE}
+        texts = sorted(distinct, key=lambda text: (len(text), text))
         found: dict[str, str] = {}
         for start in range(0, len(texts), _AT_A_TIME):
             some = texts[start : start + _AT_A_TIME]
