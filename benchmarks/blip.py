@@ -21,8 +21,9 @@ from speed.one_core import on_one_core
 from transformers import AutoProcessor, BlipForQuestionAnswering
 
 from dkd.cache.joined import JoinedReader, check_cache
-from dkd.task import Record, Task
-from dkd.task.registry import load_task
+from dkd.sdk.data import Record
+from dkd.sdk.registry import load_task
+from dkd.sdk.task import Task
 from dkd.tasks.vqa.data.questions.answers import ANSWERS, read_answers
 from dkd.tasks.vqa.metrics.accuracy import Gold
 

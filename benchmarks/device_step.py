@@ -19,7 +19,7 @@ from speed import made_up, ours, passes, traffic
 from speed.setting import LARGE, Setting
 from speed.simulated_device import SimulatedDevice
 
-from dkd.models.layers import enable_checkpointing
+from dkd.sdk.nn.layers import enable_checkpointing
 from dkd.training.loader import StepDataset, to_device
 
 _PAIRS, _IMAGES, _BATCH_TOKENS = 29_000, 1000, 2048

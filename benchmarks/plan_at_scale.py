@@ -12,8 +12,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from dkd.cache.format import index_type
-from dkd.task import ByExamples, ByTokens
-from dkd.task.student import Batching
+from dkd.sdk.student import Batching, ByExamples, ByTokens
 from dkd.training.plan import BatchPlan
 
 

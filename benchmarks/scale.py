@@ -18,7 +18,7 @@ from speed.setting import Setting, hardware
 
 from dkd.cache.joined import check_cache
 from dkd.distributed import heap
-from dkd.task import ByExamples, ByTokens
+from dkd.sdk.student import ByExamples, ByTokens
 from dkd.training.plan import BatchPlan
 
 H100, LINK = 989e12, 50e9

@@ -23,7 +23,7 @@ from speed.ours import Training
 from speed.setting import LARGE, SMALL, Setting, Shape, hardware
 from speed.turns import CORES, Side, done_lines, take_turns
 
-from dkd.models import precision
+from dkd.sdk.nn import precision
 
 TARGETS = {
     "translation_vs_plain": 6.0,

@@ -16,14 +16,14 @@ import torch
 import typer
 from speed.one_core import on_one_core
 
-from dkd.models import hub
-from dkd.models.ct2 import Ct2Translator
-from dkd.models.ct2_conversion import convert
-from dkd.models.ct2_export import export
-from dkd.models.exports import find_export, place_of
-from dkd.models.seq2seq import Seq2Seq
+from dkd.sdk.models import hub
+from dkd.sdk.models.exports import find_export, place_of
 from dkd.tasks.translation.data.corpus import Corpus
 from dkd.tasks.translation.metrics.bleu import score
+from dkd.translate.ct2 import Ct2Translator
+from dkd.translate.ct2_conversion import convert
+from dkd.translate.ct2_export import export
+from dkd.translate.seq2seq import Seq2Seq
 
 TEACHER, TESTS = "google-t5/t5-base", ("test_2016_flickr", "test_2017_flickr")
 app = typer.Typer(callback=on_one_core)

@@ -16,7 +16,7 @@ from transformers import LxmertConfig, LxmertForQuestionAnswering
 
 from dkd.cache.joined import JoinedReader, check_cache
 from dkd.runs.folder import RunFolder
-from dkd.task.registry import load_task
+from dkd.sdk.registry import load_task
 from dkd.tasks.vqa.data.questions.answers import read_answers
 
 

@@ -10,27 +10,22 @@ from dkd.io.locks import locked_if_writable as locked
 from dkd.io.rows import read_table, tables_named
 from dkd.io.storage import write_new
 from dkd.launch.command import run
-from dkd.losses.next_token import OutputLayer
-from dkd.losses.sparse import SparseTargets, output_layer_bytes, sparsify
-from dkd.models.exports import Export
-from dkd.models.hub import Model
-from dkd.models.placement import once as load_once
-from dkd.models.placement import place
-from dkd.models.precision import DTYPES
-from dkd.models.saving import save_model, save_tokenizer
-from dkd.models.shapes import Shapes, by_length
 from dkd.reporting.progress import Progress
 from dkd.reporting.sections import ReportSection
 from dkd.reporting.tables import Table
-from dkd.task.base import Task
-from dkd.task.data import DataSpec, Record, Splits
-from dkd.task.faults import Fault, StoredColumn
-from dkd.task.method.hooks import Metric, Tensors
-from dkd.task.method.loading import load_config, load_model, load_tokenizer, source_of_file, source_of_model
-from dkd.task.method.method import Method
-from dkd.task.method.recipe import Data, Recipe, Student, Teacher
-from dkd.task.metrics import AnalyzedRun, MetricsSpec, Statistics
-from dkd.task.student import (
+from dkd.sdk.batching.shapes import Shapes, by_length
+from dkd.sdk.data import DataSpec, Record, Splits
+from dkd.sdk.faults import Fault, StoredColumn
+from dkd.sdk.method.hooks import Metric, Tensors
+from dkd.sdk.method.method import Method
+from dkd.sdk.method.recipe import Data, Recipe, Student, Teacher
+from dkd.sdk.metrics import AnalyzedRun, MetricsSpec, Statistics
+from dkd.sdk.models.exports import Export
+from dkd.sdk.models.hub import Model
+from dkd.sdk.models.loading import load_config, load_model, load_tokenizer, source_of_file, source_of_model
+from dkd.sdk.models.saving import save_model, save_tokenizer
+from dkd.sdk.nn.precision import DTYPES
+from dkd.sdk.student import (
     ByExamples,
     ByTokens,
     CardInfo,
@@ -41,7 +36,12 @@ from dkd.task.student import (
     StudentModel,
     StudentSpec,
 )
-from dkd.task.teacher import Assets, Column, Fields, Preprocessor, RecordsColumn, Sample, SplitStats, TeacherSpec
+from dkd.sdk.targets.output_layer import OutputLayer
+from dkd.sdk.targets.sparse import SparseTargets, output_layer_bytes, sparsify
+from dkd.sdk.task import Task
+from dkd.sdk.teacher import Assets, Column, Fields, Preprocessor, RecordsColumn, Sample, SplitStats, TeacherSpec
+from dkd.weights.placement import once as load_once
+from dkd.weights.placement import place
 
 __all__ = ["Failure", "UserError", "run"]
 # A task as a `Method`.

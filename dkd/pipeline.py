@@ -18,12 +18,13 @@ from dkd.distributed.ranks import Ranks
 from dkd.distributed.workers import Workers
 from dkd.errors import Failure, Stopped, UserError
 from dkd.io.locks import locked
-from dkd.models import hub
-from dkd.models.pretrained import refuse_unloadable
 from dkd.reporting.progress import log
 from dkd.runs.folder import IDENTITY, RunFolder
-from dkd.task import Column, Task
-from dkd.task.registry import teacher_task
+from dkd.sdk.models import hub
+from dkd.sdk.models.pretrained import refuse_unloadable
+from dkd.sdk.registry import teacher_task
+from dkd.sdk.task import Task
+from dkd.sdk.teacher import Column
 from dkd.tracking.store import open_store
 from dkd.training.fitting import check_fit
 from dkd.training.memory import FOR_A_TEACHER, advice, explaining_out_of_memory

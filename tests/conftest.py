@@ -16,9 +16,9 @@ import torch
 from hypothesis import settings
 
 from dkd.cli.app import main
-from dkd.models import hub
 from dkd.runs.folder import RunFolder
-from dkd.task.registry import load_task
+from dkd.sdk.models import hub
+from dkd.sdk.registry import load_task
 from dkd.tasks.translation.data import sample
 
 torch.set_num_threads(1)  # Tests run side by side, and then more threads only wait for each other.

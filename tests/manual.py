@@ -6,8 +6,8 @@ import subprocess
 from pathlib import Path
 
 from dkd.config.files import shipped_names
+from dkd.sdk.registry import load_task
 from dkd.sweeps.sweep import Sweep
-from dkd.task.registry import load_task
 
 DOCS = Path(__file__).parent.parent / "docs"
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]

@@ -5,7 +5,7 @@ import pytest
 
 from dkd.cache.layout import cache_folder
 from dkd.config.files import shipped_names
-from dkd.task.registry import teacher_task
+from dkd.sdk.registry import teacher_task
 from docs.write_recipes import PAGE, page
 from tests.manual import PAGES, trained, writers
 

@@ -13,7 +13,7 @@ import pytest
 from dkd.io.lines import LARGEST_TEXT, LONGEST_LINE, read_lines
 from dkd.io.rows import read_table
 from dkd.io.text_yaml import DEEPEST
-from dkd.task.registry import load_task
+from dkd.sdk.registry import load_task
 from tests.conftest import dkd
 from tests.launching import finish, start
 

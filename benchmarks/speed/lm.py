@@ -12,7 +12,7 @@ import transformers
 
 from dkd.cache.layout import cache_folder
 from dkd.io.rows import read_table
-from dkd.models import hub
+from dkd.sdk.models import hub
 from dkd.tasks.lm.tokens import Encoder, predicted
 from speed import made_up, peer
 from speed.ours import FOR_EVER, Job

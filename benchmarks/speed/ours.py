@@ -12,9 +12,10 @@ from typing import Any
 from dkd.cache.joined import JoinedReader, check_cache
 from dkd.cache.layout import cache_folder
 from dkd.runs.metrics_file import METRICS, read_metrics
-from dkd.task import ByTokens, Task
-from dkd.task.registry import load_task
-from dkd.training.overlap import overlapping_rows, plan_without
+from dkd.sdk.registry import load_task
+from dkd.sdk.student import ByTokens
+from dkd.sdk.task import Task
+from dkd.training.leakage import overlapping_rows, plan_without
 from speed import made_up
 from speed.setting import DROPOUT, LARGE, SMOOTHING, Setting, Shape
 from speed.turns import Side

@@ -8,12 +8,12 @@ from torch._dynamo.backends.debugging import aot_eager
 from torch.utils._pytree import tree_leaves
 
 from dkd.cache.joined import JoinedReader, check_cache
-from dkd.models.layers import layers_of
-from dkd.task import StudentModel, Task
-from dkd.task.student import Batch
-from dkd.training.compiling import compile_by_layer, compile_whole
+from dkd.sdk.nn.layers import layers_of
+from dkd.sdk.student import Batch, StudentModel
+from dkd.sdk.task import Task
+from dkd.sharding.compiling import compile_by_layer, compile_whole
+from dkd.training.leakage import overlapping_rows, plan_without
 from dkd.training.loader import Step, StepDataset
-from dkd.training.overlap import overlapping_rows, plan_without
 
 
 def steps_of(task: Task[Any], *, has_fixed_shapes: bool = True, rank: int = 0, ranks: int = 1) -> StepDataset:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from dkd.models.precision import Precision, choose
+from dkd.sdk.nn.precision import Precision, choose
 from speed.turns import CORES
 
 DROPOUT = SMOOTHING = 0.1

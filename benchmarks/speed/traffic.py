@@ -12,10 +12,10 @@ from torch._inductor import config as inductor_config
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from dkd.models.layers import enable_checkpointing
+from dkd.sdk.nn.layers import enable_checkpointing
+from dkd.sharding.compiling import compile_by_layer
 from dkd.tasks.lm.attention import packed_arguments
 from dkd.tasks.lm.network import CausalModel
-from dkd.training.compiling import compile_by_layer
 
 QWEN3_4B = {
     "hidden_size": 2560,

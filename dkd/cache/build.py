@@ -31,9 +31,11 @@ from dkd.distributed.ranks import Ranks
 from dkd.errors import UserError
 from dkd.io.locks import locked
 from dkd.io.storage import discard, refuse_full_disk
-from dkd.models import placement, precision
 from dkd.reporting.progress import Progress, figure, log
-from dkd.task import Assets, Column, Record, Sample, SplitStats
+from dkd.sdk.data import Record
+from dkd.sdk.nn import precision
+from dkd.sdk.teacher import Assets, Column, Sample, SplitStats
+from dkd.weights import placement
 
 Processed = tuple[ShardSpec, Sequence[int], list[Sample | None], Counter[str]]
 

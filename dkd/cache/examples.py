@@ -8,7 +8,7 @@ from dkd.cache.format import ASSETS, Manifest, Unbuilt
 from dkd.cache.joined import CacheColumns
 from dkd.cache.remote import Remote
 from dkd.cache.staging import Staging
-from dkd.task import Record
+from dkd.sdk.data import Record
 
 LOSS_START = "⟦"
 LOSS_END = "⟧"

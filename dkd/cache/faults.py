@@ -15,7 +15,10 @@ from dkd.errors import UserError
 from dkd.io import digests
 from dkd.io.storage import write_text
 from dkd.reporting.progress import log
-from dkd.task import Column, Fault, Record, StoredColumn, Task
+from dkd.sdk.data import Record
+from dkd.sdk.faults import Fault, StoredColumn
+from dkd.sdk.task import Task
+from dkd.sdk.teacher import Column
 
 _RECORDS_AT_A_TIME = 256
 _warn_once = cache(log.warning)

@@ -6,8 +6,9 @@ from typing import Any
 from dkd.cache.format import FingerprintInputs, Manifest
 from dkd.config.recipe import Cache
 from dkd.errors import UserError
-from dkd.models import hub
-from dkd.task import Column, Source
+from dkd.io.digests import Source
+from dkd.sdk.models import hub
+from dkd.sdk.teacher import Column
 
 Manifests = Mapping[str, Manifest]
 

@@ -19,8 +19,8 @@ from pydantic import AfterValidator, BaseModel
 
 from dkd.errors import UserError
 from dkd.io import digests
+from dkd.io.digests import Source
 from dkd.io.storage import Document
-from dkd.task import Source
 
 MANIFEST, ASSETS, BUILD = "manifest.json", "assets", "build"
 STARTED = f"{BUILD}/started.json"

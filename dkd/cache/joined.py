@@ -17,7 +17,9 @@ from dkd.cache.remote import Range, Remote
 from dkd.config.recipe import Recipe
 from dkd.io import digests
 from dkd.reporting.progress import Progress, log
-from dkd.task import Assets, Column, Fields, Record, Sample, Task
+from dkd.sdk.data import Record
+from dkd.sdk.task import Task
+from dkd.sdk.teacher import Assets, Column, Fields, Sample
 
 
 class _Assets(dict[str, Path]):

@@ -19,20 +19,11 @@ from dkd.cache.format import FingerprintInputs, stored_inputs
 from dkd.cache.remote import Remote
 from dkd.config.recipe import Recipe
 from dkd.errors import UserError
-from dkd.task import (
-    Assets,
-    Column,
-    DataSpec,
-    Fault,
-    Preprocessor,
-    Record,
-    RecordsColumn,
-    Sample,
-    Source,
-    SplitStats,
-    StoredColumn,
-    Task,
-)
+from dkd.io.digests import Source
+from dkd.sdk.data import DataSpec, Record
+from dkd.sdk.faults import Fault, StoredColumn
+from dkd.sdk.task import Task
+from dkd.sdk.teacher import Assets, Column, Preprocessor, RecordsColumn, Sample, SplitStats
 
 _SCORED_KEYS = ("data.validation", "data.test")
 

@@ -22,7 +22,8 @@ from dkd.io import digests
 from dkd.io.locks import locked
 from dkd.io.storage import atomic
 from dkd.reporting.progress import log
-from dkd.task import Column, Task
+from dkd.sdk.task import Task
+from dkd.sdk.teacher import Column
 
 
 @dataclass

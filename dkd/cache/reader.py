@@ -14,7 +14,7 @@ import numpy as np
 
 from dkd.cache.format import Split, damaged, index_name, prefixes_name
 from dkd.cache.remote import Range, Remote
-from dkd.task import Sample
+from dkd.sdk.teacher import Sample
 
 
 class SplitReader:

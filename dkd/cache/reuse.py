@@ -13,7 +13,7 @@ from dkd.cache.format import ASSETS, FingerprintInputs, Manifest, Shard, read_ma
 from dkd.cache.inspection import is_intact
 from dkd.cache.joined import CacheColumns
 from dkd.errors import UserError
-from dkd.task import Column
+from dkd.sdk.teacher import Column
 
 Names = Iterable[str]
 

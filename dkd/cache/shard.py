@@ -15,7 +15,7 @@ from dkd.cache.format import Field, Shard, index_type
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.io.storage import atomic
-from dkd.task import Sample
+from dkd.sdk.teacher import Sample
 
 Dtypes = Mapping[str, str]
 

@@ -21,7 +21,7 @@ from dkd.cache.shard import index_rows, prefix_checksums, write_shard
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.io.storage import atomic, discard, give_usual_mode, write_text
-from dkd.task import Sample
+from dkd.sdk.teacher import Sample
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from typing import Annotated, TextIO, cast
 import typer
 
 from dkd import __version__
-from dkd.cli import cluster, data, doctor, languages, recipes, review, stages, students, sweeps, vqa
+from dkd.cli import cluster, data, doctor, evaluate, recipes, review, stages, sweeps
+from dkd.commands.plugin import installed_commands
 from dkd.errors import Failure, UserError
 from dkd.launch.local import end_with_parent
 from dkd.reporting.progress import LastingStream, start_logging
@@ -23,13 +24,16 @@ app.add_typer(stages.app)
 app.add_typer(sweeps.app)
 app.add_typer(cluster.app)
 app.add_typer(review.app)
-app.add_typer(students.app)
-app.add_typer(vqa.app)
+app.add_typer(evaluate.app)
 app.add_typer(doctor.app)
-students.score.add_typer(vqa.score)
-data.app.add_typer(vqa.data)
-data.app.add_typer(languages.app)
-app.add_typer(students.score, name="score")
+
+score = typer.Typer(no_args_is_help=True, help="Score predictions against references.")
+for task_commands in installed_commands().values():
+    app.add_typer(task_commands.main)
+    data.app.add_typer(task_commands.data)
+    score.add_typer(task_commands.score)
+
+app.add_typer(score, name="score")
 app.add_typer(data.app, name="data")
 app.add_typer(recipes.app, name="recipes")
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dkd.cli.options import AsJson, Overrides, RecipeName
-from dkd.cli.report import Result, report, stdout_to_stderr
+from dkd.commands.options import AsJson, Overrides, RecipeName
+from dkd.commands.output import Result, report, stdout_to_stderr
 from dkd.config.stages import Stage
 from dkd.errors import UserError
 from dkd.reporting.progress import log
 
 if TYPE_CHECKING:
-    from dkd.task import Task
+    from dkd.sdk.task import Task
 
 app = typer.Typer()
 
@@ -42,11 +42,11 @@ def submit(
     from dkd.launch.site import Site
     from dkd.launch.slurm import Submission
     from dkd.runs.folder import RunFolder
+    from dkd.sdk.registry import load_task
     from dkd.sweeps.caches import Caches
     from dkd.sweeps.driver import earlier_record
     from dkd.sweeps.submit import submit_sweep
     from dkd.sweeps.sweep import Sweep
-    from dkd.task.registry import load_task
     from dkd.tracking.store import open_store
 
     sweep = Sweep.load(recipe, overrides or []) if is_sweep(read_settings(find(recipe))) else None
@@ -102,7 +102,7 @@ def check_nodes(recipe: RecipeName, overrides: Overrides = None) -> None:
     """What the job of `dkd submit --check` runs on each rank."""
     from dkd.distributed.ranks import join
     from dkd.launch import check, links
-    from dkd.task.registry import load_task
+    from dkd.sdk.registry import load_task
 
     task = load_task(recipe, overrides or [])
     results = os.fdopen(os.dup(1), "w", encoding="utf-8")

@@ -5,28 +5,28 @@ from typing import Annotated
 
 import typer
 
-from dkd.cli.options import AsJson
-from dkd.cli.report import report
+from dkd.commands.options import AsJson
+from dkd.commands.output import report
+from dkd.commands.plugin import installed_commands
 from dkd.errors import UserError
+from dkd.io.download import Public, get_corpus
 
 app = typer.Typer(no_args_is_help=True, help="Get corpora, and prepare them.")
 
 
 @app.command()
 def sample(folder: Annotated[Path, typer.Argument(metavar="DIR")], as_json: AsJson = False) -> None:
-    """Write the generated samples into DIR/translation, DIR/vqa and DIR/lm."""
-    from dkd.tasks.lm import sample as lm
-    from dkd.tasks.translation.data import sample as translation
-    from dkd.tasks.vqa.data import sample as vqa
-
-    _list(translation.write(folder / "translation") + vqa.write(folder / "vqa") + lm.write(folder / "lm"), as_json)
+    """Write each task's generated sample into a folder of its name, such as DIR/translation, DIR/vqa and DIR/lm."""
+    files = []
+    for name, commands in installed_commands().items():
+        if commands.write_sample:
+            files += commands.write_sample(folder / name)
+    _list(files, as_json)
 
 
 @app.command()
 def get(
-    name: Annotated[
-        str, typer.Argument(help="multi30k, multi30k-descriptions, wmt16, vqa1, vqa2, xgqa or coco-features.")
-    ],
+    name: Annotated[str, typer.Argument(help="Such as multi30k, wmt16, vqa2 or xgqa. An unknown name lists them all.")],
     folder: Annotated[
         Path | None, typer.Argument(metavar="[DIR]", help="Default: data/NAME, where recipes look.")
     ] = None,
@@ -34,11 +34,9 @@ def get(
     as_json: AsJson = False,
 ) -> None:
     """Download a public corpus and check it. A download that was cut off resumes."""
-    from dkd.io.download import get_corpus
-    from dkd.tasks.translation.data import public as translation
-    from dkd.tasks.vqa.data import public as vqa
-
-    corpora = translation.CORPORA | vqa.CORPORA
+    corpora: dict[str, Public] = {}
+    for commands in installed_commands().values():
+        corpora |= commands.corpora()
     if name not in corpora:
         raise UserError(f"There is no corpus {name!r}. Choose one of: {', '.join(corpora)}.")
     _list(get_corpus(name, corpora[name], folder or Path("data", name), mirror), as_json)

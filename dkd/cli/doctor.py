@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from dkd.cli.options import AsJson, Overrides, RecipeName
-from dkd.cli.report import Result, report, stdout_to_stderr
+from dkd.commands.options import AsJson, Overrides, RecipeName
+from dkd.commands.output import Result, report, stdout_to_stderr
 
 app = typer.Typer()
 
@@ -20,7 +20,7 @@ def doctor(
 ) -> None:
     """Check the devices, memory, compiler, DeepSpeed, disk, models, data, scores and tracking. Exits 1 on a fault."""
     from dkd.launch.doctor import FAILED, FILES, INPUTS, MEMORY, examine
-    from dkd.task.registry import load_task
+    from dkd.sdk.registry import load_task
 
     with stdout_to_stderr():
         if recipe:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from dkd.cli.options import AsJson, Overrides, RecipeName
-from dkd.cli.report import report
+from dkd.commands.options import AsJson, Overrides, RecipeName
+from dkd.commands.output import report
 
 app = typer.Typer(no_args_is_help=True, help="List, show and copy the shipped recipes, sweeps and launcher files.")
 
@@ -31,7 +31,7 @@ def show(
     """Print one."""
     from dkd.config.files import find, to_yaml
     from dkd.io.lines import read_text
-    from dkd.task.registry import load_task
+    from dkd.sdk.registry import load_task
 
     print(to_yaml(load_task(name, overrides or []).recipe).rstrip() if full or overrides else read_text(find(name)))
 

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from dkd.cli.options import AsJson
-from dkd.cli.report import report, stdout_to_stderr
+from dkd.commands.options import AsJson
+from dkd.commands.output import report, stdout_to_stderr
 
 app = typer.Typer()
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dkd.cli.options import AsJson, Overrides, RankCount, RecipeName, start_ranks
-from dkd.cli.report import Result, describe_cache, describe_evaluation, describe_tracking, report, stdout_to_stderr
+from dkd.commands.options import AsJson, Overrides, RankCount, RecipeName, start_ranks
+from dkd.commands.output import Result, describe_cache, describe_evaluation, describe_tracking, report, stdout_to_stderr
 from dkd.config.stages import Stage
 from dkd.errors import UserError
 
@@ -71,7 +71,7 @@ def inspect(
 def _run(stages: Sequence[Stage], recipe: str, overrides: list[str], count: int | None, as_json: bool) -> None:
     from dkd import pipeline
     from dkd.distributed.ranks import join
-    from dkd.task.registry import load_task, teacher_task
+    from dkd.sdk.registry import load_task, teacher_task
 
     task = load_task(recipe, overrides)
     pipeline.check_before(stages, task)
@@ -92,7 +92,7 @@ def _run(stages: Sequence[Stage], recipe: str, overrides: list[str], count: int 
 
 
 def _describe_run(recipe: "Recipe", results: Result) -> Iterator[str]:
-    from dkd.models.exports import MODEL
+    from dkd.sdk.models.exports import MODEL
 
     yield from describe_evaluation(results)
     yield f"\nThe model of step {results['best_step']:,} is in {recipe.output / MODEL}"

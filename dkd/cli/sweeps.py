@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dkd.cli.options import AsJson
-from dkd.cli.report import Result, describe_tracking, report, stdout_to_stderr
+from dkd.commands.options import AsJson
+from dkd.commands.output import Result, describe_tracking, report, stdout_to_stderr
 
 if TYPE_CHECKING:
     from dkd.sweeps.sweep import Sweep

@@ -19,9 +19,9 @@ from dkd.codemix.links import Links, Pair
 from dkd.distributed.workers import Work, Worker, Workers
 from dkd.errors import Failure
 from dkd.io.lines import read_lines
-from dkd.models import hub
-from dkd.models.pretrained import load_weights, loading
-from dkd.models.shapes import by_length
+from dkd.sdk.batching.shapes import by_length
+from dkd.sdk.models import hub
+from dkd.sdk.models.pretrained import load_weights, loading
 
 ENOUGH_REPEATS = 5
 """How often the English text uses a word, on average, where eflomal becomes the better aligner."""

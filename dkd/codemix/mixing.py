@@ -14,8 +14,8 @@ from dkd.codemix.switching import Mixed, mix
 from dkd.config import languages
 from dkd.distributed.workers import Workers
 from dkd.errors import UserError
-from dkd.models import hub
 from dkd.reporting.progress import Progress, log
+from dkd.sdk.models import hub
 
 
 def fetch(language: str, settings: Codemix, *, encoder: bool) -> None:

@@ -14,7 +14,7 @@ from spacy.tokens import Token as Tagged
 from dkd import __version__
 from dkd.codemix import tagger, words
 from dkd.distributed.workers import Work, Worker, Workers
-from dkd.models.pretrained import loading
+from dkd.sdk.models.pretrained import loading
 
 _NAMES = ("PERSON", "GPE", "LOC", "ORG")
 _NOUNS = ("NOUN", "PROPN")

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from dkd.config.recipe import Count, Name, Section
-from dkd.models.exports import place_of
+from dkd.sdk.models.exports import place_of
 
 
 class Translate(Section):

@@ -12,8 +12,8 @@ from dkd.io.download import DownloadError, Remote, download
 from dkd.io.locks import locked
 from dkd.io.paths import expanded
 from dkd.io.storage import atomic
-from dkd.models.hub import NotDownloaded
 from dkd.reporting.progress import log
+from dkd.sdk.models.hub import NotDownloaded
 
 USUAL = "en_core_web_sm"
 PACKAGE = Remote(

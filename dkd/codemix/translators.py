@@ -12,9 +12,9 @@ from dkd.codemix import codes
 from dkd.codemix.settings import Translate
 from dkd.config import languages
 from dkd.distributed.workers import Work, Worker, Workers
-from dkd.models import hub
-from dkd.models.seq2seq import Seq2Seq
-from dkd.models.translator import Translator
+from dkd.sdk.models import hub
+from dkd.translate.seq2seq import Seq2Seq
+from dkd.translate.translator import Translator
 
 _AT_A_TIME = 256
 

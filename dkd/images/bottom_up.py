@@ -16,9 +16,10 @@ from dkd.errors import UserError
 from dkd.images.names import ImageNames, image_name
 from dkd.images.regions import FeatureKind, Loader, Regions, RegionSource
 from dkd.io import digests
+from dkd.io.digests import Source
 from dkd.io.lines import read_lines
 from dkd.reporting.progress import Progress, counted, log
-from dkd.task import Record, Source
+from dkd.sdk.data import Record
 
 _FLOAT = np.dtype("<f4")
 _ROWS_THAT_SHOW_THE_SIZE, _MOST_CUT_ROWS = 5, 100

@@ -8,9 +8,9 @@ import transformers
 from safetensors.torch import load_file
 
 from dkd.config.recipe import SEEDED, SEEDED_BLIP
-from dkd.models import hub
-from dkd.models.blip import load_blip
-from dkd.models.pretrained import load_weights, loading, seeded
+from dkd.images.blip import load_blip
+from dkd.sdk.models import hub
+from dkd.sdk.models.pretrained import load_weights, loading, seeded
 from dkd.standalone.extractors import Detector, Extractor, Grid, Patches
 
 

@@ -18,7 +18,9 @@ from dkd.images.names import ImageNames
 from dkd.images.photographs import Photographs, extractor_source
 from dkd.images.regions import EXTRACTOR, KIND, FeatureKind, Loader, Regions, RegionSource
 from dkd.io import digests
-from dkd.task import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats
+from dkd.io.digests import Source
+from dkd.sdk.data import Record
+from dkd.sdk.teacher import Assets, Column, Preprocessor, Sample, SplitStats
 
 SPLIT = "images"
 ARRAYS = ["features", "boxes"]

@@ -16,10 +16,11 @@ from dkd.images.names import PHOTOGRAPHS, ImageNames, image_name
 from dkd.images.pixels import open_photograph
 from dkd.images.regions import EXTRACTOR, FeatureKind, Loader, Regions, RegionSource
 from dkd.io import digests
-from dkd.models import hub
+from dkd.io.digests import Source
 from dkd.reporting.progress import Progress, counted, log
+from dkd.sdk.data import Record
+from dkd.sdk.models import hub
 from dkd.standalone.pixels import is_stretched
-from dkd.task import Record, Source
 
 _BATCH_ON_A_CPU, _BATCH_ON_A_GPU = 4, 64
 

@@ -10,8 +10,9 @@ from pydantic import BaseModel, Field
 
 from dkd.errors import UserError
 from dkd.images.names import ImageNames
+from dkd.io.digests import Source
+from dkd.sdk.data import Record
 from dkd.standalone.extractors import Regions
-from dkd.task import Record, Source
 
 KIND, EXTRACTOR = "regions.json", "extractor"
 

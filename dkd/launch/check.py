@@ -16,7 +16,7 @@ from dkd.errors import Failure, UserError
 from dkd.io.locks import LOCK_WAIT_SECONDS, file_lock, has_flock
 from dkd.launch.links import measure_all_reduce
 from dkd.pipeline import input_paths
-from dkd.task import Task
+from dkd.sdk.task import Task
 from dkd.tracking.store import Store
 
 

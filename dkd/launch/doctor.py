@@ -13,9 +13,10 @@ from rich.filesize import decimal
 from dkd.cache.layout import cache_folder
 from dkd.distributed.devices import local_device, usable_gpus
 from dkd.errors import UserError, first_line
-from dkd.models import hub, precision
 from dkd.pipeline import input_paths
-from dkd.task import Task
+from dkd.sdk.models import hub
+from dkd.sdk.nn import precision
+from dkd.sdk.task import Task
 from dkd.tracking.store import Store
 from dkd.training import fitting, memory
 

@@ -18,7 +18,7 @@ from dkd.io.storage import write_text
 from dkd.launch.scripts import script
 from dkd.launch.site import Site
 from dkd.reporting.progress import log
-from dkd.task import Task
+from dkd.sdk.task import Task
 
 _JOB_IDS = "jobs.txt"
 _TIME_TO_CHECK = "10:00"

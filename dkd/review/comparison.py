@@ -9,7 +9,7 @@ import numpy as np
 from dkd.errors import UserError
 from dkd.reporting.progress import log
 from dkd.review.runs import Run, by_seed
-from dkd.task import MetricsSpec, Statistics
+from dkd.sdk.metrics import MetricsSpec, Statistics
 
 RESAMPLES, _SEED = 1000, 12345  # sacreBLEU's, so that the samples are the same as its own.
 

@@ -8,14 +8,16 @@ import numpy as np
 import torch
 
 from dkd.distributed.devices import local_device
-from dkd.models.exports import MODEL
 from dkd.reporting import figures
 from dkd.reporting.sections import ReportSection
 from dkd.review import score_tables
 from dkd.review.comparison import compare
 from dkd.review.runs import Run, distinctly_named
 from dkd.runs.metrics_file import VALIDATED
-from dkd.task import AnalyzedRun, Assets, Record
+from dkd.sdk.data import Record
+from dkd.sdk.metrics import AnalyzedRun
+from dkd.sdk.models.exports import MODEL
+from dkd.sdk.teacher import Assets
 from dkd.training.rescoring import open_split, own_cache
 
 _POINTS = 200

@@ -13,8 +13,10 @@ from dkd.errors import UserError
 from dkd.io import digests
 from dkd.reporting.progress import log
 from dkd.runs.folder import IDENTITY, PREDICTIONS, SWEEP, RunFolder
+from dkd.sdk.data import Record
+from dkd.sdk.metrics import Statistics
+from dkd.sdk.task import Task
 from dkd.sweeps.record import Record as SweepRecord
-from dkd.task import Record, Statistics, Task
 
 _say_once = cache(log.info)
 

@@ -5,9 +5,10 @@ from typing import Any
 
 from dkd import __version__
 from dkd.config.recipe import SEEDED, flatten
-from dkd.models import hub
 from dkd.reporting.tables import Cell, Table, markdown_text
-from dkd.task import Scores, Task
+from dkd.sdk.metrics import Scores
+from dkd.sdk.models import hub
+from dkd.sdk.task import Task
 
 CARD = "README.md"
 _TERMS = {

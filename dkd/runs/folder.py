@@ -19,12 +19,13 @@ from dkd.config.recipe import ENDING, Recipe
 from dkd.errors import UserError
 from dkd.io.lines import read_text
 from dkd.io.storage import Document, atomic, naming, write_text
-from dkd.models.exports import MODEL
 from dkd.runs.checkpoint import Checkpoints
 from dkd.runs.metrics_file import METRICS, read_metrics
 from dkd.runs.model_folder import EXPORTED, ModelFolder
-from dkd.task import Record, Task
-from dkd.task.registry import load_task
+from dkd.sdk.data import Record
+from dkd.sdk.models.exports import MODEL
+from dkd.sdk.registry import load_task
+from dkd.sdk.task import Task
 
 IDENTITY, RECIPE, RESULTS, SWEEP = "run.json", "recipe.yaml", "results.json", "sweep.json"
 CHECKPOINTS, PREDICTIONS, REFERENCES = "checkpoints", "predictions", "references"

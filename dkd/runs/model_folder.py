@@ -11,10 +11,10 @@ from safetensors import SafetensorError, safe_open
 
 from dkd.io import digests
 from dkd.io.storage import Document, atomic, give_usual_mode, write_text
-from dkd.models.exports import MODEL
 from dkd.reporting.progress import log
 from dkd.runs.card import CARD
-from dkd.task import StudentModel
+from dkd.sdk.models.exports import MODEL
+from dkd.sdk.student import StudentModel
 
 EXPORTED, REPLACED = "export.json", "replaced"
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")

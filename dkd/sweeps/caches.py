@@ -9,9 +9,9 @@ from dkd.cache.layout import cache_folder
 from dkd.cache.placing import placed
 from dkd.errors import UserError
 from dkd.io import digests
+from dkd.sdk.task import Task
 from dkd.sweeps.space import Point
 from dkd.sweeps.sweep import Sweep
-from dkd.task import Task
 
 Contents = dict[str, str]
 """For each column's place, a digest of what shapes it."""

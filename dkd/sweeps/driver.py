@@ -23,6 +23,7 @@ from dkd.launch.local import LocalRanks, default_ranks, with_threads_divided
 from dkd.pipeline import unbuilt_stages
 from dkd.reporting.progress import Progress, log
 from dkd.runs.folder import IDENTITY, RESULTS, SWEEP, RunFolder
+from dkd.sdk.registry import load_task
 from dkd.sweeps.caches import Caches
 from dkd.sweeps.controller import SweepController
 from dkd.sweeps.ranking import ranked, summary
@@ -30,7 +31,6 @@ from dkd.sweeps.record import BEST, TRIALS, Record
 from dkd.sweeps.stop import SweepStop, stoppable
 from dkd.sweeps.sweep import BASE_FILE, SWEEP_FILE, Sweep
 from dkd.sweeps.sync import SweepSync
-from dkd.task.registry import load_task
 from dkd.tracking.store import Store
 from dkd.tracking.sync import FAILED, FINISHED
 from dkd.tracking.tracker import bring_up_to_date, track

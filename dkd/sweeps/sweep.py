@@ -11,9 +11,9 @@ from dkd.config.files import Settings, find, is_sweep, leaf_fields, merge, read_
 from dkd.config.recipe import Count, Folder, Positive, Recipe, Section, Weight, flatten
 from dkd.errors import UserError
 from dkd.io.storage import write_text
+from dkd.sdk.registry import make_task
+from dkd.sdk.task import Task
 from dkd.sweeps.space import Point, Space
-from dkd.task import Task
-from dkd.task.registry import make_task
 
 SWEEP_FILE, BASE_FILE = "sweep.yaml", "base.yaml"
 _COMBINATIONS_TO_TRY = 200

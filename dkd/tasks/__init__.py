@@ -1,1 +1,1 @@
-"""The methods. Each is one class behind `dkd.task`, found by its entry point."""
+"""The shipped tasks. Each is written against `dkd.api` and is found by its entry points, as an outside task is."""

@@ -15,13 +15,16 @@ import torch
 from dkd.config.recipe import flatten
 from dkd.distributed.ranks import Ranks
 from dkd.errors import Failure
-from dkd.models import on_demand, placement
-from dkd.models.on_demand import Fetch
-from dkd.models.precision import DTYPES, Precision
 from dkd.reporting.progress import Progress, log
 from dkd.runs.folder import PREDICTIONS, RunFolder
-from dkd.task import Predictor, Record, Scores, StudentModel, Task
-from dkd.training.state import room_for_weights
+from dkd.sdk.data import Record
+from dkd.sdk.metrics import Scores
+from dkd.sdk.nn.precision import DTYPES, Precision
+from dkd.sdk.student import Predictor, StudentModel
+from dkd.sdk.task import Task
+from dkd.sharding.state import room_for_weights
+from dkd.weights import on_demand, placement
+from dkd.weights.on_demand import Fetch
 
 SAMPLES = 5
 

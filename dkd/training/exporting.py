@@ -13,15 +13,16 @@ import torch
 from dkd.distributed.ranks import Ranks
 from dkd.errors import UserError
 from dkd.io.storage import naming
-from dkd.models import on_demand
-from dkd.models.precision import DTYPES
 from dkd.reporting.progress import log
 from dkd.runs.checkpoint import FROZEN, WEIGHTS, TrainState
 from dkd.runs.folder import RunFolder
 from dkd.runs.model_folder import ModelFolder
 from dkd.runs.shards import StoredTensors
-from dkd.task import StudentModel, Task
-from dkd.training.state import load_buffers, shapes_of
+from dkd.sdk.nn.precision import DTYPES
+from dkd.sdk.student import StudentModel
+from dkd.sdk.task import Task
+from dkd.sharding.state import load_buffers, shapes_of
+from dkd.weights import on_demand
 
 _ALIGNMENT = 64
 

@@ -6,12 +6,12 @@ import torch
 from rich.filesize import decimal
 
 from dkd.errors import UserError
-from dkd.models import precision
 from dkd.reporting.progress import counted, log
-from dkd.task import ByExamples, Task
-from dkd.task.student import ParameterCount
+from dkd.sdk.nn import precision
+from dkd.sdk.student import ByExamples, ParameterCount
+from dkd.sdk.task import Task
+from dkd.sharding.zero_config import working_bytes
 from dkd.training import memory
-from dkd.training.zero_config import working_bytes
 
 _RUNTIME_ON_A_CPU = 700_000_000
 """Python with torch, `transformers` and DeepSpeed."""

@@ -16,26 +16,16 @@ from dkd.distributed.ranks import Ranks
 from dkd.errors import Stopped, UserError
 from dkd.io.locks import locked_if_writable
 from dkd.io.storage import restore
-from dkd.models import on_demand, precision
-from dkd.models.flops import peak_rate
 from dkd.reporting.progress import Progress, counted, log, log_file
 from dkd.runs.card import card_text
 from dkd.runs.checkpoint import CheckpointInfo, TrainState
 from dkd.runs.folder import IDENTITY, RunFolder
 from dkd.runs.metrics_file import LOG, VALIDATED
 from dkd.runs.model_folder import Exported, ModelFolder
-from dkd.task import Task
-from dkd.tracking.store import Store, open_store
-from dkd.tracking.sync import FINISHED, RunSync
-from dkd.tracking.tracker import Tracker, bring_up_to_date, track
-from dkd.training.evaluation import Records, evaluate_export, validate
-from dkd.training.exporting import export
-from dkd.training.loader import StepDataset, to_device
-from dkd.training.loop import Loop
-from dkd.training.meter import small_batch_warning
-from dkd.training.overlap import overlapping_rows, plan_without, scored_records
-from dkd.training.saving import Saver
-from dkd.training.state import (
+from dkd.sdk.nn import precision
+from dkd.sdk.nn.flops import peak_rate
+from dkd.sdk.task import Task
+from dkd.sharding.state import (
     assign_buffers,
     buffers_of,
     build_student,
@@ -44,8 +34,19 @@ from dkd.training.state import (
     room_for_weights,
     shapes_of,
 )
-from dkd.training.zero import Read, ZeroEngine
-from dkd.training.zero_config import deepspeed_config
+from dkd.sharding.zero import Read, ZeroEngine
+from dkd.sharding.zero_config import deepspeed_config
+from dkd.tracking.store import Store, open_store
+from dkd.tracking.sync import FINISHED, RunSync
+from dkd.tracking.tracker import Tracker, bring_up_to_date, track
+from dkd.training.evaluation import Records, evaluate_export, validate
+from dkd.training.exporting import export
+from dkd.training.leakage import overlapping_rows, plan_without, scored_records
+from dkd.training.loader import StepDataset, to_device
+from dkd.training.loop import Loop
+from dkd.training.meter import small_batch_warning
+from dkd.training.saving import Saver
+from dkd.weights import on_demand
 
 _BATCHES_TO_LOOK_AT = 8
 _CPU = torch.device("cpu")

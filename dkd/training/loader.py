@@ -14,9 +14,10 @@ from dkd.cache.joined import JoinedReader
 from dkd.distributed import heap, signals
 from dkd.errors import Failure
 from dkd.io.storage import holds_sockets
-from dkd.models.shapes import Shapes
-from dkd.task import Fields, Sample, StudentModel, Task
-from dkd.task.student import Batch, PaddingCollator
+from dkd.sdk.batching.shapes import Shapes
+from dkd.sdk.student import Batch, PaddingCollator, StudentModel
+from dkd.sdk.task import Task
+from dkd.sdk.teacher import Fields, Sample
 from dkd.training.plan import BatchIndices, BatchPlan, divide
 
 T = TypeVar("T")

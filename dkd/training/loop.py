@@ -12,14 +12,17 @@ from dkd.config.recipe import flatten
 from dkd.distributed import stopping
 from dkd.distributed.ranks import Ranks
 from dkd.errors import Failure
-from dkd.models.flops import peak_rate
-from dkd.models.precision import DTYPES
 from dkd.reporting.progress import Progress, log
 from dkd.runs.checkpoint import OPTIMIZER, WEIGHTS, TrainState
 from dkd.runs.folder import RunFolder
 from dkd.runs.metrics_file import VALIDATED
 from dkd.runs.shards import Piece, Pieces
-from dkd.task import StudentModel, Task
+from dkd.sdk.nn.flops import peak_rate
+from dkd.sdk.nn.precision import DTYPES
+from dkd.sdk.student import StudentModel
+from dkd.sdk.task import Task
+from dkd.sharding.state import assign_buffers, buffers_of, room_for_weights
+from dkd.sharding.zero import ZeroEngine
 from dkd.tracking.tracker import Tracker
 from dkd.training.agreement import Agreement
 from dkd.training.evaluation import Records, validate, validation_dtype
@@ -27,9 +30,7 @@ from dkd.training.loader import StepDataset
 from dkd.training.meter import ThroughputMeter
 from dkd.training.saving import Saver
 from dkd.training.schedule import learning_rate
-from dkd.training.state import assign_buffers, buffers_of, room_for_weights
 from dkd.training.trace import traced
-from dkd.training.zero import ZeroEngine
 
 
 @dataclass

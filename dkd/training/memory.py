@@ -10,8 +10,8 @@ import psutil
 
 from dkd.config.recipe import Train
 from dkd.errors import Failure, first_line, is_out_of_memory
-from dkd.models.precision import DTYPES, Precision
-from dkd.task.student import ParameterCount
+from dkd.sdk.nn.precision import DTYPES, Precision
+from dkd.sdk.student import ParameterCount
 
 FOR_A_TEACHER = (
     "Lower the teacher's batch (teacher.batch_size or teacher.batch_tokens) or cache.shard_size, run it in bf16, "

@@ -17,8 +17,7 @@ import numpy as np
 from numpy.random import RandomState  # Unlike Generator, it promises the same stream in every version of NumPy.
 
 from dkd.errors import UserError
-from dkd.task import ByExamples, ByTokens
-from dkd.task.student import Batching
+from dkd.sdk.student import Batching, ByExamples, ByTokens
 
 _BATCHES_A_WINDOW = 8
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples spread evenly between 0 and 1.

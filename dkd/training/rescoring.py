@@ -18,12 +18,13 @@ from dkd.config.files import public_override
 from dkd.distributed.ranks import Ranks
 from dkd.errors import UserError
 from dkd.io.locks import locked
-from dkd.models.exports import MODEL
 from dkd.reporting.progress import counted, log
 from dkd.runs.folder import IDENTITY, PREDICTIONS, RECIPE, REFERENCES, RESULTS, RunFolder
-from dkd.task import Record, Task
+from dkd.sdk.data import Record
+from dkd.sdk.models.exports import MODEL
+from dkd.sdk.task import Task
 from dkd.training.evaluation import Records, evaluate_export
-from dkd.training.overlap import overlapping_rows
+from dkd.training.leakage import overlapping_rows
 
 _EARLIER, _SCRATCH = "earlier", ".evaluation.partial"
 _WRITTEN = (PREDICTIONS, REFERENCES, RESULTS)

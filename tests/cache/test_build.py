@@ -14,7 +14,7 @@ from dkd.cache.reader import SplitReader
 from dkd.cache.shard import write_shard
 from dkd.errors import UserError
 from dkd.io import locks
-from dkd.task import Sample
+from dkd.sdk.teacher import Sample
 from dkd.tasks.translation.teachers.outputs import TextTeacher
 from dkd.tasks.translation.teachers.pairs import PairsColumn
 from tests.conftest import contents, dkd, flip_byte

@@ -3,7 +3,7 @@ from pathlib import Path
 import yaml
 
 from dkd.config.files import SHIPPED
-from dkd.task.registry import load_task
+from dkd.sdk.registry import load_task
 from tests.conftest import dkd
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from dkd.codemix import tagger
-from dkd.models import hub
+from dkd.sdk.models import hub
 from tests.conftest import downloaded
 
 

@@ -20,8 +20,8 @@ from speed.simulated_device import SimulatedDevice
 from dkd.cache.build import build_columns
 from dkd.cache.joined import CacheColumns, JoinedReader, check_cache
 from dkd.distributed.ranks import join
-from dkd.models.precision import DTYPES
-from dkd.task.registry import load_task
+from dkd.sdk.nn.precision import DTYPES
+from dkd.sdk.registry import load_task
 from dkd.tasks.translation import losses
 from dkd.training.evaluation import evaluate, validation_dtype
 from dkd.training.loader import to_device

@@ -7,8 +7,8 @@ import pytest
 import torch
 from speed import passes
 
-from dkd.models.layers import enable_checkpointing
-from dkd.task.registry import load_task
+from dkd.sdk.nn.layers import enable_checkpointing
+from dkd.sdk.registry import load_task
 from dkd.tasks.translation import losses
 from dkd.tasks.translation.models import network
 from dkd.training.loader import to_device

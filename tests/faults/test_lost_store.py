@@ -13,7 +13,7 @@ from mlflow import MlflowClient
 
 from tests.conftest import column
 from tests.faults.jobs import ENDLESS, Job, free_port, run, steps_logged, wait_until
-from tests.training.test_tracking import history, take_steps_again
+from tests.tracking.test_tracking import history, take_steps_again
 
 
 class Server:

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from pydantic import create_model
 
+from dkd.sdk.registry import load_task
 from dkd.sweeps import space, sweep
 from dkd.sweeps.record import Record
-from dkd.task.registry import load_task
 from dkd.tasks.translation.task import Translation
 from dkd.tasks.vqa.task import Vqa
 from tests.conftest import contents, dkd

@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from dkd.sdk.registry import load_task
 from dkd.sweeps.record import Record
-from dkd.task.registry import load_task
 from tests.conftest import column, contents, dkd
 from tests.faults.jobs import ENDLESS, assert_all_gone, free_port, new_project, run, steps_logged, wait_until
 from tests.launching import ON_CPU, ROOT, lengthy, needs_root

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dkd.task.registry import load_task
+from dkd.sdk.registry import load_task
 from tests.conftest import contents, dkd
 from tests.faults.jobs import new_project
 from tests.launching import ROOT

@@ -14,8 +14,8 @@ import pytest
 from mlflow import MlflowClient
 from playwright.sync_api import expect
 
+from dkd.sdk.registry import load_task
 from dkd.sweeps.record import Record
-from dkd.task.registry import load_task
 from tests.browser import browser, needs_chromium
 from tests.conftest import Project, column, contents, dkd, metrics
 from tests.faults.jobs import assert_all_gone, free_port, new_project, steps_logged, wait_until

@@ -7,9 +7,9 @@ import pytest
 from mlflow import MlflowClient
 from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
+from dkd.sdk.registry import load_task
 from dkd.sweeps.record import Record
 from dkd.sweeps.sweep import Sweep
-from dkd.task.registry import load_task
 from dkd.tasks.translation.data import sample
 from tests.conftest import Project, column, contents, dkd
 from tests.formats.test_later_keys import unpack

@@ -8,8 +8,8 @@ from speed import passes
 from transformers import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from dkd.models.layers import enable_checkpointing
-from dkd.task.student import ParameterCount, StudentSpec
+from dkd.sdk.nn.layers import enable_checkpointing
+from dkd.sdk.student import ParameterCount, StudentSpec
 from dkd.tasks.lm.memory import bytes_a_token
 from dkd.tasks.translation.models.spec import TranslationStudentSpec
 from tests.conftest import dkd

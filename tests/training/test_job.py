@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 
 from dkd.cache.joined import JoinedReader, check_cache
 from dkd.cache.reader import SplitReader
-from dkd.models import precision
 from dkd.runs.checkpoint import TrainState
-from dkd.task import ByTokens
+from dkd.sdk.nn import precision
+from dkd.sdk.student import ByTokens
 from dkd.training.plan import BatchPlan
 from tests.conftest import column, contents, metrics
 from tests.launching import DKD, ON_CPU, launch

@@ -14,10 +14,10 @@ from transformers import AutoModelForSeq2SeqLM
 
 from dkd.config.recipe import Train
 from dkd.distributed.ranks import Ranks
-from dkd.models.layers import enable_checkpointing
 from dkd.runs.checkpoint import Checkpoints
 from dkd.runs.shards import INDEX, Index, Piece, StoredTensors, write_pieces
-from dkd.task.student import ParameterCount
+from dkd.sdk.nn.layers import enable_checkpointing
+from dkd.sdk.student import ParameterCount
 from dkd.tasks.translation.models import network
 from dkd.training import memory
 from dkd.training.loop import Loop
@@ -85,7 +85,7 @@ def test_damaged_frozen_weights_are_refused_and_nothing_is_touched(cached):
 
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 def test_a_finished_run_exports_again_in_another_type_and_in_shards(trained, monkeypatch, precision, dtype):
-    monkeypatch.setattr("dkd.models.pretrained._LARGEST_FILE", "20KB")
+    monkeypatch.setattr("dkd.sdk.models.pretrained._LARGEST_FILE", "20KB")
     before = load_file(trained.output / "model/model.safetensors")
     trained("train", f"train.export_precision={precision}").ok()
     assert len(list(trained.output.glob("model/model-*.safetensors"))) > 1
@@ -97,7 +97,7 @@ def test_a_finished_run_exports_again_in_another_type_and_in_shards(trained, mon
 
 def test_unsharded_weights_that_no_record_lists_do_not_hide_a_new_sharded_export(trained, monkeypatch):
     """As in a released run, which has no `export.json`."""
-    monkeypatch.setattr("dkd.models.pretrained._LARGEST_FILE", "20KB")
+    monkeypatch.setattr("dkd.sdk.models.pretrained._LARGEST_FILE", "20KB")
     (trained.output / "export.json").unlink()
     trained("train", "train.steps=61", "train.export=last").ok()
     assert [path.parent.name for path in trained.output.rglob("model.safetensors")] == ["1"]

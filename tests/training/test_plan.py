@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dkd.errors import UserError
-from dkd.task import ByExamples, ByTokens
+from dkd.sdk.student import ByExamples, ByTokens
 from dkd.training.plan import BatchPlan, divide
 
 

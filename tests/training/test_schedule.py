@@ -1,7 +1,7 @@
 import pytest
 
 from dkd.config.recipe import Train
-from dkd.task.registry import load_task
+from dkd.sdk.registry import load_task
 from dkd.training.schedule import learning_rate
 
 

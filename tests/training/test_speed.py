@@ -15,10 +15,10 @@ from dkd.cache.reader import SplitReader
 from dkd.config.recipe import Train
 from dkd.distributed.ranks import Ranks
 from dkd.runs.folder import RunFolder
+from dkd.sharding.zero_config import deepspeed_config
 from dkd.training.loader import default_workers, sent
 from dkd.training.loop import Loop
 from dkd.training.meter import small_batch_warning
-from dkd.training.zero_config import deepspeed_config
 from tests.conftest import column, metrics
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.nn.functional import pad
 
-from dkd.losses.sparse import SparseTargets, add_product, block_count, kl_divergence, log_probs_at
-from dkd.models.packed import Packing
+from dkd.sdk.batching.packed import Packing
+from dkd.sdk.targets.sparse import SparseTargets, add_product, block_count, kl_divergence, log_probs_at
 
 _VOCABULARY_MULTIPLE = 8  # A GPU's fastest kernels need it. Only the logits are padded, so no stored tensor changes.
 

@@ -1,6 +1,6 @@
 """Translation, with neuron selectivity transfer (NST) from a text encoder."""
 
-from dkd.task import Task
+from dkd.sdk.task import Task
 from dkd.tasks.translation.data.spec import TranslationData
 from dkd.tasks.translation.metrics.spec import TranslationMetrics
 from dkd.tasks.translation.models.spec import TranslationStudentSpec

@@ -1,6 +1,6 @@
 """Visual question answering in several languages, from an English teacher."""
 
-from dkd.task import Task
+from dkd.sdk.task import Task
 from dkd.tasks.vqa.data.spec import VqaData
 from dkd.tasks.vqa.metrics.spec import VqaMetrics
 from dkd.tasks.vqa.models.spec import VqaStudentSpec

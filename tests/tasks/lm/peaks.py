@@ -8,9 +8,9 @@ from unittest import mock
 
 from dkd.cli.app import app
 from dkd.distributed import heap
+from dkd.sharding.zero import ZeroEngine
 from dkd.tasks.lm.student import LmPredictor
 from dkd.tasks.lm.teacher import TargetsColumn
-from dkd.training.zero import ZeroEngine
 
 STAGES = {"cache": (TargetsColumn, "process"), "training": (ZeroEngine, "start_step")}
 STAGES["validation"] = LmPredictor, "predict"

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from dkd.models import layers
+from dkd.sdk.nn import layers
+from dkd.sharding import compiling
 from dkd.tasks.lm.network import CausalModel
-from dkd.training import compiling
 from tests.conftest import column
 from tests.faults.jobs import run
 from tests.launching import lengthy

@@ -73,7 +73,7 @@ def test_a_packed_batch_equals_its_sequences_one_by_one_in_the_stock_model(monke
 @pytest.mark.parametrize("temperature", [1, 2])
 @pytest.mark.parametrize("tail", ["whole", "sampled", "bucket", "dropped"])
 def test_each_kind_of_target_gives_the_loss_and_gradient_of_its_equation(monkeypatch, tail, temperature):
-    monkeypatch.setattr("dkd.losses.sparse._LOGITS_ON_A_CPU", 30)
+    monkeypatch.setattr("dkd.sdk.targets.sparse._LOGITS_ON_A_CPU", 30)
     torch.manual_seed(0)
     linear, states, labels = torch.nn.Linear(4, 12), torch.randn(7, 4, requires_grad=True), torch.arange(7)
     log_p = torch.randn(7, 10).log_softmax(dim=1)  # The student's output layer is padded.

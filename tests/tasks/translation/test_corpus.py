@@ -18,7 +18,7 @@ from dkd.io.lines import COMPRESSIONS, compressed, read_parallel
 from dkd.tasks.translation.data.corpus import Corpus
 from dkd.tasks.translation.models.vocabulary import Vocabulary
 from tests.conftest import column, contents, dkd
-from tests.test_parsers import in_one_folder, soup
+from tests.io.test_parsers import in_one_folder, soup
 
 PAIRS = [
     ("A man, a plan; a canal.", "Ein Mann, ein Plan; ein Kanal."),

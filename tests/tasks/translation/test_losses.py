@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dkd.models.packed import Packing
+from dkd.sdk.batching.packed import Packing
 from dkd.tasks.translation import losses
 from tests.tasks.translation.paper import papers_nst
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dkd.cache.joined import JoinedReader, check_cache
-from dkd.models.shapes import pad
+from dkd.sdk.batching.shapes import pad
 from tests.operations import counted_by_pytorch
 
 

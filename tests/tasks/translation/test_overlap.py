@@ -8,7 +8,7 @@ import pytest
 from speed import passes
 
 from dkd.cache.joined import check_cache
-from dkd.task import ByTokens
+from dkd.sdk.student import ByTokens
 from dkd.training.plan import BatchPlan
 from tests.conftest import column, contents, dkd
 from tests.formats.test_later_keys import unpack

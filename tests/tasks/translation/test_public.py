@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dkd.task.registry import load_task
+from dkd.sdk.registry import load_task
 from dkd.tasks.translation.data import public
 from tests.conftest import contents, dkd
 

@@ -6,7 +6,7 @@ from speed import passes
 
 from dkd.cache.layout import cache_folder
 from dkd.config.files import shipped_names
-from dkd.task.registry import load_task
+from dkd.sdk.registry import load_task
 from tests.conftest import column, contents, dkd, metrics
 from tests.tasks.translation.pictures import write_bank
 from tests.tasks.translation.teachers import save_teacher

@@ -7,7 +7,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from dkd.cache.inspection import read_columns
 from dkd.cache.joined import CacheColumns, JoinedReader
-from dkd.models import hub
+from dkd.sdk.models import hub
 from dkd.tasks.translation.models.vocabulary import Vocabulary, align
 from tests.conftest import column, contents
 from tests.tasks.translation.paper import papers_nst

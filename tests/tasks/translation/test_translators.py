@@ -13,9 +13,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from dkd.cache.joined import JoinedReader, check_cache
-from dkd.models import ct2_conversion  # noqa: F401  It registers its own loader, which a test takes away again.
-from dkd.models.seq2seq import Seq2Seq
-from dkd.training.overlap import overlapping_rows, plan_without
+from dkd.training.leakage import overlapping_rows, plan_without
+from dkd.translate.seq2seq import Seq2Seq
 from tests.codemix import models
 from tests.conftest import column, contents, dkd
 

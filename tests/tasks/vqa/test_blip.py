@@ -13,8 +13,8 @@ from PIL import Image
 from transformers import BlipImageProcessorPil
 
 from dkd.cache.joined import check_cache
-from dkd.models.blip import load_blip
-from dkd.models.packed import Packing
+from dkd.images.blip import load_blip
+from dkd.sdk.batching.packed import Packing
 from dkd.standalone.extractors import Patches
 from dkd.standalone.model import pool_patches
 from dkd.tasks.vqa import losses

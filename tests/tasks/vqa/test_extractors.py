@@ -6,7 +6,7 @@ from PIL import Image
 
 from dkd.errors import UserError
 from dkd.images.extractors import load_extractor
-from dkd.models import hub
+from dkd.sdk.models import hub
 from tests.conftest import dkd
 
 PUBLIC = "facebook/detr-resnet-50"

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dkd.cache.joined import JoinedReader, check_cache
+from dkd.sdk.registry import load_task
 from dkd.standalone.extractors import Patches
-from dkd.task.registry import load_task
 from dkd.tasks.vqa.data.questions.languages import is_same, language_of
 from tests.conftest import column, dkd
 

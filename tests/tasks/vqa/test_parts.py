@@ -8,7 +8,7 @@ import webdataset
 
 from dkd.cache.format import read_manifest
 from dkd.cache.layout import cache_folder
-from dkd.task.registry import load_task
+from dkd.sdk.registry import load_task
 from tests.conftest import column, contents, dkd, flip_byte, metrics
 from tests.tasks.vqa.projects import PLAIN
 

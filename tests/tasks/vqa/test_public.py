@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from dkd.task.registry import load_task
+from dkd.sdk.registry import load_task
 from tests.conftest import contents, dkd
 
 

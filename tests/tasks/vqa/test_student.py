@@ -13,7 +13,7 @@ from transformers import AutoModel
 
 from dkd.cache.joined import JoinedReader, check_cache
 from dkd.config.files import shipped_names
-from dkd.task.registry import load_task
+from dkd.sdk.registry import load_task
 from dkd.tasks.vqa import losses
 from dkd.tasks.vqa.data.batch import pack
 from dkd.tasks.vqa.models import backbones, network

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, LxmertConfig, LxmertForPreTraining, Lxme
 from transformers.models.lxmert.modeling_lxmert import LxmertVisualFeatureEncoder
 
 from dkd.cache.format import read_manifest
-from dkd.task.registry import teacher_task
+from dkd.sdk.registry import teacher_task
 from dkd.tasks.vqa.data import sample
 from tests.conftest import column, contents, dkd, metrics
 from tests.tasks.vqa.projects import ANSWERS, PLAIN, VqaProject, tsv_row

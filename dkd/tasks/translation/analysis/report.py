@@ -9,7 +9,7 @@ from sacrebleu.metrics import CHRF
 from dkd.reporting import figures
 from dkd.reporting.sections import ReportSection
 from dkd.reporting.tables import Cell, Table
-from dkd.task import AnalyzedRun
+from dkd.sdk.metrics import AnalyzedRun
 from dkd.tasks.translation.metrics.bleu import Scorer, bleu_statistics, corpus_bleu
 from dkd.tasks.translation.recipe import TranslationRecipe
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from dkd.losses.sparse import SparseTargets
-from dkd.models.packed import PackedSize, Packing
-from dkd.models.shapes import Shape, Shapes, extended, joined
-from dkd.task import Sample
-from dkd.task.student import PaddingCollator
+from dkd.sdk.batching.packed import PackedSize, Packing
+from dkd.sdk.batching.shapes import Shape, Shapes, extended, joined
+from dkd.sdk.student import PaddingCollator
+from dkd.sdk.targets.sparse import SparseTargets
+from dkd.sdk.teacher import Sample
 
 SIDES = ("source", "target")
 DISTRIBUTIONS = ("kd_ids", "kd_probs", "kd_entropy")

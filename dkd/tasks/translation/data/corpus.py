@@ -15,7 +15,7 @@ from dkd.io import digests
 from dkd.io.lines import files_named, read_lines, read_parallel
 from dkd.io.rows import suffix
 from dkd.reporting.progress import log
-from dkd.task import Record
+from dkd.sdk.data import Record
 from dkd.tasks.translation.data.headers import Wanted
 from dkd.tasks.translation.data.po import po_pairs
 from dkd.tasks.translation.data.tables import table_pairs

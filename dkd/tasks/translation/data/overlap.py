@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dkd.task import Record
+from dkd.sdk.data import Record
 from dkd.tasks.translation.data.batch import SIDES
 
 HASHES = "train_hashes.npy"

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from dkd.errors import UserError
+from dkd.io.digests import Source
 from dkd.io.download import DownloadError, get_corpus
 from dkd.io.locks import locked_if_writable
-from dkd.task import Assets, DataSpec, Record, Source, Splits
+from dkd.sdk.data import DataSpec, Record, Splits
+from dkd.sdk.teacher import Assets
 from dkd.tasks.translation.columns import pairs_name
 from dkd.tasks.translation.data import overlap, picture_sample, public, sample
 from dkd.tasks.translation.data.corpus import VALIDATION, Corpus

@@ -15,7 +15,8 @@ from dkd.io.lines import read_lines
 from dkd.io.storage import write_text
 from dkd.reporting.progress import counted
 from dkd.reporting.sections import ReportSection
-from dkd.task import AnalyzedRun, MetricsSpec, Record, Scores, Significance, Statistics
+from dkd.sdk.data import Record
+from dkd.sdk.metrics import AnalyzedRun, MetricsSpec, Scores, Significance, Statistics
 from dkd.tasks.translation.data.corpus import Corpus
 from dkd.tasks.translation.metrics.bleu import Scorer, bleu_statistics, corpus_bleu, score, warn_if_tokenised
 from dkd.tasks.translation.recipe import TranslationRecipe

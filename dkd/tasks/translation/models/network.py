@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from dkd.models.dropout import dropout
-from dkd.models.layers import run_layer
-from dkd.models.packed import Packing, attend
+from dkd.sdk.batching.packed import Packing, attend
+from dkd.sdk.nn.dropout import dropout
+from dkd.sdk.nn.layers import run_layer
 from dkd.tasks.translation.data.batch import Tokens
 
 

@@ -10,12 +10,11 @@ import numpy as np
 import torch
 
 from dkd.errors import UserError
-from dkd.losses.sparse import output_layer_bytes
-from dkd.models.line_translator import CHUNK
-from dkd.models.sizes import Stack
-from dkd.models.translator import Translator
-from dkd.task import Assets, ByTokens, CardInfo, DataSpec, Fields, StudentSpec
-from dkd.task.student import ParameterCount
+from dkd.sdk.data import DataSpec
+from dkd.sdk.nn.sizes import Stack
+from dkd.sdk.student import ByTokens, CardInfo, ParameterCount, StudentSpec
+from dkd.sdk.targets.sparse import output_layer_bytes
+from dkd.sdk.teacher import Assets, Fields
 from dkd.tasks.translation.columns import (
     distributions_name,
     generated_texts,
@@ -28,6 +27,8 @@ from dkd.tasks.translation.models.student import REVERSE, TranslationStudent
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers.outputs import taught_sides
 from dkd.tasks.translation.teachers.pairs import SIZES, teacher_models
+from dkd.translate.line_translator import CHUNK
+from dkd.translate.translator import Translator
 
 _USUAL_VOCABULARY = 32_000
 _CHARACTERS_A_TOKEN = 4

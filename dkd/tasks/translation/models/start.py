@@ -3,11 +3,11 @@
 import transformers
 
 from dkd.errors import UserError
-from dkd.models.exports import find_export
-from dkd.models.line_translator import Description, language_token
-from dkd.models.pretrained import loading
+from dkd.sdk.models.exports import find_export
+from dkd.sdk.models.pretrained import loading
 from dkd.tasks.translation.models.vocabulary import Vocabulary
 from dkd.tasks.translation.recipe import TranslationRecipe
+from dkd.translate.line_translator import Description, language_token
 
 
 def refuse_other_student(recipe: TranslationRecipe) -> None:

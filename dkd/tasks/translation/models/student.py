@@ -8,12 +8,11 @@ import torch
 from torch import nn
 from transformers import GenerationConfig, M2M100Config, M2M100ForConditionalGeneration, PreTrainedTokenizerFast
 
-from dkd.models.exports import find_export
-from dkd.models.flops import flops_per_row
-from dkd.models.precision import row_multiple
-from dkd.models.pretrained import start_embedding
-from dkd.models.translator import Translator
-from dkd.task import StudentModel
+from dkd.sdk.models.exports import find_export
+from dkd.sdk.models.pretrained import start_embedding
+from dkd.sdk.nn.flops import flops_per_row
+from dkd.sdk.nn.precision import row_multiple
+from dkd.sdk.student import StudentModel
 from dkd.tasks.translation import losses
 from dkd.tasks.translation.data.batch import Direction, PairCollator
 from dkd.tasks.translation.models import network
@@ -21,6 +20,7 @@ from dkd.tasks.translation.models.start import refuse_other_student
 from dkd.tasks.translation.models.vocabulary import BOS, EOS, PAD, SPECIALS, STUDENT_ONLY, UNK, Vocabulary
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers.pairs import EMBEDDING
+from dkd.translate.translator import Translator
 
 REVERSE = "_reverse"
 _EXPORTED_POSITIONS = 1024  # Stock CTranslate2 takes inputs of this length, and fails beyond a model's positions.

@@ -9,7 +9,7 @@ from typing import Self, cast
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
-from dkd.models.line_translator import language_token
+from dkd.translate.line_translator import language_token
 
 BOS, PAD, EOS, UNK = range(4)
 """As in M2M-100, which CTranslate2's converter relies on. A cache of version 1 has the first two swapped."""

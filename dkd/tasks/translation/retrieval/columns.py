@@ -15,9 +15,11 @@ from dkd.codemix import tagger
 from dkd.images.features import FeatureFolder, FeaturesColumn
 from dkd.images.photographs import extractor_source
 from dkd.io import digests
-from dkd.models import hub
+from dkd.io.digests import Source
 from dkd.reporting.progress import Progress, log
-from dkd.task import Assets, Column, Preprocessor, Record, RecordsColumn, Sample, Source, SplitStats
+from dkd.sdk.data import Record
+from dkd.sdk.models import hub
+from dkd.sdk.teacher import Assets, Column, Preprocessor, RecordsColumn, Sample, SplitStats
 from dkd.tasks.translation.columns import pairs_name
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.retrieval.bank import FEATURES, MOMENTS, NOTHING_FOUND, Bank

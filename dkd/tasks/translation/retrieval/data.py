@@ -13,7 +13,7 @@ from dkd.images.photographs import Photographs
 from dkd.images.regions import RegionSource
 from dkd.io import digests
 from dkd.io.paths import expanded
-from dkd.task import Record
+from dkd.sdk.data import Record
 from dkd.tasks.translation.data.spec import TranslationData
 from dkd.tasks.translation.recipe import BankConfig, TranslationRecipe
 from dkd.tasks.translation.retrieval.files import found_images, letters, read_captions, read_image_lists

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from dkd.models.packed import attend
+from dkd.sdk.batching.packed import attend
 from dkd.tasks.translation.recipe import Retrieval
 
 Slots = tuple[np.ndarray, np.ndarray]

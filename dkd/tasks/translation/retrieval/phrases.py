@@ -16,10 +16,10 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 from dkd.codemix import tagger, tools
 from dkd.config import languages
 from dkd.errors import UserError
-from dkd.models import hub
-from dkd.models.pretrained import load_weights, loading, seeded
-from dkd.models.saving import save_model
 from dkd.reporting.progress import Progress
+from dkd.sdk.models import hub
+from dkd.sdk.models.pretrained import load_weights, loading, seeded
+from dkd.sdk.models.saving import save_model
 from dkd.tasks.translation.retrieval.files import words
 
 _TAGGER, _ENCODER, _INDEX = "tagger", "phrase_encoder", "phrases.npz"

@@ -11,10 +11,11 @@ import torch
 from dkd.codemix import tagger
 from dkd.config.recipe import is_seeded
 from dkd.images.photographs import Photographs
-from dkd.models import hub
-from dkd.models.flops import flops_per_row
-from dkd.models.shapes import Shapes
-from dkd.task import Assets, CardInfo, Collator, Column, Fields, Sample
+from dkd.sdk.batching.shapes import Shapes
+from dkd.sdk.models import hub
+from dkd.sdk.nn.flops import flops_per_row
+from dkd.sdk.student import CardInfo, Collator
+from dkd.sdk.teacher import Assets, Column, Fields, Sample
 from dkd.tasks.translation.columns import pairs_name
 from dkd.tasks.translation.data.batch import Direction, PairCollator
 from dkd.tasks.translation.models.spec import TranslationStudentSpec

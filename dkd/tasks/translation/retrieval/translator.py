@@ -16,15 +16,15 @@ from dkd.errors import UserError
 from dkd.images.features import stored_regions
 from dkd.images.photographs import Photographs
 from dkd.images.regions import EXTRACTOR, FeatureKind, RegionSource
-from dkd.models.exports import DESCRIPTION
-from dkd.models.line_translator import Description
-from dkd.models.pretrained import loading
-from dkd.models.translator import Translator
 from dkd.reporting.progress import Progress
-from dkd.task import Record
+from dkd.sdk.data import Record
+from dkd.sdk.models.exports import DESCRIPTION
+from dkd.sdk.models.pretrained import loading
 from dkd.tasks.translation.retrieval.bank import NOTHING_FOUND, Bank, Hits
 from dkd.tasks.translation.retrieval.files import found_images
 from dkd.tasks.translation.retrieval.fusion import Fusion, Memory, Slots
+from dkd.translate.line_translator import Description
+from dkd.translate.translator import Translator
 
 _TRANSLATOR, _FUSION, _BANK = "translator", "fusion.safetensors", "bank"
 _IMAGES_AT_A_TIME = 64

@@ -11,18 +11,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from dkd.losses.sparse import SparseTargets, sparsify
-from dkd.models.precision import DTYPES
-from dkd.models.sentences import split_sentences
-from dkd.models.shapes import by_length, pad
+from dkd.io.digests import Source
 from dkd.reporting.progress import Progress, counted
-from dkd.task import Assets, Column, Fault, Preprocessor, Record, Sample, Source, SplitStats, StoredColumn
+from dkd.sdk.batching.shapes import by_length, pad
+from dkd.sdk.data import Record
+from dkd.sdk.faults import Fault, StoredColumn
+from dkd.sdk.nn.precision import DTYPES
+from dkd.sdk.targets.sparse import SparseTargets, sparsify
+from dkd.sdk.teacher import Assets, Column, Preprocessor, Sample, SplitStats
 from dkd.tasks.translation import columns
 from dkd.tasks.translation.data.batch import DISTRIBUTIONS
 from dkd.tasks.translation.models.vocabulary import Vocabulary
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers.pairs import SIZES
 from dkd.tasks.translation.teachers.shared_pieces import SharedPieces, translator_of
+from dkd.translate.sentences import split_sentences
 
 _MOST_LOGITS = 1 << 26
 _TOKENS, _MILLIONTHS_OUTSIDE = "tokens with a distribution", "millionths outside"

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from torch import nn
 
-from dkd.models import hub
-from dkd.models.pretrained import load_weights, loading, seeded
+from dkd.sdk.models import hub
+from dkd.sdk.models.pretrained import load_weights, loading, seeded
 from dkd.tasks.translation.recipe import SeededTeacher
 
 _BERT_SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]")

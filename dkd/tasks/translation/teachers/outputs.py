@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from dkd.models.packed import Packing
-from dkd.models.shapes import by_length, pad
-from dkd.task import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats
+from dkd.io.digests import Source
+from dkd.sdk.batching.packed import Packing
+from dkd.sdk.batching.shapes import by_length, pad
+from dkd.sdk.data import Record
+from dkd.sdk.teacher import Assets, Column, Preprocessor, Sample, SplitStats
 from dkd.tasks.translation.columns import outputs_name, pairs_name
 from dkd.tasks.translation.data.batch import field_name, unaligned_key
 from dkd.tasks.translation.losses import selectivity

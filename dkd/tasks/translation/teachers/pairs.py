@@ -21,11 +21,12 @@ from dkd.cache.format import ASSETS
 from dkd.config.recipe import SEEDED
 from dkd.errors import UserError
 from dkd.io import digests
-from dkd.models import hub
-from dkd.models.deferred import deferring
-from dkd.models.exports import find_export, place_of
+from dkd.io.digests import Source
 from dkd.reporting.progress import Progress
-from dkd.task import Assets, Column, Preprocessor, Record, Source, SplitStats
+from dkd.sdk.data import Record
+from dkd.sdk.models import hub
+from dkd.sdk.models.exports import find_export, place_of
+from dkd.sdk.teacher import Assets, Column, Preprocessor, SplitStats
 from dkd.tasks.translation import columns
 from dkd.tasks.translation.data import overlap
 from dkd.tasks.translation.data.batch import SIDES
@@ -39,6 +40,7 @@ from dkd.tasks.translation.teachers.pieces import PieceCounter, bpe_vocabulary
 from dkd.tasks.translation.teachers.shared_pieces import translator_of, translators_vocabulary
 from dkd.tasks.translation.teachers.tokenizing import Tokenizing
 from dkd.tasks.translation.teachers.translations import TranslationsColumn
+from dkd.weights.deferred import deferring
 
 EMBEDDING, SIZES, _DUPLICATES = "embedding.npy", "sizes.json", "duplicates.npy"
 _PAIRS_AT_A_TIME, _JSON_BYTES_A_TOKEN = 2000, 11

@@ -23,9 +23,9 @@ from tokenizers import (
     trainers,
 )
 
-from dkd.models.line_translator import language_token
 from dkd.tasks.translation.models.vocabulary import BOS, EOS, SPECIALS, STUDENT_ONLY, UNK, Vocabulary
 from dkd.tasks.translation.teachers.encoders import unknown_id
+from dkd.translate.line_translator import language_token
 
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 # With a piece for each of these, a user's `</s>` or `<0x41>` is always spelled out, and stays text.

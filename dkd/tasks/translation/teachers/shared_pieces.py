@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from dkd.models.exports import place_of
-from dkd.models.seq2seq import Seq2Seq
+from dkd.sdk.models.exports import place_of
 from dkd.tasks.translation.models.vocabulary import EOS, STUDENT_ONLY, Vocabulary
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers.pieces import unigram_vocabulary
+from dkd.translate.seq2seq import Seq2Seq
 
 
 def translator_of(recipe: TranslationRecipe) -> Seq2Seq:

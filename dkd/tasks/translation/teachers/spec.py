@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from dkd.models import hub
-from dkd.models.exports import DESCRIPTION, place_of
-from dkd.models.line_translator import Description
-from dkd.task import Assets, Column, RecordsColumn, TeacherSpec
+from dkd.sdk.models import hub
+from dkd.sdk.models.exports import DESCRIPTION, place_of
+from dkd.sdk.teacher import Assets, Column, RecordsColumn, TeacherSpec
 from dkd.tasks.translation.columns import generated_texts, pairs_variant
 from dkd.tasks.translation.data.batch import SIDES
 from dkd.tasks.translation.data.spec import TranslationData
@@ -16,6 +15,7 @@ from dkd.tasks.translation.teachers.distributions import DistributionsColumn
 from dkd.tasks.translation.teachers.outputs import OutputsColumn, taught_sides
 from dkd.tasks.translation.teachers.pairs import PairsColumn, base_settings, teacher_models
 from dkd.tasks.translation.teachers.shared_pieces import translator_of
+from dkd.translate.line_translator import Description
 
 
 @dataclass

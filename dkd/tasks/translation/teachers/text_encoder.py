@@ -9,12 +9,12 @@ from tokenizers import Tokenizer
 
 from dkd.config.recipe import SEEDED
 from dkd.errors import UserError
-from dkd.models import hub
-from dkd.models.placement import once
-from dkd.models.precision import DTYPES
-from dkd.models.pretrained import loading
+from dkd.sdk.models import hub
+from dkd.sdk.models.pretrained import loading
+from dkd.sdk.nn.precision import DTYPES
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers import encoders
+from dkd.weights.placement import once
 
 SEEDED_TOKENIZER = "seeded_tokenizer.json"
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dkd.errors import UserError
-from dkd.task import Preprocessor, Record, Sample
+from dkd.sdk.data import Record
+from dkd.sdk.teacher import Preprocessor, Sample
 from dkd.tasks.translation import columns
 from dkd.tasks.translation.data.batch import SIDES
 from dkd.tasks.translation.data.corpus import LONGEST_SIDE

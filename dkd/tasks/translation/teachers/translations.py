@@ -14,18 +14,21 @@ from dkd.cache.format import MANIFEST, read_manifest
 from dkd.cache.reader import SplitReader
 from dkd.errors import UserError
 from dkd.io import digests
-from dkd.models import hub
-from dkd.models.ct2_check import SENTENCES_TO_CHECK
-from dkd.models.exports import place_of
-from dkd.models.precision import DTYPES
-from dkd.models.sentences import split_sentences
-from dkd.models.seq2seq import Search, Seq2Seq
+from dkd.io.digests import Source
 from dkd.reporting.progress import Progress, counted
-from dkd.task import Assets, Column, Fault, Preprocessor, Record, Sample, Source, SplitStats, StoredColumn
+from dkd.sdk.data import Record
+from dkd.sdk.faults import Fault, StoredColumn
+from dkd.sdk.models import hub
+from dkd.sdk.models.exports import place_of
+from dkd.sdk.nn.precision import DTYPES
+from dkd.sdk.teacher import Assets, Column, Preprocessor, Sample, SplitStats
 from dkd.tasks.translation.columns import Generated
 from dkd.tasks.translation.data.corpus import LONGEST_SIDE
 from dkd.tasks.translation.data.spec import TranslationData
 from dkd.tasks.translation.recipe import TranslationRecipe
+from dkd.translate.ct2_check import SENTENCES_TO_CHECK
+from dkd.translate.sentences import split_sentences
+from dkd.translate.seq2seq import Search, Seq2Seq
 
 _SPLIT, _AT_A_TIME = "text", 250
 _LINES_TO_REPEAT = 16

@@ -14,7 +14,7 @@ from sklearn.manifold import TSNE
 from dkd.reporting import figures
 from dkd.reporting.sections import ReportSection
 from dkd.reporting.tables import Cell, Table
-from dkd.task import Record
+from dkd.sdk.data import Record
 from dkd.tasks.vqa.analysis.probes import languages_of
 from dkd.tasks.vqa.data.columns import text_column
 from dkd.tasks.vqa.models.predictor import VqaPredictor

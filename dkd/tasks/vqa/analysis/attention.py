@@ -12,7 +12,8 @@ from dkd.images.names import ImageNames
 from dkd.images.photographs import Photographs
 from dkd.images.pixels import open_photograph
 from dkd.reporting.sections import ReportSection
-from dkd.task import Assets, Record
+from dkd.sdk.data import Record
+from dkd.sdk.teacher import Assets
 from dkd.tasks.vqa.analysis.probes import languages_of
 from dkd.tasks.vqa.data.columns import text_column
 from dkd.tasks.vqa.data.corpus import Corpus

@@ -16,7 +16,7 @@ from dkd.reporting import figures
 from dkd.reporting.progress import Progress
 from dkd.reporting.sections import ReportSection
 from dkd.reporting.tables import Table
-from dkd.task import Record
+from dkd.sdk.data import Record
 from dkd.tasks.vqa.data.batch import examples
 from dkd.tasks.vqa.data.columns import text_column
 from dkd.tasks.vqa.metrics.accuracy import Gold

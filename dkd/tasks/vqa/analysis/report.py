@@ -8,7 +8,7 @@ from dkd.reporting import figures
 from dkd.reporting.progress import log
 from dkd.reporting.sections import ReportSection
 from dkd.reporting.tables import Table
-from dkd.task import AnalyzedRun
+from dkd.sdk.metrics import AnalyzedRun
 from dkd.tasks.vqa.analysis import alignment, attention, probes
 from dkd.tasks.vqa.data.corpus import Corpus
 from dkd.tasks.vqa.models.predictor import Description, VqaPredictor

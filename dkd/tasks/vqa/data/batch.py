@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
-from dkd.models.packed import PackedSize, Packing
-from dkd.models.shapes import Shape, Shapes, extended, joined
-from dkd.task import Record, Sample
-from dkd.task.student import PaddingCollator
+from dkd.sdk.batching.packed import PackedSize, Packing
+from dkd.sdk.batching.shapes import Shape, Shapes, extended, joined
+from dkd.sdk.data import Record
+from dkd.sdk.student import PaddingCollator
+from dkd.sdk.teacher import Sample
 from dkd.tasks.vqa.data.columns import text_column
 
 TEACHER_ARRAYS = {"cls": "cls", "object": "scores", "pred": "logits"}

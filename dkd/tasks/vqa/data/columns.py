@@ -16,10 +16,12 @@ from dkd.images.features import RegionWriter, region_stats, stored_regions
 from dkd.images.photographs import Photographs, extractor_source
 from dkd.images.regions import FeatureKind, RegionSource
 from dkd.io import digests
+from dkd.io.digests import Source
 from dkd.io.locks import locked_if_writable
-from dkd.models import hub
+from dkd.sdk.data import Record
+from dkd.sdk.models import hub
+from dkd.sdk.teacher import Assets, Column, Preprocessor, Sample, SplitStats
 from dkd.standalone.model import shorten
-from dkd.task import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats
 from dkd.tasks.vqa.data import sample
 from dkd.tasks.vqa.data.corpus import Corpus
 from dkd.tasks.vqa.data.questions.answers import ANSWERS, Targets, read_answers, write_answers

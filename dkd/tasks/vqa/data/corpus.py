@@ -10,10 +10,10 @@ from pathlib import Path
 from dkd.errors import UserError
 from dkd.images.names import ImageNames, image_id
 from dkd.io import digests
+from dkd.io.digests import Source
 from dkd.io.lines import files_named
 from dkd.io.paths import expanded
 from dkd.reporting.progress import counted, log
-from dkd.task import Source
 from dkd.tasks.vqa.data.questions.answers import best_answers, commonest, read_answers, usual_spellings
 from dkd.tasks.vqa.data.questions.column_names import ColumnNames
 from dkd.tasks.vqa.data.questions.languages import is_same

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from dkd.codemix import tagger, tools
 from dkd.errors import UserError
 from dkd.io.storage import write_new
-from dkd.models import hub
 from dkd.reporting.progress import figure, log
+from dkd.sdk.models import hub
 from dkd.tasks.vqa.data import sentences
 from dkd.tasks.vqa.data.generated import FILES, MIX, REPORT, GeneratedCorpus, Report
 from dkd.tasks.vqa.data.questions.reader import Question

@@ -8,9 +8,9 @@ from dkd.codemix import tagger
 from dkd.codemix.settings import Codemix, Translate
 from dkd.errors import UserError
 from dkd.io import digests
+from dkd.io.digests import Source
 from dkd.io.storage import Document
-from dkd.models import hub
-from dkd.task import Source
+from dkd.sdk.models import hub
 from dkd.tasks.vqa.data.corpus import Corpus, Sides
 from dkd.tasks.vqa.data.questions.languages import MIX
 from dkd.tasks.vqa.data.questions.reader import translations

@@ -11,7 +11,7 @@ from dkd.errors import UserError
 from dkd.images.features import RegionWriter
 from dkd.io.download import DownloadError, get_corpus
 from dkd.reporting.progress import log
-from dkd.task import DataSpec, Record, Splits
+from dkd.sdk.data import DataSpec, Record, Splits
 from dkd.tasks.vqa.data import generate, public
 from dkd.tasks.vqa.data.columns import RegionsColumn, TextColumn, describe
 from dkd.tasks.vqa.data.generated import GeneratedCorpus

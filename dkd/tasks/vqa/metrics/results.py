@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from dkd.task import Record, Scores
+from dkd.sdk.data import Record
+from dkd.sdk.metrics import Scores
 from dkd.tasks.vqa.data.columns import TEACHER_ANSWERS
 from dkd.tasks.vqa.metrics.accuracy import Gold, accuracy, gold_from
 from dkd.tasks.vqa.models.predictor import Prediction

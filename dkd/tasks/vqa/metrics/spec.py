@@ -15,7 +15,8 @@ from dkd.images.names import PHOTOGRAPHS
 from dkd.io import digests
 from dkd.io.storage import write_text
 from dkd.reporting.sections import ReportSection
-from dkd.task import AnalyzedRun, MetricsSpec, Record, Scores, Statistics
+from dkd.sdk.data import Record
+from dkd.sdk.metrics import AnalyzedRun, MetricsSpec, Scores, Statistics
 from dkd.tasks.vqa.data.batch import examples
 from dkd.tasks.vqa.data.columns import TEACHER_ANSWERS, text_column
 from dkd.tasks.vqa.metrics import results

@@ -14,8 +14,8 @@ from transformers import LxmertConfig, LxmertForQuestionAnswering
 from dkd.config.recipe import SEEDED, is_seeded
 from dkd.errors import UserError
 from dkd.images.regions import FeatureKind
-from dkd.models import hub
-from dkd.models.pretrained import load_weights, loading, seeded, start_embedding
+from dkd.sdk.models import hub
+from dkd.sdk.models.pretrained import load_weights, loading, seeded, start_embedding
 from dkd.tasks.vqa.data.questions.answers import ANSWERS, read_answers
 from dkd.tasks.vqa.recipe import VqaRecipe, VqaTeacherConfig
 

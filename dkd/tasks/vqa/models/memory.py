@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from dkd.config.recipe import SEEDED
-from dkd.models.blip import blip_config
-from dkd.models.sizes import Stack
-from dkd.task.student import ParameterCount
+from dkd.images.blip import blip_config
+from dkd.sdk.nn.sizes import Stack
+from dkd.sdk.student import ParameterCount
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.recipe import VqaRecipe
 

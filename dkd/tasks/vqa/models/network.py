@@ -11,11 +11,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from dkd.models.flops import flops_per_row
-from dkd.models.layers import run_layer
-from dkd.models.packed import Packing, attend
-from dkd.models.pretrained import loading
-from dkd.models.saving import save_model
+from dkd.sdk.batching.packed import Packing, attend
+from dkd.sdk.models.pretrained import loading
+from dkd.sdk.models.saving import save_model
+from dkd.sdk.nn.flops import flops_per_row
+from dkd.sdk.nn.layers import run_layer
 from dkd.tasks.vqa.data.batch import Text
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.recipe import VqaStudentConfig

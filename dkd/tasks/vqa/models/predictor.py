@@ -15,9 +15,8 @@ from dkd import standalone
 from dkd.errors import UserError
 from dkd.images.regions import EXTRACTOR, FeatureKind
 from dkd.io.rows import read_json
-from dkd.models import placement
-from dkd.models.exports import DESCRIPTION, Export
-from dkd.task import Record
+from dkd.sdk.data import Record
+from dkd.sdk.models.exports import DESCRIPTION, Export
 from dkd.tasks.vqa.data.batch import Example, examples, pack, stack
 from dkd.tasks.vqa.data.columns import TRAINED_IMAGES
 from dkd.tasks.vqa.data.questions.answers import ANSWERS, read_answers, write_answers
@@ -27,6 +26,7 @@ from dkd.tasks.vqa.models.drawing import NEUTRAL_QUESTION
 from dkd.tasks.vqa.models.network import Network, Outputs
 from dkd.tasks.vqa.models.visualbert import VisualBert
 from dkd.tasks.vqa.recipe import TRAIN, Architecture
+from dkd.weights import placement
 
 CODE = "vqa_student"
 """An export's copy of the package `standalone`."""

@@ -8,9 +8,9 @@ import torch
 
 from dkd.errors import UserError
 from dkd.images.features import ARRAYS
-from dkd.models import hub
-from dkd.task import Assets, ByExamples, CardInfo, Fields, StudentSpec
-from dkd.task.student import ParameterCount
+from dkd.sdk.models import hub
+from dkd.sdk.student import ByExamples, CardInfo, ParameterCount, StudentSpec
+from dkd.sdk.teacher import Assets, Fields
 from dkd.tasks.vqa.data.batch import TEACHER_ARRAYS, states_field
 from dkd.tasks.vqa.data.columns import QUESTIONS, REGIONS, text_column
 from dkd.tasks.vqa.models.memory import StudentSize

@@ -11,9 +11,10 @@ from safetensors.torch import load_file
 from dkd.errors import UserError
 from dkd.images.photographs import is_from_extractor
 from dkd.images.regions import EXTRACTOR, FeatureKind
-from dkd.models import precision
-from dkd.models.dropout import set_dropout
-from dkd.task import Assets, StudentModel
+from dkd.sdk.nn import precision
+from dkd.sdk.nn.dropout import set_dropout
+from dkd.sdk.student import StudentModel
+from dkd.sdk.teacher import Assets
 from dkd.tasks.vqa import losses
 from dkd.tasks.vqa.data.batch import QuestionBatch, QuestionCollator
 from dkd.tasks.vqa.data.columns import QUESTIONS, REGIONS, TRAINED_IMAGES

@@ -12,10 +12,10 @@ from transformers import AutoConfig, VisualBertConfig, VisualBertForQuestionAnsw
 
 from dkd.errors import UserError
 from dkd.images.regions import FeatureKind
-from dkd.models import hub
-from dkd.models.flops import flops_per_row
-from dkd.models.pretrained import load_weights, loading
-from dkd.models.saving import save_model
+from dkd.sdk.models import hub
+from dkd.sdk.models.pretrained import load_weights, loading
+from dkd.sdk.models.saving import save_model
+from dkd.sdk.nn.flops import flops_per_row
 from dkd.tasks.vqa.data.batch import Text
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.network import Outputs

@@ -10,8 +10,8 @@ from torch import nn
 from dkd.errors import UserError
 from dkd.images.regions import FeatureKind
 from dkd.io.paths import expanded
-from dkd.models.flops import flops_per_row
-from dkd.models.pretrained import load_weights, loading
+from dkd.sdk.models.pretrained import load_weights, loading
+from dkd.sdk.nn.flops import flops_per_row
 from dkd.standalone.vl_bert import BOX_SIZE, VlBertConfig, VlBertForQuestionAnswering
 from dkd.tasks.vqa.data.batch import Text
 from dkd.tasks.vqa.models import backbones

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from dkd.images.regions import FeatureKind
-from dkd.task import Record
+from dkd.sdk.data import Record
 from dkd.tasks.vqa.recipe import Architecture, VqaRecipe
 
 IMPOSSIBLE = -10_000.0

@@ -9,18 +9,18 @@ import numpy as np
 import torch
 
 from dkd.errors import UserError
+from dkd.images.blip import load_blip
 from dkd.images.photographs import is_from_extractor
 from dkd.images.pixels import open_photograph
-from dkd.models import placement
-from dkd.models.blip import load_blip
-from dkd.models.packed import Packing
-from dkd.models.precision import DTYPES
 from dkd.reporting.progress import Progress
+from dkd.sdk.batching.packed import Packing
+from dkd.sdk.data import Record
+from dkd.sdk.nn.precision import DTYPES
 from dkd.standalone.extractors import Patches
-from dkd.task import Record
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.blip import layers
 from dkd.tasks.vqa.teachers.base import IMPOSSIBLE, Setting, Taught, Teacher
+from dkd.weights import placement
 
 CANDIDATES = 128
 """Only the answers with the likeliest first tokens are ranked."""

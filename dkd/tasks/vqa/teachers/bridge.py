@@ -14,15 +14,17 @@ import torch
 from safetensors.torch import save_file
 
 from dkd.config.recipe import is_seeded
+from dkd.images.blip import load_blip
 from dkd.io import digests
-from dkd.models import hub
-from dkd.models.blip import load_blip
-from dkd.models.dropout import set_dropout
-from dkd.models.packed import Packing
-from dkd.models.pretrained import seeded
+from dkd.io.digests import Source
 from dkd.reporting.progress import Progress
+from dkd.sdk.batching.packed import Packing
+from dkd.sdk.data import Record
+from dkd.sdk.models import hub
+from dkd.sdk.models.pretrained import seeded
+from dkd.sdk.nn.dropout import set_dropout
+from dkd.sdk.teacher import Assets, Column, Preprocessor, Sample, SplitStats
 from dkd.standalone.model import shorten
-from dkd.task import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats
 from dkd.tasks.vqa.data.batch import pack
 from dkd.tasks.vqa.data.columns import QUESTIONS
 from dkd.tasks.vqa.data.corpus import Corpus

@@ -10,7 +10,7 @@ import numpy as np
 
 from dkd.errors import UserError
 from dkd.reporting.progress import log
-from dkd.task import Record
+from dkd.sdk.data import Record
 from dkd.tasks.vqa.data.columns import text_column
 from dkd.tasks.vqa.data.questions.answers import Targets
 from dkd.tasks.vqa.metrics.accuracy import Gold

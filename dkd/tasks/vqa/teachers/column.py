@@ -17,9 +17,12 @@ from dkd.images.features import ARRAYS
 from dkd.images.photographs import Photographs
 from dkd.images.regions import FeatureKind
 from dkd.io import digests
-from dkd.models import hub, placement
-from dkd.models.exports import MODEL
-from dkd.task import Assets, Column, Fault, Preprocessor, Record, Sample, Source, SplitStats, StoredColumn
+from dkd.io.digests import Source
+from dkd.sdk.data import Record
+from dkd.sdk.faults import Fault, StoredColumn
+from dkd.sdk.models import hub
+from dkd.sdk.models.exports import MODEL
+from dkd.sdk.teacher import Assets, Column, Preprocessor, Sample, SplitStats
 from dkd.tasks.vqa.data.columns import QUESTIONS, REGIONS, TEACHER_ANSWERS, text_column
 from dkd.tasks.vqa.data.corpus import Corpus
 from dkd.tasks.vqa.data.questions.answers import ANSWERS, read_answers
@@ -29,6 +32,7 @@ from dkd.tasks.vqa.recipe import ENGLISH, TEACHER_LAYOUT, TRAIN, VqaRecipe, VqaT
 from dkd.tasks.vqa.teachers import wording
 from dkd.tasks.vqa.teachers.base import Setting, Teacher
 from dkd.tasks.vqa.teachers.kinds import kind_of
+from dkd.weights import placement
 
 _TALLIES = {
     "accuracy": ("millionths earned", "questions scored"),

@@ -18,8 +18,10 @@ from dkd.cache.reader import SplitReader
 from dkd.images.features import ARRAYS
 from dkd.images.regions import FeatureKind
 from dkd.io import digests
+from dkd.io.digests import Source
+from dkd.sdk.data import Record
+from dkd.sdk.teacher import Assets, Column, Preprocessor, Sample, SplitStats
 from dkd.standalone.model import shorten
-from dkd.task import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats
 from dkd.tasks.vqa.data.columns import FREE_ANSWERS, REGIONS
 from dkd.tasks.vqa.data.corpus import Corpus
 from dkd.tasks.vqa.recipe import TRAIN, VqaRecipe

@@ -14,11 +14,11 @@ import torch
 import transformers
 
 from dkd.images.pixels import open_photograph
-from dkd.models import hub
-from dkd.models.precision import DTYPES
-from dkd.models.pretrained import load_weights, loading
 from dkd.reporting.progress import Progress
-from dkd.task import Record
+from dkd.sdk.data import Record
+from dkd.sdk.models import hub
+from dkd.sdk.models.pretrained import load_weights, loading
+from dkd.sdk.nn.precision import DTYPES
 from dkd.tasks.vqa.metrics.accuracy import normalize
 from dkd.tasks.vqa.teachers.base import IMPOSSIBLE, Setting, Taught, Teacher
 

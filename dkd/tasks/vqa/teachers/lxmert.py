@@ -11,16 +11,17 @@ from safetensors.torch import save_file
 from dkd.config.recipe import SEEDED
 from dkd.errors import UserError
 from dkd.images.regions import FeatureKind
-from dkd.models import hub, placement
-from dkd.models.exports import DESCRIPTION
-from dkd.models.precision import DTYPES
-from dkd.task import Record
+from dkd.sdk.data import Record
+from dkd.sdk.models import hub
+from dkd.sdk.models.exports import DESCRIPTION
+from dkd.sdk.nn.precision import DTYPES
 from dkd.tasks.vqa.data.corpus import Corpus
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.network import Network
 from dkd.tasks.vqa.models.predictor import Description, VqaPredictor
 from dkd.tasks.vqa.teachers.base import Setting, Taught, Teacher
 from dkd.tasks.vqa.teachers.check import QUESTIONS_TO_ASK, refuse_inaccurate
+from dkd.weights import placement
 
 OBJECT_ENCODER = "object_encoder.safetensors"
 

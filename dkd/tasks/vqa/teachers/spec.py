@@ -10,9 +10,9 @@ from typing import Any
 from dkd.cache.format import stored_inputs
 from dkd.config.recipe import SEEDED, is_seeded
 from dkd.errors import UserError
-from dkd.models import hub
-from dkd.models.blip import blip_config
-from dkd.task import Assets, Column, TeacherSpec
+from dkd.images.blip import blip_config
+from dkd.sdk.models import hub
+from dkd.sdk.teacher import Assets, Column, TeacherSpec
 from dkd.tasks.vqa.data.columns import (
     COVERAGE,
     QUESTIONS,

@@ -12,8 +12,10 @@ from tokenizers import Tokenizer
 
 from dkd.config.recipe import SEEDED
 from dkd.io import digests
-from dkd.models import hub
-from dkd.task import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats
+from dkd.io.digests import Source
+from dkd.sdk.data import Record
+from dkd.sdk.models import hub
+from dkd.sdk.teacher import Assets, Column, Preprocessor, Sample, SplitStats
 from dkd.tasks.vqa.data.batch import pack, states_field
 from dkd.tasks.vqa.data.columns import shorten, text_column
 from dkd.tasks.vqa.data.corpus import Corpus

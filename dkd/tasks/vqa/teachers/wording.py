@@ -6,7 +6,7 @@ The student would then learn `ja` from the gold answers and `yes` from the teach
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from dkd.task import Record
+from dkd.sdk.data import Record
 from dkd.tasks.vqa.data.columns import text_column
 from dkd.tasks.vqa.metrics.accuracy import Gold, normalize
 from dkd.tasks.vqa.recipe import ENGLISH

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers import BlipTextConfig, BlipTextModel
 
-from dkd.models.packed import Packing
+from dkd.sdk.batching.packed import Packing
 from dkd.tasks.vqa.data.batch import Text
 from dkd.tasks.vqa.models.blip import layers
 from dkd.tasks.vqa.models.network import hidden_states

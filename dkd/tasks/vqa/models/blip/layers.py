@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dkd.models.layers import run_layer
-from dkd.models.packed import Packing, attend
+from dkd.sdk.batching.packed import Packing, attend
+from dkd.sdk.nn.layers import run_layer
 
 
 class Questions(NamedTuple):

@@ -17,10 +17,10 @@ from transformers import BlipTextConfig, BlipTextModel
 from transformers.models.blip.modeling_blip_text import BlipTextPredictionHeadTransform
 
 from dkd.errors import UserError
-from dkd.models.blip import load_blip
-from dkd.models.flops import flops_per_row
-from dkd.models.pretrained import load_weights, loading
-from dkd.models.saving import save_model
+from dkd.images.blip import load_blip
+from dkd.sdk.models.pretrained import load_weights, loading
+from dkd.sdk.models.saving import save_model
+from dkd.sdk.nn.flops import flops_per_row
 from dkd.standalone.extractors import patch_boxes
 from dkd.standalone.model import pool_patches
 from dkd.tasks.vqa.data.batch import Text

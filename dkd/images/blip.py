@@ -1,0 +1,36 @@
+"""Loads a stock BLIP for question answering, or builds a tiny random one."""
+
+from typing import Any
+
+import transformers
+
+from dkd.config.recipe import SEEDED_BLIP
+from dkd.sdk.models import hub
+from dkd.sdk.models.pretrained import load_weights, loading, seeded
+
+_ROLE = "a BLIP for question answering"
+
+
+def blip_config(name: str) -> Any:
+    if name == SEEDED_BLIP:
+        shape = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64, "initializer_range": 0.2}
+        tokens = {"vocab_size": 260, "pad_token_id": 0, "sep_token_id": 2, "bos_token_id": 259}  # For bytes.
+        return transformers.BlipConfig(
+            text_config=shape | tokens | {"num_hidden_layers": 3},
+            vision_config=shape | {"num_hidden_layers": 1, "image_size": 48, "patch_size": 12},
+            initializer_range=0.2,
+        )
+    with loading(name, _ROLE):
+        config = transformers.AutoConfig.from_pretrained(hub.locate(name, tokenizer=False), trust_remote_code=False)
+        if config.model_type != "blip":
+            raise ValueError(f"it is a {config.model_type}")
+        return config
+
+
+def load_blip(name: str) -> Any:
+    config = blip_config(name)
+    if name == SEEDED_BLIP:
+        with seeded(0):
+            return transformers.BlipForQuestionAnswering(config).eval()
+    with loading(name, _ROLE):
+        return load_weights(transformers.BlipForQuestionAnswering, hub.locate(name, tokenizer=False), config)

@@ -1,1 +1,0 @@
-"""Model code that tasks share: loading, packing, precision and generation."""

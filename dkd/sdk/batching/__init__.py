@@ -1,0 +1,1 @@
+"""Packs sequences into rows, and pads batches to fixed shapes."""

@@ -1,0 +1,1 @@
+"""Finds, loads and saves Hugging Face models and tokenizers."""

@@ -1,0 +1,1 @@
+"""Stores a teacher's next-token distributions sparsely, and fuses an output layer with its loss."""

@@ -1,0 +1,32 @@
+"""A task is a recipe and four specs, which the engine calls in this order.
+
+    data      fetches the corpus, and reads its splits as records
+    teacher   the cache's columns, each of which turns records into stored samples
+    student   turns batches of samples into loss terms, and records into predictions
+    metrics   scores predictions
+
+All of it is single-device PyTorch. Ranks, ZeRO, checkpoints and tracking belong to the engine.
+"""
+
+from typing import ClassVar, Generic, TypeVar
+
+from dkd.config.recipe import Recipe
+from dkd.sdk.data import DataSpec
+from dkd.sdk.metrics import MetricsSpec
+from dkd.sdk.student import StudentSpec
+from dkd.sdk.teacher import TeacherSpec
+
+R = TypeVar("R", bound=Recipe)
+
+
+class Task(Generic[R]):
+    """Register a subclass as a `dkd.tasks` entry point. Its `__init__` sets the specs, and reads no file."""
+
+    recipe_type: ClassVar[type[Recipe]]
+    data_spec: DataSpec
+    teacher_spec: TeacherSpec
+    student_spec: StudentSpec
+    metrics_spec: MetricsSpec
+
+    def __init__(self, recipe: R) -> None:
+        self.recipe = recipe

@@ -1,0 +1,1 @@
+"""Runs the student under DeepSpeed ZeRO. Start with `zero.py`."""

@@ -1,0 +1,108 @@
+"""What DeepSpeed is made to do with a student's weights, buffers and gradients."""
+
+import errno
+import os
+from contextlib import closing
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from dkd.config.recipe import Timeouts, Train
+from dkd.distributed.ranks import join
+from dkd.io.storage import discard
+from dkd.sharding.zero import ZeroEngine
+from dkd.sharding.zero_config import deepspeed_config
+from dkd.training.loader import MicroBatch, Step
+from dkd.training.loop import Loop
+from dkd.weights.on_demand import hollow_out
+
+
+class Toy(torch.nn.Module):
+    """The gradient of its one term, for each of its first weights, is the batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.odd, self.after = torch.nn.Parameter(torch.ones(3129)), torch.nn.Parameter(torch.ones(8, 8))
+        self.register_buffer("frequencies", torch.tensor([1 / 3]))
+
+    def forward(self, batch):
+        return {"term": (self.odd.float() * batch).sum() + 0 * self.after.float().sum()}
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    with mock.patch.dict(os.environ):
+        yield
+
+
+def under_zero(student, **settings):
+    train = Train(steps=1, clip_norm=0, **settings)
+    config, first = deepspeed_config(train, "bf16", student, join().device), hollow_out(student)
+    return closing(ZeroEngine(student, lambda name, part: first(name).flatten()[part], config, train, "bf16", join()))
+
+
+@pytest.mark.parametrize(("stage", "offload"), [(0, False), (1, False), (2, False), (3, False), (1, True), (2, True)])
+def test_bf16_adds_up_gradients_in_fp32_and_leaves_buffers_alone(stage, offload):
+    """In bf16, 256 + 1 is 256."""
+    student, batches = Toy(), [256.0, *[1.0] * 32]
+    step = Step(1, [MicroBatch(torch.tensor(one), False) for one in batches], {"term": 1}, {"term": 1}, 1, 1, 0)
+    with under_zero(student, zero_stage=stage, offload_optimizer=offload, accumulation=len(batches)) as zero:
+        for _ in range(2):
+            norm = zero.finish_step(step, zero.start_step(step, lr=0), []).grad_norm
+            assert norm == pytest.approx(288 * 3129**0.5, rel=1e-2)
+        assert zero.engine.communication_data_type == torch.float32
+        student = zero.student
+        assert (student.odd.dtype, student.frequencies.item()) == (torch.bfloat16, pytest.approx(1 / 3, rel=1e-7))
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_an_odd_bias_misaligns_no_weight(stage):
+    with under_zero(Toy(), zero_stage=stage) as zero:
+        assert [parameter.data_ptr() % 16 for parameter in zero.student.parameters()] == [0, 0]
+
+
+def test_no_collective_times_out_before_the_watch_names_a_rank():
+    with under_zero(Toy()) as zero:
+        backend = zero.engine.data_parallel_group._get_backend(join().device)
+        assert zero.engine.data_parallel_group is join().training
+        assert backend.options._timeout > timedelta(seconds=100 * Timeouts().stall)
+
+
+def test_deepspeed_tries_no_compiler(monkeypatch):
+    import deepspeed.ops
+
+    monkeypatch.delitem(vars(deepspeed.ops), "__compatible_ops__", raising=False)
+    monkeypatch.delattr(deepspeed.ops, "_probe_compatible_ops")
+    with under_zero(Toy()):
+        assert not deepspeed.ops.__compatible_ops__
+
+
+def test_a_resumed_run_keeps_no_checkpoint_mapped_or_open(trained, monkeypatch):
+    held, seed = [], Loop._seed
+
+    def look(*given):
+        files = [str(path.resolve()) for path in Path("/proc/self/fd").iterdir()]
+        held.append(str(trained.output / "checkpoints") in " ".join([Path("/proc/self/maps").read_text(), *files]))
+        seed(*given)
+
+    monkeypatch.setattr(Loop, "_seed", look)
+    trained("train", "train.steps=62").ok()
+    assert held == [False, False]
+
+
+def test_a_file_that_nfs_keeps_does_not_stop_a_deletion(tmp_path, monkeypatch):
+    (folder := tmp_path / "step-1").mkdir()
+    (folder / ".nfs0001").touch()
+    unlink = os.unlink
+
+    def unlink_all_but_nfs_files(path, **options):
+        if Path(path).name.startswith(".nfs"):
+            raise OSError(errno.EBUSY, "Device or resource busy")
+        unlink(path, **options)
+
+    monkeypatch.setattr(os, "unlink", unlink_all_but_nfs_files)
+    discard(folder)
+    assert [path.name for path in tmp_path.iterdir()] == [".step-1.discarded"]

@@ -1,0 +1,156 @@
+"""A deferred model has exactly the weights of an ordinary one, and takes no memory for them."""
+
+import copy
+
+import numpy as np
+import psutil
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from dkd.distributed import heap
+from dkd.sdk.models.pretrained import load_weights
+from dkd.weights.deferred import deferring
+from dkd.weights.on_demand import hollow_out, lent
+
+CPU = torch.device("cpu")
+EDITS = [
+    lambda a, b: a.normal_(),
+    lambda a, b: a[3].zero_(),
+    lambda a, b: a[:, 2:5].uniform_(),
+    lambda a, b: a.mul_(b),
+    lambda a, b: a.add_(a.T.clone()),
+    lambda a, b: a.copy_(b.T),
+    lambda a, b: a.copy_(b.bfloat16()),
+    lambda a, b: a.sub_(b.mean(0)),
+    lambda a, b: a.index_put_((b[:, 0] > 0,), torch.tensor(0.5)),
+    lambda a, b: a.copy_(torch.where(b > 0, torch.randn(16, 16), a)),
+    lambda a, b: torch.add(b, 1, out=a),
+    lambda a, b: nn.init.trunc_normal_(a),
+    lambda a, b: a.copy_(copy.deepcopy(b)),
+    lambda a, b: a.add_(float(b.numpy().max())),
+    lambda a, b: a.add_(b[0].tolist()[0]),
+    lambda a, b: a.normal_(generator=torch.Generator().manual_seed(3)),
+    lambda a, b: torch._foreach_mul_([a, b], 0.5),
+]
+
+
+def weights_after(build, *, is_deferred):
+    torch.manual_seed(0)
+    if is_deferred:
+        with deferring(smallest_bytes=0):
+            fetch = hollow_out(model := build())
+    else:
+        fetch = hollow_out(model := build())
+    weights = {name: fetch(name) for name, _ in reversed(list(model.named_parameters()))}
+    return weights | dict(model.named_buffers()) | {"the next draw": torch.rand(3)}
+
+
+def assert_same_as_ordinary(build):
+    found, expected = (weights_after(build, is_deferred=is_deferred) for is_deferred in (True, False))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@settings(max_examples=30)
+@given(st.lists(st.tuples(st.sampled_from(range(len(EDITS))), st.permutations(range(3))), max_size=25))
+def test_any_sequence_of_edits_gives_the_same_weights(edits):
+    def build():
+        model = nn.ModuleList(nn.Linear(16, 16) for _ in range(3))
+        model.register_buffer("table", model[0].weight.data * 2)
+        for edit, (target, source, _) in edits:
+            EDITS[edit](model[target].weight.data, model[source].weight.data)
+        return model
+
+    assert_same_as_ordinary(build)
+
+
+def test_an_array_that_is_filled_again_for_each_layer():
+    def build():
+        model, array = nn.ModuleList(nn.Linear(300, 300) for _ in range(2)), np.empty((300, 300), np.float32)
+        for number, layer in enumerate(model):
+            array.fill(number)
+            layer.weight.data.copy_(torch.from_numpy(array))
+        return model
+
+    assert_same_as_ordinary(build)
+
+
+def bert(width, layers):
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers}
+    return transformers.BertModel(transformers.BertConfig(vocab_size=1000, num_attention_heads=2, **sizes))
+
+
+def test_a_pretrained_weight_that_is_copied_and_then_changed(tmp_path):
+    (model := bert(256, 1)).save_pretrained(tmp_path)
+
+    def build():
+        pretrained = load_weights(transformers.BertModel, tmp_path, model.config)
+        both = nn.ModuleList([pretrained, copy.deepcopy(pretrained)])
+        pretrained.get_input_embeddings().weight.data[5:].normal_()
+        return both
+
+    assert_same_as_ordinary(build)
+
+
+@pytest.mark.parametrize("is_pretrained", [False, True])
+def test_a_large_model_takes_little_memory(tmp_path, is_pretrained):
+    """Measured when all of its layers have been made."""
+    (model := bert(512, 12)).bfloat16().save_pretrained(tmp_path)
+    config, size = model.config, 4 * model.num_parameters()
+
+    def held():
+        heap.return_freed_memory()  # Or freed blocks would count, in the holes that earlier tests left in the heap.
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
+
+    del model
+    before = held()
+    with deferring():
+        model = load_weights(transformers.BertModel, tmp_path, config) if is_pretrained else bert(512, 12)
+        assert held() - before < size / 4
+        fetch = hollow_out(model)
+    assert held() - before < size / 4
+    assert fetch("encoder.layer.11.output.dense.weight").std() == pytest.approx(0.02, rel=0.01)
+
+
+class Odd(nn.Module):
+    """It reads weights outside their modules, and in several ways."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.recurrent, self.norm = nn.Embedding(9, 4), nn.GRU(4, 4), nn.BatchNorm1d(4)
+
+    def forward(self, ids):
+        x = self.norm(self.recurrent(self.table.weight[ids])[0]).to(self.table.weight.dtype)
+        return x @ self.table.weight.T + torch.cat([self.table.weight, self.table.weight.data]).mean()
+
+
+@pytest.mark.parametrize(("room", "fetches"), [(0, 4), (4 * 9 * 4 + 2 * 4 * 12 * 4, 1), (10**6, 1)])
+def test_a_lent_model_predicts_as_a_whole_one_and_keeps_what_fits(room, fetches):
+    model, ids, asked = Odd().eval(), torch.tensor([1, 5, 2]), []
+    expected, weights = model(ids), hollow_out(model)
+    with lent(model, lambda name: asked.append(name) or weights(name), CPU, room), torch.inference_mode():
+        assert torch.equal(model(ids), expected)
+    assert asked.count("table.weight") == fetches
+    assert type(model.table.weight) is nn.Parameter and model(ids).isnan().all()
+
+
+def test_a_lent_model_can_be_cast():
+    weights = hollow_out(model := nn.Linear(4, 4))
+    with lent(model, weights, CPU, room=0):
+        assert model.bfloat16()(torch.ones(4, dtype=torch.bfloat16)).isfinite().all()
+    assert model.weight.dtype == torch.float32
+
+
+def test_a_model_that_is_built_under_another_default_type():
+    def build():
+        torch.set_default_dtype(torch.bfloat16)
+        try:
+            return nn.ParameterList([torch.rand(20, 20)])
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    assert_same_as_ordinary(build)
