@@ -6,20 +6,29 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import redirect_stderr
-from typing import Annotated, TextIO, cast
+from typing import Annotated, Any, TextIO, cast
 
 import typer
+from typer.core import TyperGroup
 
 from dkd import __version__
 from dkd.cli import cluster, data, doctor, evaluate, recipes, review, stages, sweeps
 from dkd.commands.plugin import installed_commands
+from dkd.commands.ranks import current_arguments
 from dkd.errors import Failure, UserError
 from dkd.launch.local import end_with_parent
 from dkd.reporting.progress import LastingStream, start_logging
 
 _SECONDS_FOR_THE_FIRST_RANK = 10
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+class _RootGroup(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        current_arguments.set(tuple(args))
+        return super().parse_args(ctx, args)
+
+
+app = typer.Typer(cls=_RootGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(stages.app)
 app.add_typer(sweeps.app)
 app.add_typer(cluster.app)

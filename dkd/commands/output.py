@@ -20,6 +20,33 @@ Result = dict[str, Any]
 T = TypeVar("T")
 
 
+def print_result(result: Any, text: str | None = None, *, as_json: bool) -> None:
+    """Prints a command's result on stdout. When several ranks run the command, only rank 0 prints.
+
+    Args:
+        result: The value that `--json` prints.
+        text: The same result for a person to read. By default, `result` is taken as a dict of scores, and each is
+            printed on a line after its name.
+        as_json: The value of `JsonFlag`.
+    """
+    if os.environ.get("RANK", "0") != "0":
+        return
+    if as_json:
+        text = json.dumps(result, ensure_ascii=False)
+    elif text is None:
+        text = "\n".join(describe_scores(result))
+    print(text, flush=True)
+
+
+def print_cache_summary(folder: Path, *, as_json: bool) -> None:
+    """Prints the fingerprint, settings and sizes of each column of the finished cache in `folder`."""
+    from dkd.cache.inspection import read_columns, summarize
+
+    if os.environ.get("RANK", "0") == "0":
+        summary = summarize(folder, read_columns(folder))
+        print_result(summary, "\n".join(describe_cache(summary)), as_json=as_json)
+
+
 def report(result: T, as_json: bool, describe: Callable[[T], Iterator[str]]) -> None:
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps(result, ensure_ascii=False) if as_json else "\n".join(describe(result)), flush=True)
