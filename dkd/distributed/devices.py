@@ -9,6 +9,7 @@ import torch
 
 from dkd.distributed import heap
 from dkd.errors import UserError, first_line
+from dkd.torch_internals import count_gpus_with_nvml
 
 GPUS_FROM_RAY = "DKD_GPUS_FROM_RAY"
 """A variable with the number of GPUs that Ray gave to a sweep's trial."""
@@ -76,7 +77,7 @@ def _given_gpus() -> str | None:
     if (count := os.environ.get(GPUS_FROM_RAY, "0")) != "0":
         return f"Ray gave this trial GPUs ({count})"
     with suppress(OSError), warnings.catch_warnings(action="ignore"):  # With no driver there is no NVML to load.
-        if (seen := torch.cuda._raw_device_count_nvml()) > 0:  # The public count is 0 in torch's CPU build.
+        if (seen := count_gpus_with_nvml()) > 0:
             return f"This machine has GPUs (NVML sees {seen})"
     return None
 

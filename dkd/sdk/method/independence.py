@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
 from dkd.sdk.models.pretrained import seeded
 from dkd.sdk.student import Batch
 from dkd.sdk.teacher import Sample
+from dkd.torch_internals import tree_leaves
 
 _EXAMPLES = 8
 _ROUNDING, _ROUNDING_IN_ONE_SHAPE = 1e-3, 1e-6

@@ -11,10 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from dkd.errors import UserError
 from dkd.sdk.batching.shapes import Shapes
@@ -29,6 +27,7 @@ from dkd.sdk.models.exports import DESCRIPTION, Export
 from dkd.sdk.models.pretrained import seeded
 from dkd.sdk.student import Batching, ByExamples, ByTokens, CardInfo, Collator, Predictor, StudentModel, StudentSpec
 from dkd.sdk.teacher import Assets, Sample
+from dkd.torch_internals import is_batch_norm, tree_map_only
 from dkd.weights import placement
 
 _ONE_TYPE_LAYERS = (
@@ -105,7 +104,7 @@ class MethodModel(StudentModel):
             buffer.data = before
 
     def _refuse_dependence_on_the_layout(self, samples: list[Sample], shares: int) -> None:
-        if any(isinstance(layer, _BatchNorm) for layer in self.modules()) and len(samples) <= 2 * shares:
+        if any(is_batch_norm(layer) for layer in self.modules()) and len(samples) <= 2 * shares:
             raise UserError(
                 f"A batch of {len(samples)} examples is too small for batch norm on {shares} ranks and micro-batches, "
                 "which each need at least two. Use fewer, or raise train.batch_size."
