@@ -19,7 +19,7 @@ import numpy as np
 from dkd.cache.examples import LOSS_END, LOSS_START, examples_of
 from dkd.cache.fingerprint import Stale, as_stored, fingerprint_inputs, refuse_stale
 from dkd.cache.format import ASSETS, REVISION, STARTED, FingerprintInputs, Manifest, Shard, read_manifest, stored_inputs
-from dkd.cache.inspection import is_intact
+from dkd.cache.inspection import is_intact, summarize
 from dkd.cache.joined import CacheColumns, JoinedReader
 from dkd.cache.placing import link_from_a_neighbour
 from dkd.cache.reuse import take_shards
@@ -27,7 +27,7 @@ from dkd.cache.shard import record_numbers
 from dkd.cache.writer import CacheWriter, ShardSpec
 from dkd.config.recipe import Cache
 from dkd.distributed import heap, stopping
-from dkd.distributed.ranks import Ranks
+from dkd.distributed.ranks import Ranks, join
 from dkd.errors import UserError
 from dkd.io.locks import locked
 from dkd.io.storage import discard, refuse_full_disk
@@ -38,6 +38,17 @@ from dkd.sdk.teacher import Assets, Column, Sample, SplitStats
 from dkd.weights import placement
 
 Processed = tuple[ShardSpec, Sequence[int], list[Sample | None], Counter[str]]
+
+
+def build_cache(columns: Iterable[Column], folder: Path, cache: Cache | None = None) -> dict[str, Any]:
+    """Builds, finishes or repairs the columns in `folder`, and returns the summary that `dkd inspect --json` prints.
+
+    Every process of a job makes the same call, and they share the work. A finished shard is never computed again,
+    so the call can be killed and repeated. `cache` gives the shards' size and type, and defaults to a recipe's.
+    """
+    built = CacheColumns(folder.resolve())
+    build_columns(columns, built, cache or Cache(), join())
+    return summarize(built.folder, built.manifests)
 
 
 def build_columns(

@@ -1,26 +1,22 @@
 """Keeps a column that an earlier release wrote wrongly from being trained on in silence."""
 
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from dkd.cache.format import REVISION, stored_inputs
-from dkd.cache.joined import CacheColumns, JoinedReader, current_columns
+from dkd.cache.joined import CacheColumns, current_columns
 from dkd.cache.layout import cache_folder, columns_of
 from dkd.cache.staging import Staging
+from dkd.cache.stored import ColumnView
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.io.storage import write_text
 from dkd.reporting.progress import log
-from dkd.sdk.data import Record
-from dkd.sdk.faults import Fault, StoredColumn
+from dkd.sdk.faults import Fault
 from dkd.sdk.task import Task
 from dkd.sdk.teacher import Column
 
-_RECORDS_AT_A_TIME = 256
 _warn_once = cache(log.warning)
 
 
@@ -63,27 +59,10 @@ def _fault_of(column: Column, cached: CacheColumns) -> Fault | None:
     if note.exists():
         return None
 
-    fault = column.find_fault(_Stored(cached, column))
+    staging = Staging(cached, stage=None)
+    staging.bring()
+    fault = column.find_fault(ColumnView(staging.columns, column.name, joined_with=list(column.needs)))
     if not fault:
         with suppress(OSError):
             write_text(note, "")
     return fault
-
-
-@dataclass(frozen=True)
-class _Stored(StoredColumn):
-    cached: CacheColumns
-    column: Column
-
-    @property
-    def assets(self) -> Path:
-        return self._readable().assets[self.column.name]
-
-    def records(self, split: str) -> Iterator[Record]:
-        fields = dict.fromkeys([*self.column.needs, self.column.name], ())
-        return JoinedReader(self._readable(), split, fields).stream(_RECORDS_AT_A_TIME)
-
-    def _readable(self) -> CacheColumns:
-        staging = Staging(self.cached, stage=None)
-        staging.bring()
-        return staging.columns

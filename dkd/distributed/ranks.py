@@ -147,6 +147,14 @@ def join() -> Ranks:
     return Ranks(index, count, device, control, training, background, watchdog)
 
 
+def run_on_main_process(work: Callable[[], T]) -> T:
+    """Runs `work` in only one of a job's processes, and returns its result or raises its error in all of them.
+
+    Every process makes the same call. Use it in a command to download a model, or to write the command's output.
+    """
+    return join().on_main(work)
+
+
 def _meet() -> tuple[dist.Store, int, int]:
     """The job's key-value store, this rank's index and the number of ranks. It also tells gloo its interface."""
     if "WORLD_SIZE" in os.environ:

@@ -1,0 +1,66 @@
+"""Gives a task a read-only view of a column on disk, which shows no manifest, index or shard."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dkd.cache.format import ASSETS, MANIFEST, Manifest, read_manifest, stored_inputs
+from dkd.cache.joined import CacheColumns, JoinedReader
+from dkd.io import digests
+from dkd.io.digests import Source
+from dkd.sdk.data import Record
+from dkd.sdk.faults import StoredColumn
+
+_RECORDS_PER_READ = 256
+
+
+def open_column(folder: Path) -> StoredColumn:
+    """Opens the column in `folder`, as it is now. The folder may be unfinished or absent: see `is_finished`.
+
+    A column's folder is `cache_folder / column.name`, which is also the parent of `assets[column.name]`.
+    """
+    cache = CacheColumns(folder)
+    if (folder / MANIFEST).exists():
+        cache.manifests[""] = read_manifest(folder)
+    return ColumnView(cache, name="")
+
+
+@dataclass(frozen=True)
+class ColumnView(StoredColumn):
+    """Reads one column of a cache."""
+
+    cache: CacheColumns
+    name: str
+    joined_with: Sequence[str] = ()
+    """Other columns of the cache, whose keys are added to each record."""
+
+    @property
+    def is_finished(self) -> bool:
+        return self.name in self.cache.manifests
+
+    @property
+    def assets(self) -> Path:
+        return self.cache.folder / self.name / ASSETS
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        if self.is_finished:
+            return self._require_manifest().ingredients.sources
+        inputs = stored_inputs(self.cache.folder / self.name)
+        return inputs.sources if inputs else {}
+
+    @property
+    def content_digest(self) -> str:
+        return digests.of_values(shard.sha256 for shard in self._require_manifest().shards())
+
+    def records(self, split: str, arrays: Sequence[str] = ()) -> Iterator[Record]:
+        self._require_manifest()
+        fields: dict[str, Sequence[str]] = dict.fromkeys(self.joined_with, ())
+        fields[self.name] = arrays
+        return JoinedReader(self.cache, split, fields).stream(_RECORDS_PER_READ)
+
+    def _require_manifest(self) -> Manifest:
+        """Returns the column's manifest. An unfinished column is refused, with advice on how to finish it."""
+        if not self.is_finished:
+            self.cache.manifests[self.name] = read_manifest(self.cache.folder / self.name)
+        return self.cache.manifests[self.name]
