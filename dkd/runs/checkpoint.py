@@ -6,13 +6,14 @@ weights are stored once for all steps. A method that takes `ranks` is collective
 
 import shutil
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel
+from safetensors import SafetensorError
 
 from dkd.distributed.ranks import Ranks
 from dkd.errors import UserError
@@ -122,6 +123,13 @@ class Checkpoints:
         """A step's weights, buffers and moments, and the frozen weights."""
         frozen = [self.folder / FROZEN] if (self.folder / FROZEN).exists() else []
         return StoredTensors.in_folders(*frozen, self.path(step))
+
+    def latest_weight_names(self) -> list[str] | None:
+        """Returns the names of the tensors in the newest checkpoint that can be read, or None if there is none."""
+        for step in reversed(self.steps()):
+            with suppress(UserError, OSError, ValueError, SafetensorError):
+                return list(self.tensors(step).shapes)
+        return None
 
     def damage(self, step: int, ranks: Ranks, *kinds: str) -> Path | None:
         """The first file that is not as it was written, of the state, the index and these kinds."""

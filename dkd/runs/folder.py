@@ -16,10 +16,12 @@ from dkd.cache.reuse import link_or_copy
 from dkd.config import moved
 from dkd.config.files import to_yaml
 from dkd.config.recipe import ENDING, Recipe
+from dkd.distributed.ranks import Ranks
 from dkd.errors import UserError
 from dkd.io.lines import read_text
 from dkd.io.storage import Document, atomic, naming, write_text
-from dkd.runs.checkpoint import Checkpoints
+from dkd.runs import upgrade
+from dkd.runs.checkpoint import CheckpointInfo, Checkpoints
 from dkd.runs.metrics_file import METRICS, read_metrics
 from dkd.runs.model_folder import EXPORTED, ModelFolder
 from dkd.sdk.data import Record
@@ -56,6 +58,13 @@ class RunFolder:
     @property
     def checkpoints(self) -> Checkpoints:
         return Checkpoints(self.path / CHECKPOINTS)
+
+    def latest_checkpoint(self, ranks: Ranks, *, has_frozen_weights: bool) -> CheckpointInfo | None:
+        """Returns the newest whole checkpoint, after checking any frozen weights that it needs. Every rank calls it."""
+        checkpoint = self.checkpoints.latest(ranks)
+        if checkpoint and has_frozen_weights and not upgrade.includes_frozen_weights(checkpoint):
+            self.checkpoints.refuse_damaged_frozen_weights(ranks)
+        return checkpoint
 
     def refuse_other_run(self, recipe: Recipe, fingerprint: str | None = None) -> None:
         if not (self.path / IDENTITY).exists():
@@ -126,13 +135,16 @@ class RunFolder:
 
     def leaves_out_overlap(self) -> bool:
         """A run that began without that keeps its batches."""
-        return not (self.path / IDENTITY).exists() or self.identity().format_version > 1
+        return not (self.path / IDENTITY).exists() or not upgrade.trains_on_overlap(self.identity())
 
     def begin(self, task: Task[Any], fingerprint: str, step: int, earlier_length: int | None = None) -> None:
         """Make the folder say what it said at `step`. The steps after it will be taken again.
 
         `earlier_length` is the number of steps that was planned until now, if that has changed.
         """
+        results = self.results()
+        if results:
+            upgrade.add_export_record(self.path, results, task.metrics_spec.chosen)
         new = Identity(format_version=Identity.NEWEST_VERSION, id=uuid.uuid4().hex, cache_fingerprint=fingerprint)
         identity = self.identity() if (self.path / IDENTITY).exists() else new
         identity.folder = str(self.path.resolve())
