@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -67,7 +68,8 @@ class VqaData(DataSpec):
                 self.corpus.texts(language, split)
         return {split: sum(map(len, images.values())) for split, images in self.corpus.splits.items()}
 
-    def generate(self, workers: Workers) -> None:
+    def generate(self, workers: Any) -> None:
+        workers = Workers(workers.ranks)  # Until the pipeline and this class have both moved to dkd.sdk.workers.
         workers.ranks.on_main(self._check_photographs_before_generating)
         generate.generate_missing(self.corpus, workers)
 
