@@ -1,4 +1,4 @@
-"""What every exported model has beside its weights."""
+"""Finds exported students, and reads the description that each one has beside its weights."""
 
 import sys
 from pathlib import Path
@@ -8,38 +8,65 @@ from dkd.errors import UserError
 from dkd.io.paths import expanded
 from dkd.io.storage import Document
 
-DESCRIPTION, MODEL = "dkd.json", "model"
-
-
-def find_export(path: Path) -> Path:
-    """People give a run's folder as often as the export in it."""
-    return path / MODEL if (path / MODEL).is_dir() else path
-
-
-def place_of(name: str) -> str:
-    """Of a model by hub name or folder. A run's folder stands for its export."""
-    folder = expanded(name).resolve()
-    return str(find_export(folder)) if folder.is_dir() else name
+DESCRIPTION = "dkd.json"
+"""The file in an export that holds its `Export`."""
+MODEL = "model"
+"""The folder in a run that holds its export."""
 
 
 class Export(Document):
+    """The description of an exported student. A task subclasses it to add what it needs for loading the student."""
+
     task: str
-    """A subclass gives its own as the default."""
+    """The task that trained the student. A subclass gives its task's name as the default."""
+
+    @staticmethod
+    def folder_in(run: Path) -> Path:
+        """Returns the folder in which a run keeps its export, whether or not the run has finished."""
+        return run / MODEL
+
+    @staticmethod
+    def find(path: Path) -> Path:
+        """Returns the export's folder that `path` stands for. People give a run's folder as often as its export."""
+        return path / MODEL if (path / MODEL).is_dir() else path
+
+    @staticmethod
+    def exists_in(folder: Path) -> bool:
+        """Returns whether dkd exported the model in `folder`, for any task."""
+        return (folder / DESCRIPTION).is_file()
 
     @classmethod
     def of(cls, folder: Path) -> Self:
-        if not (folder / DESCRIPTION).is_file():
+        """Reads the description of the export in `folder`, and refuses an export of another task."""
+        if not cls.exists_in(folder):
             raise UserError(f"{folder} is not an exported student. Give a finished run's `model` folder.")
-        found = _OfAnyVersion.read(folder / DESCRIPTION).task or Export.read(folder / DESCRIPTION).task
-        wanted = cls.model_fields["task"].default
-        if found != wanted:
-            raise UserError(f"{folder} is a {found} model. Give a {wanted} one.")
-        return cls.read(folder / DESCRIPTION)
+
+        path = folder / DESCRIPTION
+        # Where the file names no task, reading it as an `Export` reports that it is damaged.
+        stored_task = _AnyExport.read(path).task or Export.read(path).task
+        expected_task = cls.model_fields["task"].default
+        if stored_task != expected_task:
+            raise UserError(f"{folder} is a {stored_task} model. Give a {expected_task} one.")
+        return cls.read(path)
+
+    def save(self, folder: Path) -> None:
+        """Writes this description into the export in `folder`."""
+        self.write(folder / DESCRIPTION)
 
 
-class _OfAnyVersion(Export):
-    """Each task counts its own versions."""
+class _AnyExport(Export):
+    """Reads only the task's name. It takes any format version, because each task counts its own versions."""
 
     NEWEST_VERSION = sys.maxsize
 
     task: str = ""
+
+
+def resolve_model(name: str) -> str:
+    """Returns a hub name as it is, and a folder as an absolute path. A run's folder stands for its export."""
+    folder = expanded(name).resolve()
+    return str(Export.find(folder)) if folder.is_dir() else name
+
+
+find_export = Export.find  # TRANSITIONAL
+place_of = resolve_model  # TRANSITIONAL

@@ -1,12 +1,15 @@
-"""Finds pretrained models on this machine. Only `fetch` asks the Hugging Face hub for anything."""
+"""Finds pretrained models on this machine, and gives their digests. Only `fetch` contacts the Hugging Face hub.
+
+A model's name is a hub name, such as `google-t5/t5-small`, or the path of a folder.
+"""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from huggingface_hub import hf_hub_download, list_repo_files, metadata_load, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError
@@ -20,14 +23,22 @@ from dkd.io.digests import Source
 from dkd.io.paths import expanded
 from dkd.reporting.progress import log
 from dkd.sdk.models import model_files
-from dkd.sdk.models.model_files import CONSOLIDATED, DESCRIPTIONS, PICKLED, SAFETENSORS, without_second_copy
+from dkd.sdk.models.model_files import CONSOLIDATED, PICKLED, SAFETENSORS, SMALL_FILES, without_second_copy
+
+T = TypeVar("T")
 
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*"]
 _VOCABULARIES = ["tokenizer.json", "vocab.txt", "vocab.json", "*.model"]
 _CARD = "README.md"
 _CHAT_TEMPLATES = "*.jinja"
-_LOOKED_FOR = ["config.json", "modules.json", *_VOCABULARIES]
-_is_of_earlier_release = ContextVar("is_of_earlier_release", default=False)
+_DOWNLOADED_LAST = ["config.json", "modules.json", *_VOCABULARIES]
+"""`locate` looks for these files. They come last, so that a download that was cut off does not pass for a whole one."""
+
+_uses_earlier_digests = ContextVar("uses_earlier_digests", default=False)
+
+
+class NotDownloaded(UserError):
+    """A model, or a part of it, is not on this machine."""
 
 
 class Model(NamedTuple):
@@ -36,137 +47,213 @@ class Model(NamedTuple):
     name: str
     needs_tokenizer: bool = True
 
+    def locate(self) -> Path:
+        """Returns the model's folder on this machine. Raises `NotDownloaded` if the model is not whole there."""
+        return locate(self.name, tokenizer=self.needs_tokenizer)
 
-class NotDownloaded(UserError):
-    pass
+    def fetch(self) -> None:
+        """Downloads the model, unless it is on this machine already."""
+        fetch(self.name, tokenizer=self.needs_tokenizer)
+
+    def source(self, *, required: bool) -> Source:
+        """Returns the model's part in a column's fingerprint. Unlike `source_of_model`, it leaves out chat templates.
+
+        A model that is not on this machine is an error if it is `required`, and otherwise has no digest.
+        """
+        return source(self.name, required=required, tokenizer=self.needs_tokenizer)
+
+
+def is_folder(name: str) -> bool:
+    """Returns whether a model's name is a path, and not a hub name."""
+    return name.startswith(("/", ".", "~")) or Path(name).is_dir()
 
 
 def locate(name: str, *, tokenizer: bool = True) -> Path:
-    """The folder of a model, given by path or by hub name, that holds its weights and any `tokenizer`."""
+    """Returns the folder that holds a model's configuration and weights, and its tokenizer if that is asked for."""
     is_path = is_folder(name)
     remedy = "Save the model and its tokenizer there." if is_path else "Run `dkd fetch RECIPE` while online."
+
     try:
-        folder = expanded(name) if is_path else _downloaded(name)
+        folder = expanded(name) if is_path else _folder_in_hub_cache(name)
     except (LocalEntryNotFoundError, HFValidationError):
         raise NotDownloaded(f"The model {name} is not a folder, and is not downloaded whole. {remedy}") from None
     if not folder.is_dir():
         raise NotDownloaded(f"The model folder {name} does not exist. Check the path.")
-    needs = {"configuration": ["config.json"], "weights": [SAFETENSORS, PICKLED]}
+
+    patterns_by_part = {"configuration": ["config.json"], "weights": [SAFETENSORS, PICKLED]}
     if tokenizer:
-        needs["tokenizer"] = _VOCABULARIES
+        # Without these files, transformers builds a tokenizer of five pieces, to which every word is unknown.
+        patterns_by_part["tokenizer"] = _VOCABULARIES
     if name.startswith("sentence-transformers/") and not is_path:
-        needs["projection"] = ["modules.json"]  # `AutoModel` downloads these models without it.
-    for part, patterns in needs.items():
-        # Without its files, transformers builds a tokenizer of five pieces, and every word is unknown.
+        # `AutoModel` downloads these models without their projection.
+        patterns_by_part["projection"] = ["modules.json"]
+
+    for part, patterns in patterns_by_part.items():
         if not any(any(folder.glob(pattern)) for pattern in patterns):
             raise NotDownloaded(f"The model {name} lacks its {part} ({' or '.join(patterns)}). {remedy}")
     return folder
 
 
+def _folder_in_hub_cache(name: str) -> Path:
+    unused_files = [*_OTHER_RUNTIMES, CONSOLIDATED]
+    folder = snapshot_download(name, allow_patterns=SMALL_FILES, ignore_patterns=unused_files, local_files_only=True)
+    return Path(folder)
+
+
 def fetch(name: str, *, tokenizer: bool = True) -> None:
+    """Downloads a model into the hub's cache, unless it is on this machine already."""
     try:
         locate(name, tokenizer=tokenizer)
         return
     except NotDownloaded:
         if is_folder(name):
             raise
+
     log.info(f"Downloading {name}")
     try:
-        files = list_repo_files(name)
-        files = without_second_copy(list(filter_repo_objects(files, ignore_patterns=_OTHER_RUNTIMES)))
-        weights = SAFETENSORS if any(fnmatch(file, SAFETENSORS) for file in files) else PICKLED
-        wanted = filter_repo_objects(files, allow_patterns=[*DESCRIPTIONS, _CHAT_TEMPLATES, weights, _CARD])
-        # File by file, as transformers does, which more mirrors serve than a snapshot. What `locate` looks for comes
-        # last, so that a download that was cut off does not pass for a whole one.
-        for file in sorted(wanted, key=lambda file: any(fnmatch(file, last) for last in _LOOKED_FOR)):
+        # More mirrors serve single files, which is how transformers downloads, than serve a snapshot.
+        for file in _files_to_download(name):
             hf_hub_download(name, file)
     except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if isinstance(error, GatedRepoError) or status in (401, 403):
-            raise UserError(
-                f"The hub refuses to give {name} ({first_line(error)}). Check the name. If the model is gated or "
-                "private, accept its terms on its page, and set HF_TOKEN to a token of yours that may read it."
-            ) from None
-        raise UserError(
-            f"Could not download the model {name} ({first_line(error)}). "
-            "Check the name and the network, or give a folder that holds the model."
-        ) from None
+        raise _download_error(name, error) from None
+
     locate(name, tokenizer=tokenizer)
+
+
+def _files_to_download(name: str) -> list[str]:
+    """Returns the files of a hub repository that dkd needs, with one copy of the weights, in the order to get them."""
+    files = list(filter_repo_objects(list_repo_files(name), ignore_patterns=_OTHER_RUNTIMES))
+    files = without_second_copy(files)
+
+    has_safetensors = any(fnmatch(file, SAFETENSORS) for file in files)
+    weights_pattern = SAFETENSORS if has_safetensors else PICKLED
+    needed_files = filter_repo_objects(files, allow_patterns=[*SMALL_FILES, _CHAT_TEMPLATES, weights_pattern, _CARD])
+    return sorted(needed_files, key=lambda file: any(fnmatch(file, pattern) for pattern in _DOWNLOADED_LAST))
+
+
+def _download_error(name: str, error: Exception) -> UserError:
+    response = getattr(error, "response", None)
+    status = getattr(response, "status_code", None)
+    if isinstance(error, GatedRepoError) or status in (401, 403):
+        return UserError(
+            f"The hub refuses to give {name} ({first_line(error)}). Check the name. If the model is gated or "
+            "private, accept its terms on its page, and set HF_TOKEN to a token of yours that may read it."
+        )
+    return UserError(
+        f"Could not download the model {name} ({first_line(error)}). "
+        "Check the name and the network, or give a folder that holds the model."
+    )
 
 
 def source(
     name: str, *, required: bool, tokenizer: bool = True, weights: bool = True, other_files: bool = False
 ) -> Source:
-    """The model's part in a cache's fingerprint: its weights, configuration and tokenizer.
+    """Returns a model's part in a cache's fingerprint, which covers its weights, configuration and tokenizer.
 
-    `other_files` is for a model that a user's own code loads, which may read any JSON or weights in its folder.
+    Args:
+        required: Whether a model that is not on this machine is an error. Otherwise its source has no digest.
+        tokenizer: Whether the model counts as missing where it has no tokenizer.
+        weights: Whether the digest covers the weights.
+        other_files: Whether the digest covers every JSON or weights file in the folder. That is for a model that a
+            user's own code loads, which may read any of them.
     """
-    portable = None if is_folder(name) else name
+    portable_name = None if is_folder(name) else name
     try:
         folder = locate(name, tokenizer=tokenizer)
     except NotDownloaded:
         if required:
             raise
-        return Source(None, portable)
+        return Source(None, portable_name)
 
-    if _is_of_earlier_release.get():
+    if _uses_earlier_digests.get():
         files = model_files.possible_files(folder, weights=weights)
     elif other_files:
         files = without_second_copy(model_files.possible_files(folder, weights=weights))
     else:
         files = model_files.loaded_files(folder, weights=weights)
-    return Source(digests.of_values((file, digests.remembered(folder / file)) for file in files), portable)
+
+    digest = digests.of_values((file, digests.remembered(folder / file)) for file in files)
+    return Source(digest, portable_name)
+
+
+def digest_of_models(models: Sequence[Model], *, required: bool, weights: bool = True) -> str | None:
+    """Returns one digest of several models, their chat templates included.
+
+    A model that is not on this machine is an error if it is `required`, and otherwise makes the result None.
+    """
+    model_digests = [
+        source(model.name, required=required, tokenizer=model.needs_tokenizer, weights=weights).digest
+        for model in models
+    ]
+    if None in model_digests:
+        return None
+
+    chat_template_digests = []
+    for model in models:
+        chat_template_digests += template_digests(model.name)
+    return digests.of_values([*model_digests, *chat_template_digests])
+
+
+def template_digests(name: str) -> list[str]:
+    """Returns the digests of the chat templates that have files of their own, which `source` leaves out."""
+    folder = locate(name, tokenizer=False)
+    if _uses_earlier_digests.get():
+        return [digests.of_file(path) for path in sorted(folder.glob(_CHAT_TEMPLATES))]
+
+    entries = []
+    for path in model_files.chat_template_files(folder):
+        digest = digests.of_file(path)
+        is_default_template = path.parent == folder
+        entries.append(digest if is_default_template else f"{path.name} {digest}")
+    return entries
 
 
 @contextmanager
 def earlier_digests() -> Iterator[None]:
-    """In this block, a model has the digest that dkd 0.2 and earlier stored, which covered other files."""
-    token = _is_of_earlier_release.set(True)
+    """Gives each model, inside the block, the digest that dkd 0.2 and earlier stored, which covered other files."""
+    token = _uses_earlier_digests.set(True)
     try:
         yield
     finally:
-        _is_of_earlier_release.reset(token)
+        _uses_earlier_digests.reset(token)
 
 
-def has_digest(stored: str | None, compute: Callable[[], str | None]) -> bool:
-    """Whether some models still have the digest that this or an earlier release stored."""
-    if stored == compute():
-        return True
+def digests_across_releases(compute: Callable[[], T]) -> Iterator[T]:
+    """Yields `compute()` with this release's digests of models, and then with those of dkd 0.2 and earlier.
+
+    `stored in digests_across_releases(compute)` tells whether some models are still the ones that a file was made
+    with, whichever release wrote it. The earlier digests are computed only if the current ones do not match.
+    """
+    yield compute()
     with earlier_digests():
-        return stored == compute()
+        earlier_value = compute()
+    yield earlier_value
 
 
-def template_digests(name: str) -> list[str]:
-    """Of its chat templates that have files of their own, which `source` leaves out."""
-    folder = locate(name, tokenizer=False)
-    if _is_of_earlier_release.get():
-        return [digests.of_file(path) for path in sorted(folder.glob(_CHAT_TEMPLATES))]
-    return [
-        digests.of_file(path) if path.parent == folder else f"{path.name} {digests.of_file(path)}"
-        for path in model_files.chat_template_files(folder)
-    ]
+def has_digest(stored: str | None, compute: Callable[[], str | None]) -> bool:  # TRANSITIONAL
+    return stored in digests_across_releases(compute)
 
 
 def count_weights(name: str) -> int:
-    """From the files' headers. A pickled file is taken to be in fp32."""
-    folder, total = locate(name, tokenizer=False), 0
+    """Returns how many numbers a model's files hold, from their headers. A pickled file is taken to be in fp32."""
+    folder = locate(name, tokenizer=False)
+
+    total = 0
     for file_name in without_second_copy([path.name for path in folder.glob(SAFETENSORS)]):
         with safe_open(folder / file_name, "np") as file:
-            total += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
-    return total or sum(path.stat().st_size for path in folder.glob(PICKLED)) // 4
+            for key in file.keys():  # noqa: SIM118
+                total += math.prod(file.get_slice(key).get_shape())
+    if total:
+        return total
+
+    pickled_bytes = sum(path.stat().st_size for path in folder.glob(PICKLED))
+    return pickled_bytes // 4
 
 
 def licence(name: str) -> str | None:
-    """As the model's card names it, if that is on this machine."""
-    with suppress(NotDownloaded, OSError, ValueError, YAMLError):
-        return str((metadata_load(locate(name, tokenizer=False) / _CARD) or {}).get("license", "")) or None
-    return None
-
-
-def is_folder(name: str) -> bool:
-    return name.startswith(("/", ".", "~")) or Path(name).is_dir()
-
-
-def _downloaded(name: str) -> Path:
-    unused = [*_OTHER_RUNTIMES, CONSOLIDATED]
-    return Path(snapshot_download(name, allow_patterns=DESCRIPTIONS, ignore_patterns=unused, local_files_only=True))
+    """Returns the licence that a model's card names, or None if no such card is on this machine."""
+    try:
+        metadata = metadata_load(locate(name, tokenizer=False) / _CARD) or {}
+    except (NotDownloaded, OSError, ValueError, YAMLError):
+        return None
+    return str(metadata.get("license", "")) or None

@@ -118,11 +118,10 @@ def test_load_model_takes_a_type_and_ignores_no_setting(finished):
     def load(**settings):
         return api.load_model(transformers.AutoModelForSequenceClassification, finished.data / "teacher", **settings)
 
-    assert [load(**one).dtype for one in ({}, {"dtype": torch.bfloat16}, {"torch_dtype": "float16"})] == [
-        torch.float32,
-        torch.bfloat16,
-        torch.float16,
-    ]
+    assert load().dtype == torch.float32
+    assert load(dtype=torch.bfloat16).dtype == torch.bfloat16
+    with pytest.raises(api.UserError, match=r"torch_dtype\. Call it dtype"):
+        load(torch_dtype="float16")
     assert load(attn_implementation="eager", hidden_dropout_prob=0.3).config._attn_implementation == "eager"
     with pytest.raises(api.UserError, match="device_map, which is no setting"):
         load(device_map="auto")
