@@ -1,135 +1,194 @@
-"""Tokens packed end to end, so that no linear layer works on padding. Only attention sees them in a padded grid."""
+"""Packs a batch's sequences end to end, so that no linear layer spends work on padding.
 
-from collections.abc import Sequence
+Only attention has to tell the sequences apart. A `Packer` supplies what either way of doing that needs: the offsets for
+a variable-length kernel, which suits long sequences, or a `Packing` that moves short ones to a padded grid and back.
+
+In a batch of a fixed shape, filler tokens follow the real tokens, and filler sequences follow the real sequences. No
+real token attends to a filler, so fillers get no gradient.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 
-from dkd.sdk.batching.shapes import extended
-from dkd.sdk.nn.dropout import dropout
+from dkd.sdk.batching.padding import concatenate_padded
+from dkd.sdk.nn.attention import multi_head_attention  # OLD
 
 
 class PackedSize(NamedTuple):
-    sentences: int
-    length: int
-    """Of the grid's rows."""
-    rows: int
-    """Of the packed tokens."""
+    """Holds the three sizes in which packed batches differ."""
+
+    sequences: int
+    max_length: int
+    tokens: int
 
     @classmethod
     def of(cls, lengths: Sequence[int] | np.ndarray) -> Self:
-        return cls(len(lengths), int(np.max(lengths)), int(np.sum(lengths)))
+        """Returns the smallest size that holds sequences of these lengths."""
+        return cls(sequences=len(lengths), max_length=int(np.max(lengths)), tokens=int(np.sum(lengths)))
+
+    length = property(lambda self: self.max_length)  # OLD
+    rows = property(lambda self: self.tokens)  # OLD
+
+
+class Packer:
+    """Lays sequences of the given lengths end to end, followed by filler up to `size` if one is given.
+
+    It works on the host, in a collator, because working out these indices on a GPU would mean waiting for the GPU.
+    """
+
+    def __init__(self, lengths: Sequence[int] | np.ndarray, size: PackedSize | None = None) -> None:
+        self.lengths = np.asarray(lengths)
+        self.size = size or PackedSize.of(lengths)
+        self._may_have_filler = size is not None
+
+    def pack(self, sequences: Iterable[Iterable[int]]) -> torch.Tensor:
+        """Returns the sequences' integers, such as token ids, as one tensor of shape (tokens). Filler is 0."""
+        values = np.fromiter(chain.from_iterable(sequences), np.int64)
+        return concatenate_padded([values], self.size.tokens)
+
+    def starts(self) -> np.ndarray:
+        """Returns the index of each real sequence's first token."""
+        return self.lengths.cumsum() - self.lengths
+
+    def is_real(self) -> torch.Tensor:
+        """Returns a mask of shape (tokens) that is false on filler."""
+        return torch.arange(self.size.tokens) < int(self.lengths.sum())
+
+    def position_ids(self) -> torch.Tensor:
+        """Returns each token's position in its sequence, counted from 0. Filler is at position 0."""
+        positions = np.arange(self.lengths.sum()) - self.starts().repeat(self.lengths)
+        return concatenate_padded([positions], self.size.tokens)
+
+    def offsets(self) -> torch.Tensor:
+        """Returns a variable-length kernel's `cu_seqlens`: where each sequence starts, and then the number of tokens.
+
+        The filler tokens form sequences too, because a kernel leaves garbage in tokens that belong to no sequence.
+        Empty sequences follow them, so that the number of offsets depends on the size alone.
+        """
+        size = self.size
+        max_filler_sequences = math.ceil(size.tokens / size.max_length)
+        lengths = np.full(size.sequences + max_filler_sequences, size.max_length)
+        lengths[: len(self.lengths)] = self.lengths
+
+        offsets = np.minimum(np.cumsum([0, *lengths]), size.tokens)
+        return torch.from_numpy(offsets.astype(np.int32))
+
+    def packing(self) -> "Packing":
+        """Returns the indices that move these tokens to a padded grid and back."""
+        real_sequences = len(self.lengths)
+        is_token = np.zeros((self.size.sequences, self.size.max_length), bool)
+        is_token[:real_sequences] = np.arange(self.size.max_length) < self.lengths[:, None]
+
+        attention_mask = is_token.copy()
+        attention_mask[real_sequences:] = True
+
+        return Packing(
+            attention_mask=torch.from_numpy(attention_mask),
+            is_token=torch.from_numpy(is_token),
+            grid_indices=concatenate_padded([np.flatnonzero(is_token)], self.size.tokens),
+            token_indices=torch.from_numpy(np.maximum(is_token.cumsum() - 1, 0)),
+            is_real=self.is_real() if self._may_have_filler else None,
+        )
 
 
 class Packing(NamedTuple):
-    """Worked out by the loader, since a GPU would have to be waited for.
+    """Moves packed tokens to a padded grid of sequences × max_length, for attention, and back again."""
 
-    In a batch of a fixed shape, filler sentences follow the real ones in the grid, and filler rows follow the packed
-    tokens. No real token reads either, so they get no gradient.
-    """
-
-    mask: torch.Tensor
-    """sentences × length: the keys that attention may use. A filler sentence has all, since none would give NaN."""
+    attention_mask: torch.Tensor
+    """sequences × max_length: the keys that attention may use. A filler sequence has all, since none would give NaN."""
     is_token: torch.Tensor
-    """sentences × length: the grid, true on real tokens."""
-    places: torch.Tensor
-    """Each row's place in the flattened grid."""
-    tokens: torch.Tensor
-    """The row at each place of the flattened grid; for padding, the one before."""
+    """sequences × max_length: true where the grid holds a real token."""
+    grid_indices: torch.Tensor
+    """tokens: each packed token's index in the flattened grid."""
+    token_indices: torch.Tensor
+    """sequences · max_length: the packed token in each cell of the grid. Padding repeats the token before it."""
     is_real: torch.Tensor | None
-    """For each row, false if it is filler. None where no size was asked for."""
+    """tokens: false on filler. It is None if no size was asked for, since there is no filler then."""
 
-    @classmethod
-    def of(cls, lengths: Sequence[int] | np.ndarray, size: PackedSize | None = None) -> Self:
-        sentences, length, rows = size or PackedSize.of(lengths)
-        is_token = np.arange(length) < extended(np.asarray(lengths), sentences)[:, None]
-        mask = is_token.copy()
-        mask[len(lengths) :] = True
-        places = np.flatnonzero(is_token)
-        arrays = mask, is_token, extended(places, rows), np.maximum(is_token.cumsum() - 1, 0)
-        return cls._make([*map(torch.from_numpy, arrays), torch.arange(rows) < len(places) if size else None])
+    @staticmethod
+    def of(lengths: Sequence[int] | np.ndarray, size: PackedSize | None = None) -> "Packing":
+        """Returns the packing of sequences of these lengths, with filler up to `size` if one is given."""
+        return Packer(lengths, size).packing()
 
     def to(self, device: torch.device) -> "Packing":
         return Packing._make(None if tensor is None else tensor.to(device) for tensor in self)
 
     @property
-    def real(self) -> int:
-        """The number of tokens. On a GPU this waits for the device, like `real_sentences`."""
+    def token_count(self) -> int:
+        """Counts the real tokens. On a GPU this waits for the device."""
         return int(self.is_token.count_nonzero())
 
     @property
-    def real_sentences(self) -> int:
+    def sequence_count(self) -> int:
+        """Counts the real sequences. On a GPU this waits for the device."""
         return int(self.is_token[:, 0].count_nonzero())
 
     @property
-    def positions(self) -> torch.Tensor:
-        """Each token's in its sentence, from 0."""
-        return self.places % self.mask.shape[1]
+    def position_ids(self) -> torch.Tensor:
+        """Returns each packed token's position in its sequence, counted from 0."""
+        return self.grid_indices % self.is_token.shape[1]
 
     @property
-    def firsts(self) -> torch.Tensor:
-        """Each sentence's first token."""
-        return self.tokens.view(self.mask.shape)[:, 0]
+    def first_token_indices(self) -> torch.Tensor:
+        """Returns the index of each sequence's first token among the packed tokens."""
+        return self.token_indices.view(self.is_token.shape)[:, 0]
 
-    def spread(self, packed: torch.Tensor) -> torch.Tensor:
-        """tokens × width → sentences × tokens × width, with zeros for padding"""
-        grid = _Move.apply(packed, self.tokens, self.is_token.flatten(), self.places, self.is_real)
-        return grid.unflatten(0, self.mask.shape)
+    def to_grid(self, packed: torch.Tensor) -> torch.Tensor:
+        """Turns tokens × width into sequences × max_length × width, with zeros for padding."""
+        cells = _MoveRows.apply(packed, self.token_indices, self.is_token.flatten(), self.grid_indices, self.is_real)
+        return cells.unflatten(0, self.is_token.shape)
 
-    def gather(self, grid: torch.Tensor) -> torch.Tensor:
-        """The inverse of `spread`."""
-        return _Move.apply(grid.flatten(0, 1), self.places, None, self.tokens, self.is_token.flatten())
+    def from_grid(self, grid: torch.Tensor) -> torch.Tensor:
+        """Turns sequences × max_length × width into tokens × width, which undoes `to_grid`."""
+        return _MoveRows.apply(grid.flatten(0, 1), self.grid_indices, None, self.token_indices, self.is_token.flatten())
+
+    mask = property(lambda self: self.attention_mask)  # OLD
+    places = property(lambda self: self.grid_indices)  # OLD
+    real = property(lambda self: self.token_count)  # OLD
+    real_sentences = property(lambda self: self.sequence_count)  # OLD
+    positions = property(lambda self: self.position_ids)  # OLD
+    firsts = property(lambda self: self.first_token_indices)  # OLD
+    spread = to_grid  # OLD
+    gather = from_grid  # OLD
 
 
-class _Move(torch.autograd.Function):
-    """Takes rows, and zeroes those that are not kept. Its gradient is the move back, where autograd would add rows."""
+class _MoveRows(torch.autograd.Function):
+    """Selects rows by index. Its gradient is the inverse selection, which is faster than autograd's `index_add`."""
 
     @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, taken: torch.Tensor, kept: Any, back: Any, kept_back: Any) -> Any:
-        ctx.save_for_backward(back, kept_back)
-        return _take(rows, taken, kept)
+    def forward(
+        ctx: Any,
+        rows: torch.Tensor,
+        indices: torch.Tensor,
+        mask: torch.Tensor | None,
+        inverse_indices: torch.Tensor,
+        inverse_mask: torch.Tensor | None,
+    ) -> torch.Tensor:
+        ctx.save_for_backward(inverse_indices, inverse_mask)
+        return _select_rows(rows, indices, mask)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return _take(gradient, *ctx.saved_tensors), None, None, None, None
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        inverse_indices, inverse_mask = ctx.saved_tensors
+        return _select_rows(grad_output, inverse_indices, inverse_mask), None, None, None, None
 
 
-def _take(rows: torch.Tensor, taken: torch.Tensor, kept: torch.Tensor | None) -> torch.Tensor:
-    rows = rows.index_select(0, taken)
-    if kept is None:
-        return rows
-    kept = kept[:, None] if rows.ndim > 1 else kept
-    return rows * kept if torch.compiler.is_compiling() else rows.mul_(kept)
-
-
-def attend(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    heads: int,
-    *,
-    keys: Packing | torch.Tensor | None = None,
-    is_causal: bool = False,
-    dropout_rate: float = 0,
-) -> torch.Tensor:
-    """From and to sentences × tokens × width. The padding of `keys`, a packing or its mask, gets no attention."""
-    query, key, value = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (query, key, value))
-    mask = None if keys is None else (keys.mask if isinstance(keys, Packing) else keys)[:, None, None]
-    kernel = _attention_by_matmul if query.is_cpu else scaled_dot_product_attention
-    return kernel(query, key, value, mask, dropout_rate, is_causal).transpose(1, 2).flatten(2)
-
-
-def _attention_by_matmul(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, rate: float, is_causal: bool
-) -> torch.Tensor:
-    """The CPU's fused kernel has no dropout, and a slow backward pass in 16 bits."""
-    if is_causal:
-        mask = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril()
-    scores, scale = query.contiguous() @ key.contiguous().mT, query.shape[3] ** -0.5
+def _select_rows(rows: torch.Tensor, indices: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    """Returns `rows[indices]`, with zeros where the `mask` is false."""
+    selected = rows.index_select(0, indices)
     if mask is None:
-        scores = scores * scale
-    else:
-        scores = torch.add(torch.where(mask, 0, -torch.inf).to(scores.dtype), scores, alpha=scale)
-    return dropout(scores.softmax(dim=3), rate) @ value
+        return selected
+
+    if selected.ndim > 1:
+        mask = mask[:, None]
+    if torch.compiler.is_compiling():
+        return selected * mask
+    return selected.mul_(mask)
+
+
+attend = multi_head_attention  # OLD

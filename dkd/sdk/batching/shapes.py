@@ -1,105 +1,114 @@
-"""A few fixed shapes that all of a run's batches are padded to, so that `torch.compile` and CUDA graphs can take them.
+"""Chooses a few fixed shapes to pad all of a run's batches to, so that `torch.compile` and CUDA graphs can take them.
 
 The shapes are fitted to a sample of the run's own batches, which keeps the padding small for any corpus.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
-import torch
 
-_MOST_FITTED = 6  # A loss term that turns off doubles them, and batches that outgrow them add a few.
-_LEAST_SAVING = 0.02  # Of all the work, for one more shape.
+from dkd.sdk.batching.padding import by_length, concatenate_padded, pad_sequences  # noqa: F401  # OLD
+
+_MAX_FITTED_SHAPES = 6
+"""A run may see more than these: a loss term that turns off doubles them, and batches that outgrow them add a few."""
+_MIN_SAVING = 0.02
+"""One more shape is worth having only if it saves this fraction of all the work."""
 _HEADROOM = 0.015
-_MULTIPLE = 8  # Tensor cores need it.
+"""A shape is larger by this fraction than the batches that it was fitted to."""
+_SIZE_MULTIPLE = 8
+"""Every size is a multiple of this, which tensor cores need."""
 
 Shape = tuple[int, ...]
-"""The sizes in which a task's batches differ."""
+"""A shape lists the sizes in which a task's batches differ, such as the numbers of sequences and of tokens."""
 Cost = Callable[[np.ndarray], np.ndarray]
-"""shapes × sizes → shapes: the work of a pass over each, in any unit."""
+"""A cost function takes shapes × sizes, and returns the work of a pass over each shape, in any unit."""
 
 
 @dataclass(frozen=True, eq=False)
 class Shapes:
+    """Holds a run's fixed shapes. The engine fits them, and a `PaddingCollator` asks which one holds its batch."""
+
     table: np.ndarray
-    """shapes × sizes"""
+    """shapes × sizes: the fitted shapes."""
     spreads: np.ndarray
-    """The same: how far each size is above the median of the batches that its shape was fitted to."""
+    """shapes × sizes: how far each size is above the median of the batches that its shape was fitted to."""
     cost: Cost
 
     @classmethod
     def fit(cls, needed: Sequence[Shape], cost: Cost) -> Self:
-        """Splits the batches into groups, each time where that saves the most work. A group's shape holds all of it."""
-        sizes = np.array(needed)
-        groups = [_rounded_up(sizes + np.floor(sizes * _HEADROOM))]
-        least = _LEAST_SAVING * cost(groups[0]).sum()
-        while len(groups) < _MOST_FITTED:
+        """Fits a few shapes to batches that need these shapes.
+
+        All the batches start in one group. Each round splits the group whose split saves the most work. In the end,
+        each group gets the smallest shape that holds all of its batches.
+        """
+        sizes = np.array(needed)  # batches × sizes
+        sizes = _round_up(sizes + np.floor(sizes * _HEADROOM))
+        min_saving = _MIN_SAVING * cost(sizes).sum()
+
+        groups = [sizes]
+        while len(groups) < _MAX_FITTED_SHAPES:
             splits = [_best_split(group, cost) for group in groups]
-            best = max(range(len(groups)), key=lambda number: splits[number][0])
-            if splits[best][0] < least:
+            best = int(np.argmax([split.saving for split in splits]))
+            if splits[best].saving < min_saving:
                 break
-            groups[best : best + 1] = splits[best][1]
+            groups[best : best + 1] = splits[best].groups
+
         table = np.array([group.max(axis=0) for group in groups])
-        spreads = table - np.array([np.median(group, axis=0) for group in groups])
-        return cls(table, np.maximum(_rounded_up(spreads), _MULTIPLE), cost)
+        medians = np.array([np.median(group, axis=0) for group in groups])
+        spreads = np.maximum(_round_up(table - medians), _SIZE_MULTIPLE)
+        return cls(table, spreads, cost)
 
     def holding(self, needed: Shape) -> Shape:
-        """The cheapest shape that holds a batch.
+        """Returns the cheapest shape that is at least as large as `needed` in every size.
 
-        If none does, all sizes grow together, in steps that double, so that such batches share very few shapes.
+        If there is none, all sizes grow together, in steps that double, so that such batches share very few shapes.
         """
-        table, growth = self.table, self.spreads
-        while not (holds := (table >= needed).all(axis=1)).any():
-            table, growth = self.table + growth, 2 * growth
-        return tuple(table[holds][self.cost(table[holds]).argmin()].tolist())
+        table = self.table
+        growth = self.spreads
+        while True:
+            candidates = table[(table >= needed).all(axis=1)]
+            if len(candidates):
+                cheapest = candidates[self.cost(candidates).argmin()]
+                return tuple(cheapest.tolist())
+            table = self.table + growth
+            growth = 2 * growth
 
 
-def _rounded_up(sizes: np.ndarray) -> np.ndarray:
-    return (np.ceil(sizes / _MULTIPLE) * _MULTIPLE).astype(np.int64)
+class _Split(NamedTuple):
+    saving: float
+    """The work that is saved by giving each of the `groups` a shape of its own."""
+    groups: list[np.ndarray]
 
 
-def _best_split(group: np.ndarray, cost: Cost) -> tuple[float, list[np.ndarray]]:
-    """The work that is saved by the best cut along any one size, and the two halves."""
-    best: tuple[float, list[np.ndarray]] = (0, [group])
-    for size in group.T:
-        ordered, counts = group[size.argsort(kind="stable")], np.arange(len(group) + 1)
-        # The work of the first n batches, and of the last n, in one shape.
-        first, last = (counts * np.r_[0, cost(np.maximum.accumulate(way))] for way in (ordered, ordered[::-1]))
-        saved = first[-1] - first - last[::-1]
-        if saved[cut := saved.argmax()] > best[0]:
-            best = saved[cut], [ordered[:cut], ordered[cut:]]
+def _best_split(group: np.ndarray, cost: Cost) -> _Split:
+    """Returns the cut of a group (batches × sizes) into small and large batches, along the size that saves most."""
+    best = _Split(saving=0, groups=[group])
+    for sizes in group.T:
+        ordered = group[sizes.argsort(kind="stable")]
+        work_before_cut = _work_of_prefixes(ordered, cost)
+        work_after_cut = _work_of_prefixes(ordered[::-1], cost)[::-1]
+        work_without_cut = work_before_cut[-1]
+
+        savings = work_without_cut - work_before_cut - work_after_cut
+        cut = savings.argmax()
+        if savings[cut] > best.saving:
+            best = _Split(savings[cut], [ordered[:cut], ordered[cut:]])
     return best
 
 
-def extended(array: np.ndarray, length: int) -> np.ndarray:
-    """With zeros after it, up to this length."""
-    return array if len(array) == length else joined([array], length)
+def _work_of_prefixes(batches: np.ndarray, cost: Cost) -> np.ndarray:
+    """Returns, for each n from 0, the work of the first n batches if all of them are padded to one shape."""
+    shared_shapes = np.maximum.accumulate(batches)
+    work_per_batch = np.concatenate([[0], cost(shared_shapes)])
+    return np.arange(len(batches) + 1) * work_per_batch
 
 
-def joined(arrays: Sequence[np.ndarray], length: int) -> np.ndarray:
-    """End to end, and then zeros up to this length, in one copy."""
-    whole, used = np.empty((length, *arrays[0].shape[1:]), arrays[0].dtype), sum(map(len, arrays))
-    np.concatenate(arrays, out=whole[:used])
-    whole[used:] = 0
-    return whole
+def _round_up(sizes: np.ndarray) -> np.ndarray:
+    return (np.ceil(sizes / _SIZE_MULTIPLE) * _SIZE_MULTIPLE).astype(np.int64)
 
 
-def pad(sentences: Sequence[Sequence[int] | np.ndarray]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The ids, padded with 0, and a mask that is true on real tokens."""
-    lengths = np.array([len(sentence) for sentence in sentences])
-    mask = np.arange(lengths.max()) < lengths[:, None]
-    ids = np.zeros(mask.shape, dtype=np.int64)
-    ids[mask] = np.concatenate(sentences)
-    return torch.from_numpy(ids), torch.from_numpy(mask)
-
-
-def by_length(lengths: Sequence[int], batch_tokens: int) -> Iterator[list[int]]:
-    """Groups of sentences of similar length, each within `batch_tokens` when padded, or a sentence alone."""
-    longest_first = sorted(range(len(lengths)), key=lambda number: -lengths[number])
-    start = 0
-    while start < len(lengths):
-        size = max(1, batch_tokens // lengths[longest_first[start]])
-        yield longest_first[start : start + size]
-        start += size
+pad = pad_sequences  # OLD
+joined = lambda arrays, length: concatenate_padded(arrays, length).numpy()  # noqa: E731  # OLD
+extended = lambda array, length: joined([array], length)  # noqa: E731  # OLD

@@ -1,4 +1,4 @@
-"""Counts the arithmetic of training, and measures how much of it a device can do."""
+"""Counts the arithmetic of training, and measures how much arithmetic a device can do."""
 
 import time
 from functools import cache
@@ -6,36 +6,54 @@ from functools import cache
 import torch
 from torch import nn
 
-_LONG_ENOUGH, _LARGEST, _SECONDS_A_SIZE = 0.01, 8192, 0.1
+_SMALLEST_MATRIX = 256
+_LARGEST_MATRIX = 8192
+_RELIABLE_SECONDS = 0.01
+"""A multiplication that takes this long can be timed well, so no larger one is tried."""
+_MIN_REPEATS = 4
+_MIN_SECONDS_PER_SIZE = 0.1
 
 
-def flops_per_row(*modules: nn.Module, is_bottom: bool = False) -> int:
-    """For one row through their linear layers: the forward multiplication, and those for both gradients.
+def flops_per_token(*modules: nn.Module, is_bottom: bool = False) -> int:
+    """Counts the FLOPs of training the modules' linear layers on one token, or on any other single input vector.
 
-    In the modules at the bottom of a network, no gradient passes through the layers that are frozen.
+    A layer multiplies once in the forward pass, once for its input's gradient, and once for its weight's gradient
+    unless it is frozen. `is_bottom` says that nothing below the modules is trained. Their frozen layers then need no
+    gradient for their input either.
     """
-    layers = [layer for module in modules for layer in module.modules() if isinstance(layer, nn.Linear)]
-    passes = (3 if layer.weight.requires_grad else 1 if is_bottom else 2 for layer in layers)
-    return sum(2 * n * layer.in_features * layer.out_features for n, layer in zip(passes, layers, strict=True))
+    frozen_products = 1 if is_bottom else 2
+    flops = 0
+    for module in modules:
+        for layer in module.modules():
+            if isinstance(layer, nn.Linear):
+                products = 3 if layer.weight.requires_grad else frozen_products
+                flops += products * 2 * layer.in_features * layer.out_features
+    return flops
 
 
 @cache
 def peak_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """The device's best FLOP/s, over square matrix multiplications that are just large enough to time."""
-    size, best = 256, 0.0
+    """Measures the device's best FLOP/s, on square matrices that grow until their product is slow enough to time."""
+    best_rate = 0.0
+    size = _SMALLEST_MATRIX
     while True:
-        left, right, out = torch.randn(3, size, size, device=device, dtype=dtype)
-        times: list[float] = []
-        while len(times) < 4 or sum(times) < _SECONDS_A_SIZE:
-            times.append(_seconds(left, right, out))
-        best = max(best, 2 * size**3 / min(times))
-        if min(times) > _LONG_ENOUGH or size == _LARGEST:
-            return best
+        seconds = _time_matmul(size, device, dtype)
+        best_rate = max(best_rate, 2 * size**3 / seconds)
+        if seconds > _RELIABLE_SECONDS or size == _LARGEST_MATRIX:
+            return best_rate
         size *= 2
 
 
-def _seconds(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> float:
-    started = time.perf_counter()
-    torch.mm(left, right, out=out)
-    torch.get_device_module(out.device).synchronize(out.device)
-    return time.perf_counter() - started
+def _time_matmul(size: int, device: torch.device, dtype: torch.dtype) -> float:
+    """Returns the seconds of the fastest of several multiplications of two size × size matrices."""
+    left, right, product = torch.randn(3, size, size, device=device, dtype=dtype)
+    timings: list[float] = []
+    while len(timings) < _MIN_REPEATS or sum(timings) < _MIN_SECONDS_PER_SIZE:
+        start = time.perf_counter()
+        torch.mm(left, right, out=product)
+        torch.get_device_module(product.device).synchronize(product.device)
+        timings.append(time.perf_counter() - start)
+    return min(timings)
+
+
+flops_per_row = flops_per_token  # OLD

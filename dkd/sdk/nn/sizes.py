@@ -1,14 +1,15 @@
-"""The parameters of a transformer and the activations that it keeps for the backward pass, from its shape alone."""
+"""Estimates a transformer's parameters, and the activations that it keeps for the backward pass, from its shape."""
 
 from typing import NamedTuple
 
-# What a layer keeps of each token, in multiples of its width: the inputs of its norms and projections, the queries,
+# A layer keeps this many vectors of its width for each token: the inputs of its norms and projections, the queries,
 # keys and values, and the masks of its dropout.
-_WIDTHS_KEPT, _WIDTHS_KEPT_FOR_CROSS_ATTENTION = 12, 6
+_VECTORS_PER_TOKEN = 12
+_CROSS_ATTENTION_VECTORS_PER_TOKEN = 6
 
 
-class Stack(NamedTuple):
-    """Layers of one shape, each with attention and a feed-forward block of two matrices."""
+class LayerStack(NamedTuple):
+    """Describes transformer layers of one shape, each with attention and a feed-forward block of two matrices."""
 
     layers: int
     width: int
@@ -16,17 +17,29 @@ class Stack(NamedTuple):
     has_cross_attention: bool = False
 
     def parameters(self) -> int:
-        attention = 4 * self.width**2 * (2 if self.has_cross_attention else 1)
-        return self.layers * (attention + 2 * self.width * self.feed_forward)
+        """Counts the elements of the layers' weight matrices."""
+        attention_blocks = 2 if self.has_cross_attention else 1
+        attention = attention_blocks * 4 * self.width**2
+        feed_forward = 2 * self.width * self.feed_forward
+        return self.layers * (attention + feed_forward)
 
-    def top(self, layers: int | None) -> "Stack":
-        """Returns so many of its layers. None stands for all."""
-        return self if layers is None else self._replace(layers=min(layers, self.layers))
+    def top(self, layers: int | None) -> "LayerStack":
+        """Returns a stack of at most this many of the layers, or of all of them if `layers` is None."""
+        if layers is None:
+            return self
+        return self._replace(layers=min(layers, self.layers))
 
     def activations(self, tokens: float, *, is_checkpointed: bool, more_a_layer: float = 0) -> float:
-        """Returns the numbers that are kept at the end of the forward pass, with any `more_a_layer`."""
-        widths = _WIDTHS_KEPT + (_WIDTHS_KEPT_FOR_CROSS_ATTENTION if self.has_cross_attention else 0)
-        in_a_layer = tokens * (widths * self.width + 2 * self.feed_forward) + more_a_layer
+        """Counts the elements that are held at the end of the forward pass. Each layer holds `more_a_layer` too."""
+        vectors = _VECTORS_PER_TOKEN
+        if self.has_cross_attention:
+            vectors += _CROSS_ATTENTION_VECTORS_PER_TOKEN
+        per_layer = tokens * (vectors * self.width + 2 * self.feed_forward) + more_a_layer
+
         if is_checkpointed and self.layers:
-            return self.layers * tokens * self.width + in_a_layer
-        return self.layers * in_a_layer
+            layer_inputs = self.layers * tokens * self.width
+            return layer_inputs + per_layer
+        return self.layers * per_layer
+
+
+Stack = LayerStack  # OLD

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dkd.sdk.batching.shapes import Shapes, extended, joined
+from dkd.sdk.batching.shapes import Shapes
 
 SHAPES = st.tuples(st.integers(1, 3000), st.integers(1, 200))
 
@@ -41,8 +41,3 @@ def test_an_epoch_that_is_twenty_times_the_sample_has_few_shapes(questions, seed
     batches = np.stack([counts, lengths.max(axis=1), lengths.sum(axis=1), lengths.sum(axis=1) // 64 + 1], axis=1)
     shapes = Shapes.fit(batches[: len(batches) // 20], lambda s: 36 * s[:, 0] + s[:, 0] * s[:, 1] / 4 + 2 * s[:, 2])
     assert len({shapes.holding(batch) for batch in np.unique(batches, axis=0)}) <= 16
-
-
-def test_arrays_are_filled_up_with_zeros():
-    assert joined([np.ones((1, 2), int), np.full((1, 2), 2)], 3).tolist() == [[1, 1], [2, 2], [0, 0]]
-    assert extended(np.array([5]), 2).tolist() == [5, 0]

@@ -48,7 +48,7 @@ def test_at_zero_3_a_compiled_layer_keeps_no_gathered_weight_for_the_backward_pa
 ):
     """ZeRO-3 frees a weight by swapping its parameter's data, which a saved view of that data would outlive."""
     saved_weights = []
-    run_layer = layers._Forward.__call__
+    run_layer = layers._LayerForward.__call__
 
     def watching(forward, *arguments, **keywords):
         output = run_layer(forward, *arguments, **keywords)
@@ -56,7 +56,7 @@ def test_at_zero_3_a_compiled_layer_keeps_no_gathered_weight_for_the_backward_pa
         saved_weights.extend(saved for saved in output.grad_fn.saved_tensors if saved.data_ptr() in weights)
         return output
 
-    monkeypatch.setattr(layers._Forward, "__call__", watching)
+    monkeypatch.setattr(layers._LayerForward, "__call__", watching)
     layout = ["train.zero_stage=3", f"train.activation_checkpointing={is_checkpointed}", "train.compile=true"]
     cached("train", *SHORT, *layout).ok()
     assert saved_weights and all(isinstance(saved, torch.nn.Parameter) for saved in saved_weights)

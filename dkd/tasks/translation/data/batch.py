@@ -91,7 +91,7 @@ class PairCollator(PaddingCollator):
             return [None] * 2 * len(self.starts)
         shape = shapes.holding(self.measure(samples)) if shapes else self.measure(samples)
         sizes = [PackedSize(*shape[start : start + 3]) for start in range(0, len(shape), 3)]
-        return sizes if shapes else [size._replace(rows=size.rows + -size.rows % self.multiple) for size in sizes]
+        return sizes if shapes else [size._replace(tokens=size.tokens + -size.tokens % self.multiple) for size in sizes]
 
     def _direction(self, samples: Sequence[Sample], start: int, sides: Sequence[str], *sizes: Size) -> Direction:
         sources, targets = ([sample.record[f"{side}_ids"] for sample in samples] for side in sides)

@@ -1,0 +1,66 @@
+"""Computes multi-head attention on a padded grid of short sequences."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from dkd.sdk.nn.dropout import dropout
+
+if TYPE_CHECKING:
+    from dkd.sdk.batching.packed import Packing
+
+
+def multi_head_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    heads: int,
+    *,
+    keys: "Packing | torch.Tensor | None" = None,
+    is_causal: bool = False,
+    dropout_rate: float = 0,
+) -> torch.Tensor:
+    """Splits the projected `query`, `key` and `value` into heads, attends, and joins the heads again.
+
+    The three inputs and the result are sequences × length × width. `keys` says which keys are padding, and so get no
+    attention. It is either their `Packing`, or a mask of sequences × length that is false on padding.
+    """
+    mask = None
+    if keys is not None:
+        key_mask = keys if isinstance(keys, torch.Tensor) else keys.attention_mask
+        mask = key_mask[:, None, None]  # sequences × 1 × 1 × keys
+
+    query = _split_heads(query, heads)
+    key = _split_heads(key, heads)
+    value = _split_heads(value, heads)
+    kernel = _attention_by_matmul if query.is_cpu else scaled_dot_product_attention
+    output = kernel(query, key, value, mask, dropout_rate, is_causal)
+    return output.transpose(1, 2).flatten(2)
+
+
+def _split_heads(states: torch.Tensor, heads: int) -> torch.Tensor:
+    """Turns sequences × length × width into sequences × heads × length × head size."""
+    return states.unflatten(2, (heads, -1)).transpose(1, 2)
+
+
+def _attention_by_matmul(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    dropout_rate: float,
+    is_causal: bool,
+) -> torch.Tensor:
+    """Attends with plain products, since the CPU's fused kernel has no dropout and a slow backward pass in 16 bits."""
+    if is_causal:
+        mask = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril()
+
+    scores = query.contiguous() @ key.contiguous().mT  # sequences × heads × queries × keys
+    scale = query.shape[3] ** -0.5
+    if mask is None:
+        scores = scores * scale
+    else:
+        bias = torch.where(mask, 0, -torch.inf).to(scores.dtype)
+        scores = torch.add(bias, scores, alpha=scale)
+    return dropout(scores.softmax(dim=3), dropout_rate) @ value

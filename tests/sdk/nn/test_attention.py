@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+from dkd.sdk.batching.packed import Packing
+from dkd.sdk.nn import attention
+from dkd.sdk.nn.attention import multi_head_attention
+
+LENGTHS = [2, 4, 1]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+def test_attention_equals_its_equation_for_each_sentence_and_head(dtype, tolerance):
+    torch.manual_seed(0)
+    query, key, value = torch.randn(3, 3, 4, 6).to(dtype)
+    seen = multi_head_attention(query, key, value, 2, keys=Packing.of(LENGTHS))
+    assert seen.dtype == dtype
+    for sentence, length in enumerate(LENGTHS):
+        for head in (slice(0, 3), slice(3, 6)):
+            q, k, v = (x[sentence, :, head].float() for x in (query, key[:, :length], value[:, :length]))
+            plain = (q @ k.T / 3**0.5).softmax(dim=1) @ v
+            torch.testing.assert_close(seen[sentence, :, head].float(), plain, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("hidden", [{}, {"is_causal": True}, {"keys": Packing.of(LENGTHS)}])
+def test_attention_and_its_gradients_equal_pytorchs_fused_kernel(hidden, monkeypatch):
+    given, gradient = torch.randn(3, 3, 4, 6, requires_grad=True), torch.randn(3, 4, 6)
+    ours = multi_head_attention(*given, 2, **hidden)
+    monkeypatch.setattr(attention, "_attention_by_matmul", torch.nn.functional.scaled_dot_product_attention)
+    fused = multi_head_attention(*given, 2, **hidden)
+    torch.testing.assert_close(ours, fused)
+    torch.testing.assert_close(*(torch.autograd.grad(seen, given, gradient) for seen in (ours, fused)))
+
+
+def test_attention_drops_whole_weights():
+    torch.manual_seed(0)
+    zeros, one_hot = torch.zeros(500, 4, 4), torch.eye(4).expand(500, 4, 4)
+    weights = multi_head_attention(zeros, zeros, one_hot, 1, dropout_rate=0.5)
+    assert weights.unique().tolist() == [0, 0.5] and weights.mean().item() == pytest.approx(0.25, abs=0.01)
