@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from dkd.io.lines import LARGEST_TEXT, LONGEST_LINE, read_lines
-from dkd.io.rows import read_table
+from dkd.io.tables import read_table
 from dkd.io.text_yaml import DEEPEST
 from dkd.sdk.registry import load_task
 from tests.conftest import dkd
@@ -22,10 +22,10 @@ READ = """
 import sys
 from pathlib import Path
 from dkd import errors
-from dkd.io import lines, rows, text_yaml
+from dkd.io import lines, tables, text_yaml
 readers = {"lines": lambda path: list(lines.read_lines(path)), "yaml": text_yaml.read_yaml}
 try:
-    readers.get(sys.argv[1], lambda path: list(rows.read_rows(path)))(Path(sys.argv[2]))
+    readers.get(sys.argv[1], lambda path: list(tables.read_table(path)))(Path(sys.argv[2]))
 except errors.UserError as error:
     print(error, file=sys.stderr)
     sys.exit(2)

@@ -1,1 +1,1 @@
-"""Files: reading users' text, and writing dkd's own whole or not at all."""
+"""Reads users' text files and tables, and writes dkd's own files whole or not at all."""

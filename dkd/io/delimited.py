@@ -1,148 +1,239 @@
-"""Reads the cells of a CSV or TSV file. A cell's text stays as it is."""
+"""Reads the cells of a CSV or TSV file, whose delimiter and quoting are found from its content."""
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from dkd.errors import UserError
-from dkd.io.lines import LONGEST_LINE, any_lines
+from dkd.io.lines import LONGEST_LINE, read_lines
 
-_ENCLOSED = r'"(?:[^"]|"")*+"'
-_TSV_CELL = re.compile(rf'(?:({_ENCLOSED})|([^\t"]*+))(?:\t|$)')
+_QUOTED_CELL = r'"(?:[^"]|"")*+"'
+_TSV_CELL = re.compile(rf'(?:(?P<quoted>{_QUOTED_CELL})|(?P<bare>[^\t"]*+))(?:\t|$)')
+_UNCLOSED_LAST_CELL = re.compile(r'(?:^|\t)"(?:[^"]|"")*+\Z')
 _NUMBER = re.compile(r"[-+.\deE]*|NA")
-_FEWEST_ENCLOSED_COMMAS = 10
+_LINES_TO_SNIFF = 200
+_MIN_QUOTED_COMMAS = 10
+"""A TSV file needs so many quoted cells with a comma to show that Excel wrote the quotes."""
 
 csv.field_size_limit(LONGEST_LINE)
 
 
-class _Row(NamedTuple):
+class _ParsedRow(NamedTuple):
     cells: list[str]
     lines: list[str]
-    last_line: int
+    """The lines of the file that the row spans."""
+    last_line_number: int
 
 
-def read_cells(path: Path, delimiter: str) -> Iterator[tuple[list[str], str]]:
-    """Yields each row that is not blank, with its place for messages."""
-    is_quoted = delimiter != "\t" or _has_quoted_cells(path)
-    width = 0
-    may_have_stray_quotes = True
-    for row in _rows(path, delimiter, is_quoted):
-        is_blank = not any(cell.strip() for cell in row.cells)
-        width = width or (0 if is_blank else len(row.cells))
-        if may_have_stray_quotes and _may_be_several_rows(row, delimiter, width):
-            others = (other for other in _rows(path, delimiter, is_quoted) if len(other.lines) > 1)
-            if all(_may_be_several_rows(other, delimiter, width) for other in others):
-                raise UserError(
-                    f"{path}, line {row.last_line - len(row.lines) + 1}: a cell starts with a quote that is closed "
-                    f"only on line {row.last_line}, which would make one row of several. If the quotes are text, "
-                    "enclose each such cell and double the quotes inside it. If it is one cell, save the file as JSONL."
-                )
-            may_have_stray_quotes = False  # Its other cells show that it does have line breaks in quotes.
+class DelimitedFile:
+    """A CSV or TSV file, compressed or not, whose cells are separated by tabs, commas or semicolons.
 
-        if not is_blank:
-            yield row.cells, f"{path}, line {row.last_line}"
-
-
-def _rows(path: Path, delimiter: str, is_quoted: bool) -> Iterator[_Row]:
-    lines_of_row: list[str] = []
-
-    def lines() -> Iterator[str]:
-        for line in any_lines(path):
-            lines_of_row.append(line)
-            yield f"{line}\n"
-
-    reader = csv.reader(
-        lines(),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
-        skipinitialspace=_has_space_after(delimiter, path),
-        strict=True,
-    )
-    try:
-        for cells in reader:
-            yield _Row(cells, lines_of_row.copy(), reader.line_num)
-            lines_of_row.clear()
-    except csv.Error as error:
-        raise UserError(f"{path}, line {reader.line_num}: not valid CSV ({error}). Check its quotes.") from None
-
-
-def _has_space_after(delimiter: str, path: Path) -> bool:
-    """Whether the first row is typed as `id, question`. The space then belongs to the delimiter."""
-    first = next((line for line in any_lines(path) if delimiter in line), "")
-    outside_quotes = re.sub(_ENCLOSED, "x", first)
-    return delimiter != "\t" and 0 < outside_quotes.count(delimiter) == outside_quotes.count(f"{delimiter} ")
-
-
-def _may_be_several_rows(row: _Row, delimiter: str, width: int) -> bool:
-    """Whether each of its lines is a whole row, if two stray quotes are taken for text."""
-    if len(row.lines) < 2 or width < 2 or any('"' in cell for cell in row.cells):
-        return False
-    return all(line.count(delimiter) == width - 1 for line in row.lines if line.strip())
-
-
-def _has_quoted_cells(path: Path) -> bool:
-    """Whether a TSV file's quotes enclose its cells, as a spreadsheet's do. In most TSV files they are text.
-
-    They enclose only if no quote stands anywhere else, and the file shows why they were written.
+    A cell's text stays exactly as it is. A file that could be read in two ways is refused. Pass `has_header` if the
+    first line that is not blank is known to name the columns.
     """
-    has_cell_that_needs_them = False
-    enclosed = 0
-    enclosed_with_comma = 0
-    bare_texts = 0
-    bare_with_comma = 0
-    has_open_quote = False
-    tabs_in_a_line = set()
 
-    pending = ""
-    for line in any_lines(path):
-        if line.strip():
-            tabs_in_a_line.add(line.count("\t"))
-        pending = f"{pending}\n{line}" if pending else line
-        if pending.count('"') % 2:  # A cell may go on in the next line.
-            if len(pending) > LONGEST_LINE or not re.search(r'(?:^|\t)"(?:[^"]|"")*+\Z', pending):
-                return False
-            has_open_quote = True
-            continue
+    def __init__(self, path: Path, *, has_header: bool = False) -> None:
+        self.path = path
+        self.delimiter = self._sniff_delimiter(has_header)
 
-        cells = _tsv_cells(pending)
-        if cells is None:
+    def rows(self) -> Iterator[tuple[list[str], str]]:
+        """Streams the cells of each row that is not blank, with the row's location for messages."""
+        is_quoted = self.delimiter != "\t" or self._has_quoted_tsv_cells()
+        width = 0
+        has_checked_quotes = False
+        for row in self._parse(is_quoted):
+            is_blank = not any(cell.strip() for cell in row.cells)
+            if not width and not is_blank:
+                width = len(row.cells)
+
+            if not has_checked_quotes and self._may_be_several_rows(row, width):
+                self._refuse_stray_quotes(row, width, is_quoted)
+                has_checked_quotes = True
+
+            if not is_blank:
+                yield row.cells, f"{self.path}, line {row.last_line_number}"
+
+    def _lines(self) -> Iterator[str]:
+        return read_lines(self.path, split_at_cr=True)
+
+    def _sniff_delimiter(self, has_header: bool) -> str:
+        """Returns the delimiter that gives the most rows the same number of cells.
+
+        Sentences are full of commas, so counting each candidate would not do. A header narrows the candidates to those
+        that it has.
+        """
+        candidates = ["\t", ";", ","]  # The earlier one wins a tie.
+        if has_header:
+            header = next((line for line in self._lines() if line.strip()), "")
+            in_header = [delimiter for delimiter in reversed(candidates) if delimiter in header]
+            candidates = sorted(in_header, key=header.count, reverse=True) or [","]
+        if len(candidates) == 1:
+            return candidates[0]
+
+        lines = [f"{line}\n" for line in islice(self._lines(), _LINES_TO_SNIFF)]
+        is_named_tsv = ".tsv" in (suffix.lower() for suffix in self.path.suffixes[-2:])
+        if is_named_tsv and "\t" in candidates and any("\t" in line for line in lines):
+            return "\t"
+        return max(candidates, key=lambda delimiter: _count_regular_rows(lines, delimiter))
+
+    def _parse(self, is_quoted: bool) -> Iterator[_ParsedRow]:
+        row_lines: list[str] = []
+
+        def recorded_lines() -> Iterator[str]:
+            for line in self._lines():
+                row_lines.append(line)
+                yield f"{line}\n"
+
+        reader = csv.reader(
+            recorded_lines(),
+            delimiter=self.delimiter,
+            quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+            skipinitialspace=self._has_space_after_delimiter(),
+            strict=True,
+        )
+        try:
+            for cells in reader:
+                yield _ParsedRow(cells, row_lines.copy(), reader.line_num)
+                row_lines.clear()
+        except csv.Error as error:
+            location = f"{self.path}, line {reader.line_num}"
+            raise UserError(f"{location}: not valid CSV ({error}). Check its quotes.") from None
+
+    def _has_space_after_delimiter(self) -> bool:
+        """Returns whether the first row is typed as `id, question`. The space then belongs to the delimiter."""
+        if self.delimiter == "\t":
             return False
+        first_row = next((line for line in self._lines() if self.delimiter in line), "")
+        outside_quotes = re.sub(_QUOTED_CELL, "x", first_row)
+        delimiter_count = outside_quotes.count(self.delimiter)
+        return delimiter_count > 0 and delimiter_count == outside_quotes.count(f"{self.delimiter} ")
+
+    def _may_be_several_rows(self, row: _ParsedRow, width: int) -> bool:
+        """Returns whether each line of the row would be a whole row, if its two quotes were taken for text."""
+        if len(row.lines) < 2 or width < 2 or any('"' in cell for cell in row.cells):
+            return False
+        return all(line.count(self.delimiter) == width - 1 for line in row.lines if line.strip())
+
+    def _refuse_stray_quotes(self, row: _ParsedRow, width: int, is_quoted: bool) -> None:
+        """Refuses a row that may be several, unless another row shows that the file has line breaks in its cells."""
+        multiline_rows = (candidate for candidate in self._parse(is_quoted) if len(candidate.lines) > 1)
+        if not all(self._may_be_several_rows(candidate, width) for candidate in multiline_rows):
+            return
+
+        first_line_number = row.last_line_number - len(row.lines) + 1
+        raise UserError(
+            f"{self.path}, line {first_line_number}: a cell starts with a quote that is closed "
+            f"only on line {row.last_line_number}, which would make one row of several. If the quotes are text, "
+            "enclose each such cell and double the quotes inside it. If it is one cell, save the file as JSONL."
+        )
+
+    def _has_quoted_tsv_cells(self) -> bool:
+        """Returns whether a TSV file's quotes enclose its cells, as a spreadsheet's do. In most files they are text.
+
+        They enclose cells only if no quote stands anywhere else, and the file shows why they were written.
+        """
+        quotes = _survey_quotes(self._lines())
+        if quotes is None or quotes.quoted_cells == 0:
+            return False
+
+        is_each_line_a_row = len(quotes.tab_counts) == 1 and quotes.tab_counts != {0}
+        if quotes.has_multiline_cell and is_each_line_a_row:
+            return False
+
+        is_all_text_quoted = quotes.bare_texts == 0 and quotes.quoted_cells > 2
+        if quotes.has_cell_that_needs_quotes or is_all_text_quoted:
+            return True
+
+        # Excel quotes exactly those cells that have a comma.
+        is_as_excel_writes = quotes.quoted_cells == quotes.quoted_with_comma and quotes.bare_with_comma == 0
+        if is_as_excel_writes and quotes.quoted_cells < _MIN_QUOTED_COMMAS:
+            raise UserError(
+                f"{self.path} has a cell in quotes that may be text, or a spreadsheet's for the comma in it. Remove "
+                "them if they are not text, or else save the file as CSV or JSONL."
+            )
+        return is_as_excel_writes
+
+
+def _count_regular_rows(lines: list[str], delimiter: str) -> int:
+    """Returns how many rows have the commonest number of cells, among the rows that `delimiter` divides at all."""
+    try:
+        widths = [len(cells) for cells in csv.reader(lines, delimiter=delimiter) if "".join(cells).strip()]
+    except csv.Error:
+        return 0
+    rows_by_width = Counter(width for width in widths if width > 1)
+    return max(rows_by_width.values(), default=0)
+
+
+@dataclass
+class _QuoteSurvey:
+    """Counts of how a TSV file uses quotes, on the assumption that they enclose cells."""
+
+    quoted_cells: int = 0
+    quoted_with_comma: int = 0
+    bare_texts: int = 0
+    """The cells without quotes that are not numbers."""
+    bare_with_comma: int = 0
+    has_cell_that_needs_quotes: bool = False
+    has_multiline_cell: bool = False
+    tab_counts: set[int] = field(default_factory=set)
+    """The numbers of tabs that the file's lines have."""
+
+    def add_row(self, cells: list[str]) -> None:
         for cell in cells:
             if cell.startswith('"'):
-                enclosed += 1
-                enclosed_with_comma += "," in cell
-                has_cell_that_needs_them |= cell == '""' or any(sign in cell[1:-1] for sign in '"\t\n')
+                self.quoted_cells += 1
+                if "," in cell:
+                    self.quoted_with_comma += 1
+                if cell == '""' or any(character in cell[1:-1] for character in '"\t\n'):
+                    self.has_cell_that_needs_quotes = True
             else:
-                bare_texts += not _NUMBER.fullmatch(cell)
-                bare_with_comma += "," in cell
-        pending = ""
-
-    is_each_line_a_row = len(tabs_in_a_line) == 1 and tabs_in_a_line != {0}
-    if pending or not enclosed or (has_open_quote and is_each_line_a_row):
-        return False
-    if has_cell_that_needs_them or (not bare_texts and enclosed > 2):
-        return True
-
-    is_as_excel_writes = enclosed == enclosed_with_comma and not bare_with_comma  # It encloses each cell with a comma.
-    if is_as_excel_writes and enclosed < _FEWEST_ENCLOSED_COMMAS:
-        raise UserError(
-            f"{path} has a cell in quotes that may be text, or a spreadsheet's for the comma in it. Remove them if "
-            "they are not text, or else save the file as CSV or JSONL."
-        )
-    return is_as_excel_writes
+                if not _NUMBER.fullmatch(cell):
+                    self.bare_texts += 1
+                if "," in cell:
+                    self.bare_with_comma += 1
 
 
-def _tsv_cells(row: str) -> list[str] | None:
-    """Returns its cells with their quotes, or None if it has a quote that encloses no cell."""
+def _survey_quotes(lines: Iterator[str]) -> _QuoteSurvey | None:
+    """Counts the quotes of a whole TSV file. Returns None as soon as it meets a quote that encloses no cell."""
+    survey = _QuoteSurvey()
+    row = ""
+    for line in lines:
+        if line.strip():
+            survey.tab_counts.add(line.count("\t"))
+
+        row = f"{row}\n{line}" if row else line
+        if row.count('"') % 2:  # The last cell may go on in the next line.
+            if len(row) > LONGEST_LINE or not _UNCLOSED_LAST_CELL.search(row):
+                return None
+            survey.has_multiline_cell = True
+            continue
+
+        cells = _split_tsv_row(row)
+        if cells is None:
+            return None
+        survey.add_row(cells)
+        row = ""
+
+    ends_inside_a_cell = bool(row)
+    return None if ends_inside_a_cell else survey
+
+
+def _split_tsv_row(row: str) -> list[str] | None:
+    """Returns a row's cells with their quotes, or None if it has a quote that encloses no cell."""
     if '"' not in row:
         return row.split("\t")
+
     cells = []
     position = 0
     while position < len(row):
-        if not (cell := _TSV_CELL.match(row, position)):
+        match = _TSV_CELL.match(row, position)
+        if not match:
             return None
-        cells.append(cell[1] or cell[2])
-        position = cell.end()
+        cells.append(match["quoted"] or match["bare"])
+        position = match.end()
     return cells

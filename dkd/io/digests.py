@@ -1,4 +1,4 @@
-"""SHA-256 digests of content. Those of large sources are remembered, so that a job starts quickly."""
+"""SHA-256 digests of content. The digests of large files are cached on disk, so that a job starts quickly."""
 
 import hashlib
 import json
@@ -12,7 +12,8 @@ from dkd.io.storage import write_text
 from dkd.reporting.progress import Progress
 
 REMEMBER_FROM_BYTES = 1 << 24
-_CHUNK = 1 << 20
+"""Files that are smaller than this in all are read every time."""
+_CHUNK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -20,54 +21,65 @@ class Source:
     """A file or a model that shapes a cache."""
 
     digest: str | None
-    """Of its content; None where it is not on this machine."""
+    """The digest of its content, or None where it is not on this machine."""
     name: str | None = None
     """A name that means the same on every machine, if it has one. A path does not."""
 
 
 def of_file(path: Path) -> str:
+    """Returns the digest of a file's bytes. It always reads them, so it can tell whether a file is damaged."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
-        while chunk := file.read(_CHUNK):
+        for chunk in iter(lambda: file.read(_CHUNK_BYTES), b""):
             digest.update(chunk)
             Progress.moved()
     return digest.hexdigest()
 
 
 def of_values(values: Iterable[object]) -> str:
-    """The digest of a stream of values that JSON can hold."""
+    """Returns the digest of a stream of values that JSON can hold."""
     digest = hashlib.sha256()
     for value in values:
         digest.update(json.dumps(value, sort_keys=True).encode() + b"\n")
     return digest.hexdigest()
 
 
-def remembered(path: Path, digest: Callable[[Path], str] = of_file) -> str:
-    """`digest(path)`, computed again only if the file's inode, size or change time is new."""
-    return remembered_for([path], digest.__name__, lambda: digest(path))
+def cached_digest(paths: Iterable[Path], kind: str, compute: Callable[[], str]) -> str:
+    """Returns `compute()`, a digest or other short text that these files decide, and caches it if they are large.
 
+    It is computed again when a file's name, inode, size or change time is new. `kind` must name the computation and
+    every setting that it depends on.
+    """
+    identities = []
+    total_bytes = 0
+    for path in paths:
+        status = path.stat()
+        identities.append([path.name, status.st_ino, status.st_size, status.st_ctime_ns])
+        total_bytes += status.st_size
+    if total_bytes < REMEMBER_FROM_BYTES:
+        return compute()
 
-def remembered_for(paths: Iterable[Path], kind: str, digest: Callable[[], str]) -> str:
-    """The same, for a digest of this `kind` that several files decide."""
-    statuses = [_status(path) for path in paths]
-    if sum(size for _, _, size, _ in statuses) < REMEMBER_FROM_BYTES:
-        return digest()
-    identity = of_values([kind, *statuses])
-    note = own_folder() / "digests" / identity
+    cache_file = own_folder() / "digests" / of_values([kind, *identities])
     with suppress(OSError):
-        if known := note.read_text():
-            return known
-    value = digest()
+        digest = cache_file.read_text()
+        if digest:
+            return digest
+
+    digest = compute()
     with suppress(OSError):  # A compute node's home may be read-only, which only costs time.
-        write_text(note, value)
-    return value
+        write_text(cache_file, digest)
+    return digest
+
+
+def remembered(path: Path, compute: Callable[[Path], str] = of_file) -> str:
+    """Returns `compute(path)`, by default the digest of the file's bytes, through `cached_digest`."""
+    return cached_digest([path], compute.__name__, lambda: compute(path))
 
 
 def own_folder() -> Path:
-    """For what dkd can make again at any time."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dkd")
+    """Returns dkd's folder in the user's cache, which holds only what dkd can make again at any time."""
+    cache_home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(cache_home, "dkd")
 
 
-def _status(path: Path) -> tuple[str, int, int, int]:
-    status = path.stat()
-    return path.name, status.st_ino, status.st_size, status.st_ctime_ns
+remembered_for = cached_digest  # TEMPORARY: this goes as soon as its users have moved.

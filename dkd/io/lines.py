@@ -1,4 +1,4 @@
-"""Reads users' text files, compressed or not, a line at a time or whole."""
+"""Reads users' UTF-8 text files, a line at a time or whole. The end of a file's name says how it is compressed."""
 
 import bz2
 import gzip
@@ -22,119 +22,184 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-LONGEST_LINE, LARGEST_TEXT = 16_000_000, 1_000_000_000
-"""In bytes. A row of 100 regions' features has 1.1 MB, and VQA v2's training annotations 0.35 GB."""
-
+LONGEST_LINE = 16_000_000
+"""The most bytes that a line may have. A row of 100 regions' features has 1.1 MB."""
+LARGEST_TEXT = 1_000_000_000
+"""The most bytes that a file may have if it is read whole. VQA v2's training annotations have 0.35 GB."""
 
 COMPRESSIONS: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma, ".zst": zstd}
+"""The codec for each suffix of a compressed file."""
 _ZSTD_OPTIONS = {zstd.DecompressionParameter.window_log_max: 31}
 """Large dumps are compressed with `zstd --long=31`, which a reader must allow."""
-_READ_BYTES = 1 << 16
+_PIPE_READ_BYTES = 1 << 16
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[IO[bytes]]:
-    """Decompressed, as the end of its name says."""
+def open_decompressed(path: Path) -> Iterator[IO[bytes]]:
+    """Opens a file to read its bytes, decompressed if its name ends with .gz, .bz2, .xz or .zst.
+
+    A missing file or a damaged compressed stream becomes a `UserError`, also when the block meets it halfway through.
+    """
     codec = COMPRESSIONS.get(path.suffix.lower())
-    options = {"options": _ZSTD_OPTIONS} if codec is zstd else {}
     try:
-        with codec.open(path, **options) if codec else path.open("rb") as file:
+        if codec is None:
+            file = path.open("rb")
+        elif codec is zstd:
+            file = zstd.open(path, options=_ZSTD_OPTIONS)  # type: ignore[assignment, arg-type, unused-ignore]
+        else:
+            file = codec.open(path)
+        with file:
             yield file
     except FileNotFoundError:
         raise UserError(f"{path} does not exist. Check the path.") from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-        if not codec or getattr(error, "errno", None):
+        is_system_error = bool(getattr(error, "errno", None))
+        if codec is None or is_system_error:
             raise
-        kind = codec.__name__.rpartition(".")[2]
-        raise UserError(f"{path} is not a whole {kind} file ({error}). Copy or compress it again.") from None
+        codec_name = codec.__name__.rpartition(".")[2]
+        raise UserError(f"{path} is not a whole {codec_name} file ({error}). Copy or compress it again.") from None
 
 
-def compressed(path: Path, content: bytes) -> bytes:
-    """As the end of its name says."""
-    ending = path.suffix.lower()
-    if ending == ".gz":
+def compress_for(path: Path, content: bytes) -> bytes:
+    """Returns `content`, compressed as the end of the path's name says. Equal content gives equal bytes."""
+    codec = COMPRESSIONS.get(path.suffix.lower())
+    if codec is None:
+        return content
+    if codec is gzip:
         return gzip.compress(content, mtime=0)
-    return COMPRESSIONS[ending].compress(content) if ending in COMPRESSIONS else content
+    return codec.compress(content)
+
+
+def encode_lines(path: Path, lines: Iterable[str]) -> bytes:
+    """Returns the content of a text file with these lines, compressed as the end of the path's name says."""
+    content = b"".join(f"{line}\n".encode() for line in lines)
+    return compress_for(path, content)
 
 
 def files_named(folder: Path, names: Iterable[str]) -> list[Path]:
-    """Returns the files there with one of these names, compressed or not. If none has, case makes no difference."""
-    paths = [folder / f"{name}{ending}" for name in names for ending in ("", *COMPRESSIONS)]
-    if exact := [path for path in paths if path.is_file()]:
-        return exact
+    """Returns the files in `folder` that have one of these names, compressed or not.
 
-    found = []
-    for parent in dict.fromkeys(path.parent for path in paths):
+    If no name matches exactly, case makes no difference. A name may begin with a subfolder.
+    """
+    candidates = [folder / f"{name}{suffix}" for name in names for suffix in ("", *COMPRESSIONS)]
+    matches = [path for path in candidates if path.is_file()]
+    if matches:
+        return matches
+
+    for parent in dict.fromkeys(path.parent for path in candidates):
+        lowercase_names = {path.name.lower() for path in candidates if path.parent == parent}
         with suppress(OSError):
-            wanted = {path.name.lower() for path in paths if path.parent == parent}
-            found += [path for path in sorted(parent.iterdir()) if path.name.lower() in wanted and path.is_file()]
-    return found
+            siblings = sorted(parent.iterdir())
+            matches += [path for path in siblings if path.name.lower() in lowercase_names and path.is_file()]
+    return matches
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    with opened(path) as file:
-        yield from decode_lines(file, str(path))
+def read_lines(path: Path, *, split_at_cr: bool = False) -> Iterator[str]:
+    """Streams the lines of a UTF-8 file, compressed or not, without their line ends.
+
+    A line ends at LF or CRLF, so a lone CR, U+0085 or U+2028 inside a sentence stays in it, and the two sides of a
+    corpus stay aligned. With `split_at_cr` a lone CR ends a line too, as in what spreadsheets on a Mac write.
+    """
+    with open_decompressed(path) as file:
+        lines = _decode_lines(file, str(path))
+        if not split_at_cr:
+            yield from lines
+            return
+        for line in lines:
+            yield from line.split("\r")
 
 
-def any_lines(path: Path) -> Iterator[str]:
-    """Unlike in a corpus, a lone CR ends one: spreadsheets on a Mac write that."""
-    return (part for line in read_lines(path) for part in line.split("\r"))
-
-
-def read_text(path: Path, largest: int = LARGEST_TEXT) -> str:
-    """A file that is too large is refused before any of it is held."""
-    with opened(path) as file:
+def read_text(path: Path, max_bytes: int = LARGEST_TEXT) -> str:
+    """Returns a whole file's text. A file that is too large is refused before any of it is held in memory."""
+    with open_decompressed(path) as file:
         if path.is_file():  # A pipe cannot be measured.
-            file.seek(largest)
+            file.seek(max_bytes)
             if file.read(1):
-                raise UserError(f"{path} holds more than {decimal(largest)}. Check that it is the right file.")
+                raise UserError(f"{path} holds more than {decimal(max_bytes)}. Check that it is the right file.")
             file.seek(0)
-        return "\n".join(decode_lines(file, str(path), largest))
+        return "\n".join(_decode_lines(file, str(path), max_line_bytes=max_bytes))
 
 
-def decode_lines(stream: IO[bytes], name: str, longest: int = LONGEST_LINE, first: int = 1) -> Iterator[str]:
-    """Lines end at LF alone: a CR, U+0085 or U+2028 inside a sentence stays in it."""
-    for number, raw in enumerate(iter(partial(stream.readline, longest + 1), b""), first):
-        if len(raw) > longest:
-            raise UserError(f"{name}, line {number} is longer than {decimal(longest)}. Check that its lines end in LF.")
+def read_line_pairs(first: Path, second: Path) -> Iterator[tuple[str, str]]:
+    """Streams the lines of two aligned files side by side, and refuses files that are empty or differ in length."""
+    pair_count = 0
+    for first_line, second_line in zip_longest(read_lines(first), read_lines(second)):
+        if first_line is None or second_line is None:
+            longer = second if first_line is None else first
+            raise _unequal_lengths_error(first, second, longer, pair_count)
+        pair_count += 1
+        yield first_line, second_line
+
+    if pair_count == 0:
+        raise UserError(f"{first} and {second} are empty. Give them a sentence a line.")
+    if pair_count == 1 and "\r" in f"{first_line}{second_line}":
+        raise UserError(f"The lines of {first} or {second} end in CR alone. Save both with LF or CRLF.")
+
+
+def _unequal_lengths_error(first: Path, second: Path, longer: Path, pair_count: int) -> UserError:
+    extra_lines = islice(read_lines(longer), pair_count, None)
+    if any(line.strip() for line in extra_lines):
+        remedy = "Align them line by line"
+    else:
+        remedy = f"Remove the blank lines at the end of {longer.name}"
+
+    first_count = sum(1 for _ in read_lines(first))
+    second_count = sum(1 for _ in read_lines(second))
+    return UserError(f"{first} has {first_count} lines and {second} has {second_count}. {remedy}.")
+
+
+def read_arriving_lines(pipe: Any, name: str) -> Iterator[list[str]]:
+    """Yields all the whole lines that a binary pipe has ready, as soon as it has any. `name` is for messages."""
+    pending = b""
+    next_line_number = 1
+    while True:
+        block = pipe.read1(_PIPE_READ_BYTES)
+        if not block and not pending:
+            return
+        pending += block
+
+        # An unfinished line waits for its end, unless the pipe has closed or the line is too long to accept.
+        can_wait = bool(block) and len(pending) <= LONGEST_LINE
+        end = pending.rfind(b"\n") + 1 if can_wait else len(pending)
+        lines = list(_decode_lines(BytesIO(pending[:end]), name, first_line_number=next_line_number))
+        if lines:
+            yield lines
+
+        pending = pending[end:]
+        next_line_number += len(lines)
+
+
+def _decode_lines(
+    stream: IO[bytes], name: str, *, max_line_bytes: int = LONGEST_LINE, first_line_number: int = 1
+) -> Iterator[str]:
+    """Decodes a stream's lines, and never holds more than `max_line_bytes` of one."""
+    raw_lines = iter(partial(stream.readline, max_line_bytes + 1), b"")
+    for line_number, raw_line in enumerate(raw_lines, first_line_number):
+        if len(raw_line) > max_line_bytes:
+            raise UserError(
+                f"{name}, line {line_number} is longer than {decimal(max_line_bytes)}. Check that its lines end in LF."
+            )
+
         try:
-            line = raw.decode("utf-8-sig" if number == 1 else "utf-8")
+            line = raw_line.decode("utf-8-sig" if line_number == 1 else "utf-8")
         except UnicodeDecodeError as error:
-            raise _not_utf8(name, number, raw[error.start]) from None
-        if "\0" in line:
-            raise _not_utf8(name, number, 0)
+            raise _not_utf8_error(name, line_number, raw_line[error.start]) from None
+        if "\0" in line:  # UTF-16 decodes without an error, and is full of these.
+            raise _not_utf8_error(name, line_number, 0)
+
         yield line.rstrip("\r\n")
 
 
-def arriving_lines(stream: Any, name: str) -> Iterator[list[str]]:
-    """The whole lines that a pipe has ready, as soon as it has any."""
-    pending, number = b"", 1
-    while (block := stream.read1(_READ_BYTES)) or pending:
-        pending += block
-        end = pending.rfind(b"\n") + 1 if block and len(pending) <= LONGEST_LINE else len(pending)
-        if lines := list(decode_lines(BytesIO(pending[:end]), name, first=number)):
-            yield lines
-        pending, number = pending[end:], number + len(lines)
-
-
-def _not_utf8(name: str, number: int, byte: int) -> UserError:
+def _not_utf8_error(name: str, line_number: int, byte: int) -> UserError:
     return UserError(
-        f"{name}, line {number}: not UTF-8 text (byte {byte:#04x}). "
+        f"{name}, line {line_number}: not UTF-8 text (byte {byte:#04x}). "
         "Save it as UTF-8; if it is compressed, end its name with .gz, .bz2, .xz or .zst."
     )
 
 
-def read_parallel(first: Path, second: Path) -> Iterator[tuple[str, str]]:
-    number = 0
-    for number, (left, right) in enumerate(zip_longest(read_lines(first), read_lines(second)), 1):
-        if left is None or right is None:
-            longer = second if left is None else first
-            blank = not any(line.strip() for line in islice(read_lines(longer), number - 1, None))
-            sizes = [sum(1 for _ in read_lines(path)) for path in (first, second)]
-            remedy = f"Remove the blank lines at the end of {longer.name}" if blank else "Align them line by line"
-            raise UserError(f"{first} has {sizes[0]} lines and {second} has {sizes[1]}. {remedy}.")
-        yield left, right
-    if not number:
-        raise UserError(f"{first} and {second} are empty. Give them a sentence a line.")
-    if number == 1 and "\r" in f"{left}{right}":
-        raise UserError(f"The lines of {first} or {second} end in CR alone. Save both with LF or CRLF.")
+# TEMPORARY: these go as soon as their users have moved.
+opened = open_decompressed
+compressed = compress_for
+read_parallel = read_line_pairs
+arriving_lines = read_arriving_lines
+any_lines = partial(read_lines, split_at_cr=True)

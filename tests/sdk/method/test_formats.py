@@ -9,7 +9,7 @@ import pytest
 from dkd import api
 from dkd.cache import build
 from dkd.cache.layout import cache_folder
-from dkd.io import rows
+from dkd.io.delimited import DelimitedFile
 from dkd.sdk.method import teacher
 from dkd.sdk.registry import load_task
 from tests.conftest import column, contents, dkd
@@ -64,13 +64,13 @@ def test_a_later_key_of_dkds_own_changes_no_new_cache_until_it_is_set(monkeypatc
 def test_a_cache_whose_cells_an_earlier_release_changed_is_refused(fresh, monkeypatch):
     header, first, *others = fresh.lines("train.csv")
     fresh.write("train.csv", [header, f"    {first}", *others])
-    read_cells = rows.read_cells
+    read_cells = DelimitedFile.rows
 
     def without_indents(*arguments):
         return (([cell.lstrip() for cell in cells], place) for cells, place in read_cells(*arguments))
 
     with monkeypatch.context() as as_released:
-        as_released.setattr(rows, "read_cells", without_indents)
+        as_released.setattr(DelimitedFile, "rows", without_indents)
         as_released.setattr(build, "REVISION", 0)
         fresh("cache").ok()
     fresh("run").refused("dkd 0.2", "other text than row 1")

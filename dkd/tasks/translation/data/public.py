@@ -45,13 +45,13 @@ _SEGMENT = re.compile(rb"<seg [^>]*>(.*)</seg>")
 
 
 @dataclass(frozen=True)
-class Files:
+class Files(Public):
     """A corpus whose published files are ready to read."""
 
     remotes: list[Remote]
     size: str
 
-    def get(self, folder: Path, mirror: str | None) -> list[Path]:
+    def download(self, folder: Path, mirror: str | None) -> list[Path]:
         return [download(remote, folder, mirror) for remote in self.remotes]
 
 
@@ -75,7 +75,7 @@ class Archive:
 
 
 @dataclass(frozen=True)
-class Sampled:
+class Sampled(Public):
     """A corpus whose training set is a seeded sample of several archives."""
 
     train: list[Archive]
@@ -83,7 +83,7 @@ class Sampled:
     pairs: int
     size: str
 
-    def get(self, folder: Path, mirror: str | None) -> list[Path]:
+    def download(self, folder: Path, mirror: str | None) -> list[Path]:
         languages = list(self.train[0].members)
         paths = [folder / f"{split}.{language}" for split in ("train", *self.evaluated) for language in languages]
         if all(path.exists() for path in paths):

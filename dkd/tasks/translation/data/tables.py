@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dkd.errors import UserError
-from dkd.io.delimited import read_cells
+from dkd.io.delimited import DelimitedFile
 from dkd.io.lines import any_lines
 from dkd.io.rows import read_table, suffix
 from dkd.tasks.translation.data.headers import Wanted
@@ -48,7 +48,7 @@ def _refuse_ids(path: Path, pairs: list[Pair], wanted: Wanted) -> None:
 
 def _from_cells(path: Path, wanted: Wanted, note_columns: _Note) -> Iterator[Pair]:
     delimiter = _delimiter(path)
-    rows = _without_titles(read_cells(path, delimiter), wanted)
+    rows = _without_titles(DelimitedFile(path).rows(), wanted)
     if not (first := next(rows, None)):
         raise UserError(f"{path} is empty. Give it a pair a row.")
 

@@ -27,12 +27,12 @@ _ANSWERS = "https://raw.githubusercontent.com/airsplay/lxmert/master/data/vqa/tr
 
 
 @dataclass(frozen=True)
-class _Corpus:
-    fetch: Callable[[Path, str | None], list[Path]]
+class _Corpus(Public):
+    steps: Callable[[Path, str | None], list[Path]]
     size: str
 
-    def get(self, folder: Path, mirror: str | None) -> list[Path]:
-        return self.fetch(folder, mirror)
+    def download(self, folder: Path, mirror: str | None) -> list[Path]:
+        return self.steps(folder, mirror)
 
 
 def _vqa(prefix: str) -> Callable[[Path, str | None], list[Path]]:
@@ -60,7 +60,7 @@ def _xgqa(folder: Path, mirror: str | None) -> list[Path]:
     names = [f"{language}/{split}.json" for language in _XGQA_LANGUAGES for split in ("train_48", "dev", "test")]
     paths = [english, *(download(Remote(f"{_XGQA}/{name}", path=name), folder, mirror) for name in names)]
     if not (folder / "images").exists():  # A recipe takes that folder as the sign of a finished download.
-        url, partial = Remote(_GQA_IMAGES).at(mirror), folder / ".images.partial"
+        url, partial = Remote(_GQA_IMAGES).resolve_url(mirror), folder / ".images.partial"
         wanted = {partial / f"{question.image}.jpg" for question in read_questions(english)}
         try:  # The archive has 20 GB, so only these photographs are read from it, by range.
             with fsspec.open(url, block_size=1 << 18, client_kwargs={"trust_env": True}) as file:

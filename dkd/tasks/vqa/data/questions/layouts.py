@@ -8,14 +8,15 @@ from typing import Any
 
 from dkd.errors import UserError
 from dkd.io import digests
-from dkd.io.rows import Row, column_name, columns_of, items, read_rows, suffix
+from dkd.io.rows import Row, column_name, columns_of, read_rows, suffix
+from dkd.io.tables import _json_list_rows as items
 from dkd.tasks.vqa.data.questions.column_names import USUAL_NAMES, ColumnNames, Role, answer_columns, column_for
 
 _ROWS_THAT_SHOW_THE_COLUMNS = 100
 
 
 def question_rows(path: Path) -> Iterator[Row]:
-    return read_rows(path, "question", _json_rows)
+    return read_rows(path, "question", find_json_rows=_json_rows)
 
 
 def _json_rows(content: Any, path: Path) -> Iterator[Row]:
