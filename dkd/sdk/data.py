@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from dkd.distributed.workers import Workers
 from dkd.errors import UserError
 from dkd.io.digests import Source
 from dkd.sdk.faults import Fault, StoredColumn
+from dkd.sdk.workers import Workers
 
 Record = dict[str, Any]
 """One item of a corpus. What is stored must fit in JSON. A record that is read from the cache has its arrays too."""
