@@ -1,8 +1,7 @@
-"""A student under CTranslate2, on the CPU. It imports neither torch nor transformers, so that it starts at once."""
+"""Runs a student under CTranslate2, on the CPU. It imports neither torch nor transformers, so it starts at once."""
 
 import json
 import os
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,61 +11,77 @@ import ctranslate2
 from tokenizers import Tokenizer
 
 from dkd.errors import UserError, first_line
-from dkd.translate.line_translator import CUT, Description, LineTranslator, language_token
+from dkd.sdk.generation.outputs import Generation
+from dkd.translate.line_translator import Description, LineTranslator, language_token
 
-_BATCH_TOKENS = 2048  # Over all beams.
+_BATCH_TOKENS = 2048
+"""The source tokens in a batch, counted once for each beam."""
 
 
 class Ct2Description(Description):
+    """The description of a converted student. It holds the search's settings, for which CTranslate2 has no file."""
+
     quantization: str
     beam: int
     length_penalty: float
     max_tokens: int
     suppressed: list[str]
-    """The tokens that it never writes."""
+    """The tokens that the student never writes."""
 
 
 class Engine:
-    """A converted model, driven as `transformers` drives it: the caller gives the decoder's first tokens."""
+    """A converted model, driven as `transformers` drives one: the caller gives the decoder's first tokens."""
 
     def __init__(self, folder: Path, threads: int) -> None:
         # Loading sets the calling thread's OpenMP thread count. torch would follow it, and then round differently.
         with ThreadPoolExecutor(1) as loader:
             self.translator = loader.submit(ctranslate2.Translator, str(folder), intra_threads=threads).result()
-        self.has_own_start = json.loads((folder / "config.json").read_bytes()).get("decoder_start_token") is not None
+
+        config = json.loads((folder / "config.json").read_bytes())
+        self.adds_start_token = config.get("decoder_start_token") is not None
 
     def generate(
-        self, sources: list[list[str]], first: list[str], beam: int, limit: int, **more: Any
+        self, sources: list[list[str]], first_tokens: list[str], beam: int, max_length: int, **options: Any
     ) -> list[list[str]]:
-        """The tokens after the `first`, with the end token where the `limit` did not cut them."""
-        prefix = first[1:] if self.has_own_start else first
+        """Returns the tokens that follow `first_tokens` in each translation, with the end token unless it was cut.
+
+        CTranslate2 sorts and batches the sources itself. `max_length` counts the decoder's start token, as in
+        `transformers`. The `options` go to `translate_batch`.
+        """
+        target_prefix = first_tokens[1:] if self.adds_start_token else first_tokens
         results = self.translator.translate_batch(
             sources,
-            [prefix] * len(sources) if prefix else None,
+            [target_prefix] * len(sources) if target_prefix else None,
             max_batch_size=max(1, _BATCH_TOKENS // beam),
             batch_type="tokens",
             beam_size=beam,
-            max_input_length=0,
+            max_input_length=0,  # No source is truncated.
             min_decoding_length=0,
-            max_decoding_length=limit,
+            max_decoding_length=max_length - 1,
             return_end_token=True,
-            **more,
+            **options,
         )
-        return [result.hypotheses[0][len(first) - 1 :] for result in results]
+        # A hypothesis begins with the first tokens, apart from the start token.
+        return [result.hypotheses[0][len(first_tokens) - 1 :] for result in results]
 
 
 @dataclass
 class Ct2Translator(LineTranslator):
+    """A student that `dkd export` converted. Its `model` is an `Engine`."""
+
     description: Ct2Description
 
     @classmethod
     def load(cls, folder: Path) -> Self:
+        """Loads a converted student, to run on `OMP_NUM_THREADS` threads or else on every core."""
         description = Ct2Description.of(folder)
         threads = int(os.environ.get("OMP_NUM_THREADS") or len(os.sched_getaffinity(0)))
         try:
-            engine, tokenizer = Engine(folder, threads), Tokenizer.from_file(str(folder / "tokenizer.json"))
+            engine = Engine(folder, threads)
+            tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         except Exception as error:  # tokenizers raises no narrower type.
             raise UserError(f"Could not load {folder} ({first_line(error)}). Run `dkd export` again.") from None
+
         tokenizer.encode_special_tokens = True  # A `</s>` in a user's sentence is text.
         return cls(engine, tokenizer, description.targets, description)
 
@@ -83,15 +98,20 @@ class Ct2Translator(LineTranslator):
         if length_penalty is not None:
             self.description.length_penalty = length_penalty
 
-    def _generate(self, sentences: list[list[int]], counts: Counter[str]) -> list[str]:
-        settings = self.description
+    def _generate(self, parts: list[list[int]]) -> list[Generation]:
+        sources = [list(map(self.tokenizer.id_to_token, token_ids)) for token_ids in parts]
         outputs = self.model.generate(
-            [list(map(self.tokenizer.id_to_token, ids)) for ids in sentences],
-            [language_token(self.targets[0])],
-            settings.beam,
-            settings.max_tokens - 1,
-            length_penalty=settings.length_penalty,
-            suppress_sequences=[[token] for token in settings.suppressed],
+            sources,
+            first_tokens=[language_token(self.targets[0])],
+            beam=self.description.beam,
+            max_length=self.max_tokens,
+            length_penalty=self.description.length_penalty,
+            suppress_sequences=[[token] for token in self.description.suppressed],
         )
-        counts[CUT] += sum(tokens[-1:] != ["</s>"] for tokens in outputs)
-        return self.tokenizer.decode_batch([list(map(self.tokenizer.token_to_id, tokens)) for tokens in outputs])
+
+        stop_token_ids = [self.tokenizer.token_to_id("</s>")]
+        output_ids = [list(map(self.tokenizer.token_to_id, tokens)) for tokens in outputs]
+        return [Generation.up_to_stop(token_ids, stop_token_ids) for token_ids in output_ids]
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return self.tokenizer.decode(token_ids)

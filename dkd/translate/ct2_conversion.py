@@ -8,13 +8,24 @@ import torch
 from ctranslate2.converters import TransformersConverter
 from ctranslate2.converters.transformers import BartLoader, register_loader
 
-from dkd.sdk.models.exports import DESCRIPTION
+from dkd.errors import first_line
+from dkd.io import digests
+from dkd.io.locks import locked
+from dkd.io.storage import atomic
+from dkd.reporting.progress import log
+from dkd.sdk.models import hub
 from dkd.translate.line_translator import Description
+
+_CONVERSIONS = "ctranslate2-2"
+"""The folder, in dkd's cache on this machine, that keeps converted teachers. Raise its number if conversion changes."""
 
 
 @register_loader("MarianConfig")
 class _MarianLoader(BartLoader):
-    """The stock one starts the decoder from zeros in place of the padding's row, which fine-tuning changes."""
+    """Converts a Marian model so that its decoder starts from the embedding of its start token.
+
+    CTranslate2's own loader starts it from zeros. That is right only until fine-tuning changes the padding's row.
+    """
 
     architecture_name = "MarianMTModel"
 
@@ -32,25 +43,57 @@ class _MarianLoader(BartLoader):
 
 
 class _Converter(TransformersConverter):
-    def __init__(self, source: Path, positions: int | None) -> None:
+    """Converts from fp32 without running any pickled code, and gives M2M-100 the positions that `transformers` does."""
+
+    def __init__(self, source: Path, max_positions: int | None) -> None:
         super().__init__(str(source))
-        self.positions = positions
+        self.max_positions = max_positions
 
     def load_model(self, *arguments: Any, **options: Any) -> Any:
-        model = super().load_model(*arguments, **options | {"dtype": torch.float32, "weights_only": True})
-        if model.config.model_type == "m2m_100":
-            # The stock converter starts positions at 2. transformers starts them after the padding id, which was 0 in
-            # students of format 1 caches.
-            for stack in (model.model.encoder, model.model.decoder):
-                table = stack.embed_positions
-                table.offset = model.config.pad_token_id + 1
-                table.weights = table.weights[: self.positions and table.offset + self.positions]
+        options |= {"dtype": torch.float32, "weights_only": True}
+        model = super().load_model(*arguments, **options)
+        if model.config.model_type != "m2m_100":
+            return model
+
+        # The stock converter starts positions at 2. transformers starts them after the padding id, which was 0 in
+        # students of format 1 caches.
+        for stack in (model.model.encoder, model.model.decoder):
+            positions = stack.embed_positions
+            positions.offset = model.config.pad_token_id + 1
+            if self.max_positions is not None:
+                positions.weights = positions.weights[: positions.offset + self.max_positions]
         return model
 
 
-def convert(source: Path, target: Path, quantization: str, positions: int | None = None) -> None:
-    """It keeps so many `positions`, or all. It raises `ValueError` for a model that CTranslate2 does not take."""
-    _Converter(source, positions).convert(str(target), quantization=quantization)
-    if (source / DESCRIPTION).exists() and len(Description.of(source).targets) > 1:  # Each request names its language.
-        config = json.loads((target / "config.json").read_bytes()) | {"decoder_start_token": None}
-        (target / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+def convert(source: Path, target: Path, quantization: str, max_positions: int | None = None) -> None:
+    """Converts the model in `source` into the folder `target`, with its first `max_positions` positions or with all.
+
+    Raises `ValueError` for a model that CTranslate2 does not take.
+    """
+    _Converter(source, max_positions).convert(str(target), quantization=quantization)
+
+    if Description.exists_in(source) and len(Description.of(source).targets) > 1:
+        # A student that writes several languages has no one start token: each request names its language.
+        config_file = target / "config.json"
+        config = json.loads(config_file.read_bytes())
+        config["decoder_start_token"] = None
+        config_file.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def convert_once(name: str, quantization: str) -> Path | None:
+    """Returns the folder of a pretrained model's conversion, which is made once on each machine.
+
+    Returns None, and logs why, for a model that CTranslate2 does not take.
+    """
+    digest = hub.source(name, required=True).digest
+    folder = digests.own_folder() / _CONVERSIONS / f"{digest}-{quantization}"
+
+    with locked(folder.parent, wait=True):
+        try:
+            if not folder.exists():
+                with atomic(folder) as scratch:
+                    convert(hub.locate(name), scratch, quantization)
+        except ValueError as error:
+            log.info(f"CTranslate2 does not take {name} ({first_line(error)}), so transformers runs it.")
+            return None
+    return folder

@@ -1,39 +1,46 @@
-"""What a student's two runtimes share: lines of text become sentences that fit the model, and the other way round."""
+"""What a student's two runtimes share: its export's description, and the way from lines of text to inputs and back.
+
+This module imports no torch, so that a student under CTranslate2 starts at once.
+"""
 
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from dkd.config import languages
+from dkd.config.languages import LanguageCode
 from dkd.errors import UserError
+from dkd.sdk.generation.outputs import Generation
 from dkd.sdk.models.exports import Export
-from dkd.translate.sentences import split_sentences
+from dkd.translate.sentences import regroup, split_sentences
 
 CHUNK = 256
-"""Lines that are sorted by length together."""
-CUT = "translations that reached data.max_tokens and were cut"
-_LONGEST_TOKENIZED = 100_000
-"""In characters. A tokenizer takes over a hundred times a text's size in memory."""
-_LINE_BREAKS = re.compile(r"[\n\r\0]+")  # With NUL, which no reader of text takes.
+"""How many lines a translator is given at a time, and so sorts by length together."""
+_MAX_TOKENIZED_CHARACTERS = 100_000
+"""A longer text is split before it is tokenized. A tokenizer takes over a hundred times a text's size in memory."""
+_LINE_BREAKS = re.compile(r"[\n\r\0]+")  # NUL is among them because no reader of text takes it.
 _LANGUAGE_TOKEN = re.compile(r"<2(.+)>")
+_SPLIT_POINTS = (". ", "? ", "! ", "。", " ")
+"""Where a text that is too long may be split, from the best place to the worst."""
 
 
 def language_token(language: str) -> str:
-    """The decoder's first token, which says what language to write."""
+    """Returns the decoder's first token, which tells a student what language to write."""
     return f"<2{language}>"
 
 
-def languages_in(special_tokens: Sequence[str]) -> list[str]:
-    return [match[1] for match in map(_LANGUAGE_TOKEN.fullmatch, special_tokens) if match]
+def languages_in(tokens: Iterable[str]) -> list[str]:
+    """Returns the languages that have a `language_token` among these tokens."""
+    matches = [_LANGUAGE_TOKEN.fullmatch(token) for token in tokens]
+    return [match[1] for match in matches if match]
 
 
 class Description(Export):
-    """Version 2 is that of a student with an image bank."""
+    """The description of an exported translator. Format version 2 is that of a student with an image bank."""
 
     NEWEST_VERSION = 2
 
@@ -44,7 +51,7 @@ class Description(Export):
 
     @classmethod
     def of_stock(cls, folder: Path) -> Self:
-        """Of a student that is only a `transformers` model."""
+        """Reads an export's description, and refuses a student that stock `transformers` cannot run by itself."""
         description = cls.of(folder)
         if description.runtime == "ctranslate2":
             raise UserError(f"{folder} is a CTranslate2 model. Give the export that it was made from.")
@@ -57,66 +64,112 @@ class Description(Export):
 
 @dataclass
 class LineTranslator(ABC):
+    """Translates lines of text with a student. A subclass brings the runtime.
+
+    A line is split into sentences, and a sentence that is too long for the model is split further. Each resulting
+    *part* is one input of the model, and the translations of a line's parts are joined again.
+    """
+
     model: Any
     tokenizer: Any
     targets: list[str]
-    """It writes the first."""
+    """The languages that the student can write. It translates into the first."""
 
     @property
     @abstractmethod
-    def max_tokens(self) -> int: ...
+    def max_tokens(self) -> int:
+        """The most tokens in one input or one translation."""
 
     @property
     @abstractmethod
     def backend(self) -> Any:
-        """Its `tokenizers.Tokenizer`."""
+        """The student's tokenizer as a `tokenizers.Tokenizer`."""
 
     @abstractmethod
     def search_with(self, beam: int, length_penalty: float | None = None) -> None:
-        """With no `length_penalty`, it keeps its own."""
+        """Sets the beam size, and the length penalty if one is given."""
 
     @abstractmethod
-    def _generate(self, sentences: list[list[int]], counts: Counter[str]) -> list[str]: ...
+    def _generate(self, parts: list[list[int]]) -> list[Generation]:
+        """Returns the tokens that the model writes for each part."""
+
+    @abstractmethod
+    def _decode(self, token_ids: list[int]) -> str:
+        """Returns the text of a translation, without its special tokens."""
+
+    @property
+    def source_language(self) -> str:
+        """The language that the student reads: of the two that it has tokens for, the one that it is not writing."""
+        added_tokens = self.backend.get_added_tokens_decoder().values()
+        known_languages = languages_in(token.content for token in added_tokens)
+        return next(language for language in known_languages if language != self.targets[0])
 
     def into(self, language: str) -> Self:
+        """Returns a translator into `language`, which shares this one's model."""
         if language not in self.targets:
             raise UserError(f"This student does not write {language}. Ask it for {' or '.join(self.targets)}.")
         return replace(self, targets=[language])
 
     def predict(self, records: Sequence[dict[str, Any]], counts: Counter[str]) -> list[str]:
+        """Translates each record's source. This makes a translator a `Predictor`."""
         return self.translate([record["source"] for record in records], counts)
 
     def translate(self, lines: Sequence[str], counts: Counter[str], *, by_sentence: bool = True) -> list[str]:
-        """One line out for each line in."""
-        source, parts = self.source_language if by_sentence else None, []
-        for line in lines:
-            sentences = split_sentences(line, source) if source else [line.strip()]
-            each = list(filter(None, map(self._parts, sentences)))
-            parts.append([part for sentence in each for part in sentence])
-            counts["empty lines"] += not each
-            counts["lines of several sentences"] += len(each) > 1
-            counts["long lines translated in parts"] += len(parts[-1]) > len(each)
-        unknown = self.backend.token_to_id("<unk>")
-        counts["unknown tokens"] += sum(ids.count(unknown) for line in parts for ids in line)
-        outputs, space = iter(self._generate_lines(lines, parts, counts)), languages.between_sentences(self.targets[0])
-        return [_LINE_BREAKS.sub(" ", space.join(islice(outputs, len(line)))).strip() for line in parts]
+        """Returns one line for each line given, and adds whatever was unusual to `counts`."""
+        source_language = self.source_language if by_sentence else None
+        parts_by_line = [self._split_line(line, source_language, counts) for line in lines]
 
-    def _generate_lines(self, lines: Sequence[str], parts: list[list[list[int]]], counts: Counter[str]) -> list[str]:
-        """A translation for each part of each line."""
-        return self._generate([part for line in parts for part in line], counts)
+        unknown_id = self.backend.token_to_id("<unk>")
+        counts["unknown tokens"] += sum(part.count(unknown_id) for part in chain.from_iterable(parts_by_line))
 
-    @property
-    def source_language(self) -> str:
-        known = languages_in([token.content for token in self.backend.get_added_tokens_decoder().values()])
-        return next(language for language in known if language != self.targets[0])
+        generations = self._generate_lines(lines, parts_by_line, counts)
+        cut_count = sum(generation.is_cut for generation in generations)
+        counts["translations that reached data.max_tokens and were cut"] += cut_count
+        texts = [self._decode(generation.token_ids) for generation in generations]
 
-    def _parts(self, line: str) -> list[list[int]]:
-        """A line that is too long is halved until its parts fit, at the end of a sentence where one is near."""
-        if len(line) <= _LONGEST_TOKENIZED:
-            ids = self.backend.encode(line).ids
-            if len(ids) <= self.max_tokens or len(line) == 1:
-                return [ids] if len(ids) > 2 else []
-        start, end = len(line) // 4, 3 * len(line) // 4
-        found = (line.rfind(boundary, start, end) for boundary in (". ", "? ", "! ", "。", " "))
-        cut = next((place + 1 for place in found if place >= 0), len(line) // 2)
-        return self._parts(line[:cut].strip()) + self._parts(line[cut:].strip())
+        separator = LanguageCode(self.targets[0]).sentence_separator
+        translations = [separator.join(line_texts) for line_texts in regroup(texts, parts_by_line)]
+        return [_LINE_BREAKS.sub(" ", translation).strip() for translation in translations]
+
+    def _generate_lines(
+        self, lines: Sequence[str], parts_by_line: list[list[list[int]]], counts: Counter[str]
+    ) -> list[Generation]:
+        """Returns the output for every part of every line. A subclass that needs the lines' text overrides this."""
+        return self._generate(list(chain.from_iterable(parts_by_line)))
+
+    def _split_line(self, line: str, language: str | None, counts: Counter[str]) -> list[list[int]]:
+        """Returns the token ids of a line's parts. With no `language`, the line is not split into sentences."""
+        sentences = split_sentences(line, language) if language else [line.strip()]
+
+        parts = []
+        sentence_count = 0
+        for sentence in sentences:
+            sentence_parts = self._split_to_fit(sentence)
+            if sentence_parts:
+                parts += sentence_parts
+                sentence_count += 1
+
+        counts["empty lines"] += sentence_count == 0
+        counts["lines of several sentences"] += sentence_count > 1
+        counts["long lines translated in parts"] += len(parts) > sentence_count
+        return parts
+
+    def _split_to_fit(self, text: str) -> list[list[int]]:
+        """Tokenizes a text, and halves it until each part has at most `max_tokens`. An empty text has no parts."""
+        if len(text) <= _MAX_TOKENIZED_CHARACTERS:
+            token_ids = self.backend.encode(text).ids
+            if len(token_ids) <= self.max_tokens or len(text) == 1:
+                is_empty = len(token_ids) <= 2  # It has only <s> and </s>.
+                return [] if is_empty else [token_ids]
+
+        middle = _split_point(text)
+        return self._split_to_fit(text[:middle].strip()) + self._split_to_fit(text[middle:].strip())
+
+
+def _split_point(text: str) -> int:
+    """Returns where to halve a text: within its middle half, at the end of a sentence or else of a word."""
+    for split_point in _SPLIT_POINTS:
+        position = text.rfind(split_point, len(text) // 4, 3 * len(text) // 4)
+        if position >= 0:
+            return position + 1
+    return len(text) // 2

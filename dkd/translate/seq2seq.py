@@ -1,68 +1,52 @@
-"""A pretrained translation model in one direction: T5, Marian, M2M-100, NLLB, mBART or a dkd export."""
+"""Runs a pretrained translation model in one direction: T5, Marian, M2M-100, NLLB, mBART or a dkd export."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import chain, islice
-from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForSeq2SeqLM
 
-from dkd.config import languages
-from dkd.errors import UserError, first_line
-from dkd.io import digests
-from dkd.io.locks import locked
-from dkd.io.storage import atomic
+from dkd.config.languages import LanguageCode
 from dkd.reporting.progress import log
-from dkd.sdk.batching.shapes import by_length
 from dkd.sdk.models import hub
-from dkd.sdk.models.exports import DESCRIPTION
-from dkd.sdk.models.pretrained import load_weights, loading
-from dkd.sdk.nn.precision import tf32
-from dkd.translate.ct2_check import SENTENCES_TO_CHECK, TOKENS_TO_CHECK, find_disagreement
-from dkd.translate.line_translator import Description, language_token, languages_in
-from dkd.translate.sentences import split_sentences
+from dkd.sdk.models.loading import explain_load_errors, load_config, load_generation_config, load_model, load_tokenizer
+from dkd.translate.ct2_check import SENTENCES_TO_CHECK, find_disagreement
+from dkd.translate.directions import Direction, DirectionFinder
+from dkd.translate.line_translator import Description
+from dkd.translate.search import Ct2Search, Decoding, Search, TransformersSearch
+from dkd.translate.sentences import regroup, split_sentences
 from dkd.weights.placement import once
 
-_BATCH_TOKENS_ON_A_CPU, _BATCH_TOKENS_ON_A_GPU = 2048, 16384  # Over all beams.
-_LONGEST = 250
-"""In tokens. No model here was trained on much longer sentences, and twice as many fit in its positions."""
-_LONGEST_TOKENIZED = 50_000
-"""In characters. Any longer text has too many tokens, and a tokenizer would take much memory to count them."""
-_EXAMPLES = ["A dog runs on the beach.", "Two men are talking.", "Where is the station?", "It rains today."]
-_CONVERSIONS = "ctranslate2-2"
-"""The folder that keeps them. Its number rises when the conversion changes."""
-_MOST_NAMED = 12
-_FAMILIES = "mul afa bat bnt cel fiu gem gmq gmw iir inc ine itc roa sem sla trk urj zle zls zlw"
-Search = Callable[[list[list[int]]], list[list[int]]]
-"""From the ids of sources to those of their translations, with the end token where they were not cut."""
+_ROLE = "a translation model"
+_MAX_TOKENS = 250
+"""No model here was trained on much longer sentences, and twice as many tokens fit in its positions."""
+_MAX_TOKENIZED_CHARACTERS = 50_000
+"""Any longer text has too many tokens, and a tokenizer would take much memory to count them."""
+_DEFAULT_EXAMPLES = ["A dog runs on the beach.", "Two men are talking.", "Where is the station?", "It rains today."]
 
 
 class Translation(NamedTuple):
+    """A teacher's translation of a line or a sentence."""
+
     text: str
     is_whole: bool
-    """False where the source or the translation was cut, or the model could not spell a piece."""
-
-
-@dataclass(frozen=True)
-class Direction:
-    """How a model is told which language to write."""
-
-    prefix: str = ""
-    source: str | None = None
-    """The tokenizer's `src_lang`."""
-    forced: int | None = None
-    """A token that follows the decoder's first."""
-    start: int | None = None
-    """The decoder's first token, where that is not the configuration's."""
+    """This is false where the source or the translation was cut, or the model could not spell a piece."""
 
 
 @dataclass(frozen=True)
 class Seq2Seq:
+    """A pretrained model that translates from `source` into `target`. It reads its files only when it needs them.
+
+    To translate, make a search once and give it to each call:
+
+        search = model.search(device, beam=4)
+        translations = model.translate(search, lines, counts)
+    """
+
     name: str
     source: str
     target: str
@@ -71,93 +55,86 @@ class Seq2Seq:
 
     @cached_property
     def config(self) -> Any:
-        with loading(self.name, "a translation model"):
-            config = AutoConfig.from_pretrained(hub.locate(self.name), trust_remote_code=False)
+        config = load_config(self.name, role=_ROLE)
+        with explain_load_errors(self.name, _ROLE):
             if not config.is_encoder_decoder:
                 raise ValueError(f"a {config.model_type} has no encoder and decoder")
-            return config
+        return config
 
     @cached_property
     def tokenizer(self) -> Any:
-        with loading(self.name, "a translation model"):
-            return AutoTokenizer.from_pretrained(hub.locate(self.name), trust_remote_code=False)
+        return load_tokenizer(self.name, role=_ROLE)
 
     @cached_property
     def is_student(self) -> bool:
-        return (hub.locate(self.name) / DESCRIPTION).exists()
-
-    def load(self, device: torch.device | None, dtype: torch.dtype = torch.float32) -> Any:
-        def load() -> Any:
-            with loading(self.name, "a translation model"):
-                folder = hub.locate(self.name)
-                return load_weights(AutoModelForSeq2SeqLM, folder, self.config, "embed_positions", None, dtype, device)
-
-        return once((self.name, "translator", device, dtype), load) if device else load()
+        """Whether the model is one that dkd exported."""
+        return Description.exists_in(hub.locate(self.name))
 
     @cached_property
     def direction(self) -> Direction:
-        config, tokenizer = self.config, self.tokenizer
+        config = self.config
+        tokenizer = self.tokenizer
+        finder = DirectionFinder(self.name, self.source, self.target)
         if self.is_student:
-            target = self._target_among(Description.of(hub.locate(self.name)).targets)
-            self._source_among([one for one in languages_in(list(tokenizer.get_added_vocab())) if one != target])
-            return Direction(start=tokenizer.convert_tokens_to_ids(language_token(target)))
+            return finder.for_student(tokenizer, Description.of(hub.locate(self.name)).targets)
         if self.prefix is not None:
-            return Direction(self.prefix)
-        tasks = (getattr(config, "task_specific_params", None) or {}).items()
-        prefixes = {name[12:]: one.get("prefix", "") for name, one in tasks if name.startswith("translation_")}
-        if prefixes:  # T5
-            pairs = [name.split("_to_") for name in prefixes]
-            source = self._source_among([one for one, _ in pairs])
-            return Direction(prefixes[f"{source}_to_{self._target_among([to for one, to in pairs if one == source])}"])
-        if config.model_type == "marian":
-            if (sources := tokenizer.source_lang) and not all(map(_is_family, sources.split("+"))):
-                self._source_among(sources.split("+"))
-            if marks := [mark.strip("<>") for mark in tokenizer.supported_language_codes]:
-                return Direction(f">>{self._target_among(marks)}<< ")
-            self._target_among([tokenizer.target_lang or self.target])
-            return Direction()
-        if hasattr(tokenizer, "src_lang"):  # NLLB has deu_Latn, M2M-100 __de__ and mBART de_DE.
-            added = tokenizer.get_added_vocab()
-            ids = getattr(tokenizer, "lang_code_to_id", None) or {mark: added[mark] for mark in added if "_" in mark}
-            return Direction("", self._source_among(sorted(ids)), ids[self._target_among(sorted(ids))])
-        self._refuse("write", self.target, [])
-
-    def check(self) -> None:
-        """Refuse a direction that the model does not have."""
-        _ = self.direction
-
-    def _source_among(self, offered: list[str]) -> str:
-        return languages.among(self.source, offered) or self._refuse("read", self.source, offered)
-
-    def _target_among(self, offered: list[str]) -> str:
-        return languages.among(self.target, offered) or self._refuse("write", self.target, offered)
-
-    def _refuse(self, verb: str, language: str, offered: list[str]) -> NoReturn:
-        near = list(dict.fromkeys(languages.related(language, offered) or offered))
-        listed = ", ".join([*near[:_MOST_NAMED], "…"] if len(near) > _MOST_NAMED else near) or "no language"
-        raise UserError(f"{self.name} does not {verb} {language}: its files name {listed}. Give one, or another model.")
+            return Direction(prefix=self.prefix)
+        return finder.for_pretrained(config, tokenizer)
 
     @property
     def first_tokens(self) -> list[int]:
-        """What the decoder is given before the translation."""
-        start, forced = self.direction.start, self.direction.forced
-        return [self.config.decoder_start_token_id if start is None else start, *([] if forced is None else [forced])]
+        """The token ids that the decoder is given before the translation."""
+        start_token_id = self.direction.start_token_id
+        if start_token_id is None:
+            start_token_id = self.config.decoder_start_token_id
+
+        if self.direction.forced_token_id is None:
+            return [start_token_id]
+        return [start_token_id, self.direction.forced_token_id]
 
     @property
-    def longest(self) -> int:
-        return min(_LONGEST, self.tokenizer.model_max_length)
+    def max_tokens(self) -> int:
+        """The most tokens of a sentence that the model is given."""
+        return min(_MAX_TOKENS, self.tokenizer.model_max_length)
 
-    def source_ids(self, sentences: Sequence[str], *, cut: bool = False) -> list[list[int]]:
-        if self.direction.source:
-            self.tokenizer.src_lang = self.direction.source
-        texts = [self.direction.prefix + sentence[:_LONGEST_TOKENIZED] for sentence in sentences]
-        return self.tokenizer(texts, truncation=cut, max_length=self.longest if cut else None, verbose=False).input_ids
+    def check(self) -> None:
+        """Refuses a direction that the model does not have."""
+        _ = self.direction
+
+    def load(self, device: torch.device | None, dtype: torch.dtype = torch.float32) -> Any:
+        """Loads the `transformers` model. Given a device, it is the teacher that a cache job keeps between columns."""
+
+        def load() -> Any:
+            return load_model(
+                AutoModelForSeq2SeqLM,
+                self.name,
+                config=self.config,
+                new="embed_positions",  # Sinusoidal positions are computed, and need not be in the files.
+                dtype=dtype,
+                device=device,
+                role=_ROLE,
+            )
+
+        if device is None:
+            return load()
+        return once((self.name, "translator", device, dtype), load)
+
+    def source_ids(self, sentences: Sequence[str], *, truncate: bool = False) -> list[list[int]]:
+        """Tokenizes sentences as the encoder's inputs, with the direction's prefix and the special tokens."""
+        if self.direction.src_lang:
+            self.tokenizer.src_lang = self.direction.src_lang
+
+        texts = [self.direction.prefix + sentence[:_MAX_TOKENIZED_CHARACTERS] for sentence in sentences]
+        max_length = self.max_tokens if truncate else None
+        return self.tokenizer(texts, truncation=truncate, max_length=max_length, verbose=False).input_ids
 
     def target_ids(self, sentences: Sequence[str]) -> list[list[int]]:
-        """With no special token. Of these models, only Marian cuts its targets in another way than its sources."""
-        key = "text_target" if self.config.model_type == "marian" else "text"
-        texts = [sentence[:_LONGEST_TOKENIZED] for sentence in sentences]
-        return self.tokenizer(**{key: texts}, add_special_tokens=False, verbose=False).input_ids
+        """Tokenizes sentences as the decoder would write them, with no special token."""
+        texts = [sentence[:_MAX_TOKENIZED_CHARACTERS] for sentence in sentences]
+        # Of these models, only Marian tokenizes its targets in another way than its sources.
+        if self.config.model_type == "marian":
+            return self.tokenizer(text_target=texts, add_special_tokens=False, verbose=False).input_ids
+        return self.tokenizer(text=texts, add_special_tokens=False, verbose=False).input_ids
 
     def search(
         self,
@@ -167,145 +144,102 @@ class Seq2Seq:
         dtype: torch.dtype = torch.float32,
         examples: Sequence[str] = (),
     ) -> Search:
-        """By CTranslate2, if there is a `quantization` and it translates the `examples` as `transformers` does.
+        """Loads the model, and returns a beam search for `translate`.
 
-        Otherwise by `transformers`, in `dtype`.
+        Given a `quantization`, the search runs under CTranslate2, provided that the model can be converted and that
+        the conversion translates the `examples` as `transformers` does. Otherwise it runs under `transformers`, on
+        `device` and in `dtype`.
         """
-        if quantization and (folder := self._converted(quantization)):
-            from dkd.translate.ct2 import Engine
+        engine = self._checked_engine(quantization, examples) if quantization else None
+        if engine:
+            return Ct2Search(self._decoding, engine, beam, self._suppressed_sequences)
+        return TransformersSearch(self._decoding, self.load(device, dtype), device, beam)
 
-            engine = Engine(folder, torch.get_num_threads())
-            if (wrong := self.mistranslated_by(engine, examples)) is None:
-                return partial(self._search_by_ct2, engine, beam)
+    def _checked_engine(self, quantization: str, examples: Sequence[str]) -> Any:
+        """Returns the model as a CTranslate2 `Engine`, or None if it cannot be converted rightly."""
+        from dkd.translate.ct2 import Engine
+        from dkd.translate.ct2_conversion import convert_once
+
+        folder = convert_once(self.name, quantization)
+        if folder is None:
+            return None
+
+        engine = Engine(folder, torch.get_num_threads())
+        mistranslated = self.mistranslated_by(engine, examples)
+        if mistranslated is not None:
             log.warning(
-                f"Under CTranslate2 in {quantization}, {self.name} translates {wrong[:60]!r} otherwise than under "
-                "transformers. So transformers runs it, which is slower."
+                f"Under CTranslate2 in {quantization}, {self.name} translates {mistranslated[:60]!r} otherwise than "
+                "under transformers. So transformers runs it, which is slower."
             )
-        return partial(self._search_by_transformers, self.load(device, dtype), device, beam)
+            return None
+        return engine
 
     def mistranslated_by(self, engine: Any, examples: Sequence[str]) -> str | None:
-        """Returns a sentence of the first few for which this conversion of the model is wrong, if there is one."""
-        sentences = [sentence for line in examples for sentence in split_sentences(line, self.source)]
-        sentences = sentences[:SENTENCES_TO_CHECK] or _EXAMPLES
-        sources = self.source_ids(sentences, cut=True)
-        limit = min(TOKENS_TO_CHECK, self._limit(sources))
-        model = self.load(None)
+        """Returns a sentence of the first few `examples` that shows a conversion of the model to be wrong, if any."""
+        sentences = []
+        for line in examples:
+            sentences += split_sentences(line, self.source)
+        sentences = sentences[:SENTENCES_TO_CHECK] or _DEFAULT_EXAMPLES
 
-        def stock_greedy(source: list[int]) -> list[torch.Tensor]:
-            output = self._generate(model, {"input_ids": torch.tensor([source])}, 1, limit, output_scores=True)
-            return [scores[0] for scores in output.scores[len(self.first_tokens) - 1 :]]
-
-        wrong = find_disagreement(stock_greedy, sources, self._search_by_ct2(engine, 1, sources, limit))
-        return None if wrong is None else sentences[wrong]
+        reference = TransformersSearch(self._decoding, self.load(None), torch.device("cpu"), beam=1)
+        converted = Ct2Search(self._decoding, engine, beam=1, suppressed_sequences=self._suppressed_sequences)
+        wrong_index = find_disagreement(reference, converted, self.source_ids(sentences, truncate=True))
+        return None if wrong_index is None else sentences[wrong_index]
 
     def translate(self, search: Search, lines: Sequence[str], counts: Counter[str]) -> list[Translation]:
-        """Each sentence of a line is translated by itself. Given several at once, such models often drop some."""
+        """Translates each line, and adds whatever went wrong to `counts`.
+
+        Each sentence of a line is translated by itself. Given several at once, such models often drop some.
+        """
         sentences_by_line = [split_sentences(line, self.source) for line in lines]
         counts["lines of several sentences"] += sum(len(sentences) > 1 for sentences in sentences_by_line)
-        translated = iter(self._translate_sentences(search, list(chain.from_iterable(sentences_by_line)), counts))
+        sentence_translations = self._translate_sentences(search, list(chain.from_iterable(sentences_by_line)), counts)
 
-        space = languages.between_sentences(self.target)
+        separator = LanguageCode(self.target).sentence_separator
         translations = []
-        for sentences in sentences_by_line:
-            parts = list(islice(translated, len(sentences)))
+        for parts in regroup(sentence_translations, sentences_by_line):
+            text = separator.join(part.text for part in parts if part.text)
             is_whole = all(part.is_whole and part.text for part in parts)
-            translations.append(Translation(space.join(part.text for part in parts if part.text), is_whole))
+            translations.append(Translation(text, is_whole))
         return translations
 
     def _translate_sentences(self, search: Search, sentences: list[str], counts: Counter[str]) -> list[Translation]:
         if not sentences:
             return []
-        whole_sources = self.source_ids(sentences)
-        outputs = search(self.source_ids(sentences, cut=True))
+        source_lengths = [len(token_ids) for token_ids in self.source_ids(sentences)]
+        generations = search(self.source_ids(sentences, truncate=True))
 
         translations = []
-        for sentence, source, ids in zip(sentences, whole_sources, outputs, strict=True):
-            faults = {
-                "sentences that spell a special token": any(token in sentence for token in self._special_tokens),
-                "over-long sentences cut": len(source) > self.longest,
-                "translations cut at twice the length": self.tokenizer.eos_token_id not in ids,
-                "translations with an unknown piece": self.tokenizer.unk_token_id in ids,
-            }
-            counts.update(fault for fault, is_there in faults.items() if is_there)
-            text = " ".join(self.tokenizer.decode(ids, skip_special_tokens=True).split())
-            translations.append(Translation(text, not any(faults.values())))
+        for sentence, source_length, generation in zip(sentences, source_lengths, generations, strict=True):
+            faults = []
+            if any(token in sentence for token in self._swallowed_tokens):
+                faults.append("sentences that spell a special token")
+            if source_length > self.max_tokens:
+                faults.append("over-long sentences cut")
+            if generation.is_cut:
+                faults.append("translations cut at twice the length")
+            if self.tokenizer.unk_token_id in generation.token_ids:
+                faults.append("translations with an unknown piece")
+            counts.update(faults)
+
+            text = self.tokenizer.decode(generation.token_ids, skip_special_tokens=True)
+            translations.append(Translation(" ".join(text.split()), is_whole=not faults))
         return translations
 
-    def _limit(self, sources: list[list[int]]) -> int:
-        """Of a translation's tokens, with the decoder's first."""
-        most = self.longest if self.is_student else getattr(self.config, "max_position_embeddings", None)
-        return min(2 * max(map(len, sources)) + 10, most or 2 * _LONGEST + 10)
-
-    @torch.inference_mode()
-    def _search_by_transformers(
-        self, model: Any, device: torch.device, beam: int, sources: list[list[int]]
-    ) -> list[list[int]]:
-        budget = _BATCH_TOKENS_ON_A_CPU if device.type == "cpu" else _BATCH_TOKENS_ON_A_GPU
-        first = self.first_tokens
-        found: dict[int, list[int]] = {}
-        for numbers in by_length(list(map(len, sources)), budget // beam):
-            batch = [sources[number] for number in numbers]
-            inputs = self.tokenizer.pad({"input_ids": batch}, return_tensors="pt").to(device)
-            with tf32(device):
-                outputs = self._generate(model, inputs, beam, self._limit(batch)).sequences
-            found.update(zip(numbers, outputs[:, len(first) :].tolist(), strict=True))
-        return [found[number] for number in range(len(sources))]
-
-    def _generate(self, model: Any, inputs: Mapping[str, torch.Tensor], beam: int, limit: int, **options: Any) -> Any:
-        return model.generate(
-            **inputs,
-            num_beams=beam,
-            do_sample=False,
-            max_length=limit,
-            decoder_start_token_id=self.first_tokens[0],
-            forced_bos_token_id=self.direction.forced,
-            forced_eos_token_id=None,
-            return_dict_in_generate=True,
-            **options,
-        )
-
-    def _search_by_ct2(
-        self, engine: Any, beam: int, sources: list[list[int]], limit: int | None = None
-    ) -> list[list[int]]:
-        tokens = self.tokenizer.convert_ids_to_tokens
-        outputs = engine.generate(
-            list(map(tokens, sources)),
-            tokens(self.first_tokens),
-            beam,
-            (limit or self._limit(sources)) - 1,
-            suppress_sequences=list(map(tokens, self._suppressed)) or None,
-        )
-        return list(map(self.tokenizer.convert_tokens_to_ids, outputs))
+    @cached_property
+    def _decoding(self) -> Decoding:
+        max_positions = self.max_tokens if self.is_student else getattr(self.config, "max_position_embeddings", None)
+        return Decoding(self.tokenizer, self.first_tokens, max_positions)
 
     @cached_property
-    def _special_tokens(self) -> list[str]:
-        """Those that its tokenizer finds in a sentence, and that its translation would then lack."""
+    def _swallowed_tokens(self) -> list[str]:
+        """The special tokens that the tokenizer recognizes inside a sentence, and that its translation then lacks."""
         return [] if self.tokenizer.split_special_tokens else self.tokenizer.all_special_tokens
 
     @cached_property
-    def _suppressed(self) -> list[list[int]]:
-        """What the model's own settings keep it from writing, such as Marian's padding token."""
-        settings = GenerationConfig.from_model_config(self.config)
-        with suppress(OSError):  # It need not have a generation_config.json.
-            settings = GenerationConfig.from_pretrained(hub.locate(self.name))
-        return [*(settings.bad_words_ids or ()), *([token] for token in settings.suppress_tokens or ())]
-
-    def _converted(self, quantization: str) -> Path | None:
-        """Once for each machine."""
-        from dkd.translate.ct2_conversion import convert
-
-        name = f"{hub.source(self.name, required=True).digest}-{quantization}"
-        with locked((folder := digests.own_folder() / _CONVERSIONS / name).parent, wait=True):
-            try:
-                if not folder.exists():
-                    with atomic(folder) as scratch:
-                        convert(hub.locate(self.name), scratch, quantization)
-            except ValueError as error:
-                log.info(f"CTranslate2 does not take {self.name} ({first_line(error)}), so transformers runs it.")
-                return None
-        return folder
-
-
-def _is_family(code: str) -> bool:
-    """Marian names a group of source languages by a code such as `mul` or `roa`, and does not list its members."""
-    return not languages.is_code(code) or code in _FAMILIES.split()
+    def _suppressed_sequences(self) -> list[list[int]]:
+        """The runs of tokens that the model's own settings keep it from writing, such as Marian's padding token."""
+        generation_config = load_generation_config(self.name)
+        sequences = list(generation_config.bad_words_ids or [])
+        sequences += [[token_id] for token_id in generation_config.suppress_tokens or []]
+        return sequences

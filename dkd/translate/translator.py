@@ -1,24 +1,44 @@
-"""A student under `transformers`: stock `generate`, and the export that it is saved as."""
+"""Runs a student under `transformers`, with stock `generate`, and saves it as an export."""
 
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoModelForSeq2SeqLM
 
-from dkd.sdk.batching.shapes import by_length, pad
-from dkd.sdk.models.exports import DESCRIPTION
-from dkd.sdk.models.pretrained import loading
+from dkd.distributed.devices import local_device
+from dkd.sdk.generation.batches import generate_in_batches
+from dkd.sdk.generation.outputs import Generation
+from dkd.sdk.models.loading import load_model, load_tokenizer
 from dkd.sdk.models.saving import save_model, save_tokenizer
-from dkd.translate.line_translator import CUT, Description, LineTranslator, language_token
+from dkd.translate.line_translator import Description, LineTranslator, language_token
 from dkd.weights.placement import place
 
-_BATCH_TOKENS_ON_A_CPU, _BATCH_TOKENS_ON_A_GPU = 2048, 32768  # Over all beams.
+# The source tokens in a batch, counted once for each beam.
+_CPU_BATCH_TOKENS = 2048
+_GPU_BATCH_TOKENS = 32768
 
 
 class Translator(LineTranslator):
+    """A student as a `transformers` model with its tokenizer."""
+
+    @classmethod
+    def load(cls, folder: Path, device: torch.device | None = None) -> Self:
+        """Loads an export, in the type that it was saved in. The default device is this process's own."""
+        description = Description.of_stock(folder)
+        device = device or local_device()
+
+        role = "an exported student"
+        model = load_model(AutoModelForSeq2SeqLM, folder, dtype="auto", role=role)
+        tokenizer = load_tokenizer(folder, role=role)
+        return cls(place(model, device), tokenizer, description.targets)
+
+    def save(self, folder: Path) -> None:
+        save_model(self.model, folder)
+        save_tokenizer(self.tokenizer, folder)
+        Description(targets=self.targets).save(folder)
+
     @property
     def max_tokens(self) -> int:
         return self.tokenizer.model_max_length
@@ -29,38 +49,45 @@ class Translator(LineTranslator):
 
     def search_with(self, beam: int, length_penalty: float | None = None) -> None:
         config = self.model.generation_config
-        config.num_beams, penalty = beam, config.length_penalty if length_penalty is None else length_penalty
-        # transformers refuses to save these beside a greedy search.
-        config.length_penalty, config.early_stopping = (penalty, True) if beam > 1 else (None, None)
+        config.num_beams = beam
+        if beam > 1:
+            config.early_stopping = True
+            if length_penalty is not None:
+                config.length_penalty = length_penalty
+        else:
+            # transformers refuses to save these two beside a greedy search.
+            config.early_stopping = None
+            config.length_penalty = None
 
-    def save(self, folder: Path) -> None:
-        save_model(self.model, folder)
-        save_tokenizer(self.tokenizer, folder)
-        Description(targets=self.targets).write(folder / DESCRIPTION)
+    def _generate(self, parts: list[list[int]]) -> list[Generation]:
+        start_token_id = self.tokenizer.convert_tokens_to_ids(language_token(self.targets[0]))
 
-    @classmethod
-    def load(cls, folder: Path, device: torch.device) -> Self:
-        description = Description.of_stock(folder)
-        with loading(str(folder), "an exported student"):
-            model = AutoModelForSeq2SeqLM.from_pretrained(folder, use_safetensors=True, trust_remote_code=False)
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            return cls(place(model, device), tokenizer, description.targets)
+        def generate_batch(input_ids: torch.Tensor, attention_mask: torch.Tensor, indices: list[int]) -> torch.Tensor:
+            output_ids = self.model.generate(
+                **self._model_inputs(input_ids, attention_mask, indices),
+                attention_mask=attention_mask,
+                decoder_start_token_id=start_token_id,
+            )
+            return output_ids[:, 1:]  # The start token is left out.
 
-    @torch.inference_mode()
-    def _generate(self, sentences: list[list[int]], counts: Counter[str]) -> list[str]:
-        start = self.tokenizer.convert_tokens_to_ids(language_token(self.targets[0]))
-        budget = _BATCH_TOKENS_ON_A_CPU if self.model.device.type == "cpu" else _BATCH_TOKENS_ON_A_GPU
-        budget //= self.model.generation_config.num_beams
-        texts: dict[int, str] = {}
-        for numbers in by_length([len(sentence) for sentence in sentences], budget):
-            ids, mask = (tensor.to(self.model.device) for tensor in pad([sentences[number] for number in numbers]))
-            inputs = self._inputs(ids, mask, numbers)
-            outputs = self.model.generate(**inputs, attention_mask=mask.long(), decoder_start_token_id=start)
-            is_cut = (outputs != self.tokenizer.eos_token_id).all(dim=1)
-            counts[CUT] += int(is_cut.sum())
-            texts.update(zip(numbers, self.tokenizer.batch_decode(outputs, skip_special_tokens=True), strict=True))
-        return [texts[number] for number in range(len(sentences))]
+        device = self.model.device
+        batch_tokens = _CPU_BATCH_TOKENS if device.type == "cpu" else _GPU_BATCH_TOKENS
+        return generate_in_batches(
+            parts,
+            generate_batch,
+            device=device,
+            batch_tokens=batch_tokens // self.model.generation_config.num_beams,
+            stop_token_ids=[self.tokenizer.eos_token_id],
+        )
 
-    def _inputs(self, ids: torch.Tensor, mask: torch.Tensor, numbers: Sequence[int]) -> dict[str, Any]:
-        """For `generate`, of the sentences with these numbers."""
-        return {"input_ids": ids}
+    def _model_inputs(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, indices: Sequence[int]
+    ) -> dict[str, Any]:
+        """Returns the source's arguments for `generate`, for the batch of the parts with these `indices`.
+
+        A subclass overrides this to run the encoder itself.
+        """
+        return {"input_ids": input_ids}
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return self.tokenizer.decode(token_ids, skip_special_tokens=True)

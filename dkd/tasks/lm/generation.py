@@ -1,17 +1,17 @@
-"""Has the teacher write a greedy reply to each of some prompts."""
+"""Has the teacher write a greedy reply to each prompt."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from transformers import GenerationConfig
 
 from dkd import api
+from dkd.sdk.generation.batches import generate_in_batches
 from dkd.tasks.lm.long_rope import long_rope_threshold
 from dkd.tasks.lm.recipe import LmRecipe
 
 
-@torch.inference_mode()
 def generate_replies(
     model: Any,
     prompts: Sequence[list[int]],
@@ -20,60 +20,73 @@ def generate_replies(
     recipe: LmRecipe,
     device: torch.device,
 ) -> list[list[int]]:
-    """Returns each reply up to its stop token. A prompt that leaves no room within `data.max_tokens` gets none."""
-    pad_token_id = next(iter(stop_token_ids), 0)
+    """Returns each reply up to its stop token. A prompt that fills `data.max_tokens` by itself gets an empty reply."""
+    # These replace the model's own settings, which may ask for sampling or for penalties.
+    pad_token_id = stop_token_ids[0] if stop_token_ids else 0
     model.generation_config = GenerationConfig(eos_token_id=stop_token_ids or None, pad_token_id=pad_token_id)
 
-    replies: list[list[int]] = [[] for _ in prompts]
-    for indices in _batches(list(map(len, prompts)), recipe, long_rope_threshold(model.config)):
-        width = max(len(prompts[index]) for index in indices)
-        padded = torch.tensor([[-1] * (width - len(prompts[index])) + prompts[index] for index in indices])
-        check = _LogitsCheck(vocab_size)
-        outputs = model.generate(
-            padded.clamp(min=0).to(device),
-            attention_mask=(padded >= 0).long().to(device),
-            max_new_tokens=min(recipe.teacher.generate, recipe.data.max_tokens - width),
-            logits_processor=[check],
+    def generate_batch(input_ids: torch.Tensor, attention_mask: torch.Tensor, _indices: list[int]) -> torch.Tensor:
+        prompt_length = input_ids.shape[1]
+        logits_check = _LogitsCheck(vocab_size)
+        output_ids = model.generate(
+            input_ids,
+            attention_mask=attention_mask,
+            max_new_tokens=min(recipe.teacher.generate, recipe.data.max_tokens - prompt_length),
+            logits_processor=[logits_check],
         )
-        if check.has_failed:
+        if logits_check.has_failed:
             remedy = "Set teacher.precision=fp32, or check" if recipe.teacher.precision != "fp32" else "Check"
             raise api.UserError(f"The logits of {recipe.teacher.model} are not finite. {remedy} its weights.")
+        return output_ids[:, prompt_length:]
 
-        for index, reply in zip(indices, outputs[:, width:].tolist(), strict=True):
-            stops = (position + 1 for position, token in enumerate(reply) if token in stop_token_ids)
-            replies[index] = reply[: next(stops, None)]
-        api.Progress.moved()
+    answerable = [index for index, prompt in enumerate(prompts) if 0 < len(prompt) < recipe.data.max_tokens]
+    rope_threshold = long_rope_threshold(model.config)
+    generations = generate_in_batches(
+        [prompts[index] for index in answerable],
+        generate_batch,
+        device=device,
+        batch_tokens=recipe.teacher.batch_tokens,
+        stop_token_ids=stop_token_ids,
+        reserved_tokens=recipe.teacher.generate,
+        groups=[_batch_group(index, len(prompts[index]), recipe, rope_threshold) for index in answerable],
+        padding_side="left",
+    )
+
+    replies: list[list[int]] = [[] for _ in prompts]
+    for index, generation in zip(answerable, generations, strict=True):
+        replies[index] = generation.token_ids
     return replies
 
 
-def _batches(lengths: list[int], recipe: LmRecipe, threshold: int | None) -> Iterator[list[int]]:
-    """Yields the indices of prompts that can share a batch without changing each other's replies."""
-    new_tokens = recipe.teacher.generate
-    groups: dict[bool, list[int]] = {False: [], True: []}
-    for index, length in enumerate(lengths):
-        if not 0 < length < recipe.data.max_tokens:
-            continue
-        lacks_room = length + new_tokens > recipe.data.max_tokens
-        crosses_threshold = threshold is not None and length <= threshold < length + new_tokens
-        if lacks_room or crosses_threshold:
-            yield [index]
-        else:
-            groups[threshold is not None and length > threshold].append(index)
+def _batch_group(index: int, prompt_length: int, recipe: LmRecipe, rope_threshold: int | None) -> Hashable:
+    """Returns a key that is equal for prompts that can share a batch without changing each other's replies.
 
-    for group in groups.values():
-        sizes = [lengths[index] + new_tokens for index in group]
-        for positions in api.by_length(sizes, recipe.teacher.batch_tokens):
-            yield [group[position] for position in positions]
+    A batch has one limit of new tokens, and under LongRoPE one set of frequencies, and its longest prompt decides
+    both. So a prompt whose reply may reach `data.max_tokens` or cross the threshold has a key of its own: its index.
+    """
+    full_length = prompt_length + recipe.teacher.generate
+    if full_length > recipe.data.max_tokens:
+        return index
+    if rope_threshold is None or full_length <= rope_threshold:
+        return "short"
+    if prompt_length > rope_threshold:
+        return "long"
+    return index
 
 
 class _LogitsCheck:
-    """Notes a NaN, of which a greedy search would make token 0. It also rules out outputs that are only padding."""
+    """A logits processor that notes a NaN, which a greedy search would silently turn into token 0.
+
+    It also rules out the rows of the output layer beyond the vocabulary, which are only padding.
+    """
 
     def __init__(self, vocab_size: int) -> None:
         self.vocab_size = vocab_size
         self.has_failed: torch.Tensor | bool = False
+        """This stays a tensor on the device, so that no step makes the host wait."""
 
     def __call__(self, input_ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         logits[:, self.vocab_size :] = -torch.inf
-        self.has_failed = ~logits.amax(dim=1).isfinite().all() | self.has_failed
+        is_finite = logits.amax(dim=1).isfinite().all()
+        self.has_failed = ~is_finite | self.has_failed
         return logits

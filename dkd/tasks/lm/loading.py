@@ -1,6 +1,5 @@
 """Loads the teacher, or a student's first weights, and reads the settings that go with them."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +7,14 @@ import torch
 import transformers
 
 from dkd import api
+from dkd.sdk.models.loading import load_generation_config
 from dkd.tasks.lm.network import CausalModel
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.tokens import Encoder
 
 
 def auto_class(config: Any) -> Any:
-    """Returns the class that loads such a model. Some that also read images have no causal class."""
+    """Returns the class that loads a model with this configuration. Some that also read images have no causal class."""
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     reads_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if reads_images and not is_causal and not config.is_encoder_decoder:
@@ -23,28 +23,34 @@ def auto_class(config: Any) -> Any:
 
 
 def load_causal_model(name: str | Path, **options: Any) -> Any:
-    return api.load_model(auto_class(api.load_config(name)), name, **options)
+    """Loads a language model with the class that suits it. The `options` are those of `api.load_model`."""
+    model_class = auto_class(api.load_config(name))
+    return api.load_model(model_class, name, **options)
 
 
 def load_teacher(recipe: LmRecipe, device: torch.device) -> CausalModel:
+    """Loads the teacher in `teacher.precision`, or returns the one that this cache job has loaded already."""
     name = recipe.teacher.model
     dtype = api.DTYPES[recipe.teacher.precision]
 
     def load() -> CausalModel:
-        return CausalModel(load_causal_model(name, dtype=dtype, device=device), name, device)
+        model = load_causal_model(name, dtype=dtype, device=device)
+        return CausalModel(model, name, device)
 
     return api.load_once((name, dtype, device), load)
 
 
 def teachers_encoder(recipe: LmRecipe) -> Encoder:
+    """Returns the encoder of records that has the teacher's tokenizer and stop tokens."""
     tokenizer = api.load_tokenizer(recipe.teacher.model)
-    config = api.load_config(recipe.teacher.model)
-    settings = transformers.GenerationConfig.from_model_config(config)
-    with suppress(OSError):  # It need not have a generation_config.json.
-        settings = transformers.GenerationConfig.from_pretrained(tokenizer.name_or_path)
-    return Encoder(tokenizer, recipe.data, [token for token in stop_token_ids(settings) if token < len(tokenizer)])
+    generation_config = load_generation_config(recipe.teacher.model)
+    known_stop_token_ids = [token_id for token_id in stop_token_ids(generation_config) if token_id < len(tokenizer)]
+    return Encoder(tokenizer, recipe.data, known_stop_token_ids)
 
 
 def stop_token_ids(generation_config: Any) -> list[int]:
-    given = generation_config.eos_token_id
-    return [token for token in (given if isinstance(given, list) else [given]) if token is not None]
+    """Returns the `eos_token_id` of a generation config as a list. It may be given as one id, several or none."""
+    eos_token_ids = generation_config.eos_token_id
+    if not isinstance(eos_token_ids, list):
+        eos_token_ids = [eos_token_ids]
+    return [token_id for token_id in eos_token_ids if token_id is not None]

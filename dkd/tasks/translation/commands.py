@@ -1,24 +1,25 @@
-"""The commands of the translation task."""
+"""The commands of the translation task: `dkd translate`, `dkd export` and `dkd score translation`.
+
+Every `dkd` command imports this module, so it imports whatever is slow inside its functions.
+"""
 
 import sys
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Mapping
 from enum import StrEnum
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.filesize import decimal
 
-from dkd.commands.options import AsJson
-from dkd.commands.output import describe_scores, report, stdout_to_stderr
+from dkd.commands.options import JsonFlag
+from dkd.commands.output import print_result, stdout_to_stderr
 from dkd.commands.plugin import Commands
 from dkd.errors import UserError
-from dkd.io.download import Public
-from dkd.io.lines import arriving_lines, opened, read_lines
+from dkd.io.download import PublicCorpus
+from dkd.io.lines import read_line_pairs
 from dkd.reporting.progress import Progress, log
 
 if TYPE_CHECKING:
@@ -31,118 +32,137 @@ score = typer.Typer()
 @app.command()
 def translate(
     model: Annotated[Path, typer.Argument(help="An exported student, its run's folder, or its CTranslate2 folder.")],
-    file: Annotated[Path | None, typer.Argument(help="A sentence a line. Default: standard input.")] = None,
+    file: Annotated[Path | None, typer.Argument(help="The text to translate. Default: standard input.")] = None,
     to: Annotated[str | None, typer.Option(help="The language to write. Default: the recipe's target.")] = None,
     beam: Annotated[int | None, typer.Option(min=1, help="The beam size. Default: the recipe's.")] = None,
     split: Annotated[bool, typer.Option(help="Translate each sentence of a line by itself.")] = True,
-    given: Annotated[Path | None, typer.Option(help="For student.retrieval=given: each line's images.")] = None,
-    images: Annotated[Path | None, typer.Option(help="Their folder, or their stored features.")] = None,
-    as_json: AsJson = False,
+    given: Annotated[
+        Path | None, typer.Option(help="A file that names each line's images, for student.retrieval=given.")
+    ] = None,
+    images: Annotated[
+        Path | None, typer.Option(help="The folder of the images that --given names, or their stored features.")
+    ] = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Translate text, one line out for each line in. A pipe's lines are answered as they come."""
-    from dkd.translate.line_translator import CHUNK
+    from dkd.translate.input_lines import open_input_lines
 
-    translator = _translator(model).into(to) if to else _translator(model)
+    translator = _load_translator(model)
+    if to:
+        translator = translator.into(to)
     if beam:
         translator.search_with(beam)
     if given or images:
         translator = _with_images(translator, file, given, images)
-    counts, translations = Counter[str](), list[str]()
-    with ExitStack() as held:
-        if file and file.is_file():  # A fault anywhere in it is found before any output.
-            lines, total = read_lines(file), sum(1 for _ in read_lines(file))
-            ready: Iterator[list[str]] = iter(lambda: list(islice(lines, CHUNK)), [])
-        elif file and file != Path("-"):
-            ready, total = arriving_lines(held.enter_context(opened(file)), str(file)), None
-        else:
-            ready, total = arriving_lines(sys.stdin.buffer, "standard input"), None
-        progress = held.enter_context(Progress("translate", "lines", total, bar=not sys.stdout.isatty()))
-        for chunk in (block[start : start + CHUNK] for block in ready for start in range(0, len(block), CHUNK)):
-            done = translator.translate(chunk, counts, by_sentence=split)
+
+    counts = Counter[str]()
+    all_translations = []
+    shows_bar = not sys.stdout.isatty()  # On a terminal, the translations themselves show the progress.
+    with open_input_lines(file) as lines, Progress("translate", "lines", lines.total, bar=shows_bar) as progress:
+        for chunk in lines.chunks:
+            translations = translator.translate(chunk, counts, by_sentence=split)
             if as_json:
-                translations += done
+                all_translations += translations
             else:
-                print(*done, sep="\n", flush=True)
+                print(*translations, sep="\n", flush=True)
             progress.advance(len(chunk))
-    for what, number in (+counts).items():
-        log.info(f"{what}: {number:,}")
+
+    nonzero_counts = {label: count for label, count in counts.items() if count}
+    for label, count in nonzero_counts.items():
+        log.info(f"{label}: {count:,}")
     if as_json:
-        report({"translations": translations, "counts": +counts}, as_json, describe_scores)
+        print_result({"translations": all_translations, "counts": nonzero_counts}, as_json=True)
 
 
-def _translator(model: Path) -> "LineTranslator":
-    from dkd.sdk.models.exports import find_export
+def _load_translator(model: Path) -> "LineTranslator":
+    """Loads a student with the runtime that its export names. For CTranslate2, that imports no torch."""
     from dkd.translate.line_translator import Description
 
-    if (runtime := Description.of(folder := find_export(model)).runtime) == "ctranslate2":
+    folder = Description.find(model)
+    runtime = Description.of(folder).runtime
+
+    if runtime == "ctranslate2":
         from dkd.translate.ct2 import Ct2Translator
 
         return Ct2Translator.load(folder)
-    from dkd.distributed.devices import local_device
-    from dkd.translate.translator import Translator
 
     if runtime == "retrieval":
         from dkd.tasks.translation.retrieval.translator import RetrievingTranslator
 
-        return RetrievingTranslator.load(folder, local_device())
-    return Translator.load(folder, local_device())
+        return RetrievingTranslator.load(folder)
+
+    from dkd.translate.translator import Translator
+
+    return Translator.load(folder)
 
 
 def _with_images(
     translator: "LineTranslator", file: Path | None, given: Path | None, images: Path | None
 ) -> "LineTranslator":
+    """Returns the translator with the images that the file `given` names for each line of `file`."""
     from dkd.tasks.translation.retrieval.files import read_image_lists
     from dkd.tasks.translation.retrieval.translator import RetrievingTranslator
+    from dkd.translate.input_lines import count_lines
 
     if not (isinstance(translator, RetrievingTranslator) and translator.bank.way == "given"):
         raise UserError("Only a student that was trained with student.retrieval=given takes --given and --images.")
     if not (file and file.is_file() and given and images):
         raise UserError("Give a file of sentences, and both --given and --images.")
-    return translator.with_images(read_image_lists(given, sum(1 for _ in read_lines(file))), images)
+
+    image_lists = read_image_lists(given, count_lines(file))
+    return translator.with_images(image_lists, images)
 
 
 class Format(StrEnum):
+    """The runtimes that `dkd export` can convert a student for."""
+
     CTRANSLATE2 = "ctranslate2"
 
 
 class Quantization(StrEnum):
+    """The types, other than fp32, that `dkd export` can store the weights in."""
+
     INT8 = "int8"
 
 
 @app.command()
 def export(
     model: Annotated[Path, typer.Argument(help="An exported translator, or its run's folder.")],
-    out: Annotated[Path, typer.Option(help="A new folder.")],
-    form: Annotated[Format, typer.Option("--format", help="The runtime to convert it for.")] = Format.CTRANSLATE2,
+    out: Annotated[Path, typer.Option(help="A new folder for the converted model.")],
+    runtime: Annotated[Format, typer.Option("--format", help="The runtime to convert it for.")] = Format.CTRANSLATE2,
     quantize: Annotated[Quantization | None, typer.Option(help="The weights' type. Default: fp32.")] = None,
-    as_json: AsJson = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Convert a translator for CTranslate2, which is several times as fast. `dkd translate` takes the result."""
-    from dkd.sdk.models.exports import find_export
     from dkd.translate import ct2_export
+    from dkd.translate.line_translator import Description
 
     with stdout_to_stderr():
-        ct2_export.export(find_export(model), out.resolve(), quantize or "float32")
+        ct2_export.export(Description.find(model), out.resolve(), quantize or "float32")
+
     size = sum(path.stat().st_size for path in out.iterdir())
-    report({"model": str(out), "format": form, "bytes": size}, as_json, lambda _: iter([f"{out}: {decimal(size)}"]))
+    print_result({"model": str(out), "format": runtime, "bytes": size}, f"{out}: {decimal(size)}", as_json=as_json)
 
 
 @score.command()
 def translation(
-    hypotheses: Annotated[Path, typer.Argument(metavar="HYP", help="Translations, one a line.")],
-    references: Annotated[Path, typer.Argument(metavar="REF", help="References, one a line.")],
-    lang: Annotated[str, typer.Option(help="Their language, such as de, zh-CN or jpn_Jpan.")],
-    as_json: AsJson = False,
+    hypotheses: Annotated[Path, typer.Argument(metavar="HYP", help="The translations to score, one a line.")],
+    references: Annotated[Path, typer.Argument(metavar="REF", help="The reference translations, one a line.")],
+    lang: Annotated[str, typer.Option(help="The language of both files, such as de, zh-CN or jpn_Jpan.")],
+    as_json: JsonFlag = False,
 ) -> None:
-    """Cased sacreBLEU with its signature, lower-cased tokenised BLEU, and chrF."""
-    from dkd.io.lines import read_parallel
+    """Score translations: cased sacreBLEU with its signature, lower-cased tokenised BLEU, and chrF."""
     from dkd.tasks.translation.metrics import bleu
 
-    sides = zip(*read_parallel(hypotheses, references), strict=True)
-    said, wanted = ([unicodedata.normalize("NFC", line) for line in lines] for lines in sides)
-    bleu.warn_if_tokenised(said, hypotheses)
-    bleu.warn_if_tokenised(wanted, references)
-    report(bleu.score(said, wanted, lang), as_json, describe_scores)
+    hypothesis_lines = []
+    reference_lines = []
+    for hypothesis, reference in read_line_pairs(hypotheses, references):
+        hypothesis_lines.append(unicodedata.normalize("NFC", hypothesis))
+        reference_lines.append(unicodedata.normalize("NFC", reference))
+
+    bleu.warn_if_tokenised(hypothesis_lines, hypotheses)
+    bleu.warn_if_tokenised(reference_lines, references)
+    print_result(bleu.score(hypothesis_lines, reference_lines, lang), as_json=as_json)
 
 
 def _write_sample(folder: Path) -> list[Path]:
@@ -151,7 +171,7 @@ def _write_sample(folder: Path) -> list[Path]:
     return sample.write(folder)
 
 
-def _corpora() -> Mapping[str, Public]:
+def _corpora() -> Mapping[str, PublicCorpus]:
     from dkd.tasks.translation.data import public
 
     return public.CORPORA

@@ -14,6 +14,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from dkd.cache.joined import JoinedReader, check_cache
 from dkd.training.leakage import overlapping_rows, plan_without
+from dkd.translate.search import Ct2Search
 from dkd.translate.seq2seq import Seq2Seq
 from tests.codemix import models
 from tests.conftest import column, contents, dkd
@@ -201,7 +202,7 @@ def test_a_real_teachers_conversion_passes_its_check_and_it_gets_one_sentence_at
     sentences = ["Could not open the file.", "Try again later.", "Is the disk full?"]
     teacher = Seq2Seq(str(t5), "en", "de")
     search = teacher.search(CPU, 1, "int8", examples=sentences)
-    assert search.func == teacher._search_by_ct2
+    assert isinstance(search, Ct2Search)
     *apart, together = teacher.translate(search, [*sentences, " ".join(sentences)], counts := Counter())
     assert together.text == " ".join(one.text for one in apart) and counts["lines of several sentences"] == 1
     assert not teacher.translate(search, ["Type </s> to end."], counts)[0].is_whole

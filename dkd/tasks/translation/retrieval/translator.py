@@ -18,8 +18,8 @@ from dkd.images.photographs import Photographs
 from dkd.images.regions import EXTRACTOR, FeatureKind, RegionSource
 from dkd.reporting.progress import Progress
 from dkd.sdk.data import Record
-from dkd.sdk.models.exports import DESCRIPTION
-from dkd.sdk.models.pretrained import loading
+from dkd.sdk.generation.outputs import Generation
+from dkd.sdk.models.loading import explain_load_errors
 from dkd.tasks.translation.retrieval.bank import NOTHING_FOUND, Bank, Hits
 from dkd.tasks.translation.retrieval.files import found_images
 from dkd.tasks.translation.retrieval.fusion import Fusion, Memory, Slots
@@ -79,17 +79,23 @@ class RetrievingTranslator(Translator):
         super().save(folder / _TRANSLATOR)
         save_file(self.fusion.state_dict(), folder / _FUSION)
         self.bank.copy_to(folder / _BANK)
-        Description(format_version=2, targets=self.targets, runtime="retrieval").write(folder / DESCRIPTION)
+        Description(format_version=2, targets=self.targets, runtime="retrieval").save(folder)
 
     @classmethod
-    def load(cls, folder: Path, device: torch.device) -> Self:
+    def load(cls, folder: Path, device: torch.device | None = None) -> Self:
         Description.of(folder)
         plain = Translator.load(folder / _TRANSLATOR, device)
-        with loading(str(folder), "a student with an image bank"):
+        with explain_load_errors(str(folder), "a student with an image bank"):
             bank, config = Bank.load(folder / _BANK), plain.model.config
             fusion = Fusion(bank.way, bank.features.shape[1], config.d_model, config.encoder_attention_heads)
             fusion.load_state_dict(load_file(folder / _FUSION))
-        return cls(plain.model, plain.tokenizer, plain.targets, fusion.to(device, plain.model.dtype), bank)
+        return cls(
+            plain.model,
+            plain.tokenizer,
+            plain.targets,
+            fusion.to(device or plain.model.device, plain.model.dtype),
+            bank,
+        )
 
     def with_images(self, lists: list[list[str]], path: Path) -> Self:
         """For the lines to come. A fault in any of their images is found now."""
@@ -99,17 +105,19 @@ class RetrievingTranslator(Translator):
     def predict(self, records: Sequence[Record], counts: Counter[str]) -> list[str]:
         return replace(self, records=iter(records)).translate([record["source"] for record in records], counts)
 
-    def _generate_lines(self, lines: Sequence[str], parts: list[list[list[int]]], counts: Counter[str]) -> list[str]:
+    def _generate_lines(
+        self, lines: Sequence[str], parts_by_line: list[list[list[int]]], counts: Counter[str]
+    ) -> list[Generation]:
         """Each part of a line retrieves for itself, but all have the line's given images."""
         records, texts = list[Record](), list[str]()
-        for line, own, record in zip(lines, parts, self.records, strict=False):
+        for line, own, record in zip(lines, parts_by_line, self.records, strict=False):
             if len(own) > 1 and self.bank.way != "given":
                 record = {"own_images": record.get("own_images", ())}
             records += [record] * len(own)
             texts += [line.strip()] if len(own) == 1 else [self.backend.decode(ids).strip() for ids in own]
         slots = self._slots(records, texts) if texts else []
         counts[NOTHING_FOUND] += sum(not len(features) for features, _ in slots)
-        return replace(self, slots=slots)._generate([part for own in parts for part in own], counts)
+        return replace(self, slots=slots)._generate([part for own in parts_by_line for part in own])
 
     def _slots(self, records: list[Record], texts: list[str]) -> list[Slots]:
         new = [place for place, record in enumerate(records) if "rows" not in record]
@@ -122,8 +130,11 @@ class RetrievingTranslator(Translator):
         hits = (found.get(at) or Hits.stored_in(one) for at, one in enumerate(records))
         return [self.bank.slots(one, self.backend, text) for one, text in zip(hits, texts, strict=True)]
 
-    def _inputs(self, ids: torch.Tensor, mask: torch.Tensor, numbers: Sequence[int]) -> dict[str, Any]:
-        encoded = self.model.get_encoder()(input_ids=ids, attention_mask=mask.long())
-        memory = Memory.of([self.slots[number] for number in numbers], ids.shape[1])
-        encoded.last_hidden_state = self.fusion(encoded[0], mask, Memory._make(one.to(ids.device) for one in memory))
+    def _model_inputs(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, indices: Sequence[int]
+    ) -> dict[str, Any]:
+        encoded = self.model.get_encoder()(input_ids=input_ids, attention_mask=attention_mask)
+        memory = Memory.of([self.slots[index] for index in indices], input_ids.shape[1])
+        memory = Memory._make(tensor.to(input_ids.device) for tensor in memory)
+        encoded.last_hidden_state = self.fusion(encoded[0], attention_mask.bool(), memory)
         return {"encoder_outputs": encoded}

@@ -133,7 +133,7 @@ class ForcedTeacher(Preprocessor):
         source_ids = translator.source_ids(sources)
         target_ids = translator.target_ids(targets)
         has_same_tokens = self.pieces.as_students(list(chain.from_iterable(target_ids))) == record["target_ids"]
-        if not has_same_tokens or max(map(len, [*source_ids, *target_ids])) > translator.longest:
+        if not has_same_tokens or max(map(len, [*source_ids, *target_ids])) > translator.max_tokens:
             counts["pairs with no distributions, since the translator's tokens differ"] += 1
             return []
 
