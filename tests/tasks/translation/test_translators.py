@@ -182,7 +182,8 @@ def test_a_fine_tuned_marian_gives_the_translations_of_stock_transformers(fresh,
     models.save_tuned_marian(tmp_path / "marian", separate_vocabs=separate_vocabs)
     fresh.write("train.en", models.TUNED_PAIRS)
     fresh.write("train.de", models.TUNED_PAIRS.values())
-    overrides = [*NO_ENCODER, f"teacher.translator={tmp_path / 'marian'}", "loss.kd=1"]
+    # In int8 this tiny model mistranslates on some CPUs, and the check then rightly refuses its conversion.
+    overrides = [*NO_ENCODER, f"teacher.translator={tmp_path / 'marian'}", "loss.kd=1", "teacher.quantize=null"]
     said = fresh("cache", *overrides).ok().err
     assert pairs_of(fresh.task(*overrides)) == 2 * list(models.TUNED_PAIRS.items())
     assert ("transformers runs it" in said) == separate_vocabs and "no distributions" not in said
