@@ -15,7 +15,6 @@ from dkd.cache.layout import cache_folder, columns_of, resolved_recipe
 from dkd.config.stages import Stage
 from dkd.distributed.devices import release_memory
 from dkd.distributed.ranks import Ranks
-from dkd.distributed.workers import Workers
 from dkd.errors import Failure, Stopped, UserError
 from dkd.io.locks import locked
 from dkd.reporting.progress import log
@@ -25,6 +24,7 @@ from dkd.sdk.models.pretrained import refuse_unloadable
 from dkd.sdk.registry import teacher_task
 from dkd.sdk.task import Task
 from dkd.sdk.teacher import Column
+from dkd.sdk.workers import Workers
 from dkd.tracking.store import open_store
 from dkd.training.fitting import check_fit
 from dkd.training.memory import FOR_A_TEACHER, advice, explaining_out_of_memory

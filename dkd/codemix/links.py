@@ -1,16 +1,19 @@
-"""Word alignments, and the files that hold them."""
+"""Word alignments, and the files that hold them.
+
+Throughout this package, a `source` is the index of an English token, and a `target` that of a token of the translation.
+"""
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from pydantic import BaseModel, ValidationError
 
-from dkd.codemix import words
+from dkd.codemix.words import token_texts, tokenize
 from dkd.errors import UserError
 from dkd.io.lines import read_lines
 from dkd.reporting.progress import counted
@@ -18,114 +21,158 @@ from dkd.reporting.progress import counted
 Pair = tuple[str, str]
 """An English sentence, and its translation."""
 Link = tuple[int, int]
-_LINK = re.compile(r"([0-9]+)([-?p])([0-9]+)")
-_BETWEEN_SPACES, _BETWEEN_ASCII_SPACES = re.compile(r"\S+"), re.compile(r"\S+", re.ASCII)
-_LINES_THAT_SHOW_IT = 5
-"""If so many lines have an unusual space, and none links a word beyond it, the aligner did not count it."""
+"""A source, and the target that it is aligned with. Both count from 0."""
+
+_PHARAOH_LINK = re.compile(r"(?P<source>[0-9]+)(?P<kind>[-?p])(?P<target>[0-9]+)")
+_WORD_BETWEEN_ANY_SPACES = re.compile(r"\S+")
+_WORD_BETWEEN_ASCII_SPACES = re.compile(r"\S+", re.ASCII)
+_MIN_LINES_AS_EVIDENCE = 5
+"""If so many lines have an unusual space, and none links a word beyond it, the aligner did not split at that space."""
 
 
 class Links(NamedTuple):
-    """Each joins an English token to one of the translation, counted from 0."""
+    """The alignment of one sentence pair."""
 
     sure: set[Link]
     possible: set[Link]
 
     @classmethod
-    def agreed(cls, forward: set[Link], backward: set[Link]) -> Self:
-        return cls(forward & backward, forward ^ backward)
-
-    @classmethod
     def parse(cls, pharaoh: str) -> Self:
-        links = cls(set(), set())
+        """Parses a line in Pharaoh format, where `0-1` is a sure link, and `0?1` or `0p1` a possible one."""
+        links = cls(sure=set(), possible=set())
         for text in pharaoh.split():
-            if not (match := _LINK.fullmatch(text)):
+            match = _PHARAOH_LINK.fullmatch(text)
+            if not match:
                 raise ValueError(f"{text!r} is not a link such as 0-1")
-            (links.sure if match[2] == "-" else links.possible).add((int(match[1]), int(match[3])))
+            link = (int(match["source"]), int(match["target"]))
+            if match["kind"] == "-":
+                links.sure.add(link)
+            else:
+                links.possible.add(link)
         return links
 
-    def pharaoh(self) -> str:
-        return " ".join(f"{i}{'-' if (i, j) in self.sure else '?'}{j}" for i, j in sorted(self.sure | self.possible))
+    def to_pharaoh(self) -> str:
+        texts = []
+        for source, target in sorted(self.sure | self.possible):
+            kind = "-" if (source, target) in self.sure else "?"
+            texts.append(f"{source}{kind}{target}")
+        return " ".join(texts)
 
 
-class _Saved(BaseModel):
+class _SavedAlignment(BaseModel):
+    """A line of the alignments that dkd saves. It has the tokens too, so that a file of another text is noticed."""
+
     english: list[str]
     other: list[str]
     links: str
 
 
-def saved_lines(pairs: Sequence[Pair], alignments: Sequence[str]) -> Iterator[str]:
-    for (english, other), links in zip(pairs, alignments, strict=True):
-        row = {"english": words.texts(english), "other": words.texts(other), "links": links}
-        yield json.dumps(row, ensure_ascii=False)
+def saved_alignment_line(pair: Pair, alignment: str) -> str:
+    """Returns the JSON line that `read_alignments` reads back for this pair."""
+    english, translation = pair
+    row = {"english": token_texts(english), "other": token_texts(translation), "links": alignment}
+    return json.dumps(row, ensure_ascii=False)
 
 
 def read_alignments(path: Path, pairs: Sequence[Pair]) -> list[str]:
-    """What dkd saved, or a Pharaoh file, as links between dkd's tokens."""
-    lines, alignments = list(read_lines(path)), []
+    """Reads alignments that dkd saved, or another aligner's Pharaoh file, as links between dkd's tokens."""
+    lines = list(read_lines(path))
     if len(lines) != len(pairs):
-        found, wanted = counted(len(lines), "lines"), counted(len(pairs), "sentence pairs")
-        raise UserError(f"{path} has {found}, for {wanted}. Give each pair one line.")
-    is_saved = path.name.removesuffix(".gz").endswith(".jsonl")
-    convert = _from_saved if is_saved else partial(_from_pharaoh, word=_aligners_word(path, lines, pairs))
-    for number, (line, pair) in enumerate(zip(lines, pairs, strict=True), 1):
+        num_lines = counted(len(lines), "lines")
+        num_pairs = counted(len(pairs), "sentence pairs")
+        raise UserError(f"{path} has {num_lines}, for {num_pairs}. Give each pair one line.")
+
+    is_saved_by_dkd = path.name.removesuffix(".gz").endswith(".jsonl")
+    word_pattern = None if is_saved_by_dkd else _infer_word_pattern(path, lines, pairs)
+
+    alignments = []
+    for line_number, (line, pair) in enumerate(zip(lines, pairs, strict=True), 1):
         try:
-            alignments.append(convert(line, pair).pharaoh())
+            links = _parse_pharaoh_line(line, pair, word_pattern) if word_pattern else _parse_saved_line(line, pair)
         except ValueError as error:
             cause = "it is not as dkd saves alignments" if isinstance(error, ValidationError) else error
-            raise UserError(f"{path}, line {number}: {cause}. Check that it belongs to these two files.") from None
+            raise UserError(f"{path}, line {line_number}: {cause}. Check that it belongs to these two files.") from None
+        alignments.append(links.to_pharaoh())
     return alignments
 
 
-def _from_saved(line: str, pair: Pair) -> Links:
-    saved = _Saved.model_validate_json(line)
-    if (saved.english, saved.other) != tuple(map(words.texts, pair)):
-        raise ValueError(f"it aligns other words than those of {pair[0]!r}")
-    return _within(Links.parse(saved.links), len(saved.english), len(saved.other))
-
-
-def _aligners_word(path: Path, lines: Sequence[str], pairs: Sequence[Pair]) -> re.Pattern[str]:
-    """Aligners differ on whether a no-break space, as in French `10 000`, parts two words. Their links show it."""
-    unsure = []
-    for number, (line, pair) in enumerate(zip(lines, pairs, strict=True), 1):
-        fewer, more = ([len(word.findall(text)) for text in pair] for word in (_BETWEEN_ASCII_SPACES, _BETWEEN_SPACES))
-        if fewer != more and line.strip():
-            unsure.append(number)
-            with suppress(ValueError):  # A bad link is reported with its line later.
-                if any(i >= fewer[0] or j >= fewer[1] for i, j in set.union(*Links.parse(line))):
-                    return _BETWEEN_SPACES
-    if 0 < len(unsure) < _LINES_THAT_SHOW_IT:
-        raise UserError(
-            f"{path}, line {unsure[0]}: its sentences have a no-break or other unusual space, and aligners differ on "
-            "whether that parts words. Replace such spaces with ordinary ones and align again, or leave out "
-            "--alignments."
-        )
-    return _BETWEEN_ASCII_SPACES
-
-
-def _from_pharaoh(line: str, pair: Pair, word: re.Pattern[str]) -> Links:
-    """Other aligners count what stands between spaces, and that may be several of dkd's tokens."""
-    english, other = (_between_spaces(word.findall(sentence)) for sentence in pair)
-
-    def spread(links: Iterable[Link]) -> set[Link]:
-        return {(left, right) for i, j in links for left in english[i] for right in other[j]}
-
-    return Links(*map(spread, _within(Links.parse(line), len(english), len(other))))
-
-
-def _between_spaces(texts: list[str]) -> list[list[int]]:
-    """For each stretch without a space, the numbers of its words, or of its marks if it has only those."""
-    stretches, first = [], 0
-    for tokens in map(words.tokens, texts):
-        numbers = range(first, first := first + len(tokens))
-        stretches.append([n for n, token in zip(numbers, tokens, strict=True) if token.is_word] or list(numbers))
-    return stretches
-
-
-def _within(links: Links, english: int, other: int) -> Links:
-    for i, j in sorted(links.sure | links.possible):
-        if i >= english or j >= other:
-            raise ValueError(
-                f"the link {i}-{j} is outside sentences of {english} and {other} words; "
-                "English comes first, and words count from 0"
-            )
+def _parse_saved_line(line: str, pair: Pair) -> Links:
+    english, translation = pair
+    saved = _SavedAlignment.model_validate_json(line)
+    if saved.english != token_texts(english) or saved.other != token_texts(translation):
+        raise ValueError(f"it aligns other words than those of {english!r}")
+    links = Links.parse(saved.links)
+    _check_in_range(links, len(saved.english), len(saved.other))
     return links
+
+
+def _infer_word_pattern(path: Path, lines: Sequence[str], pairs: Sequence[Pair]) -> re.Pattern[str]:
+    """Returns the pattern of what the file's aligner took for a word.
+
+    Aligners differ on whether a no-break space, as in French `10 000`, parts two words. A link to a word that only
+    exists if it does shows which kind wrote the file.
+    """
+    ambiguous_line_numbers = []
+    for line_number, (line, pair) in enumerate(zip(lines, pairs, strict=True), 1):
+        ascii_lengths = [len(_WORD_BETWEEN_ASCII_SPACES.findall(sentence)) for sentence in pair]
+        unicode_lengths = [len(_WORD_BETWEEN_ANY_SPACES.findall(sentence)) for sentence in pair]
+        if ascii_lengths == unicode_lengths or not line.strip():
+            continue
+        ambiguous_line_numbers.append(line_number)
+        with suppress(ValueError):  # A bad link is reported later, with its line.
+            if _first_link_outside(Links.parse(line), *ascii_lengths):
+                return _WORD_BETWEEN_ANY_SPACES
+
+    if 0 < len(ambiguous_line_numbers) < _MIN_LINES_AS_EVIDENCE:
+        raise UserError(
+            f"{path}, line {ambiguous_line_numbers[0]}: its sentences have a no-break or other unusual space, and "
+            "aligners differ on whether that parts words. Replace such spaces with ordinary ones and align again, or "
+            "leave out --alignments."
+        )
+    return _WORD_BETWEEN_ASCII_SPACES
+
+
+def _parse_pharaoh_line(line: str, pair: Pair, word_pattern: re.Pattern[str]) -> Links:
+    """Converts another aligner's links. Its word is whatever stands between spaces, and may be several tokens."""
+    english, translation = pair
+    sources_of_word = _token_indices_by_word(word_pattern.findall(english))
+    targets_of_word = _token_indices_by_word(word_pattern.findall(translation))
+    word_links = Links.parse(line)
+    _check_in_range(word_links, len(sources_of_word), len(targets_of_word))
+
+    def link_tokens(links: set[Link]) -> set[Link]:
+        token_links: set[Link] = set()
+        for english_word, translated_word in links:
+            token_links.update(product(sources_of_word[english_word], targets_of_word[translated_word]))
+        return token_links
+
+    return Links(link_tokens(word_links.sure), link_tokens(word_links.possible))
+
+
+def _token_indices_by_word(spaced_words: list[str]) -> list[list[int]]:
+    """Returns the indices of dkd's tokens in each spaced word, without its punctuation unless it has nothing else."""
+    indices_by_word = []
+    start = 0
+    for spaced_word in spaced_words:
+        tokens = tokenize(spaced_word)
+        word_indices = [index for index, token in enumerate(tokens, start) if token.is_word]
+        all_indices = list(range(start, start + len(tokens)))
+        indices_by_word.append(word_indices or all_indices)
+        start += len(tokens)
+    return indices_by_word
+
+
+def _check_in_range(links: Links, num_sources: int, num_targets: int) -> None:
+    link = _first_link_outside(links, num_sources, num_targets)
+    if link:
+        raise ValueError(
+            f"the link {link[0]}-{link[1]} is outside sentences of {num_sources} and {num_targets} words; "
+            "English comes first, and words count from 0"
+        )
+
+
+def _first_link_outside(links: Links, num_sources: int, num_targets: int) -> Link | None:
+    for source, target in sorted(links.sure | links.possible):
+        if source >= num_sources or target >= num_targets:
+            return source, target
+    return None

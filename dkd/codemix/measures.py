@@ -1,4 +1,4 @@
-"""How mixed a text is, and how close to what people wrote."""
+"""Measures how mixed a text is, and how close it is to the mixes that people wrote."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,47 +8,66 @@ from statistics import fmean
 from rapidfuzz.distance import LCSseq
 from sacrebleu.metrics import BLEU, TER
 
-from dkd.codemix import words
+from dkd.codemix.words import token_texts
 
 Tags = Sequence[str | None]
-"""A sentence's languages, word by word. Numbers and punctuation have none."""
+"""The language of each token of a sentence. Numbers and punctuation have None."""
 
 
 def code_mixing_index(tags: Tags) -> float:
-    """100 · (1 − words of the commonest language / words that have a language)"""
-    counts = Counter(filter(None, tags))
-    return 100 * (1 - max(counts.values()) / counts.total()) if counts else 0
+    """Returns a sentence's CMI: 100 · (1 − words in the commonest language / words that have a language)."""
+    words_by_language = Counter(tag for tag in tags if tag)
+    if not words_by_language:
+        return 0
+    return 100 * (1 - max(words_by_language.values()) / words_by_language.total())
 
 
 def switch_point_fraction(tags: Tags) -> float:
-    """100 · switch points / boundaries between words that have a language"""
-    switches = [left != right for left, right in pairwise(filter(None, tags))]
-    return 100 * fmean(switches or [0])
+    """Returns a sentence's SPF: 100 · switch points / boundaries between words that have a language."""
+    languages = [tag for tag in tags if tag]
+    is_switch = [left != right for left, right in pairwise(languages)]
+    return 100 * fmean(is_switch or [0])
 
 
-def mixedness(sentences: Sequence[Tags]) -> dict[str, float]:
-    """Each is a mean over the sentences that are not empty, mixed or not."""
-    some = [tags for tags in sentences if tags] or [[]]
+def mixedness(tags_by_sentence: Sequence[Tags]) -> dict[str, float]:
+    """Returns the percentage of sentences that are mixed, and the mean CMI and SPF. Empty sentences do not count."""
+    sentences = [tags for tags in tags_by_sentence if tags] or [[]]
+    is_mixed = [len({tag for tag in tags if tag}) > 1 for tags in sentences]
     return {
-        "mixed_percent": 100 * fmean(len(set(filter(None, tags))) > 1 for tags in some),
-        "cmi": fmean(map(code_mixing_index, some)),
-        "spf": fmean(map(switch_point_fraction, some)),
+        "mixed_percent": 100 * fmean(is_mixed),
+        "cmi": fmean(code_mixing_index(tags) for tags in sentences),
+        "spf": fmean(switch_point_fraction(tags) for tags in sentences),
     }
 
 
-def closeness(outputs: Sequence[str], people: Sequence[Mapping[int, str]]) -> dict[str, float]:
-    """The mean of the scores against each person's mixes, which are given by the number of their output."""
-    each = [_scores([outputs[number] for number in mixes], list(mixes.values())) for mixes in people]
-    return {name: fmean(scores[name] for scores in each) for name in each[0]} if each else {}
+def closeness(outputs: Sequence[str], references_by_person: Sequence[Mapping[int, str]]) -> dict[str, float]:
+    """Returns BLEU, ROUGE-L and TER against each person's mixes, averaged over the people.
+
+    A person may have mixed only some of the sentences, so each reference is under the index of its output.
+    """
+    scores_by_person = []
+    for references in references_by_person:
+        judged_outputs = [outputs[index] for index in references]
+        scores_by_person.append(_score(judged_outputs, list(references.values())))
+    if not scores_by_person:
+        return {}
+    return {name: fmean(scores[name] for scores in scores_by_person) for name in scores_by_person[0]}
 
 
-def _scores(outputs: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-    """On dkd's tokens, since sacreBLEU's own would leave a Chinese sentence, or a word and its danda, as one."""
-    mine, theirs = ([words.texts(sentence) for sentence in side] for side in (outputs, references))
-    spaced = [" ".join(one) for one in mine], [[" ".join(one) for one in theirs]]
-    f1 = [2 * LCSseq.similarity(a, b) / (len(a) + len(b)) for a, b in zip(mine, theirs, strict=True)]
+def _score(outputs: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+    """Scores on dkd's tokens, since sacreBLEU would take a Chinese sentence, or a word and its danda, for one token."""
+    output_tokens = [token_texts(sentence) for sentence in outputs]
+    reference_tokens = [token_texts(sentence) for sentence in references]
+
+    rouge_l = []
+    for output, reference in zip(output_tokens, reference_tokens, strict=True):
+        longest_common = LCSseq.similarity(output, reference)
+        rouge_l.append(2 * longest_common / (len(output) + len(reference)))
+
+    spaced_outputs = [" ".join(tokens) for tokens in output_tokens]
+    spaced_references = [" ".join(tokens) for tokens in reference_tokens]
     return {
-        "bleu": BLEU(tokenize="none", force=True).corpus_score(*spaced).score,
-        "rouge_l": 100 * fmean(f1),
-        "ter": TER().corpus_score(*spaced).score,
+        "bleu": BLEU(tokenize="none", force=True).corpus_score(spaced_outputs, [spaced_references]).score,
+        "rouge_l": 100 * fmean(rouge_l),
+        "ter": TER().corpus_score(spaced_outputs, [spaced_references]).score,
     }

@@ -1,63 +1,122 @@
-"""Mixes a parallel text: align its words, parse its English, and switch what is safe."""
+"""Mixes a parallel text: aligns its words, parses its English, and switches the phrases that are safe to switch."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import torch
 from spacy.lang.en.stop_words import STOP_WORDS
 
-from dkd.codemix import aligners, codes, phrases, tagger, words
+from dkd import __version__
+from dkd.codemix import aligners, tagger
+from dkd.codemix.codes import check_language_code
+from dkd.codemix.columns import BatchColumn, BatchFunction
 from dkd.codemix.links import Links, Pair
+from dkd.codemix.phrases import Analysis, analyse_sentences
 from dkd.codemix.settings import Codemix
-from dkd.codemix.switching import Mixed, mix
-from dkd.config import languages
-from dkd.distributed.workers import Workers
+from dkd.codemix.switching import MixedSentence, mix
+from dkd.codemix.words import UNSPACED_SCRIPTS, token_texts
+from dkd.config.languages import LanguageCode
 from dkd.errors import UserError
-from dkd.reporting.progress import Progress, log
+from dkd.io.digests import Source
+from dkd.reporting.progress import log
 from dkd.sdk.models import hub
 
-
-def fetch(language: str, settings: Codemix, *, encoder: bool) -> None:
-    codes.check(language)
-    tagger.fetch(settings.tagger)
-    if encoder:
-        hub.fetch(settings.encoder)
-
-
-def looks_swapped(pairs: Sequence[Pair]) -> bool:
-    """Whether the translation has far more of English's commonest words than the English has."""
-    sides = ([word for pair in pairs[:1000] for word in words.texts(pair[side].lower())] for side in range(2))
-    english, other = (sum(word in STOP_WORDS for word in side) / max(len(side), 1) for side in sides)
-    return other > max(0.25, 2 * english)
+_PAIRS_PER_BATCH = 5000
+_PAIRS_TO_TELL_THE_LANGUAGE = 1000
 
 
 @dataclass(frozen=True)
 class Mixer:
+    """Mixes English into sentences of one language.
+
+    Every rank calls `align` and `mix`. Their results are kept in `work_folder`, and are not computed a second time.
+    """
+
     language: str
     settings: Codemix
-    workers: Workers
-    folder: Path
 
-    def align(self, pairs: Sequence[Pair]) -> list[str]:
+    def fetch(self, *, with_encoder: bool) -> None:
+        """Checks the language's code, and downloads spaCy's model and, if asked, the `bert` aligner's encoder."""
+        check_language_code(self.language)
+        tagger.fetch(self.settings.tagger)
+        if with_encoder:
+            hub.fetch(self.settings.encoder)
+
+    def align(self, pairs: Sequence[Pair], work_folder: Path) -> list[str]:
+        """Returns each pair's links, in Pharaoh format."""
         self._refuse_unspaced(pairs)
-        aligner = aligners.choose(self.settings.aligner, pairs)
+        aligner = aligners.choose_aligner(self.settings.aligner, pairs)
         log.info(f"Aligning {len(pairs):,} pairs with {self.settings.encoder if aligner == 'bert' else aligner}.")
-        return aligners.align(pairs, aligner, self.settings.encoder, self.workers, self.folder)
+        return aligners.align(pairs, aligner, self.settings.encoder, work_folder)
 
-    def mix(self, pairs: Sequence[Pair], alignments: Sequence[str], counts: Counter[str]) -> list[Mixed]:
+    def mix(
+        self, pairs: Sequence[Pair], alignments: Sequence[str], work_folder: Path, counts: Counter[str]
+    ) -> list[MixedSentence]:
+        """Returns each pair's mix, and adds the phrases that were switched or left alone to `counts`."""
         self._refuse_unspaced(pairs)
-        english = [sentence for sentence, _ in pairs]
-        analyses = phrases.analyse(english, self.settings.tagger, self.workers, self.folder)
-        mixed = []
-        with Progress("mix", "lines", len(pairs)) as progress:
-            for pair, links in zip(pairs, alignments, strict=True):
-                mixed.append(mix(pair, analyses[pair[0]], Links.parse(links), self.language, counts))
-                progress.advance()
-        return mixed
+        english_sentences = [english for english, _ in pairs]
+        analyses = analyse_sentences(english_sentences, self.settings.tagger, work_folder)
+
+        inputs = []
+        for pair, english, alignment in zip(pairs, english_sentences, alignments, strict=True):
+            inputs.append(_MixInput(pair, analyses[english], alignment))
+        results = MixColumn(inputs, self.language, work_folder).compute(counts)
+        return [MixedSentence(*result) for result in results]
 
     def _refuse_unspaced(self, pairs: Sequence[Pair]) -> None:
-        """Each phrase would be taken for one word, and nothing could be switched in the right place."""
-        english, other = (sum(len(pair[side].split()) for pair in pairs if all(pair)) for side in range(2))
-        if languages.script(self.language) in words.UNSPACED_SCRIPTS and 2 * other < english:
+        """Refuses text without spaces, in which a whole phrase would be taken for one word and be switched wrongly."""
+        if LanguageCode(self.language).script not in UNSPACED_SCRIPTS:
+            return
+        whole_pairs = [pair for pair in pairs if all(pair)]
+        num_english_words = sum(len(english.split()) for english, _ in whole_pairs)
+        num_translated_words = sum(len(translation.split()) for _, translation in whole_pairs)
+        if 2 * num_translated_words < num_english_words:
             raise UserError(f"dkd cannot find the words of {self.language}. Put spaces between them first.")
+
+
+class _MixInput(NamedTuple):
+    pair: Pair
+    analysis: Analysis
+    alignment: str
+
+
+class MixColumn(BatchColumn):
+    """Holds the `MixedSentence` of each pair."""
+
+    name = "mix"
+    unit = "pairs"
+
+    def __init__(self, inputs: Sequence[_MixInput], language: str, work_folder: Path) -> None:
+        super().__init__(inputs, _PAIRS_PER_BATCH, work_folder)
+        self.language = language
+
+    def settings(self) -> dict[str, Any]:
+        return {"dkd": __version__, "language": self.language}
+
+    def sources(self, *, required: bool) -> dict[str, Source]:
+        return {}
+
+    def load(self, device: torch.device) -> BatchFunction:
+        return self._mix_batch
+
+    def _mix_batch(self, inputs: Sequence[_MixInput], counts: Counter[str]) -> list[MixedSentence]:
+        sentences = []
+        for pair, analysis, alignment in inputs:
+            sentences.append(mix(pair, analysis, Links.parse(alignment), self.language, counts))
+        return sentences
+
+
+def looks_swapped(pairs: Sequence[Pair]) -> bool:
+    """Returns whether the translations have far more of English's commonest words than the English has."""
+    first_pairs = pairs[:_PAIRS_TO_TELL_THE_LANGUAGE]
+    english_share = _share_of_english_stop_words([english for english, _ in first_pairs])
+    translation_share = _share_of_english_stop_words([translation for _, translation in first_pairs])
+    return translation_share > max(0.25, 2 * english_share)
+
+
+def _share_of_english_stop_words(sentences: list[str]) -> float:
+    words = [word for sentence in sentences for word in token_texts(sentence.lower())]
+    return sum(word in STOP_WORDS for word in words) / max(len(words), 1)

@@ -1,21 +1,36 @@
-"""What is kept beside a mixed text: each word's language, and the alignments that give the same text again."""
+"""The two files beside a mixed text: each word's language, and the alignments that give the same text again."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from dkd.codemix.links import Pair, saved_lines
-from dkd.codemix.switching import Mixed
+from dkd.codemix.links import Pair, saved_alignment_line
+from dkd.codemix.switching import MixedSentence
 
 
-def paths(out: Path) -> tuple[Path, Path]:
-    return out.with_name(f"{out.name}.tags.jsonl"), out.with_name(f"{out.name}.alignments.jsonl")
+def tags_path(text_path: Path) -> Path:
+    return text_path.with_name(f"{text_path.name}.tags.jsonl")
 
 
-def contents(
-    out: Path, ids: Sequence[int | str], pairs: Sequence[Pair], alignments: Sequence[str], mixed: Sequence[Mixed]
+def alignments_path(text_path: Path) -> Path:
+    return text_path.with_name(f"{text_path.name}.alignments.jsonl")
+
+
+def encode_notes(
+    text_path: Path,
+    ids: Sequence[int | str],
+    pairs: Sequence[Pair],
+    alignments: Sequence[str],
+    sentences: Sequence[MixedSentence],
 ) -> dict[Path, bytes]:
-    rows = ({"id": key, "words": one.words, "tags": one.tags} for key, one in zip(ids, mixed, strict=True))
-    tags: Iterator[str] = (json.dumps(row, ensure_ascii=False) for row in rows)
-    files = zip(paths(out), (tags, saved_lines(pairs, alignments)), strict=True)
-    return {path: b"".join(f"{line}\n".encode() for line in lines) for path, lines in files}
+    """Returns the content of both files, by path. Each has a line for each sentence of the text at `text_path`."""
+    tag_lines = []
+    for sentence_id, sentence in zip(ids, sentences, strict=True):
+        row = {"id": sentence_id, "words": sentence.words, "tags": sentence.tags}
+        tag_lines.append(f"{json.dumps(row, ensure_ascii=False)}\n".encode())
+
+    alignment_lines = []
+    for pair, alignment in zip(pairs, alignments, strict=True):
+        alignment_lines.append(f"{saved_alignment_line(pair, alignment)}\n".encode())
+
+    return {tags_path(text_path): b"".join(tag_lines), alignments_path(text_path): b"".join(alignment_lines)}

@@ -1,26 +1,31 @@
-"""How sentences are translated and mixed, as recipe keys. The commands have the same defaults."""
+"""The recipe keys that say how sentences are translated and mixed. The commands have the same defaults."""
 
 from typing import Literal
 
 from dkd.config.recipe import Count, Name, Section
-from dkd.sdk.models.exports import place_of
+from dkd.sdk.models.exports import resolve_model
 
 
 class Translate(Section):
+    """The keys under `translate`."""
+
     model: Name | None = "facebook/m2m100_418M"
-    """Translates the questions of a language that has no file: a hub name, a folder or a student. `null`: none."""
+    """The translator for a language that has no file: a hub name, a folder or a student. `null` translates nothing."""
     beam: Count = 4
-    """Its beam size."""
+    """The translator's beam size."""
 
     @property
-    def place(self) -> str:
-        return place_of(str(self.model))
+    def model_location(self) -> str:
+        """The model's hub name or folder. A run's folder is resolved to that of its export."""
+        return resolve_model(str(self.model))
 
 
 class Codemix(Section):
+    """The keys under `codemix`."""
+
     aligner: Literal["auto", "eflomal", "bert"] = "auto"
-    """Aligns words for a mix that has no file: `eflomal`, `bert`, or `auto`, by the amount of text."""
+    """The word aligner for a mix that has no file: `eflomal`, `bert`, or `auto`, which goes by the amount of text."""
     encoder: Name = "google-bert/bert-base-multilingual-cased"
-    """The model of the `bert` aligner."""
+    """The multilingual encoder that the `bert` aligner uses."""
     tagger: Name = "en_core_web_sm"
-    """spaCy's English model, by name or folder."""
+    """The spaCy model that finds the English phrases, by name or folder."""

@@ -1,157 +1,216 @@
-"""Puts English phrases into one translated sentence, in place of the words that they are aligned with."""
+"""Puts English phrases into one translated sentence, in place of the words that they are aligned with.
+
+A `source` is the index of an English token, and a `target` that of a token of the translation.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from dkd.codemix import words
 from dkd.codemix.links import Link, Links, Pair
 from dkd.codemix.phrases import Analysis, Phrase
-from dkd.codemix.words import Token
+from dkd.codemix.words import Token, tokenize, would_merge
 
 ENGLISH = "en"
-_COMPOUND = 0.65
-"""The least length of a compound, as a share of its English words'."""
+_MIN_COMPOUND_LENGTH = 0.65
+"""The least length of a compound, as a share of the length of the English words that it translates."""
 
 
-class Mixed(NamedTuple):
+class MixedSentence(NamedTuple):
+    """A sentence with English phrases in it. `tags` has each word's language, or None for a number or a mark."""
+
     text: str
     words: list[str]
     tags: list[str | None]
 
 
-class _Unsafe(Exception):
-    """Why a phrase is left alone."""
+class _Switch(NamedTuple):
+    """Replaces the `targets` of the translation with the English `sources`."""
+
+    sources: range
+    targets: range
 
 
-def mix(pair: Pair, analysis: Analysis, links: Links, language: str, counts: Counter[str]) -> Mixed:
-    english, other = map(words.tokens, pair)
-    if not other:
+class _UnsafeSwitch(Exception):
+    """A phrase must be left alone. The message is the reason under which that is counted."""
+
+
+def mix(pair: Pair, analysis: Analysis, links: Links, language: str, counts: Counter[str]) -> MixedSentence:
+    """Switches every phrase that can safely be switched, and counts the others by the reason why they cannot."""
+    english_tokens = tokenize(pair[0])
+    translated_tokens = tokenize(pair[1])
+
+    switches = []
+    if not translated_tokens:
         counts["empty lines"] += 1
-    elif _spelling(english) == _spelling(other):
+    elif _spelling(english_tokens) == _spelling(translated_tokens):
         counts["untranslated lines"] += 1
         language = ENGLISH
-    elif not english:
+    elif not english_tokens:
         counts["lines with no English"] += 1
     else:
-        return _write(pair, english, other, _Frame(english, other, analysis, links).switches(counts), language)
-    return _write(pair, english, other, {}, language)
+        switches = _AlignedPair(english_tokens, translated_tokens, analysis, links).choose_switches(counts)
+    return _apply_switches(pair, english_tokens, translated_tokens, switches, language)
 
 
 @dataclass
-class _Frame:
-    """The translation, whose order stays."""
+class _AlignedPair:
+    """Decides which English phrases go into a translation, and where. The translation's word order stays."""
 
     english: list[Token]
-    other: list[Token]
+    translation: list[Token]
     analysis: Analysis
     links: Links
 
-    def switches(self, counts: Counter[str]) -> dict[range, range]:
-        """For each place in the translation, the English that goes there. A phrase takes over those inside it."""
-        chosen: dict[range, range] = {}
+    def choose_switches(self, counts: Counter[str]) -> list[_Switch]:
+        """Tries the phrases in order. A phrase that is switched takes over from any earlier ones inside it."""
+        switches: list[_Switch] = []
         for phrase in self.analysis.phrases:
-            source = range(phrase.start, phrase.end)
-            others = {place: one for place, one in chosen.items() if not set(one) < set(source)}
-            if any(set(one) & set(source) for one in others.values()):
+            sources = set(phrase.sources)
+            outer_switches = [switch for switch in switches if not set(switch.sources) < sources]
+            if any(sources.intersection(switch.sources) for switch in outer_switches):
                 continue
             try:
-                place = self._place(phrase)
-                taken = {number for one in others for number in one}
-                if taken & set(place):
-                    raise _Unsafe("sharing a word")
-                if all(n in taken or n in place for n, token in enumerate(self.other) if token.is_word):
-                    raise _Unsafe("the last words of the translation")
-            except _Unsafe as reason:
+                targets = self._find_targets(phrase)
+                self._refuse_clashing(targets, outer_switches)
+            except _UnsafeSwitch as reason:
                 counts[f"phrases left alone, as {reason}"] += 1
             else:
-                chosen = others | {place: source}
-        counts["phrases switched"] += len(chosen)
-        return chosen
+                switches = [*outer_switches, _Switch(phrase.sources, targets)]
+        counts["phrases switched"] += len(switches)
+        return switches
 
-    def _place(self, phrase: Phrase) -> range:
-        source, sure = range(phrase.start, phrase.end), self.links.sure
-        meaning = [i for i in self.analysis.content if i in source] or list(source)
-        if not (found := [j for i, j in sure if i in meaning and self.other[j].text[0].isalnum()]):
-            raise _Unsafe("not aligned")
-        place = range(min(found), max(found) + 1)
-        self._refuse_doubling(source, place)
-        self._refuse_losing(phrase, place)
-        if _spelling(self.english[source.start : source.stop]) == _spelling(self.other[place.start : place.stop]):
-            raise _Unsafe("the same in both languages")
-        return place
+    def _find_targets(self, phrase: Phrase) -> range:
+        """Returns the span of the translation that says just what the phrase says, or raises `_UnsafeSwitch`."""
+        content_sources = [source for source in self.analysis.content_words if source in phrase.sources]
+        anchors = content_sources or phrase.sources
+        linked_targets = [target for source, target in self.links.sure if source in anchors]
+        word_targets = [target for target in linked_targets if self.translation[target].text[0].isalnum()]
+        if not word_targets:
+            raise _UnsafeSwitch("not aligned")
+        targets = range(min(word_targets), max(word_targets) + 1)
 
-    def _refuse_doubling(self, source: range, place: range) -> None:
-        """All that the phrase says must be in the place that it takes."""
-        for i in self.analysis.content:
-            if i in source and not any(self._holds(j, i) for j in place):
-                raise _Unsafe("not aligned")
-        if any(i in source and j not in place and not _is_slight(self.other[j]) for i, j in self._of_other):
-            raise _Unsafe("scattered")
+        self._refuse_doubling(phrase, content_sources, targets)
+        self._refuse_losing(phrase, targets)
+        english_spelling = _spelling(self.english[phrase.start : phrase.end])
+        if english_spelling == _spelling(self.translation[targets.start : targets.stop]):
+            raise _UnsafeSwitch("the same in both languages")
+        return targets
 
-    def _holds(self, j: int, i: int) -> bool:
-        """With no sure link, it must be long enough for a compound of its English words, as Mülleimer is."""
-        if (i, j) in self.links.sure:
+    def _refuse_doubling(self, phrase: Phrase, content_sources: list[int], targets: range) -> None:
+        """Checks that the targets have all that the phrase says. Otherwise the mix would say some of it twice."""
+        for source in content_sources:
+            if not any(self._translates(source, target) for target in targets):
+                raise _UnsafeSwitch("not aligned")
+        for source, target in self._best_links_of_targets:
+            is_left_behind = source in phrase.sources and target not in targets
+            if is_left_behind and not _may_be_particle(self.translation[target]):
+                raise _UnsafeSwitch("scattered")
+
+    def _translates(self, source: int, target: int) -> bool:
+        """Returns whether the target says what the source does.
+
+        Without a sure link, the target must be long enough to be a compound of all its English words, as Mülleimer is.
+        """
+        if (source, target) in self.links.sure:
             return True
-        parts = [part for part in self.analysis.content if (part, j) in self._of_english]
-        return i in parts and _letters(self.other[j]) >= _COMPOUND * sum(_letters(self.english[n]) for n in parts)
+        parts = [part for part in self.analysis.content_words if (part, target) in self._best_links_of_sources]
+        if source not in parts:
+            return False
+        english_length = sum(_length_in_letters(self.english[part]) for part in parts)
+        return _length_in_letters(self.translation[target]) >= _MIN_COMPOUND_LENGTH * english_length
 
-    def _refuse_losing(self, phrase: Phrase, place: range) -> None:
-        """All that the place says must be in the phrase."""
-        source = range(phrase.start, phrase.end)
-        for j in place:
-            linked = [i for i, other in self._of_other if other == j]
-            is_unlinked = all(j != other for _, other in self.links.sure)
-            is_filler = is_unlinked and self.other[j].is_word and _is_slight(self.other[j])
-            if not (is_filler or any(i in source for i in linked)):
-                raise _Unsafe("scattered")
-        if any(j in place and i not in source and i in self.analysis.content for i, j in self._of_english):
-            raise _Unsafe("sharing a word")
+    def _refuse_losing(self, phrase: Phrase, targets: range) -> None:
+        """Checks that the phrase has all that the targets say. Otherwise the mix would lose some of it."""
+        for target in targets:
+            token = self.translation[target]
+            is_filler = target not in self._sure_targets and token.is_word and _may_be_particle(token)
+            is_linked_to_phrase = any((source, target) in self._best_links_of_targets for source in phrase.sources)
+            if not (is_filler or is_linked_to_phrase):
+                raise _UnsafeSwitch("scattered")
+
+        for source, target in self._best_links_of_sources:
+            if target in targets and source not in phrase.sources and source in self.analysis.content_words:
+                raise _UnsafeSwitch("sharing a word")
+
         # A preposition that has no word of its own may have become the noun's ending.
-        elsewhere = {i for i, j in self._of_english | self._of_other if j not in place}
-        if phrase.preposition is not None and phrase.preposition not in elsewhere:
-            raise _Unsafe("sharing a word")
+        if phrase.preposition is not None:
+            best_links = self._best_links_of_sources | self._best_links_of_targets
+            sources_linked_elsewhere = {source for source, target in best_links if target not in targets}
+            if phrase.preposition not in sources_linked_elsewhere:
+                raise _UnsafeSwitch("sharing a word")
+
+    def _refuse_clashing(self, targets: range, switches: list[_Switch]) -> None:
+        """Checks that no other switch has one of the targets, and that some word of the translation remains."""
+        replaced_targets = {target for switch in switches for target in switch.targets}
+        if replaced_targets.intersection(targets):
+            raise _UnsafeSwitch("sharing a word")
+        word_targets = {target for target, token in enumerate(self.translation) if token.is_word}
+        if word_targets <= replaced_targets.union(targets):
+            raise _UnsafeSwitch("the last words of the translation")
 
     @cached_property
-    def _of_english(self) -> set[Link]:
-        """Each English word's sure links, or else its possible ones."""
-        settled = {i for i, _ in self.links.sure}
-        return self.links.sure | {(i, j) for i, j in self.links.possible if i not in settled}
+    def _sure_targets(self) -> set[int]:
+        return {target for _, target in self.links.sure}
 
     @cached_property
-    def _of_other(self) -> set[Link]:
-        settled = {j for _, j in self.links.sure}
-        return self.links.sure | {(i, j) for i, j in self.links.possible if j not in settled}
+    def _best_links_of_sources(self) -> set[Link]:
+        """The sure links, and the possible links of the English words that have no sure one."""
+        sure_sources = {source for source, _ in self.links.sure}
+        fallbacks = {(source, target) for source, target in self.links.possible if source not in sure_sources}
+        return self.links.sure | fallbacks
+
+    @cached_property
+    def _best_links_of_targets(self) -> set[Link]:
+        """The sure links, and the possible links of the translated words that have no sure one."""
+        fallbacks = {(source, target) for source, target in self.links.possible if target not in self._sure_targets}
+        return self.links.sure | fallbacks
 
 
-def _letters(token: Token) -> int:
-    """A Chinese character says about as much as four."""
-    return len(token.text) * (4 if token.is_chinese else 1)
+def _length_in_letters(token: Token) -> int:
+    """Returns the token's length, counting a Chinese character as four letters, since it says about as much."""
+    return 4 * len(token.text) if token.is_chinese else len(token.text)
 
 
-def _is_slight(token: Token) -> bool:
-    """Short enough to be taken for an article, a postposition or a particle."""
-    return len(token.text) <= (1 if token.is_chinese else 3) or not token.is_word
+def _may_be_particle(token: Token) -> bool:
+    """Returns whether the token is no word, or is short enough to be an article, a postposition or a particle."""
+    max_length = 1 if token.is_chinese else 3
+    return len(token.text) <= max_length or not token.is_word
 
 
 def _spelling(tokens: list[Token]) -> str:
-    return "".join(letter for token in tokens for letter in token.text.casefold() if letter.isalnum())
+    """Returns the letters and digits of the tokens, without case."""
+    text = "".join(token.text for token in tokens).casefold()
+    return "".join(filter(str.isalnum, text))
 
 
-def _write(pair: Pair, english: list[Token], other: list[Token], switches: dict[range, range], language: str) -> Mixed:
-    text, written = "", 0
-    tagged = [[(token, language)] for token in other]
-    for place, source in sorted(switches.items(), key=lambda switch: switch[0].start):
-        text = _joined(text, pair[1][written : other[place[0]].start])
-        text = _joined(text, pair[0][english[source[0]].start : english[source[-1]].end])
-        written = other[place[-1]].end
-        for number in place:
-            tagged[number] = [(english[i], ENGLISH) for i in source] if number == place.start else []
-    flat = [one for some in tagged for one in some]
-    tags = [tag if token.is_word else None for token, tag in flat]
-    return Mixed(_joined(text, pair[1][written:]), [token.text for token, _ in flat], tags)
+def _apply_switches(
+    pair: Pair, english_tokens: list[Token], translated_tokens: list[Token], switches: list[_Switch], language: str
+) -> MixedSentence:
+    """Writes the mixed sentence. Each part of it keeps the spacing that it had in its own sentence."""
+    english, translation = pair
+    text = ""
+    words = []
+    tags = []
 
+    def append(piece: str, tokens: list[Token], tag: str) -> None:
+        nonlocal text
+        text = f"{text} {piece}" if would_merge(text, piece) else text + piece
+        for token in tokens:
+            words.append(token.text)
+            tags.append(tag if token.is_word else None)
 
-def _joined(left: str, right: str) -> str:
-    return f"{left} {right}" if words.would_merge(left, right) else left + right
+    next_target = 0
+    next_character = 0
+    for sources, targets in sorted(switches, key=lambda switch: switch.targets.start):
+        text_before = translation[next_character : translated_tokens[targets.start].start]
+        append(text_before, translated_tokens[next_target : targets.start], language)
+
+        phrase_tokens = english_tokens[sources.start : sources.stop]
+        append(english[phrase_tokens[0].start : phrase_tokens[-1].end], phrase_tokens, ENGLISH)
+
+        next_target = targets.stop
+        next_character = translated_tokens[targets[-1]].end
+    append(translation[next_character:], translated_tokens[next_target:], language)
+    return MixedSentence(text, words, tags)

@@ -1,4 +1,4 @@
-"""Finds and fetches spaCy's English model."""
+"""Finds and downloads spaCy's English model. Training imports this module, so it does not import spaCy."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,57 +8,68 @@ from huggingface_hub.constants import HF_ASSETS_CACHE
 
 from dkd.errors import UserError
 from dkd.io import digests
-from dkd.io.download import DownloadError, Remote, download
+from dkd.io.download import DownloadError, RemoteFile
 from dkd.io.locks import locked
 from dkd.io.paths import expanded
 from dkd.io.storage import atomic
 from dkd.reporting.progress import log
 from dkd.sdk.models.hub import NotDownloaded
 
-USUAL = "en_core_web_sm"
-PACKAGE = Remote(
+DEFAULT_MODEL = "en_core_web_sm"
+"""The only model that dkd downloads by itself."""
+PACKAGE = RemoteFile(
     "https://conda.anaconda.org/conda-forge/noarch/spacy-model-en_core_web_sm-3.8.0-pyhd8ed1ab_0.conda",
     "sha256:27649bd0e680285e186c71d8e3e7ac393a6ead2b857b5fb45e391579280e4121",
 )
-FETCHED = Path(HF_ASSETS_CACHE, "dkd", USUAL)
-"""Beside the other models, so that a job that sees those sees this."""
+DOWNLOAD_FOLDER = Path(HF_ASSETS_CACHE, "dkd", DEFAULT_MODEL)
+"""The model is kept in the Hugging Face cache, so that any job that sees the other models sees this one."""
 
 
 def locate(name: str) -> Path:
-    """The folder of an installed model, of a fetched one, or the one that `name` is."""
-    installed = find_spec(name) if name.isidentifier() else None
-    folder = Path(installed.origin).parent if installed and installed.origin else expanded(name)
-    for place in [folder, FETCHED] if name == USUAL else [folder]:
-        if config := next((path for where in ("", "*/") for path in place.glob(f"{where}config.cfg")), None):
-            return config.parent
-    remedy = "Run `dkd fetch RECIPE` while online, or" if name == USUAL else "Give its folder, or"
+    """Returns the folder that `spacy.load` takes, for an installed package, a downloaded model or a path."""
+    package = find_spec(name) if name.isidentifier() else None
+    named_folder = Path(package.origin).parent if package and package.origin else expanded(name)
+    candidates = [named_folder]
+    if name == DEFAULT_MODEL:
+        candidates.append(DOWNLOAD_FOLDER)
+
+    for folder in candidates:
+        # A package has the model in a subfolder, which is named after its version.
+        configs = [*folder.glob("config.cfg"), *folder.glob("*/config.cfg")]
+        if configs:
+            return configs[0].parent
+
+    remedy = "Run `dkd fetch RECIPE` while online, or" if name == DEFAULT_MODEL else "Give its folder, or"
     raise NotDownloaded(f"spaCy's model {name} is not here. {remedy} run: python -m spacy download {name}")
 
 
 def digest(name: str) -> str:
-    return digests.of_values(digests.remembered(path) for path in sorted(locate(name).rglob("*")) if path.is_file())
+    """Returns a digest of the content of all the model's files."""
+    paths = sorted(locate(name).rglob("*"))
+    return digests.of_values(digests.remembered(path) for path in paths if path.is_file())
 
 
 def fetch(name: str) -> None:
+    """Downloads the default model if it is missing. Any other model that is missing is refused."""
     try:
         locate(name)
     except NotDownloaded:
-        if name != USUAL:
+        if name != DEFAULT_MODEL:
             raise
-        with locked(FETCHED.parent, wait=True):
-            if not FETCHED.exists():
-                _download()
+        with locked(DOWNLOAD_FOLDER.parent, wait=True):
+            if not DOWNLOAD_FOLDER.exists():
+                _download_default_model()
 
 
-def _download() -> None:
+def _download_default_model() -> None:
     from conda_package_streaming.extract import extract  # Training looks for the model, and needs no language tools.
 
-    log.info(f"Downloading spaCy's {USUAL} (13 MB)")
-    with TemporaryDirectory(dir=FETCHED.parent) as scratch:
+    log.info(f"Downloading spaCy's {DEFAULT_MODEL} (13 MB)")
+    with TemporaryDirectory(dir=DOWNLOAD_FOLDER.parent) as scratch:
         try:
-            package = download(PACKAGE, Path(scratch))
+            package = PACKAGE.download(Path(scratch))
         except DownloadError as error:
-            raise UserError(f"{error} Check the network, or run: python -m spacy download {USUAL}") from None
+            raise UserError(f"{error} Check the network, or run: python -m spacy download {DEFAULT_MODEL}") from None
         extract(package, dest_dir=scratch)
-        with atomic(FETCHED) as folder:
-            Path(scratch, "site-packages", USUAL).rename(folder)
+        with atomic(DOWNLOAD_FOLDER) as folder:
+            Path(scratch, "site-packages", DEFAULT_MODEL).rename(folder)

@@ -5,49 +5,78 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from dkd.codemix import codes
+from dkd.codemix.codes import check_language_code
+from dkd.codemix.columns import BatchColumn, BatchFunction
 from dkd.codemix.settings import Translate
-from dkd.config import languages
-from dkd.distributed.workers import Work, Worker, Workers
+from dkd.config.languages import LanguageCode
+from dkd.io.digests import Source
 from dkd.sdk.models import hub
 from dkd.translate.seq2seq import Seq2Seq
 from dkd.translate.translator import Translator
 
-_AT_A_TIME = 256
+BATCH_SIZE = 256
 
 
 @dataclass(frozen=True)
-class Model:
+class SentenceTranslator:
+    """Translates English sentences into one language."""
+
     language: str
     settings: Translate
 
-    @property
-    def name(self) -> str:
-        return self.settings.place
-
     def fetch(self) -> None:
-        """Refuses a language that the model does not write."""
-        codes.check(self.language)
-        hub.fetch(self.name)
-        Seq2Seq(self.name, "en", self.language).check()
+        """Downloads the model, and refuses a language that it does not write."""
+        check_language_code(self.language)
+        hub.fetch(self.settings.model_location)
+        Seq2Seq(self.settings.model_location, "en", self.language).check()
 
-    def translate(self, sentences: Sequence[str], workers: Workers, folder: Path, counts: Counter[str]) -> list[str]:
-        """Each distinct sentence once. An empty one stays empty."""
-        distinct = sorted(set(filter(None, sentences)), key=lambda sentence: (len(sentence), sentence))
-        shaped_by = [hub.source(self.name, required=True).digest, self.language, self.settings.beam, "by sentence"]
-        work = Work("translate", "sentences", shaped_by, _AT_A_TIME, self._start)
-        found = dict(zip(distinct, workers.map(work, distinct, folder, counts), strict=True))
-        counts["distinct sentences"] += len(distinct)
-        return [unicodedata.normalize("NFC", found.get(sentence, "")) for sentence in sentences]
+    def translate(self, sentences: Sequence[str], work_folder: Path, counts: Counter[str]) -> list[str]:
+        """Returns a translation of each sentence. Each distinct one is translated once, and an empty one stays empty.
 
-    def _start(self, device: torch.device) -> Worker:
-        model = Seq2Seq(self.name, "en", self.language)
-        if model.is_student:  # It translates a long line in parts.
-            student = Translator.load(hub.locate(self.name), device)
-            student.search_with(self.settings.beam)
-            return student.into(languages.among(self.language, student.targets) or self.language).translate
-        search = model.search(device, self.settings.beam)
-        return lambda sentences, counts: [one.text for one in model.translate(search, sentences, counts)]
+        Every rank makes this call. The results are kept in `work_folder`, and are not computed a second time.
+        """
+        # Sentences of about the same length share a batch, which then needs little padding.
+        distinct_sentences = sorted(set(sentences) - {""}, key=lambda sentence: (len(sentence), sentence))
+        column = TranslationColumn(self, distinct_sentences, work_folder)
+        translations = dict(zip(distinct_sentences, column.compute(counts), strict=True))
+        counts["distinct sentences"] += len(distinct_sentences)
+        return [unicodedata.normalize("NFC", translations.get(sentence, "")) for sentence in sentences]
+
+
+class TranslationColumn(BatchColumn):
+    """Holds a model's translation of each sentence."""
+
+    name = "translate"
+    unit = "sentences"
+
+    def __init__(self, translator: SentenceTranslator, sentences: Sequence[str], work_folder: Path) -> None:
+        super().__init__(sentences, BATCH_SIZE, work_folder)
+        self.language = translator.language
+        self.model_name = translator.settings.model_location
+        self.beam_size = translator.settings.beam
+
+    def settings(self) -> dict[str, Any]:
+        return {"language": self.language, "translate.beam": self.beam_size}
+
+    def sources(self, *, required: bool) -> dict[str, Source]:
+        return {"translate.model": hub.source(self.model_name, required=required)}
+
+    def load(self, device: torch.device) -> BatchFunction:
+        model = Seq2Seq(self.model_name, "en", self.language)
+        if model.is_student:
+            # dkd's own runtime translates a long line in parts, where `Seq2Seq` would cut it.
+            student = Translator.load(hub.locate(self.model_name), device)
+            student.search_with(self.beam_size)
+            target = LanguageCode(self.language).best_match(student.targets) or self.language
+            return student.into(target).translate
+
+        search = model.search(device, self.beam_size)
+
+        def translate_batch(sentences: Sequence[str], counts: Counter[str]) -> list[str]:
+            return [translation.text for translation in model.translate(search, sentences, counts)]
+
+        return translate_batch

@@ -1,13 +1,12 @@
-"""Finds a sentence's words and marks, in any script, and remembers where each stands."""
+"""Splits a sentence in any script into words and punctuation marks, and remembers where each of them stands."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import regex
 import rjieba
 
 UNSPACED_SCRIPTS = ("Jpan", "Khmr", "Laoo", "Mymr", "Thai", "Tibt")
-"""These have no spaces between words, and no dictionary here."""
+"""The scripts that put no spaces between words, and for which dkd has no dictionary."""
 
 # A vowel sign is a mark and not a letter, so `\w+` of the standard library would cut most Hindi words apart.
 _LETTERS = r"[[\p{L}\p{M}\p{N}\u00ad\u200c\u200d]--\p{Han}]+"
@@ -24,6 +23,8 @@ _TOKEN = regex.compile(
 
 
 class Token(NamedTuple):
+    """A word, a number or a punctuation mark, which is `sentence[start:end]`."""
+
     text: str
     start: int
 
@@ -33,7 +34,7 @@ class Token(NamedTuple):
 
     @property
     def is_word(self) -> bool:
-        """Numbers and punctuation are not, and belong to no language."""
+        """Whether the token has a letter. Numbers and punctuation have none, and belong to no language."""
         return any(map(str.isalpha, self.text))
 
     @property
@@ -41,23 +42,24 @@ class Token(NamedTuple):
         return _CHINESE.match(self.text) is not None
 
 
-def tokens(sentence: str) -> list[Token]:
-    return list(_tokens(sentence))
+def tokenize(sentence: str) -> list[Token]:
+    """Returns the sentence's tokens, which together hold all of it but its spaces."""
+    tokens = []
+    for match in _TOKEN.finditer(sentence):
+        if match["chinese"]:
+            # With its HMM, jieba would guess at new words, and join 包 and 是.
+            for word, offset, _ in rjieba.tokenize(match[0], hmm=False):
+                tokens.append(Token(word, match.start() + offset))
+        else:
+            tokens.append(Token(match[0], match.start()))
+    return tokens
+
+
+def token_texts(sentence: str) -> list[str]:
+    """Returns the text of each of the sentence's tokens."""
+    return [token.text for token in tokenize(sentence)]
 
 
 def would_merge(left: str, right: str) -> bool:
-    """Whether the last word of one and the first of the other need a space between them. Chinese ones do not."""
-    return all(map(_LETTER.match, (left[-1:], right[:1])))
-
-
-def texts(sentence: str) -> list[str]:
-    return [token.text for token in _tokens(sentence)]
-
-
-def _tokens(sentence: str) -> Iterator[Token]:
-    for match in _TOKEN.finditer(sentence):
-        if match["chinese"]:
-            found = rjieba.tokenize(match[0], hmm=False)  # Its guesses at new words would join 包 and 是.
-            yield from (Token(word, match.start() + start) for word, start, _ in found)
-        else:
-            yield Token(match[0], match.start())
+    """Returns whether `left + right` would run two words together. Chinese words need no space between them."""
+    return bool(_LETTER.match(left[-1:]) and _LETTER.match(right[:1]))

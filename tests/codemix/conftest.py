@@ -1,3 +1,5 @@
+"""Fixtures for the models that mixing needs, which `make` has downloaded."""
+
 import pytest
 
 from dkd.codemix import tagger
@@ -7,9 +9,11 @@ from tests.conftest import downloaded
 
 @pytest.fixture(scope="session")
 def english_model():
-    return downloaded(tagger.locate, tagger.USUAL)
+    """Returns the folder of spaCy's English model."""
+    return downloaded(tagger.locate, tagger.DEFAULT_MODEL)
 
 
 @pytest.fixture(scope="session")
 def mbert():
+    """Returns the folder of multilingual BERT."""
     return downloaded(hub.locate, "google-bert/bert-base-multilingual-cased")

@@ -14,7 +14,7 @@ import zstandard
 from dkd.codemix import tagger
 from dkd.codemix.links import read_alignments
 from dkd.errors import UserError
-from dkd.io.download import Remote
+from dkd.io.download import RemoteFile
 from dkd.tasks.vqa.data.questions.reader import read_questions
 from tests.codemix.files import lines, write
 from tests.conftest import dkd
@@ -27,6 +27,7 @@ MIXED = ["Ist das red car old?", "Wo ist der dog, denn?", "", "Is it hot?", "Wer
 
 
 def codemix(*options, files=("en.txt", "de.txt"), out="out.txt"):
+    """Runs `dkd data codemix` for German, on one rank."""
     return dkd("data", "codemix", *files, "--lang=de", f"--out={out}", "--ranks=1", *options)
 
 
@@ -130,18 +131,18 @@ def test_mistakes(monkeypatch):
 
 
 def test_the_english_model_is_fetched_and_checked(english_model, tmp_path, monkeypatch):
-    shutil.copytree(english_model, f"tree/site-packages/{tagger.USUAL}/model")
+    shutil.copytree(english_model, f"tree/site-packages/{tagger.DEFAULT_MODEL}/model")
     with zipfile.ZipFile("m.conda", "w") as package:
         files = Path(shutil.make_archive("tree", "tar", "tree")).read_bytes()
         package.writestr("pkg-m.tar.zst", zstandard.compress(files, 1))
         package.writestr("info-m.tar.zst", zstandard.compress(bytes(1024)))  # An empty archive.
     monkeypatch.setattr(tagger, "find_spec", lambda _: None)
-    monkeypatch.setattr(tagger, "FETCHED", tmp_path / "assets/model")
-    monkeypatch.setattr(tagger, "PACKAGE", Remote((tmp_path / "m.conda").as_uri(), "sha256:0"))
+    monkeypatch.setattr(tagger, "DOWNLOAD_FOLDER", tmp_path / "assets/model")
+    monkeypatch.setattr(tagger, "PACKAGE", RemoteFile((tmp_path / "m.conda").as_uri(), "sha256:0"))
     codemix("--alignments=links").refused("does not have the checksum", "spacy download")
-    monkeypatch.setattr(tagger, "PACKAGE", Remote((tmp_path / "m.conda").as_uri()))
+    monkeypatch.setattr(tagger, "PACKAGE", RemoteFile((tmp_path / "m.conda").as_uri()))
     codemix("--alignments=links").ok()
-    assert (tagger.locate(tagger.USUAL), lines("out.txt")) == (tmp_path / "assets/model/model", MIXED)
+    assert (tagger.locate(tagger.DEFAULT_MODEL), lines("out.txt")) == (tmp_path / "assets/model/model", MIXED)
 
 
 def test_a_no_break_space_parts_words_only_if_the_aligner_took_it_so():

@@ -4,6 +4,7 @@ from dkd.codemix import measures
 
 
 def tags(letters):
+    """Turns a letter for each token into tags. A full stop stands for a token that has no language."""
     return [None if letter == "." else letter for letter in letters]
 
 

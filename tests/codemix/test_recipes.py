@@ -17,14 +17,18 @@ QUICK = ["data.zero_shot=[]", "codemix.aligner=eflomal", "translate.beam=1", "tr
 
 @pytest.fixture
 def project(tmp_path):
-    sample.write((project := VqaProject(tmp_path / "a $project's folder")).data)
+    """Returns a project on the sample corpus, which has German questions and no mixed ones."""
+    project = VqaProject(tmp_path / "a $project's folder")
+    sample.write(project.data)
     for path in project.data.glob("*.en-de.jsonl"):
         path.unlink()
     return project
 
 
 def texts(project, overrides, language):
-    return {text for record in project.records("test", *overrides) for text in record[text_column(language)]}
+    """Returns the test questions that the cache has in a language."""
+    records = project.records("test", *overrides)
+    return {text for record in records for text in record[text_column(language)]}
 
 
 def test_one_run_goes_from_english_to_five_set_ups(project, t5):
@@ -39,7 +43,7 @@ def test_one_run_goes_from_english_to_five_set_ups(project, t5):
     assert contents(project.data) == given
 
     before = contents(project.cache)
-    assert "translate:" not in project("run", *overrides).ok().err
+    assert "The step translate" not in project("run", *overrides).ok().err
     assert contents(project.cache) == before
     again = dkd("evaluate", project.output, f"data.root={project.data}", "--json").json
     assert again["scores"]["test"]["by_language"] == scores

@@ -16,25 +16,28 @@ from dkd.codemix.switching import mix
     ["क्या| यह| कुर्सी| है|।", "র‍্যাকেটটি| টি-শার্ট|?", "这个|bench|是|什么|颜色|的|？", "L'|homme| porte-t-il| 2,5| kg|?"],
 )
 def test_words_in_each_script(tokens):
-    assert words.texts(tokens.replace("|", "")) == [token.strip() for token in tokens.split("|")]
+    assert words.token_texts(tokens.replace("|", "")) == [token.strip() for token in tokens.split("|")]
 
 
 @given(st.text(st.characters(exclude_categories=["Cs"])))
 def test_tokens_hold_all_but_the_spaces_and_know_their_place(text):
-    tokens = words.tokens(text)
+    tokens = words.tokenize(text)
     assert "".join(token.text for token in tokens) == "".join(text.split())
     assert all(text[token.start : token.end] == token.text for token in tokens)
 
 
 @pytest.fixture(scope="module")
 def mixed(english_model):
+    """Returns a function that mixes one pair by its Pharaoh links, and gives the mix and its counts."""
     pipeline = spacy.load(english_model)
 
-    def mixed(english, other, links):
+    def mix_pair(english, translation, links):
+        analysis = phrases.analyse(pipeline(english))
         counts = Counter()
-        return mix((english, other), phrases.analysis(pipeline(english)), Links.parse(links), "xx", counts), counts
+        sentence = mix((english, translation), analysis, Links.parse(links), "xx", counts)
+        return sentence, counts
 
-    return mixed
+    return mix_pair
 
 
 @pytest.mark.parametrize(
@@ -54,8 +57,8 @@ def mixed(english_model):
 def test_phrases_take_the_place_of_their_words(mixed, english, other, links, wanted):
     found, _ = mixed(english, other, links)
     assert found.text == wanted
-    assert found.words == words.texts(wanted)
-    assert [tag == "en" for tag in found.tags] == [word not in words.texts(other) for word in found.words]
+    assert found.words == words.token_texts(wanted)
+    assert [tag == "en" for tag in found.tags] == [word not in words.token_texts(other) for word in found.words]
 
 
 @pytest.mark.parametrize(
@@ -80,13 +83,13 @@ def test_an_unsafe_phrase_is_left_alone_and_counted(mixed, english, other, links
 def test_no_alignment_invents_doubles_or_reorders_a_word(mixed, links):
     english, other = "Does Peter's small red car stand behind tall trees?", "a bb ccc dddd, eeeeeeeeeeee ff gggg h?"
     found, _ = mixed(english, other, " ".join(f"{i}{kind}{j}" for i, j, kind in links))
-    kept = [word for word in words.texts(found.text) if word in words.texts(other)]
-    assert kept == [word for word in words.texts(other) if word in kept]
+    kept = [word for word in words.token_texts(found.text) if word in words.token_texts(other)]
+    assert kept == [word for word in words.token_texts(other) if word in kept]
     assert {",", "?"} < set(kept)
-    assert Counter(found.words) - Counter(kept) <= Counter(words.texts(english))
+    assert Counter(found.words) - Counter(kept) <= Counter(words.token_texts(english))
 
 
 def test_only_words_that_are_clearly_each_others_nearest_are_sure():
     cosines = torch.tensor([[0.6, 0.2, 0, 0, 0], [0, 0, 0.5, 0.49, 0], [0, 0, 0, 0, 0.1]])
-    assert aligners.nearest(cosines).pharaoh() == "0-0 0?1 1?2 1?3"
-    assert aligners.nearest(torch.zeros(1, 1)).pharaoh() == ""
+    assert aligners.link_nearest_words(cosines).to_pharaoh() == "0-0 0?1 1?2 1?3"
+    assert aligners.link_nearest_words(torch.zeros(1, 1)).to_pharaoh() == ""

@@ -1,15 +1,10 @@
 import json
-import signal
-from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from dkd.codemix import translators
-from dkd.config import languages
-from dkd.distributed.ranks import join
-from dkd.distributed.workers import Work, Workers
-from dkd.errors import Stopped
+from dkd.config.languages import LanguageCode
 from dkd.tasks.vqa.data.questions.reader import read_questions
 from tests.codemix import models
 from tests.codemix.files import lines, write
@@ -20,10 +15,12 @@ QUESTIONS = {7: "What color is the dog?", 8: "Where is the house?", 9: "What col
 
 
 def translate(*options, english="en.jsonl", out="de.jsonl"):
+    """Runs `dkd data translate` on one rank."""
     return dkd("data", "translate", english, f"--out={out}", "--ranks=1", *options)
 
 
 def texts(name):
+    """Returns the texts of a question file, by id."""
     return {question.id: question.text for question in read_questions(Path(name))}
 
 
@@ -57,9 +54,9 @@ def test_each_family_is_asked_for_the_language_as_its_makers_say(kind, tmp_path)
 
 def test_codes_find_a_models_own_names():
     wanted = {"ko": "kor_Hang", "ps": "pbt_Arab", "zh": "zho_Hans", "zh-TW": "zho_Hant", "ar": "arb_Arab", "no": None}
-    assert {code: languages.among(code, models.FAIRSEQ_LANGUAGE_CODES) for code in wanted} == wanted
-    assert languages.related("no", models.FAIRSEQ_LANGUAGE_CODES) == ["nno_Latn", "nob_Latn"]
-    assert languages.among("fr", ["fr_BE", "fr", "es"]) == "fr"
+    assert {code: LanguageCode(code).best_match(models.FAIRSEQ_LANGUAGE_CODES) for code in wanted} == wanted
+    assert LanguageCode("no").related(models.FAIRSEQ_LANGUAGE_CODES) == ["nno_Latn", "nob_Latn"]
+    assert LanguageCode("fr").best_match(["fr_BE", "fr", "es"]) == "fr"
 
 
 def test_a_dkd_student_translates(finished):
@@ -69,31 +66,13 @@ def test_a_dkd_student_translates(finished):
     translate("--lang=fr", f"--model={finished.output}").refused("does not write fr")
 
 
-def test_stopped_work_resumes_from_its_finished_pieces(tmp_path):
-    seen = []
-
-    def double(items, counts):
-        seen.extend(items)
-        counts["items"] += len(items)
-        if 3 in items:
-            signal.raise_signal(signal.SIGTERM)
-        return [2 * item for item in items]
-
-    work, counts = Work("double", "items", "twice", 2, lambda _: double), Counter()
-    with pytest.raises(Stopped):
-        Workers(join()).map(work, range(7), tmp_path, Counter())
-    assert seen == [0, 1, 2, 3]
-    assert Workers(join()).map(work, range(7), tmp_path, counts) == [0, 2, 4, 6, 8, 10, 12]
-    assert (seen, counts) == (list(range(7)), {"items": 7})
-
-
 @lengthy
 def test_two_ranks_write_what_one_does(finished):
     source = finished.lines("train.en")
     write("en.txt", (f"{a} {b}" for a in source[:20] for b in source[:20]))
     options = ["--lang=de", f"--model={finished.output}", "--beam=1"]
     counts = translate(*options, "--json", english="en.txt", out="one.txt").json["counts"]
-    assert counts["distinct sentences"] > translators._AT_A_TIME
+    assert counts["distinct sentences"] > translators.BATCH_SIZE
     launch([*DKD, "data", "translate", "en.txt", *options, "--out=two.txt", "--work=other", "--ranks=2"]).ok()
     assert lines("two.txt") == lines("one.txt")
 

@@ -1,4 +1,4 @@
-"""The commands of the VQA task."""
+"""The commands of the VQA task. Every `dkd` command imports this module, so torch is imported only inside them."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,99 +6,111 @@ from typing import Annotated
 
 import typer
 
-from dkd.commands.options import AsJson, RankCount, start_ranks
-from dkd.commands.output import describe_cache, describe_scores, report, stdout_to_stderr
+from dkd.api import UserError
+from dkd.commands.options import JsonFlag, RanksOption
+from dkd.commands.output import print_cache_summary, print_result, stdout_to_stderr
 from dkd.commands.plugin import Commands
-from dkd.errors import UserError
-from dkd.io.download import Public
+from dkd.commands.ranks import start_ranks
+from dkd.io.download import PublicCorpus
 from dkd.tasks.vqa import language_commands
 
-app = typer.Typer()
-score = typer.Typer()
-data = typer.Typer()
-data.add_typer(language_commands.app)
+main_commands = typer.Typer()
+score_commands = typer.Typer()
+data_commands = typer.Typer()
+data_commands.add_typer(language_commands.app)
 
-Columns = Annotated[
-    list[str] | None, typer.Option(metavar="ROLE=NAME", help="A column's name, as in data.columns; may be repeated.")
+ColumnOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="ROLE=NAME", help="The name of a column, as in data.columns. It may be repeated."),
 ]
 
 
-@app.command()
+@main_commands.command()
 def answer(
     model: Annotated[Path, typer.Argument(help="An exported student, or its run's folder.")],
-    image: Annotated[str | None, typer.Argument(help="A photograph; with --regions, that or its id.")] = None,
-    question: Annotated[str | None, typer.Argument(help="In any language.")] = None,
-    questions: Annotated[Path | None, typer.Option(help="A file of questions, in place of those two.")] = None,
-    images: Annotated[Path | None, typer.Option(help="Its photographs. Default: `images`, beside it.")] = None,
-    column: Columns = None,
+    image: Annotated[str | None, typer.Argument(help="A photograph. With --regions, its id will do.")] = None,
+    question: Annotated[str | None, typer.Argument(help="The question, in any language.")] = None,
+    questions: Annotated[Path | None, typer.Option(help="A file of questions, in place of IMAGE and QUESTION.")] = None,
+    images: Annotated[
+        Path | None, typer.Option(help="The folder of that file's photographs. Default: `images`, beside the file.")
+    ] = None,
+    column: ColumnOption = None,
     regions: Annotated[Path | None, typer.Option(help="Stored features: a TSV file, or a folder of them.")] = None,
     kind: Annotated[str, typer.Option(help="What made a TSV file's features, as in data.regions_kind.")] = "bottom-up",
     top: Annotated[int, typer.Option(min=1, help="How many answers to print.")] = 5,
-    picture: Annotated[Path | None, typer.Option(help="Draw where it looked: a file, or a folder for many.")] = None,
-    as_json: AsJson = False,
+    picture: Annotated[
+        Path | None, typer.Option(help="Draw where the student looked, into this file, or folder with --questions.")
+    ] = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Answer a question about an image, or a file of questions."""
-    if (image is not None if questions else question is None) or (not questions and (images or column)):
+    asks_a_file = questions is not None and image is None
+    asks_one_question = question is not None and not (questions or images or column)
+    if not (asks_a_file or asks_one_question):
         raise UserError("Give a photograph and a question, or else --questions FILE with any --images and --column.")
+
+    from dkd.api import Export
     from dkd.distributed.devices import local_device
     from dkd.images.features import stored_regions
-    from dkd.sdk.models.exports import find_export
     from dkd.tasks.vqa.data.questions.column_names import parse_columns
     from dkd.tasks.vqa.models.inference import ask, ask_file
 
-    stored = stored_regions([regions], kind) if regions else None
+    export = Export.find(model)
+    stored_features = stored_regions([regions], kind) if regions else None
     if questions:
-        source = stored or images or questions.parent / "images"
-        rows = ask_file(find_export(model), questions, parse_columns(column or []), source, picture, local_device())
-        report(rows, as_json, lambda _: (f"{one['question_id']}\t{one['answer']}" for one in rows))
-        return
-    result = ask(find_export(model), str(image), str(question), stored, top, picture, local_device())
-    report(result, as_json, lambda _: (f"{one['probability']:.3f}  {one['answer']}" for one in result["answers"]))
+        image_source = stored_features or images or questions.parent / "images"
+        rows = ask_file(export, questions, parse_columns(column or []), image_source, picture, local_device())
+        lines = [f"{row['question_id']}\t{row['answer']}" for row in rows]
+        print_result(rows, "\n".join(lines), as_json=as_json)
+    else:
+        result = ask(export, str(image), str(question), stored_features, top, picture, local_device())
+        lines = [f"{candidate['probability']:.3f}  {candidate['answer']}" for candidate in result["answers"]]
+        print_result(result, "\n".join(lines), as_json=as_json)
 
 
-@score.command()
+@score_commands.command()
 def vqa(
-    predictions: Annotated[Path, typer.Argument(help="An id and a prediction, or an answer, for each question.")],
+    predictions: Annotated[Path, typer.Argument(help="A file with each question's id, and its prediction or answer.")],
     annotations: Annotated[Path, typer.Argument(help="The gold answers, in any format that a recipe reads.")],
     partial: Annotated[bool, typer.Option("--partial", help="Leave out questions that have no prediction.")] = False,
-    column: Columns = None,
-    as_json: AsJson = False,
+    column: ColumnOption = None,
+    as_json: JsonFlag = False,
 ) -> None:
-    """The official VQA accuracy, overall and by answer type."""
+    """Compute the official VQA accuracy, overall and by answer type."""
     from dkd.tasks.vqa.data.questions.column_names import parse_columns
     from dkd.tasks.vqa.metrics.scoring import score_file
 
-    report(score_file(predictions, annotations, parse_columns(column or []), partial=partial), as_json, describe_scores)
+    scores = score_file(predictions, annotations, parse_columns(column or []), partial=partial)
+    print_result(scores, as_json=as_json)
 
 
-@data.command()
+@data_commands.command()
 def features(
     images: Annotated[Path, typer.Argument(help="A folder of photographs, as the questions name them.")],
-    out: Annotated[Path | None, typer.Option(help="For the features. Default: caches/NAME-features.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The folder to write. Default: caches/NAME-features.")] = None,
     extractor: Annotated[str, typer.Option(help="A ResNet, DETR or BLIP: a name or a folder.")] = "microsoft/resnet-50",
-    ranks: RankCount = None,
-    as_json: AsJson = False,
+    ranks: RanksOption = None,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Compute the regions of each photograph. Finishes or repairs an earlier folder."""
-    from dkd.cache.build import build_columns
-    from dkd.cache.inspection import summarize
-    from dkd.cache.joined import CacheColumns
-    from dkd.config.recipe import is_seeded
-    from dkd.distributed.ranks import join
+    """Compute the regions of each photograph. An earlier folder is finished or repaired."""
+    start_ranks(ranks)
+
+    from dkd.api import Model
+    from dkd.cache.build import build_cache
+    from dkd.distributed.ranks import run_on_main_process
     from dkd.images.features import FeaturesColumn
+    from dkd.images.model_names import is_seeded
     from dkd.images.photographs import Photographs
-    from dkd.sdk.models import hub
     from dkd.tasks.vqa.recipe import VqaCacheConfig
 
-    folder = out or Path("caches", f"{images.resolve().name}-features")
-    built, cache = CacheColumns(folder.resolve()), VqaCacheConfig()
-    options = [f"--out={built.folder}", f"--extractor={extractor}", *(["--json"] if as_json else [])]
-    start_ranks(ranks, ["data", "features", *options, "--", str(images)])
+    folder = (out or Path("caches", f"{images.resolve().name}-features")).resolve()
+    cache_settings = VqaCacheConfig()
     with stdout_to_stderr():
         if not is_seeded(extractor):
-            join().on_main(lambda: hub.fetch(extractor, tokenizer=False))
-        build_columns([FeaturesColumn(Photographs(images, extractor), cache.dtype)], built, cache, join())
-    report(summarize(built.folder, built.manifests), as_json, describe_cache)
+            run_on_main_process(Model(extractor, needs_tokenizer=False).fetch)
+        column = FeaturesColumn(Photographs(images, extractor), cache_settings.dtype)
+        build_cache([column], folder, cache_settings)
+    print_cache_summary(folder, as_json=as_json)
 
 
 def _write_sample(folder: Path) -> list[Path]:
@@ -107,10 +119,16 @@ def _write_sample(folder: Path) -> list[Path]:
     return sample.write(folder)
 
 
-def _corpora() -> Mapping[str, Public]:
+def _public_corpora() -> Mapping[str, PublicCorpus]:
     from dkd.tasks.vqa.data import public
 
     return public.CORPORA
 
 
-commands = Commands(main=app, data=data, score=score, write_sample=_write_sample, corpora=_corpora)
+commands = Commands(
+    main=main_commands,
+    data=data_commands,
+    score=score_commands,
+    write_sample=_write_sample,
+    corpora=_public_corpora,
+)

@@ -84,6 +84,11 @@ class VqaDataConfig(base.Data):
     def scored(self) -> list[str]:
         return [*self.languages, *self.zero_shot]
 
+    @property
+    def image_files(self) -> list[str]:
+        """The files of stored regions, or else the folder of photographs."""
+        return self.regions or [self.images]
+
     def score_names(self, languages: list[str] | None = None) -> list[str]:
         """The validation scores that these languages give; by default all that are scored."""
         languages = self.scored if languages is None else languages

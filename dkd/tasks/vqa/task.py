@@ -1,6 +1,6 @@
-"""Visual question answering in several languages, from an English teacher."""
+"""Visual question answering in several languages, learned from an English teacher."""
 
-from dkd.sdk.task import Task
+from dkd.api import Task
 from dkd.tasks.vqa.data.spec import VqaData
 from dkd.tasks.vqa.metrics.spec import VqaMetrics
 from dkd.tasks.vqa.models.spec import VqaStudentSpec
@@ -9,11 +9,17 @@ from dkd.tasks.vqa.teachers.spec import VqaTeacher
 
 
 class Vqa(Task[VqaRecipe]):
+    """Builds the four specs of a recipe that has `task: vqa`."""
+
     recipe_type = VqaRecipe
 
     def __init__(self, recipe: VqaRecipe) -> None:
         super().__init__(recipe)
-        self.data_spec = data = VqaData(recipe, lambda: self.teacher_spec.folder())
-        self.teacher_spec = teacher = VqaTeacher(recipe, data)
+        # Generated questions are kept in the cache's folder, which the teacher's spec names after the data.
+        data = VqaData(recipe, cache_folder=lambda: self.teacher_spec.folder())
+        teacher = VqaTeacher(recipe, data)
+
+        self.data_spec = data
+        self.teacher_spec = teacher
         self.student_spec = VqaStudentSpec(recipe, teacher)
         self.metrics_spec = VqaMetrics(recipe, teacher)

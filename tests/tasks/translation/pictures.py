@@ -10,7 +10,7 @@ class Pictures(Project):
     recipe = "translation/retrieval-smoke"
 
     def of(self, way):
-        parser = [f"bank.tagger={downloaded(tagger.locate, tagger.USUAL)}"] if way == "phrase" else []
+        parser = [f"bank.tagger={downloaded(tagger.locate, tagger.DEFAULT_MODEL)}"] if way == "phrase" else []
         return [f"student.retrieval={way}", f"output={self.root / way}", *parser]
 
     def run(self, way):
@@ -40,5 +40,5 @@ def write_bank(project, task):
         project.write(bank.given.format(split=split), ["train-0.jpg\ttrain-1.jpg"] * 9)
     project.write("captions.json", ['[{"image": "train-0", "caption": "A dog runs."}]'])
     if task.recipe.student.retrieval == "phrase":
-        downloaded(tagger.locate, tagger.USUAL)
+        downloaded(tagger.locate, tagger.DEFAULT_MODEL)
     return ["bank.extractor=seeded", "bank.phrase_encoder=null", "bank.filter_steps=1"]

@@ -1,4 +1,4 @@
-"""The columns of the cache that need no teacher. In each, a sample is one image."""
+"""The columns of the cache that need no teacher. In each of them, a sample is one image."""
 
 import json
 from collections import Counter
@@ -10,17 +10,12 @@ from typing import Any
 
 import torch
 
-from dkd.config.recipe import is_seeded
-from dkd.errors import UserError
+from dkd.api import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats, UserError, digest, locked
 from dkd.images.features import RegionWriter, region_stats, stored_regions
+from dkd.images.model_names import is_seeded
 from dkd.images.photographs import Photographs, extractor_source
 from dkd.images.regions import FeatureKind, RegionSource
-from dkd.io import digests
-from dkd.io.digests import Source
-from dkd.io.locks import locked_if_writable
-from dkd.sdk.data import Record
-from dkd.sdk.models import hub
-from dkd.sdk.teacher import Assets, Column, Preprocessor, Sample, SplitStats
+from dkd.sdk.models.hub import NotDownloaded
 from dkd.standalone.model import shorten
 from dkd.tasks.vqa.data import sample
 from dkd.tasks.vqa.data.corpus import Corpus
@@ -29,40 +24,53 @@ from dkd.tasks.vqa.data.questions.reader import Question
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.recipe import ENGLISH, TRAIN, VALIDATION, VqaRecipe
 
-REGIONS, QUESTIONS, FREE_ANSWERS = "regions", "questions", "free_answers"
+# The names of columns.
+REGIONS = "regions"
+QUESTIONS = "questions"
+FREE_ANSWERS = "free_answers"
+
 COVERAGE = "coverage.json"
-"""An asset of each language: how many questions it has in each split."""
+"""This asset of a `TextColumn` says how many questions its language has in each split."""
 TRAINED_IMAGES = "trained_images.json"
-"""An asset of the questions, which goes into the export."""
-TEACHER_ANSWERS = "teacher_answers"
-"""The key in a record of the teacher's answer to each question, or of None where that has no English version."""
+"""This asset of the `QuestionsColumn` lists the training images, and goes into the export."""
 UNANSWERED = "unanswered.json"
-"""An asset of the questions, where some split has no gold answer at all: those splits."""
-_TEACHERS_LABELS = "the teacher's labels"
-_JSON_BYTES_A_QUESTION = 130
+"""This asset of the `QuestionsColumn` lists the splits that have no gold answer at all. It exists only if one does."""
+TEACHER_ANSWERS = "teacher_answers"
+"""This key of a record has the teacher's answer to each question, or None where that has no English version."""
+
+_TEACHER_LABELS_SOURCE = "the teacher's labels"
+_JSON_BYTES_PER_QUESTION = 130
 
 
 def text_column(language: str) -> str:
-    """Also the key of that language's texts in a record."""
+    """Returns the name of a language's column, which is also the key of its texts in a record."""
     return f"text.{language}"
 
 
-def describe(question: Question) -> Record:
-    language = {} if question.is_english else {"language": question.language}
-    return {"id": question.id, "gold": question.gold, "answer_type": question.answer_type} | language
+def question_record(question: Question) -> Record:
+    """Returns what all languages share of a question. It has a `language` only if it has no English version."""
+    record: Record = {"id": question.id, "gold": question.gold, "answer_type": question.answer_type}
+    if not question.is_english:
+        record["language"] = question.language
+    return record
 
 
 @dataclass(frozen=True)
-class _Each(Preprocessor):
-    make: Callable[[Record, Counter[str]], Sample]
+class _RecordwisePreprocessor(Preprocessor):
+    """Turns each record into a sample by itself."""
+
+    make_sample: Callable[[Record, Counter[str]], Sample]
 
     def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
-        return [self.make(record, counts) for record in records]
+        return [self.make_sample(record, counts) for record in records]
 
 
 @dataclass
 class RegionsColumn(Column):
-    """It decides which images each split has, and their order: that of their source."""
+    """Holds each image's region features and boxes.
+
+    It is the first column, so it decides which images each split has. Their order is that of their source.
+    """
 
     name = REGIONS
     remedy = "Set cache.dir to a new folder beside it, and run `dkd cache RECIPE`: it reuses what the teacher has done."
@@ -73,22 +81,26 @@ class RegionsColumn(Column):
 
     @cached_property
     def regions(self) -> RegionSource:
+        """The stored features that the recipe names, or else its photographs with their extractor."""
         data = self.recipe.data
         if data.regions:
             return stored_regions([self.corpus.file(name) for name in data.regions], data.regions_kind)
         return Photographs(self.corpus.file(data.images), self.recipe.extractor)
 
     def generate_sample(self) -> None:
-        """It needs no network, so whichever stage comes first may write it."""
+        """Writes the sample corpus, if the recipe uses it. That needs no network, so any stage may do it."""
         if self.recipe.data.root is None and self.recipe.data.corpus == "sample":
-            with locked_if_writable(self.corpus.root, wait=True):
+            with locked(self.corpus.root, wait=True):
                 sample.write(self.corpus.root)
 
     def settings(self) -> dict[str, Any]:
         data = self.recipe.data
-        kind: dict[str, str] = {"data.regions_kind": data.regions_kind} if data.regions else {}
-        kind |= {"data.split_by": data.split_by} if data.split_by != "image" else {}
-        return {"task": self.recipe.task, "data.holdout": data.holdout, "data.test_name": data.test_name} | kind
+        settings = {"task": self.recipe.task, "data.holdout": data.holdout, "data.test_name": data.test_name}
+        if data.regions:
+            settings["data.regions_kind"] = data.regions_kind
+        if data.split_by != "image":
+            settings["data.split_by"] = data.split_by
+        return settings
 
     def format_version(self) -> int:
         return self.regions.format_version()
@@ -97,56 +109,75 @@ class RegionsColumn(Column):
         data = self.recipe.data
         if required:
             self.generate_sample()
+
         sources = self.corpus.english_sources(required=required)
-        if required or any(map(self.corpus.find, data.regions or [data.images])):
-            sources |= self._with_folders(self.regions.source())
+        if required or any(self.corpus.find(name) for name in data.image_files):
+            sources |= self._image_sources()
         else:
             sources["data.regions" if data.regions else "data.images"] = Source(None)
         if not data.regions:
             sources["data.extractor"] = extractor_source(self.recipe.extractor, required=required)
         return sources
 
-    def _with_folders(self, sources: dict[str, Source]) -> dict[str, Source]:
-        """Where photographs share an id, the folders in the questions decide which of them is read."""
-        if not (isinstance(self.regions, Photographs) and self.regions.everything().has_repeated_ids):
+    def _image_sources(self) -> dict[str, Source]:
+        """Returns the sources of the images.
+
+        Where photographs in different folders share an id, the paths in the questions decide which of them is read.
+        Those paths are then part of the digest.
+        """
+        sources = self.regions.source()
+        has_repeated_ids = isinstance(self.regions, Photographs) and self.regions.everything().has_repeated_ids
+        if not has_repeated_ids:
             return sources
         if not self.corpus.is_here():
             return dict.fromkeys(sources, Source(None))
-        by_image = (questions for split in self.corpus.splits.values() for questions in split.values())
-        named = [(one.id, one.image) for questions in by_image for one in questions]
-        return {key: Source(digests.of_values([source.digest, *named])) for key, source in sources.items()}
+
+        image_paths = []
+        for split in self.corpus.splits:
+            image_paths += [(question.id, question.image) for question in _questions_in(self.corpus, split)]
+        return {key: Source(digest([source.digest, *image_paths])) for key, source in sources.items()}
 
     def kind_for(self, splits: Sequence[str]) -> FeatureKind:
-        """It refuses an image of these splits that is missing or damaged."""
-        wanted = self._first_questions(splits)
-        kind, found = self.regions.check(self.corpus.images.only(wanted))
-        self._refuse_missing(wanted, found)
+        """Returns the kind of features that these splits' images have, and refuses a missing or damaged image."""
+        first_questions = self._first_question_by_image(splits)
+        kind, present_images = self.regions.check(self.corpus.images.only(first_questions))
+        self._refuse_missing_images(first_questions, present_images)
         return kind
 
     def check_photographs(self, *, opening: bool = False) -> None:
-        """Checks that each is there, and with `opening` that it can be read."""
-        if not self.recipe.data.regions and self.corpus.find(self.recipe.data.images):
-            wanted = self._first_questions(list(self.corpus.splits))
-            found = self.regions.find(self.corpus.images.only(wanted))
-            self._refuse_missing(wanted, {record["image"] for record in found})
-            if opening and isinstance(self.regions, Photographs):
-                self.regions.refuse_broken(self.corpus.images.only(wanted))
+        """Checks that every photograph is there and, with `opening`, that it can be read."""
+        if self.recipe.data.regions or not self.corpus.find(self.recipe.data.images):
+            return
+        first_questions = self._first_question_by_image(list(self.corpus.splits))
+        image_names = self.corpus.images.only(first_questions)
+        present_images = {record["image"] for record in self.regions.find(image_names)}
+        self._refuse_missing_images(first_questions, present_images)
+        if opening and isinstance(self.regions, Photographs):
+            self.regions.refuse_broken(image_names)
 
-    def _first_questions(self, splits: Sequence[str]) -> dict[str, Question]:
-        return {image: questions[0] for split in splits for image, questions in self.corpus.splits[split].items()}
+    def _first_question_by_image(self, splits: Sequence[str]) -> dict[str, Question]:
+        """Returns the images of these splits, each with a question that an error message can point to."""
+        first_questions = {}
+        for split in splits:
+            for image, questions in self.corpus.splits[split].items():
+                first_questions[image] = questions[0]
+        return first_questions
 
-    def _refuse_missing(self, wanted: dict[str, Question], found: set[str]) -> None:
-        if lacking := [question for image, question in wanted.items() if image not in found]:
-            where = ", ".join(str(self.corpus.file(n)) for n in self.recipe.data.regions or [self.recipe.data.images])
+    def _refuse_missing_images(self, first_questions: dict[str, Question], present_images: set[str]) -> None:
+        orphans = [question for image, question in first_questions.items() if image not in present_images]
+        if orphans:
+            paths = ", ".join(str(self.corpus.file(name)) for name in self.recipe.data.image_files)
             raise UserError(
-                f"{lacking[0].place}: the image {lacking[0].image} has no {self.regions.lacks} in {where} (images "
-                f"without: {len(lacking):,} of {len(wanted):,}). Add what is missing, or remove those questions."
+                f"{orphans[0].place}: the image {orphans[0].image} has no {self.regions.lacks} in {paths} (images "
+                f"without: {len(orphans):,} of {len(first_questions):,}). Add what is missing, or remove those "
+                "questions."
             )
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
         kind = self.kind_for(list(self.corpus.splits))
         kind.write(assets[self.name])
         self.regions.copy_extractor(assets[self.name])
+
         dtype = self.recipe.cache.dtype
         return {split: region_stats(kind, len(images), dtype) for split, images in self.corpus.splits.items()}
 
@@ -159,7 +190,7 @@ class RegionsColumn(Column):
 
 @dataclass
 class QuestionsColumn(Column):
-    """Each question's id and gold answers, which all languages share."""
+    """Holds each question's id and gold answers, which all languages share. The answer list is among its assets."""
 
     name = QUESTIONS
     in_data_stage = True
@@ -167,79 +198,101 @@ class QuestionsColumn(Column):
     recipe: VqaRecipe
     corpus: Corpus
     free_answers: Callable[[Assets], Iterable[str]] | None = None
-    """The teacher's, where they join the answer list."""
+    """Returns the answers that the teacher wrote freely. It is given only if those join the answer list."""
 
     def __post_init__(self) -> None:
-        self.needs = dict.fromkeys([REGIONS, FREE_ANSWERS] if self.free_answers else [REGIONS], ())
-
-    def optional_settings(self) -> set[str]:
-        """A machine that lacks the teacher cannot tell whether it has labels."""
-        try:
-            self._teachers_labels()
-        except hub.NotDownloaded:
-            return {_TEACHERS_LABELS}
-        return set()
+        self.needs = {REGIONS: (), FREE_ANSWERS: ()} if self.free_answers else {REGIONS: ()}
 
     def settings(self) -> dict[str, Any]:
-        return {} if self.corpus.data.answers else {"data.answer_count": self.corpus.data.answer_count}
+        if self.corpus.data.answers:
+            return {}
+        return {"data.answer_count": self.corpus.data.answer_count}
+
+    def optional_settings(self) -> set[str]:
+        try:
+            self._teacher_labels()
+        except NotDownloaded:  # A machine that lacks the teacher cannot tell whether it has labels.
+            return {_TEACHER_LABELS_SOURCE}
+        return set()
 
     def format_version(self) -> int:
-        """Version 1 took `Yes` and `yes` for two answers."""
-        return 2 if not self.corpus.data.answers and self.corpus.has_answers_in_several_spellings() else 1
-
-    def _teachers_labels(self) -> list[str] | None:
-        """A teacher that is used as it is brings the answer list, if its configuration has one."""
-        teacher = self.recipe.teacher
-        is_as_it_is = self.recipe.needs_teacher and not teacher.fine_tune and not is_seeded(teacher.model)
-        return backbones.configured_labels(teacher.model) if is_as_it_is and not self.corpus.data.answers else None
+        """Returns 2 where that makes a difference: version 1 took `Yes` and `yes` for two answers."""
+        if not self.corpus.data.answers and self.corpus.has_answers_in_several_spellings():
+            return 2
+        return 1
 
     def sources(self, *, required: bool) -> dict[str, Source]:
-        if (name := self.corpus.data.answers) is None:
-            try:
-                labels = self._teachers_labels()
-            except hub.NotDownloaded:
-                if required:
-                    raise
-                return {_TEACHERS_LABELS: Source(None)}
-            return {_TEACHERS_LABELS: Source(digests.of_values(labels))} if labels else {}
-        is_here = required or self.corpus.find(name)
-        return {"data.answers": Source(digests.of_values(self.corpus.answers()) if is_here else None)}
+        answers_file = self.corpus.data.answers
+        if answers_file is not None:
+            is_here = required or self.corpus.find(answers_file)
+            return {"data.answers": Source(digest(self.corpus.answers()) if is_here else None)}
+
+        try:
+            labels = self._teacher_labels()
+        except NotDownloaded:
+            if required:
+                raise
+            return {_TEACHER_LABELS_SOURCE: Source(None)}
+        return {_TEACHER_LABELS_SOURCE: Source(digest(labels))} if labels else {}
+
+    def _teacher_labels(self) -> list[str] | None:
+        """Returns the answer list in the configuration of a teacher that is used as it is, unless the user gave one."""
+        teacher = self.recipe.teacher
+        is_used_as_it_is = self.recipe.needs_teacher and not teacher.fine_tune and not is_seeded(teacher.model)
+        if is_used_as_it_is and not self.corpus.data.answers:
+            return backbones.configured_labels(teacher.model)
+        return None
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
-        taught = self.free_answers(assets) if self.free_answers else ()
-        write_answers(assets[self.name], self._teachers_labels() or self.corpus.answers(taught))
-        (assets[self.name] / TRAINED_IMAGES).write_text(json.dumps(sorted(self.corpus.splits[TRAIN])))
-        splits = self.corpus.splits
-        answered = {name: any(one.gold for about in splits[name].values() for one in about) for name in splits}
-        if unanswered := [name for name in (TRAIN, VALIDATION) if not answered[name]]:
-            (assets[self.name] / UNANSWERED).write_text(json.dumps(unanswered))
-        sizes = {name: sum(map(len, splits[name].values())) * _JSON_BYTES_A_QUESTION for name in splits}
-        return {name: SplitStats(len(splits[name]), 1, sizes[name], self.corpus.left_out(name)) for name in splits}
+        folder = assets[self.name]
+        free_answers = self.free_answers(assets) if self.free_answers else ()
+        write_answers(folder, self._teacher_labels() or self.corpus.answers(free_answers))
+        (folder / TRAINED_IMAGES).write_text(json.dumps(sorted(self.corpus.splits[TRAIN])))
+
+        unanswered_splits = []
+        for split in (TRAIN, VALIDATION):
+            if not any(question.gold for question in _questions_in(self.corpus, split)):
+                unanswered_splits.append(split)
+        if unanswered_splits:
+            (folder / UNANSWERED).write_text(json.dumps(unanswered_splits))
+
+        stats = {}
+        for split, images in self.corpus.splits.items():
+            num_questions = sum(map(len, images.values()))
+            stats[split] = SplitStats(
+                records=len(images),
+                members=1,
+                payload_bytes=num_questions * _JSON_BYTES_PER_QUESTION,
+                counts=self.corpus.left_out(split),
+            )
+        return stats
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
-        targets = Targets(read_answers(assets[self.name] / ANSWERS))
+        targets_of = Targets(read_answers(assets[self.name] / ANSWERS))
 
-        def make(record: Record, counts: Counter[str]) -> Sample:
-            questions = []
+        def make_sample(record: Record, counts: Counter[str]) -> Sample:
+            question_records = []
             for question in self.corpus.splits[split][record["image"]]:
-                listed = targets(question.gold) if question.gold else []
-                questions.append(describe(question) | {"targets": listed})
+                targets = targets_of(question.gold) if question.gold else []  # Each is an answer's index and score.
+                question_records.append(question_record(question) | {"targets": targets})
+
                 counts["questions"] += 1
                 if not question.is_english:
                     counts["questions with no English version"] += 1
                 if question.gold is None:
                     counts["questions without answers"] += 1
-                else:
-                    counts["answers outside the list"] += max(0, len(question.gold.scores) - len(listed))
-                    counts["questions with no answer in the list"] += not listed
-            return Sample({"image": record["image"], "questions": questions})
+                    continue
+                counts["answers outside the list"] += max(0, len(question.gold.scores) - len(targets))
+                if not targets:
+                    counts["questions with no answer in the list"] += 1
+            return Sample({"image": record["image"], "questions": question_records})
 
-        return _Each(make)
+        return _RecordwisePreprocessor(make_sample)
 
 
 @dataclass
 class TextColumn(Column):
-    """A language's version of each question, or None. Students tokenize it themselves."""
+    """Holds one language's text of each question, or None where it has none. Each student tokenizes it itself."""
 
     needs = MappingProxyType({QUESTIONS: ()})
     in_data_stage = True
@@ -255,33 +308,58 @@ class TextColumn(Column):
         return {"data.max_words": self.corpus.data.max_words}
 
     def sources(self, *, required: bool) -> dict[str, Source]:
-        if self.language == ENGLISH:
+        if self.language == ENGLISH:  # The English files are sources of the regions, which this column follows.
             return {}
         return {f"the questions in {self.language}": self.corpus.translation_source(self.language, required=required)}
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
-        stats, coverage = {}, {}
+        stats = {}
+        coverage = {}
         for split, images in self.corpus.splits.items():
-            texts = self.corpus.texts(self.language, split)
-            found = [text for questions in images.values() for q in questions if (text := texts.get(q.key))]
-            made = {f"in making all splits, {what}": n for what, n in self.corpus.counts(self.language).items()}
-            stats[split] = SplitStats(len(images), 1, len(json.dumps(found)), made if split == TRAIN else {})
-            coverage[split] = len(found)
+            text_by_key = self.corpus.texts(self.language, split)
+            keys = [question.key for question in _questions_in(self.corpus, split)]
+            texts = [text_by_key[key] for key in keys if text_by_key.get(key)]
+            coverage[split] = len(texts)
+            stats[split] = SplitStats(
+                records=len(images),
+                members=1,
+                payload_bytes=len(json.dumps(texts)),
+                counts=self._generation_counts() if split == TRAIN else {},
+            )
         (assets[self.name] / COVERAGE).write_text(json.dumps(coverage))
         return stats
 
+    def _generation_counts(self) -> dict[str, int]:
+        """Returns what was counted in generating the language. That is for all splits, and the first reports it."""
+        return {f"in making all splits, {name}": count for name, count in self.corpus.counts(self.language).items()}
+
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
-        return _Each(self.reader(split))
+        return _RecordwisePreprocessor(self.reader(split))
 
     def reader(self, split: str) -> Callable[[Record, Counter[str]], Sample]:
-        texts, max_words = self.corpus.texts(self.language, split), self.corpus.data.max_words
+        """Returns a function that makes an image's sample from its record. The sample's length counts its texts."""
+        text_by_key = self.corpus.texts(self.language, split)
+        max_words = self.corpus.data.max_words
 
-        def make(record: Record, counts: Counter[str]) -> Sample:
-            whole = [texts.get(str(question["id"])) for question in record["questions"]]
-            kept = [shorten(text, max_words) if text else None for text in whole]
-            counts["questions"] += (found := len(kept) - kept.count(None))
-            counts["empty questions left out"] += whole.count("")
-            counts["over-long questions cut"] += sum(bool(a) and a != b for a, b in zip(whole, kept, strict=True))
-            return Sample({self.name: kept}, lengths=(found,))
+        def make_sample(record: Record, counts: Counter[str]) -> Sample:
+            texts: list[str | None] = []
+            for question in record["questions"]:
+                full_text = text_by_key.get(str(question["id"]))
+                text = shorten(full_text, max_words) if full_text else None
+                texts.append(text)
+                if full_text == "":
+                    counts["empty questions left out"] += 1
+                elif text != full_text:
+                    counts["over-long questions cut"] += 1
 
-        return make
+            num_texts = len(texts) - texts.count(None)
+            counts["questions"] += num_texts
+            return Sample({self.name: texts}, lengths=(num_texts,))
+
+        return make_sample
+
+
+def _questions_in(corpus: Corpus, split: str) -> Iterator[Question]:
+    """Yields a split's questions, image by image."""
+    for questions in corpus.splits[split].values():
+        yield from questions

@@ -1,130 +1,181 @@
-"""Makes the files that a recipe's languages lack. Only then are the language tools imported."""
+"""Generates the files that a recipe's languages lack. The language tools are imported only if there are any.
+
+Translating, aligning, parsing and mixing are columns of `dkd.codemix`, which the cache job divides among the ranks and
+resumes. This module chooses their inputs, and writes their results out as question files.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
+from dkd.api import UserError, write_new
 from dkd.codemix import tagger, tools
-from dkd.errors import UserError
-from dkd.io.storage import write_new
 from dkd.reporting.progress import figure, log
-from dkd.sdk.models import hub
+from dkd.sdk.workers import Workers
 from dkd.tasks.vqa.data import sentences
-from dkd.tasks.vqa.data.generated import FILES, MIX, REPORT, GeneratedCorpus, Report
+from dkd.tasks.vqa.data.generated import REPORT, GeneratedCorpus, Report, Side, frame_language, is_mix
 from dkd.tasks.vqa.data.questions.reader import Question
 from dkd.tasks.vqa.recipe import TRAIN, VALIDATION
 
-if TYPE_CHECKING:
-    from dkd.distributed.workers import Workers
-
-Generated = tuple[dict[Path, bytes], Report]
-_PIECES = "pieces"
+_WORK_FOLDER = "pieces"
+"""The folder in `made/` that holds the steps' columns. Earlier releases kept their unfinished work there too."""
 
 
-def fetch(corpus: GeneratedCorpus) -> None:
-    """Refuses a language that has no file and cannot be made."""
-    for language in corpus.foreign:
-        if not (sides := corpus.sides(language)) or corpus.lacks(language)[0] not in sides:
-            corpus.translation_files(language)
-    for language in corpus.to_generate():
-        absent, remedies = corpus.sides(language), []
-        if own := corpus.partial(language):
-            absent = absent[1:]
-            log.info(f"dkd translates the training questions that {own} lacks.")
-            remedies += [f"take {language} out of data.complete"]
-        if missing := " and ".join(str(corpus.root / corpus.names(language)[side]) for side in absent):
-            log.info(f"dkd's own questions in {language} stand in for {missing}, which it did not find.")
-            remedies += [f"put the questions in {language} in {missing}"]
+class _GeneratedLanguage(NamedTuple):
+    """The contents of a language's folder."""
+
+    files: dict[Path, bytes]
+    """The content of each file, by its name."""
+    report: Report
+
+    def write(self, folder: Path) -> None:
+        write_new({folder / name: content for name, content in self.files.items()}, "dkd's")
+        self.report.write(folder / REPORT)
+
+
+def fetch_tools(corpus: GeneratedCorpus) -> None:
+    """Downloads the models that generating needs, and refuses a language that has no file and cannot be generated."""
+    for language in corpus.foreign_languages:
+        sides = corpus.sides_to_generate(language)
+        if not sides or corpus.missing_sides(language)[0] not in sides:
+            corpus.translation_files(language)  # It refuses a language whose files are not enough.
+
+    for language in corpus.languages_to_generate():
+        absent_sides = corpus.sides_to_generate(language)
+        remedies = []
+
+        file_to_complete = corpus.file_to_complete(language)
+        if file_to_complete:
+            log.info(f"dkd translates the training questions that {file_to_complete} lacks.")
+            remedies.append(f"take {language} out of data.complete")
+            absent_sides = [side for side in absent_sides if side is not Side.TRAINING]
+        if absent_sides:
+            absent_files = " and ".join(str(corpus.root / corpus.names(language)[side]) for side in absent_sides)
+            log.info(f"dkd's own questions in {language} stand in for {absent_files}, which it did not find.")
+            remedies.append(f"put the questions in {language} in {absent_files}")
+
         try:
-            _fetch_tools(corpus, language)
+            _fetch_tools_of_language(corpus, language)
         except UserError as error:
             raise UserError(f"{error}\nOr {', and '.join(remedies)}.") from None
 
 
-def _fetch_tools(corpus: GeneratedCorpus, language: str) -> None:
-    _require(language)
-    if language.startswith(MIX):
-        from dkd.codemix import mixing
+def _fetch_tools_of_language(corpus: GeneratedCorpus, language: str) -> None:
+    _check_language(language)
+    if is_mix(language):
+        from dkd.codemix.mixing import Mixer
 
-        mixing.fetch(language.removeprefix(MIX), corpus.codemix, encoder=bool(corpus.models(language)))
+        Mixer(frame_language(language), corpus.codemix).fetch(with_encoder=bool(corpus.models(language)))
     else:
-        from dkd.codemix.translators import Model
+        from dkd.codemix.translators import SentenceTranslator
 
-        Model(language, corpus.translate).fetch()
-
-
-def _require(language: str) -> None:
-    tools.require(tools.TO_MIX if language.startswith(MIX) else tools.TO_TRANSLATE)
-    from dkd.codemix import codes
-
-    codes.check(language.removeprefix(MIX))
+        SentenceTranslator(language, corpus.translate).fetch()
 
 
-def inputs(corpus: GeneratedCorpus) -> Iterator[Path]:
-    for language in corpus.to_generate():
-        yield from map(hub.locate, corpus.models(language))
-        if language.startswith(MIX):
-            yield tagger.locate(corpus.codemix.tagger)
+def _check_language(language: str) -> None:
+    """Refuses a language whose libraries are not installed, or whose code is no language's."""
+    tools.require(tools.MIXING_LIBRARIES if is_mix(language) else tools.TRANSLATION_LIBRARIES)
+    from dkd.codemix.codes import check_language_code
+
+    check_language_code(frame_language(language))
 
 
-def generate_missing(corpus: GeneratedCorpus, workers: "Workers") -> None:
-    for language in corpus.to_generate():
-        with workers.ranks.together():
-            folder = corpus.folder(language)
-        if not workers.ranks.on_main(folder.exists):
-            _require(language)
-            files, report = (_mixed if language.startswith(MIX) else _translated)(corpus, language, workers)
-            workers.once(folder, partial(_write, files, report))
-            figures = "; ".join(f"{what}: {figure(n)}" for what, n in (report.scores | report.counts).items())
-            log.info(f"The questions in {language} are in {folder}: {figures}")
+def model_folders(corpus: GeneratedCorpus) -> list[Path]:
+    """Returns the folders of the models that generating needs, and refuses a model that is not on this machine."""
+    folders = []
+    for language in corpus.languages_to_generate():
+        folders += [model.locate() for model in corpus.models(language)]
+        if is_mix(language):
+            folders.append(tagger.locate(corpus.codemix.tagger))
+    return folders
 
 
-def _write(files: dict[Path, bytes], report: Report, folder: Path) -> None:
-    write_new({folder / name: content for name, content in files.items()}, "dkd's")
-    report.write(folder / REPORT)
+def generate_missing(corpus: GeneratedCorpus, workers: Workers) -> None:
+    """Generates each language that has no folder yet. Every rank makes this call."""
+    for language in corpus.languages_to_generate():
+        folder = workers.run_on_all(partial(corpus.generated_folder, language))
+        if workers.run_on_main(folder.exists):
+            continue
+
+        _check_language(language)
+        generated = _mix(corpus, language) if is_mix(language) else _translate(corpus, language)
+        workers.write_once(folder, generated.write)
+
+        figures = generated.report.scores | generated.report.counts
+        summary = "; ".join(f"{name}: {figure(value)}" for name, value in figures.items())
+        log.info(f"The questions in {language} are in {folder}: {summary}")
 
 
-def _english(corpus: GeneratedCorpus, side: int) -> list[Question]:
-    splits = ([TRAIN, VALIDATION], [corpus.data.test_name])[side]
-    questions = (one for split in splits for about in corpus.splits[split].values() for one in about)
-    return sorted((one for one in questions if one.is_english), key=lambda question: question.key)
+def _translate(corpus: GeneratedCorpus, language: str) -> _GeneratedLanguage:
+    """Translates the questions of both files together, apart from those that the user has translated."""
+    from dkd.codemix.translators import SentenceTranslator
+
+    questions_by_side = {side: _english_questions(corpus, side) for side in corpus.sides_to_generate(language)}
+    questions = [question for side_questions in questions_by_side.values() for question in side_questions]
+    supplied_texts = corpus.supplied_translations(language)
+    english = sentences.texts_of(question for question in questions if question.key not in supplied_texts)
+
+    counts: Counter[str] = Counter()
+    translator = SentenceTranslator(language, corpus.translate)
+    translations = translator.translate(english, corpus.made_folder / _WORK_FOLDER, counts)
+    counts += sentences.count_untranslated(english, translations)
+    counts += Counter({"your own translations": len(questions) - len(english)})
+
+    remaining_translations = iter(translations)
+    texts = [supplied_texts.get(question.key) or next(remaining_translations) for question in questions]
+    files = {}
+    for path, rows in _rows_of_files(questions_by_side):
+        files[path] = sentences.encode_questions(path, questions[rows], texts[rows])
+    return _GeneratedLanguage(files, Report(scores={}, counts=counts))
 
 
-def _stretches(sides: dict[int, list[Question]]) -> Iterator[tuple[Path, list[Question], slice]]:
-    """Each file, with its questions and their place in the list of both."""
+def _mix(corpus: GeneratedCorpus, language: str) -> _GeneratedLanguage:
+    """Mixes the questions of both files. They are aligned as one text, which is safe because it has no answers."""
+    from dkd.codemix import measures, notes
+    from dkd.codemix.mixing import Mixer
+
+    frame = frame_language(language)
+    questions_by_side = {}
+    questions = []
+    pairs = []
+    for side in corpus.sides_to_generate(language):
+        translations = corpus.texts(frame, TRAIN if side is Side.TRAINING else corpus.data.test_name)
+        side_questions = [question for question in _english_questions(corpus, side) if question.key in translations]
+        questions_by_side[side] = side_questions
+        questions += side_questions
+        pairs += [(question.text or "", translations[question.key]) for question in side_questions]
+
+    counts: Counter[str] = Counter()
+    mixer = Mixer(frame, corpus.codemix)
+    work_folder = corpus.made_folder / _WORK_FOLDER
+    alignments = mixer.align(pairs, work_folder)
+    mixes = mixer.mix(pairs, alignments, work_folder, counts)
+
+    files = {}
+    for path, rows in _rows_of_files(questions_by_side):
+        ids = [question.id for question in questions[rows]]
+        files[path] = sentences.encode_questions(path, questions[rows], [mix.text for mix in mixes[rows]])
+        files |= notes.encode_notes(path, ids, pairs[rows], alignments[rows], mixes[rows])
+    scores = measures.mixedness([mix.tags for mix in mixes])
+    return _GeneratedLanguage(files, Report(scores=scores, counts=+counts))
+
+
+def _english_questions(corpus: GeneratedCorpus, side: Side) -> list[Question]:
+    """Returns the English questions of one of a language's files, in the order of their keys."""
+    splits = [TRAIN, VALIDATION] if side is Side.TRAINING else [corpus.data.test_name]
+    questions = []
+    for split in splits:
+        for image_questions in corpus.splits[split].values():
+            questions += [question for question in image_questions if question.is_english]
+    return sorted(questions, key=lambda question: question.key)
+
+
+def _rows_of_files(questions_by_side: dict[Side, list[Question]]) -> Iterator[tuple[Path, slice]]:
+    """Yields each file's name, with the rows that it has in a list of all the sides' questions."""
     start = 0
-    for side, questions in sides.items():
-        yield Path(FILES[side]), questions, slice(start, start := start + len(questions))
-
-
-def _translated(corpus: GeneratedCorpus, language: str, workers: "Workers") -> Generated:
-    from dkd.codemix.translators import Model
-
-    sides, counts = {side: _english(corpus, side) for side in corpus.sides(language)}, Counter[str]()
-    everything, own = [one for questions in sides.values() for one in questions], corpus.own_texts(language)
-    english = sentences.texts(one for one in everything if one.key not in own)
-    new = Model(language, corpus.translate).translate(english, workers, corpus.home / _PIECES, counts)
-    counts += sentences.unusual(english, new) + Counter({"your own translations": len(everything) - len(english)})
-    remaining = iter(new)
-    written = [own.get(one.key) or next(remaining) for one in everything]
-    files = {name: sentences.content(name, questions, written[part]) for name, questions, part in _stretches(sides)}
-    return files, Report(scores={}, counts=counts)
-
-
-def _mixed(corpus: GeneratedCorpus, language: str, workers: "Workers") -> Generated:
-    """Both files are aligned as one text, which uses no answer."""
-    from dkd.codemix import measures, mixing, notes
-
-    frame, sides, pairs, counts = language.removeprefix(MIX), {}, [], Counter[str]()
-    for side in corpus.sides(language):
-        texts = corpus.texts(frame, (TRAIN, corpus.data.test_name)[side])
-        sides[side] = [question for question in _english(corpus, side) if question.key in texts]
-        pairs += [(question.text or "", texts[question.key]) for question in sides[side]]
-    mixer, files = mixing.Mixer(frame, corpus.codemix, workers, corpus.home / _PIECES), {}
-    mixed = mixer.mix(pairs, alignments := mixer.align(pairs), counts)
-    for name, questions, part in _stretches(sides):
-        files[name] = sentences.content(name, questions, [one.text for one in mixed[part]])
-        files |= notes.contents(name, [one.id for one in questions], pairs[part], alignments[part], mixed[part])
-    return files, Report(scores=measures.mixedness([one.tags for one in mixed]), counts=+counts)
+    for side, questions in questions_by_side.items():
+        rows = slice(start, start + len(questions))
+        yield Path(side.generated_file_name), rows
+        start = rows.stop

@@ -1,147 +1,210 @@
-"""A corpus whose languages may lack files: which of those dkd can make, and where it then keeps them."""
+"""A corpus whose languages may lack files. It knows which of those dkd can generate, and where they then are.
+
+`generate.py` does the work. Its result for a language is a folder of ordinary question files, which people can read,
+copy and correct, and which is read here as if the user had supplied it.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import Path
 
-from dkd.codemix import tagger
+from dkd.api import Model, Source, UserError, digest
+from dkd.codemix import tagger, upgrade
 from dkd.codemix.settings import Codemix, Translate
-from dkd.errors import UserError
-from dkd.io import digests
-from dkd.io.digests import Source
 from dkd.io.storage import Document
-from dkd.sdk.models import hub
+from dkd.sdk.models.hub import NotDownloaded
 from dkd.tasks.vqa.data.corpus import Corpus, Sides
-from dkd.tasks.vqa.data.questions.languages import MIX
+from dkd.tasks.vqa.data.questions.languages import ENGLISH, MIX
 from dkd.tasks.vqa.data.questions.reader import translations
-from dkd.tasks.vqa.recipe import ENGLISH
 
-FILES = ("train.jsonl", "test.jsonl")
-REPORT = "report.json"
 MADE = "made"
-_TRAINING, _TEST = range(2)
+"""The folder in a cache that holds the generated questions, unless `data.made` names another."""
+REPORT = "report.json"
+
+
+class Side(IntEnum):
+    """One of a language's two files. The value is its index in `Sides`, and is part of a folder's digest."""
+
+    TRAINING = 0
+    """The training and validation questions."""
+    TEST = 1
+
+    @property
+    def generated_file_name(self) -> str:
+        return "train.jsonl" if self is Side.TRAINING else "test.jsonl"
 
 
 class Report(Document):
+    """The file beside a language's generated questions that says how mixed they are, and what was unusual."""
+
     scores: dict[str, float]
     counts: dict[str, int]
 
 
+def is_mix(language: str) -> bool:
+    """Returns whether the language is a mix with English, such as `en-de`."""
+    return language.startswith(MIX)
+
+
+def frame_language(language: str) -> str:
+    """Returns the language whose sentences a mix is made from: `de` for `en-de`. Any other language is its own."""
+    return language.removeprefix(MIX)
+
+
 @dataclass
 class GeneratedCorpus(Corpus):
+    """A `Corpus` in which generated files stand in for those that the user did not supply."""
+
     translate: Translate
     codemix: Codemix
     cache_folder: Callable[[], Path]
-    _digests: dict[str, str] = field(default_factory=dict)
+    """Returns the cache's folder. It is a function because that folder's name depends on this corpus."""
+    _folder_digests: dict[str, str] = field(default_factory=dict)
 
     @property
-    def foreign(self) -> list[str]:
-        return [language for language in (*self.data.languages, *self.data.zero_shot) if language != ENGLISH]
+    def foreign_languages(self) -> list[str]:
+        """The recipe's languages and mixes, other than English."""
+        return [language for language in self.data.scored if language != ENGLISH]
 
-    def to_generate(self) -> list[str]:
-        """A mix comes after its language, which need not be listed itself."""
-        plain = dict.fromkeys(language.removeprefix(MIX) for language in self.foreign)
-        mixes = [language for language in self.foreign if language.startswith(MIX)]
-        return [language for language in (*plain, *mixes) if self.sides(language)]
+    def languages_to_generate(self) -> list[str]:
+        """Returns the languages in the order to generate them. A mix needs its frame language, listed or not."""
+        frame_languages = dict.fromkeys(frame_language(language) for language in self.foreign_languages)
+        mixes = [language for language in self.foreign_languages if is_mix(language)]
+        return [language for language in [*frame_languages, *mixes] if self.sides_to_generate(language)]
 
-    def lacks(self, language: str) -> list[int]:
-        """Of its two files. A zero-shot language needs only the test, where there is one."""
-        wanted = set(self.lacks(MIX + language) if MIX + language in self.foreign else [])
-        if language in self.foreign:
-            wanted.add(_TEST if self.data.test else _TRAINING)
-        if language in self.data.languages and language in self.foreign:
-            wanted.add(_TRAINING)
-        return [
-            side
-            for side in sorted(wanted)
-            if not self._is_given(language, side) or (side == _TRAINING and self.partial(language))
-        ]
+    def missing_sides(self, language: str) -> list[Side]:
+        """Returns the files that the recipe needs in this language, and that the user did not supply whole."""
+        needed_sides = set()
+        if MIX + language in self.foreign_languages:
+            needed_sides.update(self.missing_sides(MIX + language))
+        if language in self.foreign_languages:
+            # A language that is only scored needs only the test, where there is one.
+            needed_sides.add(Side.TEST if self.data.test else Side.TRAINING)
+            if language in self.data.languages:
+                needed_sides.add(Side.TRAINING)
 
-    def _is_given(self, language: str, side: int) -> bool:
+        missing_sides = []
+        for side in sorted(needed_sides):
+            is_partial = side is Side.TRAINING and self.file_to_complete(language) is not None
+            if is_partial or not self._is_supplied(language, side):
+                missing_sides.append(side)
+        return missing_sides
+
+    def sides_to_generate(self, language: str) -> list[Side]:
+        """Returns the missing files that dkd can generate. Without a translator, it can only mix what it was given."""
+        missing_sides = self.missing_sides(language)
+        if self.translate.model:
+            return missing_sides
+        return [side for side in missing_sides if self._is_supplied(frame_language(language), side)]
+
+    def _is_supplied(self, language: str, side: Side) -> bool:
         return bool(super().found(language)[side]) or self.has_rows_in(language)[side]
 
-    def partial(self, language: str) -> Path | None:
-        """The user's own training file, if dkd is to translate the questions that it lacks."""
+    def file_to_complete(self, language: str) -> Path | None:
+        """Returns the user's training file, if `data.complete` asks dkd to translate the questions that it lacks."""
         is_trained = language in self.data.languages or MIX + language in self.data.languages
         if not (is_trained and language in self.data.complete):
             return None
-        if self.has_rows_in(language)[_TRAINING]:
+        if self.has_rows_in(language)[Side.TRAINING]:
             raise UserError(
                 f"data.complete has {language}, whose questions are in {self.data.train[0]}. Move the translations to "
-                f"{self.names(language)[_TRAINING]}, or take {language} out of data.complete."
+                f"{self.names(language)[Side.TRAINING]}, or take {language} out of data.complete."
             )
-        return super().found(language)[_TRAINING]
+        return super().found(language)[Side.TRAINING]
 
-    def own_texts(self, language: str) -> dict[str, str]:
-        """Of that file, by id."""
-        path = self.partial(language)
-        own = translations(path, self._train, "data.train", self.data.columns) if path else {}
-        return {key: question.text for key, question in own.items() if question.text}
+    def supplied_translations(self, language: str) -> dict[str, str]:
+        """Returns the texts that the `file_to_complete` has, by their question's key."""
+        path = self.file_to_complete(language)
+        if path is None:
+            return {}
+        questions = translations(path, self._train, "data.train", self.data.columns)
+        return {key: question.text for key, question in questions.items() if question.text}
 
-    def sides(self, language: str) -> list[int]:
-        """Those of the lacking files that dkd makes."""
-        frame = language.removeprefix(MIX)
-        return [side for side in self.lacks(language) if self.translate.model or self._is_given(frame, side)]
-
-    def models(self, language: str) -> list[str]:
-        if language.startswith(MIX):
-            return [] if self.codemix.aligner == "eflomal" else [self.codemix.encoder]
-        return [self.translate.place]
+    def models(self, language: str) -> list[Model]:
+        """Returns the Hugging Face models that generating this language may need."""
+        if not is_mix(language):
+            return [Model(self.translate.model_location)]
+        if self.codemix.aligner == "eflomal":
+            return []
+        return [Model(self.codemix.encoder)]
 
     @property
-    def home(self) -> Path:
+    def made_folder(self) -> Path:
         return self.data.made or self.cache_folder() / MADE
 
-    def folder(self, language: str) -> Path:
-        """It is named after all that goes into it, so one that exists is never stale."""
-        return self.home / f"{language}.{self._digest(language)}"
+    def generated_folder(self, language: str) -> Path:
+        """Returns the folder of a language's generated files. It is named after all its inputs, so is never stale."""
+        return self.made_folder / f"{language}.{self._folder_digest(language)}"
 
-    def _digest(self, language: str) -> str:
-        if language not in self._digests:
-            digest = self._compute_digest(language)
-            if not (self.home / f"{language}.{digest}").exists():
-                with hub.earlier_digests():
-                    earlier = self._compute_digest(language)
-                digest = earlier if (self.home / f"{language}.{earlier}").exists() else digest
-            self._digests[language] = digest
-        return self._digests[language]
+    def _folder_digest(self, language: str) -> str:
+        if language not in self._folder_digests:
+            self._folder_digests[language] = upgrade.digest_in_use(
+                compute_digest=lambda: self._compute_folder_digest(language),
+                has_folder=lambda folder_digest: (self.made_folder / f"{language}.{folder_digest}").exists(),
+            )
+        return self._folder_digests[language]
 
-    def _compute_digest(self, language: str) -> str:
-        files = [*self.data.train, *self.data.validation], self.data.test
-        english = [self.digest(map(self.file, names)) for names in files]
-        english += [self.data.split_by] if self.data.split_by != "image" else []
-        models = [hub.source(model, required=True).digest for model in self.models(language)]
-        how: list[object] = [self.translate.beam]
-        how += [self.digest([own])] if (own := self.partial(language)) else []
-        if (frame := language.removeprefix(MIX)) != language:
-            given = self.digest(filter(None, (*super().found(frame), self._validation_translations(frame))))
-            made = self.sides(frame) and self._digest(frame)
-            how = [given, made, self.codemix.aligner, tagger.digest(self.codemix.tagger)]
-        return digests.of_values([self.sides(language), english, models, how])[:12]
+    def _compute_folder_digest(self, language: str) -> str:
+        training_files = map(self.file, [*self.data.train, *self.data.validation])
+        test_files = map(self.file, self.data.test)
+        english = [self.digest(training_files), self.digest(test_files)]
+        if self.data.split_by != "image":
+            english.append(self.data.split_by)
 
-    def _folder_here(self, language: str) -> Path | None:
-        """A machine that only trains may lack the models, and then cannot tell."""
+        models = [model.source(required=True).digest for model in self.models(language)]
+        other_inputs = self._inputs_of_mix(language) if is_mix(language) else self._inputs_of_translation(language)
+        return digest([self.sides_to_generate(language), english, models, other_inputs])[:12]
+
+    def _inputs_of_translation(self, language: str) -> list[object]:
+        inputs: list[object] = [self.translate.beam]
+        path = self.file_to_complete(language)
+        if path:
+            inputs.append(self.digest([path]))
+        return inputs
+
+    def _inputs_of_mix(self, language: str) -> list[object]:
+        frame = frame_language(language)
+        paths = [*super().found(frame), self._validation_translations(frame)]
+        supplied_digest = self.digest(path for path in paths if path)
+        generated_digest = self._folder_digest(frame) if self.sides_to_generate(frame) else []
+        return [supplied_digest, generated_digest, self.codemix.aligner, tagger.digest(self.codemix.tagger)]
+
+    def _generated_folder_if_known(self, language: str) -> Path | None:
+        """Returns None if nothing is generated, or if this machine only trains and lacks the models to tell by."""
         try:
-            return self.folder(language) if self.sides(language) else None
-        except hub.NotDownloaded:
+            return self.generated_folder(language) if self.sides_to_generate(language) else None
+        except NotDownloaded:
             return None
 
     def found(self, language: str) -> Sides:
+        """Returns the language's files, with those that have been generated in place of the missing ones."""
         paths = list(super().found(language))
-        if (folder := self._folder_here(language)) and folder.exists():
-            for side in self.sides(language):
-                paths[side] = folder / FILES[side]
-        return paths[_TRAINING], paths[_TEST]
+        folder = self._generated_folder_if_known(language)
+        if folder and folder.exists():
+            for side in self.sides_to_generate(language):
+                paths[side] = folder / side.generated_file_name
+        return paths[Side.TRAINING], paths[Side.TEST]
 
     def translation_source(self, language: str, *, required: bool) -> Source:
-        """Its name shows a change in what goes into it, even before it is made again."""
-        if not ((required or self.is_here()) and self.sides(language)):
+        """Returns the language's part in a fingerprint.
+
+        A generated language's source is named after its folder. So a changed input makes the cache stale at once,
+        even before the language has been generated again.
+        """
+        can_read_corpus = required or self.is_here()
+        if not can_read_corpus or not self.sides_to_generate(language):
             return super().translation_source(language, required=required)
-        if not (folder := self._folder_here(language)):
+        folder = self._generated_folder_if_known(language)
+        if folder is None:
             return Source(None)
-        how = "mixed" if language.startswith(MIX) else f"translated by {Path(str(self.translate.model)).name}"
-        digest = super().translation_source(language, required=required).digest if folder.exists() else None
-        return Source(digest, f"{how} as {folder.name}")
+
+        method = "mixed" if is_mix(language) else f"translated by {Path(str(self.translate.model)).name}"
+        content_digest = super().translation_source(language, required=required).digest if folder.exists() else None
+        return Source(content_digest, f"{method} as {folder.name}")
 
     def counts(self, language: str) -> dict[str, int]:
-        return Report.read(self.folder(language) / REPORT).counts if self.sides(language) else {}
+        """Returns the counts of what was unusual when the language was generated."""
+        if not self.sides_to_generate(language):
+            return {}
+        return Report.read(self.generated_folder(language) / REPORT).counts

@@ -1,147 +1,176 @@
-"""The files of `dkd data translate` and `codemix`: questions by id, or plain text with a sentence a line."""
+"""Reads and encodes the files of `dkd data translate` and `dkd data codemix`.
 
-import csv
-import io
+Such a file is either a question file, whose rows have ids, or plain text with a sentence a line. Both are read as
+`Question`s, and a line of plain text has its number for an id.
+"""
+
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from dkd.errors import UserError
+from dkd.api import UserError
 from dkd.images.names import image_name
-from dkd.io.lines import any_lines, compressed, read_lines, read_parallel
-from dkd.io.rows import FORMATS, GUARDED_COLUMNS, suffix
-from dkd.reporting.tables import guarded
+from dkd.io.lines import encode_lines, read_line_pairs, read_lines
+from dkd.io.tables import TABLE_FORMATS, encode_table, file_format
 from dkd.tasks.vqa.data.questions.reader import Question, by_id, composed, translations, with_texts
 
+_VQA_JSON_COLUMNS = ("question_id", "image_id", "question")
+_TABLE_COLUMNS = ("id", "image", "question")
 
-def has_questions(path: Path) -> bool:
-    return suffix(path) in FORMATS
+
+def is_question_file(path: Path) -> bool:
+    return file_format(path) in TABLE_FORMATS
 
 
 def refuse_two_kinds(*paths: Path) -> None:
-    if len(kinds := {has_questions(path): path for path in paths}) > 1:
+    """Refuses these files unless all of them are question files, or all are plain text."""
+    question_files = [path for path in paths if is_question_file(path)]
+    plain_files = [path for path in paths if not is_question_file(path)]
+    if question_files and plain_files:
         raise UserError(
-            f"{kinds[True]} names a question file, and {kinds[False]} plain text. "
-            f"End both names with one of {', '.join(FORMATS)}, or neither."
+            f"{question_files[-1]} names a question file, and {plain_files[-1]} plain text. "
+            f"End both names with one of {', '.join(TABLE_FORMATS)}, or neither."
         )
 
 
-def read(path: Path) -> list[Question]:
-    """A line of plain text has its number for an id."""
-    sentences = list(with_texts(path).values()) if has_questions(path) else _numbered(path, read_lines(path))
-    if not any(sentence.text for sentence in sentences):
+def read_sentences(path: Path) -> list[Question]:
+    """Reads a file of either kind, and refuses one that has no text at all."""
+    if is_question_file(path):
+        questions = list(with_texts(path).values())
+    else:
+        questions = _lines_as_questions(path, read_lines(path))
+    if not any(question.text for question in questions):
         raise UserError(f"{path} has no text. Check that it is the right file.")
-    return sentences
+    return questions
 
 
-def _numbered(path: Path, lines: Iterable[str]) -> list[Question]:
-    return [
-        Question(number, None, composed(line) if line.strip() else "", None, None, f"{path}, line {number}")
-        for number, line in enumerate(lines, 1)
-    ]
+def _lines_as_questions(path: Path, lines: Iterable[str]) -> list[Question]:
+    questions = []
+    for line_number, line in enumerate(lines, 1):
+        text = composed(line) if line.strip() else ""
+        location = f"{path}, line {line_number}"
+        questions.append(Question(id=line_number, image=None, text=text, gold=None, answer_type=None, place=location))
+    return questions
 
 
-def read_both(english: Path, other: Path, counts: Counter[str]) -> tuple[list[Question], list[str]]:
-    """The English of each translation, and its text, in the order of `other`."""
-    if has_questions(english):
-        originals = with_texts(english)
-        translated = translations(other, originals, english)
-        counts["English questions with no translation"] += len(originals) - len(translated)
-        return [originals[key] for key in translated], texts(translated.values())
-    left, right = zip(*read_parallel(english, other), strict=True)
-    return _numbered(english, left), texts(_numbered(other, right))
+def read_parallel_text(
+    english_path: Path, translation_path: Path, counts: Counter[str]
+) -> tuple[list[Question], list[str]]:
+    """Returns the English question of each translation, and the translations' texts, in the translations' order."""
+    if is_question_file(english_path):
+        english = with_texts(english_path)
+        translated = translations(translation_path, english, english_path)
+        counts["English questions with no translation"] += len(english) - len(translated)
+        return [english[key] for key in translated], texts_of(translated.values())
+
+    english_lines, translated_lines = zip(*read_line_pairs(english_path, translation_path), strict=True)
+    questions = _lines_as_questions(english_path, english_lines)
+    return questions, texts_of(_lines_as_questions(translation_path, translated_lines))
 
 
-def references(path: Path, other: Path, questions: Sequence[Question]) -> dict[int, str]:
-    """By their place among the questions, which `other` gave. A person may have mixed only some."""
-    found = {english.key: text for english, text in zip(*read_both(other, path, Counter()), strict=True) if text}
-    if not found:
+def read_references(path: Path, translation_path: Path, questions: Sequence[Question]) -> dict[int, str]:
+    """Reads a person's mixes of the translations, by their index in `questions`. A person may have mixed only some."""
+    mixed_questions, texts = read_parallel_text(translation_path, path, Counter())
+    text_by_key = {question.key: text for question, text in zip(mixed_questions, texts, strict=True) if text}
+    if not text_by_key:
         raise UserError(f"{path} has no text. Check that it is the right file.")
-    return {number: found[question.key] for number, question in enumerate(questions) if question.key in found}
+    return {index: text_by_key[question.key] for index, question in enumerate(questions) if question.key in text_by_key}
 
 
-def unusual(english: Sequence[str], written: Sequence[str]) -> Counter[str]:
-    pairs = zip(english, written, strict=True)
-    return Counter("untranslated lines" if new else "empty lines" for old, new in pairs if new in ("", old))
-
-
-def texts(questions: Iterable[Question]) -> list[str]:
+def texts_of(questions: Iterable[Question]) -> list[str]:
+    """Returns each question's text, which is empty where it has none."""
     return [question.text or "" for question in questions]
 
 
-def content(path: Path, questions: Sequence[Question], written: Sequence[str]) -> bytes:
-    """The file that holds these texts under the questions' ids, in the format that its name ends with."""
-    names = ("question_id", "image_id", "question") if suffix(path) == ".json" else ("id", "image", "question")
-    cells = ((question.id, _image(question), text) for question, text in zip(questions, written, strict=True))
-    rows = ({name: cell for name, cell in zip(names, row, strict=True) if cell is not None} for row in cells)
-    if suffix(path) == ".json":
-        lines: Iterable[str] = [json.dumps({"questions": list(rows)}, ensure_ascii=False)]
-    elif suffix(path) == ".jsonl":
-        lines = (json.dumps(row, ensure_ascii=False) for row in rows)
-    elif has_questions(path):
-        lines = [_table(list(rows), names, delimiter="," if suffix(path) == ".csv" else "\t")]
-    else:
-        lines = written
-    return encoded(path, lines)
+def count_untranslated(english: Sequence[str], translated: Sequence[str]) -> Counter[str]:
+    """Counts the translations that are empty, and those that are the same as their English."""
+    counts: Counter[str] = Counter()
+    for sentence, translation in zip(english, translated, strict=True):
+        if not translation:
+            counts["empty lines"] += 1
+        elif translation == sentence:
+            counts["untranslated lines"] += 1
+    return counts
 
 
-def _table(rows: list[dict[str, Any]], names: Sequence[str], delimiter: str) -> str:
-    """Text that a spreadsheet would take for a formula gets an apostrophe, and a last column then says so."""
-    written = []
-    for row in rows:
-        cells = {name: guarded(cell) for name, cell in row.items()}
-        changed = [name for name in row if cells[name] != row[name]]
-        written.append(cells | ({GUARDED_COLUMNS: " ".join(changed)} if changed else {}))
-    if any(GUARDED_COLUMNS in row for row in written):
-        names = [*names, GUARDED_COLUMNS]
+def encode_questions(path: Path, questions: Sequence[Question], texts: Sequence[str]) -> bytes:
+    """Returns the content of a file that has `texts` under the questions' ids, in the format that `path` ends with."""
+    if not is_question_file(path):
+        return encode_lines(path, texts)
 
-    file = io.StringIO()
-    file.write("\ufeff")  # Without this mark, Excel does not read UTF-8.
-    table = csv.DictWriter(file, names, delimiter=delimiter, lineterminator="\n")
-    table.writeheader()
-    table.writerows(written)
-    return file.getvalue().removesuffix("\n")
+    is_vqa_json = file_format(path) == ".json"
+    columns = _VQA_JSON_COLUMNS if is_vqa_json else _TABLE_COLUMNS
+    rows = []
+    for question, text in zip(questions, texts, strict=True):
+        cells = (question.id, _image_to_write(question), text)
+        rows.append({column: cell for column, cell in zip(columns, cells, strict=True) if cell is not None})
 
-
-def _image(question: Question) -> str | None:
-    """A name such as 10.jpg.png would lose a suffix each time that it is read. A translation needs none."""
-    return question.image if question.image and image_name(question.image) == question.image else None
+    if is_vqa_json:
+        return encode_lines(path, [json.dumps({"questions": rows}, ensure_ascii=False)])
+    return encode_table(path, rows, columns)
 
 
-def encoded(path: Path, lines: Iterable[str]) -> bytes:
-    plain = b"".join(f"{line}\n".encode() for line in lines)
-    return compressed(path, plain)
+def _image_to_write(question: Question) -> str | None:
+    """Returns the question's image, unless reading it back would change it. A translation does not need one.
+
+    A name such as 10.jpg.png would lose a suffix each time that it is read.
+    """
+    if question.image and image_name(question.image) == question.image:
+        return question.image
+    return None
 
 
-def for_a_service(path: Path, questions: Sequence[Question]) -> bytes:
-    """Each distinct text once, under the first id that has it. As plain text, a line is an id, a tab and a text."""
-    first = {question.text: question for question in reversed(questions)}
-    firsts = [question for question in questions if question.text and first[question.text] is question]
-    if has_questions(path):
-        return content(path, [replace(question, image=None) for question in firsts], texts(firsts))
-    return encoded(path, (f"{question.id}\t{question.text}" for question in firsts))
+def encode_for_service(path: Path, questions: Sequence[Question]) -> bytes:
+    """Returns the file for an outside translation service: each distinct text once, under the first id that has it.
+
+    In plain text, a line is an id, a tab and a text.
+    """
+    first_question_by_text: dict[str, Question] = {}
+    for question in questions:
+        if question.text:
+            first_question_by_text.setdefault(question.text, question)
+
+    if is_question_file(path):
+        without_images = [replace(question, image=None) for question in first_question_by_text.values()]
+        return encode_questions(path, without_images, list(first_question_by_text))
+    return encode_lines(path, (f"{question.id}\t{text}" for text, question in first_question_by_text.items()))
 
 
-def from_a_service(path: Path, questions: Sequence[Question], source: Path) -> list[str]:
-    """A translation for each question. One that did not come back is empty."""
+def read_from_service(path: Path, questions: Sequence[Question], english_path: Path) -> list[str]:
+    """Returns a translation for each question, from the file that a service gave back. A missing one is empty."""
     english = by_id(questions)
-    back = translations(path, english, source) if has_questions(path) else by_id(_after_ids(path, english, source))
-    if not any(texts(back.values())):
+    if is_question_file(path):
+        translated = translations(path, english, english_path)
+    else:
+        translated = by_id(_read_lines_with_ids(path, english, english_path))
+    if not any(question.text for question in translated.values()):
         raise UserError(f"{path} has no translations. Check that it is the right file.")
-    found = {english[key].text: question.text or "" for key, question in back.items()}
-    return [(back[one.key].text or "") if one.key in back else found.get(one.text, "") for one in questions]
+
+    # The service got each text under one id only.
+    translation_by_english = {english[key].text: question.text for key, question in translated.items()}
+    texts = []
+    for question in questions:
+        if question.key in translated:
+            text = translated[question.key].text
+        else:
+            text = translation_by_english.get(question.text)
+        texts.append(text or "")
+    return texts
 
 
-def _after_ids(path: Path, english: dict[str, Question], source: Path) -> Iterable[Question]:
-    """A service may turn the tab into spaces, and write the id in its language's digits."""
-    for line in _numbered(path, any_lines(path)):
-        if text := (line.text or "").strip():
-            key, _, rest = (text if "\t" in text else "\t".join(text.split(maxsplit=1))).partition("\t")
-            key = re.sub(r"\d", lambda digit: str(int(digit[0])), key.strip())
-            if key not in english:
-                raise UserError(f"{line.place} starts with {key!r}, which is no id of {source}. Put its id back.")
-            yield replace(line, id=key, text=rest.strip())
+def _read_lines_with_ids(path: Path, english: dict[str, Question], english_path: Path) -> Iterator[Question]:
+    """Reads lines of an id and a text. A service may turn the tab into spaces, and write the id in other digits."""
+    for line in _lines_as_questions(path, read_lines(path, split_at_cr=True)):
+        content = (line.text or "").strip()
+        if not content:
+            continue
+        if "\t" not in content:
+            content = "\t".join(content.split(maxsplit=1))
+        key, _, text = content.partition("\t")
+        key = re.sub(r"\d", lambda digit: str(int(digit[0])), key.strip())
+        if key not in english:
+            raise UserError(f"{line.place} starts with {key!r}, which is no id of {english_path}. Put its id back.")
+        yield replace(line, id=key, text=text.strip())

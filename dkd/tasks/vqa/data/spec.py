@@ -1,108 +1,139 @@
-"""Questions and their images as a task's data."""
+"""The VQA task's data: questions, in several languages, and the images that they are about."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from dkd.distributed.workers import Workers
-from dkd.errors import UserError
+from dkd.api import DataSpec, Record, Splits, UserError
 from dkd.images.features import RegionWriter
-from dkd.io.download import DownloadError, get_corpus
+from dkd.io.download import DownloadError
 from dkd.reporting.progress import log
-from dkd.sdk.data import DataSpec, Record, Splits
+from dkd.sdk.workers import Workers
 from dkd.tasks.vqa.data import generate, public
-from dkd.tasks.vqa.data.columns import RegionsColumn, TextColumn, describe
+from dkd.tasks.vqa.data.columns import RegionsColumn, TextColumn, question_record
 from dkd.tasks.vqa.data.generated import GeneratedCorpus
 from dkd.tasks.vqa.recipe import TRAIN, VALIDATION, VqaRecipe
 
 
 class VqaData(DataSpec):
+    """Fetches, generates and reads a recipe's questions. A record is one image with all of its questions."""
+
     def __init__(self, recipe: VqaRecipe, cache_folder: Callable[[], Path]) -> None:
-        self.recipe, data = recipe, recipe.data
-        self.splits = Splits(TRAIN, VALIDATION, (data.test_name,) if data.test else ())
+        data = recipe.data
+        self.recipe = recipe
+        self.splits = Splits(TRAIN, VALIDATION, tests=(data.test_name,) if data.test else ())
         self.corpus = GeneratedCorpus(data, recipe.translate, recipe.codemix, cache_folder)
         self.regions = RegionsColumn(recipe, self.corpus)
-        self._writer: RegionWriter | None = None
+        self._region_writer: RegionWriter | None = None
 
     def files(self) -> list[Path]:
-        return [*self._own_files(), *generate.inputs(self.corpus)]
+        return [*self._corpus_files(), *generate.model_folders(self.corpus)]
 
-    def _own_files(self) -> list[Path]:
+    def _corpus_files(self) -> list[Path]:
+        """Returns the English questions' files and the images' files, and refuses any that is missing."""
         data = self.recipe.data
-        names = [*data.train, *data.validation, *data.test, *(data.regions or [data.images])]
-        return list(map(self.corpus.file, names))
+        names = [*data.train, *data.validation, *data.test, *data.image_files]
+        return [self.corpus.file(name) for name in names]
 
     def fetch(self) -> None:
         data = self.recipe.data
         self.regions.generate_sample()
-        self._get([*data.train, *data.test, *(data.regions or [data.images])[: data.corpus == "xgqa"]], data.corpus)
-        generate.fetch(self.corpus)
-        if any(Path(name).parent.name == public.COCO_FEATURES for name in data.regions):  # Large, so after the checks.
-            self._get(data.regions, public.COCO_FEATURES)
-        self._own_files()
 
-    def _get(self, files: list[str], name: str | None) -> None:
-        if self.recipe.data.root is None and name in public.CORPORA and not all(map(self.corpus.find, files)):
-            try:
-                get_corpus(name, public.CORPORA[name], self.corpus.root.parent / name)
-            except DownloadError as error:
-                raise UserError(
-                    f"{error}\nIf you have a copy of {name}, add data.root=DIR. To try dkd with no download, "
-                    "run `dkd run vqa/smoke`."
-                ) from None
+        names = [*data.train, *data.test]
+        if data.corpus == "xgqa":
+            names.append(data.image_files[0])
+        self._download_if_missing(names, data.corpus)
+        generate.fetch_tools(self.corpus)
+
+        # COCO's features are large, so they come after all that might still be refused.
+        if any(Path(name).parent.name == public.COCO_FEATURES for name in data.regions):
+            self._download_if_missing(data.regions, public.COCO_FEATURES)
+        self._corpus_files()
+
+    def _download_if_missing(self, file_names: list[str], corpus_name: str | None) -> None:
+        """Downloads a public corpus if any of these files of it is missing. The user's `data.root` is left alone."""
+        if self.recipe.data.root is not None or corpus_name not in public.CORPORA:
+            return
+        if all(self.corpus.find(name) for name in file_names):
+            return
+        try:
+            public.CORPORA[corpus_name].fetch(corpus_name, self.corpus.root.parent / corpus_name)
+        except DownloadError as error:
+            raise UserError(
+                f"{error}\nIf you have a copy of {corpus_name}, add data.root=DIR. To try dkd with no download, "
+                "run `dkd run vqa/smoke`."
+            ) from None
 
     def check_columns(self) -> None:
         self.corpus.check_columns(needs_answers=not self.recipe.has_pseudo_labels)
 
     def sizes(self) -> dict[str, int]:
+        """Returns each split's number of questions. It reads every file first, so that a fault in one is refused."""
         if not self.corpus.is_here():
             return {}
+
         if not self.recipe.teacher_adds_answers:
             self.corpus.answers()
         self.regions.check_photographs()
-        for language in self.corpus.foreign:
-            for split in () if self.corpus.sides(language) else self.corpus.splits:
-                self.corpus.texts(language, split)
+        for language in self.corpus.foreign_languages:
+            if not self.corpus.sides_to_generate(language):
+                for split in self.corpus.splits:
+                    self.corpus.texts(language, split)
+
         return {split: sum(map(len, images.values())) for split, images in self.corpus.splits.items()}
 
-    def generate(self, workers: Any) -> None:
-        workers = Workers(workers.ranks)  # Until the pipeline and this class have both moved to dkd.sdk.workers.
-        workers.ranks.on_main(self._check_photographs_before_generating)
+    def generate(self, workers: Workers) -> None:
+        workers.run_on_main(self._check_photographs_before_generating)
         generate.generate_missing(self.corpus, workers)
 
     def _check_photographs_before_generating(self) -> None:
-        if any(not self.corpus.folder(language).exists() for language in self.corpus.to_generate()):
+        """Refuses a missing or broken photograph now, and not after hours of translating."""
+        languages = self.corpus.languages_to_generate()
+        if not all(self.corpus.generated_folder(language).exists() for language in languages):
             self.regions.check_photographs(opening=True)
 
     def read(self, split: str) -> Iterator[Record]:
-        asked = {record["image"]: record for record in self.references(split)}
-        kind = dict(self.regions.kind_for([split]))
-        return (asked[found["image"]] | {"found": found, "kind": kind} for found in self.regions.read(split))
+        """Returns the `references` in the images' order, each with what `load_inputs` needs to find its regions."""
+        record_by_image = {record["image"]: record for record in self.references(split)}
+        feature_kind = dict(self.regions.kind_for([split]))
+        return (
+            record_by_image[image_record["image"]] | {"found": image_record, "kind": feature_kind}
+            for image_record in self.regions.read(split)
+        )
 
     def references(self, split: str) -> Iterator[Record]:
         if split not in self.corpus.splits:
             raise UserError(f"There is no split {split}. Choose from: {', '.join(self.corpus.splits)}.")
-        texts = [TextColumn(self.corpus, language).reader(split) for language in self.recipe.data.scored]
+
+        languages = self.recipe.data.scored
+        text_readers = [TextColumn(self.corpus, language).reader(split) for language in languages]
         if split == self.recipe.data.test_name:
-            self.warn_untested([one for one in self.recipe.data.scored if not self.corpus.texts(one, split)])
+            self.warn_untested([language for language in languages if not self.corpus.texts(language, split)])
+
         for image, questions in self.corpus.splits[split].items():
-            record: Record = {"image": image, "questions": list(map(describe, questions)), "split": split}
-            for text in texts:
-                record |= text(record, Counter()).record
+            question_records = [question_record(question) for question in questions]
+            record: Record = {"image": image, "questions": question_records, "split": split}
+            for read_texts in text_readers:
+                record |= read_texts(record, Counter()).record
             yield record
 
     def load_inputs(self, records: list[Record], device: torch.device) -> list[Record]:
-        self._writer = self._writer or RegionWriter(self.regions.regions.loader(device))
-        samples = filter(None, self._writer.process([record.pop("found") for record in records], Counter()))
-        return [
-            record | sample.record | {name: one.astype(self.recipe.cache.dtype) for name, one in sample.arrays.items()}
-            for record, sample in zip(records, samples, strict=True)
-        ]
+        """Adds each image's regions, rounded to the type that a cache would store them in."""
+        if self._region_writer is None:
+            self._region_writer = RegionWriter(self.regions.regions.loader(device))
+        image_records = [record.pop("found") for record in records]
+        samples = filter(None, self._region_writer.process(image_records, Counter()))
+
+        loaded_records = []
+        for record, sample in zip(records, samples, strict=True):
+            arrays = {name: array.astype(self.recipe.cache.dtype) for name, array in sample.arrays.items()}
+            loaded_records.append(record | sample.record | arrays)
+        return loaded_records
 
     def warn_untested(self, languages: list[str]) -> None:
+        """Warns that these languages have no test questions."""
         for language in languages:
             path = self.corpus.root / self.recipe.data.test_translations.replace("{language}", language)
             log.warning(f"{language} is left out of the test's scores and averages: there are no questions in {path}.")
