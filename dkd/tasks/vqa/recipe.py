@@ -1,99 +1,82 @@
-"""The recipe keys of the VQA task."""
+"""The recipe keys of the VQA task. Each key's docstring is its description in the manual."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from dkd.api import BaseRecipe, BaseTrain, Count, Folder, Name, Positive, Section, SplitName, Weight, Whole
 from dkd.codemix.settings import Codemix, Translate
-from dkd.config import recipe as base
-from dkd.config.recipe import (
-    LAYOUT,
-    RESNET,
-    SEEDED,
-    Count,
-    Folder,
-    Fraction,
-    Language,
-    Name,
-    Positive,
-    Section,
-    Weight,
-    Whole,
-)
+from dkd.config.recipe import LAYOUT, SEEDED, Fraction, Language
+from dkd.config.recipe import Cache as BaseCache
+from dkd.config.recipe import Data as BaseData
+from dkd.images.model_names import RESNET
 from dkd.tasks.vqa.data.questions.column_names import Role
 from dkd.tasks.vqa.data.questions.languages import ENGLISH
 
-TRAIN, VALIDATION = "train", "val"
+# The names of two splits. The third is named by `data.test_name`.
+TRAIN = "train"
+VALIDATION = "val"
+
 PSEUDO_LABELLED = "accuracy_with_pseudo_labels"
 """The score that takes the teacher's answer for the gold one, where a question has none."""
-Architecture = Literal["lxmert", "visualbert", "vl-bert", "blip"]
-Pattern = Annotated[str, Field(pattern=r"\{language\}")]
 TEACHER_LAYOUT = frozenset(f"teacher.{key}" for key in LAYOUT)
-"""The keys of the teacher's training that do not make it another teacher."""
+"""The keys that say how the teacher's training is spread over devices. They do not make it another teacher."""
+
+Architecture = Literal["lxmert", "visualbert", "vl-bert", "blip"]
+LanguagePattern = Annotated[str, Field(pattern=r"\{language\}")]
+"""A file's name, in which `{language}` stands for a language's code."""
+_DEFAULT_TEACHER_EPOCHS = 4
 
 
-class VqaDataConfig(base.Data):
+class VqaDataConfig(BaseData):
+    """The keys under `data`."""
+
     corpus: Literal["sample", "xgqa", "vqa1", "vqa2"] | None = None
-    """Where `data.root` is unset: `sample`, `xgqa`, `vqa1` or `vqa2`, which dkd gets and keeps under `data/`."""
+    """The corpus that dkd gets and keeps under `data/` if `data.root` is unset: `sample`, `xgqa`, `vqa1` or `vqa2`."""
     train: list[Name] = Field(default=["train.en.jsonl"], min_length=1)
-    """The training questions, with any annotation files. Like all files here: from the root, gzipped or not."""
+    """The training questions' files, with any annotations. Every file is under `data.root`, and may be gzipped."""
     test: list[Name] = Field(default=["test.en.jsonl"])
-    """The same for the test set; `[]` for none."""
+    """The test questions' files, with any annotations. `[]` means that there is no test set."""
     validation: list[Name] = Field(default=[])
-    """The same for a validation set of your own. Empty: `holdout` takes one from the training questions."""
+    """The files of a validation set of your own. Empty: `data.holdout` takes one from the training questions."""
     split_by: Literal["image", "question"] = "image"
-    """`image`: no split has another's images. `question`: keep the files' own splits, though they share images."""
+    """What two splits must not share. `image`: an image. `question`: only a question, which keeps the files' splits."""
     columns: dict[Role, Name] = Field(default={})
-    """Your files' names for their columns, as `data.columns.image=photo`. See [Your own data](data.md#columns)."""
-    test_name: base.SplitName = "test"
-    """What the test set is called in results and predictions."""
+    """Your names for the columns, as `data.columns.image=photo`. See [Your own data](../guides/data.md#columns)."""
+    test_name: SplitName = "test"
+    """The name of the test set in results and predictions."""
     languages: list[Language] = Field(default=[ENGLISH], min_length=1)
     """The languages, or mixes such as `en-hi`, to train on and to score."""
     zero_shot: list[Language] = Field(default=[])
-    """Languages to score, and not to train on."""
-    train_translations: Pattern = "train.{language}.jsonl"
-    """The training questions in each language but English."""
-    test_translations: Pattern = "test.{language}.jsonl"
-    """The test questions in each language but English."""
-    validation_translations: Pattern | None = None
-    """The questions of `validation` in each language but English. Unset: they are in `train_translations`."""
+    """The languages to score without training on them."""
+    train_translations: LanguagePattern = "train.{language}.jsonl"
+    """The file of the training questions in each language but English."""
+    test_translations: LanguagePattern = "test.{language}.jsonl"
+    """The file of the test questions in each language but English."""
+    validation_translations: LanguagePattern | None = None
+    """The file of `data.validation` in each language but English. Unset: they are in `data.train_translations`."""
     complete: list[Language] = Field(default=[])
-    """Languages whose training file has only some of the questions, and whose others `translate.model` translates."""
+    """The languages whose training file has only some of the questions. `translate.model` translates the others."""
     made: Folder | None = None
-    """Where dkd keeps the questions that it makes for a language with no file. Unset: inside the cache's folder."""
+    """The folder for the questions that dkd generates for a language with no file. Unset: `made/` in the cache."""
     holdout: Annotated[float, Field(gt=0, le=1)] = 0.05
-    """The share of the training images that is held out for validation; at least one."""
+    """The share of the training images that is held out for validation. At least one image is."""
     holdout_from: Name | None = None
-    """A question file. If set, `holdout` is a share of its images, and is drawn from those."""
+    """A question file. If it is set, only its images are held out, and `data.holdout` is a share of those."""
     regions: list[Name] = Field(default=[])
-    """Bottom-up TSV files, or one folder that `dkd data features` wrote. Empty: compute them from `images`."""
+    """Stored features: bottom-up TSV files, or a folder from `dkd data features`. Empty: extract from `data.images`."""
     regions_kind: Name = "bottom-up"
-    """What made the TSV files' features. A student answers only from features of its own kind."""
+    """A name for what made the TSV files' features. A student answers only from features of its own kind."""
     images: Name = "images"
     """The folder of photographs. A question names one by its id, or by its path in this folder."""
     extractor: Name = RESNET
-    """A ResNet for a grid of regions, or a DETR for its objects; or `seeded`. A `blip` student has its own."""
+    """The model that finds regions: a ResNet for a grid, a DETR for objects, or `seeded`. `blip` has its own."""
     answers: Name | None = None
-    """The answer list: a JSON list, a JSON object of places, or a line each. Unset: see [Teachers](vqa.md#teachers)."""
+    """A file of answers: a JSON list or index, or a line each. Unset: see [Teachers](../guides/vqa.md#teachers)."""
     answer_count: Count = 1
-    """Without that file: how many training questions must have an answer for it to be listed."""
+    """The fewest training questions that must have an answer for it to be listed, if `data.answers` is unset."""
     max_words: Count = 20
-    """A longer question is cut to this many words, and counted."""
-
-    @property
-    def scored(self) -> list[str]:
-        return [*self.languages, *self.zero_shot]
-
-    @property
-    def image_files(self) -> list[str]:
-        """The files of stored regions, or else the folder of photographs."""
-        return self.regions or [self.images]
-
-    def score_names(self, languages: list[str] | None = None) -> list[str]:
-        """The validation scores that these languages give; by default all that are scored."""
-        languages = self.scored if languages is None else languages
-        outside = ["accuracy_outside_english"] if languages != [ENGLISH] else []
-        return ["accuracy_trained", "accuracy", *outside, *(f"by_language.{one}.accuracy" for one in languages)]
+    """The most words in a question. A longer one is cut, and counted."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -105,45 +88,75 @@ class VqaDataConfig(base.Data):
             raise ValueError("data.holdout_from has no effect beside data.validation; set one of them")
         if self.validation_translations and not self.validation:
             raise ValueError("data.validation_translations needs data.validation")
-        if twice := [language for language in self.scored if self.scored.count(language) > 1]:
-            raise ValueError(f"{twice[0]} is listed twice in data.languages and data.zero_shot")
+        for language in self.scored:
+            if self.scored.count(language) > 1:
+                raise ValueError(f"{language} is listed twice in data.languages and data.zero_shot")
         return self
 
+    @property
+    def scored(self) -> list[str]:
+        """The languages that are scored: those that are trained on, and then the zero-shot ones."""
+        return [*self.languages, *self.zero_shot]
 
-class VqaCacheConfig(base.Cache):
+    @property
+    def image_files(self) -> list[str]:
+        """The files of stored regions, or else the folder of photographs."""
+        return self.regions or [self.images]
+
+    def score_names(self, languages: list[str] | None = None) -> list[str]:
+        """Returns the names of the validation scores that these languages give. By default, all scored ones count."""
+        if languages is None:
+            languages = self.scored
+        names = ["accuracy_trained", "accuracy"]
+        if languages != [ENGLISH]:
+            names.append("accuracy_outside_english")
+        return names + [f"by_language.{language}.accuracy" for language in languages]
+
+
+class VqaCacheConfig(BaseCache):
+    """The keys under `cache`."""
+
     shard_size: Count = 128
-    """Images in each shard."""
+    """The number of images in each shard."""
     text_states: bool = False
     """Store the output of the student's text encoder too, so that training never runs it. It must be wholly frozen."""
 
 
-class VqaTrainConfig(base.Train):
+class VqaTrainConfig(BaseTrain):
+    """The keys under `train`."""
+
     batch_size: Count = 32
-    """Examples in the global batch. An example is one question in one language."""
+    """The number of examples in the global batch. An example is one question in one language."""
     examples_per_image: Count = 4
-    """The most examples in a batch that share an image. Sharing saves work, and too much harms learning."""
+    """The most examples in a batch that share an image. Sharing saves work, and too much of it harms learning."""
 
 
 class TeacherTrain(VqaTrainConfig):
+    """The keys under `teacher.train`. Unlike a student's, this training has a default length."""
+
     @model_validator(mode="before")
     @classmethod
-    def _four_epochs(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return values if values.get("steps") or values.get("epochs") else values | {"epochs": 4}
+    def _set_default_length(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if values.get("steps") or values.get("epochs"):
+            return values
+        return values | {"epochs": _DEFAULT_TEACHER_EPOCHS}
 
 
 class SeededLxmert(Section):
+    """The keys under `teacher.seeded`, which give the shape of a random LXMERT."""
+
     width: Count = 768
-    """Of the random LXMERT that `teacher.model=seeded` builds."""
+    """The hidden size of the random LXMERT that `teacher.model=seeded` builds."""
     heads: Count = 12
-    """Its attention heads."""
+    """The number of attention heads in each layer."""
     feed_forward: Count = 3072
-    """The inner size of its feed-forward blocks."""
+    """The inner size of each feed-forward block."""
     language_layers: Whole = 9
-    """Layers of its language encoder."""
+    """The number of layers in the language encoder."""
     object_layers: Whole = 5
-    """Layers of its object encoder."""
+    """The number of layers in the object encoder."""
     cross_layers: Count = 5
-    """Its cross-modal layers."""
+    """The number of cross-modal layers."""
     pretrained_embedding: bool = True
     """Start from the embedding of `teacher.tokenizer`, where that is set, projected by PCA."""
 
@@ -155,66 +168,72 @@ class SeededLxmert(Section):
 
 
 class VqaTeacherConfig(Section):
+    """The keys under `teacher`."""
+
     model: Name = "unc-nlp/lxmert-base-uncased"
     """An LXMERT, a BLIP or any image-text-to-text model, by hub name or folder; or `seeded` or `seeded-blip`."""
     tokenizer: Name | None = None
-    """The model whose tokenizer it takes. Unset: its own; a seeded one reads bytes."""
+    """The model whose tokenizer the teacher takes. Unset: its own, and a seeded teacher reads bytes."""
     fine_tune: bool = True
     """Train an LXMERT on the English questions first. Otherwise it is used as it is, like every other teacher."""
     prompt: Annotated[str, Field(pattern=r"\{question\}")] = "{question} Answer with one word or a short phrase."
-    """What an image-text-to-text model is asked."""
+    """The prompt of an image-text-to-text model, in which `{question}` stands for the question."""
     check_accuracy: bool = True
     """Stop if an unchanged teacher scores as if the answers' language or list, or the features, were wrong."""
     output: Folder | None = None
-    """The folder of that run. Unset: inside the cache's, named after the teacher's settings."""
+    """The folder of the run that fine-tunes the teacher. Unset: inside the cache, named after its settings."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 1
-    """Seeds the teacher and its training, so that students of any `seed` share it."""
+    """The seed of the teacher and of its training. Students of any `seed` therefore share one teacher."""
     dropout: Fraction = 0.1
-    """Dropout in that training."""
+    """The dropout rate in the teacher's fine-tuning."""
     answer_embedding: Name | None = None
-    """As `student.answer_embedding`, for that training."""
+    """The text encoder that starts the teacher's answer head, as `student.answer_embedding` does the student's."""
     precision: Literal["fp32", "bf16"] = "fp32"
-    """What the teacher computes in for the cache."""
+    """The precision in which the teacher computes the cache: `fp32` or `bf16`."""
     batch_size: Count = 256
-    """Questions in each of a rank's batches, in the cache job."""
+    """The number of questions in each of a rank's batches, in the cache job."""
     seeded: SeededLxmert = SeededLxmert()
     train: TeacherTrain = TeacherTrain()
 
 
 class BlipStudentConfig(Section):
+    """The keys under `student.blip`."""
+
     bridge_width: Count = 512
-    """Of the transformer layer between the text encoder and BLIP's layers."""
+    """The hidden size of the bridge, which is a transformer layer between the text encoder and BLIP's layers."""
     bridge_steps: Whole = 750
-    """Steps in which the bridge first learns BLIP's word embeddings from English text, in the cache job."""
+    """The steps in which the bridge first learns BLIP's word embeddings from English text, in the cache job."""
     layers: Count | None = None
-    """Keep only so many of the question encoder's layers, evenly spaced. Unset: all."""
+    """Keep only this many of the question encoder's layers, evenly spaced. Unset: all."""
     layers_trained: Whole = 0
-    """How many of its top layers train."""
+    """The number of the question encoder's top layers that train."""
     decoder_layers: Count | None = None
-    """Keep only so many of the answer decoder's layers, evenly spaced. Unset: all."""
+    """Keep only this many of the answer decoder's layers, evenly spaced. Unset: all."""
     decoder_layers_trained: Whole = 0
-    """How many of its top layers train."""
+    """The number of the answer decoder's top layers that train."""
     patch_grid: Count | None = None
-    """Average the patches into a grid with so many on a side. Unset: BLIP's own 24."""
+    """Average the image's patches into a grid with this many on a side. Unset: BLIP's own 24."""
 
 
 class VqaStudentConfig(Section):
+    """The keys under `student`."""
+
     architecture: Architecture = "lxmert"
-    """`lxmert`; `blip`, with BLIP's own layers; or the baselines `visualbert` and `vl-bert`, on `text_encoder`."""
+    """The network: `lxmert`; `blip`, with BLIP's own layers; or the baselines `visualbert` and `vl-bert`."""
     checkpoint: Name | None = None
     """A BLIP to start from in place of the teacher; or a VisualBERT or a VL-BERT's file, made from `text_encoder`."""
     start: Literal["objects", "base"] = "objects"
-    """`objects`: the teacher's object encoder, and new cross-modal layers and head. `base`: all of `teacher.model`."""
+    """What an LXMERT starts from. `objects`: only the teacher's object encoder. `base`: all of `teacher.model`."""
     text_encoder: Name | None = "google-bert/bert-base-multilingual-cased"
-    """A BERT, DistilBERT, RoBERTa or XLM-R; or `seeded`. `null`: LXMERT's own, which needs `start=base`."""
+    """A BERT, DistilBERT, RoBERTa or XLM-R; or `seeded`. `null` keeps LXMERT's own, and needs `start=base`."""
     text_layers: Count | None = None
-    """Keep only the first so many of its layers. Unset: all."""
+    """Keep only this many of the text encoder's first layers. Unset: all."""
     text_layers_trained: Whole | None = 4
-    """How many of its top layers train. `null`: all, and the embedding."""
+    """The number of the text encoder's top layers that train. `null`: all of them, and the embedding."""
     object_layers_trained: Whole | None = 2
-    """The same for the object encoder."""
+    """The number of the object encoder's top layers that train. `null`: the whole encoder."""
     dropout: Fraction = 0.1
-    """On the states and the attention of every layer that trains."""
+    """The dropout rate on the hidden states and the attention of every layer that trains."""
     answer_embedding: Name | None = None
     """A text encoder whose embedding of each answer's words starts the head's last layer. It helps with little data."""
     blip: BlipStudentConfig = BlipStudentConfig()
@@ -225,12 +244,15 @@ class VqaStudentConfig(Section):
             raise ValueError("student.text_encoder=null needs student.start=base, and student.text_layers unset")
         if self.architecture != "lxmert" and self.text_encoder is None:
             raise ValueError(f"student.architecture={self.architecture} needs a BERT as student.text_encoder")
+
         if self.architecture == "blip":
             if self.answer_embedding:
                 raise ValueError("a blip student's head starts from BLIP's own. Leave student.answer_embedding unset")
-        elif self.blip != BlipStudentConfig():
+            return self
+
+        if self.blip != BlipStudentConfig():
             raise ValueError("the keys under student.blip need student.architecture=blip")
-        elif self.checkpoint and (not self.is_single_stream or self.text_layers):
+        if self.checkpoint and (not self.is_single_stream or self.text_layers):
             raise ValueError(
                 "student.checkpoint needs student.architecture=visualbert or vl-bert with student.text_layers unset, "
                 "or blip"
@@ -244,27 +266,29 @@ class VqaStudentConfig(Section):
 
     @property
     def starts_from(self) -> str | None:
-        """`start`, which says something only of an LXMERT."""
+        """The value of `start` for an LXMERT, and None for the other architectures, which ignore that key."""
         return self.start if self.architecture == "lxmert" else None
 
 
 class VqaLossConfig(Section):
+    """The keys under `loss`."""
+
     cls: Weight = 1
-    """The weight of the MSE of the CLS states."""
+    """The weight of the MSE between the student's and the teacher's CLS states."""
     object: Weight = 1
-    """The weight of the MSE of the CLS token's raw scores for the regions."""
+    """The weight of the MSE between their CLS tokens' raw attention scores for the regions."""
     pred: Weight = 1
     """The weight of the loss against the teacher's answer probabilities."""
     nll: Weight = 1
     """The weight of the loss against the gold scores."""
     cls_layers: list[Count] = Field(default=[1, 4])
-    """The cross-modal layers of `cls`, counted from 1; `[]` is all."""
+    """The cross-modal layers that `loss.cls` compares, counted from 1. `[]` means all."""
     cls_heads: list[Count] = Field(default=[1, 4, 5])
-    """Its heads. Head j is the j-th slice of the state."""
+    """The heads that `loss.cls` compares, counted from 1. Head j is the j-th slice of the state. `[]` means all."""
     object_layers: list[Count] = Field(default=[])
-    """The cross-modal layers of `object`."""
+    """The cross-modal layers that `loss.object` compares, counted from 1. `[]` means all."""
     object_heads: list[Count] = Field(default=[])
-    """Its heads."""
+    """The heads that `loss.object` compares, counted from 1. `[]` means all."""
     languages: dict[Language, Positive] = Field(default={})
     """A weight for all the terms of a language's examples, as `loss.languages.de=2`. Any other language has 1."""
 
@@ -275,27 +299,57 @@ class VqaLossConfig(Section):
         return self
 
     def weights(self) -> dict[str, float]:
-        return {term: weight for term in ("cls", "object", "pred", "nll") if (weight := getattr(self, term))}
+        """Returns the weight of each term that is on."""
+        weights = {"cls": self.cls, "object": self.object, "pred": self.pred, "nll": self.nll}
+        return {term: weight for term, weight in weights.items() if weight}
 
     def refuse_out_of_range(self, layers: int, heads: int) -> None:
-        for term in {"cls", "object"} & self.weights().keys():
-            for kind, last in (("layers", layers), ("heads", heads)):
-                if max(chosen := getattr(self, f"{term}_{kind}"), default=0) > last:
-                    raise ValueError(
-                        f"loss.{term}_{kind} has {max(chosen)}, and the teacher has {last} cross-modal {kind}. "
-                        f"Choose from 1 to {last}"
-                    )
+        """Raises `ValueError` if a term that is on names a layer or a head beyond the teacher's numbers of them."""
+        if self.cls:
+            _check_choice("cls", "layers", self.cls_layers, layers)
+            _check_choice("cls", "heads", self.cls_heads, heads)
+        if self.object:
+            _check_choice("object", "layers", self.object_layers, layers)
+            _check_choice("object", "heads", self.object_heads, heads)
 
 
-class VqaRecipe(base.Recipe):
+def _check_choice(term: str, kind: str, chosen: list[int], available: int) -> None:
+    if max(chosen, default=0) > available:
+        raise ValueError(
+            f"loss.{term}_{kind} has {max(chosen)}, and the teacher has {available} cross-modal {kind}. "
+            f"Choose from 1 to {available}"
+        )
+
+
+_DATA_KEYS_THAT_ONLY_FEED_THE_CACHE = (
+    "corpus",
+    "train",
+    "validation",
+    "test",
+    "train_translations",
+    "validation_translations",
+    "test_translations",
+    "complete",
+    "made",
+    "holdout_from",
+    "regions",
+    "images",
+    "extractor",
+    "answers",
+)
+"""A run may resume with other values of these, since the cache's fingerprint shows whether the data is the same."""
+
+
+class VqaRecipe(BaseRecipe):
+    """A recipe that has `task: vqa`."""
+
     RESUMABLE = (
-        base.Recipe.RESUMABLE
-        | {f"data.{key}" for key in ("corpus", "train", "test", "train_translations", "test_translations")}
-        | {f"data.{key}" for key in ("holdout_from", "regions", "images", "extractor", "answers", "complete", "made")}
+        BaseRecipe.RESUMABLE
+        | {f"data.{key}" for key in _DATA_KEYS_THAT_ONLY_FEED_THE_CACHE}
         | {f"translate.{key}" for key in Translate.model_fields}
         | {f"codemix.{key}" for key in Codemix.model_fields}
-        | {"data.validation", "data.validation_translations"}
-        | {"teacher.output", "teacher.batch_size", "teacher.check_accuracy", *TEACHER_LAYOUT}
+        | {"teacher.output", "teacher.batch_size", "teacher.check_accuracy"}
+        | TEACHER_LAYOUT
     )
 
     data: VqaDataConfig
@@ -308,14 +362,24 @@ class VqaRecipe(base.Recipe):
     train: VqaTrainConfig
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
-        if strangers := [language for language in self.loss.languages if language not in self.data.languages]:
-            raise ValueError(f"loss.languages has {strangers[0]}, which is not in data.languages")
+    def _check_languages(self) -> Self:
+        for language in self.loss.languages:
+            if language not in self.data.languages:
+                raise ValueError(f"loss.languages has {language}, which is not in data.languages")
+
         if self.data.complete and not self.translate.model:
             raise ValueError("data.complete needs a translate.model. Set one, or set data.complete=[]")
-        if mixes := [language for language in self.data.complete if language.partition("-")[0] == ENGLISH]:
-            raise ValueError(f"data.complete has {mixes[0]}, which is not translated. List the other language of a mix")
-        if self.cache.text_states and (self.student.text_encoder is None or self.student.text_layers_trained != 0):
+        for language in self.data.complete:
+            if language.partition("-")[0] == ENGLISH:
+                raise ValueError(
+                    f"data.complete has {language}, which is not translated. List the other language of a mix"
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _check_student(self) -> Self:
+        has_frozen_text_encoder = self.student.text_encoder is not None and self.student.text_layers_trained == 0
+        if self.cache.text_states and not has_frozen_text_encoder:
             raise ValueError(
                 "cache.text_states needs a student.text_encoder with student.text_layers_trained=0. To train its "
                 "layers, set cache.text_states=false"
@@ -331,12 +395,14 @@ class VqaRecipe(base.Recipe):
 
     @model_validator(mode="after")
     def _check_blip(self) -> Self:
-        if self.blip and (self.cache.text_states or self.data.extractor != RESNET):
+        if self.blip is None:
+            return self
+        if self.cache.text_states or self.data.extractor != RESNET:
             raise ValueError(
                 "a blip student has BLIP's image encoder, and reads two layers of its text encoder. Leave "
                 "data.extractor and cache.text_states unset, or start from the recipe vqa/photos"
             )
-        if self.blip not in (None, self.teacher.model) and (self.loss.cls or self.loss.object):
+        if self.blip != self.teacher.model and (self.loss.cls or self.loss.object):
             raise ValueError(
                 "loss.cls and loss.object compare the teacher's layers with the student's copy of them. Set both to 0, "
                 "or leave student.checkpoint unset"
@@ -345,28 +411,32 @@ class VqaRecipe(base.Recipe):
 
     @property
     def blip(self) -> str | None:
-        """The BLIP that the student inherits its layers from."""
-        return self.student.checkpoint or self.teacher.model if self.student.architecture == "blip" else None
+        """The BLIP that the student inherits its layers from, or None for any other architecture."""
+        if self.student.architecture != "blip":
+            return None
+        return self.student.checkpoint or self.teacher.model
 
     @property
     def extractor(self) -> str:
+        """The model that turns a photograph into regions."""
         return self.blip or self.data.extractor
 
     @property
+    def needs_teacher(self) -> bool:
+        """Whether the student uses the teacher, for its object encoder or for a distillation term."""
+        return self.student.starts_from == "objects" or self.loss.weights().keys() != {"nll"}
+
+    @property
     def teacher_adds_answers(self) -> bool:
-        """To the answer list. It does so for a baseline too, which then has the same list."""
+        """Whether the teacher's answers join the answer list. They do for a baseline too, which gets the same list."""
         return self.train.metric == PSEUDO_LABELLED and not (self.data.answers or self.teacher.fine_tune)
 
     @property
     def has_pseudo_labels(self) -> bool:
-        """Whether validation has the teacher's answers."""
+        """Whether validation takes the teacher's answer where a question has no gold one."""
         return self.train.metric == PSEUDO_LABELLED and self.needs_teacher
 
     def affects_evaluation(self, key: str) -> bool:
-        if key in ("data.answers", "data.answer_count"):  # The export has its own list.
+        if key in ("data.answers", "data.answer_count"):  # The export has its own answer list.
             return False
         return key in ("train.precision", "cache.dtype") or super().affects_evaluation(key)
-
-    @property
-    def needs_teacher(self) -> bool:
-        return self.student.starts_from == "objects" or self.loss.weights().keys() != {"nll"}

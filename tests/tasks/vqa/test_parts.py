@@ -13,19 +13,22 @@ from tests.conftest import column, contents, dkd, flip_byte, metrics
 from tests.tasks.vqa.projects import PLAIN
 
 
-def counts(project, part, split="train"):
-    return read_manifest(project.cache / part).splits[split].counts
+def counts(project, column_name, split="train"):
+    """Returns what the cache job counted in one split of a column."""
+    return read_manifest(project.cache / column_name).splits[split].counts
 
 
-def stamps(folder):
-    return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+def modification_times(folder):
+    """Returns the time at which each file in the folder was last written, apart from its locks."""
+    files = [path for path in folder.rglob("*") if path.is_file() and path.name != ".lock"]
+    return {path: path.stat().st_mtime_ns for path in files}
 
 
 def test_adding_a_language_rewrites_nothing_and_leaves_a_run_alone(trained, finished):
-    before = stamps(trained.cache)
+    before = modification_times(trained.cache)
     trained.write_rows("train.fr.jsonl", [{"id": 80, "question": "De quelle couleur ?"}])
     trained("cache", "data.languages=en,de,fr").ok()
-    after = stamps(trained.cache)
+    after = modification_times(trained.cache)
     assert before.items() <= after.items()
     assert {path.relative_to(trained.cache).parts[0] for path in after.keys() - before.keys()} == {"text.fr"}
     trained("train", "train.steps=61").ok()
@@ -33,10 +36,10 @@ def test_adding_a_language_rewrites_nothing_and_leaves_a_run_alone(trained, fini
 
 
 def test_losses_and_students_share_one_cache(cached):
-    before = stamps(cached.cache)
+    before = modification_times(cached.cache)
     changes = ["seed=2", "loss.cls_layers=1", "loss.object=0", "student.text_layers=1", "data.zero_shot=[]"]
     cached("run", *changes, "train.steps=2").ok()
-    assert stamps(cached.cache) == before
+    assert modification_times(cached.cache) == before
     assert "object" not in metrics(cached.output)[0]
 
 

@@ -87,6 +87,7 @@ def test_the_cache_job_holds_no_more_features_of_a_file_ten_times_as_large(fresh
 
 
 def picture():
+    """Returns a light image with a dark band on its left, which shows whether it was turned."""
     image = Image.new("RGB", (60, 40), (200, 200, 200))
     image.paste((40, 40, 40), (0, 0, 20, 40))
     return image
@@ -171,7 +172,9 @@ def test_a_linked_folder_of_photographs_is_read(fresh, tmp_path):
 
 
 def gradient():
-    return np.add.outer(np.arange(0, 128, 4), np.arange(0, 132, 4)).clip(max=255) * 255 // 252
+    """Returns a 32 × 33 grey image that rises from 0 at the top left to 255 at the bottom right."""
+    ramp = np.add.outer(np.arange(0, 128, 4), np.arange(0, 132, 4))
+    return ramp * 255 // ramp.max()
 
 
 @pytest.mark.parametrize(
@@ -219,10 +222,18 @@ def test_quoted_cells_and_sizes_with_a_decimal_point(tmp_path):
 
 
 def assert_has_regions(path, images):
-    source, wanted = BottomUp([path], "test"), ImageNames(map(str, images))
-    assert source.check(wanted)[1] == set(map(str, images))
-    for image, regions in zip(images, source.loader(torch.device("cpu"))(list(source.find(wanted))), strict=True):
-        assert np.array_equal(regions.features, regions_of(image)[0]) and regions.width == 640
+    """Checks that a TSV file gives back the features that `tsv_row` wrote for these images."""
+    source = BottomUp([path], "test")
+    image_names = ImageNames(map(str, images))
+    _, present_images = source.check(image_names)
+    assert present_images == set(map(str, images))
+
+    load_regions = source.loader(torch.device("cpu"))
+    loaded_regions = load_regions(list(source.find(image_names)))
+    for image, regions in zip(images, loaded_regions, strict=True):
+        features, _ = regions_of(image)
+        assert np.array_equal(regions.features, features)
+        assert regions.width == 640
 
 
 def test_an_iphones_photograph_is_read_upright(tmp_path):

@@ -1,5 +1,9 @@
-"""Turns questions and cached samples into tensors."""
+"""Turns questions and cached samples into tensors.
 
+A sample is one image with all its questions. An example is one of those questions in one language.
+"""
+
+import math
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,249 +14,363 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
+from dkd.api import PaddingCollator, Record, Sample, Shapes
 from dkd.sdk.batching.packed import PackedSize, Packing
-from dkd.sdk.batching.shapes import Shape, Shapes, extended, joined
-from dkd.sdk.data import Record
-from dkd.sdk.student import PaddingCollator
-from dkd.sdk.teacher import Sample
+from dkd.sdk.batching.padding import concatenate_padded
 from dkd.tasks.vqa.data.columns import text_column
 
 TEACHER_ARRAYS = {"cls": "cls", "object": "scores", "pred": "logits"}
-"""The array that each distillation term reads."""
-_ROW_TOKENS, _USUAL_REGIONS = 64, 36
-_TOKENS_AN_IMAGE = 40
-"""The keys and values of BLIP's patches are as much work as so many tokens."""
+"""The name of the cached array that each distillation term reads."""
+
+_ROW_WIDTH = 64
+"""The text encoder's rows have at most this many tokens, unless a single question has more."""
+_USUAL_REGIONS_PER_IMAGE = 36
+_BLIP_TOKENS_PER_IMAGE = 40
+"""The keys and values of BLIP's patches are as much work as this many tokens."""
 
 
-class Text(NamedTuple):
-    """Questions packed side by side in rows, so that a large text encoder computes little padding."""
+class PackedQuestions(NamedTuple):
+    """Tokenized questions in two layouts.
 
-    ids: torch.Tensor
-    """rows × tokens, like `positions` and `owners`."""
-    positions: torch.Tensor
-    owners: torch.Tensor
-    """Each token's question, or -1 for padding."""
-    at: torch.Tensor
-    """Where each token of the questions, end to end, is in the flattened rows."""
+    For the text encoder, several questions share a row, so that this large model computes little padding. For the
+    layers after it, all the questions' tokens lie end to end, as `packing` describes.
+    """
+
+    input_ids: torch.Tensor
+    """rows × width"""
+    position_ids: torch.Tensor
+    """rows × width: each token's position in its own question."""
+    question_indices: torch.Tensor
+    """rows × width: the question that each token belongs to, or -1 for padding."""
+    token_indices: torch.Tensor
+    """tokens: the index in the flattened rows of each of the tokens that lie end to end."""
     packing: Packing
     by_image: Packing | None = None
-    """The same tokens with an image for a sentence, for a network that attends to each image's regions once."""
+    """The same tokens with one sequence for each image, for a network that attends to an image's regions only once."""
 
-    def to(self, device: torch.device) -> "Text":
-        return Text._make(None if one is None else one.to(device) for one in self)
+    def to(self, device: torch.device) -> "PackedQuestions":
+        return PackedQuestions._make(None if value is None else value.to(device) for value in self)
 
-    def grouped(self, images: np.ndarray, size: PackedSize | None = None) -> "Text":
-        """`images` has each question's, in rising order."""
-        lengths = self.packing.is_token[: len(images)].sum(dim=1).numpy()
-        return self._replace(by_image=Packing.of(np.bincount(images, lengths).astype(int), size))
+    def grouped_by_image(self, question_images: np.ndarray, size: PackedSize | None = None) -> "PackedQuestions":
+        """Returns a copy that has `by_image`. `question_images` has each question's image, in rising order."""
+        question_lengths = self.packing.is_token[: len(question_images)].sum(dim=1).numpy()
+        image_lengths = np.bincount(question_images, weights=question_lengths).astype(int)
+        return self._replace(by_image=Packing.of(image_lengths, size))
+
+    ids = property(lambda self: self.input_ids)  # OLD
+    positions = property(lambda self: self.position_ids)  # OLD
+    owners = property(lambda self: self.question_indices)  # OLD
+    at = property(lambda self: self.token_indices)  # OLD
+    grouped = grouped_by_image  # OLD
 
 
 class QuestionBatch(NamedTuple):
+    """A training batch. Each of its questions is an example, and several of them may be about one image."""
+
     features: torch.Tensor
-    """images × regions × size"""
+    """images × regions × feature size"""
     boxes: torch.Tensor
-    images: torch.Tensor
-    """Each example's image."""
-    text: Text
+    """images × regions × 4"""
+    question_images: torch.Tensor
+    """questions: the index of each question's image."""
+    text: PackedQuestions
     weights: dict[str, torch.Tensor]
-    """For each loss term, each example's: that of its language, or 0 where it has nothing to aim at."""
+    """Each question's weight in each loss term: that of its language, or 0 where the term has no target for it."""
     targets: dict[str, torch.Tensor]
-    """What each loss term aims at, by example."""
+    """Each loss term's targets, with the questions along the first axis."""
     states: torch.Tensor | None
-    """rows × tokens × width: the text encoder's output, where the cache has it."""
+    """rows × width × hidden size: the text encoder's output, if the cache has it."""
+
+    images = property(lambda self: self.question_images)  # OLD
 
 
 class Example(NamedTuple):
-    question: int
-    """Its place among the image's."""
+    """One question in one language."""
+
+    question_index: int
+    """The question's index among those of its image."""
     language: str
     text: str
 
+    question = property(lambda self: self.question_index)  # OLD
+
+
+def examples_of(record: Record, languages: Iterable[str]) -> list[Example]:
+    """Returns an image's examples, language by language. A language may lack some of the questions."""
+    image_examples = []
+    for language in languages:
+        for question_index, text in enumerate(record[text_column(language)]):
+            if text is not None:
+                image_examples.append(Example(question_index, language, text))
+    return image_examples
+
 
 def states_field(language: str) -> str:
-    """An image's questions end to end, as tokens × width."""
+    """Returns the name of the array with the text states of an image's questions: tokens × hidden size, end to end."""
     return f"states_{language}"
 
 
-def examples(record: Record, languages: Iterable[str]) -> list[Example]:
-    return [
-        Example(question, language, text)
-        for language in languages
-        for question, text in enumerate(record[text_column(language)])
-        if text is not None
-    ]
+def stack_padded(arrays: Iterable[np.ndarray], length: int | None = None) -> torch.Tensor:
+    """Stacks arrays along a new first axis, and appends zeros up to `length` if that is given."""
+    rows = [array[None] for array in arrays]
+    return concatenate_padded(rows, length or len(rows))
 
 
-class TextSize(NamedTuple):
-    words: PackedSize
-    rows: int
-    width: int
-    """Of the text encoder's rows."""
+class _RowLayout(NamedTuple):
+    """Says where each question goes in the text encoder's rows."""
 
-
-class _Layout(NamedTuple):
     rows: np.ndarray
-    """Each question's, like `starts`."""
+    """questions: each question's row."""
     starts: np.ndarray
-    size: TextSize
+    """questions: the column of each question's first token."""
+    num_rows: int
+    width: int
 
 
-def _lay_out_evenly(lengths: list[int]) -> _Layout:
-    """In rows that are just wide enough, so that the last one is as full as the others."""
-    count = -(-sum(lengths) // _ROW_TOKENS)
-    for width in range(-(-sum(lengths) // count), _ROW_TOKENS):
-        if (layout := _lay_out(lengths, width)).size.rows <= count:
+def _lay_out(lengths: list[int], width: int = _ROW_WIDTH) -> _RowLayout:
+    """Puts questions into rows by best fit: the longest first, each into the fullest row that has space for it."""
+    width = min(width, sum(lengths))
+    width = max(width, max(lengths))
+
+    rows = [0] * len(lengths)
+    starts = [0] * len(lengths)
+    free_space_and_row: list[tuple[int, int]] = []  # It is kept sorted, so the fullest row comes first.
+    for question in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        length = lengths[question]
+        best_fit = bisect_left(free_space_and_row, (length, 0))
+        if best_fit < len(free_space_and_row):
+            free_space, row = free_space_and_row.pop(best_fit)
+        else:
+            free_space = width
+            row = len(free_space_and_row)
+        rows[question] = row
+        starts[question] = width - free_space
+        insort(free_space_and_row, (free_space - length, row))
+    return _RowLayout(np.array(rows), np.array(starts), len(free_space_and_row), width)
+
+
+def _lay_out_evenly(lengths: list[int]) -> _RowLayout:
+    """Puts questions into rows that are only just wide enough, so that the last row is as full as the others."""
+    num_tokens = sum(lengths)
+    num_rows = math.ceil(num_tokens / _ROW_WIDTH)
+    for width in range(math.ceil(num_tokens / num_rows), _ROW_WIDTH):
+        layout = _lay_out(lengths, width)
+        if layout.num_rows <= num_rows:
             return layout
     return _lay_out(lengths)
 
 
-def _lay_out(lengths: list[int], width: int = _ROW_TOKENS) -> _Layout:
-    """Longest first, each into the fullest row that has room."""
-    width = max(*lengths, min(width, sum(lengths)))
-    rows, starts, count = [0] * len(lengths), [0] * len(lengths), 0
-    by_room: list[tuple[int, int]] = []  # The room that is left, and the row.
-    for number in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-        if (place := bisect_left(by_room, (lengths[number], 0))) < len(by_room):
-            room, row = by_room.pop(place)
-        else:
-            room, row, count = width, count, count + 1
-        rows[number], starts[number] = row, width - room
-        insort(by_room, (room - lengths[number], row))
-    return _Layout(np.array(rows), np.array(starts), TextSize(PackedSize.of(lengths), count, width))
+def pack_questions(questions: Sequence[Sequence[int]]) -> PackedQuestions:
+    """Packs the token ids of some questions, with no filler."""
+    lengths = [len(question) for question in questions]
+    return _pack(questions, _lay_out(lengths))
 
 
-def pack(questions: Sequence[Sequence[int]]) -> Text:
-    return _pack(questions, _lay_out([len(question) for question in questions]), None)
+def _pack(questions: Sequence[Sequence[int]], layout: _RowLayout, size: PackedSize | None = None) -> PackedQuestions:
+    """Packs questions into the layout's rows. Given a `size`, filler follows the tokens that lie end to end."""
+    packing = Packing.of([len(question) for question in questions], size)
+    question_of_token, position_of_token = packing.is_token.numpy().nonzero()  # Each has the shape (real tokens).
+    question_starts = layout.rows * layout.width + layout.starts
+    token_indices = question_starts[question_of_token] + position_of_token
+
+    def into_rows(values: np.ndarray, padding: int) -> torch.Tensor:
+        cells = np.full(layout.num_rows * layout.width, padding, np.int64)
+        cells[token_indices] = values
+        return torch.from_numpy(cells.reshape(layout.num_rows, layout.width))
+
+    return PackedQuestions(
+        input_ids=into_rows(np.fromiter(chain.from_iterable(questions), np.int64), padding=0),
+        position_ids=into_rows(position_of_token, padding=0),
+        question_indices=into_rows(question_of_token, padding=-1),
+        token_indices=concatenate_padded([token_indices], len(packing.grid_indices)),
+        packing=packing,
+    )
 
 
-def _pack(questions: Sequence[Sequence[int]], layout: _Layout, size: TextSize | None) -> Text:
-    packing = Packing.of([len(question) for question in questions], size.words if size else None)
-    _, count, width = size or layout.size
-    owners, positions = packing.is_token.numpy().nonzero()
-    at = (layout.rows * width + layout.starts)[owners] + positions
-    rows = np.zeros((3, count * width), np.int64)
-    rows[2] = -1
-    rows[:, at] = np.fromiter(chain.from_iterable(questions), np.int64), positions, owners
-    ids, places, whose = (torch.from_numpy(one.reshape(count, width)) for one in rows)
-    return Text(ids, places, whose, torch.from_numpy(extended(at, len(packing.places))), packing)
+class _BatchShape(NamedTuple):
+    """The sizes in which batches differ, in the order in which `Shapes` holds them."""
+
+    images: int
+    questions: int
+    max_question_length: int
+    tokens: int
+    rows: int
+    width: int
+    max_image_tokens: int = 0
+    """The most tokens in one image's questions. `Shapes` holds it only if the collator groups by image."""
 
 
-def _packed_states(chosen: Sequence[tuple[Sample, Example]], text: Text) -> torch.Tensor:
-    each = []
-    for sample, example in chosen:
-        name = states_field(example.language)
-        start, end = sample.record[f"{name}_starts"][example.question : example.question + 2]
-        each.append(sample.arrays[name][start:end])
-    states = torch.from_numpy(np.concatenate(each))
-    rows = states.new_zeros(text.ids.numel(), states.shape[1]).index_copy_(0, text.at[: len(states)], states)
-    return rows.unflatten(0, text.ids.shape)
+class _ChosenExample(NamedTuple):
+    """An example that is in the batch, with the sample that it comes from."""
 
+    sample: Sample
+    example: Example
 
-def stack(arrays: Iterable[np.ndarray], length: int | None = None) -> torch.Tensor:
-    """With zeros after them, up to any `length`."""
-    each = [array[None] for array in arrays]
-    return torch.from_numpy(joined(each, length or len(each)))
+    @property
+    def question(self) -> Record:
+        return self.sample.record["questions"][self.example.question_index]
 
 
 @dataclass(frozen=True)
 class QuestionCollator(PaddingCollator):
-    """A shape is the number of images, the `TextSize`, and any most tokens of an image. A filler has the weight 0."""
+    """Collates the examples that the batch plan chose of each image. A filler question has the weight 0."""
 
     tokenizer: Tokenizer
     languages: dict[str, float]
-    """Those that are trained on, with their weights, in the order of a sample's `lengths`."""
+    """The weight of each language that is trained on, in the order of a sample's `lengths`."""
     terms: Sequence[str]
+    """The loss terms that are on."""
     answers: int
+    """The length of the answer list."""
     states_columns: Mapping[str, str]
-    """Each language's column of text states, where the cache has those."""
+    """The name of each language's column of text states, if the cache has those."""
     groups_by_image: bool = False
+    """Whether the network needs `text.by_image`."""
 
     def __call__(self, samples: Sequence[Sample], shapes: Shapes | None = None) -> QuestionBatch:
-        chosen = self._chosen(samples)
-        questions = self._tokenized(chosen)
-        lengths, size, images = [len(question) for question in questions], None, len(samples)
-        layout = _lay_out(lengths) if shapes else _lay_out_evenly(lengths)
-        owners, by_image = _owners(samples), None
+        chosen = self._chosen_examples(samples)
+        questions = self._tokenize(chosen)
+        lengths = [len(question) for question in questions]
+        question_images = _question_images(samples)
+
         if shapes:
-            shape = shapes.holding(self._shape(owners, lengths, layout.size))
-            images, size = shape[0], TextSize(PackedSize(*shape[1:4]), *shape[4:6])
-            by_image = PackedSize(images, shape[-1], size.words.rows)
-        text = _pack(questions, layout, size)
-        text = text.grouped(owners, by_image) if self.groups_by_image else text
-        count = len(text.packing.mask)
-        targets = {
-            term: stack((sample.arrays[name][example.question] for sample, example in chosen), count)
-            for term, name in TEACHER_ARRAYS.items()
-            if term in self.terms
-        }
-        if "nll" in self.terms:
-            targets["nll"] = self._gold(chosen, count)
+            layout = _lay_out(lengths)
+            shape = _BatchShape(*shapes.holding(self._smallest_shape(question_images, lengths, layout)))
+            layout = layout._replace(num_rows=shape.rows, width=shape.width)
+            text = _pack(questions, layout, PackedSize(shape.questions, shape.max_question_length, shape.tokens))
+            size_by_image = PackedSize(shape.images, shape.max_image_tokens, shape.tokens)
+            num_images = shape.images
+        else:
+            text = _pack(questions, _lay_out_evenly(lengths))
+            size_by_image = None
+            num_images = len(samples)
+        if self.groups_by_image:
+            text = text.grouped_by_image(question_images, size_by_image)
+
+        num_questions = len(text.packing.attention_mask)
         return QuestionBatch(
-            stack((sample.arrays["features"] for sample in samples), images),
-            stack((sample.arrays["boxes"] for sample in samples), images),
-            torch.from_numpy(extended(owners, count)),
-            text,
-            {term: self._weights(term, chosen, count) for term in self.terms},
-            targets,
-            _packed_states(chosen, text) if self.states_columns else None,
+            features=stack_padded((sample.arrays["features"] for sample in samples), num_images),
+            boxes=stack_padded((sample.arrays["boxes"] for sample in samples), num_images),
+            question_images=concatenate_padded([question_images], num_questions),
+            text=text,
+            weights={term: self._weights(term, chosen, num_questions) for term in self.terms},
+            targets=self._targets(chosen, num_questions),
+            states=_cached_text_states(chosen, text) if self.states_columns else None,
         )
 
     def unused_columns(self, sample: Sample) -> set[str]:
-        unused = self.languages.keys() - {language for language, _ in self._places(sample)}
-        return {*map(text_column, unused), *(self.states_columns[one] for one in unused & self.states_columns.keys())}
+        """Returns the columns of the languages that none of the sample's chosen examples is in."""
+        used_languages = {language for language, _ in self._locate_examples(sample)}
+        columns = set()
+        for language in self.languages.keys() - used_languages:
+            columns.add(text_column(language))
+            if language in self.states_columns:
+                columns.add(self.states_columns[language])
+        return columns
 
     @property
     def measured_columns(self) -> list[str]:
         return [text_column(language) for language in self.languages]
 
-    def measure(self, samples: Sequence[Sample]) -> Shape:
-        lengths = [len(question) for question in self._tokenized(self._chosen(samples))]
-        return self._shape(_owners(samples), lengths, _lay_out(lengths).size)
+    def measure(self, samples: Sequence[Sample]) -> tuple[int, ...]:
+        questions = self._tokenize(self._chosen_examples(samples))
+        lengths = [len(question) for question in questions]
+        return self._smallest_shape(_question_images(samples), lengths, _lay_out(lengths))
 
     def cost(self, shapes: np.ndarray) -> np.ndarray:
-        """In tokens, with a region for a token. Each question has its own regions in the cross-modal layers."""
-        images, questions, length, words, rows, width, *image_tokens = shapes.T
+        """Estimates each shape's work in tokens, where a region counts as a token."""
+        shape = _BatchShape(*shapes.T)  # Each field is a vector over the shapes.
+        attention_cells = shape.questions * shape.max_question_length
+        text_encoder_tokens = shape.rows * shape.width
         if self.groups_by_image:
-            return images * (_TOKENS_AN_IMAGE + image_tokens[0] / 4) + questions * length / 8 + words + rows * width / 8
-        return _USUAL_REGIONS * (images + questions) + questions * length / 4 + words + rows * width
+            image_work = shape.images * (_BLIP_TOKENS_PER_IMAGE + shape.max_image_tokens / 4)
+            return np.asarray(image_work + attention_cells / 8 + shape.tokens + text_encoder_tokens / 8)
 
-    def _shape(self, owners: np.ndarray, lengths: list[int], text: TextSize) -> Shape:
-        image_tokens = [int(np.bincount(owners, lengths).max())] if self.groups_by_image else []
-        return int(owners[-1]) + 1, *text.words, text.rows, text.width, *image_tokens
+        # In the cross-modal layers, each question has its own copy of its image's regions.
+        regions = _USUAL_REGIONS_PER_IMAGE * (shape.images + shape.questions)
+        return np.asarray(regions + attention_cells / 4 + shape.tokens + text_encoder_tokens)
 
-    def _weights(self, term: str, chosen: Sequence[tuple[Sample, Example]], count: int) -> torch.Tensor:
-        """`nll` needs a gold answer, and the other terms an English version for the teacher."""
-        weights = np.zeros(count, np.float32)
-        for row, (sample, example) in enumerate(chosen):
-            question = sample.record["questions"][example.question]
-            if question["gold"] if term == "nll" else "language" not in question:
-                weights[row] = self.languages[example.language]
+    def _smallest_shape(self, question_images: np.ndarray, lengths: list[int], layout: _RowLayout) -> tuple[int, ...]:
+        """Returns the sizes of a `_BatchShape` that holds these questions with no filler."""
+        num_images = int(question_images[-1]) + 1
+        sizes = [num_images, len(lengths), max(lengths), sum(lengths), layout.num_rows, layout.width]
+        if self.groups_by_image:
+            tokens_by_image = np.bincount(question_images, weights=lengths)
+            sizes.append(int(tokens_by_image.max()))
+        return tuple(sizes)
+
+    def _locate_examples(self, sample: Sample) -> list[tuple[str, int]]:
+        """Returns the language of each chosen example, and its index among the image's examples in that language.
+
+        `sample.chosen` counts through all of the image's examples, one language after another.
+        """
+        languages = list(self.languages)
+        language_starts = [0, *accumulate(sample.lengths)]
+        locations = []
+        for example_index in sample.chosen:
+            language_index = bisect_right(language_starts, example_index) - 1
+            locations.append((languages[language_index], example_index - language_starts[language_index]))
+        return locations
+
+    def _chosen_examples(self, samples: Sequence[Sample]) -> list[_ChosenExample]:
+        chosen = []
+        for sample in samples:
+            for language, index in self._locate_examples(sample):
+                chosen.append(_ChosenExample(sample, examples_of(sample.record, [language])[index]))
+        return chosen
+
+    def _tokenize(self, chosen: Sequence[_ChosenExample]) -> list[list[int]]:
+        encodings = self.tokenizer.encode_batch_fast([example.text for _, example in chosen])
+        return [encoding.ids for encoding in encodings]
+
+    def _weights(self, term: str, chosen: Sequence[_ChosenExample], num_questions: int) -> torch.Tensor:
+        """Returns each question's weight in a loss term, which is 0 where the term has no target for it."""
+        weights = np.zeros(num_questions, np.float32)
+        for row, item in enumerate(chosen):
+            # The teacher has seen only the questions that have an English version, and only the others name a language.
+            has_target = item.question["gold"] if term == "nll" else "language" not in item.question
+            if has_target:
+                weights[row] = self.languages[item.example.language]
         return torch.from_numpy(weights)
 
-    def _places(self, sample: Sample) -> list[tuple[str, int]]:
-        """The language of each chosen example, and its place among the image's examples in that language."""
-        languages, starts = list(self.languages), [0, *accumulate(sample.lengths)]
-        found = (bisect_right(starts, number) - 1 for number in sample.chosen)
-        return [(languages[one], number - starts[one]) for one, number in zip(found, sample.chosen, strict=True)]
+    def _targets(self, chosen: Sequence[_ChosenExample], num_questions: int) -> dict[str, torch.Tensor]:
+        """Returns the teacher's outputs for each distillation term, and the gold scores for `nll`."""
+        targets = {}
+        for term, array_name in TEACHER_ARRAYS.items():
+            if term in self.terms:
+                outputs = (sample.arrays[array_name][example.question_index] for sample, example in chosen)
+                targets[term] = stack_padded(outputs, num_questions)
 
-    def _chosen(self, samples: Sequence[Sample]) -> list[tuple[Sample, Example]]:
-        return [
-            (sample, examples(sample.record, [language])[place])
-            for sample in samples
-            for language, place in self._places(sample)
-        ]
-
-    def _tokenized(self, chosen: Sequence[tuple[Sample, Example]]) -> list[list[int]]:
-        return [one.ids for one in self.tokenizer.encode_batch_fast([example.text for _, example in chosen])]
-
-    def _gold(self, chosen: Sequence[tuple[Sample, Example]], count: int) -> torch.Tensor:
-        scores = np.zeros((count, self.answers), np.float32)
-        for row, (sample, example) in enumerate(chosen):
-            for place, score in sample.record["questions"][example.question]["targets"]:
-                scores[row, place] = score
-        return torch.from_numpy(scores)
+        if "nll" in self.terms:
+            gold_scores = np.zeros((num_questions, self.answers), np.float32)
+            for row, item in enumerate(chosen):
+                for answer_index, score in item.question["targets"]:
+                    gold_scores[row, answer_index] = score
+            targets["nll"] = torch.from_numpy(gold_scores)
+        return targets
 
 
-def _owners(samples: Sequence[Sample]) -> np.ndarray:
-    """Each example's image."""
+def _question_images(samples: Sequence[Sample]) -> np.ndarray:
+    """Returns the index of each chosen example's image."""
     return np.repeat(np.arange(len(samples)), [len(sample.chosen) for sample in samples])
+
+
+def _cached_text_states(chosen: Sequence[_ChosenExample], text: PackedQuestions) -> torch.Tensor:
+    """Lays the examples' cached states out as the text encoder would give them: rows × width × hidden size."""
+    states_by_question = []
+    for sample, example in chosen:
+        field = states_field(example.language)
+        starts = sample.record[f"{field}_starts"]
+        tokens = slice(starts[example.question_index], starts[example.question_index + 1])
+        states_by_question.append(sample.arrays[field][tokens])
+    states = torch.from_numpy(np.concatenate(states_by_question))  # real tokens × hidden size
+
+    cells = states.new_zeros(text.input_ids.numel(), states.shape[1])
+    cells.index_copy_(0, text.token_indices[: len(states)], states)
+    return cells.unflatten(0, text.input_ids.shape)
+
+
+Text = PackedQuestions  # OLD
+pack = pack_questions  # OLD
+stack = stack_padded  # OLD
+examples = examples_of  # OLD
