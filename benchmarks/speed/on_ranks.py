@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 
 from dkd.cli.app import app
-from dkd.training.loop import Loop
+from dkd.training.loop import TrainingLoop
 
 
 class _Timed(Exception):
@@ -25,7 +25,7 @@ if __name__ == "__main__":
     given = json.loads(Path(sys.argv[1]).read_text())
     with ExitStack() as stack:
         if given["skips_validation"]:
-            stack.enter_context(mock.patch.object(Loop, "_validate", side_effect=_Timed))
+            stack.enter_context(mock.patch.object(TrainingLoop, "_validate", side_effect=_Timed))
         for command in given["commands"]:
             print("dkd", *command, flush=True)
             with suppress(_Timed):

@@ -15,7 +15,8 @@ from dkd.runs.metrics_file import METRICS, read_metrics
 from dkd.sdk.registry import load_task
 from dkd.sdk.student import ByTokens
 from dkd.sdk.task import Task
-from dkd.training.leakage import overlapping_rows, plan_without
+from dkd.training.curriculum import TrainingPlan
+from dkd.training.leakage import overlapping_rows
 from speed import made_up
 from speed.setting import DROPOUT, LARGE, SMOOTHING, Setting, Shape
 from speed.turns import Side
@@ -143,7 +144,7 @@ class Training:
 
     def __post_init__(self) -> None:
         task, self.run = self.job.task, self.job.setting.folder / self.name
-        self.plan, _ = plan_without(task, self.job.reader(), overlapping_rows(task, check_cache(task)))
+        self.plan = TrainingPlan(task, self.job.reader(), overlapping_rows(task, check_cache(task)))
         # A store of its own, since a suspended job may hold one's lock.
         store = f"tracking.uri=sqlite:///{self.run}.db" if self.is_tracked else "tracking.uri=none"
         trace = ["train.profile_steps=2"] if self.is_traced else []

@@ -12,17 +12,19 @@ from dkd.sdk.nn.layers import layers_of
 from dkd.sdk.student import Batch, StudentModel
 from dkd.sdk.task import Task
 from dkd.sharding.compiling import compile_by_layer, compile_whole
-from dkd.training.leakage import overlapping_rows, plan_without
-from dkd.training.loader import Step, StepDataset
+from dkd.sharding.step import StepInputs
+from dkd.training.curriculum import TrainingPlan
+from dkd.training.leakage import overlapping_rows
+from dkd.training.loader import StepDataset
 
 
 def steps_of(task: Task[Any], *, has_fixed_shapes: bool = True, rank: int = 0, ranks: int = 1) -> StepDataset:
     """With a new student, from a finished cache."""
     parts, split, recipe = check_cache(task), task.data_spec.splits.train, task.recipe
     reader = JoinedReader(parts, split, task.student_spec.training_fields(parts.stored(split)))
-    plan, total = plan_without(task, reader, overlapping_rows(task, parts))
+    plan = TrainingPlan(task, reader, overlapping_rows(task, parts))
     torch.manual_seed(recipe.seed)
-    return StepDataset(task, task.student_spec.build(parts.assets), reader, plan, total, rank, ranks, has_fixed_shapes)
+    return StepDataset(task, task.student_spec.build(parts.assets), reader, plan, rank, ranks, has_fixed_shapes)
 
 
 def with_a_gpus_attention(student: StudentModel) -> StudentModel:
@@ -39,7 +41,7 @@ def with_weights_in(student: StudentModel, dtype: torch.dtype) -> StudentModel:
     return student
 
 
-def forward_and_backward(student: StudentModel, step: Step) -> dict[str, torch.Tensor]:
+def forward_and_backward(student: StudentModel, step: StepInputs) -> dict[str, torch.Tensor]:
     """Returns the loss terms of the step's one micro-batch."""
     ((batch, _),) = step.micro_batches
     sums = student(batch)
@@ -53,7 +55,7 @@ def shape_of(batch: Batch) -> tuple[object, ...]:
     return tuple(tuple(leaf.shape) if isinstance(leaf, torch.Tensor) else leaf for leaf in tree_leaves(batch))
 
 
-def a_step_of_each_shape(steps: StepDataset, epoch: int = 0) -> list[Step]:
+def a_step_of_each_shape(steps: StepDataset, epoch: int = 0) -> list[StepInputs]:
     numbers = range(steps.plan.steps_in(epoch) + 1, steps.plan.steps_in(epoch + 1) + 1)
     return list({shape_of(step.micro_batches[0].batch): step for step in map(steps.read, numbers)}.values())
 
@@ -89,7 +91,7 @@ class Tracer:
 
         return run
 
-    def graph_breaks(self, steps: Iterable[Step]) -> int:
+    def graph_breaks(self, steps: Iterable[StepInputs]) -> int:
         """Returns the most in any step. A layer or a pass that the compiler gave up on counts as one too."""
         most = 0
         for step in steps:

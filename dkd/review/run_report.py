@@ -18,7 +18,7 @@ from dkd.sdk.data import Record
 from dkd.sdk.metrics import AnalyzedRun
 from dkd.sdk.models.exports import MODEL
 from dkd.sdk.teacher import Assets
-from dkd.training.rescoring import open_split, own_cache
+from dkd.training.rescoring import find_training_cache, open_split
 
 _POINTS = 200
 
@@ -39,7 +39,7 @@ def sections(runs: Sequence[Run], split: str, limit: int) -> Iterator[ReportSect
 
 
 def _inputs(run: Run, split: str, limit: int, device: torch.device) -> tuple[list[Record], Assets | None]:
-    cache = own_cache(run.task, run.folder)
+    cache = find_training_cache(run.task, run.folder)
     chunks = open_split(run.task, split, cache, device).chunks(run.task.student_spec.eval_batch_size, 0, 1)
     return list(islice(chain.from_iterable(chunks), limit)), cache.assets if cache else None
 

@@ -1,4 +1,15 @@
-"""A task's student: how to build it, collate its batches, compute its loss terms, predict and export."""
+"""Defines a task's student: how it is built, batched, trained, scored and exported.
+
+A task implements three classes, all in single-device PyTorch:
+
+- `StudentSpec` describes the student before it exists. It builds the model, and says how to batch and weigh the loss.
+- `StudentModel` is the `nn.Module` that is trained. Its `forward` returns the loss terms.
+- `Collator` turns cached samples into the batch that `forward` takes.
+
+A training step's loss is `sum(weights[term] * sums[term] / counts[term] for term in weights)`. The `sums` come from
+`StudentModel.forward`, and are added up over all ranks and micro-batches. The `weights` and `counts` come from the
+spec, and describe the whole global batch. So the loss is the same however the batch is split.
+"""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -12,29 +23,38 @@ import torch
 
 from dkd.io.digests import Source
 from dkd.sdk.batching.shapes import Shape, Shapes
+from dkd.sdk.curriculum import Curriculum
 from dkd.sdk.data import Record
 from dkd.sdk.models import hub
 from dkd.sdk.teacher import Assets, Fields, RecordsColumn, Sample
 
 Batch = Any
-"""Tensors, in any nesting of named tuples, lists and dictionaries."""
+"""A batch is what a collator returns: tensors, in any nesting of named tuples, lists and dicts."""
 
 
 @dataclass(frozen=True)
 class ByTokens:
-    """A sample is one example, and adds the largest of its `lengths` to a batch."""
+    """Groups samples of similar length into global batches of about so many tokens.
+
+    Each sample is one example, and counts as the largest of its `lengths`.
+    """
 
     tokens: int
 
 
 @dataclass(frozen=True)
 class ByExamples:
-    """A sample has as many examples as its `lengths` add up to, and gives a batch at most `per_sample`."""
+    """Groups samples into global batches of about so many examples.
+
+    A sample may hold several examples, as an image has several questions. Its `lengths` add up to their number, and
+    `Sample.chosen` tells the collator which of them are in the batch.
+    """
 
     examples: int
     per_sample: int
+    """A batch takes at most this many examples from any one sample."""
     one_each: bool = False
-    """Each sample is one example, whatever its `lengths` count."""
+    """If true, every sample is one example, and its `lengths` may count something else, such as tokens."""
 
 
 Batching = ByTokens | ByExamples
@@ -42,171 +62,229 @@ Batching = ByTokens | ByExamples
 
 @dataclass(frozen=True)
 class CardInfo:
-    """What an export's model card says of it."""
+    """Holds what an export's model card says about the student."""
 
     title: str
     models: Mapping[str, str | None]
-    """Those that it learned from or started from, by their role."""
+    """The names of the models that the student learned from or started from, by role. None leaves a role out."""
     corpus: str | None
+    """The name of the public corpus that the student was trained on, if any."""
     usage: str
-    """A block of code, in Markdown."""
+    """Markdown that shows how to load and run the export."""
 
 
 class ParameterCount(NamedTuple):
+    """Counts a student's parameters. Frozen parameters need no gradients and no optimizer state."""
+
     trained: int
     frozen: int = 0
 
 
 class Predictor(Protocol):
+    """Makes the predictions that a task's metrics score."""
+
     def predict(self, records: Sequence[Record], counts: Counter[str]) -> list[Any]:
-        """A prediction for each record, in order. Add to `counts` whatever is unusual."""
+        """Returns one prediction for each record, in order.
+
+        Count anything unusual in `counts`, such as truncated inputs. The engine logs the totals for the split.
+        """
 
 
 class Collator(ABC):
-    """Makes a batch, in a process that has none of the student's weights to work with."""
+    """Turns cached samples into a batch. It runs in a loader process, and cannot use the student's weights."""
 
     @abstractmethod
     def __call__(self, samples: Sequence[Sample], shapes: Shapes | None = None) -> Batch:
-        """Only a `PaddingCollator` is given `shapes`."""
+        """Returns one micro-batch, on the CPU. Only a `PaddingCollator` is ever given `shapes`."""
 
     def unused_columns(self, sample: Sample) -> Container[str]:
-        """Those that need not be read for this sample, of which only `lengths` and `chosen` are known yet."""
+        """Returns the names of the cache columns that the loader can skip for this sample.
+
+        It is called before the sample is read, so only `sample.lengths` and `sample.chosen` are set.
+        """
         return ()
 
 
 class PaddingCollator(Collator):
-    """Pads each batch to one of the `shapes`, in a way that changes no loss term."""
+    """Pads every batch to one of a few fixed shapes, so that compiled code and CUDA graphs can be reused.
+
+    A shape is a tuple of the sizes in which batches differ, such as (sequences, tokens). The engine fits the shapes to
+    the run's own batches with `measure` and `cost`. When `__call__` is given `shapes`, it pads its batch to
+    `shapes.holding(self.measure(samples))`. The padding must change no loss term.
+    """
 
     @property
     def measured_columns(self) -> Collection[str]:
-        """The columns whose records `measure` needs, besides the samples' `lengths`."""
+        """The names of the cache columns whose records `measure` reads. The samples' `lengths` are always there."""
         return ()
 
     @abstractmethod
     def measure(self, samples: Sequence[Sample]) -> Shape:
-        """The smallest shape that holds their batch."""
+        """Returns the smallest shape that holds a batch of these samples."""
 
     @abstractmethod
     def cost(self, shapes: np.ndarray) -> np.ndarray:
-        """shapes × sizes → shapes: the work of a pass over each, in any unit."""
+        """Returns the work of one pass over a batch of each shape, in any unit. `shapes` has a row for each shape."""
 
 
 class StudentModel(torch.nn.Module, ABC):
-    """A student's state is its parameters and its persistent buffers."""
+    """Is the module that the engine trains.
+
+    A subclass defines `forward`, `collator`, `predictor` and `export`. Everything else is optional. Checkpoints hold
+    the parameters and the persistent buffers, by name, and nothing else.
+    """
 
     predicts_with_16_bit_weights: ClassVar[bool] = False
-    """If true, a 16-bit run on a GPU validates with its weights as they are. Otherwise they are widened to fp32."""
+    """If true, a bf16 or fp16 run on a GPU validates in that type. Otherwise it validates with weights cast to fp32."""
 
     @abstractmethod
     def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
-        """Each loss term that is on, unweighted and *summed* over the batch.
+        """Returns each loss term that is on, by name, as a scalar that is unweighted and *summed* over the batch.
 
-        It should read no tensor's value on the host: that waits for a GPU, and splits the compiler's graph.
+        Avoid reading a tensor's value on the host, as `item` does. That waits for the GPU and breaks a compiled graph.
+        """
+
+    @abstractmethod
+    def collator(self) -> Collator:
+        """Returns the collator that makes this model's batches."""
+
+    @abstractmethod
+    def predictor(self) -> Predictor:
+        """Returns a predictor that uses the model's current weights. Validation calls it."""
+
+    @abstractmethod
+    def export(self, folder: Path) -> None:
+        """Writes everything that `StudentSpec.load_export` needs into `folder`."""
+
+    def check(self, first_batch: Callable[[], list[Sample]], shares: int) -> None:
+        """Raises a `UserError`, before the first step, if the model cannot train as the recipe asks.
+
+        `first_batch()` reads the samples of the first global batch. Every global batch will be split into `shares`
+        parts, which is the number of ranks times the number of micro-batches.
         """
 
     def passes(self, batch: Batch) -> Sequence[Batch]:
-        """Parts of the batch that each give some of the terms, and that a large student takes backward one at a time.
+        """Splits a batch into parts that each give some of the loss terms, and each get their own backward pass.
 
-        ZeRO-3 keeps a module's weights and gradients whole between two calls in one pass, so split a batch there.
-        Every batch must have the same number.
+        Only a large student at ZeRO-3 uses it. If one forward pass calls a module twice, ZeRO-3 keeps that module's
+        weights and gradients unsharded in between, so split the batch between the two calls. Every batch must give the
+        same number of parts.
         """
         return [batch]
 
     def flops(self, batch: Batch) -> int:
-        """The multiplications and additions of the batch's real tokens with weight matrices, forward and backward.
+        """Returns the floating-point operations that training on this batch takes, or 0 if they are not counted.
 
-        The loader asks, while the batch is on the CPU. The engine logs them as a share of the device's peak, unless
-        this is 0.
+        Count the products of real tokens, without padding, with weight matrices, both forward and backward. The loader
+        calls it while the batch is on the CPU, and the engine logs the rate as a share of the device's peak.
         """
         return 0
 
-    def check(self, first_batch: Callable[[], list[Sample]], shares: int) -> None:
-        """Refuse, before the first step, a student that cannot train on batches divided into so many shares."""
-
     def match_checkpoint(self, names: Collection[str]) -> None:
-        """Drop any part that a run of an earlier release lacks. Its checkpoint has the weights of these names."""
+        """Removes any part of a new model that the checkpoint it will resume from lacks.
 
-    @abstractmethod
-    def collator(self) -> Collator: ...
-
-    @abstractmethod
-    def predictor(self) -> Predictor:
-        """Predicts with the current weights, as validation does."""
-
-    @abstractmethod
-    def export(self, folder: Path) -> None:
-        """Write all that `StudentSpec.load_export` needs."""
+        `names` are the checkpoint's tensors. Override it only if your model has gained parameters since a release whose
+        runs must still resume.
+        """
 
 
-class StudentSpec(ABC):
+class StudentSpec(Curriculum):
+    """Describes a task's student to the engine.
+
+    A subclass defines `build`, `batching`, `weights` and `load_export`. Everything else is optional. The base class,
+    `Curriculum`, matters only if the loss weights or the mix of data should change during a run.
+    """
+
     eval_batch_size: int = 32
-    """Records that a predictor is given at once. It is the same for any number of ranks, and so are its batches."""
+    """A predictor is given this many records at a time. The batches are the same for any number of ranks."""
 
     @abstractmethod
     def build(self, assets: Assets) -> StudentModel:
-        """A new student on the CPU, drawn from torch's generator. It trains from fp32, whatever its weights' type."""
+        """Returns a new student on the CPU.
+
+        `assets` has the folder of each cache column's files, such as a vocabulary. Draw random weights from torch's
+        global generator, which the engine has seeded. Weights of any float type are cast to fp32 before training.
+        """
 
     @abstractmethod
-    def load_export(self, folder: Path, device: torch.device) -> Predictor:
-        """Put its model on the device with `api.place`, which streams one that is too large."""
-
-    @abstractmethod
-    def batching(self) -> Batching: ...
+    def batching(self) -> Batching:
+        """Returns how samples are grouped into global batches: `ByTokens` or `ByExamples`."""
 
     @abstractmethod
     def weights(self) -> dict[str, float]:
-        """The weight of each loss term that is on."""
+        """Returns the weight of each loss term that is on, under the name that `StudentModel.forward` gives it."""
 
-    def weights_at(self, done: float) -> dict[str, float]:
-        """The weights once this share of the steps is done. A term that is left out is not computed."""
-        return self.weights()
+    @abstractmethod
+    def load_export(self, folder: Path, device: torch.device) -> Predictor:
+        """Loads what `StudentModel.export` wrote, as its users will. A run's final scores come from this predictor.
+
+        Move the model to the device with `api.place`, which also handles a model that is too large for it.
+        """
+
+    # The loss
 
     def counts(self, lengths: np.ndarray, examples: int) -> dict[str, int]:
-        """What each term's sum is divided by, given the `lengths` (samples × kinds) of a global batch."""
+        """Returns the number that each loss term's sum is divided by. By default a term is a mean over examples.
+
+        Both arguments describe the global batch. `lengths` has a row for each sample, with its `Sample.lengths`. For a
+        mean over tokens, return the sum of the column that counts them.
+        """
         return dict.fromkeys(self.weights(), examples)
 
-    def repeats(self, assets: Assets) -> np.ndarray | None:
-        """The times that an epoch has each training sample, or all of them. It need not be whole. None is once."""
-        return None
-
-    @property
-    def final_share(self) -> float:
-        """Of the steps, at the end, that have the `final_repeats`."""
-        return 0
-
-    def final_repeats(self, assets: Assets) -> np.ndarray | None:
-        return None
+    # What is read from the cache
 
     def training_fields(self, stored: Fields) -> Fields:
-        """Of the arrays that the cache holds for the training split, those that training reads."""
+        """Returns the columns and arrays that training reads, out of those `stored` for the training split."""
         return stored
 
-    def fields_for(self, terms: Collection[str], fields: Fields) -> Fields:
-        """Those of the `training_fields` that a step with only these terms reads."""
-        return fields
-
     def evaluation_fields(self, split: str) -> Fields:
+        """Returns the columns and arrays that make up the records of a scored split, as a predictor gets them."""
         return {RecordsColumn.name_for(split): ()}
 
+    def can_score_from(self, assets: Assets, export: Path) -> bool:
+        """Returns whether `dkd evaluate` may score the export from a newer cache than it was trained on.
+
+        If not, it reads the split from the corpus. Override this only if some score needs the teacher's outputs, and
+        check that the newer cache's `assets`, such as its tokenizer, fit the export.
+        """
+        return False
+
+    # What the student starts from
+
     def models(self) -> list[hub.Model]:
-        """Those that `dkd fetch` downloads for training."""
+        """Returns the pretrained models that `build` loads, so that `dkd fetch` downloads them."""
         return []
 
     def sources(self) -> dict[str, Source]:
-        """The files and models that the student starts from, by name. A run resumes only with the same content."""
-        return {one.name: hub.source(one.name, required=False, tokenizer=one.needs_tokenizer) for one in self.models()}
+        """Returns the files and models that the student starts from, by name. By default they are its `models`.
 
-    def can_score_from(self, assets: Assets, export: Path) -> bool:
-        """Whether `dkd evaluate` should read a cache that is current, though the export was trained on another."""
-        return False
+        A run resumes only if their content is unchanged.
+        """
+        sources = {}
+        for model in self.models():
+            sources[model.name] = hub.source(model.name, required=False, tokenizer=model.needs_tokenizer)
+        return sources
+
+    # Estimates of memory. `dkd doctor` and `dkd run` ask for them before there is a cache.
 
     def parameter_count(self) -> ParameterCount | None:
-        """About, and without the cache, for `dkd doctor`. By default it takes all of its `models` to be trained."""
-        return ParameterCount(total) if (total := sum(hub.count_weights(one.name) for one in self.models())) else None
+        """Returns roughly how many parameters the student has, or None if that is unknown.
+
+        By default it counts all the weights of its `models` as trained.
+        """
+        total = sum(hub.count_weights(model.name) for model in self.models())
+        return ParameterCount(total) if total else None
 
     def activation_bytes(self, shares: int, dtype: torch.dtype, device: torch.device) -> int | None:
-        """About what a training pass over one of so many `shares` of a batch takes, or None. It has no cache either."""
+        """Returns roughly how many bytes of activations one micro-batch takes, or None if that is unknown.
+
+        A micro-batch is one of `shares` equal parts of a global batch. With this estimate, a student that clearly
+        cannot fit is refused before the teacher runs. Without it, there is only a warning.
+        """
         return None
 
+    # The export
+
     def card_info(self) -> CardInfo:
+        """Returns what the export's model card says about the student."""
         return CardInfo("A distilled student", {}, None, "Load it as its task's `load_export` does.")

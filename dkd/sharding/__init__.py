@@ -1,1 +1,1 @@
-"""Runs the student under DeepSpeed ZeRO. Start with `zero.py`."""
+"""Trains the student under DeepSpeed ZeRO, which shards its state across ranks. Start with `zero.py`."""

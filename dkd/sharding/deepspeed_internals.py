@@ -1,89 +1,198 @@
-"""Every private name of DeepSpeed and accelerate that dkd relies on. A new release of either is checked here."""
+"""Wraps every private name of DeepSpeed and accelerate that dkd relies on. Check this module for each new release."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from accelerate.state import AcceleratorState, GradientState
-from torch.utils._pytree import tree_leaves
+
+from dkd.torch_internals import forward_hook_tables, tree_leaves
+
+_ACTIVE_MODULES = "ds_active_sub_modules"
+"""ZeRO-3 keeps a parameter gathered while its attribute of this name, a set of the modules using it, is not empty."""
+
+
+class Fragment(NamedTuple):
+    """Holds a view of the range of a flattened tensor that this rank owns."""
+
+    start: int
+    values: torch.Tensor
 
 
 class DeepSpeedInternals:
-    def __init__(self, group: torch.distributed.ProcessGroup) -> None:
-        """Before the engine is made."""
+    """Reaches into DeepSpeed for one training run. Make it before the engine, and call `reset` after that is gone."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
         import deepspeed.ops
         from deepspeed.utils import groups
 
-        # To fill this table DeepSpeed would try the compiler on each of its extensions. It then reads it only on a
-        # CPU, to build one for its inference.
+        # To fill this table, DeepSpeed would try the compiler on each of its extensions. It then reads the table only
+        # on a CPU, to build an extension for its inference.
         deepspeed.ops.__compatible_ops__ = {}
-        groups._WORLD_GROUP = group  # Its own copy of the ranks' group would have NCCL's timeout of 10 minutes.
+        # DeepSpeed's own copy of the ranks' group would have NCCL's timeout of 10 minutes.
+        groups._WORLD_GROUP = group
         self._group = group
-        self._linear = torch.nn.functional.linear
+        self._stock_linear = torch.nn.functional.linear
 
     def reset(self) -> None:
-        """After the engine is destroyed, so that a student can train in the process that trained its teacher."""
-        torch.nn.functional.linear = self._linear  # ZeRO-3 leaves its own in place, whose gradients round otherwise.
+        """Undoes the global changes of a destroyed engine, so that the same process can train another model."""
+        # ZeRO-3 leaves its own `linear` in place, whose gradients round differently.
+        torch.nn.functional.linear = self._stock_linear
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
 
     @staticmethod
-    def free_tensors(engine: Any, adam: torch.optim.Optimizer) -> None:
-        """Autograd's hooks keep a destroyed engine alive, in cycles that Python's garbage collector cannot see."""
+    def free_tensors(engine: Any, optimizer: torch.optim.Optimizer) -> None:
+        """Frees the weights, gradients and optimizer state by shrinking their storages to nothing.
+
+        Dropping the engine would not free them. Autograd's hooks keep it alive, in cycles that Python's garbage
+        collector cannot see.
+        """
         parameters = list(engine.module.parameters())
-        buckets = [bucket.buffer for bucket in getattr(engine.optimizer, "ipg_buckets", {}).values()]
-        held = [parameters, [getattr(one, "ds_tensor", None) for one in parameters], vars(engine.optimizer), buckets]
-        for leaf in tree_leaves([held, list(adam.state), list(adam.state.values())]):
+        holders = [
+            parameters,
+            [getattr(parameter, "ds_tensor", None) for parameter in parameters],
+            vars(engine.optimizer),
+            [bucket.buffer for bucket in getattr(engine.optimizer, "ipg_buckets", {}).values()],
+            list(optimizer.state.keys()),
+            list(optimizer.state.values()),
+        ]
+        for leaf in tree_leaves(holders):
             if isinstance(leaf, torch.Tensor) and leaf.untyped_storage().resizable():
                 leaf.untyped_storage().resize_(0)
 
     @staticmethod
     def loss_scaler(engine: Any) -> Any:
-        """In fp16. Its `cur_scale` can be read and set."""
+        """Returns the object that holds an fp16 engine's loss scale. Its `cur_scale` can be read and set."""
         optimizer = engine.optimizer
         return optimizer.loss_scaler if engine.zero_optimization_stage() else optimizer.loss_scale_config
 
+    def fp32_fragment(self, engine: Any, parameter: Any, moment: str | None) -> Fragment | None:
+        """Returns this rank's range of a parameter's fp32 master weights, or of one of its Adam moments.
+
+        It is for stages 1 to 3. At stages 1 and 2 a rank may own nothing of a parameter, and then the result is None.
+        """
+        if engine.zero_optimization_stage() == 3:
+            values, _ = engine.optimizer._get_fp32_opt_state_partition(parameter, True, moment)
+            return Fragment(dist.get_rank(self._group) * len(values), values)
+
+        mapping = parameter._hp_mapping
+        if mapping is None:
+            return None
+        return Fragment(mapping.lp_fragment_address.start, mapping.get_hp_fragment(moment))
+
+    # Stages 1 and 2
+
     @staticmethod
-    def live_part(parameter: Any) -> torch.Tensor:
-        """At stage 3, this rank's part of the weights that the student computes with. All ranks' are equally long."""
+    def share_fp32_weights(engine: Any) -> None:
+        """Makes Adam update the live weights of an fp32 run, of which DeepSpeed would keep a second copy."""
+        zero_optimizer = engine.optimizer
+        for master, partitions, group in zip(
+            zero_optimizer.single_partition_of_fp32_groups,
+            zero_optimizer.parallel_partitioned_bit16_groups,
+            zero_optimizer.real_dp_process_group,
+            strict=True,
+        ):
+            master.data = partitions[dist.get_rank(group)].data
+        zero_optimizer._link_all_hp_params()
+
+    @staticmethod
+    def reuse_gradient_buffer(engine: Any) -> None:
+        """Makes stage 2 on a CPU sum every step's gradients in the same buffer.
+
+        DeepSpeed would allocate one or two in each step. The heap, whose holes the activations have cut up by then,
+        would grow by their size again and again.
+        """
+        zero_optimizer = engine.optimizer
+        zero_optimizer._use_compact_grad_partition_buffer = lambda group_index: True
+        buffer = zero_optimizer._build_compact_grad_partition_buffer(0)  # Adam has one group of parameters.
+
+        def clear_buffer(group_index: int) -> Any:
+            return type(buffer)(list(buffer), buffer.flat_partition.zero_())
+
+        zero_optimizer._build_compact_grad_partition_buffer = clear_buffer
+        zero_optimizer.reused_gradient_buffer = buffer.flat_partition  # So that `free_tensors` finds it.
+
+    # Stage 3
+
+    @staticmethod
+    def local_shard(parameter: Any) -> torch.Tensor:
+        """Returns this rank's flat shard of the weights that the student computes with. All shards are equally long."""
         return parameter.ds_tensor.data
+
+    def all_gather(self, shard: torch.Tensor) -> torch.Tensor:
+        """Returns every rank's shard, end to end."""
+        from deepspeed.comm import comm
+
+        gathered = shard.new_empty(len(shard) * dist.get_world_size(self._group))
+        comm.cdb.all_gather_function(output_tensor=gathered, input_tensor=shard, group=self._group, async_op=False)
+        return gathered
+
+    @staticmethod
+    def gather_by_broadcasts() -> None:
+        """Replaces DeepSpeed's all-gather with one broadcast from each rank.
+
+        Gloo's all-gather copies the weights through two buffers of its own, and takes six times as long.
+        """
+        from deepspeed.comm import comm
+
+        def all_gather(output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, async_op: bool) -> Any:
+            shards = output_tensor.detach().view(dist.get_world_size(group), -1)
+            shards[dist.get_rank(group)].copy_(input_tensor.detach().flatten())
+            broadcasts = _PendingBroadcasts(
+                [dist.broadcast(shard, group=group, async_op=True, group_src=rank) for rank, shard in enumerate(shards)]
+            )
+            return broadcasts if async_op else broadcasts.wait()
+
+        comm.cdb.all_gather_function = all_gather
 
     @staticmethod
     @contextmanager
-    def holding_weights_in_use(student: torch.nn.Module) -> Iterator[None]:
-        """At stage 3, a layer that runs again would free the weights of the module whose backward pass has begun."""
-        in_use = {one: set(users) for one in student.parameters() if (users := vars(one)["ds_active_sub_modules"])}
-        for parameter in in_use:
-            vars(parameter)["ds_active_sub_modules"].add(None)
+    def pin_gathered_weights(student: torch.nn.Module) -> Iterator[None]:
+        """Keeps the weights that are now in use gathered until the block ends.
+
+        A checkpointed layer runs again during the backward pass. That would otherwise free the weights of the module
+        whose backward pass has just begun.
+        """
+        active_modules = {}
+        for parameter in student.parameters():
+            modules = getattr(parameter, _ACTIVE_MODULES)
+            if modules:
+                active_modules[parameter] = set(modules)
+                modules.add(None)  # No module's hook will remove this entry.
         try:
             yield
         finally:
-            for parameter, users in in_use.items():
-                vars(parameter)["ds_active_sub_modules"] = users
+            for parameter, modules in active_modules.items():
+                setattr(parameter, _ACTIVE_MODULES, modules)
 
     def gather_whole_layers(self, engine: Any, layers: list[torch.nn.Module]) -> None:
-        """At stage 3, moves the gathering of weights from the layers' parts to the layers, outside the compiled code.
+        """Moves the gathering of weights from the layers' submodules to the layers, outside the compiled code.
 
-        DeepSpeed's leaf modules do the like. But they reduce a layer's gradients when those of its inputs are known,
-        which is too early where no input needs one, as above a frozen embedding.
+        DeepSpeed's leaf modules do much the same. But they reduce a layer's gradients when those of its inputs are
+        known, which is too early where no input needs one, as above a frozen embedding.
         """
         from deepspeed.runtime.zero import register_external_parameter
 
-        parts = [part for layer in layers for part in layer.modules() if part is not layer]
-        hook_tables = {id(hooks) for part in parts for hooks in (part._forward_pre_hooks, part._forward_hooks)}
+        submodule_hook_tables: set[int] = set()
+        for layer in layers:
+            for module in layer.modules():
+                if module is not layer:
+                    submodule_hook_tables.update(id(table) for table in forward_hook_tables(module))
+
         offload = engine.optimizer.parameter_offload
         for handle in (*offload.forward_hooks, *offload.backward_hooks):
-            if id(handle.hooks_dict_ref()) in hook_tables:
+            if id(handle.hooks_dict_ref()) in submodule_hook_tables:
                 handle.remove()
         for layer in layers:
             for parameter in layer.parameters():
                 register_external_parameter(layer, parameter)
 
         # The compiler cannot trace the `linear` that ZeRO-3 has put in the place of torch's.
-        stock_linear = self._linear
+        stock_linear = self._stock_linear
         zero_3_linear = torch.nn.functional.linear
 
         def linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -93,70 +202,11 @@ class DeepSpeedInternals:
 
         torch.nn.functional.linear = linear
 
-    @staticmethod
-    def share_fp32_weights(engine: Any) -> None:
-        """At stages 1 and 2 in fp32, has Adam update the live weights, of which DeepSpeed would keep a second copy."""
-        zero = engine.optimizer
-        for master, partitions, group in zip(
-            zero.single_partition_of_fp32_groups,
-            zero.parallel_partitioned_bit16_groups,
-            zero.real_dp_process_group,
-            strict=True,
-        ):
-            master.data = partitions[torch.distributed.get_rank(group)].data
-        zero._link_all_hp_params()
-
-    @staticmethod
-    def keep_gradient_buffer(engine: Any) -> None:
-        """At stage 2 on a CPU, adds every step's gradients up in one buffer, which is made once.
-
-        DeepSpeed would allocate one or two in each step. The heap, whose holes the activations have cut up by then,
-        would grow by their size again and again.
-        """
-        zero = engine.optimizer
-        zero._use_compact_grad_partition_buffer = lambda _: True
-        buffer = zero._build_compact_grad_partition_buffer(0)  # Adam has one group of parameters.
-
-        def cleared_buffer(_: int) -> Any:
-            return type(buffer)(list(buffer), buffer.flat_partition.zero_())
-
-        zero._build_compact_grad_partition_buffer = cleared_buffer
-        zero.kept_gradients = buffer.flat_partition  # Where `free_tensors` finds it.
-
-    def fp32_part(self, engine: Any, parameter: Any, moment: str | None) -> tuple[int, torch.Tensor] | None:
-        """At stages 1 to 3, a view of this rank's part of the fp32 weights or of a moment, after where it starts."""
-        if engine.zero_optimization_stage() == 3:
-            values, _ = engine.optimizer._get_fp32_opt_state_partition(parameter, True, moment)
-            return torch.distributed.get_rank(self._group) * len(values), values
-        if (mapping := parameter._hp_mapping) is None:
-            return None
-        return mapping.lp_fragment_address.start, mapping.get_hp_fragment(moment)
-
-    def gathered(self, part: torch.Tensor) -> torch.Tensor:
-        """Every rank's, end to end."""
-        from deepspeed.comm import comm
-
-        whole = part.new_empty(len(part) * torch.distributed.get_world_size(self._group))
-        comm.cdb.all_gather_function(output_tensor=whole, input_tensor=part, group=self._group, async_op=False)
-        return whole
-
-    @staticmethod
-    def gather_by_broadcasts() -> None:
-        """Gloo's all-gather copies the weights through two buffers of its own, and takes six times as long."""
-        from deepspeed.comm import comm
-
-        def all_gather(output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, async_op: bool) -> Any:
-            shares = output_tensor.detach().view(torch.distributed.get_world_size(group), -1)
-            shares[torch.distributed.get_rank(group)].copy_(input_tensor.detach().flatten())
-            broadcast = partial(torch.distributed.broadcast, group=group, async_op=True)
-            handle = _Broadcasts([broadcast(share, group_src=rank) for rank, share in enumerate(shares)])
-            return handle if async_op else handle.wait()
-
-        comm.cdb.all_gather_function = all_gather
-
 
 @dataclass
-class _Broadcasts:
+class _PendingBroadcasts:
+    """Stands for several asynchronous broadcasts, where DeepSpeed expects the handle of one all-gather."""
+
     handles: list[Any]
 
     def wait(self) -> None:

@@ -1,7 +1,8 @@
-"""Keeps ranks in step while they predict with weights that are divided among them.
+"""Keeps the ranks in step while they predict with weights that are sharded across them.
 
-Ranks have different inputs, so they stop generating at different times, and may call different modules. Before each
-gather they therefore agree on which weight it is for. A rank that has finished goes on giving its part to the others.
+Ranks have different inputs, so they stop generating at different times, and may call different modules. But gathering
+a weight is a collective. So before each gather the ranks agree on which weight it is for, and a rank that has finished
+goes on giving its shards to the others.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,30 +13,34 @@ import torch
 from dkd.distributed.ranks import Ranks
 from dkd.errors import Failure
 from dkd.reporting.progress import Progress
-from dkd.weights.on_demand import Fetch
+from dkd.weights.on_demand import WeightLoader
 
 
 @contextmanager
-def in_step(names: Sequence[str], gather: Fetch, ranks: Ranks) -> Iterator[Fetch]:
-    """Turns `gather`, which all ranks must call alike, into a function that each may call as it needs."""
-    numbers, nothing = {name: number for number, name in enumerate(names)}, len(names)
+def coordinate_gathers(names: Sequence[str], gather: WeightLoader, ranks: Ranks) -> Iterator[WeightLoader]:
+    """Turns `gather`, which all ranks must call alike, into a loader that each rank may call as it needs.
 
-    def first_wanted(number: int) -> int:
-        """The earliest in the model goes first, so a rank that is ahead waits, and then shares the others' gathers."""
-        Progress.moved()
-        return -ranks.largest(-number)
+    `names` are all the weights, in the model's order. The block ends on every rank only when the last has finished.
+    """
+    index_of_name = {name: index for index, name in enumerate(names)}
+    finished_index = len(names)  # A rank that needs no more weights asks for this.
 
-    def serve_until(number: int) -> None:
-        while (first := first_wanted(number)) != number:
-            gather(names[first])
+    def serve_other_ranks_until(wanted_index: int) -> None:
+        # The earliest weight in the model goes first. So a rank that is ahead waits, and then gathers with the rest.
+        while True:
+            Progress.moved()
+            earliest_index = -ranks.largest(-wanted_index)
+            if earliest_index == wanted_index:
+                return
+            gather(names[earliest_index])
 
-    def fetch(name: str) -> torch.Tensor:
-        serve_until(numbers[name])
+    def load_weight(name: str) -> torch.Tensor:
+        serve_other_ranks_until(index_of_name[name])
         return gather(name)
 
     try:
-        yield fetch
+        yield load_weight
     except (Failure, OSError):  # The ranks share these afterwards. Any other error ends the job.
-        serve_until(nothing)
+        serve_other_ranks_until(finished_index)
         raise
-    serve_until(nothing)
+    serve_other_ranks_until(finished_index)

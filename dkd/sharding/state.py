@@ -1,4 +1,8 @@
-"""A student's state by name: its parameters, and its persistent buffers, such as a batch norm's statistics."""
+"""Builds, copies and synchronizes a student's state: its parameters and persistent buffers, by name.
+
+The engine keeps a *weightless* student (see `weights/on_demand.py`), from which it makes the copy that DeepSpeed
+trains. The weightless one is given weights only to validate or to export.
+"""
 
 import copy
 from collections import defaultdict
@@ -18,91 +22,109 @@ from dkd.sdk.student import StudentModel
 from dkd.sdk.task import Task
 from dkd.sdk.teacher import Assets
 from dkd.weights import on_demand
-from dkd.weights.deferred import SMALLEST_BYTES, deferring
-from dkd.weights.on_demand import Fetch
+from dkd.weights.deferred import SMALL_TENSOR_BYTES, deferring
+from dkd.weights.on_demand import WeightLoader
 
 Module = TypeVar("Module", bound=nn.Module)
 
 
 def build_student(
-    task: Task[Any], assets: Assets, stored_names: Collection[str] | None = None
-) -> tuple[StudentModel, Fetch]:
-    """A hollow student, and its first weights in fp32. At ZeRO-3 each of those is made only when it is asked for.
+    task: Task[Any], assets: Assets, checkpoint_names: Collection[str] | None = None
+) -> tuple[StudentModel, WeightLoader]:
+    """Returns a weightless student, and a loader of its initial weights in fp32.
 
-    `stored_names` are those of the weights in the checkpoint that it will resume from.
+    At ZeRO-3 each weight is computed only when it is loaded, so no rank ever holds them all. `checkpoint_names` are
+    the tensors of the checkpoint that the student will resume from, if any.
     """
     train = task.recipe.train
-    smallest = SMALLEST_BYTES if train.max_gathered is None else min(SMALLEST_BYTES, train.max_gathered)
+    smallest_deferred_bytes = SMALL_TENSOR_BYTES
+    if train.max_gathered is not None:
+        smallest_deferred_bytes = min(smallest_deferred_bytes, train.max_gathered)
+
     torch.manual_seed(task.recipe.seed)
-    with deferring(smallest) if train.zero_stage == 3 else nullcontext():
+    with deferring(smallest_deferred_bytes) if train.zero_stage == 3 else nullcontext():
         student = task.student_spec.build(assets)
-        if stored_names is not None:
-            student.match_checkpoint(stored_names)
-        return student, on_demand.hollow_out(student, torch.float32)
+        if checkpoint_names is not None:
+            student.match_checkpoint(checkpoint_names)
+        initial_weights = on_demand.extract_weights(student, torch.float32)
+    return student, initial_weights
 
 
-def room_for_weights(train: Train, device: torch.device) -> int:
-    return on_demand.room_on(device) if train.max_gathered is None else train.max_gathered
+def weight_memory_budget(train: Train, device: torch.device) -> int:
+    """Returns how many bytes of unsharded weights a rank may hold on the device while it predicts."""
+    return on_demand.default_memory_budget(device) if train.max_gathered is None else train.max_gathered
 
 
 def is_large(student: nn.Module, train: Train) -> bool:
-    """Whether ZeRO-3 is to save all the memory that it can. A small student keeps the quicker ways."""
-    usual = on_demand.room_on(torch.device("cpu"))
-    limit = usual if train.max_gathered is None else min(usual, train.max_gathered)
-    return train.zero_stage == 3 and on_demand.size_of(student) > limit
+    """Returns whether ZeRO-3 should save all the memory that it can. A small student keeps the quicker ways."""
+    limit = on_demand.CPU_MEMORY_BUDGET
+    if train.max_gathered is not None:
+        limit = min(limit, train.max_gathered)
+    return train.zero_stage == 3 and on_demand.parameter_bytes(student) > limit
 
 
-def with_parameters(student: Module, values: Callable[[str, nn.Parameter], torch.Tensor]) -> Module:
-    """A copy of a hollow student. Tied weights stay tied. A tokenizer is shared, since one can take 300 MB."""
-    new = {id(old): nn.Parameter(values(name, old), old.requires_grad) for name, old in student.named_parameters()}
-    tokenizers = {id(value): value for value in vars(student).values() if isinstance(value, PreTrainedTokenizerBase)}
-    return copy.deepcopy(student, new | tokenizers)
+def copy_with_weights(student: Module, make_weight: Callable[[str, nn.Parameter], torch.Tensor]) -> Module:
+    """Returns a deep copy of a weightless student, whose parameters hold `make_weight(name, placeholder)`.
+
+    Tied weights stay tied. A tokenizer is shared with the original, because one can take 300 MB.
+    """
+    # `deepcopy` uses the objects in its memo in place of copies.
+    memo: dict[int, Any] = {}
+    for name, parameter in student.named_parameters():
+        memo[id(parameter)] = nn.Parameter(make_weight(name, parameter), parameter.requires_grad)
+    for attribute in vars(student).values():
+        if isinstance(attribute, PreTrainedTokenizerBase):
+            memo[id(attribute)] = attribute
+    return copy.deepcopy(student, memo)
 
 
-def shapes_of(student: nn.Module) -> dict[str, tuple[int, ...]]:
+def parameter_shapes(student: nn.Module) -> dict[str, tuple[int, ...]]:
     return {name: tuple(parameter.shape) for name, parameter in student.named_parameters()}
 
 
-def frozen_share(student: nn.Module, fetch: Fetch, ranks: Ranks) -> Pieces:
-    """The frozen weights that this rank stores: whole tensors, each given to the rank that has the least so far."""
-    sizes, mine = [0] * ranks.count, {}
+def frozen_weights_to_save(student: nn.Module, load_weight: WeightLoader, ranks: Ranks) -> Pieces:
+    """Returns the frozen weights that this rank saves. Each goes whole to the rank that has the least so far."""
+    elements_per_rank = [0] * ranks.count
+    pieces = {}
     for name, parameter in student.named_parameters():
-        if not parameter.requires_grad:
-            rank = sizes.index(min(sizes))
-            sizes[rank] += parameter.numel()
-            if rank == ranks.index:
-                mine[name] = Piece.whole(fetch(name).clone(memory_format=torch.contiguous_format))
-    return mine
+        if parameter.requires_grad:
+            continue
+        rank = elements_per_rank.index(min(elements_per_rank))
+        elements_per_rank[rank] += parameter.numel()
+        if rank == ranks.index:
+            pieces[name] = Piece.whole(load_weight(name).clone(memory_format=torch.contiguous_format))
+    return pieces
 
 
-def buffer_names(student: nn.Module) -> list[str]:
-    persistent = student.state_dict().keys()
-    return [name for name, _ in student.named_buffers() if name in persistent]
-
-
-def buffers_of(student: nn.Module) -> dict[str, torch.Tensor]:
-    return {name: student.get_buffer(name) for name in buffer_names(student)}
+def persistent_buffers(student: nn.Module) -> dict[str, torch.Tensor]:
+    """Returns the buffers that belong in a checkpoint, such as a batch norm's statistics."""
+    state_names = student.state_dict().keys()
+    return {name: buffer for name, buffer in student.named_buffers() if name in state_names}
 
 
 def assign_buffers(student: nn.Module, values: Mapping[str, torch.Tensor]) -> None:
-    """A buffer may have grown."""
-    for name, buffer in buffers_of(student).items():
+    """Gives the named buffers copies of these values. A value may have another shape, since a buffer can grow."""
+    for name, buffer in persistent_buffers(student).items():
         if name in values:
             buffer.data = values[name].detach().to(buffer, copy=True)
 
 
-def load_buffers(student: nn.Module, stored: StoredTensors) -> None:
-    """One that is not stored stays as it is: checkpoints of version 1 have none."""
-    assign_buffers(student, {name: stored.whole(name) for name in buffer_names(student) if name in stored.shapes})
+def load_buffers(student: nn.Module, checkpoint: StoredTensors) -> None:
+    """Loads the student's buffers from a checkpoint. A buffer that the checkpoint lacks stays as it is."""
+    names = [name for name in persistent_buffers(student) if name in checkpoint.shapes]
+    assign_buffers(student, {name: checkpoint.whole(name) for name in names})
 
 
 def broadcast_buffers(student: nn.Module, names: Iterable[str], ranks: Ranks) -> None:
-    """Every rank takes the main rank's, as in DistributedDataParallel, so that one checkpoint resumes them all."""
-    by_type = defaultdict(list)
-    for buffer in map(student.get_buffer, names):
-        by_type[buffer.dtype].append(buffer.data)
-    for buffers in by_type.values():
+    """Gives every rank the main rank's buffers, as DistributedDataParallel does, so one checkpoint resumes them all."""
+    buffers_by_dtype = defaultdict(list)
+    for name in names:
+        buffer = student.get_buffer(name)
+        buffers_by_dtype[buffer.dtype].append(buffer.data)
+
+    for buffers in buffers_by_dtype.values():
         flat = torch.cat([buffer.flatten() for buffer in buffers])
         dist.broadcast(flat, group=ranks.training, group_src=0)
-        for buffer, values in zip(buffers, flat.split([buffer.numel() for buffer in buffers]), strict=True):
+        sizes = [buffer.numel() for buffer in buffers]
+        for buffer, values in zip(buffers, flat.split(sizes), strict=True):
             buffer.copy_(values.view_as(buffer))

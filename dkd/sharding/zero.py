@@ -1,7 +1,8 @@
-"""The student under DeepSpeed ZeRO, driven by accelerate. Only this module knows how its state is divided.
+"""Trains the student under DeepSpeed ZeRO, driven by accelerate. Only this module knows how its state is sharded.
 
-It takes optimizer steps, and gives and takes this rank's pieces of the fp32 tensors by parameter name. All of its
-methods are collective: every rank must call them, in the same order.
+Each stage of ZeRO shards more across the ranks: stage 0 nothing, 1 the optimizer's state, 2 the gradients too, and 3
+the weights too. The *live* weights are those that the student computes with, in the run's precision. The *master*
+weights are the fp32 ones that Adam updates, and that checkpoints hold.
 """
 
 import math
@@ -9,7 +10,6 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -27,292 +27,405 @@ from dkd.sdk.nn.precision import DTYPES, Precision
 from dkd.sdk.student import Batch, StudentModel
 from dkd.sharding.compiling import compile_student
 from dkd.sharding.deepspeed_internals import DeepSpeedInternals
-from dkd.sharding.gathering import in_step
-from dkd.sharding.state import broadcast_buffers, buffer_names, is_large, shapes_of, with_parameters
-from dkd.training.loader import Step
-from dkd.weights.on_demand import Fetch, move_buffers
+from dkd.sharding.gathering import coordinate_gathers
+from dkd.sharding.state import broadcast_buffers, copy_with_weights, is_large, parameter_shapes, persistent_buffers
+from dkd.sharding.step import MicroBatch, StepInputs, StepResult
+from dkd.weights.on_demand import WeightLoader, cast_if_float, move_buffers
 
-Read = Callable[[str, slice], torch.Tensor]
-"""From a parameter's name to that range of its flattened values."""
-MOMENTS = ("exp_avg", "exp_avg_sq")
-_NORM_PIECE = 1 << 18
+RangeReader = Callable[[str, slice], torch.Tensor]
+"""A range reader takes a parameter's name and a slice, and returns that range of its flattened values."""
 
-
-@dataclass(frozen=True)
-class StepResult:
-    loss: float
-    terms: dict[str, float]
-    grad_norm: float | None
-    """Before clipping. None where fp16 overflowed, and DeepSpeed skipped the update to lower its scale."""
-    flags: list[float]
-    """Each of those that the ranks gave, summed over them."""
-
-    @property
-    def is_finite(self) -> bool:
-        return math.isfinite(self.loss) and math.isfinite(self.grad_norm or 0)
+_ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
+_NORM_CHUNK_SIZE = 1 << 18
 
 
 class ZeroEngine:
+    """Takes optimizer steps, and gives out and takes in this rank's pieces of a checkpoint, by parameter name.
+
+    Treat every method as a collective: all ranks must call them, in the same order.
+    """
+
     def __init__(
         self,
-        hollow: StudentModel,
-        read: Read,
+        weightless_student: StudentModel,
+        read_range: RangeReader,
         config: dict[str, Any],
         train: Train,
         precision: Precision,
         ranks: Ranks,
-        one_sample: Callable[[], Batch] | None = None,
+        warmup_batch: Callable[[], Batch] | None = None,
     ) -> None:
-        """It trains a copy of the `hollow` student, with the weights that it `read`s. Compiling needs `one_sample`."""
-        self.train, self.precision, self.ranks, self._shapes = train, precision, ranks, shapes_of(hollow)
-        self._shared_buffers = buffer_names(hollow) if ranks.count > 1 else []
-        self.is_large = is_large(hollow, train)
+        """Makes a copy of the student to train, as `self.student`, and hands it to DeepSpeed.
+
+        Args:
+            weightless_student: The student to copy. It is left as it is, with none of DeepSpeed's hooks.
+            read_range: Reads the fp32 weights that training starts from.
+            config: The result of `deepspeed_config`.
+            train: The recipe's `train` section.
+            precision: The type that the student computes in.
+            ranks: The job's ranks.
+            warmup_batch: Returns a small batch. Without it, the student is not compiled.
+        """
+        self.train = train
+        self.precision = precision
+        self.ranks = ranks
+        self.is_large = is_large(weightless_student, train)
+        self._shapes = parameter_shapes(weightless_student)
+        self._broadcast_buffer_names = list(persistent_buffers(weightless_student)) if ranks.count > 1 else []
+        self._grad_norm: torch.Tensor | None = None
+        self._fp32_gradient_sums: dict[str, torch.Tensor] = {}
+
         _prepare_environment(ranks)
         self._internals = DeepSpeedInternals(ranks.training)
-        self.accelerator = _accelerator(config, precision, ranks)
-        # Or transformers takes every model for a ZeRO-3 one, and `generate` waits for the other ranks.
+        self.accelerator = _make_accelerator(config, precision, ranks)
+        # Otherwise transformers takes every model for a ZeRO-3 one, and `generate` waits for the other ranks.
         unset_hf_deepspeed_config()
         if ranks.device.type == "cpu":
             self._internals.gather_by_broadcasts()
-        if is_divided := train.zero_stage == 3:
-            self.student = student = self._divided(hollow, read, config)
+
+        if train.zero_stage == 3:
+            self.student = self._make_sharded_student(weightless_student, read_range, config)
         else:
-            # DeepSpeed would round the weights anyway. A compiled student's first pass may be on the host, in fp32.
-            dtype = torch.float32 if train.compile else DTYPES[precision]
-            with ranks.together():
-                self.student = student = with_parameters(hollow, partial(_whole, read, dtype))
-        # A compiled layer's weights are gathered all at once, and its parts have no hooks to run again.
-        gathers_by_part = is_divided and not train.compile
-        holding = partial(self._internals.holding_weights_in_use, student) if gathers_by_part else None
-        if train.activation_checkpointing and not enable_checkpointing(student, holding):
-            log.warning("train.activation_checkpointing does nothing here: the student has no list of layers.")
-        compiled_layers = []
-        if train.compile and one_sample:
-            with ranks.together():
-                compiled_layers = compile_student(student, train, one_sample)
-            if is_divided and not compiled_layers:
-                log.warning("train.compile does nothing at ZeRO-3 here: the student has no list of layers.")
-        self.trained = {name: p for name, p in student.named_parameters() if p.requires_grad}
-        self.adam = torch.optim.AdamW(self.trained.values(), 0, train.betas, train.eps, train.weight_decay, fused=True)
-        self._norm: torch.Tensor | None = None
-        # At stage 0 DeepSpeed reports no norm in fp32, and a scaled one in fp16. At 1 and 2 it copies all to fp64.
-        if train.zero_stage < 3:
-            self.accelerator.state.deepspeed_plugin.deepspeed_config["gradient_clipping"] = 0
-            self.adam.register_step_pre_hook(self._clip)
-        self.engine, _ = self.accelerator.prepare(student.train(), self.adam)  # It casts weights, and no buffers.
-        if is_divided and compiled_layers:
-            self._internals.gather_whole_layers(self.engine, compiled_layers)
-        if train.zero_stage in (1, 2) and precision == "fp32" and not train.offload_optimizer:
-            self._internals.share_fp32_weights(self.engine)
-        if train.zero_stage == 2 and ranks.device.type == "cpu" and not train.offload_optimizer:
-            self._internals.keep_gradient_buffer(self.engine)
-        self._gradient_sums: dict[str, torch.Tensor] = {}
-        if precision != "fp32" and train.accumulation > 1 and self.engine.get_data_types()[1] != torch.float32:
-            for name, parameter in self.trained.items():
-                parameter.register_hook(partial(self._accumulate_in_fp32, name))
-        self._set_updates(0)  # At stage 0 in 16 bits, DeepSpeed has made Adam take an empty step.
+            self.student = self._make_unsharded_student(weightless_student, read_range)
+        if train.activation_checkpointing:
+            self._enable_activation_checkpointing()
+        compiled_layers = self._compile(warmup_batch) if train.compile and warmup_batch else []
 
-    def _divided(self, hollow: StudentModel, read: Read, config: dict[str, Any]) -> StudentModel:
-        """DeepSpeed divides one empty weight at a time, and each rank then reads its own range of it."""
-        import deepspeed
-
-        student, dtype = with_parameters(hollow, lambda _, old: old.data), DTYPES[self.precision]
-        move_buffers(student, self.ranks.device)  # DeepSpeed moves nothing of a model that is already divided.
-        first: Any = None
-        for parameter in student.parameters():
-            own_type = dtype if parameter.is_floating_point() else parameter.dtype
-            parameter.data = torch.empty(parameter.shape, dtype=own_type, device=self.ranks.device)
-            if first is None:
-                first, alone = parameter, torch.nn.ParameterList([parameter])
-                deepspeed.zero.Init(alone, self.ranks.training, config_dict_or_path=config, dtype=dtype)
-            else:
-                first.convert_to_zero_parameters([parameter])
-            Progress.moved()
-        with self.ranks.together():
-            for name, parameter in student.named_parameters():
-                part = self._internals.live_part(parameter).zero_()
-                values = read(name, slice(self.ranks.index * len(part), (self.ranks.index + 1) * len(part)))
-                part[: len(values)] = values
-                Progress.moved()
-        return student
+        self._trained_parameters = {
+            name: parameter for name, parameter in self.student.named_parameters() if parameter.requires_grad
+        }
+        self.optimizer = self._make_optimizer()
+        # DeepSpeed casts the weights to the run's precision, and leaves the buffers as they are.
+        self.engine, _ = self.accelerator.prepare(self.student.train(), self.optimizer)
+        self._adjust_engine(compiled_layers)
 
     def close(self) -> None:
+        """Destroys DeepSpeed's engine, and undoes its changes to the process."""
         self.engine.destroy()
         self._internals.reset()
 
     def free_memory(self) -> None:
-        """When training has ended, and nothing reads the pieces any more."""
-        self._internals.free_tensors(self.engine, self.adam)
+        """Frees the weights and the optimizer's state. Call it only when nothing reads their pieces any more."""
+        self._internals.free_tensors(self.engine, self.optimizer)
 
-    def start_step(self, step: Step, lr: float) -> torch.Tensor:
-        """Queues one update on the device, and returns this rank's share of each loss term.
+    # Setting up
 
-        A term is its sum over all ranks, over its global count.
+    def _make_unsharded_student(self, weightless_student: StudentModel, read_range: RangeReader) -> StudentModel:
+        # DeepSpeed would round the weights anyway. But a compiled student's first pass may be on the host, in fp32.
+        dtype = torch.float32 if self.train.compile else DTYPES[self.precision]
+
+        def read_weight(name: str, placeholder: torch.Tensor) -> torch.Tensor:
+            weight = read_range(name, slice(None)).view(placeholder.shape)
+            return weight.to(dtype if weight.is_floating_point() else weight.dtype, copy=True)
+
+        with self.ranks.together():
+            return copy_with_weights(weightless_student, read_weight)
+
+    def _make_sharded_student(
+        self, weightless_student: StudentModel, read_range: RangeReader, config: dict[str, Any]
+    ) -> StudentModel:
+        """Has DeepSpeed shard one empty weight at a time, and then reads this rank's range of each into its shard."""
+        import deepspeed
+
+        dtype = DTYPES[self.precision]
+        student = copy_with_weights(weightless_student, lambda name, placeholder: placeholder.data)
+        move_buffers(student, self.ranks.device)  # DeepSpeed moves nothing of a model that is already sharded.
+
+        # `zero.Init` shards the first parameter, and gives it a method that shards others in the same way.
+        first_parameter: Any = None
+        for parameter in student.parameters():
+            parameter_dtype = dtype if parameter.is_floating_point() else parameter.dtype
+            parameter.data = torch.empty(parameter.shape, dtype=parameter_dtype, device=self.ranks.device)
+            if first_parameter is None:
+                first_parameter = parameter
+                module = torch.nn.ParameterList([parameter])
+                deepspeed.zero.Init(module, self.ranks.training, config_dict_or_path=config, dtype=dtype)
+            else:
+                first_parameter.convert_to_zero_parameters([parameter])
+            Progress.moved()
+
+        with self.ranks.together():
+            for name, parameter in student.named_parameters():
+                shard = self._internals.local_shard(parameter).zero_()
+                start = self.ranks.index * len(shard)
+                values = read_range(name, slice(start, start + len(shard)))
+                shard[: len(values)] = values  # The last ranks' shards end in padding.
+                Progress.moved()
+        return student
+
+    def _enable_activation_checkpointing(self) -> None:
+        # A compiled layer's weights are gathered all at once, and its submodules have no hooks that would run again.
+        gathers_by_submodule = self.train.zero_stage == 3 and not self.train.compile
+        pin_weights = partial(self._internals.pin_gathered_weights, self.student) if gathers_by_submodule else None
+        if not enable_checkpointing(self.student, pin_weights):
+            log.warning("train.activation_checkpointing does nothing here: the student has no list of layers.")
+
+    def _compile(self, warmup_batch: Callable[[], Batch]) -> list[torch.nn.Module]:
+        """Compiles the student, and returns the layers that were compiled one by one."""
+        with self.ranks.together():
+            compiled_layers = compile_student(self.student, self.train, warmup_batch)
+        if self.train.zero_stage == 3 and not compiled_layers:
+            log.warning("train.compile does nothing at ZeRO-3 here: the student has no list of layers.")
+        return compiled_layers
+
+    def _make_optimizer(self) -> torch.optim.AdamW:
+        """Returns AdamW. Below stage 3 it also measures and clips the gradients, in DeepSpeed's place."""
+        optimizer = torch.optim.AdamW(
+            self._trained_parameters.values(),
+            lr=0,
+            betas=self.train.betas,
+            eps=self.train.eps,
+            weight_decay=self.train.weight_decay,
+            fused=True,
+        )
+        # At stage 0 DeepSpeed reports no norm in fp32, and a scaled one in fp16. At 1 and 2 it copies all to fp64.
+        if self.train.zero_stage < 3:
+            self.accelerator.state.deepspeed_plugin.deepspeed_config["gradient_clipping"] = 0
+            optimizer.register_step_pre_hook(lambda *_: self._clip_gradients())
+        return optimizer
+
+    def _adjust_engine(self, compiled_layers: list[torch.nn.Module]) -> None:
+        """Changes what DeepSpeed has set up, where that would cost memory or precision, or break compiled code."""
+        train = self.train
+        if train.zero_stage == 3 and compiled_layers:
+            self._internals.gather_whole_layers(self.engine, compiled_layers)
+        if train.zero_stage in (1, 2) and self.precision == "fp32" and not train.offload_optimizer:
+            self._internals.share_fp32_weights(self.engine)
+        if train.zero_stage == 2 and self.ranks.device.type == "cpu" and not train.offload_optimizer:
+            self._internals.reuse_gradient_buffer(self.engine)
+
+        _, accumulation_dtype = self.engine.get_data_types()
+        if self.precision != "fp32" and train.accumulation > 1 and accumulation_dtype != torch.float32:
+            for name, parameter in self._trained_parameters.items():
+                parameter.register_hook(partial(self._accumulate_in_fp32, name))
+        self._set_update_count(0)  # At stage 0 in 16 bits, DeepSpeed has made Adam take an empty step.
+
+    # Taking a step
+
+    def start_step(self, inputs: StepInputs, lr: float) -> torch.Tensor:
+        """Queues the forward passes, the backward passes and the update on the device, without waiting for them.
+
+        Returns this rank's share of each loss term, in the order of `inputs.weights`. A share is the term's sum over
+        this rank's examples, divided by the term's global count. So the shares of all ranks add up to the term.
         """
-        for group in self.adam.param_groups:
+        for group in self.optimizer.param_groups:
             group["lr"] = lr
         if self.train.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        # DeepSpeed averages over ranks and micro-batches, and their shares must be added up.
-        scale = self.ranks.count * len(step.micro_batches)
-        if self._scales and self.train.zero_stage == 0:  # It unscales gradients here, but never scales the loss.
-            scale *= self._scaler().cur_scale
-        total, passes = torch.zeros(len(step.weights), device=self.ranks.device), step.micro_batches
-        if self.is_large:
-            passes = [one._replace(batch=part) for one in passes for part in self.student.passes(one.batch)]
-        for number, (batch, is_filler) in enumerate(passes, 1):
-            sums = self.engine(batch)
-            if len(passes) > len(step.micro_batches):
-                sums = dict.fromkeys(step.weights, total.new_zeros(())) | sums
-            shares = [sums[term] * (0 if is_filler else 1 / step.counts[term]) for term in step.weights]
-            loss = sum(weight * share for weight, share in zip(step.weights.values(), shares, strict=True))
-            self.accelerator.sync_gradients = number == len(passes)
-            self.accelerator.backward(loss * scale)
-            total += torch.stack(shares).detach()
-        self._gradient_sums.clear()
-        broadcast_buffers(self.student, self._shared_buffers, self.ranks)
-        return total
 
-    def finish_step(self, step: Step, shares: torch.Tensor, flags: Sequence[bool]) -> StepResult:
-        """Sums the loss terms and the `flags` over the ranks. Here the host waits for the device, once."""
-        sums = torch.cat([shares, torch.tensor(flags, dtype=shares.dtype).to(shares.device, non_blocking=True)])
-        torch.distributed.all_reduce(sums, group=self.ranks.training)
-        *values, norm = torch.cat([sums, self._grad_norm().to(sums).view(1)]).tolist()
-        terms = dict(zip(step.weights, values, strict=False))
-        loss = sum(step.weights[term] * mean for term, mean in terms.items())
-        if self._scales and not self.engine.was_step_applied() and self._scaler().cur_scale > 1:
-            return StepResult(loss, terms, None, values[len(terms) :])
-        # DeepSpeed writes -1 for a norm that is not finite.
-        return StepResult(loss, terms, norm if norm >= 0 else math.inf, values[len(terms) :])
+        # DeepSpeed averages gradients over ranks and micro-batches, but their shares must be summed.
+        loss_scale = self.ranks.count * len(inputs.micro_batches)
+        if self._uses_loss_scaling and self.train.zero_stage == 0:
+            # At this stage DeepSpeed unscales the gradients, but never scales the loss.
+            loss_scale *= self._loss_scaler.cur_scale
+
+        passes = self._split_into_passes(inputs.micro_batches)
+        is_split = len(passes) > len(inputs.micro_batches)
+        rank_shares = torch.zeros(len(inputs.weights), device=self.ranks.device)
+        for index, (batch, is_filler) in enumerate(passes):
+            term_sums = self.engine(batch)
+            if is_split:  # Each part of a batch gives only some of the terms.
+                term_sums = dict.fromkeys(inputs.weights, rank_shares.new_zeros(())) | term_sums
+
+            shares = [term_sums[term] * (0 if is_filler else 1 / inputs.counts[term]) for term in inputs.weights]
+            loss = sum(weight * share for weight, share in zip(inputs.weights.values(), shares, strict=True))
+            # After the last pass, accelerate's `backward` also takes the optimizer's step.
+            self.accelerator.sync_gradients = index == len(passes) - 1
+            self.accelerator.backward(loss * loss_scale)
+            rank_shares += torch.stack(shares).detach()
+
+        self._fp32_gradient_sums.clear()
+        broadcast_buffers(self.student, self._broadcast_buffer_names, self.ranks)
+        return rank_shares
+
+    def finish_step(self, inputs: StepInputs, rank_shares: torch.Tensor, flags: Sequence[bool]) -> StepResult:
+        """Sums the result of `start_step` and the `flags` over the ranks. This is a step's only wait for the device."""
+        flag_values = torch.tensor(flags, dtype=rank_shares.dtype).to(rank_shares.device, non_blocking=True)
+        totals = torch.cat([rank_shares, flag_values])
+        torch.distributed.all_reduce(totals, group=self.ranks.training)
+        norm_value = self._last_grad_norm().to(totals).view(1)
+        *values, grad_norm = torch.cat([totals, norm_value]).tolist()
+
+        term_count = len(inputs.weights)
+        terms = dict(zip(inputs.weights, values[:term_count], strict=True))
+        flag_counts = values[term_count:]
+        loss = sum(inputs.weights[term] * mean for term, mean in terms.items())
+
+        if self._uses_loss_scaling and not self.engine.was_step_applied() and self._loss_scaler.cur_scale > 1:
+            return StepResult(loss, terms, None, flag_counts)
+        # DeepSpeed reports -1 for a norm that is not finite.
+        return StepResult(loss, terms, grad_norm if grad_norm >= 0 else math.inf, flag_counts)
+
+    def _split_into_passes(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
+        """Returns the input of each forward and backward pass. Only a large student splits a micro-batch further."""
+        if not self.is_large:
+            return micro_batches
+        passes: list[MicroBatch] = []
+        for batch, is_filler in micro_batches:
+            passes += [MicroBatch(part, is_filler) for part in self.student.passes(batch)]
+        return passes
 
     def _accumulate_in_fp32(self, name: str, gradient: torch.Tensor) -> torch.Tensor:
-        """At stages 0 and 1, autograd would add up micro-batches in 16 bits. It is given their sum instead."""
-        if name in self._gradient_sums:
-            self._gradient_sums[name] += gradient
+        """Adds a micro-batch's gradient to an fp32 sum, and makes that sum the parameter's gradient.
+
+        At stages 0 and 1, autograd would otherwise add up the micro-batches in 16 bits.
+        """
+        if name in self._fp32_gradient_sums:
+            self._fp32_gradient_sums[name] += gradient
         else:
-            self._gradient_sums[name] = gradient.float()
-        self.trained[name].grad = None
-        return self._gradient_sums[name].to(gradient.dtype)
+            self._fp32_gradient_sums[name] = gradient.float()
+        self._trained_parameters[name].grad = None
+        return self._fp32_gradient_sums[name].to(gradient.dtype)
 
-    def _clip(self, *_: Any) -> None:
-        masters = [master for master in self._masters() if master.grad is not None]
+    def _clip_gradients(self) -> None:
+        """Measures the global norm of the gradients and clips them, just before Adam's update."""
+        masters = [master for master in self._master_weights if master.grad is not None]
         # One fp32 sum over a whole partition would lose its small terms.
-        pieces = [piece for master in masters for piece in master.grad.flatten().split(_NORM_PIECE)]
-        square = torch.nn.utils.get_total_norm(pieces, foreach=True).square().to(self.ranks.device)
-        if self.train.zero_stage:  # Each rank has its own part of the gradient.
-            torch.distributed.all_reduce(square, group=self.ranks.training)
-        self._norm = square.sqrt()
+        chunks = [chunk for master in masters for chunk in master.grad.flatten().split(_NORM_CHUNK_SIZE)]
+        squared_norm = torch.nn.utils.get_total_norm(chunks, foreach=True).square().to(self.ranks.device)
+        if self.train.zero_stage > 0:  # Each rank has only its own shard of the gradient.
+            torch.distributed.all_reduce(squared_norm, group=self.ranks.training)
+        self._grad_norm = squared_norm.sqrt()
         if self.train.clip_norm:
-            torch.nn.utils.clip_grads_with_norm_(masters, self.train.clip_norm, self._norm)
+            torch.nn.utils.clip_grads_with_norm_(masters, self.train.clip_norm, self._grad_norm)
 
-    def _grad_norm(self) -> torch.Tensor:
+    def _last_grad_norm(self) -> torch.Tensor:
         if not self.engine.was_step_applied():
             return torch.tensor(math.inf)
-        return torch.as_tensor(self.engine.get_global_grad_norm() if self.train.zero_stage == 3 else self._norm)
-
-    def has_weights_in(self, dtype: torch.dtype) -> bool:
-        """Whether this rank has them all in this type, so that `weights` copies nothing."""
-        return DTYPES[self.precision] == dtype and self.train.zero_stage < 3
-
-    def weights(self, dtype: torch.dtype = torch.float32) -> AbstractContextManager[Fetch]:
-        """The live weights, with floats in this type. Inside the block each rank asks for those that it needs."""
-        parameters = dict(self.student.named_parameters())
-        if self.train.zero_stage < 3:
-            return nullcontext(lambda name: _converted(parameters[name].data, dtype))
-
-        def gather(name: str) -> torch.Tensor:
-            part, shape = self._internals.live_part(parameters[name]), self._shapes[name]
-            whole = self._internals.gathered(part.to(self.ranks.device))
-            return _converted(whole[: math.prod(shape)].view(shape), dtype)
-
-        return in_step(list(parameters), gather, self.ranks)
-
-    def own_weights(self) -> Pieces:
-        """Views of the trained fp32 weights that this rank saves. No other rank has the same."""
-        return self._divided_for_saving(self._held(None))
-
-    def own_moments(self) -> Pieces:
-        moments = MOMENTS if self.counters().updates else ()
-        held = {f"{moment}.{name}": piece for moment in moments for name, piece in self._held(moment).items()}
-        return self._divided_for_saving(held)
-
-    def _divided_for_saving(self, held: Pieces) -> Pieces:
-        if self.train.zero_stage:
-            return held
-        own, index = {}, self.ranks.index
-        for name, (shape, _, values) in held.items():
-            size = -(-len(values) // self.ranks.count)
-            if index * size < len(values) or self.ranks.is_main:
-                own[name] = Piece(shape, index * size, values[index * size : (index + 1) * size])
-        return own
-
-    def _held(self, moment: str | None) -> Pieces:
-        """Views of all that this rank has of the trained fp32 weights, or of one of the `MOMENTS`."""
-        held = {}
-        for number, (name, parameter) in enumerate(self.trained.items()):
-            shape = self._shapes[name]
-            if self.train.zero_stage == 0:
-                master = self._masters()[number]
-                held[name] = Piece.whole(self.adam.state[master][moment] if moment else master)
-            elif found := self._internals.fp32_part(self.engine, parameter, moment):
-                start, values = found
-                if start < math.prod(shape) or not start:  # The last ranks' parts end in padding.
-                    held[name] = Piece(shape, start, values.detach()[: math.prod(shape) - start])
-        return held
-
-    def counters(self) -> OptimizerCounters:
-        updates = int(next(iter(self.adam.state.values()))["step"]) if self.adam.state else 0
-        return OptimizerCounters(updates=updates, loss_scale=self._scaler().cur_scale if self._scales else None)
-
-    def restore(self, stored: StoredTensors, counters: OptimizerCounters, step: Step) -> None:
-        """The student came in with these weights, which DeepSpeed may have rounded. `step` is any batch."""
-        # DeepSpeed makes room for Adam's state in its first step. This one changes no weight.
-        empty = step._replace(micro_batches=[m._replace(is_filler=True) for m in step.micro_batches])
-        self.start_step(empty, lr=0)
-        with self.ranks.together():
-            for moment in (None, *MOMENTS) if counters.updates else (None,):
-                for name, piece in self._held(moment).items():
-                    piece.values.copy_(stored.read(f"{moment}.{name}" if moment else name, piece.range))
-        self._set_updates(counters.updates)
-        if self._scales and counters.loss_scale:
-            self._scaler().cur_scale = counters.loss_scale
-
-    def _set_updates(self, updates: int) -> None:
-        for state in self.adam.state.values():
-            state["step"].fill_(updates)
-
-    def _masters(self) -> list[Any]:
-        """The fp32 tensors that Adam updates: this rank's partition, or at stage 0 one for each of `trained`."""
-        return self.adam.param_groups[0]["params"]
+        if self.train.zero_stage == 3:
+            return torch.as_tensor(self.engine.get_global_grad_norm())
+        return torch.as_tensor(self._grad_norm)
 
     @property
-    def _scales(self) -> bool:
+    def _master_weights(self) -> list[Any]:
+        """The fp32 tensors that Adam updates: this rank's partition, or at stage 0 one for each trained parameter."""
+        return self.optimizer.param_groups[0]["params"]
+
+    @property
+    def _uses_loss_scaling(self) -> bool:
         return self.precision == "fp16"
 
-    def _scaler(self) -> Any:
+    @property
+    def _loss_scaler(self) -> Any:
         return self._internals.loss_scaler(self.engine)
 
+    # Reading the live weights
 
-def _whole(read: Read, dtype: torch.dtype, name: str, like: torch.Tensor) -> torch.Tensor:
-    weight = read(name, slice(None)).view(like.shape)
-    return weight.to(dtype if weight.is_floating_point() else weight.dtype, copy=True)
+    def has_live_weights_in(self, dtype: torch.dtype) -> bool:
+        """Returns whether this rank has all the weights in this type, so that `live_weights` copies nothing."""
+        return DTYPES[self.precision] == dtype and self.train.zero_stage < 3
 
+    def live_weights(self, dtype: torch.dtype = torch.float32) -> AbstractContextManager[WeightLoader]:
+        """Returns a context that gives a loader of the unsharded live weights, with floats in this type.
 
-def _converted(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return weight.to(dtype) if weight.is_floating_point() else weight
+        Every rank must enter it. Inside it, each rank loads whichever weights it needs.
+        """
+        parameters = dict(self.student.named_parameters())
+        if self.train.zero_stage < 3:
+            return nullcontext(lambda name: cast_if_float(parameters[name].data, dtype))
+
+        def gather(name: str) -> torch.Tensor:
+            shape = self._shapes[name]
+            shard = self._internals.local_shard(parameters[name])
+            padded_weight = self._internals.all_gather(shard.to(self.ranks.device))
+            return cast_if_float(padded_weight[: math.prod(shape)].view(shape), dtype)
+
+        return coordinate_gathers(list(parameters), gather, self.ranks)
+
+    # Saving and restoring
+
+    def weights_to_save(self) -> Pieces:
+        """Returns views of the pieces of the master weights that this rank saves. No other rank saves the same."""
+        return self._share_of_saving(self._local_pieces(moment=None))
+
+    def moments_to_save(self) -> Pieces:
+        """Returns views of the pieces of Adam's moments that this rank saves. Before any update there are none."""
+        pieces = {}
+        if self.counters().updates:
+            for moment in _ADAM_MOMENTS:
+                for name, piece in self._local_pieces(moment).items():
+                    pieces[f"{moment}.{name}"] = piece
+        return self._share_of_saving(pieces)
+
+    def counters(self) -> OptimizerCounters:
+        """Returns the optimizer's state other than its tensors."""
+        states = list(self.optimizer.state.values())
+        updates = int(states[0]["step"]) if states else 0
+        loss_scale = self._loss_scaler.cur_scale if self._uses_loss_scaling else None
+        return OptimizerCounters(updates=updates, loss_scale=loss_scale)
+
+    def restore(self, checkpoint: StoredTensors, counters: OptimizerCounters, any_inputs: StepInputs) -> None:
+        """Loads the master weights and the optimizer's state from the checkpoint that the engine was made from.
+
+        The live weights are that checkpoint's already, but DeepSpeed may have made the masters from rounded values.
+        """
+        # DeepSpeed allocates Adam's state in its first step. So take one that changes no weight.
+        fillers = [MicroBatch(batch, is_filler=True) for batch, _ in any_inputs.micro_batches]
+        self.start_step(any_inputs._replace(micro_batches=fillers), lr=0)
+
+        with self.ranks.together():
+            for name, piece in self._local_pieces(moment=None).items():
+                piece.values.copy_(checkpoint.read(name, piece.range))
+            if counters.updates:
+                for moment in _ADAM_MOMENTS:
+                    for name, piece in self._local_pieces(moment).items():
+                        piece.values.copy_(checkpoint.read(f"{moment}.{name}", piece.range))
+
+        self._set_update_count(counters.updates)
+        if self._uses_loss_scaling and counters.loss_scale:
+            self._loss_scaler.cur_scale = counters.loss_scale
+
+    def _local_pieces(self, moment: str | None) -> Pieces:
+        """Returns views of all that this rank holds of one of Adam's moments, or with None of the master weights."""
+        pieces = {}
+        if self.train.zero_stage == 0:
+            for name, master in zip(self._trained_parameters, self._master_weights, strict=True):
+                pieces[name] = Piece.whole(self.optimizer.state[master][moment] if moment else master)
+            return pieces
+
+        for name, parameter in self._trained_parameters.items():
+            fragment = self._internals.fp32_fragment(self.engine, parameter, moment)
+            if fragment is None:
+                continue
+            # The last ranks' fragments end in padding, or are nothing else. Even an empty tensor has a first piece.
+            shape = self._shapes[name]
+            elements_from_start = math.prod(shape) - fragment.start
+            if elements_from_start > 0 or fragment.start == 0:
+                pieces[name] = Piece(shape, fragment.start, fragment.values.detach()[:elements_from_start])
+        return pieces
+
+    def _share_of_saving(self, local_pieces: Pieces) -> Pieces:
+        """Returns what this rank writes. At stage 0 every rank holds everything, so each writes an equal range."""
+        if self.train.zero_stage > 0:
+            return local_pieces
+
+        pieces = {}
+        for name, piece in local_pieces.items():
+            size = math.ceil(len(piece.values) / self.ranks.count)
+            start = self.ranks.index * size
+            if start < len(piece.values) or self.ranks.is_main:
+                pieces[name] = Piece(piece.shape, start, piece.values[start : start + size])
+        return pieces
+
+    def _set_update_count(self, updates: int) -> None:
+        for state in self.optimizer.state.values():
+            state["step"].fill_(updates)
 
 
 def _prepare_environment(ranks: Ranks) -> None:
+    """Sets the environment variables that accelerate and DeepSpeed read as they start."""
     # The recipe has decided, so accelerate must not find the launcher's choices.
-    for name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
-        del os.environ[name]
+    for name in list(os.environ):
+        if name.startswith("ACCELERATE_"):
+            del os.environ[name]
     os.environ["DS_ACCELERATOR"] = ranks.device.type
     os.environ["ACCELERATE_TORCH_DEVICE"] = str(ranks.device)
     os.environ.setdefault("LOCAL_RANK", "0")
-    warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")  # About DeepSpeed's calls.
+    # These warnings are about DeepSpeed's own calls.
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
 
 
-def _accelerator(config: dict[str, Any], precision: Precision, ranks: Ranks) -> Accelerator:
+def _make_accelerator(config: dict[str, Any], precision: Precision, ranks: Ranks) -> Accelerator:
     return Accelerator(
         mixed_precision="no" if precision == "fp32" else precision,
         gradient_accumulation_steps=config["gradient_accumulation_steps"],

@@ -1,1 +1,1 @@
-"""The trainer: batch plan, loop, ZeRO set-up, checkpoints and tracking."""
+"""Trains and scores a student. Start with `job.py` for a whole run, or with `loop.py` for its steps."""

@@ -1,6 +1,6 @@
-"""How ranks agree on a stop or a failure between two steps, with no collective of their own.
+"""Lets the ranks agree on a stop or a failure between two steps, with no extra collective.
 
-Each rank adds a few flags to the loss terms that a step sums over the ranks anyway.
+A step sums its loss terms over the ranks anyway. Each rank appends a few flags to those terms.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,27 +15,32 @@ from dkd.errors import Failure
 
 @dataclass
 class Agreement:
+    """Holds this rank's failure or request to stop, until a step carries it to the other ranks."""
+
     ranks: Ranks
     stop: Stop
     failure: Failure | OSError | None = None
 
     @contextmanager
-    def postponing(self) -> Iterator[None]:
-        """If the block fails on this rank, all ranks fail at the next `settle`."""
+    def postpone_failure(self) -> Iterator[None]:
+        """Catches a failure of the block on this rank, so that all ranks raise it at the next `settle`."""
         try:
             yield
         except (Failure, OSError) as error:
             self.failure = self.failure or error
 
     def flags(self) -> list[bool]:
-        request = self.stop.request()
-        return [self.failure is not None, *(request == number for number in SIGNALS)]
+        """Returns whether this rank has failed, followed by whether it has received each of the `SIGNALS`."""
+        received_signal = self.stop.request()
+        return [self.failure is not None, *(received_signal == signal for signal in SIGNALS)]
 
-    def settle(self, totals: Sequence[float]) -> None:
-        """Given each of the `flags`, summed over the ranks."""
-        failures, *requests = totals
-        if failures:
+    def settle(self, flag_counts: Sequence[float]) -> None:
+        """Raises any rank's failure, or records any rank's request to stop, given the `flags` summed over the ranks."""
+        failure_count, *signal_counts = flag_counts
+        if failure_count:
             with self.ranks.together():
                 if self.failure:
                     raise self.failure
-        self.stop.agreed = max(number if count else 0 for number, count in zip(SIGNALS, requests, strict=True))
+
+        received_signals = [signal for signal, count in zip(SIGNALS, signal_counts, strict=True) if count]
+        self.stop.agreed = max(received_signals, default=0)

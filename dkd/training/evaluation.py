@@ -1,4 +1,4 @@
-"""Scores a student on a split, whose records the ranks divide."""
+"""Scores a student on a split. Each rank predicts some of the records, and the main rank scores them all."""
 
 import math
 from collections import Counter
@@ -7,12 +7,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
-from dkd.config.recipe import flatten
+from dkd.config.recipe import Train, flatten
 from dkd.distributed.ranks import Ranks
 from dkd.errors import Failure
 from dkd.reporting.progress import Progress, log
@@ -22,48 +22,79 @@ from dkd.sdk.metrics import Scores
 from dkd.sdk.nn.precision import DTYPES, Precision
 from dkd.sdk.student import Predictor, StudentModel
 from dkd.sdk.task import Task
-from dkd.sharding.state import room_for_weights
+from dkd.sharding.state import weight_memory_budget
 from dkd.weights import on_demand, placement
-from dkd.weights.on_demand import Fetch
+from dkd.weights.on_demand import WeightLoader
 
-SAMPLES = 5
+_SAMPLES_TO_SHOW = 5
 
 
-class Records(Protocol):
+class SplitRecords(Protocol):
+    """Reads the records of one split, from the cache or from the corpus."""
+
     def __len__(self) -> int: ...
 
-    def chunks(self, size: int, first: int, every: int) -> Iterator[list[Record]]: ...
+    def chunks(self, size: int, first: int, every: int, /) -> Iterator[list[Record]]:
+        """Cuts the split into chunks of `size` records, and yields chunks `first`, `first + every`, and so on."""
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """Holds a split's predictions and scores. Every rank has the same."""
+
     records: list[Record]
+    """The split's records in order, without their arrays."""
     predictions: list[Any]
     scores: Scores
     samples: list[dict[str, str]]
+    """The first few predictions, as the task shows them to a reader."""
+
+
+class _PredictedRecord(NamedTuple):
+    record: Record
+    prediction: Any
 
 
 def evaluate(
-    task: Task[Any], predicting: AbstractContextManager[Predictor], split: str, records: Records, ranks: Ranks
+    task: Task[Any],
+    predictor_context: AbstractContextManager[Predictor],
+    split: str,
+    records: SplitRecords,
+    ranks: Ranks,
 ) -> Evaluation:
-    """Every rank has left `predicting` before they compare their results."""
-    size, total = task.student_spec.eval_batch_size, len(records)
-    mine: list[list[tuple[Record, Any]]] = []
-    counts: Counter[str] = Counter()
-    with ranks.together(), predicting as predictor, Progress(split, "records", total) as progress:
-        for chunk in records.chunks(size, ranks.index, ranks.count):
-            mine.append(list(zip(map(_without_arrays, chunk), predictor.predict(chunk, counts), strict=True)))
-            progress.advance(min(size * ranks.count, total - progress.done))
-    chunks = chain.from_iterable(zip_longest(*ranks.gather(mine), fillvalue=[]))
-    texts, predictions = zip(*chain.from_iterable(chunks), strict=True)
-    for what, number in sum(ranks.gather(counts), Counter[str]()).items():
-        log.info(f"{split}: {what}: {number:,}")
-    return Evaluation(
-        list(texts),
-        list(predictions),
-        ranks.on_main(lambda: task.metrics_spec.score(texts, predictions)),
-        [task.metrics_spec.show(*pair) for pair in zip(texts[:SAMPLES], predictions, strict=False)],
-    )
+    """Predicts and scores a split. Every rank must call it.
+
+    The predictor comes from a context because it may gather sharded weights. Every rank must have left that context
+    before the ranks exchange their results.
+    """
+    batch_size = task.student_spec.eval_batch_size
+    total_records = len(records)
+    rank_chunks = []
+    rank_counts: Counter[str] = Counter()
+    with ranks.together(), predictor_context as predictor, Progress(split, "records", total_records) as progress:
+        for chunk in records.chunks(batch_size, ranks.index, ranks.count):
+            pairs = zip(chunk, predictor.predict(chunk, rank_counts), strict=True)
+            rank_chunks.append([_PredictedRecord(_without_arrays(record), prediction) for record, prediction in pairs])
+            progress.advance(min(batch_size * ranks.count, total_records - progress.done))
+
+    # The ranks took the chunks in turn, so taking them back in turn restores the split's order.
+    results: list[_PredictedRecord] = []
+    for chunks_of_one_turn in zip_longest(*ranks.gather(rank_chunks), fillvalue=[]):
+        results.extend(chain.from_iterable(chunks_of_one_turn))
+    all_records = [result.record for result in results]
+    predictions = [result.prediction for result in results]
+
+    total_counts = sum(ranks.gather(rank_counts), Counter[str]())
+    for description, count in total_counts.items():
+        log.info(f"{split}: {description}: {count:,}")
+
+    scores = ranks.on_main(lambda: task.metrics_spec.score(all_records, predictions))
+    samples = [task.metrics_spec.show(result.record, result.prediction) for result in results[:_SAMPLES_TO_SHOW]]
+    return Evaluation(all_records, predictions, scores, samples)
+
+
+def _without_arrays(record: Record) -> Record:
+    return {key: value for key, value in record.items() if not isinstance(value, np.ndarray)}
 
 
 def validation_dtype(student: StudentModel, precision: Precision, device: torch.device) -> torch.dtype:
@@ -76,48 +107,60 @@ def validation_dtype(student: StudentModel, precision: Precision, device: torch.
 def validate(
     task: Task[Any],
     student: StudentModel,
-    weights: AbstractContextManager[Fetch],
-    room: float,
-    records: Records,
+    weights: AbstractContextManager[WeightLoader],
+    memory_budget: float,
+    records: SplitRecords,
     ranks: Ranks,
     dtype: torch.dtype = torch.float32,
 ) -> tuple[Evaluation, float]:
-    """Scores a hollow student on the validation set. Returns the score that picks the best checkpoint too.
+    """Scores a weightless student on the validation split. Also returns the score that picks the best checkpoint.
 
-    The student holds at most `room` bytes of the `weights` at a time. Their floats are of this `dtype`.
+    The student loads at most `memory_budget` bytes of the `weights` at a time. Their floats must be of this `dtype`.
     """
 
     @contextmanager
-    def predicting() -> Iterator[Predictor]:
-        with weights as fetch, on_demand.lent(student, fetch, ranks.device, room, dtype):
+    def predictor_context() -> Iterator[Predictor]:
+        with weights as load_weight, on_demand.materialized(student, load_weight, ranks.device, memory_budget, dtype):
             yield student.predictor()
 
-    evaluation = evaluate(task, predicting(), task.data_spec.splits.validation, records, ranks)
-    if not math.isfinite(score := flatten(evaluation.scores)[task.metrics_spec.chosen]):
-        raise Failure(f"The validation {task.metrics_spec.chosen} is {score}, so no checkpoint can be chosen by it.")
+    evaluation = evaluate(task, predictor_context(), task.data_spec.splits.validation, records, ranks)
+    metric = task.metrics_spec.chosen
+    score = flatten(evaluation.scores)[metric]
+    if not math.isfinite(score):
+        raise Failure(f"The validation {metric} is {score}, so no checkpoint can be chosen by it.")
     return evaluation, score
 
 
-def _without_arrays(record: Record) -> Record:
-    return {key: value for key, value in record.items() if not isinstance(value, np.ndarray)}
-
-
 def evaluate_export(
-    task: Task[Any], model: Path, splits: dict[str, Records], out: RunFolder, ranks: Ranks
+    task: Task[Any], export: Path, splits: dict[str, SplitRecords], output: RunFolder, ranks: Ranks
 ) -> dict[str, Any]:
-    """Score the export as its users will load it, and write its predictions and their references."""
-    train = task.recipe.train
-    room = room_for_weights(train, ranks.device)
-    # An export in 16 bits may be loaded in 32.
-    may_stream = train.zero_stage == 3 or train.max_gathered is not None
-    is_large = may_stream and 2 * sum(path.stat().st_size for path in model.rglob("*") if path.is_file()) > room
-    with ranks.together(), placement.streaming(room) if is_large else nullcontext():
-        predictor = task.student_spec.load_export(model, ranks.device)
-    done = {split: evaluate(task, nullcontext(predictor), split, records, ranks) for split, records in splits.items()}
+    """Scores an export as its users will load it, and writes its predictions and their references to `output`.
+
+    Returns two entries of `results.json`: each split's `scores`, and `samples` of the first split.
+    """
+    memory_budget = weight_memory_budget(task.recipe.train, ranks.device)
+    should_stream = _should_stream(export, task.recipe.train, memory_budget)
+    with ranks.together(), placement.streaming(memory_budget) if should_stream else nullcontext():
+        predictor = task.student_spec.load_export(export, ranks.device)
+
+    evaluations = {}
+    for split, records in splits.items():
+        evaluations[split] = evaluate(task, nullcontext(predictor), split, records, ranks)
+
     with ranks.together():
         if ranks.is_main:
-            for split, evaluation in done.items():
-                task.metrics_spec.write_predictions(out.path / PREDICTIONS, split, evaluation.predictions)
-                out.write_references(split, evaluation.records)
-    scores = {split: evaluation.scores for split, evaluation in done.items()}
-    return {"scores": scores, "samples": next(iter(done.values())).samples}
+            for split, evaluation in evaluations.items():
+                task.metrics_spec.write_predictions(output.path / PREDICTIONS, split, evaluation.predictions)
+                output.write_references(split, evaluation.records)
+
+    scores = {split: evaluation.scores for split, evaluation in evaluations.items()}
+    first_split = next(iter(splits))
+    return {"scores": scores, "samples": evaluations[first_split].samples}
+
+
+def _should_stream(export: Path, train: Train, memory_budget: int) -> bool:
+    """Returns whether the export's weights should stay in their files, and be loaded as they are read."""
+    if train.zero_stage != 3 and train.max_gathered is None:
+        return False
+    file_bytes = sum(path.stat().st_size for path in export.rglob("*") if path.is_file())
+    return 2 * file_bytes > memory_budget  # An export in 16 bits may be loaded in 32.

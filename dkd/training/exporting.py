@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,78 +16,108 @@ from dkd.io.storage import naming
 from dkd.reporting.progress import log
 from dkd.runs.checkpoint import FROZEN, WEIGHTS, TrainState
 from dkd.runs.folder import RunFolder
-from dkd.runs.model_folder import ModelFolder
+from dkd.runs.model_folder import Exported, ModelFolder
 from dkd.runs.shards import StoredTensors
 from dkd.sdk.nn.precision import DTYPES
 from dkd.sdk.student import StudentModel
 from dkd.sdk.task import Task
-from dkd.sharding.state import load_buffers, shapes_of
+from dkd.sharding.state import load_buffers, parameter_shapes
 from dkd.weights import on_demand
+from dkd.weights.on_demand import WeightLoader
 
-_ALIGNMENT = 64
+_ALIGNMENT_BYTES = 64
 
 
-def export(task: Task[Any], student: StudentModel, run: RunFolder, state: TrainState, ranks: Ranks) -> int:
-    """Of a hollow student. Returns the step that is in `model/`."""
-    train, model, sign = task.recipe.train, ModelFolder(run.path), task.metrics_spec.sign()
+def export_student(task: Task[Any], student: StudentModel, run: RunFolder, state: TrainState, ranks: Ranks) -> int:
+    """Exports the best or the last checkpoint through a weightless student, and returns the step now in `model/`.
+
+    An earlier export stays if it is better than the best checkpoint that is left. Every rank must call it.
+    """
+    train = task.recipe.train
+    model = ModelFolder(run.path)
     # A run that was cut short may never have validated.
-    step, score = (
-        (state.best_step, state.best_score) if train.export == "best" and state.best_step else (state.step, None)
-    )
-    earlier = ranks.on_main(model.exported) if train.export == "best" else None
+    exports_best = train.export == "best" and state.best_step > 0
+    step = state.best_step if exports_best else state.step
+    score = state.best_score if exports_best else None
+
+    earlier_export = ranks.on_main(model.exported) if train.export == "best" else None
     if ranks.on_main(model.is_damaged):
         log.warning(f"A file of {model.path} is missing or cut short, so the student is exported again.")
-    elif earlier and earlier.score is not None and (score is None or sign * earlier.score > sign * score):
-        if earlier.precision != train.export_precision:
+    elif earlier_export and _is_better(earlier_export, score, task.metrics_spec.sign()):
+        if earlier_export.precision != train.export_precision:
             raise UserError(
-                f"{model.path} is better than any checkpoint that is left, and is in {earlier.precision}. Set "
-                f"train.export_precision={earlier.precision} to keep it, or train.export=last to replace it."
+                f"{model.path} is better than any checkpoint that is left, and is in {earlier_export.precision}. Set "
+                f"train.export_precision={earlier_export.precision} to keep it, or train.export=last to replace it."
             )
-        log.info(f"No checkpoint is as good as the export of step {earlier.step:,}, so that stays.")
-        return earlier.step
-    if damaged := run.checkpoints.damage(step, ranks, WEIGHTS):
-        raise UserError(f"{damaged} is damaged or missing. Restore it, or run the command again to do without it.")
-    if ranks.on_main((run.checkpoints.folder / FROZEN).exists):
-        run.checkpoints.refuse_damaged_frozen_weights(ranks)
+        log.info(f"No checkpoint is as good as the export of step {earlier_export.step:,}, so that stays.")
+        return earlier_export.step
+
+    _refuse_damaged_weights(run, step, ranks)
     with ranks.together():
         if ranks.is_main:
-            stored = run.checkpoints.tensors(step)
-            stored.refuse_other_shapes(shapes_of(student))
-            load_buffers(student, stored)
+            checkpoint = run.checkpoints.tensors(step)
+            shapes = parameter_shapes(student)
+            checkpoint.refuse_other_shapes(shapes)
+            load_buffers(student, checkpoint)
             with (
-                _mapped(stored, list(shapes_of(student)), DTYPES[train.export_precision], run.path) as weights,
-                on_demand.lent(student, weights.__getitem__, torch.device("cpu"), math.inf),
+                _memory_mapped(checkpoint, list(shapes), DTYPES[train.export_precision], run.path) as load_weight,
+                on_demand.materialized(student, load_weight, torch.device("cpu"), memory_budget=math.inf),
             ):
                 model.replace(student, step, score, train.export_precision)
     return step
 
 
+def _is_better(export: Exported, score: float | None, sign: int) -> bool:
+    """Returns whether the export has a score that beats this one. `sign` is -1 where lower is better."""
+    if export.score is None:
+        return False
+    return score is None or sign * export.score > sign * score
+
+
+def _refuse_damaged_weights(run: RunFolder, step: int, ranks: Ranks) -> None:
+    damaged_file = run.checkpoints.damage(step, ranks, WEIGHTS)
+    if damaged_file:
+        raise UserError(f"{damaged_file} is damaged or missing. Restore it, or run the command again to do without it.")
+    if ranks.on_main((run.checkpoints.folder / FROZEN).exists):
+        run.checkpoints.refuse_damaged_frozen_weights(ranks)
+
+
+class _TensorInFile(NamedTuple):
+    offset: int
+    dtype: torch.dtype
+    shape: torch.Size
+
+    def view_in(self, mapping: mmap.mmap) -> torch.Tensor:
+        size = self.shape.numel()
+        # `frombuffer` refuses a count of 0. Padding follows every tensor, so there is always one element to take.
+        values = torch.frombuffer(mapping, dtype=self.dtype, count=max(size, 1), offset=self.offset)
+        return values[:size].view(self.shape)
+
+
 @contextmanager
-def _mapped(
-    stored: StoredTensors, names: list[str], dtype: torch.dtype, folder: Path
-) -> Iterator[dict[str, torch.Tensor]]:
-    """Joins each weight's pieces in a temporary file, and maps that.
+def _memory_mapped(
+    checkpoint: StoredTensors, names: list[str], dtype: torch.dtype, folder: Path
+) -> Iterator[WeightLoader]:
+    """Joins each weight's pieces in a temporary file in `folder`, and gives a loader of views into that file.
 
     So a student's `export` sees ordinary tensors, whose pages the kernel reads and drops as they are written out.
     """
-    places = {}
+    locations = {}
     with TemporaryFile(dir=folder) as file:
         with naming(folder):
             for name in names:
-                weight = _converted(stored.whole(name), dtype, name)
-                places[name] = file.tell(), weight.numel(), weight.dtype, weight.shape
+                weight = _cast_for_export(checkpoint.whole(name), dtype, name)
+                locations[name] = _TensorInFile(file.tell(), weight.dtype, weight.shape)
                 file.write(weight.view(-1).view(torch.uint8).numpy().data)
-                file.write(bytes(_ALIGNMENT - file.tell() % _ALIGNMENT))
+                file.write(bytes(_ALIGNMENT_BYTES - file.tell() % _ALIGNMENT_BYTES))
             file.flush()
+
         mapping = mmap.mmap(file.fileno(), 0)
-        yield {
-            name: torch.frombuffer(mapping, dtype=kind, count=count or 1, offset=offset)[:count].view(shape)
-            for name, (offset, count, kind, shape) in places.items()
-        }
+        yield lambda name: locations[name].view_in(mapping)
 
 
-def _converted(weight: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
-    converted = weight.to(dtype) if weight.is_floating_point() else weight
-    if dtype == torch.float16 and (converted.isinf() != weight.isinf()).any():
+def _cast_for_export(weight: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
+    cast_weight = on_demand.cast_if_float(weight, dtype)
+    if dtype == torch.float16 and (cast_weight.isinf() != weight.isinf()).any():
         raise UserError(f"The weights {name} are too large for fp16. Set train.export_precision=bf16.")
-    return converted
+    return cast_weight

@@ -1,13 +1,12 @@
-"""Reads this rank's share of each planned batch, ahead of the step that needs it."""
+"""Reads this rank's part of each planned batch, ahead of the step that needs it."""
 
 import os
 import tempfile
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset
 
 from dkd.cache.joined import JoinedReader
@@ -18,45 +17,36 @@ from dkd.sdk.batching.shapes import Shapes
 from dkd.sdk.student import Batch, PaddingCollator, StudentModel
 from dkd.sdk.task import Task
 from dkd.sdk.teacher import Fields, Sample
-from dkd.training.plan import BatchIndices, BatchPlan, divide
+from dkd.sharding.step import MicroBatch, StepInputs
+from dkd.torch_internals import tree_map_only
+from dkd.training.curriculum import TrainingPlan
+from dkd.training.plan import BatchIndices, split_batch
 
 T = TypeVar("T")
-_MOST_WORKERS = 8
-_SOCKET_DEPTH = 40  # A worker hands its tensors over through a socket in the temporary folder.
-# How much of a run the fixed shapes are fitted to. None of this depends on its length, which a resume may change.
-_EPOCHS_TO_MEASURE, _STEPS_TO_MEASURE = 10, 4000
-_EXAMPLES_TO_MEASURE, _EXAMPLES_TO_READ = 300_000, 20_000
 
+_MAX_WORKERS = 8
+_SOCKET_DEPTH = 40
+"""A worker hands its tensors over through a socket, whose path is this much longer than the temporary folder's."""
 
-class MicroBatch(NamedTuple):
-    batch: Batch
-    is_filler: bool
-    """ZeRO needs every rank in every pass, so one with no example left runs a copy that counts for nothing."""
-
-
-class Step(NamedTuple):
-    number: int
-    micro_batches: list[MicroBatch]
-    weights: dict[str, float]
-    """Of the loss terms that this step computes."""
-    counts: dict[str, int]
-    """Like `examples` and `tokens`, of the global batch."""
-    examples: int
-    tokens: int
-    flops: int
-    """Of this rank's share."""
+# Fixed shapes are fitted to the start of a run, up to the first of these limits. No limit depends on the run's length,
+# because a resume may change that.
+_MAX_EPOCHS_TO_MEASURE = 10
+_MAX_STEPS_TO_MEASURE = 4000
+_MAX_EXAMPLES_TO_MEASURE = 300_000
+_MAX_EXAMPLES_TO_READ = 20_000  # It applies where measuring needs the shards, and not only the index.
 
 
 @dataclass
-class StepDataset(Dataset[Step | Failure | OSError]):
+class StepDataset(Dataset[StepInputs | Failure | OSError]):
+    """Maps a step, counted from 1, to this rank's collated inputs for that step."""
+
     task: Task[Any]
     student: StudentModel
-    """It collates batches and counts their FLOPs, and never runs here."""
+    """The student supplies the collator and counts FLOPs. Its weights are never used here."""
     reader: JoinedReader
-    plan: BatchPlan
-    total: int
+    plan: TrainingPlan
     rank: int = 0
-    ranks: int = 1
+    world_size: int = 1
     has_fixed_shapes: bool = False
 
     def __post_init__(self) -> None:
@@ -65,101 +55,138 @@ class StepDataset(Dataset[Step | Failure | OSError]):
         if self.has_fixed_shapes and isinstance(self.collator, PaddingCollator):
             self.shapes = self._fit_shapes(self.collator)
 
-    def __getitem__(self, number: int) -> Step | Failure | OSError:
+    def __getitem__(self, step: int) -> StepInputs | Failure | OSError:
         try:
-            return self.read(number)
-        except (Failure, OSError) as error:  # Raised in a worker, it would come back with a traceback in it.
+            return self.read(step)
+        except (Failure, OSError) as error:
+            # If a worker raised it, the DataLoader would raise a copy with a traceback in its message.
             return error
 
-    def read(self, number: int) -> Step:
-        picks, weights = self.plan.batch(number), self.task.student_spec.weights_at(number / self.total)
-        fields = self.task.student_spec.fields_for(weights, self.reader.fields)
-        micro_batches = [
-            MicroBatch(self.collator(self._samples(share, fields), self.shapes), is_filler)
-            for share, is_filler in self._shares(picks)
-        ]
-        lengths, examples = self.plan.lengths[picks.rows].astype(int), picks.examples
-        counts, tokens = self.task.student_spec.counts(lengths, examples), self.plan.tokens(lengths)
-        flops = sum(self.student.flops(one.batch) for one in micro_batches if not one.is_filler)
-        return Step(number, micro_batches, weights, counts, examples, tokens, flops)
+    def read(self, step: int) -> StepInputs:
+        """Reads and collates this rank's micro-batches for a step, on the CPU."""
+        global_batch = self.plan.batch(step)
+        fields = self.plan.fields(step)
+
+        micro_batches = []
+        flops = 0
+        for indices in self._split(global_batch):
+            is_filler = not indices
+            batch = self.collator(self._read_samples(_or_filler(indices, global_batch), fields), self.shapes)
+            micro_batches.append(MicroBatch(batch, is_filler))
+            if not is_filler:
+                flops += self.student.flops(batch)
+
+        lengths = self.plan.lengths[global_batch.rows].astype(int)
+        examples = global_batch.examples
+        return StepInputs(
+            micro_batches=micro_batches,
+            weights=self.plan.loss_weights(step),
+            counts=self.task.student_spec.counts(lengths, examples),
+            examples=examples,
+            tokens=self.plan.tokens(lengths),
+            flops=flops,
+        )
 
     def first_batch(self) -> list[Sample]:
-        return self._samples(self.plan.batch(1), self.reader.fields)
+        """Returns the samples of the first global batch, with all their training fields."""
+        return self._read_samples(self.plan.batch(1), self.reader.fields)
 
     def one_sample(self) -> Batch:
-        return self.collator(self._samples(self.plan.batch(1)[:1], self.reader.fields))
+        """Returns a batch of just one sample, for the pass that comes before compiling."""
+        return self.collator(self._read_samples(self.plan.batch(1)[:1], self.reader.fields))
 
-    def _shares(self, picks: BatchIndices) -> list[tuple[BatchIndices, bool]]:
-        """Each micro-batch's samples, and whether they are filler."""
-        shares = divide(picks, self.rank, self.ranks, self.task.recipe.train.accumulation)
-        return [(share or picks[:1], not share) for share in shares]
+    def stream(self, steps: range, device: torch.device) -> Generator[StepInputs, None, None]:
+        """Yields the inputs of these steps on the device, while worker processes read ahead.
 
-    def _samples(self, picks: BatchIndices, fields: Fields) -> list[Sample]:
-        return self.reader.read(picks.rows.tolist(), fields, picks.groups, self.collator.unused_columns)
-
-    def _fit_shapes(self, collator: PaddingCollator) -> Shapes:
-        fields = dict.fromkeys(collator.measured_columns, ())
-        needed, examples_left = [], _EXAMPLES_TO_READ if fields else _EXAMPLES_TO_MEASURE
-        for number in range(1, _STEPS_TO_MEASURE + 1):
-            if examples_left <= 0 or self.plan.epoch_of(number) == _EPOCHS_TO_MEASURE:
-                break
-            for share, _ in self._shares(self.plan.batch(number)):
-                needed.append(collator.measure(self._samples(share, fields)))
-                examples_left -= share.examples
-        return Shapes.fit(needed, collator.cost)
-
-    def stream(self, numbers: range, device: torch.device) -> Generator[Step, None, None]:
-        """On the device. It raises, on this rank alone, in place of a step that cannot be read."""
+        If a step cannot be read, the error is raised when that step's turn comes, and on this rank alone.
+        """
         workers = self.task.recipe.train.workers
-        workers = default_workers(device) if workers is None else workers
+        if workers is None:
+            workers = default_workers(device)
         loader = DataLoader(
             self,
             batch_size=None,
-            sampler=numbers,
-            collate_fn=lambda step: step,
+            sampler=steps,
+            collate_fn=lambda inputs: inputs,
             num_workers=workers,
             multiprocessing_context="fork" if workers else None,
             worker_init_fn=_start_worker,
             pin_memory=device.type != "cpu",
         )
         with signals.shielded_children():
-            steps = iter(loader)
-        for step in steps if device.type == "cpu" else sent(steps, device):
-            if isinstance(step, Exception):
-                raise step
-            yield step
+            iterator: Iterator[Any] = iter(loader)
+        if device.type != "cpu":
+            iterator = copy_on_side_stream(iterator, device)
+
+        for inputs in iterator:
+            if isinstance(inputs, Exception):
+                raise inputs
+            yield inputs
+
+    def _split(self, global_batch: BatchIndices) -> list[BatchIndices]:
+        return split_batch(global_batch, self.rank, self.world_size, self.task.recipe.train.accumulation)
+
+    def _read_samples(self, indices: BatchIndices, fields: Fields) -> list[Sample]:
+        return self.reader.read(indices.rows.tolist(), fields, indices.groups, self.collator.unused_columns)
+
+    def _fit_shapes(self, collator: PaddingCollator) -> Shapes:
+        """Measures this rank's micro-batches at the start of the run, and fits a few shapes to them."""
+        fields = dict.fromkeys(collator.measured_columns, ())
+        examples_left = _MAX_EXAMPLES_TO_READ if fields else _MAX_EXAMPLES_TO_MEASURE
+
+        batch_shapes = []
+        for step in range(1, _MAX_STEPS_TO_MEASURE + 1):
+            if examples_left <= 0 or self.plan.epoch_of(step) == _MAX_EPOCHS_TO_MEASURE:
+                break
+            global_batch = self.plan.batch(step)
+            for indices in self._split(global_batch):
+                indices = _or_filler(indices, global_batch)
+                batch_shapes.append(collator.measure(self._read_samples(indices, fields)))
+                examples_left -= indices.examples
+        return Shapes.fit(batch_shapes, collator.cost)
 
 
-def _start_worker(number: int) -> None:
-    signals.obey_parent(number)
+def _or_filler(micro_batch: BatchIndices, global_batch: BatchIndices) -> BatchIndices:
+    """Returns the micro-batch, or in place of an empty one the global batch's first sample."""
+    return micro_batch or global_batch[:1]
+
+
+def _start_worker(worker_id: int) -> None:
+    signals.obey_parent(worker_id)
     heap.keep_freed_memory()
-    if not holds_sockets(tempfile.gettempdir(), _SOCKET_DEPTH):  # The rank would wait for ever for its batch.
+    # If the worker could not open its socket, the rank would wait for ever for its batch.
+    if not holds_sockets(tempfile.gettempdir(), _SOCKET_DEPTH):
         tempfile.tempdir = "/tmp"
 
 
 def default_workers(device: torch.device) -> int:
-    if device.type == "cpu":  # Here they would only take cores from the step.
+    """Returns how many loader processes a rank starts. On a GPU it is the rank's cores, less one for the step."""
+    if device.type == "cpu":  # More workers would only take cores from the step.
         return 1
+
     # srun may have bound this rank to its own cores already. Any other launcher leaves it those of the whole node.
-    allowed = len(os.sched_getaffinity(0))
-    share = int(os.environ.get("SLURM_CPUS_ON_NODE", allowed)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return min(max(1, min(allowed, share) - 1), _MOST_WORKERS)
+    allowed_cores = len(os.sched_getaffinity(0))
+    node_cores = int(os.environ.get("SLURM_CPUS_ON_NODE", allowed_cores))
+    ranks_on_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    rank_cores = min(allowed_cores, node_cores // ranks_on_node)
+    return min(max(1, rank_cores - 1), _MAX_WORKERS)
 
 
-def to_device(step: T, device: torch.device) -> T:
-    """Without waiting for the copies."""
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, non_blocking=True), step)
+def to_device(tree: T, device: torch.device) -> T:
+    """Returns the same nested structure with every tensor on the device. It does not wait for the copies."""
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, non_blocking=True), tree)
 
 
-def sent(steps: Iterator[T], device: torch.device) -> Iterator[T]:
-    """Copies each step on a stream of its own, so that the step before can still be computing.
+def copy_on_side_stream(items: Iterator[T], device: torch.device) -> Iterator[T]:
+    """Yields each item on the device. The copy has its own stream, so the step before can still be computing.
 
-    Its memory needs no guard against reuse, because the host waits for the device at the end of every step.
+    The copies need no `record_stream` to guard their memory against reuse, because the host waits for the device at the
+    end of every step.
     """
     backend = torch.get_device_module(device)
-    copier = backend.Stream()
-    for step in steps:
-        with backend.stream(copier):
-            on_device = to_device(step, device)
-        backend.current_stream().wait_stream(copier)
-        yield on_device
+    copy_stream = backend.Stream()
+    for item in items:
+        with backend.stream(copy_stream):
+            item_on_device = to_device(item, device)
+        backend.current_stream().wait_stream(copy_stream)
+        yield item_on_device

@@ -1,4 +1,4 @@
-"""The training loop."""
+"""Runs the training loop: takes steps, and logs, validates and saves checkpoints between them."""
 
 import math
 from contextlib import closing, nullcontext
@@ -21,165 +21,229 @@ from dkd.sdk.nn.flops import peak_rate
 from dkd.sdk.nn.precision import DTYPES
 from dkd.sdk.student import StudentModel
 from dkd.sdk.task import Task
-from dkd.sharding.state import assign_buffers, buffers_of, room_for_weights
+from dkd.sharding.state import assign_buffers, persistent_buffers, weight_memory_budget
+from dkd.sharding.step import StepResult
 from dkd.sharding.zero import ZeroEngine
 from dkd.tracking.tracker import Tracker
 from dkd.training.agreement import Agreement
-from dkd.training.evaluation import Records, validate, validation_dtype
+from dkd.training.evaluation import SplitRecords, validate, validation_dtype
 from dkd.training.loader import StepDataset
 from dkd.training.meter import ThroughputMeter
-from dkd.training.saving import Saver
+from dkd.training.saving import CheckpointSaver
 from dkd.training.schedule import learning_rate
-from dkd.training.trace import traced
+from dkd.training.trace import record_trace
+
+MetricsRow = dict[str, Any]
+"""A metrics row is one line of `metrics.jsonl`."""
 
 
 @dataclass
-class Loop:
+class TrainingLoop:
+    """Trains a student whose engine is set up. Every rank runs it, and all reach each collective in the same order."""
+
     task: Task[Any]
     ranks: Ranks
-    zero: ZeroEngine
+    engine: ZeroEngine
     eval_model: StudentModel
-    """Hollow. It validates with the live model's weights, and has none of DeepSpeed's hooks."""
-    steps: StepDataset
-    validation: Records
-    run: RunFolder
+    """The weightless student. It validates with the engine's live weights, and has none of DeepSpeed's hooks."""
+    dataset: StepDataset
+    validation_records: SplitRecords
+    folder: RunFolder
     tracker: Tracker
-    saver: Saver
+    saver: CheckpointSaver
 
-    def train(self, train_state: TrainState, total: int, unvalidated_row: dict[str, Any] | None = None) -> None:
-        """Trains up to step `total`. The `unvalidated_row` is that of a checkpoint whose validation was cut off."""
+    def train(self, train_state: TrainState, unvalidated_row: MetricsRow | None = None) -> None:
+        """Trains from the step after `train_state.step` until the run ends, and keeps `train_state` up to date.
+
+        Give the `unvalidated_row` of a checkpoint whose validation was cut off, and that validation is made first. A
+        request to stop saves a checkpoint and raises `Stopped`.
+        """
+        train = self.task.recipe.train
+        total_steps = self.dataset.plan.total_steps
+        device = self.ranks.device
+
         if unvalidated_row:
             self._validate_saved_step(train_state, unvalidated_row)
-            if train_state.step == total or train_state.is_out_of(self.task.recipe.train.patience):
+            if train_state.step == total_steps or train_state.is_out_of(train.patience):
                 return
 
-        train, plan, device = self.task.recipe.train, self.steps.plan, self.ranks.device
-        meter = ThroughputMeter(device, peak_rate(device, DTYPES[self.zero.precision]))
+        def describe_last_checkpoint() -> str:
+            return f"Step {train_state.step:,} is saved in {self.folder.path}."
+
+        steps = range(train_state.step + 1, total_steps + 1)
+        meter = ThroughputMeter(device, peak_rate(device, DTYPES[self.engine.precision]))
         with (
-            stopping.deferred(self.ranks, lambda: f"Step {train_state.step:,} is saved in {self.run.path}.") as stop,
-            Progress("train", "steps", total, train_state.step) as progress,
-            closing(self.steps.stream(range(train_state.step + 1, total + 1), device)) as steps,
+            stopping.deferred(self.ranks, describe_last_checkpoint) as stop,
+            Progress("train", "steps", total_steps, train_state.step) as progress,
+            closing(self.dataset.stream(steps, device)) as loader,
         ):
             agreement = Agreement(self.ranks, stop)
             with self.ranks.together(), meter.waiting_for_data():
-                following = next(steps, None)
-            while step := following:
-                train_state.step = k = step.number
-                self._seed(k)
-                lr = learning_rate(train, k, total)
-                with traced(self.run.trace(k), self.ranks) if k in train.profile_steps else nullcontext():
-                    shares = self.zero.start_step(step, lr)
-                    with agreement.postponing(), meter.waiting_for_data():  # While the device computes.
-                        following = next(steps, None)
+                next_inputs = next(loader)
+
+            for step in steps:
+                inputs = next_inputs
+                train_state.step = step
+                self._seed(step)
+                lr = learning_rate(train, step, total_steps)
+
+                is_profiled = step in train.profile_steps
+                with record_trace(self.folder.trace(step), self.ranks) if is_profiled else nullcontext():
+                    rank_shares = self.engine.start_step(inputs, lr)
+                    # The host gets the next batch while the device computes. The last step has none to get.
+                    with agreement.postpone_failure(), meter.waiting_for_data():
+                        next_inputs = next(loader, inputs)
                         self.saver.raise_any_failure()
-                    result = self.zero.finish_step(step, shares, agreement.flags())
-                agreement.settle(result.flags)
+                    result = self.engine.finish_step(inputs, rank_shares, agreement.flags())
+
+                agreement.settle(result.flag_counts)
                 if not result.is_finite:  # Both figures are global, so all ranks stop here.
-                    raise self._diverged(k, f"the loss is {result.loss} and the gradient norm {result.grad_norm}")
+                    symptom = f"the loss is {result.loss} and the gradient norm {result.grad_norm}"
+                    raise self._divergence_error(step, symptom)
 
-                meter.count(step)
-                row: dict[str, Any] = {"step": k, "epoch": plan.epoch_of(k) + 1, "loss": result.loss}
-                row |= dict.fromkeys(self.task.student_spec.weights()) | result.terms
-                row |= {"grad_norm": result.grad_norm, "lr": lr}
-                is_due = k % train.validate_every == 0 if train.validate_every else plan.ends_epoch(k)
-                validates = is_due or k == total
-                logs = validates or k == 1 or k % train.log_every == 0
-                saves = bool(stop.agreed) or k == total or k % train.checkpoint_every == 0
-                if logs:
-                    row |= meter.read()
-
-                if validates:
-                    self._end_step_with_validation(train_state, row, stop, is_checkpoint_due=saves)
-                else:
-                    if logs:  # Before the checkpoint: a resume cuts off later lines, and cannot make up lost ones.
-                        with self.ranks.together() if saves else agreement.postponing():
-                            self._log(row, durable=saves)
-                    if saves:
-                        self._save(train_state, is_last=bool(stop.agreed))
-                if logs or saves:
-                    meter.restart()
+                meter.count(inputs)
+                self._end_step(train_state, self._metrics_row(step, result, lr), meter, agreement)
                 progress.note = f"loss {result.loss:.3f}"
                 progress.advance()
-                if stop.agreed or k == total or train_state.is_out_of(train.patience):
+                if stop.agreed or train_state.is_out_of(train.patience):
                     break
 
+    def _seed(self, step: int) -> None:
+        """Seeds torch from the step and the rank, so that a resume repeats the dropout with no saved random state."""
+        seed_sequence = np.random.SeedSequence([self.task.recipe.seed, step, self.ranks.index])
+        torch.manual_seed(int(seed_sequence.generate_state(1)[0]))
+
+    def _metrics_row(self, step: int, result: StepResult, lr: float) -> MetricsRow:
+        """Returns the step's own figures. A loss term that is off at this step is None."""
+        return {
+            "step": step,
+            "epoch": self.dataset.plan.epoch_of(step) + 1,
+            "loss": result.loss,
+            **dict.fromkeys(self.task.student_spec.weights()),
+            **result.terms,
+            "grad_norm": result.grad_norm,
+            "lr": lr,
+        }
+
+    def _end_step(self, train_state: TrainState, row: MetricsRow, meter: ThroughputMeter, agreement: Agreement) -> None:
+        """Does whichever of logging, validating and saving are due after this step."""
+        train = self.task.recipe.train
+        plan = self.dataset.plan
+        step = train_state.step
+        is_last_step = step == plan.total_steps
+        is_stopping = bool(agreement.stop.agreed)
+
+        is_validation_step = step % train.validate_every == 0 if train.validate_every else plan.ends_epoch(step)
+        should_validate = is_validation_step or is_last_step
+        should_log = should_validate or step == 1 or step % train.log_every == 0
+        should_save = is_stopping or is_last_step or step % train.checkpoint_every == 0
+        if should_log:
+            row = row | meter.read()
+
+        if should_validate:
+            self._end_step_with_validation(train_state, row, agreement.stop, is_checkpoint_due=should_save)
+        else:
+            # Log before saving. A resume cuts off the lines after its checkpoint, but cannot make up for lost ones.
+            if should_log:
+                with self.ranks.together() if should_save else agreement.postpone_failure():
+                    self._log(row, durable=should_save)
+            if should_save:
+                self._save(train_state, is_last=is_stopping)
+
+        if should_log or should_save:
+            meter.restart()
+
     def _end_step_with_validation(
-        self, train_state: TrainState, row: dict[str, Any], stop: stopping.Stop, *, is_checkpoint_due: bool
+        self, train_state: TrainState, row: MetricsRow, stop: stopping.Stop, *, is_checkpoint_due: bool
     ) -> None:
-        """A checkpoint that is due is saved first. Any other is saved only if the validation calls for one."""
+        """Validates, logs and perhaps saves.
+
+        A checkpoint that is due is saved first, so that a crash in the validation loses nothing. Otherwise one is saved
+        afterwards, if this step is the best so far or the run ends here.
+        """
         self._refuse_diverged_weights(train_state.step)
         if is_checkpoint_due:
-            self.saver.save_before_validation(train_state, self._pieces(), self.zero.counters(), row)
+            self.saver.save_before_validation(train_state, self._checkpoint_pieces(), self.engine.counters(), row)
 
         row = row | self._validate(train_state)
-        # A request to stop that came meanwhile does not wait for another step.
-        ends = stop.is_due() or train_state.is_out_of(self.task.recipe.train.patience)
-        saves = is_checkpoint_due or ends or train_state.step == train_state.best_step
+        # A request to stop that came during the validation does not wait for another step.
+        is_ending = stop.is_due() or train_state.is_out_of(self.task.recipe.train.patience)
+        is_best = train_state.step == train_state.best_step
+        has_checkpoint = is_checkpoint_due or is_ending or is_best
         with self.ranks.together():
-            self._log(row, durable=saves)
+            self._log(row, durable=has_checkpoint)
 
         if is_checkpoint_due:
             self.saver.record_validation(train_state)
-        elif saves:
-            self._save(train_state, is_last=ends)
+        elif has_checkpoint:
+            self._save(train_state, is_last=is_ending)
 
-    def _validate_saved_step(self, train_state: TrainState, row: dict[str, Any]) -> None:
-        """The job that saved the step may have been killed after it had logged the scores."""
+    def _validate_saved_step(self, train_state: TrainState, row: MetricsRow) -> None:
+        """Makes the validation that an earlier job began, after it had saved this step."""
         row = row | self._validate(train_state)
         with self.ranks.together():
-            if self.ranks.is_main and all(logged["step"] < row["step"] for logged, _ in self.run.metrics()):
+            # The earlier job may have been killed only after it had logged the scores.
+            if self.ranks.is_main and all(logged_row["step"] < row["step"] for logged_row, _ in self.folder.metrics()):
                 self._log(row, durable=True)
         self.saver.record_validation(train_state)
 
-    def _log(self, row: dict[str, Any], *, durable: bool) -> None:
-        if self.ranks.is_main:
-            self.run.append_metrics(row, durable=durable)
-            self.tracker.notify()
-
-    def _seed(self, step: int) -> None:
-        """Dropout follows from the step, so a resume needs no saved random state."""
-        sequence = np.random.SeedSequence([self.task.recipe.seed, step, self.ranks.index])
-        torch.manual_seed(int(sequence.generate_state(1)[0]))
-
     def _validate(self, train_state: TrainState) -> dict[str, float]:
-        assign_buffers(self.eval_model, buffers_of(self.zero.student))
-        dtype = validation_dtype(self.eval_model, self.zero.precision, self.ranks.device)
-        room: float = room_for_weights(self.task.recipe.train, self.ranks.device)
-        if self.zero.has_weights_in(dtype):
-            room = math.inf
-        weights = self.zero.weights(dtype)
-        evaluation, score = validate(self.task, self.eval_model, weights, room, self.validation, self.ranks, dtype)
-        train_state.record(score, self.task.metrics_spec.sign())
+        """Scores the live weights, and records the result in `train_state`. Returns the scores for the metrics row."""
+        metrics_spec = self.task.metrics_spec
+        assign_buffers(self.eval_model, persistent_buffers(self.engine.student))
+        dtype = validation_dtype(self.eval_model, self.engine.precision, self.ranks.device)
+        if self.engine.has_live_weights_in(dtype):
+            memory_budget = math.inf  # The weights are shared, and take no more memory.
+        else:
+            memory_budget = weight_memory_budget(self.task.recipe.train, self.ranks.device)
+
+        weights = self.engine.live_weights(dtype)
+        evaluation, score = validate(
+            self.task, self.eval_model, weights, memory_budget, self.validation_records, self.ranks, dtype
+        )
+        train_state.record(score, metrics_spec.sign())
         log.info(
-            f"step {train_state.step:,}: validation {self.task.metrics_spec.chosen} {score:.2f} "
+            f"step {train_state.step:,}: validation {metrics_spec.chosen} {score:.2f} "
             f"(best {train_state.best_score:.2f}, at step {train_state.best_step:,})"
         )
-        self.ranks.on_main(lambda: self.run.write_samples(train_state.step, evaluation.samples))
+        self.ranks.on_main(lambda: self.folder.write_samples(train_state.step, evaluation.samples))
+
         scores = flatten(evaluation.scores, VALIDATED)
         return {name: value for name, value in scores.items() if isinstance(value, float)}
 
+    def _log(self, row: MetricsRow, *, durable: bool) -> None:
+        if self.ranks.is_main:
+            self.folder.append_metrics(row, durable=durable)
+            self.tracker.notify()
+
     def _save(self, train_state: TrainState, *, is_last: bool) -> None:
         self._refuse_diverged_weights(train_state.step)
-        self.saver.save(train_state, self._pieces(), self.zero.counters(), is_last=is_last)
+        self.saver.save(train_state, self._checkpoint_pieces(), self.engine.counters(), is_last=is_last)
 
-    def _pieces(self) -> dict[str, Pieces]:
-        """Returns this rank's share of a checkpoint."""
-        buffers = buffers_of(self.zero.student) if self.ranks.is_main else {}
-        weights = self.zero.own_weights() | {name: Piece.whole(buffer.clone()) for name, buffer in buffers.items()}
-        return {WEIGHTS: weights, OPTIMIZER: self.zero.own_moments()}
+    def _checkpoint_pieces(self) -> dict[str, Pieces]:
+        """Returns this rank's part of a checkpoint. The buffers go with the main rank's weights."""
+        weights = self.engine.weights_to_save()
+        if self.ranks.is_main:
+            for name, buffer in persistent_buffers(self.engine.student).items():
+                weights[name] = Piece.whole(buffer.clone())
+        return {WEIGHTS: weights, OPTIMIZER: self.engine.moments_to_save()}
 
     def _refuse_diverged_weights(self, step: int) -> None:
-        sums = {name: piece.values.sum() for name, piece in self.zero.own_weights().items()}
+        """Raises on every rank if any rank has a weight that is not finite, so that it is never saved or scored."""
+        sums = {name: piece.values.sum() for name, piece in self.engine.weights_to_save().items()}
         are_finite = torch.stack(list(sums.values())).isfinite().tolist() if sums else []
-        mine = [name for name, is_finite in zip(sums, are_finite, strict=True) if not is_finite]
-        if names := [name for own in self.ranks.gather(mine) for name in own]:
-            raise self._diverged(step, f"the weights {names[0]} are not finite")
+        diverged_names = [name for name, is_finite in zip(sums, are_finite, strict=True) if not is_finite]
+        for rank_names in self.ranks.gather(diverged_names):
+            if rank_names:
+                raise self._divergence_error(step, f"the weights {rank_names[0]} are not finite")
 
-    def _diverged(self, step: int, how: str) -> Failure:
+    def _divergence_error(self, step: int, symptom: str) -> Failure:
+        """Returns the error for a run that has diverged. It names the last good checkpoint, once that is on disk."""
         self.saver.wait()
-        steps = self.ranks.on_main(self.run.checkpoints.steps)
-        kept = f"The last good checkpoint is {self.run.checkpoints.path(steps[-1])}. " if steps else ""
-        return Failure(
-            f"Training stopped at step {step:,}: {how}. {kept}"
-            "Try a lower train.lr or a longer warm-up, in a new output folder."
-        )
+        checkpoints = self.folder.checkpoints
+        saved_steps = self.ranks.on_main(checkpoints.steps)
+
+        message = f"Training stopped at step {step:,}: {symptom}. "
+        if saved_steps:
+            message += f"The last good checkpoint is {checkpoints.path(saved_steps[-1])}. "
+        return Failure(message + "Try a lower train.lr or a longer warm-up, in a new output folder.")

@@ -1,4 +1,4 @@
-"""How much memory a student needs on each rank, how much there is, and what to do where that is too little."""
+"""Says how much memory a student's state takes, how much the host has, and what to do if that is too little."""
 
 import re
 from collections.abc import Iterator
@@ -17,85 +17,126 @@ FOR_A_TEACHER = (
     "Lower the teacher's batch (teacher.batch_size or teacher.batch_tokens) or cache.shard_size, run it in bf16, "
     "or spread it with cache.device_map=auto."
 )
+"""This is the advice for a cache job that runs out of memory."""
+
+FP32_BYTES = 4
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
-class Estimate(NamedTuple):
-    """In bytes on one rank, without activations."""
+class StateBytes(NamedTuple):
+    """Holds the bytes that one rank's weights, gradients and optimizer state take."""
 
     device: int
     offloaded: int
 
 
-def estimate(count: ParameterCount, train: Train, precision: Precision, ranks: int) -> Estimate:
-    stage, size = train.zero_stage, DTYPES[precision].itemsize
-    weights = size * (count.trained + count.frozen) // (ranks if stage == 3 else 1)
+def estimate_state_bytes(count: ParameterCount, train: Train, precision: Precision, world_size: int) -> StateBytes:
+    """Returns what the weights, the gradients and Adam's state take on one of `world_size` ranks."""
+    stage = train.zero_stage
+    element_bytes = DTYPES[precision].itemsize
+    is_16_bit = element_bytes < FP32_BYTES
+
+    weight_bytes = element_bytes * (count.trained + count.frozen)
+    if stage == 3:
+        weight_bytes //= world_size
+
     if stage >= 2:
-        gradients = 4 * count.trained // ranks
-    else:  # Micro-batches are added up in fp32.
-        gradients = (size + (4 if size < 4 and train.accumulation > 1 else 0)) * count.trained
-    has_master_weights = size < 4 or train.offload_optimizer
-    optimizer = (12 if has_master_weights else 8) * count.trained // (ranks if stage else 1)
-    offloaded = weights if train.offload_parameters else 0
+        gradient_bytes = FP32_BYTES * count.trained // world_size
+    elif is_16_bit and train.accumulation > 1:  # The micro-batches' gradients are summed in an fp32 copy.
+        gradient_bytes = (element_bytes + FP32_BYTES) * count.trained
+    else:
+        gradient_bytes = element_bytes * count.trained
+
+    # Adam has two moments, and may need master weights as well.
+    fp32_copies = 3 if is_16_bit or train.offload_optimizer else 2
+    optimizer_bytes = fp32_copies * FP32_BYTES * count.trained
+    if stage >= 1:
+        optimizer_bytes //= world_size
+
+    offloaded_bytes = 0
+    if train.offload_parameters:
+        offloaded_bytes += weight_bytes
     if train.offload_optimizer:
-        offloaded += optimizer + (gradients if stage >= 2 else 0)
-    return Estimate(weights + gradients + optimizer - offloaded, offloaded)
+        offloaded_bytes += optimizer_bytes
+        if stage >= 2:
+            offloaded_bytes += gradient_bytes
+    return StateBytes(weight_bytes + gradient_bytes + optimizer_bytes - offloaded_bytes, offloaded_bytes)
 
 
 def advice(train: Train, *, activations: bool = True) -> str:
-    """The keys that would save memory, with the cheapest first. Some save only `activations`."""
-    is_divided = train.zero_stage == 3
-    changes = {
+    """Returns a sentence that lists the changes that would save memory, with the cheapest first.
+
+    Set `activations` to false to leave out those that save only on activations, as when the weights alone do not fit.
+    """
+    is_zero_3 = train.zero_stage == 3
+    helps_by_change = {
         f"train.accumulation={2 * train.accumulation}": activations,
         "train.activation_checkpointing=true": activations and not train.activation_checkpointing,
         "train.precision=bf16": train.precision == "fp32",
-        "train.zero_stage=3": not is_divided,
+        "train.zero_stage=3": not is_zero_3,
         "more ranks": True,
         "train.offload_optimizer=true": not train.offload_optimizer,
-        "train.offload_parameters=true": is_divided and not train.offload_parameters,
-        "a lower train.max_gathered, if it was predicting": activations and is_divided,
+        "train.offload_parameters=true": is_zero_3 and not train.offload_parameters,
+        "a lower train.max_gathered, if it was predicting": activations and is_zero_3,
     }
-    return f"Try, in this order: {', '.join(change for change, helps in changes.items() if helps)}."
+    changes = [change for change, helps in helps_by_change.items() if helps]
+    return f"Try, in this order: {', '.join(changes)}."
 
 
 @contextmanager
 def explaining_out_of_memory(remedy: str) -> Iterator[None]:
+    """Turns running out of memory in the block into a `Failure` that gives this remedy."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        said = first_line(error).partition(". GPU ")[0] or "the host has none left"
-        raise Failure(f"Out of memory ({said}). {remedy}") from None
+        # CUDA's message goes on with a long account of the GPU's memory. A `MemoryError` has no message at all.
+        cause = first_line(error).partition(". GPU ")[0] or "the host has none left"
+        raise Failure(f"Out of memory ({cause}). {remedy}") from None
 
 
 def free_host_memory() -> int:
     """Returns the bytes that are free now, within any limit that Slurm or a container has set."""
-    return min([psutil.virtual_memory().available, *(limit - used for limit, used in _cgroup_limits())])
+    free_in_cgroups = [cgroup.limit - cgroup.used for cgroup in _limiting_cgroups()]
+    return min([psutil.virtual_memory().available, *free_in_cgroups])
 
 
 def total_host_memory() -> int:
-    """Returns the bytes that this job could have if nothing else ran, with the swap space."""
-    physical = min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_limits())])
-    return physical + psutil.swap_memory().total
+    """Returns the bytes that this job could have if nothing else ran, including the swap space."""
+    cgroup_limits = [cgroup.limit for cgroup in _limiting_cgroups()]
+    return min([psutil.virtual_memory().total, *cgroup_limits]) + psutil.swap_memory().total
 
 
-def _cgroup_limits() -> list[tuple[int, int]]:
-    """Returns each limit that applies to this process, with the bytes that count towards it."""
-    limits: list[tuple[int, int]] = []
+class _CgroupMemory(NamedTuple):
+    """Holds a control group's limit, and the bytes that count towards it."""
+
+    limit: int
+    used: int
+
+
+def _limiting_cgroups() -> list[_CgroupMemory]:
+    """Returns the memory of each control group that limits this process, including its own group's ancestors."""
+    cgroups = []
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if controllers in ("", "memory"):
-                group = _CGROUPS / controllers / path.lstrip("/")
-                limits += filter(None, map(_limit_of, (group, *group.parents)))
-    return limits
+            if controllers not in ("", "memory"):  # Version 2 of cgroups names no controller.
+                continue
+            process_group = _CGROUPS / controllers / path.lstrip("/")
+            for folder in (process_group, *process_group.parents):
+                cgroup = _read_cgroup(folder)
+                if cgroup:
+                    cgroups.append(cgroup)
+    return cgroups
 
 
-def _limit_of(group: Path) -> tuple[int, int] | None:
-    """Cached files do not count, since the kernel drops them. The names are those of cgroups version 2, and 1."""
-    for limit, used in ("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss"):
-        with suppress(OSError, ValueError):  # No limit is written as `max`.
-            (held,) = re.findall(rf"^{used} (\d+)$", (group / "memory.stat").read_text(), re.MULTILINE)
-            return int((group / limit).read_text()), int(held)
+def _read_cgroup(folder: Path) -> _CgroupMemory | None:
+    """Returns a control group's memory, or None if it has no limit. Cached files are not counted as used."""
+    # The first pair of names is that of version 2 of cgroups, and the second that of version 1.
+    for limit_file, usage_key in [("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")]:
+        with suppress(OSError, ValueError):  # A group without a limit has `max` in place of a number.
+            statistics = (folder / "memory.stat").read_text()
+            (used,) = re.findall(rf"^{usage_key} (\d+)$", statistics, re.MULTILINE)
+            return _CgroupMemory(int((folder / limit_file).read_text()), int(used))
     return None

@@ -1,4 +1,4 @@
-"""Throughput, waiting and memory between one logged step and the next, and whether a batch can fill a GPU."""
+"""Measures a run's throughput and memory, and judges whether its batches can keep a GPU busy."""
 
 import resource
 import time
@@ -7,65 +7,89 @@ from contextlib import contextmanager
 
 import torch
 
-from dkd.training.loader import Step, StepDataset
+from dkd.sharding.step import StepInputs
+from dkd.training.loader import StepDataset
 
-# A pass launches thousands of kernels, which takes the host tens of milliseconds.
-_SHORTEST_PASS_SECONDS = 0.002
-_FEWEST_EXAMPLES = 8  # For a student that does not count its FLOPs.
-_STEPS_TO_LOOK_AT = 3
+_MIN_PASS_SECONDS = 0.002
+"""A GPU with less work in a pass is mostly idle, since launching a pass's kernels takes the host tens of ms."""
+_MIN_EXAMPLES_PER_PASS = 8
+"""This limit applies instead where a student does not count its FLOPs."""
+_STEPS_TO_INSPECT = 3
 
 
 class ThroughputMeter:
-    """Tokens and examples are of all ranks. The rest is this rank's own."""
+    """Measures the steps since its last restart. Tokens and examples count all ranks, and the rest only this rank."""
 
     def __init__(self, device: torch.device, peak_rate: float) -> None:
-        self.device, self.peak_rate = device, peak_rate
+        """Starts measuring. `peak_rate` is the device's best rate in FLOP/s."""
+        self.device = device
+        self.peak_rate = peak_rate
         self.restart()
 
     def restart(self) -> None:
-        self.since, self.waited = time.perf_counter(), 0.0
-        self.tokens = self.examples = self.flops = 0
+        self.start_time = time.perf_counter()
+        self.data_wait_seconds = 0.0
+        self.tokens = 0
+        self.examples = 0
+        self.flops = 0
 
     @contextmanager
     def waiting_for_data(self) -> Iterator[None]:
-        asked = time.perf_counter()
+        """Counts the time in the block as time spent waiting for the loader."""
+        start_time = time.perf_counter()
         yield
-        self.waited += time.perf_counter() - asked
+        self.data_wait_seconds += time.perf_counter() - start_time
 
-    def count(self, step: Step) -> None:
-        self.tokens += step.tokens
-        self.examples += step.examples
-        self.flops += step.flops
+    def count(self, inputs: StepInputs) -> None:
+        """Adds a finished step to the totals."""
+        self.tokens += inputs.tokens
+        self.examples += inputs.examples
+        self.flops += inputs.flops
 
     def read(self) -> dict[str, float]:
-        seconds = time.perf_counter() - self.since
-        rate = self.flops / seconds
-        return {
-            **({"tokens_per_second": round(self.tokens / seconds, 1)} if self.tokens else {}),
-            "examples_per_second": round(self.examples / seconds, 1),
-            **({"gflops": round(rate / 1e9, 3), "peak_share": round(rate / self.peak_rate, 5)} if rate else {}),
-            "data_wait_share": round(self.waited / seconds, 5),
-            "peak_memory_mb": round(self._peak_bytes() / 1e6),
-            "time": round(time.time(), 3),
-        }
+        """Returns the figures for a line of `metrics.jsonl`."""
+        seconds = time.perf_counter() - self.start_time
+        figures = {}
+        if self.tokens:
+            figures["tokens_per_second"] = round(self.tokens / seconds, 1)
+        figures["examples_per_second"] = round(self.examples / seconds, 1)
+        if self.flops:
+            flops_per_second = self.flops / seconds
+            figures["gflops"] = round(flops_per_second / 1e9, 3)
+            figures["peak_share"] = round(flops_per_second / self.peak_rate, 5)
+        figures["data_wait_share"] = round(self.data_wait_seconds / seconds, 5)
+        figures["peak_memory_mb"] = round(self._peak_memory_bytes() / 1e6)
+        figures["time"] = round(time.time(), 3)
+        return figures
 
-    def _peak_bytes(self) -> int:
+    def _peak_memory_bytes(self) -> int:
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device)
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def small_batch_warning(steps: StepDataset, peak_rate: float) -> str | None:
-    """If this rank's micro-batches are far too small for a GPU that does so many FLOP/s."""
-    step = max(map(steps.read, range(1, _STEPS_TO_LOOK_AT + 1)), key=lambda one: (one.flops, one.examples))
-    passes = len(step.micro_batches)
-    seconds, examples = step.flops / passes / peak_rate, step.examples / passes / steps.ranks
-    if seconds >= _SHORTEST_PASS_SECONDS or (not step.flops and examples >= _FEWEST_EXAMPLES):
+def small_batch_warning(dataset: StepDataset, peak_rate: float) -> str | None:
+    """Returns a warning if this rank's micro-batches are far too small for a GPU that does `peak_rate` FLOP/s."""
+    first_steps = map(dataset.read, range(1, _STEPS_TO_INSPECT + 1))
+    largest_step = max(first_steps, key=lambda inputs: (inputs.flops, inputs.examples))
+    passes = len(largest_step.micro_batches)
+    seconds_per_pass = largest_step.flops / passes / peak_rate
+    examples_per_pass = largest_step.examples / passes / dataset.world_size
+    tokens_per_pass = largest_step.tokens / passes / dataset.world_size
+
+    if seconds_per_pass >= _MIN_PASS_SECONDS:
         return None
-    share = f"{step.tokens / passes / steps.ranks:,.0f} tokens" if step.tokens else f"{examples:,.1f} examples"
-    work = f", which is {seconds * 1e3:.2g} ms of work at its best rate" if step.flops else ""
-    key = "train.batch_tokens" if step.tokens else "train.batch_size"
+    if not largest_step.flops and examples_per_pass >= _MIN_EXAMPLES_PER_PASS:
+        return None
+
+    if largest_step.tokens:
+        size = f"{tokens_per_pass:,.0f} tokens"
+        key = "train.batch_tokens"
+    else:
+        size = f"{examples_per_pass:,.1f} examples"
+        key = "train.batch_size"
+    work = f", which is {seconds_per_pass * 1e3:.2g} ms of work at its best rate" if largest_step.flops else ""
     return (
-        f"A GPU gets about {share} at a time{work}, so it will mostly wait for the host. "
+        f"A GPU gets about {size} at a time{work}, so it will mostly wait for the host. "
         f"Raise {key} and retune train.lr, or use fewer GPUs or micro-batches."
     )

@@ -1,8 +1,10 @@
-"""Which examples make up the batch of each step. The plan knows nothing of ranks, workers or micro-batches.
+"""Decides which examples make up the batch of each step. The plan knows nothing of ranks, workers or micro-batches.
 
-An epoch shuffles the shards and takes them a window at a time. A window's samples are shuffled and cut into
-batches, which are then shuffled. How many batches a window has follows from its shards' totals, so finding
-step k cuts one window only.
+An epoch shuffles the shards, and takes them a window of several at a time. A window's samples are shuffled and cut
+into batches, and those batches are shuffled again. The number of batches in a window follows from its shards' total
+sizes. So finding the batch of any step means cutting only one window, and a resume is quick.
+
+A *row* is a sample's position in the training split. Users' runs depend on the order, so it must never change.
 """
 
 from abc import ABC, abstractmethod
@@ -19,125 +21,155 @@ from numpy.random import RandomState  # Unlike Generator, it promises the same s
 from dkd.errors import UserError
 from dkd.sdk.student import Batching, ByExamples, ByTokens
 
-_BATCHES_A_WINDOW = 8
-_GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples spread evenly between 0 and 1.
+_MIN_BATCHES_PER_WINDOW = 8
+_GOLDEN_RATIO = (5**0.5 - 1) / 2  # The fractional parts of its multiples spread evenly between 0 and 1.
 
 
 class SampleIndex(NamedTuple):
+    """Identifies a sample, and which of its examples a batch has."""
+
     row: int
-    """Of the index."""
     examples: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class BatchIndices:
-    """A batch as arrays: with hundreds of ranks, each looks at few of its samples."""
+    """Lists the samples of a batch.
+
+    It holds an array, and makes a `SampleIndex` only on demand, because each of hundreds of ranks needs few of them.
+    """
 
     rows: np.ndarray
     groups: list[tuple[int, ...]] | None = None
-    """The examples of each row, where a sample has several."""
+    """The examples that the batch takes from each row. It is None where batches are by tokens."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, which: slice) -> "BatchIndices":
-        return BatchIndices(self.rows[which], None if self.groups is None else self.groups[which])
+    def __getitem__(self, selection: slice) -> "BatchIndices":
+        groups = None if self.groups is None else self.groups[selection]
+        return BatchIndices(self.rows[selection], groups)
 
     def __iter__(self) -> Iterator[SampleIndex]:
         return map(SampleIndex, self.rows.tolist(), self.groups or repeat((0,)))
 
     @property
     def examples(self) -> int:
+        """The number of examples in the batch."""
         return sum(map(len, self.groups)) if self.groups else len(self)
 
 
-def divide(batch: BatchIndices, rank: int, ranks: int, micro_batches: int) -> list[BatchIndices]:
-    """A rank's micro-batches. With few samples, some are empty."""
-    return [batch[rank::ranks][number::micro_batches] for number in range(micro_batches)]
+def split_batch(batch: BatchIndices, rank: int, world_size: int, micro_batches: int) -> list[BatchIndices]:
+    """Returns one rank's micro-batches of a global batch. If the batch has few samples, some of them are empty."""
+    rank_batch = batch[rank::world_size]
+    return [rank_batch[index::micro_batches] for index in range(micro_batches)]
 
 
-class _Packer(ABC):
-    """Cuts a window's samples into batches."""
+class _Batcher(ABC):
+    """Cuts a window's samples into batches. Sizes are in its own unit: tokens or examples."""
 
-    @abstractmethod
-    def sizes(self, lengths: np.ndarray) -> np.ndarray:
-        """What each sample adds to the batches of an epoch."""
-
-    @abstractmethod
-    def count(self, total: int, largest: int) -> int:
-        """The number of batches, given the sum and the largest of the samples' sizes."""
+    batch_size: int
 
     @abstractmethod
-    def cut(self, rows: np.ndarray, sizes: np.ndarray, random: RandomState) -> list[BatchIndices]: ...
+    def sample_sizes(self, lengths: np.ndarray) -> np.ndarray:
+        """Returns the size of each sample, given `lengths` with a row for each."""
+
+    @abstractmethod
+    def count_batches(self, total_size: int, max_size: int) -> int:
+        """Returns how many batches `cut` makes, given the sum and the maximum of the samples' sizes."""
+
+    @abstractmethod
+    def cut(self, rows: np.ndarray, sizes: np.ndarray, rng: RandomState) -> list[BatchIndices]:
+        """Returns batches that together hold every example of these rows once."""
 
 
-@dataclass(frozen=True)
-class _TokenPacker(_Packer):
-    """Sorts by length, and cuts wherever the running total of tokens passes a multiple of the batch size."""
+class _TokenBatcher(_Batcher):
+    """Sorts samples by length, and cuts wherever the running total of tokens passes a multiple of the batch size."""
 
-    batching: ByTokens
+    def __init__(self, batching: ByTokens) -> None:
+        self.batch_size = batching.tokens
 
-    def sizes(self, lengths: np.ndarray) -> np.ndarray:
+    def sample_sizes(self, lengths: np.ndarray) -> np.ndarray:
         return lengths.max(axis=1).astype(np.int64)
 
-    def count(self, total: int, largest: int) -> int:
-        if largest > self.batching.tokens:
+    def count_batches(self, total_size: int, max_size: int) -> int:
+        if max_size > self.batch_size:
             raise UserError(
-                f"train.batch_tokens is {self.batching.tokens}, and the longest example has {largest} "
+                f"train.batch_tokens is {self.batch_size}, and the longest example has {max_size} "
                 "tokens. Raise it to at least that."
             )
-        # The last sample is the longest, and lies in the batch where it starts.
-        return (total - largest) // self.batching.tokens + 1
+        # A sample belongs to the batch in which its first token falls, and the last sample is the longest.
+        return (total_size - max_size) // self.batch_size + 1
 
-    def cut(self, rows: np.ndarray, sizes: np.ndarray, random: RandomState) -> list[BatchIndices]:
+    def cut(self, rows: np.ndarray, sizes: np.ndarray, rng: RandomState) -> list[BatchIndices]:
         order = sizes.argsort(kind="stable")
-        numbers = (sizes[order].cumsum() - sizes[order]) // self.batching.tokens
-        return [BatchIndices(batch) for batch in np.split(rows[order], np.flatnonzero(np.diff(numbers)) + 1)]
+        sorted_sizes = sizes[order]
+        batch_of_sample = (sorted_sizes.cumsum() - sorted_sizes) // self.batch_size
+        boundaries = np.flatnonzero(np.diff(batch_of_sample)) + 1
+        return [BatchIndices(batch_rows) for batch_rows in np.split(rows[order], boundaries)]
 
 
-@dataclass(frozen=True)
-class _ExamplePacker(_Packer):
-    """Splits each sample's examples into groups, and gives one group each to the emptiest batches."""
+class _ExampleBatcher(_Batcher):
+    """Splits each sample's examples into groups, and gives one group each to the batches that are emptiest so far."""
 
-    batching: ByExamples
+    def __init__(self, batching: ByExamples) -> None:
+        self.batch_size = batching.examples
+        self.group_size = min(batching.per_sample, batching.examples)
+        self.is_one_example_per_sample = batching.one_each
 
-    def sizes(self, lengths: np.ndarray) -> np.ndarray:
-        return np.ones(len(lengths), np.int64) if self.batching.one_each else lengths.sum(axis=1, dtype=np.int64)
+    def sample_sizes(self, lengths: np.ndarray) -> np.ndarray:
+        if self.is_one_example_per_sample:
+            return np.ones(len(lengths), np.int64)
+        return lengths.sum(axis=1, dtype=np.int64)
 
-    def count(self, total: int, largest: int) -> int:
-        return max(-(-total // self.batching.examples), -(-largest // self._group))
+    def count_batches(self, total_size: int, max_size: int) -> int:
+        # Each group of the largest sample needs a batch of its own.
+        return max(_ceil_div(total_size, self.batch_size), _ceil_div(max_size, self.group_size))
 
-    def cut(self, rows: np.ndarray, sizes: np.ndarray, random: RandomState) -> list[BatchIndices]:
-        count, most = self.count(int(sizes.sum()), int(sizes.max())), self._group
-        batch_rows: list[list[int]] = [[] for _ in range(count)]
-        batch_groups: list[list[tuple[int, ...]]] = [[] for _ in range(count)]
+    def cut(self, rows: np.ndarray, sizes: np.ndarray, rng: RandomState) -> list[BatchIndices]:
+        batch_count = self.count_batches(int(sizes.sum()), int(sizes.max()))
+        batch_rows: list[list[int]] = [[] for _ in range(batch_count)]
+        batch_groups: list[list[tuple[int, ...]]] = [[] for _ in range(batch_count)]
+        # The heap orders batches by (examples so far, tie breaker, index). Its entries are plain tuples for speed.
         # Ties are broken at random, or the same samples would meet in batch after batch.
-        emptiest = [(0, 0.0, number) for number in range(count)]
-        for row, size in zip(rows.tolist(), sizes.tolist(), strict=True):
-            random.shuffle(examples := list(range(size)))
-            starts = range(0, size, most)
-            taken = [heappop(emptiest) for _ in starts]
-            ties = random.random_sample(len(taken)).tolist()
-            for start, (filled, _, number), tie in zip(starts, taken, ties, strict=True):
-                batch_rows[number].append(row)
-                batch_groups[number].append(group := tuple(examples[start : start + most]))
-                heappush(emptiest, (filled + len(group), tie, number))
-        return list(map(BatchIndices, map(np.array, batch_rows), batch_groups))
+        heap = [(0, 0.0, index) for index in range(batch_count)]
 
-    @property
-    def _group(self) -> int:
-        return min(self.batching.per_sample, self.batching.examples)
+        for row, size in zip(rows.tolist(), sizes.tolist(), strict=True):
+            examples = list(range(size))
+            rng.shuffle(examples)
+            starts = range(0, size, self.group_size)
+            emptiest_batches = [heappop(heap) for _ in starts]
+            tie_breakers = rng.random_sample(len(starts)).tolist()
+            for start, (batch_examples, _, index), tie in zip(starts, emptiest_batches, tie_breakers, strict=True):
+                group = tuple(examples[start : start + self.group_size])
+                batch_rows[index].append(row)
+                batch_groups[index].append(group)
+                heappush(heap, (batch_examples + len(group), tie, index))
+
+        return [BatchIndices(np.array(batch_rows[index]), batch_groups[index]) for index in range(batch_count)]
+
+
+class _ShardSizes(NamedTuple):
+    """Holds, for each shard, the sum and the maximum of the sizes of the samples that an epoch takes from it."""
+
+    totals: np.ndarray
+    maxima: np.ndarray
 
 
 @dataclass(frozen=True)
 class _Epoch:
-    number: int
+    """Says how an epoch groups the shards into windows."""
+
+    index: int
     windows: list[np.ndarray]
-    starts: list[int]
-    """The first batch of each window, and then the number of batches."""
+    """The indices of each window's shards."""
+    window_starts: list[int]
+    """The position in the epoch of each window's first batch, followed by the epoch's number of batches."""
 
 
 class BatchPlan:
+    """Gives the global batch of any step. Steps count from 1, and epochs from 0."""
+
     def __init__(
         self,
         lengths: np.ndarray,
@@ -149,86 +181,133 @@ class BatchPlan:
         left_out: np.ndarray | None = None,
         repeats: np.ndarray | None = None,
     ) -> None:
-        """`lengths` is samples × kinds, in the order of the shards. No batch has the rows that are `left_out`.
+        """Plans batches over a split.
 
-        An epoch has each row `repeats` times. With 0.5, it has half of the rows, and the next epoch has the others.
+        Args:
+            lengths: Each sample's `Sample.lengths`, as samples × kinds of length, in the order of the shards.
+            shard_samples: The number of samples in each shard.
+            batching: How samples are grouped into batches.
+            window: How many shards are shuffled together, at least.
+            seed: The recipe's seed.
+            left_out: The rows that no batch may have.
+            repeats: How often an epoch has each row. With 0.5, an epoch has half of the rows and the next the others.
         """
-        self.lengths, self.batching, self.seed = lengths, batching, seed
-        self._packer = _TokenPacker(batching) if isinstance(batching, ByTokens) else _ExamplePacker(batching)
+        self.lengths = lengths
+        self.batching = batching
+        self.seed = seed
+        self._batcher = _TokenBatcher(batching) if isinstance(batching, ByTokens) else _ExampleBatcher(batching)
         self._repeats = None if repeats is None else np.broadcast_to(repeats, len(lengths))
-        self._is_used = np.ones(len(lengths), bool) if self._repeats is None else self._repeats > 0
         self.ending: tuple[int, BatchPlan] | None = None
-        """After this step, the batches are those of another plan. Epochs are still counted by this one."""
+
+        self._is_used = np.ones(len(lengths), bool) if self._repeats is None else self._repeats > 0
         if left_out is not None:
             self._is_used[left_out] = False
-        shards = (slice(*bounds) for bounds in pairwise([0, *accumulate(shard_samples)]))
+        if not self._is_used.any():
+            raise UserError(
+                "Every training example is also in the validation or test set, so none is left to train on. Give each "
+                "split its own text, or set data.exclude_overlap=false."
+            )
+        shards = [slice(start, stop) for start, stop in pairwise([0, *accumulate(shard_samples)])]
         self._shards = [shard for shard in shards if self._is_used[shard].any()]
-        self._totals, self._largest = self._measure(0)
-        # No batch reaches across windows, so a large job's batch would be cut down to the size of one.
-        size = batching.tokens if isinstance(batching, ByTokens) else batching.examples
-        self.window = max(window, -(-_BATCHES_A_WINDOW * size * len(self._totals) // max(1, int(self._totals.sum()))))
-        self._epoch_starts = [0]
-        self._epoch = self._lay_out(0)
-        self._batches: tuple[tuple[int, int], list[BatchIndices]] | None = None
+        self._first_epoch_sizes = self._measure_shards(epoch=0)
+
+        # No batch reaches across windows. So a window must hold several, or a large batch would be cut down to it.
+        min_window_size = _MIN_BATCHES_PER_WINDOW * self._batcher.batch_size
+        epoch_size = max(1, int(self._first_epoch_sizes.totals.sum()))
+        self.window = max(window, _ceil_div(min_window_size * len(self._shards), epoch_size))
+
+        self._steps_before_epoch = [0]  # It grows as later epochs are asked for.
+        # Steps mostly come in order, so the last epoch and the last window that were used are remembered.
+        self._epoch = self._plan_epoch(0)
+        self._window_index: int | None = None
+        self._window_batches: list[BatchIndices] = []
+
+    def batch(self, step: int) -> BatchIndices:
+        """Returns the step's global batch."""
+        if self.ending and step > self.ending[0]:
+            return self.ending[1].batch(step - self.ending[0])
+        epoch = self.epoch_of(step)
+        if epoch != self._epoch.index:
+            self._epoch = self._plan_epoch(epoch)
+            self._window_index = None
+
+        position = step - 1 - self._steps_before_epoch[epoch]
+        window_index = bisect_right(self._epoch.window_starts, position) - 1
+        if window_index != self._window_index:
+            self._window_batches = self._cut_window(self._epoch, window_index)
+            self._window_index = window_index
+        return self._window_batches[position - self._epoch.window_starts[window_index]]
 
     def steps_in(self, epochs: int) -> int:
-        while len(self._epoch_starts) <= epochs:
-            self._add_epoch()
-        return self._epoch_starts[epochs]
+        """Returns the number of steps in the first so many epochs."""
+        while len(self._steps_before_epoch) <= epochs:
+            self._count_next_epoch()
+        return self._steps_before_epoch[epochs]
 
     def epoch_of(self, step: int) -> int:
-        """Steps count from 1, and epochs from 0."""
-        while self._epoch_starts[-1] < step:
-            self._add_epoch()
-        return bisect_right(self._epoch_starts, step - 1) - 1
+        """Returns the epoch that the step belongs to."""
+        while self._steps_before_epoch[-1] < step:
+            self._count_next_epoch()
+        return bisect_right(self._steps_before_epoch, step - 1) - 1
 
     def ends_epoch(self, step: int) -> bool:
         return self.epoch_of(step + 1) != self.epoch_of(step)
 
-    def batch(self, step: int) -> BatchIndices:
-        """A step's global batch."""
-        if self.ending and step > self.ending[0]:
-            return self.ending[1].batch(step - self.ending[0])
-        epoch = self.epoch_of(step)
-        if self._epoch.number != epoch:
-            self._epoch = self._lay_out(epoch)
-        position = step - 1 - self._epoch_starts[epoch]
-        window = bisect_right(self._epoch.starts, position) - 1
-        if self._batches is None or self._batches[0] != (epoch, window):
-            self._batches = (epoch, window), self._cut(window)
-        return self._batches[1][position - self._epoch.starts[window]]
-
     def tokens(self, lengths: np.ndarray) -> int:
-        """In the samples with these lengths; 0 where batches are not by tokens."""
-        return int(self._packer.sizes(lengths).sum()) if isinstance(self.batching, ByTokens) else 0
+        """Returns the number of tokens in the samples with these lengths, or 0 if batches are not by tokens."""
+        if not isinstance(self.batching, ByTokens):
+            return 0
+        return int(self._batcher.sample_sizes(lengths).sum())
 
-    def _add_epoch(self) -> None:
-        self._epoch_starts.append(self._epoch_starts[-1] + self._lay_out(len(self._epoch_starts) - 1).starts[-1])
+    def _count_next_epoch(self) -> None:
+        epoch = self._plan_epoch(len(self._steps_before_epoch) - 1)
+        self._steps_before_epoch.append(self._steps_before_epoch[-1] + epoch.window_starts[-1])
 
-    def _rows(self, shard: slice, epoch: int) -> np.ndarray:
-        """Those of the shard that the epoch has, with their repeats."""
+    def _plan_epoch(self, epoch: int) -> _Epoch:
+        """Shuffles the shards into windows, and counts each window's batches without cutting them."""
+        shard_order = RandomState([self.seed, epoch]).permutation(len(self._shards))
+        windows = np.array_split(shard_order, _ceil_div(len(shard_order), self.window))
+        sizes = self._first_epoch_sizes if self._repeats is None else self._measure_shards(epoch)
+
+        window_starts = [0]
+        for shard_indices in windows:
+            total_size = int(sizes.totals[shard_indices].sum())
+            max_size = int(sizes.maxima[shard_indices].max())
+            batch_count = self._batcher.count_batches(total_size, max_size) if total_size else 0
+            window_starts.append(window_starts[-1] + batch_count)
+        return _Epoch(epoch, windows, window_starts)
+
+    def _measure_shards(self, epoch: int) -> _ShardSizes:
+        totals = []
+        maxima = []
+        for shard in self._shards:
+            sizes = self._batcher.sample_sizes(self.lengths[self._rows_in_epoch(shard, epoch)])
+            totals.append(sizes.sum())
+            maxima.append(sizes.max(initial=0))
+        return _ShardSizes(np.array(totals), np.array(maxima))
+
+    def _rows_in_epoch(self, shard: slice, epoch: int) -> np.ndarray:
+        """Returns the shard's rows, each as often as this epoch has it."""
         rows = shard.start + np.flatnonzero(self._is_used[shard])
         if self._repeats is None:
             return rows
-        repeats, offsets = self._repeats[rows].astype(np.float64), (rows + self.seed) * _GOLDEN_RATIO % 1
-        times = np.floor((epoch + 1) * repeats + offsets) - np.floor(epoch * repeats + offsets)
-        return np.repeat(rows, times.astype(int))
 
-    def _measure(self, epoch: int) -> np.ndarray:
-        """2 × shards: the sum and the largest of the sizes of their samples in the epoch"""
-        sizes = (self._packer.sizes(self.lengths[self._rows(shard, epoch)]) for shard in self._shards)
-        return np.array([(size.sum(), size.max(initial=0)) for size in sizes]).T
+        # A row earns `repeats` every epoch, and comes whenever its total passes a whole number. Each row starts from
+        # another offset, so that rows with the same fraction come in different epochs.
+        repeats = self._repeats[rows].astype(np.float64)
+        offsets = (rows + self.seed) * _GOLDEN_RATIO % 1
+        occurrences = np.floor((epoch + 1) * repeats + offsets) - np.floor(epoch * repeats + offsets)
+        return np.repeat(rows, occurrences.astype(int))
 
-    def _lay_out(self, epoch: int) -> _Epoch:
-        shards = RandomState([self.seed, epoch]).permutation(len(self._totals))
-        windows = np.array_split(shards, -(-len(shards) // self.window))
-        totals, largest = (self._totals, self._largest) if self._repeats is None else self._measure(epoch)
-        counts = (totals[w].any() and self._packer.count(int(totals[w].sum()), int(largest[w].max())) for w in windows)
-        return _Epoch(epoch, windows, [0, *accumulate(map(int, counts))])
+    def _cut_window(self, epoch: _Epoch, window_index: int) -> list[BatchIndices]:
+        """Returns a window's batches, in the order of their steps."""
+        rng = RandomState([self.seed, epoch.index, window_index])
+        shards = [self._shards[index] for index in epoch.windows[window_index]]
+        rows = np.concatenate([self._rows_in_epoch(shard, epoch.index) for shard in shards])
+        rows = rng.permutation(rows)
+        batches = self._batcher.cut(rows, self._batcher.sample_sizes(self.lengths[rows]), rng)
+        return [batches[index] for index in rng.permutation(len(batches))]
 
-    def _cut(self, window: int) -> list[BatchIndices]:
-        random = RandomState([self.seed, self._epoch.number, window])
-        shards = (self._shards[number] for number in self._epoch.windows[window])
-        rows = random.permutation(np.concatenate([self._rows(shard, self._epoch.number) for shard in shards]))
-        batches = self._packer.cut(rows, self._packer.sizes(self.lengths[rows]), random)
-        return [batches[i] for i in random.permutation(len(batches))]
+
+def _ceil_div(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor

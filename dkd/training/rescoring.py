@@ -1,10 +1,10 @@
-"""Scores a finished run's export again, on its own test sets or on others."""
+"""Scores a finished run's export again, on its own test sets or on others. This is the work of `dkd evaluate`."""
 
 import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from itertools import chain, count, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -23,137 +23,217 @@ from dkd.runs.folder import IDENTITY, PREDICTIONS, RECIPE, REFERENCES, RESULTS, 
 from dkd.sdk.data import Record
 from dkd.sdk.models.exports import MODEL
 from dkd.sdk.task import Task
-from dkd.training.evaluation import Records, evaluate_export
+from dkd.training.evaluation import SplitRecords, evaluate_export
 from dkd.training.leakage import overlapping_rows
 
-_EARLIER, _SCRATCH = "earlier", ".evaluation.partial"
-_WRITTEN = (PREDICTIONS, REFERENCES, RESULTS)
+_ARCHIVE_FOLDER = "earlier"
+_SCRATCH_FOLDER = ".evaluation.partial"
+_OUTPUT_NAMES = (PREDICTIONS, REFERENCES, RESULTS)
 
 
 def rescore(run: Path, overrides: Sequence[str], splits: Sequence[str], out: Path, ranks: Ranks) -> dict[str, Any]:
-    if not (run / RECIPE).is_file() or not (run / MODEL).is_dir():
+    """Scores the run's export, writes the results and predictions to `out`, and returns the results.
+
+    `overrides` change the run's recipe for this evaluation only. With no `splits`, the recipe's are scored.
+    """
+    export = run / MODEL
+    if not (run / RECIPE).is_file() or not export.is_dir():
         raise UserError(f"{run} is not a finished run: it needs {RECIPE} and {MODEL}/. Run `dkd train` first.")
-    _refuse_other_files(out)
+    _refuse_to_overwrite(out)
+
     folder = RunFolder(run)
     task = folder.changed_task(overrides, lambda recipe, key: recipe.affects_evaluation(key))
-    with ranks.watchdog.within(task.recipe.timeouts), ExitStack() as held:
+    scratch = out / _SCRATCH_FOLDER
+    with ranks.watchdog.within(task.recipe.timeouts), ExitStack() as cleanup:
         with ranks.together():
             task.metrics_spec.check()
-            has_other_data = any(override.startswith("data.") for override in overrides)
-            columns = own_cache(task, folder) if not has_other_data and _is_cache_current(task) else None
-            columns = columns or _later_cache(task, run / MODEL)
-            names = splits or task.data_spec.splits.evaluated
-            records = {name: open_split(task, name, columns, ranks.device) for name in names}
+            cache = _cache_to_score_from(task, folder, overrides)
+            splits = splits or task.data_spec.splits.evaluated
+            records = {split: open_split(task, split, cache, ranks.device) for split in splits}
+
         with ranks.together():
             if ranks.is_main:
-                is_known = columns is not None and columns.fingerprint == folder.identity().cache_fingerprint
-                new = {name: one for name, one in records.items() if isinstance(one, _Streamed) or not is_known}
-                _warn_of_overlap(task, folder, new)
-                held.enter_context(locked(out, wait=True))
-                shutil.rmtree(out / _SCRATCH, ignore_errors=True)
-                held.callback(shutil.rmtree, out / _SCRATCH, ignore_errors=True)
-        results = {"run": str(run.resolve()), "step": (folder.results() or {}).get("best_step")}
-        results |= {"overrides": list(map(public_override, overrides))}
-        results |= evaluate_export(task, run / MODEL, records, RunFolder(out / _SCRATCH), ranks)
+                _warn_of_overlap(task, folder, _splits_unknown_to_training(records, cache, folder))
+                cleanup.enter_context(locked(out, wait=True))
+                shutil.rmtree(scratch, ignore_errors=True)
+                cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+
+        results = {
+            "run": str(run.resolve()),
+            "step": (folder.results() or {}).get("best_step"),
+            "overrides": [public_override(override) for override in overrides],
+            **evaluate_export(task, export, records, RunFolder(scratch), ranks),
+        }
         ranks.on_main(lambda: _publish(results, out))
     return results
 
 
-def _refuse_other_files(out: Path) -> None:
-    if (out / IDENTITY).exists():
-        raise UserError(f"{out} is a run's folder, whose results would be lost. Give --out another folder.")
-    with suppress(OSError, ValueError, TypeError):
-        if {"scores", "samples"} <= set(json.loads((out / RESULTS).read_bytes())) and (out / REFERENCES).is_dir():
-            return
-    if taken := [name for name in _WRITTEN if (out / name).exists()]:
-        raise UserError(f"{out / taken[-1]} is not from `dkd evaluate`, and would be lost. Give --out another folder.")
+def open_split(task: Task[Any], split: str, cache: CacheColumns | None, device: torch.device) -> SplitRecords:
+    """Returns a reader of the split's records: from the cache if that has them, and otherwise from the corpus."""
+    if cache and split in task.data_spec.splits.evaluated:
+        return JoinedReader(cache, split, task.student_spec.evaluation_fields(split))
+    return _CorpusRecords(task, split, device)
 
 
-def _publish(results: dict[str, Any], out: Path) -> None:
-    """An evaluation that is already in `out` moves to `earlier/N/`."""
-    RunFolder(out / _SCRATCH).write_results(results)
-    if earlier := [name for name in _WRITTEN if (out / name).exists()]:
-        place = next(path for path in (out / _EARLIER / str(number) for number in count(1)) if not path.exists())
-        place.mkdir(parents=True)
-        for name in earlier:
-            (out / name).rename(place / name)
-        log.info(f"The evaluation before this one is now in {place}.")
-    for name in _WRITTEN:
-        if (out / _SCRATCH / name).exists():
-            (out / _SCRATCH / name).rename(out / name)
+def find_training_cache(task: Task[Any], run: RunFolder) -> CacheColumns | None:
+    """Returns the cache that the run was trained from, if it is still there."""
+    cache = _open_current_cache(task) if task.recipe.cache.url else stored_columns(task)
+    if cache and cache.fingerprint == run.identity().cache_fingerprint:
+        return cache
+    return None
+
+
+class _CorpusRecords:
+    """Reads a split straight from the corpus, and computes its inputs as they are needed."""
+
+    def __init__(self, task: Task[Any], split: str, device: torch.device) -> None:
+        self.data_spec = task.data_spec
+        self.split = split
+        self.device = device
+        # Counting reads the whole split, so a fault in it is found before any prediction.
+        self.length = sum(1 for _ in self.data_spec.read(split))
+
+    def __len__(self) -> int:
+        return self.length
+
+    def chunks(self, size: int, first: int, every: int) -> Iterator[list[Record]]:
+        for records in islice(self._all_chunks(size), first, None, every):
+            yield self.data_spec.load_inputs(records, self.device)
+
+    def _all_chunks(self, size: int) -> Iterator[list[Record]]:
+        records = self.data_spec.read(self.split)
+        while True:
+            chunk = list(islice(records, size))
+            if not chunk:
+                return
+            yield chunk
+
+
+# Choosing a cache
+
+
+def _cache_to_score_from(task: Task[Any], run: RunFolder, overrides: Sequence[str]) -> CacheColumns | None:
+    """Returns the run's own cache if it still matches the data, or else any newer cache that the task accepts."""
+    overrides_data = any(override.startswith("data.") for override in overrides)
+    if not overrides_data and _is_cache_current(task):
+        cache = find_training_cache(task, run)
+        if cache:
+            return cache
+    return _find_newer_cache(task, run.path / MODEL)
 
 
 def _is_cache_current(task: Task[Any]) -> bool:
     try:
         check_cache(task)
     except UserError:
+        # With a remote cache and no corpus on this machine, there is nothing to fall back on.
         if task.recipe.cache.url and not task.data_spec.sizes():
             raise
         return False
     return True
 
 
-def _later_cache(task: Task[Any], export: Path) -> CacheColumns | None:
+def _find_newer_cache(task: Task[Any], export: Path) -> CacheColumns | None:
     """Returns a cache of the corpus as it is now, such as one that a test set was added to, if the task wants that."""
     candidates = [task]
     if isinstance(task.recipe.cache.dir, Path) and is_named_by_dkd(task):
         candidates += [with_cache_folder(task, folder) for folder in folders_of_its_name(task)]
+
     for candidate in candidates:
         with suppress(UserError):
-            staging = Staging(check_cache(candidate, is_quiet=True), stage=None)
-            staging.bring()
-            if task.student_spec.can_score_from(staging.columns.assets, export):
-                return staging.columns
+            cache = _open_current_cache(candidate)
+            if task.student_spec.can_score_from(cache.assets, export):
+                return cache
     return None
 
 
-def _warn_of_overlap(task: Task[Any], run: RunFolder, records: Mapping[str, Records]) -> None:
-    """Training could leave out only the test sets that it knew."""
-    trained = run.task()
-    splits = [split for split in records if split != trained.data_spec.splits.train]
-
-    def references(split: str) -> Iterator[Record]:
-        if isinstance(records[split], _Streamed):
-            return task.data_spec.references(split)
-        return chain.from_iterable(records[split].chunks(task.student_spec.eval_batch_size, 0, 1))
-
-    if splits and not trained.recipe.cache.url and (cache := own_cache(trained, run)):
-        rows = overlapping_rows(trained, cache, chain.from_iterable(map(references, splits)))
-        if run.leaves_out_overlap():
-            rows = np.setdiff1d(rows, overlapping_rows(trained, cache))
-        if len(rows):
-            log.warning(
-                f"The student was trained on {counted(len(rows), 'examples')} whose text is also in "
-                f"{' or '.join(splits)}, so these scores flatter it. List a test set in data.test before training."
-            )
+def _open_current_cache(task: Task[Any]) -> CacheColumns:
+    """Checks the recipe's cache and returns it. If it is remote, its indexes and assets are downloaded first."""
+    staging = Staging(check_cache(task, is_quiet=True), stage=None)
+    staging.bring()
+    return staging.columns
 
 
-def open_split(task: Task[Any], split: str, columns: CacheColumns | None, device: torch.device) -> Records:
-    """From the cache if that has it, and otherwise from the corpus."""
-    if columns and split in task.data_spec.splits.evaluated:
-        return JoinedReader(columns, split, task.student_spec.evaluation_fields(split))
-    return _Streamed(task, split, device)
+# Overlap with the training data
 
 
-def own_cache(task: Task[Any], run: RunFolder) -> CacheColumns | None:
-    """The cache that the run was trained from, if it is still there."""
-    if task.recipe.cache.url:
-        staging = Staging(check_cache(task, is_quiet=True), stage=None)
-        staging.bring()
-    columns = staging.columns if task.recipe.cache.url else stored_columns(task)
-    return columns if columns and columns.fingerprint == run.identity().cache_fingerprint else None
+def _splits_unknown_to_training(
+    records: dict[str, SplitRecords], cache: CacheColumns | None, run: RunFolder
+) -> dict[str, SplitRecords]:
+    """Returns the splits that are not read from the cache that the run was trained from."""
+    if cache is None or cache.fingerprint != run.identity().cache_fingerprint:
+        return records
+    return {split: reader for split, reader in records.items() if isinstance(reader, _CorpusRecords)}
 
 
-class _Streamed:
-    def __init__(self, task: Task[Any], split: str, device: torch.device) -> None:
-        """Reads the split once, so that a fault in it is found before any prediction."""
-        self.task, self.split, self.device = task, split, device
-        self.length = sum(1 for _ in task.data_spec.read(split))
+def _warn_of_overlap(task: Task[Any], run: RunFolder, records: Mapping[str, SplitRecords]) -> None:
+    """Warns if the student was trained on text from these splits. Training left out only the splits that it knew."""
+    training_task = run.task()
+    splits = [split for split in records if split != training_task.data_spec.splits.train]
+    if not splits or training_task.recipe.cache.url:
+        return
+    cache = find_training_cache(training_task, run)
+    if not cache:
+        return
 
-    def __len__(self) -> int:
-        return self.length
+    def scored_records() -> Iterator[Record]:
+        for split in splits:
+            if isinstance(records[split], _CorpusRecords):
+                yield from task.data_spec.references(split)
+            else:
+                for chunk in records[split].chunks(task.student_spec.eval_batch_size, 0, 1):
+                    yield from chunk
 
-    def chunks(self, size: int, first: int, every: int) -> Iterator[list[Record]]:
-        stream = self.task.data_spec.read(self.split)
-        mine = islice(iter(lambda: list(islice(stream, size)), []), first, None, every)
-        return (self.task.data_spec.load_inputs(records, self.device) for records in mine)
+    leaked_rows = overlapping_rows(training_task, cache, scored_records())
+    if run.leaves_out_overlap():
+        leaked_rows = np.setdiff1d(leaked_rows, overlapping_rows(training_task, cache))
+    if len(leaked_rows):
+        log.warning(
+            f"The student was trained on {counted(len(leaked_rows), 'examples')} whose text is also in "
+            f"{' or '.join(splits)}, so these scores flatter it. List a test set in data.test before training."
+        )
+
+
+# The output folder
+
+
+def _refuse_to_overwrite(out: Path) -> None:
+    """Refuses a folder in which an evaluation would replace files that no evaluation wrote."""
+    if (out / IDENTITY).exists():
+        raise UserError(f"{out} is a run's folder, whose results would be lost. Give --out another folder.")
+
+    names = _existing_outputs(out)
+    if names and not _holds_an_evaluation(out):
+        raise UserError(f"{out / names[-1]} is not from `dkd evaluate`, and would be lost. Give --out another folder.")
+
+
+def _holds_an_evaluation(folder: Path) -> bool:
+    try:
+        result_keys = set(json.loads((folder / RESULTS).read_bytes()))
+        return {"scores", "samples"} <= result_keys and (folder / REFERENCES).is_dir()
+    except (OSError, ValueError, TypeError):
+        return False
+
+
+def _existing_outputs(folder: Path) -> list[str]:
+    return [name for name in _OUTPUT_NAMES if (folder / name).exists()]
+
+
+def _publish(results: dict[str, Any], out: Path) -> None:
+    """Moves the finished evaluation from its scratch folder into `out`. One that is there moves to `earlier/N/`."""
+    scratch = out / _SCRATCH_FOLDER
+    RunFolder(scratch).write_results(results)
+
+    earlier_names = _existing_outputs(out)
+    if earlier_names:
+        index = 1
+        while (out / _ARCHIVE_FOLDER / str(index)).exists():
+            index += 1
+        archive = out / _ARCHIVE_FOLDER / str(index)
+        archive.mkdir(parents=True)
+        for name in earlier_names:
+            (out / name).rename(archive / name)
+        log.info(f"The evaluation before this one is now in {archive}.")
+
+    for name in _existing_outputs(scratch):
+        (scratch / name).rename(out / name)

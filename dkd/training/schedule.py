@@ -1,20 +1,24 @@
-"""The learning rate as a function of the step, so that neither ranks nor resumes can shift it."""
+"""Gives the learning rate as a function of the step alone, so that neither ranks nor resumes can shift it."""
 
 import math
 
 from dkd.config.recipe import Train
 
 
-def learning_rate(train: Train, step: int, total: int) -> float:
-    """Steps count from 1. The linear and cosine rates would reach 0 one step after the last."""
-    warmup = train.warmup_steps or math.ceil(train.warmup_ratio * total)
-    if step <= warmup:
-        return train.lr * step / warmup
-    progress = (step - warmup - 1) / (total - warmup)
+def learning_rate(train: Train, step: int, total_steps: int) -> float:
+    """Returns the learning rate of a step, counted from 1.
+
+    It rises linearly through the warm-up. The linear and cosine schedules would reach 0 one step after the last.
+    """
+    warmup_steps = train.warmup_steps or math.ceil(train.warmup_ratio * total_steps)
+    if step <= warmup_steps:
+        return train.lr * step / warmup_steps
+
+    progress = (step - warmup_steps - 1) / (total_steps - warmup_steps)
     factors = {
         "constant": 1,
         "linear": 1 - progress,
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
-        "inverse_sqrt": math.sqrt(warmup / step),
+        "inverse_sqrt": math.sqrt(warmup_steps / step),
     }
     return train.lr * factors[train.schedule]

@@ -1,7 +1,7 @@
-"""A profiler's trace of one step."""
+"""Records a profiler's trace of one step."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from torch.profiler import profile
@@ -12,14 +12,12 @@ from dkd.reporting.progress import log
 
 
 @contextmanager
-def traced(path: Path, ranks: Ranks) -> Iterator[None]:
-    """Collective. The main rank traces the block, on its host and its device, in Chrome's format."""
+def record_trace(path: Path, ranks: Ranks) -> Iterator[None]:
+    """Profiles the block on the main rank's host and device, and writes a Chrome trace. Every rank must enter it."""
     profiler = profile(record_shapes=True)
-    if ranks.is_main:
-        with profiler:
-            yield
-    else:
+    with profiler if ranks.is_main else nullcontext():
         yield
+
     with ranks.together():
         if ranks.is_main:
             with atomic(path) as scratch:

@@ -1,7 +1,9 @@
-"""Runs a model whose weights are kept elsewhere: in files, or divided among ranks.
+"""Runs a model whose weights are kept elsewhere: in files, or sharded across ranks.
 
-A *hollow* model has parameters of the right shapes that take no memory. It is lent their values while it predicts or
-exports. If they do not all fit, each is fetched when an operation reads it, wherever in the model's code that is.
+`extract_weights` leaves a model *weightless*: its parameters become placeholders, which have the right shapes and take
+no memory. Unlike a model on the meta device, it keeps real buffers and can be given weights again in place.
+`materialized` gives it weights while it predicts or exports. If they do not all fit, each is loaded when an operation
+reads it, wherever in the model's code that is.
 """
 
 from collections import OrderedDict
@@ -12,15 +14,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from dkd.distributed.devices import free_gpu_memory
-from dkd.weights.deferred import later
+from dkd.torch_internals import tree_map_only, without_subclass_overrides
+from dkd.weights.deferred import lazy_values
 
-Fetch = Callable[[str], torch.Tensor]
-"""From a parameter's name to its values, in its shape."""
+WeightLoader = Callable[[str], torch.Tensor]
+"""A weight loader takes a parameter's name, and returns its values in its full shape."""
 
-_ROOM_ON_A_CPU = 1 << 26
+CPU_MEMORY_BUDGET = 1 << 26
+"""A model on a CPU holds this many bytes of weights at once, unless the recipe says otherwise."""
+
 _PROPERTIES_WITH_VALUES = {"data", "T", "mT", "H", "mH", "real"}
 _METHODS_WITHOUT_VALUES = {
     "size",
@@ -34,118 +38,163 @@ _METHODS_WITHOUT_VALUES = {
 }
 
 
-def room_on(device: torch.device) -> int:
-    """The bytes of weights that are worth holding at once, by default."""
-    return _ROOM_ON_A_CPU if device.type == "cpu" else free_gpu_memory(device) // 2
+def default_memory_budget(device: torch.device) -> int:
+    """Returns how many bytes of weights are worth holding on the device at once."""
+    return CPU_MEMORY_BUDGET if device.type == "cpu" else free_gpu_memory(device) // 2
 
 
-def size_of(model: nn.Module) -> int:
+def parameter_bytes(model: nn.Module) -> int:
+    """Returns the size of the model's parameters, counting a placeholder as the weight that it stands for."""
     return sum(parameter.nbytes for parameter in model.parameters())
 
 
-def hollow_out(model: nn.Module, dtype: torch.dtype | None = None) -> Fetch:
-    """Takes its weights away, and returns them. Floats get the `dtype`, if there is one."""
-    values, dtypes = {}, {}
+def cast_if_float(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Returns a floating-point tensor in this dtype, and any other tensor as it is."""
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+def move_buffers(model: nn.Module, device: torch.device) -> None:
+    """Moves the model's buffers to the device, and leaves its parameters where they are."""
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            setattr(module, name, buffer.to(device))
+
+
+def extract_weights(model: nn.Module, dtype: torch.dtype | None = None) -> WeightLoader:
+    """Makes the model weightless, and returns a loader of the weights that it had. Floats get the `dtype`, if given."""
+    loaders = {}
+    dtypes = {}
     for name, parameter in model.named_parameters():
         dtypes[name] = dtype if dtype and parameter.is_floating_point() else parameter.dtype
-        values[name] = later(parameter)
+        loaders[name] = lazy_values(parameter)
         parameter.data = _placeholder(parameter.shape, dtypes[name], parameter.device)
-    return lambda name: values[name]().to(dtypes[name])
+
+    def load_weight(name: str) -> torch.Tensor:
+        return loaders[name]().to(dtypes[name])
+
+    return load_weight
 
 
-def lend(model: nn.Module, fetch: Fetch, device: torch.device, room: float, dtype: torch.dtype | None = None) -> None:
-    """It holds at most `room` bytes of matrices, besides those in use. Its buffers go to the device too.
+def materialize(
+    model: nn.Module,
+    load_weight: WeightLoader,
+    device: torch.device,
+    memory_budget: float,
+    dtype: torch.dtype | None = None,
+) -> None:
+    """Gives a weightless model its weights on the device, and moves its buffers there.
 
-    Give the `dtype` of the floats that are fetched, if that is not the model's own.
+    If the weights take more than `memory_budget` bytes, only the vectors are loaded now. Each matrix is loaded when it
+    is read, and at most `memory_budget` bytes of them are kept besides those in use. Give `dtype` if the loader's
+    floats are not of the model's own type.
     """
     for parameter in model.parameters():
         if dtype and parameter.is_floating_point():
             parameter.data = _placeholder(parameter.shape, dtype, parameter.device)
 
-    cache, fits = _Cache(fetch, device, room), size_of(model) <= room
+    fits_in_budget = parameter_bytes(model) <= memory_budget
+    cache = _WeightCache(load_weight, device, memory_budget)
     for name, parameter in model.named_parameters():
-        if fits or parameter.ndim < 2:
-            parameter.data = fetch(name).to(device)
+        if fits_in_budget or parameter.ndim < 2:
+            parameter.data = load_weight(name).to(device)
         else:
+            # The parameter changes its class but stays the same object, so weights that were tied stay tied.
             parameter.data = _placeholder(parameter.shape, parameter.dtype, device)
-            parameter.__class__, parameter.__dict__["fetch"] = _OnDemand, partial(cache.get, name)
+            parameter.__class__ = _OnDemandParameter
+            parameter.__dict__["load_values"] = partial(cache.get, name)
     move_buffers(model, device)
 
 
 @contextmanager
-def lent(
-    model: nn.Module, fetch: Fetch, device: torch.device, room: float, dtype: torch.dtype | None = None
+def materialized(
+    model: nn.Module,
+    load_weight: WeightLoader,
+    device: torch.device,
+    memory_budget: float,
+    dtype: torch.dtype | None = None,
 ) -> Iterator[None]:
-    """The model is hollow again afterwards, and on the CPU."""
-    before = [(parameter, type(parameter), parameter.data) for parameter in model.parameters()]
+    """Does `materialize` for the length of the block. Afterwards the model is weightless again, and on the CPU."""
+    parameters = list(model.parameters())
+    classes = [type(parameter) for parameter in parameters]
+    placeholders = [parameter.data for parameter in parameters]
     try:
-        lend(model, fetch, device, room, dtype)
+        materialize(model, load_weight, device, memory_budget, dtype)
         yield
     finally:
-        for parameter, kind, placeholder in before:
-            parameter.__class__ = kind
-            parameter.__dict__.pop("fetch", None)
+        for parameter, parameter_class, placeholder in zip(parameters, classes, placeholders, strict=True):
+            parameter.__class__ = parameter_class
+            parameter.__dict__.pop("load_values", None)
             parameter.data = placeholder
         move_buffers(model, torch.device("cpu"))
 
 
-class _OnDemand(nn.Parameter):
-    fetch: Callable[[], torch.Tensor]
+def _placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Returns one element, expanded to the shape. It is NaN, so that reading it by mistake gives nothing plausible."""
+    value = torch.nan if dtype.is_floating_point else 0
+    return torch.full((), value, dtype=dtype, device=device).expand(shape)
+
+
+class _OnDemandParameter(nn.Parameter):
+    """Is a placeholder that hands its real values to any torch function that reads them."""
+
+    load_values: Callable[[], torch.Tensor]
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            if getattr(function, "__name__", "") == "__set__" and _property(function) == "data":
-                return _cast(args[0], args[1])
+        with without_subclass_overrides():
+            if getattr(function, "__name__", "") == "__set__" and _property_name(function) == "data":
+                parameter, new_data = args
+                return _convert_lazily(parameter, new_data.dtype, new_data.device)
             if _reads_values(function):
-                args, kwargs = tree_map_only(cls, lambda parameter: parameter.fetch(), (args, kwargs))
-            return function(*args, **kwargs or {})
-
-
-class _Cache:
-    """Of the matrices that were used last, so that a decoder that fits is fetched once for all its tokens."""
-
-    def __init__(self, fetch: Fetch, device: torch.device, room: float) -> None:
-        self.fetch, self.device, self.room = fetch, device, room
-        self.held: OrderedDict[str, torch.Tensor] = OrderedDict()
-
-    def get(self, name: str) -> torch.Tensor:
-        if (values := self.held.pop(name, None)) is None:
-            with torch.inference_mode(False), torch.no_grad():  # gloo writes its results in a thread of its own.
-                values = self.fetch(name).to(self.device)
-            self.room -= values.nbytes
-        self.held[name] = values
-        while self.room < 0:
-            self.room += self.held.popitem(last=False)[1].nbytes
-        return values
+                args, kwargs = tree_map_only(cls, lambda parameter: parameter.load_values(), (args, kwargs))
+            return function(*args, **(kwargs or {}))
 
 
 def _reads_values(function: Any) -> bool:
-    if (name := getattr(function, "__name__", "")) == "__get__":
-        return _property(function) in _PROPERTIES_WITH_VALUES
+    """Returns whether a torch function needs a tensor's values, and not only its shape, type or device."""
+    name = getattr(function, "__name__", "")
+    if name == "__get__":
+        return _property_name(function) in _PROPERTIES_WITH_VALUES
     return name not in _METHODS_WITHOUT_VALUES
 
 
-def _property(accessor: Any) -> str:
+def _property_name(accessor: Any) -> str:
+    """Returns the name of the tensor property that a `__get__` or `__set__` belongs to."""
     return getattr(accessor.__self__, "__name__", "")
 
 
-def _cast(parameter: _OnDemand, like: torch.Tensor) -> None:
-    """`Module.to` assigns each parameter its converted values. Those would be too many to keep."""
-    fetch, dtype, device = parameter.fetch, like.dtype, like.device
-    if (dtype, device) != (parameter.dtype, parameter.device):
-        parameter.data, parameter.fetch = (
-            _placeholder(parameter.shape, dtype, device),
-            lambda: fetch().to(device, dtype),
-        )
+def _convert_lazily(parameter: _OnDemandParameter, dtype: torch.dtype, device: torch.device) -> None:
+    """Makes the parameter convert its values each time that they are loaded.
+
+    This stands in for an assignment to `parameter.data`. `Module.to` assigns every parameter its converted values, and
+    those would be too many to keep.
+    """
+    if dtype == parameter.dtype and device == parameter.device:
+        return
+    load_values = parameter.load_values
+    parameter.data = _placeholder(parameter.shape, dtype, device)
+    parameter.load_values = lambda: load_values().to(device, dtype)
 
 
-def _placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """NaN, so that code that reads one by mistake cannot give a plausible result."""
-    return torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(shape)
+class _WeightCache:
+    """Keeps the most recently used matrices, so that a decoder that fits is loaded once for all of its tokens."""
 
+    def __init__(self, load_weight: WeightLoader, device: torch.device, memory_budget: float) -> None:
+        self.load_weight = load_weight
+        self.device = device
+        self.free_bytes = memory_budget
+        self.weights: OrderedDict[str, torch.Tensor] = OrderedDict()
 
-def move_buffers(model: nn.Module, device: torch.device) -> None:
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-            setattr(module, name, buffer.to(device))
+    def get(self, name: str) -> torch.Tensor:
+        weight = self.weights.pop(name, None)
+        if weight is None:
+            # gloo writes its result in a thread of its own, which may not write to a tensor made in inference mode.
+            with torch.inference_mode(False), torch.no_grad():
+                weight = self.load_weight(name).to(self.device)
+            self.free_bytes -= weight.nbytes
+        self.weights[name] = weight
+
+        while self.free_bytes < 0:
+            oldest_name = next(iter(self.weights))
+            self.free_bytes += self.weights.pop(oldest_name).nbytes
+        return weight

@@ -13,11 +13,11 @@ import torch
 from dkd.config.recipe import Timeouts, Train
 from dkd.distributed.ranks import join
 from dkd.io.storage import discard
+from dkd.sharding.step import MicroBatch, StepInputs
 from dkd.sharding.zero import ZeroEngine
 from dkd.sharding.zero_config import deepspeed_config
-from dkd.training.loader import MicroBatch, Step
-from dkd.training.loop import Loop
-from dkd.weights.on_demand import hollow_out
+from dkd.training.loop import TrainingLoop
+from dkd.weights.on_demand import extract_weights
 
 
 class Toy(torch.nn.Module):
@@ -40,7 +40,7 @@ def _own_environment():
 
 def under_zero(student, **settings):
     train = Train(steps=1, clip_norm=0, **settings)
-    config, first = deepspeed_config(train, "bf16", student, join().device), hollow_out(student)
+    config, first = deepspeed_config(train, "bf16", student, join().device), extract_weights(student)
     return closing(ZeroEngine(student, lambda name, part: first(name).flatten()[part], config, train, "bf16", join()))
 
 
@@ -48,7 +48,7 @@ def under_zero(student, **settings):
 def test_bf16_adds_up_gradients_in_fp32_and_leaves_buffers_alone(stage, offload):
     """In bf16, 256 + 1 is 256."""
     student, batches = Toy(), [256.0, *[1.0] * 32]
-    step = Step(1, [MicroBatch(torch.tensor(one), False) for one in batches], {"term": 1}, {"term": 1}, 1, 1, 0)
+    step = StepInputs([MicroBatch(torch.tensor(one), False) for one in batches], {"term": 1}, {"term": 1}, 1, 1, 0)
     with under_zero(student, zero_stage=stage, offload_optimizer=offload, accumulation=len(batches)) as zero:
         for _ in range(2):
             norm = zero.finish_step(step, zero.start_step(step, lr=0), []).grad_norm
@@ -81,14 +81,14 @@ def test_deepspeed_tries_no_compiler(monkeypatch):
 
 
 def test_a_resumed_run_keeps_no_checkpoint_mapped_or_open(trained, monkeypatch):
-    held, seed = [], Loop._seed
+    held, seed = [], TrainingLoop._seed
 
     def look(*given):
         files = [str(path.resolve()) for path in Path("/proc/self/fd").iterdir()]
         held.append(str(trained.output / "checkpoints") in " ".join([Path("/proc/self/maps").read_text(), *files]))
         seed(*given)
 
-    monkeypatch.setattr(Loop, "_seed", look)
+    monkeypatch.setattr(TrainingLoop, "_seed", look)
     trained("train", "train.steps=62").ok()
     assert held == [False, False]
 

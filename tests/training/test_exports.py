@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from dkd.runs.checkpoint import CheckpointInfo
 from dkd.runs.metrics_file import ValidationCurve
-from dkd.training.loop import Loop
+from dkd.training.loop import TrainingLoop
 from tests.conftest import contents, dkd, flip_byte, metrics
 
 EVERY_2 = ["train.validate_every=2", "train.keep_checkpoints=1", "--json"]
@@ -162,12 +162,12 @@ def test_a_damaged_export_is_made_again(trained, harm):
 
 
 def test_frozen_weights_that_are_damaged_while_it_trains_are_not_exported(cached, monkeypatch):
-    train = Loop.train
+    train = TrainingLoop.train
 
     def train_and_damage(*arguments):
         train(*arguments)
         flip_byte(cached.output / "checkpoints/frozen/weights.safetensors", -1)
 
-    monkeypatch.setattr(Loop, "train", train_and_damage)
+    monkeypatch.setattr(TrainingLoop, "train", train_and_damage)
     cached("train", "train.steps=2", "student.freeze_embedding=true").refused("frozen", "every checkpoint needs it")
     assert not (cached.output / "model").exists()

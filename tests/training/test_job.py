@@ -211,7 +211,7 @@ def fp16_anywhere(monkeypatch):
     from deepspeed.accelerator import get_accelerator
 
     monkeypatch.setattr(type(get_accelerator()), "is_fp16_supported", lambda _: True)
-    monkeypatch.setattr(precision, "choose", lambda wanted, _: wanted)
+    monkeypatch.setattr("dkd.training.job.choose_precision", lambda requested, _: requested)
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])

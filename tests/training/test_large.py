@@ -20,7 +20,7 @@ from dkd.sdk.nn.layers import enable_checkpointing
 from dkd.sdk.student import ParameterCount
 from dkd.tasks.translation.models import network
 from dkd.training import memory
-from dkd.training.loop import Loop
+from dkd.training.loop import TrainingLoop
 from tests.conftest import column, contents, dkd, flip_byte, saved_weights
 from tests.faults.jobs import new_project
 
@@ -57,8 +57,8 @@ def test_activation_checkpointing_keeps_less_for_the_backward_pass(tmp_path, tas
 
 def test_training_goes_on_while_a_checkpoint_is_written(cached, monkeypatch):
     """The files of step 20 are held back until step 25 has begun, and must still have step 20's weights."""
-    has_gone_on, save, seed = threading.Event(), Checkpoints.save, Loop._seed
-    monkeypatch.setattr(Loop, "_seed", lambda loop, step: (seed(loop, step), step == 25 and has_gone_on.set()))
+    has_gone_on, save, seed = threading.Event(), Checkpoints.save, TrainingLoop._seed
+    monkeypatch.setattr(TrainingLoop, "_seed", lambda loop, step: (seed(loop, step), step == 25 and has_gone_on.set()))
     monkeypatch.setattr(Checkpoints, "save", lambda *given: has_gone_on.wait(60) and save(*given))
     cached("train", "train.steps=28").ok()
     cached("train", "train.steps=20", f"output={cached.root / 'short'}").ok()
@@ -66,11 +66,13 @@ def test_training_goes_on_while_a_checkpoint_is_written(cached, monkeypatch):
 
 
 def test_with_no_memory_to_spare_training_waits_for_each_checkpoint(cached, monkeypatch):
-    found, seed = {}, Loop._seed
+    found, seed = {}, TrainingLoop._seed
     monkeypatch.setattr("dkd.training.saving.free_host_memory", lambda: 0)
-    monkeypatch.setattr("dkd.training.saving._copy", None)
+    monkeypatch.setattr("dkd.training.saving._copy_to_host", None)
     saved = cached.output / "checkpoints/step-00000020"
-    monkeypatch.setattr(Loop, "_seed", lambda loop, step: (seed(loop, step), found.update({step: saved.exists()})))
+    monkeypatch.setattr(
+        TrainingLoop, "_seed", lambda loop, step: (seed(loop, step), found.update({step: saved.exists()}))
+    )
     cached("train", "train.steps=22").ok()
     assert (found[20], found[21]) == (False, True)
 
@@ -85,7 +87,7 @@ def test_damaged_frozen_weights_are_refused_and_nothing_is_touched(cached):
 
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 def test_a_finished_run_exports_again_in_another_type_and_in_shards(trained, monkeypatch, precision, dtype):
-    monkeypatch.setattr("dkd.sdk.models.pretrained._LARGEST_FILE", "20KB")
+    monkeypatch.setattr("dkd.sdk.models.saving._LARGEST_FILE", "20KB")
     before = load_file(trained.output / "model/model.safetensors")
     trained("train", f"train.export_precision={precision}").ok()
     assert len(list(trained.output.glob("model/model-*.safetensors"))) > 1
@@ -97,7 +99,7 @@ def test_a_finished_run_exports_again_in_another_type_and_in_shards(trained, mon
 
 def test_unsharded_weights_that_no_record_lists_do_not_hide_a_new_sharded_export(trained, monkeypatch):
     """As in a released run, which has no `export.json`."""
-    monkeypatch.setattr("dkd.sdk.models.pretrained._LARGEST_FILE", "20KB")
+    monkeypatch.setattr("dkd.sdk.models.saving._LARGEST_FILE", "20KB")
     (trained.output / "export.json").unlink()
     trained("train", "train.steps=61", "train.export=last").ok()
     assert [path.parent.name for path in trained.output.rglob("model.safetensors")] == ["1"]
@@ -143,7 +145,7 @@ def test_running_out_of_memory_names_the_keys_that_are_left_to_change(cached, mo
     ],
 )
 def test_the_bytes_that_a_parameter_takes_on_each_of_eight_ranks(settings, precision, expected):
-    found = memory.estimate(ParameterCount(800), Train(steps=1, **settings), precision, ranks=8)
+    found = memory.estimate_state_bytes(ParameterCount(800), Train(steps=1, **settings), precision, world_size=8)
     assert (found.device / 800, found.offloaded / 800) == expected
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from dkd.errors import UserError
 from dkd.sdk.student import ByExamples, ByTokens
-from dkd.training.plan import BatchPlan, divide
+from dkd.training.plan import BatchPlan, split_batch
 
 
 def plan_of(shards, batch_tokens=100, window=2, seed=1):
@@ -125,7 +125,7 @@ def test_grouped_batches_are_full_and_the_same_however_they_are_reached():
 )
 def test_up_to_1024_ranks_divide_each_batch_evenly_and_take_the_same_passes(plan, ranks, micro_batches, step):
     batch = plan.batch(step)
-    shares = [divide(batch, rank, ranks, micro_batches) for rank in range(ranks)]
+    shares = [split_batch(batch, rank, ranks, micro_batches) for rank in range(ranks)]
     assert sorted(pick for share in shares for micro_batch in share for pick in micro_batch) == sorted(batch)
     assert {len(share) for share in shares} == {micro_batches}
     assert np.ptp([sum(map(len, share)) for share in shares]) <= 1

@@ -16,8 +16,8 @@ from dkd.config.recipe import Train
 from dkd.distributed.ranks import Ranks
 from dkd.runs.folder import RunFolder
 from dkd.sharding.zero_config import deepspeed_config
-from dkd.training.loader import default_workers, sent
-from dkd.training.loop import Loop
+from dkd.training.loader import copy_on_side_stream, default_workers
+from dkd.training.loop import TrainingLoop
 from dkd.training.meter import small_batch_warning
 from tests.conftest import column, metrics
 
@@ -54,7 +54,7 @@ def test_the_wait_for_a_slow_read_is_logged(cached, monkeypatch):
 def test_a_step_is_sent_only_when_it_is_asked_for():
     device, asked = torch.device("cuda" if torch.cuda.is_available() else "cpu"), []
     steps = (asked.append(number) or [torch.tensor(number)] for number in range(3))
-    used = [(step.item(), step.device.type, len(asked)) for (step,) in sent(steps, device)]
+    used = [(step.item(), step.device.type, len(asked)) for (step,) in copy_on_side_stream(steps, device)]
     assert used == [(number, device.type, number + 1) for number in range(3)]
 
 
@@ -111,7 +111,7 @@ def test_a_step_reads_the_device_once_and_no_agreement_stands_between_two(cached
         work = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *given, **more: events.append(event) or work(*given, **more))
 
-    record(Loop, "_seed", "step")
+    record(TrainingLoop, "_seed", "step")
     record(Ranks, "largest", "agreement")
     record(torch.Tensor, "tolist", "wait")
     record(type(get_accelerator()), "synchronize", "synchronize")

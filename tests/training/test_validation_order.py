@@ -6,7 +6,7 @@ import pytest
 
 from dkd.runs.checkpoint import Checkpoints
 from dkd.runs.folder import RunFolder
-from dkd.training.loop import Loop
+from dkd.training.loop import TrainingLoop
 from tests.conftest import contents, metrics
 
 TIMINGS = {
@@ -27,7 +27,7 @@ def outcome(run):
 
 
 @pytest.mark.parametrize("step", [10, 20], ids=["midway", "at the end"])
-@pytest.mark.parametrize(("owner", "method"), [(Loop, "_validate"), (Checkpoints, "record_validation")])
+@pytest.mark.parametrize(("owner", "method"), [(TrainingLoop, "_validate"), (Checkpoints, "record_validation")])
 def test_a_crash_in_validation_loses_nothing(cached, monkeypatch, owner, method, step):
     keys = ["train.steps=20", "train.validate_every=10", "train.checkpoint_every=10", "train.keep_checkpoints=1"]
     cached("train", *keys, f"output={cached.root / 'unbroken'}").ok()

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from dkd.distributed import heap
-from dkd.sdk.models.pretrained import load_weights
+from dkd.sdk.models.loading import load_model
 from dkd.weights.deferred import deferring
-from dkd.weights.on_demand import hollow_out, lent
+from dkd.weights.on_demand import extract_weights, materialized
 
 CPU = torch.device("cpu")
 EDITS = [
@@ -42,9 +42,9 @@ def weights_after(build, *, is_deferred):
     torch.manual_seed(0)
     if is_deferred:
         with deferring(smallest_bytes=0):
-            fetch = hollow_out(model := build())
+            fetch = extract_weights(model := build())
     else:
-        fetch = hollow_out(model := build())
+        fetch = extract_weights(model := build())
     weights = {name: fetch(name) for name, _ in reversed(list(model.named_parameters()))}
     return weights | dict(model.named_buffers()) | {"the next draw": torch.rand(3)}
 
@@ -87,7 +87,7 @@ def test_a_pretrained_weight_that_is_copied_and_then_changed(tmp_path):
     (model := bert(256, 1)).save_pretrained(tmp_path)
 
     def build():
-        pretrained = load_weights(transformers.BertModel, tmp_path, model.config)
+        pretrained = load_model(transformers.BertModel, tmp_path, config=model.config, new="pooler")
         both = nn.ModuleList([pretrained, copy.deepcopy(pretrained)])
         pretrained.get_input_embeddings().weight.data[5:].normal_()
         return both
@@ -109,9 +109,13 @@ def test_a_large_model_takes_little_memory(tmp_path, is_pretrained):
     del model
     before = held()
     with deferring():
-        model = load_weights(transformers.BertModel, tmp_path, config) if is_pretrained else bert(512, 12)
+        model = (
+            load_model(transformers.BertModel, tmp_path, config=config, new="pooler")
+            if is_pretrained
+            else bert(512, 12)
+        )
         assert held() - before < size / 4
-        fetch = hollow_out(model)
+        fetch = extract_weights(model)
     assert held() - before < size / 4
     assert fetch("encoder.layer.11.output.dense.weight").std() == pytest.approx(0.02, rel=0.01)
 
@@ -128,19 +132,22 @@ class Odd(nn.Module):
         return x @ self.table.weight.T + torch.cat([self.table.weight, self.table.weight.data]).mean()
 
 
-@pytest.mark.parametrize(("room", "fetches"), [(0, 4), (4 * 9 * 4 + 2 * 4 * 12 * 4, 1), (10**6, 1)])
-def test_a_lent_model_predicts_as_a_whole_one_and_keeps_what_fits(room, fetches):
+@pytest.mark.parametrize(("memory_budget", "fetches"), [(0, 4), (4 * 9 * 4 + 2 * 4 * 12 * 4, 1), (10**6, 1)])
+def test_a_materialized_model_predicts_as_a_whole_one_and_keeps_what_fits(memory_budget, fetches):
     model, ids, asked = Odd().eval(), torch.tensor([1, 5, 2]), []
-    expected, weights = model(ids), hollow_out(model)
-    with lent(model, lambda name: asked.append(name) or weights(name), CPU, room), torch.inference_mode():
+    expected, weights = model(ids), extract_weights(model)
+    with (
+        materialized(model, lambda name: asked.append(name) or weights(name), CPU, memory_budget),
+        torch.inference_mode(),
+    ):
         assert torch.equal(model(ids), expected)
     assert asked.count("table.weight") == fetches
     assert type(model.table.weight) is nn.Parameter and model(ids).isnan().all()
 
 
-def test_a_lent_model_can_be_cast():
-    weights = hollow_out(model := nn.Linear(4, 4))
-    with lent(model, weights, CPU, room=0):
+def test_a_materialized_model_can_be_cast():
+    weights = extract_weights(model := nn.Linear(4, 4))
+    with materialized(model, weights, CPU, memory_budget=0):
         assert model.bfloat16()(torch.ones(4, dtype=torch.bfloat16)).isfinite().all()
     assert model.weight.dtype == torch.float32
 

@@ -1,0 +1,68 @@
+"""Tells the user what a training job is about to do, and warns of settings that will waste it."""
+
+from dkd.config.recipe import Train
+from dkd.distributed.ranks import Ranks
+from dkd.reporting.progress import counted, log
+from dkd.sdk.nn.flops import peak_rate
+from dkd.sdk.nn.precision import DTYPES, Precision
+from dkd.sdk.student import StudentModel
+from dkd.training.loader import StepDataset
+from dkd.training.meter import small_batch_warning
+
+_BATCHES_TO_INSPECT = 8
+
+
+def describe_layout(train: Train, precision: Precision, ranks: Ranks, *, has_fixed_shapes: bool) -> str:
+    """Returns how the job trains, as in `2 ranks on CUDA, ZeRO-3, bf16, compiled`."""
+    options = {
+        "optimizer offloaded": train.offload_optimizer,
+        "parameters offloaded": train.offload_parameters,
+        "activation checkpointing": train.activation_checkpointing,
+        f"{train.accumulation} micro-batches": train.accumulation > 1,
+        "fixed shapes": has_fixed_shapes,
+        "compiled": train.compile,
+    }
+    active_options = [option for option, is_on in options.items() if is_on]
+    return ", ".join([str(ranks), f"ZeRO-{train.zero_stage}", precision, *active_options])
+
+
+def announce_student(student: StudentModel, total_steps: int, layout: str) -> None:
+    """Logs how many parameters are trained, for how long, and in which layout."""
+    total_count = sum(parameter.numel() for parameter in student.parameters())
+    trained_count = sum(parameter.numel() for parameter in student.parameters() if parameter.requires_grad)
+    size = f"{trained_count:,} of {total_count:,}" if trained_count < total_count else f"{total_count:,}"
+    log.info(f"Training {size} parameters for {total_steps:,} steps: {layout}.")
+
+
+def announce_left_out_examples(held_out_count: int, overlapping_count: int) -> None:
+    """Logs how many of the cache's training examples no batch will have, and why."""
+    if held_out_count:
+        log.info(f"Held out {counted(held_out_count, 'training examples')} for validation, with any repeats of them.")
+    if overlapping_count:
+        examples = counted(overlapping_count, "training examples")
+        log.info(f"Left out {examples} whose text is also in the validation or test set.")
+
+
+def warn_of_wasteful_settings(train: Train, dataset: StepDataset, precision: Precision, ranks: Ranks) -> None:
+    """Warns of batches that leave ranks or GPUs idle, and of a warm-up that never ends. Every rank must call it."""
+    plan = dataset.plan
+    passes_per_step = ranks.count * train.accumulation
+    largest_batch = max(len(plan.batch(step)) for step in range(1, _BATCHES_TO_INSPECT + 1))
+    if largest_batch < passes_per_step:
+        log.warning(
+            f"A batch has about {largest_batch} samples to divide among {passes_per_step} ranks and micro-batches, "
+            "so some are idle. Use fewer, or a larger batch."
+        )
+
+    if train.warmup_steps > plan.total_steps:
+        log.warning(
+            f"The warm-up of {train.warmup_steps:,} steps is longer than the run, so the learning rate never "
+            "reaches train.lr. Set train.warmup_ratio=0.05."
+        )
+
+    if ranks.device.type != "cpu":
+        flops_per_second = peak_rate(ranks.device, DTYPES[precision])
+        with ranks.together():
+            warning = small_batch_warning(dataset, flops_per_second) if ranks.is_main else None
+            if warning:
+                log.warning(warning)

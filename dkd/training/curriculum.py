@@ -1,0 +1,55 @@
+"""Follows a task's `Curriculum`: decides how long a run is, and what each of its steps trains on."""
+
+from typing import Any
+
+import numpy as np
+
+from dkd.cache.joined import JoinedReader
+from dkd.sdk.curriculum import Curriculum
+from dkd.sdk.task import Task
+from dkd.sdk.teacher import Fields
+from dkd.training.plan import BatchIndices, BatchPlan
+
+
+class TrainingPlan(BatchPlan):
+    """Gives the batch, the loss weights and the cache fields of every step of a run.
+
+    If the curriculum has a final phase, the batches of that phase come from a second plan. Epochs are still counted as
+    if the first plan went on.
+    """
+
+    def __init__(self, task: Task[Any], reader: JoinedReader, left_out: np.ndarray) -> None:
+        """Plans a run over the training split that `reader` reads. No batch has any of the rows in `left_out`."""
+        train = task.recipe.train
+        assets = reader.cache.assets
+        self._curriculum: Curriculum = task.student_spec
+        self._training_fields = reader.fields
+        plan_arguments = {
+            "lengths": reader.lengths(),
+            "shard_samples": reader.shard_samples,
+            "batching": task.student_spec.batching(),
+            "window": train.shuffle_shards,
+            "seed": task.recipe.seed,
+            "left_out": left_out,
+        }
+
+        super().__init__(**plan_arguments, repeats=self._curriculum.repeats(assets))
+        self.total_steps: int = train.steps or max(1, self.steps_in(train.epochs))
+
+        self._steps_before_final_phase = self.total_steps - round(self._curriculum.final_share * self.total_steps)
+        self._final_phase: BatchPlan | None = None
+        if self._curriculum.final_share:
+            self._final_phase = BatchPlan(**plan_arguments, repeats=self._curriculum.final_repeats(assets))
+
+    def batch(self, step: int) -> BatchIndices:
+        if self._final_phase and step > self._steps_before_final_phase:
+            return self._final_phase.batch(step - self._steps_before_final_phase)
+        return super().batch(step)
+
+    def loss_weights(self, step: int) -> dict[str, float]:
+        """Returns the weight of each loss term that is on at this step."""
+        return self._curriculum.weights_at(step / self.total_steps)
+
+    def fields(self, step: int) -> Fields:
+        """Returns the cache's columns and arrays that this step's loss terms need."""
+        return self._curriculum.fields_for(self.loss_weights(step), self._training_fields)
