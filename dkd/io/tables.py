@@ -1,4 +1,4 @@
-"""Reads and encodes tables in JSON, JSON Lines, CSV, TSV and Parquet, compressed or not."""
+"""Reads and encodes tables, compressed or not, in the format that the end of a file's name gives."""
 
 import csv
 import io
@@ -15,7 +15,8 @@ from dkd.io.lines import COMPRESSIONS, compress_for, encode_lines, files_named, 
 from dkd.reporting.tables import guarded
 
 TABLE_FORMATS = (".json", ".jsonl", ".csv", ".tsv", ".parquet")
-"""The formats that `read_table` takes, as `file_format` gives them."""
+"""The formats that can hold any table, as `file_format` gives them. `encode_table` writes these."""
+_READABLE_FORMATS = (*TABLE_FORMATS, ".tmx", ".po")
 
 _GUARDED_COLUMNS = "apostrophe_added_to"
 """In a CSV or TSV file that dkd wrote, this column names the cells of its row that have an apostrophe of dkd's."""
@@ -58,17 +59,19 @@ def file_format(path: Path) -> str:
 
 def tables_named(folder: Path, stem: str) -> list[Path]:
     """Returns the files in `folder` that `read_table` takes, and that have this name before their suffixes."""
-    return files_named(folder, [f"{stem}{suffix}" for suffix in TABLE_FORMATS])
+    return files_named(folder, [f"{stem}{suffix}" for suffix in _READABLE_FORMATS])
 
 
 def read_table(
-    path: Path, kind: str = "row", *, find_json_rows: JsonRowFinder | None = None
+    path: Path, kind: str = "row", *, find_json_rows: JsonRowFinder | None = None, drop_parquet_nulls: bool = False
 ) -> Iterator[tuple[TableRow, str]]:
-    """Streams the rows of a JSON, JSONL, CSV, TSV or Parquet file, compressed or not.
+    """Streams the rows of a JSON, JSONL, CSV, TSV, Parquet, TMX or PO file, compressed or not.
 
     Each row comes with its location for messages, such as `train.csv, line 7`. `kind` is what messages call a row. A
-    JSON file holds a list of rows, unless `find_json_rows` says where they are in its content. A file with no rows is
-    refused.
+    file with no rows is refused.
+
+    A JSON file holds a list of rows, unless `find_json_rows` says where they are in its content. Parquet gives each
+    row and object every field that any other has, as null if it lacks it, unless `drop_parquet_nulls` is set.
     """
     suffix = file_format(path)
     if suffix == ".json":
@@ -78,9 +81,17 @@ def read_table(
     elif suffix in (".csv", ".tsv"):
         rows = _delimited_rows(path)
     elif suffix == ".parquet":
-        rows = _parquet_rows(path)
+        rows = _parquet_rows(path, drop_parquet_nulls)
+    elif suffix == ".tmx":
+        from dkd.io.tmx import tmx_rows  # Only this format needs lxml.
+
+        rows = tmx_rows(path)
+    elif suffix == ".po":
+        from dkd.io.po import po_rows  # Only this format needs polib.
+
+        rows = po_rows(path)
     else:
-        raise UserError(f"{path} is not a {', '.join(TABLE_FORMATS)} file. End its name with its format.")
+        raise UserError(f"{path} is not a {', '.join(_READABLE_FORMATS)} file. End its name with its format.")
 
     is_empty = True
     for row, location in rows:
@@ -167,7 +178,7 @@ def _delimited_rows(path: Path) -> Iterator[tuple[Any, str]]:
         yield row, location
 
 
-def _parquet_rows(path: Path) -> Iterator[tuple[Any, str]]:
+def _parquet_rows(path: Path, drop_nulls: bool) -> Iterator[tuple[Any, str]]:
     import pyarrow.parquet  # It is slow to import, and seldom needed.
 
     row_number = 0
@@ -176,9 +187,18 @@ def _parquet_rows(path: Path) -> Iterator[tuple[Any, str]]:
             for batch in pyarrow.parquet.ParquetFile(file).iter_batches(_PARQUET_BATCH_ROWS):
                 for row in batch.to_pylist(maps_as_pydicts="lossy"):
                     row_number += 1
-                    yield row, f"{path}, row {row_number}"
+                    cells = _without_nulls(row) if drop_nulls else row
+                    yield cells, f"{path}, row {row_number}"
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
             raise UserError(f"{path} is not a whole Parquet file ({first_line(error)}). Copy it again.") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value
 
 
 def encode_table(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> bytes:

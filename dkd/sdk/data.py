@@ -1,10 +1,8 @@
 """A task's data: how to fetch and read its splits, and which files they depend on."""
 
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ import torch
 
 from dkd.errors import UserError
 from dkd.io.digests import Source
+from dkd.sdk.corpus.overlap import OverlapKeys, find_overlap
 from dkd.sdk.faults import Fault, StoredColumn
 from dkd.sdk.workers import Workers
 
@@ -22,76 +21,109 @@ Record = dict[str, Any]
 
 @dataclass(frozen=True)
 class Splits:
+    """The names of a corpus's splits."""
+
     train: str
     validation: str
     tests: tuple[str, ...]
+    train_contains_validation: bool = False
+    """Whether the validation set is drawn from the training split, which still holds its records.
+
+    They are then kept out of the batches as any overlap is, and are reported as held out.
+    """
 
     @property
     def evaluated(self) -> list[str]:
+        """The validation split and the test splits, each once."""
         return list(dict.fromkeys([self.validation, *self.tests]))
 
 
 class DataSpec(ABC):
+    """Tells the engine where a task's corpus is and how to read it. A task must give `splits`, `read` and `files`."""
+
     splits: Splits
+    overlap_keys: Callable[[Record], OverlapKeys] | None = None
+    """A function that says what identifies a record, as the cache stores it or as `references` gives it.
+
+    The engine leaves out of the batches every training record that shares a key with a scored one, and says how many.
+    With None it leaves nothing out.
+    """
 
     @abstractmethod
     def read(self, split: str) -> Iterator[Record]:
-        """Stream a split, always in the same order."""
+        """Streams a split's records, always in the same order."""
 
     @abstractmethod
     def files(self) -> list[Path]:
-        """Every file and folder that the splits are read from. It refuses one that is missing."""
+        """Returns every file and folder that the splits are read from, and refuses one that is missing."""
 
     def fetch(self) -> None:
-        """Download or generate what is missing."""
+        """Downloads or generates the files that are missing."""
         self.files()
 
     def settings(self) -> dict[str, Any]:
-        """For a `RecordsColumn`: the recipe keys that shape every split's records, with their values."""
+        """Returns the recipe keys that shape every split's records, with their values, for a `RecordsColumn`."""
         return {}
 
     def optional_settings(self) -> set[str]:
-        """Those of the `settings` that are at their defaults, and that an older cache may lack."""
+        """Returns the keys of `settings` that are at their defaults, and that an older cache may therefore lack."""
         return set()
 
     def sources(self, split: str, *, required: bool) -> dict[str, Source]:
-        """For a `RecordsColumn`: the split's files, each named `SPLIT` or `SPLIT.SOMETHING`."""
+        """Returns the split's files for a `RecordsColumn`, each under the name `SPLIT` or `SPLIT.SOMETHING`.
+
+        Unless they are `required`, a corpus that is not on this machine gives sources without a digest.
+        """
         raise NotImplementedError
 
     def check_columns(self) -> None:
-        """Quickly refuse a file that lacks a column. An absent file is no error here."""
+        """Refuses a file that lacks a column, without reading much of it. An absent file is no error here."""
 
     def check_evaluated(self) -> None:
-        """Read the validation and test splits, so that a fault in them is found before the teacher's work."""
-        deque(chain.from_iterable(map(self.read, self.splits.evaluated)), maxlen=0)
+        """Reads the validation and test splits, so that a fault in them is found before the teacher's work."""
+        for split in self.splits.evaluated:
+            for _ in self.read(split):
+                pass
 
     def sizes(self) -> dict[str, int]:
-        """Read every file, and count each split's records. Empty where the corpus is not on this machine."""
+        """Reads every file and counts each split's records. A corpus that is not on this machine gives no counts."""
         try:
             self.files()
         except UserError:
             return {}
-        return {split: sum(1 for _ in self.read(split)) for split in (self.splits.train, *self.splits.evaluated)}
+
+        sizes = {}
+        for split in (self.splits.train, *self.splits.evaluated):
+            sizes[split] = sum(1 for _ in self.read(split))
+        return sizes
 
     def generate(self, workers: Workers) -> None:
-        """Compute any data that is missing, such as translations. Every rank calls it, before the cache is built."""
+        """Computes any data that is missing, such as translations, before the cache is built.
+
+        Every process of the job makes this call. Put costly work in a `Column` and call `build_cache`, which divides
+        and resumes it. `workers` keeps the processes in step around that.
+        """
 
     def load_inputs(self, records: list[Record], device: torch.device) -> list[Record]:
-        """Any costly part of `read`, such as extracting features, which only the rank that needs the records does."""
+        """Completes records with any costly part of `read`, such as features. Only the rank that needs them does it."""
         return records
 
     def references(self, split: str) -> Iterator[Record]:
-        """As much of `read` as scoring predictions needs."""
+        """Streams a split's records, which need have only what scoring predictions takes."""
         return self.read(split)
 
-    def is_drawn_from_training(self, split: str) -> bool:
-        """Whether the training split still holds this split's records, for `overlap` to leave out."""
-        return False
+    def is_drawn_from_training(self, split: str) -> bool:  # TEMPORARY: until training/job.py has moved.
+        return self.splits.train_contains_validation and split == self.splits.validation
 
     def find_fault(self, split: str, stored: StoredColumn) -> Fault | None:
-        """Look for what an earlier release misread, in the records that it stored of this split."""
+        """Looks for what an earlier release misread, in the records that it stored of this split."""
         return None
 
     def overlap(self, assets: Mapping[str, Path], training: Iterable[Record], scored: Iterable[Record]) -> np.ndarray:
-        """The indices of the training samples that would leak one of the scored records."""
-        return np.empty(0, np.int64)
+        """Returns the indices of the training samples that would leak one of the scored records.
+
+        It compares their `overlap_keys`. Override it only to do that faster, from keys that are stored in `assets`.
+        """
+        if self.overlap_keys is None:
+            return np.empty(0, np.int64)
+        return find_overlap(training, scored, self.overlap_keys)

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 from dkd.config.files import leaf_fields
 from dkd.errors import UserError
-from dkd.io.rows import read_rows, tables_named
+from dkd.io.tables import read_table, tables_named
 from dkd.sdk.registry import load_task
 from dkd.sweeps.sweep import Sweep
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.vqa.data.questions.answers import read_answers
-from dkd.tasks.vqa.data.questions.reader import with_annotations
+from dkd.tasks.vqa.data.questions.reader import read_split_questions
 from dkd.tasks.vqa.metrics.scoring import read_predictions
 from dkd.tasks.vqa.recipe import VqaRecipe
 from dkd.translate.sentences import split_sentences
@@ -34,7 +34,11 @@ VALUES = st.recursive(
 )
 QUESTION = {"id": 1, "question_id": 1, "image": 2, "question": "Why?"}
 CHANGED = st.dictionaries(st.sampled_from(COLUMNS), VALUES, max_size=2).map(lambda more: [QUESTION | more])
-READERS = {"questions": lambda path: with_annotations([path]), "answers": read_answers, "predictions": read_predictions}
+READERS = {
+    "questions": lambda path: read_split_questions([path]),
+    "answers": read_answers,
+    "predictions": read_predictions,
+}
 SWEEP_WORDS = ["space", "arms", "asha", "seeds", "loss.nst", "train", "low", "high", "log", "trials", "base", "recipe"]
 
 
@@ -71,13 +75,13 @@ def test_a_table_comes_back_as_it_was_written(cells, delimiter, ending):
     several_lines = ["Three\nlines\nof text", "They show that this file has such cells."]
     csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([["One", "TWO"], cells, several_lines])
     Path("file.csv").write_bytes(text.getvalue().replace("\r\n", ending).encode("utf-8-sig"))
-    assert [list(row.values()) for row, _ in read_rows(Path("file.csv"))] == [cells, several_lines]
+    assert [list(row.values()) for row, _ in read_table(Path("file.csv"))] == [cells, several_lines]
 
 
 def test_two_stray_quotes_do_not_make_one_row_of_three():
     Path("file.csv").write_text('prompt,completion\n"Hello she said,one\nsecond,two\nhe is 6 foot 2",three\n')
     with pytest.raises(UserError, match="line 2: a cell starts with a quote that is closed only on line 4"):
-        list(read_rows(Path("file.csv")))
+        list(read_table(Path("file.csv")))
 
 
 def test_names_in_capitals_a_long_zstd_window_and_a_long_cell_are_read():
@@ -86,7 +90,7 @@ def test_names_in_capitals_a_long_zstd_window_and_a_long_cell_are_read():
     with compressor.stream_writer(Path("TRAIN.TSV.zst").open("wb")) as file:
         file.write("\n".join(["\t".join(row), "\t".join(row.values())]).encode())
     (path,) = tables_named(Path(), "train")
-    assert [found for found, _ in read_rows(path)] == [row]
+    assert [found for found, _ in read_table(path)] == [row]
 
 
 @pytest.mark.parametrize(
@@ -124,10 +128,10 @@ def test_any_sweep(key, text):
 
 def test_half_a_character_is_refused_and_a_whole_one_is_read():
     Path("file.jsonl").write_text(json.dumps({"question": "Is it 😀"}))
-    assert [row for row, _ in read_rows(Path("file.jsonl"))] == [{"question": "Is it 😀"}]
+    assert [row for row, _ in read_table(Path("file.jsonl"))] == [{"question": "Is it 😀"}]
     Path("file.jsonl").write_text(json.dumps({"question": "Is it \ud83d"}))
     with pytest.raises(UserError, match=r"half of an escaped character.*Is it"):
-        list(read_rows(Path("file.jsonl")))
+        list(read_table(Path("file.jsonl")))
 
 
 def test_a_tilde_that_names_no_user_is_part_of_a_folders_name():

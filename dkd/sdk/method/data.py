@@ -1,4 +1,4 @@
-"""A method's corpus: a file of rows for each split."""
+"""A method's `DataSpec`: a table for each split, whose rows the method's `record` turns into records."""
 
 import json
 from collections.abc import Iterator
@@ -9,89 +9,108 @@ from typing import Any
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.io.digests import Source
-from dkd.io.lines import files_named
-from dkd.io.rows import FORMATS, read_rows, suffix
+from dkd.io.tables import TableRow, file_format, read_table
+from dkd.sdk.corpus.folder import CorpusFolder
+from dkd.sdk.corpus.overlap import OverlapKeys
 from dkd.sdk.data import DataSpec, Record, Splits
 from dkd.sdk.faults import Fault, StoredColumn
 from dkd.sdk.method.hooks import Hooks
 
 OWN = "record"
-"""The key that holds a method's record, so that its keys cannot clash with the engine's."""
+"""The key under which a method's own record is stored, so that its keys cannot clash with the engine's."""
+_ENGINE_KEYS = {"data.root", "data.train", "data.validation", "data.test"}
 
 
 class MethodData(DataSpec):
+    """Reads a method's corpus, and declares its `example_key` as what identifies an example."""
+
     def __init__(self, method: Hooks) -> None:
-        self.method, self.keys = method, method.recipe.data
-        self.splits = Splits(self.keys.train, self.keys.validation, tuple(self.keys.test))
-        self._all = [self.splits.train, *self.splits.evaluated]
+        config = method.recipe.data
+        self.method = method
+        self.splits = Splits(config.train, config.validation, tuple(config.test))
+        self._all_splits = [self.splits.train, *self.splits.evaluated]
+        self._folder = CorpusFolder(config.root)
+        if getattr(type(method), "example_key", None) is not getattr(Hooks, "example_key", None):  # TEMPORARY
+            self.overlap_keys = self._example_keys
 
-    def found(self, split: str) -> list[Path]:
-        return files_named(self.keys.root, [f"{split}{form}" for form in FORMATS]) if self.keys.root else []
+    def _example_keys(self, record: Record) -> OverlapKeys:
+        key = self.method.example_key(record[OWN])
+        return OverlapKeys([] if key is None else [_canonical_json(key)])
 
-    def path(self, split: str) -> Path:
-        if (root := self.keys.root) is None:
-            raise UserError("data.root is not set. Give the folder that holds a file for each split.")
-        if not (paths := self.found(split)):
-            raise UserError(f"{root} has no {split}{' or '.join(FORMATS)}. Check data.root and the splits' names.")
-        if len(paths) > 1:
-            raise UserError(f"{paths[0]} and {paths[1].name} are both the split {split}. Keep one of them.")
-        return paths[0]
+    def path(self, split: str) -> Path:  # TEMPORARY: until teacher.py has moved.
+        return self._folder.table(split)
+
+    def rows(self, split: str) -> Iterator[tuple[TableRow, str]]:
+        """Streams the rows of a split's table as the method's `record` gets them, with their locations."""
+        return read_table(self._folder.table(split), drop_parquet_nulls=True)
+
+    def read(self, split: str) -> Iterator[Record]:
+        for row, location in self.rows(split):
+            try:
+                record = self.method.record(row)
+            except KeyError as error:
+                raise _missing_column_error(error, row, location) from None
+            except ValueError as error:
+                raise UserError(f"{location}: {error}") from None
+            yield {OWN: record}
 
     def files(self) -> list[Path]:
-        return list(map(self.path, self._all))
+        return [self._folder.table(split) for split in self._all_splits]
 
     def settings(self) -> dict[str, Any]:
-        """The method's own `data.*` keys."""
-        of_dkd = {"data.root", "data.train", "data.validation", "data.test"}
-        own = {k: v for k, v in self.method.recipe.flat().items() if k.startswith("data.") and k not in of_dkd}
-        return {"task": self.method.recipe.task} | own | {"the task's version": self.method.version}
+        """Returns the task's name and version, and the `data.*` keys that the method has added to dkd's."""
+        recipe = self.method.recipe
+        settings: dict[str, Any] = {"task": recipe.task}
+        for key, value in recipe.flat().items():
+            if key.startswith("data.") and key not in _ENGINE_KEYS:
+                settings[key] = value
+        settings["the task's version"] = self.method.version
+        return settings
 
     def optional_settings(self) -> set[str]:
         return self.method.recipe.keys_at_default()
 
     def sources(self, split: str, *, required: bool) -> dict[str, Source]:
-        is_here = required or any(map(self.found, self._all))
-        return {split: Source(digests.remembered(self.path(split)) if is_here else None)}
-
-    def find_fault(self, split: str, stored: StoredColumn) -> Fault | None:
-        """dkd 0.2 dropped the spaces and some apostrophes at the start of a table's cells, and fused some rows."""
-        paths = self.found(split)
-        if not paths or suffix(paths[0]) not in (".csv", ".tsv"):
-            return None
-        for number, (then, now) in enumerate(zip_longest(stored.records(split), self.read(split)), 1):
-            if then is None or now is None or json.dumps(then[OWN], sort_keys=True) != _as_stored(now[OWN]):
-                return Fault(f"It has other text than row {number:,} of {paths[0]} gives now.")
-        return None
+        if not required and not any(self._folder.has_table(name) for name in self._all_splits):
+            return {split: Source(None)}
+        return {split: Source(digests.remembered(self._folder.table(split)))}
 
     def check_columns(self) -> None:
-        for split in filter(self.found, self._all):
-            self._check_columns(split)
-
-    def _check_columns(self, split: str) -> None:
-        """Gives `record` a stand-in for each column that it asks for in vain, to learn of all that are missing."""
-        (row, place), missing = next(read_rows(self.path(split))), list[str]()
-        while True:
+        """Gives each split's first row to `record`, and refuses one that lacks a column that `record` asks for."""
+        for split in filter(self._folder.has_table, self._all_splits):
+            row, location = next(self.rows(split))
             try:
-                self.method.record(dict.fromkeys(missing, "0") | row)
+                self.method.record(row)
             except KeyError as error:
-                if error.args and isinstance(name := error.args[0], str) and name not in (*missing, *row):
-                    missing.append(name)
-                    continue
-            except (ValueError, TypeError, OSError):  # A stand-in may cause it. Any other is told when the row is read.
-                pass
-            break
-        if missing:
-            raise UserError(f"{place} has no {' and no '.join(map(repr, missing))}. It has: {', '.join(row)}.")
+                raise _missing_column_error(error, row, location) from None
+            except (ValueError, TypeError, OSError):  # Any other fault is reported when the split is read.
+                continue
 
-    def read(self, split: str) -> Iterator[Record]:
-        for row, place in read_rows(self.path(split)):
-            try:
-                yield {OWN: self.method.record(row)}
-            except KeyError as error:
-                raise UserError(f"{place} has no {error}. It has: {', '.join(row)}.") from None
-            except ValueError as error:
-                raise UserError(f"{place}: {error}") from None
+    def find_fault(self, split: str, stored: StoredColumn) -> Fault | None:
+        """Compares the stored records of a CSV or TSV file with those that it gives now.
+
+        dkd 0.2 dropped the spaces and some apostrophes at the start of a table's cells, and fused some rows.
+        """
+        path = self._folder.find_table(split)
+        if path is None or file_format(path) not in (".csv", ".tsv"):
+            return None
+
+        record_pairs = zip_longest(stored.records(split), self.read(split))
+        for row_number, (stored_record, record) in enumerate(record_pairs, 1):
+            if stored_record is None or record is None or not _is_same_record(stored_record, record):
+                return Fault(f"It has other text than row {row_number:,} of {path} gives now.")
+        return None
 
 
-def _as_stored(record: Any) -> str:
-    return json.dumps(json.loads(json.dumps(record)), sort_keys=True)
+def _missing_column_error(error: KeyError, row: TableRow, location: str) -> UserError:
+    return UserError(f"{location} has no {error}. It has: {', '.join(row)}.")
+
+
+def _is_same_record(first: Record, second: Record) -> bool:
+    return _canonical_json(first[OWN]) == _canonical_json(second[OWN])
+
+
+def _canonical_json(value: Any) -> str:
+    """Returns a text that is the same before and after a value is stored, which turns tuples and keys into JSON's."""
+    as_stored = json.loads(json.dumps(value))
+    return json.dumps(as_stored, sort_keys=True)

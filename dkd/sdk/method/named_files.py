@@ -1,4 +1,4 @@
-"""The files that a corpus's rows name, such as images. The teacher may read them, so they shape its cache."""
+"""Digests the files that a corpus's rows name, such as images. The teacher may read them, so they shape its cache."""
 
 import mimetypes
 import os
@@ -9,70 +9,102 @@ from typing import Any
 
 from dkd.io import digests
 
-_OF_DKD = {"run.json", "sweep.json", "manifest.json"}
-_ARRAYS = (".npy", ".npz", ".pt", ".safetensors", ".h5", ".dcm", ".webp")
-_LONGEST_PATH = 4096
+_DKD_FOLDER_MARKERS = {"run.json", "sweep.json", "manifest.json"}
+_MEDIA_TYPES = ("image/", "audio/", "video/")
+_OTHER_MEDIA_SUFFIXES = (".npy", ".npz", ".pt", ".safetensors", ".h5", ".dcm", ".webp")
+_MAX_PATH_LENGTH = 4096
 
 
 def digest_of_named_files(rows: Iterable[Any], folders: Iterable[Path]) -> str | None:
-    """Of their contents, or None if there are none.
+    """Returns the digest of the contents of the files that the rows name, or None if they name none.
 
-    A row names a file by a path, or one in the `folders` by the end of its path. An image, a sound, a video or an array
-    may also be named without its extension.
+    A row names a file by its path, or a file in the `folders` by the end of its path. An image, a sound, a video or an
+    array may also be named without its extension.
     """
-    by_name, found = _index(folders), dict[Path, str]()
-    for text in (text.replace("\\", "/").strip() for row in rows for text in _texts(row)):
-        name = text.rpartition("/")[2]
-        paths = [path for path in by_name.get(name, ()) if _ends_with(path, text)]
-        if not paths and "/" in text and len(text) < _LONGEST_PATH and os.path.isfile(text):  # noqa: PTH113
-            paths = [Path(text).resolve()]
-        for path in paths or by_name.get(name, []):
-            found.setdefault(path, text)
-    return _digest(found)
+    files_by_name = _index_by_name(folders)
+    mentions: dict[Path, str] = {}
+    for row in rows:
+        for text in _texts_in(row):
+            mention = text.replace("\\", "/").strip()
+            for path in _files_meant_by(mention, files_by_name):
+                mentions.setdefault(path, mention)
+    return _digest_contents(mentions)
 
 
 def digest_of_files(paths: Iterable[Path]) -> str | None:
-    """The same for files that a method lists itself."""
-    return _digest({path: path.name for path in map(Path, paths) if path.is_file()})
+    """Returns the digest of the contents of files that a method lists itself, or None if none of them exists."""
+    return _digest_contents({path: path.name for path in map(Path, paths) if path.is_file()})
 
 
-def _digest(found: dict[Path, str]) -> str | None:
-    contents = ((text, digests.of_file(path)) for path, text in found.items())
-    kind = f"named files {digests.of_values(found.values())}"
-    return digests.remembered_for(found, kind, lambda: digests.of_values(contents)) if found else None
+def _digest_contents(names: dict[Path, str]) -> str | None:
+    """Digests each file under the name that the corpus has for it, which stays the same when the corpus moves."""
+    if not names:
+        return None
+
+    def compute() -> str:
+        return digests.of_values((name, digests.of_file(path)) for path, name in names.items())
+
+    kind = f"named files {digests.of_values(names.values())}"
+    return digests.cached_digest(names, kind, compute)
 
 
-def _ends_with(path: Path, text: str) -> bool:
-    parts = PurePosixPath(text).parts
+def _files_meant_by(mention: str, files_by_name: dict[str, list[Path]]) -> list[Path]:
+    """Returns the indexed files whose paths end with a text, or else the file at that path, or all of its name."""
+    namesakes = files_by_name.get(mention.rpartition("/")[2], [])
+    matches = [path for path in namesakes if _ends_with(path, mention)]
+    if matches:
+        return matches
+
+    may_be_path = "/" in mention and len(mention) < _MAX_PATH_LENGTH
+    if may_be_path and os.path.isfile(mention):  # noqa: PTH113 - `Path.is_file` raises an error for a very long name.
+        return [Path(mention).resolve()]
+    return namesakes
+
+
+def _ends_with(path: Path, mention: str) -> bool:
+    """Returns whether a path ends with the mentioned one, with or without its extension."""
+    parts = PurePosixPath(mention).parts
     return parts in (path.parts[-len(parts) :], path.with_suffix("").parts[-len(parts) :])
 
 
-def _index(folders: Iterable[Path]) -> dict[str, list[Path]]:
-    """Without hidden files, and without dkd's own runs and caches, which may be in the same folder."""
-    by_name, seen = defaultdict(list), set[Path]()
-    for parent, children, names in (found for folder in folders for found in os.walk(folder, followlinks=True)):
-        is_of_dkd = bool(_OF_DKD & set(names) or Path(parent, "build/started.json").exists())
-        if (real := Path(parent).resolve()) in seen or (is_of_dkd and seen):
-            children.clear()
-            continue
-        seen.add(real)
-        children[:] = sorted(child for child in children if not child.startswith("."))
-        for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
-            if path.is_file():
-                by_name[path.name].append(path)
-                if _is_media(path):
-                    by_name[path.stem].append(path)
-    return by_name
+def _index_by_name(folders: Iterable[Path]) -> dict[str, list[Path]]:
+    """Lists the files in the folders under each name that a row may have for them."""
+    files_by_name = defaultdict(list)
+    for path in _walk_user_files(folders):
+        files_by_name[path.name].append(path)
+
+        media_type = mimetypes.guess_type(path)[0] or ""
+        if media_type.startswith(_MEDIA_TYPES) or path.suffix.lower() in _OTHER_MEDIA_SUFFIXES:
+            files_by_name[path.stem].append(path)
+    return files_by_name
 
 
-def _is_media(path: Path) -> bool:
-    kind = mimetypes.guess_type(path)[0] or ""
-    return kind.startswith(("image/", "audio/", "video/")) or path.suffix.lower() in _ARRAYS
+def _walk_user_files(folders: Iterable[Path]) -> Iterator[Path]:
+    """Yields the files in a fixed order, without hidden ones and without any of dkd's runs and caches among them."""
+    visited: set[Path] = set()
+    for folder in folders:
+        for parent, subfolders, names in os.walk(folder, followlinks=True):
+            real_parent = Path(parent).resolve()
+            is_dkd_output = not _DKD_FOLDER_MARKERS.isdisjoint(names) or Path(parent, "build/started.json").exists()
+            is_corpus_root = not visited  # A corpus may have a manifest.json of its own.
+            if real_parent in visited or (is_dkd_output and not is_corpus_root):
+                subfolders.clear()
+                continue
+            visited.add(real_parent)
+
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+            for name in sorted(names):
+                path = Path(parent, name)
+                if not name.startswith(".") and path.is_file():
+                    yield path
 
 
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for inner in value.values() if isinstance(value, dict) else value:
-            yield from _texts(inner)
+def _texts_in(value: Any) -> Iterator[str]:
+    """Yields every text and integer in a JSON value, as text."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _texts_in(item)
     elif isinstance(value, str | int):
         yield str(value)

@@ -1,50 +1,48 @@
-"""The corpus: a table for each split, of chats, prompts with completions, or plain text."""
+"""The language model task's `DataSpec`: a table for each split, of chats, prompts with completions, or plain text."""
 
-import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from dkd import api
+from dkd.reporting.progress import log
+from dkd.sdk.corpus.folder import CorpusFolder
+from dkd.sdk.corpus.holdout import Holdout
 from dkd.tasks.lm import sample
 from dkd.tasks.lm.layouts import Row, named_columns
 from dkd.tasks.lm.messages import ASSISTANT
-from dkd.tasks.lm.overlap import overlapping, prompt_keys
+from dkd.tasks.lm.overlap import overlap_keys, prompt_keys
 from dkd.tasks.lm.recipe import LmRecipe
 
-_log = logging.getLogger("dkd")
-_ROWS_TO_LOOK_AT = 1000
+_ROWS_TO_CHECK = 1000
 
 
 class LmData(api.DataSpec):
-    """A record is a row as `layouts.py` reads it, with its `place` and the keys of its prompts."""
+    """Reads each split's table. A record is a row as `layouts.py` reads it, with its `place` and its prompts' keys."""
 
     def __init__(self, recipe: LmRecipe) -> None:
-        self.recipe, self.keys = recipe, recipe.data
-        self.splits = api.Splits(self.keys.train, self.keys.validation, tuple(self.keys.test))
+        config = recipe.data
+        self.recipe = recipe
+        self.config = config
+        self.splits = api.Splits(config.train, config.validation, tuple(config.test))
+        self._folder = CorpusFolder(config.root, "Check data.root. To validate on training rows, set data.holdout.")
+        self._holdout = Holdout("first", count=config.holdout)
+        if config.exclude_overlap:
+            self.overlap_keys = overlap_keys
 
     def _is_held_out(self, split: str) -> bool:
-        return bool(self.keys.holdout) and split == self.splits.validation
+        return self.config.holdout > 0 and split == self.splits.validation
 
-    def _found(self, split: str) -> list[Path]:
-        stem = self.splits.train if self._is_held_out(split) else split
-        return api.tables_named(self.keys.root, stem) if self.keys.root else []
+    def _table_name(self, split: str) -> str:
+        return self.splits.train if self._is_held_out(split) else split
 
     def has_files(self, split: str) -> bool:
-        return bool(self._found(split))
+        """Returns whether the table that a split is read from is on this machine."""
+        return self._folder.has_table(self._table_name(split))
 
     def path(self, split: str) -> Path:
-        if self.keys.root is None:
-            raise api.UserError("data.root is not set. Give the folder that holds a file for each split.")
-        if not (paths := self._found(split)):
-            other = ", or set data.holdout" if split == self.splits.validation else ""
-            raise api.UserError(f"{self.keys.root} has no {split}.jsonl or {split}.parquet. Check data.root{other}.")
-        if len(paths) > 1:
-            raise api.UserError(f"{paths[0]} and {paths[1].name} are both the split {split}. Keep one of them.")
-        return paths[0]
+        """Returns the table that a split is read from, and refuses one that is missing."""
+        return self._folder.table(self._table_name(split))
 
     def files(self) -> list[Path]:
         return [self.path(split) for split in (self.splits.train, *self.splits.evaluated)]
@@ -54,102 +52,111 @@ class LmData(api.DataSpec):
         self.files()
 
     def write_sample(self) -> None:
-        """It needs no network, so whichever stage comes first may write it."""
-        if self.keys.corpus and self.keys.root and not self._found(self.splits.train):
-            with api.locked(self.keys.root, wait=True):
-                if not self._found(self.splits.train):
-                    sample.write(self.keys.root)
+        """Generates a missing sample corpus. That needs no network, so whichever stage comes first may do it."""
+        root = self.config.root
+        if not self.config.corpus or not root or self.has_files(self.splits.train):
+            return
+        with api.locked(root, wait=True):
+            if not self.has_files(self.splits.train):  # Another rank may have written it while this one waited.
+                sample.write(root)
 
-    def rows(self, split: str) -> tuple[int, int | None]:
-        """The first and the end of those in its file."""
-        keys = self.keys
+    def row_range(self, split: str) -> tuple[int, int | None]:
+        """Returns the start and the stop of a split's rows in its table. A stop of None is the table's end."""
+        config = self.config
         if split == self.splits.train:
-            return keys.holdout, keys.holdout + keys.max_examples if keys.max_examples else None
-        return 0, keys.holdout if self._is_held_out(split) else keys.max_scored
+            stop = config.holdout + config.max_examples if config.max_examples else None
+            return config.holdout, stop
+        if self._is_held_out(split):
+            return 0, config.holdout
+        return 0, config.max_scored
 
     def sources(self, split: str, *, required: bool) -> dict[str, api.Source]:
-        return {split: api.source_of_file(self.path(split) if required or self._found(split) else None)}
+        path = self.path(split) if required or self.has_files(split) else None
+        return {split: api.source_of_file(path)}
 
     def check_columns(self) -> None:
         self.write_sample()
-        for split in filter(self._found, (self.splits.train, *self.splits.evaluated)):
-            rows = list(islice(self._rows(split), _ROWS_TO_LOOK_AT))
+        for split in (self.splits.train, *self.splits.evaluated):
+            if not self.has_files(split):
+                continue
+
+            rows = list(islice(self._rows(split), _ROWS_TO_CHECK))
             if split == self.splits.train:
                 self._refuse_absent_columns(rows)
-            records = list(islice(self.read(split), _ROWS_TO_LOOK_AT))
-            if not self.recipe.teacher.generate and not any(map(has_reply, records)):
+
+            records = list(islice(self.read(split), _ROWS_TO_CHECK))
+            if not self.recipe.teacher.generate and not any(has_reply(record) for record in records):
                 raise api.UserError(
                     f"{rows[0].place} has no reply, and neither has any of the rows after it. It has: "
                     f"{', '.join(rows[0].cells)}. Check data.columns.completion, or set teacher.generate."
                 )
 
     def _refuse_absent_columns(self, rows: list[Row]) -> None:
-        named = named_columns(self.keys.columns)
-        absent = {key: name for key, name in named.items() if not any(row.find(name) for row in rows)}
+        """Refuses a name in `data.columns` that none of these training rows has, so that no other column is used."""
+        absent_columns = {}
+        for key, name in named_columns(self.config.columns).items():
+            if not any(row.find(name) for row in rows):
+                absent_columns[key] = name
 
         # A recipe for prompts and completions, such as lm/gsm8k-cpu, serves for a file of chats too.
-        if absent.keys() == {"prompt", "completion"} and all(row.find(self.keys.columns.messages) for row in rows):
+        is_all_chats = all(row.find(self.config.columns.messages) for row in rows)
+        if is_all_chats and absent_columns.keys() == {"prompt", "completion"}:
             return
+
         if self.recipe.teacher.generate:
-            absent.pop("completion", None)
-        if rows and absent:
-            key, name = next(iter(absent.items()))
+            absent_columns.pop("completion", None)
+        if rows and absent_columns:
+            key, name = next(iter(absent_columns.items()))
             raise api.UserError(
                 f"data.columns.{key} is {name}, and {self.path(self.splits.train)} has no such column. "
                 f"It has: {', '.join(rows[0].cells)}."
             )
 
     def log_columns(self, split: str) -> None:
-        used: dict[str, None] = {}
-        present: dict[str, None] = {}
-        for row in islice(self._rows(split), _ROWS_TO_LOOK_AT):
-            row.record()
-            used |= dict.fromkeys(row.used)
-            present |= dict.fromkeys(row.cells)
-        unused = [column for column in present if column not in used]
-        others = f" Not used: {', '.join(unused)}." if unused else ""
-        _log.info(
-            f"The split {split} is read from these columns of {self.path(split).name}: {', '.join(used)}.{others}"
-        )
+        """Tells the user which columns of a split's table are read, and which are not."""
+        used_columns: dict[str, None] = {}  # These dictionaries are sets that keep their order.
+        all_columns: dict[str, None] = {}
+        for row in islice(self._rows(split), _ROWS_TO_CHECK):
+            row.record()  # This fills `row.used`.
+            used_columns |= dict.fromkeys(row.used)
+            all_columns |= dict.fromkeys(row.cells)
 
-    def read(self, split: str, first: int = 0, every: int = 1) -> Iterator[api.Record]:
-        """Streams the split's `first` record, and `every` so many after it."""
-        is_empty = first == 0
-        for row in self._rows(split, first, every):
-            is_empty = False
+        message = f"The split {split} is read from these columns of {self.path(split).name}: {', '.join(used_columns)}."
+        unused_columns = [column for column in all_columns if column not in used_columns]
+        if unused_columns:
+            message += f" Not used: {', '.join(unused_columns)}."
+        log.info(message)
+
+    def read(self, split: str, start: int = 0, step: int = 1) -> Iterator[api.Record]:
+        """Streams the split's records from `start`, at every `step`, so that several ranks can share them."""
+        is_training = split == self.splits.train
+        has_rows = False
+        for row in self._rows(split, start, step):
+            has_rows = True
             record = row.record()
-            if "text" in record and split == self.splits.train and self.recipe.teacher.generate:
+            if "text" in record and is_training and self.recipe.teacher.generate:
                 raise api.UserError(f"{row.place} is plain text, and teacher.generate needs a prompt or a chat.")
-            yield record | prompt_keys(record, is_scored=split != self.splits.train) | {"place": row.place}
-        if is_empty:
+            yield record | prompt_keys(record, is_scored=not is_training) | {"place": row.place}
+
+        if not has_rows and start == 0:
             raise api.UserError(
                 f"{self.path(split)} has no rows for the split {split}. Check the file, and data.holdout."
             )
 
-    def _rows(self, split: str, first: int = 0, every: int = 1) -> Iterator[Row]:
-        path = self.path(split)
-        is_parquet = ".parquet" in path.name.lower()
-        rows = islice(api.read_table(path), *self.rows(split))
-        for cells, place in islice(rows, first, None, every):
-            yield Row(
-                _without_nulls(cells) if is_parquet else cells, place, self.keys.columns, self.keys.ignored_fields
-            )
+    def _rows(self, split: str, start: int = 0, step: int = 1) -> Iterator[Row]:
+        table = api.read_table(self.path(split), drop_parquet_nulls=True)
+        if split != self.splits.train and self._is_held_out(split):
+            rows = self._holdout.select(table)
+        else:
+            rows = islice(table, *self.row_range(split))
 
-    def overlap(
-        self, assets: Mapping[str, Path], training: Iterable[api.Record], scored: Iterable[api.Record]
-    ) -> np.ndarray:
-        return overlapping(training, scored) if self.keys.exclude_overlap else np.empty(0, np.int64)
+        for cells, location in islice(rows, start, None, step):
+            yield Row(cells, location, self.config.columns, self.config.ignored_fields)
 
 
 def has_reply(record: api.Record) -> bool:
-    """Whether it has text to predict without a teacher's writing any."""
-    return "text" in record or any(message["role"] == ASSISTANT for message in record["messages"][record["first"] :])
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object every field that any row's has, with null for those that it lacks."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return list(map(_without_nulls, value))
-    return value
+    """Returns whether a record has text to predict, without a teacher that writes any."""
+    if "text" in record:
+        return True
+    counted_messages = record["messages"][record["first"] :]
+    return any(message["role"] == ASSISTANT for message in counted_messages)

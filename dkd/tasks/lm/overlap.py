@@ -1,71 +1,51 @@
-"""Finds the training examples that give a scored one away, by digests of their prompts."""
+"""Says what identifies an example of text: the digest of each prompt that it answers."""
 
 import hashlib
 import json
 import unicodedata
-from collections import Counter
-from collections.abc import Iterable
 
-import numpy as np
-
-from dkd import api
+from dkd.api import Record
+from dkd.sdk.corpus.overlap import OverlapKeys
 from dkd.tasks.lm.messages import ASSISTANT
 
-_SHARE_OF_A_GREETING = 0.01
-_FEWEST_GREETINGS = 10
-"""An opening that this share of the training chats have, and so many, is a greeting and gives nothing away."""
+_KEY_LENGTH = 16
 
 
-def prompt_keys(record: api.Record, *, is_scored: bool = False) -> api.Record:
+def prompt_keys(record: Record, *, is_scored: bool = False) -> Record:
     """Returns the `key` of the last reply's prompt, and the `earlier_keys` of any replies before that.
 
-    Of a scored chat, only the replies that count have a key. A training chat gives away each turn that it holds.
+    In a scored chat only the replies that count have a key, while a training chat gives away each turn that it holds.
     Texts that differ only in their spacing, or in how their accents are encoded, have the same key.
     """
-    digest = hashlib.sha256()
-
-    def add(text: str) -> None:
-        digest.update(json.dumps(unicodedata.normalize("NFC", text).split()).encode() + b"\n")
-
     if "text" in record:
-        add(record["text"])
-        return {"key": digest.hexdigest()[:16]}
+        return {"key": hashlib.sha256(_canonical_bytes(record["text"])).hexdigest()[:_KEY_LENGTH]}
 
-    first = max(1, record["first"]) if is_scored else 1
+    first_reply_index = max(1, record["first"]) if is_scored else 1
+    digest = hashlib.sha256()
     earlier_keys = []
     for index, message in enumerate(prompt_of(record)):
-        if message["role"] == ASSISTANT and index >= first:
-            earlier_keys.append(digest.hexdigest()[:16])
-        add(message["content"])
-    return {"key": digest.hexdigest()[:16]} | ({"earlier_keys": earlier_keys} if earlier_keys else {})
+        if message["role"] == ASSISTANT and index >= first_reply_index:
+            earlier_keys.append(digest.hexdigest()[:_KEY_LENGTH])
+        digest.update(_canonical_bytes(message["content"]))
+
+    keys: Record = {"key": digest.hexdigest()[:_KEY_LENGTH]}
+    if earlier_keys:
+        keys["earlier_keys"] = earlier_keys
+    return keys
 
 
-def prompt_of(record: api.Record) -> list[dict]:
+def overlap_keys(record: Record) -> OverlapKeys:
+    """Returns the keys that `prompt_keys` gave a record. An earlier turn's is weak, since it may be a mere greeting."""
+    return OverlapKeys([record["key"]], weak_keys=record.get("earlier_keys", ()))
+
+
+def prompt_of(record: Record) -> list[dict]:
     """Returns a chat without its last message, if that is a reply."""
     messages = record.get("messages", [])
-    return messages[:-1] if messages and messages[-1]["role"] == ASSISTANT else messages
+    ends_with_reply = bool(messages) and messages[-1]["role"] == ASSISTANT
+    return messages[:-1] if ends_with_reply else messages
 
 
-def overlapping(training: Iterable[api.Record], scored: Iterable[api.Record]) -> np.ndarray:
-    """Returns the indices of the training records that have a turn with the prompt of a scored turn."""
-    scored_keys = {key for record in scored for key in _all_keys(record)}
-
-    leaks = []
-    earlier_matches = {}
-    total = 0
-    for index, record in enumerate(training):
-        total += 1
-        if record["key"] in scored_keys:
-            leaks.append(index)
-        elif shared := scored_keys.intersection(record.get("earlier_keys", ())):
-            earlier_matches[index] = shared
-
-    times = Counter(key for shared in earlier_matches.values() for key in shared)
-    fewest = max(_FEWEST_GREETINGS, _SHARE_OF_A_GREETING * total)
-    greetings = {key for key, count in times.items() if count >= fewest}
-    leaks += [index for index, shared in earlier_matches.items() if shared - greetings]
-    return np.array(sorted(leaks), np.int64)
-
-
-def _all_keys(record: api.Record) -> list[str]:
-    return [record["key"], *record.get("earlier_keys", ())]
+def _canonical_bytes(text: str) -> bytes:
+    words = unicodedata.normalize("NFC", text).split()
+    return json.dumps(words).encode() + b"\n"

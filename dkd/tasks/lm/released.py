@@ -7,10 +7,11 @@ from itertools import zip_longest
 from typing import TypeVar
 
 from dkd import api
+from dkd.sdk.corpus.overlap import find_overlap
 from dkd.tasks.lm.data import LmData
 from dkd.tasks.lm.long_rope import long_rope_threshold
 from dkd.tasks.lm.messages import REASONING
-from dkd.tasks.lm.overlap import overlapping
+from dkd.tasks.lm.overlap import overlap_keys
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.rows import input_length
 from dkd.tasks.lm.tokens import REPLIES_BEYOND_THE_LIMIT, Encoder, RefusedChat, predicted
@@ -23,7 +24,7 @@ def fault_of_tokens(stored: api.StoredColumn, data: LmData, split: str, has_gene
     """Encodes the corpus again, which needs only the column's own tokenizer, and compares the two."""
     if not data.has_files(split):
         return _NOT_CHECKED
-    encoder = Encoder(api.load_tokenizer(stored.assets), data.keys)
+    encoder = Encoder(api.load_tokenizer(stored.assets), data.config)
     compare = _fault_of_replies if has_generated else _fault_of_sequences
     try:
         fault = compare(stored.records(split), data.read(split), encoder)
@@ -117,10 +118,10 @@ def _fault_of_overlap(data: LmData) -> api.Fault | None:
     def last_keys(records: Iterator[api.Record]) -> Iterator[api.Record]:
         return ({"key": record["key"]} for record in records)
 
-    if not data.keys.exclude_overlap:
+    if not data.config.exclude_overlap:
         return None
-    leaks = set(overlapping(data.read(data.splits.train), scored()))
-    leaks -= set(overlapping(last_keys(data.read(data.splits.train)), last_keys(scored())))
+    leaks = set(find_overlap(data.read(data.splits.train), scored(), overlap_keys))
+    leaks -= set(find_overlap(last_keys(data.read(data.splits.train)), last_keys(scored()), overlap_keys))
     if leaks:
         return api.Fault(f"Training chats that hold a scored turn would not be left out: {len(leaks):,}.")
     return None

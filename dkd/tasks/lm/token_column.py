@@ -70,7 +70,7 @@ class TokensColumn(api.Column):
         if with_generation:
             keys += _GENERATION_KEYS
         values = {key: value for key, value in self.recipe.flat().items() if key.startswith(tuple(keys))}
-        return values | {"rows": list(self.data.rows(self.split))}
+        return values | {"rows": list(self.data.row_range(self.split))}
 
     def settings(self) -> dict[str, Any]:
         return self._settings(self.replaces_replies or self._fills_in_replies is not False)

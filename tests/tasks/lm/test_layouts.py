@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dkd.errors import UserError
+from dkd.sdk.corpus.overlap import find_overlap
 from dkd.tasks.lm.layouts import Row
-from dkd.tasks.lm.overlap import overlapping, prompt_keys
+from dkd.tasks.lm.overlap import overlap_keys, prompt_keys
 from dkd.tasks.lm.recipe import Columns
 from tests.tasks.lm.templates import assistant, call, tool, user
 
@@ -20,6 +21,10 @@ CHAT = [user("Why?"), assistant("Because.")]
 
 def read(row, **names):
     return Row(row, "line 7", Columns(**names)).record()
+
+
+def overlapping(training, scored):
+    return find_overlap(training, scored, overlap_keys)
 
 
 def part(text):

@@ -14,7 +14,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from dkd.errors import UserError
-from dkd.io.lines import COMPRESSIONS, compressed, read_parallel
+from dkd.io.lines import COMPRESSIONS, compress_for, read_line_pairs
 from dkd.tasks.translation.data.corpus import Corpus
 from dkd.tasks.translation.models.vocabulary import Vocabulary
 from tests.conftest import column, contents, dkd
@@ -80,7 +80,7 @@ FORMS = {
 
 
 def read(name, content, languages=("en", "de"), **columns):
-    (path := Path(name)).write_bytes(compressed(path, content))
+    (path := Path(name)).write_bytes(compress_for(path, content))
     try:
         pairs = Corpus(Path(), *languages, "", columns).pairs(name.partition(".")[0].lower())
         return [(pair["source"], pair["target"]) for pair in pairs]
@@ -168,7 +168,7 @@ def as_table(project, split, name="plain.tsv", compression=""):
     for language in ("en", "de"):
         (project.data / f"{split}.{language}").unlink()
     path = project.data / f"{split}{Path(name).suffix}{compression}"
-    path.write_bytes(compressed(path, FORMS[name](pairs)))
+    path.write_bytes(compress_for(path, FORMS[name](pairs)))
     return pairs
 
 
@@ -208,7 +208,7 @@ def test_files_whose_lines_end_in_cr_alone_are_not_read_as_one_sentence(tmp_path
     (tmp_path / "val.en").write_bytes(b"A dog.\rA cat.\r")
     (tmp_path / "val.de").write_bytes(b"Ein Hund.\rEine Katze.\r")
     with pytest.raises(UserError, match="end in CR alone"):
-        list(read_parallel(tmp_path / "val.en", tmp_path / "val.de"))
+        list(read_line_pairs(tmp_path / "val.en", tmp_path / "val.de"))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from dkd.cache.joined import JoinedReader, check_cache
 from dkd.sdk.registry import load_task
 from dkd.standalone.extractors import Patches
-from dkd.tasks.vqa.data.questions.languages import is_same, language_of
+from dkd.tasks.vqa.data.questions.languages import is_same_language, language_of
 from tests.conftest import column, dkd
 
 PSEUDO = "accuracy_with_pseudo_labels"
@@ -169,11 +169,11 @@ def test_validation_needs_answers_or_pseudo_labels(fresh, finished):
     ],
 )
 def test_a_languages_usual_spellings(cell, language):
-    assert [one for one in ("en", "zh", "de", "en-de") if is_same(language_of(cell), one)] == [language][
+    assert [one for one in ("en", "zh", "de", "en-de") if is_same_language(language_of(cell), one)] == [language][
         : bool(language)
     ]
 
 
 @given(st.text(max_size=12) | st.from_regex(r"[a-zA-Z]{2,3}([-_][a-zA-Z]{1,5})?", fullmatch=True))
 def test_any_cell_is_at_most_one_language(cell):
-    assert sum(is_same(language_of(cell), one) for one in ("en", "zh", "de", "en-de")) <= 1
+    assert sum(is_same_language(language_of(cell), one) for one in ("en", "zh", "de", "en-de")) <= 1

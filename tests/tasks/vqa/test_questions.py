@@ -12,7 +12,7 @@ from dkd.errors import UserError
 from dkd.images.names import image_name
 from dkd.tasks.vqa.data.questions.answers import read_answers
 from dkd.tasks.vqa.data.questions.column_names import unpacked
-from dkd.tasks.vqa.data.questions.reader import read_questions, with_annotations
+from dkd.tasks.vqa.data.questions.reader import read_questions, read_split_questions
 
 ROWS = [(1, 17, "Is it a café, or not?", "yes"), (2, 18, 'How many "cats"?', "2")]
 CSV = 'id,image,question,answer\n1,17,"Is it a café, or not?",yes\n2,18,"How many ""cats""?",2\n'
@@ -52,7 +52,7 @@ def read(folder, files, saved="clean"):
     for name, content in files.items():
         text = content if isinstance(content, str) else json.dumps(content, indent=1, ensure_ascii=False)
         (folder / f"{name}{suffix}").write_bytes(encode(text))
-    return with_annotations(folder / f"{name}{suffix}" for name in files)
+    return read_split_questions(folder / f"{name}{suffix}" for name in files)
 
 
 @pytest.mark.parametrize("saved", SAVED)
@@ -115,7 +115,7 @@ def test_a_csv_takes_the_names_that_gqa_has_and_keeps_a_price(tmp_path):
 
 def test_a_csv_from_pandas_or_a_mac(tmp_path):
     (tmp_path / "q.csv").write_bytes(b"id,image,question,answer\r1.0,10.0,How many?,2.0\r2.0,10.0,Is it 2.0?,no\r")
-    questions = with_annotations([tmp_path / "q.csv"]).values()
+    questions = read_split_questions([tmp_path / "q.csv"]).values()
     assert [(q.key, q.image, q.text, list(q.gold.scores)) for q in questions] == [
         ("1", "10", "How many?", ["2.0"]),
         ("2", "10", "Is it 2.0?", ["no"]),

@@ -1,1 +1,1 @@
-"""Parallel corpora, and their batches."""
+"""Reads a parallel corpus, and collates its batches."""

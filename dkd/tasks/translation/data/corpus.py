@@ -1,6 +1,5 @@
-"""A parallel corpus on disk. A split is a file for each language, with a sentence a line, or one table."""
+"""A parallel corpus on disk. A split is one table, or a plain file for each language with a sentence a line."""
 
-import heapq
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
@@ -10,127 +9,157 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from dkd.errors import UserError
-from dkd.io import digests
-from dkd.io.lines import files_named, read_lines, read_parallel
-from dkd.io.rows import suffix
+from dkd.api import Record, UserError, digest
+from dkd.io.digests import cached_digest
+from dkd.io.lines import read_line_pairs, read_lines
+from dkd.io.tables import file_format
 from dkd.reporting.progress import log
-from dkd.sdk.data import Record
-from dkd.tasks.translation.data.headers import Wanted
-from dkd.tasks.translation.data.po import po_pairs
-from dkd.tasks.translation.data.tables import table_pairs
-from dkd.tasks.translation.data.tmx import tmx_pairs
+from dkd.sdk.corpus.folder import CorpusFolder
+from dkd.sdk.corpus.holdout import Holdout
+from dkd.tasks.translation.data.headers import ColumnChooser
+from dkd.tasks.translation.data.localization import po_pairs, tmx_pairs
+from dkd.tasks.translation.data.tables import PairTable
 
-TABLES = ("tsv", "csv", "jsonl", "json", "parquet", "tmx", "po")
 VALIDATION = "val"
 LONGEST_SIDE = 100_000
-"""In characters. A longer line makes no training pair, and is never tokenized whole, which would take gigabytes."""
-_LARGEST_HELD_OUT_SHARE = 0.05
+"""The most characters in a side of a training pair. Tokenizing a longer line whole would take gigabytes."""
+_MAX_HELD_OUT_SHARE = 0.05
+_LOCALIZATION_READERS = {".tmx": tmx_pairs, ".po": po_pairs}
 _LINE_BREAK = re.compile(r"\s*\n\s*")
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """Finds and reads the sentence pairs of each split. A pair is a record with a `source` and a `target`."""
+
     root: Path
     source: str
     target: str
     remedy: str
-    """What to do about a missing file."""
+    """What a message tells the user to do about a missing file."""
     columns: Mapping[Any, str] = field(default_factory=dict)
+    """The user's own names or numbers for a table's `source` and `target` columns."""
     train: str = "train"
     max_pairs: int | None = None
-    """Of the training split."""
+    """The most pairs to read from the training split."""
     holdout: int = 0
     """The most training pairs that make up a validation set that has no file."""
 
-    def _named(self, stem: str) -> Path | None:
-        return next(iter(files_named(self.root, [stem])), None)
+    @property
+    def _folder(self) -> CorpusFolder:
+        return CorpusFolder(self.root, self.remedy)
 
-    def _table(self, split: str) -> Path | None:
-        """Plain files come first."""
-        if self._named(f"{split}.{self.source}") or self._named(f"{split}.{self.target}"):
-            return None
-        tables = list(filter(None, (self._named(f"{split}.{form}") for form in TABLES)))
-        if len(tables) > 1:
-            raise UserError(f"{tables[0]} and {tables[1].name} are both the split {split}. Keep one of them.")
-        return next(iter(tables), None)
+    def _has_plain_file(self, split: str) -> bool:
+        return any(self._folder.find_file(f"{split}.{language}") for language in (self.source, self.target))
+
+    def _find_table(self, split: str) -> Path | None:
+        """Returns the split's table, unless it has a plain file, which comes first."""
+        return None if self._has_plain_file(split) else self._folder.find_table(split)
+
+    def has_files(self, split: str) -> bool:
+        """Returns whether the split has a table, or a plain file in either language."""
+        return self._has_plain_file(split) or self._folder.has_table(split)
 
     def is_held_out(self, split: str) -> bool:
-        """Whether it is drawn from the training pairs."""
-        has_file = any(self._named(f"{split}.{end}") for end in (self.source, self.target, *TABLES))
-        return bool(self.holdout) and split == VALIDATION and not has_file
+        """Returns whether the split is drawn from the training pairs, for lack of a file of its own."""
+        return self.holdout > 0 and split == VALIDATION and not self.has_files(split)
 
     def find(self, split: str, language: str) -> Path | None:
-        split = self.train if self.is_held_out(split) else split
-        return self._table(split) or self._named(f"{split}.{language}")
+        """Returns the file that holds one language of a split, or None if it is missing."""
+        if self.is_held_out(split):
+            split = self.train
+        return self._find_table(split) or self._folder.find_file(f"{split}.{language}")
 
     def file(self, split: str, language: str) -> Path:
-        if path := self.find(split, language):
+        """Returns the file that holds one language of a split, and refuses one that is missing."""
+        path = self.find(split, language)
+        if path:
             return path
-        split = self.train if self.is_held_out(split) else split
+
+        if self.is_held_out(split):
+            split = self.train
+        plain_path = self.root / f"{split}.{language}"
         raise UserError(
-            f"{self.root / f'{split}.{language}'} does not exist, compressed or not, and neither does a table such as "
-            f"{split}.tsv. {self.remedy}"
+            f"{plain_path} does not exist, compressed or not, and neither does a table such as {split}.tsv. "
+            f"{self.remedy}"
         )
 
     def digest(self, split: str, language: str) -> str:
-        """Of the text, so that its format, compression, line ends and decomposed accents make no difference."""
-        kind = f"sentences as they are: {split} {language} {self.source} {self.target} {sorted(self.columns.items())}"
+        """Returns the digest of one side's text. Format, compression, line ends and decomposed accents do not count."""
+
+        def compute() -> str:
+            return digest(self.lines(split, language))
+
         if self.is_held_out(split):
-            return digests.of_values(self.lines(split, language))
-        return digests.remembered_for(
-            [self.file(split, language)], kind, lambda: digests.of_values(self.lines(split, language))
-        )
+            return compute()
+        kind = f"sentences as they are: {split} {language} {self.source} {self.target} {sorted(self.columns.items())}"
+        return cached_digest([self.file(split, language)], kind, compute)
 
     def lines(self, split: str, language: str) -> Iterator[str]:
-        """One side of a whole split, or a file that has no other side."""
-        if self.is_held_out(split) or self._table(split):
-            pairs = self._held_out if self.is_held_out(split) else self._whole(split)
-            return (pair["source" if language == self.source else "target"] for pair in pairs)
-        return map(_composed, read_lines(self.file(split, language)))
+        """Streams one side of a whole split, whatever `max_pairs` is, or a plain file that has no other side."""
+        side = "source" if language == self.source else "target"
+        if self.is_held_out(split):
+            return (pair[side] for pair in self._held_out_pairs)
+        if self._find_table(split):
+            return (pair[side] for pair in self._read_pairs(split))
+        return map(_clean_sentence, read_lines(self.file(split, language)))
 
     def pairs(self, split: str) -> Iterator[Record]:
+        """Streams a split's pairs. The training split still has those that are held out for validation."""
         if self.is_held_out(split):
-            return iter(self._held_out)
-        return islice(self._whole(split), self.max_pairs if split == self.train else None)
+            return iter(self._held_out_pairs)
+        limit = self.max_pairs if split == self.train else None
+        return islice(self._read_pairs(split), limit)
 
     def log_columns(self, split: str) -> None:
-        """Says which two columns of a table are read."""
-        table = self._table(split)
-        if table and suffix(table) not in (".tmx", ".po"):
-            columns: list[str] = []
-            next(table_pairs(table, Wanted(self.source, self.target, self.columns), columns.extend), None)
-            if columns:
-                log.info(
-                    f"{table.name} has {self.source} in the column {columns[0]}, and {self.target} in {columns[1]}."
-                )
+        """Tells the user which two columns of a split's table are read."""
+        path = self._find_table(split)
+        if path is None or file_format(path) in _LOCALIZATION_READERS:
+            return
 
-    def _whole(self, split: str) -> Iterator[Record]:
-        if not (table := self._table(split)):
-            pairs = read_parallel(self.file(split, self.source), self.file(split, self.target))
-        elif suffix(table) == ".tmx":
-            pairs = tmx_pairs(table, self.source, self.target)
-        elif suffix(table) == ".po":
-            pairs = po_pairs(table, self.source, self.target)
+        table = self._pair_table(path)
+        next(table.pairs(), None)
+        if table.column_labels:
+            source_label, target_label = table.column_labels
+            log.info(
+                f"{path.name} has {self.source} in the column {source_label}, and {self.target} in {target_label}."
+            )
+
+    def _pair_table(self, path: Path) -> PairTable:
+        return PairTable(path, ColumnChooser(self.source, self.target, self.columns))
+
+    def _read_pairs(self, split: str) -> Iterator[Record]:
+        table = self._find_table(split)
+        if table is None:
+            pairs = read_line_pairs(self.file(split, self.source), self.file(split, self.target))
+        elif file_format(table) in _LOCALIZATION_READERS:
+            read = _LOCALIZATION_READERS[file_format(table)]
+            pairs = read(table, self.source, self.target)
         else:
-            pairs = table_pairs(table, Wanted(self.source, self.target, self.columns))
-        source = None
+            pairs = self._pair_table(table).pairs()
+
+        is_empty = True
         for source, target in pairs:
-            yield {"source": _composed(source), "target": _composed(target)}
-        if source is None:
+            is_empty = False
+            yield {"source": _clean_sentence(source), "target": _clean_sentence(target)}
+        if is_empty:
             raise UserError(f"{table} has no pairs. Check that it is the right file.")
 
     @cached_property
-    def _held_out(self) -> list[Record]:
-        """Those with the smallest hashes, so that neither the run's seed nor the file's order can change them."""
-        size = min(self.holdout, max(1, int(_LARGEST_HELD_OUT_SHARE * sum(1 for _ in self.pairs(self.train)))))
-        whole = (pair for pair in self.pairs(self.train) if pair["source"].strip() and pair["target"].strip())
-        drawn = heapq.nsmallest(size, whole, key=lambda pair: digests.of_values([pair]))
-        if not drawn:
+    def _held_out_pairs(self) -> list[Record]:
+        """The validation pairs that are drawn from the training split, without empty sides or repeats."""
+        holdout = Holdout("hash", count=self.holdout, max_share=_MAX_HELD_OUT_SHARE)
+        total = sum(1 for _ in self.pairs(self.train))
+        complete_pairs = (pair for pair in self.pairs(self.train) if pair["source"].strip() and pair["target"].strip())
+
+        distinct_pairs = {(pair["source"], pair["target"]): pair for pair in holdout.select(complete_pairs, total)}
+        if not distinct_pairs:
             raise UserError(f"Every pair of {self.file(self.train, self.source)} has an empty side.")
-        return list({(pair["source"], pair["target"]): pair for pair in drawn}.values())
+        return list(distinct_pairs.values())
 
 
-def _composed(text: str) -> str:
-    """A table's cell may have several lines, and a file of predictions has one for each sentence."""
-    return unicodedata.normalize("NFC", _LINE_BREAK.sub(" ", text) if "\n" in text else text)
+def _clean_sentence(text: str) -> str:
+    """Composes accents and joins a cell's lines, since a file of predictions has one line for each sentence."""
+    if "\n" in text:
+        text = _LINE_BREAK.sub(" ", text)
+    return unicodedata.normalize("NFC", text)

@@ -2,107 +2,149 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import regex
 
-from dkd.config import languages
-from dkd.errors import UserError
-from dkd.io.rows import column_name
+from dkd.api import UserError
+from dkd.config.languages import LanguageCode
+from dkd.io.tables import normalize_column
 
 _SOURCE_TITLES = ("source", "src", "source_text", "input", "original")
 _TARGET_TITLES = ("target", "tgt", "trg", "target_text", "translation", "output")
 _ROW_NUMBER_TITLES = ("id", "no", "nr")
-"""They are also the codes of Indonesian, Norwegian and Southern Ndebele."""
-_TITLE = re.compile(r"[^\s.!?。]+(?:\s+[^\s.!?。]+){0,3}")
-"""At most four words, and no sentence."""
-_MOST_WORDS = 4
-_WORD = regex.compile(r"\p{Lu}?\p{Ll}+|\p{Lu}+(?!\p{Ll})|\p{Lo}+")
-_WORDS_OF_TITLES = {*_ROW_NUMBER_TITLES, *_SOURCE_TITLES, *_TARGET_TITLES, "text", "sentence", "translated"} - {"no"}
+"""These are also the codes of Indonesian, Norwegian and Southern Ndebele."""
+_TITLE_WORDS = {"id", "nr", "text", "sentence", "translated", *_SOURCE_TITLES, *_TARGET_TITLES}
+"""Any of these words makes a short cell look like a title. `no` is not among them, since it is ordinary English."""
+_MAX_TITLE_WORDS = 4
+_SHORT_PHRASE = re.compile(r"[^\s.!?。]+(?:\s+[^\s.!?。]+){0,3}")
+"""This matches at most four words that are no sentence."""
+_CAMEL_CASE_WORD = regex.compile(r"\p{Lu}?\p{Ll}+|\p{Lu}+(?!\p{Ll})|\p{Lo}+")
 _REMEDY = "set data.columns.source and data.columns.target to the columns' names or numbers"
 
 
-class Wanted(NamedTuple):
+class ColumnIndices(NamedTuple):
+    source: int
+    target: int
+
+
+@dataclass(frozen=True)
+class ColumnChooser:
+    """Chooses the columns that hold a recipe's source and target language."""
+
     source: str
     target: str
-    columns: Mapping[Any, str]
-    """The user's own names or numbers, by role."""
+    user_columns: Mapping[Any, str]
+    """The user's own names or numbers for the `source` and the `target` column. It is empty if they gave none."""
 
-    def among(self, titles: Sequence[str], place: object) -> tuple[int, int] | None:
-        """Returns the indices of the two columns, by their languages or else by their roles."""
-        if self.columns:
-            candidates = [_titled(titles, [column_name(self.columns[role])]) for role in ("source", "target")]
-        else:
-            candidates = [_in_language(titles, self.source), _in_language(titles, self.target)]
-            if not all(candidates):
-                candidates = [_titled(titles, _SOURCE_TITLES), _titled(titles, _TARGET_TITLES)]
-        if not all(candidates):
+    def by_number(self, width: int) -> ColumnIndices | None:
+        """Returns the columns that the user gave by number from 1, if a table of this width has both."""
+        choices = [self.user_columns.get(role, "") for role in ("source", "target")]
+        if not all(choice.isdecimal() and 1 <= int(choice) <= width for choice in choices):
+            return None
+        return ColumnIndices(int(choices[0]) - 1, int(choices[1]) - 1)
+
+    def by_title(self, titles: Sequence[str], location: str) -> ColumnIndices | None:
+        """Returns the columns that have the user's titles, or else the two languages', or else the two roles'."""
+        source_indices, target_indices = self._candidates(titles)
+        if not source_indices or not target_indices:
             return None
 
-        for indices in candidates:
+        for indices in (source_indices, target_indices):
             if len(indices) > 1:
                 rivals = " and ".join(repr(titles[index]) for index in indices)
-                raise UserError(f"{place}: the columns {rivals} could hold the same side. Rename one, or {_REMEDY}.")
-        (source,), (target,) = candidates
-        if source == target:
-            return None
+                raise UserError(f"{location}: the columns {rivals} could hold the same side. Rename one, or {_REMEDY}.")
 
-        has_other_text = any(title.strip() and not _language_of(title) for title in titles)
-        for index in (source, target):
-            if not self.columns and has_other_text and _is_row_number_title(titles[index]):
-                raise UserError(
-                    f"{place}: the column {titles[index]!r} could hold a language, or number the rows. Give the "
-                    f"language's column its full name, or {_REMEDY}."
-                )
-        return source, target
+        columns = ColumnIndices(source_indices[0], target_indices[0])
+        if columns.source == columns.target:
+            return None
+        if not self.user_columns:
+            _refuse_row_number_column(titles, columns, location)
+        return columns
+
+    def _candidates(self, titles: Sequence[str]) -> tuple[list[int], list[int]]:
+        """Returns the indices of all the titles that could name the source, and of those for the target."""
+        if self.user_columns:
+            source_title = normalize_column(self.user_columns["source"])
+            target_title = normalize_column(self.user_columns["target"])
+            return _indices_titled(titles, [source_title]), _indices_titled(titles, [target_title])
+
+        source_indices = _indices_in_language(titles, self.source)
+        target_indices = _indices_in_language(titles, self.target)
+        if source_indices and target_indices:
+            return source_indices, target_indices
+        return _indices_titled(titles, _SOURCE_TITLES), _indices_titled(titles, _TARGET_TITLES)
 
     def may_be_header(self, cells: Sequence[str]) -> bool:
-        """Whether a first row has a title in it, in which case it is not taken for a pair."""
+        """Returns whether a first row looks like titles, in which case it must not be taken for a pair."""
         titles = [cell for cell in cells if cell.strip()]
-        if any(_in_language([title], language) for title in titles for language in (self.source, self.target)):
-            return True
-        return all(map(self.may_be_title, titles))
+        for title in titles:
+            if _indices_in_language([title], self.source) or _indices_in_language([title], self.target):
+                return True
+        return all(self.may_be_title(title) for title in titles)
 
     def may_be_title(self, cell: str) -> bool:
-        """Whether a cell is short, and names a language or a role, as `translation.de`, `deText` or `src_text` do."""
-        words = [word.lower() for word in _WORD.findall(cell)]
-        if len(words) > _MOST_WORDS or cell.rstrip().endswith((".", "!", "?")):
-            return _is_row_number_title(cell.strip(" ."))
-        usual_words = {self.source.lower(), self.target.lower(), *_WORDS_OF_TITLES}
-        return bool(usual_words.intersection(words) or _language_of(cell))
+        """Returns whether a cell is short and names a language or a role, as `translation.de` or `srcText` do."""
+        words = [word.lower() for word in _CAMEL_CASE_WORD.findall(cell)]
+        is_sentence = len(words) > _MAX_TITLE_WORDS or cell.rstrip().endswith((".", "!", "?"))
+        if is_sentence:
+            return _is_row_number_title(cell.strip(" ."))  # `No.` only looks like a sentence.
 
-    def refuse(self, place: object, titles: Sequence[str]) -> UserError:
-        wanted = " and ".join(self.columns.values() or (self.source, self.target))
-        shown = ", ".join(repr(title[:30]) for title in titles[:10])
+        title_words = {self.source.lower(), self.target.lower(), *_TITLE_WORDS}
+        return bool(title_words.intersection(words) or _title_language(cell))
+
+    def no_columns_error(self, titles: Sequence[str], location: str) -> UserError:
+        wanted_columns = " and ".join(self.user_columns.values() or (self.source, self.target))
+        first_titles = ", ".join(repr(title[:30]) for title in titles[:10])
         return UserError(
-            f"{place} has no columns for {wanted}. It has: {shown}. Check data.source and data.target, put a row "
-            f"with their codes at the top, or {_REMEDY}."
+            f"{location} has no columns for {wanted_columns}. It has: {first_titles}. Check data.source and "
+            f"data.target, put a row with their codes at the top, or {_REMEDY}."
         )
 
 
+def _refuse_row_number_column(titles: Sequence[str], columns: ColumnIndices, location: str) -> None:
+    """Refuses a language's column with a title such as `id`, if another column could hold that language instead."""
+    has_other_text = any(title.strip() and not _title_language(title) for title in titles)
+    for index in columns:
+        if has_other_text and _is_row_number_title(titles[index]):
+            raise UserError(
+                f"{location}: the column {titles[index]!r} could hold a language, or number the rows. Give the "
+                f"language's column its full name, or {_REMEDY}."
+            )
+
+
 def _is_row_number_title(title: str) -> bool:
-    return column_name(title) in _ROW_NUMBER_TITLES
+    return normalize_column(title) in _ROW_NUMBER_TITLES
 
 
-def _titled(titles: Sequence[str], wanted: Sequence[str]) -> list[int]:
-    return [index for index, title in enumerate(titles) if column_name(title) in wanted]
+def _indices_titled(titles: Sequence[str], names: Sequence[str]) -> list[int]:
+    return [index for index, title in enumerate(titles) if normalize_column(title) in names]
 
 
-def _in_language(titles: Sequence[str], language: str) -> list[int]:
-    codes = {index: _language_of(title) or title for index, title in enumerate(titles)}
-    plain_codes = {index: code for index, code in codes.items() if not _is_row_number_title(titles[index])}
-    for offered in (plain_codes, codes):
-        if best := languages.among(language, list(offered.values())):
-            return [index for index, code in offered.items() if code == best]
+def _indices_in_language(titles: Sequence[str], language: str) -> list[int]:
+    """Returns the indices of the titles that name a language best. A title such as `id` is the last resort."""
+    all_codes = {index: _title_language(title) or title for index, title in enumerate(titles)}
+    clear_codes = {index: code for index, code in all_codes.items() if not _is_row_number_title(titles[index])}
+    for codes in (clear_codes, all_codes):
+        best_code = LanguageCode(language).best_match(list(codes.values()))
+        if best_code:
+            return [index for index, code in codes.items() if code == best_code]
     return []
 
 
-def _language_of(title: str) -> str | None:
+def _title_language(title: str) -> str | None:
     """Reads a code, or a language's name in any language: `de`, `German words`, `Text (German)` or `Deutsch`."""
-    if code := languages.code_of(title):
-        return code
-    if not _TITLE.fullmatch(title.strip()):
+    code = LanguageCode.from_title(title)
+    if code:
+        return code.text
+    if not _SHORT_PHRASE.fullmatch(title.strip()):
         return None
+
     words = re.findall(r"[^\W_]+", title)
-    named = (languages.named(" ".join(words[start:])) for start in range(len(words)))
-    return languages.named(title) or next(filter(None, named), None)
+    endings = [" ".join(words[start:]) for start in range(len(words))]
+    for name in (title, *endings):
+        code = LanguageCode.from_name(name)
+        if code:
+            return code.text
+    return None

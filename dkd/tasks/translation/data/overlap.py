@@ -1,4 +1,7 @@
-"""Finds the training pairs that share a sentence with a validation or test set, by hashes of their two sides."""
+"""Says what identifies a sentence pair: each of its sides, whatever its case and spacing.
+
+A cache stores the hashes of its training pairs, so that a run on millions of them starts without reading their text.
+"""
 
 import hashlib
 from collections.abc import Iterable
@@ -6,21 +9,33 @@ from pathlib import Path
 
 import numpy as np
 
-from dkd.sdk.data import Record
+from dkd.api import Record
+from dkd.sdk.corpus.overlap import OverlapKeys
 from dkd.tasks.translation.data.batch import SIDES
 
 HASHES = "train_hashes.npy"
 
 
-def hashes(records: Iterable[Record]) -> np.ndarray:
-    """pairs × 2. Case and spacing make no difference."""
-    sentences = (" ".join(record[side].casefold().split()).encode() for record in records for side in SIDES)
-    packed = b"".join(hashlib.blake2b(sentence, digest_size=8).digest() for sentence in sentences)
+def pair_keys(pair: Record) -> OverlapKeys:
+    """Returns a key for each side. A source matches only a source, and a target only a target."""
+    return OverlapKeys([(side, _sentence_hash(pair[side])) for side in SIDES])
+
+
+def hashes(pairs: Iterable[Record]) -> np.ndarray:
+    """Returns the same keys as `pair_keys` in the form that a cache stores: uint64 of shape (pairs, 2)."""
+    packed = b"".join(_sentence_hash(pair[side]) for pair in pairs for side in SIDES)
     return np.frombuffer(packed, "<u8").reshape(-1, len(SIDES))
 
 
-def overlap(assets: Path, training: Iterable[Record], scored: Iterable[Record]) -> np.ndarray:
-    """A cache of version 1 has no hashes, so its text is read."""
-    trained = np.load(assets / HASHES, mmap_mode="r") if (assets / HASHES).exists() else hashes(training)
-    held_out = hashes(scored)
-    return np.flatnonzero(np.isin(trained[:, 0], held_out[:, 0]) | np.isin(trained[:, 1], held_out[:, 1]))
+def find_stored_overlap(hashes_file: Path, scored: Iterable[Record]) -> np.ndarray:
+    """Returns what `find_overlap` would with `pair_keys`, from the stored hashes of the training pairs."""
+    training_hashes = np.load(hashes_file, mmap_mode="r")  # (training pairs, 2)
+    scored_hashes = hashes(scored)  # (scored pairs, 2)
+    has_scored_source = np.isin(training_hashes[:, 0], scored_hashes[:, 0])
+    has_scored_target = np.isin(training_hashes[:, 1], scored_hashes[:, 1])
+    return np.flatnonzero(has_scored_source | has_scored_target)
+
+
+def _sentence_hash(sentence: str) -> bytes:
+    normalized = " ".join(sentence.casefold().split())
+    return hashlib.blake2b(normalized.encode(), digest_size=8).digest()

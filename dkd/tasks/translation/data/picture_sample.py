@@ -8,10 +8,11 @@ import io
 import random
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 from PIL import Image, ImageDraw
 
-from dkd.io.storage import write_new
+from dkd.api import write_new
 
 SIZES = {"train": 600, "val": 90, "test": 120}
 SENSES = {
@@ -19,43 +20,92 @@ SENSES = {
     "crane": ("den Kranich", "den Kran"),
     "seal": ("die Robbe", "das Siegel"),
 }
-_COLOURS = dict(zip(product(SENSES, (0, 1)), ("red", "cyan", "yellow", "blue", "lime", "magenta"), strict=True))
-_WHO = [("A man", "Ein Mann"), ("A woman", "Eine Frau"), ("A child", "Ein Kind")]
-_DOES = [("sees", "sieht"), ("finds", "findet"), ("paints", "malt")]
+"""The two German translations of each ambiguous word."""
+_COLOURS = {"bat": ("red", "cyan"), "crane": ("yellow", "blue"), "seal": ("lime", "magenta")}
+"""The colour that shows each of those senses in a picture."""
+_SUBJECTS = [("A man", "Ein Mann"), ("A woman", "Eine Frau"), ("A child", "Ein Kind")]
+_VERBS = [("sees", "sieht"), ("finds", "findet"), ("paints", "malt")]
+
+
+class _Thing(NamedTuple):
+    name: str
+    word: str
+    sense: int
 
 
 def write(folder: Path) -> list[Path]:
-    """Each thing has two pictures for the bank, and a scored sentence also has its own."""
-    chance, files, captions = random.Random(0), dict[str, bytes](), ["image,caption"]
-    names = ["".join(sounds) for sounds in product(*["bdfgkmprtz", "aiou"] * 3)]
-    names.sort(key=lambda _: chance.random())  # Only `random()` is the same in every version of Python.
-
-    def below(limit: int) -> int:
-        return int(limit * chance.random())
-
-    def picture(name: str, word: str, sense: int, caption: str) -> str:
-        image, file, x, y = Image.new("RGB", (32, 32), "black"), io.BytesIO(), below(12), below(12)
-        ImageDraw.Draw(image).ellipse((x, y, x + 16 + below(5), y + 16 + below(5)), _COLOURS[word, sense])
-        image.save(file, "BMP")
-        files[f"images/{name}.bmp"] = file.getvalue()
-        captions.append(f"{name}.bmp,{caption}")
-        return f"{name}.bmp"
-
+    """Writes the corpus. Each thing has two pictures for the bank, and a scored sentence also has its own."""
+    generator = _Generator()
     for split, size in SIZES.items():
-        lines = {end: list[str]() for end in ("en", "de", "given")}
-        things = [(names.pop(), [*SENSES][number % 3], number // 3 % 2) for number in range(size)]
-        shown = [
-            [picture(f"{name}-{copy}", word, sense, f"This is the {name} {word}.") for copy in (1, 2)]
-            for name, word, sense in things
-        ]
-        for number, (name, word, sense) in enumerate(things):
-            who, does = _WHO[below(3)], _DOES[below(3)]
-            lines["en"].append(f"{who[0]} {does[0]} the {name} {word}.")
-            lines["de"].append(f"{who[1]} {does[1]} {SENSES[word][sense]}.")
-            unrelated = 3 * below(size // 3) + (number + 1 + below(2)) % 3  # A search also finds other things.
-            lines["given"].append("\t".join([shown[number][0], shown[unrelated][1]][:: 1 - 2 * below(2)]))
+        generator.add_split(split, size)
+    generator.add_text("captions.csv", ["image,caption", *generator.caption_rows])
+    return write_new({folder / name: content for name, content in generator.files.items()}, "the sample")
+
+
+class _Generator:
+    """Collects the corpus's files. All of them come from one random stream, so the order of its draws matters."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, bytes] = {}
+        self.caption_rows: list[str] = []
+        self._rng = random.Random(0)
+
+        syllables = [consonant + vowel for consonant, vowel in product("bdfgkmprtz", "aiou")]
+        self._unused_names = ["".join(name) for name in product(syllables, repeat=3)]
+        self._unused_names.sort(key=lambda _: self._rng.random())
+
+    def add_text(self, name: str, lines: list[str]) -> None:
+        self.files[name] = "".join(f"{line}\n" for line in lines).encode()
+
+    def add_split(self, split: str, size: int) -> None:
+        """Adds a split's sentences, their pictures, and the lists of pictures that a search would have given."""
+        words = list(SENSES)
+        things = [_Thing(self._unused_names.pop(), words[index % 3], index // 3 % 2) for index in range(size)]
+
+        bank_pictures = []
+        for thing in things:
+            caption = f"This is the {thing.name} {thing.word}."
+            bank_pictures.append([self._add_picture(f"{thing.name}-{copy}", thing, caption) for copy in (1, 2)])
+
+        english = []
+        german = []
+        search_results = []
+        for index, thing in enumerate(things):
+            english_subject, german_subject = _SUBJECTS[self._below(3)]
+            english_verb, german_verb = _VERBS[self._below(3)]
+            english.append(f"{english_subject} {english_verb} the {thing.name} {thing.word}.")
+            german.append(f"{german_subject} {german_verb} {SENSES[thing.word][thing.sense]}.")
+
+            # A search also finds other things, so each list has a picture for another word, before or after.
+            unrelated_group = self._below(size // 3)
+            unrelated_word = (index + 1 + self._below(2)) % 3
+            pictures = [bank_pictures[index][0], bank_pictures[3 * unrelated_group + unrelated_word][1]]
+            if self._below(2):
+                pictures.reverse()
+            search_results.append("\t".join(pictures))
+
             if split != "train":
-                picture(name, word, sense, lines["en"][-1])
-        files |= {f"{split}.{end}": "".join(f"{line}\n" for line in own).encode() for end, own in lines.items()}
-    files["captions.csv"] = "".join(f"{line}\n" for line in captions).encode()
-    return write_new({folder / name: content for name, content in files.items()}, "the sample")
+                self._add_picture(thing.name, thing, caption=english[-1])
+
+        self.add_text(f"{split}.en", english)
+        self.add_text(f"{split}.de", german)
+        self.add_text(f"{split}.given", search_results)
+
+    def _add_picture(self, stem: str, thing: _Thing, caption: str) -> str:
+        """Draws an ellipse in the colour of the thing's sense, and returns the picture's file name."""
+        left = self._below(12)
+        top = self._below(12)
+        right = left + 16 + self._below(5)
+        bottom = top + 16 + self._below(5)
+        image = Image.new("RGB", (32, 32), "black")
+        ImageDraw.Draw(image).ellipse((left, top, right, bottom), _COLOURS[thing.word][thing.sense])
+
+        content = io.BytesIO()
+        image.save(content, "BMP")
+        name = f"{stem}.bmp"
+        self.files[f"images/{name}"] = content.getvalue()
+        self.caption_rows.append(f"{name},{caption}")
+        return name
+
+    def _below(self, limit: int) -> int:
+        return int(limit * self._rng.random())  # Only `random()` is the same in every version of Python.

@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from dkd.errors import UserError
-from dkd.io.download import Public, Remote, download
-from dkd.io.storage import write_new
+from dkd.api import UserError, write_new
+from dkd.io.download import PublicCorpus, RemoteFile
 from dkd.reporting.progress import log
 
 _MULTI30K = "https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d26b56f3846f66a952536ffed4e401d05a"
@@ -41,46 +40,54 @@ _DESCRIPTIONS_SHA256 = {
     "train.5.de.gz": "dccb0ca6ff25e0b1f0d385f59fb809184e0db89622d88371725e3ec46d43bfc0",
     "train.5.en.gz": "73988689307fe836994eae59735dc840c15da9775455fa76e6ed22606a042a91",
 }
-_SEGMENT = re.compile(rb"<seg [^>]*>(.*)</seg>")
+_SGML_SEGMENT = re.compile(rb"<seg [^>]*>(.*)</seg>")
 
 
-@dataclass(frozen=True)
-class Files(Public):
+@dataclass
+class PlainCorpus(PublicCorpus):
     """A corpus whose published files are ready to read."""
 
-    remotes: list[Remote]
+    remotes: list[RemoteFile]
     size: str
 
     def download(self, folder: Path, mirror: str | None) -> list[Path]:
-        return [download(remote, folder, mirror) for remote in self.remotes]
+        return [remote.download(folder, mirror) for remote in self.remotes]
 
 
 @dataclass(frozen=True)
 class Archive:
-    remote: Remote
+    """A published tar file that holds a parallel text, as plain lines or in WMT's SGML."""
+
+    remote: RemoteFile
     members: dict[str, str]
-    """The member that holds each language."""
+    """The name of the member that holds each language."""
 
     def lines(self, folder: Path, language: str) -> Iterator[bytes]:
+        """Streams one language's sentences from the archive, which has been downloaded into `folder`."""
+        path = folder / self.remote.name
         name = self.members[language]
-        with tarfile.open(folder / self.remote.name) as tar:
+        with tarfile.open(path) as tar:
             member = next((member for member in tar if member.name.removeprefix("./") == name), None)
-            if member is None or (file := tar.extractfile(member)) is None:
-                raise UserError(f"{folder / self.remote.name} has no {name}. Set data.root to a prepared copy.")
-            for line in file:
-                if not name.endswith(".sgm"):
-                    yield line.rstrip(b"\r\n")
-                elif segment := _SEGMENT.match(line):
-                    yield segment[1].strip()
+            file = None if member is None else tar.extractfile(member)
+            if file is None:
+                raise UserError(f"{path} has no {name}. Set data.root to a prepared copy.")
+
+            if name.endswith(".sgm"):
+                segments = (_SGML_SEGMENT.match(line) for line in file)
+                yield from (segment[1].strip() for segment in segments if segment)
+            else:
+                yield from (line.rstrip(b"\r\n") for line in file)
 
 
-@dataclass(frozen=True)
-class Sampled(Public):
+@dataclass
+class SampledCorpus(PublicCorpus):
     """A corpus whose training set is a seeded sample of several archives."""
 
     train: list[Archive]
     evaluated: dict[str, Archive]
+    """The archive of each validation or test split, which is taken whole."""
     pairs: int
+    """The number of training pairs to draw."""
     size: str
 
     def download(self, folder: Path, mirror: str | None) -> list[Path]:
@@ -88,75 +95,89 @@ class Sampled(Public):
         paths = [folder / f"{split}.{language}" for split in ("train", *self.evaluated) for language in languages]
         if all(path.exists() for path in paths):
             return paths
-        archives = folder / "archives"
+
+        archive_folder = folder / "archives"
         for archive in (*self.train, *self.evaluated.values()):
-            download(archive.remote, archives, mirror)
+            archive.remote.download(archive_folder, mirror)
+
         log.info(f"Drawing {self.pairs:,} training pairs")
-        sizes = {language: Counter[str]() for language in languages}
-        texts = [self._draw(archives, language, sizes[language]) for language in languages]
-        if any(size != sizes[languages[0]] for size in sizes.values()):
-            raise UserError(f"The sides of the archives in {archives} differ in length: {sizes}.")
-        texts += [list(a.lines(archives, language)) for a in self.evaluated.values() for language in languages]
-        contents = {path: b"".join(line + b"\n" for line in lines) for path, lines in zip(paths, texts, strict=True)}
+        texts = {}
+        line_counts = {language: Counter[str]() for language in languages}
+        for language in languages:
+            texts[folder / f"train.{language}"] = self._draw(archive_folder, language, line_counts[language])
+        if any(counts != line_counts[languages[0]] for counts in line_counts.values()):
+            raise UserError(f"The sides of the archives in {archive_folder} differ in length: {line_counts}.")
+
+        for split, archive in self.evaluated.items():
+            for language in languages:
+                texts[folder / f"{split}.{language}"] = list(archive.lines(archive_folder, language))
+
+        contents = {path: b"".join(line + b"\n" for line in lines) for path, lines in texts.items()}
         return write_new(contents, "this corpus's")
 
-    def _draw(self, folder: Path, language: str, sizes: Counter[str]) -> list[bytes]:
-        """The lines with the smallest random keys. Both sides draw the same keys, so pairs stay whole."""
-        generator = random.Random(0)
+    def _draw(self, folder: Path, language: str, line_counts: Counter[str]) -> list[bytes]:
+        """Returns the training lines with the smallest random keys, and adds each archive's lines to `line_counts`.
 
-        def keyed() -> Iterator[tuple[float, bytes]]:
+        Both languages draw the same keys, so pairs stay whole.
+        """
+        rng = random.Random(0)
+
+        def lines_with_keys() -> Iterator[tuple[float, bytes]]:
             for archive in self.train:
                 for line in archive.lines(folder, language):
-                    sizes[archive.remote.name] += 1
-                    yield generator.random(), line
+                    line_counts[archive.remote.name] += 1
+                    yield rng.random(), line
 
-        return [line for _, line in heapq.nsmallest(self.pairs, keyed())]
-
-
-def _wmt(url: str, checksum: str, stem: str, english: str = "en", german: str = "de") -> Archive:
-    return Archive(Remote(f"https://{url}", checksum), {"en": stem + english, "de": stem + german})
+        return [line for _, line in heapq.nsmallest(self.pairs, lines_with_keys())]
 
 
-_PAIRS = [Remote(f"{_MULTI30K}/data/task1/raw/{name}", f"sha256:{sha}") for name, sha in _MULTI30K_SHA256.items()]
-_DESCRIPTIONS = [
-    Remote(f"{_MULTI30K}/data/task2/raw/{name}", f"sha256:{sha}", f"descriptions/{name}")
+def _wmt_archive(url: str, checksum: str, stem: str, english: str = "en", german: str = "de") -> Archive:
+    """Describes an archive whose two members are named `stem` and then `english` or `german`."""
+    return Archive(RemoteFile(f"https://{url}", checksum), {"en": stem + english, "de": stem + german})
+
+
+_PAIR_FILES = [
+    RemoteFile(f"{_MULTI30K}/data/task1/raw/{name}", f"sha256:{sha}") for name, sha in _MULTI30K_SHA256.items()
+]
+_DESCRIPTION_FILES = [
+    RemoteFile(f"{_MULTI30K}/data/task2/raw/{name}", f"sha256:{sha}", f"descriptions/{name}")
     for name, sha in _DESCRIPTIONS_SHA256.items()
 ]
-CORPORA: dict[str, Public] = {
-    "multi30k": Files(_PAIRS, size="2 MB"),
-    "multi30k-descriptions": Files(_PAIRS + _DESCRIPTIONS, size="8 MB"),
-    "wmt16": Sampled(
+CORPORA: dict[str, PublicCorpus] = {
+    "multi30k": PlainCorpus(_PAIR_FILES, size="2 MB"),
+    "multi30k-descriptions": PlainCorpus(_PAIR_FILES + _DESCRIPTION_FILES, size="8 MB"),
+    "wmt16": SampledCorpus(
         train=[
-            _wmt(
+            _wmt_archive(
                 "www.statmt.org/wmt13/training-parallel-europarl-v7.tgz",
                 "sha256:0224c7c710c8a063dfd893b0cc0830202d61f4c75c17eb8e31836103d27d96e7",
                 "training/europarl-v7.de-en.",
             ),
-            _wmt(
+            _wmt_archive(
                 "www.statmt.org/wmt13/training-parallel-commoncrawl.tgz",
                 "sha256:c7a74e2ea01ac6c920123108627e35278d4ccb5701e15428ffa34de86fa3a9e5",
                 "commoncrawl.de-en.",
             ),
-            _wmt(
+            _wmt_archive(
                 "data.statmt.org/wmt16/translation-task/training-parallel-nc-v11.tgz",
                 "sha256:cfe8ab047e05043476e498ee765c98e939c7b7d6d294e856344c84476b619d6a",
                 "training-parallel-nc-v11/news-commentary-v11.de-en.",
             ),
         ],
         evaluated={
-            "newstest2014": _wmt(
+            "newstest2014": _wmt_archive(
                 "statmt.org/wmt14/test-full.tgz",
                 "md5:a8cd784e006feb32ac6f3d9ec7eb389a",
                 "test-full/newstest2014-deen-",
-                "src.en.sgm",
-                "ref.de.sgm",
+                english="src.en.sgm",
+                german="ref.de.sgm",
             ),
-            "newstest2016": _wmt(
+            "newstest2016": _wmt_archive(
                 "data.statmt.org/wmt16/translation-task/test.tgz",
                 "md5:3d809cd0c2c86adb2c67034d15c4e446",
                 "test/newstest2016-ende-",
-                "src.en.sgm",
-                "ref.de.sgm",
+                english="src.en.sgm",
+                german="ref.de.sgm",
             ),
         },
         pairs=100_000,

@@ -4,11 +4,13 @@ import random
 from itertools import product
 from pathlib import Path
 
-from dkd.io.storage import write_new
+from dkd.api import write_new
 
 SIZES = {"train": 600, "val": 31, "test": 37}
 
-_WHO = [
+# Each phrase is given in these two languages.
+_LANGUAGES = ("en", "de")
+_SUBJECTS = [
     ("A man", "Ein Mann"),
     ("A woman", "Eine Frau"),
     ("A child", "Ein Kind"),
@@ -17,27 +19,32 @@ _WHO = [
     ("Anna's brother", "Annas Bruder"),
     ("A girl in a T-shirt", "Ein Mädchen im T-Shirt"),
 ]
-_DOES = [("sits", "sitzt"), ("runs", "läuft"), ("sleeps", "schläft"), ("waits", "wartet"), ("plays", "spielt")]
-_HOW = [("", ""), (" quietly", " leise"), (" alone", " allein"), (" again", " wieder")]
-_WHERE = [
+_VERBS = [("sits", "sitzt"), ("runs", "läuft"), ("sleeps", "schläft"), ("waits", "wartet"), ("plays", "spielt")]
+_ADVERBS = [("", ""), (" quietly", " leise"), (" alone", " allein"), (" again", " wieder")]
+_LOCATIONS = [
     ("", ""),
     (" in the park", " im Park"),
     (" on the street", " auf der Straße"),
     (" on the subway", " in der U-Bahn"),
     (' at the "Roma" café', " am Café „Roma“"),
 ]
-_END = [(".", "."), (", and it rains.", ", und es regnet.")]
+_ENDINGS = [(".", "."), (", and it rains.", ", und es regnet.")]
 
 
 def write(folder: Path) -> list[Path]:
-    """No sentence is in two splits. A file with other content is never replaced."""
-    choices = list(product(_WHO, _DOES, _HOW, _WHERE, _END))
-    generator = random.Random(0)
-    choices.sort(key=lambda _: generator.random())  # Only `random()` is the same in every version of Python.
-    texts = {}
+    """Writes the corpus, in which no sentence is in two splits. A file with other content is never replaced."""
+    sentences = list(product(_SUBJECTS, _VERBS, _ADVERBS, _LOCATIONS, _ENDINGS))
+    rng = random.Random(0)
+    sentences.sort(key=lambda _: rng.random())  # Only `random()` is the same in every version of Python.
+
+    files = {}
+    start = 0
     for split, size in SIZES.items():
-        taken, choices = choices[:size], choices[size:]
-        for side, language in enumerate(("en", "de")):
-            lines = ("{} {}{}{}{}\n".format(*(words[side] for words in sentence)) for sentence in taken)
-            texts[folder / f"{split}.{language}"] = "".join(lines).encode()
-    return write_new(texts, "the sample")
+        for side, language in enumerate(_LANGUAGES):
+            lines = []
+            for sentence in sentences[start : start + size]:
+                subject, verb, adverb, location, ending = (phrase[side] for phrase in sentence)
+                lines.append(f"{subject} {verb}{adverb}{location}{ending}\n")
+            files[folder / f"{split}.{language}"] = "".join(lines).encode()
+        start += size
+    return write_new(files, "the sample")

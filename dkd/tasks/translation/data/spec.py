@@ -1,67 +1,75 @@
-"""A parallel corpus as a task's data."""
+"""The translation task's `DataSpec`: a parallel corpus that is the user's own, public or generated."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dkd.errors import UserError
-from dkd.io.digests import Source
-from dkd.io.download import DownloadError, get_corpus
-from dkd.io.locks import locked_if_writable
-from dkd.sdk.data import DataSpec, Record, Splits
-from dkd.sdk.teacher import Assets
+from dkd.api import Assets, DataSpec, Record, Source, Splits, UserError, locked
+from dkd.io.download import DownloadError
 from dkd.tasks.translation.columns import pairs_name
-from dkd.tasks.translation.data import overlap, picture_sample, public, sample
+from dkd.tasks.translation.data import picture_sample, public, sample
 from dkd.tasks.translation.data.corpus import VALIDATION, Corpus
-from dkd.tasks.translation.recipe import TranslationRecipe
+from dkd.tasks.translation.data.overlap import HASHES, find_stored_overlap, pair_keys
+from dkd.tasks.translation.recipe import TranslationDataConfig, TranslationRecipe
 
-_SAMPLES = {"sample": sample.write, "sample-pictures": picture_sample.write}
+_SAMPLE_WRITERS = {"sample": sample.write, "sample-pictures": picture_sample.write}
 
 
 class TranslationData(DataSpec):
+    """Reads the pairs of each split, and knows every text file that the recipe needs."""
+
     def __init__(self, recipe: TranslationRecipe) -> None:
-        self.task, self.keys = recipe.task, recipe.data
-        keys = self.keys
-        self.splits, self.languages = Splits(keys.train, keys.validation, tuple(keys.test)), (keys.source, keys.target)
-        self._files = [(split, side) for split in (*keys.real, *self.splits.evaluated) for side in self.languages]
-        if recipe.generates:
-            self._files += [(name, keys.source) for name in keys.monolingual]
-            self._files += [(name, keys.target) for name in keys.back_translate]
-        if keys.root:
-            root, remedy = keys.root, "Check data.root and the names of the splits."
-        else:
-            root = Path("data", "sample/translation" if keys.corpus == "sample" else str(keys.corpus)).resolve()
-            remedy = "Run `dkd fetch RECIPE`, or set data.root to your copy."
-        holdout = keys.holdout if keys.root and keys.validation == VALIDATION else 0
-        self.corpus = Corpus(root, *self.languages, remedy, keys.columns, keys.train, keys.max_pairs, holdout)
+        config = recipe.data
+        self.task = recipe.task
+        self.config = config
+        self.languages = (config.source, config.target)
+        self.corpus = _make_corpus(config)
         self.pairs_column = pairs_name(recipe)
+
+        contains_validation = False
+        with suppress(OSError):  # A run can be reviewed by someone who may not read its corpus.
+            contains_validation = self.corpus.is_held_out(config.validation) and self.corpus.has_files(config.train)
+        self.splits = Splits(config.train, config.validation, tuple(config.test), contains_validation)
+        if config.exclude_overlap:
+            self.overlap_keys = pair_keys
+
+        self._parallel_splits = [*config.real, *self.splits.evaluated]
+        self._texts = [(split, language) for split in self._parallel_splits for language in self.languages]
+        """The name and the language of every text that the recipe reads."""
+        if recipe.generates:
+            self._texts += [(name, config.source) for name in config.monolingual]
+            self._texts += [(name, config.target) for name in config.back_translate]
 
     def read(self, split: str) -> Iterator[Record]:
         return self.corpus.pairs(split)
 
     def files(self) -> list[Path]:
-        return [self.corpus.file(*file) for file in self._files]
+        return [self.corpus.file(name, language) for name, language in self._texts]
 
     def check_columns(self) -> None:
-        for split in (*self.keys.real, *self.splits.evaluated):
-            if not self.corpus.is_held_out(split) and all(self.corpus.find(split, side) for side in self.languages):
+        for split in self._parallel_splits:
+            if self.corpus.is_held_out(split):
+                continue
+            if all(self.corpus.find(split, language) for language in self.languages):
                 next(self.read(split), None)
 
     def check_pairs(self) -> None:
-        """Read every file of pairs, so that a fault in one is found before the teacher's work."""
+        """Reads every file of pairs, so that a fault in one is found before the teacher's work."""
         self.check_evaluated()
-        deque(chain.from_iterable(map(self.read, self.keys.real)), maxlen=0)
+        for split in self.config.real:
+            for _ in self.read(split):
+                pass
 
     def fetch(self) -> None:
-        name = self.keys.corpus
         self._write_sample()
-        if self._lacks_own_corpus() and name in public.CORPORA:
+
+        name = self.config.corpus
+        if name in public.CORPORA and self._is_named_corpus_missing():
             try:
-                get_corpus(name, public.CORPORA[name], self.corpus.root)
+                public.CORPORA[name].fetch(name, self.corpus.root)
             except DownloadError as error:
                 raise UserError(
                     f"{error}\nIf you have a copy of {name}, add data.root=DIR (with make: "
@@ -69,34 +77,62 @@ class TranslationData(DataSpec):
                 ) from None
         self.files()
 
-    def _lacks_own_corpus(self) -> bool:
-        return self.keys.root is None and not all(self.corpus.find(*file) for file in self._files)
+    def _is_named_corpus_missing(self) -> bool:
+        """Returns whether the recipe leaves its corpus to dkd, by `data.corpus`, and some file of it is missing."""
+        if self.config.root is not None:
+            return False
+        return not all(self.corpus.find(name, language) for name, language in self._texts)
 
     def _write_sample(self) -> None:
-        """It needs no network, so whichever stage comes first may write it."""
-        if self._lacks_own_corpus() and self.keys.corpus in _SAMPLES:
-            with locked_if_writable(self.corpus.root, wait=True):
-                _SAMPLES[self.keys.corpus](self.corpus.root)
+        """Generates a missing sample corpus. That needs no network, so whichever stage comes first may do it."""
+        if self.config.corpus in _SAMPLE_WRITERS and self._is_named_corpus_missing():
+            write = _SAMPLE_WRITERS[self.config.corpus]
+            with locked(self.corpus.root, wait=True):
+                write(self.corpus.root)
 
     def settings(self) -> dict[str, Any]:
-        return {"task": self.task, "data.source": self.keys.source, "data.target": self.keys.target}
+        return {"task": self.task, "data.source": self.config.source, "data.target": self.config.target}
 
     def sources(self, split: str, *, required: bool) -> dict[str, Source]:
         return {f"{split}.{language}": self.source(split, language, required=required) for language in self.languages}
 
     def source(self, split: str, language: str, *, required: bool) -> Source:
+        """Returns the digest of one text. Unless it is `required`, a machine with no file of the corpus has none."""
         if required:
             self._write_sample()
-        is_here = required or any(self.corpus.find(*file) for file in self._files)
-        return Source(self.corpus.digest(split, language) if is_here else None)
-
-    def is_drawn_from_training(self, split: str) -> bool:
-        return self.corpus.is_held_out(split) and self.corpus.find(self.keys.train, self.keys.source) is not None
+        elif not any(self.corpus.find(*text) for text in self._texts):
+            return Source(None)
+        return Source(self.corpus.digest(split, language))
 
     def overlap(self, assets: Assets, training: Iterable[Record], scored: Iterable[Record]) -> np.ndarray:
-        """It also keeps the pairs that are held out for validation out of the batches."""
-        if not self.keys.exclude_overlap:
-            if self.is_drawn_from_training(self.keys.validation):
-                raise UserError("With data.exclude_overlap=false, validation needs a file of its own. Add one.")
-            return super().overlap(assets, training, scored)
-        return overlap.overlap(assets[self.pairs_column], training, scored)
+        """Finds the overlap from the cache's stored hashes. It includes the pairs that are held out for validation."""
+        if self.splits.train_contains_validation and not self.config.exclude_overlap:
+            raise UserError("With data.exclude_overlap=false, validation needs a file of its own. Add one.")
+
+        hashes_file = assets[self.pairs_column] / HASHES
+        if self.config.exclude_overlap and hashes_file.exists():  # A cache of version 1 has no hashes.
+            return find_stored_overlap(hashes_file, scored)
+        return super().overlap(assets, training, scored)
+
+
+def _make_corpus(config: TranslationDataConfig) -> Corpus:
+    """Locates the corpus: the user's own in `data.root`, or else the named one under `data/`."""
+    if config.root:
+        root = config.root
+        remedy = "Check data.root and the names of the splits."
+    else:
+        folder_name = "sample/translation" if config.corpus == "sample" else str(config.corpus)
+        root = Path("data", folder_name).resolve()
+        remedy = "Run `dkd fetch RECIPE`, or set data.root to your copy."
+
+    can_hold_out = config.root is not None and config.validation == VALIDATION
+    return Corpus(
+        root,
+        config.source,
+        config.target,
+        remedy,
+        columns=config.columns,
+        train=config.train,
+        max_pairs=config.max_pairs,
+        holdout=config.holdout if can_hold_out else 0,
+    )

@@ -1,128 +1,131 @@
-"""Sentence pairs from a table: TSV, CSV, JSON, JSONL or Parquet."""
+"""Reads sentence pairs from two columns of a TSV, CSV, JSON, JSONL or Parquet file."""
 
-import csv
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
-from dkd.errors import UserError
+from dkd.api import UserError, read_table
 from dkd.io.delimited import DelimitedFile
-from dkd.io.lines import any_lines
-from dkd.io.rows import read_table, suffix
-from dkd.tasks.translation.data.headers import Wanted
+from dkd.io.tables import file_format
+from dkd.tasks.translation.data.headers import ColumnChooser, ColumnIndices
 
 Pair = tuple[str, str]
-_Row = tuple[list[str], str]
-_Note = Callable[[Sequence[str]], object]
-_ROWS_THAT_SHOW_THE_FORM = 200
-_PAIRS_THAT_SHOW_IDS = 20
+"""A source sentence and its target."""
+_LocatedCells = tuple[list[str], str]
+_MAX_CAPTION_ROWS = 200
+_PAIRS_TO_CHECK_FOR_IDS = 20
 _ID = re.compile(r"\d+\.|(?=.*\d)[\w.:/#-]*\w", re.ASCII)
-"""A number, or one word in ASCII with a digit in it."""
+"""This matches a number, or one word in ASCII with a digit in it."""
 
 
-def table_pairs(path: Path, wanted: Wanted, note_columns: _Note = lambda _: None) -> Iterator[Pair]:
-    """It calls `note_columns` with a description of the two columns that it reads."""
-    if suffix(path) in (".tsv", ".csv"):
-        pairs = _from_cells(path, wanted, note_columns)
-    else:
-        pairs = _from_rows(read_table(path, "pair"), wanted, note_columns)
+class PairTable:
+    """A table of sentence pairs. Unlike other tables, a CSV or TSV file of two columns needs no header."""
 
-    first_pairs = list(islice(pairs, _PAIRS_THAT_SHOW_IDS))
-    if first_pairs and not wanted.columns:
-        _refuse_ids(path, first_pairs, wanted)
-    yield from chain(first_pairs, pairs)
+    def __init__(self, path: Path, chooser: ColumnChooser) -> None:
+        self.path = path
+        self.chooser = chooser
+        self.column_labels: list[str] = []
+        """How a message calls the source and the target column. It is filled once `pairs` has begun to read."""
 
+    def pairs(self) -> Iterator[Pair]:
+        """Streams the table's pairs."""
+        is_delimited = file_format(self.path) in (".tsv", ".csv")
+        pairs = self._delimited_pairs() if is_delimited else self._object_pairs()
 
-def _refuse_ids(path: Path, pairs: list[Pair], wanted: Wanted) -> None:
-    """A title such as `id`, `no` or `sr` is also a language's code."""
-    for side, language in enumerate((wanted.source, wanted.target)):
-        if all(_ID.fullmatch(pair[side].strip()) and pair[0] != pair[1] for pair in pairs):
-            raise UserError(
-                f"{path}: the column for {language} has {pairs[0][side].strip()!r} and the like, so it numbers the "
-                "rows. Check data.source and data.target, or set data.columns.source and data.columns.target."
-            )
+        first_pairs = list(islice(pairs, _PAIRS_TO_CHECK_FOR_IDS))
+        if first_pairs and not self.chooser.user_columns:
+            self._refuse_column_of_ids(first_pairs)
+        yield from chain(first_pairs, pairs)
 
+    def _refuse_column_of_ids(self, pairs: list[Pair]) -> None:
+        """Refuses a column that numbers the rows, which is chosen if its title (`id`, `sr`) is a language's code."""
+        if any(source == target for source, target in pairs):
+            return
 
-def _from_cells(path: Path, wanted: Wanted, note_columns: _Note) -> Iterator[Pair]:
-    delimiter = _delimiter(path)
-    rows = _without_titles(DelimitedFile(path).rows(), wanted)
-    if not (first := next(rows, None)):
-        raise UserError(f"{path} is empty. Give it a pair a row.")
+        for side, language in enumerate((self.chooser.source, self.chooser.target)):
+            cells = [pair[side].strip() for pair in pairs]
+            if all(_ID.fullmatch(cell) for cell in cells):
+                raise UserError(
+                    f"{self.path}: the column for {language} has {cells[0]!r} and the like, so it numbers the "
+                    "rows. Check data.source and data.target, or set data.columns.source and data.columns.target."
+                )
 
-    titles, place = first
-    width = len(titles)
-    while width > 2 and not titles[width - 1].strip():  # A spreadsheet may add empty columns.
-        width -= 1
+    def _delimited_pairs(self) -> Iterator[Pair]:
+        file = DelimitedFile(self.path)
+        rows = self._without_captions(file.rows())
+        first_row = next(rows, None)
+        if first_row is None:
+            raise UserError(f"{self.path} is empty. Give it a pair a row.")
 
-    indices, has_header = _columns(titles[:width], wanted, place)
-    note_columns([repr(titles[index]) if has_header else f"number {index + 1}" for index in indices])
+        first_cells, location = first_row
+        width = len(first_cells)
+        while width > 2 and not first_cells[width - 1].strip():  # A spreadsheet may add empty columns.
+            width -= 1
 
-    for cells, place in rows if has_header else chain([first], rows):
-        if len(cells) <= max(indices) or any(cell.strip() for cell in cells[width:]):
-            raise UserError(
-                f"{place} has {len(cells)} cells, and the first row {width}. Remove any {delimiter!r} or line break "
-                "inside a sentence, or put that cell in quotes."
-            )
-        yield cells[indices[0]], cells[indices[1]]
+        columns, has_header = self._choose_columns(first_cells[:width], location)
+        if has_header:
+            self.column_labels = [repr(first_cells[index]) for index in columns]
+        else:
+            self.column_labels = [f"number {index + 1}" for index in columns]
+            rows = chain([first_row], rows)
 
+        last_index = max(columns)
+        for cells, location in rows:
+            if len(cells) <= last_index or any(cell.strip() for cell in cells[width:]):
+                raise UserError(
+                    f"{location} has {len(cells)} cells, and the first row {width}. Remove any {file.delimiter!r} or "
+                    "line break inside a sentence, or put that cell in quotes."
+                )
+            yield cells[columns.source], cells[columns.target]
 
-def _columns(titles: list[str], wanted: Wanted, place: str) -> tuple[Sequence[int], bool]:
-    """Returns the indices of the source and the target, and whether this first row is a header."""
-    given = [wanted.columns.get(role, "") for role in ("source", "target")]
-    numbers = [int(number) - 1 for number in given if number.isdecimal()]
-    if len(numbers) == 2 and all(0 <= number < len(titles) for number in numbers):
-        return numbers, all(wanted.may_be_title(titles[number]) for number in numbers)
+    def _choose_columns(self, first_cells: list[str], location: str) -> tuple[ColumnIndices, bool]:
+        """Returns the two columns to read, and whether the first row is a header."""
+        chooser = self.chooser
+        columns = chooser.by_number(len(first_cells))
+        if columns:
+            return columns, all(chooser.may_be_title(first_cells[index]) for index in columns)
 
-    if named := wanted.among(titles, place):
-        return named, True
-    if len(titles) == 2 and not wanted.columns and not wanted.may_be_header(titles):
-        return (0, 1), False
-    raise wanted.refuse(place, titles)
+        columns = chooser.by_title(first_cells, location)
+        if columns:
+            return columns, True
 
+        if len(first_cells) == 2 and not chooser.user_columns and not chooser.may_be_header(first_cells):
+            return ColumnIndices(source=0, target=1), False
+        raise chooser.no_columns_error(first_cells, location)
 
-def _without_titles(rows: Iterator[_Row], wanted: Wanted) -> Iterator[_Row]:
-    """Rows of one cell above a header are titles or comments. With no header, they are pairs with an empty side."""
-    above: list[_Row] = []
-    for row in islice(rows, _ROWS_THAT_SHOW_THE_FORM):
-        cells, place = row
-        if sum(bool(cell.strip()) for cell in cells) > 1:
-            is_header = bool(above) and (wanted.among(cells, place) or wanted.may_be_header(cells))
-            return chain([] if is_header else above, [row], rows)
-        above.append(row)
-    return chain(above, rows)
+    def _without_captions(self, rows: Iterator[_LocatedCells]) -> Iterator[_LocatedCells]:
+        """Drops the rows of one cell above a header. With no header below them, they are pairs with an empty side."""
+        leading_rows: list[_LocatedCells] = []
+        for row in islice(rows, _MAX_CAPTION_ROWS):
+            cells, location = row
+            filled_count = sum(1 for cell in cells if cell.strip())
+            if filled_count <= 1:
+                leading_rows.append(row)
+                continue
 
+            if leading_rows and (self.chooser.by_title(cells, location) or self.chooser.may_be_header(cells)):
+                return chain([row], rows)
+            return chain(leading_rows, [row], rows)
+        return chain(leading_rows, rows)
 
-def _delimiter(path: Path) -> str:
-    """Sentences are full of commas, so it is the one that gives the first rows the same number of cells."""
-    lines = [f"{line}\n" for line in islice(any_lines(path), _ROWS_THAT_SHOW_THE_FORM)]
-    if suffix(path) == ".tsv" and any("\t" in line for line in lines):
-        return "\t"
+    def _object_pairs(self) -> Iterator[Pair]:
+        """Streams a JSON, JSONL or Parquet file, whose first row shows which keys to read."""
+        keys: list[str] = []
+        for row, location in read_table(self.path, "pair"):
+            is_nested = isinstance(row.get("translation"), dict)  # Hugging Face's data sets have this layout.
+            cells = row["translation"] if is_nested else row
+            if not keys:
+                keys = self._choose_keys(list(cells), location)
+                self.column_labels = [repr(key) for key in keys]
 
-    def regular_rows(delimiter: str) -> int:
-        try:
-            widths = [len(cells) for cells in csv.reader(lines, delimiter=delimiter) if "".join(cells).strip()]
-        except csv.Error:
-            return 0
-        return max(Counter(width for width in widths if width > 1).values(), default=0)
+            source, target = ["" if cells.get(key) is None else cells[key] for key in keys]
+            if not (isinstance(source, str) and isinstance(target, str)):
+                raise UserError(f"{location}: {keys[0]} and {keys[1]} should both be text.")
+            yield source, target
 
-    return max("\t;,", key=regular_rows)
-
-
-def _from_rows(rows: Iterator[tuple[dict[str, Any], str]], wanted: Wanted, note_columns: _Note) -> Iterator[Pair]:
-    keys: list[str] = []
-    for whole, place in rows:
-        row = whole["translation"] if isinstance(whole.get("translation"), dict) else whole
-        if not keys:
-            titles = list(row)
-            if not (indices := wanted.among(titles, place)):
-                raise wanted.refuse(place, titles)
-            keys = [titles[index] for index in indices]
-            note_columns(list(map(repr, keys)))
-
-        source, target = ("" if row.get(key) is None else row[key] for key in keys)
-        if not (isinstance(source, str) and isinstance(target, str)):
-            raise UserError(f"{place}: {keys[0]} and {keys[1]} should both be text.")
-        yield source, target
+    def _choose_keys(self, titles: list[str], location: str) -> list[str]:
+        columns = self.chooser.by_title(titles, location)
+        if columns is None:
+            raise self.chooser.no_columns_error(titles, location)
+        return [titles[columns.source], titles[columns.target]]

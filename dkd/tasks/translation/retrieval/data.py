@@ -70,15 +70,15 @@ class RetrievalData(TranslationData):
 
     def digest(self) -> str | None:
         """Of the captions, the lists and the sentences, if they are on this machine."""
-        sentences = [self.source(split, self.keys.source, required=False).digest for split in self._all_splits]
+        sentences = [self.source(split, self.config.source, required=False).digest for split in self._all_splits]
         if not (all(sentences) and all(path.exists() for path in self._bank_files())):
             return None
         return digests.of_values([sentences, [[path.name, digests.remembered(path)] for path in self._bank_files()]])
 
     def _lists(self, pattern: str, split: str) -> list[list[str]]:
-        lines = sum(1 for _ in self.corpus.lines(split, self.keys.source))
+        lines = sum(1 for _ in self.corpus.lines(split, self.config.source))
         lists = read_image_lists(self._path(pattern, split), lines)
-        return lists[: self.keys.max_pairs] if split == self.splits.train else lists
+        return lists[: self.config.max_pairs] if split == self.splits.train else lists
 
     def own_images(self, split: str) -> list[list[str]]:
         """Empty where the split does not list them."""

@@ -1,270 +1,398 @@
-"""A recipe's questions: their files, their division into splits by image, and their translations."""
+"""A recipe's questions: their files, their division into splits, and their translations."""
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 
-from dkd.errors import UserError
+from dkd.api import Source, UserError, digest
 from dkd.images.names import ImageNames, image_id
-from dkd.io import digests
-from dkd.io.digests import Source
-from dkd.io.lines import files_named
-from dkd.io.paths import expanded
+from dkd.io.digests import cached_digest
 from dkd.reporting.progress import counted, log
-from dkd.tasks.vqa.data.questions.answers import best_answers, commonest, read_answers, usual_spellings
+from dkd.sdk.corpus.folder import CorpusFolder
+from dkd.sdk.corpus.holdout import Holdout
+from dkd.sdk.corpus.overlap import OverlapKeys, find_overlap
+from dkd.tasks.vqa.data.questions.answers import commonest, count_best_answers, read_answers, usual_spellings
 from dkd.tasks.vqa.data.questions.column_names import ColumnNames
-from dkd.tasks.vqa.data.questions.languages import is_same
-from dkd.tasks.vqa.data.questions.layouts import columns_with_no_answers, refuse_missing_columns
-from dkd.tasks.vqa.data.questions.reader import Question, by_id, read_questions, translations, with_annotations
+from dkd.tasks.vqa.data.questions.languages import ENGLISH, is_same_language
+from dkd.tasks.vqa.data.questions.layouts import columns_if_unanswered, refuse_missing_columns
+from dkd.tasks.vqa.data.questions.reader import Question, by_id, read_questions, read_split_questions, translations
 from dkd.tasks.vqa.metrics.accuracy import Gold, gold_from, normalize
-from dkd.tasks.vqa.recipe import ENGLISH, TRAIN, VALIDATION, VqaDataConfig
+from dkd.tasks.vqa.recipe import TRAIN, VALIDATION, VqaDataConfig
 
-Images = dict[str, list[Question]]
+QuestionsByImage = dict[str, list[Question]]
+"""A split's questions, by their image's key."""
 Sides = tuple[Path | None, Path | None]
-"""A language's files for training and for the test."""
-_SHARE_WORTH_A_WARNING = 0.2
+"""A language's two files: one for training and validation, and one for the test."""
+_LEFT_OUT_SHARE_TO_WARN_OF = 0.2
 
 
 @dataclass
 class Corpus:
+    """Finds and reads a recipe's question files.
+
+    The files of `data.train`, `data.validation` and `data.test` are called English here, though rows in them may be in
+    other languages. Any other file holds one language's translations, by id.
+    """
+
     data: VqaDataConfig
 
     @property
     def root(self) -> Path:
-        own = "sample/vqa" if self.data.corpus == "sample" else str(self.data.corpus)
-        return self.data.root or Path("data", own).resolve()
+        """The user's `data.root`, or else the named corpus's folder under `data/`."""
+        if self.data.root:
+            return self.data.root
+        folder_name = "sample/vqa" if self.data.corpus == "sample" else str(self.data.corpus)
+        return Path("data", folder_name).resolve()
+
+    @property
+    def _folder(self) -> CorpusFolder:
+        remedy = "Check data.root and its name." if self.data.root else "Run `dkd fetch RECIPE`, or set data.root."
+        return CorpusFolder(self.root, remedy)
 
     def find(self, name: str) -> Path | None:
-        paths = (self.root / expanded(name + suffix) for suffix in ("", ".gz"))
-        exact = (path for path in paths if path.exists())
-        return next(exact, None) or next(iter(files_named(self.root, [str(expanded(name))])), None)
+        """Returns the file or folder that the recipe names so, compressed or not, or None if it is missing."""
+        return self._folder.find_file(name)
 
     def file(self, name: str) -> Path:
-        if path := self.find(name):
-            return path
-        remedy = "Check data.root and its name." if self.data.root else "Run `dkd fetch RECIPE`, or set data.root."
-        raise UserError(f"{self.root / name} does not exist, gzipped or not. {remedy}")
+        """Returns the file or folder that the recipe names so, and refuses one that is missing."""
+        return self._folder.file(name)
 
-    def english_files(self) -> dict[str, list[str]]:
-        data = self.data
-        splits = {"data.train": data.train, "data.test": data.test, "data.validation": data.validation}
-        return splits | {"data.holdout_from": _some(data.holdout_from)}
+    def _find_all(self, names: Iterable[str]) -> list[Path]:
+        return [path for path in map(self.find, names) if path]
+
+    def is_here(self) -> bool:
+        """Returns whether this machine has any of the training or test files."""
+        return any(self.find(name) for name in (*self.data.train, *self.data.test))
+
+    def _english_names(self) -> dict[str, list[str]]:
+        """Returns the names of each split's files, by their recipe key."""
+        return {"data.train": self.data.train, "data.test": self.data.test, "data.validation": self.data.validation}
 
     def check_columns(self, *, needs_answers: bool) -> None:
-        files = {key: list(filter(None, map(self.find, names))) for key, names in self.english_files().items()}
-        whole = [key for key, names in self.english_files().items() if len(files[key]) == len(names)]
-        splits = {key: files[key] for key in whole if key != "data.holdout_from"}
-        refuse_missing_columns(splits, self.data.columns, ["data.train", "data.validation"] if needs_answers else [])
-        if present := columns_with_no_answers(splits.get("data.train", []), self.data.columns):
+        """Refuses files that lack a column. A split with an absent file is not checked."""
+        files = {}
+        for key, names in self._english_names().items():
+            paths = self._find_all(names)
+            if len(paths) == len(names):
+                files[key] = paths
+
+        splits_with_answers = ["data.train", "data.validation"] if needs_answers else []
+        refuse_missing_columns(files, self.data.columns, splits_with_answers)
+
+        file_columns = columns_if_unanswered(files.get("data.train", []), self.data.columns)
+        if file_columns:
             log.warning(
-                f"{splits['data.train'][0]} has no answers, so the student learns from the teacher alone. If one of "
-                f"its columns ({', '.join(present)}) holds them, set data.columns.answer=NAME."
+                f"{files['data.train'][0]} has no answers, so the student learns from the teacher alone. If one of "
+                f"its columns ({', '.join(file_columns)}) holds them, set data.columns.answer=NAME."
             )
 
     def digest(self, paths: Iterable[Path], *, with_languages: bool = False) -> str:
-        """Of what the files say, so that their format, compression and line ends make no difference."""
+        """Returns the digest of what the files say. Their format, compression and line ends make no difference."""
         columns = self.data.columns
         kind = f"questions as they are, in the columns {sorted(columns.items())}, with languages: {with_languages}"
-        each = ((path, partial(_of_questions, path, columns, with_languages)) for path in paths)
-        return digests.of_values(digests.remembered_for([path], kind, compute) for path, compute in each)
-
-    def has_rows_in(self, language: str) -> tuple[bool, bool]:
-        """Whether the files of `data.train`, and those of `data.test`, have questions in it."""
-        kind = f"languages in the columns {sorted(self.data.columns.items())}"
-
-        def has(names: list[str]) -> bool:
-            each = (
-                (path, partial(_languages_in, path, self.data.columns)) for path in filter(None, map(self.find, names))
-            )
-            found = (one for path, compute in each for one in json.loads(digests.remembered_for([path], kind, compute)))
-            return any(is_same(one, language) for one in found)
-
-        return has(self.data.train), has(self.data.test)
-
-    def is_here(self) -> bool:
-        return any(self.find(name) for name in (*self.data.train, *self.data.test))
+        file_digests = []
+        for path in paths:
+            compute = partial(_digest_questions, path, columns, with_languages)
+            file_digests.append(cached_digest([path], kind, compute))
+        return digest(file_digests)
 
     def english_sources(self, *, required: bool) -> dict[str, Source]:
-        is_here, files = required or self.is_here(), self.english_files().items()
-        digest = partial(self.digest, with_languages=True)
-        return {key: Source(digest(map(self.file, names)) if is_here else None) for key, names in files if names}
+        """Returns the English files' part in a fingerprint, by their recipe key."""
+        names_by_key = self._english_names()
+        if self.data.holdout_from:
+            names_by_key["data.holdout_from"] = [self.data.holdout_from]
+
+        keys = [key for key, names in names_by_key.items() if names]
+        if not required and not self.is_here():
+            return dict.fromkeys(keys, Source(None))
+        return {key: Source(self.digest(map(self.file, names_by_key[key]), with_languages=True)) for key in keys}
+
+    def has_rows_in(self, language: str) -> tuple[bool, bool]:
+        """Returns whether the files of `data.train`, and those of `data.test`, have questions in a language."""
+        return self._has_language(self.data.train, language), self._has_language(self.data.test, language)
+
+    def _has_language(self, names: list[str], language: str) -> bool:
+        kind = f"languages in the columns {sorted(self.data.columns.items())}"
+        for path in self._find_all(names):
+            compute = partial(_languages_as_json, path, self.data.columns)
+            row_languages = json.loads(cached_digest([path], kind, compute))
+            if any(is_same_language(row_language, language) for row_language in row_languages):
+                return True
+        return False
 
     def names(self, language: str) -> list[str]:
-        """Of its files for training and for the test."""
+        """Returns the names that the recipe gives a language's translations for training and for the test."""
         patterns = (self.data.train_translations, self.data.test_translations)
         return [pattern.replace("{language}", language) for pattern in patterns]
 
     def found(self, language: str) -> Sides:
-        train, test = map(self.find, self.names(language))
-        return train, test if self.data.test else None
+        """Returns a language's files of translations, with None for one that is missing or that has no split."""
+        train_name, test_name = self.names(language)
+        test_path = self.find(test_name) if self.data.test else None
+        return self.find(train_name), test_path
 
     def translation_files(self, language: str) -> Sides:
-        """A language that is not trained on needs only one of them."""
-        train, test = self.found(language)
+        """Returns a language's files of translations, and refuses a language that has no questions where it needs any.
+
+        A language that is trained on needs training questions. For any other, those of the test will also do.
+        """
+        train_path, test_path = self.found(language)
         is_trained = language in self.data.languages
-        if train or (test and not is_trained):
-            return train, test
-        in_train, in_test = self.has_rows_in(language)
-        if in_train or (in_test and not is_trained):
-            return train, test
-        lacks_test = bool(self.data.test) and not is_trained
+        if train_path or (test_path and not is_trained):
+            return train_path, test_path
+
+        has_train_rows, has_test_rows = self.has_rows_in(language)
+        if has_train_rows or (has_test_rows and not is_trained):
+            return train_path, test_path
+
+        train_name, test_name = self.names(language)
+        if self.data.test and not is_trained:
+            name = test_name
+            key = "data.test_translations"
+        else:
+            name = train_name
+            key = "data.train_translations"
         hint = " List a language that is only tested in data.zero_shot." if is_trained else ""
         raise UserError(
-            f"{self.root / self.names(language)[lacks_test]} does not exist, gzipped or not. Put the questions in "
-            f"{language} there, set data.{'test' if lacks_test else 'train'}_translations, or have `dkd cache` make "
-            f"them with a translate.model.{hint}"
+            f"{self.root / name} does not exist, compressed or not. Put the questions in {language} there, set {key}, "
+            f"or have `dkd cache` make them with a translate.model.{hint}"
         )
 
-    def counts(self, language: str) -> dict[str, int]:
-        """Of what was unusual when its files were made."""
-        return {}
-
-    def translation_source(self, language: str, *, required: bool) -> Source:
-        if not (required or self.is_here()):
-            return Source(None)
-        files = [*self.translation_files(language), *_some(self._validation_translations(language))]
-        return Source(digests.of_values(self.digest(_some(path)) for path in files))
-
-    def _validation_translations(self, language: str) -> Path | None:
+    def validation_translations(self, language: str) -> Path | None:
+        """Returns the file that translates the user's own validation questions, if there is one."""
         pattern = self.data.validation_translations
         return self.find(pattern.replace("{language}", language)) if pattern else None
 
+    _validation_translations = validation_translations  # TEMPORARY: until generated.py has moved.
+
+    @property
+    def _train(self) -> dict[str, Question]:  # TEMPORARY: until generated.py has moved.
+        return self.training_questions
+
+    def counts(self, language: str) -> dict[str, int]:
+        """Returns counts of what was unusual when a language's files were generated. A user's own files have none."""
+        return {}
+
+    def translation_source(self, language: str, *, required: bool) -> Source:
+        """Returns a language's part in a fingerprint."""
+        if not required and not self.is_here():
+            return Source(None)
+
+        paths = list(self.translation_files(language))
+        validation_path = self.validation_translations(language)
+        if validation_path:
+            paths.append(validation_path)
+        file_digests = [self.digest([path] if path else []) for path in paths]
+        return Source(digest(file_digests))
+
+    def texts(self, language: str, split: str) -> dict[str, str]:
+        """Returns a language's text of each question of the split that it has, by key.
+
+        Other splits' questions may be among them, and a text may be empty.
+        """
+        is_test = split == self.data.test_name
+        questions = self._test_questions if is_test else self.training_questions
+        texts_in_rows = _texts_in_language(questions.values(), language)
+        if language == ENGLISH:
+            return texts_in_rows
+
+        train_path, test_path = self.translation_files(language)
+        paths = [test_path] if is_test else [train_path, self.validation_translations(language)]
+        recipe_key = "data.test" if is_test else "data.train"
+        texts = {}
+        for path in filter(None, paths):
+            for key, translation in translations(path, questions, recipe_key, self.data.columns).items():
+                texts[key] = translation.text or ""
+        return texts | texts_in_rows
+
     def _read(self, names: list[str], *, is_test: bool) -> dict[str, Question]:
-        """Of a file that marks its own test questions, only the wanted kind."""
-        questions = list(with_annotations(map(self.file, names), self.data.columns).values())
-        for language, number in Counter(one.language for one in questions if not one.is_english).items():
-            if not any(is_same(language, one) for one in self.data.scored):
-                log.warning(f"{names[0]} has {counted(number, 'questions')} in {language}, which data.languages lacks.")
-        if len({question.is_test for question in questions}) > 1:
-            questions = [question for question in questions if question.is_test == is_test]
-        return {question.key: question for question in questions}
+        """Reads a split's files. From files that mark their own test questions, it takes only the split's kind."""
+        questions = read_split_questions(map(self.file, names), self.data.columns)
+
+        foreign_counts = Counter(question.language for question in questions.values() if not question.is_english)
+        for language, count in foreign_counts.items():
+            if not any(is_same_language(language, recipe_language) for recipe_language in self.data.scored):
+                log.warning(f"{names[0]} has {counted(count, 'questions')} in {language}, which data.languages lacks.")
+
+        has_both_kinds = len({question.is_test for question in questions.values()}) > 1
+        if has_both_kinds:
+            return {key: question for key, question in questions.items() if question.is_test == is_test}
+        return questions
 
     @cached_property
-    def _validation(self) -> dict[str, Question]:
+    def _validation_questions(self) -> dict[str, Question]:
         return self._read(self.data.validation, is_test=False)
 
     @cached_property
-    def _train(self) -> dict[str, Question]:
-        """With those of any validation file. A training file may hold them too."""
-        train = self._read(self.data.train, is_test=False)
-        for key, own in self._validation.items():
-            if key in train and (train[key].image, train[key].text) != (own.image, own.text):
-                raise UserError(f"{own.place}: the id {own.id} is also that of {train[key].place}. Give each its own.")
-        return train | self._validation
+    def training_questions(self) -> dict[str, Question]:
+        """The questions of the training and validation files, by key. A question may be in both."""
+        questions = self._read(self.data.train, is_test=False)
+        for key, question in self._validation_questions.items():
+            namesake = questions.get(key, question)
+            if (namesake.image, namesake.text) != (question.image, question.text):
+                raise UserError(
+                    f"{question.place}: the id {question.id} is also that of {namesake.place}. Give each its own."
+                )
+        return questions | self._validation_questions
 
     @cached_property
-    def _test(self) -> dict[str, Question]:
-        """As GQA's evaluator does, this scores only the balanced questions."""
-        test = self._read(self.data.test, is_test=True)
-        if not any(question.is_balanced for question in test.values()):
-            return test
-        if unbalanced := sum(not question.is_balanced for question in test.values()):
-            log.info(f"{unbalanced:,} test questions are outside GQA's balanced set, and are not scored.")
-        return {key: one if one.is_balanced else replace(one, gold=None) for key, one in test.items()}
+    def _test_questions(self) -> dict[str, Question]:
+        """The test questions by key. As in GQA's evaluator, only the balanced ones are scored, if there are any."""
+        questions = self._read(self.data.test, is_test=True)
+        unbalanced_keys = [key for key, question in questions.items() if not question.is_balanced]
+        if 0 < len(unbalanced_keys) < len(questions):
+            log.info(f"{len(unbalanced_keys):,} test questions are outside GQA's balanced set, and are not scored.")
+            for key in unbalanced_keys:
+                questions[key] = replace(questions[key], gold=None)
+        return questions
 
     @cached_property
     def images(self) -> ImageNames:
-        return ImageNames(str(question.image) for file in (self._train, self._test) for question in file.values())
+        """The names of all the images that questions are about."""
+        questions = [*self.training_questions.values(), *self._test_questions.values()]
+        return ImageNames(str(question.image) for question in questions)
 
     @cached_property
-    def splits(self) -> dict[str, Images]:
-        test = self._by_image(self._test.values())
-        validation = self._by_image(self._outside(self._validation.values(), test))
-        others = (question for key, question in self._train.items() if key not in self._validation)
-        train = self._by_image(self._outside(self._outside(others, test), validation))
-        by_id(question for images in (train, validation, test) for about in images.values() for question in about)
+    def splits(self) -> dict[str, QuestionsByImage]:
+        """Each split's questions, without those that would give a later split away.
+
+        A cached sample is an image with all its questions, so overlap is left out here and not in the batch plan.
+        """
+        test_questions = list(self._test_questions.values())
+        validation_questions = self._without_overlap(list(self._validation_questions.values()), test_questions)
+        train_questions = [
+            question for key, question in self.training_questions.items() if key not in self._validation_questions
+        ]
+        train_questions = self._without_overlap(train_questions, test_questions + validation_questions)
+
+        train = self._group_by_image(train_questions)
+        validation = self._group_by_image(validation_questions)
+        test = self._group_by_image(test_questions)
+        by_id(_questions_in(train, validation, test))  # This refuses an id that two splits have.
+
         if not self.data.validation:
-            validation = {image: train.pop(image) for image in self._held_out(train)}
-        if not (train and validation):
+            validation = {image: train.pop(image) for image in self._held_out_images(train)}
+        if not train or not validation:
             raise UserError(
                 f"{self.file(self.data.train[0])} has too few images outside the test set to train on some and "
                 "validate on others. Check data.validation, data.holdout and data.holdout_from, or add images. If "
                 "your splits are meant to share images, set data.split_by=question."
             )
-        return {TRAIN: train, VALIDATION: validation} | ({self.data.test_name: test} if test else {})
 
-    def _by_image(self, questions: Iterable[Question]) -> Images:
-        images: Images = {}
+        splits = {TRAIN: train, VALIDATION: validation}
+        if test:
+            splits[self.data.test_name] = test
+        return splits
+
+    def _group_by_image(self, questions: Iterable[Question]) -> QuestionsByImage:
+        groups: QuestionsByImage = {}
         for question in questions:
-            images.setdefault(self.images.key(str(question.image)), []).append(question)
-        return images
+            image = self.images.key(str(question.image))
+            groups.setdefault(image, []).append(question)
+        return groups
 
-    def _outside(self, questions: Iterable[Question], split: Images) -> list[Question]:
-        """Those that do not give the split away: by their image, or by being one of its questions."""
+    def _overlap_keys(self, question: Question) -> OverlapKeys:
+        """Says what identifies a question: its image, or with `data.split_by=question` its image and its text."""
+        image = self.images.key(str(question.image))
         if self.data.split_by == "image":
-            return [one for one in questions if self.images.key(str(one.image)) not in split]
-        asked = {(image, str(one.text).casefold()) for image, about in split.items() for one in about}
-        return [one for one in questions if (self.images.key(str(one.image)), str(one.text).casefold()) not in asked]
+            return OverlapKeys([image])
+        return OverlapKeys([(image, str(question.text).casefold())])
 
-    def _held_out(self, train: Images) -> list[str]:
-        """By a hash of the id, so that neither the seed nor the languages nor a file's order can change them."""
-        images = set(train)
+    def _without_overlap(self, questions: list[Question], scored: list[Question]) -> list[Question]:
+        overlapping = set(find_overlap(questions, scored, self._overlap_keys).tolist())
+        return [question for index, question in enumerate(questions) if index not in overlapping]
+
+    def _held_out_images(self, train: QuestionsByImage) -> list[str]:
+        """Draws the validation images. Neither the seed, nor the languages, nor a file's order can change them."""
+        candidates = set(train)
         if self.data.holdout_from:
-            listed = read_questions(self.file(self.data.holdout_from), self.data.columns)
-            names = (self._train.get(question.key, question).image for question in listed)
-            images &= {self.images.find(name) for name in names if name}
-        drawn = sorted(images, key=lambda image: digests.of_values([image]))
-        return drawn[: max(1, round(self.data.holdout * len(images)))]
+            allowed_images = set()
+            for row in read_questions(self.file(self.data.holdout_from), self.data.columns):
+                name = self.training_questions.get(row.key, row).image  # A translation need not name its image.
+                if name:
+                    allowed_images.add(self.images.find(name))
+            candidates &= allowed_images
+
+        holdout = Holdout("hash", share=self.data.holdout)
+        return list(holdout.select(candidates, total=len(candidates)))
 
     def left_out(self, split: str) -> Counter[str]:
-        kept = sum(len(questions) for name in (TRAIN, VALIDATION) for questions in self.splits[name].values())
-        lost = len(self._train) - kept if split == TRAIN else 0
+        """Counts the questions that were left out for overlap, under the training split, and warns of many."""
+        total = len(self.training_questions)
+        used_count = sum(1 for _ in _questions_in(self.splits[TRAIN], self.splits[VALIDATION]))
+        left_out_count = total - used_count if split == TRAIN else 0
         if self.data.split_by == "question":
-            return Counter({"questions left out for being in another split too": lost})
-        if lost > _SHARE_WORTH_A_WARNING * len(self._train):
+            return Counter({"questions left out for being in another split too": left_out_count})
+
+        if left_out_count > _LEFT_OUT_SHARE_TO_WARN_OF * total:
             log.warning(
-                f"{lost:,} of {len(self._train):,} training questions are about another split's images, and are left "
+                f"{left_out_count:,} of {total:,} training questions are about another split's images, and are left "
                 "out. To keep a data set's own splits although they share images, set data.split_by=question."
             )
-        return Counter({"questions left out for their test image": lost})
-
-    def answers(self, from_teacher: Iterable[str] = ()) -> list[str]:
-        if self.data.answers:
-            return read_answers(self.file(self.data.answers))
-        golds = self.training_golds()
-        spellings = {normalize(answer): answer for answer, _ in best_answers(golds)}  # The user's come first.
-        taught = (gold_from([spellings.get(normalize(answer), answer)]) for answer in from_teacher)
-        return commonest([*golds, *taught], self.data.answer_count)
-
-    def has_answers_in_several_spellings(self) -> bool:
-        return any(one != usual for one, usual in usual_spellings(best_answers(self.training_golds())).items())
+        return Counter({"questions left out for their test image": left_out_count})
 
     def training_golds(self) -> list[Gold]:
-        return [question.gold for about in self.splits[TRAIN].values() for question in about if question.gold]
+        """Returns the gold answers of the training split's questions that have any."""
+        return [question.gold for question in _questions_in(self.splits[TRAIN]) if question.gold]
 
-    def texts(self, language: str, split: str) -> dict[str, str]:
-        """By id, for the split's questions that the language has, and maybe for others. Some may be empty."""
-        is_test = split == self.data.test_name
-        asked, key = (self._test, "data.test") if is_test else (self._train, "data.train")
-        rows = ((one.key, *row) for one in asked.values() for row in ((one.language, one.text), *one.translations))
-        is_wanted = cache(partial(is_same, of_a_recipe=language))
-        own = {question: text or "" for question, written_in, text in rows if is_wanted(written_in)}
-        if language == ENGLISH:
-            return own
-        paths = self.translation_files(language)[is_test], None if is_test else self._validation_translations(language)
-        translated = (translations(path, asked, key, self.data.columns) for path in paths if path)
-        return {key: question.text or "" for file in translated for key, question in file.items()} | own
+    def answers(self, from_teacher: Iterable[str] = ()) -> list[str]:
+        """Returns the answer list: that of `data.answers`, or else the commonest of the gold and teacher's answers."""
+        if self.data.answers:
+            return read_answers(self.file(self.data.answers))
 
+        golds = self.training_golds()
+        user_spellings = {normalize(answer.text): answer.text for answer in count_best_answers(golds)}
+        for answer in from_teacher:
+            spelling = user_spellings.get(normalize(answer), answer)
+            golds.append(gold_from([spelling]))
+        return commonest(golds, self.data.answer_count)
 
-def _some(value: str | Path | None) -> list:
-    return [value] if value else []
-
-
-def _languages_in(path: Path, columns: ColumnNames) -> str:
-    return json.dumps(sorted({question.language for question in read_questions(path, columns)}))
+    def has_answers_in_several_spellings(self) -> bool:
+        """Returns whether the answer list merges any training answers that differ only in case or spacing."""
+        spellings = usual_spellings(count_best_answers(self.training_golds()))
+        return any(answer != usual_spelling for answer, usual_spelling in spellings.items())
 
 
-def _of_questions(path: Path, columns: ColumnNames, with_languages: bool) -> str:
-    """An image counts by its id alone, unless the file needs folders to tell its images apart."""
+def _questions_in(*splits: QuestionsByImage) -> Iterator[Question]:
+    for split in splits:
+        for questions in split.values():
+            yield from questions
+
+
+def _texts_in_language(questions: Iterable[Question], language: str) -> dict[str, str]:
+    """Returns the texts that the questions' own rows have in a language, by key."""
+    is_wanted = cache(partial(is_same_language, recipe_language=language))
+    texts = {}
+    for question in questions:
+        for row_language, text in ((question.language, question.text), *question.translations):
+            if is_wanted(row_language):
+                texts[question.key] = text or ""
+    return texts
+
+
+def _languages_as_json(path: Path, columns: ColumnNames) -> str:
+    languages = {question.language for question in read_questions(path, columns)}
+    return json.dumps(sorted(languages))
+
+
+def _digest_questions(path: Path, columns: ColumnNames, with_languages: bool) -> str:
+    """Digests a file's questions. An image counts by its id alone, unless it takes folders to tell images apart."""
     questions = read_questions(path, columns)
-    has_folders = ImageNames(question.image for question in questions if question.image).has_repeated_ids
+    needs_folders = ImageNames(question.image for question in questions if question.image).has_repeated_ids
 
-    def content(one: Question) -> tuple[object, ...]:
-        image = one.image if has_folders or not one.image else image_id(one.image)
-        marks = (one.language, one.is_test) if one.is_test or (with_languages and not one.is_english) else ()
-        return one.id, image, one.text, one.gold and one.gold[:2], one.answer_type, *marks
+    def content(question: Question) -> list[object]:
+        image = question.image
+        if image and not needs_folders:
+            image = image_id(image)
+        gold = (question.gold.scores, question.gold.is_normalized) if question.gold else None
 
-    return digests.of_values(map(content, questions))
+        # The last two values are there only where they are unusual, so that older caches keep their fingerprints.
+        values: list[object] = [question.id, image, question.text, gold, question.answer_type]
+        if question.is_test or (with_languages and not question.is_english):
+            values += [question.language, question.is_test]
+        return values
+
+    return digest(map(content, questions))

@@ -3,92 +3,119 @@
 import shutil
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import aiohttp
 import fsspec
 
+from dkd.api import Progress
 from dkd.errors import first_line
-from dkd.io.download import DownloadError, Public, Remote, download
+from dkd.io.download import DownloadError, PublicCorpus, RemoteFile
 from dkd.io.storage import atomic
-from dkd.io.urls import redact
-from dkd.reporting.progress import Progress
 from dkd.tasks.vqa.data.questions.reader import read_questions
 
 COCO_FEATURES = "coco-features"
-_VQA = "https://s3.amazonaws.com/cvmlp/vqa/mscoco/vqa"
-_LXMERT = "https://nlp.cs.unc.edu/data/lxmert_data"
-_XGQA = "https://raw.githubusercontent.com/adapter-hub/xGQA/HEAD/data/few_shot"
+_VQA_URL = "https://s3.amazonaws.com/cvmlp/vqa/mscoco/vqa"
+_LXMERT_URL = "https://nlp.cs.unc.edu/data/lxmert_data"
+_XGQA_URL = "https://raw.githubusercontent.com/adapter-hub/xGQA/HEAD/data/few_shot"
 _XGQA_LANGUAGES = ("en", "bn", "de", "id", "ko", "pt", "ru", "zh")
-_GQA_IMAGES = "https://downloads.cs.stanford.edu/nlp/data/gqa/images.zip"
-_ANSWERS = "https://raw.githubusercontent.com/airsplay/lxmert/master/data/vqa/trainval_label2ans.json"
+_GQA_IMAGES_URL = "https://downloads.cs.stanford.edu/nlp/data/gqa/images.zip"
+_ANSWER_LIST_URL = "https://raw.githubusercontent.com/airsplay/lxmert/master/data/vqa/trainval_label2ans.json"
+_RANGE_BYTES = 1 << 18
 
 
-@dataclass(frozen=True)
-class _Corpus(Public):
-    steps: Callable[[Path, str | None], list[Path]]
+@dataclass
+class _Vqa(PublicCorpus):
+    """The questions and annotations of a version of VQA, with LXMERT's answer list."""
+
+    prefix: str
+    """What the names of this version's files begin with."""
     size: str
 
     def download(self, folder: Path, mirror: str | None) -> list[Path]:
-        return self.steps(folder, mirror)
-
-
-def _vqa(prefix: str) -> Callable[[Path, str | None], list[Path]]:
-    def get(folder: Path, mirror: str | None) -> list[Path]:
-        paths = [download(Remote(_ANSWERS), folder, mirror)]
+        paths = [RemoteFile(_ANSWER_LIST_URL).download(folder, mirror)]
         for split in ("train", "val"):
             members = {
-                "Questions": f"{prefix}OpenEnded_mscoco_{split}2014_questions.json",
-                "Annotations": f"{prefix}mscoco_{split}2014_annotations.json",
+                "Questions": f"{self.prefix}OpenEnded_mscoco_{split}2014_questions.json",
+                "Annotations": f"{self.prefix}mscoco_{split}2014_annotations.json",
             }
             for kind, member in members.items():
-                paths.append(_unzip(f"{_VQA}/{prefix}{kind}_{split.title()}_mscoco.zip", folder / member, mirror))
+                url = f"{_VQA_URL}/{self.prefix}{kind}_{split.title()}_mscoco.zip"
+                paths.append(_download_zip_member(url, folder / member, mirror))
         return paths
 
-    return get
+
+class _CocoFeatures(PublicCorpus):
+    """LXMERT's bottom-up features of COCO's photographs."""
+
+    size = "25 GB to download, and about 50 GB once unpacked"
+
+    def download(self, folder: Path, mirror: str | None) -> list[Path]:
+        paths = []
+        for stem in ("train2014_obj36", "val2014_obj36"):
+            url = f"{_LXMERT_URL}/mscoco_imgfeat/{stem}.zip"
+            paths.append(_download_zip_member(url, folder / f"{stem}.tsv", mirror))
+        return paths
 
 
-def _coco_features(folder: Path, mirror: str | None) -> list[Path]:
-    stems = ("train2014_obj36", "val2014_obj36")
-    return [_unzip(f"{_LXMERT}/mscoco_imgfeat/{stem}.zip", folder / f"{stem}.tsv", mirror) for stem in stems]
+class _Xgqa(PublicCorpus):
+    """xGQA's few-shot splits in eight languages, with their English questions and photographs from GQA."""
 
+    size = "about 200 MB to download"
 
-def _xgqa(folder: Path, mirror: str | None) -> list[Path]:
-    english = download(Remote(f"{_LXMERT}/gqa/testdev.json", path="testdev_en_lxmert.json"), folder, mirror)
-    names = [f"{language}/{split}.json" for language in _XGQA_LANGUAGES for split in ("train_48", "dev", "test")]
-    paths = [english, *(download(Remote(f"{_XGQA}/{name}", path=name), folder, mirror) for name in names)]
-    if not (folder / "images").exists():  # A recipe takes that folder as the sign of a finished download.
-        url, partial = Remote(_GQA_IMAGES).resolve_url(mirror), folder / ".images.partial"
-        wanted = {partial / f"{question.image}.jpg" for question in read_questions(english)}
-        try:  # The archive has 20 GB, so only these photographs are read from it, by range.
-            with fsspec.open(url, block_size=1 << 18, client_kwargs={"trust_env": True}) as file:
-                _extract(zipfile.ZipFile(file), sorted(path for path in wanted if not path.exists()), _GQA_IMAGES)
-        except (OSError, ValueError, aiohttp.ClientError, zipfile.BadZipFile, zlib.error) as error:
-            raise DownloadError(
-                redact(f"Could not read the photographs from {url} ({first_line(error)}).", url)
-            ) from None
-        partial.rename(folder / "images")
-    return [*paths, folder / "images"]
+    def download(self, folder: Path, mirror: str | None) -> list[Path]:
+        english = RemoteFile(f"{_LXMERT_URL}/gqa/testdev.json", path="testdev_en_lxmert.json").download(folder, mirror)
+        paths = [english]
+        for language in _XGQA_LANGUAGES:
+            for split in ("train_48", "dev", "test"):
+                name = f"{language}/{split}.json"
+                paths.append(RemoteFile(f"{_XGQA_URL}/{name}", path=name).download(folder, mirror))
 
+        images = folder / "images"
+        if not images.exists():
+            # A recipe takes that folder as the sign of a finished download, so it gets its name last.
+            partial_images = folder / ".images.partial"
+            self._download_photographs(english, partial_images, mirror)
+            partial_images.rename(images)
+        return [*paths, images]
 
-def _unzip(url: str, path: Path, mirror: str | None) -> Path:
-    """The publishers list no checksums, so the archive's own CRC is the check. It is deleted afterwards."""
-    if not path.exists():
-        archive = download(Remote(url), path.parent, mirror)
+    def _download_photographs(self, question_file: Path, folder: Path, mirror: str | None) -> None:
+        """Reads only the photographs that the questions are about, by range, since the whole archive has 20 GB."""
+        paths = {folder / f"{question.image}.jpg" for question in read_questions(question_file)}
+        missing_paths = sorted(path for path in paths if not path.exists())
+
+        url = RemoteFile(_GQA_IMAGES_URL).resolve_url(mirror)
         try:
-            with zipfile.ZipFile(archive) as opened:
-                _extract(opened, [path], url)
-        except (zipfile.BadZipFile, zlib.error) as error:
-            archive.unlink()
-            raise DownloadError(f"{url} came damaged ({error}), so it was thrown away.") from None
-        archive.unlink()
+            with fsspec.open(url, block_size=_RANGE_BYTES, client_kwargs={"trust_env": True}) as file:
+                _extract(zipfile.ZipFile(file), missing_paths, _GQA_IMAGES_URL)
+        except (OSError, ValueError, aiohttp.ClientError, zipfile.BadZipFile, zlib.error) as error:
+            raise DownloadError(f"Could not read the photographs from {url} ({first_line(error)}).", url) from None
+
+
+def _download_zip_member(url: str, path: Path, mirror: str | None) -> Path:
+    """Downloads an archive, extracts the member that is named as `path` is, and deletes the archive.
+
+    The publishers list no checksums, so the archive's own CRC is the check.
+    """
+    if path.exists():
+        return path
+
+    archive_path = RemoteFile(url).download(path.parent, mirror)
+    try:
+        with zipfile.ZipFile(archive_path) as archive:
+            _extract(archive, [path], url)
+    except (zipfile.BadZipFile, zlib.error) as error:
+        archive_path.unlink()
+        raise DownloadError(f"{url} came damaged ({error}), so it was thrown away.") from None
+    archive_path.unlink()
     return path
 
 
-def _extract(archive: zipfile.ZipFile, paths: Iterable[Path], url: str) -> None:
-    members, paths = {PurePosixPath(member.filename).name: member for member in archive.infolist()}, list(paths)
+def _extract(archive: zipfile.ZipFile, paths: Sequence[Path], url: str) -> None:
+    """Writes each path from the member of its name, in whichever of the archive's folders that is."""
+    members = {PurePosixPath(member.filename).name: member for member in archive.infolist()}
     with Progress("unzip", "files", len(paths)) as progress:
         for path in paths:
             if path.name not in members:
@@ -98,9 +125,9 @@ def _extract(archive: zipfile.ZipFile, paths: Iterable[Path], url: str) -> None:
             progress.advance()
 
 
-CORPORA: dict[str, Public] = {
-    "vqa1": _Corpus(_vqa(""), "about 50 MB to download"),
-    "vqa2": _Corpus(_vqa("v2_"), "about 45 MB to download"),
-    "xgqa": _Corpus(_xgqa, "about 200 MB to download"),
-    COCO_FEATURES: _Corpus(_coco_features, "25 GB to download, and about 50 GB once unpacked"),
+CORPORA: dict[str, PublicCorpus] = {
+    "vqa1": _Vqa(prefix="", size="about 50 MB to download"),
+    "vqa2": _Vqa(prefix="v2_", size="about 45 MB to download"),
+    "xgqa": _Xgqa(),
+    COCO_FEATURES: _CocoFeatures(),
 }

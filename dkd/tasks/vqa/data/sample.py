@@ -5,54 +5,99 @@ import json
 import random
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 from PIL import Image, ImageDraw
 
-from dkd.io.storage import write_new
+from dkd.api import write_new
 
 TEST_IMAGES = 7
-_COLOURS = {"red": "rot", "green": "grün", "blue": "blau", "yellow": "gelb"}
-_SHAPES = {"circle": "der Kreis", "square": "das Quadrat"}
-_CORNERS = list(product((0, 1), repeat=2))
+_GERMAN_COLOURS = {"red": "rot", "green": "grün", "blue": "blau", "yellow": "gelb"}
+_GERMAN_SHAPES = {"circle": "der Kreis", "square": "das Quadrat"}
+
+
+class _Scene(NamedTuple):
+    """A picture of one shape, in one of four corners."""
+
+    colour: str
+    shape: str
+    is_on_right: bool
+    is_at_bottom: bool
+
+
+class _SampleQuestion(NamedTuple):
+    texts: dict[str, str]
+    """The question in each language."""
+    answer: str
+    answer_type: str = "other"
 
 
 def write(folder: Path) -> list[Path]:
-    """German has no questions about a quarter of the training images. A file with other content is never replaced."""
-    scenes = list(product(_COLOURS, _SHAPES, _CORNERS))
-    generator = random.Random(0)
-    scenes.sort(key=lambda _: generator.random())  # Only `random()` is the same in every version of Python.
+    """Writes the pictures and a JSONL file for each split and language. A file with other content is never replaced.
+
+    German has no questions about a quarter of the training images.
+    """
+    scenes = [_Scene(*choices) for choices in product(_GERMAN_COLOURS, _GERMAN_SHAPES, (False, True), (False, True))]
+    rng = random.Random(0)
+    scenes.sort(key=lambda _: rng.random())  # Only `random()` is the same in every version of Python.
+    colours = list(_GERMAN_COLOURS)
+
     files: dict[Path, bytes] = {}
-    for number, (colour, shape, corner) in enumerate(scenes, 1):
-        split = "test" if number <= TEST_IMAGES else "train"
-        files[folder / "images" / f"{number}.png"] = _picture(colour, shape, corner)
-        guess = list(_COLOURS)[number % len(_COLOURS)]
-        for place, (texts, answer, kind) in enumerate(_questions(colour, shape, corner, guess)):
-            for language, text in zip(("en", "de", "en-de"), texts, strict=True):
-                row = {"id": 10 * number + place, "question": text}
-                row |= {"image": number, "answer": answer, "answer_type": kind} if language == "en" else {}
-                if language != "de" or split == "test" or number % 4:
-                    path = folder / f"{split}.{language}.jsonl"
-                    files[path] = files.get(path, b"") + json.dumps(row, ensure_ascii=False).encode() + b"\n"
+    for image_id, scene in enumerate(scenes, 1):
+        files[folder / "images" / f"{image_id}.png"] = _draw(scene)
+        split = "test" if image_id <= TEST_IMAGES else "train"
+        lacks_german = split == "train" and image_id % 4 == 0
+        guessed_colour = colours[image_id % len(colours)]
+
+        for index, question in enumerate(_questions_about(scene, guessed_colour)):
+            for language, text in question.texts.items():
+                if language == "de" and lacks_german:
+                    continue
+                row = {"id": 10 * image_id + index, "question": text}
+                if language == "en":
+                    row |= {"image": image_id, "answer": question.answer, "answer_type": question.answer_type}
+
+                path = folder / f"{split}.{language}.jsonl"
+                line = json.dumps(row, ensure_ascii=False) + "\n"
+                files[path] = files.get(path, b"") + line.encode()
     return write_new(files, "the sample")
 
 
-def _questions(colour: str, shape: str, corner: tuple[int, ...], guess: str) -> list[tuple[list[str], str, str]]:
-    german = _SHAPES[shape]
-    mixed = f"{german.split()[0]} {shape}"
-    asks_colour = [f"What colour is the {shape}?", f"Welche Farbe hat {german}?", f"Welche colour hat {mixed}?"]
-    asks_guess = [f"Is it {guess}?", f"Ist es {_COLOURS[guess]}?", f"Ist es {guess}?"]
+def _questions_about(scene: _Scene, guess: str) -> list[_SampleQuestion]:
+    """Asks for the shape's colour, kind and side, and whether its colour is the `guess`."""
+    shape = scene.shape
+    german_shape = _GERMAN_SHAPES[shape]
+    german_article = german_shape.split()[0]
+    mixed_shape = f"{german_article} {shape}"
+
+    asks_colour = {
+        "en": f"What colour is the {shape}?",
+        "de": f"Welche Farbe hat {german_shape}?",
+        "en-de": f"Welche colour hat {mixed_shape}?",
+    }
+    asks_shape = {"en": "Which shape is it?", "de": "Welche Form ist es?", "en-de": "Welche shape ist es?"}
+    asks_side = {"en": f"Where is the {shape}?", "de": f"Wo ist {german_shape}?", "en-de": f"Wo ist {mixed_shape}?"}
+    asks_guess = {"en": f"Is it {guess}?", "de": f"Ist es {_GERMAN_COLOURS[guess]}?", "en-de": f"Ist es {guess}?"}
     return [
-        (asks_colour, colour, "other"),
-        (["Which shape is it?", "Welche Form ist es?", "Welche shape ist es?"], shape, "other"),
-        ([f"Where is the {shape}?", f"Wo ist {german}?", f"Wo ist {mixed}?"], ("left", "right")[corner[0]], "other"),
-        (asks_guess, "yes" if guess == colour else "no", "yes/no"),
+        _SampleQuestion(asks_colour, scene.colour),
+        _SampleQuestion(asks_shape, shape),
+        _SampleQuestion(asks_side, "right" if scene.is_on_right else "left"),
+        _SampleQuestion(asks_guess, "yes" if guess == scene.colour else "no", answer_type="yes/no"),
     ]
 
 
-def _picture(colour: str, shape: str, corner: tuple[int, ...]) -> bytes:
-    image, content = Image.new("RGB", (48, 48)), io.BytesIO()
-    left, top = (2 + 20 * side for side in corner)
-    draw = ImageDraw.Draw(image)
-    (draw.ellipse if shape == "circle" else draw.rectangle)((left, top, left + 23, top + 23), colour)
+def _draw(scene: _Scene) -> bytes:
+    """Returns a scene as a PNG file."""
+    left = 22 if scene.is_on_right else 2
+    top = 22 if scene.is_at_bottom else 2
+    box = (left, top, left + 23, top + 23)
+
+    image = Image.new("RGB", (48, 48))
+    if scene.shape == "circle":
+        ImageDraw.Draw(image).ellipse(box, scene.colour)
+    else:
+        ImageDraw.Draw(image).rectangle(box, scene.colour)
+
+    content = io.BytesIO()
     image.save(content, "PNG", compress_level=0)  # Compressed bytes differ between versions of zlib.
     return content.getvalue()

@@ -1,1 +1,1 @@
-"""Reads question files."""
+"""Reads question files: their layouts, columns, languages and gold answers."""

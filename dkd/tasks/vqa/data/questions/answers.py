@@ -1,15 +1,15 @@
-"""The list of answers that a model chooses from."""
+"""Reads, writes and builds the list of answers that a model chooses from."""
 
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from dkd.errors import UserError
-from dkd.io.lines import any_lines
-from dkd.io.rows import read_json, suffix
+from dkd.api import UserError
+from dkd.io.lines import read_lines
 from dkd.io.storage import write_text
+from dkd.io.tables import file_format, read_json
 from dkd.tasks.vqa.data.questions.reader import composed
 from dkd.tasks.vqa.metrics.accuracy import Gold, fold, normalize
 
@@ -17,74 +17,117 @@ ANSWERS = "answers.json"
 
 
 def read_answers(path: Path) -> list[str]:
-    listed = read_json(path) if suffix(path) == ".json" else [line.strip() for line in any_lines(path) if line.strip()]
-    if isinstance(listed, dict):
-        listed = _in_order(listed.get("id2label", listed))
-    if not listed or not isinstance(listed, list) or not all(isinstance(answer, str) for answer in listed):
+    """Reads an answer list from a JSON list, a JSON mapping, a model's config, or a file with an answer a line."""
+    if file_format(path) == ".json":
+        content = read_json(path)
+    else:
+        content = [line.strip() for line in read_lines(path, split_at_cr=True) if line.strip()]
+    if isinstance(content, dict):
+        content = _list_from_mapping(content.get("id2label", content))
+
+    if not content or not isinstance(content, list) or not all(isinstance(answer, str) for answer in content):
         raise UserError(f"{path} is not an answer list. Give a list of texts, or each answer's place from 0.")
-    places: dict[str, int] = {}
-    for place, answer in enumerate(map(composed, listed), 1):
-        if places.setdefault(answer, place) != place:
-            raise UserError(f"{path}: answers {places[answer]} and {place} are both {answer!r}. Keep one of them.")
-    return list(places)
+
+    positions: dict[str, int] = {}
+    for position, answer in enumerate(map(composed, content), 1):
+        if answer in positions:
+            raise UserError(
+                f"{path}: answers {positions[answer]} and {position} are both {answer!r}. Keep one of them."
+            )
+        positions[answer] = position
+    return list(positions)
 
 
-def _in_order(listed: Any) -> Any:
-    """From each answer's place, or from each place's answer, as a model's `id2label` has them."""
-    places = list(map(str, range(len(listed)))) if isinstance(listed, dict) else []
-    if places and set(map(repr, listed.values())) == set(places):
-        return sorted(listed, key=listed.__getitem__)
-    if places and set(listed) == set(places):
-        return [listed[place] for place in places]
-    return listed
+def _list_from_mapping(mapping: Any) -> Any:
+    """Orders a mapping from answer to index, or from index to answer as in `id2label`. Anything else stays as it is."""
+    if not isinstance(mapping, dict) or not mapping:
+        return mapping
+
+    indices = [str(index) for index in range(len(mapping))]
+    if {repr(value) for value in mapping.values()} == set(indices):
+        return sorted(mapping, key=mapping.__getitem__)
+    if set(mapping) == set(indices):
+        return [mapping[index] for index in indices]
+    return mapping
 
 
 def write_answers(folder: Path, answers: list[str]) -> None:
     write_text(folder / ANSWERS, json.dumps(answers, ensure_ascii=False, indent=0) + "\n")
 
 
-def best_answers(golds: Iterable[Gold]) -> Counter[tuple[str, bool]]:
-    """How often each answer is a question's best one, with whether its case matters there."""
-    return Counter((max(sorted(one.scores), key=one.scores.__getitem__), one.any_case) for one in golds if one.scores)
+class BestAnswer(NamedTuple):
+    """The answer that earns the most for a question."""
+
+    text: str
+    any_case: bool
+    """Whether its case and spacing do not matter for that question."""
 
 
-def usual_spellings(best: Counter[tuple[str, bool]]) -> dict[str, str]:
-    """For each answer whose case and spacing do not matter, the commonest way to write it."""
-    ranked = sorted((-times, answer) for (answer, any_case), times in best.items() if any_case)
-    usual = {fold(answer): answer for _, answer in reversed(ranked)}
-    return {answer: usual[fold(answer)] for _, answer in ranked}
+def count_best_answers(golds: Iterable[Gold]) -> Counter[BestAnswer]:
+    """Counts how often each answer is a question's best one. Of equally good answers, the first in order counts."""
+    counts = Counter[BestAnswer]()
+    for gold in golds:
+        if gold.scores:
+            text = max(sorted(gold.scores), key=gold.scores.__getitem__)
+            counts[BestAnswer(text, gold.any_case)] += 1
+    return counts
+
+
+def usual_spellings(counts: Counter[BestAnswer]) -> dict[str, str]:
+    """Maps each answer whose case and spacing do not matter to the commonest way to write it."""
+    any_case_answers = [answer for answer in counts if answer.any_case]
+    any_case_answers.sort(key=lambda answer: (-counts[answer], answer.text))
+
+    commonest_spellings: dict[str, str] = {}
+    spellings = {}
+    for answer in any_case_answers:
+        spellings[answer.text] = commonest_spellings.setdefault(fold(answer.text), answer.text)
+    return spellings
 
 
 def commonest(golds: Iterable[Gold], at_least: int) -> list[str]:
-    """The answers that are the best one to so many questions, commonest first."""
-    best, times = best_answers(golds), Counter[str]()
-    if not best:
+    """Returns the answers that are the best one to at least so many questions, the commonest first."""
+    best_counts = count_best_answers(golds)
+    if not best_counts:
         raise UserError(
             "No training question has an answer, so there is no answer list. Add answers, set data.answers, or start "
             "from the recipe vqa/photos, whose teacher writes a list."
         )
-    usual = usual_spellings(best)
-    for (answer, any_case), count in best.items():
-        times[usual[answer] if any_case else answer] += count
-    if not (answers := [answer for answer in sorted(times) if times[answer] >= at_least]):
+
+    spellings = usual_spellings(best_counts)
+    counts = Counter[str]()
+    for answer, count in best_counts.items():
+        text = spellings[answer.text] if answer.any_case else answer.text
+        counts[text] += count
+
+    answers = [text for text, count in counts.items() if count >= at_least]
+    if not answers:
         raise UserError(f"No answer is in {at_least} training questions. Lower data.answer_count.")
-    return sorted(answers, key=lambda answer: -times[answer])
+    return sorted(answers, key=lambda text: (-counts[text], text))
 
 
 class Targets:
     """Finds what each answer of a list would earn for a question."""
 
     def __init__(self, answers: list[str]) -> None:
-        self.exact = {answer: place for place, answer in enumerate(answers)}
-        # Of the answers that normalise to one form, the first stands for it, unless that form is itself listed.
-        self.normal = {normalize(answer): place for answer, place in reversed(self.exact.items())} | self.exact
-        self.folded: dict[str, list[int]] = defaultdict(list)
-        for answer, place in self.exact.items():
-            self.folded[fold(answer)].append(place)
+        self._exact_indices = {answer: index for index, answer in enumerate(answers)}
+
+        self._normalized_indices: dict[str, int] = {}
+        self._folded_indices: dict[str, list[int]] = defaultdict(list)
+        for answer, index in self._exact_indices.items():
+            self._normalized_indices.setdefault(normalize(answer), index)
+            self._folded_indices[fold(answer)].append(index)
+        # Of the answers that normalize to one form, the first stands for it, unless that form is itself listed.
+        self._normalized_indices.update(self._exact_indices)
 
     def __call__(self, gold: Gold) -> list[tuple[int, float]]:
+        """Returns the index and the score of each listed answer that is among a question's gold ones."""
         if gold.any_case:
-            listed = ((place, answer) for answer in gold.scores for place in self.folded.get(fold(answer), ()))
-            return list({place: gold.of(answer) for place, answer in listed}.items())
-        places = self.normal if gold.is_normalized else self.exact
-        return [(places[answer], score) for answer, score in gold.scores.items() if answer in places]
+            scores = {}
+            for answer in gold.scores:
+                for index in self._folded_indices.get(fold(answer), ()):
+                    scores[index] = gold.of(answer)
+            return list(scores.items())
+
+        indices = self._normalized_indices if gold.is_normalized else self._exact_indices
+        return [(indices[answer], score) for answer, score in gold.scores.items() if answer in indices]

@@ -1,4 +1,4 @@
-"""Which column of a question file holds what, and the values in its cells."""
+"""Finds which column of a question file holds what, and reads the values in its cells."""
 
 import ast
 import json
@@ -9,8 +9,8 @@ from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, Literal
 
-from dkd.errors import UserError
-from dkd.io.rows import column_name
+from dkd.api import UserError
+from dkd.io.tables import normalize_column
 
 Role = Literal[
     "id",
@@ -25,6 +25,7 @@ Role = Literal[
     "answer_type",
     "prediction",
 ]
+"""What a column holds."""
 ColumnNames = Mapping[Role, str]
 """A user's own names for some columns. They come before the usual ones."""
 
@@ -41,12 +42,15 @@ USUAL_NAMES: dict[Role, tuple[str, ...]] = {
     "answer_type": ("answer_type",),
     "prediction": ("prediction", "predicted_answer", "pred_answer", "pred", "predicted", "model_answer"),
 }
-ANSWER_ROLES: tuple[Role, ...] = ("label", "answers", "answer", "votes", "accepted_answers")
-_LIST_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[}\d])(\s+(?=['"{\d]))?""")
+"""The names that published data sets have for each role, in order of preference."""
+_ANSWER_ROLES: tuple[Role, ...] = ("label", "answers", "answer", "votes", "accepted_answers")
+_LIST_ITEM = re.compile(r"""(?P<item>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[}\d])(?P<gap>\s+(?=['"{\d]))?""")
+"""This matches a quoted text or the end of another item, and any bare space between it and the next item."""
+_MAX_QUOTED_CHARACTERS = 200
 
 
 def parse_columns(options: Iterable[str]) -> ColumnNames:
-    """From `ROLE=NAME`."""
+    """Parses a command's `--column ROLE=NAME` options."""
     columns: dict[Role, str] = {}
     for option in options:
         role, _, name = option.partition("=")
@@ -56,35 +60,59 @@ def parse_columns(options: Iterable[str]) -> ColumnNames:
     return columns
 
 
-def column_for(role: Role, present: Container[str], columns: ColumnNames) -> str | None:
-    names = (columns[role], *USUAL_NAMES[role]) if role in columns else USUAL_NAMES[role]
-    return next((one for name in names for one in (name, column_name(name)) if one in present), None)
+def column_for(role: Role, file_columns: Container[str], columns: ColumnNames) -> str | None:
+    """Returns the one of a file's columns that has this role, by the user's name for it or else by a usual one."""
+    names = USUAL_NAMES[role]
+    if role in columns:
+        names = (columns[role], *names)
+
+    for name in names:
+        for spelling in (name, normalize_column(name)):
+            if spelling in file_columns:
+                return spelling
+    return None
 
 
-def answer_columns(present: Container[str], columns: ColumnNames) -> list[tuple[Role, str]]:
-    """Those that the user named come first."""
-    roles = sorted(ANSWER_ROLES, key=lambda role: role not in columns)
-    return [(role, name) for role in roles if (name := column_for(role, present, columns))]
+def answer_columns(file_columns: Container[str], columns: ColumnNames) -> dict[Role, str]:
+    """Returns a file's columns that hold answers, by role. Those that the user named come first."""
+    names = {}
+    for role in sorted(_ANSWER_ROLES, key=lambda role: role not in columns):
+        name = column_for(role, file_columns, columns)
+        if name:
+            names[role] = name
+    return names
 
 
-def text_or_number(value: Any, name: str, place: str) -> str | int:
+def text_or_number(value: Any, name: str, location: str) -> str | int:
+    """Returns a cell as an integer, or as text with composed accents. It refuses anything else, calling it `name`."""
     if isinstance(value, float):  # pandas writes a column of whole numbers with a gap as floats.
         value = int(value) if value.is_integer() else str(value)
     if type(value) not in (str, int):
-        raise UserError(f"{place}: {name} is {value!r}. Make it text, or a number.")
+        excerpt = repr(value)[:_MAX_QUOTED_CHARACTERS]  # A Parquet file may have a whole photograph there.
+        raise UserError(f"{location}: {name} is {excerpt}. Make it text, or a number.")
     return unicodedata.normalize("NFC", value) if isinstance(value, str) else value
 
 
 def unpacked(value: Any) -> Any:
-    """A list or mapping that stands in a cell as text, as JSON, Python or NumPy writes it. Other values stay."""
-    if not (isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] in ("[]", "{}")):
+    """Parses a list or mapping that stands in a cell as text, as JSON, Python or NumPy writes it. Other values stay."""
+    if not isinstance(value, str):
         return value
+    text = value.strip()
+    if text[:1] + text[-1:] not in ("[]", "{}"):
+        return value
+
     with suppress(ValueError, RecursionError):
         return json.loads(value)
+
     # NumPy puts no commas between items, and Python would join two such texts into one.
-    with_commas = _LIST_ITEM.sub(lambda item: f"{item[1]}, " if item[2] else item[1], value.strip())
+    python_text = _LIST_ITEM.sub(_with_comma_for_gap, text)
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        if isinstance(parsed := ast.literal_eval(with_commas), list | dict):
-            return parsed
+        literal = ast.literal_eval(python_text)
+        if isinstance(literal, list | dict):
+            return literal
     return value
+
+
+def _with_comma_for_gap(match: re.Match[str]) -> str:
+    return f"{match['item']}, " if match["gap"] else match["item"]

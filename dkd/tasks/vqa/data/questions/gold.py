@@ -1,69 +1,100 @@
-"""A file's gold answers. A list may be the votes of several people, or wordings of which any one is right."""
+"""Reads a file's gold answers. A list may be the votes of several people, or wordings of which any one is right."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dkd.errors import UserError
-from dkd.tasks.vqa.data.questions.column_names import ColumnNames, answer_columns, text_or_number, unpacked
+from dkd.api import UserError
+from dkd.tasks.vqa.data.questions.column_names import ColumnNames, Role, answer_columns, text_or_number, unpacked
 from dkd.tasks.vqa.metrics.accuracy import AGREEING, Gold, gold_from, tidy
 
-_PEOPLE = 10
+_USUAL_VOTE_COUNT = 10
 
 
-class Listed(NamedTuple):
-    """Several answers, whose row does not say of which kind they are."""
+class AmbiguousAnswers(NamedTuple):
+    """A row's list of answers that may be votes or wordings. Only the whole file can tell, through `are_votes`."""
 
     answers: list[str]
     column: str
-    place: str
+    location: str
 
     @property
     def has_repeats(self) -> bool:
         return len(set(self.answers)) < len(self.answers)
 
 
-def read_gold(row: dict[str, Any], place: str, columns: ColumnNames) -> Gold | Listed | None:
-    found = [(role, name) for role, name in answer_columns(row, columns) if row[name] is not None]
-    if not (found := [(role, name) for role, name in found if role != "answers" or row[name]]):
-        return None
-    role, name = found[0]
-    value = unpacked(row[name])
-    if role == "label":
-        return _from_scores(value, place)
+def read_gold(row: dict[str, Any], location: str, columns: ColumnNames) -> Gold | AmbiguousAnswers | None:
+    """Reads a row's answers from the first of its answer columns that is filled. Returns None if none is."""
+    for role, name in answer_columns(row, columns).items():
+        cell = row[name]
+        is_empty = cell is None or (role == "answers" and not cell)
+        if is_empty:
+            continue
+        if role == "label":
+            return _gold_from_scores(unpacked(cell), location)
+        return _gold_from_answers(unpacked(cell), role, name, location)
+    return None
+
+
+def _gold_from_scores(label: Any, location: str) -> Gold:
+    """Reads LXMERT's `label`, which maps each answer to its score."""
+    if not isinstance(label, dict) or not all(_is_score(score) for score in label.values()):
+        raise UserError(f"{location}: label should give each answer's score, from 0 to 1. For one, use `answer`.")
+
+    scores = {}
+    for answer, score in label.items():
+        text = str(text_or_number(answer, "an answer", location))
+        scores[tidy(text)] = float(score)
+    return Gold(scores, any_case=True)
+
+
+def _is_score(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value <= 1
+
+
+def _gold_from_answers(value: Any, role: Role, column: str, location: str) -> Gold | AmbiguousAnswers | None:
+    """Reads one answer, or several in any of the forms that files have them in."""
     if isinstance(value, str) and role != "answer":
         if value.strip().startswith("["):
-            raise UserError(f"{place}: {name} is not a whole list. Write it as in JSON, or as a|b|c.")
+            raise UserError(f"{location}: {column} is not a whole list. Write it as in JSON, or as a|b|c.")
         value = value.split("|")
-    if isinstance(value, dict) and isinstance(value.get("answer"), list):  # As a Hugging Face data set has them.
-        role, value = "votes", value["answer"]
-    given = value if isinstance(value, list) else [value]
-    if any(isinstance(one, dict) for one in given):  # An entry for each person, as in VQA and VizWiz.
-        role, given = "votes", [one.get("answer") if isinstance(one, dict) else one for one in given]
-    answers = [str(text_or_number(one, "an answer", place)) for one in given]
+
+    if isinstance(value, dict) and isinstance(value.get("answer"), list):  # A Hugging Face data set has this form.
+        role = "votes"
+        value = value["answer"]
+
+    entries = value if isinstance(value, list) else [value]
+    if any(isinstance(entry, dict) for entry in entries):  # VQA and VizWiz have an entry for each person.
+        role = "votes"
+        entries = [entry.get("answer") if isinstance(entry, dict) else entry for entry in entries]
+
+    answers = [str(text_or_number(entry, "an answer", location)) for entry in entries]
+    if not answers:
+        return None
     if role in ("answer", "answers") and len(answers) > 1:
-        return Listed(answers, name, place)
-    return gold_from(answers, are_votes=role == "votes") if answers else None
+        return AmbiguousAnswers(answers, column, location)
+    return gold_from(answers, are_votes=role == "votes")
 
 
-def _from_scores(label: Any, place: str) -> Gold:
-    if not isinstance(label, dict) or not all(type(s) in (int, float) and 0 <= s <= 1 for s in label.values()):
-        raise UserError(f"{place}: label should give each answer's score, from 0 to 1. For one, use `answer`.")
-    answers = (tidy(str(text_or_number(answer, "an answer", place))) for answer in label)
-    return Gold(dict(zip(answers, map(float, label.values()), strict=True)), any_case=True)
+def are_votes(lists: Sequence[AmbiguousAnswers]) -> bool:
+    """Returns whether all the lists of one file are votes, and refuses a file that does not show it.
 
-
-def are_votes(lists: Sequence[Listed]) -> bool:
-    """Of all the lists in one file. Votes come in tens, or mostly repeat each other. Wordings never repeat."""
-    lengths, repeating = {len(one.answers) for one in lists}, [one for one in lists if one.has_repeats]
-    if max(lengths, default=0) <= AGREEING:  # Either way, each is wholly right.
+    Votes come in tens, or mostly repeat each other. Wordings never repeat.
+    """
+    lengths = {len(answer_list.answers) for answer_list in lists}
+    if max(lengths, default=0) <= AGREEING:  # Either way, each answer of so short a list is wholly right.
         return False
-    if lengths == {_PEOPLE} or 2 * len(repeating) > len(lists) or (repeating and len(lengths) == 1):
+
+    lists_with_repeats = [answer_list for answer_list in lists if answer_list.has_repeats]
+    have_one_length = len(lengths) == 1
+    mostly_repeat = 2 * len(lists_with_repeats) > len(lists)
+    if lengths == {_USUAL_VOTE_COUNT} or mostly_repeat or (lists_with_repeats and have_one_length):
         return True
-    if not repeating and len(lengths) > 1:
+    if not lists_with_repeats and not have_one_length:
         return False
-    example = (repeating or lists)[0]
+
+    example = (lists_with_repeats or lists)[0]
     raise UserError(
-        f"{example.place}: the lists in {example.column} may be votes, of which an answer needs several, or wordings "
-        "of which any one is right. Name the column `votes` or `accepted_answers`, or map it to one of those with "
-        "data.columns or --column."
+        f"{example.location}: the lists in {example.column} may be votes, of which an answer needs several, or "
+        "wordings of which any one is right. Name the column `votes` or `accepted_answers`, or map it to one of those "
+        "with data.columns or --column."
     )

@@ -6,83 +6,114 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from dkd.errors import UserError
-from dkd.io import digests
-from dkd.io.rows import Row, column_name, columns_of, read_rows, suffix
-from dkd.io.tables import _json_list_rows as items
+from dkd.api import UserError, read_table
+from dkd.io.digests import cached_digest
+from dkd.io.tables import TableRow, file_format, normalize_column
 from dkd.tasks.vqa.data.questions.column_names import USUAL_NAMES, ColumnNames, Role, answer_columns, column_for
 
 _ROWS_THAT_SHOW_THE_COLUMNS = 100
 
 
-def question_rows(path: Path) -> Iterator[Row]:
-    return read_rows(path, "question", find_json_rows=_json_rows)
+def question_rows(path: Path) -> Iterator[tuple[TableRow, str]]:
+    """Streams the rows of a question file in any table format or published JSON layout, with their locations."""
+    return read_table(path, "question", find_json_rows=_find_json_rows, drop_parquet_nulls=True)
 
 
-def _json_rows(content: Any, path: Path) -> Iterator[Row]:
+def _find_json_rows(content: Any, path: Path) -> Iterator[tuple[Any, str]]:
     if isinstance(content, dict):  # VQA, MaXM and TextVQA have their list beside a header.
-        content = next((content[key] for key in ("questions", "annotations", "data") if key in content), content)
-    if isinstance(content, dict):  # GQA's are keyed by id.
+        list_keys = [key for key in ("questions", "annotations", "data") if key in content]
+        if list_keys:
+            content = content[list_keys[0]]
+
+    if isinstance(content, dict):  # GQA's questions are keyed by their ids.
         for key, row in content.items():
-            yield row | {"question_id": key} if isinstance(row, dict) else row, f"{path}, key {key}"
+            if isinstance(row, dict):
+                row = row | {"question_id": key}
+            yield row, f"{path}, key {key}"
         return
-    for row, place in items(content, path):
-        if isinstance(row, dict) and isinstance(row.get("qa_pairs"), list):
-            for number, pair in enumerate(row["qa_pairs"], 1):
-                yield _from_maxm(row, pair), f"{place}, question {number}"
+
+    items = content if isinstance(content, list) else [content]
+    for item_number, item in enumerate(items, 1):
+        location = f"{path}, item {item_number}"
+        if isinstance(item, dict) and isinstance(item.get("qa_pairs"), list):
+            yield from _maxm_rows(item, location)
         else:
-            yield row, place
+            yield item, location
 
 
-def _from_maxm(image: dict[str, Any], pair: Any) -> Any:
-    """Its questions are grouped by image, and its answers are wordings of which any is right."""
-    if not isinstance(pair, dict):
-        return pair
-    renamed = {"accepted_answers" if name == "answers" else name: value for name, value in pair.items()}
-    return {"image_id": image.get("image_id")} | renamed
+def _maxm_rows(image: dict[str, Any], location: str) -> Iterator[tuple[Any, str]]:
+    """Yields the questions that MaXM groups under an image. Its answers are wordings of which any one is right."""
+    for question_number, row in enumerate(image["qa_pairs"], 1):
+        if isinstance(row, dict):
+            cells = {"accepted_answers" if name == "answers" else name: value for name, value in row.items()}
+            row = {"image_id": image.get("image_id")} | cells
+        yield row, f"{location}, question {question_number}"
 
 
-def _columns_in(path: Path) -> str:
-    rows = islice(question_rows(path), _ROWS_THAT_SHOW_THE_COLUMNS)
-    return json.dumps(list(dict.fromkeys(name for row, _ in rows for name in columns_of(row))))
+def _columns_of_file(path: Path) -> list[str]:
+    """Returns the columns of a file's first rows. They are cached, since a large JSON file has to be parsed whole."""
+
+    def compute() -> str:
+        names: dict[str, None] = {}
+        for row, _ in islice(question_rows(path), _ROWS_THAT_SHOW_THE_COLUMNS):
+            names |= dict.fromkeys(row.columns)
+        return json.dumps(list(names))
+
+    return json.loads(cached_digest([path], "the columns of a question file", compute))
 
 
-def refuse_missing_columns(splits: Mapping[str, Sequence[Path]], columns: ColumnNames, answered: Sequence[str]) -> None:
-    """Names every missing column of every split's files. Those of the `answered` splits need answers."""
-    found = {path: json.loads(digests.remembered(path, _columns_in)) for paths in splits.values() for path in paths}
+def refuse_missing_columns(
+    splits: Mapping[str, Sequence[Path]], columns: ColumnNames, splits_with_answers: Sequence[str]
+) -> None:
+    """Refuses files that lack a column, with one message that names every missing column of every split's files."""
+    columns_by_file = {path: _columns_of_file(path) for paths in splits.values() for path in paths}
+
     faults = []
     for split, paths in splits.items():
-        asking = [path for path in paths if column_for("question", found[path], columns)] or paths
+        # The files without questions are annotations, unless no file has any.
+        question_files = [path for path in paths if column_for("question", columns_by_file[path], columns)] or paths
+        has_annotations = len(question_files) < len(paths)
         for path in paths:
-            needs_answers = path not in asking or (split in answered and len(asking) == len(paths))
-            if missing := _missing(found[path], columns, is_asking=path in asking, needs_answers=needs_answers):
-                faults.append(_describe(path, found[path], missing))
-    everywhere = {name for names in found.values() for name in names}
+            has_questions = path in question_files
+            needs_answers = not has_questions or (split in splits_with_answers and not has_annotations)
+            missing_roles = _missing_roles(columns_by_file[path], columns, has_questions, needs_answers)
+            if missing_roles:
+                faults.append(_describe_missing_roles(path, columns_by_file[path], missing_roles))
+
+    all_columns = {name for names in columns_by_file.values() for name in names}
     for role, name in columns.items():
-        if found and not {name, column_name(name)} & everywhere:
+        if columns_by_file and all_columns.isdisjoint([name, normalize_column(name)]):
             faults.append(f"data.columns.{role} is {name}, and no file has that column.")
+
     if faults:
         raise UserError("\n".join(dict.fromkeys(faults)))
 
 
-def _missing(present: list[str], columns: ColumnNames, *, is_asking: bool, needs_answers: bool) -> list[Role]:
-    roles: list[Role] = ["id", "image", "question"] if is_asking else ["id"]
-    missing = [role for role in roles if not column_for(role, present, columns)]
-    if missing == ["id"] and column_for("image", present, columns):  # As in VizWiz, the image may serve as the id.
-        missing = []
-    return [*missing, "answer"] if needs_answers and not answer_columns(present, columns) else missing
+def _missing_roles(
+    file_columns: list[str], columns: ColumnNames, has_questions: bool, needs_answers: bool
+) -> list[Role]:
+    needed_roles: list[Role] = ["id", "image", "question"] if has_questions else ["id"]
+    missing_roles = [role for role in needed_roles if not column_for(role, file_columns, columns)]
+    if missing_roles == ["id"] and column_for("image", file_columns, columns):
+        missing_roles.clear()  # The image may serve as the id, as in VizWiz.
+    if needs_answers and not answer_columns(file_columns, columns):
+        missing_roles.append("answer")
+    return missing_roles
 
 
-def _describe(path: Path, present: list[str], missing: list[Role]) -> str:
-    wanted = ", ".join(f"the {role} ({' or '.join(USUAL_NAMES[role])})" for role in missing)
-    keys = " ".join(f"data.columns.{role}=NAME" for role in missing)
-    title = " The first line must name them, with no title above it." if suffix(path) in (".csv", ".tsv") else ""
-    return (
-        f"{path} has no column for {wanted}. Its columns are: {', '.join(present)}.{title} Rename them, or set {keys}."
-    )
+def _describe_missing_roles(path: Path, file_columns: list[str], missing_roles: list[Role]) -> str:
+    roles = ", ".join(f"the {role} ({' or '.join(USUAL_NAMES[role])})" for role in missing_roles)
+    overrides = " ".join(f"data.columns.{role}=NAME" for role in missing_roles)
+
+    message = f"{path} has no column for {roles}. Its columns are: {', '.join(file_columns)}."
+    if file_format(path) in (".csv", ".tsv"):
+        message += " The first line must name them, with no title above it."
+    return f"{message} Rename them, or set {overrides}."
 
 
-def columns_with_no_answers(paths: Sequence[Path], columns: ColumnNames) -> list[str]:
-    """Those of a split's files, if none of them holds answers."""
-    present = [name for path in paths for name in json.loads(digests.remembered(path, _columns_in))]
-    return [] if answer_columns(present, columns) else list(dict.fromkeys(present))
+def columns_if_unanswered(paths: Sequence[Path], columns: ColumnNames) -> list[str]:
+    """Returns the columns of a split's files if none of them holds answers, and otherwise an empty list."""
+    file_columns = [name for path in paths for name in _columns_of_file(path)]
+    if answer_columns(file_columns, columns):
+        return []
+    return list(dict.fromkeys(file_columns))

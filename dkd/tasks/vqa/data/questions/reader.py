@@ -1,4 +1,4 @@
-"""Questions from the files that people have: those of the public data sets, and their own JSONL or CSV."""
+"""Reads questions from the files that people have: those of the public data sets, and their own tables."""
 
 import re
 import unicodedata
@@ -8,41 +8,44 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from dkd.errors import UserError
+from dkd.api import UserError
 from dkd.images.names import image_name, may_be_same
-from dkd.io.rows import TableRow, columns_of
+from dkd.io.tables import TableRow
 from dkd.tasks.vqa.data.questions.column_names import USUAL_NAMES, ColumnNames, Role, column_for, text_or_number
-from dkd.tasks.vqa.data.questions.gold import Listed, are_votes, read_gold
+from dkd.tasks.vqa.data.questions.gold import AmbiguousAnswers, are_votes, read_gold
 from dkd.tasks.vqa.data.questions.languages import ENGLISH, language_of
 from dkd.tasks.vqa.data.questions.layouts import question_rows
 from dkd.tasks.vqa.metrics.accuracy import Gold, gold_from
 
 NO_COLUMNS: ColumnNames = MappingProxyType({})
-_WHOLE_NUMBER = re.compile(r"^(\d+)\.0$")  # As pandas writes a column of ids that has a gap.
+_WHOLE_FLOAT = re.compile(r"^(\d+)\.0$")  # pandas writes a column of ids in this way if it has a gap.
 
 
 @dataclass(frozen=True, slots=True)
 class Question:
+    """A row of a question file. One of annotations has no text, and one of translations may have no image."""
+
     id: int | str
-    """As its file has it, which is how an evaluation server wants it back."""
+    """The id as its file has it, which is how an evaluation server wants it back."""
     image: str | None
-    """Its `image_name`."""
+    """The image, as `image_name` gives it."""
     text: str | None
     gold: Gold | None
     answer_type: str | None
     place: str
+    """The row's file and line, for messages."""
     is_balanced: bool = True
-    """GQA's evaluator counts only such questions."""
+    """Whether it is in GQA's balanced set. GQA's evaluator counts only such questions."""
     language: str = ENGLISH
     """SLAKE has Chinese questions, with answers of their own, in the same files as its English ones."""
     translations: tuple[tuple[str, str], ...] = ()
-    """The language and the text of each other row that has its id."""
+    """The language and the text of each other row that has this question's id."""
     is_test: bool = False
     """VQA-RAD has its training and test questions in one file, and marks the latter."""
 
     @property
     def key(self) -> str:
-        """The id by which files are joined."""
+        """The id as text, by which files are joined."""
         return str(self.id)
 
     @property
@@ -50,136 +53,186 @@ class Question:
         return self.language == ENGLISH
 
     def lacks(self, role: Role) -> UserError:
-        return _lacks(self.place, role)
+        """Returns the error to raise if this question has no value for a role."""
+        return UserError(_describe_missing_value(self.place, role))
 
 
 def composed(text: str) -> str:
+    """Returns the text with composed accents, so that equal words are equal strings."""
     return unicodedata.normalize("NFC", text)
 
 
 def read_questions(path: Path, columns: ColumnNames = NO_COLUMNS) -> list[Question]:
-    questions, listed = list[Question](), dict[int, Listed]()
-    for row, place in question_rows(path):
-        if isinstance(gold := read_gold(row, place, columns), Listed):
-            listed[len(questions)], gold = gold, None
-        questions.append(_question(row, place, columns, gold))
-    votes = are_votes(list(listed.values()))
-    for number, one in listed.items():
-        questions[number] = replace(questions[number], gold=gold_from(one.answers, are_votes=votes))
+    """Reads every row of a file, in order. Ids may repeat, and any other value may be missing."""
+    questions: list[Question] = []
+    ambiguous_answers: dict[int, AmbiguousAnswers] = {}
+    for row, location in question_rows(path):
+        gold = read_gold(row, location, columns)
+        if isinstance(gold, AmbiguousAnswers):
+            ambiguous_answers[len(questions)] = gold
+            gold = None
+        questions.append(_parse_question(row, location, columns, gold))
+
+    has_votes = are_votes(list(ambiguous_answers.values()))
+    for index, answer_list in ambiguous_answers.items():
+        gold = gold_from(answer_list.answers, are_votes=has_votes)
+        questions[index] = replace(questions[index], gold=gold)
     return questions
 
 
-def _question(row: dict[str, Any], place: str, columns: ColumnNames, gold: Gold | None) -> Question:
-    image, text, kind = (_value(row, role, place, columns) for role in ("image", "question", "answer_type"))
+def _parse_question(row: TableRow, location: str, columns: ColumnNames, gold: Gold | None) -> Question:
+    image = _read_cell(row, "image", location, columns)
+    text = _read_cell(row, "question", location, columns)
+    answer_type = _read_cell(row, "answer_type", location, columns)
+    if isinstance(row.get("types"), dict):  # GQA has several kinds of type.
+        answer_type = row["types"].get("structural")
+    balanced_cell = row.get("isBalanced", row.get("isbalanced"))
+
     return Question(
-        question_id(row, place, columns),
-        None if image is None else image_name(str(image)),
-        None if text is None else " ".join(str(text).split()),
-        gold,
-        row["types"].get("structural") if isinstance(row.get("types"), dict) else kind,
-        place,
-        is_balanced=str(row.get("isBalanced", row.get("isbalanced"))).lower() != "false",
-        language=language_of(_value(row, "language", place, columns)),
+        id=question_id(row, location, columns),
+        image=None if image is None else image_name(str(image)),
+        text=None if text is None else " ".join(str(text).split()),
+        gold=gold,
+        answer_type=answer_type,
+        place=location,
+        is_balanced=str(balanced_cell).lower() != "false",
+        language=language_of(_read_cell(row, "language", location, columns)),
         is_test=str(row.get("phrase_type")).startswith("test"),
     )
 
 
-def question_id(row: dict[str, Any], place: str, columns: ColumnNames) -> int | str:
-    """Where a file has no ids, as VizWiz's has none, each question has an image of its own and goes by that."""
-    key = _value(row, "id" if column_for("id", columns_of(row), columns) else "image", place, columns)
-    if key is None:
-        hint = " The first line must name the columns, with no title above it." if isinstance(row, TableRow) else ""
-        raise _lacks(place, "id", hint)
-    return key if isinstance(key, int) else key.strip()
+def question_id(row: TableRow, location: str, columns: ColumnNames) -> int | str:
+    """Returns a row's id. In a file with no ids, such as VizWiz's, a question goes by its image, which is its own."""
+    role: Role = "id" if column_for("id", row.columns, columns) else "image"
+    value = _read_cell(row, role, location, columns)
+    if value is None:
+        message = _describe_missing_value(location, "id")
+        if row.header is not None:
+            message += " The first line must name the columns, with no title above it."
+        raise UserError(message)
+    return value if isinstance(value, int) else value.strip()
+
+
+def _read_cell(row: TableRow, role: Role, location: str, columns: ColumnNames) -> Any:
+    """Returns a role's text or integer, from the first of its columns that is not null. Returns None if all are."""
+    name = column_for(role, row, columns)
+    if name is not None and row[name] is None:
+        filled_columns = [column for column, cell in row.items() if cell is not None]
+        name = column_for(role, filled_columns, columns)
+    if name is None:
+        return None
+
+    value = text_or_number(row[name], name, location)
+    is_delimited = row.header is not None
+    if is_delimited and role in ("id", "image"):
+        return _WHOLE_FLOAT.sub(r"\1", str(value))
+    return value
+
+
+def _describe_missing_value(location: str, role: Role) -> str:
+    return f"{location} has no {role}. Give it one, as {' or '.join(USUAL_NAMES[role])}."
 
 
 def by_id(questions: Iterable[Question]) -> dict[str, Question]:
-    found: dict[str, Question] = {}
+    """Returns the questions by their keys, and refuses an id that is repeated."""
+    questions_by_key: dict[str, Question] = {}
     for question in questions:
-        if (first := found.setdefault(question.key, question)) is not question:
-            is_image = question.image is not None and image_name(question.key) == question.image == first.image
-            remedy = "Give each question an id of its own, in a column `id`" if is_image else "Keep one of them"
-            raise UserError(f"{question.place}: the id {question.id} is repeated from {first.place}. {remedy}.")
-    return found
+        first = questions_by_key.setdefault(question.key, question)
+        if first is question:
+            continue
+
+        is_image_the_id = question.image is not None and image_name(question.key) == question.image == first.image
+        remedy = "Give each question an id of its own, in a column `id`" if is_image_the_id else "Keep one of them"
+        raise UserError(f"{question.place}: the id {question.id} is repeated from {first.place}. {remedy}.")
+    return questions_by_key
 
 
 def with_texts(path: Path, columns: ColumnNames = NO_COLUMNS) -> dict[str, Question]:
-    """Some may be empty, but not all."""
+    """Reads a file's questions by key. Some may have no text, but a file in which none has any is refused."""
     questions = by_id(read_questions(path, columns))
     if all(question.text is None for question in questions.values()):
-        raise next(iter(questions.values())).lacks("question")
+        first_question = next(iter(questions.values()))
+        raise first_question.lacks("question")
     return questions
 
 
 def translations(
     path: Path, english: Mapping[str, Question], source: object, columns: ColumnNames = NO_COLUMNS
 ) -> dict[str, Question]:
-    """Of some or all of the `english` questions, which came from `source`."""
-    translated = with_texts(path, columns)
-    for question in translated.values():
-        if (original := english.get(question.key)) is None:
+    """Reads a file that translates some or all of the `english` questions. Messages say those came from `source`."""
+    questions = with_texts(path, columns)
+    for question in questions.values():
+        original = english.get(question.key)
+        if original is None:
             raise UserError(
                 f"{question.place}: English has no id {question.id}. Remove it, or add it to {source}. A question "
                 "that has no English version goes there too, with its language in a column `language`."
             )
         _refuse_other_image(question, original)
-    return translated
+    return questions
 
 
-def _refuse_other_image(translated: Question, original: Question) -> None:
-    if translated.image and original.image and not may_be_same(translated.image, original.image):
+def _refuse_other_image(translation: Question, original: Question) -> None:
+    if translation.image and original.image and not may_be_same(translation.image, original.image):
         raise UserError(
-            f"{translated.place} is about the image {translated.image}, and {original.place}, which has its id, "
+            f"{translation.place} is about the image {translation.image}, and {original.place}, which has its id, "
             f"about {original.image}. Give each translation the id of its English question."
         )
 
 
 def with_translations(rows: list[Question]) -> dict[str, Question]:
-    """Rows in different languages that share an id are one question."""
-    by_language: dict[str, list[Question]] = {ENGLISH: []}
+    """Merges the rows in different languages that share an id into one question, and returns the questions by key.
+
+    The English row is the question, if there is one, and the other rows become its `translations`.
+    """
+    rows_by_language: dict[str, list[Question]] = {ENGLISH: []}
     for row in rows:
-        by_language.setdefault(row.language, []).append(row)
-    found: dict[str, Question] = {}
-    for row in (row for some in by_language.values() for row in by_id(some).values()):
-        if (original := found.setdefault(row.key, row)) is not row:
-            _refuse_other_image(row, original)
-            if row.gold not in (None, original.gold):
-                raise UserError(
-                    f"{row.place} has the id of {original.place}, and another answer. If it is a translation, leave "
-                    "its answer empty. Otherwise give it an id of its own."
-                )
-            found[row.key] = replace(original, translations=(*original.translations, (row.language, row.text or "")))
-    return {row.key: found[row.key] for row in rows}
+        rows_by_language.setdefault(row.language, []).append(row)
+
+    questions: dict[str, Question] = {}
+    for language_rows in rows_by_language.values():
+        for key, row in by_id(language_rows).items():
+            questions[key] = _add_translation(questions[key], row) if key in questions else row
+    return {row.key: questions[row.key] for row in rows}  # This restores the file's order.
 
 
-def with_annotations(paths: Iterable[Path], columns: ColumnNames = NO_COLUMNS) -> dict[str, Question]:
-    """The questions of these files. A file with no question's text is of annotations, and gives their answers."""
-    asked, annotated = list[Question](), list[Question]()
+def _add_translation(original: Question, row: Question) -> Question:
+    _refuse_other_image(row, original)
+    if row.gold not in (None, original.gold):
+        raise UserError(
+            f"{row.place} has the id of {original.place}, and another answer. If it is a translation, leave "
+            "its answer empty. Otherwise give it an id of its own."
+        )
+    translation = (row.language, row.text or "")
+    return replace(original, translations=(*original.translations, translation))
+
+
+def read_split_questions(paths: Iterable[Path], columns: ColumnNames = NO_COLUMNS) -> dict[str, Question]:
+    """Reads the questions of a split's files by key, each with a text and an image.
+
+    A file in which no row has a question's text holds annotations, which give the other files' answers.
+    """
+    question_list: list[Question] = []
+    annotations: list[Question] = []
     for path in paths:
         rows = read_questions(path, columns)
-        (annotated if all(row.text is None for row in rows) else asked).extend(rows)
-    questions = with_translations(asked)
-    for key, annotation in by_id(annotated).items():
+        if all(row.text is None for row in rows):
+            annotations += rows
+        else:
+            question_list += rows
+
+    questions = with_translations(question_list)
+    for key, annotation in by_id(annotations).items():
         if key not in questions:
             raise UserError(
                 f"{annotation.place}: the id {key} has no question. Name the text's column `question`, "
                 "or list the file of questions beside their annotations."
             )
         questions[key] = replace(questions[key], gold=annotation.gold, answer_type=annotation.answer_type)
+
     for question in questions.values():
-        if not (question.text and question.image):
-            raise question.lacks("image" if question.text else "question")
+        if not question.text:
+            raise question.lacks("question")
+        if not question.image:
+            raise question.lacks("image")
     return questions
-
-
-def _lacks(place: str, role: Role, hint: str = "") -> UserError:
-    return UserError(f"{place} has no {role}. Give it one, as {' or '.join(USUAL_NAMES[role])}.{hint}")
-
-
-def _value(row: dict[str, Any], role: Role, place: str, columns: ColumnNames) -> Any:
-    if (name := column_for(role, row, columns)) is None:
-        return None
-    if row[name] is None:
-        return _value({key: value for key, value in row.items() if key != name}, role, place, columns)
-    value = text_or_number(row[name], name, place)
-    return _WHOLE_NUMBER.sub(r"\1", str(value)) if isinstance(row, TableRow) and role in ("id", "image") else value

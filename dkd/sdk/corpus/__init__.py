@@ -1,0 +1,1 @@
+"""What every task does with a corpus: find a split's files, hold out a validation set, and find overlap."""

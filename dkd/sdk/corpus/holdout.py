@@ -1,0 +1,55 @@
+"""Chooses the training examples that become a validation set."""
+
+import heapq
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Literal, TypeVar
+
+from dkd.io import digests
+
+Example = TypeVar("Example")
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """A task's rule for which of its training examples are held out for validation, and how many.
+
+    It never depends on the run's seed, so all runs on a corpus are scored on the same examples. Give either a `count`
+    or a `share`.
+    """
+
+    order: Literal["first", "hash"]
+    """`first` takes the first examples. `hash` takes those with the smallest digests, whatever the file's order."""
+    count: int | None = None
+    share: float | None = None
+    """The share of all examples to hold out. At least one is."""
+    max_share: float | None = None
+    """A limit on `count`, so that a small corpus keeps most of its examples for training."""
+
+    def __post_init__(self) -> None:
+        if (self.count is None) == (self.share is None):
+            raise ValueError("A Holdout needs either a count or a share.")
+
+    def select(self, examples: Iterable[Example], total: int | None = None) -> Iterator[Example]:
+        """Returns the examples to hold out, and keeps no others in memory.
+
+        `total` is the number of all examples, which `share` and `max_share` need. To be ordered by `hash`, an example
+        must be a value that JSON can hold.
+        """
+        size = self._size(total)
+        if self.order == "first":
+            return islice(examples, size)
+        return iter(heapq.nsmallest(size, examples, key=lambda example: digests.of_values([example])))
+
+    def _size(self, total: int | None) -> int:
+        if self.count is not None and self.max_share is None:
+            return self.count
+        if total is None:
+            raise ValueError("A Holdout with a share needs the total number of examples.")
+
+        if self.count is not None and self.max_share is not None:
+            limit = max(1, int(self.max_share * total))
+            return min(self.count, limit)
+        assert self.share is not None
+        return max(1, round(self.share * total))

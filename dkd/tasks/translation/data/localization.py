@@ -1,0 +1,65 @@
+"""Reads sentence pairs from translators' own formats: TMX translation memories and gettext catalogues."""
+
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+
+from dkd.api import UserError, read_table
+from dkd.config.languages import LanguageCode
+from dkd.io.tables import TableRow
+
+
+def tmx_pairs(path: Path, source: str, target: str) -> Iterator[tuple[str, str]]:
+    """Streams a translation memory's pairs.
+
+    A unit that lacks one of the languages has an empty side. A unit with two versions of a side gives two pairs.
+    """
+    # Matching languages is slow, and most units have the same codes.
+    matches: dict[tuple[str, ...], list[str | None]] = {}
+    for unit, _ in read_table(path, "pair"):
+        codes = tuple(unit)
+        if codes not in matches:
+            matches[codes] = [LanguageCode(language).best_match(codes) for language in (source, target)]
+        source_code, target_code = matches[codes]
+        yield from product(_versions(unit, source_code), _versions(unit, target_code))
+
+    for source_code, target_code in matches.values():
+        if source_code and target_code and source_code != target_code:
+            return
+    all_codes = sorted({code for codes in matches for code in codes})
+    raise UserError(
+        f"{path} has no unit in both {source} and {target}. It has {', '.join(all_codes) or 'no language'}. "
+        "Check data.source and data.target."
+    )
+
+
+def _versions(unit: TableRow, code: str | None) -> list[str]:
+    cell = unit[code] if code else ""
+    return cell if isinstance(cell, list) else [cell]
+
+
+def po_pairs(path: Path, source: str, target: str) -> Iterator[tuple[str, str]]:
+    """Streams a catalogue's messages with their translations, or the reverse if it translates into `source`."""
+    is_reversed = None
+    for row, _ in read_table(path, "pair"):
+        if is_reversed is None:
+            is_reversed = _is_catalogue_reversed(path, row["language"], source, target)
+        if is_reversed:
+            yield row["msgstr"], row["msgid"]
+        else:
+            yield row["msgid"], row["msgstr"]
+
+
+def _is_catalogue_reversed(path: Path, catalogue_language: str, source: str, target: str) -> bool:
+    """Returns whether a catalogue translates into the source language, and refuses one for a third language."""
+    if not LanguageCode(catalogue_language).is_valid:
+        return False
+    if LanguageCode(target).best_match([catalogue_language]):
+        return False
+    if LanguageCode(source).best_match([catalogue_language]):
+        return True
+    if LanguageCode(target).is_valid:
+        raise UserError(
+            f"{path} translates into {catalogue_language}, and the recipe into {target}. Check data.target."
+        )
+    return False
