@@ -14,7 +14,7 @@ def is_seeded(name: str) -> bool:
     return name in (SEEDED, SEEDED_BLIP)
 
 
-def _local(value: object) -> object:
+def _refuse_empty_or_url(value: object) -> object:
     if value == "":
         raise ValueError("should name a folder")
     if "://" in str(value):
@@ -22,18 +22,33 @@ def _local(value: object) -> object:
     return value
 
 
+def _make_absolute(path: Path) -> Path:
+    return expanded(path).resolve()
+
+
+def _parse_folder_or_url(value: object) -> Path | str:
+    if "://" in str(value):
+        return str(value)
+    return TypeAdapter(Folder).validate_python(value)
+
+
+def _serialize_folder_or_url(value: Path | str) -> str:
+    if isinstance(value, str):
+        return without_secrets(value)
+    return str(value)
+
+
+# The types of recipe keys.
 Whole = Annotated[int, Field(ge=0)]
 Count = Annotated[int, Field(ge=1)]
 Weight = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-Folder = Annotated[Path, BeforeValidator(_local), AfterValidator(lambda path: expanded(path).resolve())]
+Folder = Annotated[Path, BeforeValidator(_refuse_empty_or_url), AfterValidator(_make_absolute)]
 FolderOrUrl = Annotated[
     Path | str,
-    pydantic.PlainValidator(
-        lambda value: str(value) if "://" in str(value) else TypeAdapter(Folder).validate_python(value)
-    ),
-    pydantic.PlainSerializer(lambda one: without_secrets(one) if isinstance(one, str) else str(one), when_used="json"),
+    pydantic.PlainValidator(_parse_folder_or_url),
+    pydantic.PlainSerializer(_serialize_folder_or_url, when_used="json"),
 ]
 Bytes = pydantic.ByteSize
 Name = Annotated[str, Field(min_length=1)]
@@ -41,23 +56,30 @@ SplitName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
 Language = Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")]
 
 SEEDED = "seeded"
-"""In place of a model's name: a random one, drawn from a fixed seed."""
+"""The name that stands for a model with random weights, which are drawn from a fixed seed."""
 SEEDED_BLIP = f"{SEEDED}-blip"
 """The same for a tiny BLIP."""
 RESNET = "microsoft/resnet-50"
 
 
 class Section(BaseModel):
+    """A group of recipe keys. It is frozen, and refuses unknown keys. A key's docstring is its description."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True, use_attribute_docstrings=True
     )
 
     def flat(self) -> dict[str, Any]:
+        """Returns every value as JSON would hold it, under its dotted key."""
         return flatten(self.model_dump(mode="json"))
 
     def keys_at_default(self) -> set[str]:
-        """Stored work that does not know one of these keys was made as its default says."""
-        return self.flat().keys() - flatten(self.model_dump(mode="json", exclude_defaults=True)).keys()
+        """Returns the dotted keys that have their default values.
+
+        A cache or a run that was stored before such a key existed was made as that default says, so it still matches.
+        """
+        changed_values = flatten(self.model_dump(mode="json", exclude_defaults=True))
+        return self.flat().keys() - changed_values.keys()
 
 
 class Data(Section):
@@ -67,46 +89,50 @@ class Data(Section):
 
 class Cache(Section):
     dir: FolderOrUrl | None = None
-    """A folder, or the fsspec URL of a finished cache. Unset: under `caches/`, named after its settings."""
+    """The cache's folder, or the fsspec URL of a finished cache. By default it is a folder under `caches/`."""
     stage: Folder | None = None
     """A folder on each node's own disk. Training copies the cache there first, and reads the copy."""
     dtype: Literal["float16", "float32"] = "float16"
     """The type that the teacher's outputs are stored in: `float16` or `float32`."""
     shard_size: Count = 1000
-    """Samples in each shard."""
+    """The number of samples in each shard."""
     device_map: Literal["auto", "sequential"] | None = None
-    """Spread the teacher over a node's GPUs, evenly (`auto`) or `sequential`ly, and then the host's memory and disk."""
+    """Spreads the teacher over a node's GPUs, then the host's memory and the disk: `auto` (evenly) or `sequential`."""
     max_gpu_memory: Bytes | None = None
-    """With `cache.device_map`, the teacher's weights on each GPU, as `60GB`. Unset: 80% of what is free."""
+    """How much of the teacher `cache.device_map` may put on a GPU, as `60GB`. By default: 80% of what is free."""
     max_host_memory: Bytes | None = None
-    """The same in the host's memory. What is left over is read from the disk in each pass."""
+    """How much of the teacher may go in the host's memory. What is left over is read from the disk in each pass."""
 
     @model_validator(mode="after")
     def _check_placement(self) -> Self:
-        if (self.max_gpu_memory is not None or self.max_host_memory is not None) and not self.device_map:
+        has_memory_limit = self.max_gpu_memory is not None or self.max_host_memory is not None
+        if has_memory_limit and not self.device_map:
             raise ValueError("cache.max_gpu_memory and cache.max_host_memory need cache.device_map=auto")
         return self
 
     @property
     def url(self) -> str | None:
+        """The cache's URL, or None if it is in a local folder."""
         return self.dir if isinstance(self.dir, str) else None
 
 
 class Train(Section):
+    """The `train` section that every task has. A task subclasses it to add the size of a batch."""
+
     steps: Count | None = None
     """How long to train, in optimizer steps. Setting this clears `epochs`."""
     epochs: Count | None = None
     """How long to train, in passes over the corpus. Setting this clears `steps`."""
     shuffle_shards: Count = 64
-    """Shards that are shuffled together, or as many as fill 8 batches. Fewer keep reads more local."""
+    """How many shards are shuffled together, or more if 8 batches need more. Fewer shards keep reads more local."""
     lr: Positive = 1e-4
     """The peak learning rate of Adam."""
     warmup_steps: Whole = 0
-    """Steps over which the rate rises to its peak."""
+    """The number of steps over which the learning rate rises to its peak."""
     warmup_ratio: Fraction = 0
-    """The same as a share of the run, which suits a corpus of any size. Setting either clears the other."""
+    """The warm-up as a share of the run, which suits a corpus of any size. Setting this clears `warmup_steps`."""
     schedule: Literal["constant", "linear", "cosine", "inverse_sqrt"] = "constant"
-    """The rate after the warm-up: `constant`, `inverse_sqrt`, or `linear` or `cosine` down to 0."""
+    """The learning rate after the warm-up: `constant`, `inverse_sqrt`, or `linear` or `cosine` down to 0."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.98)
     """Adam's decay rates."""
     eps: Positive = 1e-8
@@ -118,45 +144,45 @@ class Train(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`fp32`, `bf16`, `fp16` (on a GPU), or `auto`: bf16 where the hardware has it, and otherwise fp32."""
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 2
-    """What DeepSpeed divides among ranks: 1 the optimizer's state, 2 gradients too, 3 weights too."""
+    """The ZeRO stage: 1 shards the optimizer's state across ranks, 2 also the gradients, and 3 also the weights."""
     offload_optimizer: bool = False
     """Keep the optimizer's state in the host's memory."""
     offload_parameters: bool = False
-    """At ZeRO-3, keep a rank's part of the weights in the host's memory too."""
+    """Keep each rank's shard of the weights in the host's memory too. It needs ZeRO-3."""
     activation_checkpointing: bool = False
     """Run each layer again in the backward pass, and keep only its inputs. It takes about a third more time."""
     max_gathered: Bytes | None = None
-    """The weights that a rank may hold to predict, as `20GB`. Unset: half a GPU's free memory, or 64 MiB."""
+    """A rank's budget for gathered weights in scoring, as `20GB`. By default: half a GPU's free memory, or 64 MiB."""
     overlap_reduction: bool = False
-    """At ZeRO-2, send gradients while others are computed. It suits slow links, and adds a wait for the GPU."""
+    """Send gradients while others are computed, at ZeRO-2. It suits slow links, and adds a wait for the GPU."""
     accumulation: Count = 1
-    """Micro-batches into which a rank splits its share of a batch. It saves memory, and changes no result."""
+    """How many micro-batches a rank splits its share of a batch into. It saves memory, and changes no result."""
     workers: Whole | None = None
-    """Processes a rank that read batches ahead, or 0. Unset: 1 on a CPU; with a GPU, its spare cores, up to 8."""
+    """The number of loader processes a rank, or 0. By default: 1 on a CPU, and up to 8 spare cores with a GPU."""
     compile: bool = False
     """Fuse each layer's operations with `torch.compile`. It delays the first step, and is for GPUs."""
     cuda_graphs: bool = False
-    """With `train.compile`, compile each whole pass and replay it as a CUDA graph, with no kernel launches."""
+    """Compile each whole pass and replay it as a CUDA graph, with no kernel launches. It needs `train.compile`."""
     fixed_shapes: bool | None = None
-    """Pad batches to a few fixed shapes. Unset: on a GPU, and with `train.compile`."""
+    """Pad batches to a few fixed shapes. By default this is on with a GPU, and with `train.compile`."""
     validate_every: Count | None = None
-    """Steps between validations. Unset: after each epoch. The last step is always validated."""
+    """The number of steps between validations. By default each epoch ends with one. The last step always has one."""
     patience: Count | None = None
-    """Stop after this many validations without a better score. Unset: never stop early."""
+    """Stop after this many validations without a better score. By default a run never stops early."""
     metric: Name | None = None
-    """The validation score that picks the best checkpoint, such as `chrf`. Unset: the task's usual one."""
+    """The validation score that picks the best checkpoint, such as `chrf`. By default it is the task's first."""
     export: Literal["best", "last"] = "best"
     """The step to export and score: the one with the `best` validation score, or the `last`."""
     export_precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """The type of the exported weights: `fp32`, `bf16` or `fp16`. The final scores are those of that export."""
     checkpoint_every: Count = 1000
-    """Steps between checkpoints. A new best score and the last step are always saved."""
+    """The number of steps between checkpoints. A new best score and the last step are always saved."""
     keep_checkpoints: Count = 3
     """How many of the latest checkpoints to keep, beside the best."""
     log_every: Count = 10
-    """Steps between lines of `metrics.jsonl`."""
+    """The number of steps between lines of `metrics.jsonl`."""
     profile_steps: list[Count] = Field(default=[])
-    """Steps of which the main rank writes a profiler trace, under `traces/`."""
+    """The steps for which the main rank writes a profiler trace, under `traces/`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -172,7 +198,8 @@ class Train(Section):
             raise ValueError("train.overlap_reduction needs train.zero_stage 2 or 3")
         if self.cuda_graphs and self.zero_stage == 3:
             raise ValueError("train.cuda_graphs needs train.zero_stage 0, 1 or 2")
-        if self.cuda_graphs and not (self.compile and self.accumulation == 1 and self.fixed_shapes is not False):
+        can_replay = self.compile and self.accumulation == 1 and self.fixed_shapes is not False
+        if self.cuda_graphs and not can_replay:
             raise ValueError("train.cuda_graphs needs train.compile=true, train.accumulation=1 and fixed shapes")
         if self.schedule == "inverse_sqrt" and not (self.warmup_steps or self.warmup_ratio):
             raise ValueError("train.schedule=inverse_sqrt needs train.warmup_steps or train.warmup_ratio above 0")
@@ -185,7 +212,7 @@ class Tracking(Section):
     experiment: str = Field(default="dkd", min_length=1)
     """The MLflow experiment."""
     required: bool = True
-    """Refuse to begin a run whose server does not answer. Otherwise it is sent the run once it does."""
+    """Refuse to begin a run if the tracking server does not answer. If false, the run is sent once it answers."""
 
     @property
     def is_off(self) -> bool:
@@ -193,50 +220,80 @@ class Tracking(Section):
 
     @property
     def database(self) -> Path | None:
-        """The file of an embedded SQLite store."""
-        path = self.uri.removeprefix("sqlite:///")
-        return expanded(path).resolve() if path != self.uri else None
+        """The file of an embedded SQLite store, or None for any other store."""
+        if not self.uri.startswith("sqlite:///"):
+            return None
+        return expanded(self.uri.removeprefix("sqlite:///")).resolve()
 
     def resolved(self) -> Self:
-        """The same store, from any folder."""
-        return self.model_copy(update={"uri": f"sqlite:///{self.database}"}) if self.database else self
+        """Returns these settings with an absolute path to any SQLite file, so that they work from any folder."""
+        if self.database is None:
+            return self
+        return self.model_copy(update={"uri": f"sqlite:///{self.database}"})
 
     @pydantic.field_serializer("uri")
-    def _shown(self, uri: str) -> str:
-        """A copy of the recipe holds no password."""
+    def _serialize_uri(self, uri: str) -> str:
+        """Leaves out any password, so that no copy of the recipe holds one."""
         return without_secrets(uri)
 
 
 class Timeouts(Section):
     silence: Positive = 120
-    """Seconds after which a rank that does not answer ends the job."""
+    """The job ends if a rank does not answer for this many seconds."""
     stall: Positive = 900
-    """Seconds after which a job ends in which no step, shard or batch of predictions gets done."""
+    """The job ends if it finishes no step, shard or batch of predictions for this many seconds."""
 
 
 LAYOUT = frozenset(
-    {"train.zero_stage", "train.offload_optimizer", "train.accumulation", "train.workers"}
-    | {"train.offload_parameters", "train.activation_checkpointing", "train.max_gathered"}
-    | {"train.overlap_reduction", "train.compile", "train.cuda_graphs", "train.fixed_shapes"}
-    | {"train.log_every", "train.checkpoint_every", "train.keep_checkpoints", "train.profile_steps"}
+    {
+        "train.zero_stage",
+        "train.offload_optimizer",
+        "train.offload_parameters",
+        "train.accumulation",
+        "train.workers",
+        "train.activation_checkpointing",
+        "train.max_gathered",
+        "train.overlap_reduction",
+        "train.compile",
+        "train.cuda_graphs",
+        "train.fixed_shapes",
+        "train.log_every",
+        "train.checkpoint_every",
+        "train.keep_checkpoints",
+        "train.profile_steps",
+    }
 )
-"""The keys that change how training is carried out, and not what it learns."""
+"""The keys that change how training is carried out, and not what the student learns."""
 ENDING = frozenset({"train.steps", "train.epochs", "train.patience", "train.export", "train.export_precision"})
-"""The keys that say where training ends, and which step it leaves."""
+"""The keys that say where training ends, and which step it exports."""
+_ENVIRONMENT_KEYS = frozenset(
+    {
+        "output",
+        "data.root",
+        "cache.dir",
+        "cache.stage",
+        "cache.device_map",
+        "cache.max_gpu_memory",
+        "cache.max_host_memory",
+        "timeouts.silence",
+        "timeouts.stall",
+        "tracking.uri",
+        "tracking.experiment",
+        "tracking.required",
+    }
+)
+"""The keys that describe the machine and where things are kept on it."""
+_TRAINING_SECTIONS = ("task", "output", "seed", "train", "loss", "teacher", "student", "cache", "tracking")
 
 
 class Recipe(Section):
-    RESUMABLE: ClassVar[frozenset[str]] = (
-        LAYOUT
-        | {"output", "data.root", "cache.dir", "cache.stage", "timeouts.silence", "timeouts.stall"}
-        | {"cache.device_map", "cache.max_gpu_memory", "cache.max_host_memory"}
-        | {"tracking.uri", "tracking.experiment", "tracking.required"}
-        | ENDING
-    )
-    """The keys that a resume may change. What a path leads to is held by the cache's fingerprint."""
+    """The keys that every task's recipe has. A task subclasses it, and its sections, to add keys."""
+
+    RESUMABLE: ClassVar[frozenset[str]] = LAYOUT | ENDING | _ENVIRONMENT_KEYS
+    """The keys that a resumed run may change. The cache's fingerprint still checks the content that a path leads to."""
 
     task: str
-    """The method."""
+    """The task: `translation`, `vqa`, `lm`, or the name of one that another package registers."""
     output: Folder
     """The run folder."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 1
@@ -248,26 +305,32 @@ class Recipe(Section):
     timeouts: Timeouts = Timeouts()
 
     def method(self) -> dict[str, Any]:
-        """The keys that decide what a student learns from a given cache."""
-        return {key: value for key, value in self.flat().items() if key not in self.RESUMABLE - ENDING}
+        """Returns the keys that decide what a student learns from a given cache, with their values."""
+        keys_with_no_effect = self.RESUMABLE - ENDING
+        return {key: value for key, value in self.flat().items() if key not in keys_with_no_effect}
 
     def affects_evaluation(self, key: str) -> bool:
-        """Whether `dkd evaluate` would use another value of this key."""
-        of_training = ("task", "output", "seed", "train", "loss", "teacher", "student", "cache", "tracking")
-        return key in ("cache.dir", "train.max_gathered") or key.partition(".")[0] not in of_training
+        """Returns whether `dkd evaluate` uses this key. It refuses to override any other."""
+        if key in ("cache.dir", "train.max_gathered"):
+            return True
+        section = key.partition(".")[0]
+        return section not in _TRAINING_SECTIONS
 
 
 def flatten(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """The leaves of nested mappings, under their dotted keys."""
+    """Returns the leaves of nested dictionaries, under their dotted keys."""
     leaves: dict[str, Any] = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        leaves |= flatten(value, f"{key}.") if isinstance(value, dict) else {key: value}
+        if isinstance(value, dict):
+            leaves |= flatten(value, f"{key}.")
+        else:
+            leaves[key] = value
     return leaves
 
 
 def nest(leaves: dict[str, Any]) -> dict[str, Any]:
-    """The inverse of `flatten`."""
+    """Turns dotted keys back into nested dictionaries. It is the inverse of `flatten`."""
     tree: dict[str, Any] = {}
     for key, value in leaves.items():
         *sections, name = key.split(".")

@@ -13,13 +13,14 @@ import torch
 from dkd.config.recipe import Recipe
 from dkd.errors import UserError
 from dkd.io.digests import Source
-from dkd.io.rows import read_json
 from dkd.io.storage import write_text
+from dkd.io.tables import read_json
 from dkd.reporting.sections import ReportSection
 from dkd.sdk.data import Record
 from dkd.sdk.teacher import Assets
 
 Scores = dict[str, Any]
+"""A split's scores by name, as `results.json` holds them. They may be nested."""
 
 
 @dataclass(frozen=True)
@@ -27,105 +28,131 @@ class Statistics:
     """A score in a form that a bootstrap can resample."""
 
     rows: np.ndarray
-    """units × values. A unit is what is drawn as a whole, such as a sentence or an image."""
+    """An array of units × values. A unit is what the bootstrap draws as a whole, such as a sentence or an image."""
     reduce: Callable[[np.ndarray], float]
-    """The score of any of the rows."""
+    """A function that returns the score of any selection of the rows."""
     data: str
     """A digest of what was scored, so that runs on different data are not compared."""
     is_average: bool = False
-    """Of other scores, which not every run need have."""
+    """Whether the score is an average of other scores, which not every run needs to have."""
     teacher: Source | None = None
-    """For a score against a teacher. Runs with different teachers are not compared by it."""
+    """The teacher that the score is measured against, if any. Runs with different teachers are not compared by it."""
 
     @property
     def value(self) -> float:
+        """The score of all the rows."""
         return float(self.reduce(self.rows))
 
 
 class Significance(NamedTuple):
-    """Of a difference: its 95% interval, and its p-value."""
+    """The 95% interval and the p-value of a difference between two scores."""
 
     low: float
     high: float
     p: float
     sacrebleu_p: float | None = None
-    """For BLEU: what `sacrebleu --paired-bs` prints. It can be below 0.05 while the interval includes 0."""
+    """The p-value that `sacrebleu --paired-bs` prints for BLEU. It can be below 0.05 while the interval includes 0."""
 
 
 @dataclass(frozen=True)
 class AnalyzedRun:
-    """A finished run on one split."""
+    """A finished run's predictions for one split, as `dkd analyze` gives them to `MetricsSpec.report`."""
 
     name: str
     model: Path
+    """The folder of the run's export."""
     records: Sequence[Record]
     predictions: Sequence[Any]
     inputs: Callable[[], tuple[list[Record], Assets | None]]
-    """Reads the first records with their arrays. The assets are there if the run's cache is."""
+    """A function that reads the first records with their arrays, and the cache's assets if the cache is still there."""
 
 
 class MetricsSpec(ABC):
-    """Here, records come without their arrays."""
+    """Scores a student's predictions. A task must give `recipe`, `higher_is_better` and `statistics`.
+
+    The records that these methods get have no arrays.
+    """
 
     recipe: Recipe
     test_name: str = "a paired bootstrap over examples, with Student's t"
+    """The name that `dkd compare` prints for the test in `significance`."""
 
     @abstractmethod
     def higher_is_better(self) -> Mapping[str, bool]:
-        """For each score that may pick a checkpoint or rank a sweep, by its dotted name. The first is the default."""
+        """Returns the direction of each score that may pick a checkpoint or rank a sweep, by its dotted name.
+
+        The first score is the default.
+        """
 
     @abstractmethod
     def statistics(self, records: Sequence[Record], predictions: Sequence[Any]) -> dict[str, Statistics]:
-        """The scores that `dkd compare` tests."""
+        """Returns the scores that `dkd compare` tests, by name."""
 
     def score(self, records: Sequence[Record], predictions: Sequence[Any]) -> Scores:
-        """What validation logs, and `results.json` holds."""
+        """Returns the scores that validation logs and `results.json` holds."""
         return {name: statistics.value for name, statistics in self.statistics(records, predictions).items()}
 
     @property
     def chosen(self) -> str:
-        """The score that picks the best checkpoint."""
+        """The name of the score that picks the best checkpoint."""
         return self.recipe.train.metric or next(iter(self.higher_is_better()))
 
     def sign(self, name: str | None = None) -> int:
-        """Times this, a higher score is better. The default is the `chosen` score."""
+        """Returns 1 if a higher score is better, and -1 otherwise. With no name, it is about the `chosen` score."""
         return 1 if self.higher_is_better()[name or self.chosen] else -1
 
     def depends_on(self, name: str) -> list[str]:
-        """The recipe keys that say what this score is measured against. A sweep over one cannot be ranked by it."""
+        """Returns the recipe keys that decide what a score is measured against, such as the teacher's name.
+
+        A sweep over one of those keys cannot be ranked by the score.
+        """
         return []
 
     def check(self, records: Iterable[Record] | None = None) -> None:
-        """Refuse if the validation `records` could not be scored here. Without them, go by the recipe and corpus."""
+        """Refuses, before training, validation records that could not be scored on this machine.
+
+        It is also called before there is a cache, with no records, and then goes by the recipe and the corpus.
+        """
 
     def write_predictions(self, folder: Path, split: str, predictions: Sequence[Any]) -> None:
-        write_text(folder / f"{split}.json", json.dumps(list(predictions), ensure_ascii=False, indent=0) + "\n")
+        """Writes a split's predictions into the folder."""
+        text = json.dumps(list(predictions), ensure_ascii=False, indent=0)
+        write_text(folder / f"{split}.json", text + "\n")
 
     def read_predictions(self, find: Callable[[str], Path], split: str, records: Sequence[Record]) -> list[Any]:
-        """The inverse of `write_predictions`. `find` takes the name that a file has there."""
-        predictions = read_json(path := find(f"{split}.json"))
+        """Reads what `write_predictions` wrote. `find` turns the name of one of its files into that file's path."""
+        path = find(f"{split}.json")
+        predictions = read_json(path)
         if not isinstance(predictions, list) or len(predictions) != len(records):
             raise UserError(f"{path} should be a list of {len(records):,} predictions, in the order of {split}.")
         return predictions
 
     def show(self, record: Record, prediction: Any) -> dict[str, str]:
-        """One prediction beside its input and the right answer, for a person to read."""
-        return {key: str(value) for key, value in record.items()} | {"student": str(prediction)}
+        """Returns one prediction beside its input and the right answer, as labelled texts for a person to read."""
+        texts = {key: str(value) for key, value in record.items()}
+        texts["student"] = str(prediction)
+        return texts
 
     def significance(self, difference: float, resampled: np.ndarray, units: int) -> Significance:
-        """From the difference in each paired bootstrap sample of the units, by Student's t.
+        """Tests a difference between two scores by Student's t.
 
-        With few units, the bootstrap's own percentiles are too narrow. No p is below the sign test's least.
+        `resampled` has the difference in each paired bootstrap sample of the `units`. Only its standard deviation is
+        used, since the bootstrap's own percentiles are too narrow when there are few units.
         """
-        from scipy import stats  # Slow to import, and needed only here.
+        from scipy import stats  # It is slow to import, and needed only here.
 
         if units < 2:
             return Significance(-100, 100, 1)
-        error, t = np.nanstd(resampled) * np.sqrt(units / (units - 1)), stats.t(units - 1)
-        p = 2 * t.sf(abs(difference) / max(error, 1e-9))
-        margin = float(t.isf(0.025) * error)
-        return Significance(difference - margin, difference + margin, float(max(p, 0.5 ** (units - 1))))
+
+        standard_error = np.nanstd(resampled) * np.sqrt(units / (units - 1))
+        distribution = stats.t(units - 1)
+        margin = float(distribution.isf(0.025) * standard_error)
+
+        p = 2 * distribution.sf(abs(difference) / max(standard_error, 1e-9))
+        # So few units cannot give a lower p than the sign test does when all of them agree.
+        lowest_p = 0.5 ** (units - 1)
+        return Significance(difference - margin, difference + margin, float(max(p, lowest_p)))
 
     def report(self, runs: Sequence[AnalyzedRun], device: torch.device) -> Iterator[ReportSection]:
-        """For `dkd analyze`: about the first run, which is this recipe's, beside any others."""
+        """Yields the task's own sections of `dkd analyze`'s report. The first run is this recipe's."""
         return iter(())

@@ -1,4 +1,4 @@
-"""Finds a recipe's task by its `dkd.tasks` entry point, and checks the two against each other."""
+"""Finds a recipe's task by its `dkd.tasks` entry point, and checks that the two fit together."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +10,7 @@ from dkd.sdk.task import Task
 
 
 def load_task(name: str, overrides: Sequence[str] = ()) -> Task[Any]:
+    """Returns the task of a recipe file or a shipped recipe, with the `KEY=VALUE` overrides applied."""
     settings = read_settings(find(name), overrides)
     if is_sweep(settings) and "task" not in settings:
         raise UserError(f"{name} is a sweep, and not a recipe. Run it with `dkd sweep`.")
@@ -17,30 +18,42 @@ def load_task(name: str, overrides: Sequence[str] = ()) -> Task[Any]:
 
 
 def make_task(settings: Settings, name: str, other_keys: Sequence[str] = ()) -> Task[Any]:
-    """A mistyped key may also have meant one of the `other_keys`."""
-    task_type = _task_type(*settings.get("task", (None, name)))
-    return task_for(validate(task_type.recipe_type, settings, name, ("data", "train"), other_keys))
+    """Validates the settings that were read from the recipe `name`, and returns their task.
+
+    The message for an unknown key suggests the nearest of the recipe's keys and of `other_keys`.
+    """
+    task_name, origin = settings.get("task", (None, name))
+    task_type = _load_task_type(task_name, origin)
+    recipe = validate(task_type.recipe_type, settings, name, ("data", "train"), other_keys)
+    return task_for(recipe)
 
 
 def task_for(recipe: Recipe) -> Task[Any]:
-    task = _task_type(recipe.task, "the recipe")(recipe)
-    splits, metrics = task.data_spec.splits, task.metrics_spec
+    """Returns the task of a validated recipe, and refuses a recipe that no task could train."""
+    task_type = _load_task_type(recipe.task, "the recipe")
+    task = task_type(recipe)
+
     if not task.student_spec.weights():
         raise UserError("Every loss weight is 0, so there is nothing to learn. Turn one on.")
+
+    splits = task.data_spec.splits
     if splits.train in splits.evaluated:
         raise UserError(f"The split {splits.train} is both trained on and scored. Give each its own file.")
-    if metrics.chosen not in (known := metrics.higher_is_better()):
-        raise UserError(f"train.metric is {metrics.chosen}. Choose a validation score: {', '.join(known)}.")
+
+    metric = task.metrics_spec.chosen
+    known_metrics = task.metrics_spec.higher_is_better()
+    if metric not in known_metrics:
+        raise UserError(f"train.metric is {metric}. Choose a validation score: {', '.join(known_metrics)}.")
     return task
 
 
 def teacher_task(task: Task[Any]) -> Task[Any] | None:
-    """The task that trains this one's teacher, if any does."""
+    """Returns the task that trains this task's teacher, or None if the teacher needs no training."""
     recipe = task.teacher_spec.training_recipe()
     return task_for(recipe) if recipe else None
 
 
-def _task_type(name: object, origin: str) -> type[Task[Any]]:
+def _load_task_type(name: object, origin: str) -> type[Task[Any]]:
     tasks = installed_tasks()
     if not isinstance(name, str) or name not in tasks.names:
         raise UserError(f"{origin}: `task` is {name!r}. Set it to one of: {', '.join(sorted(tasks.names))}.")

@@ -20,7 +20,10 @@ R = TypeVar("R", bound=Recipe)
 
 
 class Task(Generic[R]):
-    """Register a subclass as a `dkd.tasks` entry point. Its `__init__` sets the specs, and reads no file."""
+    """Joins a recipe class and four specs. Register a subclass as a `dkd.tasks` entry point.
+
+    A subclass's `__init__` sets the four specs. It must read no file, since a task is also made just to check a recipe.
+    """
 
     recipe_type: ClassVar[type[Recipe]]
     data_spec: DataSpec

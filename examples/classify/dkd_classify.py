@@ -1,4 +1,4 @@
-"""Distils a text classifier from its logits, and from its first token's last hidden state."""
+"""Distils a text classifier from its logits, and from the last hidden state of its first token."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch.nn import functional
-from transformers import AutoModelForSequenceClassification as Classifier
+from transformers import AutoModelForSequenceClassification
 
 from dkd import api
 
-LONGEST = 128
-tokenizer = cache(api.load_tokenizer)
+MAX_TOKENS = 128
+load_tokenizer = cache(api.load_tokenizer)
 
 
 class Data(api.Data):
@@ -23,8 +23,11 @@ class Data(api.Data):
 
 class Loss(api.Section):
     labels: api.Weight = 1
+    """The weight of the cross-entropy with the gold labels."""
     logits: api.Weight = 1
+    """The weight of the KL divergence from the teacher's probabilities."""
     hidden: api.Weight = 1
+    """The weight of the mean squared error from the teacher's hidden state."""
 
 
 class Recipe(api.Recipe):
@@ -32,65 +35,78 @@ class Recipe(api.Recipe):
     loss: Loss = Loss()
 
 
-def encode(model: str | None, records: Sequence[api.Record], **more: Any) -> Any:
+def tokenize(model_name: str | None, records: Sequence[api.Record], **options: Any) -> Any:
+    tokenizer = load_tokenizer(model_name)
     texts = [record["text"] for record in records]
-    return tokenizer(model)(texts, padding=True, truncation=True, max_length=LONGEST, return_tensors="pt", **more)
+    return tokenizer(texts, padding=True, truncation=True, max_length=MAX_TOKENS, return_tensors="pt", **options)
 
 
 class Classify(api.Method[Recipe]):
     recipe_type = Recipe
+    required_columns = ("text", "label")
     metric = "accuracy"
     usage = '```python\ntransformers.pipeline("text-classification", FOLDER)("A fine film.")\n```'
 
     def record(self, row: Mapping[str, Any]) -> api.Record:
-        if (label := str(row["label"]).strip()) not in self.recipe.data.labels:
+        label = str(row["label"]).strip()
+        if label not in self.recipe.data.labels:
             raise ValueError(f"the label {label!r} is not in data.labels. Add it there, or mend the row.")
         return {"text": str(row["text"]), "label": label}
 
     def teacher(self) -> torch.nn.Module:
-        model = api.load_model(Classifier, self.recipe.teacher.model)
+        model = api.load_model(AutoModelForSequenceClassification, self.recipe.teacher.model)
         if model.config.num_labels != len(self.recipe.data.labels):
             raise api.UserError(f"The teacher has {model.config.num_labels} classes. List as many in data.labels.")
         return model
 
     def teach(self, teacher: Any, records: Sequence[api.Record], counts: Counter[str]) -> list[api.Tensors]:
-        inputs = encode(self.recipe.teacher.model, records).to(teacher.device)
-        counts[f"texts cut at {LONGEST} tokens"] += sum(bool(one.overflowing) for one in inputs.encodings)
-        out = teacher(**inputs, output_hidden_states=True)
-        return [{"logits": one, "hidden": two[0]} for one, two in zip(out.logits, out.hidden_states[-1], strict=True)]
+        inputs = tokenize(self.recipe.teacher.model, records).to(teacher.device)
+        counts[f"texts cut at {MAX_TOKENS} tokens"] += sum(bool(text.overflowing) for text in inputs.encodings)
+
+        outputs = teacher(**inputs, output_hidden_states=True)
+        hidden_states = outputs.hidden_states[-1][:, 0]  # batch × width
+        pairs = zip(outputs.logits, hidden_states, strict=True)
+        return [{"logits": logits, "hidden": hidden} for logits, hidden in pairs]
 
     def student(self, widths: Mapping[str, int]) -> torch.nn.Module:
-        if (name := self.recipe.student.model) is None:
+        name = self.recipe.student.model
+        if name is None:
             raise api.UserError("student.model is not set. Give the model that the student starts from.")
-        names = dict(enumerate(self.recipe.data.labels))
-        model = api.load_model(Classifier, name, new="classifier|pooler", id2label=names)
+
+        id2label = dict(enumerate(self.recipe.data.labels))
+        model = api.load_model(AutoModelForSequenceClassification, name, new="classifier|pooler", id2label=id2label)
+        # This layer projects the student's hidden state to the teacher's width. Only training needs it.
         model.widen = torch.nn.Linear(model.config.hidden_size, widths["hidden"])
         return model
 
     def collate(self, records: Sequence[api.Record]) -> api.Tensors:
-        gold = torch.tensor([self.recipe.data.labels.index(record["label"]) for record in records])
-        multiple = 32 if self.recipe.train.compile else None  # The compiler wants few shapes.
-        return {**encode(self.recipe.student.model, records, pad_to_multiple_of=multiple), "labels": gold}
+        multiple = 32 if self.recipe.train.compile else None  # The compiler needs few shapes.
+        inputs = tokenize(self.recipe.student.model, records, pad_to_multiple_of=multiple)
+        labels = [self.recipe.data.labels.index(record["label"]) for record in records]
+        return {**inputs, "labels": torch.tensor(labels)}
 
     def losses(self, student: Any, batch: api.Tensors, taught: api.Tensors) -> api.Tensors:
-        out = student(**batch, output_hidden_states=True)
-        said, hidden = out.logits.float().log_softmax(1), student.widen(out.hidden_states[-1][:, 0]).float()
+        outputs = student(**batch, output_hidden_states=True)
+        log_probs = outputs.logits.float().log_softmax(dim=1)  # batch × classes
+        hidden_states = student.widen(outputs.hidden_states[-1][:, 0]).float()  # batch × the teacher's width
+        teacher_probs = taught["logits"].softmax(dim=1)
         return {
-            "labels": functional.nll_loss(said, batch["labels"], reduction="none"),
-            "logits": functional.kl_div(said, taught["logits"].softmax(1), reduction="none").sum(1),
-            "hidden": (hidden - taught["hidden"]).square().mean(1),
+            "labels": functional.nll_loss(log_probs, batch["labels"], reduction="none"),
+            "logits": functional.kl_div(log_probs, teacher_probs, reduction="none").sum(dim=1),
+            "hidden": (hidden_states - taught["hidden"]).square().mean(dim=1),
         }
 
     def predict(self, student: Any, batch: api.Tensors) -> list[str]:
-        return [self.recipe.data.labels[place] for place in student(**batch).logits.argmax(1).tolist()]
+        class_indices = student(**batch).logits.argmax(dim=1).tolist()
+        return [self.recipe.data.labels[index] for index in class_indices]
 
     def grade(self, record: api.Record, prediction: str) -> float:
         return record["label"] == prediction
 
     def save(self, student: Any, folder: Path) -> None:
-        weights = {name: value for name, value in student.state_dict().items() if not name.startswith("widen.")}
+        weights = {name: tensor for name, tensor in student.state_dict().items() if not name.startswith("widen.")}
         student.save_pretrained(folder, state_dict=weights)
-        tokenizer(self.recipe.student.model).save_pretrained(folder)
+        load_tokenizer(self.recipe.student.model).save_pretrained(folder)
 
     def load(self, folder: Path) -> torch.nn.Module:
-        return api.load_model(Classifier, folder)
+        return api.load_model(AutoModelForSequenceClassification, folder)

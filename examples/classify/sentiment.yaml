@@ -1,4 +1,4 @@
-# A public sentiment classifier of 67 million parameters, into one of 23. Give data.root.
+# Distils a public sentiment classifier of 67 million parameters into one of 23 million. Set data.root.
 task: classify
 output: runs/sentiment
 data:

@@ -1,4 +1,4 @@
-"""Writes what smoke.yaml reads, with no network. A scored pair's similarity is the number of words that it shares."""
+"""Writes what smoke.yaml reads, with no network: generated pairs, and two tiny models with random weights."""
 
 import random
 from pathlib import Path
@@ -6,17 +6,35 @@ from pathlib import Path
 import transformers
 
 ROOT = Path("data/embed-smoke")
-WORDS = {"red": "rot", "dog": "hund", "cat": "katze", "tree": "baum", "house": "haus", "sea": "meer", "old": "alt"}
+GERMAN = {"red": "rot", "dog": "hund", "cat": "katze", "tree": "baum", "house": "haus", "sea": "meer", "old": "alt"}
+TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *GERMAN, *GERMAN.values()]
+
+
+def write_split(split: str, size: int) -> None:
+    """Writes pairs of three words each. Training pairs are translations, and a pair's score is the words it shares."""
+    lines = ["english,other,score"]
+    for _ in range(size):
+        english_words = random.sample(list(GERMAN), 3)
+        words_to_translate = english_words if split == "train" else random.sample(list(GERMAN), 3)
+        german_words = [GERMAN[word] for word in words_to_translate]
+        score = len(set(english_words) & set(words_to_translate))
+        lines.append(f"{' '.join(english_words)},{' '.join(german_words)},{score}")
+    (ROOT / f"{split}.csv").write_text("\n".join(lines) + "\n")
+
+
+def write_model(name: str) -> None:
+    config = transformers.BertConfig(
+        vocab_size=len(TOKENS), hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
+    )
+    transformers.BertModel(config).save_pretrained(ROOT / name)
+    vocabulary = {token: index for index, token in enumerate(TOKENS)}
+    transformers.BertTokenizer(vocab=vocabulary).save_pretrained(ROOT / name)
+
+
 ROOT.mkdir(parents=True, exist_ok=True)
 transformers.set_seed(0)
-for split, size in {"train": 400, "val": 60, "test": 60}.items():
-    lines = ["english,other,score"]
-    for english in (random.sample(list(WORDS), 3) for _ in range(size)):
-        other = english if split == "train" else random.sample(list(WORDS), 3)
-        lines.append(f"{' '.join(english)},{' '.join(WORDS[word] for word in other)},{len({*english} & {*other})}")
-    (ROOT / f"{split}.csv").write_text("\n".join(lines) + "\n")
-vocabulary = {one: at for at, one in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, *WORDS.values()])}
-for name in ("teacher", "student"):
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    transformers.BertModel(transformers.BertConfig(vocab_size=len(vocabulary), **sizes)).save_pretrained(ROOT / name)
-    transformers.BertTokenizer(vocab=vocabulary).save_pretrained(ROOT / name)
+write_split("train", 400)
+write_split("val", 60)
+write_split("test", 60)
+write_model("teacher")
+write_model("student")

@@ -1,4 +1,4 @@
-# An English sentence encoder into a multilingual one of the same width. Give data.root.
+# Distils an English sentence encoder into a multilingual one of the same width. Set data.root.
 # train.csv has the columns english and other, which translate each other. val.csv and test.csv add score: how alike they are.
 task: embed
 output: runs/multilingual

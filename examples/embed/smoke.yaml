@@ -1,4 +1,4 @@
-# A few seconds of work, on what make_smoke.py writes.
+# Takes a few seconds, on the files that make_smoke.py writes.
 base: multilingual.yaml
 output: runs/embed-smoke
 data: {root: data/embed-smoke}

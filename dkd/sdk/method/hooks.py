@@ -1,4 +1,4 @@
-"""What the author of a `Method` writes."""
+"""The functions and attributes that the author of a `Method` writes."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -20,79 +20,99 @@ Tensors = dict[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class Metric:
-    """A score of the whole corpus, such as F1, Spearman's correlation or BLEU."""
+    """A score of the whole corpus, such as F1, Spearman's correlation or BLEU.
+
+    It comes in two parts, so that `dkd compare` can resample the examples and reduce each resample.
+    """
 
     statistics: Callable[[Record, Any], Sequence[float]]
-    """Some numbers for one record and its prediction."""
+    """A function that turns one record and its prediction into a few numbers."""
     reduce: Callable[[np.ndarray], float]
-    """The score, from those numbers as examples × values."""
+    """A function that turns an array of those numbers, examples × values, into the score."""
     higher_is_better: bool = True
 
 
 class Hooks(ABC):
+    """Declares what a `Method` must define, and what it may."""
+
     recipe: Recipe
     metric: ClassVar[str]
-    """The score that picks the best checkpoint: one of `corpus_metrics`, or else a name for 100 × the mean `grade`."""
+    """The score that picks the best checkpoint. It is one of `corpus_metrics`, or a name for 100 × the mean `grade`."""
     corpus_metrics: ClassVar[Mapping[str, Metric]] = MappingProxyType({})
+    """Scores that are no mean of grades, by name."""
+    required_columns: ClassVar[tuple[str, ...]] = ()
+    """The columns that `record` needs. A file that lacks some is refused before any work, and all of them are named."""
     version: ClassVar[int] = 1
-    """Raise it when `record`, `teach` or `count_tokens` changes, so that older caches are not used."""
+    """A number to raise when `record`, `teach` or `count_tokens` changes, so that older caches are not used."""
     output_types: ClassVar[Mapping[str, torch.dtype]] = MappingProxyType({})
-    """The stored type of any of `teach`'s outputs. By default floats get `cache.dtype`, and the rest keep theirs."""
+    """The stored type of any of `teach`'s outputs. By default floats get `cache.dtype`, and other types are kept."""
     token_terms: ClassVar[tuple[str, ...]] = ()
-    """Loss terms that are a mean over the global batch's tokens. `losses` gives each example's sum."""
+    """Loss terms that are a mean over the global batch's tokens. For these, `losses` returns each example's sum."""
     per_device_terms: ClassVar[tuple[str, ...]] = ()
     """Loss terms that are meant to depend on the other examples of a rank's micro-batch, as in-batch negatives do."""
     usage: ClassVar[str] = ""
-    """For the model card, in Markdown: how to use the export in FOLDER."""
+    """Markdown for the model card, which shows how to use the export in FOLDER."""
 
     @abstractmethod
     def record(self, row: Mapping[str, Any]) -> Record:
-        """What to keep of a file's row, as JSON values. A `KeyError` or `ValueError` is told with the row's place."""
+        """Returns what to keep of a file's row, as JSON values.
+
+        dkd reports a `KeyError` or a `ValueError` to the user, with the row's file and line.
+        """
 
     @abstractmethod
     def teacher(self) -> torch.nn.Module:
-        """Only the cache job asks for it. `api.load_model` loads it onto its device, and dkd moves any other there."""
+        """Loads the teacher. Only the cache job calls this.
+
+        `api.load_model` loads a model straight onto the job's device, and dkd moves any other module there.
+        """
 
     @abstractmethod
     def teach(self, teacher: Any, records: Sequence[Record], counts: Counter[str]) -> list[Tensors]:
-        """The outputs to cache for each record. Add to `counts` whatever is cut or unknown."""
+        """Runs the teacher, and returns the named outputs to cache for each record.
+
+        Add whatever is cut or unknown to `counts`, which the cache job prints.
+        """
 
     @abstractmethod
     def student(self, widths: Mapping[str, int]) -> torch.nn.Module:
-        """A new student, given the size of each cached output's last dimension."""
+        """Builds a new student. `widths` has the size of each cached output's last dimension."""
 
     @abstractmethod
     def collate(self, records: Sequence[Record]) -> Tensors:
-        """A batch for the student. dkd moves it to the device."""
+        """Makes a batch for the student. dkd moves it to the device."""
 
     @abstractmethod
     def losses(self, student: Any, batch: Tensors, taught: Tensors) -> Tensors:
-        """Each term, unweighted, with a value for each example. The student may be in 16 bits.
+        """Returns each loss term, unweighted, with one value for each example. The student may be in 16 bits.
 
         `taught` has the teacher's outputs, stacked, and padded with zeros where their lengths differ. Floats are in
-        fp32, and integers and booleans are as `teach` gave them.
+        fp32, and integers and booleans are as `teach` returned them.
         """
 
     @abstractmethod
     def predict(self, student: Any, batch: Tensors) -> list[Any]:
-        """A JSON value for each example."""
+        """Returns the student's prediction for each example, as a JSON value."""
 
     @abstractmethod
     def save(self, student: Any, folder: Path) -> None:
-        """Write the export into an empty folder."""
+        """Writes the export into an empty folder."""
 
     @abstractmethod
     def load(self, folder: Path) -> torch.nn.Module:
-        """The export, as `predict` takes it."""
+        """Loads what `save` wrote, as a student that `predict` can take."""
 
     def grade(self, record: Record, prediction: Any) -> float:
-        """How right a prediction is, from 0 to 1. A method whose `metric` is in `corpus_metrics` needs none."""
+        """Returns how right a prediction is, from 0 to 1. It is not needed if `metric` is one of `corpus_metrics`."""
         raise UserError(f"The method has no `grade`, and {self.metric} is not in its `corpus_metrics`. Add either.")
 
     def count_tokens(self, record: Record) -> int:
-        """The tokens of an example, for `token_terms` and `train.batch_tokens`."""
+        """Returns an example's number of tokens. `token_terms` and `train.batch_tokens` need it."""
         raise UserError("`token_terms` and train.batch_tokens need the method's `count_tokens`. Add it.")
 
     def input_files(self, record: Record) -> Iterable[Path] | None:
-        """The files that `teach` reads for a record. By default they are found by the names in its row."""
+        """Returns the files that `teach` reads for a record, so that a change to them makes the cache stale.
+
+        If a method does not define this, dkd looks for the files that the training rows name.
+        """
         return None

@@ -23,7 +23,8 @@ class Method(Task[R], Hooks):
 
     def __init__(self, recipe: R) -> None:
         super().__init__(recipe)
-        self.data_spec = data = MethodData(self)
+        data = MethodData(self)
+        self.data_spec = data
         self.teacher_spec = MethodTeacher(self, data)
         self.student_spec = MethodStudent(self)
         self.metrics_spec = MethodMetrics(self)

@@ -19,16 +19,21 @@ _WORST_SHOWN = 20
 
 
 class MethodMetrics(MetricsSpec):
+    """Scores a method's predictions by its `grade` and its `corpus_metrics`."""
+
     def __init__(self, method: Hooks) -> None:
-        self.method, self.recipe = method, method.recipe
+        self.method = method
+        self.recipe = method.recipe
 
     @property
     def metrics(self) -> dict[str, Metric]:
-        graded = Metric(self._grade, lambda grades: 100 * grades.mean())
-        return {self.method.metric: graded} | dict(self.method.corpus_metrics)
+        """Every score by name, with `method.metric` first. That is the mean grade, unless it is a corpus metric."""
+        mean_grade = Metric(self._checked_grade, lambda grades: 100 * grades.mean())
+        return {self.method.metric: mean_grade, **self.method.corpus_metrics}
 
-    def _grade(self, record: Record, prediction: Any) -> list[float]:
-        if not 0 <= (grade := self.method.grade(record, prediction)) <= 1:
+    def _checked_grade(self, record: Record, prediction: Any) -> list[float]:
+        grade = self.method.grade(record, prediction)
+        if not 0 <= grade <= 1:
             raise UserError(
                 f"`grade` gave {grade:g}. It must give 0 to 1, where higher is better. For a loss or a perplexity, "
                 "use `corpus_metrics`."
@@ -39,24 +44,35 @@ class MethodMetrics(MetricsSpec):
         return {name: metric.higher_is_better for name, metric in self.metrics.items()}
 
     def statistics(self, records: Sequence[Record], predictions: Sequence[Any]) -> dict[str, Statistics]:
-        own = [record[OWN] for record in records]
-        pairs, data = list(zip(own, predictions, strict=True)), digests.of_values(own)
-        return {
-            name: Statistics(np.array([metric.statistics(*pair) for pair in pairs], float), metric.reduce, data)
-            for name, metric in self.metrics.items()
-        }
+        method_records = [record[OWN] for record in records]
+        data_digest = digests.of_values(method_records)
+
+        statistics = {}
+        for name, metric in self.metrics.items():
+            rows = []
+            for record, prediction in zip(method_records, predictions, strict=True):
+                rows.append(metric.statistics(record, prediction))
+            statistics[name] = Statistics(np.array(rows, float), metric.reduce, data_digest)
+        return statistics
 
     def show(self, record: Record, prediction: Any) -> dict[str, str]:
         return super().show(record[OWN], prediction)
 
     def report(self, runs: Sequence[AnalyzedRun], device: torch.device) -> Iterator[ReportSection]:
-        if self.method.metric in self.method.corpus_metrics:  # Such a score does not rank single predictions.
-            return
-        records = runs[0].records
-        grades = self.statistics(records, runs[0].predictions)[self.method.metric].rows[:, 0]
-        rows: list[list[Cell]] = [
-            [place + 1, str(records[place][OWN]), *(str(run.predictions[place]) for run in runs)]
-            for place in np.argsort(grades, kind="stable")[:_WORST_SHOWN].tolist()
-        ]
+        """Yields a table of the first run's worst predictions, beside the other runs' predictions."""
+        if self.method.metric in self.method.corpus_metrics:
+            return  # A score of the whole corpus does not rank single predictions.
+
+        first_run = runs[0]
+        statistics = self.statistics(first_run.records, first_run.predictions)
+        grades = statistics[self.method.metric].rows[:, 0]
+        worst_indices = np.argsort(grades, kind="stable")[:_WORST_SHOWN].tolist()
+
+        rows: list[list[Cell]] = []
+        for index in worst_indices:
+            record = str(first_run.records[index][OWN])
+            predictions = [str(run.predictions[index]) for run in runs]
+            rows.append([index + 1, record, *predictions])
         table = Table(["row", "record", *(run.name for run in runs)], rows)
-        yield ReportSection("worst", "The worst predictions", f"By the grades of {runs[0].name}.", table=table)
+        caption = f"They are ranked by the grades of {first_run.name}."
+        yield ReportSection("worst", "The worst predictions", caption, table=table)

@@ -5,8 +5,10 @@ from dkd.config.recipe import Count, Folder, Name, Section, SplitName
 
 
 class Data(Section):
+    """The `data` section of a method's recipe. Keys that a subclass adds shape the cache."""
+
     root: Folder | None = None
-    """The folder that holds a CSV, TSV, JSON or JSONL file for each split, named after it."""
+    """The folder that holds a table for each split, named after the split."""
     train: SplitName = "train"
     """The split to train on."""
     validation: SplitName = "val"
@@ -16,25 +18,31 @@ class Data(Section):
 
 
 class Teacher(Section):
+    """The `teacher` section of a method's recipe. All of its keys shape the cache."""
+
     model: Name
     """A Hugging Face model, by hub name or folder."""
     batch_size: Count = 32
-    """Records that the teacher is given at once."""
+    """The number of records in one of the teacher's batches."""
 
 
 class Student(Section):
+    """The `student` section of a method's recipe."""
+
     model: Name | None = None
-    """Any Hugging Face model that the student starts from."""
+    """The Hugging Face model that the student starts from, if any."""
 
 
 class Train(recipe.Train):
     batch_size: Count = 32
-    """Examples in a global batch."""
+    """The number of examples in a global batch."""
     batch_tokens: Count | None = None
-    """Tokens in a global batch, in place of `batch_size`. The method must have `count_tokens`."""
+    """The number of tokens in a global batch, in place of `batch_size`. The method must have `count_tokens`."""
 
 
 class Recipe(recipe.Recipe):
+    """The recipe of a `Method`. A subclass gives `loss` a section with a `Weight` for each term."""
+
     data: Data = Data()  # type: ignore[assignment]
     teacher: Teacher
     student: Student = Student()
@@ -42,5 +50,5 @@ class Recipe(recipe.Recipe):
     train: Train
 
     def affects_evaluation(self, key: str) -> bool:
-        """A method's `collate` and `load` may read any of its student's keys."""
+        """Counts every `student.*` key too, since a method's `collate` and `load` may read any of them."""
         return key.startswith("student.") or super().affects_evaluation(key)

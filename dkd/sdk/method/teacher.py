@@ -16,12 +16,12 @@ import torch
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.io.digests import Source
-from dkd.io.rows import read_rows
+from dkd.io.tables import read_table
 from dkd.reporting.progress import Progress
 from dkd.sdk.data import Record
 from dkd.sdk.faults import Fault, StoredColumn
 from dkd.sdk.method.data import OWN, MethodData
-from dkd.sdk.method.hooks import Hooks
+from dkd.sdk.method.hooks import Hooks, Tensors
 from dkd.sdk.method.named_files import digest_of_files, digest_of_named_files
 from dkd.sdk.method.recipe import Teacher
 from dkd.sdk.models import hub
@@ -29,29 +29,41 @@ from dkd.sdk.models.loading import onto
 from dkd.sdk.teacher import Assets, Column, Preprocessor, RecordsColumn, Sample, SplitStats, TeacherSpec
 from dkd.weights import placement
 
-TEACHER, WIDTHS = "teacher", "widths.json"
+TEACHER_COLUMN = "teacher"
+WIDTHS_FILE = "widths.json"
 _NAMED_FILES = "the files that the training rows name"
-_FIRST_KEYS = frozenset({"batch_size"})
-"""Those of dkd's own `teacher.*` keys that every fingerprint has. Never add to them: a later key counts only if set."""
+_ALWAYS_FINGERPRINTED = frozenset({"batch_size"})
+"""The keys of dkd's own `teacher` section that are in a fingerprint even at their defaults.
+
+Never add to them, or existing caches would become stale. A key that is added later counts only where it is set.
+"""
 
 
 class MethodTeacher(TeacherSpec):
+    """Lists the columns of a method's cache."""
+
     def __init__(self, method: Hooks, data: MethodData) -> None:
-        self.method, self.recipe, self.data = method, method.recipe, data
+        self.method = method
+        self.recipe = method.recipe
+        self.data = data
 
     def columns(self) -> list[Column]:
-        method = self.method
-        tokens = [TokensColumn(method, self.data)] if method.token_terms or method.recipe.train.batch_tokens else []
-        scored = [RecordsColumn(self.data, split) for split in self.data.splits.evaluated]
-        return [TeacherColumn(method, self.data), *scored, *tokens]
+        columns: list[Column] = [TeacherColumn(self.method, self.data)]
+        for split in self.data.splits.evaluated:
+            columns.append(RecordsColumn(self.data, split))
+        if self.method.token_terms or self.method.recipe.train.batch_tokens:
+            columns.append(TokensColumn(self.method, self.data))
+        return columns
 
     def single_folder_columns(self) -> list[Column]:
         return [TeacherColumn(self.method, self.data)]
 
     def cache_name(self) -> tuple[str, object]:
         recipe = self.method.recipe
-        corpus = recipe.data.root.name if recipe.data.root else recipe.task
-        return f"{corpus}-{Path(recipe.teacher.model).name}", TeacherColumn(self.method, self.data).settings()
+        corpus_name = recipe.data.root.name if recipe.data.root else recipe.task
+        teacher_name = Path(recipe.teacher.model).name
+        settings = TeacherColumn(self.method, self.data).settings()
+        return f"{corpus_name}-{teacher_name}", settings
 
     def models(self) -> list[hub.Model]:
         return [hub.Model(self.method.recipe.teacher.model, needs_tokenizer=False)]
@@ -59,7 +71,9 @@ class MethodTeacher(TeacherSpec):
 
 @dataclass
 class TeacherColumn(Column, Preprocessor):
-    name = TEACHER
+    """Stores each training record with the outputs that `teach` returns for it."""
+
+    name = TEACHER_COLUMN
 
     method: Hooks
     data: MethodData
@@ -70,53 +84,82 @@ class TeacherColumn(Column, Preprocessor):
             raise UserError("`output_types` has bfloat16, which NumPy cannot store. Use float16 or float32.")
 
     def settings(self) -> dict[str, Any]:
-        values, defaults = self.method.recipe.teacher.flat(), Teacher(model="any").flat()
-        unset = {key for key, value in defaults.items() if values[key] == value} - _FIRST_KEYS
-        teacher = {f"teacher.{key}": value for key, value in values.items() if key not in {"model", *unset}}
-        types = {"the output types": dict(self.dtypes)} if self.dtypes else {}
-        return self.data.settings() | {"data.train": self.data.splits.train} | teacher | types
+        settings = self.data.settings() | {"data.train": self.data.splits.train}
+
+        built_in_defaults = Teacher(model="any").flat()
+        for key, value in self.method.recipe.teacher.flat().items():
+            if key == "model":
+                continue  # The model counts by its content, in `sources`.
+            is_at_default = key in built_in_defaults and value == built_in_defaults[key]
+            if key in _ALWAYS_FINGERPRINTED or not is_at_default:
+                settings[f"teacher.{key}"] = value
+
+        if self.dtypes:
+            settings["the output types"] = dict(self.dtypes)
+        return settings
 
     def optional_settings(self) -> set[str]:
-        """Only a cache can tell which keys the method's own package had when it was made."""
+        """Allows every key at its default, since the method's package may have gained it after the cache was made."""
         return self.method.recipe.keys_at_default() | {_NAMED_FILES}
 
     def format_version(self) -> int:
-        """Version 1 did not know the files that its rows name."""
-        return 2 if self._named_files() else 1
+        """Returns 2 if the rows name files, since version 1 left those files out of the fingerprint."""
+        return 2 if self._digest_of_input_files() else 1
 
     def sources(self, *, required: bool) -> dict[str, Source]:
-        found = self.data.sources(self.data.splits.train, required=required)
-        is_here = all(source.digest for source in found.values())
-        if (named := self._named_files() if is_here else None) or not required:  # A cache knows whether it had any.
-            found[_NAMED_FILES] = Source(named)
-        model = hub.source(self.method.recipe.teacher.model, required=required, tokenizer=False, other_files=True)
-        return found | {"teacher.model": model}
+        sources = self.data.sources(self.data.splits.train, required=required)
 
-    def _named_files(self) -> str | None:
-        split = self.data.splits.train
-        if type(self.method).input_files is not Hooks.input_files:
-            return digest_of_files(path for one in self.read(split) for path in self.method.input_files(one[OWN]) or ())
-        rows = (row for row, _ in read_rows(self.data.path(split)))
-        # A method's own key may name a folder of images outside data.root.
-        values = (value for _, value in self.method.recipe.data)
-        places = (Path(one) for one in values if isinstance(one, Path) or (isinstance(one, str) and "/" in one))
-        return digest_of_named_files(rows, [place for place in places if place.is_dir()])
+        has_corpus = all(source.digest for source in sources.values())
+        files_digest = self._digest_of_input_files() if has_corpus else None
+        # A source with no digest is taken from the cache's manifest, which knows whether the rows named any files.
+        if files_digest or not required:
+            sources[_NAMED_FILES] = Source(files_digest)
+
+        model_name = self.method.recipe.teacher.model
+        sources["teacher.model"] = hub.source(model_name, required=required, tokenizer=False, other_files=True)
+        return sources
+
+    def _digest_of_input_files(self) -> str | None:
+        """Returns a digest of the files that the teacher reads for the training rows, or None if there are none."""
+        declares_its_files = type(self.method).input_files is not Hooks.input_files
+        if declares_its_files:
+            return digest_of_files(self._declared_files())
+
+        # A `data.*` key of the method's own may name a folder of images outside `data.root`.
+        folders = []
+        for _, value in self.method.recipe.data:
+            is_path = isinstance(value, Path) or (isinstance(value, str) and "/" in value)
+            if is_path and Path(value).is_dir():
+                folders.append(Path(value))
+        rows = (row for row, _ in read_table(self.data.path(self.data.splits.train)))
+        return digest_of_named_files(rows, folders)
+
+    def _declared_files(self) -> Iterator[Path]:
+        for record in self.read(self.data.splits.train):
+            yield from self.method.input_files(record[OWN]) or ()
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
-        """The teacher's outputs for the first batch stand for all."""
+        """Counts the training records, and runs the teacher on one batch to learn its outputs' widths and sizes."""
         self.data.check_evaluated()
-        split, recipe = self.data.splits.train, self.method.recipe
-        sizes = np.fromiter((len(json.dumps(record)) for record in self.read(split)), np.int64)
-        outputs = self._outputs(list(islice(self.read(split), recipe.teacher.batch_size)), Counter())
+        split = self.data.splits.train
+        record_sizes = np.fromiter((len(json.dumps(record)) for record in self.read(split)), np.int64)
+
+        first_batch = list(islice(self.read(split), self.method.recipe.teacher.batch_size))
+        outputs = self._run_teacher(first_batch, Counter())
         widths = {name: array.shape[-1] if array.ndim else 1 for name, array in outputs[0].items()}
-        (assets[self.name] / WIDTHS).write_text(json.dumps(widths))
+        (assets[self.name] / WIDTHS_FILE).write_text(json.dumps(widths))
 
-        def stored_bytes(name: str, array: np.ndarray) -> int:
-            dtype = self.dtypes.get(name, recipe.cache.dtype if array.dtype.kind == "f" else array.dtype)
-            return array.size * np.dtype(dtype).itemsize
+        output_bytes_per_record = sum(self._stored_bytes(arrays) for arrays in outputs) // len(outputs)
+        payload_bytes = int(record_sizes.sum()) + len(record_sizes) * output_bytes_per_record
+        return {split: SplitStats(len(record_sizes), 1 + len(widths), payload_bytes)}
 
-        each = sum(stored_bytes(*named) for arrays in outputs for named in arrays.items()) // len(outputs)
-        return {split: SplitStats(len(sizes), 1 + len(widths), int(sizes.sum()) + len(sizes) * each)}
+    def _stored_bytes(self, arrays: dict[str, np.ndarray]) -> int:
+        total = 0
+        for name, array in arrays.items():
+            default_dtype = self.method.recipe.cache.dtype if array.dtype.kind == "f" else array.dtype
+            dtype = np.dtype(self.dtypes.get(name, default_dtype))
+            total += array.size * dtype.itemsize
+        return total
 
     def read(self, split: str) -> Iterator[Record]:
         return self.data.read(split)
@@ -126,63 +169,84 @@ class TeacherColumn(Column, Preprocessor):
 
     @cached_property
     def _teacher(self) -> torch.nn.Module:
-        with onto(device := placement.teachers_device()):
+        device = placement.teachers_device()
+        with onto(device):
             return placement.place(self.method.teacher(), device).eval()
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
         return self
 
     def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
-        size, outputs = self.method.recipe.teacher.batch_size, []
-        for start in range(0, len(records), size):
-            outputs += self._outputs(records[start : start + size], counts)
+        batch_size = self.method.recipe.teacher.batch_size
+        outputs = []
+        for start in range(0, len(records), batch_size):
+            outputs += self._run_teacher(records[start : start + batch_size], counts)
             Progress.moved()
-        return [Sample(one, arrays, (1,)) for one, arrays in zip(records, outputs, strict=True)]
+        return [Sample(record, arrays, lengths=(1,)) for record, arrays in zip(records, outputs, strict=True)]
 
-    def _outputs(self, records: Sequence[Record], counts: Counter[str]) -> list[dict[str, np.ndarray]]:
-        teacher = self._teacher
+    def _run_teacher(self, records: Sequence[Record], counts: Counter[str]) -> list[dict[str, np.ndarray]]:
+        """Calls `teach`, checks the names of its outputs, and returns each record's outputs as NumPy arrays."""
+        teacher = self._teacher  # It must load outside inference mode.
         with torch.inference_mode():
-            taught = self.method.teach(teacher, [record[OWN] for record in records], counts)
-        if odd := [name for name in taught[0] if not (name.isidentifier() and name == name.lower())]:
-            raise UserError(f"`teach` names an output {odd[0]!r}. A shard takes lower-case letters, digits and _.")
-        if absent := self.dtypes.keys() - taught[0].keys():
-            raise UserError(f"`output_types` has {min(absent)}, which `teach` does not give. Check its name.")
-        return [{name: _as_array(value) for name, value in one.items()} for one in taught]
+            teacher_outputs = self.method.teach(teacher, [record[OWN] for record in records], counts)
+
+        output_names = teacher_outputs[0].keys()
+        for name in output_names:
+            if not name.isidentifier() or name != name.lower():
+                raise UserError(f"`teach` names an output {name!r}. A shard takes lower-case letters, digits and _.")
+        unknown_names = self.dtypes.keys() - output_names
+        if unknown_names:
+            raise UserError(f"`output_types` has {min(unknown_names)}, which `teach` does not give. Check its name.")
+
+        return [_to_numpy(tensors) for tensors in teacher_outputs]
 
 
-def _as_array(output: torch.Tensor) -> np.ndarray:
-    """NumPy has no bfloat16."""
-    return (output.float() if output.dtype == torch.bfloat16 else output).cpu().numpy()
+def _to_numpy(tensors: Tensors) -> dict[str, np.ndarray]:
+    arrays = {}
+    for name, tensor in tensors.items():
+        if tensor.dtype == torch.bfloat16:
+            tensor = tensor.float()  # NumPy has no bfloat16.
+        arrays[name] = tensor.cpu().numpy()
+    return arrays
 
 
 @dataclass
 class TokensColumn(Column, Preprocessor):
-    """Each training example's number of tokens. It depends on the student, so it is apart from the teacher's work."""
+    """Stores each training example's number of tokens.
 
-    needs = MappingProxyType({TEACHER: ()})
-    is_cheap, remedy = True, RecordsColumn.remedy
+    That number depends on the student. It has a column of its own so that another student does not rerun the teacher.
+    """
+
+    needs = MappingProxyType({TEACHER_COLUMN: ()})
+    is_cheap = True
+    remedy = RecordsColumn.remedy
 
     method: Hooks
     data: MethodData
 
     def __post_init__(self) -> None:
-        self.name = f"tokens-{digests.of_values([self.method.recipe.student.flat()])[:6]}"
+        student_digest = digests.of_values([self.method.recipe.student.flat()])
+        self.name = f"tokens-{student_digest[:6]}"
 
     def settings(self) -> dict[str, Any]:
         return {}
 
     def sources(self, *, required: bool) -> dict[str, Source]:
-        model = self.method.recipe.student.model
-        return {"student.model": hub.source(model, required=required, tokenizer=False)} if model else {}
+        model_name = self.method.recipe.student.model
+        if not model_name:
+            return {}
+        return {"student.model": hub.source(model_name, required=required, tokenizer=False)}
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
-        return {self.data.splits.train: SplitStats(sum(1 for _ in self.data.read(self.data.splits.train)), 1, 0)}
+        split = self.data.splits.train
+        record_count = sum(1 for _ in self.data.read(split))
+        return {split: SplitStats(records=record_count, members=1, payload_bytes=0)}
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
         return self
 
     def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
-        tokens = [int(self.method.count_tokens(record[OWN])) for record in records]
-        if min(tokens, default=1) < 1:
+        token_counts = [int(self.method.count_tokens(record[OWN])) for record in records]
+        if any(count < 1 for count in token_counts):
             raise UserError("`count_tokens` gave an example no tokens. Leave such rows out of the training file.")
-        return [Sample({}, lengths=(count,)) for count in tokens]
+        return [Sample({}, lengths=(count,)) for count in token_counts]

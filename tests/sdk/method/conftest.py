@@ -16,6 +16,8 @@ EXAMPLE = ROOT / "examples/classify"
 
 @dataclass
 class Classifier(Project):
+    """The classifier example's smoke recipe, with its corpus, models, cache and run in a folder of their own."""
+
     recipe = str(EXAMPLE / "smoke.yaml")
 
     def __post_init__(self):
@@ -23,11 +25,14 @@ class Classifier(Project):
         self.data /= "classify-smoke"
 
     def arguments(self, *overrides):
-        return super().arguments(*(f"{role}.model={self.data / role}" for role in ("teacher", "student")), *overrides)
+        teacher = f"teacher.model={self.data / 'teacher'}"
+        student = f"student.model={self.data / 'student'}"
+        return super().arguments(teacher, student, *overrides)
 
 
 @pytest.fixture(scope="package", autouse=True)
 def installed(tmp_path_factory):
+    """Installs the examples into a folder, puts that on the path, and returns it."""
     site = tmp_path_factory.mktemp("site")
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation"]
     finish(start([*pip, "--target", site, *ROOT.glob("examples/*")])).ok()

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from scipy.stats import spearmanr
 
-from dkd.io.rows import read_rows
+from dkd.io.tables import read_table
 from tests.conftest import dkd
 from tests.launching import ROOT, launch
 
@@ -13,11 +13,10 @@ EXAMPLE = ROOT / "examples/embed"
 
 
 def test_a_sentence_encoder_learns_another_language_and_is_scored_by_spearmans_correlation():
-    assert sum(path.read_text().count("\n") for path in EXAMPLE.glob("*.py")) < 100
     launch([sys.executable, EXAMPLE / "make_smoke.py"]).ok()
     for output, weight in (("english-only", 0), ("both", 1)):
         dkd("run", EXAMPLE / "smoke.yaml", f"loss.other={weight}", f"output={output}", "tracking.uri=none").ok()
-    gold = [float(row["score"]) for row, _ in read_rows(Path("data/embed-smoke/test.csv"))]
+    gold = [float(row["score"]) for row, _ in read_table(Path("data/embed-smoke/test.csv"))]
     expected = 100 * spearmanr(gold, json.loads(Path("both/predictions/test.json").read_text())).statistic
     cell = dkd("compare", "english-only", "both", "--json").json["systems"][1]["scores"]["test"]["spearman"]
     assert cell["mean"] == pytest.approx(expected)

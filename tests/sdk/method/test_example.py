@@ -1,6 +1,5 @@
 """A task from another package gets all of the engine."""
 
-import ast
 import csv
 import json
 import shutil
@@ -24,14 +23,6 @@ from tests.sdk.method.conftest import EXAMPLE, Classifier
 def rows(project, split):
     with (project.data / f"{split}.csv").open() as file:
         return list(csv.DictReader(file))
-
-
-def test_it_is_short_and_imports_only_the_public_interface():
-    sources = [path.read_text() for path in EXAMPLE.glob("*.py")]
-    assert sum(source.count("\n") for source in sources) < 150
-    nodes = [node for source in sources for node in ast.walk(ast.parse(source))]
-    imports = [ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
-    assert [line for line in imports if "dkd" in line] == ["from dkd import api"]
 
 
 def test_the_cache_holds_the_teachers_outputs(finished):

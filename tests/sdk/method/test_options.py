@@ -50,8 +50,8 @@ def test_a_term_is_divided_by_the_tokens_of_the_global_batch(cached, method, mon
     assert all(by_tokens) if "tokens" in batch else all(30 <= step.examples <= 32 for step in sizes)
 
 
-def outcomes(record, said):
-    return [record["label"] == "positive", said == "positive"]
+def outcomes(record, prediction):
+    return [record["label"] == "positive", prediction == "positive"]
 
 
 SCORES = {
@@ -107,7 +107,8 @@ def test_outputs_are_stored_in_their_declared_types_and_the_teacher_is_loaded_on
 
 
 def test_a_method_names_the_files_that_its_teacher_reads(fresh, monkeypatch):
-    (picture := fresh.root / "elsewhere.bin").write_bytes(b"one")
+    picture = fresh.root / "elsewhere.bin"
+    picture.write_bytes(b"one")
     monkeypatch.setattr(type(fresh.task()), "input_files", lambda *_: [picture])
     fresh("cache").ok()
     picture.write_bytes(b"two")

@@ -11,7 +11,7 @@ from speed import passes
 from torch.nn import functional
 
 from dkd import api
-from dkd.io.rows import read_rows
+from dkd.io.tables import read_table
 from tests.conftest import contents, dkd
 from tests.formats.test_later_keys import unpack
 from tests.formats.write import MORE, PLUGIN
@@ -20,12 +20,12 @@ from tests.launching import ON_CPU, launch_cases
 WITH_BATCH_NORM = """
 import dkd_classify, torch
 
-new = dkd_classify.Classify.student
+usual_student = dkd_classify.Classify.student
 
-def student(*given):
-    model = new(*given)
+def student(*arguments):
+    model = usual_student(*arguments)
     model.bert.norm = torch.nn.BatchNorm1d(model.config.hidden_size)
-    model.bert.pooler.register_forward_hook(lambda own, _, x: own.owner[0](x))
+    model.bert.pooler.register_forward_hook(lambda pooler, _, output: pooler.owner[0](output))
     model.bert.pooler.owner = [model.bert.norm]
     return model
 """
@@ -49,7 +49,8 @@ def test_integers_and_booleans_keep_their_kind(fresh, monkeypatch):
 
 @pytest.fixture
 def with_batch_norm(cached, monkeypatch):
-    exec(WITH_BATCH_NORM, names := {})
+    names = {}
+    exec(WITH_BATCH_NORM, names)
     monkeypatch.setattr(type(cached.task()), "student", names["student"])
     return cached
 
@@ -83,8 +84,8 @@ def test_two_ranks_resume_their_buffers_exactly(cached, installed, tmp_path):
     assert contents(Path("whole/model")) == contents(Path("resumed/model"))
 
 
-def contrastive(hidden, taught):
-    return functional.cross_entropy(hidden @ taught.T, torch.arange(len(hidden)), reduction="none")
+def contrastive(hidden, teacher_hidden):
+    return functional.cross_entropy(hidden @ teacher_hidden.T, torch.arange(len(hidden)), reduction="none")
 
 
 @pytest.mark.parametrize(
@@ -129,7 +130,8 @@ def test_load_model_takes_a_type_and_ignores_no_setting(finished):
 
 @pytest.mark.parametrize("cell", ["photos/17.png", "17.png", "17", "{data}/photos/17.png"])
 def test_a_cache_is_stale_once_an_image_that_its_rows_name_changes(fresh, cell):
-    (photos := fresh.data / "photos").mkdir()
+    photos = fresh.data / "photos"
+    photos.mkdir()
     for name in ("17.png", "unused.png"):
         (photos / name).write_bytes(b"one")
     header, first, *others = fresh.lines("train.csv")
@@ -151,4 +153,4 @@ def test_a_released_cache_does_not_know_its_images_and_still_serves(monkeypatch)
 
 def test_a_cell_stays_as_it_is_written():
     Path("rows.csv").write_text("version,text\n2.0,10.0\n")
-    assert [row for row, _ in read_rows(Path("rows.csv"))] == [{"version": "2.0", "text": "10.0"}]
+    assert [row for row, _ in read_table(Path("rows.csv"))] == [{"version": "2.0", "text": "10.0"}]
