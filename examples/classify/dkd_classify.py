@@ -53,6 +53,9 @@ class Classify(api.Method[Recipe]):
             raise ValueError(f"the label {label!r} is not in data.labels. Add it there, or mend the row.")
         return {"text": str(row["text"]), "label": label}
 
+    def example_key(self, record: api.Record) -> str:
+        return record["text"]
+
     def teacher(self) -> torch.nn.Module:
         model = api.load_model(AutoModelForSequenceClassification, self.recipe.teacher.model)
         if model.config.num_labels != len(self.recipe.data.labels):

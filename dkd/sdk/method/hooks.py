@@ -110,6 +110,15 @@ class Hooks(ABC):
         """Returns an example's number of tokens. `token_terms` and `train.batch_tokens` need it."""
         raise UserError("`token_terms` and train.batch_tokens need the method's `count_tokens`. Add it.")
 
+    def example_key(self, record: Record) -> Any:
+        """Returns what identifies an example, as a JSON value. By default that is the whole record.
+
+        A training example is left out if a validation or test example has the same key, and the run says how many were.
+        Return only the input, such as the text, to catch copies that differ in their labels too. An example whose key
+        is None is always kept.
+        """
+        return record
+
     def input_files(self, record: Record) -> Iterable[Path] | None:
         """Returns the files that `teach` reads for a record, so that a change to them makes the cache stale.
 
