@@ -50,7 +50,17 @@ if TYPE_CHECKING:
     from dkd.sdk.targets.output_layer import OutputLayer
     from dkd.sdk.targets.sparse import SparseTargets, output_layer_bytes, sparsify
     from dkd.sdk.task import Task
-    from dkd.sdk.teacher import Assets, Column, Fields, Preprocessor, RecordsColumn, Sample, SplitStats, TeacherSpec
+    from dkd.sdk.teacher import (
+        Assets,
+        Column,
+        Fields,
+        ParallelScanColumn,
+        Preprocessor,
+        RecordsColumn,
+        Sample,
+        SplitStats,
+        TeacherSpec,
+    )
     from dkd.weights.placement import once as load_once
     from dkd.weights.placement import place
 
@@ -62,7 +72,7 @@ __all__ += ["load_model", "load_tokenizer"]
 __all__ += ["BaseRecipe", "DataSpec", "MetricsSpec", "StudentSpec", "Task", "TeacherSpec"]
 __all__ += ["Assets", "Column", "Fields", "Model", "Preprocessor", "RecordsColumn", "Sample", "Source", "SplitStats"]
 __all__ += ["ByExamples", "ByTokens", "CardInfo", "Collator", "Predictor", "Splits", "Statistics", "StudentModel"]
-__all__ += ["Fault", "PaddingCollator", "Shapes", "StoredColumn"]
+__all__ += ["Fault", "PaddingCollator", "ParallelScanColumn", "Shapes", "StoredColumn"]
 __all__ += ["AnalyzedRun", "BaseTrain", "Export", "ParameterCount", "Progress", "ReportSection", "Table"]
 # What such a task may use: types of recipe keys, files, models, and losses over a vocabulary.
 __all__ += ["Count", "Folder", "Name", "Positive", "SplitName", "Whole"]

@@ -1,4 +1,12 @@
-"""A recipe's stages, in order: which it has, which are still to be done, and doing them."""
+"""A recipe's stages: which it has, which are still to be done, and running them in order.
+
+Once the downloads are fetched, the ranks work through up to four stages:
+
+1. data: builds the columns that a teacher is trained on;
+2. teacher: trains the teacher, if the recipe fine-tunes one;
+3. cache: builds the remaining columns, which hold the teacher's outputs;
+4. train: trains the student.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -8,19 +16,19 @@ from typing import Any
 from dkd.cache import placing, reuse
 from dkd.cache.build import build_columns
 from dkd.cache.faults import refuse_faulty_columns
-from dkd.cache.format import Unbuilt
+from dkd.cache.format import UnbuiltCache
 from dkd.cache.inspection import summarize
 from dkd.cache.joined import CacheColumns, check_cache
-from dkd.cache.layout import cache_folder, columns_of, resolved_recipe
+from dkd.cache.layout import cache_folder, columns_of, resolved_recipe, with_cache_folder
 from dkd.config.stages import Stage
 from dkd.distributed.devices import release_memory
 from dkd.distributed.ranks import Ranks
 from dkd.errors import Failure, Stopped, UserError
 from dkd.io.locks import locked
 from dkd.reporting.progress import log
-from dkd.runs.folder import IDENTITY, RunFolder
-from dkd.sdk.models import hub
-from dkd.sdk.models.pretrained import refuse_unloadable
+from dkd.runs.folder import RunFolder
+from dkd.sdk.models.hub import Model, NotDownloaded
+from dkd.sdk.models.quantized import refuse_unloadable
 from dkd.sdk.registry import teacher_task
 from dkd.sdk.task import Task
 from dkd.sdk.teacher import Column
@@ -31,28 +39,41 @@ from dkd.training.memory import FOR_A_TEACHER, advice, explaining_out_of_memory
 
 
 def computing_stages(task: Task[Any]) -> list[Stage]:
-    """Those that ranks work on. A cache at a URL is only read."""
+    """Returns the recipe's stages that ranks work on, in order. A cache at a URL is only read, and never built."""
     if task.recipe.cache.url:
         return [Stage.TRAIN]
-    optional = {Stage.DATA: bool(_data_columns(task)), Stage.TEACHER: bool(task.teacher_spec.training_recipe())}
-    return [*(stage for stage, is_needed in optional.items() if is_needed), Stage.CACHE, Stage.TRAIN]
+
+    stages = []
+    if _data_columns(task):
+        stages.append(Stage.DATA)
+    if task.teacher_spec.training_recipe():
+        stages.append(Stage.TEACHER)
+    return [*stages, Stage.CACHE, Stage.TRAIN]
 
 
 def unfinished_stages(task: Task[Any]) -> list[Stage]:
-    """Where no cache shows that a finished run's data is still the recipe's, the jobs find out."""
+    """Returns the stages that still have work to do.
+
+    A finished run counts only if a cache shows that its data is still the recipe's. Otherwise the jobs find out.
+    """
     run = RunFolder(task.recipe.output)
-    if run.refuse_other_data(task) and run.is_finished(task.recipe):
+    has_same_data = run.refuse_other_data(task)
+    if has_same_data and run.is_finished(task.recipe):
         return []
     return [*unbuilt_stages(task), Stage.TRAIN]
 
 
 def unbuilt_stages(task: Task[Any]) -> list[Stage]:
-    """Of those before training. A stale cache is refused here, and not after a wait in a queue."""
+    """Returns the unfinished stages before training. A stale cache is refused here, and not after a wait in a queue."""
     if task.recipe.cache.url:
         check_cache(task)
-    if task.recipe.cache.url or _are_built(task, columns_of(task)):
         return []
-    stages, teacher = computing_stages(task)[:-1], teacher_task(task)
+    if _are_built(task, columns_of(task)):
+        return []
+
+    stages = computing_stages(task)
+    stages.remove(Stage.TRAIN)
+    teacher = teacher_task(task)
     if Stage.DATA in stages and _are_built(task, _data_columns(task)):
         stages.remove(Stage.DATA)
     if teacher and Stage.DATA not in stages and RunFolder(teacher.recipe.output).is_finished(teacher.recipe):
@@ -67,134 +88,189 @@ def _data_columns(task: Task[Any]) -> list[Column]:
 def _are_built(task: Task[Any], columns: list[Column]) -> bool:
     try:
         check_cache(task, columns)
-    except Unbuilt:
+    except UnbuiltCache:
         return False
     return True
 
 
 def check_before(stages: Sequence[Stage], task: Task[Any]) -> None:
-    """What can be refused in a moment is refused before any download or long work."""
-    if list(stages) != [Stage.TRAIN] and not task.recipe.cache.url:
+    """Refuses whatever can be found wrong in a moment, before any download or long work."""
+    reads_corpus = list(stages) != [Stage.TRAIN] and not task.recipe.cache.url
+    if reads_corpus:
         task.data_spec.check_columns()
+
     if Stage.TRAIN in stages:
-        RunFolder(task.recipe.output).refuse_other_run(task.recipe)
-        RunFolder(task.recipe.output).refuse_other_student(task)
+        run = RunFolder(task.recipe.output)
+        run.refuse_other_run(task.recipe)
+        run.refuse_other_student(task)
         task.metrics_spec.check()
-    teacher_task(task)  # It checks the teacher's own recipe.
+
+    teacher_task(task)  # Making the teacher's task checks its recipe.
 
 
 def fetch(task: Task[Any]) -> None:
-    """Download every file and model that the recipe needs. With a cache at a URL, only the student's."""
-    if not task.recipe.cache.url:
+    """Downloads every file and model that the recipe needs. With a cache at a URL, that is only the student's."""
+    builds_cache = not task.recipe.cache.url
+    if builds_cache:
         task.data_spec.fetch()
     for model in _models(task):
-        hub.fetch(model.name, tokenizer=model.needs_tokenizer)
-    if not task.recipe.cache.url:
+        model.fetch()
+    if builds_cache:
         task.teacher_spec.check(None)
 
 
 def input_paths(task: Task[Any]) -> list[Path]:
-    """Where this machine has all that `fetch` gets. It refuses what is missing."""
+    """Returns where this machine has each thing that `fetch` gets, and refuses one that is missing."""
     files = [] if task.recipe.cache.url else task.data_spec.files()
-    return [*files, *(hub.locate(model.name, tokenizer=model.needs_tokenizer) for model in _models(task))]
+    return [*files, *(model.locate() for model in _models(task))]
 
 
-def _models(task: Task[Any]) -> list[hub.Model]:
-    return [*task.student_spec.models(), *([] if task.recipe.cache.url else task.teacher_spec.models())]
+def _models(task: Task[Any]) -> list[Model]:
+    models = list(task.student_spec.models())
+    if not task.recipe.cache.url:
+        models += task.teacher_spec.models()
+    return models
 
 
 def run_stages(stages: Sequence[Stage], task: Task[Any], ranks: Ranks) -> dict[str, Any]:
-    """Of the `computing_stages`. Returns the last one's result."""
-    task = placing.with_cache_folder(task, ranks.on_main(lambda: placing.other_folder(task)))
-    built = CacheColumns(ranks.on_main(lambda: cache_folder(task)))
-    teacher = teacher_task(task)
-    may_link = ranks.on_main(lambda: placing.is_named_by_dkd(task))
-    if len(stages) > 1 and Stage.TRAIN in stages:
-        ranks.on_main(lambda: RunFolder(task.recipe.output).refuse_other_data(task))
-    if store_answered := len(stages) > 1 and bool({Stage.TEACHER, Stage.TRAIN} & set(stages)):
-        ranks.on_main(lambda: bool(open_store(task.recipe)))  # Now, and not after hours of caching.
+    """Runs some of the recipe's `computing_stages`, and returns the last one's result. Every rank calls it."""
+    folder = ranks.on_main(lambda: placing.other_folder(task))
+    return _Pipeline(stages, with_cache_folder(task, folder), ranks).run()
 
-    def build(of: Task[Any], choose: Callable[[Task[Any]], list[Column]] = columns_of) -> dict[str, Any]:
-        with ranks.together():
-            columns = choose(of)  # A column may hold its teacher, so none outlives this call.
+
+class _Pipeline:
+    """Runs the stages of one job, which share the columns that are built so far."""
+
+    def __init__(self, stages: Sequence[Stage], task: Task[Any], ranks: Ranks) -> None:
+        self.stages = stages
+        self.task = task
+        self.ranks = ranks
+        self.built = CacheColumns(ranks.on_main(lambda: cache_folder(task)))
+        self.teacher = teacher_task(task)
+        self.may_link = ranks.on_main(lambda: placing.is_named_by_dkd(task))
+        self.store_answered = False
+
+    def run(self) -> dict[str, Any]:
+        stages = self.stages
+        task = self.task
+        ranks = self.ranks
+        self._check_before_long_work()
+
+        if Stage.DATA in stages or Stage.CACHE in stages:
+            if self.may_link:
+                ranks.on_main(lambda: placing.link_shared_folders(task))
+            task.data_spec.generate(Workers(ranks))
+
+        result: dict[str, Any] = {}
+        if Stage.DATA in stages:
+            result = self._build(task, _data_columns)
+            ranks.on_main(lambda: task.teacher_spec.check(self.built.assets))
+        if Stage.TEACHER in stages and self.teacher:
+            result = self._train_teacher(self.teacher)
+        if Stage.CACHE in stages:
+            result = self._build(task, columns_of)
+        if Stage.TRAIN in stages:
+            ranks.on_main(self._check_earlier_columns)
+            result = self._train(task)
+        return result
+
+    def _check_before_long_work(self) -> None:
+        """Refuses now what a later stage would refuse only after hours of caching."""
+        stages = self.stages
+        task = self.task
+        ranks = self.ranks
+
+        if len(stages) > 1 and Stage.TRAIN in stages:
+            ranks.on_main(lambda: RunFolder(task.recipe.output).refuse_other_data(task))
+        if len(stages) > 1 and (Stage.TEACHER in stages or Stage.TRAIN in stages):
+            ranks.on_main(lambda: bool(open_store(task.recipe)))  # A store cannot be sent to the other ranks.
+            self.store_answered = True
+
+        if Stage.DATA in stages:
+            ranks.on_main(lambda: task.teacher_spec.check(None))
+        if Stage.CACHE in stages:
+            ranks.on_main(self._check_models)
+            ranks.on_main(self._check_earlier_columns)
+            ranks.on_main(self._check_student_fits)
+
+    def _check_models(self) -> None:
+        for model in _models(self.task):
+            with suppress(NotDownloaded):  # A model that is not on this machine is named by the stage that needs it.
+                refuse_unloadable(model.name)
+
+    def _check_earlier_columns(self) -> None:
+        refuse_faulty_columns(self.task, only_warn=self._has_checkpoints())
+
+    def _check_student_fits(self) -> None:
+        if self._has_checkpoints():  # The run has shown that it fits.
+            return
+        ranks = self.ranks
+        trains_here = Stage.TRAIN in self.stages
+        # A machine that only builds the cache may lack the student's models, or the GPU that its precision needs.
+        with suppress(NotDownloaded if trains_here else UserError):
+            check_fit(self.task, ranks.device, ranks.count, ranks.on_this_node, trains_here=trains_here)
+
+    def _has_checkpoints(self) -> bool:
+        return bool(RunFolder(self.task.recipe.output).checkpoints.steps())
+
+    def _build(self, task: Task[Any], list_columns: Callable[[Task[Any]], list[Column]]) -> dict[str, Any]:
+        """Builds some of a task's columns. They are listed in here, since a column may hold its teacher in memory."""
+        with self.ranks.together():
+            columns = list_columns(task)
         with explaining_out_of_memory(FOR_A_TEACHER):
-            build_columns(columns, built, task.recipe.cache, ranks, may_link=may_link)
+            build_columns(columns, self.built, self.task.recipe.cache, self.ranks, may_link=self.may_link)
+
         del columns
         release_memory()
-        return summarize(built.folder, built.manifests)
+        return summarize(self.built.folder, self.built.manifests)
 
-    def train(student: Task[Any]) -> dict[str, Any]:
-        from dkd.training.job import train_student  # It imports DeepSpeed, which the other stages do without.
-
-        with explaining_out_of_memory(advice(student.recipe.train)):
-            return train_student(student, ranks, is_shared=student is teacher, store_answered=store_answered)
-
-    if Stage.DATA in stages:
-        ranks.on_main(lambda: task.teacher_spec.check(None))
-    if Stage.CACHE in stages:
-        ranks.on_main(lambda: _check_models(task))
-        ranks.on_main(lambda: _check_released_columns(task))
-        ranks.on_main(lambda: _check_fit(task, ranks, trains_here=Stage.TRAIN in stages))
-    if Stage.DATA in stages or Stage.CACHE in stages:
-        if may_link:
-            ranks.on_main(lambda: placing.link_shared_folders(task))
-        task.data_spec.generate(Workers(ranks))
-    if Stage.DATA in stages:
-        result = build(task, _data_columns)
-        ranks.on_main(lambda: task.teacher_spec.check(built.assets))
-    if Stage.TEACHER in stages and teacher:
-        build(teacher)
+    def _train_teacher(self, teacher: Task[Any]) -> dict[str, Any]:
+        self._build(teacher, columns_of)
         log.info(f"The teacher's own run is {teacher.recipe.output}")
-        ranks.on_main(lambda: _reuse_teacher(task, teacher))
+        self.ranks.on_main(lambda: _reuse_trained_teacher(self.task, teacher))
         try:
-            result = train(teacher)
+            return self._train(teacher)
         except Stopped:
             raise
         except Failure as error:
-            keys = "In the teacher's run, the keys are teacher.train.* and teacher.output."
-            raise type(error)(f"{error}\n{keys}") from None
-    if Stage.CACHE in stages:
-        result = build(task)
-    if Stage.TRAIN not in stages:
-        return result
-    ranks.on_main(lambda: _check_released_columns(task))
-    return train(task)
+            hint = "In the teacher's run, the keys are teacher.train.* and teacher.output."
+            raise type(error)(f"{error}\n{hint}") from None
+
+    def _train(self, task: Task[Any]) -> dict[str, Any]:
+        from dkd.training.job import train_student  # It imports DeepSpeed, which the other stages do without.
+
+        with explaining_out_of_memory(advice(task.recipe.train)):
+            return train_student(task, self.ranks, is_shared=task is self.teacher, store_answered=self.store_answered)
 
 
-def _check_models(task: Task[Any]) -> None:
-    """A model that is not on this machine is named by the stage that needs it."""
-    for model in _models(task):
-        with suppress(hub.NotDownloaded):
-            refuse_unloadable(model.name)
+def _reuse_trained_teacher(task: Task[Any], teacher: Task[Any]) -> None:
+    """Takes over a teacher that was trained on the same training and validation shards, with another test set.
 
-
-def _check_released_columns(task: Task[Any]) -> None:
-    has_begun = bool(RunFolder(task.recipe.output).checkpoints.steps())
-    refuse_faulty_columns(task, only_warn=has_begun)
-
-
-def _check_fit(task: Task[Any], ranks: Ranks, *, trains_here: bool) -> None:
-    if RunFolder(task.recipe.output).checkpoints.steps():  # It has shown that it fits.
-        return
-    # A machine that only builds the cache may lack the student's models, or the GPU that its precision needs.
-    with suppress(hub.NotDownloaded if trains_here else UserError):
-        check_fit(task, ranks.device, ranks.count, ranks.on_this_node, trains_here=trains_here)
-
-
-def _reuse_teacher(task: Task[Any], teacher: Task[Any]) -> None:
-    """A teacher that was trained on the same training and validation shards is only scored on the new test set."""
-    cache, run = check_cache(teacher, is_quiet=True), RunFolder(teacher.recipe.output)
-    splits = teacher.data_spec.splits.train, teacher.data_spec.splits.validation
-    has_begun = (run.path / IDENTITY).exists()
+    The teacher's run then has only to be scored.
+    """
+    cache = check_cache(teacher, is_quiet=True)
+    run = RunFolder(teacher.recipe.output)
+    has_begun = run.has_begun()
     if has_begun and run.identity().cache_fingerprint == cache.fingerprint:
         return
-    with_assets = {name for column in task.teacher_spec.columns() for name in column.needs_assets_of}
-    for other in reuse.neighbours(cache, cache.manifests):
-        earlier = run if has_begun else RunFolder(other.folder / run.path.name)
-        same = (reuse.have_same(cache, other, split, cache.manifests, with_assets) for split in splits)
-        if earlier.can_continue_as(teacher.recipe, other.fingerprint) and all(same):
-            with locked(run.path, wait=True):
-                if not (run.path / IDENTITY).exists() or has_begun:
-                    log.info(f"The teacher in {earlier.path} had the same training data, and is not trained again.")
-                    run.take_over(earlier, resolved_recipe(teacher), cache.fingerprint)
-            return
+
+    splits = [teacher.data_spec.splits.train, teacher.data_spec.splits.validation]
+    names_with_assets: set[str] = set()
+    for column in task.teacher_spec.columns():
+        names_with_assets.update(column.needs_assets_of)
+
+    for neighbour in reuse.neighbours(cache, cache.manifests):
+        # A teacher's run is inside its cache, unless the recipe puts it elsewhere. Then it may be this very folder.
+        earlier_run = run if has_begun else RunFolder(neighbour.folder / run.path.name)
+        if not earlier_run.can_continue_as(teacher.recipe, neighbour.fingerprint):
+            continue
+        if not all(
+            reuse.have_same_split(cache, neighbour, split, cache.manifests, names_with_assets) for split in splits
+        ):
+            continue
+
+        with locked(run.path, wait=True):
+            if has_begun or not run.has_begun():  # Another job may have begun it while this one waited.
+                log.info(f"The teacher in {earlier_run.path} had the same training data, and is not trained again.")
+                run.take_over(earlier_run, resolved_recipe(teacher), cache.fingerprint)
+        return

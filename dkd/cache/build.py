@@ -1,30 +1,26 @@
-"""The cache job: runs each column's preprocessor over its records on every rank, and writes what it gives.
+"""The cache job: runs each column's preprocessor over its records on every rank, and writes the samples.
 
-Shard k of a split holds the corpus's records from k × `cache.shard_size` on, in every column and on any rank.
+Building, resuming and repairing are the same work: the job writes every shard that is not finished and intact.
 """
 
-import tarfile
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from itertools import accumulate, groupby, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
-
+from dkd.cache import upgrade
 from dkd.cache.examples import LOSS_END, LOSS_START, examples_of
-from dkd.cache.fingerprint import Stale, as_stored, fingerprint_inputs, refuse_stale
+from dkd.cache.fingerprint import StaleCache, fingerprint_inputs, refuse_stale
 from dkd.cache.format import ASSETS, REVISION, STARTED, FingerprintInputs, Manifest, Shard, read_manifest, stored_inputs
 from dkd.cache.inspection import is_intact, summarize
-from dkd.cache.joined import CacheColumns, JoinedReader
+from dkd.cache.joined import CacheColumns
 from dkd.cache.placing import link_from_a_neighbour
+from dkd.cache.processing import evenly_spaced_records, plan_shards, process_shards
 from dkd.cache.reuse import take_shards
-from dkd.cache.shard import record_numbers
-from dkd.cache.writer import CacheWriter, ShardSpec
+from dkd.cache.writer import ColumnWriter, ShardSpec
 from dkd.config.recipe import Cache
 from dkd.distributed import heap, stopping
 from dkd.distributed.ranks import Ranks, join
@@ -32,12 +28,9 @@ from dkd.errors import UserError
 from dkd.io.locks import locked
 from dkd.io.storage import discard, refuse_full_disk
 from dkd.reporting.progress import Progress, figure, log
-from dkd.sdk.data import Record
 from dkd.sdk.nn import precision
-from dkd.sdk.teacher import Assets, Column, Sample, SplitStats
+from dkd.sdk.teacher import Column, ParallelScanColumn, SplitStats
 from dkd.weights import placement
-
-Processed = tuple[ShardSpec, Sequence[int], list[Sample | None], Counter[str]]
 
 
 def build_cache(columns: Iterable[Column], folder: Path, cache: Cache | None = None) -> dict[str, Any]:
@@ -54,222 +47,212 @@ def build_cache(columns: Iterable[Column], folder: Path, cache: Cache | None = N
 def build_columns(
     columns: Iterable[Column], built: CacheColumns, cache: Cache, ranks: Ranks, *, may_link: bool = False
 ) -> None:
-    """Finish or repair each column that is not yet in `built`, and add it there.
+    """Builds, finishes or repairs each column that is not yet in `built`, and adds it there. Every rank calls it.
 
-    With `may_link`, a column that a cache beside this one already has is linked.
+    With `may_link`, a column that a cache beside this one already has is linked, and not built.
     """
     if cache.device_map and ranks.device.type == "cuda" and ranks.on_this_node > 1:
         raise UserError(
             "With cache.device_map, one teacher takes all of a node's GPUs. Build the cache with one rank a node, "
             "as `dkd cache RECIPE --ranks 1` does, and then run `dkd train RECIPE`."
         )
-    # TF32 keeps as many digits as float16 stores.
-    with placement.of_teachers(ranks.device, cache), precision.tf32(ranks.device, enabled=cache.dtype == "float16"):
+
+    use_tf32 = cache.dtype == "float16"  # TF32 keeps as many digits as float16 stores.
+    with placement.of_teachers(ranks.device, cache), precision.tf32(ranks.device, enabled=use_tf32):
         for column in columns:
-            if column.name not in built.manifests:
-                if may_link:
-                    ranks.on_main(partial(link_from_a_neighbour, column, built, cache))
-                manifest = built.manifests[column.name] = _Job(column, built, cache, ranks).run()
-                heap.return_freed_memory()  # Or the next column's teacher would come on top of this one's shards.
-                for name, split in manifest.splits.items():
-                    counts = "".join(f"; {what}: {figure(number)}" for what, number in split.counts.items())
-                    log.info(f"{column.name} {name}: {split.samples:,} samples{counts}".lstrip())
-                if not (column.needs or column.is_cheap):
-                    ranks.on_main(partial(_log_first_example, built, column.name))
+            if column.name in built.manifests:
+                continue
+            if may_link:
+                ranks.on_main(partial(link_from_a_neighbour, column, built, cache))
+
+            manifest = _ColumnJob(column, built, cache, ranks).run()
+            built.manifests[column.name] = manifest
+            heap.return_freed_memory()  # Or the next column's teacher would come on top of this one's shards.
+
+            _log_counts(column.name, manifest)
+            if not column.needs and not column.is_cheap:
+                ranks.on_main(partial(_log_first_example, built, column.name))
 
 
-def _log_first_example(built: CacheColumns, name: str) -> None:
-    for example in examples_of(built, name, 1):
+def _log_counts(column_name: str, manifest: Manifest) -> None:
+    for split_name, split in manifest.splits.items():
+        counts = "".join(f"; {reason}: {figure(count)}" for reason, count in split.counts.items())
+        log.info(f"{column_name} {split_name}: {split.samples:,} samples{counts}".lstrip())
+
+
+def _log_first_example(built: CacheColumns, column_name: str) -> None:
+    for example in examples_of(built, column_name, count=1):
         legend = f", with {LOSS_START}what is in the loss{LOSS_END} marked" if LOSS_START in example else ""
         log.info(f"The first example{legend}: {example}")
 
 
-class _Job:
-    def __init__(self, column: Column, earlier: CacheColumns, cache: Cache, ranks: Ranks) -> None:
-        self.column, self.earlier, self.cache, self.ranks = column, earlier, cache, ranks
-        self.folder = earlier.folder / column.name
+class _ColumnJob:
+    """Builds one column. Every rank makes one and runs it, and only the main rank changes anything but shards."""
+
+    def __init__(self, column: Column, built: CacheColumns, cache: Cache, ranks: Ranks) -> None:
+        self.column = column
+        self.built = built
+        self.cache = cache
+        self.ranks = ranks
+        self.folder = built.folder / column.name
+
         if column.is_cheap:
             ranks.on_main(self._discard_if_stale)
-        wanted = ranks.on_main(lambda: self._inputs(required=True))
-        self.writer = CacheWriter(self.folder, wanted, column.remedy, column.dtypes)
+        self.inputs = ranks.on_main(lambda: self._current_inputs(required=True))
+        self.writer = ColumnWriter(self.folder, self.inputs, column.remedy, column.dtypes)
+
+    def run(self) -> Manifest:
+        """Returns the finished column's manifest. Checking takes no lock, so many jobs can start from one cache."""
+        is_closed = self.ranks.on_main(self.writer.is_closed)
+        if is_closed and not self._find_damaged(self.ranks.on_main(self.writer.receipts)):
+            log.info(f"The cache {self.folder} is finished and intact.")
+        else:
+            with ExitStack() as lock:
+                with self.ranks.together():
+                    if self.ranks.is_main:
+                        self.writer.refuse_other_contents()
+                        lock.enter_context(locked(self.folder, wait=True))
+                self._build()
+        return self.ranks.on_main(lambda: read_manifest(self.folder))
 
     def _discard_if_stale(self) -> None:
+        stored = stored_inputs(self.folder)
+        if not stored:
+            return
         try:
-            if stored := stored_inputs(self.folder):
-                refuse_stale(self.folder, stored, self._inputs(required=True), "It is written again.")
-        except Stale as stale:
-            log.info(str(stale))
+            refuse_stale(self.folder, stored, self._current_inputs(required=True), "It is written again.")
+        except StaleCache as error:
+            log.info(str(error))
             with locked(self.folder, wait=True):
                 discard(self.folder)
 
-    def _inputs(self, *, required: bool) -> FingerprintInputs:
-        wanted = fingerprint_inputs(self.column, self.cache, self.earlier.manifests, required=required)
-        if stored := stored_inputs(self.folder):
-            return as_stored(wanted, stored, self.column)
-        unused = self.column.unused_settings(self.ranks.device)
-        settings = {key: value for key, value in wanted.settings.items() if key not in unused}
-        version = self.column.format_version()
-        return FingerprintInputs(settings=settings, sources=wanted.sources, format_version=version, revision=REVISION)
+    def _current_inputs(self, *, required: bool) -> FingerprintInputs:
+        """Returns what the column is made from now, in the terms of the folder if that has been begun."""
+        wanted = fingerprint_inputs(self.column, self.cache, self.built.manifests, required=required)
+        stored = stored_inputs(self.folder)
+        if stored:
+            return upgrade.as_stored(wanted, stored, self.column)
 
-    def run(self) -> Manifest:
-        """Checking takes no lock, so that many jobs can start from one finished cache."""
-        ranks, writer = self.ranks, self.writer
-        if ranks.on_main(writer.is_closed) and not self._damaged(ranks.on_main(writer.receipts)):
-            log.info(f"The cache {self.folder} is finished and intact.")
-        else:
-            self._repair()
-        return ranks.on_main(lambda: read_manifest(self.folder))
-
-    def _repair(self) -> None:
-        ranks, writer = self.ranks, self.writer
-        with ExitStack() as held:
-            with ranks.together():
-                if ranks.is_main:
-                    writer.refuse_other_contents()
-                    held.enter_context(locked(self.folder, wait=True))
-            receipts = ranks.on_main(writer.receipts)
-            damaged = self._damaged(receipts)
-            for name in sorted(damaged):
-                log.warning(f"{self.folder / name} is damaged or missing, and will be rebuilt.")
-            if not damaged and ranks.on_main(writer.is_closed):
-                log.info(f"Another job has finished the cache {self.folder}.")
-            else:
-                finished = {shard.name: shard for shard in receipts if shard.name not in damaged}
-                with ranks.together():
-                    share = self.column.scan_share(ranks.index, ranks.count)
-                shares = ranks.gather(share)
-                stats_by_split = ranks.on_main(lambda: self._start(finished, shares))
-                finished = finished or ranks.on_main(self._reuse)
-                ranks.wait_for(self.folder / STARTED)
-                self._write(self._divide(stats_by_split), finished)
-                ranks.on_main(lambda: self._finish(stats_by_split))
-
-    def _damaged(self, receipts: list[Shard]) -> set[str]:
-        mine = receipts[self.ranks.index :: self.ranks.count]
-        damaged = set()
-        with self.ranks.together(), Progress("check", "shards", len(mine)) as progress:
-            for shard in mine:
-                if not is_intact(self.folder / shard.name, shard.sha256):
-                    damaged.add(shard.name)
-                progress.advance()
-        return damaged.union(*self.ranks.gather(damaged))
-
-    def _start(self, finished: dict[str, Shard], shares: list[Any]) -> dict[str, SplitStats]:
-        """Read the whole corpus and see that there is room, before anything in the folder changes."""
-        with TemporaryDirectory() as scratch:
-            assets = Path(scratch, ASSETS)
-            assets.mkdir()
-            with_own = {**self.earlier.assets, self.column.name: assets}
-            stats_by_split = self.column.scan_from_shares(shares, with_own)
-            keeps_assets = bool(finished) and self._must_keep_assets()
-            if keeps_assets and not self.column.can_finish_earlier_folder(with_own):
-                raise self._cannot_repair()
-            needed = sum(spec.estimated_bytes for spec in self._divide(stats_by_split) if spec.name not in finished)
-            refuse_full_disk(self.folder, needed + sum(path.stat().st_size for path in assets.rglob("*")), "cache.dir")
-            if not finished:
-                self.column.check(partial(self._some_records, next(iter(stats_by_split))), with_own, self.ranks.device)
-            self.writer.open(None if keeps_assets else assets, finished.values())
-        return stats_by_split
-
-    def _cannot_repair(self) -> UserError:
-        return UserError(
-            f"{self.folder} is from an earlier release, which made other samples of this corpus than dkd does now. So "
-            "it cannot be finished or repaired. Restore it from a copy, or set cache.dir to a new folder."
+        unused_keys = self.column.unused_settings(self.ranks.device)
+        return FingerprintInputs(
+            settings={key: value for key, value in wanted.settings.items() if key not in unused_keys},
+            sources=wanted.sources,
+            format_version=self.column.format_version(),
+            revision=REVISION,
         )
 
-    def _reuse(self) -> dict[str, Shard]:
-        self.writer.add_receipts(shards := take_shards(self.column, self.writer.inputs, self.earlier))
+    def _find_damaged(self, receipts: list[Shard]) -> set[str]:
+        """Returns the names of the shards that do not match their receipts. Each rank checks a share of them."""
+        rank_shards = receipts[self.ranks.index :: self.ranks.count]
+        damaged_names = set()
+        with self.ranks.together(), Progress("check", "shards", len(rank_shards)) as progress:
+            for shard in rank_shards:
+                if not is_intact(self.folder / shard.name, shard.sha256):
+                    damaged_names.add(shard.name)
+                progress.advance()
+        return damaged_names.union(*self.ranks.gather(damaged_names))
+
+    def _build(self) -> None:
+        """Writes what the column lacks. The main rank holds the folder's lock, and may have waited for it."""
+        ranks = self.ranks
+        receipts = ranks.on_main(self.writer.receipts)
+        damaged_names = self._find_damaged(receipts)
+        for name in sorted(damaged_names):
+            log.warning(f"{self.folder / name} is damaged or missing, and will be rebuilt.")
+        if not damaged_names and ranks.on_main(self.writer.is_closed):
+            log.info(f"Another job has finished the cache {self.folder}.")
+            return
+
+        finished = {shard.name: shard for shard in receipts if shard.name not in damaged_names}
+        shares = self._scan_shares()
+        stats_by_split = ranks.on_main(lambda: self._scan_and_open(finished, shares))
+        if not finished:
+            finished = ranks.on_main(self._reuse_shards)
+        ranks.wait_for(self.folder / STARTED)
+
+        specs = plan_shards(self.column, self.built, stats_by_split, self.cache.shard_size)
+        self._write_shards(specs, finished)
+        ranks.on_main(lambda: self._close(specs, stats_by_split))
+
+    def _scan_shares(self) -> list[Any]:
+        """Returns what each rank found in its share of the records, if the column divides its scan."""
+        if not isinstance(self.column, ParallelScanColumn):
+            return []
+        with self.ranks.together():
+            share = self.column.scan_share(self.ranks.index, self.ranks.count)
+        return self.ranks.gather(share)
+
+    def _scan_and_open(self, finished: dict[str, Shard], shares: list[Any]) -> dict[str, SplitStats]:
+        """Scans the corpus and makes every check. Only after that does anything in the folder change."""
+        column = self.column
+        with TemporaryDirectory() as scratch:
+            new_assets = Path(scratch, ASSETS)
+            new_assets.mkdir()
+            assets = {**self.built.assets, column.name: new_assets}
+            if isinstance(column, ParallelScanColumn):
+                stats_by_split = column.scan_from_shares(shares, assets)
+            else:
+                stats_by_split = column.scan(assets)
+            keeps_assets = bool(finished) and upgrade.must_keep_assets(column, self.folder, self.inputs, assets)
+
+            specs = plan_shards(column, self.built, stats_by_split, self.cache.shard_size)
+            shard_bytes = sum(spec.estimated_bytes for spec in specs if spec.name not in finished)
+            asset_bytes = sum(path.stat().st_size for path in new_assets.rglob("*"))
+            refuse_full_disk(self.folder, shard_bytes + asset_bytes, "cache.dir")
+
+            if not finished:
+                first_split = next(iter(stats_by_split))
+                some_records = partial(evenly_spaced_records, column, self.built, first_split)
+                column.check(some_records, assets, self.ranks.device)
+
+            self.writer.open(None if keeps_assets else new_assets, finished.values())
+        return stats_by_split
+
+    def _reuse_shards(self) -> dict[str, Shard]:
+        shards = take_shards(self.column, self.inputs, self.built)
+        self.writer.add_receipts(shards)
         return {shard.name: shard for shard in shards}
 
-    def _must_keep_assets(self) -> bool:
-        """The finished shards of an older format fit only the tokenizer or the answer list that they were made with."""
-        if self.writer.inputs.format_version >= self.column.format_version():
-            return False
-        if not self.writer.has_whole_assets():
-            raise UserError(
-                f"{self.folder / ASSETS} is damaged, and this dkd makes other assets than the one that wrote it. "
-                "Restore it from a copy, or set cache.dir to a new folder."
-            )
-        return True
+    def _write_shards(self, specs: list[ShardSpec], finished: dict[str, Shard]) -> None:
+        """Writes the shards in rounds. In each, every rank processes one shard while its last one goes to disk."""
+        ranks = self.ranks
+        missing_specs = [spec for spec in specs if spec.name not in finished]
+        log.info(f"Writing {len(missing_specs)} of {len(specs)} shards with {ranks}.")
 
-    def _some_records(self, split: str, most: int) -> list[Record]:
-        """Spread evenly over the split."""
-        reader = JoinedReader(self.earlier, split, self.column.needs)
-        return reader.records(np.linspace(0, len(reader) - 1, min(most, len(reader)), dtype=int).tolist())
+        rank_specs = missing_specs[ranks.index :: ranks.count]
+        processed_shards = process_shards(self.column, self.built, rank_specs, ranks.device)
+        total_records = sum(spec.records for spec in specs)
+        finished_records = sum(shard.records for shard in finished.values())
 
-    def _divide(self, stats_by_split: dict[str, SplitStats]) -> list[ShardSpec]:
-        specs, most = [], self.cache.shard_size
-        for split, stats in stats_by_split.items():
-            # Each tar member has a header block, and is padded by half a block on average.
-            each = stats.payload_bytes / stats.records + stats.members * 1.5 * tarfile.BLOCKSIZE
-            sizes = [min(most, stats.records - first) for first in range(0, stats.records, most)]
-            if self.column.needs:  # The column that it reads may have left records out.
-                sizes = JoinedReader(self.earlier, split, self.column.needs).shard_samples
-            for number, (first, records) in enumerate(zip(accumulate(sizes, initial=0), sizes, strict=False)):
-                specs.append(ShardSpec(split, number, first, records, round(records * each) + tarfile.RECORDSIZE))
-        return specs
-
-    def _write(self, specs: list[ShardSpec], finished: dict[str, Shard]) -> None:
-        """Each round, every rank processes one shard while its previous one goes to disk."""
-        ranks, missing = self.ranks, [spec for spec in specs if spec.name not in finished]
-        log.info(f"Writing {len(missing)} of {len(specs)} shards with {ranks}.")
-        mine = self._process(missing[ranks.index :: ranks.count])
-        total, done = sum(spec.records for spec in specs), sum(shard.records for shard in finished.values())
-        writing: Future[None] | None = None
+        pending_write: Future[None] | None = None
         with (
             stopping.deferred(ranks, lambda: f"The finished shards in {self.folder} are kept.") as stop,
             ThreadPoolExecutor(1) as executor,
-            Progress(self.column.name or "cache", "records", total, done) as progress,
+            Progress(self.column.name or "cache", "records", total_records, finished_records) as progress,
         ):
-            for start in range(0, len(missing) + ranks.count, ranks.count):  # One more, to see the last writes end.
-                stops = stop.is_due()
+            # There is one round more than the shards need, in which the last writes end.
+            for start in range(0, len(missing_specs) + ranks.count, ranks.count):
+                must_stop = stop.is_due()
                 with ranks.together():
-                    processed = None if stops else next(mine, None)
-                    if writing:
-                        writing.result()
-                    writing = executor.submit(self.writer.store, *processed) if processed else None
-                    del processed  # So that its memory is free as soon as it is written.
-                if stops:
+                    shard = None if must_stop else next(processed_shards, None)
+                    if pending_write:
+                        pending_write.result()
+                    pending_write = executor.submit(self.writer.store, shard) if shard else None
+                    del shard  # Its memory is then free as soon as it is written.
+                if must_stop:
                     break
-                progress.advance(sum(spec.records for spec in missing[start : start + ranks.count]))
+                round_specs = missing_specs[start : start + ranks.count]
+                progress.advance(sum(spec.records for spec in round_specs))
 
-    def _process(self, specs: list[ShardSpec]) -> Iterator[Processed]:
-        assets = {**self.earlier.assets, self.column.name: self.folder / ASSETS}
-        for split, grouped in groupby(specs, key=lambda spec: spec.split):
-            preprocessor, group = self.column.preprocessor(split, assets, self.ranks.device), list(grouped)
-            for spec, (numbers, records) in zip(group, self._records(split, group, assets), strict=True):
-                counts: Counter[str] = Counter()
-                yield spec, numbers, preprocessor.process(records, counts) if records else [], counts
-
-    def _records(
-        self, split: str, specs: Iterable[ShardSpec], assets: Assets
-    ) -> Iterator[tuple[Sequence[int], list[Record]]]:
-        """Each shard's records, after their numbers in the corpus."""
-        if self.column.needs:
-            reader = JoinedReader(self.earlier, split, self.column.needs)
-            first = self.earlier.folder / self.earlier.holder_of(next(iter(self.column.needs)))
-            for spec in specs:
-                numbers = record_numbers(first / spec.name)
-                records = reader.records(range(spec.first, spec.first + spec.records))
-                if self.column.needs_numbers:
-                    records = [record | {"number": number} for record, number in zip(records, numbers, strict=True)]
-                yield numbers, records
-        else:
-            stream, position = self.column.read_scanned(split, assets), 0
-            for spec in specs:
-                for _ in islice(stream, spec.first - position):  # Late in a large corpus, this takes long.
-                    Progress.moved()
-                position = spec.first + spec.records
-                yield range(spec.first, position), list(islice(stream, spec.records))
-
-    def _finish(self, stats_by_split: dict[str, SplitStats]) -> None:
-        if self._inputs(required=False).fingerprint != self.writer.inputs.fingerprint:
-            self.writer.void_receipts()
+    def _close(self, specs: list[ShardSpec], stats_by_split: dict[str, SplitStats]) -> None:
+        """Writes the indexes and the manifest, unless the column's sources changed while the job ran."""
+        if self._current_inputs(required=False).fingerprint != self.inputs.fingerprint:
+            self.writer.delete_receipts()
             raise UserError(f"The corpus or a model changed while {self.folder} was written. Run the command again.")
-        splits = self.writer.splits(self._divide(stats_by_split))
+
+        splits = self.writer.read_splits(specs)
         for name, split in splits.items():
-            if self.writer.inputs.revision < REVISION and self.writer.has_changed_lengths(name, split):
-                raise self._cannot_repair()  # The columns that were made from it would no longer line up.
-            scanned = {what: number for what, number in stats_by_split[name].counts.items() if number}
-            split.counts = dict(self.column.summarize(split.counts | scanned))
+            upgrade.refuse_changed_lengths(self.folder, self.inputs, name, split)
+            scan_counts = {reason: count for reason, count in stats_by_split[name].counts.items() if count}
+            split.counts = dict(self.column.summarize(split.counts | scan_counts))
         self.writer.close(splits)

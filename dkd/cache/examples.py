@@ -3,8 +3,9 @@
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from dkd.cache.format import ASSETS, Manifest, Unbuilt
+from dkd.cache.format import ASSETS, Manifest, UnbuiltCache
 from dkd.cache.joined import CacheColumns
 from dkd.cache.remote import Remote
 from dkd.cache.staging import Staging
@@ -12,79 +13,105 @@ from dkd.sdk.data import Record
 
 LOSS_START = "⟦"
 LOSS_END = "⟧"
-_LONGEST_PIECE = 400
-_MOST_TEXTS = 3
+_MAX_CHARACTERS = 400
+_MAX_TEXTS = 3
 _PREDICTED_FIELDS = ("target",)
-_NOT_FOR_READING = ("key", "teacher")
+_HIDDEN_FIELDS = ("key", "teacher")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 def first_examples(folder: Path | Remote, manifests: dict[str, Manifest], count: int) -> dict[str, list[str]]:
-    """Returns them by column. A damaged column has none, and `dkd inspect --verify` names it."""
+    """Returns up to `count` examples of each column. A damaged column has none, and `dkd inspect --verify` names it."""
     if not count:
         return {}
-    cache = CacheColumns(Path(), manifests, folder) if isinstance(folder, Remote) else CacheColumns(folder, manifests)
+    if isinstance(folder, Remote):
+        cache = CacheColumns(Path(), manifests, remote=folder)
+    else:
+        cache = CacheColumns(folder, manifests)
+
     staging = Staging(cache, stage=None)
+    try:
+        staging.bring()
+    except UnbuiltCache:
+        return {}
 
     examples = {}
-    with suppress(Unbuilt):
-        staging.bring()
-        for name in manifests:
-            with suppress(Unbuilt, OSError, ValueError):
-                examples[name] = examples_of(staging.columns, name, count)
+    for name in manifests:
+        with suppress(UnbuiltCache, OSError, ValueError):
+            examples[name] = examples_of(staging.columns, name, count)
     return examples
 
 
 def examples_of(cache: CacheColumns, name: str, count: int) -> list[str]:
-    """Returns them for the column's first split. One that holds no text has none."""
+    """Returns a line for each of the first `count` records of a column's first split, unless a record holds no text."""
     split = next(iter(cache.manifests[name].splits))
     reader = cache.reader(name, split)
-    records = [sample.record for sample in reader.read(range(min(count, len(reader.index))))]
+    rows = range(min(count, len(reader.index)))
+    records = [sample.record for sample in reader.read(rows)]
 
-    tokenizer = cache.folder / name / ASSETS / "tokenizer.json"
-    if records and records[0].keys() >= {"ids", "spans"} and tokenizer.is_file():
-        texts = _decoded(records, tokenizer)
+    tokenizer_path = cache.folder / name / ASSETS / "tokenizer.json"
+    holds_tokens = bool(records) and "ids" in records[0] and "spans" in records[0]
+    if holds_tokens and tokenizer_path.is_file():
+        from tokenizers import Tokenizer
+
+        tokenizer = Tokenizer.from_file(str(tokenizer_path))
+        lines = [_decode_record(record, tokenizer) for record in records]
     else:
-        texts = [" | ".join(_fields(record)) for record in records]
-    return [_CONTROL_CHARACTER.sub(lambda found: repr(found[0])[1:-1], text) for text in texts if text]
+        lines = [" | ".join(_describe_text_fields(record)) for record in records]
+    return [_escape_control_characters(line) for line in lines if line]
 
 
-def _decoded(records: list[Record], path: Path) -> list[str]:
-    from tokenizers import Tokenizer
+def _decode_record(record: Record, tokenizer: Any) -> str:
+    """Returns the text of a record's `ids`, with its first few `spans` marked as being in the loss."""
+    token_ids = record["ids"]
+    text = ""
+    position = 0
+    for start, stop in record["spans"][:_MAX_TEXTS]:
+        context = _decode_range(token_ids, position, start, tokenizer)
+        predicted = _decode_range(token_ids, start, stop, tokenizer)
+        text += f"{context}{LOSS_START}{predicted}{LOSS_END}"
+        position = stop
 
-    tokenizer = Tokenizer.from_file(str(path))
-
-    def text_between(ids: list[int], start: int, stop: int) -> str:
-        """With the token before them, since a decoder may drop the space that a text begins with."""
-        before = tokenizer.decode(ids[max(0, start - 1) : start], skip_special_tokens=False)
-        text = tokenizer.decode(ids[max(0, start - 1) : stop], skip_special_tokens=False)
-        return _shortened(text.removeprefix(before))
-
-    texts = []
-    for record in records:
-        pieces = []
-        shown = 0
-        for start, stop in record["spans"][:_MOST_TEXTS]:
-            pieces += [text_between(record["ids"], shown, start), LOSS_START]
-            pieces += [text_between(record["ids"], start, stop), LOSS_END]
-            shown = stop
-        texts.append("".join(pieces) + (" …" if shown < len(record["ids"]) else ""))
-    return texts
+    if position < len(token_ids):
+        text += " …"
+    return text
 
 
-def _fields(record: Record) -> list[str]:
-    """Returns each field that is text, or a list of texts, with its name."""
-    fields = []
+def _decode_range(token_ids: list[int], start: int, stop: int, tokenizer: Any) -> str:
+    """Decodes `token_ids[start:stop]` after the token before it, since a decoder may drop a text's leading space."""
+    previous = max(0, start - 1)
+    prefix = tokenizer.decode(token_ids[previous:start], skip_special_tokens=False)
+    text = tokenizer.decode(token_ids[previous:stop], skip_special_tokens=False)
+    return _shorten(text.removeprefix(prefix))
+
+
+def _describe_text_fields(record: Record) -> list[str]:
+    """Returns "name: text" for each field that is a text or a list of texts, at any depth."""
+    descriptions = []
     for name, value in record.items():
-        texts = [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)]
         if isinstance(value, dict):
-            fields += _fields(value)
-        elif texts and name not in _NOT_FOR_READING:
-            text = "; ".join(map(_shortened, texts[:_MOST_TEXTS]))
-            fields.append(f"{name}: {LOSS_START}{text}{LOSS_END}" if name in _PREDICTED_FIELDS else f"{name}: {text}")
-    return fields
+            descriptions += _describe_text_fields(value)
+            continue
+
+        items = value if isinstance(value, list) else [value]
+        texts = [item for item in items if isinstance(item, str)]
+        if not texts or name in _HIDDEN_FIELDS:
+            continue
+        joined_texts = "; ".join(_shorten(text) for text in texts[:_MAX_TEXTS])
+        if name in _PREDICTED_FIELDS:
+            joined_texts = f"{LOSS_START}{joined_texts}{LOSS_END}"
+        descriptions.append(f"{name}: {joined_texts}")
+    return descriptions
 
 
-def _shortened(text: str) -> str:
-    half = _LONGEST_PIECE // 2
-    return text if len(text) <= _LONGEST_PIECE else f"{text[:half]} … {text[-half:]}"
+def _shorten(text: str) -> str:
+    """Cuts the middle out of a long text."""
+    if len(text) <= _MAX_CHARACTERS:
+        return text
+    half = _MAX_CHARACTERS // 2
+    return f"{text[:half]} … {text[-half:]}"
+
+
+def _escape_control_characters(text: str) -> str:
+    """Writes each control character as Python would, so that a corpus cannot break the line or steer the terminal."""
+    return _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], text)

@@ -21,28 +21,38 @@ _warn_once = cache(log.warning)
 
 
 def refuse_faulty_columns(task: Task[Any], *, only_warn: bool) -> None:
-    """Looks at the recipe's columns that are finished. A run that has begun on them is only warned."""
+    """Searches the recipe's finished columns of an earlier revision for faults, and refuses a grave one.
+
+    Set `only_warn` for a run that has already begun on the columns, and must be able to resume.
+    """
     if not task.recipe.cache.url and not _has_earlier_columns(task):
         return
 
-    cached = current_columns(task)
-    earlier = [
-        column
-        for column in columns_of(task)
-        if column.name in cached.manifests and cached.manifests[column.name].ingredients.revision < REVISION
-    ]
-    for column in earlier:
-        if fault := _fault_of(column, cached):
-            place = (cached.remote or cached.folder) / column.name
-            message = f"The cache {place} is from dkd 0.2 or earlier. {fault.description}"
-            if fault.is_grave and not only_warn:
-                raise UserError(f"{message} {_remedy(column)}")
-            _warn_once(f"{message} {_remedy(column)}" if fault.is_grave else message)
+    current = current_columns(task)
+    for column in columns_of(task):
+        manifest = current.manifests.get(column.name)
+        if not manifest or manifest.ingredients.revision >= REVISION:
+            continue
+        fault = _find_fault(column, current)
+        if not fault:
+            continue
+
+        location = (current.remote or current.folder) / column.name
+        message = f"The cache {location} is from dkd 0.2 or earlier. {fault.description}"
+        if fault.is_grave:
+            message += f" {_remedy(column)}"
+        if fault.is_grave and not only_warn:
+            raise UserError(message)
+        _warn_once(message)
 
 
 def _has_earlier_columns(task: Task[Any]) -> bool:
-    stored = (stored_inputs(cache_folder(task) / column.name) for column in columns_of(task))
-    return any(inputs.revision < REVISION for inputs in stored if inputs)
+    """Returns whether any column is of an earlier revision. It digests no source, and so is quick."""
+    for column in columns_of(task):
+        stored = stored_inputs(cache_folder(task) / column.name)
+        if stored and stored.revision < REVISION:
+            return True
+    return False
 
 
 def _remedy(column: Column) -> str:
@@ -51,18 +61,19 @@ def _remedy(column: Column) -> str:
     return "Set cache.dir to a new folder, and run `dkd cache RECIPE`."
 
 
-def _fault_of(column: Column, cached: CacheColumns) -> Fault | None:
-    """The search may read the whole corpus, so each machine remembers the columns in which it found nothing."""
-    present = {key: source.digest for key, source in column.sources(required=False).items()}
-    every_column = {name: manifest.checksums() for name, manifest in cached.manifests.items()}
-    note = digests.own_folder() / "sound-columns" / digests.of_values([REVISION, column.name, present, every_column])
-    if note.exists():
+def _find_fault(column: Column, current: CacheColumns) -> Fault | None:
+    """Searches one column. That may read the whole corpus, so each machine remembers where it found nothing."""
+    source_digests = {key: source.digest for key, source in column.sources(required=False).items()}
+    checksums = {name: manifest.checksums() for name, manifest in current.manifests.items()}
+    search_digest = digests.of_values([REVISION, column.name, source_digests, checksums])
+    marker = digests.own_folder() / "sound-columns" / search_digest
+    if marker.exists():
         return None
 
-    staging = Staging(cached, stage=None)
+    staging = Staging(current, stage=None)
     staging.bring()
     fault = column.find_fault(ColumnView(staging.columns, column.name, joined_with=list(column.needs)))
     if not fault:
         with suppress(OSError):
-            write_text(note, "")
+            write_text(marker, "")
     return fault

@@ -7,59 +7,64 @@ from dkd.cache.format import FingerprintInputs, Manifest
 from dkd.config.recipe import Cache
 from dkd.errors import UserError
 from dkd.io.digests import Source
-from dkd.sdk.models import hub
 from dkd.sdk.teacher import Column
 
-Manifests = Mapping[str, Manifest]
 
-
-class Stale(UserError):
-    """A cache that was made from other things than a recipe names."""
+class StaleCache(UserError):
+    """Raised for a cache that was made from other things than a recipe names."""
 
 
 def settings_of(column: Column, cache: Cache) -> dict[str, Any]:
+    """Returns the settings that shape a column: the cache's, and then the column's own."""
     return {"cache.dtype": cache.dtype, "cache.shard_size": cache.shard_size} | column.settings()
 
 
-def fingerprint_inputs(column: Column, cache: Cache, earlier: Manifests, *, required: bool) -> FingerprintInputs:
-    return FingerprintInputs(
-        settings=settings_of(column, cache),
-        sources=column.sources(required=required)
-        | {f"the part {name}": Source((earlier.get(name) or earlier[""]).fingerprint) for name in column.needs},
-    )
+def source_key_of(column_name: str) -> str:
+    """Returns the key under which a column is among the sources of the columns that need it."""
+    return f"the part {column_name}"
 
 
-def as_stored(wanted: FingerprintInputs, stored: FingerprintInputs, column: Column) -> FingerprintInputs:
-    """Returns what a column needs now, in the terms of the release that began its folder with `stored`."""
-    wanted = wanted.as_known_to(stored, column.optional_settings())
-    changed = [
-        key
-        for key, source in wanted.sources.items()
-        if key in stored.sources and source.digest not in (None, stored.sources[key].digest)
-    ]
-    if changed and stored.revision == 0:
-        with hub.earlier_digests():
-            earlier = column.sources(required=False)
-        for key in changed:
-            if key in earlier and earlier[key].digest == stored.sources[key].digest:
-                wanted.sources[key] = earlier[key]
-    return wanted
+def fingerprint_inputs(
+    column: Column, cache: Cache, manifests: Mapping[str, Manifest], *, required: bool
+) -> FingerprintInputs:
+    """Returns what a column would be made from now. `manifests` includes those of the columns that it needs."""
+    settings = settings_of(column, cache)
+    sources = dict(column.sources(required=required))
+    for name in column.needs:
+        # A column that has no folder of its own is in the cache's root folder.
+        manifest = manifests.get(name) or manifests[""]
+        sources[source_key_of(name)] = Source(manifest.fingerprint)
+    return FingerprintInputs(settings=settings, sources=sources)
 
 
-def refuse_stale(folder: object, made_from: FingerprintInputs, wanted: FingerprintInputs, remedy: str) -> None:
-    """A source that is not on this machine is compared by name, where it has one."""
-    differences = [
-        f"{key} was {made_from.settings.get(key)} and is now {wanted.settings.get(key, 'the default')}"
-        for key in wanted.settings | made_from.settings
-        if made_from.settings.get(key) != wanted.settings.get(key)
-    ]
-    differences += [f"it was made with {key}" for key in made_from.sources if key not in wanted.sources]
-    for key, now in wanted.sources.items():
-        if (then := made_from.sources.get(key)) is None:
+def describe_differences(stored: FingerprintInputs, wanted: FingerprintInputs) -> list[str]:
+    """Returns a clause for each way in which a stored column is stale.
+
+    A source that is not on this machine has no digest, and so is compared by its name, if it has one.
+    """
+    differences = []
+    for key in wanted.settings | stored.settings:
+        if stored.settings.get(key) != wanted.settings.get(key):
+            new_value = wanted.settings.get(key, "the default")
+            differences.append(f"{key} was {stored.settings.get(key)} and is now {new_value}")
+
+    for key in stored.sources:
+        if key not in wanted.sources:
+            differences.append(f"it was made with {key}")
+
+    for key, new in wanted.sources.items():
+        old = stored.sources.get(key)
+        if old is None:
             differences.append(f"it was made without {key}")
-        elif now.digest != then.digest and then.name and now.name and then.name != now.name:
-            differences.append(f"{key} was {then.name} and is now {now.name}")
-        elif now.digest not in (None, then.digest):
+        elif new.digest != old.digest and old.name and new.name and old.name != new.name:
+            differences.append(f"{key} was {old.name} and is now {new.name}")
+        elif new.digest not in (None, old.digest):
             differences.append(f"the content of {key} has changed")
+    return differences
+
+
+def refuse_stale(location: object, stored: FingerprintInputs, wanted: FingerprintInputs, remedy: str) -> None:
+    """Raises `StaleCache` if the column at a path or a URL was made from other things than are wanted."""
+    differences = describe_differences(stored, wanted)
     if differences:
-        raise Stale(f"The cache {folder} is stale: {'; '.join(differences)}. {remedy}")
+        raise StaleCache(f"The cache {location} is stale: {'; '.join(differences)}. {remedy}")

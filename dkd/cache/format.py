@@ -1,18 +1,19 @@
-"""What a column's folder holds. A cache has such a folder for each of its columns.
+"""Describes the files in a column's folder. A cache has such a folder for each of its columns.
 
-manifest.json        written last: a cache without it is unfinished
+manifest.json        written last: a column without it is unfinished
 SPLIT-000000.tar     samples, each a `.json` member and a `.FIELD.npy` member for each array
 SPLIT.index.npy      where each sample is, its lengths and its checksum
-SPLIT.prefixes.npy   for reading only a sample's first members: its checksum up to the end of each. Optional.
+SPLIT.prefixes.npy   optional: a sample's checksum up to the end of each member, for reading only its first members
 assets/              what a student starts from
 build/               only while a job runs: its fingerprint, and a receipt for each finished shard
+
+The fields of the pydantic models here are the keys of stored files, and so keep their names.
 """
 
 from collections import Counter
-from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import AfterValidator, BaseModel
@@ -22,25 +23,27 @@ from dkd.io import digests
 from dkd.io.digests import Source
 from dkd.io.storage import Document
 
-MANIFEST, ASSETS, BUILD = "manifest.json", "assets", "build"
+MANIFEST = "manifest.json"
+ASSETS = "assets"
+BUILD = "build"
 STARTED = f"{BUILD}/started.json"
 RECEIPTS = "*.tar.json"
 REVISION = 1
-"""Of the code that writes columns. It rises with each release that mends a fault which stored columns may hold."""
+"""The revision of the code that writes columns. It rises when a release mends a fault that stored columns may hold."""
 
 
-def _inside(name: str) -> str:
+def _refuse_outside_path(name: str) -> str:
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise ValueError(f"{name} is outside the cache")
     return name
 
 
-Inside = Annotated[str, AfterValidator(_inside)]
-"""A name that dkd makes a path of. A stranger may have written it."""
+RelativePath = Annotated[str, AfterValidator(_refuse_outside_path)]
+"""A name in a manifest that dkd makes a path of. It is checked, since a stranger may have written the manifest."""
 
 
 class FingerprintInputs(BaseModel):
-    """All that shapes a cache."""
+    """Everything that shapes a column."""
 
     settings: dict[str, Any]
     sources: dict[str, Source]
@@ -50,97 +53,112 @@ class FingerprintInputs(BaseModel):
 
     @property
     def fingerprint(self) -> str:
-        values: list[object] = [self.settings, {key: source.digest for key, source in self.sources.items()}]
-        return digests.of_values(values if self.format_version == 1 else [*values, self.format_version])
-
-    def as_known_to(self, stored: "FingerprintInputs | None", optional: Container[str]) -> "FingerprintInputs":
-        """In the format of a cache that was begun with `stored`, and without what was added after that.
-
-        That is the `optional` settings, and sources. One that may not even apply, and is absent here, is left out too.
-        """
-        if stored is None:
-            return self
-        settings = {key: value for key, value in self.settings.items() if key in stored.settings or key not in optional}
-        is_first = stored.format_version == 1
-        later = {key for key, source in self.sources.items() if source.digest is None or (is_first and key in optional)}
-        sources = {key: source for key, source in self.sources.items() if key in stored.sources or key not in later}
-        return stored.model_copy(update={"settings": settings, "sources": sources})
+        source_digests = {key: source.digest for key, source in self.sources.items()}
+        values: list[object] = [self.settings, source_digests]
+        if self.format_version != 1:
+            values.append(self.format_version)
+        return digests.of_values(values)
 
 
 class Started(Document):
+    """The content of `build/started.json`, which says what an unfinished column is being made from."""
+
     NEWEST_VERSION: ClassVar[int] = 2
 
     ingredients: FingerprintInputs
 
 
-class Field(BaseModel):
+class FieldStats(BaseModel):
+    """The stored type of one array, and its total size in a shard."""
+
     dtype: str
     bytes: int
 
 
 class Shard(BaseModel):
-    name: Inside
+    """Describes a finished shard. It is the shard's receipt while the job runs, and then a part of the manifest."""
+
+    name: RelativePath
     sha256: str
     bytes: int
     records: int
-    """Read from the corpus, including those that were left out."""
+    """The number of records that were read for the shard, including those that were left out."""
     samples: int
-    fields: dict[str, Field]
+    fields: dict[str, FieldStats]
     counts: dict[str, int]
 
 
 class Split(BaseModel):
+    """Describes one split of a column."""
+
     samples: int
     fields: list[str]
+    """The names of each sample's arrays, sorted."""
     counts: dict[str, int | float]
-    """Of what was left out, cut or unknown."""
+    """How much was left out, cut or unknown, by reason."""
     shards: list[Shard]
 
     @classmethod
-    def of(cls, shards: list[Shard]) -> "Split":
+    def from_shards(cls, shards: list[Shard]) -> Self:
+        fields: set[str] = set()
+        counts: Counter[str] = Counter()
+        for shard in shards:
+            fields.update(shard.fields)
+            counts += Counter(shard.counts)
+
         return cls(
             samples=sum(shard.samples for shard in shards),
-            fields=sorted({field for shard in shards for field in shard.fields}),
-            counts=dict(sorted(sum((Counter(shard.counts) for shard in shards), Counter[str]()).items())),
+            fields=sorted(fields),
+            counts=dict(sorted(counts.items())),
             shards=shards,
         )
 
 
 class Manifest(Document):
+    """The content of `manifest.json`, which says what a finished column was made from and what it holds."""
+
     NEWEST_VERSION: ClassVar[int] = 2
 
     fingerprint: str
     ingredients: FingerprintInputs
-    splits: dict[Inside, Split]
-    files: dict[Inside, str]
+    splits: dict[RelativePath, Split]
+    files: dict[RelativePath, str]
     """The SHA-256 of each index and asset."""
 
     def shards(self) -> list[Shard]:
+        """Returns the shards of every split."""
         return [shard for split in self.splits.values() for shard in split.shards]
 
     def checksums(self) -> dict[str, str]:
+        """Returns the SHA-256 of every file of the column but the manifest, by its path in the folder."""
         return {shard.name: shard.sha256 for shard in self.shards()} | self.files
 
+    def asset_checksums(self) -> dict[str, str]:
+        """Returns the SHA-256 of every asset, by its path in the folder."""
+        return {name: sha256 for name, sha256 in self.files.items() if name.startswith(f"{ASSETS}/")}
 
-class Unbuilt(UserError):
-    """A cache that the cache job can make, finish or repair."""
+
+class UnbuiltCache(UserError):
+    """Raised for a cache that the cache job can make, finish or repair."""
 
 
-def damaged(place: object, how: str) -> Unbuilt:
-    upload = "" if isinstance(place, Path) else " in a folder, and upload it again"
-    return Unbuilt(f"{place} is {how}. Run `dkd cache RECIPE` to rebuild it{upload}.")
+def damage_error(location: object, state: str) -> UnbuiltCache:
+    """Returns the error for a cache's file, at a path or a URL, that is in a `state` such as "missing"."""
+    upload = "" if isinstance(location, Path) else " in a folder, and upload it again"
+    return UnbuiltCache(f"{location} is {state}. Run `dkd cache RECIPE` to rebuild it{upload}.")
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Returns the manifest of the column in `folder`, and refuses a column that is unfinished or absent."""
     if (folder / MANIFEST).exists():
         return Manifest.read(folder / MANIFEST)
     if (folder / STARTED).exists():
-        raise Unbuilt(f"The cache {folder} is unfinished. Run `dkd cache RECIPE` to finish it.")
-    raise Unbuilt(f"There is no cache in {folder}. Run `dkd cache RECIPE` first, or check cache.dir.")
+        raise UnbuiltCache(f"The cache {folder} is unfinished. Run `dkd cache RECIPE` to finish it.")
+    raise UnbuiltCache(f"There is no cache in {folder}. Run `dkd cache RECIPE` first, or check cache.dir.")
 
 
 def stored_inputs(folder: Path) -> FingerprintInputs | None:
-    """Of the cache in this folder, if it has at least one finished shard."""
+    """Returns what the column in `folder` was made from, or None if it has no finished shard yet."""
     with suppress(FileNotFoundError):
         return Manifest.read(folder / MANIFEST).ingredients
     with suppress(FileNotFoundError):
@@ -157,7 +175,33 @@ def prefixes_name(split: str) -> str:
     return f"{split}.prefixes.npy"
 
 
+def receipt_path(folder: Path, shard: str) -> Path:
+    """Returns where an unfinished column keeps a shard's receipt, which is written once the shard is whole."""
+    return folder / BUILD / f"{shard}.json"
+
+
+def shard_index_path(folder: Path, shard: str) -> Path:
+    """Returns where an unfinished column keeps a shard's rows of the index."""
+    return folder / BUILD / f"{shard}.npy"
+
+
+def shard_prefixes_path(folder: Path, shard: str) -> Path:
+    """Returns where an unfinished column keeps a shard's rows of the prefix checksums."""
+    return folder / BUILD / f"{shard}.prefixes.npy"
+
+
 def index_type(lengths: int, fields: int) -> np.dtype:
-    """`members` has the start and size, within the sample, of its JSON and then of each field by name."""
-    place = [("shard", "<u4"), ("offset", "<u8"), ("size", "<u4"), ("crc32", "<u4")]
-    return np.dtype([*place, ("lengths", "<u4", (lengths,)), ("members", "<u4", (1 + fields, 2))])
+    """Returns the type of a row of the index, for samples that have so many lengths and arrays.
+
+    A row's `members` has the start and size, within the sample, of its JSON and then of each array in order of name.
+    """
+    return np.dtype(
+        [
+            ("shard", "<u4"),
+            ("offset", "<u8"),
+            ("size", "<u4"),
+            ("crc32", "<u4"),
+            ("lengths", "<u4", (lengths,)),
+            ("members", "<u4", (1 + fields, 2)),
+        ]
+    )

@@ -12,50 +12,63 @@ from dkd.reporting.progress import Progress
 
 
 def is_intact(path: Path | Remote, sha256: str) -> bool:
+    """Returns whether a file exists and has this checksum. It reads the whole file."""
     if isinstance(path, Remote):
         return path.has_digest(sha256)
     return path.is_file() and digests.of_file(path) == sha256
 
 
 def damaged_files(folder: Path | Remote, manifest: Manifest) -> list[str]:
-    checksums, damaged = manifest.checksums(), []
+    """Returns the names of a column's files that are missing, or do not match its manifest."""
+    checksums = manifest.checksums()
+    damaged_names = []
     with Progress("verify", "files", len(checksums)) as progress:
         for name, sha256 in checksums.items():
             if not is_intact(folder / name, sha256):
-                damaged.append(name)
+                damaged_names.append(name)
             progress.advance()
-    return damaged
+    return damaged_names
 
 
 def read_columns(folder: Path | Remote) -> dict[str, Manifest]:
-    """Every column in a cache's folder. An unfinished one is an error."""
+    """Returns the manifest of every column in a cache. It refuses an unfinished column, and a folder with none."""
     if isinstance(folder, Remote):
-        return {name: (folder / name).manifest() for name in folder.column_names() or [""]}
-    marks = (path for mark in (MANIFEST, STARTED) for path in folder.glob(f"*/{mark}"))
-    own = [""] if (folder / MANIFEST).exists() else []
-    names = own + sorted({path.relative_to(folder).parts[0] for path in marks})
-    return {name: read_manifest(folder / name) for name in names or [""]}
+        names = folder.column_names() or [""]
+        return {name: (folder / name).manifest() for name in names}
+
+    marker_paths = [*folder.glob(f"*/{MANIFEST}"), *folder.glob(f"*/{STARTED}")]
+    names = sorted({path.relative_to(folder).parts[0] for path in marker_paths})
+    if (folder / MANIFEST).exists() or not names:
+        names.insert(0, "")  # The root folder is a column itself, or else reading it says what is wrong.
+    return {name: read_manifest(folder / name) for name in names}
 
 
 def summarize(
     folder: Path | Remote, manifests: dict[str, Manifest], examples: Mapping[str, list[str]] | None = None
 ) -> dict[str, Any]:
-    columns = {
-        name: {
+    """Returns what `dkd inspect --json` prints: each column's summary under `parts`, or a lone root column's."""
+    summaries = {}
+    for name, manifest in manifests.items():
+        summary = {
             "cache": str(folder / name),
             **manifest.model_dump(include={"format_version", "fingerprint", "ingredients"}),
-            "splits": {name: _summarize_split(split) for name, split in manifest.splits.items()},
-            **({"examples": examples[name]} if examples and examples.get(name) else {}),
+            "splits": {split_name: _summarize_split(split) for split_name, split in manifest.splits.items()},
         }
-        for name, manifest in manifests.items()
-    }
-    return columns[""] if list(columns) == [""] else {"cache": str(folder), "parts": columns}
+        if examples and examples.get(name):
+            summary["examples"] = examples[name]
+        summaries[name] = summary
+
+    if list(summaries) == [""]:
+        return summaries[""]
+    return {"cache": str(folder), "parts": summaries}
 
 
 def _summarize_split(split: Split) -> dict[str, Any]:
     field_bytes: Counter[str] = Counter()
     for shard in split.shards:
-        field_bytes.update({f"{name} ({field.dtype})": field.bytes for name, field in shard.fields.items()})
+        for name, stats in shard.fields.items():
+            field_bytes[f"{name} ({stats.dtype})"] += stats.bytes
+
     return {
         "samples": split.samples,
         "shards": len(split.shards),

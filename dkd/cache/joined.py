@@ -1,4 +1,4 @@
-"""A recipe's cache as a whole: its finished columns, and their samples joined by key."""
+"""Opens a recipe's cache as a whole: checks that its columns are current, and joins their samples."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from dkd.cache.fingerprint import Stale, as_stored, fingerprint_inputs, refuse_stale
-from dkd.cache.format import ASSETS, MANIFEST, Manifest, Unbuilt, damaged, read_manifest
-from dkd.cache.layout import cache_folder, columns_of
+from dkd.cache import upgrade
+from dkd.cache.fingerprint import StaleCache, fingerprint_inputs, refuse_stale
+from dkd.cache.format import ASSETS, MANIFEST, Manifest, UnbuiltCache, damage_error, read_manifest
+from dkd.cache.layout import cache_folder, columns_of, with_cache_folder
 from dkd.cache.reader import SplitReader
-from dkd.cache.remote import Range, Remote
+from dkd.cache.remote import ByteRange, Remote
 from dkd.config.recipe import Recipe
 from dkd.io import digests
 from dkd.reporting.progress import Progress, log
@@ -22,30 +23,39 @@ from dkd.sdk.task import Task
 from dkd.sdk.teacher import Assets, Column, Fields, Sample
 
 
-class _Assets(dict[str, Path]):
+class _AssetFolders(dict[str, Path]):
+    """Maps each column to its assets. A column that has no folder of its own gets those of the root folder."""
+
     def __missing__(self, name: str) -> Path:
-        return dict(self)[""]
+        if "" not in self:
+            raise KeyError(name)
+        return self[""]
 
 
 @dataclass(frozen=True)
 class CacheColumns:
+    """The finished columns of one cache that a job uses. The folder may hold others too."""
+
     folder: Path
     manifests: dict[str, Manifest] = field(default_factory=dict)
+    """The manifest of each column, by its name. A column in the cache's root folder has the name ""."""
     remote: Remote | None = None
-    """Where the shards are, if not in the folder."""
+    """Where the shards are, if they are not in the folder."""
 
     @property
     def fingerprint(self) -> str:
-        """Of these columns alone: others in the folder do not bind a run."""
-        each = {name: manifest.fingerprint for name, manifest in self.manifests.items()}
-        return each[""] if list(each) == [""] else digests.of_values([each])
+        """The fingerprint of these columns together. Other columns in the folder do not bind a run."""
+        fingerprints = {name: manifest.fingerprint for name, manifest in self.manifests.items()}
+        if list(fingerprints) == [""]:
+            return fingerprints[""]
+        return digests.of_values([fingerprints])
 
     @property
     def assets(self) -> Assets:
-        return _Assets({name: self.folder / name / ASSETS for name in self.manifests})
+        return _AssetFolders({name: self.folder / name / ASSETS for name in self.manifests})
 
     def holder_of(self, name: str) -> str:
-        """A column that has no folder of its own is in the cache's single folder."""
+        """Returns the name of the folder that holds a column: its own, or else "" for the cache's root folder."""
         return name if name in self.manifests else ""
 
     def reader(self, name: str, split: str) -> SplitReader:
@@ -53,28 +63,34 @@ class CacheColumns:
         return SplitReader(self.folder / name, split, self.manifests[name].splits[split], remote)
 
     def stored(self, split: str) -> Fields:
-        return {name: one.splits[split].fields for name, one in self.manifests.items() if split in one.splits}
+        """Returns each column that has this split, with the names of all its arrays."""
+        fields = {}
+        for name, manifest in self.manifests.items():
+            if split in manifest.splits:
+                fields[name] = manifest.splits[split].fields
+        return fields
 
 
 class JoinedReader:
-    def __init__(self, columns: CacheColumns, split: str, fields: Fields) -> None:
-        self.cache, self.fields = columns, fields
-        self.readers = {name: columns.reader(name, split) for name in self._by_folder(fields)}
-        self.shard_samples = [shard.samples for shard in next(iter(self.readers.values())).split.shards]
-        each = [reader.index["lengths"] for reader in self.readers.values()]
-        self._lengths = each[0] if len(each) == 1 else np.hstack(each)
+    """Reads one split of the columns in `fields`, and joins each row's samples into one."""
 
-    def _by_folder(self, fields: Fields) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for name, arrays in fields.items():
-            found.setdefault(self.cache.holder_of(name), []).extend(arrays)
-        return found
+    def __init__(self, columns: CacheColumns, split: str, fields: Fields) -> None:
+        self.cache = columns
+        self.fields = fields
+        self.readers = {name: columns.reader(name, split) for name in self._group_by_folder(fields)}
+
+        first_reader = next(iter(self.readers.values()))
+        self.shard_samples = [shard.samples for shard in first_reader.split.shards]
+        """The number of samples in each shard, which is the same in every column."""
+
+        column_lengths = [reader.index["lengths"] for reader in self.readers.values()]
+        self._lengths = column_lengths[0] if len(column_lengths) == 1 else np.hstack(column_lengths)
 
     def __len__(self) -> int:
         return sum(self.shard_samples)
 
     def lengths(self) -> np.ndarray:
-        """samples × the kinds of every part"""
+        """Returns the `lengths` of every sample, with those of each column side by side: [samples, lengths]."""
         return self._lengths
 
     def read(
@@ -84,118 +100,164 @@ class JoinedReader:
         chosen: Iterable[tuple[int, ...]] | None = None,
         unused_columns: Callable[[Sample], Container[str]] = lambda _: (),
     ) -> list[Sample]:
-        """With only these `fields`, if given, and without each sample's `unused_columns`."""
-        lengths = map(tuple, self._lengths[list(rows)].tolist())
-        samples = [Sample({}, {}, *known) for known in zip(lengths, chosen or repeat((0,)), strict=False)]
-        unused = list(map(unused_columns, samples))
-        # Where two columns have a key, the first one's value stands.
-        for name, wanted in reversed(self._by_folder(self.fields if fields is None else fields).items()):
-            places = [place for place, columns in enumerate(unused) if name not in columns]
-            read = self.readers[name].read([rows[one] for one in places], wanted)
-            for place, column in zip(places, read, strict=True):
-                samples[place].record.update(column.record)
-                samples[place].arrays.update(column.arrays)
+        """Returns the joined samples at these rows.
+
+        Args:
+            rows: The samples' positions in the split.
+            fields: What to read, if that is less than the reader was opened with.
+            chosen: The value of `Sample.chosen` for each row.
+            unused_columns: Returns the columns that need not be read for a sample, given only its `lengths` and
+                `chosen`.
+        """
+        row_lengths = self._lengths[list(rows)].tolist()
+        samples = [
+            Sample(record={}, arrays={}, lengths=tuple(lengths), chosen=examples)
+            for lengths, examples in zip(row_lengths, chosen or repeat((0,)), strict=False)
+        ]
+        unused_by_sample = [unused_columns(sample) for sample in samples]
+        arrays_by_folder = self._group_by_folder(self.fields if fields is None else fields)
+
+        # The columns are merged from last to first, so where two have the same key, the first one's value stands.
+        for name, array_names in reversed(arrays_by_folder.items()):
+            positions = [position for position, unused in enumerate(unused_by_sample) if name not in unused]
+            column_samples = self.readers[name].read([rows[position] for position in positions], array_names)
+            for position, column_sample in zip(positions, column_samples, strict=True):
+                samples[position].record.update(column_sample.record)
+                samples[position].arrays.update(column_sample.arrays)
         return samples
 
     def records(self, rows: Sequence[int]) -> list[Record]:
+        """Returns the joined records at these rows, with their arrays among their keys."""
         return [sample.record | sample.arrays for sample in self.read(rows)]
 
     def stream(self, size: int) -> Iterator[Record]:
-        """Every record, read `size` at a time."""
-        for chunk in self.chunks(size, 0, 1):
+        """Yields every record, reading `size` at a time."""
+        for chunk in self.chunks(size, first=0, every=1):
             yield from chunk
             Progress.moved()
 
     def chunks(self, size: int, first: int, every: int) -> Iterator[list[Record]]:
-        """Of the chunks of `size` records, the `first` and `every` so many after it."""
+        """Divides the records into chunks of `size`, and yields the chunks `[first::every]`."""
         for start in range(first * size, len(self), every * size):
-            yield self.records(range(start, min(start + size, len(self))))
+            stop = min(start + size, len(self))
+            yield self.records(range(start, stop))
+
+    def _group_by_folder(self, fields: Fields) -> dict[str, list[str]]:
+        arrays_by_folder: dict[str, list[str]] = {}
+        for name, array_names in fields.items():
+            arrays_by_folder.setdefault(self.cache.holder_of(name), []).extend(array_names)
+        return arrays_by_folder
 
 
 def check_cache(task: Task[Any], only: Sequence[Column] | None = None, *, is_quiet: bool = False) -> CacheColumns:
-    """The recipe's columns, once they are known to be finished, current and complete."""
-    columns = _no_columns(task)
-    absent = [key for column in only or columns_of(task) for key in _add_checked(task, column, columns)]
-    if absent and not is_quiet:
-        names = ", ".join(dict.fromkeys(absent))
+    """Returns the recipe's columns, or `only` some, once they are known to be finished, current and complete.
+
+    A source that is not on this machine cannot be checked. That earns a warning, unless `is_quiet` is set.
+
+    Raises:
+        UnbuiltCache: If the cache job can make, finish or repair a column.
+        StaleCache: If a column was made from other things than the recipe names.
+    """
+    cache = _empty_cache(task)
+    absent_sources = []
+    for column in only or columns_of(task):
+        absent_sources += _check_and_add(task, column, cache)
+
+    if absent_sources and not is_quiet:
+        names = ", ".join(dict.fromkeys(absent_sources))
         log.warning(f"Going by the cache's manifest for what is not on this machine: {names}.")
-    return columns
+    return cache
 
 
 def current_columns(task: Task[Any]) -> CacheColumns:
-    """Those of the recipe's columns that are finished, current and complete. The cache may lack the others."""
-    columns = _no_columns(task)
+    """Returns those of the recipe's columns that are finished, current and complete, and passes over the others."""
+    cache = _empty_cache(task)
     for column in columns_of(task):
-        if all(columns.holder_of(name) in columns.manifests for name in column.needs):
-            with suppress(Unbuilt, Stale):
-                _add_checked(task, column, columns)
-    return columns
-
-
-def _no_columns(task: Task[Any]) -> CacheColumns:
-    url = task.recipe.cache.url
-    return CacheColumns(cache_folder(task), remote=Remote(url) if url else None)
-
-
-def _add_checked(task: Task[Any], column: Column, columns: CacheColumns) -> list[str]:
-    """Returns the column's sources that are not on this machine."""
-    place = (columns.remote or columns.folder) / column.name
-    wanted = fingerprint_inputs(column, task.recipe.cache, columns.manifests, required=False)
-    manifest = read_manifest(place) if isinstance(place, Path) else place.manifest()
-    wanted = as_stored(wanted, manifest.ingredients, column)
-    try:
-        refuse_stale(place, manifest.ingredients, wanted, column.remedy)
-    except Stale as stale:
-        raise (Unbuilt if column.is_cheap else Stale)(str(stale)) from None
-
-    if isinstance(place, Path):
-        _check_files(place, manifest)
-    else:
-        _check_shard_ends(place, manifest)
-    columns.manifests[column.name] = manifest
-    return [key for key, source in wanted.sources.items() if source.digest is None]
-
-
-def is_from_same_data(task: Task[Any], earlier: Recipe, fingerprint: str) -> bool | None:
-    """Whether the task's corpus and teacher are those that an `earlier` recipe's cache had, with this fingerprint.
-
-    None where neither's cache is there to tell.
-    """
-    with suppress(Unbuilt, Stale):  # The job itself says that its own cache is stale.
-        return check_cache(task, is_quiet=True).fingerprint == fingerprint
-    if not isinstance(earlier.cache.dir, Path) or earlier.cache.dir == cache_folder(task):
-        return None
-    cache = task.recipe.cache.model_copy(update={"dir": earlier.cache.dir})
-    with_earlier_cache = type(task)(task.recipe.model_copy(update={"cache": cache}))
-    try:
-        return check_cache(with_earlier_cache, is_quiet=True).fingerprint == fingerprint or None
-    except Stale:
-        stored = stored_columns(with_earlier_cache)
-        return False if stored and stored.fingerprint == fingerprint else None
-    except Unbuilt:
-        return None
+        if all(cache.holder_of(name) in cache.manifests for name in column.needs):
+            with suppress(UnbuiltCache, StaleCache):
+                _check_and_add(task, column, cache)
+    return cache
 
 
 def stored_columns(task: Task[Any]) -> CacheColumns | None:
-    """The finished columns in the recipe's cache folder, whatever they were made from."""
-    folder, names = cache_folder(task), [column.name for column in columns_of(task)]
+    """Returns the recipe's columns, whatever they were made from, or None if any is not finished."""
+    folder = cache_folder(task)
+    names = [column.name for column in columns_of(task)]
     if not all((folder / name / MANIFEST).exists() for name in names):
         return None
     return CacheColumns(folder, {name: read_manifest(folder / name) for name in names})
 
 
-def _check_files(folder: Path, manifest: Manifest) -> None:
-    sizes = {shard.name: shard.bytes for shard in manifest.shards()}
-    for name in (*manifest.files, *sizes):
+def is_from_same_data(task: Task[Any], earlier: Recipe, fingerprint: str) -> bool | None:
+    """Returns whether the task has the corpus and teacher of an `earlier` recipe, whose cache had this fingerprint.
+
+    It returns None if neither recipe's cache is there to tell.
+    """
+    with suppress(UnbuiltCache, StaleCache):  # The job itself reports that its own cache is stale.
+        return check_cache(task, is_quiet=True).fingerprint == fingerprint
+
+    # The task's own cache is not built, so compare its corpus and teacher with the earlier recipe's cache.
+    earlier_folder = earlier.cache.dir
+    if not isinstance(earlier_folder, Path) or earlier_folder == cache_folder(task):
+        return None
+    task_on_earlier_cache = with_cache_folder(task, earlier_folder)
+
+    # That folder tells nothing if it has since been rebuilt with another fingerprint.
+    try:
+        earlier_cache = check_cache(task_on_earlier_cache, is_quiet=True)
+    except UnbuiltCache:
+        return None
+    except StaleCache:
+        stale_cache = stored_columns(task_on_earlier_cache)
+        return False if stale_cache and stale_cache.fingerprint == fingerprint else None
+    return True if earlier_cache.fingerprint == fingerprint else None
+
+
+def _empty_cache(task: Task[Any]) -> CacheColumns:
+    url = task.recipe.cache.url
+    return CacheColumns(cache_folder(task), remote=Remote(url) if url else None)
+
+
+def _check_and_add(task: Task[Any], column: Column, cache: CacheColumns) -> list[str]:
+    """Checks a column and adds it to `cache`. Returns the keys of its sources that are not on this machine."""
+    location = (cache.remote or cache.folder) / column.name
+    wanted = fingerprint_inputs(column, task.recipe.cache, cache.manifests, required=False)
+    manifest = read_manifest(location) if isinstance(location, Path) else location.manifest()
+    wanted = upgrade.as_stored(wanted, manifest.ingredients, column)
+    try:
+        refuse_stale(location, manifest.ingredients, wanted, column.remedy)
+    except StaleCache as error:
+        if column.is_cheap:  # The cache job writes such a column again.
+            raise UnbuiltCache(str(error)) from None
+        raise
+
+    if isinstance(location, Path):
+        _check_local_files(location, manifest)
+    else:
+        _check_remote_shards(location, manifest)
+    cache.manifests[column.name] = manifest
+    return [key for key, source in wanted.sources.items() if source.digest is None]
+
+
+def _check_local_files(folder: Path, manifest: Manifest) -> None:
+    """Checks indexes and assets by checksum, and shards only by size, since each sample is checked as it is read."""
+    shard_sizes = {shard.name: shard.bytes for shard in manifest.shards()}
+    for name in (*manifest.files, *shard_sizes):
         path = folder / name
         if not path.is_file():
-            raise damaged(path, "missing")
-        if path.stat().st_size != sizes[name] if name in sizes else digests.remembered(path) != manifest.files[name]:
-            raise damaged(path, "damaged")
+            raise damage_error(path, "missing")
+
+        if name in shard_sizes:
+            is_sound = path.stat().st_size == shard_sizes[name]
+        else:
+            is_sound = digests.remembered(path) == manifest.files[name]
+        if not is_sound:
+            raise damage_error(path, "damaged")
 
 
-def _check_shard_ends(remote: Remote, manifest: Manifest) -> None:
-    ends = [Range(shard.name, shard.bytes - 1, 1) for shard in manifest.shards()]
-    for end, found in zip(ends, remote.read(ends), strict=True):
-        if not found:
-            raise damaged(remote / end.name, "cut short")
+def _check_remote_shards(remote: Remote, manifest: Manifest) -> None:
+    """Checks that each shard was uploaded whole, by reading its last byte."""
+    last_bytes = [ByteRange(shard.name, start=shard.bytes - 1, size=1) for shard in manifest.shards()]
+    for byte_range, content in zip(last_bytes, remote.read(last_bytes), strict=True):
+        if not content:
+            raise damage_error(remote / byte_range.name, "cut short")

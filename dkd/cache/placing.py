@@ -8,14 +8,15 @@ import glob
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from dkd.cache import reuse
-from dkd.cache.fingerprint import Stale, as_stored, fingerprint_inputs, refuse_stale
+from dkd.cache import reuse, upgrade
+from dkd.cache.fingerprint import describe_differences, fingerprint_inputs
 from dkd.cache.format import BUILD, MANIFEST, Manifest, read_manifest, stored_inputs
 from dkd.cache.joined import CacheColumns
-from dkd.cache.layout import SingleFolder, cache_folder, columns_of
+from dkd.cache.layout import cache_folder, columns_of, with_cache_folder
 from dkd.config.recipe import Cache
 from dkd.errors import UserError
 from dkd.io import digests
@@ -25,15 +26,17 @@ from dkd.reporting.progress import log
 from dkd.sdk.task import Task
 from dkd.sdk.teacher import Column
 
+_SUFFIX_PATTERN = "[0-9a-f]" * 6
+
 
 @dataclass
 class _Fit:
-    """How well a folder's cache suits a recipe."""
+    """Says how well a folder's cache suits a recipe, when nothing in it is stale."""
 
-    columns: int = 0
-    """How many of the recipe's columns it has."""
-    unchecked: dict[tuple[str, str], str | None] = field(default_factory=dict)
-    """By column and source, the stored digest of each source that is not on this machine."""
+    column_count: int = 0
+    """The number of the recipe's columns that the folder has."""
+    unchecked_digests: dict[tuple[str, str], str | None] = field(default_factory=dict)
+    """The stored digest of each source that is not on this machine, by the column's name and the source's key."""
 
 
 def placed(task: Task[Any]) -> Task[Any]:
@@ -41,85 +44,152 @@ def placed(task: Task[Any]) -> Task[Any]:
     return with_cache_folder(task, other_folder(task))
 
 
-def with_cache_folder(task: Task[Any], folder: Path | None) -> Task[Any]:
-    return task if folder is None else _with_cache_dir(task, folder)
-
-
 def other_folder(task: Task[Any]) -> Path | None:
-    """Returns None where the recipe names its cache, or where the usual folder will do."""
+    """Returns the folder that the task's cache should have in place of its usual one.
+
+    It returns None if the recipe names its cache, or if the usual folder will do.
+    """
     if task.recipe.cache.dir:
         return None
-    usual = cache_folder(task)
-    siblings = sorted(path for path in usual.parent.glob(f"{glob.escape(usual.name)}-*") if path.is_dir())
-    if not usual.exists() and not siblings:
+    usual_folder = cache_folder(task)
+    siblings = _folders_with_prefix(usual_folder.parent, usual_folder.name)
+    if not usual_folder.exists() and not siblings:
         return None
 
-    fits = {folder: _fit(_with_cache_dir(task, folder)) for folder in (usual, *siblings)}
-    fitting = {folder: fit for folder, fit in fits.items() if fit is not None}
-    if not fitting:
-        numbered = (usual.with_name(f"{usual.name}-{_content_digest(task, number)}") for number in range(len(fits) + 1))
-        return next(folder for folder in numbered if folder not in fits)
+    candidates = [usual_folder, *siblings]
+    fits = {}
+    for folder in candidates:
+        fit = _measure_fit(with_cache_folder(task, folder))
+        if fit is not None:
+            fits[folder] = fit
+    if not fits:
+        return _new_sibling(task, usual_folder, taken=candidates)
 
-    best = max(fitting, key=lambda folder: fitting[folder].columns)
-    for folder, fit in fitting.items():
-        for (column, source), digest in fit.unchecked.items():
-            if fitting[best].unchecked.get((column, source), digest) != digest:
+    best_folder = max(fits, key=lambda folder: fits[folder].column_count)
+    _refuse_ambiguous_choice(best_folder, fits)
+    return None if best_folder == usual_folder else best_folder
+
+
+def _measure_fit(task: Task[Any]) -> _Fit | None:
+    """Returns how well the task's folder suits it, or None if a column there was made from something else."""
+    folder = cache_folder(task)
+    manifests: dict[str, Manifest] = {}
+    fit = _Fit()
+    with suppress(UserError, OSError):  # The job itself reports a damaged cache, or a file that it cannot read.
+        columns = columns_of(task)
+        if isinstance(columns[0], upgrade.SingleFolder):
+            columns = columns[:1]
+
+        for column in columns:
+            stored = stored_inputs(folder / column.name)
+            if stored is None or any(name not in manifests for name in column.needs):
+                continue
+            wanted = fingerprint_inputs(column, task.recipe.cache, manifests, required=False)
+            if describe_differences(stored, upgrade.as_stored(wanted, stored, column)):
+                return None
+
+            fit.column_count += 1
+            for key, source in stored.sources.items():
+                if key in wanted.sources and wanted.sources[key].digest is None:
+                    fit.unchecked_digests[column.name, key] = source.digest
+            if (folder / column.name / MANIFEST).exists():
+                manifests[column.name] = read_manifest(folder / column.name)
+    return fit
+
+
+def _refuse_ambiguous_choice(best_folder: Path, fits: dict[Path, _Fit]) -> None:
+    best_digests = fits[best_folder].unchecked_digests
+    for folder, fit in fits.items():
+        for key, digest in fit.unchecked_digests.items():
+            if key in best_digests and best_digests[key] != digest:
+                _, source_key = key
                 raise UserError(
-                    f"The caches {best} and {folder} differ in {source}, which is not on this machine, so either "
-                    "could be the recipe's. Set cache.dir to the right one."
+                    f"The caches {best_folder} and {folder} differ in {source_key}, which is not on this machine, so "
+                    "either could be the recipe's. Set cache.dir to the right one."
                 )
-    return None if best == usual else best
+
+
+def _new_sibling(task: Task[Any], usual_folder: Path, taken: list[Path]) -> Path:
+    """Returns a free name beside the usual folder, which ends in a digest of the task's files and models."""
+    source_digests = []
+    for column in task.teacher_spec.columns():
+        with suppress(UserError):  # A column's sources may need an earlier column's work.
+            sources = column.sources(required=False)
+            source_digests.append({key: source.digest for key, source in sources.items()})
+
+    suffixes = (digests.of_values([attempt, *source_digests])[:6] for attempt in count())
+    folders = (usual_folder.with_name(f"{usual_folder.name}-{suffix}") for suffix in suffixes)
+    return next(folder for folder in folders if folder not in taken)
 
 
 def is_named_by_dkd(task: Task[Any]) -> bool:
-    """Whether the cache is in its usual folder, or in one beside that. A run's recipe has that place written out."""
+    """Returns whether the cache is in its usual folder, or in one beside that.
+
+    A run's recipe has that folder written out, so a `cache.dir` that is set is judged by its name.
+    """
     folder = task.recipe.cache.dir
     if not isinstance(folder, Path):
         return folder is None
-    name = task.teacher_spec.cache_name()[0]
-    return folder.parent.name == "caches" and folder.match(f"{glob.escape(name)}-{'[0-9a-f]' * 6}*")
+    name, _ = task.teacher_spec.cache_name()
+    return folder.parent.name == "caches" and folder.match(f"{glob.escape(name)}-{_SUFFIX_PATTERN}*")
 
 
 def folders_of_its_name(task: Task[Any]) -> list[Path]:
     """Returns the caches beside the task's own that have the same readable name."""
-    pattern = f"{glob.escape(task.teacher_spec.cache_name()[0])}-*"
-    return sorted(path for path in cache_folder(task).parent.glob(pattern) if path.is_dir())
+    name, _ = task.teacher_spec.cache_name()
+    return _folders_with_prefix(cache_folder(task).parent, name)
+
+
+def _folders_with_prefix(parent: Path, prefix: str) -> list[Path]:
+    return sorted(path for path in parent.glob(f"{glob.escape(prefix)}-*") if path.is_dir())
 
 
 def link_shared_folders(task: Task[Any]) -> None:
-    """Gives a new cache what the others of its name have in the task's `shared_folders`."""
-    folder = cache_folder(task)
+    """Gives a new cache what the other caches of its name have in the task's `shared_folders`."""
     for name in task.teacher_spec.shared_folders:
-        if not (folder / name).exists():
-            for entry in [entry for other in folders_of_its_name(task) for entry in other.glob(f"{name}/[!.]*")]:
-                if entry.is_dir() and not (folder / name / entry.name).exists():
-                    with suppress(OSError):  # It may be another user's.
-                        _link_folder(entry, folder / name / entry.name)
+        shared_folder = cache_folder(task) / name
+        if shared_folder.exists():
+            continue
+
+        entries: list[Path] = []
+        for other_cache in folders_of_its_name(task):
+            entries += other_cache.glob(f"{name}/[!.]*")
+        for entry in entries:
+            if entry.is_dir() and not (shared_folder / entry.name).exists():
+                with suppress(OSError):  # It may be another user's.
+                    _link_folder(entry, shared_folder / entry.name)
 
 
 def link_from_a_neighbour(column: Column, built: CacheColumns, cache: Cache) -> None:
-    """Links a finished column that has just the wanted content, if a cache in the same folder has one."""
+    """Links a finished column that has just the wanted content, if a cache beside this one has it."""
     target = built.folder / column.name
     if not column.name or target.exists():
         return
-    wanted = None
-    for other in reuse.neighbours(built, [*column.needs, column.name]):
-        manifest = other.manifests[column.name]
-        if (other.folder / column.name / BUILD).exists() or not _has_same_inputs(column, built, other):
+
+    wanted = None  # Digesting the sources is slow, so it waits until there is a candidate.
+    for neighbour in reuse.neighbours(built, [*column.needs, column.name]):
+        source = neighbour.folder / column.name
+        if (source / BUILD).exists() or not _needs_same_bytes(column, built, neighbour):
             continue
         wanted = wanted or fingerprint_inputs(column, cache, built.manifests, required=True)
-        if as_stored(wanted, manifest.ingredients, column).fingerprint == manifest.fingerprint:
-            with locked(built.folder, wait=True), suppress(OSError):
-                if not target.exists():
-                    _link_folder(other.folder / column.name, target)
-                    log.info(f"{other.folder / column.name} has the same content as {target}, which now links to it.")
-            return
+        manifest = neighbour.manifests[column.name]
+        if upgrade.as_stored(wanted, manifest.ingredients, column).fingerprint != manifest.fingerprint:
+            continue
+
+        with locked(built.folder, wait=True), suppress(OSError):
+            if not target.exists():
+                _link_folder(source, target)
+                log.info(f"{source} has the same content as {target}, which now links to it.")
+        return
 
 
-def _has_same_inputs(column: Column, built: CacheColumns, other: CacheColumns) -> bool:
-    """A teacher may write otherwise on another processor, so an equal fingerprint is not enough."""
+def _needs_same_bytes(column: Column, built: CacheColumns, neighbour: CacheColumns) -> bool:
+    """Returns whether the columns that `column` needs are the same in both caches, byte for byte.
+
+    An equal fingerprint is not enough, since a teacher may give other outputs on another processor.
+    """
     return all(
-        name in built.manifests and built.manifests[name].checksums() == other.manifests[name].checksums()
+        name in built.manifests and built.manifests[name].checksums() == neighbour.manifests[name].checksums()
         for name in column.needs
     )
 
@@ -127,43 +197,3 @@ def _has_same_inputs(column: Column, built: CacheColumns, other: CacheColumns) -
 def _link_folder(source: Path, target: Path) -> None:
     with atomic(target) as scratch:
         shutil.copytree(source, scratch, copy_function=reuse.link_or_copy, ignore=shutil.ignore_patterns(".*"))
-
-
-def _fit(task: Task[Any]) -> _Fit | None:
-    """Returns None if a column in the task's folder was made from something else."""
-    folder = cache_folder(task)
-    manifests: dict[str, Manifest] = {}
-    fit = _Fit()
-    with suppress(UserError, OSError):  # The job itself reports a damaged cache, or a file that it cannot read.
-        columns = columns_of(task)
-        has_single_folder = isinstance(columns[0], SingleFolder)
-        for column in columns[:1] if has_single_folder else columns:
-            stored = stored_inputs(folder / column.name)
-            if stored is None or not manifests.keys() >= set(column.needs):
-                continue
-            wanted = fingerprint_inputs(column, task.recipe.cache, manifests, required=False)
-            try:
-                refuse_stale(folder, stored, as_stored(wanted, stored, column), "")
-            except Stale:
-                return None
-            fit.columns += 1
-            for key, source in stored.sources.items():
-                if key in wanted.sources and wanted.sources[key].digest is None:
-                    fit.unchecked[column.name, key] = source.digest
-            if (folder / column.name / MANIFEST).exists():
-                manifests[column.name] = read_manifest(folder / column.name)
-    return fit
-
-
-def _content_digest(task: Task[Any], attempt: int) -> str:
-    """Of the files and models that need no earlier column's work."""
-    contents: list[object] = [attempt]
-    for column in task.teacher_spec.columns():
-        with suppress(UserError):
-            contents.append({key: source.digest for key, source in column.sources(required=False).items()})
-    return digests.of_values(contents)[:6]
-
-
-def _with_cache_dir(task: Task[Any], folder: Path | None) -> Task[Any]:
-    cache = task.recipe.cache.model_copy(update={"dir": folder})
-    return type(task)(task.recipe.model_copy(update={"cache": cache}))

@@ -8,85 +8,124 @@ from functools import lru_cache
 from io import BytesIO
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dkd.cache.format import Split, damaged, index_name, prefixes_name
-from dkd.cache.remote import Range, Remote
+from dkd.cache.format import Split, damage_error, index_name, prefixes_name
+from dkd.cache.remote import ByteRange, Remote
 from dkd.sdk.teacher import Sample
+
+_HEADER_SIZE_BYTES = 2
+"""A header of version 1.0 of the `.npy` format begins with its own size, in this many bytes."""
 
 
 class SplitReader:
+    """Reads one split of one column. The index is in `folder`, and so are the shards unless they are `remote`."""
+
     def __init__(self, folder: Path, name: str, split: Split, remote: Remote | None = None) -> None:
-        """The index is in `folder`, and so are the shards unless they are `remote`."""
-        self.folder, self.split, self.remote = folder, split, remote
-        self.index = _mapped(folder / index_name(name))
-        prefixes = folder / prefixes_name(name)
-        self.prefixes = _mapped(prefixes) if prefixes.exists() else None
-        self._paths = {shard.name: str(folder / shard.name) for shard in split.shards}
+        self.folder = folder
+        self.split = split
+        self.remote = remote
+        self.index = _memory_map(folder / index_name(name))
+        prefixes_path = folder / prefixes_name(name)
+        self.prefixes = _memory_map(prefixes_path) if prefixes_path.exists() else None
+        self._shard_paths = {shard.name: str(folder / shard.name) for shard in split.shards}
 
-    def read(self, numbers: Sequence[int] | np.ndarray, fields: Sequence[str] = ()) -> list[Sample]:
-        """The samples at these rows of the index, with only the arrays in `fields`."""
-        in_order = np.sort(np.asarray(numbers, np.int64))
-        rows = self.index[in_order]
-        members = [0, *(1 + self.split.fields.index(field) for field in fields)]
-        sizes, checksums = self._extents(in_order, rows, members)
-        names = [self.split.shards[shard].name for shard in rows["shard"].tolist()]
-        ranges = list(map(Range, names, rows["offset"].tolist(), sizes.tolist()))
-        contents = map(bytearray, self.remote.read(ranges)) if self.remote else self._from_disk(ranges)
-        described = ranges, checksums.tolist(), rows["members"][:, members].tolist(), rows["lengths"].tolist()
-        samples = {}
-        for number, data, where, checksum, places, lengths in zip(in_order.tolist(), contents, *described, strict=True):
-            if zlib.crc32(data) != checksum:
-                shard = (self.remote or self.folder) / where.name
-                raise damaged(shard, f"damaged in the sample at byte {where.start:,}")
-            view, (start, size) = memoryview(data), places[0]
-            arrays = {field: _array(view, place[0]) for field, place in zip(fields, places[1:], strict=True)}
-            samples[number] = Sample(json.loads(str(view[start : start + size], "utf-8")), arrays, tuple(lengths))
-        return [samples[number] for number in numbers]
+    def read(self, rows: Sequence[int] | np.ndarray, fields: Sequence[str] = ()) -> list[Sample]:
+        """Returns the samples at these rows of the index, with only the arrays that `fields` names."""
+        sorted_rows = np.sort(
+            np.asarray(rows, np.int64)
+        )  # Each shard is then opened once, and read from front to back.
+        entries = self.index[sorted_rows]
+        members = [0, *(1 + self.split.fields.index(field) for field in fields)]  # Member 0 is the JSON.
+        sizes, checksums = self._sizes_and_checksums(sorted_rows, entries, members)
 
-    def _extents(self, numbers: np.ndarray, rows: np.ndarray, members: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        """How many of each sample's bytes are read for these members, and their checksum.
+        shard_names = [self.split.shards[shard].name for shard in entries["shard"].tolist()]
+        ranges = list(map(ByteRange, shard_names, entries["offset"].tolist(), sizes.tolist()))
+        buffers = map(bytearray, self.remote.read(ranges)) if self.remote else self._read_from_disk(ranges)
 
-        That is up to the end of the last member that is wanted, where the cache has a checksum for so much.
+        # The index is converted to lists all at once, which is much quicker than indexing NumPy for each sample.
+        samples_by_row = {}
+        for row, buffer, byte_range, checksum, spans, lengths in zip(
+            sorted_rows.tolist(),
+            buffers,
+            ranges,
+            checksums.tolist(),
+            entries["members"][:, members].tolist(),
+            entries["lengths"].tolist(),
+            strict=True,
+        ):
+            if zlib.crc32(buffer) != checksum:
+                shard = (self.remote or self.folder) / byte_range.name
+                raise damage_error(shard, f"damaged in the sample at byte {byte_range.start:,}")
+
+            data = memoryview(buffer)
+            json_start, json_size = spans[0]
+            record = json.loads(str(data[json_start : json_start + json_size], "utf-8"))
+            arrays = {field: _parse_npy(data, start) for field, (start, _) in zip(fields, spans[1:], strict=True)}
+            samples_by_row[row] = Sample(record, arrays, tuple(lengths))
+        return [samples_by_row[row] for row in rows]
+
+    def _sizes_and_checksums(
+        self, rows: np.ndarray, entries: np.ndarray, members: list[int]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns how many of each sample's bytes to read for these members, and the checksum of those bytes.
+
+        Reading stops at the end of the last wanted member, if the column has checksums of prefixes.
         """
-        if self.prefixes is None or len(members) > len(self.split.fields):
-            return rows["size"], rows["crc32"]
-        ends = rows["members"][:, members].sum(axis=2)
-        return ends.max(axis=1), self.prefixes[numbers, np.array(members)[ends.argmax(axis=1)]]
+        wants_every_member = len(members) > len(self.split.fields)
+        if self.prefixes is None or wants_every_member:
+            return entries["size"], entries["crc32"]
 
-    def _from_disk(self, ranges: list[Range]) -> Iterator[Any]:
-        """Each into writable memory of its own, so that its arrays need no copy."""
-        for name, group in groupby(ranges, key=lambda one: one.name):
+        member_ends = entries["members"][:, members].sum(axis=2)  # [samples, members]: start + size
+        last_members = np.array(members)[member_ends.argmax(axis=1)]  # [samples]
+        return member_ends.max(axis=1), self.prefixes[rows, last_members]
+
+    def _read_from_disk(self, ranges: list[ByteRange]) -> Iterator[Any]:
+        """Reads each range into writable memory of its own, so that the sample's arrays need no copy."""
+        for name, shard_ranges in groupby(ranges, key=lambda byte_range: byte_range.name):
             try:
-                descriptor = os.open(self._paths[name], os.O_RDONLY)
+                descriptor = os.open(self._shard_paths[name], os.O_RDONLY)
             except FileNotFoundError:
-                raise damaged(self.folder / name, "missing") from None
+                raise damage_error(self.folder / name, "missing") from None
+
             try:
-                for one in group:
-                    data = np.empty(one.size, np.uint8)
-                    yield data[: os.preadv(descriptor, [data.data], one.start)]
+                for byte_range in shard_ranges:
+                    buffer = np.empty(byte_range.size, np.uint8)
+                    bytes_read = os.preadv(descriptor, [buffer.data], byte_range.start)
+                    yield buffer[:bytes_read]
             finally:
                 os.close(descriptor)
 
 
-def _mapped(path: Path) -> np.ndarray:
-    """As a plain array, which is quicker to index than a `memmap`."""
+def _memory_map(path: Path) -> np.ndarray:
+    """Maps a `.npy` file as a plain array, which is quicker to index than a `memmap`."""
     return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
 
 
-def _array(data: memoryview, start: int) -> np.ndarray:
-    """`np.load`, which would spend half of a loader's time on parsing the same few headers."""
-    header = start + np.lib.format.MAGIC_LEN
-    values = header + 2 + int.from_bytes(data[header : header + 2], "little")
-    shape, is_fortran, dtype = _header(bytes(data[header:values]))
-    return np.ndarray(shape, dtype, data, values, order="F" if is_fortran else "C")
+class _NpyHeader(NamedTuple):
+    shape: tuple[int, ...]
+    is_fortran_order: bool
+    dtype: np.dtype
+
+
+def _parse_npy(data: memoryview, start: int) -> np.ndarray:
+    """Returns a view of the `.npy` array that begins at `start`.
+
+    It stands in for `np.load`, which would spend half of a loader's time on parsing the same few headers.
+    """
+    header_start = start + np.lib.format.MAGIC_LEN
+    header_size = int.from_bytes(data[header_start : header_start + _HEADER_SIZE_BYTES], "little")
+    values_start = header_start + _HEADER_SIZE_BYTES + header_size
+
+    header = _parse_npy_header(bytes(data[header_start:values_start]))
+    return np.ndarray(header.shape, header.dtype, data, values_start, order="F" if header.is_fortran_order else "C")
 
 
 @lru_cache(maxsize=4096)
-def _header(text: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
-    shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(BytesIO(text))
-    if dtype.hasobject:
+def _parse_npy_header(text: bytes) -> _NpyHeader:
+    header = _NpyHeader(*np.lib.format.read_array_header_1_0(BytesIO(text)))
+    if header.dtype.hasobject:
         raise ValueError("A cache holds no arrays of Python objects.")
-    return shape, is_fortran, dtype
+    return header

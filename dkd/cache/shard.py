@@ -1,5 +1,6 @@
 """Writes one shard, and works out its rows of the index."""
 
+import json
 import tarfile
 import zlib
 from collections import Counter
@@ -8,33 +9,48 @@ from itertools import groupby
 from pathlib import Path
 
 import numpy as np
-from webdataset.autodecode import basichandlers
 from webdataset.writer import TarWriter
 
-from dkd.cache.format import Field, Shard, index_type
+from dkd.cache.format import FieldStats, Shard, index_type
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.io.storage import atomic
 from dkd.sdk.teacher import Sample
 
-Dtypes = Mapping[str, str]
-
 
 def write_shard(
-    path: Path, keys: Sequence[int], samples: list[Sample | None], counts: Counter[str], dtype: str, dtypes: Dtypes
+    path: Path,
+    keys: Sequence[int],
+    samples: list[Sample | None],
+    counts: Counter[str],
+    float_dtype: str,
+    declared_dtypes: Mapping[str, str],
 ) -> Shard:
-    """A sample's key is its record's number in the corpus. Floats get `dtype`, unless `dtypes` names their array."""
-    fields: dict[str, Field] = {}
+    """Writes the samples as a WebDataset tar file, and returns its receipt.
+
+    Args:
+        path: The file to write, which appears whole or not at all.
+        keys: The index of each sample's record in the corpus, which becomes its WebDataset key.
+        samples: The samples, with None for each record that was left out.
+        counts: What the preprocessor counted in these records.
+        float_dtype: The type to store floats in.
+        declared_dtypes: The type to store each named array in, whatever it holds.
+    """
+    fields: dict[str, FieldStats] = {}
     with atomic(path) as scratch, scratch.open("wb") as file, TarWriter(file, mtime=0) as tar:
-        for number, sample in zip(keys, samples, strict=True):
+        for key, sample in zip(keys, samples, strict=True):
             if sample is None:
                 continue
-            members: dict[str, object] = {"json": sample.record | {"lengths": sample.lengths}}
+
+            members: dict[str, object] = {"__key__": f"{key:010d}", "json": sample.record | {"lengths": sample.lengths}}
             for name, array in sample.arrays.items():
-                stored = _as_stored(array, dtypes.get(name), dtype, f"{name} of record {number + 1}")
+                default_dtype = float_dtype if array.dtype.kind == "f" else array.dtype.name
+                stored = _cast(array, declared_dtypes.get(name) or default_dtype, f"{name} of record {key + 1}")
                 members[f"{name}.npy"] = stored
-                fields.setdefault(name, Field(dtype=stored.dtype.name, bytes=0)).bytes += stored.nbytes
-            tar.write({"__key__": f"{number:010d}", **members})
+                stats = fields.setdefault(name, FieldStats(dtype=stored.dtype.name, bytes=0))
+                stats.bytes += stored.nbytes
+            tar.write(members)
+
     return Shard(
         name=path.name,
         sha256=digests.of_file(path),
@@ -42,53 +58,71 @@ def write_shard(
         records=len(samples),
         samples=sum(sample is not None for sample in samples),
         fields=fields,
-        counts=dict(sorted((+counts).items())),
+        counts={reason: count for reason, count in sorted(counts.items()) if count > 0},
     )
 
 
-def record_numbers(path: Path) -> list[int]:
-    with tarfile.open(path) as tar:
-        return sorted({int(name.partition(".")[0]) for name in tar.getnames()})
-
-
-def _as_stored(array: np.ndarray, declared: str | None, floats: str, what: str) -> np.ndarray:
-    dtype = declared or (floats if array.dtype.kind == "f" else array.dtype.name)
+def _cast(array: np.ndarray, dtype: str, description: str) -> np.ndarray:
+    """Returns the array in its stored type. Floats may be rounded, but no value may overflow or be cut."""
     if np.dtype(dtype).kind != "f":
-        if not np.array_equal(stored := array.astype(dtype), array):
-            raise UserError(f"The teacher's {what} does not fit its declared type, {dtype}. Declare a wider one.")
+        stored = array.astype(dtype)
+        if not np.array_equal(stored, array):
+            raise UserError(
+                f"The teacher's {description} does not fit its declared type, {dtype}. Declare a wider one."
+            )
         return stored
+
     largest = np.abs(array).max(initial=0)
     if not np.isfinite(largest):
-        raise UserError(f"The teacher's {what} is not finite. Check its weights, and its precision.")
+        raise UserError(f"The teacher's {description} is not finite. Check its weights, and its precision.")
     if largest > np.finfo(dtype).max:
-        raise UserError(f"The teacher's {what} reaches {largest:g}, beyond {dtype}. Set cache.dtype=float32.")
+        raise UserError(f"The teacher's {description} reaches {largest:g}, beyond {dtype}. Set cache.dtype=float32.")
     return array.astype(dtype)
 
 
-def index_rows(path: Path, number: int) -> np.ndarray:
-    """The rows of a shard that holds at least one sample."""
+def _key_of(member: tarfile.TarInfo) -> str:
+    return member.name.partition(".")[0]
+
+
+def record_numbers(path: Path) -> list[int]:
+    """Returns the index in the corpus of each record that has a sample in the shard."""
+    with tarfile.open(path) as tar:
+        return sorted({int(_key_of(member)) for member in tar.getmembers()})
+
+
+def index_rows(path: Path, shard_number: int) -> np.ndarray:
+    """Returns a row of `index_type` for each sample of a shard, which must hold at least one."""
     rows = []
     with path.open("rb") as file, tarfile.open(fileobj=file) as tar:
-        for _, group in groupby(tar.getmembers(), key=lambda member: member.name.partition(".")[0]):
+        for _, group in groupby(tar.getmembers(), key=_key_of):
+            # The index lists a sample's JSON first, and then its arrays by name.
             members = sorted(group, key=lambda member: (not member.name.endswith(".json"), member.name))
             start = min(member.offset for member in members)
             end = max(member.offset_data + member.size for member in members)
+            padding = -end % tarfile.BLOCKSIZE
             file.seek(start)
-            data = file.read(end - start + -end % tarfile.BLOCKSIZE)
+            data = file.read(end - start + padding)
+
             spans = [(member.offset_data - start, member.size) for member in members]
-            lengths = basichandlers("json", data[spans[0][0] : sum(spans[0])])["lengths"]
-            rows.append((number, start, len(data), zlib.crc32(data), lengths, spans))
-    return np.array(rows, dtype=index_type(len(lengths), len(spans) - 1))
+            json_start, json_size = spans[0]
+            lengths = json.loads(data[json_start : json_start + json_size])["lengths"]
+            rows.append((shard_number, start, len(data), zlib.crc32(data), lengths, spans))
+    return np.array(rows, dtype=index_type(lengths=len(lengths), fields=len(spans) - 1))
 
 
 def prefix_checksums(path: Path, rows: np.ndarray) -> np.ndarray:
-    """samples × members: the CRC-32 of a sample's bytes up to the end of each member, given the shard's index rows."""
-    checksums = np.empty(rows["members"].shape[:2], "<u4")
+    """Returns the CRC-32 of each sample's bytes up to the end of each member, given the shard's rows of the index."""
+    checksums = np.empty(rows["members"].shape[:2], "<u4")  # [samples, members]
     with path.open("rb") as file:
-        for row, of_sample in zip(rows, checksums, strict=True):
-            ends, checksum, done = row["members"].sum(axis=1), 0, 0
+        for row, sample_checksums in zip(rows, checksums, strict=True):
+            member_ends = row["members"].sum(axis=1)  # [members]: start + size
             file.seek(int(row["offset"]))
-            for member in ends.argsort():
-                of_sample[member] = checksum = zlib.crc32(file.read(int(ends[member] - done)), checksum)
-                done = ends[member]
+
+            checksum = 0
+            position = 0
+            for member in member_ends.argsort():
+                data = file.read(int(member_ends[member] - position))
+                checksum = zlib.crc32(data, checksum)
+                sample_checksums[member] = checksum
+                position = member_ends[member]
     return checksums

@@ -1,10 +1,10 @@
-"""Copies a cache to a node's own disk: all of it for `cache.stage`, and otherwise what a URL's reader needs there."""
+"""Copies a cache to a node's own disk: all of it for `cache.stage`, or else the indexes and assets of one at a URL."""
 
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from dkd.cache.format import damaged
+from dkd.cache.format import damage_error
 from dkd.cache.joined import CacheColumns
 from dkd.io import digests
 from dkd.io.locks import locked
@@ -14,44 +14,60 @@ from dkd.reporting.progress import Progress
 
 @dataclass(frozen=True)
 class Staging:
+    """Makes a cache readable on this node. One rank of the node calls `bring`, and then every rank reads `columns`."""
+
     source: CacheColumns
     stage: Path | None
+    """The folder to copy the whole cache into, if any."""
 
     @property
     def columns(self) -> CacheColumns:
-        """What to read, once `bring` has run on this node. Jobs with the same content share its folder."""
+        """The cache to read. A copy's folder is named after its content, so jobs with the same cache share it."""
         source = self.source
-        if not (self.stage or source.remote):
+        if not self.stage and not source.remote:
             return source
-        content = digests.of_values([{name: one.checksums() for name, one in source.manifests.items()}])[:16]
+
+        checksums = {name: manifest.checksums() for name, manifest in source.manifests.items()}
+        digest = digests.of_values([checksums])[:16]
         if self.stage:
-            return CacheColumns(self.stage / f"dkd-{content}", source.manifests)
-        return CacheColumns(digests.own_folder() / "indexes" / content, source.manifests, source.remote)
+            return CacheColumns(self.stage / f"dkd-{digest}", source.manifests)
+        return CacheColumns(digests.own_folder() / "indexes" / digest, source.manifests, source.remote)
 
     def bring(self) -> None:
-        """Only a file that matches its checksum gets its name, so a killed copy resumes from its last file."""
-        if (folder := self.columns.folder) == self.source.folder:
+        """Copies the files that the node lacks. Each gets its name once it is checked, so a killed copy resumes."""
+        folder = self.columns.folder
+        if folder == self.source.folder:
             return
-        wanted, sizes = dict[Path, str](), dict[Path, int]()
-        for column, manifest in self.source.manifests.items():
-            files = manifest.checksums() if self.stage else manifest.files
-            wanted |= {Path(column, name): sha256 for name, sha256 in files.items()}
-            sizes |= {Path(column, shard.name): shard.bytes for shard in manifest.shards() if self.stage}
-        with locked(folder, wait=True), Progress("stage", "files", len(wanted)) as progress:
-            absent = sum(size for name, size in sizes.items() if not (folder / name).exists())
-            refuse_full_disk(folder, absent, "cache.stage")
-            for name, sha256 in wanted.items():
-                if not (folder / name).exists() or digests.remembered(folder / name) != sha256:
-                    self._copy(name, sha256, folder / name)
+
+        checksums: dict[Path, str] = {}
+        shard_sizes: dict[Path, int] = {}
+        for column_name, manifest in self.source.manifests.items():
+            for shard in manifest.shards() if self.stage else []:
+                checksums[Path(column_name, shard.name)] = shard.sha256
+                shard_sizes[Path(column_name, shard.name)] = shard.bytes
+            for name, sha256 in manifest.files.items():
+                checksums[Path(column_name, name)] = sha256
+
+        with locked(folder, wait=True), Progress("stage", "files", len(checksums)) as progress:
+            missing_bytes = sum(size for path, size in shard_sizes.items() if not (folder / path).exists())
+            refuse_full_disk(folder, missing_bytes, "cache.stage")
+
+            for relative_path, sha256 in checksums.items():
+                target = folder / relative_path
+                if not target.exists() or digests.remembered(target) != sha256:
+                    self._copy(relative_path, sha256, target)
                 progress.advance()
 
-    def _copy(self, name: Path, sha256: str, target: Path) -> None:
-        remote = self.source.remote
-        origin = remote / name.as_posix() if remote else self.source.folder / name
+    def _copy(self, relative_path: Path, sha256: str, target: Path) -> None:
+        origin = (self.source.remote or self.source.folder) / relative_path.as_posix()
         with atomic(target) as scratch:
             try:
-                shutil.copyfile(origin, scratch) if isinstance(origin, Path) else origin.copy_to(scratch)
+                if isinstance(origin, Path):
+                    shutil.copyfile(origin, scratch)
+                else:
+                    origin.copy_to(scratch)
             except FileNotFoundError:
-                raise damaged(origin, "missing") from None
+                raise damage_error(origin, "missing") from None
+
             if digests.of_file(scratch) != sha256:
-                raise damaged(origin, "damaged")
+                raise damage_error(origin, "damaged")

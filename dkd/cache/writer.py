@@ -1,4 +1,4 @@
-"""A column's folder while a job works on it: what is finished, and how it becomes a finished column.
+"""Manages a column's folder while a job works on it: what is finished, and how it becomes a finished column.
 
 A finished shard has a receipt with its checksum, in `build/` or in the manifest. A job writes every shard
 that has no receipt or does not match it, so building, resuming and repairing are the same work.
@@ -8,14 +8,28 @@ import shutil
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 
-from dkd.cache import format
 from dkd.cache.fingerprint import refuse_stale
-from dkd.cache.format import ASSETS, BUILD, MANIFEST, STARTED, FingerprintInputs, Manifest, Shard, Split, Started
+from dkd.cache.format import (
+    ASSETS,
+    BUILD,
+    MANIFEST,
+    RECEIPTS,
+    STARTED,
+    FingerprintInputs,
+    Manifest,
+    Shard,
+    Split,
+    Started,
+    index_name,
+    prefixes_name,
+    receipt_path,
+    shard_index_path,
+    shard_prefixes_path,
+)
 from dkd.cache.inspection import is_intact
 from dkd.cache.shard import index_rows, prefix_checksums, write_shard
 from dkd.errors import UserError
@@ -26,147 +40,167 @@ from dkd.sdk.teacher import Sample
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """The records that one shard is made from."""
+    """Says which records one shard is made from."""
 
     split: str
-    number: int
-    first: int
+    shard_number: int
+    start: int
+    """The index of its first record in the split."""
     records: int
     estimated_bytes: int
 
     @property
     def name(self) -> str:
-        return f"{self.split}-{self.number:06d}.tar"
+        return f"{self.split}-{self.shard_number:06d}.tar"
+
+    @property
+    def rows(self) -> range:
+        return range(self.start, self.start + self.records)
 
 
 @dataclass(frozen=True)
-class CacheWriter:
+class ProcessedShard:
+    """A shard's samples, ready to be written."""
+
+    spec: ShardSpec
+    record_numbers: Sequence[int]
+    """The index of each sample's record in the corpus."""
+    samples: list[Sample | None]
+    counts: Counter[str]
+
+
+@dataclass(frozen=True)
+class ColumnWriter:
+    """Writes a column's folder: `open` it, `store` each shard, and `close` it. Any rank may call `store`."""
+
     folder: Path
     inputs: FingerprintInputs
     remedy: str
+    """The advice that ends the message about a folder that was made from other `inputs`."""
     dtypes: Mapping[str, str]
 
     def refuse_other_contents(self) -> None:
+        """Refuses a folder that holds files, but no column."""
         has_files = any(not path.name.startswith(".") for path in self.folder.glob("*"))
-        # In the order in which a job that is at work here makes them.
-        if has_files and not any((self.folder / name).exists() for name in (STARTED, MANIFEST)):
+        # These are looked for in the order in which another job makes them, so that such a job cannot slip between.
+        is_column = (self.folder / STARTED).exists() or (self.folder / MANIFEST).exists()
+        if has_files and not is_column:
             raise UserError(f"{self.folder} holds files and is not a cache. Choose a new folder for the cache.")
 
     def receipts(self) -> list[Shard]:
-        """The shards that earlier jobs finished. Those of another fingerprint are refused, never replaced."""
+        """Returns the shards that earlier jobs finished. Those of another fingerprint are refused, never replaced."""
         if (self.folder / MANIFEST).exists():
             manifest = Manifest.read(self.folder / MANIFEST)
             refuse_stale(self.folder, manifest.ingredients, self.inputs, self.remedy)
             return manifest.shards()
-        if paths := self._receipt_paths():
-            refuse_stale(self.folder, Started.read(self.folder / STARTED).ingredients, self.inputs, self.remedy)
+
+        paths = self._receipt_paths()
+        if paths:
+            started = Started.read(self.folder / STARTED)
+            refuse_stale(self.folder, started.ingredients, self.inputs, self.remedy)
         return [Shard.model_validate_json(path.read_bytes()) for path in paths]
 
     def is_closed(self) -> bool:
-        """Whether the manifest is there, with each index and asset as it says."""
+        """Returns whether the manifest is there, and each index and asset is as the manifest says."""
         if not (self.folder / MANIFEST).exists() or (self.folder / BUILD).exists():
             return False
         files = Manifest.read(self.folder / MANIFEST).files
         return all(is_intact(self.folder / name, sha256) for name, sha256 in files.items())
 
-    def has_whole_assets(self) -> bool:
-        if not (self.folder / MANIFEST).exists():
-            return (self.folder / ASSETS).is_dir()
-        files = Manifest.read(self.folder / MANIFEST).files
-        return all(is_intact(self.folder / name, files[name]) for name in files if name.startswith(f"{ASSETS}/"))
-
-    def open(self, assets: Path | None, finished: Iterable[Shard]) -> None:
-        """Without new `assets`, the folder keeps its own."""
+    def open(self, new_assets: Path | None, finished: Iterable[Shard]) -> None:
+        """Marks the column as unfinished, with receipts for its `finished` shards, and copies in any new assets."""
         started = Started(format_version=self.inputs.format_version, ingredients=self.inputs)
         if (self.folder / BUILD).exists():
             started.write(self.folder / STARTED)
         else:
-            with atomic(self.folder / BUILD) as build:
-                started.write(build / Path(STARTED).name)
+            with atomic(self.folder / BUILD) as scratch:
+                started.write(scratch / Path(STARTED).name)
         self.add_receipts(finished)
-        if assets:
+
+        if new_assets:
             with atomic(self.folder / ASSETS) as scratch:
-                shutil.copytree(assets, scratch)
+                shutil.copytree(new_assets, scratch)
                 give_usual_mode(scratch)
         (self.folder / MANIFEST).unlink(missing_ok=True)
 
-    def store(self, spec: ShardSpec, keys: Sequence[int], samples: list[Sample | None], counts: Counter[str]) -> None:
-        dtype = self.inputs.settings["cache.dtype"]
-        shard = write_shard(self.folder / spec.name, keys, samples, counts, dtype, self.dtypes)
+    def store(self, processed: ProcessedShard) -> None:
+        """Writes a shard, then its rows of the indexes, and last its receipt."""
+        name = processed.spec.name
+        path = self.folder / name
+        float_dtype = self.inputs.settings["cache.dtype"]
+        shard = write_shard(
+            path, processed.record_numbers, processed.samples, processed.counts, float_dtype, self.dtypes
+        )
+
         if shard.samples:
-            rows = index_rows(self.folder / spec.name, spec.number)
-            _save([rows], self._build_file(spec.name, "npy"))
-            _save([prefix_checksums(self.folder / spec.name, rows)], self._build_file(spec.name, "prefixes.npy"))
-        self._write_receipt(shard)
+            rows = index_rows(path, processed.spec.shard_number)
+            _save_concatenated([rows], shard_index_path(self.folder, name))
+            _save_concatenated([prefix_checksums(path, rows)], shard_prefixes_path(self.folder, name))
+        self.add_receipts([shard])
 
     def add_receipts(self, shards: Iterable[Shard]) -> None:
         for shard in shards:
-            self._write_receipt(shard)
+            write_text(receipt_path(self.folder, shard.name), shard.model_dump_json())
 
-    def void_receipts(self) -> None:
+    def delete_receipts(self) -> None:
+        """Makes the next job write every shard again."""
         for path in self._receipt_paths():
             path.unlink()
 
-    def splits(self, specs: list[ShardSpec]) -> dict[str, Split]:
-        return {
-            name: Split.of(
-                [Shard.model_validate_json(self._build_file(spec.name, "json").read_bytes()) for spec in group]
-            )
-            for name, group in groupby(specs, key=lambda spec: spec.split)
-        }
-
-    def has_changed_lengths(self, name: str, split: Split) -> bool:
-        """Whether a shard that was written again has samples of other lengths than the split's earlier index."""
-        try:
-            earlier = np.load(self.folder / format.index_name(name), mmap_mode="r")
-        except (OSError, ValueError, EOFError):
-            return False
-        for number, shard in enumerate(split.shards):
-            rows = self._build_file(shard.name, "npy")
-            earlier_lengths = earlier["lengths"][earlier["shard"] == number]
-            if rows.exists() and not np.array_equal(np.load(rows)["lengths"], earlier_lengths):
-                return True
-        return False
+    def read_splits(self, specs: list[ShardSpec]) -> dict[str, Split]:
+        """Describes each split from its shards' receipts, once all the shards are written."""
+        shards_by_split: dict[str, list[Shard]] = {}
+        for spec in specs:
+            shard = Shard.model_validate_json(receipt_path(self.folder, spec.name).read_bytes())
+            shards_by_split.setdefault(spec.split, []).append(shard)
+        return {name: Split.from_shards(shards) for name, shards in shards_by_split.items()}
 
     def close(self, splits: dict[str, Split]) -> None:
+        """Writes the indexes and then the manifest, which makes the column a finished one."""
+        paths = sorted(path for path in (self.folder / ASSETS).rglob("*") if path.is_file())
         for name, split in splits.items():
-            self._write_index(name, split)
-        assets = sorted(path for path in (self.folder / ASSETS).rglob("*") if path.is_file())
-        indexes = [self.folder / name(split) for split in splits for name in (format.index_name, format.prefixes_name)]
-        Manifest(
+            self._write_indexes(name, split)
+            paths += [self.folder / index_name(name), self.folder / prefixes_name(name)]
+
+        manifest = Manifest(
             format_version=self.inputs.format_version,
             fingerprint=self.inputs.fingerprint,
             ingredients=self.inputs,
             splits=splits,
-            files={path.relative_to(self.folder).as_posix(): digests.of_file(path) for path in assets + indexes},
-        ).write(self.folder / MANIFEST)
+            files={path.relative_to(self.folder).as_posix(): digests.of_file(path) for path in paths},
+        )
+        manifest.write(self.folder / MANIFEST)
         discard(self.folder / BUILD)
 
-    def _write_index(self, name: str, split: Split) -> None:
-        index, prefixes = [], []
-        for number, shard in enumerate(split.shards):
-            if shard.samples:
-                path = self.folder / shard.name
-                rows, checksums = (self._build_file(shard.name, suffix) for suffix in ("npy", "prefixes.npy"))
-                index.append(np.load(rows) if rows.exists() else index_rows(path, number))
-                prefixes.append(np.load(checksums) if checksums.exists() else prefix_checksums(path, index[-1]))
-        _save(index, self.folder / format.index_name(name))
-        _save(prefixes, self.folder / format.prefixes_name(name))
+    def _write_indexes(self, split_name: str, split: Split) -> None:
+        """Joins the shards' rows. A shard that this build did not write has none in `build/`, and is read for them."""
+        index_blocks = []
+        prefix_blocks = []
+        for shard_number, shard in enumerate(split.shards):
+            if not shard.samples:
+                continue
+            path = self.folder / shard.name
+            rows_path = shard_index_path(self.folder, shard.name)
+            prefixes_path = shard_prefixes_path(self.folder, shard.name)
 
-    def _write_receipt(self, shard: Shard) -> None:
-        write_text(self._build_file(shard.name, "json"), shard.model_dump_json())
+            rows = np.load(rows_path) if rows_path.exists() else index_rows(path, shard_number)
+            prefixes = np.load(prefixes_path) if prefixes_path.exists() else prefix_checksums(path, rows)
+            index_blocks.append(rows)
+            prefix_blocks.append(prefixes)
+
+        _save_concatenated(index_blocks, self.folder / index_name(split_name))
+        _save_concatenated(prefix_blocks, self.folder / prefixes_name(split_name))
 
     def _receipt_paths(self) -> list[Path]:
-        return sorted((self.folder / BUILD).glob(format.RECEIPTS))
-
-    def _build_file(self, shard: str, suffix: str) -> Path:
-        return self.folder / BUILD / f"{shard}.{suffix}"
+        return sorted((self.folder / BUILD).glob(RECEIPTS))
 
 
-def _save(blocks: list[np.ndarray], path: Path) -> None:
-    """As one array. Joining them first would double the memory."""
+def _save_concatenated(blocks: list[np.ndarray], path: Path) -> None:
+    """Saves the blocks as one `.npy` array. Concatenating them in memory first would double the memory."""
     header = np.lib.format.header_data_from_array_1_0(blocks[0])
-    header["shape"] = (sum(map(len, blocks)), *blocks[0].shape[1:])
+    row_count = sum(len(block) for block in blocks)
+    header["shape"] = (row_count, *blocks[0].shape[1:])
+
     with atomic(path) as scratch, scratch.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
         file.writelines(block.tobytes() for block in blocks)

@@ -1,66 +1,103 @@
-"""Runs and sweeps that were copied or moved. The paths in their own files still name the place where they were."""
+"""Follows a run or a sweep that was copied or moved. The paths in its own files still name the folder where it was."""
 
 import json
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dkd.io import digests
 from dkd.io.text_yaml import read_yaml
 
 _SQLITE = "sqlite:///"
-_OWN_FILES = {
-    "recipe.yaml": ("run.json", ""),
-    "sweep.yaml": ("sweep.json", ""),
-    "base.yaml": ("sweep.json", ""),
-    "best.yaml": ("sweep.json", "best"),
+
+
+class _SettingsFile(NamedTuple):
+    """Describes a file of settings that dkd writes into a run or a sweep."""
+
+    marker: str
+    """The name of the file beside it that marks the folder as a run or a sweep."""
+    output_subfolder: str = ""
+    """Where its `output` is inside that folder."""
+
+
+_SETTINGS_FILES = {
+    "recipe.yaml": _SettingsFile("run.json"),
+    "sweep.yaml": _SettingsFile("sweep.json"),
+    "base.yaml": _SettingsFile("sweep.json"),
+    "best.yaml": _SettingsFile("sweep.json", output_subfolder="best"),
 }
-"""For each file of settings that dkd writes: the file that marks its folder, and its `output` inside that folder."""
 
 
 def follow(file: Path, values: dict[str, Any]) -> dict[str, Any]:
-    """The dotted settings of a file, as they would be if its run or sweep had been made where it is now."""
-    marker, inside = _OWN_FILES.get(file.name, ("", ""))
-    here, output = file.resolve().parent, values.get("output")
-    if not (marker and (here / marker).is_file() and isinstance(output, str)):
+    """Returns a file's dotted settings as they would be if its run or sweep had been made where it is now."""
+    kind = _SETTINGS_FILES.get(file.name)
+    new_folder = file.resolve().parent
+    output = values.get("output")
+    if not kind or not (new_folder / kind.marker).is_file() or not isinstance(output, str):
         return values
-    there = Path(output).resolve().parent if inside else Path(output).resolve()
-    was_edited = _read_marker(here / marker).get("folder") not in (None, str(there)) and not (there / marker).exists()
-    if there == here or was_edited:
+
+    old_folder = Path(output).resolve()
+    if kind.output_subfolder:
+        old_folder = old_folder.parent
+    if old_folder == new_folder:
         return values
-    return {key: _moved(value, there, here) for key, value in values.items()} | {"output": str(here / inside)}
+
+    # If `output` is neither the folder that the marker recorded nor a run or sweep, the user has edited it.
+    recorded_folder = _read_marker(new_folder / kind.marker).get("folder")
+    if recorded_folder not in (None, str(old_folder)) and not (old_folder / kind.marker).exists():
+        return values
+
+    moved_values = {key: _follow_path(value, old_folder, new_folder) for key, value in values.items()}
+    moved_values["output"] = str(new_folder / kind.output_subfolder)
+    return moved_values
 
 
-def _moved(value: Any, there: Path, here: Path) -> Any:
-    """A path that is gone is looked for at the same place beside the folder, as when a whole project has moved."""
-    if not (isinstance(value, str) and value.removeprefix(_SQLITE).startswith("/")):
+def _follow_path(value: Any, old_folder: Path, new_folder: Path) -> Any:
+    """Returns where a setting's absolute path, or SQLite store, is after the move. Any other value is unchanged.
+
+    A path inside the folder has moved with it. A path that is gone is looked for at the same place relative to the
+    folder, as when a whole project has moved.
+    """
+    if not isinstance(value, str) or not value.removeprefix(_SQLITE).startswith("/"):
         return value
-    path, prefix = Path(value.removeprefix(_SQLITE)), _SQLITE if value.startswith(_SQLITE) else ""
-    beside = Path(os.path.normpath(here / os.path.relpath(path, there)))
-    is_gone = not os.access(path, os.F_OK)
-    if path.is_relative_to(there) or (is_gone and os.access(beside, os.F_OK)):
-        return f"{prefix}{beside}"
-    return f"{_SQLITE}{path.name}" if prefix and not os.access(path.parent, os.F_OK) else value
+
+    prefix = _SQLITE if value.startswith(_SQLITE) else ""
+    old_path = Path(value.removeprefix(_SQLITE))
+    new_path = Path(os.path.normpath(new_folder / os.path.relpath(old_path, old_folder)))
+    # Unlike `Path.exists`, `os.access` does not raise for a path in another user's folder.
+    has_moved = not os.access(old_path, os.F_OK) and os.access(new_path, os.F_OK)
+    if old_path.is_relative_to(old_folder) or has_moved:
+        return f"{prefix}{new_path}"
+
+    if prefix and not os.access(old_path.parent, os.F_OK):  # A store whose folder is gone goes in the current one.
+        return f"{_SQLITE}{old_path.name}"
+    return value
 
 
 def own_id(marker: Path, settings: Path) -> str:
-    """The id in a run's or sweep's `marker` file. A copy has another one, so that MLflow keeps the two apart."""
-    stored = _read_marker(marker)
-    there = stored.get("folder") or (read_yaml(settings).get("output") if settings.exists() else None)
+    """Returns the id in a run's or sweep's `marker` file. A copy gets another id, so that MLflow keeps the two apart.
+
+    A folder is a copy if the folder where it was made still has the same id. The marker names that folder, or else the
+    `output` in its file of `settings` does.
+    """
+    content = _read_marker(marker)
+    stored_id = content["id"]
+    original_folder = content.get("folder")
+    if not original_folder and settings.exists():
+        original_folder = read_yaml(settings).get("output")
+
     with suppress(OSError):
-        if there and _read_marker(Path(there, marker.name)).get("id") == stored["id"]:
-            return stored["id"] if marker.parent.samefile(there) else _id_of_copy(stored["id"], marker.parent)
-    return stored["id"]
-
-
-def _id_of_copy(original: str, folder: Path) -> str:
-    return digests.of_values([original, str(folder.resolve())])[: len(original)]
+        has_original = original_folder and _read_marker(Path(original_folder, marker.name)).get("id") == stored_id
+        if has_original and not marker.parent.samefile(original_folder):
+            return digests.of_values([stored_id, str(marker.parent.resolve())])[: len(stored_id)]
+    return stored_id
 
 
 def _read_marker(path: Path) -> dict[str, Any]:
-    """Empty where it is gone or damaged."""
-    with suppress(OSError, ValueError):
-        if isinstance(content := json.loads(path.read_bytes()), dict):
-            return content
-    return {}
+    """Returns the content of a marker file, or nothing if it is gone or damaged."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return content if isinstance(content, dict) else {}

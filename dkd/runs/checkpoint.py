@@ -1,7 +1,12 @@
-"""Checkpoints: fp32 tensors by parameter name, in pieces, so that any layout can resume from any other's.
+"""Saves and checks checkpoints: fp32 tensors by parameter name, in pieces, so that any layout resumes from any other's.
 
-Batches, the rate and the random states all follow from the seed and the step, so the step stands for them. Frozen
-weights are stored once for all steps. A method that takes `ranks` is collective.
+    checkpoints/step-00000100/   weights*.safetensors, optimizer*.safetensors, index.json and state.json
+    checkpoints/frozen/          the frozen weights, stored once for all steps
+
+Batches, the learning rate and the random states all follow from the seed and the step, so the step stands for them.
+Every rank must call a function that takes `ranks`.
+
+The fields of the pydantic models here are the keys of `state.json`, and so keep their names and their order.
 """
 
 import shutil
@@ -23,7 +28,10 @@ from dkd.io.writes import watching_writes
 from dkd.reporting.progress import log
 from dkd.runs.shards import INDEX, Index, Pieces, StoredTensors, write_pieces
 
-WEIGHTS, OPTIMIZER, STATE, FROZEN = "weights", "optimizer", "state.json", "frozen"
+WEIGHTS = "weights"
+OPTIMIZER = "optimizer"
+STATE = "state.json"
+FROZEN = "frozen"
 
 
 class TrainState(BaseModel):
@@ -35,37 +43,51 @@ class TrainState(BaseModel):
     validations_since_best: int = 0
 
     def record(self, score: float, sign: int = 1) -> None:
-        """A tie goes to the later weights, but is no improvement. `sign` is -1 where lower is better."""
-        improved = self.best_score is None or sign * score > sign * self.best_score
-        self.validations_since_best = 0 if improved else self.validations_since_best + 1
-        if improved or score == self.best_score:
-            self.best_step, self.best_score = self.step, score
+        """Takes in the current step's validation score. `sign` is -1 where a lower score is better.
+
+        A tie goes to the later weights, but does not count as an improvement.
+        """
+        has_improved = self.best_score is None or sign * score > sign * self.best_score
+        self.validations_since_best = 0 if has_improved else self.validations_since_best + 1
+        if has_improved or score == self.best_score:
+            self.best_step = self.step
+            self.best_score = score
 
     def is_out_of(self, patience: int | None) -> bool:
+        """Returns whether so many validations have brought no improvement that training should stop."""
         return patience is not None and self.validations_since_best >= patience
 
 
 class OptimizerCounters(BaseModel):
+    """The optimizer's state that is no tensor."""
+
     updates: int
-    """Fewer than the steps where fp16 overflowed."""
+    """The number of updates so far. It is less than the step if fp16 has overflowed."""
     loss_scale: float | None
 
 
 class Checksums(Document):
+    """The part of `state.json` by which a folder of tensors is checked."""
+
     NEWEST_VERSION: ClassVar[int] = 2
     """Version 2 is sharded, and has buffers, no frozen weights, and a `best_score` by today's measures."""
 
     files: dict[str, str]
     """The SHA-256 of each other file in the folder."""
     checksum: str = ""
-    """Of the rest of this file, in which a changed digit would still be JSON."""
+    """The digest of the rest of this file, in which a changed digit would still be valid JSON."""
 
     def digest(self) -> str:
         return digests.of_values([self.model_dump(exclude={"checksum"}, exclude_defaults=True)])
 
+    def write_into(self, folder: Path) -> None:
+        """Writes the folder's `state.json`, with its checksum brought up to date."""
+        self.checksum = self.digest()
+        self.write(folder / STATE)
+
     @classmethod
-    def of(cls, folder: Path) -> Self | None:
-        """None where it is missing or damaged."""
+    def read_if_intact(cls, folder: Path) -> Self | None:
+        """Returns the folder's `state.json`, or None if that is missing or damaged."""
         try:
             state = cls.read(folder / STATE)
         except (FileNotFoundError, Unreadable):
@@ -74,55 +96,60 @@ class Checksums(Document):
 
 
 class CheckpointInfo(Checksums):
+    """The `state.json` of one step's checkpoint."""
+
     standing: TrainState
     optimizer: OptimizerCounters
     unvalidated_row: dict[str, Any] | None = None
-    """The step's line of metrics, until the validation that is due at this step has been made."""
+    """The step's line of metrics, for as long as the validation that is due at this step has not been made."""
 
 
 @dataclass(frozen=True)
 class Checkpoints:
+    """A run's folder of checkpoints."""
+
     folder: Path
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"
 
     def steps(self) -> list[int]:
-        numbers = (path.name.removeprefix("step-") for path in self.folder.glob("step-*"))
-        return sorted(int(number) for number in numbers if number.isdecimal())
+        """Returns the steps that have a checkpoint, whole or not, from first to last."""
+        suffixes = (path.name.removeprefix("step-") for path in self.folder.glob("step-*"))
+        return sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
 
     def latest(self, ranks: Ranks) -> CheckpointInfo | None:
-        """The newest checkpoint that is whole."""
+        """Returns the newest checkpoint that is whole, or None if there are none. It refuses if all are damaged."""
         steps = ranks.on_main(self.steps)
+        if not steps:
+            return None
+
         for step in reversed(steps):
-            if not (damaged := self.damage(step, ranks, WEIGHTS, OPTIMIZER)):
-                if step != steps[-1]:
-                    log.warning(f"Falling back to the checkpoint of step {step:,}.")
-                state = ranks.on_main(partial(CheckpointInfo.read, self.path(step) / STATE))
-                return self._with_a_whole_best(state, ranks)
-            log.warning(f"{damaged} is damaged or missing.")
-        if steps:
-            raise UserError(f"No checkpoint in {self.folder} is whole. Restore one, or delete them to begin again.")
-        return None
+            damaged_path = self.damage(step, ranks, WEIGHTS, OPTIMIZER)
+            if damaged_path:
+                log.warning(f"{damaged_path} is damaged or missing.")
+                continue
 
-    def _with_a_whole_best(self, state: CheckpointInfo, ranks: Ranks) -> CheckpointInfo:
-        step, best = state.standing.step, state.standing.best_step
-        if best not in (0, step) and self.damage(best, ranks, WEIGHTS):
-            log.warning(f"The best checkpoint, {self.path(best)}, is gone or damaged.")
-            state.standing = TrainState(step=step)
-        return state
+            if step != steps[-1]:
+                log.warning(f"Falling back to the checkpoint of step {step:,}.")
+            checkpoint = ranks.on_main(partial(CheckpointInfo.read, self.path(step) / STATE))
+            self._forget_damaged_best(checkpoint, ranks)
+            return checkpoint
+        raise UserError(f"No checkpoint in {self.folder} is whole. Restore one, or delete them to begin again.")
 
-    def quarantine_after(self, step: int) -> None:
-        """A run falls back past these, and will write their steps again."""
-        for path in (self.path(later) for later in self.steps() if later > step):
-            if (aside := path.with_name(f"damaged-{path.name}")).exists():
-                discard(aside)
-            log.info(f"{path} is now {path.rename(aside).name}, and can be deleted.")
+    def _forget_damaged_best(self, checkpoint: CheckpointInfo, ranks: Ranks) -> None:
+        """Makes the search for the best step begin again, if the best step's weights can no longer be exported."""
+        step = checkpoint.standing.step
+        best_step = checkpoint.standing.best_step
+        if best_step not in (0, step) and self.damage(best_step, ranks, WEIGHTS):
+            log.warning(f"The best checkpoint, {self.path(best_step)}, is gone or damaged.")
+            checkpoint.standing = TrainState(step=step)
 
     def tensors(self, step: int) -> StoredTensors:
-        """A step's weights, buffers and moments, and the frozen weights."""
-        frozen = [self.folder / FROZEN] if (self.folder / FROZEN).exists() else []
-        return StoredTensors.in_folders(*frozen, self.path(step))
+        """Opens a step's weights, buffers and optimizer moments, together with the frozen weights."""
+        if (self.folder / FROZEN).exists():
+            return StoredTensors.in_folders(self.folder / FROZEN, self.path(step))
+        return StoredTensors.in_folders(self.path(step))
 
     def latest_weight_names(self) -> list[str] | None:
         """Returns the names of the tensors in the newest checkpoint that can be read, or None if there is none."""
@@ -132,18 +159,23 @@ class Checkpoints:
         return None
 
     def damage(self, step: int, ranks: Ranks, *kinds: str) -> Path | None:
-        """The first file that is not as it was written, of the state, the index and these kinds."""
-        return _damage(self.path(step), CheckpointInfo, kinds, ranks)
+        """Returns a step's first file that is not as it was written, or None.
+
+        It checks the state, the index, and the tensors of these `kinds`: `WEIGHTS` or `OPTIMIZER`.
+        """
+        return _find_damaged_file(self.path(step), CheckpointInfo, kinds, ranks)
 
     def refuse_damaged_frozen_weights(self, ranks: Ranks) -> None:
-        if damaged := _damage(self.folder / FROZEN, Checksums, (WEIGHTS,), ranks):
+        damaged_path = _find_damaged_file(self.folder / FROZEN, Checksums, (WEIGHTS,), ranks)
+        if damaged_path:
             raise UserError(
-                f"{damaged} is damaged or missing, and every checkpoint needs it. "
+                f"{damaged_path} is damaged or missing, and every checkpoint needs it. "
                 f"Restore it, or delete {self.folder} to begin again."
             )
 
     def save_frozen(self, weights: Pieces, ranks: Ranks) -> None:
-        _write(self.folder / FROZEN, {WEIGHTS: weights}, Checksums, ranks)
+        """Writes the frozen weights, of which each rank gives its share."""
+        _write_folder(self.folder / FROZEN, {WEIGHTS: weights}, Checksums, ranks)
 
     def save(
         self,
@@ -154,66 +186,105 @@ class Checkpoints:
         ranks: Ranks,
         unvalidated_row: dict[str, Any] | None = None,
     ) -> None:
-        """`pieces` are this rank's, by kind."""
+        """Writes the checkpoint of `train_state.step`, and deletes the older ones that are no longer needed.
+
+        Args:
+            train_state: The state after the step.
+            pieces: This rank's pieces of the tensors, under `WEIGHTS` and `OPTIMIZER`.
+            counters: The rest of the optimizer's state.
+            keep: How many of the newest checkpoints to keep.
+            ranks: The job's ranks.
+            unvalidated_row: The step's line of metrics, if its validation is still to be made.
+        """
         ranks.on_main(self._delete_leftovers)
-        state = partial(CheckpointInfo, standing=train_state, optimizer=counters, unvalidated_row=unvalidated_row)
-        _write(self.path(train_state.step), pieces, state, ranks)
-        ranks.on_main(lambda: self._keep_only(keep))
+        make_state = partial(CheckpointInfo, standing=train_state, optimizer=counters, unvalidated_row=unvalidated_row)
+        _write_folder(self.path(train_state.step), pieces, make_state, ranks)
+        ranks.on_main(lambda: self._delete_old(keep))
 
     def record_validation(self, train_state: TrainState, keep: int) -> None:
-        """Brings a checkpoint that was saved before its step's validation up to date."""
-        path = self.path(train_state.step) / STATE
-        state = CheckpointInfo.read(path)
-        state.standing = train_state
-        state.unvalidated_row = None
-        state.checksum = state.digest()
-        state.write(path)
-        self._keep_only(keep)
+        """Updates a checkpoint that was saved before its step's validation."""
+        folder = self.path(train_state.step)
+        checkpoint = CheckpointInfo.read(folder / STATE)
+        checkpoint.standing = train_state
+        checkpoint.unvalidated_row = None
+        checkpoint.write_into(folder)
+        self._delete_old(keep)
+
+    def quarantine_after(self, step: int) -> None:
+        """Renames the checkpoints after `step`, which the run has fallen back past and will write again."""
+        for later_step in self.steps():
+            if later_step <= step:
+                continue
+            path = self.path(later_step)
+            new_path = path.with_name(f"damaged-{path.name}")
+            if new_path.exists():
+                discard(new_path)
+            path.rename(new_path)
+            log.info(f"{path} is now {new_path.name}, and can be deleted.")
 
     def _delete_leftovers(self) -> None:
-        for leftover in self.folder.glob(".step-*"):  # Of a job that was killed while it saved or deleted.
-            shutil.rmtree(leftover, ignore_errors=True)  # As in `discard`.
+        """Deletes the hidden folders of a job that was killed while it saved or deleted a checkpoint."""
+        for leftover in self.folder.glob(".step-*"):
+            shutil.rmtree(leftover, ignore_errors=True)  # NFS keeps a file that some process still has open.
 
-    def _keep_only(self, keep: int) -> None:
+    def _delete_old(self, keep: int) -> None:
         steps = self.steps()
-        # Each kept checkpoint's own best stays too, so that a run that falls back to it ends the same.
-        states = (CheckpointInfo.of(self.path(step)) for step in steps[-keep:])
-        best = {state.standing.best_step for state in states if state}
+
+        # Each kept checkpoint's own best step stays too, so that a run that falls back to it ends the same.
+        best_steps = set()
+        for step in steps[-keep:]:
+            checkpoint = CheckpointInfo.read_if_intact(self.path(step))
+            if checkpoint:
+                best_steps.add(checkpoint.standing.best_step)
+
         for step in steps[:-keep]:
-            if step not in best:
+            if step not in best_steps:
                 discard(self.path(step))
 
 
-def _write(folder: Path, pieces: dict[str, Pieces], new_state: Callable[..., Checksums], ranks: Ranks) -> None:
-    """The folder gets its name once every rank's files are on disk."""
+def _write_folder(
+    folder: Path, pieces_by_kind: dict[str, Pieces], make_state: Callable[..., Checksums], ranks: Ranks
+) -> None:
+    """Writes every rank's pieces, their index and the state. The folder gets its name once all of it is on disk."""
     scratch = scratch_of(folder)
-    with ExitStack() as unfinished:
+    with ExitStack() as pending_rename:
         with ranks.together():
             if ranks.is_main:
-                unfinished.enter_context(atomic(folder)).mkdir()
+                pending_rename.enter_context(atomic(folder))
+                scratch.mkdir()
         ranks.wait_for(scratch)
+
         with ranks.together(), naming(folder), watching_writes(scratch):
-            index = Index.joined(write_pieces(scratch, kind, own, ranks) for kind, own in pieces.items())
-            files = {name: digests.of_file(scratch / name) for name in index.ranges}
-        indices, by_rank = zip(*ranks.gather((index, files)), strict=True)
+            indexes = [write_pieces(scratch, kind, pieces, ranks) for kind, pieces in pieces_by_kind.items()]
+            rank_index = Index.joined(indexes)
+            rank_checksums = {name: digests.of_file(scratch / name) for name in rank_index.ranges}
+        gathered = ranks.gather((rank_index, rank_checksums))
+
         with ranks.together(), naming(folder):
             if ranks.is_main:
-                (scratch / INDEX).write_text(Index.joined(indices).model_dump_json(), encoding="utf-8")
-                files = {name: digest for own in by_rank for name, digest in own.items()}
+                whole_index = Index.joined(index for index, _ in gathered)
+                (scratch / INDEX).write_text(whole_index.model_dump_json(), encoding="utf-8")
+
+                files: dict[str, str] = {}
+                for _, checksums in gathered:
+                    files |= checksums
                 files[INDEX] = digests.of_file(scratch / INDEX)
-                state = new_state(format_version=Checksums.NEWEST_VERSION, files=files)
-                state.checksum = state.digest()
-                state.write(scratch / STATE)
-                unfinished.close()
+                make_state(format_version=Checksums.NEWEST_VERSION, files=files).write_into(scratch)
+                pending_rename.close()
 
 
-def _damage(folder: Path, kind: type[Checksums], prefixes: tuple[str, ...], ranks: Ranks) -> Path | None:
-    """Each rank checks its share of the files."""
-    if not (state := ranks.on_main(lambda: kind.of(folder))):
+def _find_damaged_file(folder: Path, state_type: type[Checksums], kinds: tuple[str, ...], ranks: Ranks) -> Path | None:
+    """Returns the first file that does not match its checksum. Each rank checks a share of the files."""
+    state = ranks.on_main(lambda: state_type.read_if_intact(folder))
+    if not state:
         return folder / STATE
     ranks.wait_for(folder / STATE)
-    paths = [folder / name for name in sorted(state.files) if name.startswith((INDEX, *prefixes))]
+
+    names = [name for name in sorted(state.files) if name.startswith((INDEX, *kinds))]
+    damaged_paths = []
     with ranks.together():
-        mine = paths[ranks.index :: ranks.count]
-        damaged = [path for path in mine if not path.is_file() or digests.of_file(path) != state.files[path.name]]
-    return min((path for own in ranks.gather(damaged) for path in own), default=None)
+        for name in names[ranks.index :: ranks.count]:
+            path = folder / name
+            if not path.is_file() or digests.of_file(path) != state.files[name]:
+                damaged_paths.append(path)
+    return min((path for rank_paths in ranks.gather(damaged_paths) for path in rank_paths), default=None)

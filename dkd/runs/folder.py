@@ -1,4 +1,4 @@
-"""A run's folder: whose it is, its record of metrics, and its results."""
+"""A run's folder: which recipe and cache it belongs to, its record of metrics, and its results."""
 
 import gzip
 import json
@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from dkd.cache.joined import is_from_same_data
 from dkd.cache.layout import resolved_recipe
@@ -22,38 +22,161 @@ from dkd.io.lines import read_text
 from dkd.io.storage import Document, atomic, naming, write_text
 from dkd.runs import upgrade
 from dkd.runs.checkpoint import CheckpointInfo, Checkpoints
-from dkd.runs.metrics_file import METRICS, read_metrics
+from dkd.runs.metrics_file import METRICS, MetricsLine, read_metrics
 from dkd.runs.model_folder import EXPORTED, ModelFolder
 from dkd.sdk.data import Record
 from dkd.sdk.models.exports import MODEL
 from dkd.sdk.registry import load_task
 from dkd.sdk.task import Task
 
-IDENTITY, RECIPE, RESULTS, SWEEP = "run.json", "recipe.yaml", "results.json", "sweep.json"
-CHECKPOINTS, PREDICTIONS, REFERENCES = "checkpoints", "predictions", "references"
-SAMPLES, ANALYSIS = "samples", "analysis"
-_OWN_NAMES = (SWEEP, RECIPE, METRICS, RESULTS, CHECKPOINTS, MODEL, EXPORTED, PREDICTIONS, REFERENCES, SAMPLES)
-_STUDENTS_PLACES = ("student.model", "student.config")
+IDENTITY = "run.json"
+RECIPE = "recipe.yaml"
+RESULTS = "results.json"
+SWEEP = "sweep.json"
+CHECKPOINTS = "checkpoints"
+PREDICTIONS = "predictions"
+REFERENCES = "references"
+SAMPLES = "samples"
+ANALYSIS = "analysis"
+
+_RESERVED_NAMES = (SWEEP, RECIPE, METRICS, RESULTS, CHECKPOINTS, MODEL, EXPORTED, PREDICTIONS, REFERENCES, SAMPLES)
+"""A folder that has any of these, and is no run, is refused, so that dkd overwrites nothing of the user's."""
+_STUDENT_PATH_KEYS = ("student.model", "student.config")
+_MAX_CHANGES_SHOWN = 5
 _REMEDY = "Set output to a new folder, or delete this one."
 
 
 class Identity(Document):
+    """The content of `run.json`, which marks a folder as a run."""
+
     NEWEST_VERSION: ClassVar[int] = 2
-    """From version 2, a run's batches leave out what it is scored on."""
+    """Version 2 leaves what the run is scored on out of its batches."""
 
     id: str
     cache_fingerprint: str
     folder: str | None = None
     """Where the run last trained, which tells a copy from its original."""
     earlier_lengths: list[tuple[int, int]] = []  # noqa: RUF012
-    """For each resume with another length: its step, and the steps that were planned until then."""
+    """One pair for each resume that changed the run's length: its step, and the steps that were planned until then."""
     student_sources: list[str] | None = None
     """A digest of each model or file that the student started from. dkd 0.2 did not keep them."""
 
 
+class _Change(NamedTuple):
+    old: Any
+    new: Any
+
+
 @dataclass(frozen=True)
 class RunFolder:
+    """Reads and writes the files of one run. Only the main rank writes."""
+
     path: Path
+
+    # What the run is
+
+    def has_begun(self) -> bool:
+        return (self.path / IDENTITY).exists()
+
+    def identity(self) -> Identity:
+        identity = Identity.read(self.path / IDENTITY)
+        identity.id = moved.own_id(self.path / IDENTITY, self.path / RECIPE)
+        return identity
+
+    def task(self) -> Task[Any]:
+        return load_task(str(self.path / RECIPE))
+
+    def recipe(self) -> Recipe:
+        return self.task().recipe
+
+    def changed_task(self, overrides: Sequence[str], is_used: Callable[[Recipe, str], bool]) -> Task[Any]:
+        """Returns the run's task with `overrides`, for a command that does not train.
+
+        It refuses to change a key that the command would ignore. `is_used` says whether the command reads a key.
+        """
+        task = load_task(str(self.path / RECIPE), overrides)
+        if not overrides:
+            return task
+
+        for key, change in _changes(self.recipe(), task.recipe).items():
+            turns_tracking_off = key == "tracking.uri" and task.recipe.tracking.is_off
+            if not is_used(task.recipe, key) and not turns_tracking_off:
+                raise UserError(
+                    f"{key} would have no effect here: {self.path} was trained with {key}={change.old}. "
+                    "Leave it out, or train a new run with it."
+                )
+        return task
+
+    def leaves_out_overlap(self) -> bool:
+        """Returns whether the run's batches leave out the training examples that overlap a scored split."""
+        return not self.has_begun() or not upgrade.trains_on_overlap(self.identity())
+
+    def is_finished(self, recipe: Recipe) -> bool:
+        """Returns whether the run has trained for just as long as the recipe asks, and exported the right step."""
+        model = ModelFolder(self.path)
+        if not self.results() or not model.path.is_dir() or model.is_damaged():
+            return False
+        changes = _changes(self.recipe(), recipe)
+        return not any(key in changes for key in ENDING)
+
+    # Refusing to mix two runs
+
+    def refuse_other_run(self, recipe: Recipe, fingerprint: str | None = None) -> None:
+        """Refuses a folder that this recipe may not resume, on a cache with this `fingerprint` if one is given."""
+        if not self.has_begun():
+            for name in _RESERVED_NAMES:
+                if (self.path / name).exists():
+                    raise UserError(f"{self.path} is not a run of dkd's, and has its own {name}. {_REMEDY}")
+            return
+
+        changes = self._forbidden_changes(recipe) if (self.path / RECIPE).exists() else {}
+        if changes:
+            clauses = [f"{key} was {change.old} and is now {change.new}" for key, change in changes.items()]
+            summary = "; ".join(clauses[:_MAX_CHANGES_SHOWN])
+            raise UserError(f"{self.path} holds another recipe's run: {summary}. {_REMEDY}")
+        if fingerprint not in (None, self.identity().cache_fingerprint):
+            raise UserError(f"{self.path} holds another recipe's run: its cache had other contents. {_REMEDY}")
+
+    def _forbidden_changes(self, recipe: Recipe) -> dict[str, _Change]:
+        """Returns the keys in which the recipe differs from the run's, and that a resume may not change."""
+        changes = _changes(self.recipe(), recipe)
+        knows_student_files = self.identity().student_sources is not None
+
+        forbidden = {}
+        for key, change in changes.items():
+            # The student's files may move, since `refuse_other_student` compares their content.
+            is_move = knows_student_files and key in _STUDENT_PATH_KEYS and change.old and change.new
+            if key not in recipe.RESUMABLE and not is_move:
+                forbidden[key] = change
+        return forbidden
+
+    def refuse_other_student(self, task: Task[Any]) -> None:
+        """Refuses a student that starts from other files than the run's did.
+
+        A model that is not on this machine is passed over here, and named when the student is built.
+        """
+        stored_digests = self.identity().student_sources if self.has_begun() else None
+        if not stored_digests:
+            return
+        for name, source in task.student_spec.sources().items():
+            if source.digest is not None and source.digest not in stored_digests:
+                raise UserError(
+                    f"{self.path} holds another recipe's run: its student started from other files than {name} has "
+                    f"now. Restore those. Or else: {_REMEDY}"
+                )
+
+    def refuse_other_data(self, task: Task[Any]) -> bool:
+        """Refuses a task with another corpus or teacher than the run's. Returns whether a cache shows them the same."""
+        if not self.has_begun() or not (self.path / RECIPE).exists():
+            return False
+        is_same = is_from_same_data(task, self.recipe(), self.identity().cache_fingerprint)
+        if is_same is False:
+            raise UserError(
+                f"{self.path} holds another recipe's run: its cache was made from another corpus or teacher. {_REMEDY}"
+            )
+        return bool(is_same)
+
+    # Beginning and resuming
 
     @property
     def checkpoints(self) -> Checkpoints:
@@ -66,155 +189,121 @@ class RunFolder:
             self.checkpoints.refuse_damaged_frozen_weights(ranks)
         return checkpoint
 
-    def refuse_other_run(self, recipe: Recipe, fingerprint: str | None = None) -> None:
-        if not (self.path / IDENTITY).exists():
-            for name in _OWN_NAMES:
-                if (self.path / name).exists():
-                    raise UserError(f"{self.path} is not a run of dkd's, and has its own {name}. {_REMEDY}")
-            return
-        if (self.path / RECIPE).exists() and (changed := self._changed_keys(recipe)):
-            changes = "; ".join(f"{key} was {then} and is now {now}" for key, (then, now) in list(changed.items())[:5])
-            raise UserError(f"{self.path} holds another recipe's run: {changes}. {_REMEDY}")
-        if fingerprint not in (None, self.identity().cache_fingerprint):
-            raise UserError(f"{self.path} holds another recipe's run: its cache had other contents. {_REMEDY}")
-
-    def _changed_keys(self, recipe: Recipe) -> dict[str, tuple[Any, Any]]:
-        """Of those that a resume may not change, each with its value then and now."""
-        then, now = self.recipe().flat(), recipe.flat()
-        values = {key: (then.get(key), now.get(key)) for key in now | then if key not in recipe.RESUMABLE}
-        if self.identity().student_sources is not None:  # Their content is compared, wherever it is now.
-            values = {key: pair for key, pair in values.items() if not (key in _STUDENTS_PLACES and all(pair))}
-        return {key: (old, new) for key, (old, new) in values.items() if old != new}
-
-    def refuse_other_student(self, task: Task[Any]) -> None:
-        """A model that is not on this machine is named when the student is built."""
-        stored = self.identity().student_sources if (self.path / IDENTITY).exists() else None
-        if not stored:
-            return
-        for name, source in task.student_spec.sources().items():
-            if source.digest not in (None, *stored):
-                raise UserError(
-                    f"{self.path} holds another recipe's run: its student started from other files than {name} has "
-                    f"now. Restore those. Or else: {_REMEDY}"
-                )
-
-    def refuse_other_data(self, task: Task[Any]) -> bool:
-        """Returns whether a cache shows that this run had the task's corpus and teacher."""
-        if not ((self.path / IDENTITY).exists() and (self.path / RECIPE).exists()):
-            return False
-        is_same = is_from_same_data(task, self.recipe(), self.identity().cache_fingerprint)
-        if is_same is False:
-            raise UserError(
-                f"{self.path} holds another recipe's run: its cache was made from another corpus or teacher. {_REMEDY}"
-            )
-        return bool(is_same)
-
-    def task(self) -> Task[Any]:
-        return load_task(str(self.path / RECIPE))
-
-    def changed_task(self, overrides: Sequence[str], is_used: Callable[[Recipe, str], bool]) -> Task[Any]:
-        """For a command that does not train. It refuses to change a key that the command would ignore."""
-        task = load_task(str(self.path / RECIPE), overrides)
-        then, now = (self.recipe() if overrides else task.recipe).flat(), task.recipe.flat()
-        for key in now | then:
-            is_turned_off = key == "tracking.uri" and task.recipe.tracking.is_off
-            if then.get(key) != now.get(key) and not (is_used(task.recipe, key) or is_turned_off):
-                raise UserError(
-                    f"{key} would have no effect here: {self.path} was trained with {key}={then.get(key)}. "
-                    "Leave it out, or train a new run with it."
-                )
-        return task
-
-    def recipe(self) -> Recipe:
-        return self.task().recipe
-
-    def identity(self) -> Identity:
-        identity = Identity.read(self.path / IDENTITY)
-        identity.id = moved.own_id(self.path / IDENTITY, self.path / RECIPE)
-        return identity
-
-    def leaves_out_overlap(self) -> bool:
-        """A run that began without that keeps its batches."""
-        return not (self.path / IDENTITY).exists() or not upgrade.trains_on_overlap(self.identity())
-
     def begin(self, task: Task[Any], fingerprint: str, step: int, earlier_length: int | None = None) -> None:
-        """Make the folder say what it said at `step`. The steps after it will be taken again.
+        """Creates the run, or takes its folder back to `step`, since the steps after that will be taken again.
 
-        `earlier_length` is the number of steps that was planned until now, if that has changed.
+        Args:
+            task: The task that is about to be trained.
+            fingerprint: The fingerprint of its cache.
+            step: The step that training resumes after, or 0.
+            earlier_length: The number of steps that was planned until now, if that has changed.
         """
         results = self.results()
         if results:
             upgrade.add_export_record(self.path, results, task.metrics_spec.chosen)
-        new = Identity(format_version=Identity.NEWEST_VERSION, id=uuid.uuid4().hex, cache_fingerprint=fingerprint)
-        identity = self.identity() if (self.path / IDENTITY).exists() else new
-        identity.folder = str(self.path.resolve())
-        if identity.student_sources is None:
-            sources = task.student_spec.sources().values()
-            identity.student_sources = [source.digest for source in sources if source.digest] or None
-        identity.earlier_lengths = [(at, length) for at, length in identity.earlier_lengths if at <= step]
-        if step and earlier_length and step not in dict(identity.earlier_lengths):
-            identity.earlier_lengths.append((step, earlier_length))
-        identity.write(self.path / IDENTITY)
+
+        self._write_identity(task, fingerprint, step, earlier_length)
         (self.path / RESULTS).unlink(missing_ok=True)
         self.checkpoints.quarantine_after(step)
         write_text(self.path / RECIPE, to_yaml(resolved_recipe(task)))
+
         (self.path / METRICS).touch()
-        kept = max((end for row, end in self.metrics() if row["step"] <= step), default=0)
-        os.truncate(self.path / METRICS, kept)
+        line_ends = (line.end for line in self.metrics() if line.row["step"] <= step)
+        os.truncate(self.path / METRICS, max(line_ends, default=0))
+
+    def _write_identity(self, task: Task[Any], fingerprint: str, step: int, earlier_length: int | None) -> None:
+        if self.has_begun():
+            identity = self.identity()
+        else:
+            identity = Identity(
+                format_version=Identity.NEWEST_VERSION, id=uuid.uuid4().hex, cache_fingerprint=fingerprint
+            )
+        identity.folder = str(self.path.resolve())
+
+        if identity.student_sources is None:
+            sources = task.student_spec.sources().values()
+            identity.student_sources = [source.digest for source in sources if source.digest] or None
+
+        lengths = {resumed_at: length for resumed_at, length in identity.earlier_lengths if resumed_at <= step}
+        if step and earlier_length:
+            lengths.setdefault(step, earlier_length)
+        identity.earlier_lengths = list(lengths.items())
+        identity.write(self.path / IDENTITY)
 
     def can_continue_as(self, recipe: Recipe, fingerprint: str) -> bool:
-        """Whether this is a finished run of that recipe, but for its test set, on that cache, with its checkpoints."""
-        if not (self.is_finished(recipe) and self.identity().cache_fingerprint == fingerprint):
+        """Returns whether another run can `take_over` this one.
+
+        This one must be finished, on a cache with this fingerprint, differ from the recipe only in its test set, and
+        still have checkpoints.
+        """
+        if not self.is_finished(recipe) or self.identity().cache_fingerprint != fingerprint:
             return False
-        return set(self._changed_keys(recipe)) <= {"data.test_name"} and bool(self.checkpoints.steps())
+        return set(self._forbidden_changes(recipe)) <= {"data.test_name"} and bool(self.checkpoints.steps())
 
     def take_over(self, earlier: "RunFolder", recipe: Recipe, fingerprint: str) -> None:
-        """Become a run that has trained as `earlier` did, on another cache, and has yet to be scored."""
-        identity = earlier.identity().model_copy(update={"cache_fingerprint": fingerprint})
+        """Makes this a run that has trained as `earlier` did, on another cache, and has yet to be scored."""
+        identity = earlier.identity()
+        identity.cache_fingerprint = fingerprint
         if earlier != self:
             shutil.copytree(earlier.path / CHECKPOINTS, self.path / CHECKPOINTS, copy_function=link_or_copy)
             shutil.copyfile(earlier.path / METRICS, self.path / METRICS)
-            identity.id, identity.folder = uuid.uuid4().hex, str(self.path.resolve())
+            identity.id = uuid.uuid4().hex
+            identity.folder = str(self.path.resolve())
+
         (self.path / RESULTS).unlink(missing_ok=True)
         write_text(self.path / RECIPE, to_yaml(recipe))
         identity.write(self.path / IDENTITY)
 
+    # What training and scoring write
+
     def append_metrics(self, row: dict[str, Any], *, durable: bool) -> None:
+        """Adds a line to `metrics.jsonl`. If it is `durable`, it is on the disk when this returns."""
         with naming(self.path / METRICS), (self.path / METRICS).open("a") as file:
             print(json.dumps(row, allow_nan=False), file=file, flush=True)
             if durable:
                 os.fsync(file.fileno())
 
-    def metrics(self, start: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
+    def metrics(self, start: int = 0) -> Iterator[MetricsLine]:
+        """Yields each line of `metrics.jsonl`, from the byte offset `start` on."""
         return read_metrics(self.path, start)
 
     def trace(self, step: int) -> Path:
+        """Returns the path for the profiler's trace of a step."""
         return self.path / "traces" / f"step-{step:08d}.json"
 
     def write_samples(self, step: int, samples: list[dict[str, str]]) -> None:
-        text = "\n".join("".join(f"{key}: {value}\n" for key, value in sample.items()) for sample in samples)
-        write_text(self.path / SAMPLES / f"step-{step:08d}.txt", text)
+        """Writes some of a validation's predictions for a person to read, with a paragraph for each."""
+        paragraphs = []
+        for sample in samples:
+            paragraphs.append("".join(f"{key}: {value}\n" for key, value in sample.items()))
+        write_text(self.path / SAMPLES / f"step-{step:08d}.txt", "\n".join(paragraphs))
 
     def write_references(self, split: str, records: Sequence[Record]) -> None:
-        """What the predictions were scored against, so that runs can be compared without their corpus."""
+        """Keeps what a split's predictions were scored against, so that runs can be compared without their corpus."""
+        content = json.dumps(records, sort_keys=True).encode()
         with atomic(self.path / REFERENCES / f"{split}.json.gz") as scratch:
-            scratch.write_bytes(gzip.compress(json.dumps(records, sort_keys=True).encode(), mtime=0))
+            scratch.write_bytes(gzip.compress(content, mtime=0))
 
     def references(self, split: str) -> list[Record] | None:
         path = self.path / REFERENCES / f"{split}.json.gz"
         return json.loads(read_text(path)) if path.exists() else None
 
-    def is_finished(self, recipe: Recipe) -> bool:
-        """Whether it has trained for just as long as the recipe asks, and exported the step that it asks for."""
-        if not (self.results() and (self.path / MODEL).is_dir()) or ModelFolder(self.path).is_damaged():
-            return False
-        then, now = self.recipe().flat(), recipe.flat()
-        return all(then[key] == now[key] for key in ENDING)
+    def write_results(self, results: dict[str, Any]) -> None:
+        write_text(self.path / RESULTS, json.dumps(results, indent=2, ensure_ascii=False) + "\n")
 
     def results(self) -> dict[str, Any] | None:
-        """Written last: only a finished run has them."""
+        """Returns the content of `results.json`, or None. That file is written last, so only a finished run has it."""
         path = self.path / RESULTS
         return json.loads(path.read_bytes()) if path.exists() else None
 
-    def write_results(self, results: dict[str, Any]) -> None:
-        write_text(self.path / RESULTS, json.dumps(results, indent=2, ensure_ascii=False) + "\n")
+
+def _changes(old_recipe: Recipe, new_recipe: Recipe) -> dict[str, _Change]:
+    """Returns each dotted key in which two recipes differ. A key that one of them lacks counts as None there."""
+    old_values = old_recipe.flat()
+    new_values = new_recipe.flat()
+    changes = {}
+    for key in new_values | old_values:
+        change = _Change(old_values.get(key), new_values.get(key))
+        if change.old != change.new:
+            changes[key] = change
+    return changes

@@ -1,55 +1,70 @@
-"""Reads `metrics.jsonl`, for any process: it imports no library."""
+"""Reads a run's `metrics.jsonl`. This module imports no library, so that any process can use it."""
 
 import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dkd.errors import UserError
 
-METRICS, LOG = "metrics.jsonl", "train.log"
+METRICS = "metrics.jsonl"
+LOG = "train.log"
 VALIDATED = "val_"
-"""What the names of validation scores start with."""
+"""The prefix of the names of validation scores."""
 
 
-def read_metrics(run: Path, start: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each whole line from a byte offset on, with the offset of its end."""
+class MetricsLine(NamedTuple):
+    row: dict[str, Any]
+    end: int
+    """The byte offset of the line's end, from which reading can go on."""
+
+
+def read_metrics(run: Path, start: int = 0) -> Iterator[MetricsLine]:
+    """Yields each whole line from the byte offset `start` on. A job may still be writing the file."""
+    offset = start
     with (run / METRICS).open("rb") as file:
         file.seek(start)
         for line in file:
             if not line.endswith(b"\n"):
                 return
-            start += len(line)
+            offset += len(line)
             if b"\0" not in line:  # What a machine that crashed had not yet written reads as zeros.
-                yield json.loads(line), start
+                yield MetricsLine(json.loads(line), offset)
 
 
 @dataclass
 class ValidationCurve:
-    """After each validation, the `metric` of the checkpoint that the run would export: the best by `chosen_by`."""
+    """Follows a run, and gives after each validation the `metric` of the checkpoint that the run would then export."""
 
     run: Path
     metric: str
     chosen_by: str | None
-    """None where the run exports its last step."""
+    """The score by which the run chooses its best checkpoint, or None if it exports its last step."""
     sign: int = 1
-    """-1 where a lower `chosen_by` is better."""
+    """-1 if a lower `chosen_by` is better."""
     scores: list[float] = field(default_factory=list)
     ends_with_validation: bool = False
-    _best: float = -math.inf
+    """Whether the last line that was read holds a validation."""
+    _best_signed_score: float = -math.inf
     _offset: int = 0
 
     def read(self) -> list[float]:
-        """From where it last stopped."""
+        """Reads the lines that are new since the last call, and returns all the scores so far."""
+        metric_key = VALIDATED + self.metric
+        choosing_key = VALIDATED + (self.chosen_by or self.metric)
+
         for row, end in read_metrics(self.run, self._offset):
             self._offset = end
-            self.ends_with_validation = (choosing := row.get(VALIDATED + (self.chosen_by or self.metric))) is not None
-            if choosing is not None:
-                if VALIDATED + self.metric not in row:
-                    raise UserError(f"The validation of {self.run} has no {self.metric}. Choose another metric.")
-                is_exported = self.chosen_by is None or self.sign * choosing >= self._best
-                self.scores.append(row[VALIDATED + self.metric] if is_exported else self.scores[-1])
-                self._best = max(self._best, self.sign * choosing)
+            self.ends_with_validation = row.get(choosing_key) is not None
+            if not self.ends_with_validation:
+                continue
+            if metric_key not in row:
+                raise UserError(f"The validation of {self.run} has no {self.metric}. Choose another metric.")
+
+            signed_score = self.sign * row[choosing_key]
+            would_be_exported = self.chosen_by is None or signed_score >= self._best_signed_score
+            self.scores.append(row[metric_key] if would_be_exported else self.scores[-1])
+            self._best_signed_score = max(self._best_signed_score, signed_score)
         return self.scores

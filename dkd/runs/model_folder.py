@@ -16,14 +16,17 @@ from dkd.runs.card import CARD
 from dkd.sdk.models.exports import MODEL
 from dkd.sdk.student import StudentModel
 
-EXPORTED, REPLACED = "export.json", "replaced"
-_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+EXPORTED = "export.json"
+REPLACED = "replaced"
+_WEIGHTS_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 class Exported(Document):
+    """The content of `export.json`, which is beside `model/` and says what dkd put in it."""
+
     step: int
     score: float | None
-    """On validation, where that chose the step."""
+    """The step's validation score, if that is how the step was chosen."""
     precision: str = "fp32"
     files: dict[str, str] = {}  # noqa: RUF012
     """The SHA-256 of each file that dkd wrote. Any other file is the user's."""
@@ -31,6 +34,8 @@ class Exported(Document):
 
 @dataclass(frozen=True)
 class ModelFolder:
+    """Manages the export in one run's folder."""
+
     run: Path
 
     @property
@@ -38,71 +43,98 @@ class ModelFolder:
         return self.run / MODEL
 
     def exported(self) -> Exported | None:
-        return Exported.read(self.run / EXPORTED) if self.path.is_dir() and (self.run / EXPORTED).exists() else None
-
-    def is_damaged(self) -> bool:
-        """Says whether a file that dkd exported is gone, or its weights are cut short. The user may edit the others."""
-        exported = self.exported()
-        paths = [self.path / name for name in exported.files if name != CARD] if exported else []
-        return not all(_is_readable(path) for path in paths)
+        """Returns the record of the current export, or None if the export or its record is missing."""
+        if not self.path.is_dir() or not (self.run / EXPORTED).exists():
+            return None
+        return Exported.read(self.run / EXPORTED)
 
     def record(self, exported: Exported) -> None:
         exported.write(self.run / EXPORTED)
 
+    def is_damaged(self) -> bool:
+        """Returns whether an exported file is gone, or the weights are cut short. An edited file is no damage."""
+        exported = self.exported()
+        if not exported:
+            return False
+        return not all(_is_readable(self.path / name) for name in exported.files if name != CARD)
+
     def replace(self, student: StudentModel, step: int, score: float | None, precision: str) -> None:
-        """The user's files stay. One that has the name of a new file is moved to `replaced/`."""
-        users = self._users_files()
+        """Exports the student in place of the current export.
+
+        The user's files stay. One that a new file would overwrite or clash with is moved to `replaced/`.
+        """
+        user_files = self._user_files()
         with atomic(self.path) as scratch:
             student.export(scratch)
             give_usual_mode(scratch)
-            files = {name: digests.of_file(scratch / name) for name in _names(scratch) if (scratch / name).is_file()}
-            for name in users:
-                if not ((scratch / name).exists() or _is_superseded(name, files)):
+            new_names = [name for name in _file_names(scratch) if (scratch / name).is_file()]
+            checksums = {name: digests.of_file(scratch / name) for name in new_names}
+
+            for name in user_files:
+                is_in_the_way = (scratch / name).exists() or _is_superseded(name, new_names)
+                if not is_in_the_way:
                     _copy(self.path / name, scratch / name)
-                elif not self._has(name, files.get(name)):
-                    self._keep_a_copy(name)
-        self.record(Exported(step=step, score=score, precision=precision, files=files))
+                elif not self._has_checksum(name, checksums.get(name)):
+                    self._back_up(name)
+        self.record(Exported(step=step, score=score, precision=precision, files=checksums))
 
     def write_card(self, text: str) -> None:
-        exported, card = Exported.read(self.run / EXPORTED), self.path / CARD
-        if card.exists() and not self._has(CARD, exported.files.get(CARD)) and card.read_bytes() != text.encode():
-            self._keep_a_copy(CARD)
+        """Writes the model card. A card that the user has edited is first copied to `replaced/`."""
+        exported = Exported.read(self.run / EXPORTED)
+        card = self.path / CARD
+        is_edited = card.exists() and not self._has_checksum(CARD, exported.files.get(CARD))
+        if is_edited and card.read_bytes() != text.encode():
+            self._back_up(CARD)
+
         write_text(card, text)
         exported.files[CARD] = digests.of_file(card)
         self.record(exported)
 
-    def _users_files(self) -> list[str]:
-        own = exported.files if (exported := self.exported()) else {}
-        return [name for name in _names(self.path) if not self._has(name, own.get(name))]
+    def _user_files(self) -> list[str]:
+        """Returns the names of the files that the user has added or edited."""
+        exported = self.exported()
+        checksums = exported.files if exported else {}
+        return [name for name in _file_names(self.path) if not self._has_checksum(name, checksums.get(name))]
 
-    def _has(self, name: str, sha256: str | None) -> bool:
-        return bool(sha256) and (self.path / name).is_file() and digests.of_file(self.path / name) == sha256
+    def _has_checksum(self, name: str, sha256: str | None) -> bool:
+        path = self.path / name
+        return bool(sha256) and path.is_file() and digests.of_file(path) == sha256
 
-    def _keep_a_copy(self, name: str) -> None:
-        places = (self.run / REPLACED / str(number) / name for number in count(1))
-        _copy(self.path / name, place := next(place for place in places if not place.exists()))
-        log.info(f"The new export replaces {self.path / name}, which may have changes of yours. It is kept as {place}.")
+    def _back_up(self, name: str) -> None:
+        candidates = (self.run / REPLACED / str(index) / name for index in count(1))
+        backup = next(path for path in candidates if not path.exists())
+        _copy(self.path / name, backup)
+        log.info(
+            f"The new export replaces {self.path / name}, which may have changes of yours. It is kept as {backup}."
+        )
 
 
 def _is_superseded(name: str, new_names: Iterable[str]) -> bool:
-    """Says whether a file holds weights in a folder where the new export has its own. transformers might load those."""
+    """Returns whether a file holds weights in a folder where the new export has its own.
+
+    transformers might load the old weights in place of the new.
+    """
     path = PurePosixPath(name)
-    neighbours = [new.name for new in map(PurePosixPath, new_names) if new.parent == path.parent]
-    return bool(_WEIGHTS.fullmatch(path.name)) and any(map(_WEIGHTS.fullmatch, neighbours))
+    if not _WEIGHTS_FILE.fullmatch(path.name):
+        return False
+    new_paths = map(PurePosixPath, new_names)
+    return any(new_path.parent == path.parent and _WEIGHTS_FILE.fullmatch(new_path.name) for new_path in new_paths)
 
 
 def _is_readable(path: Path) -> bool:
-    if path.suffix != ".safetensors" or not path.is_file():
-        return path.is_file()
+    if not path.is_file():
+        return False
+    if path.suffix != ".safetensors":
+        return True
     try:
-        with safe_open(path, "np"):  # It checks the file's length against its header.
+        with safe_open(path, "np"):  # Opening checks the file's length against its header.
             return True
     except SafetensorError:
         return False
 
 
-def _names(folder: Path) -> list[str]:
-    """Of its files and links, at any depth."""
+def _file_names(folder: Path) -> list[str]:
+    """Returns the relative paths of a folder's files and links, at any depth."""
     return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_symlink() or path.is_file()]
 
 

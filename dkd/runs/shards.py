@@ -1,4 +1,4 @@
-"""Tensors that several ranks write in pieces, and that any number of ranks can read.
+"""Stores tensors that several ranks write in pieces, and that any number of ranks can read.
 
 A piece is a range of a flattened tensor. Each rank writes its pieces as safetensors files, and an index lists them all.
 """
@@ -22,20 +22,23 @@ from dkd.io.storage import flush, give_usual_mode
 from dkd.reporting.progress import Progress
 
 INDEX = "index.json"
-_BYTES_A_FILE = 1 << 30
-"""A file's tensors are all on the host while it is written."""
+_MAX_FILE_BYTES = 1 << 30
+"""The limit on a file's size, since all its tensors are in the host's memory while it is written."""
 
 
 class Piece(NamedTuple):
+    """A contiguous part of a flattened tensor."""
+
     shape: tuple[int, ...]
-    """Of the whole tensor."""
+    """The shape of the whole tensor."""
     start: int
+    """The index of the piece's first element in the flattened tensor."""
     values: torch.Tensor
-    """Flat."""
+    """The piece's elements, in one dimension."""
 
     @classmethod
     def whole(cls, tensor: torch.Tensor) -> "Piece":
-        return cls(tuple(tensor.shape), 0, tensor.detach().reshape(-1))
+        return cls(shape=tuple(tensor.shape), start=0, values=tensor.detach().reshape(-1))
 
     @property
     def range(self) -> slice:
@@ -43,12 +46,15 @@ class Piece(NamedTuple):
 
 
 Pieces = dict[str, Piece]
+"""Maps a tensor's name to the piece of it that one rank has."""
 
 
 class Index(BaseModel):
+    """The content of `index.json`, which says which file holds which piece."""
+
     shapes: dict[str, tuple[int, ...]] = {}
     ranges: dict[str, dict[str, tuple[int, int]]] = {}
-    """By file and then by tensor: the piece's start and end."""
+    """The start and stop of each piece, by the name of its file and then of its tensor."""
 
     @classmethod
     def joined(cls, parts: Iterable[Self]) -> Self:
@@ -59,10 +65,11 @@ class Index(BaseModel):
         return whole
 
     @classmethod
-    def of(cls, folder: Path) -> Self:
-        """Version 1 has whole tensors, and no index."""
+    def read(cls, folder: Path) -> Self:
+        """Returns a folder's index. A folder with none holds whole tensors, and is indexed by its files' headers."""
         if (folder / INDEX).exists():
             return cls.model_validate_json((folder / INDEX).read_bytes())
+
         index = cls()
         for path in folder.glob("*.safetensors"):
             with suppress(SafetensorError), safe_open(path, "pt") as file:  # The checksums find a damaged file.
@@ -73,73 +80,99 @@ class Index(BaseModel):
 
 
 def write_pieces(folder: Path, kind: str, pieces: Pieces, ranks: Ranks) -> Index:
-    """This rank's files, which are on disk when it returns. A piece that is a whole tensor keeps its shape."""
-    groups, index = list(_groups(pieces)), Index(shapes={name: piece.shape for name, piece in pieces.items()})
-    for number, group in enumerate(groups):
-        suffix = "" if len(groups) == ranks.count == 1 else f"-rank{ranks.index:05d}-{number:03d}"
+    """Writes this rank's pieces to files whose names begin with `kind`, flushes them, and returns their index."""
+    index = Index(shapes={name: piece.shape for name, piece in pieces.items()})
+    groups = list(_group_into_files(pieces))
+    is_only_file = len(groups) == 1 and ranks.count == 1
+
+    for group_index, group in enumerate(groups):
+        suffix = "" if is_only_file else f"-rank{ranks.index:05d}-{group_index:03d}"
         path = folder / f"{kind}{suffix}.safetensors"
-        save_file({name: _shaped(piece) for name, piece in group.items()}, path)
+        save_file({name: _tensor_to_store(piece) for name, piece in group.items()}, path)
         give_usual_mode(folder, [path])
         flush(path)
         index.ranges[path.name] = {name: (piece.range.start, piece.range.stop) for name, piece in group.items()}
     return index
 
 
-def _shaped(piece: Piece) -> torch.Tensor:
-    return piece.values.view(piece.shape) if len(piece.values) == math.prod(piece.shape) else piece.values
+def _tensor_to_store(piece: Piece) -> torch.Tensor:
+    """Returns the piece's values. A piece that is a whole tensor keeps its shape."""
+    is_whole = len(piece.values) == math.prod(piece.shape)
+    return piece.values.view(piece.shape) if is_whole else piece.values
 
 
-def _groups(pieces: Pieces) -> Iterator[Pieces]:
+def _group_into_files(pieces: Pieces) -> Iterator[Pieces]:
     group: Pieces = {}
-    size = 0
+    group_bytes = 0
     for name, piece in pieces.items():
-        if group and size + piece.values.nbytes > _BYTES_A_FILE:
+        if group and group_bytes + piece.values.nbytes > _MAX_FILE_BYTES:
             yield group
-            group, size = {}, 0
-        group[name], size = piece, size + piece.values.nbytes
+            group = {}
+            group_bytes = 0
+        group[name] = piece
+        group_bytes += piece.values.nbytes
     if group:
         yield group
 
 
+class _StoredPiece(NamedTuple):
+    start: int
+    stop: int
+    path: Path
+
+
 @dataclass(frozen=True)
 class StoredTensors:
+    """Reads any part of the tensors in a checkpoint, however they were divided when they were written."""
+
     shapes: Mapping[str, tuple[int, ...]]
-    places: Mapping[str, list[tuple[int, int, Path]]]
-    """Of each tensor's pieces: start, end and file."""
+    pieces: Mapping[str, list[_StoredPiece]]
+    """The pieces of each tensor, in order."""
 
     @classmethod
     def in_folders(cls, *folders: Path) -> Self:
-        """A tensor is taken from the last folder that has it."""
+        """Opens the tensors of several folders. A tensor is taken from the last folder that has it."""
         shapes: dict[str, tuple[int, ...]] = {}
-        places: dict[str, list[tuple[int, int, Path]]] = {}
+        pieces: dict[str, list[_StoredPiece]] = {}
         for folder in folders:
-            index, found = Index.of(folder), defaultdict(list)
-            for file, ranges in index.ranges.items():
-                for name, (start, end) in ranges.items():
-                    found[name].append((start, end, folder / file))
+            index = Index.read(folder)
+            folder_pieces = defaultdict(list)
+            for file_name, ranges in index.ranges.items():
+                for name, (start, stop) in ranges.items():
+                    folder_pieces[name].append(_StoredPiece(start, stop, folder / file_name))
+
             shapes |= index.shapes
-            places |= {name: sorted(pieces) for name, pieces in found.items()}
-        return cls(shapes, places)
+            pieces |= {name: sorted(tensor_pieces) for name, tensor_pieces in folder_pieces.items()}
+        return cls(shapes, pieces)
 
     def refuse_other_shapes(self, wanted: Mapping[str, tuple[int, ...]]) -> None:
+        """Refuses a student that has a weight which is missing here, or has another shape."""
         for name, shape in wanted.items():
             if self.shapes.get(name) != shape:
-                found = f"the shape {list(self.shapes[name])}" if name in self.shapes else "no such weight"
+                stored = f"the shape {list(self.shapes[name])}" if name in self.shapes else "no such weight"
                 raise UserError(
-                    f"The student's {name} has the shape {list(shape)}, and the run's checkpoint has {found}. "
+                    f"The student's {name} has the shape {list(shape)}, and the run's checkpoint has {stored}. "
                     "Restore the models and the code that the run began with, or set output to a new folder."
                 )
 
     def whole(self, name: str) -> torch.Tensor:
+        """Returns a copy of a whole tensor, in its shape."""
         return self.read(name, slice(None)).view(self.shapes[name])
 
     def read(self, name: str, part: slice) -> torch.Tensor:
-        """A flat copy, from only the files that hold it. A file that stayed mapped could not be deleted on NFS."""
-        first, last, _ = part.indices(math.prod(self.shapes[name]))
-        needed = [(start, end, path) for start, end, path in self.places[name] if start < last and first < end]
-        found = []
-        for start, _, path in needed or self.places[name][:1]:  # An empty range still has a type.
-            with safe_open(path, "pt") as file:
-                found.append(file.get_tensor(name).reshape(-1)[max(0, first - start) : max(0, last - start)])
+        """Returns a part of a flattened tensor, from only the files that hold it.
+
+        The result is a copy, since a file that stayed mapped could not be deleted on NFS.
+        """
+        start, stop, _ = part.indices(math.prod(self.shapes[name]))
+        needed_pieces = [piece for piece in self.pieces[name] if piece.start < stop and start < piece.stop]
+        if not needed_pieces:  # An empty range still has the tensor's type, which any piece gives.
+            needed_pieces = self.pieces[name][:1]
+
+        chunks = []
+        for piece in needed_pieces:
+            overlap = slice(max(0, start - piece.start), max(0, stop - piece.start))
+            with safe_open(piece.path, "pt") as file:
+                chunks.append(file.get_tensor(name).reshape(-1)[overlap])
         Progress.moved()
-        return torch.cat(found)
+        return torch.cat(chunks)

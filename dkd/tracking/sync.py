@@ -10,134 +10,194 @@ from typing import Any
 
 from dkd.config.recipe import flatten
 from dkd.runs.folder import ANALYSIS, RECIPE, RESULTS, SAMPLES, RunFolder
+from dkd.runs.metrics_file import MetricsLine
 from dkd.tracking.store import Store, key_name
+from dkd.tracking.upgrade import logged_milliseconds
 
-RUNNING, FINISHED, FAILED, KILLED = "RUNNING", "FINISHED", "FAILED", "KILLED"
-_ROWS_A_REQUEST = 25  # MLflow takes 1,000 values at a time.
+# MLflow's statuses of a run.
+RUNNING = "RUNNING"
+FINISHED = "FINISHED"
+FAILED = "FAILED"
+KILLED = "KILLED"
 
-
-def _milliseconds(row: dict[str, Any]) -> int:
-    return round(1000 * row.get("time", time.time()))
+_ROWS_PER_REQUEST = 25  # MLflow takes 1,000 values at a time.
 
 
 class MlflowSync(ABC):
-    """Keeps one run of a store up to date."""
+    """Keeps one MLflow run up to date with a folder."""
 
     def __init__(self, store: Store) -> None:
-        self.store, self.id = store, ""
+        self.store = store
+        self.id = ""
+        """MLflow's id for the run. It is empty until `connect` has run."""
 
     @abstractmethod
     def is_current(self, status: str) -> bool:
-        """Whether the store has all of the run, and has it with this status."""
+        """Returns whether the store has all of the run, and has it with this status."""
 
     @abstractmethod
     def connect(self) -> None:
-        """Find or create the run, and set `id`."""
+        """Finds or creates the run, and sets `id`."""
 
     @abstractmethod
     def catch_up(self, status: str) -> None:
-        """Send what the store lacks. Any status but `RUNNING` also ends the run."""
+        """Sends what the store lacks. Any status but `RUNNING` also ends the run."""
 
     def forget(self) -> None:
-        """After a request that failed, and may still have arrived."""
+        """Makes the next `catch_up` ask the store what it has, since a request that failed may still have arrived."""
         self.id = ""
 
     def send_files(self, folder: Path, paths: Iterable[Path]) -> None:
+        """Uploads files as artifacts, under their paths inside `folder`. It skips those that are hidden or absent."""
         for path in paths:
             if path.is_file() and not path.name.startswith("."):
-                inside = path.parent.relative_to(folder).as_posix()
-                self.store.client.log_artifact(self.id, str(path), None if inside == "." else inside)
+                subfolder = path.parent.relative_to(folder).as_posix()
+                self.store.client.log_artifact(self.id, str(path), None if subfolder == "." else subfolder)
                 self.store.deliveries += 1
 
     def send_scores(self, scores: Mapping[str, Any], step: int) -> None:
-        """Those that the store does not have yet."""
-        sent = self.store.client.get_run(self.id).data.metrics
-        self.send_rows([{"step": step} | {k: v for k, v in scores.items() if sent.get(key_name(k)) != v}])
+        """Logs the scores that the store does not have yet."""
+        logged_scores = self.store.client.get_run(self.id).data.metrics
+        new_scores = {key: value for key, value in scores.items() if logged_scores.get(key_name(key)) != value}
+        self.send_rows([{"step": step} | new_scores])
 
     def send_rows(self, rows: list[dict[str, Any]]) -> None:
+        """Logs the numbers in some lines of metrics, in one request."""
         from mlflow.entities import Metric
 
-        metrics = [
-            Metric(key_name(key), value, _milliseconds(row), row["step"])
-            for row in rows
-            for key, value in row.items()
-            if key not in ("step", "time") and isinstance(value, int | float)
-        ]
+        metrics = []
+        for row in rows:
+            timestamp = logged_milliseconds(row) or round(1000 * time.time())
+            for key, value in row.items():
+                if key not in ("step", "time") and isinstance(value, int | float):
+                    metrics.append(Metric(key_name(key), value, timestamp, row["step"]))
+
         if metrics:
             self.store.client.log_batch(self.id, metrics)
         self.store.deliveries += 1
 
 
 class RunSync(MlflowSync):
+    """Keeps the MLflow run of a training run up to date.
+
+    A run that resumes from a checkpoint takes some steps again, which the store may already have. So the folder's
+    lines are first matched against the store's losses. From the first that differs, the store's steps are replaced.
+    """
+
     def __init__(self, store: Store, run: RunFolder, name: str = "", tags: Mapping[str, str] | None = None) -> None:
         super().__init__(store)
-        self.run, self.name, self.tags = run, name or run.path.name, tags or {}
-        self.identity, self.values = run.identity(), run.recipe().flat()
+        self.run = run
+        self.name = name or run.path.name
+        self.tags = tags or {}
+        self.identity = run.identity()
+        self.settings = run.recipe().flat()
+
         self.results: dict[str, Any] | None = None
-        """Of a job that has yet to write them."""
+        """The results of a job that has ended, and has yet to write them into its folder."""
         self.closing_tags: dict[str, str] = {}
+        """Further tags to set when the run ends."""
         self.closing_scores: dict[str, float] = {}
-        self.sent_step, self.sent_bytes, self.sent_samples = 0, 0, set[Path]()
-        self.unmatched: deque[Any] = deque()
-        """The store's losses after `sent_step`. They may be of steps that a resume takes again."""
+        """Further scores to log when the run ends."""
+
+        self._sent_step = 0
+        self._sent_bytes = 0
+        self._sent_samples: set[Path] = set()
+        self._unmatched_losses: deque[Any] = deque()
+        """The store's losses after `_sent_step`."""
 
     def is_current(self, status: str) -> bool:
-        found = self.store.find(self.identity.id)
-        if not (found and found.info.status == status and self.closing_tags.items() <= found.data.tags.items()):
+        mlflow_run = self.store.find(self.identity.id)
+        if not mlflow_run or mlflow_run.info.status != status:
             return False
-        rows, losses = [row for row, _ in self.run.metrics()], self.store.losses(found.info.run_id)
-        return len(losses) >= len(rows) and all(map(self._is_same, rows, losses))
+        if not self.closing_tags.items() <= mlflow_run.data.tags.items():
+            return False
 
-    def _is_same(self, row: dict[str, Any], loss: Any) -> bool:
-        """A step that was taken again to the same loss has only other timings. That is not worth a new run."""
-        is_same_time = loss.timestamp == _milliseconds(row) if "time" in row else True
-        return loss.step == row["step"] and (is_same_time if self.store.is_database else loss.value == row["loss"])
+        rows = [line.row for line in self.run.metrics()]
+        losses = self.store.losses(mlflow_run.info.run_id)
+        return len(losses) >= len(rows) and all(map(self._matches, rows, losses))
 
     def connect(self) -> None:
         tags = {"cache.fingerprint": self.identity.cache_fingerprint, **self.tags}
-        run_id = self.store.begin(self.identity.id, self.name, self.values, tags)
-        self.id, self.sent_step, self.sent_bytes, self.unmatched = run_id, 0, 0, deque(self.store.losses(run_id))
+        run_id = self.store.begin(self.identity.id, self.name, self.settings, tags)
+        self._unmatched_losses = deque(self.store.losses(run_id))
+        self._sent_step = 0
+        self._sent_bytes = 0
+        self.id = run_id
         self.send_files(self.run.path, [self.run.path / RECIPE])
 
     def catch_up(self, status: str) -> None:
         if not self.id:
             self.connect()
+
         self._send_metrics()
-        if self.unmatched and self.results:  # The job has ended before the step that it had once reached.
-            self._drop_unmatched()
+        if self._unmatched_losses and self.results:  # The job has ended before the step that it had once reached.
+            self._drop_unmatched_steps()
             self._send_metrics()
+
         samples = set(self.run.path.glob(f"{SAMPLES}/*"))
-        self.send_files(self.run.path, sorted(samples - self.sent_samples))
-        self.sent_samples = samples
-        if status == RUNNING:
-            return
-        if results := self.results or self.run.results():
+        self.send_files(self.run.path, sorted(samples - self._sent_samples))
+        self._sent_samples = samples
+
+        if status != RUNNING:
+            self._end_run(status)
+
+    def _end_run(self, status: str) -> None:
+        client = self.store.client
+        results = self.results or self.run.results()
+        if results:
             self.send_scores(flatten(results["scores"], "final."), results["steps"])
-            self.store.client.log_dict(self.id, results, RESULTS)
-            self.store.client.set_tag(self.id, "layout", results["layout"])
+            client.log_dict(self.id, results, RESULTS)
+            client.set_tag(self.id, "layout", results["layout"])
+
         if self.closing_scores:
-            self.send_scores(self.closing_scores, self.sent_step)
+            self.send_scores(self.closing_scores, self._sent_step)
         for key, value in self.closing_tags.items():
-            self.store.client.set_tag(self.id, key, value)
+            client.set_tag(self.id, key, value)
         self.send_files(self.run.path, self.run.path.glob(f"{ANALYSIS}/*"))
-        self.store.client.set_terminated(self.id, status)
+        client.set_terminated(self.id, status)
 
     def _send_metrics(self) -> None:
-        while chunk := deque(islice(self.run.metrics(self.sent_bytes), _ROWS_A_REQUEST)):
-            while chunk and self.unmatched and self._is_same(chunk[0][0], self.unmatched[0]):
-                self.sent_step, self.sent_bytes = self.unmatched.popleft().step, chunk.popleft()[1]
-            if chunk and self.unmatched:
-                self._drop_unmatched()
-            elif chunk:
-                self.send_rows([row for row, _ in chunk])
-                self.sent_step, self.sent_bytes = chunk[-1][0]["step"], chunk[-1][1]
+        """Sends the lines of metrics that the store lacks."""
+        while True:
+            lines = deque(islice(self.run.metrics(self._sent_bytes), _ROWS_PER_REQUEST))
+            if not lines:
+                return
 
-    def _drop_unmatched(self) -> None:
-        """MLflow would keep both values of a step. On a server, the run goes to its bin and a new one has it all."""
+            while lines and self._unmatched_losses and self._matches(lines[0].row, self._unmatched_losses[0]):
+                self._unmatched_losses.popleft()
+                self._mark_sent(lines.popleft())
+
+            if lines and self._unmatched_losses:
+                self._drop_unmatched_steps()
+            elif lines:
+                self.send_rows([line.row for line in lines])
+                self._mark_sent(lines[-1])
+
+    def _mark_sent(self, line: MetricsLine) -> None:
+        self._sent_step = line.row["step"]
+        self._sent_bytes = line.end
+
+    def _matches(self, row: dict[str, Any], loss: Any) -> bool:
+        """Returns whether the store's `loss` came from this line of metrics.
+
+        A server is compared by value. A step that was taken again to the same loss differs only in its timings, and
+        those are not worth the new run that a server would need.
+        """
+        if loss.step != row["step"]:
+            return False
         if self.store.is_database:
-            self.store.delete_metrics_after(self.id, self.sent_step)
-            self.unmatched.clear()
+            return logged_milliseconds(row) in (None, loss.timestamp)
+        return loss.value == row["loss"]
+
+    def _drop_unmatched_steps(self) -> None:
+        """Removes the store's steps that were taken again, since MLflow would keep both values of such a step.
+
+        A server cannot delete values, so there the run goes to the bin, and a new one gets everything.
+        """
+        if self.store.is_database:
+            self.store.delete_metrics_after(self.id, self._sent_step)
+            self._unmatched_losses.clear()
         else:
             self.store.client.delete_run(self.id)
-            self.sent_samples = set()
+            self._sent_samples = set()
             self.connect()

@@ -13,18 +13,19 @@ SECONDS_FOR_AN_ANSWER_AT_THE_END = 20
 
 
 class Tracker:
-    """Tracks nothing: for `tracking.uri=none`, and for every rank but the main one."""
+    """Hears of a job's progress. This base class does nothing, as suits `tracking.uri=none` and all ranks but one."""
 
     def notify(self) -> None:
-        """Send what is new in the folder."""
+        """Has what is new in the folder sent to the store, and returns at once."""
 
     def close(self, status: str) -> None:
-        """Wait for what is still to be sent, and end the run."""
+        """Waits for what is still to be sent, and ends the run with this status."""
 
 
 @contextmanager
 def track(sync: MlflowSync | None) -> Iterator[Tracker]:
-    tracker = _Background(sync) if sync else Tracker()
+    """Yields a tracker, and ends its run as finished, killed or failed, by how the block ends."""
+    tracker = _BackgroundTracker(sync) if sync else Tracker()
     status = FAILED
     try:
         yield tracker
@@ -37,7 +38,10 @@ def track(sync: MlflowSync | None) -> Iterator[Tracker]:
 
 
 def bring_up_to_date(sync: MlflowSync, status: str) -> None:
-    """For a folder that no job is writing to. A server that is down only earns a warning, unless it is required."""
+    """Sends the store what it lacks of a folder that no job is writing to.
+
+    A server that is down only earns a warning, unless it is required.
+    """
     try:
         with sync.store.refusing():
             if not sync.is_current(status):
@@ -48,10 +52,15 @@ def bring_up_to_date(sync: MlflowSync, status: str) -> None:
         log.warning(f"{error} Once it answers, the same command sends it the run.")
 
 
-class _Background(Tracker):
+class _BackgroundTracker(Tracker):
     def __init__(self, sync: MlflowSync) -> None:
-        self.sync, self.store, self.status = sync, sync.store, RUNNING
-        self.failing, self.news, self.closing = False, threading.Event(), threading.Event()
+        self.sync = sync
+        self.store = sync.store
+        self.status = RUNNING
+        self.is_failing = False
+        self.has_news = threading.Event()
+        self.is_closing = threading.Event()
+
         if self.store.is_required:
             with self.store.refusing():
                 sync.connect()
@@ -59,32 +68,45 @@ class _Background(Tracker):
         self.thread.start()
 
     def notify(self) -> None:
-        self.news.set()
+        self.has_news.set()
 
     def close(self, status: str) -> None:
-        """It waits for as long as the store takes what it is sent."""
-        self.status, before = status, None
-        self.closing.set()
-        self.news.set()
-        while self.thread.is_alive() and before != (before := self.store.deliveries):
+        self.status = status
+        self.is_closing.set()
+        self.has_news.set()
+
+        # Wait for as long as the store takes what it is sent.
+        deliveries = None
+        while self.thread.is_alive() and self.store.deliveries != deliveries:
+            deliveries = self.store.deliveries
             self.thread.join(SECONDS_FOR_AN_ANSWER_AT_THE_END)
-        if self.failing or self.thread.is_alive():
+
+        if self.is_failing or self.thread.is_alive():
             log.warning(f"{self.store.name} lacks the end of this run. Once it answers, the same command sends that.")
 
     def _serve(self) -> None:
         status = RUNNING
         while status == RUNNING:
-            self.closing.wait(SECONDS_BETWEEN_TRIES) if self.failing else self.news.wait()
-            self.news.clear()
+            if self.is_failing:
+                self.is_closing.wait(SECONDS_BETWEEN_TRIES)
+            else:
+                self.has_news.wait()
+            self.has_news.clear()
+
             status = self.status
-            try:
-                self.sync.catch_up(status)
-                if self.failing:
-                    log.info(f"{self.store.name} answers again, and has caught up.")
-                self.failing = False
-            except Exception as error:  # No fault of the store is worth a training run.
-                if not self.failing:
-                    reason = self.store.reason(error)
-                    log.warning(f"Could not log to {self.store.name} ({reason}). The run folder has the record.")
-                self.failing = True
-                self.sync.forget()
+            self._try_to_catch_up(status)
+
+    def _try_to_catch_up(self, status: str) -> None:
+        """Sends what is new, and logs only when the store begins or ceases to fail."""
+        try:
+            self.sync.catch_up(status)
+        except Exception as error:  # No fault of the store is worth a training run.
+            if not self.is_failing:
+                reason = self.store.reason(error)
+                log.warning(f"Could not log to {self.store.name} ({reason}). The run folder has the record.")
+            self.is_failing = True
+            self.sync.forget()
+        else:
+            if self.is_failing:
+                log.info(f"{self.store.name} answers again, and has caught up.")
+            self.is_failing = False

@@ -7,7 +7,7 @@ import pytest
 from webdataset.writer import numpy_dumps
 
 from dkd.cache.format import read_manifest
-from dkd.cache.reader import SplitReader, _array
+from dkd.cache.reader import SplitReader, _parse_npy
 from dkd.cache.shard import prefix_checksums
 from dkd.errors import UserError
 from tests.conftest import flip_byte
@@ -20,14 +20,14 @@ GRID = np.arange(24).reshape(2, 3, 4)
     "array", [GRID.astype(np.float16), GRID.T, GRID.astype(">f4"), GRID[:0], GRID > 9, np.array(10, np.uint8)]
 )
 def test_an_array_is_read_as_it_was_written(array):
-    read = _array(memoryview(bytearray(b"before\n" + numpy_dumps(array))), 7)
+    read = _parse_npy(memoryview(bytearray(b"before\n" + numpy_dumps(array))), 7)
     np.testing.assert_array_equal(read, array, strict=True)
     assert read.flags.writeable
 
 
 def test_an_array_of_objects_is_refused():
     with pytest.raises(ValueError, match="Python objects"):
-        _array(memoryview(numpy_dumps(np.array([{}]))), 0)
+        _parse_npy(memoryview(numpy_dumps(np.array([{}]))), 0)
 
 
 @pytest.mark.parametrize("fields", [[], ["source_matrices"], ["target_matrices"]])

@@ -139,9 +139,9 @@ def test_reads_are_tried_again_while_the_server_is_away(cached, finished, monkey
 
 FORKED_READS = """
 import gc, os, signal, sys
-from dkd.cache.remote import Range, Remote
+from dkd.cache.remote import ByteRange, Remote
 def read():
-    assert Remote(sys.argv[1]).read([Range("files.py", 0, 4)]) == [b"from"]
+    assert Remote(sys.argv[1]).read([ByteRange("files.py", 0, 4)]) == [b"from"]
 read()
 if not os.fork():
     read()

@@ -37,7 +37,7 @@ class _Share:
 
 
 @dataclass
-class TokensColumn(api.Column):
+class TokensColumn(api.ParallelScanColumn):
     """A record is one sequence. A row of the corpus makes several only if its template rewrites earlier turns."""
 
     recipe: LmRecipe
@@ -93,9 +93,6 @@ class TokensColumn(api.Column):
     def format_version(self) -> int:
         """Version 1 found a reply by comparing its chat with another, and had one record for each row."""
         return 2
-
-    def scan(self, assets: api.Assets) -> dict[str, api.SplitStats]:
-        return self.scan_from_shares([self.scan_share(0, 1)], assets)
 
     def scan_share(self, index: int, count: int) -> _Share:
         """Every example is encoded once here, so that any fault is found before the teacher runs."""

@@ -1,0 +1,107 @@
+"""Divides a column's records into shards, and runs its preprocessor over them. Nothing here knows of ranks.
+
+Shard k of a split holds the corpus's records from k × `cache.shard_size` on, in every column and on any rank.
+"""
+
+import tarfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from dkd.cache.format import ASSETS
+from dkd.cache.joined import CacheColumns, JoinedReader
+from dkd.cache.shard import record_numbers
+from dkd.cache.writer import ProcessedShard, ShardSpec
+from dkd.reporting.progress import Progress
+from dkd.sdk.data import Record
+from dkd.sdk.teacher import Assets, Column, ParallelScanColumn, Preprocessor, SplitStats
+
+_TAR_BYTES_PER_MEMBER = 1.5 * tarfile.BLOCKSIZE
+"""Each member of a tar file has a header block, and is padded by half a block on average."""
+
+
+class _ShardRecords(NamedTuple):
+    numbers: Sequence[int]
+    """The index of each record in the corpus."""
+    records: list[Record]
+
+
+def plan_shards(
+    column: Column, built: CacheColumns, stats_by_split: dict[str, SplitStats], shard_size: int
+) -> list[ShardSpec]:
+    """Returns the column's shards, split by split. `built` has the columns that it needs."""
+    specs = []
+    for split, stats in stats_by_split.items():
+        if column.needs:  # The column that it reads may have left records out.
+            record_counts = JoinedReader(built, split, column.needs).shard_samples
+        else:
+            record_counts = [min(shard_size, stats.records - start) for start in range(0, stats.records, shard_size)]
+        bytes_per_record = stats.payload_bytes / stats.records + stats.members * _TAR_BYTES_PER_MEMBER
+
+        start = 0
+        for shard_number, record_count in enumerate(record_counts):
+            estimated_bytes = round(record_count * bytes_per_record) + tarfile.RECORDSIZE
+            specs.append(ShardSpec(split, shard_number, start, record_count, estimated_bytes))
+            start += record_count
+    return specs
+
+
+def evenly_spaced_records(column: Column, built: CacheColumns, split: str, limit: int) -> list[Record]:
+    """Returns up to `limit` records from the columns that `column` needs, spread evenly over the split."""
+    reader = JoinedReader(built, split, column.needs)
+    rows = np.linspace(0, len(reader) - 1, min(limit, len(reader)), dtype=int)
+    return reader.records(rows.tolist())
+
+
+def process_shards(
+    column: Column, built: CacheColumns, specs: list[ShardSpec], device: torch.device
+) -> Iterator[ProcessedShard]:
+    """Yields the samples of each shard in `specs`, computing each only when it is asked for."""
+    assets = {**built.assets, column.name: built.folder / column.name / ASSETS}
+    for split, group in groupby(specs, key=lambda spec: spec.split):
+        split_specs = list(group)
+        preprocessor = column.preprocessor(split, assets, device)
+        if column.needs:
+            shard_inputs = _read_from_columns(column, built, split, split_specs)
+        else:
+            shard_inputs = _read_from_corpus(column, assets, split, split_specs)
+
+        for spec, inputs in zip(split_specs, shard_inputs, strict=True):
+            # No variable here may hold the samples, or they would stay in memory while the next shard is computed.
+            yield _process(preprocessor, spec, inputs)
+
+
+def _process(preprocessor: Preprocessor, spec: ShardSpec, inputs: _ShardRecords) -> ProcessedShard:
+    counts: Counter[str] = Counter()
+    samples = preprocessor.process(inputs.records, counts) if inputs.records else []
+    return ProcessedShard(spec, inputs.numbers, samples, counts)
+
+
+def _read_from_columns(
+    column: Column, built: CacheColumns, split: str, specs: list[ShardSpec]
+) -> Iterator[_ShardRecords]:
+    reader = JoinedReader(built, split, column.needs)
+    first_needed = next(iter(column.needs))
+    needed_folder = built.folder / built.holder_of(first_needed)
+
+    for spec in specs:
+        numbers = record_numbers(needed_folder / spec.name)
+        records = reader.records(spec.rows)
+        if column.needs_numbers:
+            records = [record | {"number": index} for record, index in zip(records, numbers, strict=True)]
+        yield _ShardRecords(numbers, records)
+
+
+def _read_from_corpus(column: Column, assets: Assets, split: str, specs: list[ShardSpec]) -> Iterator[_ShardRecords]:
+    stream = column.read_scanned(split, assets) if isinstance(column, ParallelScanColumn) else column.read(split)
+    position = 0
+    for spec in specs:
+        # Skipping the records of other shards takes long in a large corpus, and must not look like a stall.
+        for _ in islice(stream, spec.start - position):
+            Progress.moved()
+        position = spec.rows.stop
+        yield _ShardRecords(spec.rows, list(islice(stream, spec.records)))
