@@ -1,4 +1,4 @@
-"""Locks that let one job write to a folder at a time, and that a dead job does not keep."""
+"""Locks that let one job at a time write to a folder, and that a dead job does not keep."""
 
 import errno
 import fcntl
@@ -15,14 +15,15 @@ from dkd.errors import UserError
 from dkd.reporting.progress import log
 
 LOCK = ".lock"
-# The ranks and loader workers of a killed job take a few seconds to notice and let go.
 LOCK_WAIT_SECONDS = 15
+"""How long to wait for a lock. The ranks and loader workers of a killed job take a few seconds to notice and let go."""
 LEASE_SECONDS = 60
-_LEASE = ".lease"
+"""How long a lease lasts if its holder does not renew it."""
+_LEASE_SUFFIX = ".lease"
 
 
 def has_flock(folder: Path) -> bool:
-    """Lustre, for one, can be mounted without it."""
+    """Returns whether the folder's file system supports `flock`. Lustre, for one, can be mounted without it."""
     with TemporaryFile(dir=folder, prefix=".") as probe:
         try:
             fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -34,51 +35,66 @@ def has_flock(folder: Path) -> bool:
 
 
 def file_lock(path: Path) -> filelock.BaseFileLock:
-    """An `flock`, which ends with its process. Without that, a lease: a file that its holder keeps renewing."""
+    """Returns an `flock`, which ends with its process, or else a lease: a file that its holder keeps renewing."""
     if has_flock(path.parent):
         return filelock.FileLock(path)
 
     def end_job(_: object) -> None:
-        """This job was suspended for so long that another may be writing now."""
-        os.write(2, f"error: This job has lost its lock on {path.parent}. Run the same command again.\n".encode())
+        """Exits at once, because this job was suspended for so long that another may be writing now."""
+        message = f"error: This job has lost its lock on {path.parent}. Run the same command again.\n"
+        os.write(2, message.encode())
         os._exit(1)
 
-    return filelock.SoftFileLease(f"{path}{_LEASE}", lease_duration=LEASE_SECONDS, on_compromise=end_job)
+    return filelock.SoftFileLease(f"{path}{_LEASE_SUFFIX}", lease_duration=LEASE_SECONDS, on_compromise=end_job)
 
 
 @contextmanager
 def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
-    """Be the folder's only writer."""
+    """Makes this job the folder's only writer for the block, and creates the folder if need be.
+
+    If another job has the lock, this one is refused, or with `wait` waits for as long as it takes.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     lock = file_lock(folder / LOCK)
-    patience = LOCK_WAIT_SECONDS + (LEASE_SECONDS if lock.lock_file.endswith(_LEASE) else 0)
+    timeout = LOCK_WAIT_SECONDS
+    if lock.lock_file.endswith(_LEASE_SUFFIX):  # A dead job's lease has to run out first.
+        timeout += LEASE_SECONDS
+
     try:
-        held = lock.acquire(timeout=0 if wait else patience)
+        acquired_lock = lock.acquire(timeout=0 if wait else timeout)
     except filelock.Timeout:
         if not wait:
             raise UserError(f"Another job is writing to {folder}. Wait for it, or use another folder.") from None
         log.info(f"Waiting for another job, which is writing to {folder}.")
-        held = lock.acquire(poll_interval=1)
-    with held:
+        acquired_lock = lock.acquire(poll_interval=1)
+
+    with acquired_lock:
         yield
 
 
 @contextmanager
 def locked_if_writable(folder: Path, *, wait: bool = False) -> Iterator[None]:
-    """For work that writes nothing where it is already done, as in a folder that a team shares read-only."""
-    with ExitStack() as held:
+    """Makes this job the folder's only writer for the block, unless the folder is read-only.
+
+    It is for work that writes nothing where it is already done, as in a folder that a team shares. If another job has
+    the lock, this one is refused, or with `wait` waits for it.
+    """
+    with ExitStack() as stack:
         try:
-            held.enter_context(locked(folder, wait=wait))
+            stack.enter_context(locked(folder, wait=wait))
         except OSError as error:
-            if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM) or not folder.is_dir():
+            is_read_only = error.errno in (errno.EROFS, errno.EACCES, errno.EPERM) and folder.is_dir()
+            if not is_read_only:
                 raise
         yield
 
 
 def is_locked(folder: Path) -> bool:
-    """Whether a job is writing to it. The lock is only read, so the folder may be another user's."""
+    """Returns whether a job is writing to the folder. The lock is only read, so the folder may be another user's."""
     with suppress(FileNotFoundError):
-        return time.time() - (folder / f"{LOCK}{_LEASE}").stat().st_mtime < LEASE_SECONDS
+        renewed_at = (folder / f"{LOCK}{_LEASE_SUFFIX}").stat().st_mtime
+        return time.time() - renewed_at < LEASE_SECONDS
+
     with suppress(OSError), (folder / LOCK).open("rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

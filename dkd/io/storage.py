@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all."""
+"""Writes files and folders so that they appear whole or not at all, whenever the job is killed."""
 
 import errno
 import os
@@ -16,87 +16,103 @@ from dkd.errors import UserError, first_line
 from dkd.io.writes import watching_writes
 from dkd.reporting.progress import Progress, log
 
-_LONGEST_SOCKET_PATH = 107
+_MAX_SOCKET_PATH_BYTES = 107
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path for a file or folder, which replaces `path` once it is all on disk."""
-    path = path if path.name else path.resolve()
+    """Yields a scratch path for a file or a folder, which replaces `path` once all of it is on disk.
+
+    If the block raises an error, `path` stays as it was.
+    """
+    if not path.name:  # `.` has no name to build the scratch path from.
+        path = path.resolve()
     scratch = scratch_of(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     restore(path)
     _delete(scratch)
+
     try:
         with naming(path), watching_writes(scratch):
             yield scratch
-            for written in (*scratch.rglob("*"), scratch):
-                if not written.is_symlink():
-                    flush(written)
+            for entry in (*scratch.rglob("*"), scratch):
+                if not entry.is_symlink():
+                    flush(entry)
                     Progress.moved()
+
         if not path.is_dir():
             scratch.replace(path)
         elif path.samefile(os.curdir):
             _replace_contents(path, scratch)
         else:
-            _swap(path, scratch)
+            _replace_folder(path, scratch)
         flush(path.parent)
     finally:
         _delete(scratch)
 
 
-def restore(folder: Path) -> None:
-    """Gives a folder its name back, if a job was killed just as `atomic` had set it aside for a new one."""
-    if _aside(folder).is_dir() and not folder.exists():
-        _aside(folder).rename(folder)
+def scratch_of(path: Path) -> Path:
+    """Returns the hidden path beside `path` at which it is written until it is whole."""
+    return path.with_name(f".{path.name}.partial")
 
 
-def _swap(folder: Path, new: Path) -> None:
-    """The old folder is deleted only once the new one has its name."""
-    _delete(_aside(folder))
-    folder.rename(_aside(folder))
-    new.rename(folder)
-    flush(folder.parent)
-    discard(_aside(folder))
-
-
-def _aside(folder: Path) -> Path:
+def _backup_path(folder: Path) -> Path:
+    """Returns where an old folder stands while a new one takes its name."""
     return folder.with_name(f".{folder.name}.replaced")
 
 
-def _replace_contents(folder: Path, new: Path) -> None:
-    """For the working directory. If that were replaced, the user's shell would be left in a deleted folder."""
-    names = {path.name for path in new.iterdir()}
-    for name in names:
-        if (folder / name).is_dir() and not (folder / name).is_symlink():
-            _swap(folder / name, new / name)
+def _replace_folder(folder: Path, replacement: Path) -> None:
+    """Replaces a folder, which one rename cannot do. The old one is deleted only once the new one has its name."""
+    backup = _backup_path(folder)
+    _delete(backup)
+    folder.rename(backup)
+    replacement.rename(folder)
+    flush(folder.parent)
+    discard(backup)
+
+
+def restore(folder: Path) -> None:
+    """Gives a folder its name back, if a job was killed just after it had set the folder aside for a new one."""
+    backup = _backup_path(folder)
+    if backup.is_dir() and not folder.exists():
+        backup.rename(folder)
+
+
+def _replace_contents(folder: Path, replacement: Path) -> None:
+    """Replaces only the working directory's contents, so that the user's shell is not left in a deleted folder."""
+    new_names = {path.name for path in replacement.iterdir()}
+    for name in new_names:
+        target = folder / name
+        if target.is_dir() and not target.is_symlink():
+            _replace_folder(target, replacement / name)
         else:
-            (new / name).replace(folder / name)
+            (replacement / name).replace(target)
+
     for path in list(folder.iterdir()):
-        if path.name not in names:
+        if path.name not in new_names:
             _delete(path)
     flush(folder)
 
 
-def scratch_of(path: Path) -> Path:
-    return path.with_name(f".{path.name}.partial")
-
-
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Makes any failure to write, such as a full disk, an `OSError` that names its file."""
+    """Turns any failure to write in the block, such as a full disk, into an `OSError` that names its file."""
     try:
         yield
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), error.filename or str(path)) from None
     except Exception as error:
-        if type(error) not in (SafetensorError, Exception):  # What safetensors and tokenizers raise for a full disk.
+        # These are exactly the types that safetensors and tokenizers raise for a full disk.
+        if type(error) not in (SafetensorError, Exception):
             raise
         raise OSError(errno.EIO, first_line(error), str(path)) from None
 
 
 def give_usual_mode(folder: Path, files: Iterable[Path] | None = None) -> None:
-    """safetensors writes files that only their owner can read. They get what the umask gave their new folder."""
+    """Gives `files`, by default the folder's safetensors files, the permissions that the umask gave the folder.
+
+    safetensors writes files that only their owner can read.
+    """
     for path in files or folder.rglob("*.safetensors"):
         if not path.is_symlink():
             with suppress(PermissionError):  # Some network file systems have no modes.
@@ -104,15 +120,20 @@ def give_usual_mode(folder: Path, files: Iterable[Path] | None = None) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes a UTF-8 file, whole or not at all, and creates its folder if need be."""
     with atomic(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
 def write_new(files: dict[Path, bytes], what: str) -> list[Path]:
-    """Write the files that are missing. If one is there with other content, write none."""
+    """Writes those of the files that are missing, in order, and returns all their paths.
+
+    If any is there with other content, none is written, and the message says that it is not `what`.
+    """
     for path, content in files.items():
         if path.exists() and path.read_bytes() != content:
             raise UserError(f"{path} exists, and is not {what}. Move it away, or use another folder.")
+
     for path, content in files.items():
         if not path.exists():
             with atomic(path) as scratch:
@@ -121,11 +142,12 @@ def write_new(files: dict[Path, bytes], what: str) -> list[Path]:
 
 
 def discard(folder: Path) -> None:
-    """Delete a folder, such that a kill never leaves half of it under its name."""
-    scratch = folder.with_name(f".{folder.name}.discarded")
-    _delete(scratch)
+    """Deletes a folder in such a way that a kill never leaves half of it under its name."""
+    trash = folder.with_name(f".{folder.name}.discarded")
+    _delete(trash)
+    folder.rename(trash)
     # NFS keeps a file that some process still has open, under another name. That is no reason to end a job.
-    shutil.rmtree(folder.rename(scratch), ignore_errors=True)
+    shutil.rmtree(trash, ignore_errors=True)
 
 
 def _delete(path: Path) -> None:
@@ -136,6 +158,7 @@ def _delete(path: Path) -> None:
 
 
 def flush(path: Path) -> None:
+    """Waits until a file's content, or a folder's list of names, is on disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -144,11 +167,15 @@ def flush(path: Path) -> None:
 
 
 def holds_sockets(folder: str, depth: int) -> bool:
-    """Whether a socket's path that is so many bytes longer is still allowed. A cluster's TMPDIR is often too long."""
-    return len(os.fsencode(folder)) + depth <= _LONGEST_SOCKET_PATH
+    """Returns whether a Unix socket's path may be `depth` bytes longer than the folder's.
+
+    A cluster's TMPDIR is often too long for that.
+    """
+    return len(os.fsencode(folder)) + depth <= _MAX_SOCKET_PATH_BYTES
 
 
 def refuse_full_disk(folder: Path, needed: int, key: str) -> None:
+    """Refuses to write a cache of `needed` bytes where it would not fit. `key` is the recipe key that moves it."""
     free = shutil.disk_usage(folder).free
     if needed > free:
         raise UserError(
@@ -160,26 +187,31 @@ def refuse_full_disk(folder: Path, needed: int, key: str) -> None:
 
 
 class Unreadable(UserError):
-    """A file of dkd's own that is damaged."""
+    """A file of dkd's own is damaged."""
 
 
 class Document(BaseModel):
-    """A JSON file of dkd's own, which carries its format version."""
+    """A JSON file of dkd's own, which carries its format version. A subclass declares the file's other fields."""
 
     NEWEST_VERSION: ClassVar[int] = 1
+    """The newest format that this release can read."""
 
     format_version: int = 1
 
     def write(self, path: Path) -> None:
+        """Writes the file, whole or not at all."""
         write_text(path, self.model_dump_json(indent=2) + "\n")
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Reads the file, and refuses one that is damaged or that a newer release wrote."""
         return cls.parse(path.read_bytes(), str(path))
 
     @classmethod
     def parse(cls, content: bytes, path: str) -> Self:
+        """Parses the content of the file at `path`, which is only named in messages and may be a URL."""
         try:
+            # The version comes first, since a newer format may not have this class's fields.
             version = Document.model_validate_json(content).format_version
             if version > cls.NEWEST_VERSION:
                 raise UserError(
@@ -187,7 +219,9 @@ class Document(BaseModel):
                 )
             return cls.model_validate_json(content)
         except ValidationError as error:
+            reason = error.errors()[0]["msg"]
+            folder = path.rpartition("/")[0]
             raise Unreadable(
-                f"{path} is damaged, or was not written by dkd ({error.errors()[0]['msg']}). "
-                f"Restore it, or delete {path.rpartition('/')[0]} and run the command again."
+                f"{path} is damaged, or was not written by dkd ({reason}). "
+                f"Restore it, or delete {folder} and run the command again."
             ) from None

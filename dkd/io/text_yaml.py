@@ -1,4 +1,7 @@
-"""Reads a YAML file of settings, in which every value but `null` stays text."""
+"""Reads a YAML file of settings, in which every value but `null` stays text.
+
+A setting's own type then decides how to parse it, so that the language `no` does not become a boolean.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -8,53 +11,85 @@ import yaml
 from dkd.errors import UserError
 from dkd.io.lines import read_text
 
-LARGEST_FILE, DEEPEST, MOST_VALUES = 1_000_000, 50, 100_000
-_TAG = "tag:yaml.org,2002:"
-
-
-class _TextLoader(yaml.SafeLoader):
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [(tag, pattern) for tag, pattern in resolvers if tag in (f"{_TAG}null", f"{_TAG}merge")]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-    yaml_constructors = {
-        tag: yaml.SafeLoader.yaml_constructors[tag] for tag in (None, f"{_TAG}null", f"{_TAG}seq", f"{_TAG}map")
-    } | {f"{_TAG}{kind}": yaml.SafeLoader.construct_yaml_str for kind in ("str", "int", "float", "bool")}
-
-    def construct_document(self, node: yaml.Node) -> Any:
-        """An alias counts as all that it stands for, which a few lines can make larger than any memory."""
-        waiting, values = [(node, 1)], 0
-        while waiting:
-            (one, depth), values = waiting.pop(), values + 1
-            if depth > DEEPEST:
-                raise _fault(f"it is nested more than {DEEPEST} deep", one)
-            if values + len(waiting) > MOST_VALUES:
-                raise _fault(f"with its aliases it has more than {MOST_VALUES:,} values", one)
-            if isinstance(one, yaml.MappingNode):
-                _refuse_repeated_key(one)
-                waiting += [(child, depth + 1) for pair in one.value for child in pair]
-            elif isinstance(one, yaml.SequenceNode):
-                waiting += [(child, depth + 1) for child in one.value]
-        return super().construct_document(node)
-
-
-def _refuse_repeated_key(mapping: yaml.MappingNode) -> None:
-    seen: dict[str, yaml.Node] = {}
-    for key, _ in mapping.value:
-        if isinstance(key, yaml.ScalarNode) and seen.setdefault(key.value, key) is not key:
-            raise _fault(f"{key.value} is set twice", key)
-
-
-def _fault(problem: str, node: yaml.Node) -> yaml.YAMLError:
-    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+DEEPEST = 50
+"""The most levels of nesting that a file may have."""
+_MAX_FILE_BYTES = 1_000_000
+_MAX_VALUES = 100_000
+_TAG_PREFIX = "tag:yaml.org,2002:"
 
 
 def read_yaml(path: Path) -> Any:
+    """Returns a YAML file's content as dictionaries, lists, texts and None. Any fault becomes a `UserError`."""
     try:
-        return yaml.load(read_text(path, LARGEST_FILE) + "\n", _TextLoader)
+        return yaml.load(read_text(path, _MAX_FILE_BYTES) + "\n", _TextLoader)
     except RecursionError:
         raise UserError(f"{path}: it is nested more than {DEEPEST} deep. Fix the YAML there.") from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
-        place = f", line {mark.line + 1}" if mark else ""
-        raise UserError(f"{path}{place}: {getattr(error, 'problem', error)}. Fix the YAML there.") from None
+        location = f"{path}, line {mark.line + 1}" if mark else str(path)
+        problem = getattr(error, "problem", error)
+        raise UserError(f"{location}: {problem}. Fix the YAML there.") from None
+
+
+def _text_resolvers() -> dict[Any, Any]:
+    """Returns the safe loader's rules for guessing a value's type, without any but those for `null` and `<<`."""
+    tags = (f"{_TAG_PREFIX}null", f"{_TAG_PREFIX}merge")
+    resolvers = {}
+    for first_character, rules in yaml.SafeLoader.yaml_implicit_resolvers.items():
+        resolvers[first_character] = [(tag, pattern) for tag, pattern in rules if tag in tags]
+    return resolvers
+
+
+def _text_constructors() -> dict[Any, Any]:
+    """Returns constructors that give text even for a tag such as `!!int`. The one under None refuses other tags."""
+    constructors = {}
+    for tag in (None, f"{_TAG_PREFIX}null", f"{_TAG_PREFIX}seq", f"{_TAG_PREFIX}map"):
+        constructors[tag] = yaml.SafeLoader.yaml_constructors[tag]
+    for scalar_type in ("str", "int", "float", "bool"):
+        constructors[f"{_TAG_PREFIX}{scalar_type}"] = yaml.SafeLoader.construct_yaml_str
+    return constructors
+
+
+class _TextLoader(yaml.SafeLoader):
+    yaml_implicit_resolvers = _text_resolvers()
+    yaml_constructors = _text_constructors()
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        _check_tree(node)
+        return super().construct_document(node)
+
+
+def _check_tree(root: yaml.Node) -> None:
+    """Refuses a document that is too deep, has too many values, or sets a key twice.
+
+    An alias counts as all that it stands for, which a few lines can make larger than any memory.
+    """
+    stack = [(root, 1)]
+    visited_count = 0
+    while stack:
+        node, depth = stack.pop()
+        visited_count += 1
+        if depth > DEEPEST:
+            raise _error_at(node, f"it is nested more than {DEEPEST} deep")
+        if visited_count + len(stack) > _MAX_VALUES:
+            raise _error_at(node, f"with its aliases it has more than {_MAX_VALUES:,} values")
+
+        if isinstance(node, yaml.MappingNode):
+            _refuse_repeated_key(node)
+            for key, value in node.value:
+                stack += [(key, depth + 1), (value, depth + 1)]
+        elif isinstance(node, yaml.SequenceNode):
+            stack += [(item, depth + 1) for item in node.value]
+
+
+def _refuse_repeated_key(mapping: yaml.MappingNode) -> None:
+    first_nodes: dict[str, yaml.Node] = {}
+    for key, _ in mapping.value:
+        if isinstance(key, yaml.ScalarNode):
+            first_node = first_nodes.setdefault(key.value, key)
+            if first_node is not key:
+                raise _error_at(key, f"{key.value} is set twice")
+
+
+def _error_at(node: yaml.Node, problem: str) -> yaml.YAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)

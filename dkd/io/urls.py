@@ -1,60 +1,89 @@
-"""URLs as dkd writes them into files and messages: with only the parts that are known to hold no secret.
+"""Prepares URLs for files and messages, with only the parts that are known to hold no secret.
 
-`urllib.parse` ends a password at its first `/`, `?` or `#`, and would leave the rest of it in the path.
+This does not use `urllib.parse` to split them. That ends a password at its first `/`, `?` or `#`, and would leave the
+rest of it in the path.
 """
 
 import re
 from urllib.parse import quote, quote_plus, unquote
 
-_SCHEME = r"[A-Za-z][\w+.-]*://"
-_WEB = ("http", "https")
+_WEB_SCHEMES = ("http", "https")
+_CHAIN_SEPARATOR = re.compile(r"::(?=[A-Za-z][\w+.-]*://)")
 _HOST_AND_PATH = re.compile(r"(?:[\w.-]*|\[[\w:]+\])(?::\d+)?(?:/.*)?")
-_SERVER = re.compile(r"(?:localhost|[\w-]+(?:\.[\w-]+)+|\[[\w:]+\]):\d+")
+_HOST_AND_PORT = re.compile(r"(?:localhost|[\w-]+(?:\.[\w-]+)+|\[[\w:]+\]):\d+")
+_LOGIN_OR_QUERY = re.compile(r"^[^:]*:.*@|\?\w+=.*", re.DOTALL)
 _SAFE_PARAMETER = re.compile(r"(?:host|port|driver|charset|sslmode|sslrootcert|connect_timeout)=[\w./+-]*")
+_WORD = re.compile(r"[^\W_]+")
 
 
 def without_secrets(url: str) -> str:
-    """The scheme, host, port and path, and a few well-known parameters. fsspec's chains of URLs work too."""
-    return "::".join(map(_without_secrets, re.split(f"::(?={_SCHEME})", url)))
+    """Returns only a URL's scheme, host, port and path, and a few well-known parameters. It takes fsspec's chains."""
+    links = _CHAIN_SEPARATOR.split(url)
+    return "::".join(_link_without_secrets(link) for link in links)
 
 
-def _without_secrets(url: str) -> str:
-    scheme, mark, rest = url.partition("://")
-    if not mark:  # Someone left out the scheme, or a slash.
-        return re.sub(r"^[^:]*:.*@|\?\w+=.*", "", url, flags=re.DOTALL)
+def _link_without_secrets(url: str) -> str:
+    scheme, separator, after_scheme = url.partition("://")
+    if not separator:  # Someone left out the scheme, or a slash.
+        return _LOGIN_OR_QUERY.sub("", url)
     if scheme in ("sqlite", "file"):
         return url
-    place, _, query = rest[_login_length(scheme, rest) :].partition("?")
-    place = re.split(r"[;#]\w+=", place)[0]
-    safe = "&".join(filter(_SAFE_PARAMETER.fullmatch, query.split("&")))
-    return f"{scheme}://{place}?{safe}" if safe else f"{scheme}://{place}"
+
+    after_login = after_scheme[_login_length(scheme, after_scheme) :]
+    address, _, query = after_login.partition("?")
+    address = re.split(r"[;#]\w+=", address)[0]  # Parameters may also follow these two signs.
+
+    safe_parameters = [parameter for parameter in query.split("&") if _SAFE_PARAMETER.fullmatch(parameter)]
+    if safe_parameters:
+        return f"{scheme}://{address}?{'&'.join(safe_parameters)}"
+    return f"{scheme}://{address}"
 
 
-def _login_length(scheme: str, rest: str) -> int:
-    """The length of `user:password@`. An @ may also stand in the password, in the path or in a parameter."""
-    before_query, _, query = rest.partition("?")
-    has_query = "=" in query.partition("@")[0] and _HOST_AND_PATH.fullmatch(before_query.rpartition("@")[2])
-    login, at, _ = (before_query if has_query else rest).rpartition("@")
-    first, slash, _ = login.partition("/")
-    is_in_path = slash and "@" not in first and (":" not in first or (scheme in _WEB and _SERVER.fullmatch(first)))
+def _login_length(scheme: str, after_scheme: str) -> int:
+    """Returns the length of `user:password@`. An @ may also stand in the password, in the path or in a parameter."""
+    # A ? may be part of the password. It begins a query only after a host, and with a parameter behind it.
+    before_query, _, query = after_scheme.partition("?")
+    has_parameter = "=" in query.partition("@")[0]
+    follows_host = _HOST_AND_PATH.fullmatch(before_query.rpartition("@")[2])
+    address = before_query if has_parameter and follows_host else after_scheme
+
+    login, at_sign, _ = address.rpartition("@")
+
+    # A / may be part of the password too. It begins a path if what stands before it is a host and no login.
+    before_slash, slash, _ = login.partition("/")
+    is_web_server = scheme in _WEB_SCHEMES and _HOST_AND_PORT.fullmatch(before_slash)
+    is_host = "@" not in before_slash and (":" not in before_slash or is_web_server)
+    if slash and is_host:
+        return 0
+
     is_azure_container = scheme in ("abfs", "abfss") and ":" not in login
-    return 0 if is_in_path or is_azure_container else len(login + at)
+    if is_azure_container:
+        return 0
+    return len(login) + len(at_sign)
 
 
 def redact(message: str, url: str) -> str:
-    """A library's message about this URL, without its secrets. A library may quote any piece of one."""
-    public = without_secrets(url)
-    if public == url:
+    """Returns a library's message about a URL without the URL's secrets.
+
+    A library may quote any piece of a secret, escaped or not, so every word of one is masked.
+    """
+    public_url = without_secrets(url)
+    if public_url == url:
         return message
-    message, words = message.replace(url, public), re.compile(r"[^\W_]+")
-    values = re.sub(r"(?<=[?&])\w+=", "", url)
-    spellings = " ".join([values, unquote(values), quote(values, safe=":/@?&"), quote_plus(values, safe=":/@?&")])
-    for secret in sorted(set(words.findall(spellings)) - set(words.findall(public)), key=len, reverse=True):
-        message = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "***", message, flags=re.IGNORECASE)
+    message = message.replace(url, public_url)
+
+    values = re.sub(r"(?<=[?&])\w+=", "", url)  # The names of parameters are no secret.
+    spellings = [values, unquote(values), quote(values, safe=":/@?&"), quote_plus(values, safe=":/@?&")]
+    secret_words = set(_WORD.findall(" ".join(spellings))) - set(_WORD.findall(public_url))
+    for word in sorted(secret_words, key=len, reverse=True):
+        whole_word = rf"(?<![^\W_]){re.escape(word)}(?![^\W_])"
+        message = re.sub(whole_word, "***", message, flags=re.IGNORECASE)
     return message
 
 
 def joined(url: str, name: str) -> str:
-    """The URL of a file in a folder. A signed web address keeps its query at the end."""
-    folder, mark, query = url.partition("?") if url.startswith(("http://", "https://")) else (url, "", "")
-    return f"{folder.rstrip('/')}/{name}{mark}{query}"
+    """Returns the URL of a file in the folder at `url`. A signed web address keeps its query at the end."""
+    if not url.startswith(("http://", "https://")):
+        return f"{url.rstrip('/')}/{name}"
+    folder, question_mark, query = url.partition("?")
+    return f"{folder.rstrip('/')}/{name}{question_mark}{query}"

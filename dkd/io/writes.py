@@ -10,35 +10,46 @@ from pathlib import Path
 from dkd.reporting.progress import Progress
 
 _SECONDS_BETWEEN_LOOKS = 1
+_UNFLUSHED_KILOBYTES = re.compile(r"^(?:Dirty|Writeback): +(\d+)", re.MULTILINE)
 
 
 @contextmanager
 def watching_writes(path: Path) -> Iterator[None]:
-    """In this block it is progress that a file or folder grows, or that the kernel has less left to flush."""
-    is_over = threading.Event()
+    """Reports progress during the block whenever a file or folder grows, or the kernel has less left to flush."""
+    finished = threading.Event()
 
     def poll() -> None:
-        size, least_unflushed = 0, math.inf
-        while not is_over.wait(_SECONDS_BETWEEN_LOOKS):
+        last_size = 0
+        last_unflushed = math.inf
+        while not finished.wait(_SECONDS_BETWEEN_LOOKS):
             with suppress(OSError):  # A file may be renamed meanwhile.
-                now, unflushed = _size(path), _unflushed_kilobytes()
-                if now != size or unflushed < least_unflushed:
-                    size, least_unflushed = now, unflushed
+                size = _size(path)
+                unflushed = _unflushed_kilobytes()
+                if size != last_size or unflushed < last_unflushed:
+                    last_size = size
+                    last_unflushed = unflushed
                     Progress.moved()
 
     threading.Thread(target=poll, daemon=True).start()
     try:
         yield
     finally:
-        is_over.set()
+        finished.set()
 
 
 def _size(path: Path) -> int:
-    """With the blocks in use, since a file may be given its whole length first."""
-    return sum(status.st_size + status.st_blocks for status in (one.stat() for one in (path, *path.rglob("*"))))
+    """Measures a file or folder. Blocks in use count too, since a file may be given its whole length first."""
+    total = 0
+    for entry in (path, *path.rglob("*")):
+        status = entry.stat()
+        total += status.st_size + status.st_blocks
+    return total
 
 
 def _unflushed_kilobytes() -> int:
-    with suppress(FileNotFoundError):
-        return sum(map(int, re.findall(r"^(?:Dirty|Writeback): +(\d+)", Path("/proc/meminfo").read_text(), re.M)))
-    return 0
+    """Returns how much the whole machine has yet to write to disk, or 0 where the system does not say."""
+    try:
+        meminfo = Path("/proc/meminfo").read_text()
+    except FileNotFoundError:
+        return 0
+    return sum(int(kilobytes) for kilobytes in _UNFLUSHED_KILOBYTES.findall(meminfo))

@@ -1,3 +1,5 @@
+"""The digests of large files are cached, and never stale."""
+
 import hashlib
 import os
 
@@ -6,19 +8,22 @@ from dkd.io import digests
 
 def test_a_large_source_is_read_again_only_when_it_has_changed(tmp_path, monkeypatch):
     monkeypatch.setattr(digests, "REMEMBER_FROM_BYTES", 4)
-    path, reads = tmp_path / "weights", []
+    path = tmp_path / "weights"
+    reads = []
 
-    def counted(path):
+    def counting_digest(path):
         reads.append(path)
         return digests.of_file(path)
 
     path.write_bytes(b"first")
     first = path.stat()
     assert (
-        digests.remembered(path, counted) == digests.remembered(path, counted) == hashlib.sha256(b"first").hexdigest()
+        digests.remembered(path, counting_digest)
+        == digests.remembered(path, counting_digest)
+        == hashlib.sha256(b"first").hexdigest()
     )
     assert len(reads) == 1
     while path.stat().st_ctime_ns == first.st_ctime_ns:
         path.write_bytes(b"other")
         os.utime(path, ns=(first.st_atime_ns, first.st_mtime_ns))
-    assert digests.remembered(path, counted) == hashlib.sha256(b"other").hexdigest()
+    assert digests.remembered(path, counting_digest) == hashlib.sha256(b"other").hexdigest()

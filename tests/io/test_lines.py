@@ -1,3 +1,5 @@
+"""Text files are read as UTF-8, a line at a time."""
+
 import gzip
 
 import pytest

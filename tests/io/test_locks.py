@@ -13,6 +13,8 @@ from dkd.io import locks
 
 @pytest.fixture(autouse=True)
 def _no_flock(monkeypatch):
+    """Makes `flock` fail as it does on such a file system, and shortens the waits."""
+
     def flock(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
@@ -30,7 +32,8 @@ def test_a_living_job_keeps_its_lock_for_longer_than_a_lease(tmp_path):
         refusals.append(refusal)
 
     with locks.locked(tmp_path):
-        (job := threading.Thread(target=second_job)).start()
+        job = threading.Thread(target=second_job)
+        job.start()
         job.join()
         assert refusals and locks.is_locked(tmp_path)
     assert not locks.is_locked(tmp_path)

@@ -33,7 +33,7 @@ VALUES = st.recursive(
     max_leaves=8,
 )
 QUESTION = {"id": 1, "question_id": 1, "image": 2, "question": "Why?"}
-CHANGED = st.dictionaries(st.sampled_from(COLUMNS), VALUES, max_size=2).map(lambda more: [QUESTION | more])
+CHANGED = st.dictionaries(st.sampled_from(COLUMNS), VALUES, max_size=2).map(lambda changes: [QUESTION | changes])
 READERS = {
     "questions": lambda path: read_split_questions([path]),
     "answers": read_answers,
@@ -43,10 +43,12 @@ SWEEP_WORDS = ["space", "arms", "asha", "seeds", "loss.nst", "train", "low", "hi
 
 
 def soup(words):
+    """Returns a strategy for short texts that mix these words with signs that mean something to some parser."""
     return st.lists(st.sampled_from([*words, *SIGNS]), max_size=12).map("".join)
 
 
 def reads_or_refuses(read, name, text):
+    """Writes a file, and checks that `read` raises nothing but a `UserError` for it."""
     Path(name).write_text(text)
     with suppress(UserError):
         assert read(Path(name)) is not None
@@ -62,7 +64,8 @@ def test_any_json(reader, content):
 @in_one_folder
 @given(text=soup(COLUMNS), name=st.sampled_from(["file.csv", "file.jsonl"]), has_header=st.booleans())
 def test_any_table(text, name, has_header):
-    reads_or_refuses(READERS["questions"], name, "id,image,question,answer\n1," * has_header + text)
+    header = "id,image,question,answer\n1," if has_header else ""
+    reads_or_refuses(READERS["questions"], name, header + text)
 
 
 @in_one_folder
@@ -73,7 +76,8 @@ def test_any_table(text, name, has_header):
 )
 def test_a_table_comes_back_as_it_was_written(cells, delimiter, ending):
     several_lines = ["Three\nlines\nof text", "They show that this file has such cells."]
-    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([["One", "TWO"], cells, several_lines])
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([["One", "TWO"], cells, several_lines])
     Path("file.csv").write_bytes(text.getvalue().replace("\r\n", ending).encode("utf-8-sig"))
     assert [list(row.values()) for row, _ in read_table(Path("file.csv"))] == [cells, several_lines]
 
@@ -90,7 +94,7 @@ def test_names_in_capitals_a_long_zstd_window_and_a_long_cell_are_read():
     with compressor.stream_writer(Path("TRAIN.TSV.zst").open("wb")) as file:
         file.write("\n".join(["\t".join(row), "\t".join(row.values())]).encode())
     (path,) = tables_named(Path(), "train")
-    assert [found for found, _ in read_table(path)] == [row]
+    assert [cells for cells, _ in read_table(path)] == [row]
 
 
 @pytest.mark.parametrize(
@@ -115,7 +119,8 @@ def test_any_line_keeps_its_words(line, language):
 @in_one_folder
 @given(data=st.data())
 def test_any_recipe(base, kind, data):
-    key, text = data.draw(st.sampled_from([key for key, _ in leaf_fields(kind)])), data.draw(soup(["en", "a"]))
+    key = data.draw(st.sampled_from([key for key, _ in leaf_fields(kind)]))
+    text = data.draw(soup(["en", "a"]))
     reads_or_refuses(lambda path: load_task(str(path)), "file.yaml", f"base: {base}\n{key}: {text}")
     reads_or_refuses(lambda path: load_task(str(path), [f"{key}={text}"]), "file.yaml", f"base: {base}")
 

@@ -1,3 +1,5 @@
+"""No password or token of a URL reaches a file or a message."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -34,8 +36,8 @@ def test_no_password_is_left(password, scheme):
 
 def test_pieces_of_a_secret_are_taken_out_of_a_librarys_message():
     url = "http://me:open sesame/77@host.example/a?sig=AbC%2B9"
-    said = redact(f"Bad port 'open sesame' in {url}; tried /77@host.example/a?sig=AbC+9", url)
-    assert said == "Bad port '*** ***' in http://host.example/a; tried /***@host.example/a?sig=***+***"
+    output = redact(f"Bad port 'open sesame' in {url}; tried /77@host.example/a?sig=AbC+9", url)
+    assert output == "Bad port '*** ***' in http://host.example/a; tried /***@host.example/a?sig=***+***"
 
 
 def test_a_signed_address_keeps_its_query_at_the_end():
@@ -44,9 +46,9 @@ def test_a_signed_address_keeps_its_query_at_the_end():
 
 @pytest.mark.parametrize("url", WITH_SECRETS)
 def test_no_secret_reaches_slurms_folder_or_a_message(cached, url):
-    said = dkd("submit", *cached.arguments(f"tracking.uri={url}"), "--dry-run").ok()
+    output = dkd("submit", *cached.arguments(f"tracking.uri={url}"), "--dry-run").ok()
     assert "DKD_PRIVATE_OVERRIDES" in (cached.output / "slurm/train.sbatch").read_text()
     assert not any(b"s3cret" in content for content in contents(cached.output).values())
     if "://" in url:
-        said.err += cached("train", f"data.root={url}").refused("not a URL").err + cached("train", url).refused().err
-    assert "s3cret" not in said.out + said.err
+        output.err += cached("train", f"data.root={url}").refused("not a URL").err + cached("train", url).refused().err
+    assert "s3cret" not in output.out + output.err

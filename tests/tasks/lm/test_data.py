@@ -1,4 +1,4 @@
-"""Which tokens count, and the files that they come from."""
+"""Tests of which tokens count in the loss, and of the files that they come from."""
 
 import gzip
 import json
@@ -15,7 +15,7 @@ from tests.faults.jobs import run
 from tests.tasks.lm import templates
 
 CHAT = [{"role": role, "content": text} for role, text in [("user", "4"), ("assistant", "4")] * 2]
-PAIRS = [{"q": f"{number} + 1?\u2028", "a": f"It is\r{number + 1}."} for number in range(12)]
+PAIRS = [{"q": f"{term} + 1?\u2028", "a": f"It is\r{term + 1}."} for term in range(12)]
 MAPPED = ["data.columns.prompt=q", "data.columns.completion=a", "data.test=[]", "data.holdout=2"]
 
 
@@ -24,17 +24,21 @@ def tokenizer(finished):
     return AutoTokenizer.from_pretrained(finished.data / "teacher")
 
 
-def counted(tokenizer, record, counts=None, **settings):
+def encoded_texts(tokenizer, record, counts=None, **settings):
+    """Encodes a record, and returns the text of all its tokens and the text of those that count in the loss."""
+    if counts is None:
+        counts = Counter()
     encoder = Encoder(tokenizer, LmDataConfig(**settings))
-    (encoded,) = encoder.sequences({"key": ""} | record, Counter() if counts is None else counts)
-    return tokenizer.decode(encoded["ids"]), tokenizer.decode([encoded["ids"][place] for place in predicted(encoded)])
+    (sequence,) = encoder.sequences({"key": ""} | record, counts)
+    predicted_ids = [sequence["ids"][position] for position in predicted(sequence)]
+    return tokenizer.decode(sequence["ids"]), tokenizer.decode(predicted_ids)
 
 
 def test_plain_text_and_a_plain_completion(tokenizer):
-    assert counted(tokenizer, {"text": "abc"}) == ("abc<|end|>", "bc<|end|>")
+    assert encoded_texts(tokenizer, {"text": "abc"}) == ("abc<|end|>", "bc<|end|>")
     pair = {"messages": CHAT[:2], "first": 1, "is_text": True}
-    assert counted(tokenizer, pair, as_chat=False) == ("44<|end|>", "4<|end|>")
-    assert counted(tokenizer, {"messages": CHAT, "first": 3})[1] == "4<|end|>"
+    assert encoded_texts(tokenizer, pair, as_chat=False) == ("44<|end|>", "4<|end|>")
+    assert encoded_texts(tokenizer, {"messages": CHAT, "first": 3})[1] == "4<|end|>"
 
 
 def test_all_that_follows_the_prompt_counts_and_the_date_is_fixed(finished):
@@ -44,19 +48,21 @@ def test_all_that_follows_the_prompt_counts_and_the_date_is_fixed(finished):
         "{{ '(think)' if one.role == 'assistant' }}{{ one.content }}<|end|>{% endfor %}"
         "{{ '[assistant]' if add_generation_prompt }}"
     )
-    whole, replies = counted(tokenizer, {"messages": CHAT[:2], "first": 0})
+    whole, replies = encoded_texts(tokenizer, {"messages": CHAT[:2], "first": 0})
     assert (whole[:4], replies) == ("2025", "(think)4<|end|>")
 
 
 def test_what_is_cut_is_counted(tokenizer):
-    assert counted(tokenizer, {"text": "abcdef"}, counts := Counter(), max_tokens=4) == ("abcd", "bcd")
+    counts = Counter()
+    assert encoded_texts(tokenizer, {"text": "abcdef"}, counts, max_tokens=4) == ("abcd", "bcd")
     assert +counts == {"tokens cut at data.max_tokens": 3, "examples cut at data.max_tokens": 1}
 
 
 def test_every_file_format_gives_the_same_examples(fresh):
     fresh.write_rows("train.jsonl", PAIRS)
     fresh("cache", *MAPPED).ok()
-    expected, lines = [sample.record for sample in fresh.samples(*MAPPED)], "\r\n".join(map(json.dumps, PAIRS))
+    expected = [sample.record for sample in fresh.samples(*MAPPED)]
+    lines = "\r\n".join(map(json.dumps, PAIRS))
     (fresh.data / "zipped.jsonl.gz").write_bytes(gzip.compress(lines.encode("utf-8-sig")))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(PAIRS), fresh.data / "table.parquet")
     for name in ("zipped", "table"):
@@ -81,18 +87,19 @@ def test_a_bad_row_is_refused_by_its_line_before_the_teacher_runs(fresh, row, ph
 
 
 def test_empty_and_over_long_examples_are_counted_and_a_scored_prompt_is_not_trained_on(fresh):
-    long, scored = {"prompt": "?" * 300, "completion": "no"}, fresh.rows("test.jsonl")[0]
+    long = {"prompt": "?" * 300, "completion": "no"}
+    scored = fresh.rows("test.jsonl")[0]
     scored["messages"][0]["content"] += " "
     fresh.write_rows("train.jsonl", [*fresh.rows("train.jsonl")[:9], {"text": ""}, long, scored])
-    said = fresh("run", "data.max_tokens=200", "train.steps=1").ok().err
-    assert "examples left out, with no token to predict: 2" in said and "Left out 1 training example" in said
+    output = fresh("run", "data.max_tokens=200", "train.steps=1").ok().err
+    assert "examples left out, with no token to predict: 2" in output and "Left out 1 training example" in output
 
 
 def test_a_chat_with_no_reply_is_left_out_and_a_file_with_none_is_refused(fresh):
     rows = fresh.rows("train.jsonl")[:4]
     fresh.write_rows("train.jsonl", [*rows, {"messages": CHAT[:1]}, {"prompt": "?"}, {"messages": CHAT[:3]}])
-    said = fresh("cache", "loss.kl=0").ok().err
-    assert "5 samples" in said and "with no reply that counts: 2" in said and "last reply that counts: 1" in said
+    output = fresh("cache", "loss.kl=0").ok().err
+    assert "5 samples" in output and "with no reply that counts: 2" in output and "last reply that counts: 1" in output
 
     fresh.write_rows("train.jsonl", [{"prompt": "?", "answer": "!"}])
     fresh("cache").refused("has no reply", "It has: prompt, answer", "data.columns.completion")
@@ -101,7 +108,7 @@ def test_a_chat_with_no_reply_is_left_out_and_a_file_with_none_is_refused(fresh)
 @pytest.mark.parametrize("named", [["prompt=questoin", "completion=a"], ["prompt=q", "completion=answr"]])
 def test_a_mistyped_column_is_refused_and_no_other_is_trained_on(fresh, named):
     fresh.write_rows("train.jsonl", [row | {"text": "A source."} for row in PAIRS])
-    fresh("cache", *(f"data.columns.{one}" for one in named)).refused("has no such column. It has: q, a, text")
+    fresh("cache", *(f"data.columns.{column}" for column in named)).refused("has no such column. It has: q, a, text")
 
 
 def test_the_log_and_dkd_inspect_show_what_is_in_the_loss(fresh):
@@ -109,8 +116,8 @@ def test_the_log_and_dkd_inspect_show_what_is_in_the_loss(fresh):
     fresh.write_rows("train.jsonl", rows)
     first = "<|start|>user\\nAdd.\\n\\n0+1<|end|>\\n<|start|>assistant\\n⟦1\\x1b<|end|>⟧"
 
-    said = " ".join(fresh("cache").ok().err.split())
-    assert "columns of train.jsonl: instruction, input, output. Not used: text." in said and first in said
+    output = " ".join(fresh("cache").ok().err.split())
+    assert "columns of train.jsonl: instruction, input, output. Not used: text." in output and first in output
     assert first in dkd("inspect", fresh.cache).ok().out
     parts = dkd("inspect", fresh.cache, "--examples=2", "--json").json["parts"]
     (examples,) = (part["examples"] for name, part in parts.items() if name.startswith("tokens") and "train" in name)
@@ -121,7 +128,8 @@ def test_chats_of_several_sequences_give_the_same_cache_on_any_ranks_and_the_exp
     tokenizer = templates.tokenizer_for(templates.CHANNELS)
     tokenizer.save_pretrained(fresh.data / "teacher")
     (fresh.data / "teacher/generation_config.json").write_text(json.dumps({"eos_token_id": tokenizer.eos_token_id}))
-    fresh.write_rows("train.jsonl", rows := fresh.rows("train.jsonl")[:20])
+    rows = fresh.rows("train.jsonl")[:20]
+    fresh.write_rows("train.jsonl", rows)
     small = ["cache.shard_size=7", "train.steps=1"]
 
     fresh("run", *small).ok()

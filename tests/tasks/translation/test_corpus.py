@@ -29,10 +29,10 @@ PAIRS = [
 PO_HEADER = 'msgid ""\nmsgstr "Language: de_DE\\nContent-Type: text/plain; charset=UTF-8\\n"\n'
 
 
-def table(rows, delimiter):
-    written = io.StringIO()
-    csv.writer(written, delimiter=delimiter).writerows(rows)
-    return written.getvalue().encode()
+def delimited(rows, delimiter):
+    buffer = io.StringIO()
+    csv.writer(buffer, delimiter=delimiter).writerows(rows)
+    return buffer.getvalue().encode()
 
 
 def jsonl(rows):
@@ -40,34 +40,42 @@ def jsonl(rows):
 
 
 def parquet(rows):
-    written = io.BytesIO()
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), written)
-    return written.getvalue()
+    buffer = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), buffer)
+    return buffer.getvalue()
 
 
 def tmx(pairs, encoding="utf-8"):
-    variant = '<tuv xml:lang="{}"><prop type="x">note</prop><seg><ph>&lt;br&gt;</ph>{}</seg></tuv>'.format
-    units = "".join(f"<tu>{variant('de-DE', escape(de))}{variant('EN-US', escape(en))}</tu>" for en, de in pairs)
+    """Encodes a translation memory, with notes and formatting codes that are no part of the text."""
+
+    def variant(code, text):
+        return f'<tuv xml:lang="{code}"><prop type="x">note</prop><seg><ph>&lt;br&gt;</ph>{escape(text)}</seg></tuv>'
+
+    units = "".join(f"<tu>{variant('de-DE', de)}{variant('EN-US', en)}</tu>" for en, de in pairs)
     head = f'<?xml version="1.0" encoding="{encoding}"?><!DOCTYPE tmx SYSTEM "tmx14.dtd">'
     return f"{head}<tmx><header/><body>{units}</body></tmx>".encode(encoding)
 
 
 def po(pairs):
-    entries = [
-        f"msgid {json.dumps(en, ensure_ascii=False)}\nmsgstr {json.dumps(de, ensure_ascii=False)}\n" for en, de in pairs
-    ]
+    entries = []
+    for english, german in pairs:
+        msgid = json.dumps(english, ensure_ascii=False)
+        msgstr = json.dumps(german, ensure_ascii=False)
+        entries.append(f"msgid {msgid}\nmsgstr {msgstr}\n")
     return "\n".join([PO_HEADER, *entries]).encode()
 
 
 FORMS = {
     "plain.tsv": lambda pairs: "".join(f"{en}\t{de}\n" for en, de in pairs).encode(),
-    "quoted.tsv": lambda pairs: table([("source", "target"), *pairs], "\t"),
-    "bare.csv": lambda pairs: table(pairs, ","),
+    "quoted.tsv": lambda pairs: delimited([("source", "target"), *pairs], "\t"),
+    "bare.csv": lambda pairs: delimited(pairs, ","),
     "excel.csv": lambda pairs: (
-        b"\xef\xbb\xbf" + table([("German", "English", ""), *((de, en, "") for en, de in pairs)], ";")
+        b"\xef\xbb\xbf" + delimited([("German", "English", ""), *((de, en, "") for en, de in pairs)], ";")
     ),
-    "titled.csv": lambda pairs: b"sep=;\nMy corpus;\n\n" + table([("de", "en"), *((de, en) for en, de in pairs)], ";"),
-    "pandas.csv": lambda pairs: table([("", "en", "de"), *((n, *pair) for n, pair in enumerate(pairs))], ","),
+    "titled.csv": lambda pairs: (
+        b"sep=;\nMy corpus;\n\n" + delimited([("de", "en"), *((de, en) for en, de in pairs)], ";")
+    ),
+    "pandas.csv": lambda pairs: delimited([("", "en", "de"), *((n, *pair) for n, pair in enumerate(pairs))], ","),
     "flat.jsonl": lambda pairs: jsonl({"id": 1, "deu_Latn": de, "eng_Latn": en} for en, de in pairs),
     "nested.jsonl": lambda pairs: jsonl({"translation": {"de": de, "en": en}} for en, de in pairs),
     "list.json": lambda pairs: json.dumps([{"src": en, "tgt": de} for en, de in pairs]).encode(),
@@ -80,10 +88,13 @@ FORMS = {
 
 
 def read(name, content, languages=("en", "de"), **columns):
-    (path := Path(name)).write_bytes(compress_for(path, content))
+    """Writes a file, compressed as its name says, reads it as a split's pairs, and removes it again."""
+    path = Path(name)
+    path.write_bytes(compress_for(path, content))
+    corpus = Corpus(Path(), *languages, remedy="", columns=columns)
+    split = name.partition(".")[0].lower()
     try:
-        pairs = Corpus(Path(), *languages, "", columns).pairs(name.partition(".")[0].lower())
-        return [(pair["source"], pair["target"]) for pair in pairs]
+        return [(pair["source"], pair["target"]) for pair in corpus.pairs(split)]
     finally:
         path.unlink()
 
@@ -106,18 +117,18 @@ def test_any_sentences_come_back_as_they_were_written(name, pairs):
 
 @in_one_folder
 @given(st.sampled_from(list(FORMS)), st.integers(0, 999), st.integers(0, 30), soup(["en", "de", "<tu>", "translation"]))
-def test_a_damaged_file_gives_text_or_a_message(name, place, cut, noise):
+def test_a_damaged_file_gives_text_or_a_message(name, position, cut, noise):
     whole = FORMS[name](PAIRS)
-    place %= len(whole)
+    position %= len(whole)
     with suppress(UserError):
-        pairs = read(name, whole[:place] + noise.encode() + whole[place + cut :])
+        pairs = read(name, whole[:position] + noise.encode() + whole[position + cut :])
         assert all(isinstance(side, str) and "\n" not in side for pair in pairs for side in pair)
 
 
 def test_columns_are_chosen_by_name_or_number():
     rows = [("0.9", de, en) for en, de in PAIRS]
-    assert read("a.tsv", table(rows, "\t"), source="3", target="2") == PAIRS
-    assert read("a.csv", table([("score", "Mine", "Theirs"), *rows], ","), source="theirs", target="Mine") == PAIRS
+    assert read("a.tsv", delimited(rows, "\t"), source="3", target="2") == PAIRS
+    assert read("a.csv", delimited([("score", "Mine", "Theirs"), *rows], ","), source="theirs", target="Mine") == PAIRS
 
 
 @pytest.mark.parametrize(
@@ -164,6 +175,7 @@ def test_a_translation_memory_cannot_bring_in_another_file(tmp_path):
 
 
 def as_table(project, split, name="plain.tsv", compression=""):
+    """Replaces a split's plain files by a table in one of the `FORMS`, and returns its pairs."""
     pairs = list(zip(project.lines(f"{split}.en"), project.lines(f"{split}.de"), strict=True))
     for language in ("en", "de"):
         (project.data / f"{split}.{language}").unlink()
@@ -194,14 +206,15 @@ def test_one_table_is_enough_and_its_validation_pairs_are_not_trained_on(fresh):
 
 
 def test_duplicates_and_pairs_of_unequal_length_are_counted_and_can_be_left_out(fresh):
-    en, de = fresh.lines("train.en")[:20], fresh.lines("train.de")[:20]
+    en = fresh.lines("train.en")[:20]
+    de = fresh.lines("train.de")[:20]
     fresh.write("train.en", [*en, *en[:3], "A man"])
     fresh.write("train.de", [*de, *de[:3], f"{de[0]} {de[1]} {de[2]}"])
     alone = ["teacher.model=null", "loss.nst=0", "data.max_tokens=99"]
-    said = fresh("cache", *alone).ok().err
-    assert "24 samples" in said and "exact duplicates kept: 3" in said and "3 times as long: 1" in said
-    said = fresh("cache", *alone, "data.exclude_duplicates=true", "data.max_length_ratio=3").ok().err
-    assert "20 samples" in said and "as exact duplicates: 3" in said and "unequal lengths: 1" in said
+    output = fresh("cache", *alone).ok().err
+    assert "24 samples" in output and "exact duplicates kept: 3" in output and "3 times as long: 1" in output
+    output = fresh("cache", *alone, "data.exclude_duplicates=true", "data.max_length_ratio=3").ok().err
+    assert "20 samples" in output and "as exact duplicates: 3" in output and "unequal lengths: 1" in output
 
 
 def test_files_whose_lines_end_in_cr_alone_are_not_read_as_one_sentence(tmp_path):
@@ -271,9 +284,9 @@ def test_held_out_pairs_are_not_reported_as_overlap_and_the_log_names_the_column
     as_table(fresh, "train", "excel.csv")
     for path in fresh.data.glob("val.*"):
         path.unlink()
-    said = " ".join(fresh("run", "train.steps=1", "decode.beam=1").ok().err.split())
-    assert "Held out 30 training examples for validation" in said and "is also in the validation" not in said
-    assert "train.csv has en in the column 'English', and de in 'German'." in said
+    output = " ".join(fresh("run", "train.steps=1", "decode.beam=1").ok().err.split())
+    assert "Held out 30 training examples for validation" in output and "is also in the validation" not in output
+    assert "train.csv has en in the column 'English', and de in 'German'." in output
     assert "| target: ⟦" in dkd("inspect", fresh.cache).ok().out
 
 

@@ -8,7 +8,9 @@ import pytest
 from speed import passes
 
 from dkd.cache.joined import check_cache
+from dkd.sdk.corpus.overlap import find_overlap
 from dkd.sdk.student import ByTokens
+from dkd.tasks.translation.data import overlap
 from dkd.training.plan import BatchPlan
 from tests.conftest import column, contents, dkd
 from tests.formats.test_later_keys import unpack
@@ -17,9 +19,11 @@ from tests.formats.test_later_keys import unpack
 @pytest.fixture
 def leaky(fresh):
     """Three training pairs give away scored ones: whole, by the source alone, and by the target in other spelling."""
-    sources, targets = fresh.lines("train.en"), fresh.lines("train.de")
-    sources[0] = ""  # Left out of the cache, so that rows and lines differ.
-    sources[5], targets[5] = fresh.lines("val.en")[0], fresh.lines("val.de")[0]
+    sources = fresh.lines("train.en")
+    targets = fresh.lines("train.de")
+    sources[0] = ""  # This pair is left out of the cache, so that rows and lines differ.
+    sources[5] = fresh.lines("val.en")[0]
+    targets[5] = fresh.lines("val.de")[0]
     sources[200] = fresh.lines("test.en")[1]
     targets[599] = fresh.lines("test.de")[2].lower().replace(" ", "  ")
     fresh.write("train.en", sources)
@@ -28,7 +32,18 @@ def leaky(fresh):
 
 
 def rows_of_an_epoch(plan):
-    return sorted(pick.row for step in range(1, plan.steps_in(1) + 1) for pick in plan.batch(step))
+    steps = range(1, plan.steps_in(1) + 1)
+    return sorted(pick.row for step in steps for pick in plan.batch(step))
+
+
+def test_the_stored_hashes_find_what_the_declared_keys_do(leaky):
+    data = leaky.task().data_spec
+    training = list(data.read("train"))
+    scored = [*data.read("val"), *data.read("test"), {"source": training[9]["target"], "target": "Swapped sides."}]
+    np.save("hashes.npy", overlap.hashes(training))
+
+    from_hashes = overlap.find_stored_overlap(Path("hashes.npy"), scored)
+    assert from_hashes.tolist() == find_overlap(training, scored, data.overlap_keys).tolist() == [5, 200, 599]
 
 
 def test_they_are_in_the_cache_and_in_no_batch_and_are_counted(leaky):
@@ -65,8 +80,8 @@ def test_a_run_of_version_1_keeps_its_batches(leaky):
 def test_evaluate_says_when_a_later_test_set_was_trained_on(trained):
     for language in ("en", "de"):
         trained.write(f"news.{language}", [*trained.lines(f"train.{language}")[:2], *trained.lines(f"val.{language}")])
-    said = dkd("evaluate", trained.output, f"data.root={trained.data}", "--split=news").ok().err
-    assert "trained on 2 examples whose text is also in news" in said
+    output = dkd("evaluate", trained.output, f"data.root={trained.data}", "--split=news").ok().err
+    assert "trained on 2 examples whose text is also in news" in output
 
 
 def test_a_released_cache_serves_a_new_run_and_is_repaired_with_its_own_tokenizer():

@@ -14,9 +14,32 @@ from tests.conftest import contents, dkd
 
 
 def serve_files(name, server, monkeypatch):
-    real = public.CORPORA[name]
-    remotes = [server.serve(remote, gzip.compress(f"A line of {remote.name}\n".encode())) for remote in real.remotes]
-    monkeypatch.setitem(public.CORPORA, name, replace(real, remotes=remotes))
+    """Points a public corpus at the test's server, which has a line of text under each of its files' names."""
+    corpus = public.CORPORA[name]
+    remotes = []
+    for remote in corpus.remotes:
+        content = gzip.compress(f"A line of {remote.name}\n".encode())
+        remotes.append(server.serve(remote, content))
+    monkeypatch.setitem(public.CORPORA, name, replace(corpus, remotes=remotes))
+
+
+def archive_content(archive):
+    """Returns a tar file with 100 numbered sentences in each member. Every seventh has a CR inside it."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:gz") as tar:
+        for language, name in archive.members.items():
+            lines = [f"{language} {archive.remote.name} {index}" for index in range(100)]
+            for index in range(0, 100, 7):
+                lines[index] += "\rmore"
+            if name.endswith(".sgm"):
+                segments = [f'<seg id="{index}">{line} & <b></seg>' for index, line in enumerate(lines)]
+                lines = ["<doc>", *segments, "</doc>"]
+
+            content = "\n".join(lines).encode()
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()
 
 
 @pytest.fixture
@@ -26,24 +49,15 @@ def multi30k(server, monkeypatch):
 
 @pytest.fixture
 def wmt16(server, monkeypatch):
-    def served(archive):
-        buffer = io.BytesIO()
-        with tarfile.open(fileobj=buffer, mode="w:gz") as tar:
-            for language, name in archive.members.items():
-                lines = [f"{language} {archive.remote.name} {n}" + "\rmore" * (n % 7 == 0) for n in range(100)]
-                if name.endswith(".sgm"):
-                    lines = ["<doc>", *(f'<seg id="{n}">{line} & <b></seg>' for n, line in enumerate(lines)), "</doc>"]
-                content = "\n".join(lines).encode()
-                member = tarfile.TarInfo(name)
-                member.size = len(content)
-                tar.addfile(member, io.BytesIO(content))
-        return replace(archive, remote=server.serve(archive.remote, buffer.getvalue()))
+    """Points wmt16 at generated archives on the test's server, and has it draw 50 pairs."""
 
-    real = public.CORPORA["wmt16"]
-    evaluated = {split: served(archive) for split, archive in real.evaluated.items()}
-    monkeypatch.setitem(
-        public.CORPORA, "wmt16", replace(real, train=list(map(served, real.train)), evaluated=evaluated, pairs=50)
-    )
+    def serve(archive):
+        return replace(archive, remote=server.serve(archive.remote, archive_content(archive)))
+
+    corpus = public.CORPORA["wmt16"]
+    evaluated = {split: serve(archive) for split, archive in corpus.evaluated.items()}
+    train = [serve(archive) for archive in corpus.train]
+    monkeypatch.setitem(public.CORPORA, "wmt16", replace(corpus, train=train, evaluated=evaluated, pairs=50))
 
 
 OFFLINE_MODELS = ["teacher.model=seeded", "teacher.embedding=null"]

@@ -14,46 +14,61 @@ from tests.tasks.vqa.projects import PLAIN
 ENGLISH_ONLY = ["data.languages=en", "data.zero_shot=[]"]
 
 
-def write(project, name, content):
+def write_json(project, name, content):
     (project.data / name).write_text(json.dumps(content))
 
 
-def ids(task, split):
-    return sorted(question.id for about in task.data_spec.corpus.splits[split].values() for question in about)
+def question_ids(task, split):
+    """Returns the sorted ids of a split's questions."""
+    questions_by_image = task.data_spec.corpus.splits[split]
+    return sorted(question.id for questions in questions_by_image.values() for question in questions)
+
+
+def slake_rows(row):
+    """Returns a sample's row as SLAKE would have it: once in English, and once in Chinese under another id."""
+    common = {
+        "img_id": row["image"],
+        "img_name": f"xmlab{row['image']}/source.png",
+        "question": row["question"],
+        "answer": row["answer"],
+    }
+    return [common | {"qid": row["id"], "q_lang": "en"}, common | {"qid": row["id"] + 1000, "q_lang": "zh"}]
 
 
 @pytest.fixture
 def cases(fresh):
-    """As SLAKE has them: a folder for each case, in which the names are the same, and questions in two languages."""
-    for number in range(1, 33):
-        (folder := fresh.data / f"imgs/xmlab{number}").mkdir(parents=True)
-        shutil.copy(fresh.data / f"images/{number}.png", folder / "source.png")
+    """Lays the sample out as SLAKE is, with the same file names in a folder for each case, and returns overrides."""
+    for image_id in range(1, 33):
+        folder = fresh.data / f"imgs/xmlab{image_id}"
+        folder.mkdir(parents=True)
+        shutil.copy(fresh.data / f"images/{image_id}.png", folder / "source.png")
         shutil.copy(fresh.data / "images/1.png", folder / "mask.png")
+
     rows = fresh.rows("train.en.jsonl") + fresh.rows("test.en.jsonl")
     for name, images in {"train": range(12, 33), "validate": range(8, 12), "test": range(1, 8)}.items():
-        slake = [
-            {"img_id": row["image"], "img_name": f"xmlab{row['image']}/source.png", "qid": row["id"] + offset}
-            | {"question": row["question"], "answer": row["answer"], "q_lang": language}
-            for row in rows
-            for language, offset in (("en", 0), ("zh", 1000))
-            if row["image"] in images
-        ]
-        write(fresh, f"{name}.json", slake)
+        split_rows = []
+        for row in rows:
+            if row["image"] in images:
+                split_rows += slake_rows(row)
+        write_json(fresh, f"{name}.json", split_rows)
+
     files = ["data.train=train.json", "data.validation=validate.json", "data.test=test.json", "data.images=imgs"]
     return [*files, *ENGLISH_ONLY, *PLAIN]
 
 
 def test_each_question_gets_its_own_cases_image(fresh, finished, cases):
-    features = {one["image"]: one["features"] for split in ("train", "val", "test") for one in finished.records(split)}
+    features = {
+        record["image"]: record["features"] for split in ("train", "val", "test") for record in finished.records(split)
+    }
     folder = fresh.root / "features"
     dkd("data", "features", fresh.data / "imgs", f"--out={folder}", "--extractor=seeded", "--ranks=1").ok()
     for more in ([], [f"data.regions={folder}", "cache.dir=stored", "output=stored-run"]):
         results = fresh("run", *cases, *more, "train.steps=1", "--json").json
         assert [scores["by_language"]["en"]["questions"] for scores in results["scores"].values()] == [16, 28]
         for record in fresh.records("train", *cases, *more):
-            number = str(record["questions"][0]["id"] // 10)
-            assert record["image"] == f"xmlab{number}/source"
-            assert np.allclose(record["features"], features[number], rtol=2e-3, atol=1e-3)
+            image_id = str(record["questions"][0]["id"] // 10)
+            assert record["image"] == f"xmlab{image_id}/source"
+            assert np.allclose(record["features"], features[image_id], rtol=2e-3, atol=1e-3)
     scored = dkd("score", "vqa", fresh.output / "predictions/test.en.json", fresh.data / "test.json", "--json").json
     assert (scored["questions"], scored["other_languages_left_out"]) == (28, 28)
     text = (fresh.data / "train.json").read_text()
@@ -82,22 +97,33 @@ def test_a_path_to_a_flat_folder_makes_no_other_cache(cached, pattern):
 
 @pytest.fixture
 def one_file(fresh):
-    """As VQA-RAD has it: the test set is marked in the file, and has a question about most of the images."""
-    rows = [
-        {"qid": row["id"], "image_name": f"{row['image']}.png", "question": row["question"]}
-        | {"answer": row["answer"].title() if row["image"] % 2 else row["answer"], "answer_type": "CLOSED "}
-        | {"phrase_type": "test_freeform" if row["id"] % 10 == 3 and row["image"] < 28 else "freeform"}
-        for row in fresh.rows("train.en.jsonl")
-    ]
-    write(fresh, "public.json", rows)
+    """Lays the sample out as VQA-RAD is, and returns overrides.
+
+    The test set is marked in the one file, and has a question about most of the images.
+    """
+    rows = []
+    for row in fresh.rows("train.en.jsonl"):
+        is_test = row["id"] % 10 == 3 and row["image"] < 28
+        rows.append(
+            {
+                "qid": row["id"],
+                "image_name": f"{row['image']}.png",
+                "question": row["question"],
+                "answer": row["answer"].title() if row["image"] % 2 else row["answer"],
+                "answer_type": "CLOSED ",
+                "phrase_type": "test_freeform" if is_test else "freeform",
+            }
+        )
+    write_json(fresh, "public.json", rows)
     return ["data.train=public.json", "data.test=public.json", *ENGLISH_ONLY, *PLAIN, "train.steps=1"]
 
 
 def test_an_official_split_that_shares_images_can_be_kept(fresh, one_file):
     assert "60 of 80 training questions" in fresh("cache", *one_file).ok().err
-    kept = [*one_file, "data.split_by=question", "cache.dir=kept"]
-    task, results = fresh.task(*kept), fresh("run", *kept, "--json").json
-    assert (len(ids(task, "train") + ids(task, "val")), len(ids(task, "test"))) == (80, 20)
+    by_question = [*one_file, "data.split_by=question", "cache.dir=kept"]
+    task = fresh.task(*by_question)
+    results = fresh("run", *by_question, "--json").json
+    assert (len(question_ids(task, "train") + question_ids(task, "val")), len(question_ids(task, "test"))) == (80, 20)
     assert list(results["scores"]["test"]["by_language"]["en"]["by_answer_type"]) == ["CLOSED"]
     assert len(json.loads((fresh.output / "model/answers.json").read_text())) == 10
     assert read_manifest(cache_folder(task) / "questions").format_version == 2
@@ -107,14 +133,15 @@ def test_an_official_split_that_shares_images_can_be_kept(fresh, one_file):
 
 
 def test_a_validation_file_is_used_with_its_translations_and_is_not_trained_on(fresh):
-    english, german = fresh.rows("train.en.jsonl"), fresh.rows("train.de.jsonl")
+    english = fresh.rows("train.en.jsonl")
+    german = fresh.rows("train.de.jsonl")
     fresh.write_rows("val.en.jsonl", english[4:10])
     fresh.write_rows("val.de.jsonl", german[:6])
     fresh.write_rows("train.de.jsonl", german[6:])
-    own = ["data.validation=val.en.jsonl", "data.validation_translations=val.{language}.jsonl", *PLAIN]
-    scores = fresh("run", *own, "train.steps=1", "--json").json["scores"]["val"]["by_language"]
+    overrides = ["data.validation=val.en.jsonl", "data.validation_translations=val.{language}.jsonl", *PLAIN]
+    scores = fresh("run", *overrides, "train.steps=1", "--json").json["scores"]["val"]["by_language"]
     assert (scores["en"]["questions"], scores["de"]["questions"]) == (6, 6)
-    assert ids(fresh.task(*own), "train") == [row["id"] for row in english[:4] + english[12:]]
+    assert question_ids(fresh.task(*overrides), "train") == [row["id"] for row in english[:4] + english[12:]]
 
 
 def test_columns_can_be_mapped_and_all_that_are_missing_are_named_at_once(cached, finished):

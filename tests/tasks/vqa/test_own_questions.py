@@ -25,20 +25,21 @@ def without_answers(rows):
 
 
 def add_chinese(project):
-    """With ids and answers of their own."""
+    """Adds a Chinese question about each image's shape to the English files, with an id and an answer of its own."""
     for name in ("train.en.jsonl", "test.en.jsonl"):
         rows = project.rows(name)
-        own = [
-            row | {"id": 1000 + row["id"], "question": "什么形状？", "answer": SHAPES[row["answer"]], "lang": "zh-CN"}
-            for row in rows
-            if row["answer"] in SHAPES
-        ]
-        project.write_rows(name, rows + own)
+        chinese_rows = []
+        for row in rows:
+            if row["answer"] in SHAPES:
+                changes = {"id": 1000 + row["id"], "question": "什么形状？", "answer": SHAPES[row["answer"]]}
+                chinese_rows.append(row | changes | {"lang": "zh-CN"})
+        project.write_rows(name, rows + chinese_rows)
 
 
 def terms_of(project, chosen, *overrides):
-    """Of one example about the first training image."""
-    task, student = project.task(*overrides), project.student(*overrides)
+    """Returns the loss terms that are not zero for one example about the first training image."""
+    task = project.task(*overrides)
+    student = project.student(*overrides)
     columns = check_cache(task)
     (sample,) = JoinedReader(columns, "train", task.student_spec.training_fields(columns.stored("train"))).read([0])
     terms = student(student.collator()([replace(sample, chosen=(chosen,))]))
@@ -51,10 +52,14 @@ def test_each_example_has_the_terms_for_which_it_has_a_target(fresh, recipe):
     add_chinese(fresh)
     rows = fresh.rows("train.en.jsonl")
     fresh.write_rows("train.en.jsonl", [row if row["id"] % 10 else without_answers([row])[0] for row in rows])
-    said = fresh("cache", *CHINESE).ok().err
-    assert "questions without answers: 20" in said and "questions with no English version: 20" in said
-    taught = {"cls", "object", "pred"}
-    assert [terms_of(fresh, example, *CHINESE) for example in (0, 1, 4)] == [taught, taught | {"nll"}, {"nll"}]
+    output = fresh("cache", *CHINESE).ok().err
+    assert "questions without answers: 20" in output and "questions with no English version: 20" in output
+    teacher_terms = {"cls", "object", "pred"}
+    assert [terms_of(fresh, example, *CHINESE) for example in (0, 1, 4)] == [
+        teacher_terms,
+        teacher_terms | {"nll"},
+        {"nll"},
+    ]
     record = fresh.records("train", *CHINESE)[0]
     assert (record["text.en"][4], record["teacher_answers"][4]) == (None, None)
     assert record["text.zh"] == [None, None, None, None, "什么形状？"]
@@ -63,9 +68,9 @@ def test_each_example_has_the_terms_for_which_it_has_a_target(fresh, recipe):
 def test_a_language_with_its_own_questions_is_learnt_and_scored_by_its_own_answers(blip):
     add_chinese(blip)
     scores = blip("run", *CHINESE, "loss.languages.zh=5", "train.steps=90", "--json").json["scores"]["test"]
-    assert [one["questions"] for one in scores["by_language"].values()] == [28, 7]
+    assert [score["questions"] for score in scores["by_language"].values()] == [28, 7]
     predictions = blip.output / "predictions/test.zh.json"
-    assert {one["answer"] for one in json.loads(predictions.read_text())} <= set(SHAPES.values())
+    assert {row["answer"] for row in json.loads(predictions.read_text())} <= set(SHAPES.values())
     scored = dkd("score", "vqa", predictions, blip.data / "test.en.jsonl", "--json").json
     assert (scored["accuracy"], scored["other_languages_left_out"]) == (scores["by_language"]["zh"]["accuracy"], 28)
 
@@ -85,7 +90,7 @@ def test_rows_that_share_an_id_are_translations(fresh, finished):
     assert column(fresh.output, "loss") == column(finished.output, "loss")[:5]
     fresh("cache", "data.complete=de", "translate.model=any").refused("Move the translations to train.de.jsonl")
     asked = dkd("answer", fresh.output, f"--questions={fresh.data / 'test.en.jsonl'}", "--json").json
-    assert [one.get("language") for one in asked] == [None] * 28 + ["de"] * 28
+    assert [row.get("language") for row in asked] == [None] * 28 + ["de"] * 28
     rows = fresh.rows("train.en.jsonl")
     for change, cause in (({"answer": "ja"}, "and another answer"), ({"image": 1}, "is about the image 1")):
         fresh.write_rows("train.en.jsonl", [*rows[:-1], rows[-1] | change])
@@ -98,27 +103,37 @@ def test_with_no_gold_answer_at_all_the_teacher_writes_the_list_and_picks_the_ch
     overrides = [f"train.metric={PSEUDO}", "train.steps=10"]
     outcome = blip("run", *overrides, "--json")
     assert "has no answers, so the student learns from the teacher alone" in outcome.err
-    listed, records = json.loads((blip.output / "model/answers.json").read_text()), blip.records("val", *overrides)
-    assert set(listed) == {one for record in blip.records("train", *overrides) for one in record["free_answers"]}
+    listed = json.loads((blip.output / "model/answers.json").read_text())
+    records = blip.records("val", *overrides)
+    assert set(listed) == {text for record in blip.records("train", *overrides) for text in record["free_answers"]}
     assert set(column(blip.output, "nll")) == {0}
-    taught = {q["id"]: a for one in records for q, a in zip(one["questions"], one["teacher_answers"], strict=True)}
+    teacher_answers = {}
+    for record in records:
+        for question, answer in zip(record["questions"], record["teacher_answers"], strict=True):
+            teacher_answers[question["id"]] = answer
     given = [
-        one for name in ("en", "de") for one in json.loads((blip.output / f"predictions/val.{name}.json").read_text())
+        row for name in ("en", "de") for row in json.loads((blip.output / f"predictions/val.{name}.json").read_text())
     ]
-    agreed = 100 * np.mean([one["answer"] == taught[one["question_id"]] for one in given])
+    agreed = 100 * np.mean([row["answer"] == teacher_answers[row["question_id"]] for row in given])
     assert outcome.json["scores"]["val"] == {PSEUDO: pytest.approx(agreed), "by_language": {}}
     assert "There is nothing to do" in blip("run", *overrides).ok().err
     blip("run", *overrides, "loss.pred=0", "output=other").refused("No training question has an answer")
 
 
 def test_a_few_gold_answers_do_not_shrink_the_list_and_no_image_is_encoded_twice(blip, monkeypatch):
-    seen, encode = [], Patches.__call__
+    seen = []
+    encode = Patches.__call__
     monkeypatch.setattr(Patches, "__call__", lambda self, images: encode(self, (seen.append(0) or i for i in images)))
     rows = blip.rows("train.en.jsonl")
     blip.write_rows("train.en.jsonl", [row if row["answer"] == "red" else without_answers([row])[0] for row in rows])
     blip("cache", f"train.metric={PSEUDO}").ok()
-    taught = {one for record in blip.records("train", f"train.metric={PSEUDO}") for one in record["free_answers"]}
-    assert set(json.loads((blip.cache / "questions/assets/answers.json").read_text())) == taught | {"red"} != {"red"}
+    records = blip.records("train", f"train.metric={PSEUDO}")
+    teacher_answers = {text for record in records for text in record["free_answers"]}
+    assert (
+        set(json.loads((blip.cache / "questions/assets/answers.json").read_text()))
+        == teacher_answers | {"red"}
+        != {"red"}
+    )
     assert len(seen) == 32
     predictions = [{"id": row["id"], "prediction": "red"} for row in rows]
     blip.write_rows("predicted.jsonl", predictions)
@@ -128,8 +143,8 @@ def test_a_few_gold_answers_do_not_shrink_the_list_and_no_image_is_encoded_twice
 
 def test_each_teacher_that_adds_to_the_list_has_its_own_cache_which_a_baseline_shares():
     changes = [], ["loss.cls=0", "loss.object=0", "loss.pred=0"], ["teacher.prompt=Q: {question}"]
-    first, baseline, other = (load_task("vqa/photos", one).teacher_spec.folder() for one in changes)
-    assert first == baseline != other
+    first, baseline, prompted = (load_task("vqa/photos", change).teacher_spec.folder() for change in changes)
+    assert first == baseline != prompted
 
 
 def test_a_test_file_in_several_languages_keeps_its_default_cache(fresh):
@@ -169,11 +184,10 @@ def test_validation_needs_answers_or_pseudo_labels(fresh, finished):
     ],
 )
 def test_a_languages_usual_spellings(cell, language):
-    assert [one for one in ("en", "zh", "de", "en-de") if is_same_language(language_of(cell), one)] == [language][
-        : bool(language)
-    ]
+    matches = [code for code in ("en", "zh", "de", "en-de") if is_same_language(language_of(cell), code)]
+    assert matches == ([language] if language else [])
 
 
 @given(st.text(max_size=12) | st.from_regex(r"[a-zA-Z]{2,3}([-_][a-zA-Z]{1,5})?", fullmatch=True))
 def test_any_cell_is_at_most_one_language(cell):
-    assert sum(is_same_language(language_of(cell), one) for one in ("en", "zh", "de", "en-de")) <= 1
+    assert sum(is_same_language(language_of(cell), code) for code in ("en", "zh", "de", "en-de")) <= 1

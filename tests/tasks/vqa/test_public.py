@@ -27,6 +27,7 @@ CONTENTS = {
 
 
 def serve_vqa(server, prefix):
+    """Puts a version of VQA on the server, with one question a split and an unwanted file in each archive."""
     server.files["trainval_label2ans.json"] = b'["yes"]'
     for split in ("train", "val"):
         for kind, member in (("Questions", "OpenEnded_mscoco"), ("Annotations", "mscoco")):
@@ -37,7 +38,8 @@ def serve_vqa(server, prefix):
 @pytest.mark.parametrize(("name", "prefix"), [("vqa1", ""), ("vqa2", "v2_")])
 def test_vqa_states_its_size_resumes_and_keeps_only_what_recipes_read(server, tmp_path, name, prefix):
     serve_vqa(server, prefix)
-    command, server.cut_after = ["data", "get", name, "here", f"--mirror={server.url}"], 300
+    command = ["data", "get", name, "here", f"--mirror={server.url}"]
+    server.cut_after = 300
     assert "MB to download" in dkd(*command).refused("closed early").err
     server.cut_after = None
     dkd(*command).ok()
@@ -70,7 +72,7 @@ def test_a_damaged_archive_is_thrown_away(server, tmp_path):
 
 def test_xgqa_takes_only_its_own_photographs_from_the_large_archive(server):
     generator = random.Random(0)
-    photographs = {f"images/n{number}.jpg": generator.randbytes(100_000) for number in range(100)}
+    photographs = {f"images/n{index}.jpg": generator.randbytes(100_000) for index in range(100)}
     english = [{"question_id": "1", "img_id": "n7", "sent": "A?"}, {"question_id": "2", "img_id": "n60", "sent": "B?"}]
     server.files["testdev_en_lxmert.json"] = json.dumps(english).encode()
     for language in ("en", "bn", "de", "id", "ko", "pt", "ru", "zh"):

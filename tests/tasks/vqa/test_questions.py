@@ -1,3 +1,5 @@
+"""Question files in the layouts and formats that people have."""
+
 import csv
 import gzip
 import json
@@ -48,6 +50,7 @@ SAVED = {
 
 
 def read(folder, files, saved="clean"):
+    """Writes a split's files in one of the ways of `SAVED`, and reads their questions."""
     suffix, encode = SAVED[saved]
     for name, content in files.items():
         text = content if isinstance(content, str) else json.dumps(content, indent=1, ensure_ascii=False)
@@ -59,8 +62,8 @@ def read(folder, files, saved="clean"):
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_gives_the_same_questions(tmp_path, name, saved):
     questions = read(tmp_path, FORMATS[name], saved)
-    found = [(key, question.image, question.text, question.gold.scores) for key, question in questions.items()]
-    assert found == [(str(key), str(image), text, {answer: 1}) for key, image, text, answer in ROWS]
+    values = [(key, question.image, question.text, question.gold.scores) for key, question in questions.items()]
+    assert values == [(str(key), str(image), text, {answer: 1}) for key, image, text, answer in ROWS]
 
 
 @pytest.mark.parametrize(
@@ -142,3 +145,8 @@ def test_a_tsv_may_have_quotes_as_they_are_or_as_a_spreadsheet_writes_them(tmp_p
 @given(st.lists(st.text("ab'\",[] {}1\\é", min_size=1), min_size=1), st.sampled_from([repr, json.dumps, np.array]))
 def test_a_list_in_a_cell_comes_back_as_it_was(answers, write):
     assert unpacked(str(write(answers))) == answers
+
+
+def test_an_id_keeps_the_type_that_its_file_gives_it(tmp_path):
+    (tmp_path / "q.jsonl").write_text('{"id": 7, "question": "Why?"}\n{"id": "8.0", "question": "How?"}\n')
+    assert [question.id for question in read_questions(tmp_path / "q.jsonl")] == [7, "8.0"]

@@ -1,0 +1,72 @@
+"""The corpus piece finds a split's file, holds examples out, and finds overlap."""
+
+from pathlib import Path
+
+import pytest
+
+from dkd.errors import UserError
+from dkd.sdk.corpus.folder import CorpusFolder
+from dkd.sdk.corpus.holdout import Holdout
+from dkd.sdk.corpus.overlap import OverlapKeys, find_overlap
+
+
+def folder_with(*names):
+    for name in names:
+        Path(name).touch()
+    return CorpusFolder(Path(), remedy="Fetch it.")
+
+
+def test_a_split_is_found_in_any_case_and_compression():
+    folder = folder_with("TRAIN.CSV.GZ", "val.en.zst")
+    assert folder.table("train") == Path("TRAIN.CSV.GZ")
+    assert folder.file("val.en") == Path("val.en.zst")
+    assert folder.find_table("val") is None
+
+
+def test_a_missing_or_ambiguous_split_is_refused():
+    folder = folder_with("train.csv", "train.parquet")
+    with pytest.raises(UserError, match="are both the split train"):
+        folder.table("train")
+    with pytest.raises(UserError, match=r"has no val\.json or .* Fetch it\."):
+        folder.table("val")
+    with pytest.raises(UserError, match=r"data\.root is not set"):
+        CorpusFolder(None).table("val")
+
+
+def test_a_plain_table_comes_before_its_compressed_copy(monkeypatch):
+    warnings = []
+    monkeypatch.setattr("dkd.sdk.corpus.folder.log.warning", warnings.append)
+    folder = folder_with("copied.tsv", "copied.tsv.gz")
+    assert folder.table("copied") == folder.table("copied") == Path("copied.tsv")
+    assert warnings == ["copied.tsv.gz is not read, since copied.tsv is beside it."]
+
+
+@pytest.mark.parametrize(
+    ("holdout", "size"),
+    [
+        (Holdout("hash", count=3), 3),
+        (Holdout("hash", count=1000, max_share=0.05), 3),
+        (Holdout("hash", count=2, max_share=0.05), 2),
+        (Holdout("hash", share=0.05), 4),
+        (Holdout("hash", share=1e-9), 1),
+    ],
+)
+def test_a_holdout_by_hash_has_its_size_and_does_not_depend_on_the_order(holdout, size):
+    examples = [f"example {index}" for index in range(75)]
+    held_out = list(holdout.select(examples, total=75))
+    assert len(held_out) == size
+    assert list(holdout.select(reversed(examples), total=75)) == held_out
+
+
+def test_a_holdout_of_the_first_examples_reads_no_others():
+    examples = iter(range(10))
+    assert list(Holdout("first", count=3).select(examples)) == [0, 1, 2]
+    assert next(examples) == 3
+
+
+@pytest.mark.parametrize(("greeting_count", "expected"), [(2, [1, 2, 3]), (10, [1])])
+def test_a_weak_key_gives_an_example_away_only_if_it_is_rare(greeting_count, expected):
+    training = [OverlapKeys(["unseen"]), OverlapKeys(["other", "scored"])]
+    training += [OverlapKeys([index], weak_keys=["greeting"]) for index in range(greeting_count)]
+    scored = [OverlapKeys(["scored"], weak_keys=["greeting"])]
+    assert find_overlap(training, scored, keys_of=lambda keys: keys).tolist() == expected
