@@ -118,7 +118,7 @@ class GeneratedCorpus(Corpus):
         path = self.file_to_complete(language)
         if path is None:
             return {}
-        questions = translations(path, self._train, "data.train", self.data.columns)
+        questions = translations(path, self.training_questions, "data.train", self.data.columns)
         return {key: question.text for key, question in questions.items() if question.text}
 
     def models(self, language: str) -> list[Model]:
@@ -165,7 +165,7 @@ class GeneratedCorpus(Corpus):
 
     def _inputs_of_mix(self, language: str) -> list[object]:
         frame = frame_language(language)
-        paths = [*super().found(frame), self._validation_translations(frame)]
+        paths = [*super().found(frame), self.validation_translations(frame)]
         supplied_digest = self.digest(path for path in paths if path)
         generated_digest = self._folder_digest(frame) if self.sides_to_generate(frame) else []
         return [supplied_digest, generated_digest, self.codemix.aligner, tagger.digest(self.codemix.tagger)]
