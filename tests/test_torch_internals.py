@@ -99,7 +99,8 @@ def test_a_dispatch_mode_sees_conversions_unless_it_is_suspended():
 
 
 def test_mutated_arguments_are_found_by_position_and_by_name():
-    target, source = torch.ones(2), torch.ones(2)
+    target = torch.ones(2)
+    source = torch.ones(2)
     add = torch.ops.aten.add
     assert torch_internals.mutated_arguments(add.Tensor, (target, source), {}) == []
     assert torch_internals.mutated_arguments(torch.ops.aten.add_.Tensor, (target, source), {})[0] is target

@@ -48,7 +48,8 @@ class TrainingPlan(BatchPlan):
 
     def loss_weights(self, step: int) -> dict[str, float]:
         """Returns the weight of each loss term that is on at this step."""
-        return self._curriculum.weights_at(step / self.total_steps)
+        # A resume and the check of the batch size may read a step past the run's end.
+        return self._curriculum.weights_at(min(step / self.total_steps, 1.0))
 
     def fields(self, step: int) -> Fields:
         """Returns the cache's columns and arrays that this step's loss terms need."""

@@ -3,6 +3,7 @@
 import json
 import shutil
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -15,101 +16,164 @@ from dkd.translate.line_translator import CHUNK
 from tests.conftest import Project, column, contents, flip_byte, metrics, saved_weights
 from tests.launching import ALL, LAYOUTS, launch_cases, lengthy
 
-RANKS, STAGES = (1, 2, 3), (0, 1, 2, 3)
-OFFLOADED = [(ranks, stage) for ranks in RANKS for stage in (2, 3)] if ALL else [(2, 2)]
+RANKS = (1, 2, 3)
+STAGES = (0, 1, 2, 3)
+OFFLOADED = list(product(RANKS, (2, 3))) if ALL else [(2, 2)]
+"""These pairs of a number of ranks and a stage are tried with the optimizer offloaded."""
 SEVERAL = (2, 3) if ALL else (2,)
+
 FIFTY = ["train.steps=50", "train.validate_every=50", "decode.beam=1"]
 FROZEN = ["student.freeze_embedding=true", "student.nst_head=true", "train.steps=20"]
-# A constant rate, so that a run that is given more steps should equal one that had them all along.
+# The learning rate is constant, so a run that is given more steps should equal one that had them all along.
 DROPOUT = ["student.dropout=0.2", "train.checkpoint_every=5", "train.validate_every=50"]
 ELASTIC = ["student.freeze_embedding=true", "train.steps=50", "train.validate_every=20", "decode.beam=1"]
+# These keys treat the student as too large for a rank: it is built deferred, and loads weights as it predicts.
+LARGE = [
+    "train.zero_stage=3",
+    "train.max_gathered=0",
+    "train.activation_checkpointing=true",
+    "train.accumulation=2",
+    "train.offload_parameters=true",
+    "train.offload_optimizer=true",
+    "decode.validation_beam=2",
+]
+
 RESUMED = {"offload": ["train.offload_optimizer=true", *DROPOUT]} | {
     f"{stage}-{precision}": [f"train.zero_stage={stage}", f"train.precision={precision}", *DROPOUT]
-    for stage in STAGES
-    for precision in ("fp32", "bf16")
+    for stage, precision in product(STAGES, ("fp32", "bf16"))
 }
-# Like a student that is too large for a rank: it is built deferred, and predicts with weights that it does not keep.
-LARGE = ["train.zero_stage=3", "train.max_gathered=0", "train.activation_checkpointing=true", "train.accumulation=2"]
-LARGE += ["train.offload_parameters=true", "train.offload_optimizer=true", "decode.validation_beam=2"]
-RESUMED = RESUMED if ALL else {"3-bf16": RESUMED["3-bf16"]}
+if not ALL:
+    RESUMED = {"3-bf16": RESUMED["3-bf16"]}
+
+
+def sample_project(folder):
+    project = Project(folder)
+    sample.write(project.data)
+    return project
 
 
 class Lab:
-    def __init__(self, root, finished, taught):
-        self.root, self.finished, self.taught = root, finished, taught
-        # Two shards of unequal size, in batches of one or two sentences.
-        self.scarce = Project(root / "scarce")
-        sample.write(self.scarce.data)
+    """Runs every case for a number of ranks in one launch, the first time that a test asks for any of them."""
+
+    def __init__(self, root, finished, translator_keys):
+        self.root = root
+        self.finished = finished
+        self.translator_keys = translator_keys
+
+        # This project has two shards of unequal size, and will have batches of one or two sentences.
+        self.scarce = sample_project(root / "scarce")
         for name in ("train.en", "train.de"):
             self.scarce.write(name, self.scarce.lines(name)[:11])
         self.scarce("cache", "cache.shard_size=8").ok()
+
         self.damaged = Project(root / "damaged")
         shutil.copytree(finished.cache, self.damaged.cache)
         flip_byte(self.damaged.taught / "train-000002.tar", 100_000)
-        # More sentences to evaluate than one rank takes at a time, and not a multiple of anything.
-        self.long = Project(root / "long")
-        sample.write(self.long.data)
+
+        # This one has more test sentences than a rank takes at a time, and their number is prime.
+        self.long = sample_project(root / "long")
         for language in ("en", "de"):
             self.long.write(f"test.{language}", self.long.lines(f"train.{language}")[:571])
         self.long("cache").ok()
-        # To validate, one rank has a full chunk of sentences, the second has three, and any third has none.
-        self.uneven = Project(root / "uneven")
-        sample.write(self.uneven.data)
+
+        # In this one's validation, one rank has a full chunk of sentences, the second has three, and a third has none.
+        self.uneven = sample_project(root / "uneven")
         for language in ("en", "de"):
-            self.uneven.write(f"val.{language}", (self.uneven.lines(f"val.{language}") * CHUNK)[: CHUNK + 3])
+            repeated_lines = self.uneven.lines(f"val.{language}") * CHUNK
+            self.uneven.write(f"val.{language}", repeated_lines[: CHUNK + 3])
         self.uneven("cache").ok()
 
     def folder(self, ranks, name):
         return self.root / f"{ranks} ranks" / name
 
+    def run(self, ranks, name):
+        """Returns the output folder of a case, which must have succeeded on every rank."""
+        no_failures = [None] * ranks
+        assert self.failures(ranks).get(name, no_failures) == no_failures
+        return self.folder(ranks, name)
+
     @cache  # noqa: B019
     def failures(self, ranks):
-        def train(name, *overrides, project=self.finished):
-            return ["train", *project.arguments(f"output={self.folder(ranks, name)}", *overrides)]
+        """Launches the cases for this many ranks. Returns each rank's error message or None, by case."""
+        if ranks > 1:  # Some cases resume what fewer ranks began.
+            self.failures(ranks - 1)
 
         cases = {"cache": ["cache", *self.finished.arguments(f"cache.dir={self.folder(ranks, 'cache')}")]}
-        for stage, accumulation in (layout[1:] for layout in LAYOUTS if layout[0] == ranks):
-            layout = [f"train.zero_stage={stage}", f"train.accumulation={accumulation}"]
-            cases[f"{stage}x{accumulation}"] = train(f"{stage}x{accumulation}", *FIFTY, *layout)
-        for stage in (stage for number, stage in OFFLOADED if number == ranks):
-            offload = [f"train.zero_stage={stage}", "train.offload_optimizer=true", "train.accumulation=2"]
-            cases[f"offload-{stage}"] = train(f"offload-{stage}", *FIFTY, *offload)
-        if ranks in (1, *SEVERAL):
-            cases["frozen"] = train("frozen", *FROZEN, f"train.zero_stage={0 if ranks == 1 else 3}")
-            cases["long"] = train("long", "train.steps=40", "train.zero_stage=3", project=self.long)
-            layout = ["decode.validation_beam=2"] if ranks == 1 else LARGE
-            cases["large"] = train("large", *FROZEN, "train.steps=30", *layout, project=self.uneven)
-            taught = [*self.taught, f"cache.dir={self.folder(ranks, 'taught cache')}", "train.steps=20"]
-            layout = [f"train.zero_stage={0 if ranks == 1 else 3}", f"train.accumulation={ranks}"]
-            cases["taught cache"] = ["cache", *self.finished.arguments(*taught)]
-            cases["taught"] = train("taught", *taught, *layout)
-        scarce = ["cache.shard_size=8", "train.batch_tokens=30", "train.epochs=2", "train.zero_stage=3"]
-        cases["scarce"] = train("scarce", *scarce, "train.accumulation=2", project=self.scarce)
-        cases["diverged"] = train("diverged", "train.lr=1e30", "train.checkpoint_every=1")
-        cases["damaged"] = train("damaged", project=self.damaged)
+        cases |= self._layout_cases(ranks)
+        if ranks == 1 or ranks in SEVERAL:
+            cases |= self._feature_cases(ranks)
+        cases |= self._edge_cases(ranks)
         if ranks == 2:
-            for name, overrides in RESUMED.items():
-                cases[f"whole {name}"] = train(f"whole {name}", *overrides, "train.steps=12")
-                cases[f"begun {name}"] = train(f"parts {name}", *overrides, "train.steps=7")
-                cases[f"ended {name}"] = train(f"parts {name}", *overrides, "train.steps=12")
-        # One run goes from 1 rank to 2 and then to 3, each time at another stage.
-        if ranks > 1:
-            self.failures(ranks - 1)
-        moved = [f"output={self.root / 'moved'}", f"train.zero_stage={(2, 0, 3)[ranks - 1]}"]
-        if ALL:
-            cases["moved"] = train("moved", *FIFTY, *moved, f"train.steps={(15, 30, 50)[ranks - 1]}")
-        if ranks == 2:
-            cases["grown"] = train("grown", *ELASTIC, "train.steps=20")
-        if ranks == 3:
-            shutil.copytree(self.folder(2, "grown"), self.root / "grown")
-            cases["grown"] = train("grown", *ELASTIC, f"output={self.root / 'grown'}", "train.zero_stage=3")
+            cases |= self._resume_cases(ranks)
+        cases |= self._elastic_cases(ranks)
+
         self.folder(ranks, "").mkdir()
         return launch_cases(ranks, cases, self.folder(ranks, ""))
 
-    def run(self, ranks, name):
-        failures = self.failures(ranks)
-        assert failures.get(name, [None] * ranks) == [None] * ranks
-        return self.folder(ranks, name)
+    def _train(self, ranks, name, *overrides, project=None):
+        """Returns the arguments of a `dkd train` command whose output is the case's folder."""
+        project = project or self.finished
+        return ["train", *project.arguments(f"output={self.folder(ranks, name)}", *overrides)]
+
+    def _layout_cases(self, ranks):
+        cases = {}
+        for layout_ranks, stage, accumulation in LAYOUTS:
+            if layout_ranks == ranks:
+                name = f"{stage}x{accumulation}"
+                layout = [f"train.zero_stage={stage}", f"train.accumulation={accumulation}"]
+                cases[name] = self._train(ranks, name, *FIFTY, *layout)
+        for layout_ranks, stage in OFFLOADED:
+            if layout_ranks == ranks:
+                name = f"offload-{stage}"
+                layout = [f"train.zero_stage={stage}", "train.offload_optimizer=true", "train.accumulation=2"]
+                cases[name] = self._train(ranks, name, *FIFTY, *layout)
+        return cases
+
+    def _feature_cases(self, ranks):
+        """Returns cases that several ranks run at ZeRO-3, and that one rank runs as their reference."""
+        stage = "train.zero_stage=0" if ranks == 1 else "train.zero_stage=3"
+        large_layout = ["decode.validation_beam=2"] if ranks == 1 else LARGE
+        with_translator = [*self.translator_keys, f"cache.dir={self.folder(ranks, 'taught cache')}", "train.steps=20"]
+        return {
+            "frozen": self._train(ranks, "frozen", *FROZEN, stage),
+            "long": self._train(ranks, "long", "train.steps=40", "train.zero_stage=3", project=self.long),
+            "large": self._train(ranks, "large", *FROZEN, "train.steps=30", *large_layout, project=self.uneven),
+            "taught cache": ["cache", *self.finished.arguments(*with_translator)],
+            "taught": self._train(ranks, "taught", *with_translator, stage, f"train.accumulation={ranks}"),
+        }
+
+    def _edge_cases(self, ranks):
+        scarce = ["cache.shard_size=8", "train.batch_tokens=30", "train.epochs=2", "train.zero_stage=3"]
+        return {
+            "scarce": self._train(ranks, "scarce", *scarce, "train.accumulation=2", project=self.scarce),
+            "diverged": self._train(ranks, "diverged", "train.lr=1e30", "train.checkpoint_every=1"),
+            "damaged": self._train(ranks, "damaged", project=self.damaged),
+        }
+
+    def _resume_cases(self, ranks):
+        """Returns cases that take 12 steps at once, and the same 12 in two parts."""
+        cases = {}
+        for name, overrides in RESUMED.items():
+            cases[f"whole {name}"] = self._train(ranks, f"whole {name}", *overrides, "train.steps=12")
+            cases[f"begun {name}"] = self._train(ranks, f"parts {name}", *overrides, "train.steps=7")
+            cases[f"ended {name}"] = self._train(ranks, f"parts {name}", *overrides, "train.steps=12")
+        return cases
+
+    def _elastic_cases(self, ranks):
+        """Returns cases that go on with a run that another number of ranks began."""
+        cases = {}
+        if ALL:  # One run goes from 1 rank to 2 and then to 3, each time at another stage.
+            stage = {1: 2, 2: 0, 3: 3}[ranks]
+            steps = {1: 15, 2: 30, 3: 50}[ranks]
+            overrides = [f"output={self.root / 'moved'}", f"train.zero_stage={stage}", f"train.steps={steps}"]
+            cases["moved"] = self._train(ranks, "moved", *FIFTY, *overrides)
+        if ranks == 2:
+            cases["grown"] = self._train(ranks, "grown", *ELASTIC, "train.steps=20")
+        if ranks == 3:
+            output = self.root / "grown"
+            shutil.copytree(self.folder(2, "grown"), output)
+            cases["grown"] = self._train(ranks, "grown", *ELASTIC, f"output={output}", "train.zero_stage=3")
+        return cases
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +182,7 @@ def lab(tmp_path_factory, finished, taught_by_a_student):
 
 
 def assert_same_training(run, reference):
+    """Checks that two runs logged the same losses, gradient norms and learning rates at every step."""
     for key in ("loss", "ce", "nst", "ce_reverse", "nst_reverse"):
         assert column(run, key) == pytest.approx(column(reference, key), abs=1e-4)
     assert column(run, "grad_norm") == pytest.approx(column(reference, "grad_norm"), rel=1e-3)
@@ -160,7 +225,8 @@ def test_fewer_shards_and_sentences_than_ranks(lab, ranks):
 
 @pytest.mark.parametrize("ranks", SEVERAL)
 def test_zero_3_exports_tied_and_frozen_weights_whole(lab, ranks):
-    run, plain = lab.run(ranks, "frozen"), lab.run(1, "frozen")
+    run = lab.run(ranks, "frozen")
+    plain = lab.run(1, "frozen")
     model, report = AutoModelForSeq2SeqLM.from_pretrained(run / "model", output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"]
     torch.manual_seed(1)
@@ -182,7 +248,8 @@ def test_beam_search_under_zero_3_scores_each_example_once_and_in_order(lab, ran
 
 @pytest.mark.parametrize("ranks", SEVERAL)
 def test_a_student_that_no_rank_holds_trains_validates_and_is_scored_as_a_whole_one(lab, ranks):
-    run, plain = lab.run(ranks, "large"), lab.run(1, "large")
+    run = lab.run(ranks, "large")
+    plain = lab.run(1, "large")
     assert_same_training(run, plain)
     assert metrics(run)[-1]["val_chrf"] == pytest.approx(metrics(plain)[-1]["val_chrf"]) != 0
     assert contents(run / "predictions") == contents(plain / "predictions")
@@ -200,7 +267,8 @@ def test_each_rank_saves_its_own_part_and_frozen_weights_are_saved_once(lab, ran
 
 @pytest.mark.parametrize("ranks", RANKS)
 def test_a_loss_that_is_not_finite_stops_every_rank_and_keeps_the_last_good_checkpoint(lab, ranks):
-    failures, run = lab.failures(ranks)["diverged"], lab.folder(ranks, "diverged")
+    failures = lab.failures(ranks)["diverged"]
+    run = lab.folder(ranks, "diverged")
     last = max((run / "checkpoints").iterdir())
     assert len(set(failures)) == 1
     assert f"stopped at step {len(column(run, 'step')) + 1}" in failures[0]
@@ -220,7 +288,8 @@ def test_a_damaged_sample_on_one_rank_stops_all_before_its_step(lab, ranks):
 
 @pytest.mark.parametrize("name", RESUMED)
 def test_a_resume_is_bit_exact_with_dropout(lab, name):
-    whole, parts = lab.run(2, f"whole {name}"), lab.run(2, f"parts {name}")
+    whole = lab.run(2, f"whole {name}")
+    parts = lab.run(2, f"parts {name}")
     assert column(parts, "step") == list(range(1, 13))
     assert column(parts, "loss") == column(whole, "loss")
     checksums = [

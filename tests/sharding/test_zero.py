@@ -1,4 +1,4 @@
-"""What DeepSpeed is made to do with a student's weights, buffers and gradients."""
+"""Checks what DeepSpeed is made to do with a student's weights, buffers and gradients."""
 
 import errno
 import os
@@ -21,11 +21,12 @@ from dkd.weights.on_demand import extract_weights
 
 
 class Toy(torch.nn.Module):
-    """The gradient of its one term, for each of its first weights, is the batch."""
+    """Has one loss term, whose gradient for each element of `odd` is the batch, a scalar."""
 
     def __init__(self):
         super().__init__()
-        self.odd, self.after = torch.nn.Parameter(torch.ones(3129)), torch.nn.Parameter(torch.ones(8, 8))
+        self.odd = torch.nn.Parameter(torch.ones(3129))
+        self.after = torch.nn.Parameter(torch.ones(8, 8))
         self.register_buffer("frequencies", torch.tensor([1 / 3]))
 
     def forward(self, batch):
@@ -33,22 +34,32 @@ class Toy(torch.nn.Module):
 
 
 @pytest.fixture(autouse=True)
-def _own_environment():
+def _restore_environment():
+    """Undoes the engine's changes to the environment variables."""
     with mock.patch.dict(os.environ):
         yield
 
 
 def under_zero(student, **settings):
+    """Returns a context that gives an engine for the student, in bf16 and with these keys of `train`."""
     train = Train(steps=1, clip_norm=0, **settings)
-    config, first = deepspeed_config(train, "bf16", student, join().device), extract_weights(student)
-    return closing(ZeroEngine(student, lambda name, part: first(name).flatten()[part], config, train, "bf16", join()))
+    ranks = join()
+    config = deepspeed_config(train, "bf16", student, ranks.device)
+    load_weight = extract_weights(student)
+
+    def read_range(name, elements):
+        return load_weight(name).flatten()[elements]
+
+    return closing(ZeroEngine(student, read_range, config, train, "bf16", ranks))
 
 
 @pytest.mark.parametrize(("stage", "offload"), [(0, False), (1, False), (2, False), (3, False), (1, True), (2, True)])
 def test_bf16_adds_up_gradients_in_fp32_and_leaves_buffers_alone(stage, offload):
-    """In bf16, 256 + 1 is 256."""
-    student, batches = Toy(), [256.0, *[1.0] * 32]
-    step = StepInputs([MicroBatch(torch.tensor(one), False) for one in batches], {"term": 1}, {"term": 1}, 1, 1, 0)
+    """A sum in bf16 would stay at 256, because there 256 + 1 is 256."""
+    student = Toy()
+    batches = [256.0, *[1.0] * 32]
+    micro_batches = [MicroBatch(torch.tensor(value), is_filler=False) for value in batches]
+    step = StepInputs(micro_batches, weights={"term": 1}, counts={"term": 1}, examples=1, tokens=1, flops=0)
     with under_zero(student, zero_stage=stage, offload_optimizer=offload, accumulation=len(batches)) as zero:
         for _ in range(2):
             norm = zero.finish_step(step, zero.start_step(step, lr=0), []).grad_norm
@@ -81,20 +92,23 @@ def test_deepspeed_tries_no_compiler(monkeypatch):
 
 
 def test_a_resumed_run_keeps_no_checkpoint_mapped_or_open(trained, monkeypatch):
-    held, seed = [], TrainingLoop._seed
+    is_held_at_each_step = []
+    seed = TrainingLoop._seed
 
-    def look(*given):
-        files = [str(path.resolve()) for path in Path("/proc/self/fd").iterdir()]
-        held.append(str(trained.output / "checkpoints") in " ".join([Path("/proc/self/maps").read_text(), *files]))
-        seed(*given)
+    def check_and_seed(loop, step):
+        open_files = [str(path.resolve()) for path in Path("/proc/self/fd").iterdir()]
+        mapped_files = Path("/proc/self/maps").read_text()
+        is_held_at_each_step.append(str(trained.output / "checkpoints") in " ".join([mapped_files, *open_files]))
+        seed(loop, step)
 
-    monkeypatch.setattr(TrainingLoop, "_seed", look)
+    monkeypatch.setattr(TrainingLoop, "_seed", check_and_seed)
     trained("train", "train.steps=62").ok()
-    assert held == [False, False]
+    assert is_held_at_each_step == [False, False]
 
 
 def test_a_file_that_nfs_keeps_does_not_stop_a_deletion(tmp_path, monkeypatch):
-    (folder := tmp_path / "step-1").mkdir()
+    folder = tmp_path / "step-1"
+    folder.mkdir()
     (folder / ".nfs0001").touch()
     unlink = os.unlink
 

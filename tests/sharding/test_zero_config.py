@@ -1,3 +1,5 @@
+"""A launcher's DeepSpeed file may add to the recipe, and may not contradict it."""
+
 import json
 
 import pytest
@@ -9,13 +11,13 @@ from dkd.sharding.zero_config import deepspeed_config
 
 @pytest.fixture
 def deepspeed_file(tmp_path, monkeypatch):
-    """What `accelerate launch --deepspeed_config_file` does."""
+    """Names a file as `accelerate launch --deepspeed_config_file` does, and gives a function that writes it."""
     monkeypatch.setenv("ACCELERATE_DEEPSPEED_CONFIG_FILE", str(tmp_path / "ds.json"))
     return lambda content: (tmp_path / "ds.json").write_text(json.dumps(content))
 
 
 @pytest.mark.parametrize(
-    ("content", "theirs", "ours"),
+    ("content", "in_file", "in_recipe"),
     [
         ({"zero_optimization": {"stage": 3}}, "zero_optimization.stage to 3", "train.zero_stage=2"),
         ({"bf16": {"enabled": True}}, "bf16.enabled to true", "train.precision=fp32"),
@@ -25,9 +27,11 @@ def deepspeed_file(tmp_path, monkeypatch):
         ({"train_batch_size": 8}, "train_batch_size to 8", "train.batch_tokens=384"),
     ],
 )
-def test_a_file_that_contradicts_the_recipe_is_refused_with_both_values(cached, deepspeed_file, content, theirs, ours):
+def test_a_file_that_contradicts_the_recipe_is_refused_with_both_values(
+    cached, deepspeed_file, content, in_file, in_recipe
+):
     deepspeed_file(content)
-    cached("train").refused("ds.json", theirs, ours)
+    cached("train").refused("ds.json", in_file, in_recipe)
     assert not cached.output.exists()
 
 

@@ -16,9 +16,14 @@ from tests.formats.test_later_keys import unpack
 
 
 def steps_by_name(database):
+    """Returns the name of each MLflow run in the database, with the number of losses that it has logged."""
     client = MlflowClient(f"sqlite:///{Path(database).resolve()}")
-    runs = client.search_runs([client.get_experiment_by_name("dkd").experiment_id])
-    return sorted((run.info.run_name, len(client.get_metric_history(run.info.run_id, "loss"))) for run in runs)
+    experiment = client.get_experiment_by_name("dkd")
+    step_counts = []
+    for run in client.search_runs([experiment.experiment_id]):
+        losses = client.get_metric_history(run.info.run_id, "loss")
+        step_counts.append((run.info.run_name, len(losses)))
+    return sorted(step_counts)
 
 
 def test_a_copy_is_extended_in_its_own_folder_as_its_own_mlflow_run(cached):

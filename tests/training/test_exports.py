@@ -1,4 +1,4 @@
-"""Which step a run exports, and what becomes of the export that was there."""
+"""A run exports the step that its recipe chooses, and loses nothing of an earlier export that matters."""
 
 import json
 import os
@@ -19,18 +19,19 @@ EVERY_2 = ["train.validate_every=2", "train.keep_checkpoints=1", "--json"]
 
 @pytest.fixture
 def scripted(cached, monkeypatch):
-    """BLEU is best after step 2, and chrF after step 4."""
-    by_step = {2: (9.0, 1.0), 4: (5.0, 8.0)}
+    """Gives a cached project whose validation scores are scripted: BLEU is best after step 2, and chrF after step 4."""
+    scores_by_step = {2: {"bleu": 9.0, "chrf": 1.0}, 4: {"bleu": 5.0, "chrf": 8.0}}
 
     def score(*_):
         step = len(metrics(cached.output)) + 1
-        return dict(zip(("bleu", "chrf"), by_step.get(step, (1.0, 2.0)), strict=True))
+        return scores_by_step.get(step, {"bleu": 1.0, "chrf": 2.0})
 
     monkeypatch.setattr(type(cached.task().metrics_spec), "score", score)
     return cached
 
 
 def is_the_export_of(run, step):
+    """Returns whether the run's export has exactly the weights of this step's checkpoint."""
     saved = load_file(run / f"checkpoints/step-{step:08d}/weights.safetensors")
     exported = load_file(run / "model/model.safetensors")
     return all(torch.equal(tensor, saved[f"translator.{name}"]) for name, tensor in exported.items())
@@ -71,11 +72,12 @@ def test_a_better_export_stays_when_its_checkpoint_is_gone(scripted, has_record)
 
 
 def test_extending_a_run_keeps_what_the_user_put_in_its_export_or_its_report(trained):
-    model, report = trained.output / "model", trained.output / "analysis"
+    model = trained.output / "model"
+    report = trained.output / "analysis"
     dkd("analyze", trained.output).ok()
     (model / "onnx").mkdir()
-    mine = {"onnx/model.onnx": "converted", "README.md": "my card", "config.json": "{}", "../analysis/notes.csv": "1"}
-    for name, text in mine.items():
+    files = {"onnx/model.onnx": "converted", "README.md": "my card", "config.json": "{}", "../analysis/notes.csv": "1"}
+    for name, text in files.items():
         (model / name).write_text(text)
     (model / "link").symlink_to("nowhere")
     trained("train", "train.steps=62", "train.export=last").ok()
@@ -108,7 +110,9 @@ def test_a_run_whose_schedule_changed_on_the_way_is_no_seed_of_a_whole_one(cache
 def test_a_checkpoint_of_version_1_has_its_best_score_measured_again(trained):
     path = trained.output / "checkpoints/step-00000060/state.json"
     state = CheckpointInfo.read(path)
-    score, state.format_version, state.standing.best_score = state.standing.best_score, 1, 99.0
+    score = state.standing.best_score
+    state.format_version = 1
+    state.standing.best_score = 99.0
     state.checksum = state.digest()
     state.write(path)
     trained("train", "train.steps=61").ok()
@@ -127,13 +131,13 @@ def test_weights_can_be_read_by_whoever_the_umask_allows(cached):
 
 @pytest.mark.parametrize("killed_at", [".model.partial", ".model.replaced"], ids=["between", "after"])
 def test_a_kill_as_the_folders_are_swapped_loses_none_of_the_users_files(trained, monkeypatch, killed_at):
-    mine = {
+    users_files = {
         "notes.txt": b"mine",
         "awq/model-00001-of-00002.safetensors": b"1",
         "awq/model.safetensors.index.json": b"2",
     }
     (trained.output / "model/awq").mkdir()
-    for name, content in mine.items():
+    for name, content in users_files.items():
         (trained.output / "model" / name).write_bytes(content)
     rename = Path.rename
 
@@ -147,7 +151,7 @@ def test_a_kill_as_the_folders_are_swapped_loses_none_of_the_users_files(trained
         assert trained("train", "train.steps=62", "train.export=last").code
     trained("train", "train.steps=62", "train.export=last").ok()
     assert is_the_export_of(trained.output, 62)
-    assert mine.items() <= contents(trained.output / "model").items()
+    assert users_files.items() <= contents(trained.output / "model").items()
     assert not list(trained.output.glob(".model*")) and not list(trained.output.glob("replaced/*/awq"))
 
 
@@ -155,7 +159,10 @@ def test_a_kill_as_the_folders_are_swapped_loses_none_of_the_users_files(trained
 def test_a_damaged_export_is_made_again(trained, harm):
     before = contents(trained.output / "model")
     path = trained.output / "model" / ("tokenizer.json" if "tokenizer" in harm else "model.safetensors")
-    path.write_bytes(path.read_bytes()[:-9]) if "cut" in harm else path.unlink()
+    if "cut" in harm:
+        path.write_bytes(path.read_bytes()[:-9])
+    else:
+        path.unlink()
     assert "exported again" in trained("train").ok().err
     assert contents(trained.output / "model") == before
     assert "nothing to do" in trained("train").ok().err

@@ -1,4 +1,4 @@
-"""The estimate of a run's memory, against the students that are really built."""
+"""Compares the estimate of a run's memory with the students that are really built."""
 
 import json
 
@@ -33,7 +33,8 @@ def test_the_count_of_parameters_is_near_the_students(tmp_path, name):
     parameters = list(passes.steps_of(task).student.parameters())
     count = task.student_spec.parameter_count()
     assert sum(count) == pytest.approx(sum(parameter.numel() for parameter in parameters), rel=0.15)
-    assert count.trained == pytest.approx(sum(one.numel() for one in parameters if one.requires_grad), rel=0.3)
+    trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+    assert count.trained == pytest.approx(trained, rel=0.3)
 
 
 @pytest.mark.parametrize("name", ["translation", "lm"])
@@ -45,20 +46,27 @@ def test_the_estimate_of_activations_is_near_what_autograd_keeps(tmp_path, monke
     steps = passes.steps_of(project.task(*WIDE[name]), has_fixed_shapes=False)
     weights = {parameter.untyped_storage().data_ptr() for parameter in steps.student.parameters()}
 
-    def kept():
-        saved = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda same: same):
+    def saved_bytes():
+        """Returns the bytes that autograd keeps for one backward pass, apart from the weights."""
+        saved_tensors = []
+
+        def record(tensor):
+            saved_tensors.append(tensor)
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
             steps.student.train()(steps.read(1).micro_batches[0].batch)
-        storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in saved}
-        return sum(size for address, size in storages.items() if address not in weights)
+        storages = [tensor.untyped_storage() for tensor in saved_tensors]
+        size_by_address = {storage.data_ptr(): storage.nbytes() for storage in storages}
+        return sum(size for address, size in size_by_address.items() if address not in weights)
 
     def estimate(*overrides, shares=1):
         return project.task(*WIDE[name], *overrides).student_spec.activation_bytes(shares, torch.float32, CPU)
 
-    assert 0.8 < estimate() / kept() < 1.6
+    assert 0.8 < estimate() / saved_bytes() < 1.6
     assert estimate(shares=2) < 0.7 * estimate()
     enable_checkpointing(steps.student)
-    assert kept() < estimate("train.activation_checkpointing=true") < 0.8 * estimate()
+    assert saved_bytes() < estimate("train.activation_checkpointing=true") < 0.8 * estimate()
 
 
 def test_a_student_that_cannot_fit_is_refused_before_the_teacher_runs(fresh):
@@ -68,7 +76,7 @@ def test_a_student_that_cannot_fit_is_refused_before_the_teacher_runs(fresh):
 
 def test_activations_that_cannot_fit_are_refused_too(tmp_path, monkeypatch):
     project = new_project("lm", tmp_path)
-    project.write_rows("train.jsonl", [{"text": f"{number} " * 400} for number in range(300)])
+    project.write_rows("train.jsonl", [{"text": f"{index} " * 400} for index in range(300)])
     monkeypatch.setattr("dkd.training.memory.total_host_memory", lambda: 1_000_000_000)
     project("run", "train.batch_tokens=400000").refused("cannot fit", "for activations", "train.accumulation=2")
     assert not project.cache.exists()
@@ -86,8 +94,8 @@ def test_a_cache_job_alone_warns_and_goes_on_since_other_ranks_may_train(fresh):
 
 
 def test_the_doctor_counts_activations(fresh):
-    found = json.loads(dkd("doctor", *fresh.arguments(), "--json").out)["memory"]["found"]
-    assert "for activations" in found and "before activations" not in found
+    summary = json.loads(dkd("doctor", *fresh.arguments(), "--json").out)["memory"]["found"]
+    assert "for activations" in summary and "before activations" not in summary
 
 
 def test_a_cpu_builds_the_cache_of_a_student_that_needs_a_gpu(fresh):

@@ -32,7 +32,8 @@ def test_cache_training_and_resume_on_every_device(fresh, finished, device, prec
         for steps in (30, 60):
             overrides = [f"output={fresh.root / name}", f"train.precision={precision}", f"train.steps={steps}"]
             cases[f"{name} {steps}"] = ["train", *fresh.arguments(*overrides, *layout)]
-    ranks, env = (torch.cuda.device_count(), {}) if device == "CUDA" else (1, ON_CPU)
+    ranks = torch.cuda.device_count() if device == "CUDA" else 1
+    env = {} if device == "CUDA" else ON_CPU
     assert launch_cases(ranks, cases, fresh.root, env) == {name: [None] * ranks for name in cases}
     # fp16 skips a few updates while it finds its loss scale.
     tolerance = {"fp32": 0.01, "bf16": 0.1, "fp16": 0.3}[precision]

@@ -1,4 +1,4 @@
-"""Training in one process, with no launcher."""
+"""Tests the training job in one process, with no launcher."""
 
 import json
 import shutil
@@ -18,7 +18,9 @@ from tests.launching import DKD, ON_CPU, launch
 
 
 def saved_steps(run):
-    return sorted(int(path.name.removeprefix("step-")) for path in (run / "checkpoints").iterdir())
+    """Returns the step of everything in the run's folder of checkpoints, so that any leftover fails a test."""
+    names = [path.name for path in (run / "checkpoints").iterdir()]
+    return sorted(int(name.removeprefix("step-")) for name in names)
 
 
 def test_the_run_folder(finished):
@@ -50,7 +52,8 @@ def test_the_trainer_equals_a_plain_pytorch_loop(cached):
     adam = torch.optim.AdamW(student.parameters(), betas=(0.9, 0.98), weight_decay=0.1)
     for row in metrics(cached.output):
         batch = student.collator()(reader.read([pick.row for pick in plan.batch(row["step"])]))
-        sums, sentences = student(batch), len(plan.batch(row["step"]))
+        sums = student(batch)
+        sentences = len(plan.batch(row["step"]))
         loss = sums["ce"] / len(batch[0].labels) + 2 * sums["nst"] / sentences
         loss += sums["ce_reverse"] / len(batch[1].labels) + 2 * sums["nst_reverse"] / sentences
         adam.zero_grad()
@@ -69,7 +72,8 @@ def test_more_loader_workers_give_the_same_steps(cached, finished, workers):
 
 
 def test_a_loader_works_with_a_temporary_folder_that_is_too_long_for_a_socket(cached):
-    (scratch := cached.root / ("long" * 25)).mkdir()
+    scratch = cached.root / ("long" * 25)
+    scratch.mkdir()
     launch(
         [*DKD, "train", *cached.arguments("train.steps=2", "timeouts.stall=120")], ON_CPU | {"TMPDIR": str(scratch)}
     ).ok()
@@ -77,8 +81,14 @@ def test_a_loader_works_with_a_temporary_folder_that_is_too_long_for_a_socket(ca
 
 def test_a_resume_late_in_an_epoch_reads_no_earlier_batch(cached, monkeypatch):
     cached("train", "train.steps=20").ok()
-    reads, read = [], SplitReader.read
-    monkeypatch.setattr(SplitReader, "read", lambda self, *args: reads.append(list(args[0])) or read(self, *args))
+    reads = []
+    read = SplitReader.read
+
+    def recording_read(reader, rows, *arguments):
+        reads.append(list(rows))
+        return read(reader, rows, *arguments)
+
+    monkeypatch.setattr(SplitReader, "read", recording_read)
     cached("train", "train.steps=22", "train.workers=0").ok()
     assert set(column(cached.output, "epoch")) == {1}
     assert len({tuple(rows) for rows in reads}) == 4  # The two evaluation splits, and steps 21 and 22.
@@ -207,7 +217,7 @@ def test_a_weight_of_0_turns_its_term_off(cached, overrides, terms):
 
 @pytest.fixture
 def fp16_anywhere(monkeypatch):
-    """A CPU emulates fp16 too slowly for use, but well enough to run DeepSpeed's real loss scaling."""
+    """Allows fp16 on a CPU, which emulates it too slowly for use but well enough to run DeepSpeed's loss scaling."""
     from deepspeed.accelerator import get_accelerator
 
     monkeypatch.setattr(type(get_accelerator()), "is_fp16_supported", lambda _: True)

@@ -1,4 +1,4 @@
-"""What lets a large student train, tried on small ones in this process. `test_layouts.py` has several ranks."""
+"""Tries the ways of training a large student on small ones, in this process. `test_layouts.py` has several ranks."""
 
 import json
 import threading
@@ -27,11 +27,24 @@ from tests.faults.jobs import new_project
 LIKE_A_LARGE_ONE = ["train.zero_stage=3", "train.max_gathered=0"]
 
 
+def before_each_step(monkeypatch, callback):
+    """Makes the training loop call `callback(step)` as it begins each step."""
+    seed = TrainingLoop._seed
+
+    def seed_and_call_back(loop, step):
+        seed(loop, step)
+        callback(step)
+
+    monkeypatch.setattr(TrainingLoop, "_seed", seed_and_call_back)
+
+
 @pytest.mark.parametrize("task", ["translation", "vqa", "blip"])
 def test_the_ways_to_save_memory_change_no_result(tmp_path, task):
-    project, common = new_project(task, tmp_path), ["train.steps=4", "student.dropout=0.1"]
+    project = new_project(task, tmp_path)
+    common = ["train.steps=4", "student.dropout=0.1"]
     project("run", *common, "train.zero_stage=0").ok()
-    recomputed, large = tmp_path / "recomputed", tmp_path / "large"
+    recomputed = tmp_path / "recomputed"
+    large = tmp_path / "large"
     project("train", *common, "train.zero_stage=0", "train.activation_checkpointing=true", f"output={recomputed}").ok()
     assert column(recomputed, "loss") == pytest.approx(column(project.output, "loss"), abs=1e-5)
     project("train", *common, *LIKE_A_LARGE_ONE, "train.activation_checkpointing=true", f"output={large}").ok()
@@ -41,45 +54,60 @@ def test_the_ways_to_save_memory_change_no_result(tmp_path, task):
 
 @pytest.mark.parametrize("task", ["translation", "vqa", "blip"])
 def test_activation_checkpointing_keeps_less_for_the_backward_pass(tmp_path, task):
-    (project := new_project(task, tmp_path))("cache").ok()
+    project = new_project(task, tmp_path)
+    project("cache").ok()
     steps = passes.steps_of(project.task(), has_fixed_shapes=False)
 
-    def kept():
+    def saved_bytes():
         sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda one: sizes.append(one.nbytes) or one, lambda one: one):
+
+        def record(tensor):
+            sizes.append(tensor.nbytes)
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
             steps.student(steps.read(1).micro_batches[0].batch)
         return sum(sizes)
 
-    before = kept()
+    before = saved_bytes()
     enable_checkpointing(steps.student)
-    assert kept() < before / 2
+    assert saved_bytes() < before / 2
 
 
 def test_training_goes_on_while_a_checkpoint_is_written(cached, monkeypatch):
     """The files of step 20 are held back until step 25 has begun, and must still have step 20's weights."""
-    has_gone_on, save, seed = threading.Event(), Checkpoints.save, TrainingLoop._seed
-    monkeypatch.setattr(TrainingLoop, "_seed", lambda loop, step: (seed(loop, step), step == 25 and has_gone_on.set()))
-    monkeypatch.setattr(Checkpoints, "save", lambda *given: has_gone_on.wait(60) and save(*given))
+    has_gone_on = threading.Event()
+    save = Checkpoints.save
+
+    def release_at_step_25(step):
+        if step == 25:
+            has_gone_on.set()
+
+    def save_once_released(*arguments):
+        if has_gone_on.wait(60):
+            save(*arguments)
+
+    before_each_step(monkeypatch, release_at_step_25)
+    monkeypatch.setattr(Checkpoints, "save", save_once_released)
     cached("train", "train.steps=28").ok()
     cached("train", "train.steps=20", f"output={cached.root / 'short'}").ok()
     torch.testing.assert_close(saved_weights(cached.output, 20), saved_weights(cached.root / "short"), rtol=0, atol=0)
 
 
 def test_with_no_memory_to_spare_training_waits_for_each_checkpoint(cached, monkeypatch):
-    found, seed = {}, TrainingLoop._seed
     monkeypatch.setattr("dkd.training.saving.free_host_memory", lambda: 0)
     monkeypatch.setattr("dkd.training.saving._copy_to_host", None)
-    saved = cached.output / "checkpoints/step-00000020"
-    monkeypatch.setattr(
-        TrainingLoop, "_seed", lambda loop, step: (seed(loop, step), found.update({step: saved.exists()}))
-    )
+    checkpoint = cached.output / "checkpoints/step-00000020"
+    exists_at_step = {}
+    before_each_step(monkeypatch, lambda step: exists_at_step.update({step: checkpoint.exists()}))
     cached("train", "train.steps=22").ok()
-    assert (found[20], found[21]) == (False, True)
+    assert (exists_at_step[20], exists_at_step[21]) == (False, True)
 
 
 def test_damaged_frozen_weights_are_refused_and_nothing_is_touched(cached):
     cached("train", "train.steps=2", "student.freeze_embedding=true").ok()
-    flip_byte(path := cached.output / "checkpoints/frozen/weights.safetensors", -1)
+    path = cached.output / "checkpoints/frozen/weights.safetensors"
+    flip_byte(path, -1)
     before = contents(cached.output)
     cached("train", "train.steps=4", "student.freeze_embedding=true").refused(path, "every checkpoint needs it")
     assert contents(cached.output) == before
@@ -98,7 +126,7 @@ def test_a_finished_run_exports_again_in_another_type_and_in_shards(trained, mon
 
 
 def test_unsharded_weights_that_no_record_lists_do_not_hide_a_new_sharded_export(trained, monkeypatch):
-    """As in a released run, which has no `export.json`."""
+    """A run of an earlier release is like this, since it has no `export.json`."""
     monkeypatch.setattr("dkd.sdk.models.saving._LARGEST_FILE", "20KB")
     (trained.output / "export.json").unlink()
     trained("train", "train.steps=61", "train.export=last").ok()
@@ -109,7 +137,8 @@ def test_layers_in_nested_lists_and_called_by_keyword_are_recomputed_with_the_sa
     def block():
         return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(0.5), torch.nn.Tanh())
 
-    layers, x = torch.nn.ModuleList([torch.nn.ModuleList([block(), block()])]), torch.ones(9, 4, requires_grad=True)
+    layers = torch.nn.ModuleList([torch.nn.ModuleList([block(), block()])])
+    x = torch.ones(9, 4, requires_grad=True)
 
     def gradient():
         torch.manual_seed(0)
@@ -129,9 +158,9 @@ def test_running_out_of_memory_names_the_keys_that_are_left_to_change(cached, mo
 
     monkeypatch.setattr(network, "encode", allocate)
     outcome = cached("train", "train.activation_checkpointing=true", "train.accumulation=2")
-    said = outcome.err.splitlines()[-1]
-    assert outcome.code == 1 and "Out of memory" in said and "train.accumulation=4" in said
-    assert "train.zero_stage=3" in said and "activation_checkpointing" not in said
+    message = outcome.err.splitlines()[-1]
+    assert outcome.code == 1 and "Out of memory" in message and "train.accumulation=4" in message
+    assert "train.zero_stage=3" in message and "activation_checkpointing" not in message
 
 
 @pytest.mark.parametrize(
@@ -145,8 +174,8 @@ def test_running_out_of_memory_names_the_keys_that_are_left_to_change(cached, mo
     ],
 )
 def test_the_bytes_that_a_parameter_takes_on_each_of_eight_ranks(settings, precision, expected):
-    found = memory.estimate_state_bytes(ParameterCount(800), Train(steps=1, **settings), precision, world_size=8)
-    assert (found.device / 800, found.offloaded / 800) == expected
+    state = memory.estimate_state_bytes(ParameterCount(800), Train(steps=1, **settings), precision, world_size=8)
+    assert (state.device / 800, state.offloaded / 800) == expected
 
 
 def test_the_doctor_estimates_memory_before_there_is_a_cache(fresh):
@@ -171,10 +200,12 @@ def test_free_memory_is_within_a_containers_limit(tmp_path, monkeypatch, limit, 
 @settings(max_examples=25)
 @given(st.lists(st.integers(0, 60), max_size=4), st.integers(0, 70), st.integers(0, 70))
 def test_any_range_of_a_tensor_is_read_from_any_pieces(tmp_path_factory, cuts, start, length):
-    folder, whole = tmp_path_factory.mktemp("pieces"), torch.arange(60.0)
-    ends, indices = sorted({0, 60, *cuts}), []
-    for rank, (first, last) in enumerate(pairwise(ends)):
-        ranks = Ranks(rank, len(ends) - 1, *[None] * 5)
+    folder = tmp_path_factory.mktemp("pieces")
+    whole = torch.arange(60.0)
+    boundaries = sorted({0, 60, *cuts})
+    indices = []
+    for rank, (first, last) in enumerate(pairwise(boundaries)):
+        ranks = Ranks(rank, len(boundaries) - 1, *[None] * 5)
         indices.append(write_pieces(folder, "weights", {"w": Piece((6, 10), first, whole[first:last])}, ranks))
     (folder / INDEX).write_text(Index.joined(indices).model_dump_json())
     stored = StoredTensors.in_folders(folder)

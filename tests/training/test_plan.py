@@ -1,3 +1,5 @@
+"""The batch plan has each example once an epoch, in an order that never changes."""
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,12 +11,13 @@ from dkd.training.plan import BatchPlan, split_batch
 
 
 def plan_of(shards, batch_tokens=100, window=2, seed=1):
+    """Returns a plan by tokens, over shards with these numbers of samples and random lengths."""
     lengths = np.random.RandomState(0).randint(3, 30, (sum(shards), 2)).astype(np.uint32)
     return BatchPlan(lengths, shards, ByTokens(batch_tokens), window=window, seed=seed)
 
 
 def rows(plan, step):
-    return [pick.row for pick in plan.batch(step)]
+    return [sample.row for sample in plan.batch(step)]
 
 
 plans = st.builds(
@@ -55,9 +58,10 @@ def test_the_order_is_fixed_for_good():
 
 
 def test_seeds_and_epochs_give_other_orders():
-    plan, other = plan_of([200, 200]), plan_of([200, 200], seed=2)
+    plan = plan_of([200, 200])
+    other_seed = plan_of([200, 200], seed=2)
     first = [rows(plan, step) for step in range(1, 6)]
-    assert first != [rows(other, step) for step in range(1, 6)]
+    assert first != [rows(other_seed, step) for step in range(1, 6)]
     assert first != [rows(plan, plan.steps_in(1) + step) for step in range(1, 6)]
 
 
@@ -80,6 +84,7 @@ def test_a_batch_smaller_than_an_example_is_refused():
 
 
 def grouped_plan(shards, examples=16, per_sample=4, window=2, seed=1):
+    """Returns a plan by examples, over shards whose samples each hold up to 15 of them."""
     lengths = np.random.RandomState(0).randint(0, 6, (sum(shards), 3)).astype(np.uint32)
     return BatchPlan(lengths, shards, ByExamples(examples, per_sample), window=window, seed=seed)
 
@@ -96,10 +101,12 @@ def grouped_plan(shards, examples=16, per_sample=4, window=2, seed=1):
 )
 def test_samples_with_many_examples_give_each_once_an_epoch_and_few_to_a_batch(plan):
     everything = [(row, example) for row, size in enumerate(plan.lengths.sum(axis=1)) for example in range(size)]
-    size, per_sample = plan.batching.examples, plan.batching.per_sample
+    size = plan.batching.examples
+    per_sample = plan.batching.per_sample
     for epoch in range(2):
         batches = [plan.batch(step) for step in range(plan.steps_in(epoch) + 1, plan.steps_in(epoch + 1) + 1)]
-        assert sorted((row, one) for batch in batches for row, examples in batch for one in examples) == everything
+        samples = [sample for batch in batches for sample in batch]
+        assert sorted((row, example) for row, examples in samples for example in examples) == everything
         for batch in batches:
             assert len({pick.row for pick in batch}) == len(batch) > 0
             assert max(len(pick.examples) for pick in batch) <= per_sample
@@ -133,7 +140,8 @@ def test_up_to_1024_ranks_divide_each_batch_evenly_and_take_the_same_passes(plan
 
 @given(st.lists(st.sampled_from([0, 0.25, 0.5, 1, 2.75]), min_size=30, max_size=30), st.integers(0, 2**32 - 1))
 def test_rows_come_as_often_as_their_repeats_say(repeats, seed):
-    repeats, lengths = np.array([1, *repeats]), np.full((31, 2), 9, np.uint32)
+    repeats = np.array([1, *repeats])
+    lengths = np.full((31, 2), 9, np.uint32)
     plan = BatchPlan(lengths, [10, 1, 20], ByTokens(40), window=1, seed=seed, repeats=repeats)
     batches = [rows(plan, step) for step in range(1, plan.steps_in(4) + 1)]
     assert all(batches) and np.bincount(np.concatenate(batches), minlength=31).tolist() == (4 * repeats).tolist()

@@ -26,5 +26,6 @@ def test_a_warmup_ratio_fits_any_run(total, peak):
 
 
 def test_either_way_to_give_a_warmup_clears_the_other():
-    recipes = load_task("vqa/smoke", ["train.warmup_ratio=0.5"]), load_task("vqa/photos", ["train.warmup_steps=7"])
-    assert [(one.recipe.train.warmup_steps, one.recipe.train.warmup_ratio) for one in recipes] == [(0, 0.5), (7, 0)]
+    tasks = load_task("vqa/smoke", ["train.warmup_ratio=0.5"]), load_task("vqa/photos", ["train.warmup_steps=7"])
+    sections = [task.recipe.train for task in tasks]
+    assert [(train.warmup_steps, train.warmup_ratio) for train in sections] == [(0, 0.5), (7, 0)]

@@ -1,4 +1,4 @@
-"""What a run says about its own speed. How fast it is belongs in the benchmarks."""
+"""Checks what a run reports of its speed, and that it never waits needlessly. The benchmarks measure the speed."""
 
 import errno
 import json
@@ -9,13 +9,13 @@ import pytest
 import torch
 from deepspeed.accelerator import get_accelerator
 from speed import passes
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from dkd.cache.reader import SplitReader
 from dkd.config.recipe import Train
 from dkd.distributed.ranks import Ranks
 from dkd.runs.folder import RunFolder
 from dkd.sharding.zero_config import deepspeed_config
+from dkd.torch_internals import TorchDispatchMode
 from dkd.training.loader import copy_on_side_stream, default_workers
 from dkd.training.loop import TrainingLoop
 from dkd.training.meter import small_batch_warning
@@ -23,10 +23,10 @@ from tests.conftest import column, metrics
 
 
 def test_a_trace_is_written_for_each_chosen_step_and_changes_no_loss(cached, finished):
-    said = cached("train", "train.steps=5", "train.profile_steps=2,4").ok().err
+    stderr = cached("train", "train.steps=5", "train.profile_steps=2,4").ok().err
     traces = sorted((cached.output / "traces").iterdir())
     assert [path.name for path in traces] == ["step-00000002.json", "step-00000004.json"]
-    assert str(traces[0]) in said
+    assert str(traces[0]) in stderr
     names = [event["name"] for event in json.loads(traces[0].read_bytes())["traceEvents"]]
     assert names.count("aten::_fused_adamw_") == 1
     assert column(cached.output, "loss") == column(finished.output, "loss")[:5]
@@ -43,7 +43,12 @@ def test_the_share_of_the_peak_is_the_rate_over_the_devices_best(cached, monkeyp
 
 def test_the_wait_for_a_slow_read_is_logged(cached, monkeypatch):
     read = SplitReader.read
-    monkeypatch.setattr(SplitReader, "read", lambda *given: time.sleep(0.3) or read(*given))
+
+    def slow_read(*arguments):
+        time.sleep(0.3)
+        return read(*arguments)
+
+    monkeypatch.setattr(SplitReader, "read", slow_read)
     cached("train", "train.steps=2", "train.workers=0").ok()
     first = metrics(cached.output)[0]
     seconds = 384 / first["tokens_per_second"]
@@ -52,10 +57,16 @@ def test_the_wait_for_a_slow_read_is_logged(cached, monkeypatch):
 
 
 def test_a_step_is_sent_only_when_it_is_asked_for():
-    device, asked = torch.device("cuda" if torch.cuda.is_available() else "cpu"), []
-    steps = (asked.append(number) or [torch.tensor(number)] for number in range(3))
-    used = [(step.item(), step.device.type, len(asked)) for (step,) in copy_on_side_stream(steps, device)]
-    assert used == [(number, device.type, number + 1) for number in range(3)]
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    requests = []
+
+    def steps():
+        for index in range(3):
+            requests.append(index)
+            yield [torch.tensor(index)]
+
+    received = [(step.item(), step.device.type, len(requests)) for (step,) in copy_on_side_stream(steps(), device)]
+    assert received == [(index, device.type, index + 1) for index in range(3)]
 
 
 def test_deepspeed_does_not_wait_for_the_device_to_time_a_step(cached, monkeypatch):
@@ -95,21 +106,29 @@ class HostReads(TorchDispatchMode):
         self.events = events
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags):
-            is_index = operation is torch.ops.aten.index.Tensor
-            if not is_index or any(index is not None and index.dtype == torch.bool for index in args[1]):
-                self.events.append(str(operation))
+        depends_on_values = bool(
+            {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags)
+        )
+        if operation is torch.ops.aten.index.Tensor:  # It always has the tag, but only a mask makes its shape dynamic.
+            depends_on_values = any(index is not None and index.dtype == torch.bool for index in args[1])
+        if depends_on_values:
+            self.events.append(str(operation))
         return operation(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize(("stage", "precision"), [(0, "fp32"), (1, "bf16"), (2, "bf16")])
 def test_a_step_reads_the_device_once_and_no_agreement_stands_between_two(cached, monkeypatch, stage, precision):
-    """With the real DeepSpeed. Every step is logged, and only the last is validated and saved."""
+    """DeepSpeed is the real one. Every step is logged, and only the last is validated and saved."""
     events = []
 
     def record(owner, name, event):
-        work = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *given, **more: events.append(event) or work(*given, **more))
+        function = getattr(owner, name)
+
+        def recording(*args, **kwargs):
+            events.append(event)
+            return function(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, recording)
 
     record(TrainingLoop, "_seed", "step")
     record(Ranks, "largest", "agreement")
@@ -143,7 +162,7 @@ def test_a_line_that_cannot_be_written_stops_the_run_before_any_later_checkpoint
 
 def test_a_batch_that_is_far_too_small_for_a_gpu_is_named(finished):
     steps = passes.steps_of(finished.task(), has_fixed_shapes=False, ranks=2)
-    operations = max(steps.read(number).flops for number in (1, 2, 3))
+    operations = max(steps.read(step).flops for step in (1, 2, 3))
     assert small_batch_warning(steps, peak_rate=operations / 0.003) is None
     warning = small_batch_warning(steps, peak_rate=operations / 0.0002)
     assert re.search(r"about (18|19|20)\d tokens at a time, which is 0.2 ms .* Raise train.batch_tokens", warning)

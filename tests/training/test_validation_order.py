@@ -21,9 +21,16 @@ TIMINGS = {
 
 
 def outcome(run):
-    rows = [{key: value for key, value in row.items() if key not in TIMINGS} for row in metrics(run)]
-    results = json.loads((run / "results.json").read_text())
-    return rows, results, contents(run / "checkpoints"), contents(run / "samples")
+    """Returns all that a run wrote, apart from its timings."""
+    rows = []
+    for row in metrics(run):
+        rows.append({key: value for key, value in row.items() if key not in TIMINGS})
+    return {
+        "metrics": rows,
+        "results": json.loads((run / "results.json").read_text()),
+        "checkpoints": contents(run / "checkpoints"),
+        "samples": contents(run / "samples"),
+    }
 
 
 @pytest.mark.parametrize("step", [10, 20], ids=["midway", "at the end"])

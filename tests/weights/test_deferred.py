@@ -1,6 +1,7 @@
 """A deferred model has exactly the weights of an ordinary one, and takes no memory for them."""
 
 import copy
+from contextlib import nullcontext
 
 import numpy as np
 import psutil
@@ -39,19 +40,22 @@ EDITS = [
 
 
 def weights_after(build, *, is_deferred):
+    """Returns the weights and buffers of the model that `build` makes, and the random draw that comes after."""
     torch.manual_seed(0)
-    if is_deferred:
-        with deferring(smallest_bytes=0):
-            fetch = extract_weights(model := build())
-    else:
-        fetch = extract_weights(model := build())
-    weights = {name: fetch(name) for name, _ in reversed(list(model.named_parameters()))}
+    with deferring(smallest_bytes=0) if is_deferred else nullcontext():
+        model = build()
+        load_weight = extract_weights(model)
+
+    # The order of loading must not matter, so they are loaded backwards.
+    names = [name for name, _ in model.named_parameters()]
+    weights = {name: load_weight(name) for name in reversed(names)}
     return weights | dict(model.named_buffers()) | {"the next draw": torch.rand(3)}
 
 
 def assert_same_as_ordinary(build):
-    found, expected = (weights_after(build, is_deferred=is_deferred) for is_deferred in (True, False))
-    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+    deferred = weights_after(build, is_deferred=True)
+    ordinary = weights_after(build, is_deferred=False)
+    torch.testing.assert_close(deferred, ordinary, rtol=0, atol=0, equal_nan=True)
 
 
 @settings(max_examples=30)
@@ -69,9 +73,10 @@ def test_any_sequence_of_edits_gives_the_same_weights(edits):
 
 def test_an_array_that_is_filled_again_for_each_layer():
     def build():
-        model, array = nn.ModuleList(nn.Linear(300, 300) for _ in range(2)), np.empty((300, 300), np.float32)
-        for number, layer in enumerate(model):
-            array.fill(number)
+        model = nn.ModuleList(nn.Linear(300, 300) for _ in range(2))
+        array = np.empty((300, 300), np.float32)
+        for index, layer in enumerate(model):
+            array.fill(index)
             layer.weight.data.copy_(torch.from_numpy(array))
         return model
 
@@ -79,12 +84,14 @@ def test_an_array_that_is_filled_again_for_each_layer():
 
 
 def bert(width, layers):
+    """Returns a BERT of this size with random weights."""
     sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers}
     return transformers.BertModel(transformers.BertConfig(vocab_size=1000, num_attention_heads=2, **sizes))
 
 
 def test_a_pretrained_weight_that_is_copied_and_then_changed(tmp_path):
-    (model := bert(256, 1)).save_pretrained(tmp_path)
+    model = bert(256, 1)
+    model.save_pretrained(tmp_path)
 
     def build():
         pretrained = load_model(transformers.BertModel, tmp_path, config=model.config, new="pooler")
@@ -97,56 +104,68 @@ def test_a_pretrained_weight_that_is_copied_and_then_changed(tmp_path):
 
 @pytest.mark.parametrize("is_pretrained", [False, True])
 def test_a_large_model_takes_little_memory(tmp_path, is_pretrained):
-    """Measured when all of its layers have been made."""
-    (model := bert(512, 12)).bfloat16().save_pretrained(tmp_path)
-    config, size = model.config, 4 * model.num_parameters()
+    """The memory is measured when all of the layers have been made."""
+    model = bert(512, 12)
+    model.bfloat16().save_pretrained(tmp_path)
+    config = model.config
+    size = 4 * model.num_parameters()
 
-    def held():
+    def private_bytes():
         heap.return_freed_memory()  # Or freed blocks would count, in the holes that earlier tests left in the heap.
         memory = psutil.Process().memory_info()
         return memory.rss - memory.shared
 
     del model
-    before = held()
+    before = private_bytes()
     with deferring():
         model = (
             load_model(transformers.BertModel, tmp_path, config=config, new="pooler")
             if is_pretrained
             else bert(512, 12)
         )
-        assert held() - before < size / 4
-        fetch = extract_weights(model)
-    assert held() - before < size / 4
-    assert fetch("encoder.layer.11.output.dense.weight").std() == pytest.approx(0.02, rel=0.01)
+        assert private_bytes() - before < size / 4
+        load_weight = extract_weights(model)
+    assert private_bytes() - before < size / 4
+    assert load_weight("encoder.layer.11.output.dense.weight").std() == pytest.approx(0.02, rel=0.01)
 
 
 class Odd(nn.Module):
-    """It reads weights outside their modules, and in several ways."""
+    """Reads its weights outside their modules, and in several ways."""
 
     def __init__(self):
         super().__init__()
-        self.table, self.recurrent, self.norm = nn.Embedding(9, 4), nn.GRU(4, 4), nn.BatchNorm1d(4)
+        self.table = nn.Embedding(9, 4)
+        self.recurrent = nn.GRU(4, 4)
+        self.norm = nn.BatchNorm1d(4)
 
-    def forward(self, ids):
-        x = self.norm(self.recurrent(self.table.weight[ids])[0]).to(self.table.weight.dtype)
-        return x @ self.table.weight.T + torch.cat([self.table.weight, self.table.weight.data]).mean()
+    def forward(self, input_ids):
+        hidden_states, _ = self.recurrent(self.table.weight[input_ids])
+        hidden_states = self.norm(hidden_states).to(self.table.weight.dtype)
+        logits = hidden_states @ self.table.weight.T
+        return logits + torch.cat([self.table.weight, self.table.weight.data]).mean()
 
 
-@pytest.mark.parametrize(("memory_budget", "fetches"), [(0, 4), (4 * 9 * 4 + 2 * 4 * 12 * 4, 1), (10**6, 1)])
-def test_a_materialized_model_predicts_as_a_whole_one_and_keeps_what_fits(memory_budget, fetches):
-    model, ids, asked = Odd().eval(), torch.tensor([1, 5, 2]), []
-    expected, weights = model(ids), extract_weights(model)
-    with (
-        materialized(model, lambda name: asked.append(name) or weights(name), CPU, memory_budget),
-        torch.inference_mode(),
-    ):
-        assert torch.equal(model(ids), expected)
-    assert asked.count("table.weight") == fetches
-    assert type(model.table.weight) is nn.Parameter and model(ids).isnan().all()
+@pytest.mark.parametrize(("memory_budget", "loads"), [(0, 4), (4 * 9 * 4 + 2 * 4 * 12 * 4, 1), (10**6, 1)])
+def test_a_materialized_model_predicts_as_a_whole_one_and_keeps_what_fits(memory_budget, loads):
+    model = Odd().eval()
+    input_ids = torch.tensor([1, 5, 2])
+    expected = model(input_ids)
+    load_weight = extract_weights(model)
+    loaded_names = []
+
+    def recording_load(name):
+        loaded_names.append(name)
+        return load_weight(name)
+
+    with materialized(model, recording_load, CPU, memory_budget), torch.inference_mode():
+        assert torch.equal(model(input_ids), expected)
+    assert loaded_names.count("table.weight") == loads
+    assert type(model.table.weight) is nn.Parameter and model(input_ids).isnan().all()
 
 
 def test_a_materialized_model_can_be_cast():
-    weights = extract_weights(model := nn.Linear(4, 4))
+    model = nn.Linear(4, 4)
+    weights = extract_weights(model)
     with materialized(model, weights, CPU, memory_budget=0):
         assert model.bfloat16()(torch.ones(4, dtype=torch.bfloat16)).isfinite().all()
     assert model.weight.dtype == torch.float32
