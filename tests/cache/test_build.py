@@ -1,3 +1,5 @@
+"""The cache job builds, resumes and repairs a cache, and never lets a stale or damaged one be trained on."""
+
 import gzip
 import json
 import os
@@ -76,14 +78,15 @@ def test_a_bad_index_or_asset_is_named_and_rebuilt(cached, finished, name):
 
 
 def test_outputs_are_tied_to_their_input_and_not_to_a_position(cached):
-    first, second = (cached.taught / f"train-00000{number}.tar" for number in (0, 1))
+    first, second = (cached.taught / f"train-00000{index}.tar" for index in (0, 1))
     first.write_bytes(second.read_bytes())
     with pytest.raises(UserError, match=r"train-000000\.tar is damaged"):
         SplitReader(cached.taught, "train", read_manifest(cached.taught).splits["train"]).read([5])
 
 
 def test_an_interrupted_job_resumes_from_its_finished_shards(fresh, finished, monkeypatch):
-    process, calls = TextTeacher.process, []
+    process = TextTeacher.process
+    calls = []
 
     def interrupted(*arguments):
         calls.append(1)
@@ -103,9 +106,15 @@ def test_an_interrupted_job_resumes_from_its_finished_shards(fresh, finished, mo
 
 
 def test_a_corpus_that_changes_during_the_job_spoils_no_cache(fresh, finished, monkeypatch):
-    read, original = PairsColumn.read, fresh.lines("train.de")
+    read = PairsColumn.read
+    original = fresh.lines("train.de")
+
+    def edit_corpus_and_read(*arguments):
+        fresh.write("train.de", ["Neu.", *original[1:]])
+        return read(*arguments)
+
     with monkeypatch.context() as patch:
-        patch.setattr(PairsColumn, "read", lambda *a: fresh.write("train.de", ["Neu.", *original[1:]]) or read(*a))
+        patch.setattr(PairsColumn, "read", edit_corpus_and_read)
         fresh("cache").refused("changed while")
     fresh.write("train.de", original)
     fresh("cache").ok()
@@ -169,7 +178,8 @@ def test_files_as_people_save_them_give_the_same_cache(fresh, finished, how):
     for path in list(fresh.data.iterdir()):
         data = SAVED_AS[how](path.read_text())
         path.unlink()
-        path.with_name(path.name + ".gz" * (how == "gzip")).write_bytes(data)
+        suffix = ".gz" if how == "gzip" else ""
+        path.with_name(path.name + suffix).write_bytes(data)
     fresh("cache").ok()
     assert contents(fresh.cache) == contents(finished.cache)
 
@@ -183,7 +193,7 @@ def test_empty_and_long_lines_are_counted_and_left_out_of_training_only(fresh):
     counts = {"pairs left out for an empty side": 130, "pairs left out for their length": 1}
     splits = read_manifest(fresh.cache / "pairs").splits | read_manifest(fresh.cache / "records.test").splits
     assert (splits["train"].samples, splits["train"].counts, splits["test"].samples) == (469, counts, 37)
-    assert all(f"{what}: {number}" in outcome.err for what, number in counts.items())
+    assert all(f"{reason}: {count}" in outcome.err for reason, count in counts.items())
     predictions = (fresh.output / "predictions/test.de.txt").read_text().split("\n")
     assert (len(predictions), predictions[0]) == (38, "")
 
@@ -197,11 +207,13 @@ def test_overflow_is_refused(tmp_path, value, cause):
 
 def test_inspect(finished):
     summary = dkd("inspect", finished.cache, "--verify", "--json").json
-    splits = {
-        (column, name): split for column, one in summary["parts"].items() for name, split in one["splits"].items()
-    }
+    splits = {}
+    for column, column_summary in summary["parts"].items():
+        for name, split in column_summary["splits"].items():
+            splits[column, name] = split
+
     training = {(column, "train"): 600 for column in ("pairs", "source_embeddings", "target_embeddings")}
     expected = training | {("records.val", "val"): 31, ("records.test", "test"): 37}
-    assert {place: split["samples"] for place, split in splits.items()} == expected
+    assert {key: split["samples"] for key, split in splits.items()} == expected
     assert sum(split["bytes"] for split in splits.values()) == shard_bytes(finished.cache)
     assert "train: 600 samples in 5 shards" in dkd("inspect", finished.cache).ok().out

@@ -14,15 +14,15 @@ from tests.conftest import column, contents, dkd
 from tests.formats.test_later_keys import unpack
 
 
-def columns(project):
+def column_names(project):
     return {path.name for path in project.cache.iterdir() if path.is_dir()}
 
 
 def test_a_side_is_cached_when_a_student_first_reads_it(fresh, finished):
     fresh("run", "loss.nst=0", "train.steps=1", "output=baseline").ok()
-    assert columns(fresh) == {"pairs", "records.val", "records.test"}
+    assert column_names(fresh) == {"pairs", "records.val", "records.test"}
     fresh("run", "student.bidirectional=false", "train.steps=1").ok()
-    assert columns(fresh) == {"pairs", "records.val", "records.test", "source_embeddings"}
+    assert column_names(fresh) == {"pairs", "records.val", "records.test", "source_embeddings"}
     fresh("train", "output=both").refused("target_embeddings", "dkd cache")
     assert fresh("cache").ok().err.count("Writing") == 1
     assert contents(fresh.cache) == contents(finished.cache)
@@ -34,9 +34,9 @@ def test_stock_webdataset_joins_the_columns_by_key_where_pairs_were_left_out(fre
     fresh("cache").ok()
     shards = (str(fresh.cache / name / "train-000000.tar") for name in ("pairs", "source_embeddings"))
     pairs, outputs = (list(webdataset.WebDataset(shard, shardshuffle=False).decode()) for shard in shards)
-    assert (
-        [one["__key__"] for one in pairs] == [one["__key__"] for one in outputs] == [f"{n:010d}" for n in range(1, 128)]
-    )
+    expected_keys = [f"{index:010d}" for index in range(1, 128)]
+    assert [sample["__key__"] for sample in pairs] == expected_keys
+    assert [sample["__key__"] for sample in outputs] == expected_keys
     for pair, output in zip(pairs, outputs, strict=True):
         aligned = len(pair["json"]["source_ids"]) - len(output["json"]["source_unaligned"])
         assert len(output["source_embeddings.npy"]) == aligned
@@ -76,12 +76,19 @@ def test_a_vqa_teacher_is_only_scored_on_a_new_test_set(monkeypatch, name, fine_
     for path in list(Path("corpus/vqa").glob("test.*")):
         lines = path.read_text().splitlines(keepends=True)
         path.with_name(path.name.replace("test", name)).write_text("".join(lines[:8]))
-    images, process = [], _Asker.process
-    monkeypatch.setattr(_Asker, "process", lambda *given: images.extend(given[1]) or process(*given))
+
+    images = []
+    process = _Asker.process
+
+    def note_images_and_process(preprocessor, records, counts):
+        images.extend(records)
+        return process(preprocessor, records, counts)
+
+    monkeypatch.setattr(_Asker, "process", note_images_and_process)
     test = [f"data.test={name}.en.jsonl", f"data.test_translations={name}.{{language}}.jsonl"]
-    said = dkd("run", *keys, *test, "output=second").ok().err
+    stderr = dkd("run", *keys, *test, "output=second").ok().err
     assert len(images) == 2
-    assert (len(re.findall(r"train: \d+ steps", said)), "is not trained again" in said) == (1, fine_tune)
+    assert (len(re.findall(r"train: \d+ steps", stderr)), "is not trained again" in stderr) == (1, fine_tune)
     assert column(Path("second"), "loss") == column(Path("first"), "loss")
     assert json.loads(Path("second/results.json").read_text())["scores"]["test"]["by_language"]["en"]["questions"] == 8
     shutil.rmtree(min(Path("caches").iterdir(), key=lambda path: path.stat().st_mtime))

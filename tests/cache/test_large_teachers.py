@@ -11,40 +11,44 @@ ON_DISK = ["cache.device_map=auto", "cache.max_host_memory=0"]
 
 
 @pytest.fixture
-def loaded(monkeypatch):
-    """The options of each model that is loaded to run, and not only to be measured."""
-    calls, load = [], PreTrainedModel.from_pretrained.__func__
+def load_options(monkeypatch):
+    """Collects the options of each model that is loaded to run, and not only to be measured."""
+    calls = []
+    load = PreTrainedModel.from_pretrained.__func__
 
-    def note(kind, *arguments, **options):
-        if not torch._C._len_torch_dispatch_stack():
+    def note_options_and_load(model_class, *arguments, **options):
+        is_only_measured = torch._C._len_torch_dispatch_stack() > 0
+        if not is_only_measured:
             calls.append(options)
-        return load(kind, *arguments, **options)
+        return load(model_class, *arguments, **options)
 
-    monkeypatch.setattr(PreTrainedModel, "from_pretrained", classmethod(note))
+    monkeypatch.setattr(PreTrainedModel, "from_pretrained", classmethod(note_options_and_load))
     return calls
 
 
 def assert_same_cache_from_a_disk(project, *overrides):
+    """Builds the cache with the teacher in memory and again with it on the disk, and compares the bytes."""
     project("cache", *overrides).ok()
-    said = project("cache", *overrides, *ON_DISK, f"cache.dir={project.root / 'streamed'}").ok().err
-    assert "The teacher's weights are on: disk." in said
+    stderr = project("cache", *overrides, *ON_DISK, f"cache.dir={project.root / 'streamed'}").ok().err
+    assert "The teacher's weights are on: disk." in stderr
     assert contents(project.root / "streamed") == contents(project.cache)
 
 
-def text_encoder(project):
+def save_text_encoder(project):
+    """Saves a tiny BERT, and returns the overrides that make it the teacher."""
     save_teacher(project.root / "teacher", "bert", project.lines("train.en") + project.lines("train.de"), 0)
     return f"teacher.model={project.root / 'teacher'}", "data.max_pairs=40"
 
 
-def test_a_text_encoder_is_loaded_once_for_both_sides_and_straight_into_bf16(fresh, loaded):
-    overrides = text_encoder(fresh)
-    loaded.clear()
+def test_a_text_encoder_is_loaded_once_for_both_sides_and_straight_into_bf16(fresh, load_options):
+    overrides = save_text_encoder(fresh)
+    load_options.clear()
     fresh("cache", *overrides, "teacher.precision=bf16").ok()
-    assert [options["dtype"] for options in loaded] == [torch.bfloat16]
+    assert [options["dtype"] for options in load_options] == [torch.bfloat16]
 
 
 def test_a_text_encoder_on_a_disk(fresh):
-    assert_same_cache_from_a_disk(fresh, *text_encoder(fresh))
+    assert_same_cache_from_a_disk(fresh, *save_text_encoder(fresh))
 
 
 def test_a_translator_on_a_disk(fresh, finished):

@@ -1,3 +1,5 @@
+"""The reader gives back the arrays that were written, and checks every byte that it reads."""
+
 import os
 from pathlib import Path
 from unittest import mock
@@ -45,8 +47,8 @@ def test_every_byte_that_is_read_is_checked(fields, has_prefixes):
     _, (buffer,), start = read.call_args.args
     size = len(buffer)
     assert (size < reader.index["size"][3], list(sound.arrays)) == (has_prefixes, fields)
-    for place in (start, start + size // 2, start + size - 1):
-        flip_byte(cache / "train-000000.tar", place)
+    for offset in (start, start + size // 2, start + size - 1):
+        flip_byte(cache / "train-000000.tar", offset)
         with pytest.raises(UserError, match=f"damaged in the sample at byte {start:,}"):
             reader.read([3], fields)
-        flip_byte(cache / "train-000000.tar", place)
+        flip_byte(cache / "train-000000.tar", offset)

@@ -10,7 +10,7 @@ from dkd.cache.stored import open_column
 from dkd.config.recipe import Cache
 from dkd.errors import UserError
 from dkd.io.digests import Source
-from dkd.sdk.teacher import Column, Preprocessor, Sample, SplitStats
+from dkd.sdk.teacher import Column, ParallelScanColumn, Preprocessor, Sample, SplitStats
 
 
 @dataclass
@@ -66,3 +66,23 @@ def test_an_unfinished_column_has_sources_and_refuses_to_be_read(tmp_path):
     assert column.sources == {"numbers": Source("five")}
     with pytest.raises(UserError, match="is unfinished"):
         column.records("all")
+
+
+class SquaresScannedInShares(Squares, ParallelScanColumn):
+    """Counts its records in shares, and reads as many as its scan noted."""
+
+    def scan_share(self, index, count):
+        return len(range(index, 3, count))
+
+    def scan_from_shares(self, shares, assets):
+        (assets[self.name] / "count.txt").write_text(str(sum(shares)))
+        return {"all": SplitStats(records=sum(shares), members=2, payload_bytes=100)}
+
+    def read_scanned(self, split, assets):
+        record_count = int((assets[self.name] / "count.txt").read_text())
+        return ({"value": -value} for value in range(record_count))
+
+
+def test_a_parallel_scan_takes_the_place_of_scan_and_read(tmp_path):
+    build_cache([SquaresScannedInShares()], tmp_path)
+    assert [record["value"] for record in open_column(tmp_path / "squares").records("all")] == [0, -1, -2]

@@ -11,10 +11,12 @@ from tests.formats.write import LORA_ON_A_BASE, MORE, REWRITING, chats_recipe, t
 
 
 def unpack(name):
+    """Unpacks an archive of caches that dkd 0.2 wrote wrongly into the current folder."""
     shutil.unpack_archive(Path(__file__).parent / f"2/faulty-{name}.tar.xz", ".", filter="data")
 
 
 def run(command, recipe, *overrides):
+    """Runs a command for one step of a new run. Its messages are unwrapped, so that phrases can be looked for."""
     outcome = dkd(command, *recipe, "train.steps=1", "output=new", *overrides, "--ranks=1")
     outcome.err = " ".join(outcome.err.split())
     return outcome
@@ -58,10 +60,13 @@ def test_a_shard_is_repaired_only_if_the_teachers_targets_still_fit_it(name, ove
     unpack("chats")
     next(Path("caches", "rewriting" if overrides else name).glob("tokens-*.train/*.tar")).unlink()
     outcome = run("run", chats_recipe(name), *overrides)
-    outcome.ok() if is_repaired else outcome.refused("cannot be finished or repaired")
+    if is_repaired:
+        outcome.ok()
+    else:
+        outcome.refused("cannot be finished or repaired")
 
 
-def test_without_its_corpus_a_cache_of_chats_is_said_to_be_unchecked():
+def test_without_its_corpus_a_cache_of_chats_is_stderr_to_be_unchecked():
     unpack("chats")
     shutil.rmtree("chats")
     assert "cannot be checked here" in run("train", chats_recipe("weight")).ok().err
@@ -77,8 +82,8 @@ def test_a_run_that_has_begun_on_a_faulty_cache_resumes_with_a_warning():
 
 def test_lora_on_a_base_model_resumes_as_it_began():
     unpack("chats")
-    said = dkd("train", *chats_recipe("sound"), *LORA_ON_A_BASE, MORE, "--ranks=1").ok().err
-    assert "may never end a reply" in " ".join(said.split())
+    stderr = dkd("train", *chats_recipe("sound"), *LORA_ON_A_BASE, MORE, "--ranks=1").ok().err
+    assert "may never end a reply" in " ".join(stderr.split())
     assert column(Path("run"), "loss") == pytest.approx(json.loads(Path("expected.json").read_text()), rel=1e-5)
 
 

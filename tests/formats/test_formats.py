@@ -9,12 +9,17 @@ import pytest
 from tests.conftest import column, contents, dkd
 from tests.formats.write import MORE, RUNS
 
-ARCHIVES = sorted(path for name in RUNS for path in Path(__file__).parent.glob(f"*/{name}.tar.xz"))
+ARCHIVES = {
+    f"{path.parent.name}-{path.name.removesuffix('.tar.xz')}": path
+    for path in sorted(Path(__file__).parent.glob("*/*.tar.xz"))
+    if path.name.removesuffix(".tar.xz") in RUNS
+}
+"""The archives that hold a cache and a run, under names such as `1-translation`."""
 
 
-@pytest.fixture(autouse=True, params=ARCHIVES, ids=lambda path: f"{path.parent.name}-{path.name.partition('.')[0]}")
+@pytest.fixture(autouse=True, params=ARCHIVES)
 def _unpacked(request, tmp_path):
-    shutil.unpack_archive(request.param, tmp_path, filter="data")
+    shutil.unpack_archive(ARCHIVES[request.param], tmp_path, filter="data")
 
 
 def test_the_cache_is_whole():
@@ -24,16 +29,16 @@ def test_the_cache_is_whole():
 def test_the_export_repeats_its_predictions_and_the_run_is_compared():
     scores = json.loads(Path("run/results.json").read_text())["scores"]
     assert dkd("evaluate", "run", "--out=again", "--json").json["scores"].keys() == scores.keys()
-    found, expected = contents(Path("again/predictions")), contents(Path("run/predictions"))
-    if (
-        "perplexity" in scores["test"]
-    ):  # A language model's are sums of floats, whose last digit depends on the kernels.
-        found = {name: json.loads(text) for name, text in found.items()}
+    predictions = contents(Path("again/predictions"))
+    expected = contents(Path("run/predictions"))
+    if "perplexity" in scores["test"]:
+        # A language model's predictions are sums of floats, whose last digit depends on the kernels.
+        predictions = {name: json.loads(text) for name, text in predictions.items()}
         expected = {
             name: [pytest.approx(row, rel=2e-6, abs=5e-5) for row in json.loads(text)]
             for name, text in expected.items()
         }
-    assert found == expected
+    assert predictions == expected
     assert dkd("compare", "run", "--json").json["systems"][0]["scores"]["test"]
 
 

@@ -18,30 +18,32 @@ from tests.namespace import namespace
 
 
 def unpack(name):
+    """Unpacks an archive of format version 1 into the current folder."""
     shutil.unpack_archive(Path(__file__).parent / f"1/{name}.tar.xz", filter="data")
 
 
 def with_key(section, key):
-    """A subclass with one more dotted key, whose default is 7."""
-    name, _, rest = key.partition(".")
-    if not rest:
+    """Returns a subclass of a recipe's section with one more dotted key, whose default is 7."""
+    name, _, inner_key = key.partition(".")
+    if not inner_key:
         return create_model(section.__name__, __base__=section, **{name: (int, 7)})
     field = section.model_fields[name]
-    inner = with_key(field.annotation, rest)
-    return create_model(section.__name__, __base__=section, **{name: (inner, ... if field.is_required() else inner())})
+    inner_section = with_key(field.annotation, inner_key)
+    default = ... if field.is_required() else inner_section()
+    return create_model(section.__name__, __base__=section, **{name: (inner_section, default)})
 
 
 @pytest.mark.parametrize("key", ["teacher.later", "teacher.train.later", "teacher.seeded.later"])
 def test_a_fine_tuned_teacher_is_not_trained_or_run_again(monkeypatch, key):
     unpack("teacher")
-    before, own = contents(Path("caches")), load_task(TEACHER[0], TEACHER[1:])
+    before = contents(Path("caches"))
+    released_task = load_task(TEACHER[0], TEACHER[1:])
     monkeypatch.setattr(Vqa, "recipe_type", with_key(Vqa.recipe_type, key))
     dkd("run", *TEACHER, MORE, "--ranks=1").ok()
     assert contents(Path("caches")) == before
-    assert (
-        load_task(TEACHER[0], [*TEACHER[1:], f"{key}=8"]).teacher_spec.columns()[-1].name
-        != own.teacher_spec.columns()[-1].name
-    )
+
+    changed_task = load_task(TEACHER[0], [*TEACHER[1:], f"{key}=8"])
+    assert changed_task.teacher_spec.columns()[-1].name != released_task.teacher_spec.columns()[-1].name
 
 
 def test_a_sweep_is_the_same_sweep(monkeypatch):

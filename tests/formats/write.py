@@ -2,6 +2,8 @@
 
 Write a new folder for each new format version. An archive that exists never changes. `plugin` needs
 examples/classify to be installed.
+
+Each function in `WRITERS` works in an empty current folder, and returns the paths there that go into its archive.
 """
 
 import json
@@ -10,6 +12,7 @@ import sys
 import tarfile
 from contextlib import chdir
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
@@ -23,7 +26,9 @@ from tests.codemix import models
 from tests.conftest import column, dkd
 from tests.launching import DKD, ROOT, launch
 
-STEPS, MORE = 4, "train.steps=6"
+STEPS = 4
+MORE = "train.steps=6"
+"""The override that makes a stored run resume for two more steps."""
 COMMON = ["tracking.uri=none", f"train.steps={STEPS}"]
 TINY = {
     "translation": ["student.width=8", "student.feed_forward=8", "cache.store=matrices", "data.max_tokens=24"],
@@ -48,12 +53,13 @@ TEACHER = ["vqa/smoke", *COMMON, *TINY["vqa"], "output=run", "teacher.fine_tune=
 SWEEP = ["sweeps/smoke", *COMMON, *TINY["translation"], "output=sweep", "trials=2", "asha.after=null"]
 
 
-def anonymous(member):
+def anonymize(member):
+    """Returns a tar member without its owner and its time."""
     return member.replace(mtime=0, uname="", gname="", uid=0, gid=0, deep=False)
 
 
 def run_and_resume(*arguments):
-    """`expected.json` has the losses of the resume."""
+    """Trains `run`, and writes the losses that a resumed copy of it has into `expected.json`."""
     dkd("run", *arguments, "--ranks=1").ok()
     shutil.copytree("run", "resumed")
     dkd("train", "run/recipe.yaml", "output=resumed", MORE, "--ranks=1").ok()
@@ -62,32 +68,40 @@ def run_and_resume(*arguments):
 
 
 def write_task(task):
+    """Writes the cache and the run of a task's smoke recipe, with tiny models."""
     dkd("data", "sample", "corpus").ok()
-    places = [f"data.root=corpus/{task}", "cache.dir=cache", "output=run"]
-    start = ["corpus/lm/teacher"] if task == "lm" else []  # The student is made from it.
-    return ["cache", *start, *run_and_resume(f"{task}/smoke", *places, *COMMON, *TINY[task])]
+    locations = [f"data.root=corpus/{task}", "cache.dir=cache", "output=run"]
+    run = run_and_resume(f"{task}/smoke", *locations, *COMMON, *TINY[task])
+    if task == "lm":  # Its student is made from the teacher.
+        return ["cache", "corpus/lm/teacher", *run]
+    return ["cache", *run]
 
 
 def write_retrieval():
     with mock.patch.object(picture_sample, "SIZES", {"train": 12, "val": 3, "test": 3}):
         picture_sample.write(Path("corpus"))
-    places = ["data.root=corpus", "cache.dir=cache", "output=run"]
-    return ["cache", *run_and_resume("translation/retrieval-smoke", *places, *COMMON, *TINY["retrieval"])]
+    locations = ["data.root=corpus", "cache.dir=cache", "output=run"]
+    return ["cache", *run_and_resume("translation/retrieval-smoke", *locations, *COMMON, *TINY["retrieval"])]
+
+
+def shrink_teacher(folder):
+    """Replaces the language model in a folder by a smaller one with random weights."""
+    config = transformers.AutoConfig.from_pretrained(folder, **SMALLER_TEACHER)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
 def write_lm_variant(name):
     dkd("data", "sample", "corpus").ok()
-    config = transformers.AutoConfig.from_pretrained("corpus/lm/teacher", **SMALLER_TEACHER)
-    torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("corpus/lm/teacher")
+    shrink_teacher("corpus/lm/teacher")
 
-    places = ["data.root=corpus/lm", "cache.dir=cache", "output=run"]
-    run = run_and_resume("lm/smoke", *places, *COMMON, *TINY["lm"], *LM_VARIANTS[name])
+    locations = ["data.root=corpus/lm", "cache.dir=cache", "output=run"]
+    run = run_and_resume("lm/smoke", *locations, *COMMON, *TINY["lm"], *LM_VARIANTS[name])
     return ["cache", "corpus/lm/teacher", *run]
 
 
 def train_a_translator():
-    """Leaves its export in `translator`. It trains for long enough to end its sentences."""
+    """Trains a student for long enough to end its sentences, and leaves its export in `translator`."""
     dkd("data", "sample", "corpus").ok()
     keys = ["data.root=corpus/translation", "tracking.uri=none", "output=first", "train.steps=120"]
     dkd("run", "translation/smoke", *keys, "student.width=16", "student.feed_forward=16", "--ranks=1").ok()
@@ -95,13 +109,13 @@ def train_a_translator():
 
 
 def write_translator():
-    """A translator's generated pairs, both ways, and its distributions."""
+    """Writes a cache of a translator's generated pairs, both ways, and of its distributions, with a run on it."""
     train_a_translator()
     for path in Path("corpus/translation").glob("train.*"):
         path.write_text("".join(path.read_text().splitlines(keepends=True)[:40]))
 
-    places = ["data.root=corpus/translation", "cache.dir=cache", "output=run"]
-    return ["cache", *run_and_resume("translation/smoke", *places, *COMMON, *TINY["translation"], *TRANSLATOR)]
+    locations = ["data.root=corpus/translation", "cache.dir=cache", "output=run"]
+    return ["cache", *run_and_resume("translation/smoke", *locations, *COMMON, *TINY["translation"], *TRANSLATOR)]
 
 
 def write_blip():
@@ -112,12 +126,12 @@ def write_blip():
     torch.manual_seed(0)
     transformers.BertModel(transformers.BertConfig(vocab_size=len(tokenizer), **shape)).save_pretrained("bert")
 
-    places = ["data.root=corpus/vqa", "cache.dir=cache", "output=run"]
-    return ["cache", "bert", *run_and_resume("vqa/smoke-blip", *places, *COMMON, *BLIP)]
+    locations = ["data.root=corpus/vqa", "cache.dir=cache", "output=run"]
+    return ["cache", "bert", *run_and_resume("vqa/smoke-blip", *locations, *COMMON, *BLIP)]
 
 
 def write_ctranslate2():
-    """`expected.de` has the export's translations of `test.en`."""
+    """Writes a CTranslate2 export, and its translations of `test.en` as `expected.de`."""
     train_a_translator()
     dkd("export", "first", "--format=ctranslate2", "--out=converted").ok()
     shutil.copy("corpus/translation/test.en", "test.en")
@@ -126,12 +140,10 @@ def write_ctranslate2():
 
 
 def write_faulty_chats():
-    """A corpus and a cache for each of `CHATS`, and a run with LoRA on a base model. Only dkd 0.2 gets them wrong."""
+    """Writes a corpus and a cache for each of `CHATS`, and a LoRA run on a base model. Only dkd 0.2 gets them wrong."""
     dkd("data", "sample", "corpus").ok()
     shutil.copytree("corpus/lm/teacher", "teacher")
-    config = transformers.AutoConfig.from_pretrained("teacher", **SMALLER_TEACHER)
-    torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("teacher")
+    shrink_teacher("teacher")
     shutil.copytree("teacher", "base")
     Path("base/generation_config.json").write_text('{"eos_token_id": 0}')
 
@@ -147,14 +159,16 @@ def write_faulty_chats():
 
 
 def chats_recipe(name):
-    places = [f"data.root=chats/{name}", f"cache.dir=caches/{name}", "output=run", "teacher.model=./teacher"]
-    return ["lm/smoke", *places, "data.corpus=null", "data.test=[]", "data.holdout=1", "student.layers=[]", *COMMON]
+    locations = [f"data.root=chats/{name}", f"cache.dir=caches/{name}", "output=run", "teacher.model=./teacher"]
+    return ["lm/smoke", *locations, "data.corpus=null", "data.test=[]", "data.holdout=1", "student.layers=[]", *COMMON]
 
 
-def _chat(*texts, **last):
-    roles = ("user", "assistant") * len(texts)
-    *earlier, final = ({"role": role, "content": text} for role, text in zip(roles, texts, strict=False))
-    return {"messages": [*earlier, final | last]}
+def _chat(*texts, **last_message_fields):
+    """Returns a chat in which the user and the assistant take turns."""
+    roles = cycle(["user", "assistant"])
+    messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+    messages[-1].update(last_message_fields)
+    return {"messages": messages}
 
 
 CHATS = {
@@ -172,7 +186,7 @@ LORA_ON_A_BASE = ["student.model=./base", "student.lora.rank=2"]
 
 
 def write_faulty_translations():
-    """A Marian teacher that was converted wrongly, and a sound teacher that was given lines of two sentences."""
+    """Writes the caches of a Marian teacher that was converted wrongly, and of one given lines of two sentences."""
     models.save_tuned_marian(Path("marian"))
     Path("corpus").mkdir()
     sides = {"en": list(models.TUNED_PAIRS), "de": list(models.TUNED_PAIRS.values())}
@@ -193,9 +207,15 @@ def write_faulty_translations():
 
 
 def translations_recipe(teacher, text="more"):
-    places = ["data.root=corpus", "data.test=[]", f"cache.dir=caches/{teacher}", f"teacher.translator=./{teacher}"]
-    alone = ["teacher.model=null", "loss.nst=0", "teacher.beam=1", "decode.beam=1", f"data.monolingual={text}"]
-    return ["translation/smoke", *places, *alone, "output=run", *COMMON, "student.vocabulary_size=400"]
+    locations = ["data.root=corpus", "data.test=[]", f"cache.dir=caches/{teacher}", f"teacher.translator=./{teacher}"]
+    only_translator = [
+        "teacher.model=null",
+        "loss.nst=0",
+        "teacher.beam=1",
+        "decode.beam=1",
+        f"data.monolingual={text}",
+    ]
+    return ["translation/smoke", *locations, *only_translator, "output=run", *COMMON, "student.vocabulary_size=400"]
 
 
 def write_plugin():
@@ -213,25 +233,37 @@ def write_sweep():
     return ["caches", "sweep"]
 
 
-WRITERS = {task: partial(write_task, task) for task in TINY}
-WRITERS |= {"retrieval": write_retrieval, "plugin": write_plugin, "teacher": write_teacher, "sweep": write_sweep}
-WRITERS |= {name: partial(write_lm_variant, name) for name in LM_VARIANTS}
-WRITERS |= {"translator": write_translator, "blip": write_blip, "ctranslate2": write_ctranslate2}
-WRITERS |= {"faulty-chats": write_faulty_chats, "faulty-translations": write_faulty_translations}
+WRITERS = {
+    "translation": partial(write_task, "translation"),
+    "vqa": partial(write_task, "vqa"),
+    "lm": partial(write_task, "lm"),
+    "retrieval": write_retrieval,
+    "plugin": write_plugin,
+    "teacher": write_teacher,
+    "sweep": write_sweep,
+    "lora": partial(write_lm_variant, "lora"),
+    "replies": partial(write_lm_variant, "replies"),
+    "translator": write_translator,
+    "blip": write_blip,
+    "ctranslate2": write_ctranslate2,
+    "faulty-chats": write_faulty_chats,
+    "faulty-translations": write_faulty_translations,
+}
 
 
 def pack(names, archive):
-    """Paths become relative, so that the archive can be unpacked anywhere."""
+    """Packs these paths, after making the paths inside their files relative, so that they can be unpacked anywhere."""
     for path in Path().rglob("*"):
         if path.suffix in (".yaml", ".log", ".md") or path.name in ("results.json", "run.json"):
             path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
     with tarfile.open(archive, "x:xz") as tar:
         for name in names:
-            tar.add(name, filter=anonymous)
+            tar.add(name, filter=anonymize)
 
 
 if __name__ == "__main__":
-    (folder := Path(sys.argv[1]).resolve()).mkdir(exist_ok=True)
+    folder = Path(sys.argv[1]).resolve()
+    folder.mkdir(exist_ok=True)
     for name in sys.argv[2:] or WRITERS:
         with TemporaryDirectory() as scratch, chdir(scratch):
             pack(WRITERS[name](), folder / f"{name}.tar.xz")

@@ -1,3 +1,5 @@
+"""An export's model card says what it was made from, how it scored and how to load it."""
+
 import json
 import re
 import shutil
