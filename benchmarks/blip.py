@@ -111,10 +111,11 @@ def languages(root: Path, precision: str = "fp32") -> None:
             answers += (
                 record["teacher_answers"]
                 if is_cached
-                else teacher.answer(teacher.see([record]), asked, Counter()).answers
+                else teacher.answer(teacher.encode_images([record]), asked, Counter()).answers
             )
         print(
-            f"{language}: {100 * fmean(gold.of(one) for gold, one in zip(golds, answers, strict=True)):.2f}", flush=True
+            f"{language}: {100 * fmean(gold.score(one) for gold, one in zip(golds, answers, strict=True)):.2f}",
+            flush=True,
         )
 
 

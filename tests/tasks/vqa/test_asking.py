@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
-from dkd.tasks.vqa.data.batch import pack, stack
+from dkd.tasks.vqa.data.batch import pack_questions, stack_padded
 from dkd.tasks.vqa.models.drawing import attention_of, draw_attention
 from tests.conftest import dkd, saved_weights
 from tests.tasks.vqa.projects import tsv_row
@@ -18,8 +18,8 @@ def test_the_export_alone_answers_a_photograph_as_the_best_checkpoint_does(finis
     student, record = finished.student(), finished.records("test")[0]
     step = json.loads((finished.output / "results.json").read_text())["best_step"]
     student.load_state_dict(saved_weights(finished.output, step))
-    objects = student.network.see(stack([record["features"]]), stack([record["boxes"]]))
-    best = student.network(objects, pack([student.tokenizer(QUESTION).input_ids])).logits[0].sigmoid().topk(3)
+    objects = student.network.encode_images(stack_padded([record["features"]]), stack_padded([record["boxes"]]))
+    best = student.network(objects, pack_questions([student.tokenizer(QUESTION).input_ids])).logits[0].sigmoid().topk(3)
 
     photograph = finished.data / "images" / f"{record['image']}.png"
     answers = dkd("answer", exported, photograph, QUESTION, "--top=3", "--json").json["answers"]

@@ -18,7 +18,7 @@ from dkd.sdk.batching.packed import Packing
 from dkd.standalone.extractors import Patches
 from dkd.standalone.model import pool_patches
 from dkd.tasks.vqa import losses
-from dkd.tasks.vqa.data.batch import pack
+from dkd.tasks.vqa.data.batch import pack_questions
 from dkd.tasks.vqa.models.backbones import load_tokenizer
 from dkd.tasks.vqa.teachers import blip as teacher_module
 from dkd.tasks.vqa.teachers.bridge import BridgeColumn
@@ -55,7 +55,7 @@ def counts(project, split, *overrides):
 
 
 def test_the_cache_has_what_stock_blip_gives_for_one_unpadded_question(finished_blip):
-    answers = list(teacher_of(finished_blip).setting.answers)
+    answers = list(teacher_of(finished_blip).context.answers)
     for record in finished_blip.records("train")[::7]:
         for place, question in enumerate(record["text.en"]):
             cls, attention, likelihoods = stock(finished_blip.data / f"images/{record['image']}.png", question, answers)
@@ -69,7 +69,7 @@ def test_the_cache_has_what_stock_blip_gives_for_one_unpadded_question(finished_
 def test_neither_the_batch_nor_its_padding_changes_an_output_and_the_image_does(finished_blip):
     records, asked = finished_blip.records("train")[:3], [["Why?", "What colour is the circle on the left?"]] * 3
     teachers = [teacher_of(finished_blip, f"teacher.batch_size={size}") for size in (1, 3, 256)]
-    alone, *batched = (one.answer(one.see(records), asked, Counter()) for one in teachers)
+    alone, *batched = (one.answer(one.encode_images(records), asked, Counter()) for one in teachers)
     for other in batched:
         assert other.answers == alone.answers
         torch.testing.assert_close(other.arrays, alone.arrays, atol=1e-3, rtol=1e-3)
@@ -77,7 +77,7 @@ def test_neither_the_batch_nor_its_padding_changes_an_output_and_the_image_does(
 
 
 def test_answers_that_cannot_be_near_the_best_are_left_out_and_no_best_one_is(finished_blip, monkeypatch):
-    setting, records = teacher_of(finished_blip).setting, finished_blip.records("train")
+    setting, records = teacher_of(finished_blip).context, finished_blip.records("train")
     teacher = teacher_module.BlipTeacher(replace(setting, answers=[*"abcdefghijklmnop", "ab", "ba", "cab"]))
     asked, results = [record["text.en"] for record in records], []
     bias = teacher.decoder.cls.predictions.decoder.bias.data  # Some letters are rare, and an answer soon ends.
@@ -85,7 +85,7 @@ def test_answers_that_cannot_be_near_the_best_are_left_out_and_no_best_one_is(fi
     bias[teacher.config.sep_token_id] = 15
     for margin in (teacher_module.MARGIN, np.inf):
         monkeypatch.setattr(teacher_module, "MARGIN", margin)
-        results.append(teacher.answer(teacher.see(records), asked, Counter()))
+        results.append(teacher.answer(teacher.encode_images(records), asked, Counter()))
     pruned, whole = (torch.tensor(one.arrays["logits"]).sigmoid() for one in results)
     assert results[0].answers == results[1].answers
     assert (pruned == 0).sum() > (whole == 0).sum() and (pruned - whole).abs().max() < 0.03
@@ -102,20 +102,22 @@ def test_the_job_reports_the_accuracy_with_each_image_and_with_the_next(finished
     teacher, records = teacher_of(finished_blip), finished_blip.records("test")
     golds, found = [one["gold"][0] for record in records for one in record["questions"]], counts(finished_blip, "test")
     for name, images in {"accuracy": records, "accuracy with wrong images": [*records[1:], records[0]]}.items():
-        answers = teacher.answer(teacher.see(images), [record["text.en"] for record in records], Counter()).answers
+        answers = teacher.answer(
+            teacher.encode_images(images), [record["text.en"] for record in records], Counter()
+        ).answers
         assert found[name] == pytest.approx(100 * np.mean([a in gold for a, gold in zip(answers, golds, strict=True)]))
 
 
 def test_with_blips_own_embeddings_for_its_bridge_the_student_is_the_teacher(finished_blip):
     network, record = finished_blip.student().network.eval(), finished_blip.records("train")[0]
-    model, tokenizer, answers = load_blip(TINY), load_tokenizer(TINY), teacher_of(finished_blip).setting.answers
+    model, tokenizer, answers = load_blip(TINY), load_tokenizer(TINY), teacher_of(finished_blip).context.answers
     ids = tokenizer(record["text.en"]).input_ids
     words = model.text_encoder.embeddings.word_embeddings(torch.tensor([one for own in ids for one in own]))
     network.bridge.register_forward_hook(lambda *_: words)
     patches = torch.tensor(record["features"]).float()[None]
-    outputs = network(network.see(patches, None), pack(ids).grouped(np.zeros(4, int)))
-    for name in ("cls", "scores"):
-        torch.testing.assert_close(getattr(outputs, name), torch.tensor(record[name]).float(), atol=2e-2, rtol=1e-3)
+    outputs = network(network.encode_images(patches, None), pack_questions(ids).grouped_by_image(np.zeros(4, int)))
+    for name, values in {"cls": outputs.cls_states, "scores": outputs.attention_scores}.items():
+        torch.testing.assert_close(values, torch.tensor(record[name]).float(), atol=2e-2, rtol=1e-3)
     states = model.text_encoder(torch.tensor(ids[:1]), encoder_hidden_states=patches)[0]
     first = model.text_decoder(torch.tensor([[model.decoder_start_token_id]]), encoder_hidden_states=states).logits
     firsts = [tokenizer(answer).input_ids[1] for answer in answers]  # Each of these answers has several bytes.
@@ -126,10 +128,11 @@ def test_the_bridge_starts_nearer_to_blips_embeddings_for_its_steps(finished_bli
     words, errors = load_blip(TINY).text_encoder.get_input_embeddings().weight, []
     for steps in (0, 150):
         task = finished_blip.task(f"student.blip.bridge_steps={steps}")
-        start = BridgeColumn(task.recipe, task.data_spec.corpus)
-        inputs, targets = start._examples(finished_blip.student().network.text_encoder.eval())
-        found = start._trained().eval()(inputs[0], Packing.of([len(inputs[0])]))
-        errors.append((found - words[targets[0]]).square().mean())
+        bridge_column = BridgeColumn(task.recipe, task.data_spec.corpus)
+        example = bridge_column.build_examples(finished_blip.student().network.text_encoder.eval())[0]
+        bridge = bridge_column.pretrain_bridge().eval()
+        embeddings = bridge(example.inputs, Packing.of([len(example.inputs)]))
+        errors.append((embeddings - words[example.target_ids]).square().mean())
     assert errors[1] < errors[0] / 2
 
 
@@ -148,12 +151,12 @@ def test_a_smaller_student_is_compared_with_the_layers_that_it_keeps_and_with_po
     small = finished_blip.student("student.blip.layers=2", "student.blip.patch_grid=2").network
     layers = load_blip(TINY).text_encoder.encoder.layer
     assert small.encoder.encoder.layer[1].output.dense.weight.equal(layers[2].output.dense.weight)
-    targets = small.comparable(
+    targets = small.align_targets(
         {"cls": torch.arange(3.0).view(1, 3, 1), "object": torch.arange(17.0).expand(1, 3, 1, 17)}
     )
     assert targets["cls"].flatten().tolist() == [0, 2]
     assert targets["object"].tolist() == [[[[0, 3.5, 5.5, 11.5, 13.5]]] * 2]
-    assert pool_patches(torch.ones(17), None).shape == (17,) and small.boxes(np.zeros((17, 4))).shape == (5, 4)
+    assert pool_patches(torch.ones(17), None).shape == (17,) and small.attended_boxes(np.zeros((17, 4))).shape == (5, 4)
 
 
 def test_kl_on_a_case_written_out():

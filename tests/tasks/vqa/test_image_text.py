@@ -10,7 +10,7 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from dkd.tasks.vqa.metrics.accuracy import gold_from
-from dkd.tasks.vqa.teachers.wording import other_wording
+from dkd.tasks.vqa.teachers.wording import describe_wording_mismatch
 from tests.cache.test_large_teachers import assert_same_cache_from_a_disk
 from tests.conftest import column
 from tests.tasks.vqa.projects import UNCHECKED
@@ -112,5 +112,6 @@ def test_gold_answers_in_another_language_than_the_teachers_are_refused_before_i
 )
 def test_a_teacher_that_is_often_right_may_still_have_rival_words(pairs, rival):
     answers, words = zip(*(pair for pair, times in pairs.items() for _ in range(times)), strict=True)
-    found = other_wording(answers, [gold_from([word]) for word in words], [*words, "red"])
-    assert rival in found if rival else found is None
+    golds = [gold_from([word]) for word in words]
+    mismatch = describe_wording_mismatch(answers, golds, all_golds=[*golds, gold_from(["red"])])
+    assert rival in mismatch if rival else mismatch is None

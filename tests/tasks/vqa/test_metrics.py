@@ -12,13 +12,13 @@ from tests.conftest import dkd
 
 @pytest.mark.parametrize(("times", "score"), [(0, 0), (1, 0.3), (2, 0.6), (3, 0.9), (4, 1), (10, 1)])
 def test_an_answer_given_so_many_times_in_ten(times, score):
-    assert gold_from(["cat"] * times + ["dog"] * (10 - times)).of("cat") == score
+    assert gold_from(["cat"] * times + ["dog"] * (10 - times)).score("cat") == score
 
 
 @given(st.lists(st.sampled_from(["cat", "dog", "fox"]), min_size=4, max_size=12))
 def test_the_closed_form_equals_leaving_out_each_person(answers):
     left_out = [answers[:person] + answers[person + 1 :] for person in range(len(answers))]
-    assert gold_from(answers).of("cat") == pytest.approx(fmean(min(1, rest.count("cat") / 3) for rest in left_out))
+    assert gold_from(answers).score("cat") == pytest.approx(fmean(min(1, rest.count("cat") / 3) for rest in left_out))
 
 
 @pytest.mark.parametrize(
@@ -39,9 +39,9 @@ def test_normalization(answer, normal):
 
 
 def test_answers_are_normalized_only_where_people_differ():
-    assert gold_from(["cat"] * 10).of("Cat") == 0
-    assert gold_from(["cat"] * 9 + ["dog"]).of("A Cat") == 1
-    assert [gold_from(["t-shirt"]).of(answer) for answer in ("t-shirt ", "t shirt")] == [1, 0]
+    assert gold_from(["cat"] * 10).score("Cat") == 0
+    assert gold_from(["cat"] * 9 + ["dog"]).score("A Cat") == 1
+    assert [gold_from(["t-shirt"]).score(answer) for answer in ("t-shirt ", "t shirt")] == [1, 0]
 
 
 def test_training_aims_at_what_each_listed_answer_would_earn():

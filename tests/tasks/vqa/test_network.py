@@ -8,8 +8,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import LxmertConfig, LxmertForQuestionAnswering
 
 from dkd.cache.joined import JoinedReader, check_cache
-from dkd.tasks.vqa.data.batch import pack
-from dkd.tasks.vqa.models.network import Network
+from dkd.tasks.vqa.data.batch import pack_questions
+from dkd.tasks.vqa.models.lxmert.network import LxmertNetwork
 from tests.operations import counted_by_pytorch
 from tests.tasks.vqa.projects import PLAIN
 
@@ -22,12 +22,14 @@ def test_logits_and_every_gradient_equal_stock_lxmerts_with_an_image_for_each_qu
     lxmert = LxmertForQuestionAnswering(
         LxmertConfig(vocab_size=30, visual_feat_dim=8, num_qa_labels=5, **shape, **layers)
     )
-    network, images = Network(lxmert).eval(), torch.tensor([0, 0, 1, 0, 1])
+    network, images = LxmertNetwork(lxmert).eval(), torch.tensor([0, 0, 1, 0, 1])
     features, boxes = torch.randn(2, 6, 8), torch.rand(2, 6, 4)
     questions = [torch.randint(1, 30, (length,)) for length in (3, 9, 1, 4, 7)]
     ids = pad_sequence(questions, batch_first=True)
     stock = lxmert(ids, features[images], boxes[images], ids != 0).question_answering_score
-    ours = network(network.see(features, boxes), pack([one.tolist() for one in questions]), images).logits
+    ours = network(
+        network.encode_images(features, boxes), pack_questions([one.tolist() for one in questions]), images
+    ).logits
     torch.testing.assert_close(ours, stock)
     weights = list(lxmert.parameters())
     gradients = (torch.autograd.grad(one.square().sum(), weights, materialize_grads=True) for one in (ours, stock))

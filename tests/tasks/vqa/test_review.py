@@ -3,11 +3,9 @@
 import csv
 import json
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 
 from dkd.review.comparison import resampled
 from dkd.tasks.vqa.analysis import alignment, probes
@@ -82,19 +80,24 @@ def test_questions_are_cut_and_shuffled_by_words_or_by_characters():
         "Is the cat  black?",
     ]
     assert probes.first_words(CHINESE, 40) == "这个形状"
-    assert probes.shuffled(BENGALI) != BENGALI and sorted(probes.shuffled(BENGALI).split()) == sorted(BENGALI.split())
+    assert probes.shuffle_words(BENGALI) != BENGALI and sorted(probes.shuffle_words(BENGALI).split()) == sorted(
+        BENGALI.split()
+    )
 
 
-class Reader:
-    """Answers with what its image's features say, or always with the first answer."""
+class FakePredictor:
+    """Gives the answer that its image's features name if it `looks`, and otherwise always the first answer."""
 
     answers = ("0", "1", "2")
 
     def __init__(self, looks):
         self.looks = looks
 
-    def run(self, records, asked, counts):
-        yield SimpleNamespace(logits=torch.eye(3)[[records[0]["features"] * self.looks] * len(asked[0])])
+    def best_answer_ids(self, records, questions_by_image, counts):
+        (record,) = records
+        (questions,) = questions_by_image
+        answer_id = record["features"] if self.looks else 0
+        return [answer_id] * len(questions)
 
 
 @pytest.mark.parametrize(("looks", "own", "another", "unchanged"), [(True, 100, 0, 0), (False, 100 / 3, 100 / 3, 100)])
@@ -103,18 +106,18 @@ def test_wrong_images_cost_only_a_student_that_looks(looks, own, another, unchan
         {
             "features": n,
             "boxes": None,
-            "questions": [{"id": n, "gold": [{str(n): 1}]}],
+            "questions": [{"id": n, "gold": [{str(n): 1}], "answer_type": None}],
             text_column("en"): ["How many?"],
         }
         for n in range(3)
     ]
-    *_, section = probes.sections({"run": probes.behaviour(Reader(looks), records)})
+    *_, section = probes.probe_sections({"run": probes.run_probes(FakePredictor(looks), records)})
     assert section.table.rows == [["run", pytest.approx(own), pytest.approx(another), unchanged]]
 
 
 def test_alignment_counts_the_questions_that_are_nearest_to_their_own():
     states = np.stack([np.eye(4), np.eye(4), np.eye(4)[[0, 1, 3, 2]]])
-    assert alignment.Placed({"en": [], "de": [], "zh": []}, states).matched() == {"de": 100, "zh": 50}
+    assert alignment.ParallelQuestions({"en": [], "de": [], "zh": []}, states).match_rates() == {"de": 100, "zh": 50}
 
 
 @pytest.fixture(scope="module")

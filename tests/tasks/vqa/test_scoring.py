@@ -7,8 +7,8 @@ import pandas
 import pytest
 
 from dkd.tasks.vqa.data.questions.answers import Targets, commonest
-from dkd.tasks.vqa.metrics import results
 from dkd.tasks.vqa.metrics.accuracy import gold_from
+from dkd.tasks.vqa.metrics.results import score_split
 from dkd.tasks.vqa.recipe import VqaDataConfig
 from tests.conftest import dkd
 
@@ -114,5 +114,5 @@ def test_the_score_that_picks_a_checkpoint_weighs_each_question_alike():
         "en": [{"question_id": n, "answer": "a"} for n in range(9)],
         "de": [{"question_id": 0, "answer": "b"}],
     }
-    scores = results.score(VqaDataConfig(corpus="sample", languages=["en", "de"]), [record], [prediction])
+    scores = score_split(VqaDataConfig(corpus="sample", languages=["en", "de"]), [record], [prediction])
     assert (scores["accuracy_trained"], scores["accuracy"]) == (90, 50)

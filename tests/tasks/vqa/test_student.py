@@ -15,9 +15,10 @@ from dkd.cache.joined import JoinedReader, check_cache
 from dkd.config.files import shipped_names
 from dkd.sdk.registry import load_task
 from dkd.tasks.vqa import losses
-from dkd.tasks.vqa.data.batch import pack
-from dkd.tasks.vqa.models import backbones, network
-from dkd.tasks.vqa.models.network import Network, encode, hidden_states
+from dkd.tasks.vqa.data.batch import pack_questions
+from dkd.tasks.vqa.models import backbones
+from dkd.tasks.vqa.models.lxmert.network import LxmertNetwork
+from dkd.tasks.vqa.models.text import all_hidden_states, encode_text
 from tests.conftest import column, dkd, metrics, saved_weights
 from tests.tasks.vqa.projects import PLAIN
 
@@ -52,8 +53,8 @@ def test_the_four_terms_of_a_batch_equal_the_papers_equations_one_example_at_a_t
         cached = {name: torch.tensor(array).float() for name, array in sample.arrays.items()}
         for language, weight, question in (("de", 3, 2), ("en", 1, 1)):
             ids = student.tokenizer(sample.record[f"text.{language}"][question]).input_ids
-            objects = student.network.see(cached["features"][None], cached["boxes"][None])
-            cls, scores, logits = (tensor[0].detach() for tensor in student.network(objects, pack([ids])))
+            objects = student.network.encode_images(cached["features"][None], cached["boxes"][None])
+            cls, scores, logits = (tensor[0].detach() for tensor in student.network(objects, pack_questions([ids])))
             gold = sample.record["questions"][question]["gold"][0]
             terms = {
                 "cls": ((cls[1, 16:] - cached["cls"][question, 1, 16:]) ** 2).mean(),
@@ -73,13 +74,15 @@ def test_packed_questions_get_the_states_that_each_gets_alone(tmp_path, name, at
     AutoModel.from_config(getattr(transformers, f"{name}Config")(vocab_size=50, **sizes)).save_pretrained(tmp_path)
     stock = AutoModel.from_pretrained(tmp_path)
     lxmert = backbones.new_lxmert(transformers.LxmertConfig(vocab_size=1, hidden_size=16, num_attention_heads=2))
-    network = Network(lxmert, backbones.load_text_encoder(str(tmp_path), layers=2)).eval()
+    network = LxmertNetwork(lxmert, backbones.load_text_encoder(str(tmp_path), layers=2)).eval()
     network.text_encoder.set_attn_implementation(attention)  # A GPU gets sdpa.
     questions = [torch.randint(2, 50, (length,)).tolist() for length in (3, 40, 7, 30, 22, 1, 9)]
-    text = pack(questions)
-    assert text.ids.shape == (2, 64)
-    torch.testing.assert_close(hidden_states(network.text_encoder, text)[-1], encode(network.text_encoder, text))
-    for states, ids in zip(text.packing.spread(network._read(text)), questions, strict=True):
+    text = pack_questions(questions)
+    assert text.input_ids.shape == (2, 64)
+    torch.testing.assert_close(
+        all_hidden_states(network.text_encoder, text)[-1], encode_text(network.text_encoder, text)
+    )
+    for states, ids in zip(text.packing.to_grid(network.encode_questions(text)), questions, strict=True):
         alone = stock(torch.tensor([ids]), output_hidden_states=True).hidden_states[2][0]
         torch.testing.assert_close(states[: len(ids)], alone, atol=1e-4, rtol=0)
 
@@ -224,8 +227,13 @@ def test_cached_text_states_give_the_losses_of_the_live_encoder_which_then_only_
     fresh("run", *frozen, "output=live").ok()
     fresh("train", *frozen, "cache.text_states=true").refused("states-", "dkd cache")
     fresh("cache", *frozen, "cache.text_states=true").ok()
-    calls, encode = [], network.encode
-    monkeypatch.setattr(network, "encode", lambda *given: calls.append(torch.is_grad_enabled()) or encode(*given))
+    calls = []
+
+    def recording_encode_text(*args):
+        calls.append(torch.is_grad_enabled())
+        return encode_text(*args)
+
+    monkeypatch.setattr("dkd.tasks.vqa.models.lxmert.network.encode_text", recording_encode_text)
     fresh("train", *frozen, "cache.text_states=true").ok()
     assert set(calls) == {False}
     assert column(fresh.output, "loss") == pytest.approx(column(Path("live"), "loss"), abs=1e-4)
@@ -238,7 +246,7 @@ def test_a_head_starts_from_the_words_of_its_answers(fresh, overrides):
     overrides = [*overrides, "data.answers=answers.json"]
     fresh("cache", *overrides).ok()
     plain, started = (
-        torch.nn.functional.normalize(fresh.student(*overrides, *more).network.output.weight.detach())
+        torch.nn.functional.normalize(fresh.student(*overrides, *more).network.answer_layer.weight.detach())
         for more in ([], ["student.answer_embedding=seeded"])
     )
     assert started[1] @ started[2] == pytest.approx(1)  # That encoder reads bytes, and these two have the same.

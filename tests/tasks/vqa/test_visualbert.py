@@ -57,7 +57,7 @@ def test_padding_changes_no_loss_and_is_no_useful_operation(finished):
     samples = JoinedReader(parts, "train", task.student_spec.training_fields(parts.stored("train"))).read(range(3))
     samples = [replace(sample, chosen=(number,)) for number, sample in enumerate(samples)]
     together, alone = collate(samples), [collate([sample]) for sample in samples]
-    assert not together.text.packing.mask.all()
+    assert not together.text.packing.attention_mask.all()
     torch.testing.assert_close(student(together)["nll"], sum(student(one)["nll"] for one in alone))
     # The count gives each layer a gradient for its input, which the regions' features do not need.
     width = student.network.model.config.hidden_size

@@ -8,7 +8,7 @@ from torch.nn.functional import gelu, layer_norm, linear
 from transformers.models.bert.modeling_bert import BertEncoder
 
 from dkd.cache.joined import JoinedReader, check_cache
-from dkd.tasks.vqa.data.batch import pack
+from dkd.tasks.vqa.data.batch import pack_questions
 from dkd.tasks.vqa.models import backbones
 from tests.conftest import column, contents, dkd
 from tests.launching import launch_cases
@@ -83,10 +83,10 @@ def test_from_its_authors_checkpoint_a_padded_batch_gives_what_the_paper_describ
     fresh("cache", *settings).ok()
     network, questions = fresh.student(*settings).network.eval(), [[1, 7, 8, 9, 10, 2], [1, 5, 2]]
     features, boxes = torch.randn(2, 5, 8), torch.rand(2, 5, 2, 2).sort(dim=2).values.flatten(2)
-    outputs = network(network.see(features, boxes), pack(questions), torch.tensor([0, 1]))
+    outputs = network(network.encode_images(features, boxes), pack_questions(questions), torch.tensor([0, 1]))
     expected = torch.stack([as_in_the_paper(weights, *one) for one in zip(questions, features, boxes, strict=True)])
-    torch.testing.assert_close(outputs.logits, network.output(expected), atol=1e-4, rtol=0)
-    assert outputs.scores.shape == (2, 1, 2, 5)
+    torch.testing.assert_close(outputs.logits, network.answer_layer(expected), atol=1e-4, rtol=0)
+    assert outputs.attention_scores.shape == (2, 1, 2, 5)
 
 
 class Program:

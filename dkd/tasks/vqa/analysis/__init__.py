@@ -1,1 +1,1 @@
-"""What `dkd analyze` shows of a VQA student."""
+"""The sections of the report that `dkd analyze` writes on a VQA student."""

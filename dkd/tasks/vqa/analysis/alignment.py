@@ -1,9 +1,9 @@
-"""Whether a student gives one question the same state in every language."""
+"""Measures whether a student gives one question the same hidden state in every language."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import cycle, zip_longest
+from itertools import chain, cycle, zip_longest
 from statistics import fmean
 
 import numpy as np
@@ -11,84 +11,140 @@ import torch
 from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 
-from dkd.reporting import figures
-from dkd.reporting.sections import ReportSection
-from dkd.reporting.tables import Cell, Table
-from dkd.sdk.data import Record
-from dkd.tasks.vqa.analysis.probes import languages_of
+from dkd.api import Record, ReportSection, Table
+from dkd.reporting.figures import legend, panels
+from dkd.tasks.vqa.analysis.probes import english_first, languages_of
 from dkd.tasks.vqa.data.columns import text_column
 from dkd.tasks.vqa.models.predictor import VqaPredictor
-from dkd.tasks.vqa.recipe import ENGLISH
 
-_QUESTIONS, _DRAWN = 200, 10
+_MAX_QUESTIONS = 200
+_MAX_DRAWN_QUESTIONS = 10
 _MARKERS = "osD^vP*X<>ph"
 
 
 @dataclass(frozen=True)
-class Placed:
+class ParallelQuestions:
+    """The same questions in several languages, with a student's last CLS state for each."""
+
     texts: dict[str, list[str]]
-    """The same questions in each language. The first language is the one that the others are matched to."""
+    """The questions, by language. The first language is the reference, which the others are matched to."""
     states: np.ndarray
-    """languages × questions × width, of length 1."""
+    """The centred states, scaled to unit length, of shape [languages, questions, width]."""
 
-    def matched(self) -> dict[str, float]:
-        """For each other language, the percentage of its questions whose nearest in the first is their own."""
-        nearest = (self.states[1:] @ self.states[0].T).argmax(axis=2)
-        shares = 100 * (nearest == np.arange(nearest.shape[1])).mean(axis=1)
-        return dict(zip(list(self.texts)[1:], shares.tolist(), strict=True))
+    @property
+    def num_questions(self) -> int:
+        return self.states.shape[1]
+
+    def match_rates(self) -> dict[str, float]:
+        """Returns, by language, the percentage of questions whose nearest in the reference is their own translation."""
+        similarities = self.states[1:] @ self.states[0].T  # [other languages, questions, reference questions]
+        is_matched = similarities.argmax(axis=2) == np.arange(self.num_questions)
+        percentages = 100 * is_matched.mean(axis=1)
+        other_languages = list(self.texts)[1:]
+        return dict(zip(other_languages, percentages.tolist(), strict=True))
 
 
-def place_questions(predictor: VqaPredictor, records: list[Record]) -> Placed | None:
-    """All are asked of one image. Asked of their own, they could be matched by the image alone."""
-    languages = [one for one in languages_of(records) if any(any(record[text_column(one)]) for record in records)]
-    languages.sort(key=lambda language: (language != ENGLISH, language))
-    by_image = (zip(*(record[text_column(one)] for one in languages), strict=True) for record in records)
-    whole = (versions for turn in zip_longest(*by_image) for versions in turn if versions and all(versions))
-    questions = list({versions[0]: versions for versions in whole}.values())[:_QUESTIONS]
+def encode_parallel_questions(predictor: VqaPredictor, records: list[Record]) -> ParallelQuestions | None:
+    """Runs the student on questions that exist in every language. Returns None without two languages and two such.
+
+    All the questions are asked of one image. Asked of their own images, they could be matched by the image alone.
+    """
+    languages = []
+    for language in english_first(languages_of(records[0])):
+        if any(any(record[text_column(language)]) for record in records):
+            languages.append(language)
+
+    questions = _collect_parallel_questions(records, languages)[:_MAX_QUESTIONS]
     if len(languages) < 2 or len(questions) < 2:
         return None
-    texts = dict(zip(languages, map(list, zip(*questions, strict=True)), strict=True))
-    batches = predictor.run(records[:1], [[text for one in texts.values() for text in one]], Counter())
-    states = torch.cat([outputs.cls[:, -1] for outputs in batches])
+    texts = {}
+    for language in languages:
+        texts[language] = [translations[language] for translations in questions]
+
+    all_texts = list(chain.from_iterable(texts.values()))
+    batches = predictor.run(records[:1], [all_texts], Counter())
+    states = torch.cat([outputs.cls_states[:, -1] for outputs in batches])  # [languages * questions, width]
     states = torch.nn.functional.normalize(states - states.mean(dim=0), dim=1)
-    return Placed(texts, states.unflatten(0, (len(languages), -1)).numpy())
+    return ParallelQuestions(texts, states.unflatten(0, (len(languages), -1)).numpy())
 
 
-def sections(found: dict[str, Placed | None]) -> Iterator[ReportSection]:
-    if not (places := {name: placed for name, placed in found.items() if placed}):
+def _collect_parallel_questions(records: list[Record], languages: list[str]) -> list[dict[str, str]]:
+    """Returns the distinct questions that have a text in all the languages, each as its texts by language.
+
+    The images take turns: every image's first question comes before any image's second.
+    """
+    questions_by_image = []
+    for record in records:
+        text_columns = [record[text_column(language)] for language in languages]
+        questions_by_image.append(zip(*text_columns, strict=True))
+
+    by_reference_text = {}
+    for translations in chain.from_iterable(zip_longest(*questions_by_image)):
+        if translations and all(translations):
+            by_reference_text[translations[0]] = dict(zip(languages, translations, strict=True))
+    return list(by_reference_text.values())
+
+
+def alignment_sections(questions_by_run: Mapping[str, ParallelQuestions]) -> Iterator[ReportSection]:
+    """Yields a section that compares the runs' alignment, and one that lists the questions in its figure."""
+    if not questions_by_run:
         return
-    first, matched = next(iter(places.values())), {name: placed.matched() for name, placed in places.items()}
-    languages = list(dict.fromkeys(language for shares in matched.values() for language in shares))
-    rows: list[list[Cell]] = [
-        [name, *map(shares.get, languages), fmean(shares.values()), 100 / places[name].states.shape[1]]
-        for name, shares in matched.items()
-    ]
+    first_run = next(iter(questions_by_run.values()))
+    reference_language = next(iter(first_run.texts))
+
     text = (
-        f"t-SNE of the last CLS state, with a colour for each question and a marker for each language. The table says "
-        f"how often, in percent, a question's nearest among {first.states.shape[1]} in {next(iter(first.texts))} is "
+        "t-SNE of the last CLS state, with a colour for each question and a marker for each language. The table says "
+        f"how often, in percent, a question's nearest among {first_run.num_questions} in {reference_language} is "
         "its own, by the cosine of the centred states. All the questions are asked of one image."
     )
-    table = Table(["run", *languages, "mean", "by chance"], rows)
-    yield ReportSection("alignment", "One question in every language", text, _draw(places), table)
-    drawn = range(min(_DRAWN, first.states.shape[1]))
-    rows = [[place + 1, language, texts[place]] for place in drawn for language, texts in first.texts.items()]
+    figure = _draw_tsne(questions_by_run)
+    yield ReportSection("alignment", "One question in every language", text, figure, _match_table(questions_by_run))
+
+    rows: list[list[str | int]] = []
+    for index in range(min(_MAX_DRAWN_QUESTIONS, first_run.num_questions)):
+        for language, texts in first_run.texts.items():
+            rows.append([index + 1, language, texts[index]])
     table = Table(["number", "language", "question"], rows)
     yield ReportSection("questions", "The questions that are drawn", "", table=table)
 
 
-def _draw(places: dict[str, Placed]) -> Figure:
-    figure, each = figures.panels(len(places), height=4.4)
-    markers = dict(zip(dict.fromkeys(one for placed in places.values() for one in placed.texts), cycle(_MARKERS)))
-    for axes, (name, placed) in zip(each, places.items(), strict=True):
-        states = placed.states[:, :_DRAWN]
-        flat = states.reshape(-1, states.shape[2])
-        tsne = TSNE(perplexity=min(2 * len(states), len(flat) - 1), init="random", method="exact", random_state=0)
-        points = tsne.fit_transform(flat).reshape(*states.shape[:2], 2)
-        colours = [f"C{place}" for place in range(states.shape[1])]
-        for language, own in zip(placed.texts, points, strict=True):
-            axes.scatter(*own.T, c=colours, marker=markers[language], s=45, alpha=0.85, linewidths=0)
-        for number, point in enumerate(points[0], 1):
-            axes.annotate(number, point, xytext=(5, 5), textcoords="offset points")
+def _match_table(questions_by_run: Mapping[str, ParallelQuestions]) -> Table:
+    """Returns each run's match rate in each language, beside their mean and the rate of a random guess."""
+    rates_by_run = {name: questions.match_rates() for name, questions in questions_by_run.items()}
+    languages = list(dict.fromkeys(chain.from_iterable(rates_by_run.values())))
+
+    rows = []
+    for name, rates in rates_by_run.items():
+        language_cells = [rates.get(language) for language in languages]
+        by_chance = 100 / questions_by_run[name].num_questions
+        rows.append([name, *language_cells, fmean(rates.values()), by_chance])
+    return Table(["run", *languages, "mean", "by chance"], rows)
+
+
+def _draw_tsne(questions_by_run: Mapping[str, ParallelQuestions]) -> Figure:
+    """Draws the first questions' states in a panel for each run, with a colour a question and a marker a language."""
+    figure, all_axes = panels(len(questions_by_run), height=4.4)
+    languages = dict.fromkeys(chain.from_iterable(questions.texts for questions in questions_by_run.values()))
+    markers = dict(zip(languages, cycle(_MARKERS)))
+
+    for axes, (name, questions) in zip(all_axes, questions_by_run.items(), strict=True):
+        points = _project_with_tsne(questions.states[:, :_MAX_DRAWN_QUESTIONS])  # [languages, questions, 2]
+        colours = [f"C{index}" for index in range(points.shape[1])]
+        for language, language_points in zip(questions.texts, points, strict=True):
+            x, y = language_points.T
+            axes.scatter(x, y, c=colours, marker=markers[language], s=45, alpha=0.85, linewidths=0)
+        for label, point in enumerate(points[0], start=1):
+            axes.annotate(label, point, xytext=(5, 5), textcoords="offset points")
         axes.set(title=name, xticks=[], yticks=[])
-    figures.legend(figure, [each[0].scatter([], [], c="grey", marker=one) for one in markers.values()], list(markers))
+
+    legend_handles = [all_axes[0].scatter([], [], c="grey", marker=marker) for marker in markers.values()]
+    legend(figure, legend_handles, list(markers))
     return figure
+
+
+def _project_with_tsne(states: np.ndarray) -> np.ndarray:
+    """Projects states of shape [languages, questions, width] to points of shape [languages, questions, 2]."""
+    num_languages, num_questions, width = states.shape
+    perplexity = min(2 * num_languages, num_languages * num_questions - 1)
+    tsne = TSNE(perplexity=perplexity, init="random", method="exact", random_state=0)
+    return tsne.fit_transform(states.reshape(-1, width)).reshape(num_languages, num_questions, 2)

@@ -1,145 +1,198 @@
-"""Whether a student uses all that it is given: its answers to parts of a question, shuffled words and wrong images."""
+"""Probes whether a student uses all that it is given, with partial questions, shuffled words and wrong images."""
 
 import math
 import random
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 
 from matplotlib.figure import Figure
 
+from dkd.api import Progress, Record, ReportSection, Table
 from dkd.images.features import ARRAYS
-from dkd.reporting import figures
-from dkd.reporting.progress import Progress
-from dkd.reporting.sections import ReportSection
-from dkd.reporting.tables import Table
-from dkd.sdk.data import Record
-from dkd.tasks.vqa.data.batch import examples
+from dkd.reporting.figures import bars, legend, panels
+from dkd.tasks.vqa.data.batch import examples_of
 from dkd.tasks.vqa.data.columns import text_column
-from dkd.tasks.vqa.metrics.accuracy import Gold
-from dkd.tasks.vqa.models.predictor import Prediction, VqaPredictor
+from dkd.tasks.vqa.metrics.predictions import Prediction, build_prediction, score_answers
+from dkd.tasks.vqa.models.predictor import VqaPredictor
+from dkd.tasks.vqa.recipe import ENGLISH
 
-SHARES = (20, 40, 60, 80, 100)
-_UNSPACED = "\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
-_WORD = re.compile(f"[{_UNSPACED}]|[^\\s{_UNSPACED}]+")
-"""Chinese and Japanese have no spaces, so each of their characters counts as one."""
-Change = Callable[[str], str]
+_PERCENTAGES = (20, 40, 60, 80, 100)
+"""How much of a question's words each partial question has. The last is the whole question."""
+_UNSPACED_SCRIPTS = "\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
+_WORD = re.compile(f"[{_UNSPACED_SCRIPTS}]|[^\\s{_UNSPACED_SCRIPTS}]+")
+"""Matches one word. Chinese and Japanese have no spaces, so each of their characters counts as a word."""
+
+
+@dataclass(frozen=True)
+class ProbeScore:
+    """How a student answered under one probe. Both figures are percentages, as a mean over the languages."""
+
+    accuracy: float | None
+    """The accuracy, or None if no question has gold answers."""
+    unchanged: float
+    """The share of the answers that equal the answer to the whole question about the right image."""
+
+
+@dataclass(frozen=True)
+class ProbeResults:
+    """One student's scores under every probe."""
+
+    partial_questions: list[ProbeScore]
+    """A score for each of the `_PERCENTAGES`."""
+    shuffled_words: ProbeScore
+    wrong_images: ProbeScore
+    num_images: int
 
 
 def first_words(text: str, percent: int) -> str:
+    """Returns the start of the text, up to the end of that percentage of its words, rounded up."""
     words = list(_WORD.finditer(text))
-    return text[: words[math.ceil(len(words) * percent / 100) - 1].end()]
+    num_words = math.ceil(len(words) * percent / 100)
+    return text[: words[num_words - 1].end()]
 
 
-def shuffled(text: str) -> str:
+def shuffle_words(text: str) -> str:
+    """Returns the words of the text in a random order, which depends on the text alone."""
     words = _WORD.findall(text)
     random.Random(text).shuffle(words)
     return " ".join(words)
 
 
-def languages_of(records: Sequence[Record]) -> list[str]:
+def languages_of(record: Record) -> list[str]:
+    """Returns the languages that a record has a column of questions for, in the record's order."""
     prefix = text_column("")
-    return [key.removeprefix(prefix) for key in records[0] if key.startswith(prefix)]
+    return [key.removeprefix(prefix) for key in record if key.startswith(prefix)]
 
 
-def accuracies(records: Sequence[Record], predictions: Sequence[Prediction]) -> dict[str, float]:
-    points = defaultdict[str, list[float]](list)
-    for record, prediction in zip(records, predictions, strict=True):
-        golds = {question["id"]: question["gold"] for question in record["questions"]}
-        for language, answers in prediction.items():
-            points[language] += [Gold(*gold).of(a["answer"]) for a in answers if (gold := golds[a["question_id"]])]
-    return {language: 100 * fmean(earned) for language, earned in points.items() if earned}
+def english_first(languages: Sequence[str]) -> list[str]:
+    """Returns the languages in alphabetical order, but with English first."""
+    return sorted(languages, key=lambda language: (language != ENGLISH, language))
 
 
-@dataclass(frozen=True)
-class Response:
-    """In percent, as a mean over the languages."""
-
-    accuracy: float | None
-    unchanged: float
-    """The answers that are the same as to the whole question."""
+def accuracy_by_language(records: Sequence[Record], predictions: Sequence[Prediction]) -> dict[str, float]:
+    """Returns the accuracy in percent, for each language in which some question has gold answers."""
+    scored_answers = score_answers(records, predictions)
+    return {language: 100 * fmean(answer.score for answer in answers) for language, answers in scored_answers.items()}
 
 
-@dataclass(frozen=True)
-class Behaviour:
-    partial: list[Response]
-    """To each of the `SHARES`."""
-    shuffled: Response
-    wrong_image: Response
-    images: int
+def run_probes(predictor: VqaPredictor, records: list[Record]) -> ProbeResults:
+    """Asks every question in part, with its words shuffled, and about the next record's image."""
+    rewrites: list[Callable[[str], str]] = [partial(first_words, percent=percent) for percent in _PERCENTAGES]
+    rewrites.append(shuffle_words)
 
-
-def behaviour(predictor: VqaPredictor, records: list[Record]) -> Behaviour:
-    changes: list[Change] = [*(partial(first_words, percent=share) for share in SHARES), shuffled]
-    by_image = []
+    # Each of these lists gets one prediction for each record.
+    partial_predictions: list[list[Prediction]] = [[] for _ in _PERCENTAGES]
+    shuffled_predictions = []
+    wrong_image_predictions = []
     with Progress("probe", "images", len(records)) as progress:
-        for record, other in zip(records, [*records[1:], records[0]], strict=True):
-            misled = record | {name: other[name] for name in ARRAYS}
-            by_image.append([*_answer(predictor, record, changes), *_answer(predictor, misled, [str])])
+        for index, record in enumerate(records):
+            *by_percentage, shuffled_prediction = _predict_rewritten(predictor, record, rewrites)
+            for predictions, prediction in zip(partial_predictions, by_percentage, strict=True):
+                predictions.append(prediction)
+            shuffled_predictions.append(shuffled_prediction)
+
+            next_record = records[(index + 1) % len(records)]
+            with_wrong_image = record | {name: next_record[name] for name in ARRAYS}
+            wrong_image_predictions += _predict_rewritten(predictor, with_wrong_image, [lambda text: text])
             progress.advance()
-    answers = [list(given) for given in zip(*by_image, strict=True)]
-    *parts, mixed, wrong_image = (_response(records, given, answers[len(SHARES) - 1]) for given in answers)
-    return Behaviour(parts, mixed, wrong_image, len(records))
+
+    baseline = partial_predictions[-1]
+    return ProbeResults(
+        partial_questions=[_score_probe(records, predictions, baseline) for predictions in partial_predictions],
+        shuffled_words=_score_probe(records, shuffled_predictions, baseline),
+        wrong_images=_score_probe(records, wrong_image_predictions, baseline),
+        num_images=len(records),
+    )
 
 
-def _answer(predictor: VqaPredictor, record: Record, changes: list[Change]) -> list[Prediction]:
-    """After each change. Many questions begin alike, and each text is asked once."""
-    asked = examples(record, languages_of([record]))
-    texts = sorted({change(one.text) for one in asked for change in changes}, key=lambda text: (len(text), text))
-    best = [place for out in predictor.run([record], [texts], Counter()) for place in out.logits.argmax(dim=1).tolist()]
-    answers = {text: predictor.answers[place] for text, place in zip(texts, best, strict=True)}
-    predictions: list[Prediction] = [{} for _ in changes]
-    for change, prediction in zip(changes, predictions, strict=True):
-        for one in asked:
-            answer = {"question_id": record["questions"][one.question]["id"], "answer": answers[change(one.text)]}
-            prediction.setdefault(one.language, []).append(answer)
+def _predict_rewritten(
+    predictor: VqaPredictor, record: Record, rewrites: Sequence[Callable[[str], str]]
+) -> list[Prediction]:
+    """Returns a prediction for each way to rewrite the record's questions.
+
+    Many questions begin alike, so each distinct text is asked only once.
+    """
+    image_examples = examples_of(record, languages_of(record))
+    texts_by_rewrite = []
+    for rewrite in rewrites:
+        texts_by_rewrite.append([rewrite(example.text) for example in image_examples])
+
+    distinct_texts = sorted(set().union(*texts_by_rewrite), key=lambda text: (len(text), text))
+    answer_ids = predictor.best_answer_ids([record], [distinct_texts], Counter())
+    answers = {text: predictor.answers[answer_id] for text, answer_id in zip(distinct_texts, answer_ids, strict=True)}
+
+    predictions = []
+    for texts in texts_by_rewrite:
+        predictions.append(build_prediction(record, image_examples, [answers[text] for text in texts]))
     return predictions
 
 
-def _response(records: list[Record], given: list[Prediction], whole: list[Prediction]) -> Response:
-    same = defaultdict[str, list[bool]](list)
-    for one, other in zip(given, whole, strict=True):
-        for language, answers in one.items():
-            same[language] += [first == second for first, second in zip(answers, other[language], strict=True)]
-    scores = accuracies(records, given).values()
-    return Response(fmean(scores) if scores else None, 100 * fmean(map(fmean, same.values())))
+def _score_probe(records: list[Record], predictions: list[Prediction], baseline: list[Prediction]) -> ProbeScore:
+    """Scores one probe's predictions. The `baseline` has those for the whole questions about the right images."""
+    is_unchanged: dict[str, list[bool]] = defaultdict(list)
+    for prediction, baseline_prediction in zip(predictions, baseline, strict=True):
+        for language, entries in prediction.items():
+            for entry, baseline_entry in zip(entries, baseline_prediction[language], strict=True):
+                is_unchanged[language].append(entry == baseline_entry)
+    unchanged = 100 * fmean(fmean(flags) for flags in is_unchanged.values())
+
+    accuracies = accuracy_by_language(records, predictions)
+    accuracy = fmean(accuracies.values()) if accuracies else None
+    return ProbeScore(accuracy, unchanged)
 
 
-def sections(behaviours: dict[str, Behaviour]) -> Iterator[ReportSection]:
-    images = next(iter(behaviours.values())).images
-    scope = f"Each figure is a mean over the languages, on {images:,} images."
-    figure, (left, right) = figures.panels(2)
-    lines = []
-    for found in behaviours.values():
-        lines += left.plot(SHARES, [response.accuracy for response in found.partial], marker="o")
-        right.plot(SHARES, [response.unchanged for response in found.partial], marker="o")
-    for axes, measure in ((left, "accuracy"), (right, "unchanged answers (%)")):
-        axes.set(xlabel="share of the question's words (%)", xticks=SHARES, ylabel=measure, ylim=(0, None))
-    figures.legend(figure, lines, list(behaviours))
-    rows = [
-        [name, share, r.accuracy, r.unchanged]
-        for name, b in behaviours.items()
-        for share, r in zip(SHARES, b.partial, strict=True)
-    ]
+def probe_sections(results_by_run: Mapping[str, ProbeResults]) -> Iterator[ReportSection]:
+    """Yields a section for each probe, which compares the runs."""
+    num_images = next(iter(results_by_run.values())).num_images
+    scope = f"Each figure is a mean over the languages, on {num_images:,} images."
+    baseline_scores = {name: results.partial_questions[-1] for name, results in results_by_run.items()}
+
     text = f"A student that answers from the first words alone does not change its mind as more arrive. {scope}"
-    table = Table(["run", "words (%)", "accuracy", "unchanged (%)"], rows)
+    figure, table = _compare_partial_questions(results_by_run)
     yield ReportSection("partial", "Partial questions", text, figure, table)
 
     text = f"A student that uses the order of the words loses accuracy without it. {scope}"
-    loss = _loss(behaviours, "in order", "shuffled", lambda b: b.shuffled)
-    yield ReportSection("shuffled", "Shuffled words", text, *loss)
-    if images > 1:
+    probe_scores = {name: results.shuffled_words for name, results in results_by_run.items()}
+    figure, table = _compare_with_baseline(baseline_scores, probe_scores, labels=["in order", "shuffled"])
+    yield ReportSection("shuffled", "Shuffled words", text, figure, table)
+
+    if num_images > 1:
         text = f"Each question is asked about the next image. A student that looks loses accuracy. {scope}"
-        loss = _loss(behaviours, "its own", "another", lambda b: b.wrong_image)
-        yield ReportSection("images", "Wrong images", text, *loss)
+        probe_scores = {name: results.wrong_images for name, results in results_by_run.items()}
+        figure, table = _compare_with_baseline(baseline_scores, probe_scores, labels=["its own", "another"])
+        yield ReportSection("images", "Wrong images", text, figure, table)
 
 
-def _loss(
-    behaviours: dict[str, Behaviour], before: str, after: str, response: Callable[[Behaviour], Response]
+def _compare_partial_questions(results_by_run: Mapping[str, ProbeResults]) -> tuple[Figure, Table]:
+    """Returns a plot and a table of each run's scores against how much of the question it was given."""
+    figure, (accuracy_axes, unchanged_axes) = panels(2)
+    lines = []
+    rows: list[list[str | float | None]] = []
+    for name, results in results_by_run.items():
+        scores = results.partial_questions
+        lines += accuracy_axes.plot(_PERCENTAGES, [score.accuracy for score in scores], marker="o")
+        unchanged_axes.plot(_PERCENTAGES, [score.unchanged for score in scores], marker="o")
+        for percent, score in zip(_PERCENTAGES, scores, strict=True):
+            rows.append([name, percent, score.accuracy, score.unchanged])
+
+    x_label = "share of the question's words (%)"
+    accuracy_axes.set(xlabel=x_label, xticks=_PERCENTAGES, ylabel="accuracy", ylim=(0, None))
+    unchanged_axes.set(xlabel=x_label, xticks=_PERCENTAGES, ylabel="unchanged answers (%)", ylim=(0, None))
+    legend(figure, lines, list(results_by_run))
+    return figure, Table(["run", "words (%)", "accuracy", "unchanged (%)"], rows)
+
+
+def _compare_with_baseline(
+    baseline_scores: Mapping[str, ProbeScore], probe_scores: Mapping[str, ProbeScore], labels: list[str]
 ) -> tuple[Figure, Table]:
-    pairs = {name: [found.partial[-1].accuracy, response(found).accuracy] for name, found in behaviours.items()}
-    rows = [[name, *pairs[name], response(found).unchanged] for name, found in behaviours.items()]
-    return figures.bars([before, after], pairs, "accuracy"), Table(["run", before, after, "unchanged (%)"], rows)
+    """Returns a bar chart and a table of each run's accuracy without and with a probe, which the `labels` name."""
+    accuracies = {}
+    rows = []
+    for name, score in probe_scores.items():
+        accuracies[name] = [baseline_scores[name].accuracy, score.accuracy]
+        rows.append([name, *accuracies[name], score.unchanged])
+    return bars(labels, accuracies, "accuracy"), Table(["run", *labels, "unchanged (%)"], rows)

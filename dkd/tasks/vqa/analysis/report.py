@@ -1,47 +1,66 @@
-"""A report on VQA students: their languages, their behaviour, their alignment and their attention."""
+"""Assembles the report on VQA students: their languages, their behaviour, their alignment and their attention."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import torch
 
-from dkd.reporting import figures
+from dkd.api import AnalyzedRun, ReportSection, Table
+from dkd.reporting.figures import bars
 from dkd.reporting.progress import log
-from dkd.reporting.sections import ReportSection
-from dkd.reporting.tables import Table
-from dkd.sdk.metrics import AnalyzedRun
-from dkd.tasks.vqa.analysis import alignment, attention, probes
+from dkd.tasks.vqa.analysis.alignment import alignment_sections, encode_parallel_questions
+from dkd.tasks.vqa.analysis.attention import attention_section
+from dkd.tasks.vqa.analysis.probes import accuracy_by_language, probe_sections, run_probes
 from dkd.tasks.vqa.data.corpus import Corpus
-from dkd.tasks.vqa.models.predictor import Description, VqaPredictor
+from dkd.tasks.vqa.models.predictor import VqaExport, VqaPredictor
 from dkd.tasks.vqa.teachers.column import TeacherColumn
 
 
-def sections(
-    runs: Sequence[AnalyzedRun], teacher: TeacherColumn | None, corpus: Corpus, device: torch.device
+def report_sections(
+    runs: Sequence[AnalyzedRun], teacher_column: TeacherColumn | None, corpus: Corpus, device: torch.device
 ) -> Iterator[ReportSection]:
-    if scores := _by_language(runs):
-        yield scores
-    behaviours, places, drawn = {}, {}, None
+    """Yields the sections of the report. They compare all the `runs`, but attention is drawn for the first alone."""
+    yield from _language_sections(runs)
+
+    probe_results = {}
+    parallel_questions = {}
+    attention_sections = []
     for run in runs:
         log.info(f"Asking {run.name} partial and shuffled questions, and about wrong images.")
-        (records, assets), predictor = run.inputs(), VqaPredictor.load(run.model, device)
-        behaviours[run.name] = probes.behaviour(predictor, records)
-        places[run.name] = alignment.place_questions(predictor, records)
+        records, assets = run.inputs()
+        predictor = VqaPredictor.load(run.model, device)
+
+        probe_results[run.name] = run_probes(predictor, records)
+        questions = encode_parallel_questions(predictor, records)
+        if questions is not None:
+            parallel_questions[run.name] = questions
         if run is runs[0]:
-            drawn = attention.section(predictor, teacher, assets, records, corpus)
-    yield from probes.sections(behaviours)
-    yield from alignment.sections(places)
-    yield from [drawn] if drawn else []
+            attention_sections.append(attention_section(predictor, teacher_column, assets, records, corpus))
+
+    yield from probe_sections(probe_results)
+    yield from alignment_sections(parallel_questions)
+    yield from attention_sections
 
 
-def _by_language(runs: Sequence[AnalyzedRun]) -> ReportSection | None:
-    scores = {run.name: probes.accuracies(run.records, run.predictions) for run in runs}
-    trained = {run.name: Description.of(run.model).languages for run in runs}
-    if not (languages := list(dict.fromkeys(language for found in scores.values() for language in found))):
-        return None
-    groups = [one if any(one in known for known in trained.values()) else f"{one}\n(zero-shot)" for one in languages]
-    series: dict[str, Sequence[float | None]] = {n: list(map(s.get, languages)) for n, s in scores.items()}
-    unseen = {name: ", ".join(one for one in scores[name] if one not in trained[name]) for name in scores}
-    table = Table(["run", *languages, "zero-shot"], [[name, *series[name], unseen[name] or None] for name in scores])
+def _language_sections(runs: Sequence[AnalyzedRun]) -> Iterator[ReportSection]:
+    """Yields the section with each run's accuracy in each language, unless no question has gold answers."""
+    accuracies = {run.name: accuracy_by_language(run.records, run.predictions) for run in runs}
+    trained_languages = {run.name: VqaExport.of(run.model).languages for run in runs}
+    languages = list(dict.fromkeys(chain.from_iterable(accuracies.values())))
+    if not languages:
+        return
+
+    series = {}
+    rows = []
+    for name, run_accuracies in accuracies.items():
+        series[name] = [run_accuracies.get(language) for language in languages]
+        zero_shot = [language for language in run_accuracies if language not in trained_languages[name]]
+        rows.append([name, *series[name], ", ".join(zero_shot) or None])
+    table = Table(["run", *languages, "zero-shot"], rows)
+
+    trained_by_any_run = set(chain.from_iterable(trained_languages.values()))
+    labels = [language if language in trained_by_any_run else f"{language}\n(zero-shot)" for language in languages]
+    figure = bars(labels, series, "accuracy")
+
     text = "A zero-shot language is scored and not trained on. The recipe lists them in data.zero_shot."
-    figure = figures.bars(groups, series, "accuracy")
-    return ReportSection("languages", "Languages", text, figure, table.without_empty_columns())
+    yield ReportSection("languages", "Languages", text, figure, table.without_empty_columns())

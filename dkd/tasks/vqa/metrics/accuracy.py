@@ -2,14 +2,18 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from statistics import fmean
 from typing import Any, NamedTuple
 
-_MARKS = ';/[]"{}()=+\\_-><@`,?!'
-_NUMBERS = "zero one two three four five six seven eight nine ten"
-_SPELLINGS = """
+AGREEING = 3
+"""An answer earns the full score if this many other people gave it."""
+
+_PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
+_ARTICLES = ("a", "an", "the")
+_NUMBER_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
+_CONTRACTIONS = """
     ain't aren't can't could've couldn't couldn't've didn't doesn't don't hadn't hadn't've hasn't haven't he'd he'd've
     he's how'd how'll how's isn't it'd it'd've it'll ma'am mightn't mightn't've might've mustn't must've needn't not've
     o'clock oughtn't 'ow's'at shan't she'd've should've shouldn't shouldn't've somebody'd somebody'd've somebody'll
@@ -18,72 +22,136 @@ _SPELLINGS = """
     what're what's what've when's where'd where's where've who'd who'd've who'll who's who've why'll why're why's won't
     would've wouldn't wouldn't've y'all y'all'll y'all'd've you'd you'd've you'll you're you've
 """
-_WORDS = (
-    # A contraction that has lost one apostrophe gets it back.
-    {word[:at] + word[at + 1 :]: word for word in _SPELLINGS.split() for at in range(len(word)) if word[at] == "'"}
-    | {word: str(number) for number, word in enumerate(_NUMBERS.split())}
-    | {"none": "0", "a": "", "an": "", "the": ""}
-)
-AGREEING = 3
-"""An answer is wholly right if this many other people gave it."""
+
+
+def _build_replacements() -> dict[str, str]:
+    """Returns the normal form of each word that `normalize` changes. The empty string removes a word."""
+    replacements = {}
+    for contraction in _CONTRACTIONS.split():
+        for index, character in enumerate(contraction):
+            if character == "'":  # A contraction that has lost one apostrophe gets it back.
+                replacements[contraction[:index] + contraction[index + 1 :]] = contraction
+
+    for value, word in enumerate(_NUMBER_WORDS):
+        replacements[word] = str(value)
+    replacements["none"] = "0"
+
+    for article in _ARTICLES:
+        replacements[article] = ""
+    return replacements
+
+
+_REPLACEMENTS = _build_replacements()
 
 
 class Gold(NamedTuple):
+    """The right answers to one question, and how a given answer is matched against them.
+
+    A cache stores the fields as a JSON list, so their order must not change.
+    """
+
     scores: dict[str, float]
     """The accuracy that each answer earns, from 0 to 1."""
     is_normalized: bool = False
-    """As the official measure does it, where several people's answers differ."""
+    """Whether answers are compared after `normalize`. The official measure does so where people's answers differ."""
     any_case: bool = False
-    """Otherwise: whether case and spacing do not matter. Of ten equal votes, the official measure says that they do."""
+    """Whether case and spacing are ignored in answers that are not normalized.
 
-    def of(self, answer: str) -> float:
-        if self.any_case and not self.is_normalized:
-            return max((score for gold, score in self.scores.items() if fold(gold) == fold(answer)), default=0)
-        return self.scores.get(normalize(answer) if self.is_normalized else tidy(answer), 0)
+    For ten identical votes, the official measure says that they matter.
+    """
+
+    def score(self, answer: str) -> float:
+        """Returns the accuracy that `answer` earns, from 0 to 1."""
+        if self.is_normalized:
+            return self.scores.get(normalize(answer), 0)
+        if self.any_case:
+            matches = [score for gold_answer, score in self.scores.items() if fold(gold_answer) == fold(answer)]
+            return max(matches, default=0)
+        return self.scores.get(tidy(answer), 0)
+
+    of = score  # TEMPORARY
+
+
+class ScoredAnswer(NamedTuple):
+    """What the answer to one question earned."""
+
+    score: float
+    """The accuracy, from 0 to 1."""
+    answer_type: str | None
+    """The data set's category for the question, such as `yes/no`."""
+
+
+def stored_gold(question: Mapping[str, Any]) -> Gold | None:
+    """Returns the gold answers of a question in a cached record, or None if it has none."""
+    return Gold(*question["gold"]) if question["gold"] else None
 
 
 def fold(answer: str) -> str:
-    """In lower case, with single spaces, and with `2` for the `2.0` that a spreadsheet may make of it."""
-    return re.sub(r"^(\d+)\.0$", r"\1", " ".join(answer.casefold().split()))
+    """Returns the answer in lower case, with single spaces, and with `2` for the `2.0` that a spreadsheet may write."""
+    answer = " ".join(answer.casefold().split())
+    return re.sub(r"^(\d+)\.0$", r"\1", answer)
 
 
 def tidy(answer: str) -> str:
+    """Returns the answer with spaces in place of newlines and tabs, and with no whitespace at either end."""
     return answer.replace("\n", " ").replace("\t", " ").strip()
 
 
 @lru_cache(maxsize=1 << 16)
 def normalize(answer: str) -> str:
-    """Without case, punctuation and articles, with digits for numbers and with whole contractions."""
+    """Returns the official normal form of an answer.
+
+    That form has no upper case, punctuation or articles. It has digits for small numbers, and whole contractions.
+    """
     answer = tidy(answer)
-    has_thousands = re.search(r"\d,\d", answer)
-    marks = {ord(mark): "" if has_thousands or f" {mark}" in answer or f"{mark} " in answer else " " for mark in _MARKS}
-    words = re.sub(r"\.(?!\d)", "", answer.translate(marks)).lower().split()
-    return " ".join(filter(None, (_WORDS.get(word, word) for word in words)))
+
+    # A mark becomes a space, unless it already stands beside one or the answer has a number such as 1,000.
+    has_thousands_separator = re.search(r"\d,\d", answer)
+    mark_replacements = {}
+    for mark in _PUNCTUATION:
+        is_deleted = has_thousands_separator or f" {mark}" in answer or f"{mark} " in answer
+        mark_replacements[ord(mark)] = "" if is_deleted else " "
+    answer = answer.translate(mark_replacements)
+    answer = re.sub(r"\.(?!\d)", "", answer)  # A decimal point stays.
+
+    words = [_REPLACEMENTS.get(word, word) for word in answer.lower().split()]
+    return " ".join(word for word in words if word)
 
 
 def gold_from(answers: Sequence[str], *, are_votes: bool = True) -> Gold:
-    """The mean, over leaving out each person in turn, of min(1, matches / 3).
+    """Scores the answers that people gave to one question.
 
-    Of three or fewer, or of wordings that are not votes, each is right.
+    An answer's score is min(1, matching votes / 3), averaged over leaving out each voter in turn. Every answer earns
+    the full score if there are three or fewer, or if they are acceptable wordings and not votes.
     """
-    given = [tidy(answer) for answer in answers]
-    differ, people = len(set(given)) > 1, len(given)
-    votes = Counter(map(normalize, given) if differ else given)
-    if people <= AGREEING or not are_votes:
-        return Gold(dict.fromkeys(votes, 1.0), differ, any_case=not differ)
-    earned = {a: n * min(AGREEING, n - 1) + (people - n) * min(AGREEING, n) for a, n in votes.items()}
-    return Gold({answer: points / (AGREEING * people) for answer, points in earned.items()}, differ)
+    answers = [tidy(answer) for answer in answers]
+    answers_differ = len(set(answers)) > 1
+    if answers_differ:
+        answers = [normalize(answer) for answer in answers]
+
+    num_voters = len(answers)
+    if num_voters <= AGREEING or not are_votes:
+        return Gold(dict.fromkeys(answers, 1.0), is_normalized=answers_differ, any_case=not answers_differ)
+
+    scores = {}
+    for answer, votes in Counter(answers).items():
+        without_a_supporter = votes * min(AGREEING, votes - 1)
+        without_another_voter = (num_voters - votes) * min(AGREEING, votes)
+        scores[answer] = (without_a_supporter + without_another_voter) / (AGREEING * num_voters)
+    return Gold(scores, is_normalized=answers_differ)
 
 
-def accuracy(answered: Iterable[tuple[Gold, str | None, str]]) -> dict[str, Any]:
-    """From each question's gold, its answer type if it has one, and the answer that was given."""
-    everything, by_type = [], defaultdict(list)
-    for gold, kind, answer in answered:
-        everything.append(100 * gold.of(answer))
-        if kind:
-            by_type[str(kind).strip()].append(everything[-1])
+def summarize_accuracy(scored_answers: Iterable[ScoredAnswer]) -> dict[str, Any]:
+    """Returns the accuracy in percent, overall and by answer type, and the number of questions."""
+    percentages = []
+    percentages_by_type = defaultdict(list)
+    for score, answer_type in scored_answers:
+        percentages.append(100 * score)
+        if answer_type:
+            percentages_by_type[str(answer_type).strip()].append(100 * score)
+
     return {
-        "accuracy": fmean(everything),
-        "by_answer_type": {kind: fmean(by_type[kind]) for kind in sorted(by_type)},
-        "questions": len(everything),
+        "accuracy": fmean(percentages),
+        "by_answer_type": {name: fmean(percentages_by_type[name]) for name in sorted(percentages_by_type)},
+        "questions": len(percentages),
     }

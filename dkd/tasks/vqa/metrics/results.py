@@ -1,64 +1,78 @@
-"""A split's accuracy in each language, and its averages."""
+"""Computes a split's accuracy in each language, and the averages over the languages."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
+from typing import Any
 
-from dkd.sdk.data import Record
-from dkd.sdk.metrics import Scores
+from dkd.api import Record
 from dkd.tasks.vqa.data.columns import TEACHER_ANSWERS
-from dkd.tasks.vqa.metrics.accuracy import Gold, accuracy, gold_from
-from dkd.tasks.vqa.models.predictor import Prediction
+from dkd.tasks.vqa.metrics.accuracy import Gold, gold_from, stored_gold, summarize_accuracy
+from dkd.tasks.vqa.metrics.predictions import Prediction, score_answers
 from dkd.tasks.vqa.recipe import ENGLISH, PSEUDO_LABELLED, VqaDataConfig
 
 
-def score(
+def score_split(
     data: VqaDataConfig,
     records: Sequence[Record],
     predictions: Sequence[Prediction],
     *,
     with_pseudo_labels: bool = False,
-) -> Scores:
-    """Questions without gold answers are not scored.
+) -> dict[str, Any]:
+    """Returns the scores of one split, as `results.json` holds them. Questions without gold answers are not scored.
 
-    The averages give their languages equal weight, as papers do. The one that picks a checkpoint gives each question
-    equal weight instead, so that a language with few validation questions cannot sway it by chance.
+    The averages give their languages equal weight, as papers do. `accuracy_trained`, which picks a checkpoint, gives
+    each question equal weight instead, so that a language with few validation questions cannot sway it by chance.
     """
-    answered = defaultdict(list)
-    for record, prediction in zip(records, predictions, strict=True):
-        questions = {question["id"]: question for question in record["questions"]}
-        for language, answers in prediction.items():
-            for answer in answers:
-                if (question := questions[answer["question_id"]])["gold"]:
-                    answered[language].append((Gold(*question["gold"]), question["answer_type"], answer["answer"]))
-    by_language = {
-        language: accuracy(answered[language]) | {"zero_shot": language in data.zero_shot}
-        for language in (*data.languages, *data.zero_shot)
-        if language in answered
-    }
-    groups = {
-        "accuracy": list(by_language),
-        "accuracy_outside_english": [language for language in by_language if language != ENGLISH],
-    }
-    averages = {name: fmean(by_language[one]["accuracy"] for one in group) for name, group in groups.items() if group}
-    if trained := [by_language[language] for language in by_language if language in data.languages]:
-        sizes = [one["questions"] for one in trained]
-        averages["accuracy_trained"] = fmean([one["accuracy"] for one in trained], sizes)
-    if with_pseudo_labels and (points := list(_with_pseudo_labels(data, records, predictions))):
-        averages[PSEUDO_LABELLED] = 100 * fmean(points)
-    return averages | {"by_language": by_language}
+    scored_answers = score_answers(records, predictions)
+    by_language = {}
+    for language in data.scored:
+        if language in scored_answers:
+            summary = summarize_accuracy(scored_answers[language])
+            by_language[language] = summary | {"zero_shot": language in data.zero_shot}
+    accuracies = {language: summary["accuracy"] for language, summary in by_language.items()}
+
+    scores: dict[str, Any] = {}
+    if accuracies:
+        scores["accuracy"] = fmean(accuracies.values())
+
+    outside_english = [accuracy for language, accuracy in accuracies.items() if language != ENGLISH]
+    if outside_english:
+        scores["accuracy_outside_english"] = fmean(outside_english)
+
+    trained_languages = [language for language in by_language if language in data.languages]
+    if trained_languages:
+        question_counts = [by_language[language]["questions"] for language in trained_languages]
+        scores["accuracy_trained"] = fmean([accuracies[language] for language in trained_languages], question_counts)
+
+    if with_pseudo_labels:
+        answer_scores = list(_score_with_pseudo_labels(data.languages, records, predictions))
+        if answer_scores:
+            scores[PSEUDO_LABELLED] = 100 * fmean(answer_scores)
+
+    scores["by_language"] = by_language
+    return scores
 
 
-def _with_pseudo_labels(
-    data: VqaDataConfig, records: Sequence[Record], predictions: Sequence[Prediction]
+def _score_with_pseudo_labels(
+    languages: Sequence[str], records: Sequence[Record], predictions: Sequence[Prediction]
 ) -> Iterator[float]:
-    """What each answer in a trained language earns. Where there is no gold answer, the teacher's is taken for it."""
+    """Yields what each answer in these languages earns, against its gold answers or else the teacher's answer."""
     for record, prediction in zip(records, predictions, strict=True):
-        teachers = record.get(TEACHER_ANSWERS) or [None] * len(record["questions"])
-        golds = {
-            question["id"]: Gold(*question["gold"]) if question["gold"] else gold_from([taught])
-            for question, taught in zip(record["questions"], teachers, strict=True)
-            if question["gold"] or taught
-        }
-        given = (answer for language in data.languages for answer in prediction.get(language, []))
-        yield from (golds[one["question_id"]].of(one["answer"]) for one in given if one["question_id"] in golds)
+        golds = _gold_or_teacher_answers(record)
+        for language in languages:
+            for entry in prediction.get(language, []):
+                if entry["question_id"] in golds:
+                    yield golds[entry["question_id"]].score(entry["answer"])
+
+
+def _gold_or_teacher_answers(record: Record) -> dict[int | str, Gold]:
+    """Returns each question's gold answers by its id. Where it has none, the teacher's answer stands in for them."""
+    teacher_answers = record.get(TEACHER_ANSWERS) or [None] * len(record["questions"])
+    golds = {}
+    for question, teacher_answer in zip(record["questions"], teacher_answers, strict=True):
+        gold = stored_gold(question)
+        if gold is not None:
+            golds[question["id"]] = gold
+        elif teacher_answer:
+            golds[question["id"]] = gold_from([teacher_answer])
+    return golds

@@ -1,121 +1,192 @@
-"""A VQA student's scores. Runs are compared by a bootstrap over images, whose questions are not independent."""
+"""The metrics spec of the VQA task: a student's scores, its files of predictions, and its report."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from dkd.config.recipe import flatten
-from dkd.errors import UserError
+from dkd.api import AnalyzedRun, MetricsSpec, Record, ReportSection, Statistics, UserError, digest
 from dkd.images.features import ARRAYS
 from dkd.images.names import PHOTOGRAPHS
-from dkd.io import digests
 from dkd.io.storage import write_text
-from dkd.reporting.sections import ReportSection
-from dkd.sdk.data import Record
-from dkd.sdk.metrics import AnalyzedRun, MetricsSpec, Scores, Statistics
-from dkd.tasks.vqa.data.batch import examples
+from dkd.tasks.vqa.data.batch import examples_of
 from dkd.tasks.vqa.data.columns import TEACHER_ANSWERS, text_column
-from dkd.tasks.vqa.metrics import results
-from dkd.tasks.vqa.metrics.accuracy import Gold
+from dkd.tasks.vqa.metrics.accuracy import stored_gold
+from dkd.tasks.vqa.metrics.predictions import Prediction, build_prediction
+from dkd.tasks.vqa.metrics.results import score_split
 from dkd.tasks.vqa.metrics.scoring import read_predictions
-from dkd.tasks.vqa.models.predictor import Prediction
 from dkd.tasks.vqa.recipe import ENGLISH, PSEUDO_LABELLED, VqaRecipe
 from dkd.tasks.vqa.teachers.spec import VqaTeacher
 
 
-def _accuracy(rows: np.ndarray) -> float:
-    """Of points and questions in each language. A language that a sample happens to lack is left out."""
-    points, questions = rows.sum(axis=0).reshape(-1, 2).T
-    return float(100 * np.mean(points[questions > 0] / questions[questions > 0]))
-
-
 @dataclass
 class VqaMetrics(MetricsSpec):
+    """Scores a student by the official VQA accuracy, in each language.
+
+    Runs are compared by a bootstrap over images, since the questions about one image are not independent.
+    """
+
     test_name = "a paired bootstrap over images, with Student's t"
 
     recipe: VqaRecipe
     teacher: VqaTeacher
 
     def higher_is_better(self) -> Mapping[str, bool]:
-        own = [PSEUDO_LABELLED] if self.recipe.train.metric == PSEUDO_LABELLED else []
-        return dict.fromkeys(self.recipe.data.score_names() + own, True)
+        higher_is_better = dict.fromkeys(self.recipe.data.score_names(), True)
+        if self.recipe.train.metric == PSEUDO_LABELLED:
+            higher_is_better[PSEUDO_LABELLED] = True
+        return higher_is_better
 
     def check(self, records: Iterable[Record] | None = None) -> None:
+        """Refuses validation records that cannot give the score that picks a checkpoint, by scoring blank answers."""
         if records is None:
             return
-        texts = [{key: value for key, value in one.items() if key not in ARRAYS} for one in records]
-        anything: list[Prediction] = [{} for _ in texts]
-        for record, prediction in zip(texts, anything, strict=True):
-            for one in examples(record, self.recipe.data.scored):
-                answer = {"question_id": record["questions"][one.question]["id"], "answer": ""}
-                prediction.setdefault(one.language, []).append(answer)
-        if self.chosen not in flatten(self.score(texts, anything)):
+
+        records_without_arrays = []
+        blank_predictions = []
+        for record in records:
+            records_without_arrays.append({key: value for key, value in record.items() if key not in ARRAYS})
+            image_examples = examples_of(record, self.recipe.data.scored)
+            blank_predictions.append(build_prediction(record, image_examples, [""] * len(image_examples)))
+
+        scores = self.score(records_without_arrays, blank_predictions)
+        language_score_names = [f"by_language.{language}.accuracy" for language in scores.pop("by_language")]
+        if self.chosen not in [*scores, *language_score_names]:
             raise UserError(
                 f"No answered validation question counts towards {self.chosen}. Add answers, or change train.metric."
             )
 
-    def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Scores:
-        is_wanted = self.chosen == PSEUDO_LABELLED and (TEACHER_ANSWERS in records[0] or not self.recipe.needs_teacher)
-        return results.score(self.recipe.data, records, predictions, with_pseudo_labels=is_wanted)
+    def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> dict[str, Any]:
+        with_pseudo_labels = False
+        if self.chosen == PSEUDO_LABELLED:
+            with_pseudo_labels = TEACHER_ANSWERS in records[0] or not self.recipe.needs_teacher
+        return score_split(self.recipe.data, records, predictions, with_pseudo_labels=with_pseudo_labels)
 
     def write_predictions(self, folder: Path, split: str, predictions: Sequence[Prediction]) -> None:
-        for language in {language for prediction in predictions for language in prediction}:
-            answers = [answer for prediction in predictions for answer in prediction.get(language, [])]
-            if all(str(answer["question_id"]).lower().endswith(PHOTOGRAPHS) for answer in answers):  # VizWiz's server.
-                answers = [answer | {"image": answer["question_id"]} for answer in answers]
-            write_text(folder / f"{split}.{language}.json", json.dumps(answers, ensure_ascii=False) + "\n")
+        """Writes a file for each language, in the form that the VQA evaluation server takes."""
+        entries_by_language: dict[str, list[dict[str, Any]]] = {}
+        for prediction in predictions:
+            for language, entries in prediction.items():
+                entries_by_language.setdefault(language, []).extend(entries)
 
-    def show(self, record: Record, prediction: Prediction) -> dict[str, str]:
-        """The image's first question in its last language."""
-        shown = {"image": record["image"]}
-        for language, (answer, *_) in list(prediction.items())[-1:]:
-            place = [question["id"] for question in record["questions"]].index(answer["question_id"])
-            shown |= {"question": record[text_column(language)][place], "answer": answer["answer"]}
-            scores = Gold(*record["questions"][place]["gold"] or [{}]).scores
-            shown["gold"] = ", ".join(sorted(scores, key=lambda gold: -scores[gold]))
-        return shown
+        for language, entries in entries_by_language.items():
+            # VizWiz's questions are known by their photographs' names, and its server wants those as `image`.
+            if all(str(entry["question_id"]).lower().endswith(PHOTOGRAPHS) for entry in entries):
+                entries = [entry | {"image": entry["question_id"]} for entry in entries]
+            write_text(folder / f"{split}.{language}.json", json.dumps(entries, ensure_ascii=False) + "\n")
 
     def read_predictions(self, find: Callable[[str], Path], split: str, records: Sequence[Record]) -> list[Prediction]:
         predictions: list[Prediction] = [{} for _ in records]
         for language in self.recipe.data.scored:
-            path, answers = find(f"{split}.{language}.json"), None
-            for record, prediction in zip(records, predictions, strict=True):
-                for example in examples(record, [language]):
-                    answers, asked = answers or read_predictions(path), record["questions"][example.question]["id"]
-                    if str(asked) not in answers:
-                        raise UserError(f"{path} has no answer to the question {asked}. It needs one for each.")
-                    prediction.setdefault(language, []).append({"question_id": asked, "answer": answers[str(asked)]})
+            path = find(f"{split}.{language}.json")
+            examples_by_image = [examples_of(record, [language]) for record in records]
+            if not any(examples_by_image):  # A language with no question in this split has no file.
+                continue
+
+            answers = read_predictions(path)
+            for record, image_examples, prediction in zip(records, examples_by_image, predictions, strict=True):
+                question_ids = [str(record["questions"][example.question_index]["id"]) for example in image_examples]
+                for question_id in question_ids:
+                    if question_id not in answers:
+                        raise UserError(f"{path} has no answer to the question {question_id}. It needs one for each.")
+                image_answers = [answers[question_id] for question_id in question_ids]
+                prediction.update(build_prediction(record, image_examples, image_answers))
         return predictions
 
+    def show(self, record: Record, prediction: Prediction) -> dict[str, str]:
+        """Returns the image's first question in its last language, with the student's and the gold answers."""
+        if not prediction:
+            return {"image": record["image"]}
+
+        language = list(prediction)[-1]
+        entry = prediction[language][0]
+        index = [question["id"] for question in record["questions"]].index(entry["question_id"])
+        gold = stored_gold(record["questions"][index])
+        gold_scores = gold.scores if gold else {}
+        return {
+            "image": record["image"],
+            "question": record[text_column(language)][index],
+            "answer": entry["answer"],
+            "gold": ", ".join(sorted(gold_scores, key=lambda answer: -gold_scores[answer])),
+        }
+
     def statistics(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> dict[str, Statistics]:
+        """Returns the accuracy in each language, and its averages, with a row for each image."""
         images = sorted(zip(records, predictions, strict=True), key=lambda pair: pair[0]["image"])
-        tallies, data = {}, {}
+        tallies = {}
         for language in self.recipe.data.scored:
-            points, asked = np.zeros((len(images), 2)), []
-            for place, (record, prediction) in enumerate(images):
-                for example, answer in zip(examples(record, [language]), prediction.get(language, []), strict=True):
-                    if gold := record["questions"][example.question]["gold"]:
-                        points[place] += Gold(*gold).of(answer["answer"]), 1
-                        asked.append((record["image"], example.text, digests.of_values(gold[:2])))
-            if asked:
-                tallies[language], data[language] = points, digests.of_values(sorted(asked))
+            tally = _tally_language(images, language)
+            if tally is not None:
+                tallies[language] = tally
 
-        def measure(languages: list[str]) -> Statistics:
-            joined = np.hstack([tallies[language] for language in languages])
-            scored, digest = joined[:, 1::2].any(axis=1), digests.of_values(data[one] for one in languages)
-            return Statistics(joined[scored], _accuracy, digest, is_average=len(languages) > 1)
-
-        averages = {"outside English": sorted(set(tallies) - {ENGLISH})} if ENGLISH in tallies else {}
-        averages |= {"mean": sorted(tallies)}
-        groups = {one: [one] for one in tallies} | {name: group for name, group in averages.items() if len(group) > 1}
-        return {name: measure(languages) for name, languages in groups.items()}
+        statistics = {language: _accuracy_statistics([tally]) for language, tally in tallies.items()}
+        other_languages = sorted(tallies.keys() - {ENGLISH})
+        if ENGLISH in tallies and len(other_languages) > 1:
+            statistics["outside English"] = _accuracy_statistics([tallies[language] for language in other_languages])
+        if len(tallies) > 1:
+            statistics["mean"] = _accuracy_statistics([tallies[language] for language in sorted(tallies)])
+        return statistics
 
     def report(self, runs: Sequence[AnalyzedRun], device: torch.device) -> Iterator[ReportSection]:
-        from dkd.tasks.vqa.analysis.report import sections
+        from dkd.tasks.vqa.analysis.report import report_sections
 
-        teacher = self.teacher.column if self.recipe.needs_teacher else None
-        return sections(runs, teacher, self.teacher.data.corpus, device)
+        teacher_column = self.teacher.column if self.recipe.needs_teacher else None
+        return report_sections(runs, teacher_column, self.teacher.data.corpus, device)
+
+
+@dataclass(frozen=True)
+class _LanguageTally:
+    """What the answers in one language earned, image by image."""
+
+    points: np.ndarray
+    """The sum of the scores of each image's answers, of shape [images]."""
+    question_counts: np.ndarray
+    """The number of scored questions about each image, of shape [images]."""
+    questions_digest: str
+    """A digest of the scored questions and their gold answers."""
+
+
+def _tally_language(images: Sequence[tuple[Record, Prediction]], language: str) -> _LanguageTally | None:
+    """Adds up the answers in one language. Returns None if no question in that language has gold answers."""
+    points = np.zeros(len(images))
+    question_counts = np.zeros(len(images))
+    scored_questions = []
+    for index, (record, prediction) in enumerate(images):
+        for example, entry in zip(examples_of(record, [language]), prediction.get(language, []), strict=True):
+            question = record["questions"][example.question_index]
+            gold = stored_gold(question)
+            if gold is None:
+                continue
+            points[index] += gold.score(entry["answer"])
+            question_counts[index] += 1
+            gold_digest = digest(question["gold"][:2])  # This covers `scores` and `is_normalized`.
+            scored_questions.append((record["image"], example.text, gold_digest))
+
+    if not scored_questions:
+        return None
+    return _LanguageTally(points, question_counts, digest(sorted(scored_questions)))
+
+
+def _accuracy_statistics(tallies: Sequence[_LanguageTally]) -> Statistics:
+    """Returns the mean accuracy over these languages, in a form that can be resampled by image."""
+    points = np.stack([tally.points for tally in tallies], axis=1)  # [images, languages]
+    question_counts = np.stack([tally.question_counts for tally in tallies], axis=1)  # [images, languages]
+    is_scored = question_counts.any(axis=1)  # [images]
+
+    rows = np.hstack([points, question_counts])[is_scored]
+    questions_digest = digest(tally.questions_digest for tally in tallies)
+    return Statistics(rows, _mean_accuracy, questions_digest, is_average=len(tallies) > 1)
+
+
+def _mean_accuracy(rows: np.ndarray) -> float:
+    """Returns the mean of the languages' accuracies, from rows that hold their points and then their question counts.
+
+    A language that a bootstrap sample happens to lack is left out.
+    """
+    points, question_counts = rows.sum(axis=0).reshape(2, -1)
+    is_present = question_counts > 0
+    return float(100 * np.mean(points[is_present] / question_counts[is_present]))

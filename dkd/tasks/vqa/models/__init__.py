@@ -1,1 +1,1 @@
-"""The student."""
+"""The VQA students: their networks, how they are trained, and how an exported one is asked."""

@@ -1,34 +1,55 @@
-"""Draws where a model looked."""
+"""Draws where a model looked in a photograph."""
+
+from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
+from dkd.images.pixels import open_photograph
+
 NEUTRAL_QUESTION = "?"
-_DARKEST = 40
+"""A question with no content, which shows where a model looks whatever it is asked."""
+_MIN_BRIGHTNESS = 40
 
 
-def attention_of(scores: torch.Tensor, neutral: torch.Tensor | None) -> np.ndarray:
-    """From one question's layers × heads × regions: the last layer's attention, as a mean over the heads.
+def attention_of(scores: torch.Tensor, neutral_scores: torch.Tensor | None) -> np.ndarray:
+    """Returns the attention to draw for each region, from one question's scores of shape [layers, heads, regions].
 
-    BLIP puts most of its attention on a few blank patches, whatever it is asked, and in its last layer nearly all. So
-    with the `neutral` question's scores, this is what the question adds to those, three quarters of the way up.
+    That is the last layer's attention, as a mean over the heads. But BLIP puts most of its attention on a few blank
+    patches, whatever it is asked, and in its last layer nearly all of it. So given the `NEUTRAL_QUESTION`'s scores,
+    this returns the attention that the question adds to that one's, three quarters of the way up.
     """
-    if neutral is None:
+    if neutral_scores is None:
         return scores[-1].softmax(dim=-1).mean(dim=0).numpy()
-    own, usual = (one[max(0, 3 * len(one) // 4 - 1)].softmax(dim=-1).mean(dim=0) for one in (scores, neutral))
-    return (own - usual).clamp(min=1e-9).numpy()
+
+    layer = max(0, 3 * len(scores) // 4 - 1)
+    attention = scores[layer].softmax(dim=-1).mean(dim=0)
+    neutral_attention = neutral_scores[layer].softmax(dim=-1).mean(dim=0)
+    return (attention - neutral_attention).clamp(min=1e-9).numpy()
+
+
+def open_background(path: Path | None, width: int, height: int) -> Image.Image:
+    """Opens the photograph to draw on. Without one, returns a white picture of the image's size."""
+    return open_photograph(path) if path else Image.new("RGB", (width, height), "white")
 
 
 def draw_attention(photograph: Image.Image, boxes: np.ndarray, attention: np.ndarray) -> Image.Image:
-    """Each pixel is as bright as the most attended region that holds it. The first of all has a frame."""
-    is_somewhere = (boxes[:, 2:] > 0).any(axis=1)
-    attention = attention[is_somewhere]
-    corners = boxes[is_somewhere].astype(float) * np.tile(photograph.size, 2)
-    light = Image.new("L", photograph.size, _DARKEST)
+    """Returns the photograph with each pixel as bright as the most attended region that holds it.
+
+    The region with the most attention gets a frame. Each box is (x1, y1, x2, y2), as shares of the photograph's size.
+    """
+    has_box = (boxes[:, 2:] > 0).any(axis=1)  # BLIP's first token is no patch, and has a box of zeros.
+    attention = attention[has_box]
+    pixel_boxes = boxes[has_box].astype(float) * np.tile(photograph.size, 2)
+
+    # The regions are painted from the least attended up, so that a brighter one covers a darker one.
+    brightness_mask = Image.new("L", photograph.size, _MIN_BRIGHTNESS)
     for region in attention.argsort():
-        brightness = _DARKEST + (255 - _DARKEST) * attention[region] / attention.max()
-        ImageDraw.Draw(light).rectangle(list(corners[region]), round(brightness))
-    drawn = Image.composite(photograph, Image.new("RGB", photograph.size), light)
-    ImageDraw.Draw(drawn).rectangle(list(corners[attention.argmax()]), outline="red", width=1 + max(drawn.size) // 200)
-    return drawn
+        brightness = _MIN_BRIGHTNESS + (255 - _MIN_BRIGHTNESS) * attention[region] / attention.max()
+        ImageDraw.Draw(brightness_mask).rectangle(list(pixel_boxes[region]), round(brightness))
+    picture = Image.composite(photograph, Image.new("RGB", photograph.size, "black"), brightness_mask)
+
+    frame_width = 1 + max(picture.size) // 200
+    ImageDraw.Draw(picture).rectangle(list(pixel_boxes[attention.argmax()]), outline="red", width=frame_width)
+    return picture

@@ -1,138 +1,261 @@
-"""Asks an exported student one question, or a file of them."""
+"""Asks an exported student one question, or a file of questions. This is `dkd answer`."""
 
 from collections import Counter, defaultdict
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
 
-from dkd.errors import UserError
+from dkd.api import Progress, UserError
 from dkd.images.extractors import load_extractor
 from dkd.images.names import PHOTOGRAPHS, ImageNames, image_name
 from dkd.images.photographs import Photographs
 from dkd.images.pixels import open_photograph
 from dkd.images.regions import EXTRACTOR, Regions, RegionSource
 from dkd.io.storage import atomic
-from dkd.reporting.progress import Progress, log
-from dkd.tasks.vqa.data.columns import shorten
+from dkd.reporting.progress import log
+from dkd.standalone.model import shorten
 from dkd.tasks.vqa.data.questions.column_names import ColumnNames
 from dkd.tasks.vqa.data.questions.reader import Question, composed, read_questions
-from dkd.tasks.vqa.models.drawing import attention_of, draw_attention
-from dkd.tasks.vqa.models.predictor import Description, VqaPredictor
+from dkd.tasks.vqa.models.base import Outputs
+from dkd.tasks.vqa.models.drawing import attention_of, draw_attention, open_background
+from dkd.tasks.vqa.models.predictor import VqaExport, VqaPredictor
+
+_PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
 
 
 def ask(
-    model: Path, image: str, question: str, stored: RegionSource | None, top: int, picture: Path | None, device: Any
+    model: Path,
+    image: str,
+    question: str,
+    stored_regions: RegionSource | None,
+    top_k: int,
+    picture_path: Path | None,
+    device: torch.device,
 ) -> dict[str, Any]:
-    description, whole = Description.of(model), " ".join(composed(question).split())
-    if not whole:
+    """Returns a student's likeliest answers to one question, with their probabilities.
+
+    Args:
+        model: The export's folder.
+        image: The path of a photograph. With `stored_regions`, it may be an image's id instead.
+        question: The question, in any language.
+        stored_regions: Where to find the image's features. Without this, they are computed from the photograph.
+        top_k: How many answers to return.
+        picture_path: Where to save a picture of the student's attention, if one is wanted.
+        device: Where the student runs.
+    """
+    export = VqaExport.of(model)
+    whole_question = " ".join(composed(question).split())
+    if not whole_question:
         raise UserError("The question is empty. Give it in quotes, after the image.")
-    is_the_input = picture and picture.resolve() == Path(image).resolve()
-    if picture and (is_the_input or picture.suffix.lower() not in (".png", ".jpg", ".jpeg")):
-        raise UserError(f"Cannot save the picture as {picture}. Name a .png or .jpg file that is not the photograph.")
-    if (text := shorten(whole, description.max_words)) != whole:
-        log.warning(f"The question is over-long, and is cut to: {text}")
-    regions = _stored(stored, image, description) if stored else _computed(model, Path(image), description, device)
-    predictor, counts = VqaPredictor.load(model, device), Counter[str]()
-    (outputs,) = predictor.run([regions._asdict()], [[text]], counts)
-    for what, number in (+counts).items():
-        log.warning(f"{what}: {number}")
-    if picture:
-        has_photograph = image.lower().endswith(PHOTOGRAPHS) and Path(image).is_file()
-        with atomic(picture) as scratch:
-            under = open_photograph(Path(image)) if has_photograph else _blank(regions)
-            attention = attention_of(outputs.scores[0], predictor.neutral_scores(regions._asdict()))
-            drawn = draw_attention(under, predictor.boxes(regions.boxes), attention)
-            drawn.save(scratch, Image.registered_extensions()[picture.suffix.lower()])
-    best = predictor.probabilities(outputs.logits[0]).topk(min(top, len(predictor.answers)))
-    pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
-    return {"answers": [{"answer": predictor.answers[place], "probability": value} for place, value in pairs]}
+    if picture_path:
+        _check_picture_path(picture_path, Path(image))
+    question = shorten(whole_question, export.max_words)
+    if question != whole_question:
+        log.warning(f"The question is over-long, and is cut to: {question}")
+
+    if stored_regions:
+        regions = _read_regions(stored_regions, image, export)
+    else:
+        regions = _compute_regions(_extractor_name(model, export), Path(image), device)
+
+    predictor = VqaPredictor.load(model, device)
+    counts: Counter[str] = Counter()
+    (outputs,) = predictor.run([regions._asdict()], [[question]], counts)
+    _warn_of_counts(counts)
+
+    if picture_path:
+        is_photograph = image.lower().endswith(PHOTOGRAPHS) and Path(image).is_file()
+        (picture,) = _draw_pictures(predictor, regions, Path(image) if is_photograph else None, outputs)
+        with atomic(picture_path) as scratch_path:
+            picture.save(scratch_path, Image.registered_extensions()[picture_path.suffix.lower()])
+
+    probs = predictor.network.answer_probs(outputs.logits[0])
+    top_probs, top_ids = probs.topk(min(top_k, len(predictor.answers)))
+    answers = []
+    for answer_id, prob in zip(top_ids.tolist(), top_probs.tolist(), strict=True):
+        answers.append({"answer": predictor.answers[answer_id], "probability": prob})
+    return {"answers": answers}
 
 
 def ask_file(
-    model: Path, file: Path, columns: ColumnNames, source: Path | RegionSource, pictures: Path | None, device: Any
+    model: Path,
+    file: Path,
+    columns: ColumnNames,
+    images: Path | RegionSource,
+    picture_folder: Path | None,
+    device: torch.device,
 ) -> list[dict[str, Any]]:
-    """The best answer to each row, in the file's order. `source` is a folder of photographs, or stored regions."""
-    description, rows = Description.of(model), read_questions(file, columns)
-    images = {row.key: row.image for row in rows if row.image}  # A translation may leave its image out.
-    rows = [replace(row, image=row.image or images.get(row.key)) for row in rows]
-    if lacking := next((row for row in rows if not (row.text and row.image)), None):
-        raise lacking.lacks("image" if lacking.text else "question")
-    if pictures and pictures.exists() and (not pictures.is_dir() or any(pictures.iterdir())):
-        raise UserError(f"{pictures} is not an empty folder. With a file of questions, --picture names a new one.")
-    names, by_image = ImageNames(str(row.image) for row in rows), defaultdict(list)
-    for number, row in enumerate(rows):
-        by_image[names.key(str(row.image))].append(number)
-    source = _source_for(model, description, source, names, {key: rows[own[0]] for key, own in by_image.items()})
-    predictor, load, counts = VqaPredictor.load(model, device), source.loader(device), Counter[str]()
-    answers: list[dict[str, Any]] = [{} for _ in rows]
-    with Progress("answer", "questions", len(rows)) as progress, atomic(pictures) if pictures else nullcontext() as out:
-        if out:
-            out.mkdir()
-        for found in source.find(names):
-            numbers, (regions,) = by_image[found["image"]], load([found])
-            texts = [shorten(str(rows[number].text), description.max_words) for number in numbers]
-            counts["over-long questions cut"] += sum(
-                rows[n].text != text for n, text in zip(numbers, texts, strict=True)
-            )
-            batches = predictor.run([regions._asdict()], [texts], counts)
-            neutral = predictor.neutral_scores(regions._asdict()) if out else None
-            each = (one for outputs in batches for one in zip(outputs.logits, outputs.scores, strict=True))
-            for number, (logits, scores) in zip(numbers, each, strict=True):
-                probability, place = predictor.probabilities(logits).max(dim=0)
-                answer = {"answer": predictor.answers[int(place)], "probability": probability.item()}
-                answers[number] = {"question_id": rows[number].id} | answer
-                if not rows[number].is_english:
-                    answers[number]["language"] = rows[number].language
-                if out:
-                    under = open_photograph(found["path"]) if "path" in found else _blank(regions)
-                    drawn = draw_attention(under, predictor.boxes(regions.boxes), attention_of(scores, neutral))
-                    drawn.save(out / f"{number + 1}.jpg")
-            progress.advance(len(numbers))
-    for what, number in (+counts).items():
-        log.warning(f"{what}: {number}")
-    return answers
+    """Returns a student's best answer to each question of a file, in the file's order.
+
+    Args:
+        model: The export's folder.
+        file: The file of questions.
+        columns: The file's names for its columns.
+        images: A folder of photographs, or stored regions.
+        picture_folder: A new folder for a picture of each question's attention, if those are wanted.
+        device: Where the student runs.
+    """
+    export = VqaExport.of(model)
+    questions = _read_complete_questions(file, columns)
+    if picture_folder:
+        _check_picture_folder(picture_folder)
+
+    image_names = ImageNames(str(question.image) for question in questions)
+    rows_by_image = defaultdict(list)
+    for row, question in enumerate(questions):
+        rows_by_image[image_names.key(str(question.image))].append(row)
+
+    source = _checked_region_source(model, export, images, image_names, questions)
+    predictor = VqaPredictor.load(model, device)
+    load_regions = source.loader(device)
+
+    results: list[dict[str, Any]] = [{} for _ in questions]
+    counts: Counter[str] = Counter()
+    with Progress("answer", "questions", len(questions)) as progress, ExitStack() as stack:
+        scratch_folder = None
+        if picture_folder:
+            scratch_folder = stack.enter_context(atomic(picture_folder))
+            scratch_folder.mkdir()
+
+        for record in source.find(image_names):
+            rows = rows_by_image[record["image"]]
+            (regions,) = load_regions([record])
+            texts = _shorten_questions([questions[row] for row in rows], export.max_words, counts)
+
+            remaining_rows = iter(rows)
+            for outputs in predictor.run([regions._asdict()], [texts], counts):
+                batch_rows = list(islice(remaining_rows, len(outputs.logits)))
+                for row, logits in zip(batch_rows, outputs.logits, strict=True):
+                    results[row] = _best_answer(predictor, questions[row], logits)
+                if scratch_folder:
+                    pictures = _draw_pictures(predictor, regions, record.get("path"), outputs)
+                    for row, picture in zip(batch_rows, pictures, strict=True):
+                        picture.save(scratch_folder / f"{row + 1}.jpg")
+            progress.advance(len(rows))
+
+    _warn_of_counts(counts)
+    return results
 
 
-def _source_for(
-    model: Path, description: Description, given: Path | RegionSource, names: ImageNames, firsts: dict[str, Question]
-) -> RegionSource:
-    """It has every image, as features of the student's kind."""
-    source = Photographs(given, _extractor(model, description)) if isinstance(given, Path) else given
-    kind, found = source.check(names)
-    if not isinstance(given, Path):
-        description.regions.refuse_other(kind)
-    if missing := next((question for image, question in firsts.items() if image not in found), None):
-        option = "--images" if isinstance(given, Path) else "--regions"
-        raise UserError(f"{missing.place}: the image {missing.image} has no {source.lacks}. Check it, and {option}.")
-    return source
-
-
-def _blank(regions: Regions) -> Image.Image:
-    return Image.new("RGB", (regions.width, regions.height), "white")
-
-
-def _stored(source: RegionSource, image: str, description: Description) -> Regions:
-    if (found := source.one(image_name(image))) is None:
-        raise UserError(f"The image {image_name(image)} is not in those regions. Check its id, and --regions.")
-    kind, regions = found
-    description.regions.refuse_other(kind)
-    return regions
-
-
-def _extractor(model: Path, description: Description) -> str:
-    if not description.regions.extractor_digest:
+def _check_picture_path(picture_path: Path, photograph: Path) -> None:
+    if picture_path.resolve() == photograph.resolve() or picture_path.suffix.lower() not in _PICTURE_SUFFIXES:
         raise UserError(
-            f"The student was trained on {description.regions}, which dkd cannot compute from a photograph. "
+            f"Cannot save the picture as {picture_path}. Name a .png or .jpg file that is not the photograph."
+        )
+
+
+def _check_picture_folder(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} is not an empty folder. With a file of questions, --picture names a new one.")
+
+
+def _read_complete_questions(file: Path, columns: ColumnNames) -> list[Question]:
+    """Reads a file of questions, and refuses a row with no text or no image.
+
+    A translation may leave its image out, and then gets that of another row with its id.
+    """
+    questions = read_questions(file, columns)
+    images_by_id = {question.key: question.image for question in questions if question.image}
+
+    complete_questions = []
+    for question in questions:
+        image = question.image or images_by_id.get(question.key)
+        if not question.text:
+            raise question.lacks("question")
+        if not image:
+            raise question.lacks("image")
+        complete_questions.append(replace(question, image=image))
+    return complete_questions
+
+
+def _shorten_questions(questions: list[Question], max_words: int, counts: Counter[str]) -> list[str]:
+    """Returns the questions' texts, cut to the student's limit, and counts those that were cut."""
+    texts = []
+    for question in questions:
+        text = shorten(str(question.text), max_words)
+        counts["over-long questions cut"] += text != question.text
+        texts.append(text)
+    return texts
+
+
+def _extractor_name(model: Path, export: VqaExport) -> str:
+    """Returns the folder of the export's own feature extractor, and refuses a student that has none."""
+    if not export.regions.extractor_digest:
+        raise UserError(
+            f"The student was trained on {export.regions}, which dkd cannot compute from a photograph. "
             "Give the image's id, and its stored features with --regions."
         )
     return str(model.resolve() / EXTRACTOR)
 
 
-def _computed(model: Path, photograph: Path, description: Description, device: torch.device) -> Regions:
-    extractor = load_extractor(_extractor(model, description))
+def _compute_regions(extractor_name: str, photograph: Path, device: torch.device) -> Regions:
+    extractor = load_extractor(extractor_name)
     extractor.model.to(device)
-    return extractor([open_photograph(photograph)])[0]
+    (regions,) = extractor([open_photograph(photograph)])
+    return regions
+
+
+def _read_regions(source: RegionSource, image: str, export: VqaExport) -> Regions:
+    """Reads one image's stored regions, and refuses features of another kind than the student's."""
+    kind_and_regions = source.one(image_name(image))
+    if kind_and_regions is None:
+        raise UserError(f"The image {image_name(image)} is not in those regions. Check its id, and --regions.")
+    kind, regions = kind_and_regions
+    export.regions.refuse_other(kind)
+    return regions
+
+
+def _checked_region_source(
+    model: Path, export: VqaExport, images: Path | RegionSource, image_names: ImageNames, questions: list[Question]
+) -> RegionSource:
+    """Returns the source of the regions, after checking that it has every question's image, in the student's kind."""
+    source: RegionSource
+    if isinstance(images, Path):
+        option = "--images"
+        source = Photographs(images, _extractor_name(model, export))
+        _, available_images = source.check(image_names)
+    else:
+        option = "--regions"
+        source = images
+        kind, available_images = source.check(image_names)
+        export.regions.refuse_other(kind)
+
+    for question in questions:
+        if image_names.key(str(question.image)) not in available_images:
+            raise UserError(
+                f"{question.place}: the image {question.image} has no {source.lacks}. Check it, and {option}."
+            )
+    return source
+
+
+def _best_answer(predictor: VqaPredictor, question: Question, logits: torch.Tensor) -> dict[str, Any]:
+    """Returns the row of the results for one question."""
+    prob, answer_id = predictor.network.answer_probs(logits).max(dim=0)
+    result = {"question_id": question.id, "answer": predictor.answers[int(answer_id)], "probability": prob.item()}
+    if not question.is_english:
+        result["language"] = question.language
+    return result
+
+
+def _draw_pictures(
+    predictor: VqaPredictor, regions: Regions, photograph_path: Path | None, outputs: Outputs
+) -> Iterator[Image.Image]:
+    """Yields a picture of the student's attention for each of its `outputs` about one image."""
+    background = open_background(photograph_path, regions.width, regions.height)
+    boxes = predictor.network.attended_boxes(regions.boxes)
+    neutral_scores = predictor.neutral_scores(regions._asdict())
+    for scores in outputs.attention_scores:
+        yield draw_attention(background, boxes, attention_of(scores, neutral_scores))
+
+
+def _warn_of_counts(counts: Counter[str]) -> None:
+    """Warns of what was cut or unknown."""
+    for name, count in counts.items():
+        if count:
+            log.warning(f"{name}: {count}")

@@ -1,115 +1,128 @@
 """Estimates a student's parameters and activations from its models' configurations, before there is a cache."""
 
-from dataclasses import dataclass
 from typing import Any
 
+from dkd.api import ParameterCount
 from dkd.config.recipe import SEEDED
 from dkd.images.blip import blip_config
-from dkd.sdk.nn.sizes import Stack
-from dkd.sdk.student import ParameterCount
+from dkd.sdk.nn.sizes import LayerStack
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.recipe import VqaRecipe
 
-_TOKENS_A_QUESTION = 12
-_USUAL_REGIONS, _USUAL_FEATURES = 36, 2048
+# The data has not been read yet, so the estimate assumes these usual sizes.
+_TOKENS_PER_QUESTION = 12
+_REGIONS_PER_IMAGE = 36
+_FEATURE_SIZE = 2048
 _UNEVENNESS = 1.5
 """Not every image brings a batch its full number of questions, and attention pads them all to the most."""
 
 
-@dataclass
 class StudentSize:
-    """Adds up a student's parts, for a pass over so many questions. Its answer list is not known yet, and is small."""
+    """Adds up a student's parts, for a pass over `num_questions`. The head is left out: it is small, and not known yet.
 
-    recipe: VqaRecipe
-    questions: float = 0
-    trained: int = 0
-    frozen: int = 0
-    activations: float = 0
-    """The numbers that are kept for the backward pass."""
+    `activations` counts the elements that the forward pass keeps for the backward pass.
+    """
 
-    def __post_init__(self) -> None:
-        self.words = self.questions * _TOKENS_A_QUESTION
-        self.images = min(self.questions, _UNEVENNESS * self.questions / self.recipe.train.examples_per_image)
-        student = self.recipe.student
-        if student.is_single_stream:
-            self._add_text_encoder(self.words + self.questions * _USUAL_REGIONS)
+    def __init__(self, recipe: VqaRecipe, num_questions: float = 0) -> None:
+        self.recipe = recipe
+        self.num_questions = num_questions
+        self.num_tokens = num_questions * _TOKENS_PER_QUESTION
+        self.num_images = min(num_questions, _UNEVENNESS * num_questions / recipe.train.examples_per_image)
+
+        self.trained_parameters = 0
+        self.frozen_parameters = 0
+        self.activations = 0.0
+
+        if recipe.student.is_single_stream:
+            self._add_text_encoder(self.num_tokens + num_questions * _REGIONS_PER_IMAGE)
             return
 
-        if student.text_encoder:
-            self._add_text_encoder(self.words)
-        if self.recipe.blip:
-            self._add_blip(blip_config(self.recipe.blip))
+        if recipe.student.text_encoder:
+            self._add_text_encoder(self.num_tokens)
+        if recipe.blip:
+            self._add_blip(blip_config(recipe.blip))
+        elif recipe.teacher.model == SEEDED:
+            self._add_lxmert(backbones.seeded_lxmert_config(recipe.teacher))
         else:
-            self._add_lxmert()
+            self._add_lxmert(backbones.lxmert_config(recipe.teacher.model))
 
     @property
     def parameters(self) -> ParameterCount:
-        return ParameterCount(self.trained, self.frozen)
+        return ParameterCount(self.trained_parameters, self.frozen_parameters)
 
-    def _add_stack(self, stack: Stack, trained: int | None, embedding: int = 0) -> None:
-        """Only its top `trained` layers train. None trains them all, and the `embedding` below them too."""
-        trained_parameters = stack.top(trained).parameters() + (embedding if trained is None else 0)
-        self.trained += trained_parameters
-        self.frozen += stack.parameters() + embedding - trained_parameters
+    def _add_parameters(self, stack: LayerStack, layers_trained: int | None, embedding_size: int = 0) -> None:
+        """Adds a stack of which the top `layers_trained` train. If that is None, all of it and its embedding train."""
+        trained = stack.top(layers_trained).parameters()
+        if layers_trained is None:
+            trained += embedding_size
+        self.trained_parameters += trained
+        self.frozen_parameters += stack.parameters() + embedding_size - trained
 
-    def _add_activations(self, stack: Stack, tokens: float, more_a_layer: float = 0) -> None:
+    def _add_activations(self, stack: LayerStack, num_tokens: float, extra_per_layer: float = 0) -> None:
         is_checkpointed = self.recipe.train.activation_checkpointing
-        self.activations += stack.activations(tokens, is_checkpointed=is_checkpointed, more_a_layer=more_a_layer)
+        self.activations += stack.activations(num_tokens, is_checkpointed=is_checkpointed, more_a_layer=extra_per_layer)
 
-    def _add_text_encoder(self, tokens: float) -> None:
+    def _add_text_encoder(self, num_tokens: float) -> None:
         student = self.recipe.student
         config = backbones.text_encoder_config(str(student.text_encoder), student.text_layers)
-        feed_forward = getattr(config, "intermediate_size", None) or config.hidden_dim
-        stack = Stack(config.num_hidden_layers, config.hidden_size, feed_forward)
-        self._add_stack(stack, student.text_layers_trained, embedding=config.vocab_size * config.hidden_size)
-        self._add_activations(stack.top(student.text_layers_trained), tokens)
+        feed_forward = getattr(config, "intermediate_size", None) or config.hidden_dim  # DistilBERT's name differs.
+        stack = LayerStack(config.num_hidden_layers, config.hidden_size, feed_forward)
 
-    def _add_lxmert(self) -> None:
+        self._add_parameters(stack, student.text_layers_trained, config.vocab_size * config.hidden_size)
+        self._add_activations(stack.top(student.text_layers_trained), num_tokens)
+
+    def _add_lxmert(self, config: Any) -> None:
         student = self.recipe.student
-        teacher = self.recipe.teacher
-        is_seeded = teacher.model == SEEDED
-        config = backbones.seeded_lxmert_config(teacher) if is_seeded else backbones.lxmert_config(teacher.model)
         width = config.hidden_size
-        layer = Stack(1, width, config.intermediate_size)
+        feed_forward = config.intermediate_size
 
         if not student.text_encoder:
-            language = layer._replace(layers=config.l_layers)
-            self._add_stack(language, student.text_layers_trained, embedding=config.vocab_size * width)
-            self._add_activations(language.top(student.text_layers_trained), self.words)
+            language_encoder = LayerStack(config.l_layers, width, feed_forward)
+            self._add_parameters(language_encoder, student.text_layers_trained, config.vocab_size * width)
+            self._add_activations(language_encoder.top(student.text_layers_trained), self.num_tokens)
 
-        objects = layer._replace(layers=config.r_layers)
-        self._add_stack(objects, student.object_layers_trained, embedding=_USUAL_FEATURES * width)
-        self._add_activations(objects.top(student.object_layers_trained), self.images * _USUAL_REGIONS)
-        self.activations += self.images * _USUAL_REGIONS * _USUAL_FEATURES
+        object_encoder = LayerStack(config.r_layers, width, feed_forward)
+        num_regions = self.num_images * _REGIONS_PER_IMAGE
+        self._add_parameters(object_encoder, student.object_layers_trained, _FEATURE_SIZE * width)
+        self._add_activations(object_encoder.top(student.object_layers_trained), num_regions)
+        self.activations += num_regions * _FEATURE_SIZE
 
-        # A cross-modal layer has a branch for the words and one for the objects, which the last layer does not use.
-        words_branch = layer._replace(layers=config.x_layers, has_cross_attention=True)
-        objects_branch = layer._replace(layers=config.x_layers)
-        self._add_stack(words_branch, None)
-        self._add_stack(objects_branch, config.x_layers - 1)
-        self._add_activations(words_branch, self.words)
-        self._add_activations(words_branch.top(config.x_layers - 1), self.questions * _USUAL_REGIONS)
+        # A cross-modal layer has a branch for the words and one for the regions, which the last layer does not use.
+        # The two share their cross-attention, so its weights are counted once, and its activations twice.
+        with_cross_attention = LayerStack(config.x_layers, width, feed_forward, has_cross_attention=True)
+        without_cross_attention = LayerStack(config.x_layers, width, feed_forward)
+        self._add_parameters(with_cross_attention, layers_trained=None)
+        self._add_parameters(without_cross_attention, layers_trained=config.x_layers - 1)
+        self._add_activations(with_cross_attention, self.num_tokens)
+        self._add_activations(with_cross_attention.top(config.x_layers - 1), self.num_questions * _REGIONS_PER_IMAGE)
 
     def _add_blip(self, config: Any) -> None:
-        """The gradient reaches the bridge through all of BLIP's layers, so frozen ones keep activations too."""
-        shape = self.recipe.student.blip
-        text = config.text_config
-        bridge = Stack(1, shape.bridge_width, 2 * shape.bridge_width)
-        self._add_stack(
-            bridge, None, embedding=shape.bridge_width * (text.max_position_embeddings + 2 * text.hidden_size)
-        )
-        self._add_activations(bridge, self.words)
+        """Adds the bridge and the layers of BLIP.
 
-        whole = Stack(text.num_hidden_layers, text.hidden_size, text.intermediate_size, has_cross_attention=True)
-        positions = text.max_position_embeddings * text.hidden_size
-        encoder = whole.top(shape.layers)
-        decoder = whole.top(shape.decoder_layers)
-        self._add_stack(encoder, shape.layers_trained, embedding=positions)
-        self._add_stack(decoder, shape.decoder_layers_trained, embedding=positions)
+        The gradient reaches the bridge through all of those layers, so the frozen ones keep their activations too.
+        """
+        settings = self.recipe.student.blip
+        text_config = config.text_config
+        width = text_config.hidden_size
+        max_positions = text_config.max_position_embeddings
 
-        side = shape.patch_grid or config.vision_config.image_size // config.vision_config.patch_size
-        patches = side**2 + 1
-        keys_and_values = 2 * self.images * patches * text.hidden_size
-        attention = 2 * _UNEVENNESS * self.words * text.num_attention_heads * patches
-        self._add_activations(encoder, self.words, more_a_layer=keys_and_values + attention)
-        self._add_activations(decoder, self.questions, more_a_layer=2 * self.words * text.hidden_size)
+        bridge = LayerStack(1, settings.bridge_width, 2 * settings.bridge_width)
+        positions_and_linear_layers = settings.bridge_width * (max_positions + 2 * width)
+        self._add_parameters(bridge, layers_trained=None, embedding_size=positions_and_linear_layers)
+        self._add_activations(bridge, self.num_tokens)
+
+        num_layers = text_config.num_hidden_layers
+        whole_stack = LayerStack(num_layers, width, text_config.intermediate_size, has_cross_attention=True)
+        encoder = whole_stack.top(settings.layers)
+        decoder = whole_stack.top(settings.decoder_layers)
+        self._add_parameters(encoder, settings.layers_trained, max_positions * width)
+        self._add_parameters(decoder, settings.decoder_layers_trained, max_positions * width)
+
+        patches_per_side = settings.patch_grid or config.vision_config.image_size // config.vision_config.patch_size
+        patches_per_image = patches_per_side**2 + 1
+        patch_keys_and_values = 2 * self.num_images * patches_per_image * width
+        logits_and_probs = 2 * _UNEVENNESS * self.num_tokens * text_config.num_attention_heads * patches_per_image
+        self._add_activations(encoder, self.num_tokens, extra_per_layer=patch_keys_and_values + logits_and_probs)
+
+        question_keys_and_values = 2 * self.num_tokens * width
+        self._add_activations(decoder, self.num_questions, extra_per_layer=question_keys_and_values)

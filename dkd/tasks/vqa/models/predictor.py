@@ -1,135 +1,179 @@
-"""A trained network with its tokenizer and answers, and the export that it is saved as."""
+"""A trained network together with its tokenizer and its answer list, and the export that they are saved as."""
 
 import shutil
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 
-from dkd import standalone
-from dkd.errors import UserError
+from dkd.api import Export, Record, UserError, load_tokenizer, place
 from dkd.images.regions import EXTRACTOR, FeatureKind
-from dkd.io.rows import read_json
-from dkd.sdk.data import Record
-from dkd.sdk.models.exports import DESCRIPTION, Export
-from dkd.tasks.vqa.data.batch import Example, examples, pack, stack
+from dkd.io.tables import read_json
+from dkd.standalone import model as standalone_model
+from dkd.tasks.vqa.data.batch import examples_of, pack_questions, stack_padded
 from dkd.tasks.vqa.data.columns import TRAINED_IMAGES
 from dkd.tasks.vqa.data.questions.answers import ANSWERS, read_answers, write_answers
-from dkd.tasks.vqa.models import backbones
-from dkd.tasks.vqa.models.blip.network import BlipStudent
+from dkd.tasks.vqa.metrics.predictions import Prediction, build_prediction
+from dkd.tasks.vqa.models.base import Outputs, VqaNetwork
+from dkd.tasks.vqa.models.blip.network import BlipNetwork
 from dkd.tasks.vqa.models.drawing import NEUTRAL_QUESTION
-from dkd.tasks.vqa.models.network import Network, Outputs
-from dkd.tasks.vqa.models.visualbert import VisualBert
+from dkd.tasks.vqa.models.lxmert.network import LxmertNetwork
+from dkd.tasks.vqa.models.single_stream import SingleStreamNetwork
+from dkd.tasks.vqa.models.text import tokenize_in_batches
+from dkd.tasks.vqa.models.visualbert import VisualBertNetwork
 from dkd.tasks.vqa.recipe import TRAIN, Architecture
-from dkd.weights import placement
 
-CODE = "vqa_student"
-"""An export's copy of the package `standalone`."""
-AnyNetwork = Network | VisualBert | BlipStudent
-Prediction = dict[str, list[dict[str, Any]]]
-"""An image's answers in each language, as the VQA server takes them."""
+_CODE_FOLDER = "vqa_student"
+"""The folder in an export that holds a copy of `dkd.standalone`, with which the student runs without dkd."""
 
 
-def single_stream(architecture: Architecture) -> type[VisualBert]:
-    """The baseline of that name."""
-    if architecture == "visualbert":
-        return VisualBert
-    from dkd.tasks.vqa.models.vl_bert import VlBert
+class VqaExport(Export):
+    """The description of an exported VQA student.
 
-    return VlBert
-
-
-class Description(Export):
-    """Version 1 has a student's LXMERT at the top of the folder, and no code."""
+    An export of format version 1 has its LXMERT at the top of the folder, and no code.
+    """
 
     NEWEST_VERSION = 2
 
     task: str = "vqa"
     languages: list[str]
-    """Those that it was trained on."""
+    """The languages that the student was trained on."""
     regions: FeatureKind
+    """The kind of features that it reads."""
     max_words: int
     architecture: Architecture = "lxmert"
     has_text_encoder: bool
+    """Whether the student is an LXMERT with a text encoder in place of its language encoder."""
     started_from: str | None = None
-    """The digest of the LXMERT checkpoint that was fine-tuned."""
+    """The digest of the LXMERT checkpoint that was fine-tuned, if the student started from a whole one."""
 
 
 @dataclass
 class VqaPredictor:
-    network: AnyNetwork
+    """Answers questions with a network, without gradients. A record here needs only its `features` and `boxes`."""
+
+    network: VqaNetwork
     tokenizer: Any
     answers: list[str]
     languages: Sequence[str] = ()
-    """Those to answer in."""
+    """The languages whose questions `predict` answers."""
     dtype: torch.dtype = torch.float32
     batch_size: int = 256
-    kind: FeatureKind | None = None
-    """Of an export, like `trained_images`."""
+    """The most questions in one forward pass."""
+    feature_kind: FeatureKind | None = None
+    """The features that an exported student was trained on. `predict` refuses others."""
     trained_images: Container[str] = ()
+    """The images that an exported student was trained on. `predict` refuses them outside the training split."""
     device: torch.device = field(init=False)
 
     def __post_init__(self) -> None:
-        self.device = next(self.network.eval().parameters()).device
+        self.network.eval()
+        self.device = next(self.network.parameters()).device
 
-    def run(self, records: Sequence[Record], asked: list[list[str]], counts: Counter[str]) -> Iterator[Outputs]:
-        """The outputs for the questions that are asked of each record's image, in order, a batch at a time."""
-        return self.run_on(self.see(records), asked, counts)
+    @classmethod
+    def load(cls, folder: Path, device: torch.device) -> Self:
+        """Loads an exported student."""
+        export = VqaExport.of(folder)
+        network = _load_network(folder.resolve(), export)
 
-    def see(self, records: Sequence[Record]) -> torch.Tensor:
-        arrays = (stack(record[name] for record in records).to(self.device) for name in ("features", "boxes"))
-        with self._computing():
-            return self.network.see(*arrays)
+        answers = read_answers(folder / ANSWERS)
+        if len(answers) != network.num_answers:
+            raise UserError(f"{folder / ANSWERS} does not fit the export's head. Copy the export again, whole.")
+        if not (folder / "tokenizer.json").is_file():  # transformers would make a tokenizer that knows no word.
+            raise UserError(f"{folder} lacks its tokenizer (tokenizer.json). Copy the export again, whole.")
+        tokenizer = load_tokenizer(folder)
+        trained_images = set(read_json(folder / TRAINED_IMAGES))
 
-    def run_on(self, objects: torch.Tensor, asked: list[list[str]], counts: Counter[str]) -> Iterator[Outputs]:
-        images = [image for image, questions in enumerate(asked) for _ in questions]
-        ids = [self.tokenizer.backend_tokenizer.encode(text).ids for questions in asked for text in questions]
-        counts["unknown tokens"] += sum(question.count(self.tokenizer.unk_token_id) for question in ids)
-        for start in range(0, len(ids), self.batch_size):
-            text = pack(ids[start : start + self.batch_size])
-            shown, which = torch.tensor(images[start : start + self.batch_size]).unique(return_inverse=True)
-            text = text.grouped(which.numpy()) if isinstance(self.network, BlipStudent) else text
-            with self._computing():
-                outputs = self.network(objects[shown], text.to(self.device), which.to(self.device))
-            yield outputs._make(tensor.float().cpu() for tensor in outputs)
+        network = place(network, device)
+        return cls(network, tokenizer, answers, feature_kind=export.regions, trained_images=trained_images)
 
-    def probabilities(self, logits: torch.Tensor) -> torch.Tensor:
-        return logits.softmax(dim=-1) if isinstance(self.network, BlipStudent) else logits.sigmoid()
+    def save(self, folder: Path, export: VqaExport, extractor_folder: Path) -> None:
+        """Writes an export. It includes the model that computes the features, if that is in `extractor_folder`."""
+        self.network.save(folder, self.answers)
+        self.tokenizer.save_pretrained(folder)
+        write_answers(folder, self.answers)
 
-    def neutral_scores(self, record: Record) -> torch.Tensor | None:
-        """For `attention_of`, where the network needs them."""
-        if not isinstance(self.network, BlipStudent):
-            return None
-        return next(self.run([record], [[NEUTRAL_QUESTION]], Counter())).scores[0]
+        (folder / _CODE_FOLDER).mkdir()
+        for module in Path(standalone_model.__file__).parent.glob("*.py"):
+            shutil.copyfile(module, folder / _CODE_FOLDER / module.name)
 
-    def boxes(self, stored: np.ndarray) -> np.ndarray:
-        """Of the regions that the outputs' scores are for."""
-        return self.network.boxes(stored) if isinstance(self.network, BlipStudent) else stored
-
-    @contextmanager
-    def _computing(self) -> Iterator[None]:
-        with torch.no_grad(), torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            yield
+        if extractor_folder.is_dir():
+            # Links are copied as links, so that one in a stranger's cache cannot bring a file into the export.
+            shutil.copytree(extractor_folder, folder / EXTRACTOR, symlinks=True)
+        export.save(folder)
 
     def predict(self, records: Sequence[Record], counts: Counter[str]) -> list[Prediction]:
-        if self.kind and "kind" in records[0]:  # They come from a corpus, and not from the student's own cache.
-            self.kind.refuse_other(FeatureKind(**records[0]["kind"]))
+        """Answers each record's questions in each of the `languages`."""
+        is_from_corpus = "kind" in records[0]  # The records of the student's own cache have no such key.
+        if self.feature_kind and is_from_corpus:
+            self.feature_kind.refuse_other(FeatureKind(**records[0]["kind"]))
             self._refuse_trained_images(records)
-        asked: list[list[Example]] = [examples(record, self.languages) for record in records]
-        batches = self.run(records, [[example.text for example in image] for image in asked], counts)
-        best = iter([place for outputs in batches for place in outputs.logits.argmax(dim=1).tolist()])
-        predictions: list[Prediction] = [{} for _ in records]
-        for record, image, prediction in zip(records, asked, predictions, strict=True):
-            for example in image:
-                asked_id = record["questions"][example.question]["id"]
-                answer = {"question_id": asked_id, "answer": self.answers[next(best)]}
-                prediction.setdefault(example.language, []).append(answer)
+
+        examples_by_image = [examples_of(record, self.languages) for record in records]
+        questions_by_image = []
+        for image_examples in examples_by_image:
+            questions_by_image.append([example.text for example in image_examples])
+        answer_ids = iter(self.best_answer_ids(records, questions_by_image, counts))
+
+        predictions = []
+        for record, image_examples in zip(records, examples_by_image, strict=True):
+            answers = [self.answers[answer_id] for answer_id in islice(answer_ids, len(image_examples))]
+            predictions.append(build_prediction(record, image_examples, answers))
         return predictions
+
+    def best_answer_ids(
+        self, records: Sequence[Record], questions_by_image: list[list[str]], counts: Counter[str]
+    ) -> list[int]:
+        """Returns the index in `answers` of the best answer to each question, image after image."""
+        answer_ids = []
+        for outputs in self.run(records, questions_by_image, counts):
+            answer_ids += outputs.logits.argmax(dim=1).tolist()
+        return answer_ids
+
+    def run(
+        self, records: Sequence[Record], questions_by_image: list[list[str]], counts: Counter[str]
+    ) -> Iterator[Outputs]:
+        """Yields the outputs for the questions about each record's image: in order, a batch at a time, in fp32."""
+        return self.run_on_image_states(self.encode_images(records), questions_by_image, counts)
+
+    def encode_images(self, records: Sequence[Record]) -> torch.Tensor:
+        """Returns the network's image states, with a row for each record."""
+        features = stack_padded(record["features"] for record in records).to(self.device)
+        boxes = stack_padded(record["boxes"] for record in records).to(self.device)
+        with self._inference_context():
+            return self.network.encode_images(features, boxes)
+
+    def run_on_image_states(
+        self, image_states: torch.Tensor, questions_by_image: list[list[str]], counts: Counter[str]
+    ) -> Iterator[Outputs]:
+        """Does what `run` does, for images that `encode_images` has already encoded."""
+        for batch in tokenize_in_batches(self.tokenizer, questions_by_image, self.batch_size, counts):
+            text = pack_questions(batch.input_ids)
+            if self.network.groups_tokens_by_image:
+                text = text.grouped_by_image(batch.question_images)
+            image_indices = torch.from_numpy(batch.image_indices)
+            question_images = torch.from_numpy(batch.question_images).to(self.device)
+
+            with self._inference_context():
+                outputs = self.network(image_states[image_indices], text.to(self.device), question_images)
+            yield Outputs._make(tensor.float().cpu() for tensor in outputs)
+
+    def neutral_scores(self, record: Record) -> torch.Tensor | None:
+        """Returns the `NEUTRAL_QUESTION`'s attention scores for an image, or None if a picture does not need them."""
+        if not self.network.has_attention_sinks:
+            return None
+        (outputs,) = self.run([record], [[NEUTRAL_QUESTION]], Counter())
+        return outputs.attention_scores[0]
+
+    @contextmanager
+    def _inference_context(self) -> Iterator[None]:
+        with torch.no_grad(), torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            yield
 
     def _refuse_trained_images(self, records: Sequence[Record]) -> None:
         for record in records:
@@ -140,32 +184,20 @@ class VqaPredictor:
                     "If the splits are meant to share images, set data.split_by=question."
                 )
 
-    def save(self, folder: Path, description: Description, extractor: Path) -> None:
-        self.network.save(folder, self.answers)
-        (folder / CODE).mkdir()
-        for module in Path(standalone.__file__).parent.glob("*.py"):
-            shutil.copyfile(module, folder / CODE / module.name)
-        self.tokenizer.save_pretrained(folder)
-        if extractor.is_dir():
-            shutil.copytree(extractor, folder / EXTRACTOR, symlinks=True)  # A stranger's link brings in no file.
-        write_answers(folder, self.answers)
-        description.write(folder / DESCRIPTION)
 
-    @classmethod
-    def load(cls, folder: Path, device: torch.device) -> Self:
-        description, name = Description.of(folder), str(folder.resolve())
-        network: AnyNetwork
-        if description.architecture == "lxmert":
-            network = Network.load(name, has_text_encoder=description.has_text_encoder)
-        else:
-            kind = BlipStudent if description.architecture == "blip" else single_stream(description.architecture)
-            network = kind.load(name)
-        answers = read_answers(folder / ANSWERS)
-        if len(answers) != network.answers:
-            raise UserError(f"{folder / ANSWERS} does not fit the export's head. Copy the export again, whole.")
-        if not (folder / "tokenizer.json").is_file():  # transformers would make one that knows no word.
-            raise UserError(f"{folder} lacks its tokenizer (tokenizer.json). Copy the export again, whole.")
-        tokenizer, images = backbones.tokenizer_in(folder), set(read_json(folder / TRAINED_IMAGES))
-        return cls(
-            placement.place(network, device), tokenizer, answers, kind=description.regions, trained_images=images
-        )
+def single_stream_class(architecture: Architecture) -> type[SingleStreamNetwork]:
+    """Returns the network class of the baseline `visualbert` or `vl-bert`."""
+    if architecture == "visualbert":
+        return VisualBertNetwork
+
+    from dkd.tasks.vqa.models.vl_bert import VlBertNetwork
+
+    return VlBertNetwork
+
+
+def _load_network(folder: Path, export: VqaExport) -> VqaNetwork:
+    if export.architecture == "lxmert":
+        return LxmertNetwork.load(folder, has_text_encoder=export.has_text_encoder)
+    if export.architecture == "blip":
+        return BlipNetwork.load(folder)
+    return single_stream_class(export.architecture).load(folder)

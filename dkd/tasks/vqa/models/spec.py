@@ -1,4 +1,4 @@
-"""How a VQA student is batched, weighted, built and loaded."""
+"""The student spec of the VQA task: how a student is built, batched, weighted and loaded."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,37 +6,39 @@ from pathlib import Path
 
 import torch
 
-from dkd.errors import UserError
+from dkd.api import Assets, ByExamples, CardInfo, Fields, Model, ParameterCount, StudentSpec, UserError
 from dkd.images.features import ARRAYS
-from dkd.sdk.models import hub
-from dkd.sdk.student import ByExamples, CardInfo, ParameterCount, StudentSpec
-from dkd.sdk.teacher import Assets, Fields
 from dkd.tasks.vqa.data.batch import TEACHER_ARRAYS, states_field
 from dkd.tasks.vqa.data.columns import QUESTIONS, REGIONS, text_column
+from dkd.tasks.vqa.models.backbones import models_to_fetch
 from dkd.tasks.vqa.models.memory import StudentSize
-from dkd.tasks.vqa.models.predictor import Description, VqaPredictor
-from dkd.tasks.vqa.models.student import VqaStudent, as_recipe_scores
+from dkd.tasks.vqa.models.predictor import VqaExport, VqaPredictor
+from dkd.tasks.vqa.models.student import VqaStudent, configure_for_scoring
 from dkd.tasks.vqa.recipe import VqaRecipe
-from dkd.tasks.vqa.teachers.spec import VqaTeacher, base_models, real_models
+from dkd.tasks.vqa.teachers.identity import pretrained_teacher_models
+from dkd.tasks.vqa.teachers.spec import VqaTeacher
 
+# The model card's section on usage, and the two ways to ask a student that it may show.
 _USAGE = """```python
 # It needs only torch, transformers and Pillow.
 import sys
 sys.path.insert(0, FOLDER)
 from vqa_student.model import VqaModel
 
-{asking}
+{example}
 ```
 
-With dkd: `dkd answer FOLDER photo.jpg "What colour is the car?\""""
-_FROM_A_PHOTOGRAPH = 'print(VqaModel(FOLDER).answer("photo.jpg", "What colour is the car?"))'
-_FROM_FEATURES = """# It reads stored features. Give an image's, with its boxes as shares of its size.
+With dkd: `dkd answer FOLDER photo.jpg "What colour is the car?"{options}`"""
+_PHOTOGRAPH_EXAMPLE = 'print(VqaModel(FOLDER).answer("photo.jpg", "What colour is the car?"))'
+_FEATURES_EXAMPLE = """# It reads stored features. Give an image's, with its boxes as shares of its size.
 model = VqaModel(FOLDER)
 print(model.answers[model.logits(features, boxes, "What colour is the car?").argmax()])"""
 
 
 @dataclass
 class VqaStudentSpec(StudentSpec):
+    """Describes a VQA student to the engine. A sample is an image, and an example is a question about it."""
+
     eval_batch_size = 8
 
     recipe: VqaRecipe
@@ -46,62 +48,90 @@ class VqaStudentSpec(StudentSpec):
         self.teacher.check(assets)
         return VqaStudent(self.recipe, assets)
 
-    def models(self) -> list[hub.Model]:
+    def models(self) -> list[Model]:
         student = self.recipe.student
-        checkpoint = None if student.architecture == "vl-bert" else student.checkpoint  # That one is a single file.
-        own = real_models((student.text_encoder, True), (checkpoint, False), (student.answer_embedding, True))
-        own += real_models((self.recipe.blip, True))
-        return own + base_models(self.recipe) if student.starts_from == "base" else own
+        models = models_to_fetch(student.text_encoder)
+        if student.architecture != "vl-bert":  # A VL-BERT's checkpoint is a single file, and not on the hub.
+            models += models_to_fetch(student.checkpoint, needs_tokenizer=False)
+        models += models_to_fetch(student.answer_embedding, self.recipe.blip)
+        if student.starts_from == "base":
+            models += pretrained_teacher_models(self.recipe.teacher)
+        return models
 
     def parameter_count(self) -> ParameterCount:
         return StudentSize(self.recipe).parameters
 
     def activation_bytes(self, shares: int, dtype: torch.dtype, device: torch.device) -> int:
-        size = StudentSize(self.recipe, questions=self.recipe.train.batch_size / shares)
+        size = StudentSize(self.recipe, num_questions=self.recipe.train.batch_size / shares)
         return int(size.activations * dtype.itemsize)
 
     def weights(self) -> dict[str, float]:
         return self.recipe.loss.weights()
 
     def training_fields(self, stored: Fields) -> Fields:
-        arrays = [name for term, name in TEACHER_ARRAYS.items() if term in self.weights()]
-        states = {column.name: [states_field(column.language)] for column in self.teacher.states()}
-        return _fields(self.recipe.data.languages) | states | ({self.teacher.column.name: arrays} if arrays else {})
+        fields = _input_fields(self.recipe.data.languages)
+        for column in self.teacher.text_states_columns():
+            fields[column.name] = [states_field(column.language)]
+
+        teacher_arrays = [array for term, array in TEACHER_ARRAYS.items() if term in self.weights()]
+        if teacher_arrays:
+            fields[self.teacher.column.name] = teacher_arrays
+        return fields
 
     def batching(self) -> ByExamples:
         return ByExamples(self.recipe.train.batch_size, self.recipe.train.examples_per_image)
 
     def evaluation_fields(self, split: str) -> Fields:
-        taught = {self.teacher.column.name: ()} if self.recipe.has_pseudo_labels else {}
-        return _fields(self.recipe.data.scored) | taught
+        fields = _input_fields(self.recipe.data.scored)
+        if self.recipe.has_pseudo_labels:
+            fields[self.teacher.column.name] = ()  # The teacher's answers are in the record, and need no array.
+        return fields
 
     def load_export(self, folder: Path, device: torch.device) -> VqaPredictor:
-        trained = Description.of(folder).languages
-        if (mine := set(self.recipe.data.languages)) - set(trained) or set(self.recipe.data.zero_shot) & set(trained):
+        data = self.recipe.data
+        trained_languages = VqaExport.of(folder).languages
+        lists_untrained_language = any(language not in trained_languages for language in data.languages)
+        calls_trained_zero_shot = any(language in trained_languages for language in data.zero_shot)
+        if lists_untrained_language or calls_trained_zero_shot:
             raise UserError(
-                f"{folder} was trained on {', '.join(trained)}, and data.languages has {', '.join(sorted(mine))}. "
-                "List its languages there, and only others in data.zero_shot."
+                f"{folder} was trained on {', '.join(trained_languages)}, and data.languages has "
+                f"{', '.join(sorted(data.languages))}. List its languages there, and only others in data.zero_shot."
             )
-        predictor = as_recipe_scores(VqaPredictor.load(folder, device), self.recipe)
-        if self.recipe.data.split_by == "question":
+
+        predictor = VqaPredictor.load(folder, device)
+        configure_for_scoring(predictor, self.recipe)
+        if data.split_by == "question":  # The splits are meant to share images.
             predictor.trained_images = ()
         return predictor
 
     def card_info(self) -> CardInfo:
-        data, student, teacher = self.recipe.data, self.recipe.student, self.recipe.teacher
-        role = "teacher, before its training here" if teacher.fine_tune else "teacher"
-        used = {
-            role: teacher.model if self.recipe.needs_teacher else None,
-            "first weights": teacher.model if student.starts_from == "base" else self.recipe.blip or student.checkpoint,
-            "teacher's tokenizer": teacher.tokenizer,
-            "text encoder": student.text_encoder,
-            "answers' embedding": student.answer_embedding,
-            "regions": None if data.regions else self.recipe.extractor,
+        recipe = self.recipe
+        if recipe.student.starts_from == "base":
+            first_weights: str | None = recipe.teacher.model
+        else:
+            first_weights = recipe.blip or recipe.student.checkpoint
+
+        teacher_role = "teacher, before its training here" if recipe.teacher.fine_tune else "teacher"
+        models_by_role = {
+            teacher_role: recipe.teacher.model if recipe.needs_teacher else None,
+            "first weights": first_weights,
+            "teacher's tokenizer": recipe.teacher.tokenizer,
+            "text encoder": recipe.student.text_encoder,
+            "answers' embedding": recipe.student.answer_embedding,
+            "regions": None if recipe.data.regions else recipe.extractor,
         }
-        usage = _USAGE.format(asking=_FROM_FEATURES if data.regions else _FROM_A_PHOTOGRAPH)
-        usage += " --regions FEATURES`" if data.regions else "`"
-        return CardInfo(f"Visual question answering in {', '.join(data.languages)}", used, data.corpus, usage)
+
+        if recipe.data.regions:
+            usage = _USAGE.format(example=_FEATURES_EXAMPLE, options=" --regions FEATURES")
+        else:
+            usage = _USAGE.format(example=_PHOTOGRAPH_EXAMPLE, options="")
+        title = f"Visual question answering in {', '.join(recipe.data.languages)}"
+        return CardInfo(title, models_by_role, recipe.data.corpus, usage)
 
 
-def _fields(languages: Sequence[str]) -> dict[str, Sequence[str]]:
-    return {REGIONS: ARRAYS, QUESTIONS: ()} | {text_column(language): () for language in languages}
+def _input_fields(languages: Sequence[str]) -> dict[str, Sequence[str]]:
+    """Returns the fields that hold an image's regions, and its questions in these languages."""
+    fields: dict[str, Sequence[str]] = {REGIONS: ARRAYS, QUESTIONS: ()}
+    for language in languages:
+        fields[text_column(language)] = ()
+    return fields

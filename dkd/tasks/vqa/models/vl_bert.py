@@ -1,26 +1,37 @@
-"""VL-BERT as a student: what it starts from, and `Network`'s methods. It is a baseline, like VisualBERT."""
+"""The VL-BERT baseline (Su et al. 2020), and the weights that it starts from.
+
+`transformers` has no VL-BERT. The model is in `dkd.standalone.vl_bert`, which every export has a copy of.
+"""
 
 import pickle
 import re
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import nn
 
-from dkd.errors import UserError
+from dkd.api import UserError, load_model
 from dkd.images.regions import FeatureKind
 from dkd.io.paths import expanded
-from dkd.sdk.models.pretrained import load_weights, loading
-from dkd.sdk.nn.flops import flops_per_row
+from dkd.sdk.models.loading import explain_load_errors
+from dkd.sdk.nn.flops import flops_per_token
 from dkd.standalone.vl_bert import BOX_SIZE, VlBertConfig, VlBertForQuestionAnswering
-from dkd.tasks.vqa.data.batch import Text
-from dkd.tasks.vqa.models import backbones
-from dkd.tasks.vqa.models.network import Outputs
-from dkd.tasks.vqa.models.visualbert import AS_IN_BERT, VisualBert, load_bert
+from dkd.tasks.vqa.data.batch import PackedQuestions
+from dkd.tasks.vqa.models.answer_layer import init_answer_layer
+from dkd.tasks.vqa.models.backbones import check_feature_size
+from dkd.tasks.vqa.models.base import Outputs, PassSize, frozen_part
+from dkd.tasks.vqa.models.single_stream import SingleStreamNetwork, inherited_settings, load_bert
+from dkd.tasks.vqa.models.text import padded_input_ids
 from dkd.tasks.vqa.recipe import VqaStudentConfig
 
-_ROLE = "a VL-BERT checkpoint for precomputed features"
-_OUR_NAMES = {
+_Weights = dict[str, torch.Tensor]
+
+_NUM_SEGMENTS = 3
+"""The sequence has a segment for the question, one for the answer's [MASK], and one for the image."""
+_NUM_ADDED_TOKENS = 4
+"""The sequence has these beside the question and the regions: [MASK], [SEP], the whole image and an end token."""
+_WEIGHT_RENAMES = {
     r"vlbert\.(word|position|token_type)_embeddings": r"bert.embeddings.\1_embeddings",
     r"vlbert\.embedding_LayerNorm": "bert.embeddings.LayerNorm",
     r"vlbert\.encoder": "bert.encoder",
@@ -31,85 +42,131 @@ _OUR_NAMES = {
     r"image_feature_extractor\.obj_downsample\.1": "projection",
     r"object_linguistic_embeddings": "image_token",
 }
+"""Maps a pattern for the start of a weight's name in the authors' checkpoints to the start of dkd's name for it."""
 
 
-class VlBert(VisualBert):
+class VlBertNetwork(SingleStreamNetwork):
+    """Wraps a `VlBertForQuestionAnswering`, which answers from a [MASK] token that follows the question."""
+
     @classmethod
-    def start(cls, settings: VqaStudentConfig, kind: FeatureKind, answers: int, tokenizer: Any) -> Self:
+    def from_settings(cls, settings: VqaStudentConfig, kind: FeatureKind, num_answers: int, tokenizer: Any) -> Self:
         bert = load_bert(settings)
-        shape = {key: getattr(bert.config, key) for key in AS_IN_BERT} | {"type_vocab_size": 3}
-        tokens = {"mask_token_id": tokenizer.mask_token_id or 0, "sep_token_id": tokenizer.sep_token_id}
+        bert_settings = inherited_settings(bert) | {"type_vocab_size": _NUM_SEGMENTS}
         config = VlBertConfig(
-            **shape, **tokens, feature_size=kind.size, num_labels=answers, attn_implementation="eager"
+            **bert_settings,
+            mask_token_id=tokenizer.mask_token_id or 0,
+            sep_token_id=tokenizer.sep_token_id,
+            feature_size=kind.size,
+            num_labels=num_answers,
+            attn_implementation="eager",
         )
         model = VlBertForQuestionAnswering(config)
-        backbones.start_output(model.cls)
-        weights = model.state_dict()
+        init_answer_layer(model.cls)
+
+        random_weights = model.state_dict()
         if settings.checkpoint:
-            started = _fitting(settings, kind, weights)
-        else:  # The image's share starts at 0, so that the stream is BERT's own at first.
-            started = {f"bert.{name}": value for name, value in bert.state_dict().items()}
-            started |= {name: torch.zeros(config.hidden_size) for name in ("text_norm.weight", "region_norm.weight")}
-            types = "bert.embeddings.token_type_embeddings.weight"
-            started[types] = torch.cat([started[types], weights[types][len(started[types]) :]])[:3]
-        model.load_state_dict(weights | started)
+            pretrained_weights = _weights_from_checkpoint(settings, kind, random_weights)
+        else:
+            pretrained_weights = _weights_from_bert(bert, random_weights)
+        model.load_state_dict(random_weights | pretrained_weights)
         return cls(model)
 
     @classmethod
-    def load(cls, name: str) -> Self:
-        with loading(name, "a VL-BERT"):
-            config = VlBertConfig.from_pretrained(name, attn_implementation="eager")
-            return cls(load_weights(VlBertForQuestionAnswering, expanded(name), config, None))
+    def load(cls, folder: Path) -> Self:
+        role = "a VL-BERT"
+        with explain_load_errors(folder, role):
+            config = VlBertConfig.from_pretrained(folder, attn_implementation="eager")
+        return cls(load_model(VlBertForQuestionAnswering, folder, config=config, role=role))
 
-    def frozen(self, settings: VqaStudentConfig) -> list[nn.Module]:
-        """What embeds the regions always trains, and so do the segments, of which one is theirs."""
+    def frozen_modules(self, settings: VqaStudentConfig) -> list[nn.Module]:
+        """Returns the modules that do not train.
+
+        What embeds the regions always trains. So does the table of segments, since one of those is the image's.
+        """
         bert = self.model.bert
-        tables = [bert.embeddings.word_embeddings, bert.embeddings.position_embeddings]
-        return backbones.untrained(tables, bert.encoder.layer, settings.text_layers_trained)
+        text_embeddings = [bert.embeddings.word_embeddings, bert.embeddings.position_embeddings]
+        return frozen_part(text_embeddings, bert.encoder.layer, settings.text_layers_trained)
 
-    def see(self, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
+    def encode_images(self, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
         return self.model.see(features, boxes)
 
-    def forward(self, objects: torch.Tensor, text: Text, images: torch.Tensor, states: None = None) -> Outputs:
-        ids = text.packing.spread(text.ids.flatten()[text.at])
-        logits, state, attention = self.model(ids, text.packing.mask.long(), objects[images])
-        return Outputs(state[:, None], attention[:, None].detach().float().log(), logits)
+    def forward(
+        self,
+        image_states: torch.Tensor,
+        text: PackedQuestions,
+        question_images: torch.Tensor,
+        cached_text_states: torch.Tensor | None = None,
+    ) -> Outputs:
+        """Answers a batch of questions. The [MASK] token stands in for CLS."""
+        input_ids = padded_input_ids(text)  # [questions, length]
+        attention_mask = text.packing.attention_mask.long()
+        logits, answer_states, attention_probs = self.model(input_ids, attention_mask, image_states[question_images])
 
-    def flops(self, images: int, regions: int, questions: int, words: int, *, reads_states: bool) -> int:
-        model, tokens = self.model, words + questions * (regions + 4)
-        total = images * (regions + 1) * flops_per_row(model.projection) + tokens * flops_per_row(model.bert.encoder)
-        return total + questions * flops_per_row(model.transform, model.cls)
+        attention_scores = attention_probs.detach().float().log()  # [questions, heads, regions]
+        return Outputs(answer_states[:, None], attention_scores[:, None], logits)
+
+    def flops(self, size: PassSize, *, has_cached_text_states: bool) -> int:
+        num_regions = size.images * (size.regions_per_image + 1)  # The whole image is one more region.
+        num_positions = size.tokens + size.questions * (size.regions_per_image + _NUM_ADDED_TOKENS)
+        total = num_regions * flops_per_token(self.model.projection)
+        total += num_positions * flops_per_token(self.model.bert.encoder)
+        return total + size.questions * flops_per_token(self.model.transform, self.model.cls)
 
 
-def read_checkpoint(name: str) -> dict[str, torch.Tensor]:
-    """Its authors' file, under dkd's names. Nothing in it is run."""
-    with loading(name, _ROLE):
+def read_checkpoint(name: str) -> _Weights:
+    """Reads a checkpoint file of VL-BERT's authors, and returns its weights under dkd's names. No code in it is run."""
+    with explain_load_errors(name, "a VL-BERT checkpoint for precomputed features"):
         try:
-            saved = torch.load(expanded(name), map_location="cpu", weights_only=True)
+            checkpoint = torch.load(expanded(name), map_location="cpu", weights_only=True)
         except (pickle.UnpicklingError, EOFError):
             raise ValueError("it is damaged, or holds more than weights") from None
-        if not isinstance(saved, dict):
+        if not isinstance(checkpoint, dict):
             raise ValueError("it is not a dictionary of weights")
-        weights = {key.removeprefix("module."): value for key, value in saved.get("state_dict", saved).items()}
+
+        state_dict = checkpoint.get("state_dict", checkpoint)
+        weights = {key.removeprefix("module."): value for key, value in state_dict.items()}
         if any(key.startswith("image_feature_extractor.backbone.") for key in weights):
             raise ValueError("it was trained end to end, and reads the features of its own ResNet")
-        for theirs, ours in _OUR_NAMES.items():
-            weights = {re.sub(f"^(?:{theirs})", ours, key): value for key, value in weights.items()}
+
+        for pattern, replacement in _WEIGHT_RENAMES.items():
+            weights = {re.sub(f"^(?:{pattern})", replacement, key): value for key, value in weights.items()}
         if "projection.weight" not in weights:
             raise ValueError("it has no projection of regions")
     return weights
 
 
-def _fitting(settings: VqaStudentConfig, kind: FeatureKind, own: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The checkpoint's weight for each of the student's `own`, but for the answers' layer."""
-    name, given = settings.checkpoint, read_checkpoint(str(settings.checkpoint))
-    if (size := given["projection.weight"].shape[1] - BOX_SIZE) != kind.size:
-        raise UserError(f"{name} reads features of size {size}, not {kind}.")
-    wanted = [key for key in own if not key.startswith("cls.")]
-    unfit = [key for key in wanted if key not in given or given[key].shape != own[key].shape]
-    if unfit := unfit or [key for key in given if key.startswith("bert.") and key not in own]:
+def _weights_from_checkpoint(settings: VqaStudentConfig, kind: FeatureKind, model_weights: _Weights) -> _Weights:
+    """Returns the checkpoint's value for each of the model's weights but the answer layer's. Refuses another shape."""
+    name = str(settings.checkpoint)
+    checkpoint = read_checkpoint(name)
+    check_feature_size(name, checkpoint["projection.weight"].shape[1] - BOX_SIZE, kind)
+
+    needed_keys = [key for key in model_weights if not key.startswith("cls.")]
+    mismatched_keys = []
+    for key in needed_keys:
+        if key not in checkpoint or checkpoint[key].shape != model_weights[key].shape:
+            mismatched_keys.append(key)
+    for key in checkpoint:
+        if key.startswith("bert.") and key not in model_weights:
+            mismatched_keys.append(key)
+    if mismatched_keys:
         raise UserError(
-            f"{name} differs from {settings.text_encoder} in {unfit[0]}. Set student.text_encoder to the BERT that it "
-            "was made from."
+            f"{name} differs from {settings.text_encoder} in {mismatched_keys[0]}. Set student.text_encoder to the "
+            "BERT that it was made from."
         )
-    return {key: given[key] for key in wanted}
+    return {key: checkpoint[key] for key in needed_keys}
+
+
+def _weights_from_bert(bert: Any, model_weights: _Weights) -> _Weights:
+    """Returns the weights that a VL-BERT takes from a BERT, given its own random `model_weights`."""
+    weights = {f"bert.{key}": value for key, value in bert.state_dict().items()}
+
+    # These norms scale the image's share of each input. They start at 0, so that the model is BERT itself at first.
+    weights["text_norm.weight"] = torch.zeros(bert.config.hidden_size)
+    weights["region_norm.weight"] = torch.zeros(bert.config.hidden_size)
+
+    # A segment that BERT has no embedding for keeps its random one.
+    key = "bert.embeddings.token_type_embeddings.weight"
+    num_bert_segments = len(weights[key])
+    weights[key] = torch.cat([weights[key], model_weights[key][num_bert_segments:]])[:_NUM_SEGMENTS]
+    return weights

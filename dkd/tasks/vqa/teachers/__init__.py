@@ -1,1 +1,1 @@
-"""The frozen models, and the columns that they fill."""
+"""The frozen models of the VQA task, and the columns of the cache that they fill."""

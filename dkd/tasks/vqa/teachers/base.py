@@ -1,4 +1,4 @@
-"""What a VQA teacher is: what it reads, which outputs it gives, and how it is asked."""
+"""The interface of a VQA teacher: what it reads, which outputs it gives, and how it is asked."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -10,68 +10,89 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 import torch
 
+from dkd.api import Record
 from dkd.images.regions import FeatureKind
-from dkd.sdk.data import Record
+from dkd.tasks.vqa.models.base import Outputs
 from dkd.tasks.vqa.recipe import Architecture, VqaRecipe
 
-IMPOSSIBLE = -10_000.0
-"""The log-odds of an answer that has no chance. It fits in 16 bits, and its sigmoid is 0."""
+MAX_LOG_ODDS = 10_000.0
+"""The log-odds of a certain answer, whose negative is that of an impossible one.
+
+It fits in 16 bits, and its sigmoid is exactly 1.
+"""
+ALL_ARRAYS = ("cls", "scores", "logits")
+"""The names under which a cache stores the three fields of a network's `Outputs`."""
 
 
-class Taught(NamedTuple):
-    """For each question, in order."""
+class TeacherOutputs(NamedTuple):
+    """What a teacher gives for some questions, in their order."""
 
     answers: list[str]
     arrays: dict[str, np.ndarray]
-    """The teacher's `outputs`."""
+    """An array for each of the teacher's `array_names`, with a row for each question."""
+
+    @staticmethod
+    def from_network(answers: list[str], outputs: Outputs) -> "TeacherOutputs":
+        """Pairs the answers with all of a network's outputs, which must be on the CPU."""
+        arrays = {name: tensor.numpy() for name, tensor in zip(ALL_ARRAYS, outputs, strict=True)}
+        return TeacherOutputs(answers, arrays)
 
 
 @dataclass(frozen=True)
-class Setting:
-    """What a teacher is loaded for."""
+class TeacherContext:
+    """Says which teacher to load, and for what data."""
 
     name: str
-    """Its hub name or folder."""
+    """The teacher's hub name or folder."""
     recipe: VqaRecipe
     device: torch.device
+    feature_kind: FeatureKind
+    """The kind of the regions in the records."""
     answers: Sequence[str] = ()
-    kind: FeatureKind | None = None
-    """Of the records' regions."""
+    """The answer list. It is empty while the teacher's free answers are collected to make one."""
 
 
 class Teacher(ABC):
-    title: ClassVar[str]
-    reads: ClassVar[Literal["regions", "pixels"]]
-    """A record has `features` and `boxes`. For a teacher that reads pixels, it has the photograph's `path` too."""
-    outputs: ClassVar[tuple[str, ...]]
-    """Of `cls`, `scores` and `logits`. The last are the log-odds of each answer of the list."""
-    student: ClassVar[Architecture | None] = None
-    """The architecture whose states and attention can be compared with its own."""
+    """A frozen model that answers English questions about images."""
 
-    def __init__(self, setting: Setting) -> None:
-        self.setting = setting
+    description: ClassVar[str]
+    """What a message calls this kind of teacher, such as "an LXMERT"."""
+    reads: ClassVar[Literal["regions", "pixels"]]
+    """Every record has `features` and `boxes`. For a teacher that `needs_photographs`, it also has their `path`."""
+    array_names: ClassVar[tuple[str, ...]]
+    """The names in `ALL_ARRAYS` that this teacher gives. `logits` are the log-odds of each answer of the list."""
+    comparable_student: ClassVar[Architecture | None] = None
+    """The architecture whose hidden states and attention can be compared with this teacher's."""
+
+    def __init__(self, context: TeacherContext) -> None:
+        self.context = context
 
     def needs_photographs(self) -> bool:
         return self.reads == "pixels"
 
     @abstractmethod
-    def see(self, records: Sequence[Record]) -> Sequence[Any]:
-        """Each image, in any form. The work that its questions share is done once."""
+    def encode_images(self, records: Sequence[Record]) -> Sequence[Any]:
+        """Returns each record's image in the form that `answer` takes, so that its questions can share the work."""
 
     @abstractmethod
-    def answer(self, images: Sequence[Any], asked: list[list[str]], counts: Counter[str]) -> Taught:
-        """Each image has at least one question."""
+    def answer(
+        self, images: Sequence[Any], questions_by_image: list[list[str]], counts: Counter[str]
+    ) -> TeacherOutputs:
+        """Scores the answer list for each question. Every image has at least one question."""
 
-    def answer_freely(self, images: Sequence[Any], asked: list[list[str]]) -> list[str]:
-        """With no answer list. Only a teacher that reads pixels can."""
+    def answer_freely(self, images: Sequence[Any], questions_by_image: list[list[str]]) -> list[str]:
+        """Answers each question in the teacher's own words, with no list. Only a teacher that reads pixels can."""
         raise NotImplementedError
 
-    def values_a_question(self) -> int:
-        """In all its outputs."""
-        return len(self.setting.answers)
+    def values_per_question(self) -> int:
+        """Returns how many numbers its arrays hold for one question."""
+        return len(self.context.answers)
 
     def write_assets(self, folder: Path) -> None:
-        """What a student starts from. It refuses an answer list or regions that do not fit."""
+        """Writes what a student starts from, and refuses an answer list or regions that do not fit the teacher."""
 
-    def check(self, some_records: Callable[[int], list[Record]]) -> None:
-        """Try so many training images, and refuse a teacher whose answers show a mistake."""
+    def check(self, read_records: Callable[[int], list[Record]]) -> None:
+        """Tries the teacher on some training images, and refuses it if its answers show a mistake in the recipe.
+
+        `read_records(n)` returns the records of up to n training images.
+        """

@@ -1,54 +1,65 @@
-"""A column whose one asset is a student's first bridge, which has learnt BLIP's word embeddings from English text.
+"""A column whose one asset is a BLIP student's first bridge, pretrained on English text to give BLIP's word embeddings.
 
-That needs no image and none of BLIP's layers, so it is quick, and all the students of a cache share it.
+That training needs no image and none of BLIP's layers, so it is quick, and all the students of a cache share it.
 """
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save_file
+from tokenizers import Encoding
 
-from dkd.config.recipe import is_seeded
+from dkd.api import Assets, Column, Model, Preprocessor, Progress, Record, Sample, Source, SplitStats, digest
 from dkd.images.blip import load_blip
-from dkd.io import digests
-from dkd.io.digests import Source
-from dkd.reporting.progress import Progress
+from dkd.images.model_names import is_seeded
 from dkd.sdk.batching.packed import Packing
-from dkd.sdk.data import Record
-from dkd.sdk.models import hub
-from dkd.sdk.models.pretrained import seeded
+from dkd.sdk.models.initialization import fixed_seed
 from dkd.sdk.nn.dropout import set_dropout
-from dkd.sdk.teacher import Assets, Column, Preprocessor, Sample, SplitStats
 from dkd.standalone.model import shorten
-from dkd.tasks.vqa.data.batch import pack
+from dkd.tasks.vqa.data.batch import pack_questions
 from dkd.tasks.vqa.data.columns import QUESTIONS
 from dkd.tasks.vqa.data.corpus import Corpus
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.blip.bridge import Bridge, bridge_inputs
 from dkd.tasks.vqa.recipe import TRAIN, VqaRecipe
+from dkd.tasks.vqa.teachers.identity import select_settings
+from dkd.tasks.vqa.teachers.records import stats_without_arrays
 
-WEIGHTS = "bridge.safetensors"
-_MOST_QUESTIONS, _BATCH, _LR, _WARMUP_STEPS, _DROPOUT = 16_000, 32, 1e-3, 50, 0.1
-_ENCODED_AT_A_TIME = 128
+BRIDGE_FILE = "bridge.safetensors"
+
+_KEYS = ("student.text_layers", "student.blip.bridge_width", "student.blip.bridge_steps", "data.max_words")
+_MAX_QUESTIONS = 16_000
+_ENCODER_BATCH_SIZE = 128
+_TRAIN_BATCH_SIZE = 32
+_LEARNING_RATE = 1e-3
+_WARMUP_STEPS = 50
+_DROPOUT = 0.1
 
 
-def column_name(recipe: VqaRecipe) -> str:
-    names = [Path(str(name)).name for name in (recipe.blip, recipe.student.text_encoder)]
-    return f"bridge-{digests.of_values([names, _settings(recipe)])[:6]}"
+class BridgeExample(NamedTuple):
+    """One question to pretrain the bridge on."""
+
+    inputs: torch.Tensor
+    """The question's `bridge_inputs`, of shape [tokens, 2 * encoder width]."""
+    target_ids: list[int]
+    """The ids of BLIP's tokens whose embeddings the bridge should give, one for each row of `inputs`."""
 
 
-def _settings(recipe: VqaRecipe) -> dict[str, Any]:
-    keys = "student.text_layers", "student.blip.bridge_width", "student.blip.bridge_steps", "data.max_words"
-    return {key: value for key, value in recipe.flat().items() if key in keys}
+def bridge_column_name(recipe: VqaRecipe) -> str:
+    model_names = [Path(str(name)).name for name in (recipe.blip, recipe.student.text_encoder)]
+    return f"bridge-{digest([model_names, select_settings(recipe, _KEYS)])[:6]}"
 
 
 @dataclass
 class BridgeColumn(Column, Preprocessor):
+    """Pretrains the bridge in its `scan`. Its samples are empty."""
+
     needs = MappingProxyType({QUESTIONS: ()})
     is_cheap = True
     remedy = "Run `dkd cache RECIPE`, which writes it again."
@@ -57,20 +68,22 @@ class BridgeColumn(Column, Preprocessor):
     corpus: Corpus
 
     def __post_init__(self) -> None:
-        self.name = column_name(self.recipe)
-        self.blip, self.encoder = str(self.recipe.blip), str(self.recipe.student.text_encoder)
+        self.name = bridge_column_name(self.recipe)
+        self.blip_name = str(self.recipe.blip)
+        self.text_encoder_name = str(self.recipe.student.text_encoder)
 
     def settings(self) -> dict[str, Any]:
-        return _settings(self.recipe)
+        return select_settings(self.recipe, _KEYS)
 
     def sources(self, *, required: bool) -> dict[str, Source]:
-        models = {"the BLIP": self.blip, "student.text_encoder": self.encoder}
-        return {key: hub.source(name, required=required) for key, name in models.items() if not is_seeded(name)}
+        names = {"the BLIP": self.blip_name, "student.text_encoder": self.text_encoder_name}
+        return {key: Model(name).source(required=required) for key, name in names.items() if not is_seeded(name)}
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
-        with seeded(0):
-            save_file(self._trained().state_dict(), assets[self.name] / WEIGHTS)
-        return {split: SplitStats(len(images), 1, 0) for split, images in self.corpus.splits.items()}
+        with fixed_seed(0):
+            bridge = self.pretrain_bridge()
+        save_file(bridge.state_dict(), assets[self.name] / BRIDGE_FILE)
+        return stats_without_arrays(self.corpus)
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
         return self
@@ -78,45 +91,87 @@ class BridgeColumn(Column, Preprocessor):
     def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
         return [Sample({}) for _ in records]
 
-    def _trained(self) -> Bridge:
-        settings, words = self.recipe.student, load_blip(self.blip).text_encoder.get_input_embeddings().weight.data
-        encoder = backbones.load_text_encoder(self.encoder, settings.text_layers).eval()
-        bridge = Bridge.between(encoder, words, settings.blip.bridge_width)
-        inputs, targets = self._examples(encoder) if settings.blip.bridge_steps else ([], [])
-        steps, adam = settings.blip.bridge_steps if inputs else 0, torch.optim.AdamW(bridge.parameters(), fused=True)
-        set_dropout(bridge.train(), _DROPOUT)
-        with Progress("bridge", "steps", steps) as progress:
-            for step in range(steps):
-                adam.param_groups[0]["lr"] = _LR * min((step + 1) / _WARMUP_STEPS, 1 - step / steps)
-                rows = torch.randint(len(inputs), (_BATCH,)).tolist()
-                found = bridge(torch.cat([inputs[row] for row in rows]), Packing.of([len(inputs[row]) for row in rows]))
-                wanted = words[[piece for row in rows for piece in targets[row]]]
-                adam.zero_grad()
-                (loss := ((found - wanted) / bridge.stack.config.scale).square().mean()).backward()
-                adam.step()
-                progress.note = f"loss {loss.item():.3f}"
-                progress.advance()
+    def pretrain_bridge(self) -> Bridge:
+        """Builds a bridge, and trains it for `student.blip.bridge_steps` if there are English training questions."""
+        settings = self.recipe.student
+        blip_embeddings = load_blip(self.blip_name).text_encoder.get_input_embeddings().weight.data
+        text_encoder = backbones.load_text_encoder(self.text_encoder_name, settings.text_layers).eval()
+        bridge = Bridge.between(text_encoder, blip_embeddings, settings.blip.bridge_width)
+
+        examples = self.build_examples(text_encoder) if settings.blip.bridge_steps else []
+        if examples:
+            _train(bridge, examples, blip_embeddings, settings.blip.bridge_steps)
         return bridge
 
     @torch.no_grad()
-    def _examples(self, encoder: Any) -> tuple[list[torch.Tensor], list[list[int]]]:
-        """Each question's inputs, and for each of its tokens the one of BLIP's that holds the same last character."""
-        asked = (one for about in self.corpus.splits[TRAIN].values() for one in about if one.is_english)
-        different = {shorten(str(one.text), self.recipe.data.max_words) for one in asked}
-        texts = sorted(different, key=lambda text: digests.of_values([text]))[:_MOST_QUESTIONS]
-        ours, blips = (
-            backbones.load_tokenizer(name).backend_tokenizer.encode_batch(texts) for name in (self.encoder, self.blip)
-        )
+    def build_examples(self, text_encoder: Any) -> list[BridgeExample]:
+        """Runs the text encoder on a sample of the English training questions, and aligns its tokens with BLIP's."""
+        texts = self._sample_questions()
+        encodings = backbones.load_tokenizer(self.text_encoder_name).backend_tokenizer.encode_batch(texts)
+        blip_encodings = backbones.load_tokenizer(self.blip_name).backend_tokenizer.encode_batch(texts)
+
         inputs: list[torch.Tensor] = []
-        for start in range(0, len(ours), _ENCODED_AT_A_TIME):
-            ids = [one.ids for one in ours[start : start + _ENCODED_AT_A_TIME]]
-            inputs += bridge_inputs(encoder, pack(ids)).split(list(map(len, ids)))
+        for start in range(0, len(encodings), _ENCODER_BATCH_SIZE):
+            input_ids = [encoding.ids for encoding in encodings[start : start + _ENCODER_BATCH_SIZE]]
+            lengths = [len(question_ids) for question_ids in input_ids]
+            inputs += bridge_inputs(text_encoder, pack_questions(input_ids)).split(lengths)
             Progress.moved()
-        return inputs, list(map(_matched, ours, blips))
+
+        examples = []
+        for question_inputs, encoding, blip_encoding in zip(inputs, encodings, blip_encodings, strict=True):
+            examples.append(BridgeExample(question_inputs, _align_tokens(encoding, blip_encoding)))
+        return examples
+
+    def _sample_questions(self) -> list[str]:
+        """Returns distinct English training questions. A hash chooses them, so the files' order does not matter."""
+        questions = chain.from_iterable(self.corpus.splits[TRAIN].values())
+        max_words = self.recipe.data.max_words
+        texts = {shorten(str(question.text), max_words) for question in questions if question.is_english}
+        return sorted(texts, key=lambda text: digest([text]))[:_MAX_QUESTIONS]
 
 
-def _matched(ours: Any, blips: Any) -> list[int]:
-    """A token that is only a space has the next word's."""
-    ends = [end for _, end in blips.offsets[1:-1]]
-    places = (next((place for place, last in enumerate(ends, 1) if last >= end), -1) for _, end in ours.offsets[1:-1])
-    return [blips.ids[0], *(blips.ids[place] for place in places), blips.ids[-1]]
+def _train(bridge: Bridge, examples: list[BridgeExample], blip_embeddings: torch.Tensor, num_steps: int) -> None:
+    """Minimizes the MSE between the bridge's outputs and BLIP's embeddings, in units of their standard deviation."""
+    bridge.train()
+    set_dropout(bridge, _DROPOUT)
+    optimizer = torch.optim.AdamW(bridge.parameters(), fused=True)
+
+    with Progress("bridge", "steps", num_steps) as progress:
+        for step in range(num_steps):
+            warmup = (step + 1) / _WARMUP_STEPS
+            linear_decay = 1 - step / num_steps
+            optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(warmup, linear_decay)
+
+            batch = [examples[index] for index in torch.randint(len(examples), (_TRAIN_BATCH_SIZE,)).tolist()]
+            inputs = torch.cat([example.inputs for example in batch])  # [tokens, 2 * encoder width]
+            packing = Packing.of([len(example.inputs) for example in batch])
+            target_ids = list(chain.from_iterable(example.target_ids for example in batch))
+
+            errors = bridge(inputs, packing) - blip_embeddings[target_ids]  # [tokens, BLIP's width]
+            loss = (errors / bridge.stack.config.scale).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+            progress.note = f"loss {loss.item():.3f}"
+            progress.advance()
+
+
+def _align_tokens(encoding: Encoding, blip_encoding: Encoding) -> list[int]:
+    """Returns, for each of the text encoder's tokens, the id of BLIP's token that holds the same last character.
+
+    A token that is only a space gets the next word's. Both encodings begin and end with a special token.
+    """
+    target_ids = [blip_encoding.ids[0]]
+    for _, end_offset in encoding.offsets[1:-1]:
+        target_ids.append(_first_token_reaching(blip_encoding, end_offset))
+    target_ids.append(blip_encoding.ids[-1])
+    return target_ids
+
+
+def _first_token_reaching(encoding: Encoding, offset: int) -> int:
+    """Returns the id of the first token that ends at or after a character offset, or else of the closing token."""
+    for token_id, (_, end_offset) in zip(encoding.ids[1:-1], encoding.offsets[1:-1], strict=True):
+        if end_offset >= offset:
+            return token_id
+    return encoding.ids[-1]

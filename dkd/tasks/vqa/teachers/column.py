@@ -1,250 +1,289 @@
-"""The teacher's column of the cache: what it makes of each English question."""
+"""The teacher's column of the cache, which holds its outputs for each English question."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from dkd.config.recipe import SEEDED, is_seeded
-from dkd.errors import UserError
+from dkd.api import (
+    Assets,
+    Column,
+    Fault,
+    Model,
+    Preprocessor,
+    Record,
+    Sample,
+    Source,
+    SplitStats,
+    StoredColumn,
+    UserError,
+    load_once,
+)
 from dkd.images.features import ARRAYS
-from dkd.images.photographs import Photographs
+from dkd.images.model_names import is_seeded
 from dkd.images.regions import FeatureKind
-from dkd.io import digests
-from dkd.io.digests import Source
-from dkd.sdk.data import Record
-from dkd.sdk.faults import Fault, StoredColumn
-from dkd.sdk.models import hub
-from dkd.sdk.models.exports import MODEL
-from dkd.sdk.teacher import Assets, Column, Preprocessor, Sample, SplitStats
+from dkd.sdk.models.hub import digests_across_releases
 from dkd.tasks.vqa.data.columns import QUESTIONS, REGIONS, TEACHER_ANSWERS, text_column
 from dkd.tasks.vqa.data.corpus import Corpus
 from dkd.tasks.vqa.data.questions.answers import ANSWERS, read_answers
-from dkd.tasks.vqa.metrics.accuracy import Gold
-from dkd.tasks.vqa.models.predictor import Description
-from dkd.tasks.vqa.recipe import ENGLISH, TEACHER_LAYOUT, TRAIN, VqaRecipe, VqaTeacherConfig
-from dkd.tasks.vqa.teachers import wording
-from dkd.tasks.vqa.teachers.base import Setting, Teacher
-from dkd.tasks.vqa.teachers.kinds import kind_of
-from dkd.weights import placement
+from dkd.tasks.vqa.metrics.accuracy import Gold, stored_gold
+from dkd.tasks.vqa.models.drawing import NEUTRAL_QUESTION
+from dkd.tasks.vqa.models.predictor import VqaExport
+from dkd.tasks.vqa.recipe import ENGLISH, TRAIN, VqaRecipe
+from dkd.tasks.vqa.teachers.base import Teacher, TeacherContext, TeacherOutputs
+from dkd.tasks.vqa.teachers.identity import pretrained_teacher_digest, teacher_column_name, teacher_settings
+from dkd.tasks.vqa.teachers.kinds import teacher_class
+from dkd.tasks.vqa.teachers.records import answered_questions, photograph_paths, with_path
+from dkd.tasks.vqa.teachers.wording import describe_wording_mismatch
+from dkd.weights.placement import teachers_device
 
-_TALLIES = {
-    "accuracy": ("millionths earned", "questions scored"),
-    "accuracy with wrong images": ("millionths earned with wrong images", "questions scored with wrong images"),
-}
-"""Counts are whole numbers that add up over shards, so each score is kept as two of them."""
-_IMAGES_AT_A_TIME = 64
-_IMAGES_TO_LOOK_AT = 128
-_QUESTIONS_AN_IMAGE = 4
-_FIRST_KEYS = frozenset(
-    f"teacher.{section}{name}"
-    for section, names in {
-        "": "fine_tune seed dropout answer_embedding precision",
-        "seeded.": "width heads feed_forward language_layers object_layers cross_layers pretrained_embedding",
-        "train.": "steps epochs shuffle_shards lr warmup_steps schedule betas eps weight_decay clip_norm precision "
-        "validate_every patience batch_size examples_per_image",
-    }.items()
-    for name in names.split()
+_IMAGES_PER_BATCH = 64
+_ANSWER_BYTES = 10
+"""The teacher's answer to one question takes about this many bytes of a record."""
+
+# The check of the gold answers' wording asks this many questions, about at most so many images. It spreads them over
+# the images, and asks more than its limit of one image only where there are too few.
+_WORDING_QUESTIONS = 96
+_WORDING_IMAGES = 128
+_WORDING_QUESTIONS_PER_IMAGE = 4
+
+
+class _AccuracyCounts(NamedTuple):
+    """Names an accuracy, and the two counts that it is kept as. Counts are whole numbers that add up over shards."""
+
+    accuracy: str
+    millionths_earned: str
+    questions_scored: str
+
+
+_ACCURACY = _AccuracyCounts("accuracy", "millionths earned", "questions scored")
+_WRONG_IMAGE_ACCURACY = _AccuracyCounts(
+    "accuracy with wrong images", "millionths earned with wrong images", "questions scored with wrong images"
 )
-"""The keys that name a teacher even at their defaults. Never add to them: a later key counts only where it is set."""
-
-
-def column_name(recipe: VqaRecipe) -> str:
-    """Each teacher has a folder of its own, so one cache can hold several."""
-    names = [Path(name or "").name for name in (recipe.teacher.model, recipe.teacher.tokenizer)]
-    return f"teacher-{digests.of_values([names, _settings(recipe)])[:6]}"
-
-
-def base_digest(teacher: VqaTeacherConfig, *, required: bool) -> str | None:
-    """Of the models that the teacher starts from."""
-    names = dict.fromkeys(name for name in (teacher.model, teacher.tokenizer) if name and not is_seeded(name))
-    needs_tokenizer = teacher.tokenizer or teacher.model
-    found = [hub.source(str(name), required=required, tokenizer=name == needs_tokenizer).digest for name in names]
-    if None in found:
-        return None
-    templates = [digest for name in names for digest in hub.template_digests(name)]
-    return digests.of_values(found + templates)
-
-
-def photographs_for(teacher: Teacher, corpus: Corpus, split: str) -> dict[str, Path]:
-    """By image, if it needs them. The regions' fingerprint must cover them."""
-    name, recipe = teacher.setting.name, teacher.setting.recipe
-    if not teacher.needs_photographs():
-        return {}
-    if recipe.data.regions:
-        raise UserError(f"{name} reads photographs, and not these regions. Set data.images, and data.regions=[].")
-    return Photographs(corpus.file(recipe.data.images), recipe.extractor).paths(
-        corpus.images.only(corpus.splits[split])
-    )
-
-
-def _settings(recipe: VqaRecipe) -> dict[str, Any]:
-    teacher = recipe.teacher
-    ignored = ["teacher.model", "teacher.tokenizer", "teacher.output", "teacher.batch_size", *TEACHER_LAYOUT]
-    ignored += ["teacher.check_accuracy"]
-    ignored += [] if teacher.fine_tune else ["teacher.train.", "teacher.dropout"]
-    ignored += [] if teacher.model == SEEDED else ["teacher.seeded."]
-    ignored += [] if teacher.fine_tune and teacher.answer_embedding else ["teacher.answer_embedding"]
-    unset = recipe.keys_at_default() - _FIRST_KEYS
-    values = {key: value for key, value in recipe.flat().items() if key.startswith("teacher.") and key not in unset}
-    return {key: value for key, value in values.items() if not key.startswith(tuple(ignored))}
 
 
 @dataclass
 class TeacherColumn(Column):
+    """Stores the teacher's answer to each question and, for the training split, the arrays that it teaches with."""
+
     needs = MappingProxyType({REGIONS: ARRAYS, QUESTIONS: (), text_column(ENGLISH): ()})
     is_reusable = True
     needs_assets_of = (REGIONS, QUESTIONS)
 
     recipe: VqaRecipe
     corpus: Corpus
-    run: Path
-    """Where the teacher is trained, if it is."""
+    run_folder: Path
+    """The folder of the run that fine-tunes the teacher, if the recipe does that."""
 
     def __post_init__(self) -> None:
-        self.name, teacher = column_name(self.recipe), self.recipe.teacher
-        self.model = str(self.run / MODEL) if teacher.fine_tune else teacher.model
+        self.name = teacher_column_name(self.recipe)
+        self.export_folder = VqaExport.folder_in(self.run_folder)
+        self.model_name = str(self.export_folder) if self.recipe.teacher.fine_tune else self.recipe.teacher.model
+
+    def load(self, assets: Assets, device: torch.device) -> Teacher:
+        """Returns the teacher on this device. Within a cache job, it is loaded only once."""
+        answers = read_answers(assets[QUESTIONS] / ANSWERS)
+        context = TeacherContext(self.model_name, self.recipe, device, FeatureKind.read(assets[REGIONS]), answers)
+        return load_once((self.name, device), lambda: teacher_class(self.model_name)(context))
 
     def settings(self) -> dict[str, Any]:
-        return _settings(self.recipe)
+        return teacher_settings(self.recipe)
 
     def sources(self, *, required: bool) -> dict[str, Source]:
+        if not self.recipe.teacher.fine_tune:
+            return {"teacher.model": Source(pretrained_teacher_digest(self.recipe.teacher, required=required))}
+
+        if self.export_folder.is_dir():
+            self._check_fine_tuned_from_current_weights()
+        elif required:
+            raise UserError(f"There is no trained teacher in {self.run_folder}. Run `dkd run RECIPE --stage teacher`.")
+        return {"the trained teacher": Model(self.model_name).source(required=required)}
+
+    def _check_fine_tuned_from_current_weights(self) -> None:
+        """Refuses a fine-tuned teacher whose pretrained model has changed since. A model that is absent passes."""
         teacher = self.recipe.teacher
-        base = base_digest(teacher, required=required and not teacher.fine_tune)
-        if not teacher.fine_tune:
-            return {"teacher.model": Source(base)}
-        if not (self.run / MODEL).is_dir():
-            if required:
-                raise UserError(f"There is no trained teacher in {self.run}. Run `dkd run RECIPE --stage teacher`.")
-        elif base and not hub.has_digest(
-            Description.of(self.run / MODEL).started_from, lambda: base_digest(teacher, required=False)
-        ):
+        if pretrained_teacher_digest(teacher, required=False) is None:
+            return
+
+        current_digests = digests_across_releases(lambda: pretrained_teacher_digest(teacher, required=False))
+        if VqaExport.of(self.export_folder).started_from not in current_digests:
             raise UserError(
-                f"The teacher in {self.run} was trained from other weights than {teacher.model} now has. "
+                f"The teacher in {self.run_folder} was trained from other weights than {teacher.model} now has. "
                 "Set cache.dir and any teacher.output to new folders, and run `dkd cache RECIPE`."
             )
-        return {"the trained teacher": hub.source(self.model, required=required)}
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
-        teacher = self.load(assets, placement.teachers_device())
-        photographs_for(teacher, self.corpus, TRAIN)  # It refuses stored regions that the teacher cannot read.
+        teacher = self.load(assets, teachers_device())
+        photograph_paths(teacher, self.corpus, TRAIN)  # This refuses stored regions that the teacher cannot read.
         teacher.write_assets(assets[self.name])
-        each, stats = teacher.values_a_question() * np.dtype(self.recipe.cache.dtype).itemsize, {}
-        for split, images in self.corpus.splits.items():
-            questions, arrays = sum(map(len, images.values())), len(teacher.outputs) if split == TRAIN else 0
-            stats[split] = SplitStats(len(images), 1 + arrays, questions * (10 + (each if arrays else 0)))
+
+        array_bytes = teacher.values_per_question() * np.dtype(self.recipe.cache.dtype).itemsize
+        stats = {}
+        for split, questions_by_image in self.corpus.splits.items():
+            num_files = 1
+            bytes_per_question = _ANSWER_BYTES
+            if split == TRAIN:
+                num_files += len(teacher.array_names)
+                bytes_per_question += array_bytes
+            num_questions = sum(len(questions) for questions in questions_by_image.values())
+            stats[split] = SplitStats(len(questions_by_image), num_files, num_questions * bytes_per_question)
         return stats
+
+    def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
+        teacher = self.load(assets, device)
+        return _Asker(teacher, photograph_paths(teacher, self.corpus, split), is_training=split == TRAIN)
+
+    def summarize(self, counts: Mapping[str, float]) -> dict[str, float]:
+        """Turns the counts of what the teacher's answers earned into accuracies, in percent."""
+        summary = dict(counts)
+        for names in (_ACCURACY, _WRONG_IMAGE_ACCURACY):
+            if names.questions_scored in counts:
+                mean_millionths = summary.pop(names.millionths_earned, 0) / counts[names.questions_scored]
+                summary[names.accuracy] = mean_millionths / 1e4
+        summary.pop(_WRONG_IMAGE_ACCURACY.questions_scored, None)
+        return summary
 
     def check(self, some_records: Callable[[int], list[Record]], assets: Assets, device: torch.device) -> None:
         teacher = self.load(assets, device)
         teacher.check(some_records)
         if teacher.reads == "pixels" and self._checks_wording:
-            self._refuse_other_wording(teacher, some_records(_IMAGES_TO_LOOK_AT))
+            self._check_wording(teacher, some_records(_WORDING_IMAGES))
 
     @property
     def _checks_wording(self) -> bool:
         teacher = self.recipe.teacher
         return teacher.check_accuracy and not teacher.fine_tune and not is_seeded(teacher.model)
 
-    def _refuse_other_wording(self, teacher: Teacher, records: list[Record]) -> None:
-        """The teacher answers in its own words here. From a list of the gold answers, it could only choose those."""
-        answered = [(record, questions) for record in records if (questions := wording.answered_questions(record))]
-        if not answered:
+    def _check_wording(self, teacher: Teacher, records: list[Record]) -> None:
+        """Refuses gold answers that are in another language or wording than the teacher's.
+
+        The teacher answers in its own words here. From a list of the gold answers, it could only choose those.
+        """
+        records = [record for record in records if answered_questions(record)]
+        if not records:
             return
-        each = max(_QUESTIONS_AN_IMAGE, -(-wording.QUESTIONS_TO_ASK // len(answered)))
-        paths = photographs_for(teacher, self.corpus, TRAIN)
+        questions_per_image = max(_WORDING_QUESTIONS_PER_IMAGE, math.ceil(_WORDING_QUESTIONS / len(records)))
+        paths = photograph_paths(teacher, self.corpus, TRAIN)
 
         answers: list[str] = []
         golds: list[Gold] = []
-        for record, questions in answered:
-            if len(golds) < wording.QUESTIONS_TO_ASK:
-                texts = [record[text_column(ENGLISH)][index] for index, _ in questions[:each]]
-                images = teacher.see([record | {"path": paths.get(record["image"])}])
-                answers += teacher.answer_freely(images, [texts])
-                golds += [gold for _, gold in questions[:each]]
+        for record in records:
+            if len(golds) >= _WORDING_QUESTIONS:
+                break
+            questions = answered_questions(record)[:questions_per_image]
+            images = teacher.encode_images([with_path(record, paths)])
+            answers += teacher.answer_freely(images, [[question.text for question in questions]])
+            golds += [question.gold for question in questions]
 
-        gold_words = {word for gold in self.corpus.training_golds() for word in gold.scores}
-        if mismatch := wording.other_wording(answers, golds, gold_words):
-            raise UserError(f"{mismatch} {wording.REMEDY}")
+        mismatch = describe_wording_mismatch(answers, golds, self.corpus.training_golds())
+        if mismatch:
+            raise UserError(
+                f"{mismatch} Write the gold answers as the teacher does, which is usually in English. Or, for a "
+                "student that answers in your words, leave the teacher's answers out: set loss.pred=0, "
+                "train.metric=accuracy_trained and teacher.check_accuracy=false."
+            )
 
     def find_fault(self, stored: StoredColumn) -> Fault | None:
-        """A teacher that reads pixels was not checked. Its stored answers are those that it chose from the list."""
+        """Checks the wording in a column of an earlier release, which did not check a teacher that reads pixels.
+
+        It goes by the stored answers, which are those that the teacher chose from the list.
+        """
         if not self._checks_wording:
             return None
+
         answers = []
         golds = []
-        for record in islice(stored.records(TRAIN), _IMAGES_TO_LOOK_AT):
-            for index, gold in wording.answered_questions(record):
-                answers.append(record[TEACHER_ANSWERS][index])
-                golds.append(gold)
+        for record in islice(stored.records(TRAIN), _WORDING_IMAGES):
+            for question in answered_questions(record):
+                answers.append(record[TEACHER_ANSWERS][question.position])
+                golds.append(question.gold)
 
-        if mismatch := wording.other_wording(answers, golds, {word for gold in golds for word in gold.scores}):
+        mismatch = describe_wording_mismatch(answers, golds, all_golds=golds)
+        if mismatch:
             return Fault(f"{mismatch} If they are as you mean them, set teacher.check_accuracy=false.")
         return None
-
-    def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
-        teacher = self.load(assets, device)
-        return _Asker(teacher, photographs_for(teacher, self.corpus, split), is_training=split == TRAIN)
-
-    def summarize(self, counts: Mapping[str, float]) -> dict[str, float]:
-        kept = dict(counts)
-        for score, (earned, scored) in _TALLIES.items():
-            if scored in counts:
-                kept[score] = kept.pop(earned, 0) / counts[scored] / 1e4
-        kept.pop(_TALLIES["accuracy with wrong images"][1], None)
-        return kept
-
-    def load(self, assets: Assets, device: torch.device) -> Teacher:
-        answers, kind = read_answers(assets[QUESTIONS] / ANSWERS), FeatureKind.read(assets[REGIONS])
-        setting = Setting(self.model, self.recipe, device, answers, kind)
-        return placement.once((self.name, device), lambda: kind_of(self.model)(setting))
 
 
 @dataclass(frozen=True)
 class _Asker(Preprocessor):
+    """Asks the teacher the English questions of one split, and counts what its answers earn."""
+
     teacher: Teacher
-    paths: Mapping[str, Path]
+    photograph_paths: Mapping[str, Path]
     is_training: bool
-    """Only the training split has arrays. The others are also asked about wrong images."""
+    """Whether this is the training split, which alone stores arrays. The others are also asked about wrong images."""
 
     def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
-        groups = (records[start : start + _IMAGES_AT_A_TIME] for start in range(0, len(records), _IMAGES_AT_A_TIME))
-        return [sample for group in groups for sample in self._process(group, counts)]
-
-    def _process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample]:
-        """A question with no English version has no answer, and zeros in the arrays."""
-        texts = [record[text_column(ENGLISH)] for record in records]
-        shown = [record for record, own in zip(records, texts, strict=True) if any(own)] or records[:1]
-        asked = [list(filter(None, record[text_column(ENGLISH)])) or ["?"] for record in shown]  # "?" gives the shapes.
-        images = self.teacher.see([record | {"path": self.paths.get(record["image"])} for record in shown])
-        taught = self.teacher.answer(images, asked, counts)
-        _tally("accuracy", shown, taught.answers, counts)
-        if not self.is_training and len(shown) > 1 and any(one["gold"] for r in shown for one in r["questions"]):
-            misled = self.teacher.answer([*images[1:], images[0]], asked, Counter())
-            _tally("accuracy with wrong images", shown, misled.answers, counts)
-
-        samples, rows = [], iter(range(len(taught.answers)))
-        for own in texts:
-            is_english = np.array([bool(text) for text in own])
-            mine = list(islice(rows, is_english.sum()))
-            answers, arrays = (taught.answers[row] for row in mine), {}
-            for name, values in taught.arrays.items() if self.is_training else ():
-                arrays[name] = np.zeros((len(own), *values.shape[1:]), values.dtype)
-                arrays[name][is_english] = values[mine]
-            samples.append(Sample({TEACHER_ANSWERS: [next(answers) if text else None for text in own]}, arrays))
+        samples: list[Sample | None] = []
+        for start in range(0, len(records), _IMAGES_PER_BATCH):
+            samples += self._process_batch(records[start : start + _IMAGES_PER_BATCH], counts)
         return samples
 
+    def _process_batch(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample]:
+        records_with_english = [record for record in records if _english_questions(record)]
+        outputs = self._ask(records_with_english or records[:1], counts)
 
-def _tally(score: str, records: Sequence[Record], answers: list[str], counts: Counter[str]) -> None:
-    earned, scored = _TALLIES[score]
-    pairs = (pair for record in records for pair in zip(record["questions"], record[text_column(ENGLISH)], strict=True))
-    for question, answer in zip((question for question, text in pairs if text), answers, strict=False):
-        if question["gold"]:
-            counts[scored] += 1
-            counts[earned] += round(1e6 * Gold(*question["gold"]).of(answer))
+        samples = []
+        first_row = 0
+        for record in records:
+            rows = slice(first_row, first_row + len(_english_questions(record)))
+            samples.append(self._build_sample(record, outputs, rows))
+            first_row = rows.stop
+        return samples
+
+    def _ask(self, records: Sequence[Record], counts: Counter[str]) -> TeacherOutputs:
+        """Returns the teacher's outputs for the records' English questions, and adds its accuracy to `counts`."""
+        # A batch with no English question is asked a placeholder about one image, which gives the arrays their shapes.
+        questions_by_image = [_english_questions(record) or [NEUTRAL_QUESTION] for record in records]
+        images = self.teacher.encode_images([with_path(record, self.photograph_paths) for record in records])
+        outputs = self.teacher.answer(images, questions_by_image, counts)
+        _count_accuracy(_ACCURACY, records, outputs.answers, counts)
+
+        if not self.is_training and len(records) > 1 and any(map(answered_questions, records)):
+            wrong_images = [*images[1:], images[0]]
+            wrong_image_answers = self.teacher.answer(wrong_images, questions_by_image, Counter()).answers
+            _count_accuracy(_WRONG_IMAGE_ACCURACY, records, wrong_image_answers, counts)
+        return outputs
+
+    def _build_sample(self, record: Record, outputs: TeacherOutputs, rows: slice) -> Sample:
+        """Builds one image's sample from its `rows` of the outputs.
+
+        A question with no English version has None for an answer, and zeros in the arrays.
+        """
+        is_english = [bool(text) for text in record[text_column(ENGLISH)]]
+        english_answers = iter(outputs.answers[rows])
+        answers = [next(english_answers) if has_answer else None for has_answer in is_english]
+
+        arrays = {}
+        if self.is_training:
+            for name, values in outputs.arrays.items():
+                arrays[name] = np.zeros((len(is_english), *values.shape[1:]), values.dtype)
+                arrays[name][np.array(is_english)] = values[rows]
+        return Sample({TEACHER_ANSWERS: answers}, arrays)
+
+
+def _english_questions(record: Record) -> list[str]:
+    return [text for text in record[text_column(ENGLISH)] if text]
+
+
+def _count_accuracy(
+    names: _AccuracyCounts, records: Sequence[Record], answers: list[str], counts: Counter[str]
+) -> None:
+    """Adds to `counts` what the `answers` earn. There is one for each of the records' English questions, in order."""
+    remaining_answers = iter(answers)
+    for record in records:
+        for question, text in zip(record["questions"], record[text_column(ENGLISH)], strict=True):
+            if not text:
+                continue
+            answer = next(remaining_answers)
+            gold = stored_gold(question)
+            if gold is not None:
+                counts[names.questions_scored] += 1
+                counts[names.millionths_earned] += round(1e6 * gold.score(answer))

@@ -1,11 +1,11 @@
-"""What the teacher says, in its own words, to a sample of the training questions that have no gold answer.
+"""A column with what the teacher says, in its own words, to a sample of the training questions with no gold answer.
 
 Those answers join the answer list, which could otherwise hold nothing that fits such a question.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
@@ -13,27 +13,27 @@ from typing import Any
 
 import torch
 
-from dkd.cache.format import read_manifest
-from dkd.cache.reader import SplitReader
+from dkd.api import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats, digest
+from dkd.cache.stored import open_column
 from dkd.images.features import ARRAYS
 from dkd.images.regions import FeatureKind
-from dkd.io import digests
-from dkd.io.digests import Source
-from dkd.sdk.data import Record
-from dkd.sdk.teacher import Assets, Column, Preprocessor, Sample, SplitStats
 from dkd.standalone.model import shorten
 from dkd.tasks.vqa.data.columns import FREE_ANSWERS, REGIONS
 from dkd.tasks.vqa.data.corpus import Corpus
 from dkd.tasks.vqa.recipe import TRAIN, VqaRecipe
-from dkd.tasks.vqa.teachers.base import Setting, Teacher
-from dkd.tasks.vqa.teachers.column import base_digest, photographs_for
-from dkd.tasks.vqa.teachers.kinds import kind_of
+from dkd.tasks.vqa.teachers.base import Teacher, TeacherContext
+from dkd.tasks.vqa.teachers.identity import pretrained_teacher_digest, select_settings
+from dkd.tasks.vqa.teachers.kinds import teacher_class
+from dkd.tasks.vqa.teachers.records import photograph_paths, stats_without_arrays, with_path
 
-_IMAGES, _QUESTIONS_AN_IMAGE = 500, 16
+_MAX_IMAGES = 500
+_MAX_QUESTIONS_PER_IMAGE = 16
 
 
 @dataclass
 class FreeAnswersColumn(Column):
+    """Stores a list of the teacher's free answers for each image. It is empty for an image outside the sample."""
+
     name = FREE_ANSWERS
     needs = MappingProxyType({REGIONS: ARRAYS})
     in_data_stage = True
@@ -44,54 +44,61 @@ class FreeAnswersColumn(Column):
     corpus: Corpus
 
     def settings(self) -> dict[str, Any]:
-        keys = "teacher.prompt", "teacher.precision", "data.max_words"
-        return {key: value for key, value in self.recipe.flat().items() if key in keys}
+        return select_settings(self.recipe, ("teacher.prompt", "teacher.precision", "data.max_words"))
 
     def sources(self, *, required: bool) -> dict[str, Source]:
-        questions = self.corpus.english_sources(required=required)["data.train"]
-        return {"teacher.model": Source(base_digest(self.recipe.teacher, required=required)), "data.train": questions}
+        questions_source = self.corpus.english_sources(required=required)["data.train"]
+        teacher_source = Source(pretrained_teacher_digest(self.recipe.teacher, required=required))
+        return {"teacher.model": teacher_source, "data.train": questions_source}
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
-        return {split: SplitStats(len(images), 1, 0) for split, images in self.corpus.splits.items()}
-
-    @cached_property
-    def _sample(self) -> dict[str, list[str]]:
-        """The questions, by image. A hash of its id chooses an image."""
-        unanswered = {
-            image: [str(one.text) for one in about if one.is_english and not one.gold][:_QUESTIONS_AN_IMAGE]
-            for image, about in self.corpus.splits[TRAIN].items()
-        }
-        drawn = sorted(filter(unanswered.get, unanswered), key=lambda image: digests.of_values([image]))[:_IMAGES]
-        return {image: [shorten(text, self.recipe.data.max_words) for text in unanswered[image]] for image in drawn}
+        return stats_without_arrays(self.corpus)
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
-        kind = kind_of(name := self.recipe.teacher.model)
-        if split != TRAIN or not self._sample or kind.reads != "pixels":
-            return _FreeAsker(None, {}, {})
-        teacher = kind(Setting(name, self.recipe, device, kind=FeatureKind.read(assets[REGIONS])))
-        return _FreeAsker(teacher, photographs_for(teacher, self.corpus, split), self._sample)
+        name = self.recipe.teacher.model
+        kind = teacher_class(name)
+        if split != TRAIN or not self._sampled_questions or kind.reads != "pixels":
+            return _FreeAnswersPreprocessor()
 
-    def answers(self, assets: Assets) -> Iterator[str]:
-        """From the finished column."""
-        folder = assets[self.name].parent
-        reader = SplitReader(folder, TRAIN, read_manifest(folder).splits[TRAIN])
-        for row in range(len(reader.index)):
-            yield from filter(None, reader.read([row])[0].record[FREE_ANSWERS])
+        teacher = kind(TeacherContext(name, self.recipe, device, FeatureKind.read(assets[REGIONS])))
+        return _FreeAnswersPreprocessor(teacher, photograph_paths(teacher, self.corpus, split), self._sampled_questions)
+
+    def read_answers(self, assets: Assets) -> Iterator[str]:
+        """Yields every answer in the finished column that is not empty."""
+        for record in open_column(assets[self.name].parent).records(TRAIN):
+            yield from filter(None, record[FREE_ANSWERS])
+
+    @cached_property
+    def _sampled_questions(self) -> dict[str, list[str]]:
+        """Returns the questions to ask, by image. A hash of their ids chooses the images."""
+        unanswered = {}
+        for image, questions in self.corpus.splits[TRAIN].items():
+            texts = [str(question.text) for question in questions if question.is_english and not question.gold]
+            if texts:
+                unanswered[image] = texts[:_MAX_QUESTIONS_PER_IMAGE]
+
+        sampled_questions = {}
+        for image in sorted(unanswered, key=lambda image: digest([image]))[:_MAX_IMAGES]:
+            sampled_questions[image] = [shorten(text, self.recipe.data.max_words) for text in unanswered[image]]
+        return sampled_questions
 
 
 @dataclass(frozen=True)
-class _FreeAsker(Preprocessor):
-    teacher: Teacher | None
-    paths: Mapping[str, Path]
-    questions: Mapping[str, list[str]]
+class _FreeAnswersPreprocessor(Preprocessor):
+    """Asks the teacher each image's sampled questions. Without a teacher, it gives every image an empty list."""
+
+    teacher: Teacher | None = None
+    photograph_paths: Mapping[str, Path] = field(default_factory=dict)
+    questions_by_image: Mapping[str, list[str]] = field(default_factory=dict)
 
     def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
         samples: list[Sample | None] = []
         for record in records:
+            questions = self.questions_by_image.get(record["image"])
             answers = []
-            if self.teacher and (asked := self.questions.get(record["image"])):
-                images = self.teacher.see([record | {"path": self.paths.get(record["image"])}])
-                answers = self.teacher.answer_freely(images, [asked])
-                counts["questions"] += len(asked)
+            if self.teacher and questions:
+                images = self.teacher.encode_images([with_path(record, self.photograph_paths)])
+                answers = self.teacher.answer_freely(images, [questions])
+                counts["questions"] += len(questions)
             samples.append(Sample({FREE_ANSWERS: answers}))
         return samples

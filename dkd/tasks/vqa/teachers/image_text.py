@@ -11,101 +11,137 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from dkd.api import DTYPES, Model, Progress, Record, load_model
 from dkd.images.pixels import open_photograph
-from dkd.reporting.progress import Progress
-from dkd.sdk.data import Record
-from dkd.sdk.models import hub
-from dkd.sdk.models.pretrained import load_weights, loading
-from dkd.sdk.nn.precision import DTYPES
+from dkd.sdk.models.loading import explain_load_errors
 from dkd.tasks.vqa.metrics.accuracy import normalize
-from dkd.tasks.vqa.teachers.base import IMPOSSIBLE, Setting, Taught, Teacher
+from dkd.tasks.vqa.teachers.base import MAX_LOG_ODDS, Teacher, TeacherContext, TeacherOutputs
 
-_LONGEST_ANSWER = 12
+_MAX_ANSWER_TOKENS = 12
 
 
 @dataclass
-class _Photograph:
+class _LazyImage:
+    """A photograph that is encoded when it is first asked about."""
+
     path: Path
     features: Any = None
-    """The image encoder's output, from the first question on."""
+    """The image encoder's output, once the first question has computed it."""
 
 
 class ImageTextTeacher(Teacher):
-    title, reads, outputs = "an image-text-to-text model", "pixels", ("logits",)
+    """Has the model write a short answer to each question, and finds that answer in the list."""
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        folder, self.dtype = hub.locate(setting.name), DTYPES[setting.recipe.teacher.precision]
-        with loading(setting.name, self.title):
-            self.processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            kind = transformers.AutoModelForImageTextToText
-            self.model = load_weights(kind, folder, config, dtype=self.dtype, device=setting.device)
-        self.places = {normalize(answer): place for place, answer in reversed(list(enumerate(setting.answers)))}
+    description = "an image-text-to-text model"
+    reads = "pixels"
+    array_names = ("logits",)
 
-    def see(self, records: Sequence[Record]) -> list[_Photograph]:
-        return [_Photograph(record["path"]) for record in records]
+    def __init__(self, context: TeacherContext) -> None:
+        super().__init__(context)
+        self.dtype = DTYPES[context.recipe.teacher.precision]
+        folder = Model(context.name).locate()
+        with explain_load_errors(context.name, self.description):
+            self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+        self.model = load_model(
+            AutoModelForImageTextToText,
+            context.name,
+            new="pooler",
+            dtype=self.dtype,
+            device=context.device,
+            role=self.description,
+        )
 
-    def answer(self, images: Sequence[_Photograph], asked: list[list[str]], counts: Counter[str]) -> Taught:
-        """It is certain of the list's answer that has the same normal form as its own, if there is one."""
-        answers = self.answer_freely(images, asked)
-        logits = np.full((len(answers), len(self.setting.answers)), IMPOSSIBLE, np.float32)
-        for question, answer in enumerate(answers):
-            if (place := self.places.get(answer)) is None:
+        # Of the listed answers that have one normal form, the first stands for them all.
+        self.answer_ids_by_normal_form: dict[str, int] = {}
+        for answer_id, answer in enumerate(context.answers):
+            self.answer_ids_by_normal_form.setdefault(normalize(answer), answer_id)
+
+    def encode_images(self, records: Sequence[Record]) -> list[_LazyImage]:
+        return [_LazyImage(record["path"]) for record in records]
+
+    def answer(
+        self, images: Sequence[_LazyImage], questions_by_image: list[list[str]], counts: Counter[str]
+    ) -> TeacherOutputs:
+        """Gives all the probability to the listed answer with the same normal form as the model's, if there is one."""
+        answers = self.answer_freely(images, questions_by_image)
+        log_odds = np.full((len(answers), len(self.context.answers)), -MAX_LOG_ODDS, np.float32)
+        for row, answer in enumerate(answers):
+            answer_id = self.answer_ids_by_normal_form.get(answer)
+            if answer_id is None:
                 counts["teacher's answers outside the list"] += 1
             else:
-                logits[question, place], answers[question] = -IMPOSSIBLE, self.setting.answers[place]
-        return Taught(answers, {"logits": logits})
+                log_odds[row, answer_id] = MAX_LOG_ODDS
+                answers[row] = self.context.answers[answer_id]
+        return TeacherOutputs(answers, {"logits": log_odds})
 
-    def answer_freely(self, images: Sequence[_Photograph], asked: list[list[str]]) -> list[str]:
-        """One question at a time, since models differ in how they take padding."""
+    def answer_freely(self, images: Sequence[_LazyImage], questions_by_image: list[list[str]]) -> list[str]:
+        """Returns each answer's normal form. It asks one question at a time, since models differ in their padding."""
         answers = []
-        for image, questions in zip(images, asked, strict=True):
+        for image, questions in zip(images, questions_by_image, strict=True):
             photograph = open_photograph(image.path)
-            with self._encoding_once(image):
-                answers += [normalize(self._generate(photograph, question)) for question in questions]
+            with self._reusing_image_features(image):
+                answers += [normalize(self._generate_answer(photograph, question)) for question in questions]
         return answers
 
     @torch.no_grad()
-    def _generate(self, photograph: Any, question: str) -> str:
-        text = self.setting.recipe.teacher.prompt.replace("{question}", self._as_text(question))
-        if self.processor.chat_template:
-            chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}]
-            text = self.processor.apply_chat_template(chat, add_generation_prompt=True)
-        first = self.processor.tokenizer.bos_token
-        special = {"add_special_tokens": False} if first and text.startswith(first) else {}
-        inputs = self.processor(text=text, images=[photograph], return_tensors="pt", **special)
-        inputs = inputs.to(self.setting.device, self.dtype)
-        (ids,) = self.model.generate(**inputs, do_sample=False, num_beams=1, max_new_tokens=_LONGEST_ANSWER)
-        Progress.moved()
-        prompt = inputs["input_ids"][0]
-        new = ids[len(prompt) :] if torch.equal(ids[: len(prompt)], prompt) else ids  # An encoder-decoder's is all new.
-        return self.processor.decode(new, skip_special_tokens=True).strip().partition("\n")[0]
+    def _generate_answer(self, photograph: Image.Image, question: str) -> str:
+        """Returns the first line of what the model writes, by greedy decoding."""
+        prompt = self._build_prompt(question)
+        options = {}
+        bos_token = self.processor.tokenizer.bos_token
+        if bos_token and prompt.startswith(bos_token):  # The chat template has added it, so the tokenizer must not.
+            options["add_special_tokens"] = False
+        inputs = self.processor(text=prompt, images=[photograph], return_tensors="pt", **options)
+        inputs = inputs.to(self.context.device, self.dtype)
 
-    def _as_text(self, question: str) -> str:
-        """An `<image>` in a user's question must not stand for a second image."""
+        (output_ids,) = self.model.generate(**inputs, do_sample=False, num_beams=1, max_new_tokens=_MAX_ANSWER_TOKENS)
+        Progress.moved()
+
+        # A decoder-only model returns the prompt before its answer. An encoder-decoder does not.
+        prompt_ids = inputs["input_ids"][0]
+        if torch.equal(output_ids[: len(prompt_ids)], prompt_ids):
+            output_ids = output_ids[len(prompt_ids) :]
+        text = self.processor.decode(output_ids, skip_special_tokens=True)
+        first_line, _, _ = text.strip().partition("\n")
+        return first_line
+
+    def _build_prompt(self, question: str) -> str:
+        """Puts a question into `teacher.prompt`, and that into the model's chat template if it has one."""
+        # A special token in a user's question is removed, so that `<image>` cannot stand for a second image.
         for token in self.processor.tokenizer.added_tokens_decoder.values():
-            question = question.replace(token.content, " ") if token.special else question
-        return question
+            if token.special:
+                question = question.replace(token.content, " ")
+
+        prompt = self.context.recipe.teacher.prompt.replace("{question}", question)
+        if not self.processor.chat_template:
+            return prompt
+        messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}]
+        return self.processor.apply_chat_template(messages, add_generation_prompt=True)
 
     @contextmanager
-    def _encoding_once(self, image: _Photograph) -> Iterator[None]:
-        """`get_image_features` is where `transformers` runs an image encoder. A model without it runs its own anew."""
-        base = self.model.base_model
-        if (encode := getattr(base, "get_image_features", None)) is None:
+    def _reusing_image_features(self, image: _LazyImage) -> Iterator[None]:
+        """Makes the model, inside the block, encode the image only once, however often it is asked about it.
+
+        `get_image_features` is where `transformers` runs an image encoder. A model that lacks that method encodes the
+        image anew for each question.
+        """
+        base_model = self.model.base_model
+        get_image_features = getattr(base_model, "get_image_features", None)
+        if get_image_features is None:
             yield
             return
 
-        @wraps(encode)  # `generate` reads its signature.
-        def remembered(*arguments: Any, **options: Any) -> Any:
+        @wraps(get_image_features)  # `generate` reads its signature.
+        def get_cached_features(*args: Any, **kwargs: Any) -> Any:
             if image.features is None:
-                image.features = encode(*arguments, **options)
+                image.features = get_image_features(*args, **kwargs)
             return copy(image.features)
 
-        base.get_image_features = remembered
+        base_model.get_image_features = get_cached_features
         try:
             yield
         finally:
-            del base.get_image_features
+            del base_model.get_image_features

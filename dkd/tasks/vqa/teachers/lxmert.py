@@ -3,92 +3,122 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
 
+from dkd.api import DTYPES, Model, Record, UserError, place
 from dkd.config.recipe import SEEDED
-from dkd.errors import UserError
-from dkd.images.regions import FeatureKind
-from dkd.sdk.data import Record
-from dkd.sdk.models import hub
-from dkd.sdk.models.exports import DESCRIPTION
-from dkd.sdk.nn.precision import DTYPES
 from dkd.tasks.vqa.data.corpus import Corpus
 from dkd.tasks.vqa.models import backbones
-from dkd.tasks.vqa.models.network import Network
-from dkd.tasks.vqa.models.predictor import Description, VqaPredictor
-from dkd.tasks.vqa.teachers.base import Setting, Taught, Teacher
-from dkd.tasks.vqa.teachers.check import QUESTIONS_TO_ASK, refuse_inaccurate
-from dkd.weights import placement
+from dkd.tasks.vqa.models.base import Outputs
+from dkd.tasks.vqa.models.lxmert.network import LxmertNetwork
+from dkd.tasks.vqa.models.predictor import VqaExport, VqaPredictor
+from dkd.tasks.vqa.teachers.accuracy_check import check_accuracy
+from dkd.tasks.vqa.teachers.base import ALL_ARRAYS, Teacher, TeacherContext, TeacherOutputs
 
-OBJECT_ENCODER = "object_encoder.safetensors"
+OBJECT_ENCODER_FILE = "object_encoder.safetensors"
+"""The asset of the teacher's column that holds the weights of its object encoder."""
 
 
 class LxmertTeacher(Teacher):
-    title, reads, outputs, student = "an LXMERT", "regions", ("cls", "scores", "logits"), "lxmert"
+    """Runs a pretrained, fine-tuned or seeded LXMERT, in the same network that a student has."""
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        assert setting.kind
-        name, teacher, answers, self.kind = setting.name, setting.recipe.teacher, list(setting.answers), setting.kind
-        is_seeded = name == SEEDED
-        self.model = (
-            backbones.seeded_lxmert(teacher, self.kind, len(answers)) if is_seeded else backbones.load_lxmert(name)
+    description = "an LXMERT"
+    reads = "regions"
+    array_names = ALL_ARRAYS
+    comparable_student = "lxmert"
+
+    def __init__(self, context: TeacherContext) -> None:
+        super().__init__(context)
+        settings = context.recipe.teacher
+        if context.name == SEEDED:
+            self.model = backbones.seeded_lxmert(settings, context.feature_kind, len(context.answers))
+        else:
+            self.model = backbones.load_lxmert(context.name)
+
+        tokenizer_name = context.name
+        if settings.tokenizer and not settings.fine_tune:  # A fine-tuned teacher's export has that tokenizer in it.
+            tokenizer_name = settings.tokenizer
+        tokenizer = backbones.load_lxmert_tokenizer(tokenizer_name, self.model)
+
+        network = place(LxmertNetwork(self.model), context.device)
+        self.predictor = VqaPredictor(
+            network, tokenizer, list(context.answers), dtype=DTYPES[settings.precision], batch_size=settings.batch_size
         )
-        tokenizer = backbones.teacher_tokenizer(name if teacher.fine_tune else teacher.tokenizer or name, self.model)
-        network, dtype = placement.place(Network(self.model), setting.device), DTYPES[teacher.precision]
-        self.predictor = VqaPredictor(network, tokenizer, answers, dtype=dtype, batch_size=teacher.batch_size)
 
-    def see(self, records: Sequence[Record]) -> list[torch.Tensor]:
-        return list(self.predictor.see(records))
+    def encode_images(self, records: Sequence[Record]) -> list[torch.Tensor]:
+        return list(self.predictor.encode_images(records))
 
-    def answer(self, images: Sequence[torch.Tensor], asked: list[list[str]], counts: Counter[str]) -> Taught:
-        batches = zip(*self.predictor.run_on(torch.stack(list(images)), asked, counts), strict=True)
-        arrays = {name: torch.cat(each).numpy() for name, each in zip(self.outputs, batches, strict=True)}
-        return Taught([self.setting.answers[place] for place in arrays["logits"].argmax(axis=1)], arrays)
+    def answer(
+        self, images: Sequence[torch.Tensor], questions_by_image: list[list[str]], counts: Counter[str]
+    ) -> TeacherOutputs:
+        batches = self.predictor.run_on_image_states(torch.stack(list(images)), questions_by_image, counts)
+        outputs = Outputs.concatenate(batches)
+        answers = [self.context.answers[answer_id] for answer_id in outputs.logits.argmax(dim=1).tolist()]
+        return TeacherOutputs.from_network(answers, outputs)
 
-    def values_a_question(self) -> int:
+    def values_per_question(self) -> int:
         config = self.model.config
-        return (
-            config.x_layers * (config.hidden_size + config.num_attention_heads * self.kind.regions)
-            + config.num_qa_labels
-        )
+        values_per_layer = config.hidden_size + config.num_attention_heads * self.context.feature_kind.regions
+        return config.x_layers * values_per_layer + config.num_qa_labels
 
     def write_assets(self, folder: Path) -> None:
-        config = self.model.config
-        if self.setting.name != SEEDED:
-            self._refuse_other_answers(config.num_qa_labels, self.predictor.answers)
-            self._refuse_other_regions(config, self.kind)
-        backbones.without_language_encoder(config).save_pretrained(folder)
+        """Writes the configuration of a student's LXMERT, and the object encoder that it starts with."""
+        if self.context.name != SEEDED:
+            self._check_answer_list()
+            self._check_features()
+
+        backbones.without_language_encoder(self.model.config).save_pretrained(folder)
         weights = backbones.object_encoder(self.model).state_dict()
-        save_file({name: weight.cpu() for name, weight in weights.items()}, folder / OBJECT_ENCODER)
+        save_file({name: weight.cpu() for name, weight in weights.items()}, folder / OBJECT_ENCODER_FILE)
 
-    def check(self, some_records: Callable[[int], list[Record]]) -> None:
-        name, teacher = self.setting.name, self.setting.recipe.teacher
-        if teacher.check_accuracy and not teacher.fine_tune and name != SEEDED:
-            is_an_export = (hub.locate(name, tokenizer=False) / DESCRIPTION).exists()
-            refuse_inaccurate(self.predictor, some_records(QUESTIONS_TO_ASK), name, knows_its_features=is_an_export)
+    def check(self, read_records: Callable[[int], list[Record]]) -> None:
+        name = self.context.name
+        settings = self.context.recipe.teacher
+        if settings.check_accuracy and not settings.fine_tune and name != SEEDED:
+            is_export = VqaExport.exists_in(self._model_folder())
+            check_accuracy(self.predictor, read_records, name, features_are_checked=is_export)
 
-    def _refuse_other_answers(self, outputs: int, answers: list[str]) -> None:
-        model = self.setting.name
-        name, listed = self.setting.recipe.data.answers, backbones.listed_answers(model)
-        origin = Corpus(self.setting.recipe.data).file(name) if name else "The training set's answer list"
-        if outputs != len(answers):
-            fault = f"{origin} has {len(answers):,} answers, and the head of {model} has {outputs:,}"
-        elif listed not in (None, answers):
-            place = next(place for place, answer in enumerate(answers) if [answer] != (listed or [])[place : place + 1])
-            fault = f"{origin} has {answers[place]!r} as answer {place + 1}, and the head of {model} has another"
-        elif listed is None and not name:
-            fault = f"{model} does not say which answers its head gives"
+    def _model_folder(self) -> Path:
+        return Model(self.context.name, needs_tokenizer=False).locate()
+
+    def _check_answer_list(self) -> None:
+        """Refuses an answer list that is not the one of the teacher's head, as far as the checkpoint can show that."""
+        name = self.context.name
+        data = self.context.recipe.data
+        answers = self.predictor.answers
+        head_size = self.model.config.num_qa_labels
+        head_answers = backbones.checkpoint_answers(name)
+        origin = Corpus(data).file(data.answers) if data.answers else "The training set's answer list"
+
+        if head_size != len(answers):
+            problem = f"{origin} has {len(answers):,} answers, and the head of {name} has {head_size:,}"
+        elif head_answers is None and not data.answers:
+            problem = f"{name} does not say which answers its head gives"
+        elif head_answers is not None and head_answers != answers:
+            index = _first_difference(answers, head_answers)
+            problem = f"{origin} has {answers[index]!r} as answer {index + 1}, and the head of {name} has another"
         else:
             return
-        raise UserError(f"{fault}. Set data.answers to the teacher's own list, or set teacher.fine_tune=true.")
+        raise UserError(f"{problem}. Set data.answers to the teacher's own list, or set teacher.fine_tune=true.")
 
-    def _refuse_other_regions(self, config: Any, kind: FeatureKind) -> None:
-        model = self.setting.name
-        backbones.refuse_other_size(model, config, kind)
-        folder = hub.locate(model, tokenizer=False)
-        if (folder / DESCRIPTION).exists() and not kind.matches(own := Description.of(folder).regions):
-            raise UserError(f"{model} was trained on {own}, not on {kind}. Set teacher.fine_tune=true.")
+    def _check_features(self) -> None:
+        """Refuses features of another size than the teacher's and, if it is an export of dkd, of another kind."""
+        name = self.context.name
+        kind = self.context.feature_kind
+        backbones.check_feature_size(name, self.model.config.visual_feat_dim, kind)
+
+        folder = self._model_folder()
+        if VqaExport.exists_in(folder):
+            trained_kind = VqaExport.of(folder).regions
+            if not kind.matches(trained_kind):
+                raise UserError(f"{name} was trained on {trained_kind}, not on {kind}. Set teacher.fine_tune=true.")
+
+
+def _first_difference(answers: list[str], head_answers: list[str]) -> int:
+    """Returns the index of the first of the `answers` that the head's list does not have at the same index."""
+    for index, answer in enumerate(answers):
+        if index >= len(head_answers) or answer != head_answers[index]:
+            return index
+    return len(answers) - 1

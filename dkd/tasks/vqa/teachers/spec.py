@@ -1,18 +1,16 @@
-"""The columns of a VQA cache, and the run that trains its teacher."""
+"""The teacher spec of the VQA task: the columns of its cache, and the run that fine-tunes its teacher."""
 
 import json
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from dkd.cache.format import stored_inputs
-from dkd.config.recipe import SEEDED, is_seeded
-from dkd.errors import UserError
+from dkd.api import Assets, Column, Model, TeacherSpec, UserError
+from dkd.cache.stored import open_column
+from dkd.config.recipe import SEEDED
 from dkd.images.blip import blip_config
-from dkd.sdk.models import hub
-from dkd.sdk.teacher import Assets, Column, TeacherSpec
+from dkd.sdk.models.hub import NotDownloaded
 from dkd.tasks.vqa.data.columns import (
     COVERAGE,
     QUESTIONS,
@@ -24,76 +22,148 @@ from dkd.tasks.vqa.data.columns import (
 )
 from dkd.tasks.vqa.data.generated import MADE
 from dkd.tasks.vqa.data.spec import VqaData
-from dkd.tasks.vqa.models.backbones import lxmert_config, refuse_out_of_range
-from dkd.tasks.vqa.models.blip.network import refuse_larger
+from dkd.tasks.vqa.models.backbones import check_loss_layers_and_heads, lxmert_config, models_to_fetch
+from dkd.tasks.vqa.models.blip.network import check_student_fits_blip
 from dkd.tasks.vqa.recipe import ENGLISH, PSEUDO_LABELLED, TRAIN, VALIDATION, VqaLossConfig, VqaRecipe, VqaStudentConfig
 from dkd.tasks.vqa.teachers.bridge import BridgeColumn
-from dkd.tasks.vqa.teachers.column import TeacherColumn, column_name
+from dkd.tasks.vqa.teachers.column import TeacherColumn
 from dkd.tasks.vqa.teachers.free_answers import FreeAnswersColumn
-from dkd.tasks.vqa.teachers.kinds import kind_of, refuse_unfit
+from dkd.tasks.vqa.teachers.identity import pretrained_teacher_models, teacher_column_name
+from dkd.tasks.vqa.teachers.kinds import check_teacher_fits_recipe, teacher_class
 from dkd.tasks.vqa.teachers.lxmert import LxmertTeacher
 from dkd.tasks.vqa.teachers.text_states import TextStatesColumn
 
 
 @dataclass
 class VqaTeacher(TeacherSpec):
+    """Describes a VQA cache to the engine. In each of its columns, a sample is one image."""
+
     recipe: VqaRecipe
     data: VqaData
 
     shared_folders = (MADE,)
 
-    def models(self) -> list[hub.Model]:
-        recipe = self.recipe
-        wanted = base_models(recipe) if recipe.needs_teacher or recipe.teacher_adds_answers else []
-        if recipe.needs_teacher and recipe.teacher.fine_tune:
-            wanted += real_models((recipe.teacher.answer_embedding, True))
-        return wanted if recipe.data.regions else wanted + real_models((recipe.extractor, False))
-
     @cached_property
     def column(self) -> TeacherColumn:
-        run = self.recipe.teacher.output or self.folder() / f"{column_name(self._for_training)}.run"
-        return TeacherColumn(self.recipe, self.data.corpus, run)
+        """Returns the column of the teacher's outputs."""
+        run_folder = self.recipe.teacher.output
+        if run_folder is None:
+            run_folder = self.folder() / f"{teacher_column_name(self._recipe_with_fp32_teacher())}.run"
+        return TeacherColumn(self.recipe, self.data.corpus, run_folder)
 
-    @property
-    def _for_training(self) -> VqaRecipe:
-        """The precision of the teacher's cached outputs has no part in its training."""
-        return self.recipe.model_copy(update={"teacher": self.recipe.teacher.model_copy(update={"precision": "fp32"})})
+    def text_states_columns(self) -> list[TextStatesColumn]:
+        if not self.recipe.cache.text_states:
+            return []
+        return [TextStatesColumn(self.recipe, self.data.corpus, language) for language in self.recipe.data.languages]
 
     def columns(self) -> list[Column]:
-        taught = self.recipe.needs_teacher
-        languages = dict.fromkeys(([ENGLISH] if taught else []) + self.recipe.data.scored)
-        texts = [TextColumn(self.data.corpus, language) for language in languages]
-        free = [FreeAnswersColumn(self.recipe, self.data.corpus)] if self.recipe.teacher_adds_answers else []
-        questions = QuestionsColumn(self.recipe, self.data.corpus, free[0].answers if free else None)
-        bridge = [BridgeColumn(self.recipe, self.data.corpus)] if self.recipe.blip else []
-        outputs = [self.column] if taught else []
-        return [self.data.regions, *free, questions, *texts, *outputs, *bridge, *self.states()]
+        recipe = self.recipe
+        corpus = self.data.corpus
+        columns: list[Column] = [self.data.regions]
 
-    def states(self) -> list[TextStatesColumn]:
-        languages = self.recipe.data.languages if self.recipe.cache.text_states else []
-        return [TextStatesColumn(self.recipe, self.data.corpus, language) for language in languages]
+        read_free_answers = None
+        if recipe.teacher_adds_answers:
+            free_answers = FreeAnswersColumn(recipe, corpus)
+            read_free_answers = free_answers.read_answers
+            columns.append(free_answers)
+        columns.append(QuestionsColumn(recipe, corpus, read_free_answers))
+
+        languages = recipe.data.scored
+        if recipe.needs_teacher:  # The teacher reads English, whether or not the student does.
+            languages = list(dict.fromkeys([ENGLISH, *languages]))
+        columns += [TextColumn(corpus, language) for language in languages]
+
+        if recipe.needs_teacher:
+            columns.append(self.column)
+        if recipe.blip:
+            columns.append(BridgeColumn(recipe, corpus))
+        columns += self.text_states_columns()
+        return columns
+
+    def models(self) -> list[Model]:
+        recipe = self.recipe
+        models = []
+        if recipe.needs_teacher or recipe.teacher_adds_answers:
+            models += pretrained_teacher_models(recipe.teacher)
+        if recipe.needs_teacher and recipe.teacher.fine_tune:
+            models += models_to_fetch(recipe.teacher.answer_embedding)
+        if not recipe.data.regions:
+            models += models_to_fetch(recipe.extractor, needs_tokenizer=False)
+        return models
 
     def cache_name(self) -> tuple[str, object]:
+        """Returns the cache's readable name, and the settings whose digest follows it.
+
+        Existing caches are found by that digest, so the order is fixed, and a later setting counts only if it is set.
+        """
         data = self.recipe.data
-        files = [*data.train, *data.test, data.holdout_from, data.answers, *(data.regions or [self.recipe.extractor])]
-        names = [Path(name or "").name.removesuffix(".gz") for name in files]
-        patterns = [data.train_translations, data.test_translations]
-        shaping = [names, patterns, self.data.regions.settings(), data.answer_count, data.max_words]
-        shaping += sorted(data.complete)
-        shaping += [one for one in (data.validation, data.validation_translations, data.columns) if one]
+        files = [*data.train, *data.test, data.holdout_from, data.answers]
+        files += data.regions or [self.recipe.extractor]
+        file_names = [Path(file or "").name.removesuffix(".gz") for file in files]
+        translation_patterns = [data.train_translations, data.test_translations]
+
+        settings = [file_names, translation_patterns, self.data.regions.settings(), data.answer_count, data.max_words]
+        settings += sorted(data.complete)
+        settings += [value for value in (data.validation, data.validation_translations, data.columns) if value]
         if self.recipe.teacher_adds_answers:
             teacher = self.recipe.teacher
-            shaping += [Path(teacher.model).name, teacher.prompt, teacher.precision]
-        return f"{data.root.name if data.root else data.corpus}-vqa", shaping
+            settings += [Path(teacher.model).name, teacher.prompt, teacher.precision]
+
+        corpus_name = data.root.name if data.root else data.corpus
+        return f"{corpus_name}-vqa", settings
 
     def folder(self) -> Path:
-        """An edited test file gets a cache beside the first, from which the teacher's work is then taken."""
-        usual, corpus, test = super().folder(), self.data.corpus, self.recipe.data.test
-        stored = None if self.recipe.cache.dir else stored_inputs(usual / REGIONS)
-        if not (stored and test and all(map(corpus.find, test))):
-            return usual
-        digest = corpus.digest(map(corpus.file, test), with_languages=True)
-        return usual if stored.sources["data.test"].digest == digest else usual.with_name(f"{usual.name}-{digest[:6]}")
+        """Returns the cache's folder.
+
+        An edited test file gets a cache beside the usual one, from which the teacher's work is then taken.
+        """
+        usual_folder = super().folder()
+        if self.recipe.cache.dir:
+            return usual_folder
+
+        corpus = self.data.corpus
+        test_names = self.recipe.data.test
+        stored_sources = open_column(usual_folder / REGIONS).sources
+        if not stored_sources or not test_names or not all(corpus.find(name) for name in test_names):
+            return usual_folder
+
+        test_digest = corpus.digest([corpus.file(name) for name in test_names], with_languages=True)
+        if stored_sources["data.test"].digest == test_digest:
+            return usual_folder
+        return usual_folder.with_name(f"{usual_folder.name}-{test_digest[:6]}")
+
+    def training_recipe(self) -> VqaRecipe | None:
+        """Returns the recipe that fine-tunes the teacher on the English questions, if that is needed.
+
+        Nothing of the student's goes into it, so that every student finds the same finished run.
+        """
+        recipe = self._recipe_with_fp32_teacher()
+        if not (recipe.needs_teacher and recipe.teacher.fine_tune):
+            return None
+
+        whole_lxmert = VqaStudentConfig(
+            start="base",
+            text_encoder=None,
+            text_layers_trained=None,
+            object_layers_trained=None,
+            dropout=recipe.teacher.dropout,
+            answer_embedding=recipe.teacher.answer_embedding,
+        )
+        changes = {
+            "output": self.column.run_folder,
+            "seed": recipe.teacher.seed,
+            "data": recipe.data.model_copy(update={"languages": [ENGLISH], "zero_shot": []}),
+            "cache": recipe.cache.model_copy(update={"dir": self.folder(), "text_states": False}),
+            "student": whole_lxmert,
+            "loss": VqaLossConfig(cls=0, object=0, pred=0),
+            "train": recipe.teacher.train,
+        }
+        return recipe.model_copy(update=changes)
+
+    def _recipe_with_fp32_teacher(self) -> VqaRecipe:
+        """Returns the recipe with the default `teacher.precision`, since that has no part in the teacher's run."""
+        teacher = self.recipe.teacher.model_copy(update={"precision": "fp32"})
+        return self.recipe.model_copy(update={"teacher": teacher})
 
     def check(self, assets: Assets | None) -> None:
         if assets:
@@ -103,73 +173,68 @@ class VqaTeacher(TeacherSpec):
             self._check_models()
 
     def _check_models(self) -> None:
-        """Now, and not after the images' features or the teacher's training. A model that is absent is named later."""
-        recipe, name = self.recipe, self.recipe.teacher.model
+        """Refuses models that do not fit the recipe, before any work on the images or any training of the teacher."""
+        recipe = self.recipe
+        teacher_name = recipe.teacher.model
         if recipe.student.architecture == "vl-bert" and recipe.student.checkpoint:
             from dkd.tasks.vqa.models.vl_bert import read_checkpoint
 
             read_checkpoint(recipe.student.checkpoint)
-        with suppress(hub.NotDownloaded):
-            if recipe.needs_teacher or recipe.student.starts_from or recipe.blip == name:
-                refuse_unfit(recipe)
+
+        with suppress(NotDownloaded):  # A model that is absent is reported later, by whatever needs it.
+            student_starts_from_teacher = recipe.student.architecture == "lxmert" or recipe.blip == teacher_name
+            if recipe.needs_teacher or student_starts_from_teacher:
+                check_teacher_fits_recipe(recipe)
+
             if recipe.blip:
-                refuse_larger(recipe.blip, config := blip_config(recipe.blip), recipe.student.blip)
-                depth = recipe.student.blip.layers or config.text_config.num_hidden_layers
-                refuse_out_of_range(recipe, depth, config.text_config.num_attention_heads)
-            elif recipe.needs_teacher and name != SEEDED and kind_of(name) is LxmertTeacher:
-                refuse_out_of_range(recipe, (config := lxmert_config(name)).x_layers, config.num_attention_heads)
+                config = blip_config(recipe.blip)
+                check_student_fits_blip(recipe.blip, config, recipe.student.blip)
+                num_layers = recipe.student.blip.layers or config.text_config.num_hidden_layers
+                check_loss_layers_and_heads(recipe, num_layers, config.text_config.num_attention_heads)
+            elif recipe.needs_teacher and teacher_name != SEEDED and teacher_class(teacher_name) is LxmertTeacher:
+                config = lxmert_config(teacher_name)
+                check_loss_layers_and_heads(recipe, config.x_layers, config.num_attention_heads)
 
     def _check_answers(self, assets: Assets) -> None:
-        path, recipe = assets[QUESTIONS] / UNANSWERED, self.recipe
-        unanswered = json.loads(path.read_bytes()) if path.exists() else []
-        if TRAIN in unanswered and (not recipe.loss.pred or recipe.teacher.fine_tune):
+        """Refuses a training or validation split with no gold answer, unless the teacher's answers can stand in."""
+        recipe = self.recipe
+        path = assets[QUESTIONS] / UNANSWERED
+        unanswered_splits = json.loads(path.read_bytes()) if path.exists() else []
+
+        if TRAIN in unanswered_splits and (not recipe.loss.pred or recipe.teacher.fine_tune):
             raise UserError(
                 "No training question has an answer, so only a teacher that is used as it is can train the head. "
                 "Add answers, or set teacher.fine_tune=false and loss.pred above 0."
             )
-        if VALIDATION in unanswered and not recipe.has_pseudo_labels:
+        if VALIDATION in unanswered_splits and not recipe.has_pseudo_labels:
             raise UserError(
                 f"No validation question has an answer. Add some, or use a teacher with train.metric={PSEUDO_LABELLED}."
             )
 
     def _check_languages(self, assets: Assets) -> None:
-        data, languages = self.recipe.data, self.recipe.data.languages
-        coverage = {one: json.loads((assets[text_column(one)] / COVERAGE).read_bytes()) for one in data.scored}
-        if untrained := [language for language in languages if not coverage[language][TRAIN]]:
-            raise UserError(f"No training question is in {untrained[0]}. Add some, or move it to data.zero_shot.")
-        if not any(coverage[language][VALIDATION] for language in languages):
+        """Refuses languages that lack the questions for training or validation, and warns of those with no test."""
+        data = self.recipe.data
+        question_counts = {}  # These are by language, and then by split.
+        for language in data.scored:
+            question_counts[language] = json.loads((assets[text_column(language)] / COVERAGE).read_bytes())
+
+        for language in data.languages:
+            if not question_counts[language][TRAIN]:
+                raise UserError(f"No training question is in {language}. Add some, or move it to data.zero_shot.")
+
+        validated_languages = [language for language in data.scored if question_counts[language][VALIDATION]]
+        if not any(language in validated_languages for language in data.languages):
             raise UserError(
-                f"No held-out image has a question in {' or '.join(languages)}, so there is nothing to validate on. "
-                "Set data.holdout_from to a file of the translated questions, or check data.validation_translations."
+                f"No held-out image has a question in {' or '.join(data.languages)}, so there is nothing to validate "
+                "on. Set data.holdout_from to a file of the translated questions, or check "
+                "data.validation_translations."
             )
-        validated = [language for language in self.recipe.data.scored if coverage[language][VALIDATION]]
-        if (metric := self.recipe.train.metric) and metric not in [*data.score_names(validated), PSEUDO_LABELLED]:
+
+        metric = self.recipe.train.metric
+        if metric and metric not in [*data.score_names(validated_languages), PSEUDO_LABELLED]:
             raise UserError(f"train.metric is {metric}, and no validation question counts towards that.")
-        self.data.warn_untested([language for language, splits in coverage.items() if splits.get(data.test_name) == 0])
 
-    def training_recipe(self) -> VqaRecipe | None:
-        """Nothing of the student's goes into its recipe, so that every student finds the same finished run."""
-        recipe = self._for_training
-        if not (recipe.needs_teacher and recipe.teacher.fine_tune):
-            return None
-        everything: dict[str, Any] = {"text_layers_trained": None, "object_layers_trained": None}
-        own = recipe.teacher.model_dump(include={"dropout", "answer_embedding"})
-        changes = {
-            "output": self.column.run,
-            "seed": recipe.teacher.seed,
-            "data": recipe.data.model_copy(update={"languages": [ENGLISH], "zero_shot": []}),
-            "cache": recipe.cache.model_copy(update={"dir": self.folder(), "text_states": False}),
-            "student": VqaStudentConfig(start="base", text_encoder=None, **everything, **own),
-            "loss": VqaLossConfig(cls=0, object=0, pred=0),
-            "train": recipe.teacher.train,
-        }
-        return recipe.model_copy(update=changes)
-
-
-def base_models(recipe: VqaRecipe) -> list[hub.Model]:
-    """The teacher's checkpoint, and any model that it takes its tokenizer from."""
-    return real_models((recipe.teacher.model, not recipe.teacher.tokenizer), (recipe.teacher.tokenizer, True))
-
-
-def real_models(*wanted: tuple[str | None, bool]) -> list[hub.Model]:
-    return [hub.Model(name, needs_tokenizer) for name, needs_tokenizer in wanted if name and not is_seeded(name)]
+        untested_languages = [
+            language for language in data.scored if question_counts[language].get(data.test_name) == 0
+        ]
+        self.data.warn_untested(untested_languages)

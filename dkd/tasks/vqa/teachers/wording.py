@@ -4,59 +4,78 @@ The student would then learn `ja` from the gold answers and `yes` from the teach
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
+from typing import NamedTuple
 
-from dkd.sdk.data import Record
-from dkd.tasks.vqa.data.columns import text_column
 from dkd.tasks.vqa.metrics.accuracy import Gold, normalize
-from dkd.tasks.vqa.recipe import ENGLISH
 
-QUESTIONS_TO_ASK = 96
-REMEDY = (
-    "Write the gold answers as the teacher does, which is usually in English. Or, for a student that answers in your "
-    "words, leave the teacher's answers out: set loss.pred=0, train.metric=accuracy_trained and "
-    "teacher.check_accuracy=false."
-)
-_FEWEST_QUESTIONS = 8
+# One sign of a mismatch is a teacher that is nearly never right, on enough questions.
+_MIN_QUESTIONS = 8
 _LOWEST_ACCURACY = 0.1
-_FEWEST_REPEATS = 3
-_SHARE_OF_A_RIVAL = 0.6
-_MOST_WITH_RIVALS = 0.1
+
+# The other sign is rival words. A rival must come up often enough, and in most uses of the teacher's word. All the
+# rivals together must then account for enough of the questions.
+_MIN_RIVAL_REPEATS = 3
+_MIN_RIVAL_SHARE = 0.6
+_MIN_SHARE_WITH_RIVALS = 0.1
 
 
-def answered_questions(record: Record) -> list[tuple[int, Gold]]:
-    """Returns the index and the gold answers of each of an image's questions that has those, and is in English."""
-    texts = record[text_column(ENGLISH)]
-    questions = enumerate(record["questions"])
-    return [(index, Gold(*question["gold"])) for index, question in questions if texts[index] and question["gold"]]
+class _WordPair(NamedTuple):
+    """What the teacher said to a question, and that question's best gold answer."""
+
+    teacher: str
+    gold: str
 
 
-def other_wording(answers: Sequence[str], golds: Sequence[Gold], gold_words: Iterable[str]) -> str | None:
-    """Describes how the teacher's `answers` miss the `golds`, if they plainly do. `gold_words` are all that occur."""
-    answers = list(map(normalize, answers))
-    best_golds = [normalize(max(gold.scores, key=gold.scores.__getitem__, default="")) for gold in golds]
-    known = set(map(normalize, gold_words))
+def describe_wording_mismatch(answers: Sequence[str], golds: Sequence[Gold], all_golds: Iterable[Gold]) -> str | None:
+    """Describes how the teacher's wording differs from the gold answers', or returns None unless it plainly does.
 
-    golds_by_answer: dict[str, Counter[str]] = defaultdict(Counter)
-    for answer, gold in zip(answers, best_golds, strict=True):
-        if answer not in known and gold not in answers:
-            golds_by_answer[answer][gold] += 1
+    Args:
+        answers: The teacher's answers to some questions.
+        golds: The gold answers to the same questions.
+        all_golds: The gold answers to every known question, which show the words that the data set uses.
+    """
+    gold_vocabulary: set[str] = set()
+    for gold in all_golds:
+        gold_vocabulary.update(map(normalize, gold.scores))
 
-    # A rival is a gold word that the teacher never says, and that nearly always goes with one word of its own.
-    rivals: Counter[tuple[str, str]] = Counter()
-    for answer, counts in golds_by_answer.items():
-        ((gold, times),) = counts.most_common(1)
-        if times >= max(_FEWEST_REPEATS, _SHARE_OF_A_RIVAL * answers.count(answer)):
-            rivals[answer, gold] = times
+    pairs = []
+    num_right = 0
+    for answer, gold in zip(answers, golds, strict=True):
+        best_gold = max(gold.scores, key=gold.scores.__getitem__, default="")
+        pairs.append(_WordPair(normalize(answer), normalize(best_gold)))
+        if normalize(answer) in map(normalize, gold.scores):
+            num_right += 1
 
-    right = sum(answer in map(normalize, gold.scores) for answer, gold in zip(answers, golds, strict=True))
-    is_nearly_never_right = len(golds) >= _FEWEST_QUESTIONS and right <= _LOWEST_ACCURACY * len(golds)
-    if not is_nearly_never_right and (not rivals or rivals.total() < _MOST_WITH_RIVALS * len(golds)):
+    rivals = _count_rivals(pairs, gold_vocabulary)
+    is_nearly_never_right = len(golds) >= _MIN_QUESTIONS and num_right <= _LOWEST_ACCURACY * len(golds)
+    has_many_rivals = bool(rivals) and rivals.total() >= _MIN_SHARE_WITH_RIVALS * len(golds)
+    if not (is_nearly_never_right or has_many_rivals):
         return None
 
-    misses = rivals or Counter(pair for pair in zip(answers, best_golds, strict=True) if pair[0] != pair[1])
-    examples = ", and ".join(f"{answer!r} for {gold!r}" for (answer, gold), _ in misses.most_common(3))
+    misses = rivals or Counter(pair for pair in pairs if pair.teacher != pair.gold)
+    examples = ", and ".join(f"{pair.teacher!r} for {pair.gold!r}" for pair, _ in misses.most_common(3))
     return (
-        f"The teacher gives the gold answer to {right} of {len(golds)} training questions. It says {examples}. So the "
-        "gold answers seem to be in another language or wording than the teacher's."
+        f"The teacher gives the gold answer to {num_right} of {len(golds)} training questions. It says {examples}. "
+        "So the gold answers seem to be in another language or wording than the teacher's."
     )
+
+
+def _count_rivals(pairs: Sequence[_WordPair], gold_vocabulary: Container[str]) -> Counter[_WordPair]:
+    """Counts the pairs of rival words.
+
+    A rival is a gold answer that the teacher never gives, and that nearly always goes with one word of the teacher's
+    that is never a gold answer.
+    """
+    teacher_word_counts = Counter(pair.teacher for pair in pairs)
+    golds_by_teacher_word: dict[str, Counter[str]] = defaultdict(Counter)
+    for pair in pairs:
+        if pair.teacher not in gold_vocabulary and pair.gold not in teacher_word_counts:
+            golds_by_teacher_word[pair.teacher][pair.gold] += 1
+
+    rivals: Counter[_WordPair] = Counter()
+    for teacher_word, gold_counts in golds_by_teacher_word.items():
+        gold_word, count = gold_counts.most_common(1)[0]
+        if count >= _MIN_RIVAL_REPEATS and count >= _MIN_RIVAL_SHARE * teacher_word_counts[teacher_word]:
+            rivals[_WordPair(teacher_word, gold_word)] = count
+    return rivals

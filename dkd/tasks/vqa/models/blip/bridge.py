@@ -1,48 +1,75 @@
-"""The bridge, which turns a multilingual encoder's states into what BLIP takes for its word embeddings."""
+"""The bridge, which turns a multilingual text encoder's states into what BLIP takes for its word embeddings."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
 from transformers import BlipTextConfig, BlipTextModel
 
 from dkd.sdk.batching.packed import Packing
-from dkd.tasks.vqa.data.batch import Text
-from dkd.tasks.vqa.models.blip import layers
-from dkd.tasks.vqa.models.network import hidden_states
+from dkd.tasks.vqa.data.batch import PackedQuestions
+from dkd.tasks.vqa.models.blip.layers import run_text_stack
+from dkd.tasks.vqa.models.text import all_hidden_states, to_packed_tokens
 
-_HEAD_WIDTH = 64
-
-
-def bridge_inputs(text_encoder: Any, text: Text) -> torch.Tensor:
-    """tokens × twice the encoder's width. The layer at two thirds knows the words, and the last one their meaning."""
-    states = hidden_states(text_encoder, text)
-    both = (states[place].flatten(0, 1).index_select(0, text.at) for place in (2 * (len(states) - 1) // 3, -1))
-    return torch.cat([nn.functional.layer_norm(one, one.shape[1:]) for one in both], dim=1)
+_HEAD_SIZE = 64
 
 
 class Bridge(nn.Module):
+    """One transformer layer between two linear layers.
+
+    Its `config` is that of the transformer layer, with three more settings: `input_size`, `output_size`, and the
+    `scale` that multiplies the output.
+    """
+
     def __init__(self, config: Any) -> None:
-        """`config` is that of its one transformer layer, with the widths on both sides and a `scale`."""
         super().__init__()
         self.enter = nn.Linear(config.input_size, config.hidden_size)
         self.stack = BlipTextModel(config, add_pooling_layer=False)
         self.leave = nn.Linear(config.hidden_size, config.output_size)
 
     @classmethod
-    def between(cls, text_encoder: Any, words: torch.Tensor, width: int) -> "Bridge":
-        """`words` is BLIP's embedding. Its values are small, so the bridge learns them in units of their deviation."""
-        heads = width // _HEAD_WIDTH if width % _HEAD_WIDTH == 0 else 1
-        shape = {"hidden_size": width, "num_attention_heads": heads, "intermediate_size": 2 * width}
-        sides = {"input_size": 2 * text_encoder.config.hidden_size, "output_size": words.shape[1]}
-        config = BlipTextConfig(num_hidden_layers=1, is_decoder=False, scale=words.std().item(), **shape, **sides)
-        return cls(without_words(config))
+    def between(cls, text_encoder: Any, blip_embeddings: torch.Tensor, width: int) -> Self:
+        """Builds a random bridge from a text encoder to BLIP's word embeddings, of shape [vocabulary, BLIP's width].
 
-    def forward(self, inputs: torch.Tensor, tokens: Packing) -> torch.Tensor:
-        return self.leave(layers.transform(self.stack, self.enter(inputs), tokens)) * self.stack.config.scale
+        Those embeddings have small values, so the bridge learns them in units of their standard deviation.
+        """
+        config = BlipTextConfig(
+            num_hidden_layers=1,
+            is_decoder=False,
+            hidden_size=width,
+            num_attention_heads=width // _HEAD_SIZE if width % _HEAD_SIZE == 0 else 1,
+            intermediate_size=2 * width,
+            scale=blip_embeddings.std().item(),
+            input_size=2 * text_encoder.config.hidden_size,
+            output_size=blip_embeddings.shape[1],
+        )
+        remove_vocabulary(config)
+        return cls(config)
+
+    def forward(self, inputs: torch.Tensor, packing: Packing) -> torch.Tensor:
+        """Maps the `bridge_inputs` of packed questions to word embeddings, of shape [tokens, BLIP's width]."""
+        hidden_states = self.enter(inputs)  # [tokens, bridge width]
+        hidden_states = run_text_stack(self.stack, hidden_states, packing)
+        return self.leave(hidden_states) * self.stack.config.scale
 
 
-def without_words(config: Any) -> Any:
-    """For a stack that is given embeddings, or one token alone."""
-    config.update({"vocab_size": 1} | dict.fromkeys(["bos_token_id", "eos_token_id", "sep_token_id", "pad_token_id"]))
-    return config
+def bridge_inputs(text_encoder: Any, text: PackedQuestions) -> torch.Tensor:
+    """Returns the normalized states of two of the encoder's layers side by side, of shape [tokens, 2 * encoder width].
+
+    The layer two thirds of the way up knows the words, and the last layer knows their meaning.
+    """
+    hidden_states = all_hidden_states(text_encoder, text)
+    num_layers = len(hidden_states) - 1
+
+    halves = []
+    for layer_index in (2 * num_layers // 3, num_layers):
+        token_states = to_packed_tokens(hidden_states[layer_index], text)  # [tokens, encoder width]
+        halves.append(nn.functional.layer_norm(token_states, token_states.shape[1:]))
+    return torch.cat(halves, dim=1)
+
+
+def remove_vocabulary(config: Any) -> None:
+    """Shrinks a configuration's vocabulary to one token, for a stack that is given embeddings or that token alone."""
+    config.update(
+        {"vocab_size": 1, "bos_token_id": None, "eos_token_id": None, "sep_token_id": None, "pad_token_id": None}
+    )

@@ -1,7 +1,7 @@
-"""The student that inherits BLIP: a multilingual encoder, a bridge, and BLIP's own layers. It has `Network`'s methods.
+"""The student that inherits BLIP's layers: a multilingual text encoder, a bridge, and then BLIP itself.
 
 BLIP writes its answer token by token. The student takes only the decoder's first step, and scores the whole answer
-list from that: each answer's row of the head starts as BLIP's own for the answer's first token.
+list from that: each answer's row of the head starts as BLIP's own row for the answer's first token.
 """
 
 import copy
@@ -16,165 +16,240 @@ from torch import nn
 from transformers import BlipTextConfig, BlipTextModel
 from transformers.models.blip.modeling_blip_text import BlipTextPredictionHeadTransform
 
-from dkd.errors import UserError
+from dkd.api import UserError, load_model, save_model
 from dkd.images.blip import load_blip
-from dkd.sdk.models.pretrained import load_weights, loading
-from dkd.sdk.models.saving import save_model
-from dkd.sdk.nn.flops import flops_per_row
+from dkd.sdk.models.loading import explain_load_errors
+from dkd.sdk.nn.flops import flops_per_token
 from dkd.standalone.extractors import patch_boxes
 from dkd.standalone.model import pool_patches
-from dkd.tasks.vqa.data.batch import Text
+from dkd.tasks.vqa import losses
+from dkd.tasks.vqa.data.batch import PackedQuestions
 from dkd.tasks.vqa.models import backbones
-from dkd.tasks.vqa.models.blip import layers
-from dkd.tasks.vqa.models.blip.bridge import Bridge, bridge_inputs, without_words
-from dkd.tasks.vqa.models.network import TEXT_ENCODER, Outputs, layers_of
+from dkd.tasks.vqa.models.base import Outputs, PassSize, VqaNetwork, frozen_part
+from dkd.tasks.vqa.models.blip.bridge import Bridge, bridge_inputs, remove_vocabulary
+from dkd.tasks.vqa.models.blip.layers import decode_first_step, encode_questions
+from dkd.tasks.vqa.models.text import TEXT_ENCODER, text_encoder_layers
 from dkd.tasks.vqa.recipe import BlipStudentConfig, VqaStudentConfig
 
-_BRIDGE, _ENCODER, _DECODER, _LINEAR = "bridge", "question_encoder", "answer_decoder", "linear_layers.safetensors"
-_LATER_TOKENS = -1.0
-"""The log-probability that an answer of several tokens starts with, for those after its first."""
+# An export has a folder for each stack, and one file for the linear layers that are in none of them.
+_BRIDGE_FOLDER = "bridge"
+_ENCODER_FOLDER = "question_encoder"
+_DECODER_FOLDER = "answer_decoder"
+_LINEAR_LAYERS_FILE = "linear_layers.safetensors"
+
+_LATER_TOKENS_LOG_PROB = -1.0
+"""An answer of several tokens starts with this log-probability for all of its tokens after the first."""
 
 
-class Head(nn.Module):
-    """BLIP's rows stay frozen, and a correction trains. It is scaled down, or Adam would soon undo what they know."""
+class AnswerHead(nn.Module):
+    """Scores the answer list with frozen rows of BLIP's output layer, plus a correction that trains.
 
-    def __init__(self, config: Any, answers: int) -> None:
+    The correction starts at 0 and is scaled down. Otherwise Adam would soon undo what BLIP's rows know.
+    """
+
+    def __init__(self, config: Any, num_answers: int) -> None:
         super().__init__()
         self.transform = BlipTextPredictionHeadTransform(config)
-        self.inherited, self.correction = (nn.Linear(config.hidden_size, answers) for _ in range(2))
-        for parameter in self.correction.parameters():
-            nn.init.zeros_(parameter)
+        self.inherited = nn.Linear(config.hidden_size, num_answers)
+        self.correction = nn.Linear(config.hidden_size, num_answers)
+        nn.init.zeros_(self.correction.weight)
+        nn.init.zeros_(self.correction.bias)
 
     @torch.no_grad()
-    def inherit(self, predictions: Any, answers: list[list[int]]) -> None:
-        firsts = [ids[0] if ids else 0 for ids in answers]
-        self.transform.load_state_dict(predictions.transform.state_dict())
-        self.inherited.weight.copy_(predictions.decoder.weight[firsts])
-        later = torch.tensor([_LATER_TOKENS if len(ids) > 1 else 0 for ids in answers])
-        self.inherited.bias.copy_(predictions.decoder.bias[firsts] + later)
+    def inherit(self, lm_head: Any, answer_token_ids: list[list[int]]) -> None:
+        """Copies the transform of BLIP's output layer, and its row for each answer's first token."""
+        first_token_ids = [token_ids[0] if token_ids else 0 for token_ids in answer_token_ids]
+        later_log_probs = [_LATER_TOKENS_LOG_PROB if len(token_ids) > 1 else 0 for token_ids in answer_token_ids]
 
-    def forward(self, states: torch.Tensor) -> torch.Tensor:
-        states = self.transform(states)
-        return self.inherited(states).float() + self.correction(states).float() * states.shape[1] ** -0.5
+        self.transform.load_state_dict(lm_head.transform.state_dict())
+        self.inherited.weight.copy_(lm_head.decoder.weight[first_token_ids])
+        self.inherited.bias.copy_(lm_head.decoder.bias[first_token_ids] + torch.tensor(later_log_probs))
+
+    def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        """Maps the decoder's states, of shape [questions, width], to fp32 logits of shape [questions, answers]."""
+        hidden_states = self.transform(hidden_states)
+        correction_scale = hidden_states.shape[1] ** -0.5
+        return self.inherited(hidden_states).float() + self.correction(hidden_states).float() * correction_scale
 
 
-class BlipStudent(nn.Module):
-    def __init__(self, text_encoder: Any, bridge: Bridge, encoder: Any, decoder: Any, answers: int) -> None:
-        """The `encoder`'s configuration also has the `patch_grid`, and the teacher's layers that it keeps."""
+class BlipNetwork(VqaNetwork):
+    """Answers with BLIP's question `encoder` and answer `decoder`, or with some of their layers.
+
+    The encoder's configuration has two more settings: `patch_grid`, and `kept_layers`, which lists the indices that its
+    layers have in the teacher.
+    """
+
+    groups_tokens_by_image = True
+    has_attention_sinks = True
+
+    def __init__(self, text_encoder: Any, bridge: Bridge, encoder: Any, decoder: Any, num_answers: int) -> None:
         super().__init__()
-        self.text_encoder, self.bridge, self.encoder, self.decoder = text_encoder, bridge, encoder, decoder
-        self.head = Head(decoder.config, answers)
+        self.text_encoder = text_encoder
+        self.bridge = bridge
+        self.encoder = encoder
+        self.decoder = decoder
+        self.head = AnswerHead(decoder.config, num_answers)
 
     @classmethod
-    def start(cls, name: str, settings: VqaStudentConfig, answers: list[str]) -> Self:
-        """With a random bridge."""
-        blip, shape = load_blip(name), settings.blip
+    def from_blip(cls, name: str, settings: VqaStudentConfig, answers: list[str]) -> Self:
+        """Starts a student from a pretrained BLIP and a pretrained text encoder, with a random bridge between them."""
+        blip = load_blip(name)
         text_encoder = backbones.load_text_encoder(str(settings.text_encoder), settings.text_layers)
-        bridge = Bridge.between(text_encoder, blip.text_encoder.get_input_embeddings().weight.data, shape.bridge_width)
-        first = blip.config.text_config.bos_token_id
-        encoder = _inherited(blip.text_encoder, shape.layers, first)
-        encoder.config.patch_grid = shape.patch_grid
-        decoder = _inherited(blip.text_decoder.bert, shape.decoder_layers, first)
-        student = cls(text_encoder, bridge, encoder, decoder, len(answers))
-        pieces = backbones.load_tokenizer(name)(answers, add_special_tokens=False)["input_ids"]
-        student.head.inherit(blip.text_decoder.cls.predictions, pieces)
-        return student
+        blip_embeddings = blip.text_encoder.get_input_embeddings().weight.data
+        bridge = Bridge.between(text_encoder, blip_embeddings, settings.blip.bridge_width)
+
+        bos_token_id = blip.config.text_config.bos_token_id
+        encoder = _prune_stack(blip.text_encoder, settings.blip.layers, bos_token_id)
+        encoder.config.patch_grid = settings.blip.patch_grid
+        decoder = _prune_stack(blip.text_decoder.bert, settings.blip.decoder_layers, bos_token_id)
+
+        network = cls(text_encoder, bridge, encoder, decoder, len(answers))
+        answer_token_ids = backbones.tokenize_answers(backbones.load_tokenizer(name), answers)
+        network.head.inherit(blip.text_decoder.cls.predictions, answer_token_ids)
+        return network
 
     @classmethod
-    def load(cls, name: str) -> Self:
-        folder, text_encoder = Path(name), backbones.load_text_encoder(f"{name}/{TEXT_ENCODER}")
-        with loading(name, "a student"):
-            stack, encoder, decoder = (_load_stack(folder / part) for part in (_BRIDGE, _ENCODER, _DECODER))
-            linear, bridge = load_file(folder / _LINEAR), Bridge(stack.config)
-            bridge.stack = stack
-            student = cls(text_encoder, bridge, encoder, decoder, len(linear["head.inherited.bias"]))
-            student._linear_layers().load_state_dict(linear)
-        return student
+    def load(cls, folder: Path) -> Self:
+        """Loads the network of an export."""
+        text_encoder = backbones.load_text_encoder(str(folder / TEXT_ENCODER))
+        with explain_load_errors(folder, "a student"):
+            bridge_stack = _load_stack(folder / _BRIDGE_FOLDER)
+            encoder = _load_stack(folder / _ENCODER_FOLDER)
+            decoder = _load_stack(folder / _DECODER_FOLDER)
+            linear_weights = load_file(folder / _LINEAR_LAYERS_FILE)
+
+            bridge = Bridge(bridge_stack.config)
+            bridge.stack = bridge_stack
+            num_answers = len(linear_weights["head.inherited.bias"])
+            network = cls(text_encoder, bridge, encoder, decoder, num_answers)
+            network._linear_layers().load_state_dict(linear_weights)
+        return network
 
     def save(self, folder: Path, answers: list[str]) -> None:
-        stacks = {TEXT_ENCODER: self.text_encoder, _BRIDGE: self.bridge.stack}
-        for part, stack in (stacks | {_ENCODER: self.encoder, _DECODER: self.decoder}).items():
-            save_model(stack, folder / part)
-        save_file(self._linear_layers().state_dict(), folder / _LINEAR)
+        save_model(self.text_encoder, folder / TEXT_ENCODER)
+        save_model(self.bridge.stack, folder / _BRIDGE_FOLDER)
+        save_model(self.encoder, folder / _ENCODER_FOLDER)
+        save_model(self.decoder, folder / _DECODER_FOLDER)
+        save_file(self._linear_layers().state_dict(), folder / _LINEAR_LAYERS_FILE)
 
     def _linear_layers(self) -> nn.ModuleDict:
+        """Returns the modules that belong to no stock model, under the names that they have in an export."""
         return nn.ModuleDict({"enter": self.bridge.enter, "leave": self.bridge.leave, "head": self.head})
 
     @property
-    def answers(self) -> int:
+    def num_answers(self) -> int:
         return self.head.inherited.out_features
 
-    def frozen(self, settings: VqaStudentConfig) -> list[nn.Module]:
-        text, shape = self.text_encoder, settings.blip
+    def frozen_modules(self, settings: VqaStudentConfig) -> list[nn.Module]:
+        text_layers = text_encoder_layers(self.text_encoder)
         return [
-            *(self.bridge.stack.embeddings.word_embeddings, self.head.transform, self.head.inherited),
-            *backbones.untrained([text.embeddings], layers_of(text), settings.text_layers_trained),
-            *backbones.untrained([self.encoder.embeddings], self.encoder.encoder.layer, shape.layers_trained),
-            *backbones.untrained([self.decoder.embeddings], self.decoder.encoder.layer, shape.decoder_layers_trained),
+            self.bridge.stack.embeddings.word_embeddings,  # The bridge is given embeddings, and never reads these.
+            self.head.transform,
+            self.head.inherited,
+            *frozen_part([self.text_encoder.embeddings], text_layers, settings.text_layers_trained),
+            *frozen_part([self.encoder.embeddings], self.encoder.encoder.layer, settings.blip.layers_trained),
+            *frozen_part([self.decoder.embeddings], self.decoder.encoder.layer, settings.blip.decoder_layers_trained),
         ]
 
-    def see(self, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
-        """images × patches × width, with fewer patches if they are pooled"""
-        return pool_patches(features.to(self.encoder.dtype).mT, self.encoder.config.patch_grid).mT
-
-    def boxes(self, stored: np.ndarray) -> np.ndarray:
-        """Of the patches that it attends to."""
-        return patch_boxes(self.encoder.config.patch_grid or math.isqrt(len(stored)))
+    def encode_images(self, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
+        """Returns the cached patches of BLIP's image encoder, pooled to any `patch_grid`: [images, patches, width]."""
+        patches = features.to(self.encoder.dtype)
+        return pool_patches(patches.mT, self.encoder.config.patch_grid).mT
 
     def forward(
-        self, patches: torch.Tensor, text: Text, images: torch.Tensor | None = None, states: None = None
+        self,
+        image_states: torch.Tensor,
+        text: PackedQuestions,
+        question_images: torch.Tensor | None = None,
+        cached_text_states: torch.Tensor | None = None,
     ) -> Outputs:
-        """`text.by_image` says which questions are about each image."""
+        """Answers a batch of questions. It finds each question's image in `text.by_image`, not in `question_images`."""
         assert text.by_image is not None
-        words = self.bridge(bridge_inputs(self.text_encoder, text), text.packing)
-        encoded = layers.encode(self.encoder, words, text.packing, patches, text.by_image)
-        start = torch.zeros_like(text.packing.firsts)
-        decoded = layers.decode(self.decoder, start, None, layers.Questions(encoded.states, text.packing))
-        return Outputs(encoded.cls, encoded.scores, self.head(decoded))
+        inputs_embeds = self.bridge(bridge_inputs(self.text_encoder, text), text.packing)  # [tokens, width]
+        questions = encode_questions(self.encoder, inputs_embeds, text.packing, image_states, text.by_image)
 
-    def comparable(self, targets: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """The teacher's outputs at the layers that the student keeps. A mean of logits is the mean patch's logit."""
-        config, found = self.encoder.config, dict(targets)
-        for term in {"cls", "object"} & targets.keys():
-            if len(config.kept_layers) < targets[term].shape[1]:
-                found[term] = torch.stack([targets[term][:, layer] for layer in config.kept_layers], dim=1)
-        if "object" in found and config.patch_grid:
-            found["object"] = pool_patches(found["object"].float(), config.patch_grid)
-        return found
+        start_ids = torch.zeros_like(
+            text.packing.first_token_indices
+        )  # The start token is the only one that the decoder kept.
+        decoder_states = decode_first_step(self.decoder, start_ids, questions)  # [questions, width]
+        return Outputs(questions.cls_states, questions.attention_scores, self.head(decoder_states))
 
-    def flops(self, images: int, regions: int, questions: int, words: int, *, reads_states: bool) -> int:
-        side = self.encoder.config.patch_grid
-        total = words * (flops_per_row(self.text_encoder, is_bottom=True) + flops_per_row(self.bridge))
-        patches = images * (1 + side**2 if side else regions)
-        for stack, queries, keys in ((self.encoder, words, patches), (self.decoder, questions, words)):
-            readers = [layer.crossattention.self for layer in stack.encoder.layer]
-            projections = [projection for one in readers for projection in (one.key, one.value)]
-            total += queries * (flops_per_row(stack) - flops_per_row(*projections))
-            total += keys * flops_per_row(*projections, is_bottom=stack is self.encoder)
-        return total + questions * flops_per_row(self.head)
+    def answer_probs(self, logits: torch.Tensor) -> torch.Tensor:
+        """Returns each answer's probability. Like the tokens of BLIP's output layer, the answers share one softmax."""
+        return logits.softmax(dim=-1)
+
+    def answer_loss(self, logits: torch.Tensor, target_probs: torch.Tensor) -> torch.Tensor:
+        return losses.kl(logits, target_probs)
+
+    def align_targets(self, targets: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Returns the teacher's outputs at only the layers that this student keeps, and pooled to its grid."""
+        config = self.encoder.config
+        targets = dict(targets)
+        for term in ("cls", "object"):
+            if term in targets and len(config.kept_layers) < targets[term].shape[1]:
+                targets[term] = torch.stack([targets[term][:, layer] for layer in config.kept_layers], dim=1)
+
+        # A logit is linear in its patch, so the mean of some patches' logits is the logit of their mean patch.
+        if "object" in targets and config.patch_grid:
+            targets["object"] = pool_patches(targets["object"].float(), config.patch_grid)
+        return targets
+
+    def attended_boxes(self, boxes: np.ndarray) -> np.ndarray:
+        return patch_boxes(self.encoder.config.patch_grid or math.isqrt(len(boxes)))
+
+    def flops(self, size: PassSize, *, has_cached_text_states: bool) -> int:
+        patch_grid = self.encoder.config.patch_grid
+        patches_per_image = 1 + patch_grid**2 if patch_grid else size.regions_per_image
+
+        total = size.tokens * flops_per_token(self.text_encoder, is_bottom=True)
+        total += size.tokens * flops_per_token(self.bridge)
+        total += _stack_flops(self.encoder, size.tokens, size.images * patches_per_image, keys_need_gradient=False)
+        total += _stack_flops(self.decoder, size.questions, size.tokens, keys_need_gradient=True)
+        return total + size.questions * flops_per_token(self.head)
 
 
-def refuse_larger(name: str, config: Any, shape: BlipStudentConfig) -> None:
-    depth, side = (
-        config.text_config.num_hidden_layers,
-        config.vision_config.image_size // config.vision_config.patch_size,
-    )
-    for key, most in {"layers": depth, "decoder_layers": depth, "patch_grid": side}.items():
-        if (getattr(shape, key) or 0) > most:
-            raise UserError(f"student.blip.{key} is {getattr(shape, key)}, and {name} has {most}. Lower it.")
+def check_student_fits_blip(name: str, blip_config: Any, settings: BlipStudentConfig) -> None:
+    """Refuses settings that ask for more layers, or for a finer grid of patches, than the BLIP has."""
+    num_layers = blip_config.text_config.num_hidden_layers
+    patches_per_side = blip_config.vision_config.image_size // blip_config.vision_config.patch_size
+    limits = {"layers": num_layers, "decoder_layers": num_layers, "patch_grid": patches_per_side}
+    for key, limit in limits.items():
+        value = getattr(settings, key)
+        if value is not None and value > limit:
+            raise UserError(f"student.blip.{key} is {value}, and {name} has {limit}. Lower it.")
 
 
-def _inherited(stack: Any, count: int | None, first_token: int) -> Any:
-    """With so many evenly spaced layers, the last among them, and with the embedding of one token."""
-    every = stack.encoder.layer
-    kept = [len(every) * (place + 1) // (count or len(every)) - 1 for place in range(count or len(every))]
-    stack.config = without_words(copy.deepcopy(stack.config))
-    stack.config.update({"num_hidden_layers": len(kept), "kept_layers": kept})
-    stack.encoder.layer = nn.ModuleList(every[layer] for layer in kept)
-    row = stack.embeddings.word_embeddings.weight.data[first_token, None]
-    stack.embeddings.word_embeddings = nn.Embedding.from_pretrained(row.clone())
+def _prune_stack(stack: Any, num_layers: int | None, token_id: int) -> Any:
+    """Cuts a stack down, in place, to `num_layers` evenly spaced layers and to the embedding of one token.
+
+    The last layer is always kept, and None keeps them all.
+    """
+    layers = stack.encoder.layer
+    num_layers = num_layers or len(layers)
+    kept_layers = [len(layers) * (index + 1) // num_layers - 1 for index in range(num_layers)]
+    stack.encoder.layer = nn.ModuleList(layers[index] for index in kept_layers)
+
+    token_embedding = stack.embeddings.word_embeddings.weight.data[token_id, None]  # [1, width]
+    stack.embeddings.word_embeddings = nn.Embedding.from_pretrained(token_embedding.clone())
+
+    stack.config = copy.deepcopy(stack.config)  # BLIP's encoder and decoder share one configuration.
+    remove_vocabulary(stack.config)
+    stack.config.update({"num_hidden_layers": num_layers, "kept_layers": kept_layers})
     return stack
 
 
 def _load_stack(folder: Path) -> Any:
-    return load_weights(BlipTextModel, folder, BlipTextConfig.from_pretrained(folder), add_pooling_layer=False)
+    config = BlipTextConfig.from_pretrained(folder)
+    model_kwargs = {"add_pooling_layer": False}
+    return load_model(BlipTextModel, folder, config=config, model_kwargs=model_kwargs, role="a part of a student")
+
+
+def _stack_flops(stack: Any, num_queries: int, num_keys: int, *, keys_need_gradient: bool) -> int:
+    """Returns the operations of a stack that has `num_queries` tokens, which attend to `num_keys` from elsewhere."""
+    key_projections = []
+    for layer in stack.encoder.layer:
+        key_projections += [layer.crossattention.self.key, layer.crossattention.self.value]
+
+    flops_per_query = flops_per_token(stack) - flops_per_token(*key_projections)
+    flops_per_key = flops_per_token(*key_projections, is_bottom=not keys_need_gradient)
+    return num_queries * flops_per_query + num_keys * flops_per_key

@@ -1,0 +1,36 @@
+"""A student's answers about one image, and what they earn against the gold answers."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from dkd.api import Record
+from dkd.tasks.vqa.data.batch import Example
+from dkd.tasks.vqa.metrics.accuracy import ScoredAnswer, stored_gold
+
+Prediction = dict[str, list[dict[str, Any]]]
+"""The answers about one image, by language. Each has a `question_id` and an `answer`, as the VQA server takes them."""
+
+
+def build_prediction(record: Record, image_examples: Iterable[Example], answers: Iterable[str]) -> Prediction:
+    """Returns the prediction that gives these answers, in order, to these examples of the record's image."""
+    prediction: Prediction = {}
+    for example, answer in zip(image_examples, answers, strict=True):
+        question_id = record["questions"][example.question_index]["id"]
+        prediction.setdefault(example.language, []).append({"question_id": question_id, "answer": answer})
+    return prediction
+
+
+def score_answers(records: Sequence[Record], predictions: Sequence[Prediction]) -> dict[str, list[ScoredAnswer]]:
+    """Returns what each answer earns, by language. Questions without gold answers are left out."""
+    scored_answers: dict[str, list[ScoredAnswer]] = defaultdict(list)
+    for record, prediction in zip(records, predictions, strict=True):
+        questions = {question["id"]: question for question in record["questions"]}
+        for language, entries in prediction.items():
+            language_answers = scored_answers[language]
+            for entry in entries:
+                question = questions[entry["question_id"]]
+                gold = stored_gold(question)
+                if gold is not None:
+                    language_answers.append(ScoredAnswer(gold.score(entry["answer"]), question["answer_type"]))
+    return {language: answers for language, answers in scored_answers.items() if answers}
