@@ -60,6 +60,8 @@ class Identity(Document):
     """One pair for each resume that changed the run's length: its step, and the steps that were planned until then."""
     student_sources: list[str] | None = None
     """A digest of each model or file that the student started from. dkd 0.2 did not keep them."""
+    checks_overlap: bool = False
+    """Whether the run began under a release that looks for overlap in every task. dkd 0.2 did not in a `Method`."""
 
 
 class _Change(NamedTuple):
@@ -109,7 +111,12 @@ class RunFolder:
 
     def leaves_out_overlap(self) -> bool:
         """Returns whether the run's batches leave out the training examples that overlap a scored split."""
-        return not self.has_begun() or not upgrade.trains_on_overlap(self.identity())
+        if not self.has_begun():
+            return True
+        identity = self.identity()
+        is_from_earlier_release = not identity.checks_overlap and (self.path / RECIPE).exists()
+        earlier_task = self.task() if is_from_earlier_release else None
+        return not upgrade.trains_on_overlap(identity, earlier_task)
 
     def is_finished(self, recipe: Recipe) -> bool:
         """Returns whether the run has trained for just as long as the recipe asks, and exported the right step."""
@@ -140,6 +147,8 @@ class RunFolder:
     def _forbidden_changes(self, recipe: Recipe) -> dict[str, _Change]:
         """Returns the keys in which the recipe differs from the run's, and that a resume may not change."""
         changes = _changes(self.recipe(), recipe)
+        if "data.exclude_overlap" in changes and not self.leaves_out_overlap():
+            del changes["data.exclude_overlap"]  # A run of an earlier release keeps its batches, whatever this says.
         knows_student_files = self.identity().student_sources is not None
 
         forbidden = {}
@@ -219,6 +228,8 @@ class RunFolder:
                 format_version=Identity.NEWEST_VERSION, id=uuid.uuid4().hex, cache_fingerprint=fingerprint
             )
         identity.folder = str(self.path.resolve())
+        if not (self.path / RECIPE).exists():  # The recipe is written next, before the first step.
+            identity.checks_overlap = True
 
         if identity.student_sources is None:
             sources = task.student_spec.sources().values()

@@ -7,6 +7,8 @@ Version 1, which dkd 0.1 wrote, differs from today's in these ways:
 - Each checkpoint holds the frozen weights too, where today `checkpoints/frozen/` holds them once.
 - A checkpoint's best score was computed by measures that have since been corrected.
 
+Under dkd 0.2, the batches of a `Method` still included those overlapping examples.
+
 An upgrade only adds files, and corrects the score in `export.json`. It never rewrites or deletes a checkpoint.
 """
 
@@ -21,11 +23,18 @@ from dkd.runs.checkpoint import CheckpointInfo, Checkpoints, TrainState
 from dkd.runs.metrics_file import VALIDATED, read_metrics
 from dkd.runs.model_folder import Exported, ModelFolder
 from dkd.runs.shards import Pieces, StoredTensors
+from dkd.sdk.method.data import MethodData
+from dkd.sdk.task import Task
 
 
-def trains_on_overlap(identity: Document) -> bool:
-    """Returns whether the run began before dkd left out overlap with scored splits. Such a run keeps its batches."""
-    return identity.format_version == 1
+def trains_on_overlap(identity: Document, earlier_task: Task[Any] | None) -> bool:
+    """Returns whether the run began before dkd left out overlap with scored splits. Such a run keeps its batches.
+
+    `earlier_task` is the run's task if an earlier release began the run, and otherwise None.
+    """
+    if identity.format_version == 1:
+        return True
+    return earlier_task is not None and isinstance(earlier_task.data_spec, MethodData)
 
 
 def includes_frozen_weights(checkpoint: CheckpointInfo) -> bool:
