@@ -1,6 +1,8 @@
-# Run this on every node, with --machine_rank I and --main_process_ip ADDRESS_OF_NODE_0.
-# --num_machines and --num_processes (the ranks of all nodes together) change the size.
-# Where a node's name resolves to a loopback address, set GLOO_SOCKET_IFNAME to the interface that joins them.
+# Starts the ranks of one node in a job that has several.
+# Run it on every node, with --machine_rank I and --main_process_ip ADDRESS_OF_NODE_0.
+# To change the job's size, give --num_machines, and --num_processes for the ranks of all nodes together.
+# If a node's name resolves to a loopback address, set GLOO_SOCKET_IFNAME to the interface that joins the nodes.
+# group: launcher
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
 deepspeed_config:

@@ -1,4 +1,5 @@
-# For your own chats on a node of eight 80 GB GPUs: Qwen3-32B teaches Qwen3-4B. It has not been run.
+# Distils Qwen3-32B into Qwen3-4B on your own chats, with eight 80 GB GPUs. It has not been run.
+# group: start
 task: lm
 output: runs/chat
 data:

@@ -1,4 +1,6 @@
-# Six of SmolLM2-135M's thirty layers learn from the whole model's distributions alone, on part of GSM8K. For two CPU cores.
+# Distils SmolLM2-135M into six of its thirty layers on part of GSM8K, on two CPU cores.
+# The student learns from the whole model's next-token distributions alone.
+# group: start
 task: lm
 output: runs/gsm8k
 data:

@@ -1,4 +1,6 @@
-# A few seconds of compute, with no network and no data: generated chats, and two layers of a tiny random teacher.
+# Trains a tiny language model for a few seconds, with no network and no data.
+# The chats are generated, and the student is two layers of a tiny random teacher.
+# group: smoke
 task: lm
 output: runs/lm-smoke
 data:

@@ -1,4 +1,6 @@
-# A fixed NST weight on Multi30k. The term is about a hundredth of the cross-entropy, so the range is wide around 2.
+# Searches for the best fixed NST weight on Multi30k, with Optuna and ASHA.
+# The term is about a hundredth of the cross-entropy, so the range is wide around the weight 2.
+# group: start
 recipe: translation/multi30k-cpu
 output: runs/sweep-nst
 search: optuna

@@ -1,4 +1,5 @@
-# Four tiny trials, with no network and no data.
+# Runs four tiny trials, with no network and no data.
+# group: smoke
 recipe: translation/smoke
 output: runs/sweep-smoke
 search: random

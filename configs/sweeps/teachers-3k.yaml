@@ -1,4 +1,6 @@
-# What a teacher and a second direction each add on 3,000 pairs. Each teacher has the weight that did best on validation.
+# Measures what a teacher and a second direction each add, on 3,000 pairs.
+# Each teacher has the weight that did best on validation.
+# group: results
 recipe: translation/multi30k-3k
 output: runs/teachers-3k
 seeds: [1, 2, 3]

@@ -1,4 +1,6 @@
-# What a teacher and a second direction each add on all of Multi30k. Each teacher has the weight that did best on validation.
+# Measures what a teacher and a second direction each add, on all of Multi30k.
+# Each teacher has the weight that did best on validation.
+# group: results
 recipe: translation/multi30k-cpu
 output: runs/teachers
 seeds: [1, 2]

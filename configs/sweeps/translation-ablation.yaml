@@ -1,4 +1,5 @@
-# The four arms of the translation paper's table 1. Each teacher gets a cache.
+# Trains the four arms of the translation paper's table 1. Each teacher gets a cache.
+# group: results
 recipe: translation/multi30k-en-de
 output: runs/translation-ablation
 seeds: [1, 2, 3]

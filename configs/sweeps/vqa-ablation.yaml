@@ -1,4 +1,6 @@
-# The VQA paper's ablation: the student without each of its four terms. On a CPU: recipe=vqa/xgqa-translated.
+# Repeats the VQA paper's ablation, which leaves out each of the four loss terms in turn.
+# On a CPU, add recipe=vqa/xgqa-translated.
+# group: results
 recipe: vqa/paper
 output: runs/vqa-ablation
 seeds: [1, 2, 3]

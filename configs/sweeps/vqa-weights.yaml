@@ -1,4 +1,5 @@
-# The four VQA weights on xGQA. For the paper's set-up, add recipe=vqa/paper.
+# Searches for the four VQA loss weights on xGQA. For the paper's set-up, add recipe=vqa/paper.
+# group: variant
 recipe: vqa/xgqa
 output: runs/sweep-vqa-weights
 search: optuna

@@ -1,4 +1,5 @@
-# Translates German into English, to back-translate for translation/best-en-de.
+# Trains a German-to-English translator, which back-translates for translation/best-en-de.
+# group: results
 base: translation/best-en-de-baseline
 output: runs/best-de-en-teacher
 data:

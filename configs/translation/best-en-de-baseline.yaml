@@ -1,4 +1,6 @@
-# Multi30k's 29,000 pairs with no teacher. It is the baseline of translation/best-en-de-round-1, and one of its teachers.
+# Trains on Multi30k's 29,000 pairs with no teacher.
+# The result is the baseline of translation/best-en-de-round-1, and also one of its teachers.
+# group: results
 task: translation
 output: runs/best-en-de-baseline
 data:

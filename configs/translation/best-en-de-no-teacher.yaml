@@ -1,4 +1,6 @@
-# The baseline of translation/best-en-de: the same student and the same two rounds of steps, on the 29,000 pairs alone.
+# Trains the baseline of translation/best-en-de.
+# It has the same student and the same two rounds of steps, but learns from the 29,000 pairs alone.
+# group: results
 base: translation/best-en-de-baseline
 output: runs/best-en-de-no-teacher
 student:

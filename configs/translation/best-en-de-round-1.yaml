@@ -1,5 +1,7 @@
-# Learns from two dkd students, which translate Multi30k's other captions of the training images, one in each direction.
-# First run translation/best-en-de-baseline and translation/best-de-en-teacher.
+# Learns from two dkd students, which translate Multi30k's other captions in both directions.
+# Those captions describe the training images. First run translation/best-en-de-baseline and
+# translation/best-de-en-teacher.
+# group: results
 base: translation/best-en-de-baseline
 output: runs/best-en-de-round-1
 data:

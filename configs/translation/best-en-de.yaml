@@ -1,4 +1,6 @@
-# A second round: the student of translation/best-en-de-round-1 translates the captions again, and trains on.
+# Trains a second round, after translation/best-en-de-round-1.
+# The student of that round translates the captions again, and then trains on.
+# group: results
 base: translation/best-en-de-round-1
 output: runs/best-en-de
 teacher:

@@ -1,4 +1,5 @@
-# `make demo`: a short run of the two-core recipe.
+# Runs translation/multi30k-cpu for three epochs, as `make demo` does.
+# group: smoke
 base: translation/multi30k-cpu
 output: runs/demo
 train:

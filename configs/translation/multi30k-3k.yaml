@@ -1,4 +1,6 @@
-# The two-core student on little data. Set data.root to a copy of Multi30k with its first 3,000 training pairs.
+# Trains the student of translation/multi30k-cpu on only 3,000 pairs.
+# Set data.root to a copy of Multi30k that has only its first 3,000 training pairs.
+# group: results
 base: translation/multi30k-cpu
 output: runs/multi30k-3k
 data:

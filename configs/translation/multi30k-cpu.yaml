@@ -1,5 +1,6 @@
-# A small student of the default teacher on Multi30k en→de, sized for two CPU cores.
-# One direction and a weight that decays did best on validation.
+# Distils a text encoder into a small English-to-German translator, on two CPU cores.
+# It uses Multi30k and the default teacher. One direction and a decaying NST weight did best on validation.
+# group: start
 task: translation
 output: runs/multi30k-cpu
 data:

@@ -1,5 +1,7 @@
-# The paper's Multi30k student, with a batch that keeps 8 GPUs busy: 8,192 tokens each, in both directions.
-# The batch, rate and warm-up are untuned. An epoch is only about 9 steps.
+# Trains the paper's Multi30k student with a batch that keeps 8 GPUs busy.
+# Each GPU gets 8,192 tokens, in both directions, so an epoch is only about 9 steps.
+# The batch size, learning rate and warm-up have not been tuned.
+# group: variant
 base: translation/multi30k-en-de
 output: runs/multi30k-en-de-8-gpus
 cache:

@@ -1,9 +1,10 @@
-# The paper's Multi30k set-up, with its teacher and both directions.
-# For the other arms of its table 1, add:
+# Follows the paper's Multi30k set-up, with its teacher and both directions.
+# For the other arms of its table 1, add these overrides, and an `output` for each:
 #   M-CLIP, one direction:  student.bidirectional=false
 #   multilingual BERT:      student.bidirectional=false teacher.model=google-bert/bert-base-multilingual-cased
 #   text only:              student.bidirectional=false loss.nst=0
-# and an `output` for each. The paper gives no heads, feed-forward size, dropout, batch, warm-up or beam.
+# The paper does not give its heads, feed-forward size, dropout, batch size, warm-up or beam size.
+# group: results
 task: translation
 output: runs/multi30k-en-de
 data:

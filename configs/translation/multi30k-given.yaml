@@ -1,5 +1,6 @@
-# A baseline after IR-NMT, with the files of translation/multi30k-sentence and the results of your own search.
-# data/multi30k/SPLIT.given names each sentence's photographs.
+# Trains a baseline after IR-NMT, with photographs from a search of your own.
+# It needs the files of translation/multi30k-sentence, and data/multi30k/SPLIT.given names each sentence's photographs.
+# group: results
 base: translation/multi30k-sentence
 output: runs/multi30k-given
 student:

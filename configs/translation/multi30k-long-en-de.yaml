@@ -1,4 +1,5 @@
-# The two-core student, trained for longer and with more regularisation.
+# Trains the student of translation/multi30k-cpu for longer, and with more regularisation.
+# group: results
 base: translation/multi30k-cpu
 output: runs/multi30k-long-en-de
 cache:

@@ -1,4 +1,6 @@
-# The same student into French, with fewer epochs and a small fixed NST weight. No other settings have been tried.
+# Trains the student of translation/multi30k-long-en-de into French.
+# It has fewer epochs and a small fixed NST weight. No other settings have been tried.
+# group: results
 base: translation/multi30k-long-en-de
 output: runs/multi30k-long-en-fr
 data:

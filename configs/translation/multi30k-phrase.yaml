@@ -1,4 +1,6 @@
-# A baseline after PLUVR, with the files of translation/multi30k-sentence: each noun phrase retrieves regions.
+# Trains a baseline after PLUVR, in which each noun phrase retrieves image regions.
+# It needs the files of translation/multi30k-sentence.
+# group: results
 base: translation/multi30k-sentence
 output: runs/multi30k-phrase
 student:

@@ -1,5 +1,7 @@
-# A baseline after UVR-NMT: the paper's text-only student, with the Flickr30k photographs that topic words lead to.
+# Trains a baseline after UVR-NMT, in which a sentence's topic words retrieve photographs.
+# The student is the paper's text-only one, and the photographs are Flickr30k's.
 # Put flickr30k-images/ and Multi30k's image_splits/ in data/multi30k, beside the text that dkd downloads.
+# group: results
 base: translation/multi30k-en-de
 output: runs/multi30k-sentence
 student:

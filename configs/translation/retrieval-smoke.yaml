@@ -1,5 +1,7 @@
-# Generated pictures tell how three words are translated. It needs no network and no data, and takes under a minute.
+# Tries translation with retrieved images in under a minute, with no network and no data.
+# Generated pictures tell how three words are translated.
 # Try student.retrieval=given, =phrase, and =null for the text alone, each with an `output` of its own.
+# group: smoke
 base: translation/smoke
 output: runs/retrieval-smoke
 data:

@@ -1,5 +1,7 @@
-# A small, fast student that learns from your pairs and from a translation model's translations of their sources.
+# Distils a translation model into a small, fast translator, on your own sentence pairs.
+# The student learns from the pairs, and from the teacher's translations of their sources.
 # Set data.root, data.source, data.target and teacher.translator.
+# group: start
 task: translation
 output: runs/sequence-level
 data:

@@ -1,4 +1,6 @@
-# A few seconds of compute, with no network and no data: a tiny random teacher and the generated sample.
+# Trains a tiny translator for a few seconds, with no network and no data.
+# The teacher is tiny and random, and the corpus is the generated sample.
+# group: smoke
 task: translation
 output: runs/smoke
 data:

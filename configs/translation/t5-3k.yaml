@@ -1,4 +1,6 @@
-# T5-base teaches a small student that has only 3,000 of Multi30k's pairs, by translating the other English lines.
+# Distils T5-base into a small student that has only 3,000 of Multi30k's pairs.
+# The teacher translates the other English lines.
+# group: results
 base: translation/sequence-level
 output: runs/t5-3k
 data:

@@ -1,5 +1,6 @@
-# The paper's news student, with a batch that keeps 8 GPUs busy: 16,384 tokens each, in both directions.
-# The batch, rate and warm-up are untuned.
+# Trains the paper's news student with a batch that keeps 8 GPUs busy.
+# Each GPU gets 16,384 tokens, in both directions. The batch size, learning rate and warm-up have not been tuned.
+# group: variant
 base: translation/wmt16-en-de
 output: runs/wmt16-en-de-8-gpus
 cache:

@@ -1,4 +1,5 @@
-# The paper's news set-up: 100,000 pairs sampled from WMT'16.
+# Follows the paper's news set-up, with 100,000 pairs sampled from WMT'16.
+# group: results
 base: translation/multi30k-en-de
 output: runs/wmt16-en-de
 data:

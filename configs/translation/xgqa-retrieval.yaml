@@ -1,4 +1,6 @@
-# A small trial of retrieval on real photographs. `python benchmarks/retrieval.py xgqa XGQA DIR` writes its corpus.
+# Runs a small trial of retrieval on real photographs.
+# `python benchmarks/retrieval.py xgqa XGQA DIR` writes its corpus.
+# group: results
 base: translation/multi30k-3k
 output: runs/xgqa-sentence
 data:

@@ -1,4 +1,5 @@
-# A baseline: joint LXMERT, with multilingual BERT in place of its language encoder.
+# Trains the baseline vqa/joint-lxmert with multilingual BERT as its language encoder.
+# group: results
 base: vqa/joint-lxmert
 output: runs/joint-lxmert-mbert
 student:

@@ -1,4 +1,5 @@
-# A baseline: one LXMERT, trained on the gold answers in every language, with no teacher.
+# Trains one LXMERT on the gold answers in every language, as a baseline with no teacher.
+# group: results
 base: vqa/paper
 output: runs/joint-lxmert
 student:

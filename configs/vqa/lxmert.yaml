@@ -1,4 +1,6 @@
-# A baseline: one LXMERT for one language. Run it for each, as `data.languages=de output=runs/lxmert-de`.
+# Trains one LXMERT for one language, as a baseline.
+# Run it for each language, as with `data.languages=de output=runs/lxmert-de`.
+# group: results
 base: vqa/joint-lxmert
 output: runs/lxmert-en
 data:

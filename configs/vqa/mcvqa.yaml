@@ -1,8 +1,10 @@
-# The paper's second corpus (Gupta et al. 2020): VQA v1 in English, Hindi and their mix.
+# Trains on the paper's second corpus, which is VQA v1 in English, Hindi and their mix.
+# The corpus is by Gupta et al. (2020).
+# group: results
 base: vqa/paper
 output: runs/mcvqa
 translate:
-  model: null  # Its own questions are what makes it that corpus.
+  model: null  # dkd translates nothing, because the corpus is defined by its own questions.
 data:
   languages: [en, hi, en-hi]
   train_translations: "mcvqa/{language}/train.json"

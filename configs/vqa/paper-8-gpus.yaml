@@ -1,5 +1,7 @@
-# The paper's VQA student and its teacher, with batches that keep 8 GPUs busy: 256 and 128 examples each.
-# The batches, rates and warm-ups are untuned.
+# Trains the paper's VQA student and its teacher with batches that keep 8 GPUs busy.
+# Each GPU gets 256 of the student's examples, or 128 of the teacher's.
+# The batch sizes, learning rates and warm-ups have not been tuned.
+# group: variant
 base: vqa/paper
 output: runs/vqa-paper-8-gpus
 teacher:

@@ -1,4 +1,6 @@
-# The paper's settings and its eleven set-ups, on VQA v1. dkd makes those that are not in data/vqa1/LANGUAGE/.
+# Follows the paper's settings on VQA v1, with its eleven languages and mixes.
+# dkd generates the questions of those that are not in data/vqa1/LANGUAGE/.
+# group: results
 task: vqa
 output: runs/vqa-paper
 data:
@@ -13,7 +15,7 @@ data:
   holdout: 0.05
   max_words: 20
 translate:
-  model: facebook/nllb-200-distilled-600M  # For research only, as this recipe is: its licence is CC BY-NC 4.0.
+  model: facebook/nllb-200-distilled-600M  # Its licence, CC BY-NC 4.0, allows only non-commercial use.
 teacher:
   model: unc-nlp/lxmert-base-uncased
   # The paper does not say how it trained its teacher. This is LXMERT's own fine-tuning.
@@ -31,7 +33,7 @@ loss:
   cls_heads: [1, 4, 5]
 train:
   epochs: 16
-  batch_size: 32  # Not in the paper.
+  batch_size: 32  # The paper gives no batch size.
   lr: 1.0e-5
   betas: [0.9, 0.999]
   schedule: cosine

@@ -1,4 +1,6 @@
-# For your own photographs and questions, with or without answers. BLIP teaches a student that inherits its layers.
+# Distils BLIP into a multilingual student, on your own photographs and questions.
+# The questions need no answers. The student inherits BLIP's layers.
+# group: start
 task: vqa
 output: runs/photos
 data:
@@ -17,7 +19,7 @@ student:
   text_encoder: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
   text_layers_trained: 0
 loss:
-  cls: 0.07  # Both are sums over 12 layers and 12 heads.
+  cls: 0.07  # This term and the next are sums over 12 layers and 12 heads.
   object: 0.007
   cls_layers: []
   cls_heads: []

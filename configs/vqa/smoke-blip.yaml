@@ -1,4 +1,5 @@
-# As vqa/smoke, with a tiny random BLIP as the teacher and a student that inherits its layers.
+# Runs vqa/smoke with a tiny random BLIP as the teacher, whose layers the student inherits.
+# group: smoke
 task: vqa
 output: runs/vqa-smoke-blip
 data:

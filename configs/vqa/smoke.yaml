@@ -1,4 +1,6 @@
-# A few seconds of compute, with no network and no data: tiny random models and the generated sample.
+# Trains a tiny VQA student for a few seconds, with no network and no data.
+# The models are tiny and random, and the corpus is the generated sample.
+# group: smoke
 task: vqa
 output: runs/vqa-smoke
 data:

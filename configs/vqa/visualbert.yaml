@@ -1,4 +1,6 @@
-# A baseline: one VisualBERT for one language. Run it for each, as `data.languages=de output=runs/visualbert-de`.
+# Trains one VisualBERT for one language, as a baseline.
+# Run it for each language, as with `data.languages=de output=runs/visualbert-de`.
+# group: results
 base: vqa/lxmert
 output: runs/visualbert-en
 student:

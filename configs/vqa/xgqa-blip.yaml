@@ -1,4 +1,5 @@
-# BLIP teaches five languages of xGQA, and Portuguese is zero-shot. For two CPU cores.
+# Distils BLIP into five languages of xGQA, on two CPU cores. Portuguese is scored zero-shot.
+# group: results
 base: vqa/photos
 output: runs/xgqa-blip
 data:

@@ -1,4 +1,6 @@
-# A baseline for vqa/xgqa-translated: one LXMERT like its teacher, trained on the gold answers in every language.
+# Trains one LXMERT on the gold answers in every language, as a baseline for vqa/xgqa-translated.
+# It has the shape of that recipe's teacher.
+# group: results
 base: vqa/xgqa-no-teacher
 output: runs/xgqa-joint-lxmert
 cache:

@@ -1,4 +1,5 @@
-# A baseline: the student of vqa/xgqa-translated, trained on the gold answers alone.
+# Trains the student of vqa/xgqa-translated on the gold answers alone, as a baseline.
+# group: results
 base: vqa/xgqa-translated
 output: runs/xgqa-no-teacher
 student:

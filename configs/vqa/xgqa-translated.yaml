@@ -1,4 +1,6 @@
-# The paper's table in small: dkd translates all the questions into de and fr, and makes three mixes. For two CPU cores.
+# Reproduces the paper's table at a small scale, on xGQA and two CPU cores.
+# dkd translates all the questions into German and French, and makes three code-mixed sets.
+# group: results
 base: vqa/xgqa
 output: runs/xgqa-translated
 data:
@@ -16,4 +18,5 @@ loss:
   nll: 1
 train:
   epochs: 8
-  validate_every: 10000  # So only the last step: the held-out bn, ru and zh are too few to choose a checkpoint by.
+  # Only the last step is validated, because the held-out bn, ru and zh are too few to choose a checkpoint by.
+  validate_every: 10000

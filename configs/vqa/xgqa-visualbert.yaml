@@ -1,4 +1,6 @@
-# A baseline for vqa/xgqa-blip, with its teacher, questions and text encoder: VisualBERT over DETR's objects.
+# Trains VisualBERT over DETR's objects, as a baseline for vqa/xgqa-blip.
+# It has that recipe's teacher, questions and text encoder.
+# group: results
 base: vqa/xgqa-blip
 output: runs/xgqa-visualbert
 data:

@@ -1,4 +1,5 @@
-# The same baseline as vqa/xgqa-visualbert, with VL-BERT.
+# Trains the baseline vqa/xgqa-visualbert with VL-BERT in place of VisualBERT.
+# group: results
 base: vqa/xgqa-visualbert
 output: runs/xgqa-vl-bert
 student:

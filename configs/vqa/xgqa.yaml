@@ -1,4 +1,5 @@
-# From photographs to a student in six languages on xGQA, sized for two CPU cores. The teacher is trained here.
+# Trains a teacher on xGQA's photographs, and distils it into six languages, on two CPU cores.
+# group: start
 task: vqa
 output: runs/xgqa
 data:
