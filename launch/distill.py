@@ -1,8 +1,9 @@
-"""Training: accelerate launch launch/distill.py RECIPE [KEY=VALUE]..."""
+"""Trains a recipe's student from its cache: accelerate launch launch/distill.py RECIPE [KEY=VALUE]..."""
 
 import sys
 
 from dkd.cli.app import main
 
 if __name__ == "__main__":
-    main(["train", "--ranks=1", *sys.argv[1:]])  # The launcher has started the ranks.
+    # The launcher has started the ranks, so dkd starts none of its own.
+    main(["train", "--ranks=1", *sys.argv[1:]])

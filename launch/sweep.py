@@ -1,4 +1,4 @@
-"""A sweep: python launch/sweep.py SWEEP [KEY=VALUE]..."""
+"""Runs a sweep: python launch/sweep.py SWEEP [KEY=VALUE]..."""
 
 import sys
 

@@ -1,1 +1,5 @@
-"""The command line. Commands import what they need when they run, so that `--help` is quick."""
+"""The command line: arguments and output only. It names no task, because each task brings its own commands.
+
+A command imports what it needs when it runs, so that `--help` is quick and imports no torch. The docstring of a command
+is its `--help` text.
+"""

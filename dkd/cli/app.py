@@ -1,4 +1,4 @@
-"""The `dkd` command, and how a failure becomes a message and an exit code."""
+"""Assembles the `dkd` command, and turns a failure into a message and an exit code."""
 
 import io
 import os
@@ -6,14 +6,16 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import redirect_stderr
-from typing import Annotated, Any, TextIO, cast
+from typing import Annotated, Any, NoReturn, TextIO, cast
 
 import typer
 from typer.core import TyperGroup
 
 from dkd import __version__
 from dkd.cli import cluster, data, doctor, evaluate, recipes, review, stages, sweeps
-from dkd.commands.plugin import installed_commands
+from dkd.cli.plugins import load_plugins
+from dkd.commands.output import is_main_process
+from dkd.commands.plugin import Commands
 from dkd.commands.ranks import current_arguments
 from dkd.errors import Failure, UserError
 from dkd.launch.local import end_with_parent
@@ -23,66 +25,73 @@ _SECONDS_FOR_THE_FIRST_RANK = 10
 
 
 class _RootGroup(TyperGroup):
+    """Remembers the arguments of the command, so that `start_ranks` can run it again."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         current_arguments.set(tuple(args))
         return super().parse_args(ctx, args)
 
 
 app = typer.Typer(cls=_RootGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.add_typer(stages.app)
-app.add_typer(sweeps.app)
-app.add_typer(cluster.app)
-app.add_typer(review.app)
-app.add_typer(evaluate.app)
-app.add_typer(doctor.app)
-
-score = typer.Typer(no_args_is_help=True, help="Score predictions against references.")
-for task_commands in installed_commands().values():
-    app.add_typer(task_commands.main)
-    data.app.add_typer(task_commands.data)
-    score.add_typer(task_commands.score)
-
-app.add_typer(score, name="score")
+score_app = typer.Typer(no_args_is_help=True, help="Score predictions against references.")
+for module in (stages, sweeps, cluster, review, evaluate, doctor):
+    app.add_typer(module.app)
+app.add_typer(score_app, name="score")
 app.add_typer(data.app, name="data")
 app.add_typer(recipes.app, name="recipes")
 
+plugins = load_plugins(Commands(main=app, data=data.app, score=score_app))
+for task_commands in plugins.commands.values():
+    app.add_typer(task_commands.main)
+    data.app.add_typer(task_commands.data)
+    score_app.add_typer(task_commands.score)
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         print(__version__)
         raise typer.Exit
 
 
 @app.callback()
-def _start(
+def _before_any_command(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Distributed knowledge distillation: run the teacher once, train many students."""
+    """Distributed knowledge distillation: run the teacher once, and train many students."""
+    context.obj = plugins
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Or each forked loader worker says that it is off.
-    start_logging(speak=os.environ.get("RANK", "0") == "0")
+    start_logging(speak=is_main_process())
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs `dkd` with these arguments, or else with those of this process, and exits."""
     end_with_parent()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Results are UTF-8 like the files, whatever a node's locale is.
-        sys.stdout.reconfigure(encoding="utf-8")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # Results are UTF-8 like the files, whatever a node's locale is.
+
     with redirect_stderr(cast(TextIO, LastingStream(sys.stderr))):
-        _run(arguments)
+        if is_main_process():
+            for warning in plugins.warnings:
+                print(f"warning: {warning}", file=sys.stderr)
+        try:
+            app(arguments, prog_name="dkd")
+        except Failure as failure:
+            _exit_with(failure)
+        except OSError as error:
+            message = f"{error.strerror or error}. Check the path, its permissions and the free space."
+            if error.filename:
+                message = f"{error.filename}: {message}"
+            _exit_with(UserError(message))
 
 
-def _run(arguments: Sequence[str] | None) -> None:
-    try:
-        app(arguments, prog_name="dkd")
-    except Failure as failure:
-        _fail(failure)
-    except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        _fail(UserError(f"{place}{error.strerror or error}. Check the path, its permissions and the free space."))
+def _exit_with(failure: Failure) -> NoReturn:
+    """Prints a failure and exits with its code.
 
-
-def _fail(failure: Failure) -> None:
-    # Ranks fail together. The first on each machine says why, and the launcher then ends the others.
+    Ranks usually fail together. The first on each machine says why, and the others wait for the launcher to end them.
+    One that is still alive after that wait reports its failure too, unless every rank has the same.
+    """
     if os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(_SECONDS_FOR_THE_FIRST_RANK)
         if failure.is_shared:

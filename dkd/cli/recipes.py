@@ -5,47 +5,63 @@ from typing import Annotated
 
 import typer
 
-from dkd.commands.options import AsJson, Overrides, RecipeName
-from dkd.commands.output import report
+from dkd.cli.arguments import OverridesArgument, RecipeArgument
+from dkd.commands.options import JsonFlag
+from dkd.commands.output import print_result
 
 app = typer.Typer(no_args_is_help=True, help="List, show and copy the shipped recipes, sweeps and launcher files.")
 
 
 @app.command("list")
-def list_all(as_json: AsJson = False) -> None:
-    """Name each, and say what it is for."""
-    from dkd.config.files import SHIPPED, find, shipped_names
+def list_files(as_json: JsonFlag = False) -> None:
+    """List the shipped files and what each is for. The recipes to start from come first."""
+    from dkd.config.shipped import GROUPS, shipped_files
 
-    names = shipped_names(*(folder.name for folder in SHIPPED.iterdir()))
-    purposes = {name: find(name).read_text("utf-8").partition("\n")[0].removeprefix("# ") for name in names}
-    width = max(map(len, names))
-    report(purposes, as_json, lambda _: (f"{name:<{width}}  {text}" for name, text in purposes.items()))
+    files = shipped_files()
+    name_width = max(len(file.name) for file in files)
+    paragraphs = []
+    for group, heading in GROUPS.items():
+        lines = [f"  {file.name:<{name_width}}  {file.purpose}" for file in files if file.group == group]
+        paragraphs.append("\n".join([f"{heading}:", *lines]))
+
+    purposes = {file.name: file.purpose for file in files}
+    print_result(purposes, "\n\n".join(paragraphs), as_json=as_json)
 
 
 @app.command()
 def show(
-    name: RecipeName,
-    overrides: Overrides = None,
-    full: Annotated[bool, typer.Option("--full", help="Every key of a recipe. Overrides imply it.")] = False,
+    name: RecipeArgument,
+    overrides: OverridesArgument = None,
+    full: Annotated[
+        bool, typer.Option("--full", help="Print every key of a recipe, with its defaults. Overrides imply this.")
+    ] = False,
 ) -> None:
-    """Print one."""
-    from dkd.config.files import find, to_yaml
+    """Print a recipe, a sweep or a launcher file."""
+    from dkd.config.files import find_recipe, to_yaml
     from dkd.io.lines import read_text
     from dkd.sdk.registry import load_task
 
-    print(to_yaml(load_task(name, overrides or []).recipe).rstrip() if full or overrides else read_text(find(name)))
+    if full or overrides:
+        print(to_yaml(load_task(name, overrides or []).recipe).rstrip())
+    else:
+        print(read_text(find_recipe(name)))
 
 
 @app.command()
 def copy(
-    name: RecipeName,
-    file: Annotated[Path | None, typer.Argument(help="A file or a folder. Default: the current folder.")] = None,
-    as_json: AsJson = False,
+    name: RecipeArgument,
+    file: Annotated[
+        Path | None, typer.Argument(help="The file or folder to copy it to. Default: the current folder.")
+    ] = None,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Copy one, to edit it. No file is overwritten."""
-    from dkd.config.files import find
+    """Copy a recipe, a sweep or a launcher file, so that you can edit it. No file is overwritten."""
+    from dkd.config.files import find_recipe
     from dkd.io.storage import write_new
 
-    source, file = find(name), file or Path()
-    (written,) = write_new({file / source.name if file.is_dir() else file: source.read_bytes()}, f"a copy of {name}")
-    report({"file": str(written)}, as_json, lambda result: iter(result.values()))
+    source = find_recipe(name)
+    destination = file or Path()
+    if destination.is_dir():
+        destination /= source.name
+    write_new({destination: source.read_bytes()}, f"a copy of {name}")
+    print_result({"file": str(destination)}, str(destination), as_json=as_json)

@@ -8,24 +8,18 @@ from typing import Annotated
 
 import typer
 
-from dkd.commands.options import AsJson
-from dkd.commands.output import report, stdout_to_stderr
+from dkd.commands.options import JsonFlag
+from dkd.commands.output import print_result, stdout_to_stderr
 
 app = typer.Typer()
 
 
-class Format(StrEnum):
+class TableFormat(StrEnum):
     TEXT = "text"
     MARKDOWN = "markdown"
     LATEX = "latex"
     CSV = "csv"
     JSON = "json"
-
-
-def _divided(arguments: list[str]) -> tuple[list[Path], list[str]]:
-    """Into paths and overrides. A folder may be called `nst=2`."""
-    overrides = [one for one in arguments if "=" in one and not Path(one).exists()]
-    return [Path(one) for one in arguments if one not in overrides], overrides
 
 
 @app.command()
@@ -34,57 +28,87 @@ def compare(
         list[str],
         typer.Argument(
             metavar="RUN... [KEY=VALUE]...",
-            help="Runs, sweeps, or an outside system's predictions. The first is the baseline.",
+            help="The runs, sweeps or outside systems' predictions to compare. The first is the baseline.",
         ),
     ],
-    split: Annotated[
-        list[str] | None, typer.Option(help="Only this split; may be repeated. Default: the tests.")
+    splits: Annotated[
+        list[str] | None,
+        typer.Option("--split", help="Compare on this split only. May be repeated. Default: the test sets."),
     ] = None,
-    form: Annotated[Format, typer.Option("--format", help="How to print the table.")] = Format.TEXT,
+    table_format: Annotated[
+        TableFormat, typer.Option("--format", help="The format in which to print the table.")
+    ] = TableFormat.TEXT,
     by_name: Annotated[
         bool, typer.Option("--by-name", help="Make one row of NAME-seed1, NAME-seed2..., even if their recipes differ.")
     ] = False,
-    as_json: AsJson = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Put runs side by side, with seeds grouped, and test each one's difference from the first."""
     from dkd.review import comparison, score_tables
     from dkd.review.outside import systems
 
-    result = comparison.compare(systems(*_divided(arguments)), split or [], by_name)
-    report(result, as_json or form == Format.JSON, lambda _: iter([score_tables.written(result, form)]))
+    paths, overrides = _split_paths_and_overrides(arguments)
+    result = comparison.compare(systems(paths, overrides), splits or [], by_name)
+    if as_json or table_format == TableFormat.JSON:
+        print_result(result, as_json=True)
+    else:
+        print_result(result, score_tables.written(result, table_format), as_json=False)
 
 
 @app.command()
 def analyze(
     arguments: Annotated[
         list[str],
-        typer.Argument(metavar="RUN [OTHER]... [KEY=VALUE]...", help="A sweep, or a run and others to show beside it."),
+        typer.Argument(
+            metavar="RUN [OTHER]... [KEY=VALUE]...",
+            help="The folder of a sweep, or that of a run and of other runs to show beside it.",
+        ),
     ],
-    split: Annotated[str | None, typer.Option(help="Default: the first test set.")] = None,
+    split: Annotated[str | None, typer.Option(help="The split to analyze. Default: the first test set.")] = None,
     limit: Annotated[int, typer.Option(min=1, help="The most images that a student is asked about again.")] = 200,
-    as_json: AsJson = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Write figures and one HTML report into the folder's `analysis/`, and log them to MLflow."""
     from dkd.review import analysis
 
-    result = analysis.analyze(*_divided(arguments), split, limit)
-    report(result, as_json, lambda _: iter([result["report"]]))
+    paths, overrides = _split_paths_and_overrides(arguments)
+    result = analysis.analyze(paths, overrides, split, limit)
+    print_result(result, result["report"], as_json=as_json)
 
 
 @app.command()
 def ui(
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[FOLDER]... [tracking.uri=URI]", help="Bring in the runs and sweeps in these folders."),
+        typer.Argument(
+            metavar="[FOLDER]... [tracking.uri=URI]", help="Folders whose runs and sweeps are first copied into MLflow."
+        ),
     ] = None,
-    port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default: 5000, or else any free one.")] = None,
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="The port to serve on. Default: 5000, or else any free one.")
+    ] = None,
 ) -> None:
     """Open MLflow on this machine's loopback, with a new password, on the store that the runs use."""
     from dkd.review import stores, viewer
 
-    store = stores.bring_in(*_divided(arguments or []))
+    folders, overrides = _split_paths_and_overrides(arguments or [])
+    store = stores.bring_in(folders, overrides)
     if store.name.startswith(("http://", "https://")):
-        print(store.name)
-    else:
-        with os.fdopen(os.dup(1), "w") as stdout, stdout_to_stderr():
-            viewer.serve(store, port, partial(print, file=stdout, flush=True))
+        print(store.name)  # The store is a server, which has its own UI.
+        return
+
+    # The address and the password are printed while the server runs, so the real stdout is kept for them.
+    with os.fdopen(os.dup(1), "w") as real_stdout, stdout_to_stderr():
+        viewer.serve(store, port, partial(print, file=real_stdout, flush=True))
+
+
+def _split_paths_and_overrides(arguments: list[str]) -> tuple[list[Path], list[str]]:
+    """Sorts arguments into paths and overrides. One that exists is a path, since a folder may be called `nst=2`."""
+    paths = []
+    overrides = []
+    for argument in arguments:
+        if "=" in argument and not Path(argument).exists():
+            overrides.append(argument)
+        else:
+            paths.append(Path(argument))
+    return paths, overrides

@@ -1,59 +1,65 @@
-"""The commands that take a recipe through its stages."""
+"""The commands that take a recipe through its stages, and the one that shows the cache which those build."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dkd.commands.options import AsJson, Overrides, RankCount, RecipeName, start_ranks
-from dkd.commands.output import Result, describe_cache, describe_evaluation, describe_tracking, report, stdout_to_stderr
+from dkd.cli.arguments import OverridesArgument, RecipeArgument
+from dkd.cli.formatting import evaluation_lines, tracking_lines
+from dkd.commands.options import JsonFlag, RanksOption
+from dkd.commands.output import format_cache_summary, is_main_process, print_result, stdout_to_stderr
+from dkd.commands.ranks import start_ranks
 from dkd.config.stages import Stage
 from dkd.errors import UserError
 
 if TYPE_CHECKING:
-    from dkd.config.recipe import Recipe
+    from dkd.sdk.task import Task
 
 app = typer.Typer()
 
 
 @app.command()
 def run(
-    recipe: RecipeName,
-    overrides: Overrides = None,
-    stage: Annotated[list[Stage] | None, typer.Option(help="Only this stage; may be repeated.")] = None,
-    ranks: RankCount = None,
-    as_json: AsJson = False,
+    recipe: RecipeArgument,
+    overrides: OverridesArgument = None,
+    stages: Annotated[list[Stage] | None, typer.Option("--stage", help="Run only this stage. May be repeated.")] = None,
+    ranks: RanksOption = None,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Every stage, from the downloads to a scored student, skipping what is done."""
-    _run(stage or list(Stage), recipe, overrides or [], ranks, as_json)
+    """Run every stage, from the downloads to a scored student. What is already done is skipped."""
+    _run_stages(stages or list(Stage), recipe, overrides or [], ranks, as_json=as_json)
 
 
 @app.command()
-def fetch(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+def fetch(recipe: RecipeArgument, overrides: OverridesArgument = None, as_json: JsonFlag = False) -> None:
     """Download every model and file that a recipe needs."""
-    _run([Stage.FETCH], recipe, overrides or [], 1, as_json)
+    _run_stages([Stage.FETCH], recipe, overrides or [], num_ranks=1, as_json=as_json)
 
 
 @app.command()
-def cache(recipe: RecipeName, overrides: Overrides = None, ranks: RankCount = None, as_json: AsJson = False) -> None:
-    """Run the teacher once and write its outputs, training it first if need be. Finishes or repairs a cache."""
-    _run([Stage.DATA, Stage.TEACHER, Stage.CACHE], recipe, overrides or [], ranks, as_json)
+def cache(
+    recipe: RecipeArgument, overrides: OverridesArgument = None, ranks: RanksOption = None, as_json: JsonFlag = False
+) -> None:
+    """Run the teacher once and store its outputs, after training it if need be. Finishes or repairs a cache."""
+    _run_stages([Stage.DATA, Stage.TEACHER, Stage.CACHE], recipe, overrides or [], ranks, as_json=as_json)
 
 
 @app.command()
-def train(recipe: RecipeName, overrides: Overrides = None, ranks: RankCount = None, as_json: AsJson = False) -> None:
+def train(
+    recipe: RecipeArgument, overrides: OverridesArgument = None, ranks: RanksOption = None, as_json: JsonFlag = False
+) -> None:
     """Train the student from the cache, export it and score it. Resumes an earlier run."""
-    _run([Stage.TRAIN], recipe, overrides or [], ranks, as_json)
+    _run_stages([Stage.TRAIN], recipe, overrides or [], ranks, as_json=as_json)
 
 
 @app.command()
 def inspect(
-    place: Annotated[str, typer.Argument(metavar="CACHE", help="A cache's folder or URL.")],
-    verify: Annotated[bool, typer.Option("--verify", help="Check every byte.")] = False,
-    examples: Annotated[int, typer.Option(min=0, help="How many of each column's examples to show.")] = 3,
-    as_json: AsJson = False,
+    place: Annotated[str, typer.Argument(metavar="CACHE", help="The folder or URL of a cache.")],
+    verify: Annotated[bool, typer.Option("--verify", help="Check every file against its checksum.")] = False,
+    examples: Annotated[int, typer.Option(min=0, help="The number of examples to show from each column.")] = 3,
+    as_json: JsonFlag = False,
 ) -> None:
     """Show a cache's contents, sizes and counts, and its first examples as text."""
     from dkd.cache.examples import first_examples
@@ -61,39 +67,76 @@ def inspect(
     from dkd.cache.remote import Remote
 
     folder = Remote(place) if "://" in place else Path(place)
-    columns = read_columns(folder)
-    if verify and (damaged := [str(Path(n, file)) for n in columns for file in damaged_files(folder / n, columns[n])]):
-        raise UserError(f"Damaged or missing in {folder}: {', '.join(damaged)}. Run `dkd cache RECIPE` to rebuild.")
-    summary = summarize(folder, columns, first_examples(folder, columns, examples))
-    report(summary | {"verified": verify}, as_json, describe_cache)
+    manifests = read_columns(folder)
+
+    if verify:
+        damaged_paths = []
+        for column_name, manifest in manifests.items():
+            damaged_paths += [str(Path(column_name, file)) for file in damaged_files(folder / column_name, manifest)]
+        if damaged_paths:
+            raise UserError(
+                f"Damaged or missing in {folder}: {', '.join(damaged_paths)}. Run `dkd cache RECIPE` to rebuild."
+            )
+
+    summary = summarize(folder, manifests, first_examples(folder, manifests, examples))
+    summary["verified"] = verify
+    print_result(summary, format_cache_summary(summary), as_json=as_json)
 
 
-def _run(stages: Sequence[Stage], recipe: str, overrides: list[str], count: int | None, as_json: bool) -> None:
+def _run_stages(
+    requested_stages: Sequence[Stage], recipe: str, overrides: list[str], num_ranks: int | None, *, as_json: bool
+) -> None:
+    """Runs those of the requested stages that the recipe has, and prints the result of the last."""
     from dkd import pipeline
     from dkd.distributed.ranks import join
-    from dkd.sdk.registry import load_task, teacher_task
+    from dkd.sdk.registry import load_task
 
     task = load_task(recipe, overrides)
-    pipeline.check_before(stages, task)
-    if Stage.FETCH in stages:
+    pipeline.check_before(requested_stages, task)
+    if Stage.FETCH in requested_stages:
         pipeline.fetch(task)
-    if not (work := [stage for stage in pipeline.computing_stages(task) if stage in stages]):
-        if Stage.CACHE in stages:
+
+    stages = [stage for stage in pipeline.computing_stages(task) if stage in requested_stages]
+    if not stages:
+        if Stage.CACHE in requested_stages:
             raise UserError("A cache at a URL is only read. Build it with cache.dir=FOLDER, and upload that.")
-        done = "All that the recipe needs is here." if Stage.FETCH in stages else "This recipe has no such work."
-        report({"stages": list(stages)}, as_json, lambda _: iter([done]))
+        has_fetched = Stage.FETCH in requested_stages
+        text = "All that the recipe needs is here." if has_fetched else "This recipe has no such work."
+        print_result({"stages": list(requested_stages)}, text, as_json=as_json)
         return
-    options = [f"--stage={stage}" for stage in work] + (["--json"] if as_json else [])
-    start_ranks(count, ["run", *options, "--", recipe, *overrides])
-    with stdout_to_stderr(), join().watchdog.within(task.recipe.timeouts):
-        result = pipeline.run_stages(work, task, join())
-    trained = {Stage.TEACHER: teacher_task(task), Stage.TRAIN: task}.get(work[-1])
-    report(result, as_json, partial(_describe_run, trained.recipe) if trained else describe_cache)
+
+    # The ranks are given only the stages that compute, because this process has done the downloading.
+    options = [f"--stage={stage}" for stage in stages]
+    if as_json:
+        options.append("--json")
+    start_ranks(num_ranks, ["run", *options, "--", recipe, *overrides])
+
+    with stdout_to_stderr():
+        ranks = join()
+        with ranks.watchdog.within(task.recipe.timeouts):
+            result = pipeline.run_stages(stages, task, ranks)
+    if is_main_process():
+        print_result(result, _format_stage_result(stages[-1], task, result), as_json=as_json)
 
 
-def _describe_run(recipe: "Recipe", results: Result) -> Iterator[str]:
+def _format_stage_result(stage: Stage, task: "Task[Any]", result: dict[str, Any]) -> str:
+    """Returns the scores of the model that a stage trained, or else the summary of the cache that it built."""
     from dkd.sdk.models.exports import MODEL
+    from dkd.sdk.registry import teacher_task
 
-    yield from describe_evaluation(results)
-    yield f"\nThe model of step {results['best_step']:,} is in {recipe.output / MODEL}"
-    yield from describe_tracking(recipe.tracking, recipe.output)
+    trained_task = None
+    if stage == Stage.TRAIN:
+        trained_task = task
+    elif stage == Stage.TEACHER:
+        trained_task = teacher_task(task)
+    if trained_task is None:
+        return format_cache_summary(result)
+
+    recipe = trained_task.recipe
+    lines = [
+        *evaluation_lines(result),
+        "",
+        f"The model of step {result['best_step']:,} is in {recipe.output / MODEL}",
+        *tracking_lines(recipe.tracking, recipe.output),
+    ]
+    return "\n".join(lines)

@@ -2,68 +2,72 @@
 
 import os
 import shlex
-from collections.abc import Iterator
-from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from dkd.commands.options import AsJson
-from dkd.commands.output import Result, describe_tracking, report, stdout_to_stderr
-
-if TYPE_CHECKING:
-    from dkd.sweeps.sweep import Sweep
+from dkd.cli.formatting import tracking_lines
+from dkd.commands.options import JsonFlag
+from dkd.commands.output import print_result, stdout_to_stderr
 
 app = typer.Typer()
-SweepName = Annotated[str, typer.Argument(metavar="SWEEP", help="A YAML file, or a shipped one such as sweeps/smoke.")]
+
+SweepArgument = Annotated[
+    str, typer.Argument(metavar="SWEEP", help="A YAML file, or the name of a shipped sweep such as sweeps/smoke.")
+]
 
 
-@app.command()
-def sweep(
-    name: SweepName,
+@app.command("sweep")
+def sweep_command(
+    name: SweepArgument,
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the sweep or its recipe.")
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the sweep or to its recipe.")
     ] = None,
     address: Annotated[
         str | None,
-        typer.Option(envvar="RAY_ADDRESS", help="A Ray cluster, as HOST:PORT or auto. Default: start one here."),
+        typer.Option(
+            envvar="RAY_ADDRESS",
+            help="The Ray cluster to use, as HOST:PORT or auto. Default: start one on this machine.",
+        ),
     ] = None,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Run the trials that failed again.")] = False,
-    as_json: AsJson = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Train a student for each of many settings, from one cache, and rank them. Resumes an earlier sweep."""
-    _sweep(name, overrides or [], address, retry_failed=retry_failed, nodes=1, as_json=as_json)
+    _run_and_print(name, overrides or [], address, retry_failed=retry_failed, nodes=1, as_json=as_json)
 
 
 @app.command(hidden=True)
-def sweep_node(name: SweepName, retry_failed: bool = False) -> None:
-    """What the job of `dkd submit SWEEP` runs on each node."""
-    from dkd.launch.ray_cluster import on_this_node
+def sweep_node(name: SweepArgument, retry_failed: bool = False) -> None:
+    """Run Ray on this node, and the sweep too on the first. The job of `dkd submit SWEEP` runs this on each node."""
+    from dkd.launch.ray_cluster import run_on_slurm_node
 
-    with on_this_node() as address:
+    with run_on_slurm_node() as address:
         if address:
-            _sweep(name, [], address, retry_failed=retry_failed, nodes=int(os.environ["SLURM_NNODES"]), as_json=False)
+            nodes = int(os.environ["SLURM_NNODES"])
+            _run_and_print(name, [], address, retry_failed=retry_failed, nodes=nodes, as_json=False)
 
 
-def _sweep(
+def _run_and_print(
     name: str, overrides: list[str], address: str | None, *, retry_failed: bool, nodes: int, as_json: bool
 ) -> None:
     from dkd.review.analysis import analyze_sweep
+    from dkd.review.report import REPORT
+    from dkd.runs.folder import ANALYSIS
     from dkd.sweeps.driver import run_sweep
+    from dkd.sweeps.ranking import ranking_table
     from dkd.sweeps.sweep import Sweep
 
     sweep = Sweep.load(name, overrides)
     with stdout_to_stderr():
         results = run_sweep(sweep, address, retry_failed=retry_failed, nodes=nodes, analyze=analyze_sweep)
-    report(results, as_json, partial(_describe, sweep))
 
-
-def _describe(sweep: "Sweep", results: Result) -> Iterator[str]:
-    from dkd.review.report import REPORT
-    from dkd.runs.folder import ANALYSIS
-    from dkd.sweeps.ranking import ranking_table
-
-    yield ranking_table(results).text()
-    yield f"\nThe report is {sweep.plan.output / ANALYSIS / REPORT}"
-    yield f"To train the best setting: {shlex.join(['dkd', 'train', results['best']])}"
-    yield from describe_tracking(sweep.base.recipe.tracking, sweep.plan.output)
+    folder = sweep.plan.output
+    lines = [
+        ranking_table(results).text(),
+        "",
+        f"The report is {folder / ANALYSIS / REPORT}",
+        f"To train the best setting: {shlex.join(['dkd', 'train', results['best']])}",
+        *tracking_lines(sweep.base.recipe.tracking, folder),
+    ]
+    print_result(results, "\n".join(lines), as_json=as_json)

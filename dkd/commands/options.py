@@ -20,9 +20,3 @@ RanksOption = Annotated[
 # MOVING: these go once their users have moved.
 AsJson = JsonFlag
 RankCount = RanksOption
-RecipeName = Annotated[
-    str, typer.Argument(metavar="RECIPE", help="A YAML file, or a shipped recipe such as translation/smoke.")
-]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe, such as train.lr=3e-4.")
-]

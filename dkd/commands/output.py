@@ -1,23 +1,24 @@
-"""Prints results on stdout, for a person or as JSON."""
+"""Prints a command's result on stdout, for a person or as JSON. Everything else that dkd says goes to stderr."""
 
 import json
 import os
-import shlex
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 from rich.filesize import decimal
 
 from dkd.reporting.progress import counted, figure
 
-if TYPE_CHECKING:
-    from dkd.config.recipe import Tracking
+_STDOUT_FD = 1
+_STDERR_FD = 2
 
-Result = dict[str, Any]
-T = TypeVar("T")
+
+def is_main_process() -> bool:
+    """Returns whether this process speaks for the command: it is rank 0, or no rank at all."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 def print_result(result: Any, text: str | None = None, *, as_json: bool) -> None:
@@ -29,12 +30,12 @@ def print_result(result: Any, text: str | None = None, *, as_json: bool) -> None
             printed on a line after its name.
         as_json: The value of `JsonFlag`.
     """
-    if os.environ.get("RANK", "0") != "0":
+    if not is_main_process():
         return
     if as_json:
         text = json.dumps(result, ensure_ascii=False)
     elif text is None:
-        text = "\n".join(describe_scores(result))
+        text = "\n".join(format_scores(result))
     print(text, flush=True)
 
 
@@ -42,82 +43,88 @@ def print_cache_summary(folder: Path, *, as_json: bool) -> None:
     """Prints the fingerprint, settings and sizes of each column of the finished cache in `folder`."""
     from dkd.cache.inspection import read_columns, summarize
 
-    if os.environ.get("RANK", "0") == "0":
+    if is_main_process():
         summary = summarize(folder, read_columns(folder))
-        print_result(summary, "\n".join(describe_cache(summary)), as_json=as_json)
-
-
-def report(result: T, as_json: bool, describe: Callable[[T], Iterator[str]]) -> None:
-    if os.environ.get("RANK", "0") == "0":
-        print(json.dumps(result, ensure_ascii=False) if as_json else "\n".join(describe(result)), flush=True)
+        print_result(summary, format_cache_summary(summary), as_json=as_json)
 
 
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """DeepSpeed, Gloo and NCCL print on stdout, from Python and from C, and stdout is for results."""
-    stdout = os.dup(1)
-    os.dup2(2, 1)
+    """Sends to stderr whatever is printed on stdout within the block, from Python or from C.
+
+    DeepSpeed, Gloo and NCCL print on stdout, which must hold only the command's result.
+    """
+    original_stdout_fd = os.dup(_STDOUT_FD)
+    os.dup2(_STDERR_FD, _STDOUT_FD)
     try:
         with redirect_stdout(sys.stderr):
             yield
     finally:
-        os.dup2(stdout, 1)
-        os.close(stdout)
+        os.dup2(original_stdout_fd, _STDOUT_FD)
+        os.close(original_stdout_fd)
 
 
-def describe_cache(summary: Result) -> Iterator[str]:
-    for number, column in enumerate(summary.get("parts", {"": summary}).values()):
-        if number:
-            yield ""
-        yield from _describe_column(column)
+def format_scores(scores: Mapping[str, Any]) -> list[str]:
+    """Returns each score as `name value`. Nested scores are flattened, and a flag that is true is only named."""
+    parts = []
+    for name, value in scores.items():
+        if isinstance(value, dict):
+            parts += format_scores(value)
+        elif isinstance(value, bool):
+            if value:
+                parts.append(name)
+        elif isinstance(value, float):
+            parts.append(f"{name} {value:.2f}")
+        else:
+            parts.append(f"{name} {value}")
+    return parts
+
+
+def format_cache_summary(summary: Mapping[str, Any]) -> str:
+    """Returns a cache's summary as text, with a paragraph for each column."""
+    columns = summary["parts"].values() if "parts" in summary else [summary]
+    text = "\n\n".join(_format_column(column) for column in columns)
     if summary.get("verified"):
-        yield "Every byte matches its checksum."
+        text += "\nEvery byte matches its checksum."
+    return text
 
 
-def _describe_column(summary: Result) -> Iterator[str]:
-    yield f"cache        {summary['cache']} (format {summary['format_version']})"
-    yield f"fingerprint  {summary['fingerprint']}"
-    ingredients = summary["ingredients"]
-    names = {key: source["name"] for key, source in ingredients["sources"].items() if source["name"]}
-    for key, value in (ingredients["settings"] | names).items():
-        yield f"  {key}: {value}"
-    for name, split in summary["splits"].items():
-        samples, shards = (counted(split[unit], unit) for unit in ("samples", "shards"))
-        yield f"{name}: {samples} in {shards}, {decimal(split['bytes'])}"
-        yield from (f"  {field}: {decimal(size)}" for field, size in split["field_bytes"].items())
-        yield from (f"  {what}: {figure(number)}" for what, number in split["counts"].items())
-    if examples := summary.get("examples"):
-        yield "examples, with ⟦what is in the loss⟧ marked:" if "⟦" in examples[0] else "examples:"
-        yield from (f"  {example}" for example in examples)
+def _format_column(column: Mapping[str, Any]) -> str:
+    lines = [
+        f"cache        {column['cache']} (format {column['format_version']})",
+        f"fingerprint  {column['fingerprint']}",
+    ]
+
+    ingredients = column["ingredients"]
+    source_names = {key: source["name"] for key, source in ingredients["sources"].items() if source["name"]}
+    lines += [f"  {key}: {value}" for key, value in (ingredients["settings"] | source_names).items()]
+
+    for split_name, split in column["splits"].items():
+        samples = counted(split["samples"], "samples")
+        shards = counted(split["shards"], "shards")
+        lines.append(f"{split_name}: {samples} in {shards}, {decimal(split['bytes'])}")
+        lines += [f"  {field}: {decimal(size)}" for field, size in split["field_bytes"].items()]
+        lines += [f"  {name}: {figure(count)}" for name, count in split["counts"].items()]
+
+    examples = column.get("examples")
+    if examples:
+        marks_loss = "⟦" in examples[0]
+        lines.append("examples, with ⟦what is in the loss⟧ marked:" if marks_loss else "examples:")
+        lines += [f"  {example}" for example in examples]
+    return "\n".join(lines)
 
 
-def describe_evaluation(results: Result) -> Iterator[str]:
-    for sample in results["samples"][:3]:
-        yield from (f"{key:>10}  {text}" for key, text in sample.items())
-        yield ""
-    width = max(map(len, results["scores"]))
-    for split, scores in results["scores"].items():
-        yield f"{split:<{width}}  " + _one_line({k: v for k, v in scores.items() if not isinstance(v, dict)})
-        for table in (value for value in scores.values() if isinstance(value, dict)):
-            yield from (f"  {name:<{max(map(len, table))}}  {_one_line(row)}" for name, row in table.items())
+# MOVING: these go once their users have moved.
+Result = dict[str, Any]
 
 
-def describe_tracking(tracking: "Tracking", folder: Path) -> Iterator[str]:
-    if tracking.database:
-        yield f"To open MLflow: {shlex.join(['dkd', 'ui', str(folder)])}"
-    elif not tracking.is_off:
-        yield f"MLflow has it at {tracking.flat()['uri']}"
-
-
-def _one_line(scores: Result) -> str:
-    return "  ".join(describe_scores(scores))
+def report(result: Any, as_json: bool, describe: Callable[[Any], Iterator[str]]) -> None:
+    print_result(result, "" if as_json else "\n".join(describe(result)), as_json=as_json)
 
 
 def describe_scores(scores: Result) -> Iterator[str]:
-    for name, value in scores.items():
-        if isinstance(value, dict):
-            yield from describe_scores(value)
-        elif isinstance(value, bool):
-            yield from [name] if value else []
-        else:
-            yield f"{name} {value:.2f}" if isinstance(value, float) else f"{name} {value}"
+    return iter(format_scores(scores))
+
+
+def describe_cache(summary: Result) -> Iterator[str]:
+    yield format_cache_summary(summary)

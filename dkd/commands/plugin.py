@@ -1,36 +1,44 @@
-"""How a task adds commands of its own to `dkd`."""
+"""The class with which a task adds commands of its own to `dkd`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import typer
 
 if TYPE_CHECKING:
-    from dkd.io.download import Public
+    from dkd.io.download import PublicCorpus
 
 
 @dataclass(frozen=True)
 class Commands:
-    """A task's additions to the command line. Register an instance as a `dkd.commands` entry point.
+    """A task's additions to the command line.
 
-    Every `dkd` command imports the module that holds it, so that module should import torch only inside its functions.
+    Make an instance, and name it in the `dkd.commands` entry point group of your `pyproject.toml`:
+
+        app = typer.Typer()
+
+        @app.command()
+        def count(file: Path, as_json: JsonFlag = False) -> None:
+            print_result({"words": len(file.read_text().split())}, as_json=as_json)
+
+        commands = Commands(main=app)
+
+        [project.entry-points."dkd.commands"]
+        my-task = "my_task.cli:commands"
+
+    Every `dkd` command imports that module, so it should import torch only inside its functions. If the import fails,
+    or if one of its commands has a name that is taken, dkd warns and goes on without this task's commands.
     """
 
     main: typer.Typer = field(default_factory=typer.Typer)
-    """Its commands become `dkd NAME`."""
+    """The commands that become `dkd NAME`."""
     data: typer.Typer = field(default_factory=typer.Typer)
-    """Its commands become `dkd data NAME`."""
+    """The commands that become `dkd data NAME`."""
     score: typer.Typer = field(default_factory=typer.Typer)
-    """Its commands become `dkd score NAME`."""
+    """The commands that become `dkd score NAME`."""
     write_sample: Callable[[Path], list[Path]] | None = None
-    """Writes a generated corpus into a folder for `dkd data sample`, and returns the files."""
-    corpora: Callable[[], Mapping[str, "Public"]] = dict
-    """Returns the public corpora that `dkd data get` can download, by name."""
-
-
-def installed_commands() -> dict[str, Commands]:
-    """Loads the commands of every installed task, by the name of their entry point."""
-    return {entry.name: entry.load() for entry in entry_points(group="dkd.commands")}
+    """A function that writes a generated corpus into a folder for `dkd data sample`, and returns its files."""
+    corpora: Callable[[], Mapping[str, "PublicCorpus"]] = dict
+    """A function that returns the public corpora that `dkd data get` can download, by name."""

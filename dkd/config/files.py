@@ -1,6 +1,6 @@
-"""Reads a recipe from its YAML file, the recipes that it is based on, and dotted overrides.
+"""Reads a recipe from its YAML file, from the recipes that it is based on, and from dotted overrides.
 
-A value stays text until its key's type reads it. So `1e-4` is a rate, `no` is Norwegian, and a folder may be
+A value stays text until its key's type reads it. So `1e-4` is a learning rate, `no` is Norwegian, and a folder may be
 called `007` or `${x`.
 """
 
@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
-from typing import Any, TypeVar, get_origin
+from typing import Any, NamedTuple, TypeVar, get_origin
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -24,128 +24,197 @@ from dkd.io.text_yaml import read_yaml
 from dkd.io.urls import without_secrets
 
 _PACKAGE = Path(__file__).parent.parent
-# A wheel holds the recipes inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+"""The folder of the shipped recipes. A wheel holds it inside the package, and a checkout beside it."""
 
 PRIVATE_OVERRIDES = "DKD_PRIVATE_OVERRIDES"
-"""A variable that holds further overrides, a line each, which a command line would show to every user."""
+"""The environment variable for overrides, one a line, that hold secrets. Every user can see a command line."""
 
-S = TypeVar("S", bound=Section)
-Settings = dict[str, tuple[Any, str]]
-"""For each dotted key, its value and where that was written."""
+_ALTERNATIVE_TRAIN_KEYS = (("steps", "epochs"), ("warmup_steps", "warmup_ratio"))
+
+SectionT = TypeVar("SectionT", bound=Section)
+
+
+class Entry(NamedTuple):
+    """The value of a key, as it was read and before its type is checked."""
+
+    value: Any
+    origin: str
+    """The file that set the value, or "the overrides", for messages."""
+
+
+Settings = dict[str, Entry]
+"""The entries of a recipe, a sweep or a site, by their dotted keys."""
+
+
+@cache
+def installed_tasks() -> EntryPoints:
+    """Returns the entry points of the installed tasks, without importing any of them."""
+    return entry_points(group="dkd.tasks")
+
+
+def shipped_names(*folders: str) -> list[str]:
+    """Returns the names of the files in these folders of `SHIPPED`. By default, it names every task's recipes."""
+    names = []
+    for folder in folders or installed_tasks().names:
+        names += [f"{path.parent.name}/{path.stem}" for path in SHIPPED.glob(f"{folder}/*.yaml")]
+    return sorted(names)
+
+
+def find_recipe(name: str, folder: Path = Path()) -> Path:
+    """Returns the file of a recipe or a sweep. `name` is a path that starts from `folder`, or a shipped name."""
+    for path in (folder / name, SHIPPED / f"{name}.yaml"):
+        if path.is_file():
+            return path
+    choices = ", ".join([*shipped_names(), *shipped_names("sweeps")])
+    raise UserError(f"There is no recipe or sweep {name!r}. Give a YAML file, or one of: {choices}.")
 
 
 def read_settings(path: Path, overrides: Sequence[str] = ()) -> Settings:
-    return merge(read_file(path), parse_overrides([*os.environ.get(PRIVATE_OVERRIDES, "").splitlines(), *overrides]))
+    """Reads a file of settings, and applies the overrides in `PRIVATE_OVERRIDES` and then `overrides`."""
+    secret_overrides = os.environ.get(PRIVATE_OVERRIDES, "").splitlines()
+    return merge(read_file(path), parse_overrides([*secret_overrides, *overrides]))
+
+
+def read_file(path: Path, derived_files: tuple[Path, ...] = ()) -> Settings:
+    """Reads a file of settings on top of its `base`. `derived_files` are those that led here, to detect a cycle."""
+    if path.resolve() in derived_files:
+        raise UserError(f"{path} is based on itself. Remove its `base`.")
+    tree = read_yaml(path)
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} should hold keys and values, each as `key: value`.")
+
+    base_name = tree.pop("base", None)
+    base_settings: Settings = {}
+    if base_name:
+        base_settings = read_file(find_recipe(str(base_name), path.parent), (*derived_files, path.resolve()))
+
+    values = moved.follow(path, flatten(tree))
+    return merge(base_settings, {key: Entry(value, str(path)) for key, value in values.items()})
 
 
 def parse_overrides(overrides: Sequence[str]) -> Settings:
-    return dict(map(_parse_override, overrides))
+    """Parses overrides of the form `key=value`. The value `null` unsets its key."""
+    settings = {}
+    for override in overrides:
+        key, equals_sign, text = override.partition("=")
+        if not equals_sign or "://" in key:
+            raise UserError(
+                f"{without_secrets(override)!r} is not an override. Write key=value, such as train.steps=100."
+            )
+        settings[key] = Entry(None if text == "null" else text, "the overrides")
+    return settings
+
+
+def merge(base: Settings, changes: Settings) -> Settings:
+    """Returns `base` with `changes` applied. Setting one of two alternatives, as steps or epochs, clears the other."""
+    cleared_keys: set[str] = set()
+    for key, entry in changes.items():
+        section, _, name = key.rpartition(".")
+        if not section.endswith("train") or entry.value in (None, "", 0, "0"):
+            continue
+        for alternatives in _ALTERNATIVE_TRAIN_KEYS:
+            if name in alternatives:
+                cleared_keys.update(f"{section}.{alternative}" for alternative in alternatives)
+
+    inherited_settings = {key: entry for key, entry in base.items() if key not in cleared_keys}
+    return inherited_settings | changes
 
 
 def is_sweep(settings: Settings) -> bool:
     return "recipe" in settings
 
 
-def public_override(override: str) -> str:
-    """Without the secrets of a URL."""
-    key, equals, value = override.partition("=")
-    return key + equals + without_secrets(value) if "://" in value or key == "tracking.uri" else override
-
-
-def private_overrides(recipe: Recipe, *keys: str) -> dict[str, str]:
-    """A recipe's copy holds no password, so a job gets those of these keys in its environment."""
-    urls = {"tracking.uri": recipe.tracking.uri, "cache.dir": recipe.cache.url or ""}
-    secret = [key for key in keys if urls[key] != without_secrets(urls[key])]
-    return {PRIVATE_OVERRIDES: "\n".join(f"{key}={urls[key]}" for key in secret)}
-
-
-def to_yaml(section: Section, **more: Any) -> str:
-    values = section.model_dump(mode="json") | more
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=sys.maxsize)  # A path stays on one line.
-
-
-@cache
-def installed_tasks() -> EntryPoints:
-    return entry_points(group="dkd.tasks")
-
-
-def shipped_names(*folders: str) -> list[str]:
-    paths = (path for folder in folders or installed_tasks().names for path in SHIPPED.glob(f"{folder}/*.yaml"))
-    return sorted(f"{path.parent.name}/{path.stem}" for path in paths)
-
-
-def find(name: str, beside: Path = Path()) -> Path:
-    for path in (beside / name, SHIPPED / f"{name}.yaml"):
-        if path.is_file():
-            return path
-    shipped = ", ".join([*shipped_names(), *shipped_names("sweeps")])
-    raise UserError(f"There is no recipe or sweep {name!r}. Give a YAML file, or one of: {shipped}.")
-
-
-def read_file(path: Path, children: tuple[Path, ...] = ()) -> Settings:
-    """A file of settings, on top of those that it is based on."""
-    if path.resolve() in children:
-        raise UserError(f"{path} is based on itself. Remove its `base`.")
-    tree = read_yaml(path)
-    if not isinstance(tree, dict):
-        raise UserError(f"{path} should hold keys and values, each as `key: value`.")
-    base = tree.pop("base", None)
-    inherited = read_file(find(str(base), path.parent), (*children, path.resolve())) if base else {}
-    return merge(inherited, {key: (value, str(path)) for key, value in moved.follow(path, flatten(tree)).items()})
-
-
-def _parse_override(override: str) -> tuple[str, tuple[Any, str]]:
-    key, equals, text = override.partition("=")
-    if not equals or "://" in key:
-        raise UserError(f"{without_secrets(override)!r} is not an override. Write key=value, such as train.steps=100.")
-    return key, (None if text == "null" else text, "the overrides")
-
-
-def merge(under: Settings, over: Settings) -> Settings:
-    """Setting one of two alternatives, such as the lengths of a training section, clears the other."""
-    given = [key.rpartition(".") for key, (value, _) in over.items() if value not in (None, "", 0, "0")]
-    cleared = {
-        f"{section}.{name}"
-        for section, _, own in given
-        for pair in (("steps", "epochs"), ("warmup_steps", "warmup_ratio"))
-        for name in pair
-        if section.endswith("train") and own in pair
-    }
-    return {key: setting for key, setting in under.items() if key not in cleared} | over
-
-
 def validate(
-    recipe_type: type[S], settings: Settings, name: str, sections: Sequence[str] = (), other_keys: Sequence[str] = ()
-) -> S:
-    types = {key: field.annotation for key, field in leaf_fields(recipe_type)}
+    section_type: type[SectionT],
+    settings: Settings,
+    name: str,
+    required_sections: Sequence[str] = (),
+    other_keys: Sequence[str] = (),
+) -> SectionT:
+    """Reads each value by its key's type, and returns the recipe or other section that the settings describe.
+
+    Args:
+        section_type: The class to build.
+        settings: The values, each with its origin.
+        name: The name to use in a message that concerns no single value.
+        required_sections: Sections that are built even if no key sets anything in them, so that a message names
+            the key that is missing and not its whole section.
+        other_keys: Keys from outside `section_type` that a mistyped key may have meant.
+
+    Raises:
+        UserError: A key is unknown, or a value is missing or wrong. The message says where it was set.
+    """
+    key_types = {key: field.annotation for key, field in leaf_fields(section_type)}
+
     values: dict[str, Any] = {}
-    for key, (value, origin) in settings.items():
-        if get_origin(types.get(key.rpartition(".")[0])) is dict:
-            values |= {} if value is None else {key: value}
-            continue
-        if key not in types or get_origin(types[key]) is dict:
-            if key in types and value is not None:
-                raise UserError(f"{origin}: {key} is a table. Set an entry of it, as {key}.NAME=VALUE.")
-            if not any(f"{known}.".startswith(f"{key}.") for known in types):
-                raise UserError(f"{origin}: unknown key {key}. Did you mean {_nearest(key, [*types, *other_keys])}?")
-            if value is not None:
-                raise UserError(f"{origin}: {key} is a section. Set a key in it, as {_nearest(key, types)}.")
-            continue
-        if isinstance(value, str) and get_origin(types[key]) in (list, tuple):
-            value = split_list(value)
-        values[key] = value
+    for key, entry in settings.items():
+        container_type = get_origin(key_types.get(key))
+        is_table_entry = get_origin(key_types.get(key.rpartition(".")[0])) is dict
+        if is_table_entry:
+            if entry.value is not None:
+                values[key] = entry.value
+        elif key not in key_types or container_type is dict:
+            _refuse_unless_null_section(key, entry, list(key_types), other_keys)
+        elif container_type in (list, tuple) and isinstance(entry.value, str):
+            values[key] = split_list(entry.value)
+        else:
+            values[key] = entry.value
+
+    empty_sections: dict[str, Any] = {section: {} for section in required_sections}
     try:
-        return recipe_type.model_validate({section: {} for section in sections} | nest(values))
+        return section_type.model_validate(empty_sections | nest(values))
     except ValidationError as error:
-        raise UserError("\n".join(_explain(error, settings, name))) from None
+        raise UserError("\n".join(_describe_problems(error, settings, name))) from None
+
+
+def _refuse_unless_null_section(key: str, entry: Entry, known_keys: list[str], other_keys: Sequence[str]) -> None:
+    """Refuses a key that takes no value of its own. Only a section or a table that is left empty passes."""
+    is_table = key in known_keys
+    is_section = any(known_key.startswith(f"{key}.") for known_key in known_keys)
+    if not is_table and not is_section:
+        suggestion = _nearest_key(key, [*known_keys, *other_keys])
+        raise UserError(f"{entry.origin}: unknown key {key}. Did you mean {suggestion}?")
+
+    if entry.value is None:
+        return
+    if is_table:
+        raise UserError(f"{entry.origin}: {key} is a table. Set an entry of it, as {key}.NAME=VALUE.")
+    raise UserError(f"{entry.origin}: {key} is a section. Set a key in it, as {_nearest_key(key, known_keys)}.")
+
+
+def _nearest_key(key: str, known_keys: Iterable[str]) -> str:
+    """Returns the known key that is most like `key`, preferring those with the same last part."""
+    candidates = list(known_keys)
+    last_part = key.rpartition(".")[2]
+    namesakes = [candidate for candidate in candidates if candidate.rpartition(".")[2] == last_part]
+    return difflib.get_close_matches(key, namesakes or candidates, n=1, cutoff=0)[0]
+
+
+def _describe_problems(error: ValidationError, settings: Settings, name: str) -> Iterator[str]:
+    """Yields a line for each of pydantic's errors, which names the key and where it was set."""
+    for problem in error.errors():
+        key = ".".join(part for part in problem["loc"] if isinstance(part, str) and part != "[key]")
+        reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        if key in settings:
+            value, origin = settings[key]
+            if isinstance(value, str) and "://" in value:
+                value = without_secrets(value)
+            yield f"{origin}: {key} is {value!r}: {reason}."
+        elif problem["type"] == "missing":
+            yield f"{name}: {key} is not set. Add it to the recipe, or give {key}=VALUE."
+        else:
+            yield f"{name}: {reason}."
 
 
 def split_list(text: str) -> list[str]:
-    return [item.strip(" '\"") for item in text.strip("[]").split(",") if item.strip()]
+    """Splits a list that is written as `[a, b]` or as `a,b`."""
+    items = text.strip("[]").split(",")
+    return [item.strip(" '\"") for item in items if item.strip()]
 
 
 def leaf_fields(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Yields the dotted key and the field of everything that takes a value, in a section and its subsections."""
     for name, field in section.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
             yield from leaf_fields(field.annotation, f"{prefix}{name}.")
@@ -153,20 +222,25 @@ def leaf_fields(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[st
             yield f"{prefix}{name}", field
 
 
-def _nearest(key: str, known: Iterable[str]) -> str:
-    same_leaf = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
-    return difflib.get_close_matches(key, same_leaf or list(known), n=1, cutoff=0)[0]
+def to_yaml(section: Section, **extra_values: Any) -> str:
+    """Returns every key of a recipe or other section as YAML, with `extra_values` added or replaced at the top."""
+    values = section.model_dump(mode="json") | extra_values
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=sys.maxsize)  # A path stays on one line.
 
 
-def _explain(error: ValidationError, settings: Settings, name: str) -> Iterator[str]:
-    for problem in error.errors():
-        key = ".".join(part for part in problem["loc"] if isinstance(part, str) and part != "[key]")
-        reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-        if key in settings:
-            value, origin = settings[key]
-            value = without_secrets(value) if isinstance(value, str) and "://" in value else value
-            yield f"{origin}: {key} is {value!r}: {reason}."
-        elif problem["type"] == "missing":
-            yield f"{name}: {key} is not set. Add it to the recipe, or give {key}=VALUE."
-        else:
-            yield f"{name}: {reason}."
+def public_override(override: str) -> str:
+    """Returns an override without the secrets of any URL in its value."""
+    key, equals_sign, value = override.partition("=")
+    if "://" in value or key == "tracking.uri":
+        return key + equals_sign + without_secrets(value)
+    return override
+
+
+def private_overrides(recipe: Recipe, *keys: str) -> dict[str, str]:
+    """Returns the environment that gives a job the secrets in the URLs under `keys`, which a recipe's copy lacks."""
+    urls = {"tracking.uri": recipe.tracking.uri, "cache.dir": recipe.cache.url or ""}
+    overrides = [f"{key}={urls[key]}" for key in keys if urls[key] != without_secrets(urls[key])]
+    return {PRIVATE_OVERRIDES: "\n".join(overrides)}
+
+
+find = find_recipe  # MOVING: this goes once sdk/registry.py has moved.

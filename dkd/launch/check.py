@@ -1,9 +1,9 @@
-"""Tries, on the ranks of a short job, what usually fails on a cluster."""
+"""The checks of `dkd submit --check`, which try on the ranks of a short job what usually fails on a cluster."""
 
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from filelock import BaseFileLock, Timeout
@@ -19,100 +19,145 @@ from dkd.pipeline import input_paths
 from dkd.sdk.task import Task
 from dkd.tracking.store import Store
 
+NodeCheck = Callable[[], object]
+"""A check that every rank runs. It raises if it fails, and may return a string that says what it found."""
+
+
+class _Outcome(NamedTuple):
+    """The outcome of one check on one node."""
+
+    node: str
+    passed: bool
+    message: str
+    """The reason why the check failed, or else what it found."""
+
 
 def check_nodes(task: Task[Any], ranks: Ranks) -> Iterator[str]:
-    """A line for each check as it ends, since the last may hang. All are made, so that one job shows every fault."""
-    recipe, url = task.recipe, task.recipe.cache.url
-    checks: dict[str, Callable[[], object]] = {
-        "the same dkd and torch on each node": lambda: _same_code(ranks),
-        "the data and the models": lambda: input_paths(task),
-        "the run folder": lambda: _shared(recipe.output, ranks),
-        "the cache": lambda: check_cache(task) if url else _shared(cache_folder(task), ranks),
-    }
-    if stage := recipe.cache.stage:
-        checks["the staging folder"] = lambda: _mark(stage).unlink()
-    if not recipe.tracking.is_off:
-        checks["the tracking store"] = lambda: ranks.on_main(lambda: Store(recipe.tracking).require())
-    checks["a lock in the run folder"] = lambda: _lock_excludes(recipe.output, ranks)
-    if not url:
-        checks["a lock in the cache"] = lambda: _lock_excludes(cache_folder(task), ranks)
-    checks[f"{ranks} all-reduce"] = lambda: measure_all_reduce(ranks)
-    is_sound = True
-    for name, check in checks.items():
-        outcomes = dict.fromkeys(ranks.gather((host(), *_outcome(check))))
-        faults: dict[str, list[str]] = {}
-        for node, _, fault in (outcome for outcome in outcomes if not outcome[1]):
-            faults.setdefault(fault, []).append(node)
-        yield from (f"FAILED  {name}, on {', '.join(nodes)}: {fault}" for fault, nodes in faults.items())
-        if not faults:
-            nodes, _, found = (dict.fromkeys(column) for column in zip(*outcomes, strict=True))
-            yield f"ok      {name} ({', '.join(nodes)}): {'; '.join(found)}".removesuffix(": ")
-        is_sound &= not faults
+    """Runs the checks on every rank, yields the lines of their report, and raises at the end if any failed.
+
+    A check's lines come as soon as it ends, since a later one may hang. A failure does not skip the checks after it,
+    so that one job shows every fault.
+    """
+    all_passed = True
+    for name, check in _checks_for(task, ranks).items():
+        rank_outcomes = ranks.gather(_run_check(check))
+        outcomes = list(dict.fromkeys(rank_outcomes))  # The ranks of a node usually agree.
+        yield from _describe_outcomes(name, outcomes)
+        if not all(outcome.passed for outcome in outcomes):
+            all_passed = False
+
     with ranks.together():
-        if not is_sound:
+        if not all_passed:
             raise UserError("The nodes are not ready: see the checks that FAILED.")
 
 
-def _outcome(check: Callable[[], object]) -> tuple[bool, str]:
-    """Whether it passed, and its fault or what it found."""
+def _checks_for(task: Task[Any], ranks: Ranks) -> dict[str, NodeCheck]:
+    """Returns the checks that apply to a recipe, by name and in the order in which they run."""
+    recipe = task.recipe
+    staging_folder = recipe.cache.stage
+
+    checks: dict[str, NodeCheck] = {
+        "the same dkd and torch on each node": lambda: _check_versions(ranks),
+        "the data and the models": lambda: input_paths(task),
+        "the run folder": lambda: _check_folder_is_shared(recipe.output, ranks),
+    }
+    if recipe.cache.url:
+        checks["the cache"] = lambda: check_cache(task)
+    else:
+        checks["the cache"] = lambda: _check_folder_is_shared(cache_folder(task), ranks)
+    if staging_folder:
+        checks["the staging folder"] = lambda: _create_probe_file(staging_folder).unlink()
+    if not recipe.tracking.is_off:
+        checks["the tracking store"] = lambda: ranks.on_main(lambda: Store(recipe.tracking).require())
+    checks["a lock in the run folder"] = lambda: _check_locks(recipe.output, ranks)
+    if not recipe.cache.url:
+        checks["a lock in the cache"] = lambda: _check_locks(cache_folder(task), ranks)
+    checks[f"{ranks} all-reduce"] = lambda: measure_all_reduce(ranks)
+    return checks
+
+
+def _run_check(check: NodeCheck) -> _Outcome:
     try:
-        found = check()
+        result = check()
     except (Failure, OSError) as error:
-        return False, str(error)
-    return True, found if isinstance(found, str) else ""
+        return _Outcome(host(), passed=False, message=str(error))
+    return _Outcome(host(), passed=True, message=result if isinstance(result, str) else "")
 
 
-def _lock_excludes(folder: Path, ranks: Ranks) -> str:
-    """While the first rank holds a lock, no other gets it. Once it is free, the last one does."""
-    path = ranks.on_main(lambda: _mark(folder))
+def _describe_outcomes(name: str, outcomes: list[_Outcome]) -> list[str]:
+    """Returns a line for each different failure of a check, or a single line if it passed everywhere."""
+    nodes_by_failure: dict[str, list[str]] = {}
+    for outcome in outcomes:
+        if not outcome.passed:
+            nodes_by_failure.setdefault(outcome.message, []).append(outcome.node)
+    if nodes_by_failure:
+        return [f"FAILED  {name}, on {', '.join(nodes)}: {failure}" for failure, nodes in nodes_by_failure.items()]
+
+    node_names = ", ".join(dict.fromkeys(outcome.node for outcome in outcomes))
+    findings = "; ".join(dict.fromkeys(outcome.message for outcome in outcomes))
+    line = f"ok      {name} ({node_names})"
+    return [f"{line}: {findings}" if findings else line]
+
+
+def _check_versions(ranks: Ranks) -> None:
+    versions = f"dkd {__version__} and torch {torch.__version__}"
+    main_versions = ranks.gather(versions)[0]
+    if versions != main_versions:
+        raise Failure(f"It has {versions}, and the first node {main_versions}.")
+
+
+def _check_folder_is_shared(folder: Path, ranks: Ranks) -> None:
+    """Checks that every node sees a file that the first one writes."""
+    probe = ranks.on_main(lambda: _create_probe_file(folder))
     try:
-        ranks.wait_for(path)
+        ranks.wait_for(probe)
+    finally:
+        ranks.on_main(probe.unlink)
+
+
+def _check_locks(folder: Path, ranks: Ranks) -> str:
+    """Checks that no rank gets a lock while rank 0 holds it, and that the last rank gets it afterwards.
+
+    Returns the kind of lock that the folder's file system allows.
+    """
+    probe = ranks.on_main(lambda: _create_probe_file(folder))
+    try:
+        ranks.wait_for(probe)
         with ranks.together():
-            lock = file_lock(path)
+            lock = file_lock(probe)
             if ranks.is_main:
                 lock.acquire(timeout=0)
         with ranks.together():
-            has_it_too = not ranks.is_main and _can_take(lock, seconds=0)
+            took_held_lock = not ranks.is_main and _can_acquire(lock, timeout=0)
+
         ranks.on_main(lock.release)
         with ranks.together():
-            is_stuck = ranks.index == ranks.count - 1 and not _can_take(lock, LOCK_WAIT_SECONDS)
+            is_last_rank = ranks.index == ranks.count - 1
+            missed_free_lock = is_last_rank and not _can_acquire(lock, timeout=LOCK_WAIT_SECONDS)
     finally:
-        ranks.on_main(lambda: path.unlink(missing_ok=True))
-    if has_it_too:
+        ranks.on_main(lambda: probe.unlink(missing_ok=True))
+
+    if took_held_lock:
         raise Failure(
             f"It took a lock that the first node held, so two jobs could write to {folder} at once. Have the file "
             "system mounted with locks that all nodes see: not with Lustre's localflock, or NFS's nolock or local_lock."
         )
-    if is_stuck:
+    if missed_free_lock:
         raise Failure(f"It could not take a lock in {folder} that the first node had released.")
     return "flock" if has_flock(folder) else "a lease file, since there is no flock"
 
 
-def _can_take(lock: BaseFileLock, seconds: float) -> bool:
+def _can_acquire(lock: BaseFileLock, timeout: float) -> bool:
     try:
-        with lock.acquire(timeout=seconds):
+        with lock.acquire(timeout=timeout):
             return True
     except Timeout:
         return False
 
 
-def _same_code(ranks: Ranks) -> None:
-    mine = f"dkd {__version__} and torch {torch.__version__}"
-    if mine != (main := ranks.gather(mine)[0]):
-        raise Failure(f"It has {mine}, and the first node {main}.")
-
-
-def _shared(folder: Path, ranks: Ranks) -> None:
-    """Every node sees a file that the first one writes."""
-    mark = ranks.on_main(lambda: _mark(folder))
-    try:
-        ranks.wait_for(mark)
-    finally:
-        ranks.on_main(mark.unlink)
-
-
-def _mark(folder: Path) -> Path:
+def _create_probe_file(folder: Path) -> Path:
+    """Creates an empty file with a new name in a folder, and the folder too if it is missing."""
     folder.mkdir(parents=True, exist_ok=True)
-    mark = folder / f".check-{uuid.uuid4().hex}"
-    mark.touch()
-    return mark
+    probe = folder / f".check-{uuid.uuid4().hex}"
+    probe.touch()
+    return probe

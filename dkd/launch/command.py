@@ -1,4 +1,4 @@
-"""Runs a recipe from Python, in a process of its own, so that the caller's keeps no ranks, devices or signals."""
+"""Runs a recipe from Python. It uses a process of its own, so the caller's is left with no ranks, GPUs or handlers."""
 
 import json
 import os
@@ -13,40 +13,63 @@ from dkd.config.files import PRIVATE_OVERRIDES, public_override
 from dkd.config.recipe import flatten
 from dkd.errors import Failure, UserError
 
-_LINES_KEPT = 30
+_LOG_LINES_FOR_AN_ERROR = 30
 
 
 def run(
     recipe: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None, *, ranks: int | None = None
 ) -> dict[str, Any]:
-    """`dkd run`, with its log on `sys.stderr`. Returns the content of the run's `results.json`.
+    """Does what `dkd run` does, with its log on `sys.stderr`, and returns the content of the run's `results.json`.
 
-    Raises `UserError` for what the command exits 2 for, and otherwise `Failure`.
+    Args:
+        recipe: A YAML file, or the name of a shipped recipe.
+        overrides: Changes to the recipe, under dotted keys or as nested mappings.
+        ranks: The number of processes on this machine. By default there is one for each GPU, or one on the CPU.
+
+    Raises:
+        UserError: The recipe or its files have a mistake, for which the command exits with 2.
+        Failure: The run failed for any other reason.
     """
-    written = [f"{key}={_text(value)}" for key, value in flatten(dict(overrides or {})).items()]
-    private = [one for one in written if one != public_override(one)]
-    command = [sys.executable, "-m", "dkd", "run", "--json", *([] if ranks is None else [f"--ranks={ranks}"]), "--"]
-    command += [os.fspath(recipe), *(one for one in written if one not in private)]
-    env = os.environ | {PRIVATE_OVERRIDES: "\n".join([*os.environ.get(PRIVATE_OVERRIDES, "").splitlines(), *private])}
-    last: deque[str] = deque(maxlen=_LINES_KEPT)
-    with TemporaryFile() as results:
-        with subprocess.Popen(command, stdout=results, stderr=subprocess.PIPE, errors="replace", env=env) as job:
+    # Overrides that hold a secret go into the environment, because every user can see a command line.
+    public_overrides = []
+    secret_overrides = os.environ.get(PRIVATE_OVERRIDES, "").splitlines()
+    for key, value in flatten(dict(overrides or {})).items():
+        override = f"{key}={_override_text(value)}"
+        if override == public_override(override):
+            public_overrides.append(override)
+        else:
+            secret_overrides.append(override)
+    env = os.environ | {PRIVATE_OVERRIDES: "\n".join(secret_overrides)}
+
+    command = [sys.executable, "-m", "dkd", "run", "--json"]
+    if ranks is not None:
+        command.append(f"--ranks={ranks}")
+    command += ["--", os.fspath(recipe), *public_overrides]
+
+    last_lines: deque[str] = deque(maxlen=_LOG_LINES_FOR_AN_ERROR)
+    with TemporaryFile() as stdout:
+        with subprocess.Popen(command, stdout=stdout, stderr=subprocess.PIPE, errors="replace", env=env) as job:
             try:
                 for line in job.stderr or ():
                     sys.stderr.write(line)
-                    last.append(line)
+                    last_lines.append(line)
             except KeyboardInterrupt:
                 job.terminate()
-                sys.stderr.write(job.communicate()[1])  # It saves a checkpoint first.
+                _, remaining_log = job.communicate()  # The job saves a checkpoint before it exits.
+                sys.stderr.write(remaining_log)
                 raise
+
         if job.returncode:
-            reason = "".join(last).rpartition(f"{Failure.label}: ")[2].strip()
-            raise (UserError if job.returncode == UserError.exit_code else Failure)(reason)
-        results.seek(0)
-        return json.load(results)
+            reason = "".join(last_lines).rpartition(f"{Failure.label}: ")[2].strip()
+            error_type = UserError if job.returncode == UserError.exit_code else Failure
+            raise error_type(reason)
+
+        stdout.seek(0)
+        return json.load(stdout)
 
 
-def _text(value: object) -> str:
+def _override_text(value: object) -> str:
+    """Returns a Python value as the text after an override's `=`."""
     if isinstance(value, list | tuple):
-        return ",".join(map(_text, value))
+        return ",".join(_override_text(item) for item in value)
     return "null" if value is None else str(value)

@@ -1,5 +1,6 @@
 """Starts the ranks of a job on this machine. They end when their parent does, however it ends."""
 
+import math
 import os
 import signal
 import socket
@@ -9,116 +10,154 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 from dkd.distributed.signals import handlers_restored, listen, unshield
 from dkd.errors import Failure
 
-_LIFELINE = "DKD_LIFELINE"
-_SECONDS_TO_SAVE, _SECONDS_AFTER_A_FAILURE = 600, 30
-_IF_KILLED = (
+_STDIN_IS_LIFELINE = "DKD_LIFELINE"
+"""The environment variable that tells a rank to end when its standard input closes."""
+_SECONDS_TO_SAVE = 600
+_SECONDS_AFTER_A_FAILURE = 30
+_OUT_OF_MEMORY_HINT = (
     " Linux sends that when memory runs out: try train.accumulation, train.activation_checkpointing and "
     "train.zero_stage=3, or in the cache job a smaller cache.shard_size. `dkd doctor RECIPE` estimates the need."
 )
 
 
 class LocalRanks:
+    """The processes that run `dkd ARGUMENTS` as the ranks of one job. `stdout` and `stderr` are as in `subprocess`."""
+
     def __init__(
         self,
         arguments: Sequence[str],
-        ranks: int,
+        num_ranks: int,
         env: Mapping[str, str],
         cwd: Path,
-        output: Any = None,
-        errors: Any = None,
+        stdout: IO[bytes] | int | None = None,
+        stderr: IO[bytes] | int | None = None,
     ) -> None:
-        """Runs `dkd ARGUMENTS` on each rank. `output` and `errors` are as `stdout` and `stderr` in `subprocess`."""
-        # While it is bound and not listening, the port is rank 0's to take, and the kernel gives it to no other job.
-        self.port = socket.socket()
-        self.port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self.port.bind(("127.0.0.1", 0))
-        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self.port.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
-        job |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), _LIFELINE: "1"}
-        command = [sys.executable, "-m", "dkd", *arguments]
-        start = partial(
-            subprocess.Popen,
-            command,
-            cwd=cwd,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=errors,
-            start_new_session=True,
-        )
-        self.processes = [start(env={**env, **job, "RANK": str(n), "LOCAL_RANK": str(n)}) for n in range(ranks)]
-        self._failed_at: float | None = None
+        # While a port is bound and not listening, rank 0 can take it, and the kernel gives it to no other job.
+        self._port_reservation = socket.socket()
+        self._port_reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._port_reservation.bind(("127.0.0.1", 0))
+
+        job_env = {
+            **env,
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(self._port_reservation.getsockname()[1]),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "WORLD_SIZE": str(num_ranks),
+            "LOCAL_WORLD_SIZE": str(num_ranks),
+            _STDIN_IS_LIFELINE: "1",
+        }
+        self.processes = [
+            subprocess.Popen(
+                [sys.executable, "-m", "dkd", *arguments],
+                env=job_env | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                cwd=cwd,
+                stdin=subprocess.PIPE,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
+            )
+            for rank in range(num_ranks)
+        ]
+        self._first_failure_time: float | None = None
 
     def exit_code(self) -> int | None:
-        """None while they work. Once a rank has failed, the others get a while to say why."""
+        """Returns the job's exit code, or None while it runs. The code is -N if the signal N ended a rank.
+
+        Once a rank has failed, rank 0 gets some time to say why.
+        """
         codes = [process.poll() for process in self.processes]
-        if not any(codes):
+        failure_codes = [code for code in codes if code]
+        if not failure_codes:
             return None if None in codes else 0
-        self._failed_at = self._failed_at or time.monotonic()
-        is_over = codes[0] is not None or time.monotonic() - self._failed_at > _SECONDS_AFTER_A_FAILURE
-        return min(filter(None, codes), key=lambda code: code > 0) if is_over else None
+
+        if self._first_failure_time is None:
+            self._first_failure_time = time.monotonic()
+        is_rank_0_running = codes[0] is None
+        if is_rank_0_running and time.monotonic() - self._first_failure_time <= _SECONDS_AFTER_A_FAILURE:
+            return None
+
+        # A rank that a signal ended is the likely cause of the others' errors.
+        signal_codes = [code for code in failure_codes if code < 0]
+        return (signal_codes or failure_codes)[0]
 
     def close(self) -> None:
+        """Kills the ranks that still run, with their children, and waits for them."""
         for process in self.processes:
             if process.poll() is None:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
             process.communicate()
-        self.port.close()
+        self._port_reservation.close()
 
 
 def end_with_parent() -> None:
-    """In such a rank, standard input is a pipe that only the parent holds open."""
+    """Makes a rank that `LocalRanks` started end when its parent does. In any other process it does nothing.
 
-    def wait() -> None:
+    Such a rank's standard input is a pipe that only the parent holds open, so it closes even if the parent is killed.
+    """
+
+    def kill_group_when_stdin_closes() -> None:
         os.read(0, 1)
         os.killpg(0, signal.SIGKILL)
 
-    if os.environ.pop(_LIFELINE, None):
+    if os.environ.pop(_STDIN_IS_LIFELINE, None):
         unshield()
-        threading.Thread(target=wait, daemon=True).start()
+        threading.Thread(target=kill_group_when_stdin_closes, daemon=True).start()
 
 
 def is_rank() -> bool:
+    """Returns whether a launcher, dkd's own or another, started this process as a rank."""
     return "WORLD_SIZE" in os.environ
 
 
 def default_ranks() -> int:
-    """One for each GPU, or one on the CPU."""
+    """Returns the number of GPUs on this machine, or 1 if it has none."""
     from dkd.distributed.devices import usable_gpus
 
     return max(1, usable_gpus())
 
 
-def with_threads_divided(ranks: int) -> dict[str, str]:
-    """This process's environment, for each of so many ranks."""
+def rank_environment(num_ranks: int) -> dict[str, str]:
+    """Returns this process's environment, with its threads divided among the ranks unless OMP_NUM_THREADS is set."""
     import torch
 
-    return {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // ranks)), **os.environ}
+    threads_per_rank = max(1, torch.get_num_threads() // num_ranks)
+    return {"OMP_NUM_THREADS": str(threads_per_rank), **os.environ}
 
 
-def launch(ranks: int, arguments: Sequence[str]) -> int:
-    """Run `dkd ARGUMENTS` on each rank, pass on any request to stop, and return the job's exit code."""
-    patience, requests = float(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", _SECONDS_TO_SAVE)), []
+def launch(num_ranks: int, arguments: Sequence[str]) -> int:
+    """Runs `dkd ARGUMENTS` on each rank, passes on any request to stop, and returns the job's exit code."""
+    seconds_to_save = float(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", _SECONDS_TO_SAVE))
+    stop_signal = 0
+    deadline = math.inf
 
-    def pass_on(number: int, _: object) -> None:
-        requests.append((number, time.monotonic()))
+    def forward_signal(signal_number: int, _frame: object) -> None:
+        nonlocal stop_signal, deadline
+        if not stop_signal:
+            stop_signal = signal_number
+            deadline = time.monotonic() + seconds_to_save
         for process in job.processes:
-            process.send_signal(number)
+            process.send_signal(signal_number)
 
-    with closing(LocalRanks(arguments, ranks, with_threads_divided(ranks), Path.cwd())) as job, handlers_restored():
-        listen(pass_on)
-        while (code := job.exit_code()) is None and not (requests and time.monotonic() > requests[0][1] + patience):
+    job = LocalRanks(arguments, num_ranks, rank_environment(num_ranks), Path.cwd())
+    with closing(job), handlers_restored():
+        listen(forward_signal)
+        exit_code = job.exit_code()
+        while exit_code is None and time.monotonic() <= deadline:
             time.sleep(0.1)
-    if requests and code != 0:
-        return 128 + requests[0][0]
-    if code and code < 0:
-        rank = [process.returncode for process in job.processes].index(code)
-        hint = _IF_KILLED if -code == signal.SIGKILL else ""
-        raise Failure(f"Rank {rank} was ended by {signal.Signals(-code).name}.{hint}")
-    return code or 0
+            exit_code = job.exit_code()
+
+    if stop_signal and exit_code != 0:
+        return 128 + stop_signal
+    if exit_code is not None and exit_code < 0:
+        rank = [process.returncode for process in job.processes].index(exit_code)
+        fatal_signal = signal.Signals(-exit_code)
+        hint = _OUT_OF_MEMORY_HINT if fatal_signal == signal.SIGKILL else ""
+        raise Failure(f"Rank {rank} was ended by {fatal_signal.name}.{hint}")
+    return exit_code or 0

@@ -11,8 +11,8 @@ from optuna.importance import FanovaImportanceEvaluator, get_param_importances
 from dkd.reporting import figures
 from dkd.reporting.sections import ReportSection
 from dkd.reporting.tables import Table
-from dkd.sweeps.ranking import ranking_table, summary
-from dkd.sweeps.record import Record, Status, shown
+from dkd.sweeps.ranking import ranking_table, sweep_results
+from dkd.sweeps.record import Record, Status, format_value
 from dkd.sweeps.search import Search
 from dkd.sweeps.space import Space
 from dkd.sweeps.sweep import SWEEP_FILE, Sweep
@@ -25,7 +25,7 @@ def sections(folder: Path) -> Iterator[ReportSection]:
     record, sweep = Record.of(folder), Sweep.load(str(folder / SWEEP_FILE), [])
     text = "By validation scores alone. A setting with several seeds has their mean."
     text += "" if record.is_finished else " The sweep is unfinished."
-    yield ReportSection("ranking", "Ranking", text, table=ranking_table(summary(record, folder)))
+    yield ReportSection("ranking", "Ranking", text, table=ranking_table(sweep_results(record, folder)))
     if failed := [[trial.name, one.label, trial.reason] for one, trial in record.trials() if trial.reason]:
         yield ReportSection("failures", "Trials that failed", "", table=Table(["trial", "setting", "reason"], failed))
     if any(trial.status in _LOOKS for _, trial in record.trials()):
@@ -49,8 +49,8 @@ def _against_keys(record: Record, space: Space) -> ReportSection:
             if space.ranges[key].log:
                 figures.log_scale(axes, space.ranges[key].low, has_zero=0 in values)
         else:
-            names = list(dict.fromkeys(map(shown, sorted(values) if is_number else values)))
-            values = [names.index(shown(value)) for value in values]
+            names = list(dict.fromkeys(map(format_value, sorted(values) if is_number else values)))
+            values = [names.index(format_value(value)) for value in values]
             axes.set_xticks(range(len(names)), names, **({} if is_number else {"rotation": 20, "ha": "right"}))
         for value, (_, trial) in zip(values, ended, strict=True):
             (lines[trial.status],) = axes.plot(value, trial.scores[-1], "o", **_LOOKS[trial.status])
@@ -73,7 +73,8 @@ def _progress(record: Record) -> ReportSection:
 
 def _importance(search: Search) -> ReportSection:
     """All are scored after as much training as the shortest had, or a stopped trial would look worse than it is."""
-    scored = [(s.trials[0], found) for s, found in search.parameters() if s.trials and s.trials[0].status in _LOOKS]
+    settings = search.settings_with_params()
+    scored = [(s.trials[0], found) for s, found in settings if s.trials and s.trials[0].status in _LOOKS]
     stopped = min((len(trial.scores) for trial, _ in scored if trial.status == "stopped"), default=None)
     values, title = [trial.scores[:stopped][-1] for trial, _ in scored], "Which keys mattered"
     if len(scored) < _LEAST_SETTINGS or len(set(values)) == 1:

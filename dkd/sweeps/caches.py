@@ -1,4 +1,4 @@
-"""The caches that a sweep's trials read. Most sweeps have one, and a choice of teachers has one for each."""
+"""Works out which caches a sweep's trials read. Most sweeps have one, and a choice of teachers has one for each."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,90 +13,127 @@ from dkd.sdk.task import Task
 from dkd.sweeps.space import Point
 from dkd.sweeps.sweep import Sweep
 
-Contents = dict[str, str]
-"""For each column's place, a digest of what shapes it."""
-
-
-def _settings(task: Task[Any]) -> Contents:
-    cache, place = task.recipe.cache, task.recipe.cache.url or cache_folder(task)
-    return {
-        f"{place}/{p.name}": digests.of_values([cache.dtype, cache.shard_size, p.settings()])
-        for p in task.teacher_spec.columns()
-    }
-
-
-def _contents(task: Task[Any]) -> Contents:
-    """With the files and models too. A teacher that is yet to be trained follows from its settings."""
-    columns = task.teacher_spec.columns()
-    trained = task.teacher_spec.training_recipe() is not None
-    sources = [{} if trained and not column.in_data_stage else column.sources(required=False) for column in columns]
-    return {
-        place: digests.of_values([settings, {key: source.name or source.digest for key, source in found.items()}])
-        for (place, settings), found in zip(_settings(task).items(), sources, strict=True)
-    }
+ColumnDigests = dict[str, str]
+"""A digest of what shapes each column of a cache, by the column's path or URL."""
 
 
 @dataclass
-class Caches:
+class SweepCaches:
+    """The caches of a sweep."""
+
     sweep: Sweep
 
-    def refuse_ranges(self) -> None:
-        """Each trial would run the teacher. A weight's 0 may need fewer columns, and that is no change."""
-        for point in self._shaping(_settings):
-            for key in self.sweep.space.ranges:
-                ends = [point | {key: value} for value in self.sweep.space.dimensions[key]]
-                if not any(map(self.sweep.fault, ends)):
-                    low, high = (_settings(self.sweep.task(end)).items() for end in ends)
-                    if not (low <= high or high <= low):
-                        raise UserError(
-                            f"{self.sweep.name}: {key} shapes the cache, so every trial would need its own. "
-                            f"List a few values, as space.{key}=[A,B], and each gets a cache."
-                        )
+    def check_ranges(self) -> None:
+        """Refuses a range over a key that shapes the cache, since every trial would then run the teacher.
+
+        A loss weight of 0 may need fewer columns than another weight. That does not count as another cache.
+        """
+        space = self.sweep.space
+        for point in self._cache_shaping_points(_settings_digests):
+            for key, bounds in space.ranges.items():
+                low_point, high_point = [point | {key: value} for value in bounds.endpoints()]
+                if not (self.sweep.is_valid(low_point) and self.sweep.is_valid(high_point)):
+                    continue
+                low_columns = _settings_digests(self.sweep.task(low_point)).items()
+                high_columns = _settings_digests(self.sweep.task(high_point)).items()
+                if not (low_columns <= high_columns or high_columns <= low_columns):
+                    raise UserError(
+                        f"{self.sweep.name}: {key} shapes the cache, so every trial would need its own. "
+                        f"List a few values, as space.{key}=[A,B], and each gets a cache."
+                    )
 
     def fetch(self) -> None:
-        """Every model and file that a listed value names."""
-        space = self.sweep.space
-        names = [{key: one} for key, values in space.dimensions.items() for one in values if _may_name_files(one)]
-        for point in ({}, *names):
+        """Downloads the models and files of the recipe, and those that any listed value or arm names."""
+        points: list[Point] = [{}]
+        for key, values in self.sweep.space.dimensions.items():
+            points += [{key: value} for value in values if not _is_plain_number(value)]
+        for point in points:
             pipeline.fetch(self.sweep.task(self.sweep.valid_point(point)))
 
-    def task(self, point: Point, **more: Any) -> Task[Any]:
-        """With a cache beside the recipe's own, where it would otherwise fill that with something else."""
-        task = self.sweep.task(point, **more)
-        own, wanted = _contents(self.sweep.base), _contents(task)
-        others = [digest for place, digest in wanted.items() if own.get(place, digest) != digest]
-        if not others or task.recipe.cache.url:
-            return placed(task)
-        folder = f"{cache_folder(task)}-{digests.of_values(others)[:6]}"
-        return self.sweep.task(point, **more, **{"cache.dir": folder})
+    def task(self, point: Point, overrides: dict[str, Any] | None = None) -> Task[Any]:
+        """Returns the task of a point, with the cache that it should read.
 
-    def needed(self) -> list[Task[Any]]:
-        """A recipe for each cache. The sweep's own is the first."""
-        tasks, covered = [], dict[str, str]()
-        for task in map(self.task, self._shaping(_contents)):
-            if not (contents := _contents(task)).items() <= covered.items():
-                covered |= contents
+        If the point would fill a column of the unchanged recipe's cache with something else, it gets a cache beside
+        that one, whose name ends in a digest of the difference.
+        """
+        overrides = overrides or {}
+        task = self.sweep.task(point, overrides)
+        base_digests = _content_digests(self.sweep.base)
+        conflicting_digests = []
+        for column_path, digest in _content_digests(task).items():
+            if column_path in base_digests and base_digests[column_path] != digest:
+                conflicting_digests.append(digest)
+
+        if not conflicting_digests or task.recipe.cache.url:
+            return placed(task)
+        suffix = digests.of_values(conflicting_digests)[:6]
+        return self.sweep.task(point, overrides | {"cache.dir": f"{cache_folder(task)}-{suffix}"})
+
+    def tasks_to_cache(self) -> list[Task[Any]]:
+        """Returns tasks whose caches together serve every trial. The first is that of the unchanged recipe."""
+        tasks = []
+        covered_columns: ColumnDigests = {}
+        for point in self._cache_shaping_points(_content_digests):
+            task = self.task(point)
+            columns = _content_digests(task)
+            if not columns.items() <= covered_columns.items():
+                covered_columns |= columns
                 tasks.append(task)
         return tasks
 
-    def _shaping(self, describe: Callable[[Task[Any]], Contents]) -> list[Point]:
-        """Every combination of the values that shape a cache. One may do so only beside another."""
+    def _cache_shaping_points(self, digest_columns: Callable[[Task[Any]], ColumnDigests]) -> list[Point]:
+        """Returns every valid combination of the values of the keys that shape a cache.
+
+        A key may shape the cache only beside some value of another key. So after each key that is added to the
+        combinations, all the remaining keys are tried again.
+        """
+        sweep = self.sweep
         points: list[Point] = [{}]
-        unused = self.sweep.space.dimensions
+        remaining_dimensions = sweep.space.dimensions
 
-        def valid(candidates: list[Point]) -> list[Point]:
-            return [point for point in candidates if not self.sweep.fault(point)]
+        def shapes_cache(key: str, point: Point) -> bool:
+            variants = [point | {key: value} for value in remaining_dimensions[key]]
+            if not all(sweep.is_valid(variant) for variant in variants):
+                return True
+            columns = digest_columns(sweep.task(point))
+            return any(digest_columns(sweep.task(variant)) != columns for variant in variants)
 
-        def shapes(key: str, point: Point) -> bool:
-            others = valid([point | {key: value} for value in unused[key]])
-            own = describe(self.sweep.task(point))
-            return len(others) < len(unused[key]) or any(describe(self.sweep.task(other)) != own for other in others)
-
-        while key := next((key for key in unused if any(shapes(key, point) for point in valid(points))), None):
-            values = unused.pop(key)
+        while True:
+            valid_points = [point for point in points if sweep.is_valid(point)]
+            for key in remaining_dimensions:
+                if any(shapes_cache(key, point) for point in valid_points):
+                    break
+            else:
+                return valid_points
+            values = remaining_dimensions.pop(key)
             points += [point | {key: value} for point in points for value in values]
-        return valid(points)
 
 
-def _may_name_files(value: Any) -> bool:
-    return not str(value).replace(".", "", 1).isdecimal()
+def _settings_digests(task: Task[Any]) -> ColumnDigests:
+    """Digests the settings of each column. This reads no file and no model."""
+    cache = task.recipe.cache
+    location = cache.url or cache_folder(task)
+    return {
+        f"{location}/{column.name}": digests.of_values([cache.dtype, cache.shard_size, column.settings()])
+        for column in task.teacher_spec.columns()
+    }
+
+
+def _content_digests(task: Task[Any]) -> ColumnDigests:
+    """Digests the settings of each column together with the files and models that it is made from."""
+    columns = task.teacher_spec.columns()
+    trains_its_teacher = task.teacher_spec.training_recipe() is not None
+
+    content_digests = {}
+    for column, (column_path, settings_digest) in zip(columns, _settings_digests(task).items(), strict=True):
+        # A teacher that is yet to be trained has no files, and follows from its settings.
+        awaits_teacher = trains_its_teacher and not column.in_data_stage
+        sources = {} if awaits_teacher else column.sources(required=False)
+        source_ids = {key: source.name or source.digest for key, source in sources.items()}
+        content_digests[column_path] = digests.of_values([settings_digest, source_ids])
+    return content_digests
+
+
+def _is_plain_number(value: Any) -> bool:
+    """Returns whether a value is a number such as `2` or `0.5`, which cannot name a model or a file."""
+    return str(value).replace(".", "", 1).isdecimal()

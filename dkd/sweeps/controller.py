@@ -1,7 +1,6 @@
-"""Keeps the record as trials start, advance and end. Only the driver writes it."""
+"""Keeps a sweep's record up to date as its trials start, advance and end. Only the driver's process writes it."""
 
 from collections import Counter
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from dkd.cache.joined import check_cache
@@ -12,101 +11,137 @@ from dkd.io.storage import write_text
 from dkd.reporting.progress import Progress, log
 from dkd.runs.folder import IDENTITY, RECIPE, SWEEP
 from dkd.runs.metrics_file import ValidationCurve
-from dkd.sweeps.caches import Caches
+from dkd.sweeps.caches import SweepCaches
 from dkd.sweeps.record import Record, Setting, Status, Trial
 from dkd.sweeps.search import Search
 from dkd.sweeps.stop import SweepStop
 from dkd.sweeps.sweep import Sweep
 from dkd.tracking.tracker import Tracker
 
-_STARTS = 3
-"""Of a trial that keeps being lost, in one run of the command."""
+_MAX_STARTS = 3
+"""A trial that keeps being lost is started at most this often in one run of the command."""
 
 
-@dataclass
 class SweepController:
-    sweep: Sweep
-    record: Record
-    stop: SweepStop
-    tracker: Tracker = field(default_factory=Tracker)
-    progress: Progress = field(default_factory=Progress.expected)
+    """Decides which trial starts next, and records what Ray Tune reports about each. It knows nothing of Ray."""
 
-    def __post_init__(self) -> None:
-        self.folder: Path = self.sweep.plan.output
-        self.search, self.caches = Search(self.sweep, self.record), Caches(self.sweep)
-        self.running: dict[str, tuple[Setting, Trial]] = {}
-        self.starts: Counter[str] = Counter()
+    def __init__(self, sweep: Sweep, record: Record, stop: SweepStop) -> None:
+        self.sweep = sweep
+        self.record = record
+        self.stop = stop
+        self.folder: Path = sweep.plan.output
+        self.search = Search(sweep, record)
+        self.caches = SweepCaches(sweep)
+        self.running: dict[str, Trial] = {}
+        self._start_counts: Counter[str] = Counter()
+
+        # These do nothing. The driver replaces them once trials are about to run.
+        self.tracker = Tracker()
+        self.progress = Progress.expected()
 
     def recover(self, *, retry_failed: bool) -> None:
-        """A trial may have finished just as the driver was killed."""
+        """Queues again the trials that an earlier run left unfinished and, with `retry_failed`, those that failed."""
         for _, trial in self.record.trials():
-            if not trial.has_ended or (retry_failed and trial.status == "failed"):
-                trial.status, trial.reason = "waiting", ""
-                if trial.folder(self.folder).results():
-                    trial.status, trial.scores = "finished", self._scores(trial)
+            is_retried = retry_failed and trial.status == "failed"
+            if trial.has_ended and not is_retried:
+                continue
+            trial.status = "waiting"
+            trial.reason = ""
+            # A trial may have finished just as the driver was killed.
+            if trial.folder(self.folder).results():
+                trial.status = "finished"
+                trial.scores = self.validation_curve(trial).read()
 
     def has_work(self) -> bool:
+        """Returns whether any trial is still to be run. This may add the next setting to the record."""
         return self.search.next_trial(set()) is not None
 
-    def start_next(self) -> Trial | None:
-        taken = {*self.running, *(name for name, count in self.starts.items() if count >= _STARTS)}
-        if self.stop.signal or not (found := self.search.next_trial(taken)):
-            return None
-        setting, trial = self.running[found[1].name] = found
-        self.starts[trial.name] += 1
-        self.save()  # Before its folder, which a setting that was drawn anew must not find.
-        try:
-            self._prepare(setting, trial)
-        except UserError as error:
-            self.end(trial.name, "failed", str(error))
-            return self.start_next()
-        log.info(f"Trial {trial.name} {'resumes' if trial.node else 'starts'}: {setting.label}")
-        return trial
+    def start_next_trial(self) -> Trial | None:
+        """Prepares the next trial's run folder and returns the trial, or returns None if none can start now."""
+        while not self.stop.signal:
+            lost_names = {name for name, count in self._start_counts.items() if count >= _MAX_STARTS}
+            next_trial = self.search.next_trial(self.running.keys() | lost_names)
+            if next_trial is None:
+                break
+            setting, trial = next_trial
+            self.running[trial.name] = trial
+            self._start_counts[trial.name] += 1
 
-    def _prepare(self, setting: Setting, trial: Trial) -> None:
-        """The driver alone writes to the store, and the folder is a run from now on, so that it can."""
+            # The record comes first. Or, after a kill, a setting that is drawn anew would find this one's folder.
+            self.save()
+            try:
+                self._prepare_run_folder(setting, trial)
+            except UserError as error:
+                self.end_trial(trial.name, "failed", str(error))
+                continue
+
+            verb = "resumes" if trial.node else "starts"
+            log.info(f"Trial {trial.name} {verb}: {setting.label}")
+            return trial
+        return None
+
+    def _prepare_run_folder(self, setting: Setting, trial: Trial) -> None:
+        """Writes a trial's recipe, and makes its folder a run.
+
+        Only the driver writes to MLflow, so the trial's own tracking is off. The folder has to be a run before the
+        trial starts, so that the driver can copy from it.
+        """
         run = trial.folder(self.folder)
-        task = self.caches.task(setting.values, seed=trial.seed, output=str(run.path), **{"tracking.uri": "none"})
+        overrides = {"seed": trial.seed, "output": str(run.path), "tracking.uri": "none"}
+        task = self.caches.task(setting.values, overrides)
         if (run.path / IDENTITY).exists() and (run.path / RECIPE).exists():
             write_text(run.path / RECIPE, to_yaml(resolved_recipe(task)))
         else:
             run.begin(task, check_cache(task).fingerprint, 0)
 
-    def placed(self, name: str, node: str, gpus: str) -> None:
-        trial = self.running[name][1]
-        trial.node, trial.gpus = node, gpus
+    def record_placement(self, name: str, node: str, gpus: str) -> None:
+        """Records where Ray has put a trial."""
+        trial = self.running[name]
+        trial.node = node
+        trial.gpus = gpus
         self.save()
 
-    def advanced(self, name: str, score: float | None) -> None:
-        trial = self.running[name][1]
-        if score is not None or trial.status != "running":
-            trial.status, trial.scores = "running", trial.scores + ([] if score is None else [score])
-            self.save()
+    def record_progress(self, name: str, score: float | None) -> None:
+        """Records that a trial is training, and its `score` if it has just been validated."""
+        trial = self.running[name]
         if score is not None:
+            trial.status = "running"
+            trial.scores = [*trial.scores, score]
+            self.save()
             log.info(f"Trial {name} has {self.sweep.metric} {score:.2f} after validation {len(trial.scores)}.")
+        elif trial.status != "running":
+            trial.status = "running"
+            self.save()
         self.tracker.notify()
 
-    def end(self, name: str, status: Status, reason: str = "") -> None:
-        _, trial = self.running.pop(name)
+    def end_trial(self, name: str, status: Status, reason: str = "") -> None:
+        """Records that a trial no longer runs. One that was interrupted gets the status "waiting"."""
+        trial = self.running.pop(name)
         if status == "finished":
-            trial.scores = self._scores(trial)
-        trial.status, trial.reason = status, reason if status == "failed" else ""
+            trial.scores = self.validation_curve(trial).read()
+        trial.status = status
+        trial.reason = reason if status == "failed" else ""
         self.save()
         self.tracker.notify()
+
         score = f"{self.sweep.metric} {trial.scores[-1]:.2f}" if trial.scores else ""
-        outcomes = {"finished": f"finished, with {score}.", "failed": f"failed. {reason}"}
-        outcomes["stopped"] = f"was stopped by ASHA after validation {len(trial.scores)}, with {score}."
-        log.info(f"Trial {name} {outcomes.get(status, f'is unfinished: {reason}.')}")
+        if status == "finished":
+            log.info(f"Trial {name} finished, with {score}.")
+        elif status == "stopped":
+            log.info(f"Trial {name} was stopped by ASHA after validation {len(trial.scores)}, with {score}.")
+        elif status == "failed":
+            log.info(f"Trial {name} failed. {reason}")
+        else:
+            log.info(f"Trial {name} is unfinished: {reason}.")
+
         if trial.has_ended:
             self.progress.advance()
 
-    def _scores(self, trial: Trial) -> list[float]:
-        return self.curve(trial).read()
-
-    def curve(self, trial: Trial) -> ValidationCurve:
+    def validation_curve(self, trial: Trial) -> ValidationCurve:
+        """Returns a reader of the sweep's metric in a trial's `metrics.jsonl`."""
         task = trial.folder(self.folder).task()
-        chosen_by = task.metrics_spec.chosen if task.recipe.train.export == "best" else None
-        return ValidationCurve(task.recipe.output, self.sweep.metric, chosen_by, task.metrics_spec.sign())
+        checkpoint_metric = task.metrics_spec.chosen if task.recipe.train.export == "best" else None
+        return ValidationCurve(task.recipe.output, self.sweep.metric, checkpoint_metric, task.metrics_spec.sign())
 
     def save(self) -> None:
         self.record.folder = str(self.folder)

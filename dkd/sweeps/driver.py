@@ -1,10 +1,10 @@
-"""Runs a sweep: builds its caches, tries its settings, ranks them and writes the best as a recipe."""
+"""Runs a sweep: builds its caches, tries its settings, ranks them, and writes the best as a recipe."""
 
 import shutil
 import subprocess
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,93 +13,139 @@ from dkd.cache.joined import check_cache, is_from_same_data
 from dkd.cache.layout import resolved_recipe
 from dkd.cache.placing import placed
 from dkd.config.files import private_overrides, to_yaml
+from dkd.config.stages import Stage
 from dkd.distributed.devices import usable_gpus
 from dkd.distributed.stopping import STOP_FILE
 from dkd.errors import Failure, Stopped, UserError
 from dkd.io.locks import locked
 from dkd.io.storage import write_text
 from dkd.launch import ray_cluster
-from dkd.launch.local import LocalRanks, default_ranks, with_threads_divided
+from dkd.launch.local import LocalRanks, default_ranks, rank_environment
 from dkd.pipeline import unbuilt_stages
 from dkd.reporting.progress import Progress, log
 from dkd.runs.folder import IDENTITY, RESULTS, SWEEP, RunFolder
 from dkd.sdk.registry import load_task
-from dkd.sweeps.caches import Caches
+from dkd.sdk.task import Task
+from dkd.sweeps.caches import SweepCaches
 from dkd.sweeps.controller import SweepController
-from dkd.sweeps.ranking import ranked, summary
+from dkd.sweeps.ranking import rank_settings, sweep_results
 from dkd.sweeps.record import BEST, TRIALS, Record
-from dkd.sweeps.stop import SweepStop, stoppable
+from dkd.sweeps.stop import SweepStop, listening_for_stop
 from dkd.sweeps.sweep import BASE_FILE, SWEEP_FILE, Sweep
 from dkd.sweeps.sync import SweepSync
 from dkd.tracking.store import Store
 from dkd.tracking.sync import FAILED, FINISHED
 from dkd.tracking.tracker import bring_up_to_date, track
 
-_RESUMES = "The same command resumes from there."
-
-
-def earlier_record(sweep: Sweep) -> Record | None:
-    """It refuses a folder that holds something else."""
-    folder, remedy = sweep.plan.output, "Set output to a new folder, or delete this one."
-    if not (folder / SWEEP).exists():
-        for name in (IDENTITY, SWEEP_FILE, BASE_FILE, BEST, RESULTS, TRIALS):
-            if (folder / name).exists():
-                raise UserError(f"{folder} is not a sweep of dkd's, and has its own {name}. {remedy}")
-        return None
-    record = Record.of(folder)
-    if changes := sweep.changes_since(record.method):
-        raise UserError(f"{folder} holds another sweep: {'; '.join(changes[:5])}. {remedy}")
-    if record.cache_fingerprint and (folder / BASE_FILE).exists():
-        earlier = load_task(str(folder / BASE_FILE)).recipe
-        if is_from_same_data(placed(sweep.base), earlier, record.cache_fingerprint) is False:
-            raise UserError(f"{folder} holds a sweep on other data, or with another teacher. {remedy}")
-    return record
+_HOW_TO_RESUME = "The same command resumes from there."
+_MAX_CHANGES_SHOWN = 5
 
 
 def run_sweep(
     sweep: Sweep, address: str | None, *, retry_failed: bool, nodes: int, analyze: Callable[[Path], object]
 ) -> dict[str, Any]:
-    """Returns the content of `results.json`. It waits for so many `nodes` to join Ray."""
-    folder, tracking = sweep.plan.output, sweep.base.recipe.tracking
-    Caches(sweep).refuse_ranges()
+    """Runs or resumes a sweep, and returns the content of its `results.json`.
+
+    Args:
+        sweep: The sweep to run.
+        address: The Ray cluster to use. None starts one on this machine.
+        retry_failed: Whether trials that failed in an earlier run are tried again.
+        nodes: The number of nodes that must have joined Ray before trials are placed.
+        analyze: A function that writes the report of the finished sweep into its folder.
+    """
+    folder = sweep.plan.output
+
+    # Whatever can be refused is refused before anything is written.
+    SweepCaches(sweep).check_ranges()
     sweep.base.data_spec.check_columns()
     sweep.base.metrics_spec.check()
-    earlier_record(sweep)
-    with locked(folder), _scratch(folder) as scratch, stoppable(scratch) as stop:
-        earlier, store = earlier_record(sweep), None if tracking.is_off else Store(tracking)
-        if store and (store.file or (tracking.required and not earlier)):
-            store.require()
-        sign = sweep.base.metrics_spec.sign(sweep.metric)
-        record = earlier or Record(id=uuid.uuid4().hex, metric=sweep.metric, sign=sign, method=sweep.method())
-        controller, sync = SweepController(sweep, record, stop), SweepSync(store, folder) if store else None
+    read_record_to_resume(sweep)
+
+    with locked(folder), _scratch_folder(folder) as scratch, listening_for_stop(scratch) as stop:
+        stored_record = read_record_to_resume(sweep)  # It may have changed before the lock was taken.
+        sync = _connect_tracking(sweep, is_new=stored_record is None)
+        record = stored_record or _new_record(sweep)
+        controller = SweepController(sweep, record, stop)
         controller.recover(retry_failed=retry_failed)
+
         if not controller.has_work() and record.is_finished and (folder / RESULTS).exists():
             log.info(f"{folder} is finished. There is nothing to do.")
             if sync:
                 bring_up_to_date(sync, FINISHED if (folder / BEST).exists() else FAILED)
-            return _results(record, folder)
+            return _results_or_failure(record, folder)
 
         if not address and sweep.plan.resources.gpus != 0:
-            usable_gpus()  # Ray would find no GPU on a machine whose driver is missing, and use its CPUs.
-        env = {STOP_FILE: str(stop.file)} | private_overrides(sweep.base.recipe, "cache.dir")
-        with ray_cluster.connected(address, scratch, env):
-            from dkd.sweeps import tuning
+            # This refuses a machine whose GPU driver is missing, where Ray would find no GPU and use the CPUs.
+            usable_gpus()
+
+        trial_environment = {STOP_FILE: str(stop.file)} | private_overrides(sweep.base.recipe, "cache.dir")
+        with ray_cluster.connect(address, scratch, trial_environment):
+            from dkd.sweeps import tuning  # This imports Ray, which must wait until `connect` has set its switches.
 
             ray_cluster.wait_for_nodes(nodes)
-            placement = tuning.place(sweep.plan.resources)
-            _build_caches(controller, scratch, stop)
-            _begin(controller)
-            ended = sum(trial.has_ended for _, trial in record.trials())
-            with track(sync) as controller.tracker:
-                with Progress("sweep", "trials", _most_trials(sweep), ended) as controller.progress:
+            placement = tuning.plan_placement(sweep.plan.resources)
+            _build_caches(controller, scratch)
+            _begin_sweep(controller)
+            with track(sync) as tracker:
+                controller.tracker = tracker
+                with Progress("sweep", "trials", _expected_trials(sweep), record.count_ended_trials()) as progress:
+                    controller.progress = progress
                     tuning.run_trials(controller, placement, scratch)
-                _conclude(controller, analyze)
-                return _results(record, folder)
+                _finish_sweep(controller, analyze)
+                return _results_or_failure(record, folder)
+
+
+def read_record_to_resume(sweep: Sweep) -> Record | None:
+    """Returns the record in the sweep's folder, or None for a new sweep. A folder with anything else is refused."""
+    folder = sweep.plan.output
+    remedy = "Set output to a new folder, or delete this one."
+    if not (folder / SWEEP).exists():
+        for name in (IDENTITY, SWEEP_FILE, BASE_FILE, BEST, RESULTS, TRIALS):
+            if (folder / name).exists():
+                raise UserError(f"{folder} is not a sweep of dkd's, and has its own {name}. {remedy}")
+        return None
+
+    record = Record.of(folder)
+    changes = sweep.changes_since(record.method)
+    if changes:
+        raise UserError(f"{folder} holds another sweep: {'; '.join(changes[:_MAX_CHANGES_SHOWN])}. {remedy}")
+
+    if record.cache_fingerprint and (folder / BASE_FILE).exists():
+        stored_recipe = load_task(str(folder / BASE_FILE)).recipe
+        # The answer is None where it cannot be known yet. `_build_caches` then compares the fingerprints.
+        if is_from_same_data(placed(sweep.base), stored_recipe, record.cache_fingerprint) is False:
+            raise UserError(f"{folder} holds a sweep on other data, or with another teacher. {remedy}")
+    return record
+
+
+def _new_record(sweep: Sweep) -> Record:
+    return Record(
+        id=uuid.uuid4().hex,
+        folder=str(sweep.plan.output),
+        metric=sweep.metric,
+        sign=sweep.base.metrics_spec.sign(sweep.metric),
+        method=sweep.method(),
+    )
+
+
+def _connect_tracking(sweep: Sweep, *, is_new: bool) -> SweepSync | None:
+    """Returns what copies the sweep into MLflow, or None if tracking is off.
+
+    A local store must always work. A server that is down can stop only a new sweep, and not one that resumes.
+    """
+    tracking = sweep.base.recipe.tracking
+    if tracking.is_off:
+        return None
+    store = Store(tracking)
+    if store.file or (tracking.required and is_new):
+        store.require()
+    return SweepSync(store, sweep.plan.output)
 
 
 @contextmanager
-def _scratch(folder: Path) -> Iterator[Path]:
-    scratch = folder / ".ray"
+def _scratch_folder(sweep_folder: Path) -> Iterator[Path]:
+    """Yields an empty folder for Ray's and Tune's files, and deletes it afterwards."""
+    scratch = sweep_folder / ".ray"
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
     try:
@@ -108,31 +154,25 @@ def _scratch(folder: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _most_trials(sweep: Sweep) -> int | None:
-    """With ASHA, how many settings get their other seeds is not known."""
-    is_known = sweep.plan.trials and (len(sweep.seeds) == 1 or not sweep.plan.asha.after)
-    return (sweep.plan.trials or 0) * len(sweep.seeds) if is_known else None
+def _expected_trials(sweep: Sweep) -> int | None:
+    """Returns the total for the progress bar, or None if it is not known."""
+    if not sweep.plan.trials:
+        return None
+    if sweep.plan.asha.after and len(sweep.seeds) > 1:
+        return None  # Only the settings that ASHA lets finish get their other seeds.
+    return sweep.plan.trials * len(sweep.seeds)
 
 
-def _build_caches(controller: SweepController, scratch: Path, stop: SweepStop) -> None:
-    """In other processes, so that this one never holds a teacher or a GPU."""
+def _build_caches(controller: SweepController, scratch: Path) -> None:
+    """Builds every cache that is missing, and checks that a resumed sweep's cache is the one that it began with."""
     caches = controller.caches
-    if any(unbuilt_stages(task) for task in caches.needed()):
+    if any(unbuilt_stages(task) for task in caches.tasks_to_cache()):
         caches.fetch()
-    for task in caches.needed():
-        if stages := unbuilt_stages(task):
-            ranks = default_ranks()
-            write_text(recipe := scratch / "cache.yaml", to_yaml(resolved_recipe(task)))
-            env = with_threads_divided(ranks) | {STOP_FILE: str(stop.file)}
-            env |= private_overrides(task.recipe, "tracking.uri")
-            arguments = ["run", *(f"--stage={stage}" for stage in stages), str(recipe)]
-            with closing(LocalRanks(arguments, ranks, env, Path.cwd(), subprocess.DEVNULL)) as job:
-                while (code := job.exit_code()) is None:
-                    time.sleep(0.1)
-            if stop.signal:
-                raise Stopped(f"No trial has started. {_RESUMES}", stop.signal)
-            if code:
-                raise (UserError if code == UserError.exit_code else Failure)("The cache job failed, as it says above.")
+    for task in caches.tasks_to_cache():
+        stages = unbuilt_stages(task)
+        if stages:
+            _run_cache_job(task, stages, scratch, controller.stop)
+
     fingerprint = check_cache(placed(controller.sweep.base)).fingerprint
     if controller.record.cache_fingerprint not in ("", fingerprint):
         raise UserError(
@@ -141,31 +181,68 @@ def _build_caches(controller: SweepController, scratch: Path, stop: SweepStop) -
     controller.record.cache_fingerprint = fingerprint
 
 
-def _begin(controller: SweepController) -> None:
-    recipe, controller.record.is_finished = controller.sweep.base.recipe, False
+def _run_cache_job(task: Task[Any], stages: Sequence[Stage], scratch: Path, stop: SweepStop) -> None:
+    """Builds a cache in other processes, so that the driver never holds a teacher or a GPU."""
+    num_ranks = default_ranks()
+    recipe_path = scratch / "cache.yaml"
+    write_text(recipe_path, to_yaml(resolved_recipe(task)))
+
+    arguments = ["run", *(f"--stage={stage}" for stage in stages), str(recipe_path)]
+    env = rank_environment(num_ranks)
+    env[STOP_FILE] = str(stop.file)
+    env |= private_overrides(task.recipe, "tracking.uri")
+    with closing(LocalRanks(arguments, num_ranks, env, Path.cwd(), stdout=subprocess.DEVNULL)) as job:
+        while job.exit_code() is None:
+            time.sleep(0.1)
+        exit_code = job.exit_code()
+
+    if stop.signal:
+        raise Stopped(f"No trial has started. {_HOW_TO_RESUME}", stop.signal)
+    if exit_code:
+        error_type = UserError if exit_code == UserError.exit_code else Failure
+        raise error_type("The cache job failed, as it says above.")
+
+
+def _begin_sweep(controller: SweepController) -> None:
+    """Marks the sweep as unfinished, removes any earlier conclusions, and writes the copy of its files."""
+    controller.record.is_finished = False
     controller.save()
     for name in (RESULTS, BEST):
         (controller.folder / name).unlink(missing_ok=True)
-    controller.sweep.write(controller.folder, recipe.model_copy(update={"tracking": recipe.tracking.resolved()}))
+
+    recipe = controller.sweep.base.recipe
+    recipe = recipe.model_copy(update={"tracking": recipe.tracking.resolved()})
+    controller.sweep.write(controller.folder, recipe)
 
 
-def _conclude(controller: SweepController, analyze: Callable[[Path], object]) -> None:
-    record, folder = controller.record, controller.folder
+def _finish_sweep(controller: SweepController, analyze: Callable[[Path], object]) -> None:
+    """Writes the best recipe, the report and, last of all, `results.json`. Raises if trials remain."""
+    record = controller.record
+    folder = controller.folder
     if controller.has_work():
-        ended = sum(trial.has_ended for _, trial in record.trials())
-        message = f"The sweep is unfinished, with {ended} trials ended in {folder}. {_RESUMES}"
-        raise Stopped(message, controller.stop.signal) if controller.stop.signal else Failure(message)
-    if (best := ranked(record)[0]).finished:
-        task = controller.caches.task(best.values, seed=best.finished[0].seed, output=str(folder / "best"))
+        message = (
+            f"The sweep is unfinished, with {record.count_ended_trials()} trials ended in {folder}. {_HOW_TO_RESUME}"
+        )
+        if controller.stop.signal:
+            raise Stopped(message, controller.stop.signal)
+        raise Failure(message)
+
+    best_setting = rank_settings(record)[0]
+    if best_setting.finished:
+        overrides = {"seed": best_setting.finished[0].seed, "output": str(folder / "best")}
+        task = controller.caches.task(best_setting.values, overrides)
         write_text(folder / BEST, to_yaml(resolved_recipe(task)))
+
     record.is_finished = True
     controller.save()
     analyze(folder)
-    RunFolder(folder).write_results(summary(record, folder))
+    RunFolder(folder).write_results(sweep_results(record, folder))
 
 
-def _results(record: Record, folder: Path) -> dict[str, Any]:
-    if not (results := summary(record, folder))["best"]:
+def _results_or_failure(record: Record, folder: Path) -> dict[str, Any]:
+    """Returns the sweep's results, or raises if not one trial finished."""
+    results = sweep_results(record, folder)
+    if not results["best"]:
         reason = next((trial.reason for _, trial in record.trials() if trial.reason), "")
         raise Failure(f"No trial finished. The first to fail said: {reason}\nTo try them again, add --retry-failed.")
     return results

@@ -1,132 +1,208 @@
-"""Chooses the next trial. It keeps no state but the record, so a sweep that resumes draws as an unbroken one would."""
+"""Chooses a sweep's next trial.
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+The search depends only on the record, so a sweep that resumes draws the same settings as an unbroken one would.
+"""
+
+from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
 import numpy as np
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 
 from dkd.io import digests
 from dkd.reporting.progress import log
-from dkd.sweeps.record import Record, Setting, Trial
+from dkd.sweeps.record import Record, Setting, Trial, format_point
 from dkd.sweeps.space import ARM, Point
 from dkd.sweeps.sweep import Sweep
 
-_DRAWS = 200
-_RANDOM_AT_FIRST = 5
+_MAX_DRAWS = 200
+"""The search ends when this many draws in a row are invalid or have been tried."""
+_TPE_STARTUP_TRIALS = 5
+"""Optuna's sampler draws at random until this many settings have been scored."""
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 
-@dataclass
 class Search:
-    sweep: Sweep
-    record: Record
+    """Adds settings and trials to a sweep's record, as they are asked for."""
 
-    def __post_init__(self) -> None:
-        self.tried = {self._identity(setting.values) for setting in self.record.settings}
-        self.grid, self.is_exhausted = self.sweep.space.grid(), False
+    def __init__(self, sweep: Sweep, record: Record) -> None:
+        self.sweep = sweep
+        self.record = record
+        self._tried_recipes = {self._recipe_digest(setting.values) for setting in record.settings}
+        self._remaining_grid = sweep.space.grid()
+        self._is_exhausted = False
 
-    def next_trial(self, taken: set[str]) -> tuple[Setting, Trial] | None:
-        """One that has not ended and is not `taken`. Earlier settings come first."""
-        self.add_seeds()
-        waiting = (pair for pair in self.record.trials() if not pair[1].has_ended and pair[1].name not in taken)
-        return next(waiting, None) or (self.next_trial(taken) if self._add_setting() else None)
+    def next_trial(self, excluded_names: Set[str]) -> tuple[Setting, Trial] | None:
+        """Returns the first trial that has not ended and is not excluded, adding a setting if there is none.
 
-    def add_seeds(self) -> None:
-        """ASHA judges a setting by its first seed, and the others wait for its verdict."""
+        Returns None when the budget or the space is used up.
+        """
+        while True:
+            self._add_seeds()
+            for setting, trial in self.record.trials():
+                if not trial.has_ended and trial.name not in excluded_names:
+                    return setting, trial
+            if not self._add_setting():
+                return None
+
+    def _add_seeds(self) -> None:
+        """Gives each setting its trials. ASHA judges a setting by its first seed, and the others await the verdict."""
         for setting in self.record.settings:
-            is_repeated = not self.sweep.plan.asha.after or setting.finished
-            for seed in self.sweep.seeds if is_repeated else self.sweep.seeds[:1]:
-                if seed not in [trial.seed for trial in setting.trials]:
-                    name = f"{setting.number:03d}" + (f"-seed{seed}" if setting.trials else "")
-                    setting.trials.append(Trial(name=name, seed=seed))
+            seeds = self.sweep.seeds
+            if self.sweep.plan.asha.after and not setting.finished:
+                seeds = seeds[:1]
+
+            for seed in seeds:
+                if any(trial.seed == seed for trial in setting.trials):
+                    continue
+                name = f"{setting.number:03d}"
+                if setting.trials:
+                    name += f"-seed{seed}"
+                setting.trials.append(Trial(name=name, seed=seed))
 
     def _add_setting(self) -> bool:
+        """Adds the next valid setting that has not been tried, and returns whether there was one."""
         settings = self.record.settings
-        if self.is_exhausted or len(settings) >= (self.sweep.plan.trials or np.inf):
+        budget = self.sweep.plan.trials
+        if self._is_exhausted or (budget and len(settings) >= budget):
             return False
+
         is_grid = self.sweep.plan.search == "grid"
-        for point in (self.grid if is_grid else self._draws()) if settings else [self._own()]:
-            if fault := self.sweep.fault(point):
+        candidates: Iterable[Point]
+        if not settings:
+            candidates = [self._baseline_point()]
+        elif is_grid:
+            candidates = self._remaining_grid
+        else:
+            candidates = self._draw_points()
+
+        for point in candidates:
+            error = self.sweep.error_at(point)
+            if error:
                 if is_grid:
-                    log.warning(f"{Setting(number=0, values=point).label} is left out. {fault}")
-            elif (identity := self._identity(point)) not in self.tried:
-                self.tried.add(identity)
-                settings.append(Setting(number=len(settings) + 1, values=self._typed(point)))
+                    log.warning(f"{format_point(point)} is left out. {error}")
+                continue
+            digest = self._recipe_digest(point)
+            if digest not in self._tried_recipes:
+                self._tried_recipes.add(digest)
+                settings.append(Setting(number=len(settings) + 1, values=self._parse_point(point)))
                 return True
+
         if not is_grid:
-            log.warning(f"{_DRAWS} draws gave no new setting, so the sweep ends with {len(settings)}.")
-        self.is_exhausted = True
+            log.warning(f"{_MAX_DRAWS} draws gave no new setting, so the sweep ends with {len(settings)}.")
+        self._is_exhausted = True
         return False
 
-    def _own(self) -> Point:
-        """The recipe as it is, under the name of an arm that changes nothing."""
-        arms = [{ARM: name} for name in self.sweep.space.arms if not self.sweep.fault({ARM: name})]
-        return next((arm for arm in arms if self._identity(arm) == self._identity({})), {})
+    def _baseline_point(self) -> Point:
+        """Returns the point of the unchanged recipe. If an arm changes nothing, the point takes that arm's name."""
+        for name in self.sweep.space.arms:
+            point = {ARM: name}
+            if self.sweep.is_valid(point) and self._recipe_digest(point) == self._recipe_digest({}):
+                return point
+        return {}
 
-    def _identity(self, point: Point) -> str:
+    def _recipe_digest(self, point: Point) -> str:
+        """Returns a digest that is equal for two points that give the same recipe, as `2` and `2.0` do."""
         return digests.of_values([self.sweep.task(point).recipe.flat()])
 
-    def _typed(self, point: Point) -> Point:
-        values = self.sweep.task(point).recipe.flat()
-        return ({ARM: point[ARM]} if ARM in point else {}) | {key: values.get(key) for key in self.sweep.space.keys}
+    def _parse_point(self, point: Point) -> Point:
+        """Returns a point with a value for every key of the space, each in the type that the recipe gives it."""
+        recipe = self.sweep.task(point).recipe.flat()
+        parsed_point = {ARM: point[ARM]} if ARM in point else {}
+        for key in self.sweep.space.keys:
+            parsed_point[key] = recipe.get(key)
+        return parsed_point
 
-    def _draws(self) -> Iterator[Point]:
-        space, number = self.sweep.space, len(self.record.settings)
-        seed = int(np.random.SeedSequence([self.sweep.seeds[0], number]).generate_state(1)[0])
+    def _parse_value(self, key: str, value: Any) -> Any:
+        """Returns a value of the sweep file in the type that the recipe gives its key."""
+        return self._parse_point(self.sweep.valid_point({key: value}))[key]
+
+    def _draw_points(self) -> Iterator[Point]:
+        """Yields candidates for the next setting. They depend only on the first seed and on the record."""
+        seed_sequence = np.random.SeedSequence([self.sweep.seeds[0], len(self.record.settings)])
+        seed = int(seed_sequence.generate_state(1)[0])
         study = optuna.create_study(direction="maximize" if self.record.sign > 0 else "minimize")
         distributions = self.distributions()
-        study.add_trials(self.history())
-        for draw in range(_DRAWS):
+        study.add_trials(self._history())
+
+        for draw in range(_MAX_DRAWS):
             if draw == 0 and self.sweep.plan.search == "optuna":
-                study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_AT_FIRST)
-            else:  # What TPE likes best may have been tried, and it would offer that again.
+                study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_TPE_STARTUP_TRIALS)
+            else:
+                # If the point that TPE likes best has been tried, TPE would only offer it again.
                 study.sampler = optuna.samplers.RandomSampler(seed=(seed + draw) % 2**32)
-            point = {}
-            for key, value in study.ask(distributions).params.items():
-                if bounds := space.ranges.get(key):
-                    rounded = float(f"{value:.3g}") if isinstance(value, float) else value
-                    point[key] = rounded if bounds.low <= rounded <= bounds.high else value
-                else:
-                    point[key] = space.dimensions[key][value]
-            yield point
+            yield self._point_from_params(study.ask(distributions).params)
+
+    def _point_from_params(self, params: dict[str, Any]) -> Point:
+        """Turns Optuna's parameters into a point. A drawn float is rounded to three digits if it stays in range."""
+        space = self.sweep.space
+        point = {}
+        for key, param in params.items():
+            if key in space.ranges:
+                rounded_param = float(f"{param:.3g}") if isinstance(param, float) else param
+                point[key] = rounded_param if space.ranges[key].includes(rounded_param) else param
+            else:
+                point[key] = space.dimensions[key][param]
+        return point
 
     def distributions(self) -> dict[str, BaseDistribution]:
-        """A listed value is known by its place."""
-        found: dict[str, BaseDistribution] = {}
-        for key, values in self.sweep.space.dimensions.items():
-            if bounds := self.sweep.space.ranges.get(key):
-                kind = IntDistribution if isinstance(self._value(key, values[0]), int) else FloatDistribution
-                found[key] = kind(values[0], values[1], log=bounds.log)
-            else:
-                found[key] = CategoricalDistribution(range(len(values)))
-        return found
-
-    def _value(self, key: str, written: Any) -> Any:
-        return self._typed(self.sweep.valid_point({key: written}))[key]
-
-    def parameters(self) -> Iterator[tuple[Setting, dict[str, Any]]]:
-        """Each setting as Optuna knows it. The recipe's own may lie outside the space, and is then left out."""
+        """Returns Optuna's distribution for each dimension. Optuna knows a listed value by its index."""
         space = self.sweep.space
-        listed = {k: [self._value(k, one) for one in v] for k, v in space.dimensions.items() if k not in space.ranges}
-        for setting in self.record.settings:
-            given = {key: value for key, value in setting.values.items() if value is not None or key in listed}
-            found = {key: values.index(given[key]) for key, values in listed.items() if given.get(key, ...) in values}
-            found |= {k: given[k] for k, one in space.ranges.items() if one.low <= given.get(k, np.inf) <= one.high}
-            if len(found) == len(space.dimensions):
-                yield setting, found
+        distributions: dict[str, BaseDistribution] = {}
+        for key, values in space.dimensions.items():
+            if key in space.ranges:
+                low, high = values
+                is_integer = isinstance(self._parse_value(key, low), int)
+                distribution_type = IntDistribution if is_integer else FloatDistribution
+                distributions[key] = distribution_type(low, high, log=space.ranges[key].log)
+            else:
+                distributions[key] = CategoricalDistribution(range(len(values)))
+        return distributions
 
-    def history(self) -> list[optuna.trial.FrozenTrial]:
-        """A setting that was stopped or that failed counts as worse than any that went further."""
-        distributions, trials = self.distributions(), []
-        for setting, parameters in self.parameters():
-            if setting.trials and (first := setting.trials[0]).has_ended:
-                outcome: dict[str, Any] = {"value": setting.score}
-                if not setting.finished:
-                    outcome = {"state": TrialState.PRUNED, "intermediate_values": dict(enumerate(first.scores, 1))}
-                trials.append(optuna.trial.create_trial(params=parameters, distributions=distributions, **outcome))
-        return trials
+    def settings_with_params(self) -> Iterator[tuple[Setting, dict[str, Any]]]:
+        """Yields each setting with its values as Optuna's parameters.
+
+        The unchanged recipe may lie outside the space, and is then left out.
+        """
+        space = self.sweep.space
+        choices_by_key = {}
+        for key, values in space.dimensions.items():
+            if key not in space.ranges:
+                choices_by_key[key] = [self._parse_value(key, value) for value in values]
+
+        for setting in self.record.settings:
+            params = {}
+            for key, choices in choices_by_key.items():
+                if key in setting.values and setting.values[key] in choices:
+                    params[key] = choices.index(setting.values[key])
+            for key, bounds in space.ranges.items():
+                value = setting.values.get(key)
+                if value is not None and bounds.includes(value):
+                    params[key] = value
+            if len(params) == len(space.dimensions):
+                yield setting, params
+
+    def _history(self) -> list[FrozenTrial]:
+        """Returns the settings whose first trial has ended, as trials that Optuna can learn from.
+
+        A setting that was stopped or that failed is given as pruned, so it counts as worse than any that went further.
+        """
+        distributions = self.distributions()
+        history = []
+        for setting, params in self.settings_with_params():
+            if not setting.trials or not setting.trials[0].has_ended:
+                continue
+            if setting.finished:
+                trial = optuna.trial.create_trial(params=params, distributions=distributions, value=setting.score)
+            else:
+                trial = optuna.trial.create_trial(
+                    params=params,
+                    distributions=distributions,
+                    state=TrialState.PRUNED,
+                    intermediate_values=dict(enumerate(setting.trials[0].scores, start=1)),
+                )
+            history.append(trial)
+        return history

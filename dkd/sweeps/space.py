@@ -1,4 +1,4 @@
-"""What a sweep varies: listed values, ranges of numbers, and arms, which change several keys at once."""
+"""The space of a sweep: listed values, ranges of numbers, and arms, which change several keys at once."""
 
 import re
 from collections.abc import Iterator
@@ -8,27 +8,35 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from dkd.config.files import Settings, split_list, validate
+from dkd.config.files import Entry, Settings, split_list, validate
 from dkd.config.recipe import Section
 from dkd.errors import UserError
 
 ARM = "arm"
-_ARM_AND_KEY = re.compile(r"(.*?)(?:\.([A-Za-z_]\w*(?:\..*)?))?$", re.DOTALL)  # An arm may be called `nst 0.2`.
-_NOT_VARIED = {
+"""The key under which a point holds the name of its arm."""
+
+Point = dict[str, Any]
+"""Values for some of the space's keys, and under `ARM` an arm's name. A key that is left out has the recipe's value."""
+
+# An arm's name may hold dots, as `nst 0.2` does. So the key starts at the first dot that a letter or `_` follows.
+_ARM_AND_KEY = re.compile(r"(.*?)(?:\.([A-Za-z_]\w*(?:\..*)?))?$", re.DOTALL)
+_REMEDY_BY_FIXED_SECTION = {
     "task": "Make a sweep for each.",
     "output": "Each trial has its own.",
     "seed": "List seeds under `seeds`.",
     "tracking": "Set it outside the space.",
 }
 
-Point = dict[str, Any]
-"""A value for some of the space's keys, and under `ARM` an arm's name. What it leaves out is the recipe's own."""
-
 
 class Range(Section):
+    """An interval from which a numeric key is drawn."""
+
     low: float
+    """The smallest value that may be drawn."""
     high: float
+    """The largest value that may be drawn."""
     log: bool = False
+    """Whether values are drawn on a logarithmic scale."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -38,55 +46,89 @@ class Range(Section):
             raise ValueError("a log scale needs a low above 0")
         return self
 
+    def includes(self, value: float) -> bool:
+        return self.low <= value <= self.high
+
+    def endpoints(self) -> list[int | float]:
+        """Returns `low` and `high`. A whole number is returned as an int, so that an integer key accepts it."""
+        return [int(bound) if bound.is_integer() else bound for bound in (self.low, self.high)]
+
 
 @dataclass
 class Space:
+    """The keys that a sweep varies, and the values that each can take."""
+
     keys: dict[str, list[Any] | Range] = field(default_factory=dict)
+    """The listed values or the range of each dotted recipe key. Listed values are still text, as they were read."""
     arms: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The changes that each arm makes to the recipe, by the arm's name."""
 
     @classmethod
-    def read(cls, settings: Settings, name: str) -> Self:
-        """From the keys under `space` and `arms`. A later value for a key replaces an earlier one of any kind."""
-        space, bounds = cls(), dict[str, Settings]()
-        for dotted, (value, origin) in settings.items():
-            section, _, key = dotted.partition(".")
-            stem, _, last = key.rpartition(".")
-            if section == "arms":
-                arm, key = _ARM_AND_KEY.findall(key)[0]
-                if key:
-                    space.arms.setdefault(arm, {})[key] = value
-                elif value is None:
-                    space.arms = {other: keys for other, keys in space.arms.items() if arm not in (other, "")}
-                else:
-                    raise UserError(f"{origin}: {dotted} should hold keys, as `arms: {{NAME: {{loss.nst: 0}}}}`.")
-            elif not key:
-                if value is not None:
-                    raise UserError(f"{origin}: space should hold keys, as `space: {{loss.nst: [0, 2]}}`.")
-                space.keys, bounds = {}, {}
-            elif last in Range.model_fields:
-                bounds.setdefault(stem, {})[last] = (value, origin)
-                space.keys[stem] = []
+    def read(cls, settings: Settings, sweep_name: str) -> Self:
+        """Builds a space from the settings under `space` and `arms`.
+
+        A later value for a key replaces an earlier one, whether each is a list or a range, and null removes it.
+        """
+        space = cls()
+        range_fields: dict[str, Settings] = {}
+        for dotted_key, entry in settings.items():
+            if dotted_key.partition(".")[0] == "arms":
+                space._read_arm_entry(dotted_key, entry)
             else:
-                bounds.pop(key, None)
-                space.keys[key] = split_list(value) if isinstance(value, str) else value
-                if value is None:
-                    del space.keys[key]
-                elif not space.keys[key]:
-                    raise UserError(f"{origin}: {dotted} has no values. List some, or give `low` and `high`.")
-        for key, given in bounds.items():
-            if not {"low", "high"} <= given.keys():
-                raise UserError(f"{name}: space.{key} is a range, which needs both `low` and `high`.")
-            space.keys[key] = validate(Range, given, f"{name}: space.{key}")
-        space._check(name)
+                space._read_space_entry(dotted_key, entry, range_fields)
+
+        for key, fields in range_fields.items():
+            if "low" not in fields or "high" not in fields:
+                raise UserError(f"{sweep_name}: space.{key} is a range, which needs both `low` and `high`.")
+            space.keys[key] = validate(Range, fields, f"{sweep_name}: space.{key}")
+
+        space._check_keys(sweep_name)
         return space
 
-    def _check(self, name: str) -> None:
-        in_arms = [key for changes in self.arms.values() for key in changes]
-        for key in (*self.keys, *in_arms):
-            if remedy := _NOT_VARIED.get(key.partition(".")[0]):
-                raise UserError(f"{name}: a sweep cannot vary {key}. {remedy}")
-            if key in self.keys and key in in_arms:
-                raise UserError(f"{name}: {key} is in both the space and an arm. Keep it in one.")
+    def _read_arm_entry(self, dotted_key: str, entry: Entry) -> None:
+        arm, key = _ARM_AND_KEY.findall(dotted_key.partition(".")[2])[0]
+        if key:
+            self.arms.setdefault(arm, {})[key] = entry.value
+        elif entry.value is not None:
+            raise UserError(f"{entry.origin}: {dotted_key} should hold keys, as `arms: {{NAME: {{loss.nst: 0}}}}`.")
+        elif arm:  # arms.NAME=null
+            self.arms.pop(arm, None)
+        else:  # arms=null
+            self.arms.clear()
+
+    def _read_space_entry(self, dotted_key: str, entry: Entry, range_fields: dict[str, Settings]) -> None:
+        """Reads one entry under `space`. A range comes as several entries, which are gathered in `range_fields`."""
+        key = dotted_key.partition(".")[2]
+        if not key:
+            if entry.value is not None:
+                raise UserError(f"{entry.origin}: space should hold keys, as `space: {{loss.nst: [0, 2]}}`.")
+            self.keys.clear()
+            range_fields.clear()
+            return
+
+        range_key, _, field_name = key.rpartition(".")
+        if field_name in Range.model_fields:
+            range_fields.setdefault(range_key, {})[field_name] = entry
+            self.keys[range_key] = []  # This holds the key's position until its range is complete.
+            return
+
+        range_fields.pop(key, None)
+        if entry.value is None:
+            self.keys.pop(key, None)
+            return
+        values = split_list(entry.value) if isinstance(entry.value, str) else entry.value
+        if not values:
+            raise UserError(f"{entry.origin}: {dotted_key} has no values. List some, or give `low` and `high`.")
+        self.keys[key] = values
+
+    def _check_keys(self, sweep_name: str) -> None:
+        arm_keys = [key for changes in self.arms.values() for key in changes]
+        for key in (*self.keys, *arm_keys):
+            section = key.partition(".")[0]
+            if section in _REMEDY_BY_FIXED_SECTION:
+                raise UserError(f"{sweep_name}: a sweep cannot vary {key}. {_REMEDY_BY_FIXED_SECTION[section]}")
+            if key in self.keys and key in arm_keys:
+                raise UserError(f"{sweep_name}: {key} is in both the space and an arm. Keep it in one.")
 
     @property
     def ranges(self) -> dict[str, Range]:
@@ -94,24 +136,29 @@ class Space:
 
     @property
     def dimensions(self) -> dict[str, list[Any]]:
-        """The values of each, where a range has its two ends."""
-        ends = {key: [number(one.low), number(one.high)] for key, one in self.ranges.items()}
-        listed = {key: values if isinstance(values, list) else ends[key] for key, values in self.keys.items()}
-        return ({ARM: list(self.arms)} if self.arms else {}) | listed
+        """The values along each dimension: the arms' names, a key's listed values, or the two ends of its range."""
+        dimensions: dict[str, list[Any]] = {}
+        if self.arms:
+            dimensions[ARM] = list(self.arms)
+        for key, values in self.keys.items():
+            dimensions[key] = values.endpoints() if isinstance(values, Range) else values
+        return dimensions
 
-    def grid(self, fixed: Point | None = None) -> Iterator[Point]:
-        dimensions = self.dimensions | {key: [value] for key, value in (fixed or {}).items()}
-        return (dict(zip(dimensions, values, strict=True)) for values in product(*dimensions.values()))
+    def grid(self, fixed_values: Point | None = None) -> Iterator[Point]:
+        """Yields every combination of the dimensions' values, while holding `fixed_values` as they are."""
+        dimensions = self.dimensions
+        for key, value in (fixed_values or {}).items():
+            dimensions[key] = [value]
+        for values in product(*dimensions.values()):
+            yield dict(zip(dimensions, values, strict=True))
 
-    def changes(self, point: Point) -> dict[str, Any]:
-        """To the recipe."""
-        return self.arms.get(point.get(ARM, ""), {}) | {key: value for key, value in point.items() if key != ARM}
+    def recipe_changes(self, point: Point) -> dict[str, Any]:
+        """Returns the recipe keys that a point sets, with its arm replaced by that arm's keys."""
+        arm_changes = self.arms.get(point.get(ARM, ""), {})
+        key_changes = {key: value for key, value in point.items() if key != ARM}
+        return arm_changes | key_changes
 
-    def written(self) -> dict[str, Any]:
-        """As a sweep file has it."""
-        keys = {key: one.model_dump() if isinstance(one, Range) else one for key, one in self.keys.items()}
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the `space` and `arms` sections as a sweep file has them."""
+        keys = {key: values.model_dump() if isinstance(values, Range) else values for key, values in self.keys.items()}
         return {"space": keys, "arms": self.arms}
-
-
-def number(value: float) -> int | float:
-    return int(value) if value.is_integer() else value

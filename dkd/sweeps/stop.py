@@ -1,4 +1,7 @@
-"""Passes a request to stop on to a sweep's jobs, which each save a checkpoint."""
+"""Passes a request to stop on to a sweep's jobs, each of which then saves a checkpoint.
+
+The jobs may be on other nodes, where no signal reaches them. So the request is a file that they all watch.
+"""
 
 import os
 import signal
@@ -13,27 +16,32 @@ from dkd.distributed.stopping import STOP_FILE
 
 @dataclass
 class SweepStop:
+    """Knows whether a sweep has been asked to stop, by a signal or by its stop file."""
+
     file: Path
-    received: int = 0
+    received_signal: int = 0
 
     @property
     def signal(self) -> int:
-        """0 until it is asked."""
-        return self.received or (signal.SIGUSR1 if self.file.exists() else 0)
+        """The signal that asked the sweep to stop, or 0 if none has. The stop file alone counts as Slurm's USR1."""
+        if self.received_signal:
+            return self.received_signal
+        return signal.SIGUSR1 if self.file.exists() else 0
 
     def listen(self) -> None:
-        listen(self._note)
+        """Installs the signal handlers."""
+        listen(self._handle_signal)
 
-    def _note(self, number: int, _: object) -> None:
-        if self.received == signal.SIGINT:
-            raise KeyboardInterrupt
-        self.received = number
+    def _handle_signal(self, signal_number: int, _frame: object) -> None:
+        if self.received_signal == signal.SIGINT:
+            raise KeyboardInterrupt  # After a Ctrl-C, a second signal does not wait for checkpoints.
+        self.received_signal = signal_number
         self.file.touch()
 
 
 @contextmanager
-def stoppable(scratch: Path) -> Iterator[SweepStop]:
-    """A batch script has a file of its own."""
+def listening_for_stop(scratch: Path) -> Iterator[SweepStop]:
+    """Turns signals into a request to stop. The stop file is the batch script's, or else one in `scratch`."""
     stop = SweepStop(Path(os.environ.get(STOP_FILE) or scratch / "stop"))
     with handlers_restored():
         stop.listen()

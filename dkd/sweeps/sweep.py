@@ -1,4 +1,4 @@
-"""A sweep file: a recipe, changes to it, a space over its keys, and how to search that."""
+"""Reads a sweep file, which holds a recipe, changes to it, a space over its keys, and a plan to search that space."""
 
 from dataclasses import dataclass
 from itertools import islice
@@ -7,55 +7,77 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dkd.config.files import Settings, find, is_sweep, leaf_fields, merge, read_settings, to_yaml, validate
+from dkd.config.files import (
+    Entry,
+    Settings,
+    find_recipe,
+    is_sweep,
+    leaf_fields,
+    merge,
+    read_settings,
+    to_yaml,
+    validate,
+)
 from dkd.config.recipe import Count, Folder, Positive, Recipe, Section, Weight, flatten
 from dkd.errors import UserError
 from dkd.io.storage import write_text
 from dkd.sdk.registry import make_task
 from dkd.sdk.task import Task
 from dkd.sweeps.space import Point, Space
+from dkd.sweeps.upgrade import upgrade_method
 
-SWEEP_FILE, BASE_FILE = "sweep.yaml", "base.yaml"
-_COMBINATIONS_TO_TRY = 200
+SWEEP_FILE = "sweep.yaml"
+"""The copy of the sweep file in a sweep's folder."""
+BASE_FILE = "base.yaml"
+"""The complete recipe that this copy names."""
+
+_MAX_COMBINATIONS_TO_TRY = 200
 
 
 class Asha(Section):
+    """The settings of ASHA, which stops poor trials early."""
+
     after: Count | None = None
-    """The validation after which ASHA may first stop a trial. Unset: no trial is stopped."""
+    """The number of validations after which ASHA may first stop a trial. If unset, no trial is stopped."""
     reduction: Annotated[float, Field(gt=1)] = 2
-    """One trial in so many continues at each check, and each check comes so many times as late as the last."""
+    """The reduction factor N. One trial in N continues at each check, and each check comes N times as late."""
 
 
 class Resources(Section):
+    """The resources that each trial asks Ray for."""
+
     ranks: Count = 1
-    """The ranks of a trial, which are all on one node."""
+    """The number of ranks in a trial. They all run on one node."""
     cpus: Positive = 1
-    """Cores for each rank."""
+    """The number of cores for each rank."""
     gpus: Annotated[Weight, Field(le=1)] | None = None
-    """For each rank: 1, 0, or a fraction, with which trials share a GPU. Unset: 1 where Ray has GPUs."""
+    """The GPUs for each rank: 1, 0, or a fraction so that trials share a GPU. If unset, it is 1 where Ray has GPUs."""
     concurrent: Count | None = None
-    """The most trials at a time. Unset: as many as fit."""
+    """The most trials that run at a time. If unset, as many run as fit."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.ranks > 1 and 0 < (self.gpus or 0) < 1:
+        shares_a_gpu = self.gpus is not None and 0 < self.gpus < 1
+        if shares_a_gpu and self.ranks > 1:
             raise ValueError("only trials of one rank can share a GPU; set resources.ranks or resources.gpus to 1")
         return self
 
 
 class Plan(Section):
+    """The keys of a sweep file that say how to search. The others belong to its space or to its recipe."""
+
     recipe: str = Field(min_length=1)
-    """A shipped recipe, or a file, from the sweep file's folder."""
+    """The recipe to vary: the name of a shipped one, or a path that starts from the sweep file's folder."""
     output: Folder
-    """The sweep's folder."""
+    """The folder that the sweep and its trials are written to."""
     search: Literal["grid", "random", "optuna"] = "grid"
     """`grid` tries every combination in order, `random` draws them, and `optuna` learns from the scores so far."""
     trials: Count | None = None
-    """The budget: how many settings to try, each with every seed. Unset: the whole grid."""
+    """The number of settings to try, each with every seed. If unset, the whole grid is tried."""
     seeds: list[Annotated[int, Field(ge=0, lt=2**32)]] = Field(default=[])
-    """The seeds of each setting. Empty: the recipe's."""
+    """The seeds that each setting is trained with. If empty, the recipe's seed is used."""
     metric: str | None = None
-    """The validation score to rank by. Unset: the one that picks a run's best checkpoint."""
+    """The validation score to rank by. If unset, it is the one that picks a run's best checkpoint."""
     asha: Asha = Asha()
     resources: Resources = Resources()
 
@@ -70,11 +92,14 @@ class Plan(Section):
 
 @dataclass
 class Sweep:
+    """A sweep as its file describes it. It makes the task for any point of its space."""
+
     name: str
+    """The name or path that the user gave, for messages."""
     plan: Plan
     space: Space
-    settings: Settings
-    """Of the recipe, with the sweep's changes."""
+    recipe_settings: Settings
+    """The settings of the recipe, with the changes that the sweep file makes for every trial."""
 
     def __post_init__(self) -> None:
         self.base = self.task({})
@@ -83,76 +108,128 @@ class Sweep:
 
     @classmethod
     def load(cls, name: str, overrides: list[str]) -> Self:
-        """Whatever key is not a sweep's own goes to the recipe."""
-        path = find(name)
-        if not is_sweep(settings := read_settings(path, overrides)):
+        """Reads and checks a sweep file. Any key that is not the plan's or the space's changes the recipe."""
+        path = find_recipe(name)
+        settings = read_settings(path, overrides)
+        if not is_sweep(settings):
             raise UserError(f"{name} is not a sweep: it has no `recipe`. For an example, see sweeps/smoke.")
 
-        def take(*sections: str) -> Settings:
-            return {key: settings.pop(key) for key in list(settings) if key.partition(".")[0] in sections}
+        plan_settings: Settings = {}
+        space_settings: Settings = {}
+        recipe_changes: Settings = {}
+        for key, entry in settings.items():
+            section = key.partition(".")[0]
+            if section in Plan.model_fields:
+                plan_settings[key] = entry
+            elif section in ("space", "arms"):
+                space_settings[key] = entry
+            else:
+                recipe_changes[key] = entry
+        plan = validate(Plan, plan_settings, name)
+        space = Space.read(space_settings, name)
+        recipe_changes["output"] = Entry(str(plan.output), name)
 
-        beside = Path() if any(override.startswith("recipe=") for override in overrides) else path.parent
-        plan, space = validate(Plan, take(*Plan.model_fields), name), Space.read(take("space", "arms"), name)
-        recipe = merge(read_settings(find(plan.recipe, beside)), settings | {"output": (str(plan.output), name)})
-        sweep = cls(name, plan, space, recipe)
-        sweep._check()
+        # A path on the command line starts from the current folder, and a path in a file from that file's folder.
+        is_recipe_overridden = any(override.startswith("recipe=") for override in overrides)
+        recipe_path = find_recipe(plan.recipe, Path() if is_recipe_overridden else path.parent)
+
+        sweep = cls(name, plan, space, merge(read_settings(recipe_path), recipe_changes))
+        sweep._check_metric()
+        sweep._check_space()
         return sweep
 
-    def task(self, point: Point, **more: Any) -> Task[Any]:
-        changes = {key: (value, self.name) for key, value in (self.space.changes(point) | more).items()}
-        return make_task(merge(self.settings, changes), self.name, [key for key, _ in leaf_fields(Plan)])
+    def task(self, point: Point, overrides: dict[str, Any] | None = None) -> Task[Any]:
+        """Returns the task of the recipe with a point's values, and with any `overrides` of dotted keys."""
+        values = self.space.recipe_changes(point) | (overrides or {})
+        changes = {key: Entry(value, self.name) for key, value in values.items()}
+        plan_keys = [key for key, _ in leaf_fields(Plan)]
+        return make_task(merge(self.recipe_settings, changes), self.name, plan_keys)
 
-    def fault(self, point: Point) -> UserError | None:
-        """Values that are each allowed may not go together."""
+    def error_at(self, point: Point) -> UserError | None:
+        """Returns why a point is not a valid recipe, or None. Values that are each allowed may not go together."""
         try:
             self.task(point)
         except UserError as error:
             return error
         return None
 
-    def valid_point(self, fixed: Point) -> Point:
-        """It has these values, and no others if it needs none."""
-        for point in (fixed, *islice(self.space.grid(fixed), _COMBINATIONS_TO_TRY)):
-            if not self.fault(point):
-                return point
-        raise UserError(str(self.fault(fixed)))
+    def is_valid(self, point: Point) -> bool:
+        return self.error_at(point) is None
 
-    def _check(self) -> None:
-        if self.metric not in (known := self.base.metrics_spec.higher_is_better()):
-            raise UserError(f"{self.name}: metric is {self.metric}. Choose a validation score: {', '.join(known)}.")
-        for key in self.base.metrics_spec.depends_on(self.metric):
-            points = ({name: value} for name, values in self.space.dimensions.items() for value in values)
-            if len({str(self.task(self.valid_point(point)).recipe.flat()[key]) for point in points}) > 1:
+    def valid_point(self, fixed_values: Point) -> Point:
+        """Returns a valid point that has `fixed_values`. It sets other keys only if those values need them."""
+        combinations = islice(self.space.grid(fixed_values), _MAX_COMBINATIONS_TO_TRY)
+        for point in (fixed_values, *combinations):
+            if self.is_valid(point):
+                return point
+        raise UserError(str(self.error_at(fixed_values)))
+
+    def _recipe_with(self, key: str, value: Any) -> dict[str, Any]:
+        """Returns the dotted keys of a valid recipe in which one dimension has the given value."""
+        return self.task(self.valid_point({key: value})).recipe.flat()
+
+    def _check_metric(self) -> None:
+        metrics_spec = self.base.metrics_spec
+        metric_names = metrics_spec.higher_is_better()
+        if self.metric not in metric_names:
+            raise UserError(
+                f"{self.name}: metric is {self.metric}. Choose a validation score: {', '.join(metric_names)}."
+            )
+
+        for reference_key in metrics_spec.depends_on(self.metric):
+            references = set()
+            for key, values in self.space.dimensions.items():
+                for value in values:
+                    references.add(str(self._recipe_with(key, value)[reference_key]))
+            if len(references) > 1:
                 raise UserError(
-                    f"{self.name}: {self.metric} is measured against {key}, in which the trials differ, so it cannot "
-                    "rank them. Set metric to another score."
+                    f"{self.name}: {self.metric} is measured against {reference_key}, in which the trials differ, so "
+                    "it cannot rank them. Set metric to another score."
                 )
+
+    def _check_space(self) -> None:
+        ranges = self.space.ranges
         for key, values in self.space.dimensions.items():
             for value in values:
-                recipe = self.task(self.valid_point({key: value})).recipe
-                if key in self.space.ranges and type(recipe.flat()[key]) not in (int, float):
+                recipe = self._recipe_with(key, value)  # This refuses a value that no valid recipe has.
+                if key in ranges and type(recipe[key]) not in (int, float):
                     raise UserError(f"{self.name}: {key} is not a number, so space.{key} must list its values.")
-        if self.plan.search == "grid" and (ranges := list(self.space.ranges)):
+
+        if self.plan.search == "grid" and ranges:
             raise UserError(
-                f"{self.name}: space.{ranges[0]} is a range, and a grid needs listed values. "
+                f"{self.name}: space.{next(iter(ranges))} is a range, and a grid needs listed values. "
                 "List them, or set search to random or optuna."
             )
 
     def write(self, folder: Path, recipe: Recipe) -> Path:
-        """A copy that needs no other file."""
+        """Writes a copy of the sweep and of its `recipe`, which needs no other file, and returns the sweep's path."""
         write_text(folder / BASE_FILE, to_yaml(recipe))
-        write_text(folder / SWEEP_FILE, to_yaml(self.plan, recipe=BASE_FILE, **self.space.written()))
+        write_text(folder / SWEEP_FILE, to_yaml(self.plan, recipe=BASE_FILE, **self.space.to_dict()))
         return folder / SWEEP_FILE
 
     def method(self) -> dict[str, Any]:
-        """All that must stay the same when the sweep resumes."""
-        plan = self.plan.model_dump(mode="json", include={"search", "asha"})
-        return self.base.recipe.method() | plan | self.space.written() | {"metric": self.metric, "seed": self.seeds[0]}
+        """Returns all the settings that must stay the same when the sweep resumes."""
+        return {
+            **self.base.recipe.method(),
+            **self.plan.model_dump(mode="json", include={"search", "asha"}),
+            **self.space.to_dict(),
+            "metric": self.metric,
+            "seed": self.seeds[0],
+        }
 
-    def changes_since(self, method: dict[str, Any]) -> list[str]:
-        """From a stored `method`. A key that it does not know is no change while it holds its default."""
-        then, now = flatten(method), flatten(self.method())
-        ranges = {f"space.{key}.{name}" for key, one in self.space.ranges.items() for name in one.keys_at_default()}
-        added = (self.base.recipe.keys_at_default() | self.plan.keys_at_default() | ranges) - then.keys()
-        changed = [key for key in now | then if key not in added and then.get(key) != now.get(key)]
-        return [f"{key} was {then.get(key)} and is now {now.get(key)}" for key in changed]
+    def changes_since(self, stored_method: dict[str, Any]) -> list[str]:
+        """Describes each difference between this sweep's `method` and that of a stored record."""
+        current = flatten(self.method())
+        previous = upgrade_method(stored_method, current, self._keys_at_default())
+
+        changes = []
+        for key in current | previous:
+            if previous.get(key) != current.get(key):
+                changes.append(f"{key} was {previous.get(key)} and is now {current.get(key)}")
+        return changes
+
+    def _keys_at_default(self) -> set[str]:
+        keys = self.base.recipe.keys_at_default() | self.plan.keys_at_default()
+        for key, bounds in self.space.ranges.items():
+            keys |= {f"space.{key}.{field_name}" for field_name in bounds.keys_at_default()}
+        return keys

@@ -1,5 +1,6 @@
-"""A trial, as a Ray actor: it starts the ranks of an ordinary training job, and relays its validations."""
+"""The Ray actor of a trial. It starts the ranks of an ordinary training job, and relays that job's validations."""
 
+import itertools
 import os
 import signal
 import socket
@@ -13,38 +14,45 @@ import ray
 from ray import tune
 
 from dkd.distributed.devices import GPUS_FROM_RAY
-from dkd.distributed.signals import SIGNALS
 from dkd.launch.local import LocalRanks
-from dkd.launch.ray_cluster import users_environment
+from dkd.launch.ray_cluster import environment_with_users_home
 from dkd.runs.metrics_file import LOG, ValidationCurve
 
-OUTPUT = "output.log"
-ASKED_TO_STOP = {128 + number for number in SIGNALS}
-_SECONDS_BETWEEN_LOOKS = 0.1
-_LOOKS_BETWEEN_REPORTS = 20
-_REASON_LENGTH = 2000
+_OUTPUT_FILE = "output.log"
+_POLL_SECONDS = 0.1
+_POLLS_PER_HEARTBEAT = 20
+_MAX_REASON_LENGTH = 2000
 
 
 @dataclass(frozen=True)
 class TrialSpec:
-    """What the driver tells an actor."""
+    """What the driver tells an actor about its trial."""
 
     name: str
-    recipe: Path
-    """In the trial's run folder."""
+    recipe_path: Path
+    """The trial's recipe, which lies in its run folder."""
     curve: ValidationCurve
-    reported: int
-    """The validations that the driver already has."""
-    ranks: int
-    threads: int
+    reported_validations: int
+    """The number of validations that the driver already has from earlier starts."""
+    num_ranks: int
+    threads_per_rank: int
     cwd: Path
 
 
 class TrialActor(tune.Trainable):
+    """Runs one trial. Each of Tune's steps returns the next of these reports:
+
+    - `{"node", "gpus"}` comes first, once the ranks have been started.
+    - `{"validation", "score"}` follows each validation but the last.
+    - `{"has_begun"}` is a heartbeat in between, which lets Tune stop the actor and the driver update MLflow.
+    - `{"done", "exit_code", "reason"}` comes last.
+    """
+
     def setup(self, config: dict[str, Any]) -> None:
         self.spec: TrialSpec = config["spec"]
+        self.run_folder = self.spec.recipe_path.parent
         self.job: LocalRanks | None = None
-        self.folder, self.reports = self.spec.recipe.parent, self._run()
+        self.reports = self._run_job()
 
     def step(self) -> dict[str, Any]:
         return next(self.reports)
@@ -53,38 +61,64 @@ class TrialActor(tune.Trainable):
         if self.job:
             self.job.close()
 
-    def _run(self) -> Iterator[dict[str, Any]]:
-        spec, gpus = self.spec, ",".join(map(str, ray.get_gpu_ids()))
-        env = users_environment() | {"CUDA_VISIBLE_DEVICES": gpus, "OMP_NUM_THREADS": str(spec.threads)}
-        env[GPUS_FROM_RAY] = str(len(ray.get_gpu_ids()))
-        before = self._logged()
-        with (self.folder / OUTPUT).open("ab") as output:
-            start = output.tell()
-            job = self.job = LocalRanks(["train", str(spec.recipe)], spec.ranks, env, spec.cwd, output, output)
-        yield {"node": os.environ.get("SLURMD_NODENAME") or socket.gethostname(), "gpus": gpus}
+    def _run_job(self) -> Iterator[dict[str, Any]]:
+        spec = self.spec
+        gpu_ids = ray.get_gpu_ids()
+        visible_gpus = ",".join(map(str, gpu_ids))
+        env = environment_with_users_home()
+        env["CUDA_VISIBLE_DEVICES"] = visible_gpus
+        env["OMP_NUM_THREADS"] = str(spec.threads_per_rank)
+        env[GPUS_FROM_RAY] = str(len(gpu_ids))
+
+        initial_log_size = self._log_size()
+        with (self.run_folder / _OUTPUT_FILE).open("ab") as output:
+            output_offset = output.tell()
+            arguments = ["train", str(spec.recipe_path)]
+            job = LocalRanks(arguments, spec.num_ranks, env, spec.cwd, stdout=output, stderr=output)
+            self.job = job
+        yield {"node": os.environ.get("SLURMD_NODENAME") or socket.gethostname(), "gpus": visible_gpus}
 
         # A job that resumes cuts metrics.jsonl back to its checkpoint, and only then writes to its log.
-        while self._logged() == before and job.exit_code() is None:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
-        curve, reported, looks = spec.curve, spec.reported, 0
-        while (code := job.exit_code()) is None:
+        while self._log_size() == initial_log_size and job.exit_code() is None:
+            time.sleep(_POLL_SECONDS)
+
+        curve = spec.curve
+        reported_validations = spec.reported_validations
+        for poll in itertools.count():
+            exit_code = job.exit_code()
+            if exit_code is not None:
+                break
+
             curve.read()
-            # The last validation must never reach ASHA, which would stop a trial that is already trained.
-            if reported < len(curve.scores) - curve.ends_with_validation:
-                reported += 1
-                yield {"validation": reported, "score": curve.scores[reported - 1]}
-            elif looks % _LOOKS_BETWEEN_REPORTS == 0:
+            reportable_validations = len(curve.scores)
+            if curve.ends_with_validation:
+                # The last validation must never reach ASHA, which would stop a trial that is already trained.
+                reportable_validations -= 1
+            if reported_validations < reportable_validations:
+                reported_validations += 1
+                yield {"validation": reported_validations, "score": curve.scores[reported_validations - 1]}
+            elif poll % _POLLS_PER_HEARTBEAT == 0:
                 yield {"has_begun": True}
-            looks += 1
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_POLL_SECONDS)
+
         job.close()
-        yield {"done": True, "exit_code": code, "reason": self._reason(code, start) if code else ""}
+        reason = self._failure_reason(exit_code, output_offset) if exit_code else ""
+        yield {"done": True, "exit_code": exit_code, "reason": reason}
 
-    def _logged(self) -> int:
-        return (self.folder / LOG).stat().st_size if (self.folder / LOG).exists() else 0
+    def _log_size(self) -> int:
+        path = self.run_folder / LOG
+        return path.stat().st_size if path.exists() else 0
 
-    def _reason(self, code: int, start: int) -> str:
-        lines = (self.folder / OUTPUT).read_bytes()[start:].decode(errors="replace").strip().split("\n")
+    def _failure_reason(self, exit_code: int, output_offset: int) -> str:
+        """Returns why the job failed: its first error message, the signal that ended it, or its last line."""
+        output = (self.run_folder / _OUTPUT_FILE).read_bytes()[output_offset:]
+        lines = output.decode(errors="replace").strip().split("\n")
         errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
-        otherwise = f"A rank was ended by {signal.Signals(-code).name}." if code < 0 else lines[-1]
-        return next(iter(errors), otherwise)[:_REASON_LENGTH]
+
+        if errors:
+            reason = errors[0]
+        elif exit_code < 0:
+            reason = f"A rank was ended by {signal.Signals(-exit_code).name}."
+        else:
+            reason = lines[-1]
+        return reason[:_MAX_REASON_LENGTH]

@@ -1,6 +1,6 @@
 """Hands the trials to Ray Tune, which places them, and to its ASHA, which stops the poor ones.
 
-Each start of a sweep is a new experiment to Tune. Its own snapshots lag behind a SIGKILL and are pickles, so the
+Each start of a sweep is a new experiment to Tune. Tune's own snapshots lag behind a SIGKILL and are pickles, so the
 record takes their place: the search reads it, and ASHA is told the scores in it.
 """
 
@@ -19,57 +19,75 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 from ray.tune.search import Searcher
 
+from dkd.distributed.signals import SIGNALS
 from dkd.errors import UserError, first_line
 from dkd.reporting.progress import log
 from dkd.runs.folder import RECIPE
 from dkd.sweeps.controller import SweepController
 from dkd.sweeps.sweep import Resources
-from dkd.sweeps.trial import ASKED_TO_STOP, TrialActor, TrialSpec
+from dkd.sweeps.trial import TrialActor, TrialSpec
 
-_ANY_LENGTH = 10**9
-_SWITCHES = {
+_UNLIMITED = 10**9
+_TUNE_SWITCHES = {
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # Most reports have no score.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
-    "TUNE_GLOBAL_CHECKPOINT_S": str(_ANY_LENGTH),
+    "TUNE_GLOBAL_CHECKPOINT_S": str(_UNLIMITED),
     "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",
 }
 
 
 @dataclass(frozen=True)
 class Placement:
+    """How the trials fit on a Ray cluster."""
+
     bundle: dict[str, float]
-    """One for the whole trial, which puts all its ranks on one node."""
-    at_a_time: int
+    """The resources of a whole trial. They are a single bundle, which puts all its ranks on one node."""
+    max_concurrent_trials: int
 
 
-def place(resources: Resources) -> Placement:
-    """Ray would wait for ever for a trial that fits nowhere."""
+def plan_placement(resources: Resources) -> Placement:
+    """Fits the trials to Ray's nodes. A trial that fits on none is refused, because Ray would wait for ever."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    gpus = any(node.get("GPU") for node in nodes) if resources.gpus is None else resources.gpus
-    wanted = {"CPU": resources.ranks * resources.cpus, "GPU": float(resources.ranks * gpus)}
-    bundle = {name: amount for name, amount in wanted.items() if amount}
-    fitting = sum(min(int(node.get(name, 0) / amount + 1e-6) for name, amount in bundle.items()) for node in nodes)
-    if not fitting:
-        most = {name: max(node.get(name, 0) for node in nodes) for name in wanted}
+    gpus_per_rank = resources.gpus
+    if gpus_per_rank is None:
+        gpus_per_rank = 1 if any(node.get("GPU") for node in nodes) else 0
+
+    cpus = resources.ranks * resources.cpus
+    gpus = float(resources.ranks * gpus_per_rank)
+    bundle = {"CPU": cpus}
+    if gpus:
+        bundle["GPU"] = gpus
+
+    capacity = 0
+    for node in nodes:
+        # The epsilon keeps a quotient of fractions from being rounded down to one trial fewer.
+        capacity += min(int(node.get(name, 0) / amount + 1e-6) for name, amount in bundle.items())
+    if not capacity:
+        max_cpus = max(node.get("CPU", 0) for node in nodes)
+        max_gpus = max(node.get("GPU", 0) for node in nodes)
         raise UserError(
-            f"A trial needs {wanted['CPU']:g} cores and {wanted['GPU']:g} GPUs on one node, and Ray's nodes have at "
-            f"most {most['CPU']:g} and {most['GPU']:g}. Lower resources.ranks, resources.cpus or resources.gpus."
+            f"A trial needs {cpus:g} cores and {gpus:g} GPUs on one node, and Ray's nodes have at most "
+            f"{max_cpus:g} and {max_gpus:g}. Lower resources.ranks, resources.cpus or resources.gpus."
         )
-    return Placement(bundle, min(fitting, resources.concurrent or fitting))
+    return Placement(bundle, min(capacity, resources.concurrent or capacity))
 
 
 def run_trials(controller: SweepController, placement: Placement, scratch: Path) -> None:
-    os.environ.update(_SWITCHES)
+    """Runs trials until the controller has no more to start, and all that it started have ended."""
+    os.environ.update(_TUNE_SWITCHES)
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-    log.info(f"Running trials, {placement.at_a_time} at a time. Each has its log in {controller.folder}/trials.")
+    log.info(
+        f"Running trials, {placement.max_concurrent_trials} at a time. Each has its log in {controller.folder}/trials."
+    )
+
     tuner = tune.Tuner(
         tune.with_resources(TrialActor, tune.PlacementGroupFactory([placement.bundle])),
         tune_config=tune.TuneConfig(
             search_alg=_Searcher(controller),
             scheduler=_Asha(controller) if controller.sweep.plan.asha.after else None,
             num_samples=-1,
-            max_concurrent_trials=placement.at_a_time,
+            max_concurrent_trials=placement.max_concurrent_trials,
             trial_dirname_creator=lambda trial: trial.trial_id,
         ),
         run_config=tune.RunConfig(
@@ -85,8 +103,8 @@ def run_trials(controller: SweepController, placement: Placement, scratch: Path)
         tuner.fit()
 
 
-class _WithController:
-    """Tune pickles its parts, for a restore that is never made. The controller has threads, and stays out of that."""
+class _HoldsController:
+    """Keeps the controller, which has threads, out of the pickles that Tune makes for a restore that never happens."""
 
     controller: SweepController
 
@@ -94,77 +112,114 @@ class _WithController:
         return {name: value for name, value in vars(self).items() if name != "controller"}
 
 
-class _Searcher(_WithController, Searcher):
+class _Searcher(_HoldsController, Searcher):
+    """Gives Tune the trials that the controller chooses."""
+
     def __init__(self, controller: SweepController) -> None:
         super().__init__(metric="score", mode="max")
         self.controller = controller
 
     def suggest(self, trial_id: str) -> Any:
-        if not (trial := self.controller.start_next()):
-            return None if self.controller.running else Searcher.FINISHED  # One that ends may bring more seeds.
-        sweep, recipe = self.controller.sweep, trial.folder(self.controller.folder).path / RECIPE
-        ranks, threads = sweep.plan.resources.ranks, max(1, int(sweep.plan.resources.cpus))
-        reported, curve = len(trial.scores), self.controller.curve(trial)
-        return {"spec": TrialSpec(trial.name, recipe, curve, reported, ranks, threads, Path.cwd())}
+        controller = self.controller
+        trial = controller.start_next_trial()
+        if trial is None:
+            # None makes Tune ask again later. A trial that finishes may bring its setting's other seeds.
+            return None if controller.running else Searcher.FINISHED
+
+        resources = controller.sweep.plan.resources
+        spec = TrialSpec(
+            name=trial.name,
+            recipe_path=trial.folder(controller.folder).path / RECIPE,
+            curve=controller.validation_curve(trial),
+            reported_validations=len(trial.scores),
+            num_ranks=resources.ranks,
+            threads_per_rank=max(1, int(resources.cpus)),
+            cwd=Path.cwd(),
+        )
+        return {"spec": spec}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """The search learns from the record."""
+        """Does nothing, because the search learns from the record."""
 
     def save(self, checkpoint_path: str) -> None:
-        """It has no state."""
+        """Does nothing, because the searcher has no state."""
 
 
-class _Asha(_WithController, ASHAScheduler):
-    """Knows trials by dkd's names, which outlast a restart, and judges only each setting's first seed."""
+class _Asha(_HoldsController, ASHAScheduler):
+    """Tune's ASHA, but it knows trials by dkd's names, which outlast a restart, and judges only first seeds."""
 
     def __init__(self, controller: SweepController) -> None:
-        asha, mode = controller.sweep.plan.asha, "max" if controller.record.sign > 0 else "min"
-        super().__init__("validation", "score", mode, _ANY_LENGTH, asha.after or 1, asha.reduction)
-        self.controller, self.judged = controller, set[str]()
-        for setting in controller.record.settings:
-            for trial in setting.trials[:1]:
-                for validation, score in enumerate(trial.scores, 1):
-                    self._judge(trial.name, {"validation": validation, "score": score})
+        asha = controller.sweep.plan.asha
+        super().__init__(
+            time_attr="validation",
+            metric="score",
+            mode="max" if controller.record.sign > 0 else "min",
+            max_t=_UNLIMITED,
+            grace_period=asha.after or 1,
+            reduction_factor=asha.reduction,
+        )
+        self.controller = controller
+        self._known_names: set[str] = set()
 
-    def _judge(self, name: str, result: dict[str, Any]) -> str:
-        trial: Any = SimpleNamespace(trial_id=name)
-        controller: Any = None
-        if name not in self.judged:
-            self.judged.add(name)
-            super().on_trial_add(controller, trial)
-        return super().on_trial_result(controller, trial, result)
+        # Replay the scores from before a restart, so that new trials are compared with them.
+        first_trials = [setting.trials[0] for setting in controller.record.settings if setting.trials]
+        for trial in first_trials:
+            for validation, score in enumerate(trial.scores, start=1):
+                self._judge(trial.name, {"validation": validation, "score": score})
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         name = trial.config["spec"].name
-        is_first = any(setting.trials[0].name == name for setting in self.controller.record.settings)
-        return self._judge(name, result) if is_first else TrialScheduler.CONTINUE
+        is_first_seed = any(setting.trials[0].name == name for setting in self.controller.record.settings)
+        return self._judge(name, result) if is_first_seed else TrialScheduler.CONTINUE
+
+    def _judge(self, name: str, result: dict[str, Any]) -> str:
+        """Returns ASHA's verdict on a result. ASHA reads only a trial's id, and does not use Tune's controller."""
+        stand_in_trial: Any = SimpleNamespace(trial_id=name)
+        tune_controller: Any = None
+        if name not in self._known_names:
+            self._known_names.add(name)
+            super().on_trial_add(tune_controller, stand_in_trial)
+        return super().on_trial_result(tune_controller, stand_in_trial, result)
 
 
-class _Recorder(_WithController, tune.Callback):
+class _Recorder(_HoldsController, tune.Callback):
+    """Passes the reports of each `TrialActor`, and the way in which it ended, on to the controller."""
+
     def __init__(self, controller: SweepController) -> None:
         self.controller = controller
 
     def on_step_begin(self, iteration: int, trials: list[Any], **info: Any) -> None:
-        self.controller.stop.listen()  # Tune takes a signal for itself as it starts.
+        self.controller.stop.listen()  # Tune installs a signal handler of its own as it starts.
 
-    def on_trial_result(self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **_: Any) -> None:
+    def on_trial_result(
+        self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any
+    ) -> None:
         name = trial.config["spec"].name
         if "node" in result:
-            self.controller.placed(name, result["node"], result["gpus"])
+            self.controller.record_placement(name, result["node"], result["gpus"])
         elif "exit_code" not in result:
-            self.controller.advanced(name, result.get("score"))
+            self.controller.record_progress(name, result.get("score"))
 
     def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        name, code = trial.config["spec"].name, trial.last_result.get("exit_code")
-        if code is None:
-            self.controller.end(name, "stopped")
-        elif code and ((128 - code if code < 0 else code) in ASKED_TO_STOP or self.controller.stop.signal):
-            self.controller.end(name, "waiting", "it was asked to stop")
+        name = trial.config["spec"].name
+        exit_code = trial.last_result.get("exit_code")
+        if exit_code is None:  # ASHA ended the actor before its job had exited.
+            self.controller.end_trial(name, "stopped")
+        elif exit_code == 0:
+            self.controller.end_trial(name, "finished")
+        elif _was_asked_to_stop(exit_code) or self.controller.stop.signal:
+            self.controller.end_trial(name, "waiting", "it was asked to stop")
         else:
-            self.controller.end(name, "failed" if code else "finished", trial.last_result["reason"])
+            self.controller.end_trial(name, "failed", trial.last_result["reason"])
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        """The actor or its node was lost, which says nothing of the setting."""
+        """Queues again a trial whose actor or node was lost, since that says nothing about its setting."""
         error = trial.get_error()
         reason = first_line(getattr(error, "cause", None) or error)
-        self.controller.end(trial.config["spec"].name, "waiting", f"Ray lost it: {reason}")
+        self.controller.end_trial(trial.config["spec"].name, "waiting", f"Ray lost it: {reason}")
+
+
+def _was_asked_to_stop(exit_code: int) -> bool:
+    """Returns whether a job ended for a signal to stop: N killed it (code -N), or it saved and exited (128 + N)."""
+    signal_number = -exit_code if exit_code < 0 else exit_code - 128
+    return signal_number in SIGNALS

@@ -73,10 +73,9 @@ def test_a_terminal_gets_a_bar_and_a_pipe_gets_plain_lines(cached):
     job = start([*DKD, "train", *cached.arguments()], ON_CPU | {"TERM": "xterm", "COLUMNS": "100"}, stderr=device)
     os.close(device)
     shown = b""
-    with suppress(OSError):
-        while chunk := os.read(terminal, 4096):
+    with os.fdopen(terminal, "rb", buffering=0) as screen, suppress(OSError):  # Reading fails once the job has gone.
+        for chunk in iter(lambda: screen.read(4096), b""):
             shown += chunk
-    os.close(terminal)
     assert finish(job).code == 0
     assert all(part in shown.decode() for part in ("━", "/60 steps", "/s, 0:00:0", " left"))
     piped = cached("train", "train.steps=62").ok().err + (cached.output / "train.log").read_text()

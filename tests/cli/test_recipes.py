@@ -1,8 +1,12 @@
+"""The commands that list, show and copy the shipped files."""
+
+from collections import Counter
 from pathlib import Path
 
 import yaml
 
 from dkd.config.files import SHIPPED
+from dkd.config.shipped import GROUPS
 from dkd.sdk.registry import load_task
 from tests.conftest import dkd
 
@@ -11,6 +15,28 @@ def test_every_shipped_file_is_listed_with_its_purpose():
     listed = dkd("recipes", "list", "--json").json
     assert sorted(SHIPPED / f"{name}.yaml" for name in listed) == sorted(SHIPPED.glob("*/*.yaml"))
     assert [name for name, purpose in listed.items() if not purpose.endswith(".")] == []
+
+
+def test_every_shipped_file_declares_one_known_group():
+    for path in SHIPPED.glob("*/*.yaml"):
+        declarations = [line for line in path.read_text().splitlines() if line.startswith("# group:")]
+        assert declarations in [[f"# group: {group}"] for group in GROUPS], path
+
+
+def test_the_list_begins_with_one_or_two_recipes_for_each_job():
+    paragraphs = dkd("recipes", "list").ok().out.strip().split("\n\n")
+    names_by_heading = {}
+    for paragraph in paragraphs:
+        heading, *lines = paragraph.splitlines()
+        names_by_heading[heading.removesuffix(":")] = [line.split()[0] for line in lines]
+
+    assert next(iter(names_by_heading)) == GROUPS["start"]
+    starters_by_folder = Counter(name.partition("/")[0] for name in names_by_heading[GROUPS["start"]])
+    assert starters_by_folder == {"translation": 2, "vqa": 2, "lm": 2, "sweeps": 1}
+    assert "vqa/paper" in names_by_heading[GROUPS["results"]]
+    assert "lm/smoke" in names_by_heading[GROUPS["smoke"]]
+    all_names = [name for names in names_by_heading.values() for name in names]
+    assert sorted(all_names) == list(dkd("recipes", "list", "--json").json)
 
 
 def test_a_recipe_is_shown_as_written_or_in_full():

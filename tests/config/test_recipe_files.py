@@ -1,3 +1,5 @@
+"""How recipe files and overrides are read, and which mistakes in them are refused."""
+
 from pathlib import Path
 
 import pytest

@@ -1,3 +1,5 @@
+"""What `dkd doctor` says about a sound machine, and about each kind of fault."""
+
 import json
 import sys
 from pathlib import Path
@@ -26,9 +28,9 @@ def test_a_sound_machine_passes_and_is_left_as_it_was(fresh):
 def test_a_fault_comes_with_its_remedy(fresh, override, check, code, remedy):
     Path("file").write_text("neither a folder nor a database")
     outcome = dkd("doctor", *fresh.arguments(override), "--json")
-    found = json.loads(outcome.out)[check]
-    assert (outcome.code, found["status"]) == (code, "FAILED" if code else "warning")
-    assert remedy in found["found"] + found["remedy"]
+    diagnosis = json.loads(outcome.out)[check]
+    assert (outcome.code, diagnosis["status"]) == (code, "FAILED" if code else "warning")
+    assert remedy in diagnosis["found"] + diagnosis["remedy"]
 
 
 def test_with_no_recipe_it_asks_for_no_data():

@@ -23,8 +23,8 @@ OTHER_LINES = st.text(st.characters(exclude_characters=">")) | st.just("NCCL INF
 
 
 @given(st.lists(st.sampled_from(list(CHANNELS))), st.lists(OTHER_LINES), st.randoms())
-def test_only_the_transports_of_nccls_channels_are_named(channels, others, random):
-    lines = [*(f"node:1:2 [0] NCCL INFO Channel 00/0 : {channel}" for channel in channels), *others]
+def test_only_the_transports_of_nccls_channels_are_named(channels, other_lines, random):
+    lines = [*(f"node:1:2 [0] NCCL INFO Channel 00/0 : {channel}" for channel in channels), *other_lines]
     random.shuffle(lines)
     assert nccl_transports("\n".join(lines)) == {CHANNELS[channel] for channel in channels}
 

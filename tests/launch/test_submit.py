@@ -10,7 +10,7 @@ from dkd.sdk.registry import load_task
 from tests.conftest import contents, dkd
 from tests.faults.jobs import new_project
 from tests.launching import ROOT
-from tests.sweeps.files import sweep_of
+from tests.sweeps.files import sweep_arguments
 
 
 @pytest.fixture(autouse=True)
@@ -19,26 +19,28 @@ def _no_site_of_the_users(tmp_path, monkeypatch):
     monkeypatch.delenv("DKD_SITE", raising=False)
 
 
-def written(project, *arguments):
+def scripts_for(project, *arguments):
+    """Returns the text of each script that a dry run writes, by stage."""
     jobs = dkd("submit", *project.arguments(*arguments), "--dry-run", "--json").json["jobs"]
     assert [job["id"] for job in jobs] == [None] * len(jobs)
     return {job["stage"]: Path(job["script"]).read_text() for job in jobs}
 
 
 def test_there_is_a_job_for_each_unfinished_stage(tmp_path):
-    project, taught = new_project("vqa", tmp_path), ["teacher.fine_tune=true", "teacher.train.steps=2", "train.steps=2"]
+    project = new_project("vqa", tmp_path)
+    fine_tuning = ["teacher.fine_tune=true", "teacher.train.steps=2", "train.steps=2"]
     stages = ["data", "teacher", "cache", "train"]
     for done, stage in enumerate(stages):
-        assert list(written(project, *taught)) == stages[done:]
-        project("run", *taught, f"--stage={stage}").ok()
-    assert written(project, *taught) == {}
-    assert list(written(project, *taught, "train.steps=3")) == ["train"]
-    assert list(written(project, *taught, "--stage=cache")) == ["cache"]
+        assert list(scripts_for(project, *fine_tuning)) == stages[done:]
+        project("run", *fine_tuning, f"--stage={stage}").ok()
+    assert scripts_for(project, *fine_tuning) == {}
+    assert list(scripts_for(project, *fine_tuning, "train.steps=3")) == ["train"]
+    assert list(scripts_for(project, *fine_tuning, "--stage=cache")) == ["cache"]
 
 
 def test_a_language_model_has_two_jobs_and_a_student_that_cannot_work_has_none(tmp_path):
     project = new_project("lm", tmp_path)
-    assert list(written(project)) == ["cache", "train"]
+    assert list(scripts_for(project)) == ["cache", "train"]
     dkd("submit", *project.arguments("student.layers=9")).refused("are 0 to 2")
 
 
@@ -49,14 +51,15 @@ def test_a_stale_cache_and_another_recipes_run_are_refused_before_the_queue(trai
 
 def test_a_missing_shard_gets_a_cache_job(cached):
     (cached.taught / "train-000001.tar").unlink()
-    assert list(written(cached)) == ["cache", "train"]
+    assert list(scripts_for(cached)) == ["cache", "train"]
 
 
-@pytest.mark.parametrize("saved", [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")])
-def test_the_example_site(cached, tmp_path, saved):
-    (site := tmp_path / ".config/dkd/site.yaml").parent.mkdir(parents=True)
-    site.write_bytes(saved((ROOT / "infra/slurm/site.yaml").read_text().replace('"4:00:00"', "4:00:00")))
-    lines = written(cached, "--nodes=3")["train"].split("\n")
+@pytest.mark.parametrize("encode", [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")])
+def test_the_example_site(cached, tmp_path, encode):
+    site = tmp_path / ".config/dkd/site.yaml"
+    site.parent.mkdir(parents=True)
+    site.write_bytes(encode((ROOT / "infra/slurm/site.yaml").read_text().replace('"4:00:00"', "4:00:00")))
+    lines = scripts_for(cached, "--nodes=3")["train"].split("\n")
     options = ["nodes=3", "ntasks-per-node=4", "gpus-per-node=4", "time=4:00:00", "constraint=a100|h100"]
     assert {f"#SBATCH --{option}" for option in [*options, "qos=preemptible", "partition=gpu"]} <= set(lines)
     assert {"module load cuda", "export NCCL_SOCKET_IFNAME=ib0"} <= set(lines)
@@ -80,14 +83,14 @@ def test_a_mistake_in_the_site_file(cached, tmp_path, text, cause):
 
 
 def test_no_password_is_written_and_nodes_leave_sqlite_alone(cached):
-    script = written(cached, "tracking.uri=http://me:s3cret/s3cret@127.0.0.1:1")["train"]
+    script = scripts_for(cached, "tracking.uri=http://me:s3cret/s3cret@127.0.0.1:1")["train"]
     assert "${DKD_PRIVATE_OVERRIDES:?" in script
     assert not any(b"s3cret" in content for content in contents(cached.output).values())
     assert not load_task(str(cached.output / "slurm/recipe.yaml")).recipe.tracking.required
 
-    said = dkd("submit", *cached.arguments("tracking.uri=sqlite:///mine.db"), "--dry-run").ok().err
+    log = dkd("submit", *cached.arguments("tracking.uri=sqlite:///mine.db"), "--dry-run").ok().err
     assert load_task(str(cached.output / "slurm/recipe.yaml")).recipe.tracking.is_off
-    assert "dkd ui" in said and "mine.db" in said
+    assert "dkd ui" in log and "mine.db" in log
 
 
 def test_a_machine_without_slurm(cached, monkeypatch):
@@ -107,29 +110,29 @@ def test_a_finished_run_is_not_staged(trained):
 
 
 def test_a_site_that_asks_for_a_gpu_for_each_task_lets_its_ranks_see_them_all(cached, tmp_path):
-    assert "--gpu-bind" not in written(cached)["train"]
+    assert "--gpu-bind" not in scripts_for(cached)["train"]
     (tmp_path / "site.yaml").write_text("ranks_per_node: 4\nsbatch: {gpus-per-task: 'h100:1'}")
-    script = written(cached, "--site=site.yaml")["train"]
+    script = scripts_for(cached, "--site=site.yaml")["train"]
     assert "#SBATCH --gpus-per-task=h100:1\n" in script and re.search(r"srun .* --gpu-bind=none", script)
-    (job,) = dkd("submit", *sweep_of(cached), "--site=site.yaml", "--dry-run", "--json").json["jobs"]
+    (job,) = dkd("submit", *sweep_arguments(cached), "--site=site.yaml", "--dry-run", "--json").json["jobs"]
     assert "#SBATCH --gpus-per-task=h100:4\n" in Path(job["script"]).read_text()
 
 
 def test_an_option_with_no_value_is_given_as_a_flag(cached, tmp_path):
     (tmp_path / "site.yaml").write_text("sbatch:\n  exclusive:\n  contiguous: true\n  hold: false\n  qos: high\n")
-    script = written(cached, "--site=site.yaml")["train"]
+    script = scripts_for(cached, "--site=site.yaml")["train"]
     assert "#SBATCH --exclusive\n#SBATCH --contiguous\n#SBATCH --qos=high\n" in script and "--hold" not in script
 
 
 def test_a_run_is_not_finished_for_another_corpus(fresh):
-    other = Path(shutil.copytree(fresh.data, "other")).resolve()
-    own_folder = ["cache.dir=null", "train.steps=1"]
-    fresh("run", *own_folder).ok()
-    submit = ["submit", *fresh.arguments(*own_folder, f"data.root={other}"), "--dry-run"]
+    corpus_copy = Path(shutil.copytree(fresh.data, "other")).resolve()
+    default_cache = ["cache.dir=null", "train.steps=1"]
+    fresh("run", *default_cache).ok()
+    submit = ["submit", *fresh.arguments(*default_cache, f"data.root={corpus_copy}"), "--dry-run"]
     assert "The run is finished" in dkd(*submit).ok().out
-    (other / "train.de").write_text((other / "train.de").read_text().replace("Hund", "Fuchs"))
+    (corpus_copy / "train.de").write_text((corpus_copy / "train.de").read_text().replace("Hund", "Fuchs"))
     dkd(*submit).refused("another corpus or teacher")
-    fresh("run", *own_folder, f"data.root={other}").refused("another corpus or teacher")
+    fresh("run", *default_cache, f"data.root={corpus_copy}").refused("another corpus or teacher")
     assert len(list(Path("caches").iterdir())) == 1
     fresh.write("train.de", fresh.lines("train.de")[::-1])
-    dkd("submit", *fresh.arguments(*own_folder), "--dry-run").refused("is stale")
+    dkd("submit", *fresh.arguments(*default_cache), "--dry-run").refused("is stale")

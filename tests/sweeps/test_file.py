@@ -4,14 +4,14 @@ import pytest
 
 from dkd.cache.layout import cache_folder
 from dkd.config.files import SHIPPED
-from dkd.sweeps.caches import Caches
+from dkd.sweeps.caches import SweepCaches
 from dkd.sweeps.sweep import Sweep
 from tests.conftest import contents, dkd
 from tests.faults.jobs import new_project
-from tests.sweeps.files import load, sweep_of
+from tests.sweeps.files import load_sweep, sweep_arguments
 
 RANDOM = ["search=random", "trials=3"]
-WRITTEN = """recipe: mine.yaml  # Größe
+SWEEP_TEXT = """recipe: mine.yaml  # Größe
 output: out
 search: optuna
 trials: 5
@@ -31,15 +31,16 @@ arms:
 def test_every_shipped_sweep_is_valid(path):
     sweep = Sweep.load(f"sweeps/{path.stem}", [])
     assert sweep.space.dimensions
-    assert not any(map(sweep.fault, sweep.space.grid()))
-    Caches(sweep).refuse_ranges()
+    assert not any(map(sweep.error_at, sweep.space.grid()))
+    SweepCaches(sweep).check_ranges()
 
 
-@pytest.mark.parametrize("saved", [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")])
-def test_a_file_finds_its_recipe_beside_it_and_its_copy_means_the_same(tmp_path, saved):
-    (folder := tmp_path / "sweeps").mkdir()
+@pytest.mark.parametrize("encode", [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")])
+def test_a_file_finds_its_recipe_beside_it_and_its_copy_means_the_same(tmp_path, encode):
+    folder = tmp_path / "sweeps"
+    folder.mkdir()
     (folder / "mine.yaml").write_text("base: translation/smoke\nloss: {nst: 3}")
-    (folder / "sweep.yaml").write_bytes(saved(WRITTEN))
+    (folder / "sweep.yaml").write_bytes(encode(SWEEP_TEXT))
     sweep = Sweep.load("sweeps/sweep.yaml", ["space.loss.nst.high=20"])
     assert (sweep.base.recipe.train.steps, sweep.base.recipe.loss.nst, sweep.metric) == (7, 3, "bleu")
     assert sweep.space.dimensions == {"arm": ["as it is", "no"], "loss.nst": [0.01, 20], "student.layers": ["1", "2"]}
@@ -77,7 +78,7 @@ def test_an_arm_may_have_any_ordinary_name(tmp_path, name):
     ],
 )
 def test_a_mistake_is_refused_before_anything_is_written(fresh, overrides, cause):
-    dkd("sweep", *sweep_of(fresh, *overrides)).refused(cause)
+    dkd("sweep", *sweep_arguments(fresh, *overrides)).refused(cause)
     assert not fresh.output.exists() and not fresh.cache.exists()
 
 
@@ -85,27 +86,30 @@ def test_a_recipe_and_a_sweep_are_not_taken_for_each_other(trained):
     dkd("sweep", "translation/smoke").refused("is not a sweep")
     dkd("train", "sweeps/smoke").refused("dkd sweep")
     before = contents(trained.output)
-    dkd("sweep", *sweep_of(trained, "space.loss.nst=[1,2]")).refused("is not a sweep of dkd's")
+    dkd("sweep", *sweep_arguments(trained, "space.loss.nst=[1,2]")).refused("is not a sweep of dkd's")
     assert contents(trained.output) == before
 
 
 def test_weights_share_one_cache_and_each_listed_teacher_gets_its_own(fresh):
-    assert len(Caches(load(fresh, "space.loss.nst=[0,1,2]", "space.student.layers=[1,2]")).needed()) == 1
-    caches = Caches(load(fresh, "space.loss.nst=[1,2]", "space.teacher.seeded.width=[48,32,16]"))
-    folders = [cache_folder(task) for task in caches.needed()]
+    assert (
+        len(SweepCaches(load_sweep(fresh, "space.loss.nst=[0,1,2]", "space.student.layers=[1,2]")).tasks_to_cache())
+        == 1
+    )
+    caches = SweepCaches(load_sweep(fresh, "space.loss.nst=[1,2]", "space.teacher.seeded.width=[48,32,16]"))
+    folders = [cache_folder(task) for task in caches.tasks_to_cache()]
     assert (len(set(folders)), len(folders), folders[0]) == (3, 3, fresh.cache)
     assert cache_folder(caches.task({"loss.nst": 1, "teacher.seeded.width": 16})) == folders[2]
 
 
 def test_vqa_weights_layers_and_heads_share_one_cache(tmp_path):
     space = ["space.loss.cls.low=0", "space.loss.cls.high=2", "arms.a.loss.cls_layers=[1]", "arms.b.loss.cls_heads=[1]"]
-    caches = Caches(load(new_project("vqa", tmp_path), *space, *RANDOM))
-    caches.refuse_ranges()
-    assert len(caches.needed()) == 1
+    caches = SweepCaches(load_sweep(new_project("vqa", tmp_path), *space, *RANDOM))
+    caches.check_ranges()
+    assert len(caches.tasks_to_cache()) == 1
 
 
 def test_submit_chains_each_missing_cache_before_the_sweep(cached, monkeypatch):
     monkeypatch.setenv("HOME", str(cached.root))
-    arguments = sweep_of(cached, "space.teacher.seeded.width=[48,32]")
+    arguments = sweep_arguments(cached, "space.teacher.seeded.width=[48,32]")
     jobs = dkd("submit", *arguments, "--nodes=2", "--dry-run", "--json").json["jobs"]
     assert [job["stage"] for job in jobs] == ["cache-2", "sweep"]

@@ -11,17 +11,20 @@ from dkd.sweeps.record import Record
 from tests.faults.jobs import ENDLESS, assert_all_gone, steps_logged, wait_until
 from tests.launching import DKD, finish, lengthy, needs_root, start
 from tests.namespace import namespace
-from tests.sweeps.files import sweep_of
+from tests.sweeps.files import sweep_arguments
 
 pytestmark = needs_root
 
 
 @contextmanager
 def sweep_in_its_first_trial(project, folder):
-    (folder := folder / "closed").mkdir()
-    arguments = sweep_of(project, "space.loss.nst=[2,3]", "resources.concurrent=1", *ENDLESS)
-    with namespace(folder) as closed:
-        sweep, trial = start(closed.command(*DKD, "sweep", *arguments), process_group=0), project.output / "trials/001"
+    """Starts an endless sweep with no network, and yields its process, its first trial's folder and its children."""
+    namespace_folder = folder / "closed"
+    namespace_folder.mkdir()
+    arguments = sweep_arguments(project, "space.loss.nst=[2,3]", "resources.concurrent=1", *ENDLESS)
+    trial = project.output / "trials/001"
+    with namespace(namespace_folder) as closed:
+        sweep = start(closed.command(*DKD, "sweep", *arguments), process_group=0)
         try:
             wait_until(lambda: steps_logged(trial) > 3, lambda: sweep.poll() is None)
             yield sweep, trial, psutil.Process(sweep.pid).children(recursive=True)
@@ -31,7 +34,7 @@ def sweep_in_its_first_trial(project, folder):
 
 
 @pytest.mark.parametrize(
-    ("number", "to"),
+    ("signal_number", "to"),
     [
         (signal.SIGTERM, "group"),
         pytest.param(signal.SIGTERM, "command", marks=lengthy),
@@ -40,17 +43,17 @@ def sweep_in_its_first_trial(project, folder):
         pytest.param(signal.SIGINT, "group", marks=lengthy),
     ],
 )
-def test_a_sweep_that_is_asked_to_stop_saves_its_trials_and_does_not_exit_0(cached, tmp_path, number, to):
+def test_a_sweep_that_is_asked_to_stop_saves_its_trials_and_does_not_exit_0(cached, tmp_path, signal_number, to):
     with sweep_in_its_first_trial(cached, tmp_path) as (sweep, trial, processes):
-        (os.killpg if to == "group" else os.kill)(sweep.pid, number)
+        (os.killpg if to == "group" else os.kill)(sweep.pid, signal_number)
         for process in processes if to == "each" else []:
             with suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
+                process.send_signal(signal_number)
         outcome = finish(sweep)
         assert_all_gone(processes)
-    assert (outcome.code, "unfinished" in outcome.err) == (128 + number, True), outcome.err
+    assert (outcome.code, "unfinished" in outcome.err) == (128 + signal_number, True), outcome.err
     assert (trial / f"checkpoints/step-{steps_logged(trial):08d}").exists()
-    assert [one.status for _, one in Record.of(cached.output).trials()] == ["waiting"]
+    assert [recorded.status for _, recorded in Record.of(cached.output).trials()] == ["waiting"]
     assert not (cached.output / "best.yaml").exists()
 
 

@@ -21,7 +21,7 @@ from tests.conftest import Project, column, contents, dkd, metrics
 from tests.faults.jobs import assert_all_gone, free_port, new_project, steps_logged, wait_until
 from tests.launching import DKD, ROOT, finish, lengthy, needs_root, start
 from tests.namespace import namespace
-from tests.sweeps.files import sweep_of
+from tests.sweeps.files import sweep_arguments
 
 pytestmark = needs_root
 ARMS = ["arms.poor.train.lr=1e-7", "arms.poor.train.steps=100000", "arms.long.train.steps=150"]
@@ -39,14 +39,19 @@ NAMES = ["001 the recipe", "002 poor", "003 long"]
 
 @pytest.fixture(scope="module")
 def closed(tmp_path_factory):
+    """A network namespace that the tests of this module share, and that nothing can leave."""
     with namespace(tmp_path_factory.mktemp("closed")) as closed:
         yield closed
 
 
-def runs_in(uri):
-    client = MlflowClient(uri)
-    runs = client.search_runs([client.get_experiment_by_name("dkd").experiment_id], order_by=["attributes.run_name"])
-    return client, {run.info.run_name: run for run in runs}, len(runs)
+def runs_in(client):
+    """Returns all the runs of dkd's experiment in an MLflow store."""
+    experiment = client.get_experiment_by_name("dkd")
+    return client.search_runs([experiment.experiment_id], order_by=["attributes.run_name"])
+
+
+def by_name(runs):
+    return {run.info.run_name: run for run in runs}
 
 
 def trials_in(folder):
@@ -57,18 +62,26 @@ def trials_in(folder):
 def killed(closed, finished):
     """A sweep that was killed in its third trial, and then resumed."""
     project = Project(shutil.copytree(finished.root, closed.folder / "it's $mine", ignore=lambda *_: ["run"]))
-    uri, trials = f"sqlite:///{closed.folder / 'mlflow.db'}", project.output / "trials"
-    arguments = sweep_of(project, *ARMS, *ASHA, f"tracking.uri={uri}")
-    first = closed.start(sys.executable, ROOT / "launch/sweep.py", *arguments)
+    uri = f"sqlite:///{closed.folder / 'mlflow.db'}"
+    trials = project.output / "trials"
+    arguments = sweep_arguments(project, *ARMS, *ASHA, f"tracking.uri={uri}")
+
+    first_run = closed.start(sys.executable, ROOT / "launch/sweep.py", *arguments)
     try:
-        wait_until(lambda: steps_logged(trials / "003") > 45, lambda: first.poll() is None)
-        processes = psutil.Process(first.pid).children(recursive=True)
+        wait_until(lambda: steps_logged(trials / "003") > 45, lambda: first_run.poll() is None)
+        processes = psutil.Process(first_run.pid).children(recursive=True)
         commands = [" ".join(process.cmdline()) for process in processes]
     finally:
-        first.kill()
+        first_run.kill()
     assert_all_gone(processes)
-    before = SimpleNamespace(code=finish(first).code, commands=commands, steps=steps_logged(trials / "003"))
-    before.trials, before.runs = {name: contents(trials / name) for name in ("001", "002")}, runs_in(uri)[1]
+
+    before = SimpleNamespace(
+        code=finish(first_run).code,
+        commands=commands,
+        steps=steps_logged(trials / "003"),
+        trials={name: contents(trials / name) for name in ("001", "002")},
+        runs=by_name(runs_in(MlflowClient(uri))),
+    )
     outcome = closed.run(*DKD, "sweep", *arguments).ok()
     return SimpleNamespace(folder=project.output, uri=uri, arguments=arguments, before=before, outcome=outcome)
 
@@ -82,22 +95,24 @@ def test_a_killed_sweep_leaves_no_process_and_reruns_no_trial(killed, finished):
     assert "Resuming after step" in (resumed / "train.log").read_text()
     assert column(resumed, "step") == list(range(1, 151))
     assert column(resumed, "loss")[:60] == column(finished.output, "loss")
-    left = (one.info for one in psutil.process_iter(["environ", "cmdline"]))
-    assert [one["cmdline"] for one in left if str(killed.folder) in str(one["environ"])] == []
+    survivors = (process.info for process in psutil.process_iter(["environ", "cmdline"]))
+    assert [info["cmdline"] for info in survivors if str(killed.folder) in str(info["environ"])] == []
 
 
 def test_mlflow_has_each_run_once_and_closed_with_its_true_status(killed):
-    client, runs, count = runs_in(killed.uri)
+    client = MlflowClient(killed.uri)
+    runs = by_name(runs_in(client))
     assert killed.before.runs["run"].info.status == "RUNNING"
-    assert count == 4
+    assert len(runs_in(client)) == 4
     assert {name: run.info.status for name, run in runs.items()} == {
         "run": "FINISHED",
         **dict(zip(NAMES, ["FINISHED", "KILLED", "FINISHED"], strict=True)),
     }
-    parent, (_, poor, long) = runs["run"].info.run_id, (runs[name] for name in NAMES)
+    parent = runs["run"].info.run_id
+    _, poor, long = (runs[name] for name in NAMES)
     assert {runs[name].data.tags["mlflow.parentRunId"] for name in NAMES} == {parent}
     assert (poor.data.tags["outcome"], poor.data.params["train.lr"]) == ("stopped", "1e-07")
-    assert sorted(one.step for one in client.get_metric_history(long.info.run_id, "loss")) == list(range(1, 151))
+    assert sorted(point.step for point in client.get_metric_history(long.info.run_id, "loss")) == list(range(1, 151))
     assert {"best.yaml", "results.json", "analysis"} <= {file.path for file in client.list_artifacts(parent)}
 
 
@@ -154,7 +169,7 @@ def test_the_ui_shows_the_children_their_curves_and_the_report(closed, killed):
             page.wait_for_function(
                 "[...document.querySelectorAll('.js-plotly-plot')].some(plot => `${plot.data[0]?.x}` == '55,110,150')"
             )
-        assert {urlsplit(one).hostname for one in asked if one.startswith("http")} == {"127.0.0.1"}
+        assert {urlsplit(address).hostname for address in asked if address.startswith("http")} == {"127.0.0.1"}
     finally:
         server.terminate()
         finish(server)
@@ -167,7 +182,8 @@ def test_no_run_sweep_or_ui_tries_an_outside_host(closed, killed, fresh):
 
 
 def test_the_namespace_notices_a_try(tmp_path):
-    address, connect = "192.0.2.1", "import socket, sys; socket.create_connection((sys.argv[1], 9))"
+    address = "192.0.2.1"
+    connect = "import socket, sys; socket.create_connection((sys.argv[1], 9))"
     with namespace(tmp_path) as closed:
         closed.run("ip", "address", "add", address, "dev", "lo").ok()
         assert "refused" in closed.run(sys.executable, "-c", connect, address).err
@@ -180,11 +196,11 @@ def test_the_namespace_notices_a_try(tmp_path):
 
 
 @lengthy
-def test_a_vqa_sweep_of_two_rank_trials_resumes_past_one_that_diverges(closed):
+def test_a_vqa_sweep_arguments_two_rank_trials_resumes_past_one_that_diverges(closed):
     project = new_project("vqa", closed.folder / "vqa")
     project("cache").ok()
     space = ["train.lr=1e30", "space.train.lr=[0.002]", "train.steps=4", "resources.ranks=2", "resources.cpus=0.5"]
-    results = closed.run(*DKD, "sweep", *sweep_of(project, *space), "--json").json
+    results = closed.run(*DKD, "sweep", *sweep_arguments(project, *space), "--json").json
     best, diverged = (row["trials"][0] for row in results["ranking"])
     assert (best["name"], best["status"], diverged["status"]) == ("002", "finished", "failed")
     assert "the loss is nan" in diverged["reason"]
@@ -197,7 +213,7 @@ def test_a_vqa_sweep_of_two_rank_trials_resumes_past_one_that_diverges(closed):
 def test_a_language_models_sweep_ranks_the_lowest_perplexity_first(closed):
     project = new_project("lm", closed.folder / "lm")
     space = ["train.lr=1e-7", "space.train.lr=[0.005]", "train.steps=10"]
-    results = closed.run(*DKD, "sweep", *sweep_of(project, *space), "--json").json
+    results = closed.run(*DKD, "sweep", *sweep_arguments(project, *space), "--json").json
     assert (results["metric"], results["ranking"][0]["trials"][0]["name"]) == ("perplexity", "002")
 
 
@@ -217,7 +233,7 @@ def test_on_an_existing_cluster_trials_get_the_gpus_that_ray_gives(tmp_path, cac
             assert any("Ray runtime started" in line for line in head.stdout)
 
             def sweep(*overrides):
-                arguments = sweep_of(cached, "space.loss.nst=[2,3,4]", "train.steps=2", *overrides)
+                arguments = sweep_arguments(cached, "space.loss.nst=[2,3,4]", "train.steps=2", *overrides)
                 return closed.run("env", quiet[-1], *DKD, "sweep", *arguments, f"--address={address}")
 
             sweep("resources.ranks=3").refused("needs 3 cores and 3 GPUs on one node")

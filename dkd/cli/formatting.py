@@ -1,0 +1,46 @@
+"""Turns the results that several commands print into text."""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dkd.commands.output import format_scores
+
+if TYPE_CHECKING:
+    from dkd.config.recipe import Tracking
+
+_SAMPLES_SHOWN = 3
+
+
+def evaluation_lines(results: dict[str, Any]) -> list[str]:
+    """Returns the lines that show a few of a student's predictions, and then its scores on each split."""
+    lines = []
+    for sample in results["samples"][:_SAMPLES_SHOWN]:
+        lines += [f"{field:>10}  {text}" for field, text in sample.items()]
+        lines.append("")
+
+    split_width = max(len(split) for split in results["scores"])
+    for split, scores in results["scores"].items():
+        overall_scores = {name: value for name, value in scores.items() if not isinstance(value, dict)}
+        lines.append(_scores_line(split.ljust(split_width), overall_scores))
+
+        # A nested dict breaks the scores down, as by language.
+        breakdowns = [value for value in scores.values() if isinstance(value, dict)]
+        for breakdown in breakdowns:
+            name_width = max((len(name) for name in breakdown), default=0)
+            for name, group_scores in breakdown.items():
+                lines.append(_scores_line(f"  {name.ljust(name_width)}", group_scores))
+    return lines
+
+
+def _scores_line(label: str, scores: dict[str, Any]) -> str:
+    return f"{label}  " + "  ".join(format_scores(scores))
+
+
+def tracking_lines(tracking: "Tracking", folder: Path) -> list[str]:
+    """Returns the line that says how to see a run or a sweep in MLflow, or no line if tracking is off."""
+    if tracking.database:
+        return [f"To open MLflow: {shlex.join(['dkd', 'ui', str(folder)])}"]
+    if tracking.is_off:
+        return []
+    return [f"MLflow has it at {tracking.flat()['uri']}"]
