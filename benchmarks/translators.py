@@ -17,7 +17,7 @@ import typer
 from speed.one_core import on_one_core
 
 from dkd.sdk.models import hub
-from dkd.sdk.models.exports import find_export, place_of
+from dkd.sdk.models.exports import Export, resolve_model
 from dkd.tasks.translation.data.corpus import Corpus
 from dkd.tasks.translation.metrics.bleu import score
 from dkd.translate.ct2 import Ct2Translator
@@ -36,7 +36,7 @@ def sides(root: Path, split: str) -> list[list[str]]:
 
 def teachers_translations(name: str, sources: list[str], beam: int) -> tuple[list[str], float]:
     """By CTranslate2 in int8, with the sentences a second."""
-    model = Seq2Seq(place_of(name), "en", "de")
+    model = Seq2Seq(resolve_model(name), "en", "de")
     search, started = model.search(torch.device("cpu"), beam, "int8"), time.perf_counter()
     texts = [one.text for one in model.translate(search, sources, Counter())]
     return texts, len(texts) / (time.perf_counter() - started)
@@ -66,11 +66,11 @@ def speed(root: Path, runs: list[Path], name: str = TEACHER, beam: int = 5, spli
     """The teacher is timed on every fifth sentence."""
     sources, references = sides(root, split)
     with TemporaryDirectory() as scratch:
-        convert(hub.locate(place_of(name)), converted := Path(scratch, "teacher"), "int8")
+        convert(hub.locate(resolve_model(name)), converted := Path(scratch, "teacher"), "int8")
         _, rate = teachers_translations(name, sources[::5], beam)
         print(json.dumps({"model": name, "int8 MB": megabytes(converted), "sentences a second": rate}), flush=True)
         for number, run in enumerate(runs):
-            stock, fp32, int8 = find_export(run), Path(scratch, f"{number}-fp32"), Path(scratch, f"{number}-int8")
+            stock, fp32, int8 = Export.find(run), Path(scratch, f"{number}-fp32"), Path(scratch, f"{number}-int8")
             export(stock, fp32, "float32")
             export(stock, int8, "int8")
             greedy = zip(*(whole_command(model, sources, 1)[0] for model in (stock, fp32)), strict=True)

@@ -4,9 +4,9 @@ from typing import Any
 
 import transformers
 
-from dkd.config.recipe import SEEDED_BLIP
-from dkd.sdk.models import hub
-from dkd.sdk.models.pretrained import load_weights, loading, seeded
+from dkd.images.model_names import SEEDED_BLIP
+from dkd.sdk.models.initialization import fixed_seed
+from dkd.sdk.models.loading import load_config, load_model
 
 _ROLE = "a BLIP for question answering"
 
@@ -20,17 +20,12 @@ def blip_config(name: str) -> Any:
             vision_config=shape | {"num_hidden_layers": 1, "image_size": 48, "patch_size": 12},
             initializer_range=0.2,
         )
-    with loading(name, _ROLE):
-        config = transformers.AutoConfig.from_pretrained(hub.locate(name, tokenizer=False), trust_remote_code=False)
-        if config.model_type != "blip":
-            raise ValueError(f"it is a {config.model_type}")
-        return config
+    return load_config(name, model_types=["blip"], role=_ROLE)
 
 
 def load_blip(name: str) -> Any:
     config = blip_config(name)
     if name == SEEDED_BLIP:
-        with seeded(0):
+        with fixed_seed(0):
             return transformers.BlipForQuestionAnswering(config).eval()
-    with loading(name, _ROLE):
-        return load_weights(transformers.BlipForQuestionAnswering, hub.locate(name, tokenizer=False), config)
+    return load_model(transformers.BlipForQuestionAnswering, name, config=config, new="pooler", role=_ROLE)

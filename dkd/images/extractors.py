@@ -1,50 +1,52 @@
 """Loads the model that finds a photograph's regions."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 import transformers
 from safetensors.torch import load_file
 
-from dkd.config.recipe import SEEDED, SEEDED_BLIP
+from dkd.config.recipe import SEEDED
 from dkd.images.blip import load_blip
+from dkd.images.model_names import SEEDED_BLIP
 from dkd.sdk.models import hub
-from dkd.sdk.models.pretrained import load_weights, loading, seeded
+from dkd.sdk.models.initialization import fixed_seed
+from dkd.sdk.models.loading import explain_load_errors, load_config, load_model
 from dkd.standalone.extractors import Detector, Extractor, Grid, Patches
+
+_ROLE = "a ResNet, a DETR or a BLIP"
 
 
 def load_extractor(name: str) -> Extractor:
     if name == SEEDED:
         config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16, 16, 32], depths=[1] * 4)
-        with seeded(0):
+        with fixed_seed(0):
             return Grid(transformers.ResNetModel(config).eval())
     if name == SEEDED_BLIP:
         return Patches(load_blip(name).vision_model)
-    folder = hub.locate(name, tokenizer=False)
-    with loading(name, "a ResNet, a DETR or a BLIP"):
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = load_config(name, role=_ROLE)
+    with explain_load_errors(name, _ROLE):
         if config.model_type == "resnet":
-            return Grid(load_weights(transformers.ResNetModel, folder, config))
+            return Grid(load_model(transformers.ResNetModel, name, config=config, role=_ROLE))
         if config.model_type == "detr":
-            return Detector(_load_detr(folder, config))
+            return Detector(_load_detr(name, config))
         if config.model_type == "blip":
             return Patches(load_blip(name).vision_model)
         if config.model_type == "blip_vision_model":
-            return Patches(load_weights(transformers.BlipVisionModel, folder, config))
+            return Patches(load_model(transformers.BlipVisionModel, name, config=config, role=_ROLE))
         raise ValueError(f"it is a {config.model_type}")
 
 
-def _load_detr(folder: Path, config: Any) -> Any:
+def _load_detr(name: str, config: Any) -> Any:
     """The public one keeps its ResNet-50 under timm's names. transformers has the same network, and needs no timm."""
     if (backbone := config.backbone_config).model_type == "resnet":
-        return load_weights(transformers.DetrForObjectDetection, folder, config)
+        return load_model(transformers.DetrForObjectDetection, name, config=config, role=_ROLE)
     if getattr(backbone, "backbone", None) != "resnet50" or config.dilation:
         raise ValueError("its backbone is not a plain ResNet-50")
     config.backbone_config = transformers.ResNetConfig(out_features=["stage4"])
-    saved = load_file(folder / "model.safetensors")
-    weights = {_renamed(name): weight for name, weight in saved.items() if not name.endswith("num_batches_tracked")}
-    return load_weights(transformers.DetrForObjectDetection, None, config, weights=weights)
+    saved = load_file(hub.locate(name, tokenizer=False) / "model.safetensors")
+    weights = {_renamed(key): weight for key, weight in saved.items() if not key.endswith("num_batches_tracked")}
+    return load_model(transformers.DetrForObjectDetection, name, config=config, state_dict=weights, role=_ROLE)
 
 
 def _renamed(name: str) -> str:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from dkd.config.recipe import is_seeded
 from dkd.errors import UserError
 from dkd.images.extractors import load_extractor
+from dkd.images.model_names import is_seeded
 from dkd.images.names import PHOTOGRAPHS, ImageNames, image_name
 from dkd.images.pixels import open_photograph
 from dkd.images.regions import EXTRACTOR, FeatureKind, Loader, Regions, RegionSource
@@ -136,4 +136,4 @@ def extractor_source(name: str, *, required: bool) -> Source:
 
 
 def is_from_extractor(kind: FeatureKind, name: str) -> bool:
-    return hub.has_digest(kind.extractor_digest, lambda: extractor_source(name, required=True).digest)
+    return kind.extractor_digest in hub.digests_across_releases(lambda: extractor_source(name, required=True).digest)

@@ -5,19 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from dkd.config import recipe as base
-from dkd.config.recipe import (
-    RESNET,
-    Count,
-    Folder,
-    Fraction,
-    Language,
-    Name,
-    Positive,
-    Section,
-    SplitName,
-    Weight,
-    Whole,
-)
+from dkd.config.recipe import Count, Folder, Fraction, Language, Name, Positive, Section, SplitName, Weight, Whole
+from dkd.images.model_names import RESNET
 from dkd.io.paths import expanded
 
 TextName = Annotated[str, Field(pattern=r"^(\w[\w.+-]*/)*\w[\w.+-]*$")]

@@ -18,7 +18,7 @@ from dkd.io import digests
 from dkd.io.digests import Source
 from dkd.reporting.progress import Progress, log
 from dkd.sdk.data import Record
-from dkd.sdk.models import hub
+from dkd.sdk.models.hub import Model, NotDownloaded
 from dkd.sdk.teacher import Assets, Column, Preprocessor, RecordsColumn, Sample, SplitStats
 from dkd.tasks.translation.columns import pairs_name
 from dkd.tasks.translation.recipe import TranslationRecipe
@@ -92,10 +92,10 @@ class RetrievedColumn(Column, Preprocessor):
             found["bank.features"] = data.images().source()["data.regions"] if is_here else Source(None)
         if self.recipe.student.retrieval == "phrase":
             found["bank.tagger"] = Source(None)
-            with suppress(hub.NotDownloaded):
+            with suppress(NotDownloaded):
                 found["bank.tagger"] = Source(tagger.digest(bank.tagger))
             if bank.phrase_encoder:
-                found["bank.phrase_encoder"] = hub.source(bank.phrase_encoder, required=required)
+                found["bank.phrase_encoder"] = Model(bank.phrase_encoder).source(required=required)
         return found
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:

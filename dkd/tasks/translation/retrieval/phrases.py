@@ -11,14 +11,14 @@ import torch
 from sklearn.feature_extraction.text import CountVectorizer, HashingVectorizer
 from torch import nn
 from torch.distributions import Normal, kl_divergence
-from transformers import AutoConfig, AutoModel, AutoTokenizer
+from transformers import AutoModel
 
 from dkd.codemix import tagger, tools
 from dkd.config import languages
 from dkd.errors import UserError
 from dkd.reporting.progress import Progress
-from dkd.sdk.models import hub
-from dkd.sdk.models.pretrained import load_weights, loading, seeded
+from dkd.sdk.models.initialization import fixed_seed
+from dkd.sdk.models.loading import explain_load_errors, load_model, load_tokenizer
 from dkd.sdk.models.saving import save_model
 from dkd.tasks.translation.retrieval.files import words
 
@@ -41,16 +41,14 @@ class PhraseSearch:
         tools.require(("spacy",))
         import spacy
 
-        with loading(tagger_name, "a spaCy model"):
+        with explain_load_errors(tagger_name, "a spaCy model"):
             parser = spacy.load(tagger.locate(tagger_name), exclude=["lemmatizer", "ner"])
         if language and not (languages.related(language, [str(parser.lang)]) and parser.has_pipe("parser")):
             raise UserError(f"{tagger_name} does not parse {language}. Set bank.tagger to a spaCy model that does.")
         if not encoder:
             return cls(parser, None, None)
-        with loading(encoder, "a text encoder"):
-            config = AutoConfig.from_pretrained(folder := hub.locate(encoder), trust_remote_code=False)
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            return cls(parser, tokenizer, load_weights(AutoModel, folder, config))
+        tokenizer = load_tokenizer(encoder, role="a text encoder")
+        return cls(parser, tokenizer, load_model(AutoModel, encoder, new="pooler", role="a text encoder"))
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -140,7 +138,7 @@ def _filtered(regions: np.ndarray, vectors: np.ndarray, counts: Any, phrase: np.
     def normal(both: torch.Tensor) -> Normal:
         return Normal(both[:, :_LATENT], nn.functional.softplus(both[:, _LATENT:]) + 1e-3)
 
-    with seeded(0), torch.enable_grad(), Progress("filter", "steps", steps) as progress:
+    with fixed_seed(0), torch.enable_grad(), Progress("filter", "steps", steps) as progress:
         prior, posterior = nn.Linear(size, 2 * _LATENT), nn.Linear(size + vectors.shape[1], 2 * _LATENT)
         state, output = nn.Linear(_LATENT + size, _HIDDEN), nn.Linear(_HIDDEN, counts.shape[1])
         optimizer = torch.optim.Adam(nn.ModuleList([prior, posterior, state, output]).parameters(), lr=3e-4)

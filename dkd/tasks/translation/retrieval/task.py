@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from dkd.codemix import tagger
-from dkd.config.recipe import is_seeded
+from dkd.images.model_names import is_seeded
 from dkd.images.photographs import Photographs
 from dkd.sdk.batching.shapes import Shapes
-from dkd.sdk.models import hub
+from dkd.sdk.models.hub import Model
 from dkd.sdk.nn.flops import flops_per_row
 from dkd.sdk.student import CardInfo, Collator
 from dkd.sdk.teacher import Assets, Column, Fields, Sample
@@ -46,10 +46,10 @@ class RetrievalTeacher(TranslationTeacher):
         splits = [self.data.splits.train, *self.data.splits.evaluated]
         return [*super().columns(), *filter(None, [self.images]), *map(self.retrieved, splits)]
 
-    def models(self) -> list[hub.Model]:
+    def models(self) -> list[Model]:
         bank, is_by_phrase = self.recipe.bank, self.recipe.student.retrieval == "phrase"
-        extractor = [hub.Model(bank.extractor, False)] if self.images and not is_seeded(bank.extractor) else []
-        encoder = [hub.Model(bank.phrase_encoder)] if is_by_phrase and bank.phrase_encoder else []
+        extractor = [Model(bank.extractor, False)] if self.images and not is_seeded(bank.extractor) else []
+        encoder = [Model(bank.phrase_encoder)] if is_by_phrase and bank.phrase_encoder else []
         return [*super().models(), *extractor, *encoder]
 
     def check(self, assets: Assets | None) -> None:
