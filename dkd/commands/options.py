@@ -4,8 +4,6 @@ from typing import Annotated
 
 import typer
 
-from dkd.commands.ranks import start_ranks as start_ranks  # MOVING
-
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 """The `--json` flag. Declare it as `as_json: JsonFlag = False`, and pass its value to `print_result`."""
 
@@ -16,7 +14,3 @@ RanksOption = Annotated[
     ),
 ]
 """The `--ranks` option. Declare it as `ranks: RanksOption = None`, and pass its value to `start_ranks`."""
-
-# MOVING: these go once their users have moved.
-AsJson = JsonFlag
-RankCount = RanksOption

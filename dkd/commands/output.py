@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -112,19 +112,3 @@ def _format_column(column: Mapping[str, Any]) -> str:
         lines.append("examples, with ⟦what is in the loss⟧ marked:" if marks_loss else "examples:")
         lines += [f"  {example}" for example in examples]
     return "\n".join(lines)
-
-
-# MOVING: these go once their users have moved.
-Result = dict[str, Any]
-
-
-def report(result: Any, as_json: bool, describe: Callable[[Any], Iterator[str]]) -> None:
-    print_result(result, "" if as_json else "\n".join(describe(result)), as_json=as_json)
-
-
-def describe_scores(scores: Result) -> Iterator[str]:
-    return iter(format_scores(scores))
-
-
-def describe_cache(summary: Result) -> Iterator[str]:
-    yield format_cache_summary(summary)
