@@ -1,7 +1,9 @@
 # Takes a few seconds, on the files that make_smoke.py writes.
 base: sentiment.yaml
 output: runs/classify-smoke
-data: {root: data/classify-smoke}
+data:
+  root: data/classify-smoke
+  exclude_overlap: false  # The generated texts are so short that the splits repeat each other.
 teacher: {model: ./data/classify-smoke/teacher}
 student: {model: ./data/classify-smoke/student}
 cache: {shard_size: 100}

@@ -18,7 +18,8 @@ from dkd.sdk.method.hooks import Hooks
 
 OWN = "record"
 """The key under which a method's own record is stored, so that its keys cannot clash with the engine's."""
-_ENGINE_KEYS = {"data.root", "data.train", "data.validation", "data.test"}
+_ENGINE_KEYS = {"data.root", "data.train", "data.validation", "data.test", "data.exclude_overlap"}
+"""dkd's own `data.*` keys, none of which changes a split's records."""
 
 
 class MethodData(DataSpec):
@@ -30,15 +31,12 @@ class MethodData(DataSpec):
         self.splits = Splits(config.train, config.validation, tuple(config.test))
         self._all_splits = [self.splits.train, *self.splits.evaluated]
         self._folder = CorpusFolder(config.root)
-        if getattr(type(method), "example_key", None) is not getattr(Hooks, "example_key", None):  # TEMPORARY
+        if config.exclude_overlap:
             self.overlap_keys = self._example_keys
 
     def _example_keys(self, record: Record) -> OverlapKeys:
         key = self.method.example_key(record[OWN])
-        return OverlapKeys([] if key is None else [_canonical_json(key)])
-
-    def path(self, split: str) -> Path:  # TEMPORARY: until teacher.py has moved.
-        return self._folder.table(split)
+        return OverlapKeys([] if key is None else [json.dumps(key, sort_keys=True)])
 
     def rows(self, split: str) -> Iterator[tuple[TableRow, str]]:
         """Streams the rows of a split's table as the method's `record` gets them, with their locations."""
@@ -49,7 +47,7 @@ class MethodData(DataSpec):
             try:
                 record = self.method.record(row)
             except KeyError as error:
-                raise _missing_column_error(error, row, location) from None
+                raise _missing_column_error(str(error), row, location) from None
             except ValueError as error:
                 raise UserError(f"{location}: {error}") from None
             yield {OWN: record}
@@ -76,13 +74,17 @@ class MethodData(DataSpec):
         return {split: Source(digests.remembered(self._folder.table(split)))}
 
     def check_columns(self) -> None:
-        """Gives each split's first row to `record`, and refuses one that lacks a column that `record` asks for."""
+        """Refuses a split whose first row lacks any of the `required_columns`, or another that `record` asks for."""
         for split in filter(self._folder.has_table, self._all_splits):
             row, location = next(self.rows(split))
+            missing_columns = [repr(name) for name in self.method.required_columns if name not in row]
+            if missing_columns:
+                raise _missing_column_error(" and no ".join(missing_columns), row, location)
+
             try:
                 self.method.record(row)
             except KeyError as error:
-                raise _missing_column_error(error, row, location) from None
+                raise _missing_column_error(str(error), row, location) from None
             except (ValueError, TypeError, OSError):  # Any other fault is reported when the split is read.
                 continue
 
@@ -102,8 +104,8 @@ class MethodData(DataSpec):
         return None
 
 
-def _missing_column_error(error: KeyError, row: TableRow, location: str) -> UserError:
-    return UserError(f"{location} has no {error}. It has: {', '.join(row)}.")
+def _missing_column_error(names: str, row: TableRow, location: str) -> UserError:
+    return UserError(f"{location} has no {names}. It has: {', '.join(row)}.")
 
 
 def _is_same_record(first: Record, second: Record) -> bool:

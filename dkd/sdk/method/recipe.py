@@ -15,6 +15,8 @@ class Data(Section):
     """The split that picks the best checkpoint."""
     test: list[SplitName] = []  # noqa: RUF012
     """The splits that are scored at the end."""
+    exclude_overlap: bool = True
+    """Leave a training example out if a validation or test example has the same `example_key`."""
 
 
 class Teacher(Section):

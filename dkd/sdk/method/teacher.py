@@ -16,7 +16,6 @@ import torch
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.io.digests import Source
-from dkd.io.tables import read_table
 from dkd.reporting.progress import Progress
 from dkd.sdk.data import Record
 from dkd.sdk.faults import Fault, StoredColumn
@@ -131,7 +130,7 @@ class TeacherColumn(Column, Preprocessor):
             is_path = isinstance(value, Path) or (isinstance(value, str) and "/" in value)
             if is_path and Path(value).is_dir():
                 folders.append(Path(value))
-        rows = (row for row, _ in read_table(self.data.path(self.data.splits.train)))
+        rows = (row for row, _ in self.data.rows(self.data.splits.train))
         return digest_of_named_files(rows, folders)
 
     def _declared_files(self) -> Iterator[Path]:

@@ -110,7 +110,7 @@ def test_a_cache_is_stale_once_the_corpus_or_the_method_changes(cached, monkeypa
     [
         ("val.csv", ["text,label", "so fine,good"], "val.csv, line 2: the label 'good' is not in data.labels"),
         ("val.csv", ["sentence,label", "so fine,positive"], "val.csv, line 2 has no 'text'. It has: sentence, label"),
-        ("val.csv", ["sentence,class", "so fine,positive"], "has no 'label'. It has: sentence, class"),
+        ("val.csv", ["sentence,class", "so fine,positive"], "has no 'text' and no 'label'. It has: sentence, class"),
         ("val.jsonl", ["{}"], "are both the split val"),
     ],
 )
