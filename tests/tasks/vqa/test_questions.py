@@ -123,7 +123,7 @@ def test_a_csv_from_pandas_or_a_mac(tmp_path):
         ("1", "10", "How many?", ["2.0"]),
         ("2", "10", "Is it 2.0?", ["no"]),
     ]
-    assert next(iter(questions)).gold.of("2") == 1
+    assert next(iter(questions)).gold.score("2") == 1
 
 
 @pytest.mark.parametrize(

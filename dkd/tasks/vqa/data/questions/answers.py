@@ -126,7 +126,7 @@ class Targets:
             scores = {}
             for answer in gold.scores:
                 for index in self._folded_indices.get(fold(answer), ()):
-                    scores[index] = gold.of(answer)
+                    scores[index] = gold.score(answer)
             return list(scores.items())
 
         indices = self._normalized_indices if gold.is_normalized else self._exact_indices
