@@ -14,7 +14,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from dkd import api
 from dkd.io.lines import read_lines
-from dkd.io.rows import read_json
+from dkd.io.tables import read_json
 from dkd.tasks.translation.data import picture_sample
 
 app = typer.Typer()

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from dkd.cache.layout import cache_folder
-from dkd.io.rows import read_table
+from dkd.io.tables import read_table
 from dkd.sdk.models import hub
 from dkd.tasks.lm.tokens import Encoder, predicted
 from speed import made_up, peer

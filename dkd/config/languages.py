@@ -136,38 +136,3 @@ class LanguageCode:
             if self.base in (language, MACROLANGUAGES.get(language or "")):
                 related_codes.append(code)
         return related_codes
-
-
-# TEMPORARY: these go as soon as their users have moved.
-def base(code: str) -> str | None:
-    return LanguageCode(code).base
-
-
-def script(code: str) -> str | None:
-    return LanguageCode(code).script
-
-
-def among(code: str, offered: Collection[str]) -> str | None:
-    return LanguageCode(code).best_match(offered)
-
-
-def related(code: str, offered: Collection[str]) -> list[str]:
-    return LanguageCode(code).related(offered)
-
-
-def is_code(code: str) -> bool:
-    return LanguageCode(code).is_valid
-
-
-def between_sentences(code: str) -> str:
-    return LanguageCode(code).sentence_separator
-
-
-def named(text: str) -> str | None:
-    code = LanguageCode.from_name(text)
-    return code.text if code else None
-
-
-def code_of(title: str) -> str | None:
-    code = LanguageCode.from_title(title)
-    return code.text if code else None

@@ -72,7 +72,7 @@ class Photographs(RegionSource):
         keyed = sorted((images.key(name), path) for path, name in self._names.items())
         named = ((key, digests.of_file(path)) for key, path in keyed)
         kind = f"photographs {digests.of_values(key for key, _ in keyed)}"
-        digest = digests.remembered_for((path for _, path in keyed), kind, lambda: digests.of_values(named))
+        digest = digests.cached_digest((path for _, path in keyed), kind, lambda: digests.of_values(named))
         return {"data.images": Source(digest)}
 
     def format_version(self) -> int:

@@ -80,6 +80,3 @@ def own_folder() -> Path:
     """Returns dkd's folder in the user's cache, which holds only what dkd can make again at any time."""
     cache_home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(cache_home, "dkd")
-
-
-remembered_for = cached_digest  # TEMPORARY: this goes as soon as its users have moved.

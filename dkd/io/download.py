@@ -113,13 +113,3 @@ def _download_remainder(url: str, partial_path: Path, title: str) -> None:
             progress.advance(file.tell() // 1000 - progress.done)
         if file.tell() < total_bytes:
             raise ConnectionError("the connection closed early; the same command resumes from there")
-
-
-# TEMPORARY: these go as soon as their users have moved.
-Remote = RemoteFile
-Public = PublicCorpus
-download = RemoteFile.download
-
-
-def get_corpus(name: str, corpus: PublicCorpus, folder: Path, mirror: str | None = None) -> list[Path]:
-    return corpus.fetch(name, folder, mirror)

@@ -195,11 +195,3 @@ def _not_utf8_error(name: str, line_number: int, byte: int) -> UserError:
         f"{name}, line {line_number}: not UTF-8 text (byte {byte:#04x}). "
         "Save it as UTF-8; if it is compressed, end its name with .gz, .bz2, .xz or .zst."
     )
-
-
-# TEMPORARY: these go as soon as their users have moved.
-opened = open_decompressed
-compressed = compress_for
-read_parallel = read_line_pairs
-arriving_lines = read_arriving_lines
-any_lines = partial(read_lines, split_at_cr=True)

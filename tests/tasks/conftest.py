@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from dkd.io.download import Remote
+from dkd.io.download import RemoteFile
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -43,7 +43,9 @@ def server():
 
         def serve(remote, content):
             server.files[remote.name] = content
-            return Remote(f"{server.url}/{remote.name}", f"sha256:{hashlib.sha256(content).hexdigest()}", remote.path)
+            return RemoteFile(
+                f"{server.url}/{remote.name}", f"sha256:{hashlib.sha256(content).hexdigest()}", remote.path
+            )
 
         server.serve = serve
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()

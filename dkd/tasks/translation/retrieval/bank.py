@@ -14,7 +14,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS, TfidfVectorizer
 
-from dkd.config import languages
+from dkd.config.languages import LanguageCode
 from dkd.errors import Failure, UserError
 from dkd.images.extractors import load_extractor
 from dkd.images.names import ImageNames
@@ -133,7 +133,7 @@ class Bank:
     @cached_property
     def _topics(self) -> tuple[TfidfVectorizer, csr_array]:
         """With a table of words × images."""
-        stop_words = ENGLISH_STOP_WORDS if languages.related(self.language, ["en"]) else ()
+        stop_words = ENGLISH_STOP_WORDS if LanguageCode(self.language).related(["en"]) else ()
         tfidf = TfidfVectorizer(analyzer=lambda text: [word for word in words(text) if word not in stop_words])
         places, texts = zip(*self.captions, strict=True)
         if not any(map(tfidf.analyzer, texts)):

@@ -9,8 +9,8 @@ import regex
 from dkd.errors import UserError
 from dkd.images.names import ImageNames, image_name
 from dkd.images.regions import RegionSource
-from dkd.io.lines import any_lines
-from dkd.io.rows import Row, column_name, columns_of, read_table, suffix
+from dkd.io.lines import read_lines
+from dkd.io.tables import TableRow, file_format, normalize_column, read_table
 
 _COLUMNS = ("image", "image_name", "filename"), ("caption", "text")
 
@@ -31,7 +31,7 @@ def _name(written: str) -> str:
 
 def read_image_lists(path: Path, sentences: int) -> list[list[str]]:
     """A line for each sentence, with tabs between its images. An empty line is a sentence with none."""
-    lists = [[_name(name) for name in line.split("\t") if name.strip()] for line in any_lines(path)]
+    lists = [[_name(name) for name in line.split("\t") if name.strip()] for line in read_lines(path, split_at_cr=True)]
     if len(lists) < sentences or any(lists[sentences:]):
         raise UserError(f"{path} has {len(lists):,} lines for {sentences:,} sentences. Give each sentence one line.")
     return lists[:sentences]
@@ -39,18 +39,18 @@ def read_image_lists(path: Path, sentences: int) -> list[list[str]]:
 
 def read_captions(path: Path) -> Iterator[tuple[str, str]]:
     """Each after its image."""
-    for row, place in _flickr_rows(path) if suffix(path) == ".token" else read_table(path, "caption"):
-        cells = {column_name(key): value for key, value in row.items()}
+    for row, place in _flickr_rows(path) if file_format(path) == ".token" else read_table(path, "caption"):
+        cells = {normalize_column(key): value for key, value in row.items()}
         image, caption = (next((cells[name] for name in names if name in cells), None) for names in _COLUMNS)
         if not (isinstance(image, str | int) and isinstance(caption, str)):
-            raise UserError(f"{place} lacks an `image` or the text of a `caption`. Its columns: {columns_of(row)}.")
+            raise UserError(f"{place} lacks an `image` or the text of a `caption`. Its columns: {row.columns}.")
         yield _name(str(image)), " ".join(unicodedata.normalize("NFC", caption).split())
 
 
-def _flickr_rows(path: Path) -> Iterator[Row]:
-    for number, line in enumerate(any_lines(path), 1):
+def _flickr_rows(path: Path) -> Iterator[tuple[TableRow, str]]:
+    for number, line in enumerate(read_lines(path, split_at_cr=True), 1):
         if line.strip():
-            yield dict(zip(("image", "caption"), line.split("\t", 1), strict=False)), f"{path}, line {number}"
+            yield TableRow(zip(("image", "caption"), line.split("\t", 1), strict=False)), f"{path}, line {number}"
 
 
 def found_images(source: RegionSource, names: list[str], where: object) -> ImageNames:

@@ -14,7 +14,7 @@ from torch.distributions import Normal, kl_divergence
 from transformers import AutoModel
 
 from dkd.codemix import tagger, tools
-from dkd.config import languages
+from dkd.config.languages import LanguageCode
 from dkd.errors import UserError
 from dkd.reporting.progress import Progress
 from dkd.sdk.models.initialization import fixed_seed
@@ -43,7 +43,7 @@ class PhraseSearch:
 
         with explain_load_errors(tagger_name, "a spaCy model"):
             parser = spacy.load(tagger.locate(tagger_name), exclude=["lemmatizer", "ner"])
-        if language and not (languages.related(language, [str(parser.lang)]) and parser.has_pipe("parser")):
+        if language and not (LanguageCode(language).related([str(parser.lang)]) and parser.has_pipe("parser")):
             raise UserError(f"{tagger_name} does not parse {language}. Set bank.tagger to a spaCy model that does.")
         if not encoder:
             return cls(parser, None, None)

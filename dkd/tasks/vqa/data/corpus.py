@@ -166,12 +166,6 @@ class Corpus:
         pattern = self.data.validation_translations
         return self.find(pattern.replace("{language}", language)) if pattern else None
 
-    _validation_translations = validation_translations  # TEMPORARY: until generated.py has moved.
-
-    @property
-    def _train(self) -> dict[str, Question]:  # TEMPORARY: until generated.py has moved.
-        return self.training_questions
-
     def counts(self, language: str) -> dict[str, int]:
         """Returns counts of what was unusual when a language's files were generated. A user's own files have none."""
         return {}
