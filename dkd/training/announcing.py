@@ -2,7 +2,7 @@
 
 from dkd.config.recipe import Train
 from dkd.distributed.ranks import Ranks
-from dkd.reporting.progress import counted, log
+from dkd.reporting.progress import log
 from dkd.sdk.nn.flops import peak_rate
 from dkd.sdk.nn.precision import DTYPES, Precision
 from dkd.sdk.student import StudentModel
@@ -32,15 +32,6 @@ def announce_student(student: StudentModel, total_steps: int, layout: str) -> No
     trained_count = sum(parameter.numel() for parameter in student.parameters() if parameter.requires_grad)
     size = f"{trained_count:,} of {total_count:,}" if trained_count < total_count else f"{total_count:,}"
     log.info(f"Training {size} parameters for {total_steps:,} steps: {layout}.")
-
-
-def announce_left_out_examples(held_out_count: int, overlapping_count: int) -> None:
-    """Logs how many of the cache's training examples no batch will have, and why."""
-    if held_out_count:
-        log.info(f"Held out {counted(held_out_count, 'training examples')} for validation, with any repeats of them.")
-    if overlapping_count:
-        examples = counted(overlapping_count, "training examples")
-        log.info(f"Left out {examples} whose text is also in the validation or test set.")
 
 
 def warn_of_wasteful_settings(train: Train, dataset: StepDataset, precision: Precision, ranks: Ranks) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from dkd.cache.joined import JoinedReader
+from dkd.errors import UserError
 from dkd.sdk.curriculum import Curriculum
 from dkd.sdk.task import Task
 from dkd.sdk.teacher import Fields
@@ -33,13 +34,17 @@ class TrainingPlan(BatchPlan):
             "left_out": left_out,
         }
 
-        super().__init__(**plan_arguments, repeats=self._curriculum.repeats(assets))
+        repeats = self._curriculum.repeats(assets)
+        _refuse_empty_epoch(task, len(reader), repeats, left_out)
+        super().__init__(**plan_arguments, repeats=repeats)
         self.total_steps: int = train.steps or max(1, self.steps_in(train.epochs))
 
         self._steps_before_final_phase = self.total_steps - round(self._curriculum.final_share * self.total_steps)
         self._final_phase: BatchPlan | None = None
         if self._curriculum.final_share:
-            self._final_phase = BatchPlan(**plan_arguments, repeats=self._curriculum.final_repeats(assets))
+            final_repeats = self._curriculum.final_repeats(assets)
+            _refuse_empty_epoch(task, len(reader), final_repeats, left_out)
+            self._final_phase = BatchPlan(**plan_arguments, repeats=final_repeats)
 
     def batch(self, step: int) -> BatchIndices:
         if self._final_phase and step > self._steps_before_final_phase:
@@ -54,3 +59,18 @@ class TrainingPlan(BatchPlan):
     def fields(self, step: int) -> Fields:
         """Returns the cache's columns and arrays that this step's loss terms need."""
         return self._curriculum.fields_for(self.loss_weights(step), self._training_fields)
+
+
+def _refuse_empty_epoch(task: Task[Any], sample_count: int, repeats: np.ndarray | None, left_out: np.ndarray) -> None:
+    """Refuses a run in which every sample that has any `repeats` is left out."""
+    is_used = np.ones(sample_count, bool) if repeats is None else np.broadcast_to(repeats, sample_count) > 0
+    is_used[left_out] = False
+    if is_used.any():
+        return
+
+    remedy = "Give each split its own text"
+    if "data.exclude_overlap" in task.recipe.flat():
+        remedy += ", or set data.exclude_overlap=false"
+    raise UserError(
+        f"Every training example is also in the validation or test set, so none is left to train on. {remedy}."
+    )

@@ -8,7 +8,6 @@ import math
 from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 
 from dkd.cache.joined import CacheColumns, JoinedReader, check_cache
@@ -47,7 +46,7 @@ from dkd.training import announcing
 from dkd.training.curriculum import TrainingPlan
 from dkd.training.evaluation import SplitRecords, evaluate_export, validate
 from dkd.training.exporting import export_student
-from dkd.training.leakage import overlapping_rows, scored_records
+from dkd.training.leakage import LeftOut, find_left_out, scored_records
 from dkd.training.loader import StepDataset, to_device
 from dkd.training.loop import TrainingLoop
 from dkd.training.saving import CheckpointSaver
@@ -125,9 +124,7 @@ class _TrainingJob:
         self.cache = staging.columns
 
         with Progress.expected():
-            self.left_out_rows = ranks.on_main(self._find_left_out_rows)
-            self.overlapping_count = ranks.on_main(self._count_overlap_with_given_splits)
-            self.held_out_count = len(self.left_out_rows) - self.overlapping_count
+            self.left_out = ranks.on_main(self._find_left_out)
             checkpoint_names = ranks.on_main(self.folder.checkpoints.latest_weight_names)
 
         splits = task.data_spec.splits
@@ -148,7 +145,7 @@ class _TrainingJob:
             self.initial_weights: WeightLoader | None
             self.student, self.initial_weights = build_student(task, self.cache.assets, checkpoint_names)
 
-            self.plan = TrainingPlan(task, reader, self.left_out_rows)
+            self.plan = TrainingPlan(task, reader, self.left_out.rows)
             self.dataset = StepDataset(
                 task, self.student, reader, self.plan, ranks.index, ranks.count, self._wants_fixed_shapes()
             )
@@ -161,23 +158,9 @@ class _TrainingJob:
         self.layout = announcing.describe_layout(self.train, self.precision, ranks, has_fixed_shapes=has_fixed_shapes)
         self.has_frozen_weights = not all(parameter.requires_grad for parameter in self.student.parameters())
 
-    def _find_left_out_rows(self) -> np.ndarray:
+    def _find_left_out(self) -> LeftOut:
         """Returns the training rows that would give away a record of a scored split."""
-        if not self.folder.leaves_out_overlap():
-            return np.empty(0, np.int64)
-        return overlapping_rows(self.task, self.cache)
-
-    def _count_overlap_with_given_splits(self) -> int:
-        """Returns how many of the left-out rows overlap a split that the user gave.
-
-        The other rows are left out only because dkd itself drew the validation set from the training data.
-        """
-        data_spec = self.task.data_spec
-        given_splits = [split for split in data_spec.splits.evaluated if not data_spec.is_drawn_from_training(split)]
-        if len(self.left_out_rows) == 0 or given_splits == data_spec.splits.evaluated:
-            return len(self.left_out_rows)
-        given_records = scored_records(self.task, self.cache, given_splits)
-        return len(overlapping_rows(self.task, self.cache, given_records))
+        return find_left_out(self.task, self.cache) if self.folder.leaves_out_overlap() else LeftOut()
 
     def _wants_fixed_shapes(self) -> bool:
         if self.train.fixed_shapes is not None:
@@ -257,7 +240,7 @@ class _TrainingJob:
 
     def _announce(self, train_state: TrainState, *, was_finished: bool) -> None:
         announcing.announce_student(self.student, self.plan.total_steps, self.layout)
-        announcing.announce_left_out_examples(self.held_out_count, self.overlapping_count)
+        self.left_out.announce()
         announcing.warn_of_wasteful_settings(self.train, self.dataset, self.precision, self.ranks)
         if was_finished and not self._is_fully_trained(train_state):
             log.info(f"The run had finished at step {train_state.step:,}. It follows the new schedule from there.")
@@ -367,7 +350,7 @@ class _TrainingJob:
             "precision": self.precision,
             "layout": self.layout,
             "cache_fingerprint": self.cache.fingerprint,
-            "overlapping_examples_left_out": self.overlapping_count,
-            "held_out_examples": self.held_out_count,
+            "overlapping_examples_left_out": self.left_out.overlap_count,
+            "held_out_examples": self.left_out.held_out_count,
             **evaluation,
         }

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from dkd.cache.joined import CacheColumns, JoinedReader
-from dkd.errors import UserError
 from dkd.reporting.progress import counted, log
 from dkd.sdk.data import Record
 from dkd.sdk.task import Task
-from dkd.training.plan import BatchPlan
+from dkd.training.curriculum import TrainingPlan
 
 _TRAINING_RECORDS_PER_READ = 4096
 
@@ -69,39 +68,7 @@ def overlapping_rows(task: Task[Any], cache: CacheColumns, scored: Iterable[Reco
     return task.data_spec.overlap(cache.assets, reader.stream(_TRAINING_RECORDS_PER_READ), scored)
 
 
-def plan_without(task: Task[Any], reader: JoinedReader, left_out: np.ndarray) -> tuple[BatchPlan, int]:
-    """Returns the plan of the run's batches without the `left_out` rows, and the number of steps to train for."""
-    train = task.recipe.train
-    spec = task.student_spec
-    assets = reader.cache.assets
-
-    plan = _make_plan(task, reader, left_out, spec.repeats(assets))
-    total_steps = train.steps or max(1, plan.steps_in(train.epochs))
-
-    if spec.final_share:
-        final_plan = _make_plan(task, reader, left_out, spec.final_repeats(assets))
-        steps_before_final = total_steps - round(spec.final_share * total_steps)
-        plan.ending = (steps_before_final, final_plan)
-    return plan, total_steps
-
-
-def _make_plan(task: Task[Any], reader: JoinedReader, left_out: np.ndarray, repeats: np.ndarray | None) -> BatchPlan:
-    """Plans epochs that have each row `repeats` times, and refuses a plan that would have no row at all."""
-    is_used = np.ones(len(reader), bool) if repeats is None else np.broadcast_to(repeats, len(reader)) > 0
-    if is_used.sum() == is_used[left_out].sum():
-        remedy = "Give each split its own text"
-        if "data.exclude_overlap" in task.recipe.flat():
-            remedy += ", or set data.exclude_overlap=false"
-        raise UserError(
-            f"Every training example is also in the validation or test set, so none is left to train on. {remedy}."
-        )
-
-    return BatchPlan(
-        reader.lengths(),
-        reader.shard_samples,
-        task.student_spec.batching(),
-        window=task.recipe.train.shuffle_shards,
-        seed=task.recipe.seed,
-        left_out=left_out,
-        repeats=repeats,
-    )
+def plan_without(task: Task[Any], reader: JoinedReader, left_out: np.ndarray) -> tuple[TrainingPlan, int]:
+    """TEMPORARY: until tests/tasks/translation/test_translators.py has moved to `TrainingPlan`."""
+    plan = TrainingPlan(task, reader, left_out)
+    return plan, plan.total_steps

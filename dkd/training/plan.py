@@ -197,16 +197,10 @@ class BatchPlan:
         self.seed = seed
         self._batcher = _TokenBatcher(batching) if isinstance(batching, ByTokens) else _ExampleBatcher(batching)
         self._repeats = None if repeats is None else np.broadcast_to(repeats, len(lengths))
-        self.ending: tuple[int, BatchPlan] | None = None
 
         self._is_used = np.ones(len(lengths), bool) if self._repeats is None else self._repeats > 0
         if left_out is not None:
             self._is_used[left_out] = False
-        if not self._is_used.any():
-            raise UserError(
-                "Every training example is also in the validation or test set, so none is left to train on. Give each "
-                "split its own text, or set data.exclude_overlap=false."
-            )
         shards = [slice(start, stop) for start, stop in pairwise([0, *accumulate(shard_samples)])]
         self._shards = [shard for shard in shards if self._is_used[shard].any()]
         self._first_epoch_sizes = self._measure_shards(epoch=0)
@@ -224,8 +218,6 @@ class BatchPlan:
 
     def batch(self, step: int) -> BatchIndices:
         """Returns the step's global batch."""
-        if self.ending and step > self.ending[0]:
-            return self.ending[1].batch(step - self.ending[0])
         epoch = self.epoch_of(step)
         if epoch != self._epoch.index:
             self._epoch = self._plan_epoch(epoch)

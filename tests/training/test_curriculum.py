@@ -46,16 +46,25 @@ class ChangingSpec(PlainSpec):
         return np.array([0, 0, 0, 0, 0, 0, 1, 1])
 
 
+class OneShardReader:
+    """Stands in for the reader of a cache whose training split has one shard."""
+
+    cache = SimpleNamespace(assets={})
+    fields = FIELDS
+    shard_samples = (SAMPLES,)
+
+    def __len__(self):
+        return SAMPLES
+
+    def lengths(self):
+        return np.ones((SAMPLES, 1), np.uint32)
+
+
 def plan_for(spec, left_out=()):
-    """Returns the plan of two epochs over one shard."""
-    task = SimpleNamespace(student_spec=spec, recipe=SimpleNamespace(train=Train(epochs=2), seed=1))
-    reader = SimpleNamespace(
-        cache=SimpleNamespace(assets={}),
-        fields=FIELDS,
-        shard_samples=[SAMPLES],
-        lengths=lambda: np.ones((SAMPLES, 1), np.uint32),
-    )
-    return TrainingPlan(task, reader, np.array(left_out, np.int64))
+    """Returns the plan of a run of two epochs."""
+    recipe = SimpleNamespace(train=Train(epochs=2), seed=1, flat=dict)
+    task = SimpleNamespace(student_spec=spec, recipe=recipe)
+    return TrainingPlan(task, OneShardReader(), np.array(left_out, np.int64))
 
 
 def occurrences(plan, steps):
