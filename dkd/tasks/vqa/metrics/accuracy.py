@@ -69,8 +69,6 @@ class Gold(NamedTuple):
             return max(matches, default=0)
         return self.scores.get(tidy(answer), 0)
 
-    of = score  # TEMPORARY
-
 
 class ScoredAnswer(NamedTuple):
     """What the answer to one question earned."""
