@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from dkd.sdk.nn.layers import enable_checkpointing
+from dkd.sdk.nn.packed_attention import packed_attention_arguments
 from dkd.sharding.compiling import compile_by_layer
-from dkd.tasks.lm.attention import packed_arguments
 from dkd.tasks.lm.network import CausalModel
 
 QWEN3_4B = {
@@ -46,7 +46,9 @@ class _Layer:
 
         self.states = torch.randn(1, _TOKENS, config.hidden_size, dtype=torch.bfloat16, requires_grad=True)
         self.gradient = torch.randn_like(self.states)
-        self.options = packed_arguments(torch.tensor([0, _TOKENS // 2, _TOKENS], dtype=torch.int32), _TOKENS // 2)
+        self.options = packed_attention_arguments(
+            torch.tensor([0, _TOKENS // 2, _TOKENS], dtype=torch.int32), _TOKENS // 2
+        )
         self.options["position_embeddings"] = model.model.rotary_emb(self.states, torch.arange(_TOKENS)[None])
 
     def forward_and_backward(self) -> None:

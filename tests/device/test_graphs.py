@@ -59,7 +59,7 @@ def test_every_shape_traces_as_one_graph_on_a_gpus_path(runs, name):
 def test_a_checkpointed_layer_is_one_graph_that_serves_all_its_kind_and_every_shape(
     runs, monkeypatch, name, dtype, kinds_of_layer
 ):
-    monkeypatch.setattr("dkd.tasks.lm.attention._MOST_PADDING", 1000)  # So that fp32 takes its variable-length kernel.
+    monkeypatch.setattr("dkd.sdk.nn.varlen_attention._MAX_PADDING_RATIO", 1000)  # So that fp32 takes its kernel.
     student, each_shape = on_the_meta_device(runs, name)
     enable_checkpointing(student)
     tracer = passes.Tracer(passes.with_weights_in(student, dtype), traces_backward=False)

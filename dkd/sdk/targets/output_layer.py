@@ -1,35 +1,87 @@
-"""A causal model's output layer and its losses in one, so that only a block of logits exists at a time."""
+"""Fuses a model's output layer with its loss, so that only one block of logits exists at a time.
 
-from collections.abc import Iterator
+These are modules that hold the weight, because ZeRO-3 gathers weights for the module that is running.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.functional import pad
 
-from dkd.sdk.targets.sparse import SparseTargets, add_product, block_count
+from dkd.sdk.targets.blockwise import AutogradLoss, Terms, blockwise_loss, split_into_blocks
+from dkd.sdk.targets.losses import CrossEntropyAndKL, SmoothedCrossEntropy
+from dkd.sdk.targets.sparse import SparseTargets
 
-_LEAST = torch.finfo(torch.float32).tiny
+_GPU_VOCABULARY_MULTIPLE = 8
+"""A GPU's fastest kernels need a multiple of this. Only a temporary copy is padded, so no stored tensor changes."""
 
 
-class OutputLayer(nn.Module):
-    """logits = cap · tanh(scale · (weight · state + bias) / cap), with any of the three left out.
+class FusedOutputLayer(nn.Module):
+    """Applies a model's output layer and any loss on its logits. It shares its parameters with `linear`.
 
-    It is a module that holds the weight, because ZeRO-3 gathers weights for the module that is running.
+        logits = cap · tanh(scale · (weight · hidden_state + bias) / cap)
+
+    The bias, the scale and the cap may each be absent. For example:
+
+        def z_loss(logits, is_real):
+            return {"z": (logits.logsumexp(dim=1).square() * is_real).sum()}
+
+        terms = FusedOutputLayer(model.lm_head)(hidden_states, z_loss, is_real)
     """
 
     def __init__(self, linear: nn.Linear, scale: float = 1, cap: float | None = None) -> None:
         super().__init__()
-        self.weight, self.bias, self.scale, self.cap = linear.weight, linear.bias, scale, cap
-
-    def logits(self, states: torch.Tensor, linear: nn.Module) -> Iterator[torch.Tensor]:
-        """tokens × width → blocks of tokens × vocabulary, in fp32. The model's own `linear` may have hooks to run."""
-        for block in states.chunk(block_count(states, len(self.weight))):
-            z = linear(block).float().to(states.device)
-            if self.scale != 1:
-                z = z * self.scale
-            yield self.cap * (z / self.cap).tanh() if self.cap else z
+        self.weight = linear.weight
+        self.bias = linear.bias
+        self.scale = scale
+        self.cap = cap
 
     def forward(
+        self,
+        hidden_states: torch.Tensor,
+        loss: Callable[..., Terms],
+        *targets: Any,
+        weights: Mapping[str, float] | None = None,
+    ) -> Terms:
+        """Returns the terms of `loss(logits, *targets)`, unweighted and summed over `hidden_states` (tokens × width).
+
+        `loss` is a plain differentiable function of a block of logits (tokens × vocabulary, in fp32). It returns a dict
+        of terms, each summed over the block. It may be called more than once for a block, so it must not draw random
+        numbers. Each tensor in `targets`, however nested, has a row for each token, and is cut down to the block's.
+
+        `weights` promises that the terms will be added up in that ratio. That saves computing the logits again in the
+        backward pass, and a single term needs no such promise.
+        """
+        hidden_states, weight = self._fold_in_bias(hidden_states)
+        block_loss = AutogradLoss.of(loss, hidden_states, len(weight), targets)
+        return blockwise_loss(hidden_states * self.scale, weight, block_loss, targets, weights=weights, cap=self.cap)
+
+    def logits(self, states: torch.Tensor, linear: nn.Module) -> Iterator[torch.Tensor]:
+        """Yields the logits of `states` (tokens × width) in blocks of tokens × vocabulary, in fp32.
+
+        They come from the model's own `linear`, since it may have hooks to run.
+        """
+        for block in split_into_blocks(states, len(self.weight)):
+            logits = linear(block).float().to(states.device)
+            if self.scale != 1:
+                logits = logits * self.scale
+            if self.cap:
+                logits = self.cap * (logits / self.cap).tanh()
+            yield logits
+
+    def _fold_in_bias(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns hidden states and a weight whose product includes the bias, as one more feature that is always 1."""
+        if self.bias is None:
+            return hidden_states, self.weight
+        return pad(hidden_states, (0, 1), value=1), torch.cat([self.weight, self.bias[:, None]], dim=1)
+
+
+class OutputLayer(FusedOutputLayer):
+    """Applies a causal model's output layer with the usual losses of distillation: cross-entropy and KL divergence."""
+
+    def forward(  # type: ignore[override]
         self,
         states: torch.Tensor,
         labels: torch.Tensor,
@@ -41,99 +93,104 @@ class OutputLayer(nn.Module):
         *,
         added_logits: tuple[torch.Tensor, torch.Tensor] | None = None,
         keeps_weights: bool = False,
-    ) -> dict[str, torch.Tensor]:
-        """Summed over tokens, with q = softmax(logits / temperature) and the `teacher`'s p:
+    ) -> Terms:
+        """Returns the terms whose weight, `ce` or `kl`, is not 0. They are unweighted, and summed over the tokens.
 
-        ce = −log q[label] at temperature 1, and kl = temperature² · (−Σ p log q − rest · log(1 − Σ q) − entropy)
+        With q = softmax(logits / temperature), and p for the `teacher`'s probabilities:
 
-        Only the terms with a weight are given. `rest` is the teacher's mass outside its ids, where that is compared as
-        one bucket. A padding token has a negative label and targets of zero, and adds nothing. `added_logits` has some
-        token ids, and tokens × those ids: what to add to their logits.
+            ce = −log q[label], always at temperature 1
+            kl = temperature² · (−Σ p · log q[ids] − rest · log(1 − Σ q[ids]) − entropy)
 
-        `keeps_weights` promises that the loss adds the terms up in the ratio of `ce` to `kl`. Both then take one pass
-        over the logits, where they otherwise take one each.
+        `states` is tokens × width. A padding token has a negative label and a teacher's row of zeros, and adds nothing.
+        `rest` is the teacher's mass outside its ids, for each token, if that is to be compared as one bucket.
+        `added_logits` has some token ids, and a tensor of tokens × those ids to add to their logits.
+
+        `keeps_weights` promises that the terms will be added up in the ratio of `ce` to `kl`. At temperature 1 they
+        then share one pass over the logits. Otherwise they take one each.
         """
-        weight = self.weight
-        if self.bias is not None:
-            states, weight = nn.functional.pad(states, (0, 1), value=1), torch.cat([weight, self.bias[:, None]], dim=1)
-        if added_logits is not None:  # Each becomes one more feature, which only its own token reads.
-            token_ids, values = added_logits
-            is_read = torch.arange(len(weight), device=weight.device)[:, None] == token_ids
-            states = torch.cat([states, values], dim=1)
-            weight = torch.cat([weight, is_read.to(weight.dtype)], dim=1)
+        if kl and teacher is None:
+            raise ValueError(f"kl={kl} needs the teacher's targets.")
+        states, weight = self._fold_in_bias(states)
+        if added_logits is not None:
+            states, weight = _fold_in_added_logits(states, weight, *added_logits)
 
-        def sums(heat: float, ce: float, kl: float) -> torch.Tensor:
-            cap = self.cap / heat if self.cap else None
-            return _Losses.apply(states * (self.scale / heat), weight, labels, teacher, rest, ce, kl, cap)
+        def sum_terms(weights: dict[str, float], temperature: float) -> Terms:
+            has_teacher = "kl" in weights
+            targets = (labels, teacher, rest) if has_teacher else (labels, None, None)
+            loss = CrossEntropyAndKL(has_teacher=has_teacher)
+            cap = self.cap / temperature if self.cap else None
+            return blockwise_loss(states * (self.scale / temperature), weight, loss, targets, weights=weights, cap=cap)
 
-        if temperature == 1 and keeps_weights:
-            both = sums(1, ce, kl)
-            return {term: both[place] for place, term in enumerate(("ce", "kl")) if (ce, kl)[place]}
-        terms = {"ce": sums(1, 1, 0)[0]} if ce else {}
-        return terms | ({"kl": temperature**2 * sums(temperature, 0, 1)[1]} if kl else {})
+        if kl and temperature == 1 and keeps_weights:
+            both_terms = sum_terms({"ce": ce, "kl": kl}, temperature=1)
+            return both_terms if ce else {"kl": both_terms["kl"]}
+
+        terms = {}
+        if ce:
+            terms["ce"] = sum_terms({"ce": 1}, temperature=1)["ce"]
+        if kl:
+            terms["kl"] = temperature**2 * sum_terms({"ce": 0, "kl": 1}, temperature)["kl"]
+        return terms
 
 
-class _Losses(torch.autograd.Function):
-    """Takes the gradient of ce · CE + kl · KL while a block's logits are at hand, which saves computing them again."""
+def _fold_in_added_logits(
+    hidden_states: torch.Tensor, weight: torch.Tensor, token_ids: torch.Tensor, added_logits: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Makes each column of `added_logits` one more feature, which only the weight's row for its token id reads."""
+    one_hot = torch.arange(len(weight), device=weight.device)[:, None] == token_ids  # vocabulary × ids
+    return torch.cat([hidden_states, added_logits], dim=1), torch.cat([weight, one_hot.to(weight.dtype)], dim=1)
 
-    @staticmethod
+
+class SmoothedOutputLayer(nn.Module):
+    """Applies an output layer that is tied to an `embedding` (vocabulary × width), with label smoothing."""
+
+    def __init__(self, embedding: nn.Parameter, smoothing: float) -> None:
+        super().__init__()
+        self.weight = embedding
+        self.smoothing = smoothing
+
     def forward(
-        ctx: Any,
-        x: torch.Tensor,
-        weight: torch.Tensor,
+        self,
+        hidden_states: torch.Tensor,
         labels: torch.Tensor,
-        teacher: SparseTargets,
-        rest: torch.Tensor | None,
-        ce: float,
-        kl: float,
-        cap: float | None,
+        is_real: torch.Tensor | None = None,
+        teacher: SparseTargets | None = None,
+    ) -> Terms:
+        """Returns the terms, summed over the tokens that are not filler. They may be weighted in any way.
+
+        With z = weight · hidden_state, q = softmax(z), and ε for the smoothing:
+
+            ce = −log q[label] + ε · (z[label] − mean(z))
+            kl = KL(teacher ‖ q), if there is a teacher
+        """
+        if teacher is None:
+            return {"ce": self._cross_entropy_alone(hidden_states, labels, is_real)}
+
+        real_labels = labels if is_real is None else labels.where(is_real, -1)
+        loss = CrossEntropyAndKL(has_teacher=True)
+        terms = blockwise_loss(hidden_states, self.weight, loss, (real_labels, teacher, None))
+
+        # z[label] − mean(z) is linear in the weight, so it needs no logits.
+        centered_rows = self.weight.index_select(0, labels) - self.weight.mean(0, dtype=torch.float32)  # tokens × width
+        smoothing_term = self.smoothing * (hidden_states.float() * centered_rows).sum(dim=1)  # tokens
+        if is_real is not None:
+            smoothing_term = smoothing_term * is_real
+        return {"ce": terms["ce"] + smoothing_term.sum(), "kl": terms["kl"]}
+
+    def _cross_entropy_alone(
+        self, hidden_states: torch.Tensor, labels: torch.Tensor, is_real: torch.Tensor | None
     ) -> torch.Tensor:
-        ctx.weights, start, dx = (ce, kl), 0, []
-        sums = [x.new_zeros((), dtype=torch.float32) for _ in range(2)]
-        dweight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for block in x.chunk(block_count(x, len(weight))):
-            own = slice(start, start := start + len(block))
-            z = (block @ weight.T).float()  # Near the teacher, the gradient is a small difference of large chances.
-            if cap:
-                slope = 1 - z.div_(cap).tanh_().square()
-                z.mul_(cap)
-            q = torch.softmax(z, 1, out=z)
-            # The loss is −Σ targets · log q, so its gradient for the logits is q · Σ targets − targets.
-            has_label = labels[own, None] >= 0
-            ids = labels[own, None].clamp(min=0)
-            targets = ce * has_label.float()
-            sums[0] -= (has_label * _log(q.gather(1, ids))).sum()
-            dense = None
-            if kl:
-                p, at = teacher.probs[own].float(), teacher.ids[own]
-                picked = q.gather(1, at) if at.shape[1] else q[:, : p.shape[1]]
-                sums[1] -= (p * _log(picked)).sum() + teacher.entropy[own].sum()
-                if rest is not None:
-                    outside = q.scatter(1, at, 0).sum(1, keepdim=True).clamp(min=1e-6)
-                    sums[1] -= (rest[own, None] * outside.log()).sum()
-                    p = p - rest[own, None] * picked / outside
-                if at.shape[1]:
-                    ids, targets = torch.cat([ids, at], dim=1), torch.cat([targets, kl * p], dim=1)
-                else:
-                    dense = kl * p
-            total = targets.sum(1, keepdim=True) + (0 if dense is None else dense.sum(1, keepdim=True))
-            dz = q.mul_(total).scatter_add_(1, ids, -targets)
-            if dense is not None:
-                dz[:, : dense.shape[1]] -= dense
-            dz = (dz.mul_(slope) if cap else dz).to(x.dtype)
-            dx.append(dz @ weight)
-            if dweight is not None:
-                add_product(dweight, dz.T, block)
-        ctx.save_for_backward(torch.cat(dx), dweight)
-        return torch.stack(sums)
+        if is_real is not None:
+            hidden_states = hidden_states * is_real[:, None]
 
-    @staticmethod
-    def backward(ctx: Any, given: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (dx, dweight), (ce, kl) = ctx.saved_tensors, ctx.weights
-        scale = (ce * given[0] + kl * given[1]) / (ce**2 + kl**2)
-        return dx * scale, None if dweight is None else (dweight * scale).to(dx.dtype), *[None] * 6
+        vocab_size = len(self.weight)
+        loss = SmoothedCrossEntropy(
+            self.smoothing,
+            vocab_size,
+            mean_weight_row=self.weight.detach().mean(0, dtype=torch.float32),
+            hidden_states_sum=hidden_states.detach().sum(0, dtype=torch.float32),
+        )
 
-
-def _log(chances: torch.Tensor) -> torch.Tensor:
-    """A token's reported loss stops at 87, where fp32 does. Its gradient is exact even then."""
-    return chances.clamp(min=_LEAST).log()
+        padding_rows = 0 if hidden_states.is_cpu else -vocab_size % _GPU_VOCABULARY_MULTIPLE
+        weight = pad(self.weight, (0, 0, 0, padding_rows)) if padding_rows else self.weight
+        return blockwise_loss(hidden_states, weight, loss, (labels, is_real))["ce"] - loss.mean_logit_term()

@@ -10,68 +10,81 @@ from dkd.tasks.lm.data import LmData
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.tokens import Encoder, RefusedChat
 
-_FP32 = 4
-_EXAMPLES_TO_READ = 200
+_FP32_BYTES = 4
+_MIN_EXAMPLES_TO_READ = 200
 
 
 def activation_bytes(
     recipe: LmRecipe, data: LmData, shares: int, dtype: torch.dtype, device: torch.device
 ) -> int | None:
-    """Returns them for the largest of the `shares` of a batch, or None for a model that is no plain stack of layers."""
+    """Estimates the bytes of a pass over the largest micro-batch, when a batch is divided into so many `shares`.
+
+    Returns None for a model that is not a plain stack of layers.
+    """
     config = api.load_config(recipe.student_start).get_text_config()
     if not (hasattr(config, "hidden_size") and hasattr(config, "num_hidden_layers")):
         return None
-    tokens = _largest_share(recipe, data, shares)
+    tokens = _largest_micro_batch_tokens(recipe, data, shares)
     width = config.hidden_size
-
-    in_a_layer = bytes_a_token(config, dtype.itemsize)
     layers = len(recipe.student.layers) or config.num_hidden_layers
+
+    # These three are in bytes per token.
+    layer_bytes = bytes_a_token(config, dtype.itemsize)
     if recipe.train.activation_checkpointing:
-        kept = layers * width * dtype.itemsize + in_a_layer
+        saved_bytes = layers * width * dtype.itemsize + layer_bytes
     else:
-        kept = layers * in_a_layer
-    backward_pass = in_a_layer // 2
+        saved_bytes = layers * layer_bytes
+    backward_bytes = layer_bytes // 2
 
     is_trained = not recipe.student.lora.rank
-    output_layer = api.output_layer_bytes(tokens, config.vocab_size, width, dtype, device, is_trained=is_trained)
-    return tokens * (kept + backward_pass) + output_layer
+    output_bytes = api.output_layer_bytes(tokens, config.vocab_size, width, dtype, device, is_trained=is_trained)
+    return tokens * (saved_bytes + backward_bytes) + output_bytes
 
 
 def bytes_a_token(config: Any, element_size: int) -> int:
-    """Returns what the first layer keeps of a token for the backward pass. Other families are counted as Llama's."""
+    """Returns the bytes that the first layer saves of a token for the backward pass. Any family is counted as Llama."""
     if config.is_heterogeneous:
         config = config.per_layer_config[0]
     width = config.hidden_size
     heads = getattr(config, "num_attention_heads", 1)
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
     head_size = getattr(config, "head_dim", None) or width // heads
-    queries = heads * head_size
-    keys = (getattr(config, "num_key_value_heads", None) or heads) * head_size
 
     feed_forward = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
-    experts_a_token = getattr(config, "num_experts_per_tok", None) or 1
-    neurons = experts_a_token * int(torch.tensor(feed_forward or 4 * width).max())  # Some give one for each layer.
+    widest_feed_forward = int(torch.tensor(feed_forward or 4 * width).max())  # Some models list a size for each layer.
+    experts_per_token = getattr(config, "num_experts_per_tok", None) or 1
 
-    norms = 2 * width * (_FP32 + 2 * element_size)  # Each keeps its input in fp32, normalized, and scaled.
-    attention = 2 * (queries + keys) * element_size
-    return norms + attention + 4 * neurons * element_size
+    # Each of the two norms saves its input in fp32, then normalized, and then scaled.
+    norm_bytes = 2 * width * (_FP32_BYTES + 2 * element_size)
+    # The queries and the output have `heads` heads, and the keys and the values have `key_heads`.
+    attention_bytes = 2 * (heads + key_heads) * head_size * element_size
+    feed_forward_bytes = 4 * experts_per_token * widest_feed_forward * element_size
+    return norm_bytes + attention_bytes + feed_forward_bytes
 
 
-def _largest_share(recipe: LmRecipe, data: LmData, shares: int) -> int:
-    """Returns its tokens, going by the corpus's first examples. Those are taken whole, so a share may run over."""
+def _largest_micro_batch_tokens(recipe: LmRecipe, data: LmData, shares: int) -> int:
+    """Estimates the tokens of the largest micro-batch, from the corpus's first examples."""
     encoder = Encoder(api.load_tokenizer(recipe.teacher.model), recipe.data)
-    share = recipe.train.batch_tokens // shares
-    total = 0
-    longest = 0
+    batch_tokens = recipe.train.batch_tokens
+    total_tokens = 0
+    max_length = 0
     for count, record in enumerate(data.read(data.splits.train), start=1):
-        try:
-            if recipe.teacher.generate:
-                lengths = [min(len(encoder.prompt(record)) + recipe.teacher.generate, recipe.data.max_tokens)]
-            else:
-                lengths = [len(sequence["ids"]) for sequence in encoder.sequences(record, Counter())]
-        except RefusedChat:  # The cache job says so, if it has to read this row.
-            lengths = []
-        total += sum(lengths)
-        longest = max([longest, *lengths])
-        if count >= _EXAMPLES_TO_READ and (total >= recipe.train.batch_tokens or not total):
+        lengths = _sequence_lengths(record, encoder, recipe)
+        total_tokens += sum(lengths)
+        max_length = max([max_length, *lengths])
+        if count >= _MIN_EXAMPLES_TO_READ and (total_tokens >= batch_tokens or not total_tokens):
             break
-    return max(longest, min(share, total // shares) + longest // 2)
+
+    # A sequence is never split between micro-batches, so a micro-batch may have more than its even share.
+    even_share = min(batch_tokens, total_tokens) // shares
+    return max(max_length, even_share + max_length // 2)
+
+
+def _sequence_lengths(record: api.Record, encoder: Encoder, recipe: LmRecipe) -> list[int]:
+    """Returns the lengths of a row's sequences. A reply that the teacher will generate counts at its longest."""
+    try:
+        if recipe.teacher.generate:
+            return [min(len(encoder.prompt(record)) + recipe.teacher.generate, recipe.data.max_tokens)]
+        return [len(sequence["ids"]) for sequence in encoder.sequences(record, Counter())]
+    except RefusedChat:
+        return []  # The cache job reports it, if it has to read this row.

@@ -8,34 +8,43 @@ import torch
 from torch import nn
 
 from dkd import api
-from dkd.tasks.lm.attention import PACKED_IMPLEMENTATIONS, packed_arguments
+from dkd.sdk.nn.packed_attention import PACKED_ATTENTION_NAMES, packed_attention_arguments
 from dkd.tasks.lm.long_rope import RotaryBySequence, long_rope_threshold
 from dkd.tasks.lm.rows import Rows, batches_by_tokens, input_length, make_rows
 from dkd.tasks.lm.tokens import predicted
 
 _log = logging.getLogger("dkd")
-_PROBE = [5, 6, 7, 8]
-_ROUNDING_ERROR = 0.05
-"""How far, relatively, two ways to compute the same states may differ in 16 bits."""
-_CAP_KEYS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
-_PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
+
+_PROBE_IDS = [5, 6, 7, 8]
+"""A new model is tried on these tokens."""
+_LOGITS_TOLERANCE = 0.02
+"""The probe's logits may differ by this fraction from the stock model's."""
+_KERNEL_TOLERANCE = 0.05
+"""The hidden states from two attention kernels may differ by this fraction in 16 bits."""
+_LEAK_TOLERANCE = 1e-5
+"""A sequence's hidden states may change by this fraction with the sequence that is packed before it."""
+_LOGIT_CAP_KEYS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+_PACKABLE_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
 def decoder_of(model: Any) -> Any:
-    """Returns all that comes before the output layer."""
+    """Returns the part of a causal model that comes before its output layer."""
     decoder = model.get_decoder()
     return getattr(model, "model", model) if decoder is model else decoder
 
 
 class CausalModel(nn.Module):
+    """Wraps a stock causal model with a fused output layer, and with packed attention if the model can take it.
+
+    The constructor tries the model on a few tokens, to check its output layer and to see whether it can be packed.
+    `name` is what messages call the model.
+    """
+
     def __init__(self, model: Any, name: str, device: torch.device) -> None:
-        """Tries the model on a few tokens, to check its output layer and to see whether it can be packed."""
         super().__init__()
         self.model = model.eval()
         config = model.config.get_text_config()
-        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        cap = next(filter(None, (getattr(config, key, None) for key in _CAP_KEYS)), None)
-        self.output = api.OutputLayer(model.get_output_embeddings(), scale, cap)
+        self.output = api.OutputLayer(model.get_output_embeddings(), _logit_scale(config), _logit_cap(config))
 
         threshold = long_rope_threshold(model.config)
         if threshold is not None:
@@ -50,31 +59,36 @@ class CausalModel(nn.Module):
             _log.info(f"The sequences of {name} cannot be packed, so each gets a padded row.")
 
     def hidden_states(self, rows: Rows, **options: Any) -> torch.Tensor:
-        """Returns labels × width: the last layer's state at the token before each label."""
-        packing = {}
+        """Returns labels × width: the last layer's hidden state at the token before each label."""
+        packing_arguments = {}
         if rows.offsets is not None:
-            packing = packed_arguments(rows.offsets, rows.max_length) | {"position_ids": rows.position_ids}
+            packing_arguments = packed_attention_arguments(rows.offsets, rows.max_length)
+            packing_arguments["position_ids"] = rows.position_ids
+
         decoder = decoder_of(self.model)
         rotary = getattr(decoder, "rotary_emb", None)
         if isinstance(rotary, RotaryBySequence):
             rotary.sequence_lengths = rows.sequence_lengths()
         try:
-            states = decoder(input_ids=rows.input_ids, use_cache=False, **packing, **options)[0]
+            outputs = decoder(input_ids=rows.input_ids, use_cache=False, **packing_arguments, **options)
         finally:
             if isinstance(rotary, RotaryBySequence):
                 rotary.sequence_lengths = None
-        return states.flatten(0, 1).index_select(0, rows.label_positions.to(states.device))
+
+        hidden_states = outputs[0].flatten(0, 1)  # rows · tokens × width
+        return hidden_states.index_select(0, rows.label_positions.to(hidden_states.device))
 
     def logits(
         self, records: Sequence[api.Record], device: torch.device, batch_tokens: int
     ) -> Iterator[tuple[int, torch.Tensor]]:
-        """Yields a record's index with a block of its predicted tokens × outputs. A record's blocks come in order."""
+        """Yields a record's index with a block of the logits for its labels. A record's blocks come in order."""
         lengths = [input_length(len(record["ids"])) for record in records]
         for indices in batches_by_tokens(lengths, batch_tokens, is_packed=self.is_packed):
             batch = [records[index] for index in indices]
-            states = self.hidden_states(make_rows(batch, is_packed=self.is_packed).to(device))
+            hidden_states = self.hidden_states(make_rows(batch, is_packed=self.is_packed).to(device))
+
             label_counts = [len(predicted(record)) for record in batch]
-            for index, record_states in zip(indices, states.split(label_counts), strict=True):
+            for index, record_states in zip(indices, hidden_states.split(label_counts), strict=True):
                 if len(record_states):
                     for block in self.output.logits(record_states, self.model.get_output_embeddings()):
                         yield index, block
@@ -84,40 +98,34 @@ class CausalModel(nn.Module):
     def _check_output_layer(self, name: str, device: torch.device) -> torch.Tensor:
         """Refuses a model whose logits dkd would compute wrongly. Returns its stock hidden states for the probe."""
         decoder_outputs = []
-        with decoder_of(self.model).register_forward_hook(lambda _, __, output: decoder_outputs.append(output[0])):
-            stock_logits = self.model(torch.tensor([_PROBE], device=device), use_cache=False).logits[0]
+
+        def keep_output(module: nn.Module, inputs: Any, output: Any) -> None:
+            decoder_outputs.append(output[0])
+
+        with decoder_of(self.model).register_forward_hook(keep_output):
+            stock_logits = self.model(torch.tensor([_PROBE_IDS], device=device), use_cache=False).logits[0]
 
         linear = self.model.get_output_embeddings()
         if decoder_outputs and decoder_outputs[0].shape[-1] == linear.weight.shape[1]:
-            states = decoder_outputs[0][0]
-            if _is_near(torch.cat(list(self.output.logits(states, linear))), stock_logits, 0.02):
-                return states
+            hidden_states = decoder_outputs[0][0]  # tokens × width
+            logits = torch.cat(list(self.output.logits(hidden_states, linear)))
+            if _is_close(logits, stock_logits, _LOGITS_TOLERANCE):
+                return hidden_states
         raise api.UserError(f"The logits of {name} are not its output layer's, scaled or capped. Use another model.")
 
     @torch.no_grad()
     def _try_packing(self, stock_states: torch.Tensor, device: torch.device) -> bool:
-        """Gives the model the packed attention, if a sequence then gets its stock states whatever comes before it.
-
-        A recurrent layer, for one, would carry a sequence into the next.
-        """
+        """Switches the model to packed attention if that leaves its results the same, and returns whether it did."""
         config = self.model.config.get_text_config()
         layer_types = set(getattr(config, "layer_types", None) or ())
         stock_implementation = self.model.config._attn_implementation
-        is_replaceable = stock_implementation in PACKED_IMPLEMENTATIONS and self.model._can_set_attn_implementation()
-        if not is_replaceable or layer_types - _PACKABLE_LAYERS:
+        is_replaceable = stock_implementation in PACKED_ATTENTION_NAMES and self.model._can_set_attn_implementation()
+        if not is_replaceable or layer_types - _PACKABLE_LAYER_TYPES:
             return False
 
-        self.model.set_attn_implementation(PACKED_IMPLEMENTATIONS[stock_implementation])
-        sequences = [[1, 2, 3, 4], _PROBE, [4, 3, 1, 2], _PROBE]
-        rows = make_rows([{"ids": [*ids, 0], "spans": [[1, len(ids) + 1]]} for ids in sequences], is_packed=True)
+        self.model.set_attn_implementation(PACKED_ATTENTION_NAMES[stock_implementation])
         windows_seen: set[int | None] = set()
-        try:
-            _, first, _, second = self.hidden_states(rows.to(device), windows_seen=windows_seen).chunk(4)
-            can_be_packed = _is_near(first, second, 1e-5) and _is_near(first, stock_states, _ROUNDING_ERROR)
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, TypeError, ValueError, IndexError):  # It reads the mask itself, or drops the offsets.
-            can_be_packed = False
+        can_be_packed = self._keeps_sequences_apart(stock_states, device, windows_seen)
 
         # The probe is too short to show a sliding window that a model, such as PhiMoE, has only in its mask.
         may_slide = not layer_types or "sliding_attention" in layer_types
@@ -128,7 +136,45 @@ class CausalModel(nn.Module):
             self.model.set_attn_implementation(stock_implementation)
         return can_be_packed
 
+    def _keeps_sequences_apart(
+        self, stock_states: torch.Tensor, device: torch.device, windows_seen: set[int | None]
+    ) -> bool:
+        """Returns whether the probe gets its stock hidden states in a packed row, whatever sequence comes before it.
 
-def _is_near(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+        A recurrent layer, for example, would carry a sequence into the next.
+        """
+        sequences = [[1, 2, 3, 4], _PROBE_IDS, [4, 3, 1, 2], _PROBE_IDS]
+        # With one more token, and a label after every token before it, all of a sequence's states are returned.
+        records = [{"ids": [*ids, 0], "spans": [[1, len(ids) + 1]]} for ids in sequences]
+        rows = make_rows(records, is_packed=True).to(device)
+        try:
+            _, first_probe, _, second_probe = self.hidden_states(rows, windows_seen=windows_seen).chunk(4)
+            has_no_leak = _is_close(first_probe, second_probe, _LEAK_TOLERANCE)
+            return has_no_leak and _is_close(first_probe, stock_states, _KERNEL_TOLERANCE)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError, ValueError, IndexError):
+            return False  # The model reads the mask itself, or does not pass the offsets on.
+
+
+def _logit_scale(config: Any) -> float:
+    """Returns the factor that the model multiplies its logits by. Some families give a divisor instead."""
+    multiplier = getattr(config, "logit_scale", None) or 1
+    divisor = getattr(config, "logits_scaling", None) or 1
+    return multiplier / divisor
+
+
+def _logit_cap(config: Any) -> float | None:
+    """Returns the soft cap on the model's logits, if it has one. Families differ in what they call it."""
+    for key in _LOGIT_CAP_KEYS:
+        cap = getattr(config, key, None)
+        if cap:
+            return cap
+    return None
+
+
+def _is_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+    """Returns whether the norm of the difference is at most this fraction of the norm of `expected`."""
     expected = expected.float()
-    return bool((found.to(expected) - expected).norm() <= tolerance * expected.norm())
+    error = (actual.to(expected) - expected).norm()
+    return bool(error <= tolerance * expected.norm())

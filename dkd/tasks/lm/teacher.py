@@ -1,8 +1,8 @@
-"""The cache: for each split, a column of tokens and one of the teacher's next-token distributions."""
+"""Defines the cache: for each split, a column of tokens and a column of the teacher's next-token distributions."""
 
 import zlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from dkd import api
+from dkd.sdk.targets.store import TargetStore
 from dkd.tasks.lm import released
 from dkd.tasks.lm.checks import check_models
 from dkd.tasks.lm.data import LmData
@@ -21,21 +22,26 @@ from dkd.tasks.lm.summary import Summary
 from dkd.tasks.lm.token_column import TokensColumn
 from dkd.tasks.lm.tokens import predicted
 
-IDS, PROBS = "target_ids", "target_probs"
-"""`PROBS` is tokens × (the top k, the rest of the mass, the entropy), or the whole vocabulary's log-probabilities."""
+TARGET_STORE = TargetStore("target_ids", "target_probs")
 TEACHER = "teacher"
-"""In a scored record, a digest of the teacher that its targets are from."""
-SCORED_TOP_K = SCORED_SAMPLES = 64
-_LARGEST_SHARD = 4_000_000_000
-_LOGITS_IN_A_CPUS_CACHE = 1 << 19
-"""So few at a time also keep the temporary tensors small, and with them the holes that they leave in the heap."""
+"""Under this key, a scored record has a digest of the teacher that its targets are from."""
+
+_SCORED_TOP_K = 64
+_SCORED_TAIL_SAMPLES = 64
+_FILES_PER_SAMPLE = 3
+_MAX_SHARD_BYTES = 4_000_000_000
+_LOGITS_IN_CPU_CACHE = 1 << 19
+"""A CPU encodes this many logits at a time. Such small temporary tensors also leave only small holes in the heap."""
 
 
 class LmTeacher(api.TeacherSpec):
+    """Lists the cache's columns. The training split has no targets unless `loss.kl` is on."""
+
     recipe: LmRecipe
 
     def __init__(self, recipe: LmRecipe, data: LmData) -> None:
-        self.recipe, self.train = recipe, data.splits.train
+        self.recipe = recipe
+        self.train = data.splits.train
         self.tokens = {split: TokensColumn(recipe, data, split) for split in (self.train, *data.splits.evaluated)}
         self.targets = {split: TargetsColumn(recipe, tokens) for split, tokens in self.tokens.items()}
         if not recipe.loss.kl:
@@ -45,8 +51,10 @@ class LmTeacher(api.TeacherSpec):
         return [*self.tokens.values(), *self.targets.values()]
 
     def cache_name(self) -> tuple[str, object]:
-        root, teacher = self.recipe.data.root, Path(self.recipe.teacher.model).name
-        return f"{root.name if root else 'lm'}-{teacher}", "lm"
+        root = self.recipe.data.root
+        corpus_name = root.name if root else "lm"
+        teacher_name = Path(self.recipe.teacher.model).name
+        return f"{corpus_name}-{teacher_name}", "lm"
 
     def models(self) -> list[api.Model]:
         return [api.Model(self.recipe.teacher.model)]
@@ -57,41 +65,72 @@ class LmTeacher(api.TeacherSpec):
 
 @dataclass
 class TargetsColumn(api.Column, api.Preprocessor):
-    """Those of a scored split are the same for every student: many entries, at temperature 1, in fp32."""
+    """Caches the teacher's next-token distributions for one split.
+
+    A scored split's are the same for every student, so that scores can be compared: they have many entries, at
+    temperature 1, in fp32.
+    """
 
     recipe: LmRecipe
     tokens: TokensColumn
 
     def __post_init__(self) -> None:
-        teacher, self.split, self.needs = self.recipe.teacher, self.tokens.split, {self.tokens.name: ()}
-        self.top_k, self.samples, self.temperature = teacher.top_k, teacher.tail_samples, teacher.temperature
-        if self.top_k is None:
-            self.samples, self.temperature = 0, 1
+        self.split = self.tokens.split
+        self.needs = {self.tokens.name: ()}
+
+        teacher = self.recipe.teacher
+        self.top_k: int | None
+        self.temperature: float
         if not self.tokens.is_trained:
-            self.top_k, self.samples, self.temperature = SCORED_TOP_K, SCORED_SAMPLES, 1
-            self.is_cheap, self.dtypes = True, {PROBS: "float32"}
-        self.name = f"targets-{api.digest([self.tokens.name, self.settings()])[:6]}.{self.split}"
+            self.top_k = _SCORED_TOP_K
+            self.tail_samples = _SCORED_TAIL_SAMPLES
+            self.temperature = 1
+            self.is_cheap = True
+            self.dtypes = {TARGET_STORE.probs_name: "float32"}
+        elif teacher.top_k is None:
+            # The whole distribution has no tail, and takes its temperature when it is read.
+            self.top_k = None
+            self.tail_samples = 0
+            self.temperature = 1
+        else:
+            self.top_k = teacher.top_k
+            self.tail_samples = teacher.tail_samples
+            self.temperature = teacher.temperature
+
+        digest = api.digest([self.tokens.name, self.settings()])
+        self.name = f"targets-{digest[:6]}.{self.split}"
 
     def settings(self) -> dict[str, Any]:
-        values = self.top_k, self.samples, float(self.temperature), self.recipe.teacher.precision
-        keys = ("top_k", "tail_samples", "temperature", "precision")
-        return {f"teacher.{key}": value for key, value in zip(keys, values, strict=True)}
+        return {
+            "teacher.top_k": self.top_k,
+            "teacher.tail_samples": self.tail_samples,
+            "teacher.temperature": float(self.temperature),
+            "teacher.precision": self.recipe.teacher.precision,
+        }
 
     def sources(self, *, required: bool) -> dict[str, api.Source]:
         return {"teacher.model": api.source_of_model(self.recipe.teacher.model, required=required)}
 
     def scan(self, assets: api.Assets) -> dict[str, api.SplitStats]:
-        records, tokens, words, _ = Summary.of(assets[self.tokens.name])
-        size = np.dtype(self.dtypes.get(PROBS, self.recipe.cache.dtype)).itemsize
-        each = size * words if self.top_k is None else size * (self.top_k + 2) + 4 * (self.top_k + self.samples)
-        if self.tokens.is_trained and (self.top_k or 0) + self.samples >= words:
-            raise api.UserError(f"The vocabulary has only {words:,} tokens. To keep them all, set teacher.top_k=null.")
-        if (most := max(1, _LARGEST_SHARD * records // (tokens * each))) < min(records, self.recipe.cache.shard_size):
-            raise api.UserError(f"A shard of these targets would not fit in memory. Set cache.shard_size={most}.")
-        return {self.split: api.SplitStats(records, 3, tokens * each)}
+        summary = Summary.of(assets[self.tokens.name])
+        vocab_size = summary.words
+        if self.tokens.is_trained and (self.top_k or 0) + self.tail_samples >= vocab_size:
+            raise api.UserError(
+                f"The vocabulary has only {vocab_size:,} tokens. To keep them all, set teacher.top_k=null."
+            )
+
+        bytes_per_token = TARGET_STORE.bytes_per_token(vocab_size, self.top_k, self.tail_samples, self._probs_dtype)
+        total_bytes = summary.predicted * bytes_per_token
+        max_shard_size = max(1, _MAX_SHARD_BYTES * summary.records // total_bytes)
+        if max_shard_size < min(summary.records, self.recipe.cache.shard_size):
+            raise api.UserError(
+                f"A shard of these targets would not fit in memory. Set cache.shard_size={max_shard_size}."
+            )
+        return {self.split: api.SplitStats(summary.records, _FILES_PER_SAMPLE, total_bytes)}
 
     def preprocessor(self, split: str, assets: api.Assets, device: torch.device) -> api.Preprocessor:
-        self.words, self.device = Summary.of(assets[self.tokens.name]).words, device
+        self.vocab_size = Summary.of(assets[self.tokens.name]).words
+        self.device = device
         return self
 
     def find_fault(self, stored: api.StoredColumn) -> api.Fault | None:
@@ -99,75 +138,46 @@ class TargetsColumn(api.Column, api.Preprocessor):
 
     @torch.inference_mode()
     def process(self, records: Sequence[api.Record], counts: Counter[str]) -> list[api.Sample | None]:
-        """The draws are seeded by the example's tokens, so that they do not depend on the ranks."""
+        """Runs the teacher on the records, and returns the targets for each record's labels."""
         teacher = load_teacher(self.recipe, self.device)
-        # All that is kept is allocated first. Small arrays between the blocks of logits would keep the heap from
-        # using those blocks again, and it would grow with every token.
-        arrays = [self._empty_arrays(len(predicted(record))) for record in records]
+        # The results are allocated first. Small arrays between the blocks of logits would keep the heap from using
+        # those blocks again, and it would grow with every token.
+        arrays = [self._allocate(len(predicted(record))) for record in records]
         tokens_done = [0] * len(records)
         blocks_done = [0] * len(records)
 
         for index, logits in teacher.logits(records, self.device, self.recipe.teacher.batch_tokens):
+            # The draws are seeded by the record's tokens, so that they do not depend on the ranks.
             seed = zlib.crc32(np.array(records[index]["ids"], np.int64).tobytes(), blocks_done[index])
-            random = np.random.default_rng(seed)
+            self._encode_into(arrays[index], tokens_done[index], logits, np.random.default_rng(seed))
+            tokens_done[index] += len(logits)
             blocks_done[index] += 1
-
-            tokens_at_a_time = max(1, _LOGITS_IN_A_CPUS_CACHE // self.words) if logits.is_cpu else len(logits)
-            for some_logits in logits[:, : self.words].split(tokens_at_a_time):
-                ids, values = self._targets((some_logits / self.temperature).log_softmax(dim=1), random)
-                rows = slice(tokens_done[index], tokens_done[index] + len(some_logits))
-                arrays[index][IDS][rows] = ids.cpu().numpy()
-                arrays[index][PROBS][rows] = values.cpu().numpy()
-                tokens_done[index] = rows.stop
 
         record = {} if self.tokens.is_trained else {TEACHER: self._teacher_digest}
         return [api.Sample(record, record_arrays) for record_arrays in arrays]
 
+    def _allocate(self, tokens: int) -> dict[str, np.ndarray]:
+        return TARGET_STORE.zeros(tokens, self.vocab_size, self.top_k, self.tail_samples, dense_dtype=self._probs_dtype)
+
+    def _encode_into(
+        self, arrays: dict[str, np.ndarray], first_row: int, logits: torch.Tensor, generator: np.random.Generator
+    ) -> None:
+        """Writes the targets for a block of logits (tokens × outputs) into a record's arrays, from `first_row` on."""
+        logits = logits[:, : self.vocab_size]  # The output layer may be padded beyond the vocabulary.
+        chunk_size = max(1, _LOGITS_IN_CPU_CACHE // self.vocab_size) if logits.is_cpu else len(logits)
+        for chunk in logits.split(chunk_size):
+            rows = slice(first_row, first_row + len(chunk))
+            encoded = TARGET_STORE.encode(
+                (chunk / self.temperature).log_softmax(dim=1), self.top_k, self.tail_samples, generator
+            )
+            for name, values in encoded.items():
+                arrays[name][rows] = values
+            first_row = rows.stop
+
+    @property
+    def _probs_dtype(self) -> str:
+        return self.dtypes.get(TARGET_STORE.probs_name, self.recipe.cache.dtype)
+
     @cached_property
     def _teacher_digest(self) -> str:
         return str(api.source_of_model(self.recipe.teacher.model, required=True).digest)[:16]
-
-    def _sparse_top_k(self) -> int | None:
-        """Returns None where the whole vocabulary is kept."""
-        return None if self.top_k is None or self.top_k + self.samples >= self.words else self.top_k
-
-    def _empty_arrays(self, tokens: int) -> dict[str, np.ndarray]:
-        top_k = self._sparse_top_k()
-        if top_k is None:
-            dtype = self.dtypes.get(PROBS, self.recipe.cache.dtype)
-            return {PROBS: np.empty((tokens, self.words), dtype), IDS: np.empty((tokens, 0), np.uint16)}
-        id_type = np.uint16 if self.words <= 1 << 16 else np.int32
-        return {
-            PROBS: np.empty((tokens, top_k + 2), np.float32),
-            IDS: np.empty((tokens, top_k + self.samples), id_type),
-        }
-
-    def _targets(self, log_probs: torch.Tensor, random: np.random.Generator) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the rows of `IDS` and of `PROBS` for a block of tokens."""
-        top_k = self._sparse_top_k()
-        if top_k is None:
-            return torch.empty(len(log_probs), 0), log_probs.clamp(min=-1e4)
-        ids, probs, entropy = api.sparsify(log_probs, top_k, self.samples, random)
-        tail_mass = probs[:, top_k:].sum(1) if self.samples else (1 - probs.sum(1)).clamp(min=0)
-        return ids, torch.cat([probs[:, :top_k], tail_mass[:, None], entropy[:, None]], dim=1)
-
-
-def targets_of(
-    arrays: Sequence[Mapping[str, np.ndarray]], tail: str = "sampled", temperature: float = 1
-) -> tuple[api.SparseTargets, torch.Tensor | None]:
-    """From some samples' arrays. With the mass outside the ids, where that is one bucket."""
-    ids = torch.from_numpy(np.concatenate([one[IDS] for one in arrays]).astype(np.int64))
-    values = torch.from_numpy(np.concatenate([one[PROBS] for one in arrays])).float()
-    if not ids.shape[1]:
-        log_probs = (values / temperature).log_softmax(dim=1)
-        return api.SparseTargets(ids, probs := log_probs.exp(), -(probs * log_probs).sum(dim=1)), None
-    head, rest, entropy = values[:, :-2], values[:, -2], values[:, -1]
-    if tail == "sampled":
-        samples = ids.shape[1] - head.shape[1]
-        drawn = (rest[:, None] / samples).expand(-1, samples)
-        return api.SparseTargets(ids, torch.cat([head, drawn], dim=1), entropy), None
-    ids, entropy_of = ids[:, : head.shape[1]], torch.special.entr
-    if tail == "bucket":
-        return api.SparseTargets(ids, head, entropy_of(head).sum(dim=1) + entropy_of(rest)), rest
-    head = head / head.sum(dim=1, keepdim=True)
-    return api.SparseTargets(ids, head, entropy_of(head).sum(dim=1)), None

@@ -9,21 +9,30 @@ from unittest import mock
 from dkd.cli.app import app
 from dkd.distributed import heap
 from dkd.sharding.zero import ZeroEngine
-from dkd.tasks.lm.student import LmPredictor
+from dkd.tasks.lm.predictor import LmPredictor
 from dkd.tasks.lm.teacher import TargetsColumn
 
-STAGES = {"cache": (TargetsColumn, "process"), "training": (ZeroEngine, "start_step")}
-STAGES["validation"] = LmPredictor, "predict"
+STAGES = {
+    "cache": (TargetsColumn, "process"),
+    "training": (ZeroEngine, "start_step"),
+    "validation": (LmPredictor, "predict"),
+}
+"""Maps each stage to the class and the method that do its work."""
 
 
 def status_bytes(key):
-    return 1024 * int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    """Returns one of the kernel's memory figures for this process."""
+    status = Path("/proc/self/status").read_text()
+    kilobytes = re.search(rf"{key}:\s*(\d+)", status)[1]
+    return 1024 * int(kilobytes)
 
 
 def measuring(function, peaks):
+    """Wraps a function, so that each call appends its peak memory and its growth to `peaks`."""
+
     def measured(*arguments):
         heap.return_freed_memory()
-        Path("/proc/self/clear_refs").write_text("5")  # It resets the peak.
+        Path("/proc/self/clear_refs").write_text("5")  # Writing 5 resets the peak.
         before = status_bytes("VmRSS")
         result = function(*arguments)
         peaks.append({"peak": status_bytes("VmHWM"), "growth": status_bytes("VmHWM") - before})

@@ -19,14 +19,15 @@ LORA = ["student.lora.rank=2", "train.warmup_steps=0"]
 
 @pytest.fixture
 def traced(monkeypatch):
+    """Makes `train.compile` trace and partition the layers, without generating code for them."""
     backend = "aot_eager_decomp_partition"
     monkeypatch.setattr(compiling, "compile_by_layer", partial(compiling.compile_by_layer, backend=backend))
     torch._dynamo.utils.counters.clear()
 
 
-def assert_same_steps(found, expected):
+def assert_same_steps(run_folder, expected_folder):
     for key in ("loss", "grad_norm"):
-        assert column(found, key) == pytest.approx(column(expected, key), rel=1e-4, abs=1e-5)
+        assert column(run_folder, key) == pytest.approx(column(expected_folder, key), rel=1e-4, abs=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,10 @@ from torch.nn.functional import cross_entropy, kl_div
 from dkd import api
 from dkd.tasks.lm.network import CausalModel
 from dkd.tasks.lm.rows import BatchSize, make_rows
-from dkd.tasks.lm.teacher import IDS, PROBS, targets_of
+from dkd.tasks.lm.teacher import TARGET_STORE
 from dkd.tasks.lm.tokens import predicted
 
+IDS, PROBS = TARGET_STORE.array_names
 CPU = torch.device("cpu")
 SHAPE = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 LLAMA = SHAPE | {"intermediate_size": 32, "num_key_value_heads": 1, "initializer_range": 0.3}
@@ -47,13 +48,14 @@ RECORDS = [
 
 
 def gradients(loss, model):
+    """Returns the gradient of every parameter, with zeros for any that the loss does not use."""
     return torch.autograd.grad(loss, list(model.parameters()), allow_unused=True, materialize_grads=True)
 
 
 @pytest.mark.parametrize("size", [None, BatchSize(sequences=7, max_length=12, tokens=48, labels=24)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_packed_batch_equals_its_sequences_one_by_one_in_the_stock_model(monkeypatch, family, size):
-    monkeypatch.setattr("dkd.tasks.lm.attention._QUERIES_IN_A_BLOCK", 4)
+    monkeypatch.setattr("dkd.sdk.nn.varlen_attention._QUERIES_PER_BLOCK", 4)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(family, **FAMILIES[family], **TOKENS)
@@ -73,7 +75,7 @@ def test_a_packed_batch_equals_its_sequences_one_by_one_in_the_stock_model(monke
 @pytest.mark.parametrize("temperature", [1, 2])
 @pytest.mark.parametrize("tail", ["whole", "sampled", "bucket", "dropped"])
 def test_each_kind_of_target_gives_the_loss_and_gradient_of_its_equation(monkeypatch, tail, temperature):
-    monkeypatch.setattr("dkd.sdk.targets.sparse._LOGITS_ON_A_CPU", 30)
+    monkeypatch.setattr("dkd.sdk.targets.blockwise._CPU_LOGITS_PER_BLOCK", 30)
     torch.manual_seed(0)
     linear, states, labels = torch.nn.Linear(4, 12), torch.randn(7, 4, requires_grad=True), torch.arange(7)
     log_p = torch.randn(7, 10).log_softmax(dim=1)  # The student's output layer is padded.
@@ -82,7 +84,7 @@ def test_each_kind_of_target_gives_the_loss_and_gradient_of_its_equation(monkeyp
     arrays = {IDS: ids.numpy(), PROBS: torch.cat([head, rest[:, None], entropy[:, None]], dim=1).numpy()}
     if tail == "whole":
         arrays = {IDS: np.empty((7, 0), int), PROBS: (temperature * log_p).numpy()}
-    teacher, bucket = targets_of([arrays], tail, temperature)
+    teacher, bucket = TARGET_STORE.read([arrays], tail=tail, temperature=temperature)
     found = api.OutputLayer(linear)(states, labels, teacher, 0.3, 2, temperature, bucket)
 
     log_q = (linear(states) / temperature).log_softmax(dim=1)
@@ -132,12 +134,13 @@ def test_in_bf16_the_gradient_is_right_where_the_student_is_sure(tail):
     logits[:, 0] += 14
     ids, probs, entropy = api.sparsify((0.8 * logits.float()).log_softmax(dim=1), 3, 4, seed=0)
     values = torch.cat([probs[:, :3], probs[:, 3:].sum(1, keepdim=True), entropy[:, None]], dim=1)
-    teacher, rest = targets_of([{IDS: ids.numpy(), PROBS: values.numpy()}], tail)
+    teacher, tail_mass = TARGET_STORE.read([{IDS: ids.numpy(), PROBS: values.numpy()}], tail=tail)
 
     def gradient(dtype):
-        linear, states = torch.nn.Linear(64, 64, bias=False, dtype=dtype), logits.to(dtype).requires_grad_()
+        linear = torch.nn.Linear(64, 64, bias=False, dtype=dtype)
+        states = logits.to(dtype).requires_grad_()
         torch.nn.init.eye_(linear.weight)
-        loss = api.OutputLayer(linear)(states, ids[:, 0], teacher, 0, 1, rest=rest)["kl"]
+        loss = api.OutputLayer(linear)(states, ids[:, 0], teacher, 0, 1, rest=tail_mass)["kl"]
         return torch.autograd.grad(loss, states)[0].float()
 
     exact = gradient(torch.float32)
@@ -157,7 +160,7 @@ def test_a_gpu_gets_the_kernel_that_suits_the_batch(monkeypatch, dtype, lengths,
     network = CausalModel(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype), "llama", CPU).to("meta")
     rows = make_rows([{"ids": [3] * length, "spans": [[1, 2]]} for length in lengths], is_packed=True)
     monkeypatch.setattr(
-        "dkd.tasks.lm.attention._attend_with_stock_function", lambda _, query, *__: query.transpose(1, 2)
+        "dkd.sdk.nn.packed_attention._attend_with_stock_function", lambda _, query, *__: query.transpose(1, 2)
     )
     with torch.profiler.profile() as profile:
         network.hidden_states(rows.to(torch.device("meta")))

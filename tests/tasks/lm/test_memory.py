@@ -16,7 +16,7 @@ from dkd import api
 from dkd.distributed.ranks import join
 from dkd.tasks.lm import token_column
 from dkd.tasks.lm.network import CausalModel
-from dkd.tasks.lm.student import LmPredictor
+from dkd.tasks.lm.predictor import LmPredictor
 from dkd.tasks.lm.token_column import TokensColumn
 from dkd.training import job
 from tests.conftest import column, contents, dkd, metrics
@@ -27,17 +27,23 @@ LONG = 32_768
 
 
 def replace_teacher(project, **changes):
+    """Replaces the project's teacher with a seeded model whose configuration has these changes."""
     config = AutoConfig.from_pretrained(project.data / "teacher", **changes)
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(project.data / "teacher")
 
 
-def largest(project, command, measure, *overrides):
-    """Returns the largest `peak` or `growth` of each stage, in a process of its own."""
+def largest_memory(project, command, measure, *overrides):
+    """Runs a command in a process of its own, and returns each stage's largest `peak` or `growth` in bytes."""
     script = [sys.executable, "-m", "tests.tasks.lm.peaks", command, *project.arguments(*overrides)]
     launch(script, ON_CPU | {"PYTHONPATH": str(ROOT)}).ok()
     by_stage = json.loads(Path("peaks.json").read_text())
-    return {stage: max(call[measure] for call in calls) for stage, calls in by_stage.items() if calls}
+
+    largest = {}
+    for stage, calls in by_stage.items():
+        if calls:
+            largest[stage] = max(call[measure] for call in calls)
+    return largest
 
 
 def test_short_sequences_beside_a_long_one_take_no_more_memory(fresh):
@@ -49,7 +55,7 @@ def test_short_sequences_beside_a_long_one_take_no_more_memory(fresh):
     for name, lengths in {"alone": [LONG - 1], "shared": [9, LONG - 1, 20]}.items():
         fresh.write_rows("train.jsonl", [{"text": "a" * length} for length in lengths])
         fresh.write_rows("val.jsonl", [{"text": "b" * length} for length in lengths])
-        peaks[name] = largest(fresh, "run", "peak", *keys, f"cache.dir={name}-cache", f"output={name}")
+        peaks[name] = largest_memory(fresh, "run", "peak", *keys, f"cache.dir={name}-cache", f"output={name}")
     assert metrics(Path("shared"))[0]["epoch"] == 1 and peaks["alone"].keys() == {"cache", "training", "validation"}
     for stage, alone in peaks["alone"].items():
         assert peaks["shared"][stage] <= 1.25 * alone < LONG**2 * 1.25, stage
@@ -67,7 +73,7 @@ def test_the_cache_job_does_not_grow_with_the_tokens_of_a_shard(fresh):
     for rows in (10, 80):
         fresh.write_rows("train.jsonl", [{"text": "a" * (60 + row)} for row in range(rows)])
         keys = ["cache.shard_size=100", "student.layers=[]", "data.test=[]", f"cache.dir=cache-{rows}"]
-        peaks.append(largest(fresh, "cache", "peak", *keys)["cache"])
+        peaks.append(largest_memory(fresh, "cache", "peak", *keys)["cache"])
     # The heap may keep a few blocks of logits, of 34 MB each. The second shard's logits take 4.8 GB in all.
     assert peaks[1] - peaks[0] <= 8 * 34e6
 

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from dkd.cache.joined import JoinedReader, check_cache
-from dkd.sdk.batching.shapes import pad
+from dkd.sdk.batching.padding import pad_sequences
 from tests.operations import counted_by_pytorch
 
 
 def student_and_samples(project, *overrides):
+    """Returns a seeded student of two layers, and the first nine samples of the project's cache."""
     task = project.task("student.layers=2", *overrides)
     parts = check_cache(task)
     torch.manual_seed(0)
@@ -20,7 +21,9 @@ def student_and_samples(project, *overrides):
 
 def test_the_loss_and_every_gradient_equal_the_stock_models_on_a_padded_batch(finished):
     student, samples = student_and_samples(finished, "loss.nst=0", "student.bidirectional=false")
-    (source, mask), (target, _) = (pad([s.record[f"{side}_ids"] for s in samples]) for side in ("source", "target"))
+    (source, mask), (target, _) = (
+        pad_sequences([s.record[f"{side}_ids"] for s in samples]) for side in ("source", "target")
+    )
     assert not mask.all()
     target[:, 0] = student.vocabulary.start_of("de")
     logits = student.translator(source, mask, decoder_input_ids=target[:, :-1]).logits

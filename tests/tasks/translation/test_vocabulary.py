@@ -31,6 +31,7 @@ UNSEEN = [
 
 @cache
 def teacher_of(kind):
+    """Returns a teacher's tokenizer of this kind, trained on `TEXT`."""
     if kind != "uncased":
         return tokenizer_of(kind, TEXT * 9)
     teacher = Tokenizer.from_str(tokenizer_of("WordPiece", [line.lower() for line in TEXT * 9]).to_str())
@@ -39,6 +40,7 @@ def teacher_of(kind):
 
 
 def vocabulary_from(teacher, lines):
+    """Returns the student's vocabulary that the teacher's pieces for these lines give."""
     pieces = PieceCounter(teacher)
     pieces.count(lines)
     return pieces.vocabulary(["en", "de"])

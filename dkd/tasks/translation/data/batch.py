@@ -1,146 +1,192 @@
-"""Turns sentences and cached samples into tensors."""
+"""Collates cached sentence pairs into the packed tensors that the student trains on."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from dkd.sdk.batching.packed import PackedSize, Packing
-from dkd.sdk.batching.shapes import Shape, Shapes, extended, joined
-from dkd.sdk.student import PaddingCollator
-from dkd.sdk.targets.sparse import SparseTargets
-from dkd.sdk.teacher import Sample
+from dkd.api import PaddingCollator, Sample, Shapes, SparseTargets
+from dkd.sdk.batching.packed import PackedSize, Packer, Packing
+from dkd.sdk.batching.padding import concatenate_padded
+from dkd.sdk.targets.store import TargetStore
 
 SIDES = ("source", "target")
-DISTRIBUTIONS = ("kd_ids", "kd_probs", "kd_entropy")
-"""The arrays that hold a pair's `SparseTargets`."""
-_COST_OF_A_GRID_PLACE = 0.25  # Against a packed row's. Only attention works on the grid.
-Size = PackedSize | None
+KD_STORE = TargetStore("kd_ids", "kd_probs", "kd_entropy")
+"""Names the arrays that hold the translation teacher's next-token distributions for a pair."""
+DISTRIBUTIONS = KD_STORE.array_names  # OLD
+
+_GRID_CELL_COST = 0.25
+"""A cell of the padded grid costs this fraction of a packed token, since only attention works on the grid."""
+_SIZES_PER_PACKING = len(PackedSize._fields)
 
 
 class Tokens(NamedTuple):
+    """Holds sentences that are packed end to end."""
+
     ids: torch.Tensor
-    """Sentences end to end."""
     packing: Packing
 
 
 class NstTargets(NamedTuple):
-    """What NST compares, for the tokens that line up with the teacher's."""
+    """Holds what NST compares the student's encoder with, for the tokens that line up with the teacher's."""
 
-    at: torch.Tensor
-    """Which of the student's those are."""
+    token_indices: torch.Tensor
+    """The indices of those tokens among the student's packed source tokens."""
     packing: Packing
     teacher: torch.Tensor
-    """Embeddings as tokens × width, or matrices as sentences × tokens × tokens."""
+    """The teacher's embeddings as tokens × width, or its selectivity matrices as sentences × length × length."""
 
 
 class Direction(NamedTuple):
+    """Holds a batch for one direction of translation. In the reverse direction, `source` has the pairs' targets."""
+
     source: Tokens
-    """As `<s> … </s>`."""
+    """The encoder's input, with each sentence as `<s> … </s>`."""
     inputs: Tokens
-    """The decoder's: the token that names the language, and the target's words."""
+    """The decoder's input: the token that names the language, and then the translation's words."""
     labels: torch.Tensor
-    """The token after each of those."""
+    """The token that follows each of the decoder's inputs."""
     nst_targets: NstTargets | None
     kd_targets: SparseTargets | None
-    """The translator's distribution for each label."""
+    """The translation teacher's distribution for each label."""
     context: Any = None
     """Tensors from outside the text, for a student that reads any."""
 
 
 def field_name(side: str, store: str) -> str:
+    """Returns the name of the array that has the teacher's outputs for one side, in this kind of `cache.store`."""
     return f"{side}_{store}"
 
 
 def unaligned_key(side: str) -> str:
-    """Of a record's list of the student's tokens that have no output of the teacher's."""
+    """Returns the key of a record's list of positions whose student token has no output from the teacher."""
     return f"{side}_unaligned"
 
 
 @dataclass(frozen=True)
 class PairCollator(PaddingCollator):
-    """A shape is the `PackedSize` of each direction's source, and then of its decoder's inputs."""
+    """Makes a `Direction` for each direction that is trained.
 
-    starts: Sequence[int]
+    A shape lists a `PackedSize` for the first direction's source and another for its decoder's inputs, and then the
+    same two for any second direction.
+    """
+
+    start_token_ids: Sequence[int]
     """The decoder's first token in each direction that is trained."""
-    is_shared: np.ndarray
-    """For each student id, whether the teacher has that token. Only a cache of version 1 lines up by this."""
+    is_teacher_token: np.ndarray
+    """Says for each student id whether the teacher has that token. Only a cache of version 1 is aligned by this."""
     store: str
+    """The recipe's `cache.store`."""
     multiple: int
-    """Of the rows of a batch that has no fixed shape."""
+    """A batch that has no fixed shape is filled up to a multiple of this many tokens."""
 
     def __call__(self, samples: Sequence[Sample], shapes: Shapes | None = None) -> list[Direction]:
-        sizes = self._sizes(samples, shapes)
-        each = zip(self.starts, (SIDES, SIDES[::-1]), sizes[::2], sizes[1::2], strict=False)
-        return [self._direction(samples, *direction) for direction in each]
+        sizes = self._packed_sizes(samples, shapes)
+        directions = []
+        for index, start_token_id in enumerate(self.start_token_ids):
+            source_size, inputs_size = sizes[2 * index : 2 * index + 2]
+            directions.append(self._direction(samples, start_token_id, source_size, inputs_size, is_reverse=index > 0))
+        return directions
 
-    def measure(self, samples: Sequence[Sample]) -> Shape:
-        source, target = np.array([sample.lengths for sample in samples]).T
-        each = (source, target - 1, target, source - 1)[: 2 * len(self.starts)]
-        return tuple(size for lengths in each for size in PackedSize.of(lengths))
+    def measure(self, samples: Sequence[Sample]) -> tuple[int, ...]:
+        source_lengths, target_lengths = np.array([sample.lengths for sample in samples]).T
+        # The decoder does not read a sentence's last token.
+        shape: tuple[int, ...] = (*PackedSize.of(source_lengths), *PackedSize.of(target_lengths - 1))
+        if len(self.start_token_ids) == 2:
+            shape += (*PackedSize.of(target_lengths), *PackedSize.of(source_lengths - 1))
+        return shape
 
     def cost(self, shapes: np.ndarray) -> np.ndarray:
-        sentences, length, rows = (shapes[:, first::3] for first in range(3))
-        return (rows + _COST_OF_A_GRID_PLACE * sentences * length).sum(axis=1)
+        sizes = shapes.reshape(len(shapes), -1, _SIZES_PER_PACKING)
+        sequences, max_length, tokens = np.moveaxis(sizes, 2, 0)  # Each is shapes × packings.
+        return (tokens + _GRID_CELL_COST * sequences * max_length).sum(axis=1)
 
-    def _sizes(self, samples: Sequence[Sample], shapes: Shapes | None) -> Sequence[Size]:
-        if not shapes and self.multiple == 1:
-            return [None] * 2 * len(self.starts)
-        shape = shapes.holding(self.measure(samples)) if shapes else self.measure(samples)
-        sizes = [PackedSize(*shape[start : start + 3]) for start in range(0, len(shape), 3)]
-        return sizes if shapes else [size._replace(tokens=size.tokens + -size.tokens % self.multiple) for size in sizes]
+    def _packed_sizes(self, samples: Sequence[Sample], shapes: Shapes | None) -> Sequence[PackedSize | None]:
+        """Returns the size to fill each packing up to, in the order of a shape. None asks for no filler."""
+        if shapes:
+            return _split_shape(shapes.holding(self.measure(samples)))
+        if self.multiple == 1:
+            return [None] * (2 * len(self.start_token_ids))
 
-    def _direction(self, samples: Sequence[Sample], start: int, sides: Sequence[str], *sizes: Size) -> Direction:
-        sources, targets = ([sample.record[f"{side}_ids"] for sample in samples] for side in sides)
-        source = pack(sources, sizes[0])
-        inputs = pack([[start, *target[1:-1]] for target in targets], sizes[1])
-        labels = torch.from_numpy(extended(_end_to_end(target[1:] for target in targets), len(inputs.ids)))
-        is_taught = sides[0] == "source" and DISTRIBUTIONS[0] in samples[0].arrays
-        kd_targets = _kd_targets(samples, len(labels)) if is_taught else None
-        if (field := field_name(sides[0], self.store)) not in samples[0].arrays:
-            return Direction(source, inputs, labels, None, kd_targets)
-        is_shared = self._shared_tokens(source, [sample.record.get(unaligned_key(sides[0])) for sample in samples])
-        nst_targets = self._nst_targets(source, is_shared, [sample.arrays[field] for sample in samples], sizes[0])
-        return Direction(source, inputs, labels, nst_targets, kd_targets)
+        sizes = []
+        for size in _split_shape(self.measure(samples)):
+            filler_tokens = -size.tokens % self.multiple
+            sizes.append(size._replace(tokens=size.tokens + filler_tokens))
+        return sizes
 
-    def _shared_tokens(self, source: Tokens, unaligned: list[list[int] | None]) -> np.ndarray:
-        ids = source.ids[: source.packing.real].numpy()
-        is_shared, bounds = np.ones(len(ids), bool), [*source.packing.firsts[: len(unaligned)].tolist(), len(ids)]
-        for (start, end), places in zip(pairwise(bounds), unaligned, strict=True):
-            if places is None:
-                is_shared[start:end] = self.is_shared[ids[start:end]]
-            elif places:
-                is_shared[start:end][places] = False
-        return is_shared
+    def _direction(
+        self,
+        samples: Sequence[Sample],
+        start_token_id: int,
+        source_size: PackedSize | None,
+        inputs_size: PackedSize | None,
+        *,
+        is_reverse: bool,
+    ) -> Direction:
+        source_side, target_side = reversed(SIDES) if is_reverse else SIDES
+        sources = [sample.record[f"{source_side}_ids"] for sample in samples]
+        targets = [sample.record[f"{target_side}_ids"] for sample in samples]
 
-    def _nst_targets(self, source: Tokens, is_shared: np.ndarray, arrays: list[np.ndarray], size: Size) -> NstTargets:
-        packing = Packing.of(np.add.reduceat(is_shared, source.packing.firsts[: len(arrays)].numpy()), size)
-        rows, is_token = len(packing.places), packing.is_token.numpy()
-        teacher = _from_triangles(arrays, is_token) if self.store == "matrices" else joined(arrays, rows)
-        at = extended(np.flatnonzero(is_shared), rows)
-        return NstTargets(torch.from_numpy(at), packing, torch.from_numpy(teacher))
+        source_packer = Packer([len(ids) for ids in sources], source_size)
+        source = Tokens(source_packer.pack(sources), source_packer.packing())
+
+        target_packer = Packer([len(ids) - 1 for ids in targets], inputs_size)
+        input_ids = target_packer.pack([start_token_id, *ids[1:-1]] for ids in targets)
+        labels = target_packer.pack(ids[1:] for ids in targets)
+
+        nst_targets = None
+        if field_name(source_side, self.store) in samples[0].arrays:
+            is_aligned = self._is_aligned(samples, source_side, source_packer)
+            nst_targets = self._nst_targets(samples, source_side, is_aligned, source_packer.starts(), source_size)
+
+        kd_targets = None
+        if not is_reverse and KD_STORE.ids_name in samples[0].arrays:
+            kd_targets = KD_STORE.read([sample.arrays for sample in samples], len(labels)).targets
+
+        return Direction(source, Tokens(input_ids, target_packer.packing()), labels, nst_targets, kd_targets)
+
+    def _is_aligned(self, samples: Sequence[Sample], side: str, packer: Packer) -> np.ndarray:
+        """Returns, for each real packed token of this side, whether the teacher has an output for it."""
+        key = unaligned_key(side)
+        is_aligned = np.ones(packer.lengths.sum(), bool)
+        for sample, start in zip(samples, packer.starts().tolist(), strict=True):
+            unaligned_positions = sample.record.get(key)
+            if unaligned_positions is None:  # A cache of version 1 has no such lists.
+                ids = sample.record[f"{side}_ids"]
+                is_aligned[start : start + len(ids)] = self.is_teacher_token[ids]
+            elif unaligned_positions:
+                is_aligned[start:][unaligned_positions] = False
+        return is_aligned
+
+    def _nst_targets(
+        self, samples: Sequence[Sample], side: str, is_aligned: np.ndarray, starts: np.ndarray, size: PackedSize | None
+    ) -> NstTargets:
+        """Packs the teacher's outputs for the aligned tokens. `starts` has each sentence's index in `is_aligned`."""
+        aligned_lengths = np.add.reduceat(is_aligned, starts)
+        packing = Packing.of(aligned_lengths, size)
+        tokens = len(packing.grid_indices)
+
+        name = field_name(side, self.store)
+        outputs = [sample.arrays[name] for sample in samples]
+        if self.store == "matrices":
+            teacher = _symmetric_matrices(outputs, packing.is_token.numpy())
+        else:
+            teacher = concatenate_padded(outputs, tokens)
+        return NstTargets(concatenate_padded([np.flatnonzero(is_aligned)], tokens), packing, teacher)
 
 
-def _kd_targets(samples: Sequence[Sample], rows: int) -> SparseTargets:
-    ids, probs, entropy = (joined([sample.arrays[name] for sample in samples], rows) for name in DISTRIBUTIONS)
-    return SparseTargets(torch.from_numpy(ids).long(), torch.from_numpy(probs), torch.from_numpy(entropy))
+def _split_shape(shape: tuple[int, ...]) -> list[PackedSize]:
+    starts = range(0, len(shape), _SIZES_PER_PACKING)
+    return [PackedSize(*shape[start : start + _SIZES_PER_PACKING]) for start in starts]
 
 
-def pack(sentences: Sequence[Sequence[int]], size: PackedSize | None = None) -> Tokens:
-    """Filler rows hold 0."""
-    packing = Packing.of([len(sentence) for sentence in sentences], size)
-    return Tokens(torch.from_numpy(extended(_end_to_end(sentences), len(packing.places))), packing)
-
-
-def _end_to_end(sentences: Iterable[Sequence[int]]) -> np.ndarray:
-    return np.fromiter(chain.from_iterable(sentences), np.int64)
-
-
-def _from_triangles(triangles: list[np.ndarray], mask: np.ndarray) -> np.ndarray:
-    upper = np.triu(mask[:, :, None] & mask[:, None, :])
-    matrices = np.zeros(upper.shape, triangles[0].dtype)
-    matrices[upper] = matrices.mT[upper] = np.concatenate(triangles)
-    return matrices
+def _symmetric_matrices(triangles: list[np.ndarray], is_token: np.ndarray) -> torch.Tensor:
+    """Rebuilds sentences × length × length from each sentence's flattened upper triangle, with zeros for padding."""
+    is_upper = np.triu(is_token[:, :, None] & is_token[:, None, :])
+    values = np.concatenate(triangles)
+    matrices = np.zeros(is_upper.shape, values.dtype)
+    matrices[is_upper] = values
+    matrices.mT[is_upper] = values
+    return torch.from_numpy(matrices)

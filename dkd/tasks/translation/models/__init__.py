@@ -1,1 +1,1 @@
-"""The student."""
+"""Defines the translation student: its vocabulary, its network, and how it is built and trained."""

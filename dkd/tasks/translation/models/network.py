@@ -1,63 +1,85 @@
-"""The student's encoder and decoder, run on packed tokens. The weights stay in the stock M2M-100 modules."""
+"""Runs the student's encoder and decoder on packed tokens. The weights stay in the stock M2M-100 modules."""
 
-from functools import partial
 from typing import Any
 
 import torch
 
-from dkd.sdk.batching.packed import Packing, attend
+from dkd.sdk.batching.packed import Packing
+from dkd.sdk.nn.attention import multi_head_attention
 from dkd.sdk.nn.dropout import dropout
 from dkd.sdk.nn.layers import run_layer
 from dkd.tasks.translation.data.batch import Tokens
 
 
 def encode(encoder: Any, source: Tokens) -> torch.Tensor:
-    """tokens × width"""
-    x = _embed(encoder, source)
+    """Returns the encoder's last hidden states, as source tokens × width."""
+    hidden_states = _embed(encoder, source)
     for layer in encoder.layers:
-        x = run_layer(_encoder_layer, layer, x, source.packing)
-    return encoder.layer_norm(x)
+        hidden_states = run_layer(_encoder_layer, layer, hidden_states, source.packing)
+    return encoder.layer_norm(hidden_states)
 
 
-def decode(decoder: Any, inputs: Tokens, states: torch.Tensor, source: Packing) -> torch.Tensor:
-    """tokens × width, given the encoder's `states`"""
-    x = _embed(decoder, inputs)
+def decode(decoder: Any, inputs: Tokens, encoder_states: torch.Tensor, source_packing: Packing) -> torch.Tensor:
+    """Returns the decoder's last hidden states, as input tokens × width."""
+    hidden_states = _embed(decoder, inputs)
     for layer in decoder.layers:
-        x = run_layer(_decoder_layer, layer, x, inputs.packing, states, source)
-    return decoder.layer_norm(x)
+        hidden_states = run_layer(_decoder_layer, layer, hidden_states, inputs.packing, encoder_states, source_packing)
+    return decoder.layer_norm(hidden_states)
 
 
 def _embed(stack: Any, tokens: Tokens) -> torch.Tensor:
-    """The table of positions stays in fp32 in a 16-bit run."""
-    words = stack.embed_tokens(tokens.ids)
-    positions = stack.embed_positions.weights.index_select(0, tokens.packing.positions + stack.padding_idx + 1)
-    return dropout((words + positions).to(words.dtype), stack.dropout if stack.training else 0)
+    """Returns the input of the encoder's or the decoder's first layer, as tokens × width."""
+    token_embeddings = stack.embed_tokens(tokens.ids)
+    position_ids = tokens.packing.position_ids + stack.padding_idx + 1  # M2M-100 counts from after the padding id.
+    position_embeddings = stack.embed_positions.weights.index_select(0, position_ids)
+
+    # The table of positions stays in fp32 in a 16-bit run.
+    embeddings = (token_embeddings + position_embeddings).to(token_embeddings.dtype)
+    return dropout(embeddings, _dropout_rate(stack))
 
 
-def _encoder_layer(layer: Any, x: torch.Tensor, packing: Packing) -> torch.Tensor:
-    drop = partial(dropout, rate=layer.dropout if layer.training else 0)
-    normed = layer.self_attn_layer_norm(x)
-    x = drop(_attention(layer.self_attn, normed, packing, normed, packing), add_to=x)
-    return drop(_feed_forward(layer, x), add_to=x)
+def _encoder_layer(layer: Any, hidden_states: torch.Tensor, packing: Packing) -> torch.Tensor:
+    rate = _dropout_rate(layer)
+    hidden_states = dropout(_self_attention(layer, hidden_states, packing), rate, add_to=hidden_states)
+    return dropout(_feed_forward(layer, hidden_states), rate, add_to=hidden_states)
 
 
 def _decoder_layer(
-    layer: Any, x: torch.Tensor, packing: Packing, states: torch.Tensor, source: Packing
+    layer: Any, hidden_states: torch.Tensor, packing: Packing, encoder_states: torch.Tensor, source_packing: Packing
 ) -> torch.Tensor:
-    drop = partial(dropout, rate=layer.dropout if layer.training else 0)
-    normed = layer.self_attn_layer_norm(x)
-    x = drop(_attention(layer.self_attn, normed, packing, normed, packing), add_to=x)
-    x = drop(_attention(layer.encoder_attn, layer.encoder_attn_layer_norm(x), packing, states, source), add_to=x)
-    return drop(_feed_forward(layer, x), add_to=x)
+    rate = _dropout_rate(layer)
+    hidden_states = dropout(_self_attention(layer, hidden_states, packing), rate, add_to=hidden_states)
+
+    normalized = layer.encoder_attn_layer_norm(hidden_states)
+    update = _attention(layer.encoder_attn, normalized, packing, encoder_states, source_packing)
+    hidden_states = dropout(update, rate, add_to=hidden_states)
+
+    return dropout(_feed_forward(layer, hidden_states), rate, add_to=hidden_states)
 
 
-def _attention(block: Any, x: torch.Tensor, queries: Packing, context: torch.Tensor, keys: Packing) -> torch.Tensor:
-    query = queries.spread(block.q_proj(x))
-    key, value = keys.spread(block.k_proj(context)), keys.spread(block.v_proj(context))
+def _self_attention(layer: Any, hidden_states: torch.Tensor, packing: Packing) -> torch.Tensor:
+    normalized = layer.self_attn_layer_norm(hidden_states)
+    return _attention(layer.self_attn, normalized, packing, normalized, packing)
+
+
+def _attention(
+    block: Any, query_states: torch.Tensor, query_packing: Packing, key_states: torch.Tensor, key_packing: Packing
+) -> torch.Tensor:
+    """Runs a stock attention block. The projections work on packed tokens, and only attention on the padded grid."""
+    query = query_packing.to_grid(block.q_proj(query_states))  # sentences × length × width
+    key = key_packing.to_grid(block.k_proj(key_states))
+    value = key_packing.to_grid(block.v_proj(key_states))
+
     # Padding comes last, so a causal mask already hides it from every real token.
-    seen = attend(query, key, value, block.num_heads, keys=None if block.is_causal else keys, is_causal=block.is_causal)
-    return block.out_proj(queries.gather(seen))
+    keys = None if block.is_causal else key_packing
+    output = multi_head_attention(query, key, value, block.num_heads, keys=keys, is_causal=block.is_causal)
+    return block.out_proj(query_packing.from_grid(output))
 
 
-def _feed_forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
-    return layer.fc2(layer.fc1(layer.final_layer_norm(x)).relu_())
+def _feed_forward(layer: Any, hidden_states: torch.Tensor) -> torch.Tensor:
+    activations = layer.fc1(layer.final_layer_norm(hidden_states)).relu_()
+    return layer.fc2(activations)
+
+
+def _dropout_rate(module: Any) -> float:
+    return module.dropout if module.training else 0

@@ -1,4 +1,4 @@
-"""How a translator is batched, weighted, built and loaded."""
+"""Tells the engine how a translator is built, batched, weighted and loaded."""
 
 import json
 from collections.abc import Collection, Sequence
@@ -9,12 +9,18 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from dkd.errors import UserError
-from dkd.sdk.data import DataSpec
-from dkd.sdk.nn.sizes import Stack
-from dkd.sdk.student import ByTokens, CardInfo, ParameterCount, StudentSpec
-from dkd.sdk.targets.sparse import output_layer_bytes
-from dkd.sdk.teacher import Assets, Fields
+from dkd.api import (
+    Assets,
+    ByTokens,
+    CardInfo,
+    DataSpec,
+    Fields,
+    ParameterCount,
+    StudentSpec,
+    UserError,
+    output_layer_bytes,
+)
+from dkd.sdk.nn.sizes import LayerStack
 from dkd.tasks.translation.columns import (
     distributions_name,
     generated_texts,
@@ -22,7 +28,7 @@ from dkd.tasks.translation.columns import (
     own_vocabulary_size,
     pairs_name,
 )
-from dkd.tasks.translation.data.batch import DISTRIBUTIONS, field_name
+from dkd.tasks.translation.data.batch import KD_STORE, field_name
 from dkd.tasks.translation.models.student import REVERSE, TranslationStudent
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers.outputs import taught_sides
@@ -30,8 +36,9 @@ from dkd.tasks.translation.teachers.pairs import SIZES, teacher_models
 from dkd.translate.line_translator import CHUNK
 from dkd.translate.translator import Translator
 
-_USUAL_VOCABULARY = 32_000
-_CHARACTERS_A_TOKEN = 4
+_TYPICAL_VOCAB_SIZE = 32_000
+_CHARACTERS_PER_TOKEN = 4
+_SPECIAL_TOKENS_PER_SENTENCE = 2
 _USAGE = """\
 ```python
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer  # 4.45 or later
@@ -44,6 +51,8 @@ print(tokenizer.decode(output[0], skip_special_tokens=True))
 
 @dataclass
 class TranslationStudentSpec(StudentSpec):
+    """Describes the translation student to the engine."""
+
     eval_batch_size = CHUNK
 
     recipe: TranslationRecipe
@@ -58,26 +67,67 @@ class TranslationStudentSpec(StudentSpec):
         return translator
 
     def _load(self, folder: Path, device: torch.device) -> Translator:
+        """Loads an export's translator. A subclass may load another kind."""
         return Translator.load(folder, device)
 
     def batching(self) -> ByTokens:
         return ByTokens(self.recipe.train.batch_tokens)
 
     def counts(self, lengths: np.ndarray, examples: int) -> dict[str, int]:
-        """CE and KD are means over the tokens after `<s>`, and NST a mean over sentences."""
-        source, target = (lengths - 1).sum(axis=0).tolist()
-        return {"ce": target, "kd": target, "nst": examples, "ce" + REVERSE: source, "nst" + REVERSE: examples}
+        """Makes CE and KD means over the tokens after `<s>`, and NST a mean over the sentences."""
+        source_labels, target_labels = (lengths - 1).sum(axis=0).tolist()
+        return {
+            "ce": target_labels,
+            "kd": target_labels,
+            "nst": examples,
+            "ce" + REVERSE: source_labels,
+            "nst" + REVERSE: examples,
+        }
 
     def weights(self) -> dict[str, float]:
-        directions = ("", REVERSE) if self.recipe.student.bidirectional else ("",)
-        weights = {term + direction: weight for direction in directions for term, weight in self.recipe.loss if weight}
-        return {term: weight for term, weight in weights.items() if term != "kd" + REVERSE}
+        weights = {term: weight for term, weight in self.recipe.loss if weight}
+        if not self.recipe.student.bidirectional:
+            return weights
+
+        # The teacher's distributions are cached for the forward direction only.
+        reverse_weights = {term + REVERSE: weight for term, weight in weights.items() if term != "kd"}
+        return weights | reverse_weights
 
     def weights_at(self, done: float) -> dict[str, float]:
+        """Lets NST's weight fall linearly, to reach 0 when the fraction `train.nst_decay` of the steps is done."""
         decay = self.recipe.train.nst_decay
-        left = max(0, 1 - done / decay) if decay else 1
-        weights = {term: weight * left if term.startswith("nst") else weight for term, weight in self.weights().items()}
-        return {term: weight for term, weight in weights.items() if weight} or weights  # A step needs some term.
+        nst_factor = max(0, 1 - done / decay) if decay else 1
+
+        weights = self.weights()
+        for term in weights:
+            if term.startswith("nst"):
+                weights[term] *= nst_factor
+        active_weights = {term: weight for term, weight in weights.items() if weight}
+        return active_weights or weights  # A step needs some term.
+
+    def repeats(self, assets: Assets) -> np.ndarray | None:
+        data = self.recipe.data
+        real_weights = [data.real_weight * weight for weight in data.real.values()]
+        generated_weights = [data.generated_weight * text.weight for text in generated_texts(self.recipe)]
+        return self._repeats_by_pair(assets, real_weights + generated_weights)
+
+    @property
+    def final_share(self) -> float:
+        return self.recipe.train.real_only
+
+    def final_repeats(self, assets: Assets) -> np.ndarray | None:
+        real_weights = list(self.recipe.data.real.values())
+        generated_weights = [0.0 for _ in generated_texts(self.recipe)]
+        return self._repeats_by_pair(assets, real_weights + generated_weights)
+
+    def _repeats_by_pair(self, assets: Assets, corpus_weights: list[float]) -> np.ndarray | None:
+        """Gives each pair its corpus's weight. The weights are in the order that the corpora have in the cache."""
+        if set(corpus_weights) == {1}:
+            return None
+        if len(corpus_weights) == 1:  # A cache of version 1 does not list its only corpus.
+            return np.array(corpus_weights, np.float32)
+        corpus_sizes = json.loads((assets[pairs_name(self.recipe)] / SIZES).read_bytes())["groups"]
+        return np.repeat(np.array(corpus_weights, np.float32), corpus_sizes)
 
     def training_fields(self, stored: Fields) -> Fields:
         recipe = self.recipe
@@ -86,93 +136,89 @@ class TranslationStudentSpec(StudentSpec):
                 f"loss.nst={recipe.loss.nst} needs the teacher's outputs, and cache.store=text keeps none. "
                 "Set loss.nst=0, or cache.store=embeddings or cache.store=matrices."
             )
-        outputs = {outputs_name(recipe, side): [field_name(side, recipe.cache.store)] for side in taught_sides(recipe)}
-        return self._fields_without_nst | outputs
+        fields = dict(self._fields_without_nst)
+        for side in taught_sides(recipe):
+            fields[outputs_name(recipe, side)] = [field_name(side, recipe.cache.store)]
+        return fields
 
     def fields_for(self, terms: Collection[str], fields: Fields) -> Fields:
         return fields if "nst" in terms else self._fields_without_nst
 
     @cached_property
     def _fields_without_nst(self) -> dict[str, Sequence[str]]:
-        recipe = self.recipe
-        return {pairs_name(recipe): (), **({distributions_name(recipe): DISTRIBUTIONS} if recipe.loss.kd else {})}
-
-    def repeats(self, assets: Assets) -> np.ndarray | None:
-        data = self.recipe.data
-        generated = [data.generated_weight * text.weight for text in generated_texts(self.recipe)]
-        return self._by_row(assets, [*(data.real_weight * weight for weight in data.real.values()), *generated])
-
-    @property
-    def final_share(self) -> float:
-        return self.recipe.train.real_only
-
-    def final_repeats(self, assets: Assets) -> np.ndarray | None:
-        weights = [*self.recipe.data.real.values(), *[0] * len(generated_texts(self.recipe))]
-        return self._by_row(assets, weights)
-
-    def _by_row(self, assets: Assets, weights: list[float]) -> np.ndarray | None:
-        """From the weight of each corpus, in the order of the pairs."""
-        if set(weights) == {1}:
-            return None
-        if len(weights) == 1:  # A cache of version 1 does not list its one corpus.
-            return np.array(weights, np.float32)
-        sizes = json.loads((assets[pairs_name(self.recipe)] / SIZES).read_bytes())["groups"]
-        return np.repeat(np.array(weights, np.float32), sizes)
+        """Returns the columns and arrays that every step reads, even after NST has decayed to nothing."""
+        fields: dict[str, Sequence[str]] = {pairs_name(self.recipe): ()}
+        if self.recipe.loss.kd:
+            fields[distributions_name(self.recipe)] = KD_STORE.array_names
+        return fields
 
     def parameter_count(self) -> ParameterCount:
-        """A vocabulary that is the teacher's is known only once the cache is built, and is taken to be a usual one."""
-        student = self.recipe.student
-        layers = sum(stack.parameters() for stack in self._stacks())
-        embedding = student.width * self._vocab_size()
-        return ParameterCount(layers, embedding) if student.freeze_embedding else ParameterCount(layers + embedding)
+        layer_parameters = sum(stack.parameters() for stack in self._stacks())
+        embedding_parameters = self.recipe.student.width * self._estimate_vocab_size()
+        if self.recipe.student.freeze_embedding:
+            return ParameterCount(trained=layer_parameters, frozen=embedding_parameters)
+        return ParameterCount(trained=layer_parameters + embedding_parameters)
 
     def activation_bytes(self, shares: int, dtype: torch.dtype, device: torch.device) -> int:
-        recipe = self.recipe
-        tokens = self._tokens_in_a_batch() // shares
-        directions = 2 if recipe.student.bidirectional else 1
-        is_checkpointed = recipe.train.activation_checkpointing
-        kept = sum(stack.activations(tokens, is_checkpointed=is_checkpointed) for stack in self._stacks())
-
-        shape = tokens, self._vocab_size(), recipe.student.width
-        output_layer = output_layer_bytes(*shape, dtype, device, is_trained=not recipe.student.freeze_embedding)
-        return int(directions * kept * dtype.itemsize) + output_layer
-
-    def _stacks(self) -> tuple[Stack, Stack]:
-        """Returns the encoder and the decoder."""
         student = self.recipe.student
-        encoder = Stack(student.layers, student.width, student.feed_forward)
-        return encoder, encoder._replace(layers=student.decoder_layers or student.layers, has_cross_attention=True)
+        tokens = self._estimate_batch_tokens() // shares
+        directions = 2 if student.bidirectional else 1
 
-    def _vocab_size(self) -> int:
-        return own_vocabulary_size(self.recipe) or _USUAL_VOCABULARY
+        is_checkpointed = self.recipe.train.activation_checkpointing
+        activations = sum(stack.activations(tokens, is_checkpointed=is_checkpointed) for stack in self._stacks())
+        output_bytes = output_layer_bytes(
+            tokens, self._estimate_vocab_size(), student.width, dtype, device, is_trained=not student.freeze_embedding
+        )
+        return int(directions * activations * dtype.itemsize) + output_bytes
 
-    def _tokens_in_a_batch(self) -> int:
-        """A small corpus does not fill a batch. One that is not on this machine is taken to."""
+    def _stacks(self) -> list[LayerStack]:
+        """Returns the shapes of the encoder and the decoder."""
+        student = self.recipe.student
+        encoder = LayerStack(student.layers, student.width, student.feed_forward)
+        decoder = encoder._replace(layers=student.decoder_layers or student.layers, has_cross_attention=True)
+        return [encoder, decoder]
+
+    def _estimate_vocab_size(self) -> int:
+        """Returns a typical size for a vocabulary that comes from a teacher, which only the finished cache knows."""
+        return own_vocabulary_size(self.recipe) or _TYPICAL_VOCAB_SIZE
+
+    def _estimate_batch_tokens(self) -> int:
+        """Returns `train.batch_tokens`, or fewer if the corpus is on this machine and is too small to fill a batch."""
         batch_tokens = self.recipe.train.batch_tokens
-        tokens = 0
+        corpus_tokens = 0
         try:
             for pair in self.data.read(self.recipe.data.train):
-                tokens += len(pair["source"]) // _CHARACTERS_A_TOKEN + 2
-                if tokens >= batch_tokens:
-                    break
+                corpus_tokens += len(pair["source"]) // _CHARACTERS_PER_TOKEN + _SPECIAL_TOKENS_PER_SENTENCE
+                if corpus_tokens >= batch_tokens:
+                    return batch_tokens
         except UserError:
             return batch_tokens
-        return min(tokens, batch_tokens)
+        return corpus_tokens
 
     def card_info(self) -> CardInfo:
-        recipe, data, teacher = self.recipe, self.recipe.data, self.recipe.teacher
-        shaping, start = teacher_models(recipe), recipe.student.start
-        pieces = (
-            None if start or own_vocabulary_size(recipe) else teacher.translator if recipe.loss.kd else teacher.model
-        )
-        embedding = shaping.get("teacher.embedding", pieces) if recipe.student.pretrained_embedding else None
+        recipe = self.recipe
+        data = recipe.data
+        teacher = recipe.teacher
+        if recipe.student.bidirectional:
+            title = f"A translator between {data.source} and {data.target}"
+        else:
+            title = f"A translator from {data.source} into {data.target}"
+
+        vocabulary_model = self._vocabulary_model()
+        embedding_model = teacher_models(recipe).get("teacher.embedding", vocabulary_model)
         models: dict[str, str | None] = {
             "translation teacher": teacher.translator if recipe.generates or recipe.loss.kd else None,
             "back-translation teacher": teacher.back_translator if recipe.generates else None,
             "teacher": teacher.model if recipe.loss.nst else None,
-            "vocabulary": pieces,
-            "embedding": embedding,
-            "first weights": str(start) if start else None,
+            "vocabulary": vocabulary_model,
+            "embedding": embedding_model if recipe.student.pretrained_embedding else None,
+            "first weights": str(recipe.student.start) if recipe.student.start else None,
         }
-        way = "between {} and {}" if self.recipe.student.bidirectional else "from {} into {}"
-        return CardInfo(f"A translator {way.format(data.source, data.target)}", models, data.corpus, _USAGE)
+        return CardInfo(title, models, data.corpus, _USAGE)
+
+    def _vocabulary_model(self) -> str | None:
+        """Returns the teacher whose pieces the student's vocabulary is made of, if it is made of a teacher's."""
+        recipe = self.recipe
+        if recipe.student.start or own_vocabulary_size(recipe):
+            return None
+        return recipe.teacher.translator if recipe.loss.kd else recipe.teacher.model

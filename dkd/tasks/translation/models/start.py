@@ -1,30 +1,39 @@
-"""Checks an earlier export that a student starts from."""
+"""Checks the earlier export that `student.start` names."""
 
 import transformers
 
-from dkd.errors import UserError
-from dkd.sdk.models.exports import find_export
-from dkd.sdk.models.pretrained import loading
+from dkd.api import Export, UserError
+from dkd.sdk.models.loading import explain_load_errors
 from dkd.tasks.translation.models.vocabulary import Vocabulary
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.translate.line_translator import Description, language_token
 
 
 def refuse_other_student(recipe: TranslationRecipe) -> None:
-    if not (settings := recipe.student).start:
+    """Refuses a `student.start` that has another shape than the recipe's student, or lacks one of its languages."""
+    student = recipe.student
+    if not student.start:
         return
-    Description.of_stock(folder := find_export(settings.start))
-    with loading(str(folder), "an exported student"):
-        config, vocabulary = transformers.M2M100Config.from_pretrained(folder), Vocabulary.of_export(folder)
-    shape = {
-        "width": (settings.width, config.d_model),
-        "layers": (settings.layers, config.encoder_layers),
-        "decoder_layers": (settings.decoder_layers or settings.layers, config.decoder_layers),
-        "heads": (settings.heads, config.encoder_attention_heads),
-        "feed_forward": (settings.feed_forward, config.encoder_ffn_dim),
+
+    folder = Export.find(student.start)
+    Description.of_stock(folder)  # This refuses anything but a translator in the format of transformers.
+    with explain_load_errors(str(folder), "an exported student"):
+        config = transformers.M2M100Config.from_pretrained(folder)
+        vocabulary = Vocabulary.of_export(folder)
+
+    exported_shape = {
+        "width": config.d_model,
+        "layers": config.encoder_layers,
+        "decoder_layers": config.decoder_layers,
+        "heads": config.encoder_attention_heads,
+        "feed_forward": config.encoder_ffn_dim,
     }
-    if others := [f"student.{key}={theirs}" for key, (ours, theirs) in shape.items() if ours != theirs]:
-        raise UserError(f"{folder} has another shape than the recipe's student. Set {' '.join(others)}.")
+    recipe_shape = {key: getattr(student, key) for key in exported_shape}
+    recipe_shape["decoder_layers"] = student.decoder_layers or student.layers
+    overrides = [f"student.{key}={size}" for key, size in exported_shape.items() if size != recipe_shape[key]]
+    if overrides:
+        raise UserError(f"{folder} has another shape than the recipe's student. Set {' '.join(overrides)}.")
+
     for language in (recipe.data.source, recipe.data.target):
         if vocabulary.tokenizer.token_to_id(language_token(language)) is None:
             raise UserError(f"{folder} was not trained on {language}. Set student.start to a student that was.")

@@ -1,4 +1,4 @@
-"""The student: a stock pre-norm encoder-decoder with one shared embedding, and its loss terms."""
+"""Defines the student, a stock pre-norm encoder-decoder with one shared embedding, and computes its loss terms."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,13 +8,13 @@ import torch
 from torch import nn
 from transformers import GenerationConfig, M2M100Config, M2M100ForConditionalGeneration, PreTrainedTokenizerFast
 
-from dkd.sdk.models.exports import find_export
-from dkd.sdk.models.pretrained import start_embedding
-from dkd.sdk.nn.flops import flops_per_row
-from dkd.sdk.nn.precision import row_multiple
-from dkd.sdk.student import StudentModel
+from dkd.api import Export, StudentModel
+from dkd.sdk.models.initialization import init_embedding
+from dkd.sdk.nn.flops import flops_per_token
+from dkd.sdk.nn.precision import token_count_multiple
+from dkd.sdk.targets.output_layer import SmoothedOutputLayer
 from dkd.tasks.translation import losses
-from dkd.tasks.translation.data.batch import Direction, PairCollator
+from dkd.tasks.translation.data.batch import Direction, NstTargets, PairCollator
 from dkd.tasks.translation.models import network
 from dkd.tasks.translation.models.start import refuse_other_student
 from dkd.tasks.translation.models.vocabulary import BOS, EOS, PAD, SPECIALS, STUDENT_ONLY, UNK, Vocabulary
@@ -23,87 +23,135 @@ from dkd.tasks.translation.teachers.pairs import EMBEDDING
 from dkd.translate.translator import Translator
 
 REVERSE = "_reverse"
-_EXPORTED_POSITIONS = 1024  # Stock CTranslate2 takes inputs of this length, and fails beyond a model's positions.
+"""The names of the reverse direction's loss terms end in this."""
+_MIN_EXPORTED_POSITIONS = 1024
+"""Stock CTranslate2 takes inputs of this length, and fails on any that is longer than the model's positions."""
 
 
 class TranslationStudent(StudentModel):
+    """Trains an M2M-100 translator, in one direction or in both. `assets` is the folder of the pairs' column."""
+
     def __init__(self, recipe: TranslationRecipe, assets: Path) -> None:
         super().__init__()
-        self.recipe, self.vocabulary = recipe, Vocabulary.load(assets)
         settings = recipe.student
-        self.translator = M2M100ForConditionalGeneration(_config(recipe, self.vocabulary))
+        self.recipe = recipe
+        self.vocabulary = Vocabulary.load(assets)
+        self.translator = M2M100ForConditionalGeneration(_model_config(recipe, self.vocabulary))
+
         embedding = self.translator.get_input_embeddings().weight
-        _initialize(self.translator, settings.width)
+        _init_weights(self.translator, settings.width)
         if settings.start:
             refuse_other_student(recipe)
-            self.translator.load_state_dict(
-                Translator.load(find_export(settings.start), embedding.device).model.state_dict()
-            )
+            earlier_student = Translator.load(Export.find(settings.start), embedding.device)
+            self.translator.load_state_dict(earlier_student.model.state_dict())
         elif settings.pretrained_embedding and (assets / EMBEDDING).exists():
-            start_embedding(embedding.data, torch.from_numpy(np.load(assets / EMBEDDING)))
+            init_embedding(embedding.data, torch.from_numpy(np.load(assets / EMBEDDING)))
+
         if not (recipe.loss.ce or recipe.loss.kd):
             self.translator.model.decoder.requires_grad_(False)
         embedding.requires_grad_(not settings.freeze_embedding)
-        self.output = losses.OutputLayer(embedding, settings.label_smoothing)
-        # Made last, so that runs with and without it start from the same translator.
+        self.output = SmoothedOutputLayer(embedding, settings.label_smoothing)
+
+        # NST's head is made last, so that runs with and without it start from the same translator. Its weights are
+        # drawn even if it is not used, so that any modules of a subclass start the same too.
         width = settings.width
-        head = [nn.Linear(width, width), nn.GELU(), nn.Linear(width, width)]
-        self.head = nn.Sequential(*head) if settings.nst_head and recipe.loss.nst else nn.Identity()
+        head = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, width))
+        self.head = head if settings.nst_head and recipe.loss.nst else nn.Identity()
 
     def forward(self, batch: Sequence[Direction | None]) -> dict[str, torch.Tensor]:
-        directions = [(suffix, one) for suffix, one in zip(("", REVERSE), batch, strict=False) if one is not None]
-        return {term + suffix: value for suffix, one in directions for term, value in self._terms(one).items()}
+        """Returns the terms of both directions. A direction is None if another of the `passes` has it."""
+        terms = {}
+        for suffix, direction in zip(("", REVERSE), batch, strict=False):
+            if direction is not None:
+                for name, term in self._terms(direction).items():
+                    terms[name + suffix] = term
+        return terms
 
     def passes(self, batch: list[Direction]) -> list[Sequence[Direction | None]]:
-        """With no cross-entropy, the reverse direction may have no term at all."""
-        return [batch[:1], [None, batch[1]]] if len(batch) == 2 and self.recipe.loss.ce else [batch]
+        """Gives each direction a pass, unless cross-entropy is off: the reverse direction may then have no term."""
+        if len(batch) == 2 and self.recipe.loss.ce:
+            forward, reverse = batch
+            return [[forward], [None, reverse]]
+        return [batch]
 
     def _terms(self, direction: Direction) -> dict[str, torch.Tensor]:
-        """CE(x→y), KD(x→y) and NST(x)."""
-        model, (source, inputs, labels, nst_targets, kd_targets, _), sums = self.translator.model, direction, {}
-        states = network.encode(model.encoder, source)
-        if self.recipe.loss.ce or kd_targets is not None:
-            decoded = network.decode(model.decoder, inputs, self._for_the_decoder(states, direction), source.packing)
-            sums = self.output(decoded, labels, inputs.packing.is_real, kd_targets)
-        if nst_targets is not None and self.recipe.loss.nst:
-            student = losses.selectivity(self.head(states).index_select(0, nst_targets.at), nst_targets.packing)
-            is_ready = self.recipe.cache.store == "matrices"
-            teacher = nst_targets.teacher if is_ready else losses.selectivity(nst_targets.teacher, nst_targets.packing)
-            sums["nst"] = losses.nst(student, teacher)
-        return sums
+        """Returns those of CE(x→y), KD(x→y) and NST(x) that are on."""
+        model = self.translator.model
+        encoder_states = network.encode(model.encoder, direction.source)
+
+        terms = {}
+        if self._runs_decoder(direction):
+            memory = self._for_the_decoder(encoder_states, direction)
+            decoder_states = network.decode(model.decoder, direction.inputs, memory, direction.source.packing)
+            sums = self.output(decoder_states, direction.labels, direction.inputs.packing.is_real, direction.kd_targets)
+            terms["ce"] = sums["ce"]
+            if direction.kd_targets is not None:
+                terms["kd"] = sums["kl"]
+        if direction.nst_targets is not None and self.recipe.loss.nst:
+            terms["nst"] = self._nst(encoder_states, direction.nst_targets)
+        return terms
+
+    def _runs_decoder(self, direction: Direction) -> bool:
+        return bool(self.recipe.loss.ce) or direction.kd_targets is not None
 
     def _for_the_decoder(self, states: torch.Tensor, direction: Direction) -> torch.Tensor:
+        """Returns what the decoder attends to, given the encoder's `states`. A subclass may add to them."""
         return states
 
+    def _nst(self, encoder_states: torch.Tensor, targets: NstTargets) -> torch.Tensor:
+        aligned_states = self.head(encoder_states).index_select(0, targets.token_indices)
+        student_matrices = losses.selectivity(aligned_states, targets.packing)
+        if self.recipe.cache.store == "matrices":
+            teacher_matrices = targets.teacher
+        else:
+            teacher_matrices = losses.selectivity(targets.teacher, targets.packing)
+        return losses.nst(student_matrices, teacher_matrices)
+
     def flops(self, batch: list[Direction]) -> int:
-        model, total = self.translator.model, 0
-        blocks = [layer.encoder_attn for layer in model.decoder.layers]
-        contexts = [one for block in blocks for one in (block.k_proj, block.v_proj)]
-        for source, inputs, _, nst_targets, kd_targets, _ in batch:
-            total += source.packing.real * flops_per_row(model.encoder, *([self.head] if nst_targets else []))
-            if self.recipe.loss.ce or kd_targets is not None:
-                total += inputs.packing.real * flops_per_row(model.decoder, self.translator.lm_head)
-                total += (source.packing.real - inputs.packing.real) * flops_per_row(*contexts)
+        model = self.translator.model
+        # These projections are in the decoder, but they read the source's tokens.
+        cross_attention_flops = 0
+        for layer in model.decoder.layers:
+            cross_attention_flops += flops_per_token(layer.encoder_attn.k_proj, layer.encoder_attn.v_proj)
+        encoder_flops = flops_per_token(model.encoder)
+        decoder_flops = flops_per_token(model.decoder, self.translator.lm_head) - cross_attention_flops
+
+        total = 0
+        for direction in batch:
+            source_tokens = direction.source.packing.token_count
+            total += source_tokens * encoder_flops
+            if direction.nst_targets is not None:
+                total += source_tokens * flops_per_token(self.head)
+            if self._runs_decoder(direction):
+                total += source_tokens * cross_attention_flops
+                total += direction.inputs.packing.token_count * decoder_flops
         return total
 
     def collator(self) -> PairCollator:
-        data = self.recipe.data
-        written = [data.target, data.source][: 1 + self.recipe.student.bidirectional]
-        is_shared = self.vocabulary.teacher_ids != STUDENT_ONLY
-        starts = [self.vocabulary.start_of(language) for language in written]
-        return PairCollator(starts, is_shared, self.recipe.cache.store, row_multiple(self.recipe.train.precision))
+        return PairCollator(
+            start_token_ids=[self.vocabulary.start_of(language) for language in self._output_languages()],
+            is_teacher_token=self.vocabulary.teacher_ids != STUDENT_ONLY,
+            store=self.recipe.cache.store,
+            multiple=token_count_multiple(self.recipe.train.precision),
+        )
 
     def predictor(self) -> Translator:
         return self._translating(self.recipe.decode.validation_beam)
 
     def export(self, folder: Path) -> None:
-        self.translator.config.max_position_embeddings = max(self.recipe.data.max_tokens, _EXPORTED_POSITIONS)
+        self.translator.config.max_position_embeddings = max(self.recipe.data.max_tokens, _MIN_EXPORTED_POSITIONS)
         self._translating(self.recipe.decode.beam).save(folder)
 
+    def _output_languages(self) -> list[str]:
+        """Returns the language that the student writes in each direction."""
+        data = self.recipe.data
+        return [data.target, data.source] if self.recipe.student.bidirectional else [data.target]
+
     def _translating(self, beam: int) -> Translator:
-        model, vocabulary, recipe = self.translator, self.vocabulary, self.recipe
-        data = recipe.data
-        model.generation_config = GenerationConfig(
+        """Returns a translator that searches with this beam. It shares the student's weights."""
+        data = self.recipe.data
+        vocabulary = self.vocabulary
+        self.translator.generation_config = GenerationConfig(
             decoder_start_token_id=vocabulary.start_of(data.target),
             bos_token_id=vocabulary.bos,
             eos_token_id=EOS,
@@ -113,26 +161,32 @@ class TranslationStudent(StudentModel):
         )
         tokenizer = PreTrainedTokenizerFast(
             tokenizer_object=vocabulary.tokenizer,
-            **dict(zip(("bos_token", "pad_token", "eos_token", "unk_token"), SPECIALS, strict=True)),
+            bos_token=SPECIALS[BOS],
+            pad_token=SPECIALS[PAD],
+            eos_token=SPECIALS[EOS],
+            unk_token=SPECIALS[UNK],
             model_max_length=data.max_tokens,
             model_input_names=["input_ids", "attention_mask"],
             split_special_tokens=True,
             clean_up_tokenization_spaces=False,
         )
-        translator = Translator(model.eval(), tokenizer, [data.target, data.source][: 1 + recipe.student.bidirectional])
-        translator.search_with(beam, recipe.decode.length_penalty)
+
+        translator = Translator(self.translator.eval(), tokenizer, self._output_languages())
+        translator.search_with(beam, self.recipe.decode.length_penalty)
         return translator
 
 
-def _config(recipe: TranslationRecipe, vocabulary: Vocabulary) -> M2M100Config:
+def _model_config(recipe: TranslationRecipe, vocabulary: Vocabulary) -> M2M100Config:
     settings = recipe.student
-    stack = {"attention_heads": settings.heads, "ffn_dim": settings.feed_forward}
     return M2M100Config(
-        **{f"{half}_{name}": value for half in ("encoder", "decoder") for name, value in stack.items()},
-        encoder_layers=settings.layers,
-        decoder_layers=settings.decoder_layers or settings.layers,
         vocab_size=len(vocabulary),
         d_model=settings.width,
+        encoder_layers=settings.layers,
+        encoder_attention_heads=settings.heads,
+        encoder_ffn_dim=settings.feed_forward,
+        decoder_layers=settings.decoder_layers or settings.layers,
+        decoder_attention_heads=settings.heads,
+        decoder_ffn_dim=settings.feed_forward,
         dropout=settings.dropout,
         attention_dropout=0.0,
         encoder_layerdrop=0.0,
@@ -146,10 +200,11 @@ def _config(recipe: TranslationRecipe, vocabulary: Vocabulary) -> M2M100Config:
 
 
 @torch.no_grad()
-def _initialize(translator: M2M100ForConditionalGeneration, width: int) -> None:
-    """Scaled to the width; the stock 0.02 suits only wide models."""
+def _init_weights(translator: M2M100ForConditionalGeneration, width: int) -> None:
+    """Draws the weight matrices at a scale that follows the width. The stock 0.02 suits only wide models."""
     for name, weight in translator.named_parameters():
         if weight is translator.get_input_embeddings().weight:
             weight.normal_(std=width**-0.5)
         elif weight.ndim == 2:
-            nn.init.xavier_uniform_(weight, gain=0.5**0.5 if name.endswith("_proj.weight") else 1)
+            is_attention_projection = name.endswith("_proj.weight")
+            nn.init.xavier_uniform_(weight, gain=0.5**0.5 if is_attention_projection else 1)

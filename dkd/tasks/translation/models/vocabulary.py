@@ -1,4 +1,4 @@
-"""The student's tokenizer, and how its tokens line up with the teacher's."""
+"""Holds the student's tokenizer, and lines its tokens up with the teacher's."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -11,29 +11,49 @@ from tokenizers import Encoding, Tokenizer
 
 from dkd.translate.line_translator import language_token
 
-BOS, PAD, EOS, UNK = range(4)
-"""As in M2M-100, which CTranslate2's converter relies on. A cache of version 1 has the first two swapped."""
+# These ids are M2M-100's, which CTranslate2's converter relies on. A cache of version 1 has the first two swapped.
+BOS = 0
+PAD = 1
+EOS = 2
+UNK = 3
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
+"""The special tokens' texts, in the order of their ids."""
 STUDENT_ONLY = -1
-_TOKENIZER, _TEACHER_IDS = "tokenizer.json", "teacher_ids.npy"
+"""Stands in for the teacher's id of a token that the teacher does not have."""
+
+_TOKENIZER_FILE = "tokenizer.json"
+_TEACHER_IDS_FILE = "teacher_ids.npy"
 
 
 def align(student: Encoding, teacher: Encoding) -> dict[int, int]:
-    """Places in a student's sentence, each with the place of the last of the teacher's tokens that ends in it."""
-    ends, pairs = [end for _, end in student.offsets[1:-1]], {}
-    for place, ((_, end), is_special) in enumerate(zip(teacher.offsets, teacher.special_tokens_mask, strict=True)):
+    """Maps positions in the student's encoding of a sentence to positions in the teacher's, in rising order.
+
+    A student token gets the last of the teacher's tokens that ends inside it, and is left out if there is none. The
+    student's `<s>` and `</s>` get the teacher's special tokens at the two ends of the sentence.
+    """
+    end_offsets = [end for _, end in student.offsets[1:-1]]  # In characters, and without `<s>` and `</s>`.
+    student_eos_position = len(end_offsets) + 1
+
+    alignment = {}
+    tokens = zip(teacher.offsets, teacher.special_tokens_mask, strict=True)
+    for teacher_position, ((_, end), is_special) in enumerate(tokens):
         if not is_special:
-            pairs[1 + min(bisect_left(ends, end), len(ends) - 1)] = place
-        elif place in (0, len(teacher) - 1):
-            pairs[len(ends) + 1 if place else 0] = place
-    return dict(sorted(pairs.items()))
+            containing_token = min(bisect_left(end_offsets, end), len(end_offsets) - 1)
+            alignment[1 + containing_token] = teacher_position
+        elif teacher_position == 0:
+            alignment[0] = teacher_position
+        elif teacher_position == len(teacher) - 1:
+            alignment[student_eos_position] = teacher_position
+    return dict(sorted(alignment.items()))
 
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """Holds the student's tokenizer, and says which of the teacher's tokens each of its tokens came from."""
+
     tokenizer: Tokenizer
     teacher_ids: np.ndarray
-    """For each student id, the teacher's whose embedding it starts from, or `STUDENT_ONLY`."""
+    """Has, for each student id, the teacher's id whose embedding it starts from, or `STUDENT_ONLY`."""
 
     def __post_init__(self) -> None:
         self.tokenizer.encode_special_tokens = True  # A `</s>` in a user's sentence is text.
@@ -43,31 +63,36 @@ class Vocabulary:
 
     @property
     def bos(self) -> int:
+        """Returns the id of `<s>`, which is not `BOS` in a cache of version 1."""
         return cast(int, self.tokenizer.token_to_id(SPECIALS[BOS]))
 
     @property
     def pad(self) -> int:
+        """Returns the id of `<pad>`, which is not `PAD` in a cache of version 1."""
         return cast(int, self.tokenizer.token_to_id(SPECIALS[PAD]))
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
-        """Each line as `<s> … </s>`."""
+        """Returns each line's token ids, as `<s> … </s>`."""
         return [encoding.ids for encoding in self.tokenizer.encode_batch_fast(lines)]
 
     def decode(self, sentences: Sequence[Sequence[int]]) -> list[str]:
         return self.tokenizer.decode_batch(sentences)
 
     def start_of(self, language: str) -> int:
+        """Returns the id of the decoder's first token, which tells it to write in this language."""
         return cast(int, self.tokenizer.token_to_id(language_token(language)))
 
     def save(self, folder: Path) -> None:
-        self.tokenizer.save(str(folder / _TOKENIZER))
-        np.save(folder / _TEACHER_IDS, self.teacher_ids)
-
-    @classmethod
-    def of_export(cls, folder: Path) -> Self:
-        tokenizer = Tokenizer.from_file(str(folder / _TOKENIZER))
-        return cls(tokenizer, np.full(tokenizer.get_vocab_size(), STUDENT_ONLY, np.int32))
+        self.tokenizer.save(str(folder / _TOKENIZER_FILE))
+        np.save(folder / _TEACHER_IDS_FILE, self.teacher_ids)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        return cls(Tokenizer.from_file(str(folder / _TOKENIZER)), np.load(folder / _TEACHER_IDS))
+        """Loads a vocabulary that `save` wrote."""
+        return cls(Tokenizer.from_file(str(folder / _TOKENIZER_FILE)), np.load(folder / _TEACHER_IDS_FILE))
+
+    @classmethod
+    def of_export(cls, folder: Path) -> Self:
+        """Loads an exported student's vocabulary. An export does not record the teacher's ids."""
+        tokenizer = Tokenizer.from_file(str(folder / _TOKENIZER_FILE))
+        return cls(tokenizer, np.full(tokenizer.get_vocab_size(), STUDENT_ONLY, np.int32))

@@ -1,0 +1,67 @@
+"""Collates cached samples into a batch: the model's rows, and the teacher's targets for their labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from dkd import api
+from dkd.tasks.lm.recipe import LmLoss
+from dkd.tasks.lm.rows import BatchSize, Rows, input_length, make_rows
+from dkd.tasks.lm.teacher import TARGET_STORE
+
+_EMPTY_CELL_COST = 0.001
+"""A GPU's attention starts work on sequences × max_length cells. An empty cell costs this fraction of a token."""
+
+
+class Batch(NamedTuple):
+    rows: Rows
+    teacher: api.SparseTargets | None = None
+    """The teacher's distribution for each label, if `loss.kl` is on."""
+    tail_mass: torch.Tensor | None = None
+    """The teacher's mass outside its top k for each label, if `loss.tail` is `bucket`."""
+
+
+@dataclass(frozen=True)
+class UnpackedCollator(api.Collator):
+    """Gives each sequence a padded row. It takes no fixed shapes, which would multiply the padding."""
+
+    loss: LmLoss
+
+    def __call__(self, samples: Sequence[api.Sample], shapes: api.Shapes | None = None) -> Batch:
+        rows = make_rows([sample.record for sample in samples], is_packed=False)
+        return _add_targets(rows, samples, self.loss)
+
+
+@dataclass(frozen=True)
+class PackingCollator(api.PaddingCollator):
+    """Packs all the sequences into one row. Its shapes are `BatchSize`s."""
+
+    loss: LmLoss
+    flops_per_token: int
+    flops_per_label: int
+
+    def __call__(self, samples: Sequence[api.Sample], shapes: api.Shapes | None = None) -> Batch:
+        size = BatchSize(*shapes.holding(self.measure(samples))) if shapes else None
+        rows = make_rows([sample.record for sample in samples], is_packed=True, size=size)
+        return _add_targets(rows, samples, self.loss)
+
+    def measure(self, samples: Sequence[api.Sample]) -> BatchSize:
+        # A sample's `lengths` are its numbers of tokens and of labels.
+        lengths = [input_length(sample.lengths[0]) for sample in samples]
+        return BatchSize.of(lengths, labels=sum(sample.lengths[1] for sample in samples))
+
+    def cost(self, shapes: np.ndarray) -> np.ndarray:
+        sequences, max_length, tokens, labels = shapes.T.astype(float)
+        tokens = tokens + _EMPTY_CELL_COST * sequences * max_length
+        return self.flops_per_token * tokens + self.flops_per_label * labels
+
+
+def _add_targets(rows: Rows, samples: Sequence[api.Sample], loss: LmLoss) -> Batch:
+    if not loss.kl:
+        return Batch(rows)
+    arrays = [sample.arrays for sample in samples]
+    teacher, tail_mass = TARGET_STORE.read(arrays, len(rows.labels), tail=loss.tail, temperature=loss.temperature)
+    return Batch(rows, teacher, tail_mass)

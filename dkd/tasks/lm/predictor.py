@@ -1,0 +1,63 @@
+"""Scores a student's next-token predictions against the labels and the teacher's cached targets."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from dkd import api
+from dkd.tasks.lm.network import CausalModel
+from dkd.tasks.lm.teacher import TARGET_STORE
+from dkd.tasks.lm.tokens import Encoder, predicted
+
+
+@dataclass(frozen=True)
+class LmPredictor:
+    """Runs a student on records in batches of at most `batch_tokens`, and sums what the metrics need."""
+
+    network: CausalModel
+    encoder: Encoder
+    batch_tokens: int
+
+    @torch.inference_mode()
+    def predict(self, records: Sequence[api.Record], counts: Counter[str]) -> list[dict[str, float]]:
+        """Returns the sums over each record's labels: `tokens` and `nll`, and with a teacher `kl` and `agreed`.
+
+        A record from the cache is one sequence with the teacher's targets. A record from the corpus is tokenized here,
+        perhaps into several sequences, and has no teacher to compare with.
+        """
+        sequences = []
+        record_indices = []
+        for record_index, record in enumerate(records):
+            record_sequences = [record] if "ids" in record else self.encoder.sequences(record, counts)
+            sequences += record_sequences
+            record_indices += [record_index] * len(record_sequences)
+
+        sums = [Counter[str](tokens=0, nll=0) for _ in records]
+        labels_done = [0] * len(sequences)
+        device = self.network.output.weight.device
+        for index, logits in self.network.logits(sequences, device, self.batch_tokens):
+            block = slice(labels_done[index], labels_done[index] + len(logits))
+            sums[record_indices[index]].update(_block_sums(sequences[index], block, logits.log_softmax(dim=1)))
+            labels_done[index] = block.stop
+        return [dict(record_sums) for record_sums in sums]
+
+
+def _block_sums(sequence: api.Record, block: slice, log_probs: torch.Tensor) -> dict[str, float]:
+    """Returns the sums over a `block` of the sequence's labels, given the student's labels × vocabulary for them."""
+    label_positions = predicted(sequence)[block]
+    labels = torch.tensor(sequence["ids"])[label_positions, None].to(log_probs.device)
+    sums = {"tokens": len(log_probs), "nll": -log_probs.gather(1, labels).sum().item()}
+    if TARGET_STORE.ids_name not in sequence:
+        return sums
+
+    arrays = {name: sequence[name][block] for name in TARGET_STORE.array_names}
+    teacher = api.SparseTargets._make(field.to(log_probs.device) for field in TARGET_STORE.read([arrays]).targets)
+    cross_entropy = -(teacher.probs * teacher.select(log_probs)).sum()
+    sums["kl"] = (cross_entropy - teacher.entropy.sum()).item()
+
+    is_sparse = teacher.ids.shape[1] > 0
+    teacher_choices = teacher.ids[:, 0] if is_sparse else teacher.probs.argmax(dim=1)
+    sums["agreed"] = (log_probs.argmax(dim=1) == teacher_choices).sum().item()
+    return sums
