@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from dkd.sdk.nn.precision import Precision, choose
+from dkd.sdk.nn.precision import Precision, choose_precision
 from speed.turns import CORES
 
 DROPOUT = SMOOTHING = 0.1
@@ -56,7 +56,7 @@ class Setting:
         elif not torch.cuda.is_available():
             sys.exit("PyTorch finds no GPU. Use --device cpu.")
         os.environ["DS_ACCELERATOR"] = device  # Or DeepSpeed prints a notice among the results.
-        kind = choose("auto", torch.device(device))
+        kind = choose_precision("auto", torch.device(device))
         if device == "cuda":
             return cls(folder, device, kind, 8192, 256, 4000 * shards, 128 * shards, 4000, 128, 10, is_tiny)
         setting = cls(folder, device, kind, 1500, 32, 29_000, 32 * shards, 500, 32, 1, is_tiny)

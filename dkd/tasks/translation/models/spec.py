@@ -62,11 +62,11 @@ class TranslationStudentSpec(StudentSpec):
         return TranslationStudent(self.recipe, assets[pairs_name(self.recipe)])
 
     def load_export(self, folder: Path, device: torch.device) -> Translator:
-        translator = self._load(folder, device).into(self.recipe.data.target)
+        translator = self._load_translator(folder, device).into(self.recipe.data.target)
         translator.search_with(self.recipe.decode.beam, self.recipe.decode.length_penalty)
         return translator
 
-    def _load(self, folder: Path, device: torch.device) -> Translator:
+    def _load_translator(self, folder: Path, device: torch.device) -> Translator:
         """Loads an export's translator. A subclass may load another kind."""
         return Translator.load(folder, device)
 

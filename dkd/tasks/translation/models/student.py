@@ -81,8 +81,8 @@ class TranslationStudent(StudentModel):
 
         terms = {}
         if self._runs_decoder(direction):
-            memory = self._for_the_decoder(encoder_states, direction)
-            decoder_states = network.decode(model.decoder, direction.inputs, memory, direction.source.packing)
+            source_states = self._states_for_decoder(encoder_states, direction)
+            decoder_states = network.decode(model.decoder, direction.inputs, source_states, direction.source.packing)
             sums = self.output(decoder_states, direction.labels, direction.inputs.packing.is_real, direction.kd_targets)
             terms["ce"] = sums["ce"]
             if direction.kd_targets is not None:
@@ -94,7 +94,7 @@ class TranslationStudent(StudentModel):
     def _runs_decoder(self, direction: Direction) -> bool:
         return bool(self.recipe.loss.ce) or direction.kd_targets is not None
 
-    def _for_the_decoder(self, states: torch.Tensor, direction: Direction) -> torch.Tensor:
+    def _states_for_decoder(self, states: torch.Tensor, direction: Direction) -> torch.Tensor:
         """Returns what the decoder attends to, given the encoder's `states`. A subclass may add to them."""
         return states
 
@@ -136,18 +136,18 @@ class TranslationStudent(StudentModel):
         )
 
     def predictor(self) -> Translator:
-        return self._translating(self.recipe.decode.validation_beam)
+        return self._make_translator(self.recipe.decode.validation_beam)
 
     def export(self, folder: Path) -> None:
         self.translator.config.max_position_embeddings = max(self.recipe.data.max_tokens, _MIN_EXPORTED_POSITIONS)
-        self._translating(self.recipe.decode.beam).save(folder)
+        self._make_translator(self.recipe.decode.beam).save(folder)
 
     def _output_languages(self) -> list[str]:
         """Returns the language that the student writes in each direction."""
         data = self.recipe.data
         return [data.target, data.source] if self.recipe.student.bidirectional else [data.target]
 
-    def _translating(self, beam: int) -> Translator:
+    def _make_translator(self, beam: int) -> Translator:
         """Returns a translator that searches with this beam. It shares the student's weights."""
         data = self.recipe.data
         vocabulary = self.vocabulary

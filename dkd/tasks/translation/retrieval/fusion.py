@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from dkd.sdk.batching.packed import attend
+from dkd.sdk.nn.attention import multi_head_attention
 from dkd.tasks.translation.recipe import Retrieval
 
 Slots = tuple[np.ndarray, np.ndarray]
@@ -65,5 +65,6 @@ class Fusion(nn.Module):
             sentence = (states * is_token[..., None]).sum(dim=1) / is_token.sum(dim=1, keepdim=True)
             scores = (slots @ self.of_text(sentence)[..., None]) * states.shape[2] ** -0.5
             slots = slots * scores.masked_fill(~visible[..., None], -torch.inf).softmax(dim=1)
-        seen = self.leave(attend(self.query(states), self.key(slots), self.value(slots), self.heads, keys=visible))
+        output = multi_head_attention(self.query(states), self.key(slots), self.value(slots), self.heads, keys=visible)
+        seen = self.leave(output)
         return states + self.gate(torch.cat([states, seen], dim=2)).sigmoid() * seen * has_slots[..., None]

@@ -13,7 +13,7 @@ from dkd.images.model_names import is_seeded
 from dkd.images.photographs import Photographs
 from dkd.sdk.batching.shapes import Shapes
 from dkd.sdk.models.hub import Model
-from dkd.sdk.nn.flops import flops_per_row
+from dkd.sdk.nn.flops import flops_per_token
 from dkd.sdk.student import CardInfo, Collator
 from dkd.sdk.teacher import Assets, Column, Fields, Sample
 from dkd.tasks.translation.columns import pairs_name
@@ -68,7 +68,7 @@ class RetrievalStudentSpec(TranslationStudentSpec):
         bank = Bank.load(assets[self.teacher.retrieved(self.recipe.data.train).name])
         return RetrievingStudent(self.recipe, assets[pairs_name(self.recipe)], bank)
 
-    def _load(self, folder: Path, device: torch.device) -> RetrievingTranslator:
+    def _load_translator(self, folder: Path, device: torch.device) -> RetrievingTranslator:
         loaded = RetrievingTranslator.load(folder, device)
         return replace(loaded, given=GivenImages(loaded.bank, self.teacher.files.image_paths, device))
 
@@ -101,7 +101,7 @@ class _Collator(Collator):
         slots = [
             self.bank.slots(Hits.stored_in(one.arrays), self.tokenizer, one.record["source"].strip()) for one in samples
         ]
-        return [direction._replace(context=Memory.of(slots, direction.source.packing.mask.shape[1]))]
+        return [direction._replace(context=Memory.of(slots, direction.source.packing.is_token.shape[1]))]
 
 
 class RetrievingStudent(TranslationStudent):
@@ -110,18 +110,18 @@ class RetrievingStudent(TranslationStudent):
         self.bank = bank
         self.fusion = Fusion(bank.way, bank.features.shape[1], recipe.student.width, recipe.student.heads)
 
-    def _for_the_decoder(self, states: torch.Tensor, direction: Direction) -> torch.Tensor:
+    def _states_for_decoder(self, states: torch.Tensor, direction: Direction) -> torch.Tensor:
         packing = direction.source.packing
-        return packing.gather(self.fusion(packing.spread(states), packing.is_token, direction.context))
+        return packing.from_grid(self.fusion(packing.to_grid(states), packing.is_token, direction.context))
 
     def flops(self, batch: list[Direction]) -> int:
-        fusion, tokens, slots = self.fusion, batch[0].source.packing.real, int(batch[0].context.is_slot.sum())
-        total = super().flops(batch) + tokens * flops_per_row(fusion.query, fusion.leave, fusion.gate)
-        return total + slots * flops_per_row(fusion.enter, fusion.key, fusion.value)
+        fusion, tokens, slots = self.fusion, batch[0].source.packing.token_count, int(batch[0].context.is_slot.sum())
+        total = super().flops(batch) + tokens * flops_per_token(fusion.query, fusion.leave, fusion.gate)
+        return total + slots * flops_per_token(fusion.enter, fusion.key, fusion.value)
 
     def collator(self) -> Any:
         return _Collator(super().collator(), Bank.load(self.bank.folder), self.vocabulary.tokenizer)
 
-    def _translating(self, beam: int) -> RetrievingTranslator:
-        plain = super()._translating(beam)
+    def _make_translator(self, beam: int) -> RetrievingTranslator:
+        plain = super()._make_translator(beam)
         return RetrievingTranslator(plain.model, plain.tokenizer, plain.targets, self.fusion, self.bank)
