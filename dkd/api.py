@@ -24,7 +24,9 @@ if TYPE_CHECKING:
     from dkd.reporting.progress import Progress
     from dkd.reporting.sections import ReportSection
     from dkd.reporting.tables import Table
-    from dkd.sdk.batching.shapes import Shapes, by_length
+    from dkd.sdk.batching.packed import PackedSize, Packer, Packing
+    from dkd.sdk.batching.padding import by_length, concatenate_padded
+    from dkd.sdk.batching.shapes import Shapes
     from dkd.sdk.data import DataSpec, Record, Splits
     from dkd.sdk.faults import Fault, StoredColumn
     from dkd.sdk.method.hooks import Metric, Tensors
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from dkd.sdk.models.hub import Model
     from dkd.sdk.models.loading import load_config, load_model, load_tokenizer, source_of_file, source_of_model
     from dkd.sdk.models.saving import save_model, save_tokenizer
+    from dkd.sdk.nn.attention import multi_head_attention
     from dkd.sdk.nn.precision import DTYPES
     from dkd.sdk.student import (
         ByExamples,
@@ -47,8 +50,10 @@ if TYPE_CHECKING:
         StudentModel,
         StudentSpec,
     )
-    from dkd.sdk.targets.output_layer import OutputLayer
-    from dkd.sdk.targets.sparse import SparseTargets, output_layer_bytes, sparsify
+    from dkd.sdk.targets.blockwise import output_layer_bytes
+    from dkd.sdk.targets.output_layer import FusedOutputLayer, OutputLayer
+    from dkd.sdk.targets.sparse import SparseTargets, sparsify
+    from dkd.sdk.targets.store import TargetStore
     from dkd.sdk.task import Task
     from dkd.sdk.teacher import (
         Assets,
@@ -78,7 +83,9 @@ __all__ += ["AnalyzedRun", "BaseTrain", "Export", "ParameterCount", "Progress", 
 __all__ += ["Count", "Folder", "Name", "Positive", "SplitName", "Whole"]
 __all__ += ["digest", "locked", "read_table", "source_of_file", "source_of_model", "tables_named", "write_new"]
 __all__ += ["DTYPES", "by_length", "load_config", "load_once", "place", "save_model", "save_tokenizer"]
-__all__ += ["OutputLayer", "SparseTargets", "output_layer_bytes", "sparsify"]
+__all__ += ["FusedOutputLayer", "OutputLayer", "SparseTargets", "TargetStore", "output_layer_bytes", "sparsify"]
+# Packing sequences, and padding them to fixed shapes.
+__all__ += ["PackedSize", "Packer", "Packing", "concatenate_padded", "multi_head_attention"]
 
 
 @cache

@@ -1,1 +1,1 @@
-"""Parts that students' networks share: dropout, checkpointed layers, precision, and estimates of size and work."""
+"""Provides parts that students share: attention, dropout, checkpointed layers, precision, and size estimates."""

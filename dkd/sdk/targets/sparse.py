@@ -55,6 +55,3 @@ def sparsify(
 
     ids = torch.cat([top_ids, sampled_ids], dim=1)
     return SparseTargets(ids, torch.cat([top_probs, sampled_probs], dim=1), entropy)
-
-
-from dkd.sdk.targets.blockwise import output_layer_bytes  # noqa: E402, F401  # OLD
