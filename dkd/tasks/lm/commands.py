@@ -1,4 +1,4 @@
-"""What the task of language models adds to the command line."""
+"""Declares what the language-model task adds to the command line."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from dkd.commands.plugin import Commands
 
 
 def _write_sample(folder: Path) -> list[Path]:
-    from dkd.tasks.lm import sample
+    from dkd.tasks.lm import sample  # It imports torch, and every `dkd` command imports this module.
 
     return sample.write(folder)
 

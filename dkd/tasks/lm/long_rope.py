@@ -1,7 +1,7 @@
-"""LongRoPE, as in Phi-3, for a batch of sequences.
+"""Applies LongRoPE, as Phi-3 has it, to each sequence of a batch by its own length.
 
-Such a model has one set of frequencies for sequences up to a threshold, and another for longer ones. `transformers`
-chooses for the whole batch, so one long sequence would change all the others.
+Such a model has one set of frequencies for sequences up to a threshold, and another for longer sequences.
+`transformers` chooses for the whole batch, so one long sequence would change all the others.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ from torch import nn
 
 
 def long_rope_threshold(config: Any) -> int | None:
-    """Returns the longest sequence that gets the short frequencies, or None for a model without LongRoPE."""
+    """Returns the greatest length that gets the short frequencies, or None for a model without LongRoPE."""
     parameters = getattr(config.get_text_config(), "rope_parameters", None) or {}
     for rope in (parameters, *parameters.values()):  # Some models have an entry for each type of layer.
         if isinstance(rope, dict) and rope.get("rope_type") == "longrope":
@@ -20,6 +20,8 @@ def long_rope_threshold(config: Any) -> int | None:
 
 
 class RotaryBySequence(nn.Module):
+    """Wraps a stock rotary embedding, and gives each token the frequencies that its sequence would get alone."""
+
     def __init__(self, stock: nn.Module, threshold: int) -> None:
         super().__init__()
         self.stock = stock
@@ -27,15 +29,20 @@ class RotaryBySequence(nn.Module):
         self.sequence_lengths: torch.Tensor | None = None
         """rows × tokens: the length of each token's sequence. While it is None, the stock module chooses."""
 
-    def forward(self, states: torch.Tensor, position_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, hidden_states: torch.Tensor, position_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Returns the tables of cosines and sines, each as rows × tokens × head size."""
         if self.sequence_lengths is None:
-            return self.stock(states, position_ids, *args, **kwargs)
+            return self.stock(hidden_states, position_ids, *args, **kwargs)
 
-        below = position_ids.clamp(max=self.threshold - 1)
-        beyond = nn.functional.pad(position_ids, (0, 1), value=self.threshold)
-        short_tables = self.stock(states, below, *args, **kwargs)
-        long_tables = self.stock(states, beyond, *args, **kwargs)
+        # The stock module chooses by the largest position. Clamping forces the short frequencies, and one more position
+        # at the threshold forces the long frequencies.
+        short_position_ids = position_ids.clamp(max=self.threshold - 1)
+        long_position_ids = nn.functional.pad(position_ids, (0, 1), value=self.threshold)
+        short_tables = self.stock(hidden_states, short_position_ids, *args, **kwargs)
+        long_tables = self.stock(hidden_states, long_position_ids, *args, **kwargs)
 
-        is_long = (self.sequence_lengths > self.threshold).to(states.device)[..., None]
-        tables = zip(long_tables, short_tables, strict=True)
-        return tuple(torch.where(is_long, long[..., :-1, :], short) for long, short in tables)
+        is_long = (self.sequence_lengths > self.threshold).to(hidden_states.device)[..., None]  # rows × tokens × 1
+        tables = []
+        for long_table, short_table in zip(long_tables, short_tables, strict=True):
+            tables.append(torch.where(is_long, long_table[..., :-1, :], short_table))
+        return tuple(tables)

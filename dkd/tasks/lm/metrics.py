@@ -1,8 +1,8 @@
-"""Perplexity, and how near the student is to its teacher. Each is a mean over a split's predicted tokens."""
+"""Scores a student by its perplexity, and by how near it is to its teacher. Each score is a mean over the labels."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,23 +11,33 @@ from dkd import api
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.teacher import TEACHER
 
-_WORST_SHOWN, _CHARACTERS_SHOWN = 20, 400
+_WORST_EXAMPLES_SHOWN = 20
+_CHARACTERS_SHOWN = 400
 
 
-def _mean(rows: np.ndarray) -> float:
-    """Of examples × (a sum over tokens, the tokens)."""
-    return rows[:, 0].sum() / max(1, rows[:, 1].sum())
+def _mean_per_token(rows: np.ndarray) -> float:
+    """Returns the mean over all tokens. `rows` is examples × 2: a sum over an example's tokens, and their number."""
+    sums, token_counts = rows.T
+    return sums.sum() / max(1, token_counts.sum())
+
+
+class _Score(NamedTuple):
+    sum_key: str
+    """The key under which a prediction has the sum that the score is made from."""
+    reduce: Callable[[np.ndarray], float]
 
 
 _SCORES = {
-    "perplexity": ("nll", lambda rows: np.exp(_mean(rows))),
-    "kl": ("kl", _mean),
-    "agreement": ("agreed", lambda rows: 100 * _mean(rows)),
+    "perplexity": _Score("nll", lambda rows: np.exp(_mean_per_token(rows))),
+    "kl": _Score("kl", _mean_per_token),
+    "agreement": _Score("agreed", lambda rows: 100 * _mean_per_token(rows)),
 }
 
 
 @dataclass
 class LmMetrics(api.MetricsSpec):
+    """Scores the predictions of `LmPredictor`. `kl` and `agreement` are there only if the teacher's targets were."""
+
     recipe: LmRecipe
 
     def higher_is_better(self) -> Mapping[str, bool]:
@@ -41,34 +51,48 @@ class LmMetrics(api.MetricsSpec):
             raise api.UserError(
                 "No example has a reply to score. With teacher.generate, `dkd cache RECIPE` has the teacher write them."
             )
-        pairs = zip(records, predictions, strict=True)
-        data = api.digest([record["key"], prediction["tokens"]] for record, prediction in pairs)
+        examples = zip(records, predictions, strict=True)
+        data_digest = api.digest([record["key"], prediction["tokens"]] for record, prediction in examples)
         teacher = api.Source(records[0].get(TEACHER), self.recipe.teacher.model)
 
         statistics = {}
-        for name, (key, reduce) in _SCORES.items():
-            if key in predictions[0]:
-                rows = np.array([[prediction[key], prediction["tokens"]] for prediction in predictions], float)
-                statistics[name] = api.Statistics(
-                    rows, reduce, data, teacher=teacher if self.depends_on(name) else None
-                )
+        for name, score in _SCORES.items():
+            if score.sum_key not in predictions[0]:
+                continue
+            rows = np.array([[prediction[score.sum_key], prediction["tokens"]] for prediction in predictions], float)
+            scored_against = teacher if self.depends_on(name) else None
+            statistics[name] = api.Statistics(rows, score.reduce, data_digest, teacher=scored_against)
         return statistics
 
     def show(self, record: api.Record, prediction: Any) -> dict[str, str]:
-        text = record.get("text") or "\n".join(message["content"] for message in record.get("messages", ()))
-        shown = {"text": " ".join(text[: 2 * _CHARACTERS_SHOWN].split())[:_CHARACTERS_SHOWN]}
-        scores = self.score([record], [prediction]) if prediction["tokens"] else {}
-        return shown | {name: f"{score:.2f}" for name, score in scores.items()}
+        fields = {"text": _excerpt(record)}
+        if prediction["tokens"]:
+            for name, score in self.score([record], [prediction]).items():
+                fields[name] = f"{score:.2f}"
+        return fields
 
     def report(self, runs: Sequence[api.AnalyzedRun], device: torch.device) -> Iterator[api.ReportSection]:
-        each = [[float(np.exp(one["nll"] / max(1, one["tokens"]))) for one in run.predictions] for run in runs]
-        rows: list[Any] = [
-            [
-                place + 1,
-                self.show(runs[0].records[place], runs[0].predictions[place])["text"],
-                *(own[place] for own in each),
-            ]
-            for place in np.argsort(each[0])[::-1][:_WORST_SHOWN].tolist()
-        ]
+        """Yields a table of the examples on which the first run's perplexity is highest, with every run's."""
+        first_run = runs[0]
+        perplexities = [_perplexity(prediction) for prediction in first_run.predictions]
+        worst_indices = np.argsort(perplexities)[::-1][:_WORST_EXAMPLES_SHOWN].tolist()
+
+        rows: list[Any] = []
+        for index in worst_indices:
+            perplexity_by_run = [_perplexity(run.predictions[index]) for run in runs]
+            rows.append([index + 1, _excerpt(first_run.records[index]), *perplexity_by_run])
+
         table = api.Table(["example", "text", *(run.name for run in runs)], rows)
-        yield api.ReportSection("worst", "The highest perplexities", f"By those of {runs[0].name}.", table=table)
+        caption = f"The examples are ranked by the perplexities of {first_run.name}."
+        yield api.ReportSection("worst", "The highest perplexities", caption, table=table)
+
+
+def _perplexity(prediction: Mapping[str, float]) -> float:
+    return float(np.exp(prediction["nll"] / max(1, prediction["tokens"])))
+
+
+def _excerpt(record: api.Record) -> str:
+    """Returns the start of a record's text or chat, on one line."""
+    text = record.get("text") or "\n".join(message["content"] for message in record.get("messages", ()))
+    words = text[: 2 * _CHARACTERS_SHOWN].split()  # Twice as many are taken, since runs of white space will shrink.
+    return " ".join(words)[:_CHARACTERS_SHOWN]

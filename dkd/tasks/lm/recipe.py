@@ -1,4 +1,4 @@
-"""The recipe keys of `task: lm`."""
+"""Declares the recipe keys of `task: lm`."""
 
 from typing import Literal, Self
 
@@ -10,28 +10,32 @@ _VALIDATION_TOKENS = "train.validation_tokens"
 
 
 class Columns(api.Section):
+    """Holds the keys `data.columns.*`, which name the columns of the user's tables."""
+
     messages: api.Name = "messages"
     """The column of chats, each a list of messages. Unset: `messages`, `conversations` or `conversation`."""
     prompt: api.Name = "prompt"
-    """In a row with no chat, the column of the prompt: text, or messages. Unset: `prompt` or `instruction`."""
+    """The column of the prompt, as text or messages, in a row with no chat. Unset: `prompt` or `instruction`."""
     completion: api.Name = "completion"
-    """The column of the reply to it. Unset: `completion`, `chosen`, or an instruction's `output` or `response`."""
+    """The column of the prompt's reply. Unset: `completion`, `chosen`, or an instruction's `output` or `response`."""
     text: api.Name = "text"
-    """In a row with neither, the column of plain text. All of it counts in the loss."""
+    """The column of plain text, in a row with no chat and no prompt. All of that text counts in the loss."""
 
 
 class LmDataConfig(api.Data):
+    """Holds the keys `data.*`."""
+
     corpus: Literal["sample"] | None = None
     """`sample` generates a corpus and a tiny teacher in `data.root`."""
     columns: Columns = Columns()
     holdout: api.Whole = 0
-    """Validate on so many of the training file's first rows, in place of a file of its own."""
+    """Validate on this many of the training file's first rows, in place of a validation file."""
     max_examples: api.Count | None = None
-    """Train on only the first so many rows after those."""
+    """Train on at most this many rows: the first that follow any holdout."""
     max_scored: api.Count | None = None
-    """Score only the first so many rows of each other file."""
+    """Score at most this many rows, from the start of each validation or test file."""
     max_tokens: int = Field(default=2048, ge=2)
-    """A longer example is cut at this length, and counted."""
+    """An example with more tokens than this is cut, and the log counts it."""
     as_chat: bool = True
     """Write a prompt and its completion in the tokenizer's chat template, if it has one."""
     ignored_fields: list[api.Name] = Field(default=[])
@@ -41,60 +45,72 @@ class LmDataConfig(api.Data):
 
 
 class LmTeacherConfig(api.Section):
+    """Holds the keys `teacher.*`."""
+
     model: api.Name
-    """Any `transformers` causal model, by hub name or folder. Its tokenizer and chat template are the student's."""
+    """Any `transformers` causal model, by hub name or folder. The student gets its tokenizer and chat template."""
     precision: Literal["fp32", "bf16"] = "fp32"
-    """What it computes in: `fp32` or `bf16`."""
+    """The precision that the teacher computes in: `fp32` or `bf16`."""
     batch_tokens: api.Count = 4096
-    """Tokens that it reads at once."""
+    """Tokens in one of the teacher's batches."""
     top_k: api.Whole | None = 6
-    """The likeliest next tokens, whose probabilities are cached exactly. `null` keeps the whole vocabulary."""
+    """How many of the likeliest next tokens have their probabilities cached. `null` keeps the whole vocabulary."""
     tail_samples: api.Whole = 6
-    """Tokens that are drawn from the rest, and stand for it."""
+    """How many tokens are drawn from outside the top k, to stand for all of that tail."""
     temperature: api.Positive = 1
-    """That of the cached distributions."""
+    """The temperature of the cached distributions."""
     generate: api.Whole = 0
-    """Train on its own greedy replies, of up to so many tokens, in place of each example's last one."""
+    """Replace each example's last reply with the teacher's greedy reply, of up to this many tokens. 0 keeps it."""
 
 
 class Lora(api.Section):
+    """Holds the keys `student.lora.*`."""
+
     rank: api.Whole = 0
     """Freeze the student, and train adapters of this rank. The export has them merged in. 0 trains every weight."""
     alpha: api.Positive = 16
-    """The adapters' output is scaled by this over the rank."""
+    """The adapters' output is scaled by alpha / rank."""
     modules: list[api.Name] = Field(default=[])
-    """The layers that get one, such as `q_proj`. Empty: every linear layer but the output."""
+    """The layers that get an adapter, such as `q_proj`. Empty: every linear layer but the output layer."""
 
 
 class LmStudentConfig(api.Section):
+    """Holds the keys `student.*`."""
+
     model: api.Name | None = None
-    """A causal model with the teacher's vocabulary. Unset: the teacher."""
+    """The causal model that the student starts from. It needs the teacher's vocabulary. Unset: the teacher."""
     layers: list[api.Whole] = Field(default=[])
-    """Keep only these of its layers, counted from 0. Empty: all."""
+    """Keep only these of the model's layers, counted from 0. Empty: all."""
     config: api.Name | None = None
-    """In place of those two, a `config.json` of which to make a new model."""
+    """A `config.json` to make a new model from, in place of `student.model` and `student.layers`."""
     lora: Lora = Lora()
 
 
 class LmLoss(api.Section):
+    """Holds the keys `loss.*`."""
+
     ce: api.Weight = 1
-    """Cross-entropy with the text."""
+    """The weight of the cross-entropy with the text."""
     kl: api.Weight = 1
-    """KL(teacher ‖ student), times the square of the temperature."""
+    """The weight of KL(teacher ‖ student), which is also multiplied by the square of the temperature."""
     temperature: api.Positive = 1
-    """Of `loss.kl`. It must be `teacher.temperature`, unless the whole vocabulary is cached."""
+    """The temperature of `loss.kl`. It must equal `teacher.temperature`, unless the whole vocabulary is cached."""
     tail: Literal["sampled", "bucket", "dropped"] = "sampled"
     """The mass outside the top k is spread over the `sampled` tokens, compared as one `bucket`, or `dropped`."""
 
 
 class LmTrain(api.BaseTrain):
+    """Holds the keys `train.*`."""
+
     batch_tokens: api.Count = 8192
     """Tokens in a global batch, prompts included."""
     validation_tokens: api.Count = 4096
-    """Tokens that a rank scores at once, in validation and at the end. A longer example goes alone."""
+    """Tokens in a rank's batch for validation and the final scores. A longer example is a batch by itself."""
 
 
 class LmRecipe(api.BaseRecipe):
+    """Holds every key of a recipe for distilling a causal language model."""
+
     RESUMABLE = api.BaseRecipe.RESUMABLE | {"data.corpus", "teacher.model", "teacher.batch_tokens", _VALIDATION_TOKENS}
 
     data: LmDataConfig = LmDataConfig()  # type: ignore[assignment]
@@ -105,29 +121,38 @@ class LmRecipe(api.BaseRecipe):
 
     @property
     def student_start(self) -> str:
-        """The model or the configuration that the student is made from."""
+        """Returns the name of the model, or of the configuration, that the student is made from."""
         return self.student.config or self.student.model or self.teacher.model
 
     def affects_evaluation(self, key: str) -> bool:
         return key == _VALIDATION_TOKENS or super().affects_evaluation(key)
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
-        teacher, loss = self.teacher, self.loss
-        if self.student.config and (self.student.model or self.student.layers or self.student.lora.rank):
+    def _check_student(self) -> Self:
+        student = self.student
+        if student.config and (student.model or student.layers or student.lora.rank):
             raise ValueError(
                 "student.config makes a new model, so unset student.model, student.layers and student.lora"
             )
-        if len(set(self.student.layers)) < len(self.student.layers):
+        if len(set(student.layers)) < len(student.layers):
             raise ValueError("student.layers names a layer twice")
+        return self
+
+    @model_validator(mode="after")
+    def _check_sparse_targets(self) -> Self:
+        """Refuses a `loss.kl` that the cached targets cannot serve. The whole vocabulary can serve any."""
+        teacher = self.teacher
+        loss = self.loss
         if teacher.top_k is None or not loss.kl:
             return self
+
         if loss.temperature != teacher.temperature:
             raise ValueError(
                 f"sparse targets at temperature {teacher.temperature:g} cannot serve loss.temperature="
                 f"{loss.temperature:g}; set teacher.temperature to that too, which runs the teacher again"
             )
-        if not (teacher.tail_samples if loss.tail == "sampled" else teacher.top_k):
-            key = "tail_samples" if loss.tail == "sampled" else "top_k"
-            raise ValueError(f"loss.tail={loss.tail} needs teacher.{key} above 0")
+        if loss.tail == "sampled" and not teacher.tail_samples:
+            raise ValueError("loss.tail=sampled needs teacher.tail_samples above 0")
+        if loss.tail != "sampled" and not teacher.top_k:
+            raise ValueError(f"loss.tail={loss.tail} needs teacher.top_k above 0")
         return self

@@ -1,4 +1,4 @@
-"""The stock model that a student starts as: a pretrained one, some of its layers or a new one, perhaps with LoRA."""
+"""Makes the stock model that a student starts as: pretrained, cut to some layers, or new, and perhaps with LoRA."""
 
 import copy
 from collections.abc import Sequence
@@ -13,90 +13,115 @@ from dkd.tasks.lm.loading import auto_class, load_causal_model, stop_token_ids
 from dkd.tasks.lm.network import decoder_of
 from dkd.tasks.lm.recipe import LmRecipe, Lora
 
-_HOW_MODELS_FAIL = (ValueError, LookupError, RuntimeError, TypeError, AttributeError, AssertionError)
+_CUTTING_ERRORS = (ValueError, LookupError, RuntimeError, TypeError, AttributeError, AssertionError, StopIteration)
+"""Model families raise all of these when they cannot be built with fewer layers."""
 
 
 def start_model(recipe: LmRecipe, *, is_new: bool) -> Any:
-    name = recipe.student_start
-    settings = recipe.student
+    """Returns the recipe's student as a `transformers` model. If it `is_new`, no pretrained weights are loaded."""
     if is_new:
-        config = api.load_config(name)
+        config = api.load_config(recipe.student_start)
         model = auto_class(config).from_config(config, dtype=torch.float32)
         model.generation_config = GenerationConfig()
     else:
-        model = load_causal_model(name)
+        model = load_causal_model(recipe.student_start)
 
-    if settings.layers:
-        _keep_layers(model, settings.layers)
-    if settings.lora.rank:
-        _add_adapters(model, settings.lora)
-    _freeze_what_text_never_reaches(model)
+    if recipe.student.layers:
+        _keep_layers(model, recipe.student.layers)
+    if recipe.student.lora.rank:
+        _add_adapters(model, recipe.student.lora)
+    _freeze_non_text_parts(model)
     return model
 
 
 @torch.no_grad()
 def grow_vocabulary(model: Any, vocab_size: int) -> None:
-    """Adds rows for the tokenizer's last tokens, which Gemma 3's 1B model lacks. Each is the mean of the others."""
-    known = len(model.get_output_embeddings().weight)
-    if known >= vocab_size:
+    """Adds rows for the tokenizer's last tokens, which Gemma 3's 1B model lacks. Each is the mean of the old rows."""
+    old_size = len(model.get_output_embeddings().weight)
+    if old_size >= vocab_size:
         return
+
     model.resize_token_embeddings(vocab_size, mean_resizing=False)
     for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
-        layer.weight[known:] = layer.weight[:known].mean(dim=0)
+        layer.weight[old_size:] = layer.weight[:old_size].mean(dim=0)
 
 
-def set_stop_tokens(model: Any, of_teacher: Sequence[int]) -> None:
-    """A base model learns to end its replies with another token than its own."""
-    token_ids = list(dict.fromkeys([*stop_token_ids(model.generation_config), *of_teacher])) or None
-    model.generation_config.eos_token_id = token_ids
+def set_stop_tokens(model: Any, teacher_stop_token_ids: Sequence[int]) -> None:
+    """Makes the model stop at the teacher's stop tokens too, since a base model learns to end replies with those."""
+    all_ids = [*stop_token_ids(model.generation_config), *teacher_stop_token_ids]
+    eos_token_ids = list(dict.fromkeys(all_ids)) or None
+    model.generation_config.eos_token_id = eos_token_ids
     try:
         model.generation_config.validate(strict=True)
-    except ValueError:  # transformers loads settings that contradict each other, and refuses to save them.
-        model.generation_config = GenerationConfig(eos_token_id=token_ids)
+    except ValueError:
+        # transformers loads settings that contradict each other, and then refuses to save them.
+        model.generation_config = GenerationConfig(eos_token_id=eos_token_ids)
 
 
 def merge_adapters(model: Any) -> None:
-    while adapted := _adapted_layers(model):  # One may wrap another.
-        name, layer = next(iter(adapted.items()))
+    """Merges every LoRA adapter into its layer, which leaves a stock model."""
+    while True:
+        # An adapted layer may wrap another, whose name then changes. So they are looked up again each time.
+        adapted_layers = _adapted_layers(model)
+        if not adapted_layers:
+            break
+        name, layer = next(iter(adapted_layers.items()))
         layer.merge()
         model.set_submodule(name, layer.base_layer)
     vars(model).pop("peft_config", None)
 
 
-def _freeze_what_text_never_reaches(model: Any) -> None:
-    """A model that also reads images keeps its image encoder as it is."""
+def _freeze_non_text_parts(model: Any) -> None:
+    """Freezes the weights that text never reaches, such as the image encoder of a model that also reads images."""
     if model.config.get_text_config() is model.config:
         return
-    for_text = {
-        id(weight) for part in (decoder_of(model), model.get_output_embeddings()) for weight in part.parameters()
-    }
+
+    text_weights = [*decoder_of(model).parameters(), *model.get_output_embeddings().parameters()]
+    text_weight_ids = {id(weight) for weight in text_weights}
     for weight in model.parameters():
-        if id(weight) not in for_text:
+        if id(weight) not in text_weight_ids:
             weight.requires_grad_(False)
 
 
 def _add_adapters(model: Any, lora: Lora) -> None:
-    import peft  # Slow to import.
+    """Freezes the model and adds LoRA adapters to it, or refuses `lora.modules` that do not fit it."""
+    import peft  # It is slow to import.
 
     # A subclass of a linear layer, such as Llama 4's router, may return more than an adapter can add to.
-    unfit = [name for name, layer in model.named_modules() if _is_more_than_linear(layer)]
-    targets = {"target_modules": lora.modules or "all-linear", "exclude_modules": unfit or None}
+    excluded_names = [name for name, layer in model.named_modules() if _is_customized_linear(layer)]
     try:
-        peft.inject_adapter_in_model(peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, **targets), model)
+        config = peft.LoraConfig(
+            r=lora.rank,
+            lora_alpha=lora.alpha,
+            target_modules=lora.modules or "all-linear",
+            exclude_modules=excluded_names or None,
+        )
+        peft.inject_adapter_in_model(config, model)
     except ValueError as error:
         raise api.UserError(f"student.lora.modules does not fit the student: {error}") from None
 
-    if unused := [end for end in lora.modules if not any(name.endswith(end) for name in _adapted_layers(model))]:
-        raise api.UserError(f"student.lora.modules has {unused[0]}, and the student has no such layer.")
-    if any(hasattr(layer, "base_layer") for layer in (model.get_input_embeddings(), model.get_output_embeddings())):
+    adapted_names = list(_adapted_layers(model))
+    for suffix in lora.modules:
+        if not any(name.endswith(suffix) for name in adapted_names):
+            raise api.UserError(f"student.lora.modules has {suffix}, and the student has no such layer.")
+    if _has_adapter(model.get_input_embeddings()) or _has_adapter(model.get_output_embeddings()):
         raise api.UserError("Embeddings and the output layer take no adapter. Change student.lora.modules.")
 
 
-def _is_more_than_linear(layer: nn.Module) -> bool:
+def _is_customized_linear(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Linear) and type(layer).forward is not nn.Linear.forward
 
 
-def _keep_layers(model: Any, kept: list[int]) -> None:
+def _adapted_layers(model: Any) -> dict[str, Any]:
+    return {name: layer for name, layer in model.named_modules() if _has_adapter(layer)}
+
+
+def _has_adapter(layer: nn.Module) -> bool:
+    return hasattr(layer, "base_layer")
+
+
+def _keep_layers(model: Any, layer_indices: list[int]) -> None:
+    """Cuts the model down to these layers, or refuses if the result could not be loaded again from its export."""
     config = model.config.get_text_config()
     if getattr(config, "hidden_size_per_layer_input", None) or getattr(config, "num_kv_shared_layers", None):
         raise api.UserError(
@@ -105,48 +130,46 @@ def _keep_layers(model: Any, kept: list[int]) -> None:
         )
 
     try:
-        _cut_stack(model, kept)
+        _cut_layer_stack(model, layer_indices)
         with torch.device("meta"):
-            reloaded = auto_class(model.config).from_config(copy.deepcopy(model.config))
-    except (*_HOW_MODELS_FAIL, StopIteration) as error:
+            rebuilt_model = auto_class(model.config).from_config(copy.deepcopy(model.config))
+    except _CUTTING_ERRORS as error:
         raise api.UserError(
             f"This model cannot be made of only student.layers ({type(error).__name__}: {error}). Choose other "
             "layers, or a smaller student.model."
         ) from None
 
-    if _shapes(model) != _shapes(reloaded) or _layer_types(model) != _layer_types(reloaded):
+    if _weight_shapes(model) != _weight_shapes(rebuilt_model) or _layer_types(model) != _layer_types(rebuilt_model):
         raise api.UserError(
             "In this model a layer's kind follows from its number. Choose student.layers that keep that order."
         )
 
 
-def _cut_stack(model: Any, kept: list[int]) -> None:
+def _cut_layer_stack(model: Any, layer_indices: list[int]) -> None:
+    """Removes the other layers, renumbers those that remain, and updates the model's configuration to match."""
     config = model.config.get_text_config()
     depth = config.num_hidden_layers
-    stacks = (part for part in decoder_of(model).modules() if isinstance(part, nn.ModuleList) and len(part) == depth)
-    stack = next(stacks)
+    module_lists = [module for module in decoder_of(model).modules() if isinstance(module, nn.ModuleList)]
+    stack = next(module_list for module_list in module_lists if len(module_list) == depth)
 
-    layers = [stack[number] for number in kept]
+    layers = [stack[index] for index in layer_indices]
     del stack[:]
     stack.extend(layers)
-    for number, layer in enumerate(layers):
-        for part in layer.modules():
-            if hasattr(part, "layer_idx"):
-                vars(part)["layer_idx"] = number
+    for new_index, layer in enumerate(layers):
+        for module in layer.modules():
+            if hasattr(module, "layer_idx"):
+                vars(module)["layer_idx"] = new_index
 
-    for key, value in list(vars(config).items()):  # Such as which layers have a sliding window.
+    # Some settings have an entry for each layer, such as whether it has a sliding window.
+    for key, value in list(vars(config).items()):
         if isinstance(value, list) and len(value) == depth and "layer" in key:
-            setattr(config, key, [value[number] for number in kept])
-    config.num_hidden_layers = len(kept)
+            setattr(config, key, [value[index] for index in layer_indices])
+    config.num_hidden_layers = len(layer_indices)
 
 
-def _shapes(model: Any) -> dict[str, torch.Size]:
+def _weight_shapes(model: Any) -> dict[str, torch.Size]:
     return {name: weight.shape for name, weight in model.named_parameters()}
 
 
 def _layer_types(model: Any) -> Any:
     return getattr(model.config.get_text_config(), "layer_types", None)
-
-
-def _adapted_layers(model: Any) -> dict[str, Any]:
-    return {name: layer for name, layer in model.named_modules() if hasattr(layer, "base_layer")}

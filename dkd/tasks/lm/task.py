@@ -1,3 +1,5 @@
+"""Puts the four specs of `task: lm` together."""
+
 from dkd import api
 from dkd.tasks.lm.data import LmData
 from dkd.tasks.lm.metrics import LmMetrics
@@ -7,11 +9,15 @@ from dkd.tasks.lm.teacher import LmTeacher
 
 
 class Lm(api.Task[LmRecipe]):
+    """Distils a causal language model into a smaller model with the same vocabulary."""
+
     recipe_type = LmRecipe
 
     def __init__(self, recipe: LmRecipe) -> None:
         super().__init__(recipe)
-        self.data_spec = data = LmData(recipe)
-        self.teacher_spec = teacher = LmTeacher(recipe, data)
+        data = LmData(recipe)
+        teacher = LmTeacher(recipe, data)
+        self.data_spec = data
+        self.teacher_spec = teacher
         self.student_spec = LmStudentSpec(recipe, data, teacher)
         self.metrics_spec = LmMetrics(recipe)

@@ -1,4 +1,4 @@
-"""Teachers and students of the families that people have."""
+"""Runs teachers and students of the model families that people have."""
 
 import json
 import shutil
@@ -19,7 +19,8 @@ SHORT = ["train.steps=2", "data.max_examples=8", "data.max_scored=3", "data.max_
 CPU = torch.device("cpu")
 
 
-def save(project, family, name="teacher", **settings):
+def save_tiny_model(project, family, name="teacher", **settings):
+    """Saves a model of this family in the project's data, with the teacher's tokenizer, and returns its folder."""
     folder = project.data / name
     if not folder.exists():
         shutil.copytree(project.data / "teacher", folder)
@@ -28,6 +29,7 @@ def save(project, family, name="teacher", **settings):
 
 
 def assert_export_is_what_was_validated(project):
+    """Checks that the exported model has the perplexity that the last validation logged."""
     scores = json.loads((project.output / "results.json").read_text())["scores"]
     assert scores["val"]["perplexity"] == pytest.approx(metrics(project.output)[-1]["val_perplexity"], rel=1e-4)
 
@@ -48,7 +50,7 @@ def test_with_longrope_a_sequence_has_its_own_logits_whatever_is_beside_it(is_pa
 
 
 def test_with_longrope_a_generated_reply_is_that_of_its_prompt_alone(fresh):
-    save(fresh, "phi3-longrope", original_max_position_embeddings=40)
+    save_tiny_model(fresh, "phi3-longrope", original_max_position_embeddings=40)
     rows = [{"prompt": "?" * length} for length in (1, 3, 16, 60)]
     replies = []
     for number, some in enumerate([rows, rows[:1], rows[2:3]]):
@@ -101,14 +103,14 @@ def test_prompts_alone_train_and_are_validated_on_the_teachers_replies(fresh):
     ],
 )
 def test_a_family_trains_on_text(fresh, family, overrides):
-    save(fresh, family)
+    save_tiny_model(fresh, family)
     fresh("run", *SHORT, *overrides).ok()
     assert_export_is_what_was_validated(fresh)
 
 
 @pytest.mark.parametrize("family", ["gemma4_text", "gemma3n_text"])
 def test_layers_that_cannot_be_taken_apart_are_refused_before_the_teacher_runs(fresh, family):
-    save(fresh, family)
+    save_tiny_model(fresh, family)
     fresh("run", *SHORT, "student.layers=0,1").refused("student.layers")
     assert not list(fresh.cache.rglob("*.tar"))
 
@@ -118,7 +120,7 @@ def test_a_student_that_lacks_the_tokenizers_last_added_token_trains(fresh, stag
     tokenizer = transformers.AutoTokenizer.from_pretrained(fresh.data / "teacher")
     tokenizer.add_special_tokens({"extra_special_tokens": ["<image_soft_token>"]})
     tokenizer.save_pretrained(fresh.data / "teacher")
-    student = save(fresh, "gemma3_text", "student", vocab_size=len(tokenizer) - 1, pad_token_id=0)
+    student = save_tiny_model(fresh, "gemma3_text", "student", vocab_size=len(tokenizer) - 1, pad_token_id=0)
     fresh("run", *SHORT, f"student.model={student}", f"train.zero_stage={stage}", "train.max_gathered=0").ok()
     assert_export_is_what_was_validated(fresh)
 
@@ -134,7 +136,7 @@ def test_a_quantized_teacher_names_what_to_install_before_any_work(fresh, method
 
 @pytest.mark.parametrize(("family", "stage"), [("gemma3_text", 2), ("llama", 3)])
 def test_lora_on_a_base_model_trains_the_rows_of_the_templates_tokens(fresh, family, stage):
-    base = save(fresh, family, "base", eos_token_id=7)
+    base = save_tiny_model(fresh, family, "base", eos_token_id=7)
     lora = [f"student.model={base}", "student.lora.rank=2", "train.warmup_steps=0", f"train.zero_stage={stage}"]
     fresh("run", *SHORT, *lora, "train.max_gathered=0").ok()
     assert_export_is_what_was_validated(fresh)
