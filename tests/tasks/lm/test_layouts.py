@@ -1,4 +1,4 @@
-"""Rows as people publish them."""
+"""Reads rows in the layouts that people publish them in."""
 
 import json
 from contextlib import suppress
@@ -19,15 +19,17 @@ SYSTEM = {"role": "system", "content": "Be brief."}
 CHAT = [user("Why?"), assistant("Because.")]
 
 
-def read(row, **names):
-    return Row(row, "line 7", Columns(**names)).record()
+def read_row(row, **column_names):
+    """Returns the record for a row that is line 7 of its file."""
+    return Row(row, "line 7", Columns(**column_names)).record()
 
 
 def overlapping(training, scored):
+    """Returns the indices of the training records that would leak a scored record."""
     return find_overlap(training, scored, overlap_keys)
 
 
-def part(text):
+def text_part(text):
     return {"type": "text", "text": text}
 
 
@@ -35,7 +37,15 @@ def part(text):
     ("row", "names"),
     [
         ({"conversations": [{"from": "Human", "value": "Why?"}, {"from": "GPT", "value": "Because."}]}, {}),
-        ({"messages": [user([part("Why?")]), assistant([part("Because.")], tool_calls=None, refusal=None)]}, {}),
+        (
+            {
+                "messages": [
+                    user([text_part("Why?")]),
+                    assistant([text_part("Because.")], tool_calls=None, refusal=None),
+                ]
+            },
+            {},
+        ),
         ({"messages": json.dumps(CHAT)}, {}),
         ({"instruction": "Why?", "input": "", "output": "Because.", "text": "### Instruction"}, {}),
         ({"Instruction": "Why?", "input": float("nan"), "Response": "Because."}, {}),
@@ -51,20 +61,20 @@ def part(text):
     ],
 )
 def test_every_layout_gives_the_same_chat(row, names):
-    record = read(row, **names)
+    record = read_row(row, **names)
     assert record["messages"] == CHAT and record["first"] <= 1
 
 
 @pytest.mark.parametrize("names", [{}, {"prompt": "instruction", "completion": "output"}])
 def test_an_instruction_has_its_input(names):
     row = {"instruction": "Translate.", "input": "Hello", "output": "Salut", "history": [["Why?", "Because."]]}
-    record = read(row, **names)
+    record = read_row(row, **names)
     assert (record["messages"], record["first"]) == ([*CHAT, user("Translate.\n\nHello"), assistant("Salut")], 3)
 
 
 def test_a_system_column_starts_the_chat_once():
-    assert read({"system": "Be brief.", "prompt": "Why?", "chosen": CHAT})["messages"] == [SYSTEM, *CHAT]
-    assert read({"system": "Be brief.", "messages": [SYSTEM, *CHAT]})["messages"] == [SYSTEM, *CHAT]
+    assert read_row({"system": "Be brief.", "prompt": "Why?", "chosen": CHAT})["messages"] == [SYSTEM, *CHAT]
+    assert read_row({"system": "Be brief.", "messages": [SYSTEM, *CHAT]})["messages"] == [SYSTEM, *CHAT]
 
 
 @pytest.mark.parametrize(
@@ -78,13 +88,13 @@ def test_a_system_column_starts_the_chat_once():
 )
 def test_a_row_that_could_mean_two_things_is_refused(row, cause):
     with pytest.raises(UserError, match=cause):
-        read(row)
+        read_row(row)
 
 
 @pytest.mark.parametrize("other", [{"conversation": "A: hi"}, {"conversation": 17}, {"instruction": "Read it."}])
 def test_a_column_that_only_has_a_usual_name_changes_nothing(other):
-    assert read({"text": "Plain."} | other) == {"text": "Plain."}
-    assert read({"prompt": "Why?", "completion": "Because.", "functions": "sum, max"} | other)["messages"] == CHAT
+    assert read_row({"text": "Plain."} | other) == {"text": "Plain."}
+    assert read_row({"prompt": "Why?", "completion": "Because.", "functions": "sum, max"} | other)["messages"] == CHAT
 
 
 def test_older_forms_of_tools_and_calls():
@@ -93,7 +103,7 @@ def test_older_forms_of_tools_and_calls():
     openai = {"messages": [user("?"), assistant(None, function_call=function)], "functions": [tool()["function"]]}
     turns = [{"from": "human", "value": "?"}, {"from": "function_call", "value": json.dumps(function)}]
     for row in (openai, {"conversations": turns, "tools": json.dumps([tool()["function"]])}):
-        assert (read(row)["messages"], read(row)["tools"]) == (expected, [tool()])
+        assert (read_row(row)["messages"], read_row(row)["tools"]) == (expected, [tool()])
 
 
 @pytest.mark.parametrize(
@@ -110,7 +120,7 @@ def test_older_forms_of_tools_and_calls():
 )
 def test_a_message_that_cannot_be_read_is_refused_by_its_place(message, cause):
     with pytest.raises(UserError, match=f"line 7.*{cause}"):
-        read({"messages": [CHAT[0], message]})
+        read_row({"messages": [CHAT[0], message]})
 
 
 def test_parquet_gives_each_call_and_schema_only_its_own_fields(fresh):
@@ -151,26 +161,29 @@ FIELDS = st.dictionaries(st.sampled_from(NAMES), VALUES, max_size=2)
 def test_any_row_gives_a_chat_or_a_message(base, columns, fields):
     for row in (base | columns, {"messages": [CHAT[0], CHAT[1] | fields]}):
         with suppress(UserError):
-            record = read(row)
+            record = read_row(row)
             assert isinstance(record.get("text", ""), str) and prompt_keys(record)["key"]
             assert all(isinstance(message["content"], str) for message in record.get("messages", ()))
 
 
-def keys(*texts):
-    messages = [(user, assistant)[index % 2](text) for index, text in enumerate(texts)]
+def keys_of_chat(*texts):
+    """Returns the prompts' keys for a chat in which the user and the assistant say these texts in turn."""
+    messages = [assistant(text) if index % 2 else user(text) for index, text in enumerate(texts)]
     return prompt_keys({"messages": messages, "first": 0})
 
 
 def test_a_chat_that_holds_a_scored_turn_is_left_out():
     training = [
-        keys("Why?", "So.", "Thanks", "Welcome."),
-        keys("How?", "So."),
-        keys("Who?", "I.", "Thanks", "Welcome."),
+        keys_of_chat("Why?", "So.", "Thanks", "Welcome."),
+        keys_of_chat("How?", "So."),
+        keys_of_chat("Who?", "I.", "Thanks", "Welcome."),
     ]
-    assert overlapping(training, [keys("Why? ", "Because.")]).tolist() == [0]
-    assert overlapping(training, [keys("How?", "So.", "And then?", "Nothing.")]).tolist() == [1]
+    assert overlapping(training, [keys_of_chat("Why? ", "Because.")]).tolist() == [0]
+    assert overlapping(training, [keys_of_chat("How?", "So.", "And then?", "Nothing.")]).tolist() == [1]
 
 
 def test_a_greeting_that_many_chats_begin_with_gives_nothing_away():
-    training = [keys("Hi", "Hello.", f"Question {number}", "Answer.") for number in range(20)]
-    assert overlapping(training, [keys("Hi", "Hello.", "Question 3", "Answer."), keys("Hi", "Hello.")]).tolist() == [3]
+    training = [keys_of_chat("Hi", "Hello.", f"Question {number}", "Answer.") for number in range(20)]
+    assert overlapping(
+        training, [keys_of_chat("Hi", "Hello.", "Question 3", "Answer."), keys_of_chat("Hi", "Hello.")]
+    ).tolist() == [3]
