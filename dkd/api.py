@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from dkd.io.digests import Source
     from dkd.io.digests import of_values as digest
     from dkd.io.locks import locked_if_writable as locked
-    from dkd.io.rows import read_table, tables_named
     from dkd.io.storage import write_new
+    from dkd.io.tables import read_table, tables_named
     from dkd.launch.command import run
     from dkd.reporting.progress import Progress
     from dkd.reporting.sections import ReportSection

@@ -241,6 +241,3 @@ def private_overrides(recipe: Recipe, *keys: str) -> dict[str, str]:
     urls = {"tracking.uri": recipe.tracking.uri, "cache.dir": recipe.cache.url or ""}
     overrides = [f"{key}={urls[key]}" for key in keys if urls[key] != without_secrets(urls[key])]
     return {PRIVATE_OVERRIDES: "\n".join(overrides)}
-
-
-find = find_recipe  # MOVING: this goes once sdk/registry.py has moved.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dkd.config.files import Settings, find, installed_tasks, is_sweep, read_settings, validate
+from dkd.config.files import Settings, find_recipe, installed_tasks, is_sweep, read_settings, validate
 from dkd.config.recipe import Recipe
 from dkd.errors import UserError
 from dkd.sdk.task import Task
@@ -11,7 +11,7 @@ from dkd.sdk.task import Task
 
 def load_task(name: str, overrides: Sequence[str] = ()) -> Task[Any]:
     """Returns the task of a recipe file or a shipped recipe, with the `KEY=VALUE` overrides applied."""
-    settings = read_settings(find(name), overrides)
+    settings = read_settings(find_recipe(name), overrides)
     if is_sweep(settings) and "task" not in settings:
         raise UserError(f"{name} is a sweep, and not a recipe. Run it with `dkd sweep`.")
     return make_task(settings, name)
