@@ -57,12 +57,6 @@ class PackedQuestions(NamedTuple):
         image_lengths = np.bincount(question_images, weights=question_lengths).astype(int)
         return self._replace(by_image=Packing.of(image_lengths, size))
 
-    ids = property(lambda self: self.input_ids)  # OLD
-    positions = property(lambda self: self.position_ids)  # OLD
-    owners = property(lambda self: self.question_indices)  # OLD
-    at = property(lambda self: self.token_indices)  # OLD
-    grouped = grouped_by_image  # OLD
-
 
 class QuestionBatch(NamedTuple):
     """A training batch. Each of its questions is an example, and several of them may be about one image."""
@@ -81,8 +75,6 @@ class QuestionBatch(NamedTuple):
     states: torch.Tensor | None
     """rows × width × hidden size: the text encoder's output, if the cache has it."""
 
-    images = property(lambda self: self.question_images)  # OLD
-
 
 class Example(NamedTuple):
     """One question in one language."""
@@ -91,8 +83,6 @@ class Example(NamedTuple):
     """The question's index among those of its image."""
     language: str
     text: str
-
-    question = property(lambda self: self.question_index)  # OLD
 
 
 def examples_of(record: Record, languages: Iterable[str]) -> list[Example]:
@@ -368,9 +358,3 @@ def _cached_text_states(chosen: Sequence[_ChosenExample], text: PackedQuestions)
     cells = states.new_zeros(text.input_ids.numel(), states.shape[1])
     cells.index_copy_(0, text.token_indices[: len(states)], states)
     return cells.unflatten(0, text.input_ids.shape)
-
-
-Text = PackedQuestions  # OLD
-pack = pack_questions  # OLD
-stack = stack_padded  # OLD
-examples = examples_of  # OLD
