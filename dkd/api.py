@@ -11,6 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dkd.commands.options import JsonFlag, RanksOption
+    from dkd.commands.output import print_cache_summary, print_result, stdout_to_stderr
+    from dkd.commands.plugin import Commands
+    from dkd.commands.ranks import start_ranks
     from dkd.config.recipe import Count, Folder, Name, Positive, Section, SplitName, Weight, Whole
     from dkd.config.recipe import Recipe as BaseRecipe
     from dkd.config.recipe import Train as BaseTrain
@@ -27,6 +31,9 @@ if TYPE_CHECKING:
     from dkd.sdk.batching.packed import PackedSize, Packer, Packing
     from dkd.sdk.batching.padding import by_length, concatenate_padded
     from dkd.sdk.batching.shapes import Shapes
+    from dkd.sdk.corpus.folder import CorpusFolder
+    from dkd.sdk.corpus.holdout import Holdout
+    from dkd.sdk.corpus.overlap import OverlapKeys, find_overlap
     from dkd.sdk.data import DataSpec, Record, Splits
     from dkd.sdk.faults import Fault, StoredColumn
     from dkd.sdk.method.hooks import Metric, Tensors
@@ -70,6 +77,9 @@ if TYPE_CHECKING:
     from dkd.weights.placement import place
 
 __all__ = ["Failure", "UserError", "run"]
+# Commands, and the corpus.
+__all__ += ["Commands", "JsonFlag", "RanksOption", "print_cache_summary", "print_result", "start_ranks"]
+__all__ += ["CorpusFolder", "Holdout", "OverlapKeys", "find_overlap", "stdout_to_stderr"]
 # A task as a `Method`.
 __all__ += ["Data", "Method", "Metric", "Recipe", "Record", "Section", "Student", "Teacher", "Tensors", "Weight"]
 __all__ += ["load_model", "load_tokenizer"]
