@@ -28,13 +28,14 @@ def test_one_line_comes_out_for_each_line_in(finished):
 
 
 def test_translations_that_never_end_are_counted(finished):
-    lines, model = b"The dog waits.\nThe cat runs.\n", Path(shutil.copytree(finished.output / "model", "endless"))
+    lines = b"The dog waits.\nThe cat runs.\n"
+    model = Path(shutil.copytree(finished.output / "model", "endless"))
     assert "were cut" not in dkd("translate", model, "--beam=1", stdin=lines).ok().err
     settings = json.loads((model / "generation_config.json").read_text())
     settings["suppress_tokens"].append(settings["eos_token_id"])
     (model / "generation_config.json").write_text(json.dumps(settings))
-    said = dkd("translate", model, "--beam=1", stdin=lines).ok().err
-    assert "translations that reached data.max_tokens and were cut: 2" in said
+    log = dkd("translate", model, "--beam=1", stdin=lines).ok().err
+    assert "translations that reached data.max_tokens and were cut: 2" in log
 
 
 def test_translate_refuses_what_it_cannot_do(trained):
@@ -105,7 +106,7 @@ def test_evaluate_overwrites_nothing_of_the_users(trained, name):
 def test_a_second_evaluation_keeps_the_first_and_each_records_its_overrides(trained):
     first, second = (dkd("evaluate", trained.output, f"decode.beam={beam}", "--json").json for beam in (1, 3))
     out = trained.output / "evaluation"
-    assert [json.loads((one / "results.json").read_text()) for one in (out / "earlier/1", out)] == [first, second]
+    assert [json.loads((folder / "results.json").read_text()) for folder in (out / "earlier/1", out)] == [first, second]
     assert (first["overrides"], second["overrides"]) == (["decode.beam=1"], ["decode.beam=3"])
     assert (out / "earlier/1/predictions/test.de.txt").exists()
 

@@ -18,11 +18,13 @@ from tests.launching import DKD, ROOT, start
 
 
 def translate(model, file, *options):
+    """Returns the greedy translation of each line of a file."""
     return dkd("translate", model, file, "--beam=1", *options).ok().out.splitlines()
 
 
 @pytest.fixture(scope="module")
 def converted(finished, tmp_path_factory):
+    """Converts the finished run in fp32, into a folder whose name a shell would misread."""
     out = tmp_path_factory.mktemp("converted") / "a model's $folder"
     dkd("export", finished.output, "--format=ctranslate2", "--out", out).ok()
     return out
@@ -30,10 +32,10 @@ def converted(finished, tmp_path_factory):
 
 @pytest.mark.parametrize(("source", "target"), [("en", "de"), ("de", "en")])
 def test_in_fp32_the_translations_are_the_same_each_way(finished, converted, source, target):
-    ours, stock = (
-        translate(one, finished.data / f"test.{source}", f"--to={target}") for one in (converted, finished.output)
-    )
-    assert ours == stock and len(set(ours)) > 3
+    file = finished.data / f"test.{source}"
+    translations = translate(converted, file, f"--to={target}")
+    assert translations == translate(finished.output, file, f"--to={target}")
+    assert len(set(translations)) > 3
 
 
 def test_translating_leaves_torchs_threads_as_they_were(finished, converted, monkeypatch):
@@ -106,7 +108,8 @@ def test_an_open_pipe_is_answered_at_once_and_without_torch(converted):
 
 
 def test_an_export_into_the_working_directory_adds_its_files_there(finished, converted, tmp_path, monkeypatch):
-    (here := tmp_path / "here").mkdir()
+    here = tmp_path / "here"
+    here.mkdir()
     monkeypatch.chdir(here)
     inode = here.stat().st_ino
     for _ in range(2):

@@ -8,7 +8,7 @@ from dkd.errors import UserError
 from dkd.sdk.models import hub
 
 _NEED_HUB_KERNELS = ("fp8", "mxfp8", "mxfp4")
-"""To run as they are stored, these formats need kernels that `transformers` would download from the hub."""
+"""These formats run as they are stored only with kernels that `transformers` would download from the hub."""
 
 
 def dequantize_on_loading(config: Any) -> None:

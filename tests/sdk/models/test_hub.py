@@ -14,16 +14,18 @@ from tests.tasks.translation.teachers import save_teacher
 
 @pytest.fixture
 def download(fresh, tmp_path, monkeypatch):
-    """Puts a teacher into a hub cache of the test's own, with the hub itself out of reach."""
+    """Gives a function that puts a teacher into a hub cache of the test's own. The hub itself is out of reach."""
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
     def download(name):
-        folder = tmp_path / "hub" / f"models--{name.replace('/', '--')}"
-        save_teacher(folder / "snapshots" / ("0" * 40), "distilbert", fresh.lines("train.en") + fresh.lines("train.de"))
-        (folder / "refs").mkdir()
-        (folder / "refs/main").write_text("0" * 40)
-        return folder / "snapshots" / ("0" * 40)
+        repository = tmp_path / "hub" / f"models--{name.replace('/', '--')}"
+        commit = "0" * 40
+        snapshot = repository / "snapshots" / commit
+        save_teacher(snapshot, "distilbert", fresh.lines("train.en") + fresh.lines("train.de"))
+        (repository / "refs").mkdir()
+        (repository / "refs/main").write_text(commit)
+        return snapshot
 
     return download
 
@@ -77,7 +79,8 @@ def test_weights_are_downloaded_once(monkeypatch, download, files, expected):
 def test_a_second_copy_of_the_weights_is_not_hashed_or_counted_and_a_released_cache_that_did_still_serves(
     fresh, download
 ):
-    folder, teacher = download("lab/encoder"), "teacher.model=lab/encoder"
+    folder = download("lab/encoder")
+    teacher = "teacher.model=lab/encoder"
     before = hub.source("lab/encoder", required=True), hub.count_weights("lab/encoder")
     shutil.copy(folder / "model.safetensors", folder / "consolidated.safetensors")
     assert (hub.source("lab/encoder", required=True), hub.count_weights("lab/encoder")) == before

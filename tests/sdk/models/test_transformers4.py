@@ -29,17 +29,17 @@ def outputs(folder):
     ids = torch.arange(2, 42)[None]
     if config.is_encoder_decoder:
         model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
-        found = {{"logits": model(ids, decoder_input_ids=ids).logits}}
+        tensors = {{"logits": model(ids, decoder_input_ids=ids).logits}}
     else:
         has_images = hasattr(config, "vision_config")
         kind = transformers.AutoModelForImageTextToText if has_images else transformers.AutoModelForCausalLM
-        found = {{"logits": kind.from_pretrained(folder)(input_ids=ids, use_cache=False).logits}}
+        tensors = {{"logits": kind.from_pretrained(folder)(input_ids=ids, use_cache=False).logits}}
     if Path(folder, "tokenizer.json").exists():
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         text = tokenizer.apply_chat_template({CHAT!r}, tokenize=False) if tokenizer.chat_template else "A dog, Zoë."
-        found |= dict(tokenizer(text, return_tensors="pt"))
-        found["special"] = torch.tensor(sorted(tokenizer.all_special_ids))
-    return {{name: tensor.detach().contiguous() for name, tensor in found.items()}}
+        tensors |= dict(tokenizer(text, return_tensors="pt"))
+        tensors["special"] = torch.tensor(sorted(tokenizer.all_special_ids))
+    return {{name: tensor.detach().contiguous() for name, tensor in tensors.items()}}
 
 if __name__ == "__main__":
     assert transformers.__version__.startswith("4.57")
@@ -53,6 +53,7 @@ if __name__ == "__main__":
 
 @pytest.fixture(scope="module")
 def exports(tmp_path_factory, finished):
+    """Saves a model of each family and two real exports, each with its outputs under version 4 beside its folder."""
     folder = tmp_path_factory.mktemp("exports")
     for family in FAMILIES:
         api.save_model(tiny_model(family), folder / family)
@@ -77,12 +78,13 @@ def exports(tmp_path_factory, finished):
 def test_both_versions_give_the_same_outputs(exports, name):
     error = exports / f"{name}.error"
     assert not error.exists(), error.read_text()
-    exec(RUN, here := {"__name__": "here"})
-    found = here["outputs"](exports / name)
-    torch.testing.assert_close(load_file(exports / f"{name}.safetensors"), found, atol=2e-4, rtol=1e-3)
+    script = {"__name__": "in_this_version"}
+    exec(RUN, script)
+    tensors = script["outputs"](exports / name)
+    torch.testing.assert_close(load_file(exports / f"{name}.safetensors"), tensors, atol=2e-4, rtol=1e-3)
     if name in FAMILIES:
         original = tiny_model(name)(input_ids=torch.arange(2, 42)[None], use_cache=False).logits
-        torch.testing.assert_close(found["logits"], original, atol=2e-4, rtol=1e-3)
+        torch.testing.assert_close(tensors["logits"], original, atol=2e-4, rtol=1e-3)
 
 
 def test_a_language_models_export_has_its_teachers_sentencepiece_model(exports):

@@ -16,25 +16,34 @@ from tests.tasks.translation.teachers import save_teacher
 
 @pytest.fixture
 def small(fresh):
-    """In the first pair the student has tokens that the teacher drops, or does not know."""
+    """Gives a project with a short corpus, whose first pair has tokens that a teacher drops or does not know."""
     fresh.write("train.en", ["A man\u200b - 3.5 years old - waits\u200d.", *fresh.lines("train.en")[:60]])
     fresh.write("train.de", ["Ein Mann (3,5 Jahre) wartet ...", *fresh.lines("train.de")[:60]])
     return fresh
 
 
-def aligned(live, sample, side):
-    """The teacher's states for the sentence, at those of its tokens that line up with the student's."""
-    text, student = sample.record[side], Vocabulary.load(live.project.cache / "pairs/assets").tokenizer
-    return live(text)[list(align(student.encode(text), live.tokenizer.encode(text)).values())]
+class LiveTeacher:
+    """A tiny text encoder that is saved in a project, and also run directly, to show what a cache should hold."""
 
+    def __init__(self, project, family="bert", name="teacher", seed=0):
+        self.project = project
+        self.folder = project.root / name
+        self.override = f"teacher.model={self.folder}"
 
-def teacher_in(project, family="bert", name="teacher", seed=0):
-    live = save_teacher(project.root / name, family, project.lines("train.en") + project.lines("train.de"), seed)
-    live.project, live.tokenizer = project, Tokenizer.from_file(str(project.root / name / "tokenizer.json"))
-    return f"teacher.model={project.root / name}", live
+        lines = project.lines("train.en") + project.lines("train.de")
+        self.token_states = save_teacher(self.folder, family, lines, seed)
+        self.tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+
+    def aligned_states(self, sample, side):
+        """Returns the states of a sentence's tokens that line up with the student's."""
+        text = sample.record[side]
+        student_tokenizer = Vocabulary.load(self.project.cache / "pairs/assets").tokenizer
+        alignment = align(student_tokenizer.encode(text), self.tokenizer.encode(text))
+        return self.token_states(text)[list(alignment.values())]
 
 
 def samples_of(project):
+    """Reads every training sample of the project's cache, with all of its columns joined."""
     cache = CacheColumns(project.cache, read_columns(project.cache))
     reader = JoinedReader(cache, "train", cache.stored("train"))
     return reader.read(range(len(reader)))
@@ -42,27 +51,38 @@ def samples_of(project):
 
 @pytest.mark.parametrize("family", ["bert", "distilbert", "xlm-roberta", "roberta", "t5", "clip"])
 def test_the_cache_holds_what_the_stock_teacher_gives_and_a_student_learns_from_it(small, family):
-    teacher, live = teacher_in(small, family)
+    teacher = LiveTeacher(small, family)
     small(
-        "run", teacher, "cache.dtype=float32", "data.max_tokens=70", "train.steps=3", "teacher.encoder_only=true"
+        "run",
+        teacher.override,
+        "cache.dtype=float32",
+        "data.max_tokens=70",
+        "train.steps=3",
+        "teacher.encoder_only=true",
     ).ok()
     assert len(samples_of(small)) == 61
     for sample in samples_of(small):
         for side in ("source", "target"):
-            np.testing.assert_allclose(sample.arrays[f"{side}_embeddings"], aligned(live, sample, side), atol=1e-5)
-    kept = sum(len(sample.arrays["source_embeddings"]) for sample in samples_of(small))
-    assert kept > 0.85 * sum(len(live(sample.record["source"])) for sample in samples_of(small))
+            np.testing.assert_allclose(
+                sample.arrays[f"{side}_embeddings"], teacher.aligned_states(sample, side), atol=1e-5
+            )
+    aligned_tokens = sum(len(sample.arrays["source_embeddings"]) for sample in samples_of(small))
+    assert aligned_tokens > 0.85 * sum(
+        len(teacher.token_states(sample.record["source"])) for sample in samples_of(small)
+    )
     assert all(0 < nst < 2 for nst in column(small.output, "nst"))
 
 
 @pytest.mark.parametrize("store", ["embeddings", "matrices"])
 def test_a_float32_cache_gives_the_same_loss_as_the_live_teacher(small, store):
-    teacher, live = teacher_in(small, "distilbert")
-    overrides = [teacher, "cache.dtype=float32", f"cache.store={store}"]
+    teacher = LiveTeacher(small, "distilbert")
+    overrides = [teacher.override, "cache.dtype=float32", f"cache.store={store}"]
     small("cache", *overrides).ok()
-    task, samples = small.task(*overrides), samples_of(small)[:6]
+    task = small.task(*overrides)
+    samples = samples_of(small)[:6]
     student = task.student_spec.build(small.assets)
-    sums, expected = student(student.collator()(samples)), dict.fromkeys(["ce", "nst", "ce_reverse", "nst_reverse"], 0)
+    sums = student(student.collator()(samples))
+    expected = dict.fromkeys(["ce", "nst", "ce_reverse", "nst_reverse"], 0)
 
     tokenizer = student.predictor().tokenizer
     assert samples[0].record["source_unaligned"]
@@ -74,16 +94,17 @@ def test_a_float32_cache_gives_the_same_loss_as_the_live_teacher(small, store):
             expected["ce" + suffix] += torch.nn.functional.cross_entropy(
                 output.logits[0], torch.tensor(labels[1:]), label_smoothing=0.1, reduction="sum"
             )
-            shared = [place not in sample.record[f"{x}_unaligned"] for place in range(len(ids))]
+            shared = [position not in sample.record[f"{x}_unaligned"] for position in range(len(ids))]
             expected["nst" + suffix] += papers_nst(
-                output.encoder_last_hidden_state[0, shared], aligned(live, sample, x)
+                output.encoder_last_hidden_state[0, shared], teacher.aligned_states(sample, x)
             )
     assert {k: v.item() for k, v in sums.items()} == pytest.approx({k: v.item() for k, v in expected.items()}, rel=1e-5)
 
 
 def test_the_embedding_starts_from_the_principal_axes_of_another_models(small):
-    (teacher, _), _ = teacher_in(small), teacher_in(small, name="embedding", seed=1)
-    overrides = [teacher, f"teacher.embedding={small.root / 'embedding'}", "student.width=8"]
+    teacher = LiveTeacher(small)
+    embedding = LiveTeacher(small, name="embedding", seed=1)
+    overrides = [teacher.override, f"teacher.embedding={embedding.folder}", "student.width=8"]
     small("cache", *overrides).ok()
     ids = Vocabulary.load(small.cache / "pairs/assets").teacher_ids
     known = ids >= 0  # Not the student's own.
@@ -95,45 +116,47 @@ def test_the_embedding_starts_from_the_principal_axes_of_another_models(small):
 
 
 def test_the_fingerprint_follows_the_weights_and_not_the_path(small):
-    small("cache", teacher_in(small)[0]).ok()
-    assert "finished and intact" in small("cache", teacher_in(small, name="copy")[0]).ok().err
-    small("cache", teacher_in(small, seed=1)[0]).refused("the content of teacher.model has changed")
+    small("cache", LiveTeacher(small).override).ok()
+    assert "finished and intact" in small("cache", LiveTeacher(small, name="copy").override).ok().err
+    small("cache", LiveTeacher(small, seed=1).override).refused("the content of teacher.model has changed")
 
 
 def test_pickled_weights_load_too(small):
-    teacher, live = teacher_in(small)
+    teacher = LiveTeacher(small)
     weights = small.root / "teacher/model.safetensors"
     torch.save(load_file(weights), weights.with_name("pytorch_model.bin"))
     weights.unlink()
-    small("cache", teacher).ok()
+    small("cache", teacher.override).ok()
     sample = samples_of(small)[1]
-    np.testing.assert_allclose(sample.arrays["source_embeddings"], aligned(live, sample, "source"), atol=2e-3)
+    np.testing.assert_allclose(sample.arrays["source_embeddings"], teacher.aligned_states(sample, "source"), atol=2e-3)
 
 
 def test_a_teacher_with_weights_missing_or_cut_off_is_refused(small):
-    teacher, _ = teacher_in(small)
+    teacher = LiveTeacher(small)
     weights = small.root / "teacher/model.safetensors"
     save_file({name: value for name, value in load_file(weights).items() if "query" not in name}, weights)
-    small("cache", teacher).refused("weights lack", "query")
+    small("cache", teacher.override).refused("weights lack", "query")
     weights.write_bytes(weights.read_bytes()[:-9])
-    small("cache", teacher).refused("Could not load")
+    small("cache", teacher.override).refused("Could not load")
     assert contents(small.cache) == {}
 
 
 def test_an_embedding_with_another_vocabulary_is_refused(small):
-    (teacher, _), _ = teacher_in(small, "xlm-roberta"), teacher_in(small, name="embedding")
-    small("cache", teacher, f"teacher.embedding={small.root / 'embedding'}").refused("teacher.embedding=null")
+    teacher = LiveTeacher(small, "xlm-roberta")
+    embedding = LiveTeacher(small, name="embedding")
+    small("cache", teacher.override, f"teacher.embedding={embedding.folder}").refused("teacher.embedding=null")
 
 
 def test_a_limit_beyond_the_teachers_positions_is_refused(small):
-    small("cache", teacher_in(small, "roberta")[0], "data.max_tokens=511").refused("reads 510")
+    small("cache", LiveTeacher(small, "roberta").override, "data.max_tokens=511").refused("reads 510")
 
 
 def test_the_real_teacher_with_its_projection(small, real_teacher):
     embedding = "teacher.embedding=google-bert/bert-base-multilingual-cased"
     small("cache", f"teacher.model={real_teacher}", embedding, "cache.dtype=float32").ok()
     folder = hub.locate(real_teacher)
-    model, tokenizer = AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    model = AutoModel.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     projection = load_file(folder / "2_Dense/model.safetensors")["linear.weight"]
     for sample in samples_of(small)[:20]:
         ids = tokenizer(sample.record["target"], return_tensors="pt").input_ids
@@ -144,5 +167,5 @@ def test_the_real_teacher_with_its_projection(small, real_teacher):
 
 
 def test_a_translation_model_is_not_silently_used_as_an_encoder(small):
-    teacher, _ = teacher_in(small, "t5")
-    small("cache", teacher).refused("has a decoder too", "teacher.translator=", "teacher.encoder_only=true")
+    teacher = LiveTeacher(small, "t5")
+    small("cache", teacher.override).refused("has a decoder too", "teacher.translator=", "teacher.encoder_only=true")

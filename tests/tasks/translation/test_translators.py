@@ -13,7 +13,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from dkd.cache.joined import JoinedReader, check_cache
-from dkd.training.leakage import overlapping_rows, plan_without
+from dkd.training.curriculum import TrainingPlan
+from dkd.training.leakage import overlapping_rows
 from dkd.translate.search import Ct2Search
 from dkd.translate.seq2seq import Seq2Seq
 from tests.codemix import models
@@ -25,21 +26,26 @@ CPU = torch.device("cpu")
 
 
 def reader_of(task):
+    """Returns a reader of the training samples, with the columns and arrays that the task's student trains on."""
     cache = check_cache(task)
     return JoinedReader(cache, "train", task.student_spec.training_fields(cache.stored("train")))
 
 
 def pairs_of(task):
+    """Returns the source and the target of every training pair in the task's cache."""
     reader = reader_of(task)
-    return [(one.record["source"], one.record["target"]) for one in reader.read(range(len(reader)))]
+    return [(sample.record["source"], sample.record["target"]) for sample in reader.read(range(len(reader)))]
 
 
 def translated(run, lines, *options):
-    return dkd("translate", run, "--beam=1", "--no-split", *options, stdin="\n".join(lines).encode()).out.splitlines()
+    """Returns a run's greedy translation of each line, as `dkd translate` gives it."""
+    outcome = dkd("translate", run, "--beam=1", "--no-split", *options, stdin="\n".join(lines).encode())
+    return outcome.out.splitlines()
 
 
 def test_the_pairs_are_the_real_ones_and_the_teachers_translations_each_way(fresh, finished):
-    en, de = fresh.lines("train.en"), fresh.lines("train.de")
+    en = fresh.lines("train.en")
+    de = fresh.lines("train.de")
     fresh.write("more.en", en[100:110])
     (fresh.data / "web").mkdir()
     fresh.write("web/more.de", de[200:210])
@@ -61,14 +67,15 @@ def test_an_epoch_has_each_corpus_by_its_weight_and_the_last_steps_only_real_pai
     for language in ("en", "de"):
         fresh.write(f"news.{language}", fresh.lines(f"train.{language}")[100:140])
     mix = ["data.max_pairs=20", "data.corpora.news=0.5", "data.real_weight=3", "train.real_only=0.25"]
-    task = fresh.task(*(overrides := [*NO_ENCODER, *mix, f"teacher.translator={finished.output}"]))
+    overrides = [*NO_ENCODER, *mix, f"teacher.translator={finished.output}"]
+    task = fresh.task(*overrides)
     fresh("cache", *overrides).ok()
-    plan, total = plan_without(task, reader_of(task), overlapping_rows(task, check_cache(task))[:0])
+    plan = TrainingPlan(task, reader_of(task), overlapping_rows(task, check_cache(task))[:0])
     seen = Counter(pick.row for step in range(1, plan.steps_in(2) + 1) for pick in plan.batch(step))
     *real, of_train, of_news = json.loads(next(fresh.cache.glob("pairs-*/assets/sizes.json")).read_text())["groups"]
     assert real == [20, 40] and min(of_train, of_news) > 10
     assert [times for _, times in sorted(seen.items())] == [6] * 20 + [3] * 40 + [2] * of_train + [1] * of_news
-    assert total == 60
+    assert plan.total_steps == 60
     assert {pick.row for step in range(46, 61) for pick in plan.batch(step)} == set(range(60))
 
 
@@ -78,8 +85,8 @@ def test_no_other_student_mix_or_test_set_translates_again(fresh, finished, monk
     monkeypatch.delattr(Seq2Seq, "search")
     fresh.write("test.en", ["Another"])
     fresh.write("test.de", ["Noch einer"])
-    others = ["student.vocabulary_size=420", "data.real_weight=0", "student.decoder_layers=2", "train.steps=2"]
-    fresh("run", *overrides, *others).ok()
+    other_student = ["student.vocabulary_size=420", "data.real_weight=0", "student.decoder_layers=2", "train.steps=2"]
+    fresh("run", *overrides, *other_student).ok()
     config = json.loads((fresh.output / "model/config.json").read_text())
     assert (config["vocab_size"], config["encoder_layers"], config["decoder_layers"]) == (420, 1, 2)
 
@@ -101,28 +108,42 @@ def test_a_direction_that_the_teacher_lacks_is_refused_before_any_work(fresh, t5
     assert not list(fresh.cache.rglob("*.tar"))
 
 
-def live_kd(student, teacher, tokenizer, pair, prefix="", first=()):
-    """From stock `transformers` alone. The teacher's distribution is over the pieces that both have."""
-    ours, (source, target) = student.predictor().tokenizer, pair
-    labels = tokenizer(text_target=target, add_special_tokens=False).input_ids
-    inputs = torch.tensor([[teacher.generation_config.decoder_start_token_id, *first, *labels]])
-    theirs = teacher(**tokenizer(prefix + source, return_tensors="pt"), decoder_input_ids=inputs).logits[
-        0, len(first) :
-    ]
-    own = ours.get_vocab()
-    shared = {n: own[piece] for token, n in tokenizer.get_vocab().items() if (piece := token.replace("▁", " ")) in own}
-    inputs = torch.tensor([[own["<2de>"], *(shared[label] for label in labels)]])
-    logits = student.translator(**ours(source, return_tensors="pt"), decoder_input_ids=inputs).logits[0]
-    log_p, log_q = theirs[:, list(shared)].log_softmax(1), logits.log_softmax(1)[:, list(shared.values())]
+def live_kd(student, teacher, teacher_tokenizer, pair, prefix="", forced_token_id=None):
+    """Computes one pair's word-level loss with stock `transformers` alone, over the pieces that both models have."""
+    source, target = pair
+    student_tokenizer = student.predictor().tokenizer
+    student_vocab = student_tokenizer.get_vocab()
+    student_id_of = {}  # By the teacher's id.
+    for token, teacher_id in teacher_tokenizer.get_vocab().items():
+        piece = token.replace("▁", " ")
+        if piece in student_vocab:
+            student_id_of[teacher_id] = student_vocab[piece]
+
+    labels = teacher_tokenizer(text_target=target, add_special_tokens=False).input_ids
+    forced = [forced_token_id] if forced_token_id else []
+    teacher_logits = teacher(
+        **teacher_tokenizer(prefix + source, return_tensors="pt"),
+        decoder_input_ids=torch.tensor([[teacher.generation_config.decoder_start_token_id, *forced, *labels]]),
+    ).logits[0, len(forced) :]
+    student_logits = student.translator(
+        **student_tokenizer(source, return_tensors="pt"),
+        decoder_input_ids=torch.tensor([[student_vocab["<2de>"], *(student_id_of[label] for label in labels)]]),
+    ).logits[0]
+
+    log_p = teacher_logits[:, list(student_id_of)].log_softmax(dim=1)
+    log_q = student_logits.log_softmax(dim=1)[:, list(student_id_of.values())]
     return (log_p.exp() * (log_p - log_q)).sum()
 
 
-def assert_kd_is_the_live_teachers(project, overrides, *live, **asking):
+def assert_kd_is_the_live_teachers(project, overrides, teacher, teacher_tokenizer, **direction):
+    """Builds the cache, and checks that the student's `kd` on its first pairs equals `live_kd`."""
     project("cache", *overrides).ok()
     task = project.task(*overrides)
-    student, samples = task.student_spec.build(check_cache(task).assets), reader_of(task).read(range(4))
-    expected = sum(live_kd(student, *live, pair, **asking) for pair in pairs_of(task)[:4])
-    assert student(student.collator()(samples))["kd"].item() == pytest.approx(expected.item(), rel=1e-4)
+    student = task.student_spec.build(check_cache(task).assets)
+    batch = student.collator()(reader_of(task).read(range(4)))
+
+    expected = sum(live_kd(student, teacher, teacher_tokenizer, pair, **direction) for pair in pairs_of(task)[:4])
+    assert student(batch)["kd"].item() == pytest.approx(expected.item(), rel=1e-4)
     assert expected > 1
 
 
@@ -144,21 +165,22 @@ def test_with_every_logit_kept_the_word_level_loss_is_that_of_live_t5(fresh, t5)
 @pytest.mark.parametrize("kind", ["nllb", "m2m", "marian", "marian-many"])
 def test_each_family_teaches_at_the_word_level_and_translates_alike_under_ctranslate2(fresh, kind, tmp_path):
     model, tokenizer, prefix, first = models.save(kind, tmp_path / "teacher")
-    fresh.write("train.en", sources := ["a man sits", "the dog runs", "two girls wait", "it rains"])
+    sources = ["a man sits", "the dog runs", "two girls wait", "it rains"]
+    fresh.write("train.en", sources)
     fresh.write("train.de", ["ein mann sitzt", "der hund rennt", "zwei warten", "es regnet"])
     if first:
         tokenizer.tgt_lang = "de" if kind == "m2m" else "deu_Latn"
     overrides = [*EXACT, f"teacher.translator={tmp_path / 'teacher'}"]
-    assert_kd_is_the_live_teachers(fresh, overrides, model, tokenizer, prefix=prefix, first=[first] * bool(first))
+    assert_kd_is_the_live_teachers(fresh, overrides, model, tokenizer, prefix=prefix, forced_token_id=first)
     teacher = Seq2Seq(str(tmp_path / "teacher"), "en", "de")
     stock, converted = (teacher.translate(teacher.search(CPU, 1, how), sources, Counter()) for how in (None, "float32"))
-    assert [one.text[:10] for one in converted] == [one.text[:10] for one in stock]
+    assert [text[:10] for text, _ in converted] == [text[:10] for text, _ in stock]
 
 
 def test_a_student_whose_tokens_are_not_the_teachers_is_refused(fresh, finished, t5):
-    taught = [*EXACT, "data.max_pairs=20", f"teacher.translator={t5}"]
-    fresh("cache", *taught, f"student.start={finished.output}").refused("the same tokens", "student.start")
-    fresh("cache", *taught, "student.vocabulary_size=500").refused("loss.kd needs the translator's vocabulary")
+    overrides = [*EXACT, "data.max_pairs=20", f"teacher.translator={t5}"]
+    fresh("cache", *overrides, f"student.start={finished.output}").refused("the same tokens", "student.start")
+    fresh("cache", *overrides, "student.vocabulary_size=500").refused("loss.kd needs the translator's vocabulary")
 
 
 def test_a_student_learns_from_the_distributions_alone(fresh, finished):
@@ -184,9 +206,9 @@ def test_a_fine_tuned_marian_gives_the_translations_of_stock_transformers(fresh,
     fresh.write("train.de", models.TUNED_PAIRS.values())
     # In int8 this tiny model mistranslates on some CPUs, and the check then rightly refuses its conversion.
     overrides = [*NO_ENCODER, f"teacher.translator={tmp_path / 'marian'}", "loss.kd=1", "teacher.quantize=null"]
-    said = fresh("cache", *overrides).ok().err
+    log = fresh("cache", *overrides).ok().err
     assert pairs_of(fresh.task(*overrides)) == 2 * list(models.TUNED_PAIRS.items())
-    assert ("transformers runs it" in said) == separate_vocabs and "no distributions" not in said
+    assert ("transformers runs it" in log) == separate_vocabs and "no distributions" not in log
 
 
 def test_a_conversion_that_translates_otherwise_is_not_used(tmp_path, monkeypatch):
@@ -194,9 +216,8 @@ def test_a_conversion_that_translates_otherwise_is_not_used(tmp_path, monkeypatc
     monkeypatch.setitem(converters._MODEL_LOADERS, "MarianConfig", converters.MarianMTLoader())
     teacher = Seq2Seq(str(tmp_path / "marian"), "en", "de")
     search = teacher.search(CPU, 1, "float32", examples=list(models.TUNED_PAIRS))
-    assert [one.text for one in teacher.translate(search, list(models.TUNED_PAIRS), Counter())] == list(
-        models.TUNED_PAIRS.values()
-    )
+    translations = teacher.translate(search, list(models.TUNED_PAIRS), Counter())
+    assert [translation.text for translation in translations] == list(models.TUNED_PAIRS.values())
 
 
 def test_a_real_teachers_conversion_passes_its_check_and_it_gets_one_sentence_at_a_time(t5):
@@ -204,8 +225,9 @@ def test_a_real_teachers_conversion_passes_its_check_and_it_gets_one_sentence_at
     teacher = Seq2Seq(str(t5), "en", "de")
     search = teacher.search(CPU, 1, "int8", examples=sentences)
     assert isinstance(search, Ct2Search)
-    *apart, together = teacher.translate(search, [*sentences, " ".join(sentences)], counts := Counter())
-    assert together.text == " ".join(one.text for one in apart) and counts["lines of several sentences"] == 1
+    counts = Counter()
+    *apart, together = teacher.translate(search, [*sentences, " ".join(sentences)], counts)
+    assert together.text == " ".join(part.text for part in apart) and counts["lines of several sentences"] == 1
     assert not teacher.translate(search, ["Type </s> to end."], counts)[0].is_whole
 
 
@@ -214,15 +236,16 @@ def test_the_word_level_teacher_reads_one_sentence_at_a_time(fresh, t5):
     fresh.write("train.de", ["Ein Mann sitzt.", "Es regnet.", "Ein Mann sitzt. Es regnet.", "Ein Mann sitzt im Regen."])
     overrides = [*EXACT, f"teacher.translator={t5}"]
     assert "different numbers of sentences: 1" in " ".join(fresh("cache", *overrides).ok().err.split())
-    first, second, both, unlike = (one.arrays["kd_probs"] for one in reader_of(fresh.task(*overrides)).read(range(4)))
+    samples = reader_of(fresh.task(*overrides)).read(range(4))
+    first, second, both, unlike = (sample.arrays["kd_probs"] for sample in samples)
     torch.testing.assert_close(both, np.concatenate([first[:-1], second]), atol=1e-4, rtol=0)
     assert not unlike.any()
 
 
 def test_a_run_scores_what_dkd_translate_writes(trained):
     lines = trained.lines("test.en")[:6]
-    trained.write("two.en", [f"{one} {other}" for one, other in pairwise(lines)])
+    trained.write("two.en", [f"{first} {second}" for first, second in pairwise(lines)])
     trained.write("two.de", trained.lines("test.de")[:5])
     dkd("evaluate", trained.output, f"data.root={trained.data}", "data.test=two", "--split=two", "--out=again").ok()
-    written = dkd("translate", trained.output, trained.data / "two.en").ok()
-    assert Path("again/predictions/two.de.txt").read_text() == written.out and "several sentences: 5" in written.err
+    outcome = dkd("translate", trained.output, trained.data / "two.en").ok()
+    assert Path("again/predictions/two.de.txt").read_text() == outcome.out and "several sentences: 5" in outcome.err

@@ -1,165 +1,217 @@
 """The column of a translator's next-token distributions for the training pairs, over the student's vocabulary."""
 
-import json
 import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from dkd.io.digests import Source
-from dkd.reporting.progress import Progress, counted
-from dkd.sdk.batching.shapes import by_length, pad
-from dkd.sdk.data import Record
-from dkd.sdk.faults import Fault, StoredColumn
-from dkd.sdk.nn.precision import DTYPES
-from dkd.sdk.targets.sparse import SparseTargets, sparsify
-from dkd.sdk.teacher import Assets, Column, Preprocessor, Sample, SplitStats
+from dkd.api import (
+    DTYPES,
+    Assets,
+    Column,
+    Fault,
+    Preprocessor,
+    Progress,
+    Record,
+    Sample,
+    Source,
+    SplitStats,
+    StoredColumn,
+    by_length,
+)
+from dkd.reporting.progress import counted
+from dkd.sdk.batching.padding import pad_sequences
 from dkd.tasks.translation import columns
-from dkd.tasks.translation.data.batch import DISTRIBUTIONS
+from dkd.tasks.translation.data.batch import KD_STORE
 from dkd.tasks.translation.models.vocabulary import Vocabulary
 from dkd.tasks.translation.recipe import TranslationRecipe
-from dkd.tasks.translation.teachers.pairs import SIZES
-from dkd.tasks.translation.teachers.shared_pieces import SharedPieces, translator_of
-from dkd.translate.sentences import split_sentences
+from dkd.tasks.translation.teachers.pair_sizes import PairSizes
+from dkd.tasks.translation.teachers.shared_pieces import NOT_SHARED, SharedPieces, translator_of
+from dkd.translate.sentences import regroup, split_sentences
 
-_MOST_LOGITS = 1 << 26
-_TOKENS, _MILLIONTHS_OUTSIDE = "tokens with a distribution", "millionths outside"
+_MAX_LOGITS_PER_BATCH = 1 << 26
+
+# The names of two counts. Counts are whole numbers, so the probability that is lost is summed in millionths.
+_TOKEN_COUNT = "tokens with a distribution"
+_MILLIONTHS_OUTSIDE = "millionths outside"
 
 
 @dataclass
 class DistributionsColumn(Column):
-    """The translator and the corpus are in the fingerprint of the pairs, which is part of this one."""
+    """Holds sparse targets for `loss.kd`: one row for each token that the student predicts in a pair's target."""
 
     recipe: TranslationRecipe
 
     def __post_init__(self) -> None:
-        self.name, self.pairs = columns.distributions_name(self.recipe), columns.pairs_name(self.recipe)
-        self.needs, self.dtypes = {self.pairs: ()}, {"kd_ids": "int32", "kd_entropy": "float32"}
+        self.name = columns.distributions_name(self.recipe)
+        self.pairs_name = columns.pairs_name(self.recipe)
+        self.needs = {self.pairs_name: ()}
+        self.dtypes = {"kd_ids": "int32", "kd_entropy": "float32"}
 
     def settings(self) -> dict[str, Any]:
         return columns.distributions_settings(self.recipe)
 
     def sources(self, *, required: bool) -> dict[str, Source]:
+        """Returns none. The translator and the corpus are in the pairs' fingerprint, which is part of this one."""
         return {}
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
-        teacher, folder = self.recipe.teacher, assets[self.pairs]
-        lengths = json.loads((folder / SIZES).read_bytes())["lengths"]["target"]
-        entries = len(Vocabulary.load(folder)) if teacher.top_k is None else teacher.top_k + teacher.tail_samples
-        each = 4 + entries * (4 + np.dtype(self.recipe.cache.dtype).itemsize)
-        tokens = sum((int(length) - 1) * times for length, times in lengths.items())
-        return {self.recipe.data.train: SplitStats(sum(lengths.values()), 4, tokens * each)}
+        teacher = self.recipe.teacher
+        folder = assets[self.pairs_name]
+        sizes = PairSizes.load(folder)
+
+        predicted_tokens = sizes.token_count("target") - sizes.pair_count()  # No <s> is predicted.
+        vocab_size = len(Vocabulary.load(folder))
+        token_bytes = KD_STORE.bytes_per_token(vocab_size, teacher.top_k, teacher.tail_samples, self.recipe.cache.dtype)
+        members = 1 + len(KD_STORE.array_names)
+        return {self.recipe.data.train: SplitStats(sizes.pair_count(), members, predicted_tokens * token_bytes)}
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
-        pieces = SharedPieces(translator_of(self.recipe), Vocabulary.load(assets[self.pairs]))
+        pieces = SharedPieces(translator_of(self.recipe), Vocabulary.load(assets[self.pairs_name]))
         return ForcedTeacher(self.recipe, pieces, device)
 
     def find_fault(self, stored: StoredColumn) -> Fault | None:
+        """Looks for pairs of several sentences, which earlier releases gave the teacher whole."""
         data = self.recipe.data
-        if several := sum(len(split_sentences(pair["source"], data.source)) > 1 for pair in stored.records(data.train)):
-            return Fault(
-                f"The teacher read {counted(several, 'pairs')} of several sentences whole, so it may teach a student "
-                "to stop after the first. In a new cache.dir it reads each sentence.",
-                is_grave=False,
-            )
-        return None
+        unsplit_count = sum(
+            len(split_sentences(pair["source"], data.source)) > 1 for pair in stored.records(data.train)
+        )
+        if not unsplit_count:
+            return None
+        return Fault(
+            f"The teacher read {counted(unsplit_count, 'pairs')} of several sentences whole, so it may teach a student "
+            "to stop after the first. In a new cache.dir it reads each sentence.",
+            is_grave=False,
+        )
 
     def summarize(self, counts: Mapping[str, float]) -> Mapping[str, float]:
-        outside = counts.get(_MILLIONTHS_OUTSIDE, 0) / max(1, counts.get(_TOKENS, 0)) / 1e4
-        kept = {what: number for what, number in counts.items() if what != _MILLIONTHS_OUTSIDE}
-        return kept | {"percent of the teacher's probability outside the student's vocabulary": outside}
+        summary = dict(counts)
+        millionths_per_token = summary.pop(_MILLIONTHS_OUTSIDE, 0) / max(1, summary.get(_TOKEN_COUNT, 0))
+        summary["percent of the teacher's probability outside the student's vocabulary"] = millionths_per_token / 1e4
+        return summary
 
 
-class _Part(NamedTuple):
+class _Sentence(NamedTuple):
     """One sentence of a pair, in the teacher's ids."""
 
-    source: list[int]
-    target: list[int]
+    source_ids: list[int]
+    target_ids: list[int]
+    """These have no special tokens."""
+    is_last: bool
+    """Whether this is the pair's last sentence. Only that one is followed by the end token in the student's target."""
     seed: int
-    """Of the draws. It follows from the pair's text, so that they do not depend on the ranks."""
+    """The seed for sampling the tail. It follows from the pair's text, so that the draws do not depend on the ranks."""
 
 
 class ForcedTeacher(Preprocessor):
-    """The teacher reads each target as its own translation. A pair whose tokens it does not share gets zeros."""
+    """Has the translator read each target as its own translation (teacher forcing), and stores what it predicts.
+
+    Each distribution is renormalized over the pieces that the student has too. A pair that the two do not cut into the
+    same tokens gets rows of zeros, which add nothing to the loss.
+    """
 
     def __init__(self, recipe: TranslationRecipe, pieces: SharedPieces, device: torch.device) -> None:
-        self.settings, self.pieces, self.translator = recipe.teacher, pieces, pieces.translator
+        self.settings = recipe.teacher
+        self.pieces = pieces
+        self.translator = pieces.translator
         self.device = device
         self.model = self.translator.load(device, DTYPES[recipe.teacher.precision])
-        shared = np.flatnonzero(pieces.student_ids[: self.model.get_output_embeddings().weight.shape[0]] >= 0)
-        self.shared = torch.from_numpy(shared).to(device)
-        self.student_ids = torch.from_numpy(pieces.student_ids[shared]).to(device)
+
+        # The tokenizer may have more pieces than the model has outputs.
+        output_size = self.model.get_output_embeddings().weight.shape[0]
+        shared_teacher_ids = np.flatnonzero(pieces.student_ids[:output_size] != NOT_SHARED)
+        self.shared_teacher_ids = torch.from_numpy(shared_teacher_ids).to(device)
+        self.shared_student_ids = pieces.student_ids[shared_teacher_ids]
 
     @torch.inference_mode()
     def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
-        parts_by_record = [self._parts(record, counts) for record in records]
-        parts = [(number, part) for number, own_parts in enumerate(parts_by_record) for part in own_parts]
-        lengths = [max(len(part.source), len(part.target)) for _, part in parts]
-        budget = min(self.settings.batch_tokens, _MOST_LOGITS // len(self.pieces.student_ids))
-
-        arrays_by_part = {}
-        for indices in by_length(lengths, budget):
-            batch = [parts[index] for index in indices]
-            logits = self._logits([part.source for _, part in batch], [part.target for _, part in batch])
-            for index, (number, part), own_logits in zip(indices, batch, logits, strict=True):
-                # The end token follows only the line's last sentence.
-                positions = len(part.target) + (part is parts_by_record[number][-1])
-                arrays_by_part[index] = self._targets(own_logits[:positions].float(), part.seed, counts)
-            Progress.moved()
+        sentences_by_record = [self._split_pair(record, counts) for record in records]
+        sentence_targets = self._targets_of_sentences(list(chain.from_iterable(sentences_by_record)), counts)
 
         samples: list[Sample | None] = []
-        in_order = (arrays_by_part[index] for index in range(len(parts)))
-        for record, own_parts in zip(records, parts_by_record, strict=True):
-            own = list(islice(in_order, len(own_parts))) or [self._zeros(record)]
-            samples.append(Sample({}, {name: np.concatenate([part[name] for part in own]) for name in DISTRIBUTIONS}))
+        for record, targets in zip(records, regroup(sentence_targets, sentences_by_record), strict=True):
+            if targets:
+                arrays = {name: np.concatenate([part[name] for part in targets]) for name in KD_STORE.array_names}
+            else:
+                arrays = self._zero_targets(record)
+            samples.append(Sample({}, arrays))
         return samples
 
-    def _parts(self, record: Record, counts: Counter[str]) -> list[_Part]:
-        """Returns the pair's sentences, for the teacher to read one at a time. Some pairs have none that it can."""
+    def _split_pair(self, record: Record, counts: Counter[str]) -> list[_Sentence]:
+        """Returns a pair's sentences, for the teacher to read one at a time, or none if it cannot teach this pair."""
         translator = self.translator
         sources = split_sentences(record["source"], translator.source)
-        targets = (
-            split_sentences(record["target"], translator.target) if len(sources) > 1 else [record["target"].strip()]
-        )
+        targets = [record["target"].strip()]
+        if len(sources) > 1:
+            targets = split_sentences(record["target"], translator.target)
         if len(sources) != len(targets):
             counts["pairs with no distributions, since their sides have different numbers of sentences"] += 1
             return []
 
         source_ids = translator.source_ids(sources)
         target_ids = translator.target_ids(targets)
-        has_same_tokens = self.pieces.as_students(list(chain.from_iterable(target_ids))) == record["target_ids"]
-        if not has_same_tokens or max(map(len, [*source_ids, *target_ids])) > translator.max_tokens:
+        student_target_ids = self.pieces.to_student_sentence(list(chain.from_iterable(target_ids)))
+        is_too_long = any(len(token_ids) > translator.max_tokens for token_ids in source_ids + target_ids)
+        if student_target_ids != record["target_ids"] or is_too_long:
             counts["pairs with no distributions, since the translator's tokens differ"] += 1
             return []
 
         seed = zlib.crc32(f"{record['source']}\n{record['target']}".encode())
-        return [_Part(*ids, seed + index) for index, ids in enumerate(zip(source_ids, target_ids, strict=True))]
+        return [
+            _Sentence(source_ids[index], target_ids[index], is_last=index == len(sources) - 1, seed=seed + index)
+            for index in range(len(sources))
+        ]
 
-    def _logits(self, sources: list[list[int]], targets: list[list[int]]) -> torch.Tensor:
-        """pairs × tokens × the teacher's vocabulary: for each target token, and then for the end"""
-        first, device = self.translator.first_tokens, self.device
-        (ids, mask), (inputs, _) = pad(sources), pad([[*first, *target] for target in targets])
+    def _targets_of_sentences(self, sentences: list[_Sentence], counts: Counter[str]) -> list[dict[str, np.ndarray]]:
+        """Runs the teacher on the sentences, in batches of similar length, and returns each one's arrays in order."""
+        lengths = [max(len(sentence.source_ids), len(sentence.target_ids)) for sentence in sentences]
+        teacher_vocab_size = len(self.pieces.student_ids)
+        batch_tokens = min(self.settings.batch_tokens, _MAX_LOGITS_PER_BATCH // teacher_vocab_size)
+
+        targets = {}
+        for indices in by_length(lengths, batch_tokens):
+            batch_logits = self._logits([sentences[index] for index in indices])
+            for index, logits in zip(indices, batch_logits, strict=True):
+                sentence = sentences[index]
+                predicted_tokens = len(sentence.target_ids) + (1 if sentence.is_last else 0)
+                targets[index] = self._encode_targets(logits[:predicted_tokens].float(), sentence.seed, counts)
+            Progress.moved()
+        return [targets[index] for index in range(len(sentences))]
+
+    def _logits(self, sentences: list[_Sentence]) -> torch.Tensor:
+        """Returns the logits for each target token and for the end: (sentences, tokens + 1, teacher_vocab_size)."""
+        first_tokens = self.translator.first_tokens
+        input_ids, attention_mask = pad_sequences([sentence.source_ids for sentence in sentences])
+        decoder_input_ids, _ = pad_sequences([first_tokens + sentence.target_ids for sentence in sentences])
+
         output = self.model(
-            ids.to(device), mask.long().to(device), decoder_input_ids=inputs.to(device), use_cache=False
+            input_ids.to(self.device),
+            attention_mask.long().to(self.device),
+            decoder_input_ids=decoder_input_ids.to(self.device),
+            use_cache=False,
         )
-        return output.logits[:, len(first) - 1 :]
+        # The last of the first tokens is the one that predicts the target's first.
+        return output.logits[:, len(first_tokens) - 1 :]
 
-    def _targets(self, logits: torch.Tensor, seed: int, counts: Counter[str]) -> dict[str, np.ndarray]:
-        inside = logits.index_select(1, self.shared)
-        outside = 1 - (inside.logsumexp(dim=1) - logits.logsumexp(dim=1)).exp()
-        counts.update({_TOKENS: len(logits), _MILLIONTHS_OUTSIDE: round(1e6 * outside.sum().item())})
-        sparse = self._sparsify(inside.log_softmax(dim=1), seed)
-        arrays = sparse._replace(ids=self.student_ids[sparse.ids])
-        return {name: tensor.cpu().numpy() for name, tensor in zip(DISTRIBUTIONS, arrays, strict=True)}
+    def _encode_targets(self, logits: torch.Tensor, seed: int, counts: Counter[str]) -> dict[str, np.ndarray]:
+        """Turns one sentence's logits, (tokens, teacher_vocab_size), into sparse targets in the student's ids."""
+        shared_logits = logits.index_select(1, self.shared_teacher_ids)  # (tokens, shared_pieces)
 
-    def _sparsify(self, log_probs: torch.Tensor, seed: int) -> SparseTargets:
-        return sparsify(log_probs, self.settings.top_k, self.settings.tail_samples, seed)
+        mass_outside = 1 - (shared_logits.logsumexp(dim=1) - logits.logsumexp(dim=1)).exp()
+        counts[_TOKEN_COUNT] += len(logits)
+        counts[_MILLIONTHS_OUTSIDE] += round(1e6 * mass_outside.sum().item())
 
-    def _zeros(self, record: Record) -> dict[str, np.ndarray]:
-        like = self._sparsify(torch.zeros(len(record["target_ids"]) - 1, len(self.shared)), 0)
-        return {name: np.zeros_like(tensor.numpy()) for name, tensor in zip(DISTRIBUTIONS, like, strict=True)}
+        log_probs = shared_logits.log_softmax(dim=1)
+        arrays = KD_STORE.encode(log_probs, self.settings.top_k, self.settings.tail_samples, seed)
+        arrays[KD_STORE.ids_name] = self.shared_student_ids[arrays[KD_STORE.ids_name]]
+        return arrays
+
+    def _zero_targets(self, record: Record) -> dict[str, np.ndarray]:
+        predicted_tokens = len(record["target_ids"]) - 1
+        shared_pieces = len(self.shared_student_ids)
+        return KD_STORE.zeros(predicted_tokens, shared_pieces, self.settings.top_k, self.settings.tail_samples)

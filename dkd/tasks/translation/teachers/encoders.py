@@ -1,6 +1,7 @@
-"""Loads a Hugging Face text encoder with its CLIP projection, or builds a seeded one for trials."""
+"""Loads a Hugging Face text encoder with any projection that it has, or builds a seeded one for trials."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,114 +13,150 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from torch import nn
 
-from dkd.sdk.models import hub
-from dkd.sdk.models.pretrained import load_weights, loading, seeded
+from dkd import api
+from dkd.sdk.models.initialization import fixed_seed
+from dkd.sdk.models.loading import explain_load_errors
 from dkd.tasks.translation.recipe import SeededTeacher
 
-_BERT_SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]")
+ROLE = "a text encoder"
+"""What an error message says that the model could not be loaded as."""
+_BERT_SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]")
+_HEAD_WIDTH = 64
 
 
 class Encoder(nn.Module):
+    """A frozen text encoder, followed by a projection that is applied to each token's state."""
+
     def __init__(self, model: Any, projection: nn.Module | None = None) -> None:
         super().__init__()
-        self.model, self.projection = model, projection or nn.Identity()
-        self.eval().requires_grad_(False)
+        self.model = model
+        self.projection = projection or nn.Identity()
+        self.eval()
+        self.requires_grad_(False)
 
-    def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        """sentences × tokens → sentences × tokens × width"""
-        return self.projection(self.model(input_ids=ids, attention_mask=mask).last_hidden_state)
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        """Maps (sentences, tokens) to (sentences, tokens, width)."""
+        hidden_states = self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+        return self.projection(hidden_states)
 
-    def shape(self) -> tuple[int, float]:
-        """The width of its outputs, and its `max_tokens`."""
-        widths = [layer.out_features for layer in self.projection.modules() if isinstance(layer, nn.Linear)]
-        return widths[-1] if widths else self.model.config.hidden_size, self.max_tokens()
+    def width(self) -> int:
+        """Returns the width of the outputs, after any projection."""
+        linear_layers = [layer for layer in self.projection.modules() if isinstance(layer, nn.Linear)]
+        return linear_layers[-1].out_features if linear_layers else self.model.config.hidden_size
 
     def embedding(self) -> torch.Tensor:
+        """Returns the table of token embeddings, (vocab_size, hidden_size)."""
         return self.model.get_input_embeddings().weight
 
     def max_tokens(self) -> float:
-        positions = getattr(self.model.config, "max_position_embeddings", float("inf"))
+        """Returns the most tokens in a sentence. It is infinite for a model with relative positions, such as T5."""
+        positions = getattr(self.model.config, "max_position_embeddings", math.inf)
+
         # RoBERTa's positions start after its padding id.
-        padding = getattr(getattr(self.model, "embeddings", None), "padding_idx", None)
-        return positions if padding is None else positions - padding - 1
+        embeddings = getattr(self.model, "embeddings", None)
+        padding_id = getattr(embeddings, "padding_idx", None)
+        return positions if padding_id is None else positions - padding_id - 1
 
 
 def load_encoder(name: str, device: torch.device | None = None, dtype: torch.dtype = torch.float32) -> Encoder:
-    folder = hub.locate(name)
-    with loading(name, "a text encoder"):
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        if config.model_type in ("clip", "clip_text_model"):
-            has_projection = config.architectures != ["CLIPTextModel"]
-            if config.model_type == "clip":
-                config.text_config.projection_dim, config = config.projection_dim, config.text_config
-            if has_projection:
-                clip = load_weights(
-                    transformers.CLIPTextModelWithProjection, folder, config, dtype=dtype, device=device
-                )
-                return Encoder(clip.text_model, clip.text_projection)
-        encodes = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
-        kind = transformers.AutoModelForTextEncoding if encodes else transformers.AutoModel
-        model = load_weights(kind, folder, config, dtype=dtype, device=device)
-        model = model.get_encoder() if model.config.is_encoder_decoder else model
-        return Encoder(model, _dense_layers(folder).to(device, dtype))
+    """Loads the text side of a CLIP, the encoder of an encoder-decoder, or any other model that encodes text."""
+    folder = api.Model(name).locate()
+    config = api.load_config(name, role=ROLE)
+
+    def load(model_class: Any, config: Any) -> Any:
+        return api.load_model(model_class, name, config=config, new="pooler", dtype=dtype, device=device, role=ROLE)
+
+    if config.model_type in ("clip", "clip_text_model"):
+        has_projection = config.architectures != ["CLIPTextModel"]
+        if config.model_type == "clip":
+            config.text_config.projection_dim = config.projection_dim
+            config = config.text_config
+        if has_projection:
+            clip = load(transformers.CLIPTextModelWithProjection, config)
+            return Encoder(clip.text_model, clip.text_projection)
+
+    if type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
+        model = load(transformers.AutoModelForTextEncoding, config)
+    else:
+        model = load(transformers.AutoModel, config)
+
+    with explain_load_errors(name, ROLE):
+        if model.config.is_encoder_decoder:
+            model = model.get_encoder()
+        return Encoder(model, _load_dense_layers(folder).to(device, dtype))
+
+
+def _load_dense_layers(folder: Path) -> nn.Sequential:
+    """Loads the layers that sentence-transformers puts after pooling. Here they are applied to each token."""
+    layers = nn.Sequential()
+    modules_file = folder / "modules.json"
+    if not modules_file.exists():
+        return layers
+
+    for module in json.loads(modules_file.read_bytes()):
+        if not module["type"].endswith(".Dense"):
+            continue
+        module_folder = folder / module["path"]
+        config = json.loads((module_folder / "config.json").read_bytes())
+        if (module_folder / "model.safetensors").exists():
+            weights = load_file(module_folder / "model.safetensors")
+        else:
+            weights = torch.load(module_folder / "pytorch_model.bin", map_location="cpu", weights_only=True)
+
+        linear = nn.Linear(config["in_features"], config["out_features"], config["bias"])
+        linear.load_state_dict({key.removeprefix("linear."): weight for key, weight in weights.items()})
+        activation_name = config["activation_function"].split(".")[-1]  # Such as `torch.nn.modules.activation.Tanh`.
+        layers.extend([linear, getattr(nn, activation_name)()])
+    return layers
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    folder = hub.locate(name)
-    with loading(name, "a text encoder"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
-    tokenizer.no_padding()  # A saved tokenizer keeps the settings of its last call.
-    tokenizer.no_truncation()
+    """Returns an encoder's tokenizer as a `tokenizers.Tokenizer`, which gives each token's offsets in the text."""
+    with explain_load_errors(name, ROLE):  # Some models' tokenizers have no such backend.
+        tokenizer = api.load_tokenizer(name, role=ROLE).backend_tokenizer
     tokenizer.encode_special_tokens = True  # A `[SEP]` in a user's sentence is text.
     return tokenizer
 
 
 def unknown_id(tokenizer: Tokenizer) -> int:
-    """-1 where it has no unknown token."""
+    """Returns the id of a tokenizer's unknown token, or -1 if it has none."""
     model = json.loads(tokenizer.to_str())["model"]
-    found = model.get("unk_id", tokenizer.token_to_id(model.get("unk_token") or ""))
-    return -1 if found is None else found
+    # A unigram model stores the id, and the other kinds store the token.
+    token_id = model["unk_id"] if "unk_id" in model else tokenizer.token_to_id(model.get("unk_token") or "")
+    return -1 if token_id is None else token_id
 
 
-def _dense_layers(folder: Path) -> nn.Sequential:
-    """The layers that sentence-transformers puts after pooling. Here they take each token."""
-    listing = folder / "modules.json"
-    layers = nn.Sequential()
-    for module in json.loads(listing.read_bytes()) if listing.exists() else ():
-        if module["type"].endswith(".Dense"):
-            place = folder / module["path"]
-            config = json.loads((place / "config.json").read_bytes())
-            if (place / "model.safetensors").exists():
-                weights = load_file(place / "model.safetensors")
-            else:
-                weights = torch.load(place / "pytorch_model.bin", map_location="cpu", weights_only=True)
-            linear = nn.Linear(config["in_features"], config["out_features"], config["bias"])
-            linear.load_state_dict({key.removeprefix("linear."): value for key, value in weights.items()})
-            layers.extend([linear, getattr(nn, config["activation_function"].rpartition(".")[2])()])
-    return layers
-
-
-def seeded_encoder(settings: SeededTeacher, pieces: int, max_tokens: int) -> Encoder:
+def seeded_encoder(settings: SeededTeacher, vocab_size: int, max_tokens: int) -> Encoder:
+    """Builds a BERT with random weights that are the same on every call."""
     config = transformers.BertConfig(
-        vocab_size=pieces,
+        vocab_size=vocab_size,
         hidden_size=settings.width,
         num_hidden_layers=settings.layers,
-        num_attention_heads=1 if settings.width % 64 else settings.width // 64,
+        num_attention_heads=1 if settings.width % _HEAD_WIDTH else settings.width // _HEAD_WIDTH,
         intermediate_size=4 * settings.width,
         max_position_embeddings=max_tokens,
     )
-    with seeded(0):
+    with fixed_seed(0):
         return Encoder(transformers.BertModel(config, add_pooling_layer=False))
 
 
 def seeded_tokenizer(settings: SeededTeacher, lines: Iterable[str]) -> Tokenizer:
-    """BERT's kind of tokenizer, with the text's commonest words and all of its characters."""
-    normalizer, splitter = normalizers.BertNormalizer(lowercase=False), pre_tokenizers.BertPreTokenizer()
-    words = Counter(word for line in lines for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(line)))
-    characters = sorted({character for word in words for character in word})
-    common = [word for word, _ in words.most_common(settings.words)]
-    pieces = dict.fromkeys([*_BERT_SPECIALS, *characters, *(f"##{c}" for c in characters), *common])
-    tokenizer = Tokenizer(models.WordPiece({piece: number for number, piece in enumerate(pieces)}, unk_token="[UNK]"))
-    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, splitter
-    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    """Builds a WordPiece tokenizer like BERT's, with the text's commonest words and all of its characters."""
+    normalizer = normalizers.BertNormalizer(lowercase=False)
+    pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+
+    word_counts = Counter[str]()
+    for line in lines:
+        word_counts.update(word for word, _ in pre_tokenizer.pre_tokenize_str(normalizer.normalize_str(line)))
+
+    characters = sorted(set("".join(word_counts)))
+    continuations = [f"##{character}" for character in characters]
+    common_words = [word for word, _ in word_counts.most_common(settings.words)]
+    pieces = dict.fromkeys([*_BERT_SPECIAL_TOKENS, *characters, *continuations, *common_words])
+    vocab = {piece: token_id for token_id, piece in enumerate(pieces)}
+
+    tokenizer = Tokenizer(models.WordPiece(vocab, unk_token="[UNK]"))
+    tokenizer.normalizer = normalizer
+    tokenizer.pre_tokenizer = pre_tokenizer
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", vocab["[SEP]"]), ("[CLS]", vocab["[CLS]"]))
     return tokenizer

@@ -1,6 +1,5 @@
-"""The column of the teacher's outputs for one side of the training pairs."""
+"""The column of the text encoder's outputs for one side of the training pairs, which NST compares the student with."""
 
-import json
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,25 +10,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from dkd.io.digests import Source
+from dkd.api import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats, by_length
 from dkd.sdk.batching.packed import Packing
-from dkd.sdk.batching.shapes import by_length, pad
-from dkd.sdk.data import Record
-from dkd.sdk.teacher import Assets, Column, Preprocessor, Sample, SplitStats
+from dkd.sdk.batching.padding import pad_sequences
 from dkd.tasks.translation.columns import outputs_name, pairs_name
 from dkd.tasks.translation.data.batch import field_name, unaligned_key
 from dkd.tasks.translation.losses import selectivity
 from dkd.tasks.translation.models.vocabulary import Vocabulary, align
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers import encoders
-from dkd.tasks.translation.teachers.pairs import SIZES
+from dkd.tasks.translation.teachers.pair_sizes import PairSizes
 from dkd.tasks.translation.teachers.text_encoder import teacher_encoder, teacher_tokenizer
 
 _NPY_HEADER_BYTES = 128
 
 
 def taught_sides(recipe: TranslationRecipe) -> list[str]:
-    """Those that the student's encoder reads under NST."""
+    """Returns the sides of a pair that NST is applied to, which are those that the student's encoder reads."""
     if not recipe.loss.nst:
         return []
     return ["source", "target"] if recipe.student.bidirectional else ["source"]
@@ -37,70 +34,108 @@ def taught_sides(recipe: TranslationRecipe) -> list[str]:
 
 @dataclass
 class OutputsColumn(Column):
-    """The teacher and the corpus are in the fingerprint of the pairs, which is part of this one."""
+    """Holds each sentence's token states, or the upper triangle of their selectivity matrix, as `cache.store` says."""
 
     recipe: TranslationRecipe
     side: str
 
     def __post_init__(self) -> None:
-        self.name, self.pairs = outputs_name(self.recipe, self.side), pairs_name(self.recipe)
-        self.needs = {self.pairs: ()}
+        self.name = outputs_name(self.recipe, self.side)
+        self.pairs_name = pairs_name(self.recipe)
+        self.needs = {self.pairs_name: ()}
 
     def settings(self) -> dict[str, Any]:
         return {"cache.store": self.recipe.cache.store, "teacher.precision": self.recipe.teacher.precision}
 
     def sources(self, *, required: bool) -> dict[str, Source]:
+        """Returns none. The teacher and the corpus are in the fingerprint of the pairs, which is part of this one."""
         return {}
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
-        sizes, cache = json.loads((assets[self.pairs] / SIZES).read_bytes()), self.recipe.cache
-        tokens, times = np.array([(int(length), n) for length, n in sizes["lengths"][self.side].items()]).T
-        values = {"embeddings": tokens * sizes["width"], "matrices": tokens * (tokens + 1) // 2, "text": 0}[cache.store]
-        each = values * np.dtype(cache.dtype).itemsize + _NPY_HEADER_BYTES
-        return {self.recipe.data.train: SplitStats(int(times.sum()), 2, int((times * each).sum()))}
+        cache = self.recipe.cache
+        sizes = PairSizes.load(assets[self.pairs_name])
+
+        value_count = 0
+        if cache.store == "embeddings":
+            value_count = sizes.token_count(self.side) * sizes.encoder_width
+        elif cache.store == "matrices":
+            length_counts = sizes.length_counts[self.side]
+            value_count = sum(count * length * (length + 1) // 2 for length, count in length_counts.items())
+
+        estimated_bytes = value_count * np.dtype(cache.dtype).itemsize + sizes.pair_count() * _NPY_HEADER_BYTES
+        return {self.recipe.data.train: SplitStats(sizes.pair_count(), 2, estimated_bytes)}
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
-        return TextTeacher(self.recipe, self.side, assets[self.pairs], device)
+        return TextTeacher(self.recipe, self.side, assets[self.pairs_name], device)
 
 
 class TextTeacher(Preprocessor):
-    """The teacher reads each sentence with its own tokenizer. Its outputs are kept where they line up."""
+    """Runs the text encoder on one side of each pair.
+
+    The teacher reads a sentence with its own tokenizer. Its outputs are kept for the tokens that line up with one of
+    the student's, and the record lists the student's tokens that are left without one.
+    """
 
     def __init__(self, recipe: TranslationRecipe, side: str, assets: Path, device: torch.device) -> None:
-        self.recipe, self.side, self.device, self.store = recipe, side, device, recipe.cache.store
-        self.vocabulary, self.tokenizer = Vocabulary.load(assets), teacher_tokenizer(recipe, assets)
+        self.side = side
+        self.device = device
+        self.store = recipe.cache.store
+        self.batch_tokens = recipe.teacher.batch_tokens
+
+        self.student_tokenizer = Vocabulary.load(assets).tokenizer
+        self.teacher_tokenizer = teacher_tokenizer(recipe, assets)
+        self.unknown_id = encoders.unknown_id(self.teacher_tokenizer)
         self.encoder = teacher_encoder(recipe, assets, device)
-        self.unknown = encoders.unknown_id(self.tokenizer)
-        if math.isfinite(most := self.encoder.max_tokens()):
-            self.tokenizer.enable_truncation(int(most))
+
+        max_tokens = self.encoder.max_tokens()
+        if math.isfinite(max_tokens):
+            self.teacher_tokenizer.enable_truncation(int(max_tokens))
 
     def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
         if self.store == "text":
             return [Sample({}) for _ in records]
-        texts, samples, inputs, kept = [record[self.side].strip() for record in records], [], [], []
-        encodings = self.vocabulary.tokenizer.encode_batch(texts), self.tokenizer.encode_batch(texts)
-        for student, teacher in zip(*encodings, strict=True):
-            pairs = align(student, teacher)
-            samples.append(Sample({unaligned_key(self.side): [at for at in range(len(student)) if at not in pairs]}))
-            inputs.append(ids := teacher.ids)
-            kept.append(list(pairs.values()))
-            counts["tokens that the teacher does not know"] += ids.count(self.unknown)
-            counts["sentences that are too long for the teacher to read whole"] += bool(teacher.overflowing)
-        for number, array in self._outputs(inputs, kept):
-            samples[number].arrays[field_name(self.side, self.store)] = array
+
+        texts = [record[self.side].strip() for record in records]
+        student_encodings = self.student_tokenizer.encode_batch(texts)
+        teacher_encodings = self.teacher_tokenizer.encode_batch(texts)
+
+        samples = []
+        sentences = []
+        aligned_positions = []
+        for student_encoding, teacher_encoding in zip(student_encodings, teacher_encodings, strict=True):
+            alignment = align(student_encoding, teacher_encoding)  # From the student's positions to the teacher's.
+            unaligned = [position for position in range(len(student_encoding)) if position not in alignment]
+            samples.append(Sample({unaligned_key(self.side): unaligned}))
+            aligned_positions.append(list(alignment.values()))
+
+            token_ids = teacher_encoding.ids
+            sentences.append(token_ids)
+            counts["tokens that the teacher does not know"] += token_ids.count(self.unknown_id)
+            counts["sentences that are too long for the teacher to read whole"] += bool(teacher_encoding.overflowing)
+
+        for indices in by_length([len(token_ids) for token_ids in sentences], self.batch_tokens):
+            batch_sentences = [sentences[index] for index in indices]
+            batch_positions = [aligned_positions[index] for index in indices]
+            for index, array in zip(indices, self._encode(batch_sentences, batch_positions), strict=True):
+                samples[index].arrays[field_name(self.side, self.store)] = array
         return list(samples)
 
     @torch.inference_mode()
-    def _outputs(self, inputs: list[list[int]], kept: list[list[int]]) -> Iterator[tuple[int, np.ndarray]]:
-        """Of the `kept` places in each sentence."""
-        for numbers in by_length([len(sentence) for sentence in inputs], self.recipe.teacher.batch_tokens):
-            ids, mask = (tensor.to(self.device) for tensor in pad([inputs[number] for number in numbers]))
-            places, _ = pad([kept[number] for number in numbers])
-            rows = torch.arange(len(numbers), device=self.device)[:, None]
-            outputs = self.encoder(ids, mask)[rows, places.to(self.device)].float()
-            if self.store == "matrices":
-                packing = Packing.of([len(kept[number]) for number in numbers]).to(self.device)
-                outputs = selectivity(packing.gather(outputs), packing)
-            for number, output in zip(numbers, outputs.cpu().numpy(), strict=True):
-                length = len(kept[number])
-                yield number, output[np.triu_indices(length)] if self.store == "matrices" else output[:length]
+    def _encode(self, sentences: list[list[int]], aligned_positions: list[list[int]]) -> Iterator[np.ndarray]:
+        """Runs the encoder on one batch, and yields each sentence's array for its `aligned_positions`."""
+        input_ids, attention_mask = pad_sequences(sentences)
+        positions, _ = pad_sequences(aligned_positions)
+        lengths = [len(sentence_positions) for sentence_positions in aligned_positions]
+
+        hidden_states = self.encoder(input_ids.to(self.device), attention_mask.to(self.device))
+        rows = torch.arange(len(sentences), device=self.device)[:, None]
+        hidden_states = hidden_states[rows, positions.to(self.device)].float()  # (sentences, aligned_tokens, width)
+
+        if self.store == "matrices":
+            packing = Packing.of(lengths).to(self.device)
+            matrices = selectivity(packing.from_grid(hidden_states), packing)  # (sentences, tokens, tokens)
+            for matrix, length in zip(matrices.cpu().numpy(), lengths, strict=True):
+                yield matrix[np.triu_indices(length)]
+        else:
+            for states, length in zip(hidden_states.cpu().numpy(), lengths, strict=True):
+                yield states[:length]

@@ -1,15 +1,14 @@
 """The column of training pairs, real and generated: their text and the student's tokens.
 
-Its assets are what a student starts from.
+Its assets are what a student starts from: the vocabulary, and any pretrained embedding.
 """
 
 import hashlib
-import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -17,16 +16,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from dkd.cache.format import ASSETS
+from dkd.api import (
+    Assets,
+    Column,
+    Export,
+    Model,
+    Preprocessor,
+    Progress,
+    Record,
+    Source,
+    SplitStats,
+    UserError,
+    source_of_file,
+)
+from dkd.cache.stored import open_column
 from dkd.config.recipe import SEEDED
-from dkd.errors import UserError
-from dkd.io import digests
-from dkd.io.digests import Source
-from dkd.reporting.progress import Progress
-from dkd.sdk.data import Record
-from dkd.sdk.models import hub
-from dkd.sdk.models.exports import find_export, place_of
-from dkd.sdk.teacher import Assets, Column, Preprocessor, SplitStats
+from dkd.sdk.models.exports import resolve_model
 from dkd.tasks.translation import columns
 from dkd.tasks.translation.data import overlap
 from dkd.tasks.translation.data.batch import SIDES
@@ -36,33 +41,49 @@ from dkd.tasks.translation.models.start import refuse_other_student
 from dkd.tasks.translation.models.vocabulary import STUDENT_ONLY, Vocabulary
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers import encoders, text_encoder
+from dkd.tasks.translation.teachers.pair_sizes import SIZES as SIZES  # TRANSITIONAL
+from dkd.tasks.translation.teachers.pair_sizes import PairSizes
 from dkd.tasks.translation.teachers.pieces import PieceCounter, bpe_vocabulary
 from dkd.tasks.translation.teachers.shared_pieces import translator_of, translators_vocabulary
-from dkd.tasks.translation.teachers.tokenizing import Tokenizing
+from dkd.tasks.translation.teachers.tokenizing import PairTokenizer, text_to_tokenize
 from dkd.tasks.translation.teachers.translations import TranslationsColumn
 from dkd.weights.deferred import deferring
 
-EMBEDDING, SIZES, _DUPLICATES = "embedding.npy", "sizes.json", "duplicates.npy"
-_PAIRS_AT_A_TIME, _JSON_BYTES_A_TOKEN = 2000, 11
+EMBEDDING = "embedding.npy"
+"""The asset with a pretrained row for each of the student's tokens. A token that the teacher lacks has zeros."""
+_DUPLICATES = "duplicates.npy"
+"""The asset that says, for each pair, whether it repeats an earlier one."""
+_CHUNK_SIZE = 2000
+_JSON_BYTES_PER_TOKEN = 11
 
 
 def teacher_models(recipe: TranslationRecipe) -> dict[str, str]:
-    """Those that shape the pairs."""
+    """Returns the pretrained models that shape the pairs or their assets, by recipe key."""
     teacher = recipe.teacher
-    has_its_pieces = teacher.model and not (recipe.student.start or recipe.loss.kd or recipe.student.vocabulary_size)
-    names = {"teacher.model": teacher.model, "teacher.embedding": teacher.embedding if has_its_pieces else None}
-    names["teacher.translator"] = place_of(str(teacher.translator)) if recipe.loss.kd else None
-    return {key: name for key, name in names.items() if name is not None and name != SEEDED}
+    has_other_vocabulary = recipe.student.start or recipe.loss.kd or recipe.student.vocabulary_size
+
+    names = {}
+    if teacher.model:
+        names["teacher.model"] = teacher.model
+    if teacher.model and teacher.embedding and not has_other_vocabulary:
+        names["teacher.embedding"] = teacher.embedding
+    if recipe.loss.kd:
+        names["teacher.translator"] = resolve_model(str(teacher.translator))
+    return {key: name for key, name in names.items() if name != SEEDED}
 
 
 def base_settings(recipe: TranslationRecipe, data: TranslationData) -> dict[str, Any]:
-    seeded = recipe.teacher.seeded if recipe.teacher.model == SEEDED else ()
-    keys = {"data.train": recipe.data.train, "data.max_tokens": recipe.data.max_tokens}
-    return data.settings() | keys | {f"teacher.seeded.{key}": value for key, value in seeded}
+    """Returns the settings that all variants of the pairs in one cache share."""
+    settings = data.settings() | {"data.train": recipe.data.train, "data.max_tokens": recipe.data.max_tokens}
+    if recipe.teacher.model == SEEDED:
+        settings |= {f"teacher.seeded.{key}": value for key, value in recipe.teacher.seeded}
+    return settings
 
 
 @dataclass
 class PairsColumn(Column):
+    """Holds the pairs of each real corpus, and then those made of each text that a teacher translated."""
+
     recipe: TranslationRecipe
     data: TranslationData
     cache_folder: Callable[[], Path]
@@ -70,159 +91,224 @@ class PairsColumn(Column):
     def __post_init__(self) -> None:
         self.name = columns.pairs_name(self.recipe)
         self.generated = [
-            TranslationsColumn(self.recipe, self.data, one) for one in columns.generated_texts(self.recipe)
+            TranslationsColumn(self.recipe, self.data, text) for text in columns.generated_texts(self.recipe)
         ]
 
     def settings(self) -> dict[str, Any]:
         return base_settings(self.recipe, self.data) | columns.pairs_variant(self.recipe)
 
     def format_version(self) -> int:
-        """In version 1 the student had the teacher's own tokenizer."""
+        """Returns 2. In version 1 the student had the teacher's own tokenizer."""
         return 2
 
     def sources(self, *, required: bool) -> dict[str, Source]:
-        found = {
-            key: one
-            for name in self.recipe.data.real
-            for key, one in self.data.sources(name, required=required).items()
-        }
-        found |= {key: hub.source(name, required=required) for key, name in teacher_models(self.recipe).items()}
-        if start := self.recipe.student.start:
+        sources: dict[str, Source] = {}
+        for corpus_name in self.recipe.data.real:
+            sources |= self.data.sources(corpus_name, required=required)
+        for key, model_name in teacher_models(self.recipe).items():
+            sources[key] = Model(model_name).source(required=required)
+
+        if self.recipe.student.start:
             if required:
                 refuse_other_student(self.recipe)
-            tokenizer = find_export(start) / "tokenizer.json"
-            found["the tokenizer of student.start"] = Source(digests.of_file(tokenizer) if tokenizer.exists() else None)
-        return found | {column.name: column.content(self.cache_folder()) for column in self.generated}
+            tokenizer_file = Export.find(self.recipe.student.start) / "tokenizer.json"
+            sources["the tokenizer of student.start"] = source_of_file(
+                tokenizer_file if tokenizer_file.exists() else None
+            )
 
-    def _groups(self) -> list[Iterator[Record]]:
-        """The real corpora, and then the generated ones."""
-        return [
-            *map(self.data.read, self.recipe.data.real),
-            *(one.pairs(self.cache_folder()) for one in self.generated),
-        ]
-
-    def _lines(self, title: str) -> Iterator[list[str]]:
-        chunks = _chunks(chain.from_iterable(self._groups()), title)
-        return ([pair[side].strip()[:LONGEST_SIDE] for pair in chunk for side in SIDES] for chunk in chunks)
+        for column in self.generated:
+            sources[column.name] = column.as_source(self.cache_folder())
+        return sources
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
+        """Reads the whole corpus to write the assets: the vocabulary, the embedding, the duplicates and the sizes."""
         self.data.check_evaluated()
-        for split in self.recipe.data.real:
-            self.data.corpus.log_columns(split)
+        for corpus_name in self.recipe.data.real:
+            self.data.corpus.log_columns(corpus_name)
         folder = assets[self.name]
-        width = self._check_text_encoder(folder)
-        vocabulary, table = self._vocabulary(folder)
-        vocabulary.save(folder)
-        if table is not None:
-            known = vocabulary.teacher_ids != STUDENT_ONLY
-            np.save(folder / EMBEDDING, table[vocabulary.teacher_ids].numpy() * known[:, None])
-        duplicates = self._duplicates()
-        if self.recipe.data.exclude_duplicates:
-            np.save(folder / _DUPLICATES, duplicates)
-        kept = {} if self.recipe.data.exclude_duplicates else {"exact duplicates kept": int(duplicates.sum())}
-        return {self.recipe.data.train: replace(self._measure(folder, width), counts=kept)}
 
-    def _check_text_encoder(self, folder: Path) -> int:
-        """Returns the width of its outputs."""
+        encoder_width = self._prepare_text_encoder(folder)
+
+        vocabulary, pretrained_table = self._build_vocabulary(folder)
+        vocabulary.save(folder)
+        if pretrained_table is not None:
+            has_row = vocabulary.teacher_ids != STUDENT_ONLY
+            np.save(folder / EMBEDDING, pretrained_table[vocabulary.teacher_ids].numpy() * has_row[:, None])
+
+        counts = {}
+        is_duplicate = self._find_duplicates()
+        if self.recipe.data.exclude_duplicates:
+            np.save(folder / _DUPLICATES, is_duplicate)
+        else:
+            counts["exact duplicates kept"] = int(is_duplicate.sum())
+
+        sizes = self._measure(folder, encoder_width)
+        estimated_bytes = sum(sizes.token_count(side) for side in SIDES) * _JSON_BYTES_PER_TOKEN
+        return {self.recipe.data.train: SplitStats(len(is_duplicate), 1, estimated_bytes, counts=counts)}
+
+    def read(self, split: str) -> Iterator[Record]:
+        folder = open_column(self.cache_folder() / self.name).assets
+        return chain.from_iterable(self._marked_corpora(folder))
+
+    def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
+        return PairTokenizer(self.recipe, assets[self.name])
+
+    def _real_corpora(self) -> list[Iterator[Record]]:
+        return [self.data.read(corpus_name) for corpus_name in self.recipe.data.real]
+
+    def _generated_corpora(self) -> list[Iterator[Record]]:
+        return [column.pairs(self.cache_folder()) for column in self.generated]
+
+    def _all_pairs(self) -> Iterator[Record]:
+        return chain(*self._real_corpora(), *self._generated_corpora())
+
+    def _marked_corpora(self, folder: Path) -> list[Iterator[Record]]:
+        """Returns the corpora, with `is_duplicate` set on the pairs to leave out. They must be read in order."""
+        corpora = [*self._real_corpora(), *self._generated_corpora()]
+        if not self.recipe.data.exclude_duplicates:
+            return corpora
+
+        duplicate_flags = iter(np.load(folder / _DUPLICATES, mmap_mode="r"))
+
+        def mark(pair: Record) -> Record:
+            return pair | {"is_duplicate": True} if next(duplicate_flags) else pair
+
+        return [map(mark, corpus) for corpus in corpora]
+
+    def _line_chunks(self, progress_title: str) -> Iterator[list[str]]:
+        """Yields the text of both sides of every pair, a chunk of pairs at a time."""
+        for pairs in _chunks(self._all_pairs(), progress_title):
+            yield [text_to_tokenize(pair, side) for pair in pairs for side in SIDES]
+
+    def _prepare_text_encoder(self, folder: Path) -> int:
+        """Checks the text encoder, and makes a seeded one's tokenizer. Returns its width, or 0 if there is none."""
         recipe = self.recipe
-        if not (name := recipe.teacher.model):
+        name = recipe.teacher.model
+        if not name:
             return 0
         text_encoder.refuse_an_unused_decoder(recipe)
-        if name == SEEDED:
-            lines = (pair[side][:LONGEST_SIDE] for pair in chain.from_iterable(self._groups()) for side in SIDES)
-            encoders.seeded_tokenizer(recipe.teacher.seeded, lines).save(str(folder / text_encoder.SEEDED_TOKENIZER))
-        with deferring():  # So that no weight is read.
-            width, reads = text_encoder.teacher_encoder(recipe, folder).shape()
-        if recipe.data.max_tokens > reads:
-            raise UserError(f"data.max_tokens is {recipe.data.max_tokens}, and {name} reads {reads}. Lower it.")
-        return width
 
-    def _vocabulary(self, folder: Path) -> tuple[Vocabulary, torch.Tensor | None]:
-        """With any pretrained embedding that its `teacher_ids` are rows of."""
-        recipe, languages = self.recipe, self.data.languages
+        if name == SEEDED:
+            lines = (pair[side][:LONGEST_SIDE] for pair in self._all_pairs() for side in SIDES)
+            tokenizer = encoders.seeded_tokenizer(recipe.teacher.seeded, lines)
+            tokenizer.save(str(folder / text_encoder.SEEDED_TOKENIZER))
+
+        with deferring():  # Only the encoder's shape is needed, so no weight is read.
+            encoder = text_encoder.teacher_encoder(recipe, folder)
+        if recipe.data.max_tokens > encoder.max_tokens():
+            raise UserError(
+                f"data.max_tokens is {recipe.data.max_tokens}, and {name} reads {encoder.max_tokens()}. Lower it."
+            )
+        return encoder.width()
+
+    def _build_vocabulary(self, folder: Path) -> tuple[Vocabulary, torch.Tensor | None]:
+        """Returns the student's vocabulary, and any pretrained embedding table that its `teacher_ids` index."""
+        recipe = self.recipe
+        languages = self.data.languages
+
         if recipe.student.start:
-            return Vocabulary.of_export(find_export(recipe.student.start)), None
-        if size := columns.own_vocabulary_size(recipe):
-            return bpe_vocabulary(self._lines("count words"), size, languages), None
+            return Vocabulary.of_export(Export.find(recipe.student.start)), None
+
+        bpe_size = columns.own_vocabulary_size(recipe)
+        if bpe_size:
+            return bpe_vocabulary(self._line_chunks("count words"), bpe_size, languages), None
+
         if recipe.loss.kd:
-            translator, trim = translator_of(recipe), recipe.student.trim_vocabulary
+            translator = translator_of(recipe)
             translator.check()
-            with deferring():  # So that only the table is read.
+            with deferring():  # Of all the weights, only the table is read.
                 table = translator.load(None).get_decoder().embed_tokens.weight.detach()
-            return translators_vocabulary(translator, self._lines("count pieces"), languages, trim=trim), table
+            chunks = self._line_chunks("count pieces")
+            return translators_vocabulary(translator, chunks, languages, trim=recipe.student.trim_vocabulary), table
+
         tokenizer = text_encoder.teacher_tokenizer(recipe, folder)
         with deferring():
             table = text_encoder.embedding_table(recipe, tokenizer, text_encoder.teacher_encoder(recipe, folder))
-        pieces = PieceCounter(tokenizer)
-        for lines in self._lines("count pieces"):
-            pieces.count(lines)
-        return pieces.vocabulary(languages), table
+        piece_counter = PieceCounter(tokenizer)
+        for lines in self._line_chunks("count pieces"):
+            piece_counter.count(lines)
+        return piece_counter.vocabulary(languages), table
 
-    def _duplicates(self) -> np.ndarray:
-        """For each record, whether it repeats an earlier one of its kind. A teacher may well repeat a real pair."""
-        groups, real, found = self._groups(), len(self.recipe.data.real), []
-        for kind in (groups[:real], groups[real:]):
-            texts = (f"{pair['source']}\n{pair['target']}".encode() for pair in chain.from_iterable(kind))
-            hashes = np.fromiter(
-                (int.from_bytes(hashlib.blake2b(text, digest_size=8).digest()) for text in texts), np.uint64
-            )
-            found.append(repeats := np.ones(len(hashes), bool))
-            repeats[np.unique(hashes, return_index=True)[1]] = False
-            Progress.moved()
-        return np.concatenate(found)
+    def _find_duplicates(self) -> np.ndarray:
+        """Returns, for each pair, whether it repeats an earlier one.
 
-    def _measure(self, folder: Path, width: int) -> SplitStats:
-        """Tokenizes every pair as the shards will have it, to write their sizes and hashes."""
-        tokenizing, counts, mark = Tokenizing(self.recipe, folder), Counter[str](), self._marker(folder)
-        records, lengths, hashes, sizes = 0, {side: Counter[int]() for side in SIDES}, [], []
-        for group in self._groups():
-            sizes.append(0)
-            for chunk in _chunks(map(mark, group), "measure"):
-                kept = list(filter(None, tokenizing.process(chunk, counts)))
-                for place, side in enumerate(SIDES):
-                    lengths[side].update(sample.lengths[place] for sample in kept)
-                hashes.append(overlap.hashes(sample.record for sample in kept))
-                records, sizes[-1] = records + len(chunk), sizes[-1] + len(kept)
+        Real and generated pairs are compared only among themselves, since a teacher may well write a real pair again.
+        """
+        real_flags = _repeats_earlier_pair(chain.from_iterable(self._real_corpora()))
+        generated_flags = _repeats_earlier_pair(chain.from_iterable(self._generated_corpora()))
+        return np.concatenate([real_flags, generated_flags])
+
+    def _measure(self, folder: Path, encoder_width: int) -> PairSizes:
+        """Tokenizes every pair as the shards will have it, and saves the sizes and the hashes of the kept pairs."""
+        tokenizer = PairTokenizer(self.recipe, folder)
+        sizes = PairSizes(encoder_width)
+        hashes = []
+
+        for corpus in self._marked_corpora(folder):
+            corpus_size = 0
+            for pairs in _chunks(corpus, "measure"):
+                samples = [sample for sample in tokenizer.process(pairs, Counter()) if sample]
+                for side_index, side in enumerate(SIDES):
+                    sizes.length_counts[side].update(sample.lengths[side_index] for sample in samples)
+                hashes.append(overlap.hashes(sample.record for sample in samples))
+                corpus_size += len(samples)
+            sizes.corpus_sizes.append(corpus_size)
+
+        self._refuse_empty_corpora(sizes.corpus_sizes)
+        tokenizer.refuse_differing_segmentation()
+
+        np.save(folder / overlap.HASHES, np.concatenate(hashes))
+        sizes.save(folder)
+        return sizes
+
+    def _refuse_empty_corpora(self, corpus_sizes: list[int]) -> None:
+        """Refuses a recipe that keeps no pair of its training split, or none of its generated pairs."""
         data = self.recipe.data
-        if not sizes[0]:
+        train_size = corpus_sizes[0]
+        if not train_size:
             raise UserError(
                 f"Every pair of {self.data.corpus.file(data.train, data.source)} has a side that is empty or longer "
                 f"than data.max_tokens={data.max_tokens}. Check that its lines end in LF, or raise the limit."
             )
-        if self.generated and not sum(sizes[len(data.real) :]):
+
+        generated_size = sum(corpus_sizes[len(data.real) :])
+        if self.generated and not generated_size:
             raise UserError("The teacher gave no whole translation that fits data.max_tokens. See its counts above.")
-        tokenizing.refuse_other_pieces()
-        np.save(folder / overlap.HASHES, np.concatenate(hashes))
-        (folder / SIZES).write_text(json.dumps({"width": width, "lengths": lengths, "groups": sizes}))
-        tokens = sum(length * times for side in lengths.values() for length, times in side.items())
-        return SplitStats(records, 1, tokens * _JSON_BYTES_A_TOKEN)
-
-    def _marker(self, folder: Path) -> Callable[[Record], Record]:
-        """Marks the duplicates to leave out. It must be given every record, in order."""
-        if not self.recipe.data.exclude_duplicates:
-            return lambda record: record
-        flags = iter(np.load(folder / _DUPLICATES, mmap_mode="r"))
-        return lambda record: record | {"is_duplicate": True} if next(flags) else record
-
-    def read(self, split: str) -> Iterator[Record]:
-        return map(self._marker(self.cache_folder() / self.name / ASSETS), chain.from_iterable(self._groups()))
-
-    def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
-        return Tokenizing(self.recipe, assets[self.name])
 
 
-def _chunks(pairs: Iterator[Record], title: str) -> Iterator[list[Record]]:
-    with Progress(title, "pairs") as progress, _on_all_cores():
-        while chunk := list(islice(pairs, _PAIRS_AT_A_TIME)):
+def _repeats_earlier_pair(pairs: Iterable[Record]) -> np.ndarray:
+    """Returns, for each pair, whether an earlier one has the same text. It holds only an 8-byte hash of each."""
+    hashes = np.fromiter(map(_hash_of_pair, pairs), np.uint64)
+    _, first_indices = np.unique(hashes, return_index=True)
+
+    is_repeat = np.ones(len(hashes), bool)
+    is_repeat[first_indices] = False
+    Progress.moved()
+    return is_repeat
+
+
+def _hash_of_pair(pair: Record) -> int:
+    text = f"{pair['source']}\n{pair['target']}"
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+
+
+def _chunks(pairs: Iterator[Record], progress_title: str) -> Iterator[list[Record]]:
+    """Yields lists of pairs to tokenize, and shows the progress."""
+    with Progress(progress_title, "pairs") as progress, _tokenizing_on_all_cores():
+        while True:
+            chunk = list(islice(pairs, _CHUNK_SIZE))
+            if not chunk:
+                return
             yield chunk
             progress.advance(len(chunk))
 
 
 @contextmanager
-def _on_all_cores() -> Iterator[None]:
-    """One rank reads the whole corpus while the others wait, and most of that is tokenising."""
-    usual, os.environ["TOKENIZERS_PARALLELISM"] = os.environ.get("TOKENIZERS_PARALLELISM", "false"), "true"
+def _tokenizing_on_all_cores() -> Iterator[None]:
+    """Lets tokenizers use every core inside the block. One rank reads the whole corpus while the others wait."""
+    previous_value = os.environ.get("TOKENIZERS_PARALLELISM", "false")
+    os.environ["TOKENIZERS_PARALLELISM"] = "true"
     try:
         yield
     finally:
-        os.environ["TOKENIZERS_PARALLELISM"] = usual
+        os.environ["TOKENIZERS_PARALLELISM"] = previous_value

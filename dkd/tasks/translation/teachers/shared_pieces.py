@@ -1,59 +1,82 @@
-"""A vocabulary of a translator's own pieces, which `loss.kd` needs, and the check that the two really agree."""
+"""Gives the student a translator's own pieces, as `loss.kd` needs, and maps the translator's ids to the student's."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 import numpy as np
 
-from dkd.sdk.models.exports import place_of
+from dkd.sdk.models.exports import resolve_model
 from dkd.tasks.translation.models.vocabulary import EOS, STUDENT_ONLY, Vocabulary
 from dkd.tasks.translation.recipe import TranslationRecipe
-from dkd.tasks.translation.teachers.pieces import unigram_vocabulary
+from dkd.tasks.translation.teachers.pieces import Piece, unigram_vocabulary
 from dkd.translate.seq2seq import Seq2Seq
+
+NOT_SHARED = -1
+"""This stands for the student's id of a piece that only the translator has."""
 
 
 def translator_of(recipe: TranslationRecipe) -> Seq2Seq:
-    return Seq2Seq(
-        place_of(str(recipe.teacher.translator)), recipe.data.source, recipe.data.target, recipe.teacher.prefix
-    )
-
-
-def pieces_of(translator: Seq2Seq) -> list[str]:
-    """By id, as the text that each stands for. SentencePiece writes a space as ▁."""
-    tokenizer = translator.tokenizer
-    vocabulary = tokenizer.target_encoder if getattr(tokenizer, "separate_vocabs", False) else tokenizer.get_vocab()
-    size = max(vocabulary.values()) + 1
-    tokens = [token or "" for token in tokenizer.convert_ids_to_tokens(list(range(size)))]
-    return tokens if translator.is_student else [token.replace("▁", " ") for token in tokens]
+    """Returns `teacher.translator`, in the recipe's direction."""
+    name = resolve_model(str(recipe.teacher.translator))
+    return Seq2Seq(name, recipe.data.source, recipe.data.target, recipe.teacher.prefix)
 
 
 def translators_vocabulary(
     translator: Seq2Seq, chunks: Iterable[Sequence[str]], languages: Sequence[str], *, trim: bool
 ) -> Vocabulary:
-    ids, characters = Counter[int](), set[str]()
+    """Returns a vocabulary of the translator's pieces: those that the chunks of lines use if `trim`, and else all."""
+    token_counts = Counter[int]()
+    characters = set[str]()
     for lines in chunks:
-        ids.update(token for sentence in translator.target_ids(lines) for token in sentence)
+        token_counts.update(chain.from_iterable(translator.target_ids(lines)))
         characters.update(*lines)
-    pieces = pieces_of(translator)
-    counts = Counter({(pieces[token], token): times for token, times in ids.items()})
-    unseen = [] if trim else [(piece, token) for token, piece in enumerate(pieces) if piece and token not in ids]
-    counts.update([*unseen, *((character, STUDENT_ONLY) for character in sorted(characters - set(pieces)))])
-    return unigram_vocabulary(counts, languages)
+
+    piece_texts = _piece_texts(translator)
+    piece_counts = Counter({Piece(piece_texts[token_id], token_id): count for token_id, count in token_counts.items()})
+    if not trim:
+        for token_id, text in enumerate(piece_texts):
+            if text and token_id not in token_counts:
+                piece_counts[Piece(text, token_id)] += 1
+    for character in sorted(characters - set(piece_texts)):
+        piece_counts[Piece(character, STUDENT_ONLY)] += 1
+    return unigram_vocabulary(piece_counts, languages)
 
 
 class SharedPieces:
+    """Maps a translator's tokens to the student's tokens for the same text."""
+
     def __init__(self, translator: Seq2Seq, vocabulary: Vocabulary) -> None:
-        self.translator, self.vocabulary = translator, vocabulary
-        found = map(vocabulary.tokenizer.token_to_id, pieces_of(translator))
-        self.student_ids = np.array([-1 if token is None else token for token in found])
-        """For each of the teacher's ids, the student's for the same text, or -1."""
+        self.translator = translator
+        self.vocabulary = vocabulary
+
+        student_ids = [vocabulary.tokenizer.token_to_id(text) for text in _piece_texts(translator)]
+        self.student_ids = np.array([NOT_SHARED if token_id is None else token_id for token_id in student_ids])
+        """The student's id for each of the translator's ids, or `NOT_SHARED`."""
         self.student_ids[translator.tokenizer.eos_token_id] = EOS
 
-    def as_students(self, ids: list[int]) -> list[int]:
-        return [self.vocabulary.bos, *self.student_ids[ids].tolist(), EOS]
+    def to_student_sentence(self, teacher_ids: list[int]) -> list[int]:
+        """Returns the translator's tokens in the student's ids, between `<s>` and `</s>`."""
+        return [self.vocabulary.bos, *self.student_ids[teacher_ids].tolist(), EOS]
 
     def encode(self, lines: Sequence[str]) -> list[list[int] | None]:
-        """Each line as the teacher cuts it, in the student's ids. None where those would not give back its text."""
-        each = map(self.as_students, self.translator.target_ids(lines))
-        pairs = zip(each, lines, strict=True)
-        return [ids if min(ids) >= 0 and self.vocabulary.decode([ids]) == [line] else None for ids, line in pairs]
+        """Returns each line as the translator cuts it, in the student's ids, or None if those do not spell the line."""
+        sentences: list[list[int] | None] = []
+        for line, teacher_ids in zip(lines, self.translator.target_ids(lines), strict=True):
+            student_ids = self.to_student_sentence(teacher_ids)
+            spells_line = NOT_SHARED not in student_ids and self.vocabulary.decode([student_ids]) == [line]
+            sentences.append(student_ids if spells_line else None)
+        return sentences
+
+
+def _piece_texts(translator: Seq2Seq) -> list[str]:
+    """Returns the text that each of the translator's target tokens stands for, by id. An unused id has an empty one."""
+    tokenizer = translator.tokenizer
+    has_target_vocab = getattr(tokenizer, "separate_vocabs", False)  # Some Marians do.
+    vocab = tokenizer.target_encoder if has_target_vocab else tokenizer.get_vocab()
+    vocab_size = max(vocab.values()) + 1
+    tokens = [token or "" for token in tokenizer.convert_ids_to_tokens(list(range(vocab_size)))]
+
+    if translator.is_student:
+        return tokens
+    return [token.replace("▁", " ") for token in tokens]  # SentencePiece writes a space as ▁.

@@ -1,11 +1,10 @@
-"""The columns of a translation cache."""
+"""Lists the columns of a translation recipe's cache, and the models that fill them."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
-from dkd.sdk.models import hub
-from dkd.sdk.models.exports import DESCRIPTION, place_of
-from dkd.sdk.teacher import Assets, Column, RecordsColumn, TeacherSpec
+from dkd.api import Assets, Column, Model, RecordsColumn, TeacherSpec
+from dkd.sdk.models.exports import resolve_model
 from dkd.tasks.translation.columns import generated_texts, pairs_variant
 from dkd.tasks.translation.data.batch import SIDES
 from dkd.tasks.translation.data.spec import TranslationData
@@ -20,36 +19,56 @@ from dkd.translate.line_translator import Description
 
 @dataclass
 class TranslationTeacher(TeacherSpec):
+    """The teacher spec of the translation task."""
+
     recipe: TranslationRecipe
     data: TranslationData
 
     def columns(self) -> list[Column]:
-        recipe, pairs = self.recipe, PairsColumn(self.recipe, self.data, self.folder)
-        scored = [RecordsColumn(self.data, split) for split in self.data.splits.evaluated]
-        outputs = [OutputsColumn(recipe, side) for side in taught_sides(recipe) if recipe.cache.store != "text"]
-        return [*pairs.generated, pairs, *scored, *outputs, *([DistributionsColumn(recipe)] if recipe.loss.kd else [])]
+        recipe = self.recipe
+        pairs = self._pairs_column()
+
+        columns: list[Column] = [*pairs.generated, pairs]
+        columns += [RecordsColumn(self.data, split) for split in self.data.splits.evaluated]
+        if recipe.cache.store != "text":
+            columns += [OutputsColumn(recipe, side) for side in taught_sides(recipe)]
+        if recipe.loss.kd:
+            columns.append(DistributionsColumn(recipe))
+        return columns
 
     def single_folder_columns(self) -> list[Column]:
+        """Returns the columns that a cache of format 1 had in its one folder. It could hold only the plain pairs."""
         if pairs_variant(self.recipe):
             return []
-        return [PairsColumn(self.recipe, self.data, self.folder), *(OutputsColumn(self.recipe, side) for side in SIDES)]
+        return [self._pairs_column(), *(OutputsColumn(self.recipe, side) for side in SIDES)]
 
     def cache_name(self) -> tuple[str, object]:
-        data, encoder = self.recipe.data, self.recipe.teacher.model
-        name = f"{data.root.name if data.root else data.corpus}-{data.source}-{data.target}"
-        return f"{name}-{Path(encoder).name}" if encoder else name, base_settings(self.recipe, self.data)
+        data = self.recipe.data
+        corpus_name = data.root.name if data.root else data.corpus
+        name = f"{corpus_name}-{data.source}-{data.target}"
+        if self.recipe.teacher.model:
+            name += f"-{Path(self.recipe.teacher.model).name}"
+        return name, base_settings(self.recipe, self.data)
 
-    def models(self) -> list[hub.Model]:
-        translators = [place_of(text.model) for text in generated_texts(self.recipe)]
-        names = dict.fromkeys([*translators, *teacher_models(self.recipe).values()])
-        for export in (Path(name) for name in names if Path(name, DESCRIPTION).is_file()):
-            Description.of_stock(export)
-        return list(map(hub.Model, names))
+    def models(self) -> list[Model]:
+        """Returns every teacher once. It refuses an export of dkd's that stock `transformers` cannot run."""
+        names = [resolve_model(text.model) for text in generated_texts(self.recipe)]
+        names += teacher_models(self.recipe).values()
+
+        models = []
+        for name in dict.fromkeys(names):
+            if Description.exists_in(Path(name)):
+                Description.of_stock(Path(name))
+            models.append(Model(name))
+        return models
 
     def check(self, assets: Assets | None) -> None:
-        """Every direction, before the first is translated."""
-        for column in PairsColumn(self.recipe, self.data, self.folder).generated:
+        """Checks every direction of translation, and the student's start, before the first text is translated."""
+        for column in self._pairs_column().generated:
             column.model.check()
         if self.recipe.loss.kd:
             translator_of(self.recipe).check()
         refuse_other_student(self.recipe)
+
+    def _pairs_column(self) -> PairsColumn:
+        return PairsColumn(self.recipe, self.data, self.folder)

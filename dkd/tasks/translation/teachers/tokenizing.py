@@ -4,9 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from dkd.errors import UserError
-from dkd.sdk.data import Record
-from dkd.sdk.teacher import Preprocessor, Sample
+from dkd.api import Preprocessor, Record, Sample, UserError
 from dkd.tasks.translation import columns
 from dkd.tasks.translation.data.batch import SIDES
 from dkd.tasks.translation.data.corpus import LONGEST_SIDE
@@ -14,61 +12,91 @@ from dkd.tasks.translation.models.vocabulary import Vocabulary
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers.shared_pieces import SharedPieces, translator_of
 
-_RATIO_WORTH_COUNTING = 3
+_NOTABLE_LENGTH_RATIO = 3
 
 
-class Tokenizing(Preprocessor):
+def text_to_tokenize(pair: Record, side: str) -> str:
+    """Returns one side of a pair, cut to a length that is safe to tokenize. A pair that needs the cut is left out."""
+    return pair[side].strip()[:LONGEST_SIDE]
+
+
+class PairTokenizer(Preprocessor):
+    """Adds `source_ids` and `target_ids` to each pair.
+
+    Under `loss.kd` it also counts the targets that the student and the translator cut into different tokens.
+    """
+
     def __init__(self, recipe: TranslationRecipe, assets: Path) -> None:
-        self.recipe, self.vocabulary = recipe, Vocabulary.load(assets)
-        self.shared = SharedPieces(translator_of(recipe), self.vocabulary) if recipe.loss.kd else None
-        self.agreeing, self.differing, self.example = 0, 0, ""
+        self.recipe = recipe
+        self.vocabulary = Vocabulary.load(assets)
+        self.shared_pieces = SharedPieces(translator_of(recipe), self.vocabulary) if recipe.loss.kd else None
+
+        self.agreeing_targets = 0
+        self.differing_targets = 0
+        self.differing_example = ""
 
     def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
-        sources, targets = ([record[side].strip()[:LONGEST_SIDE] for record in records] for side in SIDES)
+        sources = self.vocabulary.encode([text_to_tokenize(record, "source") for record in records])
+        targets = self._encode_targets([text_to_tokenize(record, "target") for record in records])
+
         samples: list[Sample | None] = []
-        for record, source, target in zip(
-            records, self.vocabulary.encode(sources), self._targets(targets), strict=True
-        ):
-            if fault := self._fault(record, lengths := (len(source), len(target))):
-                counts[f"pairs left out {fault}"] += 1
-            elif _ratio(lengths) > _RATIO_WORTH_COUNTING:
-                counts[f"pairs kept though one side is over {_RATIO_WORTH_COUNTING} times as long"] += 1
-            ids = {"source_ids": source, "target_ids": target}
-            samples.append(None if fault else Sample(record | ids, {}, lengths))
+        for record, source_ids, target_ids in zip(records, sources, targets, strict=True):
+            lengths = (len(source_ids), len(target_ids))
+            reason = self._reason_to_leave_out(record, lengths)
+            if reason:
+                counts[f"pairs left out {reason}"] += 1
+                samples.append(None)
+                continue
+
+            if _length_ratio(lengths) > _NOTABLE_LENGTH_RATIO:
+                counts[f"pairs kept though one side is over {_NOTABLE_LENGTH_RATIO} times as long"] += 1
+            samples.append(Sample(record | {"source_ids": source_ids, "target_ids": target_ids}, {}, lengths))
         return samples
 
-    def _targets(self, lines: list[str]) -> list[list[int]]:
-        own = self.vocabulary.encode(lines)
-        if not self.shared:
-            return own
-        theirs = self.shared.encode(lines)
-        if columns.cuts_targets_as_the_translator(self.recipe):
-            own = [ids or otherwise for ids, otherwise in zip(theirs, own, strict=True)]
-        differing = [line for line, ours, ids in zip(lines, own, theirs, strict=True) if ours != ids]
-        self.agreeing, self.differing = self.agreeing + len(lines) - len(differing), self.differing + len(differing)
-        self.example = self.example or next(iter(differing), "")
-        return own
-
-    def refuse_other_pieces(self) -> None:
-        if self.differing > self.agreeing:
+    def refuse_differing_segmentation(self) -> None:
+        """Refuses `loss.kd` if the student and the translator have cut most targets so far into different tokens."""
+        if self.differing_targets > self.agreeing_targets:
+            total = self.differing_targets + self.agreeing_targets
             raise UserError(
                 f"loss.kd needs the student and {self.recipe.teacher.translator} to cut a target into the same tokens, "
-                f"and they do not for {self.differing:,} of {self.differing + self.agreeing:,}, such as "
-                f"{self.example[:80]!r}. Leave student.start unset, choose a translator that can spell "
+                f"and they do not for {self.differing_targets:,} of {total:,}, such as "
+                f"{self.differing_example[:80]!r}. Leave student.start unset, choose a translator that can spell "
                 "this text, or set loss.kd=0."
             )
 
-    def _fault(self, record: Record, lengths: Sequence[int]) -> str | None:
+    def _encode_targets(self, lines: list[str]) -> list[list[int]]:
+        student_cuts = self.vocabulary.encode(lines)
+        if not self.shared_pieces:
+            return student_cuts
+        translator_cuts = self.shared_pieces.encode(lines)
+        prefers_translator = columns.uses_translator_segmentation(self.recipe)
+
+        targets = []
+        for line, student_cut, translator_cut in zip(lines, student_cuts, translator_cuts, strict=True):
+            target_ids = translator_cut if prefers_translator and translator_cut else student_cut
+            targets.append(target_ids)
+
+            if target_ids == translator_cut:
+                self.agreeing_targets += 1
+            else:
+                self.differing_targets += 1
+                self.differing_example = self.differing_example or line
+        return targets
+
+    def _reason_to_leave_out(self, record: Record, lengths: Sequence[int]) -> str | None:
+        """Returns the words that follow "pairs left out" in the counts, or None for a pair to keep."""
         data = self.recipe.data
-        if min(lengths) <= 2:
+        if min(lengths) <= 2:  # It has only <s> and </s>.
             return "for an empty side"
         if max(lengths) > data.max_tokens or any(len(record[side]) > LONGEST_SIDE for side in SIDES):
             return "for their length"
-        if data.max_length_ratio and _ratio(lengths) > data.max_length_ratio:
+        if data.max_length_ratio and _length_ratio(lengths) > data.max_length_ratio:
             return "for their unequal lengths"
-        return "as exact duplicates" if record.get("is_duplicate") else None
+        if record.get("is_duplicate"):
+            return "as exact duplicates"
+        return None
 
 
-def _ratio(lengths: Sequence[int]) -> float:
-    """With `<s>` and `</s>`, so that a short sentence may differ more."""
+def _length_ratio(lengths: Sequence[int]) -> float:
+    """Returns the longer side's length over the shorter's. `<s>` and `</s>` count, so a short pair may differ more."""
     return max(lengths) / min(lengths)

@@ -10,47 +10,62 @@ from typing import Any
 
 import torch
 
-from dkd.cache.format import MANIFEST, read_manifest
-from dkd.cache.reader import SplitReader
-from dkd.errors import UserError
-from dkd.io import digests
-from dkd.io.digests import Source
-from dkd.reporting.progress import Progress, counted
-from dkd.sdk.data import Record
-from dkd.sdk.faults import Fault, StoredColumn
-from dkd.sdk.models import hub
-from dkd.sdk.models.exports import place_of
-from dkd.sdk.nn.precision import DTYPES
-from dkd.sdk.teacher import Assets, Column, Preprocessor, Sample, SplitStats
-from dkd.tasks.translation.columns import Generated
+from dkd.api import (
+    DTYPES,
+    Assets,
+    Column,
+    Fault,
+    Model,
+    Preprocessor,
+    Record,
+    Sample,
+    Source,
+    SplitStats,
+    StoredColumn,
+    UserError,
+)
+from dkd.cache.stored import open_column
+from dkd.reporting.progress import counted
+from dkd.sdk.generation.distinct import generate_once_per_text
+from dkd.sdk.models.exports import resolve_model
+from dkd.tasks.translation.columns import GeneratedText
 from dkd.tasks.translation.data.corpus import LONGEST_SIDE
 from dkd.tasks.translation.data.spec import TranslationData
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.translate.ct2_check import SENTENCES_TO_CHECK
+from dkd.translate.search import Search
 from dkd.translate.sentences import split_sentences
-from dkd.translate.seq2seq import Search, Seq2Seq
+from dkd.translate.seq2seq import Seq2Seq
 
-_SPLIT, _AT_A_TIME = "text", 250
-_LINES_TO_REPEAT = 16
-_SHARE_OF_A_SOUND_CONVERSION = 0.25
+_SPLIT = "text"
+"""The name of the column's only split."""
 _PRECISION = "teacher.precision"
+_CHUNK_SIZE = 250
+_STORED_BYTES_PER_TEXT_BYTE = 3
+
+_LINES_TO_RETRANSLATE = 16
+_MIN_AGREEMENT = 0.25
+"""Even in int8, at least this share of a sound conversion's translations are just those of `transformers`."""
 
 
 @dataclass
 class TranslationsColumn(Column):
+    """Holds each line of a text as `text`, with its `translation`, which is empty if the teacher's was not whole."""
+
     is_reusable = True
 
     recipe: TranslationRecipe
     data: TranslationData
-    text: Generated
+    generated: GeneratedText
 
     def __post_init__(self) -> None:
-        self.name, settings = self.text.name(self.recipe), self.settings()
+        self.name = self.generated.column_name(self.recipe)
+        settings = self.settings()
         source, target = settings["direction"]
-        self.model = Seq2Seq(place_of(self.text.model), source, target, settings["teacher.prefix"])
+        self.model = Seq2Seq(resolve_model(self.generated.model), source, target, settings["teacher.prefix"])
 
     def settings(self) -> dict[str, Any]:
-        return self.text.settings(self.recipe) | {_PRECISION: self.recipe.teacher.precision}
+        return self.generated.settings(self.recipe) | {_PRECISION: self.recipe.teacher.precision}
 
     def optional_settings(self) -> set[str]:
         return {_PRECISION}
@@ -58,101 +73,126 @@ class TranslationsColumn(Column):
     def unused_settings(self, device: torch.device) -> set[str]:
         return {_PRECISION} if device.type == "cpu" else set()
 
+    def format_version(self) -> int:
+        """Returns 2. Version 1 gave the teacher each line whole, and did not check its conversion."""
+        return 2
+
     def sources(self, *, required: bool) -> dict[str, Source]:
-        text = self.data.source(self.text.text, self.model.source, required=required)
+        text_name = self.generated.text
+        language = self.model.source
         return {
-            f"{self.text.text}.{self.model.source}": text,
-            "the translator": hub.source(self.model.name, required=required),
+            f"{text_name}.{language}": self.data.source(text_name, language, required=required),
+            "the translator": Model(self.model.name).source(required=required),
         }
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
         self.model.check()
         self.data.check_pairs()
-        lines = size = 0
+
+        line_count = 0
+        text_bytes = 0
         for record in self.read(_SPLIT):
-            lines, size = lines + 1, size + len(record["text"].encode())
-        if not size:
-            raise UserError(f"{self.data.corpus.file(self.text.text, self.model.source)} has no text to translate.")
-        return {_SPLIT: SplitStats(lines, 1, 3 * size)}
+            line_count += 1
+            text_bytes += len(record["text"].encode())
+        if not text_bytes:
+            file = self.data.corpus.file(self.generated.text, self.model.source)
+            raise UserError(f"{file} has no text to translate.")
+        return {_SPLIT: SplitStats(line_count, 1, _STORED_BYTES_PER_TEXT_BYTE * text_bytes)}
 
     def read(self, split: str) -> Iterator[Record]:
-        lines = self.data.corpus.lines(self.text.text, self.model.source)
-        return ({"text": line.strip()} for line in islice(lines, self.text.lines))
+        lines = self.data.corpus.lines(self.generated.text, self.model.source)
+        return ({"text": line.strip()} for line in islice(lines, self.generated.max_lines))
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
-        """A CPU follows `teacher.quantize`, and a GPU `teacher.precision`."""
+        """Loads the teacher: on a CPU as `teacher.quantize` says, and on a GPU in `teacher.precision`."""
         teacher = self.recipe.teacher
-        if device.type == "cpu":
-            unquantized = None if self.recipe.cache.device_map else "float32"
-            quantization = teacher.quantize or unquantized
-            search = self.model.search(device, teacher.beam, quantization, examples=self._first_lines())
-        else:
+        if device.type != "cpu":
             search = self.model.search(device, teacher.beam, dtype=DTYPES[teacher.precision])
-        return _Translating(self.model, search)
+            return _TranslatingTeacher(self.model, search)
 
-    def _first_lines(self) -> list[str]:
-        return list(islice(filter(None, (record["text"] for record in self.read(_SPLIT))), SENTENCES_TO_CHECK))
+        # CTranslate2 is the faster even in fp32, but only transformers can follow a device map.
+        quantization: str | None = teacher.quantize
+        if not quantization and not self.recipe.cache.device_map:
+            quantization = "float32"
 
-    def format_version(self) -> int:
-        """Version 1 gave the teacher each line whole, and did not check its conversion."""
-        return 2
+        texts = (record["text"] for record in self.read(_SPLIT) if record["text"])
+        examples = list(islice(texts, SENTENCES_TO_CHECK))
+        search = self.model.search(device, teacher.beam, quantization, examples=examples)
+        return _TranslatingTeacher(self.model, search)
+
+    def as_source(self, cache_folder: Path) -> Source:
+        """Returns this column's entry in the `sources` of a column that is made from it.
+
+        The entry covers the stored bytes, and not the settings, because another processor may translate otherwise.
+        """
+        stored = open_column(cache_folder / self.name)
+        return Source(stored.content_digest if stored.is_finished else None)
+
+    def pairs(self, cache_folder: Path) -> Iterator[Record]:
+        """Yields a training pair, in the recipe's direction, for each stored line that has a translation."""
+        for record in open_column(cache_folder / self.name).records(_SPLIT):
+            if not record["translation"]:
+                continue
+            if self.generated.is_backward:
+                yield {"target": record["text"], "source": record["translation"]}
+            else:
+                yield {"source": record["text"], "target": record["translation"]}
 
     def find_fault(self, stored: StoredColumn) -> Fault | None:
-        pairs = [record for record in islice(stored.records(_SPLIT), 10 * _LINES_TO_REPEAT) if record["translation"]]
-        if self._differs_from_stock_marian(pairs[:_LINES_TO_REPEAT]):
+        """Looks for the two faults of version 1: a wrong conversion of a Marian, and lines that were not split."""
+        if self._is_from_misconverted_marian(stored):
             return Fault(f"Its translations are not those of {self.model.name}, which was converted wrongly.")
 
-        lines = (record["text"] for record in stored.records(_SPLIT) if record["translation"])
-        if several := sum(len(split_sentences(line, self.model.source)) > 1 for line in lines):
+        translated_lines = (record["text"] for record in stored.records(_SPLIT) if record["translation"])
+        unsplit_count = sum(self._sentence_count(line) > 1 for line in translated_lines)
+        if unsplit_count:
             return Fault(
-                f"The teacher was given {counted(several, 'lines')} of several sentences whole, and may have dropped "
-                "some of their text. A new cache.dir gets each sentence translated.",
+                f"The teacher was given {counted(unsplit_count, 'lines')} of several sentences whole, and may have "
+                "dropped some of their text. A new cache.dir gets each sentence translated.",
                 is_grave=False,
             )
         return None
 
-    def _differs_from_stock_marian(self, records: list[Record]) -> bool:
-        """In int8, most translations of a sound conversion are still just those of `transformers`."""
-        is_here = hub.source(self.model.name, required=False).digest is not None
-        records = [record for record in records if len(split_sentences(record["text"], self.model.source)) == 1]
-        if not (records and is_here and self.model.config.model_type == "marian"):
+    def _is_from_misconverted_marian(self, stored: StoredColumn) -> bool:
+        """Returns whether the teacher is a Marian that translates the first lines otherwise under `transformers`."""
+        first_records = islice(stored.records(_SPLIT), 10 * _LINES_TO_RETRANSLATE)
+        records = [record for record in first_records if record["translation"]][:_LINES_TO_RETRANSLATE]
+        records = [record for record in records if self._sentence_count(record["text"]) == 1]
+
+        is_downloaded = Model(self.model.name).source(required=False).digest is not None
+        if not (records and is_downloaded and self.model.config.model_type == "marian"):
             return False
+
         search = self.model.search(torch.device("cpu"), self.recipe.teacher.beam)
-        again = self.model.translate(search, [record["text"] for record in records], Counter())
-        pairs = zip(again, records, strict=True)
-        same = sum(unicodedata.normalize("NFC", new.text) == record["translation"] for new, record in pairs)
-        return same < _SHARE_OF_A_SOUND_CONVERSION * len(records)
+        translations = self.model.translate(search, [record["text"] for record in records], Counter())
+        agreeing_count = sum(
+            unicodedata.normalize("NFC", translation.text) == record["translation"]
+            for translation, record in zip(translations, records, strict=True)
+        )
+        return agreeing_count < _MIN_AGREEMENT * len(records)
 
-    def content(self, cache: Path) -> Source:
-        """Another processor may translate otherwise, so what is made from the translations depends on their bytes."""
-        if not (cache / self.name / MANIFEST).exists():
-            return Source(None)
-        return Source(digests.of_values(shard.sha256 for shard in read_manifest(cache / self.name).shards()))
-
-    def pairs(self, cache: Path) -> Iterator[Record]:
-        reader = SplitReader(cache / self.name, _SPLIT, read_manifest(cache / self.name).splits[_SPLIT])
-        keys = ("target", "source") if self.text.is_backward else ("source", "target")
-        for start in range(0, len(reader.index), _AT_A_TIME):
-            for sample in reader.read(range(start, min(start + _AT_A_TIME, len(reader.index)))):
-                if sample.record["translation"]:
-                    yield {keys[0]: sample.record["text"], keys[1]: sample.record["translation"]}
+    def _sentence_count(self, line: str) -> int:
+        return len(split_sentences(line, self.model.source))
 
 
 @dataclass(frozen=True)
-class _Translating(Preprocessor):
-    """A translation that is not whole is stored as empty, and makes no pair."""
+class _TranslatingTeacher(Preprocessor):
+    """Adds a `translation` to each record. One that is not whole is stored as empty, and makes no pair."""
 
     model: Seq2Seq
     search: Search
 
     def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
-        distinct = {record["text"] for record in records if 0 < len(record["text"]) <= LONGEST_SIDE}
-        texts = sorted(distinct, key=lambda text: (len(text), text))
-        found: dict[str, str] = {}
-        for start in range(0, len(texts), _AT_A_TIME):
-            some = texts[start : start + _AT_A_TIME]
-            translated = zip(some, self.model.translate(self.search, some, counts), strict=True)
-            found |= {text: unicodedata.normalize("NFC", one.text) for text, one in translated if one.is_whole}
-            Progress.moved()
-        counts["lines that make no pair"] += sum(not found.get(record["text"]) for record in records)
-        return [Sample(record | {"translation": found.get(record["text"], "")}) for record in records]
+        def translate(lines: list[str]) -> list[str]:
+            translations = self.model.translate(self.search, lines, counts)
+            return [unicodedata.normalize("NFC", text) if is_whole else "" for text, is_whole in translations]
+
+        usable_lines = [record["text"] for record in records if 0 < len(record["text"]) <= LONGEST_SIDE]
+        translation_by_line = generate_once_per_text(usable_lines, translate, _CHUNK_SIZE)
+
+        samples: list[Sample | None] = []
+        for record in records:
+            translation = translation_by_line.get(record["text"], "")
+            counts["lines that make no pair"] += not translation
+            samples.append(Sample(record | {"translation": translation}))
+        return samples
