@@ -66,7 +66,3 @@ def resolve_model(name: str) -> str:
     """Returns a hub name as it is, and a folder as an absolute path. A run's folder stands for its export."""
     folder = expanded(name).resolve()
     return str(Export.find(folder)) if folder.is_dir() else name
-
-
-find_export = Export.find  # TRANSITIONAL
-place_of = resolve_model  # TRANSITIONAL

@@ -230,10 +230,6 @@ def digests_across_releases(compute: Callable[[], T]) -> Iterator[T]:
     yield earlier_value
 
 
-def has_digest(stored: str | None, compute: Callable[[], str | None]) -> bool:  # TRANSITIONAL
-    return stored in digests_across_releases(compute)
-
-
 def count_weights(name: str) -> int:
     """Returns how many numbers a model's files hold, from their headers. A pickled file is taken to be in fp32."""
     folder = locate(name, tokenizer=False)
