@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dkd.torch_internals import tree_map_only
+from dkd.torch_internals import tree_leaves, tree_map_only
 
 _CPU_LOGITS_PER_BLOCK = 1 << 23
 _GPU_LOGITS_PER_BLOCK = 1 << 27
@@ -73,8 +73,15 @@ class AutogradLoss(BlockLoss):
         cls, function: Callable[..., Terms], hidden_states: torch.Tensor, vocab_size: int, targets: Sequence[Any]
     ) -> "AutogradLoss":
         """Tries the function on one token, to learn its terms' names and check that nothing else in it is trained."""
+        for target in tree_leaves(targets):
+            if isinstance(target, torch.Tensor) and target.shape[:1] != hidden_states.shape[:1]:
+                raise ValueError(
+                    f"Each target needs a row for each of the {len(hidden_states)} tokens, and one has the shape "
+                    f"{tuple(target.shape)}. Bind any other tensor to the loss with functools.partial."
+                )
+
         logits = hidden_states.new_zeros(hidden_states[:1].shape[0], vocab_size, dtype=torch.float32)
-        terms = function(logits, *_slice_targets(targets, slice(0, 1)))
+        terms = function(logits, *_slice_targets(targets, 0, 1))
         if not isinstance(terms, dict) or any(term.ndim for term in terms.values()):
             raise TypeError("A loss must return a dict of its terms, each summed over the block's tokens to a scalar.")
         if any(term.requires_grad for term in terms.values()):
@@ -174,9 +181,9 @@ class _Blocks:
         """Yields each block's hidden states and targets."""
         start = 0
         for block in split_into_blocks(hidden_states, vocab_size):
-            rows = slice(start, start + len(block))
-            yield block, _slice_targets(self.targets, rows)
-            start = rows.stop
+            stop = start + block.shape[0]
+            yield block, _slice_targets(self.targets, start, stop)
+            start = stop
 
     def _logits(self, block: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         logits = (block @ weight.T).to(self.loss.logits_dtype(block.dtype))
@@ -243,9 +250,12 @@ class _GradientsInBackward(torch.autograd.Function):
         return result.grad_hidden_states, grad_weight, None
 
 
-def _slice_targets(targets: Sequence[Any], rows: slice) -> Sequence[Any]:
-    """Returns the targets with every tensor in them, however nested, cut down to these rows."""
-    return tree_map_only(torch.Tensor, lambda tensor: tensor[rows], targets)
+def _slice_targets(targets: Sequence[Any], start: int, stop: int) -> Sequence[Any]:
+    """Returns the targets with every tensor in them, however nested, cut down to these rows.
+
+    The bounds are not passed as a `slice` object, which would make the compiler specialize on the number of tokens.
+    """
+    return tree_map_only(torch.Tensor, lambda tensor: tensor[start:stop], targets)
 
 
 def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:

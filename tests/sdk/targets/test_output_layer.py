@@ -12,6 +12,7 @@ from dkd.sdk.targets.sparse import SparseTargets, sparsify
 
 TOKENS = 21
 VOCAB_SIZE = 50
+LAYERS = ["plain", "causal", "smoothed", "smoothed with KL"]
 WEIGHTS = {"ce": 0.3, "kl": 2}
 
 
@@ -113,6 +114,8 @@ def test_a_loss_that_would_get_a_wrong_gradient_is_refused(case):
         layer(case.hidden_states, lambda logits, labels: plain_smoothed_ce(logits / temperature, labels), case.labels)
     with pytest.raises(TypeError, match="summed over the block"):
         layer(case.hidden_states, lambda logits: {"z": logits.logsumexp(1)})
+    with pytest.raises(ValueError, match="a row for each of the 21 tokens"):
+        layer(case.hidden_states, plain_smoothed_ce, torch.arange(VOCAB_SIZE))
     with pytest.raises(ValueError, match="must name the terms"):
         layer(case.hidden_states, plain_ce_and_kl, case.labels, case.teacher, weights={"ce": 1})
 
@@ -149,25 +152,30 @@ def test_a_row_of_zeros_adds_nothing(case):
     assert loss == 0 and not any(gradient.any() for gradient in gradients)
 
 
-@pytest.mark.parametrize("layer", ["plain", "causal", "smoothed", "smoothed with a teacher"])
+@pytest.mark.parametrize("layer", LAYERS)
 def test_no_tensor_holds_all_the_logits(case, layer):
     teacher = case.teacher
     with torch.profiler.profile(record_shapes=True) as profile:
-        sum(run_layer(layer, case.linear, case.hidden_states, case.labels, teacher).values()).backward()
+        sum(make_loss(layer, case.linear)(case.hidden_states, case.labels, teacher).values()).backward()
     rows = {shape[0] for event in profile.events() for shape in event.input_shapes if shape[1:] == [VOCAB_SIZE]}
     assert max(rows) == TOKENS // 3
 
 
-def run_layer(name, linear, hidden_states, labels, teacher):
-    """Returns the terms of one of the ways to use a fused output layer."""
-    if name == "plain":
-        return FusedOutputLayer(linear)(hidden_states, plain_ce_and_kl, labels, teacher)
-    if name == "causal":
-        return OutputLayer(linear)(hidden_states, labels, teacher, ce=1, kl=1)
-    return SmoothedOutputLayer(linear.weight, 0)(hidden_states, labels, None, teacher if "teacher" in name else None)
+def make_loss(name, linear):
+    """Returns one of the ways to use a fused output layer, as a function of hidden states, labels and a teacher."""
+    plain = FusedOutputLayer(linear)
+    causal = OutputLayer(linear)
+    smoothed = SmoothedOutputLayer(linear.weight, 0)
+    losses = {
+        "plain": lambda hidden_states, labels, teacher: plain(hidden_states, plain_ce_and_kl, labels, teacher),
+        "causal": lambda hidden_states, labels, teacher: causal(hidden_states, labels, teacher, ce=1, kl=1),
+        "smoothed": lambda hidden_states, labels, teacher: smoothed(hidden_states, labels),
+        "smoothed with KL": lambda hidden_states, labels, teacher: smoothed(hidden_states, labels, None, teacher),
+    }
+    return losses[name]
 
 
-@pytest.mark.parametrize("layer", ["plain", "causal", "smoothed", "smoothed with a teacher"])
+@pytest.mark.parametrize("layer", LAYERS)
 def test_in_bf16_the_output_layers_gradient_is_as_exact_in_many_blocks_as_in_one(monkeypatch, layer):
     torch.manual_seed(0)
     hidden_states = torch.randn(2048, 16).bfloat16()
@@ -179,7 +187,7 @@ def test_in_bf16_the_output_layers_gradient_is_as_exact_in_many_blocks_as_in_one
         monkeypatch.setattr(blockwise, "_CPU_LOGITS_PER_BLOCK", 32 * tokens_per_block)
         linear = torch.nn.Linear(16, 32, bias=False)
         linear.weight = torch.nn.Parameter(weight.to(dtype))
-        terms = run_layer(layer, linear, hidden_states.to(dtype), labels, teacher)
+        terms = make_loss(layer, linear)(hidden_states.to(dtype), labels, teacher)
         return torch.autograd.grad(sum(terms.values()), linear.weight)[0].float()
 
     exact = gradient(torch.float32, 2048)
@@ -188,11 +196,11 @@ def test_in_bf16_the_output_layers_gradient_is_as_exact_in_many_blocks_as_in_one
     assert error_in_many_blocks < 1.3 * error_in_one_block
 
 
-@pytest.mark.parametrize("layer", ["plain", "causal", "smoothed", "smoothed with a teacher"])
+@pytest.mark.parametrize("layer", LAYERS)
 def test_in_fp16_a_loss_scale_multiplies_the_gradient(case, layer):
     def gradient(dtype, loss_scale):
         hidden_states = case.hidden_states.detach().to(dtype).requires_grad_()
-        terms = run_layer(layer, case.linear.to(dtype), hidden_states, case.labels, case.teacher)
+        terms = make_loss(layer, case.linear.to(dtype))(hidden_states, case.labels, case.teacher)
         scaled_loss = loss_scale * sum(terms.values()) / TOKENS
         return torch.autograd.grad(scaled_loss, hidden_states)[0].float() / loss_scale
 
@@ -220,3 +228,20 @@ def test_a_label_too_unlikely_for_fp32_has_a_finite_loss_and_its_exact_gradient(
     states = torch.ones(1, 1, requires_grad=True)
     loss = SmoothedOutputLayer(torch.nn.Parameter(torch.tensor([[0.0], [500]])), 0)(states, torch.tensor([0]))["ce"]
     assert (loss.item(), torch.autograd.grad(loss, states)[0].item()) == pytest.approx((87.3, 500), abs=0.1)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_one_compilation_serves_any_number_of_tokens(layer):
+    graphs = []
+
+    def backend(graph, example_inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    loss = make_loss(layer, torch.nn.Linear(6, VOCAB_SIZE, bias=False))
+    compiled = torch.compile(loss, backend=backend, fullgraph=True, dynamic=True)
+    for tokens in (16, 24, 40):
+        teacher = sparsify(torch.randn(tokens, VOCAB_SIZE).log_softmax(1), 2, 2, seed=0)
+        compiled(torch.randn(tokens, 6, requires_grad=True), torch.arange(tokens), teacher)
+    assert len(graphs) == 1
