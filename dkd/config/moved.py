@@ -86,9 +86,11 @@ def own_id(marker: Path, settings: Path) -> str:
     original_folder = content.get("folder")
     if not original_folder and settings.exists():
         original_folder = read_yaml(settings).get("output")
+    if not original_folder:
+        return stored_id
 
     with suppress(OSError):
-        has_original = original_folder and _read_marker(Path(original_folder, marker.name)).get("id") == stored_id
+        has_original = _read_marker(Path(original_folder, marker.name)).get("id") == stored_id
         if has_original and not marker.parent.samefile(original_folder):
             return digests.of_values([stored_id, str(marker.parent.resolve())])[: len(stored_id)]
     return stored_id
