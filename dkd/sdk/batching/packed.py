@@ -16,7 +16,6 @@ import numpy as np
 import torch
 
 from dkd.sdk.batching.padding import concatenate_padded
-from dkd.sdk.nn.attention import multi_head_attention  # OLD
 
 
 class PackedSize(NamedTuple):
@@ -30,9 +29,6 @@ class PackedSize(NamedTuple):
     def of(cls, lengths: Sequence[int] | np.ndarray) -> Self:
         """Returns the smallest size that holds sequences of these lengths."""
         return cls(sequences=len(lengths), max_length=int(np.max(lengths)), tokens=int(np.sum(lengths)))
-
-    length = property(lambda self: self.max_length)  # OLD
-    rows = property(lambda self: self.tokens)  # OLD
 
 
 class Packer:
@@ -147,15 +143,6 @@ class Packing(NamedTuple):
         """Turns sequences × max_length × width into tokens × width, which undoes `to_grid`."""
         return _MoveRows.apply(grid.flatten(0, 1), self.grid_indices, None, self.token_indices, self.is_token.flatten())
 
-    mask = property(lambda self: self.attention_mask)  # OLD
-    places = property(lambda self: self.grid_indices)  # OLD
-    real = property(lambda self: self.token_count)  # OLD
-    real_sentences = property(lambda self: self.sequence_count)  # OLD
-    positions = property(lambda self: self.position_ids)  # OLD
-    firsts = property(lambda self: self.first_token_indices)  # OLD
-    spread = to_grid  # OLD
-    gather = from_grid  # OLD
-
 
 class _MoveRows(torch.autograd.Function):
     """Selects rows by index. Its gradient is the inverse selection, which is faster than autograd's `index_add`."""
@@ -189,6 +176,3 @@ def _select_rows(rows: torch.Tensor, indices: torch.Tensor, mask: torch.Tensor |
     if torch.compiler.is_compiling():
         return selected * mask
     return selected.mul_(mask)
-
-
-attend = multi_head_attention  # OLD

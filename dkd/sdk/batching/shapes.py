@@ -9,8 +9,6 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from dkd.sdk.batching.padding import by_length, concatenate_padded, pad_sequences  # noqa: F401  # OLD
-
 _MAX_FITTED_SHAPES = 6
 """A run may see more than these: a loss term that turns off doubles them, and batches that outgrow them add a few."""
 _MIN_SAVING = 0.02
@@ -107,8 +105,3 @@ def _work_of_prefixes(batches: np.ndarray, cost: Cost) -> np.ndarray:
 
 def _round_up(sizes: np.ndarray) -> np.ndarray:
     return (np.ceil(sizes / _SIZE_MULTIPLE) * _SIZE_MULTIPLE).astype(np.int64)
-
-
-pad = pad_sequences  # OLD
-joined = lambda arrays, length: concatenate_padded(arrays, length).numpy()  # noqa: E731  # OLD
-extended = lambda array, length: joined([array], length)  # noqa: E731  # OLD

@@ -54,6 +54,3 @@ def _time_matmul(size: int, device: torch.device, dtype: torch.dtype) -> float:
         torch.get_device_module(product.device).synchronize(product.device)
         timings.append(time.perf_counter() - start)
     return min(timings)
-
-
-flops_per_row = flops_per_token  # OLD

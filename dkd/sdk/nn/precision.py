@@ -57,7 +57,3 @@ def token_count_multiple(precision: Precision | Literal["auto"]) -> int:
     """
     uses_amx = precision in ("auto", "bf16") and not torch.cuda.is_available() and cpu_has_amx()
     return _AMX_TOKEN_MULTIPLE if uses_amx else 1
-
-
-choose = choose_precision  # OLD
-row_multiple = token_count_multiple  # OLD

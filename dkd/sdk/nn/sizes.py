@@ -40,6 +40,3 @@ class LayerStack(NamedTuple):
             layer_inputs = self.layers * tokens * self.width
             return layer_inputs + per_layer
         return self.layers * per_layer
-
-
-Stack = LayerStack  # OLD

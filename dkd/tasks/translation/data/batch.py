@@ -15,7 +15,6 @@ from dkd.sdk.targets.store import TargetStore
 SIDES = ("source", "target")
 KD_STORE = TargetStore("kd_ids", "kd_probs", "kd_entropy")
 """Names the arrays that hold the translation teacher's next-token distributions for a pair."""
-DISTRIBUTIONS = KD_STORE.array_names  # OLD
 
 _GRID_CELL_COST = 0.25
 """A cell of the padded grid costs this fraction of a packed token, since only attention works on the grid."""

@@ -1,6 +1,5 @@
 """Tells the engine how a translator is built, batched, weighted and loaded."""
 
-import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -32,7 +31,8 @@ from dkd.tasks.translation.data.batch import KD_STORE, field_name
 from dkd.tasks.translation.models.student import REVERSE, TranslationStudent
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers.outputs import taught_sides
-from dkd.tasks.translation.teachers.pairs import SIZES, teacher_models
+from dkd.tasks.translation.teachers.pair_sizes import PairSizes
+from dkd.tasks.translation.teachers.pairs import teacher_models
 from dkd.translate.line_translator import CHUNK
 from dkd.translate.translator import Translator
 
@@ -126,7 +126,7 @@ class TranslationStudentSpec(StudentSpec):
             return None
         if len(corpus_weights) == 1:  # A cache of version 1 does not list its only corpus.
             return np.array(corpus_weights, np.float32)
-        corpus_sizes = json.loads((assets[pairs_name(self.recipe)] / SIZES).read_bytes())["groups"]
+        corpus_sizes = PairSizes.load(assets[pairs_name(self.recipe)]).corpus_sizes
         return np.repeat(np.array(corpus_weights, np.float32), corpus_sizes)
 
     def training_fields(self, stored: Fields) -> Fields:

@@ -41,7 +41,6 @@ from dkd.tasks.translation.models.start import refuse_other_student
 from dkd.tasks.translation.models.vocabulary import STUDENT_ONLY, Vocabulary
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers import encoders, text_encoder
-from dkd.tasks.translation.teachers.pair_sizes import SIZES as SIZES  # TRANSITIONAL
 from dkd.tasks.translation.teachers.pair_sizes import PairSizes
 from dkd.tasks.translation.teachers.pieces import PieceCounter, bpe_vocabulary
 from dkd.tasks.translation.teachers.shared_pieces import translator_of, translators_vocabulary
