@@ -1,1 +1,1 @@
-"""The ranks of a job: how they meet, work together, stop and fail."""
+"""Runs a job on several ranks: lets them meet, work together, stop and fail. Start with `ranks.py`."""

@@ -13,35 +13,47 @@ import torch.distributed as dist
 from dkd.errors import UserError
 
 INTERFACE = "GLOO_SOCKET_IFNAME"
-"""The variable in which a user, or a site's `interface`, names it."""
-_MAIN_ADDRESS = "dkd/main address"
+"""A user, or a site's `interface`, may name the interface in this environment variable."""
+_MAIN_ADDRESS_KEY = "dkd/main address"
 
 
 def own_address(store: dist.Store, *, is_last: bool) -> str:
-    """The address at which the other nodes reach this one. Every process of the job asks, through the same store."""
-    main = str(min(socket.getaddrinfo(os.environ["MASTER_ADDR"], None))[4][0])  # IPv4 sorts first.
-    if is_last:  # It is on another node than the main one, so it knows that node's real address.
-        store.set(_MAIN_ADDRESS, main)
-    if name := os.environ.get(INTERFACE, "").partition(",")[0]:
-        return _address_of(name)
-    if ipaddress.ip_address(main).is_loopback:
-        main = store.get(_MAIN_ADDRESS).decode()
-    with socket.socket(socket.AF_INET6 if ":" in main else socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((main, 1))  # This only looks up the route, and sends nothing.
+    """Returns the address at which the other nodes reach this one.
+
+    Every process of the job must call it with the same store, and only the job's last process sets `is_last`.
+    """
+    *_, socket_address = min(socket.getaddrinfo(os.environ["MASTER_ADDR"], None))  # IPv4 sorts first.
+    main_address = str(socket_address[0])
+    if is_last:  # The last process is not on the main node, so it resolves that node's real address.
+        store.set(_MAIN_ADDRESS_KEY, main_address)
+
+    named_interface = os.environ.get(INTERFACE, "").partition(",")[0]
+    if named_interface:
+        return _address_of(named_interface)
+
+    if ipaddress.ip_address(main_address).is_loopback:
+        main_address = store.get(_MAIN_ADDRESS_KEY).decode()
+    family = socket.AF_INET6 if ":" in main_address else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((main_address, 1))  # This only looks up the route, and sends nothing.
         return probe.getsockname()[0]
 
 
 def interface_of(address: str) -> str:
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, found in interfaces if address in (one.address for one in found)), "lo")
+    """Returns the name of the interface that has this address, or that of the loopback interface if none has."""
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return name
+    return "lo"
 
 
 def _address_of(interface: str) -> str:
-    known = psutil.net_if_addrs()
-    found = [one for one in known.get(interface, []) if one.family in (socket.AF_INET, socket.AF_INET6)]
-    if not found:
+    """Returns the interface's IPv4 address, or its IPv6 address if it has only that."""
+    interfaces = psutil.net_if_addrs()
+    entries = [entry for entry in interfaces.get(interface, []) if entry.family in (socket.AF_INET, socket.AF_INET6)]
+    if not entries:
         raise UserError(
             f"The network interface {interface} has no address on {socket.gethostname()}, which has "
-            f"{', '.join(known)}. Correct the site's `interface` or {INTERFACE}, or leave them unset."
+            f"{', '.join(interfaces)}. Correct the site's `interface` or {INTERFACE}, or leave them unset."
         )
-    return min(found, key=lambda one: one.family).address
+    return min(entries, key=lambda entry: entry.family).address

@@ -1,4 +1,4 @@
-"""The processes of one job: who they are, how they meet, and how they fail together."""
+"""Joins the processes of one job, and lets them share results and fail together."""
 
 import atexit
 import os
@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -24,24 +24,38 @@ from dkd.reporting.progress import counted, log
 
 T = TypeVar("T")
 
-# The watchdog ends a job that is stuck, and names the rank. So no collective may time out before it.
-WAIT_FOR_THE_WATCHDOG = timedelta(days=7)
-WAIT_TO_MEET = timedelta(minutes=30)
+_COLLECTIVE_TIMEOUT = timedelta(days=7)
+"""The watchdog ends a job that is stuck, and names the rank. So no collective may time out before it does."""
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
 SECONDS_TO_APPEAR = 90
+"""A network file system has this long to show every node a file that the main rank wrote."""
+_POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class Ranks:
+    """Is this process's view of its job. `join` returns it, and a job with no launcher has one rank.
+
+    `gather`, `largest`, `together`, `on_main` and `wait_for` are collectives: every rank must call them, in the same
+    order.
+    """
+
     index: int
+    """This process's rank."""
     count: int
+    """The number of ranks on all nodes, which torch calls the world size."""
     device: torch.device
     control: dist.ProcessGroup
-    """Carries agreements on the CPU, so that they never wait for a GPU."""
+    """This group carries agreements on the CPU, so that they never wait for a GPU."""
     training: dist.ProcessGroup
-    """Carries gradients, weights and loss terms, on the device."""
+    """This group carries gradients, weights and loss terms, on the device."""
     background: dist.ProcessGroup
-    """Like `control`, for the thread that writes checkpoints."""
+    """This group takes the place of `control` in the thread that writes checkpoints."""
     watchdog: Watchdog
+
+    @property
+    def is_main(self) -> bool:
+        return self.index == 0
 
     @property
     def is_first_on_node(self) -> bool:
@@ -49,44 +63,46 @@ class Ranks:
 
     @property
     def on_this_node(self) -> int:
+        """The number of the job's ranks that share this machine."""
         return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-    @property
-    def is_main(self) -> bool:
-        return self.index == 0
 
     def __str__(self) -> str:
         return f"{counted(self.count, 'ranks')} on {self.device.type.upper()}"
 
     def in_background(self) -> "Ranks":
+        """Returns a view for a background thread, whose collectives cannot get mixed up with the main thread's."""
         return replace(self, control=self.background)
 
     def gather(self, value: T) -> list[T]:
+        """Returns every rank's value, in the order of the ranks."""
         values: list[Any] = [None] * self.count
         dist.all_gather_object(values, value, group=self.control)
         return values
 
     def largest(self, value: int) -> int:
-        values = torch.tensor([int(value)])
-        dist.all_reduce(values, dist.ReduceOp.MAX, group=self.control)
-        return int(values.item())
+        """Returns the largest of the ranks' values. Given booleans, it tells whether any rank's is true."""
+        maximum = torch.tensor([int(value)])
+        dist.all_reduce(maximum, dist.ReduceOp.MAX, group=self.control)
+        return int(maximum.item())
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """A barrier at the end of the block. If the block fails on one rank, it fails on all."""
-        failure: Failure | OSError | None = None
+        """Ends the block with a barrier. If it raises a `Failure` or an `OSError` on any rank, all raise the first."""
+        local_failure: Failure | OSError | None = None
         try:
             yield
         except (Failure, OSError) as error:
-            failure = error
-        if self.largest(failure is not None):
-            first = next(error for error in self.gather(failure) if error is not None)
-            if isinstance(first, Failure):
-                first.is_shared = True
-            raise first
+            local_failure = error
+
+        has_any_failed = self.largest(local_failure is not None)
+        if has_any_failed:
+            first_failure = next(failure for failure in self.gather(local_failure) if failure is not None)
+            if isinstance(first_failure, Failure):
+                first_failure.is_shared = True
+            raise first_failure
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """Do `work` on the main rank, and give every rank its result."""
+        """Calls `work` on the main rank alone, and gives every rank its result or its failure."""
         result: list[Any] = [None]
         with self.together():
             if self.is_main:
@@ -95,7 +111,7 @@ class Ranks:
         return result[0]
 
     def wait_for(self, path: Path) -> None:
-        """See on every rank what the main one wrote. A network file system may take a while to show it."""
+        """Waits until every rank sees a path that the main rank made. A network file system may be slow to show it."""
         deadline = time.monotonic() + SECONDS_TO_APPEAR
         with self.together():
             while not path.exists():
@@ -104,47 +120,48 @@ class Ranks:
                         f"Rank {self.index}, on {host()}, cannot see {path}. "
                         "Put output and cache.dir on a file system that all nodes share."
                     )
-                time.sleep(0.5)
+                time.sleep(_POLL_SECONDS)
 
 
 def host() -> str:
+    """Returns this machine's name, as Slurm knows it if this is a Slurm job."""
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 @cache
 def join() -> Ranks:
-    """Join the ranks that a launcher started, or form a job of one where there is no launcher."""
+    """Joins the ranks that a launcher started, or forms a job of one rank. Later calls return the same object."""
     device = local_device()
-    backend = "nccl" if device.type == "cuda" else "gloo"
     if device.type == "cuda":
-        from accelerate.utils import check_cuda_p2p_ib_support
+        _prepare_gpu(device)
 
-        torch.cuda.set_device(device)
-        if not check_cuda_p2p_ib_support():  # RTX 4000 cards; `accelerate launch` does the same.
-            os.environ.setdefault("NCCL_P2P_DISABLE", "1")
-            os.environ.setdefault("NCCL_IB_DISABLE", "1")
     if "WORLD_SIZE" in os.environ:
         threading.Thread(target=_exit_with_launcher, args=[os.getppid()], daemon=True).start()
     elif "MASTER_ADDR" in os.environ and "ACCELERATE_USE_CPU" in os.environ:
         log.warning("accelerate started one process only. Give it --use_deepspeed to start several.")
+
+    backend = "nccl" if device.type == "cuda" else "gloo"
     try:
-        store, index, count = _meet()
-        dist.init_process_group(backend, store=store, rank=index, world_size=count, timeout=WAIT_TO_MEET)
-        control = dist.new_group(backend="gloo", timeout=WAIT_FOR_THE_WATCHDOG)
-        background = dist.new_group(backend="gloo", timeout=WAIT_FOR_THE_WATCHDOG)
-        training = dist.new_group(timeout=WAIT_FOR_THE_WATCHDOG)
+        store, rank, world_size = _rendezvous()
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=_RENDEZVOUS_TIMEOUT)
+        control = dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
+        background = dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
+        training = dist.new_group(timeout=_COLLECTIVE_TIMEOUT)
     except (RuntimeError, OSError) as error:
         raise UserError(
             f"The ranks could not connect ({first_line(error)}). Check the main node's address, and set "
             "GLOO_SOCKET_IFNAME to the network interface that joins the nodes."
         ) from None
-    hosts = [""] * count
+
+    hosts = [""] * world_size
     dist.all_gather_object(hosts, host(), group=control)
-    shared: Any = control.get_group_store()
-    watchdog = Watchdog(shared.clone(), index, hosts)  # A connection of its own, which nothing else holds up.
+    control_store: Any = control.get_group_store()
+    # A clone has its own connection to the store, which nothing else holds up.
+    watchdog = Watchdog(control_store.clone(), rank, hosts)
+
     atexit.register(dist.destroy_process_group)
     atexit.register(watchdog.close)
-    return Ranks(index, count, device, control, training, background, watchdog)
+    return Ranks(rank, world_size, device, control, training, background, watchdog)
 
 
 def run_on_main_process(work: Callable[[], T]) -> T:
@@ -155,20 +172,38 @@ def run_on_main_process(work: Callable[[], T]) -> T:
     return join().on_main(work)
 
 
-def _meet() -> tuple[dist.Store, int, int]:
-    """The job's key-value store, this rank's index and the number of ranks. It also tells gloo its interface."""
+def _prepare_gpu(device: torch.device) -> None:
+    from accelerate.utils import check_cuda_p2p_ib_support
+
+    torch.cuda.set_device(device)
+    if not check_cuda_p2p_ib_support():  # RTX 4000 cards lack both. `accelerate launch` sets the same variables.
+        os.environ.setdefault("NCCL_P2P_DISABLE", "1")
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+
+
+class _Rendezvous(NamedTuple):
+    store: dist.Store
+    rank: int
+    world_size: int
+
+
+def _rendezvous() -> _Rendezvous:
+    """Meets the other ranks at the job's key-value store, and tells gloo which network interface reaches them."""
     if "WORLD_SIZE" in os.environ:
-        store, index, count = next(dist.rendezvous("env://", timeout=WAIT_TO_MEET))
+        store, rank, world_size = next(dist.rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
     else:
-        store, index, count = dist.HashStore(), 0, 1
-    is_one_node = count == int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    address = "127.0.0.1" if is_one_node else network.own_address(store, is_last=index == count - 1)
+        store = dist.HashStore()
+        rank = 0
+        world_size = 1
+
+    is_single_node = world_size == int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    address = "127.0.0.1" if is_single_node else network.own_address(store, is_last=rank == world_size - 1)
     os.environ.setdefault(network.INTERFACE, network.interface_of(address))
-    return dist.PrefixStore("default_pg", store), index, count
+    return _Rendezvous(dist.PrefixStore("default_pg", store), rank, world_size)
 
 
-def _exit_with_launcher(launcher: int) -> None:
-    """Ranks that outlived a killed launcher would keep writing to the folders that its restart needs."""
-    while os.getppid() == launcher:
-        time.sleep(0.5)
+def _exit_with_launcher(launcher_pid: int) -> None:
+    """Exits when the launcher has died. A rank that outlived it would keep writing to folders that a restart needs."""
+    while os.getppid() == launcher_pid:
+        time.sleep(_POLL_SECONDS)
     os._exit(1)

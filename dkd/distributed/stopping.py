@@ -20,33 +20,46 @@ STOP_FILE = "DKD_STOP_FILE"
 
 @dataclass
 class Stop:
+    """Tracks requests to stop. A request is a signal's number, and 0 stands for none."""
+
     ranks: Ranks
     received: int = 0
+    """The last signal that this rank received."""
     agreed: int = 0
+    """The request that all ranks know of."""
 
     def request(self) -> int:
-        """The signal with which this rank has been asked to stop, or 0."""
-        file = os.environ.get(STOP_FILE)
-        warned = self.ranks.is_main and file and Path(file).exists()
-        return self.received or (signal.SIGUSR1 if warned else 0)
+        """Returns the signal with which this rank has been asked to stop. The stop file counts as USR1."""
+        if self.received:
+            return self.received
+        stop_file = os.environ.get(STOP_FILE)
+        if self.ranks.is_main and stop_file and Path(stop_file).exists():
+            return signal.SIGUSR1
+        return 0
 
     def is_due(self) -> bool:
-        """Collective: every rank gets the same answer."""
-        self.agreed = self.agreed or self.ranks.largest(self.request())
+        """Returns whether any rank has been asked to stop. Every rank must call it, and gets the same answer."""
+        if not self.agreed:
+            self.agreed = self.ranks.largest(self.request())
         return bool(self.agreed)
 
-    def note(self, number: int, _: object) -> None:
+    def handle_signal(self, signum: int, frame: object) -> None:
+        """Records a request. After Ctrl-C, any further signal interrupts at once."""
         if self.received == signal.SIGINT:  # A launcher passes a second Ctrl-C on as TERM.
             raise KeyboardInterrupt
-        self.received = number
+        self.received = signum
 
 
 @contextmanager
-def deferred(ranks: Ranks, kept: Callable[[], str]) -> Iterator[Stop]:
-    """In this block a signal only makes `is_due` true, and the job stops when the block ends."""
+def deferred(ranks: Ranks, describe_saved_work: Callable[[], str]) -> Iterator[Stop]:
+    """Holds back requests to stop until the block ends, and then raises `Stopped` if there was one.
+
+    The block should check `is_due` between its pieces of work, and end early if it is true. `describe_saved_work`
+    returns a sentence for the message.
+    """
     stop = Stop(ranks)
     with handlers_restored():
-        listen(stop.note)
+        listen(stop.handle_signal)
         yield stop
         if stop.is_due():
-            raise Stopped(f"{kept()} The same command resumes from there.", stop.agreed)
+            raise Stopped(f"{describe_saved_work()} The same command resumes from there.", stop.agreed)

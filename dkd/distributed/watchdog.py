@@ -1,9 +1,10 @@
 """Ends a job in which a rank has died or hangs, and names that rank.
 
 Each rank puts a heartbeat in the job's key-value store and reads everyone's, from threads that no collective holds up.
-Every rank judges for itself, so those on both sides of a cut link come to an end.
+Every rank judges for itself, so the ranks on both sides of a cut link come to an end.
 """
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -13,7 +14,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import count
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -21,107 +21,160 @@ import torch.distributed as dist
 from dkd.config.recipe import Timeouts
 from dkd.reporting.progress import Progress
 
-_RANKS_A_SECOND = 64  # The store's load grows with the square of the ranks, so a large job's heartbeat is slower.
-_BEATS_OF_DOUBT = 2
-_FEWEST_BEATS = 5
-_MOST_NAMED = 4
+_RANKS_PER_SECOND = 64
+"""Each so many ranks add a second between beats, because the store's load grows with the square of the ranks."""
+_SKEW_BEATS = 2
+"""Ranks do not beat in step, so news may take this many beats to reach them all."""
+_MIN_BEATS = 5
+"""A fault must last for this many beats before it ends the job."""
+_MAX_NAMED = 4
+"""A diagnosis names at most this many ranks in a list, and this many lines of code."""
 
 
 class Heartbeat(NamedTuple):
-    number: int = -1
-    idle: float | None = None
-    """Seconds since this rank's work last advanced, or None outside work that reports its progress."""
-    place: str = ""
-    """Where its main thread is."""
+    """Holds what a rank tells the others at each beat."""
+
+    beat: int = -1
+    """The count of the rank's beats so far."""
+    idle_seconds: float | None = None
+    """The time since the rank's work last advanced, or None outside work that reports its progress."""
+    location: str = ""
+    """The file and line that the rank's main thread is at."""
     diagnosis: str = ""
+    """The reason why the rank is ending the job, if it is."""
 
 
 class Watchdog:
-    def __init__(self, store: dist.Store, index: int, hosts: Sequence[str]) -> None:
-        self.store, self.index, self.hosts, self.limits = store, index, hosts, Timeouts()
-        self.interval = max(1, len(hosts) / _RANKS_A_SECOND)
-        self.heartbeats, self.diagnosis, self.suspects = [Heartbeat()] * len(hosts), "", False
-        self.over = threading.Event()
-        self.threads = [threading.Thread(target=work, daemon=True) for work in (self._exchange, self._judge)]
-        for thread in self.threads:
+    """Watches all ranks from two daemon threads: one exchanges heartbeats, and the other judges them."""
+
+    def __init__(self, store: dist.Store, rank: int, hosts: Sequence[str]) -> None:
+        """Starts watching. `hosts` has the host name of each rank."""
+        self.store = store
+        self.rank = rank
+        self.hosts = hosts
+        self.timeouts = Timeouts()
+        self.interval = max(1, len(hosts) / _RANKS_PER_SECOND)
+        self.heartbeats = [Heartbeat()] * len(hosts)
+        self.diagnosis = ""
+        self.has_broken_connection = False
+
+        self._closed = threading.Event()
+        self._threads = [
+            threading.Thread(target=self._exchange_heartbeats, daemon=True),
+            threading.Thread(target=self._judge_heartbeats, daemon=True),
+        ]
+        for thread in self._threads:
             thread.start()
 
     def close(self) -> None:
-        self.over.set()
-        for thread in self.threads:
+        self._closed.set()
+        for thread in self._threads:
             thread.join(self.interval)
 
     @contextmanager
-    def within(self, limits: Timeouts) -> Iterator[None]:
-        """A broken connection does not say whose it was, so this holds it back until the heartbeats have."""
-        usual, self.limits = self.limits, limits
+    def within(self, timeouts: Timeouts) -> Iterator[None]:
+        """Applies these timeouts in the block.
+
+        The error of a broken connection does not say which rank is gone. So it is held back for a while, in which the
+        heartbeats can name that rank and end the job.
+        """
+        previous_timeouts = self.timeouts
+        self.timeouts = timeouts
         try:
             yield
         except RuntimeError:  # gloo reports a broken connection as one.
             if len(self.hosts) > 1:
-                self.suspects = True
-                time.sleep(3 * _FEWEST_BEATS * self.interval)
+                self.has_broken_connection = True
+                time.sleep(3 * _MIN_BEATS * self.interval)
             raise
         finally:
-            self.limits = usual
+            self.timeouts = previous_timeouts
 
-    def _exchange(self) -> None:
+    def _exchange_heartbeats(self) -> None:
         keys = [f"heartbeat/{rank}" for rank in range(len(self.hosts))]
-        with suppress(RuntimeError):  # With the store gone all heartbeats stop, which `_judge` sees.
-            for number in count():
-                place = _main_threads_place()
-                self.store.set(keys[self.index], json.dumps([number, Progress.seconds_idle(), place, self.diagnosis]))
-                if number or self.store.check(keys):
+        with suppress(RuntimeError):  # With the store gone all heartbeats stop, which the other thread sees.
+            for beat in itertools.count():
+                heartbeat = Heartbeat(beat, Progress.seconds_idle(), _main_thread_location(), self.diagnosis)
+                self.store.set(keys[self.rank], json.dumps(heartbeat))
+                # Reading blocks until every key exists, which the first beat does not wait for.
+                if beat > 0 or self.store.check(keys):
                     self.heartbeats = [Heartbeat(*json.loads(value)) for value in self.store.multi_get(keys)]
-                if self.over.wait(self.interval):
+                if self._closed.wait(self.interval):
                     return
 
-    def _judge(self) -> None:
-        """Time is counted in this thread's own beats, so a job that was suspended as a whole is not taken for dead."""
-        before, silent, stalled = self.heartbeats, [0] * len(self.hosts), 0
-        while not self.over.wait(self.interval):
+    def _judge_heartbeats(self) -> None:
+        # Time is counted in this thread's own beats, so a job that was suspended as a whole is not taken for dead.
+        previous_heartbeats = self.heartbeats
+        silent_beats = [0] * len(self.hosts)
+        stalled_beats = 0
+        while not self._closed.wait(self.interval):
             heartbeats = self.heartbeats
-            is_silent = (new.number == old.number for new, old in zip(heartbeats, before, strict=True))
-            silent = [beats + 1 if same else 0 for beats, same in zip(silent, is_silent, strict=True)]
-            idle = min((heartbeat.idle for heartbeat in heartbeats if heartbeat.idle is not None), default=0)
-            before, stalled = heartbeats, stalled + 1 if idle >= self.limits.stall else 0
-            told = next((heartbeat.diagnosis for heartbeat in heartbeats if heartbeat.diagnosis), "")
-            if diagnosis := told or self._silence(silent) or (stalled >= _FEWEST_BEATS and self._stall(heartbeats)):
-                self._end(diagnosis)
+            for rank, heartbeat in enumerate(heartbeats):
+                is_silent = heartbeat.beat == previous_heartbeats[rank].beat
+                silent_beats[rank] = silent_beats[rank] + 1 if is_silent else 0
+            previous_heartbeats = heartbeats
 
-    def _silence(self, beats: list[int]) -> str:
-        longest = max(beats)
-        if longest < _FEWEST_BEATS or (longest * self.interval < self.limits.silence and not self.suspects):
-            return ""
-        gone = [rank for rank, number in enumerate(beats) if number >= longest - _BEATS_OF_DOUBT]
-        took = f"{longest * self.interval:.0f} s"
-        if self.index in gone:  # Its own heartbeat does not come back from the store, which is on the main node.
-            return f"{self._names([self.index])} lost contact with {self._names([0])} {took} ago (timeouts.silence)"
-        return f"{self._names(gone)} stopped answering {took} ago: dead, frozen or cut off (timeouts.silence)"
+            # The job has stalled only if no rank is making progress.
+            idle_times = [heartbeat.idle_seconds for heartbeat in heartbeats if heartbeat.idle_seconds is not None]
+            is_stalled = min(idle_times, default=0) >= self.timeouts.stall
+            stalled_beats = stalled_beats + 1 if is_stalled else 0
 
-    def _stall(self, heartbeats: list[Heartbeat]) -> str:
-        """Says where each rank is. The rarest place comes first, since the others are probably waiting for it."""
-        places = [place for place, _ in reversed(Counter(heartbeat.place for heartbeat in heartbeats).most_common())]
-        ranks = ([rank for rank, heartbeat in enumerate(heartbeats) if heartbeat.place == place] for place in places)
-        where = (f"{self._names(some)} at {place}" for some, place in zip(ranks, places[:_MOST_NAMED], strict=False))
-        return f"The job made no progress for {self.limits.stall:g} s (timeouts.stall), with {'; '.join(where)}"
+            diagnosis = self._diagnose(heartbeats, silent_beats, stalled_beats)
+            if diagnosis:
+                self._end_job(diagnosis)
 
-    def _names(self, ranks: list[int]) -> str:
-        more = [f"{len(ranks) - _MOST_NAMED} more"] if len(ranks) > _MOST_NAMED else []
-        return ", ".join([f"rank {rank} on {self.hosts[rank]}" for rank in ranks[:_MOST_NAMED]] + more)
+    def _diagnose(self, heartbeats: list[Heartbeat], silent_beats: list[int], stalled_beats: int) -> str | None:
+        """Returns why the job must end, or None. Another rank's diagnosis comes first, so that all ranks agree."""
+        for heartbeat in heartbeats:
+            if heartbeat.diagnosis:
+                return heartbeat.diagnosis
 
-    def _end(self, diagnosis: str) -> None:
-        """The main thread may never wake, and may hold any lock, so this takes none."""
+        longest_silence = max(silent_beats)
+        has_timed_out = longest_silence * self.interval >= self.timeouts.silence
+        if longest_silence >= _MIN_BEATS and (has_timed_out or self.has_broken_connection):
+            return self._describe_silence(silent_beats)
+        if stalled_beats >= _MIN_BEATS:
+            return self._describe_stall(heartbeats)
+        return None
+
+    def _describe_silence(self, silent_beats: list[int]) -> str:
+        longest_silence = max(silent_beats)
+        silent_ranks = [rank for rank, beats in enumerate(silent_beats) if beats >= longest_silence - _SKEW_BEATS]
+        duration = f"{longest_silence * self.interval:.0f} s"
+        if self.rank in silent_ranks:  # Its own heartbeat does not come back from the store, on the main node.
+            this_rank = self._name_ranks([self.rank])
+            return f"{this_rank} lost contact with {self._name_ranks([0])} {duration} ago (timeouts.silence)"
+        names = self._name_ranks(silent_ranks)
+        return f"{names} stopped answering {duration} ago: dead, frozen or cut off (timeouts.silence)"
+
+    def _describe_stall(self, heartbeats: list[Heartbeat]) -> str:
+        """Says where each rank is. The rarest location comes first, since the others are probably waiting for it."""
+        rarest_first = Counter(heartbeat.location for heartbeat in heartbeats).most_common()[::-1]
+        clauses = []
+        for location, _ in rarest_first[:_MAX_NAMED]:
+            ranks = [rank for rank, heartbeat in enumerate(heartbeats) if heartbeat.location == location]
+            clauses.append(f"{self._name_ranks(ranks)} at {location}")
+        return f"The job made no progress for {self.timeouts.stall:g} s (timeouts.stall), with {'; '.join(clauses)}"
+
+    def _name_ranks(self, ranks: list[int]) -> str:
+        names = [f"rank {rank} on {self.hosts[rank]}" for rank in ranks[:_MAX_NAMED]]
+        if len(ranks) > _MAX_NAMED:
+            names.append(f"{len(ranks) - _MAX_NAMED} more")
+        return ", ".join(names)
+
+    def _end_job(self, diagnosis: str) -> None:
+        """Prints the diagnosis and exits. It takes no lock, because the main thread may hold any and never wake."""
         self.diagnosis = diagnosis
         with suppress(OSError):
             os.write(2, f"error: {diagnosis}. The same command resumes from the last finished piece.\n".encode())
-        time.sleep(_BEATS_OF_DOUBT * self.interval)  # For the others to read the diagnosis.
+        time.sleep(_SKEW_BEATS * self.interval)  # This lets the other ranks read the diagnosis.
         for worker in multiprocessing.active_children():
             worker.kill()
         os._exit(1)
 
 
-def _main_threads_place() -> str:
-    """Returns its file and line. The frame is not kept, since it would keep its callers' variables, a teacher too."""
+def _main_thread_location() -> str:
+    """Returns the main thread's file and line."""
+    # The frame must not outlive this call. It would keep its callers' variables alive, and one may be a teacher.
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""

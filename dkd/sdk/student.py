@@ -154,7 +154,7 @@ class StudentModel(torch.nn.Module, ABC):
 
     @abstractmethod
     def export(self, folder: Path) -> None:
-        """Writes everything that `StudentSpec.load_export` needs into `folder`."""
+        """Creates `folder`, which does not exist yet, and writes all that `StudentSpec.load_export` needs there."""
 
     def check(self, first_batch: Callable[[], list[Sample]], shares: int) -> None:
         """Raises a `UserError`, before the first step, if the model cannot train as the recipe asks.
@@ -262,7 +262,7 @@ class StudentSpec(Curriculum):
         """
         sources = {}
         for model in self.models():
-            sources[model.name] = hub.source(model.name, required=False, tokenizer=model.needs_tokenizer)
+            sources[model.name] = model.source(required=False)
         return sources
 
     # Estimates of memory. `dkd doctor` and `dkd run` ask for them before there is a cache.

@@ -152,7 +152,7 @@ def _or_filler(micro_batch: BatchIndices, global_batch: BatchIndices) -> BatchIn
 
 
 def _start_worker(worker_id: int) -> None:
-    signals.obey_parent(worker_id)
+    signals.obey_parent()
     heap.keep_freed_memory()
     # If the worker could not open its socket, the rank would wait for ever for its batch.
     if not holds_sockets(tempfile.gettempdir(), _SOCKET_DEPTH):

@@ -16,6 +16,7 @@ NVML = "int nvmlInit(void) { return 0; }\nint nvmlDeviceGetCount_v2(int *count) 
 
 @pytest.fixture(autouse=True)
 def _no_gpu_is_hidden(monkeypatch):
+    """Makes torch look like the CPU build, in a process whose user has not asked for the CPU."""
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.version, "cuda", None)
 

@@ -1,3 +1,5 @@
+"""Tests what the ranks do together, in a job of one."""
+
 import pytest
 
 from dkd.distributed import ranks

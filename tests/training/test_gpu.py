@@ -6,7 +6,7 @@ import pytest
 import torch
 from speed import packing
 
-from dkd.tasks.lm import rows
+from dkd.sdk.batching.packed import Packer
 from tests.conftest import column
 from tests.launching import ON_CPU, launch_cases, lengthy
 
@@ -50,10 +50,10 @@ def test_each_attention_kernel_gives_a_packed_batch_the_stock_gradient(device):
 
 
 def test_attention_across_sequences_would_be_noticed(monkeypatch):
-    def one_sequence(lengths, size):
-        is_the_trial = len(set(lengths)) == 1
-        return offsets(lengths, size) if is_the_trial else torch.tensor([0, size.tokens], dtype=torch.int32)
+    def one_sequence(packer):
+        is_the_trial = len(set(packer.lengths)) == 1
+        return offsets(packer) if is_the_trial else torch.tensor([0, packer.size.tokens], dtype=torch.int32)
 
-    offsets = rows._offsets
-    monkeypatch.setattr(rows, "_offsets", one_sequence)
+    offsets = Packer.offsets
+    monkeypatch.setattr(Packer, "offsets", one_sequence)
     assert all(case["error"] > case["tolerance"] for case in packing.errors(torch.device("cpu"), is_tiny=True).values())
