@@ -11,79 +11,108 @@ from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from dkd.codemix import aligners, measures, mixing, words
+from dkd.codemix import aligners, measures
 from dkd.codemix.links import Links, Pair
+from dkd.codemix.mixing import Mixer
 from dkd.codemix.settings import Codemix
+from dkd.codemix.words import token_texts
 from dkd.tasks.vqa.data import sentences
 
 LABELS = Path(__file__).parent / "labels/alignments.tsv"
-SIZES = (100, 200, 400, 3000)
+LANGUAGES = ("de", "bn", "ru", "zh", "hi")
+TEXT_SIZES = (100, 200, 400, 3000)
+"""eflomal is scored after learning from each of these numbers of pairs."""
 
 
-def read(files: Sequence[tuple[Path, str]], language: str) -> list[Pair]:
-    pairs: list[Pair] = []
-    for folder, pattern in files:
-        english, other = (next(folder.glob(pattern.format(one))) for one in ("en", language))
-        questions, texts = sentences.read_parallel_text(english, other, Counter())
-        by_key = dict(zip((question.key for question in questions), texts, strict=True))
-        pairs += [(question.text or "", by_key[question.key]) for question in sentences.read_sentences(english)]
+def read_pairs(folder: Path, patterns: Sequence[str], language: str) -> list[Pair]:
+    """Reads the files that match each pattern, in English's order. `{}` in a pattern stands for a language."""
+    pairs = []
+    for pattern in patterns:
+        english_path = next(folder.glob(pattern.format("en")))
+        translation_path = next(folder.glob(pattern.format(language)))
+        questions, texts = sentences.read_parallel_text(english_path, translation_path, Counter())
+        translation_by_key = {question.key: text for question, text in zip(questions, texts, strict=True)}
+        for question in sentences.read_sentences(english_path):
+            pairs.append((question.text or "", translation_by_key[question.key]))
     return pairs
 
 
-def quality(labels: Sequence[Links], found: Sequence[str]) -> str:
-    right = given = wanted = 0
-    for label, line in zip(labels, found, strict=False):
-        links = {(i, j) for i, j in Links.parse(line).sure if any(i == word for word, _ in label.sure)}
-        right, given, wanted = right + len(links & label.sure), given + len(links), wanted + len(label.sure)
-    return f"F1 {200 * right / (given + wanted):.0f}, precision {100 * right / given:.0f}"
+def read_labels(language: str) -> dict[int, Links]:
+    """Returns the labelled links of a language, by the index of their pair."""
+    with LABELS.open() as file:
+        rows = [row for row in csv.DictReader(file, delimiter="\t") if row["language"] == language]
+    return {int(row["line"]) - 1: Links.parse(row["links"]) for row in rows}
 
 
-def compare(pairs: list[Pair], labels: dict[int, Links], mixer: mixing.Mixer, work_folder: Path) -> None:
-    first, rest = [pairs[number] for number in labels], [pair for n, pair in enumerate(pairs) if n not in labels]
+def describe_quality(labels: Sequence[Links], alignments: Sequence[str]) -> str:
+    """Scores the sure links of the first alignments. Only the English words that have a label count."""
+    num_correct = 0
+    num_predicted = 0
+    num_labelled = 0
+    for label, alignment in zip(labels, alignments, strict=False):
+        labelled_sources = {source for source, _ in label.sure}
+        links = {(source, target) for source, target in Links.parse(alignment).sure if source in labelled_sources}
+        num_correct += len(links & label.sure)
+        num_predicted += len(links)
+        num_labelled += len(label.sure)
+
+    f1 = 200 * num_correct / (num_predicted + num_labelled)
+    return f"F1 {f1:.0f}, precision {100 * num_correct / num_predicted:.0f}"
+
+
+def compare_aligners(pairs: list[Pair], labels: dict[int, Links], encoder: str, work_folder: Path) -> None:
+    """Prints the encoder's score, and eflomal's on texts of several sizes that begin with the labelled pairs."""
+    labelled_pairs = [pairs[index] for index in labels]
+    unlabelled_pairs = [pair for index, pair in enumerate(pairs) if index not in labels]
 
     def score(aligner: str, text: list[Pair]) -> str:
-        found = aligners.align(text, aligner, mixer.settings.encoder, work_folder)
-        return f"  {aligner}: {quality(list(labels.values()), found)}"
+        alignments = aligners.align(text, aligner, encoder, work_folder)
+        return f"  {aligner}: {describe_quality(list(labels.values()), alignments)}"
 
-    print(score("bert", first))
-    for size in sorted({min(size, len(pairs)) for size in SIZES}):
-        text = (first + rest)[:size]
+    print(score("bert", labelled_pairs))
+    for size in sorted({min(size, len(pairs)) for size in TEXT_SIZES}):
+        text = (labelled_pairs + unlabelled_pairs)[:size]
         uses = aligners.mean_uses_of_a_word(text)
         print(f"{score('eflomal', text)} from {size:,} pairs, with {uses:.1f} uses of a word")
 
 
-def mix(pairs: list[Pair], mixer: mixing.Mixer, work_folder: Path) -> None:
-    mixed = mixer.mix(pairs, mixer.align(pairs, work_folder), work_folder, Counter())
-    known = ({word for side in pair for word in words.token_texts(side)} for pair in pairs)
-    invented = sum(word not in given for one, given in zip(mixed, known, strict=True) for word in one.words)
-    assert all("".join(one.words) == "".join(one.text.split()) for one in mixed)
-    scores = ", ".join(f"{name} {value:.1f}" for name, value in measures.mixedness([one.tags for one in mixed]).items())
-    print(
-        f"  {len(pairs):,} pairs by {aligners.choose_aligner('auto', pairs)}: {scores}, {invented} invented words",
-        flush=True,
-    )
+def mix_and_describe(pairs: list[Pair], mixer: Mixer, work_folder: Path) -> None:
+    """Prints how mixed the text becomes, and how many of its words are in neither sentence of their pair."""
+    mixes = mixer.mix(pairs, mixer.align(pairs, work_folder), work_folder, Counter())
+
+    num_invented = 0
+    for (english, translation), mix in zip(pairs, mixes, strict=True):
+        assert "".join(mix.words) == "".join(mix.text.split())
+        known_words = {*token_texts(english), *token_texts(translation)}
+        num_invented += sum(word not in known_words for word in mix.words)
+
+    scores = measures.mixedness([mix.tags for mix in mixes])
+    summary = ", ".join(f"{name} {value:.1f}" for name, value in scores.items())
+    aligner = aligners.choose_aligner("auto", pairs)
+    print(f"  {len(pairs):,} pairs by {aligner}: {summary}, {num_invented} invented words", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("xgqa", type=Path)
     parser.add_argument("flores", type=Path)
-    folders = parser.parse_args()
-    questions = [(folders.xgqa, f"{{}}/{name}.json*") for name in ("train_48", "dev")]
-    with LABELS.open() as file:
-        rows = list(csv.DictReader(file, delimiter="\t"))
-    for language in ("de", "bn", "ru", "zh", "hi"):
+    arguments = parser.parse_args()
+
+    for language in LANGUAGES:
         print(language)
-        pairs = read([(folders.flores, "devtest.{}*")] if language == "hi" else questions, language)
-        mixer = mixing.Mixer(language, Codemix())
+        if language == "hi":  # xGQA has no Hindi.
+            pairs = read_pairs(arguments.flores, ["devtest.{}*"], language)
+        else:
+            pairs = read_pairs(arguments.xgqa, ["{}/train_48.json*", "{}/dev.json*"], language)
+        labels = read_labels(language)
+        mixer = Mixer(language, Codemix())
         mixer.fetch(with_encoder=True)
-        with TemporaryDirectory() as folder:
-            if labels := {
-                int(row["line"]) - 1: Links.parse(row["links"]) for row in rows if row["language"] == language
-            }:
-                compare(pairs, labels, mixer, Path(folder))
-            mix(pairs[:100], mixer, Path(folder))
-            mix(pairs, mixer, Path(folder))
+
+        with TemporaryDirectory() as scratch:
+            if labels:
+                compare_aligners(pairs, labels, mixer.settings.encoder, Path(scratch))
+            mix_and_describe(pairs[:100], mixer, Path(scratch))
+            mix_and_describe(pairs, mixer, Path(scratch))
 
 
 if __name__ == "__main__":

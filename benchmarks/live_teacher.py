@@ -20,6 +20,8 @@ from dkd.tasks.lm.token_column import load_teacher
 
 
 class LiveTask(task.Lm):
+    """The language model's task, without the column of the training split's targets."""
+
     teacher_spec: LmTeacher
 
     def __init__(self, recipe: LmRecipe) -> None:
@@ -28,26 +30,33 @@ class LiveTask(task.Lm):
 
 
 class TokensOnly(api.Collator):
+    """Collates padded rows with no targets, which a stock forward pass of the teacher can read."""
+
     def __call__(self, samples: Sequence[api.Sample], shapes: object = None) -> student.Batch:
         return student.Batch(make_rows([sample.record for sample in samples], is_packed=False))
 
 
 class LiveStudent(student.LmStudent):
+    """Runs the teacher in each step, and gives the usual loss its whole distributions as the targets."""
+
     def collator(self) -> api.Collator:
         return TokensOnly()
 
     def forward(self, batch: student.Batch) -> dict[str, torch.Tensor]:
         rows = batch.rows
         with torch.no_grad():
-            logits = load_teacher(self.recipe, rows.input_ids.device).model(rows.input_ids, use_cache=False).logits
-            logits = logits.flatten(0, 1)[
-                rows.label_positions, : len(self.tokenizer)
-            ]  # Without the output layer's padding.
+            teacher = load_teacher(self.recipe, rows.input_ids.device)
+            logits = teacher.model(rows.input_ids, use_cache=False).logits  # rows × length × padded vocabulary
+            vocab_size = len(self.tokenizer)  # The output layer may have more rows, as padding.
+            logits = logits.flatten(0, 1)[rows.label_positions, :vocab_size]  # labels × vocabulary
             probs = (logits.float() / self.recipe.loss.temperature).softmax(dim=1)
-        whole = api.SparseTargets(rows.labels.new_empty(len(probs), 0), probs, torch.special.entr(probs).sum(dim=1))
-        return super().forward(batch._replace(teacher=whole))
+
+        no_token_ids = rows.labels.new_empty(len(probs), 0)  # Targets with no ids cover the whole vocabulary.
+        entropy = torch.special.entr(probs).sum(dim=1)
+        return super().forward(batch._replace(teacher=api.SparseTargets(no_token_ids, probs, entropy)))
 
 
 if __name__ == "__main__":
-    task.Lm, student.LmStudent = LiveTask, LiveStudent  # type: ignore[misc]
+    task.Lm = LiveTask  # type: ignore[misc]
+    student.LmStudent = LiveStudent  # type: ignore[misc]
     main(["run", *sys.argv[1:], "--ranks=1"])

@@ -1,4 +1,4 @@
-"""The batch plan's time and memory to its first batch, at the start of a run and late in its tenth epoch.
+"""Measures the batch plan's time and memory up to its first batch, at the start of a run and late in its tenth epoch.
 
 python benchmarks/plan_at_scale.py [EXAMPLES]
 """
@@ -17,39 +17,52 @@ from dkd.training.plan import BatchPlan
 
 
 def write_index(path: Path, lengths: np.ndarray) -> None:
-    index = np.lib.format.open_memmap(path, "w+", index_type(lengths.shape[1], fields=2), (len(lengths),))
+    """Writes a column's index in which only the `lengths`, which are samples × kinds, are filled in."""
+    index = np.lib.format.open_memmap(path, "w+", index_type(lengths.shape[1], 2), (len(lengths),))
     index["lengths"] = lengths
     index.flush()
 
 
-def first_batch(index: Path, shard_size: int, batching: Batching, *, late: bool) -> None:
-    lengths = np.load(index, mmap_mode="r")["lengths"]
-    shards = [min(shard_size, len(lengths) - first) for first in range(0, len(lengths), shard_size)]
-    plan = BatchPlan(lengths, shards, batching, window=64, seed=1)
-    last = plan.steps_in(10)
-    plan.batch(last - 5 if late else 1)
+def plan_first_batch(index_path: Path, shard_size: int, batching: Batching, *, resumes: bool) -> None:
+    """Does what a job must do before its first step. A job that resumes is near the end of the tenth epoch."""
+    lengths = np.load(index_path, mmap_mode="r")["lengths"]
+    shard_sizes = [min(shard_size, len(lengths) - start) for start in range(0, len(lengths), shard_size)]
+    plan = BatchPlan(lengths, shard_sizes, batching, window=64, seed=1)
+    last_step = plan.steps_in(10)
+    plan.batch(last_step - 5 if resumes else 1)
 
 
-def measure(name: str, index: Path, examples: int, shard_size: int, batching: Batching) -> None:
-    for late in (False, True):
-        started = time.perf_counter()
-        first_batch(index, shard_size, batching, late=late)
-        seconds = time.perf_counter() - started
-        tracemalloc.start()  # In a pass of its own, because it slows Python down.
-        first_batch(index, shard_size, batching, late=late)
-        peak = tracemalloc.get_traced_memory()[1]
+def measure(name: str, index_path: Path, num_examples: int, shard_size: int, batching: Batching) -> None:
+    for resumes in (False, True):
+        start_time = time.perf_counter()
+        plan_first_batch(index_path, shard_size, batching, resumes=resumes)
+        seconds = time.perf_counter() - start_time
+
+        tracemalloc.start()  # This has a pass of its own, because it slows Python down.
+        plan_first_batch(index_path, shard_size, batching, resumes=resumes)
+        _, peak_bytes = tracemalloc.get_traced_memory()
         tracemalloc.stop()
+
+        index_bytes = index_path.stat().st_size
         print(
-            f"{name}, {examples:,} examples, {'resume' if late else 'start'}: {seconds:.2f} s; bytes an example: "
-            f"{index.stat().st_size / examples:.1f} of mapped index and {peak / examples:.1f} at the plan's peak"
+            f"{name}, {num_examples:,} examples, {'resume' if resumes else 'start'}: {seconds:.2f} s; "
+            f"bytes an example: {index_bytes / num_examples:.1f} of mapped index and "
+            f"{peak_bytes / num_examples:.1f} at the plan's peak"
         )
 
 
-if __name__ == "__main__":
-    count, random = int(sys.argv[1]) if len(sys.argv) > 1 else 10_000_000, np.random.default_rng(0)
+def main() -> None:
+    num_examples = int(sys.argv[1]) if len(sys.argv) > 1 else 10_000_000
+    rng = np.random.default_rng(0)
     with TemporaryDirectory() as scratch:
-        file = Path(scratch, "index.npy")
-        write_index(file, random.integers(5, 60, (count, 2), np.uint32))
-        measure("sentence pairs", file, count, 1000, ByTokens(4096))
-        write_index(file, np.full((count // 10, 2), 5, np.uint32))
-        measure("images with 5 questions in 2 languages", file, count, 128, ByExamples(32, 4))
+        index_path = Path(scratch, "index.npy")
+
+        write_index(index_path, rng.integers(5, 60, (num_examples, 2), np.uint32))
+        measure("sentence pairs", index_path, num_examples, 1000, ByTokens(4096))
+
+        write_index(index_path, np.full((num_examples // 10, 2), 5, np.uint32))
+        measure("images with 5 questions in 2 languages", index_path, num_examples, 128, ByExamples(32, 4))
+
+
+if __name__ == "__main__":
+    main()

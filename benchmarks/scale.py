@@ -1,8 +1,9 @@
-"""A model of large jobs, from the bytes, operations and loader time that it measures on generated data.
+"""Models large jobs, from the bytes, operations and loader time that it measures on generated data.
 
 python benchmarks/scale.py
 """
 
+import math
 import os
 import time
 from dataclasses import dataclass, replace
@@ -21,95 +22,176 @@ from dkd.distributed import heap
 from dkd.sdk.student import ByExamples, ByTokens
 from dkd.training.plan import BatchPlan
 
-H100, LINK = 989e12, 50e9
-"""Assumed: a GPU's dense bf16 operations a second, and the bytes a second that it can send."""
-PAIRS, IMAGES, QUESTIONS, LANGUAGES = 100_000_000, 82_783, 248_349, 11
+# The hardware is assumed, and not measured.
+H100_FLOPS = 989e12
+"""A GPU's dense bf16 operations a second."""
+LINK_BYTES_A_SECOND = 50e9
+"""What a GPU can send."""
+
+TRANSLATION_PAIRS = 100_000_000
+TRANSLATION_BATCH_TOKENS = 1 << 19
+VQA_IMAGES = 82_783
+VQA_QUESTIONS = 248_349
+VQA_LANGUAGES = 11
+VQA_BATCH_SIZE = 8192
+
+_TIMED_STEPS = 9
 _REPEATS = 5
+_BYTES_SENT_A_PARAMETER = 2 * 4 + 2
+"""An fp32 all-reduce sends each gradient twice, and the all-gather sends each weight once, in bf16."""
+_OVERLAPPED_SHARE = 0.8
+"""The all-reduce is this share of the traffic, and can run during the computation."""
 
 
 @dataclass(frozen=True)
-class Measured:
-    """For one example, but for `trained`."""
+class Measurement:
+    """What a job costs for each example, and the sizes that the model of a large job needs."""
 
-    operations: float
-    bytes_read: float
-    loader_seconds: float
-    trained: int
-    part_bytes: dict[str, float]
-    """Of a sample."""
+    flops_an_example: float
+    bytes_read_an_example: float
+    loader_seconds_an_example: float
+    trained_parameters: int
+    bytes_a_sample_by_column: dict[str, float]
     lengths: np.ndarray
+    """samples × kinds, as in the cache's index."""
 
 
-def measure(job: ours.Job, steps: int) -> Measured:
-    """A loader's work as on a GPU, padding included. The first step, which cuts the batches, is not timed."""
+def bytes_a_sample_by_column(job: ours.Job) -> dict[str, float]:
+    """Returns the mean size of a training sample in each column that has any."""
+    cache = check_cache(job.task)
+    names = [name for name, manifest in cache.manifests.items() if "train" in manifest.splits]
+    return {name: cache.reader(name, "train").index["size"].mean() for name in names}
+
+
+def measure(job: ours.Job) -> Measurement:
+    """Times a loader's work as on a GPU, padding included. The first step, which cuts the batches, is not timed."""
     job.run("cache")
-    loader, parts = passes.steps_of(job.task), check_cache(job.task)
+    loader = passes.steps_of(job.task)
     loader.read(1)
-    numbers, times = range(2, steps + 2), []
+
+    durations = []
     for _ in range(_REPEATS):
-        started, before = time.perf_counter(), psutil.Process().io_counters().read_chars
-        figures = [(step.examples, step.flops) for step in map(loader.read, numbers)]
-        times.append(time.perf_counter() - started)
-    bytes_read = psutil.Process().io_counters().read_chars - before
-    examples, operations = map(sum, zip(*figures, strict=True))
-    return Measured(
-        operations / examples,
-        bytes_read / examples,
-        median(times) / examples,
-        sum(weight.numel() for weight in loader.student.parameters() if weight.requires_grad),
-        {name: parts.reader(name, "train").index["size"].mean() for name in parts.manifests},
-        np.array(loader.reader.lengths()),
+        num_examples = 0
+        flops = 0
+        start_time = time.perf_counter()
+        bytes_before = psutil.Process().io_counters().read_chars
+        for step in map(loader.read, range(2, _TIMED_STEPS + 2)):
+            num_examples += step.examples
+            flops += step.flops
+        durations.append(time.perf_counter() - start_time)
+    bytes_read = psutil.Process().io_counters().read_chars - bytes_before
+
+    trained_parameters = [parameter for parameter in loader.student.parameters() if parameter.requires_grad]
+    return Measurement(
+        flops_an_example=flops / num_examples,
+        bytes_read_an_example=bytes_read / num_examples,
+        loader_seconds_an_example=median(durations) / num_examples,
+        trained_parameters=sum(parameter.numel() for parameter in trained_parameters),
+        bytes_a_sample_by_column=bytes_a_sample_by_column(job),
+        lengths=np.array(loader.reader.lengths()),
     )
 
 
-def plan_seconds(lengths: np.ndarray, shard_size: int, batching: ByTokens | ByExamples) -> float:
-    """Of a step, in a loader worker: each cuts all the global batches, whichever it reads."""
+def planning_seconds_a_step(lengths: np.ndarray, shard_size: int, batching: ByTokens | ByExamples) -> float:
+    """Times the planning in a loader worker. Each worker cuts all the global batches, whichever of them it reads."""
     plan = BatchPlan(lengths, [shard_size] * (len(lengths) // shard_size), batching, window=64, seed=1)
-    started, steps = time.perf_counter(), min(40, plan.steps_in(1))
-    for step in range(1, steps + 1):
+    start_time = time.perf_counter()
+    num_steps = min(40, plan.steps_in(1))
+    for step in range(1, num_steps + 1):
         plan.batch(step)
-    return (time.perf_counter() - started) / steps
+    return (time.perf_counter() - start_time) / num_steps
 
 
-def model(name: str, one: Measured, cache_bytes: float, share: float, batch: float, planning: float) -> None:
-    rate = share * H100 / one.operations
-    print(f"\n{name}: {one.operations / 1e9:.1f} GFLOP, {one.bytes_read / 1e3:.1f} kB read and ", end="")
-    print(f"{one.loader_seconds * 1e6:.0f} µs of a loader an example; {one.trained / 1e6:.0f} million trained weights")
-    print(f"cache {cache_bytes / 1e9:,.0f} GB; {batch:,.0f} examples a step, planned in {planning * 1e3:.0f} ms")
+def print_model(
+    name: str,
+    measurement: Measurement,
+    *,
+    cache_bytes: float,
+    utilization: float,
+    batch_size: float,
+    planning_seconds: float,
+) -> None:
+    """Prints a step's computation, traffic and loading on 8 to 512 GPUs, which reach this share of their peak rate."""
+    print(
+        f"\n{name}: {measurement.flops_an_example / 1e9:.1f} GFLOP, "
+        f"{measurement.bytes_read_an_example / 1e3:.1f} kB read and "
+        f"{measurement.loader_seconds_an_example * 1e6:.0f} µs of a loader an example; "
+        f"{measurement.trained_parameters / 1e6:.0f} million trained weights"
+    )
+    print(
+        f"cache {cache_bytes / 1e9:,.0f} GB; {batch_size:,.0f} examples a step, "
+        f"planned in {planning_seconds * 1e3:.0f} ms"
+    )
+
     for gpus in (8, 64, 512):
-        sent = (2 * 4 + 2) * one.trained * (gpus - 1) / gpus  # An fp32 all-reduce sends twice. The all-gather is bf16.
-        computing, sending = batch / gpus / rate, sent / LINK
-        step = max(computing, sending * 0.8) + sending * 0.2  # The shortest: with the all-reduce overlapped.
-        loaders = batch / gpus * one.loader_seconds / (step - planning) if step > planning else float("inf")
+        examples_a_gpu = batch_size / gpus
+        compute_seconds = examples_a_gpu * measurement.flops_an_example / (utilization * H100_FLOPS)
+        bytes_sent = _BYTES_SENT_A_PARAMETER * measurement.trained_parameters * (gpus - 1) / gpus
+        send_seconds = bytes_sent / LINK_BYTES_A_SECOND
+
+        # This is the shortest that a step can be: the all-reduce is hidden behind the computation.
+        overlapped_seconds = _OVERLAPPED_SHARE * send_seconds
+        step_seconds = max(compute_seconds, overlapped_seconds) + send_seconds - overlapped_seconds
+        read_rate = batch_size * measurement.bytes_read_an_example / step_seconds
+
+        loading_seconds = examples_a_gpu * measurement.loader_seconds_an_example
+        seconds_left_to_load = step_seconds - planning_seconds
+        loaders = loading_seconds / seconds_left_to_load if seconds_left_to_load > 0 else math.inf
         print(
-            f"{gpus:4} GPUs: a step computes for {computing * 1e3:.1f} ms and sends {sent / 1e6:.0f} MB a GPU in "
-            f"{sending * 1e3:.1f} ms; reads {batch * one.bytes_read / step / 1e9:.1f} GB/s in all, "
+            f"{gpus:4} GPUs: a step computes for {compute_seconds * 1e3:.1f} ms and sends {bytes_sent / 1e6:.0f} MB a "
+            f"GPU in {send_seconds * 1e3:.1f} ms; reads {read_rate / 1e9:.1f} GB/s in all, "
             f"with {loaders:.1f} loaders a GPU"
         )
 
 
+def model_translation(setting: Setting, store: str) -> None:
+    measurement = measure(ours.translation(setting, f"cache.store={store}", f"cache.dir={setting.folder / store}"))
+    many_lengths = np.tile(measurement.lengths, (500, 1))
+    print_model(
+        f"100 million pairs, as {store}",
+        measurement,
+        cache_bytes=TRANSLATION_PAIRS * sum(measurement.bytes_a_sample_by_column.values()),
+        utilization=0.25,
+        batch_size=TRANSLATION_BATCH_TOKENS / measurement.lengths.max(axis=1).mean(),
+        planning_seconds=planning_seconds_a_step(many_lengths, 1000, ByTokens(TRANSLATION_BATCH_TOKENS)),
+    )
+
+
+def model_vqa(setting: Setting) -> None:
+    measurement = measure(ours.vqa(setting))
+    column_bytes = dict(measurement.bytes_a_sample_by_column)
+    bytes_an_image = column_bytes.pop("regions")
+    # The measured cache has two of the languages. Each of the others is taken to be as large as German.
+    question_bytes_an_image = sum(column_bytes.values()) + (VQA_LANGUAGES - 2) * column_bytes["text.de"]
+    bytes_a_question = question_bytes_an_image / made_up.QUESTIONS_AN_IMAGE
+
+    shard_size = 128
+    images_in_whole_shards = VQA_IMAGES // shard_size * shard_size
+    lengths = np.full((images_in_whole_shards, VQA_LANGUAGES), VQA_QUESTIONS // VQA_IMAGES)
+    print_model(
+        "2.7 million VQA examples",
+        measurement,
+        cache_bytes=VQA_IMAGES * bytes_an_image + VQA_QUESTIONS * bytes_a_question,
+        utilization=0.4,
+        batch_size=VQA_BATCH_SIZE,
+        planning_seconds=planning_seconds_a_step(lengths, shard_size, ByExamples(VQA_BATCH_SIZE, 4)),
+    )
+
+
 def main(folder: Path) -> None:
+    # This process stands in for a loader worker, and is set up as one is.
     torch.set_num_threads(1)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    heap.keep_freed_memory()  # As a loader does.
+    heap.keep_freed_memory()
+
     setting = replace(Setting.of(folder, "cpu", shards=1, is_tiny=False), pairs=4000, batch_tokens=8192)
     made_up.write_translation(setting)
     made_up.write_vqa(setting)
-    print(f"A model, for H100s. Measured on {hardware('cpu')}.")
-    tokens = 1 << 19
-    for store in ("embeddings", "matrices"):
-        one = measure(ours.translation(setting, f"cache.store={store}", f"cache.dir={folder / store}"), steps=9)
-        planning = plan_seconds(np.tile(one.lengths, (500, 1)), 1000, ByTokens(tokens))
-        batch = tokens / one.lengths.max(axis=1).mean()
-        model(f"100 million pairs, as {store}", one, PAIRS * one.part_bytes[""], 0.25, batch, planning)
 
-    one, batch = measure(ours.vqa(setting), steps=9), 8192
-    an_image = one.part_bytes.pop("regions")
-    a_question = (
-        sum(one.part_bytes.values()) + (LANGUAGES - 2) * one.part_bytes["text.de"]
-    ) / made_up.QUESTIONS_AN_IMAGE
-    planning = plan_seconds(np.full((IMAGES // 128 * 128, LANGUAGES), QUESTIONS // IMAGES), 128, ByExamples(batch, 4))
-    model("2.7 million VQA examples", one, IMAGES * an_image + QUESTIONS * a_question, 0.4, batch, planning)
+    print(f"A model, for H100s. Measured on {hardware('cpu')}.")
+    model_translation(setting, "embeddings")
+    model_translation(setting, "matrices")
+    model_vqa(setting)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""dkd's speed against plain PyTorch, against eole, against TRL and against itself. It needs no data.
+"""Measures dkd's speed against plain PyTorch, against eole, against TRL and against itself. It needs no data.
 
 python benchmarks/throughput.py [--quick] [--json] [--device cuda] [--no-peer] [--task NAME]... [--gsm8k FILE]
 """
@@ -19,9 +19,9 @@ from typing import Annotated, Literal
 import torch
 import typer
 from speed import lm, made_up, ours, peer
-from speed.ours import Training
+from speed.ours import Job, Training
 from speed.setting import LARGE, SMALL, Setting, Shape, hardware
-from speed.turns import CORES, Side, done_lines, take_turns
+from speed.turns import CORES, Side, pieces_in_log, take_turns
 
 from dkd.sdk.nn import precision
 
@@ -38,173 +38,249 @@ TARGETS = {
     "lm_vs_trl_sft": 1.0,
     "lm_vs_trl_gkd": 2.5,
 }
-_SMALL_STEPS_A_LINE = 10
+"""The least value that each of these figures should have."""
+
+Figures = dict[str, list[float]]
+"""Each figure's value in every round."""
+
+_SMALL_STUDENT_STEP_FACTOR = 10
+"""The small student takes so many times as many steps for a logged line as the large one."""
 _SECONDS_A_SLICE = 0.25
-_PRODUCTS, _COLLECTIVES = (
-    ("aten::mm", "aten::addmm", "aten::addmm_"),
-    ("gloo:all_reduce", "gloo:all_gather", "gloo:broadcast"),
-)
+_MATRIX_PRODUCTS = ("aten::mm", "aten::addmm", "aten::addmm_")
+_COLLECTIVES = ("gloo:all_reduce", "gloo:all_gather", "gloo:broadcast")
 
 
 @dataclass
 class Benchmark:
+    """Runs each task's contests, and collects their figures."""
+
     setting: Setting
     rounds: int
     cache_rounds: int
     has_peer: bool
     gsm8k: Path | None
-    figures: dict[str, list[float]] = field(default_factory=dict)
-    """Each with its value in every round."""
+    figures: Figures = field(default_factory=dict)
 
     def translation(self) -> None:
-        setting, job = self.setting, ours.translation(self.setting)
+        """Times the cache job, the paper's student, and a small student."""
+        setting = self.setting
+        job = ours.translation(setting)
         made_up.apart(made_up.write_translation, setting)
-        self._cache("translation", ours.with_full_teacher(setting), "bare_clip", job)
+        self._time_cache_job("translation", ours.with_full_teacher(setting), "bare_clip", training_job=job)
 
-        taught = self._training("translation", job)
-        others = self._peer("translation", LARGE, setting.steps_a_line)
-        has_two = (torch.cuda.device_count() if setting.device == "cuda" else len(CORES)) > 1
-        two = [self._training("two_ranks", ours.translation(setting, ranks=2))] if has_two else []
-        best = _best_matrix_rate(setting)
-        self._contest(taught, others, [one.side for one in two])
-        best = max(best, _best_matrix_rate(setting))
-        self.figures["best_matrix_gflops"] = [best]
-        self.figures["matmul_share"] = [rate / best for rate in taught.unbroken("gflops")]
-        for one in two:
-            self._ratio("two_ranks_vs_one", one.side, taught.side)
-            self._time_in("collectives", _COLLECTIVES, one)
-        self._contest(self._training("translation_again", job), {"translation_vs_plain": self._plain("translation")})
-        self._with_and_without("translation", job, ours.translation(setting, "loss.nst=0"))
+        best_gflops = self._time_large_student(job)
+        rivals = {"translation_vs_plain": self._plain_side("translation")}
+        self._compare(self._training("translation_again", job), rivals)
+        self._compare_with_no_teacher("translation", job, ours.translation(setting, "loss.nst=0"))
 
-        steps = _SMALL_STEPS_A_LINE * setting.steps_a_line
-        compiled = f"train.compile={setting.device == 'cuda'}"
-        small = self._training("small", ours.translation(setting, compiled, shape=SMALL), steps)
-        self._contest(small, self._peer("small", SMALL, steps))
-        self.figures["small_matmul_share"] = [rate / best for rate in small.unbroken("gflops")]
+        steps_a_line = _SMALL_STUDENT_STEP_FACTOR * setting.steps_a_line
+        small_job = ours.translation(setting, f"train.compile={setting.device == 'cuda'}", shape=SMALL)
+        small = self._training("small", small_job, steps_a_line)
+        self._compare(small, self._peer_sides("small", SMALL, steps_a_line))
+        self._describe_run(small)
+        self.figures["small_matmul_share"] = [gflops / best_gflops for gflops in small.logged_in_each_turn("gflops")]
+
+    def _time_large_student(self, job: Job) -> float:
+        """Times one rank against eole and against two ranks. Returns the machine's best rate of matrix products."""
+        setting = self.setting
+        one_rank = self._training("translation", job)
+        rivals = self._peer_sides("translation", LARGE, setting.steps_a_line)
+        num_devices = torch.cuda.device_count() if setting.device == "cuda" else len(CORES)
+        two_ranks = self._training("two_ranks", ours.translation(setting, ranks=2)) if num_devices > 1 else None
+
+        gflops_before = _best_matrix_gflops(setting)
+        self._compare(one_rank, rivals, bystanders=[two_ranks.side] if two_ranks else [])
+        self._describe_run(one_rank)
+        best_gflops = max(gflops_before, _best_matrix_gflops(setting))
+
+        self.figures["best_matrix_gflops"] = [best_gflops]
+        self.figures["matmul_share"] = [gflops / best_gflops for gflops in one_rank.logged_in_each_turn("gflops")]
+        if two_ranks:
+            self._add_ratio("two_ranks_vs_one", two_ranks.side, one_rank.side)
+            self._add_time_in("collectives", _COLLECTIVES, two_ranks)
+        return best_gflops
 
     def vqa(self) -> None:
-        """In two contests, since three full-size models do not fit in a small machine."""
-        setting, job = self.setting, ours.vqa(self.setting)
+        """Times the cache job and the student. That takes two contests: three full-size models need too much memory."""
+        setting = self.setting
+        job = ours.vqa(setting)
         made_up.apart(made_up.write_vqa, setting)
-        self._cache("vqa", job, "bare_lxmert", job)
-        self._contest(self._training("vqa", job), {"vqa_vs_plain": self._plain("vqa")})
-        self._with_and_without("vqa", job, ours.vqa(setting, "loss.cls=0", "loss.object=0", "loss.pred=0"))
+        self._time_cache_job("vqa", job, "bare_lxmert", training_job=job)
+
+        run = self._training("vqa", job)
+        self._compare(run, {"vqa_vs_plain": self._plain_side("vqa")})
+        self._describe_run(run)
+        self._compare_with_no_teacher("vqa", job, ours.vqa(setting, "loss.cls=0", "loss.object=0", "loss.pred=0"))
 
     def lm(self) -> None:
-        """In two contests, since each of TRL's trainers grows to about 10 GB."""
+        """Times the cache job and the student. That takes two contests: each of TRL's trainers grows to about 10 GB."""
         setting = self.setting
-        made_up.apart(partial(lm.write_real, gsm8k=self.gsm8k) if self.gsm8k else lm.write, setting)
-        self._take_turns([caching := lm.caching(lm.job(setting))], self.cache_rounds)
-        job = lm.job(setting, f"train.batch_tokens={lm.share_tokens(lm.job(setting))}")
-        self._contest(self._training("lm", job), {"lm_vs_trl_sft": lm.trl("sft", setting)} if self.has_peer else {})
-        if self.has_peer:
-            self._contest(own := self._training("lm_again", job), {"lm_vs_trl_gkd": (live := lm.trl("gkd", setting))})
-            saved = 1 / median(live.rates) - 1 / median(own.side.rates)
-            self.figures["lm_epochs_to_pay_for_the_cache"] = [1 / median(caching.rates) / saved]
+        made_up.apart(partial(lm.write_real, gsm8k=self.gsm8k) if self.gsm8k else lm.write_random, setting)
+        caching = lm.caching(lm.job(setting))
+        self._take_turns([caching], self.cache_rounds)
 
-    def _with_and_without(self, name: str, taught: ours.Job, untaught: ours.Job) -> None:
-        """The two differ by less than a CPU's speed does from one turn to the next, so their turns go in slices.
+        batch_tokens = lm.share_tokens(lm.job(setting))
+        job = lm.job(setting, f"train.batch_tokens={batch_tokens}")
+        run = self._training("lm", job)
+        self._compare(run, {"lm_vs_trl_sft": lm.trl("sft", setting)} if self.has_peer else {})
+        self._describe_run(run)
+        if not self.has_peer:
+            return
 
-        A GPU would go on with its queued work while a side is suspended.
+        from_cache = self._training("lm_again", job)
+        with_live_teacher = lm.trl("gkd", setting)
+        self._compare(from_cache, {"lm_vs_trl_gkd": with_live_teacher})
+        seconds_saved_a_token = 1 / median(with_live_teacher.rates) - 1 / median(from_cache.side.rates)
+        seconds_to_cache_a_token = 1 / median(caching.rates)
+        self.figures["lm_epochs_to_pay_for_the_cache"] = [seconds_to_cache_a_token / seconds_saved_a_token]
+
+    def _time_cache_job(self, name: str, timed_job: Job, bare_workload: str, training_job: Job) -> None:
+        """Times a cache job against its bare teacher, and then finishes the cache that training will read."""
+        caching = ours.caching(f"{name}_cache", timed_job)
+        bare_teacher = self._plain_side(bare_workload)
+        self._take_turns([caching, bare_teacher], self.cache_rounds)
+        self._add_ratio(f"{name}_cache_vs_bare", caching, bare_teacher)
+
+        training_job.run("cache")
+        self.figures[f"{name}_bytes_an_example"] = [training_job.bytes_an_example()]
+
+    def _compare(self, run: Training, rivals: dict[str, Side], bystanders: Sequence[Side] = ()) -> None:
+        """Adds the ratio of the run's rate to each rival's, under the rival's key. Bystanders only take turns."""
+        self._take_turns([*bystanders, run.side, *rivals.values()], self.rounds)
+        for name, rival in rivals.items():
+            self._add_ratio(name, run.side, rival)
+
+    def _compare_with_no_teacher(self, name: str, job: Job, job_with_no_teacher: Job) -> None:
+        """Adds the ratio of the rates with the distillation terms and without them.
+
+        The two differ by less than a CPU's speed does from one turn to the next, so their turns go in slices. That
+        would not work on a GPU, which goes on with its queued work while a side is suspended.
         """
-        sides = [self._training(f"{name}_taught", taught).side, self._training(f"{name}_untaught", untaught).side]
-        self._take_turns(sides, self.rounds, _SECONDS_A_SLICE if self.setting.device == "cpu" else math.inf)
-        self._ratio(f"{name}_with_vs_without", *sides)
+        with_teacher = self._training(f"{name}_taught", job).side
+        without_teacher = self._training(f"{name}_untaught", job_with_no_teacher).side
+        seconds_a_slice = _SECONDS_A_SLICE if self.setting.device == "cpu" else math.inf
+        self._take_turns([with_teacher, without_teacher], self.rounds, seconds_a_slice)
+        self._add_ratio(f"{name}_with_vs_without", with_teacher, without_teacher)
 
-    def _cache(self, name: str, timed: ours.Job, bare: str, trained_on: ours.Job) -> None:
-        sides = [ours.caching(f"{name}_cache", timed), self._plain(bare)]
-        self._take_turns(sides, self.cache_rounds)
-        self._ratio(f"{name}_cache_vs_bare", *sides)
-        trained_on.run("cache")
-        self.figures[f"{name}_bytes_an_example"] = [trained_on.bytes_an_example()]
-
-    def _training(self, name: str, job: ours.Job, steps_a_line: int = 0) -> Training:
+    def _training(self, name: str, job: Job, steps_a_line: int | None = None) -> Training:
         return Training(name, job, steps_a_line or self.setting.steps_a_line, is_traced=self.setting.device == "cpu")
 
-    def _peer(self, name: str, shape: Shape, steps_a_line: int) -> dict[str, Side]:
+    def _peer_sides(self, name: str, shape: Shape, steps_a_line: int) -> dict[str, Side]:
+        """Returns eole's side under the name of its ratio, or nothing if the peers are left out."""
         if not self.has_peer:
             return {}
         return {f"{name}_vs_peer": peer.side(f"{name}_peer", self.setting, self.setting.shape(shape), steps_a_line)}
 
-    def _plain(self, what: str) -> Side:
-        log, here = self.setting.folder / f"{what}-plain.log", str(Path(__file__).resolve().parent)
-        command = [sys.executable, "-m", "speed.plain", what, json.dumps(asdict(self.setting), default=str)]
-        name = what if what.startswith("bare") else f"plain_{what}"
-        return Side(name, command, log, lambda: done_lines(log), 1, self.setting.cores(1), {"PYTHONPATH": here})
-
-    def _contest(self, own: Training, others: dict[str, Side], more: Sequence[Side] = ()) -> None:
-        self._take_turns([*more, own.side, *others.values()], self.rounds)
-        for name, other in others.items():
-            self._ratio(name, own.side, other)
-        if not own.name.endswith("again"):
-            self.figures[f"{own.name}_data_wait_share"] = own.unbroken("data_wait_share")
-            self.figures[f"{own.name}_peak_memory_mb"] = [own.rows[-1]["peak_memory_mb"]]
-            self.figures[f"{own.name}_seconds_to_step_1"] = [own.side.seconds_to_first_piece]
-            self._time_in("products", _PRODUCTS, own)
-
-    def _time_in(self, what: str, operations: Sequence[str], run: Training) -> None:
-        if run.is_traced:
-            self.figures[f"{run.name}_time_in_{what}"] = [run.time_in(*operations)]
+    def _plain_side(self, workload: str) -> Side:
+        """Returns the side of one of the workloads in `speed/plain.py`."""
+        log = self.setting.folder / f"{workload}-plain.log"
+        return Side(
+            name=workload if workload.startswith("bare") else f"plain_{workload}",
+            command=[sys.executable, "-m", "speed.plain", workload, json.dumps(asdict(self.setting), default=str)],
+            log=log,
+            finished_pieces=lambda: pieces_in_log(log),
+            cores=self.setting.cores(1),
+            environment={"PYTHONPATH": str(Path(__file__).resolve().parent)},
+        )
 
     def _take_turns(self, sides: Sequence[Side], rounds: int, seconds_a_slice: float = math.inf) -> None:
         take_turns(sides, rounds, seconds_a_slice)
-        self.figures |= {f"{side.name}_a_second": side.rates for side in sides}
+        for side in sides:
+            self.figures[f"{side.name}_a_second"] = side.rates
 
-    def _ratio(self, name: str, one: Side, other: Side) -> None:
-        self.figures[name] = [a / b for a, b in zip(one.rates, other.rates, strict=True)]
+    def _describe_run(self, run: Training) -> None:
+        """Adds the figures that say where a timed run's time and memory went."""
+        self.figures[f"{run.name}_data_wait_share"] = run.logged_in_each_turn("data_wait_share")
+        self.figures[f"{run.name}_peak_memory_mb"] = [run.rows[-1]["peak_memory_mb"]]
+        self.figures[f"{run.name}_seconds_to_step_1"] = [run.side.seconds_to_first_piece]
+        self._add_time_in("products", _MATRIX_PRODUCTS, run)
+
+    def _add_time_in(self, kind: str, operations: Sequence[str], run: Training) -> None:
+        if run.is_traced:
+            self.figures[f"{run.name}_time_in_{kind}"] = [run.time_in(*operations)]
+
+    def _add_ratio(self, name: str, side: Side, rival: Side) -> None:
+        self.figures[name] = [rate / rival_rate for rate, rival_rate in zip(side.rates, rival.rates, strict=True)]
 
 
-def _best_matrix_rate(setting: Setting) -> float:
-    """In GFLOP/s, on the core that the sides use."""
+def _best_matrix_gflops(setting: Setting) -> float:
+    """Returns the best GFLOP/s of a square matrix product, on the core that the sides use."""
     os.sched_setaffinity(0, setting.cores(1))
     torch.set_num_threads(1)
+    sizes = [512, 1024, 2048]
+    if setting.device == "cuda":
+        sizes += [4096, 8192]
+
     rates = []
-    for size in (512, 1024, 2048, *(4096, 8192) * (setting.device == "cuda")):
+    for size in sizes:
         left, right, out = torch.randn(3, size, size, device=setting.device, dtype=precision.DTYPES[setting.precision])
         for _ in range(15):
-            started = time.perf_counter()
-            torch.mm(left, right, out=out).flatten()[0].item()
-            rates.append(2 * size**3 / (time.perf_counter() - started) / 1e9)
+            start_time = time.perf_counter()
+            torch.mm(left, right, out=out).flatten()[0].item()  # Reading a value waits for a GPU.
+            rates.append(2 * size**3 / (time.perf_counter() - start_time) / 1e9)
     os.sched_setaffinity(0, CORES)
     return max(rates)
 
 
+def _with_targets_first(figures: Figures) -> Figures:
+    """Adds `with_vs_without_teacher`, which is the worst task's ratio, and puts the figures with targets first."""
+    ratios = [values for name, values in figures.items() if name.endswith("_with_vs_without")]
+    if ratios:
+        figures = figures | {"with_vs_without_teacher": min(ratios, key=median)}
+    return {name: figures[name] for name in TARGETS if name in figures} | figures
+
+
+def _print_json(figures: Figures, conditions: dict[str, str]) -> None:
+    medians = {name: median(values) for name, values in figures.items()}
+    spread = {name: [min(values), max(values)] for name, values in figures.items()}
+    print(json.dumps(medians | {"spread": spread} | conditions))
+
+
+def _print_table(figures: Figures, conditions: dict[str, str]) -> None:
+    for key, value in conditions.items():
+        print(f"{key}: {value}")
+    for name, values in figures.items():
+        line = f"{name:34}{median(values):12,.3f}  ({min(values):,.3f} to {max(values):,.3f})"
+        if name in TARGETS:
+            verdict = "meets" if median(values) >= TARGETS[name] else "MISSES"
+            line += f"  {verdict} {TARGETS[name]}"
+        print(line)
+
+
 def main(
-    quick: Annotated[bool, typer.Option("--quick", help="A rough look: two rounds.")] = False,
-    as_json: Annotated[bool, typer.Option("--json")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Take a rough look, in two rounds.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as one JSON object.")] = False,
     device: Literal["cpu", "cuda"] = "cpu",
     has_peer: Annotated[bool, typer.Option("--peer/--no-peer", help="eole and TRL need the network once.")] = True,
-    tasks: Annotated[list[str] | None, typer.Option("--task", help="Only translation, vqa or lm.")] = None,
-    gsm8k: Annotated[Path | None, typer.Option(help="Its training file. lm then has the real SmolLM2 too.")] = None,
-    tiny: Annotated[bool, typer.Option("--tiny", help="Toy models, to try the benchmark itself.")] = False,
+    tasks: Annotated[list[str] | None, typer.Option("--task", help="Time only translation, vqa or lm.")] = None,
+    gsm8k: Annotated[Path | None, typer.Option(help="GSM8K's training file. lm then uses the real SmolLM2.")] = None,
+    tiny: Annotated[bool, typer.Option("--tiny", help="Use toy models, to try the benchmark itself.")] = False,
 ) -> None:
-    started, (rounds, cache_rounds) = time.monotonic(), (2, 1) if quick else (7, 3)
+    start_time = time.monotonic()
+    tasks = tasks or ["translation", "vqa", "lm"]
+    rounds = 2 if quick else 7
+    cache_rounds = 1 if quick else 3
+
     with TemporaryDirectory() as scratch:
         setting = Setting.of(Path(scratch), device, shards=cache_rounds + 2, is_tiny=tiny)
+        if has_peer and "translation" in tasks:
+            peer.install()
+        if has_peer and "lm" in tasks:
+            lm.install_trl()
+
         benchmark = Benchmark(setting, rounds, cache_rounds, has_peer, gsm8k)
-        tasks = tasks or ["translation", "vqa", "lm"]
-        for task, install in ("translation", peer.install), ("lm", lm.install_trl):
-            if has_peer and task in tasks:
-                install()
+        contests = {"translation": benchmark.translation, "vqa": benchmark.vqa, "lm": benchmark.lm}
         for task in tasks:
-            {"translation": benchmark.translation, "vqa": benchmark.vqa, "lm": benchmark.lm}[task]()
-    figures = benchmark.figures
-    if ratios := [values for name, values in figures.items() if name.endswith("_with_vs_without")]:
-        figures["with_vs_without_teacher"] = min(ratios, key=median)
-    figures = {name: figures[name] for name in [*TARGETS, *figures] if name in figures}
-    about = {"hardware": hardware(device), "precision": setting.precision}
-    about |= {"batch": f"{setting.batch_tokens} tokens or {setting.batch_examples} examples a rank"}
-    about |= {"took": f"{(time.monotonic() - started) / 60:.1f} minutes"}
-    if as_json:
-        spread = {name: [min(values), max(values)] for name, values in figures.items()}
-        print(json.dumps({name: median(values) for name, values in figures.items()} | {"spread": spread} | about))
-        return
-    print(*(f"{key}: {value}" for key, value in about.items()), sep="\n")
-    for name, values in figures.items():
-        verdict = (
-            f"  {'meets' if median(values) >= TARGETS[name] else 'MISSES'} {TARGETS[name]}" if name in TARGETS else ""
-        )
-        print(f"{name:34}{median(values):12,.3f}  ({min(values):,.3f} to {max(values):,.3f}){verdict}")
+            contests[task]()
+
+    conditions = {
+        "hardware": hardware(device),
+        "precision": setting.precision,
+        "batch": f"{setting.batch_tokens} tokens or {setting.batch_examples} examples a rank",
+        "took": f"{(time.monotonic() - start_time) / 60:.1f} minutes",
+    }
+    print_figures = _print_json if as_json else _print_table
+    print_figures(_with_targets_first(benchmark.figures), conditions)
 
 
 if __name__ == "__main__":

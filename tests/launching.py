@@ -1,4 +1,7 @@
-"""Real launches. Starting ranks is slow, so one launch can take many cases: this file is also its script."""
+"""Starts real processes for the tests.
+
+Starting ranks is slow, so one launch can take many cases. This file is also the script that such ranks run.
+"""
 
 import json
 import os
@@ -17,32 +20,34 @@ DKD = [sys.executable, "-m", "dkd"]
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
 ALL = os.environ.get("ALL") == "1"
 lengthy = pytest.mark.skipif(not ALL, reason="lengthy: `make test ALL=1` runs it")
-LAYOUTS = (  # Ranks, ZeRO stage and micro-batches. The first is the one that the others are compared with.
-    list(product((1, 2, 3), (0, 1, 2, 3), (1, 3)))
-    if ALL
-    else [(1, 0, 1), (2, 0, 3), (2, 2, 1), (2, 3, 1), (3, 1, 1), (3, 2, 3)]
-)
+_ALL_LAYOUTS = list(product((1, 2, 3), (0, 1, 2, 3), (1, 3)))
+_USUAL_LAYOUTS = [(1, 0, 1), (2, 0, 3), (2, 2, 1), (2, 3, 1), (3, 1, 1), (3, 2, 3)]
+LAYOUTS = _ALL_LAYOUTS if ALL else _USUAL_LAYOUTS
+"""Each layout is the ranks, the ZeRO stage and the micro-batches. The others are compared with the first."""
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make namespaces and mounts")
 
 
 def accelerate(ranks, *flags, config="cpu"):
-    file = SHIPPED / "accelerate" / f"{config}.yaml"
+    """Returns the start of an `accelerate launch` command line, with one of the shipped configurations."""
+    config_file = SHIPPED / "accelerate" / f"{config}.yaml"
     return [
         sys.executable,
         "-m",
         "accelerate.commands.launch",
-        f"--config_file={file}",
+        f"--config_file={config_file}",
         f"--num_processes={ranks}",
         *flags,
     ]
 
 
 def start(command, env=ON_CPU, **options):
+    """Starts a command with its output piped, and `env` added to its environment. `options` go to `Popen`."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([str(part) for part in command], env=os.environ | env, **pipes | options)
+    return subprocess.Popen([str(part) for part in command], env=os.environ | env, **(pipes | options))
 
 
 def finish(process):
+    """Waits for a process from `start`, and returns its `Outcome`. One that hangs is killed."""
     from tests.conftest import Outcome
 
     try:
@@ -53,18 +58,20 @@ def finish(process):
 
 
 def launch(command, env=ON_CPU):
+    """Runs a command to its end, and returns its `Outcome`."""
     return finish(start(command, env))
 
 
 def launch_cases(ranks, cases, folder, env=ON_CPU):
-    """Run each case, a list of arguments to dkd, on the same ranks. Returns every rank's failure in each."""
+    """Runs each case, which is a list of dkd's arguments, on the same ranks. Returns every rank's failure in each."""
     (folder / "cases.json").write_text(json.dumps(cases))
     launch([*accelerate(ranks), __file__, folder], env).ok()
-    by_rank = [json.loads((folder / f"failures-{rank}.json").read_text()) for rank in range(ranks)]
-    return {name: [failures[name] for failures in by_rank] for name in cases}
+    failures_by_rank = [json.loads((folder / f"failures-{rank}.json").read_text()) for rank in range(ranks)]
+    return {name: [failures[name] for failures in failures_by_rank] for name in cases}
 
 
 def _run_cases(folder):
+    """Runs on each rank, and writes the message of each case's failure, or null where there was none."""
     from dkd.cli.app import app
     from dkd.errors import Failure
 

@@ -1,9 +1,14 @@
+"""Checks the benchmarks' own machinery. It measures no speed."""
+
 import json
 import math
 import sys
+from importlib import import_module
 
 import psutil
 import pytest
+import scale
+from speed import ours
 from speed.checks import REPORT, Report
 from speed.turns import Side, take_turns
 
@@ -21,8 +26,28 @@ while True:
 
 
 def side(folder, name, script=COUNTER):
+    """Returns a side that runs a Python script, and has finished a piece each time that it has printed its name."""
     log = folder / f"{name}.log"
-    return Side(name, [sys.executable, "-c", script, name], log, lambda: [1] * log.read_text().count(f"{name}\n"), 3)
+
+    def finished_pieces():
+        return [1] * log.read_text().count(f"{name}\n")
+
+    return Side(name, [sys.executable, "-c", script, name], log, finished_pieces, pieces_a_turn=3)
+
+
+def test_the_sizes_of_a_cache_count_only_its_training_shards(finished):
+    recipe, *overrides = finished.arguments()
+    job = ours.Job(setting=None, recipe=recipe, overrides=overrides)
+    assert list(finished.cache.glob("records.*/val-*.tar"))  # This column has no training split.
+
+    training_bytes = sum(path.stat().st_size for path in finished.cache.glob("*/train-*.tar"))
+    assert job.bytes_an_example() == pytest.approx(training_bytes / len(job.reader()))
+    assert 0 < sum(scale.bytes_a_sample_by_column(job).values()) <= job.bytes_an_example()
+
+
+@pytest.mark.parametrize("script", sorted(path.stem for path in (ROOT / "benchmarks").glob("*.py")))
+def test_each_benchmark_can_be_imported(script):
+    import_module(script)
 
 
 def test_sides_run_only_in_their_turns_and_none_is_left_behind(tmp_path):
@@ -61,6 +86,14 @@ def test_a_check_that_crashes_or_hangs_costs_only_itself_and_each_is_written_as_
     assert [row["status"] for row in rows] == ["failed", "failed", "timed out", "ok", "not run"]
     assert "no luck" in rows[0]["fault"] and "ZeroDivisionError" in rows[1]["fault"] and rows[3]["earlier"] == 3
     assert psutil.Process().children(recursive=True) == before
+
+
+@lengthy
+def test_the_throughput_benchmark_runs_with_toy_models():
+    options = ["--quick", "--tiny", "--no-peer", "--json"]
+    figures = launch([sys.executable, ROOT / "benchmarks/throughput.py", *options]).json
+    for name in ("translation_vs_plain", "vqa_vs_plain", "translation_bytes_an_example", "lm_a_second"):
+        assert figures[name] > 0
 
 
 @lengthy

@@ -23,16 +23,36 @@ import sys
 from pathlib import Path
 from dkd import errors
 from dkd.io import lines, tables, text_yaml
-readers = {"lines": lambda path: list(lines.read_lines(path)), "yaml": text_yaml.read_yaml}
+
+reader = sys.argv[1]
+path = Path(sys.argv[2])
 try:
-    readers.get(sys.argv[1], lambda path: list(tables.read_table(path)))(Path(sys.argv[2]))
+    if reader == "lines":
+        list(lines.read_lines(path))
+    elif reader == "yaml":
+        text_yaml.read_yaml(path)
+    else:
+        list(tables.read_table(path))
 except errors.UserError as error:
     print(error, file=sys.stderr)
     sys.exit(2)
 """
+
+
+def exploding_yaml(first_value, template):
+    """Returns YAML of twelve levels. Each is `template` around nine aliases of the level before it."""
+    lines = [f"a0: &a0 {first_value}\n"]
+    for level in range(1, 13):
+        aliases = ", ".join([f"*a{level - 1}"] * 9)
+        lines.append(f"a{level}: &a{level} {template.replace('ALIASES', aliases)}\n")
+    return "".join(lines)
+
+
 ENDLESS = gzip.compress(b"a" * 10_000_000, mtime=0) * (LARGEST_TEXT // 10_000_000 + 1)
-ALIASES = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(12))
-MERGES = "a0: &a0 {k: x}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{', '.join([f'*a{n}'] * 9)}]}}\n" for n in range(12))
+"""A small gzipped file that holds one line, which is longer than any text that dkd reads."""
+ALIASES = exploding_yaml("x", "[ALIASES]")
+MERGES = exploding_yaml("{k: x}", "{<<: [ALIASES]}")
+# Each file's name has its reader, its content, and the cause that its refusal must give.
 CASES = {
     "line.txt.gz": ("lines", ENDLESS, "line 1 is longer than 16.0 MB"),
     "line.jsonl.gz": ("rows", ENDLESS, "line 1 is longer than 16.0 MB"),

@@ -1,4 +1,4 @@
-"""Generated corpora with the sizes of real ones, and full-size teachers with seeded weights."""
+"""Generates corpora with the sizes of real ones, and full-size teachers with seeded weights."""
 
 import base64
 import json
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,142 +15,213 @@ from safetensors.torch import save_file
 
 from speed.setting import Setting
 
-SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
-CLS, SEP = 2, 3
-MBERT_PIECES, LXMERT_PIECES = 119_547, 30_522
+SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+CLS_ID = SPECIAL_TOKENS.index("[CLS]")
+SEP_ID = SPECIAL_TOKENS.index("[SEP]")
+MBERT_VOCAB_SIZE = 119_547
+LXMERT_VOCAB_SIZE = 30_522
 WORDS = 14_192
-"""About as many pieces as a student of Multi30k English → German has."""
-QUESTIONS_AN_IMAGE, QUESTION_TOKENS, REGIONS, FEATURES, ANSWERS = 5, 20, 36, 2048, 3129
+"""The number of distinct words, which is about that of the pieces of a student of Multi30k English → German."""
 LANGUAGES = ("en", "de")
+
+QUESTIONS_AN_IMAGE = 5
+QUESTION_TOKENS = 20
+REGIONS = 36
+FEATURE_SIZE = 2048
+ANSWERS = 3129
+
 LONGEST_CHAT = 4096
 _TINY_LM_WORDS = 251
-_CHAT_SPREAD = 0.5  # The deviation of the logarithm of a chat's length.
-# The mean and covariance of the logarithms of Multi30k's lengths in English and German, in the student's tokens.
-_SENTENCES = [2.656, 2.811], [[0.098, 0.093], [0.093, 0.121]]
-# About 7 tokens, as VQA's English questions have, and 30% more in translation.
-_QUESTIONS = [1.95, 2.21], [[0.07, 0.06], [0.06, 0.08]]
+_CHAT_LOG_LENGTH_DEVIATION = 0.5
+_CLIP_EMBEDDING_SIZE = 512
 
 
-def word(number: int) -> str:
-    return f"w{number}"
+class _PairLengths(NamedTuple):
+    """A log-normal distribution of the lengths of an English text and of its translation, in tokens."""
+
+    log_mean: list[float]
+    log_covariance: list[list[float]]
+    max_length: int
 
 
-def ids(text: str) -> list[int]:
-    """What the teachers' tokenizers give."""
-    return [CLS, *(len(SPECIALS) + int(one[1:]) for one in text.split()), SEP]
+_SENTENCE_LENGTHS = _PairLengths([2.656, 2.811], [[0.098, 0.093], [0.093, 0.121]], max_length=78)
+"""These are Multi30k's lengths in English and German, in the student's tokens."""
+_QUESTION_LENGTHS = _PairLengths([1.95, 2.21], [[0.07, 0.06], [0.06, 0.08]], max_length=QUESTION_TOKENS - 2)
+"""VQA's English questions have about 7 tokens, and their translations 30% more."""
+
+
+def word(index: int) -> str:
+    return f"w{index}"
+
+
+def token_ids(text: str) -> list[int]:
+    """Returns what the teachers' tokenizers give for a generated text."""
+    word_ids = [len(SPECIAL_TOKENS) + int(text_word.removeprefix("w")) for text_word in text.split()]
+    return [CLS_ID, *word_ids, SEP_ID]
 
 
 def sentences(folder: Path, language: str) -> list[str]:
+    """Reads the training sentences that `write_translation` wrote."""
     return (folder / f"train.{language}").read_text().splitlines()
 
 
 def questions(folder: Path, language: str) -> list[str]:
-    return [json.loads(line)["question"] for line in (folder / f"train.{language}.jsonl").read_text().splitlines()]
+    """Reads the questions that `write_vqa` wrote."""
+    lines = (folder / f"train.{language}.jsonl").read_text().splitlines()
+    return [json.loads(line)["question"] for line in lines]
 
 
-def _pairs(count: int, lengths: Any, longest: int) -> np.ndarray:
-    """count × 2 texts. Every word comes once, if there is room, and the rest follow Zipf's law."""
-    random = np.random.default_rng(0)
-    sizes = np.exp(random.multivariate_normal(lengths[0], lengths[1], count)).round().clip(2, longest).astype(int)
-    chances = 1 / np.arange(1, WORDS + 1)
-    numbers = random.choice(WORDS, sizes.sum(), p=chances / chances.sum())
-    numbers[:WORDS] = np.arange(min(WORDS, len(numbers)))
-    texts = np.split(random.permutation(numbers), sizes.cumsum()[:-1])
-    return np.array([" ".join(map(word, text)) for text in texts], object).reshape(count, 2)
+def apart(write: Callable[[Setting], None], setting: Setting) -> None:
+    """Runs `write` in a process of its own, since Linux counts a process's peak memory into each of its children's."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        pool.submit(write, setting).result()
 
 
-def _write(path: Path, lines: Iterable[str]) -> None:
+def save_with_tokenizer(folder: Path, model: Any) -> None:
+    """Saves a model beside a tokenizer that has one token for each generated word."""
+    num_words = model.config.vocab_size - len(SPECIAL_TOKENS)
+    tokens = [*SPECIAL_TOKENS, *map(word, range(num_words))]
+    transformers.BertTokenizer({token: index for index, token in enumerate(tokens)}).save_pretrained(folder)
+    transformers.logging.disable_progress_bar()
+    model.save_pretrained(folder)
+
+
+def _write_lines(path: Path, lines: Iterable[str]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w") as file:
         file.writelines(f"{line}\n" for line in lines)
 
 
-def save(folder: Path, model: Any) -> None:
-    pieces = [*SPECIALS, *map(word, range(model.config.vocab_size - len(SPECIALS)))]
-    transformers.BertTokenizer({piece: number for number, piece in enumerate(pieces)}).save_pretrained(folder)
-    transformers.logging.disable_progress_bar()
-    model.save_pretrained(folder)
+def _zipf_probs(num_words: int) -> np.ndarray:
+    weights = 1 / np.arange(1, num_words + 1)
+    return weights / weights.sum()
 
 
-def apart(write: Callable[[Setting], None], setting: Setting) -> None:
-    """In a process of its own, since Linux counts a process's peak memory into that of each program it starts."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        pool.submit(write, setting).result()
+def _generate_pairs(count: int, distribution: _PairLengths) -> np.ndarray:
+    """Returns count × 2 texts. Every word comes at least once, if there is space, and the others follow Zipf's law."""
+    rng = np.random.default_rng(0)
+    log_lengths = rng.multivariate_normal(distribution.log_mean, distribution.log_covariance, count)
+    lengths = np.exp(log_lengths).round().clip(2, distribution.max_length).astype(int)  # count × 2
+
+    word_indices = rng.choice(WORDS, lengths.sum(), p=_zipf_probs(WORDS))
+    word_indices[:WORDS] = np.arange(min(WORDS, len(word_indices)))
+    indices_by_text = np.split(rng.permutation(word_indices), lengths.cumsum()[:-1])
+
+    texts = [" ".join(map(word, indices)) for indices in indices_by_text]
+    return np.array(texts, object).reshape(count, 2)
 
 
 def write_translation(setting: Setting) -> None:
-    """`clip` has the shape of `clip-ViT-B-32-multilingual-v1`. `shallow` fills a cache of the same size at once."""
-    folder, pairs = setting.folder, _pairs(setting.pairs, _SENTENCES, 78)
+    """Writes sentence pairs and two teachers.
+
+    `clip` has the shape of `clip-ViT-B-32-multilingual-v1`. `shallow` fills a cache of the same size at once.
+    """
+    folder = setting.folder
+    pairs = _generate_pairs(setting.pairs, _SENTENCE_LENGTHS)
     for language, texts in zip(LANGUAGES, pairs.T, strict=True):
-        for split, lines in (("train", texts), ("val", texts[:8]), ("test", texts[8:16])):
-            _write(folder / f"{split}.{language}", lines)
-    shallow = {"dim": 24, "hidden_dim": 24, "n_layers": 1, "vocab_size": len(SPECIALS) + WORDS}
-    _write_clip(folder / "shallow", shallow)
-    _write_clip(folder / "clip", shallow if setting.is_tiny else {"vocab_size": MBERT_PIECES})
+        _write_lines(folder / f"train.{language}", texts)
+        _write_lines(folder / f"val.{language}", texts[:8])
+        _write_lines(folder / f"test.{language}", texts[8:16])
+
+    shallow_shape = {"dim": 24, "hidden_dim": 24, "n_layers": 1, "vocab_size": len(SPECIAL_TOKENS) + WORDS}
+    _write_clip(folder / "shallow", shallow_shape)
+    _write_clip(folder / "clip", shallow_shape if setting.is_tiny else {"vocab_size": MBERT_VOCAB_SIZE})
 
 
 def _write_clip(folder: Path, shape: dict[str, int]) -> None:
+    """Writes a DistilBERT and its projection, as sentence-transformers lays them out."""
     torch.manual_seed(0)
     config = transformers.DistilBertConfig(**shape)
-    save(folder, transformers.DistilBertModel(config))
-    dense = {"in_features": config.dim, "out_features": 512, "bias": False, "activation_function": "nn.Identity"}
-    _write(folder / "modules.json", [json.dumps([{"path": "dense", "type": "models.Dense"}])])
-    _write(folder / "dense/config.json", [json.dumps(dense)])
-    save_file({"linear.weight": 0.02 * torch.randn(512, config.dim)}, folder / "dense/model.safetensors")
+    save_with_tokenizer(folder, transformers.DistilBertModel(config))
+
+    dense_config = {
+        "in_features": config.dim,
+        "out_features": _CLIP_EMBEDDING_SIZE,
+        "bias": False,
+        "activation_function": "nn.Identity",
+    }
+    _write_lines(folder / "modules.json", [json.dumps([{"path": "dense", "type": "models.Dense"}])])
+    _write_lines(folder / "dense/config.json", [json.dumps(dense_config)])
+    weight = 0.02 * torch.randn(_CLIP_EMBEDDING_SIZE, config.dim)
+    save_file({"linear.weight": weight}, folder / "dense/model.safetensors")
 
 
 def write_vqa(setting: Setting) -> None:
-    """With one more image, which is held out."""
-    folder, images = setting.folder, setting.images + 1
-    pairs, random = _pairs(images * QUESTIONS_AN_IMAGE, _QUESTIONS, QUESTION_TOKENS - 2), np.random.default_rng(0)
+    """Writes questions in two languages, their answers and regions, an LXMERT and a multilingual BERT."""
+    folder = setting.folder
+    num_images = setting.images + 1  # One of them is held out.
+
+    pairs = _generate_pairs(num_images * QUESTIONS_AN_IMAGE, _QUESTION_LENGTHS)
     for language, texts in zip(LANGUAGES, pairs.T, strict=True):
         rows = (
-            {"id": number, "image": number // QUESTIONS_AN_IMAGE, "question": text, "answer": word(number % ANSWERS)}
-            for number, text in enumerate(texts)
+            {"id": index, "image": index // QUESTIONS_AN_IMAGE, "question": text, "answer": word(index % ANSWERS)}
+            for index, text in enumerate(texts)
         )
-        _write(folder / f"train.{language}.jsonl", map(json.dumps, rows))
-    _write(folder / "answers.txt", map(word, range(ANSWERS)))
+        _write_lines(folder / f"train.{language}.jsonl", map(json.dumps, rows))
+    _write_lines(folder / "answers.txt", map(word, range(ANSWERS)))
 
-    def floats(size: int) -> str:
-        return base64.b64encode(random.random((REGIONS, size), np.float32).tobytes()).decode()
+    rng = np.random.default_rng(0)
+    _write_lines(folder / "regions.tsv", (_regions_line(rng, image) for image in range(num_images)))
 
-    _write(folder / "regions.tsv", (f"{i}\t1\t1\t{REGIONS}\t{floats(4)}\t{floats(FEATURES)}" for i in range(images)))
     torch.manual_seed(0)
-    tiny = {"hidden_size": 24, "intermediate_size": 24, "vocab_size": len(SPECIALS) + WORDS} if setting.is_tiny else {}
-    lxmert = transformers.LxmertConfig(num_qa_labels=ANSWERS, **{"vocab_size": LXMERT_PIECES} | tiny)
-    save(folder / "lxmert", transformers.LxmertForQuestionAnswering(lxmert))
-    save(folder / "mbert", transformers.BertModel(transformers.BertConfig(**{"vocab_size": MBERT_PIECES} | tiny)))
+    tiny_shape = {"hidden_size": 24, "intermediate_size": 24, "vocab_size": len(SPECIAL_TOKENS) + WORDS}
+    lxmert_shape = tiny_shape if setting.is_tiny else {"vocab_size": LXMERT_VOCAB_SIZE}
+    mbert_shape = tiny_shape if setting.is_tiny else {"vocab_size": MBERT_VOCAB_SIZE}
+    lxmert_config = transformers.LxmertConfig(num_qa_labels=ANSWERS, **lxmert_shape)
+    save_with_tokenizer(folder / "lxmert", transformers.LxmertForQuestionAnswering(lxmert_config))
+    save_with_tokenizer(folder / "mbert", transformers.BertModel(transformers.BertConfig(**mbert_shape)))
+
+
+def _regions_line(rng: np.random.Generator, image: int) -> str:
+    """Returns an image's line of a bottom-up TSV file, with random boxes and features. Its size is 1 × 1."""
+    boxes = rng.random((REGIONS, 4), np.float32)
+    features = rng.random((REGIONS, FEATURE_SIZE), np.float32)
+    encoded_arrays = [base64.b64encode(array.tobytes()).decode() for array in (boxes, features)]
+    return "\t".join([str(image), "1", "1", str(REGIONS), *encoded_arrays])
 
 
 def lm_shape(*, is_tiny: bool) -> dict[str, Any]:
-    """Returns the configuration of a language model of 1.2 billion parameters, which is Llama 3.2 1B's."""
-    sizes = (16, 32, 2, 2, 1) if is_tiny else (2048, 8192, 16, 32, 8)
-    keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-    shape: dict[str, Any] = dict(zip(keys, sizes, strict=True))
-    shape["vocab_size"] = len(SPECIALS) + _TINY_LM_WORDS if is_tiny else 128_256
-    shape["max_position_embeddings"] = LONGEST_CHAT
-    shape["tie_word_embeddings"] = True
+    """Returns the configuration of Llama 3.2 1B, which has 1.2 billion parameters, or of a toy like it."""
+    shape: dict[str, Any] = {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 128_256,
+        "max_position_embeddings": LONGEST_CHAT,
+        "tie_word_embeddings": True,
+    }
     if is_tiny:
-        shape["initializer_range"] = 0.2  # Or attention would be all but uniform, and hide a wrong mask.
+        shape |= {
+            "hidden_size": 16,
+            "intermediate_size": 32,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 1,
+            "vocab_size": len(SPECIAL_TOKENS) + _TINY_LM_WORDS,
+            "initializer_range": 0.2,  # Otherwise attention would be all but uniform, and would hide a wrong mask.
+        }
     return shape
 
 
-def write_lm(setting: Setting, **changes: int) -> None:
-    """Writes prompts with replies whose words follow Zipf's law, and a seeded model with any `changes` of shape."""
-    random = np.random.default_rng(0)
-    zipf = 1 / np.arange(1, (_TINY_LM_WORDS if setting.is_tiny else WORDS) + 1)
+def write_lm(setting: Setting, **shape_changes: int) -> None:
+    """Writes prompts and replies whose words follow Zipf's law, and a seeded language model."""
+    folder = setting.folder / "chats"
+    rng = np.random.default_rng(0)
+    word_probs = _zipf_probs(_TINY_LM_WORDS if setting.is_tiny else WORDS)
 
-    def chat() -> str:
-        length = int(np.clip(random.lognormal(np.log(setting.chat_tokens), _CHAT_SPREAD), 4, 3.9 * setting.chat_tokens))
-        words = [word(number) for number in random.choice(len(zipf), length, p=zipf / zipf.sum())]
-        prompt_length = length // 4
-        return json.dumps(
-            {"prompt": " ".join(words[:prompt_length]) + " ", "completion": " ".join(words[prompt_length:])}
-        )
+    def generate_chat() -> str:
+        unclipped_length = rng.lognormal(np.log(setting.chat_tokens), _CHAT_LOG_LENGTH_DEVIATION)
+        length = int(np.clip(unclipped_length, 4, 3.9 * setting.chat_tokens))
+        words = [word(index) for index in rng.choice(len(word_probs), length, p=word_probs)]
+        prompt = " ".join(words[: length // 4]) + " "
+        completion = " ".join(words[length // 4 :])
+        return json.dumps({"prompt": prompt, "completion": completion})
 
-    for split, chats in ("train", setting.chats), ("val", 2):
-        _write(setting.folder / "chats" / f"{split}.jsonl", (chat() for _ in range(chats)))
+    _write_lines(folder / "train.jsonl", (generate_chat() for _ in range(setting.chats)))
+    _write_lines(folder / "val.jsonl", (generate_chat() for _ in range(2)))
 
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(**lm_shape(is_tiny=setting.is_tiny) | changes)
-    save(setting.folder / "chats/model", transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))
+    config = transformers.LlamaConfig(**(lm_shape(is_tiny=setting.is_tiny) | shape_changes))
+    save_with_tokenizer(folder / "model", transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))

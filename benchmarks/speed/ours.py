@@ -1,10 +1,10 @@
-"""dkd's sides: its own commands, watched through the files that they write."""
+"""dkd's sides of the comparisons. They are its own commands, watched through the files that they write."""
 
 import json
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,15 +18,16 @@ from dkd.sdk.task import Task
 from dkd.training.curriculum import TrainingPlan
 from dkd.training.leakage import overlapping_rows
 from speed import made_up
-from speed.setting import DROPOUT, LARGE, SMOOTHING, Setting, Shape
+from speed.setting import DROPOUT, LABEL_SMOOTHING, LARGE, Setting, Shape
 from speed.turns import Side
 
-FOR_EVER = [f"train.{key}={10**6}" for key in ("steps", "validate_every", "checkpoint_every")]
-FOR_EVER += [f"timeouts.{key}={10**6}" for key in ("silence", "stall")]  # A side is suspended between its turns.
+_NEVER = 10**6
 
 
 @dataclass(frozen=True)
 class Job:
+    """A recipe with its overrides, on so many ranks."""
+
     setting: Setting
     recipe: str
     overrides: list[str]
@@ -36,141 +37,214 @@ class Job:
     def task(self) -> Task[Any]:
         return load_task(self.recipe, self.overrides)
 
-    def command(self, verb: str, *more: str) -> list[str]:
-        return [sys.executable, "-m", "dkd", verb, self.recipe, *self.overrides, *more, f"--ranks={self.ranks}"]
-
     @property
     def cores(self) -> Sequence[int]:
         return self.setting.cores(self.ranks)
 
-    def run(self, verb: str, *more: str) -> None:
-        done = subprocess.run(self.command(verb, *more), cwd=self.setting.folder, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(done.stderr)
+    def command(self, verb: str, *overrides: str) -> list[str]:
+        """Returns the command line of `dkd VERB` for this job, with any further overrides."""
+        return [sys.executable, "-m", "dkd", verb, self.recipe, *self.overrides, *overrides, f"--ranks={self.ranks}"]
+
+    def run(self, verb: str, *overrides: str) -> None:
+        """Runs `dkd VERB` to its end, and ends the benchmark if that fails."""
+        command = self.command(verb, *overrides)
+        process = subprocess.run(command, cwd=self.setting.folder, capture_output=True, text=True)
+        if process.returncode:
+            sys.exit(process.stderr)
 
     def reader(self) -> JoinedReader:
-        parts = check_cache(self.task)
-        return JoinedReader(parts, "train", self.task.student_spec.training_fields(parts.stored("train")))
+        """Returns a reader of all that training reads from the finished cache."""
+        cache = check_cache(self.task)
+        return JoinedReader(cache, "train", self.task.student_spec.training_fields(cache.stored("train")))
 
     def bytes_an_example(self) -> float:
-        """Of the training shards."""
-        manifests, reader = check_cache(self.task).manifests.values(), self.reader()
-        examples = (
-            len(reader) if isinstance(self.task.student_spec.batching(), ByTokens) else int(reader.lengths().sum())
-        )
-        return sum(shard.bytes for one in manifests for shard in one.splits["train"].shards) / examples
+        """Returns the size of the training shards, divided by the number of training examples."""
+        total_bytes = 0
+        for manifest in check_cache(self.task).manifests.values():
+            if "train" in manifest.splits:  # A scored split's records have a column of their own.
+                total_bytes += sum(shard.bytes for shard in manifest.splits["train"].shards)
+
+        reader = self.reader()
+        if isinstance(self.task.student_spec.batching(), ByTokens):
+            return total_bytes / len(reader)
+        return total_bytes / int(reader.lengths().sum())
+
+
+def common_overrides(setting: Setting) -> list[str]:
+    """Returns the overrides of every task: the setting's precision, and a run that only ever trains."""
+    return [
+        f"teacher.precision={setting.precision}",
+        f"train.precision={setting.precision}",
+        f"train.steps={_NEVER}",
+        f"train.validate_every={_NEVER}",
+        f"train.checkpoint_every={_NEVER}",
+        # A side is suspended between its turns, which the watchdog would take for a hang.
+        f"timeouts.silence={_NEVER}",
+        f"timeouts.stall={_NEVER}",
+    ]
 
 
 def translation(setting: Setting, *overrides: str, shape: Shape = LARGE, ranks: int = 1) -> Job:
+    """Returns the job of the translation paper's student, with a shallow teacher that fills its cache quickly."""
     folder = setting.folder
-    own = [
-        *(f"teacher.model={folder / 'shallow'}", "teacher.embedding=null", "data.test=test"),
-        *(f"student.{key}={value}" for key, value in setting.shape(shape)._asdict().items()),
-        *(f"student.label_smoothing={SMOOTHING}", "student.bidirectional=false"),
-        *(f"cache.dir={folder / 'pairs'}", f"train.batch_tokens={setting.batch_tokens * ranks}"),
+    shape_overrides = [f"student.{key}={value}" for key, value in setting.shape(shape)._asdict().items()]
+    task_overrides = [
+        f"data.root={folder}",
+        "data.test=test",
+        f"teacher.model={folder / 'shallow'}",
+        "teacher.embedding=null",
+        *shape_overrides,
+        f"student.dropout={DROPOUT}",
+        f"student.label_smoothing={LABEL_SMOOTHING}",
+        "student.bidirectional=false",
+        f"cache.dir={folder / 'pairs'}",
+        f"train.batch_tokens={setting.batch_tokens * ranks}",
     ]
-    return Job(setting, "translation/multi30k-en-de", [*_common(setting), *own, *overrides], ranks)
+    return Job(setting, "translation/multi30k-en-de", [*common_overrides(setting), *task_overrides, *overrides], ranks)
 
 
 def with_full_teacher(setting: Setting, *overrides: str, ranks: int = 1) -> Job:
-    own = [f"teacher.model={setting.folder / 'clip'}", f"cache.dir={setting.folder / 'timed'}"]
-    return translation(setting, *own, f"cache.shard_size={setting.shard_pairs}", *overrides, ranks=ranks)
+    """Returns the `translation` job with a teacher of the real size, for timing the cache job."""
+    teacher_overrides = [
+        f"teacher.model={setting.folder / 'clip'}",
+        f"cache.dir={setting.folder / 'timed'}",
+        f"cache.shard_size={setting.shard_pairs}",
+    ]
+    return translation(setting, *teacher_overrides, *overrides, ranks=ranks)
 
 
 def vqa(setting: Setting, *overrides: str, ranks: int = 1) -> Job:
+    """Returns the job of the VQA paper's student, in English and German."""
     folder = setting.folder
-    own = [
-        *(f"teacher.model={folder / 'lxmert'}", "teacher.fine_tune=false", f"student.text_encoder={folder / 'mbert'}"),
+    task_overrides = [
+        f"data.root={folder}",
+        "data.train=train.en.jsonl",
+        "data.train_translations=train.{language}.jsonl",
+        "data.test=[]",
+        "data.languages=en,de",
+        "data.regions=regions.tsv",
+        "data.answers=answers.txt",
+        "data.holdout=1e-9",
+        f"teacher.model={folder / 'lxmert'}",
+        "teacher.fine_tune=false",
         "teacher.check_accuracy=false",
-        *("data.train=train.en.jsonl", "data.train_translations=train.{language}.jsonl", "data.test=[]"),
-        *("data.languages=en,de", "data.regions=regions.tsv", "data.answers=answers.txt", "data.holdout=1e-9"),
-        *(f"cache.dir={folder / 'images'}", f"cache.shard_size={setting.shard_images}"),
+        f"student.text_encoder={folder / 'mbert'}",
+        f"student.dropout={DROPOUT}",
+        f"cache.dir={folder / 'images'}",
+        f"cache.shard_size={setting.shard_images}",
         f"train.batch_size={setting.batch_examples * ranks}",
     ]
-    return Job(setting, "vqa/paper", [*_common(setting), *own, *overrides], ranks)
+    return Job(setting, "vqa/paper", [*common_overrides(setting), *task_overrides, *overrides], ranks)
 
 
 def lm(setting: Setting, *overrides: str, ranks: int = 1) -> Job:
-    """The student starts as its teacher. Its batch is half a translator's, which fits with no checkpointing."""
+    """Returns the job of a language model that starts as its teacher."""
     folder = setting.folder / "chats"
-    own = [
-        *(f"data.root={folder}", "data.corpus=null", "data.test=[]", f"data.max_tokens={made_up.LONGEST_CHAT}"),
-        *(f"teacher.model={folder / 'model'}", f"teacher.batch_tokens={setting.batch_tokens // 2}"),
-        *(f"cache.dir={folder / 'cache'}", "cache.shard_size=64", "student.layers=[]", "loss.ce=1"),
-        *(f"train.batch_tokens={setting.batch_tokens // 2 * ranks}", f"train.lr={1e-2 if setting.is_tiny else 1e-4}"),
-        *(f"teacher.precision={setting.precision}", f"train.precision={setting.precision}"),
+    batch_tokens = setting.batch_tokens // 2  # Half a translator's batch fits with no activation checkpointing.
+    task_overrides = [
+        f"data.root={folder}",
+        "data.corpus=null",
+        "data.test=[]",
+        f"data.max_tokens={made_up.LONGEST_CHAT}",
+        f"teacher.model={folder / 'model'}",
+        f"teacher.batch_tokens={batch_tokens}",
+        f"cache.dir={folder / 'cache'}",
+        "cache.shard_size=64",
+        "student.layers=[]",
+        "loss.ce=1",
+        f"train.batch_tokens={batch_tokens * ranks}",
+        f"train.lr={1e-2 if setting.is_tiny else 1e-4}",
     ]
-    return Job(setting, "lm/smoke", [*own, *FOR_EVER, *overrides], ranks)
-
-
-def _common(setting: Setting) -> list[str]:
-    return [
-        *(f"data.root={setting.folder}", f"student.dropout={DROPOUT}"),
-        *(f"teacher.precision={setting.precision}", f"train.precision={setting.precision}"),
-        *FOR_EVER,
-    ]
+    return Job(setting, "lm/smoke", [*common_overrides(setting), *task_overrides, *overrides], ranks)
 
 
 def caching(name: str, job: Job) -> Side:
-    """Its work is the tokens or questions that the teacher has read."""
-    setting, folder = job.setting, cache_folder(job.task)
-    if is_vqa := job.task.recipe.task == "vqa":
-        pattern, columns = "teacher-*/train-*.tar", [[made_up.QUESTIONS_AN_IMAGE] * setting.images]
-    else:
-        sides = (made_up.sentences(setting.folder, language) for language in made_up.LANGUAGES)
-        pattern, columns = "*_*/train-*.tar", [[len(made_up.ids(text)) for text in side] for side in sides]
-    size = job.task.recipe.cache.shard_size
-    work = [sum(sizes[start : start + size]) for sizes in columns for start in range(0, len(sizes), size)]
+    """Returns the side of a translation or VQA cache job. Its work is the tokens or questions that the teacher read."""
+    setting = job.setting
+    shard_size = job.task.recipe.cache.shard_size
+    if job.task.recipe.task == "vqa":
+        shard_work = sum_by_shard([made_up.QUESTIONS_AN_IMAGE] * setting.images, shard_size)
+        return cache_side(name, job, "teacher-*/train-*.tar", shard_work, must_end=True)
 
-    def done() -> list[float]:
-        return list(work[: len(list(folder.glob(pattern)))])
-
-    return Side(name, job.command("cache"), setting.folder / f"{name}.log", done, job.ranks, job.cores, must_end=is_vqa)
+    shard_work = []
+    for language in made_up.LANGUAGES:  # The source's column is built first, and then the target's.
+        lengths = [len(made_up.token_ids(text)) for text in made_up.sentences(setting.folder, language)]
+        shard_work += sum_by_shard(lengths, shard_size)
+    return cache_side(name, job, "*_*/train-*.tar", shard_work, must_end=False)
 
 
-@dataclass
+def sum_by_shard(record_work: Sequence[int], shard_size: int) -> list[float]:
+    """Returns the work in each shard, given that in each record."""
+    return [sum(record_work[start : start + shard_size]) for start in range(0, len(record_work), shard_size)]
+
+
+def cache_side(name: str, job: Job, shard_pattern: str, shard_work: list[float], *, must_end: bool) -> Side:
+    """Returns a side that runs `dkd cache`. Its pieces are the shards that match the pattern."""
+    folder = cache_folder(job.task)
+
+    def finished_pieces() -> list[float]:
+        num_shards = len(list(folder.glob(shard_pattern)))
+        return shard_work[:num_shards]
+
+    log = job.setting.folder / f"{name}.log"
+    return Side(name, job.command("cache"), log, finished_pieces, job.ranks, job.cores, must_end=must_end)
+
+
 class Training:
-    """Its work is the real target tokens or the examples of each logged line."""
+    """A side that runs `dkd train`. A piece is a logged line, and its work is the real target tokens or examples.
 
-    name: str
-    job: Job
-    steps_a_line: int
-    is_tracked: bool = True
-    is_traced: bool = False
-    """In its second step, which is part of the warm-up."""
-    rows: list[dict[str, Any]] = field(default_factory=list)
-    _work: list[float] = field(default_factory=list)
-    _offset: int = 0
+    A traced run is profiled in its second step, which is part of the warm-up.
+    """
 
-    def __post_init__(self) -> None:
-        task, self.run = self.job.task, self.job.setting.folder / self.name
-        self.plan = TrainingPlan(task, self.job.reader(), overlapping_rows(task, check_cache(task)))
-        # A store of its own, since a suspended job may hold one's lock.
-        store = f"tracking.uri=sqlite:///{self.run}.db" if self.is_tracked else "tracking.uri=none"
-        trace = ["train.profile_steps=2"] if self.is_traced else []
-        command = self.job.command("train", f"output={self.run}", f"train.log_every={self.steps_a_line}", store, *trace)
-        self.side = Side(self.name, command, Path(f"{self.run}.log"), self._done, 2, self.job.cores)
+    def __init__(
+        self, name: str, job: Job, steps_a_line: int, is_tracked: bool = True, is_traced: bool = False
+    ) -> None:
+        self.name = name
+        self.job = job
+        self.is_traced = is_traced
+        self.run = job.setting.folder / name
+        self.plan = TrainingPlan(job.task, job.reader(), overlapping_rows(job.task, check_cache(job.task)))
 
-    def unbroken(self, key: str) -> list[float]:
-        """From each turn's last line: the clock of its first ran on while the job was suspended."""
-        return [self.rows[end - 1][key] for end in self.side.turn_ends]
+        self.rows: list[dict[str, Any]] = []  # The lines of `metrics.jsonl` that have been read.
+        self._row_work: list[float] = []
+        self._metrics_offset = 0
+
+        # Each side has a store of its own, since a suspended job may hold the lock of a shared one.
+        store = f"sqlite:///{self.run}.db" if is_tracked else "none"
+        overrides = [f"output={self.run}", f"train.log_every={steps_a_line}", f"tracking.uri={store}"]
+        if is_traced:
+            overrides.append("train.profile_steps=2")
+        command = job.command("train", *overrides)
+        self.side = Side(name, command, Path(f"{self.run}.log"), self._finished_pieces, 2, job.cores)
+
+    def logged_in_each_turn(self, key: str) -> list[float]:
+        """Returns a metric from each turn's last line. The first line's clock ran on while the job was suspended."""
+        return [self.rows[turn_end - 1][key] for turn_end in self.side.turn_ends]
 
     def time_in(self, *operations: str) -> float:
-        """Their share of the traced step."""
-        trace = json.loads(next(self.run.glob("traces/*.json")).read_bytes())["traceEvents"]
+        """Returns the share of the traced step that these operations took."""
+        trace_path = next(self.run.glob("traces/*.json"))
+        trace = json.loads(trace_path.read_bytes())["traceEvents"]
         events = [event for event in trace if event.get("cat") in ("cpu_op", "user_annotation")]
-        whole = max(event["ts"] + event["dur"] for event in events) - min(event["ts"] for event in events)
-        return sum(event["dur"] for event in events if event["name"] in operations) / whole
 
-    def _done(self) -> list[float]:
-        for row, self._offset in read_metrics(self.run, self._offset) if (self.run / METRICS).exists() else ():  # noqa: B020
-            self._work.append(
-                sum(map(self._real, range(self.rows[-1]["step"] + 1 if self.rows else 1, row["step"] + 1)))
-            )
+        step_start = min(event["ts"] for event in events)
+        step_end = max(event["ts"] + event["dur"] for event in events)
+        return sum(event["dur"] for event in events if event["name"] in operations) / (step_end - step_start)
+
+    def _finished_pieces(self) -> list[float]:
+        if not (self.run / METRICS).exists():
+            return []
+        for row, offset in read_metrics(self.run, self._metrics_offset):
+            previous_step = self.rows[-1]["step"] if self.rows else 0
+            steps = range(previous_step + 1, row["step"] + 1)
+            self._row_work.append(sum(self._work_of_step(step) for step in steps))
             self.rows.append(row)
-        return list(self._work)
+            self._metrics_offset = offset
+        return list(self._row_work)
 
-    def _real(self, step: int) -> int:
-        picks = self.plan.batch(step)
-        counts = self.job.task.student_spec.counts(self.plan.lengths[picks.rows].astype(int), picks.examples)
-        return counts.get("ce", counts.get("kl", picks.examples))
+    def _work_of_step(self, step: int) -> int:
+        """Returns the step's real target tokens, or its examples where the task counts no tokens."""
+        batch = self.plan.batch(step)
+        lengths = self.plan.lengths[batch.rows].astype(int)
+        counts = self.job.task.student_spec.counts(lengths, batch.examples)
+        return counts.get("ce", counts.get("kl", batch.examples))

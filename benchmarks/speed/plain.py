@@ -1,14 +1,17 @@
-"""The papers' steps as a careful person would write them, and the bare teachers. Nothing here is dkd's.
+"""The papers' training steps as a careful person would write them, and the bare teachers. Nothing here is dkd's.
 
-python -m speed.plain WHAT SETTING prints the real tokens or examples of each piece of work, for ever.
+python -m speed.plain WORKLOAD SETTING
+
+It runs until it is killed, and prints the real tokens or examples of each piece of work. SETTING is in JSON.
 """
 
 import json
+import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,104 +20,186 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 from speed import made_up
-from speed.setting import DROPOUT, LARGE, SMOOTHING, Setting
+from speed.setting import DROPOUT, LABEL_SMOOTHING, LARGE, Setting
 
-_TEACHER_TOKENS, _TEACHER_QUESTIONS = 2048, 256  # dkd's own defaults.
+_PAD_ID = 0
+# These are dkd's own defaults for a teacher's batch.
+_TEACHER_BATCH_TOKENS = 2048
+_TEACHER_BATCH_QUESTIONS = 256
 
 
 def translation(setting: Setting) -> Iterator[int]:
-    """A live teacher, its whole vocabulary, and random batches with as many real tokens as dkd's."""
-    teacher, shape = _clip(setting), setting.shape(LARGE)
-    stack = {"layers": shape.layers, "attention_heads": shape.heads, "ffn_dim": shape.feed_forward, "layerdrop": 0.0}
-    config = transformers.M2M100Config(
-        **{f"{half}_{name}": value for half in ("encoder", "decoder") for name, value in stack.items()},
-        vocab_size=transformers.AutoConfig.from_pretrained(setting.folder / "clip").vocab_size,
-        d_model=shape.width,
-        dropout=DROPOUT,
-        attention_dropout=0.0,
-        pad_token_id=0,
-    )
-    student = transformers.M2M100ForConditionalGeneration(config).to(setting.device).train()
-    adam = torch.optim.AdamW(student.parameters(), 1e-4, fused=True)
-    sources, targets = (list(map(made_up.ids, made_up.sentences(setting.folder, one))) for one in made_up.LANGUAGES)
-    size = round(setting.batch_tokens / np.maximum(list(map(len, sources)), list(map(len, targets))).mean())
+    """Trains with a live teacher and its whole vocabulary, on random batches with as many real tokens as dkd's."""
+    teacher = _load_clip(setting)
+    student = _build_translation_student(setting)
+    optimizer = torch.optim.AdamW(student.parameters(), 1e-4, fused=True)
+
+    sources = _tokenize(made_up.sentences(setting.folder, "en"))
+    targets = _tokenize(made_up.sentences(setting.folder, "de"))
+    longer_lengths = np.maximum(list(map(len, sources)), list(map(len, targets)))
+    batch_size = round(setting.batch_tokens / longer_lengths.mean())
+
     while True:
-        rows = torch.randperm(len(sources))[:size].tolist()
-        source, target = (_padded([side[row] for row in rows], setting) for side in (sources, targets))
+        rows = torch.randperm(len(sources))[:batch_size].tolist()
+        source_ids = _pad([sources[row] for row in rows], setting)  # batch × source length
+        target_ids = _pad([targets[row] for row in rows], setting)  # batch × target length
+        source_mask = source_ids != _PAD_ID
+
         with _autocast(setting):
-            output = student(source, source != 0, decoder_input_ids=target[:, :-1], use_cache=False)
-            loss = functional.cross_entropy(
-                output.logits.flatten(0, 1), target[:, 1:].flatten(), ignore_index=0, label_smoothing=SMOOTHING
+            output = student(source_ids, source_mask, decoder_input_ids=target_ids[:, :-1], use_cache=False)
+            cross_entropy = functional.cross_entropy(
+                output.logits.flatten(0, 1),
+                target_ids[:, 1:].flatten(),
+                ignore_index=_PAD_ID,
+                label_smoothing=LABEL_SMOOTHING,
             )
-            pair = (_selectivity(x, source != 0) for x in (output.encoder_last_hidden_state, teacher(source)))
-            loss = loss + 2 * functional.mse_loss(next(pair), next(pair), reduction="sum") / size
-        del output
-        _update(adam, loss)
+            student_selectivity = _selectivity(output.encoder_last_hidden_state, source_mask)
+            teacher_selectivity = _selectivity(teacher(source_ids), source_mask)
+            nst = functional.mse_loss(student_selectivity, teacher_selectivity, reduction="sum")
+            loss = cross_entropy + 2 * nst / batch_size
+        del output  # The logits are not needed in the backward pass.
+        _update(optimizer, loss)
         yield sum(len(targets[row]) - 1 for row in rows)
 
 
+def _build_translation_student(setting: Setting) -> Any:
+    shape = setting.shape(LARGE)
+    config = transformers.M2M100Config(
+        vocab_size=transformers.AutoConfig.from_pretrained(setting.folder / "clip").vocab_size,
+        d_model=shape.width,
+        encoder_layers=shape.layers,
+        decoder_layers=shape.layers,
+        encoder_attention_heads=shape.heads,
+        decoder_attention_heads=shape.heads,
+        encoder_ffn_dim=shape.feed_forward,
+        decoder_ffn_dim=shape.feed_forward,
+        encoder_layerdrop=0.0,
+        decoder_layerdrop=0.0,
+        dropout=DROPOUT,
+        attention_dropout=0.0,
+        pad_token_id=_PAD_ID,
+    )
+    return transformers.M2M100ForConditionalGeneration(config).to(setting.device).train()
+
+
 def vqa(setting: Setting) -> Iterator[int]:
-    """A live teacher, and questions padded to a fixed length."""
-    teacher = _lxmert(setting)
-    text = transformers.BertModel.from_pretrained(setting.folder / "mbert", add_pooling_layer=False)
+    """Trains with a live teacher, on questions that are padded to a fixed length."""
+    teacher = _load_lxmert(setting)
+    text_encoder = transformers.BertModel.from_pretrained(setting.folder / "mbert", add_pooling_layer=False)
     config = transformers.LxmertConfig.from_pretrained(setting.folder / "lxmert", l_layers=0, vocab_size=1)
     student = transformers.LxmertForQuestionAnswering(config)
-    both, encoder = torch.nn.ModuleList([text, student]).to(setting.device).train(), student.lxmert.encoder
-    for frozen in (text.embeddings, text.encoder.layer[:-4], encoder.visn_fc, encoder.r_layers[:-2]):
-        frozen.requires_grad_(False).eval()
-    adam = torch.optim.AdamW([p for p in both.parameters() if p.requires_grad], 1e-5, fused=True)
-    taps = _tap(encoder), _tap(teacher.lxmert.encoder)
-    asked = [list(map(made_up.ids, made_up.questions(setting.folder, one))) for one in made_up.LANGUAGES]
-    size, (features, boxes) = setting.batch_examples, _regions(setting.batch_examples, setting)
+    encoder = student.lxmert.encoder
+
+    modules = torch.nn.ModuleList([text_encoder, student]).to(setting.device).train()
+    for module in (text_encoder.embeddings, text_encoder.encoder.layer[:-4], encoder.visn_fc, encoder.r_layers[:-2]):
+        module.requires_grad_(False).eval()
+    trained_parameters = [parameter for parameter in modules.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained_parameters, 1e-5, fused=True)
+
+    student_attention = _AttentionRecorder(encoder, config.num_attention_heads)
+    teacher_attention = _AttentionRecorder(teacher.lxmert.encoder, config.num_attention_heads)
+    english = _tokenize(made_up.questions(setting.folder, "en"))
+    german = _tokenize(made_up.questions(setting.folder, "de"))
+    batch_size = setting.batch_examples
+    features, boxes = _random_regions(batch_size, setting)
+
     while True:
-        rows = torch.randperm(len(asked[0]))[:size].tolist()
-        english = _padded([asked[0][row] for row in rows], setting, made_up.QUESTION_TOKENS)
-        own = _padded([asked[row % 2][row] for row in rows], setting, made_up.QUESTION_TOKENS)
-        gold = functional.one_hot(torch.tensor(rows) % made_up.ANSWERS, made_up.ANSWERS).to(setting.device).float()
+        rows = torch.randperm(len(english))[:batch_size].tolist()
+        teacher_ids = _pad([english[row] for row in rows], setting, made_up.QUESTION_TOKENS)
+        student_ids = _pad([german[row] if row % 2 else english[row] for row in rows], setting, made_up.QUESTION_TOKENS)
+        answer_ids = torch.tensor(rows) % made_up.ANSWERS
+        gold_scores = functional.one_hot(answer_ids, made_up.ANSWERS).to(setting.device).float()
+
         with _autocast(setting):
             with torch.no_grad():
-                taught = teacher(english, features, boxes, english != 0, output_hidden_states=True)
-            words = text(own, own != 0).last_hidden_state
-            _, (states, _), _ = encoder(words, (own == 0)[:, None, None] * -1e4, features, boxes)
-            logits = student.answer_head(student.lxmert.pooler(states[-1]))
-            aims = taught.language_hidden_states[-config.x_layers :]
-            loss = functional.mse_loss(_scores(taps[0], config), _scores(taps[1], config))
-            loss = loss + sum(functional.mse_loss(states[layer][:, 0], aims[layer][:, 0]) for layer in (0, 3))
-            for aim in (taught.question_answering_score.sigmoid(), gold):
-                loss = loss + functional.binary_cross_entropy_with_logits(logits, aim, reduction="sum") / size
-        _update(adam, loss)
-        yield size
+                teacher_output = teacher(
+                    teacher_ids, features, boxes, teacher_ids != _PAD_ID, output_hidden_states=True
+                )
+            word_states = text_encoder(student_ids, student_ids != _PAD_ID).last_hidden_state
+            additive_mask = (student_ids == _PAD_ID)[:, None, None] * -1e4
+            _, (student_states, _), _ = encoder(word_states, additive_mask, features, boxes)
+            logits = student.answer_head(student.lxmert.pooler(student_states[-1]))
+
+            loss = functional.mse_loss(student_attention.take_cls_scores(), teacher_attention.take_cls_scores())
+            teacher_states = teacher_output.language_hidden_states[-config.x_layers :]
+            for layer in (0, 3):
+                loss = loss + functional.mse_loss(student_states[layer][:, 0], teacher_states[layer][:, 0])
+            for target in (teacher_output.question_answering_score.sigmoid(), gold_scores):
+                loss = loss + functional.binary_cross_entropy_with_logits(logits, target, reduction="sum") / batch_size
+        _update(optimizer, loss)
+        yield batch_size
+
+
+class _AttentionRecorder:
+    """Collects the queries and keys of an LXMERT's cross-modal layers."""
+
+    def __init__(self, encoder: Any, num_heads: int) -> None:
+        self.num_heads = num_heads
+        # Each layer adds four: the query and the key from words to regions, and then those from regions to words.
+        self.projections: list[torch.Tensor] = []
+        for layer in encoder.x_layers:
+            attention = layer.visual_attention.att
+            attention.query.register_forward_hook(self._record)
+            attention.key.register_forward_hook(self._record)
+
+    def _record(self, module: Any, inputs: Any, output: torch.Tensor) -> None:
+        self.projections.append(output)
+
+    def take_cls_scores(self) -> torch.Tensor:
+        """Returns the last pass's raw scores of CLS for the regions, as layers × questions × heads × regions."""
+        cls_queries = [queries[:, 0] for queries in self.projections[0::4]]
+        queries = torch.stack(cls_queries).unflatten(-1, (self.num_heads, -1))
+        keys = torch.stack(self.projections[1::4]).unflatten(-1, (self.num_heads, -1))
+        self.projections.clear()
+        return torch.einsum("lqhd,lqrhd->lqhr", queries, keys) / keys.shape[-1] ** 0.5
+
+
+class _SentenceBatch(NamedTuple):
+    input_ids: torch.Tensor
+    real_tokens: int
 
 
 def bare_clip(setting: Setting) -> Iterator[int]:
-    """On sentences that are already tokenised, sorted by length and on the device."""
-    teacher = _clip(setting)
-    texts = (text for one in made_up.LANGUAGES for text in made_up.sentences(setting.folder, one))
-    left, batches = sorted(map(made_up.ids, texts), key=len, reverse=True), []
-    while left:
-        size = _TEACHER_TOKENS // len(left[0])
-        batches.append((_padded(left[:size], setting), sum(map(len, left[:size]))))
-        left = left[size:]
-    a_shard = -(-len(batches) * setting.shard_pairs // setting.pairs)
+    """Runs the translation teacher alone, on sentences that are already tokenized, sorted and on the device."""
+    teacher = _load_clip(setting)
+    sentences = []
+    for language in made_up.LANGUAGES:
+        sentences += _tokenize(made_up.sentences(setting.folder, language))
+    sentences.sort(key=len, reverse=True)
+
+    batches = []
+    start = 0
+    while start < len(sentences):
+        batch_size = _TEACHER_BATCH_TOKENS // len(sentences[start])
+        batch = sentences[start : start + batch_size]
+        batches.append(_SentenceBatch(_pad(batch, setting), real_tokens=sum(map(len, batch))))
+        start += batch_size
+
+    batches_a_shard = math.ceil(len(batches) * setting.shard_pairs / setting.pairs)
     while True:
-        chosen = [batches[number] for number in torch.randperm(len(batches))[:a_shard].tolist()]
-        for ids, _ in chosen:
-            teacher(ids)
-        yield sum(tokens for _, tokens in chosen)
+        indices = torch.randperm(len(batches))[:batches_a_shard].tolist()
+        for index in indices:
+            teacher(batches[index].input_ids)
+        yield sum(batches[index].real_tokens for index in indices)
 
 
 def bare_lxmert(setting: Setting) -> Iterator[int]:
-    """Likewise."""
-    teacher, asked = _lxmert(setting), sorted(map(made_up.ids, made_up.questions(setting.folder, "en")), key=len)
-    each = setting.shard_images * made_up.QUESTIONS_AN_IMAGE
-    size = min(each, _TEACHER_QUESTIONS)
-    batches = [_padded(asked[start : start + size], setting) for start in range(0, len(asked) - size + 1, size)]
-    (features, boxes), order = _regions(size, setting), cycle(torch.randperm(len(batches)).tolist())
+    """Runs the VQA teacher alone, on questions that are already tokenized, sorted and on the device."""
+    teacher = _load_lxmert(setting)
+    questions = sorted(_tokenize(made_up.questions(setting.folder, "en")), key=len)
+    questions_a_shard = setting.shard_images * made_up.QUESTIONS_AN_IMAGE
+    batch_size = min(questions_a_shard, _TEACHER_BATCH_QUESTIONS)
+    batches_a_shard = questions_a_shard // batch_size
+
+    starts = range(0, len(questions) - batch_size + 1, batch_size)
+    batches = [_pad(questions[start : start + batch_size], setting) for start in starts]
+    features, boxes = _random_regions(batch_size, setting)
+    order = cycle(torch.randperm(len(batches)).tolist())
     while True:
         with torch.inference_mode():
-            for number in islice(order, each // size):
-                teacher(batches[number], features, boxes, batches[number] != 0)
-        yield each // size * size
+            for index in islice(order, batches_a_shard):
+                teacher(batches[index], features, boxes, batches[index] != _PAD_ID)
+        yield batches_a_shard * batch_size
 
 
 def _dtype(setting: Setting) -> torch.dtype:
@@ -125,64 +210,72 @@ def _autocast(setting: Setting) -> torch.autocast:
     return torch.autocast(setting.device, torch.bfloat16, enabled=setting.precision == "bf16")
 
 
-def _clip(setting: Setting) -> Any:
+def _load_clip(setting: Setting) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Returns a function from token ids to the teacher's projected states, as batch × length × 512."""
     model = transformers.AutoModel.from_pretrained(setting.folder / "clip").to(setting.device, _dtype(setting))
-    weight = load_file(setting.folder / "clip/dense/model.safetensors")["linear.weight"].to(model.device, model.dtype)
-    return torch.no_grad()(lambda ids: model(ids, ids != 0).last_hidden_state @ weight.T)
+    projection = load_file(setting.folder / "clip/dense/model.safetensors")["linear.weight"]
+    projection = projection.to(model.device, model.dtype)
+
+    @torch.no_grad()
+    def embed(input_ids: torch.Tensor) -> torch.Tensor:
+        return model(input_ids, input_ids != _PAD_ID).last_hidden_state @ projection.T
+
+    return embed
 
 
-def _lxmert(setting: Setting) -> Any:
+def _load_lxmert(setting: Setting) -> Any:
     model = transformers.LxmertForQuestionAnswering.from_pretrained(setting.folder / "lxmert")
     return model.to(setting.device, _dtype(setting))
 
 
-def _regions(count: int, setting: Setting) -> tuple[torch.Tensor, torch.Tensor]:
-    """The same ones in every batch, which spares it any reading."""
-    values = torch.rand(count, made_up.REGIONS, made_up.FEATURES + 4, device=setting.device, dtype=_dtype(setting))
+def _random_regions(num_images: int, setting: Setting) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns features and boxes. Every batch has the same ones, which spares this side any reading."""
+    shape = (num_images, made_up.REGIONS, 4 + made_up.FEATURE_SIZE)
+    values = torch.rand(shape, device=setting.device, dtype=_dtype(setting))
     return values[..., 4:].contiguous(), values[..., :4].contiguous()
 
 
-def _padded(sentences: Sequence[list[int]], setting: Setting, length: int = 0) -> torch.Tensor:
+def _tokenize(texts: list[str]) -> list[list[int]]:
+    return [made_up.token_ids(text) for text in texts]
+
+
+def _pad(sentences: Sequence[list[int]], setting: Setting, length: int | None = None) -> torch.Tensor:
+    """Returns the sentences on the device, padded to `length` or else to the longest of them."""
     length = length or max(map(len, sentences))
-    return torch.tensor([ids + [0] * (length - len(ids)) for ids in sentences], device=setting.device)
+    rows = [input_ids + [_PAD_ID] * (length - len(input_ids)) for input_ids in sentences]
+    return torch.tensor(rows, device=setting.device)
 
 
-def _selectivity(states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    x = functional.normalize(functional.normalize(states, dim=2) * mask[..., None], dim=1)
-    return x @ x.mT / x.shape[2]
+def _selectivity(hidden_states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """Returns the matrices that NST compares, as batch × length × length."""
+    unit_tokens = functional.normalize(hidden_states, dim=2) * mask[..., None]
+    unit_neurons = functional.normalize(unit_tokens, dim=1)
+    return unit_neurons @ unit_neurons.mT / unit_neurons.shape[2]
 
 
-def _tap(encoder: Any) -> list[torch.Tensor]:
-    """Collects each cross-modal layer's queries and keys, from words to regions and then back."""
-    seen: list[torch.Tensor] = []
-    for layer in encoder.x_layers:
-        for projection in (layer.visual_attention.att.query, layer.visual_attention.att.key):
-            projection.register_forward_hook(lambda _, __, output: seen.append(output))
-    return seen
-
-
-def _scores(seen: list[torch.Tensor], config: Any) -> torch.Tensor:
-    heads = (config.num_attention_heads, -1)
-    queries = torch.stack([query[:, 0] for query in seen[::4]]).unflatten(-1, heads)
-    keys = torch.stack(seen[1::4]).unflatten(-1, heads)
-    seen.clear()
-    return torch.einsum("lqhd,lqrhd->lqhr", queries, keys) / keys.shape[-1] ** 0.5
-
-
-def _update(adam: torch.optim.Optimizer, loss: torch.Tensor) -> None:
+def _update(optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
     loss.backward()
-    torch.nn.utils.clip_grad_norm_(adam.param_groups[0]["params"], 1)
-    adam.step()
-    adam.zero_grad()
+    torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+_WORKLOADS = {"translation": translation, "vqa": vqa, "bare_clip": bare_clip, "bare_lxmert": bare_lxmert}
+
+
+def main(workload: str, setting_json: str) -> None:
+    values = json.loads(setting_json)
+    setting = Setting(**(values | {"folder": Path(values["folder"])}))
+    torch.manual_seed(0)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # dkd does the same: it is slow where every batch has its own shape.
+
+    work = _WORKLOADS[workload](setting)
+    yields_a_line = 1 if workload.startswith("bare") else setting.steps_a_line
+    while True:
+        total = sum(islice(work, yields_a_line))
+        torch.get_device_module(setting.device).synchronize()
+        print(f"done: {total}", flush=True)
 
 
 if __name__ == "__main__":
-    what, values = sys.argv[1], json.loads(sys.argv[2])
-    given = Setting(**values | {"folder": Path(values["folder"])})
-    torch.manual_seed(0)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # As in dkd: it is slow where every batch has its own shape.
-    pieces = {work.__name__: work for work in (translation, vqa, bare_clip, bare_lxmert)}[what](given)
-    while True:
-        total = sum(islice(pieces, 1 if what.startswith("bare") else given.steps_a_line))
-        torch.get_device_module(given.device).synchronize()
-        print(f"done: {total}", flush=True)
+    main(sys.argv[1], sys.argv[2])

@@ -1,11 +1,13 @@
-"""TRL's trainers, run by the Python of their own environment: python trl_side.py sft|gkd FOLDER DEVICE PRECISION N
+"""Runs one of TRL's trainers, and prints each step's predicted tokens. It needs the Python of TRL's own environment.
 
-They get their quickest settings: batches of N examples of like length, weights in the run's precision, and no
-activation checkpointing. It prints each step's predicted tokens.
+python trl_side.py sft|gkd FOLDER DEVICE PRECISION BATCH_SIZE
+
+The trainers get their quickest settings: batches of examples of similar length, weights in the run's precision, and no
+activation checkpointing.
 """
 
+import argparse
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,29 +17,63 @@ from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 from trl.experimental.gkd import GKDConfig, GKDTrainer
 
-kind, folder, device, precision, size = sys.argv[1], Path(sys.argv[2]), sys.argv[3], sys.argv[4], int(sys.argv[5])
-rows = json.loads((folder / "examples.json").read_text())
+_NEVER = 10**6
 
 
-class Report(transformers.TrainerCallback):
+class PrintPredictedTokens(transformers.TrainerCallback):
+    """Prints the work of each step, given that the trainer takes the rows in order."""
+
+    def __init__(self, rows: list[dict[str, Any]], batch_size: int) -> None:
+        self.rows = rows
+        self.batch_size = batch_size
+
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        first = (state.global_step - 1) * size % len(rows)
-        print(f"done: {sum(sum(row['completion_mask']) for row in rows[first : first + size])}", flush=True)
+        start = (state.global_step - 1) * self.batch_size % len(self.rows)
+        batch = self.rows[start : start + self.batch_size]
+        predicted_tokens = sum(sum(row["completion_mask"]) for row in batch)
+        print(f"done: {predicted_tokens}", flush=True)
 
 
-def load(name: str) -> Any:
+def main(trainer: str, folder: Path, device: str, precision: str, batch_size: int) -> None:
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    return transformers.AutoModelForCausalLM.from_pretrained(folder / name, dtype=dtype)
+    rows = json.loads((folder / "examples.json").read_text())
+    dataset = Dataset.from_list(rows)
+
+    settings = {
+        "output_dir": trainer,
+        "per_device_train_batch_size": batch_size,
+        "max_steps": _NEVER,
+        "use_cpu": device == "cpu",
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "train_sampling_strategy": "sequential",
+        "report_to": "none",
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "logging_steps": _NEVER,
+    }
+    arguments = {
+        "model": transformers.AutoModelForCausalLM.from_pretrained(folder / "student", dtype=dtype),
+        "processing_class": transformers.AutoTokenizer.from_pretrained(folder / "teacher"),
+        "callbacks": [PrintPredictedTokens(rows, batch_size)],
+    }
+
+    if trainer == "sft":
+        config = SFTConfig(**settings, completion_only_loss=True)
+        SFTTrainer(args=config, train_dataset=dataset, **arguments).train()
+    else:
+        # With these values, GKD generates nothing, and minimizes the forward KL on the given text.
+        config = GKDConfig(**settings, lmbda=0, beta=0, temperature=1)
+        teacher = transformers.AutoModelForCausalLM.from_pretrained(folder / "teacher", dtype=dtype)
+        dataset = dataset.add_column("prompt", [""] * len(rows))
+        GKDTrainer(teacher_model=teacher, args=config, train_dataset=dataset, **arguments).train()
 
 
-settings = {"output_dir": kind, "per_device_train_batch_size": size, "max_steps": 10**6, "use_cpu": device == "cpu"}
-settings |= {"bf16": False, "gradient_checkpointing": False, "train_sampling_strategy": "sequential"}
-settings |= {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "logging_steps": 10**6}
-shared = {"model": load("student"), "train_dataset": Dataset.from_list(rows), "callbacks": [Report()]}
-shared["processing_class"] = transformers.AutoTokenizer.from_pretrained(folder / "teacher")
-if kind == "sft":
-    SFTTrainer(args=SFTConfig(**settings, completion_only_loss=True), **shared).train()
-else:
-    on_fixed_text = GKDConfig(**settings, lmbda=0, beta=0, temperature=1)
-    shared["train_dataset"] = shared["train_dataset"].add_column("prompt", [""] * len(rows))
-    GKDTrainer(teacher_model=load("teacher"), args=on_fixed_text, **shared).train()
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trainer", choices=["sft", "gkd"])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("device")
+    parser.add_argument("precision")
+    parser.add_argument("batch_size", type=int)
+    main(**vars(parser.parse_args()))
