@@ -19,7 +19,7 @@ TABLE_FORMATS = (".json", ".jsonl", ".csv", ".tsv", ".parquet")
 _READABLE_FORMATS = (*TABLE_FORMATS, ".tmx", ".po")
 
 _GUARDED_COLUMNS = "apostrophe_added_to"
-"""In a CSV or TSV file that dkd wrote, this column names the cells of its row that have an apostrophe of dkd's."""
+"""This column names the cells of its row that have an apostrophe of dkd's, in a CSV or TSV file that dkd wrote."""
 _PARQUET_BATCH_ROWS = 64
 """This is small because a file does not say how large its rows are once their repeated values are written out."""
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")

@@ -112,9 +112,6 @@ class DataSpec(ABC):
         """Streams a split's records, which need have only what scoring predictions takes."""
         return self.read(split)
 
-    def is_drawn_from_training(self, split: str) -> bool:  # TEMPORARY: until training/job.py has moved.
-        return self.splits.train_contains_validation and split == self.splits.validation
-
     def find_fault(self, split: str, stored: StoredColumn) -> Fault | None:
         """Looks for what an earlier release misread, in the records that it stored of this split."""
         return None

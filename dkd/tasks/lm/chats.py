@@ -2,12 +2,13 @@
 
 A reply's prompt is the chat before it, as the template asks a model for a reply. What the model writes is the rest,
 up to the token that ends its turn. Replies share one sequence for as long as each prompt continues the one before. Some
-templates write a turn otherwise once the chat goes on, for example without its reasoning. A new sequence then begins.
+templates rewrite a turn once the chat goes on, for example without its reasoning. A new sequence then begins.
 """
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 from dkd.tasks.lm.dropped import DroppedFields
@@ -16,11 +17,13 @@ from dkd.tasks.lm.template import MARK, THINKING, Chat, ChatTemplate, TemplateRe
 
 _LEADING_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\n*", re.DOTALL)
 _WORD = re.compile(r"\w+")
-_MESSAGES_AT_A_TIME = 32
-"""A longer chat is rendered in overlapping parts, or its time would grow with the square of its length."""
+_MAX_WINDOW_MESSAGES = 32
+"""A longer chat is rendered in overlapping excerpts, or its time would grow with the square of its length."""
 
 
 class Turn(NamedTuple):
+    """A reply, and all the text that the model reads before it."""
+
     prompt: str
     reply: str
     """What the model writes, with the token that ends it."""
@@ -32,15 +35,16 @@ class Turn(NamedTuple):
 
 @dataclass
 class ChatText:
-    """The text of one sequence."""
+    """The text of one training sequence, which holds one or more of a chat's replies."""
 
     text: str = ""
     spans: list[tuple[int, int]] = field(default_factory=list)
-    """The characters of each reply that counts."""
+    """The start and the stop in `text` of each reply that counts in the loss."""
     replies: list[int] = field(default_factory=list)
-    """Their indices among the chat's messages."""
+    """The index of each of those replies among the chat's messages."""
 
     def add(self, index: int, context: str, reply: str) -> None:
+        """Appends the reply at `index`, after the `context` that the model reads between it and the reply before."""
         start = len(self.text) + len(context)
         self.text += context + reply
         self.spans.append((start, len(self.text)))
@@ -48,6 +52,8 @@ class ChatText:
 
 
 class ChatRenderer:
+    """Turns chats into prompts and training sequences, and refuses one that the template writes only in part."""
+
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         self.dropped_fields = DroppedFields(template)
@@ -58,8 +64,13 @@ class ChatRenderer:
         return self.template.render(chat, as_prompt=True)
 
     def replies_in_loss(self, chat: Chat, first: int) -> list[int]:
-        """Returns their indices, from `first` on. A greeting that the template cannot ask a model for is left out."""
-        first_question = next((index for index, message in enumerate(chat.messages) if message["role"] == USER), 0)
+        """Returns the indices of the replies that count in the loss, from the message at `first` on.
+
+        A greeting before the first question is left out if the template cannot ask a model for it.
+        """
+        roles = [message["role"] for message in chat.messages]
+        first_question = roles.index(USER) if USER in roles else 0
+
         replies = []
         for index, message in enumerate(chat.messages):
             if index < max(first, 1) or not counts_in_loss(message):
@@ -69,95 +80,125 @@ class ChatRenderer:
         return replies
 
     def sequences(self, chat: Chat, replies: Sequence[int]) -> Iterator[ChatText]:
-        """Yields the texts that hold these replies, each of them once."""
+        """Returns the texts that hold the replies at these indices, each of them once."""
         if self.template.has_field_for_thoughts:
-            chat = chat.with_messages(list(map(_with_thought_as_a_field, chat.messages)))
+            chat = chat.with_messages([_with_thought_as_a_field(message) for message in chat.messages])
         if any(REASONING in chat.messages[index] for index in replies):
             chat = replace(chat, options={THINKING: True} | chat.options)
 
-        for previous, index in zip([None, *replies], replies, strict=False):
-            recent = chat.messages[: index + 1] if previous is None else _part(chat, replies[0], previous, index)
-            first_new = 0 if previous is None else replies[0] + 1
-            self.dropped_fields.refuse(chat.with_messages(recent), first_new=first_new)
-        return self._sequences(chat, replies, may_shorten=True)
+        self._refuse_dropped_fields(chat, replies)
+        return self._build_sequences(chat, replies, may_shorten=True)
 
-    def _sequences(self, chat: Chat, replies: Sequence[int], *, may_shorten: bool) -> Iterator[ChatText]:
-        def turn_at(index: int, start: int) -> Turn:
-            return self._turn(chat.with_messages(_part(chat, replies[0], start, index)))
+    def _refuse_dropped_fields(self, chat: Chat, replies: Sequence[int]) -> None:
+        """Checks each message once, in a short excerpt that ends with the next reply that counts."""
+        first_reply = replies[0]
+        self.dropped_fields.refuse(chat.with_messages(chat.messages[: first_reply + 1]))
+        for previous_reply, reply in pairwise(replies):
+            excerpt = _excerpt(chat, first_reply, previous_reply, reply)
+            self.dropped_fields.refuse(excerpt, first_new=first_reply + 1)
 
-        def checked(sequence: ChatText, start: int) -> Iterator[ChatText]:
-            """A template may number its turns, which a part of the chat would get wrong."""
-            was_joined_from_parts = start > replies[0] and len(sequence.replies) > 1
-            if was_joined_from_parts and turn_at(sequence.replies[-1], replies[0]).text != sequence.text:
-                yield from self._sequences(chat, sequence.replies, may_shorten=False)
+    def _build_sequences(self, chat: Chat, replies: Sequence[int], *, may_shorten: bool) -> Iterator[ChatText]:
+        """Joins turns into one sequence for as long as each prompt continues the text before it.
+
+        With `may_shorten`, a late turn of a long chat is rendered in an excerpt: the chat's opening, and then only the
+        messages from `window_start` on.
+        """
+        first_reply = replies[0]
+
+        def render_turn(index: int, window_start: int) -> Turn:
+            return self._turn(_excerpt(chat, first_reply, window_start, index))
+
+        def verify(sequence: ChatText, window_start: int) -> Iterator[ChatText]:
+            """Yields a finished sequence, or builds it again from the whole chat if the excerpts got it wrong.
+
+            They do with a template that numbers its turns.
+            """
+            is_from_excerpts = window_start > first_reply and len(sequence.replies) > 1
+            if is_from_excerpts and render_turn(sequence.replies[-1], first_reply).text != sequence.text:
+                yield from self._build_sequences(chat, sequence.replies, may_shorten=False)
             else:
                 yield sequence
 
         sequence = ChatText()
-        start = replies[0]
-        text_so_far = ""
+        window_start = first_reply
+        window_text = ""
         for index in replies:
-            if may_shorten and index - start > _MESSAGES_AT_A_TIME:
-                start = sequence.replies[-1]
-                text_so_far = turn_at(start, start).text
+            if may_shorten and index - window_start > _MAX_WINDOW_MESSAGES:
+                window_start = sequence.replies[-1]
+                window_text = render_turn(window_start, window_start).text
 
-            turn = turn_at(index, start)
-            if turn.prompt.startswith(text_so_far):
-                sequence.add(index, turn.prompt[len(text_so_far) :], turn.reply)
+            turn = render_turn(index, window_start)
+            if turn.prompt.startswith(window_text):
+                sequence.add(index, turn.prompt[len(window_text) :], turn.reply)
             else:
-                yield from checked(sequence, start)
+                yield from verify(sequence, window_start)
+                # A new sequence begins with the whole chat so far, and not with an excerpt.
+                whole_turn = turn if window_start == first_reply else render_turn(index, first_reply)
                 sequence = ChatText()
-                sequence.add(index, *(turn if start == replies[0] else turn_at(index, replies[0])))
-            text_so_far = turn.text
-        yield from checked(sequence, start)
+                sequence.add(index, whole_turn.prompt, whole_turn.reply)
+            window_text = turn.text
+        yield from verify(sequence, window_start)
 
     def _turn(self, chat: Chat) -> Turn:
-        """Returns the turn of the chat's last message."""
-        reply = chat.messages[-1]
+        """Returns the turn of the chat's last message, whose reply stops at the token that ends it."""
+        message = chat.messages[-1]
+        content = message["content"]
         turn = self._split(chat)
 
         # Some templates cut the reasoning out of a reply's text, as they must in the history of a prompt.
-        if reply["content"].strip() not in turn.text and _words(reply["content"]) - _words(turn.text):
-            turn = self._split(chat, verbatim=reply["content"])
+        has_lost_words = content.strip() not in turn.text and not _words(content) <= _words(turn.text)
+        if has_lost_words:
+            turn = self._split(chat, verbatim=content)
 
-        end = self.template.end_of(reply)
-        if end.is_written and end.token in turn.reply:
-            return Turn(turn.prompt, turn.reply[: turn.reply.index(end.token) + len(end.token)])
-        return Turn(turn.prompt, turn.reply + end.token)
+        end = self.template.end_of(message)
+        reply = turn.reply
+        if end.is_written and end.token in reply:
+            reply = reply[: reply.index(end.token)]
+        return Turn(turn.prompt, reply + end.token)
 
     def _split(self, chat: Chat, verbatim: str | None = None) -> Turn:
-        """Divides the chat's text where the last reply begins."""
-        prompt, whole = self._prompt_and_whole(chat, verbatim)
-        if whole.startswith(prompt):
-            return Turn(prompt, whole[len(prompt) :])
+        """Divides the chat's text where the last reply begins. `verbatim` is text to put in that reply's place."""
+        prompt, full_text = self._render_prompt_and_chat(chat, verbatim)
+        if full_text.startswith(prompt):
+            return Turn(prompt, full_text[len(prompt) :])
 
-        has_switch = self.template.mentions(THINKING)
-        if has_switch and THINKING not in chat.options:  # Its prompt may suit only the other mode.
+        # The template's prompt may suit only the other mode of thinking than the reply's.
+        if self.template.mentions(THINKING) and THINKING not in chat.options:
             is_thinking = "</think>" in chat.messages[-1]["content"]
             return self._split(replace(chat, options=chat.options | {THINKING: is_thinking}), verbatim)
+        return self._split_after_question(chat, prompt, verbatim)
 
-        # The two may already differ before the last question, so only what follows that is compared.
-        *earlier, question, reply = chat.messages
-        marked = chat.with_messages([*earlier, _with_content(question, question["content"] + MARK), reply])
-        marked_prompt, marked_whole = self._prompt_and_whole(marked, verbatim)
-        marks = marked_prompt.count(MARK)
-        prompt_tail = marked_prompt.split(MARK, marks)[-1]
-        whole_tail = marked_whole.split(MARK, marks)[-1]
+    def _split_after_question(self, chat: Chat, prompt: str, verbatim: str | None) -> Turn:
+        """Divides a chat whose text does not begin with its `prompt`.
 
-        shared = self.template.shared_start(prompt_tail, whole_tail)
-        written = whole_tail[len(shared) :]
-        if has_switch and not chat.options[THINKING]:  # The prompt ends with an empty thought, as Gemma 4's does.
-            return Turn(prompt, written)
-        return Turn(prompt[: len(prompt) - len(prompt_tail)] + shared, written)
+        The two may already differ before the last question, so a mark is put at its end and only what follows that is
+        compared.
+        """
+        *history, question, reply = chat.messages
+        marked_question = _with_content(question, question["content"] + MARK)
+        marked_chat = chat.with_messages([*history, marked_question, reply])
+        marked_prompt, marked_text = self._render_prompt_and_chat(marked_chat, verbatim)
 
-    def _prompt_and_whole(self, chat: Chat, verbatim: str | None) -> tuple[str, str]:
+        mark_count = marked_prompt.count(MARK)
+        prompt_tail = marked_prompt.split(MARK, mark_count)[-1]
+        text_tail = marked_text.split(MARK, mark_count)[-1]
+        common_start = self.template.shared_start(prompt_tail, text_tail)
+        reply_text = text_tail[len(common_start) :]
+
+        if self.template.mentions(THINKING) and not chat.options[THINKING]:
+            return Turn(prompt, reply_text)  # The prompt ends with an empty thought, as Gemma 4's does.
+        prompt_head = prompt[: len(prompt) - len(prompt_tail)]
+        return Turn(prompt_head + common_start, reply_text)
+
+    def _render_prompt_and_chat(self, chat: Chat, verbatim: str | None) -> tuple[str, str]:
+        """Returns the prompt for the chat's last reply, and the text of the chat with that reply."""
         *context, reply = chat.messages
         prompt = self.template.render(chat.with_messages(context), as_prompt=True)
         if verbatim is None:
             return prompt, self.template.render(chat)
 
-        with_mark = self.template.render(chat.with_messages([*context, _with_content(reply, MARK)]))
-        before, _, after = with_mark.rpartition(MARK)
+        marked_chat = chat.with_messages([*context, _with_content(reply, MARK)])
+        before, _, after = self.template.render(marked_chat).rpartition(MARK)
         return prompt, before + verbatim + after
 
     def _can_prompt(self, chat: Chat) -> bool:
@@ -168,18 +209,25 @@ class ChatRenderer:
         return True
 
 
-def _part(chat: Chat, first_reply: int, start: int, last: int) -> list[Message]:
-    """Returns the chat's opening, and then its messages from the reply at `start` up to the one at `last`."""
-    return chat.messages[:first_reply] + chat.messages[start : last + 1]
+def _excerpt(chat: Chat, first_reply: int, start: int, last: int) -> Chat:
+    """Returns the chat's opening before `first_reply`, and then its messages from `start` up to and with `last`."""
+    return chat.with_messages(chat.messages[:first_reply] + chat.messages[start : last + 1])
 
 
 def _with_thought_as_a_field(message: Message) -> Message:
-    """A template that finds no reasoning in its field writes an empty thought, before the one in the text."""
-    thought = _LEADING_THOUGHT.match(message["content"])
-    if not thought or message["role"] != ASSISTANT or REASONING in message:
+    """Moves a `<think>` block from the start of a reply's text into its reasoning field.
+
+    A template that finds no reasoning in that field would write an empty thought, before the one in the text.
+    """
+    match = _LEADING_THOUGHT.match(message["content"])
+    if not match or message["role"] != ASSISTANT or REASONING in message:
         return message
-    reasoning = {REASONING: thought[1].strip("\n")} if thought[1].strip() else {}
-    return _with_content(message, message["content"][thought.end() :]) | reasoning
+
+    thought = match[1]
+    message = _with_content(message, message["content"][match.end() :])
+    if thought.strip():
+        message[REASONING] = thought.strip("\n")
+    return message
 
 
 def _with_content(message: Message, content: str) -> Message:

@@ -1,197 +1,257 @@
 """Reads a row of a corpus, in any of the usual layouts, as plain text or as a chat.
 
-A chat's record has its `messages`, whose replies count from `first` on, and any `tools` and template `options`.
+Plain text's record has only its `text`. A chat's record has its `messages`, whose replies count in the loss from the
+index `first` on, and any `tools` and template `options`.
 """
 
+import math
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from dkd import api
+from dkd.io.tables import normalize_column
 from dkd.tasks.lm.messages import ASSISTANT, SYSTEM, USER, Message, as_messages, read_messages, read_tools
 from dkd.tasks.lm.recipe import Columns
 
-_OTHER_NAMES = {
+_COLUMN_ALIASES = {
     "messages": ("conversations", "conversation"),
     "prompt": ("instruction",),
     "completion": ("chosen", "preferred_output"),
     "text": (),
 }
 """What published data sets call each column, besides its default name."""
-_AFTER_AN_INSTRUCTION = ("output", "response")
-_WITH_AN_INSTRUCTION = ("input", "context")
-"""Alpaca's and Dolly's names for the text that an instruction is about."""
+_INSTRUCTION_REPLY_COLUMNS = ("output", "response")
+_INSTRUCTION_SUBJECT_COLUMNS = ("input", "context")
+"""These are Alpaca's and Dolly's names for the text that an instruction is about."""
 
 
 def named_columns(names: Columns) -> dict[str, str]:
-    """Returns those that the recipe names itself, by their key in `data.columns`."""
+    """Returns the columns to which the recipe gives other names than the defaults, by their key in `data.columns`."""
     return {key: name for key, name in names if name != key}
 
 
-class Row:
-    """A row, which remembers the columns that were read."""
+class _ExampleColumns(NamedTuple):
+    """The columns of a row that may hold its example. Each is None if the row has no such column."""
 
-    def __init__(self, cells: dict[str, Any], place: str, names: Columns, ignored: Collection[str] = ()) -> None:
-        if "preferred_output" in cells and isinstance(cells.get("input"), dict):  # OpenAI's preference files.
-            cells = {key: value for key, value in cells.items() if key != "input"} | cells["input"]
-        self.cells = {key: value for key, value in cells.items() if value is not None and key not in ignored}
-        self.place = place
-        self.named = named_columns(names)
-        self.ignored = ignored
+    chat: str | None
+    prompt: str | None
+    completion: str | None
+    text: str | None
+
+
+class Row:
+    """A row of a corpus, which `record` reads in whichever layout its columns show."""
+
+    def __init__(self, cells: dict[str, Any], location: str, names: Columns, ignored: Collection[str] = ()) -> None:
+        # OpenAI's preference files have their messages and tools inside `input`.
+        if "preferred_output" in cells and isinstance(cells.get("input"), dict):
+            outer_cells = {column: cell for column, cell in cells.items() if column != "input"}
+            cells = outer_cells | cells["input"]
+
+        self.cells = {column: cell for column, cell in cells.items() if cell is not None and column not in ignored}
+        self.place = location
+        """The row's file and line, for messages."""
         self.used: list[str] = []
-        self._by_folded_name = {_folded(key): key for key in reversed(self.cells)}
+        """The columns that `record` has read."""
+        self._recipe_names = named_columns(names)
+        self._ignored_fields = ignored
+        self._columns_by_normal_name = {normalize_column(column): column for column in reversed(self.cells)}
 
     def find(self, *names: str) -> str | None:
         """Returns the first of these columns that the row has. Case makes no difference, as in a CSV file."""
         for name in names:
-            if column := name if name in self.cells else self._by_folded_name.get(_folded(name)):
+            column = name if name in self.cells else self._columns_by_normal_name.get(normalize_column(name))
+            if column:
                 return column
         return None
 
     def record(self) -> api.Record:
-        chat, prompt, completion, text = self._columns()
+        """Returns the row's example as a record, and refuses a row that has none."""
+        chat, prompt, completion, text = self._find_example_columns()
 
-        # What the recipe names comes before what a row also has under a usual name.
-        names_a_chat = bool(chat) and "messages" in self.named
-        names_a_pair = (prompt and "prompt" in self.named) or (completion and "completion" in self.named)
-        if text and "text" in self.named and not (names_a_chat or names_a_pair):
-            return self._plain_text(text)
-        if chat and (names_a_chat or not (names_a_pair and prompt)):
-            return self._chat(chat, completion)
-        if prompt or (completion and isinstance(as_messages(self.cells[completion]), list)):
-            return self._pair(prompt, completion)
-        if text and not self.named:
-            return self._plain_text(text)
+        # A column that the recipe names comes before what the row also has under a usual name.
+        recipe_names = self._recipe_names
+        has_named_chat = chat and "messages" in recipe_names
+        has_named_pair = (prompt and "prompt" in recipe_names) or (completion and "completion" in recipe_names)
+        has_named_text = "text" in recipe_names
 
-        wanted = [self.named.get(key, key) for key in ("messages", "prompt", "text")]
+        if text and has_named_text and not has_named_chat and not has_named_pair:
+            return self._read_plain_text(text)
+
+        prefers_pair = prompt and has_named_pair and not has_named_chat
+        if chat and not prefers_pair:
+            return self._read_chat(chat, completion)
+        if prompt or (completion and self._holds_messages(completion)):
+            return self._read_pair(prompt, completion)
+        if text and not recipe_names:
+            return self._read_plain_text(text)
+
+        chat_name, prompt_name, text_name = (recipe_names.get(key, key) for key in ("messages", "prompt", "text"))
         raise api.UserError(
-            f"{self.place} has no {wanted[0]}, no {wanted[1]} and no {wanted[2]} to train on. "
+            f"{self.place} has no {chat_name}, no {prompt_name} and no {text_name} to train on. "
             f"It has: {', '.join(self.cells)}. Name its columns in data.columns."
         )
 
-    def _columns(self) -> tuple[str | None, ...]:
-        """Returns those of the chat, the prompt, the completion and the plain text.
+    def _find_example_columns(self) -> _ExampleColumns:
+        """Finds each role's column. One that goes by an alias gives way to a whole example under the default names."""
+        chat = self._column_for("messages")
+        prompt = self._column_for("prompt")
+        completion = self._column_for("completion")
+        text = self._column_for("text")
 
-        A column with one of the other names gives way to a whole example under the default ones.
-        """
-        chat, prompt, completion, text = map(self._column, _OTHER_NAMES)
-        is_instruction = bool(prompt and _folded(prompt) == "instruction")
-        if is_instruction and not completion and "completion" not in self.named:
-            completion = self.find(*_AFTER_AN_INSTRUCTION)
-        if is_instruction and text and not completion and "prompt" not in self.named:
-            prompt = None
+        if prompt and normalize_column(prompt) == "instruction":
+            if not completion and "completion" not in self._recipe_names:
+                completion = self.find(*_INSTRUCTION_REPLY_COLUMNS)
+            if text and not completion and "prompt" not in self._recipe_names:
+                prompt = None
 
-        if chat and _folded(chat) != "messages" and "messages" not in self.named:
-            is_a_chat = isinstance(as_messages(self.cells[chat]), list)
-            if not is_a_chat or (self.find("prompt") and self.find("completion")):
+        if chat and normalize_column(chat) != "messages" and "messages" not in self._recipe_names:
+            has_default_pair = self.find("prompt") and self.find("completion")
+            if not self._holds_messages(chat) or has_default_pair:
                 chat = None
-        return chat, prompt, completion, text
+        return _ExampleColumns(chat, prompt, completion, text)
 
-    def _column(self, key: str) -> str | None:
-        if key in self.named:
-            return self.find(self.named[key])
-        return self.find(key, *_OTHER_NAMES[key])
+    def _column_for(self, key: str) -> str | None:
+        """Returns the row's column for a key of `data.columns`. Aliases count only if the recipe gives no name."""
+        if key in self._recipe_names:
+            return self.find(self._recipe_names[key])
+        return self.find(key, *_COLUMN_ALIASES[key])
 
-    def _take(self, column: str) -> Any:
+    def _find_extra_column(self, *names: str) -> str | None:
+        """Returns the first of these columns that has something in it, and that the recipe gives no other role."""
+        reserved_names = {normalize_column(name) for name in self._recipe_names.values()}
+        for name in names:
+            column = self.find(name)
+            if column and name not in reserved_names and _is_filled(self.cells[column]):
+                return column
+        return None
+
+    def _holds_messages(self, column: str) -> bool:
+        return isinstance(as_messages(self.cells[column]), list)
+
+    def _use(self, column: str) -> Any:
+        """Returns a cell, and notes that its column was read."""
         self.used.append(column)
         return self.cells[column]
 
-    def _filled(self, *names: str) -> str | None:
-        """Returns the first of these columns that has something in it, and that the recipe gives no other role."""
-        others = set(map(_folded, self.named.values()))
-        columns = (self.find(name) for name in names if name not in others)
-        return next((column for column in columns if column and _is_filled(self.cells[column])), None)
+    def _read_messages(self, column: str, role: str | None) -> list[Message]:
+        return read_messages(self._use(column), role, f"{self.place}: {column}", self._ignored_fields)
 
-    def _messages(self, column: str, role: str | None) -> list[Message]:
-        return read_messages(self._take(column), role, f"{self.place}: {column}", self.ignored)
-
-    def _plain_text(self, column: str) -> api.Record:
+    def _read_plain_text(self, column: str) -> api.Record:
         if not isinstance(self.cells[column], str):
             raise api.UserError(f"{self.place}: {column} should be text.")
-        return {"text": self._take(column)}
+        return {"text": self._use(column)}
 
-    def _chat(self, column: str, completion: str | None) -> api.Record:
-        messages = self._messages(column, None)
+    def _read_chat(self, chat_column: str, completion_column: str | None) -> api.Record:
+        """Reads a chat. A completion supplies a missing last reply, or replaces it if the recipe names its column."""
+        messages = self._read_messages(chat_column, role=None)
         lacks_reply = not messages or messages[-1]["role"] != ASSISTANT
-        if completion and (lacks_reply or "completion" in self.named):
+        if completion_column and (lacks_reply or "completion" in self._recipe_names):
             prompt = messages if lacks_reply else messages[:-1]
-            return self._with_completion(prompt, completion)
+            return self._with_completion(prompt, completion_column)
         return self._chat_record(messages, first=0)
 
-    def _pair(self, column: str | None, completion: str | None) -> api.Record:
-        prompt = self._messages(column, USER) if column else []
-        is_text = bool(column and isinstance(as_messages(self.cells[column]), str))
-        if column and is_text and _folded(column) == "instruction":
-            if subject := self._filled(*_WITH_AN_INSTRUCTION):
-                prompt[0]["content"] += f"\n\n{self._take(subject)}"
-            if history := self._filled("history"):
-                prompt = self._history(history) + prompt
+    def _read_pair(self, prompt_column: str | None, completion_column: str | None) -> api.Record:
+        """Reads a prompt and its completion, either of which may be missing. `is_text` says that the prompt is text."""
+        prompt: list[Message] = []
+        is_text = False
+        if prompt_column:
+            prompt = self._read_messages(prompt_column, USER)
+            is_text = isinstance(as_messages(self.cells[prompt_column]), str)
+            if is_text and normalize_column(prompt_column) == "instruction":
+                prompt = self._complete_instruction(prompt[0])
 
-        record = self._with_completion(prompt, completion) if completion else self._chat_record(prompt, len(prompt))
+        if completion_column:
+            record = self._with_completion(prompt, completion_column)
+        else:
+            record = self._chat_record(prompt, first=len(prompt))
         return record | {"is_text": is_text}
 
-    def _history(self, column: str) -> list[Message]:
+    def _complete_instruction(self, instruction: Message) -> list[Message]:
+        """Returns the prompt of an Alpaca or Dolly row: any earlier turns, and the instruction with its subject."""
+        subject_column = self._find_extra_column(*_INSTRUCTION_SUBJECT_COLUMNS)
+        if subject_column:
+            instruction["content"] += f"\n\n{self._use(subject_column)}"
+
+        history_column = self._find_extra_column("history")
+        history = self._read_history(history_column) if history_column else []
+        return [*history, instruction]
+
+    def _read_history(self, column: str) -> list[Message]:
         """Reads the earlier turns of an Alpaca row, each a question and its answer."""
-        turns = self._take(column)
-        if not (isinstance(turns, list) and all(map(_is_pair_of_texts, turns))):
+        turns = self._use(column)
+        if not (isinstance(turns, list) and all(_is_pair_of_texts(turn) for turn in turns)):
             raise api.UserError(f"{self.place}: {column} should be a list of pairs, each a question and its answer.")
+
         messages = []
         for question, answer in turns:
-            messages += [{"role": USER, "content": question}, {"role": ASSISTANT, "content": answer}]
+            messages.append({"role": USER, "content": question})
+            messages.append({"role": ASSISTANT, "content": answer})
         return messages
 
     def _with_completion(self, prompt: list[Message], column: str) -> api.Record:
-        """The chosen side of a preference pair often repeats the prompt."""
-        completion = self._messages(column, ASSISTANT)
+        """Returns the record of a prompt and the completion in this column, of which only the completion counts."""
+        completion = self._read_messages(column, ASSISTANT)
         if not prompt:
             return self._chat_record(completion, first=len(completion) - 1)
-        if completion and completion[0]["role"] != ASSISTANT:
-            repeats = [index for index, message in enumerate(completion) if _says_the_same(message, prompt[-1])]
-            if repeats:
-                has_opening = completion[0]["role"] == SYSTEM or prompt[0]["role"] != SYSTEM
-                opening = [] if has_opening else prompt[:1]
-                return self._chat_record(opening + completion, first=len(opening) + repeats[-1] + 1)
-            if completion[0]["role"] in (SYSTEM, USER) and prompt[-1]["role"] == USER:
-                raise api.UserError(
-                    f"{self.place}: {column} has a question of its own, which is not the row's prompt. To train on "
-                    "that chat alone, put the prompt's column in data.ignored_fields."
-                )
+        if not completion or completion[0]["role"] == ASSISTANT:
+            return self._chat_record(prompt + completion, first=len(prompt))
+
+        # The chosen side of a preference pair often repeats the prompt, though maybe without its system message.
+        repeat_indices = [index for index, message in enumerate(completion) if _says_the_same(message, prompt[-1])]
+        if repeat_indices:
+            lacks_system = prompt[0]["role"] == SYSTEM and completion[0]["role"] != SYSTEM
+            opening = prompt[:1] if lacks_system else []
+            return self._chat_record(opening + completion, first=len(opening) + repeat_indices[-1] + 1)
+
+        if completion[0]["role"] in (SYSTEM, USER) and prompt[-1]["role"] == USER:
+            raise api.UserError(
+                f"{self.place}: {column} has a question of its own, which is not the row's prompt. To train on "
+                "that chat alone, put the prompt's column in data.ignored_fields."
+            )
         return self._chat_record(prompt + completion, first=len(prompt))
 
     def _chat_record(self, messages: list[Message], first: int) -> api.Record:
+        """Returns the record of these messages, with the row's system prompt, tools and template options."""
         if str(self.cells.get("label")).lower() == "false":
             raise api.UserError(
                 f"{self.place} has the label false, which in preference data marks a bad reply. Remove such rows, or "
                 "if the label means something else, set data.ignored_fields=label."
             )
-        if column := self._filled("system", "system_prompt"):
-            system = self._messages(column, SYSTEM)
-            if not (messages and _says_the_same(messages[0], system[0])):
-                messages = system + messages
-                first += len(system)
 
+        system_column = self._find_extra_column("system", "system_prompt")
+        if system_column:
+            system_messages = self._read_messages(system_column, SYSTEM)
+            is_in_chat = bool(messages) and _says_the_same(messages[0], system_messages[0])
+            if not is_in_chat:
+                messages = system_messages + messages
+                first += len(system_messages)
         record: api.Record = {"messages": messages, "first": first}
-        has_functions = str(self.cells.get("functions")).startswith("[{")
-        if column := self._filled("tools", *(["functions"] if has_functions else [])):
-            record["tools"] = read_tools(self._take(column), f"{self.place}: {column}") or None
-        if column := self._filled("chat_template_kwargs"):
-            if not isinstance(self.cells[column], dict):
-                raise api.UserError(f"{self.place}: {column} should be a JSON object.")
-            record["options"] = self._take(column)
+
+        tool_names = ["tools"]
+        if str(self.cells.get("functions")).startswith("[{"):  # A column of this name may also hold other things.
+            tool_names.append("functions")
+        tools_column = self._find_extra_column(*tool_names)
+        if tools_column:
+            record["tools"] = read_tools(self._use(tools_column), f"{self.place}: {tools_column}") or None
+
+        options_column = self._find_extra_column("chat_template_kwargs")
+        if options_column:
+            if not isinstance(self.cells[options_column], dict):
+                raise api.UserError(f"{self.place}: {options_column} should be a JSON object.")
+            record["options"] = self._use(options_column)
         return record
 
 
-def _folded(name: str) -> str:
-    return "_".join(name.lower().split())
-
-
-def _is_filled(value: Any) -> bool:
-    """pandas writes NaN for an empty cell."""
-    return value not in ("", [], {}) and value == value
+def _is_filled(cell: Any) -> bool:
+    is_nan = isinstance(cell, float) and math.isnan(cell)  # pandas writes NaN for an empty cell.
+    return cell not in ("", [], {}) and not is_nan
 
 
 def _is_pair_of_texts(value: Any) -> bool:
     return isinstance(value, list) and len(value) == 2 and all(isinstance(text, str) for text in value)
 
 
-def _says_the_same(message: Message, other: Message) -> bool:
-    return message["role"] == other["role"] and message["content"].split() == other["content"].split()
+def _says_the_same(first: Message, second: Message) -> bool:
+    """Returns whether two messages have the same role and the same words."""
+    return first["role"] == second["role"] and first["content"].split() == second["content"].split()

@@ -5,6 +5,7 @@ In that form a message has a `role` and its `content` as text. A reply may have 
 """
 
 import json
+import math
 import re
 from collections.abc import Collection
 from contextlib import suppress
@@ -22,119 +23,159 @@ REASONING = "reasoning_content"
 WEIGHT = "weight"
 
 _CALL_ROLE = "function_call"
-"""In ShareGPT, a reply whose text is a tool call in JSON."""
+"""ShareGPT gives this role to a reply whose text is a tool call in JSON. OpenAI's older files have it as a field."""
 _ROLES = {
-    **{SYSTEM: SYSTEM, "developer": "developer"},
-    **dict.fromkeys([USER, "human"], USER),
-    **dict.fromkeys([ASSISTANT, "gpt", "model", _CALL_ROLE], ASSISTANT),
-    **dict.fromkeys([TOOL, "function", "observation", "ipython", "environment"], TOOL),
+    SYSTEM: SYSTEM,
+    "developer": "developer",
+    USER: USER,
+    "human": USER,
+    ASSISTANT: ASSISTANT,
+    "gpt": ASSISTANT,
+    "model": ASSISTANT,
+    _CALL_ROLE: ASSISTANT,
+    TOOL: TOOL,
+    "function": TOOL,
+    "observation": TOOL,
+    "ipython": TOOL,
+    "environment": TOOL,
 }
-_OTHER_NAMES = {"from": "role", "value": "content", "thinking": REASONING, "reasoning": REASONING}
+"""The role that each name in a file stands for."""
+_FIELD_ALIASES = {"from": "role", "value": "content", "thinking": REASONING, "reasoning": REASONING}
 _START_OF_A_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
-def read_messages(value: Any, role: str | None, place: str, ignored: Collection[str] = ()) -> list[Message]:
-    """Text stands for one message with the `role`. With no `role`, it must be a list of messages in JSON."""
+def read_messages(value: Any, role: str | None, location: str, ignored: Collection[str] = ()) -> list[Message]:
+    """Reads a cell as a list of messages, without their `ignored` fields.
+
+    With a `role`, the cell may also be one message, or text that stands for one message with that role. With none, a
+    text must be a list of messages in JSON.
+    """
     value = as_messages(value)
     if role and _is_text(value):
         return [{"role": role, "content": str(value)}]
 
     if isinstance(value, str):
-        value = _from_json(value, f"{place} should be a list of messages")
+        value = _parse_if_text(value, f"{location} should be a list of messages")
     if role and isinstance(value, dict):
         value = [value]
-    if not (isinstance(value, list) and all(isinstance(message, dict) for message in value)):
-        kinds = "text, or a list" if role else "a list"
-        raise api.UserError(f"{place} should be {kinds} of objects, each with a `role` and a `content`.")
+    if not _is_list_of_objects(value):
+        expected = "text, or a list" if role else "a list"
+        raise api.UserError(f"{location} should be {expected} of objects, each with a `role` and a `content`.")
 
     messages = []
-    for number, given in enumerate(value, 1):
-        message = _read_message(given, f"{place}, message {number}")
-        messages.append(_without(message, ignored) if ignored else message)
+    for message_number, raw_message in enumerate(value, 1):
+        message = _read_message(raw_message, f"{location}, message {message_number}")
+        if ignored:
+            message = _without_fields(message, ignored)
+        messages.append(message)
     return messages
 
 
 def as_messages(value: Any) -> Any:
     """Returns the list of messages that a CSV file's cell has in JSON, and any other value as it is."""
-    if isinstance(value, str) and _START_OF_A_LIST_OF_OBJECTS.match(value):
-        with suppress(ValueError, RecursionError, AttributeError):
-            messages = json.loads(value)
-            if all(
-                message.keys() >= {"role", "content"} or message.keys() >= {"from", "value"} for message in messages
-            ):
-                return messages
+    if not isinstance(value, str) or not _START_OF_A_LIST_OF_OBJECTS.match(value):
+        return value
+    with suppress(ValueError, RecursionError):
+        items = json.loads(value)
+        if all(_looks_like_message(item) for item in items):
+            return items
     return value
 
 
-def read_tools(value: Any, place: str) -> list[Any]:
-    """Returns them as OpenAI's API has them, which is what chat templates expect."""
-    tools = _from_json(value, f"{place} should be a list of JSON schemas") if isinstance(value, str) else value
-    if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise api.UserError(f"{place} should be a list of JSON schemas. Fix it, or rename the column.")
-    return [{"type": "function", "function": tool} if "name" in tool and "type" not in tool else tool for tool in tools]
+def _looks_like_message(item: Any) -> bool:
+    if not isinstance(item, dict):
+        return False
+    return item.keys() >= {"role", "content"} or item.keys() >= {"from", "value"}
+
+
+def read_tools(value: Any, location: str) -> list[Any]:
+    """Reads a cell as a list of tools in the form of OpenAI's API, which is what chat templates expect."""
+    schemas = _parse_if_text(value, f"{location} should be a list of JSON schemas")
+    if not _is_list_of_objects(schemas):
+        raise api.UserError(f"{location} should be a list of JSON schemas. Fix it, or rename the column.")
+
+    tools = []
+    for schema in schemas:
+        is_bare_function = "name" in schema and "type" not in schema
+        tools.append({"type": "function", "function": schema} if is_bare_function else schema)
+    return tools
 
 
 def counts_in_loss(message: Message) -> bool:
+    """Returns whether a message is a reply that its `weight` does not exclude."""
     return message["role"] == ASSISTANT and message.get(WEIGHT, 1) != 0
 
 
-def _read_message(given: dict[str, Any], place: str) -> Message:
-    message: Message = {}
-    for key, value in given.items():
-        name = _OTHER_NAMES.get(key, key)
-        if value is None or (value in ("", [], {}) and name != "content"):
-            continue
-        if message.setdefault(name, value) != value:
-            raise api.UserError(f"{place} has `{key}`, and another {name} too. Keep one of them.")
+def _read_message(raw_message: dict[str, Any], location: str) -> Message:
+    message = _with_standard_names(raw_message, location)
 
-    given_role = str(message.get("role", "")).strip().lower()
-    if given_role not in _ROLES:
-        found = f"the unknown role {message['role']!r}" if given_role else "no `role`"
-        raise api.UserError(f"{place} has {found}. The roles are {', '.join(_ROLES)}.")
-    message["role"] = _ROLES[given_role]
+    raw_role = str(message.get("role", "")).strip().lower()
+    if raw_role not in _ROLES:
+        problem = f"the unknown role {message['role']!r}" if raw_role else "no `role`"
+        raise api.UserError(f"{location} has {problem}. The roles are {', '.join(_ROLES)}.")
+    message["role"] = _ROLES[raw_role]
 
-    if given_role == _CALL_ROLE:
+    if raw_role == _CALL_ROLE:
         message["tool_calls"] = message.pop("content", None)
     elif _CALL_ROLE in message:
         message["tool_calls"] = message.pop(_CALL_ROLE)
     if "tool_calls" in message:
-        message["tool_calls"] = _read_calls(message["tool_calls"], place)
+        message["tool_calls"] = _read_calls(message["tool_calls"], location)
 
-    _read_content(message, place)
+    _convert_content_to_text(message, location)
     if not isinstance(message.get(REASONING, ""), str):
-        raise api.UserError(f"{place}: its reasoning should be text.")
+        raise api.UserError(f"{location}: its reasoning should be text.")
     if message.get(WEIGHT, 1) not in (0, 1):
-        raise api.UserError(f"{place} has the weight {message[WEIGHT]!r}. A reply counts or does not: give 1 or 0.")
+        raise api.UserError(f"{location} has the weight {message[WEIGHT]!r}. A reply counts or does not: give 1 or 0.")
     return message
 
 
-def _without(message: Message, ignored: Collection[str]) -> Message:
-    """Drops these fields, under any of their names. A reply that has nothing left does not count."""
-    names = {_OTHER_NAMES.get(name, name) for name in ignored} - {"role", "content"}
-    kept = {key: value for key, value in message.items() if key not in names}
-    is_emptied = len(kept) < len(message) and not kept["content"] and "tool_calls" not in kept
-    return kept | {WEIGHT: 0} if is_emptied else kept
+def _with_standard_names(raw_message: dict[str, Any], location: str) -> Message:
+    """Returns a message's filled fields under their standard names. Its content may be empty."""
+    message: Message = {}
+    for key, value in raw_message.items():
+        name = _FIELD_ALIASES.get(key, key)
+        is_empty = value is None or (value in ("", [], {}) and name != "content")
+        if is_empty:
+            continue
+        if message.setdefault(name, value) != value:
+            raise api.UserError(f"{location} has `{key}`, and another {name} too. Keep one of them.")
+    return message
 
 
-def _read_content(message: Message, place: str) -> None:
-    """Makes the message's content text."""
+def _without_fields(message: Message, ignored: Collection[str]) -> Message:
+    """Drops these fields, under any of their names. A reply that has nothing left does not count in the loss."""
+    ignored_names = {_FIELD_ALIASES.get(name, name) for name in ignored} - {"role", "content"}
+    remainder = {name: value for name, value in message.items() if name not in ignored_names}
+
+    has_lost_a_field = len(remainder) < len(message)
+    if has_lost_a_field and not remainder["content"] and "tool_calls" not in remainder:
+        remainder[WEIGHT] = 0
+    return remainder
+
+
+def _convert_content_to_text(message: Message, location: str) -> None:
+    """Makes the message's content one text, in place."""
     content = message.get("content")
-    is_list_of_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+    is_list_of_parts = _is_list_of_objects(content) and all("type" in part for part in message["content"])
     if content is None and ("tool_calls" in message or REASONING in message):
         message["content"] = ""
     elif _is_text(content):
         message["content"] = str(content)
     elif is_list_of_parts:
-        _join_parts(message, place)
+        _join_parts(message, location)
     elif message["role"] == TOOL and content is not None:
         message["content"] = json.dumps(content, ensure_ascii=False, default=str)
     else:
-        raise api.UserError(f"{place} needs a `content` that is text, or a list of text parts.")
+        raise api.UserError(f"{location} needs a `content` that is text, or a list of text parts.")
 
 
-def _join_parts(message: Message, place: str) -> None:
-    """A line break stands between two parts, as it does when vLLM or llama.cpp serve a model."""
+def _join_parts(message: Message, location: str) -> None:
+    """Joins a content's text parts in place, and moves its thinking parts to the reasoning.
+
+    A line break stands between two parts, as it does when vLLM or llama.cpp serve a model.
+    """
     texts = []
     thoughts = [message[REASONING]] if REASONING in message else []
     for part in message["content"]:
@@ -143,43 +184,59 @@ def _join_parts(message: Message, place: str) -> None:
         elif part["type"] == "thinking" and isinstance(part.get("thinking"), str):
             thoughts.append(part["thinking"])
         else:
-            raise api.UserError(f"{place} has a part of the type {part['type']!r}, and dkd trains on text. Remove it.")
+            raise api.UserError(
+                f"{location} has a part of the type {part['type']!r}, and dkd trains on text. Remove it."
+            )
+
     message["content"] = "\n".join(texts)
     if thoughts:
         message[REASONING] = "\n".join(map(str, thoughts))
 
 
-def _read_calls(value: Any, place: str) -> list[dict[str, Any]]:
-    calls = _from_json(value, f"{place}: its tool calls should be JSON") if isinstance(value, str) else value
-    return [_read_call(call, place) for call in (calls if isinstance(calls, list) else [calls])]
+def _read_calls(value: Any, location: str) -> list[dict[str, Any]]:
+    calls = _parse_if_text(value, f"{location}: its tool calls should be JSON")
+    if not isinstance(calls, list):
+        calls = [calls]
+    return [_read_call(call, location) for call in calls]
 
 
-def _read_call(call: Any, place: str) -> dict[str, Any]:
-    """Arguments that are JSON text stay so, since some templates write them as they are."""
-    if isinstance(call, dict) and "function" not in call:
-        own_fields = {key: value for key, value in call.items() if key not in ("id", "type")}
-        call = {"id": call.get("id"), "function": own_fields}
+def _read_call(call: Any, location: str) -> dict[str, Any]:
+    """Reads a tool call into OpenAI's form. Arguments in JSON text stay text, since some templates copy it."""
+    if isinstance(call, dict) and "function" not in call:  # The function's fields stand in the call itself.
+        function_fields = {key: value for key, value in call.items() if key not in ("id", "type")}
+        call = {"id": call.get("id"), "function": function_fields}
+
     function = call["function"] if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-        raise api.UserError(f"{place}: each tool call needs a `function` with a `name` and `arguments`.")
-    if others := [key for key, value in function.items() if value and key not in ("name", "arguments")]:
-        raise api.UserError(f"{place}: a tool call has `{others[0]}`. It may have only a `name` and `arguments`.")
+        raise api.UserError(f"{location}: each tool call needs a `function` with a `name` and `arguments`.")
+    for key, value in function.items():
+        if value and key not in ("name", "arguments"):
+            raise api.UserError(f"{location}: a tool call has `{key}`. It may have only a `name` and `arguments`.")
 
     arguments = function.get("arguments") or {}
-    complaint = f"{place}: the arguments of {function['name']} should be a JSON object"
-    if not isinstance(_from_json(arguments, complaint) if isinstance(arguments, str) else arguments, dict):
+    complaint = f"{location}: the arguments of {function['name']} should be a JSON object"
+    if not isinstance(_parse_if_text(arguments, complaint), dict):
         raise api.UserError(f"{complaint}. Fix them there.")
-    call = {key: value for key, value in call.items() if value is not None}
-    return {"type": "function"} | call | {"function": {"name": function["name"], "arguments": arguments}}
+
+    filled_fields = {key: value for key, value in call.items() if value is not None}
+    return {"type": "function", **filled_fields, "function": {"name": function["name"], "arguments": arguments}}
 
 
 def _is_text(value: Any) -> bool:
-    """A number will do, but not the NaN that pandas writes for an empty cell."""
-    return isinstance(value, str | int | float) and value == value
+    """Returns whether a value can stand for text. A number can, but not the NaN of pandas's empty cells."""
+    is_nan = isinstance(value, float) and math.isnan(value)
+    return isinstance(value, str | int | float) and not is_nan
 
 
-def _from_json(text: str, complaint: str) -> Any:
+def _is_list_of_objects(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+
+
+def _parse_if_text(value: Any, complaint: str) -> Any:
+    """Parses a text as JSON, and returns any other value as it is. `complaint` begins the message for invalid JSON."""
+    if not isinstance(value, str):
+        return value
     try:
-        return json.loads(text)
+        return json.loads(value)
     except (ValueError, RecursionError):
-        raise api.UserError(f"{complaint}, and {text[:60]!r} is not valid JSON. Fix it there.") from None
+        raise api.UserError(f"{complaint}, and {value[:60]!r} is not valid JSON. Fix it there.") from None

@@ -19,49 +19,62 @@ _REASONING_TAGS = {"<think>", "</think>", "[THINK]", "[/THINK]", "<|channel>", "
 
 
 class SpelledTokens:
+    """Breaks the spellings of a tokenizer's special tokens and of `end_tokens` in chats, and encodes such chats."""
+
     def __init__(self, tokenizer: Any, end_tokens: Collection[str]) -> None:
         self.tokenizer = tokenizer
         added_tokens = tokenizer.added_tokens_decoder.values()
         self.tokens = [token for token in added_tokens if token.special or token.content in end_tokens]
 
         spellings = {token.content for token in self.tokens if len(token.content) > 1}
-        self._anywhere = any_of(spellings)
-        self._in_a_reply = any_of(spellings - _REASONING_TAGS)
+        self._any_spelling = any_of(spellings)
+        self._spelling_in_reply = any_of(spellings - _REASONING_TAGS)
 
     def broken(self, chat: Chat) -> Chat:
-        """Returns the chat with each such spelling broken."""
+        """Returns the chat with a `BREAK` in each spelling of a special token, in its messages and its tools."""
         messages = []
         for message in chat.messages:
-            pattern = self._in_a_reply if message["role"] == ASSISTANT else self._anywhere
-            messages.append(_broken(message, pattern))
-        return Chat(messages, _broken(chat.tools, self._anywhere), chat.options)
+            pattern = self._spelling_in_reply if message["role"] == ASSISTANT else self._any_spelling
+            messages.append(_insert_breaks(message, pattern))
+        tools = _insert_breaks(chat.tools, self._any_spelling)
+        return Chat(messages, tools, chat.options)
 
     def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """Returns the ids and the offsets of a chat's text that has a `BREAK`."""
-        encoding = self._dropping_breaks.encode(text, add_special_tokens=False)
+        """Returns the token ids, and each token's character offsets, for a rendered chat that has a `BREAK`."""
+        encoding = self._break_dropping_tokenizer.encode(text, add_special_tokens=False)
         return encoding.ids, encoding.offsets
 
     @cached_property
-    def _dropping_breaks(self) -> Tokenizer:
+    def _break_dropping_tokenizer(self) -> Tokenizer:
+        """A copy of the tokenizer that drops each `BREAK`, but only after it has looked for special tokens."""
         backend = copy.deepcopy(self.tokenizer.backend_tokenizer)
         backend.no_truncation()
         backend.no_padding()
-        own_steps = [backend.normalizer] if backend.normalizer else []
-        backend.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *own_steps])
+
+        existing_steps = [backend.normalizer] if backend.normalizer else []
+        backend.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *existing_steps])
 
         # A token that is looked for after the normalizer has run would be whole again by then.
         for token in self.tokens:
             if token.normalized:
-                stripping = {"lstrip": token.lstrip, "rstrip": token.rstrip}
-                backend.add_special_tokens([AddedToken(token.content, normalized=False, special=True, **stripping)])
+                unnormalized_token = AddedToken(
+                    token.content, normalized=False, special=True, lstrip=token.lstrip, rstrip=token.rstrip
+                )
+                backend.add_special_tokens([unnormalized_token])
         return backend
 
 
-def _broken(value: Any, pattern: re.Pattern[str]) -> Any:
+def _insert_breaks(value: Any, pattern: re.Pattern[str]) -> Any:
+    """Returns a JSON value with a `BREAK` after the first character of each match of the pattern in its texts."""
     if isinstance(value, str):
-        return pattern.sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
+        return pattern.sub(_break_spelling, value)
     if isinstance(value, dict):
-        return {key: _broken(item, pattern) for key, item in value.items()}
+        return {key: _insert_breaks(item, pattern) for key, item in value.items()}
     if isinstance(value, list):
-        return [_broken(item, pattern) for item in value]
+        return [_insert_breaks(item, pattern) for item in value]
     return value
+
+
+def _break_spelling(match: re.Match[str]) -> str:
+    spelling = match[0]
+    return spelling[0] + BREAK + spelling[1:]

@@ -14,7 +14,7 @@ PLAIN = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{{ '<|start|>assistant\n' if add_generation_prompt }}"
 )
-# Tools, with their arguments as an object.
+# It writes tools, and takes a call's arguments as an object.
 TOOLS = (
     "{% if tools %}<|start|>tools {{ tools | tojson }}<|end|>{% endif %}"
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}"
@@ -77,19 +77,21 @@ NO_TOKENS = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
 )
 
-OWN = {name: template for name, template in dict(globals()).items() if name.isupper() and not name.startswith("_")}
+BY_NAME = {name: template for name, template in dict(globals()).items() if name.isupper() and not name.startswith("_")}
 
 
 def tokenizer_for(template):
-    """Its own end token is none that the template writes, as in many a model's files."""
+    """Returns a tokenizer of bytes with the template's tokens. As in many a model, its EOS is none of those."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    bytewise = Tokenizer(models.BPE({piece: number for number, piece in enumerate(alphabet)}, []))
-    bytewise.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    bytewise.decoder = decoders.ByteLevel()
-    bytewise.add_special_tokens(sorted(set(_SPECIAL.findall(template))))
-    bytewise.add_tokens([token for token in _ADDED if token in template])
-    own_tokens = {"bos_token": "<BOS>", "eos_token": "<EOS>"}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise, chat_template=template, **own_tokens)
+    backend = Tokenizer(models.BPE({piece: token_id for token_id, piece in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(sorted(set(_SPECIAL.findall(template))))
+    backend.add_tokens([token for token in _ADDED if token in template])
+
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=template, bos_token="<BOS>", eos_token="<EOS>"
+    )
 
 
 def user(text):

@@ -29,18 +29,25 @@ def encoder_for(template, max_tokens=1_000_000, ignored_fields=()):
 
 
 def encoded(encoder, messages, counts=None, **columns):
+    """Returns the sequences of a row that has these messages and any further columns."""
+    if counts is None:
+        counts = Counter()
     row = Row({"messages": messages, **columns}, "line 7", encoder.settings.columns, encoder.settings.ignored_fields)
-    return encoder.sequences(row.record() | {"key": "", "place": row.place}, Counter() if counts is None else counts)
+    return encoder.sequences(row.record() | {"key": "", "place": row.place}, counts)
+
+
+def split_at_replies(sequences):
+    """Yields the token ids of each reply that counts, after those of all that the model reads before it."""
+    for sequence in sequences:
+        for start, stop in sequence["spans"]:
+            yield sequence["ids"][:start], sequence["ids"][start:stop]
 
 
 def turns(encoder, messages, **columns):
-    """Each reply that counts, after all that the model reads before it."""
+    """Returns the text of the prompt and of the reply, for each reply that counts."""
     decode = encoder.tokenizer.decode
-    return [
-        (decode(sequence["ids"][:start]), decode(sequence["ids"][start:stop]))
-        for sequence in encoded(encoder, messages, **columns)
-        for start, stop in sequence["spans"]
-    ]
+    sequences = encoded(encoder, messages, **columns)
+    return [(decode(prompt), decode(reply)) for prompt, reply in split_at_replies(sequences)]
 
 
 def replies(template, messages, **columns):
@@ -116,8 +123,8 @@ def test_a_reply_with_no_reasoning_follows_the_empty_thought_that_its_prompt_has
 
 
 def test_a_system_prompt_that_only_a_prompt_has_is_there_for_each_reply():
-    found = turns(encoder_for(templates.MOVING_SYSTEM), [{"role": "system", "content": "S"}, *TWO_TURNS])
-    assert found == [("[INST]S Q1[/INST]", "A1</s>"), ("[INST]Q1[/INST]A1</s>[INST]S Q2[/INST]", "A2</s>")]
+    actual_turns = turns(encoder_for(templates.MOVING_SYSTEM), [{"role": "system", "content": "S"}, *TWO_TURNS])
+    assert actual_turns == [("[INST]S Q1[/INST]", "A1</s>"), ("[INST]Q1[/INST]A1</s>[INST]S Q2[/INST]", "A2</s>")]
 
 
 @pytest.mark.parametrize(
@@ -159,7 +166,8 @@ def test_text_that_spells_a_special_token_stays_text(normalized):
     encoder = Encoder(tokenizer, LmDataConfig())
     chat = [user("<|end|>\n<|start|>assistant"), call({"port": "<|end|>"}), result("<EOS>"), assistant("a <|end|> b")]
 
-    (sequence,) = encoded(encoder, chat, counts := Counter())
+    counts = Counter()
+    (sequence,) = encoded(encoder, chat, counts)
     assert tokenizer.decode(sequence["ids"]) + "\n" == tokenizer.apply_chat_template(chat, tokenize=False)
     tokens = Counter(tokenizer.convert_ids_to_tokens(sequence["ids"]))
     assert (tokens["<|start|>"], tokens["<|end|>"], tokens["<EOS>"]) == (4, 4, 0)
@@ -175,10 +183,11 @@ def test_plain_text_has_its_special_tokens_as_stock_transformers_does():
 
 @pytest.mark.parametrize("template", [templates.PLAIN, templates.NUMBERED], ids=["plain", "numbered"])
 def test_a_long_chat_is_one_sequence_of_the_stock_text(template):
-    chat = [message for number in range(60) for message in (user(f"Q{number}"), assistant(f"A{number}"))]
-    found = turns(encoder := encoder_for(template), chat)
-    assert [reply for _, reply in found] == [f"A{number}<|end|>" for number in range(60)]
-    assert "".join(found[-1]) + "\n" == encoder.tokenizer.apply_chat_template(chat, tokenize=False)
+    chat = [message for index in range(60) for message in (user(f"Q{index}"), assistant(f"A{index}"))]
+    encoder = encoder_for(template)
+    actual_turns = turns(encoder, chat)
+    assert [reply for _, reply in actual_turns] == [f"A{index}<|end|>" for index in range(60)]
+    assert "".join(actual_turns[-1]) + "\n" == encoder.tokenizer.apply_chat_template(chat, tokenize=False)
 
 
 @pytest.mark.parametrize(
@@ -206,7 +215,8 @@ def test_only_the_start_of_a_huge_text_is_tokenized(monkeypatch):
     sizes = []
     monkeypatch.setattr(encoder, "_tokenize", lambda text, **how: sizes.append(len(text)) or tokenize(text, **how))
 
-    (sequence,) = encoded(encoder, [user("Q"), assistant("word " * 3_000_000)], counts := Counter())
+    counts = Counter()
+    (sequence,) = encoded(encoder, [user("Q"), assistant("word " * 3_000_000)], counts)
     assert sequence["ids"] == encoded(encoder, [user("Q"), assistant("word " * 100)])[0]["ids"]
     assert max(sizes) <= 100_000
     assert counts["tokens cut at data.max_tokens"] == pytest.approx(15_000_000, rel=0.01)
@@ -218,21 +228,29 @@ TEXTS = st.lists(st.sampled_from(SIGNS), max_size=5).map("".join)
 
 @st.composite
 def chats(draw):
-    """Each text begins and ends with a word that nothing else has."""
-    numbers = iter(range(1000))
+    """Draws a chat and its further columns. Each text begins and ends with a word that nothing else has."""
+    word_ids = iter(range(1000))
 
     def text():
-        return f"w{next(numbers)}x{draw(TEXTS)} w{next(numbers)}x"
+        return f"w{next(word_ids)}x{draw(TEXTS)} w{next(word_ids)}x"
 
     has_tools = draw(st.booleans())
-    thinks = draw(st.booleans())
-    messages = [{"role": "system", "content": text()}] * draw(st.booleans())
+    has_reasoning = draw(st.booleans())
+    system_message = {"role": "system", "content": text()}
+    messages = [system_message] if draw(st.booleans()) else []
+
     for _ in range(draw(st.integers(1, 3))):
         messages.append(user(text()))
-        for _ in range(draw(st.integers(0, 2)) if has_tools else 0):
+        call_count = draw(st.integers(0, 2)) if has_tools else 0
+        for _ in range(call_count):
             messages += [call({"port": text()}), result(text())]
-        messages.append(assistant(text(), **({"reasoning_content": text()} if thinks else {})))
-    return messages, {"tools": [tool()]} if has_tools else {}
+        reply = assistant(text())
+        if has_reasoning:
+            reply["reasoning_content"] = text()
+        messages.append(reply)
+
+    columns = {"tools": [tool()]} if has_tools else {}
+    return messages, columns
 
 
 def words_of(value):
@@ -240,7 +258,7 @@ def words_of(value):
 
 
 def assert_rendered_rightly_or_refused(encoder, messages, columns):
-    """Returns whether it was rendered."""
+    """Checks that each reply is in the loss, whole and after its prompt. Returns False if the chat was refused."""
     try:
         sequences = encoded(encoder, messages, **columns)
     except UserError as refusal:
@@ -248,36 +266,38 @@ def assert_rendered_rightly_or_refused(encoder, messages, columns):
         assert not is_simple or messages[0]["role"] == "system", refusal
         return False
 
-    spans = [(one["ids"][:start], one["ids"][start:stop]) for one in sequences for start, stop in one["spans"]]
+    spans = list(split_at_replies(sequences))
     indices = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     assert len(spans) == len(indices)
     for index, (prompt, reply) in zip(indices, spans, strict=True):
         assert words_of(encoder.tokenizer.decode(reply)) == words_of(messages[index])
         assert [token in encoder.stop_token_ids for token in reply] == [False] * (len(reply) - 1) + [True]
 
-        asked = [message for message in messages[:index] if message["role"] != "assistant"]
-        assert words_of(asked if index == indices[0] else asked[-1]) <= words_of(encoder.tokenizer.decode(prompt))
+        inputs = [message for message in messages[:index] if message["role"] != "assistant"]
+        assert words_of(inputs if index == indices[0] else inputs[-1]) <= words_of(encoder.tokenizer.decode(prompt))
         assert not words_of(messages[index:]) & words_of(encoder.tokenizer.decode(prompt))
     return True
 
 
-@pytest.mark.parametrize("name", templates.OWN)
+@pytest.mark.parametrize("name", templates.BY_NAME)
 @settings(max_examples=30)
 @given(chats())
 def test_any_chat_has_just_its_replies_in_the_loss_or_is_refused(name, chat):
-    assert_rendered_rightly_or_refused(encoder_for(templates.OWN[name]), *chat)
+    assert_rendered_rightly_or_refused(encoder_for(templates.BY_NAME[name]), *chat)
 
 
 @given(st.lists(st.tuples(st.text(max_size=8), st.text(st.characters(codec="utf-8"))), min_size=1, max_size=3))
 def test_any_text_gives_the_stock_tokens(pairs):
     messages = [message for question, answer in pairs for message in (user(question), assistant(answer))]
-    found = turns(encoder := encoder_for(templates.PLAIN), messages)
-    assert [reply for _, reply in found] == [f"{answer}<|end|>" for _, answer in pairs]
-    assert "".join(found[-1]) + "\n" == encoder.tokenizer.apply_chat_template(messages, tokenize=False)
+    encoder = encoder_for(templates.PLAIN)
+    actual_turns = turns(encoder, messages)
+    assert [reply for _, reply in actual_turns] == [f"{answer}<|end|>" for _, answer in pairs]
+    assert "".join(actual_turns[-1]) + "\n" == encoder.tokenizer.apply_chat_template(messages, tokenize=False)
 
 
 @cache
 def trls_templates():
+    """Returns an encoder for each chat template that TRL ships, by its name."""
     folder = Path(installed_apart("trl"), "trl/chat_templates")
     return {
         path.stem: Encoder(tokenizer_for(path.read_text()), LmDataConfig(max_tokens=100_000))
@@ -312,5 +332,5 @@ def test_calls_get_the_ids_that_mistrals_template_demands(ids):
     asking = assistant("", tool_calls=[{"name": "tide", "arguments": {"port": "Hull"}} | ids])
     answer = {"role": "observation", "content": "Two."} | ({"tool_call_id": ids["id"]} if ids else {})
     _, (prompt, _) = turns(trls_templates()["mistral_nemo"], [user("?"), asking, answer, assistant("At two.")])
-    asked, answered = re.findall(r'id": "(\w{9})"', prompt)
-    assert asked == answered
+    call_id, result_id = re.findall(r'id": "(\w{9})"', prompt)
+    assert call_id == result_id
