@@ -10,7 +10,6 @@ from dkd.cache.joined import CacheColumns, JoinedReader
 from dkd.reporting.progress import counted, log
 from dkd.sdk.data import Record
 from dkd.sdk.task import Task
-from dkd.training.curriculum import TrainingPlan
 
 _TRAINING_RECORDS_PER_READ = 4096
 
@@ -66,9 +65,3 @@ def overlapping_rows(task: Task[Any], cache: CacheColumns, scored: Iterable[Reco
     first_column = next(iter(cache.stored(splits.train)))
     reader = JoinedReader(cache, splits.train, {first_column: ()})  # This reads the records, and none of the arrays.
     return task.data_spec.overlap(cache.assets, reader.stream(_TRAINING_RECORDS_PER_READ), scored)
-
-
-def plan_without(task: Task[Any], reader: JoinedReader, left_out: np.ndarray) -> tuple[TrainingPlan, int]:
-    """TEMPORARY: until tests/tasks/translation/test_translators.py has moved to `TrainingPlan`."""
-    plan = TrainingPlan(task, reader, left_out)
-    return plan, plan.total_steps
