@@ -1,3 +1,5 @@
+"""`dkd answer`, on one question and on a file, and its pictures of the student's attention."""
+
 import json
 from pathlib import Path
 
@@ -15,7 +17,8 @@ QUESTION = "Welche Farbe hat der Kreis?"
 
 
 def test_the_export_alone_answers_a_photograph_as_the_best_checkpoint_does(finished, exported):
-    student, record = finished.student(), finished.records("test")[0]
+    student = finished.student()
+    record = finished.records("test")[0]
     step = json.loads((finished.output / "results.json").read_text())["best_step"]
     student.load_state_dict(saved_weights(finished.output, step))
     objects = student.network.encode_images(stack_padded([record["features"]]), stack_padded([record["boxes"]]))
@@ -23,8 +26,8 @@ def test_the_export_alone_answers_a_photograph_as_the_best_checkpoint_does(finis
 
     photograph = finished.data / "images" / f"{record['image']}.png"
     answers = dkd("answer", exported, photograph, QUESTION, "--top=3", "--json").json["answers"]
-    assert [one["answer"] for one in answers] == [student.answers[place] for place in best.indices]
-    assert [one["probability"] for one in answers] == pytest.approx(best.values.tolist(), abs=1e-3)
+    assert [entry["answer"] for entry in answers] == [student.answers[index] for index in best.indices]
+    assert [entry["probability"] for entry in answers] == pytest.approx(best.values.tolist(), abs=1e-3)
     assert not [path for path in exported.rglob("*") if path.suffix in (".bin", ".pt", ".pkl")]
 
 
@@ -45,7 +48,8 @@ def test_stored_features_must_be_of_the_students_kind(fresh, exported):
 
 def test_a_student_of_bottom_up_features_refuses_a_photograph_and_draws_on_one(fresh):
     fresh("run", fresh.with_tsv(), "train.steps=1").ok()
-    photograph, regions = fresh.data / "images/3.png", f"--regions={fresh.data / 'regions.tsv'}"
+    photograph = fresh.data / "images/3.png"
+    regions = f"--regions={fresh.data / 'regions.tsv'}"
     dkd("answer", fresh.output, photograph, QUESTION).refused("cannot compute from a photograph", "--regions")
     for image, size in ((photograph, (48, 48)), ("3", (640, 480))):
         dkd("answer", fresh.output, image, QUESTION, regions, "--picture=looked.png").ok()
@@ -54,9 +58,10 @@ def test_a_student_of_bottom_up_features_refuses_a_photograph_and_draws_on_one(f
 
 
 def test_the_picture_is_brightest_where_the_student_looked():
-    boxes, attention = np.array([[0, 0, 0, 0], [0, 0, 0.5, 1], [0.5, 0, 1, 0.5]]), torch.tensor([[[0.5, 0.1, 0.4]]])
+    boxes = np.array([[0, 0, 0, 0], [0, 0, 0.5, 1], [0.5, 0, 1, 0.5]])
+    attention = torch.tensor([[[0.5, 0.1, 0.4]]])
     drawn = draw_attention(Image.new("RGB", (40, 40), "white"), boxes, attention_of(attention.log(), None))
-    assert [drawn.getpixel(at)[1] for at in ((30, 10), (10, 10), (30, 30))] == [255, 94, 40]
+    assert [drawn.getpixel(point)[1] for point in ((30, 10), (10, 10), (30, 30))] == [255, 94, 40]
 
 
 def test_a_patch_that_draws_blips_attention_whatever_is_asked_is_not_drawn():
@@ -74,8 +79,8 @@ def test_a_file_of_questions_is_answered_as_the_run_scored_it_and_each_answer_is
     dkd(*asking).refused("asked.csv, line 2 has no image")
     answers = dkd(*asking, "--column=image=photo", "--picture=looked", "--json").json
     scored = json.loads((finished.output / "predictions/test.de.json").read_text())
-    assert [(one["question_id"], one["answer"]) for one in answers] == [
-        (str(one["question_id"]), one["answer"]) for one in scored[::-1]
+    assert [(entry["question_id"], entry["answer"]) for entry in answers] == [
+        (str(entry["question_id"]), entry["answer"]) for entry in scored[::-1]
     ]
     assert {path.name for path in Path("looked").iterdir()} == {f"{row + 1}.jpg" for row in range(28)}
     dkd(*asking, "--column=image=photo", "--picture=looked").refused("looked is not an empty folder")

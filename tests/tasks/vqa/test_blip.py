@@ -1,9 +1,10 @@
-"""BLIP as a teacher, against stock `transformers` on one unpadded question, and the student that inherits it."""
+"""Compares the BLIP teacher with stock `transformers` on unpadded questions, and tests the student that inherits it."""
 
 import json
 import shutil
 from collections import Counter
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -29,90 +30,148 @@ ANSWERS_ALONE = ["loss.cls=0", "loss.object=0"]
 
 
 @torch.no_grad()
-def stock(photograph, question, answers):
-    """The first token's states, its attention, and each answer's log-likelihood."""
-    model, tokenizer = load_blip(TINY), load_tokenizer(TINY)
-    pixels = BlipImageProcessorPil(size={"height": 48, "width": 48})(Image.open(photograph), return_tensors="pt")
-    ids, patches = torch.tensor([tokenizer(question).input_ids]), model.vision_model(pixels.pixel_values)[0]
-    encoded = model.text_encoder(ids, encoder_hidden_states=patches, output_hidden_states=True, output_attentions=True)
-    likelihoods = []
+def stock_outputs(photograph, question, answers):
+    """Returns what stock BLIP gives for one question: CLS's states, its attention, and each answer's log-likelihood."""
+    model = load_blip(TINY)
+    tokenizer = load_tokenizer(TINY)
+    encoded = stock_encoding(model, photograph, question)
+
+    log_likelihoods = []
     for answer in answers:
-        written = torch.tensor([[model.decoder_start_token_id, *tokenizer(answer).input_ids[1:]]])
-        loss = model.text_decoder(written, encoder_hidden_states=encoded[0], labels=written, reduction="sum").loss
-        likelihoods.append(-loss)
-    cls = torch.cat([states[:, 0] for states in encoded.hidden_states[1:]])
-    return cls, torch.cat([one[:, :, 0] for one in encoded.cross_attentions]), torch.stack(likelihoods)
+        labels = torch.tensor([[model.decoder_start_token_id, *tokenizer(answer).input_ids[1:]]])
+        decoded = model.text_decoder(
+            labels, encoder_hidden_states=encoded.last_hidden_state, labels=labels, reduction="sum"
+        )
+        log_likelihoods.append(-decoded.loss)
+
+    cls_states = torch.cat([states[:, 0] for states in encoded.hidden_states[1:]])  # [layers, width]
+    attention = torch.cat([probs[:, :, 0] for probs in encoded.cross_attentions])  # [layers, heads, patches]
+    return cls_states, attention, torch.stack(log_likelihoods)
+
+
+def stock_encoding(model, photograph, question):
+    """Runs stock BLIP's image encoder and question encoder on one question."""
+    processor = BlipImageProcessorPil(size={"height": 48, "width": 48})
+    pixel_values = processor(Image.open(photograph), return_tensors="pt").pixel_values
+    patches = model.vision_model(pixel_values).last_hidden_state
+    input_ids = torch.tensor([load_tokenizer(TINY)(question).input_ids])
+    return model.text_encoder(
+        input_ids, encoder_hidden_states=patches, output_hidden_states=True, output_attentions=True
+    )
 
 
 def teacher_of(project, *overrides):
-    task = project.task(*overrides)
-    return task.teacher_spec.column.load(check_cache(project.task()).assets, torch.device("cpu"))
+    """Loads the teacher of the recipe with these overrides, on the assets of the project's own cache."""
+    assets = check_cache(project.task()).assets
+    return project.task(*overrides).teacher_spec.column.load(assets, torch.device("cpu"))
 
 
-def counts(project, split, *overrides):
-    task = project.task(*overrides)
-    return check_cache(task).manifests[task.teacher_spec.column.name].splits[split].counts
+def teacher_counts(project, split):
+    """Returns the counts that the cache job stored for one split of the teacher's column."""
+    task = project.task()
+    manifest = check_cache(task).manifests[task.teacher_spec.column.name]
+    return manifest.splits[split].counts
 
 
 def test_the_cache_has_what_stock_blip_gives_for_one_unpadded_question(finished_blip):
     answers = list(teacher_of(finished_blip).context.answers)
     for record in finished_blip.records("train")[::7]:
-        for place, question in enumerate(record["text.en"]):
-            cls, attention, likelihoods = stock(finished_blip.data / f"images/{record['image']}.png", question, answers)
-            cached = {name: torch.tensor(record[name][place]).float() for name in ("cls", "scores", "logits")}
+        for index, question in enumerate(record["text.en"]):
+            cls, attention, likelihoods = stock_outputs(
+                finished_blip.data / f"images/{record['image']}.png", question, answers
+            )
+            cached = {name: torch.tensor(record[name][index]).float() for name in ("cls", "scores", "logits")}
             torch.testing.assert_close(cached["cls"], cls, atol=1e-2, rtol=0)
             torch.testing.assert_close(cached["scores"].softmax(dim=2), attention, atol=5e-3, rtol=0)
             torch.testing.assert_close(cached["logits"].sigmoid(), likelihoods.softmax(dim=0), atol=1e-2, rtol=0)
-            assert record["teacher_answers"][place] == answers[likelihoods.argmax()]
+            assert record["teacher_answers"][index] == answers[likelihoods.argmax()]
 
 
 def test_neither_the_batch_nor_its_padding_changes_an_output_and_the_image_does(finished_blip):
-    records, asked = finished_blip.records("train")[:3], [["Why?", "What colour is the circle on the left?"]] * 3
+    records = finished_blip.records("train")[:3]
+    asked = [["Why?", "What colour is the circle on the left?"]] * 3
     teachers = [teacher_of(finished_blip, f"teacher.batch_size={size}") for size in (1, 3, 256)]
-    alone, *batched = (one.answer(one.encode_images(records), asked, Counter()) for one in teachers)
-    for other in batched:
-        assert other.answers == alone.answers
-        torch.testing.assert_close(other.arrays, alone.arrays, atol=1e-3, rtol=1e-3)
+    alone, *batched = (teacher.answer(teacher.encode_images(records), asked, Counter()) for teacher in teachers)
+    for outputs in batched:
+        assert outputs.answers == alone.answers
+        torch.testing.assert_close(outputs.arrays, alone.arrays, atol=1e-3, rtol=1e-3)
     assert np.abs(alone.arrays["cls"][0] - alone.arrays["cls"][2]).max() > 0.05
 
 
 def test_answers_that_cannot_be_near_the_best_are_left_out_and_no_best_one_is(finished_blip, monkeypatch):
-    setting, records = teacher_of(finished_blip).context, finished_blip.records("train")
+    setting = teacher_of(finished_blip).context
+    records = finished_blip.records("train")
     teacher = teacher_module.BlipTeacher(replace(setting, answers=[*"abcdefghijklmnop", "ab", "ba", "cab"]))
-    asked, results = [record["text.en"] for record in records], []
+    asked = [record["text.en"] for record in records]
+    results = []
     bias = teacher.decoder.cls.predictions.decoder.bias.data  # Some letters are rare, and an answer soon ends.
     bias += torch.arange(260) % 12
     bias[teacher.config.sep_token_id] = 15
     for margin in (teacher_module.MARGIN, np.inf):
         monkeypatch.setattr(teacher_module, "MARGIN", margin)
         results.append(teacher.answer(teacher.encode_images(records), asked, Counter()))
-    pruned, whole = (torch.tensor(one.arrays["logits"]).sigmoid() for one in results)
+    pruned, whole = (torch.tensor(outputs.arrays["logits"]).sigmoid() for outputs in results)
     assert results[0].answers == results[1].answers
     assert (pruned == 0).sum() > (whole == 0).sum() and (pruned - whole).abs().max() < 0.03
 
 
+def test_free_answers_are_those_that_stock_blip_writes_for_one_unpadded_question(finished_blip):
+    model = load_blip(TINY)
+    tokenizer = load_tokenizer(TINY)
+    config = model.config.text_config
+    records = finished_blip.records("train")[:2]
+    questions = ["Why?", "What colour is the circle on the left?", "How?"]
+
+    expected = []
+    for record in records:
+        for question in questions:
+            encoded = stock_encoding(model, finished_blip.data / f"images/{record['image']}.png", question)
+            (token_ids,) = model.text_decoder.generate(
+                torch.tensor([[config.bos_token_id]]),
+                encoder_hidden_states=encoded.last_hidden_state,
+                eos_token_id=config.sep_token_id,
+                max_new_tokens=8,
+            )
+            expected.append(tokenizer.decode(token_ids[1:], skip_special_tokens=True))
+
+    teacher = teacher_of(finished_blip, "teacher.batch_size=4")
+    assert teacher.answer_freely(teacher.encode_images(records), [questions, questions]) == expected
+
+
 def test_the_image_encoder_sees_each_photograph_once(blip, monkeypatch):
-    seen, encode = [], Patches.__call__
-    monkeypatch.setattr(Patches, "__call__", lambda self, images: encode(self, (seen.append(0) or i for i in images)))
+    photographs = []
+    encode = Patches.__call__
+
+    def recording_encode(self, images):
+        images = list(images)
+        photographs.extend(images)
+        return encode(self, images)
+
+    monkeypatch.setattr(Patches, "__call__", recording_encode)
     blip("cache").ok()
-    assert len(seen) == 32
+    assert len(photographs) == 32
 
 
 def test_the_job_reports_the_accuracy_with_each_image_and_with_the_next(finished_blip):
-    teacher, records = teacher_of(finished_blip), finished_blip.records("test")
-    golds, found = [one["gold"][0] for record in records for one in record["questions"]], counts(finished_blip, "test")
+    teacher = teacher_of(finished_blip)
+    records = finished_blip.records("test")
+    golds = [question["gold"][0] for record in records for question in record["questions"]]
+    counts = teacher_counts(finished_blip, "test")
     for name, images in {"accuracy": records, "accuracy with wrong images": [*records[1:], records[0]]}.items():
         answers = teacher.answer(
             teacher.encode_images(images), [record["text.en"] for record in records], Counter()
         ).answers
-        assert found[name] == pytest.approx(100 * np.mean([a in gold for a, gold in zip(answers, golds, strict=True)]))
+        assert counts[name] == pytest.approx(100 * np.mean([a in gold for a, gold in zip(answers, golds, strict=True)]))
 
 
 def test_with_blips_own_embeddings_for_its_bridge_the_student_is_the_teacher(finished_blip):
-    network, record = finished_blip.student().network.eval(), finished_blip.records("train")[0]
-    model, tokenizer, answers = load_blip(TINY), load_tokenizer(TINY), teacher_of(finished_blip).context.answers
+    network = finished_blip.student().network.eval()
+    record = finished_blip.records("train")[0]
+    model = load_blip(TINY)
+    tokenizer = load_tokenizer(TINY)
+    answers = teacher_of(finished_blip).context.answers
     ids = tokenizer(record["text.en"]).input_ids
-    words = model.text_encoder.embeddings.word_embeddings(torch.tensor([one for own in ids for one in own]))
+    words = model.text_encoder.embeddings.word_embeddings(torch.tensor(list(chain.from_iterable(ids))))
     network.bridge.register_forward_hook(lambda *_: words)
     patches = torch.tensor(record["features"]).float()[None]
     outputs = network(network.encode_images(patches, None), pack_questions(ids).grouped_by_image(np.zeros(4, int)))
@@ -125,7 +184,8 @@ def test_with_blips_own_embeddings_for_its_bridge_the_student_is_the_teacher(fin
 
 
 def test_the_bridge_starts_nearer_to_blips_embeddings_for_its_steps(finished_blip):
-    words, errors = load_blip(TINY).text_encoder.get_input_embeddings().weight, []
+    words = load_blip(TINY).text_encoder.get_input_embeddings().weight
+    errors = []
     for steps in (0, 150):
         task = finished_blip.task(f"student.blip.bridge_steps={steps}")
         bridge_column = BridgeColumn(task.recipe, task.data_spec.corpus)
@@ -160,14 +220,15 @@ def test_a_smaller_student_is_compared_with_the_layers_that_it_keeps_and_with_po
 
 
 def test_kl_on_a_case_written_out():
-    logits, scores = torch.tensor([[1.0, 3.0]] * 2).log(), torch.tensor([[0.3, 0.3], [0, 0]])
+    logits = torch.tensor([[1.0, 3.0]] * 2).log()
+    scores = torch.tensor([[0.3, 0.3], [0, 0]])
     assert losses.kl(logits, scores).tolist() == pytest.approx([0.5 * np.log(2) + 0.5 * np.log(2 / 3), 0])
 
 
 def test_a_photograph_is_answered_with_one_softmax_and_the_report_has_both_attentions(finished_blip):
     photograph = finished_blip.data / "images/3.png"
     result = dkd("answer", finished_blip.output, photograph, "Wo?", "--top=99", "--picture=looked.png", "--json").json
-    assert sum(one["probability"] for one in result["answers"]) == pytest.approx(1)
+    assert sum(entry["probability"] for entry in result["answers"]) == pytest.approx(1)
     assert Image.open("looked.png").size == (48, 48)
     dkd("analyze", shutil.copytree(finished_blip.output, "copy")).ok()
     (page,) = Path("copy").rglob("*.html")
@@ -177,13 +238,15 @@ def test_a_photograph_is_answered_with_one_softmax_and_the_report_has_both_atten
 def test_a_saved_blip_teaches_a_student_of_other_regions_from_the_photographs(blip, finished_blip):
     load_blip(TINY).save_pretrained("saved")
     load_tokenizer(TINY).save_pretrained("saved")
-    other = ["teacher.model=./saved", "teacher.fine_tune=false", "student.architecture=visualbert", *ANSWERS_ALONE]
+    overrides = ["teacher.model=./saved", "teacher.fine_tune=false", "student.architecture=visualbert", *ANSWERS_ALONE]
     blip.recipe = "vqa/smoke"
-    blip("run", *other, "train.steps=2").ok()
-    for ours, from_patches in zip(blip.records("train", *other), finished_blip.records("train"), strict=True):
-        assert ours["features"].shape == (36, 32)
-        np.testing.assert_allclose(ours["cls"], from_patches["cls"], atol=2e-2)
-    blip("cache", *other, blip.with_tsv(), "cache.dir=stored").refused("reads photographs")
+    blip("run", *overrides, "train.steps=2").ok()
+    for from_photograph, from_patches in zip(
+        blip.records("train", *overrides), finished_blip.records("train"), strict=True
+    ):
+        assert from_photograph["features"].shape == (36, 32)
+        np.testing.assert_allclose(from_photograph["cls"], from_patches["cls"], atol=2e-2)
+    blip("cache", *overrides, blip.with_tsv(), "cache.dir=stored").refused("reads photographs")
     assert json.loads((blip.output / "model/config.json").read_text())["id2label"]["0"] == "no"
 
 

@@ -1,3 +1,5 @@
+"""A DETR as the model that finds a photograph's regions."""
+
 import numpy as np
 import pytest
 import torch
@@ -10,10 +12,13 @@ from dkd.sdk.models import hub
 from tests.conftest import dkd
 
 PUBLIC = "facebook/detr-resnet-50"
-RED, BLUE = 3 * 16, 3
+# These are the bins of the two colours in a region's histogram.
+RED = 3 * 16
+BLUE = 3
 
 
 def flag():
+    """Returns a picture whose left half is red, and whose right half is blue."""
     image = Image.new("RGB", (300, 200), "red")
     image.paste("blue", (150, 0, 300, 200))
     return image
@@ -21,10 +26,16 @@ def flag():
 
 @pytest.fixture
 def tiny(tmp_path):
-    sizes = {"embedding_size": 8, "hidden_sizes": [8, 16, 16, 32], "depths": [1] * 4}
+    """Saves a tiny random DETR, and returns its folder."""
+    backbone_config = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8, 16, 16, 32], depths=[1, 1, 1, 1], out_features=["stage4"]
+    )
     config = transformers.DetrConfig(
-        backbone_config=transformers.ResNetConfig(**sizes, out_features=["stage4"]),
-        **{f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in (("layers", 1), ("ffn_dim", 16))},
+        backbone_config=backbone_config,
+        encoder_layers=1,
+        encoder_ffn_dim=16,
+        decoder_layers=1,
+        decoder_ffn_dim=16,
         d_model=32,
         num_queries=40,
         num_labels=3,
@@ -34,13 +45,14 @@ def tiny(tmp_path):
 
 
 def test_a_detectors_regions_are_its_surest_objects_with_their_classes_and_colours(tiny):
-    def find(_, __, found):
-        found.logits[:], found.pred_boxes[:] = torch.tensor([0.05, 0.05, 0.05, 0.85]).log(), 0
-        found.logits[0, [7, 30, 2]] = torch.tensor([[8, 1, 0, 1], [0, 0, 6, 4], [0, 3, 0, 7]]).log()
-        found.pred_boxes[0, [7, 30, 2]] = torch.tensor([[0.2, 0.5, 0.2, 0.5], [0.9, 0.5, 0.4, 2], [0.5, 0.5, 1, 1]])
+    def plant_three_objects(module, inputs, outputs):
+        outputs.logits[:] = torch.tensor([0.05, 0.05, 0.05, 0.85]).log()
+        outputs.pred_boxes[:] = 0
+        outputs.logits[0, [7, 30, 2]] = torch.tensor([[8, 1, 0, 1], [0, 0, 6, 4], [0, 3, 0, 7]]).log()
+        outputs.pred_boxes[0, [7, 30, 2]] = torch.tensor([[0.2, 0.5, 0.2, 0.5], [0.9, 0.5, 0.4, 2], [0.5, 0.5, 1, 1]])
 
     detector = load_extractor(str(tiny))
-    detector.model.register_forward_hook(find)
+    detector.model.register_forward_hook(plant_three_objects)
     (regions,) = detector([flag()])
     assert (regions.features.shape, regions.width, regions.height) == (detector.shape, 300, 200) == ((36, 68), 300, 200)
     assert regions.boxes[:3] == pytest.approx(np.array([[0.1, 0.25, 0.3, 0.75], [0.7, 0, 1, 1], [0, 0, 1, 1]]))
@@ -66,7 +78,8 @@ def test_the_public_detector_loads_without_timm_and_is_the_same_once_saved(tmp_p
     except hub.NotDownloaded:
         pytest.skip(f"`dkd fetch vqa/smoke data.extractor={PUBLIC}` gets it")
     detector.model.save_pretrained(tmp_path)
-    (first,), (again,) = detector([flag()]), load_extractor(str(tmp_path))([flag()])
+    (first,) = detector([flag()])
+    (again,) = load_extractor(str(tmp_path))([flag()])
     assert first.features.shape == (36, 156)
     assert np.array_equal(first.features, again.features)
 

@@ -24,41 +24,65 @@ OVERRIDES = [*STUDENT, "loss.cls=0", "loss.object=0", "train.steps=3", "data.lan
 
 @pytest.fixture(autouse=True)
 def llava(_own_folders):
-    """A tiny random one, which ends after a word."""
-    words = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, "<unk>"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    special = {"unk_token": "<unk>", "pad_token": "<pad>", "eos_token": "</s>"}
+    """Saves a tiny random LLaVA that ends after one word in the folder `llava`, and returns it with its processor."""
+    backend = Tokenizer(models.WordLevel({word: token_id for token_id, word in enumerate(WORDS)}, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, extra_special_tokens={"image_token": "<image>"}, **special
+        tokenizer_object=backend,
+        extra_special_tokens={"image_token": "<image>"},
+        unk_token="<unk>",
+        pad_token="<pad>",
+        eos_token="</s>",
     )
-    pixels = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
-    processor = transformers.LlavaProcessor(pixels, tokenizer, 8, "full", TEMPLATE, num_additional_image_tokens=1)
+    image_processor = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
+    processor = transformers.LlavaProcessor(
+        image_processor,
+        tokenizer,
+        patch_size=8,
+        vision_feature_select_strategy="full",
+        chat_template=TEMPLATE,
+        num_additional_image_tokens=1,
+    )
+
     shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     config = transformers.LlavaConfig(
         vision_config=transformers.CLIPVisionConfig(image_size=16, patch_size=8, **shape),
         text_config=transformers.LlamaConfig(vocab_size=len(WORDS), initializer_range=1.0, **shape),
-        image_token_index=3,
+        image_token_index=WORDS.index("<image>"),
         vision_feature_layer=-1,
         vision_feature_select_strategy="full",
     )
     torch.manual_seed(1)
     model = transformers.LlavaForConditionalGeneration(config).eval()
+
+    # It cannot write a special token, and every other token ends its answer.
+    special_ids = list(range(4))
+    word_ids = list(range(4, len(WORDS)))
     model.generation_config.update(
-        eos_token_id=list(range(4, len(WORDS))), pad_token_id=1, suppress_tokens=[0, 1, 2, 3]
+        eos_token_id=word_ids, pad_token_id=WORDS.index("<pad>"), suppress_tokens=special_ids
     )
-    for part in (model, processor):
-        part.save_pretrained("llava")
+
+    model.save_pretrained("llava")
+    processor.save_pretrained("llava")
     return model, processor
 
 
 def test_the_cache_has_the_stock_models_answers_in_the_lists_spelling_from_one_look_at_each_image(
     blip, llava, monkeypatch
 ):
-    looks, forward = [], transformers.CLIPVisionModel.forward
-    monkeypatch.setattr(transformers.CLIPVisionModel, "forward", lambda *a, **k: looks.append(0) or forward(*a, **k))
+    looks = []
+    forward = transformers.CLIPVisionModel.forward
+
+    def recording_forward(self, *args, **kwargs):
+        looks.append(self)
+        return forward(self, *args, **kwargs)
+
+    monkeypatch.setattr(transformers.CLIPVisionModel, "forward", recording_forward)
     blip("run", *OVERRIDES).ok()
     assert len(looks) == 32
-    (model, processor), listed, given = llava, json.loads((blip.output / "model/answers.json").read_text()), set()
+    (model, processor) = llava
+    listed = json.loads((blip.output / "model/answers.json").read_text())
+    given = set()
     for record in blip.records("train", *OVERRIDES):
         photograph = Image.open(blip.data / f"images/{record['image']}.png")
         for question, answer, logits in zip(
@@ -67,7 +91,7 @@ def test_the_cache_has_the_stock_models_answers_in_the_lists_spelling_from_one_l
             inputs = processor(text=f"<image> Answer: {question} ", images=[photograph], return_tensors="pt")
             word = WORDS[model.generate(**inputs, max_new_tokens=1)[0, -1]]
             assert answer == word.lower().strip(".").removeprefix("the ")
-            assert torch.tensor(logits).float().sigmoid().tolist() == [one == answer for one in listed]
+            assert torch.tensor(logits).float().sigmoid().tolist() == [candidate == answer for candidate in listed]
             given.add(answer)
     assert given & set(listed) and given - set(listed)
     assert all(column(blip.output, "pred"))

@@ -1,3 +1,5 @@
+"""The official VQA accuracy, and `dkd score vqa` on files in the official format."""
+
 import json
 from statistics import fmean
 
@@ -18,7 +20,7 @@ def test_an_answer_given_so_many_times_in_ten(times, score):
 @given(st.lists(st.sampled_from(["cat", "dog", "fox"]), min_size=4, max_size=12))
 def test_the_closed_form_equals_leaving_out_each_person(answers):
     left_out = [answers[:person] + answers[person + 1 :] for person in range(len(answers))]
-    assert gold_from(answers).score("cat") == pytest.approx(fmean(min(1, rest.count("cat") / 3) for rest in left_out))
+    assert gold_from(answers).score("cat") == pytest.approx(fmean(min(1, votes.count("cat") / 3) for votes in left_out))
 
 
 @pytest.mark.parametrize(
@@ -50,9 +52,12 @@ def test_training_aims_at_what_each_listed_answer_would_earn():
 
 
 @pytest.fixture
-def files(tmp_path):
-    def annotation(number, kind, answers):
-        return {"question_id": number, "answer_type": kind, "answers": [{"answer": one} for one in answers]}
+def score_command(tmp_path):
+    """Writes three annotated questions, and returns a function that writes predictions and gives the command."""
+
+    def annotation(question_id, answer_type, answers):
+        votes = [{"answer": answer} for answer in answers]
+        return {"question_id": question_id, "answer_type": answer_type, "answers": votes}
 
     annotations = [
         annotation(1, "yes/no", ["yes"] * 10),
@@ -61,26 +66,26 @@ def files(tmp_path):
     ]
     (tmp_path / "gold.json").write_text(json.dumps({"info": {}, "annotations": annotations}))
 
-    def write(*predictions):
-        rows = [{"question_id": number, "answer": answer} for number, answer in predictions]
+    def write_predictions(*ids_and_answers):
+        rows = [{"question_id": question_id, "answer": answer} for question_id, answer in ids_and_answers]
         (tmp_path / "predictions.json").write_text(json.dumps(rows))
         return "score", "vqa", tmp_path / "predictions.json", tmp_path / "gold.json"
 
-    return write
+    return write_predictions
 
 
-def test_score_vqa(files):
-    assert dkd(*files((1, "yes"), ("2", "two"), (3, 2)), "--json").json == {
+def test_score_vqa(score_command):
+    assert dkd(*score_command((1, "yes"), ("2", "two"), (3, 2)), "--json").json == {
         "accuracy": pytest.approx(220 / 3),
         "by_answer_type": {"number": 60, "yes/no": 100},
         "questions": 3,
     }
 
 
-def test_predictions_must_match_the_annotations_one_to_one(files):
-    dkd(*files((1, "yes"))).refused("no answer to 2 questions", "--partial")
-    assert dkd(*files((1, "yes")), "--partial", "--json").json["questions"] == 1
-    dkd(*files((1, "yes"), (1, "no"))).refused("item 2: the id 1 is repeated")
-    dkd(*files((9, "yes"))).refused("the id 9 is not in")
-    command = files((1, "yes"))
+def test_predictions_must_match_the_annotations_one_to_one(score_command):
+    dkd(*score_command((1, "yes"))).refused("no answer to 2 questions", "--partial")
+    assert dkd(*score_command((1, "yes")), "--partial", "--json").json["questions"] == 1
+    dkd(*score_command((1, "yes"), (1, "no"))).refused("item 2: the id 1 is repeated")
+    dkd(*score_command((9, "yes"))).refused("the id 9 is not in")
+    command = score_command((1, "yes"))
     dkd(*command[:2], command[3], command[2]).refused("has no column of predictions", "Give the predictions first")

@@ -1,4 +1,4 @@
-"""The packed network against stock transformers."""
+"""Compares the packed LXMERT network with stock transformers."""
 
 from dataclasses import replace
 
@@ -7,11 +7,11 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import LxmertConfig, LxmertForQuestionAnswering
 
-from dkd.cache.joined import JoinedReader, check_cache
 from dkd.tasks.vqa.data.batch import pack_questions
 from dkd.tasks.vqa.models.lxmert.network import LxmertNetwork
 from tests.operations import counted_by_pytorch
 from tests.tasks.vqa.projects import PLAIN
+from tests.tasks.vqa.students import training_samples
 
 
 @pytest.mark.parametrize("cross_layers", [1, 3])
@@ -22,25 +22,28 @@ def test_logits_and_every_gradient_equal_stock_lxmerts_with_an_image_for_each_qu
     lxmert = LxmertForQuestionAnswering(
         LxmertConfig(vocab_size=30, visual_feat_dim=8, num_qa_labels=5, **shape, **layers)
     )
-    network, images = LxmertNetwork(lxmert).eval(), torch.tensor([0, 0, 1, 0, 1])
-    features, boxes = torch.randn(2, 6, 8), torch.rand(2, 6, 4)
+    network = LxmertNetwork(lxmert).eval()
+    images = torch.tensor([0, 0, 1, 0, 1])
+    features = torch.randn(2, 6, 8)
+    boxes = torch.rand(2, 6, 4)
     questions = [torch.randint(1, 30, (length,)) for length in (3, 9, 1, 4, 7)]
     ids = pad_sequence(questions, batch_first=True)
     stock = lxmert(ids, features[images], boxes[images], ids != 0).question_answering_score
-    ours = network(
-        network.encode_images(features, boxes), pack_questions([one.tolist() for one in questions]), images
+    packed = network(
+        network.encode_images(features, boxes), pack_questions([question.tolist() for question in questions]), images
     ).logits
-    torch.testing.assert_close(ours, stock)
+    torch.testing.assert_close(packed, stock)
     weights = list(lxmert.parameters())
-    gradients = (torch.autograd.grad(one.square().sum(), weights, materialize_grads=True) for one in (ours, stock))
+    gradients = (
+        torch.autograd.grad(logits.square().sum(), weights, materialize_grads=True) for logits in (packed, stock)
+    )
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("overrides", [[], [*PLAIN, "student.text_encoder=null", "student.text_layers_trained=null"]])
 def test_the_operations_are_nearly_those_that_pytorch_counts(finished, overrides):
     """The text encoder's rows have some padding, and the lowest trained layers need no gradient of their input."""
-    task, student = finished.task(*overrides), finished.student(*overrides)
-    parts = check_cache(task)
-    samples = JoinedReader(parts, "train", task.student_spec.training_fields(parts.stored("train"))).read(range(20))
+    student = finished.student(*overrides)
+    samples = training_samples(finished, range(20), *overrides)
     batch = student.collator()([replace(sample, chosen=(0, 1, 2)) for sample in samples])
     assert student.flops(batch) == pytest.approx(counted_by_pytorch(student, batch), rel=0.04)

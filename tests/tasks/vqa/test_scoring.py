@@ -20,15 +20,22 @@ GQA = {
 }
 
 
+def write_file(stem, content):
+    """Writes a string as a CSV file, and anything else as JSON. Returns the file's name."""
+    if isinstance(content, str):
+        Path(f"{stem}.csv").write_text(content)
+        return f"{stem}.csv"
+    Path(f"{stem}.json").write_text(json.dumps(content))
+    return f"{stem}.json"
+
+
 def score(predictions, gold, *options):
-    names = []
-    for name, content in (("predictions", predictions), ("gold", gold)):
-        names.append(f"{name}.csv" if isinstance(content, str) else f"{name}.json")
-        Path(names[-1]).write_text(content if isinstance(content, str) else json.dumps(content))
-    return dkd("score", "vqa", *names, *options, "--json")
+    """Runs `dkd score vqa` on files with this content."""
+    return dkd("score", "vqa", write_file("predictions", predictions), write_file("gold", gold), *options, "--json")
 
 
 def table(cells, column="answers"):
+    """Returns the CSV that pandas writes for two questions, with these cells in one column."""
     return pandas.DataFrame({"id": [1, 2], column: cells}).to_csv(index=False)
 
 
@@ -60,7 +67,7 @@ def test_a_column_that_may_hold_the_predictions_is_not_passed_over():
         table(list(map(json.dumps, VOTES))),
         table([pandas.array(votes, object).to_numpy() for votes in VOTES]),
         table(list(map("|".join, VOTES))),
-        table([[{"answer": one, "answer_id": 1} for one in votes] for votes in VOTES]),
+        table([[{"answer": vote, "answer_id": 1} for vote in votes] for votes in VOTES]),
         {"data": [{"question_id": n, "image_id": "0a", "answers": votes} for n, votes in enumerate(VOTES, 1)]},
     ],
     ids=["python", "answer", "json", "numpy", "bars", "people", "textvqa"],
@@ -71,16 +78,16 @@ def test_ten_votes_have_the_official_measure_however_they_are_written(gold):
 
 def test_vizwiz_goes_by_its_images():
     gold = [
-        {"image": f"VizWiz_val_0000000{n}.jpg", "question": "What?", "answers": [{"answer": one} for one in votes]}
+        {"image": f"VizWiz_val_0000000{n}.jpg", "question": "What?", "answers": [{"answer": vote} for vote in votes]}
         for n, votes in enumerate(VOTES)
     ]
-    predictions = [{"image": row["image"], "answer": one["answer"]} for row, one in zip(gold, VOTED, strict=True)]
+    predictions = [{"image": row["image"], "answer": entry["answer"]} for row, entry in zip(gold, VOTED, strict=True)]
     assert score(predictions, gold).json["accuracy"] == pytest.approx(80)
 
 
 def test_any_acceptable_wording_is_wholly_right():
     wordings = [["fox", "it's a fox"], ["4", "quatre", "quatre chats", "il y en a quatre"]]
-    pairs = [{"question_id": n, "question": "?", "answers": one} for n, one in enumerate(wordings, 1)]
+    pairs = [{"question_id": n, "question": "?", "answers": answers} for n, answers in enumerate(wordings, 1)]
     maxm = {"split": "fr", "annotations": [{"image_id": "0a", "qa_pairs": pairs}]}
     for gold in (maxm, pairs, table(wordings)):
         assert score(VOTED, gold).json["accuracy"] == 100
@@ -96,7 +103,8 @@ def test_lists_that_may_be_votes_or_wordings_are_refused_until_their_column_says
 def test_case_and_spacing_do_not_matter_for_one_gold_answer():
     assert score("id,answer\n1,left  LUNG\n2,No\n", "id,answer\n1,Left lung\n2,no\n").json["accuracy"] == 100
     golds = [gold_from([answer]) for answer in ("Yes", "yes", "yes", "CT", "no", "Left  lung", "left lung")]
-    assert (answers := commonest(golds, 1)) == ["yes", "Left  lung", "CT", "no"]
+    answers = commonest(golds, 1)
+    assert answers == ["yes", "Left  lung", "CT", "no"]
     assert [Targets(answers)(gold) for gold in golds[:2] + golds[5:]] == [[(0, 1)]] * 2 + [[(1, 1)]] * 2
 
 

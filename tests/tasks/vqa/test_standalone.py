@@ -28,29 +28,33 @@ for FOLDER, lines in json.loads(sys.argv[1]):
 
 
 def card_lines(export):
-    return re.search(r"```python\n(.*?)```", (export / "README.md").read_text(), re.DOTALL)[1]
+    """Returns the Python example in an export's model card."""
+    card = (export / "README.md").read_text()
+    return re.search(r"```python\n(.*?)```", card, re.DOTALL)[1]
 
 
 def test_the_cards_lines_give_dkds_answer_from_dkds_logits(fresh, finished, finished_blip):
     small = ["student.blip.layers=2", "student.blip.decoder_layers=1", "student.blip.patch_grid=3"]
-    others = {
+    variants = {
         "lxmert": (fresh, *PLAIN, "student.text_encoder=null"),
         "vl-bert": (fresh, "student.architecture=vl-bert", "loss.cls=0", "loss.object=0"),
         "visualbert": (fresh, "student.architecture=visualbert", "loss.cls=0", "loss.object=0"),
         "small": (BlipProject(fresh.root), *small, "cache.dir=patches"),
     }
-    for name, (project, *overrides) in others.items():
+    for name, (project, *overrides) in variants.items():
         project("run", *overrides, f"output={name}", "train.steps=3").ok()
-    exports = [run / "model" for run in (finished.output, finished_blip.output, *map(Path, others))]
+    exports = [run / "model" for run in (finished.output, finished_blip.output, *map(Path, variants))]
     twelve_bits = 16 * np.asarray(Image.open(fresh.data / "images/3.png").convert("L"), np.uint16)
     Image.fromarray(twelve_bits).save("photo.jpg", "PNG")
     cases = json.dumps([(str(export), card_lines(export)) for export in exports])
-    said = launch([sys.executable, "-B", "-c", WITHOUT_DKD, cases, QUESTION]).ok().out.splitlines()
-    for export, answer, logits in zip(exports, said[::2], said[1::2], strict=True):
-        ours = dkd("answer", export, "photo.jpg", QUESTION, "--top=99", "--json").json["answers"]
-        theirs = dict(zip(json.loads((export / "answers.json").read_text()), json.loads(logits), strict=True))
-        assert answer == ours[0]["answer"]
-        assert sorted(theirs, key=theirs.get, reverse=True) == [one["answer"] for one in ours]
+    lines_printed = launch([sys.executable, "-B", "-c", WITHOUT_DKD, cases, QUESTION]).ok().out.splitlines()
+    for export, answer, logits in zip(exports, lines_printed[::2], lines_printed[1::2], strict=True):
+        dkd_output = dkd("answer", export, "photo.jpg", QUESTION, "--top=99", "--json").json["answers"]
+        dkd_ranking = [entry["answer"] for entry in dkd_output]
+        answer_list = json.loads((export / "answers.json").read_text())
+        standalone_logits = dict(zip(answer_list, json.loads(logits), strict=True))
+        assert answer == dkd_ranking[0]
+        assert sorted(standalone_logits, key=standalone_logits.get, reverse=True) == dkd_ranking
     with pytest.raises(ValueError, match="vl-bert"):
         AutoModel.from_pretrained("vl-bert/model")
     for name in ("lxmert", "visualbert"):
@@ -65,8 +69,10 @@ def test_stock_transformers_does_not_take_a_part_of_a_student_for_the_whole(expo
 
 def test_the_card_of_a_student_of_stored_features_asks_with_those(fresh, capsys, monkeypatch):
     fresh("run", fresh.with_tsv(), "train.steps=1").ok()
-    record, export = fresh.records("test", "data.regions=regions.tsv")[0], fresh.output / "model"
+    record = fresh.records("test", "data.regions=regions.tsv")[0]
+    export = fresh.output / "model"
     monkeypatch.setattr(sys, "path", sys.path.copy())
     exec(card_lines(export), {"FOLDER": str(export), "features": record["features"], "boxes": record["boxes"]})
-    ours = dkd("answer", export, record["image"], QUESTION, f"--regions={fresh.data / 'regions.tsv'}", "--json").json
-    assert capsys.readouterr().out.strip() == ours["answers"][0]["answer"]
+    regions = f"--regions={fresh.data / 'regions.tsv'}"
+    dkd_output = dkd("answer", export, record["image"], QUESTION, regions, "--json").json
+    assert capsys.readouterr().out.strip() == dkd_output["answers"][0]["answer"]

@@ -1,3 +1,5 @@
+"""The LXMERT student: its loss terms, its frozen layers, its scores, and every shipped recipe."""
+
 import json
 from dataclasses import replace
 from math import exp, log
@@ -11,7 +13,6 @@ from safetensors.torch import load_file
 from speed import passes
 from transformers import AutoModel
 
-from dkd.cache.joined import JoinedReader, check_cache
 from dkd.config.files import shipped_names
 from dkd.sdk.registry import load_task
 from dkd.tasks.vqa import losses
@@ -21,6 +22,7 @@ from dkd.tasks.vqa.models.lxmert.network import LxmertNetwork
 from dkd.tasks.vqa.models.text import all_hidden_states, encode_text
 from tests.conftest import column, dkd, metrics, saved_weights
 from tests.tasks.vqa.projects import PLAIN
+from tests.tasks.vqa.students import training_samples
 
 
 def test_mse_by_head_on_a_case_written_out():
@@ -33,20 +35,20 @@ def test_mse_by_head_on_a_case_written_out():
 
 
 def test_bce_on_a_case_written_out():
-    logits, targets = torch.tensor([[0, log(3)]]), torch.tensor([[1, 0.6]])  # Probabilities of 1/2 and 3/4.
+    logits = torch.tensor([[0, log(3)]])
+    targets = torch.tensor([[1, 0.6]])  # Probabilities of 1/2 and 3/4.
     assert losses.bce(logits, targets).item() == pytest.approx(-log(0.5) - 0.6 * log(0.75) - 0.4 * log(0.25))
 
 
 def test_the_four_terms_of_a_batch_equal_the_papers_equations_one_example_at_a_time(finished):
     overrides = ["loss.languages.de=3", "loss.cls_layers=2", "loss.cls_heads=2", "loss.object_heads=1"]
-    task, student = finished.task(*overrides), finished.student(*overrides)
-    parts = check_cache(task)
-    samples = JoinedReader(parts, "train", task.student_spec.training_fields(parts.stored("train"))).read(range(20))
+    student = finished.student(*overrides)
+    samples = training_samples(finished, range(20), *overrides)
     samples = [replace(sample, chosen=(6, 1)) for sample in samples if sum(sample.lengths) == 8][:3]
 
     def cross_entropy(logits, targets):
-        chances = (1 / (1 + exp(-logit)) for logit in logits.tolist())
-        return -sum(t * log(p) + (1 - t) * log(1 - p) for p, t in zip(chances, targets, strict=True))
+        probs = (1 / (1 + exp(-logit)) for logit in logits.tolist())
+        return -sum(t * log(p) + (1 - t) * log(1 - p) for p, t in zip(probs, targets, strict=True))
 
     expected = dict.fromkeys(["cls", "object", "pred", "nll"], 0)
     for sample in samples:
@@ -92,15 +94,21 @@ def test_the_papers_freezing_and_the_teachers_object_encoder(fresh):
     fresh("cache", *overrides).ok()
     network = fresh.student(*overrides, "student.dropout=0.2").network
     stock = transformers.LxmertForQuestionAnswering.from_pretrained(fresh.root / "stock")
-    torch.testing.assert_close(*(backbones.object_encoder(one).state_dict() for one in (network.lxmert, stock)))
-    theirs, mine = (one.lxmert.encoder.x_layers[0].lang_inter.dense.weight for one in (stock, network.lxmert))
-    assert not torch.equal(theirs, mine)
+    torch.testing.assert_close(*(backbones.object_encoder(model).state_dict() for model in (network.lxmert, stock)))
+    stock_weight, student_weight = (
+        model.lxmert.encoder.x_layers[0].lang_inter.dense.weight for model in (stock, network.lxmert)
+    )
+    assert not torch.equal(stock_weight, student_weight)
     assert network.projection.weight.shape == (24, 40)
 
-    def trains(*modules):
-        return [{parameter.requires_grad for parameter in module.parameters()} for module in modules]
+    def requires_grad(module):
+        return {parameter.requires_grad for parameter in module.parameters()}
 
-    text, objects = network.text_encoder, network.encoder
+    def trains(*modules):
+        return [requires_grad(module) for module in modules]
+
+    text = network.text_encoder
+    objects = network.encoder
     assert trains(text.embeddings, *text.encoder.layer) == [{False}] * 3 + [{True}] * 4
     assert trains(objects.visn_fc, *objects.r_layers) == [{False}, {False}, {True}]
     assert [layer.output.dropout.p for layer in text.encoder.layer] == [0] * 2 + [0.2] * 4
@@ -108,20 +116,25 @@ def test_the_papers_freezing_and_the_teachers_object_encoder(fresh):
 
 def test_every_trained_weight_gets_a_gradient(finished):
     for overrides in ([], [*PLAIN, "student.text_encoder=null", "student.text_layers_trained=null"]):
-        task, student = finished.task(*overrides), finished.student(*overrides)
-        parts = check_cache(task)
-        samples = JoinedReader(parts, "train", task.student_spec.training_fields(parts.stored("train"))).read([0, 1])
+        student = finished.student(*overrides)
+        samples = training_samples(finished, [0, 1], *overrides)
         sum(student(student.collator()(samples)).values()).backward()
         assert [name for name, p in student.named_parameters() if p.requires_grad and p.grad is None] == []
 
 
 def test_results_and_predictions_by_language(finished):
     scores = json.loads((finished.output / "results.json").read_text())["scores"]["test"]
-    each = scores["by_language"]
-    assert {language: one["zero_shot"] for language, one in each.items()} == {"en": False, "de": False, "en-de": True}
-    assert scores["accuracy"] == pytest.approx(sum(one["accuracy"] for one in each.values()) / 3)
-    assert scores["accuracy_trained"] == pytest.approx((each["en"]["accuracy"] + each["de"]["accuracy"]) / 2)
-    for language, reported in each.items():
+    by_language = scores["by_language"]
+    assert {language: summary["zero_shot"] for language, summary in by_language.items()} == {
+        "en": False,
+        "de": False,
+        "en-de": True,
+    }
+    assert scores["accuracy"] == pytest.approx(sum(summary["accuracy"] for summary in by_language.values()) / 3)
+    assert scores["accuracy_trained"] == pytest.approx(
+        (by_language["en"]["accuracy"] + by_language["de"]["accuracy"]) / 2
+    )
+    for language, reported in by_language.items():
         file = finished.output / f"predictions/test.{language}.json"
         assert {(*row, type(row["question_id"])) for row in json.loads(file.read_text())} == {
             ("question_id", "answer", int)
@@ -136,19 +149,25 @@ def test_an_epoch_counts_the_examples_of_the_trained_languages(cached):
 
 
 def test_a_run_does_not_count_frozen_parameters_as_trained(cached):
-    said = cached("train", "train.steps=1").ok().err
-    weights, moments = saved_weights(cached.output), load_file(next(cached.output.glob("checkpoints/*/optimizer*")))
-    whole, trained = sum(map(torch.numel, weights.values())), sum(map(torch.numel, moments.values())) // 2
-    assert f"Training {trained:,} of {whole:,} parameters" in said
+    log_text = cached("train", "train.steps=1").ok().err
+    weights = saved_weights(cached.output)
+    moments = load_file(next(cached.output.glob("checkpoints/*/optimizer*")))
+    whole = sum(map(torch.numel, weights.values()))
+    trained = sum(map(torch.numel, moments.values())) // 2
+    assert f"Training {trained:,} of {whole:,} parameters" in log_text
 
 
 def test_evaluate_adds_a_language_and_refuses_other_features(trained):
-    own = json.loads((trained.output / "results.json").read_text())["scores"]
-    assert dkd("evaluate", trained.output, "--json").json["scores"] == own
+    stored_scores = json.loads((trained.output / "results.json").read_text())["scores"]
+    assert dkd("evaluate", trained.output, "--json").json["scores"] == stored_scores
     trained.write_rows("test.fr.jsonl", [{"id": 10, "question": "De quelle couleur ?"}])
     command = ["evaluate", trained.output, f"data.root={trained.data}", "--split=test"]
-    each = dkd(*command, "data.zero_shot=fr", "--json").json["scores"]["test"]["by_language"]
-    assert (each["de"], each["fr"]["questions"], each["fr"]["zero_shot"]) == (own["test"]["by_language"]["de"], 1, True)
+    by_language = dkd(*command, "data.zero_shot=fr", "--json").json["scores"]["test"]["by_language"]
+    assert (by_language["de"], by_language["fr"]["questions"], by_language["fr"]["zero_shot"]) == (
+        stored_scores["test"]["by_language"]["de"],
+        1,
+        True,
+    )
     dkd(*command, trained.with_tsv()).refused("trained on a grid of seeded", "these features are bottom-up")
     dkd(*command, "data.languages=en,de,en-de", "data.zero_shot=[]").refused("was trained on en, de")
 
@@ -157,8 +176,8 @@ def test_evaluate_refuses_a_test_set_of_images_that_were_trained_on(trained):
     image = trained.records("train")[0]["image"]
     trained.write_rows("other.jsonl", [{"id": 7777, "image": image, "question": "Is it red?", "answer": "no"}])
     command = ["evaluate", trained.output, f"data.root={trained.data}", "data.zero_shot=[]"]
-    other = ["data.test=other.jsonl", "data.test_translations=other.{language}.jsonl", "--split=test"]
-    dkd(*command, *other).refused(f"The split test has the image {image}, which the student was trained on")
+    other_test_set = ["data.test=other.jsonl", "data.test_translations=other.{language}.jsonl", "--split=test"]
+    dkd(*command, *other_test_set).refused(f"The split test has the image {image}, which the student was trained on")
     assert dkd(*command, "--split=train", "--json").json["scores"]["train"]["by_language"]["en"]["questions"] == 80
 
 
@@ -201,7 +220,8 @@ def test_language_weights_are_checked_and_bind_a_run(trained):
 @pytest.mark.parametrize("name", [name for name in shipped_names() if name.startswith("vqa/") and "smoke" not in name])
 def test_every_shipped_recipe_runs_at_a_small_size(fresh, name):
     recipe = load_task(name).recipe
-    for language in (scored := [*recipe.data.languages, *recipe.data.zero_shot]):
+    scored = [*recipe.data.languages, *recipe.data.zero_shot]
+    for language in scored:
         for split in ("train", "test"):
             source = fresh.rows(f"{split}.en.jsonl")
             fresh.write_rows(f"{split}.{language}.jsonl", source)
@@ -209,8 +229,11 @@ def test_every_shipped_recipe_runs_at_a_small_size(fresh, name):
     files += [f"data.{split}_translations={split}.{{language}}.jsonl" for split in ("train", "test")]
     small = ["teacher.model=seeded", "teacher.tokenizer=null", "teacher.seeded.width=24", "teacher.seeded.heads=12"]
     small += ["teacher.seeded.feed_forward=8", "teacher.train.steps=2", "train.steps=2", "data.answers=null"]
-    small += ["student.text_encoder=seeded"] * bool(recipe.student.text_encoder) + ["student.checkpoint=null"]
-    small += [f"{one}.answer_embedding=seeded" for one in ("teacher", "student") if recipe.student.answer_embedding]
+    small.append("student.checkpoint=null")
+    if recipe.student.text_encoder:
+        small.append("student.text_encoder=seeded")
+    if recipe.student.answer_embedding:
+        small += ["teacher.answer_embedding=seeded", "student.answer_embedding=seeded"]
     is_of_blip = "blip" in recipe.teacher.model
     small += ["student.blip.bridge_steps=1"] if recipe.blip else ["data.extractor=seeded"]
     small += ["teacher.model=seeded-blip", "data.holdout_from=null"] if is_of_blip else [fresh.with_tsv()]
@@ -258,12 +281,12 @@ def test_a_sample_is_read_only_in_the_languages_of_its_chosen_examples(fresh):
     fresh("cache", *overrides).ok()
     steps = passes.steps_of(fresh.task(*overrides), has_fixed_shapes=False)
     picks = steps.plan.batch(1)
-    some, whole = (
+    trimmed, whole = (
         steps.reader.read(picks.rows.tolist(), None, picks.groups, *unused)
         for unused in ([steps.collator.unused_columns], [])
     )
-    languages = [[one for one in ("en", "de") if f"states_{one}" in sample.arrays] for sample in some]
-    assert languages == [["en"] if sample.chosen[0] < sample.lengths[0] else ["de"] for sample in some]
-    assert languages == [[one for one in ("en", "de") if f"text.{one}" in sample.record] for sample in some]
-    for batch in (steps.collator(some), steps.read(1).micro_batches[0].batch):
+    languages = [[code for code in ("en", "de") if f"states_{code}" in sample.arrays] for sample in trimmed]
+    assert languages == [["en"] if sample.chosen[0] < sample.lengths[0] else ["de"] for sample in trimmed]
+    assert languages == [[code for code in ("en", "de") if f"text.{code}" in sample.record] for sample in trimmed]
+    for batch in (steps.collator(trimmed), steps.read(1).micro_batches[0].batch):
         assert torch.equal(batch.states, steps.collator(whole).states)

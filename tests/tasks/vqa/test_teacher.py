@@ -1,3 +1,5 @@
+"""LXMERT as a teacher: its cached outputs, its fine-tuning, and the checks of its answer list and features."""
+
 import json
 import shutil
 from pathlib import Path
@@ -17,24 +19,41 @@ TUNED = ["teacher.fine_tune=true", "teacher.train.steps=3"]
 
 
 def stock_outputs(folder, record):
-    """What stock transformers computes for an image's questions, with the raw scores taken by hooks."""
-    model, seen = LxmertForQuestionAnswering.from_pretrained(folder), []
+    """Returns what stock transformers computes for an image's English questions, under the cache's names.
+
+    The stock model gives only the attention after softmax, so the raw scores are computed from hooked projections.
+    """
+    model = LxmertForQuestionAnswering.from_pretrained(folder)
+    queries = []
+    keys = []
     for layer in model.lxmert.encoder.x_layers:
-        for projection in (layer.visual_attention.att.query, layer.visual_attention.att.key):
-            projection.register_forward_hook(lambda _, __, output: seen.append(output))
+        attention = layer.visual_attention.att
+        attention.query.register_forward_hook(lambda module, inputs, output: queries.append(output))
+        attention.key.register_forward_hook(lambda module, inputs, output: keys.append(output))
+
     text = AutoTokenizer.from_pretrained(folder)(record["text.en"], padding=True, return_tensors="pt")
-    features, boxes = (torch.tensor(record[name]).expand(len(text.input_ids), -1, -1) for name in ("features", "boxes"))
+    num_questions = len(text.input_ids)
+    features = torch.tensor(record["features"]).expand(num_questions, -1, -1)
+    boxes = torch.tensor(record["boxes"]).expand(num_questions, -1, -1)
     with torch.no_grad():
         output = model(
             text.input_ids, features, boxes, text.attention_mask, output_hidden_states=True, output_attentions=True
         )
-    heads = (model.config.num_attention_heads, -1)
-    pairs = [(q[:, 0].unflatten(-1, heads), k.unflatten(-1, heads)) for q, k in zip(seen[::4], seen[1::4], strict=True)]
+
+    # Each layer runs its cross-attention twice. In the first run, the words attend to the regions.
+    num_heads = model.config.num_attention_heads
+    scores = []
+    for query, key in zip(queries[::2], keys[::2], strict=True):
+        cls_query = query[:, 0].unflatten(-1, (num_heads, -1))  # [questions, heads, head size]
+        key = key.unflatten(-1, (num_heads, -1))  # [questions, regions, heads, head size]
+        scores.append(torch.einsum("qhd,qrhd->qhr", cls_query, key) / cls_query.shape[-1] ** 0.5)
+
+    cross_modal_states = output.language_hidden_states[-model.config.x_layers :]
     return {
-        "cls": torch.stack([state[:, 0] for state in output.language_hidden_states[-model.config.x_layers :]], dim=1),
-        "scores": torch.stack([torch.einsum("qhd,qrhd->qhr", q, k) / q.shape[-1] ** 0.5 for q, k in pairs], dim=1),
+        "cls": torch.stack([states[:, 0] for states in cross_modal_states], dim=1),
+        "scores": torch.stack(scores, dim=1),
         "logits": output.question_answering_score,
-        "attention": torch.stack([attention[:, :, 0] for attention in output.cross_encoder_attentions], dim=1),
+        "attention": torch.stack([probs[:, :, 0] for probs in output.cross_encoder_attentions], dim=1),
     }
 
 
@@ -46,7 +65,7 @@ def test_each_cached_field_equals_stock_lxmert(fresh):
         stock = stock_outputs(fresh.root / "stock", record)
         cached = {name: torch.tensor(record[name]) for name in ("cls", "scores", "logits")}
         torch.testing.assert_close(cached | {"attention": cached["scores"].softmax(dim=-1)}, stock, atol=1e-4, rtol=0)
-        answers = (ANSWERS[place] for place in stock["logits"].argmax(dim=1))
+        answers = (ANSWERS[index] for index in stock["logits"].argmax(dim=1))
         right += [answer in q["gold"][0] for answer, q in zip(answers, record["questions"], strict=True)]
     counts = read_manifest(next(fresh.cache.glob("teacher-*"))).splits["train"].counts
     assert 0 < counts["accuracy"] == pytest.approx(100 * sum(right) / 80)
@@ -55,12 +74,16 @@ def test_each_cached_field_equals_stock_lxmert(fresh):
 
 
 def test_the_object_encoder_runs_once_an_image(fresh, monkeypatch):
-    images, forward = [], LxmertVisualFeatureEncoder.forward
-    monkeypatch.setattr(
-        LxmertVisualFeatureEncoder, "forward", lambda self, x, boxes: images.append(len(x)) or forward(self, x, boxes)
-    )
+    batch_sizes = []
+    forward = LxmertVisualFeatureEncoder.forward
+
+    def recording_forward(self, features, boxes):
+        batch_sizes.append(len(features))
+        return forward(self, features, boxes)
+
+    monkeypatch.setattr(LxmertVisualFeatureEncoder, "forward", recording_forward)
     fresh("cache", fresh.with_tsv(), "teacher.batch_size=3").ok()
-    assert sum(images) == 32
+    assert sum(batch_sizes) == 32
 
 
 def test_a_teacher_that_is_used_as_it_is_needs_its_own_answers_and_features(fresh):
@@ -112,7 +135,9 @@ def test_the_teacher_stage_trains_one_from_a_configuration_which_every_student_s
 
 
 def test_the_caches_precision_does_not_make_another_teachers_run(fresh):
-    plain, half = (fresh.task("teacher.fine_tune=true", f"teacher.precision={one}") for one in ("fp32", "bf16"))
+    plain, half = (
+        fresh.task("teacher.fine_tune=true", f"teacher.precision={precision}") for precision in ("fp32", "bf16")
+    )
     assert teacher_task(plain).recipe == teacher_task(half).recipe
     assert plain.teacher_spec.column.name != half.teacher_spec.column.name
 
@@ -168,20 +193,21 @@ def test_a_teacher_whose_head_starts_from_its_answers_is_another_teacher(fresh):
 
 @pytest.fixture(scope="module")
 def accurate(tmp_path_factory):
-    """A stock checkpoint that knows the sample, with nothing of dkd's in its folder, and its answers."""
+    """Trains an LXMERT that knows the sample. Returns its folder, stripped to a stock checkpoint, and its answers."""
     project = VqaProject(tmp_path_factory.mktemp("accurate"))
     sample.write(project.data)
-    tuned = ["teacher.fine_tune=true", "teacher.train.steps=250", "teacher.train.validate_every=250"]
-    dkd("run", *project.arguments(*tuned), "--stage=teacher", "--ranks=1").ok()
-    (model,) = project.cache.glob("teacher-*.run/model")
-    answers = json.loads((model / "answers.json").read_text())
-    for name in ("answers.json", "dkd.json"):
-        (model / name).unlink()
-    config = json.loads((model / "config.json").read_text())
-    (model / "config.json").write_text(
-        json.dumps({key: config[key] for key in config.keys() - {"id2label", "label2id"}})
-    )
-    return model, answers
+    overrides = ["teacher.fine_tune=true", "teacher.train.steps=250", "teacher.train.validate_every=250"]
+    dkd("run", *project.arguments(*overrides), "--stage=teacher", "--ranks=1").ok()
+    (folder,) = project.cache.glob("teacher-*.run/model")
+    answers = json.loads((folder / "answers.json").read_text())
+
+    (folder / "answers.json").unlink()
+    (folder / "dkd.json").unlink()
+    config = json.loads((folder / "config.json").read_text())
+    del config["id2label"]
+    del config["label2id"]
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder, answers
 
 
 def test_a_teacher_is_stopped_when_its_accuracy_shows_a_wrong_list_or_wrong_features(fresh, accurate):
@@ -194,14 +220,15 @@ def test_a_teacher_is_stopped_when_its_accuracy_shows_a_wrong_list_or_wrong_feat
 
     assert "training questions" in cache("own", answers).ok().err
     cache("reversed", answers[::-1]).refused("answer list", "teacher.check_accuracy=false")
-    cache("swapped", [opposite.get(one, one) for one in answers]).refused("not in its order")
+    cache("swapped", [opposite.get(answer, answer) for answer in answers]).refused("not in its order")
     assert not list(Path("swapped").glob("teacher-*/*.tar"))
     fresh.write("noise.tsv", (tsv_row(image, regions=36, size=32) for image in range(1, 33)))
     cache("noise", answers, "data.regions=noise.tsv").refused("features", "data.regions")
 
 
 def test_a_checkpoints_own_labels_are_the_answer_list(fresh, accurate):
-    model, answers = Path(shutil.copytree(accurate[0], "labelled")).resolve(), accurate[1]
+    model = Path(shutil.copytree(accurate[0], "labelled")).resolve()
+    answers = accurate[1]
     labelled = [*answers[:-1], "never asked"]
     LxmertConfig.from_pretrained(model, id2label=dict(enumerate(labelled))).save_pretrained(model)
     fresh.write("other.txt", answers)
