@@ -24,6 +24,7 @@ from dkd.tasks.vqa.models.backbones import load_tokenizer
 from dkd.tasks.vqa.teachers import blip as teacher_module
 from dkd.tasks.vqa.teachers.bridge import BridgeColumn
 from tests.conftest import column, dkd, saved_weights
+from tests.tasks.vqa.projects import UNCHECKED
 
 TINY = "seeded-blip"
 ANSWERS_ALONE = ["loss.cls=0", "loss.object=0"]
@@ -239,6 +240,7 @@ def test_a_saved_blip_teaches_a_student_of_other_regions_from_the_photographs(bl
     load_blip(TINY).save_pretrained("saved")
     load_tokenizer(TINY).save_pretrained("saved")
     overrides = ["teacher.model=./saved", "teacher.fine_tune=false", "student.architecture=visualbert", *ANSWERS_ALONE]
+    overrides.append(UNCHECKED)  # A random BLIP never gives a gold answer.
     blip.recipe = "vqa/smoke"
     blip("run", *overrides, "train.steps=2").ok()
     for from_photograph, from_patches in zip(
