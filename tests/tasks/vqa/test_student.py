@@ -76,7 +76,7 @@ def test_packed_questions_get_the_states_that_each_gets_alone(tmp_path, name, at
     AutoModel.from_config(getattr(transformers, f"{name}Config")(vocab_size=50, **sizes)).save_pretrained(tmp_path)
     stock = AutoModel.from_pretrained(tmp_path)
     lxmert = backbones.new_lxmert(transformers.LxmertConfig(vocab_size=1, hidden_size=16, num_attention_heads=2))
-    network = LxmertNetwork(lxmert, backbones.load_text_encoder(str(tmp_path), layers=2)).eval()
+    network = LxmertNetwork(lxmert, backbones.load_text_encoder(str(tmp_path), num_layers=2)).eval()
     network.text_encoder.set_attn_implementation(attention)  # A GPU gets sdpa.
     questions = [torch.randint(2, 50, (length,)).tolist() for length in (3, 40, 7, 30, 22, 1, 9)]
     text = pack_questions(questions)
