@@ -4,20 +4,31 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dkd.config import recipe as base
-from dkd.config.recipe import Count, Folder, Fraction, Language, Name, Positive, Section, SplitName, Weight, Whole
+from dkd.api import BaseRecipe, BaseTrain, Count, Folder, Name, Positive, Section, SplitName, Weight, Whole
+from dkd.config.recipe import Cache as BaseCache
+from dkd.config.recipe import Data as BaseData
+from dkd.config.recipe import Fraction, Language
 from dkd.images.model_names import RESNET
 from dkd.io.paths import expanded
 
 TextName = Annotated[str, Field(pattern=r"^(\w[\w.+-]*/)*\w[\w.+-]*$")]
-"""Like a split's name, but the file may be in a folder under `data.root`."""
+"""A text's name is like a split's, but its file may be in a folder under `data.root`."""
 Retrieval = Literal["sentence", "phrase", "given"]
+"""The ways in which a student can find the images for a sentence."""
 SplitPattern = Annotated[str, Field(pattern=r"\{split\}")]
+"""A file's name in which `{split}` stands for the name of each split."""
 
 
-class TranslationDataConfig(base.Data):
+def _stem(file_name: str) -> str:
+    """Returns the part of a file's name before its first dot, in lower case: `train` for `Train.en.gz`."""
+    return file_name.lower().split(".")[0]
+
+
+class TranslationDataConfig(BaseData):
+    """The keys under `data`, which say what text the student trains on and is scored on."""
+
     corpus: Literal["sample", "sample-pictures", "multi30k", "multi30k-descriptions", "wmt16"] | None = None
-    """Without `data.root`: `sample`, `sample-pictures` or a [public corpus](translation.md#public-corpora)."""
+    """The corpus without `data.root`: `sample`, `sample-pictures` or a [public one](translation.md#public-corpora)."""
     source: Language = "en"
     """The language to translate from. [Your own data](data.md#sentence-pairs) has the formats of a split's files."""
     target: Language = "de"
@@ -29,42 +40,46 @@ class TranslationDataConfig(base.Data):
     test: list[SplitName] = Field(default=["test"])
     """The splits that the export is scored on. Unset: `test`, if `data.root` has it."""
     holdout: Count = 1000
-    """Where `val` has no file: so many training pairs, and at most 5%, are held out for validation."""
+    """The number of training pairs, at most 5% of them, that are held out for validation if `val` has no file."""
     columns: dict[Literal["source", "target"], Name] = Field(default={})
     """A table's columns, by name or by number from 1, as `data.columns.source=3`. Unset: by its header, or in order."""
     corpora: dict[SplitName, Positive] = Field(default={})
-    """More training corpora, each with the times that an epoch has its pairs, as `data.corpora.news=0.5`."""
+    """More training corpora, each with how often its pairs come in an epoch, as `data.corpora.news=0.5`."""
     max_pairs: Count | None = None
-    """Use only the first so many pairs of the training split."""
+    """Use only this many pairs, from the start of the training split."""
     exclude_duplicates: bool = False
     """Leave out a training pair that repeats an earlier one exactly."""
     max_length_ratio: Annotated[float, Field(gt=1)] | None = None
-    """Leave out a training pair whose longer side has more than so many times the tokens of the other."""
+    """Leave out a training pair whose longer side has more than this many times the tokens of the other."""
     monolingual: list[TextName] = Field(default=[])
     """Text in the source language, which `teacher.translator` translates as it does the pairs' sources."""
     back_translate: list[TextName] = Field(default=[])
     """Text in the target language, which `teacher.back_translator` translates into the source language."""
     real_weight: Weight = 1
-    """The times that an epoch has each real pair."""
+    """How often each real pair comes in an epoch."""
     generated_weight: Weight = 1
-    """The times that an epoch has each pair that a teacher generated. With 0, none is generated."""
+    """How often each pair that a teacher generated comes in an epoch. With 0, none is generated."""
     max_tokens: Annotated[Count, Field(ge=8)] = 128
-    """A pair with a longer side is left out of training. A longer line is translated in parts."""
+    """The most tokens in a sentence. A longer pair is left out of training; a longer line is translated in parts."""
     exclude_overlap: bool = True
     """Leave a pair out of training if either of its sentences is also in a validation or test set."""
 
     @model_validator(mode="before")
     @classmethod
-    def _without_an_absent_test(cls, values: Any) -> Any:
-        if isinstance(values, dict) and "test" not in values and (root := values.get("root")):
-            names = {path.name.lower().partition(".")[0] for path in expanded(root).glob("*.*")}
-            if str(values.get("train", "train")).lower().partition(".")[0] in names and "test" not in names:
-                return values | {"test": []}
+    def _default_to_no_test_split(cls, values: Any) -> Any:
+        """Makes `data.test` default to no split where `data.root` has the training split and no `test`."""
+        if not isinstance(values, dict) or "test" in values or not values.get("root"):
+            return values
+
+        file_stems = {_stem(path.name) for path in expanded(values["root"]).glob("*.*")}
+        has_training_split = _stem(str(values.get("train", "train"))) in file_stems
+        if has_training_split and "test" not in file_stems:
+            return values | {"test": []}
         return values
 
     @property
     def real(self) -> dict[str, float]:
-        """Every corpus of real training pairs, with its weight."""
+        """The weight of each corpus of real training pairs, by name. The training split comes first."""
         return {self.train: 1.0} | self.corpora
 
     @model_validator(mode="after")
@@ -82,29 +97,33 @@ class TranslationDataConfig(base.Data):
 
 
 class SeededTeacher(Section):
+    """The keys under `teacher.seeded`, which shape the random BERT that `teacher.model=seeded` builds for trials."""
+
     width: Count = 48
-    """Of the random BERT that `teacher.model=seeded` builds for trials."""
+    """The width of the random BERT that `teacher.model=seeded` builds for trials."""
     layers: Count = 2
-    """Its layers."""
+    """The number of layers in that BERT."""
     words: Whole = 60
-    """The commonest words that are pieces of their own; the rest are spelled out."""
+    """How many of the commonest words are whole pieces in its tokenizer. Other words are spelled out."""
 
 
 class TranslationTeacherConfig(Section):
+    """The keys under `teacher`. A recipe may have a translator, a text encoder, both or neither."""
+
     translator: Name | None = None
     """A translation model to learn from: T5, Marian, M2M-100, NLLB or a dkd export, by hub name or folder."""
     back_translator: Name | None = None
     """The model that translates `data.back_translate`. Unset: `teacher.translator`."""
     prefix: str | None = None
-    """Text before each sentence, which may be empty, for a `translator` whose files do not name its languages."""
+    """The text, which may be empty, to put before each sentence if the `translator`'s files name no languages."""
     beam: Count = 4
     """The beam size of the teachers' translations."""
     quantize: Literal["int8"] | None = "int8"
-    """The type in which CTranslate2 generates them on a CPU. `null`: fp32."""
+    """The type in which CTranslate2 runs a translating teacher on a CPU. `null`: fp32."""
     top_k: Whole | None = 8
-    """For `loss.kd`: the likeliest next tokens that are stored exactly. `null` stores all."""
+    """How many of the likeliest next tokens are stored exactly for `loss.kd`. `null` stores all."""
     tail_samples: Count = 8
-    """For `loss.kd`: the tokens that are drawn from the rest, so that the loss is unbiased."""
+    """How many tokens are drawn from outside the top k, so that `loss.kd` is unbiased."""
     model: Name | None = "sentence-transformers/clip-ViT-B-32-multilingual-v1"
     """The text encoder for NST, by hub name or folder; `seeded`; or `null` for none."""
     encoder_only: bool = False
@@ -114,34 +133,38 @@ class TranslationTeacherConfig(Section):
     precision: Literal["fp32", "bf16"] = "fp32"
     """What the teacher computes in: `fp32`, or `bf16`, which is quicker where the hardware has it."""
     batch_tokens: Count = 2048
-    """Tokens in each of a rank's batches, with padding."""
+    """The number of tokens in one of the teacher's batches on one rank, padding included."""
     seeded: SeededTeacher = SeededTeacher()
 
 
-class TranslationCacheConfig(base.Cache):
+class TranslationCacheConfig(BaseCache):
+    """The keys under `cache`."""
+
     store: Literal["embeddings", "matrices", "text"] = "embeddings"
-    """The teacher's token `embeddings`; the far smaller `matrices` that NST needs; or only the `text`."""
+    """What to store: the teacher's token `embeddings`, the far smaller `matrices` that NST needs, or only `text`."""
 
 
 class TranslationStudentConfig(Section):
+    """The keys under `student`, which is a Transformer with an encoder and a decoder."""
+
     width: Count = 512
     """The size of the embedding and of every layer."""
     layers: Count = 6
-    """In the encoder, and again in the decoder."""
+    """The number of layers in the encoder, and by default in the decoder too."""
     decoder_layers: Count | None = None
-    """Another depth for the decoder. One or two layers translate much faster."""
+    """The number of layers in the decoder, if it differs. One or two layers translate much faster."""
     vocabulary_size: Annotated[int, Field(ge=400)] | None = None
     """Train a BPE vocabulary of this size. Unset: a teacher's pieces, and 8,000 where there is none to take."""
     trim_vocabulary: bool = True
-    """For `loss.kd`: keep only those of the translator's pieces that the training text has."""
+    """Keep only those of the translator's pieces that the training text has. This applies with `loss.kd`."""
     start: Folder | None = None
     """An earlier export, or its run, whose weights and tokenizer the student starts from."""
     heads: Count = 8
-    """Attention heads."""
+    """The number of attention heads."""
     feed_forward: Count = 2048
     """The inner size of the feed-forward blocks."""
     dropout: Fraction = 0.1
-    """On the embedding, and on each block's output."""
+    """The dropout rate on the embedding, and on each block's output."""
     label_smoothing: Fraction = 0.1
     """The share of each target that is spread over the vocabulary."""
     bidirectional: bool = True
@@ -167,29 +190,33 @@ class TranslationStudentConfig(Section):
 
 
 class BankConfig(Section):
+    """The keys under `bank`, which describe the images that a student with `student.retrieval` reads."""
+
     images: Name = "images"
     """The folder of photographs for `student.retrieval`. It and the files below are found from `data.root`."""
     features: list[Name] = Field(default=[])
-    """In its place: bottom-up TSV files, or one folder that `dkd data features` wrote."""
+    """Stored features in place of photographs: bottom-up TSV files, or one folder that `dkd data features` wrote."""
     captions: Name | None = None
     """A table with the columns `image` and `caption`. Unset: the training sources, with their `own_images`."""
     own_images: SplitPattern = "{split}.images"
-    """Each sentence's own image, a line each. Those of the scored splits are left out of the bank."""
+    """The file that names each sentence's own image, one a line. The scored splits' images are not in the bank."""
     given: SplitPattern = "{split}.given"
-    """For `given`: a line for each sentence, with tabs between its images."""
+    """The file that `given` retrieval reads. It has a line for each sentence, with tabs between its images."""
     extractor: Name = RESNET
     """A ResNet or a DETR that computes the photographs' features; or `seeded`."""
     retrieved: Count = 5
-    """The images that a sentence takes, or the regions that a phrase does."""
+    """The number of images retrieved for a sentence, or of regions for a phrase."""
     phrase_encoder: Name | None = "google-bert/bert-base-uncased"
-    """For `phrase`: the text encoder by which phrases are alike. `null` compares their letters."""
+    """The text encoder with which `phrase` retrieval compares phrases. `null` compares their letters."""
     tagger: Name = "en_core_web_sm"
-    """For `phrase`: the spaCy model that finds noun phrases."""
+    """The spaCy model that finds noun phrases for `phrase` retrieval."""
     filter_steps: Count = 2000
-    """For `phrase`: the steps in which the cache job trains the variational filter."""
+    """The number of steps in which the cache job trains the variational filter of `phrase` retrieval."""
 
 
 class TranslationLossConfig(Section):
+    """The keys under `loss`, each of which is the weight of one term."""
+
     ce: Weight = 1
     """The weight of cross-entropy, in each direction."""
     nst: Weight = 2
@@ -204,16 +231,20 @@ class TranslationLossConfig(Section):
         return self
 
 
-class TranslationTrainConfig(base.Train):
+class TranslationTrainConfig(BaseTrain):
+    """The keys under `train`."""
+
     batch_tokens: Count = 4096
-    """Tokens in the global batch, over all ranks and micro-batches, without padding."""
+    """The number of tokens in the global batch, over all ranks and micro-batches, without padding."""
     nst_decay: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The share of the steps over which NST's weight falls from `loss.nst` to 0. With `null` it stays."""
+    """The share of the steps over which NST's weight falls from `loss.nst` to 0. `null` keeps it constant."""
     real_only: Fraction = 0
-    """The share of the steps, at the end, that have real pairs alone."""
+    """The share of the steps, at the end, that train on real pairs only."""
 
 
 class Decode(Section):
+    """The keys under `decode`, which set the search for the student's translations."""
+
     beam: Count = 5
     """The export's beam size, which the final scores use."""
     validation_beam: Count = 1
@@ -222,10 +253,27 @@ class Decode(Section):
     """A hypothesis's log-probability is divided by its length to this power."""
 
 
-class TranslationRecipe(base.Recipe):
-    RESUMABLE = base.Recipe.RESUMABLE | {"data.corpus", "teacher.model", "teacher.embedding", "teacher.batch_tokens"}
-    RESUMABLE |= {"teacher.encoder_only", "teacher.translator", "teacher.back_translator"}
-    RESUMABLE |= {f"bank.{key}" for key in BankConfig.model_fields} - {"bank.retrieved", "bank.filter_steps"}
+class TranslationRecipe(BaseRecipe):
+    """A recipe of the translation task."""
+
+    # These keys may change when a run is resumed. Most only say where something is, and the cache checks its content.
+    RESUMABLE = BaseRecipe.RESUMABLE | {
+        "data.corpus",
+        "teacher.model",
+        "teacher.embedding",
+        "teacher.batch_tokens",
+        "teacher.encoder_only",
+        "teacher.translator",
+        "teacher.back_translator",
+        "bank.images",
+        "bank.features",
+        "bank.captions",
+        "bank.own_images",
+        "bank.given",
+        "bank.extractor",
+        "bank.phrase_encoder",
+        "bank.tagger",
+    }
 
     data: TranslationDataConfig
     teacher: TranslationTeacherConfig = TranslationTeacherConfig()
@@ -238,11 +286,17 @@ class TranslationRecipe(base.Recipe):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        data, teacher, loss = self.data, self.teacher, self.loss
+        """Refuses keys of different sections that do not go together."""
+        data = self.data
+        teacher = self.teacher
+        loss = self.loss
+
         if loss.nst and not teacher.model:
             raise ValueError("loss.nst needs a teacher.model. Name one, or set loss.nst=0")
-        if not teacher.translator and (loss.kd or (data.monolingual and data.generated_weight)):
-            raise ValueError(f"{'loss.kd' if loss.kd else 'data.monolingual'} needs a teacher.translator")
+        if loss.kd and not teacher.translator:
+            raise ValueError("loss.kd needs a teacher.translator")
+        if data.monolingual and data.generated_weight and not teacher.translator:
+            raise ValueError("data.monolingual needs a teacher.translator")
         if data.back_translate and data.generated_weight and not (teacher.back_translator or teacher.translator):
             raise ValueError("data.back_translate needs a teacher.back_translator")
         if teacher.back_translator and not data.back_translate:
@@ -255,15 +309,17 @@ class TranslationRecipe(base.Recipe):
 
     @model_validator(mode="after")
     def _check_retrieval(self) -> Self:
-        if not (way := self.student.retrieval):
+        """Refuses what a student that retrieves images cannot do."""
+        if not self.student.retrieval:
             return self
+
         if self.student.bidirectional:
             raise ValueError("student.retrieval finds images for the source language; set student.bidirectional=false")
         if self.train.fixed_shapes or self.train.cuda_graphs:
             raise ValueError("student.retrieval has no fixed shapes; unset train.fixed_shapes and train.cuda_graphs")
         if not (self.loss.ce or self.loss.kd):
             raise ValueError("only the decoder reads the images of student.retrieval; set loss.ce above 0")
-        if way == "given" and (self.data.corpora or self.generates):
+        if self.student.retrieval == "given" and (self.data.corpora or self.generates):
             raise ValueError(
                 "student.retrieval=given has images for data.train alone; unset data.corpora, and set "
                 "data.generated_weight=0"
@@ -272,12 +328,17 @@ class TranslationRecipe(base.Recipe):
 
     @property
     def generates(self) -> bool:
-        return bool(self.data.generated_weight and (self.teacher.translator or self.data.back_translate))
+        """Whether a teacher translates any text into further training pairs."""
+        has_text_to_translate = self.teacher.translator or self.data.back_translate
+        return bool(self.data.generated_weight and has_text_to_translate)
 
     def affects_evaluation(self, key: str) -> bool:
-        scored = ("root", "corpus", "source", "target", "validation", "test", "holdout", "columns")
         if key.startswith("data."):
-            return key.split(".")[1] in scored
+            name = key.split(".")[1]
+            return name in ("root", "corpus", "source", "target", "validation", "test", "holdout", "columns")
         if key.startswith("bank."):
-            return key.split(".")[1] in ("images", "features", "own_images", "given")
-        return key != "decode.validation_beam" and super().affects_evaluation(key)
+            name = key.split(".")[1]
+            return name in ("images", "features", "own_images", "given")
+        if key == "decode.validation_beam":
+            return False
+        return super().affects_evaluation(key)

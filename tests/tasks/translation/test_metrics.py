@@ -27,6 +27,7 @@ def _files(_own_folders):
 
 
 def score(hypotheses="hyp", references="ref", language="de"):
+    """Runs `dkd score translation` on two files, and returns its outcome."""
     return dkd("score", "translation", hypotheses, references, "--lang", language, "--json")
 
 
@@ -47,10 +48,10 @@ def test_scores_equal_sacrebleus_own_command(language):
         "chrf",
     ]
     bleu, chrf = json.loads(launch(command).ok().out)
-    ours = score(language=language).json
-    assert (ours["bleu"], ours["chrf"]) == pytest.approx((bleu["score"], chrf["score"]), abs=1e-8)
-    assert ours["signature"] == bleu["signature"]
-    assert 0 < ours["bleu"] < ours["bleu_lc_tok"]
+    scores = score(language=language).json
+    assert (scores["bleu"], scores["chrf"]) == pytest.approx((bleu["score"], chrf["score"]), abs=1e-8)
+    assert scores["signature"] == bleu["signature"]
+    assert 0 < scores["bleu"] < scores["bleu_lc_tok"]
 
 
 def test_a_bom_crlf_gzip_and_no_last_newline_change_nothing():
@@ -96,9 +97,10 @@ def test_any_spelling_of_a_language_is_scored_with_its_tokenizer(name, code):
     reference, hypothesis, _ = UNSPACED[name]
     Path("ref").write_text(reference)
     Path("hyp").write_text(hypothesis)
-    ours, theirs = score(language=code).json, BLEU(tokenize=name).corpus_score([hypothesis], [[reference]]).score
-    assert 50 < ours["bleu"] == ours["bleu_lc_tok"] == theirs < 100
-    assert f"tok:{name}" in ours["signature"]
+    scores = score(language=code).json
+    expected = BLEU(tokenize=name).corpus_score([hypothesis], [[reference]]).score
+    assert 50 < scores["bleu"] == scores["bleu_lc_tok"] == expected < 100
+    assert f"tok:{name}" in scores["signature"]
 
 
 @pytest.mark.parametrize("apostrophe", ["&apos;", "'"])
@@ -111,12 +113,15 @@ def test_tokenised_text_is_pointed_out_and_not_tokenised_twice(apostrophe):
 
 
 def in_chinese(project, code):
-    """A character for each German word."""
+    """Writes each split with a Chinese character for each German word. Returns the override that targets it."""
     characters = {}
     for split in ("train", "val", "test"):
-        lines = [line.split() for line in project.lines(f"{split}.de")]
-        written = ("".join(characters.setdefault(w, chr(0x4E00 + len(characters))) for w in line) for line in lines)
-        project.write(f"{split}.{code}", written)
+        lines = []
+        for german in project.lines(f"{split}.de"):
+            for word in german.split():
+                characters.setdefault(word, chr(0x4E00 + len(characters)))
+            lines.append("".join(characters[word] for word in german.split()))
+        project.write(f"{split}.{code}", lines)
     return f"data.target={code}"
 
 
@@ -128,7 +133,8 @@ def test_validation_means_something_in_a_script_without_spaces(fresh):
 
 def test_a_missing_word_splitter_is_found_before_any_work(fresh, monkeypatch):
     monkeypatch.setattr(tokenizer_ja_mecab, "MeCab", None)
-    fresh("run", japanese := in_chinese(fresh, "ja")).refused("sacrebleu[ja]")
+    japanese = in_chinese(fresh, "ja")
+    fresh("run", japanese).refused("sacrebleu[ja]")
     assert not fresh.cache.exists()
     assert "FAILED  scores: Japanese" in dkd("doctor", *fresh.arguments(japanese)).out
 

@@ -54,18 +54,20 @@ def test_only_what_shapes_the_cache_moves_its_default_folder():
         return cache_folder(load_task("translation/multi30k-en-de", overrides))
 
     assert folder("loss.nst=0", "student.bidirectional=false", "student.width=64", "train.lr=1") == folder()
-    others = ["teacher.model=google-bert/bert-base-multilingual-cased", "cache.dtype=float32", "data.target=fr"]
-    assert len({folder(), *map(folder, others)}) == 4
+    changes = ["teacher.model=google-bert/bert-base-multilingual-cased", "cache.dtype=float32", "data.target=fr"]
+    assert len({folder(), *map(folder, changes)}) == 4
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_names("translation") if "smoke" not in name])
 def test_each_shipped_recipe_trains_at_a_reduced_size(fresh, finished, name):
-    task, texts = load_task(name), {}
+    task = load_task(name)
     data = task.recipe.data
+    texts = {}
     for split in ("train", *task.data_spec.splits.evaluated, *data.monolingual, *data.back_translate):
         for language in (data.source, data.target):
-            ours = f"{'train' if 'train' in split else 'val'}.{'en' if language == 'en' else 'de'}"
-            texts[f"{split}.{language}"] = fresh.lines(ours)[:9]
+            sample_split = "train" if "train" in split else "val"
+            sample_language = "en" if language == "en" else "de"
+            texts[f"{split}.{language}"] = fresh.lines(f"{sample_split}.{sample_language}")[:9]
     for file, lines in texts.items():
         (fresh.data / file).parent.mkdir(exist_ok=True)
         fresh.write(file, lines)
@@ -103,15 +105,25 @@ def test_a_head_that_only_nst_uses_may_fall_idle_across_a_resume(cached, stage):
 
 
 def test_a_step_reads_no_teacher_output_that_it_does_not_use(finished, monkeypatch):
-    sizes, preadv = [], os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *given: sizes.append(size := preadv(*given)) or size)
+    sizes = []
+    preadv = os.preadv
+
+    def counting_preadv(*arguments):
+        sizes.append(preadv(*arguments))
+        return sizes[-1]
+
+    monkeypatch.setattr(os, "preadv", counting_preadv)
 
     def bytes_read(*overrides):
         sizes.clear()
         steps = passes.steps_of(finished.task(*overrides), has_fixed_shapes=False)
-        lessons = [direction.nst_targets is not None for direction in steps.read(40).micro_batches[0].batch]
-        return sum(sizes), lessons
+        has_nst = [direction.nst_targets is not None for direction in steps.read(40).micro_batches[0].batch]
+        return sum(sizes), has_nst
 
-    both, one, none = bytes_read(), bytes_read("student.bidirectional=false"), bytes_read("train.nst_decay=0.5")
-    assert (both[1], one[1], none[1]) == ([True, True], [True], [False, False])
-    assert one[0] - none[0] == pytest.approx((both[0] - none[0]) / 2, rel=0.2) != 0
+    both_sides_bytes, has_nst = bytes_read()
+    assert has_nst == [True, True]
+    one_side_bytes, has_nst = bytes_read("student.bidirectional=false")
+    assert has_nst == [True]
+    text_bytes, has_nst = bytes_read("train.nst_decay=0.5")
+    assert has_nst == [False, False]
+    assert one_side_bytes - text_bytes == pytest.approx((both_sides_bytes - text_bytes) / 2, rel=0.2) != 0

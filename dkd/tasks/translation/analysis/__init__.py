@@ -1,1 +1,1 @@
-"""What `dkd analyze` shows of a translator."""
+"""Makes the sections that `dkd analyze` shows for a translator."""

@@ -1,4 +1,4 @@
-"""A report on translators: BLEU by sentence length, and where they differ most."""
+"""Reports on translators: their BLEU by sentence length, and the sentences on which they do worst or differ most."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -6,10 +6,8 @@ from itertools import pairwise
 import numpy as np
 from sacrebleu.metrics import CHRF
 
-from dkd.reporting import figures
-from dkd.reporting.sections import ReportSection
-from dkd.reporting.tables import Cell, Table
-from dkd.sdk.metrics import AnalyzedRun
+from dkd.api import AnalyzedRun, ReportSection, Table
+from dkd.reporting.figures import bars
 from dkd.tasks.translation.metrics.bleu import Scorer, bleu_statistics, corpus_bleu
 from dkd.tasks.translation.recipe import TranslationRecipe
 
@@ -17,62 +15,93 @@ _LENGTH_GROUPS = 5
 _SENTENCES_SHOWN = 10
 
 
-def sections(recipe: TranslationRecipe, runs: Sequence[AnalyzedRun]) -> Iterator[ReportSection]:
-    yield _by_length(recipe, runs)
-    for number, other in enumerate(runs[1:], 1):
-        yield _differences(runs[0], other, number)
-    if len(runs) == 1:
-        yield _worst(runs[0])
+def report_sections(recipe: TranslationRecipe, runs: Sequence[AnalyzedRun]) -> Iterator[ReportSection]:
+    """Yields the report's sections. Each further run is compared with the first, and all have the same records."""
+    first_run, *other_runs = runs
+    yield _length_section(recipe, runs)
+    for run_index, other_run in enumerate(other_runs, start=1):
+        yield _differences_section(f"differences-{run_index}", first_run, other_run)
+    if not other_runs:
+        yield _worst_section(first_run)
 
 
-def _by_length(recipe: TranslationRecipe, runs: Sequence[AnalyzedRun]) -> ReportSection:
+def _length_section(recipe: TranslationRecipe, runs: Sequence[AnalyzedRun]) -> ReportSection:
     sources = [record["source"] for record in runs[0].records]
-    split = Scorer(recipe.data.source, sources).cased.tokenizer
-    lengths = np.array([len(split(source).split()) for source in sources])
-    cuts = np.quantile(lengths, np.linspace(0, 1, _LENGTH_GROUPS + 1)[1:], method="lower")
-    edges = pairwise([lengths.min() - 1, *np.unique(cuts)])
-    groups = {
-        f"{low + 1}–{high}" if high > low + 1 else f"{high}": (low < lengths) & (lengths <= high) for low, high in edges
-    }
-    scores: dict[str, Sequence[float | None]] = {}
+    masks_by_label = _group_by_length(sources, recipe.data.source)
+
+    scores_by_run: dict[str, Sequence[float | None]] = {}
     for run in runs:
         references = [record["target"] for record in run.records]
-        rows = bleu_statistics(Scorer(recipe.data.target, references).cased, run.predictions, references)
-        scores[run.name] = [corpus_bleu(rows[chosen]) for chosen in groups.values()]
-    figure = figures.bars(list(groups), scores, "BLEU")
+        scorer = Scorer(recipe.data.target, references)
+        statistics = bleu_statistics(scorer.cased, run.predictions, references)
+        scores_by_run[run.name] = [corpus_bleu(statistics[mask]) for mask in masks_by_label.values()]
+
+    labels = list(masks_by_label)
+    figure = bars(labels, scores_by_run, "BLEU")
     figure.axes[0].set_xlabel("words and signs in the source")
-    lines = zip(groups, [int(chosen.sum()) for chosen in groups.values()], *scores.values(), strict=True)
+
+    group_sizes = [int(mask.sum()) for mask in masks_by_label.values()]
+    rows = list(zip(labels, group_sizes, *scores_by_run.values(), strict=True))
+    table = Table(["length", "sentences", *scores_by_run], rows)
+
     text = "Cased sacreBLEU of each group of sentences, by the length of the source."
-    table = Table(["length", "sentences", *scores], list(lines))
     return ReportSection("length", "BLEU by sentence length", text, figure, table)
 
 
-def _sentence_scores(run: AnalyzedRun) -> np.ndarray:
-    pairs, chrf = zip(run.predictions, run.records, strict=True), CHRF()
-    return np.array([chrf.sentence_score(line, [record["target"]]).score for line, record in pairs])
+def _group_by_length(sentences: list[str], language: str) -> dict[str, np.ndarray]:
+    """Divides sentences into groups of about equal size. Returns each group's mask, under a label such as `8–11`."""
+    tokenize = Scorer(language, sentences).cased.tokenizer
+    lengths = np.array([len(tokenize(sentence).split()) for sentence in sentences])
+
+    quantiles = np.linspace(0, 1, _LENGTH_GROUPS + 1)[1:]
+    upper_bounds = np.unique(np.quantile(lengths, quantiles, method="lower"))
+
+    masks_by_label = {}
+    for previous_longest, longest in pairwise([lengths.min() - 1, *upper_bounds]):
+        shortest = previous_longest + 1
+        label = f"{shortest}–{longest}" if shortest < longest else f"{longest}"
+        masks_by_label[label] = (shortest <= lengths) & (lengths <= longest)
+    return masks_by_label
 
 
-def _sentences(runs: Sequence[AnalyzedRun], scores: Sequence[np.ndarray], places: np.ndarray) -> Table:
-    rows: list[list[Cell]] = []
-    for place in places[:_SENTENCES_SHOWN].tolist():
-        record = runs[0].records[place]
-        rows += [[place + 1, "source", record["source"], None], [None, "reference", record["target"], None]]
-        rows += [[None, one.name, one.predictions[place], float(s[place])] for one, s in zip(runs, scores, strict=True)]
-    return Table(["line", "from", "text", "chrF"], rows)
+def _differences_section(name: str, first: AnalyzedRun, second: AnalyzedRun) -> ReportSection:
+    first_scores = _sentence_chrf(first)
+    second_scores = _sentence_chrf(second)
+    gaps = np.abs(first_scores - second_scores)
+    widest_first = np.argsort(-gaps, kind="stable")[: np.count_nonzero(gaps)]
+    table = _sentence_table([first, second], [first_scores, second_scores], widest_first)
+
+    same_count = sum(left == right for left, right in zip(first.predictions, second.predictions, strict=True))
+    text = f"By sentence chrF. The two give the same translation for {same_count:,} of {len(gaps):,} sentences."
+    return ReportSection(name, f"Where {first.name} and {second.name} differ most", text, table=table)
 
 
-def _differences(first: AnalyzedRun, second: AnalyzedRun, number: int) -> ReportSection:
-    scores = _sentence_scores(first), _sentence_scores(second)
-    gaps = np.abs(scores[0] - scores[1])
-    same = sum(one == other for one, other in zip(first.predictions, second.predictions, strict=True))
-    table = _sentences([first, second], scores, np.argsort(-gaps, kind="stable")[: np.count_nonzero(gaps)])
-    text = f"By sentence chrF. The two give the same translation for {same:,} of {len(gaps):,} sentences."
-    title = f"Where {first.name} and {second.name} differ most"
-    return ReportSection(f"differences-{number}", title, text, table=table)
+def _worst_section(run: AnalyzedRun) -> ReportSection:
+    scores = _sentence_chrf(run)
+    worst_first = np.argsort(scores, kind="stable")
+    table = _sentence_table([run], [scores], worst_first)
 
-
-def _worst(run: AnalyzedRun) -> ReportSection:
-    scores = _sentence_scores(run)
     text = "By sentence chrF. Name a second run to see where the two differ most."
-    table = _sentences([run], [scores], np.argsort(scores, kind="stable"))
     return ReportSection("worst", "The worst translations", text, table=table)
+
+
+def _sentence_chrf(run: AnalyzedRun) -> np.ndarray:
+    """Returns the chrF of each of a run's translations."""
+    chrf = CHRF()
+    scores = [
+        chrf.sentence_score(prediction, [record["target"]]).score
+        for prediction, record in zip(run.predictions, run.records, strict=True)
+    ]
+    return np.array(scores)
+
+
+def _sentence_table(runs: Sequence[AnalyzedRun], scores_by_run: Sequence[np.ndarray], indices: np.ndarray) -> Table:
+    """Shows the first few of these sentences: the source, the reference, and each run's translation with its score."""
+    rows: list[list[str | float | None]] = []
+    for index in indices[:_SENTENCES_SHOWN].tolist():
+        record = runs[0].records[index]
+        rows.append([index + 1, "source", record["source"], None])
+        rows.append([None, "reference", record["target"], None])
+        for run, scores in zip(runs, scores_by_run, strict=True):
+            rows.append([None, run.name, run.predictions[index], float(scores[index])])
+    return Table(["line", "from", "text", "chrF"], rows)

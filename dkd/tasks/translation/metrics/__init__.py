@@ -1,1 +1,1 @@
-"""BLEU and chrF."""
+"""Scores translations by BLEU and chrF."""
