@@ -45,14 +45,14 @@ def compare(
 ) -> None:
     """Put runs side by side, with seeds grouped, and test each one's difference from the first."""
     from dkd.review import comparison, score_tables
-    from dkd.review.outside import systems
+    from dkd.review.outside import load_systems
 
     paths, overrides = _split_paths_and_overrides(arguments)
-    result = comparison.compare(systems(paths, overrides), splits or [], by_name)
+    result = comparison.compare(load_systems(paths, overrides), splits or [], by_name)
     if as_json or table_format == TableFormat.JSON:
         print_result(result, as_json=True)
     else:
-        print_result(result, score_tables.written(result, table_format), as_json=False)
+        print_result(result, score_tables.format_comparison(result, table_format), as_json=False)
 
 
 @app.command()
@@ -92,7 +92,7 @@ def ui(
     from dkd.review import stores, viewer
 
     folders, overrides = _split_paths_and_overrides(arguments or [])
-    store = stores.bring_in(folders, overrides)
+    store = stores.import_folders(folders, overrides)
     if store.name.startswith(("http://", "https://")):
         print(store.name)  # The store is a server, which has its own UI.
         return

@@ -1,1 +1,1 @@
-"""What people read: messages, progress, tables and figures."""
+"""Produces what people read: messages, progress, tables and figures."""

@@ -1,4 +1,4 @@
-"""The look of every figure."""
+"""Gives every figure the same look. Importing this module sets matplotlib's defaults."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,11 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+
+_LEGEND_WIDTH_IN_CHARACTERS = 90
+_LEGEND_KEY_IN_CHARACTERS = 6
+_BAR_GROUP_WIDTH = 0.8
+_MAX_LABELLED_BARS = 18
 
 matplotlib.rcParams.update(
     {
@@ -27,36 +32,59 @@ matplotlib.rcParams.update(
 
 
 def panels(count: int = 1, *, height: float = 3.2, **options: Any) -> tuple[Figure, list[Any]]:
-    """Up to three in a row, or four as a square."""
-    columns = 2 if count == 4 else min(count, 3)
-    rows = math.ceil(count / columns)
-    figure = Figure(figsize=(9 if count > 1 else 7, height * rows), layout="constrained")
-    axes = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
-    for unused in axes[count:]:
-        unused.remove()
-    return figure, axes[:count]
+    """Returns a figure and the axes of its `count` panels. A row has up to three, but four make a square.
+
+    `height` is that of a row, in inches, and `options` go to `Figure.subplots`.
+    """
+    num_columns = 2 if count == 4 else min(count, 3)
+    num_rows = math.ceil(count / num_columns)
+    width = 9 if count > 1 else 7
+    figure = Figure(figsize=(width, height * num_rows), layout="constrained")
+
+    all_axes = list(figure.subplots(num_rows, num_columns, squeeze=False, **options).flat)
+    for unused_axes in all_axes[count:]:
+        unused_axes.remove()
+    return figure, all_axes[:count]
 
 
 def legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> None:
-    figure.legend(handles, labels, loc="outside upper center", ncols=max(1, 90 // (max(map(len, labels)) + 6)))
+    """Puts a legend above a figure's panels, in as many columns as its labels fit in."""
+    column_width = max(len(label) for label in labels) + _LEGEND_KEY_IN_CHARACTERS
+    num_columns = max(1, _LEGEND_WIDTH_IN_CHARACTERS // column_width)
+    figure.legend(handles, labels, loc="outside upper center", ncols=num_columns)
 
 
 def bars(groups: Sequence[str], series: Mapping[str, Sequence[float | None]], measure: str) -> Figure:
+    """Returns a grouped bar chart.
+
+    Args:
+        groups: The label of each group of bars, along the x axis.
+        series: A value for each group, by the series' name. None leaves a gap.
+        measure: The label of the y axis.
+    """
     figure, (axes,) = panels()
-    width, drawn = 0.8 / len(series), []
-    for number, values in enumerate(series.values()):
-        places = np.arange(len(groups)) + (number + 0.5) * width - 0.4
-        drawn.append(axes.bar(places, np.array(values, float), width))
-        if len(groups) * len(series) <= 18:
-            axes.bar_label(drawn[-1], fmt="%.1f", fontsize=8)
+    bar_width = _BAR_GROUP_WIDTH / len(series)
+    labels_fit = len(groups) * len(series) <= _MAX_LABELLED_BARS
+
+    containers = []
+    for index, values in enumerate(series.values()):
+        positions = np.arange(len(groups)) + (index + 0.5) * bar_width - _BAR_GROUP_WIDTH / 2
+        container = axes.bar(positions, np.array(values, float), bar_width)
+        if labels_fit:
+            axes.bar_label(container, fmt="%.1f", fontsize=8)
+        containers.append(container)
+
     axes.set(xticks=range(len(groups)), xticklabels=groups, ylabel=measure)
     axes.grid(False, axis="x")
-    legend(figure, drawn, list(series))
+    legend(figure, containers, list(series))
     return figure
 
 
-def log_scale(axes: Any, low: float, *, has_zero: bool) -> None:
-    """Along x, with plain numbers. A 0 gets a place below the lowest other value."""
-    axes.set_xscale("symlog", linthresh=low) if has_zero else axes.set_xscale("log")
+def use_log_x_axis(axes: Any, low: float, *, has_zero: bool) -> None:
+    """Makes the x axis logarithmic, with plain numbers. With `has_zero`, 0 gets a position just below `low`."""
+    if has_zero:
+        axes.set_xscale("symlog", linthresh=low)
+    else:
+        axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter("")

@@ -1,4 +1,4 @@
-"""Messages and progress on stderr: a live bar on a terminal, and plain lines anywhere else."""
+"""Shows messages and progress on stderr: a live bar on a terminal, and plain lines anywhere else."""
 
 import logging
 import os
@@ -11,16 +11,19 @@ from typing import Any, ClassVar, Self, TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, TextColumn
-from rich.progress import Progress as Bar
+from rich.progress import Progress as RichProgress
 
 SECONDS_BETWEEN_LINES = 30
+"""The interval at which progress is logged as a plain line."""
 
 log = logging.getLogger("dkd")
+"""dkd's logger. Its messages go to stderr, and during training also to the run's log file."""
+
 _console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 class LastingStream:
-    """Wraps stderr. Once its pipe or terminal has closed, it drops what is written, and the work continues."""
+    """Wraps stderr so that work continues after its pipe or terminal has closed. What is written then is dropped."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -29,44 +32,49 @@ class LastingStream:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        with self._dropping_failures():
+        try:
             self._stream.write(text)
+        except OSError:
+            self._redirect_to_null()
         return len(text)
 
     def flush(self) -> None:
-        with self._dropping_failures():
-            self._stream.flush()
-
-    @contextmanager
-    def _dropping_failures(self) -> Iterator[None]:
         try:
-            yield
+            self._stream.flush()
         except OSError:
-            with Path(os.devnull).open("wb") as nowhere:
-                os.dup2(nowhere.fileno(), self._stream.fileno())
+            self._redirect_to_null()
+
+    def _redirect_to_null(self) -> None:
+        with Path(os.devnull).open("wb") as null_file:
+            os.dup2(null_file.fileno(), self._stream.fileno())
 
 
-class _Stderr(logging.Handler):
+class _StderrHandler(logging.Handler):
+    """Prints messages above any live bar. On a terminal, it leaves out the lines that repeat what a bar shows."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        if not (getattr(record, "on_bar", False) and _console.is_terminal):
-            _console.print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+        if getattr(record, "on_bar", False) and _console.is_terminal:
+            return
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        _console.print(prefix + record.getMessage())
 
 
-class _LogFile(logging.FileHandler):
+class _LogFileHandler(logging.FileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
-        """On a full disk the line is still on stderr, and the next checkpoint names the cause."""
+        """Ignores a failed write. On a full disk the line is still on stderr, and the next checkpoint says why."""
 
 
 def start_logging(*, speak: bool) -> None:
-    """One rank speaks for the job."""
-    log.handlers = [_Stderr()]
+    """Sends dkd's messages to stderr. One rank speaks for a job, and the others log only errors."""
+    log.handlers = [_StderrHandler()]
     log.propagate = False
     log.setLevel(logging.INFO if speak else logging.ERROR)
 
 
 @contextmanager
 def log_file(path: Path) -> Iterator[None]:
-    handler = _LogFile(path, encoding="utf-8")
+    """Appends dkd's messages to a file as well, each with its time, for the length of the block."""
+    handler = _LogFileHandler(path, encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     log.addHandler(handler)
     try:
@@ -78,32 +86,52 @@ def log_file(path: Path) -> Iterator[None]:
 
 
 class Progress:
-    """How far long work has come, its rate and the time left. `done` is where a resumed job starts."""
+    """Shows how far long work has come, its rate and the time left. Use it as a context manager, and call `advance`.
+
+    It also tells the watchdog that the job is alive: a job counts as stuck only while some `Progress` is open and
+    none advances.
+
+    Args:
+        title: The name of the work, such as "cache".
+        unit: What is counted, in the plural, such as "records".
+        total: The count at which the work is complete, if that is known.
+        done: The count at which a resumed job starts.
+        bar: Whether a terminal gets a live bar.
+    """
 
     _open: ClassVar[list["Progress"]] = []
-    _last_moved: ClassVar[float] = 0
+    _last_activity_time: ClassVar[float] = 0
 
     @classmethod
     def seconds_idle(cls) -> float | None:
-        """Since any work began, advanced or ended. None where there is none in progress."""
-        return time.monotonic() - cls._last_moved if cls._open else None
+        """Returns the time since any work began, advanced or ended, or None if no work is in progress."""
+        if not Progress._open:
+            return None
+        return time.monotonic() - Progress._last_activity_time
 
     @classmethod
     def moved(cls) -> None:
-        """For work that is advancing, and has nothing to count yet."""
-        cls._last_moved = time.monotonic()
+        """Tells the watchdog that work is advancing, although it has nothing to count yet."""
+        Progress._last_activity_time = time.monotonic()
 
     @classmethod
     def expected(cls) -> Self:
-        """Shows nothing, but makes its block work in progress, in which a job can be found stuck."""
+        """Returns a `Progress` that shows nothing. Its block counts as work, in which a job can be found stuck."""
         return cls("", "", bar=False)
 
     def __init__(self, title: str, unit: str, total: int | None = None, done: int = 0, *, bar: bool = True) -> None:
-        self.title, self.unit, self.total, self.done = title, unit, total, done
+        self.title = title
+        self.unit = unit
+        self.total = total
+        self.done = done
         self.note = ""
-        self._first = done
-        self._started = self._last_line = time.monotonic()
-        self._bar = Bar(
+        """Text to show after the counts, such as the latest loss."""
+
+        self._done_at_start = done
+        self._start_time = time.monotonic()
+        self._last_line_time = self._start_time
+        self._shows_bar = bar and _console.is_terminal and log.isEnabledFor(logging.INFO)
+        self._bar = RichProgress(
             TextColumn(title, markup=False),
             BarColumn(bar_width=16),
             TextColumn("{task.description}", markup=False),
@@ -111,48 +139,63 @@ class Progress:
             transient=True,
             refresh_per_second=2,
             redirect_stdout=False,
-            disable=not (bar and _console.is_terminal and log.isEnabledFor(logging.INFO)),
+            disable=not self._shows_bar,
         )
-        self._task = self._bar.add_task("", total=total, completed=done)
+        self._bar_task = self._bar.add_task("", total=total, completed=done)
 
     def __enter__(self) -> Self:
         Progress.moved()
         Progress._open.append(self)
-        if not self._bar.disable:
+        if self._shows_bar:
             self._bar.start()
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         Progress.moved()
         Progress._open.remove(self)
-        if not self._bar.disable:
+        if self._shows_bar:
             self._bar.stop()
-        if error_type is None and self.done > self._first:
-            took = _clock(time.monotonic() - self._started)
-            log.info(f"{self.title}: {counted(self.done - self._first, self.unit)} in {took}")
+
+        done_here = self.done - self._done_at_start
+        if error_type is None and done_here > 0:
+            duration = _format_duration(time.monotonic() - self._start_time)
+            log.info(f"{self.title}: {counted(done_here, self.unit)} in {duration}")
 
     def advance(self, amount: int = 1) -> None:
+        """Counts `amount` more units as done."""
         self.done += amount
         Progress.moved()
+
         now = time.monotonic()
-        rate = (self.done - self._first) / max(now - self._started, 1e-9)
-        of_total = f"/{self.total:,}" if self.total else ""
-        left = f", {_clock((self.total - self.done) / rate)} left" if self.total and rate else ""
-        pace = f"{1 / rate:,.1f} s each" if 0 < rate < 1 else f"{rate:,.1f}/s"
-        status = f"{self.done:,}{of_total} {self.unit}, {pace}{left} {self.note}".rstrip()
-        self._bar.update(self._task, completed=self.done, description=status)
-        if now - self._last_line >= SECONDS_BETWEEN_LINES:
-            self._last_line = now
+        status = self._format_status(now)
+        self._bar.update(self._bar_task, completed=self.done, description=status)
+        if now - self._last_line_time >= SECONDS_BETWEEN_LINES:
+            self._last_line_time = now
             log.info(f"{self.title}: {status}", extra={"on_bar": True})
 
+    def _format_status(self, now: float) -> str:
+        """Returns a line such as "1,500/3,000 records, 12.5/s, 0:02:00 left"."""
+        seconds = max(now - self._start_time, 1e-9)
+        rate = (self.done - self._done_at_start) / seconds
 
-def counted(number: int, plural: str) -> str:
-    return f"{number:,} {plural.removesuffix('s') if number == 1 else plural}"
+        count = f"{self.done:,}/{self.total:,}" if self.total else f"{self.done:,}"
+        pace = f"{1 / rate:,.1f} s each" if 0 < rate < 1 else f"{rate:,.1f}/s"
+        status = f"{count} {self.unit}, {pace}"
+        if self.total and rate:
+            status += f", {_format_duration((self.total - self.done) / rate)} left"
+        return f"{status} {self.note}".rstrip()
 
 
-def figure(number: float) -> str:
-    return f"{number:,}" if isinstance(number, int) else f"{number:.2f}"
+def counted(count: int, plural: str) -> str:
+    """Returns a count with its noun, as "1 shard" or "1,200 shards"."""
+    noun = plural.removesuffix("s") if count == 1 else plural
+    return f"{count:,} {noun}"
 
 
-def _clock(seconds: float) -> timedelta:
-    return timedelta(seconds=round(seconds))
+def figure(value: float) -> str:
+    """Returns an int with commas between its thousands, or a float with two decimals."""
+    return f"{value:,}" if isinstance(value, int) else f"{value:.2f}"
+
+
+def _format_duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

@@ -1,4 +1,4 @@
-"""A table for the terminal, Markdown, LaTeX, CSV or HTML. Whatever its text holds stays text."""
+"""Writes a table for the terminal, Markdown, LaTeX, CSV or HTML. A cell's text is escaped, and so stays text."""
 
 import csv
 import html
@@ -10,98 +10,127 @@ from typing import Self
 
 from rich.cells import cell_len
 
-_LATEX = {sign: f"\\{sign}" for sign in "&%$#_{}"} | {
+_LATEX_ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
-    "[": "{[}",  # After a row's end, these two would be arguments.
+    "[": "{[}",  # At the start of a row, LaTeX would take these two for arguments of the `\\` before them.
     "*": "{*}",
     "±": r"$\pm$",
     "†": r"$^\dagger$",
 }
+_MARKDOWN_SPECIAL_CHARACTER = re.compile(r"[\\`*_\[\]<>|&$~]")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_SPREADSHEET_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+
+Cell = str | float | None
+"""The content of a table's cell. A float is shown with two decimals, and None as an empty cell."""
 
 
 class Figures(str):
-    """Numbers that are already written out, such as a mean with its spread."""
-
-
-Cell = str | float | None
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-
-
-def guarded(cell: object) -> object:
-    """For a CSV file: text that a spreadsheet would take for a formula gets an apostrophe."""
-    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+    """Text that is aligned as a number, such as a mean with its spread."""
 
 
 @dataclass(frozen=True)
 class Table:
+    """A table with a header. A column that holds no plain text is aligned to the right."""
+
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
 
     def without_empty_columns(self) -> Self:
-        kept = [place for place in range(len(self.header)) if any(row[place] is not None for row in self.rows)]
-        return replace(self, header=[self.header[k] for k in kept], rows=[[row[k] for k in kept] for row in self.rows])
+        """Returns the table without the columns in which every cell is None."""
+        indices = []
+        for index in range(len(self.header)):
+            if any(row[index] is not None for row in self.rows):
+                indices.append(index)
 
-    @property
-    def _numeric(self) -> list[bool]:
-        return [not any(type(row[place]) is str for row in self.rows) for place in range(len(self.header))]
-
-    @property
-    def _lines(self) -> list[list[str]]:
-        return [[_written(cell) for cell in row] for row in (self.header, *self.rows)]
+        header = [self.header[index] for index in indices]
+        rows = [[row[index] for index in indices] for row in self.rows]
+        return replace(self, header=header, rows=rows)
 
     def text(self) -> str:
-        lines, numeric = self._lines, self._numeric
-        widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+        """Returns the table for a terminal, on which some characters are two cells wide."""
+        rows = self._formatted_rows()
+        widths = [max(cell_len(cell) for cell in column) for column in zip(*rows, strict=True)]
+        numeric_columns = self._numeric_columns()
 
-        def padded(place: int, cell: str) -> str:
-            room = " " * (widths[place] - cell_len(cell))
-            return room + cell if numeric[place] else cell + room
-
-        return "\n".join("  ".join(padded(*cell) for cell in enumerate(line)).rstrip() for line in lines)
+        lines = []
+        for row in rows:
+            cells = []
+            for cell, width, is_numeric in zip(row, widths, numeric_columns, strict=True):
+                padding = " " * (width - cell_len(cell))
+                cells.append(padding + cell if is_numeric else cell + padding)
+            lines.append("  ".join(cells).rstrip())
+        return "\n".join(lines)
 
     def markdown(self) -> str:
-        header, *rows = (list(map(markdown_text, line)) for line in self._lines)
-        rule = ["---:" if is_number else "---" for is_number in self._numeric]
-        return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *rows))
+        """Returns the table in GitHub's Markdown."""
+        header, *rows = [[markdown_text(cell) for cell in row] for row in self._formatted_rows()]
+        rule = ["---:" if is_numeric else "---" for is_numeric in self._numeric_columns()]
+        return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
 
     def latex(self) -> str:
-        """It needs the booktabs package."""
-        header, *rows = (" & ".join(map(latex_text, line)) + r" \\" for line in self._lines)
-        begin = r"\begin{tabular}{" + "".join("lr"[is_number] for is_number in self._numeric) + "}"
+        """Returns the table as a `tabular`, which needs the booktabs package."""
+        header, *rows = [" & ".join(map(latex_text, row)) + r" \\" for row in self._formatted_rows()]
+        alignments = "".join("r" if is_numeric else "l" for is_numeric in self._numeric_columns())
+        begin = r"\begin{tabular}{" + alignments + "}"
         return "\n".join([begin, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"])
 
     def csv(self) -> str:
-        """Numbers keep every digit."""
-        file = io.StringIO()
+        """Returns the table as CSV, in which numbers keep every digit."""
+        buffer = io.StringIO()
+        writer = csv.writer(buffer)
         for row in (self.header, *self.rows):
-            csv.writer(file).writerow(map(guarded, row))
-        return file.getvalue().removesuffix("\r\n")
+            writer.writerow(guarded(cell) for cell in row)
+        return buffer.getvalue().removesuffix("\r\n")
 
     def html(self) -> str:
-        kinds = [' class="number"' if is_number else ' dir="auto"' for is_number in self._numeric]
+        """Returns the table as an HTML element. Each cell of text takes the direction of its own script."""
+        attributes = ['class="number"' if is_numeric else 'dir="auto"' for is_numeric in self._numeric_columns()]
+        lines = ["<table>"]
+        for index, row in enumerate(self._formatted_rows()):
+            tag = "th" if index == 0 else "td"
+            cells = [
+                f"<{tag} {attribute}>{html.escape(cell)}</{tag}>"
+                for attribute, cell in zip(attributes, row, strict=True)
+            ]
+            lines.append(f"<tr>{''.join(cells)}</tr>")
+        lines.append("</table>")
+        return "\n".join(lines)
 
-        def row(tag: str, line: list[str]) -> str:
-            cells = (f"<{tag}{kind}>{html.escape(cell)}</{tag}>" for kind, cell in zip(kinds, line, strict=True))
-            return f"<tr>{''.join(cells)}</tr>"
+    def _numeric_columns(self) -> list[bool]:
+        """Returns whether each column is free of plain text. `Figures` is not plain, hence the exact type check."""
+        return [all(type(row[index]) is not str for row in self.rows) for index in range(len(self.header))]
 
-        header, *rows = self._lines
-        return "\n".join(["<table>", row("th", header), *(row("td", line) for line in rows), "</table>"])
+    def _formatted_rows(self) -> list[list[str]]:
+        """Returns the header and then the rows, with each cell as text."""
+        return [[_format_cell(cell) for cell in row] for row in (self.header, *self.rows)]
+
+
+def _format_cell(cell: Cell) -> str:
+    if cell is None:
+        return ""
+    if isinstance(cell, float):
+        return f"{cell:.2f}"
+    return _CONTROL_CHARACTER.sub(" ", str(cell))
+
+
+def guarded(cell: object) -> object:
+    """Returns a cell for a CSV file. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    if isinstance(cell, str) and _SPREADSHEET_FORMULA.match(cell):
+        return f"'{cell}"
+    return cell
 
 
 def markdown_text(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", text)
+    """Escapes text so that Markdown shows it as it is."""
+    return _MARKDOWN_SPECIAL_CHARACTER.sub(r"\\\g<0>", text)
 
 
 def latex_text(text: str) -> str:
-    return "".join(_LATEX.get(sign, sign) for sign in text)
-
-
-def _written(cell: Cell) -> str:
-    if isinstance(cell, float):
-        return f"{cell:.2f}"
-    return "" if cell is None else re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(cell))
+    """Escapes text so that LaTeX shows it as it is."""
+    return "".join(_LATEX_ESCAPES.get(character, character) for character in text)

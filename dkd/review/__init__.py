@@ -1,1 +1,1 @@
-"""Tables, reports and the MLflow UI, from the folders that runs and sweeps leave."""
+"""Makes tables and reports, and serves the MLflow UI, from the folders that runs and sweeps leave."""

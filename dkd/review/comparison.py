@@ -1,6 +1,6 @@
-"""Scores groups of runs, and tests each group's difference from the first on the same resampled data."""
+"""Scores groups of runs, and tests each group's difference from the first with a paired bootstrap."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import Any
 
@@ -8,85 +8,137 @@ import numpy as np
 
 from dkd.errors import UserError
 from dkd.reporting.progress import log
-from dkd.review.runs import Run, by_seed
+from dkd.review.runs import Run, group_seeds
 from dkd.sdk.metrics import MetricsSpec, Statistics
 
-RESAMPLES, _SEED = 1000, 12345  # sacreBLEU's, so that the samples are the same as its own.
+# These are sacreBLEU's, so that the bootstrap samples are the same as its own.
+RESAMPLES = 1000
+_BOOTSTRAP_SEED = 12345
+
+Comparison = dict[str, Any]
+"""What `dkd compare --json` prints.
+
+Each of its `systems` is a group of runs that differ only in their seeds. A system's `scores[split][metric]` holds a
+`mean`, an `sd` and the `values` of its runs. If it was tested against the `baseline`, that also holds the `difference`,
+the ends `low` and `high` of its 95% interval, and `p`.
+"""
 
 
-def compare(runs: Sequence[Run], splits: Sequence[str], by_name: bool = False) -> dict[str, Any]:
-    groups, first = by_seed(runs, by_name), runs[0]
-    splits = splits or first.task.data_spec.splits.tests or [first.task.data_spec.splits.validation]
+def compare(runs: Sequence[Run], splits: Sequence[str], by_name: bool = False) -> Comparison:
+    """Compares runs on some splits, by default the first run's test sets. The first run's group is the baseline.
+
+    With `by_name`, the folders NAME-seed1, NAME-seed2 and so on are one group even if their recipes differ.
+    """
+    groups = group_seeds(runs, by_name)
+    baseline = next(iter(groups))
+    metrics_spec = runs[0].task.metrics_spec
+
     scores: dict[str, dict[str, dict[str, Any]]] = {name: {} for name in groups}
-    for split in dict.fromkeys(splits):
-        measured = dict(zip(map(id, runs), shared_measures(runs, split), strict=True))
-        for column in dict.fromkeys(name for measures in measured.values() for name in measures):
-            each = {name: [measured[id(run)].get(column) for run in group] for name, group in groups.items()}
-            found = {name: list(filter(None, measures)) for name, measures in each.items() if all(measures)}
-            for name, cell in _column(first.task.metrics_spec, found, baseline=next(iter(groups))):
-                scores[name].setdefault(split, {})[column] = cell
+    for split in dict.fromkeys(splits or runs[0].default_splits()):
+        statistics_by_run = dict(zip(runs, _comparable_statistics(runs, split), strict=True))
+        metrics = dict.fromkeys(metric for statistics in statistics_by_run.values() for metric in statistics)
+        for metric in metrics:
+            statistics_by_group = {}
+            for name, group in groups.items():
+                if all(metric in statistics_by_run[run] for run in group):
+                    statistics_by_group[name] = [statistics_by_run[run][metric] for run in group]
+            for name, score in _score_groups(metrics_spec, statistics_by_group, baseline).items():
+                scores[name].setdefault(split, {})[metric] = score
+
     systems = [
-        {"name": name, "runs": [str(run.path) for run in group], "seeds": [run.seed for run in group]}
-        | {"scores": scores[name]}
+        {
+            "name": name,
+            "runs": [str(run.path) for run in group],
+            "seeds": [run.seed for run in group],
+            "scores": scores[name],
+        }
         for name, group in groups.items()
     ]
-    test = first.task.metrics_spec.test_name
-    return {"baseline": systems[0]["name"], "test": test, "resamples": RESAMPLES, "systems": systems}
+    return {"baseline": baseline, "test": metrics_spec.test_name, "resamples": RESAMPLES, "systems": systems}
 
 
-def shared_measures(runs: Sequence[Run], split: str) -> list[dict[str, Statistics]]:
-    """Each run's, once they are known to be of the same data. An average of different languages is left out."""
-    measured, earliest, unlike = [run.measures(split) for run in runs], dict[str, tuple[Run, Statistics]](), set[str]()
-    for run, measures in zip(runs, measured, strict=True):
-        if not measures:
+def _comparable_statistics(runs: Sequence[Run], split: str) -> list[dict[str, Statistics]]:
+    """Returns each run's statistics on a split, by metric, after checking that they are of the same data.
+
+    Two kinds of metric are left out with a warning: an average over languages that differ between the runs, and one
+    that is measured against teachers that differ.
+    """
+    all_statistics = [run.statistics(split) for run in runs]
+
+    first_run_by_metric: dict[str, Run] = {}
+    statistics_by_metric: dict[str, list[Statistics]] = {}
+    excluded_metrics = set()
+    for run, run_statistics in zip(runs, all_statistics, strict=True):
+        if not run_statistics:
             raise UserError(f"{run.path} has no scores on {split}, which has no answers. Choose another --split.")
-        for name, measure in measures.items():
-            other, theirs = earliest.setdefault(name, (run, measure))
-            if measure.data != theirs.data and measure.is_average:
-                unlike.add(name)
-            elif measure.data != theirs.data:
+        for metric, statistics in run_statistics.items():
+            first_run_by_metric.setdefault(metric, run)
+            statistics_by_metric.setdefault(metric, []).append(statistics)
+            if statistics.data == statistics_by_metric[metric][0].data:
+                continue
+            if not statistics.is_average:
                 raise UserError(
-                    f"{other.path} and {run.path} were scored on different data: {split} ({name}) is not "
-                    "the same in both. Compare runs that have the same test files."
+                    f"{first_run_by_metric[metric].path} and {run.path} were scored on different data: "
+                    f"{split} ({metric}) is not the same in both. Compare runs that have the same test files."
                 )
-    if len(runs) > 1 and len(earliest) == sum(map(len, measured)):
+            excluded_metrics.add(metric)
+
+    shares_a_metric = any(len(statistics) > 1 for statistics in statistics_by_metric.values())
+    if len(runs) > 1 and not shares_a_metric:
         raise UserError(f"The runs were scored on different data: no two have the same language in {split}.")
-    for name in sorted(unlike):
-        log.warning(f"{split} {name} is left out, because the runs were scored on different languages.")
-    for name in earliest:
-        if not _have_one_teacher([measures[name] for measures in measured if name in measures]):
-            log.warning(f"{split} {name} is left out, because the runs measure it against different teachers.")
-            unlike.add(name)
-    return [{name: measure for name, measure in measures.items() if name not in unlike} for measures in measured]
+
+    for metric in sorted(excluded_metrics):
+        log.warning(f"{split} {metric} is left out, because the runs were scored on different languages.")
+    for metric, metric_statistics in statistics_by_metric.items():
+        if not _have_same_teacher(metric_statistics):
+            log.warning(f"{split} {metric} is left out, because the runs measure it against different teachers.")
+            excluded_metrics.add(metric)
+
+    return [
+        {metric: statistics for metric, statistics in run_statistics.items() if metric not in excluded_metrics}
+        for run_statistics in all_statistics
+    ]
 
 
-def _have_one_teacher(measures: Sequence[Statistics]) -> bool:
-    """By its content, or by its name where a run of an earlier release knows only that."""
-    teachers = [measure.teacher for measure in measures if measure.teacher]
+def _have_same_teacher(all_statistics: Sequence[Statistics]) -> bool:
+    """Compares the scores' teachers by content, or by name if a run of an earlier release knows only that."""
+    teachers = [statistics.teacher for statistics in all_statistics if statistics.teacher]
     if all(teacher.digest for teacher in teachers):
         return len({teacher.digest for teacher in teachers}) <= 1
     return len({teacher.name for teacher in teachers}) == 1
 
 
-def _column(metrics: MetricsSpec, groups: dict[str, list[Statistics]], baseline: str) -> Iterator[tuple[str, Any]]:
-    is_tested = baseline in groups and len(groups) > 1
-    samples = {name: resampled(measures) for name, measures in groups.items()} if is_tested else {}
-    for name, measures in groups.items():
-        values = [measure.value for measure in measures]
-        spread = stdev(values) if len(values) > 1 else None
-        cell: dict[str, Any] = {"mean": fmean(values), "sd": spread, "values": values}
-        if is_tested and name != baseline:
-            difference = cell["mean"] - fmean(measure.value for measure in groups[baseline])
-            significance = metrics.significance(difference, samples[name] - samples[baseline], len(measures[0].rows))
-            cell["difference"] = difference
-            cell |= {key: value for key, value in significance._asdict().items() if value is not None}
-        yield name, cell
+def _score_groups(
+    metrics_spec: MetricsSpec, statistics_by_group: dict[str, list[Statistics]], baseline: str
+) -> dict[str, dict[str, Any]]:
+    """Returns each group's score on one metric, with its test against the baseline if the baseline has that metric."""
+    scores: dict[str, dict[str, Any]] = {}
+    for name, seed_statistics in statistics_by_group.items():
+        values = [statistics.value for statistics in seed_statistics]
+        scores[name] = {"mean": fmean(values), "sd": stdev(values) if len(values) > 1 else None, "values": values}
+    if baseline not in scores or len(scores) == 1:
+        return scores
+
+    baseline_samples = resampled(statistics_by_group[baseline])
+    for name, seed_statistics in statistics_by_group.items():
+        if name == baseline:
+            continue
+        difference = scores[name]["mean"] - scores[baseline]["mean"]
+        sampled_differences = resampled(seed_statistics) - baseline_samples  # [RESAMPLES]
+        num_units = len(seed_statistics[0].rows)
+        significance = metrics_spec.significance(difference, sampled_differences, num_units)
+
+        scores[name]["difference"] = difference
+        scores[name] |= {key: value for key, value in significance._asdict().items() if value is not None}
+    return scores
 
 
-def resampled(measures: Sequence[Statistics]) -> np.ndarray:
-    """The seeds' mean score in each bootstrap sample. Every call draws the same samples, which pairs them."""
-    random, units, scores = np.random.default_rng(_SEED), len(measures[0].rows), []
+def resampled(seed_statistics: Sequence[Statistics]) -> np.ndarray:
+    """Returns the seeds' mean score in each bootstrap sample. Every call draws the same samples, which pairs them."""
+    rng = np.random.default_rng(_BOOTSTRAP_SEED)
+    num_units = len(seed_statistics[0].rows)
+    scores = []
     for _ in range(RESAMPLES):
-        drawn = random.choice(units, units)
-        scores.append(fmean(measure.reduce(measure.rows[drawn]) for measure in measures))
+        indices = rng.choice(num_units, num_units)
+        scores.append(fmean(statistics.reduce(statistics.rows[indices]) for statistics in seed_statistics))
     return np.array(scores)

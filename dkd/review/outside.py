@@ -1,61 +1,72 @@
-"""The predictions of systems that dkd did not train, scored against the references of a run that it did."""
+"""Lets `dkd compare` score the predictions of a system that dkd did not train, against the references of a run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from dkd.errors import UserError
-from dkd.review.runs import Run, absolute, of_one_task, runs_in
+from dkd.review.runs import Run, absolute_path, check_same_task, load_runs
 from dkd.runs.folder import IDENTITY, SWEEP
 
 
-@dataclass
-class Outside(Run):
-    """Its `folder` and `task` are that run's."""
+@dataclass(eq=False)
+class OutsideSystem(Run):
+    """An outside system's predictions. Its `folder` and `task` are those of the run that supplies the references."""
 
-    given: Path
-    """One file, or a folder like a run's `predictions/`."""
-    _asked: list[str] = field(default_factory=list)
+    predictions_path: Path
+    """A single file, or a folder like a run's `predictions/`."""
+    _file_name_served: str | None = field(default=None, init=False)
+    """The name of the predictions that a single file has been taken for."""
 
     @property
     def path(self) -> Path:
-        return self.given
+        return self.predictions_path
 
     @property
     def seed(self) -> None:
         return None
 
-    def method(self) -> str:
-        return str(self.given)
+    def method_id(self) -> str:
+        return str(self.predictions_path)
 
-    def predictions(self, name: str) -> Path:
-        if self.given.is_dir():
-            if not (self.given / name).exists():
+    def find_predictions(self, file_name: str) -> Path:
+        if self.path.is_dir():
+            if not (self.path / file_name).exists():
                 raise UserError(
-                    f"{self.given} is neither a run nor a sweep, and has no {name} of an outside system. "
+                    f"{self.path} is neither a run nor a sweep, and has no {file_name} of an outside system. "
                     "Add that file, or choose another --split."
                 )
-            return self.given / name
-        self._asked.append(name)
-        if name != self._asked[0]:
+            return self.path / file_name
+
+        if self._file_name_served not in (None, file_name):
             raise UserError(
-                f"{self.given} is one file, and cannot stand for both {self._asked[0]} and {name}. "
+                f"{self.path} is one file, and cannot stand for both {self._file_name_served} and {file_name}. "
                 "Give one --split, or a folder with files of those names."
             )
-        return self.given
+        self._file_name_served = file_name
+        return self.path
 
 
-def systems(paths: Sequence[Path], overrides: Sequence[str]) -> list[Run]:
-    """In the order given. Whatever is neither a run nor a sweep is an outside system's."""
+def load_systems(paths: Sequence[Path], overrides: Sequence[str]) -> list[Run]:
+    """Returns the systems at these paths, in order. A path that is neither a run nor a sweep is an outside system."""
     if not paths:
         raise UserError("There is nothing to compare. Give the folder of a run or a sweep.")
-    if missing := next((path for path in paths if not path.exists()), None):
-        raise UserError(f"{missing} does not exist. Check the path.")
-    own = [path for path in paths if (path / IDENTITY).exists() or (path / SWEEP).exists()]
-    loaded = {path: runs_in(path, overrides) for path in own or paths}  # With no run, it refuses the first path.
-    first = of_one_task([run for runs in loaded.values() for run in runs])[0]
-    found: list[Run] = []
     for path in paths:
-        whole = absolute(path)
-        found += loaded.get(path) or [Outside(whole.name, first.folder, first.task, whole)]
-    return found
+        if not path.exists():
+            raise UserError(f"{path} does not exist. Check the path.")
+
+    dkd_paths = [path for path in paths if (path / IDENTITY).exists() or (path / SWEEP).exists()]
+    # At least one run has to supply the references. If there is none, `load_runs` refuses the first path.
+    runs_by_path = {path: load_runs(path, overrides) for path in dkd_paths or paths}
+    dkd_runs = [run for runs in runs_by_path.values() for run in runs]
+    check_same_task(dkd_runs)
+    reference_run = dkd_runs[0]
+
+    systems: list[Run] = []
+    for path in paths:
+        if path in runs_by_path:
+            systems += runs_by_path[path]
+        else:
+            full_path = absolute_path(path)
+            systems.append(OutsideSystem(full_path.name, reference_run.folder, reference_run.task, full_path))
+    return systems

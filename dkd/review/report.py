@@ -1,11 +1,11 @@
-"""Writes a report's sections as figures, tables and one HTML page that needs no other file."""
+"""Writes a report's sections as figures, as tables, and as one HTML page that needs no other file."""
 
 import base64
 import io
 import re
 import shutil
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
@@ -16,10 +16,12 @@ from dkd.io.storage import atomic
 from dkd.reporting.sections import ReportSection
 
 REPORT = "report.html"
-_MARK = '<meta name="generator" content="dkd">'
+_SECTION_FILE_TYPES = ("png", "svg", "csv", "tex")
+_GENERATOR_TAG = '<meta name="generator" content="dkd">'
+"""The tag by which dkd knows a page that it wrote, and may replace."""
 _HEAD = f"""<!doctype html>
 <meta charset="utf-8">
-{_MARK}
+{_GENERATOR_TAG}
 <meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <style>
@@ -39,58 +41,78 @@ figcaption {{ font-size: 0.9em; white-space: pre-line }}
 
 
 def refuse_other_folder(folder: Path) -> None:
+    """Refuses a folder that holds files but no report of dkd's."""
+    if not folder.exists() or not any(folder.iterdir()):
+        return
     page = folder / REPORT
-    if folder.exists() and any(folder.iterdir()) and not (page.exists() and _MARK.encode() in page.read_bytes()):
+    if not page.exists() or _GENERATOR_TAG.encode() not in page.read_bytes():
         raise UserError(f"{folder} is not a report of dkd's. Move it away.")
 
 
 def write_report(folder: Path, title: str, sections: Sequence[ReportSection]) -> Path:
-    with atomic(folder) as scratch:
-        scratch.mkdir()
-        lines = [line for section in sections for line in _section(section, scratch)]
-        page = [_HEAD, f"<title>{escape(title)}</title>", f"<h1>{escape(title)}</h1>", *lines]
-        (scratch / REPORT).write_text("\n".join(page) + "\n", encoding="utf-8")
-        for path in _users_files(folder):
-            if (scratch / path.name).exists():
+    """Replaces the report in a folder, and returns the path of its page. Files that the user added are kept."""
+    with atomic(folder) as new_folder:
+        new_folder.mkdir()
+        lines = [_HEAD, f"<title>{escape(title)}</title>", f"<h1>{escape(title)}</h1>"]
+        for section in sections:
+            lines += _write_section(section, new_folder)
+        (new_folder / REPORT).write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+        for path in _files_added_by_user(folder):
+            if (new_folder / path.name).exists():
                 raise UserError(f"{path} is not from the last report, and this one would replace it. Move it away.")
             if path.is_dir() and not path.is_symlink():
-                shutil.copytree(path, scratch / path.name, symlinks=True)
+                shutil.copytree(path, new_folder / path.name, symlinks=True)
             else:
-                shutil.copy2(path, scratch, follow_symlinks=False)
+                shutil.copy2(path, new_folder, follow_symlinks=False)
     return folder / REPORT
 
 
-def _users_files(folder: Path) -> list[Path]:
-    """Those that the last report did not write."""
-    page = (folder / REPORT).read_text(encoding="utf-8") if (folder / REPORT).exists() else ""
-    sections = re.findall(r'<section id="([^"]+)">', page)
-    own = {REPORT, *(f"{name}.{kind}" for name in sections for kind in ("png", "svg", "csv", "tex"))}
-    return [path for path in folder.glob("*") if path.name not in own]
+def _files_added_by_user(folder: Path) -> list[Path]:
+    """Returns what a folder holds besides its last report. The sections in that page say which files are dkd's."""
+    page = folder / REPORT
+    page_text = page.read_text(encoding="utf-8") if page.exists() else ""
+    report_files = {REPORT}
+    for section_name in re.findall(r'<section id="([^"]+)">', page_text):
+        report_files.update(f"{section_name}.{file_type}" for file_type in _SECTION_FILE_TYPES)
+    return [path for path in folder.glob("*") if path.name not in report_files]
 
 
-def _section(section: ReportSection, folder: Path) -> Iterator[str]:
+def _write_section(section: ReportSection, folder: Path) -> list[str]:
+    """Writes a section's figure and table as files, and returns the section's lines of HTML."""
     path = folder / section.name
-    yield f'<section id="{section.name}"><h2>{escape(section.title)}</h2><p>{escape(section.text)}</p>'
+    lines = [f'<section id="{section.name}"><h2>{escape(section.title)}</h2><p>{escape(section.text)}</p>']
+
     if section.figure:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")  # The SVG is right.
+            # matplotlib's font lacks many scripts. The SVG is still right, because its viewer sets the text.
+            warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
             section.figure.savefig(path.with_suffix(".png"), dpi=150)
             section.figure.savefig(path.with_suffix(".svg"), metadata={"Date": None})
-        yield _image("svg+xml", path.with_suffix(".svg").read_bytes(), section.title)
+        lines.append(_inline_image("svg+xml", path.with_suffix(".svg").read_bytes(), section.title))
+
     if section.table and section.table.rows:
         # Excel takes a CSV file without a BOM for the system's code page.
         path.with_suffix(".csv").write_text(section.table.csv() + "\r\n", encoding="utf-8-sig", newline="")
         path.with_suffix(".tex").write_text(section.table.latex() + "\n", encoding="utf-8")
-        yield section.table.html()
+        lines.append(section.table.html())
+
     for row in section.pictures:
-        yield f'<div class="pictures">{"".join(_picture(*picture) for picture in row)}</div>'
-    yield "</section>"
+        pictures = "".join(_captioned_picture(image, caption) for image, caption in row)
+        lines.append(f'<div class="pictures">{pictures}</div>')
+
+    lines.append("</section>")
+    return lines
 
 
-def _picture(image: Image, caption: str) -> str:
-    image.save(file := io.BytesIO(), "JPEG", quality=85)
-    return f"<figure>{_image('jpeg', file.getvalue(), '')}<figcaption>{escape(caption)}</figcaption></figure>"
+def _captioned_picture(image: Image, caption: str) -> str:
+    jpeg = io.BytesIO()
+    image.save(jpeg, "JPEG", quality=85)
+    image_tag = _inline_image("jpeg", jpeg.getvalue(), alt_text="")
+    return f"<figure>{image_tag}<figcaption>{escape(caption)}</figcaption></figure>"
 
 
-def _image(kind: str, content: bytes, description: str) -> str:
-    return f'<img alt="{escape(description)}" src="data:image/{kind};base64,{base64.b64encode(content).decode()}">'
+def _inline_image(media_subtype: str, content: bytes, alt_text: str) -> str:
+    """Returns an `<img>` tag that holds its image, so that the page needs no other file."""
+    encoded_content = base64.b64encode(content).decode()
+    return f'<img alt="{escape(alt_text)}" src="data:image/{media_subtype};base64,{encoded_content}">'

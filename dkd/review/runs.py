@@ -1,4 +1,4 @@
-"""Finished runs, by name, and grouped by all but their seed."""
+"""Loads finished runs for review, groups those that differ only in their seeds, and names the groups."""
 
 import os
 import re
@@ -18,11 +18,13 @@ from dkd.sdk.metrics import Statistics
 from dkd.sdk.task import Task
 from dkd.sweeps.record import Record as SweepRecord
 
-_say_once = cache(log.info)
+_log_once = cache(log.info)
 
 
-@dataclass
+@dataclass(eq=False)
 class Run:
+    """A finished run, whose stored predictions can be scored again. Runs compare and hash by identity."""
+
     name: str
     folder: RunFolder
     task: Task[Any]
@@ -35,98 +37,137 @@ class Run:
     def seed(self) -> int | None:
         return self.task.recipe.seed
 
-    def method(self) -> str:
-        """A digest of all that shaped it but the seed."""
-        task, train, identity = self.task, self.task.recipe.train, self.folder.identity()
-        method = task.recipe.method() | {"seed": None}
-        if train.steps:  # A run of version 1 may have been resumed with fewer steps than it had taken.
-            method["train.steps"] = max(train.steps, (self.folder.results() or {}).get("steps", 0))
-        follows_length = train.schedule in ("linear", "cosine") or task.student_spec.final_share
-        if follows_length or task.student_spec.weights_at(0) != task.student_spec.weights_at(1):
-            method["earlier lengths"] = identity.earlier_lengths  # Its schedule was another one until then.
+    def method_id(self) -> str:
+        """Returns a digest of everything but the seed that shaped the run."""
+        train = self.task.recipe.train
+        student_spec = self.task.student_spec
+        identity = self.folder.identity()
         results = self.folder.results() or {}
+
+        method = self.task.recipe.method() | {"seed": None}
+        if train.steps:
+            # A run of version 1 may have been resumed with fewer steps than it had already taken.
+            method["train.steps"] = max(train.steps, results.get("steps", 0))
+
+        # If a schedule depends on the run's length, a run that was extended had another schedule until then.
+        has_decaying_lr = train.schedule in ("linear", "cosine")
+        if has_decaying_lr or student_spec.final_share or student_spec.weights_at(0) != student_spec.weights_at(1):
+            method["earlier lengths"] = identity.earlier_lengths
+
         method["left out"] = results.get("overlapping_examples_left_out", 0) + results.get("held_out_examples", 0)
         return digests.of_values([method, identity.cache_fingerprint])
 
+    def default_splits(self) -> Sequence[str]:
+        """Returns the test sets, or the validation set if there is none."""
+        splits = self.task.data_spec.splits
+        return splits.tests or [splits.validation]
+
     def references(self, split: str) -> list[Record]:
-        if split not in (splits := self.task.data_spec.splits.evaluated):
-            raise UserError(f"{self.folder.path} was not scored on {split}. Give --split one of: {', '.join(splits)}.")
-        if (records := self.folder.references(split)) is None:
-            _say_once(f"Runs that lack the references of {split} are scored against the corpus.")
+        """Returns the records that a split was scored against: the run's own copy, or else those of the corpus."""
+        scored_splits = self.task.data_spec.splits.evaluated
+        if split not in scored_splits:
+            raise UserError(
+                f"{self.folder.path} was not scored on {split}. Give --split one of: {', '.join(scored_splits)}."
+            )
+        records = self.folder.references(split)
+        if records is None:
+            _log_once(f"Runs that lack the references of {split} are scored against the corpus.")
             return list(self.task.data_spec.references(split))
         return records
 
-    def predictions(self, name: str) -> Path:
-        return self.path / PREDICTIONS / name
+    def find_predictions(self, file_name: str) -> Path:
+        """Returns the path of the predictions that the task calls `file_name`."""
+        return self.path / PREDICTIONS / file_name
 
-    def scored(self, split: str) -> tuple[list[Record], list[Any]]:
+    def records_and_predictions(self, split: str) -> tuple[list[Record], list[Any]]:
         records = self.references(split)
-        return records, self.task.metrics_spec.read_predictions(self.predictions, split, records)
+        predictions = self.task.metrics_spec.read_predictions(self.find_predictions, split, records)
+        return records, predictions
 
-    def measures(self, split: str) -> dict[str, Statistics]:
-        return self.task.metrics_spec.statistics(*self.scored(split))
+    def statistics(self, split: str) -> dict[str, Statistics]:
+        """Returns the run's scores on a split, by metric, in the form that a bootstrap can resample."""
+        records, predictions = self.records_and_predictions(split)
+        return self.task.metrics_spec.statistics(records, predictions)
 
 
-def finished_runs(paths: Sequence[Path], overrides: Sequence[str] = ()) -> list[Run]:
-    return of_one_task([run for path in paths for run in runs_in(path, overrides)])
-
-
-def runs_in(path: Path, overrides: Sequence[str]) -> list[Run]:
-    """A sweep stands for its finished trials, in the order of its settings."""
-    path = absolute(path)
+def load_runs(path: Path, overrides: Sequence[str]) -> list[Run]:
+    """Returns the finished run in a folder or, for a sweep, its finished trials in the order of their settings."""
+    path = absolute_path(path)
+    named_folders = []
     if (path / SWEEP).exists():
-        settings = SweepRecord.of(path).settings
-        found = [(one.label, trial.folder(path).path) for one in settings for trial in one.finished]
-    elif (path / IDENTITY).exists():
-        found = [(path.name, path)] if RunFolder(path).results() else []
-    else:
+        for setting in SweepRecord.of(path).settings:
+            named_folders += [(setting.label, trial.folder(path)) for trial in setting.finished]
+    elif not (path / IDENTITY).exists():
         raise UserError(f"{path} is neither a run nor a sweep. Give the `output` folder of one.")
-    if not found:
+    elif RunFolder(path).results():
+        named_folders.append((path.name, RunFolder(path)))
+
+    if not named_folders:
         raise UserError(f"{path} has no finished run. Run its command again, which resumes where it stopped.")
-    return [Run(name, RunFolder(one), RunFolder(one).changed_task(overrides, _is_reviewed)) for name, one in found]
+    return [Run(name, folder, folder.changed_task(overrides, _matters_to_review)) for name, folder in named_folders]
 
 
-def _is_reviewed(recipe: Recipe, key: str) -> bool:
-    """A review reads stored predictions, so only the keys that say where things are can matter to it."""
-    is_a_place = key in recipe.RESUMABLE - LAYOUT - ENDING - {"output"}
-    return is_a_place or key.startswith("data.") or key in ("teacher.model", "student.model")
+def _matters_to_review(recipe: Recipe, key: str) -> bool:
+    """Returns whether a review uses a key. It reads stored predictions, so it uses only those that locate things."""
+    location_keys = recipe.RESUMABLE - LAYOUT - ENDING - {"output"}
+    return key in location_keys or key.startswith("data.") or key in ("teacher.model", "student.model")
 
 
-def absolute(path: Path) -> Path:
-    return Path(os.path.abspath(path))  # noqa: PTH100  A link keeps its own name.
+def absolute_path(path: Path) -> Path:
+    """Makes a path absolute without resolving links, so that a run which is given by a link keeps the link's name."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
 
 
-def of_one_task(runs: list[Run]) -> list[Run]:
-    if other := next((run for run in runs if run.task.recipe.task != runs[0].task.recipe.task), None):
-        raise UserError(f"{runs[0].path} and {other.path} are runs of different tasks. Give one task's.")
-    return runs
+def check_same_task(runs: Sequence[Run]) -> None:
+    for run in runs[1:]:
+        if run.task.recipe.task != runs[0].task.recipe.task:
+            raise UserError(f"{runs[0].path} and {run.path} are runs of different tasks. Give one task's.")
 
 
-def by_seed(runs: Sequence[Run], by_name: bool) -> dict[str, list[Run]]:
-    """A run that repeats another's seed as well is no further evidence, and stands alone."""
-    groups: list[tuple[str, list[Run]]] = []
+def group_seeds(runs: Sequence[Run], by_name: bool) -> dict[str, list[Run]]:
+    """Groups the runs that differ only in their seeds, and returns the groups by name.
+
+    A run that also repeats another's seed is no further evidence, and so starts a group of its own. With `by_name`,
+    the folders NAME-seed1, NAME-seed2 and so on are grouped whatever their recipes are.
+    """
+    groups: list[list[Run]] = []
+    groups_by_key: dict[str, list[list[Run]]] = {}
     for run in runs:
-        named = re.fullmatch(r"(.*seed)\d+", str(run.path)) if by_name else None
-        key = named[1] if named else run.method()
-        fitting = (g for known, g in groups if known == key and run.seed not in [one.seed for one in g])
-        if (group := next(fitting, None)) is None:
-            groups.append((key, group := []))
-        group.append(run)
-    return distinctly_named([group for _, group in groups])
+        seed_folder = re.fullmatch(r"(.*seed)\d+", str(run.path)) if by_name else None
+        key = seed_folder[1] if seed_folder else run.method_id()
+
+        candidates = groups_by_key.setdefault(key, [])
+        for group in candidates:
+            if all(member.seed != run.seed for member in group):
+                group.append(run)
+                break
+        else:
+            new_group = [run]
+            candidates.append(new_group)
+            groups.append(new_group)
+    return name_groups(groups)
 
 
-def distinctly_named(groups: list[list[Run]]) -> dict[str, list[Run]]:
-    """Each by what its runs' names share. Where that is not enough, by its first run's path."""
-    names, named = [_shared_name([run.name for run in group]) for group in groups], dict[str, list[Run]]()
+def name_groups(groups: list[list[Run]]) -> dict[str, list[Run]]:
+    """Gives each group a distinct name: what its runs' names share or, if that is ambiguous, its first run's path."""
+    short_names = [_common_name([run.name for run in group]) for group in groups]
     root = Path(os.path.commonpath([group[0].path.parent for group in groups]))
-    for number, (name, group) in enumerate(zip(names, groups, strict=True), 1):
-        name = str(group[0].path.relative_to(root)) if names.count(name) > 1 else name
-        named[f"{name} ({number})" if name in named else name] = group
-    return named
+
+    groups_by_name: dict[str, list[Run]] = {}
+    for position, (name, group) in enumerate(zip(short_names, groups, strict=True), start=1):
+        if short_names.count(name) > 1:
+            name = str(group[0].path.relative_to(root))
+        if name in groups_by_name:  # The same run was given twice.
+            name = f"{name} ({position})"
+        groups_by_name[name] = group
+    return groups_by_name
 
 
-def _shared_name(names: list[str]) -> str:
-    shared = os.path.commonprefix(names)  # noqa: RUF071  They are names, not paths.
-    if shared not in names:
-        shared = shared.rstrip("0123456789=").removesuffix("seed").removesuffix("-s").rstrip("-_. ")
-    return shared or names[0]
+def _common_name(names: list[str]) -> str:
+    """Returns the start that names share, without the stub of a seed: `base` for `base-seed1` and `base-seed2`."""
+    prefix = os.path.commonprefix(names)  # noqa: RUF071  They are names, not paths.
+    if prefix not in names:
+        prefix = prefix.rstrip("0123456789=")
+        prefix = prefix.removesuffix("seed").removesuffix("-s")
+        prefix = prefix.rstrip("-_. ")
+    return prefix or names[0]

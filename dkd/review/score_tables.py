@@ -1,85 +1,120 @@
-"""A comparison as tables: the scores as a paper has them, and the differences with their tests."""
+"""Lays a comparison out as tables: the scores as a paper has them, and the differences with their tests."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from dkd.reporting.tables import Cell, Figures, Table, latex_text, markdown_text
+from dkd.review.comparison import Comparison
 
-Comparison = dict[str, Any]
-_LEVEL = 0.05
+_SIGNIFICANCE_LEVEL = 0.05
+_TABLE_WRITERS: dict[str, Callable[[Table], str]] = {
+    "text": Table.text,
+    "markdown": Table.markdown,
+    "latex": Table.latex,
+}
+_TEXT_ESCAPERS: dict[str, Callable[[str], str]] = {"text": str, "markdown": markdown_text, "latex": latex_text}
 
 
-def _cells(system: dict[str, Any]) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    return ((split, name, cell) for split, cells in system["scores"].items() for name, cell in cells.items())
+def format_comparison(comparison: Comparison, table_format: str) -> str:
+    """Returns a comparison as "text", "markdown", "latex" or "csv"."""
+    if table_format == "csv":
+        return _long_table(comparison).csv()
+
+    write_table = _TABLE_WRITERS[table_format]
+    escape = _TEXT_ESCAPERS[table_format]
+    paragraphs = [write_table(scores_table(comparison)), escape(caption(comparison))]
+    differences = differences_table(comparison)
+    if differences.rows:
+        paragraphs.append(write_table(differences))
+    return "\n\n".join(paragraphs)
 
 
-def scores(comparison: Comparison) -> Table:
+def scores_table(comparison: Comparison) -> Table:
+    """Returns a table with a row for each system, and a column for each metric on each split."""
     systems = comparison["systems"]
-    columns = list(dict.fromkeys((split, name) for system in systems for split, name, _ in _cells(system)))
-    has_splits, has_seeds = len(dict(columns)) > 1, any(len(system["seeds"]) > 1 for system in systems)
-    rows: list[list[Cell]] = []
+    columns = list(dict.fromkeys((split, metric) for system in systems for split, metric, _ in _scores_of(system)))
+    has_several_splits = len({split for split, _ in columns}) > 1
+    titles = [f"{split} {metric}" if has_several_splits else metric for split, metric in columns]
+
+    rows = []
     for system in systems:
-        cells = [system["scores"].get(split, {}).get(name) for split, name in columns]
-        seeds = len(system["seeds"]) if has_seeds else None
-        rows.append([system["name"], seeds, *(cell and _score(cell) for cell in cells)])
-    titles = (f"{split} {name}" if has_splits else name for split, name in columns)
+        num_seeds = len(system["seeds"]) if _has_several_seeds(comparison) else None
+        row: list[Cell] = [system["name"], num_seeds]
+        for split, metric in columns:
+            score = system["scores"].get(split, {}).get(metric)
+            row.append(_format_score(score) if score else None)
+        rows.append(row)
     return Table(["run", "seeds", *titles], rows).without_empty_columns()
 
 
-def _score(cell: dict[str, Any]) -> Figures:
-    spread = "" if cell["sd"] is None else f" ± {cell['sd']:.2f}"
-    return Figures(("†" if cell.get("p", 1) < _LEVEL else "") + f"{cell['mean']:.2f}{spread}")
-
-
-def differences(comparison: Comparison) -> Table:
+def differences_table(comparison: Comparison) -> Table:
+    """Returns a table with a row for each score that was tested against the baseline's."""
     rows: list[list[Cell]] = []
     for system in comparison["systems"]:
-        for split, name, cell in (one for one in _cells(system) if "p" in one[2]):
-            test = f"{cell['difference']:+.2f}", f"{_bound(cell['low'])} to {_bound(cell['high'])}", _p_value(cell["p"])
-            rows.append([system["name"], split, name, *map(Figures, test)])
+        for split, metric, score in _scores_of(system):
+            if "p" not in score:
+                continue
+            difference = Figures(f"{score['difference']:+.2f}")
+            interval = Figures(f"{_format_bound(score['low'])} to {_format_bound(score['high'])}")
+            p_value = Figures(_format_p_value(score["p"]))
+            rows.append([system["name"], split, metric, difference, interval, p_value])
     return Table(["run", "split", "score", "difference", "95% interval", "p"], rows)
 
 
-def _bound(value: float) -> str:
-    """Rounding must not make an interval seem to reach 0, nor move p across the level."""
-    return f"{value:+.1g}" if 0 < abs(value) < 0.005 else f"{value:+.2f}"
-
-
-def _p_value(p: float) -> str:
-    if p < 0.0005:
-        return "< 0.001"
-    return f"{min(p, _LEVEL - 0.001) if p < _LEVEL else p:.3f}"
-
-
-def note(comparison: Comparison) -> str:
+def caption(comparison: Comparison) -> str:
+    """Returns the sentences that explain `scores_table`."""
     systems = comparison["systems"]
     sentences = [f"Scores on {', '.join(systems[0]['scores'])}."]
-    if any(len(system["seeds"]) > 1 for system in systems):
+    if _has_several_seeds(comparison):
         sentences.append("± is the standard deviation over seeds.")
     if len(systems) > 1:
         sentences.append(
-            f"† marks a difference from {comparison['baseline']} with p < {_LEVEL}, by {comparison['test']}."
+            f"† marks a difference from {comparison['baseline']} with p < {_SIGNIFICANCE_LEVEL}, "
+            f"by {comparison['test']}."
         )
     return " ".join(sentences)
 
 
-def _long(comparison: Comparison) -> Table:
-    keys = ["mean", "sd", "difference", "low", "high", "p"]
-    rows = [
-        [system["name"], len(system["seeds"]), split, name, *map(cell.get, keys)]
-        for system in comparison["systems"]
-        for split, name, cell in _cells(system)
-    ]
-    return Table(["run", "seeds", "split", "score", *keys], rows)
+def _long_table(comparison: Comparison) -> Table:
+    """Returns a table for other programs to read, with a row for each score of each system, and nothing rounded."""
+    fields = ["mean", "sd", "difference", "low", "high", "p"]
+    rows = []
+    for system in comparison["systems"]:
+        for split, metric, score in _scores_of(system):
+            values = [score.get(field) for field in fields]
+            rows.append([system["name"], len(system["seeds"]), split, metric, *values])
+    return Table(["run", "seeds", "split", "score", *fields], rows)
 
 
-def written(comparison: Comparison, form: str) -> str:
-    if form == "csv":
-        return _long(comparison).csv()
-    writers: dict[str, tuple[Callable[[Table], str], Callable[[str], str]]] = {
-        "text": (Table.text, str),
-        "markdown": (Table.markdown, markdown_text),
-        "latex": (Table.latex, latex_text),
-    }
-    (table, escape), tests = writers[form], differences(comparison)
-    return "\n\n".join([table(scores(comparison)), escape(note(comparison)), *([table(tests)] if tests.rows else [])])
+def _scores_of(system: dict[str, Any]) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Yields each score of a system, after its split and its metric."""
+    for split, scores in system["scores"].items():
+        for metric, score in scores.items():
+            yield split, metric, score
+
+
+def _has_several_seeds(comparison: Comparison) -> bool:
+    return any(len(system["seeds"]) > 1 for system in comparison["systems"])
+
+
+def _format_score(score: dict[str, Any]) -> Figures:
+    text = f"{score['mean']:.2f}"
+    if score["sd"] is not None:
+        text += f" ± {score['sd']:.2f}"
+    if "p" in score and score["p"] < _SIGNIFICANCE_LEVEL:
+        text = f"†{text}"
+    return Figures(text)
+
+
+def _format_bound(bound: float) -> str:
+    """Rounds an end of an interval, but never so that the interval seems to reach 0."""
+    return f"{bound:+.1g}" if 0 < abs(bound) < 0.005 else f"{bound:+.2f}"
+
+
+def _format_p_value(p: float) -> str:
+    """Rounds a p-value, but never from below the significance level up to it."""
+    if p < 0.0005:
+        return "< 0.001"
+    if p < _SIGNIFICANCE_LEVEL:
+        p = min(p, _SIGNIFICANCE_LEVEL - 0.001)
+    return f"{p:.3f}"

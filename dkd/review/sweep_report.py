@@ -1,4 +1,4 @@
-"""A report on a sweep: its ranking, the metric against each key, and which keys mattered."""
+"""The sections of a report on a sweep: its ranking, the metric against each key, and which keys mattered."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,80 +14,126 @@ from dkd.reporting.tables import Table
 from dkd.sweeps.ranking import ranking_table, sweep_results
 from dkd.sweeps.record import Record, Status, format_value
 from dkd.sweeps.search import Search
-from dkd.sweeps.space import Space
+from dkd.sweeps.space import Range, Space
 from dkd.sweeps.sweep import SWEEP_FILE, Sweep
 
-_LOOKS = {"finished": {"color": "C0"}, "stopped": {"color": "C1", "markerfacecolor": "none"}}
-_LEAST_SETTINGS = 4
+_STYLE_BY_STATUS = {"finished": {"color": "C0"}, "stopped": {"color": "C1", "markerfacecolor": "none"}}
+"""The style in which a trial is plotted. A trial with any other status has no score to plot."""
+_MIN_SETTINGS_FOR_IMPORTANCE = 4
 
 
 def sections(folder: Path) -> Iterator[ReportSection]:
-    record, sweep = Record.of(folder), Sweep.load(str(folder / SWEEP_FILE), [])
+    """Yields the sections of the report on the sweep in a folder."""
+    record = Record.of(folder)
+    sweep = Sweep.load(str(folder / SWEEP_FILE), [])
+
     text = "By validation scores alone. A setting with several seeds has their mean."
-    text += "" if record.is_finished else " The sweep is unfinished."
+    if not record.is_finished:
+        text += " The sweep is unfinished."
     yield ReportSection("ranking", "Ranking", text, table=ranking_table(sweep_results(record, folder)))
-    if failed := [[trial.name, one.label, trial.reason] for one, trial in record.trials() if trial.reason]:
-        yield ReportSection("failures", "Trials that failed", "", table=Table(["trial", "setting", "reason"], failed))
-    if any(trial.status in _LOOKS for _, trial in record.trials()):
-        yield from [_against_keys(record, sweep.space)] if sweep.space.dimensions else []
-        yield _progress(record)
-        yield from [_importance(Search(sweep, record))] if len(sweep.space.dimensions) > 1 else []
+
+    failures = [[trial.name, setting.label, trial.reason] for setting, trial in record.trials() if trial.reason]
+    if failures:
+        yield ReportSection("failures", "Trials that failed", "", table=Table(["trial", "setting", "reason"], failures))
+
+    if not any(trial.status in _STYLE_BY_STATUS for _, trial in record.trials()):
+        return
+    num_dimensions = len(sweep.space.dimensions)
+    if num_dimensions > 0:
+        yield _scores_against_keys(record, sweep.space)
+    yield _trial_curves(record)
+    if num_dimensions > 1:
+        yield _key_importance(Search(sweep, record))
 
 
-def _with_legend(figure: Figure, lines: dict[Status, Any]) -> Figure:
-    figures.legend(figure, list(lines.values()), ["stopped by ASHA" if s == "stopped" else s for s in lines])
-    return figure
+def _scores_against_keys(record: Record, space: Space) -> ReportSection:
+    """Plots each trial's last score against its value of each key."""
+    figure, panels = figures.panels(len(space.dimensions), sharey=True)
+    scored_trials = [(setting, trial) for setting, trial in record.trials() if trial.status in _STYLE_BY_STATUS]
 
-
-def _against_keys(record: Record, space: Space) -> ReportSection:
-    figure, each = figures.panels(len(space.dimensions), sharey=True)
-    ended, lines = [(setting, trial) for setting, trial in record.trials() if trial.status in _LOOKS], {}
-    for axes, key in zip(each, space.dimensions, strict=True):
-        values = [setting.values.get(key, "the recipe") for setting, _ in ended]
-        is_number = all(type(value) in (int, float) for value in values)
-        if key in space.ranges and is_number:
-            if space.ranges[key].log:
-                figures.log_scale(axes, space.ranges[key].low, has_zero=0 in values)
-        else:
-            names = list(dict.fromkeys(map(format_value, sorted(values) if is_number else values)))
-            values = [names.index(format_value(value)) for value in values]
-            axes.set_xticks(range(len(names)), names, **({} if is_number else {"rotation": 20, "ha": "right"}))
-        for value, (_, trial) in zip(values, ended, strict=True):
-            (lines[trial.status],) = axes.plot(value, trial.scores[-1], "o", **_LOOKS[trial.status])
+    line_by_status = {}
+    for axes, key in zip(panels, space.dimensions, strict=True):
+        values = [setting.values.get(key, "the recipe") for setting, _ in scored_trials]
+        positions = _set_up_x_axis(axes, values, space.ranges.get(key))
+        for position, (_, trial) in zip(positions, scored_trials, strict=True):
+            (line,) = axes.plot(position, trial.scores[-1], "o", **_STYLE_BY_STATUS[trial.status])
+            line_by_status[trial.status] = line
         axes.set_xlabel(key)
     figure.supylabel(f"validation {record.metric}", fontsize=10)
+    _add_status_legend(figure, line_by_status)
+
     text = "A point for each trial. One that was stopped has the score that it had then, after less training."
-    return ReportSection("keys", f"Validation {record.metric} against each key", text, _with_legend(figure, lines))
+    return ReportSection("keys", f"Validation {record.metric} against each key", text, figure)
 
 
-def _progress(record: Record) -> ReportSection:
+def _set_up_x_axis(axes: Any, values: list[Any], bounds: Range | None) -> list[Any]:
+    """Gives the x axis a scale for a range, or else a tick for each distinct value. Returns the values' positions."""
+    are_numbers = all(type(value) in (int, float) for value in values)
+    if bounds and are_numbers:
+        if bounds.log:
+            figures.use_log_x_axis(axes, bounds.low, has_zero=0 in values)
+        return values
+
+    ordered_values = sorted(values) if are_numbers else values
+    labels = list(dict.fromkeys(format_value(value) for value in ordered_values))
+    label_style = {} if are_numbers else {"rotation": 20, "ha": "right"}
+    axes.set_xticks(range(len(labels)), labels, **label_style)
+    return [labels.index(format_value(value)) for value in values]
+
+
+def _trial_curves(record: Record) -> ReportSection:
+    """Plots each trial's best score so far after each of its validations."""
     figure, (axes,) = figures.panels()
-    lines = {}
+    line_by_status = {}
     for _, trial in record.trials():
-        if look := _LOOKS.get(trial.status):
-            (lines[trial.status],) = axes.plot(range(1, len(trial.scores) + 1), trial.scores, "o-", alpha=0.7, **look)
+        if trial.status in _STYLE_BY_STATUS:
+            validations = range(1, len(trial.scores) + 1)
+            (line,) = axes.plot(validations, trial.scores, "o-", alpha=0.7, **_STYLE_BY_STATUS[trial.status])
+            line_by_status[trial.status] = line
     axes.set(xlabel="validation", ylabel=f"best {record.metric} so far")
     axes.locator_params(axis="x", integer=True)
-    return ReportSection("progress", "Each trial's progress", "", _with_legend(figure, lines))
+    _add_status_legend(figure, line_by_status)
+    return ReportSection("progress", "Each trial's progress", "", figure)
 
 
-def _importance(search: Search) -> ReportSection:
-    """All are scored after as much training as the shortest had, or a stopped trial would look worse than it is."""
-    settings = search.settings_with_params()
-    scored = [(s.trials[0], found) for s, found in settings if s.trials and s.trials[0].status in _LOOKS]
-    stopped = min((len(trial.scores) for trial, _ in scored if trial.status == "stopped"), default=None)
-    values, title = [trial.scores[:stopped][-1] for trial, _ in scored], "Which keys mattered"
-    if len(scored) < _LEAST_SETTINGS or len(set(values)) == 1:
-        return ReportSection("importance", title, f"That takes {_LEAST_SETTINGS} or more settings whose scores differ.")
-    study, distributions = optuna.create_study(direction="maximize"), search.distributions()
-    for (_, found), value in zip(scored, values, strict=True):
-        study.add_trial(optuna.trial.create_trial(params=found, distributions=distributions, value=value))
-    shares = get_param_importances(study, evaluator=FanovaImportanceEvaluator(seed=0))
-    figure, (axes,) = figures.panels(height=0.9 + 0.4 * len(shares))
-    axes.bar_label(axes.barh(list(shares), [100 * share for share in shares.values()]), fmt="%.0f", padding=3)
+def _add_status_legend(figure: Figure, line_by_status: dict[Status, Any]) -> None:
+    labels = ["stopped by ASHA" if status == "stopped" else status for status in line_by_status]
+    figures.legend(figure, list(line_by_status.values()), labels)
+
+
+def _key_importance(search: Search) -> ReportSection:
+    """Estimates with fANOVA how much of the variance of the first seeds' scores each key explains.
+
+    Every trial is scored after as much training as the shortest had, or a stopped one would look worse than it is.
+    """
+    title = "Which keys mattered"
+    trials = []
+    all_params = []
+    for setting, params in search.settings_with_params():
+        if setting.trials and setting.trials[0].status in _STYLE_BY_STATUS:
+            trials.append(setting.trials[0])
+            all_params.append(params)
+
+    earliest_stop = min((len(trial.scores) for trial in trials if trial.status == "stopped"), default=None)
+    scores = [trial.scores[:earliest_stop][-1] for trial in trials]
+    if len(scores) < _MIN_SETTINGS_FOR_IMPORTANCE or len(set(scores)) == 1:
+        text = f"That takes {_MIN_SETTINGS_FOR_IMPORTANCE} or more settings whose scores differ."
+        return ReportSection("importance", title, text)
+
+    study = optuna.create_study(direction="maximize")
+    distributions = search.distributions()
+    for params, score in zip(all_params, scores, strict=True):
+        study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=score))
+    importances = get_param_importances(study, evaluator=FanovaImportanceEvaluator(seed=0))
+    percent_by_key = {key: 100 * float(importance) for key, importance in importances.items()}
+
+    figure, (axes,) = figures.panels(height=0.9 + 0.4 * len(percent_by_key))
+    bars = axes.barh(list(percent_by_key), list(percent_by_key.values()))
+    axes.bar_label(bars, fmt="%.0f", padding=3)
     axes.set(xlabel="share of the variance that single keys explain (%)", xlim=(0, 105))
     axes.invert_yaxis()
-    when = f"after validation {stopped}, which every one of them reached" if stopped else "at their end"
-    text = f"fANOVA on the first seed of {len(scored)} settings, scored {when}. With few settings it is a rough guide."
-    table = Table(["key", "share (%)"], [[key, 100 * float(share)] for key, share in shares.items()])
+
+    when = f"after validation {earliest_stop}, which every one of them reached" if earliest_stop else "at their end"
+    text = f"fANOVA on the first seed of {len(trials)} settings, scored {when}. With few settings it is a rough guide."
+    table = Table(["key", "share (%)"], [[key, percent] for key, percent in percent_by_key.items()])
     return ReportSection("importance", title, text, figure, table)

@@ -1,4 +1,4 @@
-"""Serves MLflow's UI on loopback, behind a login, since every user of a machine can reach its loopback."""
+"""Serves MLflow's UI on loopback. It asks for a login, since every user of a machine can reach its loopback."""
 
 import base64
 import os
@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
-from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,16 +16,17 @@ from dkd.errors import UserError
 from dkd.reporting.progress import log
 from dkd.tracking.store import Store
 
-_HOST, _USUAL_PORT = "127.0.0.1", 5000
+_HOST = "127.0.0.1"
+_DEFAULT_PORT = 5000
 _USER = "dkd"
-_LOGIN_SETTINGS = """\
+_AUTH_CONFIG = """\
 [mlflow]
 default_permission = NO_PERMISSIONS
 database_uri = sqlite:///{folder}/users.db
 auth_cache_ttl_seconds = 3600
 """
-_SWITCHES = {
-    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # It starts far sooner.
+_DEFAULT_SWITCHES = {
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # The server then starts far sooner.
     "MLFLOW_ENABLE_AI_GATEWAY": "false",
     "MLFLOW_ENABLE_ASSISTANT_SANDBOX": "true",  # Its assistant has a shell, and a login node has other users.
     "MLFLOW_LOGGING_LEVEL": "ERROR",
@@ -35,44 +35,67 @@ _SWITCHES = {
 
 
 def serve(store: Store, port: int | None, announce: Callable[[str], object]) -> None:
-    """Until Ctrl-C. `announce` is given the address, and then the login, once it answers."""
+    """Serves a store until Ctrl-C. Once the server answers, `announce` is called with its address and its login."""
     from mlflow.cli import server
 
-    port = _free_port(port)
+    port = _choose_port(port)
     with store.refusing():
         experiment = store.client.get_experiment_by_name(store.tracking.experiment)
     page = f"#/experiments/{experiment.experiment_id}/runs" if experiment else "#/experiments"
     url = f"http://{_HOST}:{port}/{page}?workflowType=machine_learning"
-    os.environ.update(_SWITCHES | dict(os.environ))
-    os.environ["MLFLOW_BACKEND_STORE_URI"] = store.tracking.resolved().uri  # It may hold a password.
+
+    for name, value in _DEFAULT_SWITCHES.items():
+        os.environ.setdefault(name, value)
+    # The store's URI may hold a password, so it stays off the command lines of the server's processes.
+    os.environ["MLFLOW_BACKEND_STORE_URI"] = store.tracking.resolved().uri
     log.info(f"Opening {store.file or store.name}. Ctrl-C closes it.")
+
     password = secrets.token_urlsafe(18)
-    when_ready = partial(announce, f"{url}\nLog in as {_USER}, with the password {password}")
-    threading.Thread(target=_when_ready, args=[port, password, when_ready], daemon=True).start()
+
+    def announce_when_ready() -> None:
+        _wait_for_server(port, password)
+        announce(f"{url}\nLog in as {_USER}, with the password {password}")
+
+    threading.Thread(target=announce_when_ready, daemon=True).start()
+
     options = [f"--host={_HOST}", f"--port={port}", "--workers=1", "--uvicorn-opts=--log-level=warning"]
-    options += [f"--artifacts-destination={store.file.parent / 'mlartifacts'}"] if store.file else []
-    with TemporaryDirectory() as private:
-        (settings := Path(private, "login.ini")).write_text(_LOGIN_SETTINGS.format(folder=private.replace("%", "%%")))
-        os.environ |= {"MLFLOW_AUTH_CONFIG_PATH": str(settings), "MLFLOW_FLASK_SERVER_SECRET_KEY": secrets.token_hex()}
-        os.environ |= {"MLFLOW_AUTH_ADMIN_USERNAME": _USER, "MLFLOW_AUTH_ADMIN_PASSWORD": password}
+    if store.file:
+        options.append(f"--artifacts-destination={store.file.parent / 'mlartifacts'}")
+    with TemporaryDirectory() as auth_folder:
+        _configure_login(auth_folder, password)
         server.main([*options, "--app-name=basic-auth"], standalone_mode=False)
 
 
-def _free_port(wanted: int | None) -> int:
-    for port in [wanted] if wanted else [_USUAL_PORT, 0]:
+def _configure_login(folder: str, password: str) -> None:
+    """Sets up MLflow's basic-auth app with a single user, whose database is kept in a private `folder`."""
+    config_path = Path(folder, "login.ini")
+    config_path.write_text(_AUTH_CONFIG.format(folder=folder.replace("%", "%%")))
+    os.environ["MLFLOW_AUTH_CONFIG_PATH"] = str(config_path)
+    os.environ["MLFLOW_FLASK_SERVER_SECRET_KEY"] = secrets.token_hex()
+    os.environ["MLFLOW_AUTH_ADMIN_USERNAME"] = _USER
+    os.environ["MLFLOW_AUTH_ADMIN_PASSWORD"] = password
+
+
+def _choose_port(requested_port: int | None) -> int:
+    """Returns the requested port if it is free. With no request, it returns MLflow's usual port, or any free one."""
+    candidates = [requested_port] if requested_port else [_DEFAULT_PORT, 0]
+    for port in candidates:
         with suppress(OSError), socket.create_server((_HOST, port)) as probe:
             return probe.getsockname()[1]
-    raise UserError(f"Port {wanted} is taken, or is not yours to use. Give --port another, or leave it out.")
+    raise UserError(f"Port {requested_port} is taken, or is not yours to use. Give --port another, or leave it out.")
 
 
-def _when_ready(port: int, password: str, then: Callable[[], object]) -> None:
-    """A first search imports a module, and MLflow fails the requests that come meanwhile."""
-    login = base64.b64encode(f"{_USER}:{password}".encode()).decode()
-    headers = {"Content-Type": "application/json", "Authorization": f"Basic {login}"}
+def _wait_for_server(port: int, password: str) -> None:
+    """Waits until the server has answered a search.
+
+    The first search imports a module, and MLflow fails the requests that come meanwhile. So a browser must not be
+    the first to search.
+    """
+    credentials = base64.b64encode(f"{_USER}:{password}".encode()).decode()
+    headers = {"Content-Type": "application/json", "Authorization": f"Basic {credentials}"}
     while True:
         with suppress(OSError), closing(HTTPConnection(_HOST, port)) as connection:
             connection.request("POST", "/api/2.0/mlflow/runs/search", "{}", headers)
             connection.getresponse()
-            break
+            return
         time.sleep(0.2)
-    then()

@@ -1,3 +1,5 @@
+"""The lines that progress leaves in a log file."""
+
 import re
 from types import SimpleNamespace
 

@@ -1,3 +1,5 @@
+"""A cell's text stays text in every format of a table."""
+
 import csv
 import io
 
@@ -20,8 +22,8 @@ def test_text_stays_text_in_html_markdown_and_latex():
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-a", "@SUM(A1)", " =1", "\t1"])
 def test_a_spreadsheet_finds_no_formula_and_numbers_stay_numbers(text):
-    written = Table([text, "plain"], [[-1 / 3, 'a,"b"\nc']]).csv()
-    assert list(csv.reader(io.StringIO(written))) == [["'" + text, "plain"], [repr(-1 / 3), 'a,"b"\nc']]
+    csv_text = Table([text, "plain"], [[-1 / 3, 'a,"b"\nc']]).csv()
+    assert list(csv.reader(io.StringIO(csv_text))) == [["'" + text, "plain"], [repr(-1 / 3), 'a,"b"\nc']]
 
 
 def test_the_terminal_aligns_wide_signs_and_gets_no_control_codes():

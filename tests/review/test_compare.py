@@ -16,15 +16,20 @@ from sacrebleu.significance import PairedTest
 
 from dkd.review import stores
 from tests.conftest import contents, dkd
-from tests.review.runs import copy_of
+from tests.review.runs import copy_run
 
 
 @pytest.fixture
 def system(finished, tmp_path):
-    def make(name, errors, seed=1, nst=2.0):
-        draw, run = random.Random(name).random, copy_of(finished.output, tmp_path / name, seed, nst=(2.0, nst))
-        words = map(str.split, finished.lines("test.de"))
-        lines = [" ".join("x" if draw() < errors else word for word in line) for line in words]
+    """A function that makes a run whose test translations have a share of wrong words, and returns those lines."""
+
+    def make(name, error_rate, seed=1, nst=2.0):
+        run = copy_run(finished.output, tmp_path / name, seed, nst=(2.0, nst))
+        rng = random.Random(name)
+        lines = []
+        for reference in finished.lines("test.de"):
+            words = ["x" if rng.random() < error_rate else word for word in reference.split()]
+            lines.append(" ".join(words))
         (run / "predictions/test.de.txt").write_text("\n".join(lines) + "\n")
         return lines
 
@@ -32,21 +37,21 @@ def system(finished, tmp_path):
 
 
 def test_scores_and_p_values_are_sacrebleus_own(finished, system):
-    systems = [(f"s{place}", system(f"s{place}", errors)) for place, errors in enumerate([0.2, 0.2, 0.17, 0.25, 0.5])]
+    systems = [(f"s{index}", system(f"s{index}", errors)) for index, errors in enumerate([0.2, 0.2, 0.17, 0.25, 0.5])]
     metrics = {"BLEU": BLEU(references=[finished.lines("test.de")])}
-    theirs = PairedTest(systems, metrics, None, test_type="bs")()[1]["BLEU"]
-    ours = [one["scores"]["test"]["bleu"] for one in dkd("compare", *dict(systems), "--json").json["systems"]]
-    assert [cell["mean"] for cell in ours] == pytest.approx([result.score for result in theirs])
-    assert [cell.get("sacrebleu_p") for cell in ours] == [result.p_value for result in theirs]
-    assert ours[4]["p"] < 0.01 < 0.05 < max(cell["p"] for cell in ours[1:])
-    assert all(cell["low"] < cell["difference"] < cell["high"] for cell in ours[1:]) and ours[4]["high"] < 0
+    sacrebleu_results = PairedTest(systems, metrics, None, test_type="bs")()[1]["BLEU"]
+    cells = [entry["scores"]["test"]["bleu"] for entry in dkd("compare", *dict(systems), "--json").json["systems"]]
+    assert [cell["mean"] for cell in cells] == pytest.approx([result.score for result in sacrebleu_results])
+    assert [cell.get("sacrebleu_p") for cell in cells] == [result.p_value for result in sacrebleu_results]
+    assert cells[4]["p"] < 0.01 < 0.05 < max(cell["p"] for cell in cells[1:])
+    assert all(cell["low"] < cell["difference"] < cell["high"] for cell in cells[1:]) and cells[4]["high"] < 0
 
 
 def test_p_is_below_5_percent_just_where_the_interval_leaves_out_0(system):
-    names = [f"s{place}" for place in range(16)]
-    for place, name in enumerate(names):
-        system(name, 0.2 + place / 100, nst=2.0 + place)
-    cells = [one["scores"]["test"]["bleu"] for one in dkd("compare", *names, "--json").json["systems"][1:]]
+    names = [f"s{index}" for index in range(16)]
+    for index, name in enumerate(names):
+        system(name, 0.2 + index / 100, nst=2.0 + index)
+    cells = [entry["scores"]["test"]["bleu"] for entry in dkd("compare", *names, "--json").json["systems"][1:]]
     assert [cell["p"] < 0.05 for cell in cells] == [not cell["low"] <= 0 <= cell["high"] for cell in cells]
     assert any(cell["sacrebleu_p"] < 0.05 <= cell["p"] for cell in cells) and any(cell["p"] < 0.05 for cell in cells)
 
@@ -61,13 +66,14 @@ def test_a_run_has_its_own_scores_and_does_not_differ_from_its_copy(trained, fin
 
 
 def test_seeds_are_grouped_in_every_format(finished, system):
-    made = {f"base-seed{seed}": system(f"base-seed{seed}", 0.5, seed) for seed in (1, 2, 3)}
-    made["=a_b"] = system("=a_b", 0.1, nst=5.0)
-    values = [BLEU().corpus_score(lines, [finished.lines("test.de")]).score for lines in made.values()]
-    mean, spread = fmean(values[:3]), stdev(values[:3])
+    lines_by_run = {f"base-seed{seed}": system(f"base-seed{seed}", 0.5, seed) for seed in (1, 2, 3)}
+    lines_by_run["=a_b"] = system("=a_b", 0.1, nst=5.0)
+    values = [BLEU().corpus_score(lines, [finished.lines("test.de")]).score for lines in lines_by_run.values()]
+    mean = fmean(values[:3])
+    spread = stdev(values[:3])
 
-    def table(form):
-        return dkd("compare", *made, f"--format={form}").ok().out
+    def table(table_format):
+        return dkd("compare", *lines_by_run, f"--format={table_format}").ok().out
 
     assert table("text").split("\n")[1].split()[:5] == ["base", "3", f"{mean:.2f}", "±", f"{spread:.2f}"]
     assert f"| =a\\_b | 1 | †{values[3]:.2f} |" in table("markdown")
@@ -83,7 +89,7 @@ def test_seeds_with_different_recipes_are_one_row_only_by_name(system):
         system(name, 0.5, *settings)
 
     def rows(*flags):
-        return [one["seeds"] for one in dkd("compare", *runs, "--json", *flags).json["systems"]]
+        return [entry["seeds"] for entry in dkd("compare", *runs, "--json", *flags).json["systems"]]
 
     assert rows() == [[1, 4], [2], [2], [5]]
     assert rows("--by-name") == [[1, 2], [2], [4], [5]]
@@ -115,9 +121,9 @@ def test_an_outside_system_is_scored_like_a_run_however_its_file_was_saved(syste
     Path("k=5.de.gz").write_bytes(gzip.compress(saved.encode()))
     Path("plain.txt").write_text("\n".join(lines) + "\n")
     systems = dkd("compare", "ours", "theirs", "theirs/predictions", "k=5.de.gz", "plain.txt", "--json").json["systems"]
-    assert [one["name"] for one in systems] == ["ours", "theirs", "predictions", "k=5.de.gz", "plain.txt"]
-    assert [one["scores"] for one in systems[2:]] == [systems[1]["scores"]] * 3
-    assert [one["seeds"] for one in systems] == [[1], [1], [None], [None], [None]]
+    assert [entry["name"] for entry in systems] == ["ours", "theirs", "predictions", "k=5.de.gz", "plain.txt"]
+    assert [entry["scores"] for entry in systems[2:]] == [systems[1]["scores"]] * 3
+    assert [entry["seeds"] for entry in systems] == [[1], [1], [None], [None], [None]]
     result = dkd("compare", "plain.txt", "ours", "--json").json
     assert result["baseline"] == "plain.txt" and result["systems"][1]["scores"]["test"]["bleu"]["high"] < 0
 
@@ -147,7 +153,8 @@ def test_a_kept_run_has_no_text_or_path_of_the_users_and_scores_the_same(finishe
 def test_the_report_finds_where_two_runs_differ_most(finished, system):
     system("$a$", 0)
     lines = system("b", 0, nst=5.0)
-    lines[11], lines[4] = "<script>=", lines[4] + " ja"
+    lines[11] = "<script>="
+    lines[4] += " ja"
     Path("b/predictions/test.de.txt").write_text("\n".join(lines))
     page = Path(dkd("analyze", "$a$", "b", "--json").json["report"])
     with (page.parent / "differences-1.csv").open(encoding="utf-8-sig") as file:
@@ -171,7 +178,7 @@ def test_folders_from_a_cluster_are_brought_in_once_and_a_report_is_logged(train
     cached("train", "train.steps=2", "output=jobs/killed").ok()
     Path("jobs/killed/results.json").unlink()
     for _ in range(2):
-        store = stores.bring_in([trained.root, Path("jobs")], [])
+        store = stores.import_folders([trained.root, Path("jobs")], [])
     dkd("analyze", trained.output, "tracking.uri=sqlite:///mlflow.db").ok()
     client = MlflowClient(f"sqlite:///{tmp_path / 'mlflow.db'}")
     killed, whole = client.search_runs([store.experiment], order_by=["attributes.run_name"])
