@@ -135,4 +135,6 @@ def test_a_run_is_not_finished_for_another_corpus(fresh):
     fresh("run", *default_cache, f"data.root={corpus_copy}").refused("another corpus or teacher")
     assert len(list(Path("caches").iterdir())) == 1
     fresh.write("train.de", fresh.lines("train.de")[::-1])
-    dkd("submit", *fresh.arguments(*default_cache), "--dry-run").refused("is stale")
+    dkd("submit", *fresh.arguments(*default_cache), "--dry-run").refused("another corpus or teacher")
+    (cache,) = Path("caches").iterdir()
+    dkd("submit", *fresh.arguments("train.steps=1", f"cache.dir={cache}"), "--dry-run").refused("is stale")
