@@ -75,12 +75,12 @@ class TranslationMetrics(MetricsSpec):
         """Returns the middle 95% of the resampled differences, and the two-sided p that goes with that interval."""
         low, high = np.percentile(resampled, [2.5, 97.5]).tolist()
 
-        minority_count = min(np.sum(resampled <= 0), np.sum(resampled >= 0))
+        minority_count = int(min(np.sum(resampled <= 0), np.sum(resampled >= 0)))
         p = 2 * (minority_count + 1) / (len(resampled) + 1)
         # So few sentences cannot give a lower p than the sign test does when all of them agree.
         lowest_p = 0.5 ** (units - 1)
-        p = min(1, max(p, lowest_p))
-        return Significance(low, high, float(p), _sacrebleu_p(difference, resampled))
+        p = min(1.0, max(p, lowest_p))
+        return Significance(low, high, p, _sacrebleu_p(difference, resampled))
 
     def write_predictions(self, folder: Path, split: str, predictions: Sequence[str]) -> None:
         write_text(folder / self._predictions_name(split), "".join(f"{line}\n" for line in predictions))
