@@ -27,10 +27,7 @@ PREAMBLE = """
 import os
 from pathlib import Path
 import typer
-from dkd.commands.options import JsonFlag, RanksOption
-from dkd.commands.output import print_result
-from dkd.commands.plugin import Commands
-from dkd.commands.ranks import start_ranks
+from dkd.api import Commands, JsonFlag, RanksOption, print_result, start_ranks
 app = typer.Typer()
 """
 SOUND_PLUGIN = """
