@@ -1,4 +1,4 @@
-"""What a training step would ask of a GPU, counted on a CPU. It needs no data.
+"""Counts, on a CPU, what a training step would ask of a GPU. It needs no data.
 
 python benchmarks/device_step.py [--json]
 
@@ -22,15 +22,18 @@ from speed.simulated_device import SimulatedDevice
 from dkd.sdk.nn.layers import enable_checkpointing
 from dkd.training.loader import StepDataset, to_device
 
-_PAIRS, _IMAGES, _BATCH_TOKENS = 29_000, 1000, 2048
+_PAIRS = 29_000
+_IMAGES = 1000
+_BATCH_TOKENS = 2048
 _LM_LAYERS = 36
 
 
 def trace(steps: StepDataset) -> dict[str, float]:
-    """Compiles the layers in bf16 on the meta device, which takes a GPU's branches."""
+    """Counts graph breaks and compilations. It compiles in bf16 on the meta device, which takes a GPU's branches."""
     meta = torch.device("meta")
     each_shape = [to_device(step, meta) for step in passes.a_step_of_each_shape(steps)]
-    student = passes.with_weights_in(copy.deepcopy(passes.with_a_gpus_attention(steps.student)), torch.bfloat16)
+    student = copy.deepcopy(passes.with_a_gpus_attention(steps.student))
+    passes.with_weights_in(student, torch.bfloat16)
     enable_checkpointing(student)
     tracer = passes.Tracer(student.to(meta).train(), traces_backward=False)
     breaks = tracer.graph_breaks(each_shape)
@@ -38,18 +41,21 @@ def trace(steps: StepDataset) -> dict[str, float]:
 
 
 def count_traffic() -> dict[str, float]:
+    """Returns the elementwise traffic of Qwen3-4B, eager and compiled, with the speed that it implies on an H100."""
     figures = {}
-    for way, moved in traffic.bytes_a_token(traffic.QWEN3_4B).items():
-        figures[f"{way}_elementwise_mb_a_token"] = round(moved / 1e6, 1)
-        figures[f"{way}_modelled_h100_share"] = round(traffic.modelled_share(traffic.QWEN3_4B, moved), 2)
+    for mode, bytes_moved in traffic.bytes_a_token(traffic.QWEN3_4B).items():
+        figures[f"{mode}_elementwise_mb_a_token"] = round(bytes_moved / 1e6, 1)
+        figures[f"{mode}_modelled_h100_share"] = round(traffic.modelled_share(traffic.QWEN3_4B, bytes_moved), 2)
     return figures
 
 
 def simulate(steps: StepDataset) -> dict[str, float]:
-    """The forward and backward passes of one step, in bf16."""
-    student, step = passes.with_weights_in(steps.student, torch.bfloat16), steps.read(1)
+    """Counts the kernel launches and the host's waits in one step's forward and backward passes, in bf16."""
+    student = passes.with_weights_in(steps.student, torch.bfloat16)
+    step = steps.read(1)
     with SimulatedDevice() as gpu:
-        student, step = student.to(gpu.device), to_device(step, gpu.device)
+        student = student.to(gpu.device)
+        step = to_device(step, gpu.device)
         gpu.reset()
         passes.forward_and_backward(student, step)
     return {"operations": gpu.operations, "host_waits": len(gpu.waits)}
@@ -62,14 +68,22 @@ def main(as_json: Annotated[bool, typer.Option("--json")] = False) -> None:
         made_up.write_translation(setting)
         made_up.write_vqa(setting)
         made_up.write_lm(setting, num_hidden_layers=_LM_LAYERS)
-        papers = [f"student.layers={LARGE.layers}", "student.bidirectional=true"]
-        jobs = {"translation": ours.translation(setting, *papers), "vqa": ours.vqa(setting), "lm": ours.lm(setting)}
+
+        paper_shape = [f"student.layers={LARGE.layers}", "student.bidirectional=true"]
+        jobs = {
+            "translation": ours.translation(setting, *paper_shape),
+            "vqa": ours.vqa(setting),
+            "lm": ours.lm(setting),
+        }
         for job in jobs.values():
             job.run("cache")
-        steps = {name: passes.steps_of(job.task) for name, job in jobs.items()}
-        traced = {name: trace(one) for name, one in steps.items()}  # Before the simulated device has changed torch.
-        traced["lm"] |= count_traffic()
-        figures = {name: simulate(one) | traced[name] for name, one in steps.items()}
+
+        datasets = {name: passes.steps_of(job.task) for name, job in jobs.items()}
+        # Tracing comes first, because the simulated device changes torch for good.
+        trace_figures = {name: trace(dataset) for name, dataset in datasets.items()}
+        trace_figures["lm"] |= count_traffic()
+        figures = {name: simulate(dataset) | trace_figures[name] for name, dataset in datasets.items()}
+
     if as_json:
         print(json.dumps(figures))
         return

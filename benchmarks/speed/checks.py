@@ -15,54 +15,77 @@ from typing import Any
 
 import psutil
 
-OK, FAILED, TIMED_OUT, NOT_RUN = "ok", "failed", "timed out", "not run"
+OK = "ok"
+FAILED = "failed"
+TIMED_OUT = "timed out"
+NOT_RUN = "not run"
+
 REPORT = "report.jsonl"
-_SECONDS_BETWEEN_LOOKS, _CHARACTERS_QUOTED = 0.05, 1500
+_POLL_SECONDS = 0.05
+_CHARACTERS_QUOTED = 1500
 
 
 class CheckFailed(Exception):
-    pass
+    """A check has found a fault, which the message describes."""
 
 
-def require(holds: object, fault: str) -> None:
-    if not holds:
+def require(condition: object, fault: str) -> None:
+    """Fails the running check with this message, unless the condition holds."""
+    if not condition:
         raise CheckFailed(fault)
 
 
 @dataclass
 class Attempt:
-    """A check at work. Its long work is in programs, so that it can be ended."""
+    """Holds the state of a running check. A check does its long work in other programs, so that it can be ended."""
 
     folder: Path
     log: Path
     deadline: float
     figures: dict[str, Any] = field(default_factory=dict)
-    """They are reported even if the check fails later."""
+    """The check's measurements so far. They are reported even if it fails later."""
 
     @property
     def seconds_left(self) -> float:
         return self.deadline - time.monotonic()
 
     def run(
-        self, command: Sequence[object], env: Mapping[str, str] | None = None, kill_when: Callable[[], bool] = bool
+        self,
+        command: Sequence[object],
+        env: Mapping[str, str] | None = None,
+        kill_when: Callable[[], bool] | None = None,
     ) -> None:
+        """Runs a program in the check's folder. The check fails if the program fails or passes the deadline.
+
+        If `kill_when()` becomes true first, the program is killed, and that counts as success.
+        """
         with self.log.open("a") as log:
-            pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            process = psutil.Popen(list(map(str, command)), cwd=self.folder, env={**os.environ, **(env or {})}, **pipes)
+            process = psutil.Popen(
+                [str(argument) for argument in command],
+                cwd=self.folder,
+                env={**os.environ, **(env or {})},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
         try:
-            while (code := process.poll()) is None:
+            while process.poll() is None:
                 if self.seconds_left < 0:
                     raise TimeoutError
-                if kill_when():
+                if kill_when and kill_when():
                     return
-                time.sleep(_SECONDS_BETWEEN_LOOKS)
+                time.sleep(_POLL_SECONDS)
+            exit_code = process.returncode
         finally:
-            _kill(process)
-        require(not code, f"Exit code {code}: {self.log.read_text(errors='replace')[-_CHARACTERS_QUOTED:]}")
+            _kill_with_children(process)
+
+        log_tail = self.log.read_text(errors="replace")[-_CHARACTERS_QUOTED:]
+        require(exit_code == 0, f"Exit code {exit_code}: {log_tail}")
 
 
-def _kill(process: psutil.Popen) -> None:
-    """With its children, which a launcher starts in sessions of their own."""
+def _kill_with_children(process: psutil.Popen) -> None:
+    """Kills a process and each of its descendants. A launcher starts those in sessions of their own."""
     with suppress(psutil.NoSuchProcess):
         for member in (*process.children(recursive=True), process):
             with suppress(psutil.NoSuchProcess):
@@ -72,29 +95,39 @@ def _kill(process: psutil.Popen) -> None:
 
 @dataclass
 class Report:
+    """Runs checks, from any number of threads, and appends a line for each to `report.jsonl` in `out`."""
+
     out: Path
     scratch: Path
     deadline: float
-    """Of all the checks together."""
+    """The `time.monotonic()` by which all the checks must have ended."""
     about: dict[str, Any] = field(default_factory=dict)
+    """The facts that every line repeats, such as the hardware."""
     rows: dict[str, dict[str, Any]] = field(default_factory=dict)
-    _writing: threading.Lock = field(default_factory=threading.Lock)
+    _file_lock: threading.Lock = field(default_factory=threading.Lock)
 
     def make(self, name: str, check: Callable[[Attempt], None], seconds: float) -> dict[str, Any]:
-        started, folder = time.monotonic(), self.scratch / name
+        """Runs one check for at most so many seconds, and returns its row of the report."""
+        start_time = time.monotonic()
+        folder = self.scratch / name
         folder.mkdir()
-        attempt = Attempt(folder, self.out / f"{name}.log", min(started + seconds, self.deadline))
-        outcome = (
-            {"status": NOT_RUN, "fault": "No time was left."} if attempt.seconds_left <= 0 else _try(check, attempt)
-        )
-        row = self.rows[name] = outcome | {"seconds": round(time.monotonic() - started, 1)} | attempt.figures
-        ended = datetime.now(UTC).isoformat(timespec="seconds")
-        with self._writing, (self.out / REPORT).open("a") as file:
-            print(json.dumps({"check": name, "ended": ended} | row | self.about), file=file)
+        attempt = Attempt(folder, self.out / f"{name}.log", deadline=min(start_time + seconds, self.deadline))
+
+        outcome = _run_check(check, attempt)
+        row = outcome | {"seconds": round(time.monotonic() - start_time, 1)} | attempt.figures
+        self.rows[name] = row
+
+        end_time = datetime.now(UTC).isoformat(timespec="seconds")
+        with self._file_lock, (self.out / REPORT).open("a") as file:
+            print(json.dumps({"check": name, "ended": end_time} | row | self.about), file=file)
         return row
 
 
-def _try(check: Callable[[Attempt], None], attempt: Attempt) -> dict[str, Any]:
+def _run_check(check: Callable[[Attempt], None], attempt: Attempt) -> dict[str, Any]:
+    """Returns the check's `status`, and its `fault` if it did not pass."""
+    if attempt.seconds_left <= 0:
+        return {"status": NOT_RUN, "fault": "No time was left."}
+
     try:
         check(attempt)
     except TimeoutError:

@@ -1,7 +1,7 @@
 """Runs several dkd commands on the same ranks, since starting those is slow: python -m speed.on_ranks FILE
 
-FILE has a JSON object with the `commands`. With `skips_validation`, a training ends before its first validation, and
-so spends no time on checkpoints or scores.
+FILE has a JSON object with the `commands`. If its `skips_validation` is true, each training run ends before its first
+validation, and so spends no time on scores or an export.
 """
 
 import gc
@@ -17,20 +17,26 @@ from dkd.cli.app import app
 from dkd.training.loop import TrainingLoop
 
 
-class _Timed(Exception):
-    pass
+class _ReachedValidation(Exception):
+    """Ends a run whose steps have all been timed."""
 
 
-if __name__ == "__main__":
-    given = json.loads(Path(sys.argv[1]).read_text())
-    with ExitStack() as stack:
-        if given["skips_validation"]:
-            stack.enter_context(mock.patch.object(TrainingLoop, "_validate", side_effect=_Timed))
-        for command in given["commands"]:
+def main(request_file: Path) -> None:
+    request = json.loads(request_file.read_text())
+    with ExitStack() as patches:
+        if request["skips_validation"]:
+            patches.enter_context(mock.patch.object(TrainingLoop, "_validate", side_effect=_ReachedValidation))
+
+        for command in request["commands"]:
             print("dkd", *command, flush=True)
-            with suppress(_Timed):
+            with suppress(_ReachedValidation):
                 app(command, standalone_mode=False)
+
             gc.collect()
             if torch.cuda.is_available():
                 torch.cuda.empty_cache()
                 torch.cuda.reset_peak_memory_stats()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

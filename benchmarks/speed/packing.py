@@ -12,13 +12,14 @@ from typing import Any
 import torch
 import transformers
 from torch.nn.functional import cross_entropy
+from torch.nn.utils import get_total_norm
 
 from dkd.tasks.lm.network import CausalModel
 from dkd.tasks.lm.rows import BatchSize, make_rows
 from speed import made_up
 
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
-"""Of the gradient, relatively."""
+"""The gradient may have this relative error in each type."""
 _LENGTHS = (700, 2, 45, 1500, 130)
 _TINY_LENGTHS = (70, 2, 5, 150, 13)
 _WINDOW = 32
@@ -33,22 +34,24 @@ def gradient_error(config: Any, dtype: torch.dtype, device: torch.device, length
         raise RuntimeError("The model was not packed: its trial gave other states than the stock model's.")
     sequences = [torch.randint(config.vocab_size, (length,)) for length in lengths]
 
-    for ids in (sequence.to(device) for sequence in sequences):
-        logits = stock(ids[None, :-1], use_cache=False).logits[0]
-        cross_entropy(logits.float(), ids[1:], reduction="sum").backward()
+    for sequence in sequences:
+        input_ids = sequence.to(device)
+        logits = stock(input_ids[None, :-1], use_cache=False).logits[0]
+        cross_entropy(logits.float(), input_ids[1:], reduction="sum").backward()
 
-    records = [{"ids": ids.tolist(), "spans": [[1, len(ids)]]} for ids in sequences]
+    records = [{"ids": sequence.tolist(), "spans": [[1, len(sequence)]]} for sequence in sequences]
     size = BatchSize(len(lengths) + 3, max(lengths), sum(lengths) + max(lengths) + 9, sum(lengths) + 9)
     rows = make_rows(records, is_packed=True, size=size).to(device)
     network.output(network.hidden_states(rows), rows.labels, None, ce=1, kl=0)["ce"].backward()
 
     pairs = zip(network.model.parameters(), stock.parameters(), strict=True)
-    error = torch.nn.utils.get_total_norm([packed.grad.float() - single.grad.float() for packed, single in pairs])
-    return float(error) / float(torch.nn.utils.get_total_norm([one.grad.float() for one in stock.parameters()]))
+    error_norm = get_total_norm([packed.grad.float() - single.grad.float() for packed, single in pairs])
+    gradient_norm = get_total_norm([parameter.grad.float() for parameter in stock.parameters()])
+    return float(error_norm) / float(gradient_norm)
 
 
 def errors(device: torch.device, *, is_tiny: bool) -> dict[str, dict[str, float]]:
-    """The first case has the whole student. The others have two of its layers."""
+    """Returns each case's `error` and `tolerance`. The first case has the whole student, and the rest two layers."""
     shape = made_up.lm_shape(is_tiny=is_tiny)
     shallow = shape | {"num_hidden_layers": 2}
     cases = {
@@ -65,4 +68,6 @@ def errors(device: torch.device, *, is_tiny: bool) -> dict[str, dict[str, float]
 
 
 if __name__ == "__main__":
-    Path(sys.argv[2]).write_text(json.dumps(errors(torch.device(sys.argv[1]), is_tiny="--tiny" in sys.argv)))
+    device_name, output_file, *flags = sys.argv[1:]
+    results = errors(torch.device(device_name), is_tiny="--tiny" in flags)
+    Path(output_file).write_text(json.dumps(results))

@@ -1,4 +1,4 @@
-"""CUDA's variable-length attention kernels for the simulated device, as plain formulas on a CPU.
+"""Imitates CUDA's variable-length attention kernels for the simulated device, with plain formulas on a CPU.
 
 They refuse the arguments that the real kernels refuse.
 """
@@ -12,32 +12,45 @@ import torch
 _CAUSAL_MASK_TYPE = 1
 
 
-class _Attention(NamedTuple):
+class _Sequence(NamedTuple):
+    """Holds one sequence in fp32, as heads × tokens × head size, with a key and a value for every query head."""
+
+    tokens: slice
     query: torch.Tensor
-    """tokens × heads × head size, like the keys and values, which may have fewer heads"""
+    key: torch.Tensor
+    value: torch.Tensor
+    probs: torch.Tensor
+    """The attention's weights, as heads × queries × keys."""
+
+
+class _Attention(NamedTuple):
+    """Holds one call's packed inputs, as tokens × heads × head size. The keys and values may have fewer heads."""
+
+    query: torch.Tensor
     key: torch.Tensor
     value: torch.Tensor
     offsets: torch.Tensor
     max_length: int
     scale: float | None
     earlier_keys: int = -1
-    """How many keys before its own a query sees. -1 is all."""
+    """A query sees this many keys before its own, or all of them if it is -1."""
 
     def output(self) -> torch.Tensor:
         output = torch.full(self.query.shape, torch.nan)  # A kernel does not write the tokens outside all sequences.
-        for tokens, _, _, value, probs in self._sequences():
-            output[tokens] = (probs @ value).transpose(0, 1)
+        for sequence in self._sequences():
+            output[sequence.tokens] = (sequence.probs @ sequence.value).transpose(0, 1)
         return output.to(self.query.dtype)
 
     def gradients(self, grad_output: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Returns the gradients of the query, the key and the value."""
         grad_query, grad_key, grad_value = (torch.full(self.query.shape, torch.nan) for _ in range(3))
         for tokens, query, key, value, probs in self._sequences():
-            given = grad_output[tokens].float().transpose(0, 1)
-            grad_probs = given @ value.mT
+            grad_sequence = grad_output[tokens].float().transpose(0, 1)
+            grad_probs = grad_sequence @ value.mT
             grad_scores = probs * (grad_probs - (grad_probs * probs).sum(dim=2, keepdim=True)) * self._scale
             grad_query[tokens] = (grad_scores @ key).transpose(0, 1)
             grad_key[tokens] = (grad_scores.mT @ query).transpose(0, 1)
-            grad_value[tokens] = (probs.mT @ given).transpose(0, 1)
+            grad_value[tokens] = (probs.mT @ grad_sequence).transpose(0, 1)
 
         key_heads = self.key.shape[1]
         grad_key, grad_value = (grad.unflatten(1, (key_heads, -1)).sum(dim=2) for grad in (grad_key, grad_value))
@@ -47,8 +60,8 @@ class _Attention(NamedTuple):
     def _scale(self) -> float:
         return self.scale or self.query.shape[2] ** -0.5
 
-    def _sequences(self) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]]:
-        """Yields each one's tokens, and then its queries, keys, values and attention, with the heads first."""
+    def _sequences(self) -> Iterator[_Sequence]:
+        """Checks the arguments as a real kernel does, and yields each sequence with its attention's weights."""
         assert self.offsets.dtype == torch.int32, "The offsets must be int32."
         assert self.offsets.diff().max() <= self.max_length, "A sequence is longer than the kernel was told."
         assert self.query.dtype == self.key.dtype == self.value.dtype, "The inputs must have one type."
@@ -56,14 +69,15 @@ class _Attention(NamedTuple):
 
         group_size = self.query.shape[1] // self.key.shape[1]
         for start, end in pairwise(self.offsets.tolist()):
-            query, key, value = (states[start:end].float().transpose(0, 1) for states in self[:3])
-            key = key.repeat_interleave(group_size, dim=0)
-            value = value.repeat_interleave(group_size, dim=0)
+            query = self.query[start:end].float().transpose(0, 1)
+            key = self.key[start:end].float().transpose(0, 1).repeat_interleave(group_size, dim=0)
+            value = self.value[start:end].float().transpose(0, 1).repeat_interleave(group_size, dim=0)
+
             is_seen = torch.ones(end - start, end - start, dtype=torch.bool).tril()
             if self.earlier_keys >= 0:
                 is_seen = is_seen.triu(-self.earlier_keys)
             scores = (query @ key.mT * self._scale).masked_fill(~is_seen, -torch.inf)
-            yield slice(start, end), query, key, value, scores.softmax(dim=2)
+            yield _Sequence(slice(start, end), query, key, value, scores.softmax(dim=2))
 
 
 def _flash(tensors: Any, offsets: torch.Tensor, max_length: int, options: dict[str, Any]) -> _Attention:
@@ -109,4 +123,4 @@ KERNELS = {
     "_efficient_attention_forward": _efficient_forward,
     "_efficient_attention_backward": _efficient_backward,
 }
-"""By the names of the operators, which have no kernel for a CPU."""
+"""The keys are the names of aten's operators, which have no kernel for a CPU."""

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 import transformers
 from torch._inductor import config as inductor_config
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from dkd.sdk.nn.layers import enable_checkpointing
 from dkd.sdk.nn.packed_attention import packed_attention_arguments
 from dkd.sharding.compiling import compile_by_layer
 from dkd.tasks.lm.network import CausalModel
+from dkd.torch_internals import TorchDispatchMode, tree_leaves
 
 QWEN3_4B = {
     "hidden_size": 2560,
@@ -24,18 +23,20 @@ QWEN3_4B = {
     "num_key_value_heads": 8,
     "head_dim": 128,
 }
-_LAYERS, _VOCAB_SIZE = 36, 151_936
+_LAYERS = 36
+_VOCAB_SIZE = 151_936
 _TOKENS = 1000
 _NOT_ELEMENTWISE = ("aten.mm", "aten.addmm", "aten.bmm", "attention", "empty", "_unsafe_view")
 
-_PEAK_FLOPS, _MATMUL_FLOPS, _BYTES_A_SECOND = 989e12, 700e12, 2.7e12
-"""An H100's data sheet, and what is assumed that its matrix products and its memory reach."""
-_OTHER_SECONDS_A_TOKEN = 14e-6
-"""Assumed: 8 µs for attention, and 6 for the loss, communication and padding."""
+_PEAK_FLOPS = 989e12  # This is from an H100's data sheet.
+# The rest are assumptions about what an H100 reaches in practice.
+_MATMUL_FLOPS = 700e12
+_BYTES_A_SECOND = 2.7e12
+_OTHER_SECONDS_A_TOKEN = 14e-6  # Attention takes 8 µs of it, and the loss, communication and padding take 6.
 
 
 class _Layer:
-    """One checkpointed layer as dkd runs it, with its inputs."""
+    """Holds one checkpointed layer as dkd runs it, with its inputs."""
 
     def __init__(self, shape: dict[str, int]) -> None:
         config = transformers.Qwen3Config(num_hidden_layers=1, vocab_size=16, **shape)
@@ -44,16 +45,16 @@ class _Layer:
         enable_checkpointing(self.network)
         self.layer = model.model.layers[0]
 
-        self.states = torch.randn(1, _TOKENS, config.hidden_size, dtype=torch.bfloat16, requires_grad=True)
-        self.gradient = torch.randn_like(self.states)
+        self.hidden_states = torch.randn(1, _TOKENS, config.hidden_size, dtype=torch.bfloat16, requires_grad=True)
+        self.gradient = torch.randn_like(self.hidden_states)
         self.options = packed_attention_arguments(
             torch.tensor([0, _TOKENS // 2, _TOKENS], dtype=torch.int32), _TOKENS // 2
         )
-        self.options["position_embeddings"] = model.model.rotary_emb(self.states, torch.arange(_TOKENS)[None])
+        self.options["position_embeddings"] = model.model.rotary_emb(self.hidden_states, torch.arange(_TOKENS)[None])
 
     def forward_and_backward(self) -> None:
-        output = self.layer(self.states, **self.options)
-        torch.autograd.grad(output, [self.states, *self.layer.parameters()], self.gradient)
+        output = self.layer(self.hidden_states, **self.options)
+        torch.autograd.grad(output, [self.hidden_states, *self.layer.parameters()], self.gradient)
 
 
 class _EagerBytes(TorchDispatchMode):
@@ -86,7 +87,7 @@ def _compiled_bytes(layer: _Layer) -> int:
 
 
 def bytes_a_token(shape: dict[str, int]) -> dict[str, float]:
-    """Returns them for all of the model's layers, eager and compiled."""
+    """Returns the bytes that all of the model's layers move for one token, both eager and compiled."""
     layer = _Layer(shape)
     with _EagerBytes() as eager:
         layer.forward_and_backward()
@@ -96,10 +97,10 @@ def bytes_a_token(shape: dict[str, int]) -> dict[str, float]:
 def modelled_share(shape: dict[str, int], elementwise_bytes: float) -> float:
     """Returns the share of an H100's bf16 peak that training would reach. It is a model, and no measurement."""
     width = shape["hidden_size"]
-    attention = 2 * width * shape["head_dim"] * (shape["num_attention_heads"] + shape["num_key_value_heads"])
-    in_layers = _LAYERS * (attention + 3 * width * shape["intermediate_size"])
-    useful_flops = 6 * (in_layers + _VOCAB_SIZE * width)
-    recomputed_flops = 2 * in_layers
+    attention_weights = 2 * width * shape["head_dim"] * (shape["num_attention_heads"] + shape["num_key_value_heads"])
+    layer_weights = _LAYERS * (attention_weights + 3 * width * shape["intermediate_size"])
+    useful_flops = 6 * (layer_weights + _VOCAB_SIZE * width)
+    recomputed_flops = 2 * layer_weights
 
     seconds = (useful_flops + recomputed_flops) / _MATMUL_FLOPS + elementwise_bytes / _BYTES_A_SECOND
     return useful_flops / _PEAK_FLOPS / (seconds + _OTHER_SECONDS_A_TOKEN)

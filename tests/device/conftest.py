@@ -17,15 +17,15 @@ VARIANTS = {
     "blip": [],
     "blip-small": ["student.blip.layers=2", "student.blip.patch_grid=2", "student.blip.decoder_layers_trained=1"],
 }
-"""Each has code of its own in the forward pass or the collator."""
+"""Each variant has code of its own in the forward pass or the collator."""
 
 
 @pytest.fixture(scope="package")
 def runs(tmp_path_factory, finished):
-    """The arguments of each variant's finished run."""
+    """Trains each variant once, and gives the arguments of its run, by name."""
     arguments = {}
-    for name, written in VARIANTS.items():
-        overrides = [one.format(student=finished.output) for one in written]
+    for name, templates in VARIANTS.items():
+        overrides = [template.format(student=finished.output) for template in templates]
         project = new_project(name.partition("-")[0], tmp_path_factory.mktemp(name))
         project("run", *overrides).ok()
         arguments[name] = project.arguments(*overrides)

@@ -1,5 +1,7 @@
-"""Takes a recipe through the simulated device, and holds it equal to the CPU. The device needs its own process, so
-this is a script: python -m tests.device.simulated CASES.json, which writes each case's fault, or null, beside it.
+"""Takes a recipe through the simulated device, and checks that it gives what the CPU does.
+
+The device needs its own process, so this is a script: python -m tests.device.simulated CASES.json. It writes each
+case's traceback, or null, to `faults.json` beside that file.
 """
 
 import copy
@@ -28,9 +30,10 @@ from dkd.training.loader import to_device
 from tests.conftest import contents, saved_weights
 from tests.launching import ON_CPU, ROOT, launch
 
+CPU = torch.device("cpu")
 TOLERANCE = {"fp32": 2e-4, "bf16": 0.05}
 LOGIT_ROUNDING = 0.03
-"""In bf16, of the largest logit."""
+"""A logit in bf16 may be off by this fraction of the largest logit."""
 TIE = 0.05
 """Two answers whose logits are this near may change places in bf16."""
 PLANTED = {
@@ -39,61 +42,79 @@ PLANTED = {
 }
 
 
-def assert_near(found, expected, precision, what):
-    found, expected = (np.asarray(one, np.float64) for one in (found, expected))
-    assert np.linalg.norm(found - expected) <= TOLERANCE[precision] * np.linalg.norm(expected), what
+def assert_near(actual, expected, precision, label):
+    """Checks that the norm of the error is within the precision's tolerance, relative to the expected norm."""
+    actual = np.asarray(actual, np.float64)
+    expected = np.asarray(expected, np.float64)
+    assert np.linalg.norm(actual - expected) <= TOLERANCE[precision] * np.linalg.norm(expected), label
+
+
+def cached_arrays(task, precision, device):
+    """Builds the task's whole cache on the device. Returns each training array, flat and joined over the samples."""
+    cache = CacheColumns(Path(f"{task.recipe.output}-{precision}-{device.type}"))
+    build_columns(task.teacher_spec.columns(), cache, task.recipe.cache, replace(join(), device=device))
+    reader = JoinedReader(cache, "train", cache.stored("train"))
+    samples = reader.read(range(len(reader)))
+    return {name: np.concatenate([sample.arrays[name].ravel() for sample in samples]) for name in samples[0].arrays}
 
 
 def teacher(task, precision, gpu):
-    """The whole cache job, on each device."""
-    arrays = []
-    for device in (torch.device("cpu"), gpu.device):
-        parts = CacheColumns(Path(f"{task.recipe.output}-{precision}-{device.type}"))
-        with gpu if device == gpu.device else nullcontext():
-            build_columns(task.teacher_spec.columns(), parts, task.recipe.cache, replace(join(), device=device))
-        samples = (reader := JoinedReader(parts, "train", parts.stored("train"))).read(range(len(reader)))
-        arrays.append(
-            {name: np.concatenate([one.arrays[name].ravel() for one in samples]) for name in samples[0].arrays}
-        )
-    assert gpu.operations and arrays[0] and arrays[0].keys() == arrays[1].keys()
-    for name in arrays[0].keys() - ({"target_ids"} if precision == "bf16" else set()):  # Rounding reorders those.
-        assert_near(arrays[1][name], arrays[0][name], precision, name)
+    """Compares the caches that the two devices build."""
+    cpu_arrays = cached_arrays(task, precision, CPU)
+    with gpu:
+        gpu_arrays = cached_arrays(task, precision, gpu.device)
+    assert gpu.operations and cpu_arrays and cpu_arrays.keys() == gpu_arrays.keys()
+
+    for name in cpu_arrays:
+        if name == "target_ids" and precision == "bf16":  # Rounding reorders those.
+            continue
+        assert_near(gpu_arrays[name], cpu_arrays[name], precision, name)
 
 
 def trained(task):
+    """Returns the task's steps, whose student has the weights of its finished run."""
     steps = passes.steps_of(task)
     steps.student.load_state_dict(saved_weights(task.recipe.output), strict=False)
     return steps
 
 
+def flat_gradient(student):
+    gradients = [parameter.grad for parameter in student.parameters() if parameter.requires_grad]
+    return torch.cat([gradient.cpu().float().flatten() for gradient in gradients])
+
+
 def training(task, precision, gpu):
-    """Padded on the device, as it is by default, against unpadded on the CPU."""
-    steps, plain = trained(task), passes.steps_of(task, has_fixed_shapes=False)
-    on_cpu = passes.with_weights_in(steps.student, DTYPES[precision]).train()
-    on_gpu = passes.with_a_gpus_attention(copy.deepcopy(on_cpu))
-    expected = [passes.forward_and_backward(on_cpu, plain.read(number)) for number in (1, 2)]
-    batches = [steps.read(number) for number in (1, 2)]
+    """Compares two steps on the device, padded as they are by default, with the same steps unpadded on the CPU."""
+    padded_steps = trained(task)
+    plain_steps = passes.steps_of(task, has_fixed_shapes=False)
+    cpu_student = passes.with_weights_in(padded_steps.student, DTYPES[precision]).train()
+    gpu_student = passes.with_a_gpus_attention(copy.deepcopy(cpu_student))
+    cpu_terms = [passes.forward_and_backward(cpu_student, plain_steps.read(step)) for step in (1, 2)]
+
+    batches = [padded_steps.read(step) for step in (1, 2)]
     with gpu:
-        on_gpu.to(gpu.device)
+        gpu_student.to(gpu.device)
         gpu.reset()
-        found = [passes.forward_and_backward(on_gpu, to_device(step, gpu.device)) for step in batches]
+        gpu_terms = [passes.forward_and_backward(gpu_student, to_device(inputs, gpu.device)) for inputs in batches]
         # Once a pass, stock BERT looks whether its mask hides anything.
-        allowed = len(batches) if task.recipe.task == "classify" else 0
-        assert gpu.operations and len(gpu.waits) <= allowed, f"The host waits: {gpu.waits}"
-        found = [{term: value.item() for term, value in terms.items()} for terms in found]
-        gradients = [[p.grad.cpu().float() for p in one.parameters() if p.requires_grad] for one in (on_gpu, on_cpu)]
-    for ours, theirs in zip(found, expected, strict=True):
-        for term, value in theirs.items():
-            assert_near(ours[term], value.item(), precision, term)
-    assert_near(*(torch.cat([one.flatten() for one in each]) for each in gradients), precision, "gradients")
+        allowed_waits = len(batches) if task.recipe.task == "classify" else 0
+        assert gpu.operations and len(gpu.waits) <= allowed_waits, f"The host waits: {gpu.waits}"
+        gpu_values = [{term: value.item() for term, value in terms.items()} for terms in gpu_terms]
+        gpu_gradient = flat_gradient(gpu_student)
+
+    for values, expected_terms in zip(gpu_values, cpu_terms, strict=True):
+        for term, expected in expected_terms.items():
+            assert_near(values[term], expected.item(), precision, term)
+    assert_near(gpu_gradient, flat_gradient(cpu_student), precision, "gradients")
 
 
 def assert_same_predictions(task, precision, gpu, predictor_on):
-    """They are equal, but where 16 bits round the two devices' sums in another order."""
+    """Checks that both devices predict alike, apart from 16 bits rounding their sums in another order."""
     split = task.data_spec.splits.validation
     records = JoinedReader(check_cache(task), split, task.student_spec.evaluation_fields(split))
-    predictions, logits = [], []
-    for device in (torch.device("cpu"), gpu.device):
+    predictions = []
+    logits = []
+    for device in (CPU, gpu.device):
         with gpu if device == gpu.device else nullcontext():
             predictor = predictor_on(device)
             logits.append(recorded_logits(predictor) if task.recipe.task == "vqa" else [])
@@ -113,19 +134,21 @@ def assert_same_predictions(task, precision, gpu, predictor_on):
 
 
 def recorded_logits(predictor):
+    """Returns a list that will collect the logits of each of the predictor's batches."""
     recorded = []
     predictor.network.register_forward_hook(lambda _, __, outputs: recorded.append(outputs.logits.float().cpu()))
     return recorded
 
 
 def assert_same_answers_but_for_ties(on_cpu, on_gpu):
+    """Checks two tensors of logits, as questions × answers. The device's answer must be the CPU's, or tie with it."""
     assert (on_gpu - on_cpu).abs().max() <= LOGIT_ROUNDING * on_cpu.abs().max()
     shortfall = on_cpu.max(dim=1).values - on_cpu.gather(1, on_gpu.argmax(dim=1, keepdim=True))[:, 0]
     assert shortfall.max() <= TIE, shortfall.max()
 
 
 def validation(task, precision, gpu):
-    """With the weights in the type that a run on a GPU validates with."""
+    """Compares predictions, with the weights in the type that a run on a GPU validates with."""
     student = trained(task).student
     dtype = validation_dtype(student, precision, gpu.device)
     assert task.recipe.task != "lm" or dtype == DTYPES[precision]
@@ -134,17 +157,21 @@ def validation(task, precision, gpu):
 
 
 def export(task, precision, gpu):
-    """Of a student that has been on the device and back, as it has after a validation."""
-    student, folders = trained(task).student, [Path(f"{task.recipe.output}-{precision}-{n}") for n in range(2)]
-    student.export(folders[0])
+    """Checks that a student's export is the same after it has been on the device, and predicts alike on both."""
+    student = trained(task).student
+    folder_before = Path(f"{task.recipe.output}-{precision}-0")
+    folder_after = Path(f"{task.recipe.output}-{precision}-1")
+    student.export(folder_before)
     with gpu:
         student.to(gpu.device).cpu()
-    student.export(folders[1])
-    assert contents(folders[0]) == contents(folders[1])
-    assert_same_predictions(task, precision, gpu, lambda device: task.student_spec.load_export(folders[1], device))
+    student.export(folder_after)
+
+    assert contents(folder_before) == contents(folder_after)
+    assert_same_predictions(task, precision, gpu, lambda device: task.student_spec.load_export(folder_after, device))
 
 
 def generating(task, precision, gpu):
+    """Checks that a translator generates on the device, in the teacher's precision, and with TF32 on."""
     column = next(column for column in task.teacher_spec.columns() if column.name.startswith("translations"))
     seen = set()
 
@@ -161,6 +188,7 @@ def generating(task, precision, gpu):
 
 
 def packing(task, precision, gpu):
+    """Checks the gradient of packed batches under each of the simulated attention kernels."""
     with gpu:
         for name, case in speed.packing.errors(gpu.device, is_tiny=True).items():
             assert case["error"] <= case["tolerance"], (name, case)
@@ -171,6 +199,7 @@ OTHER_CHECKS = {check.__name__: check for check in (generating, packing)}
 
 
 def fault(arguments, stage, precision, planted=None):
+    """Checks one stage of a finished run, perhaps with a `PLANTED` loss. Returns the traceback, or None."""
     task = load_task(arguments[0], [*arguments[1:], f"train.precision={precision}"])
     if stage in ("teacher", "generating") and "teacher.precision" in task.recipe.flat():
         task = load_task(arguments[0], [*arguments[1:], f"teacher.precision={precision}"])
@@ -183,7 +212,7 @@ def fault(arguments, stage, precision, planted=None):
 
 
 def faults(cases, folder):
-    """For a test. Each case has the arguments of `fault`, for a recipe whose run is finished."""
+    """Runs the cases in a new process, and returns their faults. A case is the arguments of `fault`, as a list."""
     (folder / "cases.json").write_text(json.dumps(cases))
     path = ":".join([str(ROOT), str(ROOT / "benchmarks"), *sys.path])
     command = [sys.executable, "-m", __name__, folder / "cases.json"]
@@ -192,7 +221,6 @@ def faults(cases, folder):
 
 
 if __name__ == "__main__":
-    cases = json.loads(Path(sys.argv[1]).read_text())
-    Path(sys.argv[1]).with_name("faults.json").write_text(
-        json.dumps({name: fault(*case) for name, case in cases.items()})
-    )
+    cases_file = Path(sys.argv[1])
+    fault_by_case = {name: fault(*case) for name, case in json.loads(cases_file.read_text()).items()}
+    cases_file.with_name("faults.json").write_text(json.dumps(fault_by_case))

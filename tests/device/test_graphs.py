@@ -21,13 +21,16 @@ PADDED = [name for name in VARIANTS if name != "retrieval"]
 
 
 def task_of(arguments, *overrides):
-    return load_task(arguments[0], [*arguments[1:], *overrides])
+    """Loads the task that a run's command-line arguments describe."""
+    recipe, *run_overrides = arguments
+    return load_task(recipe, [*run_overrides, *overrides])
 
 
 def on_the_meta_device(runs, name):
     """Returns a student and a step of each shape. The meta device takes the branches that are not the CPU's."""
     meta = torch.device("meta")
-    steps = passes.steps_of(task_of(runs[name], *([] if name == "lm" else ["student.dropout=0.1"])))
+    dropout = [] if name == "lm" else ["student.dropout=0.1"]
+    steps = passes.steps_of(task_of(runs[name], *dropout))
     student = passes.with_a_gpus_attention(steps.student).to(meta).train()
     return student, [to_device(step, meta) for step in passes.a_step_of_each_shape(steps)]
 
@@ -91,8 +94,8 @@ def test_a_planted_graph_break_in_a_layer_is_counted(runs, monkeypatch):
 @pytest.mark.parametrize("name", PADDED)
 def test_padding_changes_no_term_no_gradient_and_no_count_of_operations(runs, name):
     padded, plain = (passes.steps_of(task_of(runs[name]), has_fixed_shapes=fixed) for fixed in (True, False))
-    for number in range(1, 6):
-        steps = padded.read(number), plain.read(number)
+    for step in range(1, 6):
+        steps = padded.read(step), plain.read(step)
         assert passes.shape_of(steps[0].micro_batches) != passes.shape_of(steps[1].micro_batches)
         assert steps[0].flops == steps[1].flops
         torch.testing.assert_close(*map(passes.forward_and_backward, (padded.student, plain.student), steps))
@@ -113,11 +116,13 @@ def test_an_epoch_has_few_shapes_also_beyond_those_that_they_were_fitted_to(runs
 
 
 def assert_same_losses(arguments, *layout):
+    """Trains a finished run again with these overrides, and compares the losses. Returns the new run's layout."""
     dkd("train", *arguments, "output=other", "train.steps=20", *layout, "--ranks=1").ok()
-    own, other = task_of(arguments).recipe.output, task_of(arguments, "output=other").recipe.output
-    expected = column(own, "loss")[:20]
-    assert column(other, "loss")[: len(expected)] == pytest.approx(expected, abs=1e-4)
-    return json.loads((other / "results.json").read_text())["layout"]
+    reference_run = task_of(arguments).recipe.output
+    new_run = task_of(arguments, "output=other").recipe.output
+    expected = column(reference_run, "loss")[:20]
+    assert column(new_run, "loss")[: len(expected)] == pytest.approx(expected, abs=1e-4)
+    return json.loads((new_run / "results.json").read_text())["layout"]
 
 
 @pytest.mark.parametrize("name", ["translation", "vqa", "lm"])

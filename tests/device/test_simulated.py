@@ -1,42 +1,51 @@
 """Each task's work on a simulated GPU equals that on the CPU, and no training pass makes the host wait."""
 
+from itertools import product
+
 import pytest
 
 from tests.device.conftest import VARIANTS
 from tests.device.simulated import PLANTED, STAGES, faults
 
-CASES = [(name, stage, precision) for name in VARIANTS for stage in STAGES for precision in ("fp32", "bf16")]
+CASES = list(product(VARIANTS, STAGES, ("fp32", "bf16")))
 
 
 @pytest.fixture(scope="module")
-def found(runs, tmp_path_factory):
-    cases = {" ".join(case): [runs[case[0]], *case[1:]] for case in CASES}
-    cases |= {fault: [runs["translation"], "training", "fp32", fault] for fault in PLANTED}
+def fault_by_case(runs, tmp_path_factory):
+    """Runs every case in one process, and gives each case's traceback, or None where it passed."""
+    cases = {}
+    for name, stage, precision in CASES:
+        cases[f"{name} {stage} {precision}"] = [runs[name], stage, precision]
+    for planted_fault in PLANTED:
+        cases[planted_fault] = [runs["translation"], "training", "fp32", planted_fault]
+
     generating = [*runs["translation-word-level"], "teacher.beam=1", "data.max_pairs=20", "data.generated_weight=1"]
-    cases |= {f"generating {kind}": [generating, "generating", kind] for kind in ("fp32", "bf16")}
+    for precision in ("fp32", "bf16"):
+        cases[f"generating {precision}"] = [generating, "generating", precision]
     cases["packing"] = [runs["lm"], "packing", "fp32"]
     return faults(cases, tmp_path_factory.mktemp("simulated"))
 
 
 @pytest.mark.parametrize("case", list(map(" ".join, CASES)))
-def test_the_device_equals_the_cpu(found, case):
-    assert not found[case], found[case]
+def test_the_device_equals_the_cpu(fault_by_case, case):
+    assert not fault_by_case[case], fault_by_case[case]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_translator_generates_in_the_teachers_precision_with_tf32_on(found, precision):
-    assert not found[f"generating {precision}"], found[f"generating {precision}"]
+def test_a_translator_generates_in_the_teachers_precision_with_tf32_on(fault_by_case, precision):
+    assert not fault_by_case[f"generating {precision}"], fault_by_case[f"generating {precision}"]
 
 
-def test_each_variable_length_kernel_is_given_the_arguments_for_the_stock_gradient(found):
-    assert not found["packing"], found["packing"]
+def test_each_variable_length_kernel_is_given_the_arguments_for_the_stock_gradient(fault_by_case):
+    assert not fault_by_case["packing"], fault_by_case["packing"]
 
 
-def test_a_planted_cpu_tensor_is_caught(found):
-    assert "Expected all tensors to be on the same device: aten.add" in found["a CPU tensor"]
+def test_a_planted_cpu_tensor_is_caught(fault_by_case):
+    assert "Expected all tensors to be on the same device: aten.add" in fault_by_case["a CPU tensor"]
 
 
-def test_a_planted_item_is_caught(found):
+def test_a_planted_item_is_caught(fault_by_case):
     assert (
-        "The host waits: ['aten._local_scalar_dense.default at tasks/translation/models/student.py" in found["an item"]
+        "The host waits: ['aten._local_scalar_dense.default at tasks/translation/models/student.py"
+        in fault_by_case["an item"]
     )
