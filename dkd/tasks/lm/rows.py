@@ -100,7 +100,7 @@ def make_rows(records: Sequence[api.Record], *, is_packed: bool, size: BatchSize
             labels=torch.from_numpy(labels),
             is_token=packer.is_real()[None],
             position_ids=packer.position_ids()[None],
-            offsets=_offsets(lengths, size),
+            offsets=packer.offsets(),
             max_length=size.max_length,
         )
     packing = packer.packing()
@@ -129,7 +129,3 @@ def batches_by_tokens(lengths: Sequence[int], batch_tokens: int, *, is_packed: b
         tokens += length
     if batch:
         yield batch
-
-
-def _offsets(lengths: Sequence[int], size: BatchSize) -> torch.Tensor:  # OLD
-    return Packer(lengths, PackedSize(*size[:3])).offsets()
