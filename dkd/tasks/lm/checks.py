@@ -6,48 +6,72 @@ from dkd import api
 from dkd.tasks.lm.recipe import LmRecipe
 
 _PROBE = "Zoë's 12 345 naïve\tcafés —\n\n  x=[1.50]; 你好"
+"""A text that tells apart two tokenizers which have the same vocabulary but normalize or split differently."""
 
 
 def vocabulary_size(recipe: LmRecipe, tokenizer: Any) -> int:
-    """The teacher's output layer may be padded beyond its tokenizer, or lack its last added tokens."""
-    return min(len(tokenizer), api.load_config(recipe.teacher.model).get_text_config().vocab_size)
+    """Returns the number of tokens that both the tokenizer and the teacher know.
+
+    The teacher's output layer may be padded beyond its tokenizer, or lack the tokenizer's last added tokens.
+    """
+    config = api.load_config(recipe.teacher.model).get_text_config()
+    return min(len(tokenizer), config.vocab_size)
 
 
 def check_models(recipe: LmRecipe) -> None:
-    """A student's model that is not on this machine is checked when it trains."""
-    teacher, student = recipe.teacher.model, recipe.student.model
-    if not (tokenizer := api.load_tokenizer(teacher)).is_fast:
-        raise api.UserError(f"The tokenizer of {teacher} gives no offsets. Save it with a tokenizer.json.")
-    _refuse_longer(teacher, recipe.data.max_tokens)
-    if not student or api.source_of_model(student, required=False, weights=False).digest:
+    """Checks the teacher, and the student too if its model is on this machine. Otherwise training checks that."""
+    teacher_name = recipe.teacher.model
+    tokenizer = api.load_tokenizer(teacher_name)
+    if not tokenizer.is_fast:
+        raise api.UserError(f"The tokenizer of {teacher_name} gives no offsets. Save it with a tokenizer.json.")
+    _refuse_short_context(teacher_name, recipe.data.max_tokens)
+
+    student_name = recipe.student.model
+    if not student_name or api.source_of_model(student_name, required=False, weights=False).digest:
         check_student(recipe, tokenizer, vocabulary_size(recipe, tokenizer))
 
 
-def check_student(recipe: LmRecipe, tokenizer: Any, words: int) -> None:
-    name, layers = recipe.student_start, recipe.student.layers
+def check_student(recipe: LmRecipe, tokenizer: Any, vocab_size: int) -> None:
+    """Refuses a student that does not fit the teacher's `tokenizer`, `data.max_tokens` or `student.layers`."""
+    name = recipe.student_start
     if recipe.student.model:
-        _refuse_other_tokenizer(name, api.load_tokenizer(name), tokenizer)
-    _refuse_longer(name, recipe.data.max_tokens)
+        difference = _first_difference(api.load_tokenizer(name), tokenizer)
+        if difference:
+            raise api.UserError(
+                f"{name} has another tokenizer than the teacher: {difference}. Choose a model of its family."
+            )
+    _refuse_short_context(name, recipe.data.max_tokens)
+
     config = api.load_config(name).get_text_config()
-    if not set(range(config.vocab_size, words)) <= tokenizer.added_tokens_decoder.keys():  # Those get new rows.
-        raise api.UserError(f"{name} has {config.vocab_size:,} outputs for {words:,} tokens. It needs as many.")
-    if layers and max(layers) >= (depth := config.num_hidden_layers):
-        raise api.UserError(f"student.layers has {max(layers)}, and the layers of {name} are 0 to {depth - 1}.")
+    missing_token_ids = set(range(config.vocab_size, vocab_size))
+    if not missing_token_ids <= tokenizer.added_tokens_decoder.keys():  # The student gets new rows for added tokens.
+        raise api.UserError(f"{name} has {config.vocab_size:,} outputs for {vocab_size:,} tokens. It needs as many.")
+
+    layers = recipe.student.layers
+    if layers and max(layers) >= config.num_hidden_layers:
+        last_layer = config.num_hidden_layers - 1
+        raise api.UserError(f"student.layers has {max(layers)}, and the layers of {name} are 0 to {last_layer}.")
 
 
-def _refuse_longer(name: str, longest: int) -> None:
-    if (most := getattr(api.load_config(name).get_text_config(), "max_position_embeddings", longest)) < longest:
-        raise api.UserError(f"data.max_tokens is {longest}, and {name} reads {most}. Lower it.")
+def _refuse_short_context(name: str, max_tokens: int) -> None:
+    config = api.load_config(name).get_text_config()
+    context_length = getattr(config, "max_position_embeddings", max_tokens)
+    if context_length < max_tokens:
+        raise api.UserError(f"data.max_tokens is {max_tokens}, and {name} reads {context_length}. Lower it.")
 
 
-def _refuse_other_tokenizer(name: str, students: Any, teachers: Any) -> None:
-    ours, theirs = ({number: token for token, number in one.get_vocab().items()} for one in (students, teachers))
-    differences = (
-        f"token {number} is {ours.get(number)!r}, and the teacher's is {theirs.get(number)!r}"
-        for number in sorted(ours.keys() | theirs.keys())
-        if ours.get(number) != theirs.get(number)
-    )
-    if not (first := next(differences, None)) and students.tokenize(_PROBE) != teachers.tokenize(_PROBE):
-        first = f"it cuts {_PROBE!r} into {students.tokenize(_PROBE)}, and the teacher's {teachers.tokenize(_PROBE)}"
-    if first:
-        raise api.UserError(f"{name} has another tokenizer than the teacher: {first}. Choose a model of its family.")
+def _first_difference(student_tokenizer: Any, teacher_tokenizer: Any) -> str | None:
+    """Returns a clause that says how the student's tokenizer differs from the teacher's, or None if it does not."""
+    student_vocab = {token_id: token for token, token_id in student_tokenizer.get_vocab().items()}
+    teacher_vocab = {token_id: token for token, token_id in teacher_tokenizer.get_vocab().items()}
+    for token_id in sorted(student_vocab.keys() | teacher_vocab.keys()):
+        student_token = student_vocab.get(token_id)
+        teacher_token = teacher_vocab.get(token_id)
+        if student_token != teacher_token:
+            return f"token {token_id} is {student_token!r}, and the teacher's is {teacher_token!r}"
+
+    student_tokens = student_tokenizer.tokenize(_PROBE)
+    teacher_tokens = teacher_tokenizer.tokenize(_PROBE)
+    if student_tokens != teacher_tokens:
+        return f"it cuts {_PROBE!r} into {student_tokens}, and the teacher's {teacher_tokens}"
+    return None

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import zip_longest
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from dkd import api
 from dkd.sdk.corpus.overlap import find_overlap
@@ -18,115 +18,173 @@ from dkd.tasks.lm.tokens import REPLIES_BEYOND_THE_LIMIT, Encoder, RefusedChat, 
 
 T = TypeVar("T")
 _NOT_CHECKED = api.Fault("It cannot be checked here without its corpus and its teacher.", is_grave=False)
+_OTHER_EXAMPLES = api.Fault("It has other examples than its corpus gives now.")
+_ESSENTIAL_FIELDS = {"content", "tools", "tool_calls", REASONING}
+"""The fields of a chat that change its meaning, and so may not have been dropped."""
+
+
+class _EncodedRow(NamedTuple):
+    """A row of the corpus, as it is encoded today."""
+
+    row: api.Record
+    sequences: list[api.Record]
+    has_replies_beyond_limit: bool
 
 
 def fault_of_tokens(stored: api.StoredColumn, data: LmData, split: str, has_generated: bool) -> api.Fault | None:
-    """Encodes the corpus again, which needs only the column's own tokenizer, and compares the two."""
+    """Returns any fault of a column of tokens, which `has_generated` replies or else the corpus's own.
+
+    It encodes the corpus again, which needs only the column's own tokenizer, and compares the two.
+    """
     if not data.has_files(split):
         return _NOT_CHECKED
+
     encoder = Encoder(api.load_tokenizer(stored.assets), data.config)
     compare = _fault_of_replies if has_generated else _fault_of_sequences
     try:
         fault = compare(stored.records(split), data.read(split), encoder)
     except api.UserError as refusal:
         return api.Fault(f"It was made from a row that is now refused. {refusal}")
-    if split == data.splits.train and not (fault and fault.is_grave):
-        return _fault_of_overlap(data) or fault
-    return fault
+
+    if split != data.splits.train or (fault and fault.is_grave):
+        return fault
+    return _fault_of_overlap(data) or fault
 
 
 def fault_of_targets(stored: api.StoredColumn, recipe: LmRecipe, split: str) -> api.Fault | None:
+    """Returns any fault of a column of the teacher's targets.
+
+    A LongRoPE teacher changes its position embeddings for a whole batch once any sequence is over its threshold, and
+    dkd 0.2 put long and short sequences in one batch.
+    """
     if api.source_of_model(recipe.teacher.model, required=False, weights=False).digest is None:
         return _NOT_CHECKED
     threshold = long_rope_threshold(api.load_config(recipe.teacher.model))
     if threshold is None:
         return None
-    are_long = {input_length(len(record["ids"])) > threshold for record in stored.records(split)}
-    if len(are_long) > 1:
+
+    length_classes = {input_length(len(record["ids"])) > threshold for record in stored.records(split)}
+    if len(length_classes) > 1:
         return api.Fault(f"Sequences of over {threshold:,} tokens changed the targets of the shorter ones beside them.")
     return None
 
 
 def _fault_of_sequences(stored: Iterator[api.Record], rows: Iterator[api.Record], encoder: Encoder) -> api.Fault | None:
-    def kept_rows() -> Iterator[tuple[api.Record, list[api.Record], bool]]:
-        for row in rows:
-            counts = Counter[str]()
-            if sequences := _without_metadata(row, partial(encoder.sequences, counts=counts)):
-                yield row, sequences, bool(counts[REPLIES_BEYOND_THE_LIMIT])
-
+    """Compares each stored sequence with what its row gives today."""
     fault = None
-    for record, kept in zip_longest(stored, kept_rows()):
-        if record is None or kept is None:
-            return api.Fault("It has other examples than its corpus gives now.")
-        row, sequences, has_replies_beyond = kept
-        if len(sequences) == 1 and (record["ids"], record["spans"]) == (sequences[0]["ids"], sequences[0]["spans"]):
+    for record, encoded in zip_longest(stored, _encode_rows(rows, encoder)):
+        if record is None or encoded is None:
+            return _OTHER_EXAMPLES
+        first = encoded.sequences[0]
+        if len(encoded.sequences) == 1 and record["ids"] == first["ids"] and record["spans"] == first["spans"]:
             continue
 
-        # A chat that is now several sequences had the same replies in the loss, each as the template's history has it.
-        is_several = len(sequences) > 1 or has_replies_beyond
-        is_cut = has_replies_beyond or encoder.settings.max_tokens in (len(record["ids"]), len(sequences[-1]["ids"]))
-        has_as_many_replies = len(record["spans"]) == sum(len(sequence["spans"]) for sequence in sequences)
-        has_same_replies = has_as_many_replies and _last_reply(record) == _last_reply(sequences[-1])
-        if not (is_several and (is_cut or has_same_replies)):
-            return api.Fault(f"It has other tokens, or others in the loss, than {row['place']} gives now.")
-        fault = fault or api.Fault(
-            f"In chats such as {row['place']}, it has the earlier replies as the template writes them later, and not "
-            "as the model would write them.",
-            is_grave=False,
-        )
+        location = encoded.row["place"]
+        if not _is_rewritten_chat(record, encoded, encoder.settings.max_tokens):
+            return api.Fault(f"It has other tokens, or others in the loss, than {location} gives now.")
+        if not fault:
+            fault = api.Fault(
+                f"In chats such as {location}, it has the earlier replies as the template writes them later, and not "
+                "as the model would write them.",
+                is_grave=False,
+            )
     return fault
 
 
-def _without_metadata(row: api.Record, encode: Callable[[api.Record], T]) -> T:
-    """A field such as a message's language is refused now. That it was dropped then made no example wrong."""
-    while True:
-        try:
-            return encode(row)
-        except RefusedChat as refusal:
-            dropped = set(refusal.dropped_fields)
-            if not dropped or dropped & {"content", "tools", "tool_calls", REASONING}:
-                raise
-            messages = [{key: message[key] for key in message.keys() - dropped} for message in row["messages"]]
-            row = row | {"messages": messages}
+def _encode_rows(rows: Iterator[api.Record], encoder: Encoder) -> Iterator[_EncodedRow]:
+    """Yields the rows that have something to predict, as only those were stored."""
+    for row in rows:
+        counts: Counter[str] = Counter()
+        sequences = _encode_without_metadata(row, partial(encoder.sequences, counts=counts))
+        if sequences:
+            yield _EncodedRow(row, sequences, has_replies_beyond_limit=bool(counts[REPLIES_BEYOND_THE_LIMIT]))
 
 
-def _fault_of_replies(stored: Iterator[api.Record], rows: Iterator[api.Record], encoder: Encoder) -> api.Fault | None:
-    prompts = ((row, _without_metadata(row, encoder.prompt)) for row in rows)
-    kept_prompts = ((row, prompt) for row, prompt in prompts if 0 < len(prompt) < encoder.settings.max_tokens)
+def _is_rewritten_chat(record: api.Record, encoded: _EncodedRow, max_tokens: int) -> bool:
+    """Returns whether a stored sequence differs only because its chat is now several sequences.
 
-    for record, kept in zip_longest(stored, kept_prompts):
-        if record is None or kept is None:
-            return api.Fault("It has other examples than its corpus gives now.")
-        row, prompt = kept
-        reply = [record["ids"][position] for position in predicted(record)]
-        if record["ids"] != prompt + reply:
-            return api.Fault(f"The teacher had another prompt than {row['place']} gives now.")
-        if any(token in encoder.stop_token_ids for token in reply[:-1]):
-            return api.Fault(f"The teacher's reply to {row['place']} runs on past the end of its turn.")
-        if len(reply) > 1 and not any(reply):
-            return api.Fault(f"The teacher's reply to {row['place']} is token 0 throughout, as NaN logits give.")
-    return None
+    Such a sequence had the same replies in the loss, each as the template writes it in a later turn's history. Where
+    either was cut at `max_tokens`, the replies cannot be compared.
+    """
+    if encoded.has_replies_beyond_limit:
+        return True
+    if len(encoded.sequences) == 1:
+        return False
 
-
-def _fault_of_overlap(data: LmData) -> api.Fault | None:
-    """Its records have only the key of their last prompt."""
-
-    def scored() -> Iterator[api.Record]:
-        for split in filter(data.has_files, data.splits.evaluated):
-            yield from data.read(split)
-
-    def last_keys(records: Iterator[api.Record]) -> Iterator[api.Record]:
-        return ({"key": record["key"]} for record in records)
-
-    if not data.config.exclude_overlap:
-        return None
-    leaks = set(find_overlap(data.read(data.splits.train), scored(), overlap_keys))
-    leaks -= set(find_overlap(last_keys(data.read(data.splits.train)), last_keys(scored()), overlap_keys))
-    if leaks:
-        return api.Fault(f"Training chats that hold a scored turn would not be left out: {len(leaks):,}.")
-    return None
+    last = encoded.sequences[-1]
+    if max_tokens in (len(record["ids"]), len(last["ids"])):
+        return True
+    reply_count = sum(len(sequence["spans"]) for sequence in encoded.sequences)
+    return len(record["spans"]) == reply_count and _last_reply(record) == _last_reply(last)
 
 
 def _last_reply(sequence: api.Record) -> list[int]:
     start, stop = sequence["spans"][-1]
     return sequence["ids"][start:stop]
+
+
+def _encode_without_metadata(row: api.Record, encode: Callable[[api.Record], T]) -> T:
+    """Encodes a row, without any inessential fields of its messages that the template cannot write.
+
+    A field such as a message's language is refused today. dkd 0.2 dropped it, which made no example wrong.
+    """
+    while True:
+        try:
+            return encode(row)
+        except RefusedChat as refusal:
+            dropped_fields = set(refusal.dropped_fields)
+            if not dropped_fields or dropped_fields & _ESSENTIAL_FIELDS:
+                raise
+            messages = []
+            for message in row["messages"]:
+                messages.append({key: value for key, value in message.items() if key not in dropped_fields})
+            row = row | {"messages": messages}
+
+
+def _fault_of_replies(stored: Iterator[api.Record], rows: Iterator[api.Record], encoder: Encoder) -> api.Fault | None:
+    """Checks that each generated reply followed today's prompt, stopped at its end, and did not come from NaN."""
+    for record, row_and_prompt in zip_longest(stored, _encode_prompts(rows, encoder)):
+        if record is None or row_and_prompt is None:
+            return _OTHER_EXAMPLES
+        row, prompt = row_and_prompt
+        reply = [record["ids"][position] for position in predicted(record)]
+
+        if record["ids"] != prompt + reply:
+            return api.Fault(f"The teacher had another prompt than {row['place']} gives now.")
+        if any(token_id in encoder.stop_token_ids for token_id in reply[:-1]):
+            return api.Fault(f"The teacher's reply to {row['place']} runs on past the end of its turn.")
+        if len(reply) > 1 and all(token_id == 0 for token_id in reply):
+            return api.Fault(f"The teacher's reply to {row['place']} is token 0 throughout, as NaN logits give.")
+    return None
+
+
+def _encode_prompts(rows: Iterator[api.Record], encoder: Encoder) -> Iterator[tuple[api.Record, list[int]]]:
+    """Yields each row with its prompt, if that leaves room for a reply, as only those rows were stored."""
+    for row in rows:
+        prompt = _encode_without_metadata(row, encoder.prompt)
+        if 0 < len(prompt) < encoder.settings.max_tokens:
+            yield row, prompt
+
+
+def _fault_of_overlap(data: LmData) -> api.Fault | None:
+    """Looks for overlap that the stored records would miss, since each has the key of only its last prompt."""
+    if not data.config.exclude_overlap:
+        return None
+
+    train = data.splits.train
+    overlapping = find_overlap(data.read(train), _scored_records(data), overlap_keys)
+    detected = find_overlap(_with_last_key(data.read(train)), _with_last_key(_scored_records(data)), overlap_keys)
+    missed = set(overlapping) - set(detected)
+    if missed:
+        return api.Fault(f"Training chats that hold a scored turn would not be left out: {len(missed):,}.")
+    return None
+
+
+def _scored_records(data: LmData) -> Iterator[api.Record]:
+    for split in data.splits.evaluated:
+        if data.has_files(split):
+            yield from data.read(split)
+
+
+def _with_last_key(records: Iterator[api.Record]) -> Iterator[api.Record]:
+    return ({"key": record["key"]} for record in records)

@@ -1,4 +1,4 @@
-"""What a column of tokens keeps in its assets, beside the tokenizer."""
+"""Reads and writes what a column of tokens keeps in its assets, beside the tokenizer."""
 
 import json
 from collections.abc import Sequence
@@ -12,8 +12,12 @@ _SEQUENCES = "sequences.npy"
 
 
 class Summary(NamedTuple):
+    """The totals of a column of tokens. The fields are the keys of `summary.json`, and so keep their names."""
+
     records: int
+    """The number of sequences, including those that were then left out."""
     predicted: int
+    """The number of tokens in the loss. A reply that is yet to be generated counts as its longest."""
     words: int
     """The size of the vocabulary."""
     stop_token_ids: Sequence[int] = ()
@@ -21,7 +25,10 @@ class Summary(NamedTuple):
 
     @classmethod
     def of(cls, assets: Path) -> "Summary":
-        """A column of version 1 has `ends` in place of the last field. They are not read, since some were wrong."""
+        """Reads the summary in a column's assets.
+
+        A column of version 1 has `ends` in place of `stop_token_ids`. Those are not read, since some were wrong.
+        """
         stored = json.loads((assets / _SUMMARY).read_bytes())
         return cls(**{name: value for name, value in stored.items() if name in cls._fields})
 
@@ -36,4 +43,6 @@ def write_sequence_counts(assets: Path, counts: np.ndarray) -> None:
 
 
 def read_sequence_counts(assets: Path) -> np.ndarray | None:
-    return np.load(assets / _SEQUENCES, mmap_mode="r") if (assets / _SEQUENCES).exists() else None
+    """Returns the number of records that each row of the corpus makes, or None if that is always one."""
+    path = assets / _SEQUENCES
+    return np.load(path, mmap_mode="r") if path.exists() else None

@@ -20,9 +20,9 @@ from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.summary import Summary, read_sequence_counts, write_sequence_counts
 from dkd.tasks.lm.tokens import Encoder, predicted
 
-_BYTES_A_TOKEN = 7
-_LONGEST_TEXT = 10_000
-"""The characters of a scored example that are kept for people to read."""
+_BYTES_PER_TOKEN = 7
+_MAX_TEXT_CHARACTERS = 10_000
+"""How much of a scored example's text is kept for people to read."""
 _GENERATION_KEYS = ("teacher.generate", "teacher.precision")
 
 
@@ -31,14 +31,18 @@ class _Share:
     """What one rank has found in its share of a split."""
 
     sequence_counts: list[int] = field(default_factory=list)
-    """For each row. One with nothing to predict has a record too, which is then left out and counted."""
-    tokens: int = 0
-    predicted: int = 0
+    """The number of records of each row. A row with nothing to predict has one, which is then left out and counted."""
+    token_count: int = 0
+    label_count: int = 0
+    """The number of those tokens that are in the loss."""
 
 
 @dataclass
 class TokensColumn(api.ParallelScanColumn):
-    """A record is one sequence. A row of the corpus makes several only if its template rewrites earlier turns."""
+    """Stores one split's token ids, and which of them are in the loss.
+
+    A record is one sequence. A row of the corpus makes several only if its template rewrites earlier turns.
+    """
 
     recipe: LmRecipe
     data: LmData
@@ -49,38 +53,44 @@ class TokensColumn(api.ParallelScanColumn):
         self.is_cheap = not self.is_trained
         self.replaces_replies = self.is_trained and bool(self.recipe.teacher.generate)
         """Whether the teacher writes each row's last reply. In a scored split it writes only those that are missing."""
-        self.name = f"tokens-{api.digest([self._settings(self.replaces_replies)])[:6]}.{self.split}"
+        settings_digest = api.digest([self._settings(with_generation=self.replaces_replies)])
+        self.name = f"tokens-{settings_digest[:6]}.{self.split}"
 
     def generates_for(self, record: api.Record) -> bool:
+        """Returns whether the teacher writes this row's last reply."""
         return self.replaces_replies or (bool(self.recipe.teacher.generate) and not has_reply(record))
 
     @cached_property
     def _fills_in_replies(self) -> bool | None:
-        """Whether this is a scored split that lacks some. None where its file is not on this machine."""
+        """Whether this is a scored split in which the teacher writes missing replies, or None if its file is absent."""
         if self.is_trained or not self.recipe.teacher.generate:
             return False
         if not self.data.has_files(self.split):
             return None
         return not all(map(has_reply, self.data.read(self.split)))
 
-    def _settings(self, with_generation: bool) -> dict[str, Any]:
-        keys = ["data.columns.", "data.max_tokens", "data.as_chat"]
+    def _settings(self, *, with_generation: bool) -> dict[str, Any]:
+        key_prefixes = ["data.columns.", "data.max_tokens", "data.as_chat"]
         if self.recipe.data.ignored_fields:
-            keys.append("data.ignored_fields")
+            key_prefixes.append("data.ignored_fields")
         if with_generation:
-            keys += _GENERATION_KEYS
-        values = {key: value for key, value in self.recipe.flat().items() if key.startswith(tuple(keys))}
+            key_prefixes += _GENERATION_KEYS
+
+        values = {key: value for key, value in self.recipe.flat().items() if key.startswith(tuple(key_prefixes))}
         return values | {"rows": list(self.data.row_range(self.split))}
 
     def settings(self) -> dict[str, Any]:
-        return self._settings(self.replaces_replies or self._fills_in_replies is not False)
+        may_generate = self.replaces_replies or self._fills_in_replies is not False
+        return self._settings(with_generation=may_generate)
 
     def optional_settings(self) -> set[str]:
+        """Without the split's file, only the stored column can tell whether generation shaped it."""
         return set(_GENERATION_KEYS) if self._fills_in_replies is None else set()
 
     def sources(self, *, required: bool) -> dict[str, api.Source]:
         if required:
             self.data.write_sample()
+
         name = self.recipe.teacher.model
         sources = self.data.sources(self.split, required=required)
         sources["teacher.model"] = api.source_of_model(name, required=required, weights=self.replaces_replies)
@@ -95,7 +105,7 @@ class TokensColumn(api.ParallelScanColumn):
         return 2
 
     def scan_share(self, index: int, count: int) -> _Share:
-        """Every example is encoded once here, so that any fault is found before the teacher runs."""
+        """Encodes and counts every example of the share, so that any fault is found before the teacher runs."""
         if index == 0:
             check_models(self.recipe)
             self.data.log_columns(self.split)
@@ -106,19 +116,19 @@ class TokensColumn(api.ParallelScanColumn):
         for record in self.data.read(self.split, index, count):
             if self.generates_for(record):
                 sequences = [encoder.prompt(record)[: self.recipe.data.max_tokens]]
-                share.predicted += self.recipe.teacher.generate
-                share.tokens += self.recipe.teacher.generate
+                share.label_count += self.recipe.teacher.generate
+                share.token_count += self.recipe.teacher.generate
             else:
                 encoded = encoder.sequences(record, Counter())
                 sequences = [sequence["ids"] for sequence in encoded]
-                share.predicted += sum(len(predicted(sequence)) for sequence in encoded)
+                share.label_count += sum(len(predicted(sequence)) for sequence in encoded)
 
             highest_id = max((max(ids, default=0) for ids in sequences), default=0)
             if highest_id >= vocab_size:
                 token = encoder.tokenizer.convert_ids_to_tokens(highest_id)
                 raise api.UserError(f"{record['place']} has {token}, which the teacher cannot read. Remove it.")
             share.sequence_counts.append(max(1, len(sequences)))
-            share.tokens += sum(map(len, sequences))
+            share.token_count += sum(map(len, sequences))
             api.Progress.moved()
         return share
 
@@ -126,6 +136,7 @@ class TokensColumn(api.ParallelScanColumn):
         if self.replaces_replies:
             self._check_scored_splits()
 
+        # Share i has the rows i, i + len(shares), and so on.
         sequence_counts = np.empty(sum(len(share.sequence_counts) for share in shares), np.int32)
         for index, share in enumerate(shares):
             sequence_counts[index :: len(shares)] = share.sequence_counts
@@ -133,7 +144,7 @@ class TokensColumn(api.ParallelScanColumn):
         encoder = teachers_encoder(self.recipe)
         summary = Summary(
             records=int(sequence_counts.sum()),
-            predicted=sum(share.predicted for share in shares),
+            predicted=sum(share.label_count for share in shares),
             words=vocabulary_size(self.recipe, encoder.tokenizer),
             stop_token_ids=encoder.stop_token_ids,
         )
@@ -146,11 +157,11 @@ class TokensColumn(api.ParallelScanColumn):
         api.save_tokenizer(encoder.tokenizer, assets[self.name])
         summary.write(assets[self.name])
         write_sequence_counts(assets[self.name], sequence_counts)
-        tokens = sum(share.tokens for share in shares)
-        return {self.split: api.SplitStats(summary.records, 1, _BYTES_A_TOKEN * tokens)}
+        token_count = sum(share.token_count for share in shares)
+        return {self.split: api.SplitStats(summary.records, members=1, payload_bytes=_BYTES_PER_TOKEN * token_count)}
 
     def _check_scored_splits(self) -> None:
-        """Their columns come after this one, and so after the teacher's long work."""
+        """Encodes the scored splits to find their faults now. Their columns come after the teacher's long work."""
         encoder = teachers_encoder(self.recipe)
         for split in self.data.splits.evaluated:
             for record in self.data.read(split):
@@ -160,15 +171,20 @@ class TokensColumn(api.ParallelScanColumn):
                     encoder.prompt(record)
 
     def read_scanned(self, split: str, assets: api.Assets) -> Iterator[api.Record]:
-        counts = read_sequence_counts(assets[self.name])
-        for record, count in zip(self.data.read(split), repeat(1) if counts is None else counts, strict=False):
+        """Yields each row once for each of its sequences, with the sequence's index under `sequence`."""
+        stored_counts = read_sequence_counts(assets[self.name])
+        sequence_counts = repeat(1) if stored_counts is None else stored_counts
+        for record, count in zip(self.data.read(split), sequence_counts, strict=False):
             for index in range(count):
                 yield record | {"sequence": index}
 
     def preprocessor(self, split: str, assets: api.Assets, device: torch.device) -> api.Preprocessor:
-        return _Tokenizing(self, teachers_encoder(self.recipe), Summary.of(assets[self.name]).words, device)
+        encoder = teachers_encoder(self.recipe)
+        vocab_size = Summary.of(assets[self.name]).words
+        return _TokenPreprocessor(self, encoder, vocab_size, device)
 
     def can_finish_earlier_folder(self, assets: api.Assets) -> bool:
+        """Version 1 had one record for each row, so its shards fit only if every row still makes one."""
         return read_sequence_counts(assets[self.name]) is None
 
     def find_fault(self, stored: api.StoredColumn) -> api.Fault | None:
@@ -176,50 +192,61 @@ class TokensColumn(api.ParallelScanColumn):
 
 
 @dataclass
-class _Tokenizing(api.Preprocessor):
+class _TokenPreprocessor(api.Preprocessor):
+    """Encodes a shard's rows, after the teacher has written any replies that it is to write."""
+
     column: TokensColumn
     encoder: Encoder
     vocab_size: int
     device: torch.device
 
     def process(self, records: Sequence[api.Record], counts: Counter[str]) -> list[api.Sample | None]:
-        generated = iter(self._with_replies(list(filter(self.column.generates_for, records)), counts))
+        records_to_answer = [record for record in records if self.column.generates_for(record)]
+        generated = iter(self._generate_sequences(records_to_answer, counts))
 
         samples = []
         for _, group in groupby(records, key=lambda record: record["place"]):
-            of_one_row = list(group)
-            row = of_one_row[0]
+            row_records = list(group)
+            row = row_records[0]
             if self.column.generates_for(row):
                 sequences = [next(generated)]
-            else:  # A row that began in the shard before has been counted there.
-                sequences = self.encoder.sequences(row, Counter() if row["sequence"] else counts)
-            for record in of_one_row:
-                samples.append(self._sample(row, sequences[record["sequence"]] if sequences else None, counts))
+            else:
+                began_in_earlier_shard = row["sequence"] > 0  # Then it has been counted there.
+                sequences = self.encoder.sequences(row, Counter() if began_in_earlier_shard else counts)
+
+            for record in row_records:
+                sequence = sequences[record["sequence"]] if sequences else None
+                samples.append(self._make_sample(row, sequence, counts))
         return samples
 
-    def _sample(self, row: api.Record, sequence: api.Record | None, counts: Counter[str]) -> api.Sample | None:
-        if not (sequence and sequence["spans"]):
+    def _make_sample(self, row: api.Record, sequence: api.Record | None, counts: Counter[str]) -> api.Sample | None:
+        if not sequence or not sequence["spans"]:
             return None
+
         label_count = len(predicted(sequence))
         counts["predicted tokens"] += label_count
         if not self.column.is_trained:
             text = row["text"] if "text" in row else "\n".join(message["content"] for message in row["messages"])
-            sequence["text"] = text[:_LONGEST_TEXT]
+            sequence["text"] = text[:_MAX_TEXT_CHARACTERS]
         return api.Sample(sequence, lengths=(len(sequence["ids"]), label_count))
 
-    def _with_replies(self, records: Sequence[api.Record], counts: Counter[str]) -> list[api.Record]:
+    def _generate_sequences(self, records: Sequence[api.Record], counts: Counter[str]) -> list[api.Record]:
+        """Returns each record's prompt and the teacher's reply to it, as a sequence with the reply in the loss."""
         if not records:
             return []
+
         recipe = self.column.recipe
         stop_token_ids = self.encoder.stop_token_ids
-        prompts = list(map(self.encoder.prompt, records))
+        prompts = [self.encoder.prompt(record) for record in records]
         model = load_teacher(recipe, self.device).model
         replies = generate_replies(model, prompts, stop_token_ids, self.vocab_size, recipe, self.device)
 
         sequences = []
         for record, prompt, reply in zip(records, prompts, replies, strict=True):
-            counts["examples left out, with no room for a reply"] += not reply
-            counts["replies cut before their end"] += bool(reply) and reply[-1] not in stop_token_ids
+            if not reply:
+                counts["examples left out, with no room for a reply"] += 1
+            elif reply[-1] not in stop_token_ids:
+                counts["replies cut before their end"] += 1
             is_predicted = np.arange(len(prompt) + len(reply)) >= len(prompt)
             sequences.append(self.encoder.cut(record, prompt + reply, is_predicted, counts))
         return sequences

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,73 +18,104 @@ from dkd.tasks.lm.spelled import SpelledTokens
 from dkd.tasks.lm.template import BREAK, Chat, ChatTemplate, TemplateRefusal
 
 Spans = list[tuple[int, int]]
+"""Ranges of characters or of tokens, each as its start and stop."""
 
-_FEWEST_CHARACTERS = 100_000
+_FIRST_READ_CHARACTERS = 100_000
+"""Only so much of a text is tokenized at first. The amount is doubled until it gives enough tokens."""
 _SPARE_TOKENS = 1000
-"""Of a longer text, only the start is tokenized. The tokens near such a cut may differ, so those are not kept."""
+"""The tokens near the end of a partly read text may be wrong, so this many are read beyond those that are kept."""
+
 REPLIES_BEYOND_THE_LIMIT = "replies left out, whose prompt is longer than data.max_tokens"
 _NO_REPLY = "chats left out, with no reply that counts"
 _NOTHING_TO_PREDICT = "examples left out, with no token to predict"
 
 
 class RefusedChat(api.UserError):
+    """Raised for a chat that the teacher's template cannot write."""
+
     dropped_fields: Collection[str] = ()
-    """Those that the template cannot write, if that is the cause."""
+    """The fields that the template would drop, if that is the cause."""
+
+
+class _Encoding(NamedTuple):
+    """The tokens of a text, or of as much of its start as `data.max_tokens` needs."""
+
+    ids: list[int]
+    offsets: np.ndarray
+    """The start and stop of each token's characters: [tokens, 2]."""
+    characters_read: int
 
 
 class Encoder:
+    """Tokenizes records: chats through the tokenizer's chat template, and plain texts as they are.
+
+    `stop_token_ids` are the tokens at which the teacher's own settings stop generation. The attribute of that name
+    adds the tokenizer's end token, and those with which the template ends a turn.
+    """
+
     def __init__(self, tokenizer: Any, settings: LmDataConfig, stop_token_ids: Collection[int] = ()) -> None:
-        """`stop_token_ids` are those that the teacher's own settings name."""
         self.tokenizer = tokenizer
         self.settings = settings
         self.template = ChatTemplate(tokenizer, stop_token_ids) if tokenizer.chat_template else None
 
-        turn_ends = self.template.end_token_ids() if self.template else []
-        every_stop = [*stop_token_ids, tokenizer.eos_token_id, *turn_ends]
-        self.stop_token_ids = [token for token in dict.fromkeys(every_stop) if token is not None]
+        end_of_turn_ids = self.template.end_token_ids() if self.template else []
+        candidates = dict.fromkeys([*stop_token_ids, tokenizer.eos_token_id, *end_of_turn_ids])
+        self.stop_token_ids = [token_id for token_id in candidates if token_id is not None]
 
     def sequences(self, record: api.Record, counts: Counter[str]) -> list[api.Record]:
         """Returns the record's sequences, each with its `ids` and the `spans` of those that are predicted.
 
         Most records have one. A record with nothing to predict has none.
         """
-        if "text" not in record and not any(map(counts_in_loss, record["messages"][record["first"] :])):
-            counts[_NO_REPLY] += 1
-            return []
+        if "text" not in record:
+            new_messages = record["messages"][record["first"] :]
+            if not any(counts_in_loss(message) for message in new_messages):
+                counts[_NO_REPLY] += 1
+                return []
 
         if self._is_chat(record):
-            with self._refusing(record):
+            with self._explaining_refusals(record):
                 sequences = list(self._chat_sequences(record, counts))
         else:
             sequences = [self._plain_sequence(record, counts)]
 
         sequences = [sequence for sequence in sequences if sequence["spans"]]
-        counts[_NOTHING_TO_PREDICT] += not sequences
+        counts[_NOTHING_TO_PREDICT] += int(not sequences)
         counts["further sequences of chats whose template rewrites earlier turns"] += max(0, len(sequences) - 1)
         return sequences
 
     def prompt(self, record: api.Record) -> list[int]:
-        """Returns what a model is given to write the last reply. Of one that is too long, only the start."""
+        """Returns the ids that a model is given to write the last reply. A prompt that is far too long is cut."""
         if not self._is_chat(record):
-            return self._encode(_joined_prompt(record), is_chat=False)[0]
-        with self._refusing(record):
+            return self._encode(_joined_prompt(record), is_chat=False).ids
+
+        with self._explaining_refusals(record):
             chat = self._chat(record, Counter())
-            text = self._renderer.prompt(chat.with_messages(chat.messages[: len(prompt_of(record))]))
-        return self._encode(text, is_chat=True)[0]
+            prompt_messages = chat.messages[: len(prompt_of(record))]
+            text = self._renderer.prompt(chat.with_messages(prompt_messages))
+        return self._encode(text, is_chat=True).ids
 
     def cut(self, record: api.Record, ids: list[int], is_predicted: np.ndarray, counts: Counter[str]) -> api.Record:
-        """Returns the sequence up to `data.max_tokens`, and up to its last predicted token."""
-        lost = int(is_predicted[self.settings.max_tokens :].sum())
-        counts["tokens cut at data.max_tokens"] += lost
-        counts["examples cut at data.max_tokens"] += lost > 0
+        """Returns the sequence of `ids` up to `data.max_tokens`, and up to its last predicted token.
 
-        is_predicted[:1] = False
-        is_predicted[self.settings.max_tokens :] = False
-        spans = np.flatnonzero(np.diff(is_predicted, prepend=False, append=False)).reshape(-1, 2).tolist()
-        keys = {name: record[name] for name in ("key", "earlier_keys") if name in record}
-        return keys | {"ids": ids[: spans[-1][1] if spans else 1], "spans": spans}
+        `is_predicted` says for each token whether it is in the loss, and is changed in place.
+        """
+        max_tokens = self.settings.max_tokens
+        lost_label_count = int(is_predicted[max_tokens:].sum())
+        counts["tokens cut at data.max_tokens"] += lost_label_count
+        counts["examples cut at data.max_tokens"] += int(lost_label_count > 0)
+
+        is_predicted[:1] = False  # Nothing comes before the first token to predict it from.
+        is_predicted[max_tokens:] = False
+        boundaries = np.flatnonzero(np.diff(is_predicted, prepend=False, append=False))
+        spans = boundaries.reshape(-1, 2).tolist()  # [spans, 2]: start and stop
+        length = spans[-1][1] if spans else 1
+
+        overlap_keys = {name: record[name] for name in ("key", "earlier_keys") if name in record}
+        return overlap_keys | {"ids": ids[:length], "spans": spans}
 
     def _is_chat(self, record: api.Record) -> bool:
+        """Returns whether the record goes through the chat template, and refuses one that needs a missing template."""
         if "text" in record:
             return False
         if record.get("is_text") and _is_only_text(record):
@@ -94,23 +125,26 @@ class Encoder:
         return True
 
     def _plain_sequence(self, record: api.Record, counts: Counter[str]) -> api.Record:
-        """Text that spells a special token is that token here, since such text is already in a model's format."""
+        """Encodes a text, or a prompt and its completion, and ends it with the end token.
+
+        Text that spells a special token becomes that token here, since such text is already in a model's format.
+        """
         prompt = _joined_prompt(record)
         text = record["text"] if "text" in record else prompt + record["messages"][-1]["content"]
         ids, is_predicted = self._encode_with_spans(text, [(len(prompt), len(text))], counts, is_chat=False)
 
-        end = self.tokenizer.eos_token_id
-        if end is None:
+        eos_token_id = self.tokenizer.eos_token_id
+        if eos_token_id is None:
             counts["texts with no end token"] += 1
-        elif ids[-1:] == [end]:  # The tokenizer or the text has it already.
+        elif ids[-1:] == [eos_token_id]:  # The tokenizer or the text has it already.
             is_predicted[-1] = True
         elif not self._ends_a_turn(text):
-            ids.append(end)
+            ids.append(eos_token_id)
             is_predicted = np.append(is_predicted, True)
         return self.cut(record, ids, is_predicted, counts)
 
     def _ends_a_turn(self, text: str) -> bool:
-        """A chat that is already written out has a line break after its last end token, and needs no other."""
+        """Returns whether the text is a chat that is written out, with only white space after its last end token."""
         stop_tokens = self.tokenizer.convert_ids_to_tokens(self.stop_token_ids)
         return text.rstrip().endswith(tuple(stop_tokens))
 
@@ -130,41 +164,49 @@ class Encoder:
                 return
 
     def _chat(self, record: api.Record, counts: Counter[str]) -> Chat:
-        given = Chat(record["messages"], record.get("tools"), record.get("options", {}))
-        chat = self._spelled.broken(given)
-        counts["chats whose text spells a special token, which stays text"] += chat != given
+        """Returns the record's chat, changed so that text which spells a special token is encoded as text."""
+        original = Chat(record["messages"], record.get("tools"), record.get("options", {}))
+        chat = self._spelled.broken(original)
+        counts["chats whose text spells a special token, which stays text"] += int(chat != original)
         return chat
 
     def _encode_with_spans(
         self, text: str, spans: Spans, counts: Counter[str], *, is_chat: bool
     ) -> tuple[list[int], np.ndarray]:
-        """Returns the ids, and for each whether it has a character of one of the spans."""
-        ids, offsets, characters = self._encode(text, is_chat=is_chat)
-        is_predicted = np.zeros(len(ids), bool)
-        token_ends = np.maximum.accumulate(offsets[:, 1])  # A token that the tokenizer adds has the offsets 0, 0.
-        token_starts = np.maximum.accumulate(offsets[:, 0])
-        for start, stop in spans:
-            first = np.searchsorted(token_ends, start, side="right")
-            is_predicted[first : np.searchsorted(token_starts, stop, side="left")] = True
+        """Returns the ids, and for each token whether it has a character of one of the `spans`."""
+        ids, offsets, characters_read = self._encode(text, is_chat=is_chat)
 
-        if unread := sum(max(0, stop - max(start, characters)) for start, stop in spans):
-            counts["tokens cut at data.max_tokens"] += round(unread * len(ids) / characters)
-            is_predicted[-1] = True  # So that the example counts as cut.
+        # A token that the tokenizer adds has the offsets 0, 0. The running maximum keeps them sorted for the search.
+        token_starts = np.maximum.accumulate(offsets[:, 0])
+        token_stops = np.maximum.accumulate(offsets[:, 1])
+        is_predicted = np.zeros(len(ids), bool)
+        for start, stop in spans:
+            first_token = np.searchsorted(token_stops, start, side="right")
+            stop_token = np.searchsorted(token_starts, stop, side="left")
+            is_predicted[first_token:stop_token] = True
+
+        # The tokens of the part that was not read are estimated from its characters.
+        unread_characters = sum(max(0, stop - max(start, characters_read)) for start, stop in spans)
+        if unread_characters:
+            counts["tokens cut at data.max_tokens"] += round(unread_characters * len(ids) / characters_read)
+            is_predicted[-1] = True  # This makes `cut` count the example as cut.
         return ids, is_predicted
 
-    def _encode(self, text: str, *, is_chat: bool) -> tuple[list[int], np.ndarray, int]:
-        """Returns the ids and their offsets, and how many characters were read for them."""
-        characters = _FEWEST_CHARACTERS
+    def _encode(self, text: str, *, is_chat: bool) -> _Encoding:
+        """Tokenizes as much of a text's start as it takes to pass `data.max_tokens`."""
+        character_limit = _FIRST_READ_CHARACTERS
         while True:
-            ids, offsets = self._tokenize(text[:characters], is_chat=is_chat)
-            if characters >= len(text) or len(ids) > self.settings.max_tokens + _SPARE_TOKENS:
-                return ids, np.array(offsets, int).reshape(-1, 2), min(characters, len(text))
-            characters *= 2
+            ids, offsets = self._tokenize(text[:character_limit], is_chat=is_chat)
+            is_whole = character_limit >= len(text)
+            if is_whole or len(ids) > self.settings.max_tokens + _SPARE_TOKENS:
+                return _Encoding(ids, np.array(offsets, int).reshape(-1, 2), min(character_limit, len(text)))
+            character_limit *= 2
 
     def _tokenize(self, text: str, *, is_chat: bool) -> tuple[list[int], Spans]:
         if is_chat and BREAK in text:
             return self._spelled.encode(text)
 
+        # A template writes any start token itself, and so may a text that is already in a model's format.
         has_own_start = is_chat or text.startswith(self.tokenizer.bos_token or "\0")
         options = {"add_special_tokens": not has_own_start, "split_special_tokens": False}
         encoded = self.tokenizer(text, return_offsets_mapping=True, verbose=False, **options)
@@ -180,7 +222,8 @@ class Encoder:
         return SpelledTokens(self.tokenizer, self.tokenizer.convert_ids_to_tokens(self.stop_token_ids))
 
     @contextmanager
-    def _refusing(self, record: api.Record) -> Iterator[None]:
+    def _explaining_refusals(self, record: api.Record) -> Iterator[None]:
+        """Turns a template's refusal into a `RefusedChat`, which names the row and says what to do."""
         try:
             yield
         except TemplateRefusal as refusal:
@@ -199,7 +242,7 @@ class Encoder:
 
 
 def predicted(record: api.Record) -> np.ndarray:
-    """Returns the positions of a sequence's tokens that count."""
+    """Returns the positions of a sequence's tokens that are in the loss."""
     return np.array([position for start, stop in record["spans"] for position in range(start, stop)], np.int64)
 
 
@@ -208,17 +251,20 @@ def _joined_prompt(record: api.Record) -> str:
 
 
 def _is_only_text(record: api.Record) -> bool:
-    """Whether a prompt and its completion lose nothing when their texts are joined."""
+    """Returns whether a prompt and its completion lose nothing when their texts are joined."""
     messages = record["messages"]
     has_one_reply = not any(message["role"] == ASSISTANT for message in messages[:-1])
-    return has_one_reply and not record.get("tools") and all(len(message) == 2 for message in messages)
+    has_only_role_and_content = all(len(message) == 2 for message in messages)
+    return has_one_reply and has_only_role_and_content and not record.get("tools")
 
 
 def _count_unusual_messages(chat: Chat, first: int, replies: list[int], counts: Counter[str]) -> None:
+    """Counts the messages that are treated otherwise than a user might expect. `replies` are those in the loss."""
     in_loss = set(replies)
     for index, message in enumerate(chat.messages):
         if index in in_loss:
-            counts["empty replies"] += not (message["content"].strip() or message.keys() & {"tool_calls", REASONING})
+            is_empty = not message["content"].strip() and "tool_calls" not in message and REASONING not in message
+            counts["empty replies"] += int(is_empty)
         elif replies and index > replies[-1]:
             counts["messages left out, after a chat's last reply that counts"] += 1
         elif index >= first and counts_in_loss(message):
