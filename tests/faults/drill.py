@@ -9,8 +9,10 @@ import signal
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from mlflow import MlflowClient
 
@@ -18,9 +20,11 @@ from tests.conftest import column, contents
 from tests.faults.jobs import TASKS, Job, new_project, run, steps_logged
 
 PHASES = ("caching", "training", "checkpointing", "export")
-STEPS, EVERY = 12, 3
-OVERRIDES = [f"train.steps={STEPS}", f"train.checkpoint_every={EVERY}", "train.validate_every=6"]
-BY_TASK = {
+STEPS = 12
+CHECKPOINT_EVERY = 3
+MAX_ATTEMPTS = 20
+OVERRIDES = [f"train.steps={STEPS}", f"train.checkpoint_every={CHECKPOINT_EVERY}", "train.validate_every=6"]
+TASK_OVERRIDES = {
     "translation": ["student.dropout=0.1", "cache.shard_size=32", "decode.beam=1"],
     "vqa": ["student.dropout=0.1", "teacher.fine_tune=true", "teacher.dropout=0.1", "teacher.train.steps=4"],
     "blip": ["student.dropout=0.1"],
@@ -28,84 +32,110 @@ BY_TASK = {
 }
 
 
+class PhaseSigns(NamedTuple):
+    """Tells from a job's files how far it is in a phase."""
+
+    has_begun: Callable[[], bool]
+    has_ended: Callable[[], bool]
+
+
+def phase_signs(folder):
+    """Returns the signs of each phase that happens only once, in their order."""
+    last_checkpoint = folder / f"run/checkpoints/step-{STEPS:08d}"
+    return {
+        "caching": PhaseSigns((folder / "cache").exists, (folder / "run").exists),
+        "training": PhaseSigns((folder / "run/run.json").exists, last_checkpoint.exists),
+        "export": PhaseSigns(last_checkpoint.exists, (folder / "run/results.json").exists),
+    }
+
+
 class Drill:
+    """Makes one unbroken run of a task and times its phases. Each `trial` is then compared with that run."""
+
     def __init__(self, task, root):
-        self.project, self.uri = new_project(task, root / task), f"sqlite:///{root / 'mlflow.db'}"
-        self.overrides = [*OVERRIDES, *BY_TASK[task], f"tracking.uri={self.uri}"]
-        self.whole, self.seconds = self.project.root / "whole", {}
-        with Job("run", self.arguments(self.whole), ranks=2) as job:
-            for phase, (begun, ended) in self.spans(self.whole).items():
-                job.until(begun)
-                started = time.monotonic()
-                job.until(ended)
-                self.seconds[phase] = time.monotonic() - started
+        self.project = new_project(task, root / task)
+        self.uri = f"sqlite:///{root / 'mlflow.db'}"
+        self.overrides = [*OVERRIDES, *TASK_OVERRIDES[task], f"tracking.uri={self.uri}"]
+        self.unbroken = self.project.root / "whole"
+        self.phase_seconds = {}
+
+        with Job("run", self.arguments(self.unbroken), ranks=2) as job:
+            for phase, signs in phase_signs(self.unbroken).items():
+                job.until(signs.has_begun)
+                start_time = time.monotonic()
+                job.until(signs.has_ended)
+                self.phase_seconds[phase] = time.monotonic() - start_time
             job.finish().ok()
 
     def arguments(self, folder):
-        places = [f"cache.dir={folder / 'cache'}", f"output={folder / 'run'}", f"tracking.experiment={folder}"]
-        return self.project.arguments(*self.overrides, *places)
+        locations = [f"cache.dir={folder / 'cache'}", f"output={folder / 'run'}", f"tracking.experiment={folder}"]
+        return self.project.arguments(*self.overrides, *locations)
 
-    def spans(self, folder):
-        """How to tell that a phase has begun, and that it has ended."""
-        last = folder / f"run/checkpoints/step-{STEPS:08d}"
-        return {
-            "caching": ((folder / "cache").exists, (folder / "run").exists),
-            "training": ((folder / "run/run.json").exists, last.exists),
-            "export": (last.exists, (folder / "run/results.json").exists),
-        }
+    def trial(self, name, phase, rng):
+        """Kills a run within the phase, restarts it and checks its end. Returns the steps logged before the kill."""
+        attempts = (self.project.root / f"{name}.{attempt}" for attempt in range(MAX_ATTEMPTS))
+        folder = next(folder for folder in attempts if self.start_and_kill(folder, phase, rng))
+        steps_before_kill = steps_logged(folder / "run")
+        run("run", self.arguments(folder), ranks=2).ok()
 
-    def kill(self, folder, phase, chance):
-        """Returns whether the kill came within the phase."""
+        for part in ("model", "checkpoints", "predictions"):
+            assert contents(folder / "run" / part) == contents(self.unbroken / "run" / part) != {}, part
+        losses = list(zip(column(folder / "run", "step"), column(folder / "run", "loss"), strict=True))
+        assert losses == list(enumerate(column(self.unbroken / "run", "loss"), 1))
+        self.assert_each_step_is_tracked_once(folder, losses)
+        return steps_before_kill
+
+    def start_and_kill(self, folder, phase, rng):
+        """Starts a job, and kills it at a random moment. Returns whether the kill came within the phase."""
         shutil.rmtree(folder, ignore_errors=True)
         if phase != "caching":
-            shutil.copytree(self.whole / "cache", folder / "cache")
+            shutil.copytree(self.unbroken / "cache", folder / "cache")
+
         with Job("run" if phase == "caching" else "train", self.arguments(folder), ranks=2) as job:
             if phase == "checkpointing":
-                step = chance.randrange(EVERY, STEPS + 1, EVERY)
-                scratch, saved = (
-                    folder / "run/checkpoints" / f.format(step) for f in (".step-{:08d}.partial", "step-{:08d}")
-                )
-                job.until(lambda: scratch.exists() or saved.exists(), pause=0.0005)
-                time.sleep(chance.uniform(0, 0.005))
-                ended = saved.exists
+                step = rng.randrange(CHECKPOINT_EVERY, STEPS + 1, CHECKPOINT_EVERY)
+                scratch = folder / f"run/checkpoints/.step-{step:08d}.partial"
+                checkpoint = folder / f"run/checkpoints/step-{step:08d}"
+                job.until(lambda: scratch.exists() or checkpoint.exists(), pause=0.0005)
+                time.sleep(rng.uniform(0, 0.005))
+                has_ended = checkpoint.exists
             else:
-                begun, ended = self.spans(folder)[phase]
-                job.until(begun, pause=0.002)
-                time.sleep(chance.uniform(0, self.seconds[phase]))
+                has_begun, has_ended = phase_signs(folder)[phase]
+                job.until(has_begun, pause=0.002)
+                time.sleep(rng.uniform(0, self.phase_seconds[phase]))
             job.signal(signal.SIGKILL)
-        return not ended()
+        return not has_ended()
 
-    def trial(self, name, phase, chance):
-        attempts = (self.project.root / f"{name}.{attempt}" for attempt in range(20))
-        folder = next(folder for folder in attempts if self.kill(folder, phase, chance))
-        logged = steps_logged(folder / "run")
-        run("run", self.arguments(folder), ranks=2).ok()
-        for part in ("model", "checkpoints", "predictions"):
-            assert contents(folder / "run" / part) == contents(self.whole / "run" / part) != {}, part
-        losses = list(zip(column(folder / "run", "step"), column(folder / "run", "loss"), strict=True))
-        assert losses == list(enumerate(column(self.whole / "run", "loss"), 1))
+    def assert_each_step_is_tracked_once(self, folder, losses):
         client = MlflowClient(self.uri)
-        tracked = client.search_runs([client.get_experiment_by_name(str(folder)).experiment_id])
-        (info,) = (one.info for one in tracked if one.info.run_name == "run")
-        assert {one.info.status for one in tracked} == {"FINISHED"}
-        assert sorted((m.step, m.value) for m in client.get_metric_history(info.run_id, "loss")) == losses
-        assert sorted(m.step for m in client.get_metric_history(info.run_id, "peak_memory_mb")) == [
-            *range(1, STEPS + 1)
-        ]
-        return logged
+        experiment_id = client.get_experiment_by_name(str(folder)).experiment_id
+        run_infos = [mlflow_run.info for mlflow_run in client.search_runs([experiment_id])]
+        assert {info.status for info in run_infos} == {"FINISHED"}
+
+        (run_id,) = (info.run_id for info in run_infos if info.run_name == "run")
+        loss_history = client.get_metric_history(run_id, "loss")
+        memory_history = client.get_metric_history(run_id, "peak_memory_mb")
+        assert sorted((metric.step, metric.value) for metric in loss_history) == losses
+        assert sorted(metric.step for metric in memory_history) == list(range(1, STEPS + 1))
 
 
-def drill(root, kills, seed, tasks=tuple(TASKS)):
-    """Returns how many kills came in each task's phases."""
-    drills, done = [Drill(task, root) for task in tasks], Counter()
-    for number in range(kills):
-        which, phase = (number + number // len(PHASES)) % len(tasks), PHASES[number % len(PHASES)]
-        logged = drills[which].trial(number, phase, random.Random(f"{seed} {number}"))
-        print(f"{number + 1}: {tasks[which]}, killed in {phase} after {logged} steps: the same bytes", flush=True)
-        done[tasks[which], phase] += 1
-    return done
+def drill(root, kills=30, seed=1, tasks=tuple(TASKS)):
+    """Runs so many trials, and returns how many there were of each task and phase."""
+    drills = {task: Drill(task, root) for task in tasks}
+    trial_counts = Counter()
+    for index in range(kills):
+        round_index, phase_index = divmod(index, len(PHASES))
+        phase = PHASES[phase_index]
+        task = tasks[
+            (index + round_index) % len(tasks)
+        ]  # Each round shifts the tasks, so every task meets every phase.
+
+        steps = drills[task].trial(index, phase, random.Random(f"{seed} {index}"))
+        print(f"{index + 1}: {task}, killed in {phase} after {steps} steps: the same bytes", flush=True)
+        trial_counts[task, phase] += 1
+    return trial_counts
 
 
 if __name__ == "__main__":
     with TemporaryDirectory() as folder:
-        drill(Path(folder), *map(int, [*sys.argv[1:], *["30", "1"][len(sys.argv) - 1 :]]))
+        drill(Path(folder), *map(int, sys.argv[1:]))

@@ -1,4 +1,4 @@
-"""What the process that forks ranks imports once, so that each of them starts in a moment."""
+"""Imports the slow libraries once, in the process that forks the ranks, so that each rank starts in a moment."""
 
 import gc
 import os
@@ -11,4 +11,4 @@ for module in ("cli.app", "cache.build", "training.job", "tasks.translation.task
     import_module(f"dkd.{module}")
 for module in ("deepspeed", "mlflow.store.tracking.sqlalchemy_store", "transformers.models.bert.modeling_bert"):
     import_module(module)
-gc.freeze()  # So that a rank's collections of garbage pass over all this.
+gc.freeze()  # A rank's garbage collections then pass over all of this.

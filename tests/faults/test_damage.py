@@ -22,8 +22,8 @@ def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(trained, finis
     (trained.output / "results.json").unlink()
     HARMS[name](trained.output / NEWEST / name)
     harmed = contents(trained.output / NEWEST)
-    said = trained("train").ok().err
-    assert f"{NEWEST}/{name} is damaged" in said and "Falling back to the checkpoint of step 40" in said
+    stderr = trained("train").ok().err
+    assert f"{NEWEST}/{name} is damaged" in stderr and "Falling back to the checkpoint of step 40" in stderr
     assert column(trained.output, "loss") == column(finished.output, "loss")
     assert contents(trained.output / NEWEST) == contents(finished.output / NEWEST)
     assert contents(trained.output / "checkpoints/damaged-step-00000060") == harmed
@@ -61,16 +61,21 @@ def test_the_zeros_that_a_crashed_machine_leaves_in_the_metrics(cached, finished
 
 
 class Disk:
+    """A small file system that a test can fill."""
+
     def __init__(self, path):
-        self.path, self.filler = path, path / "filler"
+        self.path = path
+        self.filler = path / "filler"
 
     def fill(self, leave=0):
+        """Takes all the free space but `leave` bytes."""
         self.filler.write_bytes(bytes(shutil.disk_usage(self.path).free - leave))
 
 
 @pytest.fixture
 def disk(tmp_path):
-    (path := tmp_path / "disk").mkdir()
+    path = tmp_path / "disk"
+    path.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", path], check=True)
     yield Disk(path)
     subprocess.run(["umount", "--lazy", path], check=True)
@@ -79,7 +84,8 @@ def disk(tmp_path):
 @needs_root
 @pytest.mark.parametrize("task", TASKS)
 def test_a_disk_that_fills_up_leaves_the_last_checkpoint_whole(tmp_path, disk, task):
-    project, output = new_project(task, tmp_path / "project"), disk.path / "run"
+    project = new_project(task, tmp_path / "project")
+    output = disk.path / "run"
     project("run", "train.steps=8").ok()
     project("train", f"output={output}", "train.steps=4").ok()
     before = contents(output / "checkpoints")
@@ -93,12 +99,13 @@ def test_a_disk_that_fills_up_leaves_the_last_checkpoint_whole(tmp_path, disk, t
 
 @needs_root
 def test_a_disk_that_fills_up_leaves_the_finished_shards_whole(fresh, disk):
-    cache, size = disk.path / "cache", "cache.shard_size=4"
+    cache = disk.path / "cache"
+    size = "cache.shard_size=4"
     with Job("cache", fresh.arguments(f"cache.dir={cache}", size), ranks=2) as job:
         job.until((cache / "source_embeddings/train-000004.tar").exists)
         subprocess.run(["dd", "if=/dev/zero", f"of={disk.filler}", "bs=1M"], check=False, capture_output=True)
         job.finish().refused(cache, "No space left on device")
     disk.filler.unlink()
-    said = fresh("cache", f"cache.dir={cache}", size).ok().err
-    assert "damaged" not in said and said.count("Writing 150 ") == 1
+    stderr = fresh("cache", f"cache.dir={cache}", size).ok().err
+    assert "damaged" not in stderr and stderr.count("Writing 150 ") == 1
     dkd("inspect", cache, "--verify").ok()

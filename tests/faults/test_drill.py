@@ -1,3 +1,5 @@
+"""A run that is killed in any phase, and started again, ends with the same bytes as an unbroken one."""
+
 import signal
 
 import pytest
@@ -18,7 +20,8 @@ def test_so_does_one_in_each_phase_of_the_other_students(tmp_path, task):
 
 def test_kills_in_a_translators_columns_and_in_its_students_training_change_no_byte(fresh, taught_by_a_student):
     overrides = [*taught_by_a_student, "cache.shard_size=16", "student.dropout=0.1", "train.checkpoint_every=5"]
-    cache, output = fresh.root / "whole cache", fresh.root / "whole run"
+    cache = fresh.root / "whole cache"
+    output = fresh.root / "whole run"
     run("run", fresh.arguments(*overrides, f"cache.dir={cache}", f"output={output}")).ok()
     for kind in ("translations", "distributions"):
         with Job("run", fresh.arguments(*overrides)) as job:

@@ -17,12 +17,12 @@ from tests.launching import DKD, ON_CPU, finish, lengthy, needs_root, start
 
 @pytest.mark.parametrize("dead", [0, 2])
 def test_a_dead_rank(cached, dead):
-    others = [rank for rank in range(3) if rank != dead]
+    survivors = [rank for rank in range(3) if rank != dead]
     with Job("train", cached.arguments(*ENDLESS), ranks=3) as job:
         job.until(lambda: steps_logged(cached.output) >= 3)
         processes = [process for rank in range(3) for process in job.processes(rank)]
         os.kill(job.ranks[dead].pid, signal.SIGKILL)
-        outcome = job.finish(others)
+        outcome = job.finish(survivors)
         assert_all_gone(processes)
     assert outcome.code == 1
     assert ("error: rank 2 on " if dead else "lost contact with rank 0 on ") in outcome.err
@@ -66,15 +66,15 @@ def test_the_launcher_leaves_no_frozen_rank_behind(cached):
 
 @pytest.fixture
 def nodes():
-    """Two network namespaces that have nothing but a link to each other."""
-    names = [f"dkd-{os.getpid()}-{number}" for number in range(2)]
-    with ExitStack() as made:
+    """Yields the names of two network namespaces that have nothing but a link to each other."""
+    names = [f"dkd-{os.getpid()}-{index}" for index in range(2)]
+    with ExitStack() as cleanup:
         for name in names:
             ip("netns", "add", name)
-            made.callback(ip, "netns", "delete", name)
+            cleanup.callback(ip, "netns", "delete", name)
         ip("-n", names[0], "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", names[1])
-        for number, name in enumerate(names, 1):
-            ip("-n", name, "address", "add", f"192.0.2.{number}/30", "dev", "wire")
+        for host, name in enumerate(names, 1):
+            ip("-n", name, "address", "add", f"192.0.2.{host}/30", "dev", "wire")
             for link in ("lo", "wire"):
                 ip("-n", name, "link", "set", link, "up")
         yield names

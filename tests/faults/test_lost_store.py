@@ -16,9 +16,12 @@ from tests.faults.jobs import ENDLESS, Job, free_port, run, steps_logged, wait_u
 from tests.tracking.test_tracking import history, take_steps_again
 
 
-class Server:
+class MlflowServer:
+    """Runs an MLflow server on loopback, in a process group of its own."""
+
     def __init__(self, folder):
-        self.folder, self.port = folder, free_port()
+        self.folder = folder
+        self.port = free_port()
         self.uri = f"http://127.0.0.1:{self.port}"
 
     def start(self):
@@ -31,20 +34,26 @@ class Server:
     def answers(self):
         with suppress(OSError), urlopen(f"{self.uri}/health", timeout=5):
             return True
+        return False
 
-    def signal(self, number):
+    def signal(self, signal_number):
         with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, number)
+            os.killpg(self.process.pid, signal_number)
 
     def runs(self):
+        """Returns the status of each run, and the steps that the server has of it."""
         client = MlflowClient(self.uri)
-        runs = client.search_runs([client.get_experiment_by_name("dkd").experiment_id])
-        return [(r.info.status, sorted(m.step for m in client.get_metric_history(r.info.run_id, "lr"))) for r in runs]
+        experiment_id = client.get_experiment_by_name("dkd").experiment_id
+        summaries = []
+        for mlflow_run in client.search_runs([experiment_id]):
+            lr_history = client.get_metric_history(mlflow_run.info.run_id, "lr")
+            summaries.append((mlflow_run.info.status, sorted(metric.step for metric in lr_history)))
+        return summaries
 
 
 @pytest.fixture
 def server(tmp_path):
-    server = Server(tmp_path)
+    server = MlflowServer(tmp_path)
     server.start()
     yield server
     server.signal(signal.SIGKILL)

@@ -27,8 +27,8 @@ def test_two_jobs_train_one_teacher_once(tmp_path):
     project = new_project("vqa", tmp_path)
     arguments = project.arguments("teacher.fine_tune=true", "teacher.train.steps=20", "train.steps=2")
     with Job("run", [*arguments, "output=a"]) as a, Job("run", [*arguments, "output=b"]) as b:
-        said = a.finish().ok().err + b.finish().ok().err
-    assert said.count("parameters for 20 steps") == 1
+        stderr = a.finish().ok().err + b.finish().ok().err
+    assert stderr.count("parameters for 20 steps") == 1
     assert column(tmp_path / "a", "loss") == column(tmp_path / "b", "loss")
 
 

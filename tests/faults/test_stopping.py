@@ -17,6 +17,7 @@ from tests.launching import DKD, finish, lengthy, start
 
 
 def saved_step(output):
+    """Returns the step of the run's only checkpoint."""
     (path,) = output.glob("checkpoints/*step-*")
     return json.loads((path / "state.json").read_text())["standing"]["step"]
 
@@ -55,9 +56,9 @@ def test_the_cache_job_stops_between_shards(fresh):
         job.signal(signal.SIGUSR1)
         outcome = job.finish()
     assert (outcome.code, "finished shards" in outcome.err) == (128 + signal.SIGUSR1, True)
-    kept = len(list(fresh.taught.glob("*.tar")))
-    assert kept == len(list(fresh.taught.glob("build/*.tar.json"))) < 150
-    assert f"Writing {150 - kept} of 150 shards" in run("cache", arguments).ok().err
+    shard_count = len(list(fresh.taught.glob("*.tar")))
+    assert shard_count == len(list(fresh.taught.glob("build/*.tar.json"))) < 150
+    assert f"Writing {150 - shard_count} of 150 shards" in run("cache", arguments).ok().err
 
 
 @lengthy

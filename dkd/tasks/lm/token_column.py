@@ -84,7 +84,7 @@ class TokensColumn(api.ParallelScanColumn):
         return self._settings(with_generation=may_generate)
 
     def optional_settings(self) -> set[str]:
-        """Without the split's file, only the stored column can tell whether generation shaped it."""
+        """Returns the keys of generation if the split's file is absent. Only the stored column knows if they apply."""
         return set(_GENERATION_KEYS) if self._fills_in_replies is None else set()
 
     def sources(self, *, required: bool) -> dict[str, api.Source]:

@@ -21,7 +21,7 @@ Spans = list[tuple[int, int]]
 """Ranges of characters or of tokens, each as its start and stop."""
 
 _FIRST_READ_CHARACTERS = 100_000
-"""Only so much of a text is tokenized at first. The amount is doubled until it gives enough tokens."""
+"""The amount of a text that is tokenized at first. It is doubled until it gives enough tokens."""
 _SPARE_TOKENS = 1000
 """The tokens near the end of a partly read text may be wrong, so this many are read beyond those that are kept."""
 

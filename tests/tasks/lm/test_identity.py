@@ -15,10 +15,11 @@ SMALL = ["data.max_examples=8", "data.max_scored=3", "data.max_tokens=200", "tra
 UNNAMED = [*SMALL, "cache.dir=null"]
 
 
-def other_teacher(project, place):
-    shutil.copytree(project.data / "teacher", place)
-    tiny_model("llama").save_pretrained(place)
-    return place
+def other_teacher(project, folder):
+    """Saves a teacher with the project's tokenizer and other weights, and returns its folder."""
+    shutil.copytree(project.data / "teacher", folder)
+    tiny_model("llama").save_pretrained(folder)
+    return folder
 
 
 def test_a_teachers_other_templates_count_and_unrelated_files_do_not(fresh):
@@ -56,8 +57,8 @@ def test_another_corpus_in_a_folder_of_the_same_name_gets_a_cache_of_its_own(fre
     rows = fresh.lines(f"{split}.jsonl")[::-1]
     Path(f"elsewhere/data/{split}.jsonl").write_text("\n".join(rows))
     second = [*UNNAMED, "data.root=elsewhere/data", "output=second"]
-    said = fresh("run", *second).ok().err
-    assert said.count("Writing") == 2  # The tokens and the targets of that one split.
+    stderr = fresh("run", *second).ok().err
+    assert stderr.count("Writing") == 2  # The tokens and the targets of that one split.
     assert contents(first) == before and len(list(Path("caches").iterdir())) == 2
 
     for overrides in (UNNAMED, second):
@@ -77,8 +78,8 @@ def test_two_teachers_in_folders_of_one_name_get_a_cache_each_and_are_not_compar
         for name in ("a/model", "b/model", "c/copy")
     }
     for overrides in runs.values():
-        said = fresh("run", *overrides).ok().err
-    assert "Writing" not in said  # The copy under another name is the same teacher.
+        stderr = fresh("run", *overrides).ok().err
+    assert "Writing" not in stderr  # The copy under another name is the same teacher.
     assert "Writing" not in fresh("run", *runs["a"], "train.steps=2").ok().err
 
     def compared(*names):

@@ -1,4 +1,4 @@
-"""From a teacher and chats to an export, its scores and their review."""
+"""The `lm` task takes a teacher and chats all the way to an export, its scores and their review."""
 
 import json
 import math
@@ -20,27 +20,38 @@ def results(run):
     return json.loads((run / "results.json").read_text())
 
 
-def stock_scores(student, teacher, chats):
-    """From stock models alone, one chat at a time."""
-    tokenizer = AutoTokenizer.from_pretrained(student)
-    student, teacher = map(AutoModelForCausalLM.from_pretrained, (student, teacher))
-    rows = []
+def stock_scores(student_folder, teacher_folder, chats):
+    """Computes a student's scores with stock models alone, one chat at a time."""
+    vocab_size = 258  # The output layers are padded beyond the tokenizer.
+    tokenizer = AutoTokenizer.from_pretrained(student_folder)
+    student = AutoModelForCausalLM.from_pretrained(student_folder)
+    teacher = AutoModelForCausalLM.from_pretrained(teacher_folder)
+
+    nlls = []
+    kls = []
+    agreements = []
     for chat in chats:
-        ids = torch.tensor(tokenizer.apply_chat_template(chat)["input_ids"])
-        log_q, log_p = student(ids[None]).logits[0].log_softmax(1), teacher(ids[None]).logits[0, :, :258].log_softmax(1)
+        input_ids = torch.tensor(tokenizer.apply_chat_template(chat)["input_ids"])
+        student_log_probs = student(input_ids[None]).logits[0].log_softmax(1)  # [tokens, outputs]
+        teacher_log_probs = teacher(input_ids[None]).logits[0, :, :vocab_size].log_softmax(1)  # [tokens, vocab_size]
+
         for turn in range(1, len(chat), 2):
             start = len(tokenizer.apply_chat_template(chat[:turn], add_generation_prompt=True)["input_ids"])
-            for at in range(start - 1, start + len(chat[turn]["content"])):
-                kl = (log_p[at].exp() * (log_p[at] - log_q[at, :258])).sum()
-                rows.append(
-                    [-log_q[at, ids[at + 1]].item(), kl.item(), float(log_q[at].argmax() == log_p[at].argmax())]
-                )
-    nll, kl, agreed = torch.tensor(rows).mean(dim=0).tolist()
-    return {"perplexity": math.exp(nll), "kl": kl, "agreement": 100 * agreed}
+            # Each character of the reply is one token, and the end of the turn is predicted too.
+            for position in range(start - 1, start + len(chat[turn]["content"])):
+                log_q = student_log_probs[position]
+                log_p = teacher_log_probs[position]
+                nlls.append(-log_q[input_ids[position + 1]].item())
+                kls.append((log_p.exp() * (log_p - log_q[:vocab_size])).sum().item())
+                agreements.append(float(log_q.argmax() == log_p.argmax()))
+
+    nll, kl, agreement = torch.tensor([nlls, kls, agreements]).mean(dim=1).tolist()
+    return {"perplexity": math.exp(nll), "kl": kl, "agreement": 100 * agreement}
 
 
 def test_the_scores_are_those_of_the_stock_export_and_the_export_chats(finished):
-    chats, export = [row["messages"] for row in finished.rows("test.jsonl")], finished.output / "model"
+    chats = [row["messages"] for row in finished.rows("test.jsonl")]
+    export = finished.output / "model"
     expected = stock_scores(export, finished.data / "teacher", chats)
     assert results(finished.output)["scores"]["test"] == pytest.approx(expected, rel=2e-3)
     assert column(finished.output, "loss")[-1] < column(finished.output, "loss")[0] * 0.8
@@ -98,9 +109,10 @@ def test_a_new_student_whose_output_layer_has_another_padding(fresh):
 
 
 def student_of_another_family(project, family, **settings):
+    """Saves a tiny model of this family with the teacher's tokenizer, and returns the override that trains it."""
     shape = {"vocab_size": 264, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 3, "head_dim": 8}
     shape |= {"num_attention_heads": 2, "num_key_value_heads": 1, "moe_intermediate_size": 8, "num_experts_per_tok": 1}
-    shutil.copytree(project.data / "teacher", folder := project.root / family)
+    folder = shutil.copytree(project.data / "teacher", project.root / family)
     config = AutoConfig.for_model(family, eos_token_id=7, pad_token_id=0, **shape, **settings)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     (folder / "generation_config.json").write_text('{"eos_token_id": 7, "temperature": 0.5}')
@@ -119,13 +131,13 @@ def test_layers_that_would_not_load_again_are_refused(fresh):
 
 
 def test_another_tokenizer_is_refused_by_its_first_difference_before_the_teacher_runs(fresh):
-    shutil.copytree(fresh.data / "teacher", other := fresh.root / "other")
-    tokenizer = json.loads((other / "tokenizer.json").read_text())
+    student = shutil.copytree(fresh.data / "teacher", fresh.root / "other")
+    tokenizer = json.loads((student / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
-    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
-    (other / "tokenizer.json").write_text(json.dumps(tokenizer))
+    vocabulary.update(a=vocabulary["b"], b=vocabulary["a"])
+    (student / "tokenizer.json").write_text(json.dumps(tokenizer))
     for command in ("run", "cache"):
-        fresh(command, f"student.model={other}").refused(f"token {vocabulary['b']} is 'b', and the teacher's is 'a'")
+        fresh(command, f"student.model={student}").refused(f"token {vocabulary['b']} is 'b', and the teacher's is 'a'")
     assert not list(fresh.cache.glob("targets*"))
 
 
@@ -157,14 +169,14 @@ def test_a_teacher_with_no_tokenizer_is_refused(fresh):
 def test_the_teacher_can_write_the_replies(fresh):
     prompts = ["1+1?", "How much is 20+30?", "7?"]
     fresh.write_rows("train.jsonl", [{"prompt": prompt} for prompt in prompts])
-    said = fresh("run", "teacher.generate=6", "train.steps=1").ok().err
+    stderr = fresh("run", "teacher.generate=6", "train.steps=1").ok().err
     teacher = pipeline("text-generation", str(fresh.data / "teacher"))
     for prompt, sample in zip(prompts, fresh.samples("teacher.generate=6"), strict=True):
         (stock,) = teacher([{"role": "user", "content": prompt}], max_new_tokens=6, do_sample=False)
         ((start, end),) = sample.record["spans"]
         reply = teacher.tokenizer.decode(sample.record["ids"][start:end], skip_special_tokens=True)
         assert (reply, end - start) == (stock["generated_text"][-1]["content"], 6)
-    assert "replies cut before their end: 3" in said
+    assert "replies cut before their end: 3" in stderr
 
 
 def test_the_teacher_can_be_read_from_a_disk(cached, tmp_path):
@@ -194,7 +206,7 @@ def test_the_layout_changes_no_loss_and_no_score(cached, finished, ranks, layout
     run("train", cached.arguments(*layout, "train.steps=30"), ranks).ok()
     for key in ("ce", "kl", "grad_norm", "lr"):
         assert column(cached.output, key) == pytest.approx(column(finished.output, key)[:30], abs=1e-4, rel=1e-4)
-    rows = [metrics(one)[29] for one in (cached.output, finished.output)]
+    rows = [metrics(run)[29] for run in (cached.output, finished.output)]
     assert rows[0]["val_perplexity"] == pytest.approx(rows[1]["val_perplexity"], rel=1e-4)
 
 
@@ -213,8 +225,8 @@ def test_each_shipped_recipe_runs_at_a_small_size(fresh, name):
 
 def test_the_teacher_can_be_divided_between_memory_and_a_disk(cached, tmp_path):
     limits = ["cache.device_map=auto", "cache.max_host_memory=130KB"]
-    said = cached("cache", *limits, f"cache.dir={tmp_path / 'divided'}").ok().err
-    assert "The teacher's weights are on: cpu, disk." in said
+    stderr = cached("cache", *limits, f"cache.dir={tmp_path / 'divided'}").ok().err
+    assert "The teacher's weights are on: cpu, disk." in stderr
     assert contents(tmp_path / "divided") == contents(cached.cache)
 
 
@@ -222,5 +234,5 @@ def test_a_model_that_cannot_be_packed_is_not_padded_beyond_its_positions(fresh)
     config = {"model_type": "mpt", "vocab_size": 264, "d_model": 16, "n_layers": 1, "n_heads": 2, "max_seq_len": 40}
     (fresh.root / "new.json").write_text(json.dumps(config))
     new = ["student.layers=[]", f"student.config={fresh.root / 'new.json'}"]
-    said = fresh("run", *SHORT, *new, "data.max_tokens=41", "train.fixed_shapes=true").ok().err
-    assert "cannot be packed" in said and "fixed shapes" not in results(fresh.output)["layout"]
+    stderr = fresh("run", *SHORT, *new, "data.max_tokens=41", "train.fixed_shapes=true").ok().err
+    assert "cannot be packed" in stderr and "fixed shapes" not in results(fresh.output)["layout"]
