@@ -22,50 +22,82 @@ from dkd.reporting.progress import Progress, counted, log
 from dkd.sdk.data import Record
 
 _FLOAT = np.dtype("<f4")
-_ROWS_THAT_SHOW_THE_SIZE, _MOST_CUT_ROWS = 5, 100
-_First = tuple[tuple[int, ...], str]
+_COLUMN_COUNTS = (6, 10)
+_ROWS_THAT_SHOW_THE_SIZE = 5
+_MAX_CUT_ROWS = 100
 
 
 class _Row(NamedTuple):
+    """One line of a TSV file, which is decoded only on demand."""
+
+    image_name: str
     cells: list[str]
-    place: str
+    location: str
 
     def regions(self) -> Regions:
-        if len(self.cells) not in (6, 10):
-            raise self._damaged(f"it should have 6 or 10 columns, with tabs between, and has {len(self.cells)}")
+        """Decodes the row, and refuses one that is damaged."""
+        cells = self.cells
+        if len(cells) not in _COLUMN_COUNTS:
+            raise self._damaged(f"it should have 6 or 10 columns, with tabs between, and has {len(cells)}")
         try:
-            width, height = map(_whole_number, self.cells[1:3] if len(self.cells) == 6 else self.cells[2:0:-1])
-            count, boxes, features = _whole_number(self.cells[-3]), _floats(self.cells[-2]), _floats(self.cells[-1])
+            width = _parse_int(cells[1])
+            height = _parse_int(cells[2])
+            count = _parse_int(cells[-3])
+            boxes = _decode_floats(cells[-2])
+            features = _decode_floats(cells[-1])
         except ValueError:
             raise self._damaged("a size is not a whole number, or an array is not whole base64") from None
+        if len(cells) == 10:  # LXMERT's files have the height first.
+            height = _parse_int(cells[1])
+            width = _parse_int(cells[2])
+
         if min(width, height, count, features.size) < 1 or boxes.size != 4 * count or features.size % count:
             raise self._damaged(f"its size, boxes and features do not fit {count} regions")
         if not (np.isfinite(features).all() and np.isfinite(boxes).all()):
             raise self._damaged("a value is not finite")
-        shares = boxes.reshape(count, 4) / np.array([width, height] * 2, _FLOAT)
-        return Regions(features.reshape(count, -1), shares, width, height)
 
-    def _damaged(self, how: str) -> UserError:
-        return UserError(f"{self.place} is cut off or damaged: {how}. Copy the file again, whole and with no header.")
+        relative_boxes = boxes.reshape(count, 4) / np.array([width, height, width, height], _FLOAT)
+        return Regions(features.reshape(count, -1), relative_boxes, width, height)
+
+    @property
+    def features_length(self) -> int:
+        """Returns the number of base64 characters in the features, without copying that long cell."""
+        cell = self.cells[-1]
+        length = len(cell)
+        if cell.startswith("b'"):
+            length -= 2
+        if cell.endswith("'"):
+            length -= 1
+        return length
+
+    def _damaged(self, reason: str) -> UserError:
+        return UserError(
+            f"{self.location} is cut off or damaged: {reason}. Copy the file again, whole and with no header."
+        )
 
 
-def _base64_length(row: _Row) -> int:
-    """Of its features."""
-    cell = row.cells[-1]
-    return len(cell) - cell.startswith("b'") * len("b'") - cell.endswith("'")
+class _FirstRow(NamedTuple):
+    """The first whole row, whose shape every other row must have."""
+
+    num_regions: int
+    feature_size: int
+    location: str
 
 
-def _whole_number(cell: str) -> int:
-    return int(cell.removesuffix(".0"))  # As pandas may write it.
+def _parse_int(cell: str) -> int:
+    return int(cell.removesuffix(".0"))  # pandas may write an integer so.
 
 
-def _floats(cell: str) -> np.ndarray:
+def _decode_floats(cell: str) -> np.ndarray:
     # The usual extraction script writes b'…' when it is run with Python 3.
-    return np.frombuffer(base64.b64decode(cell.removeprefix("b'").removesuffix("'"), validate=True), _FLOAT)
+    encoded = cell.removeprefix("b'").removesuffix("'")
+    return np.frombuffer(base64.b64decode(encoded, validate=True), _FLOAT)
 
 
 @dataclass
 class BottomUp(RegionSource):
+    """Reads regions from TSV files. `name` is what the user calls their kind of features."""
+
     paths: list[Path]
     name: str
 
@@ -73,59 +105,76 @@ class BottomUp(RegionSource):
         return {"data.regions": Source(digests.of_values(digests.remembered(path, _of_rows) for path in self.paths))}
 
     def check(self, wanted: ImageNames) -> tuple[FeatureKind, set[str]]:
-        """A file that was cut off is damaged whichever images are wanted, so every row is read.
+        """Reads every row, since a file that was cut off is damaged whichever images are wanted.
 
-        A cut row does no harm where its image has a whole one too, as in the published test2014 file.
+        A cut row does no harm where its image has a whole row too, as in the published test2014 file.
         """
-        places, whole, cut = dict[str, str](), set[str](), list[tuple[str, UserError]]()
-        first: _First | None = None
+        locations_by_key: dict[str, str] = {}
+        whole_images = set()
+        cut_row_errors = []
+        cut_row_images = []
+        first_row = None
         with Progress("read", "images") as progress:
-            for name, row in self._rows():
+            for row in self._rows():
                 try:
-                    first = self._check_row(row, first)
+                    first_row = self._check_row(row, first_row)
                 except UserError as error:
                     if not self._is_cut(row):
                         raise
-                    cut.append((name, error.with_traceback(None)))
-                    if len(cut) > _MOST_CUT_ROWS:
-                        raise cut[0][1] from None
+                    cut_row_images.append(row.image_name)
+                    cut_row_errors.append(error.with_traceback(None))  # A traceback would keep the row in memory.
+                    if len(cut_row_errors) > _MAX_CUT_ROWS:
+                        raise cut_row_errors[0] from None
                     continue
-                whole.add(name)
-                if (key := wanted.find(name)) is not None and places.setdefault(key, row.place) != row.place:
-                    raise UserError(f"{row.place}: the image {key} is repeated from {places[key]}. Keep one row.")
-                progress.advance()
-        if lost := [error for name, error in cut if name not in whole]:
-            raise lost[0]
-        if first is None:
-            raise UserError(f"{self.paths[0]} is empty. Check that it is the right file.")
-        if cut:
-            log.info(f"Skipped {counted(len(cut), 'cut rows')} of features: each one's image has a whole row too.")
-        return FeatureKind(name=self.name, regions=first[0][0], size=first[0][1]), set(places)
 
-    def _check_row(self, row: _Row, first: _First | None) -> _First:
-        """Returns the shape and the place of the first whole row."""
-        shape = row.regions().features.shape
-        if first and shape == first[0]:
-            return first
-        if not first and not self._is_cut(row):
-            return shape, row.place
-        other = f"{first[1]} has {first[0][0]} × {first[0][1]}" if first else "a later row has more"
+                whole_images.add(row.image_name)
+                key = wanted.find(row.image_name)
+                if key is not None and locations_by_key.setdefault(key, row.location) != row.location:
+                    raise UserError(
+                        f"{row.location}: the image {key} is repeated from {locations_by_key[key]}. Keep one row."
+                    )
+                progress.advance()
+
+        for name, cut_row_error in zip(cut_row_images, cut_row_errors, strict=True):
+            if name not in whole_images:
+                raise cut_row_error
+        if first_row is None:
+            raise UserError(f"{self.paths[0]} is empty. Check that it is the right file.")
+        if cut_row_errors:
+            cut_rows = counted(len(cut_row_errors), "cut rows")
+            log.info(f"Skipped {cut_rows} of features: each one's image has a whole row too.")
+
+        kind = FeatureKind(name=self.name, regions=first_row.num_regions, size=first_row.feature_size)
+        return kind, set(locations_by_key)
+
+    def _check_row(self, row: _Row, first_row: _FirstRow | None) -> _FirstRow:
+        """Refuses a row that is damaged or of another shape than the first whole row, and returns that first row."""
+        num_regions, feature_size = row.regions().features.shape
+        if first_row is None:
+            if not self._is_cut(row):
+                return _FirstRow(num_regions, feature_size, row.location)
+            comparison = "a later row has more"
+        else:
+            if num_regions == first_row.num_regions and feature_size == first_row.feature_size:
+                return first_row
+            comparison = f"{first_row.location} has {first_row.num_regions} × {first_row.feature_size}"
         raise UserError(
-            f"{row.place} has {shape[0]} × {shape[1]} features, and {other}. One is cut off, or the file has no fixed "
-            "number of regions, as dkd needs."
+            f"{row.location} has {num_regions} × {feature_size} features, and {comparison}. One is cut off, or the "
+            "file has no fixed number of regions, as dkd needs."
         )
 
     @cached_property
-    def _features_length(self) -> int:
-        """Of a whole row."""
-        return max((_base64_length(row) for _, row in islice(self._rows(), _ROWS_THAT_SHOW_THE_SIZE)), default=0)
+    def _whole_features_length(self) -> int:
+        """Returns the `features_length` of a whole row, which is taken to be the longest among the first rows."""
+        return max((row.features_length for row in islice(self._rows(), _ROWS_THAT_SHOW_THE_SIZE)), default=0)
 
     def _is_cut(self, row: _Row) -> bool:
-        return len(row.cells) not in (6, 10) or _base64_length(row) < self._features_length
+        return len(row.cells) not in _COLUMN_COUNTS or row.features_length < self._whole_features_length
 
     def find(self, wanted: ImageNames) -> Iterator[Record]:
-        for name, row in self._rows():
-            if (key := wanted.find(name)) is not None and not self._is_cut(row):
+        for row in self._rows():
+            key = wanted.find(row.image_name)
+            if key is not None and not self._is_cut(row):
                 yield {"image": key, "row": row}
 
     def loader(self, device: torch.device) -> Loader:
@@ -134,23 +183,28 @@ class BottomUp(RegionSource):
 
         return load
 
-    def one(self, image: str) -> tuple[FeatureKind, Regions] | None:
-        """Reads no further than that image, and decodes no other."""
+    def read_image(self, image: str) -> tuple[FeatureKind, Regions] | None:
+        """Reads the files no further than that image, and decodes no other."""
         for record in self.find(ImageNames([image])):
             regions = record["row"].regions()
-            return FeatureKind(name=self.name, regions=len(regions.features), size=regions.features.shape[1]), regions
+            num_regions, feature_size = regions.features.shape
+            return FeatureKind(name=self.name, regions=num_regions, size=feature_size), regions
         return None
 
-    def _rows(self) -> Iterator[tuple[str, _Row]]:
+    def _rows(self) -> Iterator[_Row]:
         for path in self.paths:
-            for number, line in enumerate(read_lines(path), 1):
-                if line := line.strip():
+            for line_number, line in enumerate(read_lines(path), 1):
+                line = line.strip()
+                if line:
                     cells = [cell.strip('"') for cell in line.split("\t")]
-                    yield image_name(cells[0]), _Row(cells, f"{path}, line {number}")
+                    yield _Row(image_name(cells[0]), cells, f"{path}, line {line_number}")
 
 
 def _of_rows(path: Path) -> str:
+    """Returns a digest of the file's rows, which its compression, line ends and blank lines do not change."""
     digest = hashlib.sha256()
-    for line in filter(None, map(str.strip, read_lines(path))):
-        digest.update(f"{line}\n".encode())
+    for line in read_lines(path):
+        line = line.strip()
+        if line:
+            digest.update(f"{line}\n".encode())
     return digest.hexdigest()

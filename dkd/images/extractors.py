@@ -18,12 +18,14 @@ _ROLE = "a ResNet, a DETR or a BLIP"
 
 
 def load_extractor(name: str) -> Extractor:
+    """Loads the extractor that fits the model of this hub name or folder."""
     if name == SEEDED:
         config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16, 16, 32], depths=[1] * 4)
         with fixed_seed(0):
             return Grid(transformers.ResNetModel(config).eval())
     if name == SEEDED_BLIP:
         return Patches(load_blip(name).vision_model)
+
     config = load_config(name, role=_ROLE)
     with explain_load_errors(name, _ROLE):
         if config.model_type == "resnet":
@@ -38,18 +40,24 @@ def load_extractor(name: str) -> Extractor:
 
 
 def _load_detr(name: str, config: Any) -> Any:
-    """The public one keeps its ResNet-50 under timm's names. transformers has the same network, and needs no timm."""
-    if (backbone := config.backbone_config).model_type == "resnet":
+    """Loads a DETR without timm.
+
+    The public one keeps its ResNet-50 under timm's names. transformers has the same network, under other names.
+    """
+    backbone = config.backbone_config
+    if backbone.model_type == "resnet":
         return load_model(transformers.DetrForObjectDetection, name, config=config, role=_ROLE)
     if getattr(backbone, "backbone", None) != "resnet50" or config.dilation:
         raise ValueError("its backbone is not a plain ResNet-50")
+
     config.backbone_config = transformers.ResNetConfig(out_features=["stage4"])
-    saved = load_file(hub.locate(name, tokenizer=False) / "model.safetensors")
-    weights = {_renamed(key): weight for key, weight in saved.items() if not key.endswith("num_batches_tracked")}
+    timm_weights = load_file(hub.locate(name, tokenizer=False) / "model.safetensors")
+    weights = {_rename(key): weight for key, weight in timm_weights.items() if not key.endswith("num_batches_tracked")}
     return load_model(transformers.DetrForObjectDetection, name, config=config, state_dict=weights, role=_ROLE)
 
 
-def _renamed(name: str) -> str:
+def _rename(name: str) -> str:
+    """Turns timm's name for a weight of the ResNet into that of transformers."""
     name = re.sub(r"(?<=conv_encoder\.model\.)(conv|bn)1", r"embedder.embedder.\1", name)
     name = re.sub(r"\blayer(\d)\.", lambda stage: f"encoder.stages.{int(stage[1]) - 1}.layers.", name)
     name = re.sub(r"\b(conv|bn)(\d)\b", lambda layer: f"layer.{int(layer[2]) - 1}.{layer[1]}", name)

@@ -28,6 +28,7 @@ _NPY_HEADERS_AND_JSON_BYTES = 340
 
 
 def stored_regions(paths: list[Path], kind: str) -> RegionSource:
+    """Returns the source for TSV files with features of this `kind`, or for one folder of features."""
     if not any(path.is_dir() for path in paths):
         return BottomUp(paths, kind)
     if len(paths) > 1:
@@ -36,27 +37,32 @@ def stored_regions(paths: list[Path], kind: str) -> RegionSource:
 
 
 def region_stats(kind: FeatureKind, images: int, dtype: str) -> SplitStats:
-    values = kind.regions * (kind.size + 4)
-    return SplitStats(images, 3, images * (values * getattr(torch, dtype).itemsize + _NPY_HEADERS_AND_JSON_BYTES))
+    """Returns the size of a split that stores the features and boxes of this many images."""
+    values_per_image = kind.regions * (kind.size + 4)
+    bytes_per_image = values_per_image * getattr(torch, dtype).itemsize + _NPY_HEADERS_AND_JSON_BYTES
+    return SplitStats(images, members=1 + len(ARRAYS), payload_bytes=images * bytes_per_image)
 
 
 @dataclass(frozen=True)
 class RegionWriter(Preprocessor):
+    """Turns the records of a `RegionSource` into samples that hold their regions."""
+
     load: Loader
 
     def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
-        return [
-            Sample(
-                {"image": record["image"], "width": regions.width, "height": regions.height}
-                | ({"name": record["name"]} if record.get("name", record["image"]) != record["image"] else {}),
-                {"features": regions.features, "boxes": regions.boxes},
-            )
-            for record, regions in zip(records, self.load(records), strict=True)
-        ]
+        samples: list[Sample | None] = []
+        for record, regions in zip(records, self.load(records), strict=True):
+            stored_record = {"image": record["image"], "width": regions.width, "height": regions.height}
+            if "name" in record and record["name"] != record["image"]:
+                stored_record["name"] = record["name"]
+            samples.append(Sample(stored_record, {"features": regions.features, "boxes": regions.boxes}))
+        return samples
 
 
 @dataclass
 class FeaturesColumn(Column):
+    """Stores the regions of every photograph in a folder, with the extractor as an asset."""
+
     remedy = "Give --out a new folder, or delete this one."
 
     photographs: Photographs
@@ -87,6 +93,8 @@ class FeaturesColumn(Column):
 
 @dataclass
 class FeatureFolder(RegionSource):
+    """Reads regions from a finished `FeaturesColumn`."""
+
     folder: Path
 
     @cached_property
@@ -104,24 +112,36 @@ class FeatureFolder(RegionSource):
 
     def check(self, wanted: ImageNames) -> tuple[FeatureKind, set[str]]:
         for name, sha256 in self._manifest.checksums().items():
-            if not (path := self.folder / name).is_file() or digests.remembered(path) != sha256:
+            path = self.folder / name
+            if not path.is_file() or digests.remembered(path) != sha256:
                 raise UserError(f"{path} is damaged or missing. Run `dkd data features` again to rebuild it.")
+
         names: dict[str, str] = {}
         for record in self.find(wanted):
-            if (first := names.setdefault(record["image"], record["name"])) != record["name"]:
+            first = names.setdefault(record["image"], record["name"])
+            if first != record["name"]:
                 raise UserError(f"{self.folder} has both {first} and {record['name']}. Name the image with its folder.")
         return FeatureKind.read(self.folder / "assets"), set(names)
 
     def copy_extractor(self, folder: Path) -> None:
-        """Saved anew, so that no link in a stranger's folder brings another file along."""
-        load_extractor(str(self.folder.resolve() / "assets" / EXTRACTOR)).model.save_pretrained(folder / EXTRACTOR)
+        """Saves the extractor anew, so that no link in a stranger's folder brings another file along."""
+        extractor = load_extractor(str(self.folder.resolve() / "assets" / EXTRACTOR))
+        extractor.model.save_pretrained(folder / EXTRACTOR)
 
     def find(self, wanted: ImageNames) -> Iterator[Record]:
         reader = SplitReader(self.folder, SPLIT, self._manifest.splits[SPLIT])
         for row in range(len(reader.index)):
             record = reader.read([row])[0].record
-            if (key := wanted.find(stored := str(record.get("name", record["image"])))) is not None:
-                yield record | {"image": key, "name": stored} | reader.read([row], ARRAYS)[0].arrays
+            stored_name = str(record.get("name", record["image"]))
+            key = wanted.find(stored_name)
+            if key is not None:
+                arrays = reader.read([row], ARRAYS)[0].arrays
+                yield record | {"image": key, "name": stored_name} | arrays
 
     def loader(self, device: torch.device) -> Loader:
-        return lambda records: [Regions(*(record[name] for name in Regions._fields)) for record in records]
+        def load(records: Sequence[Record]) -> list[Regions]:
+            return [
+                Regions(record["features"], record["boxes"], record["width"], record["height"]) for record in records
+            ]
+
+        return load

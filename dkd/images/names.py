@@ -13,22 +13,32 @@ _NUMBER = re.compile(r"(COCO_[\w-]+_)?([0-9]+)")
 
 
 def image_name(given: str) -> str:
-    """An image's folders and its id. `132417`, `COCO_train2014_000000132417` and `000000132417.jpg` are one id."""
-    parts = re.split(r"[/\\]", unicodedata.normalize("NFC", given).strip())
-    folders, last = [part for part in parts[:-1] if part not in ("", ".", "..")], parts[-1]
-    stem = Path(last).stem if last.lower().endswith(PHOTOGRAPHS) else last
-    if number := _NUMBER.fullmatch(stem):
-        folders, stem = [] if number[1] else folders, str(int(number[2]))  # COCO's ids need no folder to be unique.
+    """Returns the normal form of an image's name: its folders and its id.
+
+    `132417`, `COCO_train2014_000000132417` and `000000132417.jpg` are one id.
+    """
+    *folders, stem = re.split(r"[/\\]", unicodedata.normalize("NFC", given).strip())
+    folders = [folder for folder in folders if folder not in ("", ".", "..")]
+    if stem.lower().endswith(PHOTOGRAPHS):
+        stem = Path(stem).stem
+
+    match = _NUMBER.fullmatch(stem)
+    if match:
+        coco_prefix, digits = match.groups()
+        stem = str(int(digits))
+        if coco_prefix:  # COCO's ids need no folder to be unique.
+            folders = []
     return "/".join([*folders, stem])
 
 
 def image_id(name: str) -> str:
+    """Returns an `image_name` without its folders."""
     return name.rpartition("/")[2]
 
 
-def may_be_same(one: str, other: str) -> bool:
-    """Whether one name is the end of the other, as a relative path is of an absolute one."""
-    return f"/{one}".endswith(f"/{other}") or f"/{other}".endswith(f"/{one}")
+def may_be_same(first: str, second: str) -> bool:
+    """Returns whether one name is the end of the other, as a relative path is of an absolute one."""
+    return f"/{first}".endswith(f"/{second}") or f"/{second}".endswith(f"/{first}")
 
 
 class ImageNames:
@@ -36,7 +46,7 @@ class ImageNames:
 
     def __init__(self, names: Iterable[str]) -> None:
         self._by_id: dict[str, list[str]] = defaultdict(list)
-        self._only: Container[str] | None = None
+        self._findable_keys: Container[str] | None = None
         for name in dict.fromkeys(names):
             self._by_id[image_id(name)].append(name)
 
@@ -48,21 +58,24 @@ class ImageNames:
         return name if len(self._by_id[image_id(name)]) > 1 else image_id(name)
 
     def only(self, keys: Container[str]) -> Self:
-        """The same images, of which `find` gives only these."""
-        some = copy(self)
-        some._only = keys
-        return some
+        """Returns a copy with the same images and keys, whose `find` gives only these keys."""
+        restricted = copy(self)
+        restricted._findable_keys = keys
+        return restricted
 
     def has(self, name: str) -> bool:
         return name in self._by_id.get(image_id(name), ())
 
     def like(self, name: str) -> list[str]:
-        """Those that may be the image of that name."""
-        return [own for own in self._by_id.get(image_id(name), ()) if may_be_same(own, name)]
+        """Returns the names in this set that may stand for the same image as `name`."""
+        return [candidate for candidate in self._by_id.get(image_id(name), ()) if may_be_same(candidate, name)]
 
     def find(self, stored: str, folder: str = "") -> str | None:
-        """The key of the one image that a file of this name, in this folder, can be."""
+        """Returns the key of the image that a file of this name, in this folder, can be, if there is exactly one."""
         candidates = [stored] if self.has(stored) else self._by_id.get(image_id(stored), [])
-        found = [name for name in candidates if name == stored or may_be_same(name, folder + stored)]
-        key = self.key(found[0]) if len(found) == 1 else None
-        return key if self._only is None or key in self._only else None
+        matches = [name for name in candidates if name == stored or may_be_same(name, folder + stored)]
+        if len(matches) != 1:
+            return None
+
+        key = self.key(matches[0])
+        return key if self._findable_keys is None or key in self._findable_keys else None

@@ -22,11 +22,14 @@ from dkd.sdk.data import Record
 from dkd.sdk.models import hub
 from dkd.standalone.pixels import is_stretched
 
-_BATCH_ON_A_CPU, _BATCH_ON_A_GPU = 4, 64
+_BATCH_ON_A_CPU = 4
+_BATCH_ON_A_GPU = 64
 
 
 @dataclass
 class Photographs(RegionSource):
+    """Computes regions from the photographs in a folder, with the model that `extractor` names."""
+
     lacks = "photograph"
 
     folder: Path
@@ -35,9 +38,11 @@ class Photographs(RegionSource):
 
     @cached_property
     def _names(self) -> dict[Path, str]:
+        """Returns the `image_name` of each photograph, by its path."""
         if not self.folder.is_dir():
             raise UserError(f"{self.folder} is not a folder. Give the folder that holds the photographs.")
-        if not (paths := [path for path in self._files() if path.suffix.lower() in PHOTOGRAPHS]):
+        paths = [path for path in self._files() if path.suffix.lower() in PHOTOGRAPHS]
+        if not paths:
             raise UserError(f"{self.folder} has no photographs. Their names end in {', '.join(PHOTOGRAPHS)}.")
         return {path: image_name(path.relative_to(self.folder).as_posix()) for path in paths}
 
@@ -45,55 +50,73 @@ class Photographs(RegionSource):
         return ImageNames(self._names.values())
 
     def paths(self, wanted: ImageNames) -> dict[str, Path]:
-        """By key. A file with just the name that a question gives comes before one whose path only ends that way."""
-        has_folders, found = any("/" in name for name in self._names.values()), defaultdict(list)
+        """Returns the file of each wanted image that is here, by its key.
+
+        A file with just the name that a question gives comes before one whose path only ends that way.
+        """
+        has_folders = any("/" in name for name in self._names.values())
+        candidates_by_key = defaultdict(list)
         for path, name in self._names.items():
             # Among folders of cases, a file at the top is not the one that a question means by `case/scan.png`.
             folder = f"{self.folder.name}/" if has_folders and "/" not in name else ""
-            if (key := wanted.find(name, folder)) is not None:
-                found[key].append(path)
+            key = wanted.find(name, folder)
+            if key is not None:
+                candidates_by_key[key].append(path)
+
         paths = {}
-        for key in sorted(found):
-            paths[key], *others = [path for path in found[key] if wanted.has(self._names[path])] or found[key]
-            if others:
+        for key, candidates in sorted(candidates_by_key.items()):
+            exact_matches = [path for path in candidates if wanted.has(self._names[path])]
+            matches = exact_matches or candidates
+            if len(matches) > 1:
                 raise UserError(
-                    f"{others[0]} has the same id as {paths[key]}. Rename or remove one, or name the image with "
+                    f"{matches[1]} has the same id as {matches[0]}. Rename or remove one, or name the image with "
                     "its folder."
                 )
+            paths[key] = matches[0]
         return paths
 
     def _files(self) -> list[Path]:
-        walk = os.walk(self.folder, followlinks=True)
-        found = (Path(parent, name).relative_to(self.folder) for parent, _, names in walk for name in names)
-        return sorted(self.folder / path for path in found if not any(part.startswith(".") for part in path.parts))
+        """Returns every file under the folder that is not hidden, in sorted order."""
+        paths = []
+        for parent, _, names in os.walk(self.folder, followlinks=True):
+            for name in names:
+                relative_path = Path(parent, name).relative_to(self.folder)
+                if not any(part.startswith(".") for part in relative_path.parts):
+                    paths.append(self.folder / relative_path)
+        return sorted(paths)
 
     def source(self) -> dict[str, Source]:
         images = self.everything()
-        keyed = sorted((images.key(name), path) for path, name in self._names.items())
-        named = ((key, digests.of_file(path)) for key, path in keyed)
-        kind = f"photographs {digests.of_values(key for key, _ in keyed)}"
-        digest = digests.cached_digest((path for _, path in keyed), kind, lambda: digests.of_values(named))
+        keys_and_paths = sorted((images.key(name), path) for path, name in self._names.items())
+
+        def compute_digest() -> str:
+            return digests.of_values((key, digests.of_file(path)) for key, path in keys_and_paths)
+
+        kind = f"photographs {digests.of_values(key for key, _ in keys_and_paths)}"
+        digest = digests.cached_digest((path for _, path in keys_and_paths), kind, compute_digest)
         return {"data.images": Source(digest)}
 
     def format_version(self) -> int:
-        """Version 1 clipped images of more than 8 bits, or left them nearly black."""
-        deep = (path for path in self._names if path.suffix.lower() in (".png", ".tif", ".tiff"))
-        return 2 if any(map(is_stretched, deep)) else 1
+        """Returns 2 if some image of more than 8 bits is stretched. Version 1 clipped those, or left them dark."""
+        may_be_deep = (path for path in self._names if path.suffix.lower() in (".png", ".tif", ".tiff"))
+        return 2 if any(map(is_stretched, may_be_deep)) else 1
 
     def check(self, wanted: ImageNames) -> tuple[FeatureKind, set[str]]:
-        if others := sum(path.suffix.lower() not in PHOTOGRAPHS for path in self._files()):
-            log.info(f"Left out {counted(others, 'files')} in {self.folder}, for lack of an image's extension.")
-        found = self.refuse_broken(wanted)
+        num_left_out = sum(path.suffix.lower() not in PHOTOGRAPHS for path in self._files())
+        if num_left_out:
+            log.info(f"Left out {counted(num_left_out, 'files')} in {self.folder}, for lack of an image's extension.")
+        available_keys = self.refuse_broken(wanted)
 
         with hub.earlier_digests():
             earlier_digest = extractor_source(self.extractor, required=True).digest
         digest = extractor_source(self.extractor, required=True).digest
         extractor = load_extractor(self.extractor)
-        name, (regions, size) = f"{extractor.finds} of {Path(self.extractor).name}", extractor.shape
+        name = f"{extractor.finds} of {Path(self.extractor).name}"
+        regions, size = extractor.shape
         kind = FeatureKind(
             name=name, extractor_digest=digest, earlier_digest=earlier_digest, regions=regions, size=size
         )
-        return kind, found
+        return kind, available_keys
 
     def refuse_broken(self, wanted: ImageNames) -> set[str]:
         """Opens each photograph that it has not opened before. Returns the keys of those that are there."""
@@ -116,7 +139,8 @@ class Photographs(RegionSource):
         load_extractor(self.extractor).model.save_pretrained(folder / EXTRACTOR)
 
     def find(self, wanted: ImageNames) -> Iterator[Record]:
-        return ({"image": key, "path": path, "name": self._names[path]} for key, path in self.paths(wanted).items())
+        paths = self.paths(wanted)
+        return ({"image": key, "path": path, "name": self._names[path]} for key, path in paths.items())
 
     def loader(self, device: torch.device) -> Loader:
         extractor = load_extractor(self.extractor)
@@ -124,16 +148,20 @@ class Photographs(RegionSource):
 
         def load(records: Sequence[Record]) -> list[Regions]:
             paths = [record["path"] for record in records]
-            size = _BATCH_ON_A_CPU if device.type == "cpu" else _BATCH_ON_A_GPU
-            batches = (paths[start : start + size] for start in range(0, len(paths), size))
-            return [regions for batch in batches for regions in extractor(map(open_photograph, batch))]
+            batch_size = _BATCH_ON_A_CPU if device.type == "cpu" else _BATCH_ON_A_GPU
+            regions = []
+            for start in range(0, len(paths), batch_size):
+                regions += extractor(map(open_photograph, paths[start : start + batch_size]))
+            return regions
 
         return load
 
 
 def extractor_source(name: str, *, required: bool) -> Source:
+    """Returns an extractor's part in a fingerprint. A seeded one has no files, and is known by its name."""
     return Source(name, name) if is_seeded(name) else hub.source(name, required=required, tokenizer=False)
 
 
 def is_from_extractor(kind: FeatureKind, name: str) -> bool:
+    """Returns whether the extractor `name` computed these features, in this release or an earlier one."""
     return kind.extractor_digest in hub.digests_across_releases(lambda: extractor_source(name, required=True).digest)

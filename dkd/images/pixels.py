@@ -9,6 +9,7 @@ from dkd.standalone.pixels import UNREADABLE, read_photograph
 
 
 def open_photograph(path: Path) -> Image.Image:
+    """Returns the photograph upright and in 8-bit RGB, or raises a `UserError` that names the file."""
     try:
         return read_photograph(path)
     except UNREADABLE as error:

@@ -14,26 +14,32 @@ from dkd.io.digests import Source
 from dkd.sdk.data import Record
 from dkd.standalone.extractors import Regions
 
-KIND, EXTRACTOR = "regions.json", "extractor"
+KIND = "regions.json"
+"""The asset that holds a `FeatureKind`."""
+EXTRACTOR = "extractor"
+"""The folder, among assets or in an export, that holds the model that computes the features."""
 
 
 class FeatureKind(BaseModel):
-    """Where features came from. A model is accurate only on the kind that it was trained on."""
+    """Says where features came from. A model is accurate only on the kind that it was trained on."""
 
     name: str
     extractor_digest: str | None = None
     regions: int
     size: int
     earlier_digest: str | None = Field(default=None, exclude=True)
-    """Of an extractor that is on this machine: the digest that dkd 0.2 stored for it."""
+    """The digest that dkd 0.2 stored for the extractor, if that is on this machine."""
 
     def __str__(self) -> str:
         return f"{self.name} ({self.regions} × {self.size})"
 
     def matches(self, other: "FeatureKind") -> bool:
-        """A known extractor counts by its weights, wherever they are kept."""
-        mine, theirs = ({kind.extractor_digest or kind.name, kind.earlier_digest} - {None} for kind in (self, other))
-        return bool(mine & theirs) and (self.regions, self.size) == (other.regions, other.size)
+        """Returns whether both are one kind. A known extractor counts by its weights, wherever they are kept."""
+        has_same_origin = bool(self._identities() & other._identities())
+        return has_same_origin and self.regions == other.regions and self.size == other.size
+
+    def _identities(self) -> set[str | None]:
+        return {self.extractor_digest or self.name, self.earlier_digest} - {None}
 
     def refuse_other(self, given: "FeatureKind") -> None:
         if not self.matches(given):
@@ -51,31 +57,42 @@ Loader = Callable[[Sequence[Record]], list[Regions]]
 
 
 class RegionSource(ABC):
-    """Finding an image is cheap, and loading its regions is not, so a rank loads only those of its own shards."""
+    """Finds images, and loads their regions.
+
+    Finding is cheap and loading is not, so they are apart, and a rank loads only the regions of its own shards.
+    """
 
     lacks: ClassVar[str] = "regions"
+    """What a message says that a missing image has none of."""
 
     @abstractmethod
     def source(self) -> dict[str, Source]: ...
 
     def format_version(self) -> int:
-        """Of a cache's column that holds these regions."""
+        """Returns the format version of a cache's column that holds these regions."""
         return 1
 
     @abstractmethod
     def check(self, wanted: ImageNames) -> tuple[FeatureKind, set[str]]:
-        """Refuse a fault in any wanted image. Returns the kind of the features, and the wanted images that are here."""
+        """Refuses a fault in any wanted image. Returns the features' kind, and the wanted keys that are here."""
 
     def copy_extractor(self, folder: Path) -> None:
-        """Save the model that makes these features, if dkd has it."""
+        """Saves the model that makes these features, if dkd has it."""
 
     @abstractmethod
     def find(self, wanted: ImageNames) -> Iterator[dict[str, Any]]:
-        """A record for each wanted image, with its key as `image`, always in the same order."""
+        """Yields a record for each wanted image, with its key as `image`, always in the same order."""
 
     @abstractmethod
     def loader(self, device: torch.device) -> Loader: ...
 
-    def one(self, image: str) -> tuple[FeatureKind, Regions] | None:
-        kind, found = self.check(wanted := ImageNames([image]))
-        return (kind, self.loader(torch.device("cpu"))([next(self.find(wanted))])[0]) if found else None
+    def read_image(self, image: str) -> tuple[FeatureKind, Regions] | None:
+        """Returns the kind of the features and one image's regions, or None if that image is not here."""
+        wanted = ImageNames([image])
+        kind, available_keys = self.check(wanted)
+        if not available_keys:
+            return None
+
+        load = self.loader(torch.device("cpu"))
+        (regions,) = load([next(self.find(wanted))])
+        return kind, regions

@@ -10,20 +10,22 @@ import numpy as np
 import torch
 from PIL import Image
 
-GRID = 6
-PIXELS = 384
-"""Each side, after resizing: a ResNet then gives 2 × 2 cells to each region."""
+_GRID_SIDE = 6
+_RESNET_PIXELS = 384
+"""A ResNet's input is resized to this many pixels on each side, which gives 2 × 2 cells to each region."""
 _DETECTOR_PIXELS = 576
-"""The longer side."""
+"""A detector's input is resized to this many pixels on its longer side."""
 _SHADES = 4
-"""Of each of red, green and blue, in a box's histogram."""
-_SCALE = 8
-"""Brings the roots of some 150 shares to about a unit variance."""
+"""A box's histogram tells apart this many shades of each of red, green and blue."""
+_FEATURE_SCALE = 8
+"""This factor brings the square roots of some 150 shares to about a unit variance."""
 
 
 class Regions(NamedTuple):
+    """The regions of one image, and the image's size in pixels."""
+
     features: np.ndarray
-    """regions × size"""
+    """regions × feature size"""
     boxes: np.ndarray
     """regions × (x1, y1, x2, y2), as shares of the image's width and height."""
     width: int
@@ -31,18 +33,22 @@ class Regions(NamedTuple):
 
 
 def grid_boxes(side: int) -> np.ndarray:
+    """Returns the boxes of a square grid's cells, row by row."""
     return np.array([(x, y, x + 1, y + 1) for y, x in product(range(side), repeat=2)], np.float32) / side
 
 
 def patch_boxes(side: int) -> np.ndarray:
-    """A vision transformer's first state is of no place, so its box is empty."""
+    """Returns the boxes of a vision transformer's states. The first state is no patch, so its box is empty."""
     return np.vstack([np.zeros((1, 4), np.float32), grid_boxes(side)])
 
 
 @dataclass(frozen=True)
 class Extractor(ABC):
+    """Computes the regions of photographs with a frozen vision model."""
+
     finds: ClassVar[str]
-    mean: ClassVar = (0.485, 0.456, 0.406)  # ImageNet's, like the deviation.
+    """What a message calls its regions, such as "a grid"."""
+    mean: ClassVar = (0.485, 0.456, 0.406)  # This and the deviation are ImageNet's.
     deviation: ClassVar = (0.229, 0.224, 0.225)
 
     model: Any
@@ -50,38 +56,41 @@ class Extractor(ABC):
     @property
     @abstractmethod
     def shape(self) -> tuple[int, int]:
-        """An image's regions, and the features of each."""
+        """Returns the number of regions in an image, and the size of each region's features."""
 
     @abstractmethod
     def __call__(self, images: Iterable[Image.Image]) -> list[Regions]: ...
 
-    def _normalized(self, pixels: np.ndarray) -> torch.Tensor:
-        """images × height × width × colours → images × colours × height × width"""
-        shares = torch.from_numpy(pixels).to(self.model.device) / 255
-        return ((shares - shares.new_tensor(self.mean)) / shares.new_tensor(self.deviation)).permute(0, 3, 1, 2)
+    def _pixel_values(self, pixels: np.ndarray) -> torch.Tensor:
+        """Normalizes bytes of images × height × width × colours to floats of images × colours × height × width."""
+        values = torch.from_numpy(pixels).to(self.model.device) / 255
+        values = (values - values.new_tensor(self.mean)) / values.new_tensor(self.deviation)
+        return values.permute(0, 3, 1, 2)
 
 
 class Grid(Extractor):
+    """Pools a ResNet's last feature map to a 6 × 6 grid."""
+
     finds = "a grid"
 
     @property
     def shape(self) -> tuple[int, int]:
-        return GRID**2, self.model.config.hidden_sizes[-1]
+        return _GRID_SIDE**2, self.model.config.hidden_sizes[-1]
 
     @torch.inference_mode()
     def __call__(self, images: Iterable[Image.Image]) -> list[Regions]:
-        small = [(image.resize((PIXELS, PIXELS), Image.Resampling.BICUBIC), image.size) for image in images]
-        maps = self.model(self._normalized(np.stack([np.asarray(image) for image, _ in small]))).last_hidden_state
-        features = torch.nn.functional.adaptive_avg_pool2d(maps, GRID).flatten(2).transpose(1, 2).contiguous()
-        each = zip(features.cpu().numpy(), small, strict=True)
-        return [Regions(one, grid_boxes(GRID), *size) for one, (_, size) in each]
+        pixels, sizes = _resize_to_squares(images, _RESNET_PIXELS)
+        feature_maps = self.model(self._pixel_values(pixels)).last_hidden_state
+        pooled = torch.nn.functional.adaptive_avg_pool2d(feature_maps, _GRID_SIDE)  # images × channels × side × side
+        features = pooled.flatten(2).transpose(1, 2).contiguous().cpu().numpy()  # images × regions × channels
+        return [Regions(features[index], grid_boxes(_GRID_SIDE), *size) for index, size in enumerate(sizes)]
 
 
 class Patches(Extractor):
-    """The last states of BLIP's vision transformer."""
+    """Takes the last hidden states of BLIP's vision transformer as the regions."""
 
     finds = "the patches"
-    mean = (0.48145466, 0.4578275, 0.40821073)  # CLIP's, like the deviation.
+    mean = (0.48145466, 0.4578275, 0.40821073)  # This and the deviation are CLIP's.
     deviation = (0.26862954, 0.26130258, 0.27577711)
 
     @property
@@ -93,43 +102,66 @@ class Patches(Extractor):
         return 1 + self.side**2, self.model.config.hidden_size
 
     def __call__(self, images: Iterable[Image.Image]) -> list[Regions]:
-        size = (self.model.config.image_size,) * 2
-        small = [(image.resize(size, Image.Resampling.BICUBIC), image.size) for image in images]
+        pixels, sizes = _resize_to_squares(images, self.model.config.image_size)
         with torch.inference_mode():
-            states = self.model(self._normalized(np.stack([np.asarray(image) for image, _ in small])))[0]
-        each = zip(states.float().cpu().numpy(), small, strict=True)
-        return [Regions(one, patch_boxes(self.side), *size) for one, (_, size) in each]
+            hidden_states = self.model(self._pixel_values(pixels))[0]  # images × (1 + patches) × width
+        features = hidden_states.float().cpu().numpy()
+        return [Regions(features[index], patch_boxes(self.side), *size) for index, size in enumerate(sizes)]
 
 
 class Detector(Extractor):
-    """DETR's surest objects, each as its classes and its colours. From few images, these teach more than its states."""
+    """Takes DETR's most confident objects as the regions, and describes each by its classes and its colours.
+
+    From few images, these teach more than the detector's hidden states.
+    """
 
     finds = "the objects"
 
     @property
     def shape(self) -> tuple[int, int]:
         config = self.model.config
-        return min(GRID**2, config.num_queries), config.num_labels + 1 + _SHADES**3
+        return min(_GRID_SIDE**2, config.num_queries), config.num_labels + 1 + _SHADES**3
 
     def __call__(self, images: Iterable[Image.Image]) -> list[Regions]:
-        return [self._objects(image) for image in images]  # In a batch, the padding would change the result.
+        return [self._detect(image) for image in images]  # In a batch, the padding would change the result.
 
     @torch.inference_mode()
-    def _objects(self, image: Image.Image) -> Regions:
+    def _detect(self, image: Image.Image) -> Regions:
         width, height = (max(1, round(side * _DETECTOR_PIXELS / max(image.size))) for side in image.size)
         pixels = np.array(image.resize((width, height), Image.Resampling.BICUBIC))
-        found = self.model(self._normalized(pixels[None]))
-        classes = found.logits[0].softmax(dim=1)
-        surest = classes[:, :-1].amax(dim=1).topk(self.shape[0]).indices  # The last class is "no object".
-        centres, sizes = found.pred_boxes[0, surest].chunk(2, dim=1)
+        outputs = self.model(self._pixel_values(pixels[None]))
+
+        class_probs = outputs.logits[0].softmax(dim=1)  # queries × classes. The last class is "no object".
+        num_regions, _ = self.shape
+        best_queries = class_probs[:, :-1].amax(dim=1).topk(num_regions).indices
+
+        centres, sizes = outputs.pred_boxes[0, best_queries].chunk(2, dim=1)
         boxes = torch.cat([centres - sizes / 2, centres + sizes / 2], dim=1).clamp(0, 1).cpu().numpy()
-        shares = np.hstack([classes[surest].cpu().numpy(), _colours(pixels, boxes)], dtype=np.float32)
-        return Regions(_SCALE * np.sqrt(shares), boxes, *image.size)
+
+        histograms = _colour_histograms(pixels, boxes)
+        shares = np.hstack([class_probs[best_queries].cpu().numpy(), histograms], dtype=np.float32)
+        return Regions(_FEATURE_SCALE * np.sqrt(shares), boxes, *image.size)
 
 
-def _colours(pixels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-    """boxes × colours: the share of each box's pixels."""
-    colours = (pixels // (256 // _SHADES)) @ np.array([_SHADES**2, _SHADES, 1])
-    last = np.tile(colours.shape[::-1], 2) - 1
-    inside = (colours[y1 : y2 + 1, x1 : x2 + 1] for x1, y1, x2, y2 in (boxes * last).round().astype(int))
-    return np.stack([np.bincount(box.ravel(), minlength=_SHADES**3) / box.size for box in inside])
+def _resize_to_squares(images: Iterable[Image.Image], side: int) -> tuple[np.ndarray, list[tuple[int, int]]]:
+    """Returns pixels of images × side × side × colours, and each image's original width and height."""
+    pixels = []
+    sizes = []
+    for image in images:
+        pixels.append(np.asarray(image.resize((side, side), Image.Resampling.BICUBIC)))
+        sizes.append(image.size)
+    return np.stack(pixels), sizes
+
+
+def _colour_histograms(pixels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """Returns the share of each box's pixels that has each colour, as boxes × colours."""
+    shades = pixels // (256 // _SHADES)
+    colours = shades @ np.array([_SHADES**2, _SHADES, 1])  # height × width
+    height, width = colours.shape
+    pixel_boxes = (boxes * np.array([width - 1, height - 1] * 2)).round().astype(int)
+
+    histograms = []
+    for x1, y1, x2, y2 in pixel_boxes:
+        box_colours = colours[y1 : y2 + 1, x1 : x2 + 1]
+        histograms.append(np.bincount(box_colours.ravel(), minlength=_SHADES**3) / box_colours.size)
+    return np.stack(histograms)

@@ -26,19 +26,24 @@ _MAX_BYTES = 500  # No tokenizer then makes more than the 512 pieces that these 
 
 
 def shorten(text: str, max_words: int) -> str:
-    return " ".join(text.split()[:max_words]).encode()[:_MAX_BYTES].decode(errors="ignore")
+    """Returns the text with single spaces, cut to `max_words` and to a length in bytes that every model can read."""
+    text = " ".join(text.split()[:max_words])
+    return text.encode()[:_MAX_BYTES].decode(errors="ignore")
 
 
 def pool_patches(values: torch.Tensor, side: int | None) -> torch.Tensor:
-    """... × (1 + n²) → ... × (1 + side²): the first value as it is, and the means over a coarser grid."""
+    """Pools ... × (1 + n²) to ... × (1 + side²): the first value as it is, and the means over a coarser grid."""
     if side is None:
         return values
-    own = int(values.shape[-1] ** 0.5)
-    means = adaptive_avg_pool2d(values[..., 1:].reshape(-1, own, own), side).reshape(*values.shape[:-1], -1)
+    original_side = int(values.shape[-1] ** 0.5)
+    grids = values[..., 1:].reshape(-1, original_side, original_side)
+    means = adaptive_avg_pool2d(grids, side).reshape(*values.shape[:-1], -1)
     return torch.cat([values[..., :1], means], dim=-1)
 
 
 class VqaModel:
+    """Loads an exported VQA student from its folder, and answers questions with it."""
+
     def __init__(self, folder: str | Path) -> None:
         self.folder = folder = Path(folder)
         self.description = json.loads((folder / "dkd.json").read_bytes())
@@ -46,12 +51,16 @@ class VqaModel:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self.extractor = None
         if (folder / "extractor").is_dir():
-            kind, model = _EXTRACTORS[transformers.AutoConfig.from_pretrained(folder / "extractor").model_type]
-            self.extractor = kind(getattr(transformers, model).from_pretrained(folder / "extractor"))
+            model_type = transformers.AutoConfig.from_pretrained(folder / "extractor").model_type
+            extractor_class, model_class_name = _EXTRACTORS[model_type]
+            model_class = getattr(transformers, model_class_name)
+            self.extractor = extractor_class(model_class.from_pretrained(folder / "extractor"))
+
         networks: dict[str, Any] = {"lxmert": _Lxmert, "visualbert": _VisualBert, "vl-bert": _VlBert, "blip": _Blip}
         self.network = networks[self.description["architecture"]](folder)
 
     def answer(self, photograph: str | Path, question: str) -> str:
+        """Returns the best answer to a question about the photograph at this path."""
         if self.extractor is None:
             raise ValueError("This student was trained on stored features. Give them to `logits`.")
         (regions,) = self.extractor([read_photograph(Path(photograph))])
@@ -59,10 +68,12 @@ class VqaModel:
 
     @torch.no_grad()
     def logits(self, features: np.ndarray, boxes: np.ndarray, question: str) -> torch.Tensor:
-        """One for each of `answers`. A box is (x1, y1, x2, y2), as shares of the image's width and height."""
+        """Returns a logit for each of `answers`. A box is (x1, y1, x2, y2), as shares of the image's size."""
         text = shorten(unicodedata.normalize("NFC", question), self.description["max_words"])
-        ids = torch.tensor([self.tokenizer(text).input_ids])
-        return self.network(ids, *(torch.tensor(one, dtype=torch.float32)[None] for one in (features, boxes)))[0]
+        input_ids = torch.tensor([self.tokenizer(text).input_ids])
+        feature_batch = torch.tensor(features, dtype=torch.float32)[None]
+        box_batch = torch.tensor(boxes, dtype=torch.float32)[None]
+        return self.network(input_ids, feature_batch, box_batch)[0]
 
 
 def _text_encoder(folder: Path) -> Any:
@@ -72,36 +83,36 @@ def _text_encoder(folder: Path) -> Any:
 
 
 def _weights(path: Path) -> dict[str, torch.Tensor]:
-    """Like the models, in fp32, whichever type they were exported in."""
+    """Loads a file of weights in fp32, like the models, whichever type they were exported in."""
     return {name: weight.float() for name, weight in load_file(path).items()}
 
 
-def _linear(x: torch.Tensor, weights: dict[str, torch.Tensor], prefix: str) -> torch.Tensor:
-    return linear(x, weights[f"{prefix}weight"], weights[f"{prefix}bias"])
+def _linear(states: torch.Tensor, weights: dict[str, torch.Tensor], prefix: str) -> torch.Tensor:
+    return linear(states, weights[f"{prefix}weight"], weights[f"{prefix}bias"])
 
 
 class _Lxmert:
     def __init__(self, folder: Path) -> None:
         self.text_encoder = _text_encoder(folder) if (folder / "text_encoder").is_dir() else None
         self.projection = _weights(folder / "projection.safetensors") if self.text_encoder else {}
-        place = folder / "lxmert" if self.text_encoder else folder
-        self.model = transformers.LxmertForQuestionAnswering.from_pretrained(place).float()
+        lxmert_folder = folder / "lxmert" if self.text_encoder else folder
+        self.model = transformers.LxmertForQuestionAnswering.from_pretrained(lxmert_folder).float()
 
-    def __call__(self, ids: torch.Tensor, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
+    def __call__(self, input_ids: torch.Tensor, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
         if self.text_encoder is None:
-            return self.model(ids, features, boxes).question_answering_score
-        words = self.text_encoder(ids).last_hidden_state
+            return self.model(input_ids, features, boxes).question_answering_score
+        words = self.text_encoder(input_ids).last_hidden_state
         words = _linear(words, self.projection, "") if self.projection else words
-        _, (by_layer, _), _ = self.model.lxmert.encoder(words, None, features, boxes)
-        return self.model.answer_head(self.model.lxmert.pooler(by_layer[-1]))
+        _, (word_states_by_layer, _), _ = self.model.lxmert.encoder(words, None, features, boxes)
+        return self.model.answer_head(self.model.lxmert.pooler(word_states_by_layer[-1]))
 
 
 class _VisualBert:
     def __init__(self, folder: Path) -> None:
         self.model = transformers.VisualBertForQuestionAnswering.from_pretrained(folder).float()
 
-    def __call__(self, ids: torch.Tensor, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
-        return self.model(ids, torch.ones_like(ids), visual_embeds=features).logits
+    def __call__(self, input_ids: torch.Tensor, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
+        return self.model(input_ids, torch.ones_like(input_ids), visual_embeds=features).logits
 
 
 class _VlBert:
@@ -110,28 +121,46 @@ class _VlBert:
 
         self.model = VlBertForQuestionAnswering.from_pretrained(folder, attn_implementation="eager").float()
 
-    def __call__(self, ids: torch.Tensor, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
-        return self.model(ids, torch.ones_like(ids), self.model.see(features, boxes))[0]
+    def __call__(self, input_ids: torch.Tensor, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
+        return self.model(input_ids, torch.ones_like(input_ids), self.model.encode_images(features, boxes))[0]
 
 
 class _Blip:
     def __init__(self, folder: Path) -> None:
-        self.text_encoder, self.weights = _text_encoder(folder), _weights(folder / "linear_layers.safetensors")
-        self.bridge, self.encoder, self.decoder = (
-            transformers.BlipTextModel.from_pretrained(folder / part, add_pooling_layer=False).float()
-            for part in ("bridge", "question_encoder", "answer_decoder")
-        )
+        self.text_encoder = _text_encoder(folder)
+        self.weights = _weights(folder / "linear_layers.safetensors")
+        self.bridge = _blip_stack(folder / "bridge")
+        self.encoder = _blip_stack(folder / "question_encoder")
+        self.decoder = _blip_stack(folder / "answer_decoder")
 
-    def __call__(self, ids: torch.Tensor, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
-        weights, config = self.weights, self.decoder.config
-        states = self.text_encoder(ids, output_hidden_states=True).hidden_states
-        both = [layer_norm(one, one.shape[2:]) for one in (states[2 * (len(states) - 1) // 3], states[-1])]
-        bridged = self.bridge(inputs_embeds=_linear(torch.cat(both, dim=2), weights, "enter."))[0]
-        words = _linear(bridged, weights, "leave.") * self.bridge.config.scale
+    def __call__(self, input_ids: torch.Tensor, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
         patches = pool_patches(features.mT, self.encoder.config.patch_grid).mT
-        question = self.encoder(inputs_embeds=words, encoder_hidden_states=patches)[0]
-        x = self.decoder(torch.zeros_like(ids[:, :1]), encoder_hidden_states=question)[0][:, 0]
-        x = ACT2FN[config.hidden_act](_linear(x, weights, "head.transform.dense."))
-        norm = (weights[f"head.transform.LayerNorm.{name}"] for name in ("weight", "bias"))
-        x = layer_norm(x, x.shape[1:], next(norm), next(norm), config.layer_norm_eps)
-        return _linear(x, weights, "head.inherited.") + _linear(x, weights, "head.correction.") * x.shape[1] ** -0.5
+        question_states = self.encoder(inputs_embeds=self._word_embeddings(input_ids), encoder_hidden_states=patches)[0]
+        start_ids = torch.zeros_like(input_ids[:, :1])
+        decoder_states = self.decoder(start_ids, encoder_hidden_states=question_states)[0]
+        return self._head(decoder_states[:, 0])
+
+    def _word_embeddings(self, input_ids: torch.Tensor) -> torch.Tensor:
+        """Runs the text encoder, and the bridge on its layer at two thirds and its last layer."""
+        hidden_states = self.text_encoder(input_ids, output_hidden_states=True).hidden_states
+        num_layers = len(hidden_states) - 1
+        chosen_states = (hidden_states[2 * num_layers // 3], hidden_states[-1])
+        inputs = torch.cat([layer_norm(states, states.shape[2:]) for states in chosen_states], dim=2)
+
+        bridge_states = self.bridge(inputs_embeds=_linear(inputs, self.weights, "enter."))[0]
+        return _linear(bridge_states, self.weights, "leave.") * self.bridge.config.scale
+
+    def _head(self, states: torch.Tensor) -> torch.Tensor:
+        """Scores the answers with the rows that were inherited from BLIP, plus their trained correction."""
+        config = self.decoder.config
+        states = ACT2FN[config.hidden_act](_linear(states, self.weights, "head.transform.dense."))
+        norm_weight = self.weights["head.transform.LayerNorm.weight"]
+        norm_bias = self.weights["head.transform.LayerNorm.bias"]
+        states = layer_norm(states, states.shape[1:], norm_weight, norm_bias, config.layer_norm_eps)
+
+        correction = _linear(states, self.weights, "head.correction.") * states.shape[1] ** -0.5
+        return _linear(states, self.weights, "head.inherited.") + correction
+
+
+def _blip_stack(folder: Path) -> Any:
+    return transformers.BlipTextModel.from_pretrained(folder, add_pooling_layer=False).float()

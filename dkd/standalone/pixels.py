@@ -11,46 +11,53 @@ from PIL import Image, ImageOps
 
 UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError)
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
-"""Pillow's names for 16 bits a channel, of which it keeps only the upper 8."""
+"""Matches Pillow's names for 16 bits a channel, of which it keeps only the upper 8."""
 
 
 def read_photograph(path: Path) -> Image.Image:
-    """Upright and in RGB, as a viewer would show it on white."""
+    """Returns the image upright and in RGB, as a viewer would show it on white."""
     image, values = _read(path)
     if values is not None:
         narrowed = Image.fromarray(_in_8_bits(values))
         if "A" in image.getbands():
             narrowed.putalpha(image.getchannel("A"))
         image = narrowed
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+
+    background = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(background, image.convert("RGBA")).convert("RGB")
 
 
 def is_stretched(path: Path) -> bool:
-    """Whether it is scaled by its own range. One that cannot be read is named when it is opened."""
+    """Returns whether `read_photograph` scales the image by its own range of values."""
     try:
         with Image.open(path) as file:
-            is_deep = _is_deep_grey(file) or _is_deep_colour(file)
-        return is_deep and (values := _read(path)[1]) is not None and not _fills_16_bits(values)
-    except UNREADABLE:
+            if not (_is_deep_grey(file) or _is_deep_colour(file)):
+                return False
+        _, values = _read(path)
+        return values is not None and not _fills_16_bits(values)
+    except UNREADABLE:  # Such a file is reported when it is opened for use.
         return False
 
 
 def _read(path: Path) -> tuple[Image.Image, np.ndarray | None]:
-    """The upright image, and its whole values if they have more than 8 bits."""
+    """Returns the upright image and, if it has more than 8 bits a channel, its values at their full depth."""
     _register_heic()
     with Image.open(path) as file:
-        has_lower_bytes, image = _is_deep_colour(file), ImageOps.exif_transpose(file)
+        has_lower_bytes = _is_deep_colour(file)
+        image = ImageOps.exif_transpose(file)
     if not has_lower_bytes:
         return image, np.asarray(image) if _is_deep_grey(image) else None
+
     with Image.open(path) as file:  # Read in the other byte order, the lower bytes are the ones that Pillow keeps.
         file.tile = [tile._replace(args=_other_byte_order(tile.args)) for tile in file.tile]
-        lower = ImageOps.exif_transpose(file)
-    return image, (np.asarray(image).astype(np.uint16) << 8 | np.asarray(lower))[:, :, :3]
+        lower_bytes = ImageOps.exif_transpose(file)
+    values = (np.asarray(image).astype(np.uint16) << 8) | np.asarray(lower_bytes)
+    return image, values[:, :, :3]
 
 
 @cache
 def _register_heic() -> None:
-    """HEIC is an iPhone's default format. An export that runs without dkd reads it if pillow-heif is installed."""
+    """Lets Pillow read HEIC, an iPhone's default format, if pillow-heif is installed. An export may lack it."""
     with suppress(ImportError):
         import pillow_heif
 
@@ -66,20 +73,31 @@ def _is_deep_colour(file: Any) -> bool:
 
 
 def _other_byte_order(args: Any) -> Any:
+    """Returns the arguments of a Pillow decoder, with the byte order swapped in any 16-bit colour mode."""
     if isinstance(args, tuple):
         return tuple(map(_other_byte_order, args))
-    return _DEEP_COLOUR.sub(lambda m: m[1] + ("L" if m[2] == "B" else "B"), args) if isinstance(args, str) else args
+    if isinstance(args, str):
+        return _DEEP_COLOUR.sub(lambda match: match[1] + ("L" if match[2] == "B" else "B"), args)
+    return args
 
 
 def _fills_16_bits(values: np.ndarray) -> bool:
+    """Returns whether the values are unsigned 16-bit integers that span at least half of that range."""
     return values.dtype.kind == "u" and values.dtype.itemsize == 2 and np.ptp(values) >= 1 << 15
 
 
 def _in_8_bits(values: np.ndarray) -> np.ndarray:
-    """A file does not say that it uses only 10 or 12 bits, or what its floats mean. So its range is stretched."""
+    """Converts deeper values to bytes.
+
+    A file does not say that it uses only 10 or 12 bits, or what its floats mean. So unless it fills 16 bits, its range
+    is stretched from black to white.
+    """
     if _fills_16_bits(values):
         return (values >> 8).astype(np.uint8)
-    finite = values[np.isfinite(values)]
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
-    shares = np.nan_to_num((values.astype(np.float64) - low) / ((high - low) or 1), posinf=1, neginf=0)
+
+    finite_values = values[np.isfinite(values)]
+    low = float(finite_values.min()) if finite_values.size else 0
+    high = float(finite_values.max()) if finite_values.size else 0
+    shares = (values.astype(np.float64) - low) / ((high - low) or 1)
+    shares = np.nan_to_num(shares, posinf=1, neginf=0)
     return (255 * shares).round().astype(np.uint8)

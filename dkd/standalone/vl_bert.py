@@ -9,26 +9,36 @@ from torch import nn
 from transformers import BertConfig, BertModel, BertPreTrainedModel
 from transformers.models.bert.modeling_bert import BertPredictionHeadTransform
 
-_WAVES = 256
-BOX_SIZE = 4 * 2 * _WAVES
-_QUESTION, _ANSWER, _IMAGE = 0, 1, 2
+_NUM_WAVELENGTHS = 256
+BOX_SIZE = 4 * 2 * _NUM_WAVELENGTHS
+"""A box's embedding has a sine and a cosine of each of its four coordinates at each wavelength."""
+
+_QUESTION_SEGMENT = 0
+_ANSWER_SEGMENT = 1
+_IMAGE_SEGMENT = 2
 
 
 def embed_boxes(boxes: torch.Tensor) -> torch.Tensor:
-    """... × 4 → ... × BOX_SIZE: sines and cosines of each box's centre and size, in percent of the image."""
-    near, far = (100 * boxes).chunk(2, dim=-1)
-    wavelengths = 1000 ** (torch.arange(_WAVES, device=boxes.device) / _WAVES)
-    angles = torch.cat([(near + far) / 2, far - near], dim=-1)[..., None] / wavelengths
+    """Maps ... × 4 to ... × BOX_SIZE: sines and cosines of each box's centre and size, in percent of the image."""
+    top_left, bottom_right = (100 * boxes).chunk(2, dim=-1)
+    centre_and_size = torch.cat([(top_left + bottom_right) / 2, bottom_right - top_left], dim=-1)
+    wavelengths = 1000 ** (torch.arange(_NUM_WAVELENGTHS, device=boxes.device) / _NUM_WAVELENGTHS)
+    angles = centre_and_size[..., None] / wavelengths
     return torch.cat([angles.sin(), angles.cos()], dim=-1).flatten(-2)
 
 
 class VlBertConfig(BertConfig):
-    """With `feature_size`, `mask_token_id` and `sep_token_id`. Under BERT's type, `AutoModel` would load half of it."""
+    """Adds `feature_size`, `mask_token_id` and `sep_token_id` to BERT's configuration.
+
+    It has a type of its own, because under BERT's, `AutoModel` would load half of the model.
+    """
 
     model_type = "vl-bert"
 
 
 class VlBertForQuestionAnswering(BertPreTrainedModel):
+    """Answers from a [MASK] token, in the sequence `[CLS] question [SEP] [MASK] [SEP] image regions [END]`."""
+
     config_class = VlBertConfig
 
     def __init__(self, config: Any) -> None:
@@ -37,41 +47,69 @@ class VlBertForQuestionAnswering(BertPreTrainedModel):
         self.bert = BertModel(config, add_pooling_layer=False)
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
         self.projection = nn.Linear(BOX_SIZE + config.feature_size, width)
-        self.text_norm, self.region_norm = (nn.LayerNorm(width, config.layer_norm_eps) for _ in range(2))
-        self.image_token, self.end_token = nn.Embedding(1, width), nn.Embedding(1, width)
+        self.text_norm = nn.LayerNorm(width, config.layer_norm_eps)
+        self.region_norm = nn.LayerNorm(width, config.layer_norm_eps)
+        self.image_token = nn.Embedding(1, width)
+        self.end_token = nn.Embedding(1, width)
         self.transform = BertPredictionHeadTransform(config)
         self.cls = nn.Linear(width, config.num_labels)
         self.post_init()
 
-    def see(self, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
-        """images × (1 + regions) × width. The first is the whole image, with the mean of its regions' features."""
-        features, boxes = features.float(), boxes.float()
-        whole = nn.functional.pad(torch.zeros_like(boxes[:, :1, :2]), (0, 2), value=1)
+    def encode_images(self, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
+        """Returns images × (1 + regions) × width. The first is the whole image, with its regions' mean features."""
+        features = features.float()
         features = torch.cat([features.mean(dim=1, keepdim=True), features], dim=1)
-        both = torch.cat([embed_boxes(torch.cat([whole, boxes], dim=1)), features], dim=2)
-        return self.projection(self.dropout(both.to(self.dtype))).relu()
 
-    def forward(self, ids: torch.Tensor, mask: torch.Tensor, objects: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """The logits, the state of [MASK], and its last attention to the regions, as questions × heads × regions.
+        boxes = boxes.float()
+        whole_image_box = nn.functional.pad(torch.zeros_like(boxes[:, :1, :2]), (0, 2), value=1)  # (0, 0, 1, 1)
+        boxes = torch.cat([whole_image_box, boxes], dim=1)
 
-        The stream is `[CLS] question [SEP] [MASK] [SEP] regions [END]`. Any padding stands before [MASK].
-        """
-        at, regions, zero = ids.shape[1], objects.shape[1], torch.zeros_like(ids[:, :1])
-        ids = torch.cat([ids, zero + self.config.mask_token_id, zero + self.config.sep_token_id], dim=1)
-        text = self.bert.embeddings.word_embeddings(ids) + self.text_norm(objects[:, :1])
-        stream = torch.cat([text, self.image_token(zero) + self.region_norm(objects), self.end_token(zero)], dim=1)
+        inputs = torch.cat([embed_boxes(boxes), features], dim=2)
+        return self.projection(self.dropout(inputs.to(self.dtype))).relu()
 
-        place, length = torch.arange(stream.shape[1], device=ids.device), mask.sum(dim=1, keepdim=True)
-        after = (place - at).clamp(max=2) + (place == at + 2 + regions)  # All regions share one position.
-        segments = torch.where(place < at, _QUESTION, torch.where(place < at + 2, _ANSWER, _IMAGE))
-        positions = torch.where(place < at, place, length + after)
-        x = self.bert.embeddings(inputs_embeds=stream, token_type_ids=segments[None], position_ids=positions)
+    def forward(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, region_states: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        """Returns the logits, the state of [MASK], and its last attention, as questions × heads × regions."""
+        mask_index = input_ids.shape[1]  # Any padding stands before [MASK].
+        hidden_states = self._embed(input_ids, attention_mask, region_states)
 
-        # Layer by layer, since `BertModel` reads its mask on the host, and cannot be compiled to give its attention.
-        is_padding = nn.functional.pad(1 - mask, (0, regions + 3))[:, None, None]
-        bias, (*layers, last) = is_padding.to(x.dtype) * torch.finfo(x.dtype).min, self.bert.encoder.layer
+        # The layers run one by one, since `BertModel` reads its mask on the host, and cannot be compiled to give its
+        # attention.
+        is_padding = nn.functional.pad(1 - attention_mask, (0, region_states.shape[1] + 3))[:, None, None]
+        additive_mask = is_padding.to(hidden_states.dtype) * torch.finfo(hidden_states.dtype).min
+        *layers, last_layer = self.bert.encoder.layer
         for layer in layers:
-            x = layer(x, bias)
-        x, attention = last.attention(x, bias)
-        state = last.feed_forward_chunk(x)[:, at]
-        return self.cls(self.dropout(self.transform(state))), state, attention[:, :, at, at + 3 : -1]
+            hidden_states = layer(hidden_states, additive_mask)
+        hidden_states, attention_probs = last_layer.attention(hidden_states, additive_mask)
+        mask_state = last_layer.feed_forward_chunk(hidden_states)[:, mask_index]
+
+        logits = self.cls(self.dropout(self.transform(mask_state)))
+        first_region = mask_index + 3  # [MASK], [SEP] and the whole image come before it.
+        return logits, mask_state, attention_probs[:, :, mask_index, first_region:-1]
+
+    def _embed(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, region_states: torch.Tensor
+    ) -> torch.Tensor:
+        """Returns the embeddings of the whole sequence, as questions × positions × width."""
+        mask_index = input_ids.shape[1]
+        end_index = mask_index + 2 + region_states.shape[1]
+        zeros = torch.zeros_like(input_ids[:, :1])
+
+        input_ids = torch.cat([input_ids, zeros + self.config.mask_token_id, zeros + self.config.sep_token_id], dim=1)
+        text = self.bert.embeddings.word_embeddings(input_ids) + self.text_norm(region_states[:, :1])
+        image = self.image_token(zeros) + self.region_norm(region_states)
+        inputs_embeds = torch.cat([text, image, self.end_token(zeros)], dim=1)
+
+        indices = torch.arange(inputs_embeds.shape[1], device=input_ids.device)
+        is_question = indices < mask_index
+        later_segment_ids = torch.where(indices < mask_index + 2, _ANSWER_SEGMENT, _IMAGE_SEGMENT)
+        segment_ids = torch.where(is_question, _QUESTION_SEGMENT, later_segment_ids)
+
+        # The positions go on from the question's real length, and all the regions share one.
+        question_lengths = attention_mask.sum(dim=1, keepdim=True)
+        offsets = (indices - mask_index).clamp(max=2) + (indices == end_index)
+        position_ids = torch.where(is_question, indices, question_lengths + offsets)
+        return self.bert.embeddings(
+            inputs_embeds=inputs_embeds, token_type_ids=segment_ids[None], position_ids=position_ids
+        )

@@ -203,7 +203,7 @@ def _compute_regions(extractor_name: str, photograph: Path, device: torch.device
 
 def _read_regions(source: RegionSource, image: str, export: VqaExport) -> Regions:
     """Reads one image's stored regions, and refuses features of another kind than the student's."""
-    kind_and_regions = source.one(image_name(image))
+    kind_and_regions = source.read_image(image_name(image))
     if kind_and_regions is None:
         raise UserError(f"The image {image_name(image)} is not in those regions. Check its id, and --regions.")
     kind, regions = kind_and_regions

@@ -88,7 +88,7 @@ class VlBertNetwork(SingleStreamNetwork):
         return frozen_part(text_embeddings, bert.encoder.layer, settings.text_layers_trained)
 
     def encode_images(self, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
-        return self.model.see(features, boxes)
+        return self.model.encode_images(features, boxes)
 
     def forward(
         self,
