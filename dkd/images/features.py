@@ -36,6 +36,11 @@ def stored_regions(paths: list[Path], kind: str) -> RegionSource:
     return FeatureFolder(paths[0])
 
 
+def is_feature_folder(folder: Path) -> bool:
+    """Returns whether a folder holds a finished column of features, and not photographs."""
+    return (folder / MANIFEST).exists()
+
+
 def region_stats(kind: FeatureKind, images: int, dtype: str) -> SplitStats:
     """Returns the size of a split that stores the features and boxes of this many images."""
     values_per_image = kind.regions * (kind.size + 4)

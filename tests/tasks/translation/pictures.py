@@ -1,3 +1,5 @@
+"""The retrieval smoke recipe in a folder of its own, and the image files that the shipped recipes name."""
+
 import torch
 from PIL import Image
 
@@ -7,19 +9,23 @@ from tests.conftest import Project, downloaded
 
 
 class Pictures(Project):
+    """Runs the smoke recipe with each way of retrieving."""
+
     recipe = "translation/retrieval-smoke"
 
     def of(self, way):
+        """Returns the overrides for one way of retrieving."""
         parser = [f"bank.tagger={downloaded(tagger.locate, tagger.DEFAULT_MODEL)}"] if way == "phrase" else []
         return [f"student.retrieval={way}", f"output={self.root / way}", *parser]
 
     def run(self, way):
-        """Its folder. It is trained when it is first asked for."""
+        """Returns the folder of that way's run, which is trained when it is first asked for."""
         if not (self.root / way).exists():
             self("run", *self.of(way)).ok()
         return self.root / way
 
     def training(self, *overrides):
+        """Returns an untrained student, and all the cached training samples."""
         task = self.task(*overrides)
         columns = check_cache(task)
         reader = JoinedReader(columns, "train", task.student_spec.training_fields(columns.stored("train")))
@@ -28,14 +34,15 @@ class Pictures(Project):
 
 
 def write_bank(project, task):
-    """The files that a shipped recipe names, for nine sentences a split. Returns the overrides that make it small."""
-    bank, splits = task.recipe.bank, ["train", *task.data_spec.splits.evaluated]
+    """Writes the files that a shipped recipe names, for nine sentences a split. Returns overrides that shrink it."""
+    bank = task.recipe.bank
+    splits = ["train", *task.data_spec.splits.evaluated]
     for folder in (bank.images, "image_splits"):
         (project.data / folder).mkdir()
     for split in splits:
-        names = [f"{split}-{number}.jpg" for number in range(9)]
-        for number, name in enumerate(names):
-            Image.new("RGB", (8, 8), (25 * number, 0, 0)).save(project.data / bank.images / name)
+        names = [f"{split}-{index}.jpg" for index in range(9)]
+        for index, name in enumerate(names):
+            Image.new("RGB", (8, 8), (25 * index, 0, 0)).save(project.data / bank.images / name)
         project.write(bank.own_images.format(split=split), names)
         project.write(bank.given.format(split=split), ["train-0.jpg\ttrain-1.jpg"] * 9)
     project.write("captions.json", ['[{"image": "train-0", "caption": "A dog runs."}]'])

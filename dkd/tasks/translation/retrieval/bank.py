@@ -4,7 +4,7 @@ import json
 import shutil
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -24,20 +24,29 @@ from dkd.tasks.translation.retrieval.files import letters, words
 from dkd.tasks.translation.retrieval.fusion import Slots, phrase_tokens
 from dkd.tasks.translation.retrieval.phrases import PhraseSearch
 
-FEATURES, MOMENTS, _CONTENTS = "features.npy", "moments.npy", "bank.json"
+FEATURES = "features.npy"
+MOMENTS = "moments.npy"
+"""The file with the mean and the deviation that standardize each feature."""
 NOTHING_FOUND = "sentences with no image"
-_TOPIC_WORDS, _AT_A_TIME = 8, 128
+
+_CONTENTS = "bank.json"
+_TOPIC_WORDS = 8
+"""A text's topic words are this many of its words, with the highest TF-IDF."""
+_SENTENCES_PER_SEARCH = 128
 
 
 class Hits(NamedTuple):
-    """A slot is what attention sees as one item: an image, or all the regions that one phrase found."""
+    """What one sentence retrieved, by slot. The fields' names are those of the arrays in a cache.
+
+    A slot is what attention sees as one item: an image, or all the regions that one phrase found.
+    """
 
     rows: np.ndarray
-    """slots × hits, of the bank's features"""
+    """slots × hits: rows of the bank's features."""
     weights: np.ndarray
-    """The same. A slot is the weighted sum of its rows."""
+    """slots × hits: a slot's features are the sum of its rows with these weights."""
     spans: np.ndarray
-    """slots × 2: the characters of its phrase."""
+    """slots × 2: the first character of each slot's phrase, and the one after its last."""
 
     @classmethod
     def stored_in(cls, arrays: Mapping[str, np.ndarray]) -> Self:
@@ -45,27 +54,38 @@ class Hits(NamedTuple):
 
     @classmethod
     def of_images(cls, rows: Sequence[int] | np.ndarray) -> Self:
-        slots = np.array(rows, np.int32).reshape(-1, 1)
-        return cls(slots, np.ones(slots.shape, np.float32), np.zeros((len(slots), 2), np.int32))
+        """Returns hits with a slot for each of these images."""
+        slot_rows = np.array(rows, np.int32).reshape(-1, 1)
+        return cls(slot_rows, np.ones(slot_rows.shape, np.float32), np.zeros((len(slot_rows), 2), np.int32))
 
 
 @dataclass
 class Bank:
+    """The images that sentences retrieve from. Every field but `folder` is stored under its name in `bank.json`."""
+
     folder: Path
     way: Retrieval
     language: str
     retrieved: int
+    """How many images a sentence retrieves, or how many regions a phrase does."""
     images: list[str]
     captions: list[tuple[int, str]]
-    """Each after its image's place."""
+    """The captions, each as its image's index and its text."""
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        return cls(folder, **json.loads((folder / _CONTENTS).read_bytes()))
 
     def save(self) -> None:
-        (self.folder / _CONTENTS).write_text(json.dumps({k: v for k, v in vars(self).items() if k != "folder"}))
+        contents = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "folder"}
+        (self.folder / _CONTENTS).write_text(json.dumps(contents))
 
     def copy_to(self, folder: Path) -> None:
-        """Its models are saved anew, so that no link in a stranger's cache brings another file along."""
-        if (now := self.load(self.folder)) != self or not np.array_equal(now.features, self.features):
+        """Copies the bank into an export. Its models are saved anew, so that no link brings a stranger's file along."""
+        on_disk = self.load(self.folder)
+        if on_disk != self or not np.array_equal(on_disk.features, self.features):
             raise Failure(f"The bank in {self.folder} changed during training. Restore its files, or train anew.")
+
         folder.mkdir()
         for name in (_CONTENTS, FEATURES, MOMENTS, KIND):
             shutil.copyfile(self.folder / name, folder / name)
@@ -74,13 +94,9 @@ class Bank:
         elif (self.folder / EXTRACTOR).exists():
             load_extractor(str(self.folder / EXTRACTOR)).model.save_pretrained(folder / EXTRACTOR)
 
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        return cls(folder, **json.loads((folder / _CONTENTS).read_bytes()))
-
     @cached_property
     def features(self) -> np.ndarray:
-        """A row for each image; with `phrase`, for each phrase of each image."""
+        """Returns a row for each image or, where phrases retrieve, for each phrase of each image."""
         return np.load(self.folder / FEATURES, mmap_mode="r")
 
     def standardized(self, features: np.ndarray) -> np.ndarray:
@@ -88,58 +104,80 @@ class Bank:
         return ((features - mean) / deviation).astype(np.float16)
 
     def slots(self, hits: Hits, tokenizer: Any, sentence: str) -> Slots:
+        """Returns the features of a sentence's hits, and the tokens of each slot's phrase."""
         features = np.einsum("sh,shf->sf", hits.weights, self.features[hits.rows], dtype=np.float32)
-        return features, phrase_tokens(hits.spans, tokenizer, sentence)
+        return Slots(features, phrase_tokens(hits.spans, tokenizer, sentence))
 
-    def named(self, images: Sequence[str]) -> Hits:
-        return Hits.of_images([self._places[name] for name in images])
+    def hits_of(self, images: Sequence[str]) -> Hits:
+        """Returns hits that are just these images of the bank."""
+        return Hits.of_images([self._image_indices[name] for name in images])
 
-    def search(self, sentences: Sequence[str], own: Sequence[Sequence[str]] = ()) -> list[Hits]:
-        """No sentence finds its `own` images, or one that has it as a caption: in training, as in use, it has none."""
-        hidden = [list(self._captioned.get(letters(sentence), ())) for sentence in sentences]
-        for places, names in zip(hidden, own, strict=False):
-            places += [self._places[image] for name in names for image in self._names.like(name)]
-        find = self._by_phrases if self.way == "phrase" else self._by_topics
-        chunks = (slice(start, start + _AT_A_TIME) for start in range(0, len(sentences), _AT_A_TIME))
-        return [hits for chunk in chunks for hits in find(sentences[chunk], hidden[chunk])]
+    def search(self, sentences: Sequence[str], own_images: Sequence[Sequence[str]] = ()) -> list[Hits]:
+        """Returns what each sentence retrieves.
 
-    def _by_topics(self, sentences: Sequence[str], hidden: list[list[int]]) -> list[Hits]:
-        """The images that the most of a sentence's topic words lead to. Of those, the rarer words' come first."""
-        tfidf, table = self._topics
-        votes = 1 + tfidf.idf_ / tfidf.idf_.max() / (_TOPIC_WORDS + 1)
-        each = zip((_topic_words(tfidf.transform(sentences)).multiply(votes) @ table).toarray(), hidden, strict=True)
-        return [Hits.of_images(self._best(scores, places, least=0)) for scores, places in each]
+        No sentence finds its `own_images`, or an image that has it as a caption. In use a sentence has no image of its
+        own in the bank, so in training it must not have one either.
+        """
+        hidden_images = [list(self._images_by_caption.get(letters(sentence), ())) for sentence in sentences]
+        for indices, names in zip(hidden_images, own_images, strict=False):
+            for name in names:
+                indices += [self._image_indices[image] for image in self._names.like(name)]
 
-    def _by_phrases(self, sentences: Sequence[str], hidden: list[list[int]]) -> list[Hits]:
-        found, image_of_row = [], self._phrases.index["image"]
-        for (spans, similarities), places in zip(self._phrases.compare(sentences), hidden, strict=True):
-            own = np.flatnonzero(np.isin(image_of_row, places))
-            best = [self._best(scores, own, least=-np.inf) for scores in similarities]
-            if best and len(best[0]):
-                weights = np.take_along_axis(similarities, rows := np.array(best, np.int32), axis=1) / len(best[0])
-                found.append(Hits(rows, weights, np.array(spans, np.int32)))
+        search = self._search_by_phrases if self.way == "phrase" else self._search_by_topics
+        hits = []
+        for start in range(0, len(sentences), _SENTENCES_PER_SEARCH):
+            chunk = slice(start, start + _SENTENCES_PER_SEARCH)
+            hits += search(sentences[chunk], hidden_images[chunk])
+        return hits
+
+    def _search_by_topics(self, sentences: Sequence[str], hidden_images: list[list[int]]) -> list[Hits]:
+        """Finds the images that most of a sentence's topic words lead to. In a tie, the rarer words' come first."""
+        tfidf, images_by_word = self._topics
+        votes = 1 + tfidf.idf_ / tfidf.idf_.max() / (_TOPIC_WORDS + 1)  # All the rarity adds up to less than one word.
+        topic_words = _topic_words(tfidf.transform(sentences))  # sentences × words
+        scores = (topic_words.multiply(votes) @ images_by_word).toarray()  # sentences × images
+
+        hits = []
+        for sentence_scores, hidden_rows in zip(scores, hidden_images, strict=True):
+            hits.append(Hits.of_images(self._best_rows(sentence_scores, hidden_rows, floor=0)))
+        return hits
+
+    def _search_by_phrases(self, sentences: Sequence[str], hidden_images: list[list[int]]) -> list[Hits]:
+        """Finds, for each noun phrase of a sentence, the regions of the bank's most similar phrases."""
+        image_of_row = self._phrases.index["image"]
+        hits = []
+        for (spans, similarities), images in zip(self._phrases.compare(sentences), hidden_images, strict=True):
+            hidden_rows = np.flatnonzero(np.isin(image_of_row, images))
+            best_rows = [self._best_rows(scores, hidden_rows, floor=-np.inf) for scores in similarities]
+            if best_rows and len(best_rows[0]):
+                rows = np.array(best_rows, np.int32)  # phrases × hits
+                weights = np.take_along_axis(similarities, rows, axis=1) / rows.shape[1]
+                hits.append(Hits(rows, weights, np.array(spans, np.int32)))
             else:
-                found.append(Hits.of_images([]))
-        return found
+                hits.append(Hits.of_images([]))
+        return hits
 
-    def _best(self, scores: np.ndarray, hidden: Sequence[int] | np.ndarray, least: float) -> np.ndarray:
-        """The rows with the highest scores above the `least`. Of equal ones, the first."""
-        scores[hidden] = least
-        rows = np.flatnonzero(
-            (scores > least) & (scores >= np.partition(scores, k := -min(self.retrieved, len(scores)))[k])
-        )
+    def _best_rows(self, scores: np.ndarray, hidden_rows: Sequence[int] | np.ndarray, floor: float) -> np.ndarray:
+        """Returns the rows with the highest scores above the `floor`, best first. In a tie, the earlier row wins."""
+        scores[hidden_rows] = floor
+        count = min(self.retrieved, len(scores))
+        threshold = np.partition(scores, -count)[-count]
+        rows = np.flatnonzero((scores > floor) & (scores >= threshold))
         return rows[np.argsort(-scores[rows], kind="stable")[: self.retrieved]]
 
     @cached_property
     def _topics(self) -> tuple[TfidfVectorizer, csr_array]:
-        """With a table of words × images."""
+        """Returns the captions' TF-IDF, and a table of words × images with 1 where a word is an image's topic."""
         stop_words = ENGLISH_STOP_WORDS if LanguageCode(self.language).related(["en"]) else ()
         tfidf = TfidfVectorizer(analyzer=lambda text: [word for word in words(text) if word not in stop_words])
-        places, texts = zip(*self.captions, strict=True)
+        image_indices, texts = zip(*self.captions, strict=True)
         if not any(map(tfidf.analyzer, texts)):
             raise UserError("No caption of the bank has a topic word. Check bank.captions.")
-        shows = csr_array((np.ones(len(places)), (range(len(places)), places)), (len(places), len(self.images)))
-        return tfidf, (_topic_words(tfidf.fit_transform(texts)).T @ shows).sign()
+
+        coordinates = (range(len(texts)), image_indices)
+        caption_images = csr_array((np.ones(len(texts)), coordinates), shape=(len(texts), len(self.images)))
+        caption_words = _topic_words(tfidf.fit_transform(texts))  # captions × words
+        return tfidf, (caption_words.T @ caption_images).sign()
 
     @cached_property
     def _moments(self) -> np.ndarray:
@@ -150,23 +188,24 @@ class Bank:
         return PhraseSearch.load(self.folder)
 
     @cached_property
-    def _places(self) -> dict[str, int]:
-        return {image: place for place, image in enumerate(self.images)}
+    def _image_indices(self) -> dict[str, int]:
+        return {image: index for index, image in enumerate(self.images)}
 
     @cached_property
     def _names(self) -> ImageNames:
         return ImageNames(self.images)
 
     @cached_property
-    def _captioned(self) -> dict[str, list[int]]:
-        places = defaultdict(list)
-        for place, caption in self.captions:
-            places[letters(caption)].append(place)
-        return places
+    def _images_by_caption(self) -> dict[str, list[int]]:
+        images_by_caption = defaultdict(list)
+        for image_index, caption in self.captions:
+            images_by_caption[letters(caption)].append(image_index)
+        return images_by_caption
 
 
 def _topic_words(weights: Any) -> csr_array:
-    """texts × words: 1 for each text's words of the highest TF-IDF."""
+    """Turns sparse TF-IDF weights of texts × words, in place, into 1 for each text's topic words and 0 for the rest."""
     for start, end in pairwise(weights.indptr):
-        weights.data[start:end] = np.argsort(np.argsort(-weights.data[start:end], kind="stable")) < _TOPIC_WORDS
+        ranks = np.argsort(np.argsort(-weights.data[start:end], kind="stable"))
+        weights.data[start:end] = ranks < _TOPIC_WORDS
     return csr_array(weights)

@@ -1,30 +1,34 @@
 """A corpus with an image bank: which images the bank has, and which are each sentence's."""
 
 from collections.abc import Iterator
-from itertools import repeat
+from itertools import chain, repeat
 from pathlib import Path
 
 import numpy as np
 
+from dkd.api import digest, source_of_file
 from dkd.errors import UserError
 from dkd.images.features import stored_regions
 from dkd.images.names import ImageNames
 from dkd.images.photographs import Photographs
 from dkd.images.regions import RegionSource
-from dkd.io import digests
 from dkd.io.paths import expanded
 from dkd.sdk.data import Record
 from dkd.tasks.translation.data.spec import TranslationData
 from dkd.tasks.translation.recipe import BankConfig, TranslationRecipe
-from dkd.tasks.translation.retrieval.files import found_images, letters, read_captions, read_image_lists
+from dkd.tasks.translation.retrieval.files import BankEntry, letters, read_captions, read_image_lists, require_images
 
 
 class RetrievalData(TranslationData):
-    """A record's images are arrays, which the engine keeps out of references and comparisons."""
+    """Adds each sentence's `own_images` and `given` images to a parallel corpus.
+
+    A record holds those as arrays, which the engine keeps out of references and comparisons.
+    """
 
     def __init__(self, recipe: TranslationRecipe) -> None:
         super().__init__(recipe)
-        self.bank, self.is_given = recipe.bank, recipe.student.retrieval == "given"
+        self.bank = recipe.bank
+        self.is_given = recipe.student.retrieval == "given"
         self.image_paths = [self._path(name) for name in self.bank.features or [self.bank.images]]
         self._all_splits = [self.splits.train, *self.splits.evaluated]
 
@@ -32,12 +36,13 @@ class RetrievalData(TranslationData):
         return self.corpus.root / expanded(name.replace("{split}", split))
 
     def images(self) -> RegionSource:
+        """Returns the source of the bank's regions: stored features, or else photographs."""
         if self.bank.features:
             return stored_regions(self.image_paths, "bottom-up")
         return Photographs(self.image_paths[0], self.bank.extractor)
 
     def _lists_own_images(self, split: str) -> bool:
-        """Whether it does or must. A recipe that names the lists needs those of the scored splits."""
+        """Returns whether a split lists its own images, or must. A recipe that names lists needs the scored ones."""
         if split == self.splits.train:
             is_needed = not (self.bank.captions or self.is_given)
         else:
@@ -45,78 +50,110 @@ class RetrievalData(TranslationData):
         return is_needed or self._path(self.bank.own_images, split).exists()
 
     def _bank_files(self) -> list[Path]:
-        own = [self._path(self.bank.own_images, split) for split in filter(self._lists_own_images, self._all_splits)]
+        """Returns the lists of images, and any file of captions."""
+        paths = [self._path(self.bank.own_images, split) for split in self._all_splits if self._lists_own_images(split)]
         if self.is_given:
-            return own + [self._path(self.bank.given, split) for split in self._all_splits]
-        return [*own, self._path(self.bank.captions)] if self.bank.captions else own
+            paths += [self._path(self.bank.given, split) for split in self._all_splits]
+        elif self.bank.captions:
+            paths.append(self._path(self.bank.captions))
+        return paths
 
     def files(self) -> list[Path]:
-        corpus, paths = super().files(), [*self.image_paths, *self._bank_files()]
+        corpus_paths = super().files()
+        bank_paths = [*self.image_paths, *self._bank_files()]
         if self.corpus.is_held_out(self.splits.validation):
             raise UserError("With student.retrieval, validation needs a file of its own. Add one.")
-        if missing := [path for path in paths if not path.exists()]:
-            raise UserError(f"{missing[0]} does not exist. The image bank needs it: check the keys under `bank`.")
-        return corpus + paths
+        for path in bank_paths:
+            if not path.exists():
+                raise UserError(f"{path} does not exist. The image bank needs it: check the keys under `bank`.")
+        return corpus_paths + bank_paths
 
     def check_columns(self) -> None:
-        """So that a fault is found before any photograph's features are computed."""
+        """Reads the captions and the lists, so that a fault is found before any photograph's features are computed."""
         try:
             self.files()
-        except UserError:
+        except UserError:  # A missing file is reported later, by whatever needs it.
             return
-        images = [image for image, _ in self.entries()[0]]
+
+        entries, _ = self.entries()
         if not self.bank.features:
-            found_images(self.images(), images, self.image_paths[0])
+            require_images(self.images(), [entry.image for entry in entries], self.image_paths[0])
 
     def digest(self) -> str | None:
-        """Of the captions, the lists and the sentences, if they are on this machine."""
-        sentences = [self.source(split, self.config.source, required=False).digest for split in self._all_splits]
-        if not (all(sentences) and all(path.exists() for path in self._bank_files())):
+        """Returns a digest of the captions, the lists and the sentences, or None if one is not on this machine."""
+        sentence_digests = [self.source(split, self.config.source, required=False).digest for split in self._all_splits]
+        bank_files = self._bank_files()
+        if not all(sentence_digests) or not all(path.exists() for path in bank_files):
             return None
-        return digests.of_values([sentences, [[path.name, digests.remembered(path)] for path in self._bank_files()]])
+        file_digests = [[path.name, source_of_file(path).digest] for path in bank_files]
+        return digest([sentence_digests, file_digests])
 
-    def _lists(self, pattern: str, split: str) -> list[list[str]]:
-        lines = sum(1 for _ in self.corpus.lines(split, self.config.source))
-        lists = read_image_lists(self._path(pattern, split), lines)
+    def _read_lists(self, pattern: str, split: str) -> list[list[str]]:
+        """Returns the images that a split's file lists for each of its sentences."""
+        num_sentences = sum(1 for _ in self.corpus.lines(split, self.config.source))
+        lists = read_image_lists(self._path(pattern, split), num_sentences)
         return lists[: self.config.max_pairs] if split == self.splits.train else lists
 
     def own_images(self, split: str) -> list[list[str]]:
-        """Empty where the split does not list them."""
-        return self._lists(self.bank.own_images, split) if self._lists_own_images(split) else []
+        """Returns the images that each sentence describes, or an empty list if the split does not list them."""
+        return self._read_lists(self.bank.own_images, split) if self._lists_own_images(split) else []
 
     def given(self, split: str) -> list[list[str]]:
-        """Without the own images of the scored splits, and of this one if it is not for training."""
-        splits = {*self.splits.evaluated, split} - {self.splits.train}
-        own = ImageNames(name for one in splits for names in self.own_images(one) for name in names)
-        return [[name for name in names if not own.like(name)] for names in self._lists(self.bank.given, split)]
+        """Returns each sentence's given images, less the own images of this and the scored splits, training aside."""
+        hidden_names: list[str] = []
+        for hidden_split in {*self.splits.evaluated, split} - {self.splits.train}:
+            hidden_names += chain.from_iterable(self.own_images(hidden_split))
+        hidden = ImageNames(hidden_names)
+
+        lists = []
+        for names in self._read_lists(self.bank.given, split):
+            lists.append([name for name in names if not hidden.like(name)])
+        return lists
 
     def read(self, split: str) -> Iterator[Record]:
-        given = self.given(split) if self.is_given else repeat([])
-        for record, own, named in zip(super().read(split), self.own_images(split) or repeat([]), given, strict=False):
-            yield record | {"own_images": np.array(own, str), "given": np.array(named, str)}
+        given_lists = self.given(split) if self.is_given else repeat([])
+        records = super().read(split)
+        own_lists = self.own_images(split) or repeat([])
+        for record, own_images, given_images in zip(records, own_lists, given_lists, strict=False):
+            yield record | {"own_images": np.array(own_images, str), "given": np.array(given_images, str)}
 
     def references(self, split: str) -> Iterator[Record]:
         return super().read(split)
 
-    def entries(self) -> tuple[list[tuple[str, str]], int]:
-        """The bank's images, each with a caption, and how many were left out as a scored sentence's own."""
-        entries = sorted(set(self._all_entries()))
-        images, own, sentences = ImageNames(image for image, _ in entries), set[str](), set[str]()
-        for record in (record for split in self.splits.evaluated for record in self.read(split)):
-            own.update(listed := [image for name in record["own_images"] for image in images.like(name)])
-            if not listed:
-                sentences.add(letters(record["source"]))
-        own.update(image for image, caption in entries if caption and letters(caption) in sentences)
-        if not (kept := [entry for entry in entries if entry[0] not in own]):
-            raise UserError("The bank has no image but those of the validation and test sentences. Add others.")
-        return kept, len(own)
+    def entries(self) -> tuple[list[BankEntry], int]:
+        """Returns the bank's entries, and how many images were left out because they are a scored sentence's own.
 
-    def _all_entries(self) -> Iterator[tuple[str, str]]:
+        Where a scored sentence lists no image of the bank, its own are those that have it as a caption.
+        """
+        entries = sorted(set(self._all_entries()))
+        bank_images = ImageNames(entry.image for entry in entries)
+
+        scored_images: set[str] = set()
+        unlisted_sentences = set()
+        for split in self.splits.evaluated:
+            for record in self.read(split):
+                own_images = list(chain.from_iterable(bank_images.like(name) for name in record["own_images"]))
+                scored_images.update(own_images)
+                if not own_images:
+                    unlisted_sentences.add(letters(record["source"]))
+        for entry in entries:
+            if entry.caption and letters(entry.caption) in unlisted_sentences:
+                scored_images.add(entry.image)
+
+        entries = [entry for entry in entries if entry.image not in scored_images]
+        if not entries:
+            raise UserError("The bank has no image but those of the validation and test sentences. Add others.")
+        return entries, len(scored_images)
+
+    def _all_entries(self) -> Iterator[BankEntry]:
+        """Yields the given images, or the file's captions, or else each training sentence as its images' caption."""
         if self.is_given:
-            lists = (names for split in self._all_splits for names in self._lists(self.bank.given, split))
-            return ((name, "") for names in lists for name in names)
-        if self.bank.captions:
-            return read_captions(self._path(self.bank.captions))
-        return (
-            (str(name), one["source"].strip()) for one in self.read(self.splits.train) for name in one["own_images"]
-        )
+            for split in self._all_splits:
+                for name in chain.from_iterable(self._read_lists(self.bank.given, split)):
+                    yield BankEntry(name, caption="")
+        elif self.bank.captions:
+            yield from read_captions(self._path(self.bank.captions))
+        else:
+            for record in self.read(self.splits.train):
+                for name in record["own_images"]:
+                    yield BankEntry(str(name), record["source"].strip())

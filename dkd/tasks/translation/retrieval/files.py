@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import regex
 
@@ -12,51 +13,73 @@ from dkd.images.regions import RegionSource
 from dkd.io.lines import read_lines
 from dkd.io.tables import TableRow, file_format, normalize_column, read_table
 
-_COLUMNS = ("image", "image_name", "filename"), ("caption", "text")
+_IMAGE_COLUMNS = ("image", "image_name", "filename")
+_CAPTION_COLUMNS = ("caption", "text")
+
+
+class BankEntry(NamedTuple):
+    """An image of the bank with one of its captions, which is empty if it has none."""
+
+    image: str
+    caption: str
 
 
 def words(text: str) -> list[str]:
+    """Returns the text's words in lower case. Each Chinese character is a word."""
     return regex.findall(r"\p{Han}|[\p{L}\p{M}\p{N}]+", text.casefold())
 
 
 def letters(text: str) -> str:
-    """What a sentence has in common with its tokenised or lower-cased copy."""
+    """Returns what a sentence has in common with its tokenised or lower-cased copy."""
     return "".join(words(text))
 
 
-def _name(written: str) -> str:
-    """Flickr30k and Multi30k put a caption's number after its image, as in `17.jpg#0`."""
-    return image_name(regex.sub(r"(?<=\.\p{L}+)#\d+$", "", written.strip()))
+def _parse_image_name(cell: str) -> str:
+    """Returns the `image_name` in a cell. Flickr30k and Multi30k put a caption's number after it, as in `17.jpg#0`."""
+    return image_name(regex.sub(r"(?<=\.\p{L}+)#\d+$", "", cell.strip()))
 
 
 def read_image_lists(path: Path, sentences: int) -> list[list[str]]:
-    """A line for each sentence, with tabs between its images. An empty line is a sentence with none."""
-    lists = [[_name(name) for name in line.split("\t") if name.strip()] for line in read_lines(path, split_at_cr=True)]
+    """Reads a file with a line for each sentence, and tabs between its images. An empty line lists none."""
+    lists = []
+    for line in read_lines(path, split_at_cr=True):
+        lists.append([_parse_image_name(cell) for cell in line.split("\t") if cell.strip()])
     if len(lists) < sentences or any(lists[sentences:]):
         raise UserError(f"{path} has {len(lists):,} lines for {sentences:,} sentences. Give each sentence one line.")
     return lists[:sentences]
 
 
-def read_captions(path: Path) -> Iterator[tuple[str, str]]:
-    """Each after its image."""
-    for row, place in _flickr_rows(path) if file_format(path) == ".token" else read_table(path, "caption"):
-        cells = {normalize_column(key): value for key, value in row.items()}
-        image, caption = (next((cells[name] for name in names if name in cells), None) for names in _COLUMNS)
+def read_captions(path: Path) -> Iterator[BankEntry]:
+    """Yields the rows of a table of captions, or of Flickr30k's `.token` file."""
+    rows = _flickr_rows(path) if file_format(path) == ".token" else read_table(path, "caption")
+    for row, location in rows:
+        image = _first_cell(row, _IMAGE_COLUMNS)
+        caption = _first_cell(row, _CAPTION_COLUMNS)
         if not (isinstance(image, str | int) and isinstance(caption, str)):
-            raise UserError(f"{place} lacks an `image` or the text of a `caption`. Its columns: {row.columns}.")
-        yield _name(str(image)), " ".join(unicodedata.normalize("NFC", caption).split())
+            raise UserError(f"{location} lacks an `image` or the text of a `caption`. Its columns: {row.columns}.")
+        yield BankEntry(_parse_image_name(str(image)), " ".join(unicodedata.normalize("NFC", caption).split()))
+
+
+def _first_cell(row: TableRow, column_names: tuple[str, ...]) -> Any:
+    """Returns the cell of the first of these columns that the row has, or None."""
+    cells = {normalize_column(key): value for key, value in row.items()}
+    return next((cells[name] for name in column_names if name in cells), None)
 
 
 def _flickr_rows(path: Path) -> Iterator[tuple[TableRow, str]]:
-    for number, line in enumerate(read_lines(path, split_at_cr=True), 1):
+    for line_number, line in enumerate(read_lines(path, split_at_cr=True), 1):
         if line.strip():
-            yield TableRow(zip(("image", "caption"), line.split("\t", 1), strict=False)), f"{path}, line {number}"
+            row = TableRow(zip(("image", "caption"), line.split("\t", 1), strict=False))
+            yield row, f"{path}, line {line_number}"
 
 
-def found_images(source: RegionSource, names: list[str], where: object) -> ImageNames:
-    """The `names`, once it is sure that `source` has them all."""
+def require_images(source: RegionSource, names: list[str], source_path: Path) -> ImageNames:
+    """Returns the `names` as a set, and refuses a source that lacks any of them."""
     wanted = ImageNames(names)
-    found = {record["image"] for record in source.find(wanted)}
-    if missing := sorted({name for name in names if wanted.key(name) not in found}):
-        raise UserError(f"{where} lacks {len(missing):,} of the images that are named, such as {missing[0]}. Add them.")
+    available_keys = {record["image"] for record in source.find(wanted)}
+    missing = sorted({name for name in names if wanted.key(name) not in available_keys})
+    if missing:
+        raise UserError(
+            f"{source_path} lacks {len(missing):,} of the images that are named, such as {missing[0]}. Add them."
+        )
     return wanted

@@ -10,61 +10,87 @@ from torch import nn
 from dkd.sdk.nn.attention import multi_head_attention
 from dkd.tasks.translation.recipe import Retrieval
 
-Slots = tuple[np.ndarray, np.ndarray]
-"""A sentence's: slots × features, and slots × tokens, true on the tokens of each slot's phrase."""
+
+class Slots(NamedTuple):
+    """What one sentence retrieved. A slot is an image, or all the regions that one phrase found."""
+
+    features: np.ndarray
+    """slots × feature size"""
+    in_phrase: np.ndarray
+    """slots × tokens: true on the tokens of each slot's phrase."""
 
 
 class Memory(NamedTuple):
+    """The padded slots of a batch of sentences."""
+
     features: torch.Tensor
-    """sentences × slots × features"""
+    """sentences × slots × feature size"""
     is_slot: torch.Tensor
-    """sentences × slots, false on padding."""
+    """sentences × slots: false on padding."""
     in_phrase: torch.Tensor
     """sentences × slots × tokens"""
 
     @classmethod
     def of(cls, sentences: Sequence[Slots], length: int) -> Self:
-        shape = len(sentences), max(1, *(len(features) for features, _ in sentences))
-        features = np.zeros((*shape, sentences[0][0].shape[1]), np.float32)
-        is_slot, in_phrase = np.zeros(shape, bool), np.zeros((*shape, length), bool)
-        for row, (own, tokens) in enumerate(sentences):
-            features[row, : len(own)], is_slot[row, : len(own)] = own, True
-            in_phrase[row, : len(own), : tokens.shape[1]] = tokens[:, :length]
-        return cls._make(map(torch.from_numpy, (features, is_slot, in_phrase)))
+        """Pads the sentences' slots to the same number, at least one, and their tokens to `length`."""
+        max_slots = max(1, *(len(slots.features) for slots in sentences))
+        feature_size = sentences[0].features.shape[1]
+        features = np.zeros((len(sentences), max_slots, feature_size), np.float32)
+        is_slot = np.zeros((len(sentences), max_slots), bool)
+        in_phrase = np.zeros((len(sentences), max_slots, length), bool)
+
+        for row, slots in enumerate(sentences):
+            num_slots = len(slots.features)
+            features[row, :num_slots] = slots.features
+            is_slot[row, :num_slots] = True
+            in_phrase[row, :num_slots, : slots.in_phrase.shape[1]] = slots.in_phrase[:, :length]
+        return cls(torch.from_numpy(features), torch.from_numpy(is_slot), torch.from_numpy(in_phrase))
 
 
 def phrase_tokens(spans: np.ndarray, tokenizer: Any, sentence: str) -> np.ndarray:
-    """From spans of characters to slots × tokens."""
-    starts, ends = np.array(tokenizer.encode(sentence).offsets if spans.any() else [(0, 0)]).T
-    return (starts < spans[:, 1:]) & (ends > spans[:, :1])
+    """Turns spans of characters, slots × 2, into a mask of slots × tokens that is true where they overlap."""
+    offsets = tokenizer.encode(sentence).offsets if spans.any() else [(0, 0)]
+    token_starts, token_ends = np.array(offsets).T
+    return (token_starts < spans[:, 1:]) & (token_ends > spans[:, :1])
 
 
 class Fusion(nn.Module):
-    """H + σ(W [H; A]) ⊙ A, where A is the attention of the states H to the slots. With no slot, it is H."""
+    """Computes H + σ(W [H; A]) ⊙ A, where A is the attention of the states H to the slots. With no slot, that is H."""
 
-    def __init__(self, way: Retrieval, size: int, width: int, heads: int) -> None:
+    def __init__(self, way: Retrieval, feature_size: int, width: int, heads: int) -> None:
         super().__init__()
-        self.way, self.heads, self.enter, self.norm = way, heads, nn.Linear(size, width), nn.LayerNorm(width)
-        self.query, self.key, self.value, self.leave = (nn.Linear(width, width) for _ in range(4))
+        self.way = way
+        self.heads = heads
+        self.enter = nn.Linear(feature_size, width)
+        self.norm = nn.LayerNorm(width)
+        self.query = nn.Linear(width, width)
+        self.key = nn.Linear(width, width)
+        self.value = nn.Linear(width, width)
+        self.leave = nn.Linear(width, width)
         self.gate = nn.Linear(2 * width, width)
         if way != "sentence":
             self.of_text = nn.Linear(width, width)
         if way == "phrase":
             self.of_slot = nn.Linear(width, width)
 
-    def forward(self, states: torch.Tensor, is_token: torch.Tensor, memory: Memory) -> torch.Tensor:
-        """From and to sentences × tokens × width."""
+    def forward(self, hidden_states: torch.Tensor, is_token: torch.Tensor, memory: Memory) -> torch.Tensor:
+        """Adds the retrieved features to the encoder's states, of sentences × tokens × width."""
         has_slots = memory.is_slot.any(dim=1, keepdim=True)
-        visible = memory.is_slot | ~has_slots  # Attention to nothing would give NaN.
-        slots = self.enter(memory.features.to(states.dtype))
+        is_visible = memory.is_slot | ~has_slots  # Attention to nothing would give NaN.
+        slots = self.enter(memory.features.to(hidden_states.dtype))  # sentences × slots × width
+
         if self.way == "phrase":  # A first gate adds each of the phrase's tokens to its regions.
-            gate = (self.of_slot(slots)[:, :, None] + self.of_text(states)[:, None]).sigmoid()
-            slots = slots + (gate * states[:, None] * memory.in_phrase[..., None]).sum(dim=2)
+            token_gate = (self.of_slot(slots)[:, :, None] + self.of_text(hidden_states)[:, None]).sigmoid()
+            slots = slots + (token_gate * hidden_states[:, None] * memory.in_phrase[..., None]).sum(dim=2)
         slots = self.norm(slots)
+
         if self.way == "given":  # The sentence as a whole weighs its images.
-            sentence = (states * is_token[..., None]).sum(dim=1) / is_token.sum(dim=1, keepdim=True)
-            scores = (slots @ self.of_text(sentence)[..., None]) * states.shape[2] ** -0.5
-            slots = slots * scores.masked_fill(~visible[..., None], -torch.inf).softmax(dim=1)
-        output = multi_head_attention(self.query(states), self.key(slots), self.value(slots), self.heads, keys=visible)
-        seen = self.leave(output)
-        return states + self.gate(torch.cat([states, seen], dim=2)).sigmoid() * seen * has_slots[..., None]
+            mean_state = (hidden_states * is_token[..., None]).sum(dim=1) / is_token.sum(dim=1, keepdim=True)
+            scores = (slots @ self.of_text(mean_state)[..., None]) * hidden_states.shape[2] ** -0.5
+            slots = slots * scores.masked_fill(~is_visible[..., None], -torch.inf).softmax(dim=1)
+
+        query = self.query(hidden_states)
+        context = multi_head_attention(query, self.key(slots), self.value(slots), self.heads, keys=is_visible)
+        context = self.leave(context)  # sentences × tokens × width
+        gate = self.gate(torch.cat([hidden_states, context], dim=2)).sigmoid()
+        return hidden_states + gate * context * has_slots[..., None]

@@ -22,22 +22,32 @@ from dkd.sdk.models.loading import explain_load_errors, load_model, load_tokeniz
 from dkd.sdk.models.saving import save_model
 from dkd.tasks.translation.retrieval.files import words
 
-_TAGGER, _ENCODER, _INDEX = "tagger", "phrase_encoder", "phrases.npz"
-_HIDDEN, _LATENT, _BATCH, _MOST_WORDS = 256, 64, 256, 8192
+_TAGGER = "tagger"
+_ENCODER = "phrase_encoder"
+_INDEX = "phrases.npz"
+_BATCH_SIZE = 256
+_HIDDEN_SIZE = 256
+_LATENT_SIZE = 64
+_MAX_VOCABULARY = 8192
+
 Spans = list[tuple[int, int]]
+"""The start and the end of each of a sentence's phrases, in characters."""
 
 
 @dataclass
 class PhraseSearch:
+    """Finds a sentence's noun phrases, and compares them with those of the bank's captions."""
+
     parser: Any
     tokenizer: Any
     encoder: Any
-    """None compares phrases by their letters."""
+    """The text encoder of phrases. Without one, they are compared by their letters."""
     index: dict[str, np.ndarray] = field(default_factory=dict)
     """The `vectors` of the distinct phrases, and the `phrase` and the `image` of each of the bank's rows."""
 
     @classmethod
     def of(cls, tagger_name: str, encoder: str | None, language: str | None = None) -> Self:
+        """Loads the parser and any encoder, with an empty index. A parser must be for the `language`, if given."""
         tools.require(("spacy",))
         import spacy
 
@@ -52,7 +62,8 @@ class PhraseSearch:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        search = cls.of(str(folder / _TAGGER), str(folder / _ENCODER) if (folder / _ENCODER).exists() else None)
+        encoder = str(folder / _ENCODER) if (folder / _ENCODER).exists() else None
+        search = cls.of(str(folder / _TAGGER), encoder)
         search.index = dict(np.load(folder / _INDEX))
         return search
 
@@ -64,93 +75,145 @@ class PhraseSearch:
             self.tokenizer.save_pretrained(folder / _ENCODER)
 
     def spans(self, sentences: Sequence[str]) -> Iterator[Spans]:
-        for parsed in self.parser.pipe(sentences, batch_size=_BATCH):
+        """Yields each sentence's noun phrases, apart from pronouns."""
+        for parsed in self.parser.pipe(sentences, batch_size=_BATCH_SIZE):
             Progress.moved()
-            yield [(one.start_char, one.end_char) for one in parsed.noun_chunks if one.root.pos_ != "PRON"]
+            yield [(chunk.start_char, chunk.end_char) for chunk in parsed.noun_chunks if chunk.root.pos_ != "PRON"]
 
     @torch.no_grad()
     def embed(self, phrases: Sequence[str]) -> np.ndarray:
-        """Of unit length: the mean of the encoder's states."""
+        """Returns a vector of unit length for each phrase: the mean of the encoder's states, or its hashed n-grams."""
         if not self.encoder:
-            return (
-                HashingVectorizer(analyzer="char_wb", ngram_range=(3, 4), n_features=1024, dtype=np.float32)
-                .transform(phrases)
-                .toarray()
-            )
+            vectorizer = HashingVectorizer(analyzer="char_wb", ngram_range=(3, 4), n_features=1024, dtype=np.float32)
+            return vectorizer.transform(phrases).toarray()
+
         sums = []
-        for start in range(0, len(phrases), _BATCH):
-            text = self.tokenizer(
-                phrases[start : start + _BATCH], padding=True, truncation=True, max_length=32, return_tensors="pt"
-            )
-            sums.append((self.encoder(**text)[0] * text.attention_mask[..., None]).sum(dim=1))
+        for start in range(0, len(phrases), _BATCH_SIZE):
+            batch = phrases[start : start + _BATCH_SIZE]
+            inputs = self.tokenizer(batch, padding=True, truncation=True, max_length=32, return_tensors="pt")
+            hidden_states = self.encoder(**inputs)[0]  # phrases × tokens × width
+            sums.append((hidden_states * inputs.attention_mask[..., None]).sum(dim=1))
             Progress.moved()
         return nn.functional.normalize(torch.cat(sums)).numpy()
 
     def compare(self, sentences: Sequence[str]) -> Iterator[tuple[Spans, np.ndarray]]:
-        """Each sentence's phrases, and their cosines with the phrase of each of the bank's rows."""
-        spans = list(self.spans(sentences))
-        phrases = [text[start:end].lower() for text, own in zip(sentences, spans, strict=True) for start, end in own]
-        cosines = self.embed(phrases or [""]) @ self.index["vectors"].T
-        for own, end in zip(spans, np.cumsum([len(own) for own in spans]), strict=True):
-            yield own, cosines[end - len(own) : end][:, self.index["phrase"]]
+        """Yields each sentence's phrases, and their cosines with the bank's, as phrases × rows of the bank."""
+        spans_by_sentence = list(self.spans(sentences))
+        phrases = []
+        for sentence, spans in zip(sentences, spans_by_sentence, strict=True):
+            phrases += _phrases_at(sentence, spans)
+        cosines = self.embed(phrases or [""]) @ self.index["vectors"].T  # phrases × the bank's distinct phrases
 
-    def fill(
+        start = 0
+        for spans in spans_by_sentence:
+            yield spans, cosines[start : start + len(spans)][:, self.index["phrase"]]
+            start += len(spans)
+
+    def build_index(
         self, captions: list[tuple[int, str]], pooled: np.ndarray, regions: Iterator[tuple[int, np.ndarray]], steps: int
     ) -> np.ndarray:
-        """Index the captions' phrases, given each image's `regions` and their mean. Returns the bank's features."""
-        parsed = zip(captions, self.spans([text for _, text in captions]), strict=True)
-        rows = sorted({(image, text[start:end].lower()) for (image, text), spans in parsed for start, end in spans})
-        if not (rows := [(image, phrase) for image, phrase in rows if words(phrase)]):
+        """Indexes the captions' phrases, and returns the bank's features, with a row for each phrase of each image.
+
+        Args:
+            captions: Each caption's image and text.
+            pooled: The mean of each image's regions, as images × size.
+            regions: Yields each image's index and its regions.
+            steps: How long the filter of the regions trains.
+        """
+        distinct_rows = set()
+        for (image, text), spans in zip(captions, self.spans([text for _, text in captions]), strict=True):
+            distinct_rows.update((image, phrase) for phrase in _phrases_at(text, spans) if words(phrase))
+        rows = sorted(distinct_rows)
+        if not rows:
             raise UserError("No caption of the bank has a noun phrase. Check bank.captions.")
-        distinct = sorted({phrase for _, phrase in rows}, key=lambda phrase: (len(phrase), phrase))
-        places = {phrase: place for place, phrase in enumerate(distinct)}
-        image, phrase = np.array([(image, places[phrase]) for image, phrase in rows]).T
-        self.index = {"vectors": self.embed(distinct), "phrase": phrase, "image": image}
-        counts = CountVectorizer(analyzer=words, max_features=_MOST_WORDS, dtype=np.float32).fit_transform(distinct)
-        return _filtered(ground(rows, pooled, regions), self.index["vectors"], counts, phrase, steps)
+
+        phrases = sorted({phrase for _, phrase in rows}, key=lambda phrase: (len(phrase), phrase))
+        phrase_indices = {phrase: index for index, phrase in enumerate(phrases)}
+        image_of_row, phrase_of_row = np.array([(image, phrase_indices[phrase]) for image, phrase in rows]).T
+        self.index = {"vectors": self.embed(phrases), "phrase": phrase_of_row, "image": image_of_row}
+
+        vectorizer = CountVectorizer(analyzer=words, max_features=_MAX_VOCABULARY, dtype=np.float32)
+        word_counts = vectorizer.fit_transform(phrases)
+        return _filter_regions(ground(rows, pooled, regions), self.index["vectors"], word_counts, phrase_of_row, steps)
+
+
+def _phrases_at(text: str, spans: Spans) -> list[str]:
+    return [text[start:end].lower() for start, end in spans]
 
 
 def ground(rows: list[tuple[int, str]], pooled: np.ndarray, regions: Iterator[tuple[int, np.ndarray]]) -> np.ndarray:
-    """Each phrase's region: the one of its image that is most like all the images with that phrase's last word."""
-    images_of, rows_of = defaultdict(list), defaultdict(list)
-    for row, (image, phrase) in enumerate(rows):
-        images_of[words(phrase)[-1]].append(image)
-        rows_of[image].append(row)
-    typical = {word: pooled[images].mean(axis=0, dtype=np.float32) for word, images in images_of.items()}
-    chosen = np.empty((len(rows), pooled.shape[1]), np.float16)
+    """Returns a region for each row's phrase: that of its image which is most like all images with its last word."""
+    last_words = [words(phrase)[-1] for _, phrase in rows]
+    images_by_word = defaultdict(list)
+    rows_by_image = defaultdict(list)
+    for row, (image, _) in enumerate(rows):
+        images_by_word[last_words[row]].append(image)
+        rows_by_image[image].append(row)
+    typical = {word: pooled[images].mean(axis=0, dtype=np.float32) for word, images in images_by_word.items()}
+
+    row_regions = np.empty((len(rows), pooled.shape[1]), np.float16)
     for image, features in regions:
-        for row in rows_of[image]:
-            chosen[row] = features[np.argmax(features @ typical[words(rows[row][1])[-1]])]
-    return chosen
+        for row in rows_by_image[image]:
+            row_regions[row] = features[np.argmax(features @ typical[last_words[row]])]
+    return row_regions
 
 
-def _filtered(regions: np.ndarray, vectors: np.ndarray, counts: Any, phrase: np.ndarray, steps: int) -> np.ndarray:
-    """Trains a conditional VAE to rebuild each phrase's words from its region v and a latent z.
+class _RegionFilter(nn.Module):
+    """A conditional VAE that rebuilds a phrase's words from its region v and a latent z."""
 
-    Returns the state that the decoder makes of the two, which keeps of a region what tells of its phrase.
-    """
-    size = regions.shape[1]
+    def __init__(self, region_size: int, phrase_size: int, vocab_size: int) -> None:
+        super().__init__()
+        self.prior = nn.Linear(region_size, 2 * _LATENT_SIZE)
+        self.posterior = nn.Linear(region_size + phrase_size, 2 * _LATENT_SIZE)
+        self.decoder = nn.Linear(_LATENT_SIZE + region_size, _HIDDEN_SIZE)
+        self.output = nn.Linear(_HIDDEN_SIZE, vocab_size)
 
-    def encode(rows: np.ndarray) -> tuple[torch.Tensor, Normal]:
-        v = torch.from_numpy(regions[rows]).float()
-        return v, normal(posterior(torch.cat([v, torch.from_numpy(vectors[phrase[rows]])], dim=1)))
+    def encode(self, regions: torch.Tensor, phrase_vectors: torch.Tensor) -> Normal:
+        """Returns q(z | v, phrase)."""
+        return _normal(self.posterior(torch.cat([regions, phrase_vectors], dim=1)))
 
-    def normal(both: torch.Tensor) -> Normal:
-        return Normal(both[:, :_LATENT], nn.functional.softplus(both[:, _LATENT:]) + 1e-3)
+    def decoder_state(self, latents: torch.Tensor, regions: torch.Tensor) -> torch.Tensor:
+        return self.decoder(torch.cat([latents, regions], dim=1)).tanh()
+
+    def loss(
+        self, regions: torch.Tensor, phrase_vectors: torch.Tensor, word_counts: torch.Tensor, kl_weight: float
+    ) -> torch.Tensor:
+        """Returns −log p(words | z, v) + kl_weight · KL(q(z | v, phrase) ‖ p(z | v)), summed over the batch."""
+        posterior = self.encode(regions, phrase_vectors)
+        log_probs = self.output(self.decoder_state(posterior.rsample(), regions)).log_softmax(dim=1)
+        reconstruction = -(log_probs * word_counts).sum()
+        return reconstruction + kl_weight * kl_divergence(posterior, _normal(self.prior(regions))).sum()
+
+
+def _normal(parameters: torch.Tensor) -> Normal:
+    return Normal(parameters[:, :_LATENT_SIZE], nn.functional.softplus(parameters[:, _LATENT_SIZE:]) + 1e-3)
+
+
+def _filter_regions(
+    regions: np.ndarray, phrase_vectors: np.ndarray, word_counts: Any, phrase_of_row: np.ndarray, steps: int
+) -> np.ndarray:
+    """Trains a `_RegionFilter`, and returns its decoder's states, which keep of a region what tells of its phrase."""
+
+    def read_rows(rows: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.from_numpy(regions[rows]).float(), torch.from_numpy(phrase_vectors[phrase_of_row[rows]])
 
     with fixed_seed(0), torch.enable_grad(), Progress("filter", "steps", steps) as progress:
-        prior, posterior = nn.Linear(size, 2 * _LATENT), nn.Linear(size + vectors.shape[1], 2 * _LATENT)
-        state, output = nn.Linear(_LATENT + size, _HIDDEN), nn.Linear(_HIDDEN, counts.shape[1])
-        optimizer = torch.optim.Adam(nn.ModuleList([prior, posterior, state, output]).parameters(), lr=3e-4)
+        model = _RegionFilter(regions.shape[1], phrase_vectors.shape[1], word_counts.shape[1])
+        optimizer = torch.optim.Adam(model.parameters(), lr=3e-4)
         for step in range(steps):
-            v, q = encode(rows := torch.randint(len(regions), (_BATCH,)).numpy())
-            log_p = output(state(torch.cat([q.rsample(), v], dim=1)).tanh()).log_softmax(dim=1)
-            rebuilding = -(log_p * torch.from_numpy(counts[phrase[rows]].toarray())).sum()
+            rows = torch.randint(len(regions), (_BATCH_SIZE,)).numpy()
+            batch_regions, batch_vectors = read_rows(rows)
+            batch_counts = torch.from_numpy(word_counts[phrase_of_row[rows]].toarray())
+            kl_weight = min(1, 2 * step / steps)  # It rises from 0, or the decoder would never learn to read z.
+
             optimizer.zero_grad()
-            # The KL's weight rises from 0, or the decoder would never learn to read z.
-            (rebuilding + min(1, 2 * step / steps) * kl_divergence(q, normal(prior(v))).sum()).backward()
+            model.loss(batch_regions, batch_vectors, batch_counts, kl_weight).backward()
             optimizer.step()
             progress.advance()
+
+    states = []
     with torch.no_grad():
-        encoded = map(encode, np.array_split(np.arange(len(regions)), 1 + len(regions) // _BATCH))
-        return torch.cat([state(torch.cat([q.mean, v], dim=1)).tanh() for v, q in encoded]).half().numpy()
+        for rows in np.array_split(np.arange(len(regions)), 1 + len(regions) // _BATCH_SIZE):
+            batch_regions, batch_vectors = read_rows(rows)
+            states.append(model.decoder_state(model.encode(batch_regions, batch_vectors).mean, batch_regions))
+    return torch.cat(states).half().numpy()

@@ -32,6 +32,8 @@ from dkd.tasks.translation.teachers.spec import TranslationTeacher
 
 @dataclass
 class RetrievalTeacher(TranslationTeacher):
+    """Adds the columns of the images' features and of what each split retrieves."""
+
     files: RetrievalData
 
     @cached_property
@@ -43,14 +45,20 @@ class RetrievalTeacher(TranslationTeacher):
         return RetrievedColumn(self.recipe, self.files, split, self.images)
 
     def columns(self) -> list[Column]:
-        splits = [self.data.splits.train, *self.data.splits.evaluated]
-        return [*super().columns(), *filter(None, [self.images]), *map(self.retrieved, splits)]
+        columns = list(super().columns())
+        if self.images:
+            columns.append(self.images)
+        columns += [self.retrieved(split) for split in (self.data.splits.train, *self.data.splits.evaluated)]
+        return columns
 
     def models(self) -> list[Model]:
-        bank, is_by_phrase = self.recipe.bank, self.recipe.student.retrieval == "phrase"
-        extractor = [Model(bank.extractor, False)] if self.images and not is_seeded(bank.extractor) else []
-        encoder = [Model(bank.phrase_encoder)] if is_by_phrase and bank.phrase_encoder else []
-        return [*super().models(), *extractor, *encoder]
+        bank = self.recipe.bank
+        models = list(super().models())
+        if self.images and not is_seeded(bank.extractor):
+            models.append(Model(bank.extractor, needs_tokenizer=False))
+        if self.recipe.student.retrieval == "phrase" and bank.phrase_encoder:
+            models.append(Model(bank.phrase_encoder))
+        return models
 
     def check(self, assets: Assets | None) -> None:
         super().check(assets)
@@ -62,6 +70,8 @@ class RetrievalTeacher(TranslationTeacher):
 
 @dataclass
 class RetrievalStudentSpec(TranslationStudentSpec):
+    """Describes a translation student that also reads its sentences' `Hits`."""
+
     teacher: RetrievalTeacher
 
     def build(self, assets: Assets) -> "RetrievingStudent":
@@ -69,8 +79,8 @@ class RetrievalStudentSpec(TranslationStudentSpec):
         return RetrievingStudent(self.recipe, assets[pairs_name(self.recipe)], bank)
 
     def _load_translator(self, folder: Path, device: torch.device) -> RetrievingTranslator:
-        loaded = RetrievingTranslator.load(folder, device)
-        return replace(loaded, given=GivenImages(loaded.bank, self.teacher.files.image_paths, device))
+        translator = RetrievingTranslator.load(folder, device)
+        return replace(translator, given=GivenImages(translator.bank, self.teacher.files.image_paths, device))
 
     @cached_property
     def _fields_without_nst(self) -> dict[str, Sequence[str]]:
@@ -80,7 +90,10 @@ class RetrievalStudentSpec(TranslationStudentSpec):
         return {**super().evaluation_fields(split), self.teacher.retrieved(split).name: Hits._fields}
 
     def card_info(self) -> CardInfo:
-        bank, way, info = self.recipe.bank, self.recipe.student.retrieval, super().card_info()
+        bank = self.recipe.bank
+        way = self.recipe.student.retrieval
+        info = super().card_info()
+
         models = {"image features": None if bank.features else bank.extractor}
         models["phrase encoder"] = bank.phrase_encoder if way == "phrase" else None
         options = " --given sentences.given --images photographs" if way == "given" else ""
@@ -92,19 +105,24 @@ class RetrievalStudentSpec(TranslationStudentSpec):
 
 @dataclass(frozen=True)
 class _Collator(Collator):
+    """Adds the retrieved features to a batch of pairs."""
+
     pairs: PairCollator
     bank: Bank
     tokenizer: Any
 
     def __call__(self, samples: Sequence[Sample], shapes: Shapes | None = None) -> list[Direction]:
         (direction,) = self.pairs(samples)
-        slots = [
-            self.bank.slots(Hits.stored_in(one.arrays), self.tokenizer, one.record["source"].strip()) for one in samples
-        ]
+        slots = []
+        for sample in samples:
+            hits = Hits.stored_in(sample.arrays)
+            slots.append(self.bank.slots(hits, self.tokenizer, sample.record["source"].strip()))
         return [direction._replace(context=Memory.of(slots, direction.source.packing.is_token.shape[1]))]
 
 
 class RetrievingStudent(TranslationStudent):
+    """Fuses the retrieved features into the encoder's output, before the decoder reads it."""
+
     def __init__(self, recipe: TranslationRecipe, assets: Path, bank: Bank) -> None:
         super().__init__(recipe, assets)
         self.bank = bank
@@ -115,7 +133,9 @@ class RetrievingStudent(TranslationStudent):
         return packing.from_grid(self.fusion(packing.to_grid(states), packing.is_token, direction.context))
 
     def flops(self, batch: list[Direction]) -> int:
-        fusion, tokens, slots = self.fusion, batch[0].source.packing.token_count, int(batch[0].context.is_slot.sum())
+        fusion = self.fusion
+        tokens = batch[0].source.packing.token_count
+        slots = int(batch[0].context.is_slot.sum())
         total = super().flops(batch) + tokens * flops_per_token(fusion.query, fusion.leave, fusion.gate)
         return total + slots * flops_per_token(fusion.enter, fusion.key, fusion.value)
 

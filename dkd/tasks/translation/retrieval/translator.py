@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice, repeat
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from dkd.cache.format import MANIFEST
 from dkd.errors import UserError
-from dkd.images.features import stored_regions
+from dkd.images.features import is_feature_folder, stored_regions
 from dkd.images.photographs import Photographs
 from dkd.images.regions import EXTRACTOR, FeatureKind, RegionSource
 from dkd.reporting.progress import Progress
@@ -21,59 +20,76 @@ from dkd.sdk.data import Record
 from dkd.sdk.generation.outputs import Generation
 from dkd.sdk.models.loading import explain_load_errors
 from dkd.tasks.translation.retrieval.bank import NOTHING_FOUND, Bank, Hits
-from dkd.tasks.translation.retrieval.files import found_images
+from dkd.tasks.translation.retrieval.files import require_images
 from dkd.tasks.translation.retrieval.fusion import Fusion, Memory, Slots
 from dkd.translate.line_translator import Description
 from dkd.translate.translator import Translator
 
-_TRANSLATOR, _FUSION, _BANK = "translator", "fusion.safetensors", "bank"
+_TRANSLATOR = "translator"
+_FUSION = "fusion.safetensors"
+_BANK = "bank"
 _IMAGES_AT_A_TIME = 64
 
 
 @dataclass
 class GivenImages:
-    """Photographs, for the export's own extractor, or stored features. Each is read once."""
+    """Reads the images that come with sentences, each once, from stored features or from photographs."""
 
     bank: Bank
     paths: list[Path]
     device: torch.device
     features: dict[str, np.ndarray] = field(default_factory=dict)
 
-    def of(self, lists: Sequence[Sequence[str]]) -> list[np.ndarray]:
-        """images × features, for each list"""
-        if new := sorted({name for names in lists for name in names} - self.features.keys()):
-            source, means = self._source(), {}
-            kind, _ = source.check(wanted := found_images(source, new, self.paths[0]))
-            if not isinstance(source, Photographs):
-                FeatureKind.read(self.bank.folder).refuse_other(kind)
-            load, records = source.loader(self.device), source.find(wanted)
-            while some := list(islice(records, _IMAGES_AT_A_TIME)):
-                for record, regions in zip(some, load(some), strict=True):
-                    means[record["image"]] = regions.features.mean(axis=0, dtype=np.float32)
-                Progress.moved()
-            self.features |= zip(
-                new, self.bank.standardized(np.stack([means[wanted.key(one)] for one in new])), strict=True
-            )
+    def features_of(self, lists: Sequence[Sequence[str]]) -> list[np.ndarray]:
+        """Returns the standardized features of each list of images, as images × size."""
+        unread_names = sorted(set(chain.from_iterable(lists)) - self.features.keys())
+        if unread_names:
+            self._read(unread_names)
         size = self.bank.features.shape[1]
         return [np.array([self.features[name] for name in names]).reshape(-1, size) for names in lists]
 
+    def _read(self, names: list[str]) -> None:
+        """Adds these images to `features`, each as the mean of its regions."""
+        source = self._source()
+        wanted = require_images(source, names, self.paths[0])
+        kind, _ = source.check(wanted)
+        if not isinstance(source, Photographs):
+            FeatureKind.read(self.bank.folder).refuse_other(kind)
+
+        load = source.loader(self.device)
+        records = source.find(wanted)
+        means = {}
+        while True:
+            batch = list(islice(records, _IMAGES_AT_A_TIME))
+            if not batch:
+                break
+            for record, regions in zip(batch, load(batch), strict=True):
+                means[record["image"]] = regions.features.mean(axis=0, dtype=np.float32)
+            Progress.moved()
+
+        features = self.bank.standardized(np.stack([means[wanted.key(name)] for name in names]))
+        self.features.update(zip(names, features, strict=True))
+
     def _source(self) -> RegionSource:
-        if not self.paths[0].is_dir() or (self.paths[0] / MANIFEST).exists():
+        if not self.paths[0].is_dir() or is_feature_folder(self.paths[0]):
             return stored_regions(self.paths, "bottom-up")
-        if not (extractor := self.bank.folder.resolve() / EXTRACTOR).exists():
+        extractor = self.bank.folder.resolve() / EXTRACTOR
+        if not extractor.exists():
             raise UserError("This student was trained on stored features. Give those in place of photographs.")
         return Photographs(self.paths[0], str(extractor))
 
 
 @dataclass
 class RetrievingTranslator(Translator):
+    """Translates with a stock model whose encoder's output is fused with retrieved images."""
+
     fusion: Fusion
     bank: Bank
     given: GivenImages | None = None
     records: Iterator[Record] = field(default_factory=lambda: repeat({}))
     """What is known of each line to come: its cached `Hits`, or the names of its `given` or `own_images`."""
     slots: Sequence[Slots] = ()
-    """Of the sentences that are being translated."""
+    """The slots of the sentences that are being translated."""
 
     def save(self, folder: Path) -> None:
         super().save(folder / _TRANSLATOR)
@@ -86,7 +102,8 @@ class RetrievingTranslator(Translator):
         Description.of(folder)
         plain = Translator.load(folder / _TRANSLATOR, device)
         with explain_load_errors(str(folder), "a student with an image bank"):
-            bank, config = Bank.load(folder / _BANK), plain.model.config
+            bank = Bank.load(folder / _BANK)
+            config = plain.model.config
             fusion = Fusion(bank.way, bank.features.shape[1], config.d_model, config.encoder_attention_heads)
             fusion.load_state_dict(load_file(folder / _FUSION))
         return cls(
@@ -98,8 +115,9 @@ class RetrievingTranslator(Translator):
         )
 
     def with_images(self, lists: list[list[str]], path: Path) -> Self:
-        """For the lines to come. A fault in any of their images is found now."""
-        (given := GivenImages(self.bank, [path], self.model.device)).of(lists)
+        """Returns a copy that gives these images to the lines to come. A fault in any image is found now."""
+        given = GivenImages(self.bank, [path], self.model.device)
+        given.features_of(lists)
         return replace(self, given=given, records=({"given": names} for names in lists))
 
     def predict(self, records: Sequence[Record], counts: Counter[str]) -> list[str]:
@@ -108,27 +126,40 @@ class RetrievingTranslator(Translator):
     def _generate_lines(
         self, lines: Sequence[str], parts_by_line: list[list[list[int]]], counts: Counter[str]
     ) -> list[Generation]:
-        """Each part of a line retrieves for itself, but all have the line's given images."""
-        records, texts = list[Record](), list[str]()
-        for line, own, record in zip(lines, parts_by_line, self.records, strict=False):
-            if len(own) > 1 and self.bank.way != "given":
+        """Translates the parts of each line. Each part retrieves for itself, but all have the line's given images."""
+        records: list[Record] = []
+        texts: list[str] = []
+        for line, parts, record in zip(lines, parts_by_line, self.records, strict=False):
+            if len(parts) > 1 and self.bank.way != "given":  # Any cached hits are those of the whole line.
                 record = {"own_images": record.get("own_images", ())}
-            records += [record] * len(own)
-            texts += [line.strip()] if len(own) == 1 else [self.backend.decode(ids).strip() for ids in own]
+            records += [record] * len(parts)
+            if len(parts) == 1:
+                texts.append(line.strip())
+            else:
+                texts += [self.backend.decode(token_ids).strip() for token_ids in parts]
+
         slots = self._slots(records, texts) if texts else []
-        counts[NOTHING_FOUND] += sum(not len(features) for features, _ in slots)
-        return replace(self, slots=slots)._generate([part for own in parts_by_line for part in own])
+        counts[NOTHING_FOUND] += sum(len(text_slots.features) == 0 for text_slots in slots)
+        return replace(self, slots=slots)._generate(list(chain.from_iterable(parts_by_line)))
 
     def _slots(self, records: list[Record], texts: list[str]) -> list[Slots]:
-        new = [place for place, record in enumerate(records) if "rows" not in record]
-        if new and self.bank.way == "given":
+        """Returns each text's slots: from its cached hits, from its given images, or by searching the bank."""
+        uncached = [index for index, record in enumerate(records) if "rows" not in record]
+        if uncached and self.bank.way == "given":
             if not self.given:
                 raise UserError("This student needs each sentence's images. Add --given LIST and --images FOLDER.")
-            return [(own, np.zeros((len(own), 0), bool)) for own in self.given.of([one["given"] for one in records])]
-        searched = self.bank.search([texts[at] for at in new], [records[at].get("own_images", ()) for at in new])
-        found = dict(zip(new, searched, strict=True))
-        hits = (found.get(at) or Hits.stored_in(one) for at, one in enumerate(records))
-        return [self.bank.slots(one, self.backend, text) for one, text in zip(hits, texts, strict=True)]
+            features_by_text = self.given.features_of([record["given"] for record in records])
+            return [Slots(features, in_phrase=np.zeros((len(features), 0), bool)) for features in features_by_text]
+
+        own_images = [records[index].get("own_images", ()) for index in uncached]
+        new_hits = self.bank.search([texts[index] for index in uncached], own_images)
+        new_hits_by_index = dict(zip(uncached, new_hits, strict=True))
+
+        slots = []
+        for index, (record, text) in enumerate(zip(records, texts, strict=True)):
+            hits = new_hits_by_index[index] if index in new_hits_by_index else Hits.stored_in(record)
+            slots.append(self.bank.slots(hits, self.backend, text))
+        return slots
 
     def _model_inputs(
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor, indices: Sequence[int]
