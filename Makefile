@@ -6,9 +6,10 @@ RANKS = $(shell nvidia-smi -L >/dev/null 2>&1 || echo --ranks=2)
 # A processor with bf16 runs the teacher several times as fast in it, and any other far more slowly.
 TEACHER = $(shell grep -sqE 'avx512_bf16|amx_bf16' /proc/cpuinfo && echo teacher.precision=bf16)
 
-QUICK := $(addprefix tests/test_,architecture.py digests.py docs.py interface.py lines.py packed.py recipe_files.py) \
-	$(wildcard $(addprefix tests/tasks/*/test_,losses.py metrics.py network.py questions.py)) \
-	$(addprefix tests/,cache/test_reader.py formats training/test_plan.py training/test_schedule.py)
+QUICK := tests/test_architecture.py tests/test_docs.py tests/test_interface.py tests/config tests/formats \
+	tests/io/test_digests.py tests/io/test_lines.py tests/sdk/batching/test_packed.py tests/cache/test_reader.py \
+	tests/training/test_plan.py tests/training/test_schedule.py \
+	$(wildcard $(addprefix tests/tasks/*/test_,losses.py metrics.py network.py questions.py))
 
 .PHONY: demo test quick lint venv
 

@@ -24,7 +24,7 @@ from transformers import AutoProcessor, BlipForQuestionAnswering
 from dkd.cache.joined import JoinedReader, check_cache
 from dkd.sdk.data import Record
 from dkd.sdk.registry import load_task
-from dkd.tasks.vqa.data.questions.answers import ANSWERS, read_answers
+from dkd.tasks.vqa.data.questions.answers import ANSWERS_FILE, read_answers
 from dkd.tasks.vqa.metrics.accuracy import Gold
 
 RECIPE = "vqa/xgqa-blip"
@@ -52,13 +52,13 @@ def write_small_corpus(root: Path, num_images: int, folder: Path) -> list[str]:
             {"id": question.id, "image": question.image, "question": question.text, "label": question.gold.scores}
         )
     (folder / "questions.json").write_text(json.dumps(rows))
-    (folder / ANSWERS).write_text(json.dumps(corpus.answers()))
+    (folder / ANSWERS_FILE).write_text(json.dumps(corpus.answers()))
 
     return [
         f"data.root={folder}",
         f"data.images={root.resolve() / 'images'}",
         "data.train=questions.json",
-        f"data.answers={ANSWERS}",
+        f"data.answers={ANSWERS_FILE}",
         f"cache.dir={folder / 'cache'}",
         "student.blip.bridge_steps=0",
     ]
@@ -142,7 +142,7 @@ def stock(root: Path, images: int = 8) -> None:
         cache_seconds = time.perf_counter() - start_time
 
         records = cached_records(task, "train") + cached_records(task, "val")
-        blip = StockBlip(read_answers(Path(scratch, ANSWERS)))
+        blip = StockBlip(read_answers(Path(scratch, ANSWERS_FILE)))
 
     counts: Counter[str] = Counter()
     photographs = []

@@ -15,7 +15,7 @@ from typing import Annotated
 
 import torch
 import typer
-from speed import made_up, ours, passes, traffic
+from speed import ours, passes, synthetic, traffic
 from speed.setting import LARGE, Setting
 from speed.simulated_device import SimulatedDevice
 
@@ -65,9 +65,9 @@ def main(as_json: Annotated[bool, typer.Option("--json")] = False) -> None:
     with TemporaryDirectory() as scratch:
         setting = Setting.of(Path(scratch), "cpu", shards=1, is_tiny=True)
         setting = replace(setting, pairs=_PAIRS, images=_IMAGES, shard_images=128, batch_tokens=_BATCH_TOKENS)
-        made_up.write_translation(setting)
-        made_up.write_vqa(setting)
-        made_up.write_lm(setting, num_hidden_layers=_LM_LAYERS)
+        synthetic.write_translation(setting)
+        synthetic.write_vqa(setting)
+        synthetic.write_lm(setting, num_hidden_layers=_LM_LAYERS)
 
         paper_shape = [f"student.layers={LARGE.layers}", "student.bidirectional=true"]
         jobs = {

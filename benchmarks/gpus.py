@@ -21,7 +21,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 import typer
-from speed import made_up
+from speed import synthetic
 from speed.checks import OK, REPORT, Attempt, Report
 from speed.gpu_checks import TASKS, Checks
 from speed.setting import Setting, hardware
@@ -69,9 +69,9 @@ CHECKS = {  # The most telling come first. On one GPU those that are not timed a
     **{f"{task}-compile-speed": _long_benchmark(Checks.compiled_speed, task) for task in TASKS},
 }
 _WRITERS: dict[str, Callable[[Setting], None]] = {
-    "lm": made_up.write_lm,
-    "translation": made_up.write_translation,
-    "vqa": made_up.write_vqa,
+    "lm": synthetic.write_lm,
+    "translation": synthetic.write_translation,
+    "vqa": synthetic.write_vqa,
 }
 
 
@@ -159,7 +159,7 @@ def main(
         generated = {}
         for task, write in _WRITERS.items():
             if any(name.startswith(task) for name in timed_names):
-                generated[task] = writers.submit(made_up.apart, write, setting)
+                generated[task] = writers.submit(synthetic.write_in_subprocess, write, setting)
 
         checks = Checks(setting, ranks, multi30k, hardware(device), accumulation, generated)
         deadline = start_time + 60 * minutes - _SECONDS_TO_CLEAN_UP

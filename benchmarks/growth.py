@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from speed import made_up, ours
+from speed import ours, synthetic
 from speed.peak_memory import run_cache_job
 from speed.setting import MULTI30K_PAIRS, SMALL, Setting
 from speed.turns import take_turns
@@ -19,7 +19,7 @@ def measure(pairs: int) -> dict[str, float]:
     """Returns the figures for a generated corpus. Its teacher is so shallow that what is timed is dkd's own work."""
     with TemporaryDirectory() as scratch:
         setting = replace(Setting.of(Path(scratch), "cpu", shards=1, is_tiny=False), pairs=pairs)
-        made_up.apart(made_up.write_translation, setting)
+        synthetic.write_in_subprocess(synthetic.write_translation, setting)
         job = ours.translation(setting, "cache.store=matrices", shape=SMALL)
 
         start_time = time.perf_counter()

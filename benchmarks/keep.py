@@ -11,7 +11,7 @@ import typer
 
 from dkd.config.files import to_yaml
 from dkd.config.recipe import Recipe, Tracking
-from dkd.runs.folder import IDENTITY, PREDICTIONS, RECIPE, RESULTS, RunFolder
+from dkd.runs.folder import IDENTITY_FILE, PREDICTIONS, RECIPE, RESULTS, RunFolder
 
 _PATH_KEYS = {"data": ["root", "made"], "teacher": ["output"], "cache": ["dir", "stage"]}
 """The keys, by section, that may name a folder of this machine. Not every task has all of them."""
@@ -25,7 +25,7 @@ def keep(run: Path, copy: Path) -> None:
 
     shutil.copytree(run / PREDICTIONS, copy / PREDICTIONS)
     shutil.copy(run / RESULTS, copy)
-    folder.identity().model_copy(update={"folder": None}).write(copy / IDENTITY)
+    folder.identity().model_copy(update={"folder": None}).write(copy / IDENTITY_FILE)
     recipe = folder.recipe()
     (copy / RECIPE).write_text(to_yaml(recipe, **_portable_sections(recipe, copy.name)))
 

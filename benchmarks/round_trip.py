@@ -9,7 +9,7 @@ from pathlib import Path
 from dkd.tasks.translation.data.corpus import Corpus
 from dkd.tasks.translation.models.vocabulary import align
 from dkd.tasks.translation.recipe import TranslationTeacherConfig
-from dkd.tasks.translation.teachers.encoders import load_tokenizer
+from dkd.tasks.translation.teachers.encoders import load_encoder_tokenizer
 from dkd.tasks.translation.teachers.pieces import PieceCounter
 
 
@@ -17,7 +17,7 @@ def measure(root: Path, language: str) -> None:
     """Builds the vocabulary from English into `language` as the cache job does, and prints its figures."""
     corpus = Corpus(root, "en", language, "Run `dkd data get multi30k DIR`.")
     training_lines = [line.strip() for pair in corpus.pairs("train") for line in pair.values()]
-    teacher_tokenizer = load_tokenizer(str(TranslationTeacherConfig().model))
+    teacher_tokenizer = load_encoder_tokenizer(str(TranslationTeacherConfig().model))
     piece_counter = PieceCounter(teacher_tokenizer)
     piece_counter.count(training_lines)
     vocabulary = piece_counter.vocabulary(["en", language])

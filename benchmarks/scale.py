@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import psutil
 import torch
-from speed import made_up, ours, passes
+from speed import ours, passes, synthetic
 from speed.setting import Setting, hardware
 
 from dkd.cache.joined import check_cache
@@ -163,7 +163,7 @@ def model_vqa(setting: Setting) -> None:
     bytes_an_image = column_bytes.pop("regions")
     # The measured cache has two of the languages. Each of the others is taken to be as large as German.
     question_bytes_an_image = sum(column_bytes.values()) + (VQA_LANGUAGES - 2) * column_bytes["text.de"]
-    bytes_a_question = question_bytes_an_image / made_up.QUESTIONS_AN_IMAGE
+    bytes_a_question = question_bytes_an_image / synthetic.QUESTIONS_AN_IMAGE
 
     shard_size = 128
     images_in_whole_shards = VQA_IMAGES // shard_size * shard_size
@@ -185,8 +185,8 @@ def main(folder: Path) -> None:
     heap.keep_freed_memory()
 
     setting = replace(Setting.of(folder, "cpu", shards=1, is_tiny=False), pairs=4000, batch_tokens=8192)
-    made_up.write_translation(setting)
-    made_up.write_vqa(setting)
+    synthetic.write_translation(setting)
+    synthetic.write_vqa(setting)
 
     print(f"A model, for H100s. Measured on {hardware('cpu')}.")
     model_translation(setting, "embeddings")

@@ -18,7 +18,7 @@ from typing import Annotated, Literal
 
 import torch
 import typer
-from speed import lm, made_up, ours, peer
+from speed import lm, ours, peer, synthetic
 from speed.ours import Job, Training
 from speed.setting import LARGE, SMALL, Setting, Shape, hardware
 from speed.turns import CORES, Side, pieces_in_log, take_turns
@@ -65,7 +65,7 @@ class Benchmark:
         """Times the cache job, the paper's student, and a small student."""
         setting = self.setting
         job = ours.translation(setting)
-        made_up.apart(made_up.write_translation, setting)
+        synthetic.write_in_subprocess(synthetic.write_translation, setting)
         self._time_cache_job("translation", ours.with_full_teacher(setting), "bare_clip", training_job=job)
 
         best_gflops = self._time_large_student(job)
@@ -104,7 +104,7 @@ class Benchmark:
         """Times the cache job and the student. That takes two contests: three full-size models need too much memory."""
         setting = self.setting
         job = ours.vqa(setting)
-        made_up.apart(made_up.write_vqa, setting)
+        synthetic.write_in_subprocess(synthetic.write_vqa, setting)
         self._time_cache_job("vqa", job, "bare_lxmert", training_job=job)
 
         run = self._training("vqa", job)
@@ -115,7 +115,9 @@ class Benchmark:
     def lm(self) -> None:
         """Times the cache job and the student. That takes two contests: each of TRL's trainers grows to about 10 GB."""
         setting = self.setting
-        made_up.apart(partial(lm.write_real, gsm8k=self.gsm8k) if self.gsm8k else lm.write_random, setting)
+        synthetic.write_in_subprocess(
+            partial(lm.write_real, gsm8k=self.gsm8k) if self.gsm8k else lm.write_random, setting
+        )
         caching = lm.caching(lm.job(setting))
         self._take_turns([caching], self.cache_rounds)
 

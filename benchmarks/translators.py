@@ -87,7 +87,7 @@ def measure_student(run: Path, sources: list[str], references: list[str], beam: 
         row[f"{runtime} BLEU"] = score(translations.texts, references, "de")["bleu_lc_tok"]
 
     student = Ct2Translator.load(int8_model)
-    student.search_with(beam)
+    student.set_search(beam)
     start_time = time.perf_counter()
     student.translate(sources, Counter())
     row["sentences a second"] = len(sources) / (time.perf_counter() - start_time)

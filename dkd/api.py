@@ -11,41 +11,92 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dkd.cache.build import build_cache
+    from dkd.cache.stored import open_column
     from dkd.commands.options import JsonFlag, RanksOption
     from dkd.commands.output import print_cache_summary, print_result, stdout_to_stderr
     from dkd.commands.plugin import Commands
     from dkd.commands.ranks import start_ranks
-    from dkd.config.recipe import Count, Folder, Name, Positive, Section, SplitName, Weight, Whole
+    from dkd.config.languages import LanguageCode
+    from dkd.config.recipe import (
+        LAYOUT_KEYS,
+        SEEDED,
+        Count,
+        Folder,
+        Fraction,
+        LanguageTag,
+        Name,
+        Positive,
+        Section,
+        SplitName,
+        Weight,
+        Whole,
+    )
+    from dkd.config.recipe import Cache as BaseCache
+    from dkd.config.recipe import Data as BaseData
     from dkd.config.recipe import Recipe as BaseRecipe
     from dkd.config.recipe import Train as BaseTrain
-    from dkd.errors import Failure, UserError
-    from dkd.io.digests import Source
+    from dkd.distributed.devices import local_device
+    from dkd.distributed.ranks import run_on_main_process
+    from dkd.errors import Failure, UserError, first_line
+    from dkd.io.delimited import DelimitedFile
+    from dkd.io.digests import Source, cached_digest
     from dkd.io.digests import of_values as digest
+    from dkd.io.download import DownloadError, PublicCorpus, RemoteFile
+    from dkd.io.lines import encode_lines, read_line_pairs, read_lines
     from dkd.io.locks import locked_if_writable as locked
-    from dkd.io.storage import write_new
-    from dkd.io.tables import read_table, tables_named
+    from dkd.io.paths import expand_user
+    from dkd.io.storage import JsonDocument, atomic_write, write_new, write_text_atomically
+    from dkd.io.tables import (
+        TABLE_FORMATS,
+        TableRow,
+        encode_table,
+        file_format,
+        normalize_column,
+        read_json,
+        read_table,
+        tables_named,
+    )
     from dkd.launch.command import run
-    from dkd.reporting.progress import Progress
+    from dkd.reporting.figures import add_legend, bar_chart, make_panels
+    from dkd.reporting.progress import Progress, format_count, format_number, log
     from dkd.reporting.sections import ReportSection
     from dkd.reporting.tables import Table
     from dkd.sdk.batching.packed import PackedSize, Packer, Packing
-    from dkd.sdk.batching.padding import by_length, concatenate_padded
+    from dkd.sdk.batching.padding import by_length, concatenate_padded, pad_sequences
     from dkd.sdk.batching.shapes import Shapes
     from dkd.sdk.corpus.folder import CorpusFolder
     from dkd.sdk.corpus.holdout import Holdout
     from dkd.sdk.corpus.overlap import OverlapKeys, find_overlap
     from dkd.sdk.data import DataSpec, Record, Splits
-    from dkd.sdk.faults import Fault, StoredColumn
+    from dkd.sdk.generation.batches import generate_in_batches
+    from dkd.sdk.generation.distinct import generate_once_per_text
+    from dkd.sdk.generation.outputs import Generation
     from dkd.sdk.method.hooks import Metric, Tensors
     from dkd.sdk.method.method import Method
     from dkd.sdk.method.recipe import Data, Recipe, Student, Teacher
-    from dkd.sdk.metrics import AnalyzedRun, MetricsSpec, Statistics
-    from dkd.sdk.models.exports import Export
-    from dkd.sdk.models.hub import Model
-    from dkd.sdk.models.loading import load_config, load_model, load_tokenizer, source_of_file, source_of_model
+    from dkd.sdk.metrics import AnalyzedRun, MetricsSpec, Significance, Statistics
+    from dkd.sdk.models.exports import Export, resolve_model
+    from dkd.sdk.models.hub import Model, NotDownloaded, digest_of_models, digests_across_releases
+    from dkd.sdk.models.initialization import fixed_seed, init_embedding
+    from dkd.sdk.models.loading import (
+        explain_load_errors,
+        load_config,
+        load_generation_config,
+        load_model,
+        load_tokenizer,
+        source_of_file,
+        source_of_model,
+    )
     from dkd.sdk.models.saving import save_model, save_tokenizer
     from dkd.sdk.nn.attention import multi_head_attention
-    from dkd.sdk.nn.precision import DTYPES
+    from dkd.sdk.nn.dropout import dropout, set_dropout
+    from dkd.sdk.nn.flops import flops_per_token
+    from dkd.sdk.nn.layers import run_layer
+    from dkd.sdk.nn.packed_attention import PACKED_ATTENTION_NAMES, packed_attention_arguments
+    from dkd.sdk.nn.precision import DTYPES, choose_precision, token_count_multiple
+    from dkd.sdk.nn.sizes import LayerStack
+    from dkd.sdk.stored_column import Fault, StoredColumn
     from dkd.sdk.student import (
         ByExamples,
         ByTokens,
@@ -58,7 +109,7 @@ if TYPE_CHECKING:
         StudentSpec,
     )
     from dkd.sdk.targets.blockwise import output_layer_bytes
-    from dkd.sdk.targets.output_layer import FusedOutputLayer, OutputLayer
+    from dkd.sdk.targets.output_layer import FusedOutputLayer, OutputLayer, SmoothedOutputLayer
     from dkd.sdk.targets.sparse import SparseTargets, sparsify
     from dkd.sdk.targets.store import TargetStore
     from dkd.sdk.task import Task
@@ -73,29 +124,179 @@ if TYPE_CHECKING:
         SplitStats,
         TeacherSpec,
     )
-    from dkd.weights.placement import once as load_once
-    from dkd.weights.placement import place
+    from dkd.sdk.workers import Workers
+    from dkd.weights.deferred import deferred_init
+    from dkd.weights.placement import load_once, place, teacher_device
 
-__all__ = ["Failure", "UserError", "run"]
-# Commands, and the corpus.
-__all__ += ["Commands", "JsonFlag", "RanksOption", "print_cache_summary", "print_result", "start_ranks"]
-__all__ += ["CorpusFolder", "Holdout", "OverlapKeys", "find_overlap", "stdout_to_stderr"]
-# A task as a `Method`.
-__all__ += ["Data", "Method", "Metric", "Recipe", "Record", "Section", "Student", "Teacher", "Tensors", "Weight"]
-__all__ += ["load_model", "load_tokenizer"]
-# A task as four specs.
-__all__ += ["BaseRecipe", "DataSpec", "MetricsSpec", "StudentSpec", "Task", "TeacherSpec"]
-__all__ += ["Assets", "Column", "Fields", "Model", "Preprocessor", "RecordsColumn", "Sample", "Source", "SplitStats"]
-__all__ += ["ByExamples", "ByTokens", "CardInfo", "Collator", "Predictor", "Splits", "Statistics", "StudentModel"]
-__all__ += ["Fault", "PaddingCollator", "ParallelScanColumn", "Shapes", "StoredColumn"]
-__all__ += ["AnalyzedRun", "BaseTrain", "Export", "ParameterCount", "Progress", "ReportSection", "Table"]
-# What such a task may use: types of recipe keys, files, models, and losses over a vocabulary.
-__all__ += ["Count", "Folder", "Name", "Positive", "SplitName", "Whole"]
-__all__ += ["digest", "locked", "read_table", "source_of_file", "source_of_model", "tables_named", "write_new"]
-__all__ += ["DTYPES", "by_length", "load_config", "load_once", "place", "save_model", "save_tokenizer"]
-__all__ += ["FusedOutputLayer", "OutputLayer", "SparseTargets", "TargetStore", "output_layer_bytes", "sparsify"]
-# Packing sequences, and padding them to fixed shapes.
-__all__ += ["PackedSize", "Packer", "Packing", "concatenate_padded", "multi_head_attention"]
+__all__ = [  # noqa: RUF022
+    # Running a recipe.
+    "run",
+    "Failure",
+    "UserError",
+    # A task as a `Method`.
+    "Method",
+    "Recipe",
+    "Data",
+    "Teacher",
+    "Student",
+    "Section",
+    "Weight",
+    "Record",
+    "Tensors",
+    "Metric",
+    # A task as four specs.
+    "Task",
+    "BaseRecipe",
+    "DataSpec",
+    "Splits",
+    "Workers",
+    "TeacherSpec",
+    "Column",
+    "RecordsColumn",
+    "ParallelScanColumn",
+    "Preprocessor",
+    "Sample",
+    "SplitStats",
+    "Source",
+    "Assets",
+    "Fields",
+    "StoredColumn",
+    "Fault",
+    "StudentSpec",
+    "StudentModel",
+    "Collator",
+    "PaddingCollator",
+    "Predictor",
+    "ByTokens",
+    "ByExamples",
+    "CardInfo",
+    "ParameterCount",
+    "MetricsSpec",
+    "Statistics",
+    "Significance",
+    "AnalyzedRun",
+    # Recipe keys.
+    "BaseData",
+    "BaseCache",
+    "BaseTrain",
+    "Count",
+    "Whole",
+    "Positive",
+    "Fraction",
+    "Name",
+    "SplitName",
+    "LanguageTag",
+    "Folder",
+    "LAYOUT_KEYS",
+    "SEEDED",
+    # The corpus.
+    "CorpusFolder",
+    "tables_named",
+    "expand_user",
+    "read_table",
+    "TableRow",
+    "TABLE_FORMATS",
+    "file_format",
+    "normalize_column",
+    "read_lines",
+    "read_line_pairs",
+    "read_json",
+    "DelimitedFile",
+    "Holdout",
+    "OverlapKeys",
+    "find_overlap",
+    "PublicCorpus",
+    "RemoteFile",
+    "DownloadError",
+    "LanguageCode",
+    # The hub.
+    "Model",
+    "NotDownloaded",
+    "load_model",
+    "load_config",
+    "load_tokenizer",
+    "load_generation_config",
+    "explain_load_errors",
+    "first_line",
+    "load_once",
+    "teacher_device",
+    "place",
+    "deferred_init",
+    "fixed_seed",
+    "init_embedding",
+    "save_model",
+    "save_tokenizer",
+    "Export",
+    "resolve_model",
+    # Fingerprints and stored files.
+    "source_of_file",
+    "source_of_model",
+    "digest",
+    "cached_digest",
+    "digest_of_models",
+    "digests_across_releases",
+    "build_cache",
+    "open_column",
+    "encode_table",
+    "encode_lines",
+    "write_new",
+    "atomic_write",
+    "write_text_atomically",
+    "JsonDocument",
+    "locked",
+    # Generation.
+    "generate_in_batches",
+    "Generation",
+    "generate_once_per_text",
+    # Targets and the output layer.
+    "sparsify",
+    "SparseTargets",
+    "TargetStore",
+    "FusedOutputLayer",
+    "OutputLayer",
+    "SmoothedOutputLayer",
+    "output_layer_bytes",
+    # Batching.
+    "by_length",
+    "pad_sequences",
+    "concatenate_padded",
+    "Packer",
+    "PackedSize",
+    "Packing",
+    "Shapes",
+    "token_count_multiple",
+    # Model code.
+    "multi_head_attention",
+    "packed_attention_arguments",
+    "PACKED_ATTENTION_NAMES",
+    "run_layer",
+    "dropout",
+    "set_dropout",
+    "DTYPES",
+    "choose_precision",
+    "flops_per_token",
+    "LayerStack",
+    # Messages and reports.
+    "log",
+    "format_count",
+    "format_number",
+    "Progress",
+    "ReportSection",
+    "Table",
+    "make_panels",
+    "bar_chart",
+    "add_legend",
+    # Commands.
+    "Commands",
+    "JsonFlag",
+    "print_result",
+    "print_cache_summary",
+    "stdout_to_stderr",
+    "RanksOption",
+    "start_ranks",
+    "run_on_main_process",
+    "local_device",
+]
 
 
 @cache

@@ -35,7 +35,7 @@ from dkd.sdk.teacher import Column
 from dkd.sdk.workers import Workers
 from dkd.tracking.store import open_store
 from dkd.training.fitting import check_fit
-from dkd.training.memory import FOR_A_TEACHER, advice, explaining_out_of_memory
+from dkd.training.memory import TEACHER_MEMORY_ADVICE, explain_out_of_memory, memory_advice
 
 
 def computing_stages(task: Task[Any]) -> list[Stage]:
@@ -93,7 +93,7 @@ def _are_built(task: Task[Any], columns: list[Column]) -> bool:
     return True
 
 
-def check_before(stages: Sequence[Stage], task: Task[Any]) -> None:
+def check_before_stages(stages: Sequence[Stage], task: Task[Any]) -> None:
     """Refuses whatever can be found wrong in a moment, before any download or long work."""
     reads_corpus = list(stages) != [Stage.TRAIN] and not task.recipe.cache.url
     if reads_corpus:
@@ -208,7 +208,7 @@ class _Pipeline:
         trains_here = Stage.TRAIN in self.stages
         # A machine that only builds the cache may lack the student's models, or the GPU that its precision needs.
         with suppress(NotDownloaded if trains_here else UserError):
-            check_fit(self.task, ranks.device, ranks.count, ranks.on_this_node, trains_here=trains_here)
+            check_fit(self.task, ranks.device, ranks.count, ranks.count_on_node, trains_here=trains_here)
 
     def _has_checkpoints(self) -> bool:
         return bool(RunFolder(self.task.recipe.output).checkpoints.steps())
@@ -217,7 +217,7 @@ class _Pipeline:
         """Builds some of a task's columns. They are listed in here, since a column may hold its teacher in memory."""
         with self.ranks.together():
             columns = list_columns(task)
-        with explaining_out_of_memory(FOR_A_TEACHER):
+        with explain_out_of_memory(TEACHER_MEMORY_ADVICE):
             build_columns(columns, self.built, self.task.recipe.cache, self.ranks, may_link=self.may_link)
 
         del columns
@@ -239,7 +239,7 @@ class _Pipeline:
     def _train(self, task: Task[Any]) -> dict[str, Any]:
         from dkd.training.job import train_student  # It imports DeepSpeed, which the other stages do without.
 
-        with explaining_out_of_memory(advice(task.recipe.train)):
+        with explain_out_of_memory(memory_advice(task.recipe.train)):
             return train_student(task, self.ranks, is_shared=task is self.teacher, store_answered=self.store_answered)
 
 

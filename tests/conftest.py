@@ -85,7 +85,7 @@ class Project:
         self.output = self.root / "run"
 
     @property
-    def taught(self):
+    def teacher_column(self):
         """The folder of the column that has the teacher's outputs for the source side."""
         return self.cache / "source_embeddings"
 
@@ -190,7 +190,7 @@ def finished(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def taught_by_a_student(finished):
+def student_as_teacher_overrides(finished):
     """Returns overrides that make the finished run's export a translating teacher, with all its columns and terms."""
     return [
         f"teacher.translator={finished.output}",

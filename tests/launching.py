@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from dkd.config.files import SHIPPED
+from dkd.config.files import SHIPPED_FOLDER
 
 ROOT = Path(__file__).parent.parent
 DKD = [sys.executable, "-m", "dkd"]
@@ -29,7 +29,7 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make na
 
 def accelerate(ranks, *flags, config="cpu"):
     """Returns the start of an `accelerate launch` command line, with one of the shipped configurations."""
-    config_file = SHIPPED / "accelerate" / f"{config}.yaml"
+    config_file = SHIPPED_FOLDER / "accelerate" / f"{config}.yaml"
     return [
         sys.executable,
         "-m",

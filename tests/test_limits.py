@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from dkd.io.lines import LARGEST_TEXT, LONGEST_LINE, read_lines
+from dkd.io.lines import MAX_LINE_BYTES, MAX_TEXT_BYTES, read_lines
 from dkd.io.tables import read_table
-from dkd.io.text_yaml import DEEPEST
+from dkd.io.text_yaml import MAX_DEPTH
 from dkd.sdk.registry import load_task
 from tests.conftest import dkd
 from tests.launching import finish, start
@@ -48,7 +48,7 @@ def exploding_yaml(first_value, template):
     return "".join(lines)
 
 
-ENDLESS = gzip.compress(b"a" * 10_000_000, mtime=0) * (LARGEST_TEXT // 10_000_000 + 1)
+ENDLESS = gzip.compress(b"a" * 10_000_000, mtime=0) * (MAX_TEXT_BYTES // 10_000_000 + 1)
 """A small gzipped file that holds one line, which is longer than any text that dkd reads."""
 ALIASES = exploding_yaml("x", "[ALIASES]")
 MERGES = exploding_yaml("{k: x}", "{<<: [ALIASES]}")
@@ -61,7 +61,7 @@ CASES = {
     "deep.json": ("rows", b"[" * 1_000_000, "nested too deeply"),
     "number.json": ("rows", b"9" * 100_000, "too many digits"),
     "large.yaml": ("yaml", b"# " * 600_000, "holds more than 1.0 MB"),
-    "deep.yaml": ("yaml", b"[" * DEEPEST * 2 + b"]" * DEEPEST * 2, "nested more than 50 deep"),
+    "deep.yaml": ("yaml", b"[" * MAX_DEPTH * 2 + b"]" * MAX_DEPTH * 2, "nested more than 50 deep"),
     "deeper.yaml": ("yaml", b"- " * 100_000, "nested more than 50 deep"),
     "circle.yaml": ("yaml", b"a: &a [*a]", "nested more than 50 deep"),
     "aliases.yaml": ("yaml", ALIASES.encode(), "more than 100,000 values"),
@@ -90,8 +90,8 @@ def test_a_small_parquet_file_of_long_rows_is_read_a_few_rows_at_a_time():
 
 
 def test_the_longest_line_is_read():
-    Path("text").write_bytes(b"a" * (LONGEST_LINE - 1) + b"\nb")
-    assert list(map(len, read_lines(Path("text")))) == [LONGEST_LINE - 1, 1]
+    Path("text").write_bytes(b"a" * (MAX_LINE_BYTES - 1) + b"\nb")
+    assert list(map(len, read_lines(Path("text")))) == [MAX_LINE_BYTES - 1, 1]
 
 
 def test_aliases_merges_and_tags_in_ordinary_use_are_read():
@@ -114,7 +114,7 @@ def test_a_photograph_of_too_many_pixels_is_refused_by_its_header():
 
 @pytest.mark.parametrize("name", ["../outside", "/outside"])
 def test_a_manifest_cannot_name_a_file_outside_its_cache(cached, name):
-    manifest = json.loads((cached.taught / "manifest.json").read_text())
+    manifest = json.loads((cached.teacher_column / "manifest.json").read_text())
     manifest["splits"]["train"]["shards"][0]["name"] = name
-    (cached.taught / "manifest.json").write_text(json.dumps(manifest))
+    (cached.teacher_column / "manifest.json").write_text(json.dumps(manifest))
     cached("train", "cache.stage=staged").refused("manifest.json", "outside the cache")

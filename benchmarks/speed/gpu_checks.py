@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from dkd.cache.layout import cache_folder
-from dkd.config.files import SHIPPED
+from dkd.config.files import SHIPPED_FOLDER
 from dkd.runs.checkpoint import Checkpoints
 from dkd.runs.metrics_file import METRICS, read_metrics
-from speed import made_up, ours
+from speed import ours, synthetic
 from speed.checks import Attempt, require
 from speed.setting import Setting
 
@@ -145,7 +145,7 @@ class Checks:
             mean_tokens = job.reader().lengths()[:, 0].mean()
             attempt.figures["tokens_a_second"] = round(records_per_second * mean_tokens)
         elif task == "vqa":
-            attempt.figures["questions_a_second"] = round(records_per_second * made_up.QUESTIONS_AN_IMAGE)
+            attempt.figures["questions_a_second"] = round(records_per_second * synthetic.QUESTIONS_AN_IMAGE)
         else:
             attempt.figures["pairs_a_second"] = round(records_per_second)
         attempt.figures["seconds_timed"] = round(seconds, 1)
@@ -259,7 +259,7 @@ class Checks:
 
     def _accelerate(self, ranks: int | None = None) -> list[object]:
         """Returns the start of an `accelerate launch` command."""
-        config = SHIPPED / "accelerate" / ("multi-gpu.yaml" if self.is_on_gpus else "cpu.yaml")
+        config = SHIPPED_FOLDER / "accelerate" / ("multi-gpu.yaml" if self.is_on_gpus else "cpu.yaml")
         options = [f"--config_file={config}", f"--num_processes={ranks or self.ranks}"]
         return [sys.executable, "-m", "accelerate.commands.launch", *options]
 

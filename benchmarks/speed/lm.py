@@ -13,8 +13,8 @@ import transformers
 
 from dkd.io.tables import read_table
 from dkd.sdk.models import hub
-from dkd.tasks.lm.tokens import Encoder, predicted
-from speed import made_up, ours, peer
+from dkd.tasks.lm.tokens import Encoder, predicted_positions
+from speed import ours, peer, synthetic
 from speed.ours import Job
 from speed.setting import Setting
 from speed.turns import Side, pieces_in_log
@@ -75,7 +75,7 @@ def write_random(setting: Setting) -> None:
 
     def generate_text(lengths: _Lengths) -> str:
         length = round(rng.lognormal(lengths.log_mean, lengths.log_deviation))
-        return "".join(f"{made_up.word(index)} " for index in rng.integers(_WORDS_IN_USE, size=length))
+        return "".join(f"{synthetic.word(index)} " for index in rng.integers(_WORDS_IN_USE, size=length))
 
     for split, size in _SPLIT_SIZES.items():
         lines = []
@@ -93,7 +93,7 @@ def _save_random_model(folder: Path, shape: dict[str, int], layers: int) -> None
     config = transformers.LlamaConfig(
         vocab_size=_VOCAB_SIZE, num_hidden_layers=layers, tie_word_embeddings=True, **shape
     )
-    made_up.save_with_tokenizer(folder, transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))
+    synthetic.save_with_tokenizer(folder, transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))
 
 
 def job(setting: Setting, *overrides: str) -> Job:
@@ -123,7 +123,7 @@ def caching(job: Job) -> Side:
 
     predicted_tokens = []
     for record in task.data_spec.read("train"):
-        predicted_tokens += [len(predicted(sequence)) for sequence in encoder.sequences(record, Counter())]
+        predicted_tokens += [len(predicted_positions(sequence)) for sequence in encoder.sequences(record, Counter())]
     shard_work = ours.sum_by_shard(predicted_tokens, _EXAMPLES_A_SHARD)
     return ours.cache_side("lm_cache", job, "targets-*/train-*.tar", shard_work, must_end=True)
 
@@ -138,7 +138,7 @@ def share_tokens(cached_job: Job) -> int:
 
     rows = []
     for record in chain.from_iterable(batches):
-        is_predicted = np.isin(range(len(record["ids"])), predicted(record))
+        is_predicted = np.isin(range(len(record["ids"])), predicted_positions(record))
         rows.append({"input_ids": record["ids"], "completion_mask": is_predicted.astype(int).tolist()})
     (cached_job.setting.folder / "lm/examples.json").write_text(json.dumps(rows))
 

@@ -17,7 +17,7 @@ from dkd.sdk.student import ByTokens
 from dkd.sdk.task import Task
 from dkd.training.curriculum import TrainingPlan
 from dkd.training.leakage import overlapping_rows
-from speed import made_up
+from speed import synthetic
 from speed.setting import DROPOUT, LABEL_SMOOTHING, LARGE, Setting, Shape
 from speed.turns import Side
 
@@ -55,7 +55,7 @@ class Job:
     def reader(self) -> JoinedReader:
         """Returns a reader of all that training reads from the finished cache."""
         cache = check_cache(self.task)
-        return JoinedReader(cache, "train", self.task.student_spec.training_fields(cache.stored("train")))
+        return JoinedReader(cache, "train", self.task.student_spec.training_fields(cache.stored_fields("train")))
 
     def bytes_an_example(self) -> float:
         """Returns the size of the training shards, divided by the number of training examples."""
@@ -145,7 +145,7 @@ def lm(setting: Setting, *overrides: str, ranks: int = 1) -> Job:
         f"data.root={folder}",
         "data.corpus=null",
         "data.test=[]",
-        f"data.max_tokens={made_up.LONGEST_CHAT}",
+        f"data.max_tokens={synthetic.LONGEST_CHAT}",
         f"teacher.model={folder / 'model'}",
         f"teacher.batch_tokens={batch_tokens}",
         f"cache.dir={folder / 'cache'}",
@@ -163,12 +163,12 @@ def caching(name: str, job: Job) -> Side:
     setting = job.setting
     shard_size = job.task.recipe.cache.shard_size
     if job.task.recipe.task == "vqa":
-        shard_work = sum_by_shard([made_up.QUESTIONS_AN_IMAGE] * setting.images, shard_size)
+        shard_work = sum_by_shard([synthetic.QUESTIONS_AN_IMAGE] * setting.images, shard_size)
         return cache_side(name, job, "teacher-*/train-*.tar", shard_work, must_end=True)
 
     shard_work = []
-    for language in made_up.LANGUAGES:  # The source's column is built first, and then the target's.
-        lengths = [len(made_up.token_ids(text)) for text in made_up.sentences(setting.folder, language)]
+    for language in synthetic.LANGUAGES:  # The source's column is built first, and then the target's.
+        lengths = [len(synthetic.token_ids(text)) for text in synthetic.sentences(setting.folder, language)]
         shard_work += sum_by_shard(lengths, shard_size)
     return cache_side(name, job, "*_*/train-*.tar", shard_work, must_end=False)
 

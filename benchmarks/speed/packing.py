@@ -16,7 +16,7 @@ from torch.nn.utils import get_total_norm
 
 from dkd.tasks.lm.network import CausalModel
 from dkd.tasks.lm.rows import BatchSize, make_rows
-from speed import made_up
+from speed import synthetic
 
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 """The gradient may have this relative error in each type."""
@@ -52,7 +52,7 @@ def gradient_error(config: Any, dtype: torch.dtype, device: torch.device, length
 
 def errors(device: torch.device, *, is_tiny: bool) -> dict[str, dict[str, float]]:
     """Returns each case's `error` and `tolerance`. The first case has the whole student, and the rest two layers."""
-    shape = made_up.lm_shape(is_tiny=is_tiny)
+    shape = synthetic.lm_shape(is_tiny=is_tiny)
     shallow = shape | {"num_hidden_layers": 2}
     cases = {
         "bf16": (transformers.LlamaConfig(**shape), torch.bfloat16),

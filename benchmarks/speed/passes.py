@@ -22,7 +22,7 @@ def steps_of(task: Task[Any], *, has_fixed_shapes: bool = True, rank: int = 0, r
     """Returns one rank's steps from the task's finished cache. A new student is in the result's `student`."""
     cache = check_cache(task)
     split = task.data_spec.splits.train
-    reader = JoinedReader(cache, split, task.student_spec.training_fields(cache.stored(split)))
+    reader = JoinedReader(cache, split, task.student_spec.training_fields(cache.stored_fields(split)))
     plan = TrainingPlan(task, reader, overlapping_rows(task, cache))
 
     torch.manual_seed(task.recipe.seed)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from speed import made_up
+from speed import synthetic
 from speed.setting import DROPOUT, LABEL_SMOOTHING, Setting, Shape
 from speed.turns import Side
 
@@ -42,7 +42,7 @@ def install(package: str = EOLE, companion: str = "aiohttp") -> Path:
 
 def side(name: str, setting: Setting, shape: Shape, steps_a_line: int) -> Side:
     """Returns eole's side. It has the student's vocabulary and no teacher, and counts target tokens as dkd's does."""
-    vocabulary = "".join(f"{made_up.word(index)}\n" for index in range(made_up.WORDS))
+    vocabulary = "".join(f"{synthetic.word(index)}\n" for index in range(synthetic.WORDS))
     (setting.folder / "eole.vocabulary").write_text(vocabulary)
     (setting.folder / f"{name}.yaml").write_text(json.dumps(_config(name, setting, shape, steps_a_line)))
     log = setting.folder / f"{name}.log"

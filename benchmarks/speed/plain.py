@@ -19,7 +19,7 @@ import transformers
 from safetensors.torch import load_file
 from torch.nn import functional
 
-from speed import made_up
+from speed import synthetic
 from speed.setting import DROPOUT, LABEL_SMOOTHING, LARGE, Setting
 
 _PAD_ID = 0
@@ -34,8 +34,8 @@ def translation(setting: Setting) -> Iterator[int]:
     student = _build_translation_student(setting)
     optimizer = torch.optim.AdamW(student.parameters(), 1e-4, fused=True)
 
-    sources = _tokenize(made_up.sentences(setting.folder, "en"))
-    targets = _tokenize(made_up.sentences(setting.folder, "de"))
+    sources = _tokenize(synthetic.sentences(setting.folder, "en"))
+    targets = _tokenize(synthetic.sentences(setting.folder, "de"))
     longer_lengths = np.maximum(list(map(len, sources)), list(map(len, targets)))
     batch_size = round(setting.batch_tokens / longer_lengths.mean())
 
@@ -98,17 +98,19 @@ def vqa(setting: Setting) -> Iterator[int]:
 
     student_attention = _AttentionRecorder(encoder, config.num_attention_heads)
     teacher_attention = _AttentionRecorder(teacher.lxmert.encoder, config.num_attention_heads)
-    english = _tokenize(made_up.questions(setting.folder, "en"))
-    german = _tokenize(made_up.questions(setting.folder, "de"))
+    english = _tokenize(synthetic.questions(setting.folder, "en"))
+    german = _tokenize(synthetic.questions(setting.folder, "de"))
     batch_size = setting.batch_examples
     features, boxes = _random_regions(batch_size, setting)
 
     while True:
         rows = torch.randperm(len(english))[:batch_size].tolist()
-        teacher_ids = _pad([english[row] for row in rows], setting, made_up.QUESTION_TOKENS)
-        student_ids = _pad([german[row] if row % 2 else english[row] for row in rows], setting, made_up.QUESTION_TOKENS)
-        answer_ids = torch.tensor(rows) % made_up.ANSWERS
-        gold_scores = functional.one_hot(answer_ids, made_up.ANSWERS).to(setting.device).float()
+        teacher_ids = _pad([english[row] for row in rows], setting, synthetic.QUESTION_TOKENS)
+        student_ids = _pad(
+            [german[row] if row % 2 else english[row] for row in rows], setting, synthetic.QUESTION_TOKENS
+        )
+        answer_ids = torch.tensor(rows) % synthetic.ANSWERS
+        gold_scores = functional.one_hot(answer_ids, synthetic.ANSWERS).to(setting.device).float()
 
         with _autocast(setting):
             with torch.no_grad():
@@ -163,8 +165,8 @@ def bare_clip(setting: Setting) -> Iterator[int]:
     """Runs the translation teacher alone, on sentences that are already tokenized, sorted and on the device."""
     teacher = _load_clip(setting)
     sentences = []
-    for language in made_up.LANGUAGES:
-        sentences += _tokenize(made_up.sentences(setting.folder, language))
+    for language in synthetic.LANGUAGES:
+        sentences += _tokenize(synthetic.sentences(setting.folder, language))
     sentences.sort(key=len, reverse=True)
 
     batches = []
@@ -186,8 +188,8 @@ def bare_clip(setting: Setting) -> Iterator[int]:
 def bare_lxmert(setting: Setting) -> Iterator[int]:
     """Runs the VQA teacher alone, on questions that are already tokenized, sorted and on the device."""
     teacher = _load_lxmert(setting)
-    questions = sorted(_tokenize(made_up.questions(setting.folder, "en")), key=len)
-    questions_a_shard = setting.shard_images * made_up.QUESTIONS_AN_IMAGE
+    questions = sorted(_tokenize(synthetic.questions(setting.folder, "en")), key=len)
+    questions_a_shard = setting.shard_images * synthetic.QUESTIONS_AN_IMAGE
     batch_size = min(questions_a_shard, _TEACHER_BATCH_QUESTIONS)
     batches_a_shard = questions_a_shard // batch_size
 
@@ -230,13 +232,13 @@ def _load_lxmert(setting: Setting) -> Any:
 
 def _random_regions(num_images: int, setting: Setting) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns features and boxes. Every batch has the same ones, which spares this side any reading."""
-    shape = (num_images, made_up.REGIONS, 4 + made_up.FEATURE_SIZE)
+    shape = (num_images, synthetic.REGIONS, 4 + synthetic.FEATURE_SIZE)
     values = torch.rand(shape, device=setting.device, dtype=_dtype(setting))
     return values[..., 4:].contiguous(), values[..., :4].contiguous()
 
 
 def _tokenize(texts: list[str]) -> list[list[int]]:
-    return [made_up.token_ids(text) for text in texts]
+    return [synthetic.token_ids(text) for text in texts]
 
 
 def _pad(sentences: Sequence[list[int]], setting: Setting, length: int | None = None) -> torch.Tensor:

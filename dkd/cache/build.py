@@ -26,8 +26,8 @@ from dkd.distributed import heap, stopping
 from dkd.distributed.ranks import Ranks, join
 from dkd.errors import UserError
 from dkd.io.locks import locked
-from dkd.io.storage import discard, refuse_full_disk
-from dkd.reporting.progress import Progress, figure, log
+from dkd.io.storage import discard_folder, refuse_full_disk
+from dkd.reporting.progress import Progress, format_number, log
 from dkd.sdk.nn import precision
 from dkd.sdk.teacher import Column, ParallelScanColumn, SplitStats
 from dkd.weights import placement
@@ -51,14 +51,14 @@ def build_columns(
 
     With `may_link`, a column that a cache beside this one already has is linked, and not built.
     """
-    if cache.device_map and ranks.device.type == "cuda" and ranks.on_this_node > 1:
+    if cache.device_map and ranks.device.type == "cuda" and ranks.count_on_node > 1:
         raise UserError(
             "With cache.device_map, one teacher takes all of a node's GPUs. Build the cache with one rank a node, "
             "as `dkd cache RECIPE --ranks 1` does, and then run `dkd train RECIPE`."
         )
 
     use_tf32 = cache.dtype == "float16"  # TF32 keeps as many digits as float16 stores.
-    with placement.of_teachers(ranks.device, cache), precision.tf32(ranks.device, enabled=use_tf32):
+    with placement.placing_teachers(ranks.device, cache), precision.tf32(ranks.device, enabled=use_tf32):
         for column in columns:
             if column.name in built.manifests:
                 continue
@@ -76,7 +76,7 @@ def build_columns(
 
 def _log_counts(column_name: str, manifest: Manifest) -> None:
     for split_name, split in manifest.splits.items():
-        counts = "".join(f"; {reason}: {figure(count)}" for reason, count in split.counts.items())
+        counts = "".join(f"; {reason}: {format_number(count)}" for reason, count in split.counts.items())
         log.info(f"{column_name} {split_name}: {split.samples:,} samples{counts}".lstrip())
 
 
@@ -124,7 +124,7 @@ class _ColumnJob:
         except StaleCache as error:
             log.info(str(error))
             with locked(self.folder, wait=True):
-                discard(self.folder)
+                discard_folder(self.folder)
 
     def _current_inputs(self, *, required: bool) -> FingerprintInputs:
         """Returns what the column is made from now, in the terms of the folder if that has been begun."""
@@ -226,7 +226,7 @@ class _ColumnJob:
 
         pending_write: Future[None] | None = None
         with (
-            stopping.deferred(ranks, lambda: f"The finished shards in {self.folder} are kept.") as stop,
+            stopping.deferring_stop(ranks, lambda: f"The finished shards in {self.folder} are kept.") as stop,
             ThreadPoolExecutor(1) as executor,
             Progress(self.column.name or "cache", "records", total_records, finished_records) as progress,
         ):

@@ -31,7 +31,7 @@ def first_examples(folder: Path | Remote, manifests: dict[str, Manifest], count:
 
     staging = Staging(cache, stage=None)
     try:
-        staging.bring()
+        staging.copy_to_node()
     except UnbuiltCache:
         return {}
 

@@ -11,9 +11,9 @@ from dkd.cache.staging import Staging
 from dkd.cache.stored import ColumnView
 from dkd.errors import UserError
 from dkd.io import digests
-from dkd.io.storage import write_text
+from dkd.io.storage import write_text_atomically
 from dkd.reporting.progress import log
-from dkd.sdk.faults import Fault
+from dkd.sdk.stored_column import Fault
 from dkd.sdk.task import Task
 from dkd.sdk.teacher import Column
 
@@ -66,14 +66,14 @@ def _find_fault(column: Column, current: CacheColumns) -> Fault | None:
     source_digests = {key: source.digest for key, source in column.sources(required=False).items()}
     checksums = {name: manifest.checksums() for name, manifest in current.manifests.items()}
     search_digest = digests.of_values([REVISION, column.name, source_digests, checksums])
-    marker = digests.own_folder() / "sound-columns" / search_digest
+    marker = digests.user_cache_folder() / "sound-columns" / search_digest
     if marker.exists():
         return None
 
     staging = Staging(current, stage=None)
-    staging.bring()
+    staging.copy_to_node()
     fault = column.find_fault(ColumnView(staging.columns, column.name, joined_with=list(column.needs)))
     if not fault:
         with suppress(OSError):
-            write_text(marker, "")
+            write_text_atomically(marker, "")
     return fault

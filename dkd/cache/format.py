@@ -21,7 +21,7 @@ from pydantic import AfterValidator, BaseModel
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.io.digests import Source
-from dkd.io.storage import Document
+from dkd.io.storage import JsonDocument
 
 MANIFEST = "manifest.json"
 ASSETS = "assets"
@@ -60,7 +60,7 @@ class FingerprintInputs(BaseModel):
         return digests.of_values(values)
 
 
-class Started(Document):
+class Started(JsonDocument):
     """The content of `build/started.json`, which says what an unfinished column is being made from."""
 
     NEWEST_VERSION: ClassVar[int] = 2
@@ -114,7 +114,7 @@ class Split(BaseModel):
         )
 
 
-class Manifest(Document):
+class Manifest(JsonDocument):
     """The content of `manifest.json`, which says what a finished column was made from and what it holds."""
 
     NEWEST_VERSION: ClassVar[int] = 2

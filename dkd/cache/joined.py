@@ -62,7 +62,7 @@ class CacheColumns:
         remote = self.remote / name if self.remote else None
         return SplitReader(self.folder / name, split, self.manifests[name].splits[split], remote)
 
-    def stored(self, split: str) -> Fields:
+    def stored_fields(self, split: str) -> Fields:
         """Returns each column that has this split, with the names of all its arrays."""
         fields = {}
         for name, manifest in self.manifests.items():
@@ -188,7 +188,7 @@ def stored_columns(task: Task[Any]) -> CacheColumns | None:
     return CacheColumns(folder, {name: read_manifest(folder / name) for name in names})
 
 
-def is_from_same_data(task: Task[Any], earlier: Recipe, fingerprint: str) -> bool | None:
+def has_same_corpus_and_teacher(task: Task[Any], earlier: Recipe, fingerprint: str) -> bool | None:
     """Returns whether the task has the corpus and teacher of an `earlier` recipe, whose cache had this fingerprint.
 
     It returns None if neither recipe's cache is there to tell.
@@ -250,7 +250,7 @@ def _check_local_files(folder: Path, manifest: Manifest) -> None:
         if name in shard_sizes:
             is_sound = path.stat().st_size == shard_sizes[name]
         else:
-            is_sound = digests.remembered(path) == manifest.files[name]
+            is_sound = digests.cached_file_digest(path) == manifest.files[name]
         if not is_sound:
             raise damage_error(path, "damaged")
 

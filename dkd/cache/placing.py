@@ -21,7 +21,7 @@ from dkd.config.recipe import Cache
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.io.locks import locked
-from dkd.io.storage import atomic
+from dkd.io.storage import atomic_write
 from dkd.reporting.progress import log
 from dkd.sdk.task import Task
 from dkd.sdk.teacher import Column
@@ -39,7 +39,7 @@ class _Fit:
     """The stored digest of each source that is not on this machine, by the column's name and the source's key."""
 
 
-def placed(task: Task[Any]) -> Task[Any]:
+def with_fitting_cache_folder(task: Task[Any]) -> Task[Any]:
     """Returns the task with another `cache.dir`, if its usual folder holds a cache of other contents."""
     return with_cache_folder(task, other_folder(task))
 
@@ -134,7 +134,7 @@ def is_named_by_dkd(task: Task[Any]) -> bool:
     return folder.parent.name == "caches" and folder.match(f"{glob.escape(name)}-{_SUFFIX_PATTERN}*")
 
 
-def folders_of_its_name(task: Task[Any]) -> list[Path]:
+def caches_with_same_name(task: Task[Any]) -> list[Path]:
     """Returns the caches beside the task's own that have the same readable name."""
     name, _ = task.teacher_spec.cache_name()
     return _folders_with_prefix(cache_folder(task).parent, name)
@@ -152,7 +152,7 @@ def link_shared_folders(task: Task[Any]) -> None:
             continue
 
         entries: list[Path] = []
-        for other_cache in folders_of_its_name(task):
+        for other_cache in caches_with_same_name(task):
             entries += other_cache.glob(f"{name}/[!.]*")
         for entry in entries:
             if entry.is_dir() and not (shared_folder / entry.name).exists():
@@ -195,5 +195,5 @@ def _needs_same_bytes(column: Column, built: CacheColumns, neighbour: CacheColum
 
 
 def _link_folder(source: Path, target: Path) -> None:
-    with atomic(target) as scratch:
+    with atomic_write(target) as scratch:
         shutil.copytree(source, scratch, copy_function=reuse.link_or_copy, ignore=shutil.ignore_patterns(".*"))

@@ -12,7 +12,7 @@ import fsspec
 
 from dkd.cache.format import MANIFEST, Manifest, damage_error
 from dkd.errors import Failure, UserError, first_line
-from dkd.io.urls import joined, redact, without_secrets
+from dkd.io.urls import join_url, redact, without_secrets
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class Remote:
     url: str
 
     def __truediv__(self, name: str) -> "Remote":
-        return Remote(joined(self.url, name) if name else self.url)
+        return Remote(join_url(self.url, name) if name else self.url)
 
     def __str__(self) -> str:
         return without_secrets(self.url)
@@ -63,8 +63,8 @@ class Remote:
         """Returns the names of the finished columns at this URL. A column in the root folder has the name ""."""
 
         def list_columns(file_system: Any, folder: str) -> list[str]:
-            names = [""] if file_system.exists(joined(folder, MANIFEST)) else []
-            manifest_paths = file_system.glob(joined(folder, f"*/{MANIFEST}"))
+            names = [""] if file_system.exists(join_url(folder, MANIFEST)) else []
+            manifest_paths = file_system.glob(join_url(folder, f"*/{MANIFEST}"))
             return names + sorted(path.split("/")[-2] for path in manifest_paths)
 
         return self._request(list_columns)
@@ -73,7 +73,7 @@ class Remote:
         """Reads the ranges, all at once if the file system can. A file that is too short gives fewer bytes."""
 
         def read_ranges(file_system: Any, folder: str) -> list[bytes]:
-            paths = [joined(folder, byte_range.name) for byte_range in ranges]
+            paths = [join_url(folder, byte_range.name) for byte_range in ranges]
             starts = [byte_range.start for byte_range in ranges]
             stops = [byte_range.start + byte_range.size for byte_range in ranges]
             results = file_system.cat_ranges(paths, starts, stops, on_error="return")

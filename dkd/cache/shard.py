@@ -14,7 +14,7 @@ from webdataset.writer import TarWriter
 from dkd.cache.format import FieldStats, Shard, index_type
 from dkd.errors import UserError
 from dkd.io import digests
-from dkd.io.storage import atomic
+from dkd.io.storage import atomic_write
 from dkd.sdk.teacher import Sample
 
 
@@ -37,7 +37,7 @@ def write_shard(
         declared_dtypes: The type to store each named array in, whatever it holds.
     """
     fields: dict[str, FieldStats] = {}
-    with atomic(path) as scratch, scratch.open("wb") as file, TarWriter(file, mtime=0) as tar:
+    with atomic_write(path) as scratch, scratch.open("wb") as file, TarWriter(file, mtime=0) as tar:
         for key, sample in zip(keys, samples, strict=True):
             if sample is None:
                 continue

@@ -8,13 +8,13 @@ from dkd.cache.format import damage_error
 from dkd.cache.joined import CacheColumns
 from dkd.io import digests
 from dkd.io.locks import locked
-from dkd.io.storage import atomic, refuse_full_disk
+from dkd.io.storage import atomic_write, refuse_full_disk
 from dkd.reporting.progress import Progress
 
 
 @dataclass(frozen=True)
 class Staging:
-    """Makes a cache readable on this node. One rank of the node calls `bring`, and then every rank reads `columns`."""
+    """Makes a cache readable on this node. One of its ranks calls `copy_to_node`, and then all read `columns`."""
 
     source: CacheColumns
     stage: Path | None
@@ -31,9 +31,9 @@ class Staging:
         digest = digests.of_values([checksums])[:16]
         if self.stage:
             return CacheColumns(self.stage / f"dkd-{digest}", source.manifests)
-        return CacheColumns(digests.own_folder() / "indexes" / digest, source.manifests, source.remote)
+        return CacheColumns(digests.user_cache_folder() / "indexes" / digest, source.manifests, source.remote)
 
-    def bring(self) -> None:
+    def copy_to_node(self) -> None:
         """Copies the files that the node lacks. Each gets its name once it is checked, so a killed copy resumes."""
         folder = self.columns.folder
         if folder == self.source.folder:
@@ -54,13 +54,13 @@ class Staging:
 
             for relative_path, sha256 in checksums.items():
                 target = folder / relative_path
-                if not target.exists() or digests.remembered(target) != sha256:
+                if not target.exists() or digests.cached_file_digest(target) != sha256:
                     self._copy(relative_path, sha256, target)
                 progress.advance()
 
     def _copy(self, relative_path: Path, sha256: str, target: Path) -> None:
         origin = (self.source.remote or self.source.folder) / relative_path.as_posix()
-        with atomic(target) as scratch:
+        with atomic_write(target) as scratch:
             try:
                 if isinstance(origin, Path):
                     shutil.copyfile(origin, scratch)

@@ -9,7 +9,7 @@ from dkd.cache.joined import CacheColumns, JoinedReader
 from dkd.io import digests
 from dkd.io.digests import Source
 from dkd.sdk.data import Record
-from dkd.sdk.faults import StoredColumn
+from dkd.sdk.stored_column import StoredColumn
 
 _RECORDS_PER_READ = 256
 

@@ -41,8 +41,8 @@ from dkd.cache.remote import Remote
 from dkd.errors import UserError
 from dkd.io.digests import Source
 from dkd.sdk.data import DataSpec, Record
-from dkd.sdk.faults import Fault, StoredColumn
 from dkd.sdk.models import hub
+from dkd.sdk.stored_column import Fault, StoredColumn
 from dkd.sdk.task import Task
 from dkd.sdk.teacher import Assets, Column, Preprocessor, RecordsColumn, Sample, SplitStats
 

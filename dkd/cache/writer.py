@@ -34,7 +34,7 @@ from dkd.cache.inspection import is_intact
 from dkd.cache.shard import index_rows, prefix_checksums, write_shard
 from dkd.errors import UserError
 from dkd.io import digests
-from dkd.io.storage import atomic, discard, give_usual_mode, write_text
+from dkd.io.storage import apply_default_permissions, atomic_write, discard_folder, write_text_atomically
 from dkd.sdk.teacher import Sample
 
 
@@ -113,14 +113,14 @@ class ColumnWriter:
         if (self.folder / BUILD).exists():
             started.write(self.folder / STARTED)
         else:
-            with atomic(self.folder / BUILD) as scratch:
+            with atomic_write(self.folder / BUILD) as scratch:
                 started.write(scratch / Path(STARTED).name)
         self.add_receipts(finished)
 
         if new_assets:
-            with atomic(self.folder / ASSETS) as scratch:
+            with atomic_write(self.folder / ASSETS) as scratch:
                 shutil.copytree(new_assets, scratch)
-                give_usual_mode(scratch)
+                apply_default_permissions(scratch)
         (self.folder / MANIFEST).unlink(missing_ok=True)
 
     def store(self, processed: ProcessedShard) -> None:
@@ -140,7 +140,7 @@ class ColumnWriter:
 
     def add_receipts(self, shards: Iterable[Shard]) -> None:
         for shard in shards:
-            write_text(receipt_path(self.folder, shard.name), shard.model_dump_json())
+            write_text_atomically(receipt_path(self.folder, shard.name), shard.model_dump_json())
 
     def delete_receipts(self) -> None:
         """Makes the next job write every shard again."""
@@ -170,7 +170,7 @@ class ColumnWriter:
             files={path.relative_to(self.folder).as_posix(): digests.of_file(path) for path in paths},
         )
         manifest.write(self.folder / MANIFEST)
-        discard(self.folder / BUILD)
+        discard_folder(self.folder / BUILD)
 
     def _write_indexes(self, split_name: str, split: Split) -> None:
         """Joins the shards' rows. A shard that this build did not write has none in `build/`, and is read for them."""
@@ -201,6 +201,6 @@ def _save_concatenated(blocks: list[np.ndarray], path: Path) -> None:
     row_count = sum(len(block) for block in blocks)
     header["shape"] = (row_count, *blocks[0].shape[1:])
 
-    with atomic(path) as scratch, scratch.open("wb") as file:
+    with atomic_write(path) as scratch, scratch.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
         file.writelines(block.tobytes() for block in blocks)

@@ -92,7 +92,7 @@ def _run_stages(
     from dkd.sdk.registry import load_task
 
     task = load_task(recipe, overrides)
-    pipeline.check_before(requested_stages, task)
+    pipeline.check_before_stages(requested_stages, task)
     if Stage.FETCH in requested_stages:
         pipeline.fetch(task)
 

@@ -23,7 +23,7 @@ from dkd.config.recipe import Cache
 from dkd.distributed.ranks import join
 from dkd.errors import UserError
 from dkd.io import digests
-from dkd.reporting.progress import counted, log
+from dkd.reporting.progress import format_count, log
 from dkd.sdk.data import Record
 from dkd.sdk.teacher import Assets, Column, Preprocessor, Sample, SplitStats
 
@@ -67,7 +67,7 @@ class BatchColumn(Column):
         with ranks.together():  # A node may lack the model whose digest names the folder.
             cache_folder = self.work_folder / self._batches_digest[:16]
 
-        num_items = counted(len(self.items), self.unit)
+        num_items = format_count(len(self.items), self.unit)
         log.info(f"The step {self.name} takes {num_items}, with up to {self.batch_size:,} in a record.")
         # With float16, the job would let a GPU multiply in TF32, which could change an alignment.
         build_cache([self], cache_folder, Cache(shard_size=1, dtype="float32"))

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 from dkd.codemix.words import token_texts, tokenize
 from dkd.errors import UserError
 from dkd.io.lines import read_lines
-from dkd.reporting.progress import counted
+from dkd.reporting.progress import format_count
 
 Pair = tuple[str, str]
 """An English sentence, and its translation."""
@@ -78,8 +78,8 @@ def read_alignments(path: Path, pairs: Sequence[Pair]) -> list[str]:
     """Reads alignments that dkd saved, or another aligner's Pharaoh file, as links between dkd's tokens."""
     lines = list(read_lines(path))
     if len(lines) != len(pairs):
-        num_lines = counted(len(lines), "lines")
-        num_pairs = counted(len(pairs), "sentence pairs")
+        num_lines = format_count(len(lines), "lines")
+        num_pairs = format_count(len(pairs), "sentence pairs")
         raise UserError(f"{path} has {num_lines}, for {num_pairs}. Give each pair one line.")
 
     is_saved_by_dkd = path.name.removesuffix(".gz").endswith(".jsonl")

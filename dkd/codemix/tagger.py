@@ -10,8 +10,8 @@ from dkd.errors import UserError
 from dkd.io import digests
 from dkd.io.download import DownloadError, RemoteFile
 from dkd.io.locks import locked
-from dkd.io.paths import expanded
-from dkd.io.storage import atomic
+from dkd.io.paths import expand_user
+from dkd.io.storage import atomic_write
 from dkd.reporting.progress import log
 from dkd.sdk.models.hub import NotDownloaded
 
@@ -28,7 +28,7 @@ DOWNLOAD_FOLDER = Path(HF_ASSETS_CACHE, "dkd", DEFAULT_MODEL)
 def locate(name: str) -> Path:
     """Returns the folder that `spacy.load` takes, for an installed package, a downloaded model or a path."""
     package = find_spec(name) if name.isidentifier() else None
-    named_folder = Path(package.origin).parent if package and package.origin else expanded(name)
+    named_folder = Path(package.origin).parent if package and package.origin else expand_user(name)
     candidates = [named_folder]
     if name == DEFAULT_MODEL:
         candidates.append(DOWNLOAD_FOLDER)
@@ -46,7 +46,7 @@ def locate(name: str) -> Path:
 def digest(name: str) -> str:
     """Returns a digest of the content of all the model's files."""
     paths = sorted(locate(name).rglob("*"))
-    return digests.of_values(digests.remembered(path) for path in paths if path.is_file())
+    return digests.of_values(digests.cached_file_digest(path) for path in paths if path.is_file())
 
 
 def fetch(name: str) -> None:
@@ -71,5 +71,5 @@ def _download_default_model() -> None:
         except DownloadError as error:
             raise UserError(f"{error} Check the network, or run: python -m spacy download {DEFAULT_MODEL}") from None
         extract(package, dest_dir=scratch)
-        with atomic(DOWNLOAD_FOLDER) as folder:
+        with atomic_write(DOWNLOAD_FOLDER) as folder:
             Path(scratch, "site-packages", DEFAULT_MODEL).rename(folder)

@@ -70,9 +70,9 @@ class TranslationColumn(BatchColumn):
         if model.is_student:
             # dkd's own runtime translates a long line in parts, where `Seq2Seq` would cut it.
             student = Translator.load(hub.locate(self.model_name), device)
-            student.search_with(self.beam_size)
+            student.set_search(self.beam_size)
             target = LanguageCode(self.language).best_match(student.targets) or self.language
-            return student.into(target).translate
+            return student.for_language(target).translate
 
         search = model.search(device, self.beam_size)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dkd.io import digests
-from dkd.io.storage import Document
+from dkd.io.storage import JsonDocument
 from dkd.sdk.data import Record
 from dkd.sdk.models import hub
 from dkd.sdk.teacher import Column
@@ -37,7 +37,7 @@ def digest_in_use(compute_digest: Callable[[], str], has_folder: Callable[[str],
     return digests_tried[0]
 
 
-class _Piece(Document):
+class _Piece(JsonDocument):
     results: list[Any]
     counts: dict[str, int]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from dkd.reporting.progress import counted, figure
+from dkd.reporting.progress import format_count, format_number
 
 _STDOUT_FD = 1
 _STDERR_FD = 2
@@ -100,11 +100,11 @@ def _format_column(column: Mapping[str, Any]) -> str:
     lines += [f"  {key}: {value}" for key, value in (ingredients["settings"] | source_names).items()]
 
     for split_name, split in column["splits"].items():
-        samples = counted(split["samples"], "samples")
-        shards = counted(split["shards"], "shards")
+        samples = format_count(split["samples"], "samples")
+        shards = format_count(split["shards"], "shards")
         lines.append(f"{split_name}: {samples} in {shards}, {decimal(split['bytes'])}")
         lines += [f"  {field}: {decimal(size)}" for field, size in split["field_bytes"].items()]
-        lines += [f"  {name}: {figure(count)}" for name, count in split["counts"].items()]
+        lines += [f"  {name}: {format_number(count)}" for name, count in split["counts"].items()]
 
     examples = column.get("examples")
     if examples:

@@ -24,7 +24,7 @@ from dkd.io.text_yaml import read_yaml
 from dkd.io.urls import without_secrets
 
 _PACKAGE = Path(__file__).parent.parent
-SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+SHIPPED_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 """The folder of the shipped recipes. A wheel holds it inside the package, and a checkout beside it."""
 
 PRIVATE_OVERRIDES = "DKD_PRIVATE_OVERRIDES"
@@ -54,16 +54,16 @@ def installed_tasks() -> EntryPoints:
 
 
 def shipped_names(*folders: str) -> list[str]:
-    """Returns the names of the files in these folders of `SHIPPED`. By default, it names every task's recipes."""
+    """Returns the names of the files in these folders of `SHIPPED_FOLDER`. By default those are the tasks'."""
     names = []
     for folder in folders or installed_tasks().names:
-        names += [f"{path.parent.name}/{path.stem}" for path in SHIPPED.glob(f"{folder}/*.yaml")]
+        names += [f"{path.parent.name}/{path.stem}" for path in SHIPPED_FOLDER.glob(f"{folder}/*.yaml")]
     return sorted(names)
 
 
 def find_recipe(name: str, folder: Path = Path()) -> Path:
     """Returns the file of a recipe or a sweep. `name` is a path that starts from `folder`, or a shipped name."""
-    for path in (folder / name, SHIPPED / f"{name}.yaml"):
+    for path in (folder / name, SHIPPED_FOLDER / f"{name}.yaml"):
         if path.is_file():
             return path
     choices = ", ".join([*shipped_names(), *shipped_names("sweeps")])
@@ -89,7 +89,7 @@ def read_file(path: Path, derived_files: tuple[Path, ...] = ()) -> Settings:
     if base_name:
         base_settings = read_file(find_recipe(str(base_name), path.parent), (*derived_files, path.resolve()))
 
-    values = moved.follow(path, flatten(tree))
+    values = moved.follow_move(path, flatten(tree))
     return merge(base_settings, {key: Entry(value, str(path)) for key, value in values.items()})
 
 
@@ -228,7 +228,7 @@ def to_yaml(section: Section, **extra_values: Any) -> str:
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=sys.maxsize)  # A path stays on one line.
 
 
-def public_override(override: str) -> str:
+def override_without_secrets(override: str) -> str:
     """Returns an override without the secrets of any URL in its value."""
     key, equals_sign, value = override.partition("=")
     if "://" in value or key == "tracking.uri":
@@ -236,7 +236,7 @@ def public_override(override: str) -> str:
     return override
 
 
-def private_overrides(recipe: Recipe, *keys: str) -> dict[str, str]:
+def secret_environment(recipe: Recipe, *keys: str) -> dict[str, str]:
     """Returns the environment that gives a job the secrets in the URLs under `keys`, which a recipe's copy lacks."""
     urls = {"tracking.uri": recipe.tracking.uri, "cache.dir": recipe.cache.url or ""}
     overrides = [f"{key}={urls[key]}" for key in keys if urls[key] != without_secrets(urls[key])]

@@ -29,7 +29,7 @@ _SETTINGS_FILES = {
 }
 
 
-def follow(file: Path, values: dict[str, Any]) -> dict[str, Any]:
+def follow_move(file: Path, values: dict[str, Any]) -> dict[str, Any]:
     """Returns a file's dotted settings as they would be if its run or sweep had been made where it is now."""
     kind = _SETTINGS_FILES.get(file.name)
     new_folder = file.resolve().parent
@@ -75,7 +75,7 @@ def _follow_path(value: Any, old_folder: Path, new_folder: Path) -> Any:
     return value
 
 
-def own_id(marker: Path, settings: Path) -> str:
+def folder_id(marker: Path, settings: Path) -> str:
     """Returns the id in a run's or sweep's `marker` file. A copy gets another id, so that MLflow keeps the two apart.
 
     A folder is a copy if the folder where it was made still has the same id. The marker names that folder, or else the

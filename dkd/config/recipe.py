@@ -6,12 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pydantic
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
 
-from dkd.io.paths import expanded
+from dkd.io.paths import expand_user
 from dkd.io.urls import without_secrets
-
-
-def is_seeded(name: str) -> bool:
-    return name in (SEEDED, SEEDED_BLIP)
 
 
 def _refuse_empty_or_url(value: object) -> object:
@@ -23,7 +19,7 @@ def _refuse_empty_or_url(value: object) -> object:
 
 
 def _make_absolute(path: Path) -> Path:
-    return expanded(path).resolve()
+    return expand_user(path).resolve()
 
 
 def _parse_folder_or_url(value: object) -> Path | str:
@@ -53,13 +49,10 @@ FolderOrUrl = Annotated[
 Bytes = pydantic.ByteSize
 Name = Annotated[str, Field(min_length=1)]
 SplitName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
-Language = Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")]
+LanguageTag = Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")]
 
 SEEDED = "seeded"
 """The name that stands for a model with random weights, which are drawn from a fixed seed."""
-SEEDED_BLIP = f"{SEEDED}-blip"
-"""The same for a tiny BLIP."""
-RESNET = "microsoft/resnet-50"
 
 
 class Section(BaseModel):
@@ -223,7 +216,7 @@ class Tracking(Section):
         """The file of an embedded SQLite store, or None for any other store."""
         if not self.uri.startswith("sqlite:///"):
             return None
-        return expanded(self.uri.removeprefix("sqlite:///")).resolve()
+        return expand_user(self.uri.removeprefix("sqlite:///")).resolve()
 
     def resolved(self) -> Self:
         """Returns these settings with an absolute path to any SQLite file, so that they work from any folder."""
@@ -244,7 +237,7 @@ class Timeouts(Section):
     """The job ends if it finishes no step, shard or batch of predictions for this many seconds."""
 
 
-LAYOUT = frozenset(
+LAYOUT_KEYS = frozenset(
     {
         "train.zero_stage",
         "train.offload_optimizer",
@@ -264,7 +257,7 @@ LAYOUT = frozenset(
     }
 )
 """The keys that change how training is carried out, and not what the student learns."""
-ENDING = frozenset({"train.steps", "train.epochs", "train.patience", "train.export", "train.export_precision"})
+ENDING_KEYS = frozenset({"train.steps", "train.epochs", "train.patience", "train.export", "train.export_precision"})
 """The keys that say where training ends, and which step it exports."""
 _ENVIRONMENT_KEYS = frozenset(
     {
@@ -289,7 +282,7 @@ _TRAINING_SECTIONS = ("task", "output", "seed", "train", "loss", "teacher", "stu
 class Recipe(Section):
     """The keys that every task's recipe has. A task subclasses it, and its sections, to add keys."""
 
-    RESUMABLE: ClassVar[frozenset[str]] = LAYOUT | ENDING | _ENVIRONMENT_KEYS
+    RESUMABLE: ClassVar[frozenset[str]] = LAYOUT_KEYS | ENDING_KEYS | _ENVIRONMENT_KEYS
     """The keys that a resumed run may change. The cache's fingerprint still checks the content that a path leads to."""
 
     task: str
@@ -306,7 +299,7 @@ class Recipe(Section):
 
     def method(self) -> dict[str, Any]:
         """Returns the keys that decide what a student learns from a given cache, with their values."""
-        keys_with_no_effect = self.RESUMABLE - ENDING
+        keys_with_no_effect = self.RESUMABLE - ENDING_KEYS
         return {key: value for key, value in self.flat().items() if key not in keys_with_no_effect}
 
     def affects_evaluation(self, key: str) -> bool:

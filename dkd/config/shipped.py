@@ -7,7 +7,7 @@ line says what the file is for, and a line `# group: NAME` names one of `GROUPS`
 import re
 from dataclasses import dataclass
 
-from dkd.config.files import SHIPPED, shipped_names
+from dkd.config.files import SHIPPED_FOLDER, shipped_names
 
 GROUPS = {
     "start": "Start from one of these",
@@ -34,10 +34,10 @@ class ShippedFile:
 
 def shipped_files() -> list[ShippedFile]:
     """Returns every shipped file, sorted by name."""
-    folders = [folder.name for folder in SHIPPED.iterdir()]
+    folders = [folder.name for folder in SHIPPED_FOLDER.iterdir()]
     files = []
     for name in shipped_names(*folders):
-        text = (SHIPPED / f"{name}.yaml").read_text("utf-8")
+        text = (SHIPPED_FOLDER / f"{name}.yaml").read_text("utf-8")
         purpose = text.partition("\n")[0].removeprefix("# ")
         declaration = re.search(r"^# group: (\w+)$", text, re.MULTILINE)
         files.append(ShippedFile(name, purpose, declaration[1] if declaration else "variant"))

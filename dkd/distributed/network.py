@@ -12,12 +12,12 @@ import torch.distributed as dist
 
 from dkd.errors import UserError
 
-INTERFACE = "GLOO_SOCKET_IFNAME"
+INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 """A user, or a site's `interface`, may name the interface in this environment variable."""
 _MAIN_ADDRESS_KEY = "dkd/main address"
 
 
-def own_address(store: dist.Store, *, is_last: bool) -> str:
+def node_address(store: dist.Store, *, is_last: bool) -> str:
     """Returns the address at which the other nodes reach this one.
 
     Every process of the job must call it with the same store, and only the job's last process sets `is_last`.
@@ -27,7 +27,7 @@ def own_address(store: dist.Store, *, is_last: bool) -> str:
     if is_last:  # The last process is not on the main node, so it resolves that node's real address.
         store.set(_MAIN_ADDRESS_KEY, main_address)
 
-    named_interface = os.environ.get(INTERFACE, "").partition(",")[0]
+    named_interface = os.environ.get(INTERFACE_VARIABLE, "").partition(",")[0]
     if named_interface:
         return _address_of(named_interface)
 
@@ -54,6 +54,6 @@ def _address_of(interface: str) -> str:
     if not entries:
         raise UserError(
             f"The network interface {interface} has no address on {socket.gethostname()}, which has "
-            f"{', '.join(interfaces)}. Correct the site's `interface` or {INTERFACE}, or leave them unset."
+            f"{', '.join(interfaces)}. Correct the site's `interface` or {INTERFACE_VARIABLE}, or leave them unset."
         )
     return min(entries, key=lambda entry: entry.family).address

@@ -20,7 +20,7 @@ from dkd.distributed import network
 from dkd.distributed.devices import local_device
 from dkd.distributed.watchdog import Watchdog
 from dkd.errors import Failure, UserError, first_line
-from dkd.reporting.progress import counted, log
+from dkd.reporting.progress import format_count, log
 
 T = TypeVar("T")
 
@@ -36,8 +36,8 @@ _POLL_SECONDS = 0.5
 class Ranks:
     """Is this process's view of its job. `join` returns it, and a job with no launcher has one rank.
 
-    `gather`, `largest`, `together`, `on_main` and `wait_for` are collectives: every rank must call them, in the same
-    order.
+    `gather`, `max_over_ranks`, `together`, `on_main` and `wait_for` are collectives: every rank must call them,
+    in the same order.
     """
 
     index: int
@@ -62,12 +62,12 @@ class Ranks:
         return os.environ.get("LOCAL_RANK", "0") == "0"
 
     @property
-    def on_this_node(self) -> int:
+    def count_on_node(self) -> int:
         """The number of the job's ranks that share this machine."""
         return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
     def __str__(self) -> str:
-        return f"{counted(self.count, 'ranks')} on {self.device.type.upper()}"
+        return f"{format_count(self.count, 'ranks')} on {self.device.type.upper()}"
 
     def in_background(self) -> "Ranks":
         """Returns a view for a background thread, whose collectives cannot get mixed up with the main thread's."""
@@ -79,7 +79,7 @@ class Ranks:
         dist.all_gather_object(values, value, group=self.control)
         return values
 
-    def largest(self, value: int) -> int:
+    def max_over_ranks(self, value: int) -> int:
         """Returns the largest of the ranks' values. Given booleans, it tells whether any rank's is true."""
         maximum = torch.tensor([int(value)])
         dist.all_reduce(maximum, dist.ReduceOp.MAX, group=self.control)
@@ -94,7 +94,7 @@ class Ranks:
         except (Failure, OSError) as error:
             local_failure = error
 
-        has_any_failed = self.largest(local_failure is not None)
+        has_any_failed = self.max_over_ranks(local_failure is not None)
         if has_any_failed:
             first_failure = next(failure for failure in self.gather(local_failure) if failure is not None)
             if isinstance(first_failure, Failure):
@@ -197,8 +197,8 @@ def _rendezvous() -> _Rendezvous:
         world_size = 1
 
     is_single_node = world_size == int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    address = "127.0.0.1" if is_single_node else network.own_address(store, is_last=rank == world_size - 1)
-    os.environ.setdefault(network.INTERFACE, network.interface_of(address))
+    address = "127.0.0.1" if is_single_node else network.node_address(store, is_last=rank == world_size - 1)
+    os.environ.setdefault(network.INTERFACE_VARIABLE, network.interface_of(address))
     return _Rendezvous(dist.PrefixStore("default_pg", store), rank, world_size)
 
 

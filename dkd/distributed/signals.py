@@ -11,7 +11,7 @@ IGNORES_HANGUP = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
 """This is true if the process started with SIGHUP ignored, as under `nohup`."""
 
 
-def listen(handler: Callable[[int, object], None] | signal.Handlers) -> None:
+def set_stop_handler(handler: Callable[[int, object], None] | signal.Handlers) -> None:
     """Sets the handler of every signal that asks for a stop. A process under `nohup` goes on ignoring SIGHUP."""
     for signum in SIGNALS:
         if signum == signal.SIGHUP and IGNORES_HANGUP:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dkd.distributed.ranks import Ranks
-from dkd.distributed.signals import handlers_restored, listen
+from dkd.distributed.signals import handlers_restored, set_stop_handler
 from dkd.errors import Stopped
 
 STOP_FILE = "DKD_STOP_FILE"
@@ -40,7 +40,7 @@ class Stop:
     def is_due(self) -> bool:
         """Returns whether any rank has been asked to stop. Every rank must call it, and gets the same answer."""
         if not self.agreed:
-            self.agreed = self.ranks.largest(self.request())
+            self.agreed = self.ranks.max_over_ranks(self.request())
         return bool(self.agreed)
 
     def handle_signal(self, signum: int, frame: object) -> None:
@@ -51,7 +51,7 @@ class Stop:
 
 
 @contextmanager
-def deferred(ranks: Ranks, describe_saved_work: Callable[[], str]) -> Iterator[Stop]:
+def deferring_stop(ranks: Ranks, describe_saved_work: Callable[[], str]) -> Iterator[Stop]:
     """Holds back requests to stop until the block ends, and then raises `Stopped` if there was one.
 
     The block should check `is_due` between its pieces of work, and end early if it is true. `describe_saved_work`
@@ -59,7 +59,7 @@ def deferred(ranks: Ranks, describe_saved_work: Callable[[], str]) -> Iterator[S
     """
     stop = Stop(ranks)
     with handlers_restored():
-        listen(stop.handle_signal)
+        set_stop_handler(stop.handle_signal)
         yield stop
         if stop.is_due():
             raise Stopped(f"{describe_saved_work()} The same command resumes from there.", stop.agreed)

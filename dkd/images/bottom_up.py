@@ -18,7 +18,7 @@ from dkd.images.regions import FeatureKind, Loader, Regions, RegionSource
 from dkd.io import digests
 from dkd.io.digests import Source
 from dkd.io.lines import read_lines
-from dkd.reporting.progress import Progress, counted, log
+from dkd.reporting.progress import Progress, format_count, log
 from dkd.sdk.data import Record
 
 _FLOAT = np.dtype("<f4")
@@ -102,7 +102,9 @@ class BottomUp(RegionSource):
     name: str
 
     def source(self) -> dict[str, Source]:
-        return {"data.regions": Source(digests.of_values(digests.remembered(path, _of_rows) for path in self.paths))}
+        return {
+            "data.regions": Source(digests.of_values(digests.cached_file_digest(path, _of_rows) for path in self.paths))
+        }
 
     def check(self, wanted: ImageNames) -> tuple[FeatureKind, set[str]]:
         """Reads every row, since a file that was cut off is damaged whichever images are wanted.
@@ -141,7 +143,7 @@ class BottomUp(RegionSource):
         if first_row is None:
             raise UserError(f"{self.paths[0]} is empty. Check that it is the right file.")
         if cut_row_errors:
-            cut_rows = counted(len(cut_row_errors), "cut rows")
+            cut_rows = format_count(len(cut_row_errors), "cut rows")
             log.info(f"Skipped {cut_rows} of features: each one's image has a whole row too.")
 
         kind = FeatureKind(name=self.name, regions=first_row.num_regions, size=first_row.feature_size)

@@ -23,7 +23,7 @@ from dkd.sdk.data import Record
 from dkd.sdk.teacher import Assets, Column, Preprocessor, Sample, SplitStats
 
 SPLIT = "images"
-ARRAYS = ["features", "boxes"]
+REGION_ARRAYS = ["features", "boxes"]
 _NPY_HEADERS_AND_JSON_BYTES = 340
 
 
@@ -45,7 +45,7 @@ def region_stats(kind: FeatureKind, images: int, dtype: str) -> SplitStats:
     """Returns the size of a split that stores the features and boxes of this many images."""
     values_per_image = kind.regions * (kind.size + 4)
     bytes_per_image = values_per_image * getattr(torch, dtype).itemsize + _NPY_HEADERS_AND_JSON_BYTES
-    return SplitStats(images, members=1 + len(ARRAYS), payload_bytes=images * bytes_per_image)
+    return SplitStats(images, members=1 + len(REGION_ARRAYS), payload_bytes=images * bytes_per_image)
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class FeatureFolder(RegionSource):
     def check(self, wanted: ImageNames) -> tuple[FeatureKind, set[str]]:
         for name, sha256 in self._manifest.checksums().items():
             path = self.folder / name
-            if not path.is_file() or digests.remembered(path) != sha256:
+            if not path.is_file() or digests.cached_file_digest(path) != sha256:
                 raise UserError(f"{path} is damaged or missing. Run `dkd data features` again to rebuild it.")
 
         names: dict[str, str] = {}
@@ -140,7 +140,7 @@ class FeatureFolder(RegionSource):
             stored_name = str(record.get("name", record["image"]))
             key = wanted.find(stored_name)
             if key is not None:
-                arrays = reader.read([row], ARRAYS)[0].arrays
+                arrays = reader.read([row], REGION_ARRAYS)[0].arrays
                 yield record | {"image": key, "name": stored_name} | arrays
 
     def loader(self, device: torch.device) -> Loader:

@@ -8,7 +8,7 @@ from copy import copy
 from pathlib import Path
 from typing import Self
 
-PHOTOGRAPHS = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".heif", ".tif", ".tiff", ".bmp", ".gif")
+PHOTOGRAPH_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".heif", ".tif", ".tiff", ".bmp", ".gif")
 _NUMBER = re.compile(r"(COCO_[\w-]+_)?([0-9]+)")
 
 
@@ -19,7 +19,7 @@ def image_name(given: str) -> str:
     """
     *folders, stem = re.split(r"[/\\]", unicodedata.normalize("NFC", given).strip())
     folders = [folder for folder in folders if folder not in ("", ".", "..")]
-    if stem.lower().endswith(PHOTOGRAPHS):
+    if stem.lower().endswith(PHOTOGRAPH_SUFFIXES):
         stem = Path(stem).stem
 
     match = _NUMBER.fullmatch(stem)

@@ -12,12 +12,12 @@ import torch
 from dkd.errors import UserError
 from dkd.images.extractors import load_extractor
 from dkd.images.model_names import is_seeded
-from dkd.images.names import PHOTOGRAPHS, ImageNames, image_name
+from dkd.images.names import PHOTOGRAPH_SUFFIXES, ImageNames, image_name
 from dkd.images.pixels import open_photograph
 from dkd.images.regions import EXTRACTOR, FeatureKind, Loader, Regions, RegionSource
 from dkd.io import digests
 from dkd.io.digests import Source
-from dkd.reporting.progress import Progress, counted, log
+from dkd.reporting.progress import Progress, format_count, log
 from dkd.sdk.data import Record
 from dkd.sdk.models import hub
 from dkd.standalone.pixels import is_stretched
@@ -30,7 +30,7 @@ _BATCH_ON_A_GPU = 64
 class Photographs(RegionSource):
     """Computes regions from the photographs in a folder, with the model that `extractor` names."""
 
-    lacks = "photograph"
+    content_name = "photograph"
 
     folder: Path
     extractor: str
@@ -41,9 +41,9 @@ class Photographs(RegionSource):
         """Returns the `image_name` of each photograph, by its path."""
         if not self.folder.is_dir():
             raise UserError(f"{self.folder} is not a folder. Give the folder that holds the photographs.")
-        paths = [path for path in self._files() if path.suffix.lower() in PHOTOGRAPHS]
+        paths = [path for path in self._files() if path.suffix.lower() in PHOTOGRAPH_SUFFIXES]
         if not paths:
-            raise UserError(f"{self.folder} has no photographs. Their names end in {', '.join(PHOTOGRAPHS)}.")
+            raise UserError(f"{self.folder} has no photographs. Their names end in {', '.join(PHOTOGRAPH_SUFFIXES)}.")
         return {path: image_name(path.relative_to(self.folder).as_posix()) for path in paths}
 
     def everything(self) -> ImageNames:
@@ -102,9 +102,11 @@ class Photographs(RegionSource):
         return 2 if any(map(is_stretched, may_be_deep)) else 1
 
     def check(self, wanted: ImageNames) -> tuple[FeatureKind, set[str]]:
-        num_left_out = sum(path.suffix.lower() not in PHOTOGRAPHS for path in self._files())
+        num_left_out = sum(path.suffix.lower() not in PHOTOGRAPH_SUFFIXES for path in self._files())
         if num_left_out:
-            log.info(f"Left out {counted(num_left_out, 'files')} in {self.folder}, for lack of an image's extension.")
+            log.info(
+                f"Left out {format_count(num_left_out, 'files')} in {self.folder}, for lack of an image's extension."
+            )
         available_keys = self.refuse_broken(wanted)
 
         with hub.earlier_digests():

@@ -62,7 +62,7 @@ class RegionSource(ABC):
     Finding is cheap and loading is not, so they are apart, and a rank loads only the regions of its own shards.
     """
 
-    lacks: ClassVar[str] = "regions"
+    content_name: ClassVar[str] = "regions"
     """What a message says that a missing image has none of."""
 
     @abstractmethod

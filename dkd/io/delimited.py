@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dkd.errors import UserError
-from dkd.io.lines import LONGEST_LINE, read_lines
+from dkd.io.lines import MAX_LINE_BYTES, read_lines
 
 _QUOTED_CELL = r'"(?:[^"]|"")*+"'
 _TSV_CELL = re.compile(rf'(?:(?P<quoted>{_QUOTED_CELL})|(?P<bare>[^\t"]*+))(?:\t|$)')
@@ -20,7 +20,7 @@ _LINES_TO_SNIFF = 200
 _MIN_QUOTED_COMMAS = 10
 """A TSV file needs so many quoted cells with a comma to show that Excel wrote the quotes."""
 
-csv.field_size_limit(LONGEST_LINE)
+csv.field_size_limit(MAX_LINE_BYTES)
 
 
 class _ParsedRow(NamedTuple):
@@ -208,7 +208,7 @@ def _survey_quotes(lines: Iterator[str]) -> _QuoteSurvey | None:
 
         row = f"{row}\n{line}" if row else line
         if row.count('"') % 2:  # The last cell may go on in the next line.
-            if len(row) > LONGEST_LINE or not _UNCLOSED_LAST_CELL.search(row):
+            if len(row) > MAX_LINE_BYTES or not _UNCLOSED_LAST_CELL.search(row):
                 return None
             survey.has_multiline_cell = True
             continue

@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dkd.io.storage import write_text
+from dkd.io.storage import write_text_atomically
 from dkd.reporting.progress import Progress
 
-REMEMBER_FROM_BYTES = 1 << 24
+MIN_CACHED_BYTES = 1 << 24
 """Files that are smaller than this in all are read every time."""
 _CHUNK_BYTES = 1 << 20
 
@@ -56,10 +56,10 @@ def cached_digest(paths: Iterable[Path], kind: str, compute: Callable[[], str]) 
         status = path.stat()
         identities.append([path.name, status.st_ino, status.st_size, status.st_ctime_ns])
         total_bytes += status.st_size
-    if total_bytes < REMEMBER_FROM_BYTES:
+    if total_bytes < MIN_CACHED_BYTES:
         return compute()
 
-    cache_file = own_folder() / "digests" / of_values([kind, *identities])
+    cache_file = user_cache_folder() / "digests" / of_values([kind, *identities])
     with suppress(OSError):
         digest = cache_file.read_text()
         if digest:
@@ -67,16 +67,16 @@ def cached_digest(paths: Iterable[Path], kind: str, compute: Callable[[], str]) 
 
     digest = compute()
     with suppress(OSError):  # A compute node's home may be read-only, which only costs time.
-        write_text(cache_file, digest)
+        write_text_atomically(cache_file, digest)
     return digest
 
 
-def remembered(path: Path, compute: Callable[[Path], str] = of_file) -> str:
+def cached_file_digest(path: Path, compute: Callable[[Path], str] = of_file) -> str:
     """Returns `compute(path)`, by default the digest of the file's bytes, through `cached_digest`."""
     return cached_digest([path], compute.__name__, lambda: compute(path))
 
 
-def own_folder() -> Path:
+def user_cache_folder() -> Path:
     """Returns dkd's folder in the user's cache, which holds only what dkd can make again at any time."""
     cache_home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(cache_home, "dkd")

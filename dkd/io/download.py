@@ -11,7 +11,7 @@ from urllib.request import Request, urlopen
 
 from dkd.errors import UserError
 from dkd.io.locks import locked
-from dkd.io.urls import joined, redact
+from dkd.io.urls import join_url, redact
 from dkd.reporting.progress import Progress, log
 
 _TIMEOUT_SECONDS = 60
@@ -41,7 +41,7 @@ class RemoteFile:
 
     def resolve_url(self, mirror: str | None) -> str:
         """Returns the URL to read from. `mirror` is the URL of a folder that has the file under the same name."""
-        return joined(mirror, self.name) if mirror else self.url
+        return join_url(mirror, self.name) if mirror else self.url
 
     def download(self, folder: Path, mirror: str | None = None) -> Path:
         """Downloads the file into `folder`, unless it is there already, and returns its path."""

@@ -22,9 +22,9 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-LONGEST_LINE = 16_000_000
+MAX_LINE_BYTES = 16_000_000
 """The most bytes that a line may have. A row of 100 regions' features has 1.1 MB."""
-LARGEST_TEXT = 1_000_000_000
+MAX_TEXT_BYTES = 1_000_000_000
 """The most bytes that a file may have if it is read whole. VQA v2's training annotations have 0.35 GB."""
 
 COMPRESSIONS: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma, ".zst": zstd}
@@ -109,7 +109,7 @@ def read_lines(path: Path, *, split_at_cr: bool = False) -> Iterator[str]:
             yield from line.split("\r")
 
 
-def read_text(path: Path, max_bytes: int = LARGEST_TEXT) -> str:
+def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     """Returns a whole file's text. A file that is too large is refused before any of it is held in memory."""
     with open_decompressed(path) as file:
         if path.is_file():  # A pipe cannot be measured.
@@ -159,7 +159,7 @@ def read_arriving_lines(pipe: Any, name: str) -> Iterator[list[str]]:
         pending += block
 
         # An unfinished line waits for its end, unless the pipe has closed or the line is too long to accept.
-        can_wait = bool(block) and len(pending) <= LONGEST_LINE
+        can_wait = bool(block) and len(pending) <= MAX_LINE_BYTES
         end = pending.rfind(b"\n") + 1 if can_wait else len(pending)
         lines = list(_decode_lines(BytesIO(pending[:end]), name, first_line_number=next_line_number))
         if lines:
@@ -170,7 +170,7 @@ def read_arriving_lines(pipe: Any, name: str) -> Iterator[list[str]]:
 
 
 def _decode_lines(
-    stream: IO[bytes], name: str, *, max_line_bytes: int = LONGEST_LINE, first_line_number: int = 1
+    stream: IO[bytes], name: str, *, max_line_bytes: int = MAX_LINE_BYTES, first_line_number: int = 1
 ) -> Iterator[str]:
     """Decodes a stream's lines, and never holds more than `max_line_bytes` of one."""
     raw_lines = iter(partial(stream.readline, max_line_bytes + 1), b"")

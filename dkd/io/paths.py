@@ -4,7 +4,7 @@ import os.path
 from pathlib import Path
 
 
-def expanded(path: str | Path) -> Path:
+def expand_user(path: str | Path) -> Path:
     """Returns the path with a leading `~` or `~name` replaced by that home folder.
 
     As in a shell, `~name` is an ordinary name if there is no such user. `Path.expanduser` raises an error there.

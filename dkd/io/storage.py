@@ -20,24 +20,24 @@ _MAX_SOCKET_PATH_BYTES = 107
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yields a scratch path for a file or a folder, which replaces `path` once all of it is on disk.
 
     If the block raises an error, `path` stays as it was.
     """
     if not path.name:  # `.` has no name to build the scratch path from.
         path = path.resolve()
-    scratch = scratch_of(path)
+    scratch = scratch_path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    restore(path)
+    restore_replaced_folder(path)
     _delete(scratch)
 
     try:
-        with naming(path), watching_writes(scratch):
+        with naming_write_errors(path), watching_writes(scratch):
             yield scratch
             for entry in (*scratch.rglob("*"), scratch):
                 if not entry.is_symlink():
-                    flush(entry)
+                    fsync_path(entry)
                     Progress.moved()
 
         if not path.is_dir():
@@ -46,12 +46,12 @@ def atomic(path: Path) -> Iterator[Path]:
             _replace_contents(path, scratch)
         else:
             _replace_folder(path, scratch)
-        flush(path.parent)
+        fsync_path(path.parent)
     finally:
         _delete(scratch)
 
 
-def scratch_of(path: Path) -> Path:
+def scratch_path(path: Path) -> Path:
     """Returns the hidden path beside `path` at which it is written until it is whole."""
     return path.with_name(f".{path.name}.partial")
 
@@ -67,11 +67,11 @@ def _replace_folder(folder: Path, replacement: Path) -> None:
     _delete(backup)
     folder.rename(backup)
     replacement.rename(folder)
-    flush(folder.parent)
-    discard(backup)
+    fsync_path(folder.parent)
+    discard_folder(backup)
 
 
-def restore(folder: Path) -> None:
+def restore_replaced_folder(folder: Path) -> None:
     """Gives a folder its name back, if a job was killed just after it had set the folder aside for a new one."""
     backup = _backup_path(folder)
     if backup.is_dir() and not folder.exists():
@@ -91,11 +91,11 @@ def _replace_contents(folder: Path, replacement: Path) -> None:
     for path in list(folder.iterdir()):
         if path.name not in new_names:
             _delete(path)
-    flush(folder)
+    fsync_path(folder)
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
+def naming_write_errors(path: Path) -> Iterator[None]:
     """Turns any failure to write in the block, such as a full disk, into an `OSError` that names its file."""
     try:
         yield
@@ -108,7 +108,7 @@ def naming(path: Path) -> Iterator[None]:
         raise OSError(errno.EIO, first_line(error), str(path)) from None
 
 
-def give_usual_mode(folder: Path, files: Iterable[Path] | None = None) -> None:
+def apply_default_permissions(folder: Path, files: Iterable[Path] | None = None) -> None:
     """Gives `files`, by default the folder's safetensors files, the permissions that the umask gave the folder.
 
     safetensors writes files that only their owner can read.
@@ -119,9 +119,9 @@ def give_usual_mode(folder: Path, files: Iterable[Path] | None = None) -> None:
                 path.chmod(folder.stat().st_mode & 0o666)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text_atomically(path: Path, text: str) -> None:
     """Writes a UTF-8 file, whole or not at all, and creates its folder if need be."""
-    with atomic(path) as scratch:
+    with atomic_write(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
@@ -136,12 +136,12 @@ def write_new(files: dict[Path, bytes], what: str) -> list[Path]:
 
     for path, content in files.items():
         if not path.exists():
-            with atomic(path) as scratch:
+            with atomic_write(path) as scratch:
                 scratch.write_bytes(content)
     return list(files)
 
 
-def discard(folder: Path) -> None:
+def discard_folder(folder: Path) -> None:
     """Deletes a folder in such a way that a kill never leaves half of it under its name."""
     trash = folder.with_name(f".{folder.name}.discarded")
     _delete(trash)
@@ -157,7 +157,7 @@ def _delete(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def flush(path: Path) -> None:
+def fsync_path(path: Path) -> None:
     """Waits until a file's content, or a folder's list of names, is on disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -166,7 +166,7 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def holds_sockets(folder: str, depth: int) -> bool:
+def can_hold_sockets(folder: str, depth: int) -> bool:
     """Returns whether a Unix socket's path may be `depth` bytes longer than the folder's.
 
     A cluster's TMPDIR is often too long for that.
@@ -186,11 +186,11 @@ def refuse_full_disk(folder: Path, needed: int, key: str) -> None:
         log.info(f"The cache needs about {decimal(needed)} in {folder}, which has {decimal(free)} free.")
 
 
-class Unreadable(UserError):
+class DamagedFileError(UserError):
     """A file of dkd's own is damaged."""
 
 
-class Document(BaseModel):
+class JsonDocument(BaseModel):
     """A JSON file of dkd's own, which carries its format version. A subclass declares the file's other fields."""
 
     NEWEST_VERSION: ClassVar[int] = 1
@@ -200,7 +200,7 @@ class Document(BaseModel):
 
     def write(self, path: Path) -> None:
         """Writes the file, whole or not at all."""
-        write_text(path, self.model_dump_json(indent=2) + "\n")
+        write_text_atomically(path, self.model_dump_json(indent=2) + "\n")
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -212,7 +212,7 @@ class Document(BaseModel):
         """Parses the content of the file at `path`, which is only named in messages and may be a URL."""
         try:
             # The version comes first, since a newer format may not have this class's fields.
-            version = Document.model_validate_json(content).format_version
+            version = JsonDocument.model_validate_json(content).format_version
             if version > cls.NEWEST_VERSION:
                 raise UserError(
                     f"{path} has format version {version}, and this dkd reads up to {cls.NEWEST_VERSION}. Upgrade dkd."
@@ -221,7 +221,7 @@ class Document(BaseModel):
         except ValidationError as error:
             reason = error.errors()[0]["msg"]
             folder = path.rpartition("/")[0]
-            raise Unreadable(
+            raise DamagedFileError(
                 f"{path} is damaged, or was not written by dkd ({reason}). "
                 f"Restore it, or delete {folder} and run the command again."
             ) from None

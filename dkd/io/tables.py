@@ -12,7 +12,7 @@ from typing import Any
 from dkd.errors import UserError, first_line
 from dkd.io.delimited import DelimitedFile
 from dkd.io.lines import COMPRESSIONS, compress_for, encode_lines, files_named, open_decompressed, read_lines, read_text
-from dkd.reporting.tables import guarded
+from dkd.reporting.tables import escape_formula
 
 TABLE_FORMATS = (".json", ".jsonl", ".csv", ".tsv", ".parquet")
 """The formats that can hold any table, as `file_format` gives them. `encode_table` writes these."""
@@ -224,7 +224,7 @@ def _encode_delimited(rows: Sequence[Mapping[str, Any]], columns: Sequence[str],
     """
     safe_rows = []
     for row in rows:
-        safe_row = {name: guarded(cell) for name, cell in row.items()}
+        safe_row = {name: escape_formula(cell) for name, cell in row.items()}
         guarded_names = [name for name in row if safe_row[name] != row[name]]
         if guarded_names:
             safe_row[_GUARDED_COLUMNS] = " ".join(guarded_names)

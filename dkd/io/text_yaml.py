@@ -11,7 +11,7 @@ import yaml
 from dkd.errors import UserError
 from dkd.io.lines import read_text
 
-DEEPEST = 50
+MAX_DEPTH = 50
 """The most levels of nesting that a file may have."""
 _MAX_FILE_BYTES = 1_000_000
 _MAX_VALUES = 100_000
@@ -23,7 +23,7 @@ def read_yaml(path: Path) -> Any:
     try:
         return yaml.load(read_text(path, _MAX_FILE_BYTES) + "\n", _TextLoader)
     except RecursionError:
-        raise UserError(f"{path}: it is nested more than {DEEPEST} deep. Fix the YAML there.") from None
+        raise UserError(f"{path}: it is nested more than {MAX_DEPTH} deep. Fix the YAML there.") from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         location = f"{path}, line {mark.line + 1}" if mark else str(path)
@@ -69,8 +69,8 @@ def _check_tree(root: yaml.Node) -> None:
     while stack:
         node, depth = stack.pop()
         visited_count += 1
-        if depth > DEEPEST:
-            raise _error_at(node, f"it is nested more than {DEEPEST} deep")
+        if depth > MAX_DEPTH:
+            raise _error_at(node, f"it is nested more than {MAX_DEPTH} deep")
         if visited_count + len(stack) > _MAX_VALUES:
             raise _error_at(node, f"with its aliases it has more than {_MAX_VALUES:,} values")
 

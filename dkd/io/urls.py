@@ -81,7 +81,7 @@ def redact(message: str, url: str) -> str:
     return message
 
 
-def joined(url: str, name: str) -> str:
+def join_url(url: str, name: str) -> str:
     """Returns the URL of a file in the folder at `url`. A signed web address keeps its query at the end."""
     if not url.startswith(("http://", "https://")):
         return f"{url.rstrip('/')}/{name}"

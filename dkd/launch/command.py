@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from tempfile import TemporaryFile
 from typing import Any
 
-from dkd.config.files import PRIVATE_OVERRIDES, public_override
+from dkd.config.files import PRIVATE_OVERRIDES, override_without_secrets
 from dkd.config.recipe import flatten
 from dkd.errors import Failure, UserError
 
@@ -35,7 +35,7 @@ def run(
     secret_overrides = os.environ.get(PRIVATE_OVERRIDES, "").splitlines()
     for key, value in flatten(dict(overrides or {})).items():
         override = f"{key}={_override_text(value)}"
-        if override == public_override(override):
+        if override == override_without_secrets(override):
             public_overrides.append(override)
         else:
             secret_overrides.append(override)

@@ -90,13 +90,13 @@ def _check_devices(task: Task[Any]) -> Diagnosis:
 def _check_memory(task: Task[Any], num_ranks: int) -> Diagnosis:
     device = local_device()
     try:
-        need = fitting.estimate_need(task, device, num_ranks)
+        need = fitting.estimate_memory(task, device, num_ranks)
     except hub.NotDownloaded:  # The check of the data and models reports that.
         need = None
     if need is None:
         return Diagnosis(OK, "The student's size is not known before its models are here and its cache is built.")
 
-    text = fitting.describe(need, task, num_ranks)
+    text = fitting.describe_estimate(need, task, num_ranks)
     text += f" Writing a checkpoint in the background takes {decimal(need.checkpoint_copy)} more, if the host has it."
     if device.type == "cpu":
         capacity = memory.free_host_memory()
@@ -109,7 +109,7 @@ def _check_memory(task: Task[Any], num_ranks: int) -> Diagnosis:
 
     if fits:
         return Diagnosis(OK, text)
-    return Diagnosis(WARNING, text, memory.advice(task.recipe.train, activations=need.state < capacity))
+    return Diagnosis(WARNING, text, memory.memory_advice(task.recipe.train, activations=need.state < capacity))
 
 
 def _check_compiler() -> Diagnosis:
@@ -189,6 +189,6 @@ def _check_tracking(task: Task[Any]) -> Diagnosis:
         return Diagnosis(OK, f"The first run makes {tracking.database}.")
 
     store = Store(tracking)
-    with store.refusing():
+    with store.explaining_errors():
         store.client.get_experiment_by_name(tracking.experiment)
     return Diagnosis(OK, f"{store.name} answers.")

@@ -90,7 +90,7 @@ def _time_all_reduce(tensor: torch.Tensor, ranks: Ranks) -> float:
 
 def _transports_in_use(ranks: Ranks) -> set[str]:
     if ranks.device.type == "cpu":
-        interface = os.environ.get(network.INTERFACE, "the default interface")
+        interface = os.environ.get(network.INTERFACE_VARIABLE, "the default interface")
         return {f"gloo's TCP on {interface}"}
     return nccl_transports(_read_nccl_log())
 

@@ -13,7 +13,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import IO
 
-from dkd.distributed.signals import handlers_restored, listen, unshield
+from dkd.distributed.signals import handlers_restored, set_stop_handler, unshield
 from dkd.errors import Failure
 
 _STDIN_IS_LIFELINE = "DKD_LIFELINE"
@@ -147,7 +147,7 @@ def launch(num_ranks: int, arguments: Sequence[str]) -> int:
 
     job = LocalRanks(arguments, num_ranks, rank_environment(num_ranks), Path.cwd())
     with closing(job), handlers_restored():
-        listen(forward_signal)
+        set_stop_handler(forward_signal)
         exit_code = job.exit_code()
         while exit_code is None and time.monotonic() <= deadline:
             time.sleep(0.1)

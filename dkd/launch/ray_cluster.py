@@ -24,9 +24,9 @@ from typing import Any
 import torch.distributed as dist
 
 from dkd.distributed import network
-from dkd.distributed.signals import handlers_restored, listen, shielded_children
+from dkd.distributed.signals import handlers_restored, set_stop_handler, shielded_children
 from dkd.errors import Failure, UserError, first_line
-from dkd.io.storage import holds_sockets
+from dkd.io.storage import can_hold_sockets
 
 _USERS_HOME_VARIABLE = "DKD_USERS_HOME"
 _MULTI_NODE_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
@@ -122,7 +122,7 @@ def run_on_slurm_node() -> Iterator[str | None]:
             is_master=is_head,
             timeout=timedelta(seconds=_SECONDS_TO_START),
         )
-        node_ip = network.own_address(store, is_last=node_id == num_nodes - 1)
+        node_ip = network.node_address(store, is_last=node_id == num_nodes - 1)
         if is_head:
             with socket.create_server((node_ip, 0)) as port_probe:
                 store.set(_HEAD_ADDRESS_KEY, f"{node_ip}:{port_probe.getsockname()[1]}")
@@ -141,7 +141,7 @@ def run_on_slurm_node() -> Iterator[str | None]:
                 _sleep_or_give_up(0 if has_exited else deadline, "Ray's head did not start")
             yield head_address
         else:
-            listen(signal.SIG_IGN)  # This node's trials need its Ray until they have saved.
+            set_stop_handler(signal.SIG_IGN)  # This node's trials need its Ray until they have saved.
             # The head is asked twice, so that one lost connection does not end this node.
             while ray_process.poll() is None and (_is_reachable(head_address) or _is_reachable(head_address)):
                 time.sleep(1)
@@ -229,7 +229,7 @@ def temporary_folder() -> str:
     """Returns the folder for Ray's sockets and logs. Its path must be short, because a socket's path has a limit."""
     users_choice = os.environ.get("RAY_TMPDIR")
     folder = users_choice or tempfile.gettempdir()
-    if holds_sockets(folder, _SOCKET_SUFFIX_BYTES):
+    if can_hold_sockets(folder, _SOCKET_SUFFIX_BYTES):
         Path(folder).mkdir(parents=True, exist_ok=True)
         return folder
     if users_choice:

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from dkd.cache.layout import resolved_recipe
-from dkd.config.files import private_overrides, to_yaml
+from dkd.config.files import secret_environment, to_yaml
 from dkd.config.recipe import Recipe
 from dkd.config.stages import Stage
 from dkd.errors import UserError
 from dkd.io.locks import locked
-from dkd.io.storage import write_text
+from dkd.io.storage import write_text_atomically
 from dkd.launch.scripts import sbatch_script
 from dkd.launch.site import Site
 from dkd.reporting.progress import log
@@ -52,7 +52,7 @@ class Submission:
     def __post_init__(self) -> None:
         recipe = self.task.recipe
         self.folder = recipe.output / "slurm"
-        self._secret_env = private_overrides(recipe, "tracking.uri", "cache.dir")
+        self._secret_env = secret_environment(recipe, "tracking.uri", "cache.dir")
 
     def submit_stages(self, stages: Sequence[Stage], *, dry_run: bool) -> list[Job]:
         """Submits a job for each stage."""
@@ -102,7 +102,7 @@ class Submission:
                 if job_ids:
                     _run_slurm_command("scancel", *job_ids)
                 raise
-            write_text(self.folder / _JOB_IDS_FILE, " ".join(job_ids))
+            write_text_atomically(self.folder / _JOB_IDS_FILE, " ".join(job_ids))
         return [self._describe_job(script, job_id) for script, job_id in zip(scripts, job_ids, strict=True)]
 
     def refuse_queued_jobs(self) -> None:
@@ -129,13 +129,13 @@ class Submission:
         """Writes the script of a job that runs `dkd ARGUMENTS`, and returns its path."""
         path = self.folder / f"{name}.sbatch"
         has_passwords = any(self._secret_env.values())
-        write_text(path, sbatch_script(name, site, self.nodes, arguments, has_passwords=has_passwords))
+        write_text_atomically(path, sbatch_script(name, site, self.nodes, arguments, has_passwords=has_passwords))
         return path
 
     def _write_recipe(self, task: Task[Any], file_name: str) -> Path:
         """Writes the copy of a recipe that jobs read, so that editing the original does not change queued jobs."""
         path = self.folder / file_name
-        write_text(path, to_yaml(recipe_for_nodes(resolved_recipe(task))))
+        write_text_atomically(path, to_yaml(recipe_for_nodes(resolved_recipe(task))))
         return path
 
     def _log_path(self, script: Path, job_id: str) -> Path:

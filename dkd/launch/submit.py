@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dkd import pipeline
-from dkd.cache.placing import placed
+from dkd.cache.placing import with_fitting_cache_folder
 from dkd.config.recipe import Recipe
 from dkd.config.stages import Stage
 from dkd.errors import UserError
@@ -39,7 +39,7 @@ def submit_recipe(
     if not dry_run:
         pipeline.fetch(task)
 
-    task = placed(task)
+    task = with_fitting_cache_folder(task)
     submission = Submission(task, site, nodes)
     if check:
         return [submission.submit_check(dry_run=dry_run)]

@@ -31,7 +31,7 @@ matplotlib.rcParams.update(
 )
 
 
-def panels(count: int = 1, *, height: float = 3.2, **options: Any) -> tuple[Figure, list[Any]]:
+def make_panels(count: int = 1, *, height: float = 3.2, **options: Any) -> tuple[Figure, list[Any]]:
     """Returns a figure and the axes of its `count` panels. A row has up to three, but four make a square.
 
     `height` is that of a row, in inches, and `options` go to `Figure.subplots`.
@@ -47,14 +47,14 @@ def panels(count: int = 1, *, height: float = 3.2, **options: Any) -> tuple[Figu
     return figure, all_axes[:count]
 
 
-def legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> None:
+def add_legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> None:
     """Puts a legend above a figure's panels, in as many columns as its labels fit in."""
     column_width = max(len(label) for label in labels) + _LEGEND_KEY_IN_CHARACTERS
     num_columns = max(1, _LEGEND_WIDTH_IN_CHARACTERS // column_width)
     figure.legend(handles, labels, loc="outside upper center", ncols=num_columns)
 
 
-def bars(groups: Sequence[str], series: Mapping[str, Sequence[float | None]], measure: str) -> Figure:
+def bar_chart(groups: Sequence[str], series: Mapping[str, Sequence[float | None]], measure: str) -> Figure:
     """Returns a grouped bar chart.
 
     Args:
@@ -62,7 +62,7 @@ def bars(groups: Sequence[str], series: Mapping[str, Sequence[float | None]], me
         series: A value for each group, by the series' name. None leaves a gap.
         measure: The label of the y axis.
     """
-    figure, (axes,) = panels()
+    figure, (axes,) = make_panels()
     bar_width = _BAR_GROUP_WIDTH / len(series)
     labels_fit = len(groups) * len(series) <= _MAX_LABELLED_BARS
 
@@ -76,7 +76,7 @@ def bars(groups: Sequence[str], series: Mapping[str, Sequence[float | None]], me
 
     axes.set(xticks=range(len(groups)), xticklabels=groups, ylabel=measure)
     axes.grid(False, axis="x")
-    legend(figure, containers, list(series))
+    add_legend(figure, containers, list(series))
     return figure
 
 

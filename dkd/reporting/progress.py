@@ -159,7 +159,7 @@ class Progress:
         done_here = self.done - self._done_at_start
         if error_type is None and done_here > 0:
             duration = _format_duration(time.monotonic() - self._start_time)
-            log.info(f"{self.title}: {counted(done_here, self.unit)} in {duration}")
+            log.info(f"{self.title}: {format_count(done_here, self.unit)} in {duration}")
 
     def advance(self, amount: int = 1) -> None:
         """Counts `amount` more units as done."""
@@ -186,13 +186,13 @@ class Progress:
         return f"{status} {self.note}".rstrip()
 
 
-def counted(count: int, plural: str) -> str:
+def format_count(count: int, plural: str) -> str:
     """Returns a count with its noun, as "1 shard" or "1,200 shards"."""
     noun = plural.removesuffix("s") if count == 1 else plural
     return f"{count:,} {noun}"
 
 
-def figure(value: float) -> str:
+def format_number(value: float) -> str:
     """Returns an int with commas between its thousands, or a float with two decimals."""
     return f"{value:,}" if isinstance(value, int) else f"{value:.2f}"
 

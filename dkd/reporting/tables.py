@@ -30,7 +30,7 @@ Cell = str | float | None
 """The content of a table's cell. A float is shown with two decimals, and None as an empty cell."""
 
 
-class Figures(str):
+class NumericText(str):
     """Text that is aligned as a number, such as a mean with its spread."""
 
 
@@ -69,13 +69,13 @@ class Table:
 
     def markdown(self) -> str:
         """Returns the table in GitHub's Markdown."""
-        header, *rows = [[markdown_text(cell) for cell in row] for row in self._formatted_rows()]
+        header, *rows = [[escape_markdown(cell) for cell in row] for row in self._formatted_rows()]
         rule = ["---:" if is_numeric else "---" for is_numeric in self._numeric_columns()]
         return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
 
     def latex(self) -> str:
         """Returns the table as a `tabular`, which needs the booktabs package."""
-        header, *rows = [" & ".join(map(latex_text, row)) + r" \\" for row in self._formatted_rows()]
+        header, *rows = [" & ".join(map(escape_latex, row)) + r" \\" for row in self._formatted_rows()]
         alignments = "".join("r" if is_numeric else "l" for is_numeric in self._numeric_columns())
         begin = r"\begin{tabular}{" + alignments + "}"
         return "\n".join([begin, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"])
@@ -85,7 +85,7 @@ class Table:
         buffer = io.StringIO()
         writer = csv.writer(buffer)
         for row in (self.header, *self.rows):
-            writer.writerow(guarded(cell) for cell in row)
+            writer.writerow(escape_formula(cell) for cell in row)
         return buffer.getvalue().removesuffix("\r\n")
 
     def html(self) -> str:
@@ -103,7 +103,7 @@ class Table:
         return "\n".join(lines)
 
     def _numeric_columns(self) -> list[bool]:
-        """Returns whether each column is free of plain text. `Figures` is not plain, hence the exact type check."""
+        """Returns whether each column is free of plain text. `NumericText` is not plain, hence the exact type check."""
         return [all(type(row[index]) is not str for row in self.rows) for index in range(len(self.header))]
 
     def _formatted_rows(self) -> list[list[str]]:
@@ -119,18 +119,18 @@ def _format_cell(cell: Cell) -> str:
     return _CONTROL_CHARACTER.sub(" ", str(cell))
 
 
-def guarded(cell: object) -> object:
+def escape_formula(cell: object) -> object:
     """Returns a cell for a CSV file. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     if isinstance(cell, str) and _SPREADSHEET_FORMULA.match(cell):
         return f"'{cell}"
     return cell
 
 
-def markdown_text(text: str) -> str:
+def escape_markdown(text: str) -> str:
     """Escapes text so that Markdown shows it as it is."""
     return _MARKDOWN_SPECIAL_CHARACTER.sub(r"\\\g<0>", text)
 
 
-def latex_text(text: str) -> str:
+def escape_latex(text: str) -> str:
     """Escapes text so that LaTeX shows it as it is."""
     return "".join(_LATEX_ESCAPES.get(character, character) for character in text)

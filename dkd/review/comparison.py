@@ -119,12 +119,12 @@ def _score_groups(
     if baseline not in scores or len(scores) == 1:
         return scores
 
-    baseline_samples = resampled(statistics_by_group[baseline])
+    baseline_samples = bootstrap_scores(statistics_by_group[baseline])
     for name, seed_statistics in statistics_by_group.items():
         if name == baseline:
             continue
         difference = scores[name]["mean"] - scores[baseline]["mean"]
-        sampled_differences = resampled(seed_statistics) - baseline_samples  # [RESAMPLES]
+        sampled_differences = bootstrap_scores(seed_statistics) - baseline_samples  # [RESAMPLES]
         num_units = len(seed_statistics[0].rows)
         significance = metrics_spec.significance(difference, sampled_differences, num_units)
 
@@ -133,7 +133,7 @@ def _score_groups(
     return scores
 
 
-def resampled(seed_statistics: Sequence[Statistics]) -> np.ndarray:
+def bootstrap_scores(seed_statistics: Sequence[Statistics]) -> np.ndarray:
     """Returns the seeds' mean score in each bootstrap sample. Every call draws the same samples, which pairs them."""
     rng = np.random.default_rng(_BOOTSTRAP_SEED)
     num_units = len(seed_statistics[0].rows)

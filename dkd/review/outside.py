@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dkd.errors import UserError
 from dkd.review.runs import Run, absolute_path, check_same_task, load_runs
-from dkd.runs.folder import IDENTITY, SWEEP
+from dkd.runs.folder import IDENTITY_FILE, SWEEP
 
 
 @dataclass(eq=False)
@@ -55,7 +55,7 @@ def load_systems(paths: Sequence[Path], overrides: Sequence[str]) -> list[Run]:
         if not path.exists():
             raise UserError(f"{path} does not exist. Check the path.")
 
-    dkd_paths = [path for path in paths if (path / IDENTITY).exists() or (path / SWEEP).exists()]
+    dkd_paths = [path for path in paths if (path / IDENTITY_FILE).exists() or (path / SWEEP).exists()]
     # At least one run has to supply the references. If there is none, `load_runs` refuses the first path.
     runs_by_path = {path: load_runs(path, overrides) for path in dkd_paths or paths}
     dkd_runs = [run for runs in runs_by_path.values() for run in runs]

@@ -12,7 +12,7 @@ from pathlib import Path
 from PIL.Image import Image
 
 from dkd.errors import UserError
-from dkd.io.storage import atomic
+from dkd.io.storage import atomic_write
 from dkd.reporting.sections import ReportSection
 
 REPORT = "report.html"
@@ -51,7 +51,7 @@ def refuse_other_folder(folder: Path) -> None:
 
 def write_report(folder: Path, title: str, sections: Sequence[ReportSection]) -> Path:
     """Replaces the report in a folder, and returns the path of its page. Files that the user added are kept."""
-    with atomic(folder) as new_folder:
+    with atomic_write(folder) as new_folder:
         new_folder.mkdir()
         lines = [_HEAD, f"<title>{escape(title)}</title>", f"<h1>{escape(title)}</h1>"]
         for section in sections:

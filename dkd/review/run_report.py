@@ -13,7 +13,7 @@ from dkd.reporting.sections import ReportSection
 from dkd.review import score_tables
 from dkd.review.comparison import compare
 from dkd.review.runs import Run, name_groups
-from dkd.runs.metrics_file import VALIDATED
+from dkd.runs.metrics_file import VALIDATION_PREFIX
 from dkd.sdk.data import Record
 from dkd.sdk.metrics import AnalyzedRun
 from dkd.sdk.models.exports import MODEL
@@ -60,9 +60,9 @@ def _loss_curves(runs_by_name: dict[str, Run]) -> ReportSection:
     runs = list(runs_by_name.values())
     title_by_key = {term: term for run in runs for term in run.task.student_spec.weights()}
     metric = runs[0].task.metrics_spec.chosen
-    title_by_key[VALIDATED + metric] = f"validation {metric}"
+    title_by_key[VALIDATION_PREFIX + metric] = f"validation {metric}"
 
-    figure, panels = figures.panels(len(title_by_key), height=2.7, sharex=True)
+    figure, panels = figures.make_panels(len(title_by_key), height=2.7, sharex=True)
     for run_index, run in enumerate(runs):
         rows = [row for row, _ in run.folder.metrics()]
         for axes, (key, title) in zip(panels, title_by_key.items(), strict=True):
@@ -74,7 +74,7 @@ def _loss_curves(runs_by_name: dict[str, Run]) -> ReportSection:
             steps, values = np.array([stretch.mean(axis=0) for stretch in stretches]).T
             marker = "o" if len(points) < _MIN_POINTS_WITHOUT_MARKERS else ""
             axes.plot(steps, values, color=f"C{run_index}", marker=marker, markersize=4)
-    figures.legend(figure, panels[-1].lines, list(runs_by_name))
+    figures.add_legend(figure, panels[-1].lines, list(runs_by_name))
 
     text = f"Each term before its weight. A long curve is drawn as the means of {_MAX_POINTS_IN_A_CURVE} stretches."
     return ReportSection("losses", "Loss terms", text, figure)

@@ -8,15 +8,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from dkd.config.recipe import ENDING, LAYOUT, Recipe
+from dkd.config.recipe import ENDING_KEYS, LAYOUT_KEYS, Recipe
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.reporting.progress import log
-from dkd.runs.folder import IDENTITY, PREDICTIONS, SWEEP, RunFolder
+from dkd.runs.folder import IDENTITY_FILE, PREDICTIONS, SWEEP, RunFolder
 from dkd.sdk.data import Record
 from dkd.sdk.metrics import Statistics
 from dkd.sdk.task import Task
-from dkd.sweeps.record import Record as SweepRecord
+from dkd.sweeps.record import SweepRecord
 
 _log_once = cache(log.info)
 
@@ -97,19 +97,21 @@ def load_runs(path: Path, overrides: Sequence[str]) -> list[Run]:
     if (path / SWEEP).exists():
         for setting in SweepRecord.of(path).settings:
             named_folders += [(setting.label, trial.folder(path)) for trial in setting.finished]
-    elif not (path / IDENTITY).exists():
+    elif not (path / IDENTITY_FILE).exists():
         raise UserError(f"{path} is neither a run nor a sweep. Give the `output` folder of one.")
     elif RunFolder(path).results():
         named_folders.append((path.name, RunFolder(path)))
 
     if not named_folders:
         raise UserError(f"{path} has no finished run. Run its command again, which resumes where it stopped.")
-    return [Run(name, folder, folder.changed_task(overrides, _matters_to_review)) for name, folder in named_folders]
+    return [
+        Run(name, folder, folder.task_with_overrides(overrides, _matters_to_review)) for name, folder in named_folders
+    ]
 
 
 def _matters_to_review(recipe: Recipe, key: str) -> bool:
     """Returns whether a review uses a key. It reads stored predictions, so it uses only those that locate things."""
-    location_keys = recipe.RESUMABLE - LAYOUT - ENDING - {"output"}
+    location_keys = recipe.RESUMABLE - LAYOUT_KEYS - ENDING_KEYS - {"output"}
     return key in location_keys or key.startswith("data.") or key in ("teacher.model", "student.model")
 
 

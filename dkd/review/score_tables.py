@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dkd.reporting.tables import Cell, Figures, Table, latex_text, markdown_text
+from dkd.reporting.tables import Cell, NumericText, Table, escape_latex, escape_markdown
 from dkd.review.comparison import Comparison
 
 _SIGNIFICANCE_LEVEL = 0.05
@@ -12,7 +12,7 @@ _TABLE_WRITERS: dict[str, Callable[[Table], str]] = {
     "markdown": Table.markdown,
     "latex": Table.latex,
 }
-_TEXT_ESCAPERS: dict[str, Callable[[str], str]] = {"text": str, "markdown": markdown_text, "latex": latex_text}
+_TEXT_ESCAPERS: dict[str, Callable[[str], str]] = {"text": str, "markdown": escape_markdown, "latex": escape_latex}
 
 
 def format_comparison(comparison: Comparison, table_format: str) -> str:
@@ -54,9 +54,9 @@ def differences_table(comparison: Comparison) -> Table:
         for split, metric, score in _scores_of(system):
             if "p" not in score:
                 continue
-            difference = Figures(f"{score['difference']:+.2f}")
-            interval = Figures(f"{_format_bound(score['low'])} to {_format_bound(score['high'])}")
-            p_value = Figures(_format_p_value(score["p"]))
+            difference = NumericText(f"{score['difference']:+.2f}")
+            interval = NumericText(f"{_format_bound(score['low'])} to {_format_bound(score['high'])}")
+            p_value = NumericText(_format_p_value(score["p"]))
             rows.append([system["name"], split, metric, difference, interval, p_value])
     return Table(["run", "split", "score", "difference", "95% interval", "p"], rows)
 
@@ -97,13 +97,13 @@ def _has_several_seeds(comparison: Comparison) -> bool:
     return any(len(system["seeds"]) > 1 for system in comparison["systems"])
 
 
-def _format_score(score: dict[str, Any]) -> Figures:
+def _format_score(score: dict[str, Any]) -> NumericText:
     text = f"{score['mean']:.2f}"
     if score["sd"] is not None:
         text += f" ± {score['sd']:.2f}"
     if "p" in score and score["p"] < _SIGNIFICANCE_LEVEL:
         text = f"†{text}"
-    return Figures(text)
+    return NumericText(text)
 
 
 def _format_bound(bound: float) -> str:

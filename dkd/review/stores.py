@@ -9,8 +9,8 @@ from dkd.config.recipe import Section, Tracking
 from dkd.errors import UserError
 from dkd.io.locks import is_locked
 from dkd.reporting.progress import Progress, log
-from dkd.runs.folder import ANALYSIS, IDENTITY, RECIPE, RESULTS, SWEEP, RunFolder
-from dkd.sweeps.record import BEST, TRIALS, Record
+from dkd.runs.folder import ANALYSIS, IDENTITY_FILE, RECIPE, RESULTS, SWEEP, RunFolder
+from dkd.sweeps.record import BEST, TRIALS, SweepRecord
 from dkd.sweeps.sweep import BASE_FILE
 from dkd.sweeps.sync import SweepSync
 from dkd.tracking.store import Store
@@ -25,7 +25,7 @@ class _TrackingOnly(Section):
 
 def is_run_or_sweep(folder: Path) -> bool:
     """Returns whether a folder has the files that MLflow's copy of a run or a sweep is made from."""
-    is_run = (folder / IDENTITY).exists() and (folder / RECIPE).exists()
+    is_run = (folder / IDENTITY_FILE).exists() and (folder / RECIPE).exists()
     return is_run or ((folder / SWEEP).exists() and (folder / BASE_FILE).exists())
 
 
@@ -53,7 +53,7 @@ def import_folders(roots: Sequence[Path], overrides: Sequence[str]) -> Store:
     if not folders and tracking.database and not tracking.database.exists():
         raise UserError(f"There is no store {tracking.database}. Give a run's folder, or tracking.uri=sqlite:///FILE.")
     store = Store(tracking)
-    with store.refusing():
+    with store.explaining_errors():
         store.client.search_experiments(max_results=1)  # This shows whether the store answers.
 
     with Progress("bring in", "folders", len(folders)) as progress:
@@ -70,8 +70,8 @@ def log_analysis(folder: Path, tracking: Tracking) -> None:
     store = Store(tracking)
     try:
         _sync_folder(_tracked_folder(folder), store)
-        with store.refusing():
-            folder_id = Record.of(folder).id if (folder / SWEEP).exists() else RunFolder(folder).identity().id
+        with store.explaining_errors():
+            folder_id = SweepRecord.of(folder).id if (folder / SWEEP).exists() else RunFolder(folder).identity().id
             mlflow_run_id = store.find(folder_id).info.run_id
             store.client.log_artifacts(mlflow_run_id, str(folder / ANALYSIS), ANALYSIS)
     except UserError as error:
@@ -119,7 +119,7 @@ def _sync_folder(folder: Path, store: Store) -> None:
     if status == RUNNING and read_tracking(folder).flat()["uri"] == store.tracking.resolved().flat()["uri"]:
         return  # The folder's own job is writing to this store.
 
-    with store.refusing():
+    with store.explaining_errors():
         if status != RUNNING and sync.is_current(status):
             return
         # A folder does not say whether its job failed or was killed, and the store may know.

@@ -12,7 +12,7 @@ from dkd.reporting import figures
 from dkd.reporting.sections import ReportSection
 from dkd.reporting.tables import Table
 from dkd.sweeps.ranking import ranking_table, sweep_results
-from dkd.sweeps.record import Record, Status, format_value
+from dkd.sweeps.record import Status, SweepRecord, format_value
 from dkd.sweeps.search import Search
 from dkd.sweeps.space import Range, Space
 from dkd.sweeps.sweep import SWEEP_FILE, Sweep
@@ -24,7 +24,7 @@ _MIN_SETTINGS_FOR_IMPORTANCE = 4
 
 def sections(folder: Path) -> Iterator[ReportSection]:
     """Yields the sections of the report on the sweep in a folder."""
-    record = Record.of(folder)
+    record = SweepRecord.of(folder)
     sweep = Sweep.load(str(folder / SWEEP_FILE), [])
 
     text = "By validation scores alone. A setting with several seeds has their mean."
@@ -46,9 +46,9 @@ def sections(folder: Path) -> Iterator[ReportSection]:
         yield _key_importance(Search(sweep, record))
 
 
-def _scores_against_keys(record: Record, space: Space) -> ReportSection:
+def _scores_against_keys(record: SweepRecord, space: Space) -> ReportSection:
     """Plots each trial's last score against its value of each key."""
-    figure, panels = figures.panels(len(space.dimensions), sharey=True)
+    figure, panels = figures.make_panels(len(space.dimensions), sharey=True)
     scored_trials = [(setting, trial) for setting, trial in record.trials() if trial.status in _STYLE_BY_STATUS]
 
     line_by_status = {}
@@ -81,9 +81,9 @@ def _set_up_x_axis(axes: Any, values: list[Any], bounds: Range | None) -> list[A
     return [labels.index(format_value(value)) for value in values]
 
 
-def _trial_curves(record: Record) -> ReportSection:
+def _trial_curves(record: SweepRecord) -> ReportSection:
     """Plots each trial's best score so far after each of its validations."""
-    figure, (axes,) = figures.panels()
+    figure, (axes,) = figures.make_panels()
     line_by_status = {}
     for _, trial in record.trials():
         if trial.status in _STYLE_BY_STATUS:
@@ -98,7 +98,7 @@ def _trial_curves(record: Record) -> ReportSection:
 
 def _add_status_legend(figure: Figure, line_by_status: dict[Status, Any]) -> None:
     labels = ["stopped by ASHA" if status == "stopped" else status for status in line_by_status]
-    figures.legend(figure, list(line_by_status.values()), labels)
+    figures.add_legend(figure, list(line_by_status.values()), labels)
 
 
 def _key_importance(search: Search) -> ReportSection:
@@ -127,7 +127,7 @@ def _key_importance(search: Search) -> ReportSection:
     importances = get_param_importances(study, evaluator=FanovaImportanceEvaluator(seed=0))
     percent_by_key = {key: 100 * float(importance) for key, importance in importances.items()}
 
-    figure, (axes,) = figures.panels(height=0.9 + 0.4 * len(percent_by_key))
+    figure, (axes,) = figures.make_panels(height=0.9 + 0.4 * len(percent_by_key))
     bars = axes.barh(list(percent_by_key), list(percent_by_key.values()))
     axes.bar_label(bars, fmt="%.0f", padding=3)
     axes.set(xlabel="share of the variance that single keys explain (%)", xlim=(0, 105))

@@ -39,7 +39,7 @@ def serve(store: Store, port: int | None, announce: Callable[[str], object]) -> 
     from mlflow.cli import server
 
     port = _choose_port(port)
-    with store.refusing():
+    with store.explaining_errors():
         experiment = store.client.get_experiment_by_name(store.tracking.experiment)
     page = f"#/experiments/{experiment.experiment_id}/runs" if experiment else "#/experiments"
     url = f"http://{_HOST}:{port}/{page}?workflowType=machine_learning"

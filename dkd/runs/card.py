@@ -5,7 +5,7 @@ from typing import Any
 
 from dkd import __version__
 from dkd.config.recipe import SEEDED, flatten
-from dkd.reporting.tables import Cell, Table, markdown_text
+from dkd.reporting.tables import Cell, Table, escape_markdown
 from dkd.sdk.metrics import Scores
 from dkd.sdk.models import hub
 from dkd.sdk.student import CardInfo
@@ -33,14 +33,14 @@ def card_text(task: Task[Any], scores: dict[str, Scores], step: int) -> str:
         choice = "It is the last step of its run."
 
     paragraphs = [
-        f"# {markdown_text(info.title)}",
-        markdown_text(training),
+        f"# {escape_markdown(info.title)}",
+        escape_markdown(training),
         "## Made from",
         _origins_table(info, task.recipe.data.root).markdown(),
         "dkd's own licence puts no terms on this model, but these may. Check them before you share it.",
         "## Scores",
         _scores_table(scores).markdown(),
-        markdown_text(choice),
+        escape_markdown(choice),
         "## Use",
         f"With FOLDER as this folder:\n\n{info.usage}",
     ]

@@ -23,7 +23,14 @@ from safetensors import SafetensorError
 from dkd.distributed.ranks import Ranks
 from dkd.errors import UserError
 from dkd.io import digests
-from dkd.io.storage import Document, Unreadable, atomic, discard, naming, scratch_of
+from dkd.io.storage import (
+    DamagedFileError,
+    JsonDocument,
+    atomic_write,
+    discard_folder,
+    naming_write_errors,
+    scratch_path,
+)
 from dkd.io.writes import watching_writes
 from dkd.reporting.progress import log
 from dkd.runs.shards import INDEX, Index, Pieces, StoredTensors, write_pieces
@@ -53,7 +60,7 @@ class TrainState(BaseModel):
             self.best_step = self.step
             self.best_score = score
 
-    def is_out_of(self, patience: int | None) -> bool:
+    def has_run_out_of_patience(self, patience: int | None) -> bool:
         """Returns whether so many validations have brought no improvement that training should stop."""
         return patience is not None and self.validations_since_best >= patience
 
@@ -66,7 +73,7 @@ class OptimizerCounters(BaseModel):
     loss_scale: float | None
 
 
-class Checksums(Document):
+class Checksums(JsonDocument):
     """The part of `state.json` by which a folder of tensors is checked."""
 
     NEWEST_VERSION: ClassVar[int] = 2
@@ -90,7 +97,7 @@ class Checksums(Document):
         """Returns the folder's `state.json`, or None if that is missing or damaged."""
         try:
             state = cls.read(folder / STATE)
-        except (FileNotFoundError, Unreadable):
+        except (FileNotFoundError, DamagedFileError):
             return None
         return state if state.checksum == state.digest() else None
 
@@ -125,7 +132,7 @@ class Checkpoints:
             return None
 
         for step in reversed(steps):
-            damaged_path = self.damage(step, ranks, WEIGHTS, OPTIMIZER)
+            damaged_path = self.find_damaged_file(step, ranks, WEIGHTS, OPTIMIZER)
             if damaged_path:
                 log.warning(f"{damaged_path} is damaged or missing.")
                 continue
@@ -141,7 +148,7 @@ class Checkpoints:
         """Makes the search for the best step begin again, if the best step's weights can no longer be exported."""
         step = checkpoint.standing.step
         best_step = checkpoint.standing.best_step
-        if best_step not in (0, step) and self.damage(best_step, ranks, WEIGHTS):
+        if best_step not in (0, step) and self.find_damaged_file(best_step, ranks, WEIGHTS):
             log.warning(f"The best checkpoint, {self.path(best_step)}, is gone or damaged.")
             checkpoint.standing = TrainState(step=step)
 
@@ -158,7 +165,7 @@ class Checkpoints:
                 return list(self.tensors(step).shapes)
         return None
 
-    def damage(self, step: int, ranks: Ranks, *kinds: str) -> Path | None:
+    def find_damaged_file(self, step: int, ranks: Ranks, *kinds: str) -> Path | None:
         """Returns a step's first file that is not as it was written, or None.
 
         It checks the state, the index, and the tensors of these `kinds`: `WEIGHTS` or `OPTIMIZER`.
@@ -218,7 +225,7 @@ class Checkpoints:
             path = self.path(later_step)
             new_path = path.with_name(f"damaged-{path.name}")
             if new_path.exists():
-                discard(new_path)
+                discard_folder(new_path)
             path.rename(new_path)
             log.info(f"{path} is now {new_path.name}, and can be deleted.")
 
@@ -239,28 +246,28 @@ class Checkpoints:
 
         for step in steps[:-keep]:
             if step not in best_steps:
-                discard(self.path(step))
+                discard_folder(self.path(step))
 
 
 def _write_folder(
     folder: Path, pieces_by_kind: dict[str, Pieces], make_state: Callable[..., Checksums], ranks: Ranks
 ) -> None:
     """Writes every rank's pieces, their index and the state. The folder gets its name once all of it is on disk."""
-    scratch = scratch_of(folder)
+    scratch = scratch_path(folder)
     with ExitStack() as pending_rename:
         with ranks.together():
             if ranks.is_main:
-                pending_rename.enter_context(atomic(folder))
+                pending_rename.enter_context(atomic_write(folder))
                 scratch.mkdir()
         ranks.wait_for(scratch)
 
-        with ranks.together(), naming(folder), watching_writes(scratch):
+        with ranks.together(), naming_write_errors(folder), watching_writes(scratch):
             indexes = [write_pieces(scratch, kind, pieces, ranks) for kind, pieces in pieces_by_kind.items()]
             rank_index = Index.joined(indexes)
             rank_checksums = {name: digests.of_file(scratch / name) for name in rank_index.ranges}
         gathered = ranks.gather((rank_index, rank_checksums))
 
-        with ranks.together(), naming(folder):
+        with ranks.together(), naming_write_errors(folder):
             if ranks.is_main:
                 whole_index = Index.joined(index for index, _ in gathered)
                 (scratch / INDEX).write_text(whole_index.model_dump_json(), encoding="utf-8")

@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from dkd.cache.joined import is_from_same_data
+from dkd.cache.joined import has_same_corpus_and_teacher
 from dkd.cache.layout import resolved_recipe
 from dkd.cache.reuse import link_or_copy
 from dkd.config import moved
 from dkd.config.files import to_yaml
-from dkd.config.recipe import ENDING, Recipe
+from dkd.config.recipe import ENDING_KEYS, Recipe
 from dkd.distributed.ranks import Ranks
 from dkd.errors import UserError
 from dkd.io.lines import read_text
-from dkd.io.storage import Document, atomic, naming, write_text
+from dkd.io.storage import JsonDocument, atomic_write, naming_write_errors, write_text_atomically
 from dkd.runs import upgrade
 from dkd.runs.checkpoint import CheckpointInfo, Checkpoints
 from dkd.runs.metrics_file import METRICS, MetricsLine, read_metrics
@@ -29,7 +29,7 @@ from dkd.sdk.models.exports import MODEL
 from dkd.sdk.registry import load_task
 from dkd.sdk.task import Task
 
-IDENTITY = "run.json"
+IDENTITY_FILE = "run.json"
 RECIPE = "recipe.yaml"
 RESULTS = "results.json"
 SWEEP = "sweep.json"
@@ -46,7 +46,7 @@ _MAX_CHANGES_SHOWN = 5
 _REMEDY = "Set output to a new folder, or delete this one."
 
 
-class Identity(Document):
+class Identity(JsonDocument):
     """The content of `run.json`, which marks a folder as a run."""
 
     NEWEST_VERSION: ClassVar[int] = 2
@@ -78,11 +78,11 @@ class RunFolder:
     # What the run is
 
     def has_begun(self) -> bool:
-        return (self.path / IDENTITY).exists()
+        return (self.path / IDENTITY_FILE).exists()
 
     def identity(self) -> Identity:
-        identity = Identity.read(self.path / IDENTITY)
-        identity.id = moved.own_id(self.path / IDENTITY, self.path / RECIPE)
+        identity = Identity.read(self.path / IDENTITY_FILE)
+        identity.id = moved.folder_id(self.path / IDENTITY_FILE, self.path / RECIPE)
         return identity
 
     def task(self) -> Task[Any]:
@@ -91,7 +91,7 @@ class RunFolder:
     def recipe(self) -> Recipe:
         return self.task().recipe
 
-    def changed_task(self, overrides: Sequence[str], is_used: Callable[[Recipe, str], bool]) -> Task[Any]:
+    def task_with_overrides(self, overrides: Sequence[str], is_used: Callable[[Recipe, str], bool]) -> Task[Any]:
         """Returns the run's task with `overrides`, for a command that does not train.
 
         It refuses to change a key that the command would ignore. `is_used` says whether the command reads a key.
@@ -124,7 +124,7 @@ class RunFolder:
         if not self.results() or not model.path.is_dir() or model.is_damaged():
             return False
         changes = _changes(self.recipe(), recipe)
-        return not any(key in changes for key in ENDING)
+        return not any(key in changes for key in ENDING_KEYS)
 
     # Refusing to mix two runs
 
@@ -178,7 +178,7 @@ class RunFolder:
         """Refuses a task with another corpus or teacher than the run's. Returns whether a cache shows them the same."""
         if not self.has_begun() or not (self.path / RECIPE).exists():
             return False
-        is_same = is_from_same_data(task, self.recipe(), self.identity().cache_fingerprint)
+        is_same = has_same_corpus_and_teacher(task, self.recipe(), self.identity().cache_fingerprint)
         if is_same is False:
             raise UserError(
                 f"{self.path} holds another recipe's run: its cache was made from another corpus or teacher. {_REMEDY}"
@@ -214,7 +214,7 @@ class RunFolder:
         self._write_identity(task, fingerprint, step, earlier_length)
         (self.path / RESULTS).unlink(missing_ok=True)
         self.checkpoints.quarantine_after(step)
-        write_text(self.path / RECIPE, to_yaml(resolved_recipe(task)))
+        write_text_atomically(self.path / RECIPE, to_yaml(resolved_recipe(task)))
 
         (self.path / METRICS).touch()
         line_ends = (line.end for line in self.metrics() if line.row["step"] <= step)
@@ -239,7 +239,7 @@ class RunFolder:
         if step and earlier_length:
             lengths.setdefault(step, earlier_length)
         identity.earlier_lengths = list(lengths.items())
-        identity.write(self.path / IDENTITY)
+        identity.write(self.path / IDENTITY_FILE)
 
     def can_continue_as(self, recipe: Recipe, fingerprint: str) -> bool:
         """Returns whether another run can `take_over` this one.
@@ -262,14 +262,14 @@ class RunFolder:
             identity.folder = str(self.path.resolve())
 
         (self.path / RESULTS).unlink(missing_ok=True)
-        write_text(self.path / RECIPE, to_yaml(recipe))
-        identity.write(self.path / IDENTITY)
+        write_text_atomically(self.path / RECIPE, to_yaml(recipe))
+        identity.write(self.path / IDENTITY_FILE)
 
     # What training and scoring write
 
     def append_metrics(self, row: dict[str, Any], *, durable: bool) -> None:
         """Adds a line to `metrics.jsonl`. If it is `durable`, it is on the disk when this returns."""
-        with naming(self.path / METRICS), (self.path / METRICS).open("a") as file:
+        with naming_write_errors(self.path / METRICS), (self.path / METRICS).open("a") as file:
             print(json.dumps(row, allow_nan=False), file=file, flush=True)
             if durable:
                 os.fsync(file.fileno())
@@ -278,7 +278,7 @@ class RunFolder:
         """Yields each line of `metrics.jsonl`, from the byte offset `start` on."""
         return read_metrics(self.path, start)
 
-    def trace(self, step: int) -> Path:
+    def trace_path(self, step: int) -> Path:
         """Returns the path for the profiler's trace of a step."""
         return self.path / "traces" / f"step-{step:08d}.json"
 
@@ -287,12 +287,12 @@ class RunFolder:
         paragraphs = []
         for sample in samples:
             paragraphs.append("".join(f"{key}: {value}\n" for key, value in sample.items()))
-        write_text(self.path / SAMPLES / f"step-{step:08d}.txt", "\n".join(paragraphs))
+        write_text_atomically(self.path / SAMPLES / f"step-{step:08d}.txt", "\n".join(paragraphs))
 
     def write_references(self, split: str, records: Sequence[Record]) -> None:
         """Keeps what a split's predictions were scored against, so that runs can be compared without their corpus."""
         content = json.dumps(records, sort_keys=True).encode()
-        with atomic(self.path / REFERENCES / f"{split}.json.gz") as scratch:
+        with atomic_write(self.path / REFERENCES / f"{split}.json.gz") as scratch:
             scratch.write_bytes(gzip.compress(content, mtime=0))
 
     def references(self, split: str) -> list[Record] | None:
@@ -300,7 +300,7 @@ class RunFolder:
         return json.loads(read_text(path)) if path.exists() else None
 
     def write_results(self, results: dict[str, Any]) -> None:
-        write_text(self.path / RESULTS, json.dumps(results, indent=2, ensure_ascii=False) + "\n")
+        write_text_atomically(self.path / RESULTS, json.dumps(results, indent=2, ensure_ascii=False) + "\n")
 
     def results(self) -> dict[str, Any] | None:
         """Returns the content of `results.json`, or None. That file is written last, so only a finished run has it."""

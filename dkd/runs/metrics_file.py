@@ -11,7 +11,7 @@ from dkd.errors import UserError
 
 METRICS = "metrics.jsonl"
 LOG = "train.log"
-VALIDATED = "val_"
+VALIDATION_PREFIX = "val_"
 """The prefix of the names of validation scores."""
 
 
@@ -52,8 +52,8 @@ class ValidationCurve:
 
     def read(self) -> list[float]:
         """Reads the lines that are new since the last call, and returns all the scores so far."""
-        metric_key = VALIDATED + self.metric
-        choosing_key = VALIDATED + (self.chosen_by or self.metric)
+        metric_key = VALIDATION_PREFIX + self.metric
+        choosing_key = VALIDATION_PREFIX + (self.chosen_by or self.metric)
 
         for row, end in read_metrics(self.run, self._offset):
             self._offset = end

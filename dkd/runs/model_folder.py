@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from safetensors import SafetensorError, safe_open
 
 from dkd.io import digests
-from dkd.io.storage import Document, atomic, give_usual_mode, write_text
+from dkd.io.storage import JsonDocument, apply_default_permissions, atomic_write, write_text_atomically
 from dkd.reporting.progress import log
 from dkd.runs.card import CARD
 from dkd.sdk.models.exports import MODEL
@@ -21,7 +21,7 @@ REPLACED = "replaced"
 _WEIGHTS_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
-class Exported(Document):
+class ExportRecord(JsonDocument):
     """The content of `export.json`, which is beside `model/` and says what dkd put in it."""
 
     step: int
@@ -42,13 +42,13 @@ class ModelFolder:
     def path(self) -> Path:
         return self.run / MODEL
 
-    def exported(self) -> Exported | None:
+    def exported(self) -> ExportRecord | None:
         """Returns the record of the current export, or None if the export or its record is missing."""
         if not self.path.is_dir() or not (self.run / EXPORTED).exists():
             return None
-        return Exported.read(self.run / EXPORTED)
+        return ExportRecord.read(self.run / EXPORTED)
 
-    def record(self, exported: Exported) -> None:
+    def record(self, exported: ExportRecord) -> None:
         exported.write(self.run / EXPORTED)
 
     def is_damaged(self) -> bool:
@@ -64,9 +64,9 @@ class ModelFolder:
         The user's files stay. One that a new file would overwrite or clash with is moved to `replaced/`.
         """
         user_files = self._user_files()
-        with atomic(self.path) as scratch:
+        with atomic_write(self.path) as scratch:
             student.export(scratch)
-            give_usual_mode(scratch)
+            apply_default_permissions(scratch)
             new_names = [name for name in _file_names(scratch) if (scratch / name).is_file()]
             checksums = {name: digests.of_file(scratch / name) for name in new_names}
 
@@ -76,17 +76,17 @@ class ModelFolder:
                     _copy(self.path / name, scratch / name)
                 elif not self._has_checksum(name, checksums.get(name)):
                     self._back_up(name)
-        self.record(Exported(step=step, score=score, precision=precision, files=checksums))
+        self.record(ExportRecord(step=step, score=score, precision=precision, files=checksums))
 
     def write_card(self, text: str) -> None:
         """Writes the model card. A card that the user has edited is first copied to `replaced/`."""
-        exported = Exported.read(self.run / EXPORTED)
+        exported = ExportRecord.read(self.run / EXPORTED)
         card = self.path / CARD
         is_edited = card.exists() and not self._has_checksum(CARD, exported.files.get(CARD))
         if is_edited and card.read_bytes() != text.encode():
             self._back_up(CARD)
 
-        write_text(card, text)
+        write_text_atomically(card, text)
         exported.files[CARD] = digests.of_file(card)
         self.record(exported)
 

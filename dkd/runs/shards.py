@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 
 from dkd.distributed.ranks import Ranks
 from dkd.errors import UserError
-from dkd.io.storage import flush, give_usual_mode
+from dkd.io.storage import apply_default_permissions, fsync_path
 from dkd.reporting.progress import Progress
 
 INDEX = "index.json"
@@ -89,8 +89,8 @@ def write_pieces(folder: Path, kind: str, pieces: Pieces, ranks: Ranks) -> Index
         suffix = "" if is_only_file else f"-rank{ranks.index:05d}-{group_index:03d}"
         path = folder / f"{kind}{suffix}.safetensors"
         save_file({name: _tensor_to_store(piece) for name, piece in group.items()}, path)
-        give_usual_mode(folder, [path])
-        flush(path)
+        apply_default_permissions(folder, [path])
+        fsync_path(path)
         index.ranges[path.name] = {name: (piece.range.start, piece.range.stop) for name, piece in group.items()}
     return index
 

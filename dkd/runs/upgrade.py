@@ -18,16 +18,16 @@ from typing import Any
 
 from dkd.distributed.devices import release_memory
 from dkd.distributed.ranks import Ranks
-from dkd.io.storage import Document
+from dkd.io.storage import JsonDocument
 from dkd.runs.checkpoint import CheckpointInfo, Checkpoints, TrainState
-from dkd.runs.metrics_file import VALIDATED, read_metrics
-from dkd.runs.model_folder import Exported, ModelFolder
+from dkd.runs.metrics_file import VALIDATION_PREFIX, read_metrics
+from dkd.runs.model_folder import ExportRecord, ModelFolder
 from dkd.runs.shards import Pieces, StoredTensors
 from dkd.sdk.method.data import MethodData
 from dkd.sdk.task import Task
 
 
-def trains_on_overlap(identity: Document, earlier_task: Task[Any] | None) -> bool:
+def trains_on_overlap(identity: JsonDocument, earlier_task: Task[Any] | None) -> bool:
     """Returns whether the run began before dkd left out overlap with scored splits. Such a run keeps its batches.
 
     `earlier_task` is the run's task if an earlier release began the run, and otherwise None.
@@ -50,8 +50,8 @@ def add_export_record(run: Path, results: dict[str, Any], metric: str) -> None:
 
     best_step = results["best_step"]
     best_rows = (row for row, _ in read_metrics(run) if row["step"] == best_step)
-    score = next(best_rows, {}).get(VALIDATED + metric)
-    model.record(Exported(step=best_step, score=score))
+    score = next(best_rows, {}).get(VALIDATION_PREFIX + metric)
+    model.record(ExportRecord(step=best_step, score=score))
 
 
 def upgrade_checkpoint(

@@ -12,7 +12,7 @@ import torch
 from dkd.errors import UserError
 from dkd.io.digests import Source
 from dkd.sdk.corpus.overlap import OverlapKeys, find_overlap
-from dkd.sdk.faults import Fault, StoredColumn
+from dkd.sdk.stored_column import Fault, StoredColumn
 from dkd.sdk.workers import Workers
 
 Record = dict[str, Any]

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from dkd.sdk.faults import Fault, StoredColumn
+from dkd.sdk.stored_column import Fault, StoredColumn
 
 
 class ColumnHistory:

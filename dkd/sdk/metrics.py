@@ -13,7 +13,7 @@ import torch
 from dkd.config.recipe import Recipe
 from dkd.errors import UserError
 from dkd.io.digests import Source
-from dkd.io.storage import write_text
+from dkd.io.storage import write_text_atomically
 from dkd.io.tables import read_json
 from dkd.reporting.sections import ReportSection
 from dkd.sdk.data import Record
@@ -117,7 +117,7 @@ class MetricsSpec(ABC):
     def write_predictions(self, folder: Path, split: str, predictions: Sequence[Any]) -> None:
         """Writes a split's predictions into the folder."""
         text = json.dumps(list(predictions), ensure_ascii=False, indent=0)
-        write_text(folder / f"{split}.json", text + "\n")
+        write_text_atomically(folder / f"{split}.json", text + "\n")
 
     def read_predictions(self, find: Callable[[str], Path], split: str, records: Sequence[Record]) -> list[Any]:
         """Reads what `write_predictions` wrote. `find` turns the name of one of its files into that file's path."""

@@ -31,9 +31,9 @@ from dkd.io import digests
 from dkd.io.digests import Source
 from dkd.sdk.column_options import ColumnOptions
 from dkd.sdk.data import DataSpec, Record
-from dkd.sdk.faults import Fault, StoredColumn
 from dkd.sdk.history import CacheHistory, ColumnHistory
 from dkd.sdk.models.hub import Model
+from dkd.sdk.stored_column import Fault, StoredColumn
 
 Assets = Mapping[str, Path]
 """Maps a column's name to its folder of assets: the files that a student starts from, such as a vocabulary."""

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from dkd.distributed.ranks import Ranks
 from dkd.io.locks import locked
-from dkd.io.storage import atomic
+from dkd.io.storage import atomic_write
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ class Workers:
         def write_unless_present() -> None:
             with locked(path.parent, wait=True):
                 if not path.exists():
-                    with atomic(path) as scratch:
+                    with atomic_write(path) as scratch:
                         write(scratch)
 
         self.ranks.on_main(write_unless_present)

@@ -29,7 +29,7 @@ def coordinate_gathers(names: Sequence[str], gather: WeightLoader, ranks: Ranks)
         # The earliest weight in the model goes first. So a rank that is ahead waits, and then gathers with the rest.
         while True:
             Progress.moved()
-            earliest_index = -ranks.largest(-wanted_index)
+            earliest_index = -ranks.max_over_ranks(-wanted_index)
             if earliest_index == wanted_index:
                 return
             gather(names[earliest_index])

@@ -22,7 +22,7 @@ from dkd.sdk.student import StudentModel
 from dkd.sdk.task import Task
 from dkd.sdk.teacher import Assets
 from dkd.weights import on_demand
-from dkd.weights.deferred import SMALL_TENSOR_BYTES, deferring
+from dkd.weights.deferred import SMALL_TENSOR_BYTES, deferred_init
 from dkd.weights.on_demand import WeightLoader
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -42,7 +42,7 @@ def build_student(
         smallest_deferred_bytes = min(smallest_deferred_bytes, train.max_gathered)
 
     torch.manual_seed(task.recipe.seed)
-    with deferring(smallest_deferred_bytes) if train.zero_stage == 3 else nullcontext():
+    with deferred_init(smallest_deferred_bytes) if train.zero_stage == 3 else nullcontext():
         student = task.student_spec.build(assets)
         if checkpoint_names is not None:
             student.match_checkpoint(checkpoint_names)

@@ -6,7 +6,7 @@ from typing import Any
 
 from dkd import pipeline
 from dkd.cache.layout import cache_folder
-from dkd.cache.placing import placed
+from dkd.cache.placing import with_fitting_cache_folder
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.sdk.task import Task
@@ -65,7 +65,7 @@ class SweepCaches:
                 conflicting_digests.append(digest)
 
         if not conflicting_digests or task.recipe.cache.url:
-            return placed(task)
+            return with_fitting_cache_folder(task)
         suffix = digests.of_values(conflicting_digests)[:6]
         return self.sweep.task(point, overrides | {"cache.dir": f"{cache_folder(task)}-{suffix}"})
 

@@ -7,12 +7,12 @@ from dkd.cache.joined import check_cache
 from dkd.cache.layout import resolved_recipe
 from dkd.config.files import to_yaml
 from dkd.errors import UserError
-from dkd.io.storage import write_text
+from dkd.io.storage import write_text_atomically
 from dkd.reporting.progress import Progress, log
-from dkd.runs.folder import IDENTITY, RECIPE, SWEEP
+from dkd.runs.folder import IDENTITY_FILE, RECIPE, SWEEP
 from dkd.runs.metrics_file import ValidationCurve
 from dkd.sweeps.caches import SweepCaches
-from dkd.sweeps.record import Record, Setting, Status, Trial
+from dkd.sweeps.record import Setting, Status, SweepRecord, Trial
 from dkd.sweeps.search import Search
 from dkd.sweeps.stop import SweepStop
 from dkd.sweeps.sweep import Sweep
@@ -25,7 +25,7 @@ _MAX_STARTS = 3
 class SweepController:
     """Decides which trial starts next, and records what Ray Tune reports about each. It knows nothing of Ray."""
 
-    def __init__(self, sweep: Sweep, record: Record, stop: SweepStop) -> None:
+    def __init__(self, sweep: Sweep, record: SweepRecord, stop: SweepStop) -> None:
         self.sweep = sweep
         self.record = record
         self.stop = stop
@@ -89,8 +89,8 @@ class SweepController:
         run = trial.folder(self.folder)
         overrides = {"seed": trial.seed, "output": str(run.path), "tracking.uri": "none"}
         task = self.caches.task(setting.values, overrides)
-        if (run.path / IDENTITY).exists() and (run.path / RECIPE).exists():
-            write_text(run.path / RECIPE, to_yaml(resolved_recipe(task)))
+        if (run.path / IDENTITY_FILE).exists() and (run.path / RECIPE).exists():
+            write_text_atomically(run.path / RECIPE, to_yaml(resolved_recipe(task)))
         else:
             run.begin(task, check_cache(task).fingerprint, 0)
 

@@ -9,27 +9,27 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from dkd.cache.joined import check_cache, is_from_same_data
+from dkd.cache.joined import check_cache, has_same_corpus_and_teacher
 from dkd.cache.layout import resolved_recipe
-from dkd.cache.placing import placed
-from dkd.config.files import private_overrides, to_yaml
+from dkd.cache.placing import with_fitting_cache_folder
+from dkd.config.files import secret_environment, to_yaml
 from dkd.config.stages import Stage
 from dkd.distributed.devices import usable_gpus
 from dkd.distributed.stopping import STOP_FILE
 from dkd.errors import Failure, Stopped, UserError
 from dkd.io.locks import locked
-from dkd.io.storage import write_text
+from dkd.io.storage import write_text_atomically
 from dkd.launch import ray_cluster
 from dkd.launch.local import LocalRanks, default_ranks, rank_environment
 from dkd.pipeline import unbuilt_stages
 from dkd.reporting.progress import Progress, log
-from dkd.runs.folder import IDENTITY, RESULTS, SWEEP, RunFolder
+from dkd.runs.folder import IDENTITY_FILE, RESULTS, SWEEP, RunFolder
 from dkd.sdk.registry import load_task
 from dkd.sdk.task import Task
 from dkd.sweeps.caches import SweepCaches
 from dkd.sweeps.controller import SweepController
 from dkd.sweeps.ranking import rank_settings, sweep_results
-from dkd.sweeps.record import BEST, TRIALS, Record
+from dkd.sweeps.record import BEST, TRIALS, SweepRecord
 from dkd.sweeps.stop import SweepStop, listening_for_stop
 from dkd.sweeps.sweep import BASE_FILE, SWEEP_FILE, Sweep
 from dkd.sweeps.sync import SweepSync
@@ -78,7 +78,7 @@ def run_sweep(
             # This refuses a machine whose GPU driver is missing, where Ray would find no GPU and use the CPUs.
             usable_gpus()
 
-        trial_environment = {STOP_FILE: str(stop.file)} | private_overrides(sweep.base.recipe, "cache.dir")
+        trial_environment = {STOP_FILE: str(stop.file)} | secret_environment(sweep.base.recipe, "cache.dir")
         with ray_cluster.connect(address, scratch, trial_environment):
             from dkd.sweeps import tuning  # This imports Ray, which must wait until `connect` has set its switches.
 
@@ -95,17 +95,17 @@ def run_sweep(
                 return _results_or_failure(record, folder)
 
 
-def read_record_to_resume(sweep: Sweep) -> Record | None:
+def read_record_to_resume(sweep: Sweep) -> SweepRecord | None:
     """Returns the record in the sweep's folder, or None for a new sweep. A folder with anything else is refused."""
     folder = sweep.plan.output
     remedy = "Set output to a new folder, or delete this one."
     if not (folder / SWEEP).exists():
-        for name in (IDENTITY, SWEEP_FILE, BASE_FILE, BEST, RESULTS, TRIALS):
+        for name in (IDENTITY_FILE, SWEEP_FILE, BASE_FILE, BEST, RESULTS, TRIALS):
             if (folder / name).exists():
                 raise UserError(f"{folder} is not a sweep of dkd's, and has its own {name}. {remedy}")
         return None
 
-    record = Record.of(folder)
+    record = SweepRecord.of(folder)
     changes = sweep.changes_since(record.method)
     if changes:
         raise UserError(f"{folder} holds another sweep: {'; '.join(changes[:_MAX_CHANGES_SHOWN])}. {remedy}")
@@ -113,13 +113,16 @@ def read_record_to_resume(sweep: Sweep) -> Record | None:
     if record.cache_fingerprint and (folder / BASE_FILE).exists():
         stored_recipe = load_task(str(folder / BASE_FILE)).recipe
         # The answer is None where it cannot be known yet. `_build_caches` then compares the fingerprints.
-        if is_from_same_data(placed(sweep.base), stored_recipe, record.cache_fingerprint) is False:
+        if (
+            has_same_corpus_and_teacher(with_fitting_cache_folder(sweep.base), stored_recipe, record.cache_fingerprint)
+            is False
+        ):
             raise UserError(f"{folder} holds a sweep on other data, or with another teacher. {remedy}")
     return record
 
 
-def _new_record(sweep: Sweep) -> Record:
-    return Record(
+def _new_record(sweep: Sweep) -> SweepRecord:
+    return SweepRecord(
         id=uuid.uuid4().hex,
         folder=str(sweep.plan.output),
         metric=sweep.metric,
@@ -173,7 +176,7 @@ def _build_caches(controller: SweepController, scratch: Path) -> None:
         if stages:
             _run_cache_job(task, stages, scratch, controller.stop)
 
-    fingerprint = check_cache(placed(controller.sweep.base)).fingerprint
+    fingerprint = check_cache(with_fitting_cache_folder(controller.sweep.base)).fingerprint
     if controller.record.cache_fingerprint not in ("", fingerprint):
         raise UserError(
             f"{controller.folder} holds a sweep whose cache had other contents. Set output to a new folder."
@@ -185,12 +188,12 @@ def _run_cache_job(task: Task[Any], stages: Sequence[Stage], scratch: Path, stop
     """Builds a cache in other processes, so that the driver never holds a teacher or a GPU."""
     num_ranks = default_ranks()
     recipe_path = scratch / "cache.yaml"
-    write_text(recipe_path, to_yaml(resolved_recipe(task)))
+    write_text_atomically(recipe_path, to_yaml(resolved_recipe(task)))
 
     arguments = ["run", *(f"--stage={stage}" for stage in stages), str(recipe_path)]
     env = rank_environment(num_ranks)
     env[STOP_FILE] = str(stop.file)
-    env |= private_overrides(task.recipe, "tracking.uri")
+    env |= secret_environment(task.recipe, "tracking.uri")
     with closing(LocalRanks(arguments, num_ranks, env, Path.cwd(), stdout=subprocess.DEVNULL)) as job:
         while job.exit_code() is None:
             time.sleep(0.1)
@@ -231,7 +234,7 @@ def _finish_sweep(controller: SweepController, analyze: Callable[[Path], object]
     if best_setting.finished:
         overrides = {"seed": best_setting.finished[0].seed, "output": str(folder / "best")}
         task = controller.caches.task(best_setting.values, overrides)
-        write_text(folder / BEST, to_yaml(resolved_recipe(task)))
+        write_text_atomically(folder / BEST, to_yaml(resolved_recipe(task)))
 
     record.is_finished = True
     controller.save()
@@ -239,7 +242,7 @@ def _finish_sweep(controller: SweepController, analyze: Callable[[Path], object]
     RunFolder(folder).write_results(sweep_results(record, folder))
 
 
-def _results_or_failure(record: Record, folder: Path) -> dict[str, Any]:
+def _results_or_failure(record: SweepRecord, folder: Path) -> dict[str, Any]:
     """Returns the sweep's results, or raises if not one trial finished."""
     results = sweep_results(record, folder)
     if not results["best"]:

@@ -5,8 +5,8 @@ from pathlib import Path
 from statistics import stdev
 from typing import Any, NamedTuple
 
-from dkd.reporting.tables import Figures, Table
-from dkd.sweeps.record import BEST, Record, Setting, format_value
+from dkd.reporting.tables import NumericText, Table
+from dkd.sweeps.record import BEST, Setting, SweepRecord, format_value
 from dkd.sweeps.space import ARM
 
 
@@ -20,7 +20,7 @@ class _Merit(NamedTuple):
     signed_score: float
 
 
-def rank_settings(record: Record) -> list[Setting]:
+def rank_settings(record: SweepRecord) -> list[Setting]:
     """Returns the settings that have trials, best first.
 
     A setting whose seeds all finished comes before one with only some finished, and that before one that was stopped.
@@ -39,7 +39,7 @@ def _merit(setting: Setting, sign: int) -> _Merit:
     )
 
 
-def sweep_results(record: Record, folder: Path) -> dict[str, Any]:
+def sweep_results(record: SweepRecord, folder: Path) -> dict[str, Any]:
     """Returns the content of a sweep's `results.json`."""
     ranking = []
     for setting in rank_settings(record):
@@ -78,7 +78,7 @@ def ranking_table(results: dict[str, Any]) -> Table:
 def _value_cell(value: Any) -> str:
     """Returns a value as a table's cell. A number is aligned as one, but keeps all its digits."""
     text = format_value(value)
-    return Figures(text) if type(value) in (int, float) else text
+    return NumericText(text) if type(value) in (int, float) else text
 
 
 def _describe_outcomes(trials: list[dict[str, Any]]) -> str:

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field, model_validator
 
 from dkd.config import moved
-from dkd.io.storage import Document
+from dkd.io.storage import JsonDocument
 from dkd.runs.folder import SWEEP, RunFolder
 from dkd.sweeps.space import ARM, Point
 from dkd.sweeps.sweep import SWEEP_FILE
@@ -76,7 +76,7 @@ class Setting(BaseModel):
         return fmean(last_scores) if last_scores else None
 
 
-class Record(Document):
+class SweepRecord(JsonDocument):
     """The content of `sweep.json`."""
 
     id: str
@@ -103,7 +103,7 @@ class Record(Document):
     def of(cls, sweep_folder: Path) -> Self:
         """Reads the record of the sweep in a folder. A copy of a sweep gets an id of its own."""
         record = cls.read(sweep_folder / SWEEP)
-        record.id = moved.own_id(sweep_folder / SWEEP, sweep_folder / SWEEP_FILE)
+        record.id = moved.folder_id(sweep_folder / SWEEP, sweep_folder / SWEEP_FILE)
         return record
 
     def trials(self) -> list[tuple[Setting, Trial]]:

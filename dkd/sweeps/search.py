@@ -13,7 +13,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from dkd.io import digests
 from dkd.reporting.progress import log
-from dkd.sweeps.record import Record, Setting, Trial, format_point
+from dkd.sweeps.record import Setting, SweepRecord, Trial, format_point
 from dkd.sweeps.space import ARM, Point
 from dkd.sweeps.sweep import Sweep
 
@@ -28,7 +28,7 @@ optuna.logging.set_verbosity(optuna.logging.ERROR)
 class Search:
     """Adds settings and trials to a sweep's record, as they are asked for."""
 
-    def __init__(self, sweep: Sweep, record: Record) -> None:
+    def __init__(self, sweep: Sweep, record: SweepRecord) -> None:
         self.sweep = sweep
         self.record = record
         self._tried_recipes = {self._recipe_digest(setting.values) for setting in record.settings}

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from dkd.distributed.signals import handlers_restored, listen
+from dkd.distributed.signals import handlers_restored, set_stop_handler
 from dkd.distributed.stopping import STOP_FILE
 
 
@@ -30,7 +30,7 @@ class SweepStop:
 
     def listen(self) -> None:
         """Installs the signal handlers."""
-        listen(self._handle_signal)
+        set_stop_handler(self._handle_signal)
 
     def _handle_signal(self, signal_number: int, _frame: object) -> None:
         if self.received_signal == signal.SIGINT:

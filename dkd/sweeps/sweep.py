@@ -20,7 +20,7 @@ from dkd.config.files import (
 )
 from dkd.config.recipe import Count, Folder, Positive, Recipe, Section, Weight, flatten
 from dkd.errors import UserError
-from dkd.io.storage import write_text
+from dkd.io.storage import write_text_atomically
 from dkd.sdk.registry import make_task
 from dkd.sdk.task import Task
 from dkd.sweeps.space import Point, Space
@@ -203,8 +203,8 @@ class Sweep:
 
     def write(self, folder: Path, recipe: Recipe) -> Path:
         """Writes a copy of the sweep and of its `recipe`, which needs no other file, and returns the sweep's path."""
-        write_text(folder / BASE_FILE, to_yaml(recipe))
-        write_text(folder / SWEEP_FILE, to_yaml(self.plan, recipe=BASE_FILE, **self.space.to_dict()))
+        write_text_atomically(folder / BASE_FILE, to_yaml(recipe))
+        write_text_atomically(folder / SWEEP_FILE, to_yaml(self.plan, recipe=BASE_FILE, **self.space.to_dict()))
         return folder / SWEEP_FILE
 
     def method(self) -> dict[str, Any]:

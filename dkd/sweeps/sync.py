@@ -6,7 +6,7 @@ from pathlib import Path
 from dkd.config.recipe import flatten
 from dkd.runs.folder import ANALYSIS, RECIPE, RESULTS
 from dkd.sweeps.ranking import rank_settings
-from dkd.sweeps.record import BEST, Record, Setting, Status, Trial
+from dkd.sweeps.record import BEST, Setting, Status, SweepRecord, Trial
 from dkd.sweeps.sweep import BASE_FILE, SWEEP_FILE
 from dkd.tracking.store import Store
 from dkd.tracking.sync import FAILED, FINISHED, KILLED, RUNNING, MlflowSync, RunSync
@@ -27,7 +27,7 @@ class SweepSync(MlflowSync):
 
     def is_current(self, status: str) -> bool:
         """Returns whether MLflow already has the sweep with this status, and with the same outcomes of its trials."""
-        record = Record.of(self.folder)
+        record = SweepRecord.of(self.folder)
         mlflow_run = self.store.find(record.id)
         if not mlflow_run:
             return False
@@ -35,7 +35,7 @@ class SweepSync(MlflowSync):
 
     def connect(self) -> None:
         """Creates or reopens the parent run."""
-        record = Record.of(self.folder)
+        record = SweepRecord.of(self.folder)
         self.id = self.store.begin(record.id, self.folder.name, flatten(record.method), {})
         self._running_syncs = {}
         self.send_files(self.folder, [self.folder / SWEEP_FILE, self.folder / BASE_FILE])
@@ -44,7 +44,7 @@ class SweepSync(MlflowSync):
         """Sends what is new in each trial. Unless `status` is RUNNING, it then closes the parent run."""
         if not self.id:
             self.connect()
-        record = Record.of(self.folder)
+        record = SweepRecord.of(self.folder)
         is_sweep_running = status == RUNNING
 
         for setting, trial in record.trials():
@@ -63,7 +63,7 @@ class SweepSync(MlflowSync):
         self.store.client.set_tag(self.id, "trials", _count_outcomes(record))
         self.store.client.set_terminated(self.id, status)
 
-    def _catch_up_trial(self, record: Record, setting: Setting, trial: Trial, *, is_sweep_running: bool) -> None:
+    def _catch_up_trial(self, record: SweepRecord, setting: Setting, trial: Trial, *, is_sweep_running: bool) -> None:
         run = trial.folder(self.folder)
         is_queued = is_sweep_running and trial.status == "waiting" and trial.name not in self._running_syncs
         if is_queued or not (run.path / RECIPE).exists():
@@ -98,7 +98,7 @@ class SweepSync(MlflowSync):
             self._final_statuses.pop(trial.name, None)
 
 
-def _count_outcomes(record: Record) -> str:
+def _count_outcomes(record: SweepRecord) -> str:
     """Returns the parent run's `trials` tag, such as "3 finished, 1 stopped"."""
     counts = Counter(trial.status if trial.has_ended else "unfinished" for _, trial in record.trials())
     return ", ".join(f"{counts[outcome]} {outcome}" for outcome in sorted(counts))

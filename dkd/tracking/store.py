@@ -14,7 +14,7 @@ from typing import Any
 from dkd.config.recipe import Recipe, Tracking
 from dkd.errors import UserError, first_line
 from dkd.io.locks import file_lock
-from dkd.io.storage import atomic
+from dkd.io.storage import atomic_write
 from dkd.io.urls import redact, without_secrets
 from dkd.runs.folder import RECIPE, RunFolder
 from dkd.tracking import upgrade
@@ -96,11 +96,11 @@ class Store:
 
     def require(self) -> None:
         """Refuses a store that does not answer now, and makes it required from here on."""
-        with self.refusing():
+        with self.explaining_errors():
             self.is_required = bool(self.experiment)
 
     @contextmanager
-    def refusing(self) -> Iterator[None]:
+    def explaining_errors(self) -> Iterator[None]:
         """Turns any error in the block into a `UserError` that names the store."""
         try:
             yield
@@ -120,7 +120,7 @@ class Store:
         self.file.parent.mkdir(parents=True, exist_ok=True)
         with file_lock(Path(f"{self.file}.lock")):
             if not self.file.exists():
-                with atomic(self.file) as scratch:
+                with atomic_write(self.file) as scratch:
                     self.mlflow.MlflowClient(f"sqlite:///{scratch}")
             client = self.mlflow.MlflowClient(f"sqlite:///{self.file}")
             upgrade.follow_moved_artifacts(client, self.tracking.resolved().uri, self.file.parent / _ARTIFACTS)

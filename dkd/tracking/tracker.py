@@ -43,7 +43,7 @@ def bring_up_to_date(sync: MlflowSync, status: str) -> None:
     A server that is down only earns a warning, unless it is required.
     """
     try:
-        with sync.store.refusing():
+        with sync.store.explaining_errors():
             if not sync.is_current(status):
                 sync.catch_up(status)
     except UserError as error:
@@ -62,7 +62,7 @@ class _BackgroundTracker(Tracker):
         self.is_closing = threading.Event()
 
         if self.store.is_required:
-            with self.store.refusing():
+            with self.store.explaining_errors():
                 sync.connect()
         self.thread = threading.Thread(target=self._serve, daemon=True)
         self.thread.start()

@@ -3,7 +3,7 @@
 from dkd.config.recipe import Train
 from dkd.distributed.ranks import Ranks
 from dkd.reporting.progress import log
-from dkd.sdk.nn.flops import peak_rate
+from dkd.sdk.nn.flops import measure_peak_flops
 from dkd.sdk.nn.precision import DTYPES, Precision
 from dkd.sdk.student import StudentModel
 from dkd.training.loader import StepDataset
@@ -52,7 +52,7 @@ def warn_of_wasteful_settings(train: Train, dataset: StepDataset, precision: Pre
         )
 
     if ranks.device.type != "cpu":
-        flops_per_second = peak_rate(ranks.device, DTYPES[precision])
+        flops_per_second = measure_peak_flops(ranks.device, DTYPES[precision])
         with ranks.together():
             warning = small_batch_warning(dataset, flops_per_second) if ranks.is_main else None
             if warning:

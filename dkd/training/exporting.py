@@ -12,11 +12,11 @@ import torch
 
 from dkd.distributed.ranks import Ranks
 from dkd.errors import UserError
-from dkd.io.storage import naming
+from dkd.io.storage import naming_write_errors
 from dkd.reporting.progress import log
 from dkd.runs.checkpoint import FROZEN, WEIGHTS, TrainState
 from dkd.runs.folder import RunFolder
-from dkd.runs.model_folder import Exported, ModelFolder
+from dkd.runs.model_folder import ExportRecord, ModelFolder
 from dkd.runs.shards import StoredTensors
 from dkd.sdk.nn.precision import DTYPES
 from dkd.sdk.student import StudentModel
@@ -67,7 +67,7 @@ def export_student(task: Task[Any], student: StudentModel, run: RunFolder, state
     return step
 
 
-def _is_better(export: Exported, score: float | None, sign: int) -> bool:
+def _is_better(export: ExportRecord, score: float | None, sign: int) -> bool:
     """Returns whether the export has a score that beats this one. `sign` is -1 where lower is better."""
     if export.score is None:
         return False
@@ -75,7 +75,7 @@ def _is_better(export: Exported, score: float | None, sign: int) -> bool:
 
 
 def _refuse_damaged_weights(run: RunFolder, step: int, ranks: Ranks) -> None:
-    damaged_file = run.checkpoints.damage(step, ranks, WEIGHTS)
+    damaged_file = run.checkpoints.find_damaged_file(step, ranks, WEIGHTS)
     if damaged_file:
         raise UserError(f"{damaged_file} is damaged or missing. Restore it, or run the command again to do without it.")
     if ranks.on_main((run.checkpoints.folder / FROZEN).exists):
@@ -104,7 +104,7 @@ def _memory_mapped(
     """
     locations = {}
     with TemporaryFile(dir=folder) as file:
-        with naming(folder):
+        with naming_write_errors(folder):
             for name in names:
                 weight = _cast_for_export(checkpoint.whole(name), dtype, name)
                 locations[name] = _TensorInFile(file.tell(), weight.dtype, weight.shape)

@@ -7,7 +7,7 @@ import torch
 from rich.filesize import decimal
 
 from dkd.errors import UserError
-from dkd.reporting.progress import counted, log
+from dkd.reporting.progress import format_count, log
 from dkd.sdk.nn.precision import DTYPES, choose_precision
 from dkd.sdk.student import ByExamples, ParameterCount
 from dkd.sdk.task import Task
@@ -50,7 +50,7 @@ class MemoryEstimate:
         return self.state + (self.activations or 0) + self.overhead
 
 
-def estimate_need(task: Task[Any], device: torch.device, world_size: int) -> MemoryEstimate | None:
+def estimate_memory(task: Task[Any], device: torch.device, world_size: int) -> MemoryEstimate | None:
     """Estimates the memory of each of `world_size` ranks. Returns None if the task does not know its student's size."""
     parameters = task.student_spec.parameter_count()
     if parameters is None:
@@ -83,14 +83,14 @@ def estimate_need(task: Task[Any], device: torch.device, world_size: int) -> Mem
     )
 
 
-def describe(estimate: MemoryEstimate, task: Task[Any], world_size: int) -> str:
+def describe_estimate(estimate: MemoryEstimate, task: Task[Any], world_size: int) -> str:
     """Returns the estimate in one or two sentences."""
     parts = [f"{decimal(estimate.state)} for the weights, gradients and optimizer"]
     if estimate.activations is not None:
         parts.append(f"{decimal(estimate.activations)} for activations")
     parts.append(f"{decimal(estimate.overhead)} for the libraries, buffers and loading")
 
-    layout = f"on {counted(world_size, 'ranks')} at ZeRO-{task.recipe.train.zero_stage}"
+    layout = f"on {format_count(world_size, 'ranks')} at ZeRO-{task.recipe.train.zero_stage}"
     text = f"About {sum(estimate.parameters):,} parameters, {layout}, need {decimal(estimate.on_device)} a rank"
     if estimate.activations is None:
         text += " before activations"
@@ -108,7 +108,7 @@ def check_fit(
     It only warns unless `trains_here`, since the student may train on other ranks. It also only warns if the task gives
     no estimate of its activations, since its count of parameters may then be a guess.
     """
-    estimate = estimate_need(task, device, world_size)
+    estimate = estimate_memory(task, device, world_size)
     if estimate is None:
         return
 
@@ -122,8 +122,8 @@ def check_fit(
     if estimate.on_device <= limit:
         return
 
-    facts = f"{describe(estimate, task, world_size)} A rank has {decimal(max(0, capacity))} here."
-    advice = memory.advice(task.recipe.train, activations=estimate.state < capacity)
+    facts = f"{describe_estimate(estimate, task, world_size)} A rank has {decimal(max(0, capacity))} here."
+    advice = memory.memory_advice(task.recipe.train, activations=estimate.state < capacity)
     if trains_here and estimate.activations is not None:
         raise UserError(f"The student cannot fit, so the teacher was not run. {facts} {advice}")
     log.warning(f"The student may be too large to train on these ranks. {facts} {advice}")

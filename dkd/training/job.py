@@ -17,11 +17,11 @@ from dkd.distributed.devices import release_memory
 from dkd.distributed.ranks import Ranks
 from dkd.errors import Stopped, UserError
 from dkd.io.locks import locked_if_writable
-from dkd.io.storage import restore
+from dkd.io.storage import restore_replaced_folder
 from dkd.reporting.progress import Progress, log, log_file
 from dkd.runs.card import card_text
 from dkd.runs.checkpoint import CheckpointInfo, TrainState
-from dkd.runs.folder import IDENTITY, RunFolder
+from dkd.runs.folder import IDENTITY_FILE, RunFolder
 from dkd.runs.metrics_file import LOG
 from dkd.runs.model_folder import ModelFolder
 from dkd.runs.shards import Pieces, StoredTensors
@@ -74,7 +74,7 @@ def train_student(task: Task[Any], ranks: Ranks, *, is_shared: bool, store_answe
 
     # A new run is checked before its folder is made. An existing run may be finished, and then needs no staging,
     # student or GPU, so its job is set up later.
-    is_new_run = not ranks.on_main((folder.path / IDENTITY).exists)
+    is_new_run = not ranks.on_main((folder.path / IDENTITY_FILE).exists)
     job = _TrainingJob(task, cache, ranks) if is_new_run else None
 
     store = None
@@ -84,7 +84,7 @@ def train_student(task: Task[Any], ranks: Ranks, *, is_shared: bool, store_answe
                 if ranks.is_main:
                     lock.enter_context(locked_if_writable(folder.path, wait=is_shared))
                     folder.refuse_other_run(task.recipe, cache.fingerprint)
-                    restore(ModelFolder(folder.path).path)
+                    restore_replaced_folder(ModelFolder(folder.path).path)
                     store = open_store(task.recipe, has_answered=store_answered)
 
             if ranks.on_main(lambda: folder.is_finished(task.recipe)):
@@ -120,7 +120,7 @@ class _TrainingJob:
         staging = Staging(cache, task.recipe.cache.stage)
         with ranks.together():
             if ranks.is_first_on_node:
-                staging.bring()
+                staging.copy_to_node()
         self.cache = staging.columns
 
         with Progress.expected():
@@ -134,7 +134,7 @@ class _TrainingJob:
                 for split in splits.evaluated
             }
             self.validation_records = self.scored_splits[splits.validation]
-            training_fields = task.student_spec.training_fields(self.cache.stored(splits.train))
+            training_fields = task.student_spec.training_fields(self.cache.stored_fields(splits.train))
             reader = JoinedReader(self.cache, splits.train, training_fields)
             self.precision = choose_precision(self.train.precision, ranks.device)
             task.metrics_spec.check(scored_records(task, self.cache, [splits.validation]))
@@ -186,7 +186,7 @@ class _TrainingJob:
                 if self.ranks.is_main:
                     self._prepare_folder(train_state)
                     logging.enter_context(log_file(self.folder.path / LOG))
-            self.ranks.wait_for(self.folder.path / IDENTITY)
+            self.ranks.wait_for(self.folder.path / IDENTITY_FILE)
             self._announce(train_state, was_finished=bool(earlier_results))
 
             with ExitStack() as tracking:
@@ -209,7 +209,7 @@ class _TrainingJob:
             return results
 
     def _is_fully_trained(self, train_state: TrainState) -> bool:
-        return train_state.step >= self.plan.total_steps or train_state.is_out_of(self.train.patience)
+        return train_state.step >= self.plan.total_steps or train_state.has_run_out_of_patience(self.train.patience)
 
     def _refuse_going_back(self, train_state: TrainState, earlier_results: Results | None) -> None:
         """Refuses a job that would replace the run's export with one that was trained for less."""
@@ -297,7 +297,7 @@ class _TrainingJob:
             self.train,
             self.precision,
             self.ranks,
-            self.dataset.one_sample,
+            self.dataset.warmup_batch,
         )
 
     def _open_checkpoint(self, checkpoint: CheckpointInfo) -> RangeReader:

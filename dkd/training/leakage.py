@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dkd.cache.joined import CacheColumns, JoinedReader
-from dkd.reporting.progress import counted, log
+from dkd.reporting.progress import format_count, log
 from dkd.sdk.data import Record
 from dkd.sdk.task import Task
 
@@ -30,10 +30,10 @@ class LeftOut:
     def announce(self) -> None:
         """Tells the user how many examples are left out, and why."""
         if self.held_out_count:
-            examples = counted(self.held_out_count, "training examples")
+            examples = format_count(self.held_out_count, "training examples")
             log.info(f"Held out {examples} for validation, with any repeats of them.")
         if self.overlap_count:
-            examples = counted(self.overlap_count, "training examples")
+            examples = format_count(self.overlap_count, "training examples")
             log.info(f"Left out {examples} whose text is also in the validation or test set.")
 
 
@@ -62,6 +62,6 @@ def overlapping_rows(task: Task[Any], cache: CacheColumns, scored: Iterable[Reco
     if scored is None:
         scored = scored_records(task, cache, splits.evaluated)
 
-    first_column = next(iter(cache.stored(splits.train)))
+    first_column = next(iter(cache.stored_fields(splits.train)))
     reader = JoinedReader(cache, splits.train, {first_column: ()})  # This reads the records, and none of the arrays.
     return task.data_spec.overlap(cache.assets, reader.stream(_TRAINING_RECORDS_PER_READ), scored)

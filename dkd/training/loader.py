@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from dkd.cache.joined import JoinedReader
 from dkd.distributed import heap, signals
 from dkd.errors import Failure
-from dkd.io.storage import holds_sockets
+from dkd.io.storage import can_hold_sockets
 from dkd.sdk.batching.shapes import Shapes
 from dkd.sdk.student import Batch, PaddingCollator, StudentModel
 from dkd.sdk.task import Task
@@ -91,7 +91,7 @@ class StepDataset(Dataset[StepInputs | Failure | OSError]):
         """Returns the samples of the first global batch, with all their training fields."""
         return self._read_samples(self.plan.batch(1), self.reader.fields)
 
-    def one_sample(self) -> Batch:
+    def warmup_batch(self) -> Batch:
         """Returns a batch of just one sample, for the pass that comes before compiling."""
         return self.collator(self._read_samples(self.plan.batch(1)[:1], self.reader.fields))
 
@@ -155,7 +155,7 @@ def _start_worker(worker_id: int) -> None:
     signals.obey_parent()
     heap.keep_freed_memory()
     # If the worker could not open its socket, the rank would wait for ever for its batch.
-    if not holds_sockets(tempfile.gettempdir(), _SOCKET_DEPTH):
+    if not can_hold_sockets(tempfile.gettempdir(), _SOCKET_DEPTH):
         tempfile.tempdir = "/tmp"
 
 

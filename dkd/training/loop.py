@@ -15,9 +15,9 @@ from dkd.errors import Failure
 from dkd.reporting.progress import Progress, log
 from dkd.runs.checkpoint import OPTIMIZER, WEIGHTS, TrainState
 from dkd.runs.folder import RunFolder
-from dkd.runs.metrics_file import VALIDATED
+from dkd.runs.metrics_file import VALIDATION_PREFIX
 from dkd.runs.shards import Piece, Pieces
-from dkd.sdk.nn.flops import peak_rate
+from dkd.sdk.nn.flops import measure_peak_flops
 from dkd.sdk.nn.precision import DTYPES
 from dkd.sdk.student import StudentModel
 from dkd.sdk.task import Task
@@ -64,16 +64,16 @@ class TrainingLoop:
 
         if unvalidated_row:
             self._validate_saved_step(train_state, unvalidated_row)
-            if train_state.step == total_steps or train_state.is_out_of(train.patience):
+            if train_state.step == total_steps or train_state.has_run_out_of_patience(train.patience):
                 return
 
         def describe_last_checkpoint() -> str:
             return f"Step {train_state.step:,} is saved in {self.folder.path}."
 
         steps = range(train_state.step + 1, total_steps + 1)
-        meter = ThroughputMeter(device, peak_rate(device, DTYPES[self.engine.precision]))
+        meter = ThroughputMeter(device, measure_peak_flops(device, DTYPES[self.engine.precision]))
         with (
-            stopping.deferred(self.ranks, describe_last_checkpoint) as stop,
+            stopping.deferring_stop(self.ranks, describe_last_checkpoint) as stop,
             Progress("train", "steps", total_steps, train_state.step) as progress,
             closing(self.dataset.stream(steps, device)) as loader,
         ):
@@ -88,7 +88,7 @@ class TrainingLoop:
                 lr = learning_rate(train, step, total_steps)
 
                 is_profiled = step in train.profile_steps
-                with record_trace(self.folder.trace(step), self.ranks) if is_profiled else nullcontext():
+                with record_trace(self.folder.trace_path(step), self.ranks) if is_profiled else nullcontext():
                     rank_shares = self.engine.start_step(inputs, lr)
                     # The host gets the next batch while the device computes. The last step has none to get.
                     with agreement.postpone_failure(), meter.waiting_for_data():
@@ -105,7 +105,7 @@ class TrainingLoop:
                 self._end_step(train_state, self._metrics_row(step, result, lr), meter, agreement)
                 progress.note = f"loss {result.loss:.3f}"
                 progress.advance()
-                if stop.agreed or train_state.is_out_of(train.patience):
+                if stop.agreed or train_state.has_run_out_of_patience(train.patience):
                     break
 
     def _seed(self, step: int) -> None:
@@ -167,7 +167,7 @@ class TrainingLoop:
 
         row = row | self._validate(train_state)
         # A request to stop that came during the validation does not wait for another step.
-        is_ending = stop.is_due() or train_state.is_out_of(self.task.recipe.train.patience)
+        is_ending = stop.is_due() or train_state.has_run_out_of_patience(self.task.recipe.train.patience)
         is_best = train_state.step == train_state.best_step
         has_checkpoint = is_checkpoint_due or is_ending or is_best
         with self.ranks.together():
@@ -208,7 +208,7 @@ class TrainingLoop:
         )
         self.ranks.on_main(lambda: self.folder.write_samples(train_state.step, evaluation.samples))
 
-        scores = flatten(evaluation.scores, VALIDATED)
+        scores = flatten(evaluation.scores, VALIDATION_PREFIX)
         return {name: value for name, value in scores.items() if isinstance(value, float)}
 
     def _log(self, row: MetricsRow, *, durable: bool) -> None:

@@ -13,7 +13,7 @@ from dkd.errors import Failure, first_line, is_out_of_memory
 from dkd.sdk.nn.precision import DTYPES, Precision
 from dkd.sdk.student import ParameterCount
 
-FOR_A_TEACHER = (
+TEACHER_MEMORY_ADVICE = (
     "Lower the teacher's batch (teacher.batch_size or teacher.batch_tokens) or cache.shard_size, run it in bf16, "
     "or spread it with cache.device_map=auto."
 )
@@ -63,7 +63,7 @@ def estimate_state_bytes(count: ParameterCount, train: Train, precision: Precisi
     return StateBytes(weight_bytes + gradient_bytes + optimizer_bytes - offloaded_bytes, offloaded_bytes)
 
 
-def advice(train: Train, *, activations: bool = True) -> str:
+def memory_advice(train: Train, *, activations: bool = True) -> str:
     """Returns a sentence that lists the changes that would save memory, with the cheapest first.
 
     Set `activations` to false to leave out those that save only on activations, as when the weights alone do not fit.
@@ -84,7 +84,7 @@ def advice(train: Train, *, activations: bool = True) -> str:
 
 
 @contextmanager
-def explaining_out_of_memory(remedy: str) -> Iterator[None]:
+def explain_out_of_memory(remedy: str) -> Iterator[None]:
     """Turns running out of memory in the block into a `Failure` that gives this remedy."""
     try:
         yield

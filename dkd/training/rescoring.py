@@ -12,14 +12,15 @@ import numpy as np
 import torch
 
 from dkd.cache.joined import CacheColumns, JoinedReader, check_cache, stored_columns
-from dkd.cache.placing import folders_of_its_name, is_named_by_dkd, with_cache_folder
+from dkd.cache.layout import with_cache_folder
+from dkd.cache.placing import caches_with_same_name, is_named_by_dkd
 from dkd.cache.staging import Staging
-from dkd.config.files import public_override
+from dkd.config.files import override_without_secrets
 from dkd.distributed.ranks import Ranks
 from dkd.errors import UserError
 from dkd.io.locks import locked
-from dkd.reporting.progress import counted, log
-from dkd.runs.folder import IDENTITY, PREDICTIONS, RECIPE, REFERENCES, RESULTS, RunFolder
+from dkd.reporting.progress import format_count, log
+from dkd.runs.folder import IDENTITY_FILE, PREDICTIONS, RECIPE, REFERENCES, RESULTS, RunFolder
 from dkd.sdk.data import Record
 from dkd.sdk.models.exports import MODEL
 from dkd.sdk.task import Task
@@ -42,7 +43,7 @@ def rescore(run: Path, overrides: Sequence[str], splits: Sequence[str], out: Pat
     _refuse_to_overwrite(out)
 
     folder = RunFolder(run)
-    task = folder.changed_task(overrides, lambda recipe, key: recipe.affects_evaluation(key))
+    task = folder.task_with_overrides(overrides, lambda recipe, key: recipe.affects_evaluation(key))
     scratch = out / _SCRATCH_FOLDER
     with ranks.watchdog.within(task.recipe.timeouts), ExitStack() as cleanup:
         with ranks.together():
@@ -61,7 +62,7 @@ def rescore(run: Path, overrides: Sequence[str], splits: Sequence[str], out: Pat
         results = {
             "run": str(run.resolve()),
             "step": (folder.results() or {}).get("best_step"),
-            "overrides": [public_override(override) for override in overrides],
+            "overrides": [override_without_secrets(override) for override in overrides],
             **evaluate_export(task, export, records, RunFolder(scratch), ranks),
         }
         ranks.on_main(lambda: _publish(results, out))
@@ -137,7 +138,7 @@ def _find_newer_cache(task: Task[Any], export: Path) -> CacheColumns | None:
     """Returns a cache of the corpus as it is now, such as one that a test set was added to, if the task wants that."""
     candidates = [task]
     if isinstance(task.recipe.cache.dir, Path) and is_named_by_dkd(task):
-        candidates += [with_cache_folder(task, folder) for folder in folders_of_its_name(task)]
+        candidates += [with_cache_folder(task, folder) for folder in caches_with_same_name(task)]
 
     for candidate in candidates:
         with suppress(UserError):
@@ -150,7 +151,7 @@ def _find_newer_cache(task: Task[Any], export: Path) -> CacheColumns | None:
 def _open_current_cache(task: Task[Any]) -> CacheColumns:
     """Checks the recipe's cache and returns it. If it is remote, its indexes and assets are downloaded first."""
     staging = Staging(check_cache(task, is_quiet=True), stage=None)
-    staging.bring()
+    staging.copy_to_node()
     return staging.columns
 
 
@@ -189,7 +190,7 @@ def _warn_of_overlap(task: Task[Any], run: RunFolder, records: Mapping[str, Spli
         leaked_rows = np.setdiff1d(leaked_rows, overlapping_rows(training_task, cache))
     if len(leaked_rows):
         log.warning(
-            f"The student was trained on {counted(len(leaked_rows), 'examples')} whose text is also in "
+            f"The student was trained on {format_count(len(leaked_rows), 'examples')} whose text is also in "
             f"{' or '.join(splits)}, so these scores flatter it. List a test set in data.test before training."
         )
 
@@ -199,7 +200,7 @@ def _warn_of_overlap(task: Task[Any], run: RunFolder, records: Mapping[str, Spli
 
 def _refuse_to_overwrite(out: Path) -> None:
     """Refuses a folder in which an evaluation would replace files that no evaluation wrote."""
-    if (out / IDENTITY).exists():
+    if (out / IDENTITY_FILE).exists():
         raise UserError(f"{out} is a run's folder, whose results would be lost. Give --out another folder.")
 
     names = _existing_outputs(out)

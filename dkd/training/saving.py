@@ -48,9 +48,9 @@ class CheckpointSaver:
         returns only when they are on disk.
         """
         self.wait()
-        node_bytes = sum(map(_count_bytes, pieces.values())) * self.ranks.on_this_node
+        node_bytes = sum(map(_count_bytes, pieces.values())) * self.ranks.count_on_node
         lacks_memory = node_bytes > _MAX_FRACTION_OF_FREE_MEMORY * free_host_memory()
-        is_blocking = self.ranks.largest(is_last or lacks_memory)
+        is_blocking = self.ranks.max_over_ranks(is_last or lacks_memory)
         if not is_blocking:
             pieces = {kind: _copy_to_host(kind_pieces) for kind, kind_pieces in pieces.items() if kind_pieces}
 

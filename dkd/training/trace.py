@@ -7,7 +7,7 @@ from pathlib import Path
 from torch.profiler import profile
 
 from dkd.distributed.ranks import Ranks
-from dkd.io.storage import atomic
+from dkd.io.storage import atomic_write
 from dkd.reporting.progress import log
 
 
@@ -20,6 +20,6 @@ def record_trace(path: Path, ranks: Ranks) -> Iterator[None]:
 
     with ranks.together():
         if ranks.is_main:
-            with atomic(path) as scratch:
+            with atomic_write(path) as scratch:
                 profiler.export_chrome_trace(str(scratch))
             log.info(f"Wrote the trace {path}. Perfetto and chrome://tracing open it.")

@@ -12,13 +12,13 @@ from tokenizers import Tokenizer
 
 from dkd.errors import UserError, first_line
 from dkd.sdk.generation.outputs import Generation
-from dkd.translate.line_translator import Description, LineTranslator, language_token
+from dkd.translate.line_translator import LineTranslator, TranslatorExport, language_token
 
 _BATCH_TOKENS = 2048
 """The source tokens in a batch, counted once for each beam."""
 
 
-class Ct2Description(Description):
+class Ct2Export(TranslatorExport):
     """The description of a converted student. It holds the search's settings, for which CTranslate2 has no file."""
 
     quantization: str
@@ -69,12 +69,12 @@ class Engine:
 class Ct2Translator(LineTranslator):
     """A student that `dkd export` converted. Its `model` is an `Engine`."""
 
-    description: Ct2Description
+    description: Ct2Export
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         """Loads a converted student, to run on `OMP_NUM_THREADS` threads or else on every core."""
-        description = Ct2Description.of(folder)
+        description = Ct2Export.of(folder)
         threads = int(os.environ.get("OMP_NUM_THREADS") or len(os.sched_getaffinity(0)))
         try:
             engine = Engine(folder, threads)
@@ -93,7 +93,7 @@ class Ct2Translator(LineTranslator):
     def backend(self) -> Tokenizer:
         return self.tokenizer
 
-    def search_with(self, beam: int, length_penalty: float | None = None) -> None:
+    def set_search(self, beam: int, length_penalty: float | None = None) -> None:
         self.description.beam = beam
         if length_penalty is not None:
             self.description.length_penalty = length_penalty

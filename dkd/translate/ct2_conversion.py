@@ -11,10 +11,10 @@ from ctranslate2.converters.transformers import BartLoader, register_loader
 from dkd.errors import first_line
 from dkd.io import digests
 from dkd.io.locks import locked
-from dkd.io.storage import atomic
+from dkd.io.storage import atomic_write
 from dkd.reporting.progress import log
 from dkd.sdk.models import hub
-from dkd.translate.line_translator import Description
+from dkd.translate.line_translator import TranslatorExport
 
 _CONVERSIONS = "ctranslate2-2"
 """The folder, in dkd's cache on this machine, that keeps converted teachers. Raise its number if conversion changes."""
@@ -72,7 +72,7 @@ def convert(source: Path, target: Path, quantization: str, max_positions: int | 
     """
     _Converter(source, max_positions).convert(str(target), quantization=quantization)
 
-    if Description.exists_in(source) and len(Description.of(source).targets) > 1:
+    if TranslatorExport.exists_in(source) and len(TranslatorExport.of(source).targets) > 1:
         # A student that writes several languages has no one start token: each request names its language.
         config_file = target / "config.json"
         config = json.loads(config_file.read_bytes())
@@ -86,12 +86,12 @@ def convert_once(name: str, quantization: str) -> Path | None:
     Returns None, and logs why, for a model that CTranslate2 does not take.
     """
     digest = hub.source(name, required=True).digest
-    folder = digests.own_folder() / _CONVERSIONS / f"{digest}-{quantization}"
+    folder = digests.user_cache_folder() / _CONVERSIONS / f"{digest}-{quantization}"
 
     with locked(folder.parent, wait=True):
         try:
             if not folder.exists():
-                with atomic(folder) as scratch:
+                with atomic_write(folder) as scratch:
                     convert(hub.locate(name), scratch, quantization)
         except ValueError as error:
             log.info(f"CTranslate2 does not take {name} ({first_line(error)}), so transformers runs it.")

@@ -9,8 +9,8 @@ import torch
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.io.lines import read_text
-from dkd.io.storage import atomic
-from dkd.translate.ct2 import Ct2Description, Engine
+from dkd.io.storage import atomic_write
+from dkd.translate.ct2 import Ct2Export, Engine
 from dkd.translate.ct2_conversion import convert
 from dkd.translate.line_translator import language_token
 from dkd.translate.seq2seq import Seq2Seq
@@ -37,7 +37,7 @@ def export(source: Path, out: Path, quantization: str) -> None:
     """Converts the export in `source` into `out`, which must be new or empty, or already hold this very model."""
     student = Translator.load(source, torch.device("cpu"))
     generation_config = student.model.generation_config
-    description = Ct2Description(
+    description = Ct2Export(
         targets=student.targets,
         runtime="ctranslate2",
         quantization=quantization,
@@ -47,7 +47,7 @@ def export(source: Path, out: Path, quantization: str) -> None:
         suppressed=student.tokenizer.convert_ids_to_tokens(generation_config.suppress_tokens),
     )
 
-    with atomic(out) as scratch:
+    with atomic_write(out) as scratch:
         convert(source, scratch, quantization, student.max_tokens)
         _check_translations(source, student, scratch, quantization)
 
@@ -89,7 +89,7 @@ def _would_lose_files(out: Path, replacement: Path) -> bool:
     return False
 
 
-def _model_card(original_card: Path, description: Ct2Description) -> str:
+def _model_card(original_card: Path, description: Ct2Export) -> str:
     """Returns the original export's card, with a section on use that is rewritten for CTranslate2."""
     head = ""
     if original_card.exists():

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dkd.io.lines import open_decompressed, read_arriving_lines, read_lines
-from dkd.translate.line_translator import CHUNK
+from dkd.translate.line_translator import LINES_PER_CHUNK
 
 
 class InputLines(NamedTuple):
     """The lines of one input."""
 
     chunks: Iterator[list[str]]
-    """Each chunk has at most `CHUNK` lines. From a pipe, it has those that have arrived, and waits for no more."""
+    """Each chunk has at most `LINES_PER_CHUNK` lines. From a pipe, it has just the lines that have arrived."""
     total: int | None
     """The number of lines, or None for a pipe."""
 
@@ -43,7 +43,7 @@ def _chunks(blocks: Iterable[Iterable[str]]) -> Iterator[list[str]]:
     for block in blocks:
         lines = iter(block)
         while True:
-            chunk = list(islice(lines, CHUNK))
+            chunk = list(islice(lines, LINES_PER_CHUNK))
             if not chunk:
                 break
             yield chunk

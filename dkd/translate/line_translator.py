@@ -18,7 +18,7 @@ from dkd.sdk.generation.outputs import Generation
 from dkd.sdk.models.exports import Export
 from dkd.translate.sentences import regroup, split_sentences
 
-CHUNK = 256
+LINES_PER_CHUNK = 256
 """How many lines a translator is given at a time, and so sorts by length together."""
 _MAX_TOKENIZED_CHARACTERS = 100_000
 """A longer text is split before it is tokenized. A tokenizer takes over a hundred times a text's size in memory."""
@@ -39,7 +39,7 @@ def languages_in(tokens: Iterable[str]) -> list[str]:
     return [match[1] for match in matches if match]
 
 
-class Description(Export):
+class TranslatorExport(Export):
     """The description of an exported translator. Format version 2 is that of a student with an image bank."""
 
     NEWEST_VERSION = 2
@@ -50,7 +50,7 @@ class Description(Export):
     runtime: Literal["transformers", "ctranslate2", "retrieval"] = "transformers"
 
     @classmethod
-    def of_stock(cls, folder: Path) -> Self:
+    def of_transformers_model(cls, folder: Path) -> Self:
         """Reads an export's description, and refuses a student that stock `transformers` cannot run by itself."""
         description = cls.of(folder)
         if description.runtime == "ctranslate2":
@@ -86,7 +86,7 @@ class LineTranslator(ABC):
         """The student's tokenizer as a `tokenizers.Tokenizer`."""
 
     @abstractmethod
-    def search_with(self, beam: int, length_penalty: float | None = None) -> None:
+    def set_search(self, beam: int, length_penalty: float | None = None) -> None:
         """Sets the beam size, and the length penalty if one is given."""
 
     @abstractmethod
@@ -104,7 +104,7 @@ class LineTranslator(ABC):
         known_languages = languages_in(token.content for token in added_tokens)
         return next(language for language in known_languages if language != self.targets[0])
 
-    def into(self, language: str) -> Self:
+    def for_language(self, language: str) -> Self:
         """Returns a translator into `language`, which shares this one's model."""
         if language not in self.targets:
             raise UserError(f"This student does not write {language}. Ask it for {' or '.join(self.targets)}.")

@@ -16,10 +16,10 @@ from dkd.sdk.models import hub
 from dkd.sdk.models.loading import explain_load_errors, load_config, load_generation_config, load_model, load_tokenizer
 from dkd.translate.ct2_check import SENTENCES_TO_CHECK, find_disagreement
 from dkd.translate.directions import Direction, DirectionFinder
-from dkd.translate.line_translator import Description
+from dkd.translate.line_translator import TranslatorExport
 from dkd.translate.search import Ct2Search, Decoding, Search, TransformersSearch
 from dkd.translate.sentences import regroup, split_sentences
-from dkd.weights.placement import once
+from dkd.weights.placement import load_once
 
 _ROLE = "a translation model"
 _MAX_TOKENS = 250
@@ -68,7 +68,7 @@ class Seq2Seq:
     @cached_property
     def is_student(self) -> bool:
         """Whether the model is one that dkd exported."""
-        return Description.exists_in(hub.locate(self.name))
+        return TranslatorExport.exists_in(hub.locate(self.name))
 
     @cached_property
     def direction(self) -> Direction:
@@ -76,7 +76,7 @@ class Seq2Seq:
         tokenizer = self.tokenizer
         finder = DirectionFinder(self.name, self.source, self.target)
         if self.is_student:
-            return finder.for_student(tokenizer, Description.of(hub.locate(self.name)).targets)
+            return finder.for_student(tokenizer, TranslatorExport.of(hub.locate(self.name)).targets)
         if self.prefix is not None:
             return Direction(prefix=self.prefix)
         return finder.for_pretrained(config, tokenizer)
@@ -117,7 +117,7 @@ class Seq2Seq:
 
         if device is None:
             return load()
-        return once((self.name, "translator", device, dtype), load)
+        return load_once((self.name, "translator", device, dtype), load)
 
     def source_ids(self, sentences: Sequence[str], *, truncate: bool = False) -> list[list[int]]:
         """Tokenizes sentences as the encoder's inputs, with the direction's prefix and the special tokens."""

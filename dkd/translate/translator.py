@@ -12,7 +12,7 @@ from dkd.sdk.generation.batches import generate_in_batches
 from dkd.sdk.generation.outputs import Generation
 from dkd.sdk.models.loading import load_model, load_tokenizer
 from dkd.sdk.models.saving import save_model, save_tokenizer
-from dkd.translate.line_translator import Description, LineTranslator, language_token
+from dkd.translate.line_translator import LineTranslator, TranslatorExport, language_token
 from dkd.weights.placement import place
 
 # The source tokens in a batch, counted once for each beam.
@@ -26,7 +26,7 @@ class Translator(LineTranslator):
     @classmethod
     def load(cls, folder: Path, device: torch.device | None = None) -> Self:
         """Loads an export, in the type that it was saved in. The default device is this process's own."""
-        description = Description.of_stock(folder)
+        description = TranslatorExport.of_transformers_model(folder)
         device = device or local_device()
 
         role = "an exported student"
@@ -37,7 +37,7 @@ class Translator(LineTranslator):
     def save(self, folder: Path) -> None:
         save_model(self.model, folder)
         save_tokenizer(self.tokenizer, folder)
-        Description(targets=self.targets).save(folder)
+        TranslatorExport(targets=self.targets).save(folder)
 
     @property
     def max_tokens(self) -> int:
@@ -47,7 +47,7 @@ class Translator(LineTranslator):
     def backend(self) -> Any:
         return self.tokenizer.backend_tokenizer
 
-    def search_with(self, beam: int, length_penalty: float | None = None) -> None:
+    def set_search(self, beam: int, length_penalty: float | None = None) -> None:
         config = self.model.generation_config
         config.num_beams = beam
         if beam > 1:

@@ -158,7 +158,7 @@ _mapped_snapshots: WeakSet[_Snapshot] = WeakSet()
 
 
 @contextmanager
-def deferring(smallest_bytes: int = SMALL_TENSOR_BYTES) -> Iterator[None]:
+def deferred_init(smallest_bytes: int = SMALL_TENSOR_BYTES) -> Iterator[None]:
     """Defers every tensor of at least this size that is made in the block.
 
     A deferred tensor that is still alive when the block ends gets its values then. So to save memory, take

@@ -1,7 +1,7 @@
 """Puts a teacher or an export where it runs: on one device, across several, or streamed from the host or a disk.
 
 A task's code only calls `place`. What that does depends on the block that the engine has opened around the task's
-code: `of_teachers` in the cache job, or `streaming` while a large export loads.
+code: `placing_teachers` in the cache job, or `streaming` while a large export loads.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ from dkd.distributed.devices import free_gpu_memory, release_memory
 from dkd.reporting.progress import log
 from dkd.torch_internals import apply_to_direct_tensors
 from dkd.weights import on_demand
-from dkd.weights.deferred import deferring
+from dkd.weights.deferred import deferred_init
 
 T = TypeVar("T")
 Module = TypeVar("Module", bound=nn.Module)
@@ -69,7 +69,7 @@ def place(model: Module, device: torch.device) -> Module:
     return model
 
 
-def once(key: object, load: Callable[[], T]) -> T:
+def load_once(key: object, load: Callable[[], T]) -> T:
     """Returns `load()`, or what the last call returned if that had the same `key`.
 
     So a cache job loads a teacher once for all the splits and columns that ask for it in a row. It frees that teacher
@@ -88,7 +88,7 @@ def once(key: object, load: Callable[[], T]) -> T:
 
 
 @contextmanager
-def of_teachers(device: torch.device, settings: Cache) -> Iterator[None]:
+def placing_teachers(device: torch.device, settings: Cache) -> Iterator[None]:
     """Places the teachers that are loaded in the block as the recipe's `cache` section says."""
     with TemporaryDirectory(prefix="dkd-offload-") as offload_folder:
         token = _cache_job.set(_CacheJob(device, settings, offload_folder))
@@ -103,19 +103,19 @@ def streaming(memory_budget: int) -> Iterator[None]:
     """Makes `place` leave a model's weights in their files, if they take more than `memory_budget` bytes."""
     token = _streaming_budget.set(memory_budget)
     try:
-        with deferring():
+        with deferred_init():
             yield
     finally:
         _streaming_budget.reset(token)
 
 
-def teachers_device() -> torch.device:
+def teacher_device() -> torch.device:
     """Returns the device that a teacher's inputs go to: the cache job's, or the CPU outside a cache job."""
     job = _cache_job.get()
     return job.device if job else torch.device("cpu")
 
 
-def loading_options(device: torch.device) -> dict[str, Any]:
+def from_pretrained_options(device: torch.device) -> dict[str, Any]:
     """Returns the arguments that make `from_pretrained` send each weight from its file straight to its device."""
     job = _job_with_device_map()
     if not job:
@@ -129,8 +129,8 @@ def loading_options(device: torch.device) -> dict[str, Any]:
     return {"device_map": job.settings.device_map, "max_memory": max_memory, "offload_folder": job.offload_folder}
 
 
-def note_placement(model: Any, device: torch.device) -> None:
-    """Logs where a model that was loaded with the `loading_options` is, and marks it so that `place` skips it."""
+def record_placement(model: Any, device: torch.device) -> None:
+    """Logs where a model that was loaded with `from_pretrained_options` is, and marks it so that `place` skips it."""
     if not _job_with_device_map():
         return
 

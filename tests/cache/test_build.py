@@ -37,7 +37,7 @@ def test_it_refuses_a_disk_without_room(fresh, monkeypatch):
     usage = shutil.disk_usage(fresh.root)._replace(free=1_000_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     fresh("cache").refused("needs about", "1.0 MB free")
-    assert contents(fresh.taught) == {}
+    assert contents(fresh.teacher_column) == {}
 
 
 def test_the_index_is_small(finished):
@@ -62,7 +62,7 @@ def test_a_finished_cache_is_left_alone(cached, monkeypatch):
     ],
 )
 def test_a_bad_shard_is_named_never_trained_on_and_rebuilt_alone(cached, finished, harm):
-    harm(cached.taught)
+    harm(cached.teacher_column)
     dkd("inspect", cached.cache, "--verify").refused("train-000001.tar")
     cached("train").refused("train-000001.tar", "dkd cache")
     assert "Writing 1 of 5 shards" in cached("cache").ok().err
@@ -78,10 +78,10 @@ def test_a_bad_index_or_asset_is_named_and_rebuilt(cached, finished, name):
 
 
 def test_outputs_are_tied_to_their_input_and_not_to_a_position(cached):
-    first, second = (cached.taught / f"train-00000{index}.tar" for index in (0, 1))
+    first, second = (cached.teacher_column / f"train-00000{index}.tar" for index in (0, 1))
     first.write_bytes(second.read_bytes())
     with pytest.raises(UserError, match=r"train-000000\.tar is damaged"):
-        SplitReader(cached.taught, "train", read_manifest(cached.taught).splits["train"]).read([5])
+        SplitReader(cached.teacher_column, "train", read_manifest(cached.teacher_column).splits["train"]).read([5])
 
 
 def test_an_interrupted_job_resumes_from_its_finished_shards(fresh, finished, monkeypatch):
@@ -154,12 +154,12 @@ def test_a_folder_of_other_files_is_not_taken_for_a_column(fresh):
 
 
 def test_many_jobs_can_check_one_finished_cache(cached):
-    with locks.locked(cached.taught):
+    with locks.locked(cached.teacher_column):
         assert "finished and intact" in cached("cache").ok().err
 
 
 def test_a_newer_format_is_refused(cached):
-    path = cached.taught / "manifest.json"
+    path = cached.teacher_column / "manifest.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     cached("train").refused("format version 99", "Upgrade dkd")
 

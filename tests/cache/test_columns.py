@@ -9,7 +9,7 @@ import pytest
 import webdataset
 
 from dkd.tasks.translation.teachers.outputs import TextTeacher
-from dkd.tasks.vqa.teachers.column import _Asker
+from dkd.tasks.vqa.teachers.column import _TeacherPreprocessor
 from tests.conftest import column, contents, dkd
 from tests.formats.test_later_keys import unpack
 
@@ -78,13 +78,13 @@ def test_a_vqa_teacher_is_only_scored_on_a_new_test_set(monkeypatch, name, fine_
         path.with_name(path.name.replace("test", name)).write_text("".join(lines[:8]))
 
     images = []
-    process = _Asker.process
+    process = _TeacherPreprocessor.process
 
     def note_images_and_process(preprocessor, records, counts):
         images.extend(records)
         return process(preprocessor, records, counts)
 
-    monkeypatch.setattr(_Asker, "process", note_images_and_process)
+    monkeypatch.setattr(_TeacherPreprocessor, "process", note_images_and_process)
     test = [f"data.test={name}.en.jsonl", f"data.test_translations={name}.{{language}}.jsonl"]
     stderr = dkd("run", *keys, *test, "output=second").ok().err
     assert len(images) == 2

@@ -103,7 +103,7 @@ HARMS = {
 
 @pytest.mark.parametrize("harm", HARMS)
 def test_a_bad_shard_on_s3_is_named(cached, s3, harm):
-    HARMS[harm](cached.taught / "train-000002.tar")
+    HARMS[harm](cached.teacher_column / "train-000002.tar")
     url = s3.upload(cached.cache)
     for overrides in ([], ["cache.stage=local"]):
         cached("train", f"cache.dir={url}", *overrides).refused(

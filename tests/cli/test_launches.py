@@ -112,7 +112,7 @@ def test_stock_libraries_open_the_shards_the_export_and_the_run(cached):
     uri = "sqlite:///store.db"
     cached("train", f"tracking.uri={uri}").ok()
     paths = [
-        *(column / "train-000000.tar" for column in (cached.cache / "pairs", cached.taught)),
+        *(column / "train-000000.tar" for column in (cached.cache / "pairs", cached.teacher_column)),
         cached.output / "model",
         uri,
     ]

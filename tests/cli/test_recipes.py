@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from dkd.config.files import SHIPPED
+from dkd.config.files import SHIPPED_FOLDER
 from dkd.config.shipped import GROUPS
 from dkd.sdk.registry import load_task
 from tests.conftest import dkd
@@ -13,12 +13,12 @@ from tests.conftest import dkd
 
 def test_every_shipped_file_is_listed_with_its_purpose():
     listed = dkd("recipes", "list", "--json").json
-    assert sorted(SHIPPED / f"{name}.yaml" for name in listed) == sorted(SHIPPED.glob("*/*.yaml"))
+    assert sorted(SHIPPED_FOLDER / f"{name}.yaml" for name in listed) == sorted(SHIPPED_FOLDER.glob("*/*.yaml"))
     assert [name for name, purpose in listed.items() if not purpose.endswith(".")] == []
 
 
 def test_every_shipped_file_declares_one_known_group():
-    for path in SHIPPED.glob("*/*.yaml"):
+    for path in SHIPPED_FOLDER.glob("*/*.yaml"):
         declarations = [line for line in path.read_text().splitlines() if line.startswith("# group:")]
         assert declarations in [[f"# group: {group}"] for group in GROUPS], path
 
@@ -40,7 +40,7 @@ def test_the_list_begins_with_one_or_two_recipes_for_each_job():
 
 
 def test_a_recipe_is_shown_as_written_or_in_full():
-    assert dkd("recipes", "show", "translation/demo").ok().out == (SHIPPED / "translation/demo.yaml").read_text()
+    assert dkd("recipes", "show", "translation/demo").ok().out == (SHIPPED_FOLDER / "translation/demo.yaml").read_text()
     shown = yaml.safe_load(dkd("recipes", "show", "translation/demo", "train.lr=0.5", "tracking.uri=http://a:b@c").out)
     assert (shown["train"]["lr"], shown["student"]["width"], shown["tracking"]["uri"]) == (0.5, 192, "http://c")
 

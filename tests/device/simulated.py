@@ -53,7 +53,7 @@ def cached_arrays(task, precision, device):
     """Builds the task's whole cache on the device. Returns each training array, flat and joined over the samples."""
     cache = CacheColumns(Path(f"{task.recipe.output}-{precision}-{device.type}"))
     build_columns(task.teacher_spec.columns(), cache, task.recipe.cache, replace(join(), device=device))
-    reader = JoinedReader(cache, "train", cache.stored("train"))
+    reader = JoinedReader(cache, "train", cache.stored_fields("train"))
     samples = reader.read(range(len(reader)))
     return {name: np.concatenate([sample.arrays[name].ravel() for sample in samples]) for name in samples[0].arrays}
 

@@ -18,8 +18,15 @@ def test_so_does_one_in_each_phase_of_the_other_students(tmp_path, task):
     assert list(drill(tmp_path, kills=4, seed=1, tasks=[task]).values()) == [1] * 4
 
 
-def test_kills_in_a_translators_columns_and_in_its_students_training_change_no_byte(fresh, taught_by_a_student):
-    overrides = [*taught_by_a_student, "cache.shard_size=16", "student.dropout=0.1", "train.checkpoint_every=5"]
+def test_kills_in_a_translators_columns_and_in_its_students_training_change_no_byte(
+    fresh, student_as_teacher_overrides
+):
+    overrides = [
+        *student_as_teacher_overrides,
+        "cache.shard_size=16",
+        "student.dropout=0.1",
+        "train.checkpoint_every=5",
+    ]
     cache = fresh.root / "whole cache"
     output = fresh.root / "whole run"
     run("run", fresh.arguments(*overrides, f"cache.dir={cache}", f"output={output}")).ok()

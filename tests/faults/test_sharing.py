@@ -11,7 +11,7 @@ from tests.launching import DKD, launch, needs_root
 def test_two_jobs_build_one_cache_once(fresh):
     arguments = fresh.arguments("cache.shard_size=4")
     with Job("cache", arguments) as first:
-        first.until((fresh.taught / "train-000000.tar").exists)
+        first.until((fresh.teacher_column / "train-000000.tar").exists)
         first.signal(signal.SIGSTOP)
         with Job("cache", arguments) as second:
             second.until(lambda: "Waiting for another job" in second.err.read_text())

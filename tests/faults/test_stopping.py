@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from dkd.io import writes
-from dkd.io.storage import atomic
+from dkd.io.storage import atomic_write
 from dkd.reporting.progress import Progress
 from tests.conftest import column, contents
 from tests.faults.jobs import ENDLESS, TASKS, Job, assert_all_gone, new_project, run, steps_logged, wait_until
@@ -52,12 +52,12 @@ def test_a_warning_before_step_1(cached, finished, monkeypatch):
 def test_the_cache_job_stops_between_shards(fresh):
     arguments = fresh.arguments("cache.shard_size=4")
     with Job("cache", arguments, ranks=2) as job:
-        job.until((fresh.taught / "train-000002.tar").exists)
+        job.until((fresh.teacher_column / "train-000002.tar").exists)
         job.signal(signal.SIGUSR1)
         outcome = job.finish()
     assert (outcome.code, "finished shards" in outcome.err) == (128 + signal.SIGUSR1, True)
-    shard_count = len(list(fresh.taught.glob("*.tar")))
-    assert shard_count == len(list(fresh.taught.glob("build/*.tar.json"))) < 150
+    shard_count = len(list(fresh.teacher_column.glob("*.tar")))
+    assert shard_count == len(list(fresh.teacher_column.glob("build/*.tar.json"))) < 150
     assert f"Writing {150 - shard_count} of 150 shards" in run("cache", arguments).ok().err
 
 
@@ -91,7 +91,7 @@ def test_a_write_that_is_slow_but_steady_is_progress_and_one_that_hangs_is_not(t
     monkeypatch.setattr(writes, "_unflushed_kilobytes", lambda: 0)
     moves = []
     monkeypatch.setattr(Progress, "moved", lambda: moves.append(1))
-    with atomic(tmp_path / "checkpoint") as scratch:
+    with atomic_write(tmp_path / "checkpoint") as scratch:
         scratch.mkdir()
         with (scratch / "weights").open("wb", buffering=0) as file:
             for _ in range(5):

@@ -8,7 +8,7 @@ from pydantic import create_model
 
 from dkd.sdk.registry import load_task
 from dkd.sweeps import space, sweep
-from dkd.sweeps.record import Record
+from dkd.sweeps.record import SweepRecord
 from dkd.tasks.translation.task import Translation
 from dkd.tasks.vqa.task import Vqa
 from tests.conftest import contents, dkd
@@ -67,6 +67,6 @@ def test_a_sweep_takes_more_trials(tmp_path):
     before = contents(Path("sweep/trials")), contents(Path("caches"))
     with namespace(tmp_path) as closed:
         closed.run(*DKD, "sweep", *SWEEP, "trials=3").ok()
-    assert [trial.status for _, trial in Record.of(Path("sweep")).trials()] == ["finished"] * 3
+    assert [trial.status for _, trial in SweepRecord.of(Path("sweep")).trials()] == ["finished"] * 3
     assert before[0].items() < contents(Path("sweep/trials")).items()
     assert contents(Path("caches")) == before[1]

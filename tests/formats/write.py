@@ -120,7 +120,7 @@ def write_translator():
 
 def write_blip():
     dkd("data", "sample", "corpus").ok()
-    tokenizer = backbones.load_tokenizer("seeded")
+    tokenizer = backbones.load_text_tokenizer("seeded")
     tokenizer.save_pretrained("bert")
     shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     torch.manual_seed(0)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dkd.io.urls import joined, redact, without_secrets
+from dkd.io.urls import join_url, redact, without_secrets
 from tests.conftest import contents, dkd
 
 WITH_SECRETS = {
@@ -41,7 +41,7 @@ def test_pieces_of_a_secret_are_taken_out_of_a_librarys_message():
 
 
 def test_a_signed_address_keeps_its_query_at_the_end():
-    assert joined("https://host.example/cache/?sig=1", "a.tar") == "https://host.example/cache/a.tar?sig=1"
+    assert join_url("https://host.example/cache/?sig=1", "a.tar") == "https://host.example/cache/a.tar?sig=1"
 
 
 @pytest.mark.parametrize("url", WITH_SECRETS)

@@ -31,11 +31,11 @@ def test_only_the_transports_of_nccls_channels_are_named(channels, other_lines, 
 
 def test_a_named_interface_gives_its_address_and_an_absent_one_is_refused(monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "127.0.1.1")
-    monkeypatch.setenv(network.INTERFACE, "lo")
-    assert network.own_address(dist.HashStore(), is_last=False) == "127.0.0.1"
-    monkeypatch.setenv(network.INTERFACE, "ib7")
+    monkeypatch.setenv(network.INTERFACE_VARIABLE, "lo")
+    assert network.node_address(dist.HashStore(), is_last=False) == "127.0.0.1"
+    monkeypatch.setenv(network.INTERFACE_VARIABLE, "ib7")
     with pytest.raises(UserError, match=r"ib7 has no address on .* which has .*lo"):
-        network.own_address(dist.HashStore(), is_last=False)
+        network.node_address(dist.HashStore(), is_last=False)
 
 
 def test_ray_gets_a_temporary_folder_that_its_sockets_fit_in(monkeypatch, tmp_path):

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from dkd.sdk.registry import load_task
-from dkd.sweeps.record import Record
+from dkd.sweeps.record import SweepRecord
 from tests.conftest import column, contents, dkd
 from tests.faults.jobs import ENDLESS, assert_all_gone, free_port, new_project, run, steps_logged, wait_until
 from tests.launching import ON_CPU, ROOT, lengthy, needs_root
@@ -131,7 +131,7 @@ def test_a_sweep_has_trials_on_both_nodes_and_leaves_no_ray_behind(cached, tmp_p
 
     wait_until(is_over, pause=1)
     assert end_of(job["id"]) == ("COMPLETED", 0), Path(job["log"]).read_text()
-    trials = [trial for _, trial in Record.of(tmp_path / AWKWARD).trials()]
+    trials = [trial for _, trial in SweepRecord.of(tmp_path / AWKWARD).trials()]
     assert sorted((trial.node, trial.status) for trial in trials) == [("node1", "finished"), ("node2", "finished")]
     assert [environment["RAY_AUTH_MODE"] for environment in raylets.values()] == ["token"] * 2
     (token,) = {environment["RAY_AUTH_TOKEN"] for environment in raylets.values()}

@@ -50,7 +50,7 @@ def test_a_stale_cache_and_another_recipes_run_are_refused_before_the_queue(trai
 
 
 def test_a_missing_shard_gets_a_cache_job(cached):
-    (cached.taught / "train-000001.tar").unlink()
+    (cached.teacher_column / "train-000001.tar").unlink()
     assert list(scripts_for(cached)) == ["cache", "train"]
 
 

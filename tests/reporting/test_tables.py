@@ -5,9 +5,9 @@ import io
 
 import pytest
 
-from dkd.reporting.tables import Figures, Table
+from dkd.reporting.tables import NumericText, Table
 
-AWKWARD = Table(["name", "score"], [["<script>a & b_c|d</script>", -1.5], ["=1+1", Figures("†2.00 ± 0.10")]])
+AWKWARD = Table(["name", "score"], [["<script>a & b_c|d</script>", -1.5], ["=1+1", NumericText("†2.00 ± 0.10")]])
 
 
 def test_text_stays_text_in_html_markdown_and_latex():

@@ -12,7 +12,7 @@ from transformers import AutoModelForSeq2SeqLM
 
 from dkd.cache.format import read_manifest
 from dkd.tasks.translation.data import sample
-from dkd.translate.line_translator import CHUNK
+from dkd.translate.line_translator import LINES_PER_CHUNK
 from tests.conftest import Project, column, contents, flip_byte, metrics, saved_weights
 from tests.launching import ALL, LAYOUTS, launch_cases, lengthy
 
@@ -68,7 +68,7 @@ class Lab:
 
         self.damaged = Project(root / "damaged")
         shutil.copytree(finished.cache, self.damaged.cache)
-        flip_byte(self.damaged.taught / "train-000002.tar", 100_000)
+        flip_byte(self.damaged.teacher_column / "train-000002.tar", 100_000)
 
         # This one has more test sentences than a rank takes at a time, and their number is prime.
         self.long = sample_project(root / "long")
@@ -79,8 +79,8 @@ class Lab:
         # In this one's validation, one rank has a full chunk of sentences, the second has three, and a third has none.
         self.uneven = sample_project(root / "uneven")
         for language in ("en", "de"):
-            repeated_lines = self.uneven.lines(f"val.{language}") * CHUNK
-            self.uneven.write(f"val.{language}", repeated_lines[: CHUNK + 3])
+            repeated_lines = self.uneven.lines(f"val.{language}") * LINES_PER_CHUNK
+            self.uneven.write(f"val.{language}", repeated_lines[: LINES_PER_CHUNK + 3])
         self.uneven("cache").ok()
 
     def folder(self, ranks, name):
@@ -177,8 +177,8 @@ class Lab:
 
 
 @pytest.fixture(scope="module")
-def lab(tmp_path_factory, finished, taught_by_a_student):
-    return Lab(tmp_path_factory.mktemp("layouts"), finished, taught_by_a_student)
+def lab(tmp_path_factory, finished, student_as_teacher_overrides):
+    return Lab(tmp_path_factory.mktemp("layouts"), finished, student_as_teacher_overrides)
 
 
 def assert_same_training(run, reference):

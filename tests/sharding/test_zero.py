@@ -12,7 +12,7 @@ import torch
 
 from dkd.config.recipe import Timeouts, Train
 from dkd.distributed.ranks import join
-from dkd.io.storage import discard
+from dkd.io.storage import discard_folder
 from dkd.sharding.step import MicroBatch, StepInputs
 from dkd.sharding.zero import ZeroEngine
 from dkd.sharding.zero_config import deepspeed_config
@@ -118,5 +118,5 @@ def test_a_file_that_nfs_keeps_does_not_stop_a_deletion(tmp_path, monkeypatch):
         unlink(path, **options)
 
     monkeypatch.setattr(os, "unlink", unlink_all_but_nfs_files)
-    discard(folder)
+    discard_folder(folder)
     assert [path.name for path in tmp_path.iterdir()] == [".step-1.discarded"]

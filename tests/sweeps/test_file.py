@@ -3,7 +3,7 @@
 import pytest
 
 from dkd.cache.layout import cache_folder
-from dkd.config.files import SHIPPED
+from dkd.config.files import SHIPPED_FOLDER
 from dkd.sweeps.caches import SweepCaches
 from dkd.sweeps.sweep import Sweep
 from tests.conftest import contents, dkd
@@ -27,7 +27,7 @@ arms:
 """
 
 
-@pytest.mark.parametrize("path", sorted(SHIPPED.glob("sweeps/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(SHIPPED_FOLDER.glob("sweeps/*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_sweep_is_valid(path):
     sweep = Sweep.load(f"sweeps/{path.stem}", [])
     assert sweep.space.dimensions

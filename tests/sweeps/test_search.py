@@ -5,7 +5,7 @@ from statistics import median
 from types import SimpleNamespace
 
 from dkd.sweeps.ranking import rank_settings, ranking_table, sweep_results
-from dkd.sweeps.record import Record, Setting, Trial
+from dkd.sweeps.record import Setting, SweepRecord, Trial
 from dkd.sweeps.search import Search
 from dkd.sweeps.tuning import _Asha
 from tests.sweeps.files import load_sweep
@@ -14,7 +14,7 @@ WIDE = ["space.loss.nst.low=0.001", "space.loss.nst.high=1000", "space.loss.nst.
 
 
 def empty_record():
-    return Record(id="", folder=None, metric="bleu", sign=1, method={})
+    return SweepRecord(id="", folder=None, metric="bleu", sign=1, method={})
 
 
 def play(sweep, score=lambda values: 1.0, record=None, trials=math.inf):
@@ -89,7 +89,7 @@ def test_optuna_closes_in_on_the_best_value_and_draws_the_same_after_a_restart(f
         < median(map(distance_from_best, values_tried(play(blind, score))[10:])) / 2
     )
     saved = play(guided, score, trials=9).model_dump_json()
-    assert values_tried(play(guided, score, Record.model_validate_json(saved))) == whole
+    assert values_tried(play(guided, score, SweepRecord.model_validate_json(saved))) == whole
 
 
 def test_with_asha_only_a_setting_that_finished_gets_its_other_seeds(fresh):

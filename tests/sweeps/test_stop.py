@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from dkd.sweeps.record import Record
+from dkd.sweeps.record import SweepRecord
 from tests.faults.jobs import ENDLESS, assert_all_gone, steps_logged, wait_until
 from tests.launching import DKD, finish, lengthy, needs_root, start
 from tests.namespace import namespace
@@ -53,7 +53,7 @@ def test_a_sweep_that_is_asked_to_stop_saves_its_trials_and_does_not_exit_0(cach
         assert_all_gone(processes)
     assert (outcome.code, "unfinished" in outcome.err) == (128 + signal_number, True), outcome.err
     assert (trial / f"checkpoints/step-{steps_logged(trial):08d}").exists()
-    assert [recorded.status for _, recorded in Record.of(cached.output).trials()] == ["waiting"]
+    assert [recorded.status for _, recorded in SweepRecord.of(cached.output).trials()] == ["waiting"]
     assert not (cached.output / "best.yaml").exists()
 
 

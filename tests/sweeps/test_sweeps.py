@@ -15,7 +15,7 @@ from mlflow import MlflowClient
 from playwright.sync_api import expect
 
 from dkd.sdk.registry import load_task
-from dkd.sweeps.record import Record
+from dkd.sweeps.record import SweepRecord
 from tests.browser import browser, needs_chromium
 from tests.conftest import Project, column, contents, dkd, metrics
 from tests.faults.jobs import assert_all_gone, free_port, new_project, steps_logged, wait_until
@@ -55,7 +55,7 @@ def by_name(runs):
 
 
 def trials_in(folder):
-    return [trial for _, trial in Record.of(folder).trials()]
+    return [trial for _, trial in SweepRecord.of(folder).trials()]
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
-from dkd.sweeps.record import Record
+from dkd.sweeps.record import SweepRecord
 from dkd.sweeps.upgrade import upgrade_method
 from tests.launching import ROOT
 
@@ -14,15 +14,15 @@ def test_a_record_of_release_1_gets_its_missing_fields_and_is_not_rewritten():
     stored_bytes = Path("sweep/sweep.json").read_bytes()
     assert not json.loads(stored_bytes).keys() & {"sign", "folder"}
 
-    record = Record.of(Path("sweep"))
+    record = SweepRecord.of(Path("sweep"))
 
     assert (record.sign, record.folder) == (1, None)
     assert Path("sweep/sweep.json").read_bytes() == stored_bytes
 
 
 def test_a_newer_record_keeps_its_own_values():
-    record = Record(id="", folder="runs/a", metric="perplexity", sign=-1, method={})
-    assert Record.model_validate_json(record.model_dump_json()).sign == -1
+    record = SweepRecord(id="", folder="runs/a", metric="perplexity", sign=-1, method={})
+    assert SweepRecord.model_validate_json(record.model_dump_json()).sign == -1
 
 
 def test_a_new_key_is_filled_in_only_where_it_holds_its_default():

@@ -8,7 +8,7 @@ from mlflow import MlflowClient
 from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
 from dkd.sdk.registry import load_task
-from dkd.sweeps.record import Record
+from dkd.sweeps.record import SweepRecord
 from dkd.sweeps.sweep import Sweep
 from dkd.tasks.translation.data import sample
 from tests.conftest import Project, column, contents, dkd
@@ -75,4 +75,4 @@ def test_a_copy_of_a_sweep_is_a_sweep_of_its_own():
     copy = Path(shutil.copytree("sweep", "copy")).resolve()
     assert Sweep.load("copy/sweep.yaml", []).plan.output == copy
     assert load_task("copy/best.yaml").recipe.output == copy / "best"
-    assert Record.of(copy).id != Record.of(Path("sweep")).id
+    assert SweepRecord.of(copy).id != SweepRecord.of(Path("sweep")).id

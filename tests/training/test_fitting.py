@@ -10,7 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from dkd.sdk.nn.layers import enable_checkpointing
 from dkd.sdk.student import ParameterCount, StudentSpec
-from dkd.tasks.lm.memory import bytes_a_token
+from dkd.tasks.lm.memory import layer_bytes_per_token
 from dkd.tasks.translation.models.spec import TranslationStudentSpec
 from tests.conftest import dkd
 from tests.faults.jobs import new_project
@@ -116,6 +116,6 @@ def test_every_causal_family_has_an_estimate_of_its_layers():
         except Exception:  # A few have no defaults.
             continue
         if hasattr(config, "hidden_size"):
-            assert bytes_a_token(config, 2) > 16 * config.hidden_size, family
+            assert layer_bytes_per_token(config, 2) > 16 * config.hidden_size, family
             estimated += 1
     assert estimated > 150

@@ -45,7 +45,7 @@ def test_the_trainer_equals_a_plain_pytorch_loop(cached):
 
     task = cached.task(*overrides)
     cache = check_cache(task)
-    reader = JoinedReader(cache, "train", cache.stored("train"))
+    reader = JoinedReader(cache, "train", cache.stored_fields("train"))
     plan = BatchPlan(reader.lengths(), reader.shard_samples, ByTokens(384), window=64, seed=1)
     torch.manual_seed(1)
     student = task.student_spec.build(cached.assets)

@@ -131,7 +131,7 @@ def test_a_step_reads_the_device_once_and_no_agreement_stands_between_two(cached
         monkeypatch.setattr(owner, name, recording)
 
     record(TrainingLoop, "_seed", "step")
-    record(Ranks, "largest", "agreement")
+    record(Ranks, "max_over_ranks", "agreement")
     record(torch.Tensor, "tolist", "wait")
     record(type(get_accelerator()), "synchronize", "synchronize")
     with HostReads(events):

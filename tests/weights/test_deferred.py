@@ -14,7 +14,7 @@ from torch import nn
 
 from dkd.distributed import heap
 from dkd.sdk.models.loading import load_model
-from dkd.weights.deferred import deferring
+from dkd.weights.deferred import deferred_init
 from dkd.weights.on_demand import extract_weights, materialized
 
 CPU = torch.device("cpu")
@@ -42,7 +42,7 @@ EDITS = [
 def weights_after(build, *, is_deferred):
     """Returns the weights and buffers of the model that `build` makes, and the random draw that comes after."""
     torch.manual_seed(0)
-    with deferring(smallest_bytes=0) if is_deferred else nullcontext():
+    with deferred_init(smallest_bytes=0) if is_deferred else nullcontext():
         model = build()
         load_weight = extract_weights(model)
 
@@ -117,7 +117,7 @@ def test_a_large_model_takes_little_memory(tmp_path, is_pretrained):
 
     del model
     before = private_bytes()
-    with deferring():
+    with deferred_init():
         model = (
             load_model(transformers.BertModel, tmp_path, config=config, new="pooler")
             if is_pretrained

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dkd.errors import UserError
 from dkd.io.lines import files_named
-from dkd.io.paths import expanded
+from dkd.io.paths import expand_user
 from dkd.io.tables import TABLE_FORMATS, file_format, tables_named
 from dkd.reporting.progress import log
 
@@ -28,10 +28,10 @@ class CorpusFolder:
         """Returns the file or folder of this name, which may also be a path."""
         if self.root is None:
             return None
-        path = self.root / expanded(name)
+        path = self.root / expand_user(name)
         if path.exists():
             return path
-        return next(iter(files_named(self.root, [str(expanded(name))])), None)
+        return next(iter(files_named(self.root, [str(expand_user(name))])), None)
 
     def file(self, name: str) -> Path:
         """Returns the file or folder of this name, and refuses one that is missing."""

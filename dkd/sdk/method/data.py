@@ -13,10 +13,10 @@ from dkd.io.tables import TableRow, file_format, read_table
 from dkd.sdk.corpus.folder import CorpusFolder
 from dkd.sdk.corpus.overlap import OverlapKeys
 from dkd.sdk.data import DataSpec, Record, Splits
-from dkd.sdk.faults import Fault, StoredColumn
 from dkd.sdk.method.hooks import Hooks
+from dkd.sdk.stored_column import Fault, StoredColumn
 
-OWN = "record"
+RECORD_KEY = "record"
 """The key under which a method's own record is stored, so that its keys cannot clash with the engine's."""
 _ENGINE_KEYS = {"data.root", "data.train", "data.validation", "data.test", "data.exclude_overlap"}
 """dkd's own `data.*` keys, none of which changes a split's records."""
@@ -35,7 +35,7 @@ class MethodData(DataSpec):
             self.overlap_keys = self._example_keys
 
     def _example_keys(self, record: Record) -> OverlapKeys:
-        key = self.method.example_key(record[OWN])
+        key = self.method.example_key(record[RECORD_KEY])
         return OverlapKeys([] if key is None else [json.dumps(key, sort_keys=True)])
 
     def rows(self, split: str) -> Iterator[tuple[TableRow, str]]:
@@ -50,7 +50,7 @@ class MethodData(DataSpec):
                 raise _missing_column_error(str(error), row, location) from None
             except ValueError as error:
                 raise UserError(f"{location}: {error}") from None
-            yield {OWN: record}
+            yield {RECORD_KEY: record}
 
     def files(self) -> list[Path]:
         return [self._folder.table(split) for split in self._all_splits]
@@ -71,7 +71,7 @@ class MethodData(DataSpec):
     def sources(self, split: str, *, required: bool) -> dict[str, Source]:
         if not required and not any(self._folder.has_table(name) for name in self._all_splits):
             return {split: Source(None)}
-        return {split: Source(digests.remembered(self._folder.table(split)))}
+        return {split: Source(digests.cached_file_digest(self._folder.table(split)))}
 
     def check_columns(self) -> None:
         """Refuses a split whose first row lacks any of the `required_columns`, or another that `record` asks for."""
@@ -109,7 +109,7 @@ def _missing_column_error(names: str, row: TableRow, location: str) -> UserError
 
 
 def _is_same_record(first: Record, second: Record) -> bool:
-    return _canonical_json(first[OWN]) == _canonical_json(second[OWN])
+    return _canonical_json(first[RECORD_KEY]) == _canonical_json(second[RECORD_KEY])
 
 
 def _canonical_json(value: Any) -> str:

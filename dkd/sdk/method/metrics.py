@@ -11,7 +11,7 @@ from dkd.io import digests
 from dkd.reporting.sections import ReportSection
 from dkd.reporting.tables import Cell, Table
 from dkd.sdk.data import Record
-from dkd.sdk.method.data import OWN
+from dkd.sdk.method.data import RECORD_KEY
 from dkd.sdk.method.hooks import Hooks, Metric
 from dkd.sdk.metrics import AnalyzedRun, MetricsSpec, Statistics
 
@@ -44,7 +44,7 @@ class MethodMetrics(MetricsSpec):
         return {name: metric.higher_is_better for name, metric in self.metrics.items()}
 
     def statistics(self, records: Sequence[Record], predictions: Sequence[Any]) -> dict[str, Statistics]:
-        method_records = [record[OWN] for record in records]
+        method_records = [record[RECORD_KEY] for record in records]
         data_digest = digests.of_values(method_records)
 
         statistics = {}
@@ -56,7 +56,7 @@ class MethodMetrics(MetricsSpec):
         return statistics
 
     def show(self, record: Record, prediction: Any) -> dict[str, str]:
-        return super().show(record[OWN], prediction)
+        return super().show(record[RECORD_KEY], prediction)
 
     def report(self, runs: Sequence[AnalyzedRun], device: torch.device) -> Iterator[ReportSection]:
         """Yields a table of the first run's worst predictions, beside the other runs' predictions."""
@@ -70,7 +70,7 @@ class MethodMetrics(MetricsSpec):
 
         rows: list[list[Cell]] = []
         for index in worst_indices:
-            record = str(first_run.records[index][OWN])
+            record = str(first_run.records[index][RECORD_KEY])
             predictions = [str(run.predictions[index]) for run in runs]
             rows.append([index + 1, record, *predictions])
         table = Table(["row", "record", *(run.name for run in runs)], rows)

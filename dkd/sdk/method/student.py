@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from dkd.errors import UserError
 from dkd.sdk.batching.shapes import Shapes
 from dkd.sdk.data import Record
-from dkd.sdk.method.data import OWN
+from dkd.sdk.method.data import RECORD_KEY
 from dkd.sdk.method.hooks import Hooks, Tensors
 from dkd.sdk.method.independence import coupled_terms
 from dkd.sdk.method.metrics import MethodMetrics
@@ -160,7 +160,7 @@ class _MethodCollator(Collator):
         teacher_outputs = {}
         for name in samples[0].arrays:
             teacher_outputs[name] = _stack_padded([sample.arrays[name] for sample in samples])
-        inputs = self.method.collate([sample.record[OWN] for sample in samples])
+        inputs = self.method.collate([sample.record[RECORD_KEY] for sample in samples])
         return MethodBatch(dict(inputs), teacher_outputs, len(samples))
 
 
@@ -182,6 +182,6 @@ class _MethodPredictor:
     @torch.inference_mode()
     def predict(self, records: Sequence[Record], counts: Counter[str]) -> list[Any]:
         device = next(self.network.parameters()).device
-        batch = self.method.collate([record[OWN] for record in records])
+        batch = self.method.collate([record[RECORD_KEY] for record in records])
         batch = {name: tensor.to(device) for name, tensor in batch.items()}
         return self.method.predict(self.network.eval(), batch)

@@ -18,13 +18,13 @@ from dkd.io import digests
 from dkd.io.digests import Source
 from dkd.reporting.progress import Progress
 from dkd.sdk.data import Record
-from dkd.sdk.faults import Fault, StoredColumn
-from dkd.sdk.method.data import OWN, MethodData
+from dkd.sdk.method.data import RECORD_KEY, MethodData
 from dkd.sdk.method.hooks import Hooks, Tensors
 from dkd.sdk.method.named_files import digest_of_files, digest_of_named_files
 from dkd.sdk.method.recipe import Teacher
 from dkd.sdk.models import hub
 from dkd.sdk.models.loading import onto
+from dkd.sdk.stored_column import Fault, StoredColumn
 from dkd.sdk.teacher import Assets, Column, Preprocessor, RecordsColumn, Sample, SplitStats, TeacherSpec
 from dkd.weights import placement
 
@@ -135,7 +135,7 @@ class TeacherColumn(Column, Preprocessor):
 
     def _declared_files(self) -> Iterator[Path]:
         for record in self.read(self.data.splits.train):
-            yield from self.method.input_files(record[OWN]) or ()
+            yield from self.method.input_files(record[RECORD_KEY]) or ()
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
         """Counts the training records, and runs the teacher on one batch to learn its outputs' widths and sizes."""
@@ -168,7 +168,7 @@ class TeacherColumn(Column, Preprocessor):
 
     @cached_property
     def _teacher(self) -> torch.nn.Module:
-        device = placement.teachers_device()
+        device = placement.teacher_device()
         with onto(device):
             return placement.place(self.method.teacher(), device).eval()
 
@@ -187,7 +187,7 @@ class TeacherColumn(Column, Preprocessor):
         """Calls `teach`, checks the names of its outputs, and returns each record's outputs as NumPy arrays."""
         teacher = self._teacher  # It must load outside inference mode.
         with torch.inference_mode():
-            teacher_outputs = self.method.teach(teacher, [record[OWN] for record in records], counts)
+            teacher_outputs = self.method.teach(teacher, [record[RECORD_KEY] for record in records], counts)
 
         output_names = teacher_outputs[0].keys()
         for name in output_names:
@@ -245,7 +245,7 @@ class TokensColumn(Column, Preprocessor):
         return self
 
     def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
-        token_counts = [int(self.method.count_tokens(record[OWN])) for record in records]
+        token_counts = [int(self.method.count_tokens(record[RECORD_KEY])) for record in records]
         if any(count < 1 for count in token_counts):
             raise UserError("`count_tokens` gave an example no tokens. Leave such rows out of the training file.")
         return [Sample({}, lengths=(count,)) for count in token_counts]

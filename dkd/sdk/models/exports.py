@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Self
 
 from dkd.errors import UserError
-from dkd.io.paths import expanded
-from dkd.io.storage import Document
+from dkd.io.paths import expand_user
+from dkd.io.storage import JsonDocument
 
 DESCRIPTION = "dkd.json"
 """The file in an export that holds its `Export`."""
@@ -14,7 +14,7 @@ MODEL = "model"
 """The folder in a run that holds its export."""
 
 
-class Export(Document):
+class Export(JsonDocument):
     """The description of an exported student. A task subclasses it to add what it needs for loading the student."""
 
     task: str
@@ -64,5 +64,5 @@ class _AnyExport(Export):
 
 def resolve_model(name: str) -> str:
     """Returns a hub name as it is, and a folder as an absolute path. A run's folder stands for its export."""
-    folder = expanded(name).resolve()
+    folder = expand_user(name).resolve()
     return str(Export.find(folder)) if folder.is_dir() else name

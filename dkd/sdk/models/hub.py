@@ -20,7 +20,7 @@ from yaml import YAMLError
 from dkd.errors import UserError, first_line
 from dkd.io import digests
 from dkd.io.digests import Source
-from dkd.io.paths import expanded
+from dkd.io.paths import expand_user
 from dkd.reporting.progress import log
 from dkd.sdk.models import model_files
 from dkd.sdk.models.model_files import CONSOLIDATED, PICKLED, SAFETENSORS, SMALL_FILES, without_second_copy
@@ -74,7 +74,7 @@ def locate(name: str, *, tokenizer: bool = True) -> Path:
     remedy = "Save the model and its tokenizer there." if is_path else "Run `dkd fetch RECIPE` while online."
 
     try:
-        folder = expanded(name) if is_path else _folder_in_hub_cache(name)
+        folder = expand_user(name) if is_path else _folder_in_hub_cache(name)
     except (LocalEntryNotFoundError, HFValidationError):
         raise NotDownloaded(f"The model {name} is not a folder, and is not downloaded whole. {remedy}") from None
     if not folder.is_dir():
@@ -172,7 +172,7 @@ def source(
     else:
         files = model_files.loaded_files(folder, weights=weights)
 
-    digest = digests.of_values((file, digests.remembered(folder / file)) for file in files)
+    digest = digests.of_values((file, digests.cached_file_digest(folder / file)) for file in files)
     return Source(digest, portable_name)
 
 

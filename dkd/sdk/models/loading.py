@@ -95,7 +95,7 @@ def load_model(
         dequantize_on_loading(config)
         options = dict(model_kwargs or {})
         if device:
-            options |= placement.loading_options(device)
+            options |= placement.from_pretrained_options(device)
         model, report = kind.from_pretrained(
             folder if state_dict is None else None,
             config=config,
@@ -113,7 +113,7 @@ def load_model(
                 raise ValueError(f"its weights lack {key}")
 
         if device:
-            placement.note_placement(model, device)
+            placement.record_placement(model, device)
             placement.place(model, device)
     return model
 
@@ -180,4 +180,4 @@ def source_of_model(name: str, *, required: bool, weights: bool = True) -> Sourc
 
 def source_of_file(path: Path | None) -> Source:
     """Returns a file's entry in a column's `sources`. None stands for a file that is not on this machine."""
-    return Source(digests.remembered(path) if path else None)
+    return Source(digests.cached_file_digest(path) if path else None)

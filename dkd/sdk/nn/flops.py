@@ -32,7 +32,7 @@ def flops_per_token(*modules: nn.Module, is_bottom: bool = False) -> int:
 
 
 @cache
-def peak_rate(device: torch.device, dtype: torch.dtype) -> float:
+def measure_peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """Measures the device's best FLOP/s, on square matrices that grow until their product is slow enough to time."""
     best_rate = 0.0
     size = _SMALLEST_MATRIX

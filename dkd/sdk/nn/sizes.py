@@ -29,12 +29,12 @@ class LayerStack(NamedTuple):
             return self
         return self._replace(layers=min(layers, self.layers))
 
-    def activations(self, tokens: float, *, is_checkpointed: bool, more_a_layer: float = 0) -> float:
-        """Counts the elements that are held at the end of the forward pass. Each layer holds `more_a_layer` too."""
+    def activations(self, tokens: float, *, is_checkpointed: bool, extra_per_layer: float = 0) -> float:
+        """Counts the elements that are held at the end of the forward pass. Each layer holds `extra_per_layer` too."""
         vectors = _VECTORS_PER_TOKEN
         if self.has_cross_attention:
             vectors += _CROSS_ATTENTION_VECTORS_PER_TOKEN
-        per_layer = tokens * (vectors * self.width + 2 * self.feed_forward) + more_a_layer
+        per_layer = tokens * (vectors * self.width + 2 * self.feed_forward) + extra_per_layer
 
         if is_checkpointed and self.layers:
             layer_inputs = self.layers * tokens * self.width

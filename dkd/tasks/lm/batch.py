@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from dkd import api
+from dkd.api import Collator, PaddingCollator, Sample, Shapes, SparseTargets
 from dkd.tasks.lm.recipe import LmLoss
 from dkd.tasks.lm.rows import BatchSize, Rows, input_length, make_rows
 from dkd.tasks.lm.teacher import TARGET_STORE
@@ -18,37 +18,37 @@ _EMPTY_CELL_COST = 0.001
 
 class Batch(NamedTuple):
     rows: Rows
-    teacher: api.SparseTargets | None = None
+    teacher: SparseTargets | None = None
     """The teacher's distribution for each label, if `loss.kl` is on."""
     tail_mass: torch.Tensor | None = None
     """The teacher's mass outside its top k for each label, if `loss.tail` is `bucket`."""
 
 
 @dataclass(frozen=True)
-class UnpackedCollator(api.Collator):
+class UnpackedCollator(Collator):
     """Gives each sequence a padded row. It takes no fixed shapes, which would multiply the padding."""
 
     loss: LmLoss
 
-    def __call__(self, samples: Sequence[api.Sample], shapes: api.Shapes | None = None) -> Batch:
+    def __call__(self, samples: Sequence[Sample], shapes: Shapes | None = None) -> Batch:
         rows = make_rows([sample.record for sample in samples], is_packed=False)
         return _add_targets(rows, samples, self.loss)
 
 
 @dataclass(frozen=True)
-class PackingCollator(api.PaddingCollator):
+class PackingCollator(PaddingCollator):
     """Packs all the sequences into one row. Its shapes are `BatchSize`s."""
 
     loss: LmLoss
     flops_per_token: int
     flops_per_label: int
 
-    def __call__(self, samples: Sequence[api.Sample], shapes: api.Shapes | None = None) -> Batch:
+    def __call__(self, samples: Sequence[Sample], shapes: Shapes | None = None) -> Batch:
         size = BatchSize(*shapes.holding(self.measure(samples))) if shapes else None
         rows = make_rows([sample.record for sample in samples], is_packed=True, size=size)
         return _add_targets(rows, samples, self.loss)
 
-    def measure(self, samples: Sequence[api.Sample]) -> BatchSize:
+    def measure(self, samples: Sequence[Sample]) -> BatchSize:
         # A sample's `lengths` are its numbers of tokens and of labels.
         lengths = [input_length(sample.lengths[0]) for sample in samples]
         return BatchSize.of(lengths, labels=sum(sample.lengths[1] for sample in samples))
@@ -59,7 +59,7 @@ class PackingCollator(api.PaddingCollator):
         return self.flops_per_token * tokens + self.flops_per_label * labels
 
 
-def _add_targets(rows: Rows, samples: Sequence[api.Sample], loss: LmLoss) -> Batch:
+def _add_targets(rows: Rows, samples: Sequence[Sample], loss: LmLoss) -> Batch:
     if not loss.kl:
         return Batch(rows)
     arrays = [sample.arrays for sample in samples]

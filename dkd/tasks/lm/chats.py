@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from dkd.tasks.lm.dropped import DroppedFields
+from dkd.tasks.lm.dropped import DroppedFieldChecker
 from dkd.tasks.lm.messages import ASSISTANT, REASONING, USER, Message, counts_in_loss
 from dkd.tasks.lm.template import MARK, THINKING, Chat, ChatTemplate, TemplateRefusal
 
@@ -56,7 +56,7 @@ class ChatRenderer:
 
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
-        self.dropped_fields = DroppedFields(template)
+        self.dropped_fields = DroppedFieldChecker(template)
 
     def prompt(self, chat: Chat) -> str:
         """Returns what a model is given to continue the chat."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dkd import api
+from dkd.api import UserError, load_config, load_tokenizer, source_of_model
 from dkd.tasks.lm.recipe import LmRecipe
 
 _PROBE = "Zoë's 12 345 naïve\tcafés —\n\n  x=[1.50]; 你好"
@@ -14,20 +14,20 @@ def vocabulary_size(recipe: LmRecipe, tokenizer: Any) -> int:
 
     The teacher's output layer may be padded beyond its tokenizer, or lack the tokenizer's last added tokens.
     """
-    config = api.load_config(recipe.teacher.model).get_text_config()
+    config = load_config(recipe.teacher.model).get_text_config()
     return min(len(tokenizer), config.vocab_size)
 
 
 def check_models(recipe: LmRecipe) -> None:
     """Checks the teacher, and the student too if its model is on this machine. Otherwise training checks that."""
     teacher_name = recipe.teacher.model
-    tokenizer = api.load_tokenizer(teacher_name)
+    tokenizer = load_tokenizer(teacher_name)
     if not tokenizer.is_fast:
-        raise api.UserError(f"The tokenizer of {teacher_name} gives no offsets. Save it with a tokenizer.json.")
+        raise UserError(f"The tokenizer of {teacher_name} gives no offsets. Save it with a tokenizer.json.")
     _refuse_short_context(teacher_name, recipe.data.max_tokens)
 
     student_name = recipe.student.model
-    if not student_name or api.source_of_model(student_name, required=False, weights=False).digest:
+    if not student_name or source_of_model(student_name, required=False, weights=False).digest:
         check_student(recipe, tokenizer, vocabulary_size(recipe, tokenizer))
 
 
@@ -35,29 +35,29 @@ def check_student(recipe: LmRecipe, tokenizer: Any, vocab_size: int) -> None:
     """Refuses a student that does not fit the teacher's `tokenizer`, `data.max_tokens` or `student.layers`."""
     name = recipe.student_start
     if recipe.student.model:
-        difference = _first_difference(api.load_tokenizer(name), tokenizer)
+        difference = _first_difference(load_tokenizer(name), tokenizer)
         if difference:
-            raise api.UserError(
+            raise UserError(
                 f"{name} has another tokenizer than the teacher: {difference}. Choose a model of its family."
             )
     _refuse_short_context(name, recipe.data.max_tokens)
 
-    config = api.load_config(name).get_text_config()
+    config = load_config(name).get_text_config()
     missing_token_ids = set(range(config.vocab_size, vocab_size))
     if not missing_token_ids <= tokenizer.added_tokens_decoder.keys():  # The student gets new rows for added tokens.
-        raise api.UserError(f"{name} has {config.vocab_size:,} outputs for {vocab_size:,} tokens. It needs as many.")
+        raise UserError(f"{name} has {config.vocab_size:,} outputs for {vocab_size:,} tokens. It needs as many.")
 
     layers = recipe.student.layers
     if layers and max(layers) >= config.num_hidden_layers:
         last_layer = config.num_hidden_layers - 1
-        raise api.UserError(f"student.layers has {max(layers)}, and the layers of {name} are 0 to {last_layer}.")
+        raise UserError(f"student.layers has {max(layers)}, and the layers of {name} are 0 to {last_layer}.")
 
 
 def _refuse_short_context(name: str, max_tokens: int) -> None:
-    config = api.load_config(name).get_text_config()
+    config = load_config(name).get_text_config()
     context_length = getattr(config, "max_position_embeddings", max_tokens)
     if context_length < max_tokens:
-        raise api.UserError(f"data.max_tokens is {max_tokens}, and {name} reads {context_length}. Lower it.")
+        raise UserError(f"data.max_tokens is {max_tokens}, and {name} reads {context_length}. Lower it.")
 
 
 def _first_difference(student_tokenizer: Any, teacher_tokenizer: Any) -> str | None:

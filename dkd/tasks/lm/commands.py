@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dkd.commands.plugin import Commands
+from dkd.api import Commands
 
 
 def _write_sample(folder: Path) -> list[Path]:

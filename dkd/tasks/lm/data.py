@@ -4,10 +4,19 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from dkd import api
-from dkd.reporting.progress import log
-from dkd.sdk.corpus.folder import CorpusFolder
-from dkd.sdk.corpus.holdout import Holdout
+from dkd.api import (
+    CorpusFolder,
+    DataSpec,
+    Holdout,
+    Record,
+    Source,
+    Splits,
+    UserError,
+    locked,
+    log,
+    read_table,
+    source_of_file,
+)
 from dkd.tasks.lm import sample
 from dkd.tasks.lm.layouts import Row, named_columns
 from dkd.tasks.lm.messages import ASSISTANT
@@ -17,14 +26,14 @@ from dkd.tasks.lm.recipe import LmRecipe
 _ROWS_TO_CHECK = 1000
 
 
-class LmData(api.DataSpec):
+class LmData(DataSpec):
     """Reads each split's table. A record is a row as `layouts.py` reads it, with its `place` and its prompts' keys."""
 
     def __init__(self, recipe: LmRecipe) -> None:
         config = recipe.data
         self.recipe = recipe
         self.config = config
-        self.splits = api.Splits(config.train, config.validation, tuple(config.test))
+        self.splits = Splits(config.train, config.validation, tuple(config.test))
         self._folder = CorpusFolder(config.root, "Check data.root. To validate on training rows, set data.holdout.")
         self._holdout = Holdout("first", count=config.holdout)
         if config.exclude_overlap:
@@ -56,7 +65,7 @@ class LmData(api.DataSpec):
         root = self.config.root
         if not self.config.corpus or not root or self.has_files(self.splits.train):
             return
-        with api.locked(root, wait=True):
+        with locked(root, wait=True):
             if not self.has_files(self.splits.train):  # Another rank may have written it while this one waited.
                 sample.write(root)
 
@@ -70,9 +79,9 @@ class LmData(api.DataSpec):
             return 0, config.holdout
         return 0, config.max_scored
 
-    def sources(self, split: str, *, required: bool) -> dict[str, api.Source]:
+    def sources(self, split: str, *, required: bool) -> dict[str, Source]:
         path = self.path(split) if required or self.has_files(split) else None
-        return {split: api.source_of_file(path)}
+        return {split: source_of_file(path)}
 
     def check_columns(self) -> None:
         self.write_sample()
@@ -86,8 +95,8 @@ class LmData(api.DataSpec):
 
             records = list(islice(self.read(split), _ROWS_TO_CHECK))
             if not self.recipe.teacher.generate and not any(has_reply(record) for record in records):
-                raise api.UserError(
-                    f"{rows[0].place} has no reply, and neither has any of the rows after it. It has: "
+                raise UserError(
+                    f"{rows[0].location} has no reply, and neither has any of the rows after it. It has: "
                     f"{', '.join(rows[0].cells)}. Check data.columns.completion, or set teacher.generate."
                 )
 
@@ -107,7 +116,7 @@ class LmData(api.DataSpec):
             absent_columns.pop("completion", None)
         if rows and absent_columns:
             key, name = next(iter(absent_columns.items()))
-            raise api.UserError(
+            raise UserError(
                 f"data.columns.{key} is {name}, and {self.path(self.splits.train)} has no such column. "
                 f"It has: {', '.join(rows[0].cells)}."
             )
@@ -118,7 +127,7 @@ class LmData(api.DataSpec):
         all_columns: dict[str, None] = {}
         for row in islice(self._rows(split), _ROWS_TO_CHECK):
             row.record()  # This fills `row.used`.
-            used_columns |= dict.fromkeys(row.used)
+            used_columns |= dict.fromkeys(row.used_columns)
             all_columns |= dict.fromkeys(row.cells)
 
         message = f"The split {split} is read from these columns of {self.path(split).name}: {', '.join(used_columns)}."
@@ -127,7 +136,7 @@ class LmData(api.DataSpec):
             message += f" Not used: {', '.join(unused_columns)}."
         log.info(message)
 
-    def read(self, split: str, start: int = 0, step: int = 1) -> Iterator[api.Record]:
+    def read(self, split: str, start: int = 0, step: int = 1) -> Iterator[Record]:
         """Streams the split's records from `start`, at every `step`, so that several ranks can share them."""
         is_training = split == self.splits.train
         has_rows = False
@@ -135,16 +144,14 @@ class LmData(api.DataSpec):
             has_rows = True
             record = row.record()
             if "text" in record and is_training and self.recipe.teacher.generate:
-                raise api.UserError(f"{row.place} is plain text, and teacher.generate needs a prompt or a chat.")
-            yield record | prompt_keys(record, is_scored=not is_training) | {"place": row.place}
+                raise UserError(f"{row.location} is plain text, and teacher.generate needs a prompt or a chat.")
+            yield record | prompt_keys(record, is_scored=not is_training) | {"place": row.location}
 
         if not has_rows and start == 0:
-            raise api.UserError(
-                f"{self.path(split)} has no rows for the split {split}. Check the file, and data.holdout."
-            )
+            raise UserError(f"{self.path(split)} has no rows for the split {split}. Check the file, and data.holdout.")
 
     def _rows(self, split: str, start: int = 0, step: int = 1) -> Iterator[Row]:
-        table = api.read_table(self.path(split), drop_parquet_nulls=True)
+        table = read_table(self.path(split), drop_parquet_nulls=True)
         if split != self.splits.train and self._is_held_out(split):
             rows = self._holdout.select(table)
         else:
@@ -154,7 +161,7 @@ class LmData(api.DataSpec):
             yield Row(cells, location, self.config.columns, self.config.ignored_fields)
 
 
-def has_reply(record: api.Record) -> bool:
+def has_reply(record: Record) -> bool:
     """Returns whether a record has text to predict, without a teacher that writes any."""
     if "text" in record:
         return True

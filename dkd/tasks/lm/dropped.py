@@ -13,7 +13,7 @@ _MAX_CACHED_SHAPES = 10_000
 _DESCRIPTIONS = {"tool_calls": "tool calls (tool_calls)", REASONING: f"reasoning ({REASONING})"}
 
 
-class DroppedField(TemplateRefusal):
+class DroppedFieldError(TemplateRefusal):
     """The template would leave some of a chat's fields out. `fields` has the description of each, by its name."""
 
     def __init__(self, fields: dict[str, str]) -> None:
@@ -21,7 +21,7 @@ class DroppedField(TemplateRefusal):
         self.names = list(fields)
 
 
-class DroppedFields:
+class DroppedFieldChecker:
     """Checks chats by rendering them with a unique tag in each field, and looking for the tags in the text.
 
     Whether a field is written depends only on the chat's shape: its roles, and which fields it has. So a shape that
@@ -33,7 +33,7 @@ class DroppedFields:
         self._passed_shapes: set[str] = set()
 
     def refuse(self, chat: Chat, *, first_new: int = 0, as_prompt: bool = False) -> None:
-        """Raises `DroppedField` if the template would drop the tools, or a field of a message from `first_new` on.
+        """Raises `DroppedFieldError` if the template would drop the tools, or a field of a message from `first_new` on.
 
         The last message is the reply that counts, unless the chat is rendered `as_prompt`.
         """
@@ -46,7 +46,7 @@ class DroppedFields:
         if self._drops_tools(chat, as_prompt):
             dropped_fields["tools"] = "list of tools (tools)"
         if dropped_fields:
-            raise DroppedField(dropped_fields)
+            raise DroppedFieldError(dropped_fields)
 
         if len(self._passed_shapes) < _MAX_CACHED_SHAPES:
             self._passed_shapes.add(shape)

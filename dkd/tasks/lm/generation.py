@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from dkd import api
-from dkd.sdk.generation.batches import generate_in_batches
+from dkd.api import UserError, generate_in_batches
 from dkd.tasks.lm.long_rope import long_rope_threshold
 from dkd.tasks.lm.recipe import LmRecipe
 
@@ -36,7 +35,7 @@ def generate_replies(
         )
         if logits_check.has_failed:
             remedy = "Set teacher.precision=fp32, or check" if recipe.teacher.precision != "fp32" else "Check"
-            raise api.UserError(f"The logits of {recipe.teacher.model} are not finite. {remedy} its weights.")
+            raise UserError(f"The logits of {recipe.teacher.model} are not finite. {remedy} its weights.")
         return output_ids[:, prompt_length:]
 
     answerable = [index for index, prompt in enumerate(prompts) if 0 < len(prompt) < recipe.data.max_tokens]

@@ -8,8 +8,7 @@ import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from dkd import api
-from dkd.io.tables import normalize_column
+from dkd.api import Record, UserError, normalize_column
 from dkd.tasks.lm.messages import ASSISTANT, SYSTEM, USER, Message, as_messages, read_messages, read_tools
 from dkd.tasks.lm.recipe import Columns
 
@@ -49,9 +48,9 @@ class Row:
             cells = outer_cells | cells["input"]
 
         self.cells = {column: cell for column, cell in cells.items() if cell is not None and column not in ignored}
-        self.place = location
+        self.location = location
         """The row's file and line, for messages."""
-        self.used: list[str] = []
+        self.used_columns: list[str] = []
         """The columns that `record` has read."""
         self._recipe_names = named_columns(names)
         self._ignored_fields = ignored
@@ -65,7 +64,7 @@ class Row:
                 return column
         return None
 
-    def record(self) -> api.Record:
+    def record(self) -> Record:
         """Returns the row's example as a record, and refuses a row that has none."""
         chat, prompt, completion, text = self._find_example_columns()
 
@@ -87,8 +86,8 @@ class Row:
             return self._read_plain_text(text)
 
         chat_name, prompt_name, text_name = (recipe_names.get(key, key) for key in ("messages", "prompt", "text"))
-        raise api.UserError(
-            f"{self.place} has no {chat_name}, no {prompt_name} and no {text_name} to train on. "
+        raise UserError(
+            f"{self.location} has no {chat_name}, no {prompt_name} and no {text_name} to train on. "
             f"It has: {', '.join(self.cells)}. Name its columns in data.columns."
         )
 
@@ -131,18 +130,18 @@ class Row:
 
     def _use(self, column: str) -> Any:
         """Returns a cell, and notes that its column was read."""
-        self.used.append(column)
+        self.used_columns.append(column)
         return self.cells[column]
 
     def _read_messages(self, column: str, role: str | None) -> list[Message]:
-        return read_messages(self._use(column), role, f"{self.place}: {column}", self._ignored_fields)
+        return read_messages(self._use(column), role, f"{self.location}: {column}", self._ignored_fields)
 
-    def _read_plain_text(self, column: str) -> api.Record:
+    def _read_plain_text(self, column: str) -> Record:
         if not isinstance(self.cells[column], str):
-            raise api.UserError(f"{self.place}: {column} should be text.")
+            raise UserError(f"{self.location}: {column} should be text.")
         return {"text": self._use(column)}
 
-    def _read_chat(self, chat_column: str, completion_column: str | None) -> api.Record:
+    def _read_chat(self, chat_column: str, completion_column: str | None) -> Record:
         """Reads a chat. A completion supplies a missing last reply, or replaces it if the recipe names its column."""
         messages = self._read_messages(chat_column, role=None)
         lacks_reply = not messages or messages[-1]["role"] != ASSISTANT
@@ -151,7 +150,7 @@ class Row:
             return self._with_completion(prompt, completion_column)
         return self._chat_record(messages, first=0)
 
-    def _read_pair(self, prompt_column: str | None, completion_column: str | None) -> api.Record:
+    def _read_pair(self, prompt_column: str | None, completion_column: str | None) -> Record:
         """Reads a prompt and its completion, either of which may be missing. `is_text` says that the prompt is text."""
         prompt: list[Message] = []
         is_text = False
@@ -181,7 +180,7 @@ class Row:
         """Reads the earlier turns of an Alpaca row, each a question and its answer."""
         turns = self._use(column)
         if not (isinstance(turns, list) and all(_is_pair_of_texts(turn) for turn in turns)):
-            raise api.UserError(f"{self.place}: {column} should be a list of pairs, each a question and its answer.")
+            raise UserError(f"{self.location}: {column} should be a list of pairs, each a question and its answer.")
 
         messages = []
         for question, answer in turns:
@@ -189,7 +188,7 @@ class Row:
             messages.append({"role": ASSISTANT, "content": answer})
         return messages
 
-    def _with_completion(self, prompt: list[Message], column: str) -> api.Record:
+    def _with_completion(self, prompt: list[Message], column: str) -> Record:
         """Returns the record of a prompt and the completion in this column, of which only the completion counts."""
         completion = self._read_messages(column, ASSISTANT)
         if not prompt:
@@ -205,18 +204,18 @@ class Row:
             return self._chat_record(opening + completion, first=len(opening) + repeat_indices[-1] + 1)
 
         if completion[0]["role"] in (SYSTEM, USER) and prompt[-1]["role"] == USER:
-            raise api.UserError(
-                f"{self.place}: {column} has a question of its own, which is not the row's prompt. To train on "
+            raise UserError(
+                f"{self.location}: {column} has a question of its own, which is not the row's prompt. To train on "
                 "that chat alone, put the prompt's column in data.ignored_fields."
             )
         return self._chat_record(prompt + completion, first=len(prompt))
 
-    def _chat_record(self, messages: list[Message], first: int) -> api.Record:
+    def _chat_record(self, messages: list[Message], first: int) -> Record:
         """Returns the record of these messages, with the row's system prompt, tools and template options."""
         if str(self.cells.get("label")).lower() == "false":
-            raise api.UserError(
-                f"{self.place} has the label false, which in preference data marks a bad reply. Remove such rows, or "
-                "if the label means something else, set data.ignored_fields=label."
+            raise UserError(
+                f"{self.location} has the label false, which in preference data marks a bad reply. Remove such rows, "
+                "or if the label means something else, set data.ignored_fields=label."
             )
 
         system_column = self._find_extra_column("system", "system_prompt")
@@ -226,19 +225,19 @@ class Row:
             if not is_in_chat:
                 messages = system_messages + messages
                 first += len(system_messages)
-        record: api.Record = {"messages": messages, "first": first}
+        record: Record = {"messages": messages, "first": first}
 
         tool_names = ["tools"]
         if str(self.cells.get("functions")).startswith("[{"):  # A column of this name may also hold other things.
             tool_names.append("functions")
         tools_column = self._find_extra_column(*tool_names)
         if tools_column:
-            record["tools"] = read_tools(self._use(tools_column), f"{self.place}: {tools_column}") or None
+            record["tools"] = read_tools(self._use(tools_column), f"{self.location}: {tools_column}") or None
 
         options_column = self._find_extra_column("chat_template_kwargs")
         if options_column:
             if not isinstance(self.cells[options_column], dict):
-                raise api.UserError(f"{self.place}: {options_column} should be a JSON object.")
+                raise UserError(f"{self.location}: {options_column} should be a JSON object.")
             record["options"] = self._use(options_column)
         return record
 

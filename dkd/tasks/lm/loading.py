@@ -6,8 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from dkd import api
-from dkd.sdk.models.loading import load_generation_config
+from dkd.api import DTYPES, load_config, load_generation_config, load_model, load_once, load_tokenizer
 from dkd.tasks.lm.network import CausalModel
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.tokens import Encoder
@@ -24,25 +23,25 @@ def auto_class(config: Any) -> Any:
 
 def load_causal_model(name: str | Path, **options: Any) -> Any:
     """Loads a language model with the class that suits it. The `options` are those of `api.load_model`."""
-    model_class = auto_class(api.load_config(name))
-    return api.load_model(model_class, name, **options)
+    model_class = auto_class(load_config(name))
+    return load_model(model_class, name, **options)
 
 
 def load_teacher(recipe: LmRecipe, device: torch.device) -> CausalModel:
     """Loads the teacher in `teacher.precision`, or returns the one that this cache job has loaded already."""
     name = recipe.teacher.model
-    dtype = api.DTYPES[recipe.teacher.precision]
+    dtype = DTYPES[recipe.teacher.precision]
 
     def load() -> CausalModel:
         model = load_causal_model(name, dtype=dtype, device=device)
         return CausalModel(model, name, device)
 
-    return api.load_once((name, dtype, device), load)
+    return load_once((name, dtype, device), load)
 
 
-def teachers_encoder(recipe: LmRecipe) -> Encoder:
+def load_teacher_encoder(recipe: LmRecipe) -> Encoder:
     """Returns the encoder of records that has the teacher's tokenizer and stop tokens."""
-    tokenizer = api.load_tokenizer(recipe.teacher.model)
+    tokenizer = load_tokenizer(recipe.teacher.model)
     generation_config = load_generation_config(recipe.teacher.model)
     known_stop_token_ids = [token_id for token_id in stop_token_ids(generation_config) if token_id < len(tokenizer)]
     return Encoder(tokenizer, recipe.data, known_stop_token_ids)

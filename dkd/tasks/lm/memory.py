@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from dkd import api
+from dkd.api import Record, load_config, load_tokenizer, output_layer_bytes
 from dkd.tasks.lm.data import LmData
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.tokens import Encoder, RefusedChat
@@ -21,7 +21,7 @@ def activation_bytes(
 
     Returns None for a model that is not a plain stack of layers.
     """
-    config = api.load_config(recipe.student_start).get_text_config()
+    config = load_config(recipe.student_start).get_text_config()
     if not (hasattr(config, "hidden_size") and hasattr(config, "num_hidden_layers")):
         return None
     tokens = _largest_micro_batch_tokens(recipe, data, shares)
@@ -29,7 +29,7 @@ def activation_bytes(
     layers = len(recipe.student.layers) or config.num_hidden_layers
 
     # These three are in bytes per token.
-    layer_bytes = bytes_a_token(config, dtype.itemsize)
+    layer_bytes = layer_bytes_per_token(config, dtype.itemsize)
     if recipe.train.activation_checkpointing:
         saved_bytes = layers * width * dtype.itemsize + layer_bytes
     else:
@@ -37,11 +37,11 @@ def activation_bytes(
     backward_bytes = layer_bytes // 2
 
     is_trained = not recipe.student.lora.rank
-    output_bytes = api.output_layer_bytes(tokens, config.vocab_size, width, dtype, device, is_trained=is_trained)
+    output_bytes = output_layer_bytes(tokens, config.vocab_size, width, dtype, device, is_trained=is_trained)
     return tokens * (saved_bytes + backward_bytes) + output_bytes
 
 
-def bytes_a_token(config: Any, element_size: int) -> int:
+def layer_bytes_per_token(config: Any, element_size: int) -> int:
     """Returns the bytes that the first layer saves of a token for the backward pass. Any family is counted as Llama."""
     if config.is_heterogeneous:
         config = config.per_layer_config[0]
@@ -64,7 +64,7 @@ def bytes_a_token(config: Any, element_size: int) -> int:
 
 def _largest_micro_batch_tokens(recipe: LmRecipe, data: LmData, shares: int) -> int:
     """Estimates the tokens of the largest micro-batch, from the corpus's first examples."""
-    encoder = Encoder(api.load_tokenizer(recipe.teacher.model), recipe.data)
+    encoder = Encoder(load_tokenizer(recipe.teacher.model), recipe.data)
     batch_tokens = recipe.train.batch_tokens
     total_tokens = 0
     max_length = 0
@@ -80,7 +80,7 @@ def _largest_micro_batch_tokens(recipe: LmRecipe, data: LmData, shares: int) -> 
     return max(max_length, even_share + max_length // 2)
 
 
-def _sequence_lengths(record: api.Record, encoder: Encoder, recipe: LmRecipe) -> list[int]:
+def _sequence_lengths(record: Record, encoder: Encoder, recipe: LmRecipe) -> list[int]:
     """Returns the lengths of a row's sequences. A reply that the teacher will generate counts at its longest."""
     try:
         if recipe.teacher.generate:

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from dkd import api
+from dkd.api import UserError
 
 Message = dict[str, Any]
 
@@ -61,7 +61,7 @@ def read_messages(value: Any, role: str | None, location: str, ignored: Collecti
         value = [value]
     if not _is_list_of_objects(value):
         expected = "text, or a list" if role else "a list"
-        raise api.UserError(f"{location} should be {expected} of objects, each with a `role` and a `content`.")
+        raise UserError(f"{location} should be {expected} of objects, each with a `role` and a `content`.")
 
     messages = []
     for message_number, raw_message in enumerate(value, 1):
@@ -93,7 +93,7 @@ def read_tools(value: Any, location: str) -> list[Any]:
     """Reads a cell as a list of tools in the form of OpenAI's API, which is what chat templates expect."""
     schemas = _parse_if_text(value, f"{location} should be a list of JSON schemas")
     if not _is_list_of_objects(schemas):
-        raise api.UserError(f"{location} should be a list of JSON schemas. Fix it, or rename the column.")
+        raise UserError(f"{location} should be a list of JSON schemas. Fix it, or rename the column.")
 
     tools = []
     for schema in schemas:
@@ -113,7 +113,7 @@ def _read_message(raw_message: dict[str, Any], location: str) -> Message:
     raw_role = str(message.get("role", "")).strip().lower()
     if raw_role not in _ROLES:
         problem = f"the unknown role {message['role']!r}" if raw_role else "no `role`"
-        raise api.UserError(f"{location} has {problem}. The roles are {', '.join(_ROLES)}.")
+        raise UserError(f"{location} has {problem}. The roles are {', '.join(_ROLES)}.")
     message["role"] = _ROLES[raw_role]
 
     if raw_role == _CALL_ROLE:
@@ -125,9 +125,9 @@ def _read_message(raw_message: dict[str, Any], location: str) -> Message:
 
     _convert_content_to_text(message, location)
     if not isinstance(message.get(REASONING, ""), str):
-        raise api.UserError(f"{location}: its reasoning should be text.")
+        raise UserError(f"{location}: its reasoning should be text.")
     if message.get(WEIGHT, 1) not in (0, 1):
-        raise api.UserError(f"{location} has the weight {message[WEIGHT]!r}. A reply counts or does not: give 1 or 0.")
+        raise UserError(f"{location} has the weight {message[WEIGHT]!r}. A reply counts or does not: give 1 or 0.")
     return message
 
 
@@ -140,7 +140,7 @@ def _with_standard_names(raw_message: dict[str, Any], location: str) -> Message:
         if is_empty:
             continue
         if message.setdefault(name, value) != value:
-            raise api.UserError(f"{location} has `{key}`, and another {name} too. Keep one of them.")
+            raise UserError(f"{location} has `{key}`, and another {name} too. Keep one of them.")
     return message
 
 
@@ -168,7 +168,7 @@ def _convert_content_to_text(message: Message, location: str) -> None:
     elif message["role"] == TOOL and content is not None:
         message["content"] = json.dumps(content, ensure_ascii=False, default=str)
     else:
-        raise api.UserError(f"{location} needs a `content` that is text, or a list of text parts.")
+        raise UserError(f"{location} needs a `content` that is text, or a list of text parts.")
 
 
 def _join_parts(message: Message, location: str) -> None:
@@ -184,9 +184,7 @@ def _join_parts(message: Message, location: str) -> None:
         elif part["type"] == "thinking" and isinstance(part.get("thinking"), str):
             thoughts.append(part["thinking"])
         else:
-            raise api.UserError(
-                f"{location} has a part of the type {part['type']!r}, and dkd trains on text. Remove it."
-            )
+            raise UserError(f"{location} has a part of the type {part['type']!r}, and dkd trains on text. Remove it.")
 
     message["content"] = "\n".join(texts)
     if thoughts:
@@ -208,15 +206,15 @@ def _read_call(call: Any, location: str) -> dict[str, Any]:
 
     function = call["function"] if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-        raise api.UserError(f"{location}: each tool call needs a `function` with a `name` and `arguments`.")
+        raise UserError(f"{location}: each tool call needs a `function` with a `name` and `arguments`.")
     for key, value in function.items():
         if value and key not in ("name", "arguments"):
-            raise api.UserError(f"{location}: a tool call has `{key}`. It may have only a `name` and `arguments`.")
+            raise UserError(f"{location}: a tool call has `{key}`. It may have only a `name` and `arguments`.")
 
     arguments = function.get("arguments") or {}
     complaint = f"{location}: the arguments of {function['name']} should be a JSON object"
     if not isinstance(_parse_if_text(arguments, complaint), dict):
-        raise api.UserError(f"{complaint}. Fix them there.")
+        raise UserError(f"{complaint}. Fix them there.")
 
     filled_fields = {key: value for key, value in call.items() if value is not None}
     return {"type": "function", **filled_fields, "function": {"name": function["name"], "arguments": arguments}}
@@ -239,4 +237,4 @@ def _parse_if_text(value: Any, complaint: str) -> Any:
     try:
         return json.loads(value)
     except (ValueError, RecursionError):
-        raise api.UserError(f"{complaint}, and {value[:60]!r} is not valid JSON. Fix it there.") from None
+        raise UserError(f"{complaint}, and {value[:60]!r} is not valid JSON. Fix it there.") from None

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from dkd import api
+from dkd.api import AnalyzedRun, MetricsSpec, Record, ReportSection, Source, Statistics, Table, UserError, digest
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.teacher import TEACHER
 
@@ -35,7 +35,7 @@ _SCORES = {
 
 
 @dataclass
-class LmMetrics(api.MetricsSpec):
+class LmMetrics(MetricsSpec):
     """Scores the predictions of `LmPredictor`. `kl` and `agreement` are there only if the teacher's targets were."""
 
     recipe: LmRecipe
@@ -46,14 +46,14 @@ class LmMetrics(api.MetricsSpec):
     def depends_on(self, name: str) -> list[str]:
         return [] if name == "perplexity" else ["teacher.model"]
 
-    def statistics(self, records: Sequence[api.Record], predictions: Sequence[Any]) -> dict[str, api.Statistics]:
+    def statistics(self, records: Sequence[Record], predictions: Sequence[Any]) -> dict[str, Statistics]:
         if not any(prediction["tokens"] for prediction in predictions):
-            raise api.UserError(
+            raise UserError(
                 "No example has a reply to score. With teacher.generate, `dkd cache RECIPE` has the teacher write them."
             )
         examples = zip(records, predictions, strict=True)
-        data_digest = api.digest([record["key"], prediction["tokens"]] for record, prediction in examples)
-        teacher = api.Source(records[0].get(TEACHER), self.recipe.teacher.model)
+        data_digest = digest([record["key"], prediction["tokens"]] for record, prediction in examples)
+        teacher = Source(records[0].get(TEACHER), self.recipe.teacher.model)
 
         statistics = {}
         for name, score in _SCORES.items():
@@ -61,17 +61,17 @@ class LmMetrics(api.MetricsSpec):
                 continue
             rows = np.array([[prediction[score.sum_key], prediction["tokens"]] for prediction in predictions], float)
             scored_against = teacher if self.depends_on(name) else None
-            statistics[name] = api.Statistics(rows, score.reduce, data_digest, teacher=scored_against)
+            statistics[name] = Statistics(rows, score.reduce, data_digest, teacher=scored_against)
         return statistics
 
-    def show(self, record: api.Record, prediction: Any) -> dict[str, str]:
+    def show(self, record: Record, prediction: Any) -> dict[str, str]:
         fields = {"text": _excerpt(record)}
         if prediction["tokens"]:
             for name, score in self.score([record], [prediction]).items():
                 fields[name] = f"{score:.2f}"
         return fields
 
-    def report(self, runs: Sequence[api.AnalyzedRun], device: torch.device) -> Iterator[api.ReportSection]:
+    def report(self, runs: Sequence[AnalyzedRun], device: torch.device) -> Iterator[ReportSection]:
         """Yields a table of the examples on which the first run's perplexity is highest, with every run's."""
         first_run = runs[0]
         perplexities = [_perplexity(prediction) for prediction in first_run.predictions]
@@ -82,16 +82,16 @@ class LmMetrics(api.MetricsSpec):
             perplexity_by_run = [_perplexity(run.predictions[index]) for run in runs]
             rows.append([index + 1, _excerpt(first_run.records[index]), *perplexity_by_run])
 
-        table = api.Table(["example", "text", *(run.name for run in runs)], rows)
+        table = Table(["example", "text", *(run.name for run in runs)], rows)
         caption = f"The examples are ranked by the perplexities of {first_run.name}."
-        yield api.ReportSection("worst", "The highest perplexities", caption, table=table)
+        yield ReportSection("worst", "The highest perplexities", caption, table=table)
 
 
 def _perplexity(prediction: Mapping[str, float]) -> float:
     return float(np.exp(prediction["nll"] / max(1, prediction["tokens"])))
 
 
-def _excerpt(record: api.Record) -> str:
+def _excerpt(record: Record) -> str:
     """Returns the start of a record's text or chat, on one line."""
     text = record.get("text") or "\n".join(message["content"] for message in record.get("messages", ()))
     words = text[: 2 * _CHARACTERS_SHOWN].split()  # Twice as many are taken, since runs of white space will shrink.

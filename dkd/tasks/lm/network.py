@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from dkd import api
-from dkd.sdk.nn.packed_attention import PACKED_ATTENTION_NAMES, packed_attention_arguments
+from dkd.api import PACKED_ATTENTION_NAMES, OutputLayer, Progress, Record, UserError, packed_attention_arguments
 from dkd.tasks.lm.long_rope import RotaryBySequence, long_rope_threshold
 from dkd.tasks.lm.rows import Rows, batches_by_tokens, input_length, make_rows
-from dkd.tasks.lm.tokens import predicted
+from dkd.tasks.lm.tokens import predicted_positions
 
 _log = logging.getLogger("dkd")
 
@@ -44,13 +43,13 @@ class CausalModel(nn.Module):
         super().__init__()
         self.model = model.eval()
         config = model.config.get_text_config()
-        self.output = api.OutputLayer(model.get_output_embeddings(), _logit_scale(config), _logit_cap(config))
+        self.output = OutputLayer(model.get_output_embeddings(), _logit_scale(config), _logit_cap(config))
 
         threshold = long_rope_threshold(model.config)
         if threshold is not None:
             decoder = decoder_of(model)
             if not hasattr(decoder, "rotary_emb"):
-                raise api.UserError(f"{name} has LongRoPE in a form that dkd cannot batch. Use another model.")
+                raise UserError(f"{name} has LongRoPE in a form that dkd cannot batch. Use another model.")
             decoder.rotary_emb = RotaryBySequence(decoder.rotary_emb, threshold)
 
         stock_states = self._check_output_layer(name, device)
@@ -79,7 +78,7 @@ class CausalModel(nn.Module):
         return hidden_states.index_select(0, rows.label_positions.to(hidden_states.device))
 
     def logits(
-        self, records: Sequence[api.Record], device: torch.device, batch_tokens: int
+        self, records: Sequence[Record], device: torch.device, batch_tokens: int
     ) -> Iterator[tuple[int, torch.Tensor]]:
         """Yields a record's index with a block of the logits for its labels. A record's blocks come in order."""
         lengths = [input_length(len(record["ids"])) for record in records]
@@ -87,12 +86,12 @@ class CausalModel(nn.Module):
             batch = [records[index] for index in indices]
             hidden_states = self.hidden_states(make_rows(batch, is_packed=self.is_packed).to(device))
 
-            label_counts = [len(predicted(record)) for record in batch]
+            label_counts = [len(predicted_positions(record)) for record in batch]
             for index, record_states in zip(indices, hidden_states.split(label_counts), strict=True):
                 if len(record_states):
                     for block in self.output.logits(record_states, self.model.get_output_embeddings()):
                         yield index, block
-            api.Progress.moved()
+            Progress.moved()
 
     @torch.no_grad()
     def _check_output_layer(self, name: str, device: torch.device) -> torch.Tensor:
@@ -111,7 +110,7 @@ class CausalModel(nn.Module):
             logits = torch.cat(list(self.output.logits(hidden_states, linear)))
             if _is_close(logits, stock_logits, _LOGITS_TOLERANCE):
                 return hidden_states
-        raise api.UserError(f"The logits of {name} are not its output layer's, scaled or capped. Use another model.")
+        raise UserError(f"The logits of {name} are not its output layer's, scaled or capped. Use another model.")
 
     @torch.no_grad()
     def _try_packing(self, stock_states: torch.Tensor, device: torch.device) -> bool:

@@ -4,8 +4,7 @@ import hashlib
 import json
 import unicodedata
 
-from dkd.api import Record
-from dkd.sdk.corpus.overlap import OverlapKeys
+from dkd.api import OverlapKeys, Record
 from dkd.tasks.lm.messages import ASSISTANT
 
 _KEY_LENGTH = 16

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from dkd import api
+from dkd.api import Record, SparseTargets
 from dkd.tasks.lm.network import CausalModel
 from dkd.tasks.lm.teacher import TARGET_STORE
-from dkd.tasks.lm.tokens import Encoder, predicted
+from dkd.tasks.lm.tokens import Encoder, predicted_positions
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class LmPredictor:
     batch_tokens: int
 
     @torch.inference_mode()
-    def predict(self, records: Sequence[api.Record], counts: Counter[str]) -> list[dict[str, float]]:
+    def predict(self, records: Sequence[Record], counts: Counter[str]) -> list[dict[str, float]]:
         """Returns the sums over each record's labels: `tokens` and `nll`, and with a teacher `kl` and `agreed`.
 
         A record from the cache is one sequence with the teacher's targets. A record from the corpus is tokenized here,
@@ -44,16 +44,16 @@ class LmPredictor:
         return [dict(record_sums) for record_sums in sums]
 
 
-def _block_sums(sequence: api.Record, block: slice, log_probs: torch.Tensor) -> dict[str, float]:
+def _block_sums(sequence: Record, block: slice, log_probs: torch.Tensor) -> dict[str, float]:
     """Returns the sums over a `block` of the sequence's labels, given the student's labels × vocabulary for them."""
-    label_positions = predicted(sequence)[block]
+    label_positions = predicted_positions(sequence)[block]
     labels = torch.tensor(sequence["ids"])[label_positions, None].to(log_probs.device)
     sums = {"tokens": len(log_probs), "nll": -log_probs.gather(1, labels).sum().item()}
     if TARGET_STORE.ids_name not in sequence:
         return sums
 
     arrays = {name: sequence[name][block] for name in TARGET_STORE.array_names}
-    teacher = api.SparseTargets._make(field.to(log_probs.device) for field in TARGET_STORE.read([arrays]).targets)
+    teacher = SparseTargets._make(field.to(log_probs.device) for field in TARGET_STORE.read([arrays]).targets)
     cross_entropy = -(teacher.probs * teacher.select(log_probs)).sum()
     sums["kl"] = (cross_entropy - teacher.entropy.sum()).item()
 

@@ -4,114 +4,114 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from dkd import api
+from dkd.api import BaseRecipe, BaseTrain, Count, Data, Name, Positive, Section, Weight, Whole
 
 _VALIDATION_TOKENS = "train.validation_tokens"
 
 
-class Columns(api.Section):
+class Columns(Section):
     """Holds the keys `data.columns.*`, which name the columns of the user's tables."""
 
-    messages: api.Name = "messages"
+    messages: Name = "messages"
     """The column of chats, each a list of messages. Unset: `messages`, `conversations` or `conversation`."""
-    prompt: api.Name = "prompt"
+    prompt: Name = "prompt"
     """The column of the prompt, as text or messages, in a row with no chat. Unset: `prompt` or `instruction`."""
-    completion: api.Name = "completion"
+    completion: Name = "completion"
     """The column of the prompt's reply. Unset: `completion`, `chosen`, or an instruction's `output` or `response`."""
-    text: api.Name = "text"
+    text: Name = "text"
     """The column of plain text, in a row with no chat and no prompt. All of that text counts in the loss."""
 
 
-class LmDataConfig(api.Data):
+class LmDataConfig(Data):
     """Holds the keys `data.*`."""
 
     corpus: Literal["sample"] | None = None
     """`sample` generates a corpus and a tiny teacher in `data.root`."""
     columns: Columns = Columns()
-    holdout: api.Whole = 0
+    holdout: Whole = 0
     """Validate on this many of the training file's first rows, in place of a validation file."""
-    max_examples: api.Count | None = None
+    max_examples: Count | None = None
     """Train on at most this many rows: the first that follow any holdout."""
-    max_scored: api.Count | None = None
+    max_scored: Count | None = None
     """Score at most this many rows, from the start of each validation or test file."""
     max_tokens: int = Field(default=2048, ge=2)
     """An example with more tokens than this is cut, and the log counts it."""
     as_chat: bool = True
     """Write a prompt and its completion in the tokenizer's chat template, if it has one."""
-    ignored_fields: list[api.Name] = Field(default=[])
+    ignored_fields: list[Name] = Field(default=[])
     """Columns, and fields of messages, to train without. A field that the chat template would drop is refused."""
     exclude_overlap: bool = True
     """Leave out of training any example that has a scored turn's prompt, or a scored plain text."""
 
 
-class LmTeacherConfig(api.Section):
+class LmTeacherConfig(Section):
     """Holds the keys `teacher.*`."""
 
-    model: api.Name
+    model: Name
     """Any `transformers` causal model, by hub name or folder. The student gets its tokenizer and chat template."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """The precision that the teacher computes in: `fp32` or `bf16`."""
-    batch_tokens: api.Count = 4096
+    batch_tokens: Count = 4096
     """Tokens in one of the teacher's batches."""
-    top_k: api.Whole | None = 6
+    top_k: Whole | None = 6
     """How many of the likeliest next tokens have their probabilities cached. `null` keeps the whole vocabulary."""
-    tail_samples: api.Whole = 6
+    tail_samples: Whole = 6
     """How many tokens are drawn from outside the top k, to stand for all of that tail."""
-    temperature: api.Positive = 1
+    temperature: Positive = 1
     """The temperature of the cached distributions."""
-    generate: api.Whole = 0
+    generate: Whole = 0
     """Replace each example's last reply with the teacher's greedy reply, of up to this many tokens. 0 keeps it."""
 
 
-class Lora(api.Section):
+class Lora(Section):
     """Holds the keys `student.lora.*`."""
 
-    rank: api.Whole = 0
+    rank: Whole = 0
     """Freeze the student, and train adapters of this rank. The export has them merged in. 0 trains every weight."""
-    alpha: api.Positive = 16
+    alpha: Positive = 16
     """The adapters' output is scaled by alpha / rank."""
-    modules: list[api.Name] = Field(default=[])
+    modules: list[Name] = Field(default=[])
     """The layers that get an adapter, such as `q_proj`. Empty: every linear layer but the output layer."""
 
 
-class LmStudentConfig(api.Section):
+class LmStudentConfig(Section):
     """Holds the keys `student.*`."""
 
-    model: api.Name | None = None
+    model: Name | None = None
     """The causal model that the student starts from. It needs the teacher's vocabulary. Unset: the teacher."""
-    layers: list[api.Whole] = Field(default=[])
+    layers: list[Whole] = Field(default=[])
     """Keep only these of the model's layers, counted from 0. Empty: all."""
-    config: api.Name | None = None
+    config: Name | None = None
     """A `config.json` to make a new model from, in place of `student.model` and `student.layers`."""
     lora: Lora = Lora()
 
 
-class LmLoss(api.Section):
+class LmLoss(Section):
     """Holds the keys `loss.*`."""
 
-    ce: api.Weight = 1
+    ce: Weight = 1
     """The weight of the cross-entropy with the text."""
-    kl: api.Weight = 1
+    kl: Weight = 1
     """The weight of KL(teacher ‖ student), which is also multiplied by the square of the temperature."""
-    temperature: api.Positive = 1
+    temperature: Positive = 1
     """The temperature of `loss.kl`. It must equal `teacher.temperature`, unless the whole vocabulary is cached."""
     tail: Literal["sampled", "bucket", "dropped"] = "sampled"
     """The mass outside the top k is spread over the `sampled` tokens, compared as one `bucket`, or `dropped`."""
 
 
-class LmTrain(api.BaseTrain):
+class LmTrain(BaseTrain):
     """Holds the keys `train.*`."""
 
-    batch_tokens: api.Count = 8192
+    batch_tokens: Count = 8192
     """Tokens in a global batch, prompts included."""
-    validation_tokens: api.Count = 4096
+    validation_tokens: Count = 4096
     """Tokens in a rank's batch for validation and the final scores. A longer example is a batch by itself."""
 
 
-class LmRecipe(api.BaseRecipe):
+class LmRecipe(BaseRecipe):
     """Holds every key of a recipe for distilling a causal language model."""
 
-    RESUMABLE = api.BaseRecipe.RESUMABLE | {"data.corpus", "teacher.model", "teacher.batch_tokens", _VALIDATION_TOKENS}
+    RESUMABLE = BaseRecipe.RESUMABLE | {"data.corpus", "teacher.model", "teacher.batch_tokens", _VALIDATION_TOKENS}
 
     data: LmDataConfig = LmDataConfig()  # type: ignore[assignment]
     teacher: LmTeacherConfig

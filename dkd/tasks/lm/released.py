@@ -6,19 +6,18 @@ from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple, TypeVar
 
-from dkd import api
-from dkd.sdk.corpus.overlap import find_overlap
+from dkd.api import Fault, Record, StoredColumn, UserError, find_overlap, load_config, load_tokenizer, source_of_model
 from dkd.tasks.lm.data import LmData
 from dkd.tasks.lm.long_rope import long_rope_threshold
 from dkd.tasks.lm.messages import REASONING
 from dkd.tasks.lm.overlap import overlap_keys
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.rows import input_length
-from dkd.tasks.lm.tokens import REPLIES_BEYOND_THE_LIMIT, Encoder, RefusedChat, predicted
+from dkd.tasks.lm.tokens import REPLIES_BEYOND_THE_LIMIT, Encoder, RefusedChat, predicted_positions
 
 T = TypeVar("T")
-_NOT_CHECKED = api.Fault("It cannot be checked here without its corpus and its teacher.", is_grave=False)
-_OTHER_EXAMPLES = api.Fault("It has other examples than its corpus gives now.")
+_NOT_CHECKED = Fault("It cannot be checked here without its corpus and its teacher.", is_grave=False)
+_OTHER_EXAMPLES = Fault("It has other examples than its corpus gives now.")
 _ESSENTIAL_FIELDS = {"content", "tools", "tool_calls", REASONING}
 """The fields of a chat that change its meaning, and so may not have been dropped."""
 
@@ -26,12 +25,12 @@ _ESSENTIAL_FIELDS = {"content", "tools", "tool_calls", REASONING}
 class _EncodedRow(NamedTuple):
     """A row of the corpus, as it is encoded today."""
 
-    row: api.Record
-    sequences: list[api.Record]
+    row: Record
+    sequences: list[Record]
     has_replies_beyond_limit: bool
 
 
-def fault_of_tokens(stored: api.StoredColumn, data: LmData, split: str, has_generated: bool) -> api.Fault | None:
+def fault_of_tokens(stored: StoredColumn, data: LmData, split: str, has_generated: bool) -> Fault | None:
     """Returns any fault of a column of tokens, which `has_generated` replies or else the corpus's own.
 
     It encodes the corpus again, which needs only the column's own tokenizer, and compares the two.
@@ -39,37 +38,37 @@ def fault_of_tokens(stored: api.StoredColumn, data: LmData, split: str, has_gene
     if not data.has_files(split):
         return _NOT_CHECKED
 
-    encoder = Encoder(api.load_tokenizer(stored.assets), data.config)
+    encoder = Encoder(load_tokenizer(stored.assets), data.config)
     compare = _fault_of_replies if has_generated else _fault_of_sequences
     try:
         fault = compare(stored.records(split), data.read(split), encoder)
-    except api.UserError as refusal:
-        return api.Fault(f"It was made from a row that is now refused. {refusal}")
+    except UserError as refusal:
+        return Fault(f"It was made from a row that is now refused. {refusal}")
 
     if split != data.splits.train or (fault and fault.is_grave):
         return fault
     return _fault_of_overlap(data) or fault
 
 
-def fault_of_targets(stored: api.StoredColumn, recipe: LmRecipe, split: str) -> api.Fault | None:
+def fault_of_targets(stored: StoredColumn, recipe: LmRecipe, split: str) -> Fault | None:
     """Returns any fault of a column of the teacher's targets.
 
     A LongRoPE teacher changes its position embeddings for a whole batch once any sequence is over its threshold, and
     dkd 0.2 put long and short sequences in one batch.
     """
-    if api.source_of_model(recipe.teacher.model, required=False, weights=False).digest is None:
+    if source_of_model(recipe.teacher.model, required=False, weights=False).digest is None:
         return _NOT_CHECKED
-    threshold = long_rope_threshold(api.load_config(recipe.teacher.model))
+    threshold = long_rope_threshold(load_config(recipe.teacher.model))
     if threshold is None:
         return None
 
     length_classes = {input_length(len(record["ids"])) > threshold for record in stored.records(split)}
     if len(length_classes) > 1:
-        return api.Fault(f"Sequences of over {threshold:,} tokens changed the targets of the shorter ones beside them.")
+        return Fault(f"Sequences of over {threshold:,} tokens changed the targets of the shorter ones beside them.")
     return None
 
 
-def _fault_of_sequences(stored: Iterator[api.Record], rows: Iterator[api.Record], encoder: Encoder) -> api.Fault | None:
+def _fault_of_sequences(stored: Iterator[Record], rows: Iterator[Record], encoder: Encoder) -> Fault | None:
     """Compares each stored sequence with what its row gives today."""
     fault = None
     for record, encoded in zip_longest(stored, _encode_rows(rows, encoder)):
@@ -81,9 +80,9 @@ def _fault_of_sequences(stored: Iterator[api.Record], rows: Iterator[api.Record]
 
         location = encoded.row["place"]
         if not _is_rewritten_chat(record, encoded, encoder.settings.max_tokens):
-            return api.Fault(f"It has other tokens, or others in the loss, than {location} gives now.")
+            return Fault(f"It has other tokens, or others in the loss, than {location} gives now.")
         if not fault:
-            fault = api.Fault(
+            fault = Fault(
                 f"In chats such as {location}, it has the earlier replies as the template writes them later, and not "
                 "as the model would write them.",
                 is_grave=False,
@@ -91,7 +90,7 @@ def _fault_of_sequences(stored: Iterator[api.Record], rows: Iterator[api.Record]
     return fault
 
 
-def _encode_rows(rows: Iterator[api.Record], encoder: Encoder) -> Iterator[_EncodedRow]:
+def _encode_rows(rows: Iterator[Record], encoder: Encoder) -> Iterator[_EncodedRow]:
     """Yields the rows that have something to predict, as only those were stored."""
     for row in rows:
         counts: Counter[str] = Counter()
@@ -100,7 +99,7 @@ def _encode_rows(rows: Iterator[api.Record], encoder: Encoder) -> Iterator[_Enco
             yield _EncodedRow(row, sequences, has_replies_beyond_limit=bool(counts[REPLIES_BEYOND_THE_LIMIT]))
 
 
-def _is_rewritten_chat(record: api.Record, encoded: _EncodedRow, max_tokens: int) -> bool:
+def _is_rewritten_chat(record: Record, encoded: _EncodedRow, max_tokens: int) -> bool:
     """Returns whether a stored sequence differs only because its chat is now several sequences.
 
     Such a sequence had the same replies in the loss, each as the template writes it in a later turn's history. Where
@@ -118,12 +117,12 @@ def _is_rewritten_chat(record: api.Record, encoded: _EncodedRow, max_tokens: int
     return len(record["spans"]) == reply_count and _last_reply(record) == _last_reply(last)
 
 
-def _last_reply(sequence: api.Record) -> list[int]:
+def _last_reply(sequence: Record) -> list[int]:
     start, stop = sequence["spans"][-1]
     return sequence["ids"][start:stop]
 
 
-def _encode_without_metadata(row: api.Record, encode: Callable[[api.Record], T]) -> T:
+def _encode_without_metadata(row: Record, encode: Callable[[Record], T]) -> T:
     """Encodes a row, without any inessential fields of its messages that the template cannot write.
 
     A field such as a message's language is refused today. dkd 0.2 dropped it, which made no example wrong.
@@ -141,24 +140,24 @@ def _encode_without_metadata(row: api.Record, encode: Callable[[api.Record], T])
             row = row | {"messages": messages}
 
 
-def _fault_of_replies(stored: Iterator[api.Record], rows: Iterator[api.Record], encoder: Encoder) -> api.Fault | None:
+def _fault_of_replies(stored: Iterator[Record], rows: Iterator[Record], encoder: Encoder) -> Fault | None:
     """Checks that each generated reply followed today's prompt, stopped at its end, and did not come from NaN."""
     for record, row_and_prompt in zip_longest(stored, _encode_prompts(rows, encoder)):
         if record is None or row_and_prompt is None:
             return _OTHER_EXAMPLES
         row, prompt = row_and_prompt
-        reply = [record["ids"][position] for position in predicted(record)]
+        reply = [record["ids"][position] for position in predicted_positions(record)]
 
         if record["ids"] != prompt + reply:
-            return api.Fault(f"The teacher had another prompt than {row['place']} gives now.")
+            return Fault(f"The teacher had another prompt than {row['place']} gives now.")
         if any(token_id in encoder.stop_token_ids for token_id in reply[:-1]):
-            return api.Fault(f"The teacher's reply to {row['place']} runs on past the end of its turn.")
+            return Fault(f"The teacher's reply to {row['place']} runs on past the end of its turn.")
         if len(reply) > 1 and all(token_id == 0 for token_id in reply):
-            return api.Fault(f"The teacher's reply to {row['place']} is token 0 throughout, as NaN logits give.")
+            return Fault(f"The teacher's reply to {row['place']} is token 0 throughout, as NaN logits give.")
     return None
 
 
-def _encode_prompts(rows: Iterator[api.Record], encoder: Encoder) -> Iterator[tuple[api.Record, list[int]]]:
+def _encode_prompts(rows: Iterator[Record], encoder: Encoder) -> Iterator[tuple[Record, list[int]]]:
     """Yields each row with its prompt, if that leaves room for a reply, as only those rows were stored."""
     for row in rows:
         prompt = _encode_without_metadata(row, encoder.prompt)
@@ -166,7 +165,7 @@ def _encode_prompts(rows: Iterator[api.Record], encoder: Encoder) -> Iterator[tu
             yield row, prompt
 
 
-def _fault_of_overlap(data: LmData) -> api.Fault | None:
+def _fault_of_overlap(data: LmData) -> Fault | None:
     """Looks for overlap that the stored records would miss, since each has the key of only its last prompt."""
     if not data.config.exclude_overlap:
         return None
@@ -176,15 +175,15 @@ def _fault_of_overlap(data: LmData) -> api.Fault | None:
     detected = find_overlap(_with_last_key(data.read(train)), _with_last_key(_scored_records(data)), overlap_keys)
     missed = set(overlapping) - set(detected)
     if missed:
-        return api.Fault(f"Training chats that hold a scored turn would not be left out: {len(missed):,}.")
+        return Fault(f"Training chats that hold a scored turn would not be left out: {len(missed):,}.")
     return None
 
 
-def _scored_records(data: LmData) -> Iterator[api.Record]:
+def _scored_records(data: LmData) -> Iterator[Record]:
     for split in data.splits.evaluated:
         if data.has_files(split):
             yield from data.read(split)
 
 
-def _with_last_key(records: Iterator[api.Record]) -> Iterator[api.Record]:
+def _with_last_key(records: Iterator[Record]) -> Iterator[Record]:
     return ({"key": record["key"]} for record in records)

@@ -6,10 +6,8 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
-from dkd import api
-from dkd.sdk.batching.packed import PackedSize, Packer
-from dkd.sdk.batching.padding import concatenate_padded
-from dkd.tasks.lm.tokens import predicted
+from dkd.api import PackedSize, Packer, Record, by_length, concatenate_padded
+from dkd.tasks.lm.tokens import predicted_positions
 
 NO_LABEL = -100
 
@@ -71,13 +69,13 @@ def input_length(token_count: int) -> int:
     return max(1, token_count - 1)
 
 
-def make_rows(records: Sequence[api.Record], *, is_packed: bool, size: BatchSize | None = None) -> Rows:
+def make_rows(records: Sequence[Record], *, is_packed: bool, size: BatchSize | None = None) -> Rows:
     """Lays the records out, with padding up to the `size` if there is one."""
     sequences = [np.array(record["ids"] or [0], np.int64) for record in records]
     inputs = [ids[: input_length(len(ids))] for ids in sequences]
     lengths = [len(ids) for ids in inputs]
-    predicted_positions = [predicted(record) for record in records]
-    label_count = sum(map(len, predicted_positions))
+    positions_per_record = [predicted_positions(record) for record in records]
+    label_count = sum(map(len, positions_per_record))
     size = size or BatchSize.of(lengths, label_count)
 
     packer = Packer(lengths, PackedSize(size.sequences, size.max_length, size.tokens))
@@ -87,7 +85,7 @@ def make_rows(records: Sequence[api.Record], *, is_packed: bool, size: BatchSize
     label_positions = np.zeros(size.labels, np.int64)
     labels = np.full(size.labels, NO_LABEL, np.int64)
     first_label = 0
-    for ids, start, positions in zip(sequences, starts, predicted_positions, strict=True):
+    for ids, start, positions in zip(sequences, starts, positions_per_record, strict=True):
         record_labels = slice(first_label, first_label + len(positions))
         label_positions[record_labels] = start + positions - 1
         labels[record_labels] = ids[positions]
@@ -115,7 +113,7 @@ def make_rows(records: Sequence[api.Record], *, is_packed: bool, size: BatchSize
 def batches_by_tokens(lengths: Sequence[int], batch_tokens: int, *, is_packed: bool) -> Iterator[list[int]]:
     """Yields the indices of each batch. A batch has at most `batch_tokens` with its padding, or a single sequence."""
     if not is_packed:
-        yield from api.by_length(lengths, batch_tokens)
+        yield from by_length(lengths, batch_tokens)
         return
 
     batch: list[int] = []

@@ -9,7 +9,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from dkd import api
+from dkd.api import write_new
 
 _SIZES = {"train": 240, "val": 21, "test": 20}
 # The template's exact text is part of the sample, and so of the fingerprint of every cache that is made from it.
@@ -34,7 +34,7 @@ def write(folder: Path) -> list[Path]:
 
     # The training file is written last, because other ranks take it to show that all the files are there.
     files.update(reversed(split_files.items()))
-    return api.write_new(files, "the generated sample")
+    return write_new(files, "the generated sample")
 
 
 def _random_chat(rng: random.Random) -> list[dict[str, str]]:

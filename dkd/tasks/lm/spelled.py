@@ -12,7 +12,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from dkd.tasks.lm.messages import ASSISTANT
-from dkd.tasks.lm.template import BREAK, Chat, any_of
+from dkd.tasks.lm.template import BREAK, Chat, pattern_for_tokens
 
 _REASONING_TAGS = {"<think>", "</think>", "[THINK]", "[/THINK]", "<|channel>", "<channel|>"}
 """Many files have a reply's reasoning in its text, between two of these. There they are meant as tokens."""
@@ -27,10 +27,10 @@ class SpelledTokens:
         self.tokens = [token for token in added_tokens if token.special or token.content in end_tokens]
 
         spellings = {token.content for token in self.tokens if len(token.content) > 1}
-        self._any_spelling = any_of(spellings)
-        self._spelling_in_reply = any_of(spellings - _REASONING_TAGS)
+        self._any_spelling = pattern_for_tokens(spellings)
+        self._spelling_in_reply = pattern_for_tokens(spellings - _REASONING_TAGS)
 
-    def broken(self, chat: Chat) -> Chat:
+    def break_spellings(self, chat: Chat) -> Chat:
         """Returns the chat with a `BREAK` in each spelling of a special token, in its messages and its tools."""
         messages = []
         for message in chat.messages:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import GenerationConfig
 
-from dkd import api
+from dkd.api import UserError, load_config
 from dkd.tasks.lm.loading import auto_class, load_causal_model, stop_token_ids
 from dkd.tasks.lm.network import decoder_of
 from dkd.tasks.lm.recipe import LmRecipe, Lora
@@ -20,7 +20,7 @@ _CUTTING_ERRORS = (ValueError, LookupError, RuntimeError, TypeError, AttributeEr
 def start_model(recipe: LmRecipe, *, is_new: bool) -> Any:
     """Returns the recipe's student as a `transformers` model. If it `is_new`, no pretrained weights are loaded."""
     if is_new:
-        config = api.load_config(recipe.student_start)
+        config = load_config(recipe.student_start)
         model = auto_class(config).from_config(config, dtype=torch.float32)
         model.generation_config = GenerationConfig()
     else:
@@ -98,14 +98,14 @@ def _add_adapters(model: Any, lora: Lora) -> None:
         )
         peft.inject_adapter_in_model(config, model)
     except ValueError as error:
-        raise api.UserError(f"student.lora.modules does not fit the student: {error}") from None
+        raise UserError(f"student.lora.modules does not fit the student: {error}") from None
 
     adapted_names = list(_adapted_layers(model))
     for suffix in lora.modules:
         if not any(name.endswith(suffix) for name in adapted_names):
-            raise api.UserError(f"student.lora.modules has {suffix}, and the student has no such layer.")
+            raise UserError(f"student.lora.modules has {suffix}, and the student has no such layer.")
     if _has_adapter(model.get_input_embeddings()) or _has_adapter(model.get_output_embeddings()):
-        raise api.UserError("Embeddings and the output layer take no adapter. Change student.lora.modules.")
+        raise UserError("Embeddings and the output layer take no adapter. Change student.lora.modules.")
 
 
 def _is_customized_linear(layer: nn.Module) -> bool:
@@ -124,7 +124,7 @@ def _keep_layers(model: Any, layer_indices: list[int]) -> None:
     """Cuts the model down to these layers, or refuses if the result could not be loaded again from its export."""
     config = model.config.get_text_config()
     if getattr(config, "hidden_size_per_layer_input", None) or getattr(config, "num_kv_shared_layers", None):
-        raise api.UserError(
+        raise UserError(
             "This model's layers have embeddings of their own, or share their keys and values, so student.layers "
             "cannot take some of them. Choose a smaller student.model, or use student.lora."
         )
@@ -134,13 +134,13 @@ def _keep_layers(model: Any, layer_indices: list[int]) -> None:
         with torch.device("meta"):
             rebuilt_model = auto_class(model.config).from_config(copy.deepcopy(model.config))
     except _CUTTING_ERRORS as error:
-        raise api.UserError(
+        raise UserError(
             f"This model cannot be made of only student.layers ({type(error).__name__}: {error}). Choose other "
             "layers, or a smaller student.model."
         ) from None
 
     if _weight_shapes(model) != _weight_shapes(rebuilt_model) or _layer_types(model) != _layer_types(rebuilt_model):
-        raise api.UserError(
+        raise UserError(
             "In this model a layer's kind follows from its number. Choose student.layers that keep that order."
         )
 

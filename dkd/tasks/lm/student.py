@@ -10,7 +10,25 @@ import numpy as np
 import torch
 from torch import nn
 
-from dkd import api
+from dkd.api import (
+    Assets,
+    ByTokens,
+    CardInfo,
+    Collator,
+    Export,
+    Fields,
+    Model,
+    ParameterCount,
+    Source,
+    StudentModel,
+    StudentSpec,
+    load_tokenizer,
+    place,
+    save_model,
+    save_tokenizer,
+    source_of_file,
+    source_of_model,
+)
 from dkd.tasks.lm import memory
 from dkd.tasks.lm.batch import Batch, PackingCollator, UnpackedCollator
 from dkd.tasks.lm.checks import check_models, check_student
@@ -34,14 +52,14 @@ print(pipeline("text-generation", FOLDER)("What is 12 times 4?"))  # Or a list o
 ```"""
 
 
-class Description(api.Export):
+class Description(Export):
     """Describes an exported language model, in its `dkd.json`."""
 
     task: str = "lm"
 
 
 @dataclass
-class LmStudentSpec(api.StudentSpec):
+class LmStudentSpec(StudentSpec):
     """Tells the engine how to build, batch, weight and load a causal language model."""
 
     eval_batch_size = 16
@@ -50,9 +68,9 @@ class LmStudentSpec(api.StudentSpec):
     data: LmData
     teacher: LmTeacher
 
-    def build(self, assets: api.Assets) -> "LmStudent":
+    def build(self, assets: Assets) -> "LmStudent":
         folder = self._tokenizer_folder(assets)
-        tokenizer = api.load_tokenizer(folder)
+        tokenizer = load_tokenizer(folder)
         summary = Summary.of(folder)
         check_student(self.recipe, tokenizer, summary.words)
         encoder = Encoder(tokenizer, self.recipe.data, summary.stop_token_ids)
@@ -64,7 +82,7 @@ class LmStudentSpec(api.StudentSpec):
         set_stop_tokens(model, encoder.stop_token_ids)
         return LmStudent(self.recipe, network, tokenizer, token_rows)
 
-    def _tokenizer_folder(self, assets: api.Assets) -> Path:
+    def _tokenizer_folder(self, assets: Assets) -> Path:
         """Returns the assets of the training split's tokens, which hold the tokenizer and the summary."""
         return assets[self.teacher.tokens[self.teacher.train].name]
 
@@ -83,26 +101,26 @@ class LmStudentSpec(api.StudentSpec):
         token_ids = [token_id for token_id in encoder.template.written_token_ids() if token_id < vocab_size]
         return TokenRows(model, token_ids)
 
-    def sources(self) -> dict[str, api.Source]:
+    def sources(self) -> dict[str, Source]:
         name = self.recipe.student_start
         is_from_config = bool(self.recipe.student.config)
         if is_from_config and Path(name).is_file():
-            return {name: api.source_of_file(Path(name))}
-        return {name: api.source_of_model(name, required=False, weights=not is_from_config)}
+            return {name: source_of_file(Path(name))}
+        return {name: source_of_model(name, required=False, weights=not is_from_config)}
 
-    def can_score_from(self, assets: api.Assets, export: Path) -> bool:
+    def can_score_from(self, assets: Assets, export: Path) -> bool:
         """Prefers the cache, which has the teacher's targets, as long as it was tokenized as the export would do."""
-        cache_tokenizer = api.load_tokenizer(self._tokenizer_folder(assets))
-        export_tokenizer = api.load_tokenizer(export)
+        cache_tokenizer = load_tokenizer(self._tokenizer_folder(assets))
+        export_tokenizer = load_tokenizer(export)
         has_same_vocabulary = cache_tokenizer.get_vocab() == export_tokenizer.get_vocab()
         return has_same_vocabulary and cache_tokenizer.chat_template == export_tokenizer.chat_template
 
-    def parameter_count(self) -> api.ParameterCount:
+    def parameter_count(self) -> ParameterCount:
         check_models(self.recipe)
         with torch.device("meta"):
             model = start_model(self.recipe, is_new=True)
         trained = model.num_parameters(only_trainable=True)
-        return api.ParameterCount(trained=trained, frozen=model.num_parameters() - trained)
+        return ParameterCount(trained=trained, frozen=model.num_parameters() - trained)
 
     def activation_bytes(self, shares: int, dtype: torch.dtype, device: torch.device) -> int | None:
         if not self.data.has_files(self.data.splits.train):
@@ -112,12 +130,12 @@ class LmStudentSpec(api.StudentSpec):
     def load_export(self, folder: Path, device: torch.device) -> LmPredictor:
         Description.of(folder)  # This refuses another task's export.
         dtype = torch.float32 if device.type == "cpu" else "auto"  # A GPU runs it in the type that it was saved in.
-        model = api.place(load_causal_model(folder, dtype=dtype), device)
-        encoder = _make_encoder(model, api.load_tokenizer(folder), self.recipe)
+        model = place(load_causal_model(folder, dtype=dtype), device)
+        encoder = _make_encoder(model, load_tokenizer(folder), self.recipe)
         return LmPredictor(CausalModel(model, str(folder), device), encoder, self.recipe.train.validation_tokens)
 
-    def batching(self) -> api.ByTokens:
-        return api.ByTokens(self.recipe.train.batch_tokens)
+    def batching(self) -> ByTokens:
+        return ByTokens(self.recipe.train.batch_tokens)
 
     def weights(self) -> dict[str, float]:
         weights = {"ce": self.recipe.loss.ce, "kl": self.recipe.loss.kl}
@@ -128,23 +146,23 @@ class LmStudentSpec(api.StudentSpec):
         label_count = int(lengths[:, 1].sum())
         return dict.fromkeys(self.weights(), label_count)
 
-    def evaluation_fields(self, split: str) -> api.Fields:
+    def evaluation_fields(self, split: str) -> Fields:
         return {self.teacher.tokens[split].name: (), self.teacher.targets[split].name: TARGET_STORE.array_names}
 
-    def models(self) -> list[api.Model]:
-        return [] if self.recipe.student.config else [api.Model(self.recipe.student_start)]
+    def models(self) -> list[Model]:
+        return [] if self.recipe.student.config else [Model(self.recipe.student_start)]
 
-    def card_info(self) -> api.CardInfo:
+    def card_info(self) -> CardInfo:
         recipe = self.recipe
         teacher_role = "teacher" if recipe.loss.kl or recipe.teacher.generate else "tokenizer"
         models = {
             teacher_role: recipe.teacher.model,
             "first weights": None if recipe.student.config else recipe.student_start,
         }
-        return api.CardInfo("A causal language model", models, recipe.data.corpus, _USAGE)
+        return CardInfo("A causal language model", models, recipe.data.corpus, _USAGE)
 
 
-class LmStudent(api.StudentModel):
+class LmStudent(StudentModel):
     """Trains a causal model on the labels, with cross-entropy, and on the teacher's targets, with KL divergence."""
 
     predicts_with_16_bit_weights = True
@@ -201,7 +219,7 @@ class LmStudent(api.StudentModel):
     def flops(self, batch: Batch) -> int:
         return self._flops_per_token * batch.rows.token_count + self._flops_per_label * batch.rows.label_count
 
-    def collator(self) -> api.Collator:
+    def collator(self) -> Collator:
         if self.network.is_packed:
             return PackingCollator(self.recipe.loss, self._flops_per_token, self._flops_per_label)
         return UnpackedCollator(self.recipe.loss)
@@ -214,8 +232,8 @@ class LmStudent(api.StudentModel):
         merge_adapters(self.network.model)
         if self.token_rows:
             self.token_rows.merge_into(self.network.model)
-        api.save_model(self.network.model, folder)
-        api.save_tokenizer(self.tokenizer, folder, original=self.recipe.teacher.model)
+        save_model(self.network.model, folder)
+        save_tokenizer(self.tokenizer, folder, original=self.recipe.teacher.model)
         Description().save(folder)
 
 

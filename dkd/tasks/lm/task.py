@@ -1,6 +1,6 @@
 """Puts the four specs of `task: lm` together."""
 
-from dkd import api
+from dkd.api import Task
 from dkd.tasks.lm.data import LmData
 from dkd.tasks.lm.metrics import LmMetrics
 from dkd.tasks.lm.recipe import LmRecipe
@@ -8,7 +8,7 @@ from dkd.tasks.lm.student import LmStudentSpec
 from dkd.tasks.lm.teacher import LmTeacher
 
 
-class Lm(api.Task[LmRecipe]):
+class Lm(Task[LmRecipe]):
     """Distils a causal language model into a smaller model with the same vocabulary."""
 
     recipe_type = LmRecipe

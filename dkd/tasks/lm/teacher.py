@@ -11,8 +11,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from dkd import api
-from dkd.sdk.targets.store import TargetStore
+from dkd.api import (
+    Assets,
+    Column,
+    Fault,
+    Model,
+    Preprocessor,
+    Record,
+    Sample,
+    Source,
+    SplitStats,
+    StoredColumn,
+    TargetStore,
+    TeacherSpec,
+    UserError,
+    digest,
+    source_of_model,
+)
 from dkd.tasks.lm import released
 from dkd.tasks.lm.checks import check_models
 from dkd.tasks.lm.data import LmData
@@ -20,7 +35,7 @@ from dkd.tasks.lm.loading import load_teacher
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.summary import Summary
 from dkd.tasks.lm.token_column import TokensColumn
-from dkd.tasks.lm.tokens import predicted
+from dkd.tasks.lm.tokens import predicted_positions
 
 TARGET_STORE = TargetStore("target_ids", "target_probs")
 TEACHER = "teacher"
@@ -34,7 +49,7 @@ _LOGITS_IN_CPU_CACHE = 1 << 19
 """A CPU encodes this many logits at a time. Such small temporary tensors also leave only small holes in the heap."""
 
 
-class LmTeacher(api.TeacherSpec):
+class LmTeacher(TeacherSpec):
     """Lists the cache's columns. The training split has no targets unless `loss.kl` is on."""
 
     recipe: LmRecipe
@@ -47,7 +62,7 @@ class LmTeacher(api.TeacherSpec):
         if not recipe.loss.kl:
             del self.targets[self.train]
 
-    def columns(self) -> list[api.Column]:
+    def columns(self) -> list[Column]:
         return [*self.tokens.values(), *self.targets.values()]
 
     def cache_name(self) -> tuple[str, object]:
@@ -56,15 +71,15 @@ class LmTeacher(api.TeacherSpec):
         teacher_name = Path(self.recipe.teacher.model).name
         return f"{corpus_name}-{teacher_name}", "lm"
 
-    def models(self) -> list[api.Model]:
-        return [api.Model(self.recipe.teacher.model)]
+    def models(self) -> list[Model]:
+        return [Model(self.recipe.teacher.model)]
 
-    def check(self, assets: api.Assets | None) -> None:
+    def check(self, assets: Assets | None) -> None:
         check_models(self.recipe)
 
 
 @dataclass
-class TargetsColumn(api.Column, api.Preprocessor):
+class TargetsColumn(Column, Preprocessor):
     """Caches the teacher's next-token distributions for one split.
 
     A scored split's are the same for every student, so that scores can be compared: they have many entries, at
@@ -97,8 +112,8 @@ class TargetsColumn(api.Column, api.Preprocessor):
             self.tail_samples = teacher.tail_samples
             self.temperature = teacher.temperature
 
-        digest = api.digest([self.tokens.name, self.settings()])
-        self.name = f"targets-{digest[:6]}.{self.split}"
+        settings_digest = digest([self.tokens.name, self.settings()])
+        self.name = f"targets-{settings_digest[:6]}.{self.split}"
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -108,41 +123,37 @@ class TargetsColumn(api.Column, api.Preprocessor):
             "teacher.precision": self.recipe.teacher.precision,
         }
 
-    def sources(self, *, required: bool) -> dict[str, api.Source]:
-        return {"teacher.model": api.source_of_model(self.recipe.teacher.model, required=required)}
+    def sources(self, *, required: bool) -> dict[str, Source]:
+        return {"teacher.model": source_of_model(self.recipe.teacher.model, required=required)}
 
-    def scan(self, assets: api.Assets) -> dict[str, api.SplitStats]:
+    def scan(self, assets: Assets) -> dict[str, SplitStats]:
         summary = Summary.of(assets[self.tokens.name])
         vocab_size = summary.words
         if self.tokens.is_trained and (self.top_k or 0) + self.tail_samples >= vocab_size:
-            raise api.UserError(
-                f"The vocabulary has only {vocab_size:,} tokens. To keep them all, set teacher.top_k=null."
-            )
+            raise UserError(f"The vocabulary has only {vocab_size:,} tokens. To keep them all, set teacher.top_k=null.")
 
         bytes_per_token = TARGET_STORE.bytes_per_token(vocab_size, self.top_k, self.tail_samples, self._probs_dtype)
         total_bytes = summary.predicted * bytes_per_token
         max_shard_size = max(1, _MAX_SHARD_BYTES * summary.records // total_bytes)
         if max_shard_size < min(summary.records, self.recipe.cache.shard_size):
-            raise api.UserError(
-                f"A shard of these targets would not fit in memory. Set cache.shard_size={max_shard_size}."
-            )
-        return {self.split: api.SplitStats(summary.records, _FILES_PER_SAMPLE, total_bytes)}
+            raise UserError(f"A shard of these targets would not fit in memory. Set cache.shard_size={max_shard_size}.")
+        return {self.split: SplitStats(summary.records, _FILES_PER_SAMPLE, total_bytes)}
 
-    def preprocessor(self, split: str, assets: api.Assets, device: torch.device) -> api.Preprocessor:
+    def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
         self.vocab_size = Summary.of(assets[self.tokens.name]).words
         self.device = device
         return self
 
-    def find_fault(self, stored: api.StoredColumn) -> api.Fault | None:
+    def find_fault(self, stored: StoredColumn) -> Fault | None:
         return released.fault_of_targets(stored, self.recipe, self.split)
 
     @torch.inference_mode()
-    def process(self, records: Sequence[api.Record], counts: Counter[str]) -> list[api.Sample | None]:
+    def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
         """Runs the teacher on the records, and returns the targets for each record's labels."""
         teacher = load_teacher(self.recipe, self.device)
         # The results are allocated first. Small arrays between the blocks of logits would keep the heap from using
         # those blocks again, and it would grow with every token.
-        arrays = [self._allocate(len(predicted(record))) for record in records]
+        arrays = [self._allocate(len(predicted_positions(record))) for record in records]
         tokens_done = [0] * len(records)
         blocks_done = [0] * len(records)
 
@@ -154,7 +165,7 @@ class TargetsColumn(api.Column, api.Preprocessor):
             blocks_done[index] += 1
 
         record = {} if self.tokens.is_trained else {TEACHER: self._teacher_digest}
-        return [api.Sample(record, record_arrays) for record_arrays in arrays]
+        return [Sample(record, record_arrays) for record_arrays in arrays]
 
     def _allocate(self, tokens: int) -> dict[str, np.ndarray]:
         return TARGET_STORE.zeros(tokens, self.vocab_size, self.top_k, self.tail_samples, dense_dtype=self._probs_dtype)
@@ -180,4 +191,4 @@ class TargetsColumn(api.Column, api.Preprocessor):
 
     @cached_property
     def _teacher_digest(self) -> str:
-        return str(api.source_of_model(self.recipe.teacher.model, required=True).digest)[:16]
+        return str(source_of_model(self.recipe.teacher.model, required=True).digest)[:16]

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from dkd import api
+from dkd.api import digest
 from dkd.tasks.lm.messages import ASSISTANT, REASONING, SYSTEM, TOOL, USER, WEIGHT, Message
 
 MARK = "\ue000"
@@ -73,7 +73,7 @@ class ChatTemplate:
         self.stop_tokens = {tokenizer.eos_token, *tokenizer.convert_ids_to_tokens(list(stop_token_ids))} - {None}
 
         added_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
-        self._added_token_pattern = any_of(added_tokens)
+        self._added_token_pattern = pattern_for_tokens(added_tokens)
         self._sources = {has_tools: self._load_source(has_tools) for has_tools in (False, True)}
         """The template's Jinja source for chats without tools and with them, which may differ."""
 
@@ -255,7 +255,7 @@ class ChatTemplate:
         return ending_tokens[: len(ending_tokens) - prompt_token_count]
 
 
-def any_of(tokens: Collection[str]) -> re.Pattern[str]:
+def pattern_for_tokens(tokens: Collection[str]) -> re.Pattern[str]:
     """Returns a pattern that finds these tokens, the longest first."""
     alternatives = [re.escape(token) for token in sorted(tokens, key=len, reverse=True)]
     return re.compile("|".join(alternatives) or "(?!)")  # That last pattern matches nothing.
@@ -274,7 +274,7 @@ def _shorten_call_ids(messages: list[Message]) -> None:
             for call in message["tool_calls"]:
                 original_id = str(call.get("id", ""))
                 is_short = len(original_id) == len(_CALL_ID)
-                call["id"] = original_id if is_short else api.digest([call])[: len(_CALL_ID)]
+                call["id"] = original_id if is_short else digest([call])[: len(_CALL_ID)]
                 short_ids[original_id] = call["id"]
                 unanswered_ids.append(call["id"])
         elif message["role"] == TOOL and "tool_call_id" in message:

@@ -10,15 +10,30 @@ from typing import Any
 import numpy as np
 import torch
 
-from dkd import api
+from dkd.api import (
+    Assets,
+    Fault,
+    ParallelScanColumn,
+    Preprocessor,
+    Progress,
+    Record,
+    Sample,
+    Source,
+    SplitStats,
+    StoredColumn,
+    UserError,
+    digest,
+    save_tokenizer,
+    source_of_model,
+)
 from dkd.tasks.lm import released
 from dkd.tasks.lm.checks import check_models, vocabulary_size
 from dkd.tasks.lm.data import LmData, has_reply
 from dkd.tasks.lm.generation import generate_replies
-from dkd.tasks.lm.loading import load_teacher, teachers_encoder
+from dkd.tasks.lm.loading import load_teacher, load_teacher_encoder
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.summary import Summary, read_sequence_counts, write_sequence_counts
-from dkd.tasks.lm.tokens import Encoder, predicted
+from dkd.tasks.lm.tokens import Encoder, predicted_positions
 
 _BYTES_PER_TOKEN = 7
 _MAX_TEXT_CHARACTERS = 10_000
@@ -38,7 +53,7 @@ class _Share:
 
 
 @dataclass
-class TokensColumn(api.ParallelScanColumn):
+class TokensColumn(ParallelScanColumn):
     """Stores one split's token ids, and which of them are in the loss.
 
     A record is one sequence. A row of the corpus makes several only if its template rewrites earlier turns.
@@ -53,10 +68,10 @@ class TokensColumn(api.ParallelScanColumn):
         self.is_cheap = not self.is_trained
         self.replaces_replies = self.is_trained and bool(self.recipe.teacher.generate)
         """Whether the teacher writes each row's last reply. In a scored split it writes only those that are missing."""
-        settings_digest = api.digest([self._settings(with_generation=self.replaces_replies)])
+        settings_digest = digest([self._settings(with_generation=self.replaces_replies)])
         self.name = f"tokens-{settings_digest[:6]}.{self.split}"
 
-    def generates_for(self, record: api.Record) -> bool:
+    def generates_for(self, record: Record) -> bool:
         """Returns whether the teacher writes this row's last reply."""
         return self.replaces_replies or (bool(self.recipe.teacher.generate) and not has_reply(record))
 
@@ -87,17 +102,17 @@ class TokensColumn(api.ParallelScanColumn):
         """Returns the keys of generation if the split's file is absent. Only the stored column knows if they apply."""
         return set(_GENERATION_KEYS) if self._fills_in_replies is None else set()
 
-    def sources(self, *, required: bool) -> dict[str, api.Source]:
+    def sources(self, *, required: bool) -> dict[str, Source]:
         if required:
             self.data.write_sample()
 
         name = self.recipe.teacher.model
         sources = self.data.sources(self.split, required=required)
-        sources["teacher.model"] = api.source_of_model(name, required=required, weights=self.replaces_replies)
+        sources["teacher.model"] = source_of_model(name, required=required, weights=self.replaces_replies)
         if self._fills_in_replies:
-            sources["the teacher's weights"] = api.source_of_model(name, required=required)
+            sources["the teacher's weights"] = source_of_model(name, required=required)
         elif self._fills_in_replies is None:
-            sources["the teacher's weights"] = api.Source(None)
+            sources["the teacher's weights"] = Source(None)
         return sources
 
     def format_version(self) -> int:
@@ -109,7 +124,7 @@ class TokensColumn(api.ParallelScanColumn):
         if index == 0:
             check_models(self.recipe)
             self.data.log_columns(self.split)
-        encoder = teachers_encoder(self.recipe)
+        encoder = load_teacher_encoder(self.recipe)
         vocab_size = vocabulary_size(self.recipe, encoder.tokenizer)
 
         share = _Share()
@@ -121,18 +136,18 @@ class TokensColumn(api.ParallelScanColumn):
             else:
                 encoded = encoder.sequences(record, Counter())
                 sequences = [sequence["ids"] for sequence in encoded]
-                share.label_count += sum(len(predicted(sequence)) for sequence in encoded)
+                share.label_count += sum(len(predicted_positions(sequence)) for sequence in encoded)
 
             highest_id = max((max(ids, default=0) for ids in sequences), default=0)
             if highest_id >= vocab_size:
                 token = encoder.tokenizer.convert_ids_to_tokens(highest_id)
-                raise api.UserError(f"{record['place']} has {token}, which the teacher cannot read. Remove it.")
+                raise UserError(f"{record['place']} has {token}, which the teacher cannot read. Remove it.")
             share.sequence_counts.append(max(1, len(sequences)))
             share.token_count += sum(map(len, sequences))
-            api.Progress.moved()
+            Progress.moved()
         return share
 
-    def scan_from_shares(self, shares: Sequence[_Share], assets: api.Assets) -> dict[str, api.SplitStats]:
+    def scan_from_shares(self, shares: Sequence[_Share], assets: Assets) -> dict[str, SplitStats]:
         if self.replaces_replies:
             self._check_scored_splits()
 
@@ -141,7 +156,7 @@ class TokensColumn(api.ParallelScanColumn):
         for index, share in enumerate(shares):
             sequence_counts[index :: len(shares)] = share.sequence_counts
 
-        encoder = teachers_encoder(self.recipe)
+        encoder = load_teacher_encoder(self.recipe)
         summary = Summary(
             records=int(sequence_counts.sum()),
             predicted=sum(share.label_count for share in shares),
@@ -149,20 +164,20 @@ class TokensColumn(api.ParallelScanColumn):
             stop_token_ids=encoder.stop_token_ids,
         )
         if not summary.predicted:
-            raise api.UserError(
+            raise UserError(
                 f"No reply in the split {self.split} both counts and begins within data.max_tokens. Check any weights, "
                 "or raise that limit."
             )
 
-        api.save_tokenizer(encoder.tokenizer, assets[self.name])
+        save_tokenizer(encoder.tokenizer, assets[self.name])
         summary.write(assets[self.name])
         write_sequence_counts(assets[self.name], sequence_counts)
         token_count = sum(share.token_count for share in shares)
-        return {self.split: api.SplitStats(summary.records, members=1, payload_bytes=_BYTES_PER_TOKEN * token_count)}
+        return {self.split: SplitStats(summary.records, members=1, payload_bytes=_BYTES_PER_TOKEN * token_count)}
 
     def _check_scored_splits(self) -> None:
         """Encodes the scored splits to find their faults now. Their columns come after the teacher's long work."""
-        encoder = teachers_encoder(self.recipe)
+        encoder = load_teacher_encoder(self.recipe)
         for split in self.data.splits.evaluated:
             for record in self.data.read(split):
                 if has_reply(record):
@@ -170,7 +185,7 @@ class TokensColumn(api.ParallelScanColumn):
                 else:
                     encoder.prompt(record)
 
-    def read_scanned(self, split: str, assets: api.Assets) -> Iterator[api.Record]:
+    def read_scanned(self, split: str, assets: Assets) -> Iterator[Record]:
         """Yields each row once for each of its sequences, with the sequence's index under `sequence`."""
         stored_counts = read_sequence_counts(assets[self.name])
         sequence_counts = repeat(1) if stored_counts is None else stored_counts
@@ -178,21 +193,21 @@ class TokensColumn(api.ParallelScanColumn):
             for index in range(count):
                 yield record | {"sequence": index}
 
-    def preprocessor(self, split: str, assets: api.Assets, device: torch.device) -> api.Preprocessor:
-        encoder = teachers_encoder(self.recipe)
+    def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
+        encoder = load_teacher_encoder(self.recipe)
         vocab_size = Summary.of(assets[self.name]).words
         return _TokenPreprocessor(self, encoder, vocab_size, device)
 
-    def can_finish_earlier_folder(self, assets: api.Assets) -> bool:
+    def can_finish_earlier_folder(self, assets: Assets) -> bool:
         """Version 1 had one record for each row, so its shards fit only if every row still makes one."""
         return read_sequence_counts(assets[self.name]) is None
 
-    def find_fault(self, stored: api.StoredColumn) -> api.Fault | None:
+    def find_fault(self, stored: StoredColumn) -> Fault | None:
         return released.fault_of_tokens(stored, self.data, self.split, self.replaces_replies)
 
 
 @dataclass
-class _TokenPreprocessor(api.Preprocessor):
+class _TokenPreprocessor(Preprocessor):
     """Encodes a shard's rows, after the teacher has written any replies that it is to write."""
 
     column: TokensColumn
@@ -200,7 +215,7 @@ class _TokenPreprocessor(api.Preprocessor):
     vocab_size: int
     device: torch.device
 
-    def process(self, records: Sequence[api.Record], counts: Counter[str]) -> list[api.Sample | None]:
+    def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
         records_to_answer = [record for record in records if self.column.generates_for(record)]
         generated = iter(self._generate_sequences(records_to_answer, counts))
 
@@ -219,18 +234,18 @@ class _TokenPreprocessor(api.Preprocessor):
                 samples.append(self._make_sample(row, sequence, counts))
         return samples
 
-    def _make_sample(self, row: api.Record, sequence: api.Record | None, counts: Counter[str]) -> api.Sample | None:
+    def _make_sample(self, row: Record, sequence: Record | None, counts: Counter[str]) -> Sample | None:
         if not sequence or not sequence["spans"]:
             return None
 
-        label_count = len(predicted(sequence))
+        label_count = len(predicted_positions(sequence))
         counts["predicted tokens"] += label_count
         if not self.column.is_trained:
             text = row["text"] if "text" in row else "\n".join(message["content"] for message in row["messages"])
             sequence["text"] = text[:_MAX_TEXT_CHARACTERS]
-        return api.Sample(sequence, lengths=(len(sequence["ids"]), label_count))
+        return Sample(sequence, lengths=(len(sequence["ids"]), label_count))
 
-    def _generate_sequences(self, records: Sequence[api.Record], counts: Counter[str]) -> list[api.Record]:
+    def _generate_sequences(self, records: Sequence[Record], counts: Counter[str]) -> list[Record]:
         """Returns each record's prompt and the teacher's reply to it, as a sequence with the reply in the loss."""
         if not records:
             return []

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dkd import api
+from dkd.api import Record, UserError
 from dkd.tasks.lm.chats import ChatRenderer
-from dkd.tasks.lm.dropped import DroppedField
+from dkd.tasks.lm.dropped import DroppedFieldError
 from dkd.tasks.lm.messages import ASSISTANT, REASONING, counts_in_loss
 from dkd.tasks.lm.overlap import prompt_of
 from dkd.tasks.lm.recipe import LmDataConfig
@@ -30,7 +30,7 @@ _NO_REPLY = "chats left out, with no reply that counts"
 _NOTHING_TO_PREDICT = "examples left out, with no token to predict"
 
 
-class RefusedChat(api.UserError):
+class RefusedChat(UserError):
     """Raised for a chat that the teacher's template cannot write."""
 
     dropped_fields: Collection[str] = ()
@@ -62,7 +62,7 @@ class Encoder:
         candidates = dict.fromkeys([*stop_token_ids, tokenizer.eos_token_id, *end_of_turn_ids])
         self.stop_token_ids = [token_id for token_id in candidates if token_id is not None]
 
-    def sequences(self, record: api.Record, counts: Counter[str]) -> list[api.Record]:
+    def sequences(self, record: Record, counts: Counter[str]) -> list[Record]:
         """Returns the record's sequences, each with its `ids` and the `spans` of those that are predicted.
 
         Most records have one. A record with nothing to predict has none.
@@ -84,7 +84,7 @@ class Encoder:
         counts["further sequences of chats whose template rewrites earlier turns"] += max(0, len(sequences) - 1)
         return sequences
 
-    def prompt(self, record: api.Record) -> list[int]:
+    def prompt(self, record: Record) -> list[int]:
         """Returns the ids that a model is given to write the last reply. A prompt that is far too long is cut."""
         if not self._is_chat(record):
             return self._encode(_joined_prompt(record), is_chat=False).ids
@@ -95,7 +95,7 @@ class Encoder:
             text = self._renderer.prompt(chat.with_messages(prompt_messages))
         return self._encode(text, is_chat=True).ids
 
-    def cut(self, record: api.Record, ids: list[int], is_predicted: np.ndarray, counts: Counter[str]) -> api.Record:
+    def cut(self, record: Record, ids: list[int], is_predicted: np.ndarray, counts: Counter[str]) -> Record:
         """Returns the sequence of `ids` up to `data.max_tokens`, and up to its last predicted token.
 
         `is_predicted` says for each token whether it is in the loss, and is changed in place.
@@ -114,17 +114,17 @@ class Encoder:
         overlap_keys = {name: record[name] for name in ("key", "earlier_keys") if name in record}
         return overlap_keys | {"ids": ids[:length], "spans": spans}
 
-    def _is_chat(self, record: api.Record) -> bool:
+    def _is_chat(self, record: Record) -> bool:
         """Returns whether the record goes through the chat template, and refuses one that needs a missing template."""
         if "text" in record:
             return False
         if record.get("is_text") and _is_only_text(record):
             return self.settings.as_chat and self.template is not None
         if self.template is None:
-            raise api.UserError("The corpus has chats, and the teacher has no chat template. Use its instruct version.")
+            raise UserError("The corpus has chats, and the teacher has no chat template. Use its instruct version.")
         return True
 
-    def _plain_sequence(self, record: api.Record, counts: Counter[str]) -> api.Record:
+    def _plain_sequence(self, record: Record, counts: Counter[str]) -> Record:
         """Encodes a text, or a prompt and its completion, and ends it with the end token.
 
         Text that spells a special token becomes that token here, since such text is already in a model's format.
@@ -148,7 +148,7 @@ class Encoder:
         stop_tokens = self.tokenizer.convert_ids_to_tokens(self.stop_token_ids)
         return text.rstrip().endswith(tuple(stop_tokens))
 
-    def _chat_sequences(self, record: api.Record, counts: Counter[str]) -> Iterator[api.Record]:
+    def _chat_sequences(self, record: Record, counts: Counter[str]) -> Iterator[Record]:
         chat = self._chat(record, counts)
         replies = self._renderer.replies_in_loss(chat, record["first"])
         _count_unusual_messages(chat, record["first"], replies, counts)
@@ -163,10 +163,10 @@ class Encoder:
                 counts[REPLIES_BEYOND_THE_LIMIT] += sum(index >= rendered.replies[0] for index in replies)
                 return
 
-    def _chat(self, record: api.Record, counts: Counter[str]) -> Chat:
+    def _chat(self, record: Record, counts: Counter[str]) -> Chat:
         """Returns the record's chat, changed so that text which spells a special token is encoded as text."""
         original = Chat(record["messages"], record.get("tools"), record.get("options", {}))
-        chat = self._spelled.broken(original)
+        chat = self._spelled.break_spellings(original)
         counts["chats whose text spells a special token, which stays text"] += int(chat != original)
         return chat
 
@@ -222,13 +222,13 @@ class Encoder:
         return SpelledTokens(self.tokenizer, self.tokenizer.convert_ids_to_tokens(self.stop_token_ids))
 
     @contextmanager
-    def _explaining_refusals(self, record: api.Record) -> Iterator[None]:
+    def _explaining_refusals(self, record: Record) -> Iterator[None]:
         """Turns a template's refusal into a `RefusedChat`, which names the row and says what to do."""
         try:
             yield
         except TemplateRefusal as refusal:
             remedy = "Change the row, or use a teacher whose template takes it"
-            if isinstance(refusal, DroppedField) and "content" not in refusal.names:
+            if isinstance(refusal, DroppedFieldError) and "content" not in refusal.names:
                 ignored = ",".join([*self.settings.ignored_fields, *refusal.names])
                 remedy = (
                     f"Use a teacher whose template can, or train without that in any row: data.ignored_fields={ignored}"
@@ -237,20 +237,20 @@ class Encoder:
                 f"{record.get('place', 'A chat')}: the teacher's chat template refuses this chat: "
                 f"{str(refusal).rstrip('.')}. {remedy}."
             )
-            error.dropped_fields = refusal.names if isinstance(refusal, DroppedField) else ()
+            error.dropped_fields = refusal.names if isinstance(refusal, DroppedFieldError) else ()
             raise error from None
 
 
-def predicted(record: api.Record) -> np.ndarray:
+def predicted_positions(record: Record) -> np.ndarray:
     """Returns the positions of a sequence's tokens that are in the loss."""
     return np.array([position for start, stop in record["spans"] for position in range(start, stop)], np.int64)
 
 
-def _joined_prompt(record: api.Record) -> str:
+def _joined_prompt(record: Record) -> str:
     return "".join(message["content"] for message in prompt_of(record))
 
 
-def _is_only_text(record: api.Record) -> bool:
+def _is_only_text(record: Record) -> bool:
     """Returns whether a prompt and its completion lose nothing when their texts are joined."""
     messages = record["messages"]
     has_one_reply = not any(message["role"] == ASSISTANT for message in messages[:-1])

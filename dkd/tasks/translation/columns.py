@@ -71,7 +71,7 @@ def generated_texts(recipe: TranslationRecipe) -> list[GeneratedText]:
     return texts
 
 
-def own_vocabulary_size(recipe: TranslationRecipe) -> int | None:
+def bpe_vocabulary_size(recipe: TranslationRecipe) -> int | None:
     """Returns the size of the vocabulary to learn by BPE, or None if the student takes an export's or a teacher's."""
     if recipe.student.vocabulary_size:
         return recipe.student.vocabulary_size
@@ -103,7 +103,7 @@ def pairs_variant(recipe: TranslationRecipe) -> dict[str, Any]:
         "data.exclude_duplicates": data.exclude_duplicates,
         "data.max_length_ratio": data.max_length_ratio,
         "the generated pairs": [text.column_name(recipe) for text in generated_texts(recipe)],
-        "student.vocabulary_size": own_vocabulary_size(recipe),
+        "student.vocabulary_size": bpe_vocabulary_size(recipe),
         "student.start": _portable_model_name(str(student.start)) if student.start else None,
         "the translator's pieces": translator_pieces,
         "the translator's cuts": uses_translator_segmentation(recipe),

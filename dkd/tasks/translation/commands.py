@@ -14,13 +14,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 
-from dkd.commands.options import JsonFlag
-from dkd.commands.output import print_result, stdout_to_stderr
-from dkd.commands.plugin import Commands
-from dkd.errors import UserError
-from dkd.io.download import PublicCorpus
-from dkd.io.lines import read_line_pairs
-from dkd.reporting.progress import Progress, log
+from dkd.api import (
+    Commands,
+    JsonFlag,
+    Progress,
+    PublicCorpus,
+    UserError,
+    log,
+    print_result,
+    read_line_pairs,
+    stdout_to_stderr,
+)
 
 if TYPE_CHECKING:
     from dkd.translate.line_translator import LineTranslator
@@ -49,9 +53,9 @@ def translate(
 
     translator = _load_translator(model)
     if to:
-        translator = translator.into(to)
+        translator = translator.for_language(to)
     if beam:
-        translator.search_with(beam)
+        translator.set_search(beam)
     if given or images:
         translator = _with_images(translator, file, given, images)
 
@@ -76,10 +80,10 @@ def translate(
 
 def _load_translator(model: Path) -> "LineTranslator":
     """Loads a student with the runtime that its export names. For CTranslate2, that imports no torch."""
-    from dkd.translate.line_translator import Description
+    from dkd.translate.line_translator import TranslatorExport
 
-    folder = Description.find(model)
-    runtime = Description.of(folder).runtime
+    folder = TranslatorExport.find(model)
+    runtime = TranslatorExport.of(folder).runtime
 
     if runtime == "ctranslate2":
         from dkd.translate.ct2 import Ct2Translator
@@ -135,10 +139,10 @@ def export(
 ) -> None:
     """Convert a translator for CTranslate2, which is several times as fast. `dkd translate` takes the result."""
     from dkd.translate import ct2_export
-    from dkd.translate.line_translator import Description
+    from dkd.translate.line_translator import TranslatorExport
 
     with stdout_to_stderr():
-        ct2_export.export(Description.find(model), out.resolve(), quantize or "float32")
+        ct2_export.export(TranslatorExport.find(model), out.resolve(), quantize or "float32")
 
     size = sum(path.stat().st_size for path in out.iterdir())
     print_result({"model": str(out), "format": runtime, "bytes": size}, f"{out}: {decimal(size)}", as_json=as_json)

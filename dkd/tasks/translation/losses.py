@@ -5,7 +5,7 @@ The losses on the decoder's logits are those of `SmoothedOutputLayer`.
 
 import torch
 
-from dkd.sdk.batching.packed import Packing
+from dkd.api import Packing
 
 _MIN_SQUARED_NORM = 1e-24
 

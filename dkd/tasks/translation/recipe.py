@@ -4,12 +4,24 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dkd.api import BaseRecipe, BaseTrain, Count, Folder, Name, Positive, Section, SplitName, Weight, Whole
-from dkd.config.recipe import Cache as BaseCache
-from dkd.config.recipe import Data as BaseData
-from dkd.config.recipe import Fraction, Language
+from dkd.api import (
+    BaseCache,
+    BaseData,
+    BaseRecipe,
+    BaseTrain,
+    Count,
+    Folder,
+    Fraction,
+    LanguageTag,
+    Name,
+    Positive,
+    Section,
+    SplitName,
+    Weight,
+    Whole,
+    expand_user,
+)
 from dkd.images.model_names import RESNET
-from dkd.io.paths import expanded
 
 TextName = Annotated[str, Field(pattern=r"^(\w[\w.+-]*/)*\w[\w.+-]*$")]
 """A text's name is like a split's, but its file may be in a folder under `data.root`."""
@@ -29,9 +41,9 @@ class TranslationDataConfig(BaseData):
 
     corpus: Literal["sample", "sample-pictures", "multi30k", "multi30k-descriptions", "wmt16"] | None = None
     """The corpus without `data.root`: `sample`, `sample-pictures` or a [public one](translation.md#public-corpora)."""
-    source: Language = "en"
+    source: LanguageTag = "en"
     """The language to translate from. [Your own data](data.md#sentence-pairs) has the formats of a split's files."""
-    target: Language = "de"
+    target: LanguageTag = "de"
     """The language to translate into."""
     train: SplitName = "train"
     """The training split."""
@@ -71,7 +83,7 @@ class TranslationDataConfig(BaseData):
         if not isinstance(values, dict) or "test" in values or not values.get("root"):
             return values
 
-        file_stems = {_stem(path.name) for path in expanded(values["root"]).glob("*.*")}
+        file_stems = {_stem(path.name) for path in expand_user(values["root"]).glob("*.*")}
         has_training_split = _stem(str(values.get("train", "train"))) in file_stems
         if has_training_split and "test" not in file_stems:
             return values | {"test": []}

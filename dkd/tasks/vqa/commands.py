@@ -6,12 +6,17 @@ from typing import Annotated
 
 import typer
 
-from dkd.api import UserError
-from dkd.commands.options import JsonFlag, RanksOption
-from dkd.commands.output import print_cache_summary, print_result, stdout_to_stderr
-from dkd.commands.plugin import Commands
-from dkd.commands.ranks import start_ranks
-from dkd.io.download import PublicCorpus
+from dkd.api import (
+    Commands,
+    JsonFlag,
+    PublicCorpus,
+    RanksOption,
+    UserError,
+    print_cache_summary,
+    print_result,
+    start_ranks,
+    stdout_to_stderr,
+)
 from dkd.tasks.vqa import language_commands
 
 main_commands = typer.Typer()
@@ -49,8 +54,7 @@ def answer(
     if not (asks_a_file or asks_one_question):
         raise UserError("Give a photograph and a question, or else --questions FILE with any --images and --column.")
 
-    from dkd.api import Export
-    from dkd.distributed.devices import local_device
+    from dkd.api import Export, local_device
     from dkd.images.features import stored_regions
     from dkd.tasks.vqa.data.questions.column_names import parse_columns
     from dkd.tasks.vqa.models.inference import ask, ask_file
@@ -95,9 +99,7 @@ def features(
     """Compute the regions of each photograph. An earlier folder is finished or repaired."""
     start_ranks(ranks)
 
-    from dkd.api import Model
-    from dkd.cache.build import build_cache
-    from dkd.distributed.ranks import run_on_main_process
+    from dkd.api import Model, build_cache, run_on_main_process
     from dkd.images.features import FeaturesColumn
     from dkd.images.model_names import is_seeded
     from dkd.images.photographs import Photographs

@@ -8,12 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from dkd.api import UserError
+from dkd.api import JsonFlag, RanksOption, UserError, format_number, print_result, start_ranks, stdout_to_stderr
 from dkd.codemix import tools
-from dkd.commands.options import JsonFlag, RanksOption
-from dkd.commands.output import print_result, stdout_to_stderr
-from dkd.commands.ranks import start_ranks
-from dkd.reporting.progress import figure
 
 app = typer.Typer()
 
@@ -86,9 +82,9 @@ def translate(
 def _translate_with_model(
     english: list[str], language: str, model: str | None, beam: int | None, work_folder: Path, counts: Counter[str]
 ) -> list[str]:
+    from dkd.api import run_on_main_process
     from dkd.codemix.settings import Translate
     from dkd.codemix.translators import SentenceTranslator
-    from dkd.distributed.ranks import run_on_main_process
 
     translator = SentenceTranslator(language, Translate(**_without_unset(model=model, beam=beam)))
     with stdout_to_stderr():
@@ -120,12 +116,12 @@ def codemix(
     tools.require(tools.MIXING_LIBRARIES)
     start_ranks(ranks)
 
+    from dkd.api import run_on_main_process
     from dkd.codemix import measures, notes
     from dkd.codemix.aligners import choose_aligner
     from dkd.codemix.links import read_alignments
     from dkd.codemix.mixing import Mixer, looks_swapped
     from dkd.codemix.settings import Codemix
-    from dkd.distributed.ranks import run_on_main_process
     from dkd.tasks.vqa.data import sentences
 
     reference_paths = reference or []
@@ -176,15 +172,14 @@ def _refuse_overwriting_inputs(outputs: Sequence[Path], inputs: Sequence[Path | 
 
 def _write_files(files: dict[Path, bytes], *, force: bool) -> None:
     """Has one rank write the files. Without `force`, it writes none if any of them exists with other content."""
-    from dkd.distributed.ranks import run_on_main_process
-    from dkd.io.storage import atomic
+    from dkd.api import atomic_write, run_on_main_process
 
     def write() -> None:
         for path, content in files.items():
             if not force and path.exists() and path.read_bytes() not in (b"", content):
                 raise UserError(f"{path} exists, with other content. Give --out another file, or add --force.")
         for path, content in files.items():
-            with atomic(path.resolve()) as scratch:
+            with atomic_write(path.resolve()) as scratch:
                 scratch.write_bytes(content)
 
     with stdout_to_stderr():
@@ -198,7 +193,7 @@ def _print_summary(figures: dict[str, Any], counts: Counter[str], paths: list[Pa
 
     lines = []
     for name, value in (figures | nonzero_counts).items():
-        lines.append(f"{name}: {value if isinstance(value, str) else figure(value)}")
+        lines.append(f"{name}: {value if isinstance(value, str) else format_number(value)}")
 
     result = figures | {"counts": nonzero_counts, "files": file_names}
     print_result(result, "\n".join(lines + file_names), as_json=as_json)

@@ -4,11 +4,25 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dkd.api import BaseRecipe, BaseTrain, Count, Folder, Name, Positive, Section, SplitName, Weight, Whole
+from dkd.api import (
+    LAYOUT_KEYS,
+    SEEDED,
+    BaseCache,
+    BaseData,
+    BaseRecipe,
+    BaseTrain,
+    Count,
+    Folder,
+    Fraction,
+    LanguageTag,
+    Name,
+    Positive,
+    Section,
+    SplitName,
+    Weight,
+    Whole,
+)
 from dkd.codemix.settings import Codemix, Translate
-from dkd.config.recipe import LAYOUT, SEEDED, Fraction, Language
-from dkd.config.recipe import Cache as BaseCache
-from dkd.config.recipe import Data as BaseData
 from dkd.images.model_names import RESNET
 from dkd.tasks.vqa.data.questions.column_names import Role
 from dkd.tasks.vqa.data.questions.languages import ENGLISH
@@ -19,7 +33,7 @@ VALIDATION = "val"
 
 PSEUDO_LABELLED = "accuracy_with_pseudo_labels"
 """The score that takes the teacher's answer for the gold one, where a question has none."""
-TEACHER_LAYOUT = frozenset(f"teacher.{key}" for key in LAYOUT)
+TEACHER_LAYOUT = frozenset(f"teacher.{key}" for key in LAYOUT_KEYS)
 """The keys that say how the teacher's training is spread over devices. They do not make it another teacher."""
 
 Architecture = Literal["lxmert", "visualbert", "vl-bert", "blip"]
@@ -45,9 +59,9 @@ class VqaDataConfig(BaseData):
     """Your names for the columns, as `data.columns.image=photo`. See [Your own data](../guides/data.md#columns)."""
     test_name: SplitName = "test"
     """The name of the test set in results and predictions."""
-    languages: list[Language] = Field(default=[ENGLISH], min_length=1)
+    languages: list[LanguageTag] = Field(default=[ENGLISH], min_length=1)
     """The languages, or mixes such as `en-hi`, to train on and to score."""
-    zero_shot: list[Language] = Field(default=[])
+    zero_shot: list[LanguageTag] = Field(default=[])
     """The languages to score without training on them."""
     train_translations: LanguagePattern = "train.{language}.jsonl"
     """The file of the training questions in each language but English."""
@@ -55,7 +69,7 @@ class VqaDataConfig(BaseData):
     """The file of the test questions in each language but English."""
     validation_translations: LanguagePattern | None = None
     """The file of `data.validation` in each language but English. Unset: they are in `data.train_translations`."""
-    complete: list[Language] = Field(default=[])
+    complete: list[LanguageTag] = Field(default=[])
     """The languages whose training file has only some of the questions. `translate.model` translates the others."""
     made: Folder | None = None
     """The folder for the questions that dkd generates for a language with no file. Unset: `made/` in the cache."""
@@ -289,7 +303,7 @@ class VqaLossConfig(Section):
     """The cross-modal layers that `loss.object` compares, counted from 1. `[]` means all."""
     object_heads: list[Count] = Field(default=[])
     """The heads that `loss.object` compares, counted from 1. `[]` means all."""
-    languages: dict[Language, Positive] = Field(default={})
+    languages: dict[LanguageTag, Positive] = Field(default={})
     """A weight for all the terms of a language's examples, as `loss.languages.de=2`. Any other language has 1."""
 
     @model_validator(mode="after")

@@ -149,7 +149,7 @@ def test_its_step_traces_as_one_graph_of_few_shapes(finished):
     steps = passes.steps_of(finished.task("train.compile=true"))
     each_shape = passes.a_step_of_each_shape(steps)
     assert len(each_shape) <= 3
-    warm_up(steps.student, steps.one_sample())
+    warm_up(steps.student, steps.warmup_batch())
     assert passes.Tracer(steps.student.train(), traces_backward=False, is_whole=True).graph_breaks(each_shape) == 0
 
 

@@ -37,7 +37,7 @@ def test_integers_and_booleans_keep_their_kind(fresh, monkeypatch):
     more = {"ids": ids, "mask": ids > 3000}
     monkeypatch.setattr(method, "teach", lambda *given: [one | more for one in teach(*given)])
     fresh("cache").ok()
-    _, taught, _ = passes.steps_of(fresh.task()).one_sample()
+    _, taught, _ = passes.steps_of(fresh.task()).warmup_batch()
     assert {name: taught[name].dtype for name in taught} == {
         "ids": torch.int64,
         "mask": torch.bool,

@@ -26,7 +26,7 @@ class LmProject(Project):
         task = self.task(*overrides)
         cache = check_cache(task)
         split = task.data_spec.splits.train
-        reader = JoinedReader(cache, split, cache.stored(split))
+        reader = JoinedReader(cache, split, cache.stored_fields(split))
         return reader.read(range(len(reader)))
 
     def student(self, *overrides):

@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dkd.tasks.lm.recipe import LmDataConfig
-from dkd.tasks.lm.tokens import Encoder, predicted
+from dkd.tasks.lm.tokens import Encoder, predicted_positions
 from tests.conftest import contents, dkd
 from tests.faults.jobs import run
 from tests.tasks.lm import templates
@@ -30,7 +30,7 @@ def encoded_texts(tokenizer, record, counts=None, **settings):
         counts = Counter()
     encoder = Encoder(tokenizer, LmDataConfig(**settings))
     (sequence,) = encoder.sequences({"key": ""} | record, counts)
-    predicted_ids = [sequence["ids"][position] for position in predicted(sequence)]
+    predicted_ids = [sequence["ids"][position] for position in predicted_positions(sequence)]
     return tokenizer.decode(sequence["ids"]), tokenizer.decode(predicted_ids)
 
 

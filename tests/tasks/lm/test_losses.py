@@ -12,7 +12,7 @@ from dkd import api
 from dkd.tasks.lm.network import CausalModel
 from dkd.tasks.lm.rows import BatchSize, make_rows
 from dkd.tasks.lm.teacher import TARGET_STORE
-from dkd.tasks.lm.tokens import predicted
+from dkd.tasks.lm.tokens import predicted_positions
 
 IDS, PROBS = TARGET_STORE.array_names
 CPU = torch.device("cpu")
@@ -66,7 +66,7 @@ def test_a_packed_batch_equals_its_sequences_one_by_one_in_the_stock_model(monke
     found = network.output(network.hidden_states(rows), rows.labels, None, ce=1, kl=0)["ce"]
     expected = 0
     for record in RECORDS:
-        ids, places = torch.tensor(record["ids"]), predicted(record)
+        ids, places = torch.tensor(record["ids"]), predicted_positions(record)
         expected += cross_entropy(model(ids[None]).logits[0, places - 1], ids[places], reduction="sum")
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(gradients(found, network.model), gradients(expected, model), atol=2e-4, rtol=1e-3)
@@ -110,7 +110,7 @@ def test_with_every_logit_kept_the_loss_is_that_of_a_live_teacher(fresh):
     samples, student = fresh.samples(*overrides), fresh.student(*overrides)
     teacher, expected = transformers.AutoModelForCausalLM.from_pretrained(fresh.data / "teacher"), 0
     for sample in samples:
-        ids, places = torch.tensor([sample.record["ids"]]), predicted(sample.record) - 1
+        ids, places = torch.tensor([sample.record["ids"]]), predicted_positions(sample.record) - 1
         log_q = (student.network.model(ids).logits[0, places] / 2).log_softmax(dim=1)[:, :258]
         expected += 4 * kl_div(log_q, (teacher(ids).logits[0, places, :258] / 2).softmax(dim=1), reduction="sum")
     torch.testing.assert_close(student(student.collator()(samples))["kl"], expected, rtol=1e-5, atol=0)

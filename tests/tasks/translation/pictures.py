@@ -28,7 +28,7 @@ class Pictures(Project):
         """Returns an untrained student, and all the cached training samples."""
         task = self.task(*overrides)
         columns = check_cache(task)
-        reader = JoinedReader(columns, "train", task.student_spec.training_fields(columns.stored("train")))
+        reader = JoinedReader(columns, "train", task.student_spec.training_fields(columns.stored_fields("train")))
         torch.manual_seed(0)
         return task.student_spec.build(columns.assets).eval(), reader.read(range(len(reader)))
 

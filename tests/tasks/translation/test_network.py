@@ -15,7 +15,7 @@ def student_and_samples(project, *overrides):
     task = project.task("student.layers=2", *overrides)
     parts = check_cache(task)
     torch.manual_seed(0)
-    reader = JoinedReader(parts, "train", task.student_spec.training_fields(parts.stored("train")))
+    reader = JoinedReader(parts, "train", task.student_spec.training_fields(parts.stored_fields("train")))
     return task.student_spec.build(parts.assets), reader.read(range(9))
 
 
@@ -25,7 +25,7 @@ def test_the_loss_and_every_gradient_equal_the_stock_models_on_a_padded_batch(fi
         pad_sequences([s.record[f"{side}_ids"] for s in samples]) for side in ("source", "target")
     )
     assert not mask.all()
-    target[:, 0] = student.vocabulary.start_of("de")
+    target[:, 0] = student.vocabulary.start_token_id("de")
     logits = student.translator(source, mask, decoder_input_ids=target[:, :-1]).logits
     stock = torch.nn.functional.cross_entropy(
         logits.mT, target[:, 1:], ignore_index=0, label_smoothing=0.1, reduction="sum"
@@ -56,7 +56,7 @@ def test_dropout_comes_where_the_stock_model_has_it(finished, monkeypatch):
         "dkd.tasks.translation.models.network.dropout", lambda x, rate, add_to=0: x * (1 - rate) + add_to
     )
     source, target = (torch.tensor([samples[0].record[f"{side}_ids"]]) for side in ("source", "target"))
-    target[:, 0] = student.vocabulary.start_of("de")
+    target[:, 0] = student.vocabulary.start_token_id("de")
     logits = student.train().translator(source, decoder_input_ids=target[:, :-1]).logits
     stock = torch.nn.functional.cross_entropy(logits.mT, target[:, 1:], label_smoothing=0.1, reduction="sum")
     torch.testing.assert_close(student(student.collator()(samples[:1]))["ce"], stock)

@@ -40,7 +40,7 @@ def test_the_stored_hashes_find_what_the_declared_keys_do(leaky):
     data = leaky.task().data_spec
     training = list(data.read("train"))
     scored = [*data.read("val"), *data.read("test"), {"source": training[9]["target"], "target": "Swapped sides."}]
-    np.save("hashes.npy", overlap.hashes(training))
+    np.save("hashes.npy", overlap.pair_hashes(training))
 
     from_hashes = overlap.find_stored_overlap(Path("hashes.npy"), scored)
     assert from_hashes.tolist() == find_overlap(training, scored, data.overlap_keys).tolist() == [5, 200, 599]

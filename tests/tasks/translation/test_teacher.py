@@ -45,7 +45,7 @@ class LiveTeacher:
 def samples_of(project):
     """Reads every training sample of the project's cache, with all of its columns joined."""
     cache = CacheColumns(project.cache, read_columns(project.cache))
-    reader = JoinedReader(cache, "train", cache.stored("train"))
+    reader = JoinedReader(cache, "train", cache.stored_fields("train"))
     return reader.read(range(len(reader)))
 
 

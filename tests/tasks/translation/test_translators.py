@@ -28,7 +28,7 @@ CPU = torch.device("cpu")
 def reader_of(task):
     """Returns a reader of the training samples, with the columns and arrays that the task's student trains on."""
     cache = check_cache(task)
-    return JoinedReader(cache, "train", task.student_spec.training_fields(cache.stored("train")))
+    return JoinedReader(cache, "train", task.student_spec.training_fields(cache.stored_fields("train")))
 
 
 def pairs_of(task):

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, normalizers
 from transformers import AutoTokenizer
 
 from dkd.tasks.translation.models.vocabulary import UNK, align
-from dkd.tasks.translation.teachers.encoders import load_tokenizer
+from dkd.tasks.translation.teachers.encoders import load_encoder_tokenizer
 from dkd.tasks.translation.teachers.pieces import PieceCounter
 from tests.tasks.translation.teachers import tokenizer_of
 
@@ -57,7 +57,7 @@ def test_text_comes_back_as_it_was_and_never_as_a_special_token(kind, trained_on
     vocabulary = vocabulary_from(teacher_of(kind), trained_on)
     sentences = vocabulary.encode(TEXT + UNSEEN)
     assert vocabulary.decode(sentences) == TEXT + UNSEEN
-    assert min(token for ids in sentences for token in ids[1:-1]) > vocabulary.start_of("de") > UNK
+    assert min(token for ids in sentences for token in ids[1:-1]) > vocabulary.start_token_id("de") > UNK
 
 
 @given(text=st.text() | st.text("<>/s0x4de ä\u0308 "), kind=st.sampled_from(KINDS))
@@ -93,7 +93,7 @@ def test_aligned_tokens_cover_the_same_place_in_the_text(kind, line):
 
 
 def test_with_multilingual_berts_real_vocabulary(real_teacher):
-    teacher = load_tokenizer(real_teacher)
+    teacher = load_encoder_tokenizer(real_teacher)
     vocabulary = vocabulary_from(teacher, TEXT)
     assert len(vocabulary) < 600
     for line in TEXT:

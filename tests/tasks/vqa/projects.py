@@ -38,7 +38,7 @@ class VqaProject(Project):
     def records(self, split, *overrides):
         """Returns each image's record, with the keys and the arrays of every column."""
         cache = check_cache(self.task(*overrides))
-        reader = JoinedReader(cache, split, cache.stored(split))
+        reader = JoinedReader(cache, split, cache.stored_fields(split))
         return reader.records(range(len(reader)))
 
     def student(self, *overrides):

@@ -11,7 +11,7 @@ def training_samples(project, rows, *overrides):
     """Reads these rows of the project's cached training split, with the fields that its student trains on."""
     task = project.task(*overrides)
     cache = check_cache(task)
-    fields = task.student_spec.training_fields(cache.stored("train"))
+    fields = task.student_spec.training_fields(cache.stored_fields("train"))
     return JoinedReader(cache, "train", fields).read(rows)
 
 

@@ -20,7 +20,7 @@ from dkd.standalone.extractors import Patches
 from dkd.standalone.model import pool_patches
 from dkd.tasks.vqa import losses
 from dkd.tasks.vqa.data.batch import pack_questions
-from dkd.tasks.vqa.models.backbones import load_tokenizer
+from dkd.tasks.vqa.models.backbones import load_text_tokenizer
 from dkd.tasks.vqa.teachers import blip as teacher_module
 from dkd.tasks.vqa.teachers.bridge import BridgeColumn
 from tests.conftest import column, dkd, saved_weights
@@ -34,7 +34,7 @@ ANSWERS_ALONE = ["loss.cls=0", "loss.object=0"]
 def stock_outputs(photograph, question, answers):
     """Returns what stock BLIP gives for one question: CLS's states, its attention, and each answer's log-likelihood."""
     model = load_blip(TINY)
-    tokenizer = load_tokenizer(TINY)
+    tokenizer = load_text_tokenizer(TINY)
     encoded = stock_encoding(model, photograph, question)
 
     log_likelihoods = []
@@ -55,7 +55,7 @@ def stock_encoding(model, photograph, question):
     processor = BlipImageProcessorPil(size={"height": 48, "width": 48})
     pixel_values = processor(Image.open(photograph), return_tensors="pt").pixel_values
     patches = model.vision_model(pixel_values).last_hidden_state
-    input_ids = torch.tensor([load_tokenizer(TINY)(question).input_ids])
+    input_ids = torch.tensor([load_text_tokenizer(TINY)(question).input_ids])
     return model.text_encoder(
         input_ids, encoder_hidden_states=patches, output_hidden_states=True, output_attentions=True
     )
@@ -118,7 +118,7 @@ def test_answers_that_cannot_be_near_the_best_are_left_out_and_no_best_one_is(fi
 
 def test_free_answers_are_those_that_stock_blip_writes_for_one_unpadded_question(finished_blip):
     model = load_blip(TINY)
-    tokenizer = load_tokenizer(TINY)
+    tokenizer = load_text_tokenizer(TINY)
     config = model.config.text_config
     records = finished_blip.records("train")[:2]
     questions = ["Why?", "What colour is the circle on the left?", "How?"]
@@ -169,7 +169,7 @@ def test_with_blips_own_embeddings_for_its_bridge_the_student_is_the_teacher(fin
     network = finished_blip.student().network.eval()
     record = finished_blip.records("train")[0]
     model = load_blip(TINY)
-    tokenizer = load_tokenizer(TINY)
+    tokenizer = load_text_tokenizer(TINY)
     answers = teacher_of(finished_blip).context.answers
     ids = tokenizer(record["text.en"]).input_ids
     words = model.text_encoder.embeddings.word_embeddings(torch.tensor(list(chain.from_iterable(ids))))
@@ -238,7 +238,7 @@ def test_a_photograph_is_answered_with_one_softmax_and_the_report_has_both_atten
 
 def test_a_saved_blip_teaches_a_student_of_other_regions_from_the_photographs(blip, finished_blip):
     load_blip(TINY).save_pretrained("saved")
-    load_tokenizer(TINY).save_pretrained("saved")
+    load_text_tokenizer(TINY).save_pretrained("saved")
     overrides = ["teacher.model=./saved", "teacher.fine_tune=false", "student.architecture=visualbert", *ANSWERS_ALONE]
     overrides.append(UNCHECKED)  # A random BLIP never gives a gold answer.
     blip.recipe = "vqa/smoke"

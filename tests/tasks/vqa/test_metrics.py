@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dkd.tasks.vqa.data.questions.answers import Targets
+from dkd.tasks.vqa.data.questions.answers import AnswerTargets
 from dkd.tasks.vqa.metrics.accuracy import gold_from, normalize
 from tests.conftest import dkd
 
@@ -48,7 +48,7 @@ def test_answers_are_normalized_only_where_people_differ():
 
 def test_training_aims_at_what_each_listed_answer_would_earn():
     gold = gold_from(["two"] * 5 + ["T-Shirt"] * 2 + ["owl"] * 3)
-    assert Targets(["cat", "2", "two", "t-shirt"])(gold) == [(1, 1), (3, 0.6)]
+    assert AnswerTargets(["cat", "2", "two", "t-shirt"])(gold) == [(1, 1), (3, 0.6)]
 
 
 @pytest.fixture

@@ -41,7 +41,9 @@ def terms_of(project, chosen, *overrides):
     task = project.task(*overrides)
     student = project.student(*overrides)
     columns = check_cache(task)
-    (sample,) = JoinedReader(columns, "train", task.student_spec.training_fields(columns.stored("train"))).read([0])
+    (sample,) = JoinedReader(columns, "train", task.student_spec.training_fields(columns.stored_fields("train"))).read(
+        [0]
+    )
     terms = student(student.collator()([replace(sample, chosen=(chosen,))]))
     return {term for term, value in terms.items() if value}
 

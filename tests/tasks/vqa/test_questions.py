@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from dkd.errors import UserError
 from dkd.images.names import image_name
 from dkd.tasks.vqa.data.questions.answers import read_answers
-from dkd.tasks.vqa.data.questions.column_names import unpacked
+from dkd.tasks.vqa.data.questions.column_names import parse_cell
 from dkd.tasks.vqa.data.questions.reader import read_questions, read_split_questions
 
 ROWS = [(1, 17, "Is it a café, or not?", "yes"), (2, 18, 'How many "cats"?', "2")]
@@ -144,7 +144,7 @@ def test_a_tsv_may_have_quotes_as_they_are_or_as_a_spreadsheet_writes_them(tmp_p
 
 @given(st.lists(st.text("ab'\",[] {}1\\é", min_size=1), min_size=1), st.sampled_from([repr, json.dumps, np.array]))
 def test_a_list_in_a_cell_comes_back_as_it_was(answers, write):
-    assert unpacked(str(write(answers))) == answers
+    assert parse_cell(str(write(answers))) == answers
 
 
 def test_an_id_keeps_the_type_that_its_file_gives_it(tmp_path):

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from dkd.review.comparison import resampled
+from dkd.review.comparison import bootstrap_scores
 from dkd.tasks.vqa.analysis import alignment, probes
 from dkd.tasks.vqa.data.columns import text_column
 from tests.browser import browser, fonts_of, needs_chromium
@@ -41,7 +41,9 @@ def compare_simulated_systems(metrics, random, advantage, num_images=30, questio
         statistics.append(metrics.statistics(records, predictions)["en"])
 
     first, second = statistics
-    return metrics.significance(second.value - first.value, resampled([second]) - resampled([first]), num_images)
+    return metrics.significance(
+        second.value - first.value, bootstrap_scores([second]) - bootstrap_scores([first]), num_images
+    )
 
 
 def test_equal_systems_are_told_apart_one_time_in_twenty(fresh, monkeypatch):

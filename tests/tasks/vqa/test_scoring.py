@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas
 import pytest
 
-from dkd.tasks.vqa.data.questions.answers import Targets, commonest
+from dkd.tasks.vqa.data.questions.answers import AnswerTargets, commonest_answers
 from dkd.tasks.vqa.metrics.accuracy import gold_from
 from dkd.tasks.vqa.metrics.results import score_split
 from dkd.tasks.vqa.recipe import VqaDataConfig
@@ -103,9 +103,9 @@ def test_lists_that_may_be_votes_or_wordings_are_refused_until_their_column_says
 def test_case_and_spacing_do_not_matter_for_one_gold_answer():
     assert score("id,answer\n1,left  LUNG\n2,No\n", "id,answer\n1,Left lung\n2,no\n").json["accuracy"] == 100
     golds = [gold_from([answer]) for answer in ("Yes", "yes", "yes", "CT", "no", "Left  lung", "left lung")]
-    answers = commonest(golds, 1)
+    answers = commonest_answers(golds, 1)
     assert answers == ["yes", "Left  lung", "CT", "no"]
-    assert [Targets(answers)(gold) for gold in golds[:2] + golds[5:]] == [[(0, 1)]] * 2 + [[(1, 1)]] * 2
+    assert [AnswerTargets(answers)(gold) for gold in golds[:2] + golds[5:]] == [[(0, 1)]] * 2 + [[(1, 1)]] * 2
 
 
 def test_only_gqas_balanced_questions_count():

@@ -8,7 +8,7 @@ from torch import nn
 from dkd.tasks.vqa.data.batch import examples_of
 from dkd.tasks.vqa.metrics.accuracy import ScoredAnswer, gold_from
 from dkd.tasks.vqa.metrics.predictions import build_prediction, score_answers
-from dkd.tasks.vqa.models.backbones import load_tokenizer
+from dkd.tasks.vqa.models.backbones import load_text_tokenizer
 from dkd.tasks.vqa.models.base import frozen_part
 from dkd.tasks.vqa.models.text import tokenize_in_batches
 from dkd.tasks.vqa.teachers.records import AnsweredQuestion, answered_questions
@@ -26,7 +26,7 @@ RECORD = {
 
 
 def test_a_batch_of_questions_names_only_the_images_that_it_asks_about():
-    tokenizer = load_tokenizer("seeded")
+    tokenizer = load_text_tokenizer("seeded")
     questions_by_image = [["a", "bb"], [], ["c", "d"], ["e"]]
     first, second = tokenize_in_batches(tokenizer, questions_by_image, batch_size=3, counts=Counter())
 

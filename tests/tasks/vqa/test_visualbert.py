@@ -23,7 +23,7 @@ def save_checkpoint(folder, **settings):
         "num_hidden_layers": 2,
         "num_attention_heads": 3,
         "intermediate_size": 8,
-        "vocab_size": len(backbones.load_tokenizer("seeded")),
+        "vocab_size": len(backbones.load_text_tokenizer("seeded")),
         "visual_embedding_dim": 8,
     }
     model = VisualBertForPreTraining(VisualBertConfig(**(defaults | settings)))

@@ -102,7 +102,7 @@ def test_from_its_authors_checkpoint_a_padded_batch_gives_what_the_paper_describ
     weights = published_weights()
     settings = [*WITHOUT_TEACHER, fresh.with_tsv(), "student.checkpoint=base.model"]
     torch.save({"state_dict": {prefix + name: value for name, value in weights.items()}}, "base.model")
-    tokenizer = backbones.load_tokenizer("seeded")
+    tokenizer = backbones.load_text_tokenizer("seeded")
     tokenizer.mask_token = tokenizer.convert_ids_to_tokens(MASK_ID)
     for part in (tokenizer, backbones.load_text_encoder("seeded")):
         part.save_pretrained("bert")

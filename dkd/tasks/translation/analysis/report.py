@@ -6,8 +6,7 @@ from itertools import pairwise
 import numpy as np
 from sacrebleu.metrics import CHRF
 
-from dkd.api import AnalyzedRun, ReportSection, Table
-from dkd.reporting.figures import bars
+from dkd.api import AnalyzedRun, ReportSection, Table, bar_chart
 from dkd.tasks.translation.metrics.bleu import Scorer, bleu_statistics, corpus_bleu
 from dkd.tasks.translation.recipe import TranslationRecipe
 
@@ -37,7 +36,7 @@ def _length_section(recipe: TranslationRecipe, runs: Sequence[AnalyzedRun]) -> R
         scores_by_run[run.name] = [corpus_bleu(statistics[mask]) for mask in masks_by_label.values()]
 
     labels = list(masks_by_label)
-    figure = bars(labels, scores_by_run, "BLEU")
+    figure = bar_chart(labels, scores_by_run, "BLEU")
     figure.axes[0].set_xlabel("words and signs in the source")
 
     group_sizes = [int(mask.sum()) for mask in masks_by_label.values()]

@@ -7,10 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from dkd.api import PaddingCollator, Sample, Shapes, SparseTargets
-from dkd.sdk.batching.packed import PackedSize, Packer, Packing
-from dkd.sdk.batching.padding import concatenate_padded
-from dkd.sdk.targets.store import TargetStore
+from dkd.api import (
+    PackedSize,
+    Packer,
+    Packing,
+    PaddingCollator,
+    Sample,
+    Shapes,
+    SparseTargets,
+    TargetStore,
+    concatenate_padded,
+)
 
 SIDES = ("source", "target")
 KD_STORE = TargetStore("kd_ids", "kd_probs", "kd_entropy")
@@ -54,7 +61,7 @@ class Direction(NamedTuple):
     """Tensors from outside the text, for a student that reads any."""
 
 
-def field_name(side: str, store: str) -> str:
+def teacher_array_name(side: str, store: str) -> str:
     """Returns the name of the array that has the teacher's outputs for one side, in this kind of `cache.store`."""
     return f"{side}_{store}"
 
@@ -136,7 +143,7 @@ class PairCollator(PaddingCollator):
         labels = target_packer.pack(ids[1:] for ids in targets)
 
         nst_targets = None
-        if field_name(source_side, self.store) in samples[0].arrays:
+        if teacher_array_name(source_side, self.store) in samples[0].arrays:
             is_aligned = self._is_aligned(samples, source_side, source_packer)
             nst_targets = self._nst_targets(samples, source_side, is_aligned, source_packer.starts(), source_size)
 
@@ -167,7 +174,7 @@ class PairCollator(PaddingCollator):
         packing = Packing.of(aligned_lengths, size)
         tokens = len(packing.grid_indices)
 
-        name = field_name(side, self.store)
+        name = teacher_array_name(side, self.store)
         outputs = [sample.arrays[name] for sample in samples]
         if self.store == "matrices":
             teacher = _symmetric_matrices(outputs, packing.is_token.numpy())

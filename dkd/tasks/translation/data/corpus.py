@@ -9,19 +9,24 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from dkd.api import Record, UserError, digest
-from dkd.io.digests import cached_digest
-from dkd.io.lines import read_line_pairs, read_lines
-from dkd.io.tables import file_format
-from dkd.reporting.progress import log
-from dkd.sdk.corpus.folder import CorpusFolder
-from dkd.sdk.corpus.holdout import Holdout
+from dkd.api import (
+    CorpusFolder,
+    Holdout,
+    Record,
+    UserError,
+    cached_digest,
+    digest,
+    file_format,
+    log,
+    read_line_pairs,
+    read_lines,
+)
 from dkd.tasks.translation.data.headers import ColumnChooser
 from dkd.tasks.translation.data.localization import po_pairs, tmx_pairs
 from dkd.tasks.translation.data.tables import PairTable
 
 VALIDATION = "val"
-LONGEST_SIDE = 100_000
+MAX_SIDE_CHARACTERS = 100_000
 """The most characters in a side of a training pair. Tokenizing a longer line whole would take gigabytes."""
 _MAX_HELD_OUT_SHARE = 0.05
 _LOCALIZATION_READERS = {".tmx": tmx_pairs, ".po": po_pairs}

@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 
 import regex
 
-from dkd.api import UserError
-from dkd.config.languages import LanguageCode
-from dkd.io.tables import normalize_column
+from dkd.api import LanguageCode, UserError, normalize_column
 
 _SOURCE_TITLES = ("source", "src", "source_text", "input", "original")
 _TARGET_TITLES = ("target", "tgt", "trg", "target_text", "translation", "output")

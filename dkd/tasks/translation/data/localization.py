@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
-from dkd.api import UserError, read_table
-from dkd.config.languages import LanguageCode
-from dkd.io.tables import TableRow
+from dkd.api import LanguageCode, TableRow, UserError, read_table
 
 
 def tmx_pairs(path: Path, source: str, target: str) -> Iterator[tuple[str, str]]:

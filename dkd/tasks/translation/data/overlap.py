@@ -9,11 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from dkd.api import Record
-from dkd.sdk.corpus.overlap import OverlapKeys
+from dkd.api import OverlapKeys, Record
 from dkd.tasks.translation.data.batch import SIDES
 
-HASHES = "train_hashes.npy"
+HASHES_FILE = "train_hashes.npy"
 
 
 def pair_keys(pair: Record) -> OverlapKeys:
@@ -21,7 +20,7 @@ def pair_keys(pair: Record) -> OverlapKeys:
     return OverlapKeys([(side, _sentence_hash(pair[side])) for side in SIDES])
 
 
-def hashes(pairs: Iterable[Record]) -> np.ndarray:
+def pair_hashes(pairs: Iterable[Record]) -> np.ndarray:
     """Returns the same keys as `pair_keys` in the form that a cache stores: uint64 of shape (pairs, 2)."""
     packed = b"".join(_sentence_hash(pair[side]) for pair in pairs for side in SIDES)
     return np.frombuffer(packed, "<u8").reshape(-1, len(SIDES))
@@ -30,7 +29,7 @@ def hashes(pairs: Iterable[Record]) -> np.ndarray:
 def find_stored_overlap(hashes_file: Path, scored: Iterable[Record]) -> np.ndarray:
     """Returns what `find_overlap` would with `pair_keys`, from the stored hashes of the training pairs."""
     training_hashes = np.load(hashes_file, mmap_mode="r")  # (training pairs, 2)
-    scored_hashes = hashes(scored)  # (scored pairs, 2)
+    scored_hashes = pair_hashes(scored)  # (scored pairs, 2)
     has_scored_source = np.isin(training_hashes[:, 0], scored_hashes[:, 0])
     has_scored_target = np.isin(training_hashes[:, 1], scored_hashes[:, 1])
     return np.flatnonzero(has_scored_source | has_scored_target)

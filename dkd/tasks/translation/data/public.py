@@ -9,9 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from dkd.api import UserError, write_new
-from dkd.io.download import PublicCorpus, RemoteFile
-from dkd.reporting.progress import log
+from dkd.api import PublicCorpus, RemoteFile, UserError, log, write_new
 
 _MULTI30K = "https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d26b56f3846f66a952536ffed4e401d05a"
 _MULTI30K_SHA256 = {

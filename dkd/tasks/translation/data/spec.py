@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from dkd.api import Assets, DataSpec, Record, Source, Splits, UserError, locked
-from dkd.io.download import DownloadError
+from dkd.api import Assets, DataSpec, DownloadError, Record, Source, Splits, UserError, locked
 from dkd.tasks.translation.columns import pairs_name
 from dkd.tasks.translation.data import picture_sample, public, sample
 from dkd.tasks.translation.data.corpus import VALIDATION, Corpus
-from dkd.tasks.translation.data.overlap import HASHES, find_stored_overlap, pair_keys
+from dkd.tasks.translation.data.overlap import HASHES_FILE, find_stored_overlap, pair_keys
 from dkd.tasks.translation.recipe import TranslationDataConfig, TranslationRecipe
 
 _SAMPLE_WRITERS = {"sample": sample.write, "sample-pictures": picture_sample.write}
@@ -109,7 +108,7 @@ class TranslationData(DataSpec):
         if self.splits.train_contains_validation and not self.config.exclude_overlap:
             raise UserError("With data.exclude_overlap=false, validation needs a file of its own. Add one.")
 
-        hashes_file = assets[self.pairs_column] / HASHES
+        hashes_file = assets[self.pairs_column] / HASHES_FILE
         if self.config.exclude_overlap and hashes_file.exists():  # A cache of version 1 has no hashes.
             return find_stored_overlap(hashes_file, scored)
         return super().overlap(assets, training, scored)

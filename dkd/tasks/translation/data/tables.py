@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from dkd.api import UserError, read_table
-from dkd.io.delimited import DelimitedFile
-from dkd.io.tables import file_format
+from dkd.api import DelimitedFile, UserError, file_format, read_table
 from dkd.tasks.translation.data.headers import ColumnChooser, ColumnIndices
 
 Pair = tuple[str, str]

@@ -11,8 +11,7 @@ from langcodes import Language
 from sacrebleu.metrics import BLEU, CHRF
 from sacremoses import MosesDetokenizer, MosesPunctNormalizer, MosesTokenizer
 
-from dkd.errors import UserError
-from dkd.reporting.progress import log
+from dkd.api import UserError, log
 
 
 class _ScriptTokenizer(NamedTuple):

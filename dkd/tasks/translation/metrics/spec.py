@@ -10,11 +10,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from dkd.api import AnalyzedRun, MetricsSpec, Record, ReportSection, Statistics, UserError, digest
-from dkd.io.lines import read_lines
-from dkd.io.storage import write_text
-from dkd.reporting.progress import counted
-from dkd.sdk.metrics import Significance
+from dkd.api import (
+    AnalyzedRun,
+    MetricsSpec,
+    Record,
+    ReportSection,
+    Significance,
+    Statistics,
+    UserError,
+    digest,
+    format_count,
+    read_lines,
+    write_text_atomically,
+)
 from dkd.tasks.translation.data.corpus import Corpus
 from dkd.tasks.translation.metrics.bleu import Scorer, bleu_statistics, corpus_bleu, score, warn_if_tokenised
 from dkd.tasks.translation.recipe import TranslationRecipe
@@ -83,14 +91,14 @@ class TranslationMetrics(MetricsSpec):
         return Significance(low, high, p, _sacrebleu_p(difference, resampled))
 
     def write_predictions(self, folder: Path, split: str, predictions: Sequence[str]) -> None:
-        write_text(folder / self._predictions_name(split), "".join(f"{line}\n" for line in predictions))
+        write_text_atomically(folder / self._predictions_name(split), "".join(f"{line}\n" for line in predictions))
 
     def read_predictions(self, find: Callable[[str], Path], split: str, records: Sequence[Record]) -> list[str]:
         path = find(self._predictions_name(split))
         lines = list(read_lines(path))
         if len(lines) != len(records):
             raise UserError(
-                f"{path} has {counted(len(lines), 'lines')}, and {split} has {len(records):,}. "
+                f"{path} has {format_count(len(lines), 'lines')}, and {split} has {len(records):,}. "
                 "It needs one for each sentence, and no blank ones after them."
             )
 

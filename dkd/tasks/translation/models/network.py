@@ -4,10 +4,7 @@ from typing import Any
 
 import torch
 
-from dkd.sdk.batching.packed import Packing
-from dkd.sdk.nn.attention import multi_head_attention
-from dkd.sdk.nn.dropout import dropout
-from dkd.sdk.nn.layers import run_layer
+from dkd.api import Packing, dropout, multi_head_attention, run_layer
 from dkd.tasks.translation.data.batch import Tokens
 
 

@@ -14,26 +14,26 @@ from dkd.api import (
     CardInfo,
     DataSpec,
     Fields,
+    LayerStack,
     ParameterCount,
     StudentSpec,
     UserError,
     output_layer_bytes,
 )
-from dkd.sdk.nn.sizes import LayerStack
 from dkd.tasks.translation.columns import (
+    bpe_vocabulary_size,
     distributions_name,
     generated_texts,
     outputs_name,
-    own_vocabulary_size,
     pairs_name,
 )
-from dkd.tasks.translation.data.batch import KD_STORE, field_name
+from dkd.tasks.translation.data.batch import KD_STORE, teacher_array_name
 from dkd.tasks.translation.models.student import REVERSE, TranslationStudent
 from dkd.tasks.translation.recipe import TranslationRecipe
-from dkd.tasks.translation.teachers.outputs import taught_sides
+from dkd.tasks.translation.teachers.outputs import nst_sides
 from dkd.tasks.translation.teachers.pair_sizes import PairSizes
 from dkd.tasks.translation.teachers.pairs import teacher_models
-from dkd.translate.line_translator import CHUNK
+from dkd.translate.line_translator import LINES_PER_CHUNK
 from dkd.translate.translator import Translator
 
 _TYPICAL_VOCAB_SIZE = 32_000
@@ -53,7 +53,7 @@ print(tokenizer.decode(output[0], skip_special_tokens=True))
 class TranslationStudentSpec(StudentSpec):
     """Describes the translation student to the engine."""
 
-    eval_batch_size = CHUNK
+    eval_batch_size = LINES_PER_CHUNK
 
     recipe: TranslationRecipe
     data: DataSpec
@@ -62,8 +62,8 @@ class TranslationStudentSpec(StudentSpec):
         return TranslationStudent(self.recipe, assets[pairs_name(self.recipe)])
 
     def load_export(self, folder: Path, device: torch.device) -> Translator:
-        translator = self._load_translator(folder, device).into(self.recipe.data.target)
-        translator.search_with(self.recipe.decode.beam, self.recipe.decode.length_penalty)
+        translator = self._load_translator(folder, device).for_language(self.recipe.data.target)
+        translator.set_search(self.recipe.decode.beam, self.recipe.decode.length_penalty)
         return translator
 
     def _load_translator(self, folder: Path, device: torch.device) -> Translator:
@@ -137,8 +137,8 @@ class TranslationStudentSpec(StudentSpec):
                 "Set loss.nst=0, or cache.store=embeddings or cache.store=matrices."
             )
         fields = dict(self._fields_without_nst)
-        for side in taught_sides(recipe):
-            fields[outputs_name(recipe, side)] = [field_name(side, recipe.cache.store)]
+        for side in nst_sides(recipe):
+            fields[outputs_name(recipe, side)] = [teacher_array_name(side, recipe.cache.store)]
         return fields
 
     def fields_for(self, terms: Collection[str], fields: Fields) -> Fields:
@@ -180,7 +180,7 @@ class TranslationStudentSpec(StudentSpec):
 
     def _estimate_vocab_size(self) -> int:
         """Returns a typical size for a vocabulary that comes from a teacher, which only the finished cache knows."""
-        return own_vocabulary_size(self.recipe) or _TYPICAL_VOCAB_SIZE
+        return bpe_vocabulary_size(self.recipe) or _TYPICAL_VOCAB_SIZE
 
     def _estimate_batch_tokens(self) -> int:
         """Returns `train.batch_tokens`, or fewer if the corpus is on this machine and is too small to fill a batch."""
@@ -219,6 +219,6 @@ class TranslationStudentSpec(StudentSpec):
     def _vocabulary_model(self) -> str | None:
         """Returns the teacher whose pieces the student's vocabulary is made of, if it is made of a teacher's."""
         recipe = self.recipe
-        if recipe.student.start or own_vocabulary_size(recipe):
+        if recipe.student.start or bpe_vocabulary_size(recipe):
             return None
         return recipe.teacher.translator if recipe.loss.kd else recipe.teacher.model

@@ -2,24 +2,25 @@
 
 import transformers
 
-from dkd.api import Export, UserError
-from dkd.sdk.models.loading import explain_load_errors
+from dkd.api import Export, UserError, explain_load_errors
 from dkd.tasks.translation.models.vocabulary import Vocabulary
 from dkd.tasks.translation.recipe import TranslationRecipe
-from dkd.translate.line_translator import Description, language_token
+from dkd.translate.line_translator import TranslatorExport, language_token
 
 
-def refuse_other_student(recipe: TranslationRecipe) -> None:
+def check_start_export(recipe: TranslationRecipe) -> None:
     """Refuses a `student.start` that has another shape than the recipe's student, or lacks one of its languages."""
     student = recipe.student
     if not student.start:
         return
 
     folder = Export.find(student.start)
-    Description.of_stock(folder)  # This refuses anything but a translator in the format of transformers.
+    TranslatorExport.of_transformers_model(
+        folder
+    )  # This refuses anything but a translator in the format of transformers.
     with explain_load_errors(str(folder), "an exported student"):
         config = transformers.M2M100Config.from_pretrained(folder)
-        vocabulary = Vocabulary.of_export(folder)
+        vocabulary = Vocabulary.from_export(folder)
 
     exported_shape = {
         "width": config.d_model,

@@ -8,15 +8,11 @@ import torch
 from torch import nn
 from transformers import GenerationConfig, M2M100Config, M2M100ForConditionalGeneration, PreTrainedTokenizerFast
 
-from dkd.api import Export, StudentModel
-from dkd.sdk.models.initialization import init_embedding
-from dkd.sdk.nn.flops import flops_per_token
-from dkd.sdk.nn.precision import token_count_multiple
-from dkd.sdk.targets.output_layer import SmoothedOutputLayer
+from dkd.api import Export, SmoothedOutputLayer, StudentModel, flops_per_token, init_embedding, token_count_multiple
 from dkd.tasks.translation import losses
 from dkd.tasks.translation.data.batch import Direction, NstTargets, PairCollator
 from dkd.tasks.translation.models import network
-from dkd.tasks.translation.models.start import refuse_other_student
+from dkd.tasks.translation.models.start import check_start_export
 from dkd.tasks.translation.models.vocabulary import BOS, EOS, PAD, SPECIALS, STUDENT_ONLY, UNK, Vocabulary
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers.pairs import EMBEDDING
@@ -41,7 +37,7 @@ class TranslationStudent(StudentModel):
         embedding = self.translator.get_input_embeddings().weight
         _init_weights(self.translator, settings.width)
         if settings.start:
-            refuse_other_student(recipe)
+            check_start_export(recipe)
             earlier_student = Translator.load(Export.find(settings.start), embedding.device)
             self.translator.load_state_dict(earlier_student.model.state_dict())
         elif settings.pretrained_embedding and (assets / EMBEDDING).exists():
@@ -129,7 +125,7 @@ class TranslationStudent(StudentModel):
 
     def collator(self) -> PairCollator:
         return PairCollator(
-            start_token_ids=[self.vocabulary.start_of(language) for language in self._output_languages()],
+            start_token_ids=[self.vocabulary.start_token_id(language) for language in self._output_languages()],
             is_teacher_token=self.vocabulary.teacher_ids != STUDENT_ONLY,
             store=self.recipe.cache.store,
             multiple=token_count_multiple(self.recipe.train.precision),
@@ -152,11 +148,17 @@ class TranslationStudent(StudentModel):
         data = self.recipe.data
         vocabulary = self.vocabulary
         self.translator.generation_config = GenerationConfig(
-            decoder_start_token_id=vocabulary.start_of(data.target),
+            decoder_start_token_id=vocabulary.start_token_id(data.target),
             bos_token_id=vocabulary.bos,
             eos_token_id=EOS,
             pad_token_id=vocabulary.pad,
-            suppress_tokens=[BOS, PAD, UNK, vocabulary.start_of(data.source), vocabulary.start_of(data.target)],
+            suppress_tokens=[
+                BOS,
+                PAD,
+                UNK,
+                vocabulary.start_token_id(data.source),
+                vocabulary.start_token_id(data.target),
+            ],
             max_length=data.max_tokens,
         )
         tokenizer = PreTrainedTokenizerFast(
@@ -172,7 +174,7 @@ class TranslationStudent(StudentModel):
         )
 
         translator = Translator(self.translator.eval(), tokenizer, self._output_languages())
-        translator.search_with(beam, self.recipe.decode.length_penalty)
+        translator.set_search(beam, self.recipe.decode.length_penalty)
         return translator
 
 
@@ -195,7 +197,7 @@ def _model_config(recipe: TranslationRecipe, vocabulary: Vocabulary) -> M2M100Co
         pad_token_id=vocabulary.pad,
         bos_token_id=vocabulary.bos,
         eos_token_id=EOS,
-        decoder_start_token_id=vocabulary.start_of(recipe.data.target),
+        decoder_start_token_id=vocabulary.start_token_id(recipe.data.target),
     )
 
 

@@ -78,7 +78,7 @@ class Vocabulary:
     def decode(self, sentences: Sequence[Sequence[int]]) -> list[str]:
         return self.tokenizer.decode_batch(sentences)
 
-    def start_of(self, language: str) -> int:
+    def start_token_id(self, language: str) -> int:
         """Returns the id of the decoder's first token, which tells it to write in this language."""
         return cast(int, self.tokenizer.token_to_id(language_token(language)))
 
@@ -92,7 +92,7 @@ class Vocabulary:
         return cls(Tokenizer.from_file(str(folder / _TOKENIZER_FILE)), np.load(folder / _TEACHER_IDS_FILE))
 
     @classmethod
-    def of_export(cls, folder: Path) -> Self:
+    def from_export(cls, folder: Path) -> Self:
         """Loads an exported student's vocabulary. An export does not record the teacher's ids."""
         tokenizer = Tokenizer.from_file(str(folder / _TOKENIZER_FILE))
         return cls(tokenizer, np.full(tokenizer.get_vocab_size(), STUDENT_ONLY, np.int32))

@@ -14,8 +14,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS, TfidfVectorizer
 
-from dkd.config.languages import LanguageCode
-from dkd.errors import Failure, UserError
+from dkd.api import Failure, LanguageCode, UserError
 from dkd.images.extractors import load_extractor
 from dkd.images.names import ImageNames
 from dkd.images.regions import EXTRACTOR, KIND

@@ -11,15 +11,24 @@ from typing import Any
 import numpy as np
 import torch
 
-from dkd.api import digest
+from dkd.api import (
+    Assets,
+    Column,
+    Model,
+    NotDownloaded,
+    Preprocessor,
+    Progress,
+    Record,
+    RecordsColumn,
+    Sample,
+    Source,
+    SplitStats,
+    digest,
+    log,
+)
 from dkd.codemix import tagger
 from dkd.images.features import FeatureFolder, FeaturesColumn
 from dkd.images.photographs import extractor_source
-from dkd.io.digests import Source
-from dkd.reporting.progress import Progress, log
-from dkd.sdk.data import Record
-from dkd.sdk.models.hub import Model, NotDownloaded
-from dkd.sdk.teacher import Assets, Column, Preprocessor, RecordsColumn, Sample, SplitStats
 from dkd.tasks.translation.columns import pairs_name
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.retrieval.bank import FEATURES, MOMENTS, NOTHING_FOUND, Bank, Hits

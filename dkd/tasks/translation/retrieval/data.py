@@ -1,19 +1,16 @@
 """A corpus with an image bank: which images the bank has, and which are each sentence's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, repeat
 from pathlib import Path
 
 import numpy as np
 
-from dkd.api import digest, source_of_file
-from dkd.errors import UserError
+from dkd.api import Record, UserError, digest, expand_user, source_of_file
 from dkd.images.features import stored_regions
 from dkd.images.names import ImageNames
 from dkd.images.photographs import Photographs
 from dkd.images.regions import RegionSource
-from dkd.io.paths import expanded
-from dkd.sdk.data import Record
 from dkd.tasks.translation.data.spec import TranslationData
 from dkd.tasks.translation.recipe import BankConfig, TranslationRecipe
 from dkd.tasks.translation.retrieval.files import BankEntry, letters, read_captions, read_image_lists, require_images
@@ -33,7 +30,7 @@ class RetrievalData(TranslationData):
         self._all_splits = [self.splits.train, *self.splits.evaluated]
 
     def _path(self, name: str, split: str = "") -> Path:
-        return self.corpus.root / expanded(name.replace("{split}", split))
+        return self.corpus.root / expand_user(name.replace("{split}", split))
 
     def images(self) -> RegionSource:
         """Returns the source of the bank's regions: stored features, or else photographs."""
@@ -113,7 +110,7 @@ class RetrievalData(TranslationData):
     def read(self, split: str) -> Iterator[Record]:
         given_lists = self.given(split) if self.is_given else repeat([])
         records = super().read(split)
-        own_lists = self.own_images(split) or repeat([])
+        own_lists: Iterable[list[str]] = self.own_images(split) or repeat([])
         for record, own_images, given_images in zip(records, own_lists, given_lists, strict=False):
             yield record | {"own_images": np.array(own_images, str), "given": np.array(given_images, str)}
 

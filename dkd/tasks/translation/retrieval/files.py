@@ -7,11 +7,9 @@ from typing import Any, NamedTuple
 
 import regex
 
-from dkd.errors import UserError
+from dkd.api import TableRow, UserError, file_format, normalize_column, read_lines, read_table
 from dkd.images.names import ImageNames, image_name
 from dkd.images.regions import RegionSource
-from dkd.io.lines import read_lines
-from dkd.io.tables import TableRow, file_format, normalize_column, read_table
 
 _IMAGE_COLUMNS = ("image", "image_name", "filename")
 _CAPTION_COLUMNS = ("caption", "text")

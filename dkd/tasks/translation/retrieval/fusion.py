@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from dkd.sdk.nn.attention import multi_head_attention
+from dkd.api import multi_head_attention
 from dkd.tasks.translation.recipe import Retrieval
 
 

@@ -13,13 +13,17 @@ from torch import nn
 from torch.distributions import Normal, kl_divergence
 from transformers import AutoModel
 
+from dkd.api import (
+    LanguageCode,
+    Progress,
+    UserError,
+    explain_load_errors,
+    fixed_seed,
+    load_model,
+    load_tokenizer,
+    save_model,
+)
 from dkd.codemix import tagger, tools
-from dkd.config.languages import LanguageCode
-from dkd.errors import UserError
-from dkd.reporting.progress import Progress
-from dkd.sdk.models.initialization import fixed_seed
-from dkd.sdk.models.loading import explain_load_errors, load_model, load_tokenizer
-from dkd.sdk.models.saving import save_model
 from dkd.tasks.translation.retrieval.files import words
 
 _TAGGER = "tagger"
@@ -120,7 +124,7 @@ class PhraseSearch:
             regions: Yields each image's index and its regions.
             steps: How long the filter of the regions trains.
         """
-        distinct_rows = set()
+        distinct_rows: set[tuple[int, str]] = set()
         for (image, text), spans in zip(captions, self.spans([text for _, text in captions]), strict=True):
             distinct_rows.update((image, phrase) for phrase in _phrases_at(text, spans) if words(phrase))
         rows = sorted(distinct_rows)

@@ -8,14 +8,10 @@ from typing import Any
 
 import torch
 
+from dkd.api import Assets, CardInfo, Collator, Column, Fields, Model, Sample, Shapes, flops_per_token
 from dkd.codemix import tagger
 from dkd.images.model_names import is_seeded
 from dkd.images.photographs import Photographs
-from dkd.sdk.batching.shapes import Shapes
-from dkd.sdk.models.hub import Model
-from dkd.sdk.nn.flops import flops_per_token
-from dkd.sdk.student import CardInfo, Collator
-from dkd.sdk.teacher import Assets, Column, Fields, Sample
 from dkd.tasks.translation.columns import pairs_name
 from dkd.tasks.translation.data.batch import Direction, PairCollator
 from dkd.tasks.translation.models.spec import TranslationStudentSpec

@@ -11,18 +11,14 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from dkd.errors import UserError
+from dkd.api import Generation, Progress, Record, UserError, explain_load_errors
 from dkd.images.features import is_feature_folder, stored_regions
 from dkd.images.photographs import Photographs
 from dkd.images.regions import EXTRACTOR, FeatureKind, RegionSource
-from dkd.reporting.progress import Progress
-from dkd.sdk.data import Record
-from dkd.sdk.generation.outputs import Generation
-from dkd.sdk.models.loading import explain_load_errors
 from dkd.tasks.translation.retrieval.bank import NOTHING_FOUND, Bank, Hits
 from dkd.tasks.translation.retrieval.files import require_images
 from dkd.tasks.translation.retrieval.fusion import Fusion, Memory, Slots
-from dkd.translate.line_translator import Description
+from dkd.translate.line_translator import TranslatorExport
 from dkd.translate.translator import Translator
 
 _TRANSLATOR = "translator"
@@ -95,11 +91,11 @@ class RetrievingTranslator(Translator):
         super().save(folder / _TRANSLATOR)
         save_file(self.fusion.state_dict(), folder / _FUSION)
         self.bank.copy_to(folder / _BANK)
-        Description(format_version=2, targets=self.targets, runtime="retrieval").save(folder)
+        TranslatorExport(format_version=2, targets=self.targets, runtime="retrieval").save(folder)
 
     @classmethod
     def load(cls, folder: Path, device: torch.device | None = None) -> Self:
-        Description.of(folder)
+        TranslatorExport.of(folder)
         plain = Translator.load(folder / _TRANSLATOR, device)
         with explain_load_errors(str(folder), "a student with an image bank"):
             bank = Bank.load(folder / _BANK)

@@ -23,9 +23,9 @@ from dkd.api import (
     SplitStats,
     StoredColumn,
     by_length,
+    format_count,
+    pad_sequences,
 )
-from dkd.reporting.progress import counted
-from dkd.sdk.batching.padding import pad_sequences
 from dkd.tasks.translation import columns
 from dkd.tasks.translation.data.batch import KD_STORE
 from dkd.tasks.translation.models.vocabulary import Vocabulary
@@ -84,8 +84,8 @@ class DistributionsColumn(Column):
         if not unsplit_count:
             return None
         return Fault(
-            f"The teacher read {counted(unsplit_count, 'pairs')} of several sentences whole, so it may teach a student "
-            "to stop after the first. In a new cache.dir it reads each sentence.",
+            f"The teacher read {format_count(unsplit_count, 'pairs')} of several sentences whole, so it may "
+            "teach a student to stop after the first. In a new cache.dir it reads each sentence.",
             is_grave=False,
         )
 

@@ -13,9 +13,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from torch import nn
 
-from dkd import api
-from dkd.sdk.models.initialization import fixed_seed
-from dkd.sdk.models.loading import explain_load_errors
+from dkd.api import Model, explain_load_errors, fixed_seed, load_config, load_model, load_tokenizer
 from dkd.tasks.translation.recipe import SeededTeacher
 
 ROLE = "a text encoder"
@@ -60,11 +58,11 @@ class Encoder(nn.Module):
 
 def load_encoder(name: str, device: torch.device | None = None, dtype: torch.dtype = torch.float32) -> Encoder:
     """Loads the text side of a CLIP, the encoder of an encoder-decoder, or any other model that encodes text."""
-    folder = api.Model(name).locate()
-    config = api.load_config(name, role=ROLE)
+    folder = Model(name).locate()
+    config = load_config(name, role=ROLE)
 
     def load(model_class: Any, config: Any) -> Any:
-        return api.load_model(model_class, name, config=config, new="pooler", dtype=dtype, device=device, role=ROLE)
+        return load_model(model_class, name, config=config, new="pooler", dtype=dtype, device=device, role=ROLE)
 
     if config.model_type in ("clip", "clip_text_model"):
         has_projection = config.architectures != ["CLIPTextModel"]
@@ -110,10 +108,10 @@ def _load_dense_layers(folder: Path) -> nn.Sequential:
     return layers
 
 
-def load_tokenizer(name: str) -> Tokenizer:
+def load_encoder_tokenizer(name: str) -> Tokenizer:
     """Returns an encoder's tokenizer as a `tokenizers.Tokenizer`, which gives each token's offsets in the text."""
     with explain_load_errors(name, ROLE):  # Some models' tokenizers have no such backend.
-        tokenizer = api.load_tokenizer(name, role=ROLE).backend_tokenizer
+        tokenizer = load_tokenizer(name, role=ROLE).backend_tokenizer
     tokenizer.encode_special_tokens = True  # A `[SEP]` in a user's sentence is text.
     return tokenizer
 

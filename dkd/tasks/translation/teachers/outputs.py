@@ -10,11 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from dkd.api import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats, by_length
-from dkd.sdk.batching.packed import Packing
-from dkd.sdk.batching.padding import pad_sequences
+from dkd.api import Assets, Column, Packing, Preprocessor, Record, Sample, Source, SplitStats, by_length, pad_sequences
 from dkd.tasks.translation.columns import outputs_name, pairs_name
-from dkd.tasks.translation.data.batch import field_name, unaligned_key
+from dkd.tasks.translation.data.batch import teacher_array_name, unaligned_key
 from dkd.tasks.translation.losses import selectivity
 from dkd.tasks.translation.models.vocabulary import Vocabulary, align
 from dkd.tasks.translation.recipe import TranslationRecipe
@@ -25,7 +23,7 @@ from dkd.tasks.translation.teachers.text_encoder import teacher_encoder, teacher
 _NPY_HEADER_BYTES = 128
 
 
-def taught_sides(recipe: TranslationRecipe) -> list[str]:
+def nst_sides(recipe: TranslationRecipe) -> list[str]:
     """Returns the sides of a pair that NST is applied to, which are those that the student's encoder reads."""
     if not recipe.loss.nst:
         return []
@@ -117,7 +115,7 @@ class TextTeacher(Preprocessor):
             batch_sentences = [sentences[index] for index in indices]
             batch_positions = [aligned_positions[index] for index in indices]
             for index, array in zip(indices, self._encode(batch_sentences, batch_positions), strict=True):
-                samples[index].arrays[field_name(self.side, self.store)] = array
+                samples[index].arrays[teacher_array_name(self.side, self.store)] = array
         return list(samples)
 
     @torch.inference_mode()

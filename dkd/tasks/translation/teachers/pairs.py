@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from dkd.api import (
+    SEEDED,
     Assets,
     Column,
     Export,
@@ -27,17 +28,17 @@ from dkd.api import (
     Source,
     SplitStats,
     UserError,
+    deferred_init,
+    open_column,
+    resolve_model,
     source_of_file,
 )
-from dkd.cache.stored import open_column
-from dkd.config.recipe import SEEDED
-from dkd.sdk.models.exports import resolve_model
 from dkd.tasks.translation import columns
 from dkd.tasks.translation.data import overlap
 from dkd.tasks.translation.data.batch import SIDES
-from dkd.tasks.translation.data.corpus import LONGEST_SIDE
+from dkd.tasks.translation.data.corpus import MAX_SIDE_CHARACTERS
 from dkd.tasks.translation.data.spec import TranslationData
-from dkd.tasks.translation.models.start import refuse_other_student
+from dkd.tasks.translation.models.start import check_start_export
 from dkd.tasks.translation.models.vocabulary import STUDENT_ONLY, Vocabulary
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers import encoders, text_encoder
@@ -46,7 +47,6 @@ from dkd.tasks.translation.teachers.pieces import PieceCounter, bpe_vocabulary
 from dkd.tasks.translation.teachers.shared_pieces import translator_of, translators_vocabulary
 from dkd.tasks.translation.teachers.tokenizing import PairTokenizer, text_to_tokenize
 from dkd.tasks.translation.teachers.translations import TranslationsColumn
-from dkd.weights.deferred import deferring
 
 EMBEDDING = "embedding.npy"
 """The asset with a pretrained row for each of the student's tokens. A token that the teacher lacks has zeros."""
@@ -109,7 +109,7 @@ class PairsColumn(Column):
 
         if self.recipe.student.start:
             if required:
-                refuse_other_student(self.recipe)
+                check_start_export(self.recipe)
             tokenizer_file = Export.find(self.recipe.student.start) / "tokenizer.json"
             sources["the tokenizer of student.start"] = source_of_file(
                 tokenizer_file if tokenizer_file.exists() else None
@@ -188,11 +188,11 @@ class PairsColumn(Column):
         text_encoder.refuse_an_unused_decoder(recipe)
 
         if name == SEEDED:
-            lines = (pair[side][:LONGEST_SIDE] for pair in self._all_pairs() for side in SIDES)
+            lines = (pair[side][:MAX_SIDE_CHARACTERS] for pair in self._all_pairs() for side in SIDES)
             tokenizer = encoders.seeded_tokenizer(recipe.teacher.seeded, lines)
             tokenizer.save(str(folder / text_encoder.SEEDED_TOKENIZER))
 
-        with deferring():  # Only the encoder's shape is needed, so no weight is read.
+        with deferred_init():  # Only the encoder's shape is needed, so no weight is read.
             encoder = text_encoder.teacher_encoder(recipe, folder)
         if recipe.data.max_tokens > encoder.max_tokens():
             raise UserError(
@@ -206,22 +206,22 @@ class PairsColumn(Column):
         languages = self.data.languages
 
         if recipe.student.start:
-            return Vocabulary.of_export(Export.find(recipe.student.start)), None
+            return Vocabulary.from_export(Export.find(recipe.student.start)), None
 
-        bpe_size = columns.own_vocabulary_size(recipe)
+        bpe_size = columns.bpe_vocabulary_size(recipe)
         if bpe_size:
             return bpe_vocabulary(self._line_chunks("count words"), bpe_size, languages), None
 
         if recipe.loss.kd:
             translator = translator_of(recipe)
             translator.check()
-            with deferring():  # Of all the weights, only the table is read.
+            with deferred_init():  # Of all the weights, only the table is read.
                 table = translator.load(None).get_decoder().embed_tokens.weight.detach()
             chunks = self._line_chunks("count pieces")
             return translators_vocabulary(translator, chunks, languages, trim=recipe.student.trim_vocabulary), table
 
         tokenizer = text_encoder.teacher_tokenizer(recipe, folder)
-        with deferring():
+        with deferred_init():
             table = text_encoder.embedding_table(recipe, tokenizer, text_encoder.teacher_encoder(recipe, folder))
         piece_counter = PieceCounter(tokenizer)
         for lines in self._line_chunks("count pieces"):
@@ -249,14 +249,14 @@ class PairsColumn(Column):
                 samples = [sample for sample in tokenizer.process(pairs, Counter()) if sample]
                 for side_index, side in enumerate(SIDES):
                     sizes.length_counts[side].update(sample.lengths[side_index] for sample in samples)
-                hashes.append(overlap.hashes(sample.record for sample in samples))
+                hashes.append(overlap.pair_hashes(sample.record for sample in samples))
                 corpus_size += len(samples)
             sizes.corpus_sizes.append(corpus_size)
 
         self._refuse_empty_corpora(sizes.corpus_sizes)
         tokenizer.refuse_differing_segmentation()
 
-        np.save(folder / overlap.HASHES, np.concatenate(hashes))
+        np.save(folder / overlap.HASHES_FILE, np.concatenate(hashes))
         sizes.save(folder)
         return sizes
 

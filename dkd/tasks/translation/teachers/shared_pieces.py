@@ -6,7 +6,7 @@ from itertools import chain
 
 import numpy as np
 
-from dkd.sdk.models.exports import resolve_model
+from dkd.api import resolve_model
 from dkd.tasks.translation.models.vocabulary import EOS, STUDENT_ONLY, Vocabulary
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers.pieces import Piece, unigram_vocabulary

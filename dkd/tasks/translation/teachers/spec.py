@@ -3,18 +3,17 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from dkd.api import Assets, Column, Model, RecordsColumn, TeacherSpec
-from dkd.sdk.models.exports import resolve_model
+from dkd.api import Assets, Column, Model, RecordsColumn, TeacherSpec, resolve_model
 from dkd.tasks.translation.columns import generated_texts, pairs_variant
 from dkd.tasks.translation.data.batch import SIDES
 from dkd.tasks.translation.data.spec import TranslationData
-from dkd.tasks.translation.models.start import refuse_other_student
+from dkd.tasks.translation.models.start import check_start_export
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers.distributions import DistributionsColumn
-from dkd.tasks.translation.teachers.outputs import OutputsColumn, taught_sides
+from dkd.tasks.translation.teachers.outputs import OutputsColumn, nst_sides
 from dkd.tasks.translation.teachers.pairs import PairsColumn, base_settings, teacher_models
 from dkd.tasks.translation.teachers.shared_pieces import translator_of
-from dkd.translate.line_translator import Description
+from dkd.translate.line_translator import TranslatorExport
 
 
 @dataclass
@@ -31,7 +30,7 @@ class TranslationTeacher(TeacherSpec):
         columns: list[Column] = [*pairs.generated, pairs]
         columns += [RecordsColumn(self.data, split) for split in self.data.splits.evaluated]
         if recipe.cache.store != "text":
-            columns += [OutputsColumn(recipe, side) for side in taught_sides(recipe)]
+            columns += [OutputsColumn(recipe, side) for side in nst_sides(recipe)]
         if recipe.loss.kd:
             columns.append(DistributionsColumn(recipe))
         return columns
@@ -57,8 +56,8 @@ class TranslationTeacher(TeacherSpec):
 
         models = []
         for name in dict.fromkeys(names):
-            if Description.exists_in(Path(name)):
-                Description.of_stock(Path(name))
+            if TranslatorExport.exists_in(Path(name)):
+                TranslatorExport.of_transformers_model(Path(name))
             models.append(Model(name))
         return models
 
@@ -68,7 +67,7 @@ class TranslationTeacher(TeacherSpec):
             column.model.check()
         if self.recipe.loss.kd:
             translator_of(self.recipe).check()
-        refuse_other_student(self.recipe)
+        check_start_export(self.recipe)
 
     def _pairs_column(self) -> PairsColumn:
         return PairsColumn(self.recipe, self.data, self.folder)

@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 from tokenizers import Tokenizer
 
-from dkd.api import DTYPES, UserError, load_config, load_once
-from dkd.config.recipe import SEEDED
+from dkd.api import DTYPES, SEEDED, UserError, load_config, load_once
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers import encoders
 
@@ -35,7 +34,7 @@ def teacher_tokenizer(recipe: TranslationRecipe, assets: Path) -> Tokenizer:
     """Loads the text encoder's tokenizer. `assets` is the folder of the pairs' assets."""
     if recipe.teacher.model == SEEDED:
         return Tokenizer.from_file(str(assets / SEEDED_TOKENIZER))
-    return encoders.load_tokenizer(str(recipe.teacher.model))
+    return encoders.load_encoder_tokenizer(str(recipe.teacher.model))
 
 
 def teacher_encoder(recipe: TranslationRecipe, assets: Path, device: torch.device | None = None) -> encoders.Encoder:
@@ -58,7 +57,7 @@ def embedding_table(recipe: TranslationRecipe, tokenizer: Tokenizer, teacher: en
     if name is None or name == recipe.teacher.model:
         return teacher.embedding()
 
-    embedding_vocab = encoders.load_tokenizer(name).get_vocab(with_added_tokens=False)
+    embedding_vocab = encoders.load_encoder_tokenizer(name).get_vocab(with_added_tokens=False)
     if embedding_vocab != tokenizer.get_vocab(with_added_tokens=False):
         raise UserError(
             f"teacher.embedding ({name}) has another vocabulary than teacher.model ({recipe.teacher.model}). "

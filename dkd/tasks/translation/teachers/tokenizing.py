@@ -7,7 +7,7 @@ from pathlib import Path
 from dkd.api import Preprocessor, Record, Sample, UserError
 from dkd.tasks.translation import columns
 from dkd.tasks.translation.data.batch import SIDES
-from dkd.tasks.translation.data.corpus import LONGEST_SIDE
+from dkd.tasks.translation.data.corpus import MAX_SIDE_CHARACTERS
 from dkd.tasks.translation.models.vocabulary import Vocabulary
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers.shared_pieces import SharedPieces, translator_of
@@ -17,7 +17,7 @@ _NOTABLE_LENGTH_RATIO = 3
 
 def text_to_tokenize(pair: Record, side: str) -> str:
     """Returns one side of a pair, cut to a length that is safe to tokenize. A pair that needs the cut is left out."""
-    return pair[side].strip()[:LONGEST_SIDE]
+    return pair[side].strip()[:MAX_SIDE_CHARACTERS]
 
 
 class PairTokenizer(Preprocessor):
@@ -88,7 +88,7 @@ class PairTokenizer(Preprocessor):
         data = self.recipe.data
         if min(lengths) <= 2:  # It has only <s> and </s>.
             return "for an empty side"
-        if max(lengths) > data.max_tokens or any(len(record[side]) > LONGEST_SIDE for side in SIDES):
+        if max(lengths) > data.max_tokens or any(len(record[side]) > MAX_SIDE_CHARACTERS for side in SIDES):
             return "for their length"
         if data.max_length_ratio and _length_ratio(lengths) > data.max_length_ratio:
             return "for their unequal lengths"

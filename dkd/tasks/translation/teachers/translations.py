@@ -23,13 +23,13 @@ from dkd.api import (
     SplitStats,
     StoredColumn,
     UserError,
+    format_count,
+    generate_once_per_text,
+    open_column,
+    resolve_model,
 )
-from dkd.cache.stored import open_column
-from dkd.reporting.progress import counted
-from dkd.sdk.generation.distinct import generate_once_per_text
-from dkd.sdk.models.exports import resolve_model
 from dkd.tasks.translation.columns import GeneratedText
-from dkd.tasks.translation.data.corpus import LONGEST_SIDE
+from dkd.tasks.translation.data.corpus import MAX_SIDE_CHARACTERS
 from dkd.tasks.translation.data.spec import TranslationData
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.translate.ct2_check import SENTENCES_TO_CHECK
@@ -147,8 +147,8 @@ class TranslationsColumn(Column):
         unsplit_count = sum(self._sentence_count(line) > 1 for line in translated_lines)
         if unsplit_count:
             return Fault(
-                f"The teacher was given {counted(unsplit_count, 'lines')} of several sentences whole, and may have "
-                "dropped some of their text. A new cache.dir gets each sentence translated.",
+                f"The teacher was given {format_count(unsplit_count, 'lines')} of several sentences whole, and "
+                "may have dropped some of their text. A new cache.dir gets each sentence translated.",
                 is_grave=False,
             )
         return None
@@ -187,7 +187,7 @@ class _TranslatingTeacher(Preprocessor):
             translations = self.model.translate(self.search, lines, counts)
             return [unicodedata.normalize("NFC", text) if is_whole else "" for text, is_whole in translations]
 
-        usable_lines = [record["text"] for record in records if 0 < len(record["text"]) <= LONGEST_SIDE]
+        usable_lines = [record["text"] for record in records if 0 < len(record["text"]) <= MAX_SIDE_CHARACTERS]
         translation_by_line = generate_once_per_text(usable_lines, translate, _CHUNK_SIZE)
 
         samples: list[Sample | None] = []

@@ -11,8 +11,7 @@ import torch
 from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 
-from dkd.api import Record, ReportSection, Table
-from dkd.reporting.figures import legend, panels
+from dkd.api import Record, ReportSection, Table, add_legend, make_panels
 from dkd.tasks.vqa.analysis.probes import english_first, languages_of
 from dkd.tasks.vqa.data.columns import text_column
 from dkd.tasks.vqa.models.predictor import VqaPredictor
@@ -123,7 +122,7 @@ def _match_table(questions_by_run: Mapping[str, ParallelQuestions]) -> Table:
 
 def _draw_tsne(questions_by_run: Mapping[str, ParallelQuestions]) -> Figure:
     """Draws the first questions' states in a panel for each run, with a colour a question and a marker a language."""
-    figure, all_axes = panels(len(questions_by_run), height=4.4)
+    figure, all_axes = make_panels(len(questions_by_run), height=4.4)
     languages = dict.fromkeys(chain.from_iterable(questions.texts for questions in questions_by_run.values()))
     markers = dict(zip(languages, cycle(_MARKERS)))
 
@@ -138,7 +137,7 @@ def _draw_tsne(questions_by_run: Mapping[str, ParallelQuestions]) -> Figure:
         axes.set(title=name, xticks=[], yticks=[])
 
     legend_handles = [all_axes[0].scatter([], [], c="grey", marker=marker) for marker in markers.values()]
-    legend(figure, legend_handles, list(markers))
+    add_legend(figure, legend_handles, list(markers))
     return figure
 
 

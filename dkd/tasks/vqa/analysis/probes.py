@@ -11,9 +11,8 @@ from statistics import fmean
 
 from matplotlib.figure import Figure
 
-from dkd.api import Progress, Record, ReportSection, Table
-from dkd.images.features import ARRAYS
-from dkd.reporting.figures import bars, legend, panels
+from dkd.api import Progress, Record, ReportSection, Table, add_legend, bar_chart, make_panels
+from dkd.images.features import REGION_ARRAYS
 from dkd.tasks.vqa.data.batch import examples_of
 from dkd.tasks.vqa.data.columns import text_column
 from dkd.tasks.vqa.metrics.predictions import Prediction, build_prediction, score_answers
@@ -96,7 +95,7 @@ def run_probes(predictor: VqaPredictor, records: list[Record]) -> ProbeResults:
             shuffled_predictions.append(shuffled_prediction)
 
             next_record = records[(index + 1) % len(records)]
-            with_wrong_image = record | {name: next_record[name] for name in ARRAYS}
+            with_wrong_image = record | {name: next_record[name] for name in REGION_ARRAYS}
             wrong_image_predictions += _predict_rewritten(predictor, with_wrong_image, [lambda text: text])
             progress.advance()
 
@@ -169,7 +168,7 @@ def probe_sections(results_by_run: Mapping[str, ProbeResults]) -> Iterator[Repor
 
 def _compare_partial_questions(results_by_run: Mapping[str, ProbeResults]) -> tuple[Figure, Table]:
     """Returns a plot and a table of each run's scores against how much of the question it was given."""
-    figure, (accuracy_axes, unchanged_axes) = panels(2)
+    figure, (accuracy_axes, unchanged_axes) = make_panels(2)
     lines = []
     rows: list[list[str | float | None]] = []
     for name, results in results_by_run.items():
@@ -182,7 +181,7 @@ def _compare_partial_questions(results_by_run: Mapping[str, ProbeResults]) -> tu
     x_label = "share of the question's words (%)"
     accuracy_axes.set(xlabel=x_label, xticks=_PERCENTAGES, ylabel="accuracy", ylim=(0, None))
     unchanged_axes.set(xlabel=x_label, xticks=_PERCENTAGES, ylabel="unchanged answers (%)", ylim=(0, None))
-    legend(figure, lines, list(results_by_run))
+    add_legend(figure, lines, list(results_by_run))
     return figure, Table(["run", "words (%)", "accuracy", "unchanged (%)"], rows)
 
 
@@ -195,4 +194,4 @@ def _compare_with_baseline(
     for name, score in probe_scores.items():
         accuracies[name] = [baseline_scores[name].accuracy, score.accuracy]
         rows.append([name, *accuracies[name], score.unchanged])
-    return bars(labels, accuracies, "accuracy"), Table(["run", *labels, "unchanged (%)"], rows)
+    return bar_chart(labels, accuracies, "accuracy"), Table(["run", *labels, "unchanged (%)"], rows)

@@ -5,9 +5,7 @@ from itertools import chain
 
 import torch
 
-from dkd.api import AnalyzedRun, ReportSection, Table
-from dkd.reporting.figures import bars
-from dkd.reporting.progress import log
+from dkd.api import AnalyzedRun, ReportSection, Table, bar_chart, log
 from dkd.tasks.vqa.analysis.alignment import alignment_sections, encode_parallel_questions
 from dkd.tasks.vqa.analysis.attention import attention_section
 from dkd.tasks.vqa.analysis.probes import accuracy_by_language, probe_sections, run_probes
@@ -60,7 +58,7 @@ def _language_sections(runs: Sequence[AnalyzedRun]) -> Iterator[ReportSection]:
 
     trained_by_any_run = set(chain.from_iterable(trained_languages.values()))
     labels = [language if language in trained_by_any_run else f"{language}\n(zero-shot)" for language in languages]
-    figure = bars(labels, series, "accuracy")
+    figure = bar_chart(labels, series, "accuracy")
 
     text = "A zero-shot language is scored and not trained on. The recipe lists them in data.zero_shot."
     yield ReportSection("languages", "Languages", text, figure, table.without_empty_columns())

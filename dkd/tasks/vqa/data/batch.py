@@ -14,9 +14,7 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
-from dkd.api import PaddingCollator, Record, Sample, Shapes
-from dkd.sdk.batching.packed import PackedSize, Packing
-from dkd.sdk.batching.padding import concatenate_padded
+from dkd.api import PackedSize, Packing, PaddingCollator, Record, Sample, Shapes, concatenate_padded
 from dkd.tasks.vqa.data.columns import text_column
 
 TEACHER_ARRAYS = {"cls": "cls", "object": "scores", "pred": "logits"}

@@ -10,16 +10,27 @@ from typing import Any
 
 import torch
 
-from dkd.api import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats, UserError, digest, locked
+from dkd.api import (
+    Assets,
+    Column,
+    NotDownloaded,
+    Preprocessor,
+    Record,
+    Sample,
+    Source,
+    SplitStats,
+    UserError,
+    digest,
+    locked,
+)
 from dkd.images.features import RegionWriter, region_stats, stored_regions
 from dkd.images.model_names import is_seeded
 from dkd.images.photographs import Photographs, extractor_source
 from dkd.images.regions import FeatureKind, RegionSource
-from dkd.sdk.models.hub import NotDownloaded
 from dkd.standalone.model import shorten
 from dkd.tasks.vqa.data import sample
 from dkd.tasks.vqa.data.corpus import Corpus
-from dkd.tasks.vqa.data.questions.answers import ANSWERS, Targets, read_answers, write_answers
+from dkd.tasks.vqa.data.questions.answers import ANSWERS_FILE, AnswerTargets, read_answers, write_answers
 from dkd.tasks.vqa.data.questions.reader import Question
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.recipe import ENGLISH, TRAIN, VALIDATION, VqaRecipe
@@ -137,7 +148,7 @@ class RegionsColumn(Column):
             image_paths += [(question.id, question.image) for question in _questions_in(self.corpus, split)]
         return {key: Source(digest([source.digest, *image_paths])) for key, source in sources.items()}
 
-    def kind_for(self, splits: Sequence[str]) -> FeatureKind:
+    def feature_kind(self, splits: Sequence[str]) -> FeatureKind:
         """Returns the kind of features that these splits' images have, and refuses a missing or damaged image."""
         first_questions = self._first_question_by_image(splits)
         kind, present_images = self.regions.check(self.corpus.images.only(first_questions))
@@ -168,13 +179,13 @@ class RegionsColumn(Column):
         if orphans:
             paths = ", ".join(str(self.corpus.file(name)) for name in self.recipe.data.image_files)
             raise UserError(
-                f"{orphans[0].place}: the image {orphans[0].image} has no {self.regions.lacks} in {paths} (images "
-                f"without: {len(orphans):,} of {len(first_questions):,}). Add what is missing, or remove those "
+                f"{orphans[0].location}: the image {orphans[0].image} has no {self.regions.content_name} in {paths} "
+                f"(images without: {len(orphans):,} of {len(first_questions):,}). Add what is missing, or remove those "
                 "questions."
             )
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
-        kind = self.kind_for(list(self.corpus.splits))
+        kind = self.feature_kind(list(self.corpus.splits))
         kind.write(assets[self.name])
         self.regions.copy_extractor(assets[self.name])
 
@@ -263,12 +274,12 @@ class QuestionsColumn(Column):
                 records=len(images),
                 members=1,
                 payload_bytes=num_questions * _JSON_BYTES_PER_QUESTION,
-                counts=self.corpus.left_out(split),
+                counts=self.corpus.count_left_out(split),
             )
         return stats
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
-        targets_of = Targets(read_answers(assets[self.name] / ANSWERS))
+        targets_of = AnswerTargets(read_answers(assets[self.name] / ANSWERS_FILE))
 
         def make_sample(record: Record, counts: Counter[str]) -> Sample:
             question_records = []

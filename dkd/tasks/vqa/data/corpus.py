@@ -7,18 +7,30 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 
-from dkd.api import Source, UserError, digest
+from dkd.api import (
+    CorpusFolder,
+    Holdout,
+    OverlapKeys,
+    Source,
+    UserError,
+    cached_digest,
+    digest,
+    find_overlap,
+    format_count,
+    log,
+)
 from dkd.images.names import ImageNames, image_id
-from dkd.io.digests import cached_digest
-from dkd.reporting.progress import counted, log
-from dkd.sdk.corpus.folder import CorpusFolder
-from dkd.sdk.corpus.holdout import Holdout
-from dkd.sdk.corpus.overlap import OverlapKeys, find_overlap
-from dkd.tasks.vqa.data.questions.answers import commonest, count_best_answers, read_answers, usual_spellings
+from dkd.tasks.vqa.data.questions.answers import commonest_answers, count_best_answers, read_answers, usual_spellings
 from dkd.tasks.vqa.data.questions.column_names import ColumnNames
 from dkd.tasks.vqa.data.questions.languages import ENGLISH, is_same_language
 from dkd.tasks.vqa.data.questions.layouts import columns_if_unanswered, refuse_missing_columns
-from dkd.tasks.vqa.data.questions.reader import Question, by_id, read_questions, read_split_questions, translations
+from dkd.tasks.vqa.data.questions.reader import (
+    Question,
+    index_by_id,
+    read_questions,
+    read_split_questions,
+    read_translations,
+)
 from dkd.tasks.vqa.metrics.accuracy import Gold, gold_from, normalize
 from dkd.tasks.vqa.recipe import TRAIN, VALIDATION, VqaDataConfig
 
@@ -128,7 +140,7 @@ class Corpus:
         patterns = (self.data.train_translations, self.data.test_translations)
         return [pattern.replace("{language}", language) for pattern in patterns]
 
-    def found(self, language: str) -> Sides:
+    def find_translation_files(self, language: str) -> Sides:
         """Returns a language's files of translations, with None for one that is missing or that has no split."""
         train_name, test_name = self.names(language)
         test_path = self.find(test_name) if self.data.test else None
@@ -139,7 +151,7 @@ class Corpus:
 
         A language that is trained on needs training questions. For any other, those of the test will also do.
         """
-        train_path, test_path = self.found(language)
+        train_path, test_path = self.find_translation_files(language)
         is_trained = language in self.data.languages
         if train_path or (test_path and not is_trained):
             return train_path, test_path
@@ -198,7 +210,7 @@ class Corpus:
         recipe_key = "data.test" if is_test else "data.train"
         texts = {}
         for path in filter(None, paths):
-            for key, translation in translations(path, questions, recipe_key, self.data.columns).items():
+            for key, translation in read_translations(path, questions, recipe_key, self.data.columns).items():
                 texts[key] = translation.text or ""
         return texts | texts_in_rows
 
@@ -209,7 +221,9 @@ class Corpus:
         foreign_counts = Counter(question.language for question in questions.values() if not question.is_english)
         for language, count in foreign_counts.items():
             if not any(is_same_language(language, recipe_language) for recipe_language in self.data.scored):
-                log.warning(f"{names[0]} has {counted(count, 'questions')} in {language}, which data.languages lacks.")
+                log.warning(
+                    f"{names[0]} has {format_count(count, 'questions')} in {language}, which data.languages lacks."
+                )
 
         has_both_kinds = len({question.is_test for question in questions.values()}) > 1
         if has_both_kinds:
@@ -228,7 +242,7 @@ class Corpus:
             namesake = questions.get(key, question)
             if (namesake.image, namesake.text) != (question.image, question.text):
                 raise UserError(
-                    f"{question.place}: the id {question.id} is also that of {namesake.place}. Give each its own."
+                    f"{question.location}: the id {question.id} is also that of {namesake.location}. Give each its own."
                 )
         return questions | self._validation_questions
 
@@ -265,7 +279,7 @@ class Corpus:
         train = self._group_by_image(train_questions)
         validation = self._group_by_image(validation_questions)
         test = self._group_by_image(test_questions)
-        by_id(_questions_in(train, validation, test))  # This refuses an id that two splits have.
+        index_by_id(_questions_in(train, validation, test))  # This refuses an id that two splits have.
 
         if not self.data.validation:
             validation = {image: train.pop(image) for image in self._held_out_images(train)}
@@ -313,7 +327,7 @@ class Corpus:
         holdout = Holdout("hash", share=self.data.holdout)
         return list(holdout.select(candidates, total=len(candidates)))
 
-    def left_out(self, split: str) -> Counter[str]:
+    def count_left_out(self, split: str) -> Counter[str]:
         """Counts the questions that were left out for overlap, under the training split, and warns of many."""
         total = len(self.training_questions)
         used_count = sum(1 for _ in _questions_in(self.splits[TRAIN], self.splits[VALIDATION]))
@@ -342,7 +356,7 @@ class Corpus:
         for answer in from_teacher:
             spelling = user_spellings.get(normalize(answer), answer)
             golds.append(gold_from([spelling]))
-        return commonest(golds, self.data.answer_count)
+        return commonest_answers(golds, self.data.answer_count)
 
     def has_answers_in_several_spellings(self) -> bool:
         """Returns whether the answer list merges any training answers that differ only in case or spacing."""

@@ -10,10 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from dkd.api import UserError, write_new
+from dkd.api import UserError, Workers, format_number, log, write_new
 from dkd.codemix import tagger, tools
-from dkd.reporting.progress import figure, log
-from dkd.sdk.workers import Workers
 from dkd.tasks.vqa.data import sentences
 from dkd.tasks.vqa.data.generated import REPORT, GeneratedCorpus, Report, Side, frame_language, is_mix
 from dkd.tasks.vqa.data.questions.reader import Question
@@ -104,7 +102,7 @@ def generate_missing(corpus: GeneratedCorpus, workers: Workers) -> None:
         workers.write_once(folder, generated.write)
 
         figures = generated.report.scores | generated.report.counts
-        summary = "; ".join(f"{name}: {figure(value)}" for name, value in figures.items())
+        summary = "; ".join(f"{name}: {format_number(value)}" for name, value in figures.items())
         log.info(f"The questions in {language} are in {folder}: {summary}")
 
 

@@ -9,14 +9,12 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
 
-from dkd.api import Model, Source, UserError, digest
+from dkd.api import JsonDocument, Model, NotDownloaded, Source, UserError, digest
 from dkd.codemix import tagger, upgrade
 from dkd.codemix.settings import Codemix, Translate
-from dkd.io.storage import Document
-from dkd.sdk.models.hub import NotDownloaded
 from dkd.tasks.vqa.data.corpus import Corpus, Sides
-from dkd.tasks.vqa.data.questions.languages import ENGLISH, MIX
-from dkd.tasks.vqa.data.questions.reader import translations
+from dkd.tasks.vqa.data.questions.languages import ENGLISH, MIX_PREFIX
+from dkd.tasks.vqa.data.questions.reader import read_translations
 
 MADE = "made"
 """The folder in a cache that holds the generated questions, unless `data.made` names another."""
@@ -35,7 +33,7 @@ class Side(IntEnum):
         return "train.jsonl" if self is Side.TRAINING else "test.jsonl"
 
 
-class Report(Document):
+class Report(JsonDocument):
     """The file beside a language's generated questions that says how mixed they are, and what was unusual."""
 
     scores: dict[str, float]
@@ -44,12 +42,12 @@ class Report(Document):
 
 def is_mix(language: str) -> bool:
     """Returns whether the language is a mix with English, such as `en-de`."""
-    return language.startswith(MIX)
+    return language.startswith(MIX_PREFIX)
 
 
 def frame_language(language: str) -> str:
     """Returns the language whose sentences a mix is made from: `de` for `en-de`. Any other language is its own."""
-    return language.removeprefix(MIX)
+    return language.removeprefix(MIX_PREFIX)
 
 
 @dataclass
@@ -76,8 +74,8 @@ class GeneratedCorpus(Corpus):
     def missing_sides(self, language: str) -> list[Side]:
         """Returns the files that the recipe needs in this language, and that the user did not supply whole."""
         needed_sides = set()
-        if MIX + language in self.foreign_languages:
-            needed_sides.update(self.missing_sides(MIX + language))
+        if MIX_PREFIX + language in self.foreign_languages:
+            needed_sides.update(self.missing_sides(MIX_PREFIX + language))
         if language in self.foreign_languages:
             # A language that is only scored needs only the test, where there is one.
             needed_sides.add(Side.TEST if self.data.test else Side.TRAINING)
@@ -99,11 +97,11 @@ class GeneratedCorpus(Corpus):
         return [side for side in missing_sides if self._is_supplied(frame_language(language), side)]
 
     def _is_supplied(self, language: str, side: Side) -> bool:
-        return bool(super().found(language)[side]) or self.has_rows_in(language)[side]
+        return bool(super().find_translation_files(language)[side]) or self.has_rows_in(language)[side]
 
     def file_to_complete(self, language: str) -> Path | None:
         """Returns the user's training file, if `data.complete` asks dkd to translate the questions that it lacks."""
-        is_trained = language in self.data.languages or MIX + language in self.data.languages
+        is_trained = language in self.data.languages or MIX_PREFIX + language in self.data.languages
         if not (is_trained and language in self.data.complete):
             return None
         if self.has_rows_in(language)[Side.TRAINING]:
@@ -111,14 +109,14 @@ class GeneratedCorpus(Corpus):
                 f"data.complete has {language}, whose questions are in {self.data.train[0]}. Move the translations to "
                 f"{self.names(language)[Side.TRAINING]}, or take {language} out of data.complete."
             )
-        return super().found(language)[Side.TRAINING]
+        return super().find_translation_files(language)[Side.TRAINING]
 
     def supplied_translations(self, language: str) -> dict[str, str]:
         """Returns the texts that the `file_to_complete` has, by their question's key."""
         path = self.file_to_complete(language)
         if path is None:
             return {}
-        questions = translations(path, self.training_questions, "data.train", self.data.columns)
+        questions = read_translations(path, self.training_questions, "data.train", self.data.columns)
         return {key: question.text for key, question in questions.items() if question.text}
 
     def models(self, language: str) -> list[Model]:
@@ -165,7 +163,7 @@ class GeneratedCorpus(Corpus):
 
     def _inputs_of_mix(self, language: str) -> list[object]:
         frame = frame_language(language)
-        paths = [*super().found(frame), self.validation_translations(frame)]
+        paths = [*super().find_translation_files(frame), self.validation_translations(frame)]
         supplied_digest = self.digest(path for path in paths if path)
         generated_digest = self._folder_digest(frame) if self.sides_to_generate(frame) else []
         return [supplied_digest, generated_digest, self.codemix.aligner, tagger.digest(self.codemix.tagger)]
@@ -177,9 +175,9 @@ class GeneratedCorpus(Corpus):
         except NotDownloaded:
             return None
 
-    def found(self, language: str) -> Sides:
+    def find_translation_files(self, language: str) -> Sides:
         """Returns the language's files, with those that have been generated in place of the missing ones."""
-        paths = list(super().found(language))
+        paths = list(super().find_translation_files(language))
         folder = self._generated_folder_if_known(language)
         if folder and folder.exists():
             for side in self.sides_to_generate(language):

@@ -10,10 +10,7 @@ from pathlib import Path, PurePosixPath
 import aiohttp
 import fsspec
 
-from dkd.api import Progress
-from dkd.errors import first_line
-from dkd.io.download import DownloadError, PublicCorpus, RemoteFile
-from dkd.io.storage import atomic
+from dkd.api import DownloadError, Progress, PublicCorpus, RemoteFile, atomic_write, first_line
 from dkd.tasks.vqa.data.questions.reader import read_questions
 
 COCO_FEATURES = "coco-features"
@@ -120,7 +117,11 @@ def _extract(archive: zipfile.ZipFile, paths: Sequence[Path], url: str) -> None:
         for path in paths:
             if path.name not in members:
                 raise DownloadError(f"{url} has no {path.name}.")
-            with atomic(path) as scratch, archive.open(members[path.name]) as source, scratch.open("wb") as target:
+            with (
+                atomic_write(path) as scratch,
+                archive.open(members[path.name]) as source,
+                scratch.open("wb") as target,
+            ):
                 shutil.copyfileobj(source, target)
             progress.advance()
 

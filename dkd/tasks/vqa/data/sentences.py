@@ -11,11 +11,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from dkd.api import UserError
+from dkd.api import TABLE_FORMATS, UserError, encode_lines, encode_table, file_format, read_line_pairs, read_lines
 from dkd.images.names import image_name
-from dkd.io.lines import encode_lines, read_line_pairs, read_lines
-from dkd.io.tables import TABLE_FORMATS, encode_table, file_format
-from dkd.tasks.vqa.data.questions.reader import Question, by_id, composed, translations, with_texts
+from dkd.tasks.vqa.data.questions.reader import (
+    Question,
+    compose_accents,
+    index_by_id,
+    read_question_texts,
+    read_translations,
+)
 
 _VQA_JSON_COLUMNS = ("question_id", "image_id", "question")
 _TABLE_COLUMNS = ("id", "image", "question")
@@ -39,7 +43,7 @@ def refuse_two_kinds(*paths: Path) -> None:
 def read_sentences(path: Path) -> list[Question]:
     """Reads a file of either kind, and refuses one that has no text at all."""
     if is_question_file(path):
-        questions = list(with_texts(path).values())
+        questions = list(read_question_texts(path).values())
     else:
         questions = _lines_as_questions(path, read_lines(path))
     if not any(question.text for question in questions):
@@ -50,9 +54,11 @@ def read_sentences(path: Path) -> list[Question]:
 def _lines_as_questions(path: Path, lines: Iterable[str]) -> list[Question]:
     questions = []
     for line_number, line in enumerate(lines, 1):
-        text = composed(line) if line.strip() else ""
+        text = compose_accents(line) if line.strip() else ""
         location = f"{path}, line {line_number}"
-        questions.append(Question(id=line_number, image=None, text=text, gold=None, answer_type=None, place=location))
+        questions.append(
+            Question(id=line_number, image=None, text=text, gold=None, answer_type=None, location=location)
+        )
     return questions
 
 
@@ -61,8 +67,8 @@ def read_parallel_text(
 ) -> tuple[list[Question], list[str]]:
     """Returns the English question of each translation, and the translations' texts, in the translations' order."""
     if is_question_file(english_path):
-        english = with_texts(english_path)
-        translated = translations(translation_path, english, english_path)
+        english = read_question_texts(english_path)
+        translated = read_translations(translation_path, english, english_path)
         counts["English questions with no translation"] += len(english) - len(translated)
         return [english[key] for key in translated], texts_of(translated.values())
 
@@ -141,11 +147,11 @@ def encode_for_service(path: Path, questions: Sequence[Question]) -> bytes:
 
 def read_from_service(path: Path, questions: Sequence[Question], english_path: Path) -> list[str]:
     """Returns a translation for each question, from the file that a service gave back. A missing one is empty."""
-    english = by_id(questions)
+    english = index_by_id(questions)
     if is_question_file(path):
-        translated = translations(path, english, english_path)
+        translated = read_translations(path, english, english_path)
     else:
-        translated = by_id(_read_lines_with_ids(path, english, english_path))
+        translated = index_by_id(_read_lines_with_ids(path, english, english_path))
     if not any(question.text for question in translated.values()):
         raise UserError(f"{path} has no translations. Check that it is the right file.")
 
@@ -172,5 +178,5 @@ def _read_lines_with_ids(path: Path, english: dict[str, Question], english_path:
         key, _, text = content.partition("\t")
         key = re.sub(r"\d", lambda digit: str(int(digit[0])), key.strip())
         if key not in english:
-            raise UserError(f"{line.place} starts with {key!r}, which is no id of {english_path}. Put its id back.")
+            raise UserError(f"{line.location} starts with {key!r}, which is no id of {english_path}. Put its id back.")
         yield replace(line, id=key, text=text.strip())

@@ -6,11 +6,8 @@ from pathlib import Path
 
 import torch
 
-from dkd.api import DataSpec, Record, Splits, UserError
+from dkd.api import DataSpec, DownloadError, Record, Splits, UserError, Workers, log
 from dkd.images.features import RegionWriter
-from dkd.io.download import DownloadError
-from dkd.reporting.progress import log
-from dkd.sdk.workers import Workers
 from dkd.tasks.vqa.data import generate, public
 from dkd.tasks.vqa.data.columns import RegionsColumn, TextColumn, question_record
 from dkd.tasks.vqa.data.generated import GeneratedCorpus
@@ -97,7 +94,7 @@ class VqaData(DataSpec):
     def read(self, split: str) -> Iterator[Record]:
         """Returns the `references` in the images' order, each with what `load_inputs` needs to find its regions."""
         record_by_image = {record["image"]: record for record in self.references(split)}
-        feature_kind = dict(self.regions.kind_for([split]))
+        feature_kind = dict(self.regions.feature_kind([split]))
         return (
             record_by_image[image_record["image"]] | {"found": image_record, "kind": feature_kind}
             for image_record in self.regions.read(split)

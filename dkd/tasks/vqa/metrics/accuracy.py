@@ -7,7 +7,7 @@ from functools import lru_cache
 from statistics import fmean
 from typing import Any, NamedTuple
 
-AGREEING = 3
+VOTES_FOR_FULL_SCORE = 3
 """An answer earns the full score if this many other people gave it."""
 
 _PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
@@ -128,14 +128,14 @@ def gold_from(answers: Sequence[str], *, are_votes: bool = True) -> Gold:
         answers = [normalize(answer) for answer in answers]
 
     num_voters = len(answers)
-    if num_voters <= AGREEING or not are_votes:
+    if num_voters <= VOTES_FOR_FULL_SCORE or not are_votes:
         return Gold(dict.fromkeys(answers, 1.0), is_normalized=answers_differ, any_case=not answers_differ)
 
     scores = {}
     for answer, votes in Counter(answers).items():
-        without_a_supporter = votes * min(AGREEING, votes - 1)
-        without_another_voter = (num_voters - votes) * min(AGREEING, votes)
-        scores[answer] = (without_a_supporter + without_another_voter) / (AGREEING * num_voters)
+        without_a_supporter = votes * min(VOTES_FOR_FULL_SCORE, votes - 1)
+        without_another_voter = (num_voters - votes) * min(VOTES_FOR_FULL_SCORE, votes)
+        scores[answer] = (without_a_supporter + without_another_voter) / (VOTES_FOR_FULL_SCORE * num_voters)
     return Gold(scores, is_normalized=answers_differ)
 
 

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dkd.errors import UserError
-from dkd.reporting.progress import counted, log
-from dkd.tasks.vqa.data.questions.column_names import ColumnNames, column_for, text_or_number, unpacked
+from dkd.api import UserError, format_count, log
+from dkd.tasks.vqa.data.questions.column_names import ColumnNames, column_for, parse_cell, text_or_number
 from dkd.tasks.vqa.data.questions.layouts import question_rows
-from dkd.tasks.vqa.data.questions.reader import NO_COLUMNS, Question, question_id, read_questions, with_translations
+from dkd.tasks.vqa.data.questions.reader import NO_COLUMNS, Question, merge_translations, question_id, read_questions
 from dkd.tasks.vqa.metrics.accuracy import ScoredAnswer, summarize_accuracy
 
 # These match the names of columns, in lower case.
@@ -24,7 +23,7 @@ def score_file(predictions: Path, annotations: Path, columns: ColumnNames, *, pa
     Unless `partial` is set, every annotated question that counts needs a prediction.
     """
     answers = read_predictions(predictions, columns)
-    questions_by_id = with_translations(read_questions(annotations, columns))
+    questions_by_id = merge_translations(read_questions(annotations, columns))
     for key in answers:
         if key not in questions_by_id:
             raise UserError(f"{predictions}: the id {key} is not in {annotations}. Check that they are one split.")
@@ -32,7 +31,9 @@ def score_file(predictions: Path, annotations: Path, columns: ColumnNames, *, pa
     selection = _select_official_questions(list(questions_by_id.values()), answers)
     unanswered = [question for question in selection.questions if question.key not in answers]
     if unanswered:
-        problem = f"{predictions} has no answer to {counted(len(unanswered), 'questions')}, such as {unanswered[0].key}"
+        problem = (
+            f"{predictions} has no answer to {format_count(len(unanswered), 'questions')}, such as {unanswered[0].key}"
+        )
         if not partial or len(unanswered) == len(selection.questions):
             raise UserError(f"{problem}. Add --partial to score the others alone.")
         log.warning(f"{problem}. They are left out.")
@@ -43,7 +44,7 @@ def score_file(predictions: Path, annotations: Path, columns: ColumnNames, *, pa
             continue
         if question.gold is None:
             raise UserError(
-                f"{question.place} has no answers. Give the file of annotations, or add --column answer=NAME."
+                f"{question.location} has no answers. Give the file of annotations, or add --column answer=NAME."
             )
         scored_answers.append(ScoredAnswer(question.gold.score(answers[question.key]), question.answer_type))
     return summarize_accuracy(scored_answers) | selection.left_out
@@ -65,7 +66,7 @@ def read_predictions(path: Path, columns: ColumnNames = NO_COLUMNS) -> dict[str,
         if first_location != location:
             raise UserError(f"{location}: the id {key} is repeated from {first_location}. Keep one of them.")
 
-        cell = unpacked(row.get(column))
+        cell = parse_cell(row.get(column))
         if isinstance(cell, list) and len(cell) == 1:
             cell = cell[0]
         answers[key] = "" if cell is None else str(text_or_number(cell, column, location))
@@ -111,7 +112,7 @@ class _Selection:
         if subset and num_left_out:
             self.questions = subset
             self.left_out[count_name] = num_left_out
-            log.info(f"Left out {counted(num_left_out, 'questions')} {reason}.")
+            log.info(f"Left out {format_count(num_left_out, 'questions')} {reason}.")
 
 
 def _select_official_questions(questions: list[Question], predicted_ids: Container[str]) -> _Selection:

@@ -9,10 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from dkd.api import AnalyzedRun, MetricsSpec, Record, ReportSection, Statistics, UserError, digest
-from dkd.images.features import ARRAYS
-from dkd.images.names import PHOTOGRAPHS
-from dkd.io.storage import write_text
+from dkd.api import (
+    AnalyzedRun,
+    MetricsSpec,
+    Record,
+    ReportSection,
+    Statistics,
+    UserError,
+    digest,
+    write_text_atomically,
+)
+from dkd.images.features import REGION_ARRAYS
+from dkd.images.names import PHOTOGRAPH_SUFFIXES
 from dkd.tasks.vqa.data.batch import examples_of
 from dkd.tasks.vqa.data.columns import TEACHER_ANSWERS, text_column
 from dkd.tasks.vqa.metrics.accuracy import stored_gold
@@ -49,7 +57,7 @@ class VqaMetrics(MetricsSpec):
         records_without_arrays = []
         blank_predictions = []
         for record in records:
-            records_without_arrays.append({key: value for key, value in record.items() if key not in ARRAYS})
+            records_without_arrays.append({key: value for key, value in record.items() if key not in REGION_ARRAYS})
             image_examples = examples_of(record, self.recipe.data.scored)
             blank_predictions.append(build_prediction(record, image_examples, [""] * len(image_examples)))
 
@@ -75,9 +83,9 @@ class VqaMetrics(MetricsSpec):
 
         for language, entries in entries_by_language.items():
             # VizWiz's questions are known by their photographs' names, and its server wants those as `image`.
-            if all(str(entry["question_id"]).lower().endswith(PHOTOGRAPHS) for entry in entries):
+            if all(str(entry["question_id"]).lower().endswith(PHOTOGRAPH_SUFFIXES) for entry in entries):
                 entries = [entry | {"image": entry["question_id"]} for entry in entries]
-            write_text(folder / f"{split}.{language}.json", json.dumps(entries, ensure_ascii=False) + "\n")
+            write_text_atomically(folder / f"{split}.{language}.json", json.dumps(entries, ensure_ascii=False) + "\n")
 
     def read_predictions(self, find: Callable[[str], Path], split: str, records: Sequence[Record]) -> list[Prediction]:
         predictions: list[Prediction] = [{} for _ in records]

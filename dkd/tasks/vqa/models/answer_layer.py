@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dkd.sdk.models.initialization import init_embedding
+from dkd.api import init_embedding
 
 
 def init_answer_layer(layer: nn.Linear) -> None:

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from dkd.sdk.batching.packed import Packing
-from dkd.sdk.nn.attention import multi_head_attention
+from dkd.api import Packing, multi_head_attention
 
 
 def attend(

@@ -13,14 +13,20 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch import nn
 from transformers import LxmertConfig, LxmertForQuestionAnswering
 
-from dkd import api
-from dkd.api import Model, UserError, load_config, load_model
-from dkd.config.recipe import SEEDED
+from dkd.api import (
+    SEEDED,
+    Model,
+    UserError,
+    explain_load_errors,
+    fixed_seed,
+    init_embedding,
+    load_config,
+    load_model,
+    load_tokenizer,
+)
 from dkd.images.model_names import is_seeded
 from dkd.images.regions import FeatureKind
-from dkd.sdk.models.initialization import fixed_seed, init_embedding
-from dkd.sdk.models.loading import explain_load_errors
-from dkd.tasks.vqa.data.questions.answers import ANSWERS, read_answers
+from dkd.tasks.vqa.data.questions.answers import ANSWERS_FILE, read_answers
 from dkd.tasks.vqa.models.answer_layer import init_answer_layer
 from dkd.tasks.vqa.recipe import VqaRecipe, VqaTeacherConfig
 
@@ -61,10 +67,10 @@ def check_loss_layers_and_heads(recipe: VqaRecipe, num_layers: int, num_heads: i
 # Tokenizers
 
 
-def load_tokenizer(name: str) -> Any:
+def load_text_tokenizer(name: str) -> Any:
     """Loads a model's tokenizer. That of a seeded model has a token for each byte."""
     if not is_seeded(name):
-        return api.load_tokenizer(name)
+        return load_tokenizer(name)
 
     vocabulary = {token: token_id for token_id, token in enumerate(_BYTE_VOCABULARY)}
     tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
@@ -75,7 +81,7 @@ def load_tokenizer(name: str) -> Any:
 
 def load_lxmert_tokenizer(name: str, lxmert: Any) -> Any:
     """Loads the tokenizer of the model `name`, and refuses it if it has more tokens than the LXMERT's embedding."""
-    tokenizer = load_tokenizer(name)
+    tokenizer = load_text_tokenizer(name)
     if len(tokenizer) > lxmert.config.vocab_size:
         raise UserError(
             f"The tokenizer of {name} has {len(tokenizer):,} pieces, and the LXMERT reads "
@@ -160,7 +166,7 @@ def seeded_lxmert_config(teacher: VqaTeacherConfig, **settings: int) -> Any:
     """Returns the configuration that the keys under `teacher.seeded` describe, with any further `settings`."""
     shape = teacher.seeded
     return LxmertConfig(
-        vocab_size=len(load_tokenizer(teacher.tokenizer or SEEDED)),
+        vocab_size=len(load_text_tokenizer(teacher.tokenizer or SEEDED)),
         hidden_size=shape.width,
         num_attention_heads=shape.heads,
         intermediate_size=shape.feed_forward,
@@ -211,7 +217,7 @@ def lxmert_for_training(
 
 def checkpoint_answers(name: str) -> list[str] | None:
     """Returns the answers that a checkpoint says its head gives, or None. The public checkpoints do not say."""
-    path = Model(name, needs_tokenizer=False).locate() / ANSWERS
+    path = Model(name, needs_tokenizer=False).locate() / ANSWERS_FILE
     return read_answers(path) if path.exists() else configured_labels(name)
 
 

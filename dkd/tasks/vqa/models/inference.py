@@ -11,17 +11,15 @@ from typing import Any
 import torch
 from PIL import Image
 
-from dkd.api import Progress, UserError
+from dkd.api import Progress, UserError, atomic_write, log
 from dkd.images.extractors import load_extractor
-from dkd.images.names import PHOTOGRAPHS, ImageNames, image_name
+from dkd.images.names import PHOTOGRAPH_SUFFIXES, ImageNames, image_name
 from dkd.images.photographs import Photographs
 from dkd.images.pixels import open_photograph
 from dkd.images.regions import EXTRACTOR, Regions, RegionSource
-from dkd.io.storage import atomic
-from dkd.reporting.progress import log
 from dkd.standalone.model import shorten
 from dkd.tasks.vqa.data.questions.column_names import ColumnNames
-from dkd.tasks.vqa.data.questions.reader import Question, composed, read_questions
+from dkd.tasks.vqa.data.questions.reader import Question, compose_accents, read_questions
 from dkd.tasks.vqa.models.base import Outputs
 from dkd.tasks.vqa.models.drawing import attention_of, draw_attention, open_background
 from dkd.tasks.vqa.models.predictor import VqaExport, VqaPredictor
@@ -50,7 +48,7 @@ def ask(
         device: Where the student runs.
     """
     export = VqaExport.of(model)
-    whole_question = " ".join(composed(question).split())
+    whole_question = " ".join(compose_accents(question).split())
     if not whole_question:
         raise UserError("The question is empty. Give it in quotes, after the image.")
     if picture_path:
@@ -70,9 +68,9 @@ def ask(
     _warn_of_counts(counts)
 
     if picture_path:
-        is_photograph = image.lower().endswith(PHOTOGRAPHS) and Path(image).is_file()
+        is_photograph = image.lower().endswith(PHOTOGRAPH_SUFFIXES) and Path(image).is_file()
         (picture,) = _draw_pictures(predictor, regions, Path(image) if is_photograph else None, outputs)
-        with atomic(picture_path) as scratch_path:
+        with atomic_write(picture_path) as scratch_path:
             picture.save(scratch_path, Image.registered_extensions()[picture_path.suffix.lower()])
 
     probs = predictor.network.answer_probs(outputs.logits[0])
@@ -120,7 +118,7 @@ def ask_file(
     with Progress("answer", "questions", len(questions)) as progress, ExitStack() as stack:
         scratch_folder = None
         if picture_folder:
-            scratch_folder = stack.enter_context(atomic(picture_folder))
+            scratch_folder = stack.enter_context(atomic_write(picture_folder))
             scratch_folder.mkdir()
 
         for record in source.find(image_names):
@@ -167,9 +165,9 @@ def _read_complete_questions(file: Path, columns: ColumnNames) -> list[Question]
     for question in questions:
         image = question.image or images_by_id.get(question.key)
         if not question.text:
-            raise question.lacks("question")
+            raise question.missing_value_error("question")
         if not image:
-            raise question.lacks("image")
+            raise question.missing_value_error("image")
         complete_questions.append(replace(question, image=image))
     return complete_questions
 
@@ -229,7 +227,7 @@ def _checked_region_source(
     for question in questions:
         if image_names.key(str(question.image)) not in available_images:
             raise UserError(
-                f"{question.place}: the image {question.image} has no {source.lacks}. Check it, and {option}."
+                f"{question.location}: the image {question.image} has no {source.content_name}. Check it, and {option}."
             )
     return source
 

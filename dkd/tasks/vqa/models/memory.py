@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from dkd.api import ParameterCount
-from dkd.config.recipe import SEEDED
+from dkd.api import SEEDED, LayerStack, ParameterCount
 from dkd.images.blip import blip_config
-from dkd.sdk.nn.sizes import LayerStack
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.recipe import VqaRecipe
 
@@ -60,7 +58,9 @@ class StudentSize:
 
     def _add_activations(self, stack: LayerStack, num_tokens: float, extra_per_layer: float = 0) -> None:
         is_checkpointed = self.recipe.train.activation_checkpointing
-        self.activations += stack.activations(num_tokens, is_checkpointed=is_checkpointed, more_a_layer=extra_per_layer)
+        self.activations += stack.activations(
+            num_tokens, is_checkpointed=is_checkpointed, extra_per_layer=extra_per_layer
+        )
 
     def _add_text_encoder(self, num_tokens: float) -> None:
         student = self.recipe.student

@@ -11,13 +11,12 @@ from typing import Any, Self
 
 import torch
 
-from dkd.api import Export, Record, UserError, load_tokenizer, place
+from dkd.api import Export, Record, UserError, load_tokenizer, place, read_json
 from dkd.images.regions import EXTRACTOR, FeatureKind
-from dkd.io.tables import read_json
 from dkd.standalone import model as standalone_model
 from dkd.tasks.vqa.data.batch import examples_of, pack_questions, stack_padded
 from dkd.tasks.vqa.data.columns import TRAINED_IMAGES
-from dkd.tasks.vqa.data.questions.answers import ANSWERS, read_answers, write_answers
+from dkd.tasks.vqa.data.questions.answers import ANSWERS_FILE, read_answers, write_answers
 from dkd.tasks.vqa.metrics.predictions import Prediction, build_prediction
 from dkd.tasks.vqa.models.base import Outputs, VqaNetwork
 from dkd.tasks.vqa.models.blip.network import BlipNetwork
@@ -81,9 +80,9 @@ class VqaPredictor:
         export = VqaExport.of(folder)
         network = _load_network(folder.resolve(), export)
 
-        answers = read_answers(folder / ANSWERS)
+        answers = read_answers(folder / ANSWERS_FILE)
         if len(answers) != network.num_answers:
-            raise UserError(f"{folder / ANSWERS} does not fit the export's head. Copy the export again, whole.")
+            raise UserError(f"{folder / ANSWERS_FILE} does not fit the export's head. Copy the export again, whole.")
         if not (folder / "tokenizer.json").is_file():  # transformers would make a tokenizer that knows no word.
             raise UserError(f"{folder} lacks its tokenizer (tokenizer.json). Copy the export again, whole.")
         tokenizer = load_tokenizer(folder)

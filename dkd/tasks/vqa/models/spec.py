@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from dkd.api import Assets, ByExamples, CardInfo, Fields, Model, ParameterCount, StudentSpec, UserError
-from dkd.images.features import ARRAYS
+from dkd.images.features import REGION_ARRAYS
 from dkd.tasks.vqa.data.batch import TEACHER_ARRAYS, states_field
 from dkd.tasks.vqa.data.columns import QUESTIONS, REGIONS, text_column
 from dkd.tasks.vqa.models.backbones import models_to_fetch
@@ -131,7 +131,7 @@ class VqaStudentSpec(StudentSpec):
 
 def _input_fields(languages: Sequence[str]) -> dict[str, Sequence[str]]:
     """Returns the fields that hold an image's regions, and its questions in these languages."""
-    fields: dict[str, Sequence[str]] = {REGIONS: ARRAYS, QUESTIONS: ()}
+    fields: dict[str, Sequence[str]] = {REGIONS: REGION_ARRAYS, QUESTIONS: ()}
     for language in languages:
         fields[text_column(language)] = ()
     return fields

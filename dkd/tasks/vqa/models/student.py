@@ -9,14 +9,12 @@ import torch
 from safetensors.torch import load_file
 from transformers import LxmertConfig
 
-from dkd.api import DTYPES, Assets, StudentModel, UserError
+from dkd.api import DTYPES, Assets, StudentModel, UserError, choose_precision, set_dropout
 from dkd.images.photographs import is_from_extractor
 from dkd.images.regions import EXTRACTOR, FeatureKind
-from dkd.sdk.nn.dropout import set_dropout
-from dkd.sdk.nn.precision import choose_precision
 from dkd.tasks.vqa.data.batch import QuestionBatch, QuestionCollator
 from dkd.tasks.vqa.data.columns import QUESTIONS, REGIONS, TRAINED_IMAGES
-from dkd.tasks.vqa.data.questions.answers import ANSWERS, read_answers
+from dkd.tasks.vqa.data.questions.answers import ANSWERS_FILE, read_answers
 from dkd.tasks.vqa.losses import mse_by_head
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.answer_layer import init_from_word_embeddings
@@ -49,7 +47,7 @@ class VqaStudent(StudentModel):
         self.region_assets = assets[REGIONS]
         self.question_assets = assets[QUESTIONS]
         self.feature_kind = FeatureKind.read(self.region_assets)
-        self.answers = read_answers(self.question_assets / ANSWERS)
+        self.answers = read_answers(self.question_assets / ANSWERS_FILE)
 
         settings = recipe.student
         self.network: VqaNetwork
@@ -58,7 +56,7 @@ class VqaStudent(StudentModel):
             self.tokenizer = backbones.load_lxmert_tokenizer(recipe.teacher.tokenizer or recipe.teacher.model, lxmert)
             self.network = LxmertNetwork(lxmert)
         else:
-            self.tokenizer = backbones.load_tokenizer(settings.text_encoder)
+            self.tokenizer = backbones.load_text_tokenizer(settings.text_encoder)
             self.network = self._start_with_text_encoder(settings.text_encoder, assets)
 
         if settings.answer_embedding:
@@ -116,7 +114,7 @@ class VqaStudent(StudentModel):
         """Starts the answer layer from a text encoder's embeddings of the answers' words."""
         assert isinstance(self.network, LxmertNetwork | SingleStreamNetwork)  # The recipe refuses this for a BLIP.
         word_embeddings = backbones.load_word_embeddings(text_encoder_name)
-        answer_token_ids = backbones.tokenize_answers(backbones.load_tokenizer(text_encoder_name), self.answers)
+        answer_token_ids = backbones.tokenize_answers(backbones.load_text_tokenizer(text_encoder_name), self.answers)
         init_from_word_embeddings(self.network.answer_layer, self.network.width, word_embeddings, answer_token_ids)
 
     def forward(self, batch: QuestionBatch) -> dict[str, torch.Tensor]:

@@ -7,9 +7,8 @@ import torch
 from torch import nn
 from transformers import VisualBertConfig, VisualBertForQuestionAnswering
 
-from dkd.api import UserError, load_config, load_model
+from dkd.api import UserError, flops_per_token, load_config, load_model
 from dkd.images.regions import FeatureKind
-from dkd.sdk.nn.flops import flops_per_token
 from dkd.tasks.vqa.data.batch import PackedQuestions
 from dkd.tasks.vqa.models.answer_layer import init_answer_layer
 from dkd.tasks.vqa.models.backbones import check_feature_size

@@ -11,11 +11,8 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from dkd.api import UserError, load_model
+from dkd.api import UserError, expand_user, explain_load_errors, flops_per_token, load_model
 from dkd.images.regions import FeatureKind
-from dkd.io.paths import expanded
-from dkd.sdk.models.loading import explain_load_errors
-from dkd.sdk.nn.flops import flops_per_token
 from dkd.standalone.vl_bert import BOX_SIZE, VlBertConfig, VlBertForQuestionAnswering
 from dkd.tasks.vqa.data.batch import PackedQuestions
 from dkd.tasks.vqa.models.answer_layer import init_answer_layer
@@ -117,7 +114,7 @@ def read_checkpoint(name: str) -> _Weights:
     """Reads a checkpoint file of VL-BERT's authors, and returns its weights under dkd's names. No code in it is run."""
     with explain_load_errors(name, "a VL-BERT checkpoint for precomputed features"):
         try:
-            checkpoint = torch.load(expanded(name), map_location="cpu", weights_only=True)
+            checkpoint = torch.load(expand_user(name), map_location="cpu", weights_only=True)
         except (pickle.UnpicklingError, EOFError):
             raise ValueError("it is damaged, or holds more than weights") from None
         if not isinstance(checkpoint, dict):

@@ -9,9 +9,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from dkd.api import Record, UserError
-from dkd.reporting.progress import log
-from dkd.tasks.vqa.data.questions.answers import Targets
+from dkd.api import Record, UserError, log
+from dkd.tasks.vqa.data.questions.answers import AnswerTargets
 from dkd.tasks.vqa.metrics.accuracy import Gold
 from dkd.tasks.vqa.models.predictor import VqaPredictor
 from dkd.tasks.vqa.teachers.records import answered_questions
@@ -86,7 +85,7 @@ def check_accuracy(
 
 def _gold_score_matrix(golds: Sequence[Gold], answers: list[str]) -> np.ndarray:
     """Returns what each answer of the list would earn for each question, of shape [questions, answers]."""
-    find_targets = Targets(answers)
+    find_targets = AnswerTargets(answers)
     gold_scores = np.zeros((len(golds), len(answers)))
     for row, gold in enumerate(golds):
         for answer_id, score in find_targets(gold):

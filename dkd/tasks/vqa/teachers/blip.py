@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from dkd.api import DTYPES, Progress, Record, UserError, place
+from dkd.api import DTYPES, Packing, Progress, Record, UserError, generate_in_batches, place
 from dkd.images.blip import load_blip
 from dkd.images.photographs import is_from_extractor
 from dkd.images.pixels import open_photograph
-from dkd.sdk.batching.packed import Packing
-from dkd.sdk.generation.batches import generate_in_batches
 from dkd.standalone.extractors import Patches
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.base import Outputs
@@ -43,7 +41,7 @@ class BlipTeacher(Teacher):
     def __init__(self, context: TeacherContext) -> None:
         super().__init__(context)
         model = load_blip(context.name)
-        self.tokenizer = backbones.load_tokenizer(context.name)
+        self.tokenizer = backbones.load_text_tokenizer(context.name)
         self.config = model.config.text_config
         self.device = context.device
         self.dtype = DTYPES[context.recipe.teacher.precision]

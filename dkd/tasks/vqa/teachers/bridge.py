@@ -15,12 +15,23 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Encoding
 
-from dkd.api import Assets, Column, Model, Preprocessor, Progress, Record, Sample, Source, SplitStats, digest
+from dkd.api import (
+    Assets,
+    Column,
+    Model,
+    Packing,
+    Preprocessor,
+    Progress,
+    Record,
+    Sample,
+    Source,
+    SplitStats,
+    digest,
+    fixed_seed,
+    set_dropout,
+)
 from dkd.images.blip import load_blip
 from dkd.images.model_names import is_seeded
-from dkd.sdk.batching.packed import Packing
-from dkd.sdk.models.initialization import fixed_seed
-from dkd.sdk.nn.dropout import set_dropout
 from dkd.standalone.model import shorten
 from dkd.tasks.vqa.data.batch import pack_questions
 from dkd.tasks.vqa.data.columns import QUESTIONS
@@ -107,8 +118,8 @@ class BridgeColumn(Column, Preprocessor):
     def build_examples(self, text_encoder: Any) -> list[BridgeExample]:
         """Runs the text encoder on a sample of the English training questions, and aligns its tokens with BLIP's."""
         texts = self._sample_questions()
-        encodings = backbones.load_tokenizer(self.text_encoder_name).backend_tokenizer.encode_batch(texts)
-        blip_encodings = backbones.load_tokenizer(self.blip_name).backend_tokenizer.encode_batch(texts)
+        encodings = backbones.load_text_tokenizer(self.text_encoder_name).backend_tokenizer.encode_batch(texts)
+        blip_encodings = backbones.load_text_tokenizer(self.blip_name).backend_tokenizer.encode_batch(texts)
 
         inputs: list[torch.Tensor] = []
         for start in range(0, len(encodings), _ENCODER_BATCH_SIZE):

@@ -24,15 +24,16 @@ from dkd.api import (
     SplitStats,
     StoredColumn,
     UserError,
+    digests_across_releases,
     load_once,
+    teacher_device,
 )
-from dkd.images.features import ARRAYS
+from dkd.images.features import REGION_ARRAYS
 from dkd.images.model_names import is_seeded
 from dkd.images.regions import FeatureKind
-from dkd.sdk.models.hub import digests_across_releases
 from dkd.tasks.vqa.data.columns import QUESTIONS, REGIONS, TEACHER_ANSWERS, text_column
 from dkd.tasks.vqa.data.corpus import Corpus
-from dkd.tasks.vqa.data.questions.answers import ANSWERS, read_answers
+from dkd.tasks.vqa.data.questions.answers import ANSWERS_FILE, read_answers
 from dkd.tasks.vqa.metrics.accuracy import Gold, stored_gold
 from dkd.tasks.vqa.models.drawing import NEUTRAL_QUESTION
 from dkd.tasks.vqa.models.predictor import VqaExport
@@ -42,7 +43,6 @@ from dkd.tasks.vqa.teachers.identity import pretrained_teacher_digest, teacher_c
 from dkd.tasks.vqa.teachers.kinds import teacher_class
 from dkd.tasks.vqa.teachers.records import answered_questions, photograph_paths, with_path
 from dkd.tasks.vqa.teachers.wording import describe_wording_mismatch
-from dkd.weights.placement import teachers_device
 
 _IMAGES_PER_BATCH = 64
 _ANSWER_BYTES = 10
@@ -73,7 +73,7 @@ _WRONG_IMAGE_ACCURACY = _AccuracyCounts(
 class TeacherColumn(Column):
     """Stores the teacher's answer to each question and, for the training split, the arrays that it teaches with."""
 
-    needs = MappingProxyType({REGIONS: ARRAYS, QUESTIONS: (), text_column(ENGLISH): ()})
+    needs = MappingProxyType({REGIONS: REGION_ARRAYS, QUESTIONS: (), text_column(ENGLISH): ()})
     is_reusable = True
     needs_assets_of = (REGIONS, QUESTIONS)
 
@@ -89,7 +89,7 @@ class TeacherColumn(Column):
 
     def load(self, assets: Assets, device: torch.device) -> Teacher:
         """Returns the teacher on this device. Within a cache job, it is loaded only once."""
-        answers = read_answers(assets[QUESTIONS] / ANSWERS)
+        answers = read_answers(assets[QUESTIONS] / ANSWERS_FILE)
         context = TeacherContext(self.model_name, self.recipe, device, FeatureKind.read(assets[REGIONS]), answers)
         return load_once((self.name, device), lambda: teacher_class(self.model_name)(context))
 
@@ -120,7 +120,7 @@ class TeacherColumn(Column):
             )
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
-        teacher = self.load(assets, teachers_device())
+        teacher = self.load(assets, teacher_device())
         photograph_paths(teacher, self.corpus, TRAIN)  # This refuses stored regions that the teacher cannot read.
         teacher.write_assets(assets[self.name])
 
@@ -138,7 +138,7 @@ class TeacherColumn(Column):
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
         teacher = self.load(assets, device)
-        return _Asker(teacher, photograph_paths(teacher, self.corpus, split), is_training=split == TRAIN)
+        return _TeacherPreprocessor(teacher, photograph_paths(teacher, self.corpus, split), is_training=split == TRAIN)
 
     def summarize(self, counts: Mapping[str, float]) -> dict[str, float]:
         """Turns the counts of what the teacher's answers earned into accuracies, in percent."""
@@ -212,7 +212,7 @@ class TeacherColumn(Column):
 
 
 @dataclass(frozen=True)
-class _Asker(Preprocessor):
+class _TeacherPreprocessor(Preprocessor):
     """Asks the teacher the English questions of one split, and counts what its answers earn."""
 
     teacher: Teacher

@@ -13,9 +13,8 @@ from typing import Any
 
 import torch
 
-from dkd.api import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats, digest
-from dkd.cache.stored import open_column
-from dkd.images.features import ARRAYS
+from dkd.api import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats, digest, open_column
+from dkd.images.features import REGION_ARRAYS
 from dkd.images.regions import FeatureKind
 from dkd.standalone.model import shorten
 from dkd.tasks.vqa.data.columns import FREE_ANSWERS, REGIONS
@@ -35,7 +34,7 @@ class FreeAnswersColumn(Column):
     """Stores a list of the teacher's free answers for each image. It is empty for an image outside the sample."""
 
     name = FREE_ANSWERS
-    needs = MappingProxyType({REGIONS: ARRAYS})
+    needs = MappingProxyType({REGIONS: REGION_ARRAYS})
     in_data_stage = True
     is_reusable = True
     needs_assets_of = (REGIONS,)

@@ -7,9 +7,7 @@ from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
-from dkd.api import Model, digest
-from dkd.config.recipe import SEEDED
-from dkd.sdk.models.hub import digest_of_models
+from dkd.api import SEEDED, Model, digest, digest_of_models
 from dkd.tasks.vqa.models.backbones import models_to_fetch
 from dkd.tasks.vqa.recipe import TEACHER_LAYOUT, VqaRecipe, VqaTeacherConfig
 

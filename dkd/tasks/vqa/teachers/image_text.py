@@ -14,9 +14,8 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from dkd.api import DTYPES, Model, Progress, Record, load_model
+from dkd.api import DTYPES, Model, Progress, Record, explain_load_errors, load_model
 from dkd.images.pixels import open_photograph
-from dkd.sdk.models.loading import explain_load_errors
 from dkd.tasks.vqa.metrics.accuracy import normalize
 from dkd.tasks.vqa.teachers.base import MAX_LOG_ODDS, Teacher, TeacherContext, TeacherOutputs
 

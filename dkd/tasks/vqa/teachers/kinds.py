@@ -2,8 +2,7 @@
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from dkd.api import UserError
-from dkd.config.recipe import SEEDED
+from dkd.api import SEEDED, UserError
 from dkd.images.model_names import SEEDED_BLIP
 from dkd.tasks.vqa.data.batch import TEACHER_ARRAYS
 from dkd.tasks.vqa.models import backbones

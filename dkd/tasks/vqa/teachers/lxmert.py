@@ -7,8 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from dkd.api import DTYPES, Model, Record, UserError, place
-from dkd.config.recipe import SEEDED
+from dkd.api import DTYPES, SEEDED, Model, Record, UserError, place
 from dkd.tasks.vqa.data.corpus import Corpus
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.base import Outputs

@@ -6,11 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from dkd.api import Assets, Column, Model, TeacherSpec, UserError
-from dkd.cache.stored import open_column
-from dkd.config.recipe import SEEDED
+from dkd.api import SEEDED, Assets, Column, Model, NotDownloaded, TeacherSpec, UserError, open_column
 from dkd.images.blip import blip_config
-from dkd.sdk.models.hub import NotDownloaded
 from dkd.tasks.vqa.data.columns import (
     COVERAGE,
     QUESTIONS,

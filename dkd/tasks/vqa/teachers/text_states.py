@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
-from dkd.api import Assets, Column, Model, Preprocessor, Record, Sample, Source, SplitStats, digest
-from dkd.config.recipe import SEEDED
+from dkd.api import SEEDED, Assets, Column, Model, Preprocessor, Record, Sample, Source, SplitStats, digest
 from dkd.standalone.model import shorten
 from dkd.tasks.vqa.data.batch import pack_questions, states_field
 from dkd.tasks.vqa.data.columns import text_column
@@ -78,7 +77,7 @@ class TextStatesColumn(Column):
         return _TextStatesPreprocessor(encoder, self._load_tokenizer(), self.language)
 
     def _load_tokenizer(self) -> Tokenizer:
-        return backbones.load_tokenizer(self.encoder_name).backend_tokenizer
+        return backbones.load_text_tokenizer(self.encoder_name).backend_tokenizer
 
 
 @dataclass(frozen=True)

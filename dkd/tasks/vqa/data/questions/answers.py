@@ -6,14 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dkd.api import UserError
-from dkd.io.lines import read_lines
-from dkd.io.storage import write_text
-from dkd.io.tables import file_format, read_json
-from dkd.tasks.vqa.data.questions.reader import composed
+from dkd.api import UserError, file_format, read_json, read_lines, write_text_atomically
+from dkd.tasks.vqa.data.questions.reader import compose_accents
 from dkd.tasks.vqa.metrics.accuracy import Gold, fold, normalize
 
-ANSWERS = "answers.json"
+ANSWERS_FILE = "answers.json"
 
 
 def read_answers(path: Path) -> list[str]:
@@ -29,7 +26,7 @@ def read_answers(path: Path) -> list[str]:
         raise UserError(f"{path} is not an answer list. Give a list of texts, or each answer's place from 0.")
 
     positions: dict[str, int] = {}
-    for position, answer in enumerate(map(composed, content), 1):
+    for position, answer in enumerate(map(compose_accents, content), 1):
         if answer in positions:
             raise UserError(
                 f"{path}: answers {positions[answer]} and {position} are both {answer!r}. Keep one of them."
@@ -52,7 +49,7 @@ def _list_from_mapping(mapping: Any) -> Any:
 
 
 def write_answers(folder: Path, answers: list[str]) -> None:
-    write_text(folder / ANSWERS, json.dumps(answers, ensure_ascii=False, indent=0) + "\n")
+    write_text_atomically(folder / ANSWERS_FILE, json.dumps(answers, ensure_ascii=False, indent=0) + "\n")
 
 
 class BestAnswer(NamedTuple):
@@ -85,7 +82,7 @@ def usual_spellings(counts: Counter[BestAnswer]) -> dict[str, str]:
     return spellings
 
 
-def commonest(golds: Iterable[Gold], at_least: int) -> list[str]:
+def commonest_answers(golds: Iterable[Gold], at_least: int) -> list[str]:
     """Returns the answers that are the best one to at least so many questions, the commonest first."""
     best_counts = count_best_answers(golds)
     if not best_counts:
@@ -106,7 +103,7 @@ def commonest(golds: Iterable[Gold], at_least: int) -> list[str]:
     return sorted(answers, key=lambda text: (-counts[text], text))
 
 
-class Targets:
+class AnswerTargets:
     """Finds what each answer of a list would earn for a question."""
 
     def __init__(self, answers: list[str]) -> None:

@@ -9,8 +9,7 @@ from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, Literal
 
-from dkd.api import UserError
-from dkd.io.tables import normalize_column
+from dkd.api import UserError, normalize_column
 
 Role = Literal[
     "id",
@@ -93,7 +92,7 @@ def text_or_number(value: Any, name: str, location: str) -> str | int:
     return unicodedata.normalize("NFC", value) if isinstance(value, str) else value
 
 
-def unpacked(value: Any) -> Any:
+def parse_cell(value: Any) -> Any:
     """Parses a list or mapping that stands in a cell as text, as JSON, Python or NumPy writes it. Other values stay."""
     if not isinstance(value, str):
         return value

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from dkd.api import UserError
-from dkd.tasks.vqa.data.questions.column_names import ColumnNames, Role, answer_columns, text_or_number, unpacked
-from dkd.tasks.vqa.metrics.accuracy import AGREEING, Gold, gold_from, tidy
+from dkd.tasks.vqa.data.questions.column_names import ColumnNames, Role, answer_columns, parse_cell, text_or_number
+from dkd.tasks.vqa.metrics.accuracy import VOTES_FOR_FULL_SCORE, Gold, gold_from, tidy
 
 _USUAL_VOTE_COUNT = 10
 
@@ -30,8 +30,8 @@ def read_gold(row: dict[str, Any], location: str, columns: ColumnNames) -> Gold 
         if is_empty:
             continue
         if role == "label":
-            return _gold_from_scores(unpacked(cell), location)
-        return _gold_from_answers(unpacked(cell), role, name, location)
+            return _gold_from_scores(parse_cell(cell), location)
+        return _gold_from_answers(parse_cell(cell), role, name, location)
     return None
 
 
@@ -81,7 +81,7 @@ def are_votes(lists: Sequence[AmbiguousAnswers]) -> bool:
     Votes come in tens, or mostly repeat each other. Wordings never repeat.
     """
     lengths = {len(answer_list.answers) for answer_list in lists}
-    if max(lengths, default=0) <= AGREEING:  # Either way, each answer of so short a list is wholly right.
+    if max(lengths, default=0) <= VOTES_FOR_FULL_SCORE:  # Either way, each answer of so short a list is wholly right.
         return False
 
     lists_with_repeats = [answer_list for answer_list in lists if answer_list.has_repeats]

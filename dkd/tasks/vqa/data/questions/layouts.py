@@ -6,9 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from dkd.api import UserError, read_table
-from dkd.io.digests import cached_digest
-from dkd.io.tables import TableRow, file_format, normalize_column
+from dkd.api import TableRow, UserError, cached_digest, file_format, normalize_column, read_table
 from dkd.tasks.vqa.data.questions.column_names import USUAL_NAMES, ColumnNames, Role, answer_columns, column_for
 
 _ROWS_THAT_SHOW_THE_COLUMNS = 100

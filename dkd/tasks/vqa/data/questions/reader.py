@@ -8,9 +8,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from dkd.api import UserError
+from dkd.api import TableRow, UserError
 from dkd.images.names import image_name, may_be_same
-from dkd.io.tables import TableRow
 from dkd.tasks.vqa.data.questions.column_names import USUAL_NAMES, ColumnNames, Role, column_for, text_or_number
 from dkd.tasks.vqa.data.questions.gold import AmbiguousAnswers, are_votes, read_gold
 from dkd.tasks.vqa.data.questions.languages import ENGLISH, language_of
@@ -32,7 +31,7 @@ class Question:
     text: str | None
     gold: Gold | None
     answer_type: str | None
-    place: str
+    location: str
     """The row's file and line, for messages."""
     is_balanced: bool = True
     """Whether it is in GQA's balanced set. GQA's evaluator counts only such questions."""
@@ -52,12 +51,12 @@ class Question:
     def is_english(self) -> bool:
         return self.language == ENGLISH
 
-    def lacks(self, role: Role) -> UserError:
+    def missing_value_error(self, role: Role) -> UserError:
         """Returns the error to raise if this question has no value for a role."""
-        return UserError(_describe_missing_value(self.place, role))
+        return UserError(_describe_missing_value(self.location, role))
 
 
-def composed(text: str) -> str:
+def compose_accents(text: str) -> str:
     """Returns the text with composed accents, so that equal words are equal strings."""
     return unicodedata.normalize("NFC", text)
 
@@ -94,7 +93,7 @@ def _parse_question(row: TableRow, location: str, columns: ColumnNames, gold: Go
         text=None if text is None else " ".join(str(text).split()),
         gold=gold,
         answer_type=answer_type,
-        place=location,
+        location=location,
         is_balanced=str(balanced_cell).lower() != "false",
         language=language_of(_read_cell(row, "language", location, columns)),
         is_test=str(row.get("phrase_type")).startswith("test"),
@@ -133,7 +132,7 @@ def _describe_missing_value(location: str, role: Role) -> str:
     return f"{location} has no {role}. Give it one, as {' or '.join(USUAL_NAMES[role])}."
 
 
-def by_id(questions: Iterable[Question]) -> dict[str, Question]:
+def index_by_id(questions: Iterable[Question]) -> dict[str, Question]:
     """Returns the questions by their keys, and refuses an id that is repeated."""
     questions_by_key: dict[str, Question] = {}
     for question in questions:
@@ -143,29 +142,29 @@ def by_id(questions: Iterable[Question]) -> dict[str, Question]:
 
         is_image_the_id = question.image is not None and image_name(question.key) == question.image == first.image
         remedy = "Give each question an id of its own, in a column `id`" if is_image_the_id else "Keep one of them"
-        raise UserError(f"{question.place}: the id {question.id} is repeated from {first.place}. {remedy}.")
+        raise UserError(f"{question.location}: the id {question.id} is repeated from {first.location}. {remedy}.")
     return questions_by_key
 
 
-def with_texts(path: Path, columns: ColumnNames = NO_COLUMNS) -> dict[str, Question]:
+def read_question_texts(path: Path, columns: ColumnNames = NO_COLUMNS) -> dict[str, Question]:
     """Reads a file's questions by key. Some may have no text, but a file in which none has any is refused."""
-    questions = by_id(read_questions(path, columns))
+    questions = index_by_id(read_questions(path, columns))
     if all(question.text is None for question in questions.values()):
         first_question = next(iter(questions.values()))
-        raise first_question.lacks("question")
+        raise first_question.missing_value_error("question")
     return questions
 
 
-def translations(
+def read_translations(
     path: Path, english: Mapping[str, Question], source: object, columns: ColumnNames = NO_COLUMNS
 ) -> dict[str, Question]:
     """Reads a file that translates some or all of the `english` questions. Messages say those came from `source`."""
-    questions = with_texts(path, columns)
+    questions = read_question_texts(path, columns)
     for question in questions.values():
         original = english.get(question.key)
         if original is None:
             raise UserError(
-                f"{question.place}: English has no id {question.id}. Remove it, or add it to {source}. A question "
+                f"{question.location}: English has no id {question.id}. Remove it, or add it to {source}. A question "
                 "that has no English version goes there too, with its language in a column `language`."
             )
         _refuse_other_image(question, original)
@@ -175,15 +174,15 @@ def translations(
 def _refuse_other_image(translation: Question, original: Question) -> None:
     if translation.image and original.image and not may_be_same(translation.image, original.image):
         raise UserError(
-            f"{translation.place} is about the image {translation.image}, and {original.place}, which has its id, "
-            f"about {original.image}. Give each translation the id of its English question."
+            f"{translation.location} is about the image {translation.image}, and {original.location}, "
+            f"which has its id, about {original.image}. Give each translation the id of its English question."
         )
 
 
-def with_translations(rows: list[Question]) -> dict[str, Question]:
+def merge_translations(rows: list[Question]) -> dict[str, Question]:
     """Merges the rows in different languages that share an id into one question, and returns the questions by key.
 
-    The English row is the question, if there is one, and the other rows become its `translations`.
+    The English row is the question, if there is one, and the other rows become its `read_translations`.
     """
     rows_by_language: dict[str, list[Question]] = {ENGLISH: []}
     for row in rows:
@@ -191,7 +190,7 @@ def with_translations(rows: list[Question]) -> dict[str, Question]:
 
     questions: dict[str, Question] = {}
     for language_rows in rows_by_language.values():
-        for key, row in by_id(language_rows).items():
+        for key, row in index_by_id(language_rows).items():
             questions[key] = _add_translation(questions[key], row) if key in questions else row
     return {row.key: questions[row.key] for row in rows}  # This restores the file's order.
 
@@ -200,7 +199,7 @@ def _add_translation(original: Question, row: Question) -> Question:
     _refuse_other_image(row, original)
     if row.gold not in (None, original.gold):
         raise UserError(
-            f"{row.place} has the id of {original.place}, and another answer. If it is a translation, leave "
+            f"{row.location} has the id of {original.location}, and another answer. If it is a translation, leave "
             "its answer empty. Otherwise give it an id of its own."
         )
     translation = (row.language, row.text or "")
@@ -221,18 +220,18 @@ def read_split_questions(paths: Iterable[Path], columns: ColumnNames = NO_COLUMN
         else:
             question_list += rows
 
-    questions = with_translations(question_list)
-    for key, annotation in by_id(annotations).items():
+    questions = merge_translations(question_list)
+    for key, annotation in index_by_id(annotations).items():
         if key not in questions:
             raise UserError(
-                f"{annotation.place}: the id {key} has no question. Name the text's column `question`, "
+                f"{annotation.location}: the id {key} has no question. Name the text's column `question`, "
                 "or list the file of questions beside their annotations."
             )
         questions[key] = replace(questions[key], gold=annotation.gold, answer_type=annotation.answer_type)
 
     for question in questions.values():
         if not question.text:
-            raise question.lacks("question")
+            raise question.missing_value_error("question")
         if not question.image:
-            raise question.lacks("image")
+            raise question.missing_value_error("image")
     return questions

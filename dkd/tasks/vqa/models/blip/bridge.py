@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers import BlipTextConfig, BlipTextModel
 
-from dkd.sdk.batching.packed import Packing
+from dkd.api import Packing
 from dkd.tasks.vqa.data.batch import PackedQuestions
 from dkd.tasks.vqa.models.blip.layers import run_text_stack
 from dkd.tasks.vqa.models.text import all_hidden_states, to_packed_tokens

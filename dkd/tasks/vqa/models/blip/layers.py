@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dkd.sdk.batching.packed import Packing
-from dkd.sdk.nn.layers import run_layer
+from dkd.api import Packing, run_layer
 from dkd.tasks.vqa.models.attention import attend, dense_self_attention, packed_self_attention
 
 

@@ -16,10 +16,8 @@ from torch import nn
 from transformers import BlipTextConfig, BlipTextModel
 from transformers.models.blip.modeling_blip_text import BlipTextPredictionHeadTransform
 
-from dkd.api import UserError, load_model, save_model
+from dkd.api import UserError, explain_load_errors, flops_per_token, load_model, save_model
 from dkd.images.blip import load_blip
-from dkd.sdk.models.loading import explain_load_errors
-from dkd.sdk.nn.flops import flops_per_token
 from dkd.standalone.extractors import patch_boxes
 from dkd.standalone.model import pool_patches
 from dkd.tasks.vqa import losses
@@ -104,7 +102,7 @@ class BlipNetwork(VqaNetwork):
         decoder = _prune_stack(blip.text_decoder.bert, settings.blip.decoder_layers, bos_token_id)
 
         network = cls(text_encoder, bridge, encoder, decoder, len(answers))
-        answer_token_ids = backbones.tokenize_answers(backbones.load_tokenizer(name), answers)
+        answer_token_ids = backbones.tokenize_answers(backbones.load_text_tokenizer(name), answers)
         network.head.inherit(blip.text_decoder.cls.predictions, answer_token_ids)
         return network
 

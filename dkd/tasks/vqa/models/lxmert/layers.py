@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dkd.sdk.batching.packed import Packing
+from dkd.api import Packing
 from dkd.tasks.vqa.models.attention import attend, dense_self_attention, packed_self_attention
 
 

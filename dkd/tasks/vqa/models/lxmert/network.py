@@ -7,10 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from dkd.api import save_model
-from dkd.sdk.models.loading import explain_load_errors
-from dkd.sdk.nn.flops import flops_per_token
-from dkd.sdk.nn.layers import run_layer
+from dkd.api import explain_load_errors, flops_per_token, run_layer, save_model
 from dkd.tasks.vqa.data.batch import PackedQuestions
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.answer_layer import set_answer_labels

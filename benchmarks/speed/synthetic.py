@@ -71,7 +71,7 @@ def questions(folder: Path, language: str) -> list[str]:
     return [json.loads(line)["question"] for line in lines]
 
 
-def apart(write: Callable[[Setting], None], setting: Setting) -> None:
+def write_in_subprocess(write: Callable[[Setting], None], setting: Setting) -> None:
     """Runs `write` in a process of its own, since Linux counts a process's peak memory into each of its children's."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         pool.submit(write, setting).result()
