@@ -25,6 +25,11 @@ class Source:
     name: str | None = None
     """A name that means the same on every machine, if it has one. A path does not."""
 
+    @classmethod
+    def absent(cls) -> "Source":
+        """Returns the source of something that is not on this machine. dkd then goes by the cache's stored digest."""
+        return cls(None)
+
 
 def of_file(path: Path) -> str:
     """Returns the digest of a file's bytes. It always reads them, so it can tell whether a file is damaged."""

@@ -115,8 +115,8 @@ class Column(ColumnOptions, ColumnHistory, ABC):
         """Returns a digest of each file and model that shapes the column, under a name that messages can quote.
 
         Args:
-            required: Whether an absent source is an error, as it is for building. Otherwise return `Source(None)` for
-                it, so that a machine with only the cache can still train.
+            required: Whether an absent source is an error, as it is for building. Otherwise return `Source.absent()`
+                for it, so that a machine with only the cache can still train.
         """
 
     @abstractmethod

@@ -70,7 +70,7 @@ class MethodData(DataSpec):
 
     def sources(self, split: str, *, required: bool) -> dict[str, Source]:
         if not required and not any(self._folder.has_table(name) for name in self._all_splits):
-            return {split: Source(None)}
+            return {split: Source.absent()}
         return {split: Source(digests.cached_file_digest(self._folder.table(split)))}
 
     def check_columns(self) -> None:

@@ -112,7 +112,7 @@ class TokensColumn(ParallelScanColumn):
         if self._fills_in_replies:
             sources["the teacher's weights"] = source_of_model(name, required=required)
         elif self._fills_in_replies is None:
-            sources["the teacher's weights"] = Source(None)
+            sources["the teacher's weights"] = Source.absent()
         return sources
 
     def format_version(self) -> int:

@@ -100,7 +100,7 @@ class TranslationData(DataSpec):
         if required:
             self._write_sample()
         elif not any(self.corpus.find(*text) for text in self._texts):
-            return Source(None)
+            return Source.absent()
         return Source(self.corpus.digest(split, language))
 
     def overlap(self, assets: Assets, training: Iterable[Record], scored: Iterable[Record]) -> np.ndarray:

@@ -62,7 +62,7 @@ class ImagesColumn(FeaturesColumn):
         if required or self.photographs.folder.exists():
             return super().sources(required=required)
         return {
-            "the photographs": Source(None),
+            "the photographs": Source.absent(),
             "the extractor": extractor_source(self.photographs.extractor, required=False),
         }
 
@@ -109,10 +109,10 @@ class RetrievedColumn(Column, Preprocessor):
         elif all(path.exists() for path in data.image_paths):
             sources["bank.features"] = data.images().source()["data.regions"]
         else:
-            sources["bank.features"] = Source(None)
+            sources["bank.features"] = Source.absent()
 
         if self.recipe.student.retrieval == "phrase":
-            sources["bank.tagger"] = Source(None)
+            sources["bank.tagger"] = Source.absent()
             with suppress(NotDownloaded):
                 sources["bank.tagger"] = Source(tagger.digest(bank.tagger))
             if bank.phrase_encoder:

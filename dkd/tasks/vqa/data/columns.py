@@ -125,7 +125,7 @@ class RegionsColumn(Column):
         if required or any(self.corpus.find(name) for name in data.image_files):
             sources |= self._image_sources()
         else:
-            sources["data.regions" if data.regions else "data.images"] = Source(None)
+            sources["data.regions" if data.regions else "data.images"] = Source.absent()
         if not data.regions:
             sources["data.extractor"] = extractor_source(self.recipe.extractor, required=required)
         return sources
@@ -141,7 +141,7 @@ class RegionsColumn(Column):
         if not has_repeated_ids:
             return sources
         if not self.corpus.is_here():
-            return dict.fromkeys(sources, Source(None))
+            return dict.fromkeys(sources, Source.absent())
 
         image_paths = []
         for split in self.corpus.splits:
@@ -243,7 +243,7 @@ class QuestionsColumn(Column):
         except NotDownloaded:
             if required:
                 raise
-            return {_TEACHER_LABELS_SOURCE: Source(None)}
+            return {_TEACHER_LABELS_SOURCE: Source.absent()}
         return {_TEACHER_LABELS_SOURCE: Source(digest(labels))} if labels else {}
 
     def _teacher_labels(self) -> list[str] | None:

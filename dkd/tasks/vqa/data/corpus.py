@@ -119,7 +119,7 @@ class Corpus:
 
         keys = [key for key, names in names_by_key.items() if names]
         if not required and not self.is_here():
-            return dict.fromkeys(keys, Source(None))
+            return dict.fromkeys(keys, Source.absent())
         return {key: Source(self.digest(map(self.file, names_by_key[key]), with_languages=True)) for key in keys}
 
     def has_rows_in(self, language: str) -> tuple[bool, bool]:
@@ -185,7 +185,7 @@ class Corpus:
     def translation_source(self, language: str, *, required: bool) -> Source:
         """Returns a language's part in a fingerprint."""
         if not required and not self.is_here():
-            return Source(None)
+            return Source.absent()
 
         paths = list(self.translation_files(language))
         validation_path = self.validation_translations(language)

@@ -195,7 +195,7 @@ class GeneratedCorpus(Corpus):
             return super().translation_source(language, required=required)
         folder = self._generated_folder_if_known(language)
         if folder is None:
-            return Source(None)
+            return Source.absent()
 
         method = "mixed" if is_mix(language) else f"translated by {Path(str(self.translate.model)).name}"
         content_digest = super().translation_source(language, required=required).digest if folder.exists() else None
