@@ -25,7 +25,13 @@ def multi_head_attention(
 
     The three inputs and the result are sequences × length × width. `keys` says which keys are padding, and so get no
     attention. It is either their `Packing`, or a mask of sequences × length that is false on padding.
+
+    `keys` cannot be combined with `is_causal`, since the fused kernel takes only one of the two. Put the padding after
+    the real tokens, as a `Packing` does, and causal attention hides it from all of them.
     """
+    if is_causal and keys is not None:
+        raise ValueError("is_causal cannot be combined with keys. Put the padding last, and leave keys out.")
+
     mask = None
     if keys is not None:
         key_mask = keys if isinstance(keys, torch.Tensor) else keys.attention_mask

@@ -31,6 +31,20 @@ def test_attention_and_its_gradients_equal_pytorchs_fused_kernel(hidden, monkeyp
     torch.testing.assert_close(*(torch.autograd.grad(seen, given, gradient) for seen in (ours, fused)))
 
 
+@pytest.mark.parametrize("keys", [Packing.of(LENGTHS), torch.tensor([[False, True, True, True]] * 3)])
+def test_causal_attention_refuses_a_padding_mask(keys):
+    with pytest.raises(ValueError, match="is_causal cannot be combined with keys"):
+        multi_head_attention(*torch.randn(3, 3, 4, 6), 2, keys=keys, is_causal=True)
+
+
+def test_causal_attention_hides_the_padding_after_a_sentence():
+    states = torch.randn(3, 3, 4, 6)
+    padded = multi_head_attention(*states, 2, is_causal=True)
+    for sentence, length in enumerate(LENGTHS):
+        alone = multi_head_attention(*states[:, sentence, None, :length], 2, is_causal=True)
+        torch.testing.assert_close(padded[sentence, :length], alone[0])
+
+
 def test_attention_drops_whole_weights():
     torch.manual_seed(0)
     zeros, one_hot = torch.zeros(500, 4, 4), torch.eye(4).expand(500, 4, 4)
