@@ -9,7 +9,16 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from dkd.api import Record, UserError, normalize_column
-from dkd.tasks.lm.messages import ASSISTANT, SYSTEM, USER, Message, as_messages, read_messages, read_tools
+from dkd.tasks.lm.messages import (
+    ASSISTANT,
+    SYSTEM,
+    USER,
+    Message,
+    as_messages,
+    read_messages,
+    read_tools,
+    starts_like_list_of_objects,
+)
 from dkd.tasks.lm.recipe import Columns
 
 _COLUMN_ALIASES = {
@@ -228,7 +237,7 @@ class Row:
         record: Record = {"messages": messages, "first": first}
 
         tool_names = ["tools"]
-        if str(self.cells.get("functions")).startswith("[{"):  # A column of this name may also hold other things.
+        if starts_like_list_of_objects(self.cells.get("functions")):  # Such a column may also hold other things.
             tool_names.append("functions")
         tools_column = self._find_extra_column(*tool_names)
         if tools_column:

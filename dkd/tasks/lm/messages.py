@@ -74,13 +74,18 @@ def read_messages(value: Any, role: str | None, location: str, ignored: Collecti
 
 def as_messages(value: Any) -> Any:
     """Returns the list of messages that a CSV file's cell has in JSON, and any other value as it is."""
-    if not isinstance(value, str) or not _START_OF_A_LIST_OF_OBJECTS.match(value):
+    if not isinstance(value, str) or not starts_like_list_of_objects(value):
         return value
     with suppress(ValueError, RecursionError):
         items = json.loads(value)
         if all(_looks_like_message(item) for item in items):
             return items
     return value
+
+
+def starts_like_list_of_objects(cell: Any) -> bool:
+    """Returns whether a cell begins as a list of objects does, whether it is a list or JSON text with any spacing."""
+    return bool(_START_OF_A_LIST_OF_OBJECTS.match(str(cell)))
 
 
 def _looks_like_message(item: Any) -> bool:

@@ -106,6 +106,13 @@ def test_older_forms_of_tools_and_calls():
         assert (read_row(row)["messages"], read_row(row)["tools"]) == (expected, [tool()])
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("leading_space", ["", "\n "])
+def test_functions_in_json_text_are_tools_however_they_are_spaced(leading_space, indent):
+    functions = leading_space + json.dumps([tool()["function"]], indent=indent)
+    assert read_row({"messages": CHAT, "functions": functions})["tools"] == [tool()]
+
+
 @pytest.mark.parametrize(
     ("message", "cause"),
     [
