@@ -7,7 +7,7 @@ class ColumnOptions:
     """The attributes of a `Column` that tune how the cache job treats it. Most columns leave them as they are."""
 
     is_cheap: bool = False
-    """Whether a stale folder is deleted and built again. A stale folder of any other column is refused."""
+    """Whether a stale folder is deleted and built again. If not, a stale folder is refused."""
     remedy: str = "Set cache.dir to a new folder, or delete this one, and run `dkd cache RECIPE`."
     """The advice that ends the message about a stale folder."""
     in_data_stage: bool = False

@@ -45,8 +45,8 @@ class DataSpec(ABC):
     overlap_keys: Callable[[Record], OverlapKeys] | None = None
     """A function that says what identifies a record, as the cache stores it or as `references` gives it.
 
-    The engine leaves out of the batches every training record that shares a key with a scored one, and says how many.
-    With None it leaves nothing out.
+    The engine leaves out of the batches every training record that shares a key with a validation or test record,
+    and says how many. With None it leaves nothing out.
     """
 
     @abstractmethod
@@ -58,8 +58,8 @@ class DataSpec(ABC):
         """Returns every file and folder that the splits are read from, and refuses one that is missing."""
 
     def fetch(self) -> None:
-        """Downloads or generates the files that are missing."""
-        self.files()
+        """Downloads or generates the files that are missing. By default it only refuses a missing file."""
+        self.files()  # This raises the error.
 
     def settings(self) -> dict[str, Any]:
         """Returns the recipe keys that shape every split's records, with their values, for a `RecordsColumn`."""
@@ -87,15 +87,20 @@ class DataSpec(ABC):
 
     def sizes(self) -> dict[str, int]:
         """Reads every file and counts each split's records. A corpus that is not on this machine gives no counts."""
-        try:
-            self.files()
-        except UserError:
+        if not self._has_all_files():
             return {}
 
         sizes = {}
         for split in (self.splits.train, *self.splits.evaluated):
             sizes[split] = sum(1 for _ in self.read(split))
         return sizes
+
+    def _has_all_files(self) -> bool:
+        try:
+            self.files()
+        except UserError:
+            return False
+        return True
 
     def generate(self, workers: Workers) -> None:
         """Computes any data that is missing, such as translations, before the cache is built.
@@ -113,7 +118,7 @@ class DataSpec(ABC):
         return self.read(split)
 
     def find_fault(self, split: str, stored: StoredColumn) -> Fault | None:
-        """Looks for what an earlier release misread, in the records that it stored of this split."""
+        """Searches this split's `stored` records for anything that an earlier release of dkd misread."""
         return None
 
     def overlap(self, assets: Mapping[str, Path], training: Iterable[Record], scored: Iterable[Record]) -> np.ndarray:

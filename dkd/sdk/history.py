@@ -58,7 +58,7 @@ class CacheHistory:
     """The members of a `TeacherSpec` that say what else its caches may hold, besides today's columns."""
 
     shared_folders: Sequence[str] = ()
-    """The cache's subfolders whose entries are named after their content. A new cache beside it links to those."""
+    """The cache's subfolders whose entries are named after their content. A new cache nearby links to them."""
 
     def single_folder_columns(self) -> list[Any]:
         """Returns the training `Column`s that the task's caches once held together in one folder, if they did."""

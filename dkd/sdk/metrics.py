@@ -98,7 +98,7 @@ class MetricsSpec(ABC):
         return self.recipe.train.metric or next(iter(self.higher_is_better()))
 
     def sign(self, name: str | None = None) -> int:
-        """Returns 1 if a higher score is better, and -1 otherwise. With no name, it is about the `chosen` score."""
+        """Returns 1 if a higher score is better, and -1 otherwise. The default is the `chosen` score."""
         return 1 if self.higher_is_better()[name or self.chosen] else -1
 
     def depends_on(self, name: str) -> list[str]:
@@ -142,11 +142,11 @@ class MetricsSpec(ABC):
         from scipy import stats  # It is slow to import, and needed only here.
 
         if units < 2:
-            return Significance(-100, 100, 1)
+            return Significance(low=-100, high=100, p=1)  # One unit shows nothing, so this spans any percentage.
 
         standard_error = np.nanstd(resampled) * np.sqrt(units / (units - 1))
         distribution = stats.t(units - 1)
-        margin = float(distribution.isf(0.025) * standard_error)
+        margin = float(distribution.isf(0.025) * standard_error)  # A 95% interval leaves 2.5% in each tail.
 
         p = 2 * distribution.sf(abs(difference) / max(standard_error, 1e-9))
         # So few units cannot give a lower p than the sign test does when all of them agree.

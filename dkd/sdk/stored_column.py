@@ -43,6 +43,6 @@ class Fault(NamedTuple):
     """Something that an earlier release of dkd got wrong in a stored column."""
 
     description: str
-    """What is wrong, in whole sentences. They follow one that names the column, and so call it "it"."""
+    """What is wrong, in whole sentences. The message has just named the column, so they may begin with "It"."""
     is_grave: bool = True
-    """Whether a new run is refused. Otherwise it is only warned."""
+    """Whether a new run is refused. Otherwise the user only gets a warning."""

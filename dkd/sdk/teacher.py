@@ -257,13 +257,13 @@ class TeacherSpec(CacheHistory, ABC):
     def check(self, assets: Assets | None) -> None:
         """Refuses bad settings before the long work, by raising a `UserError`.
 
-        It is called with None once the models are downloaded. If the task has a data stage, it is called again after
-        that, with the assets of the stage's columns.
+        It is called with None once the models are downloaded. If any columns are `in_data_stage`, it is called again
+        once they are built, with their assets.
         """
 
     def training_recipe(self) -> Recipe | None:
-        """Returns the recipe that trains the teacher, or None if the teacher is used as it is.
+        """Returns the recipe that trains the teacher, or None if the teacher is not trained or fine-tuned.
 
-        The recipe is one of the same task. It is run before the teacher's columns are built, and they load its export.
+        The recipe belongs to the same task. It runs first, and the teacher's columns then load its export.
         """
         return None

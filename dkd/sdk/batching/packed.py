@@ -76,12 +76,12 @@ class Packer:
 
     def packing(self) -> "Packing":
         """Returns the indices that move these tokens to a padded grid and back."""
-        real_sequences = len(self.lengths)
+        real_sequence_count = len(self.lengths)
         is_token = np.zeros((self.size.sequences, self.size.max_length), bool)
-        is_token[:real_sequences] = np.arange(self.size.max_length) < self.lengths[:, None]
+        is_token[:real_sequence_count] = np.arange(self.size.max_length) < self.lengths[:, None]
 
         attention_mask = is_token.copy()
-        attention_mask[real_sequences:] = True
+        attention_mask[real_sequence_count:] = True
 
         return Packing(
             attention_mask=torch.from_numpy(attention_mask),
@@ -96,7 +96,7 @@ class Packing(NamedTuple):
     """Moves packed tokens to a padded grid of sequences × max_length, for attention, and back again."""
 
     attention_mask: torch.Tensor
-    """sequences × max_length: the keys that attention may use. A filler sequence has all, since none would give NaN."""
+    """sequences × max_length: the keys that attention may use. A filler sequence uses all its keys, to avoid NaN."""
     is_token: torch.Tensor
     """sequences × max_length: true where the grid holds a real token."""
     grid_indices: torch.Tensor

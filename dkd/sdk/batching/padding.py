@@ -8,8 +8,8 @@ import torch
 
 def concatenate_padded(arrays: Sequence[np.ndarray], length: int) -> torch.Tensor:
     """Concatenates arrays along their first axis and appends zeros up to `length`, in a single copy."""
-    first = arrays[0]
-    padded = np.empty((length, *first.shape[1:]), first.dtype)
+    first_array = arrays[0]
+    padded = np.empty((length, *first_array.shape[1:]), first_array.dtype)
     used_length = sum(map(len, arrays))
     np.concatenate(arrays, out=padded[:used_length])
     padded[used_length:] = 0

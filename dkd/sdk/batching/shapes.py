@@ -36,7 +36,7 @@ class Shapes:
 
     @classmethod
     def fit(cls, needed: Sequence[Shape], cost: Cost) -> Self:
-        """Fits a few shapes to batches that need these shapes.
+        """Fits a few shapes to some batches, given the smallest shape that holds each batch.
 
         All the batches start in one group. Each round splits the group whose split saves the most work. In the end,
         each group gets the smallest shape that holds all of its batches.
@@ -48,10 +48,10 @@ class Shapes:
         groups = [sizes]
         while len(groups) < _MAX_FITTED_SHAPES:
             splits = [_best_split(group, cost) for group in groups]
-            best = int(np.argmax([split.saving for split in splits]))
-            if splits[best].saving < min_saving:
+            best_index = int(np.argmax([split.saving for split in splits]))
+            if splits[best_index].saving < min_saving:
                 break
-            groups[best : best + 1] = splits[best].groups
+            groups[best_index : best_index + 1] = splits[best_index].groups
 
         table = np.array([group.max(axis=0) for group in groups])
         medians = np.array([np.median(group, axis=0) for group in groups])

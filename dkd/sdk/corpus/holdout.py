@@ -23,9 +23,9 @@ class Holdout:
     """`first` takes the first examples. `hash` takes those with the smallest digests, whatever the file's order."""
     count: int | None = None
     share: float | None = None
-    """The share of all examples to hold out. At least one is."""
+    """The fraction of all examples to hold out. It always comes to at least one example."""
     max_share: float | None = None
-    """A limit on `count`, so that a small corpus keeps most of its examples for training."""
+    """The largest fraction that `count` may take, so that a small corpus keeps most of its examples for training."""
 
     def __post_init__(self) -> None:
         if (self.count is None) == (self.share is None):

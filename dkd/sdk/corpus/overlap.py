@@ -10,7 +10,7 @@ Example = TypeVar("Example")
 
 _MIN_COMMON_SHARE = 0.01
 _MIN_COMMON_COUNT = 10
-"""A weak key is common if both this many training examples have it, and the share above."""
+"""A weak key is common if at least this many training examples have it, and at least `_MIN_COMMON_SHARE` of them."""
 
 
 class OverlapKeys(NamedTuple):
@@ -33,19 +33,19 @@ def find_overlap(
         identity = keys_of(example)
         scored_keys.update(identity.keys, identity.weak_keys)
 
-    overlapping = []
+    overlapping_indices = []
     weak_matches: dict[int, set[Hashable]] = {}
     training_count = 0
     for index, example in enumerate(training):
         training_count += 1
         identity = keys_of(example)
         if not scored_keys.isdisjoint(identity.keys):
-            overlapping.append(index)
+            overlapping_indices.append(index)
         elif not scored_keys.isdisjoint(identity.weak_keys):
             weak_matches[index] = scored_keys.intersection(identity.weak_keys)
 
     match_counts = Counter(key for keys in weak_matches.values() for key in keys)
     min_common_count = max(_MIN_COMMON_COUNT, _MIN_COMMON_SHARE * training_count)
     common_keys = {key for key, count in match_counts.items() if count >= min_common_count}
-    overlapping += [index for index, keys in weak_matches.items() if keys - common_keys]
-    return np.array(sorted(overlapping), np.int64)
+    overlapping_indices += [index for index, keys in weak_matches.items() if keys - common_keys]
+    return np.array(sorted(overlapping_indices), np.int64)

@@ -27,7 +27,7 @@ def generate_in_batches(
     """Returns what a model writes for each prompt, in the order of the prompts.
 
     Args:
-        prompts: The token ids of each prompt. None may be empty.
+        prompts: The token ids of each prompt. No prompt may be empty.
         generate_batch: Calls the model. It is given `input_ids` and `attention_mask`, both (batch, length) and on
             `device`, and the indices of the batch's prompts. It returns only the new tokens, (batch, new_tokens).
         device: Where the model takes its inputs.

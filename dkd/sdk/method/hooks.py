@@ -39,7 +39,7 @@ class Hooks(ABC):
     metric: ClassVar[str]
     """The score that picks the best checkpoint. It is one of `corpus_metrics`, or a name for 100 × the mean `grade`."""
     corpus_metrics: ClassVar[Mapping[str, Metric]] = MappingProxyType({})
-    """Scores that are no mean of grades, by name."""
+    """Corpus-level scores such as F1, which are not a mean of per-example grades, by name."""
     required_columns: ClassVar[tuple[str, ...]] = ()
     """The columns that `record` needs. A file that lacks some is refused before any work, and all of them are named."""
     version: ClassVar[int] = 1

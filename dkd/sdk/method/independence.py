@@ -1,6 +1,6 @@
 """Finds loss terms in which an example's value depends on the other examples of its batch.
 
-Ranks and micro-batches each see only a part of a batch, so such a term would change with the layout.
+Ranks and micro-batches each see only a part of a batch, so such a term would change with their number.
 """
 
 import random
@@ -52,38 +52,38 @@ def coupled_terms(
             losses = compute_losses(batch)
         return _Trial(losses, [getattr(leaf, "shape", None) for leaf in tree_leaves(batch)])
 
-    whole = try_batch(samples)
+    whole_batch = try_batch(samples)
     reseeded = try_batch(samples, seed=1)
     middle = len(samples) // 2
     first_half = try_batch(samples[:middle])
     second_half = try_batch(samples[middle:])
 
     # A deterministic term must give the same values when the batch is cut in two.
-    coupled = []
+    dependent_terms = []
     random_terms = []
-    for term, values in whole.losses.items():
+    for term, values in whole_batch.losses.items():
         values_from_halves = torch.cat([first_half.losses[term], second_half.losses[term]])
         if not _is_close(values, reseeded.losses[term], _TOLERANCE):
             random_terms.append(term)
         elif not _is_close(values, values_from_halves, _TOLERANCE):
-            coupled.append(term)
+            dependent_terms.append(term)
     if not random_terms:
-        return coupled
+        return dependent_terms
 
     # A term that draws noise or masks repeats its draws only in a batch of the same shape. So one example is replaced
     # by a copy of the first, and the values of the others must stay as they were.
     for index in range(1, len(samples)):
         swapped = try_batch([*samples[:index], samples[0], *samples[index + 1 :]])
-        if swapped.shapes != whole.shapes:
+        if swapped.shapes != whole_batch.shapes:
             continue
         is_unchanged = torch.arange(len(samples)) != index
         for term in random_terms:
-            before = whole.losses[term][is_unchanged]
+            before = whole_batch.losses[term][is_unchanged]
             after = swapped.losses[term][is_unchanged]
             if not _is_close(before, after, _SAME_SHAPE_TOLERANCE):
-                coupled.append(term)
+                dependent_terms.append(term)
         break
-    return coupled
+    return dependent_terms
 
 
 @contextmanager

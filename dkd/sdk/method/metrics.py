@@ -27,7 +27,7 @@ class MethodMetrics(MetricsSpec):
 
     @property
     def metrics(self) -> dict[str, Metric]:
-        """Every score by name, with `method.metric` first. That is the mean grade, unless it is a corpus metric."""
+        """Every score by name, with `method.metric` first. A corpus metric of that name replaces the mean grade."""
         mean_grade = Metric(self._checked_grade, lambda grades: 100 * grades.mean())
         return {self.method.metric: mean_grade, **self.method.corpus_metrics}
 

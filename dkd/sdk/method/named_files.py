@@ -49,7 +49,7 @@ def _digest_contents(names: dict[Path, str]) -> str | None:
 
 
 def _files_meant_by(mention: str, files_by_name: dict[str, list[Path]]) -> list[Path]:
-    """Returns the indexed files whose paths end with a text, or else the file at that path, or all of its name."""
+    """Returns the indexed files whose paths end with `mention`, else the file at that path, else all with its name."""
     namesakes = files_by_name.get(mention.rpartition("/")[2], [])
     matches = [path for path in namesakes if _ends_with(path, mention)]
     if matches:
@@ -81,16 +81,16 @@ def _index_by_name(folders: Iterable[Path]) -> dict[str, list[Path]]:
 
 def _walk_user_files(folders: Iterable[Path]) -> Iterator[Path]:
     """Yields the files in a fixed order, without hidden ones and without any of dkd's runs and caches among them."""
-    visited: set[Path] = set()
+    visited_folders: set[Path] = set()
     for folder in folders:
         for parent, subfolders, names in os.walk(folder, followlinks=True):
             real_parent = Path(parent).resolve()
             is_dkd_output = not _DKD_FOLDER_MARKERS.isdisjoint(names) or Path(parent, "build/started.json").exists()
-            is_corpus_root = not visited  # A corpus may have a manifest.json of its own.
-            if real_parent in visited or (is_dkd_output and not is_corpus_root):
+            is_corpus_root = not visited_folders  # A corpus may have a manifest.json of its own.
+            if real_parent in visited_folders or (is_dkd_output and not is_corpus_root):
                 subfolders.clear()
                 continue
-            visited.add(real_parent)
+            visited_folders.add(real_parent)
 
             subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
             for name in sorted(names):

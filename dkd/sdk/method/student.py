@@ -124,6 +124,7 @@ class MethodModel(StudentModel):
             buffer.data = saved_value
 
     def _refuse_dependence_on_the_layout(self, samples: list[Sample], shares: int) -> None:
+        """Refuses a method that would fail, or have another loss, when a batch is split into `shares` parts."""
         has_batch_norm = any(is_batch_norm(layer) for layer in self.modules())
         if has_batch_norm and len(samples) <= 2 * shares:
             raise UserError(

@@ -30,6 +30,7 @@ from dkd.weights import placement
 
 TEACHER_COLUMN = "teacher"
 WIDTHS_FILE = "widths.json"
+"""The asset that maps each of the teacher's outputs to the size of its last dimension."""
 _NAMED_FILES = "the files that the training rows name"
 _ALWAYS_FINGERPRINTED = frozenset({"batch_size"})
 """The keys of dkd's own `teacher` section that are in a fingerprint even at their defaults.
@@ -150,7 +151,7 @@ class TeacherColumn(Column, Preprocessor):
 
         output_bytes_per_record = sum(self._stored_bytes(arrays) for arrays in outputs) // len(outputs)
         payload_bytes = int(record_sizes.sum()) + len(record_sizes) * output_bytes_per_record
-        return {split: SplitStats(len(record_sizes), 1 + len(widths), payload_bytes)}
+        return {split: SplitStats(records=len(record_sizes), members=1 + len(widths), payload_bytes=payload_bytes)}
 
     def _stored_bytes(self, arrays: dict[str, np.ndarray]) -> int:
         total = 0
@@ -213,7 +214,7 @@ def _to_numpy(tensors: Tensors) -> dict[str, np.ndarray]:
 class TokensColumn(Column, Preprocessor):
     """Stores each training example's number of tokens.
 
-    That number depends on the student. It has a column of its own so that another student does not rerun the teacher.
+    That number depends on the student. It has a separate column, so a new student does not rerun the teacher.
     """
 
     needs = MappingProxyType({TEACHER_COLUMN: ()})

@@ -30,6 +30,7 @@ T = TypeVar("T")
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*"]
 _VOCABULARIES = ["tokenizer.json", "vocab.txt", "vocab.json", "*.model"]
 _CARD = "README.md"
+_FP32_BYTES = 4
 _CHAT_TEMPLATES = "*.jinja"
 _DOWNLOADED_LAST = ["config.json", "modules.json", *_VOCABULARIES]
 """`locate` looks for these files. They come last, so that a download that was cut off does not pass for a whole one."""
@@ -243,7 +244,7 @@ def count_weights(name: str) -> int:
         return total
 
     pickled_bytes = sum(path.stat().st_size for path in folder.glob(PICKLED))
-    return pickled_bytes // 4
+    return pickled_bytes // _FP32_BYTES
 
 
 def licence(name: str) -> str | None:

@@ -180,4 +180,4 @@ def source_of_model(name: str, *, required: bool, weights: bool = True) -> Sourc
 
 def source_of_file(path: Path | None) -> Source:
     """Returns a file's entry in a column's `sources`. None stands for a file that is not on this machine."""
-    return Source(digests.cached_file_digest(path) if path else None)
+    return Source(digests.cached_file_digest(path)) if path else Source.absent()

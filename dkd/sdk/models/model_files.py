@@ -55,7 +55,7 @@ def loaded_files(folder: Path, *, weights: bool) -> list[str]:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """Returns the weights files that `transformers` would load. Where it would find none, any that might be weights."""
+    """Returns the weights files that `transformers` would load, or failing that, every file that might be weights."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         files = [name] if (folder / name).exists() else _shards_listed_in(folder / f"{name}.index.json")
         if not files:

@@ -27,7 +27,7 @@ def flops_per_token(*modules: nn.Module, is_bottom: bool = False) -> int:
         for layer in module.modules():
             if isinstance(layer, nn.Linear):
                 products = 3 if layer.weight.requires_grad else frozen_products
-                flops += products * 2 * layer.in_features * layer.out_features
+                flops += products * 2 * layer.in_features * layer.out_features  # 2: a multiply and an add.
     return flops
 
 

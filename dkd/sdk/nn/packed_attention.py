@@ -39,9 +39,9 @@ def _attention(
     windows_seen: set[int | None] | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Attends from rows × heads × tokens × head size to rows × tokens × heads × head size.
+    """Attends to inputs of rows × heads × tokens × head size, and returns rows × tokens × heads × head size.
 
-    A caller that passes a set as `windows_seen` finds in it the sliding window that each layer asked for.
+    A caller that passes a set as `windows_seen` gets each layer's sliding window added to that set.
     """
     if cu_seq_lens_q is None:
         return _stock_attention(module)(module, query, key, value, attention_mask, **options)

@@ -19,7 +19,7 @@ class LayerStack(NamedTuple):
     def parameters(self) -> int:
         """Counts the elements of the layers' weight matrices."""
         attention_blocks = 2 if self.has_cross_attention else 1
-        attention = attention_blocks * 4 * self.width**2
+        attention = attention_blocks * 4 * self.width**2  # The query, key, value and output projections.
         feed_forward = 2 * self.width * self.feed_forward
         return self.layers * (attention + feed_forward)
 
@@ -34,6 +34,7 @@ class LayerStack(NamedTuple):
         vectors = _VECTORS_PER_TOKEN
         if self.has_cross_attention:
             vectors += _CROSS_ATTENTION_VECTORS_PER_TOKEN
+        # The feed-forward block keeps its inner vector both before and after the activation.
         per_layer = tokens * (vectors * self.width + 2 * self.feed_forward) + extra_per_layer
 
         if is_checkpointed and self.layers:

@@ -59,8 +59,8 @@ def _flash_attention(
     window: int | None,
 ) -> Any:
     """Attends on a GPU in 16 bits."""
-    earlier_keys = window - 1 if window else -1  # A model's window counts the token itself. -1 is no limit.
-    options: dict[str, Any] = {"scale": scale, "window_size": (earlier_keys, 0), **_GROUPED_HEADS_OPTION}
+    earlier_key_count = window - 1 if window else -1  # A model's window counts the token itself. -1 is no limit.
+    options: dict[str, Any] = {"scale": scale, "window_size": (earlier_key_count, 0), **_GROUPED_HEADS_OPTION}
     return varlen_attn(query, key, value, offsets, offsets, max_length, max_length, **options)
 
 

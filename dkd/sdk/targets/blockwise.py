@@ -162,11 +162,11 @@ class _Blocks:
         return sums
 
     def sums_and_gradients(
-        self, hidden_states: torch.Tensor, weight: torch.Tensor, weights: TermWeights, *, is_trained: bool
+        self, hidden_states: torch.Tensor, weight: torch.Tensor, weights: TermWeights, *, trains_weight: bool
     ) -> _SumsAndGradients:
-        """Returns the terms, and the gradients of their weighted sum. The weight gets one only if it `is_trained`."""
+        """Returns the terms, and the gradients of their weighted sum. A frozen `weight` gets no gradient."""
         sums = hidden_states.new_zeros(len(self.loss.term_names), dtype=torch.float32)
-        grad_weight = self.loss.initial_weight_gradient(weight) if is_trained else None
+        grad_weight = self.loss.initial_weight_gradient(weight) if trains_weight else None
         grad_blocks = []
         for block, targets in self._split(hidden_states, len(weight)):
             terms, grad_logits = self._differentiate(block, weight, targets, weights)
@@ -214,7 +214,7 @@ class _GradientsInForward(torch.autograd.Function):
     def forward(
         ctx: Any, hidden_states: torch.Tensor, weight: torch.Tensor, blocks: _Blocks, weights: Mapping[str, float]
     ) -> torch.Tensor:
-        result = blocks.sums_and_gradients(hidden_states, weight, weights, is_trained=ctx.needs_input_grad[1])
+        result = blocks.sums_and_gradients(hidden_states, weight, weights, trains_weight=ctx.needs_input_grad[1])
         ctx.weights = [weights[name] for name in blocks.loss.term_names]
         ctx.save_for_backward(result.grad_hidden_states, result.grad_weight)
         return result.sums
@@ -245,7 +245,7 @@ class _GradientsInBackward(torch.autograd.Function):
     def backward(ctx: Any, grad_sums: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         hidden_states, weight = ctx.saved_tensors
         weights = {name: grad_sums[index] for index, name in enumerate(ctx.blocks.loss.term_names)}
-        result = ctx.blocks.sums_and_gradients(hidden_states, weight, weights, is_trained=ctx.needs_input_grad[1])
+        result = ctx.blocks.sums_and_gradients(hidden_states, weight, weights, trains_weight=ctx.needs_input_grad[1])
         grad_weight = None if result.grad_weight is None else result.grad_weight.to(weight.dtype)
         return result.grad_hidden_states, grad_weight, None
 
@@ -286,10 +286,10 @@ def output_layer_bytes(
     tokens: int, vocab_size: int, width: int, dtype: torch.dtype, device: torch.device, *, is_trained: bool
 ) -> int:
     """Estimates the memory that a fused output layer takes: a block of logits, and its weight's gradient twice."""
-    logits = min(tokens * vocab_size, _logits_per_block(device))
-    weight_gradients = 2 * vocab_size * width if is_trained else 0
+    logit_count = min(tokens * vocab_size, _logits_per_block(device))
+    gradient_elements = 2 * vocab_size * width if is_trained else 0
     bytes_in_both_types = torch.float32.itemsize + dtype.itemsize
-    return bytes_in_both_types * (logits + weight_gradients)
+    return bytes_in_both_types * (logit_count + gradient_elements)
 
 
 def _logits_per_block(device: torch.device) -> int:

@@ -68,7 +68,8 @@ class CrossEntropyAndKL(BlockLoss):
 
         # Both terms are cross-entropies, so their weighted sum is a single one, against the weighted targets.
         teacher_masses = weights["kl"] * p
-        if teacher.ids.shape[1]:
+        is_sparse = teacher.ids.shape[1] > 0
+        if is_sparse:
             ids = torch.cat([label_ids, teacher.ids], dim=1)
             gradient = _cross_entropy_gradient(q, ids, torch.cat([label_masses, teacher_masses], dim=1))
         else:

@@ -23,7 +23,8 @@ class SparseTargets(NamedTuple):
 
     def select(self, scores: torch.Tensor) -> torch.Tensor:
         """Returns the columns of `scores` (tokens × vocabulary) that line up with `probs`."""
-        if self.ids.shape[1]:
+        is_sparse = self.ids.shape[1] > 0
+        if is_sparse:
             return scores.gather(1, self.ids)
         return scores[:, : self.probs.shape[1]]
 

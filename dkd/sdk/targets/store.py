@@ -147,18 +147,20 @@ def _effective_top_k(vocab_size: int, top_k: int | None, samples: int) -> int | 
 
 def _expand_compact(ids: torch.Tensor, values: torch.Tensor, tail: Tail, temperature: float) -> TargetBatch:
     """Returns the targets that the two arrays of the compact layout stand for."""
-    if not ids.shape[1]:
+    is_dense = ids.shape[1] == 0
+    if is_dense:
         log_probs = (values / temperature).log_softmax(dim=1)
         probs = log_probs.exp()
         return TargetBatch(SparseTargets(ids, probs, entropy=-(probs * log_probs).sum(dim=1)))
 
     top_probs = values[:, :-2]
     tail_mass = values[:, -2]
+    stored_entropy = values[:, -1]
     top_k = top_probs.shape[1]
     if tail == "sampled":
         samples = ids.shape[1] - top_k
         sampled_probs = (tail_mass[:, None] / samples).expand(-1, samples)
-        return TargetBatch(SparseTargets(ids, torch.cat([top_probs, sampled_probs], dim=1), entropy=values[:, -1]))
+        return TargetBatch(SparseTargets(ids, torch.cat([top_probs, sampled_probs], dim=1), stored_entropy))
 
     top_ids = ids[:, :top_k]
     if tail == "bucket":
