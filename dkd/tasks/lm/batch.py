@@ -17,6 +17,8 @@ _EMPTY_CELL_COST = 0.001
 
 
 class Batch(NamedTuple):
+    """Holds one micro-batch, as `LmStudent.forward` takes it."""
+
     rows: Rows
     teacher: SparseTargets | None = None
     """The teacher's distribution for each label, if `loss.kl` is on."""

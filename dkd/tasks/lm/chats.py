@@ -40,7 +40,7 @@ class ChatText:
     text: str = ""
     spans: list[tuple[int, int]] = field(default_factory=list)
     """The start and the stop in `text` of each reply that counts in the loss."""
-    replies: list[int] = field(default_factory=list)
+    reply_indices: list[int] = field(default_factory=list)
     """The index of each of those replies among the chat's messages."""
 
     def add(self, index: int, context: str, reply: str) -> None:
@@ -48,7 +48,7 @@ class ChatText:
         start = len(self.text) + len(context)
         self.text += context + reply
         self.spans.append((start, len(self.text)))
-        self.replies.append(index)
+        self.reply_indices.append(index)
 
 
 class ChatRenderer:
@@ -56,26 +56,26 @@ class ChatRenderer:
 
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
-        self.dropped_fields = DroppedFieldChecker(template)
+        self.field_checker = DroppedFieldChecker(template)
 
     def prompt(self, chat: Chat) -> str:
         """Returns what a model is given to continue the chat."""
-        self.dropped_fields.refuse(chat, as_prompt=True)
+        self.field_checker.check(chat, as_prompt=True)
         return self.template.render(chat, as_prompt=True)
 
-    def replies_in_loss(self, chat: Chat, first: int) -> list[int]:
-        """Returns the indices of the replies that count in the loss, from the message at `first` on.
+    def replies_in_loss(self, chat: Chat, loss_start: int) -> list[int]:
+        """Returns the indices of the replies that count in the loss, from the message at `loss_start` on.
 
         A greeting before the first question is left out if the template cannot ask a model for it.
         """
         roles = [message["role"] for message in chat.messages]
-        first_question = roles.index(USER) if USER in roles else 0
+        first_question_index = roles.index(USER) if USER in roles else 0
 
         replies = []
         for index, message in enumerate(chat.messages):
-            if index < max(first, 1) or not counts_in_loss(message):
+            if index < max(loss_start, 1) or not counts_in_loss(message):
                 continue
-            if index > first_question or self._can_prompt(chat.with_messages(chat.messages[:index])):
+            if index > first_question_index or self._can_prompt(chat.with_messages(chat.messages[:index])):
                 replies.append(index)
         return replies
 
@@ -91,11 +91,11 @@ class ChatRenderer:
 
     def _refuse_dropped_fields(self, chat: Chat, replies: Sequence[int]) -> None:
         """Checks each message once, in a short excerpt that ends with the next reply that counts."""
-        first_reply = replies[0]
-        self.dropped_fields.refuse(chat.with_messages(chat.messages[: first_reply + 1]))
-        for previous_reply, reply in pairwise(replies):
-            excerpt = _excerpt(chat, first_reply, previous_reply, reply)
-            self.dropped_fields.refuse(excerpt, first_new=first_reply + 1)
+        first_reply_index = replies[0]
+        self.field_checker.check(chat.with_messages(chat.messages[: first_reply_index + 1]))
+        for previous_index, index in pairwise(replies):
+            excerpt = _excerpt(chat, first_reply_index, previous_index, index)
+            self.field_checker.check(excerpt, start_index=first_reply_index + 1)
 
     def _build_sequences(self, chat: Chat, replies: Sequence[int], *, may_shorten: bool) -> Iterator[ChatText]:
         """Joins turns into one sequence for as long as each prompt continues the text before it.
@@ -103,28 +103,28 @@ class ChatRenderer:
         With `may_shorten`, a late turn of a long chat is rendered in an excerpt: the chat's opening, and then only the
         messages from `window_start` on.
         """
-        first_reply = replies[0]
+        first_reply_index = replies[0]
 
         def render_turn(index: int, window_start: int) -> Turn:
-            return self._turn(_excerpt(chat, first_reply, window_start, index))
+            return self._turn(_excerpt(chat, first_reply_index, window_start, index))
 
         def verify(sequence: ChatText, window_start: int) -> Iterator[ChatText]:
             """Yields a finished sequence, or builds it again from the whole chat if the excerpts got it wrong.
 
-            They do with a template that numbers its turns.
+            Excerpts are wrong with a template that numbers its turns.
             """
-            is_from_excerpts = window_start > first_reply and len(sequence.replies) > 1
-            if is_from_excerpts and render_turn(sequence.replies[-1], first_reply).text != sequence.text:
-                yield from self._build_sequences(chat, sequence.replies, may_shorten=False)
+            is_from_excerpts = window_start > first_reply_index and len(sequence.reply_indices) > 1
+            if is_from_excerpts and render_turn(sequence.reply_indices[-1], first_reply_index).text != sequence.text:
+                yield from self._build_sequences(chat, sequence.reply_indices, may_shorten=False)
             else:
                 yield sequence
 
         sequence = ChatText()
-        window_start = first_reply
+        window_start = first_reply_index
         window_text = ""
         for index in replies:
             if may_shorten and index - window_start > _MAX_WINDOW_MESSAGES:
-                window_start = sequence.replies[-1]
+                window_start = sequence.reply_indices[-1]
                 window_text = render_turn(window_start, window_start).text
 
             turn = render_turn(index, window_start)
@@ -133,7 +133,7 @@ class ChatRenderer:
             else:
                 yield from verify(sequence, window_start)
                 # A new sequence begins with the whole chat so far, and not with an excerpt.
-                whole_turn = turn if window_start == first_reply else render_turn(index, first_reply)
+                whole_turn = turn if window_start == first_reply_index else render_turn(index, first_reply_index)
                 sequence = ChatText()
                 sequence.add(index, whole_turn.prompt, whole_turn.reply)
             window_text = turn.text
@@ -209,9 +209,9 @@ class ChatRenderer:
         return True
 
 
-def _excerpt(chat: Chat, first_reply: int, start: int, last: int) -> Chat:
-    """Returns the chat's opening before `first_reply`, and then its messages from `start` up to and with `last`."""
-    return chat.with_messages(chat.messages[:first_reply] + chat.messages[start : last + 1])
+def _excerpt(chat: Chat, first_reply_index: int, start: int, last: int) -> Chat:
+    """Returns the messages before `first_reply_index`, and then those from `start` to `last` inclusive."""
+    return chat.with_messages(chat.messages[:first_reply_index] + chat.messages[start : last + 1])
 
 
 def _with_thought_as_a_field(message: Message) -> Message:

@@ -18,8 +18,13 @@ def vocabulary_size(recipe: LmRecipe, tokenizer: Any) -> int:
     return min(len(tokenizer), config.vocab_size)
 
 
+def is_on_this_machine(model_name: str) -> bool:
+    """Returns whether a model can be loaded here, from a folder or from the hub's cache."""
+    return source_of_model(model_name, required=False, weights=False).digest is not None
+
+
 def check_models(recipe: LmRecipe) -> None:
-    """Checks the teacher, and the student too if its model is on this machine. Otherwise training checks that."""
+    """Checks the teacher, and the student too if its model is on this machine. Training checks it in any case."""
     teacher_name = recipe.teacher.model
     tokenizer = load_tokenizer(teacher_name)
     if not tokenizer.is_fast:
@@ -27,7 +32,7 @@ def check_models(recipe: LmRecipe) -> None:
     _refuse_short_context(teacher_name, recipe.data.max_tokens)
 
     student_name = recipe.student.model
-    if not student_name or source_of_model(student_name, required=False, weights=False).digest:
+    if not student_name or is_on_this_machine(student_name):
         check_student(recipe, tokenizer, vocabulary_size(recipe, tokenizer))
 
 

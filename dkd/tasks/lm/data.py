@@ -4,30 +4,19 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from dkd.api import (
-    CorpusFolder,
-    DataSpec,
-    Holdout,
-    Record,
-    Source,
-    Splits,
-    UserError,
-    locked,
-    log,
-    read_table,
-    source_of_file,
-)
+from dkd.api import CorpusFolder, DataSpec, Holdout, Source, Splits, UserError, locked, log, read_table, source_of_file
 from dkd.tasks.lm import sample
 from dkd.tasks.lm.layouts import Row, named_columns
 from dkd.tasks.lm.messages import ASSISTANT
 from dkd.tasks.lm.overlap import overlap_keys, prompt_keys
 from dkd.tasks.lm.recipe import LmRecipe
+from dkd.tasks.lm.records import RowRecord
 
 _ROWS_TO_CHECK = 1000
 
 
 class LmData(DataSpec):
-    """Reads each split's table. A record is a row as `layouts.py` reads it, with its `place` and its prompts' keys."""
+    """Reads each split's table. Each row becomes a `RowRecord`."""
 
     def __init__(self, recipe: LmRecipe) -> None:
         config = recipe.data
@@ -58,7 +47,7 @@ class LmData(DataSpec):
 
     def fetch(self) -> None:
         self.write_sample()
-        self.files()
+        super().fetch()  # This refuses a missing table.
 
     def write_sample(self) -> None:
         """Generates a missing sample corpus. That needs no network, so whichever stage comes first may do it."""
@@ -126,8 +115,7 @@ class LmData(DataSpec):
         used_columns: dict[str, None] = {}  # These dictionaries are sets that keep their order.
         all_columns: dict[str, None] = {}
         for row in islice(self._rows(split), _ROWS_TO_CHECK):
-            row.record()  # This fills `row.used`.
-            used_columns |= dict.fromkeys(row.used_columns)
+            used_columns |= dict.fromkeys(row.columns_in_use())
             all_columns |= dict.fromkeys(row.cells)
 
         message = f"The split {split} is read from these columns of {self.path(split).name}: {', '.join(used_columns)}."
@@ -136,7 +124,7 @@ class LmData(DataSpec):
             message += f" Not used: {', '.join(unused_columns)}."
         log.info(message)
 
-    def read(self, split: str, start: int = 0, step: int = 1) -> Iterator[Record]:
+    def read(self, split: str, start: int = 0, step: int = 1) -> Iterator[RowRecord]:
         """Streams the split's records from `start`, at every `step`, so that several ranks can share them."""
         is_training = split == self.splits.train
         has_rows = False
@@ -145,7 +133,7 @@ class LmData(DataSpec):
             record = row.record()
             if "text" in record and is_training and self.recipe.teacher.generate:
                 raise UserError(f"{row.location} is plain text, and teacher.generate needs a prompt or a chat.")
-            yield record | prompt_keys(record, is_scored=not is_training) | {"place": row.location}
+            yield record | prompt_keys(record, is_scored=not is_training) | {"location": row.location}
 
         if not has_rows and start == 0:
             raise UserError(f"{self.path(split)} has no rows for the split {split}. Check the file, and data.holdout.")
@@ -161,9 +149,9 @@ class LmData(DataSpec):
             yield Row(cells, location, self.config.columns, self.config.ignored_fields)
 
 
-def has_reply(record: Record) -> bool:
-    """Returns whether a record has text to predict, without a teacher that writes any."""
+def has_reply(record: RowRecord) -> bool:
+    """Returns whether a record has text to predict, even if the teacher generates no reply."""
     if "text" in record:
         return True
-    counted_messages = record["messages"][record["first"] :]
+    counted_messages = record["messages"][record["loss_start"] :]
     return any(message["role"] == ASSISTANT for message in counted_messages)

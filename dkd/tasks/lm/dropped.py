@@ -32,17 +32,18 @@ class DroppedFieldChecker:
         self.template = template
         self._passed_shapes: set[str] = set()
 
-    def refuse(self, chat: Chat, *, first_new: int = 0, as_prompt: bool = False) -> None:
-        """Raises `DroppedFieldError` if the template would drop the tools, or a field of a message from `first_new` on.
+    def check(self, chat: Chat, *, start_index: int = 0, as_prompt: bool = False) -> None:
+        """Raises `DroppedFieldError` if the template would drop the tools, or a message's field.
 
-        The last message is the reply that counts, unless the chat is rendered `as_prompt`.
+        Only the messages from `start_index` on are checked. The last message is the reply that counts, unless the chat
+        is rendered `as_prompt`.
         """
         message_shapes = [_message_shape(message) for message in chat.messages]
-        shape = json.dumps([message_shapes, bool(chat.tools), chat.options, first_new, as_prompt])
+        shape = json.dumps([message_shapes, bool(chat.tools), chat.options, start_index, as_prompt])
         if shape in self._passed_shapes:
             return
 
-        dropped_fields = self._dropped_message_fields(chat, first_new, as_prompt)
+        dropped_fields = self._dropped_message_fields(chat, start_index, as_prompt)
         if self._drops_tools(chat, as_prompt):
             dropped_fields["tools"] = "list of tools (tools)"
         if dropped_fields:
@@ -51,12 +52,12 @@ class DroppedFieldChecker:
         if len(self._passed_shapes) < _MAX_CACHED_SHAPES:
             self._passed_shapes.add(shape)
 
-    def _dropped_message_fields(self, chat: Chat, first_new: int, as_prompt: bool) -> dict[str, str]:
+    def _dropped_message_fields(self, chat: Chat, start_index: int, as_prompt: bool) -> dict[str, str]:
         """Returns the description of each field of a message that the template drops, by the field's name."""
         tags = _Tags()
         unmentioned_fields = {}
-        messages = chat.messages[:first_new]
-        for index, message in enumerate(chat.messages[first_new:], first_new):
+        messages = chat.messages[:start_index]
+        for index, message in enumerate(chat.messages[start_index:], start_index):
             is_history = as_prompt or index < len(chat.messages) - 1
             tagged_message = dict(message)
             for name in _fields_to_read(message):

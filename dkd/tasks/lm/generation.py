@@ -38,21 +38,21 @@ def generate_replies(
             raise UserError(f"The logits of {recipe.teacher.model} are not finite. {remedy} its weights.")
         return output_ids[:, prompt_length:]
 
-    answerable = [index for index, prompt in enumerate(prompts) if 0 < len(prompt) < recipe.data.max_tokens]
+    answerable_indices = [index for index, prompt in enumerate(prompts) if 0 < len(prompt) < recipe.data.max_tokens]
     rope_threshold = long_rope_threshold(model.config)
     generations = generate_in_batches(
-        [prompts[index] for index in answerable],
+        [prompts[index] for index in answerable_indices],
         generate_batch,
         device=device,
         batch_tokens=recipe.teacher.batch_tokens,
         stop_token_ids=stop_token_ids,
         reserved_tokens=recipe.teacher.generate,
-        groups=[_batch_group(index, len(prompts[index]), recipe, rope_threshold) for index in answerable],
+        groups=[_batch_group(index, len(prompts[index]), recipe, rope_threshold) for index in answerable_indices],
         padding_side="left",
     )
 
     replies: list[list[int]] = [[] for _ in prompts]
-    for index, generation in zip(answerable, generations, strict=True):
+    for index, generation in zip(answerable_indices, generations, strict=True):
         replies[index] = generation.token_ids
     return replies
 

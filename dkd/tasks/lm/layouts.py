@@ -1,14 +1,10 @@
-"""Reads a row of a corpus, in any of the usual layouts, as plain text or as a chat.
-
-Plain text's record has only its `text`. A chat's record has its `messages`, whose replies count in the loss from the
-index `first` on, and any `tools` and template `options`.
-"""
+"""Reads a row of a corpus, in any of the usual layouts, as plain text or as a chat. `RowRecord` lists the keys."""
 
 import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from dkd.api import Record, UserError, normalize_column
+from dkd.api import UserError, normalize_column
 from dkd.tasks.lm.messages import (
     ASSISTANT,
     SYSTEM,
@@ -20,6 +16,7 @@ from dkd.tasks.lm.messages import (
     starts_like_list_of_objects,
 )
 from dkd.tasks.lm.recipe import Columns
+from dkd.tasks.lm.records import RowRecord
 
 _COLUMN_ALIASES = {
     "messages": ("conversations", "conversation"),
@@ -58,8 +55,8 @@ class Row:
 
         self.cells = {column: cell for column, cell in cells.items() if cell is not None and column not in ignored}
         self.location = location
-        """The row's file and line, for messages."""
-        self.used_columns: list[str] = []
+        """The row's file and line, for error messages."""
+        self._used_columns: list[str] = []
         """The columns that `record` has read."""
         self._recipe_names = named_columns(names)
         self._ignored_fields = ignored
@@ -73,26 +70,28 @@ class Row:
                 return column
         return None
 
-    def record(self) -> Record:
+    def record(self) -> RowRecord:
         """Returns the row's example as a record, and refuses a row that has none."""
-        chat, prompt, completion, text = self._find_example_columns()
+        chat_column, prompt_column, completion_column, text_column = self._find_example_columns()
 
         # A column that the recipe names comes before what the row also has under a usual name.
         recipe_names = self._recipe_names
-        has_named_chat = chat and "messages" in recipe_names
-        has_named_pair = (prompt and "prompt" in recipe_names) or (completion and "completion" in recipe_names)
+        has_named_chat = chat_column and "messages" in recipe_names
+        has_named_prompt = prompt_column and "prompt" in recipe_names
+        has_named_completion = completion_column and "completion" in recipe_names
+        has_named_pair = has_named_prompt or has_named_completion
         has_named_text = "text" in recipe_names
 
-        if text and has_named_text and not has_named_chat and not has_named_pair:
-            return self._read_plain_text(text)
+        if text_column and has_named_text and not has_named_chat and not has_named_pair:
+            return self._read_plain_text(text_column)
 
-        prefers_pair = prompt and has_named_pair and not has_named_chat
-        if chat and not prefers_pair:
-            return self._read_chat(chat, completion)
-        if prompt or (completion and self._holds_messages(completion)):
-            return self._read_pair(prompt, completion)
-        if text and not recipe_names:
-            return self._read_plain_text(text)
+        prefers_pair = prompt_column and has_named_pair and not has_named_chat
+        if chat_column and not prefers_pair:
+            return self._read_chat(chat_column, completion_column)
+        if prompt_column or (completion_column and self._holds_messages(completion_column)):
+            return self._read_pair(prompt_column, completion_column)
+        if text_column and not recipe_names:
+            return self._read_plain_text(text_column)
 
         chat_name, prompt_name, text_name = (recipe_names.get(key, key) for key in ("messages", "prompt", "text"))
         raise UserError(
@@ -100,8 +99,14 @@ class Row:
             f"It has: {', '.join(self.cells)}. Name its columns in data.columns."
         )
 
+    def columns_in_use(self) -> list[str]:
+        """Reads the row's example, and returns the columns that it came from."""
+        self._used_columns.clear()
+        self.record()
+        return list(self._used_columns)
+
     def _find_example_columns(self) -> _ExampleColumns:
-        """Finds each role's column. One that goes by an alias gives way to a whole example under the default names."""
+        """Finds each role's column. An alias is ignored where the default names already give a whole example."""
         chat = self._column_for("messages")
         prompt = self._column_for("prompt")
         completion = self._column_for("completion")
@@ -139,41 +144,41 @@ class Row:
 
     def _use(self, column: str) -> Any:
         """Returns a cell, and notes that its column was read."""
-        self.used_columns.append(column)
+        self._used_columns.append(column)
         return self.cells[column]
 
     def _read_messages(self, column: str, role: str | None) -> list[Message]:
         return read_messages(self._use(column), role, f"{self.location}: {column}", self._ignored_fields)
 
-    def _read_plain_text(self, column: str) -> Record:
+    def _read_plain_text(self, column: str) -> RowRecord:
         if not isinstance(self.cells[column], str):
             raise UserError(f"{self.location}: {column} should be text.")
         return {"text": self._use(column)}
 
-    def _read_chat(self, chat_column: str, completion_column: str | None) -> Record:
+    def _read_chat(self, chat_column: str, completion_column: str | None) -> RowRecord:
         """Reads a chat. A completion supplies a missing last reply, or replaces it if the recipe names its column."""
         messages = self._read_messages(chat_column, role=None)
         lacks_reply = not messages or messages[-1]["role"] != ASSISTANT
         if completion_column and (lacks_reply or "completion" in self._recipe_names):
             prompt = messages if lacks_reply else messages[:-1]
             return self._with_completion(prompt, completion_column)
-        return self._chat_record(messages, first=0)
+        return self._chat_record(messages, loss_start=0)
 
-    def _read_pair(self, prompt_column: str | None, completion_column: str | None) -> Record:
-        """Reads a prompt and its completion, either of which may be missing. `is_text` says that the prompt is text."""
+    def _read_pair(self, prompt_column: str | None, completion_column: str | None) -> RowRecord:
+        """Reads a prompt and its completion as one chat. The row may lack either column."""
         prompt: list[Message] = []
-        is_text = False
+        has_text_prompt = False
         if prompt_column:
             prompt = self._read_messages(prompt_column, USER)
-            is_text = isinstance(as_messages(self.cells[prompt_column]), str)
-            if is_text and normalize_column(prompt_column) == "instruction":
+            has_text_prompt = isinstance(as_messages(self.cells[prompt_column]), str)
+            if has_text_prompt and normalize_column(prompt_column) == "instruction":
                 prompt = self._complete_instruction(prompt[0])
 
         if completion_column:
             record = self._with_completion(prompt, completion_column)
         else:
-            record = self._chat_record(prompt, first=len(prompt))
-        return record | {"is_text": is_text}
+            record = self._chat_record(prompt, loss_start=len(prompt))
+        return record | {"has_text_prompt": has_text_prompt}
 
     def _complete_instruction(self, instruction: Message) -> list[Message]:
         """Returns the prompt of an Alpaca or Dolly row: any earlier turns, and the instruction with its subject."""
@@ -197,30 +202,33 @@ class Row:
             messages.append({"role": ASSISTANT, "content": answer})
         return messages
 
-    def _with_completion(self, prompt: list[Message], column: str) -> Record:
+    def _with_completion(self, prompt: list[Message], column: str) -> RowRecord:
         """Returns the record of a prompt and the completion in this column, of which only the completion counts."""
         completion = self._read_messages(column, ASSISTANT)
         if not prompt:
-            return self._chat_record(completion, first=len(completion) - 1)
+            return self._chat_record(completion, loss_start=len(completion) - 1)
         if not completion or completion[0]["role"] == ASSISTANT:
-            return self._chat_record(prompt + completion, first=len(prompt))
+            return self._chat_record(prompt + completion, loss_start=len(prompt))
 
         # The chosen side of a preference pair often repeats the prompt, though maybe without its system message.
         repeat_indices = [index for index, message in enumerate(completion) if _says_the_same(message, prompt[-1])]
         if repeat_indices:
             lacks_system = prompt[0]["role"] == SYSTEM and completion[0]["role"] != SYSTEM
             opening = prompt[:1] if lacks_system else []
-            return self._chat_record(opening + completion, first=len(opening) + repeat_indices[-1] + 1)
+            return self._chat_record(opening + completion, loss_start=len(opening) + repeat_indices[-1] + 1)
 
         if completion[0]["role"] in (SYSTEM, USER) and prompt[-1]["role"] == USER:
             raise UserError(
                 f"{self.location}: {column} has a question of its own, which is not the row's prompt. To train on "
                 "that chat alone, put the prompt's column in data.ignored_fields."
             )
-        return self._chat_record(prompt + completion, first=len(prompt))
+        return self._chat_record(prompt + completion, loss_start=len(prompt))
 
-    def _chat_record(self, messages: list[Message], first: int) -> Record:
-        """Returns the record of these messages, with the row's system prompt, tools and template options."""
+    def _chat_record(self, messages: list[Message], loss_start: int) -> RowRecord:
+        """Returns the record of these messages, with the row's system prompt, tools and template options.
+
+        `loss_start` is the index of the first of the `messages` that may count in the loss.
+        """
         if str(self.cells.get("label")).lower() == "false":
             raise UserError(
                 f"{self.location} has the label false, which in preference data marks a bad reply. Remove such rows, "
@@ -233,8 +241,8 @@ class Row:
             is_in_chat = bool(messages) and _says_the_same(messages[0], system_messages[0])
             if not is_in_chat:
                 messages = system_messages + messages
-                first += len(system_messages)
-        record: Record = {"messages": messages, "first": first}
+                loss_start += len(system_messages)
+        record: RowRecord = {"messages": messages, "loss_start": loss_start}
 
         tool_names = ["tools"]
         if starts_like_list_of_objects(self.cells.get("functions")):  # Such a column may also hold other things.

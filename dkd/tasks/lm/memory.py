@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from dkd.api import Record, load_config, load_tokenizer, output_layer_bytes
+from dkd.api import load_config, load_tokenizer, output_layer_bytes
 from dkd.tasks.lm.data import LmData
 from dkd.tasks.lm.recipe import LmRecipe
+from dkd.tasks.lm.records import RowRecord
 from dkd.tasks.lm.tokens import Encoder, RefusedChat
 
 _FP32_BYTES = 4
@@ -24,21 +25,23 @@ def activation_bytes(
     config = load_config(recipe.student_start).get_text_config()
     if not (hasattr(config, "hidden_size") and hasattr(config, "num_hidden_layers")):
         return None
-    tokens = _largest_micro_batch_tokens(recipe, data, shares)
+    token_count = _largest_micro_batch_tokens(recipe, data, shares)
     width = config.hidden_size
-    layers = len(recipe.student.layers) or config.num_hidden_layers
+    layer_count = len(recipe.student.layers) or config.num_hidden_layers
 
     # These three are in bytes per token.
     layer_bytes = layer_bytes_per_token(config, dtype.itemsize)
     if recipe.train.activation_checkpointing:
-        saved_bytes = layers * width * dtype.itemsize + layer_bytes
+        saved_bytes = layer_count * width * dtype.itemsize + layer_bytes
     else:
-        saved_bytes = layers * layer_bytes
-    backward_bytes = layer_bytes // 2
+        saved_bytes = layer_count * layer_bytes
+    backward_bytes = layer_bytes // 2  # An allowance for the gradients inside the one layer that is running.
 
-    is_trained = not recipe.student.lora.rank
-    output_bytes = output_layer_bytes(tokens, config.vocab_size, width, dtype, device, is_trained=is_trained)
-    return tokens * (saved_bytes + backward_bytes) + output_bytes
+    is_output_layer_trained = not recipe.student.lora.rank
+    output_bytes = output_layer_bytes(
+        token_count, config.vocab_size, width, dtype, device, is_trained=is_output_layer_trained
+    )
+    return token_count * (saved_bytes + backward_bytes) + output_bytes
 
 
 def layer_bytes_per_token(config: Any, element_size: int) -> int:
@@ -58,6 +61,7 @@ def layer_bytes_per_token(config: Any, element_size: int) -> int:
     norm_bytes = 2 * width * (_FP32_BYTES + 2 * element_size)
     # The queries and the output have `heads` heads, and the keys and the values have `key_heads`.
     attention_bytes = 2 * (heads + key_heads) * head_size * element_size
+    # A gated feed-forward block saves four vectors: its two projections, the activation, and the product.
     feed_forward_bytes = 4 * experts_per_token * widest_feed_forward * element_size
     return norm_bytes + attention_bytes + feed_forward_bytes
 
@@ -80,7 +84,7 @@ def _largest_micro_batch_tokens(recipe: LmRecipe, data: LmData, shares: int) -> 
     return max(max_length, even_share + max_length // 2)
 
 
-def _sequence_lengths(record: Record, encoder: Encoder, recipe: LmRecipe) -> list[int]:
+def _sequence_lengths(record: RowRecord, encoder: Encoder, recipe: LmRecipe) -> list[int]:
     """Returns the lengths of a row's sequences. A reply that the teacher will generate counts at its longest."""
     try:
         if recipe.teacher.generate:

@@ -9,7 +9,7 @@ import torch
 
 from dkd.api import AnalyzedRun, MetricsSpec, Record, ReportSection, Source, Statistics, Table, UserError, digest
 from dkd.tasks.lm.recipe import LmRecipe
-from dkd.tasks.lm.teacher import TEACHER
+from dkd.tasks.lm.teacher import TEACHER_DIGEST_KEY
 
 _WORST_EXAMPLES_SHOWN = 20
 _CHARACTERS_SHOWN = 400
@@ -36,7 +36,7 @@ _SCORES = {
 
 @dataclass
 class LmMetrics(MetricsSpec):
-    """Scores the predictions of `LmPredictor`. `kl` and `agreement` are there only if the teacher's targets were."""
+    """Scores the predictor's `LabelSums`. The scores `kl` and `agreement` need the teacher's targets."""
 
     recipe: LmRecipe
 
@@ -53,7 +53,7 @@ class LmMetrics(MetricsSpec):
             )
         examples = zip(records, predictions, strict=True)
         data_digest = digest([record["key"], prediction["tokens"]] for record, prediction in examples)
-        teacher = Source(records[0].get(TEACHER), self.recipe.teacher.model)
+        teacher = Source(records[0].get(TEACHER_DIGEST_KEY), self.recipe.teacher.model)
 
         statistics = {}
         for name, score in _SCORES.items():
@@ -72,7 +72,7 @@ class LmMetrics(MetricsSpec):
         return fields
 
     def report(self, runs: Sequence[AnalyzedRun], device: torch.device) -> Iterator[ReportSection]:
-        """Yields a table of the examples on which the first run's perplexity is highest, with every run's."""
+        """Yields a table of the examples on which the first run's perplexity is highest, with each run's value."""
         first_run = runs[0]
         perplexities = [_perplexity(prediction) for prediction in first_run.predictions]
         worst_indices = np.argsort(perplexities)[::-1][:_WORST_EXAMPLES_SHOWN].tolist()

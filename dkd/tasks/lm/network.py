@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from dkd.api import PACKED_ATTENTION_NAMES, OutputLayer, Progress, Record, UserError, packed_attention_arguments
+from dkd.api import PACKED_ATTENTION_NAMES, OutputLayer, Progress, UserError, packed_attention_arguments
 from dkd.tasks.lm.long_rope import RotaryBySequence, long_rope_threshold
+from dkd.tasks.lm.records import SequenceRecord
 from dkd.tasks.lm.rows import Rows, batches_by_tokens, input_length, make_rows
 from dkd.tasks.lm.tokens import predicted_positions
 
 _log = logging.getLogger("dkd")
 
 _PROBE_IDS = [5, 6, 7, 8]
-"""A new model is tried on these tokens."""
+"""The probe: the tokens that `CausalModel` tries each model on."""
 _LOGITS_TOLERANCE = 0.02
 """The probe's logits may differ by this fraction from the stock model's."""
 _KERNEL_TOLERANCE = 0.05
@@ -78,7 +79,7 @@ class CausalModel(nn.Module):
         return hidden_states.index_select(0, rows.label_positions.to(hidden_states.device))
 
     def logits(
-        self, records: Sequence[Record], device: torch.device, batch_tokens: int
+        self, records: Sequence[SequenceRecord], device: torch.device, batch_tokens: int
     ) -> Iterator[tuple[int, torch.Tensor]]:
         """Yields a record's index with a block of the logits for its labels. A record's blocks come in order."""
         lengths = [input_length(len(record["ids"])) for record in records]

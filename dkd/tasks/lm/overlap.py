@@ -6,12 +6,13 @@ import unicodedata
 
 from dkd.api import OverlapKeys, Record
 from dkd.tasks.lm.messages import ASSISTANT
+from dkd.tasks.lm.records import RowRecord
 
 _KEY_LENGTH = 16
 
 
-def prompt_keys(record: Record, *, is_scored: bool = False) -> Record:
-    """Returns the `key` of the last reply's prompt, and the `earlier_keys` of any replies before that.
+def prompt_keys(record: RowRecord, *, is_scored: bool = False) -> Record:
+    """Returns the entries "key" and "earlier_keys" to add to a row's record: the digests of its replies' prompts.
 
     In a scored chat only the replies that count have a key, while a training chat gives away each turn that it holds.
     Texts that differ only in their spacing, or in how their accents are encoded, have the same key.
@@ -19,7 +20,7 @@ def prompt_keys(record: Record, *, is_scored: bool = False) -> Record:
     if "text" in record:
         return {"key": hashlib.sha256(_canonical_bytes(record["text"])).hexdigest()[:_KEY_LENGTH]}
 
-    first_reply_index = max(1, record["first"]) if is_scored else 1
+    first_reply_index = max(1, record["loss_start"]) if is_scored else 1
     digest = hashlib.sha256()
     earlier_keys = []
     for index, message in enumerate(prompt_of(record)):
@@ -34,12 +35,12 @@ def prompt_keys(record: Record, *, is_scored: bool = False) -> Record:
 
 
 def overlap_keys(record: Record) -> OverlapKeys:
-    """Returns the keys that `prompt_keys` gave a record. An earlier turn's is weak, since it may be a mere greeting."""
+    """Returns the keys that `prompt_keys` gave a record. An earlier turn may be a greeting, so its key is weak."""
     return OverlapKeys([record["key"]], weak_keys=record.get("earlier_keys", ()))
 
 
-def prompt_of(record: Record) -> list[dict]:
-    """Returns a chat without its last message, if that is a reply."""
+def prompt_of(record: RowRecord) -> list[dict]:
+    """Returns a chat's messages without any final reply. Plain text has no messages."""
     messages = record.get("messages", [])
     ends_with_reply = bool(messages) and messages[-1]["role"] == ASSISTANT
     return messages[:-1] if ends_with_reply else messages

@@ -8,8 +8,18 @@ import torch
 
 from dkd.api import Record, SparseTargets
 from dkd.tasks.lm.network import CausalModel
+from dkd.tasks.lm.records import SequenceRecord
 from dkd.tasks.lm.teacher import TARGET_STORE
 from dkd.tasks.lm.tokens import Encoder, predicted_positions
+
+LabelSums = dict[str, float]
+"""An example's prediction, which is sums over its labels. A run stores it, so its keys cannot be renamed.
+
+    tokens   The number of labels.
+    nll      The student's negative log-likelihood of the labels.
+    kl       KL(teacher ‖ student). Only with the teacher's targets.
+    agreed   The number of labels at which the two have the same likeliest token. Only with the teacher's targets.
+"""
 
 
 @dataclass(frozen=True)
@@ -21,16 +31,17 @@ class LmPredictor:
     batch_tokens: int
 
     @torch.inference_mode()
-    def predict(self, records: Sequence[Record], counts: Counter[str]) -> list[dict[str, float]]:
-        """Returns the sums over each record's labels: `tokens` and `nll`, and with a teacher `kl` and `agreed`.
+    def predict(self, records: Sequence[Record], counts: Counter[str]) -> list[LabelSums]:
+        """Returns the sums over each record's labels.
 
-        A record from the cache is one sequence with the teacher's targets. A record from the corpus is tokenized here,
-        perhaps into several sequences, and has no teacher to compare with.
+        A record from the cache is a `SequenceRecord` with the teacher's targets. A `RowRecord` from the corpus is
+        tokenized here, perhaps into several sequences, and has no teacher to compare with.
         """
         sequences = []
         record_indices = []
         for record_index, record in enumerate(records):
-            record_sequences = [record] if "ids" in record else self.encoder.sequences(record, counts)
+            is_tokenized = "ids" in record
+            record_sequences = [record] if is_tokenized else self.encoder.sequences(record, counts)
             sequences += record_sequences
             record_indices += [record_index] * len(record_sequences)
 
@@ -44,8 +55,8 @@ class LmPredictor:
         return [dict(record_sums) for record_sums in sums]
 
 
-def _block_sums(sequence: Record, block: slice, log_probs: torch.Tensor) -> dict[str, float]:
-    """Returns the sums over a `block` of the sequence's labels, given the student's labels × vocabulary for them."""
+def _block_sums(sequence: SequenceRecord, block: slice, log_probs: torch.Tensor) -> LabelSums:
+    """Returns the sums over a `block` of the labels, from the student's `log_probs` (labels × vocabulary)."""
     label_positions = predicted_positions(sequence)[block]
     labels = torch.tensor(sequence["ids"])[label_positions, None].to(log_probs.device)
     sums = {"tokens": len(log_probs), "nll": -log_probs.gather(1, labels).sum().item()}

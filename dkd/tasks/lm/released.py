@@ -1,4 +1,4 @@
-"""Looks in a column that dkd 0.2 wrote for the faults that it had. Most such columns hold none."""
+"""Looks in a column that dkd 0.2 wrote for the faults of that release. Most such columns have none."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -6,12 +6,14 @@ from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple, TypeVar
 
-from dkd.api import Fault, Record, StoredColumn, UserError, find_overlap, load_config, load_tokenizer, source_of_model
+from dkd.api import Fault, Record, StoredColumn, UserError, find_overlap, load_config, load_tokenizer
+from dkd.tasks.lm.checks import is_on_this_machine
 from dkd.tasks.lm.data import LmData
 from dkd.tasks.lm.long_rope import long_rope_threshold
 from dkd.tasks.lm.messages import REASONING
 from dkd.tasks.lm.overlap import overlap_keys
 from dkd.tasks.lm.recipe import LmRecipe
+from dkd.tasks.lm.records import RowRecord, SequenceRecord
 from dkd.tasks.lm.rows import input_length
 from dkd.tasks.lm.tokens import REPLIES_BEYOND_THE_LIMIT, Encoder, RefusedChat, predicted_positions
 
@@ -25,21 +27,21 @@ _ESSENTIAL_FIELDS = {"content", "tools", "tool_calls", REASONING}
 class _EncodedRow(NamedTuple):
     """A row of the corpus, as it is encoded today."""
 
-    row: Record
-    sequences: list[Record]
+    row: RowRecord
+    sequences: list[SequenceRecord]
     has_replies_beyond_limit: bool
 
 
-def fault_of_tokens(stored: StoredColumn, data: LmData, split: str, has_generated: bool) -> Fault | None:
-    """Returns any fault of a column of tokens, which `has_generated` replies or else the corpus's own.
+def fault_of_tokens(stored: StoredColumn, data: LmData, split: str, has_generated_replies: bool) -> Fault | None:
+    """Returns any fault of a column of tokens, whose replies are either the teacher's or the corpus's.
 
-    It encodes the corpus again, which needs only the column's own tokenizer, and compares the two.
+    It encodes the corpus again, with the column's own tokenizer, and compares the result with the column.
     """
     if not data.has_files(split):
         return _NOT_CHECKED
 
     encoder = Encoder(load_tokenizer(stored.assets), data.config)
-    compare = _fault_of_replies if has_generated else _fault_of_sequences
+    compare = _fault_of_replies if has_generated_replies else _fault_of_sequences
     try:
         fault = compare(stored.records(split), data.read(split), encoder)
     except UserError as refusal:
@@ -56,29 +58,29 @@ def fault_of_targets(stored: StoredColumn, recipe: LmRecipe, split: str) -> Faul
     A LongRoPE teacher changes its position embeddings for a whole batch once any sequence is over its threshold, and
     dkd 0.2 put long and short sequences in one batch.
     """
-    if source_of_model(recipe.teacher.model, required=False, weights=False).digest is None:
+    if not is_on_this_machine(recipe.teacher.model):
         return _NOT_CHECKED
     threshold = long_rope_threshold(load_config(recipe.teacher.model))
     if threshold is None:
         return None
 
-    length_classes = {input_length(len(record["ids"])) > threshold for record in stored.records(split)}
-    if len(length_classes) > 1:
+    is_long_values = {input_length(len(record["ids"])) > threshold for record in stored.records(split)}
+    if is_long_values == {True, False}:
         return Fault(f"Sequences of over {threshold:,} tokens changed the targets of the shorter ones beside them.")
     return None
 
 
-def _fault_of_sequences(stored: Iterator[Record], rows: Iterator[Record], encoder: Encoder) -> Fault | None:
+def _fault_of_sequences(stored: Iterator[SequenceRecord], rows: Iterator[RowRecord], encoder: Encoder) -> Fault | None:
     """Compares each stored sequence with what its row gives today."""
     fault = None
     for record, encoded in zip_longest(stored, _encode_rows(rows, encoder)):
         if record is None or encoded is None:
             return _OTHER_EXAMPLES
-        first = encoded.sequences[0]
-        if len(encoded.sequences) == 1 and record["ids"] == first["ids"] and record["spans"] == first["spans"]:
+        sequence = encoded.sequences[0]
+        if len(encoded.sequences) == 1 and record["ids"] == sequence["ids"] and record["spans"] == sequence["spans"]:
             continue
 
-        location = encoded.row["place"]
+        location = encoded.row["location"]
         if not _is_rewritten_chat(record, encoded, encoder.settings.max_tokens):
             return Fault(f"It has other tokens, or others in the loss, than {location} gives now.")
         if not fault:
@@ -90,7 +92,7 @@ def _fault_of_sequences(stored: Iterator[Record], rows: Iterator[Record], encode
     return fault
 
 
-def _encode_rows(rows: Iterator[Record], encoder: Encoder) -> Iterator[_EncodedRow]:
+def _encode_rows(rows: Iterator[RowRecord], encoder: Encoder) -> Iterator[_EncodedRow]:
     """Yields the rows that have something to predict, as only those were stored."""
     for row in rows:
         counts: Counter[str] = Counter()
@@ -99,7 +101,7 @@ def _encode_rows(rows: Iterator[Record], encoder: Encoder) -> Iterator[_EncodedR
             yield _EncodedRow(row, sequences, has_replies_beyond_limit=bool(counts[REPLIES_BEYOND_THE_LIMIT]))
 
 
-def _is_rewritten_chat(record: Record, encoded: _EncodedRow, max_tokens: int) -> bool:
+def _is_rewritten_chat(record: SequenceRecord, encoded: _EncodedRow, max_tokens: int) -> bool:
     """Returns whether a stored sequence differs only because its chat is now several sequences.
 
     Such a sequence had the same replies in the loss, each as the template writes it in a later turn's history. Where
@@ -110,19 +112,19 @@ def _is_rewritten_chat(record: Record, encoded: _EncodedRow, max_tokens: int) ->
     if len(encoded.sequences) == 1:
         return False
 
-    last = encoded.sequences[-1]
-    if max_tokens in (len(record["ids"]), len(last["ids"])):
+    last_sequence = encoded.sequences[-1]
+    if max_tokens in (len(record["ids"]), len(last_sequence["ids"])):
         return True
     reply_count = sum(len(sequence["spans"]) for sequence in encoded.sequences)
-    return len(record["spans"]) == reply_count and _last_reply(record) == _last_reply(last)
+    return len(record["spans"]) == reply_count and _last_reply(record) == _last_reply(last_sequence)
 
 
-def _last_reply(sequence: Record) -> list[int]:
+def _last_reply(sequence: SequenceRecord) -> list[int]:
     start, stop = sequence["spans"][-1]
     return sequence["ids"][start:stop]
 
 
-def _encode_without_metadata(row: Record, encode: Callable[[Record], T]) -> T:
+def _encode_without_metadata(row: RowRecord, encode: Callable[[RowRecord], T]) -> T:
     """Encodes a row, without any inessential fields of its messages that the template cannot write.
 
     A field such as a message's language is refused today. dkd 0.2 dropped it, which made no example wrong.
@@ -140,7 +142,7 @@ def _encode_without_metadata(row: Record, encode: Callable[[Record], T]) -> T:
             row = row | {"messages": messages}
 
 
-def _fault_of_replies(stored: Iterator[Record], rows: Iterator[Record], encoder: Encoder) -> Fault | None:
+def _fault_of_replies(stored: Iterator[SequenceRecord], rows: Iterator[RowRecord], encoder: Encoder) -> Fault | None:
     """Checks that each generated reply followed today's prompt, stopped at its end, and did not come from NaN."""
     for record, row_and_prompt in zip_longest(stored, _encode_prompts(rows, encoder)):
         if record is None or row_and_prompt is None:
@@ -149,15 +151,15 @@ def _fault_of_replies(stored: Iterator[Record], rows: Iterator[Record], encoder:
         reply = [record["ids"][position] for position in predicted_positions(record)]
 
         if record["ids"] != prompt + reply:
-            return Fault(f"The teacher had another prompt than {row['place']} gives now.")
+            return Fault(f"The teacher had another prompt than {row['location']} gives now.")
         if any(token_id in encoder.stop_token_ids for token_id in reply[:-1]):
-            return Fault(f"The teacher's reply to {row['place']} runs on past the end of its turn.")
+            return Fault(f"The teacher's reply to {row['location']} runs on past the end of its turn.")
         if len(reply) > 1 and all(token_id == 0 for token_id in reply):
-            return Fault(f"The teacher's reply to {row['place']} is token 0 throughout, as NaN logits give.")
+            return Fault(f"The teacher's reply to {row['location']} is token 0 throughout, as NaN logits give.")
     return None
 
 
-def _encode_prompts(rows: Iterator[Record], encoder: Encoder) -> Iterator[tuple[Record, list[int]]]:
+def _encode_prompts(rows: Iterator[RowRecord], encoder: Encoder) -> Iterator[tuple[RowRecord, list[int]]]:
     """Yields each row with its prompt, if that leaves room for a reply, as only those rows were stored."""
     for row in rows:
         prompt = _encode_without_metadata(row, encoder.prompt)
@@ -179,11 +181,12 @@ def _fault_of_overlap(data: LmData) -> Fault | None:
     return None
 
 
-def _scored_records(data: LmData) -> Iterator[Record]:
+def _scored_records(data: LmData) -> Iterator[RowRecord]:
     for split in data.splits.evaluated:
         if data.has_files(split):
             yield from data.read(split)
 
 
-def _with_last_key(records: Iterator[Record]) -> Iterator[Record]:
+def _with_last_key(records: Iterator[RowRecord]) -> Iterator[Record]:
+    """Returns the records with only the overlap key that dkd 0.2 stored, and without their earlier keys."""
     return ({"key": record["key"]} for record in records)

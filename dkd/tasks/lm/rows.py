@@ -6,7 +6,8 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
-from dkd.api import PackedSize, Packer, Record, by_length, concatenate_padded
+from dkd.api import PackedSize, Packer, by_length, concatenate_padded
+from dkd.tasks.lm.records import SequenceRecord
 from dkd.tasks.lm.tokens import predicted_positions
 
 NO_LABEL = -100
@@ -69,7 +70,7 @@ def input_length(token_count: int) -> int:
     return max(1, token_count - 1)
 
 
-def make_rows(records: Sequence[Record], *, is_packed: bool, size: BatchSize | None = None) -> Rows:
+def make_rows(records: Sequence[SequenceRecord], *, is_packed: bool, size: BatchSize | None = None) -> Rows:
     """Lays the records out, with padding up to the `size` if there is one."""
     sequences = [np.array(record["ids"] or [0], np.int64) for record in records]
     inputs = [ids[: input_length(len(ids))] for ids in sequences]
@@ -84,12 +85,12 @@ def make_rows(records: Sequence[Record], *, is_packed: bool, size: BatchSize | N
 
     label_positions = np.zeros(size.labels, np.int64)
     labels = np.full(size.labels, NO_LABEL, np.int64)
-    first_label = 0
+    label_offset = 0
     for ids, start, positions in zip(sequences, starts, positions_per_record, strict=True):
-        record_labels = slice(first_label, first_label + len(positions))
+        record_labels = slice(label_offset, label_offset + len(positions))
         label_positions[record_labels] = start + positions - 1
         labels[record_labels] = ids[positions]
-        first_label = record_labels.stop
+        label_offset = record_labels.stop
 
     if is_packed:
         return Rows(

@@ -1,4 +1,4 @@
-"""Makes the stock model that a student starts as: pretrained, cut to some layers, or new, and perhaps with LoRA."""
+"""Makes the stock model that a student starts as: pretrained, cut to some layers, or random, and perhaps with LoRA."""
 
 import copy
 from collections.abc import Sequence
@@ -17,9 +17,9 @@ _CUTTING_ERRORS = (ValueError, LookupError, RuntimeError, TypeError, AttributeEr
 """Model families raise all of these when they cannot be built with fewer layers."""
 
 
-def start_model(recipe: LmRecipe, *, is_new: bool) -> Any:
-    """Returns the recipe's student as a `transformers` model. If it `is_new`, no pretrained weights are loaded."""
-    if is_new:
+def start_model(recipe: LmRecipe, *, has_random_weights: bool) -> Any:
+    """Returns the recipe's student as a `transformers` model, with random weights or else pretrained ones."""
+    if has_random_weights:
         config = load_config(recipe.student_start)
         model = auto_class(config).from_config(config, dtype=torch.float32)
         model.generation_config = GenerationConfig()

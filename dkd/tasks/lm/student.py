@@ -75,7 +75,7 @@ class LmStudentSpec(StudentSpec):
         check_student(self.recipe, tokenizer, summary.words)
         encoder = Encoder(tokenizer, self.recipe.data, summary.stop_token_ids)
 
-        model = start_model(self.recipe, is_new=bool(self.recipe.student.config))
+        model = start_model(self.recipe, has_random_weights=bool(self.recipe.student.config))
         grow_vocabulary(model, summary.words)
         network = CausalModel(model, self.recipe.student_start, torch.device("cpu"))
         token_rows = self._token_rows(model, encoder)
@@ -84,17 +84,17 @@ class LmStudentSpec(StudentSpec):
 
     def _tokenizer_folder(self, assets: Assets) -> Path:
         """Returns the assets of the training split's tokens, which hold the tokenizer and the summary."""
-        return assets[self.teacher.tokens[self.teacher.train].name]
+        return assets[self.teacher.tokens[self.teacher.train_split].name]
 
     def _token_rows(self, model: Any, encoder: Encoder) -> TokenRows | None:
         """Returns trainable rows for the chat template's tokens, if a LoRA student has yet to learn the template.
 
-        A model has not learned it if its own settings do not stop it at the template's end of a turn.
+        A model has not learned the template if its generation settings lack the token that ends a turn.
         """
         if not (self.recipe.student.lora.rank and encoder.template):
             return None
-        end_of_turn = set(encoder.template.end_token_ids()[:1])
-        if end_of_turn <= set(stop_token_ids(model.generation_config)):
+        end_of_turn_ids = set(encoder.template.end_token_ids()[:1])  # The end of a text reply, and not of a tool call.
+        if end_of_turn_ids <= set(stop_token_ids(model.generation_config)):
             return None
 
         vocab_size = len(model.get_output_embeddings().weight)
@@ -118,9 +118,9 @@ class LmStudentSpec(StudentSpec):
     def parameter_count(self) -> ParameterCount:
         check_models(self.recipe)
         with torch.device("meta"):
-            model = start_model(self.recipe, is_new=True)
-        trained = model.num_parameters(only_trainable=True)
-        return ParameterCount(trained=trained, frozen=model.num_parameters() - trained)
+            model = start_model(self.recipe, has_random_weights=True)
+        trained_count = model.num_parameters(only_trainable=True)
+        return ParameterCount(trained=trained_count, frozen=model.num_parameters() - trained_count)
 
     def activation_bytes(self, shares: int, dtype: torch.dtype, device: torch.device) -> int | None:
         if not self.data.has_files(self.data.splits.train):
@@ -247,6 +247,6 @@ def _training_flops(matrices: Sequence[torch.Tensor]) -> int:
     """Counts the FLOPs of one token's forward and backward pass. A frozen matrix needs no gradient of its own."""
     flops = 0
     for matrix in matrices:
-        products = 3 if matrix.requires_grad else 2
-        flops += products * 2 * matrix.numel()
+        products = 3 if matrix.requires_grad else 2  # The output, the input's gradient and the matrix's gradient.
+        flops += products * 2 * matrix.numel()  # A product multiplies and adds once for each element.
     return flops

@@ -17,7 +17,7 @@ class Summary(NamedTuple):
     records: int
     """The number of sequences, including those that were then left out."""
     predicted: int
-    """The number of tokens in the loss. A reply that is yet to be generated counts as its longest."""
+    """The number of tokens in the loss. A reply that is yet to be generated counts at its maximum length."""
     words: int
     """The size of the vocabulary."""
     stop_token_ids: Sequence[int] = ()
@@ -27,7 +27,7 @@ class Summary(NamedTuple):
     def of(cls, assets: Path) -> "Summary":
         """Reads the summary in a column's assets.
 
-        A column of version 1 has `ends` in place of `stop_token_ids`. Those are not read, since some were wrong.
+        A column of version 1 has `ends` in place of `stop_token_ids`. `ends` is not read, since it could be wrong.
         """
         stored = json.loads((assets / _SUMMARY).read_bytes())
         return cls(**{name: value for name, value in stored.items() if name in cls._fields})

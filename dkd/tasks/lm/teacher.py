@@ -17,7 +17,6 @@ from dkd.api import (
     Fault,
     Model,
     Preprocessor,
-    Record,
     Sample,
     Source,
     SplitStats,
@@ -33,17 +32,19 @@ from dkd.tasks.lm.checks import check_models
 from dkd.tasks.lm.data import LmData
 from dkd.tasks.lm.loading import load_teacher
 from dkd.tasks.lm.recipe import LmRecipe
+from dkd.tasks.lm.records import SequenceRecord
 from dkd.tasks.lm.summary import Summary
 from dkd.tasks.lm.token_column import TokensColumn
 from dkd.tasks.lm.tokens import predicted_positions
 
 TARGET_STORE = TargetStore("target_ids", "target_probs")
-TEACHER = "teacher"
+TEACHER_DIGEST_KEY = "teacher"
 """Under this key, a scored record has a digest of the teacher that its targets are from."""
 
 _SCORED_TOP_K = 64
 _SCORED_TAIL_SAMPLES = 64
 _FILES_PER_SAMPLE = 3
+"""A sample has its JSON record, and the two arrays of `TARGET_STORE`."""
 _MAX_SHARD_BYTES = 4_000_000_000
 _LOGITS_IN_CPU_CACHE = 1 << 19
 """A CPU encodes this many logits at a time. Such small temporary tensors also leave only small holes in the heap."""
@@ -56,11 +57,11 @@ class LmTeacher(TeacherSpec):
 
     def __init__(self, recipe: LmRecipe, data: LmData) -> None:
         self.recipe = recipe
-        self.train = data.splits.train
-        self.tokens = {split: TokensColumn(recipe, data, split) for split in (self.train, *data.splits.evaluated)}
+        self.train_split = data.splits.train
+        self.tokens = {split: TokensColumn(recipe, data, split) for split in (self.train_split, *data.splits.evaluated)}
         self.targets = {split: TargetsColumn(recipe, tokens) for split, tokens in self.tokens.items()}
         if not recipe.loss.kl:
-            del self.targets[self.train]
+            del self.targets[self.train_split]
 
     def columns(self) -> list[Column]:
         return [*self.tokens.values(), *self.targets.values()]
@@ -82,7 +83,7 @@ class LmTeacher(TeacherSpec):
 class TargetsColumn(Column, Preprocessor):
     """Caches the teacher's next-token distributions for one split.
 
-    A scored split's are the same for every student, so that scores can be compared: they have many entries, at
+    A scored split's targets are the same for every student, so that scores can be compared: they have many entries, at
     temperature 1, in fp32.
     """
 
@@ -96,7 +97,7 @@ class TargetsColumn(Column, Preprocessor):
         teacher = self.recipe.teacher
         self.top_k: int | None
         self.temperature: float
-        if not self.tokens.is_trained:
+        if not self.tokens.is_training_split:
             self.top_k = _SCORED_TOP_K
             self.tail_samples = _SCORED_TAIL_SAMPLES
             self.temperature = 1
@@ -129,7 +130,7 @@ class TargetsColumn(Column, Preprocessor):
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
         summary = Summary.of(assets[self.tokens.name])
         vocab_size = summary.words
-        if self.tokens.is_trained and (self.top_k or 0) + self.tail_samples >= vocab_size:
+        if self.tokens.is_training_split and (self.top_k or 0) + self.tail_samples >= vocab_size:
             raise UserError(f"The vocabulary has only {vocab_size:,} tokens. To keep them all, set teacher.top_k=null.")
 
         bytes_per_token = TARGET_STORE.bytes_per_token(vocab_size, self.top_k, self.tail_samples, self._probs_dtype)
@@ -148,7 +149,7 @@ class TargetsColumn(Column, Preprocessor):
         return released.fault_of_targets(stored, self.recipe, self.split)
 
     @torch.inference_mode()
-    def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
+    def process(self, records: Sequence[SequenceRecord], counts: Counter[str]) -> list[Sample | None]:
         """Runs the teacher on the records, and returns the targets for each record's labels."""
         teacher = load_teacher(self.recipe, self.device)
         # The results are allocated first. Small arrays between the blocks of logits would keep the heap from using
@@ -158,17 +159,17 @@ class TargetsColumn(Column, Preprocessor):
         blocks_done = [0] * len(records)
 
         for index, logits in teacher.logits(records, self.device, self.recipe.teacher.batch_tokens):
-            # The draws are seeded by the record's tokens, so that they do not depend on the ranks.
+            # The record's tokens and the block's index seed the tail's draws, whatever the number of ranks.
             seed = zlib.crc32(np.array(records[index]["ids"], np.int64).tobytes(), blocks_done[index])
             self._encode_into(arrays[index], tokens_done[index], logits, np.random.default_rng(seed))
             tokens_done[index] += len(logits)
             blocks_done[index] += 1
 
-        record = {} if self.tokens.is_trained else {TEACHER: self._teacher_digest}
+        record = {} if self.tokens.is_training_split else {TEACHER_DIGEST_KEY: self._teacher_digest}
         return [Sample(record, record_arrays) for record_arrays in arrays]
 
-    def _allocate(self, tokens: int) -> dict[str, np.ndarray]:
-        return TARGET_STORE.zeros(tokens, self.vocab_size, self.top_k, self.tail_samples, dense_dtype=self._probs_dtype)
+    def _allocate(self, rows: int) -> dict[str, np.ndarray]:
+        return TARGET_STORE.zeros(rows, self.vocab_size, self.top_k, self.tail_samples, dense_dtype=self._probs_dtype)
 
     def _encode_into(
         self, arrays: dict[str, np.ndarray], first_row: int, logits: torch.Tensor, generator: np.random.Generator

@@ -59,13 +59,13 @@ class TurnEnd(NamedTuple):
     token: str
     """The token with which the model ends its turn."""
     is_written: bool = True
-    """Whether the template writes that token after a reply. GLM's takes it for the start of the next turn."""
+    """Whether the template writes that token after a reply. In GLM's template it starts the next turn."""
 
 
 class ChatTemplate:
     """A tokenizer's chat template, which takes messages in the one form of `messages.py`.
 
-    `stop_token_ids` are those at which the model's own settings stop it. They may well lack the end of a turn.
+    `stop_token_ids` come from the model's generation settings. They may well lack the token that ends a turn.
     """
 
     def __init__(self, tokenizer: Any, stop_token_ids: Collection[int] = ()) -> None:
@@ -237,7 +237,7 @@ class ChatTemplate:
         """
         _, mark, ending = self.render(chat).rpartition(MARK)
         pieces = self.render(chat.with_messages([*chat.messages, next_message])).split(MARK)
-        if not mark or len(pieces) < 3:
+        if not mark or len(pieces) < 3:  # The two marks should cut the text into three.
             raise TemplateRefusal("it does not write such messages")
         return ending, pieces[-2]
 
@@ -251,7 +251,7 @@ class ChatTemplate:
 
         # A question and a reply then end alike: with one token that closes a turn, and those that ask for a reply.
         common_suffix = _common_prefix(question_text[::-1], ending[::-1])[::-1]
-        prompt_token_count = len(self._added_token_pattern.findall(common_suffix)) - 1
+        prompt_token_count = len(self._added_token_pattern.findall(common_suffix)) - 1  # All but the closing token.
         return ending_tokens[: len(ending_tokens) - prompt_token_count]
 
 
@@ -262,7 +262,7 @@ def pattern_for_tokens(tokens: Collection[str]) -> re.Pattern[str]:
 
 
 def _shorten_call_ids(messages: list[Message]) -> None:
-    """Gives each call an id of nine characters in place, and its result the same.
+    """Gives each tool call, and its result, an id of nine characters. It changes the messages in place.
 
     A result that has no id answers the first call that is still unanswered.
     """

@@ -16,7 +16,6 @@ from dkd.api import (
     ParallelScanColumn,
     Preprocessor,
     Progress,
-    Record,
     Sample,
     Source,
     SplitStats,
@@ -32,10 +31,12 @@ from dkd.tasks.lm.data import LmData, has_reply
 from dkd.tasks.lm.generation import generate_replies
 from dkd.tasks.lm.loading import load_teacher, load_teacher_encoder
 from dkd.tasks.lm.recipe import LmRecipe
+from dkd.tasks.lm.records import RowRecord, SequenceRecord
 from dkd.tasks.lm.summary import Summary, read_sequence_counts, write_sequence_counts
 from dkd.tasks.lm.tokens import Encoder, predicted_positions
 
 _BYTES_PER_TOKEN = 7
+"""About how much a token id takes in JSON: five digits, a comma and a space."""
 _MAX_TEXT_CHARACTERS = 10_000
 """How much of a scored example's text is kept for people to read."""
 _GENERATION_KEYS = ("teacher.generate", "teacher.precision")
@@ -46,7 +47,7 @@ class _Share:
     """What one rank has found in its share of a split."""
 
     sequence_counts: list[int] = field(default_factory=list)
-    """The number of records of each row. A row with nothing to predict has one, which is then left out and counted."""
+    """The number of records of each row. A row with nothing to predict has one record, which is later left out."""
     token_count: int = 0
     label_count: int = 0
     """The number of those tokens that are in the loss."""
@@ -56,7 +57,7 @@ class _Share:
 class TokensColumn(ParallelScanColumn):
     """Stores one split's token ids, and which of them are in the loss.
 
-    A record is one sequence. A row of the corpus makes several only if its template rewrites earlier turns.
+    It stores `SequenceRecord`s. A row of the corpus makes several only if its template rewrites earlier turns.
     """
 
     recipe: LmRecipe
@@ -64,27 +65,33 @@ class TokensColumn(ParallelScanColumn):
     split: str
 
     def __post_init__(self) -> None:
-        self.is_trained = self.split == self.data.splits.train
-        self.is_cheap = not self.is_trained
-        self.replaces_replies = self.is_trained and bool(self.recipe.teacher.generate)
+        self.is_training_split = self.split == self.data.splits.train
+        self.is_cheap = not self.is_training_split
+        self.replaces_replies = self.is_training_split and bool(self.recipe.teacher.generate)
         """Whether the teacher writes each row's last reply. In a scored split it writes only those that are missing."""
         settings_digest = digest([self._settings(with_generation=self.replaces_replies)])
         self.name = f"tokens-{settings_digest[:6]}.{self.split}"
 
-    def generates_for(self, record: Record) -> bool:
+    def generates_for(self, record: RowRecord) -> bool:
         """Returns whether the teacher writes this row's last reply."""
         return self.replaces_replies or (bool(self.recipe.teacher.generate) and not has_reply(record))
 
     @cached_property
-    def _fills_in_replies(self) -> bool | None:
-        """Whether this is a scored split in which the teacher writes missing replies, or None if its file is absent."""
-        if self.is_trained or not self.recipe.teacher.generate:
+    def _is_filling_in_unknown(self) -> bool:
+        """Whether the teacher is set to write this scored split's missing replies, but the split's file is absent."""
+        if self.is_training_split or not self.recipe.teacher.generate:
             return False
-        if not self.data.has_files(self.split):
-            return None
+        return not self.data.has_files(self.split)
+
+    @cached_property
+    def _fills_in_replies(self) -> bool:
+        """Whether this is a scored split whose file is known to lack replies, which the teacher then writes."""
+        if self.is_training_split or not self.recipe.teacher.generate or self._is_filling_in_unknown:
+            return False
         return not all(map(has_reply, self.data.read(self.split)))
 
     def _settings(self, *, with_generation: bool) -> dict[str, Any]:
+        """Returns the recipe keys that shape the tokens, and the split's range of rows in its table."""
         key_prefixes = ["data.columns.", "data.max_tokens", "data.as_chat"]
         if self.recipe.data.ignored_fields:
             key_prefixes.append("data.ignored_fields")
@@ -95,12 +102,12 @@ class TokensColumn(ParallelScanColumn):
         return values | {"rows": list(self.data.row_range(self.split))}
 
     def settings(self) -> dict[str, Any]:
-        may_generate = self.replaces_replies or self._fills_in_replies is not False
+        may_generate = self.replaces_replies or self._fills_in_replies or self._is_filling_in_unknown
         return self._settings(with_generation=may_generate)
 
     def optional_settings(self) -> set[str]:
         """Returns the keys of generation if the split's file is absent. Only the stored column knows if they apply."""
-        return set(_GENERATION_KEYS) if self._fills_in_replies is None else set()
+        return set(_GENERATION_KEYS) if self._is_filling_in_unknown else set()
 
     def sources(self, *, required: bool) -> dict[str, Source]:
         if required:
@@ -111,7 +118,7 @@ class TokensColumn(ParallelScanColumn):
         sources["teacher.model"] = source_of_model(name, required=required, weights=self.replaces_replies)
         if self._fills_in_replies:
             sources["the teacher's weights"] = source_of_model(name, required=required)
-        elif self._fills_in_replies is None:
+        elif self._is_filling_in_unknown:
             sources["the teacher's weights"] = Source.absent()
         return sources
 
@@ -141,7 +148,7 @@ class TokensColumn(ParallelScanColumn):
             highest_id = max((max(ids, default=0) for ids in sequences), default=0)
             if highest_id >= vocab_size:
                 token = encoder.tokenizer.convert_ids_to_tokens(highest_id)
-                raise UserError(f"{record['place']} has {token}, which the teacher cannot read. Remove it.")
+                raise UserError(f"{record['location']} has {token}, which the teacher cannot read. Remove it.")
             share.sequence_counts.append(max(1, len(sequences)))
             share.token_count += sum(map(len, sequences))
             Progress.moved()
@@ -185,13 +192,13 @@ class TokensColumn(ParallelScanColumn):
                 else:
                     encoder.prompt(record)
 
-    def read_scanned(self, split: str, assets: Assets) -> Iterator[Record]:
-        """Yields each row once for each of its sequences, with the sequence's index under `sequence`."""
+    def read_scanned(self, split: str, assets: Assets) -> Iterator[RowRecord]:
+        """Yields each row once for each of its sequences, and adds the key `sequence_index`."""
         stored_counts = read_sequence_counts(assets[self.name])
         sequence_counts = repeat(1) if stored_counts is None else stored_counts
         for record, count in zip(self.data.read(split), sequence_counts, strict=False):
             for index in range(count):
-                yield record | {"sequence": index}
+                yield record | {"sequence_index": index}
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
         encoder = load_teacher_encoder(self.recipe)
@@ -215,37 +222,38 @@ class _TokenPreprocessor(Preprocessor):
     vocab_size: int
     device: torch.device
 
-    def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
+    def process(self, records: Sequence[RowRecord], counts: Counter[str]) -> list[Sample | None]:
         records_to_answer = [record for record in records if self.column.generates_for(record)]
         generated = iter(self._generate_sequences(records_to_answer, counts))
 
         samples = []
-        for _, group in groupby(records, key=lambda record: record["place"]):
+        for _, group in groupby(records, key=lambda record: record["location"]):
             row_records = list(group)
             row = row_records[0]
             if self.column.generates_for(row):
                 sequences = [next(generated)]
             else:
-                began_in_earlier_shard = row["sequence"] > 0  # Then it has been counted there.
+                began_in_earlier_shard = row["sequence_index"] > 0  # That shard has the row's counts.
                 sequences = self.encoder.sequences(row, Counter() if began_in_earlier_shard else counts)
 
             for record in row_records:
-                sequence = sequences[record["sequence"]] if sequences else None
+                sequence = sequences[record["sequence_index"]] if sequences else None
                 samples.append(self._make_sample(row, sequence, counts))
         return samples
 
-    def _make_sample(self, row: Record, sequence: Record | None, counts: Counter[str]) -> Sample | None:
+    def _make_sample(self, row: RowRecord, sequence: SequenceRecord | None, counts: Counter[str]) -> Sample | None:
+        """Returns the sample to store for one of a row's sequences, or None if there is nothing to predict."""
         if not sequence or not sequence["spans"]:
             return None
 
         label_count = len(predicted_positions(sequence))
         counts["predicted tokens"] += label_count
-        if not self.column.is_trained:
+        if not self.column.is_training_split:
             text = row["text"] if "text" in row else "\n".join(message["content"] for message in row["messages"])
             sequence["text"] = text[:_MAX_TEXT_CHARACTERS]
         return Sample(sequence, lengths=(len(sequence["ids"]), label_count))
 
-    def _generate_sequences(self, records: Sequence[Record], counts: Counter[str]) -> list[Record]:
+    def _generate_sequences(self, records: Sequence[RowRecord], counts: Counter[str]) -> list[SequenceRecord]:
         """Returns each record's prompt and the teacher's reply to it, as a sequence with the reply in the loss."""
         if not records:
             return []

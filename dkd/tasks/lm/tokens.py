@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dkd.api import Record, UserError
+from dkd.api import UserError
 from dkd.tasks.lm.chats import ChatRenderer
 from dkd.tasks.lm.dropped import DroppedFieldError
 from dkd.tasks.lm.messages import ASSISTANT, REASONING, counts_in_loss
 from dkd.tasks.lm.overlap import prompt_of
 from dkd.tasks.lm.recipe import LmDataConfig
+from dkd.tasks.lm.records import RowRecord, SequenceRecord
 from dkd.tasks.lm.spelled import SpelledTokens
 from dkd.tasks.lm.template import BREAK, Chat, ChatTemplate, TemplateRefusal
 
@@ -62,13 +63,13 @@ class Encoder:
         candidates = dict.fromkeys([*stop_token_ids, tokenizer.eos_token_id, *end_of_turn_ids])
         self.stop_token_ids = [token_id for token_id in candidates if token_id is not None]
 
-    def sequences(self, record: Record, counts: Counter[str]) -> list[Record]:
-        """Returns the record's sequences, each with its `ids` and the `spans` of those that are predicted.
+    def sequences(self, record: RowRecord, counts: Counter[str]) -> list[SequenceRecord]:
+        """Returns the token sequences of a row's record.
 
-        Most records have one. A record with nothing to predict has none.
+        Most rows make one sequence. A row with nothing to predict makes none.
         """
         if "text" not in record:
-            new_messages = record["messages"][record["first"] :]
+            new_messages = record["messages"][record["loss_start"] :]
             if not any(counts_in_loss(message) for message in new_messages):
                 counts[_NO_REPLY] += 1
                 return []
@@ -84,7 +85,7 @@ class Encoder:
         counts["further sequences of chats whose template rewrites earlier turns"] += max(0, len(sequences) - 1)
         return sequences
 
-    def prompt(self, record: Record) -> list[int]:
+    def prompt(self, record: RowRecord) -> list[int]:
         """Returns the ids that a model is given to write the last reply. A prompt that is far too long is cut."""
         if not self._is_chat(record):
             return self._encode(_joined_prompt(record), is_chat=False).ids
@@ -95,7 +96,7 @@ class Encoder:
             text = self._renderer.prompt(chat.with_messages(prompt_messages))
         return self._encode(text, is_chat=True).ids
 
-    def cut(self, record: Record, ids: list[int], is_predicted: np.ndarray, counts: Counter[str]) -> Record:
+    def cut(self, record: RowRecord, ids: list[int], is_predicted: np.ndarray, counts: Counter[str]) -> SequenceRecord:
         """Returns the sequence of `ids` up to `data.max_tokens`, and up to its last predicted token.
 
         `is_predicted` says for each token whether it is in the loss, and is changed in place.
@@ -109,22 +110,22 @@ class Encoder:
         is_predicted[max_tokens:] = False
         boundaries = np.flatnonzero(np.diff(is_predicted, prepend=False, append=False))
         spans = boundaries.reshape(-1, 2).tolist()  # [spans, 2]: start and stop
-        length = spans[-1][1] if spans else 1
+        length = spans[-1][1] if spans else 1  # The stop of the last span.
 
         overlap_keys = {name: record[name] for name in ("key", "earlier_keys") if name in record}
         return overlap_keys | {"ids": ids[:length], "spans": spans}
 
-    def _is_chat(self, record: Record) -> bool:
+    def _is_chat(self, record: RowRecord) -> bool:
         """Returns whether the record goes through the chat template, and refuses one that needs a missing template."""
         if "text" in record:
             return False
-        if record.get("is_text") and _is_only_text(record):
+        if record.get("has_text_prompt") and _is_only_text(record):
             return self.settings.as_chat and self.template is not None
         if self.template is None:
             raise UserError("The corpus has chats, and the teacher has no chat template. Use its instruct version.")
         return True
 
-    def _plain_sequence(self, record: Record, counts: Counter[str]) -> Record:
+    def _plain_sequence(self, record: RowRecord, counts: Counter[str]) -> SequenceRecord:
         """Encodes a text, or a prompt and its completion, and ends it with the end token.
 
         Text that spells a special token becomes that token here, since such text is already in a model's format.
@@ -148,10 +149,11 @@ class Encoder:
         stop_tokens = self.tokenizer.convert_ids_to_tokens(self.stop_token_ids)
         return text.rstrip().endswith(tuple(stop_tokens))
 
-    def _chat_sequences(self, record: Record, counts: Counter[str]) -> Iterator[Record]:
+    def _chat_sequences(self, record: RowRecord, counts: Counter[str]) -> Iterator[SequenceRecord]:
+        """Yields a chat's sequences, and stops after the first whose replies all lie beyond `data.max_tokens`."""
         chat = self._chat(record, counts)
-        replies = self._renderer.replies_in_loss(chat, record["first"])
-        _count_unusual_messages(chat, record["first"], replies, counts)
+        replies = self._renderer.replies_in_loss(chat, record["loss_start"])
+        _count_unusual_messages(chat, record["loss_start"], replies, counts)
         if not replies:
             return
 
@@ -159,11 +161,11 @@ class Encoder:
             ids, is_predicted = self._encode_with_spans(rendered.text, rendered.spans, counts, is_chat=True)
             sequence = self.cut(record, ids, is_predicted, counts)
             yield sequence
-            if not sequence["spans"]:  # Each later prompt holds this one's messages too.
-                counts[REPLIES_BEYOND_THE_LIMIT] += sum(index >= rendered.replies[0] for index in replies)
+            if not sequence["spans"]:  # Each later prompt holds these messages too.
+                counts[REPLIES_BEYOND_THE_LIMIT] += sum(index >= rendered.reply_indices[0] for index in replies)
                 return
 
-    def _chat(self, record: Record, counts: Counter[str]) -> Chat:
+    def _chat(self, record: RowRecord, counts: Counter[str]) -> Chat:
         """Returns the record's chat, changed so that text which spells a special token is encoded as text."""
         original = Chat(record["messages"], record.get("tools"), record.get("options", {}))
         chat = self._spelled.break_spellings(original)
@@ -207,7 +209,8 @@ class Encoder:
             return self._spelled.encode(text)
 
         # A template writes any start token itself, and so may a text that is already in a model's format.
-        has_own_start = is_chat or text.startswith(self.tokenizer.bos_token or "\0")
+        bos_token = self.tokenizer.bos_token or "\0"  # The NUL character stands in for a missing start token.
+        has_own_start = is_chat or text.startswith(bos_token)
         options = {"add_special_tokens": not has_own_start, "split_special_tokens": False}
         encoded = self.tokenizer(text, return_offsets_mapping=True, verbose=False, **options)
         return encoded["input_ids"], encoded["offset_mapping"]
@@ -222,7 +225,7 @@ class Encoder:
         return SpelledTokens(self.tokenizer, self.tokenizer.convert_ids_to_tokens(self.stop_token_ids))
 
     @contextmanager
-    def _explaining_refusals(self, record: Record) -> Iterator[None]:
+    def _explaining_refusals(self, record: RowRecord) -> Iterator[None]:
         """Turns a template's refusal into a `RefusedChat`, which names the row and says what to do."""
         try:
             yield
@@ -234,23 +237,24 @@ class Encoder:
                     f"Use a teacher whose template can, or train without that in any row: data.ignored_fields={ignored}"
                 )
             error = RefusedChat(
-                f"{record.get('place', 'A chat')}: the teacher's chat template refuses this chat: "
+                f"{record.get('location', 'A chat')}: the teacher's chat template refuses this chat: "
                 f"{str(refusal).rstrip('.')}. {remedy}."
             )
             error.dropped_fields = refusal.names if isinstance(refusal, DroppedFieldError) else ()
             raise error from None
 
 
-def predicted_positions(record: Record) -> np.ndarray:
+def predicted_positions(sequence: SequenceRecord) -> np.ndarray:
     """Returns the positions of a sequence's tokens that are in the loss."""
-    return np.array([position for start, stop in record["spans"] for position in range(start, stop)], np.int64)
+    return np.array([position for start, stop in sequence["spans"] for position in range(start, stop)], np.int64)
 
 
-def _joined_prompt(record: Record) -> str:
+def _joined_prompt(record: RowRecord) -> str:
+    """Returns the texts of the prompt's messages end to end, with no chat template."""
     return "".join(message["content"] for message in prompt_of(record))
 
 
-def _is_only_text(record: Record) -> bool:
+def _is_only_text(record: RowRecord) -> bool:
     """Returns whether a prompt and its completion lose nothing when their texts are joined."""
     messages = record["messages"]
     has_one_reply = not any(message["role"] == ASSISTANT for message in messages[:-1])
@@ -258,8 +262,8 @@ def _is_only_text(record: Record) -> bool:
     return has_one_reply and has_only_role_and_content and not record.get("tools")
 
 
-def _count_unusual_messages(chat: Chat, first: int, replies: list[int], counts: Counter[str]) -> None:
-    """Counts the messages that are treated otherwise than a user might expect. `replies` are those in the loss."""
+def _count_unusual_messages(chat: Chat, loss_start: int, replies: list[int], counts: Counter[str]) -> None:
+    """Counts the messages whose treatment might surprise a user. `replies` indexes those in the loss."""
     in_loss = set(replies)
     for index, message in enumerate(chat.messages):
         if index in in_loss:
@@ -267,7 +271,7 @@ def _count_unusual_messages(chat: Chat, first: int, replies: list[int], counts: 
             counts["empty replies"] += int(is_empty)
         elif replies and index > replies[-1]:
             counts["messages left out, after a chat's last reply that counts"] += 1
-        elif index >= first and counts_in_loss(message):
+        elif index >= loss_start and counts_in_loss(message):
             counts["greetings outside the loss, with no prompt before them"] += 1
         elif REASONING in message:
             counts["replies outside the loss, whose reasoning a template may leave out"] += 1

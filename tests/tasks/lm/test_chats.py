@@ -33,7 +33,7 @@ def encoded(encoder, messages, counts=None, **columns):
     if counts is None:
         counts = Counter()
     row = Row({"messages": messages, **columns}, "line 7", encoder.settings.columns, encoder.settings.ignored_fields)
-    return encoder.sequences(row.record() | {"key": "", "place": row.location}, counts)
+    return encoder.sequences(row.record() | {"key": "", "location": row.location}, counts)
 
 
 def split_at_replies(sequences):

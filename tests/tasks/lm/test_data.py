@@ -36,9 +36,9 @@ def encoded_texts(tokenizer, record, counts=None, **settings):
 
 def test_plain_text_and_a_plain_completion(tokenizer):
     assert encoded_texts(tokenizer, {"text": "abc"}) == ("abc<|end|>", "bc<|end|>")
-    pair = {"messages": CHAT[:2], "first": 1, "is_text": True}
+    pair = {"messages": CHAT[:2], "loss_start": 1, "has_text_prompt": True}
     assert encoded_texts(tokenizer, pair, as_chat=False) == ("44<|end|>", "4<|end|>")
-    assert encoded_texts(tokenizer, {"messages": CHAT, "first": 3})[1] == "4<|end|>"
+    assert encoded_texts(tokenizer, {"messages": CHAT, "loss_start": 3})[1] == "4<|end|>"
 
 
 def test_all_that_follows_the_prompt_counts_and_the_date_is_fixed(finished):
@@ -48,7 +48,7 @@ def test_all_that_follows_the_prompt_counts_and_the_date_is_fixed(finished):
         "{{ '(think)' if one.role == 'assistant' }}{{ one.content }}<|end|>{% endfor %}"
         "{{ '[assistant]' if add_generation_prompt }}"
     )
-    whole, replies = encoded_texts(tokenizer, {"messages": CHAT[:2], "first": 0})
+    whole, replies = encoded_texts(tokenizer, {"messages": CHAT[:2], "loss_start": 0})
     assert (whole[:4], replies) == ("2025", "(think)4<|end|>")
 
 

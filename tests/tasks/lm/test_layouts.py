@@ -62,14 +62,14 @@ def text_part(text):
 )
 def test_every_layout_gives_the_same_chat(row, names):
     record = read_row(row, **names)
-    assert record["messages"] == CHAT and record["first"] <= 1
+    assert record["messages"] == CHAT and record["loss_start"] <= 1
 
 
 @pytest.mark.parametrize("names", [{}, {"prompt": "instruction", "completion": "output"}])
 def test_an_instruction_has_its_input(names):
     row = {"instruction": "Translate.", "input": "Hello", "output": "Salut", "history": [["Why?", "Because."]]}
     record = read_row(row, **names)
-    assert (record["messages"], record["first"]) == ([*CHAT, user("Translate.\n\nHello"), assistant("Salut")], 3)
+    assert (record["messages"], record["loss_start"]) == ([*CHAT, user("Translate.\n\nHello"), assistant("Salut")], 3)
 
 
 def test_a_system_column_starts_the_chat_once():
@@ -176,7 +176,7 @@ def test_any_row_gives_a_chat_or_a_message(base, columns, fields):
 def keys_of_chat(*texts):
     """Returns the prompts' keys for a chat in which the user and the assistant say these texts in turn."""
     messages = [assistant(text) if index % 2 else user(text) for index, text in enumerate(texts)]
-    return prompt_keys({"messages": messages, "first": 0})
+    return prompt_keys({"messages": messages, "loss_start": 0})
 
 
 def test_a_chat_that_holds_a_scored_turn_is_left_out():

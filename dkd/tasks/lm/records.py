@@ -1,0 +1,40 @@
+"""Declares the keys of the two kinds of record that this task passes around. Both are plain dictionaries."""
+
+from typing import TypeAlias
+
+from dkd.api import Record
+
+RowRecord: TypeAlias = Record
+"""A row of the corpus, before it is tokenized. It is never stored.
+
+`layouts.Row.record` gives plain text only the key `text`, and gives a chat these keys:
+
+    messages         The messages, in the form that `messages.py` describes.
+    loss_start       The index of the first message that may count in the loss. Earlier replies are only context.
+    has_text_prompt  Optional. Whether the row's prompt was a string, so that it can do without a chat template.
+    tools            Optional. The JSON schemas of the tools that the model may call, or None.
+    options          Optional. Further variables of the chat template, such as `enable_thinking`.
+
+`LmData.read` adds these to both kinds of row:
+
+    location         The row's file and line, for error messages.
+    key              A digest of the last reply's prompt, or of the plain text, by which overlap is found.
+    earlier_keys     Optional. The same digest for each earlier reply.
+
+`TokensColumn.read_scanned` repeats a row for each sequence that the row makes, and adds:
+
+    sequence_index   Which of the row's sequences this record stands for, from 0.
+"""
+
+SequenceRecord: TypeAlias = Record
+"""A sequence of tokens. The cache stores it, so its keys cannot be renamed.
+
+    ids              The token ids.
+    spans            The start and the stop in `ids` of each run of labels, the tokens that count in the loss.
+    key              The row's `key`.
+    earlier_keys     Optional. The row's `earlier_keys`.
+    text             In a scored split only. The start of the row's text, for people to read.
+
+When a scored split is read from the cache, each record also has the arrays of `teacher.TARGET_STORE`, and a digest of
+the teacher under `teacher.TEACHER_DIGEST_KEY`.
+"""
