@@ -145,10 +145,11 @@ class _Pipeline:
         self.stages = stages
         self.task = task
         self.ranks = ranks
-        self.built = CacheColumns(ranks.on_main(lambda: cache_folder(task)))
+        self.built_columns = CacheColumns(ranks.on_main(lambda: cache_folder(task)))
         self.teacher = teacher_task(task)
         self.may_link = ranks.on_main(lambda: placing.is_named_by_dkd(task))
-        self.store_answered = False
+        """Whether a column may be linked from a cache beside this one, as it may in a folder that dkd named."""
+        self.has_store_answered = False
 
     def run(self) -> dict[str, Any]:
         stages = self.stages
@@ -164,7 +165,7 @@ class _Pipeline:
         result: dict[str, Any] = {}
         if Stage.DATA in stages:
             result = self._build(task, _data_columns)
-            ranks.on_main(lambda: task.teacher_spec.check(self.built.assets))
+            ranks.on_main(lambda: task.teacher_spec.check(self.built_columns.assets))
         if Stage.TEACHER in stages and self.teacher:
             result = self._train_teacher(self.teacher)
         if Stage.CACHE in stages:
@@ -183,8 +184,8 @@ class _Pipeline:
         if len(stages) > 1 and Stage.TRAIN in stages:
             ranks.on_main(lambda: RunFolder(task.recipe.output).refuse_other_data(task))
         if len(stages) > 1 and (Stage.TEACHER in stages or Stage.TRAIN in stages):
-            ranks.on_main(lambda: bool(open_store(task.recipe)))  # A store cannot be sent to the other ranks.
-            self.store_answered = True
+            ranks.on_main(self._check_tracking_store)
+            self.has_store_answered = True
 
         if Stage.DATA in stages:
             ranks.on_main(lambda: task.teacher_spec.check(None))
@@ -192,6 +193,10 @@ class _Pipeline:
             ranks.on_main(self._check_models)
             ranks.on_main(self._check_earlier_columns)
             ranks.on_main(self._check_student_fits)
+
+    def _check_tracking_store(self) -> None:
+        """Refuses a required MLflow store that does not answer. Each stage that logs opens the store again."""
+        open_store(self.task.recipe)
 
     def _check_models(self) -> None:
         for model in _models(self.task):
@@ -218,13 +223,14 @@ class _Pipeline:
         with self.ranks.together():
             columns = list_columns(task)
         with explain_out_of_memory(TEACHER_MEMORY_ADVICE):
-            build_columns(columns, self.built, self.task.recipe.cache, self.ranks, may_link=self.may_link)
+            build_columns(columns, self.built_columns, self.task.recipe.cache, self.ranks, may_link=self.may_link)
 
         del columns
         release_memory()
-        return summarize(self.built.folder, self.built.manifests)
+        return summarize(self.built_columns.folder, self.built_columns.manifests)
 
     def _train_teacher(self, teacher: Task[Any]) -> dict[str, Any]:
+        """Builds the cache that the teacher is fine-tuned on, and then fine-tunes it as a run of its own."""
         self._build(teacher, columns_of)
         log.info(f"The teacher's own run is {teacher.recipe.output}")
         self.ranks.on_main(lambda: _reuse_trained_teacher(self.task, teacher))
@@ -240,7 +246,9 @@ class _Pipeline:
         from dkd.training.job import train_student  # It imports DeepSpeed, which the other stages do without.
 
         with explain_out_of_memory(memory_advice(task.recipe.train)):
-            return train_student(task, self.ranks, is_shared=task is self.teacher, store_answered=self.store_answered)
+            return train_student(
+                task, self.ranks, is_shared=task is self.teacher, has_store_answered=self.has_store_answered
+            )
 
 
 def _reuse_trained_teacher(task: Task[Any], teacher: Task[Any]) -> None:

@@ -90,7 +90,7 @@ def _exit_with(failure: Failure) -> NoReturn:
     """Prints a failure and exits with its code.
 
     Ranks usually fail together. The first on each machine says why, and the others wait for the launcher to end them.
-    One that is still alive after that wait reports its failure too, unless every rank has the same.
+    A rank that is still alive after that wait reports its failure too, unless every rank has the same failure.
     """
     if os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(_SECONDS_FOR_THE_FIRST_RANK)

@@ -63,7 +63,8 @@ def submit(
 def _format_job(job: "Job") -> str:
     if job.get("report"):
         return job["report"]
-    if job["id"]:
+    was_submitted = job["id"] is not None  # A dry run only writes the script.
+    if was_submitted:
         return f"{job['stage']}: job {job['id']}, which logs to {job['log']}"
     return f"{job['stage']}: {job['script']}"
 

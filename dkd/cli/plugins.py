@@ -32,6 +32,7 @@ def load_plugins(builtin_commands: Commands) -> Plugins:
 
     for entry in sorted(entry_points(group="dkd.commands"), key=_load_order):
         package = _package_of(entry)
+        problem: str | None
         try:
             with redirect_stdout(sys.stderr):  # What a module prints on import must not get into a JSON result.
                 commands = entry.load()
@@ -57,14 +58,16 @@ def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line(error) if isinstance(error, Exception) else error}"
 
 
-def _find_clash(entry: EntryPoint, names: list[str], package_by_command: dict[str, str], plugins: Plugins) -> str:
-    """Says which name of a plugin is already taken, or returns "" if none is."""
+def _find_clash(
+    entry: EntryPoint, names: list[str], package_by_command: dict[str, str], plugins: Plugins
+) -> str | None:
+    """Says which name of a plugin is already taken, or returns None if none is."""
     if entry.name in plugins.commands:
         return f"another package also has a dkd.commands entry point called {entry.name}"
     for name in names:
         if name in package_by_command:
             return f"`{name}` is already a command of {package_by_command[name]}"
-    return ""
+    return None
 
 
 def _command_names(commands: Commands) -> list[str]:

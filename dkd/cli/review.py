@@ -65,7 +65,9 @@ def analyze(
         ),
     ],
     split: Annotated[str | None, typer.Option(help="The split to analyze. Default: the first test set.")] = None,
-    limit: Annotated[int, typer.Option(min=1, help="The most images that a student is asked about again.")] = 200,
+    limit: Annotated[
+        int, typer.Option(min=1, help="The most records that a student predicts again for the report.")
+    ] = 200,
     as_json: JsonFlag = False,
 ) -> None:
     """Write figures and one HTML report into the folder's `analysis/`, and log them to MLflow."""

@@ -1,4 +1,4 @@
-"""The commands that take a recipe through its stages, and the one that shows the cache which those build."""
+"""The commands that take a recipe through its stages, and the one that shows the cache which they build."""
 
 from collections.abc import Sequence
 from pathlib import Path

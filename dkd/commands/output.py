@@ -81,7 +81,8 @@ def format_scores(scores: Mapping[str, Any]) -> list[str]:
 
 
 def format_cache_summary(summary: Mapping[str, Any]) -> str:
-    """Returns a cache's summary as text, with a paragraph for each column."""
+    """Returns the result of `dkd.cache.inspection.summarize` as text, with a paragraph for each column."""
+    # Each column's summary is under `parts`, unless the cache's only column lies in its root folder.
     columns = summary["parts"].values() if "parts" in summary else [summary]
     text = "\n\n".join(_format_column(column) for column in columns)
     if summary.get("verified"):
@@ -108,7 +109,7 @@ def _format_column(column: Mapping[str, Any]) -> str:
 
     examples = column.get("examples")
     if examples:
-        marks_loss = "⟦" in examples[0]
-        lines.append("examples, with ⟦what is in the loss⟧ marked:" if marks_loss else "examples:")
+        has_loss_marks = "⟦" in examples[0]
+        lines.append("examples, with ⟦what is in the loss⟧ marked:" if has_loss_marks else "examples:")
         lines += [f"  {example}" for example in examples]
     return "\n".join(lines)

@@ -19,8 +19,8 @@ def keep_freed_memory() -> None:
 
     It suits loaders, and training on a CPU, where the system would otherwise map and zero each step's tensors afresh.
     """
-    _mallopt(_M_MMAP_MAX, 0)
-    _mallopt(_M_TRIM_THRESHOLD, -1)
+    _mallopt(_M_MMAP_MAX, 0)  # Every block comes from the heap, and none is mapped by itself.
+    _mallopt(_M_TRIM_THRESHOLD, -1)  # The heap never shrinks.
 
 
 def free_large_blocks_at_once() -> None:
@@ -42,7 +42,7 @@ def return_freed_memory() -> None:
 
 def discard_pages(address: int, size: int) -> None:
     """Frees the whole pages of an allocated block. The block keeps its address, but loses its contents."""
-    start = address + -address % mmap.PAGESIZE
+    start = address + -address % mmap.PAGESIZE  # This rounds up to a page's start.
     end = (address + size) // mmap.PAGESIZE * mmap.PAGESIZE
     if start < end:
         _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)

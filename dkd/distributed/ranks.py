@@ -34,7 +34,7 @@ _POLL_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Ranks:
-    """Is this process's view of its job. `join` returns it, and a job with no launcher has one rank.
+    """Holds this process's view of its job. `join` returns it, and a job with no launcher has one rank.
 
     `gather`, `max_over_ranks`, `together`, `on_main` and `wait_for` are collectives: every rank must call them,
     in the same order.
@@ -87,7 +87,10 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Ends the block with a barrier. If it raises a `Failure` or an `OSError` on any rank, all raise the first."""
+        """Ends the block with a barrier. If it raises a `Failure` or an `OSError` on any rank, every rank raises.
+
+        If several ranks failed, all raise the failure of the lowest of them.
+        """
         local_failure: Failure | OSError | None = None
         try:
             yield
@@ -176,7 +179,7 @@ def _prepare_gpu(device: torch.device) -> None:
     from accelerate.utils import check_cuda_p2p_ib_support
 
     torch.cuda.set_device(device)
-    if not check_cuda_p2p_ib_support():  # RTX 4000 cards lack both. `accelerate launch` sets the same variables.
+    if not check_cuda_p2p_ib_support():  # RTX 4000 cards lack P2P and InfiniBand. `accelerate launch` does the same.
         os.environ.setdefault("NCCL_P2P_DISABLE", "1")
         os.environ.setdefault("NCCL_IB_DISABLE", "1")
 

@@ -23,15 +23,20 @@ class Stop:
     """Tracks requests to stop. A request is a signal's number, and 0 stands for none."""
 
     ranks: Ranks
-    received: int = 0
+    received_signal: int = 0
     """The last signal that this rank received."""
-    agreed: int = 0
+    agreed_signal: int = 0
     """The request that all ranks know of."""
+
+    @property
+    def is_agreed(self) -> bool:
+        """Whether the ranks have already agreed to stop. Unlike `is_due`, this is not a collective."""
+        return self.agreed_signal != 0
 
     def request(self) -> int:
         """Returns the signal with which this rank has been asked to stop. The stop file counts as USR1."""
-        if self.received:
-            return self.received
+        if self.received_signal:
+            return self.received_signal
         stop_file = os.environ.get(STOP_FILE)
         if self.ranks.is_main and stop_file and Path(stop_file).exists():
             return signal.SIGUSR1
@@ -39,15 +44,15 @@ class Stop:
 
     def is_due(self) -> bool:
         """Returns whether any rank has been asked to stop. Every rank must call it, and gets the same answer."""
-        if not self.agreed:
-            self.agreed = self.ranks.max_over_ranks(self.request())
-        return bool(self.agreed)
+        if not self.is_agreed:
+            self.agreed_signal = self.ranks.max_over_ranks(self.request())
+        return self.is_agreed
 
     def handle_signal(self, signum: int, frame: object) -> None:
         """Records a request. After Ctrl-C, any further signal interrupts at once."""
-        if self.received == signal.SIGINT:  # A launcher passes a second Ctrl-C on as TERM.
+        if self.received_signal == signal.SIGINT:  # A launcher passes a second Ctrl-C on as TERM.
             raise KeyboardInterrupt
-        self.received = signum
+        self.received_signal = signum
 
 
 @contextmanager
@@ -62,4 +67,4 @@ def deferring_stop(ranks: Ranks, describe_saved_work: Callable[[], str]) -> Iter
         set_stop_handler(stop.handle_signal)
         yield stop
         if stop.is_due():
-            raise Stopped(f"{describe_saved_work()} The same command resumes from there.", stop.agreed)
+            raise Stopped(f"{describe_saved_work()} The same command resumes from there.", stop.agreed_signal)

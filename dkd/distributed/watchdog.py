@@ -21,8 +21,8 @@ import torch.distributed as dist
 from dkd.config.recipe import Timeouts
 from dkd.reporting.progress import Progress
 
-_RANKS_PER_SECOND = 64
-"""Each so many ranks add a second between beats, because the store's load grows with the square of the ranks."""
+_RANKS_PER_SECOND_OF_INTERVAL = 64
+"""Beats are a second apart for every so many ranks, because the store's load grows with the square of the ranks."""
 _SKEW_BEATS = 2
 """Ranks do not beat in step, so news may take this many beats to reach them all."""
 _MIN_BEATS = 5
@@ -35,7 +35,7 @@ class Heartbeat(NamedTuple):
     """Holds what a rank tells the others at each beat."""
 
     beat: int = -1
-    """The count of the rank's beats so far."""
+    """The index of the rank's latest beat, or -1 if none has been read yet."""
     idle_seconds: float | None = None
     """The time since the rank's work last advanced, or None outside work that reports its progress."""
     location: str = ""
@@ -53,7 +53,7 @@ class Watchdog:
         self.rank = rank
         self.hosts = hosts
         self.timeouts = Timeouts()
-        self.interval = max(1, len(hosts) / _RANKS_PER_SECOND)
+        self.interval = max(1, len(hosts) / _RANKS_PER_SECOND_OF_INTERVAL)
         self.heartbeats = [Heartbeat()] * len(hosts)
         self.diagnosis = ""
         self.has_broken_connection = False
@@ -82,7 +82,7 @@ class Watchdog:
         self.timeouts = timeouts
         try:
             yield
-        except RuntimeError:  # gloo reports a broken connection as one.
+        except RuntimeError:  # This is how gloo reports a broken connection.
             if len(self.hosts) > 1:
                 self.has_broken_connection = True
                 time.sleep(3 * _MIN_BEATS * self.interval)

@@ -27,7 +27,7 @@ class _Outcome(NamedTuple):
     """The outcome of one check on one node."""
 
     node: str
-    passed: bool
+    has_passed: bool
     message: str
     """The reason why the check failed, or else what it found."""
 
@@ -43,7 +43,7 @@ def check_nodes(task: Task[Any], ranks: Ranks) -> Iterator[str]:
         rank_outcomes = ranks.gather(_run_check(check))
         outcomes = list(dict.fromkeys(rank_outcomes))  # The ranks of a node usually agree.
         yield from _describe_outcomes(name, outcomes)
-        if not all(outcome.passed for outcome in outcomes):
+        if not all(outcome.has_passed for outcome in outcomes):
             all_passed = False
 
     with ranks.together():
@@ -80,15 +80,15 @@ def _run_check(check: NodeCheck) -> _Outcome:
     try:
         result = check()
     except (Failure, OSError) as error:
-        return _Outcome(host(), passed=False, message=str(error))
-    return _Outcome(host(), passed=True, message=result if isinstance(result, str) else "")
+        return _Outcome(host(), has_passed=False, message=str(error))
+    return _Outcome(host(), has_passed=True, message=result if isinstance(result, str) else "")
 
 
 def _describe_outcomes(name: str, outcomes: list[_Outcome]) -> list[str]:
     """Returns a line for each different failure of a check, or a single line if it passed everywhere."""
     nodes_by_failure: dict[str, list[str]] = {}
     for outcome in outcomes:
-        if not outcome.passed:
+        if not outcome.has_passed:
             nodes_by_failure.setdefault(outcome.message, []).append(outcome.node)
     if nodes_by_failure:
         return [f"FAILED  {name}, on {', '.join(nodes)}: {failure}" for failure, nodes in nodes_by_failure.items()]

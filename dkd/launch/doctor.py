@@ -109,7 +109,8 @@ def _check_memory(task: Task[Any], num_ranks: int) -> Diagnosis:
 
     if fits:
         return Diagnosis(OK, text)
-    return Diagnosis(WARNING, text, memory.memory_advice(task.recipe.train, activations=need.state < capacity))
+    state_fits = need.state < capacity
+    return Diagnosis(WARNING, text, memory.memory_advice(task.recipe.train, includes_activation_savings=state_fits))
 
 
 def _check_compiler() -> Diagnosis:

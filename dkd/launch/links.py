@@ -70,6 +70,7 @@ def measure_all_reduce(ranks: Ranks) -> str:
     if ranks.count == 1:
         return "one rank has no link to measure"
 
+    # In a ring, a rank sends all chunks but one twice: once to reduce them, and once to gather the sums.
     bytes_per_link = 2 * (ranks.count - 1) / ranks.count * tensor.nbytes
     gigabytes_per_second = bytes_per_link / slowest_seconds / 1e9
     transports = sorted(set().union(*transports_by_rank))

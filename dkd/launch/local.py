@@ -154,7 +154,7 @@ def launch(num_ranks: int, arguments: Sequence[str]) -> int:
             exit_code = job.exit_code()
 
     if stop_signal and exit_code != 0:
-        return 128 + stop_signal
+        return 128 + stop_signal  # This is how a shell reports a process that a signal ended.
     if exit_code is not None and exit_code < 0:
         rank = [process.returncode for process in job.processes].index(exit_code)
         fatal_signal = signal.Signals(-exit_code)

@@ -55,11 +55,11 @@ def connect(address: str | None, scratch: Path, actor_env: Mapping[str, str]) ->
         options["runtime_env"] = {"env_vars": dict(actor_env)}
         if address != "auto":
             node_ip = _local_ip_towards(address)
-            _keep_if_loopback(node_ip)
+            _keep_loopback_address(node_ip)
             options["_node_ip_address"] = node_ip
     else:
         _configure_private_cluster()
-        _keep_if_loopback("127.0.0.1")
+        _keep_loopback_address("127.0.0.1")
         options |= {
             "address": "local",
             "include_dashboard": False,
@@ -90,7 +90,7 @@ def connect(address: str | None, scratch: Path, actor_env: Mapping[str, str]) ->
 
 
 def wait_for_nodes(num_nodes: int) -> None:
-    """Waits until so many nodes have joined the cluster that this process is connected to."""
+    """Waits until `num_nodes` nodes have joined the cluster that this process is connected to."""
     import ray
 
     deadline = time.monotonic() + _SECONDS_TO_START
@@ -137,8 +137,9 @@ def run_on_slurm_node() -> Iterator[str | None]:
     with _ray_node(node_ip, head_address, is_head=is_head) as ray_process:
         if is_head:
             while not _is_reachable(head_address):
-                has_exited = ray_process.poll() is not None
-                _sleep_or_give_up(0 if has_exited else deadline, "Ray's head did not start")
+                if ray_process.poll() is not None:
+                    deadline = 0  # Ray has exited, so there is nothing to wait for.
+                _sleep_or_give_up(deadline, "Ray's head did not start")
             yield head_address
         else:
             set_stop_handler(signal.SIG_IGN)  # This node's trials need its Ray until they have saved.
@@ -154,7 +155,7 @@ def _ray_node(node_ip: str, head_address: str, *, is_head: bool) -> Iterator["su
     _configure_private_cluster()
     os.environ.pop(_MULTI_NODE_SWITCH, None)
     if is_head:
-        _keep_if_loopback(node_ip)
+        _keep_loopback_address(node_ip)
 
     with tempfile.TemporaryDirectory(prefix="ray", dir=temporary_folder(), ignore_cleanup_errors=True) as scratch:
         options = [
@@ -193,7 +194,7 @@ def _configure_private_cluster() -> None:
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
 
 
-def _keep_if_loopback(ip: str) -> None:
+def _keep_loopback_address(ip: str) -> None:
     """Stops Ray from swapping a loopback address for the machine's public one.
 
     A node that joins a head refuses this switch.

@@ -47,6 +47,7 @@ def sbatch_script(name: str, site: Site, nodes: int, arguments: Sequence[str], *
 
 
 def _launch_command(site: Site, arguments: Sequence[str]) -> str:
+    """Returns the shell command that starts the ranks with `srun`, under `run_or_requeue` from `job.sh`."""
     srun = f"srun --kill-on-bad-exit=0 --wait={_SECONDS_AFTER_THE_FIRST_EXIT}"
     if site.sbatch.keys() & _OPTIONS_THAT_BIND_GPUS:
         # With --gpus-per-task, srun would hide the other ranks' GPUs, which DeepSpeed and NCCL need to see.

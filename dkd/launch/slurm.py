@@ -67,7 +67,7 @@ class Submission:
         recipe_path = self._write_recipe(self.task, "check.yaml")
         script = self.write_script("check", site, ["check-nodes", str(recipe_path)])
         if dry_run:
-            return self._describe_job(script, None)
+            return self._describe_job(script, job_id=None)
 
         log.info("Waiting for the check's job.")
         job_id, exit_code = self._sbatch(script, "--wait")
@@ -89,7 +89,7 @@ class Submission:
         If Slurm refuses a script, the jobs before it are cancelled too.
         """
         if dry_run:
-            return [self._describe_job(script, None) for script in scripts]
+            return [self._describe_job(script, job_id=None) for script in scripts]
 
         job_ids: list[str] = []
         for script in scripts:
@@ -146,6 +146,7 @@ class Submission:
         return Job(stage=script.stem, script=str(script), id=job_id, log=log_path)
 
     def _sbatch(self, script: Path, *options: str) -> _SbatchResult:
+        """Submits a script with these options of `sbatch`, and raises if Slurm refuses it."""
         if "\\" in str(self.folder):
             raise UserError(f"Slurm cannot write a log in {self.folder}. Set output to a path with no backslash.")
 

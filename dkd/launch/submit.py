@@ -68,7 +68,7 @@ def _stages_to_submit(task: Task[Any], requested_stages: Sequence[Stage]) -> lis
 def check_tracking_server(recipe: Recipe) -> None:
     """Tries the recipe's MLflow server now, because the jobs carry on without one that does not answer."""
     if not recipe.tracking.database:
-        open_store(recipe)
+        open_store(recipe)  # Opening refuses a required server that does not answer.
 
 
 def explain_sqlite_tracking(recipe: Recipe) -> None:

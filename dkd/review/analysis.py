@@ -19,7 +19,7 @@ def analyze(folders: Sequence[Path], overrides: Sequence[str], split: str | None
         folders: A sweep, or a run followed by other runs to show beside it.
         overrides: Changes to the runs' recipes, which say where their data, models or MLflow store now are.
         split: The split to analyze. By default it is the first test set, or the validation set if there is none.
-        limit: The most records that a student is run on again.
+        limit: The most records that a student predicts again for the report.
     """
     if not folders:
         raise UserError("There is nothing to analyze. Give the folder of a run or a sweep.")

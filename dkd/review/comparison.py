@@ -11,16 +11,20 @@ from dkd.reporting.progress import log
 from dkd.review.runs import Run, group_seeds
 from dkd.sdk.metrics import MetricsSpec, Statistics
 
-# These are sacreBLEU's, so that the bootstrap samples are the same as its own.
+# These values are sacreBLEU's, so that the bootstrap samples are the same as its own.
 RESAMPLES = 1000
 _BOOTSTRAP_SEED = 12345
 
 Comparison = dict[str, Any]
 """What `dkd compare --json` prints.
 
-Each of its `systems` is a group of runs that differ only in their seeds. A system's `scores[split][metric]` holds a
-`mean`, an `sd` and the `values` of its runs. If it was tested against the `baseline`, that also holds the `difference`,
-the ends `low` and `high` of its 95% interval, and `p`.
+- `baseline`: the name of the first system.
+- `test` and `resamples`: the name of the significance test, and its number of bootstrap samples.
+- `systems`: an entry for each group of runs that differ only in their seeds, with its `name`, `runs` and `seeds`, and
+  a score in `scores[split][metric]`.
+
+A score has the `values` of the group's runs, their `mean` and their `sd`. A score that was tested against the
+baseline's also has the `difference`, the ends `low` and `high` of the difference's 95% interval, and `p`.
 """
 
 

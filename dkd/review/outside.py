@@ -15,8 +15,8 @@ class OutsideSystem(Run):
 
     predictions_path: Path
     """A single file, or a folder like a run's `predictions/`."""
-    _file_name_served: str | None = field(default=None, init=False)
-    """The name of the predictions that a single file has been taken for."""
+    _stands_for_file_name: str | None = field(default=None, init=False)
+    """The predictions file that a single file has stood in for, or None if none has been asked for yet."""
 
     @property
     def path(self) -> Path:
@@ -38,12 +38,12 @@ class OutsideSystem(Run):
                 )
             return self.path / file_name
 
-        if self._file_name_served not in (None, file_name):
+        if self._stands_for_file_name not in (None, file_name):
             raise UserError(
-                f"{self.path} is one file, and cannot stand for both {self._file_name_served} and {file_name}. "
+                f"{self.path} is one file, and cannot stand for both {self._stands_for_file_name} and {file_name}. "
                 "Give one --split, or a folder with files of those names."
             )
-        self._file_name_served = file_name
+        self._stands_for_file_name = file_name
         return self.path
 
 

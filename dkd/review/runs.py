@@ -46,7 +46,7 @@ class Run:
 
         method = self.task.recipe.method() | {"seed": None}
         if train.steps:
-            # A run of version 1 may have been resumed with fewer steps than it had already taken.
+            # A run of release 1 may have been resumed with fewer steps than it had already taken.
             method["train.steps"] = max(train.steps, results.get("steps", 0))
 
         # If a schedule depends on the run's length, a run that was extended had another schedule until then.
@@ -96,7 +96,7 @@ def load_runs(path: Path, overrides: Sequence[str]) -> list[Run]:
     named_folders = []
     if (path / SWEEP).exists():
         for setting in SweepRecord.of(path).settings:
-            named_folders += [(setting.label, trial.folder(path)) for trial in setting.finished]
+            named_folders += [(setting.label, trial.folder(path)) for trial in setting.finished_trials]
     elif not (path / IDENTITY_FILE).exists():
         raise UserError(f"{path} is neither a run nor a sweep. Give the `output` folder of one.")
     elif RunFolder(path).results():
@@ -110,7 +110,7 @@ def load_runs(path: Path, overrides: Sequence[str]) -> list[Run]:
 
 
 def _matters_to_review(recipe: Recipe, key: str) -> bool:
-    """Returns whether a review uses a key. It reads stored predictions, so it uses only those that locate things."""
+    """Returns whether a review uses a key. It reads stored predictions, so only keys that locate files count."""
     location_keys = recipe.RESUMABLE - LAYOUT_KEYS - ENDING_KEYS - {"output"}
     return key in location_keys or key.startswith("data.") or key in ("teacher.model", "student.model")
 

@@ -1,4 +1,7 @@
-"""Lays a comparison out as tables: the scores as a paper has them, and the differences with their tests."""
+"""Lays a comparison out as tables: the scores as a paper has them, and the differences with their tests.
+
+The keys that are read here are listed at `comparison.Comparison`.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -98,6 +101,7 @@ def _has_several_seeds(comparison: Comparison) -> bool:
 
 
 def _format_score(score: dict[str, Any]) -> NumericText:
+    """Returns a score as `mean ± sd`, after a † if it differs significantly from the baseline's."""
     text = f"{score['mean']:.2f}"
     if score["sd"] is not None:
         text += f" ± {score['sd']:.2f}"
@@ -108,12 +112,13 @@ def _format_score(score: dict[str, Any]) -> NumericText:
 
 def _format_bound(bound: float) -> str:
     """Rounds an end of an interval, but never so that the interval seems to reach 0."""
-    return f"{bound:+.1g}" if 0 < abs(bound) < 0.005 else f"{bound:+.2f}"
+    would_round_to_zero = 0 < abs(bound) < 0.005
+    return f"{bound:+.1g}" if would_round_to_zero else f"{bound:+.2f}"
 
 
 def _format_p_value(p: float) -> str:
     """Rounds a p-value, but never from below the significance level up to it."""
-    if p < 0.0005:
+    if p < 0.0005:  # It would round to 0.000.
         return "< 0.001"
     if p < _SIGNIFICANCE_LEVEL:
         p = min(p, _SIGNIFICANCE_LEVEL - 0.001)

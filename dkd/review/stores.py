@@ -86,6 +86,7 @@ def _tracked_folder(folder: Path) -> Path:
 
 
 def _find_runs_and_sweeps(root: Path) -> Iterator[Path]:
+    """Yields the folder of each run and sweep under `root`. A trial counts as its sweep."""
     if not root.is_dir():
         raise UserError(f"{root} is not a folder. Give one that holds runs or sweeps.")
     for folder, subfolders, _ in os.walk(root.resolve()):
@@ -97,6 +98,7 @@ def _find_runs_and_sweeps(root: Path) -> Iterator[Path]:
 
 
 def _choose_tracking(folders: Sequence[Path], overrides: Sequence[str]) -> Tracking:
+    """Returns the first tracking settings that are on: those of each folder in turn, and then the defaults."""
     for folder in (*folders, None):
         tracking = read_tracking(folder, overrides)
         if not tracking.is_off:

@@ -47,7 +47,7 @@ def sections(folder: Path) -> Iterator[ReportSection]:
 
 
 def _scores_against_keys(record: SweepRecord, space: Space) -> ReportSection:
-    """Plots each trial's last score against its value of each key."""
+    """Plots each trial's best score against its value of each key."""
     figure, panels = figures.make_panels(len(space.dimensions), sharey=True)
     scored_trials = [(setting, trial) for setting, trial in record.trials() if trial.status in _STYLE_BY_STATUS]
 
@@ -56,7 +56,7 @@ def _scores_against_keys(record: SweepRecord, space: Space) -> ReportSection:
         values = [setting.values.get(key, "the recipe") for setting, _ in scored_trials]
         positions = _set_up_x_axis(axes, values, space.ranges.get(key))
         for position, (_, trial) in zip(positions, scored_trials, strict=True):
-            (line,) = axes.plot(position, trial.scores[-1], "o", **_STYLE_BY_STATUS[trial.status])
+            (line,) = axes.plot(position, trial.best_score, "o", **_STYLE_BY_STATUS[trial.status])
             line_by_status[trial.status] = line
         axes.set_xlabel(key)
     figure.supylabel(f"validation {record.metric}", fontsize=10)
@@ -115,6 +115,7 @@ def _key_importance(search: Search) -> ReportSection:
             all_params.append(params)
 
     earliest_stop = min((len(trial.scores) for trial in trials if trial.status == "stopped"), default=None)
+    # A trial's scores are its best so far, so the last one up to that validation is its best by then.
     scores = [trial.scores[:earliest_stop][-1] for trial in trials]
     if len(scores) < _MIN_SETTINGS_FOR_IMPORTANCE or len(set(scores)) == 1:
         text = f"That takes {_MIN_SETTINGS_FOR_IMPORTANCE} or more settings whose scores differ."

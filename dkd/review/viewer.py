@@ -78,7 +78,7 @@ def _configure_login(folder: str, password: str) -> None:
 
 def _choose_port(requested_port: int | None) -> int:
     """Returns the requested port if it is free. With no request, it returns MLflow's usual port, or any free one."""
-    candidates = [requested_port] if requested_port else [_DEFAULT_PORT, 0]
+    candidates = [requested_port] if requested_port else [_DEFAULT_PORT, 0]  # 0 asks for any free port.
     for port in candidates:
         with suppress(OSError), socket.create_server((_HOST, port)) as probe:
             return probe.getsockname()[1]

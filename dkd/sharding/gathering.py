@@ -29,7 +29,7 @@ def coordinate_gathers(names: Sequence[str], gather: WeightLoader, ranks: Ranks)
         # The earliest weight in the model goes first. So a rank that is ahead waits, and then gathers with the rest.
         while True:
             Progress.moved()
-            earliest_index = -ranks.max_over_ranks(-wanted_index)
+            earliest_index = -ranks.max_over_ranks(-wanted_index)  # This is the minimum over the ranks.
             if earliest_index == wanted_index:
                 return
             gather(names[earliest_index])
@@ -40,7 +40,7 @@ def coordinate_gathers(names: Sequence[str], gather: WeightLoader, ranks: Ranks)
 
     try:
         yield load_weight
-    except (Failure, OSError):  # The ranks share these afterwards. Any other error ends the job.
+    except (Failure, OSError):  # The ranks share such an error afterwards. Any other error ends the job.
         serve_other_ranks_until(finished_index)
         raise
     serve_other_ranks_until(finished_index)

@@ -251,6 +251,7 @@ class ZeroEngine:
         flag_counts = values[term_count:]
         loss = sum(inputs.weights[term] * mean for term, mean in terms.items())
 
+        # After an overflow, fp16 skips the update and lowers its scale. That is no divergence while the scale can fall.
         if self._uses_loss_scaling and not self.engine.was_step_applied() and self._loss_scaler.cur_scale > 1:
             return StepResult(loss, terms, None, flag_counts)
         # DeepSpeed reports -1 for a norm that is not finite.
@@ -290,6 +291,7 @@ class ZeroEngine:
             torch.nn.utils.clip_grads_with_norm_(masters, self.train.clip_norm, self._grad_norm)
 
     def _last_grad_norm(self) -> torch.Tensor:
+        """Returns the last step's gradient norm before clipping, or infinity if DeepSpeed skipped the update."""
         if not self.engine.was_step_applied():
             return torch.tensor(math.inf)
         if self.train.zero_stage == 3:
@@ -336,7 +338,7 @@ class ZeroEngine:
 
     def weights_to_save(self) -> Pieces:
         """Returns views of the pieces of the master weights that this rank saves. No other rank saves the same."""
-        return self._share_of_saving(self._local_pieces(moment=None))
+        return self._pieces_to_write(self._local_pieces(moment=None))
 
     def moments_to_save(self) -> Pieces:
         """Returns views of the pieces of Adam's moments that this rank saves. Before any update there are none."""
@@ -345,7 +347,7 @@ class ZeroEngine:
             for moment in _ADAM_MOMENTS:
                 for name, piece in self._local_pieces(moment).items():
                     pieces[f"{moment}.{name}"] = piece
-        return self._share_of_saving(pieces)
+        return self._pieces_to_write(pieces)
 
     def counters(self) -> OptimizerCounters:
         """Returns the optimizer's state other than its tensors."""
@@ -376,7 +378,7 @@ class ZeroEngine:
             self._loss_scaler.cur_scale = counters.loss_scale
 
     def _local_pieces(self, moment: str | None) -> Pieces:
-        """Returns views of all that this rank holds of one of Adam's moments, or with None of the master weights."""
+        """Returns views of all that this rank holds of an Adam moment or, given None, of the master weights."""
         pieces = {}
         if self.train.zero_stage == 0:
             for name, master in zip(self._trained_parameters, self._master_weights, strict=True):
@@ -394,7 +396,7 @@ class ZeroEngine:
                 pieces[name] = Piece(shape, fragment.start, fragment.values.detach()[:elements_from_start])
         return pieces
 
-    def _share_of_saving(self, local_pieces: Pieces) -> Pieces:
+    def _pieces_to_write(self, local_pieces: Pieces) -> Pieces:
         """Returns what this rank writes. At stage 0 every rank holds everything, so each writes an equal range."""
         if self.train.zero_stage > 0:
             return local_pieces

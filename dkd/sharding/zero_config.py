@@ -16,7 +16,7 @@ from dkd.reporting.progress import log
 from dkd.sdk.nn.precision import Precision
 
 # Ranks wait for each other at every bucket of gradients, so buckets are large. A rank that is alone on a CPU gains from
-# one that stays in the processor's cache.
+# a bucket that stays in the processor's cache.
 _BUCKET_SIZE = 12_500_000
 _BUCKET_SIZE_ALONE_ON_A_CPU = 2_500_000
 

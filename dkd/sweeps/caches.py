@@ -26,7 +26,7 @@ class SweepCaches:
     def check_ranges(self) -> None:
         """Refuses a range over a key that shapes the cache, since every trial would then run the teacher.
 
-        A loss weight of 0 may need fewer columns than another weight. That does not count as another cache.
+        With a loss weight of 0, a recipe may need only some of the columns. That does not count as another cache.
         """
         space = self.sweep.space
         for point in self._cache_shaping_points(_settings_digests):
@@ -53,8 +53,8 @@ class SweepCaches:
     def task(self, point: Point, overrides: dict[str, Any] | None = None) -> Task[Any]:
         """Returns the task of a point, with the cache that it should read.
 
-        If the point would fill a column of the unchanged recipe's cache with something else, it gets a cache beside
-        that one, whose name ends in a digest of the difference.
+        If the point needs other contents in a column of the unchanged recipe's cache, it gets a second cache beside
+        the first, whose name ends in a digest of the difference.
         """
         overrides = overrides or {}
         task = self.sweep.task(point, overrides)

@@ -32,7 +32,7 @@ class SweepController:
         self.folder: Path = sweep.plan.output
         self.search = Search(sweep, record)
         self.caches = SweepCaches(sweep)
-        self.running: dict[str, Trial] = {}
+        self.running_trials: dict[str, Trial] = {}
         self._start_counts: Counter[str] = Counter()
 
         # These do nothing. The driver replaces them once trials are about to run.
@@ -54,20 +54,21 @@ class SweepController:
 
     def has_work(self) -> bool:
         """Returns whether any trial is still to be run. This may add the next setting to the record."""
-        return self.search.next_trial(set()) is not None
+        return self.search.next_trial(excluded_names=set()) is not None
 
     def start_next_trial(self) -> Trial | None:
         """Prepares the next trial's run folder and returns the trial, or returns None if none can start now."""
-        while not self.stop.signal:
+        while not self.stop.is_requested:
             lost_names = {name for name, count in self._start_counts.items() if count >= _MAX_STARTS}
-            next_trial = self.search.next_trial(self.running.keys() | lost_names)
+            next_trial = self.search.next_trial(self.running_trials.keys() | lost_names)
             if next_trial is None:
                 break
             setting, trial = next_trial
-            self.running[trial.name] = trial
+            self.running_trials[trial.name] = trial
             self._start_counts[trial.name] += 1
 
-            # The record comes first. Or, after a kill, a setting that is drawn anew would find this one's folder.
+            # The record is saved before the folder is made. Otherwise, after a kill, another setting could be drawn
+            # under this trial's name, and would find its folder.
             self.save()
             try:
                 self._prepare_run_folder(setting, trial)
@@ -75,7 +76,7 @@ class SweepController:
                 self.end_trial(trial.name, "failed", str(error))
                 continue
 
-            verb = "resumes" if trial.node else "starts"
+            verb = "resumes" if trial.has_started else "starts"
             log.info(f"Trial {trial.name} {verb}: {setting.label}")
             return trial
         return None
@@ -96,14 +97,14 @@ class SweepController:
 
     def record_placement(self, name: str, node: str, gpus: str) -> None:
         """Records where Ray has put a trial."""
-        trial = self.running[name]
+        trial = self.running_trials[name]
         trial.node = node
         trial.gpus = gpus
         self.save()
 
     def record_progress(self, name: str, score: float | None) -> None:
         """Records that a trial is training, and its `score` if it has just been validated."""
-        trial = self.running[name]
+        trial = self.running_trials[name]
         if score is not None:
             trial.status = "running"
             trial.scores = [*trial.scores, score]
@@ -116,7 +117,7 @@ class SweepController:
 
     def end_trial(self, name: str, status: Status, reason: str = "") -> None:
         """Records that a trial no longer runs. One that was interrupted gets the status "waiting"."""
-        trial = self.running.pop(name)
+        trial = self.running_trials.pop(name)
         if status == "finished":
             trial.scores = self.validation_curve(trial).read()
         trial.status = status
@@ -124,7 +125,7 @@ class SweepController:
         self.save()
         self.tracker.notify()
 
-        score = f"{self.sweep.metric} {trial.scores[-1]:.2f}" if trial.scores else ""
+        score = f"{self.sweep.metric} {trial.best_score:.2f}" if trial.scores else ""
         if status == "finished":
             log.info(f"Trial {name} finished, with {score}.")
         elif status == "stopped":

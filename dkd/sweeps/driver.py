@@ -28,7 +28,7 @@ from dkd.sdk.registry import load_task
 from dkd.sdk.task import Task
 from dkd.sweeps.caches import SweepCaches
 from dkd.sweeps.controller import SweepController
-from dkd.sweeps.ranking import rank_settings, sweep_results
+from dkd.sweeps.ranking import SweepResults, rank_settings, sweep_results
 from dkd.sweeps.record import BEST, TRIALS, SweepRecord
 from dkd.sweeps.stop import SweepStop, listening_for_stop
 from dkd.sweeps.sweep import BASE_FILE, SWEEP_FILE, Sweep
@@ -43,7 +43,7 @@ _MAX_CHANGES_SHOWN = 5
 
 def run_sweep(
     sweep: Sweep, address: str | None, *, retry_failed: bool, nodes: int, analyze: Callable[[Path], object]
-) -> dict[str, Any]:
+) -> SweepResults:
     """Runs or resumes a sweep, and returns the content of its `results.json`.
 
     Args:
@@ -113,10 +113,9 @@ def read_record_to_resume(sweep: Sweep) -> SweepRecord | None:
     if record.cache_fingerprint and (folder / BASE_FILE).exists():
         stored_recipe = load_task(str(folder / BASE_FILE)).recipe
         # The answer is None where it cannot be known yet. `_build_caches` then compares the fingerprints.
-        if (
-            has_same_corpus_and_teacher(with_fitting_cache_folder(sweep.base), stored_recipe, record.cache_fingerprint)
-            is False
-        ):
+        task = with_fitting_cache_folder(sweep.base)
+        has_same_data = has_same_corpus_and_teacher(task, stored_recipe, record.cache_fingerprint)
+        if has_same_data is False:
             raise UserError(f"{folder} holds a sweep on other data, or with another teacher. {remedy}")
     return record
 
@@ -177,7 +176,8 @@ def _build_caches(controller: SweepController, scratch: Path) -> None:
             _run_cache_job(task, stages, scratch, controller.stop)
 
     fingerprint = check_cache(with_fitting_cache_folder(controller.sweep.base)).fingerprint
-    if controller.record.cache_fingerprint not in ("", fingerprint):
+    earlier_fingerprint = controller.record.cache_fingerprint  # A new sweep has none.
+    if earlier_fingerprint and earlier_fingerprint != fingerprint:
         raise UserError(
             f"{controller.folder} holds a sweep whose cache had other contents. Set output to a new folder."
         )
@@ -199,7 +199,7 @@ def _run_cache_job(task: Task[Any], stages: Sequence[Stage], scratch: Path, stop
             time.sleep(0.1)
         exit_code = job.exit_code()
 
-    if stop.signal:
+    if stop.is_requested:
         raise Stopped(f"No trial has started. {_HOW_TO_RESUME}", stop.signal)
     if exit_code:
         error_type = UserError if exit_code == UserError.exit_code else Failure
@@ -226,13 +226,13 @@ def _finish_sweep(controller: SweepController, analyze: Callable[[Path], object]
         message = (
             f"The sweep is unfinished, with {record.count_ended_trials()} trials ended in {folder}. {_HOW_TO_RESUME}"
         )
-        if controller.stop.signal:
+        if controller.stop.is_requested:
             raise Stopped(message, controller.stop.signal)
         raise Failure(message)
 
     best_setting = rank_settings(record)[0]
-    if best_setting.finished:
-        overrides = {"seed": best_setting.finished[0].seed, "output": str(folder / "best")}
+    if best_setting.finished_trials:
+        overrides = {"seed": best_setting.finished_trials[0].seed, "output": str(folder / "best")}
         task = controller.caches.task(best_setting.values, overrides)
         write_text_atomically(folder / BEST, to_yaml(resolved_recipe(task)))
 
@@ -242,7 +242,7 @@ def _finish_sweep(controller: SweepController, analyze: Callable[[Path], object]
     RunFolder(folder).write_results(sweep_results(record, folder))
 
 
-def _results_or_failure(record: SweepRecord, folder: Path) -> dict[str, Any]:
+def _results_or_failure(record: SweepRecord, folder: Path) -> SweepResults:
     """Returns the sweep's results, or raises if not one trial finished."""
     results = sweep_results(record, folder)
     if not results["best"]:

@@ -9,6 +9,15 @@ from dkd.reporting.tables import NumericText, Table
 from dkd.sweeps.record import BEST, Setting, SweepRecord, format_value
 from dkd.sweeps.space import ARM
 
+SweepResults = dict[str, Any]
+"""The content of a sweep's `results.json`, which has these keys:
+
+- `metric`: the validation score that ranks the settings.
+- `best`: the path of `best.yaml`, or None if the sweep is unfinished or no trial finished.
+- `ranking`: an entry for each setting, best first. It has the number of the `setting`, its `values` and `score`, the
+  `spread` (standard deviation) over its seeds, and its `trials`. Each has a `Trial`'s fields, and its folder as `run`.
+"""
+
 
 class _Merit(NamedTuple):
     """The sort key of a setting. Greater is better, and an earlier field outweighs all later ones."""
@@ -23,7 +32,7 @@ class _Merit(NamedTuple):
 def rank_settings(record: SweepRecord) -> list[Setting]:
     """Returns the settings that have trials, best first.
 
-    A setting whose seeds all finished comes before one with only some finished, and that before one that was stopped.
+    First come the settings whose seeds all finished, then those with some seeds finished, and last those with none.
     """
     settings = [setting for setting in record.settings if setting.trials]
     return sorted(settings, key=lambda setting: _merit(setting, record.sign), reverse=True)
@@ -32,34 +41,35 @@ def rank_settings(record: SweepRecord) -> list[Setting]:
 def _merit(setting: Setting, sign: int) -> _Merit:
     validations = max(len(trial.scores) for trial in setting.trials)
     return _Merit(
-        all_seeds_finished=len(setting.finished) == len(setting.trials),
-        any_seed_finished=bool(setting.finished),
-        validations_reached=0 if setting.finished else validations,
+        all_seeds_finished=len(setting.finished_trials) == len(setting.trials),
+        any_seed_finished=bool(setting.finished_trials),
+        validations_reached=0 if setting.finished_trials else validations,
         signed_score=sign * (setting.score or 0),
     )
 
 
-def sweep_results(record: SweepRecord, folder: Path) -> dict[str, Any]:
+def sweep_results(record: SweepRecord, folder: Path) -> SweepResults:
     """Returns the content of a sweep's `results.json`."""
     ranking = []
     for setting in rank_settings(record):
-        final_scores = [trial.scores[-1] for trial in setting.finished] if len(setting.finished) > 1 else []
+        finished_trials = setting.finished_trials
+        spread = stdev(trial.best_score for trial in finished_trials) if len(finished_trials) > 1 else None
         trials = [trial.model_dump() | {"run": str(trial.folder(folder).path)} for trial in setting.trials]
         ranking.append(
             {
                 "setting": setting.number,
                 "values": setting.values,
                 "score": setting.score,
-                "spread": stdev(final_scores) if final_scores else None,
+                "spread": spread,
                 "trials": trials,
             }
         )
 
-    has_best = record.is_finished and any(setting.finished for setting in record.settings)
+    has_best = record.is_finished and any(setting.finished_trials for setting in record.settings)
     return {"metric": record.metric, "best": str(folder / BEST) if has_best else None, "ranking": ranking}
 
 
-def ranking_table(results: dict[str, Any]) -> Table:
+def ranking_table(results: SweepResults) -> Table:
     """Returns the ranking in `sweep_results` as a table, with a column for each key that the sweep varies."""
     ranking = results["ranking"]
     keys = list(dict.fromkeys(key for entry in ranking for key in entry["values"]))

@@ -46,6 +46,16 @@ class Trial(BaseModel):
     def has_ended(self) -> bool:
         return self.status not in ("waiting", "running")
 
+    @property
+    def has_started(self) -> bool:
+        """Whether Ray has ever placed the trial on a node."""
+        return self.node != ""
+
+    @property
+    def best_score(self) -> float:
+        """The score of the trial's best checkpoint, which is the last of `scores`. The trial must have a score."""
+        return self.scores[-1]
+
     def folder(self, sweep_folder: Path) -> RunFolder:
         return RunFolder(sweep_folder / TRIALS / self.name)
 
@@ -64,16 +74,16 @@ class Setting(BaseModel):
         return format_point(self.values)
 
     @property
-    def finished(self) -> list[Trial]:
+    def finished_trials(self) -> list[Trial]:
         """The trials that trained to their end."""
         return [trial for trial in self.trials if trial.status == "finished"]
 
     @property
     def score(self) -> float | None:
         """The mean score of the finished trials or, if none finished, of what the others had reached."""
-        trials = self.finished or self.trials
-        last_scores = [trial.scores[-1] for trial in trials if trial.scores]
-        return fmean(last_scores) if last_scores else None
+        trials = self.finished_trials or self.trials
+        best_scores = [trial.best_score for trial in trials if trial.scores]
+        return fmean(best_scores) if best_scores else None
 
 
 class SweepRecord(JsonDocument):
@@ -90,7 +100,7 @@ class SweepRecord(JsonDocument):
     method: dict[str, Any]
     """The settings that must stay the same when the sweep resumes, from `Sweep.method`."""
     cache_fingerprint: str = ""
-    """The fingerprint of the unchanged recipe's cache."""
+    """The fingerprint of the unchanged recipe's cache. It is empty until that cache is built."""
     settings: list[Setting] = Field(default=[])
     is_finished: bool = False
 

@@ -31,7 +31,7 @@ class Search:
     def __init__(self, sweep: Sweep, record: SweepRecord) -> None:
         self.sweep = sweep
         self.record = record
-        self._tried_recipes = {self._recipe_digest(setting.values) for setting in record.settings}
+        self._tried_recipe_digests = {self._recipe_digest(setting.values) for setting in record.settings}
         self._remaining_grid = sweep.space.grid()
         self._is_exhausted = False
 
@@ -52,7 +52,7 @@ class Search:
         """Gives each setting its trials. ASHA judges a setting by its first seed, and the others await the verdict."""
         for setting in self.record.settings:
             seeds = self.sweep.seeds
-            if self.sweep.plan.asha.after and not setting.finished:
+            if self.sweep.plan.asha.after and not setting.finished_trials:
                 seeds = seeds[:1]
 
             for seed in seeds:
@@ -86,8 +86,8 @@ class Search:
                     log.warning(f"{format_point(point)} is left out. {error}")
                 continue
             digest = self._recipe_digest(point)
-            if digest not in self._tried_recipes:
-                self._tried_recipes.add(digest)
+            if digest not in self._tried_recipe_digests:
+                self._tried_recipe_digests.add(digest)
                 settings.append(Setting(number=len(settings) + 1, values=self._parse_point(point)))
                 return True
 
@@ -195,7 +195,7 @@ class Search:
         for setting, params in self.settings_with_params():
             if not setting.trials or not setting.trials[0].has_ended:
                 continue
-            if setting.finished:
+            if setting.finished_trials:
                 trial = optuna.trial.create_trial(params=params, distributions=distributions, value=setting.score)
             else:
                 trial = optuna.trial.create_trial(

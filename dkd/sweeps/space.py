@@ -86,6 +86,7 @@ class Space:
         return space
 
     def _read_arm_entry(self, dotted_key: str, entry: Entry) -> None:
+        """Reads one entry under `arms`, which sets a key of an arm, or with null removes one arm or all of them."""
         arm, key = _ARM_AND_KEY.findall(dotted_key.partition(".")[2])[0]
         if key:
             self.arms.setdefault(arm, {})[key] = entry.value

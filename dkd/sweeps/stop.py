@@ -28,6 +28,10 @@ class SweepStop:
             return self.received_signal
         return signal.SIGUSR1 if self.file.exists() else 0
 
+    @property
+    def is_requested(self) -> bool:
+        return self.signal != 0
+
     def listen(self) -> None:
         """Installs the signal handlers."""
         set_stop_handler(self._handle_signal)

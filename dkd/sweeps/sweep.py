@@ -103,6 +103,7 @@ class Sweep:
 
     def __post_init__(self) -> None:
         self.base = self.task({})
+        """The task of the unchanged recipe, with none of the space's values."""
         self.seeds = self.plan.seeds or [self.base.recipe.seed]
         self.metric = self.plan.metric or self.base.metrics_spec.chosen
 
@@ -169,6 +170,7 @@ class Sweep:
         return self.task(self.valid_point({key: value})).recipe.flat()
 
     def _check_metric(self) -> None:
+        """Refuses a metric that is not a validation score, or whose reference differs between the trials."""
         metrics_spec = self.base.metrics_spec
         metric_names = metrics_spec.higher_is_better()
         if self.metric not in metric_names:
@@ -188,6 +190,7 @@ class Sweep:
                 )
 
     def _check_space(self) -> None:
+        """Refuses a value that no valid recipe has, and a range that is not over numbers or is part of a grid."""
         ranges = self.space.ranges
         for key, values in self.space.dimensions.items():
             for value in values:

@@ -62,6 +62,7 @@ class TrialActor(tune.Trainable):
             self.job.close()
 
     def _run_job(self) -> Iterator[dict[str, Any]]:
+        """Starts the ranks, and yields the reports that the class's docstring lists until they have exited."""
         spec = self.spec
         gpu_ids = ray.get_gpu_ids()
         visible_gpus = ",".join(map(str, gpu_ids))

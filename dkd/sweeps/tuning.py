@@ -86,7 +86,7 @@ def run_trials(controller: SweepController, placement: Placement, scratch: Path)
         tune_config=tune.TuneConfig(
             search_alg=_Searcher(controller),
             scheduler=_Asha(controller) if controller.sweep.plan.asha.after else None,
-            num_samples=-1,
+            num_samples=-1,  # Tune sets no limit, and the searcher says when there are no more trials.
             max_concurrent_trials=placement.max_concurrent_trials,
             trial_dirname_creator=lambda trial: trial.trial_id,
         ),
@@ -124,7 +124,7 @@ class _Searcher(_HoldsController, Searcher):
         trial = controller.start_next_trial()
         if trial is None:
             # None makes Tune ask again later. A trial that finishes may bring its setting's other seeds.
-            return None if controller.running else Searcher.FINISHED
+            return None if controller.running_trials else Searcher.FINISHED
 
         resources = controller.sweep.plan.resources
         spec = TrialSpec(
@@ -195,7 +195,7 @@ class _Recorder(_HoldsController, tune.Callback):
         self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any
     ) -> None:
         name = trial.config["spec"].name
-        if "node" in result:
+        if "node" in result:  # `TrialActor` lists the kinds of report, and their keys.
             self.controller.record_placement(name, result["node"], result["gpus"])
         elif "exit_code" not in result:
             self.controller.record_progress(name, result.get("score"))
@@ -207,7 +207,7 @@ class _Recorder(_HoldsController, tune.Callback):
             self.controller.end_trial(name, "stopped")
         elif exit_code == 0:
             self.controller.end_trial(name, "finished")
-        elif _was_asked_to_stop(exit_code) or self.controller.stop.signal:
+        elif _was_asked_to_stop(exit_code) or self.controller.stop.is_requested:
             self.controller.end_trial(name, "waiting", "it was asked to stop")
         else:
             self.controller.end_trial(name, "failed", trial.last_result["reason"])

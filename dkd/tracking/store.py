@@ -69,8 +69,8 @@ class Store:
         """The database's file, if the store is SQLite."""
         self.is_required = False
         """Whether a failure to reach the store is an error, and not only a warning."""
-        self.deliveries = 0
-        """A count of answered requests. It rises for as long as the store takes what it is sent."""
+        self.answered_requests = 0
+        """A count that rises while the store takes what it is sent, which tells a slow store from a dead one."""
 
         logger = logging.getLogger("mlflow")
         logger.setLevel(logging.WARNING)
@@ -84,7 +84,7 @@ class Store:
         record.exc_info = None
         return True
 
-    def reason(self, error: Exception) -> str:
+    def describe_error(self, error: Exception) -> str:
         """Returns the first line of an error, without the store's secrets."""
         return redact(first_line(error), self.tracking.uri)
 
@@ -97,7 +97,8 @@ class Store:
     def require(self) -> None:
         """Refuses a store that does not answer now, and makes it required from here on."""
         with self.explaining_errors():
-            self.is_required = bool(self.experiment)
+            _ = self.experiment  # Finding or creating the experiment is the first request to the store.
+        self.is_required = True
 
     @contextmanager
     def explaining_errors(self) -> Iterator[None]:
@@ -106,7 +107,7 @@ class Store:
             yield
         except Exception as error:  # Each kind of store raises errors of its own.
             raise UserError(
-                f"Could not use the MLflow store {self.name} ({self.reason(error)}). "
+                f"Could not use the MLflow store {self.name} ({self.describe_error(error)}). "
                 "Check tracking.uri and tracking.experiment, or set tracking.uri=none."
             ) from None
 
@@ -181,10 +182,10 @@ class Store:
         self.client.update_run(run_id, status="RUNNING", name=name)
         return run_id
 
-    def losses(self, run_id: str) -> list[Any]:
+    def loss_history(self, run_id: str) -> list[Any]:
         """Returns MLflow's `Metric` for the `loss` of each step that the store has, in order."""
         history = self.client.get_metric_history(run_id, "loss")
-        self.deliveries += 1
+        self.answered_requests += 1
         metric_by_step = {metric.step: metric for metric in history}
         return [metric_by_step[step] for step in sorted(metric_by_step)]
 

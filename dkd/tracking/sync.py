@@ -29,7 +29,12 @@ class MlflowSync(ABC):
     def __init__(self, store: Store) -> None:
         self.store = store
         self.id = ""
-        """MLflow's id for the run. It is empty until `connect` has run."""
+        """MLflow's id for the run. It is empty unless `is_connected`."""
+
+    @property
+    def is_connected(self) -> bool:
+        """Whether `connect` has found or created the MLflow run, and `disconnect` has not been called since."""
+        return self.id != ""
 
     @abstractmethod
     def is_current(self, status: str) -> bool:
@@ -43,7 +48,7 @@ class MlflowSync(ABC):
     def catch_up(self, status: str) -> None:
         """Sends what the store lacks. Any status but `RUNNING` also ends the run."""
 
-    def forget(self) -> None:
+    def disconnect(self) -> None:
         """Makes the next `catch_up` ask the store what it has, since a request that failed may still have arrived."""
         self.id = ""
 
@@ -53,7 +58,7 @@ class MlflowSync(ABC):
             if path.is_file() and not path.name.startswith("."):
                 subfolder = path.parent.relative_to(folder).as_posix()
                 self.store.client.log_artifact(self.id, str(path), None if subfolder == "." else subfolder)
-                self.store.deliveries += 1
+                self.store.answered_requests += 1
 
     def send_scores(self, scores: Mapping[str, Any], step: int) -> None:
         """Logs the scores that the store does not have yet."""
@@ -74,7 +79,7 @@ class MlflowSync(ABC):
 
         if metrics:
             self.store.client.log_batch(self.id, metrics)
-        self.store.deliveries += 1
+        self.store.answered_requests += 1
 
 
 class RunSync(MlflowSync):
@@ -101,6 +106,7 @@ class RunSync(MlflowSync):
 
         self._sent_step = 0
         self._sent_bytes = 0
+        """The offset in `metrics.jsonl` of the first line that the store may lack."""
         self._sent_samples: set[Path] = set()
         self._unmatched_losses: deque[Any] = deque()
         """The store's losses after `_sent_step`."""
@@ -113,20 +119,20 @@ class RunSync(MlflowSync):
             return False
 
         rows = [line.row for line in self.run.metrics()]
-        losses = self.store.losses(mlflow_run.info.run_id)
+        losses = self.store.loss_history(mlflow_run.info.run_id)
         return len(losses) >= len(rows) and all(map(self._matches, rows, losses))
 
     def connect(self) -> None:
         tags = {"cache.fingerprint": self.identity.cache_fingerprint, **self.tags}
         run_id = self.store.begin(self.identity.id, self.name, self.settings, tags)
-        self._unmatched_losses = deque(self.store.losses(run_id))
+        self._unmatched_losses = deque(self.store.loss_history(run_id))
         self._sent_step = 0
         self._sent_bytes = 0
         self.id = run_id
         self.send_files(self.run.path, [self.run.path / RECIPE])
 
     def catch_up(self, status: str) -> None:
-        if not self.id:
+        if not self.is_connected:
             self.connect()
 
         self._send_metrics()
@@ -142,6 +148,7 @@ class RunSync(MlflowSync):
             self._end_run(status)
 
     def _end_run(self, status: str) -> None:
+        """Sends the final scores, the closing tags and any report, and gives the MLflow run its last status."""
         client = self.store.client
         results = self.results or self.run.results()
         if results:
@@ -192,7 +199,7 @@ class RunSync(MlflowSync):
     def _drop_unmatched_steps(self) -> None:
         """Removes the store's steps that were taken again, since MLflow would keep both values of such a step.
 
-        A server cannot delete values, so there the run goes to the bin, and a new one gets everything.
+        A server cannot delete values, so there the MLflow run is deleted, and a new run gets everything.
         """
         if self.store.is_database:
             self.store.delete_metrics_after(self.id, self._sent_step)

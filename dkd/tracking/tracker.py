@@ -16,7 +16,7 @@ class Tracker:
     """Hears of a job's progress. This base class does nothing, as suits `tracking.uri=none` and all ranks but one."""
 
     def notify(self) -> None:
-        """Has what is new in the folder sent to the store, and returns at once."""
+        """Asks for the folder's new lines and files to be sent to the store, and returns at once."""
 
     def close(self, status: str) -> None:
         """Waits for what is still to be sent, and ends the run with this status."""
@@ -76,15 +76,16 @@ class _BackgroundTracker(Tracker):
         self.has_news.set()
 
         # Wait for as long as the store takes what it is sent.
-        deliveries = None
-        while self.thread.is_alive() and self.store.deliveries != deliveries:
-            deliveries = self.store.deliveries
+        previous_count = None
+        while self.thread.is_alive() and self.store.answered_requests != previous_count:
+            previous_count = self.store.answered_requests
             self.thread.join(SECONDS_FOR_AN_ANSWER_AT_THE_END)
 
         if self.is_failing or self.thread.is_alive():
             log.warning(f"{self.store.name} lacks the end of this run. Once it answers, the same command sends that.")
 
     def _serve(self) -> None:
+        """Catches up after each `notify`, or at intervals while the store fails, until it has tried the last status."""
         status = RUNNING
         while status == RUNNING:
             if self.is_failing:
@@ -102,10 +103,10 @@ class _BackgroundTracker(Tracker):
             self.sync.catch_up(status)
         except Exception as error:  # No fault of the store is worth a training run.
             if not self.is_failing:
-                reason = self.store.reason(error)
+                reason = self.store.describe_error(error)
                 log.warning(f"Could not log to {self.store.name} ({reason}). The run folder has the record.")
             self.is_failing = True
-            self.sync.forget()
+            self.sync.disconnect()
         else:
             if self.is_failing:
                 log.info(f"{self.store.name} answers again, and has caught up.")

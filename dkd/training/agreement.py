@@ -43,4 +43,4 @@ class Agreement:
                     raise self.failure
 
         received_signals = [signal for signal, count in zip(SIGNALS, signal_counts, strict=True) if count]
-        self.stop.agreed = max(received_signals, default=0)
+        self.stop.agreed_signal = max(received_signals, default=0)

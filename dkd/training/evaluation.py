@@ -34,8 +34,8 @@ class SplitRecords(Protocol):
 
     def __len__(self) -> int: ...
 
-    def chunks(self, size: int, first: int, every: int, /) -> Iterator[list[Record]]:
-        """Cuts the split into chunks of `size` records, and yields chunks `first`, `first + every`, and so on."""
+    def chunks(self, size: int, start: int, stride: int, /) -> Iterator[list[Record]]:
+        """Cuts the split into chunks of `size` records, and yields chunks `start`, `start + stride`, and so on."""
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ def export_student(task: Task[Any], student: StudentModel, run: RunFolder, state
 
 
 def _is_better(export: ExportRecord, score: float | None, sign: int) -> bool:
-    """Returns whether the export has a score that beats this one. `sign` is -1 where lower is better."""
+    """Returns whether the export's score beats a checkpoint's `score`. `sign` is -1 where lower is better."""
     if export.score is None:
         return False
     return score is None or sign * export.score > sign * score
@@ -83,6 +83,8 @@ def _refuse_damaged_weights(run: RunFolder, step: int, ranks: Ranks) -> None:
 
 
 class _TensorInFile(NamedTuple):
+    """Says where a tensor lies in the temporary file. `offset` is in bytes."""
+
     offset: int
     dtype: torch.dtype
     shape: torch.Size

@@ -26,7 +26,7 @@ The heap keeps the blocks that a step has freed, and the next step's tensors do 
 kernels that oneDNN keeps for each shape lie between them.
 """
 _ESTIMATE_TOLERANCE = 4 / 3
-"""An estimate may be a third above the true peak. So only one of more than this many times the memory is refused."""
+"""An estimate may be a third above the true peak. So a student is refused only above this multiple of the memory."""
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,8 @@ def check_fit(
         return
 
     facts = f"{describe_estimate(estimate, task, world_size)} A rank has {decimal(max(0, capacity))} here."
-    advice = memory.memory_advice(task.recipe.train, activations=estimate.state < capacity)
+    state_fits = estimate.state < capacity
+    advice = memory.memory_advice(task.recipe.train, includes_activation_savings=state_fits)
     if trains_here and estimate.activations is not None:
         raise UserError(f"The student cannot fit, so the teacher was not run. {facts} {advice}")
     log.warning(f"The student may be too large to train on these ranks. {facts} {advice}")

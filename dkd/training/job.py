@@ -54,18 +54,18 @@ from dkd.weights import on_demand
 from dkd.weights.on_demand import WeightLoader
 
 Results = dict[str, Any]
-"""Results are the content of `results.json`."""
+"""Results are the content of `results.json`. `_TrainingJob._export_and_score` lists its keys."""
 
 
-def train_student(task: Task[Any], ranks: Ranks, *, is_shared: bool, store_answered: bool) -> Results:
+def train_student(task: Task[Any], ranks: Ranks, *, is_shared: bool, has_store_answered: bool) -> Results:
     """Trains, exports and scores the recipe's student, or does what is left of that. Returns the run's results.
 
     Args:
         task: The task, with the run's recipe.
         ranks: The job's ranks.
-        is_shared: Whether other jobs may need the same run, as with a teacher's. If so, this job waits for any that is
-            working on it, where otherwise it would be refused.
-        store_answered: Whether the tracking store has already answered an earlier stage of this command.
+        is_shared: Whether other jobs may need the same run, as with a teacher's. While another job is working on
+            the run, this job then waits. Otherwise it is refused.
+        has_store_answered: Whether the tracking store has already answered an earlier stage of this command.
     """
     folder = RunFolder(task.recipe.output)
     ranks.on_main(lambda: folder.refuse_other_run(task.recipe))
@@ -85,7 +85,7 @@ def train_student(task: Task[Any], ranks: Ranks, *, is_shared: bool, store_answe
                     lock.enter_context(locked_if_writable(folder.path, wait=is_shared))
                     folder.refuse_other_run(task.recipe, cache.fingerprint)
                     restore_replaced_folder(ModelFolder(folder.path).path)
-                    store = open_store(task.recipe, has_answered=store_answered)
+                    store = open_store(task.recipe, has_answered=has_store_answered)
 
             if ranks.on_main(lambda: folder.is_finished(task.recipe)):
                 return ranks.on_main(lambda: _report_finished_run(folder, store))
@@ -141,7 +141,8 @@ class _TrainingJob:
 
             if self.train.zero_stage == 3:
                 heap.free_large_blocks_at_once()
-            # The student is weightless. The loader holds its initial weights, and is dropped as soon as it is used.
+            # The student is weightless: its parameters are placeholders. The loader holds the initial weights,
+            # and is dropped as soon as they have been used.
             self.initial_weights: WeightLoader | None
             self.student, self.initial_weights = build_student(task, self.cache.assets, checkpoint_names)
 
@@ -163,6 +164,7 @@ class _TrainingJob:
         return find_left_out(self.task, self.cache) if self.folder.leaves_out_overlap() else LeftOut()
 
     def _wants_fixed_shapes(self) -> bool:
+        """Returns `train.fixed_shapes`, which by default is on for a compiled student and on a GPU."""
         if self.train.fixed_shapes is not None:
             return self.train.fixed_shapes
         return self.train.compile or self.ranks.device.type != "cpu"
@@ -333,6 +335,7 @@ class _TrainingJob:
         return frozen_weights_to_save(self.student, tensors.whole, self.ranks)
 
     def _export_and_score(self, train_state: TrainState) -> Results:
+        """Exports the student, scores the export, writes its model card, and returns the run's results."""
         export = self.model_folder.path
         exported_step = export_student(self.task, self.student, self.folder, train_state, self.ranks)
         self.ranks.wait_for(export)
@@ -343,7 +346,7 @@ class _TrainingJob:
         return {
             "task": self.task.recipe.task,
             "steps": train_state.step,
-            "best_step": exported_step,
+            "best_step": exported_step,  # With train.export=last, this is the last step.
             "stopped_early": train_state.step < self.plan.total_steps,
             "world_size": self.ranks.count,
             "zero_stage": self.train.zero_stage,

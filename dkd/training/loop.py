@@ -34,7 +34,11 @@ from dkd.training.schedule import learning_rate
 from dkd.training.trace import record_trace
 
 MetricsRow = dict[str, Any]
-"""A metrics row is one line of `metrics.jsonl`."""
+"""A metrics row is one line of `metrics.jsonl`.
+
+It has `step`, `epoch`, `loss`, each loss term by its name, `grad_norm` and `lr`, and then the figures of
+`ThroughputMeter.read`. A step that was validated also has its scores, under names that start with `VALIDATION_PREFIX`.
+"""
 
 
 @dataclass
@@ -105,7 +109,7 @@ class TrainingLoop:
                 self._end_step(train_state, self._metrics_row(step, result, lr), meter, agreement)
                 progress.note = f"loss {result.loss:.3f}"
                 progress.advance()
-                if stop.agreed or train_state.has_run_out_of_patience(train.patience):
+                if stop.is_agreed or train_state.has_run_out_of_patience(train.patience):
                     break
 
     def _seed(self, step: int) -> None:
@@ -131,7 +135,7 @@ class TrainingLoop:
         plan = self.dataset.plan
         step = train_state.step
         is_last_step = step == plan.total_steps
-        is_stopping = bool(agreement.stop.agreed)
+        is_stopping = agreement.stop.is_agreed
 
         is_validation_step = step % train.validate_every == 0 if train.validate_every else plan.ends_epoch(step)
         should_validate = is_validation_step or is_last_step
@@ -217,6 +221,7 @@ class TrainingLoop:
             self.tracker.notify()
 
     def _save(self, train_state: TrainState, *, is_last: bool) -> None:
+        """Saves a checkpoint. `is_last` says that the job ends here, so the write is waited for."""
         self._refuse_diverged_weights(train_state.step)
         self.saver.save(train_state, self._checkpoint_pieces(), self.engine.counters(), is_last=is_last)
 

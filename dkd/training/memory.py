@@ -27,7 +27,9 @@ class StateBytes(NamedTuple):
     """Holds the bytes that one rank's weights, gradients and optimizer state take."""
 
     device: int
+    """The bytes on the rank's device."""
     offloaded: int
+    """The bytes that are on the host instead."""
 
 
 def estimate_state_bytes(count: ParameterCount, train: Train, precision: Precision, world_size: int) -> StateBytes:
@@ -63,21 +65,22 @@ def estimate_state_bytes(count: ParameterCount, train: Train, precision: Precisi
     return StateBytes(weight_bytes + gradient_bytes + optimizer_bytes - offloaded_bytes, offloaded_bytes)
 
 
-def memory_advice(train: Train, *, activations: bool = True) -> str:
+def memory_advice(train: Train, *, includes_activation_savings: bool = True) -> str:
     """Returns a sentence that lists the changes that would save memory, with the cheapest first.
 
-    Set `activations` to false to leave out those that save only on activations, as when the weights alone do not fit.
+    Without `includes_activation_savings`, it leaves out the changes that save only on activations. They cannot help
+    when the weights, gradients and optimizer state alone do not fit.
     """
     is_zero_3 = train.zero_stage == 3
     helps_by_change = {
-        f"train.accumulation={2 * train.accumulation}": activations,
-        "train.activation_checkpointing=true": activations and not train.activation_checkpointing,
+        f"train.accumulation={2 * train.accumulation}": includes_activation_savings,
+        "train.activation_checkpointing=true": includes_activation_savings and not train.activation_checkpointing,
         "train.precision=bf16": train.precision == "fp32",
         "train.zero_stage=3": not is_zero_3,
         "more ranks": True,
         "train.offload_optimizer=true": not train.offload_optimizer,
         "train.offload_parameters=true": is_zero_3 and not train.offload_parameters,
-        "a lower train.max_gathered, if it was predicting": activations and is_zero_3,
+        "a lower train.max_gathered, if it was predicting": includes_activation_savings and is_zero_3,
     }
     changes = [change for change, helps in helps_by_change.items() if helps]
     return f"Try, in this order: {', '.join(changes)}."

@@ -65,17 +65,17 @@ class ThroughputMeter:
     def _peak_memory_bytes(self) -> int:
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts it in KiB.
 
 
 def small_batch_warning(dataset: StepDataset, peak_rate: float) -> str | None:
     """Returns a warning if this rank's micro-batches are far too small for a GPU that does `peak_rate` FLOP/s."""
     first_steps = map(dataset.read, range(1, _STEPS_TO_INSPECT + 1))
     largest_step = max(first_steps, key=lambda inputs: (inputs.flops, inputs.examples))
-    passes = len(largest_step.micro_batches)
-    seconds_per_pass = largest_step.flops / passes / peak_rate
-    examples_per_pass = largest_step.examples / passes / dataset.world_size
-    tokens_per_pass = largest_step.tokens / passes / dataset.world_size
+    pass_count = len(largest_step.micro_batches)
+    seconds_per_pass = largest_step.flops / pass_count / peak_rate
+    examples_per_pass = largest_step.examples / pass_count / dataset.world_size
+    tokens_per_pass = largest_step.tokens / pass_count / dataset.world_size
 
     if seconds_per_pass >= _MIN_PASS_SECONDS:
         return None

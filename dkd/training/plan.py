@@ -187,7 +187,7 @@ class BatchPlan:
             lengths: Each sample's `Sample.lengths`, as samples × kinds of length, in the order of the shards.
             shard_samples: The number of samples in each shard.
             batching: How samples are grouped into batches.
-            window: How many shards are shuffled together, at least.
+            window: How many shards are shuffled together. It is raised if they would hold too few batches.
             seed: The recipe's seed.
             left_out: The rows that no batch may have.
             repeats: How often an epoch has each row. With 0.5, an epoch has half of the rows and the next the others.
@@ -210,7 +210,7 @@ class BatchPlan:
         epoch_size = max(1, int(self._first_epoch_sizes.totals.sum()))
         self.window = max(window, _ceil_div(min_window_size * len(self._shards), epoch_size))
 
-        self._steps_before_epoch = [0]  # It grows as later epochs are asked for.
+        self._steps_before_epoch = [0]  # It is indexed by epoch, and grows as later epochs are asked for.
         # Steps mostly come in order, so the last epoch and the last window that were used are remembered.
         self._epoch = self._plan_epoch(0)
         self._window_index: int | None = None

@@ -97,8 +97,8 @@ class _CorpusRecords:
     def __len__(self) -> int:
         return self.length
 
-    def chunks(self, size: int, first: int, every: int) -> Iterator[list[Record]]:
-        for records in islice(self._all_chunks(size), first, None, every):
+    def chunks(self, size: int, start: int, stride: int) -> Iterator[list[Record]]:
+        for records in islice(self._all_chunks(size), start, None, stride):
             yield self.data_spec.load_inputs(records, self.device)
 
     def _all_chunks(self, size: int) -> Iterator[list[Record]]:
@@ -124,6 +124,7 @@ def _cache_to_score_from(task: Task[Any], run: RunFolder, overrides: Sequence[st
 
 
 def _is_cache_current(task: Task[Any]) -> bool:
+    """Returns whether the recipe's cache is built, and still matches its corpus and its teacher."""
     try:
         check_cache(task)
     except UserError:
@@ -135,7 +136,7 @@ def _is_cache_current(task: Task[Any]) -> bool:
 
 
 def _find_newer_cache(task: Task[Any], export: Path) -> CacheColumns | None:
-    """Returns a cache of the corpus as it is now, such as one that a test set was added to, if the task wants that."""
+    """Returns a cache of the corpus as it is now, such as one that a test set was added to, if the task accepts it."""
     candidates = [task]
     if isinstance(task.recipe.cache.dir, Path) and is_named_by_dkd(task):
         candidates += [with_cache_folder(task, folder) for folder in caches_with_same_name(task)]
@@ -182,7 +183,7 @@ def _warn_of_overlap(task: Task[Any], run: RunFolder, records: Mapping[str, Spli
             if isinstance(records[split], _CorpusRecords):
                 yield from task.data_spec.references(split)
             else:
-                for chunk in records[split].chunks(task.student_spec.eval_batch_size, 0, 1):
+                for chunk in records[split].chunks(task.student_spec.eval_batch_size, 0, 1):  # Every chunk is read.
                     yield from chunk
 
     leaked_rows = overlapping_rows(training_task, cache, scored_records())
@@ -221,7 +222,7 @@ def _existing_outputs(folder: Path) -> list[str]:
 
 
 def _publish(results: dict[str, Any], out: Path) -> None:
-    """Moves the finished evaluation from its scratch folder into `out`. One that is there moves to `earlier/N/`."""
+    """Moves the finished evaluation from its scratch folder into `out`. An earlier one moves to `earlier/N/`."""
     scratch = out / _SCRATCH_FOLDER
     RunFolder(scratch).write_results(results)
 

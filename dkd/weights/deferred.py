@@ -1,6 +1,6 @@
 """Builds a model that is larger than memory, with its ordinary code and the same values that this code would give.
 
-Inside `deferring()`, a large CPU tensor is *deferred*: it keeps its address, but its pages are given back to the
+Inside `deferred_init()`, a large CPU tensor is *deferred*: it keeps its address, but its pages are given back to the
 kernel. In their place we record the operations that would fill its storage, with the random generator's state for each.
 `lazy_values(tensor)` returns a function that replays them. The meta device would not do, because code that builds a
 student reads pretrained weights and computes with them.

@@ -135,7 +135,7 @@ def _placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device) ->
 
 
 class _OnDemandParameter(nn.Parameter):
-    """Is a placeholder that hands its real values to any torch function that reads them."""
+    """Stands for a weight, and hands the weight's real values to any torch function that reads them."""
 
     load_values: Callable[[], torch.Tensor]
 

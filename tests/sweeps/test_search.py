@@ -102,13 +102,13 @@ def test_with_asha_only_a_setting_that_finished_gets_its_other_seeds(fresh):
     assert trials("asha.after=1") == trials()[:3]
 
 
-def make_setting(number, *outcomes):
+def make_setting(setting_number, *outcomes):
     """Returns a setting with a trial for each outcome, which is a status and a list of scores."""
     trials = [
-        Trial(name=f"{number}-{seed}", seed=seed, status=status, scores=scores)
+        Trial(name=f"{setting_number}-{seed}", seed=seed, status=status, scores=scores)
         for seed, (status, scores) in enumerate(outcomes)
     ]
-    return Setting(number=number, values={"loss.nst": number}, trials=trials)
+    return Setting(number=setting_number, values={"loss.nst": setting_number}, trials=trials)
 
 
 def test_asha_remembers_the_scores_from_before_a_restart(fresh):
