@@ -33,7 +33,7 @@ def test_a_trace_is_written_for_each_chosen_step_and_changes_no_loss(cached, fin
 
 
 def test_the_share_of_the_peak_is_the_rate_over_the_devices_best(cached, monkeypatch):
-    monkeypatch.setattr("dkd.training.loop.peak_rate", lambda *_: 2e9)
+    monkeypatch.setattr("dkd.training.loop.measure_peak_flops", lambda *_: 2e9)
     monkeypatch.setattr("dkd.tasks.translation.models.student.TranslationStudent.flops", lambda _, batch: 10**9)
     cached("train", "train.steps=4", "train.accumulation=3").ok()
     for row in metrics(cached.output):
