@@ -88,6 +88,7 @@ def _check_devices(task: Task[Any]) -> Diagnosis:
 
 
 def _check_memory(task: Task[Any], num_ranks: int) -> Diagnosis:
+    """Compares what one rank needs with a GPU's memory, or on a CPU with that rank's share of the free memory."""
     device = local_device()
     try:
         need = fitting.estimate_memory(task, device, num_ranks)
@@ -99,15 +100,17 @@ def _check_memory(task: Task[Any], num_ranks: int) -> Diagnosis:
     text = fitting.describe_estimate(need, task, num_ranks)
     text += f" Writing a checkpoint in the background takes {decimal(need.checkpoint_copy)} more, if the host has it."
     if device.type == "cpu":
-        capacity = memory.free_host_memory()
-        fits = need.on_device + need.offloaded <= capacity
-        text += f" This machine has {decimal(capacity)} free for all of its ranks."
+        # `num_ranks` counts the ranks of all nodes. This machine is taken to run as many of them as it has cores for.
+        local_ranks = min(num_ranks, len(os.sched_getaffinity(0)))
+        free_bytes = memory.free_host_memory()
+        capacity = free_bytes // local_ranks - need.offloaded
+        text += f" This machine has {decimal(free_bytes)} free for all of its ranks"
+        text += f", taken to be {local_ranks} (at most one a core)."
     else:
         capacity = torch.cuda.get_device_properties(device).total_memory
-        fits = need.on_device <= capacity
         text += f" A GPU has {decimal(capacity)}."
 
-    if fits:
+    if need.on_device <= capacity:
         return Diagnosis(OK, text)
     state_fits = need.state < capacity
     return Diagnosis(WARNING, text, memory.memory_advice(task.recipe.train, includes_activation_savings=state_fits))

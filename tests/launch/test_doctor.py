@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from dkd.sdk.student import ParameterCount
+from dkd.training.fitting import MemoryEstimate
 from tests.conftest import dkd
 
 
@@ -31,6 +33,25 @@ def test_a_fault_comes_with_its_remedy(fresh, override, check, code, remedy):
     diagnosis = json.loads(outcome.out)[check]
     assert (outcome.code, diagnosis["status"]) == (code, "FAILED" if code else "warning")
     assert remedy in diagnosis["found"] + diagnosis["remedy"]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "free_gigabytes", "local_ranks", "status"),
+    [(1, 10, 1, "ok"), (4, 10, 4, "warning"), (4, 24, 4, "ok"), (64, 48, 8, "ok"), (64, 47, 8, "warning")],
+)
+def test_ranks_on_a_cpu_share_the_free_memory(fresh, monkeypatch, ranks, free_gigabytes, local_ranks, status):
+    six_gigabytes = MemoryEstimate(
+        ParameterCount(1), state=3 * 10**9, activations=10**9, overhead=10**9, offloaded=10**9, checkpoint_copy=0
+    )
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)))
+    monkeypatch.setattr("dkd.training.fitting.estimate_memory", lambda *_: six_gigabytes)
+    monkeypatch.setattr("dkd.training.memory.free_host_memory", lambda: free_gigabytes * 10**9)
+
+    diagnosis = dkd("doctor", *fresh.arguments(), f"--ranks={ranks}", "--json").json["memory"]
+
+    assert diagnosis["status"] == status
+    assert f"taken to be {local_ranks} " in diagnosis["found"]
 
 
 def test_with_no_recipe_it_asks_for_no_data():

@@ -178,7 +178,9 @@ def test_the_bytes_that_a_parameter_takes_on_each_of_eight_ranks(settings, preci
     assert (state.device / 800, state.offloaded / 800) == expected
 
 
-def test_the_doctor_estimates_memory_before_there_is_a_cache(fresh):
+def test_the_doctor_estimates_memory_before_there_is_a_cache(fresh, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr(memory, "free_host_memory", lambda: 32 * 10**9)
     large = ["student.width=8192", "student.layers=40", "student.feed_forward=32768", "train.zero_stage=3"]
     few, many = (
         json.loads(dkd("doctor", *fresh.arguments(*large), f"--ranks={ranks}", "--json").out)["memory"]
