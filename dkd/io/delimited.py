@@ -44,7 +44,7 @@ class DelimitedFile:
     def rows(self) -> Iterator[tuple[list[str], str]]:
         """Streams the cells of each row that is not blank, with the row's location for messages."""
         is_quoted = self.delimiter != "\t" or self._has_quoted_tsv_cells()
-        width = 0
+        width = 0  # The number of cells in the first row that is not blank, once that has been read.
         has_checked_quotes = False
         for row in self._parse(is_quoted):
             is_blank = not any(cell.strip() for cell in row.cells)
@@ -64,14 +64,14 @@ class DelimitedFile:
     def _sniff_delimiter(self, has_header: bool) -> str:
         """Returns the delimiter that gives the most rows the same number of cells.
 
-        Sentences are full of commas, so counting each candidate would not do. A header narrows the candidates to those
-        that it has.
+        Sentences are full of commas, so counting each candidate would not do. With a header, only the delimiters in
+        the header are candidates.
         """
         candidates = ["\t", ";", ","]  # The earlier one wins a tie.
         if has_header:
             header = next((line for line in self._lines() if line.strip()), "")
-            in_header = [delimiter for delimiter in reversed(candidates) if delimiter in header]
-            candidates = sorted(in_header, key=header.count, reverse=True) or [","]
+            delimiters_in_header = [delimiter for delimiter in reversed(candidates) if delimiter in header]
+            candidates = sorted(delimiters_in_header, key=header.count, reverse=True) or [","]
         if len(candidates) == 1:
             return candidates[0]
 
@@ -171,12 +171,12 @@ def _count_regular_rows(lines: list[str], delimiter: str) -> int:
 
 @dataclass
 class _QuoteSurvey:
-    """Counts of how a TSV file uses quotes, on the assumption that they enclose cells."""
+    """Counts how a TSV file uses quotes, on the assumption that they enclose cells. A bare cell has no quotes."""
 
     quoted_cells: int = 0
     quoted_with_comma: int = 0
     bare_texts: int = 0
-    """The cells without quotes that are not numbers."""
+    """The number of bare cells that are not numbers."""
     bare_with_comma: int = 0
     has_cell_that_needs_quotes: bool = False
     has_multiline_cell: bool = False

@@ -12,7 +12,7 @@ from dkd.io.storage import write_text_atomically
 from dkd.reporting.progress import Progress
 
 MIN_CACHED_BYTES = 1 << 24
-"""Files that are smaller than this in all are read every time."""
+"""Files whose total size is less than this are read every time."""
 _CHUNK_BYTES = 1 << 20
 
 
@@ -29,6 +29,11 @@ class Source:
     def absent(cls) -> "Source":
         """Returns the source of something that is not on this machine. dkd then goes by the cache's stored digest."""
         return cls(None)
+
+    @property
+    def is_absent(self) -> bool:
+        """Whether the file or model is not on this machine, and so has no digest."""
+        return self.digest is None
 
 
 def of_file(path: Path) -> str:
@@ -50,7 +55,7 @@ def of_values(values: Iterable[object]) -> str:
 
 
 def cached_digest(paths: Iterable[Path], kind: str, compute: Callable[[], str]) -> str:
-    """Returns `compute()`, a digest or other short text that these files decide, and caches it if they are large.
+    """Returns `compute()`, a digest or other short text made from these files, and caches it if they are large.
 
     It is computed again when a file's name, inode, size or change time is new. `kind` must name the computation and
     every setting that it depends on.
@@ -77,7 +82,10 @@ def cached_digest(paths: Iterable[Path], kind: str, compute: Callable[[], str]) 
 
 
 def cached_file_digest(path: Path, compute: Callable[[Path], str] = of_file) -> str:
-    """Returns `compute(path)`, by default the digest of the file's bytes, through `cached_digest`."""
+    """Returns `compute(path)`, by default the digest of the file's bytes, through `cached_digest`.
+
+    The cached value is filed under the name of `compute`, so two functions must not share a name.
+    """
     return cached_digest([path], compute.__name__, lambda: compute(path))
 
 

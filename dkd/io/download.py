@@ -66,6 +66,7 @@ class RemoteFile:
         return partial_path.replace(path)
 
     def _has_checksum(self, path: Path) -> bool:
+        """Returns whether the file matches `checksum`. Any file does if no checksum is known."""
         if self.checksum is None:
             return True
         algorithm, _, expected = self.checksum.partition(":")

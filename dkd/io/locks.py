@@ -42,7 +42,7 @@ def file_lock(path: Path) -> filelock.BaseFileLock:
     def end_job(_: object) -> None:
         """Exits at once, because this job was suspended for so long that another may be writing now."""
         message = f"error: This job has lost its lock on {path.parent}. Run the same command again.\n"
-        os.write(2, message.encode())
+        os.write(2, message.encode())  # That is stderr.
         os._exit(1)
 
     return filelock.SoftFileLease(f"{path}{_LEASE_SUFFIX}", lease_duration=LEASE_SECONDS, on_compromise=end_job)

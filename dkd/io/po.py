@@ -34,7 +34,7 @@ def _translations(entry: Any) -> list[tuple[str, str]]:
     forms = [entry.msgstr_plural[index] for index in sorted(entry.msgstr_plural)]
     if len(forms) == 1:  # Chinese has one form for both.
         singular = plural = forms[0]
-    elif len(forms) == 6:  # Arabic's six begin with those for none, one and two.
+    elif len(forms) == 6:  # Arabic's forms are for zero, one, two, a few, many and the rest.
         singular = forms[1]
         plural = forms[3]
     else:

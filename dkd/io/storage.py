@@ -72,7 +72,7 @@ def _replace_folder(folder: Path, replacement: Path) -> None:
 
 
 def restore_replaced_folder(folder: Path) -> None:
-    """Gives a folder its name back, if a job was killed just after it had set the folder aside for a new one."""
+    """Renames a folder's backup to the folder, if a job was killed between the renames of `_replace_folder`."""
     backup = _backup_path(folder)
     if backup.is_dir() and not folder.exists():
         backup.rename(folder)
@@ -116,7 +116,7 @@ def apply_default_permissions(folder: Path, files: Iterable[Path] | None = None)
     for path in files or folder.rglob("*.safetensors"):
         if not path.is_symlink():
             with suppress(PermissionError):  # Some network file systems have no modes.
-                path.chmod(folder.stat().st_mode & 0o666)
+                path.chmod(folder.stat().st_mode & 0o666)  # The folder's mode, without the bits to execute.
 
 
 def write_text_atomically(path: Path, text: str) -> None:
@@ -166,12 +166,12 @@ def fsync_path(path: Path) -> None:
         os.close(descriptor)
 
 
-def can_hold_sockets(folder: str, depth: int) -> bool:
-    """Returns whether a Unix socket's path may be `depth` bytes longer than the folder's.
+def can_hold_sockets(folder: str, suffix_bytes: int) -> bool:
+    """Returns whether the folder's path, with `suffix_bytes` more bytes after it, is short enough for a Unix socket.
 
     A cluster's TMPDIR is often too long for that.
     """
-    return len(os.fsencode(folder)) + depth <= _MAX_SOCKET_PATH_BYTES
+    return len(os.fsencode(folder)) + suffix_bytes <= _MAX_SOCKET_PATH_BYTES
 
 
 def refuse_full_disk(folder: Path, needed: int, key: str) -> None:

@@ -19,7 +19,7 @@ TABLE_FORMATS = (".json", ".jsonl", ".csv", ".tsv", ".parquet")
 _READABLE_FORMATS = (*TABLE_FORMATS, ".tmx", ".po")
 
 _GUARDED_COLUMNS = "apostrophe_added_to"
-"""This column names the cells of its row that have an apostrophe of dkd's, in a CSV or TSV file that dkd wrote."""
+"""In a CSV or TSV file that dkd wrote, this column lists the row's cells that `escape_formula` changed."""
 _PARQUET_BATCH_ROWS = 64
 """This is small because a file does not say how large its rows are once their repeated values are written out."""
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -70,8 +70,8 @@ def read_table(
     Each row comes with its location for messages, such as `train.csv, line 7`. `kind` is what messages call a row. A
     file with no rows is refused.
 
-    A JSON file holds a list of rows, unless `find_json_rows` says where they are in its content. Parquet gives each
-    row and object every field that any other has, as null if it lacks it, unless `drop_parquet_nulls` is set.
+    A JSON file holds a list of rows, unless `find_json_rows` says where they are in its content. In Parquet all rows
+    and nested objects have the same fields, with null for a missing value. `drop_parquet_nulls` leaves those out.
     """
     suffix = file_format(path)
     if suffix == ".json":
@@ -133,7 +133,7 @@ def _parse_json(text: str, path: Path, first_line_number: int) -> Any:
             raise UserError(f"{path}: the key or id {repeated_key!r} is repeated in one object. Keep one of them.")
         return mapping
 
-    start = f"{path}, from line {first_line_number}"
+    start_location = f"{path}, from line {first_line_number}"
     try:
         content = json.loads(text, object_pairs_hook=dict_without_repeats)
         if _ESCAPED_SURROGATE.search(text):
@@ -141,15 +141,15 @@ def _parse_json(text: str, path: Path, first_line_number: int) -> Any:
         return content
     except UnicodeEncodeError as error:
         excerpt = error.object[max(error.start - 30, 0) : error.end]
-        raise UserError(f"{start}: half of an escaped character ends {excerpt!r}. Fix or remove it.") from None
+        raise UserError(f"{start_location}: half of an escaped character ends {excerpt!r}. Fix or remove it.") from None
     except json.JSONDecodeError as error:
         remedy = "With an object a line, end its name with .jsonl" if error.msg == "Extra data" else "Fix it there"
         location = f"{path}, line {first_line_number + error.lineno - 1}, column {error.colno}"
         raise UserError(f"{location}: not valid JSON ({error.msg}). {remedy}.") from None
     except RecursionError:
-        raise UserError(f"{start}: the JSON is nested too deeply. Fix it there.") from None
+        raise UserError(f"{start_location}: the JSON is nested too deeply. Fix it there.") from None
     except ValueError:
-        raise UserError(f"{start}: the JSON has a number with too many digits. Fix it there.") from None
+        raise UserError(f"{start_location}: the JSON has a number with too many digits. Fix it there.") from None
 
 
 def _delimited_rows(path: Path) -> Iterator[tuple[Any, str]]:

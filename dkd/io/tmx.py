@@ -43,6 +43,7 @@ def tmx_rows(path: Path) -> Iterator[tuple[dict[str, Any], str]]:
 
 
 def _unit_row(unit: Any) -> dict[str, Any]:
+    """Returns a `tu` element's text, or its list of texts, by language."""
     versions = defaultdict(list)
     for variant in unit.iterfind("{*}tuv"):
         language = variant.get(_LANGUAGE_ATTRIBUTE) or variant.get("lang", "")

@@ -17,7 +17,7 @@ _WORD = re.compile(r"[^\W_]+")
 
 
 def without_secrets(url: str) -> str:
-    """Returns only a URL's scheme, host, port and path, and a few well-known parameters. It takes fsspec's chains."""
+    """Returns only a URL's scheme, host, port and path, and a few well-known parameters. It may be an fsspec chain."""
     links = _CHAIN_SEPARATOR.split(url)
     return "::".join(_link_without_secrets(link) for link in links)
 
@@ -65,15 +65,20 @@ def _login_length(scheme: str, after_scheme: str) -> int:
 def redact(message: str, url: str) -> str:
     """Returns a library's message about a URL without the URL's secrets.
 
-    A library may quote any piece of a secret, escaped or not, so every word of one is masked.
+    A library may quote any piece of a secret, escaped or not, so each word that only the secrets have is masked.
     """
     public_url = without_secrets(url)
     if public_url == url:
         return message
     message = message.replace(url, public_url)
 
-    values = re.sub(r"(?<=[?&])\w+=", "", url)  # The names of parameters are no secret.
-    spellings = [values, unquote(values), quote(values, safe=":/@?&"), quote_plus(values, safe=":/@?&")]
+    url_without_names = re.sub(r"(?<=[?&])\w+=", "", url)  # The names of parameters are no secret.
+    spellings = [
+        url_without_names,
+        unquote(url_without_names),
+        quote(url_without_names, safe=":/@?&"),
+        quote_plus(url_without_names, safe=":/@?&"),
+    ]
     secret_words = set(_WORD.findall(" ".join(spellings))) - set(_WORD.findall(public_url))
     for word in sorted(secret_words, key=len, reverse=True):
         whole_word = rf"(?<![^\W_]){re.escape(word)}(?![^\W_])"

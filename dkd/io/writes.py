@@ -1,4 +1,4 @@
-"""Tells a slow write from one that hangs, so that only the second counts towards `timeouts.stall`."""
+"""Tells a slow write from one that hangs, so that only a hang counts towards `timeouts.stall`."""
 
 import math
 import re
@@ -23,7 +23,7 @@ def watching_writes(path: Path) -> Iterator[None]:
         last_unflushed = math.inf
         while not finished.wait(_SECONDS_BETWEEN_LOOKS):
             with suppress(OSError):  # A file may be renamed meanwhile.
-                size = _size(path)
+                size = _measure_growth(path)
                 unflushed = _unflushed_kilobytes()
                 if size != last_size or unflushed < last_unflushed:
                     last_size = size
@@ -37,8 +37,8 @@ def watching_writes(path: Path) -> Iterator[None]:
         finished.set()
 
 
-def _size(path: Path) -> int:
-    """Measures a file or folder. Blocks in use count too, since a file may be given its whole length first."""
+def _measure_growth(path: Path) -> int:
+    """Returns a number, in no unit, that grows as `path` is written. Blocks count, as a file may be preallocated."""
     total = 0
     for entry in (path, *path.rglob("*")):
         status = entry.stat()
