@@ -14,17 +14,17 @@ import torch
 
 from dkd.errors import UserError
 from dkd.images.names import ImageNames, image_name
-from dkd.images.regions import FeatureKind, Loader, Regions, RegionSource
+from dkd.images.regions import FeatureKind, ImageRecord, Loader, Regions, RegionSource
 from dkd.io import digests
-from dkd.io.digests import Source
 from dkd.io.lines import read_lines
 from dkd.reporting.progress import Progress, format_count, log
-from dkd.sdk.data import Record
 
 _FLOAT = np.dtype("<f4")
 _COLUMN_COUNTS = (6, 10)
+"""Both layouts begin with the image's id and its two sides, and end with the number of regions, boxes and features."""
 _ROWS_THAT_SHOW_THE_SIZE = 5
 _MAX_CUT_ROWS = 100
+"""A file with more truncated rows than this is refused without reading the rest."""
 
 
 class _Row(NamedTuple):
@@ -38,26 +38,27 @@ class _Row(NamedTuple):
         """Decodes the row, and refuses one that is damaged."""
         cells = self.cells
         if len(cells) not in _COLUMN_COUNTS:
-            raise self._damaged(f"it should have 6 or 10 columns, with tabs between, and has {len(cells)}")
+            raise self._damage_error(f"it should have 6 or 10 columns, with tabs between, and has {len(cells)}")
         try:
             width = _parse_int(cells[1])
             height = _parse_int(cells[2])
-            count = _parse_int(cells[-3])
+            num_regions = _parse_int(cells[-3])
             boxes = _decode_floats(cells[-2])
             features = _decode_floats(cells[-1])
         except ValueError:
-            raise self._damaged("a size is not a whole number, or an array is not whole base64") from None
+            raise self._damage_error("a size is not a whole number, or an array is not whole base64") from None
         if len(cells) == 10:  # LXMERT's files have the height first.
             height = _parse_int(cells[1])
             width = _parse_int(cells[2])
 
-        if min(width, height, count, features.size) < 1 or boxes.size != 4 * count or features.size % count:
-            raise self._damaged(f"its size, boxes and features do not fit {count} regions")
+        is_empty = min(width, height, num_regions, features.size) < 1
+        if is_empty or boxes.size != 4 * num_regions or features.size % num_regions:
+            raise self._damage_error(f"its size, boxes and features do not fit {num_regions} regions")
         if not (np.isfinite(features).all() and np.isfinite(boxes).all()):
-            raise self._damaged("a value is not finite")
+            raise self._damage_error("a value is not finite")
 
-        relative_boxes = boxes.reshape(count, 4) / np.array([width, height, width, height], _FLOAT)
-        return Regions(features.reshape(count, -1), relative_boxes, width, height)
+        relative_boxes = boxes.reshape(num_regions, 4) / np.array([width, height, width, height], _FLOAT)
+        return Regions(features.reshape(num_regions, -1), relative_boxes, width, height)
 
     @property
     def features_length(self) -> int:
@@ -70,7 +71,7 @@ class _Row(NamedTuple):
             length -= 1
         return length
 
-    def _damaged(self, reason: str) -> UserError:
+    def _damage_error(self, reason: str) -> UserError:
         return UserError(
             f"{self.location} is cut off or damaged: {reason}. Copy the file again, whole and with no header."
         )
@@ -101,10 +102,8 @@ class BottomUp(RegionSource):
     paths: list[Path]
     name: str
 
-    def source(self) -> dict[str, Source]:
-        return {
-            "data.regions": Source(digests.of_values(digests.cached_file_digest(path, _of_rows) for path in self.paths))
-        }
+    def digest(self) -> str:
+        return digests.of_values(digests.cached_file_digest(path, _of_rows) for path in self.paths)
 
     def check(self, wanted: ImageNames) -> tuple[FeatureKind, set[str]]:
         """Reads every row, since a file that was cut off is damaged whichever images are wanted.
@@ -131,10 +130,12 @@ class BottomUp(RegionSource):
 
                 whole_images.add(row.image_name)
                 key = wanted.find(row.image_name)
-                if key is not None and locations_by_key.setdefault(key, row.location) != row.location:
-                    raise UserError(
-                        f"{row.location}: the image {key} is repeated from {locations_by_key[key]}. Keep one row."
-                    )
+                if key is not None:
+                    first_location = locations_by_key.setdefault(key, row.location)
+                    if first_location != row.location:
+                        raise UserError(
+                            f"{row.location}: the image {key} is repeated from {first_location}. Keep one row."
+                        )
                 progress.advance()
 
         for name, cut_row_error in zip(cut_row_images, cut_row_errors, strict=True):
@@ -171,16 +172,18 @@ class BottomUp(RegionSource):
         return max((row.features_length for row in islice(self._rows(), _ROWS_THAT_SHOW_THE_SIZE)), default=0)
 
     def _is_cut(self, row: _Row) -> bool:
+        """Returns whether the row is truncated: it has the wrong number of cells, or its features are too short."""
         return len(row.cells) not in _COLUMN_COUNTS or row.features_length < self._whole_features_length
 
-    def find(self, wanted: ImageNames) -> Iterator[Record]:
+    def find(self, wanted: ImageNames) -> Iterator[ImageRecord]:
         for row in self._rows():
             key = wanted.find(row.image_name)
             if key is not None and not self._is_cut(row):
                 yield {"image": key, "row": row}
 
     def loader(self, device: torch.device) -> Loader:
-        def load(records: Sequence[Record]) -> list[Regions]:
+        def load(records: Sequence[ImageRecord]) -> list[Regions]:
+            # The row is removed, so that its long text is freed once it is decoded.
             return [record.pop("row").regions() for record in records]
 
         return load

@@ -18,7 +18,7 @@ _ROLE = "a ResNet, a DETR or a BLIP"
 
 
 def load_extractor(name: str) -> Extractor:
-    """Loads the extractor that fits the model of this hub name or folder."""
+    """Loads the extractor for a model's hub name or folder. The two `SEEDED` names give tiny random models."""
     if name == SEEDED:
         config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16, 16, 32], depths=[1] * 4)
         with fixed_seed(0):
@@ -42,7 +42,7 @@ def load_extractor(name: str) -> Extractor:
 def _load_detr(name: str, config: Any) -> Any:
     """Loads a DETR without timm.
 
-    The public one keeps its ResNet-50 under timm's names. transformers has the same network, under other names.
+    The public checkpoint keeps its ResNet-50 under timm's names. transformers has the same network, under other names.
     """
     backbone = config.backbone_config
     if backbone.model_type == "resnet":

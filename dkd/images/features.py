@@ -16,15 +16,15 @@ from dkd.images.bottom_up import BottomUp
 from dkd.images.extractors import load_extractor
 from dkd.images.names import ImageNames
 from dkd.images.photographs import Photographs, extractor_source
-from dkd.images.regions import EXTRACTOR, KIND, FeatureKind, Loader, Regions, RegionSource
+from dkd.images.regions import EXTRACTOR, KIND, FeatureKind, ImageRecord, Loader, Regions, RegionSource
 from dkd.io import digests
 from dkd.io.digests import Source
-from dkd.sdk.data import Record
 from dkd.sdk.teacher import Assets, Column, Preprocessor, Sample, SplitStats
 
 SPLIT = "images"
 REGION_ARRAYS = ["features", "boxes"]
 _NPY_HEADERS_AND_JSON_BYTES = 340
+"""An estimate of what a sample holds beside its arrays' values."""
 
 
 def stored_regions(paths: list[Path], kind: str) -> RegionSource:
@@ -43,18 +43,22 @@ def is_feature_folder(folder: Path) -> bool:
 
 def region_stats(kind: FeatureKind, images: int, dtype: str) -> SplitStats:
     """Returns the size of a split that stores the features and boxes of this many images."""
-    values_per_image = kind.regions * (kind.size + 4)
+    values_per_image = kind.regions * (kind.size + 4)  # Each region has a box of 4 coordinates too.
     bytes_per_image = values_per_image * getattr(torch, dtype).itemsize + _NPY_HEADERS_AND_JSON_BYTES
     return SplitStats(images, members=1 + len(REGION_ARRAYS), payload_bytes=images * bytes_per_image)
 
 
 @dataclass(frozen=True)
 class RegionWriter(Preprocessor):
-    """Turns the records of a `RegionSource` into samples that hold their regions."""
+    """Turns each `ImageRecord` of a `RegionSource` into a sample that holds the image's regions.
+
+    A sample's arrays are the `REGION_ARRAYS`. Its record has the entries "image", "width" and "height" of
+    `ImageRecord`, and "name" only where that differs from "image".
+    """
 
     load: Loader
 
-    def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
+    def process(self, records: Sequence[ImageRecord], counts: Counter[str]) -> list[Sample | None]:
         samples: list[Sample | None] = []
         for record, regions in zip(records, self.load(records), strict=True):
             stored_record = {"image": record["image"], "width": regions.width, "height": regions.height}
@@ -81,15 +85,15 @@ class FeaturesColumn(Column):
 
     def sources(self, *, required: bool) -> dict[str, Source]:
         extractor = extractor_source(self.photographs.extractor, required=required)
-        return {"the photographs": self.photographs.source()["data.images"], "the extractor": extractor}
+        return {"the photographs": Source(self.photographs.digest()), "the extractor": extractor}
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
-        kind, images = self.photographs.check(self.photographs.everything())
+        kind, image_keys = self.photographs.check(self.photographs.everything())
         kind.write(assets[self.name])
         self.photographs.copy_extractor(assets[self.name])
-        return {SPLIT: region_stats(kind, len(images), self.dtype)}
+        return {SPLIT: region_stats(kind, len(image_keys), self.dtype)}
 
-    def read(self, split: str) -> Iterator[Record]:
+    def read(self, split: str) -> Iterator[ImageRecord]:
         return self.photographs.find(self.photographs.everything())
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> RegionWriter:
@@ -111,9 +115,9 @@ class FeatureFolder(RegionSource):
             )
         return manifest
 
-    def source(self) -> dict[str, Source]:
-        shards = {shard.name: shard.sha256 for shard in self._manifest.shards()}
-        return {"data.regions": Source(digests.of_values([shards, self._manifest.fingerprint]))}
+    def digest(self) -> str:
+        shard_checksums = {shard.name: shard.sha256 for shard in self._manifest.shards()}
+        return digests.of_values([shard_checksums, self._manifest.fingerprint])
 
     def check(self, wanted: ImageNames) -> tuple[FeatureKind, set[str]]:
         for name, sha256 in self._manifest.checksums().items():
@@ -121,30 +125,36 @@ class FeatureFolder(RegionSource):
             if not path.is_file() or digests.cached_file_digest(path) != sha256:
                 raise UserError(f"{path} is damaged or missing. Run `dkd data features` again to rebuild it.")
 
-        names: dict[str, str] = {}
+        names_by_key: dict[str, str] = {}
         for record in self.find(wanted):
-            first = names.setdefault(record["image"], record["name"])
-            if first != record["name"]:
-                raise UserError(f"{self.folder} has both {first} and {record['name']}. Name the image with its folder.")
-        return FeatureKind.read(self.folder / "assets"), set(names)
+            name = record["name"]
+            earlier_name = names_by_key.setdefault(record["image"], name)
+            if earlier_name != name:
+                raise UserError(f"{self.folder} has both {earlier_name} and {name}. Name the image with its folder.")
+        return FeatureKind.read(self.folder / ASSETS), set(names_by_key)
 
     def copy_extractor(self, folder: Path) -> None:
-        """Saves the extractor anew, so that no link in a stranger's folder brings another file along."""
-        extractor = load_extractor(str(self.folder.resolve() / "assets" / EXTRACTOR))
+        """Saves the extractor anew, since copying could follow a symbolic link in an untrusted folder."""
+        extractor = load_extractor(str(self.folder.resolve() / ASSETS / EXTRACTOR))
         extractor.model.save_pretrained(folder / EXTRACTOR)
 
-    def find(self, wanted: ImageNames) -> Iterator[Record]:
+    def find(self, wanted: ImageNames) -> Iterator[ImageRecord]:
+        """Yields an `ImageRecord`, with its arrays, for each stored image that is wanted.
+
+        The stored "image" is a key among the photographs that the folder was made from. `wanted` may have another key
+        for the same image, so the image is matched by its name, and gets the key that `wanted` has for it.
+        """
         reader = SplitReader(self.folder, SPLIT, self._manifest.splits[SPLIT])
         for row in range(len(reader.index)):
-            record = reader.read([row])[0].record
-            stored_name = str(record.get("name", record["image"]))
+            stored_record = reader.read([row])[0].record  # `RegionWriter` lists its entries.
+            stored_name = str(stored_record.get("name", stored_record["image"]))
             key = wanted.find(stored_name)
             if key is not None:
                 arrays = reader.read([row], REGION_ARRAYS)[0].arrays
-                yield record | {"image": key, "name": stored_name} | arrays
+                yield stored_record | {"image": key, "name": stored_name} | arrays
 
     def loader(self, device: torch.device) -> Loader:
-        def load(records: Sequence[Record]) -> list[Regions]:
+        def load(records: Sequence[ImageRecord]) -> list[Regions]:
             return [
                 Regions(record["features"], record["boxes"], record["width"], record["height"]) for record in records
             ]

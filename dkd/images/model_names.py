@@ -8,5 +8,5 @@ RESNET = "microsoft/resnet-50"
 
 
 def is_seeded(name: str) -> bool:
-    """Returns whether a name stands for a random model, which has no files."""
+    """Returns whether a name stands for a model with random weights from a fixed seed, which has no files."""
     return name in (SEEDED, SEEDED_BLIP)

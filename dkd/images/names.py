@@ -42,7 +42,7 @@ def may_be_same(first: str, second: str) -> bool:
 
 
 class ImageNames:
-    """A set of images. The cache knows each by a key: its id, or its whole name if another has that id."""
+    """A set of images, by their `image_name`. The cache knows each image by its `key`."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._by_id: dict[str, list[str]] = defaultdict(list)
@@ -55,6 +55,7 @@ class ImageNames:
         return any(len(names) > 1 for names in self._by_id.values())
 
     def key(self, name: str) -> str:
+        """Returns the image's id, or its whole name if another image in the set has the same id."""
         return name if len(self._by_id[image_id(name)]) > 1 else image_id(name)
 
     def only(self, keys: Container[str]) -> Self:
@@ -70,10 +71,13 @@ class ImageNames:
         """Returns the names in this set that may stand for the same image as `name`."""
         return [candidate for candidate in self._by_id.get(image_id(name), ()) if may_be_same(candidate, name)]
 
-    def find(self, stored: str, folder: str = "") -> str | None:
-        """Returns the key of the image that a file of this name, in this folder, can be, if there is exactly one."""
-        candidates = [stored] if self.has(stored) else self._by_id.get(image_id(stored), [])
-        matches = [name for name in candidates if name == stored or may_be_same(name, folder + stored)]
+    def find(self, stored_name: str, folder: str = "") -> str | None:
+        """Returns the key of the one image in this set that a photograph or a row of features can be, or else None.
+
+        `stored_name` is the `image_name` of that file or row. `folder` is put before it, and ends in a slash.
+        """
+        candidates = [stored_name] if self.has(stored_name) else self._by_id.get(image_id(stored_name), [])
+        matches = [name for name in candidates if name == stored_name or may_be_same(name, folder + stored_name)]
         if len(matches) != 1:
             return None
 

@@ -14,11 +14,10 @@ from dkd.images.extractors import load_extractor
 from dkd.images.model_names import is_seeded
 from dkd.images.names import PHOTOGRAPH_SUFFIXES, ImageNames, image_name
 from dkd.images.pixels import open_photograph
-from dkd.images.regions import EXTRACTOR, FeatureKind, Loader, Regions, RegionSource
+from dkd.images.regions import EXTRACTOR, FeatureKind, ImageRecord, Loader, Regions, RegionSource
 from dkd.io import digests
 from dkd.io.digests import Source
 from dkd.reporting.progress import Progress, format_count, log
-from dkd.sdk.data import Record
 from dkd.sdk.models import hub
 from dkd.standalone.pixels import is_stretched
 
@@ -31,10 +30,12 @@ class Photographs(RegionSource):
     """Computes regions from the photographs in a folder, with the model that `extractor` names."""
 
     content_name = "photograph"
+    recipe_key = "data.images"
 
     folder: Path
     extractor: str
-    _opened: set[Path] = field(default_factory=set)
+    _readable_paths: set[Path] = field(default_factory=set)
+    """The photographs that `refuse_broken` has already opened without an error."""
 
     @cached_property
     def _names(self) -> dict[Path, str]:
@@ -47,17 +48,18 @@ class Photographs(RegionSource):
         return {path: image_name(path.relative_to(self.folder).as_posix()) for path in paths}
 
     def everything(self) -> ImageNames:
+        """Returns the names of all the folder's photographs."""
         return ImageNames(self._names.values())
 
     def paths(self, wanted: ImageNames) -> dict[str, Path]:
         """Returns the file of each wanted image that is here, by its key.
 
-        A file with just the name that a question gives comes before one whose path only ends that way.
+        A file with exactly the wanted name is preferred to a file whose path only ends in that name.
         """
         has_folders = any("/" in name for name in self._names.values())
         candidates_by_key = defaultdict(list)
         for path, name in self._names.items():
-            # Among folders of cases, a file at the top is not the one that a question means by `case/scan.png`.
+            # Where there are subfolders, `scan.png` at the top must not match a wanted `case/scan.png`.
             folder = f"{self.folder.name}/" if has_folders and "/" not in name else ""
             key = wanted.find(name, folder)
             if key is not None:
@@ -85,21 +87,21 @@ class Photographs(RegionSource):
                     paths.append(self.folder / relative_path)
         return sorted(paths)
 
-    def source(self) -> dict[str, Source]:
+    def digest(self) -> str:
         images = self.everything()
         keys_and_paths = sorted((images.key(name), path) for path, name in self._names.items())
 
         def compute_digest() -> str:
             return digests.of_values((key, digests.of_file(path)) for key, path in keys_and_paths)
 
-        kind = f"photographs {digests.of_values(key for key, _ in keys_and_paths)}"
-        digest = digests.cached_digest((path for _, path in keys_and_paths), kind, compute_digest)
-        return {"data.images": Source(digest)}
+        computation_name = f"photographs {digests.of_values(key for key, _ in keys_and_paths)}"
+        return digests.cached_digest((path for _, path in keys_and_paths), computation_name, compute_digest)
 
     def format_version(self) -> int:
-        """Returns 2 if some image of more than 8 bits is stretched. Version 1 clipped those, or left them dark."""
-        may_be_deep = (path for path in self._names if path.suffix.lower() in (".png", ".tif", ".tiff"))
-        return 2 if any(map(is_stretched, may_be_deep)) else 1
+        """Returns 2 if some image `is_stretched` to 8 bits, or else 1. Version 1 clipped or darkened such images."""
+        # Only these formats are checked for more than 8 bits a channel.
+        candidate_paths = (path for path in self._names if path.suffix.lower() in (".png", ".tif", ".tiff"))
+        return 2 if any(map(is_stretched, candidate_paths)) else 1
 
     def check(self, wanted: ImageNames) -> tuple[FeatureKind, set[str]]:
         num_left_out = sum(path.suffix.lower() not in PHOTOGRAPH_SUFFIXES for path in self._files())
@@ -113,7 +115,7 @@ class Photographs(RegionSource):
             earlier_digest = extractor_source(self.extractor, required=True).digest
         digest = extractor_source(self.extractor, required=True).digest
         extractor = load_extractor(self.extractor)
-        name = f"{extractor.finds} of {Path(self.extractor).name}"
+        name = f"{extractor.region_description} of {Path(self.extractor).name}"
         regions, size = extractor.shape
         kind = FeatureKind(
             name=name, extractor_digest=digest, earlier_digest=earlier_digest, regions=regions, size=size
@@ -121,26 +123,26 @@ class Photographs(RegionSource):
         return kind, available_keys
 
     def refuse_broken(self, wanted: ImageNames) -> set[str]:
-        """Opens each photograph that it has not opened before. Returns the keys of those that are there."""
+        """Refuses any wanted photograph that cannot be opened. Returns the keys of the wanted images found."""
         paths = self.paths(wanted)
-        unopened = [path for path in paths.values() if path not in self._opened]
-        broken = []
+        unopened = [path for path in paths.values() if path not in self._readable_paths]
+        error_messages = []
         with Progress("read", "photographs", len(unopened)) as progress:
             for path in unopened:
                 try:
                     open_photograph(path)
                 except UserError as error:
-                    broken.append(str(error))
+                    error_messages.append(str(error))
                 progress.advance()
-        if broken:
-            raise UserError("\n".join([*broken[:10], f"Broken photographs: {len(broken):,}."]))
-        self._opened.update(unopened)
+        if error_messages:
+            raise UserError("\n".join([*error_messages[:10], f"Broken photographs: {len(error_messages):,}."]))
+        self._readable_paths.update(unopened)
         return set(paths)
 
     def copy_extractor(self, folder: Path) -> None:
         load_extractor(self.extractor).model.save_pretrained(folder / EXTRACTOR)
 
-    def find(self, wanted: ImageNames) -> Iterator[Record]:
+    def find(self, wanted: ImageNames) -> Iterator[ImageRecord]:
         paths = self.paths(wanted)
         return ({"image": key, "path": path, "name": self._names[path]} for key, path in paths.items())
 
@@ -148,7 +150,7 @@ class Photographs(RegionSource):
         extractor = load_extractor(self.extractor)
         extractor.model.to(device)
 
-        def load(records: Sequence[Record]) -> list[Regions]:
+        def load(records: Sequence[ImageRecord]) -> list[Regions]:
             paths = [record["path"] for record in records]
             batch_size = _BATCH_ON_A_CPU if device.type == "cpu" else _BATCH_ON_A_GPU
             regions = []
@@ -160,7 +162,7 @@ class Photographs(RegionSource):
 
 
 def extractor_source(name: str, *, required: bool) -> Source:
-    """Returns an extractor's part in a fingerprint. A seeded one has no files, and is known by its name."""
+    """Returns an extractor's part in a fingerprint. A model with random weights has no files, only a name."""
     return Source(name, name) if is_seeded(name) else hub.source(name, required=required, tokenizer=False)
 
 

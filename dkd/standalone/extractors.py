@@ -18,7 +18,7 @@ _DETECTOR_PIXELS = 576
 _SHADES = 4
 """A box's histogram tells apart this many shades of each of red, green and blue."""
 _FEATURE_SCALE = 8
-"""This factor brings the square roots of some 150 shares to about a unit variance."""
+"""A detector's features are square roots of about 150 probabilities. This scales them to about unit variance."""
 
 
 class Regions(NamedTuple):
@@ -46,8 +46,8 @@ def patch_boxes(side: int) -> np.ndarray:
 class Extractor(ABC):
     """Computes the regions of photographs with a frozen vision model."""
 
-    finds: ClassVar[str]
-    """What a message calls its regions, such as "a grid"."""
+    region_description: ClassVar[str]
+    """How a `FeatureKind`'s name describes the regions, such as "a grid". Exports store that name."""
     mean: ClassVar = (0.485, 0.456, 0.406)  # This and the deviation are ImageNet's.
     deviation: ClassVar = (0.229, 0.224, 0.225)
 
@@ -59,7 +59,8 @@ class Extractor(ABC):
         """Returns the number of regions in an image, and the size of each region's features."""
 
     @abstractmethod
-    def __call__(self, images: Iterable[Image.Image]) -> list[Regions]: ...
+    def __call__(self, images: Iterable[Image.Image]) -> list[Regions]:
+        """Returns the regions of each RGB image, in order."""
 
     def _pixel_values(self, pixels: np.ndarray) -> torch.Tensor:
         """Normalizes bytes of images × height × width × colours to floats of images × colours × height × width."""
@@ -71,7 +72,7 @@ class Extractor(ABC):
 class Grid(Extractor):
     """Pools a ResNet's last feature map to a 6 × 6 grid."""
 
-    finds = "a grid"
+    region_description = "a grid"
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -89,7 +90,7 @@ class Grid(Extractor):
 class Patches(Extractor):
     """Takes the last hidden states of BLIP's vision transformer as the regions."""
 
-    finds = "the patches"
+    region_description = "the patches"
     mean = (0.48145466, 0.4578275, 0.40821073)  # This and the deviation are CLIP's.
     deviation = (0.26862954, 0.26130258, 0.27577711)
 
@@ -112,15 +113,17 @@ class Patches(Extractor):
 class Detector(Extractor):
     """Takes DETR's most confident objects as the regions, and describes each by its classes and its colours.
 
-    From few images, these teach more than the detector's hidden states.
+    With few training images, a student learns more from these features than from the detector's hidden states.
     """
 
-    finds = "the objects"
+    region_description = "the objects"
 
     @property
     def shape(self) -> tuple[int, int]:
         config = self.model.config
-        return min(_GRID_SIDE**2, config.num_queries), config.num_labels + 1 + _SHADES**3
+        num_regions = min(_GRID_SIDE**2, config.num_queries)  # That is at most as many as a `Grid` has.
+        feature_size = config.num_labels + 1 + _SHADES**3  # The classes, "no object", and the colour histogram.
+        return num_regions, feature_size
 
     def __call__(self, images: Iterable[Image.Image]) -> list[Regions]:
         return [self._detect(image) for image in images]  # In a batch, the padding would change the result.

@@ -22,7 +22,8 @@ _EXTRACTORS = {
     "detr": (Detector, "DetrForObjectDetection"),
     "blip_vision_model": (Patches, "BlipVisionModel"),
 }
-_MAX_BYTES = 500  # No tokenizer then makes more than the 512 pieces that these models read.
+"""The extractor's class and the name of the `transformers` class that it wraps, by model type."""
+_MAX_BYTES = 500  # No tokenizer then makes more than the 512 tokens that these models read.
 
 
 def shorten(text: str, max_words: int) -> str:
@@ -42,7 +43,10 @@ def pool_patches(values: torch.Tensor, side: int | None) -> torch.Tensor:
 
 
 class VqaModel:
-    """Loads an exported VQA student from its folder, and answers questions with it."""
+    """Loads an exported VQA student from its folder, and answers questions with it.
+
+    Of the folder's `dkd.json`, it reads "architecture", and "max_words", the length that a question is cut to.
+    """
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = folder = Path(folder)
@@ -88,6 +92,7 @@ def _weights(path: Path) -> dict[str, torch.Tensor]:
 
 
 def _linear(states: torch.Tensor, weights: dict[str, torch.Tensor], prefix: str) -> torch.Tensor:
+    """Applies the linear layer whose weight and bias have names that begin with `prefix`."""
     return linear(states, weights[f"{prefix}weight"], weights[f"{prefix}bias"])
 
 
@@ -101,9 +106,10 @@ class _Lxmert:
     def __call__(self, input_ids: torch.Tensor, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
         if self.text_encoder is None:
             return self.model(input_ids, features, boxes).question_answering_score
-        words = self.text_encoder(input_ids).last_hidden_state
-        words = _linear(words, self.projection, "") if self.projection else words
-        _, (word_states_by_layer, _), _ = self.model.lxmert.encoder(words, None, features, boxes)
+        word_states = self.text_encoder(input_ids).last_hidden_state
+        if self.projection:
+            word_states = _linear(word_states, self.projection, "")
+        _, (word_states_by_layer, _), _ = self.model.lxmert.encoder(word_states, None, features, boxes)
         return self.model.answer_head(self.model.lxmert.pooler(word_states_by_layer[-1]))
 
 
@@ -141,7 +147,7 @@ class _Blip:
         return self._head(decoder_states[:, 0])
 
     def _word_embeddings(self, input_ids: torch.Tensor) -> torch.Tensor:
-        """Runs the text encoder, and the bridge on its layer at two thirds and its last layer."""
+        """Runs the text encoder, and gives the bridge two of its layers: the last, and the one two thirds up."""
         hidden_states = self.text_encoder(input_ids, output_hidden_states=True).hidden_states
         num_layers = len(hidden_states) - 1
         chosen_states = (hidden_states[2 * num_layers // 3], hidden_states[-1])

@@ -18,10 +18,10 @@ def read_photograph(path: Path) -> Image.Image:
     """Returns the image upright and in RGB, as a viewer would show it on white."""
     image, values = _read(path)
     if values is not None:
-        narrowed = Image.fromarray(_in_8_bits(values))
+        image_in_8_bits = Image.fromarray(_in_8_bits(values))
         if "A" in image.getbands():
-            narrowed.putalpha(image.getchannel("A"))
-        image = narrowed
+            image_in_8_bits.putalpha(image.getchannel("A"))
+        image = image_in_8_bits
 
     background = Image.new("RGBA", image.size, "white")
     return Image.alpha_composite(background, image.convert("RGBA")).convert("RGB")
@@ -65,10 +65,12 @@ def _register_heic() -> None:
 
 
 def _is_deep_grey(image: Image.Image) -> bool:
+    """Returns whether the image is grey with more than 8 bits, which Pillow holds as integers or floats."""
     return image.mode.startswith(("I", "F"))
 
 
 def _is_deep_colour(file: Any) -> bool:
+    """Returns whether an opened file has 16 bits for each colour. Only its decoder's arguments show that."""
     return any(_other_byte_order(tile.args) != tile.args for tile in getattr(file, "tile", ()))
 
 

@@ -56,7 +56,7 @@ class VlBertForQuestionAnswering(BertPreTrainedModel):
         self.post_init()
 
     def encode_images(self, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
-        """Returns images × (1 + regions) × width. The first is the whole image, with its regions' mean features."""
+        """Returns images × (1 + regions) × width. Row 0 stands for the whole image, by its mean features."""
         features = features.float()
         features = torch.cat([features.mean(dim=1, keepdim=True), features], dim=1)
 
@@ -76,6 +76,7 @@ class VlBertForQuestionAnswering(BertPreTrainedModel):
 
         # The layers run one by one, since `BertModel` reads its mask on the host, and cannot be compiled to give its
         # attention.
+        # The 3 are [MASK], [SEP] and [END], which like the regions are never padding.
         is_padding = nn.functional.pad(1 - attention_mask, (0, region_states.shape[1] + 3))[:, None, None]
         additive_mask = is_padding.to(hidden_states.dtype) * torch.finfo(hidden_states.dtype).min
         *layers, last_layer = self.bert.encoder.layer
@@ -85,15 +86,15 @@ class VlBertForQuestionAnswering(BertPreTrainedModel):
         mask_state = last_layer.feed_forward_chunk(hidden_states)[:, mask_index]
 
         logits = self.cls(self.dropout(self.transform(mask_state)))
-        first_region = mask_index + 3  # [MASK], [SEP] and the whole image come before it.
-        return logits, mask_state, attention_probs[:, :, mask_index, first_region:-1]
+        first_region_index = mask_index + 3  # [MASK], [SEP] and the whole image come before it.
+        return logits, mask_state, attention_probs[:, :, mask_index, first_region_index:-1]
 
     def _embed(
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor, region_states: torch.Tensor
     ) -> torch.Tensor:
         """Returns the embeddings of the whole sequence, as questions × positions × width."""
         mask_index = input_ids.shape[1]
-        end_index = mask_index + 2 + region_states.shape[1]
+        end_index = mask_index + 2 + region_states.shape[1]  # [MASK] and [SEP] come before the regions.
         zeros = torch.zeros_like(input_ids[:, :1])
 
         input_ids = torch.cat([input_ids, zeros + self.config.mask_token_id, zeros + self.config.sep_token_id], dim=1)
