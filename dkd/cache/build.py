@@ -116,6 +116,7 @@ class _ColumnJob:
         return self.ranks.on_main(lambda: read_manifest(self.folder))
 
     def _discard_if_stale(self) -> None:
+        """Deletes the column's folder if it is stale. That is only for a column that is cheap to write again."""
         stored = stored_inputs(self.folder)
         if not stored:
             return
@@ -127,7 +128,7 @@ class _ColumnJob:
                 discard_folder(self.folder)
 
     def _current_inputs(self, *, required: bool) -> FingerprintInputs:
-        """Returns what the column is made from now, in the terms of the folder if that has been begun."""
+        """Returns what the column is made from now, as the release that wrote any finished shards would put it."""
         wanted = fingerprint_inputs(self.column, self.cache, self.built.manifests, required=required)
         stored = stored_inputs(self.folder)
         if stored:
@@ -163,15 +164,15 @@ class _ColumnJob:
             log.info(f"Another job has finished the cache {self.folder}.")
             return
 
-        finished = {shard.name: shard for shard in receipts if shard.name not in damaged_names}
-        shares = self._scan_shares()
-        stats_by_split = ranks.on_main(lambda: self._scan_and_open(finished, shares))
-        if not finished:
-            finished = ranks.on_main(self._reuse_shards)
+        finished_shards = {shard.name: shard for shard in receipts if shard.name not in damaged_names}
+        scan_results = self._scan_shares()
+        stats_by_split = ranks.on_main(lambda: self._scan_and_open(finished_shards, scan_results))
+        if not finished_shards:
+            finished_shards = ranks.on_main(self._reuse_shards)
         ranks.wait_for(self.folder / STARTED)
 
         specs = plan_shards(self.column, self.built, stats_by_split, self.cache.shard_size)
-        self._write_shards(specs, finished)
+        self._write_shards(specs, finished_shards)
         ranks.on_main(lambda: self._close(specs, stats_by_split))
 
     def _scan_shares(self) -> list[Any]:
@@ -179,10 +180,10 @@ class _ColumnJob:
         if not isinstance(self.column, ParallelScanColumn):
             return []
         with self.ranks.together():
-            share = self.column.scan_share(self.ranks.index, self.ranks.count)
-        return self.ranks.gather(share)
+            scan_result = self.column.scan_share(self.ranks.index, self.ranks.count)
+        return self.ranks.gather(scan_result)
 
-    def _scan_and_open(self, finished: dict[str, Shard], shares: list[Any]) -> dict[str, SplitStats]:
+    def _scan_and_open(self, finished_shards: dict[str, Shard], scan_results: list[Any]) -> dict[str, SplitStats]:
         """Scans the corpus and makes every check. Only after that does anything in the folder change."""
         column = self.column
         with TemporaryDirectory() as scratch:
@@ -190,39 +191,40 @@ class _ColumnJob:
             new_assets.mkdir()
             assets = {**self.built.assets, column.name: new_assets}
             if isinstance(column, ParallelScanColumn):
-                stats_by_split = column.scan_from_shares(shares, assets)
+                stats_by_split = column.scan_from_shares(scan_results, assets)
             else:
                 stats_by_split = column.scan(assets)
-            keeps_assets = bool(finished) and upgrade.must_keep_assets(column, self.folder, self.inputs, assets)
+            keeps_assets = bool(finished_shards) and upgrade.must_keep_assets(column, self.folder, self.inputs, assets)
 
             specs = plan_shards(column, self.built, stats_by_split, self.cache.shard_size)
-            shard_bytes = sum(spec.estimated_bytes for spec in specs if spec.name not in finished)
+            shard_bytes = sum(spec.estimated_bytes for spec in specs if spec.name not in finished_shards)
             asset_bytes = sum(path.stat().st_size for path in new_assets.rglob("*"))
             refuse_full_disk(self.folder, shard_bytes + asset_bytes, "cache.dir")
 
-            if not finished:
+            if not finished_shards:
                 first_split = next(iter(stats_by_split))
-                some_records = partial(evenly_spaced_records, column, self.built, first_split)
-                column.check(some_records, assets, self.ranks.device)
+                sample_records = partial(evenly_spaced_records, column, self.built, first_split)
+                column.check(sample_records, assets, self.ranks.device)
 
-            self.writer.open(None if keeps_assets else new_assets, finished.values())
+            self.writer.open(None if keeps_assets else new_assets, finished_shards.values())
         return stats_by_split
 
     def _reuse_shards(self) -> dict[str, Shard]:
+        """Links any shards that a neighbouring cache already has, and returns their receipts by name."""
         shards = take_shards(self.column, self.inputs, self.built)
         self.writer.add_receipts(shards)
         return {shard.name: shard for shard in shards}
 
-    def _write_shards(self, specs: list[ShardSpec], finished: dict[str, Shard]) -> None:
-        """Writes the shards in rounds. In each, every rank processes one shard while its last one goes to disk."""
+    def _write_shards(self, specs: list[ShardSpec], finished_shards: dict[str, Shard]) -> None:
+        """Writes the shards in rounds. In each, every rank processes one shard while its previous shard is written."""
         ranks = self.ranks
-        missing_specs = [spec for spec in specs if spec.name not in finished]
+        missing_specs = [spec for spec in specs if spec.name not in finished_shards]
         log.info(f"Writing {len(missing_specs)} of {len(specs)} shards with {ranks}.")
 
         rank_specs = missing_specs[ranks.index :: ranks.count]
         processed_shards = process_shards(self.column, self.built, rank_specs, ranks.device)
         total_records = sum(spec.records for spec in specs)
-        finished_records = sum(shard.records for shard in finished.values())
+        finished_records = sum(shard.records for shard in finished_shards.values())
 
         pending_write: Future[None] | None = None
         with (

@@ -16,7 +16,9 @@ LOSS_END = "⟧"
 _MAX_CHARACTERS = 400
 _MAX_TEXTS = 3
 _PREDICTED_FIELDS = ("target",)
+"""The entries of a text record that the student predicts, and that are marked as being in the loss."""
 _HIDDEN_FIELDS = ("key", "teacher")
+"""The entries that hold text, but are not shown."""
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
@@ -62,7 +64,10 @@ def examples_of(cache: CacheColumns, name: str, count: int) -> list[str]:
 
 
 def _decode_record(record: Record, tokenizer: Any) -> str:
-    """Returns the text of a record's `ids`, with its first few `spans` marked as being in the loss."""
+    """Returns the text of a tokenized record, with its first few spans marked as being in the loss.
+
+    The record has its token ids under "ids", and under "spans" the start and stop of each range that is predicted.
+    """
     token_ids = record["ids"]
     text = ""
     position = 0

@@ -62,7 +62,7 @@ def _remedy(column: Column) -> str:
 
 
 def _find_fault(column: Column, current: CacheColumns) -> Fault | None:
-    """Searches one column. That may read the whole corpus, so each machine remembers where it found nothing."""
+    """Searches one column. That may read the whole corpus, so a marker file records a column with no fault."""
     source_digests = {key: source.digest for key, source in column.sources(required=False).items()}
     checksums = {name: manifest.checksums() for name, manifest in current.manifests.items()}
     search_digest = digests.of_values([REVISION, column.name, source_digests, checksums])

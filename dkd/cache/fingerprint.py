@@ -27,7 +27,11 @@ def source_key_of(column_name: str) -> str:
 def fingerprint_inputs(
     column: Column, cache: Cache, manifests: Mapping[str, Manifest], *, required: bool
 ) -> FingerprintInputs:
-    """Returns what a column would be made from now. `manifests` includes those of the columns that it needs."""
+    """Returns what a column would be made from now.
+
+    `manifests` must include the columns that `column` needs. With `required`, a source that is not on this machine is
+    refused. Without it, such a source `is_absent`.
+    """
     settings = settings_of(column, cache)
     sources = dict(column.sources(required=required))
     for name in column.needs:
@@ -58,7 +62,7 @@ def describe_differences(stored: FingerprintInputs, wanted: FingerprintInputs) -
             differences.append(f"it was made without {key}")
         elif new.digest != old.digest and old.name and new.name and old.name != new.name:
             differences.append(f"{key} was {old.name} and is now {new.name}")
-        elif new.digest not in (None, old.digest):
+        elif not new.is_absent and new.digest != old.digest:
             differences.append(f"the content of {key} has changed")
     return differences
 

@@ -39,14 +39,16 @@ def _refuse_outside_path(name: str) -> str:
 
 
 RelativePath = Annotated[str, AfterValidator(_refuse_outside_path)]
-"""A name in a manifest that dkd makes a path of. It is checked, since a stranger may have written the manifest."""
+"""A name in a manifest that dkd makes a path of. It is checked, since the manifest may be untrusted."""
 
 
 class FingerprintInputs(BaseModel):
     """Everything that shapes a column."""
 
     settings: dict[str, Any]
+    """The values that shape the column, mostly under their dotted recipe keys."""
     sources: dict[str, Source]
+    """The files, models and other columns that it is made from, under the names that messages give them."""
     format_version: int = 1
     revision: int = 0
     """The `REVISION` that began the column. It is no part of the fingerprint."""
@@ -55,7 +57,7 @@ class FingerprintInputs(BaseModel):
     def fingerprint(self) -> str:
         source_digests = {key: source.digest for key, source in self.sources.items()}
         values: list[object] = [self.settings, source_digests]
-        if self.format_version != 1:
+        if self.format_version != 1:  # The fingerprints of version 1 do not include it, and must not change.
             values.append(self.format_version)
         return digests.of_values(values)
 
@@ -85,7 +87,9 @@ class Shard(BaseModel):
     """The number of records that were read for the shard, including those that were left out."""
     samples: int
     fields: dict[str, FieldStats]
+    """The type and size of each of the samples' arrays, by its name."""
     counts: dict[str, int]
+    """How much the preprocessor left out, cut or did not know, by reason."""
 
 
 class Split(BaseModel):
@@ -121,6 +125,7 @@ class Manifest(JsonDocument):
 
     fingerprint: str
     ingredients: FingerprintInputs
+    """What the fingerprint was computed from."""
     splits: dict[RelativePath, Split]
     files: dict[RelativePath, str]
     """The SHA-256 of each index and asset."""
@@ -144,8 +149,8 @@ class UnbuiltCache(UserError):
 
 def damage_error(location: object, state: str) -> UnbuiltCache:
     """Returns the error for a cache's file, at a path or a URL, that is in a `state` such as "missing"."""
-    upload = "" if isinstance(location, Path) else " in a folder, and upload it again"
-    return UnbuiltCache(f"{location} is {state}. Run `dkd cache RECIPE` to rebuild it{upload}.")
+    upload_advice = "" if isinstance(location, Path) else " in a folder, and upload it again"
+    return UnbuiltCache(f"{location} is {state}. Run `dkd cache RECIPE` to rebuild it{upload_advice}.")
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -190,10 +195,17 @@ def shard_prefixes_path(folder: Path, shard: str) -> Path:
     return folder / BUILD / f"{shard}.prefixes.npy"
 
 
-def index_type(lengths: int, fields: int) -> np.dtype:
+def index_type(length_count: int, array_count: int) -> np.dtype:
     """Returns the type of a row of the index, for samples that have so many lengths and arrays.
 
-    A row's `members` has the start and size, within the sample, of its JSON and then of each array in order of name.
+    A row describes one sample:
+
+        shard     the number of its shard in the split
+        offset    where its first tar header is in that shard, in bytes
+        size      its length in bytes, with the tar headers and padding
+        crc32     the checksum of those bytes
+        lengths   its `Sample.lengths`
+        members   the start and size, within those bytes, of its JSON and then of each array in order of name
     """
     return np.dtype(
         [
@@ -201,7 +213,7 @@ def index_type(lengths: int, fields: int) -> np.dtype:
             ("offset", "<u8"),
             ("size", "<u4"),
             ("crc32", "<u4"),
-            ("lengths", "<u4", (lengths,)),
-            ("members", "<u4", (1 + fields, 2)),
+            ("lengths", "<u4", (length_count,)),
+            ("members", "<u4", (1 + array_count, 2)),
         ]
     )

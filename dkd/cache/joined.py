@@ -105,19 +105,19 @@ class JoinedReader:
         Args:
             rows: The samples' positions in the split.
             fields: What to read, if that is less than the reader was opened with.
-            chosen: The value of `Sample.chosen` for each row.
+            chosen: For each row, which of the sample's examples are in the batch. By default it is the first.
             unused_columns: Returns the columns that need not be read for a sample, given only its `lengths` and
                 `chosen`.
         """
         row_lengths = self._lengths[list(rows)].tolist()
         samples = [
-            Sample(record={}, arrays={}, lengths=tuple(lengths), chosen=examples)
-            for lengths, examples in zip(row_lengths, chosen or repeat((0,)), strict=False)
+            Sample(record={}, arrays={}, lengths=tuple(lengths), chosen=example_indices)
+            for lengths, example_indices in zip(row_lengths, chosen or repeat((0,)), strict=False)
         ]
         unused_by_sample = [unused_columns(sample) for sample in samples]
         arrays_by_folder = self._group_by_folder(self.fields if fields is None else fields)
 
-        # The columns are merged from last to first, so where two have the same key, the first one's value stands.
+        # The columns are merged from last to first, so where two have the same key, the first column's value stands.
         for name, array_names in reversed(arrays_by_folder.items()):
             positions = [position for position, unused in enumerate(unused_by_sample) if name not in unused]
             column_samples = self.readers[name].read([rows[position] for position in positions], array_names)
@@ -132,17 +132,18 @@ class JoinedReader:
 
     def stream(self, size: int) -> Iterator[Record]:
         """Yields every record, reading `size` at a time."""
-        for chunk in self.chunks(size, first=0, every=1):
+        for chunk in self.chunks(size, first_chunk=0, step=1):
             yield from chunk
             Progress.moved()
 
-    def chunks(self, size: int, first: int, every: int) -> Iterator[list[Record]]:
-        """Divides the records into chunks of `size`, and yields the chunks `[first::every]`."""
-        for start in range(first * size, len(self), every * size):
+    def chunks(self, size: int, first_chunk: int, step: int) -> Iterator[list[Record]]:
+        """Divides the records into chunks of `size`, and yields the chunks `[first_chunk::step]`."""
+        for start in range(first_chunk * size, len(self), step * size):
             stop = min(start + size, len(self))
             yield self.records(range(start, stop))
 
     def _group_by_folder(self, fields: Fields) -> dict[str, list[str]]:
+        """Returns the names of the arrays to read, by the `holder_of` their column."""
         arrays_by_folder: dict[str, list[str]] = {}
         for name, array_names in fields.items():
             arrays_by_folder.setdefault(self.cache.holder_of(name), []).extend(array_names)
@@ -150,7 +151,7 @@ class JoinedReader:
 
 
 def check_cache(task: Task[Any], only: Sequence[Column] | None = None, *, is_quiet: bool = False) -> CacheColumns:
-    """Returns the recipe's columns, or `only` some, once they are known to be finished, current and complete.
+    """Returns the recipe's columns, or just those in `only`, once they are known to be finished, current and complete.
 
     A source that is not on this machine cannot be checked. That earns a warning, unless `is_quiet` is set.
 
@@ -236,7 +237,7 @@ def _check_and_add(task: Task[Any], column: Column, cache: CacheColumns) -> list
     else:
         _check_remote_shards(location, manifest)
     cache.manifests[column.name] = manifest
-    return [key for key, source in wanted.sources.items() if source.digest is None]
+    return [key for key, source in wanted.sources.items() if source.is_absent]
 
 
 def _check_local_files(folder: Path, manifest: Manifest) -> None:

@@ -1,7 +1,7 @@
 """Chooses the folder of a cache that a recipe leaves unnamed, by what the folders there hold.
 
-Two corpora, or two teachers, may be in folders of the same name. The second then gets a cache beside the first's, and
-neither disturbs the other. What the two caches have in common is linked.
+Two corpora, or two teachers, may be in folders of the same name. The later one then gets a cache of its own beside the
+earlier one's, and neither disturbs the other. What the two caches have in common is hard-linked.
 """
 
 import glob
@@ -27,6 +27,7 @@ from dkd.sdk.task import Task
 from dkd.sdk.teacher import Column
 
 _SUFFIX_PATTERN = "[0-9a-f]" * 6
+"""A glob for the six hexadecimal digits of a digest, which follow a cache's readable name."""
 
 
 @dataclass
@@ -63,7 +64,7 @@ def other_folder(task: Task[Any]) -> Path | None:
         if fit is not None:
             fits[folder] = fit
     if not fits:
-        return _new_sibling(task, usual_folder, taken=candidates)
+        return _new_sibling(task, usual_folder, taken_folders=candidates)
 
     best_folder = max(fits, key=lambda folder: fits[folder].column_count)
     _refuse_ambiguous_choice(best_folder, fits)
@@ -90,7 +91,7 @@ def _measure_fit(task: Task[Any]) -> _Fit | None:
 
             fit.column_count += 1
             for key, source in stored.sources.items():
-                if key in wanted.sources and wanted.sources[key].digest is None:
+                if key in wanted.sources and wanted.sources[key].is_absent:
                     fit.unchecked_digests[column.name, key] = source.digest
             if (folder / column.name / MANIFEST).exists():
                 manifests[column.name] = read_manifest(folder / column.name)
@@ -98,6 +99,7 @@ def _measure_fit(task: Task[Any]) -> _Fit | None:
 
 
 def _refuse_ambiguous_choice(best_folder: Path, fits: dict[Path, _Fit]) -> None:
+    """Refuses to choose if another fitting cache differs from the best one in a source that cannot be checked."""
     best_digests = fits[best_folder].unchecked_digests
     for folder, fit in fits.items():
         for key, digest in fit.unchecked_digests.items():
@@ -109,7 +111,7 @@ def _refuse_ambiguous_choice(best_folder: Path, fits: dict[Path, _Fit]) -> None:
                 )
 
 
-def _new_sibling(task: Task[Any], usual_folder: Path, taken: list[Path]) -> Path:
+def _new_sibling(task: Task[Any], usual_folder: Path, taken_folders: list[Path]) -> Path:
     """Returns a free name beside the usual folder, which ends in a digest of the task's files and models."""
     source_digests = []
     for column in task.teacher_spec.columns():
@@ -119,7 +121,7 @@ def _new_sibling(task: Task[Any], usual_folder: Path, taken: list[Path]) -> Path
 
     suffixes = (digests.of_values([attempt, *source_digests])[:6] for attempt in count())
     folders = (usual_folder.with_name(f"{usual_folder.name}-{suffix}") for suffix in suffixes)
-    return next(folder for folder in folders if folder not in taken)
+    return next(folder for folder in folders if folder not in taken_folders)
 
 
 def is_named_by_dkd(task: Task[Any]) -> bool:
@@ -145,7 +147,7 @@ def _folders_with_prefix(parent: Path, prefix: str) -> list[Path]:
 
 
 def link_shared_folders(task: Task[Any]) -> None:
-    """Gives a new cache what the other caches of its name have in the task's `shared_folders`."""
+    """Fills each of the task's `shared_folders` that its cache lacks, with links from caches of the same name."""
     for name in task.teacher_spec.shared_folders:
         shared_folder = cache_folder(task) / name
         if shared_folder.exists():
@@ -169,7 +171,7 @@ def link_from_a_neighbour(column: Column, built: CacheColumns, cache: Cache) -> 
     wanted = None  # Digesting the sources is slow, so it waits until there is a candidate.
     for neighbour in reuse.neighbours(built, [*column.needs, column.name]):
         source = neighbour.folder / column.name
-        if (source / BUILD).exists() or not _needs_same_bytes(column, built, neighbour):
+        if (source / BUILD).exists() or not _has_same_needed_columns(column, built, neighbour):
             continue
         wanted = wanted or fingerprint_inputs(column, cache, built.manifests, required=True)
         manifest = neighbour.manifests[column.name]
@@ -183,7 +185,7 @@ def link_from_a_neighbour(column: Column, built: CacheColumns, cache: Cache) -> 
         return
 
 
-def _needs_same_bytes(column: Column, built: CacheColumns, neighbour: CacheColumns) -> bool:
+def _has_same_needed_columns(column: Column, built: CacheColumns, neighbour: CacheColumns) -> bool:
     """Returns whether the columns that `column` needs are the same in both caches, byte for byte.
 
     An equal fingerprint is not enough, since a teacher may give other outputs on another processor.

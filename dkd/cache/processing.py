@@ -84,9 +84,10 @@ def _process(preprocessor: Preprocessor, spec: ShardSpec, inputs: _ShardRecords)
 def _read_from_columns(
     column: Column, built: CacheColumns, split: str, specs: list[ShardSpec]
 ) -> Iterator[_ShardRecords]:
+    """Yields each shard's records from the needed columns. With `needs_numbers`, "number" is their corpus index."""
     reader = JoinedReader(built, split, column.needs)
-    first_needed = next(iter(column.needs))
-    needed_folder = built.folder / built.holder_of(first_needed)
+    first_needed_name = next(iter(column.needs))
+    needed_folder = built.folder / built.holder_of(first_needed_name)
 
     for spec in specs:
         numbers = record_numbers(needed_folder / spec.name)
@@ -97,6 +98,7 @@ def _read_from_columns(
 
 
 def _read_from_corpus(column: Column, assets: Assets, split: str, specs: list[ShardSpec]) -> Iterator[_ShardRecords]:
+    """Yields each shard's records in one pass over the corpus, so `specs` must be in order."""
     stream = column.read_scanned(split, assets) if isinstance(column, ParallelScanColumn) else column.read(split)
     position = 0
     for spec in specs:

@@ -23,21 +23,20 @@ _HEADER_SIZE_BYTES = 2
 class SplitReader:
     """Reads one split of one column. The index is in `folder`, and so are the shards unless they are `remote`."""
 
-    def __init__(self, folder: Path, name: str, split: Split, remote: Remote | None = None) -> None:
+    def __init__(self, folder: Path, split_name: str, split: Split, remote: Remote | None = None) -> None:
         self.folder = folder
         self.split = split
         self.remote = remote
-        self.index = _memory_map(folder / index_name(name))
-        prefixes_path = folder / prefixes_name(name)
-        self.prefixes = _memory_map(prefixes_path) if prefixes_path.exists() else None
+        self.index = _memory_map(folder / index_name(split_name))
+        prefixes_path = folder / prefixes_name(split_name)
+        self.prefix_checksums = _memory_map(prefixes_path) if prefixes_path.exists() else None
         self._shard_paths = {shard.name: str(folder / shard.name) for shard in split.shards}
 
     def read(self, rows: Sequence[int] | np.ndarray, fields: Sequence[str] = ()) -> list[Sample]:
         """Returns the samples at these rows of the index, with only the arrays that `fields` names."""
-        sorted_rows = np.sort(
-            np.asarray(rows, np.int64)
-        )  # Each shard is then opened once, and read from front to back.
-        entries = self.index[sorted_rows]
+        # In sorted order, each shard is opened once, and read from front to back.
+        sorted_rows = np.sort(np.asarray(rows, np.int64))
+        entries = self.index[sorted_rows]  # `index_type` lists an entry's fields.
         members = [0, *(1 + self.split.fields.index(field) for field in fields)]  # Member 0 is the JSON.
         sizes, checksums = self._sizes_and_checksums(sorted_rows, entries, members)
 
@@ -75,12 +74,12 @@ class SplitReader:
         Reading stops at the end of the last wanted member, if the column has checksums of prefixes.
         """
         wants_every_member = len(members) > len(self.split.fields)
-        if self.prefixes is None or wants_every_member:
+        if self.prefix_checksums is None or wants_every_member:
             return entries["size"], entries["crc32"]
 
         member_ends = entries["members"][:, members].sum(axis=2)  # [samples, members]: start + size
         last_members = np.array(members)[member_ends.argmax(axis=1)]  # [samples]
-        return member_ends.max(axis=1), self.prefixes[rows, last_members]
+        return member_ends.max(axis=1), self.prefix_checksums[rows, last_members]
 
     def _read_from_disk(self, ranges: list[ByteRange]) -> Iterator[Any]:
         """Reads each range into writable memory of its own, so that the sample's arrays need no copy."""

@@ -113,7 +113,7 @@ class Remote:
             raise UserError(f"{self} cannot be read ({reason}). Check it, or install that.") from None
         _OPEN_FILE_SYSTEMS[id(file_system)] = file_system
 
-        for pause in (*SECONDS_BETWEEN_TRIES, None):
+        for pause in (*SECONDS_BETWEEN_TRIES, None):  # No pause follows the last try.
             try:
                 return action(file_system, path.rstrip("/"))
             except (FileNotFoundError, Failure):

@@ -31,7 +31,7 @@ def neighbours(cache: CacheColumns, names: Collection[str]) -> Iterator[CacheCol
 def have_same_split(
     cache: CacheColumns, other: CacheColumns, split: str, names: Iterable[str], names_with_assets: Iterable[str]
 ) -> bool:
-    """Returns whether two caches have the same bytes in a split of some columns, and in the assets of others."""
+    """Returns whether two caches have equal shards in `split` of `names`, and equal assets in `names_with_assets`."""
     for name in names:
         if _shard_checksums(cache.manifests[name], split) != _shard_checksums(other.manifests[name], split):
             return False

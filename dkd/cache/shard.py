@@ -45,10 +45,10 @@ def write_shard(
             members: dict[str, object] = {"__key__": f"{key:010d}", "json": sample.record | {"lengths": sample.lengths}}
             for name, array in sample.arrays.items():
                 default_dtype = float_dtype if array.dtype.kind == "f" else array.dtype.name
-                stored = _cast(array, declared_dtypes.get(name) or default_dtype, f"{name} of record {key + 1}")
-                members[f"{name}.npy"] = stored
-                stats = fields.setdefault(name, FieldStats(dtype=stored.dtype.name, bytes=0))
-                stats.bytes += stored.nbytes
+                stored_array = _cast(array, declared_dtypes.get(name) or default_dtype, f"{name} of record {key + 1}")
+                members[f"{name}.npy"] = stored_array
+                stats = fields.setdefault(name, FieldStats(dtype=stored_array.dtype.name, bytes=0))
+                stats.bytes += stored_array.nbytes
             tar.write(members)
 
     return Shard(
@@ -65,12 +65,12 @@ def write_shard(
 def _cast(array: np.ndarray, dtype: str, description: str) -> np.ndarray:
     """Returns the array in its stored type. Floats may be rounded, but no value may overflow or be cut."""
     if np.dtype(dtype).kind != "f":
-        stored = array.astype(dtype)
-        if not np.array_equal(stored, array):
+        cast_array = array.astype(dtype)
+        if not np.array_equal(cast_array, array):
             raise UserError(
                 f"The teacher's {description} does not fit its declared type, {dtype}. Declare a wider one."
             )
-        return stored
+        return cast_array
 
     largest = np.abs(array).max(initial=0)
     if not np.isfinite(largest):
@@ -81,6 +81,7 @@ def _cast(array: np.ndarray, dtype: str, description: str) -> np.ndarray:
 
 
 def _key_of(member: tarfile.TarInfo) -> str:
+    """Returns the WebDataset key of the sample that a member belongs to."""
     return member.name.partition(".")[0]
 
 
@@ -99,7 +100,7 @@ def index_rows(path: Path, shard_number: int) -> np.ndarray:
             members = sorted(group, key=lambda member: (not member.name.endswith(".json"), member.name))
             start = min(member.offset for member in members)
             end = max(member.offset_data + member.size for member in members)
-            padding = -end % tarfile.BLOCKSIZE
+            padding = -end % tarfile.BLOCKSIZE  # The bytes up to the end of the last block.
             file.seek(start)
             data = file.read(end - start + padding)
 
@@ -107,7 +108,7 @@ def index_rows(path: Path, shard_number: int) -> np.ndarray:
             json_start, json_size = spans[0]
             lengths = json.loads(data[json_start : json_start + json_size])["lengths"]
             rows.append((shard_number, start, len(data), zlib.crc32(data), lengths, spans))
-    return np.array(rows, dtype=index_type(lengths=len(lengths), fields=len(spans) - 1))
+    return np.array(rows, dtype=index_type(length_count=len(lengths), array_count=len(spans) - 1))
 
 
 def prefix_checksums(path: Path, rows: np.ndarray) -> np.ndarray:
@@ -120,9 +121,9 @@ def prefix_checksums(path: Path, rows: np.ndarray) -> np.ndarray:
 
             checksum = 0
             position = 0
-            for member in member_ends.argsort():
-                data = file.read(int(member_ends[member] - position))
+            for member_index in member_ends.argsort():
+                data = file.read(int(member_ends[member_index] - position))
                 checksum = zlib.crc32(data, checksum)
-                sample_checksums[member] = checksum
-                position = member_ends[member]
+                sample_checksums[member_index] = checksum
+                position = member_ends[member_index]
     return checksums

@@ -17,6 +17,7 @@ class Staging:
     """Makes a cache readable on this node. One of its ranks calls `copy_to_node`, and then all read `columns`."""
 
     source: CacheColumns
+    """The cache where it is kept, in a folder or at a URL."""
     stage: Path | None
     """The folder to copy the whole cache into, if any."""
 

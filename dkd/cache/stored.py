@@ -45,22 +45,25 @@ class ColumnView(StoredColumn):
     @property
     def sources(self) -> dict[str, Source]:
         if self.is_finished:
-            return self._require_manifest().ingredients.sources
+            return self._manifest().ingredients.sources
         inputs = stored_inputs(self.cache.folder / self.name)
         return inputs.sources if inputs else {}
 
     @property
     def content_digest(self) -> str:
-        return digests.of_values(shard.sha256 for shard in self._require_manifest().shards())
+        return digests.of_values(shard.sha256 for shard in self._manifest().shards())
 
     def records(self, split: str, arrays: Sequence[str] = ()) -> Iterator[Record]:
-        self._require_manifest()
+        self._refuse_unfinished()
         fields: dict[str, Sequence[str]] = dict.fromkeys(self.joined_with, ())
         fields[self.name] = arrays
         return JoinedReader(self.cache, split, fields).stream(_RECORDS_PER_READ)
 
-    def _require_manifest(self) -> Manifest:
-        """Returns the column's manifest. An unfinished column is refused, with advice on how to finish it."""
+    def _manifest(self) -> Manifest:
+        self._refuse_unfinished()
+        return self.cache.manifests[self.name]
+
+    def _refuse_unfinished(self) -> None:
+        """Refuses a column that is still unfinished. If it was finished after it was opened, its manifest is added."""
         if not self.is_finished:
             self.cache.manifests[self.name] = read_manifest(self.cache.folder / self.name)
-        return self.cache.manifests[self.name]

@@ -55,12 +55,12 @@ _RESTORE_ADVICE = "Restore it from a copy, or set cache.dir to a new folder."
 
 
 def as_stored(wanted: FingerprintInputs, stored: FingerprintInputs, column: Column) -> FingerprintInputs:
-    """Returns what a column needs now, in the terms of the release that began its folder with `stored`."""
+    """Returns `wanted` as the release that wrote `stored` would have computed it, so the two can be compared."""
     wanted = _without_later_keys(wanted, stored, column.optional_settings())
 
     changed_keys = []
     for key, source in wanted.sources.items():
-        if key in stored.sources and source.digest not in (None, stored.sources[key].digest):
+        if key in stored.sources and not source.is_absent and source.digest != stored.sources[key].digest:
             changed_keys.append(key)
 
     # Revision 0 digested models in another way, so a model that seems to have changed may be the same.
@@ -87,7 +87,7 @@ def _without_later_keys(
 
     sources = {}
     for key, source in wanted.sources.items():
-        is_optional = source.digest is None or (stored.format_version == 1 and key in optional_keys)
+        is_optional = source.is_absent or (stored.format_version == 1 and key in optional_keys)
         if key in stored.sources or not is_optional:
             sources[key] = source
     return stored.model_copy(update={"settings": settings, "sources": sources})
@@ -156,6 +156,7 @@ class SingleFolder(Column):
     training_columns: Sequence[Column]
     """The columns that it holds for the training split. The first reads the corpus, and the others need the first."""
     stored: FingerprintInputs
+    """What the folder was made from."""
 
     def __post_init__(self) -> None:
         splits = [self.stored.settings[_VALIDATION_KEY], *self.stored.settings[_TEST_KEY]]
@@ -172,7 +173,9 @@ class SingleFolder(Column):
         if split not in self.scored_splits:
             return False
         for key, source in self.data.sources(split, required=False).items():
-            if key not in self.stored.sources or source.digest not in (None, self.stored.sources[key].digest):
+            if key not in self.stored.sources:
+                return False
+            if not source.is_absent and source.digest != self.stored.sources[key].digest:
                 return False
         return True
 
@@ -197,12 +200,12 @@ class SingleFolder(Column):
             if not self._holds_current(split):
                 raise UserError(f"The cache cannot be repaired, since its split {split} has changed. {self.remedy}")
 
-        train = self.data.splits.train
-        column_stats = [column.scan(self._shared_assets(assets))[train] for column in self.training_columns]
-        array_count = sum(stats.members - 1 for stats in column_stats)
+        train_split = self.data.splits.train
+        column_stats = [column.scan(self._shared_assets(assets))[train_split] for column in self.training_columns]
+        array_count = sum(stats.members - 1 for stats in column_stats)  # One member of a sample is its JSON.
         payload_bytes = sum(stats.payload_bytes for stats in column_stats)
 
-        stats_by_split = {train: SplitStats(column_stats[0].records, 1 + array_count, payload_bytes)}
+        stats_by_split = {train_split: SplitStats(column_stats[0].records, 1 + array_count, payload_bytes)}
         for split in self.scored_splits:
             stats_by_split[split] = RecordsColumn(self.data, split).scan(assets)[split]
         return stats_by_split
@@ -226,6 +229,7 @@ class SingleFolder(Column):
         return self.training_columns[0].find_fault(stored)
 
     def _shared_assets(self, assets: Assets) -> Assets:
+        """Returns assets in which every training column has the root folder's one folder of assets."""
         return {column.name: assets[self.name] for column in self.training_columns}
 
 

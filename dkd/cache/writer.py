@@ -47,6 +47,7 @@ class ShardSpec:
     start: int
     """The index of its first record in the split."""
     records: int
+    """The number of its records."""
     estimated_bytes: int
 
     @property
@@ -78,6 +79,7 @@ class ColumnWriter:
     remedy: str
     """The advice that ends the message about a folder that was made from other `inputs`."""
     dtypes: Mapping[str, str]
+    """The type to store an array in, by its name, for the arrays whose type the column declares."""
 
     def refuse_other_contents(self) -> None:
         """Refuses a folder that holds files, but no column."""
@@ -88,7 +90,7 @@ class ColumnWriter:
             raise UserError(f"{self.folder} holds files and is not a cache. Choose a new folder for the cache.")
 
     def receipts(self) -> list[Shard]:
-        """Returns the shards that earlier jobs finished. Those of another fingerprint are refused, never replaced."""
+        """Returns the shards that earlier jobs finished. A stale column is refused, and never replaced."""
         if (self.folder / MANIFEST).exists():
             manifest = Manifest.read(self.folder / MANIFEST)
             refuse_stale(self.folder, manifest.ingredients, self.inputs, self.remedy)
@@ -107,15 +109,15 @@ class ColumnWriter:
         files = Manifest.read(self.folder / MANIFEST).files
         return all(is_intact(self.folder / name, sha256) for name, sha256 in files.items())
 
-    def open(self, new_assets: Path | None, finished: Iterable[Shard]) -> None:
-        """Marks the column as unfinished, with receipts for its `finished` shards, and copies in any new assets."""
+    def open(self, new_assets: Path | None, finished_shards: Iterable[Shard]) -> None:
+        """Marks the column as unfinished, with receipts for its `finished_shards`, and copies in any new assets."""
         started = Started(format_version=self.inputs.format_version, ingredients=self.inputs)
         if (self.folder / BUILD).exists():
             started.write(self.folder / STARTED)
         else:
             with atomic_write(self.folder / BUILD) as scratch:
                 started.write(scratch / Path(STARTED).name)
-        self.add_receipts(finished)
+        self.add_receipts(finished_shards)
 
         if new_assets:
             with atomic_write(self.folder / ASSETS) as scratch:
@@ -173,7 +175,7 @@ class ColumnWriter:
         discard_folder(self.folder / BUILD)
 
     def _write_indexes(self, split_name: str, split: Split) -> None:
-        """Joins the shards' rows. A shard that this build did not write has none in `build/`, and is read for them."""
+        """Joins the shards' rows of both indexes. Rows that are not in `build/` are computed from their shard."""
         index_blocks = []
         prefix_blocks = []
         for shard_number, shard in enumerate(split.shards):
