@@ -26,21 +26,25 @@ _CORPUS_TERMS = {
 def card_text(task: Task[Any], scores: dict[str, Scores], step: int) -> str:
     """Returns the card of the export of `step`, in Markdown. It names no path, since exports are passed on."""
     info = task.student_spec.card_info()
-    training = f"Trained with dkd {__version__} for {step:,} steps, with these loss weights: {_loss_weights(task)}."
+    training_sentence = (
+        f"Trained with dkd {__version__} for {step:,} steps, with these loss weights: {_loss_weights(task)}."
+    )
     if task.recipe.train.export == "best":
-        choice = f"The checkpoint was chosen on {task.data_spec.splits.validation}, by {task.metrics_spec.chosen}."
+        choice_sentence = (
+            f"The checkpoint was chosen on {task.data_spec.splits.validation}, by {task.metrics_spec.chosen}."
+        )
     else:
-        choice = "It is the last step of its run."
+        choice_sentence = "It is the last step of its run."
 
     paragraphs = [
         f"# {escape_markdown(info.title)}",
-        escape_markdown(training),
+        escape_markdown(training_sentence),
         "## Made from",
         _origins_table(info, task.recipe.data.root).markdown(),
         "dkd's own licence puts no terms on this model, but these may. Check them before you share it.",
         "## Scores",
         _scores_table(scores).markdown(),
-        escape_markdown(choice),
+        escape_markdown(choice_sentence),
         "## Use",
         f"With FOLDER as this folder:\n\n{info.usage}",
     ]
@@ -49,7 +53,7 @@ def card_text(task: Task[Any], scores: dict[str, Scores], step: int) -> str:
 
 def _loss_weights(task: Task[Any]) -> str:
     """Returns a list such as "ce 1, nst 20 falling to 0"."""
-    final_weights = task.student_spec.weights_at(1)
+    final_weights = task.student_spec.weights_at(1)  # The argument is the share of training that is done.
     descriptions = []
     for term, weight in task.student_spec.weights().items():
         final_weight = final_weights.get(term, 0)
@@ -61,6 +65,7 @@ def _loss_weights(task: Task[Any]) -> str:
 
 
 def _origins_table(info: CardInfo, data_root: Path | None) -> Table:
+    """Returns a table of the models and the corpus that the student was made from, with their licences."""
     rows: list[list[Cell]] = []
     for role, name in info.models.items():
         if not name:

@@ -3,7 +3,7 @@
     checkpoints/step-00000100/   weights*.safetensors, optimizer*.safetensors, index.json and state.json
     checkpoints/frozen/          the frozen weights, stored once for all steps
 
-Batches, the learning rate and the random states all follow from the seed and the step, so the step stands for them.
+Batches, the learning rate and the random states all follow from the seed and the step, so only the step is stored.
 Every rank must call a function that takes `ranks`.
 
 The fields of the pydantic models here are the keys of `state.json`, and so keep their names and their order.
@@ -46,6 +46,7 @@ class TrainState(BaseModel):
 
     step: int = 0
     best_step: int = 0
+    """The step with the best validation score, or 0 if there is none yet."""
     best_score: float | None = None
     validations_since_best: int = 0
 
@@ -66,7 +67,7 @@ class TrainState(BaseModel):
 
 
 class OptimizerCounters(BaseModel):
-    """The optimizer's state that is no tensor."""
+    """The part of the optimizer's state that is not tensors."""
 
     updates: int
     """The number of updates so far. It is less than the step if fp16 has overflowed."""
@@ -106,6 +107,7 @@ class CheckpointInfo(Checksums):
     """The `state.json` of one step's checkpoint."""
 
     standing: TrainState
+    """The step, and the best validation so far."""
     optimizer: OptimizerCounters
     unvalidated_row: dict[str, Any] | None = None
     """The step's line of metrics, for as long as the validation that is due at this step has not been made."""
@@ -148,7 +150,8 @@ class Checkpoints:
         """Makes the search for the best step begin again, if the best step's weights can no longer be exported."""
         step = checkpoint.standing.step
         best_step = checkpoint.standing.best_step
-        if best_step not in (0, step) and self.find_damaged_file(best_step, ranks, WEIGHTS):
+        has_earlier_best = best_step not in (0, step)
+        if has_earlier_best and self.find_damaged_file(best_step, ranks, WEIGHTS):
             log.warning(f"The best checkpoint, {self.path(best_step)}, is gone or damaged.")
             checkpoint.standing = TrainState(step=step)
 
@@ -237,7 +240,7 @@ class Checkpoints:
     def _delete_old(self, keep: int) -> None:
         steps = self.steps()
 
-        # Each kept checkpoint's own best step stays too, so that a run that falls back to it ends the same.
+        # Each kept checkpoint's best step stays too, so that falling back to the checkpoint changes no result.
         best_steps = set()
         for step in steps[-keep:]:
             checkpoint = CheckpointInfo.read_if_intact(self.path(step))

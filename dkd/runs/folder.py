@@ -53,6 +53,7 @@ class Identity(JsonDocument):
     """Version 2 leaves what the run is scored on out of its batches."""
 
     id: str
+    """A random id, by which MLflow knows the run."""
     cache_fingerprint: str
     folder: str | None = None
     """Where the run last trained, which tells a copy from its original."""
@@ -81,6 +82,7 @@ class RunFolder:
         return (self.path / IDENTITY_FILE).exists()
 
     def identity(self) -> Identity:
+        """Returns the content of `run.json`. A copy of a run gets another `id` than the one that is stored."""
         identity = Identity.read(self.path / IDENTITY_FILE)
         identity.id = moved.folder_id(self.path / IDENTITY_FILE, self.path / RECIPE)
         return identity
@@ -141,7 +143,8 @@ class RunFolder:
             clauses = [f"{key} was {change.old} and is now {change.new}" for key, change in changes.items()]
             summary = "; ".join(clauses[:_MAX_CHANGES_SHOWN])
             raise UserError(f"{self.path} holds another recipe's run: {summary}. {_REMEDY}")
-        if fingerprint not in (None, self.identity().cache_fingerprint):
+        run_fingerprint = self.identity().cache_fingerprint
+        if fingerprint is not None and fingerprint != run_fingerprint:
             raise UserError(f"{self.path} holds another recipe's run: its cache had other contents. {_REMEDY}")
 
     def _forbidden_changes(self, recipe: Recipe) -> dict[str, _Change]:
@@ -168,14 +171,17 @@ class RunFolder:
         if not stored_digests:
             return
         for name, source in task.student_spec.sources().items():
-            if source.digest is not None and source.digest not in stored_digests:
+            if not source.is_absent and source.digest not in stored_digests:
                 raise UserError(
                     f"{self.path} holds another recipe's run: its student started from other files than {name} has "
                     f"now. Restore those. Or else: {_REMEDY}"
                 )
 
     def refuse_other_data(self, task: Task[Any]) -> bool:
-        """Refuses a task with another corpus or teacher than the run's. Returns whether a cache shows them the same."""
+        """Refuses a task with another corpus or teacher than the run's.
+
+        It returns True if a cache proves that they are the same, and False if there is no run or cache to tell by.
+        """
         if not self.has_begun() or not (self.path / RECIPE).exists():
             return False
         is_same = has_same_corpus_and_teacher(task, self.recipe(), self.identity().cache_fingerprint)
@@ -221,6 +227,7 @@ class RunFolder:
         os.truncate(self.path / METRICS, max(line_ends, default=0))
 
     def _write_identity(self, task: Task[Any], fingerprint: str, step: int, earlier_length: int | None) -> None:
+        """Creates or updates `run.json`. The arguments are those of `begin`."""
         if self.has_begun():
             identity = self.identity()
         else:
@@ -235,6 +242,7 @@ class RunFolder:
             sources = task.student_spec.sources().values()
             identity.student_sources = [source.digest for source in sources if source.digest] or None
 
+        # A change of length after `step` is forgotten, since the run goes back to before it.
         lengths = {resumed_at: length for resumed_at, length in identity.earlier_lengths if resumed_at <= step}
         if step and earlier_length:
             lengths.setdefault(step, earlier_length)
@@ -244,7 +252,7 @@ class RunFolder:
     def can_continue_as(self, recipe: Recipe, fingerprint: str) -> bool:
         """Returns whether another run can `take_over` this one.
 
-        This one must be finished, on a cache with this fingerprint, differ from the recipe only in its test set, and
+        This run must be finished, on a cache with this fingerprint, differ from the recipe only in its test set, and
         still have checkpoints.
         """
         if not self.is_finished(recipe) or self.identity().cache_fingerprint != fingerprint:
@@ -296,6 +304,7 @@ class RunFolder:
             scratch.write_bytes(gzip.compress(content, mtime=0))
 
     def references(self, split: str) -> list[Record] | None:
+        """Returns the records that `write_references` kept for a split, or None if it kept none."""
         path = self.path / REFERENCES / f"{split}.json.gz"
         return json.loads(read_text(path)) if path.exists() else None
 

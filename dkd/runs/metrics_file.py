@@ -16,7 +16,10 @@ VALIDATION_PREFIX = "val_"
 
 
 class MetricsLine(NamedTuple):
+    """One line of `metrics.jsonl`."""
+
     row: dict[str, Any]
+    """The line's values by name. It always has "step", and a validation's scores begin with `VALIDATION_PREFIX`."""
     end: int
     """The byte offset of the line's end, from which reading can go on."""
 
@@ -30,7 +33,7 @@ def read_metrics(run: Path, start: int = 0) -> Iterator[MetricsLine]:
             if not line.endswith(b"\n"):
                 return
             offset += len(line)
-            if b"\0" not in line:  # What a machine that crashed had not yet written reads as zeros.
+            if b"\0" not in line:  # After a crash, the part of a file that never reached the disk reads as zeros.
                 yield MetricsLine(json.loads(line), offset)
 
 
@@ -45,6 +48,7 @@ class ValidationCurve:
     sign: int = 1
     """-1 if a lower `chosen_by` is better."""
     scores: list[float] = field(default_factory=list)
+    """After each validation, the `metric` of the checkpoint that would be exported: the best so far, or the last."""
     ends_with_validation: bool = False
     """Whether the last line that was read holds a validation."""
     _best_signed_score: float = -math.inf
@@ -65,6 +69,7 @@ class ValidationCurve:
 
             signed_score = self.sign * row[choosing_key]
             would_be_exported = self.chosen_by is None or signed_score >= self._best_signed_score
+            # If this checkpoint is worse, the export would stay the same, and so the previous score is repeated.
             self.scores.append(row[metric_key] if would_be_exported else self.scores[-1])
             self._best_signed_score = max(self._best_signed_score, signed_score)
         return self.scores

@@ -49,6 +49,7 @@ class ModelFolder:
         return ExportRecord.read(self.run / EXPORTED)
 
     def record(self, exported: ExportRecord) -> None:
+        """Writes `export.json`."""
         exported.write(self.run / EXPORTED)
 
     def is_damaged(self) -> bool:
@@ -61,7 +62,7 @@ class ModelFolder:
     def replace(self, student: StudentModel, step: int, score: float | None, precision: str) -> None:
         """Exports the student in place of the current export.
 
-        The user's files stay. One that a new file would overwrite or clash with is moved to `replaced/`.
+        The user's files stay. If a new file would overwrite or clash with one, the user's moves to `replaced/`.
         """
         user_files = self._user_files()
         with atomic_write(self.path) as scratch:
@@ -101,6 +102,7 @@ class ModelFolder:
         return bool(sha256) and path.is_file() and digests.of_file(path) == sha256
 
     def _back_up(self, name: str) -> None:
+        """Copies a file of the export to `replaced/N/`, with the first N that does not yet have such a file."""
         candidates = (self.run / REPLACED / str(index) / name for index in count(1))
         backup = next(path for path in candidates if not path.exists())
         _copy(self.path / name, backup)

@@ -102,6 +102,7 @@ def _tensor_to_store(piece: Piece) -> torch.Tensor:
 
 
 def _group_into_files(pieces: Pieces) -> Iterator[Pieces]:
+    """Yields the pieces in groups of up to `_MAX_FILE_BYTES`. A larger piece is a group by itself."""
     group: Pieces = {}
     group_bytes = 0
     for name, piece in pieces.items():
@@ -149,9 +150,9 @@ class StoredTensors:
         """Refuses a student that has a weight which is missing here, or has another shape."""
         for name, shape in wanted.items():
             if self.shapes.get(name) != shape:
-                stored = f"the shape {list(self.shapes[name])}" if name in self.shapes else "no such weight"
+                description = f"the shape {list(self.shapes[name])}" if name in self.shapes else "no such weight"
                 raise UserError(
-                    f"The student's {name} has the shape {list(shape)}, and the run's checkpoint has {stored}. "
+                    f"The student's {name} has the shape {list(shape)}, and the run's checkpoint has {description}. "
                     "Restore the models and the code that the run began with, or set output to a new folder."
                 )
 
