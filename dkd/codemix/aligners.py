@@ -32,7 +32,7 @@ _STEM_LENGTH = 4
 _ENCODER_LAYER = 9
 """The layer whose hidden states are compared."""
 _MIN_COSINE = 0.15
-"""Two words that are less similar than this have no link."""
+"""Two words have a link only if their cosine is above this."""
 _MIN_LEAD = 0.03
 """A sure link's cosine exceeds that of either word's second nearest by at least this much."""
 _MIN_SHARE_OF_MEDIAN = 0.75
@@ -42,7 +42,7 @@ _TOKENS_PER_FORWARD_PASS = 2048
 
 
 def mean_uses_of_a_word(pairs: Sequence[Pair]) -> float:
-    """Returns how often the distinct English sentences that have a translation use a word, on average."""
+    """Returns the ratio of tokens to distinct tokens, over the distinct English sentences that have a translation."""
     sentences = {english for english, translation in pairs if translation}
     uses: Counter[str] = Counter()
     for sentence in sentences:
@@ -59,8 +59,8 @@ def choose_aligner(requested: str, pairs: Sequence[Pair]) -> str:
 
 def align(pairs: Sequence[Pair], aligner: str, encoder: str, work_folder: Path) -> list[str]:
     """Returns each pair's links in Pharaoh format. Equal pairs get equal links. A pair with an empty side has none."""
-    whole_pairs = {pair for pair in pairs if all(pair)}
-    distinct_pairs = sorted(whole_pairs, key=lambda pair: (len(pair[0]), pair))
+    complete_pairs = {pair for pair in pairs if all(pair)}
+    distinct_pairs = sorted(complete_pairs, key=lambda pair: (len(pair[0]), pair))
 
     column: BatchColumn
     if aligner == "eflomal":
@@ -181,7 +181,7 @@ def _pool_pieces(piece_states: torch.Tensor, word_ids: list[int | None], num_wor
     word_of_piece = torch.tensor([word_ids[position] for position in positions], dtype=torch.long)
     piece_states = piece_states[positions]  # pieces × hidden size
 
-    centered_states = piece_states - piece_states.mean(0)  # Taking away the sentence's mean takes away its language.
+    centered_states = piece_states - piece_states.mean(0)  # The mean mostly encodes the sentence's language.
     word_states = piece_states.new_zeros(num_words, piece_states.shape[1])  # words × hidden size
     word_states.index_add_(0, word_of_piece, centered_states)
     return normalize(word_states)

@@ -30,9 +30,18 @@ from dkd.sdk.teacher import Assets, Column, Preprocessor, Sample, SplitStats
 BatchFunction = Callable[[Sequence[Any], Counter[str]], list[Any]]
 """Returns a result for each item of a batch, and adds whatever is unusual to the counts."""
 
+BatchRecord = Record
+"""One batch of a `BatchColumn`. `read` yields "key" and "items", and the column stores all the entries but "items".
+
+    "key"       a digest of the items, and of all else that decides their results
+    "items"     the batch's inputs
+    "results"   one result for each item
+    "counts"    what the `BatchFunction` counted in the batch, by reason
+"""
+
 _SPLIT = "batches"
 _KEYS_FILE = "keys.json"
-"""An asset that lists the key of each batch, so that other columns can tell which of theirs this one has."""
+"""An asset that lists the key of each batch, so that another column can look for its own batches here."""
 
 
 class BatchColumn(Column):
@@ -87,7 +96,7 @@ class BatchColumn(Column):
         payload_bytes = sum(len(json.dumps(batch)) for batch in self._batches())
         return {_SPLIT: SplitStats(records=len(self._batch_keys), members=1, payload_bytes=payload_bytes)}
 
-    def read(self, split: str) -> Iterator[Record]:
+    def read(self, split: str) -> Iterator[BatchRecord]:
         for key, batch in zip(self._batch_keys, self._batches(), strict=True):
             yield {"key": key, "items": batch}
 
@@ -109,7 +118,7 @@ class BatchColumn(Column):
     def _batches_digest(self) -> str:
         return digests.of_values(self._batch_keys)
 
-    def _batches_of_other_columns(self) -> dict[str, Record]:
+    def _batches_of_other_columns(self) -> dict[str, BatchRecord]:
         """Returns, by key, the records of this column's batches that a finished column in the work folder has.
 
         An edited text gets a new column, but many of its batches are usually the same as before.
@@ -134,7 +143,7 @@ class BatchColumn(Column):
 class _BatchPreprocessor(Preprocessor):
     """Computes a column's batches, apart from those whose results the work folder already has."""
 
-    def __init__(self, column: BatchColumn, device: torch.device, stored_batches: dict[str, Record]) -> None:
+    def __init__(self, column: BatchColumn, device: torch.device, stored_batches: dict[str, BatchRecord]) -> None:
         self.column = column
         self.device = device
         self.stored_batches = stored_batches
@@ -144,7 +153,7 @@ class _BatchPreprocessor(Preprocessor):
     def batch_function(self) -> BatchFunction:
         return self.column.load(self.device)
 
-    def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
+    def process(self, records: Sequence[BatchRecord], counts: Counter[str]) -> list[Sample | None]:
         samples: list[Sample | None] = []
         for record in records:
             key = record["key"]
@@ -155,7 +164,7 @@ class _BatchPreprocessor(Preprocessor):
             samples.append(Sample({"key": key, "results": batch["results"], "counts": batch["counts"]}))
         return samples
 
-    def _compute(self, items: Sequence[Any]) -> Record:
+    def _compute(self, items: Sequence[Any]) -> BatchRecord:
         counts: Counter[str] = Counter()
         results = self.batch_function(items, counts)
         return {"results": results, "counts": counts}

@@ -64,7 +64,9 @@ class _SavedAlignment(BaseModel):
 
     english: list[str]
     other: list[str]
+    """The tokens of the translation."""
     links: str
+    """The links, in Pharaoh format."""
 
 
 def saved_alignment_line(pair: Pair, alignment: str) -> str:
@@ -109,8 +111,8 @@ def _parse_saved_line(line: str, pair: Pair) -> Links:
 def _infer_word_pattern(path: Path, lines: Sequence[str], pairs: Sequence[Pair]) -> re.Pattern[str]:
     """Returns the pattern of what the file's aligner took for a word.
 
-    Aligners differ on whether a no-break space, as in French `10 000`, parts two words. A link to a word that only
-    exists if it does shows which kind wrote the file.
+    Aligners differ on whether a no-break space, as in French `10 000`, parts two words. An aligner that splits there
+    counts more words, so a link beyond the last word between ASCII spaces shows that such an aligner wrote the file.
     """
     ambiguous_line_numbers = []
     for line_number, (line, pair) in enumerate(zip(lines, pairs, strict=True), 1):

@@ -43,7 +43,7 @@ def mixedness(tags_by_sentence: Sequence[Tags]) -> dict[str, float]:
 def closeness(outputs: Sequence[str], references_by_person: Sequence[Mapping[int, str]]) -> dict[str, float]:
     """Returns BLEU, ROUGE-L and TER against each person's mixes, averaged over the people.
 
-    A person may have mixed only some of the sentences, so each reference is under the index of its output.
+    A person may have mixed only some of the sentences, so each mapping is keyed by the index in `outputs`.
     """
     scores_by_person = []
     for references in references_by_person:
@@ -62,6 +62,7 @@ def _score(outputs: Sequence[str], references: Sequence[str]) -> dict[str, float
     rouge_l = []
     for output, reference in zip(output_tokens, reference_tokens, strict=True):
         longest_common = LCSseq.similarity(output, reference)
+        # This is the F1 score of the longest common subsequence.
         rouge_l.append(2 * longest_common / (len(output) + len(reference)))
 
     spaced_outputs = [" ".join(tokens) for tokens in output_tokens]

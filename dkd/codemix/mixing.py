@@ -70,9 +70,10 @@ class Mixer:
         """Refuses text without spaces, in which a whole phrase would be taken for one word and be switched wrongly."""
         if LanguageCode(self.language).script not in UNSPACED_SCRIPTS:
             return
-        whole_pairs = [pair for pair in pairs if all(pair)]
-        num_english_words = sum(len(english.split()) for english, _ in whole_pairs)
-        num_translated_words = sum(len(translation.split()) for _, translation in whole_pairs)
+        complete_pairs = [pair for pair in pairs if all(pair)]  # Neither side is empty.
+        num_english_words = sum(len(english.split()) for english, _ in complete_pairs)
+        num_translated_words = sum(len(translation.split()) for _, translation in complete_pairs)
+        # With spaces between its words, a translation has at least half as many as the English.
         if 2 * num_translated_words < num_english_words:
             raise UserError(f"dkd cannot find the words of {self.language}. Put spaces between them first.")
 
@@ -114,6 +115,7 @@ def looks_swapped(pairs: Sequence[Pair]) -> bool:
     first_pairs = pairs[:_PAIRS_TO_TELL_THE_LANGUAGE]
     english_share = _share_of_english_stop_words([english for english, _ in first_pairs])
     translation_share = _share_of_english_stop_words([translation for _, translation in first_pairs])
+    # English text is well over a quarter stop words, and text in another language has few of them.
     return translation_share > max(0.25, 2 * english_share)
 
 

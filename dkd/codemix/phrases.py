@@ -47,6 +47,7 @@ class Phrase(NamedTuple):
 
     @property
     def sources(self) -> range:
+        """The indices of the phrase's English tokens."""
         return range(self.start, self.end)
 
 
@@ -110,14 +111,14 @@ def analyse(doc: Doc) -> Analysis:
 
     phrases = []
     for span in _candidate_spans(doc):
-        first_character = span[0].idx
-        last_character = span[-1].idx + len(span[-1]) - 1
-        if first_character not in token_index_at or last_character not in token_index_at:
+        first_offset = span[0].idx
+        last_offset = span[-1].idx + len(span[-1]) - 1
+        if first_offset not in token_index_at or last_offset not in token_index_at:
             continue
         preposition = _governing_preposition(span)
         phrase = Phrase(
-            start=token_index_at[first_character],
-            end=token_index_at[last_character] + 1,
+            start=token_index_at[first_offset],
+            end=token_index_at[last_offset] + 1,
             preposition=None if preposition is None else token_index_at.get(preposition.idx),
         )
         if phrase not in phrases:
@@ -147,7 +148,7 @@ def _governing_preposition(span: list[SpacyToken]) -> SpacyToken | None:
 
 
 def _candidate_spans(doc: Doc) -> Iterator[list[SpacyToken]]:
-    """Yields the spans in the order in which they are tried. A phrase's nouns come after it, in case it is unsafe."""
+    """Yields the spans in the order in which they are tried. A noun phrase's bare nouns come later, as a fallback."""
     for entity in doc.ents:
         if entity.label_ in _NAME_LABELS:
             name = [token for token in entity if token.tag_ != "POS"]  # That is the possessive 's.

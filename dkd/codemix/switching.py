@@ -37,7 +37,7 @@ class _UnsafeSwitch(Exception):
 
 
 def mix(pair: Pair, analysis: Analysis, links: Links, language: str, counts: Counter[str]) -> MixedSentence:
-    """Switches every phrase that can safely be switched, and counts the others by the reason why they cannot."""
+    """Switches every phrase that can safely be switched, and counts each other phrase under its reason."""
     english_tokens = tokenize(pair[0])
     translated_tokens = tokenize(pair[1])
 
@@ -68,24 +68,25 @@ class _AlignedPair:
         switches: list[_Switch] = []
         for phrase in self.analysis.phrases:
             sources = set(phrase.sources)
-            outer_switches = [switch for switch in switches if not set(switch.sources) < sources]
-            if any(sources.intersection(switch.sources) for switch in outer_switches):
+            # These switches are not strictly inside the phrase, and so would remain beside it.
+            remaining_switches = [switch for switch in switches if not set(switch.sources) < sources]
+            if any(sources.intersection(switch.sources) for switch in remaining_switches):
                 continue
             try:
                 targets = self._find_targets(phrase)
-                self._refuse_clashing(targets, outer_switches)
+                self._refuse_clashing(targets, remaining_switches)
             except _UnsafeSwitch as reason:
                 counts[f"phrases left alone, as {reason}"] += 1
             else:
-                switches = [*outer_switches, _Switch(phrase.sources, targets)]
+                switches = [*remaining_switches, _Switch(phrase.sources, targets)]
         counts["phrases switched"] += len(switches)
         return switches
 
     def _find_targets(self, phrase: Phrase) -> range:
         """Returns the span of the translation that says just what the phrase says, or raises `_UnsafeSwitch`."""
         content_sources = [source for source in self.analysis.content_words if source in phrase.sources]
-        anchors = content_sources or phrase.sources
-        linked_targets = [target for source, target in self.links.sure if source in anchors]
+        anchor_sources = content_sources or phrase.sources
+        linked_targets = [target for source, target in self.links.sure if source in anchor_sources]
         word_targets = [target for target in linked_targets if self.translation[target].text[0].isalnum()]
         if not word_targets:
             raise _UnsafeSwitch("not aligned")

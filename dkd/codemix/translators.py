@@ -29,7 +29,7 @@ class SentenceTranslator:
     settings: Translate
 
     def fetch(self) -> None:
-        """Downloads the model, and refuses a language that it does not write."""
+        """Downloads the model, and refuses a language that the model cannot translate into."""
         check_language_code(self.language)
         hub.fetch(self.settings.model_location)
         Seq2Seq(self.settings.model_location, "en", self.language).check()

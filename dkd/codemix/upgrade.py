@@ -27,17 +27,19 @@ _OLD_VERSIONS = ("0.1.0", "0.3.0.dev0")
 def digest_in_use(compute_digest: Callable[[], str], has_folder: Callable[[str], bool]) -> str:
     """Returns the digest that names a folder of generated questions.
 
-    That is the digest that dkd 0.2 computed if only its folder exists, and otherwise today's.
+    That is today's digest, unless only the digest of dkd 0.2 has a folder.
     """
     digests_tried = []
     for digest in hub.digests_across_releases(compute_digest):
         if has_folder(digest):
             return digest
         digests_tried.append(digest)
-    return digests_tried[0]
+    return digests_tried[0]  # Today's digest comes first.
 
 
 class _Piece(JsonDocument):
+    """The file in which an earlier release stored the results of one batch."""
+
     results: list[Any]
     counts: dict[str, int]
 
@@ -47,7 +49,7 @@ class _Naming(NamedTuple):
 
     prefix: list[object]
     """What was hashed before the batch's items."""
-    translated_whole_lines: bool = False
+    is_by_whole_lines: bool = False
     """Whether the model was given a line of several sentences at once, and so may have dropped some of them."""
 
 
@@ -59,12 +61,12 @@ class OldPieces:
         self.folder = work_folder / column.name
 
     def find(self, items: Sequence[Any]) -> Record | None:
-        """Returns the `results` and `counts` of this batch, if a piece has them."""
+        """Returns this batch's "results" and "counts", as in a `columns.BatchRecord`, if a piece has them."""
         for naming in self._namings:
             path = self.folder / f"{digests.of_values([naming.prefix, *items])[:32]}.json"
             if not path.exists():
                 continue
-            if naming.translated_whole_lines and _has_line_of_several_sentences(items):
+            if naming.is_by_whole_lines and _has_line_of_several_sentences(items):
                 continue
             piece = _Piece.read(path)
             return {"results": piece.results, "counts": piece.counts}
@@ -77,13 +79,13 @@ class OldPieces:
         return list(chain.from_iterable(hub.digests_across_releases(self._list_namings)))
 
     def _list_namings(self) -> list[_Naming]:
-        """Returns the namings of the column's step. They hold the digest that the hub gives its model."""
+        """Returns the namings of the column's step. They include its model's digest, which differs by release."""
         settings = self.column.settings()
         model_digests = [source.digest for source in self.column.sources(required=True).values()]
 
         if self.column.name == "translate":
             prefix = [*model_digests, settings["language"], settings["translate.beam"]]
-            return [_Naming([*prefix, "by sentence"]), _Naming(prefix, translated_whole_lines=True)]
+            return [_Naming([*prefix, "by sentence"]), _Naming(prefix, is_by_whole_lines=True)]
         if self.column.name in ("align", "parse"):
             parameters = settings.get("parameters", {}).values()
             return [_Naming([version, *model_digests, *parameters]) for version in _OLD_VERSIONS]

@@ -11,7 +11,7 @@ UNSPACED_SCRIPTS = ("Jpan", "Khmr", "Laoo", "Mymr", "Thai", "Tibt")
 # A vowel sign is a mark and not a letter, so `\w+` of the standard library would cut most Hindi words apart.
 _LETTERS = r"[[\p{L}\p{M}\p{N}\u00ad\u200c\u200d]--\p{Han}]+"
 _CHINESE = regex.compile(r"\p{Han}")
-_LETTER = regex.compile(_LETTERS, regex.VERSION1)
+_LETTERS_PATTERN = regex.compile(_LETTERS, regex.VERSION1)
 _TOKEN = regex.compile(
     rf"""(?P<chinese>\p{{Han}}+)
     | (?:[cdjlmnst]|\p{{L}}*qu)['’](?=\p{{L}}{{2}}|[aày])  # The l' of l'homme.
@@ -62,4 +62,4 @@ def token_texts(sentence: str) -> list[str]:
 
 def would_merge(left: str, right: str) -> bool:
     """Returns whether `left + right` would run two words together. Chinese words need no space between them."""
-    return bool(_LETTER.match(left[-1:]) and _LETTER.match(right[:1]))
+    return bool(_LETTERS_PATTERN.match(left[-1:]) and _LETTERS_PATTERN.match(right[:1]))
