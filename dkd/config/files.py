@@ -54,7 +54,7 @@ def installed_tasks() -> EntryPoints:
 
 
 def shipped_names(*folders: str) -> list[str]:
-    """Returns the names of the files in these folders of `SHIPPED_FOLDER`. By default those are the tasks'."""
+    """Returns the names of the files in these folders of `SHIPPED_FOLDER`. By default: each task's folder."""
     names = []
     for folder in folders or installed_tasks().names:
         names += [f"{path.parent.name}/{path.stem}" for path in SHIPPED_FOLDER.glob(f"{folder}/*.yaml")]
@@ -111,7 +111,8 @@ def merge(base: Settings, changes: Settings) -> Settings:
     cleared_keys: set[str] = set()
     for key, entry in changes.items():
         section, _, name = key.rpartition(".")
-        if not section.endswith("train") or entry.value in (None, "", 0, "0"):
+        is_unset = entry.value in (None, "", 0, "0")
+        if not section.endswith("train") or is_unset:  # The section may be nested in another, as `teacher.train`.
             continue
         for alternatives in _ALTERNATIVE_TRAIN_KEYS:
             if name in alternatives:
@@ -122,6 +123,7 @@ def merge(base: Settings, changes: Settings) -> Settings:
 
 
 def is_sweep(settings: Settings) -> bool:
+    """Returns whether the settings are a sweep's. Only a sweep has the key `recipe`."""
     return "recipe" in settings
 
 
@@ -169,7 +171,7 @@ def validate(
 
 
 def _refuse_unless_null_section(key: str, entry: Entry, known_keys: list[str], other_keys: Sequence[str]) -> None:
-    """Refuses a key that takes no value of its own. Only a section or a table that is left empty passes."""
+    """Refuses a key that takes no value of its own. A section, or a table (a key of type dict), may be null."""
     is_table = key in known_keys
     is_section = any(known_key.startswith(f"{key}.") for known_key in known_keys)
     if not is_table and not is_section:

@@ -94,7 +94,7 @@ class LanguageCode:
     def script(self) -> str | None:
         """The script that a valid code names, or else its language's usual one, such as `Latn`."""
         script = Language.get(self.text).prefer_macrolanguage().maximize().script
-        # Korean's script is Hangul with some Chinese characters, and models name it by the first.
+        # Korean's script is Hangul with some Chinese characters, and models name it Hangul.
         return "Hang" if script == "Kore" else script
 
     @property
@@ -110,7 +110,7 @@ class LanguageCode:
         return len(self.base or "") == 2
 
     def best_match(self, codes: Collection[str]) -> str | None:
-        """Returns the one of `codes` that means the same language in the same script, if any does.
+        """Returns the code in `codes` that means the same language in the same script, if any does.
 
         `de` finds `deu_Latn`, `de_DE` or `deu`. A macrolanguage such as `ps` finds its variety, if there is only one.
         """

@@ -31,25 +31,25 @@ _SETTINGS_FILES = {
 
 def follow_move(file: Path, values: dict[str, Any]) -> dict[str, Any]:
     """Returns a file's dotted settings as they would be if its run or sweep had been made where it is now."""
-    kind = _SETTINGS_FILES.get(file.name)
+    settings_file = _SETTINGS_FILES.get(file.name)
     new_folder = file.resolve().parent
     output = values.get("output")
-    if not kind or not (new_folder / kind.marker).is_file() or not isinstance(output, str):
+    if not settings_file or not (new_folder / settings_file.marker).is_file() or not isinstance(output, str):
         return values
 
     old_folder = Path(output).resolve()
-    if kind.output_subfolder:
+    if settings_file.output_subfolder:
         old_folder = old_folder.parent
     if old_folder == new_folder:
         return values
 
     # If `output` is neither the folder that the marker recorded nor a run or sweep, the user has edited it.
-    recorded_folder = _read_marker(new_folder / kind.marker).get("folder")
-    if recorded_folder not in (None, str(old_folder)) and not (old_folder / kind.marker).exists():
+    recorded_folder = _read_marker(new_folder / settings_file.marker).get("folder")
+    if recorded_folder not in (None, str(old_folder)) and not (old_folder / settings_file.marker).exists():
         return values
 
     moved_values = {key: _follow_path(value, old_folder, new_folder) for key, value in values.items()}
-    moved_values["output"] = str(new_folder / kind.output_subfolder)
+    moved_values["output"] = str(new_folder / settings_file.output_subfolder)
     return moved_values
 
 
@@ -62,7 +62,8 @@ def _follow_path(value: Any, old_folder: Path, new_folder: Path) -> Any:
     if not isinstance(value, str) or not value.removeprefix(_SQLITE).startswith("/"):
         return value
 
-    prefix = _SQLITE if value.startswith(_SQLITE) else ""
+    is_store = value.startswith(_SQLITE)
+    prefix = _SQLITE if is_store else ""
     old_path = Path(value.removeprefix(_SQLITE))
     new_path = Path(os.path.normpath(new_folder / os.path.relpath(old_path, old_folder)))
     # Unlike `Path.exists`, `os.access` does not raise for a path in another user's folder.
@@ -70,7 +71,7 @@ def _follow_path(value: Any, old_folder: Path, new_folder: Path) -> Any:
     if old_path.is_relative_to(old_folder) or has_moved:
         return f"{prefix}{new_path}"
 
-    if prefix and not os.access(old_path.parent, os.F_OK):  # A store whose folder is gone goes in the current one.
+    if is_store and not os.access(old_path.parent, os.F_OK):  # The store moves to the working directory.
         return f"{_SQLITE}{old_path.name}"
     return value
 
@@ -97,7 +98,10 @@ def folder_id(marker: Path, settings: Path) -> str:
 
 
 def _read_marker(path: Path) -> dict[str, Any]:
-    """Returns the content of a marker file, or nothing if it is gone or damaged."""
+    """Returns the content of `run.json` or `sweep.json`, or an empty dictionary if the file is gone or damaged.
+
+    This module reads "id", which identifies the run or sweep, and "folder", which is where it last ran, if known.
+    """
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError):

@@ -179,7 +179,7 @@ class Train(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.steps is None) == (self.epochs is None):
+        if (self.steps is None) == (self.epochs is None):  # Both are set, or neither is.
             raise ValueError("set one of train.steps and train.epochs")
         if self.warmup_steps and self.warmup_ratio:
             raise ValueError("set one of train.warmup_steps and train.warmup_ratio")

@@ -38,7 +38,7 @@ def make_panels(count: int = 1, *, height: float = 3.2, **options: Any) -> tuple
     """
     num_columns = 2 if count == 4 else min(count, 3)
     num_rows = math.ceil(count / num_columns)
-    width = 9 if count > 1 else 7
+    width = 9 if count > 1 else 7  # In inches.
     figure = Figure(figsize=(width, height * num_rows), layout="constrained")
 
     all_axes = list(figure.subplots(num_rows, num_columns, squeeze=False, **options).flat)
@@ -64,13 +64,13 @@ def bar_chart(groups: Sequence[str], series: Mapping[str, Sequence[float | None]
     """
     figure, (axes,) = make_panels()
     bar_width = _BAR_GROUP_WIDTH / len(series)
-    labels_fit = len(groups) * len(series) <= _MAX_LABELLED_BARS
+    has_room_for_labels = len(groups) * len(series) <= _MAX_LABELLED_BARS
 
     containers = []
     for index, values in enumerate(series.values()):
         positions = np.arange(len(groups)) + (index + 0.5) * bar_width - _BAR_GROUP_WIDTH / 2
         container = axes.bar(positions, np.array(values, float), bar_width)
-        if labels_fit:
+        if has_room_for_labels:
             axes.bar_label(container, fmt="%.1f", fontsize=8)
         containers.append(container)
 

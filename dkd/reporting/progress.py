@@ -53,7 +53,7 @@ class _StderrHandler(logging.Handler):
     """Prints messages above any live bar. On a terminal, it leaves out the lines that repeat what a bar shows."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if getattr(record, "on_bar", False) and _console.is_terminal:
+        if getattr(record, "is_shown_on_bar", False) and _console.is_terminal:
             return
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         _console.print(prefix + record.getMessage())
@@ -65,7 +65,7 @@ class _LogFileHandler(logging.FileHandler):
 
 
 def start_logging(*, speak: bool) -> None:
-    """Sends dkd's messages to stderr. One rank speaks for a job, and the others log only errors."""
+    """Sends dkd's messages to stderr. Set `speak` on one rank of a job. Without it, only errors are logged."""
     log.handlers = [_StderrHandler()]
     log.propagate = False
     log.setLevel(logging.INFO if speak else logging.ERROR)
@@ -124,6 +124,7 @@ class Progress:
         self.unit = unit
         self.total = total
         self.done = done
+        """The number of units that are done so far."""
         self.note = ""
         """Text to show after the counts, such as the latest loss."""
 
@@ -156,10 +157,10 @@ class Progress:
         if self._shows_bar:
             self._bar.stop()
 
-        done_here = self.done - self._done_at_start
-        if error_type is None and done_here > 0:
+        newly_done_count = self.done - self._done_at_start
+        if error_type is None and newly_done_count > 0:
             duration = _format_duration(time.monotonic() - self._start_time)
-            log.info(f"{self.title}: {format_count(done_here, self.unit)} in {duration}")
+            log.info(f"{self.title}: {format_count(newly_done_count, self.unit)} in {duration}")
 
     def advance(self, amount: int = 1) -> None:
         """Counts `amount` more units as done."""
@@ -171,7 +172,7 @@ class Progress:
         self._bar.update(self._bar_task, completed=self.done, description=status)
         if now - self._last_line_time >= SECONDS_BETWEEN_LINES:
             self._last_line_time = now
-            log.info(f"{self.title}: {status}", extra={"on_bar": True})
+            log.info(f"{self.title}: {status}", extra={"is_shown_on_bar": True})
 
     def _format_status(self, now: float) -> str:
         """Returns a line such as "1,500/3,000 records, 12.5/s, 0:02:00 left"."""
