@@ -14,9 +14,12 @@ class Pictures(Project):
     recipe = "translation/retrieval-smoke"
 
     def of(self, way):
-        """Returns the overrides for one way of retrieving."""
-        parser = [f"bank.tagger={downloaded(tagger.locate, tagger.DEFAULT_MODEL)}"] if way == "phrase" else []
-        return [f"student.retrieval={way}", f"output={self.root / way}", *parser]
+        """Returns the overrides for one `way` of retrieving, which is a value of `student.retrieval`."""
+        overrides = [f"student.retrieval={way}", f"output={self.root / way}"]
+        if way == "phrase":
+            tagger_folder = downloaded(tagger.locate, tagger.DEFAULT_MODEL)
+            overrides.append(f"bank.tagger={tagger_folder}")
+        return overrides
 
     def run(self, way):
         """Returns the folder of that way's run, which is trained when it is first asked for."""
@@ -28,9 +31,13 @@ class Pictures(Project):
         """Returns an untrained student, and all the cached training samples."""
         task = self.task(*overrides)
         columns = check_cache(task)
-        reader = JoinedReader(columns, "train", task.student_spec.training_fields(columns.stored_fields("train")))
+        fields = task.student_spec.training_fields(columns.stored_fields("train"))
+        reader = JoinedReader(columns, "train", fields)
+
         torch.manual_seed(0)
-        return task.student_spec.build(columns.assets).eval(), reader.read(range(len(reader)))
+        student = task.student_spec.build(columns.assets).eval()
+        samples = reader.read(range(len(reader)))
+        return student, samples
 
 
 def write_bank(project, task):
@@ -47,5 +54,5 @@ def write_bank(project, task):
         project.write(bank.given.format(split=split), ["train-0.jpg\ttrain-1.jpg"] * 9)
     project.write("captions.json", ['[{"image": "train-0", "caption": "A dog runs."}]'])
     if task.recipe.student.retrieval == "phrase":
-        downloaded(tagger.locate, tagger.DEFAULT_MODEL)
+        downloaded(tagger.locate, tagger.DEFAULT_MODEL)  # This skips the test if the model is not on this machine.
     return ["bank.extractor=seeded", "bank.phrase_encoder=null", "bank.filter_steps=1"]

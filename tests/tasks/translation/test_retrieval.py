@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from retrieval import right_words, shuffle_pictures
+from retrieval import percent_of_right_nouns, shuffle_pictures
 from transformers import AutoModelForSeq2SeqLM, BertConfig, BertModel, BertTokenizer
 
 from dkd.errors import Failure, UserError
@@ -26,36 +26,43 @@ WAYS = ["sentence", "phrase", "given"]
 
 @pytest.fixture(scope="module")
 def pictures(tmp_path_factory):
-    picture_sample.write((project := Pictures(tmp_path_factory.mktemp("pictures"))).data)
+    """A project with the sample corpus in which only a picture tells how a noun is translated."""
+    project = Pictures(tmp_path_factory.mktemp("pictures"))
+    picture_sample.write(project.data)
     return project
 
 
 @pytest.fixture(scope="module")
 def shuffled(tmp_path_factory):
-    picture_sample.write((project := Pictures(tmp_path_factory.mktemp("shuffled"))).data)
+    """The same corpus with its pictures shuffled, so that they tell nothing."""
+    project = Pictures(tmp_path_factory.mktemp("shuffled"))
+    picture_sample.write(project.data)
     shuffle_pictures(project.data / "images")
     return project
 
 
 @pytest.fixture
 def few(tmp_path, monkeypatch):
+    """A project with only a few sentences of that corpus, which a test may change."""
     monkeypatch.setattr(picture_sample, "SIZES", {"train": 24, "val": 3, "test": 6})
-    picture_sample.write((project := Pictures(tmp_path / "few")).data)
+    project = Pictures(tmp_path / "few")
+    picture_sample.write(project.data)
     return project
 
 
 def predictions(run, split="test"):
+    """Returns a run's translations of a split."""
     return (run / f"predictions/{split}.de.txt").read_text().splitlines()
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_it_translates_what_only_a_picture_tells_and_not_from_shuffled_pictures(pictures, shuffled, way):
-    assert right_words(pictures.data, pictures.run(way)) >= 90
-    assert 30 < right_words(shuffled.data, shuffled.run(way)) < 65
+    assert percent_of_right_nouns(pictures.data, pictures.run(way)) >= 90
+    assert 30 < percent_of_right_nouns(shuffled.data, shuffled.run(way)) < 65
 
 
 def test_text_alone_gets_half_from_the_same_cache_and_compares_with_the_others(pictures):
-    assert 30 < right_words(pictures.data, pictures.run("null")) < 65
+    assert 30 < percent_of_right_nouns(pictures.data, pictures.run("null")) < 65
     dkd("compare", pictures.run("null"), pictures.run("sentence"), pictures.run("given")).ok()
     dkd("analyze", pictures.run("sentence")).ok()
     assert len(list(pictures.cache.glob("images-*"))) == 1
@@ -93,8 +100,10 @@ def test_nothing_takes_the_export_for_a_text_only_student(pictures, fresh):
 
 
 def bank_of(project, *overrides):
+    """Builds the cache, and returns its image bank."""
     project("cache", *overrides).ok()
-    return project.training(*overrides)[0].bank
+    student, _ = project.training(*overrides)
+    return student.bank
 
 
 def test_the_bank_has_no_scored_sentences_own_image_whether_a_caption_or_a_list_tells(few):
@@ -122,7 +131,7 @@ def test_a_test_set_that_training_did_not_know_finds_none_of_its_own_images(pict
     (tmp_path / "test.own").write_text("".join(f"{name}-1\t{name}-2\n" for name in names))
     (tmp_path / "val.own").write_text("\n" * 90)
     dkd("evaluate", run, f"bank.own_images={tmp_path}/{{split}}.own", "--out=hidden").ok()
-    assert right_words(pictures.data, Path("hidden")) < 65
+    assert percent_of_right_nouns(pictures.data, Path("hidden")) < 65
 
 
 def test_without_captions_the_bank_is_the_training_set_and_no_sentence_finds_its_own_image(few):
