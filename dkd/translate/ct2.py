@@ -30,7 +30,7 @@ class Ct2Export(TranslatorExport):
 
 
 class Engine:
-    """A converted model, driven as `transformers` drives one: the caller gives the decoder's first tokens."""
+    """A converted model, driven as `transformers` drives one: the caller gives the decoder's prompt."""
 
     def __init__(self, folder: Path, threads: int) -> None:
         # Loading sets the calling thread's OpenMP thread count. torch would follow it, and then round differently.
@@ -39,16 +39,17 @@ class Engine:
 
         config = json.loads((folder / "config.json").read_bytes())
         self.adds_start_token = config.get("decoder_start_token") is not None
+        """Whether CTranslate2 supplies the decoder's start token itself."""
 
     def generate(
-        self, sources: list[list[str]], first_tokens: list[str], beam: int, max_length: int, **options: Any
+        self, sources: list[list[str]], decoder_prompt: list[str], beam: int, max_length: int, **options: Any
     ) -> list[list[str]]:
-        """Returns the tokens that follow `first_tokens` in each translation, with the end token unless it was cut.
+        """Returns the tokens that follow `decoder_prompt` in each translation, with the end token unless it was cut.
 
         CTranslate2 sorts and batches the sources itself. `max_length` counts the decoder's start token, as in
         `transformers`. The `options` go to `translate_batch`.
         """
-        target_prefix = first_tokens[1:] if self.adds_start_token else first_tokens
+        target_prefix = decoder_prompt[1:] if self.adds_start_token else decoder_prompt
         results = self.translator.translate_batch(
             sources,
             [target_prefix] * len(sources) if target_prefix else None,
@@ -61,8 +62,8 @@ class Engine:
             return_end_token=True,
             **options,
         )
-        # A hypothesis begins with the first tokens, apart from the start token.
-        return [result.hypotheses[0][len(first_tokens) - 1 :] for result in results]
+        # A hypothesis begins with the prompt, apart from the prompt's start token.
+        return [result.hypotheses[0][len(decoder_prompt) - 1 :] for result in results]
 
 
 @dataclass
@@ -102,7 +103,7 @@ class Ct2Translator(LineTranslator):
         sources = [list(map(self.tokenizer.id_to_token, token_ids)) for token_ids in parts]
         outputs = self.model.generate(
             sources,
-            first_tokens=[language_token(self.targets[0])],
+            decoder_prompt=[language_token(self.targets[0])],
             beam=self.description.beam,
             max_length=self.max_tokens,
             length_penalty=self.description.length_penalty,

@@ -22,9 +22,9 @@ T5's weights lose more than the margins to int8 now and then, whereas a wrong co
 
 @torch.inference_mode()
 def find_disagreement(reference: TransformersSearch, converted: Ct2Search, sources: list[list[int]]) -> int | None:
-    """Returns the index of a source that the conversion translates wrongly, unless those are too few to blame it.
+    """Returns the index of the first source that the conversion translates wrongly, or None if the conversion passes.
 
-    Both searches must be greedy.
+    It passes if at most `_TOLERATED_SHARE` of the sources are translated wrongly. Both searches must be greedy.
     """
     max_length = min(_TOKENS_TO_CHECK, reference.decoding.max_length_for(sources))
 

@@ -73,7 +73,7 @@ def convert(source: Path, target: Path, quantization: str, max_positions: int | 
     _Converter(source, max_positions).convert(str(target), quantization=quantization)
 
     if TranslatorExport.exists_in(source) and len(TranslatorExport.of(source).targets) > 1:
-        # A student that writes several languages has no one start token: each request names its language.
+        # A student that writes several languages has no single start token: each request names its language.
         config_file = target / "config.json"
         config = json.loads(config_file.read_bytes())
         config["decoder_start_token"] = None

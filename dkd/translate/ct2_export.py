@@ -78,7 +78,7 @@ def _check_translations(source: Path, student: Translator, converted: Path, quan
 
 
 def _would_lose_files(out: Path, replacement: Path) -> bool:
-    """Returns whether `out` is, or holds, anything that the folder `replacement` does not hold with the same bytes."""
+    """Returns whether `out` is a file, or has an entry that is not in the folder `replacement` with the same bytes."""
     if not out.is_dir():
         return out.is_file()
 

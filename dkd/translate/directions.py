@@ -37,7 +37,7 @@ class DirectionFinder:
         """Returns the direction for a dkd export that learned to write `targets`."""
         target = self._match_target(targets)
         known_languages = languages_in(tokenizer.get_added_vocab())
-        self._match_source([language for language in known_languages if language != target])
+        self._check_offered("read", self.source, [language for language in known_languages if language != target])
         return Direction(start_token_id=tokenizer.convert_tokens_to_ids(language_token(target)))
 
     def for_pretrained(self, config: Any, tokenizer: Any) -> Direction:
@@ -67,13 +67,13 @@ class DirectionFinder:
         """Returns a prefix such as `>>deu<<` for a Marian that writes several languages, and otherwise none."""
         sources = tokenizer.source_lang.split("+") if tokenizer.source_lang else []
         if not all(_is_language_family(source) for source in sources):
-            self._match_source(sources)
+            self._check_offered("read", self.source, sources)
 
         targets = [code.strip("<>") for code in tokenizer.supported_language_codes]
         if targets:
             return Direction(prefix=f">>{self._match_target(targets)}<< ")
         if tokenizer.target_lang:
-            self._match_target([tokenizer.target_lang])
+            self._check_offered("write", self.target, [tokenizer.target_lang])
         return Direction()
 
     def _for_language_tokens(self, tokenizer: Any) -> Direction:
@@ -90,6 +90,11 @@ class DirectionFinder:
         target = self._match_target(codes)
         return Direction(src_lang=source, forced_token_id=token_ids[target])
 
+    def _check_offered(self, verb: str, language: str, offered: list[str]) -> None:
+        """Refuses a language that matches none of the `offered` codes. `verb` is "read" or "write"."""
+        if not LanguageCode(language).best_match(offered):
+            raise self._refusal(verb, language, offered)
+
     def _match_source(self, offered: list[str]) -> str:
         """Returns the model's own code for the source language, among the codes that it offers."""
         code = LanguageCode(self.source).best_match(offered)
@@ -105,6 +110,7 @@ class DirectionFinder:
         return code
 
     def _refusal(self, verb: str, language: str, offered: list[str]) -> UserError:
+        """Returns the error for a language that the model lacks. It lists the related codes, or else all of them."""
         suggestions = list(dict.fromkeys(LanguageCode(language).related(offered) or offered))
         if len(suggestions) > _MAX_LANGUAGES_LISTED:
             suggestions = [*suggestions[:_MAX_LANGUAGES_LISTED], "…"]

@@ -25,7 +25,7 @@ _MAX_TOKENIZED_CHARACTERS = 100_000
 _LINE_BREAKS = re.compile(r"[\n\r\0]+")  # NUL is among them because no reader of text takes it.
 _LANGUAGE_TOKEN = re.compile(r"<2(.+)>")
 _SPLIT_POINTS = (". ", "? ", "! ", "。", " ")
-"""Where a text that is too long may be split, from the best place to the worst."""
+"""Where a text that is too long may be split, from the best separator to the worst."""
 
 
 def language_token(language: str) -> str:
@@ -50,8 +50,8 @@ class TranslatorExport(Export):
     runtime: Literal["transformers", "ctranslate2", "retrieval"] = "transformers"
 
     @classmethod
-    def of_transformers_model(cls, folder: Path) -> Self:
-        """Reads an export's description, and refuses a student that stock `transformers` cannot run by itself."""
+    def check_transformers_model(cls, folder: Path) -> None:
+        """Refuses a folder that is not an exported translator that stock `transformers` can run by itself."""
         description = cls.of(folder)
         if description.runtime == "ctranslate2":
             raise UserError(f"{folder} is a CTranslate2 model. Give the export that it was made from.")
@@ -59,7 +59,6 @@ class TranslatorExport(Export):
             raise UserError(
                 f"{folder} needs its image bank, which only `dkd translate` reads. Give a text-only student."
             )
-        return description
 
 
 @dataclass
@@ -99,13 +98,13 @@ class LineTranslator(ABC):
 
     @property
     def source_language(self) -> str:
-        """The language that the student reads: of the two that it has tokens for, the one that it is not writing."""
+        """The language that the student reads. It has tokens for two languages, and this one is not the target."""
         added_tokens = self.backend.get_added_tokens_decoder().values()
         known_languages = languages_in(token.content for token in added_tokens)
         return next(language for language in known_languages if language != self.targets[0])
 
     def for_language(self, language: str) -> Self:
-        """Returns a translator into `language`, which shares this one's model."""
+        """Returns a copy that translates into `language`. The copy shares the model."""
         if language not in self.targets:
             raise UserError(f"This student does not write {language}. Ask it for {' or '.join(self.targets)}.")
         return replace(self, targets=[language])
@@ -168,8 +167,8 @@ class LineTranslator(ABC):
 
 def _split_point(text: str) -> int:
     """Returns where to halve a text: within its middle half, at the end of a sentence or else of a word."""
-    for split_point in _SPLIT_POINTS:
-        position = text.rfind(split_point, len(text) // 4, 3 * len(text) // 4)
+    for separator in _SPLIT_POINTS:
+        position = text.rfind(separator, len(text) // 4, 3 * len(text) // 4)
         if position >= 0:
             return position + 1
     return len(text) // 2

@@ -23,13 +23,14 @@ class Decoding:
     """How a model's translations begin and end, under either runtime."""
 
     tokenizer: Any
-    first_tokens: list[int]
+    decoder_prompt_ids: list[int]
     """The decoder's start token, and then any token that is forced to follow it."""
     max_positions: int | None
     """The most tokens that the decoder can take, if it has such a limit."""
 
     def max_length_for(self, sources: list[list[int]]) -> int:
-        """Returns the limit on the length of these sources' translations, the decoder's first tokens included."""
+        """Returns the limit on the length of these sources' translations, the decoder's prompt included."""
+        # A translation may be twice as long as the longest source. The 10 leaves slack for very short sources.
         max_length = 2 * max(len(source) for source in sources) + 10
         return min(max_length, self.max_positions) if self.max_positions else max_length
 
@@ -48,7 +49,7 @@ class TransformersSearch:
             max_length = self.decoding.max_length_for([sources[index] for index in indices])
             with tf32(self.device):
                 output = self._generate(max_length, input_ids=input_ids, attention_mask=attention_mask)
-            return output.sequences[:, len(self.decoding.first_tokens) :]
+            return output.sequences[:, len(self.decoding.decoder_prompt_ids) :]
 
         tokenizer = self.decoding.tokenizer
         batch_tokens = _CPU_BATCH_TOKENS if self.device.type == "cpu" else _GPU_BATCH_TOKENS
@@ -63,13 +64,13 @@ class TransformersSearch:
         )
 
     def scores_by_step(self, source: list[int], max_length: int) -> list[torch.Tensor]:
-        """Returns the scores, (vocab_size,), from which a greedy search chose each token after the first tokens."""
+        """Returns the scores, (vocab_size,), from which a greedy search chose each token after the prompt."""
         output = self._generate(max_length, input_ids=torch.tensor([source], device=self.device), output_scores=True)
-        forced_steps = len(self.decoding.first_tokens) - 1
+        forced_steps = len(self.decoding.decoder_prompt_ids) - 1
         return [scores[0] for scores in output.scores[forced_steps:]]
 
     def _generate(self, max_length: int, **arguments: Any) -> Any:
-        start_token_id, *forced_token_ids = self.decoding.first_tokens
+        start_token_id, *forced_token_ids = self.decoding.decoder_prompt_ids
         return self.model.generate(
             **arguments,
             num_beams=self.beam,
@@ -98,7 +99,7 @@ class Ct2Search:
         to_tokens = tokenizer.convert_ids_to_tokens
         outputs = self.engine.generate(
             [to_tokens(source) for source in sources],
-            first_tokens=to_tokens(self.decoding.first_tokens),
+            decoder_prompt=to_tokens(self.decoding.decoder_prompt_ids),
             beam=self.beam,
             max_length=max_length or self.decoding.max_length_for(sources),
             suppress_sequences=[to_tokens(sequence) for sequence in self.suppressed_sequences] or None,

@@ -41,6 +41,7 @@ def split_sentences(line: str, language: str) -> list[str]:
         previous_segment = segment
     sentences = ["".join(segments).strip() for segments in segments_by_sentence]
 
+    # If the segmenter dropped or changed any character, the line is kept in one piece.
     has_lost_text = _without_spaces("".join(sentences)) != _without_spaces(line)
     if has_lost_text:
         sentences = [line.strip()]

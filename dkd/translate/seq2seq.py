@@ -23,7 +23,7 @@ from dkd.weights.placement import load_once
 
 _ROLE = "a translation model"
 _MAX_TOKENS = 250
-"""No model here was trained on much longer sentences, and twice as many tokens fit in its positions."""
+"""The most tokens of a source. No such model was trained on many more, and each has positions for twice as many."""
 _MAX_TOKENIZED_CHARACTERS = 50_000
 """Any longer text has too many tokens, and a tokenizer would take much memory to count them."""
 _DEFAULT_EXAMPLES = ["A dog runs on the beach.", "Two men are talking.", "Where is the station?", "It rains today."]
@@ -34,7 +34,7 @@ class Translation(NamedTuple):
 
     text: str
     is_whole: bool
-    """This is false where the source or the translation was cut, or the model could not spell a piece."""
+    """This is false if text may be missing: a side was truncated, or has a special or an unknown token."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,11 @@ class Seq2Seq:
 
     @cached_property
     def direction(self) -> Direction:
+        """What the model must be given in order to translate from `source` into `target`."""
+        return self._find_direction()
+
+    def _find_direction(self) -> Direction:
+        """Works the direction out from the model's files, and refuses a language that the model lacks."""
         config = self.config
         tokenizer = self.tokenizer
         finder = DirectionFinder(self.name, self.source, self.target)
@@ -82,8 +87,8 @@ class Seq2Seq:
         return finder.for_pretrained(config, tokenizer)
 
     @property
-    def first_tokens(self) -> list[int]:
-        """The token ids that the decoder is given before the translation."""
+    def decoder_prompt_ids(self) -> list[int]:
+        """The ids that the decoder is given before the translation: its start token, and any language token."""
         start_token_id = self.direction.start_token_id
         if start_token_id is None:
             start_token_id = self.config.decoder_start_token_id
@@ -99,10 +104,14 @@ class Seq2Seq:
 
     def check(self) -> None:
         """Refuses a direction that the model does not have."""
-        _ = self.direction
+        self._find_direction()
 
     def load(self, device: torch.device | None, dtype: torch.dtype = torch.float32) -> Any:
-        """Loads the `transformers` model. Given a device, it is the teacher that a cache job keeps between columns."""
+        """Loads the `transformers` model.
+
+        With a `device`, the model is loaded once and reused by the cache job's later columns. With None, each call
+        loads a new copy.
+        """
 
         def load() -> Any:
             return load_model(
@@ -156,7 +165,7 @@ class Seq2Seq:
         return TransformersSearch(self._decoding, self.load(device, dtype), device, beam)
 
     def _checked_engine(self, quantization: str, examples: Sequence[str]) -> Any:
-        """Returns the model as a CTranslate2 `Engine`, or None if it cannot be converted rightly."""
+        """Returns the model as a CTranslate2 `Engine`, or None if conversion fails or changes its translations."""
         from dkd.translate.ct2 import Engine
         from dkd.translate.ct2_conversion import convert_once
 
@@ -204,6 +213,7 @@ class Seq2Seq:
         return translations
 
     def _translate_sentences(self, search: Search, sentences: list[str], counts: Counter[str]) -> list[Translation]:
+        """Translates single sentences. A translation with any fault is counted, and is marked as not whole."""
         if not sentences:
             return []
         source_lengths = [len(token_ids) for token_ids in self.source_ids(sentences)]
@@ -229,7 +239,7 @@ class Seq2Seq:
     @cached_property
     def _decoding(self) -> Decoding:
         max_positions = self.max_tokens if self.is_student else getattr(self.config, "max_position_embeddings", None)
-        return Decoding(self.tokenizer, self.first_tokens, max_positions)
+        return Decoding(self.tokenizer, self.decoder_prompt_ids, max_positions)
 
     @cached_property
     def _swallowed_tokens(self) -> list[str]:

@@ -25,8 +25,9 @@ class Translator(LineTranslator):
 
     @classmethod
     def load(cls, folder: Path, device: torch.device | None = None) -> Self:
-        """Loads an export, in the type that it was saved in. The default device is this process's own."""
-        description = TranslatorExport.of_transformers_model(folder)
+        """Loads an export, in the dtype that it was saved in. The default device is this process's own."""
+        TranslatorExport.check_transformers_model(folder)
+        description = TranslatorExport.of(folder)
         device = device or local_device()
 
         role = "an exported student"

@@ -48,15 +48,16 @@ class GeneratedText(NamedTuple):
 
 def generated_texts(recipe: TranslationRecipe) -> list[GeneratedText]:
     """Returns the texts that teachers translate for a recipe, in the order in which their pairs are stored."""
-    if not recipe.generates:
+    if not recipe.generates_pairs:
         return []
     data = recipe.data
     teacher = recipe.teacher
 
     texts = []
     if teacher.translator:
-        weights = dict.fromkeys(data.monolingual, 1.0) | data.real
+        weights = dict.fromkeys(data.monolingual, 1.0) | data.real_corpora
         for name, weight in weights.items():
+            # `data.max_pairs` limits the training split, unless that is listed as monolingual text too.
             is_limited = name == data.train and name not in data.monolingual
             max_lines = data.max_pairs if is_limited else None
             texts.append(
@@ -89,7 +90,10 @@ def uses_translator_segmentation(recipe: TranslationRecipe) -> bool:
 
 
 def pairs_variant(recipe: TranslationRecipe) -> dict[str, Any]:
-    """Returns the settings in which the pairs differ from the plain training split in the text encoder's pieces."""
+    """Returns the settings in which a recipe's pairs differ from the plain pairs, for which the result is empty.
+
+    The plain pairs are the whole training split and nothing else, in a vocabulary of the text encoder's pieces.
+    """
     data = recipe.data
     student = recipe.student
 
@@ -98,7 +102,7 @@ def pairs_variant(recipe: TranslationRecipe) -> dict[str, Any]:
         translator_pieces = [_portable_model_name(str(recipe.teacher.translator)), student.trim_vocabulary]
 
     settings = {
-        "data.corpora": list(data.real)[1:],  # The first is the training split.
+        "data.corpora": list(data.real_corpora)[1:],  # The first is the training split.
         "data.max_pairs": data.max_pairs,
         "data.exclude_duplicates": data.exclude_duplicates,
         "data.max_length_ratio": data.max_length_ratio,

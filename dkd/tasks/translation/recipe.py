@@ -40,9 +40,9 @@ class TranslationDataConfig(BaseData):
     """The keys under `data`, which say what text the student trains on and is scored on."""
 
     corpus: Literal["sample", "sample-pictures", "multi30k", "multi30k-descriptions", "wmt16"] | None = None
-    """The corpus without `data.root`: `sample`, `sample-pictures` or a [public one](translation.md#public-corpora)."""
+    """Without `data.root`: `sample`, `sample-pictures` or [public data](../guides/translation.md#public-corpora)."""
     source: LanguageTag = "en"
-    """The language to translate from. [Your own data](data.md#sentence-pairs) has the formats of a split's files."""
+    """The language to translate from. [Your own data](../guides/data.md#sentence-pairs) has the files' formats."""
     target: LanguageTag = "de"
     """The language to translate into."""
     train: SplitName = "train"
@@ -90,7 +90,7 @@ class TranslationDataConfig(BaseData):
         return values
 
     @property
-    def real(self) -> dict[str, float]:
+    def real_corpora(self) -> dict[str, float]:
         """The weight of each corpus of real training pairs, by name. The training split comes first."""
         return {self.train: 1.0} | self.corpora
 
@@ -100,7 +100,7 @@ class TranslationDataConfig(BaseData):
             raise ValueError("set data.root to the folder that holds the corpus")
         if self.source == self.target:
             raise ValueError(f"data.source and data.target are both {self.source}")
-        for name in (*self.real, *self.monolingual, *self.back_translate):
+        for name in (*self.real_corpora, *self.monolingual, *self.back_translate):
             if name in (self.validation, *self.test):
                 raise ValueError(f"the training split {name} is also in data.validation or data.test")
         if len(self.columns) == 1:
@@ -188,7 +188,7 @@ class TranslationStudentConfig(Section):
     nst_head: bool = False
     """Pass the encoder's output through a small head for NST. The export drops it."""
     retrieval: Retrieval | None = None
-    """A [baseline](baselines.md) that also reads images from `bank`, found by `sentence` or by `phrase`, or `given`."""
+    """A [baseline](../guides/baselines.md) that reads `bank` images, found by `sentence` or `phrase`, or `given`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -315,7 +315,7 @@ class TranslationRecipe(BaseRecipe):
             raise ValueError("teacher.back_translator has nothing to translate. List some text in data.back_translate")
         if loss.kd and self.student.vocabulary_size:
             raise ValueError("loss.kd needs the translator's vocabulary; leave student.vocabulary_size unset")
-        if not (data.real_weight or self.generates):
+        if not (data.real_weight or self.generates_pairs):
             raise ValueError("data.real_weight is 0 and no pair is generated, so there is nothing to train on")
         return self
 
@@ -331,7 +331,7 @@ class TranslationRecipe(BaseRecipe):
             raise ValueError("student.retrieval has no fixed shapes; unset train.fixed_shapes and train.cuda_graphs")
         if not (self.loss.ce or self.loss.kd):
             raise ValueError("only the decoder reads the images of student.retrieval; set loss.ce above 0")
-        if self.student.retrieval == "given" and (self.data.corpora or self.generates):
+        if self.student.retrieval == "given" and (self.data.corpora or self.generates_pairs):
             raise ValueError(
                 "student.retrieval=given has images for data.train alone; unset data.corpora, and set "
                 "data.generated_weight=0"
@@ -339,7 +339,7 @@ class TranslationRecipe(BaseRecipe):
         return self
 
     @property
-    def generates(self) -> bool:
+    def generates_pairs(self) -> bool:
         """Whether a teacher translates any text into further training pairs."""
         has_text_to_translate = self.teacher.translator or self.data.back_translate
         return bool(self.data.generated_weight and has_text_to_translate)

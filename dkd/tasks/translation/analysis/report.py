@@ -63,16 +63,17 @@ def _group_by_length(sentences: list[str], language: str) -> dict[str, np.ndarra
     return masks_by_label
 
 
-def _differences_section(name: str, first: AnalyzedRun, second: AnalyzedRun) -> ReportSection:
-    first_scores = _sentence_chrf(first)
-    second_scores = _sentence_chrf(second)
+def _differences_section(name: str, first_run: AnalyzedRun, second_run: AnalyzedRun) -> ReportSection:
+    first_scores = _sentence_chrf(first_run)
+    second_scores = _sentence_chrf(second_run)
     gaps = np.abs(first_scores - second_scores)
+    # Sentences with equal scores are left out.
     widest_first = np.argsort(-gaps, kind="stable")[: np.count_nonzero(gaps)]
-    table = _sentence_table([first, second], [first_scores, second_scores], widest_first)
+    table = _sentence_table([first_run, second_run], [first_scores, second_scores], widest_first)
 
-    same_count = sum(left == right for left, right in zip(first.predictions, second.predictions, strict=True))
+    same_count = sum(left == right for left, right in zip(first_run.predictions, second_run.predictions, strict=True))
     text = f"By sentence chrF. The two give the same translation for {same_count:,} of {len(gaps):,} sentences."
-    return ReportSection(name, f"Where {first.name} and {second.name} differ most", text, table=table)
+    return ReportSection(name, f"Where {first_run.name} and {second_run.name} differ most", text, table=table)
 
 
 def _worst_section(run: AnalyzedRun) -> ReportSection:

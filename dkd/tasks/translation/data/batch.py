@@ -67,13 +67,13 @@ def teacher_array_name(side: str, store: str) -> str:
 
 
 def unaligned_key(side: str) -> str:
-    """Returns the key of a record's list of positions whose student token has no output from the teacher."""
+    """Returns the key of a `PairRecord`'s list of positions whose student token has no output from the teacher."""
     return f"{side}_unaligned"
 
 
 @dataclass(frozen=True)
 class PairCollator(PaddingCollator):
-    """Makes a `Direction` for each direction that is trained.
+    """Makes a `Direction` for each direction that is trained. Each sample's record is a `corpus.PairRecord`.
 
     A shape lists a `PackedSize` for the first direction's source and another for its decoder's inputs, and then the
     same two for any second direction.
@@ -92,6 +92,7 @@ class PairCollator(PaddingCollator):
         sizes = self._packed_sizes(samples, shapes)
         directions = []
         for index, start_token_id in enumerate(self.start_token_ids):
+            # Each direction has two sizes.
             source_size, inputs_size = sizes[2 * index : 2 * index + 2]
             directions.append(self._direction(samples, start_token_id, source_size, inputs_size, is_reverse=index > 0))
         return directions
@@ -131,6 +132,7 @@ class PairCollator(PaddingCollator):
         *,
         is_reverse: bool,
     ) -> Direction:
+        """Packs one direction's tensors, with the teachers' targets if the samples have their arrays."""
         source_side, target_side = reversed(SIDES) if is_reverse else SIDES
         sources = [sample.record[f"{source_side}_ids"] for sample in samples]
         targets = [sample.record[f"{target_side}_ids"] for sample in samples]
@@ -172,15 +174,15 @@ class PairCollator(PaddingCollator):
         """Packs the teacher's outputs for the aligned tokens. `starts` has each sentence's index in `is_aligned`."""
         aligned_lengths = np.add.reduceat(is_aligned, starts)
         packing = Packing.of(aligned_lengths, size)
-        tokens = len(packing.grid_indices)
+        token_count = len(packing.grid_indices)  # This includes any filler.
 
         name = teacher_array_name(side, self.store)
         outputs = [sample.arrays[name] for sample in samples]
         if self.store == "matrices":
             teacher = _symmetric_matrices(outputs, packing.is_token.numpy())
         else:
-            teacher = concatenate_padded(outputs, tokens)
-        return NstTargets(concatenate_padded([np.flatnonzero(is_aligned)], tokens), packing, teacher)
+            teacher = concatenate_padded(outputs, token_count)
+        return NstTargets(concatenate_padded([np.flatnonzero(is_aligned)], token_count), packing, teacher)
 
 
 def _split_shape(shape: tuple[int, ...]) -> list[PackedSize]:

@@ -25,6 +25,21 @@ from dkd.tasks.translation.data.headers import ColumnChooser
 from dkd.tasks.translation.data.localization import po_pairs, tmx_pairs
 from dkd.tasks.translation.data.tables import PairTable
 
+PairRecord = Record
+"""A sentence pair. Caches store these keys, so their names must not change. SIDE is `source` or `target`.
+
+| Key                    | Value                                                     | Set by                |
+|------------------------|-----------------------------------------------------------|-----------------------|
+| `source`, `target`     | The two sentences. Every pair has these.                  | `Corpus`              |
+| `is_duplicate`         | True on a repeat that is to be left out, and else absent. | `PairsColumn`         |
+| `SIDE_ids`             | The student's token ids, from `<s>` to `</s>`.            | `PairTokenizer`       |
+| `SIDE_unaligned`       | The positions in those ids that have no teacher output.   | `TextTeacher`         |
+| `number`               | The pair's index in its split, from 0.                    | `needs_numbers`       |
+| `own_images`           | The names of the images that the sentence describes.      | `RetrievalData`       |
+| `given`                | The names of the images that come with the sentence.      | `RetrievalData`       |
+| the fields of `Hits`   | The arrays of what the sentence retrieved.                | `RetrievedColumn`     |
+"""
+
 VALIDATION = "val"
 MAX_SIDE_CHARACTERS = 100_000
 """The most characters in a side of a training pair. Tokenizing a longer line whole would take gigabytes."""
@@ -35,7 +50,7 @@ _LINE_BREAK = re.compile(r"\s*\n\s*")
 
 @dataclass(frozen=True)
 class Corpus:
-    """Finds and reads the sentence pairs of each split. A pair is a record with a `source` and a `target`."""
+    """Finds and reads the sentence pairs of each split. Each `PairRecord` has just its `source` and `target`."""
 
     root: Path
     source: str
@@ -48,7 +63,7 @@ class Corpus:
     max_pairs: int | None = None
     """The most pairs to read from the training split."""
     holdout: int = 0
-    """The most training pairs that make up a validation set that has no file."""
+    """The most training pairs to hold out for validation if `val` has no file. With 0, none are held out."""
 
     @property
     def _folder(self) -> CorpusFolder:
@@ -58,7 +73,7 @@ class Corpus:
         return any(self._folder.find_file(f"{split}.{language}") for language in (self.source, self.target))
 
     def _find_table(self, split: str) -> Path | None:
-        """Returns the split's table, unless it has a plain file, which comes first."""
+        """Returns the split's table, or None if there is none or the split has a plain file, which is preferred."""
         return None if self._has_plain_file(split) else self._folder.find_table(split)
 
     def has_files(self, split: str) -> bool:
@@ -97,6 +112,7 @@ class Corpus:
 
         if self.is_held_out(split):
             return compute()
+        # `kind` tells this digest from others that are cached for the same file.
         kind = f"sentences as they are: {split} {language} {self.source} {self.target} {sorted(self.columns.items())}"
         return cached_digest([self.file(split, language)], kind, compute)
 
@@ -109,7 +125,7 @@ class Corpus:
             return (pair[side] for pair in self._read_pairs(split))
         return map(_clean_sentence, read_lines(self.file(split, language)))
 
-    def pairs(self, split: str) -> Iterator[Record]:
+    def pairs(self, split: str) -> Iterator[PairRecord]:
         """Streams a split's pairs. The training split still has those that are held out for validation."""
         if self.is_held_out(split):
             return iter(self._held_out_pairs)
@@ -123,7 +139,7 @@ class Corpus:
             return
 
         table = self._pair_table(path)
-        next(table.pairs(), None)
+        next(table.pairs(), None)  # The columns are chosen when the first row is read.
         if table.column_labels:
             source_label, target_label = table.column_labels
             log.info(
@@ -133,7 +149,7 @@ class Corpus:
     def _pair_table(self, path: Path) -> PairTable:
         return PairTable(path, ColumnChooser(self.source, self.target, self.columns))
 
-    def _read_pairs(self, split: str) -> Iterator[Record]:
+    def _read_pairs(self, split: str) -> Iterator[PairRecord]:
         table = self._find_table(split)
         if table is None:
             pairs = read_line_pairs(self.file(split, self.source), self.file(split, self.target))
@@ -151,13 +167,13 @@ class Corpus:
             raise UserError(f"{table} has no pairs. Check that it is the right file.")
 
     @cached_property
-    def _held_out_pairs(self) -> list[Record]:
+    def _held_out_pairs(self) -> list[PairRecord]:
         """The validation pairs that are drawn from the training split, without empty sides or repeats."""
         holdout = Holdout("hash", count=self.holdout, max_share=_MAX_HELD_OUT_SHARE)
-        total = sum(1 for _ in self.pairs(self.train))
+        pair_count = sum(1 for _ in self.pairs(self.train))
         complete_pairs = (pair for pair in self.pairs(self.train) if pair["source"].strip() and pair["target"].strip())
 
-        distinct_pairs = {(pair["source"], pair["target"]): pair for pair in holdout.select(complete_pairs, total)}
+        distinct_pairs = {(pair["source"], pair["target"]): pair for pair in holdout.select(complete_pairs, pair_count)}
         if not distinct_pairs:
             raise UserError(f"Every pair of {self.file(self.train, self.source)} has an empty side.")
         return list(distinct_pairs.values())

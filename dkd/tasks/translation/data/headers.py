@@ -36,15 +36,15 @@ class ColumnChooser:
     user_columns: Mapping[Any, str]
     """The user's own names or numbers for the `source` and the `target` column. It is empty if they gave none."""
 
-    def by_number(self, width: int) -> ColumnIndices | None:
-        """Returns the columns that the user gave by number from 1, if a table of this width has both."""
+    def by_number(self, column_count: int) -> ColumnIndices | None:
+        """Returns the columns that the user gave by number from 1, if a table with this many columns has both."""
         choices = [self.user_columns.get(role, "") for role in ("source", "target")]
-        if not all(choice.isdecimal() and 1 <= int(choice) <= width for choice in choices):
+        if not all(choice.isdecimal() and 1 <= int(choice) <= column_count for choice in choices):
             return None
         return ColumnIndices(int(choices[0]) - 1, int(choices[1]) - 1)
 
     def by_title(self, titles: Sequence[str], location: str) -> ColumnIndices | None:
-        """Returns the columns that have the user's titles, or else the two languages', or else the two roles'."""
+        """Finds the two columns by the user's titles, or else by language, or else by titles like `src` and `tgt`."""
         source_indices, target_indices = self._candidates(titles)
         if not source_indices or not target_indices:
             return None
@@ -140,6 +140,7 @@ def _title_language(title: str) -> str | None:
         return None
 
     words = re.findall(r"[^\W_]+", title)
+    # The name may follow other words, as in `Text (German)`.
     endings = [" ".join(words[start:]) for start in range(len(words))]
     for name in (title, *endings):
         code = LanguageCode.from_name(name)

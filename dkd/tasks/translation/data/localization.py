@@ -21,6 +21,7 @@ def tmx_pairs(path: Path, source: str, target: str) -> Iterator[tuple[str, str]]
         source_code, target_code = matches[codes]
         yield from product(_versions(unit, source_code), _versions(unit, target_code))
 
+    # The file is refused unless some unit had both languages.
     for source_code, target_code in matches.values():
         if source_code and target_code and source_code != target_code:
             return
@@ -32,6 +33,7 @@ def tmx_pairs(path: Path, source: str, target: str) -> Iterator[tuple[str, str]]
 
 
 def _versions(unit: TableRow, code: str | None) -> list[str]:
+    """Returns a unit's texts in one language, or one empty text if the unit lacks that language."""
     cell = unit[code] if code else ""
     return cell if isinstance(cell, list) else [cell]
 

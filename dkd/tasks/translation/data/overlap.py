@@ -1,4 +1,4 @@
-"""Says what identifies a sentence pair: each of its sides, whatever its case and spacing.
+"""Finds the training pairs that share a sentence with a scored pair, whatever its case and spacing.
 
 A cache stores the hashes of its training pairs, so that a run on millions of them starts without reading their text.
 """
@@ -9,24 +9,25 @@ from pathlib import Path
 
 import numpy as np
 
-from dkd.api import OverlapKeys, Record
+from dkd.api import OverlapKeys
 from dkd.tasks.translation.data.batch import SIDES
+from dkd.tasks.translation.data.corpus import PairRecord
 
 HASHES_FILE = "train_hashes.npy"
 
 
-def pair_keys(pair: Record) -> OverlapKeys:
+def pair_keys(pair: PairRecord) -> OverlapKeys:
     """Returns a key for each side. A source matches only a source, and a target only a target."""
     return OverlapKeys([(side, _sentence_hash(pair[side])) for side in SIDES])
 
 
-def pair_hashes(pairs: Iterable[Record]) -> np.ndarray:
+def pair_hashes(pairs: Iterable[PairRecord]) -> np.ndarray:
     """Returns the same keys as `pair_keys` in the form that a cache stores: uint64 of shape (pairs, 2)."""
     packed = b"".join(_sentence_hash(pair[side]) for pair in pairs for side in SIDES)
     return np.frombuffer(packed, "<u8").reshape(-1, len(SIDES))
 
 
-def find_stored_overlap(hashes_file: Path, scored: Iterable[Record]) -> np.ndarray:
+def find_stored_overlap(hashes_file: Path, scored: Iterable[PairRecord]) -> np.ndarray:
     """Returns what `find_overlap` would with `pair_keys`, from the stored hashes of the training pairs."""
     training_hashes = np.load(hashes_file, mmap_mode="r")  # (training pairs, 2)
     scored_hashes = pair_hashes(scored)  # (scored pairs, 2)

@@ -31,6 +31,7 @@ class _Thing(NamedTuple):
     name: str
     word: str
     sense: int
+    """The index of the word's meaning in `SENSES`: 0 or 1."""
 
 
 def write(folder: Path) -> list[Path]:
@@ -60,6 +61,7 @@ class _Generator:
     def add_split(self, split: str, size: int) -> None:
         """Adds a split's sentences, their pictures, and the lists of pictures that a search would have given."""
         words = list(SENSES)
+        # The things cycle through the three words, and each group of three has the other sense than the last.
         things = [_Thing(self._unused_names.pop(), words[index % 3], index // 3 % 2) for index in range(size)]
 
         bank_pictures = []
@@ -71,16 +73,16 @@ class _Generator:
         german = []
         search_results = []
         for index, thing in enumerate(things):
-            english_subject, german_subject = _SUBJECTS[self._below(3)]
-            english_verb, german_verb = _VERBS[self._below(3)]
+            english_subject, german_subject = _SUBJECTS[self._random_below(3)]
+            english_verb, german_verb = _VERBS[self._random_below(3)]
             english.append(f"{english_subject} {english_verb} the {thing.name} {thing.word}.")
             german.append(f"{german_subject} {german_verb} {SENSES[thing.word][thing.sense]}.")
 
             # A search also finds other things, so each list has a picture for another word, before or after.
-            unrelated_group = self._below(size // 3)
-            unrelated_word = (index + 1 + self._below(2)) % 3
+            unrelated_group = self._random_below(size // 3)
+            unrelated_word = (index + 1 + self._random_below(2)) % 3
             pictures = [bank_pictures[index][0], bank_pictures[3 * unrelated_group + unrelated_word][1]]
-            if self._below(2):
+            if self._random_below(2):
                 pictures.reverse()
             search_results.append("\t".join(pictures))
 
@@ -93,10 +95,10 @@ class _Generator:
 
     def _add_picture(self, stem: str, thing: _Thing, caption: str) -> str:
         """Draws an ellipse in the colour of the thing's sense, and returns the picture's file name."""
-        left = self._below(12)
-        top = self._below(12)
-        right = left + 16 + self._below(5)
-        bottom = top + 16 + self._below(5)
+        left = self._random_below(12)
+        top = self._random_below(12)
+        right = left + 16 + self._random_below(5)
+        bottom = top + 16 + self._random_below(5)
         image = Image.new("RGB", (32, 32), "black")
         ImageDraw.Draw(image).ellipse((left, top, right, bottom), _COLOURS[thing.word][thing.sense])
 
@@ -107,5 +109,6 @@ class _Generator:
         self.caption_rows.append(f"{name},{caption}")
         return name
 
-    def _below(self, limit: int) -> int:
+    def _random_below(self, limit: int) -> int:
+        """Returns a random whole number from 0 to `limit - 1`."""
         return int(limit * self._rng.random())  # Only `random()` is the same in every version of Python.

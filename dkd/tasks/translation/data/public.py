@@ -79,7 +79,7 @@ class Archive:
 
 @dataclass
 class SampledCorpus(PublicCorpus):
-    """A corpus whose training set is a seeded sample of several archives."""
+    """A corpus whose training set is a random sample of several archives, drawn with a fixed seed."""
 
     train: list[Archive]
     evaluated: dict[str, Archive]
@@ -114,7 +114,7 @@ class SampledCorpus(PublicCorpus):
         return write_new(contents, "this corpus's")
 
     def _draw(self, folder: Path, language: str, line_counts: Counter[str]) -> list[bytes]:
-        """Returns the training lines with the smallest random keys, and adds each archive's lines to `line_counts`.
+        """Returns the training lines with the smallest random keys, and adds each archive's size to `line_counts`.
 
         Both languages draw the same keys, so pairs stay whole.
         """

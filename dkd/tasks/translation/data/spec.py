@@ -1,7 +1,6 @@
 """The translation task's `DataSpec`: a parallel corpus that is the user's own, public or generated."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,19 +27,23 @@ class TranslationData(DataSpec):
         self.corpus = _make_corpus(config)
         self.pairs_column = pairs_name(recipe)
 
-        contains_validation = False
-        with suppress(OSError):  # A run can be reviewed by someone who may not read its corpus.
-            contains_validation = self.corpus.is_held_out(config.validation) and self.corpus.has_files(config.train)
-        self.splits = Splits(config.train, config.validation, tuple(config.test), contains_validation)
+        self.splits = Splits(config.train, config.validation, tuple(config.test), self._train_contains_validation())
         if config.exclude_overlap:
             self.overlap_keys = pair_keys
 
-        self._parallel_splits = [*config.real, *self.splits.evaluated]
+        self._parallel_splits = [*config.real_corpora, *self.splits.evaluated]
         self._texts = [(split, language) for split in self._parallel_splits for language in self.languages]
         """The name and the language of every text that the recipe reads."""
-        if recipe.generates:
+        if recipe.generates_pairs:
             self._texts += [(name, config.source) for name in config.monolingual]
             self._texts += [(name, config.target) for name in config.back_translate]
+
+    def _train_contains_validation(self) -> bool:
+        """Returns whether the validation pairs are held out of the training split's files."""
+        try:
+            return self.corpus.is_held_out(self.config.validation) and self.corpus.has_files(self.config.train)
+        except OSError:  # A run can be reviewed by someone who may not read its corpus.
+            return False
 
     def read(self, split: str) -> Iterator[Record]:
         return self.corpus.pairs(split)
@@ -48,7 +51,12 @@ class TranslationData(DataSpec):
     def files(self) -> list[Path]:
         return [self.corpus.file(name, language) for name, language in self._texts]
 
+    def refuse_missing_files(self) -> None:
+        """Raises a `UserError` if a file that the recipe needs is not on this machine."""
+        self.files()  # Each file is listed by finding it, which raises if it is missing.
+
     def check_columns(self) -> None:
+        """Reads the first pair of each split that is on this machine, which refuses a table with unclear columns."""
         for split in self._parallel_splits:
             if self.corpus.is_held_out(split):
                 continue
@@ -58,7 +66,7 @@ class TranslationData(DataSpec):
     def check_pairs(self) -> None:
         """Reads every file of pairs, so that a fault in one is found before the teacher's work."""
         self.check_evaluated()
-        for split in self.config.real:
+        for split in self.config.real_corpora:
             for _ in self.read(split):
                 pass
 
@@ -74,7 +82,7 @@ class TranslationData(DataSpec):
                     f"{error}\nIf you have a copy of {name}, add data.root=DIR (with make: "
                     'ARGS="data.root=DIR"). To try dkd with no download, run `dkd run translation/smoke`.'
                 ) from None
-        self.files()
+        self.refuse_missing_files()
 
     def _is_named_corpus_missing(self) -> bool:
         """Returns whether the recipe leaves its corpus to dkd, by `data.corpus`, and some file of it is missing."""
@@ -96,7 +104,7 @@ class TranslationData(DataSpec):
         return {f"{split}.{language}": self.source(split, language, required=required) for language in self.languages}
 
     def source(self, split: str, language: str, *, required: bool) -> Source:
-        """Returns the digest of one text. Unless it is `required`, a machine with no file of the corpus has none."""
+        """Returns one text's `Source`. That is absent if it is not `required` and no file of the corpus is here."""
         if required:
             self._write_sample()
         elif not any(self.corpus.find(*text) for text in self._texts):
@@ -104,7 +112,7 @@ class TranslationData(DataSpec):
         return Source(self.corpus.digest(split, language))
 
     def overlap(self, assets: Assets, training: Iterable[Record], scored: Iterable[Record]) -> np.ndarray:
-        """Finds the overlap from the cache's stored hashes. It includes the pairs that are held out for validation."""
+        """Returns the indices of the training pairs that share a side with a scored pair, held-out pairs included."""
         if self.splits.train_contains_validation and not self.config.exclude_overlap:
             raise UserError("With data.exclude_overlap=false, validation needs a file of its own. Add one.")
 

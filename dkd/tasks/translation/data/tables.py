@@ -11,6 +11,7 @@ from dkd.tasks.translation.data.headers import ColumnChooser, ColumnIndices
 Pair = tuple[str, str]
 """A source sentence and its target."""
 _LocatedCells = tuple[list[str], str]
+"""A row's cells, and its location in the file for messages."""
 _MAX_CAPTION_ROWS = 200
 _PAIRS_TO_CHECK_FOR_IDS = 20
 _ID = re.compile(r"\d+\.|(?=.*\d)[\w.:/#-]*\w", re.ASCII)
@@ -38,6 +39,7 @@ class PairTable:
 
     def _refuse_column_of_ids(self, pairs: list[Pair]) -> None:
         """Refuses a column that numbers the rows, which is chosen if its title (`id`, `sr`) is a language's code."""
+        # Text that is the same on both sides, such as a product's code, may look like an id and still be a pair.
         if any(source == target for source, target in pairs):
             return
 
@@ -50,6 +52,7 @@ class PairTable:
                 )
 
     def _delimited_pairs(self) -> Iterator[Pair]:
+        """Streams a CSV or TSV file, whose first row shows which columns to read."""
         file = DelimitedFile(self.path)
         rows = self._without_captions(file.rows())
         first_row = next(rows, None)
@@ -93,7 +96,7 @@ class PairTable:
         raise chooser.no_columns_error(first_cells, location)
 
     def _without_captions(self, rows: Iterator[_LocatedCells]) -> Iterator[_LocatedCells]:
-        """Drops the rows of one cell above a header. With no header below them, they are pairs with an empty side."""
+        """Drops a table's captions: rows of one cell above its header. With no header, such rows are kept as pairs."""
         leading_rows: list[_LocatedCells] = []
         for row in islice(rows, _MAX_CAPTION_ROWS):
             cells, location = row

@@ -74,13 +74,13 @@ class TranslationStudentSpec(StudentSpec):
         return ByTokens(self.recipe.train.batch_tokens)
 
     def counts(self, lengths: np.ndarray, examples: int) -> dict[str, int]:
-        """Makes CE and KD means over the tokens after `<s>`, and NST a mean over the sentences."""
-        source_labels, target_labels = (lengths - 1).sum(axis=0).tolist()
+        """Returns each term's divisor: the tokens after `<s>` for CE and KD, and the sentences for NST."""
+        source_label_count, target_label_count = (lengths - 1).sum(axis=0).tolist()  # `lengths` is pairs × 2 sides.
         return {
-            "ce": target_labels,
-            "kd": target_labels,
+            "ce": target_label_count,
+            "kd": target_label_count,
             "nst": examples,
-            "ce" + REVERSE: source_labels,
+            "ce" + REVERSE: source_label_count,
             "nst" + REVERSE: examples,
         }
 
@@ -106,8 +106,9 @@ class TranslationStudentSpec(StudentSpec):
         return active_weights or weights  # A step needs some term.
 
     def repeats(self, assets: Assets) -> np.ndarray | None:
+        """Returns how often each pair comes in an epoch, or None if each comes once."""
         data = self.recipe.data
-        real_weights = [data.real_weight * weight for weight in data.real.values()]
+        real_weights = [data.real_weight * weight for weight in data.real_corpora.values()]
         generated_weights = [data.generated_weight * text.weight for text in generated_texts(self.recipe)]
         return self._repeats_by_pair(assets, real_weights + generated_weights)
 
@@ -116,12 +117,13 @@ class TranslationStudentSpec(StudentSpec):
         return self.recipe.train.real_only
 
     def final_repeats(self, assets: Assets) -> np.ndarray | None:
-        real_weights = list(self.recipe.data.real.values())
+        """Returns the `repeats` of the last `final_share` of the steps, which leave out the generated pairs."""
+        real_weights = list(self.recipe.data.real_corpora.values())
         generated_weights = [0.0 for _ in generated_texts(self.recipe)]
         return self._repeats_by_pair(assets, real_weights + generated_weights)
 
     def _repeats_by_pair(self, assets: Assets, corpus_weights: list[float]) -> np.ndarray | None:
-        """Gives each pair its corpus's weight. The weights are in the order that the corpora have in the cache."""
+        """Returns each pair's corpus's weight, or None if all are 1. `corpus_weights` is in the cache's order."""
         if set(corpus_weights) == {1}:
             return None
         if len(corpus_weights) == 1:  # A cache of version 1 does not list its only corpus.
@@ -162,14 +164,14 @@ class TranslationStudentSpec(StudentSpec):
     def activation_bytes(self, shares: int, dtype: torch.dtype, device: torch.device) -> int:
         student = self.recipe.student
         tokens = self._estimate_batch_tokens() // shares
-        directions = 2 if student.bidirectional else 1
+        direction_count = 2 if student.bidirectional else 1
 
         is_checkpointed = self.recipe.train.activation_checkpointing
         activations = sum(stack.activations(tokens, is_checkpointed=is_checkpointed) for stack in self._stacks())
         output_bytes = output_layer_bytes(
             tokens, self._estimate_vocab_size(), student.width, dtype, device, is_trained=not student.freeze_embedding
         )
-        return int(directions * activations * dtype.itemsize) + output_bytes
+        return int(direction_count * activations * dtype.itemsize) + output_bytes
 
     def _stacks(self) -> list[LayerStack]:
         """Returns the shapes of the encoder and the decoder."""
@@ -179,7 +181,7 @@ class TranslationStudentSpec(StudentSpec):
         return [encoder, decoder]
 
     def _estimate_vocab_size(self) -> int:
-        """Returns a typical size for a vocabulary that comes from a teacher, which only the finished cache knows."""
+        """Returns the size of a BPE vocabulary, or else a typical size, since only the cache knows the true one."""
         return bpe_vocabulary_size(self.recipe) or _TYPICAL_VOCAB_SIZE
 
     def _estimate_batch_tokens(self) -> int:
@@ -207,8 +209,8 @@ class TranslationStudentSpec(StudentSpec):
         vocabulary_model = self._vocabulary_model()
         embedding_model = teacher_models(recipe).get("teacher.embedding", vocabulary_model)
         models: dict[str, str | None] = {
-            "translation teacher": teacher.translator if recipe.generates or recipe.loss.kd else None,
-            "back-translation teacher": teacher.back_translator if recipe.generates else None,
+            "translation teacher": teacher.translator if recipe.generates_pairs or recipe.loss.kd else None,
+            "back-translation teacher": teacher.back_translator if recipe.generates_pairs else None,
             "teacher": teacher.model if recipe.loss.nst else None,
             "vocabulary": vocabulary_model,
             "embedding": embedding_model if recipe.student.pretrained_embedding else None,

@@ -15,9 +15,7 @@ def check_start_export(recipe: TranslationRecipe) -> None:
         return
 
     folder = Export.find(student.start)
-    TranslatorExport.of_transformers_model(
-        folder
-    )  # This refuses anything but a translator in the format of transformers.
+    TranslatorExport.check_transformers_model(folder)
     with explain_load_errors(str(folder), "an exported student"):
         config = transformers.M2M100Config.from_pretrained(folder)
         vocabulary = Vocabulary.from_export(folder)

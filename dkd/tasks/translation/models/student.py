@@ -55,7 +55,7 @@ class TranslationStudent(StudentModel):
         self.head = head if settings.nst_head and recipe.loss.nst else nn.Identity()
 
     def forward(self, batch: Sequence[Direction | None]) -> dict[str, torch.Tensor]:
-        """Returns the terms of both directions. A direction is None if another of the `passes` has it."""
+        """Returns the terms of both directions. A direction is None if `passes` put it in another pass."""
         terms = {}
         for suffix, direction in zip(("", REVERSE), batch, strict=False):
             if direction is not None:
@@ -71,7 +71,7 @@ class TranslationStudent(StudentModel):
         return [batch]
 
     def _terms(self, direction: Direction) -> dict[str, torch.Tensor]:
-        """Returns those of CE(x→y), KD(x→y) and NST(x) that are on."""
+        """Returns one direction's terms: CE(x→y) if the decoder runs, and KD(x→y) and NST(x) if they are on."""
         model = self.translator.model
         encoder_states = network.encode(model.encoder, direction.source)
 
@@ -95,6 +95,7 @@ class TranslationStudent(StudentModel):
         return states
 
     def _nst(self, encoder_states: torch.Tensor, targets: NstTargets) -> torch.Tensor:
+        """Returns the summed NST loss, over the source tokens that line up with one of the teacher's."""
         aligned_states = self.head(encoder_states).index_select(0, targets.token_indices)
         student_matrices = losses.selectivity(aligned_states, targets.packing)
         if self.recipe.cache.store == "matrices":
@@ -135,6 +136,7 @@ class TranslationStudent(StudentModel):
         return self._make_translator(self.recipe.decode.validation_beam)
 
     def export(self, folder: Path) -> None:
+        """Saves the translator. Its positions are sinusoidal, so their number can be raised without new weights."""
         self.translator.config.max_position_embeddings = max(self.recipe.data.max_tokens, _MIN_EXPORTED_POSITIONS)
         self._make_translator(self.recipe.decode.beam).save(folder)
 
@@ -209,4 +211,5 @@ def _init_weights(translator: M2M100ForConditionalGeneration, width: int) -> Non
             weight.normal_(std=width**-0.5)
         elif weight.ndim == 2:
             is_attention_projection = name.endswith("_proj.weight")
+            # The projections of attention get half of the usual variance.
             nn.init.xavier_uniform_(weight, gain=0.5**0.5 if is_attention_projection else 1)

@@ -39,7 +39,7 @@ def align(student: Encoding, teacher: Encoding) -> dict[int, int]:
     for teacher_position, ((_, end), is_special) in enumerate(tokens):
         if not is_special:
             containing_token = min(bisect_left(end_offsets, end), len(end_offsets) - 1)
-            alignment[1 + containing_token] = teacher_position
+            alignment[1 + containing_token] = teacher_position  # The 1 is for `<s>`.
         elif teacher_position == 0:
             alignment[0] = teacher_position
         elif teacher_position == len(teacher) - 1:
@@ -63,12 +63,12 @@ class Vocabulary:
 
     @property
     def bos(self) -> int:
-        """Returns the id of `<s>`, which is not `BOS` in a cache of version 1."""
+        """Returns the id of `<s>`, which is `BOS` except in a cache of version 1."""
         return cast(int, self.tokenizer.token_to_id(SPECIALS[BOS]))
 
     @property
     def pad(self) -> int:
-        """Returns the id of `<pad>`, which is not `PAD` in a cache of version 1."""
+        """Returns the id of `<pad>`, which is `PAD` except in a cache of version 1."""
         return cast(int, self.tokenizer.token_to_id(SPECIALS[PAD]))
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:

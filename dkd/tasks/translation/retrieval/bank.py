@@ -19,7 +19,7 @@ from dkd.images.extractors import load_extractor
 from dkd.images.names import ImageNames
 from dkd.images.regions import EXTRACTOR, KIND
 from dkd.tasks.translation.recipe import Retrieval
-from dkd.tasks.translation.retrieval.files import letters, words
+from dkd.tasks.translation.retrieval.files import match_key, words
 from dkd.tasks.translation.retrieval.fusion import Slots, phrase_tokens
 from dkd.tasks.translation.retrieval.phrases import PhraseSearch
 
@@ -27,6 +27,7 @@ FEATURES = "features.npy"
 MOMENTS = "moments.npy"
 """The file with the mean and the deviation that standardize each feature."""
 NOTHING_FOUND = "sentences with no image"
+"""The key, in `counts`, of the number of sentences that retrieved nothing."""
 
 _CONTENTS = "bank.json"
 _TOPIC_WORDS = 8
@@ -47,8 +48,14 @@ class Hits(NamedTuple):
     spans: np.ndarray
     """slots × 2: the first character of each slot's phrase, and the one after its last."""
 
+    @staticmethod
+    def are_stored_in(record: Mapping[str, Any]) -> bool:
+        """Returns whether a record was read from the cache together with its hits."""
+        return "rows" in record
+
     @classmethod
     def stored_in(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        """Returns the hits among a cached sample's arrays."""
         return cls._make(arrays[name] for name in cls._fields)
 
     @classmethod
@@ -64,6 +71,7 @@ class Bank:
 
     folder: Path
     way: Retrieval
+    """The recipe's `student.retrieval`."""
     language: str
     retrieved: int
     """How many images a sentence retrieves, or how many regions a phrase does."""
@@ -114,10 +122,10 @@ class Bank:
     def search(self, sentences: Sequence[str], own_images: Sequence[Sequence[str]] = ()) -> list[Hits]:
         """Returns what each sentence retrieves.
 
-        No sentence finds its `own_images`, or an image that has it as a caption. In use a sentence has no image of its
-        own in the bank, so in training it must not have one either.
+        No sentence finds its `own_images`, or an image with that sentence as a caption. At inference the bank has no
+        image of the sentence itself, so training must not see such an image either.
         """
-        hidden_images = [list(self._images_by_caption.get(letters(sentence), ())) for sentence in sentences]
+        hidden_images = [list(self._images_by_caption.get(match_key(sentence), ())) for sentence in sentences]
         for indices, names in zip(hidden_images, own_images, strict=False):
             for name in names:
                 indices += [self._image_indices[image] for image in self._names.like(name)]
@@ -130,9 +138,10 @@ class Bank:
         return hits
 
     def _search_by_topics(self, sentences: Sequence[str], hidden_images: list[list[int]]) -> list[Hits]:
-        """Finds the images that most of a sentence's topic words lead to. In a tie, the rarer words' come first."""
+        """Finds the images that share the most topic words with a sentence. In a tie, rarer words count for more."""
         tfidf, images_by_word = self._topics
-        votes = 1 + tfidf.idf_ / tfidf.idf_.max() / (_TOPIC_WORDS + 1)  # All the rarity adds up to less than one word.
+        # Each shared word is one vote, plus a bonus for its rarity. A sentence's bonuses add up to less than one vote.
+        votes = 1 + tfidf.idf_ / tfidf.idf_.max() / (_TOPIC_WORDS + 1)
         topic_words = _topic_words(tfidf.transform(sentences))  # sentences × words
         scores = (topic_words.multiply(votes) @ images_by_word).toarray()  # sentences × images
 
@@ -157,7 +166,10 @@ class Bank:
         return hits
 
     def _best_rows(self, scores: np.ndarray, hidden_rows: Sequence[int] | np.ndarray, floor: float) -> np.ndarray:
-        """Returns the rows with the highest scores above the `floor`, best first. In a tie, the earlier row wins."""
+        """Returns the rows with the highest scores above the `floor`, best first. In a tie, the earlier row wins.
+
+        It returns at most `retrieved` rows, and overwrites the scores of the `hidden_rows` so that none is among them.
+        """
         scores[hidden_rows] = floor
         count = min(self.retrieved, len(scores))
         threshold = np.partition(scores, -count)[-count]
@@ -198,7 +210,7 @@ class Bank:
     def _images_by_caption(self) -> dict[str, list[int]]:
         images_by_caption = defaultdict(list)
         for image_index, caption in self.captions:
-            images_by_caption[letters(caption)].append(image_index)
+            images_by_caption[match_key(caption)].append(image_index)
         return images_by_caption
 
 

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -18,7 +17,6 @@ from dkd.api import (
     NotDownloaded,
     Preprocessor,
     Progress,
-    Record,
     RecordsColumn,
     Sample,
     Source,
@@ -29,7 +27,9 @@ from dkd.api import (
 from dkd.codemix import tagger
 from dkd.images.features import FeatureFolder, FeaturesColumn
 from dkd.images.photographs import extractor_source
+from dkd.images.regions import RegionSource
 from dkd.tasks.translation.columns import pairs_name
+from dkd.tasks.translation.data.corpus import PairRecord
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.retrieval.bank import FEATURES, MOMENTS, NOTHING_FOUND, Bank, Hits
 from dkd.tasks.translation.retrieval.data import RetrievalData
@@ -41,7 +41,7 @@ _KEYS = {
     "phrase": ("captions", "retrieved", "phrase_encoder", "tagger", "filter_steps"),
     "given": ("given",),
 }
-"""The keys under `bank` that shape a column, for each way of retrieving."""
+"""The keys under `bank` that shape a column, for each value of `student.retrieval`."""
 _BYTES_PER_SAMPLE = 600
 
 
@@ -59,6 +59,7 @@ class ImagesColumn(FeaturesColumn):
         return 1
 
     def sources(self, *, required: bool) -> dict[str, Source]:
+        """Returns the photographs and their extractor. A missing folder is allowed unless they are `required`."""
         if required or self.photographs.folder.exists():
             return super().sources(required=required)
         return {
@@ -79,50 +80,62 @@ class RetrievedColumn(Column, Preprocessor):
     recipe: TranslationRecipe
     data: RetrievalData
     split: str
-    images: ImagesColumn | None
+    images_column: ImagesColumn | None
+    """The column of the photographs' features, or None if the recipe gives stored features."""
 
     def __post_init__(self) -> None:
         train_split = self.data.splits.train
         stem = f"retrieved-{digest([self.settings(), pairs_name(self.recipe)])[:6]}"
         self.name = f"{stem}.{self.split}"
-        self.bank_column = f"{stem}.{train_split}"
+        self.bank_column_name = f"{stem}.{train_split}"
 
-        sentences_column = pairs_name(self.recipe) if self.split == train_split else RecordsColumn.name_for(self.split)
-        self.needs = {sentences_column: ()}
+        sentences_name = pairs_name(self.recipe) if self.split == train_split else RecordsColumn.name_for(self.split)
+        self.needs = {sentences_name: ()}
 
     def settings(self) -> dict[str, Any]:
         way = self.recipe.student.retrieval
         keys = {"features", "own_images", *_KEYS[str(way)]}
         bank_settings = {f"bank.{key}": value for key, value in self.recipe.bank if key in keys}
-        images = self.images.name if self.images else None
+        images = self.images_column.name if self.images_column else None
         return {"student.retrieval": way, "scored": self.data.splits.evaluated, "images": images, **bank_settings}
 
     def sources(self, *, required: bool) -> dict[str, Source]:
-        data = self.data
+        """Returns what the hits depend on: the bank's text files, its images, and any models that find phrases."""
         bank = self.recipe.bank
         if required:
-            data.files()  # This refuses a file that is missing.
+            self.data.refuse_missing_files()
 
-        sources = {"the bank's captions and lists": Source(data.digest())}
-        if self.images:
-            sources |= self.images.sources(required=required)
-        elif all(path.exists() for path in data.image_paths):
-            sources["bank.features"] = data.images().source()["data.regions"]
+        sources = {"the bank's captions and lists": self.data.bank_text_source()}
+        if self.images_column:
+            sources |= self.images_column.sources(required=required)
         else:
-            sources["bank.features"] = Source.absent()
+            sources["bank.features"] = self._stored_features_source()
 
         if self.recipe.student.retrieval == "phrase":
-            sources["bank.tagger"] = Source.absent()
-            with suppress(NotDownloaded):
-                sources["bank.tagger"] = Source(tagger.digest(bank.tagger))
+            sources["bank.tagger"] = self._tagger_source()
             if bank.phrase_encoder:
                 sources["bank.phrase_encoder"] = Model(bank.phrase_encoder).source(required=required)
         return sources
 
+    def _stored_features_source(self) -> Source:
+        """Returns the source of the files in `bank.features`, which is absent if any of them is not here."""
+        if not all(path.exists() for path in self.data.image_paths):
+            return Source.absent()
+        # Stored features list themselves under the VQA task's recipe key.
+        return self.data.images().source()["data.regions"]
+
+    def _tagger_source(self) -> Source:
+        """Returns the source of the spaCy model, which is absent if the model has not been downloaded."""
+        try:
+            return Source(tagger.digest(self.recipe.bank.tagger))
+        except NotDownloaded:
+            return Source.absent()
+
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
-        counts = self._write_bank(assets) if self.name == self.bank_column else {}
+        counts = self._write_bank(assets) if self.name == self.bank_column_name else {}
         num_records = sum(1 for _ in self.data.references(self.split))
-        return {self.split: SplitStats(num_records, 1 + len(Hits._fields), _BYTES_PER_SAMPLE * num_records, counts)}
+        files_per_sample = 1 + len(Hits._fields)  # One is the JSON record.
+        return {self.split: SplitStats(num_records, files_per_sample, _BYTES_PER_SAMPLE * num_records, counts)}
 
     def _write_bank(self, assets: Assets) -> dict[str, int]:
         """Writes the bank into this column's assets, and returns the counts to report."""
@@ -136,16 +149,20 @@ class RetrievedColumn(Column, Preprocessor):
         image_indices = {image: index for index, image in enumerate(images)}
         captions = [(image_indices[entry.image], entry.caption) for entry in entries if entry.caption]
 
-        source = FeatureFolder(assets[self.images.name].parent) if self.images else self.data.images()
-        wanted = require_images(source, images, self.data.image_paths[0])
-        kind, _ = source.check(wanted)
+        region_source: RegionSource
+        if self.images_column:
+            region_source = FeatureFolder(assets[self.images_column.name].parent)
+        else:
+            region_source = self.data.images()
+        wanted = require_images(region_source, images, self.data.image_paths[0])
+        kind, _ = region_source.check(wanted)
         kind.write(folder)
         indices_by_key = {wanted.key(image): index for image, index in image_indices.items()}
-        load = source.loader(torch.device("cpu"))
+        load = region_source.loader(torch.device("cpu"))
 
         def stream_regions() -> Iterator[tuple[int, np.ndarray]]:
             """Yields each image's index, and its features of regions × size."""
-            for record in source.find(wanted):
+            for record in region_source.find(wanted):
                 Progress.moved()
                 (regions,) = load([record])
                 yield indices_by_key[record["image"]], regions.features.astype(np.float32)
@@ -153,7 +170,8 @@ class RetrievedColumn(Column, Preprocessor):
         means = {index: regions.mean(axis=0) for index, regions in stream_regions()}
         pooled = np.stack([means[index] for index in range(len(images))])  # images × size
         deviation = pooled.std(axis=0)
-        deviation = deviation + 0.1 * deviation.mean() + 1e-3  # It gets a floor, since a feature may hardly vary.
+        # Features are divided by their deviation. It is raised a little, since a feature may hardly vary.
+        deviation = deviation + 0.1 * deviation.mean() + 1e-3
         np.save(folder / MOMENTS, np.stack([pooled.mean(axis=0), deviation]))
 
         bank = Bank(folder, way, self.recipe.data.source, settings.retrieved, images, captions)
@@ -165,7 +183,7 @@ class RetrievedColumn(Column, Preprocessor):
             features = search.build_index(captions, features, standardized_regions, settings.filter_steps)
             search.save(folder)
         elif way == "given":
-            source.copy_extractor(folder)
+            region_source.copy_extractor(folder)
         np.save(folder / FEATURES, features)
 
         may_hold_scored_images = bool(settings.captions) or way == "given"
@@ -174,18 +192,18 @@ class RetrievedColumn(Column, Preprocessor):
         return {"images in the bank": len(images), "images left out as a scored sentence's own": num_left_out}
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
-        self.bank = Bank.load(assets[self.bank_column])
-        self.image_lists = self.data.given(split) if self.data.is_given else self.data.own_images(split)
+        self.bank = Bank.load(assets[self.bank_column_name])
+        self.image_lists = self.data.given(split) if self.data.uses_given_images else self.data.own_images(split)
         return self
 
-    def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
+    def process(self, records: Sequence[PairRecord], counts: Counter[str]) -> list[Sample | None]:
         # The lists cover the pairs of `data.train`, which come before any others.
         image_lists = []
         for record in records:
             has_list = record["number"] < len(self.image_lists)
             image_lists.append(self.image_lists[record["number"]] if has_list else [])
 
-        if self.data.is_given:
+        if self.data.uses_given_images:
             all_hits = [self.bank.hits_of(images) for images in image_lists]
         else:
             all_hits = self.bank.search([record["source"].strip() for record in records], own_images=image_lists)

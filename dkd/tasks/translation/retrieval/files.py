@@ -27,8 +27,8 @@ def words(text: str) -> list[str]:
     return regex.findall(r"\p{Han}|[\p{L}\p{M}\p{N}]+", text.casefold())
 
 
-def letters(text: str) -> str:
-    """Returns what a sentence has in common with its tokenised or lower-cased copy."""
+def match_key(text: str) -> str:
+    """Returns a sentence's letters and digits in lower case, so that a tokenised or lower-cased copy matches it."""
     return "".join(words(text))
 
 
@@ -37,14 +37,16 @@ def _parse_image_name(cell: str) -> str:
     return image_name(regex.sub(r"(?<=\.\p{L}+)#\d+$", "", cell.strip()))
 
 
-def read_image_lists(path: Path, sentences: int) -> list[list[str]]:
+def read_image_lists(path: Path, sentence_count: int) -> list[list[str]]:
     """Reads a file with a line for each sentence, and tabs between its images. An empty line lists none."""
     lists = []
     for line in read_lines(path, split_at_cr=True):
         lists.append([_parse_image_name(cell) for cell in line.split("\t") if cell.strip()])
-    if len(lists) < sentences or any(lists[sentences:]):
-        raise UserError(f"{path} has {len(lists):,} lines for {sentences:,} sentences. Give each sentence one line.")
-    return lists[:sentences]
+    if len(lists) < sentence_count or any(lists[sentence_count:]):
+        raise UserError(
+            f"{path} has {len(lists):,} lines for {sentence_count:,} sentences. Give each sentence one line."
+        )
+    return lists[:sentence_count]
 
 
 def read_captions(path: Path) -> Iterator[BankEntry]:
@@ -72,7 +74,7 @@ def _flickr_rows(path: Path) -> Iterator[tuple[TableRow, str]]:
 
 
 def require_images(source: RegionSource, names: list[str], source_path: Path) -> ImageNames:
-    """Returns the `names` as a set, and refuses a source that lacks any of them."""
+    """Returns the `names` as `ImageNames`, and refuses a source that lacks any of them."""
     wanted = ImageNames(names)
     available_keys = {record["image"] for record in source.find(wanted)}
     missing = sorted({name for name in names if wanted.key(name) not in available_keys})

@@ -49,6 +49,7 @@ class Memory(NamedTuple):
 
 def phrase_tokens(spans: np.ndarray, tokenizer: Any, sentence: str) -> np.ndarray:
     """Turns spans of characters, slots × 2, into a mask of slots × tokens that is true where they overlap."""
+    # Slots of whole images have empty spans, and need no tokenizing.
     offsets = tokenizer.encode(sentence).offsets if spans.any() else [(0, 0)]
     token_starts, token_ends = np.array(offsets).T
     return (token_starts < spans[:, 1:]) & (token_ends > spans[:, :1])
@@ -61,6 +62,9 @@ class Fusion(nn.Module):
         super().__init__()
         self.way = way
         self.heads = heads
+
+        # These names are stored in exports. `enter` projects the features to the model's width, and `leave` is
+        # attention's output projection. `of_text` and `of_slot` project the two inputs of the first gate or weighting.
         self.enter = nn.Linear(feature_size, width)
         self.norm = nn.LayerNorm(width)
         self.query = nn.Linear(width, width)

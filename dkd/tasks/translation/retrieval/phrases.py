@@ -38,6 +38,22 @@ Spans = list[tuple[int, int]]
 """The start and the end of each of a sentence's phrases, in characters."""
 
 
+def check_tagger(tagger_name: str, language: str) -> None:
+    """Refuses a spaCy model that cannot be loaded, or that does not parse the language."""
+    _load_parser(tagger_name, language)
+
+
+def _load_parser(tagger_name: str, language: str | None) -> Any:
+    tools.require(("spacy",))
+    import spacy
+
+    with explain_load_errors(tagger_name, "a spaCy model"):
+        parser = spacy.load(tagger.locate(tagger_name), exclude=["lemmatizer", "ner"])
+    if language and not (LanguageCode(language).related([str(parser.lang)]) and parser.has_pipe("parser")):
+        raise UserError(f"{tagger_name} does not parse {language}. Set bank.tagger to a spaCy model that does.")
+    return parser
+
+
 @dataclass
 class PhraseSearch:
     """Finds a sentence's noun phrases, and compares them with those of the bank's captions."""
@@ -45,20 +61,19 @@ class PhraseSearch:
     parser: Any
     tokenizer: Any
     encoder: Any
-    """The text encoder of phrases. Without one, they are compared by their letters."""
+    """The text encoder of phrases. If it is None, phrases are compared by their character n-grams."""
     index: dict[str, np.ndarray] = field(default_factory=dict)
-    """The `vectors` of the distinct phrases, and the `phrase` and the `image` of each of the bank's rows."""
+    """The arrays that `phrases.npz` stores. A *row* of the bank is one phrase of one image.
+
+    - `vectors`, distinct phrases × size, has each phrase's embedding.
+    - `phrase` has each row's index in `vectors`.
+    - `image` has each row's index in `Bank.images`.
+    """
 
     @classmethod
     def of(cls, tagger_name: str, encoder: str | None, language: str | None = None) -> Self:
         """Loads the parser and any encoder, with an empty index. A parser must be for the `language`, if given."""
-        tools.require(("spacy",))
-        import spacy
-
-        with explain_load_errors(tagger_name, "a spaCy model"):
-            parser = spacy.load(tagger.locate(tagger_name), exclude=["lemmatizer", "ner"])
-        if language and not (LanguageCode(language).related([str(parser.lang)]) and parser.has_pipe("parser")):
-            raise UserError(f"{tagger_name} does not parse {language}. Set bank.tagger to a spaCy model that does.")
+        parser = _load_parser(tagger_name, language)
         if not encoder:
             return cls(parser, None, None)
         tokenizer = load_tokenizer(encoder, role="a text encoder")
@@ -146,19 +161,23 @@ def _phrases_at(text: str, spans: Spans) -> list[str]:
 
 
 def ground(rows: list[tuple[int, str]], pooled: np.ndarray, regions: Iterator[tuple[int, np.ndarray]]) -> np.ndarray:
-    """Returns a region for each row's phrase: that of its image which is most like all images with its last word."""
+    """Returns the features of the region that each row's phrase describes, as rows × size.
+
+    A row is an image's index and a phrase. The phrase's last word is taken to be its noun. Of the image's regions, the
+    row gets the region that is most like the mean of all the images with that noun.
+    """
     last_words = [words(phrase)[-1] for _, phrase in rows]
     images_by_word = defaultdict(list)
     rows_by_image = defaultdict(list)
     for row, (image, _) in enumerate(rows):
         images_by_word[last_words[row]].append(image)
         rows_by_image[image].append(row)
-    typical = {word: pooled[images].mean(axis=0, dtype=np.float32) for word, images in images_by_word.items()}
+    mean_by_word = {word: pooled[images].mean(axis=0, dtype=np.float32) for word, images in images_by_word.items()}
 
     row_regions = np.empty((len(rows), pooled.shape[1]), np.float16)
     for image, features in regions:
         for row in rows_by_image[image]:
-            row_regions[row] = features[np.argmax(features @ typical[last_words[row]])]
+            row_regions[row] = features[np.argmax(features @ mean_by_word[last_words[row]])]
     return row_regions
 
 
@@ -190,13 +209,14 @@ class _RegionFilter(nn.Module):
 
 
 def _normal(parameters: torch.Tensor) -> Normal:
+    """Reads each row as the means and then the raw deviations of a Gaussian. The deviations are kept above 0."""
     return Normal(parameters[:, :_LATENT_SIZE], nn.functional.softplus(parameters[:, _LATENT_SIZE:]) + 1e-3)
 
 
 def _filter_regions(
     regions: np.ndarray, phrase_vectors: np.ndarray, word_counts: Any, phrase_of_row: np.ndarray, steps: int
 ) -> np.ndarray:
-    """Trains a `_RegionFilter`, and returns its decoder's states, which keep of a region what tells of its phrase."""
+    """Trains a `_RegionFilter`, and returns its decoder's states: the part of each region that predicts the phrase."""
 
     def read_rows(rows: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         return torch.from_numpy(regions[rows]).float(), torch.from_numpy(phrase_vectors[phrase_of_row[rows]])
@@ -208,7 +228,8 @@ def _filter_regions(
             rows = torch.randint(len(regions), (_BATCH_SIZE,)).numpy()
             batch_regions, batch_vectors = read_rows(rows)
             batch_counts = torch.from_numpy(word_counts[phrase_of_row[rows]].toarray())
-            kl_weight = min(1, 2 * step / steps)  # It rises from 0, or the decoder would never learn to read z.
+            # The weight rises from 0 to 1 over the first half of the steps, or the decoder would never learn to read z.
+            kl_weight = min(1, 2 * step / steps)
 
             optimizer.zero_grad()
             model.loss(batch_regions, batch_vectors, batch_counts, kl_weight).backward()

@@ -21,7 +21,7 @@ from dkd.tasks.translation.retrieval.bank import Bank, Hits
 from dkd.tasks.translation.retrieval.columns import ImagesColumn, RetrievedColumn
 from dkd.tasks.translation.retrieval.data import RetrievalData
 from dkd.tasks.translation.retrieval.fusion import Fusion, Memory
-from dkd.tasks.translation.retrieval.phrases import PhraseSearch
+from dkd.tasks.translation.retrieval.phrases import check_tagger
 from dkd.tasks.translation.retrieval.translator import GivenImages, RetrievingTranslator
 from dkd.tasks.translation.teachers.spec import TranslationTeacher
 
@@ -30,27 +30,28 @@ from dkd.tasks.translation.teachers.spec import TranslationTeacher
 class RetrievalTeacher(TranslationTeacher):
     """Adds the columns of the images' features and of what each split retrieves."""
 
-    files: RetrievalData
+    retrieval_data: RetrievalData
 
     @cached_property
-    def images(self) -> ImagesColumn | None:
-        source = self.files.images()
+    def images_column(self) -> ImagesColumn | None:
+        """The column of the photographs' features, or None if the recipe gives stored features."""
+        source = self.retrieval_data.images()
         return ImagesColumn(source, self.recipe.cache.dtype) if isinstance(source, Photographs) else None
 
-    def retrieved(self, split: str) -> RetrievedColumn:
-        return RetrievedColumn(self.recipe, self.files, split, self.images)
+    def retrieved_column(self, split: str) -> RetrievedColumn:
+        return RetrievedColumn(self.recipe, self.retrieval_data, split, self.images_column)
 
     def columns(self) -> list[Column]:
         columns = list(super().columns())
-        if self.images:
-            columns.append(self.images)
-        columns += [self.retrieved(split) for split in (self.data.splits.train, *self.data.splits.evaluated)]
+        if self.images_column:
+            columns.append(self.images_column)
+        columns += [self.retrieved_column(split) for split in (self.data.splits.train, *self.data.splits.evaluated)]
         return columns
 
     def models(self) -> list[Model]:
         bank = self.recipe.bank
         models = list(super().models())
-        if self.images and not is_seeded(bank.extractor):
+        if self.images_column and not is_seeded(bank.extractor):  # A seeded extractor has random weights, and no files.
             models.append(Model(bank.extractor, needs_tokenizer=False))
         if self.recipe.student.retrieval == "phrase" and bank.phrase_encoder:
             models.append(Model(bank.phrase_encoder))
@@ -58,10 +59,10 @@ class RetrievalTeacher(TranslationTeacher):
 
     def check(self, assets: Assets | None) -> None:
         super().check(assets)
-        self.files.check_columns()
+        self.retrieval_data.check_columns()
         if self.recipe.student.retrieval == "phrase":
             tagger.fetch(self.recipe.bank.tagger)
-            PhraseSearch.of(self.recipe.bank.tagger, None, self.recipe.data.source)
+            check_tagger(self.recipe.bank.tagger, self.recipe.data.source)
 
 
 @dataclass
@@ -71,19 +72,19 @@ class RetrievalStudentSpec(TranslationStudentSpec):
     teacher: RetrievalTeacher
 
     def build(self, assets: Assets) -> "RetrievingStudent":
-        bank = Bank.load(assets[self.teacher.retrieved(self.recipe.data.train).name])
+        bank = Bank.load(assets[self.teacher.retrieved_column(self.recipe.data.train).name])
         return RetrievingStudent(self.recipe, assets[pairs_name(self.recipe)], bank)
 
     def _load_translator(self, folder: Path, device: torch.device) -> RetrievingTranslator:
         translator = RetrievingTranslator.load(folder, device)
-        return replace(translator, given=GivenImages(translator.bank, self.teacher.files.image_paths, device))
+        return replace(translator, given=GivenImages(translator.bank, self.teacher.retrieval_data.image_paths, device))
 
     @cached_property
     def _fields_without_nst(self) -> dict[str, Sequence[str]]:
-        return super()._fields_without_nst | {self.teacher.retrieved(self.recipe.data.train).name: Hits._fields}
+        return super()._fields_without_nst | {self.teacher.retrieved_column(self.recipe.data.train).name: Hits._fields}
 
     def evaluation_fields(self, split: str) -> Fields:
-        return {**super().evaluation_fields(split), self.teacher.retrieved(split).name: Hits._fields}
+        return {**super().evaluation_fields(split), self.teacher.retrieved_column(split).name: Hits._fields}
 
     def card_info(self) -> CardInfo:
         bank = self.recipe.bank
@@ -130,10 +131,10 @@ class RetrievingStudent(TranslationStudent):
 
     def flops(self, batch: list[Direction]) -> int:
         fusion = self.fusion
-        tokens = batch[0].source.packing.token_count
-        slots = int(batch[0].context.is_slot.sum())
-        total = super().flops(batch) + tokens * flops_per_token(fusion.query, fusion.leave, fusion.gate)
-        return total + slots * flops_per_token(fusion.enter, fusion.key, fusion.value)
+        token_count = batch[0].source.packing.token_count
+        slot_count = int(batch[0].context.is_slot.sum())
+        total = super().flops(batch) + token_count * flops_per_token(fusion.query, fusion.leave, fusion.gate)
+        return total + slot_count * flops_per_token(fusion.enter, fusion.key, fusion.value)
 
     def collator(self) -> Any:
         return _Collator(super().collator(), Bank.load(self.bank.folder), self.vocabulary.tokenizer)

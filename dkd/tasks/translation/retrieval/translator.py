@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from dkd.api import Generation, Progress, Record, UserError, explain_load_errors
+from dkd.api import Generation, Progress, UserError, explain_load_errors
 from dkd.images.features import is_feature_folder, stored_regions
 from dkd.images.photographs import Photographs
 from dkd.images.regions import EXTRACTOR, FeatureKind, RegionSource
+from dkd.tasks.translation.data.corpus import PairRecord
 from dkd.tasks.translation.retrieval.bank import NOTHING_FOUND, Bank, Hits
 from dkd.tasks.translation.retrieval.files import require_images
 from dkd.tasks.translation.retrieval.fusion import Fusion, Memory, Slots
@@ -36,11 +37,15 @@ class GivenImages:
     device: torch.device
     features: dict[str, np.ndarray] = field(default_factory=dict)
 
-    def features_of(self, lists: Sequence[Sequence[str]]) -> list[np.ndarray]:
-        """Returns the standardized features of each list of images, as images × size."""
+    def preload(self, lists: Sequence[Sequence[str]]) -> None:
+        """Reads any of the listed images that have not been read yet, and refuses a missing or damaged image."""
         unread_names = sorted(set(chain.from_iterable(lists)) - self.features.keys())
         if unread_names:
             self._read(unread_names)
+
+    def features_of(self, lists: Sequence[Sequence[str]]) -> list[np.ndarray]:
+        """Returns the standardized features of each list of images, as images × size."""
+        self.preload(lists)
         size = self.bank.features.shape[1]
         return [np.array([self.features[name] for name in names]).reshape(-1, size) for names in lists]
 
@@ -82,8 +87,9 @@ class RetrievingTranslator(Translator):
     fusion: Fusion
     bank: Bank
     given: GivenImages | None = None
-    records: Iterator[Record] = field(default_factory=lambda: repeat({}))
-    """What is known of each line to come: its cached `Hits`, or the names of its `given` or `own_images`."""
+    """The reader of the images that come with the sentences, for `student.retrieval=given`."""
+    records: Iterator[PairRecord] = field(default_factory=lambda: repeat({}))
+    """A record for each line still to be translated. It may have cached `Hits`, `given` images or `own_images`."""
     slots: Sequence[Slots] = ()
     """The slots of the sentences that are being translated."""
 
@@ -95,7 +101,7 @@ class RetrievingTranslator(Translator):
 
     @classmethod
     def load(cls, folder: Path, device: torch.device | None = None) -> Self:
-        TranslatorExport.of(folder)
+        TranslatorExport.of(folder)  # Reading the description refuses a folder that is no export, or is too new.
         plain = Translator.load(folder / _TRANSLATOR, device)
         with explain_load_errors(str(folder), "a student with an image bank"):
             bank = Bank.load(folder / _BANK)
@@ -113,17 +119,17 @@ class RetrievingTranslator(Translator):
     def with_images(self, lists: list[list[str]], path: Path) -> Self:
         """Returns a copy that gives these images to the lines to come. A fault in any image is found now."""
         given = GivenImages(self.bank, [path], self.model.device)
-        given.features_of(lists)
+        given.preload(lists)
         return replace(self, given=given, records=({"given": names} for names in lists))
 
-    def predict(self, records: Sequence[Record], counts: Counter[str]) -> list[str]:
+    def predict(self, records: Sequence[PairRecord], counts: Counter[str]) -> list[str]:
         return replace(self, records=iter(records)).translate([record["source"] for record in records], counts)
 
     def _generate_lines(
         self, lines: Sequence[str], parts_by_line: list[list[list[int]]], counts: Counter[str]
     ) -> list[Generation]:
         """Translates the parts of each line. Each part retrieves for itself, but all have the line's given images."""
-        records: list[Record] = []
+        records: list[PairRecord] = []
         texts: list[str] = []
         for line, parts, record in zip(lines, parts_by_line, self.records, strict=False):
             if len(parts) > 1 and self.bank.way != "given":  # Any cached hits are those of the whole line.
@@ -138,18 +144,18 @@ class RetrievingTranslator(Translator):
         counts[NOTHING_FOUND] += sum(len(text_slots.features) == 0 for text_slots in slots)
         return replace(self, slots=slots)._generate(list(chain.from_iterable(parts_by_line)))
 
-    def _slots(self, records: list[Record], texts: list[str]) -> list[Slots]:
+    def _slots(self, records: list[PairRecord], texts: list[str]) -> list[Slots]:
         """Returns each text's slots: from its cached hits, from its given images, or by searching the bank."""
-        uncached = [index for index, record in enumerate(records) if "rows" not in record]
-        if uncached and self.bank.way == "given":
+        uncached_indices = [index for index, record in enumerate(records) if not Hits.are_stored_in(record)]
+        if uncached_indices and self.bank.way == "given":
             if not self.given:
                 raise UserError("This student needs each sentence's images. Add --given LIST and --images FOLDER.")
             features_by_text = self.given.features_of([record["given"] for record in records])
             return [Slots(features, in_phrase=np.zeros((len(features), 0), bool)) for features in features_by_text]
 
-        own_images = [records[index].get("own_images", ()) for index in uncached]
-        new_hits = self.bank.search([texts[index] for index in uncached], own_images)
-        new_hits_by_index = dict(zip(uncached, new_hits, strict=True))
+        own_images = [records[index].get("own_images", ()) for index in uncached_indices]
+        new_hits = self.bank.search([texts[index] for index in uncached_indices], own_images)
+        new_hits_by_index = dict(zip(uncached_indices, new_hits, strict=True))
 
         slots = []
         for index, (record, text) in enumerate(zip(records, texts, strict=True)):

@@ -17,7 +17,6 @@ from dkd.api import (
     Fault,
     Preprocessor,
     Progress,
-    Record,
     Sample,
     Source,
     SplitStats,
@@ -28,6 +27,7 @@ from dkd.api import (
 )
 from dkd.tasks.translation import columns
 from dkd.tasks.translation.data.batch import KD_STORE
+from dkd.tasks.translation.data.corpus import PairRecord
 from dkd.tasks.translation.models.vocabulary import Vocabulary
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers.pair_sizes import PairSizes
@@ -36,9 +36,14 @@ from dkd.translate.sentences import regroup, split_sentences
 
 _MAX_LOGITS_PER_BATCH = 1 << 26
 
-# The names of two counts. Counts are whole numbers, so the probability that is lost is summed in millionths.
 _TOKEN_COUNT = "tokens with a distribution"
+"""The key, in `counts`, of the number of target tokens for which the teacher gave a distribution."""
 _MILLIONTHS_OUTSIDE = "millionths outside"
+"""The key, in `counts`, of the teacher's probability on pieces that the student lacks, summed over those tokens.
+
+Counts are whole numbers, so the sum is kept in millionths.
+"""
+_MILLIONTHS_PER_PERCENT = 10_000
 
 
 @dataclass
@@ -57,7 +62,7 @@ class DistributionsColumn(Column):
         return columns.distributions_settings(self.recipe)
 
     def sources(self, *, required: bool) -> dict[str, Source]:
-        """Returns none. The translator and the corpus are in the pairs' fingerprint, which is part of this one."""
+        """Returns no sources. This column's fingerprint includes the pairs', which covers the translator and corpus."""
         return {}
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
@@ -68,8 +73,9 @@ class DistributionsColumn(Column):
         predicted_tokens = sizes.token_count("target") - sizes.pair_count()  # No <s> is predicted.
         vocab_size = len(Vocabulary.load(folder))
         token_bytes = KD_STORE.bytes_per_token(vocab_size, teacher.top_k, teacher.tail_samples, self.recipe.cache.dtype)
-        members = 1 + len(KD_STORE.array_names)
-        return {self.recipe.data.train: SplitStats(sizes.pair_count(), members, predicted_tokens * token_bytes)}
+        files_per_sample = 1 + len(KD_STORE.array_names)  # One is the JSON record.
+        stats = SplitStats(sizes.pair_count(), members=files_per_sample, payload_bytes=predicted_tokens * token_bytes)
+        return {self.recipe.data.train: stats}
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
         pieces = SharedPieces(translator_of(self.recipe), Vocabulary.load(assets[self.pairs_name]))
@@ -90,9 +96,13 @@ class DistributionsColumn(Column):
         )
 
     def summarize(self, counts: Mapping[str, float]) -> Mapping[str, float]:
-        summary = dict(counts)
-        millionths_per_token = summary.pop(_MILLIONTHS_OUTSIDE, 0) / max(1, summary.get(_TOKEN_COUNT, 0))
-        summary["percent of the teacher's probability outside the student's vocabulary"] = millionths_per_token / 1e4
+        """Replaces the summed probability of pieces that the student lacks by its mean per token, in percent."""
+        total_millionths = counts.get(_MILLIONTHS_OUTSIDE, 0)
+        token_count = max(1, counts.get(_TOKEN_COUNT, 0))
+        mean_percent = total_millionths / token_count / _MILLIONTHS_PER_PERCENT
+
+        summary = {label: count for label, count in counts.items() if label != _MILLIONTHS_OUTSIDE}
+        summary["percent of the teacher's probability outside the student's vocabulary"] = mean_percent
         return summary
 
 
@@ -103,7 +113,7 @@ class _Sentence(NamedTuple):
     target_ids: list[int]
     """These have no special tokens."""
     is_last: bool
-    """Whether this is the pair's last sentence. Only that one is followed by the end token in the student's target."""
+    """Whether this is the pair's last sentence. The student's target has an end token only after the last."""
     seed: int
     """The seed for sampling the tail. It follows from the pair's text, so that the draws do not depend on the ranks."""
 
@@ -111,8 +121,8 @@ class _Sentence(NamedTuple):
 class ForcedTeacher(Preprocessor):
     """Has the translator read each target as its own translation (teacher forcing), and stores what it predicts.
 
-    Each distribution is renormalized over the pieces that the student has too. A pair that the two do not cut into the
-    same tokens gets rows of zeros, which add nothing to the loss.
+    Each distribution is renormalized over the pieces that the student has too. A pair whose target the student and
+    the translator tokenize differently gets rows of zeros, which add nothing to the loss.
     """
 
     def __init__(self, recipe: TranslationRecipe, pieces: SharedPieces, device: torch.device) -> None:
@@ -129,7 +139,7 @@ class ForcedTeacher(Preprocessor):
         self.shared_student_ids = pieces.student_ids[shared_teacher_ids]
 
     @torch.inference_mode()
-    def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
+    def process(self, records: Sequence[PairRecord], counts: Counter[str]) -> list[Sample | None]:
         sentences_by_record = [self._split_pair(record, counts) for record in records]
         sentence_targets = self._targets_of_sentences(list(chain.from_iterable(sentences_by_record)), counts)
 
@@ -142,8 +152,8 @@ class ForcedTeacher(Preprocessor):
             samples.append(Sample({}, arrays))
         return samples
 
-    def _split_pair(self, record: Record, counts: Counter[str]) -> list[_Sentence]:
-        """Returns a pair's sentences, for the teacher to read one at a time, or none if it cannot teach this pair."""
+    def _split_pair(self, record: PairRecord, counts: Counter[str]) -> list[_Sentence]:
+        """Returns a pair's sentences, for the teacher to read one at a time. A pair that it must skip has none."""
         translator = self.translator
         sources = split_sentences(record["source"], translator.source)
         targets = [record["target"].strip()]
@@ -185,9 +195,9 @@ class ForcedTeacher(Preprocessor):
 
     def _logits(self, sentences: list[_Sentence]) -> torch.Tensor:
         """Returns the logits for each target token and for the end: (sentences, tokens + 1, teacher_vocab_size)."""
-        first_tokens = self.translator.first_tokens
+        decoder_prompt_ids = self.translator.decoder_prompt_ids
         input_ids, attention_mask = pad_sequences([sentence.source_ids for sentence in sentences])
-        decoder_input_ids, _ = pad_sequences([first_tokens + sentence.target_ids for sentence in sentences])
+        decoder_input_ids, _ = pad_sequences([decoder_prompt_ids + sentence.target_ids for sentence in sentences])
 
         output = self.model(
             input_ids.to(self.device),
@@ -195,8 +205,8 @@ class ForcedTeacher(Preprocessor):
             decoder_input_ids=decoder_input_ids.to(self.device),
             use_cache=False,
         )
-        # The last of the first tokens is the one that predicts the target's first.
-        return output.logits[:, len(first_tokens) - 1 :]
+        # The logits at the prompt's last position predict the target's first token.
+        return output.logits[:, len(decoder_prompt_ids) - 1 :]
 
     def _encode_targets(self, logits: torch.Tensor, seed: int, counts: Counter[str]) -> dict[str, np.ndarray]:
         """Turns one sentence's logits, (tokens, teacher_vocab_size), into sparse targets in the student's ids."""
@@ -211,7 +221,8 @@ class ForcedTeacher(Preprocessor):
         arrays[KD_STORE.ids_name] = self.shared_student_ids[arrays[KD_STORE.ids_name]]
         return arrays
 
-    def _zero_targets(self, record: Record) -> dict[str, np.ndarray]:
-        predicted_tokens = len(record["target_ids"]) - 1
-        shared_pieces = len(self.shared_student_ids)
-        return KD_STORE.zeros(predicted_tokens, shared_pieces, self.settings.top_k, self.settings.tail_samples)
+    def _zero_targets(self, record: PairRecord) -> dict[str, np.ndarray]:
+        """Returns the arrays of a pair that has no distributions. They add nothing to the loss."""
+        predicted_tokens = len(record["target_ids"]) - 1  # No <s> is predicted.
+        shared_piece_count = len(self.shared_student_ids)
+        return KD_STORE.zeros(predicted_tokens, shared_piece_count, self.settings.top_k, self.settings.tail_samples)

@@ -1,4 +1,4 @@
-"""Loads a Hugging Face text encoder with any projection that it has, or builds a seeded one for trials."""
+"""Loads a Hugging Face text encoder with any projection that it has, or builds a random BERT for trials."""
 
 import json
 import math
@@ -48,12 +48,12 @@ class Encoder(nn.Module):
 
     def max_tokens(self) -> float:
         """Returns the most tokens in a sentence. It is infinite for a model with relative positions, such as T5."""
-        positions = getattr(self.model.config, "max_position_embeddings", math.inf)
+        max_positions = getattr(self.model.config, "max_position_embeddings", math.inf)
 
         # RoBERTa's positions start after its padding id.
         embeddings = getattr(self.model, "embeddings", None)
         padding_id = getattr(embeddings, "padding_idx", None)
-        return positions if padding_id is None else positions - padding_id - 1
+        return max_positions if padding_id is None else max_positions - padding_id - 1
 
 
 def load_encoder(name: str, device: torch.device | None = None, dtype: torch.dtype = torch.float32) -> Encoder:
@@ -125,7 +125,7 @@ def unknown_id(tokenizer: Tokenizer) -> int:
 
 
 def seeded_encoder(settings: SeededTeacher, vocab_size: int, max_tokens: int) -> Encoder:
-    """Builds a BERT with random weights that are the same on every call."""
+    """Builds the teacher of `teacher.model=seeded`: a BERT with random weights, drawn from a fixed seed."""
     config = transformers.BertConfig(
         vocab_size=vocab_size,
         hidden_size=settings.width,
@@ -139,7 +139,7 @@ def seeded_encoder(settings: SeededTeacher, vocab_size: int, max_tokens: int) ->
 
 
 def seeded_tokenizer(settings: SeededTeacher, lines: Iterable[str]) -> Tokenizer:
-    """Builds a WordPiece tokenizer like BERT's, with the text's commonest words and all of its characters."""
+    """Builds the tokenizer of `seeded_encoder`: WordPiece, with the text's commonest words and all its characters."""
     normalizer = normalizers.BertNormalizer(lowercase=False)
     pre_tokenizer = pre_tokenizers.BertPreTokenizer()
 

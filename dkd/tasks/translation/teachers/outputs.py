@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from dkd.api import Assets, Column, Packing, Preprocessor, Record, Sample, Source, SplitStats, by_length, pad_sequences
+from dkd.api import Assets, Column, Packing, Preprocessor, Sample, Source, SplitStats, by_length, pad_sequences
 from dkd.tasks.translation.columns import outputs_name, pairs_name
 from dkd.tasks.translation.data.batch import teacher_array_name, unaligned_key
+from dkd.tasks.translation.data.corpus import PairRecord
 from dkd.tasks.translation.losses import selectivity
 from dkd.tasks.translation.models.vocabulary import Vocabulary, align
 from dkd.tasks.translation.recipe import TranslationRecipe
@@ -46,7 +47,7 @@ class OutputsColumn(Column):
         return {"cache.store": self.recipe.cache.store, "teacher.precision": self.recipe.teacher.precision}
 
     def sources(self, *, required: bool) -> dict[str, Source]:
-        """Returns none. The teacher and the corpus are in the fingerprint of the pairs, which is part of this one."""
+        """Returns no sources. This column's fingerprint includes the pairs', which covers the teacher and corpus."""
         return {}
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
@@ -58,10 +59,11 @@ class OutputsColumn(Column):
             value_count = sizes.token_count(self.side) * sizes.encoder_width
         elif cache.store == "matrices":
             length_counts = sizes.length_counts[self.side]
+            # The upper triangle of a matrix, with its diagonal, has length × (length + 1) / 2 values.
             value_count = sum(count * length * (length + 1) // 2 for length, count in length_counts.items())
 
         estimated_bytes = value_count * np.dtype(cache.dtype).itemsize + sizes.pair_count() * _NPY_HEADER_BYTES
-        return {self.recipe.data.train: SplitStats(sizes.pair_count(), 2, estimated_bytes)}
+        return {self.recipe.data.train: SplitStats(sizes.pair_count(), members=2, payload_bytes=estimated_bytes)}
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
         return TextTeacher(self.recipe, self.side, assets[self.pairs_name], device)
@@ -71,7 +73,7 @@ class TextTeacher(Preprocessor):
     """Runs the text encoder on one side of each pair.
 
     The teacher reads a sentence with its own tokenizer. Its outputs are kept for the tokens that line up with one of
-    the student's, and the record lists the student's tokens that are left without one.
+    the student's, and the record lists the student's tokens that have no output.
     """
 
     def __init__(self, recipe: TranslationRecipe, side: str, assets: Path, device: torch.device) -> None:
@@ -89,7 +91,7 @@ class TextTeacher(Preprocessor):
         if math.isfinite(max_tokens):
             self.teacher_tokenizer.enable_truncation(int(max_tokens))
 
-    def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
+    def process(self, records: Sequence[PairRecord], counts: Counter[str]) -> list[Sample | None]:
         if self.store == "text":
             return [Sample({}) for _ in records]
 

@@ -20,7 +20,7 @@ class PairSizes:
     length_counts: dict[str, Counter[int]] = field(default_factory=lambda: {side: Counter() for side in SIDES})
     """How many sentences of each side have each length in tokens."""
     corpus_sizes: list[int] = field(default_factory=list)
-    """The number of pairs from each corpus, in the column's order. A cache of format 1 does not list them."""
+    """The number of pairs from each corpus, in the column's order. The list is empty for a cache of format 1."""
 
     @classmethod
     def load(cls, assets: Path) -> Self:

@@ -24,7 +24,6 @@ from dkd.api import (
     Model,
     Preprocessor,
     Progress,
-    Record,
     Source,
     SplitStats,
     UserError,
@@ -36,7 +35,7 @@ from dkd.api import (
 from dkd.tasks.translation import columns
 from dkd.tasks.translation.data import overlap
 from dkd.tasks.translation.data.batch import SIDES
-from dkd.tasks.translation.data.corpus import MAX_SIDE_CHARACTERS
+from dkd.tasks.translation.data.corpus import MAX_SIDE_CHARACTERS, PairRecord
 from dkd.tasks.translation.data.spec import TranslationData
 from dkd.tasks.translation.models.start import check_start_export
 from dkd.tasks.translation.models.vocabulary import STUDENT_ONLY, Vocabulary
@@ -59,7 +58,7 @@ _JSON_BYTES_PER_TOKEN = 11
 def teacher_models(recipe: TranslationRecipe) -> dict[str, str]:
     """Returns the pretrained models that shape the pairs or their assets, by recipe key."""
     teacher = recipe.teacher
-    has_other_vocabulary = recipe.student.start or recipe.loss.kd or recipe.student.vocabulary_size
+    has_other_vocabulary = bool(recipe.student.start or recipe.loss.kd or recipe.student.vocabulary_size)
 
     names = {}
     if teacher.model:
@@ -81,7 +80,7 @@ def base_settings(recipe: TranslationRecipe, data: TranslationData) -> dict[str,
 
 @dataclass
 class PairsColumn(Column):
-    """Holds the pairs of each real corpus, and then those made of each text that a teacher translated."""
+    """Holds the real pairs, from the user's corpora, and then the generated pairs, from a teacher's translations."""
 
     recipe: TranslationRecipe
     data: TranslationData
@@ -89,7 +88,7 @@ class PairsColumn(Column):
 
     def __post_init__(self) -> None:
         self.name = columns.pairs_name(self.recipe)
-        self.generated = [
+        self.translations_columns = [
             TranslationsColumn(self.recipe, self.data, text) for text in columns.generated_texts(self.recipe)
         ]
 
@@ -102,7 +101,7 @@ class PairsColumn(Column):
 
     def sources(self, *, required: bool) -> dict[str, Source]:
         sources: dict[str, Source] = {}
-        for corpus_name in self.recipe.data.real:
+        for corpus_name in self.recipe.data.real_corpora:
             sources |= self.data.sources(corpus_name, required=required)
         for key, model_name in teacher_models(self.recipe).items():
             sources[key] = Model(model_name).source(required=required)
@@ -111,18 +110,17 @@ class PairsColumn(Column):
             if required:
                 check_start_export(self.recipe)
             tokenizer_file = Export.find(self.recipe.student.start) / "tokenizer.json"
-            sources["the tokenizer of student.start"] = source_of_file(
-                tokenizer_file if tokenizer_file.exists() else None
-            )
+            tokenizer_source = source_of_file(tokenizer_file) if tokenizer_file.exists() else Source.absent()
+            sources["the tokenizer of student.start"] = tokenizer_source
 
-        for column in self.generated:
+        for column in self.translations_columns:
             sources[column.name] = column.as_source(self.cache_folder())
         return sources
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
         """Reads the whole corpus to write the assets: the vocabulary, the embedding, the duplicates and the sizes."""
         self.data.check_evaluated()
-        for corpus_name in self.recipe.data.real:
+        for corpus_name in self.recipe.data.real_corpora:
             self.data.corpus.log_columns(corpus_name)
         folder = assets[self.name]
 
@@ -131,6 +129,7 @@ class PairsColumn(Column):
         vocabulary, pretrained_table = self._build_vocabulary(folder)
         vocabulary.save(folder)
         if pretrained_table is not None:
+            # `STUDENT_ONLY` is -1 and picks the last row, which the mask then turns into zeros.
             has_row = vocabulary.teacher_ids != STUDENT_ONLY
             np.save(folder / EMBEDDING, pretrained_table[vocabulary.teacher_ids].numpy() * has_row[:, None])
 
@@ -143,33 +142,37 @@ class PairsColumn(Column):
 
         sizes = self._measure(folder, encoder_width)
         estimated_bytes = sum(sizes.token_count(side) for side in SIDES) * _JSON_BYTES_PER_TOKEN
-        return {self.recipe.data.train: SplitStats(len(is_duplicate), 1, estimated_bytes, counts=counts)}
+        stats = SplitStats(records=len(is_duplicate), members=1, payload_bytes=estimated_bytes, counts=counts)
+        return {self.recipe.data.train: stats}
 
-    def read(self, split: str) -> Iterator[Record]:
+    def read(self, split: str) -> Iterator[PairRecord]:
         folder = open_column(self.cache_folder() / self.name).assets
         return chain.from_iterable(self._marked_corpora(folder))
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
         return PairTokenizer(self.recipe, assets[self.name])
 
-    def _real_corpora(self) -> list[Iterator[Record]]:
-        return [self.data.read(corpus_name) for corpus_name in self.recipe.data.real]
+    def _real_corpora(self) -> list[Iterator[PairRecord]]:
+        return [self.data.read(corpus_name) for corpus_name in self.recipe.data.real_corpora]
 
-    def _generated_corpora(self) -> list[Iterator[Record]]:
-        return [column.pairs(self.cache_folder()) for column in self.generated]
+    def _generated_corpora(self) -> list[Iterator[PairRecord]]:
+        return [column.pairs(self.cache_folder()) for column in self.translations_columns]
 
-    def _all_pairs(self) -> Iterator[Record]:
+    def _all_pairs(self) -> Iterator[PairRecord]:
         return chain(*self._real_corpora(), *self._generated_corpora())
 
-    def _marked_corpora(self, folder: Path) -> list[Iterator[Record]]:
-        """Returns the corpora, with `is_duplicate` set on the pairs to leave out. They must be read in order."""
+    def _marked_corpora(self, folder: Path) -> list[Iterator[PairRecord]]:
+        """Returns the corpora, with `is_duplicate` set on the pairs to leave out.
+
+        The corpora share one iterator of flags, so they must be read in order.
+        """
         corpora = [*self._real_corpora(), *self._generated_corpora()]
         if not self.recipe.data.exclude_duplicates:
             return corpora
 
         duplicate_flags = iter(np.load(folder / _DUPLICATES, mmap_mode="r"))
 
-        def mark(pair: Record) -> Record:
+        def mark(pair: PairRecord) -> PairRecord:
             return pair | {"is_duplicate": True} if next(duplicate_flags) else pair
 
         return [map(mark, corpus) for corpus in corpora]
@@ -180,7 +183,10 @@ class PairsColumn(Column):
             yield [text_to_tokenize(pair, side) for pair in pairs for side in SIDES]
 
     def _prepare_text_encoder(self, folder: Path) -> int:
-        """Checks the text encoder, and makes a seeded one's tokenizer. Returns its width, or 0 if there is none."""
+        """Checks the text encoder and returns its width, or 0 if the recipe has no text encoder.
+
+        For `teacher.model=seeded`, the BERT with random weights, it first makes a tokenizer from the corpus.
+        """
         recipe = self.recipe
         name = recipe.teacher.model
         if not name:
@@ -270,12 +276,12 @@ class PairsColumn(Column):
                 f"than data.max_tokens={data.max_tokens}. Check that its lines end in LF, or raise the limit."
             )
 
-        generated_size = sum(corpus_sizes[len(data.real) :])
-        if self.generated and not generated_size:
+        generated_size = sum(corpus_sizes[len(data.real_corpora) :])
+        if self.translations_columns and not generated_size:
             raise UserError("The teacher gave no whole translation that fits data.max_tokens. See its counts above.")
 
 
-def _repeats_earlier_pair(pairs: Iterable[Record]) -> np.ndarray:
+def _repeats_earlier_pair(pairs: Iterable[PairRecord]) -> np.ndarray:
     """Returns, for each pair, whether an earlier one has the same text. It holds only an 8-byte hash of each."""
     hashes = np.fromiter(map(_hash_of_pair, pairs), np.uint64)
     _, first_indices = np.unique(hashes, return_index=True)
@@ -286,12 +292,12 @@ def _repeats_earlier_pair(pairs: Iterable[Record]) -> np.ndarray:
     return is_repeat
 
 
-def _hash_of_pair(pair: Record) -> int:
+def _hash_of_pair(pair: PairRecord) -> int:
     text = f"{pair['source']}\n{pair['target']}"
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
 
-def _chunks(pairs: Iterator[Record], progress_title: str) -> Iterator[list[Record]]:
+def _chunks(pairs: Iterator[PairRecord], progress_title: str) -> Iterator[list[PairRecord]]:
     """Yields lists of pairs to tokenize, and shows the progress."""
     with Progress(progress_title, "pairs") as progress, _tokenizing_on_all_cores():
         while True:

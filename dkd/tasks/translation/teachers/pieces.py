@@ -32,7 +32,7 @@ _BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 _PRINTABLE_ASCII = [chr(code) for code in range(0x20, 0x7F)]
 """Each of these always has a piece, so that a user's `</s>` or `<0x41>` is spelled out, and stays text."""
 _WORD_PATTERN = r" ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s"
-"""A run of letters, of digits or of marks, with the space before it. BPE merges only within one."""
+"""A run of letters, of digits or of marks, with the space before it. BPE merges only within a run."""
 _RESERVED_LOG_PROB = -1e4
 """The score of a special or a byte token in a unigram model. It is so low that no text is ever cut into one."""
 _SPARE_CHARACTER_COUNT = 0.5
@@ -103,7 +103,7 @@ def unigram_vocabulary(
 ) -> Vocabulary:
     """Returns a unigram model of the counted pieces, which cuts most words as the teacher does.
 
-    Every character gets a piece too. `find_teacher_id` gives the teacher's token for one that was never counted.
+    Every character gets a piece too. `find_teacher_id` gives the teacher's id for a character that was never counted.
     """
     text_counts = Counter[str]()
     teacher_id_by_text: dict[str, int] = {}

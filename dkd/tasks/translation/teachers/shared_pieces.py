@@ -25,7 +25,7 @@ def translator_of(recipe: TranslationRecipe) -> Seq2Seq:
 def translators_vocabulary(
     translator: Seq2Seq, chunks: Iterable[Sequence[str]], languages: Sequence[str], *, trim: bool
 ) -> Vocabulary:
-    """Returns a vocabulary of the translator's pieces: those that the chunks of lines use if `trim`, and else all."""
+    """Returns a vocabulary of the translator's pieces. With `trim`, it keeps only the pieces that the lines use."""
     token_counts = Counter[int]()
     characters = set[str]()
     for lines in chunks:
@@ -60,7 +60,7 @@ class SharedPieces:
         return [self.vocabulary.bos, *self.student_ids[teacher_ids].tolist(), EOS]
 
     def encode(self, lines: Sequence[str]) -> list[list[int] | None]:
-        """Returns each line as the translator cuts it, in the student's ids, or None if those do not spell the line."""
+        """Returns the translator's tokens for each line, in the student's ids, or None if they decode to other text."""
         sentences: list[list[int] | None] = []
         for line, teacher_ids in zip(lines, self.translator.target_ids(lines), strict=True):
             student_ids = self.to_student_sentence(teacher_ids)
@@ -70,7 +70,7 @@ class SharedPieces:
 
 
 def _piece_texts(translator: Seq2Seq) -> list[str]:
-    """Returns the text that each of the translator's target tokens stands for, by id. An unused id has an empty one."""
+    """Returns the text that each of the translator's target tokens stands for, by id. An unused id gets ""."""
     tokenizer = translator.tokenizer
     has_target_vocab = getattr(tokenizer, "separate_vocabs", False)  # Some Marians do.
     vocab = tokenizer.target_encoder if has_target_vocab else tokenizer.get_vocab()

@@ -27,7 +27,7 @@ class TranslationTeacher(TeacherSpec):
         recipe = self.recipe
         pairs = self._pairs_column()
 
-        columns: list[Column] = [*pairs.generated, pairs]
+        columns: list[Column] = [*pairs.translations_columns, pairs]
         columns += [RecordsColumn(self.data, split) for split in self.data.splits.evaluated]
         if recipe.cache.store != "text":
             columns += [OutputsColumn(recipe, side) for side in nst_sides(recipe)]
@@ -57,13 +57,13 @@ class TranslationTeacher(TeacherSpec):
         models = []
         for name in dict.fromkeys(names):
             if TranslatorExport.exists_in(Path(name)):
-                TranslatorExport.of_transformers_model(Path(name))
+                TranslatorExport.check_transformers_model(Path(name))
             models.append(Model(name))
         return models
 
     def check(self, assets: Assets | None) -> None:
         """Checks every direction of translation, and the student's start, before the first text is translated."""
-        for column in self._pairs_column().generated:
+        for column in self._pairs_column().translations_columns:
             column.model.check()
         if self.recipe.loss.kd:
             translator_of(self.recipe).check()

@@ -1,6 +1,7 @@
 """Gives the text encoder that a recipe names as `teacher.model`, which NST learns from.
 
-A seeded encoder has no files of its own. Its tokenizer is made from the corpus, and kept among the pairs' assets.
+`teacher.model=seeded` is a BERT with random weights, for trials, and has no files of its own. Its tokenizer is made
+from the corpus, and kept among the pairs' assets.
 """
 
 from pathlib import Path

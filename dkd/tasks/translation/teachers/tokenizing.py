@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from dkd.api import Preprocessor, Record, Sample, UserError
+from dkd.api import Preprocessor, Sample, UserError
 from dkd.tasks.translation import columns
 from dkd.tasks.translation.data.batch import SIDES
-from dkd.tasks.translation.data.corpus import MAX_SIDE_CHARACTERS
+from dkd.tasks.translation.data.corpus import MAX_SIDE_CHARACTERS, PairRecord
 from dkd.tasks.translation.models.vocabulary import Vocabulary
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers.shared_pieces import SharedPieces, translator_of
@@ -15,7 +15,7 @@ from dkd.tasks.translation.teachers.shared_pieces import SharedPieces, translato
 _NOTABLE_LENGTH_RATIO = 3
 
 
-def text_to_tokenize(pair: Record, side: str) -> str:
+def text_to_tokenize(pair: PairRecord, side: str) -> str:
     """Returns one side of a pair, cut to a length that is safe to tokenize. A pair that needs the cut is left out."""
     return pair[side].strip()[:MAX_SIDE_CHARACTERS]
 
@@ -31,11 +31,11 @@ class PairTokenizer(Preprocessor):
         self.vocabulary = Vocabulary.load(assets)
         self.shared_pieces = SharedPieces(translator_of(recipe), self.vocabulary) if recipe.loss.kd else None
 
-        self.agreeing_targets = 0
-        self.differing_targets = 0
+        self.agreeing_target_count = 0
+        self.differing_target_count = 0
         self.differing_example = ""
 
-    def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
+    def process(self, records: Sequence[PairRecord], counts: Counter[str]) -> list[Sample | None]:
         sources = self.vocabulary.encode([text_to_tokenize(record, "source") for record in records])
         targets = self._encode_targets([text_to_tokenize(record, "target") for record in records])
 
@@ -55,35 +55,38 @@ class PairTokenizer(Preprocessor):
 
     def refuse_differing_segmentation(self) -> None:
         """Refuses `loss.kd` if the student and the translator have cut most targets so far into different tokens."""
-        if self.differing_targets > self.agreeing_targets:
-            total = self.differing_targets + self.agreeing_targets
+        if self.differing_target_count > self.agreeing_target_count:
+            total = self.differing_target_count + self.agreeing_target_count
             raise UserError(
                 f"loss.kd needs the student and {self.recipe.teacher.translator} to cut a target into the same tokens, "
-                f"and they do not for {self.differing_targets:,} of {total:,}, such as "
+                f"and they do not for {self.differing_target_count:,} of {total:,}, such as "
                 f"{self.differing_example[:80]!r}. Leave student.start unset, choose a translator that can spell "
                 "this text, or set loss.kd=0."
             )
 
     def _encode_targets(self, lines: list[str]) -> list[list[int]]:
-        student_cuts = self.vocabulary.encode(lines)
+        """Returns each target's token ids. Under `loss.kd`, it counts whether they are the translator's tokens too."""
+        student_tokenizations = self.vocabulary.encode(lines)
         if not self.shared_pieces:
-            return student_cuts
-        translator_cuts = self.shared_pieces.encode(lines)
+            return student_tokenizations
+        translator_tokenizations = self.shared_pieces.encode(lines)
         prefers_translator = columns.uses_translator_segmentation(self.recipe)
 
         targets = []
-        for line, student_cut, translator_cut in zip(lines, student_cuts, translator_cuts, strict=True):
-            target_ids = translator_cut if prefers_translator and translator_cut else student_cut
+        for line, student_ids, translator_ids in zip(
+            lines, student_tokenizations, translator_tokenizations, strict=True
+        ):
+            target_ids = translator_ids if prefers_translator and translator_ids else student_ids
             targets.append(target_ids)
 
-            if target_ids == translator_cut:
-                self.agreeing_targets += 1
+            if target_ids == translator_ids:
+                self.agreeing_target_count += 1
             else:
-                self.differing_targets += 1
+                self.differing_target_count += 1
                 self.differing_example = self.differing_example or line
         return targets
 
-    def _reason_to_leave_out(self, record: Record, lengths: Sequence[int]) -> str | None:
+    def _reason_to_leave_out(self, record: PairRecord, lengths: Sequence[int]) -> str | None:
         """Returns the words that follow "pairs left out" in the counts, or None for a pair to keep."""
         data = self.recipe.data
         if min(lengths) <= 2:  # It has only <s> and </s>.

@@ -29,13 +29,21 @@ from dkd.api import (
     resolve_model,
 )
 from dkd.tasks.translation.columns import GeneratedText
-from dkd.tasks.translation.data.corpus import MAX_SIDE_CHARACTERS
+from dkd.tasks.translation.data.corpus import MAX_SIDE_CHARACTERS, PairRecord
 from dkd.tasks.translation.data.spec import TranslationData
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.translate.ct2_check import SENTENCES_TO_CHECK
 from dkd.translate.search import Search
 from dkd.translate.sentences import split_sentences
 from dkd.translate.seq2seq import Seq2Seq
+
+TranslatedLine = Record
+"""A record of this column. Caches store its two keys, so their names must not change.
+
+- `text` is one line of the text.
+- `translation` is the teacher's translation, which the preprocessor adds. It is empty if the line makes no pair: the
+  line is empty or too long, or its `Translation` is not whole.
+"""
 
 _SPLIT = "text"
 """The name of the column's only split."""
@@ -45,27 +53,27 @@ _STORED_BYTES_PER_TEXT_BYTE = 3
 
 _LINES_TO_RETRANSLATE = 16
 _MIN_AGREEMENT = 0.25
-"""Even in int8, at least this share of a sound conversion's translations are just those of `transformers`."""
+"""Even in int8, at least this share of a correct conversion's translations equal those of `transformers`."""
 
 
 @dataclass
 class TranslationsColumn(Column):
-    """Holds each line of a text as `text`, with its `translation`, which is empty if the teacher's was not whole."""
+    """Holds a `TranslatedLine` for each line of a text."""
 
     is_reusable = True
 
     recipe: TranslationRecipe
     data: TranslationData
-    generated: GeneratedText
+    generated_text: GeneratedText
 
     def __post_init__(self) -> None:
-        self.name = self.generated.column_name(self.recipe)
+        self.name = self.generated_text.column_name(self.recipe)
         settings = self.settings()
         source, target = settings["direction"]
-        self.model = Seq2Seq(resolve_model(self.generated.model), source, target, settings["teacher.prefix"])
+        self.model = Seq2Seq(resolve_model(self.generated_text.model), source, target, settings["teacher.prefix"])
 
     def settings(self) -> dict[str, Any]:
-        return self.generated.settings(self.recipe) | {_PRECISION: self.recipe.teacher.precision}
+        return self.generated_text.settings(self.recipe) | {_PRECISION: self.recipe.teacher.precision}
 
     def optional_settings(self) -> set[str]:
         return {_PRECISION}
@@ -78,7 +86,7 @@ class TranslationsColumn(Column):
         return 2
 
     def sources(self, *, required: bool) -> dict[str, Source]:
-        text_name = self.generated.text
+        text_name = self.generated_text.text
         language = self.model.source
         return {
             f"{text_name}.{language}": self.data.source(text_name, language, required=required),
@@ -95,13 +103,13 @@ class TranslationsColumn(Column):
             line_count += 1
             text_bytes += len(record["text"].encode())
         if not text_bytes:
-            file = self.data.corpus.file(self.generated.text, self.model.source)
+            file = self.data.corpus.file(self.generated_text.text, self.model.source)
             raise UserError(f"{file} has no text to translate.")
-        return {_SPLIT: SplitStats(line_count, 1, _STORED_BYTES_PER_TEXT_BYTE * text_bytes)}
+        return {_SPLIT: SplitStats(line_count, members=1, payload_bytes=_STORED_BYTES_PER_TEXT_BYTE * text_bytes)}
 
-    def read(self, split: str) -> Iterator[Record]:
-        lines = self.data.corpus.lines(self.generated.text, self.model.source)
-        return ({"text": line.strip()} for line in islice(lines, self.generated.max_lines))
+    def read(self, split: str) -> Iterator[TranslatedLine]:
+        lines = self.data.corpus.lines(self.generated_text.text, self.model.source)
+        return ({"text": line.strip()} for line in islice(lines, self.generated_text.max_lines))
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
         """Loads the teacher: on a CPU as `teacher.quantize` says, and on a GPU in `teacher.precision`."""
@@ -126,14 +134,14 @@ class TranslationsColumn(Column):
         The entry covers the stored bytes, and not the settings, because another processor may translate otherwise.
         """
         stored = open_column(cache_folder / self.name)
-        return Source(stored.content_digest if stored.is_finished else None)
+        return Source(stored.content_digest) if stored.is_finished else Source.absent()
 
-    def pairs(self, cache_folder: Path) -> Iterator[Record]:
+    def pairs(self, cache_folder: Path) -> Iterator[PairRecord]:
         """Yields a training pair, in the recipe's direction, for each stored line that has a translation."""
         for record in open_column(cache_folder / self.name).records(_SPLIT):
             if not record["translation"]:
                 continue
-            if self.generated.is_backward:
+            if self.generated_text.is_backward:
                 yield {"target": record["text"], "source": record["translation"]}
             else:
                 yield {"source": record["text"], "target": record["translation"]}
@@ -155,6 +163,7 @@ class TranslationsColumn(Column):
 
     def _is_from_misconverted_marian(self, stored: StoredColumn) -> bool:
         """Returns whether the teacher is a Marian that translates the first lines otherwise under `transformers`."""
+        # Some lines have no translation, so more are read than will be compared.
         first_records = islice(stored.records(_SPLIT), 10 * _LINES_TO_RETRANSLATE)
         records = [record for record in first_records if record["translation"]][:_LINES_TO_RETRANSLATE]
         records = [record for record in records if self._sentence_count(record["text"]) == 1]
@@ -177,12 +186,12 @@ class TranslationsColumn(Column):
 
 @dataclass(frozen=True)
 class _TranslatingTeacher(Preprocessor):
-    """Adds a `translation` to each record. One that is not whole is stored as empty, and makes no pair."""
+    """Adds a `translation` to each record. A translation that may lack some text is stored as empty."""
 
     model: Seq2Seq
     search: Search
 
-    def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
+    def process(self, records: Sequence[TranslatedLine], counts: Counter[str]) -> list[Sample | None]:
         def translate(lines: list[str]) -> list[str]:
             translations = self.model.translate(self.search, lines, counts)
             return [unicodedata.normalize("NFC", text) if is_whole else "" for text, is_whole in translations]
