@@ -34,7 +34,7 @@ VALIDATION = "val"
 PSEUDO_LABELLED = "accuracy_with_pseudo_labels"
 """The score that takes the teacher's answer for the gold one, where a question has none."""
 TEACHER_LAYOUT = frozenset(f"teacher.{key}" for key in LAYOUT_KEYS)
-"""The keys that say how the teacher's training is spread over devices. They do not make it another teacher."""
+"""The keys that say how the teacher's training is spread over devices. They are no part of its identity."""
 
 Architecture = Literal["lxmert", "visualbert", "vl-bert", "blip"]
 LanguagePattern = Annotated[str, Field(pattern=r"\{language\}")]
@@ -84,7 +84,7 @@ class VqaDataConfig(BaseData):
     images: Name = "images"
     """The folder of photographs. A question names one by its id, or by its path in this folder."""
     extractor: Name = RESNET
-    """The model that finds regions: a ResNet for a grid, a DETR for objects, or `seeded`. `blip` has its own."""
+    """What finds regions: a ResNet (a grid), a DETR (objects) or `seeded` (random weights). `blip` has its own."""
     answers: Name | None = None
     """A file of answers: a JSON list or index, or a line each. Unset: see [Teachers](../guides/vqa.md#teachers)."""
     answer_count: Count = 1
@@ -185,15 +185,15 @@ class VqaTeacherConfig(Section):
     """The keys under `teacher`."""
 
     model: Name = "unc-nlp/lxmert-base-uncased"
-    """An LXMERT, a BLIP or any image-text-to-text model, by hub name or folder; or `seeded` or `seeded-blip`."""
+    """An LXMERT, BLIP or image-text-to-text model, by hub name or folder. `seeded`, `seeded-blip`: random weights."""
     tokenizer: Name | None = None
-    """The model whose tokenizer the teacher takes. Unset: its own, and a seeded teacher reads bytes."""
+    """The model whose tokenizer the teacher takes. Unset: its own, or bytes for a teacher with random weights."""
     fine_tune: bool = True
-    """Train an LXMERT on the English questions first. Otherwise it is used as it is, like every other teacher."""
+    """Fine-tune an LXMERT on the English questions first. No other kind of teacher can be fine-tuned."""
     prompt: Annotated[str, Field(pattern=r"\{question\}")] = "{question} Answer with one word or a short phrase."
     """The prompt of an image-text-to-text model, in which `{question}` stands for the question."""
     check_accuracy: bool = True
-    """Stop if an unchanged teacher scores as if the answers' language or list, or the features, were wrong."""
+    """Stop if a teacher that is not fine-tuned scores as if the answers' language or list, or features, were wrong."""
     output: Folder | None = None
     """The folder of the run that fine-tunes the teacher. Unset: inside the cache, named after its settings."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 1
@@ -239,7 +239,7 @@ class VqaStudentConfig(Section):
     start: Literal["objects", "base"] = "objects"
     """What an LXMERT starts from. `objects`: only the teacher's object encoder. `base`: all of `teacher.model`."""
     text_encoder: Name | None = "google-bert/bert-base-multilingual-cased"
-    """A BERT, DistilBERT, RoBERTa or XLM-R; or `seeded`. `null` keeps LXMERT's own, and needs `start=base`."""
+    """A BERT, DistilBERT, RoBERTa or XLM-R; or `seeded` (random weights). `null`: LXMERT's own, with `start=base`."""
     text_layers: Count | None = None
     """Keep only this many of the text encoder's first layers. Unset: all."""
     text_layers_trained: Whole | None = 4
@@ -327,11 +327,12 @@ class VqaLossConfig(Section):
             _check_choice("object", "heads", self.object_heads, heads)
 
 
-def _check_choice(term: str, kind: str, chosen: list[int], available: int) -> None:
-    if max(chosen, default=0) > available:
+def _check_choice(term: str, kind: str, chosen: list[int], num_available: int) -> None:
+    """Refuses a layer or head in `chosen`, counted from 1, that is above `num_available`."""
+    if max(chosen, default=0) > num_available:
         raise ValueError(
-            f"loss.{term}_{kind} has {max(chosen)}, and the teacher has {available} cross-modal {kind}. "
-            f"Choose from 1 to {available}"
+            f"loss.{term}_{kind} has {max(chosen)}, and the teacher has {num_available} cross-modal {kind}. "
+            f"Choose from 1 to {num_available}"
         )
 
 
@@ -425,14 +426,14 @@ class VqaRecipe(BaseRecipe):
 
     @property
     def blip(self) -> str | None:
-        """The BLIP that the student inherits its layers from, or None for any other architecture."""
+        """The name of the BLIP that the student inherits its layers from, or None for any other architecture."""
         if self.student.architecture != "blip":
             return None
         return self.student.checkpoint or self.teacher.model
 
     @property
     def extractor(self) -> str:
-        """The model that turns a photograph into regions."""
+        """The name of the model that turns a photograph into regions."""
         return self.blip or self.data.extractor
 
     @property
@@ -442,7 +443,10 @@ class VqaRecipe(BaseRecipe):
 
     @property
     def teacher_adds_answers(self) -> bool:
-        """Whether the teacher's answers join the answer list. They do for a baseline too, which gets the same list."""
+        """Whether the teacher's free answers join the answer list.
+
+        This holds even where the student does not use the teacher, so that a baseline gets the same list.
+        """
         return self.train.metric == PSEUDO_LABELLED and not (self.data.answers or self.teacher.fine_tune)
 
     @property

@@ -13,7 +13,7 @@ from tests.conftest import Project
 ANSWERS = ["no", "yes", "red", "green", "blue", "yellow", "circle", "square", "left", "right", "maybe"]
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "?", "what", "colour", "is", "the", "it", "where", *ANSWERS]
 UNCHECKED = "teacher.check_accuracy=false"
-"""This override lets a random teacher be used as it is."""
+"""This override lets a teacher with random weights teach without being fine-tuned."""
 PLAIN = ["loss.cls=0", "loss.object=0", "loss.pred=0", "student.start=base"]
 """These overrides train a student on the gold answers alone, with no teacher."""
 

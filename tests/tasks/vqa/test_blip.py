@@ -255,7 +255,7 @@ def test_a_saved_blip_teaches_a_student_of_other_regions_from_the_photographs(bl
 @pytest.mark.parametrize(
     ("overrides", "cause"),
     [
-        (["teacher.fine_tune=true"], "is a BLIP, which is used as it is"),
+        (["teacher.fine_tune=true"], "is a BLIP, which dkd cannot fine-tune"),
         (["teacher.prompt=Q: {question}"], "Leave teacher.prompt unset"),
         (["teacher.model=seeded"], "a blip student starts from a BLIP"),
         (["student.blip.layers=4"], "student.blip.layers is 4, and seeded-blip has 3"),

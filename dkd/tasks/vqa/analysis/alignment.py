@@ -11,9 +11,10 @@ import torch
 from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 
-from dkd.api import Record, ReportSection, Table, add_legend, make_panels
+from dkd.api import ReportSection, Table, add_legend, make_panels
 from dkd.tasks.vqa.analysis.probes import english_first, languages_of
 from dkd.tasks.vqa.data.columns import text_column
+from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.models.predictor import VqaPredictor
 
 _MAX_QUESTIONS = 200
@@ -43,8 +44,10 @@ class ParallelQuestions:
         return dict(zip(other_languages, percentages.tolist(), strict=True))
 
 
-def encode_parallel_questions(predictor: VqaPredictor, records: list[Record]) -> ParallelQuestions | None:
-    """Runs the student on questions that exist in every language. Returns None without two languages and two such.
+def encode_parallel_questions(predictor: VqaPredictor, records: list[ImageRecord]) -> ParallelQuestions | None:
+    """Runs the student on the questions that exist in every language.
+
+    Returns None if there are fewer than two languages, or fewer than two such questions.
 
     All the questions are asked of one image. Asked of their own images, they could be matched by the image alone.
     """
@@ -67,7 +70,7 @@ def encode_parallel_questions(predictor: VqaPredictor, records: list[Record]) ->
     return ParallelQuestions(texts, states.unflatten(0, (len(languages), -1)).numpy())
 
 
-def _collect_parallel_questions(records: list[Record], languages: list[str]) -> list[dict[str, str]]:
+def _collect_parallel_questions(records: list[ImageRecord], languages: list[str]) -> list[dict[str, str]]:
     """Returns the distinct questions that have a text in all the languages, each as its texts by language.
 
     The images take turns: every image's first question comes before any image's second.
@@ -144,6 +147,7 @@ def _draw_tsne(questions_by_run: Mapping[str, ParallelQuestions]) -> Figure:
 def _project_with_tsne(states: np.ndarray) -> np.ndarray:
     """Projects states of shape [languages, questions, width] to points of shape [languages, questions, 2]."""
     num_languages, num_questions, width = states.shape
+    # A point's expected neighbours are its translations. t-SNE needs a perplexity below the number of points.
     perplexity = min(2 * num_languages, num_languages * num_questions - 1)
     tsne = TSNE(perplexity=perplexity, init="random", method="exact", random_state=0)
     return tsne.fit_transform(states.reshape(-1, width)).reshape(num_languages, num_questions, 2)

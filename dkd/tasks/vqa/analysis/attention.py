@@ -7,12 +7,13 @@ from pathlib import Path
 import torch
 from PIL import Image
 
-from dkd.api import Assets, Record, ReportSection, UserError
+from dkd.api import Assets, ReportSection, UserError
 from dkd.images.names import ImageNames
 from dkd.images.photographs import Photographs
 from dkd.tasks.vqa.analysis.probes import english_first, languages_of
 from dkd.tasks.vqa.data.columns import text_column
 from dkd.tasks.vqa.data.corpus import Corpus
+from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.metrics.accuracy import stored_gold
 from dkd.tasks.vqa.models.drawing import NEUTRAL_QUESTION, attention_of, draw_attention, open_background
 from dkd.tasks.vqa.models.predictor import VqaPredictor
@@ -30,7 +31,7 @@ def attention_section(
     student: VqaPredictor,
     teacher_column: TeacherColumn | None,
     assets: Assets | None,
-    records: list[Record],
+    records: list[ImageRecord],
     corpus: Corpus,
 ) -> ReportSection:
     """Returns the section that shows where the teacher and the student look, with a row of pictures for each image.
@@ -44,10 +45,7 @@ def attention_section(
         text = "The CLS token's attention in the last cross-modal layer, as a mean over its heads."
     text += " A brighter region had more, and the brightest has a frame."
 
-    teacher = None
-    if teacher_column and assets:
-        with suppress(UserError):
-            teacher = teacher_column.load(assets, student.device)
+    teacher = _load_teacher_if_present(teacher_column, assets, student.device)
     if teacher_column and not teacher:
         text += " The teacher is left out, because it or the run's cache is not on this machine."
     elif teacher and teacher.needs_photographs():
@@ -62,7 +60,19 @@ def attention_section(
     return ReportSection("attention", "Attention", text, pictures=rows)
 
 
-def _find_photographs(records: list[Record], corpus: Corpus) -> dict[str, Path]:
+def _load_teacher_if_present(
+    teacher_column: TeacherColumn | None, assets: Assets | None, device: torch.device
+) -> Teacher | None:
+    """Returns the teacher, or None if the run has none, or if the teacher or the cache is not on this machine."""
+    if not (teacher_column and assets):
+        return None
+    try:
+        return teacher_column.load(assets, device)
+    except UserError:
+        return None
+
+
+def _find_photographs(records: list[ImageRecord], corpus: Corpus) -> dict[str, Path]:
     """Returns the path of each record's photograph, by its image, where that is on this machine."""
     images_by_name = {str(record.get("name", record["image"])): record["image"] for record in records}
     try:
@@ -74,7 +84,7 @@ def _find_photographs(records: list[Record], corpus: Corpus) -> dict[str, Path]:
 
 
 def _draw_row(
-    student: VqaPredictor, teacher: Teacher | None, record: Record, path: Path | None, corpus: Corpus
+    student: VqaPredictor, teacher: Teacher | None, record: ImageRecord, path: Path | None, corpus: Corpus
 ) -> list[_CaptionedPicture]:
     """Returns one image's pictures: the photograph, the teacher's attention, and the student's in each language."""
     photograph = open_background(path, record["width"], record["height"])
@@ -98,7 +108,7 @@ def _draw_row(
     return row
 
 
-def _draw_teacher(teacher: Teacher, record: Record, photograph: Image.Image, question: str) -> _CaptionedPicture:
+def _draw_teacher(teacher: Teacher, record: ImageRecord, photograph: Image.Image, question: str) -> _CaptionedPicture:
     outputs = teacher.answer(teacher.encode_images([record]), [[question, NEUTRAL_QUESTION]], Counter())
     scores, neutral_scores = torch.from_numpy(outputs.arrays["scores"])  # [layers, heads, regions] each
     has_attention_sinks = teacher.comparable_student == "blip"
@@ -109,7 +119,7 @@ def _draw_teacher(teacher: Teacher, record: Record, photograph: Image.Image, que
 
 
 def _draw_student(
-    student: VqaPredictor, record: Record, photograph: Image.Image, question: str, language: str
+    student: VqaPredictor, record: ImageRecord, photograph: Image.Image, question: str, language: str
 ) -> _CaptionedPicture:
     (outputs,) = student.run([record], [[question]], Counter())
     answer = student.answers[int(outputs.logits.argmax())]
@@ -119,7 +129,7 @@ def _draw_student(
     return picture, f"student, {language}: {answer}\n{question}"
 
 
-def _first_question_in_english(record: Record, corpus: Corpus) -> str | None:
+def _first_question_in_english(record: ImageRecord, corpus: Corpus) -> str | None:
     """Returns the English text of a record's first question, if there is one.
 
     A run that is not scored in English has that text only in its corpus, which may not be on this machine.

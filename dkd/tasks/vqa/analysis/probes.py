@@ -11,10 +11,11 @@ from statistics import fmean
 
 from matplotlib.figure import Figure
 
-from dkd.api import Progress, Record, ReportSection, Table, add_legend, bar_chart, make_panels
+from dkd.api import Progress, ReportSection, Table, add_legend, bar_chart, make_panels
 from dkd.images.features import REGION_ARRAYS
 from dkd.tasks.vqa.data.batch import examples_of
 from dkd.tasks.vqa.data.columns import text_column
+from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.metrics.predictions import Prediction, build_prediction, score_answers
 from dkd.tasks.vqa.models.predictor import VqaPredictor
 from dkd.tasks.vqa.recipe import ENGLISH
@@ -32,7 +33,7 @@ class ProbeScore:
 
     accuracy: float | None
     """The accuracy, or None if no question has gold answers."""
-    unchanged: float
+    unchanged_percent: float
     """The share of the answers that equal the answer to the whole question about the right image."""
 
 
@@ -45,6 +46,11 @@ class ProbeResults:
     shuffled_words: ProbeScore
     wrong_images: ProbeScore
     num_images: int
+
+    @property
+    def whole_questions(self) -> ProbeScore:
+        """The score with no probe applied, since the last of the `_PERCENTAGES` is 100."""
+        return self.partial_questions[-1]
 
 
 def first_words(text: str, percent: int) -> str:
@@ -61,7 +67,7 @@ def shuffle_words(text: str) -> str:
     return " ".join(words)
 
 
-def languages_of(record: Record) -> list[str]:
+def languages_of(record: ImageRecord) -> list[str]:
     """Returns the languages that a record has a column of questions for, in the record's order."""
     prefix = text_column("")
     return [key.removeprefix(prefix) for key in record if key.startswith(prefix)]
@@ -72,13 +78,13 @@ def english_first(languages: Sequence[str]) -> list[str]:
     return sorted(languages, key=lambda language: (language != ENGLISH, language))
 
 
-def accuracy_by_language(records: Sequence[Record], predictions: Sequence[Prediction]) -> dict[str, float]:
+def accuracy_by_language(records: Sequence[ImageRecord], predictions: Sequence[Prediction]) -> dict[str, float]:
     """Returns the accuracy in percent, for each language in which some question has gold answers."""
     scored_answers = score_answers(records, predictions)
     return {language: 100 * fmean(answer.score for answer in answers) for language, answers in scored_answers.items()}
 
 
-def run_probes(predictor: VqaPredictor, records: list[Record]) -> ProbeResults:
+def run_probes(predictor: VqaPredictor, records: list[ImageRecord]) -> ProbeResults:
     """Asks every question in part, with its words shuffled, and about the next record's image."""
     rewrites: list[Callable[[str], str]] = [partial(first_words, percent=percent) for percent in _PERCENTAGES]
     rewrites.append(shuffle_words)
@@ -99,7 +105,7 @@ def run_probes(predictor: VqaPredictor, records: list[Record]) -> ProbeResults:
             wrong_image_predictions += _predict_rewritten(predictor, with_wrong_image, [lambda text: text])
             progress.advance()
 
-    baseline = partial_predictions[-1]
+    baseline = partial_predictions[-1]  # The last percentage is 100: the whole question.
     return ProbeResults(
         partial_questions=[_score_probe(records, predictions, baseline) for predictions in partial_predictions],
         shuffled_words=_score_probe(records, shuffled_predictions, baseline),
@@ -109,7 +115,7 @@ def run_probes(predictor: VqaPredictor, records: list[Record]) -> ProbeResults:
 
 
 def _predict_rewritten(
-    predictor: VqaPredictor, record: Record, rewrites: Sequence[Callable[[str], str]]
+    predictor: VqaPredictor, record: ImageRecord, rewrites: Sequence[Callable[[str], str]]
 ) -> list[Prediction]:
     """Returns a prediction for each way to rewrite the record's questions.
 
@@ -130,25 +136,25 @@ def _predict_rewritten(
     return predictions
 
 
-def _score_probe(records: list[Record], predictions: list[Prediction], baseline: list[Prediction]) -> ProbeScore:
+def _score_probe(records: list[ImageRecord], predictions: list[Prediction], baseline: list[Prediction]) -> ProbeScore:
     """Scores one probe's predictions. The `baseline` has those for the whole questions about the right images."""
     is_unchanged: dict[str, list[bool]] = defaultdict(list)
     for prediction, baseline_prediction in zip(predictions, baseline, strict=True):
         for language, entries in prediction.items():
             for entry, baseline_entry in zip(entries, baseline_prediction[language], strict=True):
                 is_unchanged[language].append(entry == baseline_entry)
-    unchanged = 100 * fmean(fmean(flags) for flags in is_unchanged.values())
+    unchanged_percent = 100 * fmean(fmean(flags) for flags in is_unchanged.values())
 
     accuracies = accuracy_by_language(records, predictions)
     accuracy = fmean(accuracies.values()) if accuracies else None
-    return ProbeScore(accuracy, unchanged)
+    return ProbeScore(accuracy, unchanged_percent)
 
 
 def probe_sections(results_by_run: Mapping[str, ProbeResults]) -> Iterator[ReportSection]:
     """Yields a section for each probe, which compares the runs."""
     num_images = next(iter(results_by_run.values())).num_images
     scope = f"Each figure is a mean over the languages, on {num_images:,} images."
-    baseline_scores = {name: results.partial_questions[-1] for name, results in results_by_run.items()}
+    baseline_scores = {name: results.whole_questions for name, results in results_by_run.items()}
 
     text = f"A student that answers from the first words alone does not change its mind as more arrive. {scope}"
     figure, table = _compare_partial_questions(results_by_run)
@@ -174,9 +180,9 @@ def _compare_partial_questions(results_by_run: Mapping[str, ProbeResults]) -> tu
     for name, results in results_by_run.items():
         scores = results.partial_questions
         lines += accuracy_axes.plot(_PERCENTAGES, [score.accuracy for score in scores], marker="o")
-        unchanged_axes.plot(_PERCENTAGES, [score.unchanged for score in scores], marker="o")
+        unchanged_axes.plot(_PERCENTAGES, [score.unchanged_percent for score in scores], marker="o")
         for percent, score in zip(_PERCENTAGES, scores, strict=True):
-            rows.append([name, percent, score.accuracy, score.unchanged])
+            rows.append([name, percent, score.accuracy, score.unchanged_percent])
 
     x_label = "share of the question's words (%)"
     accuracy_axes.set(xlabel=x_label, xticks=_PERCENTAGES, ylabel="accuracy", ylim=(0, None))
@@ -193,5 +199,5 @@ def _compare_with_baseline(
     rows = []
     for name, score in probe_scores.items():
         accuracies[name] = [baseline_scores[name].accuracy, score.accuracy]
-        rows.append([name, *accuracies[name], score.unchanged])
+        rows.append([name, *accuracies[name], score.unchanged_percent])
     return bar_chart(labels, accuracies, "accuracy"), Table(["run", *labels, "unchanged (%)"], rows)

@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
-from dkd.api import PackedSize, Packing, PaddingCollator, Record, Sample, Shapes, concatenate_padded
+from dkd.api import PackedSize, Packing, PaddingCollator, Sample, Shapes, concatenate_padded
 from dkd.tasks.vqa.data.columns import text_column
+from dkd.tasks.vqa.data.records import ImageRecord, QuestionRecord
 
 TEACHER_ARRAYS = {"cls": "cls", "object": "scores", "pred": "logits"}
 """The name of the cached array that each distillation term reads."""
@@ -83,7 +84,7 @@ class Example(NamedTuple):
     text: str
 
 
-def examples_of(record: Record, languages: Iterable[str]) -> list[Example]:
+def examples_of(record: ImageRecord, languages: Iterable[str]) -> list[Example]:
     """Returns an image's examples, language by language. A language may lack some of the questions."""
     image_examples = []
     for language in languages:
@@ -149,7 +150,7 @@ def _lay_out_evenly(lengths: list[int]) -> _RowLayout:
 
 
 def pack_questions(questions: Sequence[Sequence[int]]) -> PackedQuestions:
-    """Packs the token ids of some questions, with no filler."""
+    """Packs the token ids of some questions, without padding them to a fixed batch shape."""
     lengths = [len(question) for question in questions]
     return _pack(questions, _lay_out(lengths))
 
@@ -176,7 +177,7 @@ def _pack(questions: Sequence[Sequence[int]], layout: _RowLayout, size: PackedSi
 
 
 class _BatchShape(NamedTuple):
-    """The sizes in which batches differ, in the order in which `Shapes` holds them."""
+    """The sizes in which batches differ, in the order in which `Shapes` holds them. Each field is a count."""
 
     images: int
     questions: int
@@ -195,23 +196,26 @@ class _ChosenExample(NamedTuple):
     example: Example
 
     @property
-    def question(self) -> Record:
+    def question(self) -> QuestionRecord:
         return self.sample.record["questions"][self.example.question_index]
 
 
 @dataclass(frozen=True)
 class QuestionCollator(PaddingCollator):
-    """Collates the examples that the batch plan chose of each image. A filler question has the weight 0."""
+    """Collates the examples that the batch plan chose of each image.
+
+    Given `shapes`, it pads the batch to one of them with filler questions, which have the weight 0.
+    """
 
     tokenizer: Tokenizer
-    languages: dict[str, float]
+    language_weights: dict[str, float]
     """The weight of each language that is trained on, in the order of a sample's `lengths`."""
     terms: Sequence[str]
     """The loss terms that are on."""
-    answers: int
+    num_answers: int
     """The length of the answer list."""
     states_columns: Mapping[str, str]
-    """The name of each language's column of text states, if the cache has those."""
+    """The name of each language's column of text states, if the cache has text states."""
     groups_by_image: bool = False
     """Whether the network needs `text.by_image`."""
 
@@ -250,7 +254,7 @@ class QuestionCollator(PaddingCollator):
         """Returns the columns of the languages that none of the sample's chosen examples is in."""
         used_languages = {language for language, _ in self._locate_examples(sample)}
         columns = set()
-        for language in self.languages.keys() - used_languages:
+        for language in self.language_weights.keys() - used_languages:
             columns.add(text_column(language))
             if language in self.states_columns:
                 columns.add(self.states_columns[language])
@@ -258,7 +262,7 @@ class QuestionCollator(PaddingCollator):
 
     @property
     def measured_columns(self) -> list[str]:
-        return [text_column(language) for language in self.languages]
+        return [text_column(language) for language in self.language_weights]
 
     def measure(self, samples: Sequence[Sample]) -> tuple[int, ...]:
         questions = self._tokenize(self._chosen_examples(samples))
@@ -266,7 +270,10 @@ class QuestionCollator(PaddingCollator):
         return self._smallest_shape(_question_images(samples), lengths, _lay_out(lengths))
 
     def cost(self, shapes: np.ndarray) -> np.ndarray:
-        """Estimates each shape's work in tokens, where a region counts as a token."""
+        """Estimates each shape's work in tokens, where a region counts as a token.
+
+        The divisors are rough weights, for the parts that take less work than a token in the cross-modal layers.
+        """
         shape = _BatchShape(*shapes.T)  # Each field is a vector over the shapes.
         attention_cells = shape.questions * shape.max_question_length
         text_encoder_tokens = shape.rows * shape.width
@@ -292,7 +299,7 @@ class QuestionCollator(PaddingCollator):
 
         `sample.chosen` counts through all of the image's examples, one language after another.
         """
-        languages = list(self.languages)
+        languages = list(self.language_weights)
         language_starts = [0, *accumulate(sample.lengths)]
         locations = []
         for example_index in sample.chosen:
@@ -315,10 +322,11 @@ class QuestionCollator(PaddingCollator):
         """Returns each question's weight in a loss term, which is 0 where the term has no target for it."""
         weights = np.zeros(num_questions, np.float32)
         for row, item in enumerate(chosen):
-            # The teacher has seen only the questions that have an English version, and only the others name a language.
-            has_target = item.question["gold"] if term == "nll" else "language" not in item.question
+            has_gold = bool(item.question["gold"])
+            has_english_version = "language" not in item.question  # The teacher answers only such questions.
+            has_target = has_gold if term == "nll" else has_english_version
             if has_target:
-                weights[row] = self.languages[item.example.language]
+                weights[row] = self.language_weights[item.example.language]
         return torch.from_numpy(weights)
 
     def _targets(self, chosen: Sequence[_ChosenExample], num_questions: int) -> dict[str, torch.Tensor]:
@@ -330,7 +338,7 @@ class QuestionCollator(PaddingCollator):
                 targets[term] = stack_padded(outputs, num_questions)
 
         if "nll" in self.terms:
-            gold_scores = np.zeros((num_questions, self.answers), np.float32)
+            gold_scores = np.zeros((num_questions, self.num_answers), np.float32)
             for row, item in enumerate(chosen):
                 for answer_index, score in item.question["targets"]:
                     gold_scores[row, answer_index] = score

@@ -32,6 +32,7 @@ from dkd.tasks.vqa.data import sample
 from dkd.tasks.vqa.data.corpus import Corpus
 from dkd.tasks.vqa.data.questions.answers import ANSWERS_FILE, AnswerTargets, read_answers, write_answers
 from dkd.tasks.vqa.data.questions.reader import Question
+from dkd.tasks.vqa.data.records import ImageRecord, QuestionRecord
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.recipe import ENGLISH, TRAIN, VALIDATION, VqaRecipe
 
@@ -45,9 +46,9 @@ COVERAGE = "coverage.json"
 TRAINED_IMAGES = "trained_images.json"
 """This asset of the `QuestionsColumn` lists the training images, and goes into the export."""
 UNANSWERED = "unanswered.json"
-"""This asset of the `QuestionsColumn` lists the splits that have no gold answer at all. It exists only if one does."""
+"""This asset of the `QuestionsColumn` lists the splits that have no gold answer. It is absent if there are none."""
 TEACHER_ANSWERS = "teacher_answers"
-"""This key of a record has the teacher's answer to each question, or None where that has no English version."""
+"""This key of a record has the teacher's answer to each question, or None for a question with no English text."""
 
 _TEACHER_LABELS_SOURCE = "the teacher's labels"
 _JSON_BYTES_PER_QUESTION = 130
@@ -58,9 +59,9 @@ def text_column(language: str) -> str:
     return f"text.{language}"
 
 
-def question_record(question: Question) -> Record:
+def question_record(question: Question) -> QuestionRecord:
     """Returns what all languages share of a question. It has a `language` only if it has no English version."""
-    record: Record = {"id": question.id, "gold": question.gold, "answer_type": question.answer_type}
+    record: QuestionRecord = {"id": question.id, "gold": question.gold, "answer_type": question.answer_type}
     if not question.is_english:
         record["language"] = question.language
     return record
@@ -70,9 +71,9 @@ def question_record(question: Question) -> Record:
 class _RecordwisePreprocessor(Preprocessor):
     """Turns each record into a sample by itself."""
 
-    make_sample: Callable[[Record, Counter[str]], Sample]
+    make_sample: Callable[[ImageRecord, Counter[str]], Sample]
 
-    def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
+    def process(self, records: Sequence[ImageRecord], counts: Counter[str]) -> list[Sample | None]:
         return [self.make_sample(record, counts) for record in records]
 
 
@@ -91,7 +92,7 @@ class RegionsColumn(Column):
     corpus: Corpus
 
     @cached_property
-    def regions(self) -> RegionSource:
+    def region_source(self) -> RegionSource:
         """The stored features that the recipe names, or else its photographs with their extractor."""
         data = self.recipe.data
         if data.regions:
@@ -114,7 +115,7 @@ class RegionsColumn(Column):
         return settings
 
     def format_version(self) -> int:
-        return self.regions.format_version()
+        return self.region_source.format_version()
 
     def sources(self, *, required: bool) -> dict[str, Source]:
         data = self.recipe.data
@@ -136,8 +137,10 @@ class RegionsColumn(Column):
         Where photographs in different folders share an id, the paths in the questions decide which of them is read.
         Those paths are then part of the digest.
         """
-        sources = self.regions.source()
-        has_repeated_ids = isinstance(self.regions, Photographs) and self.regions.everything().has_repeated_ids
+        sources = self.region_source.source()
+        has_repeated_ids = (
+            isinstance(self.region_source, Photographs) and self.region_source.everything().has_repeated_ids
+        )
         if not has_repeated_ids:
             return sources
         if not self.corpus.is_here():
@@ -151,23 +154,23 @@ class RegionsColumn(Column):
     def feature_kind(self, splits: Sequence[str]) -> FeatureKind:
         """Returns the kind of features that these splits' images have, and refuses a missing or damaged image."""
         first_questions = self._first_question_by_image(splits)
-        kind, present_images = self.regions.check(self.corpus.images.only(first_questions))
+        kind, present_images = self.region_source.check(self.corpus.images.only(first_questions))
         self._refuse_missing_images(first_questions, present_images)
         return kind
 
-    def check_photographs(self, *, opening: bool = False) -> None:
-        """Checks that every photograph is there and, with `opening`, that it can be read."""
+    def check_photographs(self, *, opens_files: bool = False) -> None:
+        """Refuses a missing photograph. With `opens_files`, it also refuses a photograph that cannot be decoded."""
         if self.recipe.data.regions or not self.corpus.find(self.recipe.data.images):
             return
         first_questions = self._first_question_by_image(list(self.corpus.splits))
         image_names = self.corpus.images.only(first_questions)
-        present_images = {record["image"] for record in self.regions.find(image_names)}
+        present_images = {record["image"] for record in self.region_source.find(image_names)}
         self._refuse_missing_images(first_questions, present_images)
-        if opening and isinstance(self.regions, Photographs):
-            self.regions.refuse_broken(image_names)
+        if opens_files and isinstance(self.region_source, Photographs):
+            self.region_source.refuse_broken(image_names)
 
     def _first_question_by_image(self, splits: Sequence[str]) -> dict[str, Question]:
-        """Returns the images of these splits, each with a question that an error message can point to."""
+        """Maps each image of these splits to its first question, whose file and line an error message can name."""
         first_questions = {}
         for split in splits:
             for image, questions in self.corpus.splits[split].items():
@@ -175,28 +178,38 @@ class RegionsColumn(Column):
         return first_questions
 
     def _refuse_missing_images(self, first_questions: dict[str, Question], present_images: set[str]) -> None:
-        orphans = [question for image, question in first_questions.items() if image not in present_images]
-        if orphans:
-            paths = ", ".join(str(self.corpus.file(name)) for name in self.recipe.data.image_files)
-            raise UserError(
-                f"{orphans[0].location}: the image {orphans[0].image} has no {self.regions.content_name} in {paths} "
-                f"(images without: {len(orphans):,} of {len(first_questions):,}). Add what is missing, or remove those "
-                "questions."
-            )
+        """Raises a `UserError` if a question is about an image that the region source lacks.
+
+        Args:
+            first_questions: The first question about each image that is needed, by the image's key.
+            present_images: The keys of the images that have a photograph or stored regions.
+        """
+        missing_images = [image for image in first_questions if image not in present_images]
+        if not missing_images:
+            return
+
+        question = first_questions[missing_images[0]]
+        missing_content = self.region_source.content_name  # Such as "photograph" or "regions".
+        paths = ", ".join(str(self.corpus.file(name)) for name in self.recipe.data.image_files)
+        raise UserError(
+            f"{question.location}: the image {question.image} has no {missing_content} in {paths} "
+            f"(images without: {len(missing_images):,} of {len(first_questions):,}). Add what is missing, or remove "
+            "those questions."
+        )
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
         kind = self.feature_kind(list(self.corpus.splits))
         kind.write(assets[self.name])
-        self.regions.copy_extractor(assets[self.name])
+        self.region_source.copy_extractor(assets[self.name])
 
         dtype = self.recipe.cache.dtype
         return {split: region_stats(kind, len(images), dtype) for split, images in self.corpus.splits.items()}
 
     def read(self, split: str) -> Iterator[Record]:
-        return self.regions.find(self.corpus.images.only(self.corpus.splits[split]))
+        return self.region_source.find(self.corpus.images.only(self.corpus.splits[split]))
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> RegionWriter:
-        return RegionWriter(self.regions.loader(device))
+        return RegionWriter(self.region_source.loader(device))
 
 
 @dataclass
@@ -208,11 +221,11 @@ class QuestionsColumn(Column):
 
     recipe: VqaRecipe
     corpus: Corpus
-    free_answers: Callable[[Assets], Iterable[str]] | None = None
-    """Returns the answers that the teacher wrote freely. It is given only if those join the answer list."""
+    read_free_answers: Callable[[Assets], Iterable[str]] | None = None
+    """Returns the answers that the teacher wrote freely. This is set only if they join the answer list."""
 
     def __post_init__(self) -> None:
-        self.needs = {REGIONS: (), FREE_ANSWERS: ()} if self.free_answers else {REGIONS: ()}
+        self.needs = {REGIONS: (), FREE_ANSWERS: ()} if self.read_free_answers else {REGIONS: ()}
 
     def settings(self) -> dict[str, Any]:
         if self.corpus.data.answers:
@@ -220,14 +233,18 @@ class QuestionsColumn(Column):
         return {"data.answer_count": self.corpus.data.answer_count}
 
     def optional_settings(self) -> set[str]:
+        return set() if self._can_read_teacher_answer_list() else {_TEACHER_LABELS_SOURCE}
+
+    def _can_read_teacher_answer_list(self) -> bool:
+        """Returns False if the answer list may come from the teacher, and this machine lacks the teacher's files."""
         try:
-            self._teacher_labels()
-        except NotDownloaded:  # A machine that lacks the teacher cannot tell whether it has labels.
-            return {_TEACHER_LABELS_SOURCE}
-        return set()
+            self._teacher_answer_list()
+        except NotDownloaded:
+            return False
+        return True
 
     def format_version(self) -> int:
-        """Returns 2 where that makes a difference: version 1 took `Yes` and `yes` for two answers."""
+        """Returns 2 if the answer list merges spellings such as `Yes` and `yes`, which version 1 kept apart."""
         if not self.corpus.data.answers and self.corpus.has_answers_in_several_spellings():
             return 2
         return 1
@@ -235,29 +252,38 @@ class QuestionsColumn(Column):
     def sources(self, *, required: bool) -> dict[str, Source]:
         answers_file = self.corpus.data.answers
         if answers_file is not None:
-            is_here = required or self.corpus.find(answers_file)
-            return {"data.answers": Source(digest(self.corpus.answers()) if is_here else None)}
+            if not required and not self.corpus.find(answers_file):
+                return {"data.answers": Source.absent()}
+            return {"data.answers": Source(digest(self.corpus.answers()))}
 
         try:
-            labels = self._teacher_labels()
+            teacher_answer_list = self._teacher_answer_list()
         except NotDownloaded:
             if required:
                 raise
             return {_TEACHER_LABELS_SOURCE: Source.absent()}
-        return {_TEACHER_LABELS_SOURCE: Source(digest(labels))} if labels else {}
+        return {_TEACHER_LABELS_SOURCE: Source(digest(teacher_answer_list))} if teacher_answer_list else {}
 
-    def _teacher_labels(self) -> list[str] | None:
-        """Returns the answer list in the configuration of a teacher that is used as it is, unless the user gave one."""
+    def _teacher_answer_list(self) -> list[str] | None:
+        """Returns the answers of the teacher's pretrained head (its `id2label`), if they are the recipe's answer list.
+
+        Returns None if the list comes from elsewhere, or if the teacher's configuration names no answers. Raises
+        `NotDownloaded` if that configuration is needed and is not on this machine.
+        """
+        if self.corpus.data.answers or not self.recipe.needs_teacher:
+            return None
+
+        # A head that dkd fine-tunes, or that has random weights, is built to fit the data's own list.
         teacher = self.recipe.teacher
-        is_used_as_it_is = self.recipe.needs_teacher and not teacher.fine_tune and not is_seeded(teacher.model)
-        if is_used_as_it_is and not self.corpus.data.answers:
-            return backbones.configured_labels(teacher.model)
-        return None
+        has_random_weights = is_seeded(teacher.model)
+        if teacher.fine_tune or has_random_weights:
+            return None
+        return backbones.configured_labels(teacher.model)
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
         folder = assets[self.name]
-        free_answers = self.free_answers(assets) if self.free_answers else ()
-        write_answers(folder, self._teacher_labels() or self.corpus.answers(free_answers))
+        free_answers = self.read_free_answers(assets) if self.read_free_answers else ()
+        write_answers(folder, self._teacher_answer_list() or self.corpus.answers(free_answers))
         (folder / TRAINED_IMAGES).write_text(json.dumps(sorted(self.corpus.splits[TRAIN])))
 
         unanswered_splits = []
@@ -279,12 +305,12 @@ class QuestionsColumn(Column):
         return stats
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
-        targets_of = AnswerTargets(read_answers(assets[self.name] / ANSWERS_FILE))
+        find_targets = AnswerTargets(read_answers(assets[self.name] / ANSWERS_FILE))
 
-        def make_sample(record: Record, counts: Counter[str]) -> Sample:
+        def make_sample(record: ImageRecord, counts: Counter[str]) -> Sample:
             question_records = []
             for question in self.corpus.splits[split][record["image"]]:
-                targets = targets_of(question.gold) if question.gold else []  # Each is an answer's index and score.
+                targets = find_targets(question.gold) if question.gold else []
                 question_records.append(question_record(question) | {"targets": targets})
 
                 counts["questions"] += 1
@@ -303,7 +329,7 @@ class QuestionsColumn(Column):
 
 @dataclass
 class TextColumn(Column):
-    """Holds one language's text of each question, or None where it has none. Each student tokenizes it itself."""
+    """Holds one language's text of each question, or None where it has none. The texts are not tokenized."""
 
     needs = MappingProxyType({QUESTIONS: ()})
     in_data_stage = True
@@ -341,24 +367,25 @@ class TextColumn(Column):
         return stats
 
     def _generation_counts(self) -> dict[str, int]:
-        """Returns what was counted in generating the language. That is for all splits, and the first reports it."""
-        return {f"in making all splits, {name}": count for name, count in self.corpus.counts(self.language).items()}
+        """Returns the counts from generating the language. They cover all splits, and `train` reports them."""
+        counts = self.corpus.generation_counts(self.language)
+        return {f"in making all splits, {name}": count for name, count in counts.items()}
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
         return _RecordwisePreprocessor(self.reader(split))
 
-    def reader(self, split: str) -> Callable[[Record, Counter[str]], Sample]:
+    def reader(self, split: str) -> Callable[[ImageRecord, Counter[str]], Sample]:
         """Returns a function that makes an image's sample from its record. The sample's length counts its texts."""
         text_by_key = self.corpus.texts(self.language, split)
         max_words = self.corpus.data.max_words
 
-        def make_sample(record: Record, counts: Counter[str]) -> Sample:
+        def make_sample(record: ImageRecord, counts: Counter[str]) -> Sample:
             texts: list[str | None] = []
             for question in record["questions"]:
                 full_text = text_by_key.get(str(question["id"]))
                 text = shorten(full_text, max_words) if full_text else None
                 texts.append(text)
-                if full_text == "":
+                if full_text == "":  # Its row has an empty cell. None would mean that it has no row.
                     counts["empty questions left out"] += 1
                 elif text != full_text:
                     counts["over-long questions cut"] += 1

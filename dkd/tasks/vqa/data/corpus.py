@@ -65,11 +65,11 @@ class Corpus:
         return CorpusFolder(self.root, remedy)
 
     def find(self, name: str) -> Path | None:
-        """Returns the file or folder that the recipe names so, compressed or not, or None if it is missing."""
+        """Returns the file or folder of this name under `root`, compressed or not, or None if it is missing."""
         return self._folder.find_file(name)
 
     def file(self, name: str) -> Path:
-        """Returns the file or folder that the recipe names so, and refuses one that is missing."""
+        """Returns the file or folder of this name under `root`, and refuses a missing one."""
         return self._folder.file(name)
 
     def _find_all(self, names: Iterable[str]) -> list[Path]:
@@ -102,7 +102,10 @@ class Corpus:
             )
 
     def digest(self, paths: Iterable[Path], *, with_languages: bool = False) -> str:
-        """Returns the digest of what the files say. Their format, compression and line ends make no difference."""
+        """Returns the digest of what the files say. Their format, compression and line ends make no difference.
+
+        With `with_languages`, the language of each row that is not in English is part of the digest too.
+        """
         columns = self.data.columns
         kind = f"questions as they are, in the columns {sorted(columns.items())}, with languages: {with_languages}"
         file_digests = []
@@ -135,14 +138,14 @@ class Corpus:
                 return True
         return False
 
-    def names(self, language: str) -> list[str]:
-        """Returns the names that the recipe gives a language's translations for training and for the test."""
+    def translation_names(self, language: str) -> list[str]:
+        """Returns the file names of a language's translations: first for training, and then for the test."""
         patterns = (self.data.train_translations, self.data.test_translations)
         return [pattern.replace("{language}", language) for pattern in patterns]
 
     def find_translation_files(self, language: str) -> Sides:
-        """Returns a language's files of translations, with None for one that is missing or that has no split."""
-        train_name, test_name = self.names(language)
+        """Returns a language's files of translations, with None for a missing file or an unset `data.test`."""
+        train_name, test_name = self.translation_names(language)
         test_path = self.find(test_name) if self.data.test else None
         return self.find(train_name), test_path
 
@@ -160,7 +163,7 @@ class Corpus:
         if has_train_rows or (has_test_rows and not is_trained):
             return train_path, test_path
 
-        train_name, test_name = self.names(language)
+        train_name, test_name = self.translation_names(language)
         if self.data.test and not is_trained:
             name = test_name
             key = "data.test_translations"
@@ -173,12 +176,16 @@ class Corpus:
             f"or have `dkd cache` make them with a translate.model.{hint}"
         )
 
+    def check_translation_files(self, language: str) -> None:
+        """Refuses a language that lacks the questions that it needs, as `translation_files` describes."""
+        self.translation_files(language)
+
     def validation_translations(self, language: str) -> Path | None:
         """Returns the file that translates the user's own validation questions, if there is one."""
         pattern = self.data.validation_translations
         return self.find(pattern.replace("{language}", language)) if pattern else None
 
-    def counts(self, language: str) -> dict[str, int]:
+    def generation_counts(self, language: str) -> dict[str, int]:
         """Returns counts of what was unusual when a language's files were generated. A user's own files have none."""
         return {}
 
@@ -215,7 +222,7 @@ class Corpus:
         return texts | texts_in_rows
 
     def _read(self, names: list[str], *, is_test: bool) -> dict[str, Question]:
-        """Reads a split's files. From files that mark their own test questions, it takes only the split's kind."""
+        """Reads a split's files. If they mix test and training questions, `is_test` says which to keep."""
         questions = read_split_questions(map(self.file, names), self.data.columns)
 
         foreign_counts = Counter(question.language for question in questions.values() if not question.is_english)
@@ -239,10 +246,11 @@ class Corpus:
         """The questions of the training and validation files, by key. A question may be in both."""
         questions = self._read(self.data.train, is_test=False)
         for key, question in self._validation_questions.items():
-            namesake = questions.get(key, question)
-            if (namesake.image, namesake.text) != (question.image, question.text):
+            same_id_question = questions.get(key, question)
+            if (same_id_question.image, same_id_question.text) != (question.image, question.text):
                 raise UserError(
-                    f"{question.location}: the id {question.id} is also that of {namesake.location}. Give each its own."
+                    f"{question.location}: the id {question.id} is also that of {same_id_question.location}. "
+                    "Give each its own."
                 )
         return questions | self._validation_questions
 
@@ -265,7 +273,7 @@ class Corpus:
 
     @cached_property
     def splits(self) -> dict[str, QuestionsByImage]:
-        """Each split's questions, without those that would give a later split away.
+        """Each split's questions, without any that would leak: from the test, or from validation into training.
 
         A cached sample is an image with all its questions, so overlap is left out here and not in the batch plan.
         """
@@ -279,7 +287,7 @@ class Corpus:
         train = self._group_by_image(train_questions)
         validation = self._group_by_image(validation_questions)
         test = self._group_by_image(test_questions)
-        index_by_id(_questions_in(train, validation, test))  # This refuses an id that two splits have.
+        _refuse_shared_ids(train, validation, test)
 
         if not self.data.validation:
             validation = {image: train.pop(image) for image in self._held_out_images(train)}
@@ -309,8 +317,9 @@ class Corpus:
             return OverlapKeys([image])
         return OverlapKeys([(image, str(question.text).casefold())])
 
-    def _without_overlap(self, questions: list[Question], scored: list[Question]) -> list[Question]:
-        overlapping = set(find_overlap(questions, scored, self._overlap_keys).tolist())
+    def _without_overlap(self, questions: list[Question], held_out: list[Question]) -> list[Question]:
+        """Returns the `questions` that have no overlap key in common with a `held_out` question."""
+        overlapping = set(find_overlap(questions, held_out, self._overlap_keys).tolist())
         return [question for index, question in enumerate(questions) if index not in overlapping]
 
     def _held_out_images(self, train: QuestionsByImage) -> list[str]:
@@ -328,7 +337,7 @@ class Corpus:
         return list(holdout.select(candidates, total=len(candidates)))
 
     def count_left_out(self, split: str) -> Counter[str]:
-        """Counts the questions that were left out for overlap, under the training split, and warns of many."""
+        """Counts the questions left out for overlap, and warns if they are many. Only `train` reports any."""
         total = len(self.training_questions)
         used_count = sum(1 for _ in _questions_in(self.splits[TRAIN], self.splits[VALIDATION]))
         left_out_count = total - used_count if split == TRAIN else 0
@@ -370,6 +379,11 @@ def _questions_in(*splits: QuestionsByImage) -> Iterator[Question]:
             yield from questions
 
 
+def _refuse_shared_ids(*splits: QuestionsByImage) -> None:
+    """Refuses a question id that is in two of the splits, by indexing all their questions together."""
+    index_by_id(_questions_in(*splits))
+
+
 def _texts_in_language(questions: Iterable[Question], language: str) -> dict[str, str]:
     """Returns the texts that the questions' own rows have in a language, by key."""
     is_wanted = cache(partial(is_same_language, recipe_language=language))
@@ -382,6 +396,7 @@ def _texts_in_language(questions: Iterable[Question], language: str) -> dict[str
 
 
 def _languages_as_json(path: Path, columns: ColumnNames) -> str:
+    """Returns the languages of a file's rows as JSON, since `cached_digest` can store only text."""
     languages = {question.language for question in read_questions(path, columns)}
     return json.dumps(sorted(languages))
 
@@ -397,7 +412,7 @@ def _digest_questions(path: Path, columns: ColumnNames, with_languages: bool) ->
             image = image_id(image)
         gold = (question.gold.scores, question.gold.is_normalized) if question.gold else None
 
-        # The last two values are there only where they are unusual, so that older caches keep their fingerprints.
+        # `language` and `is_test` count only where they are unusual, so that older caches keep their fingerprints.
         values: list[object] = [question.id, image, question.text, gold, question.answer_type]
         if question.is_test or (with_languages and not question.is_english):
             values += [question.language, question.is_test]

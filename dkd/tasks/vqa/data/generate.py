@@ -37,8 +37,10 @@ def fetch_tools(corpus: GeneratedCorpus) -> None:
     """Downloads the models that generating needs, and refuses a language that has no file and cannot be generated."""
     for language in corpus.foreign_languages:
         sides = corpus.sides_to_generate(language)
-        if not sides or corpus.missing_sides(language)[0] not in sides:
-            corpus.translation_files(language)  # It refuses a language whose files are not enough.
+        # The first missing side is the one that the language cannot do without.
+        will_generate_needed_side = bool(sides) and corpus.missing_sides(language)[0] in sides
+        if not will_generate_needed_side:
+            corpus.check_translation_files(language)
 
     for language in corpus.languages_to_generate():
         absent_sides = corpus.sides_to_generate(language)
@@ -50,7 +52,8 @@ def fetch_tools(corpus: GeneratedCorpus) -> None:
             remedies.append(f"take {language} out of data.complete")
             absent_sides = [side for side in absent_sides if side is not Side.TRAINING]
         if absent_sides:
-            absent_files = " and ".join(str(corpus.root / corpus.names(language)[side]) for side in absent_sides)
+            file_names = corpus.translation_names(language)
+            absent_files = " and ".join(str(corpus.root / file_names[side]) for side in absent_sides)
             log.info(f"dkd's own questions in {language} stand in for {absent_files}, which it did not find.")
             remedies.append(f"put the questions in {language} in {absent_files}")
 
@@ -107,7 +110,7 @@ def generate_missing(corpus: GeneratedCorpus, workers: Workers) -> None:
 
 
 def _translate(corpus: GeneratedCorpus, language: str) -> _GeneratedLanguage:
-    """Translates the questions of both files together, apart from those that the user has translated."""
+    """Translates the questions of both files together, except the questions that the user has translated."""
     from dkd.codemix.translators import SentenceTranslator
 
     questions_by_side = {side: _english_questions(corpus, side) for side in corpus.sides_to_generate(language)}
@@ -130,7 +133,7 @@ def _translate(corpus: GeneratedCorpus, language: str) -> _GeneratedLanguage:
 
 
 def _mix(corpus: GeneratedCorpus, language: str) -> _GeneratedLanguage:
-    """Mixes the questions of both files. They are aligned as one text, which is safe because it has no answers."""
+    """Mixes the questions of both files. They are aligned together, which leaks nothing, since no answer is read."""
     from dkd.codemix import measures, notes
     from dkd.codemix.mixing import Mixer
 
@@ -157,7 +160,7 @@ def _mix(corpus: GeneratedCorpus, language: str) -> _GeneratedLanguage:
         files[path] = sentences.encode_questions(path, questions[rows], [mix.text for mix in mixes[rows]])
         files |= notes.encode_notes(path, ids, pairs[rows], alignments[rows], mixes[rows])
     scores = measures.mixedness([mix.tags for mix in mixes])
-    return _GeneratedLanguage(files, Report(scores=scores, counts=+counts))
+    return _GeneratedLanguage(files, Report(scores=scores, counts=+counts))  # The + drops the counts of 0.
 
 
 def _english_questions(corpus: GeneratedCorpus, side: Side) -> list[Question]:

@@ -46,7 +46,7 @@ def is_mix(language: str) -> bool:
 
 
 def frame_language(language: str) -> str:
-    """Returns the language whose sentences a mix is made from: `de` for `en-de`. Any other language is its own."""
+    """Returns the language whose sentences a mix is made from: `de` for `en-de`. Any other code is unchanged."""
     return language.removeprefix(MIX_PREFIX)
 
 
@@ -97,6 +97,7 @@ class GeneratedCorpus(Corpus):
         return [side for side in missing_sides if self._is_supplied(frame_language(language), side)]
 
     def _is_supplied(self, language: str, side: Side) -> bool:
+        """Returns whether the user gave these questions, in a file of translations or in rows of the English files."""
         return bool(super().find_translation_files(language)[side]) or self.has_rows_in(language)[side]
 
     def file_to_complete(self, language: str) -> Path | None:
@@ -107,7 +108,7 @@ class GeneratedCorpus(Corpus):
         if self.has_rows_in(language)[Side.TRAINING]:
             raise UserError(
                 f"data.complete has {language}, whose questions are in {self.data.train[0]}. Move the translations to "
-                f"{self.names(language)[Side.TRAINING]}, or take {language} out of data.complete."
+                f"{self.translation_names(language)[Side.TRAINING]}, or take {language} out of data.complete."
             )
         return super().find_translation_files(language)[Side.TRAINING]
 
@@ -136,6 +137,7 @@ class GeneratedCorpus(Corpus):
         return self.made_folder / f"{language}.{self._folder_digest(language)}"
 
     def _folder_digest(self, language: str) -> str:
+        """Returns the digest in the name of a language's folder. It may be that of an earlier release."""
         if language not in self._folder_digests:
             self._folder_digests[language] = upgrade.digest_in_use(
                 compute_digest=lambda: self._compute_folder_digest(language),
@@ -169,7 +171,10 @@ class GeneratedCorpus(Corpus):
         return [supplied_digest, generated_digest, self.codemix.aligner, tagger.digest(self.codemix.tagger)]
 
     def _generated_folder_if_known(self, language: str) -> Path | None:
-        """Returns None if nothing is generated, or if this machine only trains and lacks the models to tell by."""
+        """Returns the `generated_folder`, or None if the language is not generated.
+
+        It is None too on a machine that lacks the generating models, since their digests are in the folder's name.
+        """
         try:
             return self.generated_folder(language) if self.sides_to_generate(language) else None
         except NotDownloaded:
@@ -198,10 +203,11 @@ class GeneratedCorpus(Corpus):
             return Source.absent()
 
         method = "mixed" if is_mix(language) else f"translated by {Path(str(self.translate.model)).name}"
+        # Until the folder has been written there is no content to digest, and the source has only its name.
         content_digest = super().translation_source(language, required=required).digest if folder.exists() else None
         return Source(content_digest, f"{method} as {folder.name}")
 
-    def counts(self, language: str) -> dict[str, int]:
+    def generation_counts(self, language: str) -> dict[str, int]:
         """Returns the counts of what was unusual when the language was generated."""
         if not self.sides_to_generate(language):
             return {}

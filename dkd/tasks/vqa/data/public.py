@@ -21,6 +21,7 @@ _XGQA_LANGUAGES = ("en", "bn", "de", "id", "ko", "pt", "ru", "zh")
 _GQA_IMAGES_URL = "https://downloads.cs.stanford.edu/nlp/data/gqa/images.zip"
 _ANSWER_LIST_URL = "https://raw.githubusercontent.com/airsplay/lxmert/master/data/vqa/trainval_label2ans.json"
 _RANGE_BYTES = 1 << 18
+"""One HTTP range request for a part of a remote archive asks for this many bytes."""
 
 
 @dataclass

@@ -88,6 +88,7 @@ def _questions_about(scene: _Scene, guess: str) -> list[_SampleQuestion]:
 
 def _draw(scene: _Scene) -> bytes:
     """Returns a scene as a PNG file."""
+    # The picture is 48 pixels square, and the shape fills one quarter of it, 2 pixels in from the edges.
     left = 22 if scene.is_on_right else 2
     top = 22 if scene.is_at_bottom else 2
     box = (left, top, left + 23, top + 23)

@@ -176,6 +176,7 @@ def _read_lines_with_ids(path: Path, english: dict[str, Question], english_path:
         if "\t" not in content:
             content = "\t".join(content.split(maxsplit=1))
         key, _, text = content.partition("\t")
+        # `int` reads the digits of any script, so this turns them into ASCII ones.
         key = re.sub(r"\d", lambda digit: str(int(digit[0])), key.strip())
         if key not in english:
             raise UserError(f"{line.location} starts with {key!r}, which is no id of {english_path}. Put its id back.")

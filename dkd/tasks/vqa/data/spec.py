@@ -6,11 +6,12 @@ from pathlib import Path
 
 import torch
 
-from dkd.api import DataSpec, DownloadError, Record, Splits, UserError, Workers, log
+from dkd.api import DataSpec, DownloadError, Splits, UserError, Workers, log
 from dkd.images.features import RegionWriter
 from dkd.tasks.vqa.data import generate, public
 from dkd.tasks.vqa.data.columns import RegionsColumn, TextColumn, question_record
 from dkd.tasks.vqa.data.generated import GeneratedCorpus
+from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.recipe import TRAIN, VALIDATION, VqaRecipe
 
 
@@ -22,21 +23,25 @@ class VqaData(DataSpec):
         self.recipe = recipe
         self.splits = Splits(TRAIN, VALIDATION, tests=(data.test_name,) if data.test else ())
         self.corpus = GeneratedCorpus(data, recipe.translate, recipe.codemix, cache_folder)
-        self.regions = RegionsColumn(recipe, self.corpus)
+        self.regions_column = RegionsColumn(recipe, self.corpus)
         self._region_writer: RegionWriter | None = None
 
     def files(self) -> list[Path]:
-        return [*self._corpus_files(), *generate.model_folders(self.corpus)]
+        corpus_files = [self.corpus.file(name) for name in self._corpus_file_names()]
+        return [*corpus_files, *generate.model_folders(self.corpus)]
 
-    def _corpus_files(self) -> list[Path]:
-        """Returns the English questions' files and the images' files, and refuses any that is missing."""
+    def _corpus_file_names(self) -> list[str]:
+        """Returns the names of the English questions' files and of the images' files."""
         data = self.recipe.data
-        names = [*data.train, *data.validation, *data.test, *data.image_files]
-        return [self.corpus.file(name) for name in names]
+        return [*data.train, *data.validation, *data.test, *data.image_files]
+
+    def _refuse_missing_files(self) -> None:
+        for name in self._corpus_file_names():
+            self.corpus.file(name)  # This raises a `UserError` for a missing file.
 
     def fetch(self) -> None:
         data = self.recipe.data
-        self.regions.generate_sample()
+        self.regions_column.generate_sample()
 
         names = [*data.train, *data.test]
         if data.corpus == "xgqa":
@@ -47,7 +52,7 @@ class VqaData(DataSpec):
         # COCO's features are large, so they come after all that might still be refused.
         if any(Path(name).parent.name == public.COCO_FEATURES for name in data.regions):
             self._download_if_missing(data.regions, public.COCO_FEATURES)
-        self._corpus_files()
+        self._refuse_missing_files()
 
     def _download_if_missing(self, file_names: list[str], corpus_name: str | None) -> None:
         """Downloads a public corpus if any of these files of it is missing. The user's `data.root` is left alone."""
@@ -71,15 +76,18 @@ class VqaData(DataSpec):
         if not self.corpus.is_here():
             return {}
 
+        self._refuse_faulty_files()
+        return {split: sum(map(len, images.values())) for split, images in self.corpus.splits.items()}
+
+    def _refuse_faulty_files(self) -> None:
+        """Reads the answer list, the photographs' names and the translations, only for the errors that this raises."""
         if not self.recipe.teacher_adds_answers:
             self.corpus.answers()
-        self.regions.check_photographs()
+        self.regions_column.check_photographs()
         for language in self.corpus.foreign_languages:
             if not self.corpus.sides_to_generate(language):
                 for split in self.corpus.splits:
                     self.corpus.texts(language, split)
-
-        return {split: sum(map(len, images.values())) for split, images in self.corpus.splits.items()}
 
     def generate(self, workers: Workers) -> None:
         workers.run_on_main(self._check_photographs_before_generating)
@@ -89,18 +97,18 @@ class VqaData(DataSpec):
         """Refuses a missing or broken photograph now, and not after hours of translating."""
         languages = self.corpus.languages_to_generate()
         if not all(self.corpus.generated_folder(language).exists() for language in languages):
-            self.regions.check_photographs(opening=True)
+            self.regions_column.check_photographs(opens_files=True)
 
-    def read(self, split: str) -> Iterator[Record]:
+    def read(self, split: str) -> Iterator[ImageRecord]:
         """Returns the `references` in the images' order, each with what `load_inputs` needs to find its regions."""
         record_by_image = {record["image"]: record for record in self.references(split)}
-        feature_kind = dict(self.regions.feature_kind([split]))
+        feature_kind = dict(self.regions_column.feature_kind([split]))
         return (
-            record_by_image[image_record["image"]] | {"found": image_record, "kind": feature_kind}
-            for image_record in self.regions.read(split)
+            record_by_image[region_record["image"]] | {"found": region_record, "kind": feature_kind}
+            for region_record in self.regions_column.read(split)
         )
 
-    def references(self, split: str) -> Iterator[Record]:
+    def references(self, split: str) -> Iterator[ImageRecord]:
         if split not in self.corpus.splits:
             raise UserError(f"There is no split {split}. Choose from: {', '.join(self.corpus.splits)}.")
 
@@ -111,17 +119,17 @@ class VqaData(DataSpec):
 
         for image, questions in self.corpus.splits[split].items():
             question_records = [question_record(question) for question in questions]
-            record: Record = {"image": image, "questions": question_records, "split": split}
+            record: ImageRecord = {"image": image, "questions": question_records, "split": split}
             for read_texts in text_readers:
                 record |= read_texts(record, Counter()).record
             yield record
 
-    def load_inputs(self, records: list[Record], device: torch.device) -> list[Record]:
+    def load_inputs(self, records: list[ImageRecord], device: torch.device) -> list[ImageRecord]:
         """Adds each image's regions, rounded to the type that a cache would store them in."""
         if self._region_writer is None:
-            self._region_writer = RegionWriter(self.regions.regions.loader(device))
-        image_records = [record.pop("found") for record in records]
-        samples = filter(None, self._region_writer.process(image_records, Counter()))
+            self._region_writer = RegionWriter(self.regions_column.region_source.loader(device))
+        region_records = [record.pop("found") for record in records]
+        samples = filter(None, self._region_writer.process(region_records, Counter()))
 
         loaded_records = []
         for record, sample in zip(records, samples, strict=True):

@@ -2,10 +2,12 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from statistics import fmean
 from typing import Any, NamedTuple
+
+from dkd.tasks.vqa.data.records import QuestionRecord
 
 VOTES_FOR_FULL_SCORE = 3
 """An answer earns the full score if this many other people gave it."""
@@ -54,7 +56,7 @@ class Gold(NamedTuple):
     """The accuracy that each answer earns, from 0 to 1."""
     is_normalized: bool = False
     """Whether answers are compared after `normalize`. The official measure does so where people's answers differ."""
-    any_case: bool = False
+    ignores_case: bool = False
     """Whether case and spacing are ignored in answers that are not normalized.
 
     For ten identical votes, the official measure says that they matter.
@@ -64,7 +66,7 @@ class Gold(NamedTuple):
         """Returns the accuracy that `answer` earns, from 0 to 1."""
         if self.is_normalized:
             return self.scores.get(normalize(answer), 0)
-        if self.any_case:
+        if self.ignores_case:
             matches = [score for gold_answer, score in self.scores.items() if fold(gold_answer) == fold(answer)]
             return max(matches, default=0)
         return self.scores.get(tidy(answer), 0)
@@ -79,7 +81,7 @@ class ScoredAnswer(NamedTuple):
     """The data set's category for the question, such as `yes/no`."""
 
 
-def stored_gold(question: Mapping[str, Any]) -> Gold | None:
+def stored_gold(question: QuestionRecord) -> Gold | None:
     """Returns the gold answers of a question in a cached record, or None if it has none."""
     return Gold(*question["gold"]) if question["gold"] else None
 
@@ -129,10 +131,11 @@ def gold_from(answers: Sequence[str], *, are_votes: bool = True) -> Gold:
 
     num_voters = len(answers)
     if num_voters <= VOTES_FOR_FULL_SCORE or not are_votes:
-        return Gold(dict.fromkeys(answers, 1.0), is_normalized=answers_differ, any_case=not answers_differ)
+        return Gold(dict.fromkeys(answers, 1.0), is_normalized=answers_differ, ignores_case=not answers_differ)
 
     scores = {}
     for answer, votes in Counter(answers).items():
+        # Leaving out one of the answer's own voters lowers its votes by 1. Leaving out any other voter does not.
         without_a_supporter = votes * min(VOTES_FOR_FULL_SCORE, votes - 1)
         without_another_voter = (num_voters - votes) * min(VOTES_FOR_FULL_SCORE, votes)
         scores[answer] = (without_a_supporter + without_another_voter) / (VOTES_FOR_FULL_SCORE * num_voters)

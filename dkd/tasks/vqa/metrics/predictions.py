@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from dkd.api import Record
 from dkd.tasks.vqa.data.batch import Example
+from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.metrics.accuracy import ScoredAnswer, stored_gold
 
 Prediction = dict[str, list[dict[str, Any]]]
 """The answers about one image, by language. Each has a `question_id` and an `answer`, as the VQA server takes them."""
 
 
-def build_prediction(record: Record, image_examples: Iterable[Example], answers: Iterable[str]) -> Prediction:
+def build_prediction(record: ImageRecord, image_examples: Iterable[Example], answers: Iterable[str]) -> Prediction:
     """Returns the prediction that gives these answers, in order, to these examples of the record's image."""
     prediction: Prediction = {}
     for example, answer in zip(image_examples, answers, strict=True):
@@ -21,7 +21,7 @@ def build_prediction(record: Record, image_examples: Iterable[Example], answers:
     return prediction
 
 
-def score_answers(records: Sequence[Record], predictions: Sequence[Prediction]) -> dict[str, list[ScoredAnswer]]:
+def score_answers(records: Sequence[ImageRecord], predictions: Sequence[Prediction]) -> dict[str, list[ScoredAnswer]]:
     """Returns what each answer earns, by language. Questions without gold answers are left out."""
     scored_answers: dict[str, list[ScoredAnswer]] = defaultdict(list)
     for record, prediction in zip(records, predictions, strict=True):

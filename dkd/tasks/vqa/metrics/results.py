@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
-from dkd.api import Record
 from dkd.tasks.vqa.data.columns import TEACHER_ANSWERS
+from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.metrics.accuracy import Gold, gold_from, stored_gold, summarize_accuracy
 from dkd.tasks.vqa.metrics.predictions import Prediction, score_answers
 from dkd.tasks.vqa.recipe import ENGLISH, PSEUDO_LABELLED, VqaDataConfig
@@ -13,7 +13,7 @@ from dkd.tasks.vqa.recipe import ENGLISH, PSEUDO_LABELLED, VqaDataConfig
 
 def score_split(
     data: VqaDataConfig,
-    records: Sequence[Record],
+    records: Sequence[ImageRecord],
     predictions: Sequence[Prediction],
     *,
     with_pseudo_labels: bool = False,
@@ -54,7 +54,7 @@ def score_split(
 
 
 def _score_with_pseudo_labels(
-    languages: Sequence[str], records: Sequence[Record], predictions: Sequence[Prediction]
+    languages: Sequence[str], records: Sequence[ImageRecord], predictions: Sequence[Prediction]
 ) -> Iterator[float]:
     """Yields what each answer in these languages earns, against its gold answers or else the teacher's answer."""
     for record, prediction in zip(records, predictions, strict=True):
@@ -65,7 +65,7 @@ def _score_with_pseudo_labels(
                     yield golds[entry["question_id"]].score(entry["answer"])
 
 
-def _gold_or_teacher_answers(record: Record) -> dict[int | str, Gold]:
+def _gold_or_teacher_answers(record: ImageRecord) -> dict[int | str, Gold]:
     """Returns each question's gold answers by its id. Where it has none, the teacher's answer stands in for them."""
     teacher_answers = record.get(TEACHER_ANSWERS) or [None] * len(record["questions"])
     golds = {}

@@ -29,12 +29,11 @@ def score_file(predictions: Path, annotations: Path, columns: ColumnNames, *, pa
             raise UserError(f"{predictions}: the id {key} is not in {annotations}. Check that they are one split.")
 
     selection = _select_official_questions(list(questions_by_id.values()), answers)
-    unanswered = [question for question in selection.questions if question.key not in answers]
-    if unanswered:
-        problem = (
-            f"{predictions} has no answer to {format_count(len(unanswered), 'questions')}, such as {unanswered[0].key}"
-        )
-        if not partial or len(unanswered) == len(selection.questions):
+    unpredicted_questions = [question for question in selection.questions if question.key not in answers]
+    if unpredicted_questions:
+        count_text = format_count(len(unpredicted_questions), "questions")
+        problem = f"{predictions} has no answer to {count_text}, such as {unpredicted_questions[0].key}"
+        if not partial or len(unpredicted_questions) == len(selection.questions):
             raise UserError(f"{problem}. Add --partial to score the others alone.")
         log.warning(f"{problem}. They are left out.")
 
@@ -76,7 +75,7 @@ def read_predictions(path: Path, columns: ColumnNames = NO_COLUMNS) -> dict[str,
 def _find_prediction_column(path: Path, column_names: list[str], columns: ColumnNames) -> str:
     """Returns the name of the column that holds the predictions.
 
-    `answer` is taken only where no other column can hold them, since beside such a column it is the gold answer.
+    The column `answer` is taken only if no other column looks like predictions. Otherwise it may be the gold answer.
     """
     column = column_for("prediction", column_names, columns)
     if column:

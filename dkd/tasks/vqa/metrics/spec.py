@@ -9,20 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from dkd.api import (
-    AnalyzedRun,
-    MetricsSpec,
-    Record,
-    ReportSection,
-    Statistics,
-    UserError,
-    digest,
-    write_text_atomically,
-)
+from dkd.api import AnalyzedRun, MetricsSpec, ReportSection, Statistics, UserError, digest, write_text_atomically
 from dkd.images.features import REGION_ARRAYS
 from dkd.images.names import PHOTOGRAPH_SUFFIXES
 from dkd.tasks.vqa.data.batch import examples_of
 from dkd.tasks.vqa.data.columns import TEACHER_ANSWERS, text_column
+from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.metrics.accuracy import stored_gold
 from dkd.tasks.vqa.metrics.predictions import Prediction, build_prediction
 from dkd.tasks.vqa.metrics.results import score_split
@@ -49,7 +41,7 @@ class VqaMetrics(MetricsSpec):
             higher_is_better[PSEUDO_LABELLED] = True
         return higher_is_better
 
-    def check(self, records: Iterable[Record] | None = None) -> None:
+    def check(self, records: Iterable[ImageRecord] | None = None) -> None:
         """Refuses validation records that cannot give the score that picks a checkpoint, by scoring blank answers."""
         if records is None:
             return
@@ -68,9 +60,10 @@ class VqaMetrics(MetricsSpec):
                 f"No answered validation question counts towards {self.chosen}. Add answers, or change train.metric."
             )
 
-    def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> dict[str, Any]:
+    def score(self, records: Sequence[ImageRecord], predictions: Sequence[Prediction]) -> dict[str, Any]:
         with_pseudo_labels = False
         if self.chosen == PSEUDO_LABELLED:
+            # Records from the corpus have no teacher's answers. A baseline has no teacher, and is scored on gold alone.
             with_pseudo_labels = TEACHER_ANSWERS in records[0] or not self.recipe.needs_teacher
         return score_split(self.recipe.data, records, predictions, with_pseudo_labels=with_pseudo_labels)
 
@@ -87,7 +80,9 @@ class VqaMetrics(MetricsSpec):
                 entries = [entry | {"image": entry["question_id"]} for entry in entries]
             write_text_atomically(folder / f"{split}.{language}.json", json.dumps(entries, ensure_ascii=False) + "\n")
 
-    def read_predictions(self, find: Callable[[str], Path], split: str, records: Sequence[Record]) -> list[Prediction]:
+    def read_predictions(
+        self, find: Callable[[str], Path], split: str, records: Sequence[ImageRecord]
+    ) -> list[Prediction]:
         predictions: list[Prediction] = [{} for _ in records]
         for language in self.recipe.data.scored:
             path = find(f"{split}.{language}.json")
@@ -105,7 +100,7 @@ class VqaMetrics(MetricsSpec):
                 prediction.update(build_prediction(record, image_examples, image_answers))
         return predictions
 
-    def show(self, record: Record, prediction: Prediction) -> dict[str, str]:
+    def show(self, record: ImageRecord, prediction: Prediction) -> dict[str, str]:
         """Returns the image's first question in its last language, with the student's and the gold answers."""
         if not prediction:
             return {"image": record["image"]}
@@ -122,7 +117,7 @@ class VqaMetrics(MetricsSpec):
             "gold": ", ".join(sorted(gold_scores, key=lambda answer: -gold_scores[answer])),
         }
 
-    def statistics(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> dict[str, Statistics]:
+    def statistics(self, records: Sequence[ImageRecord], predictions: Sequence[Prediction]) -> dict[str, Statistics]:
         """Returns the accuracy in each language, and its averages, with a row for each image."""
         images = sorted(zip(records, predictions, strict=True), key=lambda pair: pair[0]["image"])
         tallies = {}
@@ -158,7 +153,7 @@ class _LanguageTally:
     """A digest of the scored questions and their gold answers."""
 
 
-def _tally_language(images: Sequence[tuple[Record, Prediction]], language: str) -> _LanguageTally | None:
+def _tally_language(images: Sequence[tuple[ImageRecord, Prediction]], language: str) -> _LanguageTally | None:
     """Adds up the answers in one language. Returns None if no question in that language has gold answers."""
     points = np.zeros(len(images))
     question_counts = np.zeros(len(images))

@@ -24,7 +24,7 @@ def init_from_word_embeddings(
 ) -> None:
     """Starts each answer's row from the mean embedding of its tokens, so that similar answers have similar rows.
 
-    The pretrained `word_embeddings` are first projected to the network's `width`, on the same axes as a seeded
+    The pretrained `word_embeddings` are first projected to the network's `width`, on the same axes as a random
     LXMERT's embedding. The layer's input may be a multiple of that width, and a row is then repeated to fill it.
     """
     projected = torch.zeros(len(word_embeddings), width)  # [vocabulary, width]

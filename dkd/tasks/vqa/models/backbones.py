@@ -46,7 +46,7 @@ def model_type(name: str) -> str:
 
 
 def models_to_fetch(*names: str | None, needs_tokenizer: bool = True) -> list[Model]:
-    """Returns the named models that have files. A name that is unset or that stands for a seeded model is left out."""
+    """Returns the named models that have files. An unset name, or a model with random weights, is left out."""
     return [Model(name, needs_tokenizer) for name in names if name and not is_seeded(name)]
 
 
@@ -68,7 +68,7 @@ def check_loss_layers_and_heads(recipe: VqaRecipe, num_layers: int, num_heads: i
 
 
 def load_text_tokenizer(name: str) -> Any:
-    """Loads a model's tokenizer. That of a seeded model has a token for each byte."""
+    """Loads a model's tokenizer. A model with random weights (`seeded`) gets a token for each byte."""
     if not is_seeded(name):
         return load_tokenizer(name)
 
@@ -179,7 +179,7 @@ def seeded_lxmert_config(teacher: VqaTeacherConfig, **settings: int) -> Any:
 
 
 def seeded_lxmert(teacher: VqaTeacherConfig, kind: FeatureKind, num_answers: int) -> Any:
-    """Builds the LXMERT that `teacher.model=seeded` stands for."""
+    """Builds the LXMERT with random weights that `teacher.model=seeded` stands for."""
     config = seeded_lxmert_config(teacher, visual_feat_dim=kind.size, num_qa_labels=num_answers)
     with fixed_seed(teacher.seed):
         lxmert = new_lxmert(config)
@@ -195,7 +195,7 @@ def lxmert_for_training(
 ) -> Any:
     """Returns `teacher.model`, ready to be trained on these answers. It gets a new head unless its own fits them.
 
-    Where a checkpoint does not say what its head's answers are, a user's file of the right length is taken for them.
+    Where a checkpoint does not say what its head's answers are, a user's file of the right length is trusted.
     """
     if teacher.model == SEEDED:
         return seeded_lxmert(teacher, kind, len(answers))
@@ -222,7 +222,10 @@ def checkpoint_answers(name: str) -> list[str] | None:
 
 
 def configured_labels(name: str) -> list[str] | None:
-    """Returns the answers in an LXMERT's `id2label`, or None if that holds only what `transformers` fills in."""
+    """Returns the answers in an LXMERT's `id2label`, or None for any other kind of model.
+
+    It is None too if the labels are not as many as the head's outputs, or are the placeholders `LABEL_0` and so on.
+    """
     if model_type(name) != "lxmert":
         return None
 

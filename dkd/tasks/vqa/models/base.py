@@ -31,7 +31,7 @@ class Outputs(NamedTuple):
 
 
 class PassSize(NamedTuple):
-    """How much goes through a network in one pass."""
+    """The numbers of images, questions and tokens that go through a network in one pass."""
 
     regions_per_image: int
     images: int = 0
@@ -111,7 +111,7 @@ class VqaNetwork(nn.Module, ABC):
 
 
 def frozen_part(embeddings: list[nn.Module], layers: nn.ModuleList, num_trained: int | None) -> list[nn.Module]:
-    """Returns the embeddings and the layers below a stack's top `num_trained`. If that is None, all of it trains."""
+    """Returns the embeddings and the layers below the top `num_trained`. With None, nothing is frozen."""
     if num_trained is None:
         return []
     num_frozen = max(0, len(layers) - num_trained)

@@ -11,6 +11,7 @@ from dkd.images.pixels import open_photograph
 NEUTRAL_QUESTION = "?"
 """A question with no content, which shows where a model looks whatever it is asked."""
 _MIN_BRIGHTNESS = 40
+"""A pixel that gets no attention keeps this much of its brightness, out of 255."""
 
 
 def attention_of(scores: torch.Tensor, neutral_scores: torch.Tensor | None) -> np.ndarray:
@@ -18,7 +19,7 @@ def attention_of(scores: torch.Tensor, neutral_scores: torch.Tensor | None) -> n
 
     That is the last layer's attention, as a mean over the heads. But BLIP puts most of its attention on a few blank
     patches, whatever it is asked, and in its last layer nearly all of it. So given the `NEUTRAL_QUESTION`'s scores,
-    this returns the attention that the question adds to that one's, three quarters of the way up.
+    this returns how far the question's attention exceeds the neutral one's, in the layer three quarters of the way up.
     """
     if neutral_scores is None:
         return scores[-1].softmax(dim=-1).mean(dim=0).numpy()
@@ -26,6 +27,7 @@ def attention_of(scores: torch.Tensor, neutral_scores: torch.Tensor | None) -> n
     layer = max(0, 3 * len(scores) // 4 - 1)
     attention = scores[layer].softmax(dim=-1).mean(dim=0)
     neutral_attention = neutral_scores[layer].softmax(dim=-1).mean(dim=0)
+    # The floor keeps the maximum above 0, since `draw_attention` divides by it.
     return (attention - neutral_attention).clamp(min=1e-9).numpy()
 
 
@@ -50,6 +52,6 @@ def draw_attention(photograph: Image.Image, boxes: np.ndarray, attention: np.nda
         ImageDraw.Draw(brightness_mask).rectangle(list(pixel_boxes[region]), round(brightness))
     picture = Image.composite(photograph, Image.new("RGB", photograph.size, "black"), brightness_mask)
 
-    frame_width = 1 + max(picture.size) // 200
+    frame_width = 1 + max(picture.size) // 200  # In pixels: about 0.5% of the longer side.
     ImageDraw.Draw(picture).rectangle(list(pixel_boxes[attention.argmax()]), outline="red", width=frame_width)
     return picture

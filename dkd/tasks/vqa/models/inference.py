@@ -28,7 +28,7 @@ _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
 
 
 def ask(
-    model: Path,
+    export_folder: Path,
     image: str,
     question: str,
     stored_regions: RegionSource | None,
@@ -38,8 +38,10 @@ def ask(
 ) -> dict[str, Any]:
     """Returns a student's likeliest answers to one question, with their probabilities.
 
+    The result has one key, `answers`, whose entries each have an `answer` and a `probability`, the likeliest first.
+
     Args:
-        model: The export's folder.
+        export_folder: The export's folder.
         image: The path of a photograph. With `stored_regions`, it may be an image's id instead.
         question: The question, in any language.
         stored_regions: Where to find the image's features. Without this, they are computed from the photograph.
@@ -47,7 +49,7 @@ def ask(
         picture_path: Where to save a picture of the student's attention, if one is wanted.
         device: Where the student runs.
     """
-    export = VqaExport.of(model)
+    export = VqaExport.of(export_folder)
     whole_question = " ".join(compose_accents(question).split())
     if not whole_question:
         raise UserError("The question is empty. Give it in quotes, after the image.")
@@ -60,9 +62,9 @@ def ask(
     if stored_regions:
         regions = _read_regions(stored_regions, image, export)
     else:
-        regions = _compute_regions(_extractor_name(model, export), Path(image), device)
+        regions = _compute_regions(_extractor_folder(export_folder, export), Path(image), device)
 
-    predictor = VqaPredictor.load(model, device)
+    predictor = VqaPredictor.load(export_folder, device)
     counts: Counter[str] = Counter()
     (outputs,) = predictor.run([regions._asdict()], [[question]], counts)
     _warn_of_counts(counts)
@@ -82,7 +84,7 @@ def ask(
 
 
 def ask_file(
-    model: Path,
+    export_folder: Path,
     file: Path,
     columns: ColumnNames,
     images: Path | RegionSource,
@@ -91,15 +93,17 @@ def ask_file(
 ) -> list[dict[str, Any]]:
     """Returns a student's best answer to each question of a file, in the file's order.
 
+    Each row has a `question_id`, an `answer`, its `probability` and, unless the question is in English, a `language`.
+
     Args:
-        model: The export's folder.
+        export_folder: The export's folder.
         file: The file of questions.
         columns: The file's names for its columns.
         images: A folder of photographs, or stored regions.
         picture_folder: A new folder for a picture of each question's attention, if those are wanted.
         device: Where the student runs.
     """
-    export = VqaExport.of(model)
+    export = VqaExport.of(export_folder)
     questions = _read_complete_questions(file, columns)
     if picture_folder:
         _check_picture_folder(picture_folder)
@@ -109,8 +113,8 @@ def ask_file(
     for row, question in enumerate(questions):
         rows_by_image[image_names.key(str(question.image))].append(row)
 
-    source = _checked_region_source(model, export, images, image_names, questions)
-    predictor = VqaPredictor.load(model, device)
+    source = _checked_region_source(export_folder, export, images, image_names, questions)
+    predictor = VqaPredictor.load(export_folder, device)
     load_regions = source.loader(device)
 
     results: list[dict[str, Any]] = [{} for _ in questions]
@@ -121,9 +125,9 @@ def ask_file(
             scratch_folder = stack.enter_context(atomic_write(picture_folder))
             scratch_folder.mkdir()
 
-        for record in source.find(image_names):
-            rows = rows_by_image[record["image"]]
-            (regions,) = load_regions([record])
+        for region_record in source.find(image_names):
+            rows = rows_by_image[region_record["image"]]
+            (regions,) = load_regions([region_record])
             texts = _shorten_questions([questions[row] for row in rows], export.max_words, counts)
 
             remaining_rows = iter(rows)
@@ -132,7 +136,8 @@ def ask_file(
                 for row, logits in zip(batch_rows, outputs.logits, strict=True):
                     results[row] = _best_answer(predictor, questions[row], logits)
                 if scratch_folder:
-                    pictures = _draw_pictures(predictor, regions, record.get("path"), outputs)
+                    photograph_path = region_record.get("path")  # Stored regions have no photograph.
+                    pictures = _draw_pictures(predictor, regions, photograph_path, outputs)
                     for row, picture in zip(batch_rows, pictures, strict=True):
                         picture.save(scratch_folder / f"{row + 1}.jpg")
             progress.advance(len(rows))
@@ -182,18 +187,18 @@ def _shorten_questions(questions: list[Question], max_words: int, counts: Counte
     return texts
 
 
-def _extractor_name(model: Path, export: VqaExport) -> str:
+def _extractor_folder(export_folder: Path, export: VqaExport) -> str:
     """Returns the folder of the export's own feature extractor, and refuses a student that has none."""
     if not export.regions.extractor_digest:
         raise UserError(
             f"The student was trained on {export.regions}, which dkd cannot compute from a photograph. "
             "Give the image's id, and its stored features with --regions."
         )
-    return str(model.resolve() / EXTRACTOR)
+    return str(export_folder.resolve() / EXTRACTOR)
 
 
-def _compute_regions(extractor_name: str, photograph: Path, device: torch.device) -> Regions:
-    extractor = load_extractor(extractor_name)
+def _compute_regions(extractor_folder: str, photograph: Path, device: torch.device) -> Regions:
+    extractor = load_extractor(extractor_folder)
     extractor.model.to(device)
     (regions,) = extractor([open_photograph(photograph)])
     return regions
@@ -210,13 +215,17 @@ def _read_regions(source: RegionSource, image: str, export: VqaExport) -> Region
 
 
 def _checked_region_source(
-    model: Path, export: VqaExport, images: Path | RegionSource, image_names: ImageNames, questions: list[Question]
+    export_folder: Path,
+    export: VqaExport,
+    images: Path | RegionSource,
+    image_names: ImageNames,
+    questions: list[Question],
 ) -> RegionSource:
     """Returns the source of the regions, after checking that it has every question's image, in the student's kind."""
     source: RegionSource
     if isinstance(images, Path):
         option = "--images"
-        source = Photographs(images, _extractor_name(model, export))
+        source = Photographs(images, _extractor_folder(export_folder, export))
         _, available_images = source.check(image_names)
     else:
         option = "--regions"
@@ -233,7 +242,7 @@ def _checked_region_source(
 
 
 def _best_answer(predictor: VqaPredictor, question: Question, logits: torch.Tensor) -> dict[str, Any]:
-    """Returns the row of the results for one question."""
+    """Returns one row of `ask_file`'s results."""
     prob, answer_id = predictor.network.answer_probs(logits).max(dim=0)
     result = {"question_id": question.id, "answer": predictor.answers[int(answer_id)], "probability": prob.item()}
     if not question.is_english:

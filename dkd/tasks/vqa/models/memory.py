@@ -12,7 +12,11 @@ _TOKENS_PER_QUESTION = 12
 _REGIONS_PER_IMAGE = 36
 _FEATURE_SIZE = 2048
 _UNEVENNESS = 1.5
-"""Not every image brings a batch its full number of questions, and attention pads them all to the most."""
+"""A safety factor on the number of images, and on the size of BLIP's attention to them.
+
+Some images have fewer than `train.examples_per_image` questions in a batch, so a batch has more images than it would
+otherwise. And attention pads each image's tokens to those of the image with the most.
+"""
 
 
 class StudentSize:
@@ -119,7 +123,7 @@ class StudentSize:
         self._add_parameters(decoder, settings.decoder_layers_trained, max_positions * width)
 
         patches_per_side = settings.patch_grid or config.vision_config.image_size // config.vision_config.patch_size
-        patches_per_image = patches_per_side**2 + 1
+        patches_per_image = patches_per_side**2 + 1  # The 1 is the image encoder's CLS token.
         patch_keys_and_values = 2 * self.num_images * patches_per_image * width
         logits_and_probs = 2 * _UNEVENNESS * self.num_tokens * text_config.num_attention_heads * patches_per_image
         self._add_activations(encoder, self.num_tokens, extra_per_layer=patch_keys_and_values + logits_and_probs)

@@ -11,12 +11,13 @@ from typing import Any, Self
 
 import torch
 
-from dkd.api import Export, Record, UserError, load_tokenizer, place, read_json
+from dkd.api import Export, UserError, load_tokenizer, place, read_json
 from dkd.images.regions import EXTRACTOR, FeatureKind
 from dkd.standalone import model as standalone_model
 from dkd.tasks.vqa.data.batch import examples_of, pack_questions, stack_padded
 from dkd.tasks.vqa.data.columns import TRAINED_IMAGES
 from dkd.tasks.vqa.data.questions.answers import ANSWERS_FILE, read_answers, write_answers
+from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.metrics.predictions import Prediction, build_prediction
 from dkd.tasks.vqa.models.base import Outputs, VqaNetwork
 from dkd.tasks.vqa.models.blip.network import BlipNetwork
@@ -106,9 +107,9 @@ class VqaPredictor:
             shutil.copytree(extractor_folder, folder / EXTRACTOR, symlinks=True)
         export.save(folder)
 
-    def predict(self, records: Sequence[Record], counts: Counter[str]) -> list[Prediction]:
+    def predict(self, records: Sequence[ImageRecord], counts: Counter[str]) -> list[Prediction]:
         """Answers each record's questions in each of the `languages`."""
-        is_from_corpus = "kind" in records[0]  # The records of the student's own cache have no such key.
+        is_from_corpus = "kind" in records[0]  # Only `VqaData.read` adds this key. A cached record lacks it.
         if self.feature_kind and is_from_corpus:
             self.feature_kind.refuse_other(FeatureKind(**records[0]["kind"]))
             self._refuse_trained_images(records)
@@ -126,7 +127,7 @@ class VqaPredictor:
         return predictions
 
     def best_answer_ids(
-        self, records: Sequence[Record], questions_by_image: list[list[str]], counts: Counter[str]
+        self, records: Sequence[ImageRecord], questions_by_image: list[list[str]], counts: Counter[str]
     ) -> list[int]:
         """Returns the index in `answers` of the best answer to each question, image after image."""
         answer_ids = []
@@ -135,12 +136,12 @@ class VqaPredictor:
         return answer_ids
 
     def run(
-        self, records: Sequence[Record], questions_by_image: list[list[str]], counts: Counter[str]
+        self, records: Sequence[ImageRecord], questions_by_image: list[list[str]], counts: Counter[str]
     ) -> Iterator[Outputs]:
         """Yields the outputs for the questions about each record's image: in order, a batch at a time, in fp32."""
         return self.run_on_image_states(self.encode_images(records), questions_by_image, counts)
 
-    def encode_images(self, records: Sequence[Record]) -> torch.Tensor:
+    def encode_images(self, records: Sequence[ImageRecord]) -> torch.Tensor:
         """Returns the network's image states, with a row for each record."""
         features = stack_padded(record["features"] for record in records).to(self.device)
         boxes = stack_padded(record["boxes"] for record in records).to(self.device)
@@ -162,7 +163,7 @@ class VqaPredictor:
                 outputs = self.network(image_states[image_indices], text.to(self.device), question_images)
             yield Outputs._make(tensor.float().cpu() for tensor in outputs)
 
-    def neutral_scores(self, record: Record) -> torch.Tensor | None:
+    def neutral_scores(self, record: ImageRecord) -> torch.Tensor | None:
         """Returns the `NEUTRAL_QUESTION`'s attention scores for an image, or None if a picture does not need them."""
         if not self.network.has_attention_sinks:
             return None
@@ -174,7 +175,8 @@ class VqaPredictor:
         with torch.no_grad(), torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
             yield
 
-    def _refuse_trained_images(self, records: Sequence[Record]) -> None:
+    def _refuse_trained_images(self, records: Sequence[ImageRecord]) -> None:
+        """Refuses an evaluation record whose image was in the student's training split."""
         for record in records:
             if record["split"] != TRAIN and record["image"] in self.trained_images:
                 raise UserError(

@@ -90,9 +90,9 @@ class VqaStudentSpec(StudentSpec):
     def load_export(self, folder: Path, device: torch.device) -> VqaPredictor:
         data = self.recipe.data
         trained_languages = VqaExport.of(folder).languages
-        lists_untrained_language = any(language not in trained_languages for language in data.languages)
-        calls_trained_zero_shot = any(language in trained_languages for language in data.zero_shot)
-        if lists_untrained_language or calls_trained_zero_shot:
+        has_untrained_language = any(language not in trained_languages for language in data.languages)
+        has_trained_zero_shot_language = any(language in trained_languages for language in data.zero_shot)
+        if has_untrained_language or has_trained_zero_shot_language:
             raise UserError(
                 f"{folder} was trained on {', '.join(trained_languages)}, and data.languages has "
                 f"{', '.join(sorted(data.languages))}. List its languages there, and only others in data.zero_shot."

@@ -94,7 +94,10 @@ class VqaStudent(StudentModel):
         return network
 
     def _start_lxmert(self, assets: Assets) -> Any:
-        """Returns a new stock LXMERT with the teacher's object encoder or, with `start=base`, `teacher.model`."""
+        """Returns a new stock LXMERT with the teacher's object encoder.
+
+        With `student.start=base`, it returns the whole of `teacher.model` instead.
+        """
         recipe = self.recipe
         if recipe.student.starts_from == "objects":
             teacher_assets = assets[teacher_column_name(recipe)]
@@ -158,12 +161,12 @@ class VqaStudent(StudentModel):
     @cached_property
     def _flops_per_unit(self) -> _FlopsPerUnit:
         """Counts the operations only once, since counting walks the whole network."""
-        regions = self.feature_kind.regions
+        num_regions = self.feature_kind.regions
         is_cached = self.recipe.cache.text_states
         return _FlopsPerUnit(
-            image=self.network.flops(PassSize(regions, images=1), has_cached_text_states=is_cached),
-            question=self.network.flops(PassSize(regions, questions=1), has_cached_text_states=is_cached),
-            token=self.network.flops(PassSize(regions, tokens=1), has_cached_text_states=is_cached),
+            image=self.network.flops(PassSize(num_regions, images=1), has_cached_text_states=is_cached),
+            question=self.network.flops(PassSize(num_regions, questions=1), has_cached_text_states=is_cached),
+            token=self.network.flops(PassSize(num_regions, tokens=1), has_cached_text_states=is_cached),
         )
 
     def collator(self) -> QuestionCollator:
@@ -207,7 +210,7 @@ class VqaStudent(StudentModel):
 
 
 def configure_for_scoring(predictor: VqaPredictor, recipe: VqaRecipe) -> None:
-    """Makes a predictor answer in every scored language, in bf16 if the recipe trains in that and else in fp32."""
+    """Makes a predictor answer in every scored language, in the training precision, but in fp32 for fp16."""
     precision = "fp32" if recipe.train.precision == "fp16" else recipe.train.precision
     predictor.dtype = DTYPES[choose_precision(precision, predictor.device)]
     predictor.languages = recipe.data.scored

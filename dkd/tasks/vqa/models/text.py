@@ -19,7 +19,7 @@ class TokenizedQuestions(NamedTuple):
 
     input_ids: list[list[int]]
     image_indices: np.ndarray
-    """The images that this batch asks about, in rising order."""
+    """The indices of the images that this batch's questions are about, in rising order."""
     question_images: np.ndarray
     """Each question's image, as an index into `image_indices`."""
 
@@ -93,4 +93,5 @@ def _attention_mask(text: PackedQuestions, dtype: torch.dtype) -> torch.Tensor:
     """Returns an additive mask of [rows, 1, row length, row length], with which a token sees only its own question."""
     is_same_question = text.question_indices[:, None, :, None] == text.question_indices[:, None, None, :]
     mask = torch.zeros_like(is_same_question, dtype=dtype)
+    # Half of the lowest value leaves room to add a score without overflowing.
     return mask.masked_fill(~is_same_question, torch.finfo(dtype).min / 2)

@@ -61,7 +61,7 @@ class VisualBertNetwork(SingleStreamNetwork):
         question_images: torch.Tensor,
         cached_text_states: torch.Tensor | None = None,
     ) -> Outputs:
-        """Answers a batch of questions. It answers from the last token before [SEP], which stands in for CLS."""
+        """Answers a batch of questions. The token before [SEP] plays the part that CLS has in LXMERT."""
         input_ids = padded_input_ids(text)  # [questions, length]
         attention_mask = text.packing.attention_mask.long()
         outputs = self.model(
@@ -74,7 +74,7 @@ class VisualBertNetwork(SingleStreamNetwork):
 
         num_questions, length = input_ids.shape
         rows = torch.arange(num_questions, device=input_ids.device)
-        answer_positions = attention_mask.sum(dim=1) - 2
+        answer_positions = attention_mask.sum(dim=1) - 2  # [SEP] is at the length less 1.
         answer_states = outputs.hidden_states[-1][rows, answer_positions]  # [questions, width]
         attention_probs = outputs.attentions[-1][rows, :, answer_positions, length:]  # [questions, heads, regions]
         attention_scores = attention_probs.detach().float().log()

@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from dkd.api import Record, UserError, log
+from dkd.api import UserError, log
 from dkd.tasks.vqa.data.questions.answers import AnswerTargets
+from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.metrics.accuracy import Gold
 from dkd.tasks.vqa.models.predictor import VqaPredictor
 from dkd.tasks.vqa.teachers.records import answered_questions
@@ -21,18 +22,18 @@ _IMAGES_PER_BATCH = 32
 _MAX_RELABELLING_GAIN = 0.1
 """If other labels for the head's outputs raise the accuracy by more than this, the answer list is not its own."""
 _TRUSTED_ACCURACY = 0.9
-"""A teacher that is at least this accurate is not tried on wrong images."""
+"""A teacher that is at least this accurate is not tested with the images swapped."""
 _REMEDY = "Or set teacher.fine_tune=true. If all is as you mean it, set teacher.check_accuracy=false."
 
 
 def check_accuracy(
-    teacher: VqaPredictor, read_records: Callable[[int], list[Record]], name: str, *, features_are_checked: bool
+    teacher: VqaPredictor, read_records: Callable[[int], list[ImageRecord]], name: str, *, features_are_checked: bool
 ) -> None:
     """Asks the teacher some training questions, and refuses it if it scores as a misconfigured one would.
 
     Args:
         teacher: The teacher, with the recipe's answer list.
-        read_records: Returns the records of up to so many training images.
+        read_records: Returns the records of up to a given number of training images.
         name: The teacher's name, for messages.
         features_are_checked: Whether the teacher says which features it was trained on, as an export of dkd does.
     """
@@ -48,7 +49,7 @@ def check_accuracy(
             questions_by_image.append([question.text for question in questions])
             golds += [question.gold for question in questions]
     if len(golds) < _MIN_QUESTIONS:
-        return
+        return  # So few questions could not show a mistake.
 
     gold_scores = _gold_score_matrix(golds, teacher.answers)  # [questions, answers]
     rows = np.arange(len(golds))
@@ -73,6 +74,7 @@ def check_accuracy(
         )
 
     if not features_are_checked and len(records) > 1 and scores.mean() < _TRUSTED_ACCURACY:
+        # Each image's questions are asked about the next image.
         wrong_images = [*records[1:], records[0]]
         wrong_image_scores = gold_scores[rows, _best_answer_ids(teacher, wrong_images, questions_by_image)]
         if not _is_better(scores, wrong_image_scores):
@@ -94,8 +96,9 @@ def _gold_score_matrix(golds: Sequence[Gold], answers: list[str]) -> np.ndarray:
 
 
 def _best_answer_ids(
-    teacher: VqaPredictor, records: Sequence[Record], questions_by_image: list[list[str]]
+    teacher: VqaPredictor, records: Sequence[ImageRecord], questions_by_image: list[list[str]]
 ) -> np.ndarray:
+    """Returns the index of the teacher's answer to each question, of shape [questions]."""
     answer_ids = []
     for start in range(0, len(records), _IMAGES_PER_BATCH):
         batch = slice(start, start + _IMAGES_PER_BATCH)
@@ -104,7 +107,7 @@ def _best_answer_ids(
 
 
 def _relabel(answer_ids: np.ndarray, gold_scores: np.ndarray) -> np.ndarray:
-    """Replaces each question's answer with the one that would do best on the *other* questions that got that answer.
+    """Replaces each predicted answer with the best-scoring answer for the *other* questions with that prediction.
 
     Leaving the question itself out keeps the new labels from fitting chance. In a tie, the answer stays.
     """

@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 import torch
 
-from dkd.api import Record
 from dkd.images.regions import FeatureKind
+from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.models.base import Outputs
 from dkd.tasks.vqa.recipe import Architecture, VqaRecipe
 
@@ -58,7 +58,10 @@ class Teacher(ABC):
     description: ClassVar[str]
     """What a message calls this kind of teacher, such as "an LXMERT"."""
     reads: ClassVar[Literal["regions", "pixels"]]
-    """Every record has `features` and `boxes`. For a teacher that `needs_photographs`, it also has their `path`."""
+    """What the teacher sees of an image.
+
+    Every record has `features` and `boxes`. If the teacher `needs_photographs`, it also has a `path`.
+    """
     array_names: ClassVar[tuple[str, ...]]
     """The names in `ALL_ARRAYS` that this teacher gives. `logits` are the log-odds of each answer of the list."""
     comparable_student: ClassVar[Architecture | None] = None
@@ -68,10 +71,11 @@ class Teacher(ABC):
         self.context = context
 
     def needs_photographs(self) -> bool:
+        """Returns whether the teacher must open each image's photograph, because the cached regions will not do."""
         return self.reads == "pixels"
 
     @abstractmethod
-    def encode_images(self, records: Sequence[Record]) -> Sequence[Any]:
+    def encode_images(self, records: Sequence[ImageRecord]) -> Sequence[Any]:
         """Returns each record's image in the form that `answer` takes, so that its questions can share the work."""
 
     @abstractmethod
@@ -91,7 +95,7 @@ class Teacher(ABC):
     def write_assets(self, folder: Path) -> None:
         """Writes what a student starts from, and refuses an answer list or regions that do not fit the teacher."""
 
-    def check(self, read_records: Callable[[int], list[Record]]) -> None:
+    def check(self, read_records: Callable[[int], list[ImageRecord]]) -> None:
         """Tries the teacher on some training images, and refuses it if its answers show a mistake in the recipe.
 
         `read_records(n)` returns the records of up to n training images.

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from dkd.api import DTYPES, Packing, Progress, Record, UserError, generate_in_batches, place
+from dkd.api import DTYPES, Packing, Progress, UserError, generate_in_batches, place
 from dkd.images.blip import load_blip
 from dkd.images.photographs import is_from_extractor
 from dkd.images.pixels import open_photograph
 from dkd.standalone.extractors import Patches
+from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.base import Outputs
 from dkd.tasks.vqa.models.blip.layers import EncodedQuestions, decode_answers, decode_first_step, encode_questions
@@ -24,7 +25,7 @@ from dkd.tasks.vqa.teachers.base import ALL_ARRAYS, MAX_LOG_ODDS, Teacher, Teach
 MAX_CANDIDATES = 128
 """The teacher ranks at most this many answers to a question: those with the likeliest first tokens."""
 MARGIN = math.log(100)
-"""An answer whose first token has a log-probability this far below the best answer's log-likelihood is left out."""
+"""An answer is left out if its first token's log-probability is at least this far below the best log-likelihood."""
 _TOKENS_PER_BLOCK = 1024
 """The output layer takes this many tokens at a time, which bounds the memory of its logits."""
 _MAX_FREE_ANSWER_TOKENS = 8
@@ -66,7 +67,7 @@ class BlipTeacher(Teacher):
         """Returns whether the records' features come from this BLIP's own image encoder."""
         return is_from_extractor(self.context.feature_kind, self.context.name)
 
-    def encode_images(self, records: Sequence[Record]) -> list[np.ndarray]:
+    def encode_images(self, records: Sequence[ImageRecord]) -> list[np.ndarray]:
         """Returns the image encoder's output for each record, of shape [patches, width]."""
         if self._records_have_its_patches:
             return [record["features"] for record in records]
@@ -138,7 +139,7 @@ class BlipTeacher(Teacher):
                 pad_token_id=self.config.pad_token_id,
                 max_new_tokens=_MAX_FREE_ANSWER_TOKENS,
             )
-            return sequences[:, 1:]
+            return sequences[:, 1:]  # This drops the start token.
 
         generations = generate_in_batches(
             [[self.config.bos_token_id] for _ in lengths],
@@ -155,21 +156,21 @@ class BlipTeacher(Teacher):
 
         An answer is at most as likely as its first token, so one step of the decoder gives a bound for every answer.
         Only the answers whose bound is within the `MARGIN` of the best are decoded whole. The best is at first the
-        highest bound, and then the highest log-likelihood so far. That is lower, so more answers may qualify.
+        highest bound, and then the highest log-likelihood so far. The latter is lower, so more may qualify.
         """
         upper_bounds = self._first_token_log_probs(questions)
         worst_answer_ids = upper_bounds.argsort(dim=1, descending=True, stable=True)[:, MAX_CANDIDATES:]
         upper_bounds.scatter_(1, worst_answer_ids, -torch.inf)
 
         log_likelihoods = torch.full_like(upper_bounds, -torch.inf)
-        best = upper_bounds.amax(dim=1, keepdim=True)  # [questions, 1]
+        best_log_probs = upper_bounds.amax(dim=1, keepdim=True)  # [questions, 1]
         while True:
-            is_pending = (upper_bounds > best - MARGIN) & log_likelihoods.isinf()
+            is_pending = (upper_bounds > best_log_probs - MARGIN) & log_likelihoods.isinf()
             if not is_pending.any():
                 return log_likelihoods
             question_indices, answer_ids = is_pending.nonzero().T.tolist()
             log_likelihoods[is_pending] = self._log_likelihoods(questions, question_indices, answer_ids)
-            best = log_likelihoods.amax(dim=1, keepdim=True)
+            best_log_probs = log_likelihoods.amax(dim=1, keepdim=True)
 
     def _first_token_log_probs(self, questions: EncodedQuestions) -> torch.Tensor:
         """Returns the log-probability of each answer's first token, on the CPU, of shape [questions, answers].

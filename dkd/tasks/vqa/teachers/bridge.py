@@ -22,7 +22,6 @@ from dkd.api import (
     Packing,
     Preprocessor,
     Progress,
-    Record,
     Sample,
     Source,
     SplitStats,
@@ -36,6 +35,7 @@ from dkd.standalone.model import shorten
 from dkd.tasks.vqa.data.batch import pack_questions
 from dkd.tasks.vqa.data.columns import QUESTIONS
 from dkd.tasks.vqa.data.corpus import Corpus
+from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.blip.bridge import Bridge, bridge_inputs
 from dkd.tasks.vqa.recipe import TRAIN, VqaRecipe
@@ -44,7 +44,8 @@ from dkd.tasks.vqa.teachers.records import stats_without_arrays
 
 BRIDGE_FILE = "bridge.safetensors"
 
-_KEYS = ("student.text_layers", "student.blip.bridge_width", "student.blip.bridge_steps", "data.max_words")
+_IDENTIFYING_KEYS = ("student.text_layers", "student.blip.bridge_width", "student.blip.bridge_steps", "data.max_words")
+"""These recipe keys shape the pretrained bridge, so its column is named after their values."""
 _MAX_QUESTIONS = 16_000
 _ENCODER_BATCH_SIZE = 128
 _TRAIN_BATCH_SIZE = 32
@@ -64,7 +65,7 @@ class BridgeExample(NamedTuple):
 
 def bridge_column_name(recipe: VqaRecipe) -> str:
     model_names = [Path(str(name)).name for name in (recipe.blip, recipe.student.text_encoder)]
-    return f"bridge-{digest([model_names, select_settings(recipe, _KEYS)])[:6]}"
+    return f"bridge-{digest([model_names, select_settings(recipe, _IDENTIFYING_KEYS)])[:6]}"
 
 
 @dataclass
@@ -84,9 +85,10 @@ class BridgeColumn(Column, Preprocessor):
         self.text_encoder_name = str(self.recipe.student.text_encoder)
 
     def settings(self) -> dict[str, Any]:
-        return select_settings(self.recipe, _KEYS)
+        return select_settings(self.recipe, _IDENTIFYING_KEYS)
 
     def sources(self, *, required: bool) -> dict[str, Source]:
+        # A model with random weights (`seeded`) has no files to digest.
         names = {"the BLIP": self.blip_name, "student.text_encoder": self.text_encoder_name}
         return {key: Model(name).source(required=required) for key, name in names.items() if not is_seeded(name)}
 
@@ -99,7 +101,7 @@ class BridgeColumn(Column, Preprocessor):
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
         return self
 
-    def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
+    def process(self, records: Sequence[ImageRecord], counts: Counter[str]) -> list[Sample | None]:
         return [Sample({}) for _ in records]
 
     def pretrain_bridge(self) -> Bridge:

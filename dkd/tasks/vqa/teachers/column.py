@@ -18,7 +18,6 @@ from dkd.api import (
     Fault,
     Model,
     Preprocessor,
-    Record,
     Sample,
     Source,
     SplitStats,
@@ -34,37 +33,53 @@ from dkd.images.regions import FeatureKind
 from dkd.tasks.vqa.data.columns import QUESTIONS, REGIONS, TEACHER_ANSWERS, text_column
 from dkd.tasks.vqa.data.corpus import Corpus
 from dkd.tasks.vqa.data.questions.answers import ANSWERS_FILE, read_answers
+from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.metrics.accuracy import Gold, stored_gold
 from dkd.tasks.vqa.models.drawing import NEUTRAL_QUESTION
 from dkd.tasks.vqa.models.predictor import VqaExport
 from dkd.tasks.vqa.recipe import ENGLISH, TRAIN, VqaRecipe
 from dkd.tasks.vqa.teachers.base import Teacher, TeacherContext, TeacherOutputs
-from dkd.tasks.vqa.teachers.identity import pretrained_teacher_digest, teacher_column_name, teacher_settings
+from dkd.tasks.vqa.teachers.identity import (
+    pretrained_teacher_digest,
+    pretrained_teacher_source,
+    teacher_column_name,
+    teacher_settings,
+)
 from dkd.tasks.vqa.teachers.kinds import teacher_class
-from dkd.tasks.vqa.teachers.records import answered_questions, photograph_paths, with_path
+from dkd.tasks.vqa.teachers.records import (
+    answered_questions,
+    check_photographs_are_available,
+    photograph_paths,
+    with_path,
+)
 from dkd.tasks.vqa.teachers.wording import describe_wording_mismatch
 
 _IMAGES_PER_BATCH = 64
 _ANSWER_BYTES = 10
 """The teacher's answer to one question takes about this many bytes of a record."""
 
-# The check of the gold answers' wording asks this many questions, about at most so many images. It spreads them over
-# the images, and asks more than its limit of one image only where there are too few.
+# The check of the gold answers' wording asks some `_WORDING_QUESTIONS` questions, about at most `_WORDING_IMAGES`
+# images. It asks more than `_WORDING_QUESTIONS_PER_IMAGE` about an image only where there are too few images.
 _WORDING_QUESTIONS = 96
 _WORDING_IMAGES = 128
 _WORDING_QUESTIONS_PER_IMAGE = 4
 
 
-class _AccuracyCounts(NamedTuple):
-    """Names an accuracy, and the two counts that it is kept as. Counts are whole numbers that add up over shards."""
+_MILLIONTHS_PER_POINT = 1_000_000
+"""An answer's score, from 0 to 1, is counted in millionths, because counts must be whole numbers."""
+_MILLIONTHS_PER_PERCENT = _MILLIONTHS_PER_POINT / 100
+
+
+class _AccuracyCountNames(NamedTuple):
+    """Names an accuracy, and the two counts that it is kept as. The counts add up over shards."""
 
     accuracy: str
     millionths_earned: str
     questions_scored: str
 
 
-_ACCURACY = _AccuracyCounts("accuracy", "millionths earned", "questions scored")
-_WRONG_IMAGE_ACCURACY = _AccuracyCounts(
+_ACCURACY = _AccuracyCountNames("accuracy", "millionths earned", "questions scored")
+_WRONG_IMAGE_ACCURACY = _AccuracyCountNames(
     "accuracy with wrong images", "millionths earned with wrong images", "questions scored with wrong images"
 )
 
@@ -98,7 +113,7 @@ class TeacherColumn(Column):
 
     def sources(self, *, required: bool) -> dict[str, Source]:
         if not self.recipe.teacher.fine_tune:
-            return {"teacher.model": Source(pretrained_teacher_digest(self.recipe.teacher, required=required))}
+            return {"teacher.model": pretrained_teacher_source(self.recipe.teacher, required=required)}
 
         if self.export_folder.is_dir():
             self._check_fine_tuned_from_current_weights()
@@ -121,7 +136,7 @@ class TeacherColumn(Column):
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
         teacher = self.load(assets, teacher_device())
-        photograph_paths(teacher, self.corpus, TRAIN)  # This refuses stored regions that the teacher cannot read.
+        check_photographs_are_available(teacher, self.corpus)
         teacher.write_assets(assets[self.name])
 
         array_bytes = teacher.values_per_question() * np.dtype(self.recipe.cache.dtype).itemsize
@@ -146,11 +161,11 @@ class TeacherColumn(Column):
         for names in (_ACCURACY, _WRONG_IMAGE_ACCURACY):
             if names.questions_scored in counts:
                 mean_millionths = summary.pop(names.millionths_earned, 0) / counts[names.questions_scored]
-                summary[names.accuracy] = mean_millionths / 1e4
+                summary[names.accuracy] = mean_millionths / _MILLIONTHS_PER_PERCENT
         summary.pop(_WRONG_IMAGE_ACCURACY.questions_scored, None)
         return summary
 
-    def check(self, some_records: Callable[[int], list[Record]], assets: Assets, device: torch.device) -> None:
+    def check(self, some_records: Callable[[int], list[ImageRecord]], assets: Assets, device: torch.device) -> None:
         teacher = self.load(assets, device)
         teacher.check(some_records)
         if teacher.reads == "pixels" and self._checks_wording:
@@ -158,13 +173,14 @@ class TeacherColumn(Column):
 
     @property
     def _checks_wording(self) -> bool:
+        """Whether to check the wording. That is only for a pretrained teacher that is not fine-tuned."""
         teacher = self.recipe.teacher
         return teacher.check_accuracy and not teacher.fine_tune and not is_seeded(teacher.model)
 
-    def _check_wording(self, teacher: Teacher, records: list[Record]) -> None:
+    def _check_wording(self, teacher: Teacher, records: list[ImageRecord]) -> None:
         """Refuses gold answers that are in another language or wording than the teacher's.
 
-        The teacher answers in its own words here. From a list of the gold answers, it could only choose those.
+        The teacher answers in its own words here. Given the answer list, it could only repeat the gold wording.
         """
         records = [record for record in records if answered_questions(record)]
         if not records:
@@ -193,7 +209,7 @@ class TeacherColumn(Column):
     def find_fault(self, stored: StoredColumn) -> Fault | None:
         """Checks the wording in a column of an earlier release, which did not check a teacher that reads pixels.
 
-        It goes by the stored answers, which are those that the teacher chose from the list.
+        The check uses the stored answers, which the teacher chose from the answer list.
         """
         if not self._checks_wording:
             return None
@@ -218,16 +234,20 @@ class _TeacherPreprocessor(Preprocessor):
     teacher: Teacher
     photograph_paths: Mapping[str, Path]
     is_training: bool
-    """Whether this is the training split, which alone stores arrays. The others are also asked about wrong images."""
+    """Whether this is the training split, which alone stores arrays.
 
-    def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
+    In any other split, the teacher also answers each question with the next image, to show how much it uses images.
+    """
+
+    def process(self, records: Sequence[ImageRecord], counts: Counter[str]) -> list[Sample | None]:
         samples: list[Sample | None] = []
         for start in range(0, len(records), _IMAGES_PER_BATCH):
             samples += self._process_batch(records[start : start + _IMAGES_PER_BATCH], counts)
         return samples
 
-    def _process_batch(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample]:
+    def _process_batch(self, records: Sequence[ImageRecord], counts: Counter[str]) -> list[Sample]:
         records_with_english = [record for record in records if _english_questions(record)]
+        # With no English question in the batch, one record is still run, to give the arrays their shapes.
         outputs = self._ask(records_with_english or records[:1], counts)
 
         samples = []
@@ -238,9 +258,9 @@ class _TeacherPreprocessor(Preprocessor):
             first_row = rows.stop
         return samples
 
-    def _ask(self, records: Sequence[Record], counts: Counter[str]) -> TeacherOutputs:
+    def _ask(self, records: Sequence[ImageRecord], counts: Counter[str]) -> TeacherOutputs:
         """Returns the teacher's outputs for the records' English questions, and adds its accuracy to `counts`."""
-        # A batch with no English question is asked a placeholder about one image, which gives the arrays their shapes.
+        # The teacher needs a question for each image, so a record with no English question gets a placeholder.
         questions_by_image = [_english_questions(record) or [NEUTRAL_QUESTION] for record in records]
         images = self.teacher.encode_images([with_path(record, self.photograph_paths) for record in records])
         outputs = self.teacher.answer(images, questions_by_image, counts)
@@ -252,7 +272,7 @@ class _TeacherPreprocessor(Preprocessor):
             _count_accuracy(_WRONG_IMAGE_ACCURACY, records, wrong_image_answers, counts)
         return outputs
 
-    def _build_sample(self, record: Record, outputs: TeacherOutputs, rows: slice) -> Sample:
+    def _build_sample(self, record: ImageRecord, outputs: TeacherOutputs, rows: slice) -> Sample:
         """Builds one image's sample from its `rows` of the outputs.
 
         A question with no English version has None for an answer, and zeros in the arrays.
@@ -269,14 +289,14 @@ class _TeacherPreprocessor(Preprocessor):
         return Sample({TEACHER_ANSWERS: answers}, arrays)
 
 
-def _english_questions(record: Record) -> list[str]:
+def _english_questions(record: ImageRecord) -> list[str]:
     return [text for text in record[text_column(ENGLISH)] if text]
 
 
 def _count_accuracy(
-    names: _AccuracyCounts, records: Sequence[Record], answers: list[str], counts: Counter[str]
+    names: _AccuracyCountNames, records: Sequence[ImageRecord], answers: list[str], counts: Counter[str]
 ) -> None:
-    """Adds to `counts` what the `answers` earn. There is one for each of the records' English questions, in order."""
+    """Adds to `counts` what the `answers` earn. They answer the records' English questions, in order."""
     remaining_answers = iter(answers)
     for record in records:
         for question, text in zip(record["questions"], record[text_column(ENGLISH)], strict=True):
@@ -286,4 +306,4 @@ def _count_accuracy(
             gold = stored_gold(question)
             if gold is not None:
                 counts[names.questions_scored] += 1
-                counts[names.millionths_earned] += round(1e6 * gold.score(answer))
+                counts[names.millionths_earned] += round(_MILLIONTHS_PER_POINT * gold.score(answer))

@@ -13,15 +13,16 @@ from typing import Any
 
 import torch
 
-from dkd.api import Assets, Column, Preprocessor, Record, Sample, Source, SplitStats, digest, open_column
+from dkd.api import Assets, Column, Preprocessor, Sample, Source, SplitStats, digest, open_column
 from dkd.images.features import REGION_ARRAYS
 from dkd.images.regions import FeatureKind
 from dkd.standalone.model import shorten
 from dkd.tasks.vqa.data.columns import FREE_ANSWERS, REGIONS
 from dkd.tasks.vqa.data.corpus import Corpus
+from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.recipe import TRAIN, VqaRecipe
 from dkd.tasks.vqa.teachers.base import Teacher, TeacherContext
-from dkd.tasks.vqa.teachers.identity import pretrained_teacher_digest, select_settings
+from dkd.tasks.vqa.teachers.identity import pretrained_teacher_source, select_settings
 from dkd.tasks.vqa.teachers.kinds import teacher_class
 from dkd.tasks.vqa.teachers.records import photograph_paths, stats_without_arrays, with_path
 
@@ -47,7 +48,7 @@ class FreeAnswersColumn(Column):
 
     def sources(self, *, required: bool) -> dict[str, Source]:
         questions_source = self.corpus.english_sources(required=required)["data.train"]
-        teacher_source = Source(pretrained_teacher_digest(self.recipe.teacher, required=required))
+        teacher_source = pretrained_teacher_source(self.recipe.teacher, required=required)
         return {"teacher.model": teacher_source, "data.train": questions_source}
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
@@ -55,11 +56,11 @@ class FreeAnswersColumn(Column):
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
         name = self.recipe.teacher.model
-        kind = teacher_class(name)
-        if split != TRAIN or not self._sampled_questions or kind.reads != "pixels":
+        teacher_type = teacher_class(name)
+        if split != TRAIN or not self._sampled_questions or teacher_type.reads != "pixels":
             return _FreeAnswersPreprocessor()
 
-        teacher = kind(TeacherContext(name, self.recipe, device, FeatureKind.read(assets[REGIONS])))
+        teacher = teacher_type(TeacherContext(name, self.recipe, device, FeatureKind.read(assets[REGIONS])))
         return _FreeAnswersPreprocessor(teacher, photograph_paths(teacher, self.corpus, split), self._sampled_questions)
 
     def read_answers(self, assets: Assets) -> Iterator[str]:
@@ -69,16 +70,18 @@ class FreeAnswersColumn(Column):
 
     @cached_property
     def _sampled_questions(self) -> dict[str, list[str]]:
-        """Returns the questions to ask, by image. A hash of their ids chooses the images."""
-        unanswered = {}
+        """The questions to ask, by image. A hash of the images' keys chooses the images."""
+        unanswered_by_image = {}
         for image, questions in self.corpus.splits[TRAIN].items():
             texts = [str(question.text) for question in questions if question.is_english and not question.gold]
             if texts:
-                unanswered[image] = texts[:_MAX_QUESTIONS_PER_IMAGE]
+                unanswered_by_image[image] = texts[:_MAX_QUESTIONS_PER_IMAGE]
 
         sampled_questions = {}
-        for image in sorted(unanswered, key=lambda image: digest([image]))[:_MAX_IMAGES]:
-            sampled_questions[image] = [shorten(text, self.recipe.data.max_words) for text in unanswered[image]]
+        for image in sorted(unanswered_by_image, key=lambda image: digest([image]))[:_MAX_IMAGES]:
+            sampled_questions[image] = [
+                shorten(text, self.recipe.data.max_words) for text in unanswered_by_image[image]
+            ]
         return sampled_questions
 
 
@@ -90,7 +93,7 @@ class _FreeAnswersPreprocessor(Preprocessor):
     photograph_paths: Mapping[str, Path] = field(default_factory=dict)
     questions_by_image: Mapping[str, list[str]] = field(default_factory=dict)
 
-    def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
+    def process(self, records: Sequence[ImageRecord], counts: Counter[str]) -> list[Sample | None]:
         samples: list[Sample | None] = []
         for record in records:
             questions = self.questions_by_image.get(record["image"])

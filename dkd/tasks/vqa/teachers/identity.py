@@ -7,7 +7,7 @@ from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
-from dkd.api import SEEDED, Model, digest, digest_of_models
+from dkd.api import SEEDED, Model, Source, digest, digest_of_models
 from dkd.tasks.vqa.models.backbones import models_to_fetch
 from dkd.tasks.vqa.recipe import TEACHER_LAYOUT, VqaRecipe, VqaTeacherConfig
 
@@ -42,7 +42,7 @@ _ORIGINAL_KEYS = frozenset(
         "teacher.train.examples_per_image",
     }
 )
-"""These keys identify a teacher even at their defaults. Never add to them: a later key counts only where it is set."""
+"""These keys identify a teacher even at their defaults. Never add to them: a newer key counts only if it is set."""
 
 
 def teacher_column_name(recipe: VqaRecipe) -> str:
@@ -82,6 +82,12 @@ def pretrained_teacher_models(teacher: VqaTeacherConfig) -> list[Model]:
     if teacher.tokenizer in (None, teacher.model):
         return models_to_fetch(teacher.model)
     return models_to_fetch(teacher.model, needs_tokenizer=False) + models_to_fetch(teacher.tokenizer)
+
+
+def pretrained_teacher_source(teacher: VqaTeacherConfig, *, required: bool) -> Source:
+    """Returns the part that the `pretrained_teacher_models` have in a column's fingerprint."""
+    models_digest = pretrained_teacher_digest(teacher, required=required)
+    return Source.absent() if models_digest is None else Source(models_digest)
 
 
 def pretrained_teacher_digest(teacher: VqaTeacherConfig, *, required: bool) -> str | None:

@@ -14,8 +14,9 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from dkd.api import DTYPES, Model, Progress, Record, explain_load_errors, load_model
+from dkd.api import DTYPES, Model, Progress, explain_load_errors, load_model
 from dkd.images.pixels import open_photograph
+from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.metrics.accuracy import normalize
 from dkd.tasks.vqa.teachers.base import MAX_LOG_ODDS, Teacher, TeacherContext, TeacherOutputs
 
@@ -24,7 +25,7 @@ _MAX_ANSWER_TOKENS = 12
 
 @dataclass
 class _LazyImage:
-    """A photograph that is encoded when it is first asked about."""
+    """A photograph that is encoded only when the model answers the first question about it."""
 
     path: Path
     features: Any = None
@@ -58,7 +59,7 @@ class ImageTextTeacher(Teacher):
         for answer_id, answer in enumerate(context.answers):
             self.answer_ids_by_normal_form.setdefault(normalize(answer), answer_id)
 
-    def encode_images(self, records: Sequence[Record]) -> list[_LazyImage]:
+    def encode_images(self, records: Sequence[ImageRecord]) -> list[_LazyImage]:
         return [_LazyImage(record["path"]) for record in records]
 
     def answer(
@@ -122,7 +123,7 @@ class ImageTextTeacher(Teacher):
 
     @contextmanager
     def _reusing_image_features(self, image: _LazyImage) -> Iterator[None]:
-        """Makes the model, inside the block, encode the image only once, however often it is asked about it.
+        """Makes the model, inside the block, encode the image only once for all the questions about it.
 
         `get_image_features` is where `transformers` runs an image encoder. A model that lacks that method encodes the
         image anew for each question.

@@ -34,33 +34,38 @@ def check_teacher_fits_recipe(recipe: VqaRecipe) -> None:
     """Refuses a recipe whose student cannot start from its teacher, or whose teacher cannot give what it asks for."""
     name = recipe.teacher.model
     architecture = recipe.student.architecture
-    kind = teacher_class(name)
-    teacher_is = f"{name} is {kind.description}"
+    teacher_type = teacher_class(name)
+    teacher_description = f"{name} is {teacher_type.description}"
 
-    if architecture == "lxmert" and kind is not LxmertTeacher:
+    if architecture == "lxmert" and teacher_type is not LxmertTeacher:
         raise UserError(
-            f"{teacher_is}, and an lxmert student starts from an LXMERT. Set student.architecture=blip. "
+            f"{teacher_description}, and an lxmert student starts from an LXMERT. Set student.architecture=blip. "
             "The recipe vqa/photos has settings to start from."
         )
-    if recipe.blip == name and kind is not BlipTeacher:
+    if recipe.blip == name and teacher_type is not BlipTeacher:
         raise UserError(
-            f"{teacher_is}, and a blip student starts from a BLIP. Set student.checkpoint=Salesforce/blip-vqa-base, "
-            "loss.cls=0 and loss.object=0."
+            f"{teacher_description}, and a blip student starts from a BLIP. "
+            "Set student.checkpoint=Salesforce/blip-vqa-base, loss.cls=0 and loss.object=0."
         )
     if not recipe.needs_teacher:
         return
 
-    if kind is LxmertTeacher and architecture == "blip":
-        raise UserError(f"{teacher_is}, which cannot read a blip student's patches. Set student.architecture=lxmert.")
-    if kind is not LxmertTeacher and (recipe.teacher.fine_tune or recipe.teacher.tokenizer):
-        raise UserError(f"{teacher_is}, which is used as it is. Set teacher.fine_tune=false, and no teacher.tokenizer.")
-    if kind is not ImageTextTeacher and "teacher.prompt" not in recipe.keys_at_default():
-        raise UserError(f"{teacher_is}, which is asked the question alone. Leave teacher.prompt unset.")
+    if teacher_type is LxmertTeacher and architecture == "blip":
+        raise UserError(
+            f"{teacher_description}, which cannot read a blip student's patches. Set student.architecture=lxmert."
+        )
+    if teacher_type is not LxmertTeacher and (recipe.teacher.fine_tune or recipe.teacher.tokenizer):
+        raise UserError(
+            f"{teacher_description}, which dkd cannot fine-tune. Set teacher.fine_tune=false, and no teacher.tokenizer."
+        )
+    if teacher_type is not ImageTextTeacher and "teacher.prompt" not in recipe.keys_at_default():
+        raise UserError(f"{teacher_description}, which is asked the question alone. Leave teacher.prompt unset.")
 
     for term in TEACHER_ARRAYS.keys() & recipe.loss.weights():
         # Any student can learn from a teacher's answers. The other terms compare the two models' layers.
-        is_comparable = term == "pred" or architecture == kind.comparable_student
-        if TEACHER_ARRAYS[term] not in kind.array_names or not is_comparable:
+        is_comparable = term == "pred" or architecture == teacher_type.comparable_student
+        if TEACHER_ARRAYS[term] not in teacher_type.array_names or not is_comparable:
             raise UserError(
-                f"{teacher_is}, and gives a {architecture} student only its answers. Set loss.cls=0 and loss.object=0."
+                f"{teacher_description}, and gives a {architecture} student only its answers. "
+                "Set loss.cls=0 and loss.object=0."
             )

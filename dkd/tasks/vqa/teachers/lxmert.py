@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from dkd.api import DTYPES, SEEDED, Model, Record, UserError, place
+from dkd.api import DTYPES, SEEDED, Model, UserError, place
 from dkd.tasks.vqa.data.corpus import Corpus
+from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.base import Outputs
 from dkd.tasks.vqa.models.lxmert.network import LxmertNetwork
@@ -21,7 +22,7 @@ OBJECT_ENCODER_FILE = "object_encoder.safetensors"
 
 
 class LxmertTeacher(Teacher):
-    """Runs a pretrained, fine-tuned or seeded LXMERT, in the same network that a student has."""
+    """Runs a pretrained, fine-tuned or random (`seeded`) LXMERT, in the same network that a student has."""
 
     description = "an LXMERT"
     reads = "regions"
@@ -46,7 +47,7 @@ class LxmertTeacher(Teacher):
             network, tokenizer, list(context.answers), dtype=DTYPES[settings.precision], batch_size=settings.batch_size
         )
 
-    def encode_images(self, records: Sequence[Record]) -> list[torch.Tensor]:
+    def encode_images(self, records: Sequence[ImageRecord]) -> list[torch.Tensor]:
         return list(self.predictor.encode_images(records))
 
     def answer(
@@ -72,7 +73,7 @@ class LxmertTeacher(Teacher):
         weights = backbones.object_encoder(self.model).state_dict()
         save_file({name: weight.cpu() for name, weight in weights.items()}, folder / OBJECT_ENCODER_FILE)
 
-    def check(self, read_records: Callable[[int], list[Record]]) -> None:
+    def check(self, read_records: Callable[[int], list[ImageRecord]]) -> None:
         name = self.context.name
         settings = self.context.recipe.teacher
         if settings.check_accuracy and not settings.fine_tune and name != SEEDED:
@@ -116,7 +117,10 @@ class LxmertTeacher(Teacher):
 
 
 def _first_difference(answers: list[str], head_answers: list[str]) -> int:
-    """Returns the index of the first of the `answers` that the head's list does not have at the same index."""
+    """Returns the index of the first of the `answers` that the head's list does not have at the same index.
+
+    If there is none, the head's list is the longer, and this returns the last index.
+    """
     for index, answer in enumerate(answers):
         if index >= len(head_answers) or answer != head_answers[index]:
             return index

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from dkd.api import Record, SplitStats, UserError
+from dkd.api import SplitStats, UserError
 from dkd.images.photographs import Photographs
 from dkd.tasks.vqa.data.columns import text_column
 from dkd.tasks.vqa.data.corpus import Corpus
+from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.metrics.accuracy import Gold, stored_gold
-from dkd.tasks.vqa.recipe import ENGLISH
+from dkd.tasks.vqa.recipe import ENGLISH, TRAIN
 from dkd.tasks.vqa.teachers.base import Teacher
 
 
@@ -22,7 +23,7 @@ class AnsweredQuestion(NamedTuple):
     gold: Gold
 
 
-def answered_questions(record: Record) -> list[AnsweredQuestion]:
+def answered_questions(record: ImageRecord) -> list[AnsweredQuestion]:
     """Returns those of a record's questions that have an English text and gold answers."""
     questions = []
     for position, text in enumerate(record[text_column(ENGLISH)]):
@@ -33,10 +34,10 @@ def answered_questions(record: Record) -> list[AnsweredQuestion]:
 
 
 def photograph_paths(teacher: Teacher, corpus: Corpus, split: str) -> dict[str, Path]:
-    """Returns the path of each of a split's photographs, by image, or nothing if the teacher does not need them.
+    """Returns the path of each of a split's photographs, by image, or {} if the teacher does not need them.
 
-    Stored regions are refused for such a teacher. Its column relies on the regions' fingerprint to cover the
-    photographs, which holds only where the regions are computed from them.
+    A teacher that needs photographs is refused if `data.regions` is set. Its column relies on the regions' fingerprint
+    to cover the photographs, which holds only where the regions are computed from the photographs.
     """
     if not teacher.needs_photographs():
         return {}
@@ -50,7 +51,12 @@ def photograph_paths(teacher: Teacher, corpus: Corpus, split: str) -> dict[str, 
     return photographs.paths(corpus.images.only(corpus.splits[split]))
 
 
-def with_path(record: Record, paths: Mapping[str, Path]) -> Record:
+def check_photographs_are_available(teacher: Teacher, corpus: Corpus) -> None:
+    """Refuses a teacher that needs photographs, if the recipe has stored regions or their folder is missing."""
+    photograph_paths(teacher, corpus, TRAIN)
+
+
+def with_path(record: ImageRecord, paths: Mapping[str, Path]) -> ImageRecord:
     """Returns a copy of the record with the `path` of its photograph, or with None if `paths` has none."""
     return record | {"path": paths.get(record["image"])}
 

@@ -56,7 +56,7 @@ class VqaTeacher(TeacherSpec):
     def columns(self) -> list[Column]:
         recipe = self.recipe
         corpus = self.data.corpus
-        columns: list[Column] = [self.data.regions]
+        columns: list[Column] = [self.data.regions_column]
 
         read_free_answers = None
         if recipe.teacher_adds_answers:
@@ -99,7 +99,13 @@ class VqaTeacher(TeacherSpec):
         file_names = [Path(file or "").name.removesuffix(".gz") for file in files]
         translation_patterns = [data.train_translations, data.test_translations]
 
-        settings = [file_names, translation_patterns, self.data.regions.settings(), data.answer_count, data.max_words]
+        settings = [
+            file_names,
+            translation_patterns,
+            self.data.regions_column.settings(),
+            data.answer_count,
+            data.max_words,
+        ]
         settings += sorted(data.complete)
         settings += [value for value in (data.validation, data.validation_translations, data.columns) if value]
         if self.recipe.teacher_adds_answers:
@@ -112,7 +118,8 @@ class VqaTeacher(TeacherSpec):
     def folder(self) -> Path:
         """Returns the cache's folder.
 
-        An edited test file gets a cache beside the usual one, from which the teacher's work is then taken.
+        If the test files have been edited since the usual cache was written, this is a new folder beside that cache.
+        The cache job then reuses the teacher's outputs from the usual cache.
         """
         usual_folder = super().folder()
         if self.recipe.cache.dir:
@@ -138,7 +145,8 @@ class VqaTeacher(TeacherSpec):
         if not (recipe.needs_teacher and recipe.teacher.fine_tune):
             return None
 
-        whole_lxmert = VqaStudentConfig(
+        # The teacher is fine-tuned as a student that is a whole LXMERT, with every layer trained.
+        teacher_as_student = VqaStudentConfig(
             start="base",
             text_encoder=None,
             text_layers_trained=None,
@@ -151,7 +159,7 @@ class VqaTeacher(TeacherSpec):
             "seed": recipe.teacher.seed,
             "data": recipe.data.model_copy(update={"languages": [ENGLISH], "zero_shot": []}),
             "cache": recipe.cache.model_copy(update={"dir": self.folder(), "text_states": False}),
-            "student": whole_lxmert,
+            "student": teacher_as_student,
             "loss": VqaLossConfig(cls=0, object=0, pred=0),
             "train": recipe.teacher.train,
         }
@@ -163,6 +171,7 @@ class VqaTeacher(TeacherSpec):
         return self.recipe.model_copy(update={"teacher": teacher})
 
     def check(self, assets: Assets | None) -> None:
+        """Checks the models before there is a cache, or, given a cache's `assets`, its answers and languages."""
         if assets:
             self._check_answers(assets)
             self._check_languages(assets)
@@ -176,7 +185,7 @@ class VqaTeacher(TeacherSpec):
         if recipe.student.architecture == "vl-bert" and recipe.student.checkpoint:
             from dkd.tasks.vqa.models.vl_bert import read_checkpoint
 
-            read_checkpoint(recipe.student.checkpoint)
+            read_checkpoint(recipe.student.checkpoint)  # It is read only so that a wrong file is refused now.
 
         with suppress(NotDownloaded):  # A model that is absent is reported later, by whatever needs it.
             student_starts_from_teacher = recipe.student.architecture == "lxmert" or recipe.blip == teacher_name
@@ -200,7 +209,7 @@ class VqaTeacher(TeacherSpec):
 
         if TRAIN in unanswered_splits and (not recipe.loss.pred or recipe.teacher.fine_tune):
             raise UserError(
-                "No training question has an answer, so only a teacher that is used as it is can train the head. "
+                "No training question has an answer, so only a teacher that is not fine-tuned can train the head. "
                 "Add answers, or set teacher.fine_tune=false and loss.pred above 0."
             )
         if VALIDATION in unanswered_splits and not recipe.has_pseudo_labels:

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
-from dkd.api import SEEDED, Assets, Column, Model, Preprocessor, Record, Sample, Source, SplitStats, digest
+from dkd.api import SEEDED, Assets, Column, Model, Preprocessor, Sample, Source, SplitStats, digest
 from dkd.standalone.model import shorten
 from dkd.tasks.vqa.data.batch import pack_questions, states_field
 from dkd.tasks.vqa.data.columns import text_column
 from dkd.tasks.vqa.data.corpus import Corpus
+from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.text import encode_text, to_packed_tokens
 from dkd.tasks.vqa.recipe import TRAIN, VqaRecipe
@@ -66,6 +67,7 @@ class TextStatesColumn(Column):
         width = backbones.text_encoder_config(self.encoder_name).hidden_size
         bytes_per_token = width * np.dtype(self.recipe.cache.dtype).itemsize
         stats = stats_without_arrays(self.corpus)
+        # A training sample is two members of a shard: its record, and the array of states.
         stats[TRAIN] = SplitStats(len(training_images), members=2, payload_bytes=num_tokens * bytes_per_token)
         return stats
 
@@ -83,11 +85,11 @@ class TextStatesColumn(Column):
 @dataclass(frozen=True)
 class _TextStatesPreprocessor(Preprocessor):
     encoder: Any
-    """The text encoder, or None for an evaluation split. Those store nothing, and are scored as the export would be."""
+    """The text encoder, or None for an evaluation split, which stores no states and is scored like an export."""
     tokenizer: Tokenizer
     language: str
 
-    def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
+    def process(self, records: Sequence[ImageRecord], counts: Counter[str]) -> list[Sample | None]:
         if self.encoder is None:
             return [Sample({}) for _ in records]
         return [self._encode_questions(record[text_column(self.language)]) for record in records]

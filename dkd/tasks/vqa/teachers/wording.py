@@ -11,10 +11,10 @@ from dkd.tasks.vqa.metrics.accuracy import Gold, normalize
 
 # One sign of a mismatch is a teacher that is nearly never right, on enough questions.
 _MIN_QUESTIONS = 8
-_LOWEST_ACCURACY = 0.1
+_MAX_SUSPECT_ACCURACY = 0.1
 
-# The other sign is rival words. A rival must come up often enough, and in most uses of the teacher's word. All the
-# rivals together must then account for enough of the questions.
+# The other sign is rival words, which `_count_rivals` defines. All the pairs of rivals together must account for
+# `_MIN_SHARE_WITH_RIVALS` of the questions.
 _MIN_RIVAL_REPEATS = 3
 _MIN_RIVAL_SHARE = 0.6
 _MIN_SHARE_WITH_RIVALS = 0.1
@@ -28,7 +28,7 @@ class _WordPair(NamedTuple):
 
 
 def describe_wording_mismatch(answers: Sequence[str], golds: Sequence[Gold], all_golds: Iterable[Gold]) -> str | None:
-    """Describes how the teacher's wording differs from the gold answers', or returns None unless it plainly does.
+    """Describes how the teacher's wording differs from the gold answers'. Returns None without a clear difference.
 
     Args:
         answers: The teacher's answers to some questions.
@@ -47,14 +47,14 @@ def describe_wording_mismatch(answers: Sequence[str], golds: Sequence[Gold], all
         if normalize(answer) in map(normalize, gold.scores):
             num_right += 1
 
-    rivals = _count_rivals(pairs, gold_vocabulary)
-    is_nearly_never_right = len(golds) >= _MIN_QUESTIONS and num_right <= _LOWEST_ACCURACY * len(golds)
-    has_many_rivals = bool(rivals) and rivals.total() >= _MIN_SHARE_WITH_RIVALS * len(golds)
+    rival_counts = _count_rivals(pairs, gold_vocabulary)
+    is_nearly_never_right = len(golds) >= _MIN_QUESTIONS and num_right <= _MAX_SUSPECT_ACCURACY * len(golds)
+    has_many_rivals = bool(rival_counts) and rival_counts.total() >= _MIN_SHARE_WITH_RIVALS * len(golds)
     if not (is_nearly_never_right or has_many_rivals):
         return None
 
-    misses = rivals or Counter(pair for pair in pairs if pair.teacher != pair.gold)
-    examples = ", and ".join(f"{pair.teacher!r} for {pair.gold!r}" for pair, _ in misses.most_common(3))
+    mismatch_counts = rival_counts or Counter(pair for pair in pairs if pair.teacher != pair.gold)
+    examples = ", and ".join(f"{pair.teacher!r} for {pair.gold!r}" for pair, _ in mismatch_counts.most_common(3))
     return (
         f"The teacher gives the gold answer to {num_right} of {len(golds)} training questions. It says {examples}. "
         "So the gold answers seem to be in another language or wording than the teacher's."
@@ -62,10 +62,13 @@ def describe_wording_mismatch(answers: Sequence[str], golds: Sequence[Gold], all
 
 
 def _count_rivals(pairs: Sequence[_WordPair], gold_vocabulary: Container[str]) -> Counter[_WordPair]:
-    """Counts the pairs of rival words.
+    """Returns how often each pair of rivals occurs. Rivals are two words for one answer, such as `yes` and `ja`.
 
-    A rival is a gold answer that the teacher never gives, and that nearly always goes with one word of the teacher's
-    that is never a gold answer.
+    A word of the teacher's and a gold answer are rivals if all of these hold:
+
+    - The teacher's word is never a gold answer, and the teacher never says the gold answer.
+    - Of the questions to which the teacher says its word, at least `_MIN_RIVAL_SHARE` have that gold answer.
+    - The pair occurs at least `_MIN_RIVAL_REPEATS` times.
     """
     teacher_word_counts = Counter(pair.teacher for pair in pairs)
     golds_by_teacher_word: dict[str, Counter[str]] = defaultdict(Counter)
@@ -73,9 +76,9 @@ def _count_rivals(pairs: Sequence[_WordPair], gold_vocabulary: Container[str]) -
         if pair.teacher not in gold_vocabulary and pair.gold not in teacher_word_counts:
             golds_by_teacher_word[pair.teacher][pair.gold] += 1
 
-    rivals: Counter[_WordPair] = Counter()
+    rival_counts: Counter[_WordPair] = Counter()
     for teacher_word, gold_counts in golds_by_teacher_word.items():
         gold_word, count = gold_counts.most_common(1)[0]
         if count >= _MIN_RIVAL_REPEATS and count >= _MIN_RIVAL_SHARE * teacher_word_counts[teacher_word]:
-            rivals[_WordPair(teacher_word, gold_word)] = count
-    return rivals
+            rival_counts[_WordPair(teacher_word, gold_word)] = count
+    return rival_counts

@@ -36,11 +36,12 @@ def read_answers(path: Path) -> list[str]:
 
 
 def _list_from_mapping(mapping: Any) -> Any:
-    """Orders a mapping from answer to index, or from index to answer as in `id2label`. Anything else stays as it is."""
+    """Returns the answers of an answer-to-index or index-to-answer mapping, by index. Other values are unchanged."""
     if not isinstance(mapping, dict) or not mapping:
         return mapping
 
     indices = [str(index) for index in range(len(mapping))]
+    # With `repr`, the integer 0 counts as an index, and the answer "0" does not.
     if {repr(value) for value in mapping.values()} == set(indices):
         return sorted(mapping, key=mapping.__getitem__)
     if set(mapping) == set(indices):
@@ -56,34 +57,34 @@ class BestAnswer(NamedTuple):
     """The answer that earns the most for a question."""
 
     text: str
-    any_case: bool
+    ignores_case: bool
     """Whether its case and spacing do not matter for that question."""
 
 
 def count_best_answers(golds: Iterable[Gold]) -> Counter[BestAnswer]:
-    """Counts how often each answer is a question's best one. Of equally good answers, the first in order counts."""
+    """Counts how often each answer is a question's best one. A tie goes to the first in the alphabet."""
     counts = Counter[BestAnswer]()
     for gold in golds:
         if gold.scores:
             text = max(sorted(gold.scores), key=gold.scores.__getitem__)
-            counts[BestAnswer(text, gold.any_case)] += 1
+            counts[BestAnswer(text, gold.ignores_case)] += 1
     return counts
 
 
 def usual_spellings(counts: Counter[BestAnswer]) -> dict[str, str]:
     """Maps each answer whose case and spacing do not matter to the commonest way to write it."""
-    any_case_answers = [answer for answer in counts if answer.any_case]
-    any_case_answers.sort(key=lambda answer: (-counts[answer], answer.text))
+    caseless_answers = [answer for answer in counts if answer.ignores_case]
+    caseless_answers.sort(key=lambda answer: (-counts[answer], answer.text))
 
     commonest_spellings: dict[str, str] = {}
     spellings = {}
-    for answer in any_case_answers:
+    for answer in caseless_answers:
         spellings[answer.text] = commonest_spellings.setdefault(fold(answer.text), answer.text)
     return spellings
 
 
-def commonest_answers(golds: Iterable[Gold], at_least: int) -> list[str]:
-    """Returns the answers that are the best one to at least so many questions, the commonest first."""
+def commonest_answers(golds: Iterable[Gold], min_count: int) -> list[str]:
+    """Returns each answer that is the best one to at least `min_count` questions, the commonest first."""
     best_counts = count_best_answers(golds)
     if not best_counts:
         raise UserError(
@@ -94,12 +95,12 @@ def commonest_answers(golds: Iterable[Gold], at_least: int) -> list[str]:
     spellings = usual_spellings(best_counts)
     counts = Counter[str]()
     for answer, count in best_counts.items():
-        text = spellings[answer.text] if answer.any_case else answer.text
+        text = spellings[answer.text] if answer.ignores_case else answer.text
         counts[text] += count
 
-    answers = [text for text, count in counts.items() if count >= at_least]
+    answers = [text for text, count in counts.items() if count >= min_count]
     if not answers:
-        raise UserError(f"No answer is in {at_least} training questions. Lower data.answer_count.")
+        raise UserError(f"No answer is in {min_count} training questions. Lower data.answer_count.")
     return sorted(answers, key=lambda text: (-counts[text], text))
 
 
@@ -119,7 +120,7 @@ class AnswerTargets:
 
     def __call__(self, gold: Gold) -> list[tuple[int, float]]:
         """Returns the index and the score of each listed answer that is among a question's gold ones."""
-        if gold.any_case:
+        if gold.ignores_case:
             scores = {}
             for answer in gold.scores:
                 for index in self._folded_indices.get(fold(answer), ()):

@@ -26,7 +26,7 @@ Role = Literal[
 ]
 """What a column holds."""
 ColumnNames = Mapping[Role, str]
-"""A user's own names for some columns. They come before the usual ones."""
+"""A user's own names for some columns. They are tried before the `USUAL_NAMES`."""
 
 USUAL_NAMES: dict[Role, tuple[str, ...]] = {
     "id": ("question_id", "questionId", "id", "qid"),
@@ -75,7 +75,7 @@ def column_for(role: Role, file_columns: Container[str], columns: ColumnNames) -
 def answer_columns(file_columns: Container[str], columns: ColumnNames) -> dict[Role, str]:
     """Returns a file's columns that hold answers, by role. Those that the user named come first."""
     names = {}
-    for role in sorted(_ANSWER_ROLES, key=lambda role: role not in columns):
+    for role in sorted(_ANSWER_ROLES, key=lambda role: role not in columns):  # False sorts first.
         name = column_for(role, file_columns, columns)
         if name:
             names[role] = name
@@ -97,7 +97,8 @@ def parse_cell(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     text = value.strip()
-    if text[:1] + text[-1:] not in ("[]", "{}"):
+    is_bracketed = text[:1] + text[-1:] in ("[]", "{}")
+    if not is_bracketed:
         return value
 
     with suppress(ValueError, RecursionError):

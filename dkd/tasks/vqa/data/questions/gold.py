@@ -44,7 +44,7 @@ def _gold_from_scores(label: Any, location: str) -> Gold:
     for answer, score in label.items():
         text = str(text_or_number(answer, "an answer", location))
         scores[tidy(text)] = float(score)
-    return Gold(scores, any_case=True)
+    return Gold(scores, ignores_case=True)
 
 
 def _is_score(value: Any) -> bool:
@@ -78,7 +78,8 @@ def _gold_from_answers(value: Any, role: Role, column: str, location: str) -> Go
 def are_votes(lists: Sequence[AmbiguousAnswers]) -> bool:
     """Returns whether all the lists of one file are votes, and refuses a file that does not show it.
 
-    Votes come in tens, or mostly repeat each other. Wordings never repeat.
+    They are votes if every list has ten answers, if most lists repeat an answer, or if all have one length and any
+    repeats an answer. They are wordings if none has more than three, or if their lengths differ and none has a repeat.
     """
     lengths = {len(answer_list.answers) for answer_list in lists}
     if max(lengths, default=0) <= VOTES_FOR_FULL_SCORE:  # Either way, each answer of so short a list is wholly right.

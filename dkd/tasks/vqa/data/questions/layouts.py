@@ -18,6 +18,7 @@ def question_rows(path: Path) -> Iterator[tuple[TableRow, str]]:
 
 
 def _find_json_rows(content: Any, path: Path) -> Iterator[tuple[Any, str]]:
+    """Yields the rows in a parsed JSON file, each with its location, whichever data set's layout the file has."""
     if isinstance(content, dict):  # VQA, MaXM and TextVQA have their list beside a header.
         list_keys = [key for key in ("questions", "annotations", "data") if key in content]
         if list_keys:
@@ -68,7 +69,7 @@ def refuse_missing_columns(
 
     faults = []
     for split, paths in splits.items():
-        # The files without questions are annotations, unless no file has any.
+        # A file with no column of questions holds annotations, unless none of the split's files has that column.
         question_files = [path for path in paths if column_for("question", columns_by_file[path], columns)] or paths
         has_annotations = len(question_files) < len(paths)
         for path in paths:
@@ -90,6 +91,7 @@ def refuse_missing_columns(
 def _missing_roles(
     file_columns: list[str], columns: ColumnNames, has_questions: bool, needs_answers: bool
 ) -> list[Role]:
+    """Returns the roles that a file needs a column for, and has none for."""
     needed_roles: list[Role] = ["id", "image", "question"] if has_questions else ["id"]
     missing_roles = [role for role in needed_roles if not column_for(role, file_columns, columns)]
     if missing_roles == ["id"] and column_for("image", file_columns, columns):

@@ -22,7 +22,7 @@ _WHOLE_FLOAT = re.compile(r"^(\d+)\.0$")  # pandas writes a column of ids in thi
 
 @dataclass(frozen=True, slots=True)
 class Question:
-    """A row of a question file. One of annotations has no text, and one of translations may have no image."""
+    """A row of a question file. An annotation's row has no text, and a translation's row may have no image."""
 
     id: int | str
     """The id as its file has it, which is how an evaluation server wants it back."""
@@ -101,7 +101,7 @@ def _parse_question(row: TableRow, location: str, columns: ColumnNames, gold: Go
 
 
 def question_id(row: TableRow, location: str, columns: ColumnNames) -> int | str:
-    """Returns a row's id. In a file with no ids, such as VizWiz's, a question goes by its image, which is its own."""
+    """Returns a row's id. In a file with no ids, such as VizWiz's, the image's name serves as the id."""
     role: Role = "id" if column_for("id", row.columns, columns) else "image"
     value = _read_cell(row, role, location, columns)
     if value is None:
@@ -136,13 +136,16 @@ def index_by_id(questions: Iterable[Question]) -> dict[str, Question]:
     """Returns the questions by their keys, and refuses an id that is repeated."""
     questions_by_key: dict[str, Question] = {}
     for question in questions:
-        first = questions_by_key.setdefault(question.key, question)
-        if first is question:
+        earlier_question = questions_by_key.setdefault(question.key, question)
+        if earlier_question is question:
             continue
 
-        is_image_the_id = question.image is not None and image_name(question.key) == question.image == first.image
+        has_same_image = question.image is not None and question.image == earlier_question.image
+        is_image_the_id = has_same_image and image_name(question.key) == question.image
         remedy = "Give each question an id of its own, in a column `id`" if is_image_the_id else "Keep one of them"
-        raise UserError(f"{question.location}: the id {question.id} is repeated from {first.location}. {remedy}.")
+        raise UserError(
+            f"{question.location}: the id {question.id} is repeated from {earlier_question.location}. {remedy}."
+        )
     return questions_by_key
 
 
@@ -156,16 +159,19 @@ def read_question_texts(path: Path, columns: ColumnNames = NO_COLUMNS) -> dict[s
 
 
 def read_translations(
-    path: Path, english: Mapping[str, Question], source: object, columns: ColumnNames = NO_COLUMNS
+    path: Path, english: Mapping[str, Question], english_origin: object, columns: ColumnNames = NO_COLUMNS
 ) -> dict[str, Question]:
-    """Reads a file that translates some or all of the `english` questions. Messages say those came from `source`."""
+    """Reads a file that translates some or all of the `english` questions.
+
+    `english_origin` is the path or the recipe key of the English questions, for messages.
+    """
     questions = read_question_texts(path, columns)
     for question in questions.values():
         original = english.get(question.key)
         if original is None:
             raise UserError(
-                f"{question.location}: English has no id {question.id}. Remove it, or add it to {source}. A question "
-                "that has no English version goes there too, with its language in a column `language`."
+                f"{question.location}: English has no id {question.id}. Remove it, or add it to {english_origin}. A "
+                "question that has no English version goes there too, with its language in a column `language`."
             )
         _refuse_other_image(question, original)
     return questions
@@ -182,7 +188,7 @@ def _refuse_other_image(translation: Question, original: Question) -> None:
 def merge_translations(rows: list[Question]) -> dict[str, Question]:
     """Merges the rows in different languages that share an id into one question, and returns the questions by key.
 
-    The English row is the question, if there is one, and the other rows become its `read_translations`.
+    The English row is the question, if there is one, and the other rows become its `translations`.
     """
     rows_by_language: dict[str, list[Question]] = {ENGLISH: []}
     for row in rows:

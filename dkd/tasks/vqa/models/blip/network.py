@@ -36,7 +36,7 @@ _DECODER_FOLDER = "answer_decoder"
 _LINEAR_LAYERS_FILE = "linear_layers.safetensors"
 
 _LATER_TOKENS_LOG_PROB = -1.0
-"""An answer of several tokens starts with this log-probability for all of its tokens after the first."""
+"""The initial bias of an answer of several tokens has this added, for all its later tokens together."""
 
 
 class AnswerHead(nn.Module):
@@ -166,9 +166,8 @@ class BlipNetwork(VqaNetwork):
         inputs_embeds = self.bridge(bridge_inputs(self.text_encoder, text), text.packing)  # [tokens, width]
         questions = encode_questions(self.encoder, inputs_embeds, text.packing, image_states, text.by_image)
 
-        start_ids = torch.zeros_like(
-            text.packing.first_token_indices
-        )  # The start token is the only one that the decoder kept.
+        # The decoder's vocabulary was cut down to the start token, whose id is therefore 0.
+        start_ids = torch.zeros_like(text.packing.first_token_indices)
         decoder_states = decode_first_step(self.decoder, start_ids, questions)  # [questions, width]
         return Outputs(questions.cls_states, questions.attention_scores, self.head(decoder_states))
 
@@ -197,6 +196,7 @@ class BlipNetwork(VqaNetwork):
 
     def flops(self, size: PassSize, *, has_cached_text_states: bool) -> int:
         patch_grid = self.encoder.config.patch_grid
+        # A pooled image has the CLS token and then its grid.
         patches_per_image = 1 + patch_grid**2 if patch_grid else size.regions_per_image
 
         total = size.tokens * flops_per_token(self.text_encoder, is_bottom=True)
