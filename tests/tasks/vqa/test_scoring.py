@@ -1,6 +1,8 @@
 """`dkd score vqa` on predictions and annotations as people and public data sets write them."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pandas
@@ -124,3 +126,9 @@ def test_the_score_that_picks_a_checkpoint_weighs_each_question_alike():
     }
     scores = score_split(VqaDataConfig(corpus="sample", languages=["en", "de"]), [record], [prediction])
     assert (scores["accuracy_trained"], scores["accuracy"]) == (90, 50)
+
+
+def test_scoring_a_file_imports_no_torch():
+    program = "import sys, dkd.tasks.vqa.metrics.scoring; print('torch' in sys.modules)"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert result.stdout.strip() == "False"

@@ -1,8 +1,11 @@
-"""Declares the keys of the dictionaries that the VQA task passes around. Caches store most of them by these names."""
+"""Declares the keys of the dictionaries that the VQA task passes around. Caches store most of them by these names.
 
-from dkd.api import Record
+Both aliases equal `dkd.api.Record`. That is not imported, because it would load torch, which `dkd score vqa` avoids.
+"""
 
-ImageRecord = Record
+from typing import Any
+
+ImageRecord = dict[str, Any]
 """One image with all of its questions. It has the keys of whichever columns of the cache were read.
 
 | key                      | value                                                             | added by            |
@@ -30,7 +33,7 @@ A record that `VqaData` reads straight from the corpus, with no cache, has three
 | `found` | What `RegionSource.find` gave for the image. `VqaData.load_inputs` replaces it with arrays. |
 """
 
-QuestionRecord = Record
+QuestionRecord = dict[str, Any]
 """What all the languages share of one question.
 
 | key           | value                                                                                            |
