@@ -88,7 +88,7 @@ class Cache(Section):
     dtype: Literal["float16", "float32"] = "float16"
     """The type that the teacher's outputs are stored in: `float16` or `float32`."""
     shard_size: Count = 1000
-    """The number of samples in each shard."""
+    """The number of records that go into each shard."""
     device_map: Literal["auto", "sequential"] | None = None
     """Spreads the teacher over a node's GPUs, then the host's memory and the disk: `auto` (evenly) or `sequential`."""
     max_gpu_memory: Bytes | None = None

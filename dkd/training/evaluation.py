@@ -34,8 +34,8 @@ class SplitRecords(Protocol):
 
     def __len__(self) -> int: ...
 
-    def chunks(self, size: int, start: int, stride: int, /) -> Iterator[list[Record]]:
-        """Cuts the split into chunks of `size` records, and yields chunks `start`, `start + stride`, and so on."""
+    def chunks(self, size: int, first_chunk: int, step: int) -> Iterator[list[Record]]:
+        """Cuts the split into chunks of `size` records, and yields the chunks `[first_chunk::step]`."""
 
 
 @dataclass(frozen=True)

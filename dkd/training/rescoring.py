@@ -97,8 +97,8 @@ class _CorpusRecords:
     def __len__(self) -> int:
         return self.length
 
-    def chunks(self, size: int, start: int, stride: int) -> Iterator[list[Record]]:
-        for records in islice(self._all_chunks(size), start, None, stride):
+    def chunks(self, size: int, first_chunk: int, step: int) -> Iterator[list[Record]]:
+        for records in islice(self._all_chunks(size), first_chunk, None, step):
             yield self.data_spec.load_inputs(records, self.device)
 
     def _all_chunks(self, size: int) -> Iterator[list[Record]]:

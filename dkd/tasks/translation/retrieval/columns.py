@@ -121,8 +121,7 @@ class RetrievedColumn(Column, Preprocessor):
         """Returns the source of the files in `bank.features`, which is absent if any of them is not here."""
         if not all(path.exists() for path in self.data.image_paths):
             return Source.absent()
-        # Stored features list themselves under the VQA task's recipe key.
-        return self.data.images().source()["data.regions"]
+        return Source(self.data.images().digest())
 
     def _tagger_source(self) -> Source:
         """Returns the source of the spaCy model, which is absent if the model has not been downloaded."""
