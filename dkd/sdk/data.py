@@ -72,7 +72,8 @@ class DataSpec(ABC):
     def sources(self, split: str, *, required: bool) -> dict[str, Source]:
         """Returns the split's files for a `RecordsColumn`, each under the name `SPLIT` or `SPLIT.SOMETHING`.
 
-        Unless they are `required`, a corpus that is not on this machine gives sources without a digest.
+        If `required` is true, a missing file is an error. Otherwise a corpus that is not on this machine gives sources
+        without a digest.
         """
         raise NotImplementedError
 

@@ -28,7 +28,7 @@ class Statistics:
     """A score in a form that a bootstrap can resample."""
 
     rows: np.ndarray
-    """An array of units × values. A unit is what the bootstrap draws as a whole, such as a sentence or an image."""
+    """An array of [units, values]. A unit is what the bootstrap draws as a whole, such as a sentence or an image."""
     reduce: Callable[[np.ndarray], float]
     """A function that returns the score of any selection of the rows."""
     data: str
@@ -144,6 +144,7 @@ class MetricsSpec(ABC):
         if units < 2:
             return Significance(low=-100, high=100, p=1)  # One unit shows nothing, so this spans any percentage.
 
+        # The bootstrap's variance is too small by the factor (units − 1) / units, which this undoes.
         standard_error = np.nanstd(resampled) * np.sqrt(units / (units - 1))
         distribution = stats.t(units - 1)
         margin = float(distribution.isf(0.025) * standard_error)  # A 95% interval leaves 2.5% in each tail.

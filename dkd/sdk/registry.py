@@ -22,8 +22,10 @@ def make_task(settings: Settings, name: str, other_keys: Sequence[str] = ()) -> 
 
     The message for an unknown key suggests the nearest of the recipe's keys and of `other_keys`.
     """
+    # Each setting is a value and the place where it was set, which a message names.
     task_name, origin = settings.get("task", (None, name))
     task_type = _load_task_type(task_name, origin)
+    # `data` and `train` are built even if nothing sets them, so that a message names the very key that is missing.
     recipe = validate(task_type.recipe_type, settings, name, ("data", "train"), other_keys)
     return task_for(recipe)
 
@@ -54,6 +56,7 @@ def teacher_task(task: Task[Any]) -> Task[Any] | None:
 
 
 def _load_task_type(name: object, origin: str) -> type[Task[Any]]:
+    """Imports the task class that is registered as `name`. `origin` says where the name was set, for the message."""
     tasks = installed_tasks()
     if not isinstance(name, str) or name not in tasks.names:
         raise UserError(f"{origin}: `task` is {name!r}. Set it to one of: {', '.join(sorted(tasks.names))}.")

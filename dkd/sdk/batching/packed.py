@@ -43,7 +43,7 @@ class Packer:
         self._may_have_filler = size is not None
 
     def pack(self, sequences: Iterable[Iterable[int]]) -> torch.Tensor:
-        """Returns the sequences' integers, such as token ids, as one tensor of shape (tokens). Filler is 0."""
+        """Returns the sequences' integers, such as token ids, as one tensor of shape [tokens]. Filler is 0."""
         values = np.fromiter(chain.from_iterable(sequences), np.int64)
         return concatenate_padded([values], self.size.tokens)
 
@@ -52,7 +52,7 @@ class Packer:
         return self.lengths.cumsum() - self.lengths
 
     def is_real(self) -> torch.Tensor:
-        """Returns a mask of shape (tokens) that is false on filler."""
+        """Returns a mask of shape [tokens] that is false on filler."""
         return torch.arange(self.size.tokens) < int(self.lengths.sum())
 
     def position_ids(self) -> torch.Tensor:
@@ -71,6 +71,7 @@ class Packer:
         lengths = np.full(size.sequences + max_filler_sequences, size.max_length)
         lengths[: len(self.lengths)] = self.lengths
 
+        # Capping the offsets cuts the last filler sequence short, and leaves any after it empty.
         offsets = np.minimum(np.cumsum([0, *lengths]), size.tokens)
         return torch.from_numpy(offsets.astype(np.int32))
 
@@ -80,6 +81,7 @@ class Packer:
         is_token = np.zeros((self.size.sequences, self.size.max_length), bool)
         is_token[:real_sequence_count] = np.arange(self.size.max_length) < self.lengths[:, None]
 
+        # A filler sequence may attend to all its cells, because a softmax over no keys would give NaN.
         attention_mask = is_token.copy()
         attention_mask[real_sequence_count:] = True
 
@@ -93,18 +95,18 @@ class Packer:
 
 
 class Packing(NamedTuple):
-    """Moves packed tokens to a padded grid of sequences × max_length, for attention, and back again."""
+    """Moves packed tokens to a padded grid of [sequences, max_length], for attention, and back again."""
 
     attention_mask: torch.Tensor
-    """sequences × max_length: the keys that attention may use. A filler sequence uses all its keys, to avoid NaN."""
+    """[sequences, max_length]: the keys that attention may use. A filler sequence uses all its keys, to avoid NaN."""
     is_token: torch.Tensor
-    """sequences × max_length: true where the grid holds a real token."""
+    """[sequences, max_length]: true where the grid holds a real token."""
     grid_indices: torch.Tensor
-    """tokens: each packed token's index in the flattened grid."""
+    """[tokens]: each packed token's index in the flattened grid."""
     token_indices: torch.Tensor
-    """sequences · max_length: the packed token in each cell of the grid. Padding repeats the token before it."""
+    """[sequences × max_length]: the packed token in each cell of the grid. Padding repeats the token before it."""
     is_real: torch.Tensor | None
-    """tokens: false on filler. It is None if no size was asked for, since there is no filler then."""
+    """[tokens]: false on filler. It is None if no size was asked for, since there is no filler then."""
 
     @staticmethod
     def of(lengths: Sequence[int] | np.ndarray, size: PackedSize | None = None) -> "Packing":
@@ -135,12 +137,12 @@ class Packing(NamedTuple):
         return self.token_indices.view(self.is_token.shape)[:, 0]
 
     def to_grid(self, packed: torch.Tensor) -> torch.Tensor:
-        """Turns tokens × width into sequences × max_length × width, with zeros for padding."""
+        """Turns [tokens, width] into [sequences, max_length, width], with zeros for padding."""
         cells = _MoveRows.apply(packed, self.token_indices, self.is_token.flatten(), self.grid_indices, self.is_real)
         return cells.unflatten(0, self.is_token.shape)
 
     def from_grid(self, grid: torch.Tensor) -> torch.Tensor:
-        """Turns sequences × max_length × width into tokens × width, which undoes `to_grid`."""
+        """Turns [sequences, max_length, width] into [tokens, width], which undoes `to_grid`."""
         return _MoveRows.apply(grid.flatten(0, 1), self.grid_indices, None, self.token_indices, self.is_token.flatten())
 
 
@@ -156,6 +158,10 @@ class _MoveRows(torch.autograd.Function):
         inverse_indices: torch.Tensor,
         inverse_mask: torch.Tensor | None,
     ) -> torch.Tensor:
+        """Returns `rows[indices]`, with zeros where `mask` is false.
+
+        `inverse_indices` and `inverse_mask` describe the opposite move, which the backward pass makes.
+        """
         ctx.save_for_backward(inverse_indices, inverse_mask)
         return _select_rows(rows, indices, mask)
 
@@ -173,6 +179,7 @@ def _select_rows(rows: torch.Tensor, indices: torch.Tensor, mask: torch.Tensor |
 
     if selected.ndim > 1:
         mask = mask[:, None]
+    # Masking in place saves a copy. The compiler needs no such help, since it fuses the two steps.
     if torch.compiler.is_compiling():
         return selected * mask
     return selected.mul_(mask)

@@ -17,7 +17,7 @@ def concatenate_padded(arrays: Sequence[np.ndarray], length: int) -> torch.Tenso
 
 
 def pad_sequences(sequences: Sequence[Sequence[int] | np.ndarray]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns the token ids padded with 0, and a mask that is true on real tokens. Both are sequences × max_length."""
+    """Returns the ids padded with 0, and a mask that is true on real tokens. Both are [sequences, max_length]."""
     lengths = np.array([len(sequence) for sequence in sequences])
     is_token = np.arange(lengths.max()) < lengths[:, None]
     input_ids = np.zeros(is_token.shape, dtype=np.int64)

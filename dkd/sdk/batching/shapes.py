@@ -21,7 +21,7 @@ _SIZE_MULTIPLE = 8
 Shape = tuple[int, ...]
 """A shape lists the sizes in which a task's batches differ, such as the numbers of sequences and of tokens."""
 Cost = Callable[[np.ndarray], np.ndarray]
-"""A cost function takes shapes × sizes, and returns the work of a pass over each shape, in any unit."""
+"""A cost function takes [shapes, sizes], and returns the work of a pass over each shape, in any unit."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,9 +29,9 @@ class Shapes:
     """Holds a run's fixed shapes. The engine fits them, and a `PaddingCollator` asks which one holds its batch."""
 
     table: np.ndarray
-    """shapes × sizes: the fitted shapes."""
+    """[shapes, sizes]: the fitted shapes."""
     spreads: np.ndarray
-    """shapes × sizes: how far each size is above the median of the batches that its shape was fitted to."""
+    """[shapes, sizes]: how far each size is above the median of the batches that its shape was fitted to."""
     cost: Cost
 
     @classmethod
@@ -41,7 +41,7 @@ class Shapes:
         All the batches start in one group. Each round splits the group whose split saves the most work. In the end,
         each group gets the smallest shape that holds all of its batches.
         """
-        sizes = np.array(needed)  # batches × sizes
+        sizes = np.array(needed)  # [batches, sizes]
         sizes = _round_up(sizes + np.floor(sizes * _HEADROOM))
         min_saving = _MIN_SAVING * cost(sizes).sum()
 
@@ -55,6 +55,7 @@ class Shapes:
 
         table = np.array([group.max(axis=0) for group in groups])
         medians = np.array([np.median(group, axis=0) for group in groups])
+        # `holding` grows a shape by its spreads when a batch outgrows the table, so none of them may be 0.
         spreads = np.maximum(_round_up(table - medians), _SIZE_MULTIPLE)
         return cls(table, spreads, cost)
 
@@ -81,10 +82,11 @@ class _Split(NamedTuple):
 
 
 def _best_split(group: np.ndarray, cost: Cost) -> _Split:
-    """Returns the cut of a group (batches × sizes) into small and large batches, along the size that saves most."""
+    """Cuts a `group` of [batches, sizes] into small and large batches, along the size that saves the most work."""
     best = _Split(saving=0, groups=[group])
     for sizes in group.T:
         ordered = group[sizes.argsort(kind="stable")]
+        # Entry n of these two arrays is for the cut that follows the first n of the ordered batches.
         work_before_cut = _work_of_prefixes(ordered, cost)
         work_after_cut = _work_of_prefixes(ordered[::-1], cost)[::-1]
         work_without_cut = work_before_cut[-1]
@@ -98,6 +100,7 @@ def _best_split(group: np.ndarray, cost: Cost) -> _Split:
 
 def _work_of_prefixes(batches: np.ndarray, cost: Cost) -> np.ndarray:
     """Returns, for each n from 0, the work of the first n batches if all of them are padded to one shape."""
+    # Row i is the smallest shape that holds all the batches up to batch i. The 0 below is for n = 0.
     shared_shapes = np.maximum.accumulate(batches)
     work_per_batch = np.concatenate([[0], cost(shared_shapes)])
     return np.arange(len(batches) + 1) * work_per_batch

@@ -25,7 +25,7 @@ class CorpusFolder:
     """What a message tells the user to do about a missing file."""
 
     def find_file(self, name: str) -> Path | None:
-        """Returns the file or folder of this name, which may also be a path."""
+        """Returns the file or folder of this name, or else a compressed copy of it. `name` may also be a path."""
         if self.root is None:
             return None
         path = self.root / expand_user(name)

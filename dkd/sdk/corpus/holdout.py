@@ -43,6 +43,7 @@ class Holdout:
         return iter(heapq.nsmallest(size, examples, key=lambda example: digests.of_values([example])))
 
     def _size(self, total: int | None) -> int:
+        """Returns how many examples to hold out, of `total` examples in all."""
         if self.count is not None and self.max_share is None:
             return self.count
         if total is None:

@@ -44,6 +44,8 @@ def find_overlap(
         elif not scored_keys.isdisjoint(identity.weak_keys):
             weak_matches[index] = scored_keys.intersection(identity.weak_keys)
 
+    # Only the whole corpus shows which weak keys are common, so the weak matches are decided after the loop. Such a
+    # match counts if at least one of its keys is not common.
     match_counts = Counter(key for keys in weak_matches.values() for key in keys)
     min_common_count = max(_MIN_COMMON_COUNT, _MIN_COMMON_SHARE * training_count)
     common_keys = {key for key, count in match_counts.items() if count >= min_common_count}

@@ -28,8 +28,8 @@ def generate_in_batches(
 
     Args:
         prompts: The token ids of each prompt. No prompt may be empty.
-        generate_batch: Calls the model. It is given `input_ids` and `attention_mask`, both (batch, length) and on
-            `device`, and the indices of the batch's prompts. It returns only the new tokens, (batch, new_tokens).
+        generate_batch: Calls the model. It is given `input_ids` and `attention_mask`, both [batch, length] and on
+            `device`, and the indices of the batch's prompts. It returns only the new tokens, [batch, new_tokens].
         device: Where the model takes its inputs.
         batch_tokens: The most tokens in a padded batch. A prompt that is longer has a batch to itself.
         stop_token_ids: The tokens that end an output. An output with none of them is marked as cut.
@@ -53,7 +53,10 @@ def generate_in_batches(
 
 
 def _batches(sizes: Sequence[int], batch_tokens: int, groups: Sequence[Hashable] | None) -> Iterator[list[int]]:
-    """Yields the indices of each batch's prompts, which are of one group and of similar size."""
+    """Yields the indices of each batch's prompts, which are of one group and of similar size.
+
+    `sizes` has the number of tokens that each prompt counts for, and `groups` has each prompt's group, if any.
+    """
     indices_by_group: dict[Hashable, list[int]] = defaultdict(list)
     for index in range(len(sizes)):
         group = groups[index] if groups else None
@@ -65,7 +68,7 @@ def _batches(sizes: Sequence[int], batch_tokens: int, groups: Sequence[Hashable]
 
 
 def _pad(prompts: Sequence[list[int]], pad_token_id: int, side: str) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns the `input_ids` and the `attention_mask` of a batch, both (batch, length)."""
+    """Returns the `input_ids` and the `attention_mask` of a batch, both [batch, length]."""
     length = max(len(prompt) for prompt in prompts)
 
     id_rows = []

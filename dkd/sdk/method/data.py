@@ -35,6 +35,7 @@ class MethodData(DataSpec):
             self.overlap_keys = self._example_keys
 
     def _example_keys(self, record: Record) -> OverlapKeys:
+        """Returns the method's `example_key` as JSON text, which is hashable. A key of None overlaps nothing."""
         key = self.method.example_key(record[RECORD_KEY])
         return OverlapKeys([] if key is None else [json.dumps(key, sort_keys=True)])
 
@@ -69,6 +70,7 @@ class MethodData(DataSpec):
         return self.method.recipe.keys_at_default()
 
     def sources(self, split: str, *, required: bool) -> dict[str, Source]:
+        # The corpus counts as absent only if it has no table at all. If it has some, a missing table is an error.
         if not required and not any(self._folder.has_table(name) for name in self._all_splits):
             return {split: Source.absent()}
         return {split: Source(digests.cached_file_digest(self._folder.table(split)))}
@@ -97,6 +99,7 @@ class MethodData(DataSpec):
         if path is None or file_format(path) not in (".csv", ".tsv"):
             return None
 
+        # If one side has fewer records, None stands in for its missing ones, which is a fault too.
         record_pairs = zip_longest(stored.records(split), self.read(split))
         for row_number, (stored_record, record) in enumerate(record_pairs, 1):
             if stored_record is None or record is None or not _is_same_record(stored_record, record):
@@ -105,6 +108,7 @@ class MethodData(DataSpec):
 
 
 def _missing_column_error(names: str, row: TableRow, location: str) -> UserError:
+    """Returns the error for a row that lacks columns. `names` has them already quoted and joined for the message."""
     return UserError(f"{location} has no {names}. It has: {', '.join(row)}.")
 
 

@@ -28,7 +28,7 @@ class Metric:
     statistics: Callable[[Record, Any], Sequence[float]]
     """A function that turns one record and its prediction into a few numbers."""
     reduce: Callable[[np.ndarray], float]
-    """A function that turns an array of those numbers, examples × values, into the score."""
+    """A function that turns an array of those numbers, [examples, values], into the score."""
     higher_is_better: bool = True
 
 

@@ -53,6 +53,7 @@ def coupled_terms(
         return _Trial(losses, [getattr(leaf, "shape", None) for leaf in tree_leaves(batch)])
 
     whole_batch = try_batch(samples)
+    # A term that changes with the seed alone is random, and needs the second test below.
     reseeded = try_batch(samples, seed=1)
     middle = len(samples) // 2
     first_half = try_batch(samples[:middle])
@@ -76,6 +77,7 @@ def coupled_terms(
         swapped = try_batch([*samples[:index], samples[0], *samples[index + 1 :]])
         if swapped.shapes != whole_batch.shapes:
             continue
+        # One swap that keeps the batch's shapes is enough, so the loop ends after this one.
         is_unchanged = torch.arange(len(samples)) != index
         for term in random_terms:
             before = whole_batch.losses[term][is_unchanged]

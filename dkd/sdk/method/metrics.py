@@ -32,6 +32,7 @@ class MethodMetrics(MetricsSpec):
         return {self.method.metric: mean_grade, **self.method.corpus_metrics}
 
     def _checked_grade(self, record: Record, prediction: Any) -> list[float]:
+        """Returns the prediction's grade as a row of statistics with one value, and refuses one outside 0 to 1."""
         grade = self.method.grade(record, prediction)
         if not 0 <= grade <= 1:
             raise UserError(
@@ -65,7 +66,7 @@ class MethodMetrics(MetricsSpec):
 
         first_run = runs[0]
         statistics = self.statistics(first_run.records, first_run.predictions)
-        grades = statistics[self.method.metric].rows[:, 0]
+        grades = statistics[self.method.metric].rows[:, 0]  # An example's only statistic is its grade.
         worst_indices = np.argsort(grades, kind="stable")[:_WORST_SHOWN].tolist()
 
         rows: list[list[Cell]] = []

@@ -38,8 +38,9 @@ def cast_inputs_to_weights(network: nn.Module) -> None:
 
 
 def _cast_inputs(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Casts a layer's float inputs to the type of its weights. It is a forward pre-hook."""
     weight = next(layer.parameters(), None)
-    if weight is None:
+    if weight is None:  # A norm may have no parameters.
         return args, kwargs
 
     def cast(value: Any) -> Any:

@@ -44,12 +44,17 @@ def _digest_contents(names: dict[Path, str]) -> str | None:
     def compute() -> str:
         return digests.of_values((name, digests.of_file(path)) for path, name in names.items())
 
+    # The result depends on the names too, so they are part of the key under which it is cached.
     kind = f"named files {digests.of_values(names.values())}"
     return digests.cached_digest(names, kind, compute)
 
 
 def _files_meant_by(mention: str, files_by_name: dict[str, list[Path]]) -> list[Path]:
-    """Returns the indexed files whose paths end with `mention`, else the file at that path, else all with its name."""
+    """Returns the files that `mention`, a text from a row, may refer to.
+
+    Those are the indexed files whose paths end with it. Failing that, it is the file at that very path, and failing
+    that, every indexed file with the same file name.
+    """
     namesakes = files_by_name.get(mention.rpartition("/")[2], [])
     matches = [path for path in namesakes if _ends_with(path, mention)]
     if matches:
@@ -88,6 +93,7 @@ def _walk_user_files(folders: Iterable[Path]) -> Iterator[Path]:
             is_dkd_output = not _DKD_FOLDER_MARKERS.isdisjoint(names) or Path(parent, "build/started.json").exists()
             is_corpus_root = not visited_folders  # A corpus may have a manifest.json of its own.
             if real_parent in visited_folders or (is_dkd_output and not is_corpus_root):
+                # Emptying this list keeps `os.walk` out of the subfolders.
                 subfolders.clear()
                 continue
             visited_folders.add(real_parent)

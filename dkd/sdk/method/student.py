@@ -107,7 +107,10 @@ class MethodModel(StudentModel):
         return {term: losses[term] for term in self.terms}
 
     def check(self, first_batch: Callable[[], list[Sample]], shares: int) -> None:
-        """Tries the method's hooks on the first batch, so that a mistake in them shows before training starts."""
+        """Tries the method's hooks on the first batch, so that a mistake in them shows before training starts.
+
+        `first_batch()` reads that batch's samples. `shares` is the number of ranks times the number of micro-batches.
+        """
         samples = first_batch()
         saved_buffers = [(buffer, buffer.clone()) for buffer in self.buffers()]
         self.eval()
@@ -115,6 +118,7 @@ class MethodModel(StudentModel):
         with fixed_seed(0):
             records = [sample.record for sample in samples[:2]]
             predictions = self.predictor().predict(records, Counter())
+            # The scores are not needed. This only raises any error that `grade` or a corpus metric has.
             MethodMetrics(self.method).statistics(records, predictions)
         if shares > 1:
             self._refuse_dependence_on_the_layout(samples, shares)
@@ -170,6 +174,7 @@ def _stack_padded(arrays: Sequence[np.ndarray]) -> torch.Tensor:
     tensors = [torch.from_numpy(array) for array in arrays]
     if any(tensor.is_floating_point() for tensor in tensors):
         tensors = [tensor.float() for tensor in tensors]
+    # A scalar has no length to pad.
     if tensors[0].ndim == 0:
         return torch.stack(tensors)
     return pad_sequence(tensors, batch_first=True)

@@ -86,6 +86,7 @@ class TeacherColumn(Column, Preprocessor):
     def settings(self) -> dict[str, Any]:
         settings = self.data.settings() | {"data.train": self.data.splits.train}
 
+        # `model` has no default, so a placeholder is needed to build the section and read its other defaults.
         built_in_defaults = Teacher(model="any").flat()
         for key, value in self.method.recipe.teacher.flat().items():
             if key == "model":
@@ -99,7 +100,11 @@ class TeacherColumn(Column, Preprocessor):
         return settings
 
     def optional_settings(self) -> set[str]:
-        """Allows every key at its default, since the method's package may have gained it after the cache was made."""
+        """Returns the keys that a stored column may lack.
+
+        The method's package may have gained a key after the cache was made, so every key at its default is among them.
+        So is the digest of the files that the rows name, which version 1 of the column did not have.
+        """
         return self.method.recipe.keys_at_default() | {_NAMED_FILES}
 
     def format_version(self) -> int:
@@ -146,14 +151,17 @@ class TeacherColumn(Column, Preprocessor):
 
         first_batch = list(islice(self.read(split), self.method.recipe.teacher.batch_size))
         outputs = self._run_teacher(first_batch, Counter())
+        # An output's width is the size of its last dimension. A scalar counts as 1.
         widths = {name: array.shape[-1] if array.ndim else 1 for name, array in outputs[0].items()}
         (assets[self.name] / WIDTHS_FILE).write_text(json.dumps(widths))
 
         output_bytes_per_record = sum(self._stored_bytes(arrays) for arrays in outputs) // len(outputs)
         payload_bytes = int(record_sizes.sum()) + len(record_sizes) * output_bytes_per_record
+        # A sample's members are its JSON record, and one array for each output.
         return {split: SplitStats(records=len(record_sizes), members=1 + len(widths), payload_bytes=payload_bytes)}
 
     def _stored_bytes(self, arrays: dict[str, np.ndarray]) -> int:
+        """Returns the bytes that one record's outputs take in a shard, once each is cast to its stored type."""
         total = 0
         for name, array in arrays.items():
             default_dtype = self.method.recipe.cache.dtype if array.dtype.kind == "f" else array.dtype
@@ -182,6 +190,7 @@ class TeacherColumn(Column, Preprocessor):
         for start in range(0, len(records), batch_size):
             outputs += self._run_teacher(records[start : start + batch_size], counts)
             Progress.moved()
+        # Each sample is one example. `TokensColumn` stores its number of tokens, if that is needed.
         return [Sample(record, arrays, lengths=(1,)) for record, arrays in zip(records, outputs, strict=True)]
 
     def _run_teacher(self, records: Sequence[Record], counts: Counter[str]) -> list[dict[str, np.ndarray]]:

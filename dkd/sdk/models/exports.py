@@ -42,7 +42,8 @@ class Export(JsonDocument):
             raise UserError(f"{folder} is not an exported student. Give a finished run's `model` folder.")
 
         path = folder / DESCRIPTION
-        # Where the file names no task, reading it as an `Export` reports that it is damaged.
+        # The task is read by itself first, since another task's description may not fit this class. Where the file
+        # names no task, reading it as an `Export` reports that it is damaged.
         stored_task = _AnyExport.read(path).task or Export.read(path).task
         expected_task = cls.model_fields["task"].default
         if stored_task != expected_task:

@@ -96,6 +96,7 @@ def locate(name: str, *, tokenizer: bool = True) -> Path:
 
 
 def _folder_in_hub_cache(name: str) -> Path:
+    """Returns a model's folder in the hub's local cache. Nothing is downloaded."""
     unused_files = [*_OTHER_RUNTIMES, CONSOLIDATED]
     folder = snapshot_download(name, allow_patterns=SMALL_FILES, ignore_patterns=unused_files, local_files_only=True)
     return Path(folder)
@@ -107,7 +108,7 @@ def fetch(name: str, *, tokenizer: bool = True) -> None:
         locate(name, tokenizer=tokenizer)
         return
     except NotDownloaded:
-        if is_folder(name):
+        if is_folder(name):  # A folder cannot be downloaded.
             raise
 
     log.info(f"Downloading {name}")
@@ -118,7 +119,7 @@ def fetch(name: str, *, tokenizer: bool = True) -> None:
     except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
         raise _download_error(name, error) from None
 
-    locate(name, tokenizer=tokenizer)
+    locate(name, tokenizer=tokenizer)  # This refuses a model whose repository lacks one of its parts.
 
 
 def _files_to_download(name: str) -> list[str]:
@@ -129,6 +130,7 @@ def _files_to_download(name: str) -> list[str]:
     has_safetensors = any(fnmatch(file, SAFETENSORS) for file in files)
     weights_pattern = SAFETENSORS if has_safetensors else PICKLED
     needed_files = filter_repo_objects(files, allow_patterns=[*SMALL_FILES, _CHAT_TEMPLATES, weights_pattern, _CARD])
+    # The files that `locate` looks for come last, so that an interrupted download does not pass for a whole one.
     return sorted(needed_files, key=lambda file: any(fnmatch(file, pattern) for pattern in _DOWNLOADED_LAST))
 
 
@@ -158,7 +160,7 @@ def source(
         other_files: Whether the digest covers every JSON or weights file in the folder. That is for a model that a
             user's own code loads, which may read any of them.
     """
-    portable_name = None if is_folder(name) else name
+    portable_name = None if is_folder(name) else name  # A folder's path means nothing on another machine.
     try:
         folder = locate(name, tokenizer=tokenizer)
     except NotDownloaded:
@@ -166,7 +168,7 @@ def source(
             raise
         return Source(None, portable_name)
 
-    if _uses_earlier_digests.get():
+    if _uses_earlier_digests.get():  # The caller wants the digest that dkd 0.2 stored.
         files = model_files.possible_files(folder, weights=weights)
     elif other_files:
         files = without_second_copy(model_files.possible_files(folder, weights=weights))
@@ -198,15 +200,16 @@ def digest_of_models(models: Sequence[Model], *, required: bool, weights: bool =
 def template_digests(name: str) -> list[str]:
     """Returns the digests of the chat templates that have files of their own, which `source` leaves out."""
     folder = locate(name, tokenizer=False)
-    if _uses_earlier_digests.get():
+    if _uses_earlier_digests.get():  # The caller wants the digests that dkd 0.2 stored.
         return [digests.of_file(path) for path in sorted(folder.glob(_CHAT_TEMPLATES))]
 
-    entries = []
+    digest_texts = []
     for path in model_files.chat_template_files(folder):
         digest = digests.of_file(path)
+        # Any other template is chosen by its file's name, so that name counts too.
         is_default_template = path.parent == folder
-        entries.append(digest if is_default_template else f"{path.name} {digest}")
-    return entries
+        digest_texts.append(digest if is_default_template else f"{path.name} {digest}")
+    return digest_texts
 
 
 @contextmanager

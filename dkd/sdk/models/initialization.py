@@ -18,8 +18,8 @@ def init_embedding(embedding: torch.Tensor, pretrained: torch.Tensor) -> None:
     """Fills `embedding`, in place, with the rows of a pretrained table, projected on their principal axes.
 
     Args:
-        embedding: (vocab_size, width). It gets a standard deviation of width ** -0.5.
-        pretrained: (vocab_size, pretrained_width). A token whose row is all zeros keeps its row of `embedding`.
+        embedding: [vocab_size, width]. It gets a standard deviation of width ** -0.5.
+        pretrained: [vocab_size, pretrained_width]. A token whose row is all zeros keeps its row of `embedding`.
     """
     width = embedding.shape[1]
     has_row = pretrained.any(dim=1)
@@ -28,7 +28,7 @@ def init_embedding(embedding: torch.Tensor, pretrained: torch.Tensor) -> None:
 
     # `eigh` puts the axis of the least variance first.
     eigenvectors = torch.linalg.eigh(rows.T @ rows).eigenvectors
-    axes = eigenvectors.flip(1)[:, :width]  # (pretrained_width, at most width)
+    axes = eigenvectors.flip(1)[:, :width]  # [pretrained_width, at most width]
 
     # An axis's sign is arbitrary. Making its largest entry positive gives the same result on every machine.
     largest_entries = axes.gather(0, axes.abs().argmax(dim=0, keepdim=True))

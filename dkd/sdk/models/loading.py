@@ -96,8 +96,8 @@ def load_model(
         options = dict(model_kwargs or {})
         if device:
             options |= placement.from_pretrained_options(device)
-        model, report = kind.from_pretrained(
-            folder if state_dict is None else None,
+        model, loading_info = kind.from_pretrained(
+            folder if state_dict is None else None,  # transformers refuses a folder together with a `state_dict`.
             config=config,
             state_dict=state_dict,
             dtype=dtype,
@@ -108,7 +108,7 @@ def load_model(
         )
 
         # transformers has filled the missing weights with random numbers.
-        for key in sorted(report["missing_keys"]):
+        for key in sorted(loading_info["missing_keys"]):
             if not (new and re.search(new, key)):
                 raise ValueError(f"its weights lack {key}")
 

@@ -44,6 +44,7 @@ def possible_files(folder: Path, *, weights: bool) -> list[str]:
 def loaded_files(folder: Path, *, weights: bool) -> list[str]:
     """Returns the files that loading the model and its tokenizer reads, apart from its chat templates."""
     candidates = possible_files(folder, weights=weights)
+    # The only candidates in a subfolder are the files of a sentence-transformers projection, which all count.
     files = {name for name in candidates if "/" in name or name in _SETTINGS or name in _VOCABULARIES}
 
     has_usual_vocabulary = "tokenizer.json" in files or not files.isdisjoint(_VOCABULARIES)

@@ -13,6 +13,7 @@ _NEED_HUB_KERNELS = ("fp8", "mxfp8", "mxfp4")
 
 def dequantize_on_loading(config: Any) -> None:
     """Changes `config` so that FP8 and MXFP4 weights are loaded as ordinary floats."""
+    # A model that also reads images may have the setting in the section for its text model.
     for section in (config, config.get_text_config()):
         quantization = getattr(section, "quantization_config", None)
         if isinstance(quantization, dict) and quantization.get("quant_method") in _NEED_HUB_KERNELS:
@@ -25,6 +26,7 @@ def refuse_unloadable(name: str) -> None:
         config_file = hub.locate(name, tokenizer=False) / "config.json"
         config = json.loads(config_file.read_bytes())
         quantization = config.get("quantization_config") or config.get("text_config", {}).get("quantization_config")
+        # The formats in `_NEED_HUB_KERNELS` are loaded as ordinary floats, so they need no library.
         if not quantization or quantization.get("quant_method") in _NEED_HUB_KERNELS:
             return
 

@@ -41,6 +41,7 @@ def save_tokenizer(tokenizer: Any, folder: Path, original: str | None = None) ->
         # Both versions know this class, and it takes tokenizer.json as it is.
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
         settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
+        # Version 4 of `transformers` has a list of special tokens under another key.
         if isinstance(settings.get("extra_special_tokens"), list):
             settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
 

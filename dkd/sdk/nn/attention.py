@@ -23,8 +23,8 @@ def multi_head_attention(
 ) -> torch.Tensor:
     """Splits the projected `query`, `key` and `value` into heads, attends, and joins the heads again.
 
-    The three inputs and the result are sequences × length × width. `keys` says which keys are padding, and so get no
-    attention. It is either their `Packing`, or a mask of sequences × length that is false on padding.
+    The three inputs and the result are [sequences, length, width]. `keys` says which keys are padding, and so get no
+    attention. It is either their `Packing`, or a mask of [sequences, length] that is false on padding.
 
     `keys` cannot be combined with `is_causal`, since the fused kernel takes only one of the two. Put the padding after
     the real tokens, as a `Packing` does, and causal attention hides it from all of them.
@@ -35,7 +35,7 @@ def multi_head_attention(
     mask = None
     if keys is not None:
         key_mask = keys if isinstance(keys, torch.Tensor) else keys.attention_mask
-        mask = key_mask[:, None, None]  # sequences × 1 × 1 × keys
+        mask = key_mask[:, None, None]  # [sequences, 1, 1, keys]
 
     query = _split_heads(query, heads)
     key = _split_heads(key, heads)
@@ -46,7 +46,7 @@ def multi_head_attention(
 
 
 def _split_heads(states: torch.Tensor, heads: int) -> torch.Tensor:
-    """Turns sequences × length × width into sequences × heads × length × head size."""
+    """Turns [sequences, length, width] into [sequences, heads, length, head_size]."""
     return states.unflatten(2, (heads, -1)).transpose(1, 2)
 
 
@@ -58,11 +58,14 @@ def _attention_by_matmul(
     dropout_rate: float,
     is_causal: bool,
 ) -> torch.Tensor:
-    """Attends with plain products, since the CPU's fused kernel has no dropout and a slow backward pass in 16 bits."""
+    """Attends with plain products, since the CPU's fused kernel has no dropout and a slow backward pass in 16 bits.
+
+    The inputs and the result are [sequences, heads, length, head_size]. `mask` is true where a key may be attended to.
+    """
     if is_causal:
         mask = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril()
 
-    scores = query.contiguous() @ key.contiguous().mT  # sequences × heads × queries × keys
+    scores = query.contiguous() @ key.contiguous().mT  # [sequences, heads, queries, keys]
     scale = query.shape[3] ** -0.5
     if mask is None:
         scores = scores * scale

@@ -17,8 +17,10 @@ def dropout(x: torch.Tensor, rate: float, *, add_to: torch.Tensor | None = None)
         x = nn.functional.dropout(x, rate)
         return x if add_to is None else add_to + x
 
+    # Each element draws one of the `_LEVELS` values of an int16, and is dropped if that is among the lowest ones.
     dropped_levels = int(rate * _LEVELS)
     threshold = torch.iinfo(torch.int16).min + dropped_levels
+    # With `out`, the comparison writes its 0s and 1s straight in the type of `x`.
     keep_mask = torch.ge(_random_int16(x.shape), threshold, out=torch.empty(x.shape, dtype=x.dtype))
 
     scale = _LEVELS / (_LEVELS - dropped_levels)

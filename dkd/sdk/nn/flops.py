@@ -38,6 +38,7 @@ def measure_peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     size = _SMALLEST_MATRIX
     while True:
         seconds = _time_matmul(size, device, dtype)
+        # The product has size³ multiplications, and as many additions.
         best_rate = max(best_rate, 2 * size**3 / seconds)
         if seconds > _RELIABLE_SECONDS or size == _LARGEST_MATRIX:
             return best_rate
@@ -45,7 +46,7 @@ def measure_peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def _time_matmul(size: int, device: torch.device, dtype: torch.dtype) -> float:
-    """Returns the seconds of the fastest of several multiplications of two size × size matrices."""
+    """Returns the seconds of the fastest of several multiplications of two matrices of [size, size]."""
     left, right, product = torch.randn(3, size, size, device=device, dtype=dtype)
     timings: list[float] = []
     while len(timings) < _MIN_REPEATS or sum(timings) < _MIN_SECONDS_PER_SIZE:

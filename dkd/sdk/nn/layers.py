@@ -50,6 +50,8 @@ def enable_checkpointing(
         options["determinism_check"] = "none"  # It frees the weights whose shapes would be checked.
         options["context_fn"] = lambda: (nullcontext(), under_zero_3())
 
+    # A `transformers` model checkpoints the layers in its own forward pass. The replacement `forward` below serves
+    # other layers, and those that `run_layer` runs.
     for model in student.modules():
         if isinstance(model, PreTrainedModel) and model.supports_gradient_checkpointing:
             model.activation_checkpointing_enable(activation_checkpointing_kwargs=options)

@@ -39,7 +39,10 @@ def _attention(
     windows_seen: set[int | None] | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Attends to inputs of rows × heads × tokens × head size, and returns rows × tokens × heads × head size.
+    """Attends to inputs of [rows, heads, tokens, head_size], and returns [rows, tokens, heads, head_size].
+
+    `cu_seq_lens_q` has the offsets of the row's sequences, and is None if the call is not packed. The second result is
+    the attention weights that `transformers` expects, and is None for a packed call.
 
     A caller that passes a set as `windows_seen` gets each layer's sliding window added to that set.
     """
@@ -64,7 +67,7 @@ def _attention(
 
 
 def _tokens_first(states: torch.Tensor) -> torch.Tensor:
-    """Turns 1 × heads × tokens × head size into tokens × heads × head size."""
+    """Turns [1, heads, tokens, head_size] into [tokens, heads, head_size]."""
     return states[0].transpose(0, 1).contiguous()
 
 
@@ -91,10 +94,13 @@ def _attend_with_stock_function(
     offsets: torch.Tensor,
     options: dict[str, Any],
 ) -> torch.Tensor:
-    """Attends one sequence at a time. It serves any model, but it reads the offsets on the host and is not compiled."""
+    """Attends one sequence at a time. It serves any model, but it reads the offsets on the host and is not compiled.
+
+    The inputs are [1, heads, tokens, head_size], and the result is [1, tokens, heads, head_size].
+    """
     attend = _stock_attention(module)
     is_fused = attend is sdpa_attention_forward
-    group_size = query.shape[1] // key.shape[1]
+    group_size = query.shape[1] // key.shape[1]  # This many query heads share each key head.
 
     outputs = []
     for queries, keys, mask in attention_blocks(offsets, options.get("sliding_window"), query, is_fused=is_fused):

@@ -38,6 +38,7 @@ class LayerStack(NamedTuple):
         per_layer = tokens * (vectors * self.width + 2 * self.feed_forward) + extra_per_layer
 
         if is_checkpointed and self.layers:
+            # Each layer keeps only its input, and one layer at a time runs again and holds all its activations.
             layer_inputs = self.layers * tokens * self.width
             return layer_inputs + per_layer
         return self.layers * per_layer

@@ -1,6 +1,6 @@
 """Provides kernels for causal attention within each of several sequences that are packed end to end.
 
-Every kernel takes `query`, `key` and `value` as tokens × heads × head size, and returns that shape. The keys and values
+Every kernel takes `query`, `key` and `value` as [tokens, heads, head_size], and returns that shape. The keys and values
 may have fewer heads than the queries. `offsets` has the index at which each sequence starts, and then the number of
 tokens. `scale` multiplies the scores, and `window` is how many tokens a query sees, counting itself.
 """
@@ -28,7 +28,7 @@ _GROUPED_HEADS_OPTION = {"enable_gqa": True} if "enable_gqa" in inspect.signatur
 def choose_kernel(query: torch.Tensor, padded_tokens: int, window: int | None) -> Callable[..., torch.Tensor] | None:
     """Returns a kernel that takes all the sequences at once, or None if no kernel suits them.
 
-    `query` is 1 × heads × tokens × head size. `padded_tokens` is how many tokens there would be if every sequence were
+    `query` is [1, heads, tokens, head_size]. `padded_tokens` is how many tokens there would be if every sequence were
     as long as the longest.
     """
     _, _, tokens, head_size = query.shape
@@ -92,7 +92,7 @@ class AttentionBlock(NamedTuple):
     queries: slice
     keys: slice
     mask: torch.Tensor | None
-    """1 × 1 × queries × keys: what is added to the scores. None stands for plain causal attention."""
+    """[1, 1, queries, keys]: what is added to the scores. None stands for plain causal attention."""
 
 
 def attention_blocks(
@@ -101,10 +101,13 @@ def attention_blocks(
     """Yields each sequence whole where a fused kernel needs no mask for it, and otherwise in blocks of queries.
 
     Blocks keep a mask from growing with the square of the length. The masks have the type and device of `query`.
+    `offsets` has the index at which each sequence starts, and then the number of tokens. `window` is how many tokens a
+    query sees, counting itself. `is_fused` says that the caller's kernel can be causal without a mask.
     """
     for start, end in pairwise(offsets.tolist()):
         length = end - start
         visible_tokens = min(window or length, length)
+        # A sequence needs no mask if the window covers all of it. An empty sequence yields no block.
         if is_fused and 0 < visible_tokens == length:
             yield AttentionBlock(queries=slice(start, end), keys=slice(start, end), mask=None)
             continue
@@ -135,7 +138,7 @@ def _cpu_attention(
 
 
 def _heads_first(states: torch.Tensor, tokens: slice) -> torch.Tensor:
-    """Returns a view of some tokens of `states` (tokens × heads × …) as 1 × heads × tokens × …"""
+    """Returns a view of some tokens of `states`, which is [tokens, heads, ...], as [1, heads, tokens, ...]."""
     return states[tokens].transpose(0, 1)[None]
 
 
@@ -185,6 +188,7 @@ def _cpu_backward(
             mask,
             scale,
         )
+        # The gradients are added up, because several blocks of queries may attend to the same keys.
         _heads_first(grad_query, queries).add_(block_grad_query)
         _heads_first(grad_key, keys).add_(block_grad_key)
         _heads_first(grad_value, keys).add_(block_grad_value)
@@ -213,6 +217,7 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Te
 
 
 def _backward(ctx: Any, grad_output: torch.Tensor, grad_logsumexp: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """Returns the gradients of `_cpu_forward`'s inputs. Its offsets, scale and window get None."""
     gradients = _cpu_backward(grad_output, *ctx.saved_tensors, ctx.scale, ctx.window)
     return *gradients, None, None, None
 

@@ -25,7 +25,7 @@ TermWeights = Mapping[str, float | torch.Tensor]
 
 
 class BlockLoss(ABC):
-    """Computes loss terms on a block of logits (tokens × vocabulary), and their gradient with respect to the logits.
+    """Computes loss terms on a block of logits, [tokens, vocab_size], and their gradient with respect to the logits.
 
     `targets` has whatever else the loss needs, with its tensors cut down to the block's tokens. A loss may overwrite
     the logits, which saves a block's worth of memory.
@@ -57,7 +57,7 @@ class BlockLoss(ABC):
         return torch.zeros_like(weight, dtype=torch.float32)
 
     def hidden_states_gradient(self, grad_logits: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        """Returns the gradient of a block's hidden states, as tokens × width."""
+        """Returns the gradient of a block's hidden states, as [tokens, width]."""
         return grad_logits @ weight
 
 
@@ -80,6 +80,7 @@ class AutogradLoss(BlockLoss):
                     f"{tuple(target.shape)}. Bind any other tensor to the loss with functools.partial."
                 )
 
+        # The trial has one row, or none if the batch has no tokens.
         logits = hidden_states.new_zeros(hidden_states[:1].shape[0], vocab_size, dtype=torch.float32)
         terms = function(logits, *_slice_targets(targets, 0, 1))
         if not isinstance(terms, dict) or any(term.ndim for term in terms.values()):
@@ -117,8 +118,8 @@ def blockwise_loss(
 ) -> Terms:
     """Returns the loss's terms, unweighted and summed over all tokens, for logits = hidden_states · weightᵀ.
 
-    `hidden_states` is tokens × width, and `weight` is vocabulary × width. Every tensor in `targets` has a row for each
-    token. With a `cap`, the loss is given cap · tanh(logits / cap).
+    `hidden_states` is [tokens, width], and `weight` is [vocab_size, width]. Every tensor in `targets` has a row for
+    each token. With a `cap`, the loss is given cap · tanh(logits / cap).
 
     `weights` is a promise that the caller will add the terms up in that ratio, which lets the gradients be taken in the
     forward pass. A single term needs no such promise.
@@ -164,7 +165,11 @@ class _Blocks:
     def sums_and_gradients(
         self, hidden_states: torch.Tensor, weight: torch.Tensor, weights: TermWeights, *, trains_weight: bool
     ) -> _SumsAndGradients:
-        """Returns the terms, and the gradients of their weighted sum. A frozen `weight` gets no gradient."""
+        """Returns the terms, and the gradients of their weighted sum.
+
+        `weight` is the output layer's matrix, which gets a gradient only if `trains_weight`. `weights` has the factor
+        of each loss term.
+        """
         sums = hidden_states.new_zeros(len(self.loss.term_names), dtype=torch.float32)
         grad_weight = self.loss.initial_weight_gradient(weight) if trains_weight else None
         grad_blocks = []
@@ -214,6 +219,7 @@ class _GradientsInForward(torch.autograd.Function):
     def forward(
         ctx: Any, hidden_states: torch.Tensor, weight: torch.Tensor, blocks: _Blocks, weights: Mapping[str, float]
     ) -> torch.Tensor:
+        """Returns the terms' sums. `weight` is the output layer's matrix, and `weights` has each term's factor."""
         result = blocks.sums_and_gradients(hidden_states, weight, weights, trains_weight=ctx.needs_input_grad[1])
         ctx.weights = [weights[name] for name in blocks.loss.term_names]
         ctx.save_for_backward(result.grad_hidden_states, result.grad_weight)
@@ -224,6 +230,7 @@ class _GradientsInForward(torch.autograd.Function):
         grad_hidden_states, grad_weight = ctx.saved_tensors
 
         # `grad_sums` is the promised weights times one factor, which includes the mean's divisor and fp16's loss scale.
+        # Projecting `grad_sums` on the weights recovers that factor, even where some of the weights are 0.
         dot_product = sum(term_weight * grad_sums[index] for index, term_weight in enumerate(ctx.weights))
         factor = dot_product / sum(term_weight**2 for term_weight in ctx.weights)
 
@@ -244,6 +251,7 @@ class _GradientsInBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_sums: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         hidden_states, weight = ctx.saved_tensors
+        # The gradient of each term's sum is the factor that the caller gave that term.
         weights = {name: grad_sums[index] for index, name in enumerate(ctx.blocks.loss.term_names)}
         result = ctx.blocks.sums_and_gradients(hidden_states, weight, weights, trains_weight=ctx.needs_input_grad[1])
         grad_weight = None if result.grad_weight is None else result.grad_weight.to(weight.dtype)
@@ -276,7 +284,7 @@ def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -
 
 
 def split_into_blocks(hidden_states: torch.Tensor, vocab_size: int) -> Sequence[torch.Tensor]:
-    """Splits tokens × width into blocks of about equal size, so that the logits of one block take little memory."""
+    """Splits [tokens, width] into blocks of about equal size, so that the logits of one block take little memory."""
     limit = _logits_per_block(hidden_states.device)
     block_count = (hidden_states.shape[0] * vocab_size + limit - 1) // limit
     return hidden_states.chunk(max(1, block_count))
@@ -285,7 +293,11 @@ def split_into_blocks(hidden_states: torch.Tensor, vocab_size: int) -> Sequence[
 def output_layer_bytes(
     tokens: int, vocab_size: int, width: int, dtype: torch.dtype, device: torch.device, *, is_trained: bool
 ) -> int:
-    """Estimates the memory that a fused output layer takes: a block of logits, and its weight's gradient twice."""
+    """Estimates the memory that a fused output layer takes: a block of logits, and its weight's gradient twice.
+
+    Each of those exists both in fp32 and in `dtype`. The gradient counts twice because the backward pass makes a
+    rescaled copy of it.
+    """
     logit_count = min(tokens * vocab_size, _logits_per_block(device))
     gradient_elements = 2 * vocab_size * width if is_trained else 0
     bytes_in_both_types = torch.float32.itemsize + dtype.itemsize

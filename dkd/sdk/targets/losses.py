@@ -34,29 +34,30 @@ class CrossEntropyAndKL(BlockLoss):
         self.term_names = ("ce", "kl") if has_teacher else ("ce",)
 
     def terms(self, logits: torch.Tensor, targets: Sequence[Any]) -> Terms:
+        """Returns the terms. It skips the gradient only where there is a teacher and no `tail_mass`."""
         labels, teacher, tail_mass = targets
         if teacher is None or tail_mass is not None:
             return super().terms(logits, targets)
 
-        log_q = logits.log_softmax(1)  # tokens × vocabulary
-        ce = -log_q.gather(1, labels[:, None].clamp(min=0))[:, 0] * (labels >= 0)  # tokens
-        kl = -(teacher.probs.float() * teacher.select(log_q)).sum(1) - teacher.entropy.float()  # tokens
+        log_q = logits.log_softmax(1)  # [tokens, vocab_size]
+        ce = -log_q.gather(1, labels[:, None].clamp(min=0))[:, 0] * (labels >= 0)  # [tokens]
+        kl = -(teacher.probs.float() * teacher.select(log_q)).sum(1) - teacher.entropy.float()  # [tokens]
         return {"ce": ce.sum(), "kl": kl.sum()}
 
     def terms_and_gradient(
         self, logits: torch.Tensor, targets: Sequence[Any], weights: TermWeights
     ) -> tuple[Terms, torch.Tensor]:
         labels, teacher, tail_mass = targets
-        q = torch.softmax(logits, 1, out=logits)  # tokens × vocabulary
+        q = torch.softmax(logits, 1, out=logits)  # [tokens, vocab_size]
 
-        has_label = labels[:, None] >= 0  # tokens × 1
+        has_label = labels[:, None] >= 0  # [tokens, 1]
         label_ids = labels[:, None].clamp(min=0)
         label_masses = weights["ce"] * has_label.float()
         ce = -(has_label * _safe_log(q.gather(1, label_ids))).sum()
         if teacher is None:
             return {"ce": ce}, _cross_entropy_gradient(q, label_ids, label_masses)
 
-        p = teacher.probs.float()  # tokens × entries
+        p = teacher.probs.float()  # [tokens, entries]
         q_at_ids = teacher.select(q)
         kl = -(p * _safe_log(q_at_ids)).sum() - teacher.entropy.sum()
         if tail_mass is not None:
@@ -68,7 +69,7 @@ class CrossEntropyAndKL(BlockLoss):
 
         # Both terms are cross-entropies, so their weighted sum is a single one, against the weighted targets.
         teacher_masses = weights["kl"] * p
-        is_sparse = teacher.ids.shape[1] > 0
+        is_sparse = teacher.ids.shape[1] > 0  # A teacher with no ids has a probability for the whole vocabulary.
         if is_sparse:
             ids = torch.cat([label_ids, teacher.ids], dim=1)
             gradient = _cross_entropy_gradient(q, ids, torch.cat([label_masses, teacher_masses], dim=1))
@@ -82,7 +83,7 @@ def _cross_entropy_gradient(
 ) -> torch.Tensor:
     """Overwrites q with q · Σ targets − targets.
 
-    The targets are `masses` at `ids` (both tokens × entries), plus any `dense_masses` at the vocabulary's first ids.
+    The targets are `masses` at `ids` (both [tokens, entries]), plus any `dense_masses` at the vocabulary's first ids.
     """
     total_mass = masses.sum(1, keepdim=True)
     if dense_masses is not None:
@@ -114,9 +115,9 @@ class SmoothedCrossEntropy(BlockLoss):
     vocab_size: int
     """The weight may have rows of padding beyond this many, which get no probability."""
     mean_weight_row: torch.Tensor
-    """width, in fp32"""
+    """[width]: the mean of the weight's rows, in fp32."""
     hidden_states_sum: torch.Tensor
-    """width, in fp32"""
+    """[width]: the sum of all the tokens' hidden states, in fp32."""
 
     def mean_logit_term(self) -> torch.Tensor:
         """Returns ε · mean(z), summed over the tokens."""
@@ -134,9 +135,9 @@ class SmoothedCrossEntropy(BlockLoss):
         if logits.shape[1] > self.vocab_size:
             logits[:, self.vocab_size :].fill_(-torch.inf)
 
-        z_of_label = logits.gather(1, labels).float()  # tokens × 1
-        q = torch.softmax(logits, 1, out=logits)  # tokens × vocabulary
-        q_of_label = q.gather(1, labels).float()  # tokens × 1
+        z_of_label = logits.gather(1, labels).float()  # [tokens, 1]
+        q = torch.softmax(logits, 1, out=logits)  # [tokens, vocab_size]
+        q_of_label = q.gather(1, labels).float()  # [tokens, 1]
         ce = self.smoothing * z_of_label - _safe_log(q_of_label)
         if is_real is not None:
             ce = ce * is_real[:, None]
@@ -147,10 +148,12 @@ class SmoothedCrossEntropy(BlockLoss):
         return {"ce": ce.sum()}, gradient
 
     def initial_weight_gradient(self, weight: torch.Tensor) -> torch.Tensor:
+        """Returns the weight's gradient from the term −ε · mean(z), which the blocks leave out. All rows are equal."""
         gradient_of_a_row = -self.smoothing / self.vocab_size * self.hidden_states_sum
         return gradient_of_a_row.repeat(len(weight), 1)
 
     def hidden_states_gradient(self, grad_logits: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        """Returns grad_logits · weight − ε · mean_weight_row. The second part is the gradient of −ε · mean(z)."""
         return torch.addmm(self.mean_weight_row.to(weight.dtype), grad_logits, weight, beta=-self.smoothing)
 
 

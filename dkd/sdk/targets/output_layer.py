@@ -45,9 +45,9 @@ class FusedOutputLayer(nn.Module):
         *targets: Any,
         weights: Mapping[str, float] | None = None,
     ) -> Terms:
-        """Returns the terms of `loss(logits, *targets)`, unweighted and summed over `hidden_states` (tokens × width).
+        """Returns the terms of `loss(logits, *targets)`, unweighted and summed over `hidden_states`, [tokens, width].
 
-        `loss` is a plain differentiable function of a block of logits (tokens × vocabulary, in fp32). It returns a dict
+        `loss` is a plain differentiable function of a block of logits, [tokens, vocab_size] in fp32. It returns a dict
         of terms, each summed over the block. It may be called more than once for a block, so it must not draw random
         numbers. Each tensor in `targets`, however nested, has a row for each token, and is cut down to the block's.
 
@@ -59,7 +59,7 @@ class FusedOutputLayer(nn.Module):
         return blockwise_loss(hidden_states * self.scale, weight, block_loss, targets, weights=weights, cap=self.cap)
 
     def logits(self, states: torch.Tensor, linear: nn.Module) -> Iterator[torch.Tensor]:
-        """Yields the logits of `states` (tokens × width) in blocks of tokens × vocabulary, in fp32.
+        """Yields the logits of `states`, which are [tokens, width], in blocks of [tokens, vocab_size], in fp32.
 
         They come from the model's own `linear`, since it may have hooks to run.
         """
@@ -101,9 +101,9 @@ class OutputLayer(FusedOutputLayer):
             ce = −log q[label], always at temperature 1
             kl = temperature² · (−Σ p · log q[ids] − rest · log(1 − Σ q[ids]) − entropy)
 
-        `states` is tokens × width. A padding token has a negative label and a teacher's row of zeros, and adds nothing.
+        `states` is [tokens, width]. Padding has a negative label and a teacher's row of zeros, and adds nothing.
         `rest` is the teacher's mass outside its ids, for each token, if that is to be compared as one bucket.
-        `added_logits` has some token ids, and a tensor of tokens × those ids to add to their logits.
+        `added_logits` has some token ids, and a tensor of [tokens, those ids] to add to their logits.
 
         `keeps_weights` promises that the terms will be added up in the ratio of `ce` to `kl`. At temperature 1 they
         then share one pass over the logits. Otherwise they take one each.
@@ -118,6 +118,7 @@ class OutputLayer(FusedOutputLayer):
             has_teacher = "kl" in weights
             targets = (labels, teacher, rest) if has_teacher else (labels, None, None)
             loss = CrossEntropyAndKL(has_teacher=has_teacher)
+            # Dividing both the states and the cap by the temperature divides the capped logits by it.
             cap = self.cap / temperature if self.cap else None
             return blockwise_loss(states * (self.scale / temperature), weight, loss, targets, weights=weights, cap=cap)
 
@@ -137,12 +138,12 @@ def _fold_in_added_logits(
     hidden_states: torch.Tensor, weight: torch.Tensor, token_ids: torch.Tensor, added_logits: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Makes each column of `added_logits` one more feature, which only the weight's row for its token id reads."""
-    one_hot = torch.arange(len(weight), device=weight.device)[:, None] == token_ids  # vocabulary × ids
+    one_hot = torch.arange(len(weight), device=weight.device)[:, None] == token_ids  # [vocab_size, ids]
     return torch.cat([hidden_states, added_logits], dim=1), torch.cat([weight, one_hot.to(weight.dtype)], dim=1)
 
 
 class SmoothedOutputLayer(nn.Module):
-    """Applies an output layer that is tied to an `embedding` (vocabulary × width), with label smoothing."""
+    """Applies an output layer that is tied to an `embedding` of [vocab_size, width], with label smoothing."""
 
     def __init__(self, embedding: nn.Parameter, smoothing: float) -> None:
         super().__init__()
@@ -166,13 +167,14 @@ class SmoothedOutputLayer(nn.Module):
         if teacher is None:
             return {"ce": self._cross_entropy_alone(hidden_states, labels, is_real)}
 
+        # A negative label adds nothing to the cross-entropy.
         real_labels = labels if is_real is None else labels.where(is_real, -1)
         loss = CrossEntropyAndKL(has_teacher=True)
         terms = blockwise_loss(hidden_states, self.weight, loss, (real_labels, teacher, None))
 
-        # z[label] − mean(z) is linear in the weight, so it needs no logits.
-        centered_rows = self.weight.index_select(0, labels) - self.weight.mean(0, dtype=torch.float32)  # tokens × width
-        smoothing_term = self.smoothing * (hidden_states.float() * centered_rows).sum(dim=1)  # tokens
+        # z[label] − mean(z) is linear in the weight, so it needs no logits. `centered_rows` is [tokens, width].
+        centered_rows = self.weight.index_select(0, labels) - self.weight.mean(0, dtype=torch.float32)
+        smoothing_term = self.smoothing * (hidden_states.float() * centered_rows).sum(dim=1)  # [tokens]
         if is_real is not None:
             smoothing_term = smoothing_term * is_real
         return {"ce": terms["ce"] + smoothing_term.sum(), "kl": terms["kl"]}
@@ -180,7 +182,9 @@ class SmoothedOutputLayer(nn.Module):
     def _cross_entropy_alone(
         self, hidden_states: torch.Tensor, labels: torch.Tensor, is_real: torch.Tensor | None
     ) -> torch.Tensor:
+        """Returns the summed cross-entropy with smoothing, by the faster loss that serves when there is no teacher."""
         if is_real is not None:
+            # With its hidden state at zero, a filler token adds nothing to the weight's gradient.
             hidden_states = hidden_states * is_real[:, None]
 
         vocab_size = len(self.weight)
@@ -193,4 +197,5 @@ class SmoothedOutputLayer(nn.Module):
 
         padding_rows = 0 if hidden_states.is_cpu else -vocab_size % _GPU_VOCABULARY_MULTIPLE
         weight = pad(self.weight, (0, 0, 0, padding_rows)) if padding_rows else self.weight
+        # The blocks leave out the term −ε · mean(z), since it needs no logits.
         return blockwise_loss(hidden_states, weight, loss, (labels, is_real))["ce"] - loss.mean_logit_term()

@@ -15,14 +15,14 @@ class SparseTargets(NamedTuple):
     """Holds the teacher's distribution for each token, as a few vocabulary entries with their probabilities."""
 
     ids: torch.Tensor
-    """tokens × entries. An id may be repeated. With no entries, `probs` covers the first ids of the vocabulary."""
+    """[tokens, entries]. An id may be repeated. With no entries, `probs` covers the first ids of the vocabulary."""
     probs: torch.Tensor
-    """tokens × entries. A row of zeros adds nothing to a loss."""
+    """[tokens, entries]. A row of zeros adds nothing to a loss."""
     entropy: torch.Tensor
-    """tokens: the entropy of the teacher's whole distribution."""
+    """[tokens]: the entropy of the teacher's whole distribution."""
 
     def select(self, scores: torch.Tensor) -> torch.Tensor:
-        """Returns the columns of `scores` (tokens × vocabulary) that line up with `probs`."""
+        """Returns the columns of `scores`, which is [tokens, vocab_size], that line up with `probs`."""
         is_sparse = self.ids.shape[1] > 0
         if is_sparse:
             return scores.gather(1, self.ids)
@@ -32,7 +32,7 @@ class SparseTargets(NamedTuple):
 def sparsify(
     log_probs: torch.Tensor, top_k: int | None, samples: int, seed: int | np.random.Generator
 ) -> SparseTargets:
-    """Reduces `log_probs` (tokens × vocabulary) to the `top_k` entries and so many `samples` from the tail.
+    """Reduces `log_probs`, which is [tokens, vocab_size], to the `top_k` entries and so many `samples` from the tail.
 
     Every entry is kept if `top_k` is None, or if the vocabulary is too small for anything to be saved.
     """
@@ -44,13 +44,13 @@ def sparsify(
         return SparseTargets(all_ids, probs, entropy)
 
     top_probs, top_ids = probs.topk(top_k, dim=1)
-    tail_cdf = probs.scatter(1, top_ids, 0).cumsum(dim=1)  # tokens × vocabulary
+    tail_cdf = probs.scatter(1, top_ids, 0).cumsum(dim=1)  # [tokens, vocab_size]
     tail_mass = tail_cdf[:, -1:]
 
     # The tail is cut into strata of equal mass, with one draw from each. That has less variance than independent draws.
-    strata = max(1, samples)
+    strata = max(1, samples)  # With no samples, this avoids a division by 0.
     jitter = np.random.default_rng(seed).random((tokens, samples))
-    quantiles = torch.from_numpy((np.arange(samples) + jitter) / strata).to(tail_mass)  # tokens × samples
+    quantiles = torch.from_numpy((np.arange(samples) + jitter) / strata).to(tail_mass)  # [tokens, samples]
     sampled_ids = torch.searchsorted(tail_cdf, tail_mass * quantiles, right=True).clamp(max=vocab_size - 1)
     sampled_probs = (tail_mass / strata).expand(-1, samples)
 

@@ -23,7 +23,7 @@ _ENTROPY_BYTES = 4
 class TargetBatch(NamedTuple):
     targets: SparseTargets
     tail_mass: torch.Tensor | None = None
-    """tokens: the teacher's mass outside the targets' ids, if it is to be compared as one bucket."""
+    """[tokens]: the teacher's mass outside the targets' ids, if it is to be compared as one bucket."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ class TargetStore:
     With an `entropy_name`, the three fields of `SparseTargets` are stored as they are. Without one the layout is
     compact, since all the sampled entries have the same probability:
 
-    - the ids are tokens × (top k + samples)
-    - the probabilities are tokens × (top k + 2): the top k, then the tail's mass, then the entropy
+    - the ids are [tokens, top_k + samples]
+    - the probabilities are [tokens, top_k + 2]: the top k, then the tail's mass, then the entropy
     - if the whole vocabulary is kept, there are no ids, and the probabilities' array holds log-probabilities, so that
       they can be read at any temperature
 
@@ -59,6 +59,7 @@ class TargetStore:
             return entries * (_ID_BYTES + float_bytes) + _ENTROPY_BYTES
         if top_k is None:
             return vocab_size * float_bytes
+        # The two floats after the top k are the tail's mass and the entropy.
         return (top_k + samples) * _ID_BYTES + (top_k + 2) * float_bytes
 
     def zeros(
@@ -83,6 +84,7 @@ class TargetStore:
             }
         id_dtype = np.uint16 if vocab_size <= 1 << 16 else np.int32
         return {
+            # The two columns after the top k hold the tail's mass and the entropy.
             self.probs_name: np.zeros((tokens, top_k + 2), np.float32),
             self.ids_name: np.zeros((tokens, entries), id_dtype),
         }
@@ -90,7 +92,7 @@ class TargetStore:
     def encode(
         self, log_probs: torch.Tensor, top_k: int | None, samples: int, seed: int | np.random.Generator
     ) -> dict[str, np.ndarray]:
-        """Returns the arrays that store the teacher's `log_probs`, which are tokens × vocabulary."""
+        """Returns the arrays that store the teacher's `log_probs`, which are [tokens, vocab_size]."""
         tokens, vocab_size = log_probs.shape
         top_k = _effective_top_k(vocab_size, top_k, samples)
 
@@ -98,9 +100,11 @@ class TargetStore:
         if self.entropy_name:
             tensors = sparsify(log_probs, top_k, samples, seed)
         elif top_k is None:
+            # The whole vocabulary needs no ids, and is stored as log-probabilities.
             tensors = [torch.empty(tokens, 0, dtype=torch.int64), log_probs.clamp(min=_MIN_LOG_PROB)]
         else:
             ids, probs, entropy = sparsify(log_probs, top_k, samples, seed)
+            # The sampled entries share the tail's mass. Without any, that mass is what the top k leave over.
             tail_mass = probs[:, top_k:].sum(1) if samples else (1 - probs.sum(1)).clamp(min=0)
             tensors = [ids, torch.cat([probs[:, :top_k], tail_mass[:, None], entropy[:, None]], dim=1)]
         return {name: tensor.cpu().numpy() for name, tensor in zip(self.array_names, tensors, strict=True)}
@@ -146,7 +150,11 @@ def _effective_top_k(vocab_size: int, top_k: int | None, samples: int) -> int | 
 
 
 def _expand_compact(ids: torch.Tensor, values: torch.Tensor, tail: Tail, temperature: float) -> TargetBatch:
-    """Returns the targets that the two arrays of the compact layout stand for."""
+    """Returns the targets that the two arrays of the compact layout stand for.
+
+    `values` is [tokens, top_k + 2]: the top k probabilities, the tail's mass and the entropy. If `ids` has no columns,
+    `values` holds the log-probabilities of the whole vocabulary instead.
+    """
     is_dense = ids.shape[1] == 0
     if is_dense:
         log_probs = (values / temperature).log_softmax(dim=1)
@@ -167,6 +175,7 @@ def _expand_compact(ids: torch.Tensor, values: torch.Tensor, tail: Tail, tempera
         entropy = entr(top_probs).sum(dim=1) + entr(tail_mass)
         return TargetBatch(SparseTargets(top_ids, top_probs, entropy), tail_mass)
 
+    # The tail is dropped, so the top k are renormalized.
     top_probs = top_probs / top_probs.sum(dim=1, keepdim=True)
     return TargetBatch(SparseTargets(top_ids, top_probs, entropy=entr(top_probs).sum(dim=1)))
 

@@ -56,12 +56,14 @@ class PackingCollator(PaddingCollator):
         return BatchSize.of(lengths, labels=sum(sample.lengths[1] for sample in samples))
 
     def cost(self, shapes: np.ndarray) -> np.ndarray:
+        """Returns the FLOPs of a pass over each shape. `shapes` is [shapes, 4], with a `BatchSize` in each row."""
         sequences, max_length, tokens, labels = shapes.T.astype(float)
         tokens = tokens + _EMPTY_CELL_COST * sequences * max_length
         return self.flops_per_token * tokens + self.flops_per_label * labels
 
 
 def _add_targets(rows: Rows, samples: Sequence[Sample], loss: LmLoss) -> Batch:
+    """Returns the batch of these rows, with the teacher's cached targets for their labels if `loss.kl` is on."""
     if not loss.kl:
         return Batch(rows)
     arrays = [sample.arrays for sample in samples]

@@ -73,6 +73,7 @@ class ChatRenderer:
 
         replies = []
         for index, message in enumerate(chat.messages):
+            # The message at index 0 never counts, since there is no prompt before it.
             if index < max(loss_start, 1) or not counts_in_loss(message):
                 continue
             if index > first_question_index or self._can_prompt(chat.with_messages(chat.messages[:index])):
@@ -84,17 +85,22 @@ class ChatRenderer:
         if self.template.has_field_for_thoughts:
             chat = chat.with_messages([_with_thought_as_a_field(message) for message in chat.messages])
         if any(REASONING in chat.messages[index] for index in replies):
+            # A template may write reasoning only with thinking turned on. The chat's own options take precedence.
             chat = replace(chat, options={THINKING: True} | chat.options)
 
         self._refuse_dropped_fields(chat, replies)
         return self._build_sequences(chat, replies, may_shorten=True)
 
     def _refuse_dropped_fields(self, chat: Chat, replies: Sequence[int]) -> None:
-        """Checks each message once, in a short excerpt that ends with the next reply that counts."""
+        """Refuses a chat with a field that the template would drop. `replies` indexes the replies in the loss.
+
+        Each message is checked in a short excerpt that ends with the next of those replies.
+        """
         first_reply_index = replies[0]
         self.field_checker.check(chat.with_messages(chat.messages[: first_reply_index + 1]))
         for previous_index, index in pairwise(replies):
             excerpt = _excerpt(chat, first_reply_index, previous_index, index)
+            # In the excerpt, the previous reply stands at `first_reply_index`. Only what follows it is still unchecked.
             self.field_checker.check(excerpt, start_index=first_reply_index + 1)
 
     def _build_sequences(self, chat: Chat, replies: Sequence[int], *, may_shorten: bool) -> Iterator[ChatText]:
@@ -121,7 +127,7 @@ class ChatRenderer:
 
         sequence = ChatText()
         window_start = first_reply_index
-        window_text = ""
+        window_text = ""  # This is the excerpt's text up to the end of the last reply that was added.
         for index in replies:
             if may_shorten and index - window_start > _MAX_WINDOW_MESSAGES:
                 window_start = sequence.reply_indices[-1]
@@ -179,6 +185,7 @@ class ChatRenderer:
         marked_chat = chat.with_messages([*history, marked_question, reply])
         marked_prompt, marked_text = self._render_prompt_and_chat(marked_chat, verbatim)
 
+        # A template may write the question more than once. Both tails begin after as many marks as the prompt has.
         mark_count = marked_prompt.count(MARK)
         prompt_tail = marked_prompt.split(MARK, mark_count)[-1]
         text_tail = marked_text.split(MARK, mark_count)[-1]
@@ -191,7 +198,11 @@ class ChatRenderer:
         return Turn(prompt_head + common_start, reply_text)
 
     def _render_prompt_and_chat(self, chat: Chat, verbatim: str | None) -> tuple[str, str]:
-        """Returns the prompt for the chat's last reply, and the text of the chat with that reply."""
+        """Returns the prompt for the chat's last reply, and the text of the chat with that reply.
+
+        `verbatim` is text to stand in the reply's place. The template is then given only a mark, which is replaced
+        afterwards, so that it cannot change that text.
+        """
         *context, reply = chat.messages
         prompt = self.template.render(chat.with_messages(context), as_prompt=True)
         if verbatim is None:
@@ -202,6 +213,7 @@ class ChatRenderer:
         return prompt, before + verbatim + after
 
     def _can_prompt(self, chat: Chat) -> bool:
+        """Returns whether the template can ask a model for a reply to this chat."""
         try:
             self.template.render(chat, as_prompt=True)
         except TemplateRefusal:
@@ -223,7 +235,7 @@ def _with_thought_as_a_field(message: Message) -> Message:
     if not match or message["role"] != ASSISTANT or REASONING in message:
         return message
 
-    thought = match[1]
+    thought = match[1]  # This is the text between the two tags.
     message = _with_content(message, message["content"][match.end() :])
     if thought.strip():
         message[REASONING] = thought.strip("\n")

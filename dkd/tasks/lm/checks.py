@@ -24,7 +24,10 @@ def is_on_this_machine(model_name: str) -> bool:
 
 
 def check_models(recipe: LmRecipe) -> None:
-    """Checks the teacher, and the student too if its model is on this machine. Training checks it in any case."""
+    """Refuses a teacher or a student that does not fit the recipe.
+
+    A `student.model` that is not on this machine is skipped here, and is checked when training builds it.
+    """
     teacher_name = recipe.teacher.model
     tokenizer = load_tokenizer(teacher_name)
     if not tokenizer.is_fast:

@@ -73,6 +73,7 @@ class LmData(DataSpec):
         return {split: source_of_file(path)}
 
     def check_columns(self) -> None:
+        """Refuses a split whose first rows lack a column that the recipe names, or have no reply to learn from."""
         self.write_sample()
         for split in (self.splits.train, *self.splits.evaluated):
             if not self.has_files(split):
@@ -90,7 +91,10 @@ class LmData(DataSpec):
                 )
 
     def _refuse_absent_columns(self, rows: list[Row]) -> None:
-        """Refuses a name in `data.columns` that none of these training rows has, so that no other column is used."""
+        """Refuses a name in `data.columns` that none of these training rows has.
+
+        Otherwise a mistyped name could go unnoticed, with the rows being read from another of their columns.
+        """
         absent_columns = {}
         for key, name in named_columns(self.config.columns).items():
             if not any(row.find(name) for row in rows):
@@ -101,7 +105,7 @@ class LmData(DataSpec):
         if is_all_chats and absent_columns.keys() == {"prompt", "completion"}:
             return
 
-        if self.recipe.teacher.generate:
+        if self.recipe.teacher.generate:  # The teacher writes the replies, so the rows need none.
             absent_columns.pop("completion", None)
         if rows and absent_columns:
             key, name = next(iter(absent_columns.items()))
@@ -135,10 +139,12 @@ class LmData(DataSpec):
                 raise UserError(f"{row.location} is plain text, and teacher.generate needs a prompt or a chat.")
             yield record | prompt_keys(record, is_scored=not is_training) | {"location": row.location}
 
+        # A rank with a later `start` may get no rows of a split that is small but not empty.
         if not has_rows and start == 0:
             raise UserError(f"{self.path(split)} has no rows for the split {split}. Check the file, and data.holdout.")
 
     def _rows(self, split: str, start: int = 0, step: int = 1) -> Iterator[Row]:
+        """Streams the rows of the table that belong to the split, from the split's row `start`, at every `step`."""
         table = read_table(self.path(split), drop_parquet_nulls=True)
         if split != self.splits.train and self._is_held_out(split):
             rows = self._holdout.select(table)

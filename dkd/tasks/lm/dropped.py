@@ -53,7 +53,11 @@ class DroppedFieldChecker:
             self._passed_shapes.add(shape)
 
     def _dropped_message_fields(self, chat: Chat, start_index: int, as_prompt: bool) -> dict[str, str]:
-        """Returns the description of each field of a message that the template drops, by the field's name."""
+        """Returns the description of each field of a message that the template drops, by the field's name.
+
+        It puts a unique tag into each field of the messages from `start_index` on, renders the chat, and looks for the
+        tags. A field that cannot carry a tag counts as dropped if the template's source never names it.
+        """
         tags = _Tags()
         unmentioned_fields = {}
         messages = chat.messages[:start_index]
@@ -85,7 +89,7 @@ class DroppedFieldChecker:
         prompt = chat if as_prompt else chat.with_messages(chat.messages[:-1])
         try:
             text_without_tools = self.template.render(replace(prompt, tools=None), as_prompt=True)
-        except TemplateRefusal:
+        except TemplateRefusal:  # A template that fails without the tools does read them.
             return False
         return text_without_tools == self.template.render(prompt, as_prompt=True)
 
@@ -117,6 +121,7 @@ def _fields_to_read(message: Message) -> list[str]:
 
 
 def _message_shape(message: Message) -> list[Any]:
+    """Returns all that decides whether a template writes a message's fields, which their values do not."""
     call_count = len(message.get("tool_calls", ()))
     return [message["role"], _fields_to_read(message), call_count]
 

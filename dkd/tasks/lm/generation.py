@@ -19,7 +19,10 @@ def generate_replies(
     recipe: LmRecipe,
     device: torch.device,
 ) -> list[list[int]]:
-    """Returns each reply up to its stop token. A prompt that fills `data.max_tokens` by itself gets an empty reply."""
+    """Returns each reply up to its stop token. A prompt that fills `data.max_tokens` by itself gets an empty reply.
+
+    `vocab_size` is the number of real tokens. The model never writes any that its output layer has beyond those.
+    """
     # These replace the model's own settings, which may ask for sampling or for penalties.
     pad_token_id = stop_token_ids[0] if stop_token_ids else 0
     model.generation_config = GenerationConfig(eos_token_id=stop_token_ids or None, pad_token_id=pad_token_id)
@@ -86,6 +89,7 @@ class _LogitsCheck:
 
     def __call__(self, input_ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         logits[:, self.vocab_size :] = -torch.inf
+        # A row's maximum is NaN if any of its logits is, so checking the maxima is enough.
         is_finite = logits.amax(dim=1).isfinite().all()
         self.has_failed = ~is_finite | self.has_failed
         return logits

@@ -48,6 +48,7 @@ class Row:
     """A row of a corpus, which `record` reads in whichever layout its columns show."""
 
     def __init__(self, cells: dict[str, Any], location: str, names: Columns, ignored: Collection[str] = ()) -> None:
+        """Takes the row's `cells` by column, the recipe's `data.columns` as `names`, and its `data.ignored_fields`."""
         # OpenAI's preference files have their messages and tools inside `input`.
         if "preferred_output" in cells and isinstance(cells.get("input"), dict):
             outer_cells = {column: cell for column, cell in cells.items() if column != "input"}
@@ -60,6 +61,7 @@ class Row:
         """The columns that `record` has read."""
         self._recipe_names = named_columns(names)
         self._ignored_fields = ignored
+        # The order is reversed so that the first column wins where two have the same normalized name.
         self._columns_by_normal_name = {normalize_column(column): column for column in reversed(self.cells)}
 
     def find(self, *names: str) -> str | None:
@@ -112,12 +114,14 @@ class Row:
         completion = self._column_for("completion")
         text = self._column_for("text")
 
+        # An instruction's reply has names of its own. A row with an instruction, a text and no reply is plain text.
         if prompt and normalize_column(prompt) == "instruction":
             if not completion and "completion" not in self._recipe_names:
                 completion = self.find(*_INSTRUCTION_REPLY_COLUMNS)
             if text and not completion and "prompt" not in self._recipe_names:
                 prompt = None
 
+        # A column such as `conversation` is the chat only if it holds messages, and there is no prompt and completion.
         if chat and normalize_column(chat) != "messages" and "messages" not in self._recipe_names:
             has_default_pair = self.find("prompt") and self.find("completion")
             if not self._holds_messages(chat) or has_default_pair:
@@ -148,6 +152,7 @@ class Row:
         return self.cells[column]
 
     def _read_messages(self, column: str, role: str | None) -> list[Message]:
+        """Reads a cell as messages. A cell of plain text becomes one message with this `role`, unless that is None."""
         return read_messages(self._use(column), role, f"{self.location}: {column}", self._ignored_fields)
 
     def _read_plain_text(self, column: str) -> RowRecord:
@@ -205,6 +210,7 @@ class Row:
     def _with_completion(self, prompt: list[Message], column: str) -> RowRecord:
         """Returns the record of a prompt and the completion in this column, of which only the completion counts."""
         completion = self._read_messages(column, ASSISTANT)
+        # With no prompt, the column holds the whole chat, and only its last message is the completion.
         if not prompt:
             return self._chat_record(completion, loss_start=len(completion) - 1)
         if not completion or completion[0]["role"] == ASSISTANT:
@@ -213,6 +219,7 @@ class Row:
         # The chosen side of a preference pair often repeats the prompt, though maybe without its system message.
         repeat_indices = [index for index, message in enumerate(completion) if _says_the_same(message, prompt[-1])]
         if repeat_indices:
+            # The loss then starts after the last repeat of the prompt's last message.
             lacks_system = prompt[0]["role"] == SYSTEM and completion[0]["role"] != SYSTEM
             opening = prompt[:1] if lacks_system else []
             return self._chat_record(opening + completion, loss_start=len(opening) + repeat_indices[-1] + 1)

@@ -27,10 +27,10 @@ class RotaryBySequence(nn.Module):
         self.stock = stock
         self.threshold = threshold
         self.sequence_lengths: torch.Tensor | None = None
-        """rows × tokens: the length of each token's sequence. While it is None, the stock module chooses."""
+        """[rows, tokens]: the length of each token's sequence. While it is None, the stock module chooses."""
 
     def forward(self, hidden_states: torch.Tensor, position_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        """Returns the tables of cosines and sines, each as rows × tokens × head size."""
+        """Returns the tables of cosines and sines, each as [rows, tokens, head_size]."""
         if self.sequence_lengths is None:
             return self.stock(hidden_states, position_ids, *args, **kwargs)
 
@@ -41,8 +41,9 @@ class RotaryBySequence(nn.Module):
         short_tables = self.stock(hidden_states, short_position_ids, *args, **kwargs)
         long_tables = self.stock(hidden_states, long_position_ids, *args, **kwargs)
 
-        is_long = (self.sequence_lengths > self.threshold).to(hidden_states.device)[..., None]  # rows × tokens × 1
+        is_long = (self.sequence_lengths > self.threshold).to(hidden_states.device)[..., None]  # [rows, tokens, 1]
         tables = []
         for long_table, short_table in zip(long_tables, short_tables, strict=True):
+            # The slice drops the position that was added to force the long frequencies.
             tables.append(torch.where(is_long, long_table[..., :-1, :], short_table))
         return tuple(tables)

@@ -32,6 +32,7 @@ def activation_bytes(
     # These three are in bytes per token.
     layer_bytes = layer_bytes_per_token(config, dtype.itemsize)
     if recipe.train.activation_checkpointing:
+        # Each layer keeps only its input, and one layer at a time runs again and saves everything.
         saved_bytes = layer_count * width * dtype.itemsize + layer_bytes
     else:
         saved_bytes = layer_count * layer_bytes
@@ -67,16 +68,20 @@ def layer_bytes_per_token(config: Any, element_size: int) -> int:
 
 
 def _largest_micro_batch_tokens(recipe: LmRecipe, data: LmData, shares: int) -> int:
-    """Estimates the tokens of the largest micro-batch, from the corpus's first examples."""
+    """Estimates the tokens of the largest micro-batch, from the corpus's first examples.
+
+    A global batch is divided into so many `shares`, one for each micro-batch of each rank.
+    """
     encoder = Encoder(load_tokenizer(recipe.teacher.model), recipe.data)
     batch_tokens = recipe.train.batch_tokens
     total_tokens = 0
     max_length = 0
-    for count, record in enumerate(data.read(data.splits.train), start=1):
+    for examples_read, record in enumerate(data.read(data.splits.train), start=1):
         lengths = _sequence_lengths(record, encoder, recipe)
         total_tokens += sum(lengths)
         max_length = max([max_length, *lengths])
-        if count >= _MIN_EXAMPLES_TO_READ and (total_tokens >= batch_tokens or not total_tokens):
+        # Reading stops once the examples fill a batch, or if none of them has given any tokens.
+        if examples_read >= _MIN_EXAMPLES_TO_READ and (total_tokens >= batch_tokens or not total_tokens):
             break
 
     # A sequence is never split between micro-batches, so a micro-batch may have more than its even share.

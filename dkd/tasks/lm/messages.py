@@ -113,6 +113,7 @@ def counts_in_loss(message: Message) -> bool:
 
 
 def _read_message(raw_message: dict[str, Any], location: str) -> Message:
+    """Converts one message to the standard form, and refuses a malformed one. `location` names it in errors."""
     message = _with_standard_names(raw_message, location)
 
     raw_role = str(message.get("role", "")).strip().lower()
@@ -121,6 +122,7 @@ def _read_message(raw_message: dict[str, Any], location: str) -> Message:
         raise UserError(f"{location} has {problem}. The roles are {', '.join(_ROLES)}.")
     message["role"] = _ROLES[raw_role]
 
+    # `function_call` is a role in ShareGPT, where the text is the call, and a field in OpenAI's older files.
     if raw_role == _CALL_ROLE:
         message["tool_calls"] = message.pop("content", None)
     elif _CALL_ROLE in message:
@@ -144,6 +146,7 @@ def _with_standard_names(raw_message: dict[str, Any], location: str) -> Message:
         is_empty = value is None or (value in ("", [], {}) and name != "content")
         if is_empty:
             continue
+        # Two keys may be aliases of one name, and must then have the same value.
         if message.setdefault(name, value) != value:
             raise UserError(f"{location} has `{key}`, and another {name} too. Keep one of them.")
     return message
@@ -197,6 +200,7 @@ def _join_parts(message: Message, location: str) -> None:
 
 
 def _read_calls(value: Any, location: str) -> list[dict[str, Any]]:
+    """Reads one tool call or a list of them, either of which may be JSON text, as a list in OpenAI's form."""
     calls = _parse_if_text(value, f"{location}: its tool calls should be JSON")
     if not isinstance(calls, list):
         calls = [calls]
@@ -217,9 +221,9 @@ def _read_call(call: Any, location: str) -> dict[str, Any]:
             raise UserError(f"{location}: a tool call has `{key}`. It may have only a `name` and `arguments`.")
 
     arguments = function.get("arguments") or {}
-    complaint = f"{location}: the arguments of {function['name']} should be a JSON object"
-    if not isinstance(_parse_if_text(arguments, complaint), dict):
-        raise UserError(f"{complaint}. Fix them there.")
+    error_start = f"{location}: the arguments of {function['name']} should be a JSON object"
+    if not isinstance(_parse_if_text(arguments, error_start), dict):
+        raise UserError(f"{error_start}. Fix them there.")
 
     filled_fields = {key: value for key, value in call.items() if value is not None}
     return {"type": "function", **filled_fields, "function": {"name": function["name"], "arguments": arguments}}

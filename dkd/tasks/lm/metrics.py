@@ -16,7 +16,7 @@ _CHARACTERS_SHOWN = 400
 
 
 def _mean_per_token(rows: np.ndarray) -> float:
-    """Returns the mean over all tokens. `rows` is examples × 2: a sum over an example's tokens, and their number."""
+    """Returns the mean over all tokens. `rows` is [examples, 2]: a sum over an example's tokens, and their number."""
     sums, token_counts = rows.T
     return sums.sum() / max(1, token_counts.sum())
 
@@ -57,7 +57,7 @@ class LmMetrics(MetricsSpec):
 
         statistics = {}
         for name, score in _SCORES.items():
-            if score.sum_key not in predictions[0]:
+            if score.sum_key not in predictions[0]:  # Without the teacher's targets, there is only the perplexity.
                 continue
             rows = np.array([[prediction[score.sum_key], prediction["tokens"]] for prediction in predictions], float)
             scored_against = teacher if self.depends_on(name) else None

@@ -59,13 +59,14 @@ class CausalModel(nn.Module):
             _log.info(f"The sequences of {name} cannot be packed, so each gets a padded row.")
 
     def hidden_states(self, rows: Rows, **options: Any) -> torch.Tensor:
-        """Returns labels × width: the last layer's hidden state at the token before each label."""
+        """Returns [labels, width]: the last layer's hidden state at the token before each label."""
         packing_arguments = {}
         if rows.offsets is not None:
             packing_arguments = packed_attention_arguments(rows.offsets, rows.max_length)
             packing_arguments["position_ids"] = rows.position_ids
 
         decoder = decoder_of(self.model)
+        # Under LongRoPE, the rotary embedding needs each sequence's length, which the decoder has no argument for.
         rotary = getattr(decoder, "rotary_emb", None)
         if isinstance(rotary, RotaryBySequence):
             rotary.sequence_lengths = rows.sequence_lengths()
@@ -75,7 +76,7 @@ class CausalModel(nn.Module):
             if isinstance(rotary, RotaryBySequence):
                 rotary.sequence_lengths = None
 
-        hidden_states = outputs[0].flatten(0, 1)  # rows · tokens × width
+        hidden_states = outputs[0].flatten(0, 1)  # [rows × tokens, width]
         return hidden_states.index_select(0, rows.label_positions.to(hidden_states.device))
 
     def logits(
@@ -96,7 +97,11 @@ class CausalModel(nn.Module):
 
     @torch.no_grad()
     def _check_output_layer(self, name: str, device: torch.device) -> torch.Tensor:
-        """Refuses a model whose logits dkd would compute wrongly. Returns its stock hidden states for the probe."""
+        """Refuses a model whose logits dkd would compute wrongly. Returns its stock hidden states for the probe.
+
+        The probe is a few fixed tokens. The stock model's logits for them must equal those that `self.output` makes
+        from the decoder's hidden states, which a hook captures.
+        """
         decoder_outputs = []
 
         def keep_output(module: nn.Module, inputs: Any, output: Any) -> None:
@@ -106,8 +111,9 @@ class CausalModel(nn.Module):
             stock_logits = self.model(torch.tensor([_PROBE_IDS], device=device), use_cache=False).logits[0]
 
         linear = self.model.get_output_embeddings()
+        # The list is empty if the model never called its decoder as a module.
         if decoder_outputs and decoder_outputs[0].shape[-1] == linear.weight.shape[1]:
-            hidden_states = decoder_outputs[0][0]  # tokens × width
+            hidden_states = decoder_outputs[0][0]  # [tokens, width]
             logits = torch.cat(list(self.output.logits(hidden_states, linear)))
             if _is_close(logits, stock_logits, _LOGITS_TOLERANCE):
                 return hidden_states
@@ -115,7 +121,10 @@ class CausalModel(nn.Module):
 
     @torch.no_grad()
     def _try_packing(self, stock_states: torch.Tensor, device: torch.device) -> bool:
-        """Switches the model to packed attention if that leaves its results the same, and returns whether it did."""
+        """Switches the model to packed attention if that leaves its results the same, and returns whether it did.
+
+        `stock_states` are the hidden states that the model gave the probe's tokens with its stock attention.
+        """
         config = self.model.config.get_text_config()
         layer_types = set(getattr(config, "layer_types", None) or ())
         stock_implementation = self.model.config._attn_implementation
@@ -141,8 +150,10 @@ class CausalModel(nn.Module):
     ) -> bool:
         """Returns whether the probe gets its stock hidden states in a packed row, whatever sequence comes before it.
 
-        A recurrent layer, for example, would carry a sequence into the next.
+        A recurrent layer, for example, would carry a sequence into the next. The attention function adds each layer's
+        sliding window, or None, to `windows_seen`.
         """
+        # The probe comes twice, each time after other tokens. All four sequences have the same length.
         sequences = [[1, 2, 3, 4], _PROBE_IDS, [4, 3, 1, 2], _PROBE_IDS]
         # With one more token, and a label after every token before it, all of a sequence's states are returned.
         records = [{"ids": [*ids, 0], "spans": [[1, len(ids) + 1]]} for ids in sequences]

@@ -20,7 +20,9 @@ def prompt_keys(record: RowRecord, *, is_scored: bool = False) -> Record:
     if "text" in record:
         return {"key": hashlib.sha256(_canonical_bytes(record["text"])).hexdigest()[:_KEY_LENGTH]}
 
+    # A reply at index 0 has no prompt, and so gets no key.
     first_reply_index = max(1, record["loss_start"]) if is_scored else 1
+    # The digest takes in one message after another, so at each reply it is the digest of that reply's prompt.
     digest = hashlib.sha256()
     earlier_keys = []
     for index, message in enumerate(prompt_of(record)):

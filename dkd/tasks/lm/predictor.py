@@ -35,7 +35,8 @@ class LmPredictor:
         """Returns the sums over each record's labels.
 
         A record from the cache is a `SequenceRecord` with the teacher's targets. A `RowRecord` from the corpus is
-        tokenized here, perhaps into several sequences, and has no teacher to compare with.
+        tokenized here, perhaps into several sequences, and has no teacher to compare with. Whatever tokenizing
+        cuts or leaves out is added to `counts`.
         """
         sequences = []
         record_indices = []
@@ -46,6 +47,7 @@ class LmPredictor:
             record_indices += [record_index] * len(record_sequences)
 
         sums = [Counter[str](tokens=0, nll=0) for _ in records]
+        # A sequence's logits come in several blocks, so this counts how many of its labels have been scored.
         labels_done = [0] * len(sequences)
         device = self.network.output.weight.device
         for index, logits in self.network.logits(sequences, device, self.batch_tokens):
@@ -56,11 +58,11 @@ class LmPredictor:
 
 
 def _block_sums(sequence: SequenceRecord, block: slice, log_probs: torch.Tensor) -> LabelSums:
-    """Returns the sums over a `block` of the labels, from the student's `log_probs` (labels × vocabulary)."""
+    """Returns the sums over a `block` of the labels, from the student's `log_probs` of [labels, vocab_size]."""
     label_positions = predicted_positions(sequence)[block]
     labels = torch.tensor(sequence["ids"])[label_positions, None].to(log_probs.device)
     sums = {"tokens": len(log_probs), "nll": -log_probs.gather(1, labels).sum().item()}
-    if TARGET_STORE.ids_name not in sequence:
+    if TARGET_STORE.ids_name not in sequence:  # Only a sequence from the cache has the teacher's targets.
         return sums
 
     arrays = {name: sequence[name][block] for name in TARGET_STORE.array_names}
@@ -68,6 +70,7 @@ def _block_sums(sequence: SequenceRecord, block: slice, log_probs: torch.Tensor)
     cross_entropy = -(teacher.probs * teacher.select(log_probs)).sum()
     sums["kl"] = (cross_entropy - teacher.entropy.sum()).item()
 
+    # Sparse targets have the teacher's likeliest token first. Targets with no ids cover the whole vocabulary.
     is_sparse = teacher.ids.shape[1] > 0
     teacher_choices = teacher.ids[:, 0] if is_sparse else teacher.probs.argmax(dim=1)
     sums["agreed"] = (log_probs.argmax(dim=1) == teacher_choices).sum().item()

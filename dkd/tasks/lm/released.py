@@ -47,6 +47,7 @@ def fault_of_tokens(stored: StoredColumn, data: LmData, split: str, has_generate
     except UserError as refusal:
         return Fault(f"It was made from a row that is now refused. {refusal}")
 
+    # Overlap concerns only the training split. It is grave, so it is reported in place of a mere warning.
     if split != data.splits.train or (fault and fault.is_grave):
         return fault
     return _fault_of_overlap(data) or fault
@@ -71,11 +72,15 @@ def fault_of_targets(stored: StoredColumn, recipe: LmRecipe, split: str) -> Faul
 
 
 def _fault_of_sequences(stored: Iterator[SequenceRecord], rows: Iterator[RowRecord], encoder: Encoder) -> Fault | None:
-    """Compares each stored sequence with what its row gives today."""
+    """Compares each stored sequence with what its row gives today.
+
+    It returns the first grave fault. A chat that is now several sequences is only a warning, so the search goes on.
+    """
     fault = None
     for record, encoded in zip_longest(stored, _encode_rows(rows, encoder)):
         if record is None or encoded is None:
             return _OTHER_EXAMPLES
+        # dkd 0.2 stored one sequence for each row.
         sequence = encoded.sequences[0]
         if len(encoded.sequences) == 1 and record["ids"] == sequence["ids"] and record["spans"] == sequence["spans"]:
             continue
@@ -105,7 +110,7 @@ def _is_rewritten_chat(record: SequenceRecord, encoded: _EncodedRow, max_tokens:
     """Returns whether a stored sequence differs only because its chat is now several sequences.
 
     Such a sequence had the same replies in the loss, each as the template writes it in a later turn's history. Where
-    either was cut at `max_tokens`, the replies cannot be compared.
+    either was cut at `max_tokens`, the replies cannot be compared, and the answer is True.
     """
     if encoded.has_replies_beyond_limit:
         return True
@@ -129,6 +134,7 @@ def _encode_without_metadata(row: RowRecord, encode: Callable[[RowRecord], T]) -
 
     A field such as a message's language is refused today. dkd 0.2 dropped it, which made no example wrong.
     """
+    # A refusal may name only some of the fields, so this goes on until the row encodes or an essential one is named.
     while True:
         try:
             return encode(row)

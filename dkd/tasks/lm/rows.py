@@ -31,23 +31,23 @@ class Rows(NamedTuple):
     """Holds a model's input and its labels. The last three fields are set only for a packed row."""
 
     input_ids: torch.Tensor
-    """rows × tokens"""
+    """[rows, tokens]"""
     label_positions: torch.Tensor
-    """labels: the index, in the flattened rows, of the token before each label. They are in the records' order."""
+    """[labels]: the index, in the flattened rows, of the token before each label. They are in the records' order."""
     labels: torch.Tensor
-    """labels: the tokens to predict, and then `NO_LABEL` for padding."""
+    """[labels]: the tokens to predict, and then `NO_LABEL` for padding."""
     is_token: torch.Tensor
-    """rows × tokens: false on padding."""
+    """[rows, tokens]: false on padding."""
     position_ids: torch.Tensor | None = None
-    """1 × tokens: each token's position in its sequence."""
+    """[1, tokens]: each token's position in its sequence."""
     offsets: torch.Tensor | None = None
     """The index at which each sequence starts, and then the row's length."""
     max_length: int = 0
     """No sequence of the row is longer than this."""
 
     def sequence_lengths(self) -> torch.Tensor:
-        """Returns rows × tokens: the length of the sequence that each token is in."""
-        if self.offsets is None:
+        """Returns [rows, tokens]: the length of the sequence that each token is in."""
+        if self.offsets is None:  # The rows are not packed, so each is one sequence.
             return self.is_token.sum(dim=1, keepdim=True).expand_as(self.is_token)
         token_indices = torch.arange(self.is_token.shape[1], dtype=self.offsets.dtype, device=self.offsets.device)
         sequence_indices = torch.searchsorted(self.offsets, token_indices, right=True) - 1
@@ -71,7 +71,11 @@ def input_length(token_count: int) -> int:
 
 
 def make_rows(records: Sequence[SequenceRecord], *, is_packed: bool, size: BatchSize | None = None) -> Rows:
-    """Lays the records out, with padding up to the `size` if there is one."""
+    """Lays the records out, with padding up to the `size` if there is one.
+
+    With `is_packed` they lie end to end in a single row. Otherwise each gets a padded row.
+    """
+    # A record with no ids gets one placeholder token, since every sequence needs a length of at least 1.
     sequences = [np.array(record["ids"] or [0], np.int64) for record in records]
     inputs = [ids[: input_length(len(ids))] for ids in sequences]
     lengths = [len(ids) for ids in inputs]
@@ -88,7 +92,7 @@ def make_rows(records: Sequence[SequenceRecord], *, is_packed: bool, size: Batch
     label_offset = 0
     for ids, start, positions in zip(sequences, starts, positions_per_record, strict=True):
         record_labels = slice(label_offset, label_offset + len(positions))
-        label_positions[record_labels] = start + positions - 1
+        label_positions[record_labels] = start + positions - 1  # A label is predicted from the token before it.
         labels[record_labels] = ids[positions]
         label_offset = record_labels.stop
 

@@ -63,8 +63,9 @@ def _save_tokenizer(folder: str) -> None:
 
 
 def _save_model(folder: str) -> None:
+    """Saves a tiny Llama whose random weights are the same every time."""
     config = transformers.LlamaConfig(
-        vocab_size=264,
+        vocab_size=264,  # The tokenizer has 258 tokens. The other rows are padding, as real models have.
         hidden_size=32,
         intermediate_size=64,
         num_hidden_layers=3,

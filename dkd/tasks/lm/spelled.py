@@ -76,5 +76,6 @@ def _insert_breaks(value: Any, pattern: re.Pattern[str]) -> Any:
 
 
 def _break_spelling(match: re.Match[str]) -> str:
+    """Returns the matched spelling of a token with a `BREAK` after its first character."""
     spelling = match[0]
     return spelling[0] + BREAK + spelling[1:]

@@ -47,7 +47,7 @@ def grow_vocabulary(model: Any, vocab_size: int) -> None:
 
 
 def set_stop_tokens(model: Any, teacher_stop_token_ids: Sequence[int]) -> None:
-    """Makes the model stop at the teacher's stop tokens too, since a base model learns to end replies with those."""
+    """Adds the teacher's stop tokens to the model's own, since a base model learns to end its replies with them."""
     all_ids = [*stop_token_ids(model.generation_config), *teacher_stop_token_ids]
     eos_token_ids = list(dict.fromkeys(all_ids)) or None
     model.generation_config.eos_token_id = eos_token_ids
@@ -73,7 +73,7 @@ def merge_adapters(model: Any) -> None:
 
 def _freeze_non_text_parts(model: Any) -> None:
     """Freezes the weights that text never reaches, such as the image encoder of a model that also reads images."""
-    if model.config.get_text_config() is model.config:
+    if model.config.get_text_config() is model.config:  # The model reads only text.
         return
 
     text_weights = [*decoder_of(model).parameters(), *model.get_output_embeddings().parameters()]
@@ -100,6 +100,7 @@ def _add_adapters(model: Any, lora: Lora) -> None:
     except ValueError as error:
         raise UserError(f"student.lora.modules does not fit the student: {error}") from None
 
+    # peft objects only if none of the names matches a layer, so each name is checked here.
     adapted_names = list(_adapted_layers(model))
     for suffix in lora.modules:
         if not any(name.endswith(suffix) for name in adapted_names):
@@ -131,6 +132,7 @@ def _keep_layers(model: Any, layer_indices: list[int]) -> None:
 
     try:
         _cut_layer_stack(model, layer_indices)
+        # Loading the export will build a model from the changed configuration, which must match the cut model.
         with torch.device("meta"):
             rebuilt_model = auto_class(model.config).from_config(copy.deepcopy(model.config))
     except _CUTTING_ERRORS as error:
@@ -149,6 +151,7 @@ def _cut_layer_stack(model: Any, layer_indices: list[int]) -> None:
     """Removes the other layers, renumbers those that remain, and updates the model's configuration to match."""
     config = model.config.get_text_config()
     depth = config.num_hidden_layers
+    # Families name their list of layers differently, so it is found by its length.
     module_lists = [module for module in decoder_of(model).modules() if isinstance(module, nn.ModuleList)]
     stack = next(module_list for module_list in module_lists if len(module_list) == depth)
 

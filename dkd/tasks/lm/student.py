@@ -72,7 +72,7 @@ class LmStudentSpec(StudentSpec):
         folder = self._tokenizer_folder(assets)
         tokenizer = load_tokenizer(folder)
         summary = Summary.of(folder)
-        check_student(self.recipe, tokenizer, summary.words)
+        check_student(self.recipe, tokenizer, summary.words)  # `words` is the size of the vocabulary.
         encoder = Encoder(tokenizer, self.recipe.data, summary.stop_token_ids)
 
         model = start_model(self.recipe, has_random_weights=bool(self.recipe.student.config))
@@ -109,7 +109,10 @@ class LmStudentSpec(StudentSpec):
         return {name: source_of_model(name, required=False, weights=not is_from_config)}
 
     def can_score_from(self, assets: Assets, export: Path) -> bool:
-        """Prefers the cache, which has the teacher's targets, as long as it was tokenized as the export would do."""
+        """Returns whether the cache has the export's vocabulary and chat template.
+
+        If so, the export is scored from the cache, which unlike the corpus has the teacher's targets.
+        """
         cache_tokenizer = load_tokenizer(self._tokenizer_folder(assets))
         export_tokenizer = load_tokenizer(export)
         has_same_vocabulary = cache_tokenizer.get_vocab() == export_tokenizer.get_vocab()
@@ -187,8 +190,9 @@ class LmStudent(StudentModel):
         return [matrix for matrix in matrices if id(matrix) not in excluded_ids]
 
     def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
-        hidden_states = self.network.hidden_states(batch.rows)  # labels × width
+        hidden_states = self.network.hidden_states(batch.rows)  # [labels, width]
 
+        # The fused output layer reads the weight directly, so the hook that adds the trained rows' changes never runs.
         added_logits = None
         if self.token_rows:
             output_rows = self.token_rows.of_output
@@ -208,6 +212,7 @@ class LmStudent(StudentModel):
         )
 
     def match_checkpoint(self, names: Collection[str]) -> None:
+        """Drops the trained token rows if the checkpoint, whose tensors have these `names`, has none."""
         if self.token_rows and not any(name.startswith("token_rows.") for name in names):
             _log.warning(
                 "dkd 0.2 began this run with the rows of the chat template's tokens frozen, so its student may never "

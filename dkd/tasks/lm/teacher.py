@@ -70,6 +70,7 @@ class LmTeacher(TeacherSpec):
         root = self.recipe.data.root
         corpus_name = root.name if root else "lm"
         teacher_name = Path(self.recipe.teacher.model).name
+        # The settings are a constant, since each column has a digest of its own settings in its name.
         return f"{corpus_name}-{teacher_name}", "lm"
 
     def models(self) -> list[Model]:
@@ -128,16 +129,17 @@ class TargetsColumn(Column, Preprocessor):
         return {"teacher.model": source_of_model(self.recipe.teacher.model, required=required)}
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
+        """Estimates the targets' size, and refuses a top k that saves nothing or a shard too large for memory."""
         summary = Summary.of(assets[self.tokens.name])
         vocab_size = summary.words
         if self.tokens.is_training_split and (self.top_k or 0) + self.tail_samples >= vocab_size:
             raise UserError(f"The vocabulary has only {vocab_size:,} tokens. To keep them all, set teacher.top_k=null.")
 
         bytes_per_token = TARGET_STORE.bytes_per_token(vocab_size, self.top_k, self.tail_samples, self._probs_dtype)
-        total_bytes = summary.predicted * bytes_per_token
-        max_shard_size = max(1, _MAX_SHARD_BYTES * summary.records // total_bytes)
-        if max_shard_size < min(summary.records, self.recipe.cache.shard_size):
-            raise UserError(f"A shard of these targets would not fit in memory. Set cache.shard_size={max_shard_size}.")
+        total_bytes = summary.predicted * bytes_per_token  # Only the tokens in the loss get targets.
+        max_records = max(1, _MAX_SHARD_BYTES * summary.records // total_bytes)
+        if max_records < min(summary.records, self.recipe.cache.shard_size):
+            raise UserError(f"A shard of these targets would not fit in memory. Set cache.shard_size={max_records}.")
         return {self.split: SplitStats(summary.records, _FILES_PER_SAMPLE, total_bytes)}
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
@@ -174,7 +176,7 @@ class TargetsColumn(Column, Preprocessor):
     def _encode_into(
         self, arrays: dict[str, np.ndarray], first_row: int, logits: torch.Tensor, generator: np.random.Generator
     ) -> None:
-        """Writes the targets for a block of logits (tokens × outputs) into a record's arrays, from `first_row` on."""
+        """Writes the targets for a block of logits, [tokens, outputs], into a record's arrays, from `first_row` on."""
         logits = logits[:, : self.vocab_size]  # The output layer may be padded beyond the vocabulary.
         chunk_size = max(1, _LOGITS_IN_CPU_CACHE // self.vocab_size) if logits.is_cpu else len(logits)
         for chunk in logits.split(chunk_size):

@@ -113,6 +113,7 @@ class ChatTemplate:
     def _load_source(self, has_tools: bool) -> str:
         """Returns the template's source, with a fixed date in place of each call that asks for today's."""
         source = self.tokenizer.get_chat_template(tools=_TOOLS if has_tools else None)
+        # The pattern's second group is the format that the template gives to `strftime_now`.
         return _DATE_CALL.sub(lambda call: repr(_FIXED_DATE.strftime(call[2])), source)
 
     def _apply(self, chat: Chat, *, as_prompt: bool = False) -> str:
@@ -200,6 +201,7 @@ class ChatTemplate:
         except TemplateRefusal:
             return eos_end
 
+        # A closing token at which the model is known to stop is preferred. Otherwise the last one ends the turn.
         closing_tokens = self._closing_tokens(ending, continuation)
         stop_tokens = [token for token in closing_tokens if token in self.stop_tokens]
         if stop_tokens:
@@ -207,6 +209,7 @@ class ChatTemplate:
         if closing_tokens:
             return TurnEnd(closing_tokens[-1])
 
+        # Nothing closes a reply, so the model ends its turn with the first added token of the next turn.
         next_turn = self._added_token_pattern.search(continuation)
         return TurnEnd(next_turn[0], is_written=False) if next_turn else eos_end
 
@@ -219,6 +222,7 @@ class ChatTemplate:
         except TemplateRefusal:
             return self._text_end
 
+        # Where the template closes no reply, a call ends with the first added token of the tool's result.
         if not self._text_end.is_written:
             next_turn = self._added_token_pattern.search(continuation.removeprefix(ending.rstrip()))
             return TurnEnd(next_turn[0], is_written=False) if next_turn else self._text_end
@@ -239,12 +243,17 @@ class ChatTemplate:
         pieces = self.render(chat.with_messages([*chat.messages, next_message])).split(MARK)
         if not mark or len(pieces) < 3:  # The two marks should cut the text into three.
             raise TemplateRefusal("it does not write such messages")
-        return ending, pieces[-2]
+        return ending, pieces[-2]  # That piece lies between the last two marks.
 
     def _closing_tokens(self, ending: str, continuation: str) -> list[str]:
-        """Returns the tokens that close a reply, without those that a template adds at the end of the whole chat."""
+        """Returns the tokens that close a reply, without those that a template adds at the end of the whole chat.
+
+        `ending` is the text after a reply that ends the chat, and `continuation` is the text after it when a question
+        follows. The closing tokens are normally those that both begin with.
+        """
         ending_tokens = self._added_token_pattern.findall(ending)
         question_text = self.render(Chat([_QUESTION]))
+        # Some templates ask for a reply at the end of every chat, whether or not they are told to.
         always_prompts = question_text == self.render(Chat([_QUESTION]), as_prompt=True)
         if not always_prompts:
             return self._added_token_pattern.findall(_common_prefix(ending, continuation)) or ending_tokens

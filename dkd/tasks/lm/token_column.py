@@ -110,8 +110,9 @@ class TokensColumn(ParallelScanColumn):
         return set(_GENERATION_KEYS) if self._is_filling_in_unknown else set()
 
     def sources(self, *, required: bool) -> dict[str, Source]:
+        """Returns the split's file and the teacher. The teacher's weights count only if it writes replies."""
         if required:
-            self.data.write_sample()
+            self.data.write_sample()  # The generated sample corpus must exist before it can be digested.
 
         name = self.recipe.teacher.model
         sources = self.data.sources(self.split, required=required)
@@ -127,8 +128,11 @@ class TokensColumn(ParallelScanColumn):
         return 2
 
     def scan_share(self, index: int, count: int) -> _Share:
-        """Encodes and counts every example of the share, so that any fault is found before the teacher runs."""
-        if index == 0:
+        """Encodes and counts every example of the share, so that any fault is found before the teacher runs.
+
+        Share `index` of `count` has the rows index, index + count, and so on.
+        """
+        if index == 0:  # One process is enough for these two.
             check_models(self.recipe)
             self.data.log_columns(self.split)
         encoder = load_teacher_encoder(self.recipe)
@@ -138,6 +142,7 @@ class TokensColumn(ParallelScanColumn):
         for record in self.data.read(self.split, index, count):
             if self.generates_for(record):
                 sequences = [encoder.prompt(record)[: self.recipe.data.max_tokens]]
+                # The reply is not written yet, so it counts at its greatest length.
                 share.label_count += self.recipe.teacher.generate
                 share.token_count += self.recipe.teacher.generate
             else:
@@ -149,6 +154,7 @@ class TokensColumn(ParallelScanColumn):
             if highest_id >= vocab_size:
                 token = encoder.tokenizer.convert_ids_to_tokens(highest_id)
                 raise UserError(f"{record['location']} has {token}, which the teacher cannot read. Remove it.")
+            # A row with nothing to predict still makes one record, which the preprocessor then leaves out.
             share.sequence_counts.append(max(1, len(sequences)))
             share.token_count += sum(map(len, sequences))
             Progress.moved()
@@ -223,6 +229,11 @@ class _TokenPreprocessor(Preprocessor):
     device: torch.device
 
     def process(self, records: Sequence[RowRecord], counts: Counter[str]) -> list[Sample | None]:
+        """Returns a sample for each record, or None to leave out a record with nothing to predict.
+
+        A row of the corpus comes as one record for each of its sequences. Those are adjacent and have the same
+        `location`, so the row is encoded only once. Whatever is cut or left out is added to `counts`.
+        """
         records_to_answer = [record for record in records if self.column.generates_for(record)]
         generated = iter(self._generate_sequences(records_to_answer, counts))
 
@@ -242,7 +253,10 @@ class _TokenPreprocessor(Preprocessor):
         return samples
 
     def _make_sample(self, row: RowRecord, sequence: SequenceRecord | None, counts: Counter[str]) -> Sample | None:
-        """Returns the sample to store for one of a row's sequences, or None if there is nothing to predict."""
+        """Returns the sample to store for one of a row's sequences, or None if there is nothing to predict.
+
+        The sample's labels are added to `counts`, which the cache job prints.
+        """
         if not sequence or not sequence["spans"]:
             return None
 
@@ -254,7 +268,10 @@ class _TokenPreprocessor(Preprocessor):
         return Sample(sequence, lengths=(len(sequence["ids"]), label_count))
 
     def _generate_sequences(self, records: Sequence[RowRecord], counts: Counter[str]) -> list[SequenceRecord]:
-        """Returns each record's prompt and the teacher's reply to it, as a sequence with the reply in the loss."""
+        """Returns each record's prompt and the teacher's reply to it, as a sequence with the reply in the loss.
+
+        Replies that are cut, or that have no room at all, are added to `counts`, which the cache job prints.
+        """
         if not records:
             return []
 

@@ -66,7 +66,8 @@ class Encoder:
     def sequences(self, record: RowRecord, counts: Counter[str]) -> list[SequenceRecord]:
         """Returns the token sequences of a row's record.
 
-        Most rows make one sequence. A row with nothing to predict makes none.
+        Most rows make one sequence. A row with nothing to predict makes none. Whatever is cut, left out or
+        unusual is added to `counts`, under a phrase that the user will read.
         """
         if "text" not in record:
             new_messages = record["messages"][record["loss_start"] :]
@@ -99,7 +100,8 @@ class Encoder:
     def cut(self, record: RowRecord, ids: list[int], is_predicted: np.ndarray, counts: Counter[str]) -> SequenceRecord:
         """Returns the sequence of `ids` up to `data.max_tokens`, and up to its last predicted token.
 
-        `is_predicted` says for each token whether it is in the loss, and is changed in place.
+        `is_predicted` says for each token whether it is in the loss, and is changed in place. The labels that
+        are cut off are added to `counts`.
         """
         max_tokens = self.settings.max_tokens
         lost_label_count = int(is_predicted[max_tokens:].sum())
@@ -108,6 +110,7 @@ class Encoder:
 
         is_predicted[:1] = False  # Nothing comes before the first token to predict it from.
         is_predicted[max_tokens:] = False
+        # The mask changes its value at the start and at the stop of each run of predicted tokens.
         boundaries = np.flatnonzero(np.diff(is_predicted, prepend=False, append=False))
         spans = boundaries.reshape(-1, 2).tolist()  # [spans, 2]: start and stop
         length = spans[-1][1] if spans else 1  # The stop of the last span.
@@ -119,6 +122,7 @@ class Encoder:
         """Returns whether the record goes through the chat template, and refuses one that needs a missing template."""
         if "text" in record:
             return False
+        # A prompt and a completion that are only text can also be joined without a template.
         if record.get("has_text_prompt") and _is_only_text(record):
             return self.settings.as_chat and self.template is not None
         if self.template is None:
@@ -175,7 +179,11 @@ class Encoder:
     def _encode_with_spans(
         self, text: str, spans: Spans, counts: Counter[str], *, is_chat: bool
     ) -> tuple[list[int], np.ndarray]:
-        """Returns the ids, and for each token whether it has a character of one of the `spans`."""
+        """Returns the ids, and for each token whether it has a character of one of the `spans`.
+
+        `spans` are ranges of characters. Of a very long text only the start is tokenized, and an estimate of the labels
+        that are lost with the rest is added to `counts`.
+        """
         ids, offsets, characters_read = self._encode(text, is_chat=is_chat)
 
         # A token that the tokenizer adds has the offsets 0, 0. The running maximum keeps them sorted for the search.
@@ -205,7 +213,8 @@ class Encoder:
             character_limit *= 2
 
     def _tokenize(self, text: str, *, is_chat: bool) -> tuple[list[int], Spans]:
-        if is_chat and BREAK in text:
+        """Returns the token ids, and the start and the stop of each token's characters."""
+        if is_chat and BREAK in text:  # The chat's text spells a special token, which must stay text.
             return self._spelled.encode(text)
 
         # A template writes any start token itself, and so may a text that is already in a model's format.
@@ -231,6 +240,7 @@ class Encoder:
             yield
         except TemplateRefusal as refusal:
             remedy = "Change the row, or use a teacher whose template takes it"
+            # Any field but a message's text can be ignored.
             if isinstance(refusal, DroppedFieldError) and "content" not in refusal.names:
                 ignored = ",".join([*self.settings.ignored_fields, *refusal.names])
                 remedy = (
@@ -263,7 +273,10 @@ def _is_only_text(record: RowRecord) -> bool:
 
 
 def _count_unusual_messages(chat: Chat, loss_start: int, replies: list[int], counts: Counter[str]) -> None:
-    """Counts the messages whose treatment might surprise a user. `replies` indexes those in the loss."""
+    """Counts the messages whose treatment might surprise a user. `replies` indexes those in the loss.
+
+    Each kind is added to `counts` under a phrase for the log. Messages before `loss_start` are only context.
+    """
     in_loss = set(replies)
     for index, message in enumerate(chat.messages):
         if index in in_loss:
