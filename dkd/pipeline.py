@@ -54,7 +54,8 @@ def computing_stages(task: Task[Any]) -> list[Stage]:
 def unfinished_stages(task: Task[Any]) -> list[Stage]:
     """Returns the stages that still have work to do.
 
-    A finished run counts only if a cache shows that its data is still the recipe's. Otherwise the jobs find out.
+    A finished run has none only if a cache shows that it was trained on the recipe's present data. If no cache can show
+    that, the stages are listed as for an unfinished run, and the jobs compare the data once it is built.
     """
     run = RunFolder(task.recipe.output)
     has_same_data = run.refuse_other_data(task)
@@ -76,6 +77,7 @@ def unbuilt_stages(task: Task[Any]) -> list[Stage]:
     teacher = teacher_task(task)
     if Stage.DATA in stages and _are_built(task, _data_columns(task)):
         stages.remove(Stage.DATA)
+    # A finished teacher counts only once the data that it is trained on is built.
     if teacher and Stage.DATA not in stages and RunFolder(teacher.recipe.output).is_finished(teacher.recipe):
         stages.remove(Stage.TEACHER)
     return stages
@@ -116,7 +118,7 @@ def fetch(task: Task[Any]) -> None:
     for model in _models(task):
         model.fetch()
     if builds_cache:
-        task.teacher_spec.check(None)
+        task.teacher_spec.check(None)  # None stands for the assets, which are not built yet.
 
 
 def input_paths(task: Task[Any]) -> list[Path]:
@@ -181,6 +183,7 @@ class _Pipeline:
         task = self.task
         ranks = self.ranks
 
+        # A stage that runs alone has no earlier stage to wait for, so its own checks come soon enough.
         if len(stages) > 1 and Stage.TRAIN in stages:
             ranks.on_main(lambda: RunFolder(task.recipe.output).refuse_other_data(task))
         if len(stages) > 1 and (Stage.TEACHER in stages or Stage.TRAIN in stages):
@@ -188,6 +191,7 @@ class _Pipeline:
             self.has_store_answered = True
 
         if Stage.DATA in stages:
+            # None stands for the assets, which are not built yet. The teacher is checked again once they are.
             ranks.on_main(lambda: task.teacher_spec.check(None))
         if Stage.CACHE in stages:
             ranks.on_main(self._check_models)
@@ -204,6 +208,7 @@ class _Pipeline:
                 refuse_unloadable(model.name)
 
     def _check_earlier_columns(self) -> None:
+        """Refuses faulty columns that an older dkd built. A run that has checkpoints only gets a warning."""
         refuse_faulty_columns(self.task, only_warn=self._has_checkpoints())
 
     def _check_student_fits(self) -> None:
@@ -219,7 +224,11 @@ class _Pipeline:
         return bool(RunFolder(self.task.recipe.output).checkpoints.steps())
 
     def _build(self, task: Task[Any], list_columns: Callable[[Task[Any]], list[Column]]) -> dict[str, Any]:
-        """Builds some of a task's columns. They are listed in here, since a column may hold its teacher in memory."""
+        """Builds the columns that `list_columns(task)` gives, and returns a summary of all that are built so far.
+
+        It takes a function and not a list, because a column may hold its teacher in memory. So no caller has a
+        reference that would keep the teacher alive afterwards.
+        """
         with self.ranks.together():
             columns = list_columns(task)
         with explain_out_of_memory(TEACHER_MEMORY_ADVICE):
@@ -236,7 +245,7 @@ class _Pipeline:
         self.ranks.on_main(lambda: _reuse_trained_teacher(self.task, teacher))
         try:
             return self._train(teacher)
-        except Stopped:
+        except Stopped:  # A stop is a `Failure` too, but needs no hint.
             raise
         except Failure as error:
             hint = "In the teacher's run, the keys are teacher.train.* and teacher.output."
@@ -263,6 +272,7 @@ def _reuse_trained_teacher(task: Task[Any], teacher: Task[Any]) -> None:
         return
 
     splits = [teacher.data_spec.splits.train, teacher.data_spec.splits.validation]
+    # These are the columns whose assets, such as a tokenizer, the teacher's outputs depend on.
     names_with_assets: set[str] = set()
     for column in task.teacher_spec.columns():
         names_with_assets.update(column.needs_assets_of)

@@ -145,9 +145,10 @@ def varlen_efficient_attention(
     torch's public `varlen_attn` takes 16-bit types only, and this kernel also takes fp32. It supports autograd. Scores
     are scaled by 1 / sqrt(head size), and there must be as many key heads as query heads.
 
-    `query`, `key`, `value` and the result are tokens × heads × head size. `offsets` has the int32 index of each
+    `query`, `key`, `value` and the result are [tokens, heads, head size]. `offsets` has the int32 index of each
     sequence's first token, followed by the total. `max_length` is at least the length of the longest sequence.
     """
+    # The kernel wants a batch, so the packed sequences go in as a batch of one.
     output, *_ = torch.ops.aten._efficient_attention_forward(
         query[None],
         key[None],
@@ -168,7 +169,7 @@ class CpuFlashAttention:
     """Exposes the two passes of torch's fused CPU attention, for a custom operator that calls them in a loop.
 
     Autograd does not run inside a custom operator, and `scaled_dot_product_attention` hides the log-sum-exp that the
-    backward pass needs. Tensors are batch × heads × tokens × head size, and the keys and values may have fewer heads.
+    backward pass needs. Tensors are [batch, heads, tokens, head size], and the keys and values may have fewer heads.
     A `mask` is added to the scores. Without a mask, attention is causal.
     """
 
@@ -176,7 +177,7 @@ class CpuFlashAttention:
     def forward(
         query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, scale: float | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the output, and the log-sum-exp of each query's scores as batch × heads × tokens."""
+        """Returns the output, and the log-sum-exp of each query's scores as [batch, heads, tokens]."""
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
             query, key, value, is_causal=mask is None, attn_mask=mask, scale=scale
         )

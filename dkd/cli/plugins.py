@@ -61,7 +61,11 @@ def describe_error(error: BaseException) -> str:
 def _find_clash(
     entry: EntryPoint, names: list[str], package_by_command: dict[str, str], plugins: Plugins
 ) -> str | None:
-    """Says which name of a plugin is already taken, or returns None if none is."""
+    """Returns a clause that says which name of a plugin is already taken, or None if none is.
+
+    `names` are the full names of the plugin's commands. `package_by_command` and `plugins` hold what has been accepted
+    so far.
+    """
     if entry.name in plugins.commands:
         return f"another package also has a dkd.commands entry point called {entry.name}"
     for name in names:

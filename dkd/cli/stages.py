@@ -109,6 +109,7 @@ def _run_stages(
     options = [f"--stage={stage}" for stage in stages]
     if as_json:
         options.append("--json")
+    # If this starts other processes as the ranks, it exits when they do. So only a rank goes on from here.
     start_ranks(num_ranks, ["run", *options, "--", recipe, *overrides])
 
     with stdout_to_stderr():

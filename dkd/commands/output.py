@@ -109,6 +109,7 @@ def _format_column(column: Mapping[str, Any]) -> str:
 
     examples = column.get("examples")
     if examples:
+        # An example may have these brackets around the tokens that count in the loss.
         has_loss_marks = "⟦" in examples[0]
         lines.append("examples, with ⟦what is in the loss⟧ marked:" if has_loss_marks else "examples:")
         lines += [f"  {example}" for example in examples]

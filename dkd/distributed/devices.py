@@ -32,6 +32,7 @@ def local_device() -> torch.device:
 
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     try:
+        # This is a probe. Only running a kernel and waiting for it shows that the GPU works.
         torch.ones(1, device=device).item()
     except RuntimeError as error:  # The GPU may be older than this build's kernels, or held by another job.
         raise UserError(
@@ -108,7 +109,7 @@ def _explain_unusable_cuda() -> str:
     cuda_message = "no device is visible"
     try:
         torch.cuda.init()
-    except (RuntimeError, AssertionError) as error:
+    except (RuntimeError, AssertionError) as error:  # CUDA is started only to hear why it cannot start.
         cuda_message = first_line(error).rstrip(".")
 
     major_version = cuda_version.partition(".")[0]

@@ -30,7 +30,7 @@ def free_large_blocks_at_once() -> None:
     """
     _mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
     _mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
-    _mallopt(_M_TRIM_THRESHOLD, 16 * _LARGE_BLOCK_BYTES)
+    _mallopt(_M_TRIM_THRESHOLD, 16 * _LARGE_BLOCK_BYTES)  # The heap shrinks once so much is free at its top.
     return_freed_memory()
 
 

@@ -31,6 +31,7 @@ def node_address(store: dist.Store, *, is_last: bool) -> str:
     if named_interface:
         return _address_of(named_interface)
 
+    # The main node may resolve its own name to a loopback address. It then uses what the last process resolved.
     if ipaddress.ip_address(main_address).is_loopback:
         main_address = store.get(_MAIN_ADDRESS_KEY).decode()
     family = socket.AF_INET6 if ":" in main_address else socket.AF_INET
@@ -41,8 +42,8 @@ def node_address(store: dist.Store, *, is_last: bool) -> str:
 
 def interface_of(address: str) -> str:
     """Returns the name of the interface that has this address, or that of the loopback interface if none has."""
-    for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address == address for entry in entries):
+    for name, assigned_addresses in psutil.net_if_addrs().items():
+        if any(assigned.address == address for assigned in assigned_addresses):
             return name
     return "lo"
 

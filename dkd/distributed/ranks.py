@@ -106,7 +106,7 @@ class Ranks:
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Calls `work` on the main rank alone, and gives every rank its result or its failure."""
-        result: list[Any] = [None]
+        result: list[Any] = [None]  # The broadcast fills a list in place, so the result is its only item.
         with self.together():
             if self.is_main:
                 result[0] = work()
@@ -202,6 +202,7 @@ def _rendezvous() -> _Rendezvous:
     is_single_node = world_size == int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     address = "127.0.0.1" if is_single_node else network.node_address(store, is_last=rank == world_size - 1)
     os.environ.setdefault(network.INTERFACE_VARIABLE, network.interface_of(address))
+    # torch gives the store this prefix when `init_process_group` makes the rendezvous itself.
     return _Rendezvous(dist.PrefixStore("default_pg", store), rank, world_size)
 
 

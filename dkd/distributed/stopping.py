@@ -34,7 +34,7 @@ class Stop:
         return self.agreed_signal != 0
 
     def request(self) -> int:
-        """Returns the signal with which this rank has been asked to stop. The stop file counts as USR1."""
+        """Returns the signal with which this rank has been asked to stop, or 0. The stop file counts as USR1."""
         if self.received_signal:
             return self.received_signal
         stop_file = os.environ.get(STOP_FILE)

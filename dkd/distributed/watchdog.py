@@ -85,46 +85,56 @@ class Watchdog:
         except RuntimeError:  # This is how gloo reports a broken connection.
             if len(self.hosts) > 1:
                 self.has_broken_connection = True
+                # This is well over the `_MIN_BEATS` of silence after which the watchdog ends the job itself.
                 time.sleep(3 * _MIN_BEATS * self.interval)
             raise
         finally:
             self.timeouts = previous_timeouts
 
     def _exchange_heartbeats(self) -> None:
+        """Writes this rank's heartbeat to the store once an interval, and reads all ranks' into `self.heartbeats`."""
         keys = [f"heartbeat/{rank}" for rank in range(len(self.hosts))]
         with suppress(RuntimeError):  # With the store gone all heartbeats stop, which the other thread sees.
             for beat in itertools.count():
                 heartbeat = Heartbeat(beat, Progress.seconds_idle(), _main_thread_location(), self.diagnosis)
                 self.store.set(keys[self.rank], json.dumps(heartbeat))
-                # Reading blocks until every key exists, which the first beat does not wait for.
+                # Reading blocks until every rank has written its key. So the first round reads only if they all have.
                 if beat > 0 or self.store.check(keys):
                     self.heartbeats = [Heartbeat(*json.loads(value)) for value in self.store.multi_get(keys)]
                 if self._closed.wait(self.interval):
                     return
 
     def _judge_heartbeats(self) -> None:
-        # Time is counted in this thread's own beats, so a job that was suspended as a whole is not taken for dead.
+        """Looks at the latest heartbeats once an interval, and ends the job if a rank is silent or all have stalled.
+
+        A rank is silent while its heartbeat's number, `beat`, stays the same. Durations are counted in checks, which
+        are the turns of this loop, and not by the clock. So a job that was suspended as a whole is not taken for dead.
+        """
         previous_heartbeats = self.heartbeats
-        silent_beats = [0] * len(self.hosts)
-        stalled_beats = 0
+        silent_checks = [0] * len(self.hosts)  # It counts, for each rank, the checks in a row that found it silent.
+        stalled_checks = 0  # It counts the checks in a row that found the job stalled.
         while not self._closed.wait(self.interval):
             heartbeats = self.heartbeats
             for rank, heartbeat in enumerate(heartbeats):
                 is_silent = heartbeat.beat == previous_heartbeats[rank].beat
-                silent_beats[rank] = silent_beats[rank] + 1 if is_silent else 0
+                silent_checks[rank] = silent_checks[rank] + 1 if is_silent else 0
             previous_heartbeats = heartbeats
 
-            # The job has stalled only if no rank is making progress.
+            # The job has stalled only if no rank is making progress. One that is in no tracked work is left out.
             idle_times = [heartbeat.idle_seconds for heartbeat in heartbeats if heartbeat.idle_seconds is not None]
             is_stalled = min(idle_times, default=0) >= self.timeouts.stall
-            stalled_beats = stalled_beats + 1 if is_stalled else 0
+            stalled_checks = stalled_checks + 1 if is_stalled else 0
 
-            diagnosis = self._diagnose(heartbeats, silent_beats, stalled_beats)
+            diagnosis = self._diagnose(heartbeats, silent_checks, stalled_checks)
             if diagnosis:
                 self._end_job(diagnosis)
 
     def _diagnose(self, heartbeats: list[Heartbeat], silent_beats: list[int], stalled_beats: int) -> str | None:
-        """Returns why the job must end, or None. Another rank's diagnosis comes first, so that all ranks agree."""
+        """Returns why the job must end, or None. Another rank's diagnosis comes first, so that all ranks agree.
+
+        `silent_beats` says for how many intervals in a row each rank has sent no new heartbeat, and `stalled_beats` for
+        how many the whole job has been past its stall timeout.
+        """
         for heartbeat in heartbeats:
             if heartbeat.diagnosis:
                 return heartbeat.diagnosis
@@ -138,7 +148,9 @@ class Watchdog:
         return None
 
     def _describe_silence(self, silent_beats: list[int]) -> str:
+        """Names the ranks that went silent first. `silent_beats` counts each rank's intervals of silence."""
         longest_silence = max(silent_beats)
+        # Ranks that went silent together may differ by a few intervals, since they do not send in step.
         silent_ranks = [rank for rank, beats in enumerate(silent_beats) if beats >= longest_silence - _SKEW_BEATS]
         duration = f"{longest_silence * self.interval:.0f} s"
         if self.rank in silent_ranks:  # Its own heartbeat does not come back from the store, on the main node.

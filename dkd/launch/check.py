@@ -124,6 +124,7 @@ def _check_locks(folder: Path, ranks: Ranks) -> str:
     try:
         ranks.wait_for(probe)
         with ranks.together():
+            # Each block ends with a barrier, which keeps the turns in order. A timeout of 0 tries once.
             lock = file_lock(probe)
             if ranks.is_main:
                 lock.acquire(timeout=0)

@@ -60,6 +60,7 @@ def run(
                 raise
 
         if job.returncode:
+            # The job's message follows the last "error: " in its log. If there is none, all these lines are used.
             reason = "".join(last_lines).rpartition(f"{Failure.label}: ")[2].strip()
             error_type = UserError if job.returncode == UserError.exit_code else Failure
             raise error_type(reason)

@@ -73,7 +73,7 @@ def diagnose_recipe(task: Task[Any], num_ranks: int | None = None) -> dict[str, 
 
 
 def diagnose_machine() -> dict[str, Diagnosis]:
-    """Returns the outcomes of the checks that hold for any recipe."""
+    """Returns the outcomes of the checks that hold for any recipe, which it runs on a stand-in recipe."""
     diagnoses = diagnose_recipe(load_task(STAND_IN_RECIPE, ["train.precision=auto"]))
     return {name: diagnosis for name, diagnosis in diagnoses.items() if name not in _CHECKS_THAT_NEED_A_RECIPE}
 
@@ -91,33 +91,35 @@ def _check_memory(task: Task[Any], num_ranks: int) -> Diagnosis:
     """Compares what one rank needs with a GPU's memory, or on a CPU with that rank's share of the free memory."""
     device = local_device()
     try:
-        need = fitting.estimate_memory(task, device, num_ranks)
+        estimate = fitting.estimate_memory(task, device, num_ranks)
     except hub.NotDownloaded:  # The check of the data and models reports that.
-        need = None
-    if need is None:
+        estimate = None
+    if estimate is None:
         return Diagnosis(OK, "The student's size is not known before its models are here and its cache is built.")
 
-    text = fitting.describe_estimate(need, task, num_ranks)
-    text += f" Writing a checkpoint in the background takes {decimal(need.checkpoint_copy)} more, if the host has it."
+    text = fitting.describe_estimate(estimate, task, num_ranks)
+    text += (
+        f" Writing a checkpoint in the background takes {decimal(estimate.checkpoint_copy)} more, if the host has it."
+    )
     if device.type == "cpu":
         # `num_ranks` counts the ranks of all nodes. This machine is taken to run as many of them as it has cores for.
         local_ranks = min(num_ranks, len(os.sched_getaffinity(0)))
         free_bytes = memory.free_host_memory()
-        capacity = free_bytes // local_ranks - need.offloaded
+        capacity = free_bytes // local_ranks - estimate.offloaded
         text += f" This machine has {decimal(free_bytes)} free for all of its ranks"
         text += f", taken to be {local_ranks} (at most one a core)."
     else:
         capacity = torch.cuda.get_device_properties(device).total_memory
         text += f" A GPU has {decimal(capacity)}."
 
-    if need.on_device <= capacity:
+    if estimate.on_device <= capacity:
         return Diagnosis(OK, text)
-    state_fits = need.state < capacity
+    state_fits = estimate.state < capacity
     return Diagnosis(WARNING, text, memory.memory_advice(task.recipe.train, includes_activation_savings=state_fits))
 
 
 def _check_compiler() -> Diagnosis:
-    compiler = os.environ.get("CC", "cc").partition(" ")[0]
+    compiler = os.environ.get("CC", "cc").partition(" ")[0]  # CC may have options after the program.
     path = shutil.which(compiler)
     if path:
         return Diagnosis(OK, f"{path}.")
@@ -135,7 +137,10 @@ def _check_deepspeed() -> Diagnosis:
 
 
 def _check_disk(folder: Path, recipe_key: str) -> Diagnosis:
-    """Checks that a folder, which need not exist yet, could be written and has free space."""
+    """Checks that a folder, which need not exist yet, could be written and has free space.
+
+    `recipe_key` is the key that sets the folder, which the remedy names.
+    """
     existing_path = next(path for path in (folder, *folder.parents) if path.exists())
     if not (existing_path.is_dir() and os.access(existing_path, os.W_OK)):
         return Diagnosis(

@@ -61,6 +61,7 @@ def measure_all_reduce(ranks: Ranks) -> str:
             # This is printed at once: other ranks may be stuck in the all-reduce, and then the watchdog ends the job.
             print(f"error: The all-reduce failed on {host()}: {failure}", file=sys.stderr, flush=True)
         else:
+            # Every rank gave ones, so each element of the sum is the number of ranks.
             failure = "" if (tensor == ranks.count).all() else "The sum is wrong."
         slowest_seconds = max(ranks.gather(seconds))
         transports_by_rank = ranks.gather(_transports_in_use(ranks))

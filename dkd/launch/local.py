@@ -71,7 +71,7 @@ class LocalRanks:
 
         Once a rank has failed, rank 0 gets some time to say why.
         """
-        codes = [process.poll() for process in self.processes]
+        codes = [process.poll() for process in self.processes]  # A rank that still runs has None.
         failure_codes = [code for code in codes if code]
         if not failure_codes:
             return None if None in codes else 0
@@ -103,8 +103,8 @@ def end_with_parent() -> None:
     """
 
     def kill_group_when_stdin_closes() -> None:
-        os.read(0, 1)
-        os.killpg(0, signal.SIGKILL)
+        os.read(0, 1)  # Nothing is ever written, so this returns only when the pipe closes.
+        os.killpg(0, signal.SIGKILL)  # 0 is this process's own group, which includes its children.
 
     if os.environ.pop(_STDIN_IS_LIFELINE, None):
         unshield()
@@ -134,6 +134,7 @@ def rank_environment(num_ranks: int) -> dict[str, str]:
 def launch(num_ranks: int, arguments: Sequence[str]) -> int:
     """Runs `dkd ARGUMENTS` on each rank, passes on any request to stop, and returns the job's exit code."""
     seconds_to_save = float(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", _SECONDS_TO_SAVE))
+    # The first request to stop is kept here, and starts the time that the ranks have to save.
     stop_signal = 0
     deadline = math.inf
 

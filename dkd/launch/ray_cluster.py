@@ -72,6 +72,7 @@ def connect(address: str | None, scratch: Path, actor_env: Mapping[str, str]) ->
 
     import ray
 
+    # A new cluster's processes are children of this one. They must outlive a stop signal, so that trials can save.
     shield = nullcontext() if address else shielded_children()
     try:
         # Ray takes TERM for itself. A signal that the shield held back must find this process's own handler.
@@ -124,6 +125,7 @@ def run_on_slurm_node() -> Iterator[str | None]:
         )
         node_ip = network.node_address(store, is_last=node_id == num_nodes - 1)
         if is_head:
+            # Binding port 0 makes the kernel pick a free port, which Ray's head then takes.
             with socket.create_server((node_ip, 0)) as port_probe:
                 store.set(_HEAD_ADDRESS_KEY, f"{node_ip}:{port_probe.getsockname()[1]}")
         head_address = store.get(_HEAD_ADDRESS_KEY).decode()
@@ -195,9 +197,9 @@ def _configure_private_cluster() -> None:
 
 
 def _keep_loopback_address(ip: str) -> None:
-    """Stops Ray from swapping a loopback address for the machine's public one.
+    """Stops Ray from swapping `ip` for the machine's public address, if `ip` is a loopback address.
 
-    A node that joins a head refuses this switch.
+    It does so by turning off Ray's switch for several nodes. A node that joins a head refuses that switch.
     """
     if ipaddress.ip_address(ip).is_loopback:
         os.environ[_MULTI_NODE_SWITCH] = "0"
@@ -288,7 +290,7 @@ def _is_reachable(head_address: str) -> bool:
 
 
 def _sleep_or_give_up(deadline: float, problem: str) -> None:
-    """Sleeps between two polls, or reports the `problem` if the deadline has passed."""
+    """Sleeps between two polls or, past the deadline, raises a `Failure` whose first sentence is `problem`."""
     if time.monotonic() > deadline:
         raise Failure(f"{problem}. See the lines above, and try `dkd submit --check`.")
     time.sleep(0.5)

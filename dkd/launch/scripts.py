@@ -56,6 +56,7 @@ def _launch_command(site: Site, arguments: Sequence[str]) -> str:
     lines = [
         f"run_or_requeue {site.warning_seconds - _SECONDS_TO_REQUEUE} {site.max_requeues}",
         srun,
+        # This shell gives Slurm's variables torch's names, and then runs the rest. "rank" is only its `$0`.
         shlex.join(["bash", "-c", _EXEC_AS_RANK, "rank"]),
         f"{site.container} {shlex.quote(site.interpreter)} -m dkd".lstrip(),
         shlex.join(arguments),

@@ -19,6 +19,7 @@ def _check_single_line(value: str) -> str:
 
 
 def _check_slurm_time(value: str) -> str:
+    # The longest form is `days-hours:minutes:seconds`, with one dash and two colons.
     digits = value.replace("-", "", 1).replace(":", "", 2)
     if not digits.isdecimal():
         raise ValueError("should be a time as Slurm writes it, such as 4:00:00 or 2-00:00:00")
@@ -99,6 +100,7 @@ class Site(Section):
     def with_one_task_per_node(self) -> "Site":
         """Returns the site with a single Slurm task on each node, which has the cores and GPUs of all its ranks."""
         options = dict(self.sbatch)
+        # The option is `COUNT` or `TYPE:COUNT`.
         gpu_type, colon, gpu_count = options.get("gpus-per-task", "").rpartition(":")
         if gpu_count.isdecimal():
             options["gpus-per-task"] = f"{gpu_type}{colon}{int(gpu_count) * self.ranks}"

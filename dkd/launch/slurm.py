@@ -102,6 +102,7 @@ class Submission:
                 if job_ids:
                     _run_slurm_command("scancel", *job_ids)
                 raise
+            # The ids are saved after each job, so that a later submission sees them even if this one is cut off.
             write_text_atomically(self.folder / _JOB_IDS_FILE, " ".join(job_ids))
         return [self._describe_job(script, job_id) for script, job_id in zip(scripts, job_ids, strict=True)]
 

@@ -37,6 +37,7 @@ def compare(runs: Sequence[Run], splits: Sequence[str], by_name: bool = False) -
     baseline = next(iter(groups))
     metrics_spec = runs[0].task.metrics_spec
 
+    # The scores are nested by group, then by split, and then by metric.
     scores: dict[str, dict[str, dict[str, Any]]] = {name: {} for name in groups}
     for split in dict.fromkeys(splits or runs[0].default_splits()):
         statistics_by_run = dict(zip(runs, _comparable_statistics(runs, split), strict=True))
@@ -78,6 +79,7 @@ def _comparable_statistics(runs: Sequence[Run], split: str) -> list[dict[str, St
         for metric, statistics in run_statistics.items():
             first_run_by_metric.setdefault(metric, run)
             statistics_by_metric.setdefault(metric, []).append(statistics)
+            # `data` identifies what a score was measured on. It must be that of the first run with this metric.
             if statistics.data == statistics_by_metric[metric][0].data:
                 continue
             if not statistics.is_average:
@@ -115,7 +117,10 @@ def _have_same_teacher(all_statistics: Sequence[Statistics]) -> bool:
 def _score_groups(
     metrics_spec: MetricsSpec, statistics_by_group: dict[str, list[Statistics]], baseline: str
 ) -> dict[str, dict[str, Any]]:
-    """Returns each group's score on one metric, with its test against the baseline if the baseline has that metric."""
+    """Returns each group's score on one metric, with its test against the baseline if the baseline has that metric.
+
+    `statistics_by_group` has one `Statistics` for each seed of a group, and `baseline` is a group's name.
+    """
     scores: dict[str, dict[str, Any]] = {}
     for name, seed_statistics in statistics_by_group.items():
         values = [statistics.value for statistics in seed_statistics]
@@ -130,6 +135,7 @@ def _score_groups(
         difference = scores[name]["mean"] - scores[baseline]["mean"]
         sampled_differences = bootstrap_scores(seed_statistics) - baseline_samples  # [RESAMPLES]
         num_units = len(seed_statistics[0].rows)
+        # A unit is what the bootstrap resamples, such as a sentence, and has one row of statistics.
         significance = metrics_spec.significance(difference, sampled_differences, num_units)
 
         scores[name]["difference"] = difference
@@ -138,7 +144,11 @@ def _score_groups(
 
 
 def bootstrap_scores(seed_statistics: Sequence[Statistics]) -> np.ndarray:
-    """Returns the seeds' mean score in each bootstrap sample. Every call draws the same samples, which pairs them."""
+    """Returns the mean score of a group's seeds in each bootstrap sample, as [RESAMPLES].
+
+    A sample draws units, such as sentences, with replacement. Each unit has one row of statistics. Every call draws the
+    same samples, so the scores of two groups are paired.
+    """
     rng = np.random.default_rng(_BOOTSTRAP_SEED)
     num_units = len(seed_statistics[0].rows)
     scores = []

@@ -30,6 +30,10 @@ class OutsideSystem(Run):
         return str(self.predictions_path)
 
     def find_predictions(self, file_name: str) -> Path:
+        """Returns the file of that name in the system's folder, or else the system's single file.
+
+        A single file stands for whichever name is asked for first, and a second name is refused.
+        """
         if self.path.is_dir():
             if not (self.path / file_name).exists():
                 raise UserError(

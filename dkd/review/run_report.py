@@ -26,6 +26,7 @@ _MIN_POINTS_WITHOUT_MARKERS = 30
 
 def sections(runs: Sequence[Run], split: str, limit: int) -> Iterator[ReportSection]:
     """Yields the sections of a report on one split. A task may run a student again on its first `limit` records."""
+    # Each run is made a group of its own, only so that it gets a distinct name.
     runs_by_name = {name: group[0] for name, group in name_groups([[run] for run in runs]).items()}
     device = local_device()
 
@@ -50,6 +51,7 @@ def sections(runs: Sequence[Run], split: str, limit: int) -> Iterator[ReportSect
 def _read_inputs(run: Run, split: str, limit: int, device: torch.device) -> tuple[list[Record], Assets | None]:
     """Returns a split's first records with their arrays, and the assets of the run's cache if that is still there."""
     cache = find_training_cache(run.task, run.folder)
+    # The 0 and the 1 ask for every chunk, from the first on.
     chunks = open_split(run.task, split, cache, device).chunks(run.task.student_spec.eval_batch_size, 0, 1)
     records = list(islice(chain.from_iterable(chunks), limit))
     return records, cache.assets if cache else None
@@ -70,6 +72,7 @@ def _loss_curves(runs_by_name: dict[str, Run]) -> ReportSection:
             points = [(row["step"], row[key]) for row in rows if row.get(key) is not None]
             if not points:
                 continue
+            # The points are [points, 2]. Each stretch of them is drawn as its mean step and its mean value.
             stretches = np.array_split(np.array(points), min(_MAX_POINTS_IN_A_CURVE, len(points)))
             steps, values = np.array([stretch.mean(axis=0) for stretch in stretches]).T
             marker = "o" if len(points) < _MIN_POINTS_WITHOUT_MARKERS else ""

@@ -135,10 +135,11 @@ def group_seeds(runs: Sequence[Run], by_name: bool) -> dict[str, list[Run]]:
     groups: list[list[Run]] = []
     groups_by_key: dict[str, list[list[Run]]] = {}
     for run in runs:
+        # A group's key is the path without the seed's number, or else a digest of all but the seed.
         seed_folder = re.fullmatch(r"(.*seed)\d+", str(run.path)) if by_name else None
         key = seed_folder[1] if seed_folder else run.method_id()
 
-        candidates = groups_by_key.setdefault(key, [])
+        candidates = groups_by_key.setdefault(key, [])  # The run joins the first of these that lacks its seed.
         for group in candidates:
             if all(member.seed != run.seed for member in group):
                 group.append(run)
@@ -168,6 +169,7 @@ def name_groups(groups: list[list[Run]]) -> dict[str, list[Run]]:
 def _common_name(names: list[str]) -> str:
     """Returns the start that names share, without the stub of a seed: `base` for `base-seed1` and `base-seed2`."""
     prefix = os.path.commonprefix(names)  # noqa: RUF071  They are names, not paths.
+    # Unless the prefix is a whole name, it may end inside a seed's label, such as `-seed1`, `-s` or `seed=`.
     if prefix not in names:
         prefix = prefix.rstrip("0123456789=")
         prefix = prefix.removesuffix("seed").removesuffix("-s")

@@ -55,7 +55,7 @@ def differences_table(comparison: Comparison) -> Table:
     rows: list[list[Cell]] = []
     for system in comparison["systems"]:
         for split, metric, score in _scores_of(system):
-            if "p" not in score:
+            if "p" not in score:  # Only a score that was tested has a p-value.
                 continue
             difference = NumericText(f"{score['difference']:+.2f}")
             interval = NumericText(f"{_format_bound(score['low'])} to {_format_bound(score['high'])}")

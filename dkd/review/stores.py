@@ -111,6 +111,7 @@ def _sync_folder(folder: Path, store: Store) -> None:
     is_sweep = (folder / SWEEP).exists()
     sync: MlflowSync = SweepSync(store, folder) if is_sweep else RunSync(store, RunFolder(folder))
 
+    # A sweep that ended with no best recipe had no finished trial. Without results, a lock shows a live job.
     if (folder / RESULTS).exists():
         status = FAILED if is_sweep and not (folder / BEST).exists() else FINISHED
     elif is_locked(folder):

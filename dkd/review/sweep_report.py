@@ -67,7 +67,10 @@ def _scores_against_keys(record: SweepRecord, space: Space) -> ReportSection:
 
 
 def _set_up_x_axis(axes: Any, values: list[Any], bounds: Range | None) -> list[Any]:
-    """Gives the x axis a scale for a range, or else a tick for each distinct value. Returns the values' positions."""
+    """Gives the x axis a scale for a range, or else a tick for each distinct value. Returns the values' positions.
+
+    `values` has each trial's value of one key. `bounds` is that key's range, or None if its values are listed.
+    """
     are_numbers = all(type(value) in (int, float) for value in values)
     if bounds and are_numbers:
         if bounds.log:
@@ -114,6 +117,7 @@ def _key_importance(search: Search) -> ReportSection:
             trials.append(setting.trials[0])
             all_params.append(params)
 
+    # This counts validations. It is None if no trial was stopped, and the slice below then keeps all the scores.
     earliest_stop = min((len(trial.scores) for trial in trials if trial.status == "stopped"), default=None)
     # A trial's scores are its best so far, so the last one up to that validation is its best by then.
     scores = [trial.scores[:earliest_stop][-1] for trial in trials]

@@ -69,6 +69,7 @@ def serve(store: Store, port: int | None, announce: Callable[[str], object]) -> 
 def _configure_login(folder: str, password: str) -> None:
     """Sets up MLflow's basic-auth app with a single user, whose database is kept in a private `folder`."""
     config_path = Path(folder, "login.ini")
+    # In an INI file, a percent sign has to be doubled.
     config_path.write_text(_AUTH_CONFIG.format(folder=folder.replace("%", "%%")))
     os.environ["MLFLOW_AUTH_CONFIG_PATH"] = str(config_path)
     os.environ["MLFLOW_FLASK_SERVER_SECRET_KEY"] = secrets.token_hex()

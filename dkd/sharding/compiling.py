@@ -16,7 +16,8 @@ _RECOMPILE_LIMIT = 64
 def compile_student(student: torch.nn.Module, train: Train, warmup_batch: Callable[[], Batch]) -> list[torch.nn.Module]:
     """Compiles the student in place. Returns the layers that were compiled one by one, if any.
 
-    It goes layer by layer where it can. ZeRO-3 allows no other way, while a CUDA graph needs the whole pass.
+    It compiles layer by layer where it can, and ZeRO-3 allows no other way. It compiles the whole pass if the student
+    has no list of layers, or for CUDA graphs, which need that.
     """
     has_layers = any(True for _ in layers.layers_of(student))
     if train.zero_stage == 3 or (has_layers and not train.cuda_graphs):

@@ -52,6 +52,7 @@ class DeepSpeedInternals:
         collector cannot see.
         """
         parameters = list(engine.module.parameters())
+        # Not every stage of ZeRO has all of these: `ds_tensor` is a shard, and the buckets hold gradients in transit.
         holders = [
             parameters,
             [getattr(parameter, "ds_tensor", None) for parameter in parameters],
@@ -76,6 +77,7 @@ class DeepSpeedInternals:
         It is for stages 1 to 3. At stages 1 and 2 a rank may own nothing of a parameter, and then the result is None.
         """
         if engine.zero_optimization_stage() == 3:
+            # All ranks' partitions are equally long, so this rank's starts at a multiple of that length.
             values, _ = engine.optimizer._get_fp32_opt_state_partition(parameter, True, moment)
             return Fragment(dist.get_rank(self._group) * len(values), values)
 
@@ -97,6 +99,7 @@ class DeepSpeedInternals:
             strict=True,
         ):
             master.data = partitions[dist.get_rank(group)].data
+        # Each parameter has views into the master weights, which must be made again for the new storage.
         zero_optimizer._link_all_hp_params()
 
     @staticmethod
@@ -110,6 +113,7 @@ class DeepSpeedInternals:
         zero_optimizer._use_compact_grad_partition_buffer = lambda group_index: True
         buffer = zero_optimizer._build_compact_grad_partition_buffer(0)  # Adam has one group of parameters.
 
+        # This stands in for DeepSpeed's allocation, and returns the same views of the same memory, set to zero.
         def clear_buffer(group_index: int) -> Any:
             return type(buffer)(list(buffer), buffer.flat_partition.zero_())
 
@@ -177,6 +181,8 @@ class DeepSpeedInternals:
         """
         from deepspeed.runtime.zero import register_external_parameter
 
+        # A hook's handle knows only the dict that holds it. So the submodules' hooks are found by the ids of their
+        # dicts.
         submodule_hook_tables: set[int] = set()
         for layer in layers:
             for module in layer.modules():

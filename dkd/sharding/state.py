@@ -37,6 +37,7 @@ def build_student(
     the tensors of the checkpoint that the student will resume from, if any.
     """
     train = task.recipe.train
+    # Tensors below this size stay in memory. A small train.max_gathered lowers it, so that they do not exceed that.
     smallest_deferred_bytes = SMALL_TENSOR_BYTES
     if train.max_gathered is not None:
         smallest_deferred_bytes = min(smallest_deferred_bytes, train.max_gathered)
@@ -122,6 +123,7 @@ def broadcast_buffers(student: nn.Module, names: Iterable[str], ranks: Ranks) ->
         buffer = student.get_buffer(name)
         buffers_by_dtype[buffer.dtype].append(buffer.data)
 
+    # The buffers of one dtype are joined, so that they take only one broadcast.
     for buffers in buffers_by_dtype.values():
         flat = torch.cat([buffer.flatten() for buffer in buffers])
         dist.broadcast(flat, group=ranks.training, group_src=0)

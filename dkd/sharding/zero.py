@@ -128,6 +128,7 @@ class ZeroEngine:
         import deepspeed
 
         dtype = DTYPES[self.precision]
+        # The copy starts with placeholders too, so that only one unsharded weight exists at a time.
         student = copy_with_weights(weightless_student, lambda name, placeholder: placeholder.data)
         move_buffers(student, self.ranks.device)  # DeepSpeed moves nothing of a model that is already sharded.
 
@@ -146,6 +147,7 @@ class ZeroEngine:
 
         with self.ranks.together():
             for name, parameter in student.named_parameters():
+                # All shards of a weight are equally long, so this rank's range starts at a multiple of that length.
                 shard = self._internals.local_shard(parameter).zero_()
                 start = self.ranks.index * len(shard)
                 values = read_range(name, slice(start, start + len(shard)))
@@ -170,6 +172,7 @@ class ZeroEngine:
 
     def _make_optimizer(self) -> torch.optim.AdamW:
         """Returns AdamW. Below stage 3 it also measures and clips the gradients, in DeepSpeed's place."""
+        # The learning rate here is a placeholder, since `start_step` sets it for every step.
         optimizer = torch.optim.AdamW(
             self._trained_parameters.values(),
             lr=0,
@@ -227,6 +230,7 @@ class ZeroEngine:
             if is_split:  # Each part of a batch gives only some of the terms.
                 term_sums = dict.fromkeys(inputs.weights, rank_shares.new_zeros(())) | term_sums
 
+            # A filler is multiplied by 0 and not skipped, because every rank must run every backward pass.
             shares = [term_sums[term] * (0 if is_filler else 1 / inputs.counts[term]) for term in inputs.weights]
             loss = sum(weight * share for weight, share in zip(inputs.weights.values(), shares, strict=True))
             # After the last pass, accelerate's `backward` also takes the optimizer's step.
@@ -239,7 +243,11 @@ class ZeroEngine:
         return rank_shares
 
     def finish_step(self, inputs: StepInputs, rank_shares: torch.Tensor, flags: Sequence[bool]) -> StepResult:
-        """Sums the result of `start_step` and the `flags` over the ranks. This is a step's only wait for the device."""
+        """Sums the `rank_shares` that `start_step` returned, and the `flags`, over the ranks.
+
+        The flags are this rank's yes-or-no news, such as a failure, which travels with the loss to save a collective.
+        This is a step's only wait for the device.
+        """
         flag_values = torch.tensor(flags, dtype=rank_shares.dtype).to(rank_shares.device, non_blocking=True)
         totals = torch.cat([rank_shares, flag_values])
         torch.distributed.all_reduce(totals, group=self.ranks.training)
@@ -253,7 +261,7 @@ class ZeroEngine:
 
         # After an overflow, fp16 skips the update and lowers its scale. That is no divergence while the scale can fall.
         if self._uses_loss_scaling and not self.engine.was_step_applied() and self._loss_scaler.cur_scale > 1:
-            return StepResult(loss, terms, None, flag_counts)
+            return StepResult(loss, terms, None, flag_counts)  # A skipped update has no gradient norm.
         # DeepSpeed reports -1 for a norm that is not finite.
         return StepResult(loss, terms, grad_norm if grad_norm >= 0 else math.inf, flag_counts)
 
@@ -275,6 +283,7 @@ class ZeroEngine:
             self._fp32_gradient_sums[name] += gradient
         else:
             self._fp32_gradient_sums[name] = gradient.float()
+        # Autograd adds what this hook returns to `grad`. The sum has the earlier micro-batches already, so clear it.
         self._trained_parameters[name].grad = None
         return self._fp32_gradient_sums[name].to(gradient.dtype)
 
@@ -360,6 +369,7 @@ class ZeroEngine:
         """Loads the master weights and the optimizer's state from the checkpoint that the engine was made from.
 
         The live weights are that checkpoint's already, but DeepSpeed may have made the masters from rounded values.
+        `any_inputs` may be those of any step, since they only feed a dummy step.
         """
         # DeepSpeed allocates Adam's state in its first step. So take one that changes no weight.
         fillers = [MicroBatch(batch, is_filler=True) for batch, _ in any_inputs.micro_batches]
@@ -405,6 +415,7 @@ class ZeroEngine:
         for name, piece in local_pieces.items():
             size = math.ceil(len(piece.values) / self.ranks.count)
             start = self.ranks.index * size
+            # The main rank writes a piece even of an empty tensor, so that the checkpoint has its name and shape.
             if start < len(piece.values) or self.ranks.is_main:
                 pieces[name] = Piece(piece.shape, start, piece.values[start : start + size])
         return pieces

@@ -49,6 +49,7 @@ def deepspeed_config(
     config |= user_settings
     config |= {key: setting.value for key, setting in recipe_settings.items()}
 
+    # A section about offloading is dropped as a whole, with the user's keys in it, unless the recipe asks for it.
     if not train.offload_optimizer:
         config = {key: value for key, value in config.items() if ".offload_optimizer." not in key}
     if not train.offload_parameters:
@@ -87,6 +88,7 @@ def _default_settings(
     """Returns the settings that a user's file may override. A few of them depend on what that file sets."""
     stage = train.zero_stage
     parameter_count = sum(parameter.numel() for parameter in student.parameters())
+    # ZeRO-3 keeps parameters up to the size of the largest vector gathered, which covers all biases and norms.
     vector_sizes = [parameter.numel() for parameter in student.parameters() if parameter.ndim < 2]
     settings = {
         "train_micro_batch_size_per_gpu": 1,  # DeepSpeed needs a number, and uses it for reports only.

@@ -31,12 +31,14 @@ class SweepCaches:
         space = self.sweep.space
         for point in self._cache_shaping_points(_settings_digests):
             for key, bounds in space.ranges.items():
-                low_point, high_point = [point | {key: value} for value in bounds.endpoints()]
-                if not (self.sweep.is_valid(low_point) and self.sweep.is_valid(high_point)):
+                lower_end, upper_end = [point | {key: value} for value in bounds.endpoints()]
+                if not (self.sweep.is_valid(lower_end) and self.sweep.is_valid(upper_end)):
                     continue
-                low_columns = _settings_digests(self.sweep.task(low_point)).items()
-                high_columns = _settings_digests(self.sweep.task(high_point)).items()
-                if not (low_columns <= high_columns or high_columns <= low_columns):
+                lower_columns = _settings_digests(self.sweep.task(lower_end)).items()
+                upper_columns = _settings_digests(self.sweep.task(upper_end)).items()
+                # These are subset tests. One cache serves both ends of the range if one end's columns include the
+                # other's.
+                if not (lower_columns <= upper_columns or upper_columns <= lower_columns):
                     raise UserError(
                         f"{self.sweep.name}: {key} shapes the cache, so every trial would need its own. "
                         f"List a few values, as space.{key}=[A,B], and each gets a cache."
@@ -76,6 +78,7 @@ class SweepCaches:
         for point in self._cache_shaping_points(_content_digests):
             task = self.task(point)
             columns = _content_digests(task)
+            # This is a subset test: the task is kept only if it has a column that no earlier task builds.
             if not columns.items() <= covered_columns.items():
                 covered_columns |= columns
                 tasks.append(task)
@@ -86,6 +89,8 @@ class SweepCaches:
 
         A key may shape the cache only beside some value of another key. So after each key that is added to the
         combinations, all the remaining keys are tried again.
+
+        A key shapes the cache if one of its values changes what `digest_columns` returns for a task.
         """
         sweep = self.sweep
         points: list[Point] = [{}]
@@ -93,6 +98,7 @@ class SweepCaches:
 
         def shapes_cache(key: str, point: Point) -> bool:
             variants = [point | {key: value} for value in remaining_dimensions[key]]
+            # An invalid variant cannot be digested, and may become valid beside another key. So the key is kept.
             if not all(sweep.is_valid(variant) for variant in variants):
                 return True
             columns = digest_columns(sweep.task(point))
@@ -100,6 +106,7 @@ class SweepCaches:
 
         while True:
             valid_points = [point for point in points if sweep.is_valid(point)]
+            # The search stops at the first remaining key that shapes the cache, and `key` is then that one.
             for key in remaining_dimensions:
                 if any(shapes_cache(key, point) for point in valid_points):
                     break

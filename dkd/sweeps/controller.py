@@ -59,6 +59,7 @@ class SweepController:
     def start_next_trial(self) -> Trial | None:
         """Prepares the next trial's run folder and returns the trial, or returns None if none can start now."""
         while not self.stop.is_requested:
+            # A trial is started again each time that Ray loses it. After too many starts, it waits for a later run.
             lost_names = {name for name, count in self._start_counts.items() if count >= _MAX_STARTS}
             next_trial = self.search.next_trial(self.running_trials.keys() | lost_names)
             if next_trial is None:
@@ -93,6 +94,7 @@ class SweepController:
         if (run.path / IDENTITY_FILE).exists() and (run.path / RECIPE).exists():
             write_text_atomically(run.path / RECIPE, to_yaml(resolved_recipe(task)))
         else:
+            # This is the trial's first start, so its run begins at step 0.
             run.begin(task, check_cache(task).fingerprint, 0)
 
     def record_placement(self, name: str, node: str, gpus: str) -> None:
@@ -116,7 +118,10 @@ class SweepController:
         self.tracker.notify()
 
     def end_trial(self, name: str, status: Status, reason: str = "") -> None:
-        """Records that a trial no longer runs. One that was interrupted gets the status "waiting"."""
+        """Records that a trial no longer runs. One that was interrupted gets the status "waiting".
+
+        `reason` is the error of a trial that failed, or the clause that says why one is waiting again.
+        """
         trial = self.running_trials.pop(name)
         if status == "finished":
             trial.scores = self.validation_curve(trial).read()
@@ -141,6 +146,7 @@ class SweepController:
     def validation_curve(self, trial: Trial) -> ValidationCurve:
         """Returns a reader of the sweep's metric in a trial's `metrics.jsonl`."""
         task = trial.folder(self.folder).task()
+        # The curve follows the checkpoint that would be exported: the best by this metric or, with None, the last.
         checkpoint_metric = task.metrics_spec.chosen if task.recipe.train.export == "best" else None
         return ValidationCurve(task.recipe.output, self.sweep.metric, checkpoint_metric, task.metrics_spec.sign())
 

@@ -68,6 +68,7 @@ def run_sweep(
         controller = SweepController(sweep, record, stop)
         controller.recover(retry_failed=retry_failed)
 
+        # A sweep in which no trial finished has no best recipe, and MLflow shows it as failed.
         if not controller.has_work() and record.is_finished and (folder / RESULTS).exists():
             log.info(f"{folder} is finished. There is nothing to do.")
             if sync:
@@ -139,6 +140,7 @@ def _connect_tracking(sweep: Sweep, *, is_new: bool) -> SweepSync | None:
     if tracking.is_off:
         return None
     store = Store(tracking)
+    # Only a SQLite store has a `file`.
     if store.file or (tracking.required and is_new):
         store.require()
     return SweepSync(store, sweep.plan.output)
@@ -168,6 +170,7 @@ def _expected_trials(sweep: Sweep) -> int | None:
 def _build_caches(controller: SweepController, scratch: Path) -> None:
     """Builds every cache that is missing, and checks that a resumed sweep's cache is the one that it began with."""
     caches = controller.caches
+    # The tasks are listed again after the downloads, because the files and models decide which caches they need.
     if any(unbuilt_stages(task) for task in caches.tasks_to_cache()):
         caches.fetch()
     for task in caches.tasks_to_cache():

@@ -49,7 +49,10 @@ class Search:
                 return None
 
     def _add_seeds(self) -> None:
-        """Gives each setting its trials. ASHA judges a setting by its first seed, and the others await the verdict."""
+        """Gives each setting its trials. ASHA judges a setting by its first seed, and the others await the verdict.
+
+        So with ASHA a setting gets only its first seed until that trial has finished.
+        """
         for setting in self.record.settings:
             seeds = self.sweep.seeds
             if self.sweep.plan.asha.after and not setting.finished_trials:
@@ -145,7 +148,7 @@ class Search:
                 rounded_param = float(f"{param:.3g}") if isinstance(param, float) else param
                 point[key] = rounded_param if space.ranges[key].includes(rounded_param) else param
             else:
-                point[key] = space.dimensions[key][param]
+                point[key] = space.dimensions[key][param]  # Optuna knows a listed value by its index.
         return point
 
     def distributions(self) -> dict[str, BaseDistribution]:
@@ -154,18 +157,19 @@ class Search:
         distributions: dict[str, BaseDistribution] = {}
         for key, values in space.dimensions.items():
             if key in space.ranges:
-                low, high = values
-                is_integer = isinstance(self._parse_value(key, low), int)
+                # A range's two values are its bounds. It is over integers if the recipe gives its key that type.
+                lower_bound, upper_bound = values
+                is_integer = isinstance(self._parse_value(key, lower_bound), int)
                 distribution_type = IntDistribution if is_integer else FloatDistribution
-                distributions[key] = distribution_type(low, high, log=space.ranges[key].log)
+                distributions[key] = distribution_type(lower_bound, upper_bound, log=space.ranges[key].log)
             else:
                 distributions[key] = CategoricalDistribution(range(len(values)))
         return distributions
 
     def settings_with_params(self) -> Iterator[tuple[Setting, dict[str, Any]]]:
-        """Yields each setting with its values as Optuna's parameters.
+        """Yields each setting with its values as Optuna's parameters, in which a listed value is given by its index.
 
-        The unchanged recipe may lie outside the space, and is then left out.
+        The setting of the unchanged recipe may lie outside the space, and is then left out.
         """
         space = self.sweep.space
         choices_by_key = {}
@@ -182,6 +186,7 @@ class Search:
                 value = setting.values.get(key)
                 if value is not None and bounds.includes(value):
                     params[key] = value
+            # A value that lies outside the space has given no parameter above.
             if len(params) == len(space.dimensions):
                 yield setting, params
 

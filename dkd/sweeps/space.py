@@ -86,7 +86,12 @@ class Space:
         return space
 
     def _read_arm_entry(self, dotted_key: str, entry: Entry) -> None:
-        """Reads one entry under `arms`, which sets a key of an arm, or with null removes one arm or all of them."""
+        """Reads one entry under `arms`, which sets a key of an arm, or with null removes one arm or all of them.
+
+        An arm is a named set of changes to the recipe. `dotted_key` is `arms.NAME.KEY`, `arms.NAME` or just `arms`.
+        """
+        # The pattern splits what follows "arms." into the arm's name and the recipe's key. It matches any text, so
+        # there is always a first match, and a part that is absent is "".
         arm, key = _ARM_AND_KEY.findall(dotted_key.partition(".")[2])[0]
         if key:
             self.arms.setdefault(arm, {})[key] = entry.value
@@ -98,7 +103,11 @@ class Space:
             self.arms.clear()
 
     def _read_space_entry(self, dotted_key: str, entry: Entry, range_fields: dict[str, Settings]) -> None:
-        """Reads one entry under `space`. A range comes as several entries, which are gathered in `range_fields`."""
+        """Reads one entry under `space`. A range comes as several entries, which are gathered in `range_fields`.
+
+        `dotted_key` is `space.KEY` for listed values, `space.KEY.FIELD` for a field of a range such as `low`, or just
+        `space`. A null value removes the key, or under `space` all keys.
+        """
         key = dotted_key.partition(".")[2]
         if not key:
             if entry.value is not None:
@@ -113,7 +122,7 @@ class Space:
             self.keys[range_key] = []  # This holds the key's position until its range is complete.
             return
 
-        range_fields.pop(key, None)
+        range_fields.pop(key, None)  # A list or a null replaces any earlier range of the key.
         if entry.value is None:
             self.keys.pop(key, None)
             return
@@ -123,6 +132,7 @@ class Space:
         self.keys[key] = values
 
     def _check_keys(self, sweep_name: str) -> None:
+        """Refuses a key that a sweep cannot vary, and one that both the space and an arm set."""
         arm_keys = [key for changes in self.arms.values() for key in changes]
         for key in (*self.keys, *arm_keys):
             section = key.partition(".")[0]

@@ -143,6 +143,7 @@ class Sweep:
         """Returns the task of the recipe with a point's values, and with any `overrides` of dotted keys."""
         values = self.space.recipe_changes(point) | (overrides or {})
         changes = {key: Entry(value, self.name) for key, value in values.items()}
+        # The plan's keys are passed on so that the error for a misspelt key can suggest them too.
         plan_keys = [key for key, _ in leaf_fields(Plan)]
         return make_task(merge(self.recipe_settings, changes), self.name, plan_keys)
 
@@ -170,7 +171,10 @@ class Sweep:
         return self.task(self.valid_point({key: value})).recipe.flat()
 
     def _check_metric(self) -> None:
-        """Refuses a metric that is not a validation score, or whose reference differs between the trials."""
+        """Refuses a metric that is not a validation score, or that the trials would measure against different things.
+
+        A metric may depend on a recipe key, such as the one that names the teacher. All trials must agree on that key.
+        """
         metrics_spec = self.base.metrics_spec
         metric_names = metrics_spec.higher_is_better()
         if self.metric not in metric_names:
@@ -232,6 +236,7 @@ class Sweep:
         return changes
 
     def _keys_at_default(self) -> set[str]:
+        """Returns the dotted keys of the recipe, the plan and the ranges that have their default values."""
         keys = self.base.recipe.keys_at_default() | self.plan.keys_at_default()
         for key, bounds in self.space.ranges.items():
             keys |= {f"space.{key}.{field_name}" for field_name in bounds.keys_at_default()}

@@ -79,7 +79,8 @@ class TrialActor(tune.Trainable):
             self.job = job
         yield {"node": os.environ.get("SLURMD_NODENAME") or socket.gethostname(), "gpus": visible_gpus}
 
-        # A job that resumes cuts metrics.jsonl back to its checkpoint, and only then writes to its log.
+        # A job that resumes cuts metrics.jsonl back to its checkpoint, and only then writes to its log. So the
+        # metrics can be trusted once the log has grown.
         while self._log_size() == initial_log_size and job.exit_code() is None:
             time.sleep(_POLL_SECONDS)
 
@@ -111,7 +112,10 @@ class TrialActor(tune.Trainable):
         return path.stat().st_size if path.exists() else 0
 
     def _failure_reason(self, exit_code: int, output_offset: int) -> str:
-        """Returns why the job failed: its first error message, the signal that ended it, or its last line."""
+        """Returns why the job failed: its first error message, the signal that ended it, or its last line.
+
+        `output_offset` is where this start's output begins, in a file that earlier starts have written to as well.
+        """
         output = (self.run_folder / _OUTPUT_FILE).read_bytes()[output_offset:]
         lines = output.decode(errors="replace").strip().split("\n")
         errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]

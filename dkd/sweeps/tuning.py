@@ -59,6 +59,7 @@ def plan_placement(resources: Resources) -> Placement:
     if gpus:
         bundle["GPU"] = gpus
 
+    # The capacity is the number of trials that fit at once. On each node, the scarcest resource decides.
     capacity = 0
     for node in nodes:
         # The epsilon keeps a quotient of fractions from being rounded down to one trial fewer.
@@ -120,6 +121,7 @@ class _Searcher(_HoldsController, Searcher):
         self.controller = controller
 
     def suggest(self, trial_id: str) -> Any:
+        """Returns the next trial's configuration for Tune or, if none can start, whether to ask again."""
         controller = self.controller
         trial = controller.start_next_trial()
         if trial is None:
@@ -195,6 +197,8 @@ class _Recorder(_HoldsController, tune.Callback):
         self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any
     ) -> None:
         name = trial.config["spec"].name
+        # A report with a node tells the placement, and one with an exit code is left to `on_trial_complete`. Any other
+        # is a validation or, without a score, a heartbeat.
         if "node" in result:  # `TrialActor` lists the kinds of report, and their keys.
             self.controller.record_placement(name, result["node"], result["gpus"])
         elif "exit_code" not in result:

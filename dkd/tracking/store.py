@@ -39,6 +39,7 @@ def open_store(recipe: Recipe, *, has_answered: bool = False) -> "Store | None":
     run = RunFolder(recipe.output)
     if (run.path / RECIPE).exists() and run.recipe().tracking.uri == store.name:
         has_answered = True
+    # Only a SQLite store has a `file`, and such a store must always work.
     if store.file or (recipe.tracking.required and not has_answered):
         store.require()
     return store
@@ -79,6 +80,7 @@ class Store:
                 handler.addFilter(self._redact_log_record)
 
     def _redact_log_record(self, record: logging.LogRecord) -> bool:
+        """Removes the store's secrets from one of MLflow's log records, and returns True so that it is still logged."""
         record.msg = redact(record.getMessage(), self.tracking.uri)
         record.args = ()
         record.exc_info = None
@@ -91,7 +93,7 @@ class Store:
     @property
     def is_database(self) -> bool:
         """Whether dkd talks to the database itself. Through a server, no logged value can be deleted."""
-        scheme = re.split(r"[+:]", self.name)[0]
+        scheme = re.split(r"[+:]", self.name)[0]  # A URI may name a driver too, as `postgresql+psycopg://` does.
         return scheme in _DATABASE_SCHEMES
 
     def require(self) -> None:
@@ -122,7 +124,7 @@ class Store:
         with file_lock(Path(f"{self.file}.lock")):
             if not self.file.exists():
                 with atomic_write(self.file) as scratch:
-                    self.mlflow.MlflowClient(f"sqlite:///{scratch}")
+                    self.mlflow.MlflowClient(f"sqlite:///{scratch}")  # Making a client creates the tables.
             client = self.mlflow.MlflowClient(f"sqlite:///{self.file}")
             upgrade.follow_moved_artifacts(client, self.tracking.resolved().uri, self.file.parent / _ARTIFACTS)
             return client
@@ -186,6 +188,7 @@ class Store:
         """Returns MLflow's `Metric` for the `loss` of each step that the store has, in order."""
         history = self.client.get_metric_history(run_id, "loss")
         self.answered_requests += 1
+        # A step may have been logged more than once, and only one of its values is kept.
         metric_by_step = {metric.step: metric for metric in history}
         return [metric_by_step[step] for step in sorted(metric_by_step)]
 

@@ -112,6 +112,7 @@ class RunSync(MlflowSync):
         """The store's losses after `_sent_step`."""
 
     def is_current(self, status: str) -> bool:
+        """Returns whether the store has the run with this status, its closing tags, and every logged loss."""
         mlflow_run = self.store.find(self.identity.id)
         if not mlflow_run or mlflow_run.info.status != status:
             return False
@@ -123,6 +124,7 @@ class RunSync(MlflowSync):
         return len(losses) >= len(rows) and all(map(self._matches, rows, losses))
 
     def connect(self) -> None:
+        """Finds or creates the MLflow run, and forgets what was sent, so that the lines are matched from the start."""
         tags = {"cache.fingerprint": self.identity.cache_fingerprint, **self.tags}
         run_id = self.store.begin(self.identity.id, self.name, self.settings, tags)
         self._unmatched_losses = deque(self.store.loss_history(run_id))
@@ -170,6 +172,8 @@ class RunSync(MlflowSync):
             if not lines:
                 return
 
+            # The lines that the store already has are skipped. If one differs, the store's steps are dropped from
+            # there, and the next turn of the loop reads the lines again.
             while lines and self._unmatched_losses and self._matches(lines[0].row, self._unmatched_losses[0]):
                 self._unmatched_losses.popleft()
                 self._mark_sent(lines.popleft())
@@ -193,6 +197,7 @@ class RunSync(MlflowSync):
         if loss.step != row["step"]:
             return False
         if self.store.is_database:
+            # A database is compared by the time of logging. A line from an older dkd has none, and then matches.
             return logged_milliseconds(row) in (None, loss.timestamp)
         return loss.value == row["loss"]
 

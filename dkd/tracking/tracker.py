@@ -75,7 +75,7 @@ class _BackgroundTracker(Tracker):
         self.is_closing.set()
         self.has_news.set()
 
-        # Wait for as long as the store takes what it is sent.
+        # Keep waiting while the store answers requests, and give up once a whole wait passes with no answer.
         previous_count = None
         while self.thread.is_alive() and self.store.answered_requests != previous_count:
             previous_count = self.store.answered_requests

@@ -38,9 +38,11 @@ class Agreement:
         """Raises any rank's failure, or records any rank's request to stop, given the `flags` summed over the ranks."""
         failure_count, *signal_counts = flag_counts
         if failure_count:
+            # Only the rank that failed has the error, and `together` raises it on all the others too.
             with self.ranks.together():
                 if self.failure:
                     raise self.failure
 
         received_signals = [signal for signal, count in zip(SIGNALS, signal_counts, strict=True) if count]
+        # Of several signals the highest wins, as in `Stop.is_due`. With none, 0 says that the job goes on.
         self.stop.agreed_signal = max(received_signals, default=0)

@@ -13,7 +13,7 @@ _BATCHES_TO_INSPECT = 8
 
 
 def describe_layout(train: Train, precision: Precision, ranks: Ranks, *, has_fixed_shapes: bool) -> str:
-    """Returns how the job trains, as in `2 ranks on CUDA, ZeRO-3, bf16, compiled`."""
+    """Returns a phrase that says how the job trains, as in `2 ranks on CUDA, ZeRO-3, bf16, compiled`."""
     options = {
         "optimizer offloaded": train.offload_optimizer,
         "parameters offloaded": train.offload_parameters,

@@ -47,6 +47,7 @@ class TrainingPlan(BatchPlan):
             self._final_phase = BatchPlan(**plan_arguments, repeats=final_repeats)
 
     def batch(self, step: int) -> BatchIndices:
+        """Returns the step's global batch. The final phase has its own plan, which counts its steps from 1 again."""
         if self._final_phase and step > self._steps_before_final_phase:
             return self._final_phase.batch(step - self._steps_before_final_phase)
         return super().batch(step)
@@ -54,6 +55,7 @@ class TrainingPlan(BatchPlan):
     def loss_weights(self, step: int) -> dict[str, float]:
         """Returns the weight of each loss term that is on at this step."""
         # A resume and the check of the batch size may read a step past the run's end.
+        # So the fraction of the run that is done is capped at 1.
         return self._curriculum.weights_at(min(step / self.total_steps, 1.0))
 
     def fields(self, step: int) -> Fields:
@@ -62,7 +64,10 @@ class TrainingPlan(BatchPlan):
 
 
 def _refuse_empty_epoch(task: Task[Any], sample_count: int, repeats: np.ndarray | None, left_out: np.ndarray) -> None:
-    """Refuses a run in which every sample that has any `repeats` is left out."""
+    """Refuses a run that has no sample to train on, once the rows in `left_out` are removed.
+
+    `repeats` says how often an epoch has each sample. None means that it has each once.
+    """
     is_used = np.ones(sample_count, bool) if repeats is None else np.broadcast_to(repeats, sample_count) > 0
     is_used[left_out] = False
     if is_used.any():

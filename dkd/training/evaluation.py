@@ -70,11 +70,12 @@ def evaluate(
     batch_size = task.student_spec.eval_batch_size
     total_records = len(records)
     rank_chunks = []
-    rank_counts: Counter[str] = Counter()
+    rank_counts: Counter[str] = Counter()  # The predictor counts notable cases here, by description, for the log.
     with ranks.together(), predictor_context as predictor, Progress(split, "records", total_records) as progress:
         for chunk in records.chunks(batch_size, ranks.index, ranks.count):
             pairs = zip(chunk, predictor.predict(chunk, rank_counts), strict=True)
             rank_chunks.append([_PredictedRecord(_without_arrays(record), prediction) for record, prediction in pairs])
+            # The progress is that of all ranks, each of which is taken to have finished a chunk too.
             progress.advance(min(batch_size * ranks.count, total_records - progress.done))
 
     # The ranks took the chunks in turn, so taking them back in turn restores the split's order.
@@ -115,7 +116,8 @@ def validate(
 ) -> tuple[Evaluation, float]:
     """Scores a weightless student on the validation split. Also returns the score that picks the best checkpoint.
 
-    The student loads at most `memory_budget` bytes of the `weights` at a time. Their floats must be of this `dtype`.
+    The student loads at most `memory_budget` bytes of the `weights` at a time. The loader that `weights` gives must
+    return its floating-point weights in `dtype`.
     """
 
     @contextmanager
@@ -160,6 +162,7 @@ def evaluate_export(
 
 def _should_stream(export: Path, train: Train, memory_budget: int) -> bool:
     """Returns whether the export's weights should stay in their files, and be loaded as they are read."""
+    # Only ZeRO-3 or a limit on the gathered weights suggests that the student may not fit on one rank.
     if train.zero_stage != 3 and train.max_gathered is None:
         return False
     file_bytes = sum(path.stat().st_size for path in export.rglob("*") if path.is_file())

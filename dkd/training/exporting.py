@@ -40,6 +40,7 @@ def export_student(task: Task[Any], student: StudentModel, run: RunFolder, state
     step = state.best_step if exports_best else state.step
     score = state.best_score if exports_best else None
 
+    # This is the record of the export that is already in the folder. With train.export=last it is always replaced.
     earlier_export = ranks.on_main(model.exported) if train.export == "best" else None
     if ranks.on_main(model.is_damaged):
         log.warning(f"A file of {model.path} is missing or cut short, so the student is exported again.")
@@ -68,7 +69,10 @@ def export_student(task: Task[Any], student: StudentModel, run: RunFolder, state
 
 
 def _is_better(export: ExportRecord, score: float | None, sign: int) -> bool:
-    """Returns whether the export's score beats a checkpoint's `score`. `sign` is -1 where lower is better."""
+    """Returns whether the export's score beats a checkpoint's `score`. `sign` is -1 where lower is better.
+
+    A score is None for weights that no validation chose, and any real score beats that.
+    """
     if export.score is None:
         return False
     return score is None or sign * export.score > sign * score
@@ -111,6 +115,7 @@ def _memory_mapped(
                 weight = _cast_for_export(checkpoint.whole(name), dtype, name)
                 locations[name] = _TensorInFile(file.tell(), weight.dtype, weight.shape)
                 file.write(weight.view(-1).view(torch.uint8).numpy().data)
+                # At least one byte of padding follows, up to the next aligned offset.
                 file.write(bytes(_ALIGNMENT_BYTES - file.tell() % _ALIGNMENT_BYTES))
             file.flush()
 
@@ -119,6 +124,7 @@ def _memory_mapped(
 
 
 def _cast_for_export(weight: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
+    """Casts a floating-point weight to `dtype`, and refuses one that overflows fp16. `name` is for the error."""
     cast_weight = on_demand.cast_if_float(weight, dtype)
     if dtype == torch.float16 and (cast_weight.isinf() != weight.isinf()).any():
         raise UserError(f"The weights {name} are too large for fp16. Set train.export_precision=bf16.")

@@ -61,6 +61,7 @@ def estimate_memory(task: Task[Any], device: torch.device, world_size: int) -> M
     dtype = DTYPES[precision]
     total_parameters = parameters.trained + parameters.frozen
     state = memory.estimate_state_bytes(parameters, train, precision, world_size)
+    # A batch is divided into one part for each rank and micro-batch, and a rank holds one part at a time.
     activations = task.student_spec.activation_bytes(world_size * train.accumulation, dtype, device)
     overhead = deepspeed_buffer_bytes(train, total_parameters, dtype, device, world_size)
 
@@ -105,7 +106,7 @@ def check_fit(
 ) -> None:
     """Refuses a student that clearly cannot train on these ranks.
 
-    It only warns unless `trains_here`, since the student may train on other ranks. It also only warns if the task gives
+    If `trains_here` is false it only warns, since a later job may have other ranks. It also only warns if the task has
     no estimate of its activations, since its count of parameters may then be a guess.
     """
     estimate = estimate_memory(task, device, world_size)
@@ -133,7 +134,7 @@ def check_fit(
 def _limit_batch_to_corpus(estimate: MemoryEstimate, task: Task[Any]) -> MemoryEstimate:
     """Scales the activations down if the corpus has fewer examples than a batch.
 
-    A task that batches by tokens has done that in its own estimate.
+    A task that batches by tokens already allows for a small corpus in its own estimate, which is returned as it is.
     """
     batching = task.student_spec.batching()
     if not (estimate.activations and isinstance(batching, ByExamples)):

@@ -79,10 +79,12 @@ def train_student(task: Task[Any], ranks: Ranks, *, is_shared: bool, has_store_a
 
     store = None
     try:
+        # Only the main rank locks the run's folder, and it holds the lock until the job ends.
         with ExitStack() as lock:
             with ranks.together():
                 if ranks.is_main:
                     lock.enter_context(locked_if_writable(folder.path, wait=is_shared))
+                    # This check is repeated under the lock, since another job may have begun the run meanwhile.
                     folder.refuse_other_run(task.recipe, cache.fingerprint)
                     restore_replaced_folder(ModelFolder(folder.path).path)
                     store = open_store(task.recipe, has_answered=has_store_answered)
@@ -196,6 +198,7 @@ class _TrainingJob:
                     sync = RunSync(store, self.folder, tags={"layout": self.layout}) if store else None
                     tracker = tracking.enter_context(track(sync))
 
+                # An earlier job may have saved this step, and then been cut off while it validated it.
                 owes_validation = checkpoint is not None and checkpoint.unvalidated_row is not None
                 if not self._is_fully_trained(train_state) or owes_validation:
                     self._train(checkpoint, train_state, tracker)
@@ -235,12 +238,14 @@ class _TrainingJob:
 
     def _prepare_folder(self, train_state: TrainState) -> None:
         """Readies the run's folder for this job. If the run's length changes, the earlier length is recorded."""
+        # A run that has taken no step has no earlier length, so it is compared with itself.
         earlier_train = self.folder.recipe().train if train_state.step else self.train
         earlier_length = earlier_train.steps or self.plan.steps_in(earlier_train.epochs or 0)
         is_resized = earlier_length != self.plan.total_steps and not self._is_fully_trained(train_state)
         self.folder.begin(self.task, self.cache.fingerprint, train_state.step, earlier_length if is_resized else None)
 
     def _announce(self, train_state: TrainState, *, was_finished: bool) -> None:
+        """Logs what the job is about to do. `was_finished` says that an earlier job had finished the run."""
         announcing.announce_student(self.student, self.plan.total_steps, self.layout)
         self.left_out.announce()
         announcing.warn_of_wasteful_settings(self.train, self.dataset, self.precision, self.ranks)
@@ -254,6 +259,7 @@ class _TrainingJob:
         checkpoints = self.folder.checkpoints
         if checkpoint:
             self.initial_weights = None
+            # A checkpoint from an older dkd is upgraded first. The upgrade calls back for what needs a student.
             frozen_weights = self._frozen_weights_in if self.has_frozen_weights else None
             upgrade_checkpoint(
                 checkpoint, checkpoints, self.ranks, score_weights=self._score_weights, frozen_weights=frozen_weights
@@ -265,6 +271,7 @@ class _TrainingJob:
         ):
             if checkpoint:
                 with self.ranks.together():
+                    # Restoring takes a dummy step to allocate Adam's state, and any batch will do for that.
                     inputs = to_device(self.dataset.read(train_state.step + 1), self.ranks.device)
                 engine.restore(checkpoints.tensors(train_state.step), checkpoint.optimizer, inputs)
             # Warming up and restoring run the student, which may have changed its buffers.
@@ -290,7 +297,7 @@ class _TrainingJob:
             log.info(f"Stopped early: {train_state.validations_since_best} validations brought no better score.")
 
     def _make_engine(self, checkpoint: CheckpointInfo | None) -> ZeroEngine:
-        """Returns an engine with the checkpoint's weights, or the initial ones. Their source is freed on return."""
+        """Returns an engine with the checkpoint's weights, or else the initial ones. The reader is freed on return."""
         read_range = self._open_checkpoint(checkpoint) if checkpoint else self._take_initial_weights()
         return ZeroEngine(
             self.student,
@@ -311,7 +318,10 @@ class _TrainingJob:
         return tensors.read
 
     def _take_initial_weights(self) -> RangeReader:
-        """Returns the only reader of the initial weights. The frozen ones are saved first, once for all checkpoints."""
+        """Returns a reader of the initial weights, and drops the job's own reference so that they are freed with it.
+
+        Any frozen weights are saved first. They never change, so that one copy serves all checkpoints.
+        """
         load_weight = self.initial_weights
         assert load_weight is not None
         self.initial_weights = None

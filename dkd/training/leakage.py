@@ -44,6 +44,8 @@ def find_left_out(task: Task[Any], cache: CacheColumns) -> LeftOut:
     if len(rows) == 0 or not splits.train_contains_validation:
         return LeftOut(rows)
 
+    # Here the validation set was drawn from the training split, so its rows overlap by design. They count as held out,
+    # unless they overlap a test set too.
     test_splits = [split for split in splits.evaluated if split != splits.validation]
     rows_in_tests = overlapping_rows(task, cache, scored_records(task, cache, test_splits))
     return LeftOut(rows, held_out_count=len(rows) - len(rows_in_tests))
@@ -57,7 +59,10 @@ def scored_records(task: Task[Any], cache: CacheColumns, splits: Iterable[str]) 
 
 
 def overlapping_rows(task: Task[Any], cache: CacheColumns, scored: Iterable[Record] | None = None) -> np.ndarray:
-    """Returns the training rows that give away a `scored` record, by default one of the cache's scored splits."""
+    """Returns the rows of the training split that would give away one of the `scored` records.
+
+    By default, `scored` is every record of the cache's validation and test splits.
+    """
     splits = task.data_spec.splits
     if scored is None:
         scored = scored_records(task, cache, splits.evaluated)

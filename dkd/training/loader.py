@@ -56,6 +56,7 @@ class StepDataset(Dataset[StepInputs | Failure | OSError]):
             self.shapes = self._fit_shapes(self.collator)
 
     def __getitem__(self, step: int) -> StepInputs | Failure | OSError:
+        """Returns the step's inputs, or the error that reading them gave, which `stream` then raises."""
         try:
             return self.read(step)
         except (Failure, OSError) as error:
@@ -70,12 +71,14 @@ class StepDataset(Dataset[StepInputs | Failure | OSError]):
         micro_batches = []
         flops = 0
         for indices in self._split(global_batch):
+            # ZeRO needs every rank in every pass. So an empty micro-batch gets a sample whose loss is ignored.
             is_filler = not indices
             batch = self.collator(self._read_samples(_or_filler(indices, global_batch), fields), self.shapes)
             micro_batches.append(MicroBatch(batch, is_filler))
             if not is_filler:
                 flops += self.student.flops(batch)
 
+        # The lengths are those of the whole global batch, by whose counts each loss term is divided.
         lengths = self.plan.lengths[global_batch.rows].astype(int)
         examples = global_batch.examples
         return StepInputs(
@@ -103,6 +106,7 @@ class StepDataset(Dataset[StepInputs | Failure | OSError]):
         workers = self.task.recipe.train.workers
         if workers is None:
             workers = default_workers(device)
+        # An item is a whole step, already collated. So the loader neither batches items nor converts them.
         loader = DataLoader(
             self,
             batch_size=None,
@@ -131,6 +135,7 @@ class StepDataset(Dataset[StepInputs | Failure | OSError]):
 
     def _fit_shapes(self, collator: PaddingCollator) -> Shapes:
         """Measures this rank's micro-batches at the start of the run, and fits a few shapes to them."""
+        # These are the columns to read, with none of their arrays. With no columns, the index alone has the lengths.
         fields = dict.fromkeys(collator.measured_columns, ())
         examples_left = _MAX_EXAMPLES_TO_READ if fields else _MAX_EXAMPLES_TO_MEASURE
 

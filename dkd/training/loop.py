@@ -123,6 +123,7 @@ class TrainingLoop:
             "step": step,
             "epoch": self.dataset.plan.epoch_of(step) + 1,
             "loss": result.loss,
+            # Every term starts as None, and those that this step computed are then filled in.
             **dict.fromkeys(self.task.student_spec.weights()),
             **result.terms,
             "grad_norm": result.grad_norm,
@@ -149,18 +150,19 @@ class TrainingLoop:
         else:
             # Log before saving. A resume cuts off the lines after its checkpoint, but cannot make up for lost ones.
             if should_log:
+                # A failure to log must be known before saving. Otherwise it can wait for the next step's collective.
                 with self.ranks.together() if should_save else agreement.postpone_failure():
                     self._log(row, durable=should_save)
             if should_save:
                 self._save(train_state, is_last=is_stopping)
 
-        if should_log or should_save:
+        if should_log or should_save:  # The time spent on these is left out of the next throughput figures.
             meter.restart()
 
     def _end_step_with_validation(
         self, train_state: TrainState, row: MetricsRow, stop: stopping.Stop, *, is_checkpoint_due: bool
     ) -> None:
-        """Validates, logs and perhaps saves.
+        """Validates, logs the metrics `row` with the scores added, and perhaps saves a checkpoint.
 
         A checkpoint that is due is saved first, so that a crash in the validation loses nothing. Otherwise one is saved
         afterwards, if this step is the best so far or the run ends here.
@@ -183,7 +185,7 @@ class TrainingLoop:
             self._save(train_state, is_last=is_ending)
 
     def _validate_saved_step(self, train_state: TrainState, row: MetricsRow) -> None:
-        """Makes the validation that an earlier job began, after it had saved this step."""
+        """Validates a step that an earlier job saved and then failed to validate. `row` has that step's metrics."""
         row = row | self._validate(train_state)
         with self.ranks.together():
             # The earlier job may have been killed only after it had logged the scores.
@@ -194,6 +196,7 @@ class TrainingLoop:
     def _validate(self, train_state: TrainState) -> dict[str, float]:
         """Scores the live weights, and records the result in `train_state`. Returns the scores for the metrics row."""
         metrics_spec = self.task.metrics_spec
+        # The model that validates is a separate copy, so it needs the buffers as training has left them.
         assign_buffers(self.eval_model, persistent_buffers(self.engine.student))
         dtype = validation_dtype(self.eval_model, self.engine.precision, self.ranks.device)
         if self.engine.has_live_weights_in(dtype):
@@ -216,6 +219,7 @@ class TrainingLoop:
         return {name: value for name, value in scores.items() if isinstance(value, float)}
 
     def _log(self, row: MetricsRow, *, durable: bool) -> None:
+        """Appends a row to the run's metrics on the main rank. With `durable`, it is on disk before this returns."""
         if self.ranks.is_main:
             self.folder.append_metrics(row, durable=durable)
             self.tracker.notify()
@@ -235,6 +239,7 @@ class TrainingLoop:
 
     def _refuse_diverged_weights(self, step: int) -> None:
         """Raises on every rank if any rank has a weight that is not finite, so that it is never saved or scored."""
+        # One NaN or infinity makes a whole sum not finite. Stacking the sums means only one wait for the device.
         sums = {name: piece.values.sum() for name, piece in self.engine.weights_to_save().items()}
         are_finite = torch.stack(list(sums.values())).isfinite().tolist() if sums else []
         diverged_names = [name for name, is_finite in zip(sums, are_finite, strict=True) if not is_finite]
@@ -243,7 +248,10 @@ class TrainingLoop:
                 raise self._divergence_error(step, f"the weights {rank_names[0]} are not finite")
 
     def _divergence_error(self, step: int, symptom: str) -> Failure:
-        """Returns the error for a run that has diverged. It names the last good checkpoint, once that is on disk."""
+        """Returns the error for a run that has diverged. It names the last good checkpoint, once that is on disk.
+
+        `symptom` is the clause that follows "Training stopped at step N:".
+        """
         self.saver.wait()
         checkpoints = self.folder.checkpoints
         saved_steps = self.ranks.on_main(checkpoints.steps)

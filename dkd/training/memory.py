@@ -33,7 +33,10 @@ class StateBytes(NamedTuple):
 
 
 def estimate_state_bytes(count: ParameterCount, train: Train, precision: Precision, world_size: int) -> StateBytes:
-    """Returns what the weights, the gradients and Adam's state take on one of `world_size` ranks."""
+    """Returns what the weights, the gradients and Adam's state take on one of `world_size` ranks.
+
+    ZeRO divides Adam's state among the ranks from stage 1, the gradients from stage 2, and the weights at stage 3.
+    """
     stage = train.zero_stage
     element_bytes = DTYPES[precision].itemsize
     is_16_bit = element_bytes < FP32_BYTES
@@ -49,7 +52,7 @@ def estimate_state_bytes(count: ParameterCount, train: Train, precision: Precisi
     else:
         gradient_bytes = element_bytes * count.trained
 
-    # Adam has two moments, and may need master weights as well.
+    # Adam has two moments. In 16 bits, or when it is offloaded, it has an fp32 copy of the weights as well.
     fp32_copies = 3 if is_16_bit or train.offload_optimizer else 2
     optimizer_bytes = fp32_copies * FP32_BYTES * count.trained
     if stage >= 1:
@@ -140,6 +143,7 @@ def _read_cgroup(folder: Path) -> _CgroupMemory | None:
     for limit_file, usage_key in [("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")]:
         with suppress(OSError, ValueError):  # A group without a limit has `max` in place of a number.
             statistics = (folder / "memory.stat").read_text()
+            # The file has a `key bytes` line for each key. The other version lacks this key, which raises `ValueError`.
             (used,) = re.findall(rf"^{usage_key} (\d+)$", statistics, re.MULTILINE)
             return _CgroupMemory(int((folder / limit_file).read_text()), int(used))
     return None

@@ -73,12 +73,14 @@ def small_batch_warning(dataset: StepDataset, peak_rate: float) -> str | None:
     first_steps = map(dataset.read, range(1, _STEPS_TO_INSPECT + 1))
     largest_step = max(first_steps, key=lambda inputs: (inputs.flops, inputs.examples))
     pass_count = len(largest_step.micro_batches)
+    # A step's FLOPs are those of this rank, while its examples and tokens are those of all ranks.
     seconds_per_pass = largest_step.flops / pass_count / peak_rate
     examples_per_pass = largest_step.examples / pass_count / dataset.world_size
     tokens_per_pass = largest_step.tokens / pass_count / dataset.world_size
 
     if seconds_per_pass >= _MIN_PASS_SECONDS:
         return None
+    # If the student does not count its FLOPs, the time above is 0, so the number of examples decides.
     if not largest_step.flops and examples_per_pass >= _MIN_EXAMPLES_PER_PASS:
         return None
 

@@ -51,6 +51,7 @@ class BatchIndices:
         return BatchIndices(self.rows[selection], groups)
 
     def __iter__(self) -> Iterator[SampleIndex]:
+        # Where batches are by tokens there are no groups, and each sample is one example, with the index 0.
         return map(SampleIndex, self.rows.tolist(), self.groups or repeat((0,)))
 
     @property
@@ -72,7 +73,7 @@ class _Batcher(ABC):
 
     @abstractmethod
     def sample_sizes(self, lengths: np.ndarray) -> np.ndarray:
-        """Returns the size of each sample, given `lengths` with a row for each."""
+        """Returns the size of each sample, as [samples], given `lengths` as [samples, kinds of length]."""
 
     @abstractmethod
     def count_batches(self, total_size: int, max_size: int) -> int:
@@ -90,6 +91,7 @@ class _TokenBatcher(_Batcher):
         self.batch_size = batching.tokens
 
     def sample_sizes(self, lengths: np.ndarray) -> np.ndarray:
+        """Returns the longest of each sample's lengths, which is what the sample counts for in tokens."""
         return lengths.max(axis=1).astype(np.int64)
 
     def count_batches(self, total_size: int, max_size: int) -> int:
@@ -104,7 +106,7 @@ class _TokenBatcher(_Batcher):
     def cut(self, rows: np.ndarray, sizes: np.ndarray, rng: RandomState) -> list[BatchIndices]:
         order = sizes.argsort(kind="stable")
         sorted_sizes = sizes[order]
-        batch_of_sample = (sorted_sizes.cumsum() - sorted_sizes) // self.batch_size
+        batch_of_sample = (sorted_sizes.cumsum() - sorted_sizes) // self.batch_size  # It goes by the first token.
         boundaries = np.flatnonzero(np.diff(batch_of_sample)) + 1
         return [BatchIndices(batch_rows) for batch_rows in np.split(rows[order], boundaries)]
 
@@ -118,6 +120,7 @@ class _ExampleBatcher(_Batcher):
         self.is_one_example_per_sample = batching.one_each
 
     def sample_sizes(self, lengths: np.ndarray) -> np.ndarray:
+        """Returns how many examples each sample has. Its `lengths` here count its examples of each kind."""
         if self.is_one_example_per_sample:
             return np.ones(len(lengths), np.int64)
         return lengths.sum(axis=1, dtype=np.int64)
@@ -138,6 +141,7 @@ class _ExampleBatcher(_Batcher):
             examples = list(range(size))
             rng.shuffle(examples)
             starts = range(0, size, self.group_size)
+            # All are popped before any is pushed back, so that no batch gets two groups of one sample.
             emptiest_batches = [heappop(heap) for _ in starts]
             tie_breakers = rng.random_sample(len(starts)).tolist()
             for start, (batch_examples, _, index), tie in zip(starts, emptiest_batches, tie_breakers, strict=True):
@@ -184,7 +188,7 @@ class BatchPlan:
         """Plans batches over a split.
 
         Args:
-            lengths: Each sample's `Sample.lengths`, as samples × kinds of length, in the order of the shards.
+            lengths: Each sample's `Sample.lengths`, as [samples, kinds of length], in the order of the shards.
             shard_samples: The number of samples in each shard.
             batching: How samples are grouped into batches.
             window: How many shards are shuffled together. It is raised if they would hold too few batches.
@@ -223,7 +227,7 @@ class BatchPlan:
             self._epoch = self._plan_epoch(epoch)
             self._window_index = None
 
-        position = step - 1 - self._steps_before_epoch[epoch]
+        position = step - 1 - self._steps_before_epoch[epoch]  # It counts the epoch's batches from 0.
         window_index = bisect_right(self._epoch.window_starts, position) - 1
         if window_index != self._window_index:
             self._window_batches = self._cut_window(self._epoch, window_index)
@@ -240,6 +244,7 @@ class BatchPlan:
         """Returns the epoch that the step belongs to."""
         while self._steps_before_epoch[-1] < step:
             self._count_next_epoch()
+        # `step - 1` steps come before this one. Its epoch is the last that has at most so many steps before it.
         return bisect_right(self._steps_before_epoch, step - 1) - 1
 
     def ends_epoch(self, step: int) -> bool:
@@ -252,6 +257,7 @@ class BatchPlan:
         return int(self._batcher.sample_sizes(lengths).sum())
 
     def _count_next_epoch(self) -> None:
+        """Extends `_steps_before_epoch` by one epoch. An epoch's last window start is its number of batches."""
         epoch = self._plan_epoch(len(self._steps_before_epoch) - 1)
         self._steps_before_epoch.append(self._steps_before_epoch[-1] + epoch.window_starts[-1])
 
@@ -259,6 +265,7 @@ class BatchPlan:
         """Shuffles the shards into windows, and counts each window's batches without cutting them."""
         shard_order = RandomState([self.seed, epoch]).permutation(len(self._shards))
         windows = np.array_split(shard_order, _ceil_div(len(shard_order), self.window))
+        # Without `repeats` every epoch has the same rows, so the shards need not be measured again.
         sizes = self._first_epoch_sizes if self._repeats is None else self._measure_shards(epoch)
 
         window_starts = [0]

@@ -98,6 +98,7 @@ class _CorpusRecords:
         return self.length
 
     def chunks(self, size: int, first_chunk: int, step: int) -> Iterator[list[Record]]:
+        """Cuts the split into chunks of `size` records, and yields the chunks `[first_chunk::step]` with inputs."""
         for records in islice(self._all_chunks(size), first_chunk, None, step):
             yield self.data_spec.load_inputs(records, self.device)
 
@@ -136,7 +137,10 @@ def _is_cache_current(task: Task[Any]) -> bool:
 
 
 def _find_newer_cache(task: Task[Any], export: Path) -> CacheColumns | None:
-    """Returns a cache of the corpus as it is now, such as one that a test set was added to, if the task accepts it."""
+    """Returns a cache of the corpus as it is now, such as one that a test set was added to, if the task accepts it.
+
+    It tries the recipe's own cache first, and then any other that dkd has given the same name.
+    """
     candidates = [task]
     if isinstance(task.recipe.cache.dir, Path) and is_named_by_dkd(task):
         candidates += [with_cache_folder(task, folder) for folder in caches_with_same_name(task)]
@@ -169,7 +173,11 @@ def _splits_unknown_to_training(
 
 
 def _warn_of_overlap(task: Task[Any], run: RunFolder, records: Mapping[str, SplitRecords]) -> None:
-    """Warns if the student was trained on text from these splits. Training left out only the splits that it knew."""
+    """Warns if the student was trained on text that is in `records`, which maps a split's name to its reader.
+
+    Training left out only the overlap with the splits that it knew of. The check needs the run's cache on this machine,
+    and is skipped without it.
+    """
     training_task = run.task()
     splits = [split for split in records if split != training_task.data_spec.splits.train]
     if not splits or training_task.recipe.cache.url:
@@ -188,6 +196,7 @@ def _warn_of_overlap(task: Task[Any], run: RunFolder, records: Mapping[str, Spli
 
     leaked_rows = overlapping_rows(training_task, cache, scored_records())
     if run.leaves_out_overlap():
+        # The rows that overlap the run's own scored splits were left out, so the student never saw them.
         leaked_rows = np.setdiff1d(leaked_rows, overlapping_rows(training_task, cache))
     if len(leaked_rows):
         log.warning(

@@ -50,6 +50,7 @@ class CheckpointSaver:
         self.wait()
         node_bytes = sum(map(_count_bytes, pieces.values())) * self.ranks.count_on_node
         lacks_memory = node_bytes > _MAX_FRACTION_OF_FREE_MEMORY * free_host_memory()
+        # If any rank must write its live tensors and wait, then all do.
         is_blocking = self.ranks.max_over_ranks(is_last or lacks_memory)
         if not is_blocking:
             pieces = {kind: _copy_to_host(kind_pieces) for kind, kind_pieces in pieces.items() if kind_pieces}
@@ -95,7 +96,7 @@ def _copy_to_host(pieces: Pieces) -> Pieces:
     """Copies the pieces into one block of host memory, which is later freed whole."""
     slot_sizes = []
     for piece in pieces.values():
-        padding = -piece.values.nbytes % _ALIGNMENT_BYTES
+        padding = -piece.values.nbytes % _ALIGNMENT_BYTES  # It fills the slot up to the next aligned offset.
         slot_sizes.append(piece.values.nbytes + padding)
     # NumPy asks the kernel for huge pages, which are several times as quick to fill.
     block = torch.from_numpy(np.empty(sum(slot_sizes), np.uint8))

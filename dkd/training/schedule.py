@@ -14,6 +14,7 @@ def learning_rate(train: Train, step: int, total_steps: int) -> float:
     if step <= warmup_steps:
         return train.lr * step / warmup_steps
 
+    # The progress is 0 at the first step after the warm-up, which therefore has the full rate.
     progress = (step - warmup_steps - 1) / (total_steps - warmup_steps)
     factors = {
         "constant": 1,

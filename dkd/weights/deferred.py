@@ -203,6 +203,7 @@ class _RecordingMode(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
+        # These operators read no values, so they can run on a deferred tensor as it is.
         if is_view or operator.overloadpacket in METADATA_OPERATORS:
             return operator(*args, **kwargs)
 
@@ -216,6 +217,7 @@ class _RecordingMode(TorchDispatchMode):
         if not mutated:
             return self._run_out_of_place(operator, args, kwargs)
 
+        # Only a write to the first argument can be recorded. Any other write needs real values, and runs now.
         mutates_only_first_argument = len(mutated) == 1 and args and mutated[0] is args[0]
         if mutates_only_first_argument and self._try_to_defer_in_place(operator, args, kwargs):
             return args[0]
@@ -247,6 +249,7 @@ class _RecordingMode(TorchDispatchMode):
         if not (self._is_large(result) and result.is_contiguous() and _are_cheap_to_snapshot([args, kwargs])):
             return False
         for tensor in _tensors_in([args, kwargs]):
+            # A result that shares an argument's storage is not deferred, since that would wipe the argument too.
             if tensor.is_cpu and tensor.untyped_storage() is result.untyped_storage():
                 return False
 
@@ -267,6 +270,7 @@ class _RecordingMode(TorchDispatchMode):
         arguments = _Arguments.capture(other_args, kwargs)
         covers_storage = target.is_contiguous() and target.nbytes == storage.nbytes()
         overwrites_everything = covers_storage and operator.overloadpacket in _OVERWRITING_OPERATORS
+        # An operation that overwrites the whole storage makes the earlier ones needless.
         history = () if overwrites_everything else _histories[storage]
         if arguments.cost + _replay_cost(history) >= _MAX_REPLAY_COST:
             return False
@@ -323,6 +327,7 @@ def _prepare_for_writing(tensor: torch.Tensor) -> None:
     if not _is_plain_cpu_tensor(tensor):
         return
 
+    # A snapshot that only refers to this memory would see the write, so it takes its own copy first.
     addresses = _address_range(tensor)
     for snapshot in list(_mapped_snapshots):
         if snapshot.mapped_tensor is None:
@@ -395,5 +400,5 @@ def _is_memory_mapped(tensor: torch.Tensor) -> bool:
         addresses, _permissions, _offset, _device, inode, *_ = line.split()
         start, end = addresses.split("-")
         if int(start, 16) <= address < int(end, 16):
-            return inode != "0"
+            return inode != "0"  # Memory that no file backs has the inode 0.
     return False

@@ -88,6 +88,7 @@ def materialize(
     is read, and at most `memory_budget` bytes of them are kept besides those in use. Give `dtype` if the loader's
     floats are not of the model's own type.
     """
+    # The placeholders get the new dtype first, so that the weights' size is measured in it.
     for parameter in model.parameters():
         if dtype and parameter.is_floating_point():
             parameter.data = _placeholder(parameter.shape, dtype, parameter.device)
@@ -142,6 +143,7 @@ class _OnDemandParameter(nn.Parameter):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with without_subclass_overrides():
+            # This is an assignment to `parameter.data`, of which only the new dtype and device are kept.
             if getattr(function, "__name__", "") == "__set__" and _property_name(function) == "data":
                 parameter, new_data = args
                 return _convert_lazily(parameter, new_data.dtype, new_data.device)
@@ -153,7 +155,7 @@ class _OnDemandParameter(nn.Parameter):
 def _reads_values(function: Any) -> bool:
     """Returns whether a torch function needs a tensor's values, and not only its shape, type or device."""
     name = getattr(function, "__name__", "")
-    if name == "__get__":
+    if name == "__get__":  # Reading a property, such as `tensor.shape`, arrives as its `__get__`.
         return _property_name(function) in _PROPERTIES_WITH_VALUES
     return name not in _METHODS_WITHOUT_VALUES
 
@@ -186,6 +188,7 @@ class _WeightCache:
         self.weights: OrderedDict[str, torch.Tensor] = OrderedDict()
 
     def get(self, name: str) -> torch.Tensor:
+        # The weight is taken out and put back at the end, so that the least recently used one is always first.
         weight = self.weights.pop(name, None)
         if weight is None:
             # gloo writes its result in a thread of its own, which may not write to a tensor made in inference mode.

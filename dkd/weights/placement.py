@@ -119,6 +119,7 @@ def from_pretrained_options(device: torch.device) -> dict[str, Any]:
     """Returns the arguments that make `from_pretrained` send each weight from its file straight to its device."""
     job = _job_with_device_map()
     if not job:
+        # In a device map, the key "" stands for the whole model.
         return {"device_map": {"": device}} if device.type == "cuda" else {}
 
     max_memory: dict[int | str, int] = {}
@@ -134,6 +135,7 @@ def record_placement(model: Any, device: torch.device) -> None:
     if not _job_with_device_map():
         return
 
+    # A model that fits on one device may have no map. In a map, the key "" stands for the whole model.
     device_map = getattr(model, "hf_device_map", None) or {"": next(model.parameters()).device.type}
     locations = [f"GPU {target}" if isinstance(target, int) else str(target) for target in device_map.values()]
     log.info(f"The teacher's weights are on: {', '.join(dict.fromkeys(locations))}.")
