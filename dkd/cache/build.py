@@ -107,6 +107,8 @@ class _ColumnJob:
         if is_closed and not self._find_damaged(self.ranks.on_main(self.writer.receipts)):
             log.info(f"The cache {self.folder} is finished and intact.")
         else:
+            # Only the main rank takes the lock, and the stack holds it until the build ends. `together` makes every
+            # rank raise if the main rank is refused.
             with ExitStack() as lock:
                 with self.ranks.together():
                     if self.ranks.is_main:
@@ -128,7 +130,11 @@ class _ColumnJob:
                 discard_folder(self.folder)
 
     def _current_inputs(self, *, required: bool) -> FingerprintInputs:
-        """Returns what the column is made from now, as the release that wrote any finished shards would put it."""
+        """Returns what the column would be made from now. With `required`, a missing source is refused.
+
+        If the folder has finished shards, the result is in the terms of the release that wrote them, so that the two
+        can be compared.
+        """
         wanted = fingerprint_inputs(self.column, self.cache, self.built.manifests, required=required)
         stored = stored_inputs(self.folder)
         if stored:
@@ -160,6 +166,7 @@ class _ColumnJob:
         damaged_names = self._find_damaged(receipts)
         for name in sorted(damaged_names):
             log.warning(f"{self.folder / name} is damaged or missing, and will be rebuilt.")
+        # The column is checked a second time, since another job may have finished it while this one waited.
         if not damaged_names and ranks.on_main(self.writer.is_closed):
             log.info(f"Another job has finished the cache {self.folder}.")
             return
@@ -184,7 +191,11 @@ class _ColumnJob:
         return self.ranks.gather(scan_result)
 
     def _scan_and_open(self, finished_shards: dict[str, Shard], scan_results: list[Any]) -> dict[str, SplitStats]:
-        """Scans the corpus and makes every check. Only after that does anything in the folder change."""
+        """Scans the corpus and makes every check. Only after that does anything in the folder change.
+
+        `finished_shards` has the receipts of the intact shards, by name. `scan_results` has what each rank found in its
+        share of the records, if the column divides its scan.
+        """
         column = self.column
         with TemporaryDirectory() as scratch:
             new_assets = Path(scratch, ASSETS)
@@ -216,7 +227,7 @@ class _ColumnJob:
         return {shard.name: shard for shard in shards}
 
     def _write_shards(self, specs: list[ShardSpec], finished_shards: dict[str, Shard]) -> None:
-        """Writes the shards in rounds. In each, every rank processes one shard while its previous shard is written."""
+        """Writes the unfinished shards in rounds. Each rank computes one shard while it writes the one before."""
         ranks = self.ranks
         missing_specs = [spec for spec in specs if spec.name not in finished_shards]
         log.info(f"Writing {len(missing_specs)} of {len(specs)} shards with {ranks}.")
@@ -236,6 +247,7 @@ class _ColumnJob:
             for start in range(0, len(missing_specs) + ranks.count, ranks.count):
                 must_stop = stop.is_due()
                 with ranks.together():
+                    # A rank that has no shard left gets None, and still takes part in the round's barrier.
                     shard = None if must_stop else next(processed_shards, None)
                     if pending_write:
                         pending_write.result()
@@ -249,6 +261,7 @@ class _ColumnJob:
     def _close(self, specs: list[ShardSpec], stats_by_split: dict[str, SplitStats]) -> None:
         """Writes the indexes and the manifest, unless the column's sources changed while the job ran."""
         if self._current_inputs(required=False).fingerprint != self.inputs.fingerprint:
+            # Any shard may have been made from either version of the sources, so none can be kept.
             self.writer.delete_receipts()
             raise UserError(f"The corpus or a model changed while {self.folder} was written. Run the command again.")
 

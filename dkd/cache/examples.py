@@ -27,6 +27,7 @@ def first_examples(folder: Path | Remote, manifests: dict[str, Manifest], count:
     if not count:
         return {}
     if isinstance(folder, Remote):
+        # `Path()` is a placeholder. `Staging` chooses the local folder for the indexes of a cache at a URL.
         cache = CacheColumns(Path(), manifests, remote=folder)
     else:
         cache = CacheColumns(folder, manifests)
@@ -45,7 +46,8 @@ def first_examples(folder: Path | Remote, manifests: dict[str, Manifest], count:
 
 
 def examples_of(cache: CacheColumns, name: str, count: int) -> list[str]:
-    """Returns a line for each of the first `count` records of a column's first split, unless a record holds no text."""
+    """Returns a line for each of the first `count` records of the column `name`, if the record holds any text."""
+    # Only the column's first split is shown.
     split = next(iter(cache.manifests[name].splits))
     reader = cache.reader(name, split)
     rows = range(min(count, len(reader.index)))
@@ -119,4 +121,5 @@ def _shorten(text: str) -> str:
 
 def _escape_control_characters(text: str) -> str:
     """Writes each control character as Python would, so that a corpus cannot break the line or steer the terminal."""
+    # The slice removes the quotes that `repr` adds.
     return _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], text)

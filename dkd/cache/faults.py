@@ -25,6 +25,7 @@ def refuse_faulty_columns(task: Task[Any], *, only_warn: bool) -> None:
 
     Set `only_warn` for a run that has already begun on the columns, and must be able to resume.
     """
+    # This shortcut looks only in a local folder, so a cache at a URL always gets the full check.
     if not task.recipe.cache.url and not _has_earlier_columns(task):
         return
 
@@ -62,7 +63,10 @@ def _remedy(column: Column) -> str:
 
 
 def _find_fault(column: Column, current: CacheColumns) -> Fault | None:
-    """Searches one column. That may read the whole corpus, so a marker file records a column with no fault."""
+    """Returns a fault that an earlier release left in the column, or None.
+
+    The search may read the whole corpus. So a column with no fault gets a marker file, and is not searched again.
+    """
     source_digests = {key: source.digest for key, source in column.sources(required=False).items()}
     checksums = {name: manifest.checksums() for name, manifest in current.manifests.items()}
     search_digest = digests.of_values([REVISION, column.name, source_digests, checksums])

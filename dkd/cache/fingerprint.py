@@ -56,19 +56,27 @@ def describe_differences(stored: FingerprintInputs, wanted: FingerprintInputs) -
         if key not in wanted.sources:
             differences.append(f"it was made with {key}")
 
-    for key, new in wanted.sources.items():
-        old = stored.sources.get(key)
-        if old is None:
+    for key, wanted_source in wanted.sources.items():
+        stored_source = stored.sources.get(key)
+        if stored_source is None:
             differences.append(f"it was made without {key}")
-        elif new.digest != old.digest and old.name and new.name and old.name != new.name:
-            differences.append(f"{key} was {old.name} and is now {new.name}")
-        elif not new.is_absent and new.digest != old.digest:
+        elif (
+            wanted_source.digest != stored_source.digest
+            and stored_source.name
+            and wanted_source.name
+            and stored_source.name != wanted_source.name
+        ):
+            differences.append(f"{key} was {stored_source.name} and is now {wanted_source.name}")
+        elif not wanted_source.is_absent and wanted_source.digest != stored_source.digest:
             differences.append(f"the content of {key} has changed")
     return differences
 
 
 def refuse_stale(location: object, stored: FingerprintInputs, wanted: FingerprintInputs, remedy: str) -> None:
-    """Raises `StaleCache` if the column at a path or a URL was made from other things than are wanted."""
+    """Raises `StaleCache` if the column at a path or a URL was made from other things than are wanted.
+
+    `remedy` is the sentence of advice that ends the message.
+    """
     differences = describe_differences(stored, wanted)
     if differences:
         raise StaleCache(f"The cache {location} is stale: {'; '.join(differences)}. {remedy}")

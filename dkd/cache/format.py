@@ -167,6 +167,7 @@ def stored_inputs(folder: Path) -> FingerprintInputs | None:
     with suppress(FileNotFoundError):
         return Manifest.read(folder / MANIFEST).ingredients
     with suppress(FileNotFoundError):
+        # The column is unfinished. Its inputs bind it only once some shard has a receipt.
         if any((folder / BUILD).glob(RECEIPTS)):
             return Started.read(folder / STARTED).ingredients
     return None

@@ -33,20 +33,24 @@ def damaged_files(folder: Path | Remote, manifest: Manifest) -> list[str]:
 def read_columns(folder: Path | Remote) -> dict[str, Manifest]:
     """Returns the manifest of every column in a cache. It refuses an unfinished column, and a folder with none."""
     if isinstance(folder, Remote):
+        # If the URL has no column, asking for the root folder's manifest raises the error that says so.
         names = folder.column_names() or [""]
         return {name: (folder / name).manifest() for name in names}
 
     marker_paths = [*folder.glob(f"*/{MANIFEST}"), *folder.glob(f"*/{STARTED}")]
     names = sorted({path.relative_to(folder).parts[0] for path in marker_paths})
     if (folder / MANIFEST).exists() or not names:
-        names.insert(0, "")  # The root folder is a column itself, or else reading it says what is wrong.
+        names.insert(0, "")  # "" is the root folder. If it is no column either, `read_manifest` refuses it.
     return {name: read_manifest(folder / name) for name in names}
 
 
 def summarize(
     folder: Path | Remote, manifests: dict[str, Manifest], examples: Mapping[str, list[str]] | None = None
 ) -> dict[str, Any]:
-    """Returns what `dkd inspect --json` prints: each column's summary under `parts`, or a lone root column's."""
+    """Returns what `dkd inspect --json` prints: the summary of each column, under "parts".
+
+    If the only column is the one in the root folder, whose name is "", its summary is returned by itself.
+    """
     summaries = {}
     for name, manifest in manifests.items():
         summary = {

@@ -63,7 +63,7 @@ class CacheColumns:
         return SplitReader(self.folder / name, split, self.manifests[name].splits[split], remote)
 
     def stored_fields(self, split: str) -> Fields:
-        """Returns each column that has this split, with the names of all its arrays."""
+        """Returns the names of all the stored arrays, by column, for the columns that have this split."""
         fields = {}
         for name, manifest in self.manifests.items():
             if split in manifest.splits:
@@ -84,6 +84,7 @@ class JoinedReader:
         """The number of samples in each shard, which is the same in every column."""
 
         column_lengths = [reader.index["lengths"] for reader in self.readers.values()]
+        # A lone column's lengths stay memory-mapped, where `hstack` would copy them. The shape is [samples, lengths].
         self._lengths = column_lengths[0] if len(column_lengths) == 1 else np.hstack(column_lengths)
 
     def __len__(self) -> int:
@@ -134,6 +135,7 @@ class JoinedReader:
         """Yields every record, reading `size` at a time."""
         for chunk in self.chunks(size, first_chunk=0, step=1):
             yield from chunk
+            # This tells the watchdog that a long read is no stall.
             Progress.moved()
 
     def chunks(self, size: int, first_chunk: int, step: int) -> Iterator[list[Record]]:
@@ -143,7 +145,11 @@ class JoinedReader:
             yield self.records(range(start, stop))
 
     def _group_by_folder(self, fields: Fields) -> dict[str, list[str]]:
-        """Returns the names of the arrays to read, by the `holder_of` their column."""
+        """Returns the names of the arrays to read, by the folder that holds their column.
+
+        That is the column's own folder, or "" for the columns that an earlier release stored together in the root
+        folder.
+        """
         arrays_by_folder: dict[str, list[str]] = {}
         for name, array_names in fields.items():
             arrays_by_folder.setdefault(self.cache.holder_of(name), []).extend(array_names)
@@ -174,6 +180,7 @@ def current_columns(task: Task[Any]) -> CacheColumns:
     """Returns those of the recipe's columns that are finished, current and complete, and passes over the others."""
     cache = _empty_cache(task)
     for column in columns_of(task):
+        # A column can be checked only if the columns that it needs have passed.
         if all(cache.holder_of(name) in cache.manifests for name in column.needs):
             with suppress(UnbuiltCache, StaleCache):
                 _check_and_add(task, column, cache)
@@ -203,7 +210,7 @@ def has_same_corpus_and_teacher(task: Task[Any], earlier: Recipe, fingerprint: s
         return None
     task_on_earlier_cache = with_cache_folder(task, earlier_folder)
 
-    # That folder tells nothing if it has since been rebuilt with another fingerprint.
+    # The earlier cache is evidence only if it still has `fingerprint`, since it may have been rebuilt.
     try:
         earlier_cache = check_cache(task_on_earlier_cache, is_quiet=True)
     except UnbuiltCache:

@@ -74,10 +74,12 @@ def other_folder(task: Task[Any]) -> Path | None:
 def _measure_fit(task: Task[Any]) -> _Fit | None:
     """Returns how well the task's folder suits it, or None if a column there was made from something else."""
     folder = cache_folder(task)
+    # These are the finished columns so far. A later column's fingerprint includes those of the columns that it needs.
     manifests: dict[str, Manifest] = {}
     fit = _Fit()
     with suppress(UserError, OSError):  # The job itself reports a damaged cache, or a file that it cannot read.
         columns = columns_of(task)
+        # A cache that an earlier release wrote as a single folder is judged by that folder alone.
         if isinstance(columns[0], upgrade.SingleFolder):
             columns = columns[:1]
 
@@ -119,6 +121,7 @@ def _new_sibling(task: Task[Any], usual_folder: Path, taken_folders: list[Path])
             sources = column.sources(required=False)
             source_digests.append({key: source.digest for key, source in sources.items()})
 
+    # The attempt's number is digested too, so that there is always another name to try if one is taken.
     suffixes = (digests.of_values([attempt, *source_digests])[:6] for attempt in count())
     folders = (usual_folder.with_name(f"{usual_folder.name}-{suffix}") for suffix in suffixes)
     return next(folder for folder in folders if folder not in taken_folders)
@@ -133,6 +136,7 @@ def is_named_by_dkd(task: Task[Any]) -> bool:
     if not isinstance(folder, Path):
         return folder is None
     name, _ = task.teacher_spec.cache_name()
+    # dkd's own name is `caches/NAME-DIGEST`. A folder beside the usual one has a second digest after that.
     return folder.parent.name == "caches" and folder.match(f"{glob.escape(name)}-{_SUFFIX_PATTERN}*")
 
 
@@ -153,24 +157,29 @@ def link_shared_folders(task: Task[Any]) -> None:
         if shared_folder.exists():
             continue
 
-        entries: list[Path] = []
+        other_subfolders: list[Path] = []
         for other_cache in caches_with_same_name(task):
-            entries += other_cache.glob(f"{name}/[!.]*")
-        for entry in entries:
-            if entry.is_dir() and not (shared_folder / entry.name).exists():
+            other_subfolders += other_cache.glob(f"{name}/[!.]*")
+        for subfolder in other_subfolders:
+            if subfolder.is_dir() and not (shared_folder / subfolder.name).exists():
                 with suppress(OSError):  # It may be another user's.
-                    _link_folder(entry, shared_folder / entry.name)
+                    _link_folder(subfolder, shared_folder / subfolder.name)
 
 
 def link_from_a_neighbour(column: Column, built: CacheColumns, cache: Cache) -> None:
-    """Links a finished column that has just the wanted content, if a cache beside this one has it."""
+    """Links a finished column that has just the wanted content, if a cache beside this one has it.
+
+    `built` is the cache that gets the link, with the columns that are finished so far. `cache` is the recipe's section.
+    """
     target = built.folder / column.name
+    # A column without a name is stored in the cache's root folder, so it has no folder of its own to link.
     if not column.name or target.exists():
         return
 
     wanted = None  # Digesting the sources is slow, so it waits until there is a candidate.
     for neighbour in reuse.neighbours(built, [*column.needs, column.name]):
         source = neighbour.folder / column.name
+        # A column that has a `build/` folder is still being written or repaired.
         if (source / BUILD).exists() or not _has_same_needed_columns(column, built, neighbour):
             continue
         wanted = wanted or fingerprint_inputs(column, cache, built.manifests, required=True)

@@ -44,6 +44,7 @@ def plan_shards(
 
         start = 0
         for shard_number, record_count in enumerate(record_counts):
+            # A tar file's end is padded by up to about `RECORDSIZE` bytes.
             estimated_bytes = round(record_count * bytes_per_record) + tarfile.RECORDSIZE
             specs.append(ShardSpec(split, shard_number, start, record_count, estimated_bytes))
             start += record_count
@@ -84,8 +85,12 @@ def _process(preprocessor: Preprocessor, spec: ShardSpec, inputs: _ShardRecords)
 def _read_from_columns(
     column: Column, built: CacheColumns, split: str, specs: list[ShardSpec]
 ) -> Iterator[_ShardRecords]:
-    """Yields each shard's records from the needed columns. With `needs_numbers`, "number" is their corpus index."""
+    """Yields each shard's records, joined from the columns that `column` needs.
+
+    If the column `needs_numbers`, each record also gets its index in the corpus, under "number".
+    """
     reader = JoinedReader(built, split, column.needs)
+    # All the needed columns hold the same records, so the first one's shards can give the indices.
     first_needed_name = next(iter(column.needs))
     needed_folder = built.folder / built.holder_of(first_needed_name)
 

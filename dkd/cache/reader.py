@@ -36,23 +36,24 @@ class SplitReader:
         """Returns the samples at these rows of the index, with only the arrays that `fields` names."""
         # In sorted order, each shard is opened once, and read from front to back.
         sorted_rows = np.sort(np.asarray(rows, np.int64))
-        entries = self.index[sorted_rows]  # `index_type` lists an entry's fields.
+        index_entries = self.index[sorted_rows]  # `index_type` describes the fields of an entry.
         members = [0, *(1 + self.split.fields.index(field) for field in fields)]  # Member 0 is the JSON.
-        sizes, checksums = self._sizes_and_checksums(sorted_rows, entries, members)
+        sizes, checksums = self._sizes_and_checksums(sorted_rows, index_entries, members)
 
-        shard_names = [self.split.shards[shard].name for shard in entries["shard"].tolist()]
-        ranges = list(map(ByteRange, shard_names, entries["offset"].tolist(), sizes.tolist()))
+        shard_names = [self.split.shards[shard].name for shard in index_entries["shard"].tolist()]
+        ranges = list(map(ByteRange, shard_names, index_entries["offset"].tolist(), sizes.tolist()))
         buffers = map(bytearray, self.remote.read(ranges)) if self.remote else self._read_from_disk(ranges)
 
         # The index is converted to lists all at once, which is much quicker than indexing NumPy for each sample.
         samples_by_row = {}
+        # `spans` has the start and size, within `buffer`, of the JSON and then of each wanted array.
         for row, buffer, byte_range, checksum, spans, lengths in zip(
             sorted_rows.tolist(),
             buffers,
             ranges,
             checksums.tolist(),
-            entries["members"][:, members].tolist(),
-            entries["lengths"].tolist(),
+            index_entries["members"][:, members].tolist(),
+            index_entries["lengths"].tolist(),
             strict=True,
         ):
             if zlib.crc32(buffer) != checksum:
@@ -72,7 +73,10 @@ class SplitReader:
         """Returns how many of each sample's bytes to read for these members, and the checksum of those bytes.
 
         Reading stops at the end of the last wanted member, if the column has checksums of prefixes.
+
+        `entries` is the index at `rows`. In `members`, 0 stands for a sample's JSON, and its arrays count from 1.
         """
+        # A sample has one member more than the split has fields, which is its JSON.
         wants_every_member = len(members) > len(self.split.fields)
         if self.prefix_checksums is None or wants_every_member:
             return entries["size"], entries["crc32"]
@@ -93,6 +97,7 @@ class SplitReader:
                 for byte_range in shard_ranges:
                     buffer = np.empty(byte_range.size, np.uint8)
                     bytes_read = os.preadv(descriptor, [buffer.data], byte_range.start)
+                    # A shard that was cut short gives fewer bytes, which then fail the caller's checksum.
                     yield buffer[:bytes_read]
             finally:
                 os.close(descriptor)

@@ -65,6 +65,7 @@ class Remote:
         def list_columns(file_system: Any, folder: str) -> list[str]:
             names = [""] if file_system.exists(join_url(folder, MANIFEST)) else []
             manifest_paths = file_system.glob(join_url(folder, f"*/{MANIFEST}"))
+            # A column's name is that of the folder that holds its manifest.
             return names + sorted(path.split("/")[-2] for path in manifest_paths)
 
         return self._request(list_columns)
@@ -76,6 +77,7 @@ class Remote:
             paths = [join_url(folder, byte_range.name) for byte_range in ranges]
             starts = [byte_range.start for byte_range in ranges]
             stops = [byte_range.start + byte_range.size for byte_range in ranges]
+            # Each result is either a range's bytes, or the exception that reading that range raised.
             results = file_system.cat_ranges(paths, starts, stops, on_error="return")
 
             for byte_range, result in zip(ranges, results, strict=True):

@@ -31,7 +31,10 @@ def neighbours(cache: CacheColumns, names: Collection[str]) -> Iterator[CacheCol
 def have_same_split(
     cache: CacheColumns, other: CacheColumns, split: str, names: Iterable[str], names_with_assets: Iterable[str]
 ) -> bool:
-    """Returns whether two caches have equal shards in `split` of `names`, and equal assets in `names_with_assets`."""
+    """Returns whether two caches have the same content for one split.
+
+    The columns in `names` must have equal shards in `split`, and those in `names_with_assets` must have equal assets.
+    """
     for name in names:
         if _shard_checksums(cache.manifests[name], split) != _shard_checksums(other.manifests[name], split):
             return False
@@ -47,7 +50,11 @@ def _shard_checksums(manifest: Manifest, split: str) -> list[str] | None:
 
 
 def take_shards(column: Column, wanted: FingerprintInputs, cache: CacheColumns) -> list[Shard]:
-    """Links the shards that need not be computed again into the column's folder, and returns their receipts."""
+    """Links the shards that need not be computed again into the column's folder, and returns their receipts.
+
+    They come from the first cache beside `cache` that ran the column with the `wanted` inputs on the same records. A
+    split can be taken even if the two caches differ in their other splits.
+    """
     if not column.is_reusable:
         return []
 

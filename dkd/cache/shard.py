@@ -63,7 +63,10 @@ def write_shard(
 
 
 def _cast(array: np.ndarray, dtype: str, description: str) -> np.ndarray:
-    """Returns the array in its stored type. Floats may be rounded, but no value may overflow or be cut."""
+    """Returns the array in its stored type. Floats may be rounded, but no value may overflow or be cut.
+
+    `description` names the array in an error message, as in "logits of record 7".
+    """
     if np.dtype(dtype).kind != "f":
         cast_array = array.astype(dtype)
         if not np.array_equal(cast_array, array):
@@ -104,10 +107,12 @@ def index_rows(path: Path, shard_number: int) -> np.ndarray:
             file.seek(start)
             data = file.read(end - start + padding)
 
+            # A span is a member's start, counted from the start of its sample, and its size.
             spans = [(member.offset_data - start, member.size) for member in members]
             json_start, json_size = spans[0]
             lengths = json.loads(data[json_start : json_start + json_size])["lengths"]
             rows.append((shard_number, start, len(data), zlib.crc32(data), lengths, spans))
+    # All samples have the same number of lengths and of arrays, so the last one gives both. One span is the JSON's.
     return np.array(rows, dtype=index_type(length_count=len(lengths), array_count=len(spans) - 1))
 
 
@@ -121,6 +126,8 @@ def prefix_checksums(path: Path, rows: np.ndarray) -> np.ndarray:
 
             checksum = 0
             position = 0
+            # The checksum runs through the bytes in the file's order, which may differ from the index's order of
+            # members.
             for member_index in member_ends.argsort():
                 data = file.read(int(member_ends[member_index] - position))
                 checksum = zlib.crc32(data, checksum)

@@ -37,12 +37,14 @@ class Staging:
     def copy_to_node(self) -> None:
         """Copies the files that the node lacks. Each gets its name once it is checked, so a killed copy resumes."""
         folder = self.columns.folder
+        # A local cache with no `stage` is read where it is.
         if folder == self.source.folder:
             return
 
         checksums: dict[Path, str] = {}
         shard_sizes: dict[Path, int] = {}
         for column_name, manifest in self.source.manifests.items():
+            # Without a `stage`, the shards stay at their URL, and only the indexes and assets are copied.
             for shard in manifest.shards() if self.stage else []:
                 checksums[Path(column_name, shard.name)] = shard.sha256
                 shard_sizes[Path(column_name, shard.name)] = shard.bytes
@@ -60,6 +62,7 @@ class Staging:
                 progress.advance()
 
     def _copy(self, relative_path: Path, sha256: str, target: Path) -> None:
+        """Copies one of the cache's files to `target`, and refuses it unless it has the checksum `sha256`."""
         origin = (self.source.remote or self.source.folder) / relative_path.as_posix()
         with atomic_write(target) as scratch:
             try:

@@ -110,6 +110,7 @@ def find_earlier_folder(task: Task[Any], usual_folder: Path) -> Path | None:
     first_match = None
     for folder in sorted(usual_folder.parent.glob(f"{glob.escape(name)}-??????")):
         with suppress(UserError, OSError, KeyError):  # It may be damaged, another task's or another user's.
+            # Only a single folder has inputs stored at its root. Any other cache is judged by its first column.
             root_inputs = stored_inputs(folder)
             column = SingleFolder(task.data_spec, columns, root_inputs) if root_inputs else columns[0]
             stored = root_inputs or stored_inputs(folder / column.name)
@@ -131,6 +132,7 @@ def with_single_folder(task: Task[Any], columns: list[Column], location: Path | 
     stored = _root_inputs(location) if training_columns else None
     if not stored:
         return columns
+    # Every single folder records the names of its scored splits among its settings.
     if _VALIDATION_KEY not in stored.settings or _TEST_KEY not in stored.settings:
         raise UserError(f"{location} is another kind of cache. Check cache.dir.")
 
@@ -139,6 +141,7 @@ def with_single_folder(task: Task[Any], columns: list[Column], location: Path | 
 
 
 def _root_inputs(location: Path | Remote) -> FingerprintInputs | None:
+    """Returns what the column in the cache's root folder was made from, or None if there is no such column."""
     if isinstance(location, Path):
         return stored_inputs(location)
     manifest = location.find_manifest()
@@ -188,6 +191,7 @@ class SingleFolder(Column):
         return settings
 
     def sources(self, *, required: bool) -> dict[str, Source]:
+        """Returns the training split's sources as they are now, and the scored splits' sources as they were stored."""
         scored_sources = {}
         for key, source in self.stored.sources.items():
             # A split's sources are named `SPLIT` or `SPLIT.SOMETHING`.
@@ -196,6 +200,7 @@ class SingleFolder(Column):
         return scored_sources | self.training_columns[0].sources(required=required)
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
+        """Returns the size of each split. A training sample holds one JSON, and the arrays of all training columns."""
         for split in self.scored_splits:
             if not self._holds_current(split):
                 raise UserError(f"The cache cannot be repaired, since its split {split} has changed. {self.remedy}")
@@ -247,6 +252,7 @@ class _ChainedPreprocessor(Preprocessor):
 
         for preprocessor in self.preprocessors[1:]:
             additions = preprocessor.process([sample.record for sample in kept_samples], counts)
+            # Only the first preprocessor may leave a record out. If a later one returns None, the strict zip fails.
             for sample, addition in zip(kept_samples, filter(None, additions), strict=True):
                 sample.record.update(addition.record)
                 sample.arrays.update(addition.arrays)
@@ -275,6 +281,7 @@ def must_keep_assets(column: Column, folder: Path, stored: FingerprintInputs, sc
 
 
 def _has_whole_assets(folder: Path) -> bool:
+    """Returns whether the assets match the manifest. An unfinished column has none, so its assets need only exist."""
     if not (folder / MANIFEST).exists():
         return (folder / ASSETS).is_dir()
     checksums = Manifest.read(folder / MANIFEST).asset_checksums()
@@ -290,11 +297,12 @@ def refuse_changed_lengths(folder: Path, stored: FingerprintInputs, split_name: 
         return
     try:
         earlier_index = np.load(folder / index_name(split_name), mmap_mode="r")
-    except (OSError, ValueError, EOFError):
+    except (OSError, ValueError, EOFError):  # Without a readable earlier index, there is nothing to compare with.
         return
 
     for shard_number, shard in enumerate(split.shards):
         new_index_path = shard_index_path(folder, shard.name)
+        # Only a shard that the repair wrote again has new rows of the index.
         if new_index_path.exists():
             earlier_lengths = earlier_index["lengths"][earlier_index["shard"] == shard_number]
             if not np.array_equal(np.load(new_index_path)["lengths"], earlier_lengths):

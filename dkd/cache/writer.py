@@ -84,7 +84,8 @@ class ColumnWriter:
     def refuse_other_contents(self) -> None:
         """Refuses a folder that holds files, but no column."""
         has_files = any(not path.name.startswith(".") for path in self.folder.glob("*"))
-        # These are looked for in the order in which another job makes them, so that such a job cannot slip between.
+        # Another job may finish the column meanwhile. It writes MANIFEST before it deletes STARTED, so looking for
+        # STARTED first finds one of the two.
         is_column = (self.folder / STARTED).exists() or (self.folder / MANIFEST).exists()
         if has_files and not is_column:
             raise UserError(f"{self.folder} holds files and is not a cache. Choose a new folder for the cache.")
@@ -115,6 +116,7 @@ class ColumnWriter:
         if (self.folder / BUILD).exists():
             started.write(self.folder / STARTED)
         else:
+            # `build/` must never appear without `started.json`, or the folder would be refused as being no cache.
             with atomic_write(self.folder / BUILD) as scratch:
                 started.write(scratch / Path(STARTED).name)
         self.add_receipts(finished_shards)
@@ -123,6 +125,7 @@ class ColumnWriter:
             with atomic_write(self.folder / ASSETS) as scratch:
                 shutil.copytree(new_assets, scratch)
                 apply_default_permissions(scratch)
+        # The manifest is deleted last, since it is the only record of the finished shards until they have receipts.
         (self.folder / MANIFEST).unlink(missing_ok=True)
 
     def store(self, processed: ProcessedShard) -> None:

@@ -60,6 +60,7 @@ def choose_aligner(requested: str, pairs: Sequence[Pair]) -> str:
 def align(pairs: Sequence[Pair], aligner: str, encoder: str, work_folder: Path) -> list[str]:
     """Returns each pair's links in Pharaoh format. Equal pairs get equal links. A pair with an empty side has none."""
     complete_pairs = {pair for pair in pairs if all(pair)}
+    # Pairs of about the same length share a batch, which then needs little padding.
     distinct_pairs = sorted(complete_pairs, key=lambda pair: (len(pair[0]), pair))
 
     column: BatchColumn
@@ -141,6 +142,7 @@ class EncoderColumn(BatchColumn):
         config = load_config(self.encoder, role=role)
         tokenizer = load_tokenizer(self.encoder, role=role)
         with explain_load_errors(self.encoder, role):  # Another kind of model lacks these settings.
+            # The later layers are not loaded, so the last hidden states are those of the layer that is compared.
             config.num_hidden_layers = min(config.num_hidden_layers, _ENCODER_LAYER)
             tokenizer.model_max_length = min(tokenizer.model_max_length, config.max_position_embeddings)
             model = load_model(AutoModel, self.encoder, config=config, new="pooler", role=role).to(device).eval()
@@ -153,14 +155,14 @@ def _align_with_encoder(model: Any, tokenizer: Any, pairs: Sequence[Pair], count
 
     alignments = []
     for english, translation in pairs:
-        cosines = embeddings[english] @ embeddings[translation].T  # English words × translated words
+        cosines = embeddings[english] @ embeddings[translation].T  # [English words, translated words]
         alignments.append(link_nearest_words(cosines).to_pharaoh())
     return alignments
 
 
 @torch.inference_mode()
 def _embed_words(model: Any, tokenizer: Any, sentences: list[str]) -> dict[str, torch.Tensor]:
-    """Returns a unit vector for each word of each sentence, as words × hidden size."""
+    """Returns a unit vector for each word of each sentence, as [words, hidden size], by the sentence."""
     sentence_words = [token_texts(sentence) for sentence in sentences]
     encoded = tokenizer(sentence_words, is_split_into_words=True, truncation=True)
     lengths = [len(input_ids) for input_ids in encoded.input_ids]
@@ -168,7 +170,7 @@ def _embed_words(model: Any, tokenizer: Any, sentences: list[str]) -> dict[str, 
     embeddings = {}
     for indices in by_length(lengths, _TOKENS_PER_FORWARD_PASS):
         batch = tokenizer.pad({"input_ids": [encoded.input_ids[index] for index in indices]}, return_tensors="pt")
-        hidden_states = model(**batch.to(model.device)).last_hidden_state.cpu()  # sentences × pieces × hidden size
+        hidden_states = model(**batch.to(model.device)).last_hidden_state.cpu()  # [sentences, pieces, hidden size]
         for index, piece_states in zip(indices, hidden_states, strict=True):
             num_words = len(sentence_words[index])
             embeddings[sentences[index]] = _pool_pieces(piece_states, encoded.word_ids(index), num_words)
@@ -176,31 +178,35 @@ def _embed_words(model: Any, tokenizer: Any, sentences: list[str]) -> dict[str, 
 
 
 def _pool_pieces(piece_states: torch.Tensor, word_ids: list[int | None], num_words: int) -> torch.Tensor:
-    """Sums the states of each word's pieces into a unit vector. `word_ids` has None for a special token."""
+    """Sums the states of each word's subword pieces into a unit vector, and returns [words, hidden size].
+
+    `word_ids` has the index of each piece's word, or None for a special token.
+    """
     positions = [position for position, word_id in enumerate(word_ids) if word_id is not None]
     word_of_piece = torch.tensor([word_ids[position] for position in positions], dtype=torch.long)
-    piece_states = piece_states[positions]  # pieces × hidden size
+    piece_states = piece_states[positions]  # [pieces, hidden size]
 
     centered_states = piece_states - piece_states.mean(0)  # The mean mostly encodes the sentence's language.
-    word_states = piece_states.new_zeros(num_words, piece_states.shape[1])  # words × hidden size
+    word_states = piece_states.new_zeros(num_words, piece_states.shape[1])  # [words, hidden size]
     word_states.index_add_(0, word_of_piece, centered_states)
     return normalize(word_states)
 
 
 def link_nearest_words(cosines: torch.Tensor) -> Links:
-    """Links words by their `cosines`, which are English words × translated words.
+    """Links words by their `cosines`, which are [English words, translated words].
 
     Two words that are clearly each other's nearest have a sure link. A word has a possible link to its nearest, and
     to the neighbours of the word that it is surely linked to.
     """
     padded = pad(cosines, (0, 1, 0, 1), value=-1)  # Now every word has a second nearest.
-    row_top2 = padded[:-1].topk(2, dim=1).values  # English words × 2
-    column_top2 = padded[:, :-1].topk(2, dim=0).values  # 2 × translated words
+    row_top2 = padded[:-1].topk(2, dim=1).values  # [English words, 2]
+    column_top2 = padded[:, :-1].topk(2, dim=0).values  # [2, translated words]
     is_similar = cosines > _MIN_COSINE
 
     leads_its_row = cosines >= row_top2[:, 1:] + _MIN_LEAD
     leads_its_column = cosines >= column_top2[1:] + _MIN_LEAD
     is_sure = is_similar & leads_its_row & leads_its_column
+    # A link that is much weaker than the sentence's other sure links is not sure after all.
     is_sure &= cosines >= _MIN_SHARE_OF_MEDIAN * cosines[is_sure].median()
 
     # An English word may be translated by two words, of which only one has the sure link.

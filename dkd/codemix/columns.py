@@ -91,6 +91,7 @@ class BatchColumn(Column):
         return results
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
+        """Saves the batches' keys as an asset, and returns the size of the one split. A record is a whole batch."""
         (assets[self.name] / _KEYS_FILE).write_text(json.dumps(self._batch_keys))
         # A result is about as large as its item.
         payload_bytes = sum(len(json.dumps(batch)) for batch in self._batches())
@@ -154,9 +155,11 @@ class _BatchPreprocessor(Preprocessor):
         return self.column.load(self.device)
 
     def process(self, records: Sequence[BatchRecord], counts: Counter[str]) -> list[Sample | None]:
+        """Returns a sample for each batch, and adds the batch's own counts to `counts`, even if it was stored."""
         samples: list[Sample | None] = []
         for record in records:
             key = record["key"]
+            # Another column in the work folder may have this batch, or else an earlier release's file may.
             batch = self.stored_batches.get(key) or self.old_pieces.find(record["items"])
             if batch is None:
                 batch = self._compute(record["items"])

@@ -85,6 +85,7 @@ def read_alignments(path: Path, pairs: Sequence[Pair]) -> list[str]:
         raise UserError(f"{path} has {num_lines}, for {num_pairs}. Give each pair one line.")
 
     is_saved_by_dkd = path.name.removesuffix(".gz").endswith(".jsonl")
+    # Another aligner counts words between spaces, and needs a pattern for them. dkd's own file counts tokens.
     word_pattern = None if is_saved_by_dkd else _infer_word_pattern(path, lines, pairs)
 
     alignments = []
@@ -99,6 +100,7 @@ def read_alignments(path: Path, pairs: Sequence[Pair]) -> list[str]:
 
 
 def _parse_saved_line(line: str, pair: Pair) -> Links:
+    """Returns the links in a JSON line that dkd saved, or raises `ValueError` if they do not fit the pair."""
     english, translation = pair
     saved = _SavedAlignment.model_validate_json(line)
     if saved.english != token_texts(english) or saved.other != token_texts(translation):
@@ -125,6 +127,7 @@ def _infer_word_pattern(path: Path, lines: Sequence[str], pairs: Sequence[Pair])
             if _first_link_outside(Links.parse(line), *ascii_lengths):
                 return _WORD_BETWEEN_ANY_SPACES
 
+    # No link went beyond the last word. Only many such lines show that the aligner split at ASCII spaces alone.
     if 0 < len(ambiguous_line_numbers) < _MIN_LINES_AS_EVIDENCE:
         raise UserError(
             f"{path}, line {ambiguous_line_numbers[0]}: its sentences have a no-break or other unusual space, and "
@@ -174,6 +177,7 @@ def _check_in_range(links: Links, num_sources: int, num_targets: int) -> None:
 
 
 def _first_link_outside(links: Links, num_sources: int, num_targets: int) -> Link | None:
+    """Returns the first link that does not fit `num_sources` English and `num_targets` translated words, or None."""
     for source, target in sorted(links.sure | links.possible):
         if source >= num_sources or target >= num_targets:
             return source, target

@@ -31,6 +31,7 @@ def switch_point_fraction(tags: Tags) -> float:
 
 def mixedness(tags_by_sentence: Sequence[Tags]) -> dict[str, float]:
     """Returns the percentage of sentences that are mixed, and the mean CMI and SPF. Empty sentences do not count."""
+    # If every sentence is empty, a single empty one stands in, so that the means are 0 and not an error.
     sentences = [tags for tags in tags_by_sentence if tags] or [[]]
     is_mixed = [len({tag for tag in tags if tag}) > 1 for tags in sentences]
     return {

@@ -55,7 +55,10 @@ class Mixer:
     def mix(
         self, pairs: Sequence[Pair], alignments: Sequence[str], work_folder: Path, counts: Counter[str]
     ) -> list[MixedSentence]:
-        """Returns each pair's mix, and adds the phrases that were switched or left alone to `counts`."""
+        """Returns each pair's mix. `alignments` has each pair's links, in Pharaoh format.
+
+        `counts` is updated with the number of phrases that were switched, and of those left alone, by reason.
+        """
         self._refuse_unspaced(pairs)
         english_sentences = [english for english, _ in pairs]
         analyses = analyse_sentences(english_sentences, self.settings.tagger, work_folder)
@@ -64,6 +67,7 @@ class Mixer:
         for pair, english, alignment in zip(pairs, english_sentences, alignments, strict=True):
             inputs.append(_MixInput(pair, analyses[english], alignment))
         results = MixColumn(inputs, self.language, work_folder).compute(counts)
+        # The results were stored as JSON, which turned each named tuple into a list.
         return [MixedSentence(*result) for result in results]
 
     def _refuse_unspaced(self, pairs: Sequence[Pair]) -> None:

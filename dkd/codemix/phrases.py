@@ -105,6 +105,7 @@ def analyse(doc: Doc) -> Analysis:
     _retag_can_as_noun(doc)
 
     # spaCy splits a sentence in another way than dkd does, so their tokens are matched by character.
+    # This maps a character's offset to the index of dkd's token there. A space is in no token.
     token_index_at: dict[int, int] = {}
     for index, token in enumerate(tokenize(doc.text)):
         token_index_at.update(dict.fromkeys(range(token.start, token.end), index))
@@ -133,6 +134,7 @@ def _retag_can_as_noun(doc: Doc) -> None:
     """Corrects the tagger, which takes the `can` of `Is the trash can full?` for a verb."""
     for token in doc[1:]:
         if token.lower_ == "can" and token.nbor(-1).pos_ == "NOUN":
+            # "VB" tags a verb in its base form, which the modal `can` needs after it.
             is_followed_by_verb = any(later.tag_ == "VB" for later in doc[token.i :])
             if not is_followed_by_verb:
                 token.pos_ = "NOUN"
@@ -172,7 +174,10 @@ def _candidate_spans(doc: Doc) -> Iterator[list[SpacyToken]]:
 def _runs_of(
     tokens: Iterable[SpacyToken], parts_of_speech: Sequence[str], *, across_hyphens: bool
 ) -> Iterator[list[SpacyToken]]:
-    """Yields each longest run of tokens that have one of these parts of speech, and are no function words."""
+    """Yields each longest run of tokens that have one of these parts of speech, and are no function words.
+
+    With `across_hyphens`, a hyphen that has no space after it continues the run, as in `T-shirt`.
+    """
 
     def belongs(token: SpacyToken) -> bool:
         if token.text == "-" and not token.whitespace_:
@@ -188,6 +193,7 @@ def _is_function_word(token: SpacyToken) -> bool:
     """Returns whether the word stays in the translation's language, whatever its part of speech."""
     if token.lower_ in _FUNCTION_WORDS or token.tag_ in ("WRB", "CD"):  # Those tags are for `how` and for numbers.
         return True
+    # The second word of a fixed expression counts too, as `course` in `of course` or `front` in `in front of`.
     start = max(token.i - 1, 0)
     with_previous = token.doc[start : token.i + 1].text.lower()
     with_previous_and_next = token.doc[start : token.i + 2].text.lower()

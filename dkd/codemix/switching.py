@@ -37,7 +37,11 @@ class _UnsafeSwitch(Exception):
 
 
 def mix(pair: Pair, analysis: Analysis, links: Links, language: str, counts: Counter[str]) -> MixedSentence:
-    """Switches every phrase that can safely be switched, and counts each other phrase under its reason."""
+    """Returns the translation with every English phrase that can safely be switched put into it.
+
+    `language` is the translation's code, for the words' tags. `counts` is updated with the phrases that were switched,
+    and with the phrases and lines that were left alone, by reason.
+    """
     english_tokens = tokenize(pair[0])
     translated_tokens = tokenize(pair[1])
 
@@ -46,7 +50,7 @@ def mix(pair: Pair, analysis: Analysis, links: Links, language: str, counts: Cou
         counts["empty lines"] += 1
     elif _spelling(english_tokens) == _spelling(translated_tokens):
         counts["untranslated lines"] += 1
-        language = ENGLISH
+        language = ENGLISH  # The "translation" is the English sentence, so its words are tagged as English.
     elif not english_tokens:
         counts["lines with no English"] += 1
     else:
@@ -64,7 +68,10 @@ class _AlignedPair:
     links: Links
 
     def choose_switches(self, counts: Counter[str]) -> list[_Switch]:
-        """Tries the phrases in order. A phrase that is switched takes over from any earlier ones inside it."""
+        """Tries the phrases in order. A phrase that is switched takes over from any earlier ones inside it.
+
+        `counts` is updated with the number of phrases that were switched, and of those left alone, by reason.
+        """
         switches: list[_Switch] = []
         for phrase in self.analysis.phrases:
             sources = set(phrase.sources)
@@ -85,6 +92,7 @@ class _AlignedPair:
     def _find_targets(self, phrase: Phrase) -> range:
         """Returns the span of the translation that says just what the phrase says, or raises `_UnsafeSwitch`."""
         content_sources = [source for source in self.analysis.content_words if source in phrase.sources]
+        # The links of the phrase's content words say where it goes. If it has none, all its tokens count.
         anchor_sources = content_sources or phrase.sources
         linked_targets = [target for source, target in self.links.sure if source in anchor_sources]
         word_targets = [target for target in linked_targets if self.translation[target].text[0].isalnum()]
@@ -100,7 +108,11 @@ class _AlignedPair:
         return targets
 
     def _refuse_doubling(self, phrase: Phrase, content_sources: list[int], targets: range) -> None:
-        """Checks that the targets have all that the phrase says. Otherwise the mix would say some of it twice."""
+        """Checks that the targets have all that the phrase says. Otherwise the mix would say some of it twice.
+
+        `content_sources` are the indices of the phrase's content words, and `targets` those of the translated tokens
+        that the phrase would replace.
+        """
         for source in content_sources:
             if not any(self._translates(source, target) for target in targets):
                 raise _UnsafeSwitch("not aligned")
@@ -116,21 +128,23 @@ class _AlignedPair:
         """
         if (source, target) in self.links.sure:
             return True
-        parts = [part for part in self.analysis.content_words if (part, target) in self._best_links_of_sources]
-        if source not in parts:
+        compound_parts = [part for part in self.analysis.content_words if (part, target) in self._best_links_of_sources]
+        if source not in compound_parts:
             return False
-        english_length = sum(_length_in_letters(self.english[part]) for part in parts)
+        english_length = sum(_length_in_letters(self.english[part]) for part in compound_parts)
         return _length_in_letters(self.translation[target]) >= _MIN_COMPOUND_LENGTH * english_length
 
     def _refuse_losing(self, phrase: Phrase, targets: range) -> None:
         """Checks that the phrase has all that the targets say. Otherwise the mix would lose some of it."""
         for target in targets:
             token = self.translation[target]
+            # A short word with no sure link, such as an article, can be dropped without loss.
             is_filler = target not in self._sure_targets and token.is_word and _may_be_particle(token)
             is_linked_to_phrase = any((source, target) in self._best_links_of_targets for source in phrase.sources)
             if not (is_filler or is_linked_to_phrase):
                 raise _UnsafeSwitch("scattered")
 
+        # No target may also translate an English content word outside the phrase.
         for source, target in self._best_links_of_sources:
             if target in targets and source not in phrase.sources and source in self.analysis.content_words:
                 raise _UnsafeSwitch("sharing a word")
@@ -202,6 +216,7 @@ def _apply_switches(
             words.append(token.text)
             tags.append(tag if token.is_word else None)
 
+    # These two mark how far the translation has been copied or replaced, in tokens and in characters.
     next_target = 0
     next_character = 0
     for sources, targets in sorted(switches, key=lambda switch: switch.targets.start):

@@ -57,6 +57,7 @@ def fetch(name: str) -> None:
         if name != DEFAULT_MODEL:
             raise
         with locked(DOWNLOAD_FOLDER.parent, wait=True):
+            # Another job may have downloaded the model while this one waited for the lock.
             if not DOWNLOAD_FOLDER.exists():
                 _download_default_model()
 

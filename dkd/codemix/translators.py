@@ -38,6 +38,8 @@ class SentenceTranslator:
         """Returns a translation of each sentence. Each distinct one is translated once, and an empty one stays empty.
 
         Every rank makes this call. The results are kept in `work_folder`, and are not computed a second time.
+
+        `counts` is updated with the number of distinct sentences, and with whatever the model found unusual in them.
         """
         # Sentences of about the same length share a batch, which then needs little padding.
         distinct_sentences = sorted(set(sentences) - {""}, key=lambda sentence: (len(sentence), sentence))

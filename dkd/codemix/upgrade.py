@@ -28,6 +28,9 @@ def digest_in_use(compute_digest: Callable[[], str], has_folder: Callable[[str],
     """Returns the digest that names a folder of generated questions.
 
     That is today's digest, unless only the digest of dkd 0.2 has a folder.
+
+    `compute_digest` is called once for each release's way of digesting a model. `has_folder` says whether there is a
+    folder for a digest.
     """
     digests_tried = []
     for digest in hub.digests_across_releases(compute_digest):
@@ -63,9 +66,11 @@ class OldPieces:
     def find(self, items: Sequence[Any]) -> Record | None:
         """Returns this batch's "results" and "counts", as in a `columns.BatchRecord`, if a piece has them."""
         for naming in self._namings:
+            # Earlier releases named a piece by the first 32 digits of this digest.
             path = self.folder / f"{digests.of_values([naming.prefix, *items])[:32]}.json"
             if not path.exists():
                 continue
+            # The model of that release may have dropped sentences from such a line, so the batch is translated again.
             if naming.is_by_whole_lines and _has_line_of_several_sentences(items):
                 continue
             piece = _Piece.read(path)
@@ -74,6 +79,7 @@ class OldPieces:
 
     @cached_property
     def _namings(self) -> list[_Naming]:
+        """Every way in which an earlier release may have named this step's pieces."""
         if not self.folder.is_dir():
             return []
         return list(chain.from_iterable(hub.digests_across_releases(self._list_namings)))

@@ -89,6 +89,7 @@ def read_file(path: Path, derived_files: tuple[Path, ...] = ()) -> Settings:
     if base_name:
         base_settings = read_file(find_recipe(str(base_name), path.parent), (*derived_files, path.resolve()))
 
+    # If the file belongs to a run or a sweep that was moved, its paths are corrected.
     values = moved.follow_move(path, flatten(tree))
     return merge(base_settings, {key: Entry(value, str(path)) for key, value in values.items()})
 
@@ -98,6 +99,7 @@ def parse_overrides(overrides: Sequence[str]) -> Settings:
     settings = {}
     for override in overrides:
         key, equals_sign, text = override.partition("=")
+        # A bare URL may have an = in its query, and is no override either.
         if not equals_sign or "://" in key:
             raise UserError(
                 f"{without_secrets(override)!r} is not an override. Write key=value, such as train.steps=100."
@@ -152,6 +154,7 @@ def validate(
     values: dict[str, Any] = {}
     for key, entry in settings.items():
         container_type = get_origin(key_types.get(key))
+        # A table is a key of type dict, whose entries are set as `TABLE.NAME`. A null entry is left out.
         is_table_entry = get_origin(key_types.get(key.rpartition(".")[0])) is dict
         if is_table_entry:
             if entry.value is not None:
@@ -171,7 +174,10 @@ def validate(
 
 
 def _refuse_unless_null_section(key: str, entry: Entry, known_keys: list[str], other_keys: Sequence[str]) -> None:
-    """Refuses a key that takes no value of its own. A section, or a table (a key of type dict), may be null."""
+    """Refuses a key that takes no value of its own. A section, or a table (a key of type dict), may be null.
+
+    `known_keys` are the keys that take a value. `other_keys` are only further candidates for "Did you mean".
+    """
     is_table = key in known_keys
     is_section = any(known_key.startswith(f"{key}.") for known_key in known_keys)
     if not is_table and not is_section:
@@ -190,12 +196,17 @@ def _nearest_key(key: str, known_keys: Iterable[str]) -> str:
     candidates = list(known_keys)
     last_part = key.rpartition(".")[2]
     namesakes = [candidate for candidate in candidates if candidate.rpartition(".")[2] == last_part]
+    # With no cutoff, there is always a match.
     return difflib.get_close_matches(key, namesakes or candidates, n=1, cutoff=0)[0]
 
 
 def _describe_problems(error: ValidationError, settings: Settings, name: str) -> Iterator[str]:
-    """Yields a line for each of pydantic's errors, which names the key and where it was set."""
+    """Yields a line for each of pydantic's errors, which names the key and where it was set.
+
+    If no setting is at fault, the line begins with `name`, the name of the recipe.
+    """
     for problem in error.errors():
+        # pydantic's location also has list indices, and "[key]" for a dictionary's key. A dotted key has neither.
         key = ".".join(part for part in problem["loc"] if isinstance(part, str) and part != "[key]")
         reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
         if key in settings:
@@ -239,7 +250,10 @@ def override_without_secrets(override: str) -> str:
 
 
 def secret_environment(recipe: Recipe, *keys: str) -> dict[str, str]:
-    """Returns the environment that gives a job the secrets in the URLs under `keys`, which a recipe's copy lacks."""
+    """Returns the environment variable that passes the whole URLs under `keys` to a job, secrets and all.
+
+    The job needs it because a stored copy of the recipe has its URLs without their secrets.
+    """
     urls = {"tracking.uri": recipe.tracking.uri, "cache.dir": recipe.cache.url or ""}
     overrides = [f"{key}={urls[key]}" for key in keys if urls[key] != without_secrets(urls[key])]
     return {PRIVATE_OVERRIDES: "\n".join(overrides)}

@@ -74,6 +74,7 @@ class LanguageCode:
         """Returns the widely written language whose name, in any language, this text begins with."""
         from language_data.names import name_to_code  # It reads a large table.
 
+        # "und" is the code for an undetermined language, so the name may be written in any.
         text = name_to_code("language", name, "und")
         if not text:
             return None
@@ -122,6 +123,7 @@ class LanguageCode:
         if not matches:
             return same_script[0] if len(same_script) == 1 else None
 
+        # Of several matches, one that also has the same region is preferred, and then the shortest.
         exact_matches = [code for code in matches if Language.get(code) == Language.get(self.text)]
         return min(exact_matches or matches, key=len)
 

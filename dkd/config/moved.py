@@ -30,7 +30,10 @@ _SETTINGS_FILES = {
 
 
 def follow_move(file: Path, values: dict[str, Any]) -> dict[str, Any]:
-    """Returns a file's dotted settings as they would be if its run or sweep had been made where it is now."""
+    """Returns a file's dotted settings as they would be if its run or sweep had been made where it is now.
+
+    `values` are the settings as they were read from `file`. Those of any other kind of file come back unchanged.
+    """
     settings_file = _SETTINGS_FILES.get(file.name)
     new_folder = file.resolve().parent
     output = values.get("output")
@@ -90,6 +93,7 @@ def folder_id(marker: Path, settings: Path) -> str:
     if not original_folder:
         return stored_id
 
+    # A copy's id is a digest of the stored id and the copy's path, so it is the same on every call.
     with suppress(OSError):
         has_original = _read_marker(Path(original_folder, marker.name)).get("id") == stored_id
         if has_original and not marker.parent.samefile(original_folder):

@@ -23,6 +23,7 @@ def _make_absolute(path: Path) -> Path:
 
 
 def _parse_folder_or_url(value: object) -> Path | str:
+    """Returns a URL as a `str` and a folder as an absolute `Path`, so that the type tells them apart."""
     if "://" in str(value):
         return str(value)
     return TypeAdapter(Folder).validate_python(value)
@@ -299,11 +300,13 @@ class Recipe(Section):
 
     def method(self) -> dict[str, Any]:
         """Returns the keys that decide what a student learns from a given cache, with their values."""
+        # A resumed run may also change where training ends, but those keys do change what the student learns.
         keys_with_no_effect = self.RESUMABLE - ENDING_KEYS
         return {key: value for key, value in self.flat().items() if key not in keys_with_no_effect}
 
     def affects_evaluation(self, key: str) -> bool:
         """Returns whether `dkd evaluate` uses this key. It refuses to override any other."""
+        # These two are in sections for training, but scoring also reads the cache and gathers weights.
         if key in ("cache.dir", "train.max_gathered"):
             return True
         section = key.partition(".")[0]

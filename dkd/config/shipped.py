@@ -40,5 +40,6 @@ def shipped_files() -> list[ShippedFile]:
         text = (SHIPPED_FOLDER / f"{name}.yaml").read_text("utf-8")
         purpose = text.partition("\n")[0].removeprefix("# ")
         declaration = re.search(r"^# group: (\w+)$", text, re.MULTILINE)
+        # A file that declares no group is listed as a variant.
         files.append(ShippedFile(name, purpose, declaration[1] if declaration else "variant"))
     return files

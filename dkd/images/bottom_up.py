@@ -40,6 +40,7 @@ class _Row(NamedTuple):
         if len(cells) not in _COLUMN_COUNTS:
             raise self._damage_error(f"it should have 6 or 10 columns, with tabs between, and has {len(cells)}")
         try:
+            # Both layouts begin with the id and the image's two sides, and end with the count, boxes and features.
             width = _parse_int(cells[1])
             height = _parse_int(cells[2])
             num_regions = _parse_int(cells[-3])
@@ -51,6 +52,7 @@ class _Row(NamedTuple):
             height = _parse_int(cells[1])
             width = _parse_int(cells[2])
 
+        # Each region has a box of 4 coordinates, and the same number of features.
         is_empty = min(width, height, num_regions, features.size) < 1
         if is_empty or boxes.size != 4 * num_regions or features.size % num_regions:
             raise self._damage_error(f"its size, boxes and features do not fit {num_regions} regions")
@@ -65,6 +67,7 @@ class _Row(NamedTuple):
         """Returns the number of base64 characters in the features, without copying that long cell."""
         cell = self.cells[-1]
         length = len(cell)
+        # The usual extraction script wraps the cell in b'…', which does not count.
         if cell.startswith("b'"):
             length -= 2
         if cell.endswith("'"):
@@ -131,6 +134,7 @@ class BottomUp(RegionSource):
                 whole_images.add(row.image_name)
                 key = wanted.find(row.image_name)
                 if key is not None:
+                    # `setdefault` returns an earlier location if the image has been seen before.
                     first_location = locations_by_key.setdefault(key, row.location)
                     if first_location != row.location:
                         raise UserError(
@@ -138,6 +142,7 @@ class BottomUp(RegionSource):
                         )
                 progress.advance()
 
+        # An image's whole row may come after its cut one, so the cut rows are judged only after the last row.
         for name, cut_row_error in zip(cut_row_images, cut_row_errors, strict=True):
             if name not in whole_images:
                 raise cut_row_error
@@ -151,7 +156,10 @@ class BottomUp(RegionSource):
         return kind, set(locations_by_key)
 
     def _check_row(self, row: _Row, first_row: _FirstRow | None) -> _FirstRow:
-        """Refuses a row that is damaged or of another shape than the first whole row, and returns that first row."""
+        """Refuses a row that is damaged or of another shape than the first whole row, and returns that first row.
+
+        `first_row` is None until a whole row has been seen. This row then becomes the first, unless it is cut.
+        """
         num_regions, feature_size = row.regions().features.shape
         if first_row is None:
             if not self._is_cut(row):

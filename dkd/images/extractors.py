@@ -58,7 +58,9 @@ def _load_detr(name: str, config: Any) -> Any:
 
 def _rename(name: str) -> str:
     """Turns timm's name for a weight of the ResNet into that of transformers."""
+    # The stem's `conv1` and `bn1` are renamed first, so that the rule for a block's layers does not match them.
     name = re.sub(r"(?<=conv_encoder\.model\.)(conv|bn)1", r"embedder.embedder.\1", name)
+    # timm counts stages and a block's layers from 1, and transformers counts them from 0.
     name = re.sub(r"\blayer(\d)\.", lambda stage: f"encoder.stages.{int(stage[1]) - 1}.layers.", name)
     name = re.sub(r"\b(conv|bn)(\d)\b", lambda layer: f"layer.{int(layer[2]) - 1}.{layer[1]}", name)
     name = name.replace("downsample.0", "shortcut.conv").replace("downsample.1", "shortcut.bn")

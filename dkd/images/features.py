@@ -45,6 +45,7 @@ def region_stats(kind: FeatureKind, images: int, dtype: str) -> SplitStats:
     """Returns the size of a split that stores the features and boxes of this many images."""
     values_per_image = kind.regions * (kind.size + 4)  # Each region has a box of 4 coordinates too.
     bytes_per_image = values_per_image * getattr(torch, dtype).itemsize + _NPY_HEADERS_AND_JSON_BYTES
+    # A sample's members are its JSON and its arrays.
     return SplitStats(images, members=1 + len(REGION_ARRAYS), payload_bytes=images * bytes_per_image)
 
 
@@ -125,6 +126,7 @@ class FeatureFolder(RegionSource):
             if not path.is_file() or digests.cached_file_digest(path) != sha256:
                 raise UserError(f"{path} is damaged or missing. Run `dkd data features` again to rebuild it.")
 
+        # Two stored images must not both answer to one wanted key.
         names_by_key: dict[str, str] = {}
         for record in self.find(wanted):
             name = record["name"]
@@ -150,6 +152,7 @@ class FeatureFolder(RegionSource):
             stored_name = str(stored_record.get("name", stored_record["image"]))
             key = wanted.find(stored_name)
             if key is not None:
+                # The first read skipped the large arrays, so that only a wanted image pays for them.
                 arrays = reader.read([row], REGION_ARRAYS)[0].arrays
                 yield stored_record | {"image": key, "name": stored_name} | arrays
 

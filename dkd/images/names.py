@@ -25,7 +25,7 @@ def image_name(given: str) -> str:
     match = _NUMBER.fullmatch(stem)
     if match:
         coco_prefix, digits = match.groups()
-        stem = str(int(digits))
+        stem = str(int(digits))  # This drops the leading zeros.
         if coco_prefix:  # COCO's ids need no folder to be unique.
             folders = []
     return "/".join([*folders, stem])
@@ -74,7 +74,8 @@ class ImageNames:
     def find(self, stored_name: str, folder: str = "") -> str | None:
         """Returns the key of the one image in this set that a photograph or a row of features can be, or else None.
 
-        `stored_name` is the `image_name` of that file or row. `folder` is put before it, and ends in a slash.
+        `stored_name` is the `image_name` of that file or row. `folder`, which ends in a slash, is put before that
+        name, so that an image in this set that names another folder does not match.
         """
         candidates = [stored_name] if self.has(stored_name) else self._by_id.get(image_id(stored_name), [])
         matches = [name for name in candidates if name == stored_name or may_be_same(name, folder + stored_name)]

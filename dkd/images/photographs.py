@@ -94,6 +94,7 @@ class Photographs(RegionSource):
         def compute_digest() -> str:
             return digests.of_values((key, digests.of_file(path)) for key, path in keys_and_paths)
 
+        # The digest depends on the keys as well as on the files, so it is cached under a name that covers the keys.
         computation_name = f"photographs {digests.of_values(key for key, _ in keys_and_paths)}"
         return digests.cached_digest((path for _, path in keys_and_paths), computation_name, compute_digest)
 
@@ -111,14 +112,15 @@ class Photographs(RegionSource):
             )
         available_keys = self.refuse_broken(wanted)
 
+        # The extractor is digested twice, the first time as dkd 0.2 did, so that a student of that release matches.
         with hub.earlier_digests():
             earlier_digest = extractor_source(self.extractor, required=True).digest
         digest = extractor_source(self.extractor, required=True).digest
         extractor = load_extractor(self.extractor)
         name = f"{extractor.region_description} of {Path(self.extractor).name}"
-        regions, size = extractor.shape
+        num_regions, feature_size = extractor.shape
         kind = FeatureKind(
-            name=name, extractor_digest=digest, earlier_digest=earlier_digest, regions=regions, size=size
+            name=name, extractor_digest=digest, earlier_digest=earlier_digest, regions=num_regions, size=feature_size
         )
         return kind, available_keys
 

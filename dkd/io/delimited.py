@@ -45,6 +45,7 @@ class DelimitedFile:
         """Streams the cells of each row that is not blank, with the row's location for messages."""
         is_quoted = self.delimiter != "\t" or self._has_quoted_tsv_cells()
         width = 0  # The number of cells in the first row that is not blank, once that has been read.
+        # The check for stray quotes reads the whole file, so it is made only once, at the first suspicious row.
         has_checked_quotes = False
         for row in self._parse(is_quoted):
             is_blank = not any(cell.strip() for cell in row.cells)
@@ -70,18 +71,24 @@ class DelimitedFile:
         candidates = ["\t", ";", ","]  # The earlier one wins a tie.
         if has_header:
             header = next((line for line in self._lines() if line.strip()), "")
+            # The header's commonest delimiter comes first. Among equally common ones, the comma now leads.
             delimiters_in_header = [delimiter for delimiter in reversed(candidates) if delimiter in header]
             candidates = sorted(delimiters_in_header, key=header.count, reverse=True) or [","]
         if len(candidates) == 1:
             return candidates[0]
 
         lines = [f"{line}\n" for line in islice(self._lines(), _LINES_TO_SNIFF)]
+        # The last two suffixes are looked at, since the name may end in `.tsv.gz`.
         is_named_tsv = ".tsv" in (suffix.lower() for suffix in self.path.suffixes[-2:])
         if is_named_tsv and "\t" in candidates and any("\t" in line for line in lines):
             return "\t"
         return max(candidates, key=lambda delimiter: _count_regular_rows(lines, delimiter))
 
     def _parse(self, is_quoted: bool) -> Iterator[_ParsedRow]:
+        """Yields each row with the lines that it spans. Unless `is_quoted`, a quote is ordinary text.
+
+        `csv.reader` does not say which lines made a row, so they are recorded as it asks for them.
+        """
         row_lines: list[str] = []
 
         def recorded_lines() -> Iterator[str]:
@@ -109,18 +116,25 @@ class DelimitedFile:
         if self.delimiter == "\t":
             return False
         first_row = next((line for line in self._lines() if self.delimiter in line), "")
+        # Each quoted cell becomes a placeholder, so that the delimiters inside it are not counted.
         outside_quotes = re.sub(_QUOTED_CELL, "x", first_row)
         delimiter_count = outside_quotes.count(self.delimiter)
         return delimiter_count > 0 and delimiter_count == outside_quotes.count(f"{self.delimiter} ")
 
     def _may_be_several_rows(self, row: _ParsedRow, width: int) -> bool:
-        """Returns whether each line of the row would be a whole row, if its two quotes were taken for text."""
+        """Returns whether each line of the row would be a whole row, if its two quotes were taken for text.
+
+        `width` is the number of cells in a whole row.
+        """
         if len(row.lines) < 2 or width < 2 or any('"' in cell for cell in row.cells):
             return False
         return all(line.count(self.delimiter) == width - 1 for line in row.lines if line.strip())
 
     def _refuse_stray_quotes(self, row: _ParsedRow, width: int, is_quoted: bool) -> None:
-        """Refuses a row that may be several, unless another row shows that the file has line breaks in its cells."""
+        """Refuses a row that may be several, unless another row shows that the file has line breaks in its cells.
+
+        Only the whole file can tell, so it is parsed a second time. `width` is the number of cells in a whole row.
+        """
         multiline_rows = (candidate for candidate in self._parse(is_quoted) if len(candidate.lines) > 1)
         if not all(self._may_be_several_rows(candidate, width) for candidate in multiline_rows):
             return
@@ -135,16 +149,19 @@ class DelimitedFile:
     def _has_quoted_tsv_cells(self) -> bool:
         """Returns whether a TSV file's quotes enclose its cells, as a spreadsheet's do. In most files they are text.
 
-        They enclose cells only if no quote stands anywhere else, and the file shows why they were written.
+        The quotes count as enclosing only if every one does enclose a cell, and the writer had a reason to add them: a
+        cell needs them, all text is quoted, or just the cells with a comma are.
         """
         quotes = _survey_quotes(self._lines())
         if quotes is None or quotes.quoted_cells == 0:
             return False
 
+        # If all lines have the same number of tabs, what looks like a cell of several lines is only two stray quotes.
         is_each_line_a_row = len(quotes.tab_counts) == 1 and quotes.tab_counts != {0}
         if quotes.has_multiline_cell and is_each_line_a_row:
             return False
 
+        # One or two quoted cells are too few to show that the writer quotes all text.
         is_all_text_quoted = quotes.bare_texts == 0 and quotes.quoted_cells > 2
         if quotes.has_cell_that_needs_quotes or is_all_text_quoted:
             return True
@@ -184,11 +201,13 @@ class _QuoteSurvey:
     """The numbers of tabs that the file's lines have."""
 
     def add_row(self, cells: list[str]) -> None:
+        """Counts one row's cells, which still have their enclosing quotes."""
         for cell in cells:
             if cell.startswith('"'):
                 self.quoted_cells += 1
                 if "," in cell:
                     self.quoted_with_comma += 1
+                # A writer has to quote a cell that holds a quote, a tab or a line break, and may quote an empty one.
                 if cell == '""' or any(character in cell[1:-1] for character in '"\t\n'):
                     self.has_cell_that_needs_quotes = True
             else:

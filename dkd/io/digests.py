@@ -60,16 +60,16 @@ def cached_digest(paths: Iterable[Path], kind: str, compute: Callable[[], str]) 
     It is computed again when a file's name, inode, size or change time is new. `kind` must name the computation and
     every setting that it depends on.
     """
-    identities = []
+    file_identities = []
     total_bytes = 0
     for path in paths:
         status = path.stat()
-        identities.append([path.name, status.st_ino, status.st_size, status.st_ctime_ns])
+        file_identities.append([path.name, status.st_ino, status.st_size, status.st_ctime_ns])
         total_bytes += status.st_size
     if total_bytes < MIN_CACHED_BYTES:
         return compute()
 
-    cache_file = user_cache_folder() / "digests" / of_values([kind, *identities])
+    cache_file = user_cache_folder() / "digests" / of_values([kind, *file_identities])
     with suppress(OSError):
         digest = cache_file.read_text()
         if digest:

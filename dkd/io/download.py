@@ -92,17 +92,19 @@ class PublicCorpus(ABC):
 
 
 def _download_remainder(url: str, partial_path: Path, title: str) -> None:
-    """Appends what an earlier attempt did not get. A server that ignores the range makes it start again."""
+    """Appends to `partial_path` what an earlier attempt did not get. `title` labels the progress bar."""
     offset = partial_path.stat().st_size if partial_path.exists() else 0
     request = Request(url, headers={"Range": f"bytes={offset}-"})
     try:
         response = urlopen(request, timeout=_TIMEOUT_SECONDS)
     except HTTPError as error:
+        # A server refuses a range that begins at the file's end, so the earlier attempt had got all of it.
         is_complete = offset > 0 and error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
         if is_complete:
             return
         raise
 
+    # A server that ignores the range sends the whole file, so the download starts again.
     if response.status != HTTPStatus.PARTIAL_CONTENT:
         offset = 0
     total_bytes = offset + int(response.headers.get("Content-Length", 0))

@@ -53,6 +53,7 @@ def open_decompressed(path: Path) -> Iterator[IO[bytes]]:
     except FileNotFoundError:
         raise UserError(f"{path} does not exist. Check the path.") from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+        # A codec's complaint has no errno. An error that has one, such as a denied permission, is no damage.
         is_system_error = bool(getattr(error, "errno", None))
         if codec is None or is_system_error:
             raise
@@ -86,6 +87,7 @@ def files_named(folder: Path, names: Iterable[str]) -> list[Path]:
     if matches:
         return matches
 
+    # No name matched exactly, so look through each folder again without regard to case.
     for parent in dict.fromkeys(path.parent for path in candidates):
         lowercase_names = {path.name.lower() for path in candidates if path.parent == parent}
         with suppress(OSError):
@@ -113,6 +115,7 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     """Returns a whole file's text. A file that is too large is refused before any of it is held in memory."""
     with open_decompressed(path) as file:
         if path.is_file():  # A pipe cannot be measured.
+            # A compressed file's size on disk says nothing, so probe for a byte beyond the limit.
             file.seek(max_bytes)
             if file.read(1):
                 raise UserError(f"{path} holds more than {decimal(max_bytes)}. Check that it is the right file.")
@@ -132,11 +135,13 @@ def read_line_pairs(first: Path, second: Path) -> Iterator[tuple[str, str]]:
 
     if pair_count == 0:
         raise UserError(f"{first} and {second} are empty. Give them a sentence a line.")
+    # A file whose lines end in CR alone is read as a single line.
     if pair_count == 1 and "\r" in f"{first_line}{second_line}":
         raise UserError(f"The lines of {first} or {second} end in CR alone. Save both with LF or CRLF.")
 
 
 def _unequal_lengths_error(first: Path, second: Path, longer: Path, pair_count: int) -> UserError:
+    """Returns the error for two files that differ in length. `longer` is the one with lines after `pair_count`."""
     extra_lines = islice(read_lines(longer), pair_count, None)
     if any(line.strip() for line in extra_lines):
         remedy = "Align them line by line"
@@ -173,6 +178,7 @@ def _decode_lines(
     stream: IO[bytes], name: str, *, max_line_bytes: int = MAX_LINE_BYTES, first_line_number: int = 1
 ) -> Iterator[str]:
     """Decodes a stream's lines, and never holds more than `max_line_bytes` of one."""
+    # Reading one byte more than the limit is what reveals a line that is too long.
     raw_lines = iter(partial(stream.readline, max_line_bytes + 1), b"")
     for line_number, raw_line in enumerate(raw_lines, first_line_number):
         if len(raw_line) > max_line_bytes:
@@ -181,6 +187,7 @@ def _decode_lines(
             )
 
         try:
+            # Only the first line may begin with a byte order mark, which "utf-8-sig" removes.
             line = raw_line.decode("utf-8-sig" if line_number == 1 else "utf-8")
         except UnicodeDecodeError as error:
             raise _not_utf8_error(name, line_number, raw_line[error.start]) from None

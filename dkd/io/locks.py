@@ -61,12 +61,13 @@ def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
         timeout += LEASE_SECONDS
 
     try:
+        # With `wait`, this first try does not block, so that a message can be logged before any waiting begins.
         acquired_lock = lock.acquire(timeout=0 if wait else timeout)
     except filelock.Timeout:
         if not wait:
             raise UserError(f"Another job is writing to {folder}. Wait for it, or use another folder.") from None
         log.info(f"Waiting for another job, which is writing to {folder}.")
-        acquired_lock = lock.acquire(poll_interval=1)
+        acquired_lock = lock.acquire(poll_interval=1)  # This second try has no time limit.
 
     with acquired_lock:
         yield
@@ -91,10 +92,12 @@ def locked_if_writable(folder: Path, *, wait: bool = False) -> Iterator[None]:
 
 def is_locked(folder: Path) -> bool:
     """Returns whether a job is writing to the folder. The lock is only read, so the folder may be another user's."""
+    # A file system without `flock` has a lease file instead, which a live job keeps renewing.
     with suppress(FileNotFoundError):
         renewed_at = (folder / f"{LOCK}{_LEASE_SUFFIX}").stat().st_mtime
         return time.time() - renewed_at < LEASE_SECONDS
 
+    # Trying for a shared lock is a probe: it fails only while a writer holds the exclusive one.
     with suppress(OSError), (folder / LOCK).open("rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

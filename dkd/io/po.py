@@ -19,6 +19,7 @@ def po_rows(path: Path) -> Iterator[tuple[dict[str, Any], str]]:
     is no translation.
     """
     catalogue = _parse_catalogue(path)
+    # A modifier after the code, as in `sr@latin`, is dropped.
     language = catalogue.metadata.get("Language", "").strip().partition("@")[0]
     for entry in catalogue.translated_entries():
         for message, translation in _translations(entry):

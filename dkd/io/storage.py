@@ -29,12 +29,14 @@ def atomic_write(path: Path) -> Iterator[Path]:
         path = path.resolve()
     scratch = scratch_path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
+    # First clear up after any job that was killed while it wrote this path.
     restore_replaced_folder(path)
     _delete(scratch)
 
     try:
         with naming_write_errors(path), watching_writes(scratch):
             yield scratch
+            # All of it must be on disk before the rename, or a crash could leave the name on half-written content.
             for entry in (*scratch.rglob("*"), scratch):
                 if not entry.is_symlink():
                     fsync_path(entry)
@@ -79,7 +81,10 @@ def restore_replaced_folder(folder: Path) -> None:
 
 
 def _replace_contents(folder: Path, replacement: Path) -> None:
-    """Replaces only the working directory's contents, so that the user's shell is not left in a deleted folder."""
+    """Replaces only the working directory's contents, so that the user's shell is not left in a deleted folder.
+
+    `folder` is the working directory, and `replacement` is the scratch folder that has its new contents.
+    """
     new_names = {path.name for path in replacement.iterdir()}
     for name in new_names:
         target = folder / name
@@ -126,9 +131,10 @@ def write_text_atomically(path: Path, text: str) -> None:
 
 
 def write_new(files: dict[Path, bytes], what: str) -> list[Path]:
-    """Writes those of the files that are missing, in order, and returns all their paths.
+    """Writes those of the files that are missing, in order, and returns the paths of all of them.
 
-    If any is there with other content, none is written, and the message says that it is not `what`.
+    `files` maps each path to its content. If any path exists with other content, nothing is written. `what` is a noun
+    phrase for the expected content, such as "the sample", which completes the error "PATH exists, and is not …".
     """
     for path, content in files.items():
         if path.exists() and path.read_bytes() != content:

@@ -123,7 +123,10 @@ def _jsonl_rows(path: Path) -> Iterator[tuple[Any, str]]:
 
 
 def _parse_json(text: str, path: Path, first_line_number: int) -> Any:
-    """Parses JSON, and also refuses what `json.loads` lets through: a repeated key, and half of a surrogate pair."""
+    """Parses JSON, and also refuses what `json.loads` lets through: a repeated key, and half of a surrogate pair.
+
+    `first_line_number` is the line of the file at `path` on which `text` begins, for messages.
+    """
 
     def dict_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         mapping = dict(pairs)
@@ -148,7 +151,7 @@ def _parse_json(text: str, path: Path, first_line_number: int) -> Any:
         raise UserError(f"{location}: not valid JSON ({error.msg}). {remedy}.") from None
     except RecursionError:
         raise UserError(f"{start_location}: the JSON is nested too deeply. Fix it there.") from None
-    except ValueError:
+    except ValueError:  # Python refuses to convert an integer of thousands of digits.
         raise UserError(f"{start_location}: the JSON has a number with too many digits. Fix it there.") from None
 
 
@@ -172,8 +175,10 @@ def _delimited_rows(path: Path) -> Iterator[tuple[Any, str]]:
 
         row = TableRow({name: cell for name, cell in zip(header, cells, strict=False) if cell.strip()})
         row.header = header
+        # In a file that dkd wrote, this column names the cells that got an apostrophe, to keep them from being
+        # formulas.
         guarded_names = row.pop(_GUARDED_COLUMNS, "").split()
-        for name in row.keys() & guarded_names:  # `encode_table` put these apostrophes there.
+        for name in row.keys() & guarded_names:
             row[name] = row[name].removeprefix("'")
         yield row, location
 

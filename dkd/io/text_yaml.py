@@ -32,7 +32,7 @@ def read_yaml(path: Path) -> Any:
 
 
 def _text_resolvers() -> dict[Any, Any]:
-    """Returns the safe loader's rules for guessing a value's type, without any but those for `null` and `<<`."""
+    """Returns only two of the safe loader's rules for guessing a value's type: those for `null` and for `<<`."""
     tags = (f"{_TAG_PREFIX}null", f"{_TAG_PREFIX}merge")
     resolvers = {}
     for first_character, rules in yaml.SafeLoader.yaml_implicit_resolvers.items():
@@ -86,6 +86,7 @@ def _refuse_repeated_key(mapping: yaml.MappingNode) -> None:
     first_nodes: dict[str, yaml.Node] = {}
     for key, _ in mapping.value:
         if isinstance(key, yaml.ScalarNode):
+            # `setdefault` returns an earlier node if one had the same text.
             first_node = first_nodes.setdefault(key.value, key)
             if first_node is not key:
                 raise _error_at(key, f"{key.value} is set twice")

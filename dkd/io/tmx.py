@@ -67,7 +67,9 @@ def _text_pieces(element: Any) -> Iterator[str]:
 
     follows_a_pair = False
     for child in element:
+        # A node that is no element, such as an entity, has a tag that is not a string.
         name = etree.QName(child).localname if isinstance(child.tag, str) else ""
+        # TMX begins a pair of codes with `bpt`, and ends it with `ept`.
         if name in _STANDALONE_CODES or (name == "bpt" and follows_a_pair):
             yield _GAP
         elif name not in _PAIRED_CODES:

@@ -23,6 +23,7 @@ def without_secrets(url: str) -> str:
 
 
 def _link_without_secrets(url: str) -> str:
+    """Returns one URL of an fsspec chain without its login, and without any parameter that may be a secret."""
     scheme, separator, after_scheme = url.partition("://")
     if not separator:  # Someone left out the scheme, or a slash.
         return _LOGIN_OR_QUERY.sub("", url)
@@ -31,7 +32,7 @@ def _link_without_secrets(url: str) -> str:
 
     after_login = after_scheme[_login_length(scheme, after_scheme) :]
     address, _, query = after_login.partition("?")
-    address = re.split(r"[;#]\w+=", address)[0]  # Parameters may also follow these two signs.
+    address = re.split(r"[;#]\w+=", address)[0]  # Drop any parameters that follow a ; or a #.
 
     safe_parameters = [parameter for parameter in query.split("&") if _SAFE_PARAMETER.fullmatch(parameter)]
     if safe_parameters:
@@ -56,6 +57,7 @@ def _login_length(scheme: str, after_scheme: str) -> int:
     if slash and is_host:
         return 0
 
+    # In Azure's `container@account`, what stands before the @ is no login.
     is_azure_container = scheme in ("abfs", "abfss") and ":" not in login
     if is_azure_container:
         return 0
@@ -81,6 +83,7 @@ def redact(message: str, url: str) -> str:
     ]
     secret_words = set(_WORD.findall(" ".join(spellings))) - set(_WORD.findall(public_url))
     for word in sorted(secret_words, key=len, reverse=True):
+        # This matches the word only where no letter or digit stands beside it.
         whole_word = rf"(?<![^\W_]){re.escape(word)}(?![^\W_])"
         message = re.sub(whole_word, "***", message, flags=re.IGNORECASE)
     return message

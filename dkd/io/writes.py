@@ -15,7 +15,7 @@ _UNFLUSHED_KILOBYTES = re.compile(r"^(?:Dirty|Writeback): +(\d+)", re.MULTILINE)
 
 @contextmanager
 def watching_writes(path: Path) -> Iterator[None]:
-    """Reports progress during the block whenever a file or folder grows, or the kernel has less left to flush."""
+    """Tells the watchdog that the job is alive whenever `path` grows, or the kernel has less left to flush."""
     finished = threading.Event()
 
     def poll() -> None:

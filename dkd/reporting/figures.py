@@ -68,6 +68,7 @@ def bar_chart(groups: Sequence[str], series: Mapping[str, Sequence[float | None]
 
     containers = []
     for index, values in enumerate(series.values()):
+        # These are the bars' centres. The series stand side by side, and each group is centred on its tick.
         positions = np.arange(len(groups)) + (index + 0.5) * bar_width - _BAR_GROUP_WIDTH / 2
         container = axes.bar(positions, np.array(values, float), bar_width)
         if has_room_for_labels:
@@ -81,10 +82,14 @@ def bar_chart(groups: Sequence[str], series: Mapping[str, Sequence[float | None]
 
 
 def use_log_x_axis(axes: Any, low: float, *, has_zero: bool) -> None:
-    """Makes the x axis logarithmic, with plain numbers. With `has_zero`, 0 gets a position just below `low`."""
+    """Makes the x axis logarithmic, and labels it with plain numbers.
+
+    `low` is the lower bound of the range of positive x values. A logarithmic axis has no place for 0, so if some x is
+    0, set `has_zero`. The axis is then linear from 0 to `low`, and logarithmic above that.
+    """
     if has_zero:
         axes.set_xscale("symlog", linthresh=low)
     else:
         axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}")
-    axes.xaxis.set_minor_formatter("")
+    axes.xaxis.set_minor_formatter("")  # The minor ticks get no labels.

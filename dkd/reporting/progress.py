@@ -45,6 +45,7 @@ class LastingStream:
             self._redirect_to_null()
 
     def _redirect_to_null(self) -> None:
+        """Points the stream's file descriptor at the null device, so that no later write or flush can fail."""
         with Path(os.devnull).open("wb") as null_file:
             os.dup2(null_file.fileno(), self._stream.fileno())
 
@@ -172,6 +173,7 @@ class Progress:
         self._bar.update(self._bar_task, completed=self.done, description=status)
         if now - self._last_line_time >= SECONDS_BETWEEN_LINES:
             self._last_line_time = now
+            # The flag keeps this line off a terminal, where the bar says the same. A log file still gets it.
             log.info(f"{self.title}: {status}", extra={"is_shown_on_bar": True})
 
     def _format_status(self, now: float) -> str:

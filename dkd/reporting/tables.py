@@ -53,7 +53,7 @@ class Table:
         return replace(self, header=header, rows=rows)
 
     def text(self) -> str:
-        """Returns the table for a terminal, on which some characters are two cells wide."""
+        """Returns the table for a terminal. Padding goes by `cell_len`, since some characters are twice as wide."""
         rows = self._formatted_rows()
         widths = [max(cell_len(cell) for cell in column) for column in zip(*rows, strict=True)]
         numeric_columns = self._numeric_columns()

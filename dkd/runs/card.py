@@ -71,6 +71,7 @@ def _origins_table(info: CardInfo, data_root: Path | None) -> Table:
         if not name:
             continue
         is_folder = hub.is_folder(name)
+        # A name that begins with "seeded" stands for random weights, unless a folder has that name.
         if name.startswith(SEEDED) and not is_folder:
             rows.append([role, "random weights", ""])
         else:

@@ -86,6 +86,7 @@ class Checksums(JsonDocument):
     """The digest of the rest of this file, in which a changed digit would still be valid JSON."""
 
     def digest(self) -> str:
+        # Defaults are left out, so that a field that a later release adds does not change an older file's digest.
         return digests.of_values([self.model_dump(exclude={"checksum"}, exclude_defaults=True)])
 
     def write_into(self, folder: Path) -> None:
@@ -150,6 +151,7 @@ class Checkpoints:
         """Makes the search for the best step begin again, if the best step's weights can no longer be exported."""
         step = checkpoint.standing.step
         best_step = checkpoint.standing.best_step
+        # 0 means that there is no best step yet, and the caller has already checked the checkpoint's own step.
         has_earlier_best = best_step not in (0, step)
         if has_earlier_best and self.find_damaged_file(best_step, ranks, WEIGHTS):
             log.warning(f"The best checkpoint, {self.path(best_step)}, is gone or damaged.")
@@ -238,9 +240,10 @@ class Checkpoints:
             shutil.rmtree(leftover, ignore_errors=True)  # NFS keeps a file that some process still has open.
 
     def _delete_old(self, keep: int) -> None:
+        """Deletes all checkpoints but the newest `keep`, and those that any of these names as its best step."""
         steps = self.steps()
 
-        # Each kept checkpoint's best step stays too, so that falling back to the checkpoint changes no result.
+        # With its best step still there, a run that falls back to any kept checkpoint gets the same result.
         best_steps = set()
         for step in steps[-keep:]:
             checkpoint = CheckpointInfo.read_if_intact(self.path(step))
@@ -255,8 +258,14 @@ class Checkpoints:
 def _write_folder(
     folder: Path, pieces_by_kind: dict[str, Pieces], make_state: Callable[..., Checksums], ranks: Ranks
 ) -> None:
-    """Writes every rank's pieces, their index and the state. The folder gets its name once all of it is on disk."""
+    """Writes every rank's pieces, their index and the state. The folder gets its name once all of it is on disk.
+
+    `pieces_by_kind` has this rank's pieces, under `WEIGHTS` or `OPTIMIZER`. `make_state` builds the content of
+    `state.json` from the keywords `format_version` and `files`.
+    """
     scratch = scratch_path(folder)
+    # The main rank keeps `atomic_write` open while all ranks write into its scratch folder. Closing the stack renames
+    # that folder.
     with ExitStack() as pending_rename:
         with ranks.together():
             if ranks.is_main:
@@ -284,7 +293,11 @@ def _write_folder(
 
 
 def _find_damaged_file(folder: Path, state_type: type[Checksums], kinds: tuple[str, ...], ranks: Ranks) -> Path | None:
-    """Returns the first file that does not match its checksum. Each rank checks a share of the files."""
+    """Returns the first file that does not match its checksum. Each rank checks a share of the files.
+
+    `state_type` is the class of the folder's `state.json`. Only the index and the files whose names begin with one of
+    `kinds` are checked. Every rank gets the same path, or None if nothing is damaged.
+    """
     state = ranks.on_main(lambda: state_type.read_if_intact(folder))
     if not state:
         return folder / STATE

@@ -104,6 +104,7 @@ class RunFolder:
 
         for key, change in _changes(self.recipe(), task.recipe).items():
             turns_tracking_off = key == "tracking.uri" and task.recipe.tracking.is_off
+            # Tracking may be turned off for any command, whether or not the command uses it.
             if not is_used(task.recipe, key) and not turns_tracking_off:
                 raise UserError(
                     f"{key} would have no effect here: {self.path} was trained with {key}={change.old}. "
@@ -116,6 +117,7 @@ class RunFolder:
         if not self.has_begun():
             return True
         identity = self.identity()
+        # Today's release sets `checks_overlap` when it begins a run. A run with no recipe has taken no step yet.
         is_from_earlier_release = not identity.checks_overlap and (self.path / RECIPE).exists()
         earlier_task = self.task() if is_from_earlier_release else None
         return not upgrade.trains_on_overlap(identity, earlier_task)
@@ -185,6 +187,7 @@ class RunFolder:
         if not self.has_begun() or not (self.path / RECIPE).exists():
             return False
         is_same = has_same_corpus_and_teacher(task, self.recipe(), self.identity().cache_fingerprint)
+        # None means that no cache can tell, which is no reason to refuse.
         if is_same is False:
             raise UserError(
                 f"{self.path} holds another recipe's run: its cache was made from another corpus or teacher. {_REMEDY}"
@@ -223,6 +226,7 @@ class RunFolder:
         write_text_atomically(self.path / RECIPE, to_yaml(resolved_recipe(task)))
 
         (self.path / METRICS).touch()
+        # Cut off the metrics of the steps after `step`, and any half-written last line.
         line_ends = (line.end for line in self.metrics() if line.row["step"] <= step)
         os.truncate(self.path / METRICS, max(line_ends, default=0))
 
@@ -260,9 +264,13 @@ class RunFolder:
         return set(self._forbidden_changes(recipe)) <= {"data.test_name"} and bool(self.checkpoints.steps())
 
     def take_over(self, earlier: "RunFolder", recipe: Recipe, fingerprint: str) -> None:
-        """Makes this a run that has trained as `earlier` did, on another cache, and has yet to be scored."""
+        """Makes this a run that has trained as `earlier` did, on another cache, and has yet to be scored.
+
+        `recipe` and the cache's `fingerprint` become this run's. `earlier` may be this very run.
+        """
         identity = earlier.identity()
         identity.cache_fingerprint = fingerprint
+        # A new folder gets an id of its own, so that MLflow keeps the two runs apart.
         if earlier != self:
             shutil.copytree(earlier.path / CHECKPOINTS, self.path / CHECKPOINTS, copy_function=link_or_copy)
             shutil.copyfile(earlier.path / METRICS, self.path / METRICS)

@@ -57,12 +57,15 @@ class ModelFolder:
         exported = self.exported()
         if not exported:
             return False
+        # A missing model card is no damage, since the model loads without it.
         return not all(_is_readable(self.path / name) for name in exported.files if name != CARD)
 
     def replace(self, student: StudentModel, step: int, score: float | None, precision: str) -> None:
         """Exports the student in place of the current export.
 
         The user's files stay. If a new file would overwrite or clash with one, the user's moves to `replaced/`.
+
+        `step`, its validation `score` and the weights' `precision` are only recorded, in `export.json`.
         """
         user_files = self._user_files()
         with atomic_write(self.path) as scratch:
@@ -75,6 +78,7 @@ class ModelFolder:
                 is_in_the_way = (scratch / name).exists() or _is_superseded(name, new_names)
                 if not is_in_the_way:
                     _copy(self.path / name, scratch / name)
+                # A user's file that equals the new export's file needs no backup.
                 elif not self._has_checksum(name, checksums.get(name)):
                     self._back_up(name)
         self.record(ExportRecord(step=step, score=score, precision=precision, files=checksums))
@@ -98,6 +102,7 @@ class ModelFolder:
         return [name for name in _file_names(self.path) if not self._has_checksum(name, checksums.get(name))]
 
     def _has_checksum(self, name: str, sha256: str | None) -> bool:
+        """Returns whether the export's file `name` exists and has this checksum. No file matches None."""
         path = self.path / name
         return bool(sha256) and path.is_file() and digests.of_file(path) == sha256
 
@@ -124,6 +129,7 @@ def _is_superseded(name: str, new_names: Iterable[str]) -> bool:
 
 
 def _is_readable(path: Path) -> bool:
+    """Returns whether the file exists and, if it holds weights, is not cut short."""
     if not path.is_file():
         return False
     if path.suffix != ".safetensors":

@@ -172,8 +172,10 @@ class StoredTensors:
 
         chunks = []
         for piece in needed_pieces:
+            # This is the wanted range, counted from the piece's start. Slicing clips it at the piece's end.
             overlap = slice(max(0, start - piece.start), max(0, stop - piece.start))
             with safe_open(piece.path, "pt") as file:
                 chunks.append(file.get_tensor(name).reshape(-1)[overlap])
+        # This tells the watchdog that a long load is no stall.
         Progress.moved()
         return torch.cat(chunks)

@@ -77,11 +77,13 @@ def upgrade_checkpoint(
         return
 
     train_state = checkpoint.standing
+    # The stored score came from measures that have since been corrected, so the best step is scored again.
     if train_state.best_step:
         train_state.best_score = score_weights(checkpoints.tensors(train_state.best_step))
         model = ModelFolder(checkpoints.folder.parent)
         ranks.on_main(lambda: _correct_export_score(model, train_state))
 
+    # Later checkpoints leave out the frozen weights, so they are copied to `checkpoints/frozen/` now.
     if frozen_weights:
         with ranks.together():
             pieces = frozen_weights(checkpoints.tensors(train_state.step))
@@ -91,6 +93,7 @@ def upgrade_checkpoint(
 
 
 def _correct_export_score(model: ModelFolder, train_state: TrainState) -> None:
+    """Puts the recomputed best score in `export.json`, if the best step is the one that was exported."""
     exported = model.exported()
     if exported and exported.step == train_state.best_step:
         model.record(exported.model_copy(update={"score": train_state.best_score}))

@@ -25,9 +25,9 @@ class Regions(NamedTuple):
     """The regions of one image, and the image's size in pixels."""
 
     features: np.ndarray
-    """regions × feature size"""
+    """The regions' feature vectors, as [regions, feature size]."""
     boxes: np.ndarray
-    """regions × (x1, y1, x2, y2), as shares of the image's width and height."""
+    """The regions' boxes, as [regions, 4]. A box is (x1, y1, x2, y2), as shares of the image's width and height."""
     width: int
     height: int
 
@@ -63,7 +63,7 @@ class Extractor(ABC):
         """Returns the regions of each RGB image, in order."""
 
     def _pixel_values(self, pixels: np.ndarray) -> torch.Tensor:
-        """Normalizes bytes of images × height × width × colours to floats of images × colours × height × width."""
+        """Normalizes bytes of [images, height, width, colours] to floats of [images, colours, height, width]."""
         values = torch.from_numpy(pixels).to(self.model.device) / 255
         values = (values - values.new_tensor(self.mean)) / values.new_tensor(self.deviation)
         return values.permute(0, 3, 1, 2)
@@ -82,8 +82,8 @@ class Grid(Extractor):
     def __call__(self, images: Iterable[Image.Image]) -> list[Regions]:
         pixels, sizes = _resize_to_squares(images, _RESNET_PIXELS)
         feature_maps = self.model(self._pixel_values(pixels)).last_hidden_state
-        pooled = torch.nn.functional.adaptive_avg_pool2d(feature_maps, _GRID_SIDE)  # images × channels × side × side
-        features = pooled.flatten(2).transpose(1, 2).contiguous().cpu().numpy()  # images × regions × channels
+        pooled = torch.nn.functional.adaptive_avg_pool2d(feature_maps, _GRID_SIDE)  # [images, channels, side, side]
+        features = pooled.flatten(2).transpose(1, 2).contiguous().cpu().numpy()  # [images, regions, channels]
         return [Regions(features[index], grid_boxes(_GRID_SIDE), *size) for index, size in enumerate(sizes)]
 
 
@@ -100,12 +100,12 @@ class Patches(Extractor):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return 1 + self.side**2, self.model.config.hidden_size
+        return 1 + self.side**2, self.model.config.hidden_size  # The 1 is the class token.
 
     def __call__(self, images: Iterable[Image.Image]) -> list[Regions]:
         pixels, sizes = _resize_to_squares(images, self.model.config.image_size)
         with torch.inference_mode():
-            hidden_states = self.model(self._pixel_values(pixels))[0]  # images × (1 + patches) × width
+            hidden_states = self.model(self._pixel_values(pixels))[0]  # [images, 1 + patches, width]
         features = hidden_states.float().cpu().numpy()
         return [Regions(features[index], patch_boxes(self.side), *size) for index, size in enumerate(sizes)]
 
@@ -130,11 +130,12 @@ class Detector(Extractor):
 
     @torch.inference_mode()
     def _detect(self, image: Image.Image) -> Regions:
+        # The longer side becomes `_DETECTOR_PIXELS` long, and the image keeps its proportions.
         width, height = (max(1, round(side * _DETECTOR_PIXELS / max(image.size))) for side in image.size)
         pixels = np.array(image.resize((width, height), Image.Resampling.BICUBIC))
         outputs = self.model(self._pixel_values(pixels[None]))
 
-        class_probs = outputs.logits[0].softmax(dim=1)  # queries × classes. The last class is "no object".
+        class_probs = outputs.logits[0].softmax(dim=1)  # [queries, classes]. The last class is "no object".
         num_regions, _ = self.shape
         best_queries = class_probs[:, :-1].amax(dim=1).topk(num_regions).indices
 
@@ -143,11 +144,12 @@ class Detector(Extractor):
 
         histograms = _colour_histograms(pixels, boxes)
         shares = np.hstack([class_probs[best_queries].cpu().numpy(), histograms], dtype=np.float32)
+        # The scale brings the square roots of the shares to about unit variance.
         return Regions(_FEATURE_SCALE * np.sqrt(shares), boxes, *image.size)
 
 
 def _resize_to_squares(images: Iterable[Image.Image], side: int) -> tuple[np.ndarray, list[tuple[int, int]]]:
-    """Returns pixels of images × side × side × colours, and each image's original width and height."""
+    """Returns the pixels, as [images, side, side, colours], and each image's original width and height."""
     pixels = []
     sizes = []
     for image in images:
@@ -157,9 +159,12 @@ def _resize_to_squares(images: Iterable[Image.Image], side: int) -> tuple[np.nda
 
 
 def _colour_histograms(pixels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-    """Returns the share of each box's pixels that has each colour, as boxes × colours."""
+    """Returns the share of each box's pixels that has each colour, as [boxes, colours].
+
+    `pixels` is [height, width, 3], in bytes. `boxes` is [boxes, 4], as shares of the image's size.
+    """
     shades = pixels // (256 // _SHADES)
-    colours = shades @ np.array([_SHADES**2, _SHADES, 1])  # height × width
+    colours = shades @ np.array([_SHADES**2, _SHADES, 1])  # [height, width]: one number for each mix of shades.
     height, width = colours.shape
     pixel_boxes = (boxes * np.array([width - 1, height - 1] * 2)).round().astype(int)
 

@@ -29,11 +29,16 @@ _MAX_BYTES = 500  # No tokenizer then makes more than the 512 tokens that these 
 def shorten(text: str, max_words: int) -> str:
     """Returns the text with single spaces, cut to `max_words` and to a length in bytes that every model can read."""
     text = " ".join(text.split()[:max_words])
+    # The cut may fall inside a character, whose remaining bytes are then dropped.
     return text.encode()[:_MAX_BYTES].decode(errors="ignore")
 
 
 def pool_patches(values: torch.Tensor, side: int | None) -> torch.Tensor:
-    """Pools ... × (1 + n²) to ... × (1 + side²): the first value as it is, and the means over a coarser grid."""
+    """Pools [..., 1 + n²] to [..., 1 + side²], or does nothing if `side` is None.
+
+    The first value is the class token's, and stays as it is. The others form a square grid of patches, which is
+    averaged down to a coarser one.
+    """
     if side is None:
         return values
     original_side = int(values.shape[-1] ** 0.5)
@@ -72,7 +77,11 @@ class VqaModel:
 
     @torch.no_grad()
     def logits(self, features: np.ndarray, boxes: np.ndarray, question: str) -> torch.Tensor:
-        """Returns a logit for each of `answers`. A box is (x1, y1, x2, y2), as shares of the image's size."""
+        """Returns a logit for each of `answers`, for one question about one image.
+
+        `features` is [regions, feature size], and `boxes` is [regions, 4]. A box is (x1, y1, x2, y2), as shares of the
+        image's size.
+        """
         text = shorten(unicodedata.normalize("NFC", question), self.description["max_words"])
         input_ids = torch.tensor([self.tokenizer(text).input_ids])
         feature_batch = torch.tensor(features, dtype=torch.float32)[None]
@@ -82,6 +91,7 @@ class VqaModel:
 
 def _text_encoder(folder: Path) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder / "text_encoder")
+    # The export has no pooler. DistilBERT never has one, and does not take the option.
     options = {} if config.model_type == "distilbert" else {"add_pooling_layer": False}
     return transformers.AutoModel.from_pretrained(folder / "text_encoder", **options).float()
 
@@ -109,6 +119,8 @@ class _Lxmert:
         word_states = self.text_encoder(input_ids).last_hidden_state
         if self.projection:
             word_states = _linear(word_states, self.projection, "")
+        # The text encoder stands in for LXMERT's embeddings. LXMERT's encoder takes None for the text's mask, and
+        # returns the visual outputs, the text's (states, attentions), and the cross-attentions.
         _, (word_states_by_layer, _), _ = self.model.lxmert.encoder(word_states, None, features, boxes)
         return self.model.answer_head(self.model.lxmert.pooler(word_states_by_layer[-1]))
 
@@ -128,6 +140,7 @@ class _VlBert:
         self.model = VlBertForQuestionAnswering.from_pretrained(folder, attn_implementation="eager").float()
 
     def __call__(self, input_ids: torch.Tensor, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
+        # A single question has no padding, so its mask is all ones. The logits are the first output.
         return self.model(input_ids, torch.ones_like(input_ids), self.model.encode_images(features, boxes))[0]
 
 
@@ -140,8 +153,10 @@ class _Blip:
         self.decoder = _blip_stack(folder / "answer_decoder")
 
     def __call__(self, input_ids: torch.Tensor, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
+        # `features` is [1, 1 + patches, width]. It is transposed, since pooling works on the last dimension.
         patches = pool_patches(features.mT, self.encoder.config.patch_grid).mT
         question_states = self.encoder(inputs_embeds=self._word_embeddings(input_ids), encoder_hidden_states=patches)[0]
+        # The decoder takes a single step, from its start token, and that one state scores all the answers.
         start_ids = torch.zeros_like(input_ids[:, :1])
         decoder_states = self.decoder(start_ids, encoder_hidden_states=question_states)[0]
         return self._head(decoder_states[:, 0])
@@ -149,8 +164,9 @@ class _Blip:
     def _word_embeddings(self, input_ids: torch.Tensor) -> torch.Tensor:
         """Runs the text encoder, and gives the bridge two of its layers: the last, and the one two thirds up."""
         hidden_states = self.text_encoder(input_ids, output_hidden_states=True).hidden_states
-        num_layers = len(hidden_states) - 1
+        num_layers = len(hidden_states) - 1  # The first entry is the embeddings' output.
         chosen_states = (hidden_states[2 * num_layers // 3], hidden_states[-1])
+        # The two layers stand side by side: [1, tokens, 2 × width].
         inputs = torch.cat([layer_norm(states, states.shape[2:]) for states in chosen_states], dim=2)
 
         bridge_states = self.bridge(inputs_embeds=_linear(inputs, self.weights, "enter."))[0]

@@ -17,6 +17,7 @@ _DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
 def read_photograph(path: Path) -> Image.Image:
     """Returns the image upright and in RGB, as a viewer would show it on white."""
     image, values = _read(path)
+    # `values` is set only for an image with more than 8 bits a channel, which Pillow would clip or darken.
     if values is not None:
         image_in_8_bits = Image.fromarray(_in_8_bits(values))
         if "A" in image.getbands():
@@ -45,14 +46,15 @@ def _read(path: Path) -> tuple[Image.Image, np.ndarray | None]:
     with Image.open(path) as file:
         has_lower_bytes = _is_deep_colour(file)
         image = ImageOps.exif_transpose(file)
+    # Pillow keeps deep grey values whole, but of 16-bit colours it keeps only the upper 8 bits.
     if not has_lower_bytes:
         return image, np.asarray(image) if _is_deep_grey(image) else None
 
-    with Image.open(path) as file:  # Read in the other byte order, the lower bytes are the ones that Pillow keeps.
+    with Image.open(path) as file:  # This second read swaps the byte order, so that Pillow keeps the lower 8 bits.
         file.tile = [tile._replace(args=_other_byte_order(tile.args)) for tile in file.tile]
         lower_bytes = ImageOps.exif_transpose(file)
     values = (np.asarray(image).astype(np.uint16) << 8) | np.asarray(lower_bytes)
-    return image, values[:, :, :3]
+    return image, values[:, :, :3]  # Any alpha channel is left out.
 
 
 @cache
@@ -79,6 +81,7 @@ def _other_byte_order(args: Any) -> Any:
     if isinstance(args, tuple):
         return tuple(map(_other_byte_order, args))
     if isinstance(args, str):
+        # The first group is the mode, such as "RGB;16". The second is its byte order: Big, Little or Native.
         return _DEEP_COLOUR.sub(lambda match: match[1] + ("L" if match[2] == "B" else "B"), args)
     return args
 
@@ -98,8 +101,8 @@ def _in_8_bits(values: np.ndarray) -> np.ndarray:
         return (values >> 8).astype(np.uint8)
 
     finite_values = values[np.isfinite(values)]
-    low = float(finite_values.min()) if finite_values.size else 0
-    high = float(finite_values.max()) if finite_values.size else 0
-    shares = (values.astype(np.float64) - low) / ((high - low) or 1)
+    darkest = float(finite_values.min()) if finite_values.size else 0
+    brightest = float(finite_values.max()) if finite_values.size else 0
+    shares = (values.astype(np.float64) - darkest) / ((brightest - darkest) or 1)
     shares = np.nan_to_num(shares, posinf=1, neginf=0)
     return (255 * shares).round().astype(np.uint8)

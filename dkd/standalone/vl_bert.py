@@ -19,11 +19,11 @@ _IMAGE_SEGMENT = 2
 
 
 def embed_boxes(boxes: torch.Tensor) -> torch.Tensor:
-    """Maps ... × 4 to ... × BOX_SIZE: sines and cosines of each box's centre and size, in percent of the image."""
+    """Maps [..., 4] to [..., BOX_SIZE]: sines and cosines of each box's centre and size, in percent of the image."""
     top_left, bottom_right = (100 * boxes).chunk(2, dim=-1)
     centre_and_size = torch.cat([(top_left + bottom_right) / 2, bottom_right - top_left], dim=-1)
     wavelengths = 1000 ** (torch.arange(_NUM_WAVELENGTHS, device=boxes.device) / _NUM_WAVELENGTHS)
-    angles = centre_and_size[..., None] / wavelengths
+    angles = centre_and_size[..., None] / wavelengths  # [..., 4, wavelengths]
     return torch.cat([angles.sin(), angles.cos()], dim=-1).flatten(-2)
 
 
@@ -56,7 +56,11 @@ class VlBertForQuestionAnswering(BertPreTrainedModel):
         self.post_init()
 
     def encode_images(self, features: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
-        """Returns images × (1 + regions) × width. Row 0 stands for the whole image, by its mean features."""
+        """Returns the regions' states, as [images, 1 + regions, width].
+
+        `features` is [images, regions, feature size], and `boxes` is [images, regions, 4]. The added first state stands
+        for the whole image, by its mean features.
+        """
         features = features.float()
         features = torch.cat([features.mean(dim=1, keepdim=True), features], dim=1)
 
@@ -70,7 +74,11 @@ class VlBertForQuestionAnswering(BertPreTrainedModel):
     def forward(
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor, region_states: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
-        """Returns the logits, the state of [MASK], and its last attention, as questions × heads × regions."""
+        """Returns the logits, the state of [MASK], and the last layer's attention from [MASK] to the regions.
+
+        `region_states` is [questions, 1 + regions, width], from `encode_images`. The attention is [questions, heads,
+        regions], and leaves out the whole image and [END].
+        """
         mask_index = input_ids.shape[1]  # Any padding stands before [MASK].
         hidden_states = self._embed(input_ids, attention_mask, region_states)
 
@@ -92,12 +100,13 @@ class VlBertForQuestionAnswering(BertPreTrainedModel):
     def _embed(
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor, region_states: torch.Tensor
     ) -> torch.Tensor:
-        """Returns the embeddings of the whole sequence, as questions × positions × width."""
+        """Returns the embeddings of the whole sequence, as [questions, positions, width]."""
         mask_index = input_ids.shape[1]
         end_index = mask_index + 2 + region_states.shape[1]  # [MASK] and [SEP] come before the regions.
-        zeros = torch.zeros_like(input_ids[:, :1])
+        zeros = torch.zeros_like(input_ids[:, :1])  # [questions, 1], from which each single token is made.
 
         input_ids = torch.cat([input_ids, zeros + self.config.mask_token_id, zeros + self.config.sep_token_id], dim=1)
+        # Each text token has the whole image's state added to it, and each region has the image token added.
         text = self.bert.embeddings.word_embeddings(input_ids) + self.text_norm(region_states[:, :1])
         image = self.image_token(zeros) + self.region_norm(region_states)
         inputs_embeds = torch.cat([text, image, self.end_token(zeros)], dim=1)
@@ -109,6 +118,7 @@ class VlBertForQuestionAnswering(BertPreTrainedModel):
 
         # The positions go on from the question's real length, and all the regions share one.
         question_lengths = attention_mask.sum(dim=1, keepdim=True)
+        # So the offset is 0 for [MASK], 1 for [SEP], 2 for every region, and 3 for [END].
         offsets = (indices - mask_index).clamp(max=2) + (indices == end_index)
         position_ids = torch.where(is_question, indices, question_lengths + offsets)
         return self.bert.embeddings(
