@@ -82,6 +82,10 @@ def translate(
 def _translate_with_model(
     english: list[str], language: str, model: str | None, beam: int | None, work_folder: Path, counts: Counter[str]
 ) -> list[str]:
+    """Downloads the translator if need be, and returns the translation of each English text.
+
+    A `model` or `beam` of None takes the recipe's default. The translator adds what was unusual to `counts`.
+    """
     from dkd.api import run_on_main_process
     from dkd.codemix.settings import Translate
     from dkd.codemix.translators import SentenceTranslator
@@ -163,6 +167,7 @@ def _without_unset(**options: object) -> dict[str, Any]:
 
 
 def _refuse_overwriting_inputs(outputs: Sequence[Path], inputs: Sequence[Path | None]) -> None:
+    """Refuses an output that is also an input, or is a folder or a device. An input that was not given is None."""
     input_paths = {path.resolve() for path in inputs if path}
     for path in outputs:
         is_special = path.exists() and not path.is_file()
@@ -188,7 +193,7 @@ def _write_files(files: dict[Path, bytes], *, force: bool) -> None:
 
 def _print_summary(figures: dict[str, Any], counts: Counter[str], paths: list[Path], *, as_json: bool) -> None:
     """Prints the figures, the counts that are not zero, and the files that were written."""
-    nonzero_counts = +counts
+    nonzero_counts = +counts  # The + drops the counts of 0.
     file_names = [str(path) for path in paths]
 
     lines = []

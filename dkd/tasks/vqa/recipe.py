@@ -328,7 +328,10 @@ class VqaLossConfig(Section):
 
 
 def _check_choice(term: str, kind: str, chosen: list[int], num_available: int) -> None:
-    """Refuses a layer or head in `chosen`, counted from 1, that is above `num_available`."""
+    """Refuses a layer or head in `chosen`, counted from 1, that is above `num_available`.
+
+    `term` and `kind` name the recipe key for the message: `cls` and `layers` stand for `loss.cls_layers`.
+    """
     if max(chosen, default=0) > num_available:
         raise ValueError(
             f"loss.{term}_{kind} has {max(chosen)}, and the teacher has {num_available} cross-modal {kind}. "

@@ -64,6 +64,7 @@ def encode_parallel_questions(predictor: VqaPredictor, records: list[ImageRecord
         texts[language] = [translations[language] for translations in questions]
 
     all_texts = list(chain.from_iterable(texts.values()))
+    # The first record gives the one image. The count of unknown tokens is not needed.
     batches = predictor.run(records[:1], [all_texts], Counter())
     states = torch.cat([outputs.cls_states[:, -1] for outputs in batches])  # [languages * questions, width]
     states = torch.nn.functional.normalize(states - states.mean(dim=0), dim=1)
@@ -82,6 +83,7 @@ def _collect_parallel_questions(records: list[ImageRecord], languages: list[str]
 
     by_reference_text = {}
     for translations in chain.from_iterable(zip_longest(*questions_by_image)):
+        # `zip_longest` gives None for an image that has run out of questions.
         if translations and all(translations):
             by_reference_text[translations[0]] = dict(zip(languages, translations, strict=True))
     return list(by_reference_text.values())
@@ -139,6 +141,7 @@ def _draw_tsne(questions_by_run: Mapping[str, ParallelQuestions]) -> Figure:
             axes.annotate(label, point, xytext=(5, 5), textcoords="offset points")
         axes.set(title=name, xticks=[], yticks=[])
 
+    # These empty plots exist only to give the legend a grey marker for each language.
     legend_handles = [all_axes[0].scatter([], [], c="grey", marker=marker) for marker in markers.values()]
     add_legend(figure, legend_handles, list(markers))
     return figure

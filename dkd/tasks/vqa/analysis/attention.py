@@ -109,6 +109,11 @@ def _draw_row(
 
 
 def _draw_teacher(teacher: Teacher, record: ImageRecord, photograph: Image.Image, question: str) -> _CaptionedPicture:
+    """Returns a captioned picture of where the teacher looks when it answers this English question.
+
+    The neutral question is asked too. BLIP attends to a few blank patches (attention sinks) whatever it is asked, so
+    its attention for that question is subtracted.
+    """
     outputs = teacher.answer(teacher.encode_images([record]), [[question, NEUTRAL_QUESTION]], Counter())
     scores, neutral_scores = torch.from_numpy(outputs.arrays["scores"])  # [layers, heads, regions] each
     has_attention_sinks = teacher.comparable_student == "blip"
@@ -121,6 +126,7 @@ def _draw_teacher(teacher: Teacher, record: ImageRecord, photograph: Image.Image
 def _draw_student(
     student: VqaPredictor, record: ImageRecord, photograph: Image.Image, question: str, language: str
 ) -> _CaptionedPicture:
+    """Returns a picture of where the student looks for this question, with its answer in the caption."""
     (outputs,) = student.run([record], [[question]], Counter())
     answer = student.answers[int(outputs.logits.argmax())]
     attention = attention_of(outputs.attention_scores[0], student.neutral_scores(record))

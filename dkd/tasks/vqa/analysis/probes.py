@@ -69,6 +69,7 @@ def shuffle_words(text: str) -> str:
 
 def languages_of(record: ImageRecord) -> list[str]:
     """Returns the languages that a record has a column of questions for, in the record's order."""
+    # With no language, this gives the prefix that the keys of all languages share.
     prefix = text_column("")
     return [key.removeprefix(prefix) for key in record if key.startswith(prefix)]
 
@@ -89,7 +90,7 @@ def run_probes(predictor: VqaPredictor, records: list[ImageRecord]) -> ProbeResu
     rewrites: list[Callable[[str], str]] = [partial(first_words, percent=percent) for percent in _PERCENTAGES]
     rewrites.append(shuffle_words)
 
-    # Each of these lists gets one prediction for each record.
+    # Each probe has a list of its own, which gets one prediction for each record.
     partial_predictions: list[list[Prediction]] = [[] for _ in _PERCENTAGES]
     shuffled_predictions = []
     wrong_image_predictions = []
@@ -102,6 +103,7 @@ def run_probes(predictor: VqaPredictor, records: list[ImageRecord]) -> ProbeResu
 
             next_record = records[(index + 1) % len(records)]
             with_wrong_image = record | {name: next_record[name] for name in REGION_ARRAYS}
+            # The one rewrite leaves the questions as they are, so that only the image differs.
             wrong_image_predictions += _predict_rewritten(predictor, with_wrong_image, [lambda text: text])
             progress.advance()
 
@@ -137,12 +139,16 @@ def _predict_rewritten(
 
 
 def _score_probe(records: list[ImageRecord], predictions: list[Prediction], baseline: list[Prediction]) -> ProbeScore:
-    """Scores one probe's predictions. The `baseline` has those for the whole questions about the right images."""
+    """Returns a probe's accuracy, and the share of its answers that are the same as without the probe.
+
+    Both lists have one prediction for each record. The `predictions` were made under the probe. The `baseline` has the
+    student's answers to the unchanged questions about the right images.
+    """
     is_unchanged: dict[str, list[bool]] = defaultdict(list)
     for prediction, baseline_prediction in zip(predictions, baseline, strict=True):
-        for language, entries in prediction.items():
-            for entry, baseline_entry in zip(entries, baseline_prediction[language], strict=True):
-                is_unchanged[language].append(entry == baseline_entry)
+        for language, answers in prediction.items():
+            for answer, baseline_answer in zip(answers, baseline_prediction[language], strict=True):
+                is_unchanged[language].append(answer == baseline_answer)
     unchanged_percent = 100 * fmean(fmean(flags) for flags in is_unchanged.values())
 
     accuracies = accuracy_by_language(records, predictions)
@@ -165,6 +171,7 @@ def probe_sections(results_by_run: Mapping[str, ProbeResults]) -> Iterator[Repor
     figure, table = _compare_with_baseline(baseline_scores, probe_scores, labels=["in order", "shuffled"])
     yield ReportSection("shuffled", "Shuffled words", text, figure, table)
 
+    # With one image, the next image is the right one, and the probe would show nothing.
     if num_images > 1:
         text = f"Each question is asked about the next image. A student that looks loses accuracy. {scope}"
         probe_scores = {name: results.wrong_images for name, results in results_by_run.items()}

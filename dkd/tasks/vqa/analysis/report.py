@@ -32,6 +32,7 @@ def report_sections(
         questions = encode_parallel_questions(predictor, records)
         if questions is not None:
             parallel_questions[run.name] = questions
+        # The section is drawn now, while this run's student is loaded, and is yielded last.
         if run is runs[0]:
             attention_sections.append(attention_section(predictor, teacher_column, assets, records, corpus))
 

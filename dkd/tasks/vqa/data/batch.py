@@ -36,13 +36,13 @@ class PackedQuestions(NamedTuple):
     """
 
     input_ids: torch.Tensor
-    """rows × width"""
+    """The token ids, of shape [rows, row length]."""
     position_ids: torch.Tensor
-    """rows × width: each token's position in its own question."""
+    """Each token's position in its own question, of shape [rows, row length]."""
     question_indices: torch.Tensor
-    """rows × width: the question that each token belongs to, or -1 for padding."""
+    """The question that each token belongs to, or -1 for padding, of shape [rows, row length]."""
     token_indices: torch.Tensor
-    """tokens: the index in the flattened rows of each of the tokens that lie end to end."""
+    """The index in the flattened rows of each of the tokens that lie end to end, of shape [tokens]."""
     packing: Packing
     by_image: Packing | None = None
     """The same tokens with one sequence for each image, for a network that attends to an image's regions only once."""
@@ -52,6 +52,7 @@ class PackedQuestions(NamedTuple):
 
     def grouped_by_image(self, question_images: np.ndarray, size: PackedSize | None = None) -> "PackedQuestions":
         """Returns a copy that has `by_image`. `question_images` has each question's image, in rising order."""
+        # Any sequences after the real questions are filler.
         question_lengths = self.packing.is_token[: len(question_images)].sum(dim=1).numpy()
         image_lengths = np.bincount(question_images, weights=question_lengths).astype(int)
         return self._replace(by_image=Packing.of(image_lengths, size))
@@ -61,18 +62,18 @@ class QuestionBatch(NamedTuple):
     """A training batch. Each of its questions is an example, and several of them may be about one image."""
 
     features: torch.Tensor
-    """images × regions × feature size"""
+    """The regions' features, of shape [images, regions, feature size]."""
     boxes: torch.Tensor
-    """images × regions × 4"""
+    """The regions' boxes, of shape [images, regions, 4]."""
     question_images: torch.Tensor
-    """questions: the index of each question's image."""
+    """The index of each question's image, of shape [questions]."""
     text: PackedQuestions
     weights: dict[str, torch.Tensor]
     """Each question's weight in each loss term: that of its language, or 0 where the term has no target for it."""
     targets: dict[str, torch.Tensor]
     """Each loss term's targets, with the questions along the first axis."""
     states: torch.Tensor | None
-    """rows × width × hidden size: the text encoder's output, if the cache has it."""
+    """The text encoder's output, if the cache has it, of shape [rows, row length, encoder width]."""
 
 
 class Example(NamedTuple):
@@ -95,7 +96,7 @@ def examples_of(record: ImageRecord, languages: Iterable[str]) -> list[Example]:
 
 
 def states_field(language: str) -> str:
-    """Returns the name of the array with the text states of an image's questions: tokens × hidden size, end to end."""
+    """Returns the name of the array with an image's text states, end to end, of shape [tokens, encoder width]."""
     return f"states_{language}"
 
 
@@ -109,15 +110,19 @@ class _RowLayout(NamedTuple):
     """Says where each question goes in the text encoder's rows."""
 
     rows: np.ndarray
-    """questions: each question's row."""
+    """Each question's row, of shape [questions]."""
     starts: np.ndarray
-    """questions: the column of each question's first token."""
+    """The column of each question's first token, of shape [questions]."""
     num_rows: int
     width: int
 
 
 def _lay_out(lengths: list[int], width: int = _ROW_WIDTH) -> _RowLayout:
-    """Puts questions into rows by best fit: the longest first, each into the fullest row that has space for it."""
+    """Puts questions into rows by best fit: the longest first, each into the fullest row that has space for it.
+
+    The `lengths` are the questions' numbers of tokens. A row holds `width` tokens, or fewer if all the questions
+    together are shorter, or more if a single question is longer.
+    """
     width = min(width, sum(lengths))
     width = max(width, max(lengths))
 
@@ -126,6 +131,7 @@ def _lay_out(lengths: list[int], width: int = _ROW_WIDTH) -> _RowLayout:
     free_space_and_row: list[tuple[int, int]] = []  # It is kept sorted, so the fullest row comes first.
     for question in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
         length = lengths[question]
+        # This finds the first row with at least `length` free. The 0 sorts before or with every row's index.
         best_fit = bisect_left(free_space_and_row, (length, 0))
         if best_fit < len(free_space_and_row):
             free_space, row = free_space_and_row.pop(best_fit)
@@ -142,6 +148,7 @@ def _lay_out_evenly(lengths: list[int]) -> _RowLayout:
     """Puts questions into rows that are only just wide enough, so that the last row is as full as the others."""
     num_tokens = sum(lengths)
     num_rows = math.ceil(num_tokens / _ROW_WIDTH)
+    # The search starts at the narrowest width that could hold all the tokens in that many rows.
     for width in range(math.ceil(num_tokens / num_rows), _ROW_WIDTH):
         layout = _lay_out(lengths, width)
         if layout.num_rows <= num_rows:
@@ -158,7 +165,7 @@ def pack_questions(questions: Sequence[Sequence[int]]) -> PackedQuestions:
 def _pack(questions: Sequence[Sequence[int]], layout: _RowLayout, size: PackedSize | None = None) -> PackedQuestions:
     """Packs questions into the layout's rows. Given a `size`, filler follows the tokens that lie end to end."""
     packing = Packing.of([len(question) for question in questions], size)
-    question_of_token, position_of_token = packing.is_token.numpy().nonzero()  # Each has the shape (real tokens).
+    question_of_token, position_of_token = packing.is_token.numpy().nonzero()  # Each is of shape [real tokens].
     question_starts = layout.rows * layout.width + layout.starts
     token_indices = question_starts[question_of_token] + position_of_token
 
@@ -228,6 +235,7 @@ class QuestionCollator(PaddingCollator):
         if shapes:
             layout = _lay_out(lengths)
             shape = _BatchShape(*shapes.holding(self._smallest_shape(question_images, lengths, layout)))
+            # The batch is padded to the prepared shape that holds it. Each question keeps its place in the rows.
             layout = layout._replace(num_rows=shape.rows, width=shape.width)
             text = _pack(questions, layout, PackedSize(shape.questions, shape.max_question_length, shape.tokens))
             size_by_image = PackedSize(shape.images, shape.max_image_tokens, shape.tokens)
@@ -239,7 +247,7 @@ class QuestionCollator(PaddingCollator):
         if self.groups_by_image:
             text = text.grouped_by_image(question_images, size_by_image)
 
-        num_questions = len(text.packing.attention_mask)
+        num_questions = len(text.packing.attention_mask)  # This includes the filler questions.
         return QuestionBatch(
             features=stack_padded((sample.arrays["features"] for sample in samples), num_images),
             boxes=stack_padded((sample.arrays["boxes"] for sample in samples), num_images),
@@ -265,6 +273,7 @@ class QuestionCollator(PaddingCollator):
         return [text_column(language) for language in self.language_weights]
 
     def measure(self, samples: Sequence[Sample]) -> tuple[int, ...]:
+        """Returns the sizes of the smallest `_BatchShape` that holds these samples' chosen examples."""
         questions = self._tokenize(self._chosen_examples(samples))
         lengths = [len(question) for question in questions]
         return self._smallest_shape(_question_images(samples), lengths, _lay_out(lengths))
@@ -321,16 +330,21 @@ class QuestionCollator(PaddingCollator):
     def _weights(self, term: str, chosen: Sequence[_ChosenExample], num_questions: int) -> torch.Tensor:
         """Returns each question's weight in a loss term, which is 0 where the term has no target for it."""
         weights = np.zeros(num_questions, np.float32)
-        for row, item in enumerate(chosen):
-            has_gold = bool(item.question["gold"])
-            has_english_version = "language" not in item.question  # The teacher answers only such questions.
+        for row, chosen_example in enumerate(chosen):
+            has_gold = bool(chosen_example.question["gold"])
+            # Only a question with no English version has a `language`, and the teacher cannot answer it.
+            has_english_version = "language" not in chosen_example.question
+            # `nll` learns from the gold answers, and every other term from the teacher.
             has_target = has_gold if term == "nll" else has_english_version
             if has_target:
-                weights[row] = self.language_weights[item.example.language]
+                weights[row] = self.language_weights[chosen_example.example.language]
         return torch.from_numpy(weights)
 
     def _targets(self, chosen: Sequence[_ChosenExample], num_questions: int) -> dict[str, torch.Tensor]:
-        """Returns the teacher's outputs for each distillation term, and the gold scores for `nll`."""
+        """Returns the teacher's outputs for each distillation term, and the gold scores for `nll`.
+
+        Each target has `num_questions` rows. Those after the `chosen` examples are filler, and hold zeros.
+        """
         targets = {}
         for term, array_name in TEACHER_ARRAYS.items():
             if term in self.terms:
@@ -352,15 +366,16 @@ def _question_images(samples: Sequence[Sample]) -> np.ndarray:
 
 
 def _cached_text_states(chosen: Sequence[_ChosenExample], text: PackedQuestions) -> torch.Tensor:
-    """Lays the examples' cached states out as the text encoder would give them: rows × width × hidden size."""
+    """Lays the examples' cached states out as the text encoder would give them: [rows, row length, encoder width]."""
     states_by_question = []
     for sample, example in chosen:
         field = states_field(example.language)
         starts = sample.record[f"{field}_starts"]
         tokens = slice(starts[example.question_index], starts[example.question_index + 1])
         states_by_question.append(sample.arrays[field][tokens])
-    states = torch.from_numpy(np.concatenate(states_by_question))  # real tokens × hidden size
+    states = torch.from_numpy(np.concatenate(states_by_question))  # [real tokens, encoder width]
 
     cells = states.new_zeros(text.input_ids.numel(), states.shape[1])
+    # Any indices after those of the real tokens are filler.
     cells.index_copy_(0, text.token_indices[: len(states)], states)
     return cells.unflatten(0, text.input_ids.shape)

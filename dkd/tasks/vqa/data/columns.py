@@ -106,6 +106,7 @@ class RegionsColumn(Column):
                 sample.write(self.corpus.root)
 
     def settings(self) -> dict[str, Any]:
+        """Returns the keys that shape the column. Some count only where they are set, so older caches stay valid."""
         data = self.recipe.data
         settings = {"task": self.recipe.task, "data.holdout": data.holdout, "data.test_name": data.test_name}
         if data.regions:
@@ -118,6 +119,10 @@ class RegionsColumn(Column):
         return self.region_source.format_version()
 
     def sources(self, *, required: bool) -> dict[str, Source]:
+        """Returns the digests of the English questions, the images and any feature extractor.
+
+        Unless they are `required`, files that are not on this machine give an absent source, and no error.
+        """
         data = self.recipe.data
         if required:
             self.generate_sample()
@@ -143,7 +148,7 @@ class RegionsColumn(Column):
         )
         if not has_repeated_ids:
             return sources
-        if not self.corpus.is_here():
+        if not self.corpus.is_here():  # Without the questions' paths, the digest cannot be computed.
             return dict.fromkeys(sources, Source.absent())
 
         image_paths = []
@@ -198,6 +203,7 @@ class RegionsColumn(Column):
         )
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
+        """Checks every image, stores the features' kind and any extractor as assets, and sizes each split."""
         kind = self.feature_kind(list(self.corpus.splits))
         kind.write(assets[self.name])
         self.region_source.copy_extractor(assets[self.name])
@@ -233,6 +239,7 @@ class QuestionsColumn(Column):
         return {"data.answer_count": self.corpus.data.answer_count}
 
     def optional_settings(self) -> set[str]:
+        """Lets a stored column lack the teacher's labels as a source, if this machine cannot tell if it has any."""
         return set() if self._can_read_teacher_answer_list() else {_TEACHER_LABELS_SOURCE}
 
     def _can_read_teacher_answer_list(self) -> bool:
@@ -250,6 +257,11 @@ class QuestionsColumn(Column):
         return 1
 
     def sources(self, *, required: bool) -> dict[str, Source]:
+        """Returns the digest of the answer list, if that comes from `data.answers` or from the teacher's head.
+
+        A list that is built from the training answers needs no source here, since the question files are sources of the
+        regions. Unless it is `required`, a list that is not on this machine gives an absent source.
+        """
         answers_file = self.corpus.data.answers
         if answers_file is not None:
             if not required and not self.corpus.find(answers_file):
@@ -281,6 +293,7 @@ class QuestionsColumn(Column):
         return backbones.configured_labels(teacher.model)
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
+        """Writes the answer list, the training images and any splits with no answers, and sizes each split."""
         folder = assets[self.name]
         free_answers = self.read_free_answers(assets) if self.read_free_answers else ()
         write_answers(folder, self._teacher_answer_list() or self.corpus.answers(free_answers))
@@ -298,13 +311,14 @@ class QuestionsColumn(Column):
             num_questions = sum(map(len, images.values()))
             stats[split] = SplitStats(
                 records=len(images),
-                members=1,
+                members=1,  # A sample is one JSON file, with no arrays.
                 payload_bytes=num_questions * _JSON_BYTES_PER_QUESTION,
                 counts=self.corpus.count_left_out(split),
             )
         return stats
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
+        """Returns what stores an image's questions, each with its `targets`: its gold answers' indices and scores."""
         find_targets = AnswerTargets(read_answers(assets[self.name] / ANSWERS_FILE))
 
         def make_sample(record: ImageRecord, counts: Counter[str]) -> Sample:
@@ -319,6 +333,7 @@ class QuestionsColumn(Column):
                 if question.gold is None:
                     counts["questions without answers"] += 1
                     continue
+                # One gold answer may match several spellings in the list, so the difference can be negative.
                 counts["answers outside the list"] += max(0, len(question.gold.scores) - len(targets))
                 if not targets:
                     counts["questions with no answer in the list"] += 1
@@ -350,6 +365,7 @@ class TextColumn(Column):
         return {f"the questions in {self.language}": self.corpus.translation_source(self.language, required=required)}
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
+        """Sizes each split, and writes how many of its questions have a text in this language."""
         stats = {}
         coverage = {}
         for split, images in self.corpus.splits.items():
@@ -359,7 +375,7 @@ class TextColumn(Column):
             coverage[split] = len(texts)
             stats[split] = SplitStats(
                 records=len(images),
-                members=1,
+                members=1,  # A sample is one JSON file, with no arrays.
                 payload_bytes=len(json.dumps(texts)),
                 counts=self._generation_counts() if split == TRAIN else {},
             )

@@ -107,6 +107,7 @@ class Corpus:
         With `with_languages`, the language of each row that is not in English is part of the digest too.
         """
         columns = self.data.columns
+        # This text is part of the key under which a file's digest is cached, so it names every setting used.
         kind = f"questions as they are, in the columns {sorted(columns.items())}, with languages: {with_languages}"
         file_digests = []
         for path in paths:
@@ -130,6 +131,7 @@ class Corpus:
         return self._has_language(self.data.train, language), self._has_language(self.data.test, language)
 
     def _has_language(self, names: list[str], language: str) -> bool:
+        """Returns whether any of the named files has a row in this language. A large file is read only once."""
         kind = f"languages in the columns {sorted(self.data.columns.items())}"
         for path in self._find_all(names):
             compute = partial(_languages_as_json, path, self.data.columns)
@@ -153,6 +155,9 @@ class Corpus:
         """Returns a language's files of translations, and refuses a language that has no questions where it needs any.
 
         A language that is trained on needs training questions. For any other, those of the test will also do.
+
+        The pair is the training file and the test file. Either may be None: the questions may be rows of the English
+        files, or the language may not need that file.
         """
         train_path, test_path = self.find_translation_files(language)
         is_trained = language in self.data.languages
@@ -194,6 +199,7 @@ class Corpus:
         if not required and not self.is_here():
             return Source.absent()
 
+        # A missing file (None) is digested as empty, so that the training and test files keep their places.
         paths = list(self.translation_files(language))
         validation_path = self.validation_translations(language)
         if validation_path:
@@ -246,6 +252,7 @@ class Corpus:
         """The questions of the training and validation files, by key. A question may be in both."""
         questions = self._read(self.data.train, is_test=False)
         for key, question in self._validation_questions.items():
+            # An id that training lacks gives the question itself, which passes the comparison.
             same_id_question = questions.get(key, question)
             if (same_id_question.image, same_id_question.text) != (question.image, question.text):
                 raise UserError(
@@ -259,6 +266,7 @@ class Corpus:
         """The test questions by key. As in GQA's evaluator, only the balanced ones are scored, if there are any."""
         questions = self._read(self.data.test, is_test=True)
         unbalanced_keys = [key for key, question in questions.items() if not question.is_balanced]
+        # An unbalanced question is still asked. Without its gold answer, it is not scored.
         if 0 < len(unbalanced_keys) < len(questions):
             log.info(f"{len(unbalanced_keys):,} test questions are outside GQA's balanced set, and are not scored.")
             for key in unbalanced_keys:
@@ -356,7 +364,11 @@ class Corpus:
         return [question.gold for question in _questions_in(self.splits[TRAIN]) if question.gold]
 
     def answers(self, from_teacher: Iterable[str] = ()) -> list[str]:
-        """Returns the answer list: that of `data.answers`, or else the commonest of the gold and teacher's answers."""
+        """Returns the answer list: that of `data.answers`, or else the commonest of the gold and teacher's answers.
+
+        Each answer in `from_teacher` counts like one more question's gold answer. Where it differs from a gold answer
+        only in form, it takes the user's spelling, so that the list does not have both.
+        """
         if self.data.answers:
             return read_answers(self.file(self.data.answers))
 

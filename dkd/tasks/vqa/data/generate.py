@@ -34,7 +34,10 @@ class _GeneratedLanguage(NamedTuple):
 
 
 def fetch_tools(corpus: GeneratedCorpus) -> None:
-    """Downloads the models that generating needs, and refuses a language that has no file and cannot be generated."""
+    """Downloads the models that generating needs, and refuses a language that has no file and cannot be generated.
+
+    A side is one of a language's two files: that for training and validation, or that for the test.
+    """
     for language in corpus.foreign_languages:
         sides = corpus.sides_to_generate(language)
         # The first missing side is the one that the language cannot do without.
@@ -44,6 +47,7 @@ def fetch_tools(corpus: GeneratedCorpus) -> None:
 
     for language in corpus.languages_to_generate():
         absent_sides = corpus.sides_to_generate(language)
+        # These are the user's ways to do without the models, which are offered if fetching them fails.
         remedies = []
 
         file_to_complete = corpus.file_to_complete(language)
@@ -64,10 +68,12 @@ def fetch_tools(corpus: GeneratedCorpus) -> None:
 
 
 def _fetch_tools_of_language(corpus: GeneratedCorpus, language: str) -> None:
+    """Downloads the mixer's models for a mix, or else the translator."""
     _check_language(language)
     if is_mix(language):
         from dkd.codemix.mixing import Mixer
 
+        # A mix's only Hugging Face model is the aligner's encoder, and the aligner `eflomal` needs none.
         Mixer(frame_language(language), corpus.codemix).fetch(with_encoder=bool(corpus.models(language)))
     else:
         from dkd.codemix.translators import SentenceTranslator
@@ -110,7 +116,7 @@ def generate_missing(corpus: GeneratedCorpus, workers: Workers) -> None:
 
 
 def _translate(corpus: GeneratedCorpus, language: str) -> _GeneratedLanguage:
-    """Translates the questions of both files together, except the questions that the user has translated."""
+    """Translates the questions of the training and test files together, except those that the user has translated."""
     from dkd.codemix.translators import SentenceTranslator
 
     questions_by_side = {side: _english_questions(corpus, side) for side in corpus.sides_to_generate(language)}
@@ -124,6 +130,7 @@ def _translate(corpus: GeneratedCorpus, language: str) -> _GeneratedLanguage:
     counts += sentences.count_untranslated(english, translations)
     counts += Counter({"your own translations": len(questions) - len(english)})
 
+    # The translations are in the order of the questions, with none for those that the user supplied.
     remaining_translations = iter(translations)
     texts = [supplied_texts.get(question.key) or next(remaining_translations) for question in questions]
     files = {}
@@ -133,11 +140,14 @@ def _translate(corpus: GeneratedCorpus, language: str) -> _GeneratedLanguage:
 
 
 def _mix(corpus: GeneratedCorpus, language: str) -> _GeneratedLanguage:
-    """Mixes the questions of both files. They are aligned together, which leaks nothing, since no answer is read."""
+    """Mixes English words into the translated questions of the training and test files.
+
+    The two files' words are aligned together, which leaks nothing, since no answer is read.
+    """
     from dkd.codemix import measures, notes
     from dkd.codemix.mixing import Mixer
 
-    frame = frame_language(language)
+    frame = frame_language(language)  # This is `de` for the mix `en-de`.
     questions_by_side = {}
     questions = []
     pairs = []

@@ -74,6 +74,7 @@ class GeneratedCorpus(Corpus):
     def missing_sides(self, language: str) -> list[Side]:
         """Returns the files that the recipe needs in this language, and that the user did not supply whole."""
         needed_sides = set()
+        # A mix such as `en-de` is made from the questions in `de`, so `de` needs every file that the mix lacks.
         if MIX_PREFIX + language in self.foreign_languages:
             needed_sides.update(self.missing_sides(MIX_PREFIX + language))
         if language in self.foreign_languages:
@@ -98,6 +99,7 @@ class GeneratedCorpus(Corpus):
 
     def _is_supplied(self, language: str, side: Side) -> bool:
         """Returns whether the user gave these questions, in a file of translations or in rows of the English files."""
+        # This class's own `find_translation_files` would count generated files too.
         return bool(super().find_translation_files(language)[side]) or self.has_rows_in(language)[side]
 
     def file_to_complete(self, language: str) -> Path | None:
@@ -146,10 +148,11 @@ class GeneratedCorpus(Corpus):
         return self._folder_digests[language]
 
     def _compute_folder_digest(self, language: str) -> str:
+        """Digests all that a language's generated files depend on: the English questions, models and settings."""
         training_files = map(self.file, [*self.data.train, *self.data.validation])
         test_files = map(self.file, self.data.test)
         english = [self.digest(training_files), self.digest(test_files)]
-        if self.data.split_by != "image":
+        if self.data.split_by != "image":  # The default is left out, so that existing folders keep their names.
             english.append(self.data.split_by)
 
         models = [model.source(required=True).digest for model in self.models(language)]
@@ -157,6 +160,7 @@ class GeneratedCorpus(Corpus):
         return digest([self.sides_to_generate(language), english, models, other_inputs])[:12]
 
     def _inputs_of_translation(self, language: str) -> list[object]:
+        """Returns what only a translation depends on: the beam size, and any file of the user's that it completes."""
         inputs: list[object] = [self.translate.beam]
         path = self.file_to_complete(language)
         if path:
@@ -164,6 +168,10 @@ class GeneratedCorpus(Corpus):
         return inputs
 
     def _inputs_of_mix(self, language: str) -> list[object]:
+        """Returns what only a mix depends on: the aligner, the tagger, and the translations that it is made from.
+
+        Those translations, in `de` for the mix `en-de`, may be the user's, generated, or some of each.
+        """
         frame = frame_language(language)
         paths = [*super().find_translation_files(frame), self.validation_translations(frame)]
         supplied_digest = self.digest(path for path in paths if path)

@@ -112,7 +112,10 @@ def _download_zip_member(url: str, path: Path, mirror: str | None) -> Path:
 
 
 def _extract(archive: zipfile.ZipFile, paths: Sequence[Path], url: str) -> None:
-    """Writes each path from the member of its name, in whichever of the archive's folders that is."""
+    """Writes each path from the member of its name, in whichever of the archive's folders that is.
+
+    The archive's `url` is only for the error message.
+    """
     members = {PurePosixPath(member.filename).name: member for member in archive.infolist()}
     with Progress("unzip", "files", len(paths)) as progress:
         for path in paths:

@@ -53,7 +53,7 @@ def write(folder: Path) -> list[Path]:
             for language, text in question.texts.items():
                 if language == "de" and lacks_german:
                     continue
-                row = {"id": 10 * image_id + index, "question": text}
+                row = {"id": 10 * image_id + index, "question": text}  # An image has fewer than 10 questions.
                 if language == "en":
                     row |= {"image": image_id, "answer": question.answer, "answer_type": question.answer_type}
 

@@ -52,6 +52,7 @@ def read_sentences(path: Path) -> list[Question]:
 
 
 def _lines_as_questions(path: Path, lines: Iterable[str]) -> list[Question]:
+    """Returns a question for each line, with the line's number as its id. A blank line has an empty text."""
     questions = []
     for line_number, line in enumerate(lines, 1):
         text = compose_accents(line) if line.strip() else ""
@@ -65,7 +66,11 @@ def _lines_as_questions(path: Path, lines: Iterable[str]) -> list[Question]:
 def read_parallel_text(
     english_path: Path, translation_path: Path, counts: Counter[str]
 ) -> tuple[list[Question], list[str]]:
-    """Returns the English question of each translation, and the translations' texts, in the translations' order."""
+    """Returns the English question of each translation, and the translations' texts, in the translations' order.
+
+    Question files are paired by id, and plain text line by line. The number of English questions with no translation is
+    added to `counts`.
+    """
     if is_question_file(english_path):
         english = read_question_texts(english_path)
         translated = read_translations(translation_path, english, english_path)
@@ -79,6 +84,7 @@ def read_parallel_text(
 
 def read_references(path: Path, translation_path: Path, questions: Sequence[Question]) -> dict[int, str]:
     """Reads a person's mixes of the translations, by their index in `questions`. A person may have mixed only some."""
+    # The mixes are paired with the translations just as translations are paired with English.
     mixed_questions, texts = read_parallel_text(translation_path, path, Counter())
     text_by_key = {question.key: text for question, text in zip(mixed_questions, texts, strict=True) if text}
     if not text_by_key:

@@ -45,6 +45,7 @@ class VqaData(DataSpec):
 
         names = [*data.train, *data.test]
         if data.corpus == "xgqa":
+            # Only xGQA's download has the photographs too.
             names.append(data.image_files[0])
         self._download_if_missing(names, data.corpus)
         generate.fetch_tools(self.corpus)
@@ -81,7 +82,7 @@ class VqaData(DataSpec):
 
     def _refuse_faulty_files(self) -> None:
         """Reads the answer list, the photographs' names and the translations, only for the errors that this raises."""
-        if not self.recipe.teacher_adds_answers:
+        if not self.recipe.teacher_adds_answers:  # Otherwise the list is not known until the teacher has run.
             self.corpus.answers()
         self.regions_column.check_photographs()
         for language in self.corpus.foreign_languages:
@@ -109,6 +110,7 @@ class VqaData(DataSpec):
         )
 
     def references(self, split: str) -> Iterator[ImageRecord]:
+        """Yields a record for each image of the split, with its questions' gold answers and texts, but no regions."""
         if split not in self.corpus.splits:
             raise UserError(f"There is no split {split}. Choose from: {', '.join(self.corpus.splits)}.")
 
@@ -128,7 +130,9 @@ class VqaData(DataSpec):
         """Adds each image's regions, rounded to the type that a cache would store them in."""
         if self._region_writer is None:
             self._region_writer = RegionWriter(self.regions_column.region_source.loader(device))
+        # `read` has put under `found` what the region source needs to load the image.
         region_records = [record.pop("found") for record in records]
+        # The writer leaves no record out, so this only narrows the type.
         samples = filter(None, self._region_writer.process(region_records, Counter()))
 
         loaded_records = []

@@ -26,11 +26,11 @@ def score_answers(records: Sequence[ImageRecord], predictions: Sequence[Predicti
     scored_answers: dict[str, list[ScoredAnswer]] = defaultdict(list)
     for record, prediction in zip(records, predictions, strict=True):
         questions = {question["id"]: question for question in record["questions"]}
-        for language, entries in prediction.items():
+        for language, predicted_answers in prediction.items():
             language_answers = scored_answers[language]
-            for entry in entries:
-                question = questions[entry["question_id"]]
+            for predicted in predicted_answers:
+                question = questions[predicted["question_id"]]
                 gold = stored_gold(question)
                 if gold is not None:
-                    language_answers.append(ScoredAnswer(gold.score(entry["answer"]), question["answer_type"]))
+                    language_answers.append(ScoredAnswer(gold.score(predicted["answer"]), question["answer_type"]))
     return {language: answers for language, answers in scored_answers.items() if answers}

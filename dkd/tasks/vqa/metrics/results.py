@@ -22,6 +22,8 @@ def score_split(
 
     The averages give their languages equal weight, as papers do. `accuracy_trained`, which picks a checkpoint, gives
     each question equal weight instead, so that a language with few validation questions cannot sway it by chance.
+
+    `with_pseudo_labels` adds one more score, in which the teacher's answer stands in for a missing gold answer.
     """
     scored_answers = score_answers(records, predictions)
     by_language = {}
@@ -60,9 +62,9 @@ def _score_with_pseudo_labels(
     for record, prediction in zip(records, predictions, strict=True):
         golds = _gold_or_teacher_answers(record)
         for language in languages:
-            for entry in prediction.get(language, []):
-                if entry["question_id"] in golds:
-                    yield golds[entry["question_id"]].score(entry["answer"])
+            for predicted in prediction.get(language, []):
+                if predicted["question_id"] in golds:
+                    yield golds[predicted["question_id"]].score(predicted["answer"])
 
 
 def _gold_or_teacher_answers(record: ImageRecord) -> dict[int | str, Gold]:

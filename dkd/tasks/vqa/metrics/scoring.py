@@ -33,6 +33,7 @@ def score_file(predictions: Path, annotations: Path, columns: ColumnNames, *, pa
     if unpredicted_questions:
         count_text = format_count(len(unpredicted_questions), "questions")
         problem = f"{predictions} has no answer to {count_text}, such as {unpredicted_questions[0].key}"
+        # Even `partial` needs at least one question to score.
         if not partial or len(unpredicted_questions) == len(selection.questions):
             raise UserError(f"{problem}. Add --partial to score the others alone.")
         log.warning(f"{problem}. They are left out.")
@@ -66,7 +67,7 @@ def read_predictions(path: Path, columns: ColumnNames = NO_COLUMNS) -> dict[str,
             raise UserError(f"{location}: the id {key} is repeated from {first_location}. Keep one of them.")
 
         cell = parse_cell(row.get(column))
-        if isinstance(cell, list) and len(cell) == 1:
+        if isinstance(cell, list) and len(cell) == 1:  # A list of one answer stands for that answer.
             cell = cell[0]
         answers[key] = "" if cell is None else str(text_or_number(cell, column, location))
     return answers
@@ -86,6 +87,7 @@ def _find_prediction_column(path: Path, column_names: list[str], columns: Column
         for name in column_names
         if _MAY_HOLD_PREDICTIONS.search(name.lower()) and not _HOLDS_GOLD.search(name.lower())
     ]
+    # If the user named a column of predictions that the file lacks, `answer` is not taken in its place.
     if "answer" in column_names and candidates:
         problem = f"has both answer and {candidates[0]}"
     elif "answer" in column_names and "prediction" not in columns:
@@ -106,7 +108,11 @@ class _Selection:
     left_out: dict[str, int] = field(default_factory=dict)
 
     def narrow_to(self, subset: list[Question], count_name: str, reason: str) -> None:
-        """Keeps only the `subset`, and reports how many questions that leaves out. An empty subset changes nothing."""
+        """Keeps only the `subset`, and reports how many questions that leaves out. An empty subset changes nothing.
+
+        The number is kept in `left_out` under `count_name`. `reason` ends the log's sentence, as in "Left out 3
+        questions that have no gold answer."
+        """
         num_left_out = len(self.questions) - len(subset)
         if subset and num_left_out:
             self.questions = subset
@@ -122,6 +128,7 @@ def _select_official_questions(questions: list[Question], predicted_ids: Contain
     selection.narrow_to(balanced, "unbalanced_left_out", "outside the balanced set, as GQA's evaluator does")
 
     predicted_questions = [question for question in selection.questions if question.key in predicted_ids]
+    # A file such as VQA-RAD's holds training and test questions. If only the latter are predicted, only they count.
     if all(question.is_test for question in predicted_questions):
         in_test_set = [question for question in selection.questions if question.is_test]
         selection.narrow_to(in_test_set, "training_left_out", "that the file does not mark as its test set")

@@ -61,6 +61,7 @@ class VqaMetrics(MetricsSpec):
             )
 
     def score(self, records: Sequence[ImageRecord], predictions: Sequence[Prediction]) -> dict[str, Any]:
+        """Scores a split. The score with pseudo-labels is added only if it picks the checkpoint and can be had."""
         with_pseudo_labels = False
         if self.chosen == PSEUDO_LABELLED:
             # Records from the corpus have no teacher's answers. A baseline has no teacher, and is scored on gold alone.
@@ -69,20 +70,24 @@ class VqaMetrics(MetricsSpec):
 
     def write_predictions(self, folder: Path, split: str, predictions: Sequence[Prediction]) -> None:
         """Writes a file for each language, in the form that the VQA evaluation server takes."""
-        entries_by_language: dict[str, list[dict[str, Any]]] = {}
+        answers_by_language: dict[str, list[dict[str, Any]]] = {}
         for prediction in predictions:
-            for language, entries in prediction.items():
-                entries_by_language.setdefault(language, []).extend(entries)
+            for language, answers in prediction.items():
+                answers_by_language.setdefault(language, []).extend(answers)
 
-        for language, entries in entries_by_language.items():
+        for language, answers in answers_by_language.items():
             # VizWiz's questions are known by their photographs' names, and its server wants those as `image`.
-            if all(str(entry["question_id"]).lower().endswith(PHOTOGRAPH_SUFFIXES) for entry in entries):
-                entries = [entry | {"image": entry["question_id"]} for entry in entries]
-            write_text_atomically(folder / f"{split}.{language}.json", json.dumps(entries, ensure_ascii=False) + "\n")
+            if all(str(answer["question_id"]).lower().endswith(PHOTOGRAPH_SUFFIXES) for answer in answers):
+                answers = [answer | {"image": answer["question_id"]} for answer in answers]
+            write_text_atomically(folder / f"{split}.{language}.json", json.dumps(answers, ensure_ascii=False) + "\n")
 
     def read_predictions(
         self, find: Callable[[str], Path], split: str, records: Sequence[ImageRecord]
     ) -> list[Prediction]:
+        """Reads the files that `write_predictions` wrote, and returns a prediction for each record.
+
+        `find` returns the path of the file with a given name. A file that lacks a question's answer is refused.
+        """
         predictions: list[Prediction] = [{} for _ in records]
         for language in self.recipe.data.scored:
             path = find(f"{split}.{language}.json")
@@ -106,19 +111,20 @@ class VqaMetrics(MetricsSpec):
             return {"image": record["image"]}
 
         language = list(prediction)[-1]
-        entry = prediction[language][0]
-        index = [question["id"] for question in record["questions"]].index(entry["question_id"])
+        predicted = prediction[language][0]
+        index = [question["id"] for question in record["questions"]].index(predicted["question_id"])
         gold = stored_gold(record["questions"][index])
         gold_scores = gold.scores if gold else {}
         return {
             "image": record["image"],
             "question": record[text_column(language)][index],
-            "answer": entry["answer"],
+            "answer": predicted["answer"],
             "gold": ", ".join(sorted(gold_scores, key=lambda answer: -gold_scores[answer])),
         }
 
     def statistics(self, records: Sequence[ImageRecord], predictions: Sequence[Prediction]) -> dict[str, Statistics]:
         """Returns the accuracy in each language, and its averages, with a row for each image."""
+        # The images are sorted, so that the rows of two runs are about the same images.
         images = sorted(zip(records, predictions, strict=True), key=lambda pair: pair[0]["image"])
         tallies = {}
         for language in self.recipe.data.scored:
@@ -159,12 +165,12 @@ def _tally_language(images: Sequence[tuple[ImageRecord, Prediction]], language: 
     question_counts = np.zeros(len(images))
     scored_questions = []
     for index, (record, prediction) in enumerate(images):
-        for example, entry in zip(examples_of(record, [language]), prediction.get(language, []), strict=True):
+        for example, predicted in zip(examples_of(record, [language]), prediction.get(language, []), strict=True):
             question = record["questions"][example.question_index]
             gold = stored_gold(question)
             if gold is None:
                 continue
-            points[index] += gold.score(entry["answer"])
+            points[index] += gold.score(predicted["answer"])
             question_counts[index] += 1
             gold_digest = digest(question["gold"][:2])  # This covers `scores` and `is_normalized`.
             scored_questions.append((record["image"], example.text, gold_digest))
@@ -180,7 +186,7 @@ def _accuracy_statistics(tallies: Sequence[_LanguageTally]) -> Statistics:
     question_counts = np.stack([tally.question_counts for tally in tallies], axis=1)  # [images, languages]
     is_scored = question_counts.any(axis=1)  # [images]
 
-    rows = np.hstack([points, question_counts])[is_scored]
+    rows = np.hstack([points, question_counts])[is_scored]  # [scored images, 2 * languages]
     questions_digest = digest(tally.questions_digest for tally in tallies)
     return Statistics(rows, _mean_accuracy, questions_digest, is_average=len(tallies) > 1)
 
@@ -190,6 +196,6 @@ def _mean_accuracy(rows: np.ndarray) -> float:
 
     A language that a bootstrap sample happens to lack is left out.
     """
-    points, question_counts = rows.sum(axis=0).reshape(2, -1)
+    points, question_counts = rows.sum(axis=0).reshape(2, -1)  # [languages] each
     is_present = question_counts > 0
     return float(100 * np.mean(points[is_present] / question_counts[is_present]))

@@ -30,6 +30,7 @@ def init_from_word_embeddings(
     projected = torch.zeros(len(word_embeddings), width)  # [vocabulary, width]
     init_embedding(projected, word_embeddings)
 
+    # An answer with no tokens gets a mean of zeros.
     means = [projected[token_ids].sum(dim=0) / max(1, len(token_ids)) for token_ids in answer_token_ids]
     rows = torch.stack(means)  # [answers, width]
     rows = nn.functional.normalize(rows - rows.mean(dim=0))

@@ -138,7 +138,10 @@ def load_text_encoder(name: str, num_layers: int | None = None) -> Any:
 
 
 def load_word_embeddings(name: str) -> torch.Tensor:
-    """Loads a text encoder's table of word embeddings, of shape [vocabulary, width]."""
+    """Loads a text encoder's table of word embeddings, of shape [vocabulary, width].
+
+    No layer is used, so it loads only one.
+    """
     return load_text_encoder(name, num_layers=1).get_input_embeddings().weight.data
 
 

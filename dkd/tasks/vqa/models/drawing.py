@@ -43,7 +43,7 @@ def draw_attention(photograph: Image.Image, boxes: np.ndarray, attention: np.nda
     """
     has_box = (boxes[:, 2:] > 0).any(axis=1)  # BLIP's first token is no patch, and has a box of zeros.
     attention = attention[has_box]
-    pixel_boxes = boxes[has_box].astype(float) * np.tile(photograph.size, 2)
+    pixel_boxes = boxes[has_box].astype(float) * np.tile(photograph.size, 2)  # (width, height, width, height)
 
     # The regions are painted from the least attended up, so that a brighter one covers a darker one.
     brightness_mask = Image.new("L", photograph.size, _MIN_BRIGHTNESS)

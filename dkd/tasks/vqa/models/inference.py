@@ -73,6 +73,7 @@ def ask(
         is_photograph = image.lower().endswith(PHOTOGRAPH_SUFFIXES) and Path(image).is_file()
         (picture,) = _draw_pictures(predictor, regions, Path(image) if is_photograph else None, outputs)
         with atomic_write(picture_path) as scratch_path:
+            # The format is given, since Pillow would otherwise go by the scratch file's name.
             picture.save(scratch_path, Image.registered_extensions()[picture_path.suffix.lower()])
 
     probs = predictor.network.answer_probs(outputs.logits[0])
@@ -130,6 +131,7 @@ def ask_file(
             (regions,) = load_regions([region_record])
             texts = _shorten_questions([questions[row] for row in rows], export.max_words, counts)
 
+            # The outputs come a batch at a time, in the order of `rows`, which are indices into `questions`.
             remaining_rows = iter(rows)
             for outputs in predictor.run([regions._asdict()], [texts], counts):
                 batch_rows = list(islice(remaining_rows, len(outputs.logits)))
@@ -139,6 +141,7 @@ def ask_file(
                     photograph_path = region_record.get("path")  # Stored regions have no photograph.
                     pictures = _draw_pictures(predictor, regions, photograph_path, outputs)
                     for row, picture in zip(batch_rows, pictures, strict=True):
+                        # A picture is named after its question's place in the file, counted from 1.
                         picture.save(scratch_folder / f"{row + 1}.jpg")
             progress.advance(len(rows))
 
@@ -262,7 +265,7 @@ def _draw_pictures(
 
 
 def _warn_of_counts(counts: Counter[str]) -> None:
-    """Warns of what was cut or unknown."""
+    """Logs each count that is not 0, such as that of the questions that were cut, or of unknown tokens."""
     for name, count in counts.items():
         if count:
             log.warning(f"{name}: {count}")

@@ -61,12 +61,14 @@ class StudentSize:
         self.frozen_parameters += stack.parameters() + embedding_size - trained
 
     def _add_activations(self, stack: LayerStack, num_tokens: float, extra_per_layer: float = 0) -> None:
+        """Adds what the stack keeps for `num_tokens`, with `extra_per_layer` more elements in each of its layers."""
         is_checkpointed = self.recipe.train.activation_checkpointing
         self.activations += stack.activations(
             num_tokens, is_checkpointed=is_checkpointed, extra_per_layer=extra_per_layer
         )
 
     def _add_text_encoder(self, num_tokens: float) -> None:
+        """Adds the text encoder. Only its trained top layers keep activations, since no gradient goes below them."""
         student = self.recipe.student
         config = backbones.text_encoder_config(str(student.text_encoder), student.text_layers)
         feed_forward = getattr(config, "intermediate_size", None) or config.hidden_dim  # DistilBERT's name differs.
@@ -76,6 +78,7 @@ class StudentSize:
         self._add_activations(stack.top(student.text_layers_trained), num_tokens)
 
     def _add_lxmert(self, config: Any) -> None:
+        """Adds LXMERT's object encoder and cross-modal layers, and its language encoder unless that is replaced."""
         student = self.recipe.student
         width = config.hidden_size
         feed_forward = config.intermediate_size
@@ -87,9 +90,10 @@ class StudentSize:
 
         object_encoder = LayerStack(config.r_layers, width, feed_forward)
         num_regions = self.num_images * _REGIONS_PER_IMAGE
+        # The object encoder's embedding is the linear layer that projects a region's features.
         self._add_parameters(object_encoder, student.object_layers_trained, _FEATURE_SIZE * width)
         self._add_activations(object_encoder.top(student.object_layers_trained), num_regions)
-        self.activations += num_regions * _FEATURE_SIZE
+        self.activations += num_regions * _FEATURE_SIZE  # These are the input features themselves.
 
         # A cross-modal layer has a branch for the words and one for the regions, which the last layer does not use.
         # The two share their cross-attention, so its weights are counted once, and its activations twice.
@@ -110,7 +114,10 @@ class StudentSize:
         width = text_config.hidden_size
         max_positions = text_config.max_position_embeddings
 
+        # The bridge has one transformer layer, whose feed-forward block is twice as wide as the layer.
         bridge = LayerStack(1, settings.bridge_width, 2 * settings.bridge_width)
+        # It also has a table of `max_positions` positions, and a linear layer at each end. Each of those two is taken
+        # to map between the bridge's width and BLIP's `width`, which is only roughly true of the first.
         positions_and_linear_layers = settings.bridge_width * (max_positions + 2 * width)
         self._add_parameters(bridge, layers_trained=None, embedding_size=positions_and_linear_layers)
         self._add_activations(bridge, self.num_tokens)
@@ -119,6 +126,7 @@ class StudentSize:
         whole_stack = LayerStack(num_layers, width, text_config.intermediate_size, has_cross_attention=True)
         encoder = whole_stack.top(settings.layers)
         decoder = whole_stack.top(settings.decoder_layers)
+        # The word embeddings are cut down to one token, so only the tables of positions count.
         self._add_parameters(encoder, settings.layers_trained, max_positions * width)
         self._add_parameters(decoder, settings.decoder_layers_trained, max_positions * width)
 
@@ -128,5 +136,6 @@ class StudentSize:
         logits_and_probs = 2 * _UNEVENNESS * self.num_tokens * text_config.num_attention_heads * patches_per_image
         self._add_activations(encoder, self.num_tokens, extra_per_layer=patch_keys_and_values + logits_and_probs)
 
+        # The decoder runs on one start token for each question, which attends to the question's tokens.
         question_keys_and_values = 2 * self.num_tokens * width
         self._add_activations(decoder, self.num_questions, extra_per_layer=question_keys_and_values)

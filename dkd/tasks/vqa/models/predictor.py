@@ -108,7 +108,7 @@ class VqaPredictor:
         export.save(folder)
 
     def predict(self, records: Sequence[ImageRecord], counts: Counter[str]) -> list[Prediction]:
-        """Answers each record's questions in each of the `languages`."""
+        """Answers each record's questions in each of the `languages`, and adds their unknown tokens to `counts`."""
         is_from_corpus = "kind" in records[0]  # Only `VqaData.read` adds this key. A cached record lacks it.
         if self.feature_kind and is_from_corpus:
             self.feature_kind.refuse_other(FeatureKind(**records[0]["kind"]))
@@ -118,6 +118,7 @@ class VqaPredictor:
         questions_by_image = []
         for image_examples in examples_by_image:
             questions_by_image.append([example.text for example in image_examples])
+        # The answers come as one flat list, from which each image in turn takes as many as it has examples.
         answer_ids = iter(self.best_answer_ids(records, questions_by_image, counts))
 
         predictions = []
@@ -129,7 +130,11 @@ class VqaPredictor:
     def best_answer_ids(
         self, records: Sequence[ImageRecord], questions_by_image: list[list[str]], counts: Counter[str]
     ) -> list[int]:
-        """Returns the index in `answers` of the best answer to each question, image after image."""
+        """Returns the index in `self.answers` of the best answer to each question, as one flat list.
+
+        `questions_by_image` has a list of questions for each record's image. The result is in the same order. The
+        number of tokens that the tokenizer does not know is added to `counts`.
+        """
         answer_ids = []
         for outputs in self.run(records, questions_by_image, counts):
             answer_ids += outputs.logits.argmax(dim=1).tolist()
@@ -138,7 +143,10 @@ class VqaPredictor:
     def run(
         self, records: Sequence[ImageRecord], questions_by_image: list[list[str]], counts: Counter[str]
     ) -> Iterator[Outputs]:
-        """Yields the outputs for the questions about each record's image: in order, a batch at a time, in fp32."""
+        """Yields the outputs for the questions about each record's image: in order, a batch at a time, in fp32.
+
+        The number of tokens that the tokenizer does not know is added to `counts`.
+        """
         return self.run_on_image_states(self.encode_images(records), questions_by_image, counts)
 
     def encode_images(self, records: Sequence[ImageRecord]) -> torch.Tensor:
@@ -151,7 +159,11 @@ class VqaPredictor:
     def run_on_image_states(
         self, image_states: torch.Tensor, questions_by_image: list[list[str]], counts: Counter[str]
     ) -> Iterator[Outputs]:
-        """Does what `run` does, for images that `encode_images` has already encoded."""
+        """Yields the outputs for the questions about images that `encode_images` has encoded, a batch at a time.
+
+        `questions_by_image` has a list of questions for each row of `image_states`. The outputs are in that order, in
+        fp32 and on the CPU. The number of tokens that the tokenizer does not know is added to `counts`.
+        """
         for batch in tokenize_in_batches(self.tokenizer, questions_by_image, self.batch_size, counts):
             text = pack_questions(batch.input_ids)
             if self.network.groups_tokens_by_image:

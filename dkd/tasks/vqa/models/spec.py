@@ -62,6 +62,7 @@ class VqaStudentSpec(StudentSpec):
         return StudentSize(self.recipe).parameters
 
     def activation_bytes(self, shares: int, dtype: torch.dtype, device: torch.device) -> int:
+        """Estimates the activations of a micro-batch, which is one of `shares` equal parts of the global batch."""
         size = StudentSize(self.recipe, num_questions=self.recipe.train.batch_size / shares)
         return int(size.activations * dtype.itemsize)
 
@@ -88,6 +89,7 @@ class VqaStudentSpec(StudentSpec):
         return fields
 
     def load_export(self, folder: Path, device: torch.device) -> VqaPredictor:
+        """Loads an export for scoring, and refuses it if the recipe is wrong about its trained languages."""
         data = self.recipe.data
         trained_languages = VqaExport.of(folder).languages
         has_untrained_language = any(language not in trained_languages for language in data.languages)
@@ -130,7 +132,10 @@ class VqaStudentSpec(StudentSpec):
 
 
 def _input_fields(languages: Sequence[str]) -> dict[str, Sequence[str]]:
-    """Returns the fields that hold an image's regions, and its questions in these languages."""
+    """Returns the fields that hold an image's regions, and its questions in these languages.
+
+    It maps each column's name to the arrays to read from it. With no arrays, only the column's record is read.
+    """
     fields: dict[str, Sequence[str]] = {REGIONS: REGION_ARRAYS, QUESTIONS: ()}
     for language in languages:
         fields[text_column(language)] = ()

@@ -160,7 +160,10 @@ class VqaStudent(StudentModel):
 
     @cached_property
     def _flops_per_unit(self) -> _FlopsPerUnit:
-        """Counts the operations only once, since counting walks the whole network."""
+        """Counts the operations only once, since counting walks the whole network.
+
+        The count is linear in the images, questions and tokens, so a pass with just one of them gives its share.
+        """
         num_regions = self.feature_kind.regions
         is_cached = self.recipe.cache.text_states
         return _FlopsPerUnit(

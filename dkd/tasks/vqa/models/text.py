@@ -85,6 +85,7 @@ def text_encoder_layers(text_encoder: Any) -> nn.ModuleList:
 
 def _position_ids(text_encoder: Any, text: PackedQuestions) -> torch.Tensor:
     """Returns each token's position in its question. RoBERTa's positions start after its padding index, not at 0."""
+    # Other encoders' embeddings have no `padding_idx`, and the default of -1 makes them start at 0.
     first_position = getattr(text_encoder.embeddings, "padding_idx", -1) + 1
     return text.position_ids + first_position
 

@@ -76,7 +76,10 @@ class VisualBertNetwork(SingleStreamNetwork):
         rows = torch.arange(num_questions, device=input_ids.device)
         answer_positions = attention_mask.sum(dim=1) - 2  # [SEP] is at the length less 1.
         answer_states = outputs.hidden_states[-1][rows, answer_positions]  # [questions, width]
+        # The regions follow the `length` text positions.
         attention_probs = outputs.attentions[-1][rows, :, answer_positions, length:]  # [questions, heads, regions]
+        # The model gives only probabilities. Their logarithms serve as scores, from which a softmax restores their
+        # ratios.
         attention_scores = attention_probs.detach().float().log()
         return Outputs(answer_states[:, None], attention_scores[:, None], outputs.logits)
 
@@ -89,6 +92,7 @@ class VisualBertNetwork(SingleStreamNetwork):
 
 
 def _load_visualbert(name: str, *, needs_head: bool) -> Any:
+    """Loads a VisualBERT. Unless it `needs_head`, a checkpoint with no answer layer (`cls`) gets a random one."""
     role = "a VisualBERT"
     config = load_config(name, model_types=["visual_bert"], role=role)
     new_weights = None if needs_head else "cls."

@@ -51,6 +51,7 @@ class VlBertNetwork(SingleStreamNetwork):
         bert_settings = inherited_settings(bert) | {"type_vocab_size": _NUM_SEGMENTS}
         config = VlBertConfig(
             **bert_settings,
+            # The tokenizer of a model with random weights (`seeded`) has no [MASK], so token 0 stands in.
             mask_token_id=tokenizer.mask_token_id or 0,
             sep_token_id=tokenizer.sep_token_id,
             feature_size=kind.size,
@@ -99,6 +100,8 @@ class VlBertNetwork(SingleStreamNetwork):
         attention_mask = text.packing.attention_mask.long()
         logits, answer_states, attention_probs = self.model(input_ids, attention_mask, image_states[question_images])
 
+        # The model gives only probabilities. Their logarithms serve as scores, from which a softmax restores their
+        # ratios.
         attention_scores = attention_probs.detach().float().log()  # [questions, heads, regions]
         return Outputs(answer_states[:, None], attention_scores[:, None], logits)
 
@@ -121,6 +124,7 @@ def read_checkpoint(name: str) -> _Weights:
             raise ValueError("it is not a dictionary of weights")
 
         state_dict = checkpoint.get("state_dict", checkpoint)
+        # A checkpoint from distributed training has `module.` before every name.
         weights = {key.removeprefix("module."): value for key, value in state_dict.items()}
         if any(key.startswith("image_feature_extractor.backbone.") for key in weights):
             raise ValueError("it was trained end to end, and reads the features of its own ResNet")
@@ -136,6 +140,7 @@ def _weights_from_checkpoint(settings: VqaStudentConfig, kind: FeatureKind, mode
     """Returns the checkpoint's value for each of the model's weights but the answer layer's. Refuses another shape."""
     name = str(settings.checkpoint)
     checkpoint = read_checkpoint(name)
+    # The projection reads the encoding of a region's box beside its features.
     check_feature_size(name, checkpoint["projection.weight"].shape[1] - BOX_SIZE, kind)
 
     needed_keys = [key for key in model_weights if not key.startswith("cls.")]
@@ -143,6 +148,7 @@ def _weights_from_checkpoint(settings: VqaStudentConfig, kind: FeatureKind, mode
     for key in needed_keys:
         if key not in checkpoint or checkpoint[key].shape != model_weights[key].shape:
             mismatched_keys.append(key)
+    # A BERT weight that only the checkpoint has is a mismatch too, such as one of a further layer.
     for key in checkpoint:
         if key.startswith("bert.") and key not in model_weights:
             mismatched_keys.append(key)

@@ -57,6 +57,7 @@ def check_accuracy(
     scores = gold_scores[rows, answer_ids]  # [questions]
     summary = f"{name} scores {scores.mean():.1%} on {len(golds)} training questions"
 
+    # If the answer list is in another order than the head's, other labels for the same outputs score far better.
     relabelled_scores = gold_scores[rows, _relabel(answer_ids, gold_scores)]
     if relabelled_scores.mean() - scores.mean() > _MAX_RELABELLING_GAIN and _is_better(relabelled_scores, scores):
         raise UserError(
@@ -111,6 +112,7 @@ def _relabel(answer_ids: np.ndarray, gold_scores: np.ndarray) -> np.ndarray:
 
     Leaving the question itself out keeps the new labels from fitting chance. In a tie, the answer stays.
     """
+    # For each predicted answer, this sums what every answer would earn on the questions that got that prediction.
     totals: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(gold_scores.shape[1]))
     for answer_id, question_scores in zip(answer_ids, gold_scores, strict=True):
         totals[answer_id] += question_scores

@@ -82,7 +82,10 @@ class Teacher(ABC):
     def answer(
         self, images: Sequence[Any], questions_by_image: list[list[str]], counts: Counter[str]
     ) -> TeacherOutputs:
-        """Scores the answer list for each question. Every image has at least one question."""
+        """Scores the answer list for each question. Every image has at least one question.
+
+        `images` are what `encode_images` returned. Whatever is unusual, such as unknown tokens, is added to `counts`.
+        """
 
     def answer_freely(self, images: Sequence[Any], questions_by_image: list[list[str]]) -> list[str]:
         """Answers each question in the teacher's own words, with no list. Only a teacher that reads pixels can."""

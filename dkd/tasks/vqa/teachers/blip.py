@@ -79,6 +79,7 @@ class BlipTeacher(Teacher):
         return patches
 
     def values_per_question(self) -> int:
+        """Counts a question's stored numbers: each layer's CLS state and attention scores, and the answers' logits."""
         num_patches, _ = self.extractor.shape
         values_per_layer = self.config.hidden_size + self.config.num_attention_heads * num_patches
         return self.config.num_hidden_layers * values_per_layer + len(self.context.answers)
@@ -87,6 +88,10 @@ class BlipTeacher(Teacher):
     def answer(
         self, images: Sequence[np.ndarray], questions_by_image: list[list[str]], counts: Counter[str]
     ) -> TeacherOutputs:
+        """Ranks the answer list for each question, and adds the questions' unknown tokens to `counts`.
+
+        The answers' likelihoods are normalized over the list, and returned as log-odds, as every teacher's are.
+        """
         batches = []
         for questions in self._encode_in_batches(images, questions_by_image, counts):
             log_likelihoods = self._rank_answers(questions)
@@ -110,7 +115,10 @@ class BlipTeacher(Teacher):
     def _encode_in_batches(
         self, images: Sequence[np.ndarray], questions_by_image: list[list[str]], counts: Counter[str]
     ) -> Iterator[EncodedQuestions]:
-        """Runs the question encoder on all the questions in order, `teacher.batch_size` at a time."""
+        """Runs the question encoder on all the questions in order, `teacher.batch_size` at a time.
+
+        The number of tokens that the tokenizer does not know is added to `counts`.
+        """
         batch_size = self.context.recipe.teacher.batch_size
         for batch in tokenize_in_batches(self.tokenizer, questions_by_image, batch_size, counts):
             lengths = [len(question_ids) for question_ids in batch.input_ids]
@@ -134,6 +142,7 @@ class BlipTeacher(Teacher):
         def generate_batch(input_ids: torch.Tensor, attention_mask: torch.Tensor, indices: list[int]) -> torch.Tensor:
             sequences = self.decoder.generate(
                 input_ids,
+                # The batch's questions all have one length, so this cuts off all their padding.
                 encoder_hidden_states=question_states[indices, : lengths[indices[0]]],
                 eos_token_id=self.config.sep_token_id,
                 pad_token_id=self.config.pad_token_id,
@@ -145,6 +154,7 @@ class BlipTeacher(Teacher):
             [[self.config.bos_token_id] for _ in lengths],
             generate_batch,
             device=self.device,
+            # Each prompt is the start token alone, so this limit never splits a group.
             batch_tokens=len(lengths),
             stop_token_ids=[self.config.sep_token_id],
             groups=lengths,  # Stock `generate` attends to a question's padding, so a batch has questions of one length.
@@ -165,6 +175,7 @@ class BlipTeacher(Teacher):
         log_likelihoods = torch.full_like(upper_bounds, -torch.inf)
         best_log_probs = upper_bounds.amax(dim=1, keepdim=True)  # [questions, 1]
         while True:
+            # A log-likelihood that is still −∞ marks an answer that has not been decoded yet.
             is_pending = (upper_bounds > best_log_probs - MARGIN) & log_likelihoods.isinf()
             if not is_pending.any():
                 return log_likelihoods
@@ -200,7 +211,7 @@ class BlipTeacher(Teacher):
             token_ids = self.answer_token_ids[answer_id]
             input_ids += [self.config.bos_token_id, *token_ids]
             labels += [*token_ids, self.config.sep_token_id]
-            lengths.append(1 + len(token_ids))
+            lengths.append(1 + len(token_ids))  # The 1 is the start token.
 
         num_questions = len(questions.cls_states)
         tokens_per_question = np.bincount(question_indices, weights=lengths, minlength=num_questions).astype(int)

@@ -64,6 +64,7 @@ class BridgeExample(NamedTuple):
 
 
 def bridge_column_name(recipe: VqaRecipe) -> str:
+    """Returns a name with a digest of the bridge's models and settings, so one cache can hold several bridges."""
     model_names = [Path(str(name)).name for name in (recipe.blip, recipe.student.text_encoder)]
     return f"bridge-{digest([model_names, select_settings(recipe, _IDENTIFYING_KEYS)])[:6]}"
 
@@ -184,6 +185,7 @@ def _align_tokens(encoding: Encoding, blip_encoding: Encoding) -> list[int]:
 
 def _first_token_reaching(encoding: Encoding, offset: int) -> int:
     """Returns the id of the first token that ends at or after a character offset, or else of the closing token."""
+    # The first and last tokens are special ones, which stand for no characters.
     for token_id, (_, end_offset) in zip(encoding.ids[1:-1], encoding.offsets[1:-1], strict=True):
         if end_offset >= offset:
             return token_id

@@ -112,6 +112,7 @@ class TeacherColumn(Column):
         return teacher_settings(self.recipe)
 
     def sources(self, *, required: bool) -> dict[str, Source]:
+        """Returns the digest of the pretrained teacher or, if the recipe fine-tunes it, of that run's export."""
         if not self.recipe.teacher.fine_tune:
             return {"teacher.model": pretrained_teacher_source(self.recipe.teacher, required=required)}
 
@@ -127,6 +128,7 @@ class TeacherColumn(Column):
         if pretrained_teacher_digest(teacher, required=False) is None:
             return
 
+        # An earlier release of dkd digested the same weights differently, and may have written the export.
         current_digests = digests_across_releases(lambda: pretrained_teacher_digest(teacher, required=False))
         if VqaExport.of(self.export_folder).started_from not in current_digests:
             raise UserError(
@@ -135,6 +137,7 @@ class TeacherColumn(Column):
             )
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
+        """Loads the teacher, has it write what a student starts from, and estimates each split's size."""
         teacher = self.load(assets, teacher_device())
         check_photographs_are_available(teacher, self.corpus)
         teacher.write_assets(assets[self.name])
@@ -142,7 +145,7 @@ class TeacherColumn(Column):
         array_bytes = teacher.values_per_question() * np.dtype(self.recipe.cache.dtype).itemsize
         stats = {}
         for split, questions_by_image in self.corpus.splits.items():
-            num_files = 1
+            num_files = 1  # Every sample has its JSON record. A training sample also has a file for each array.
             bytes_per_question = _ANSWER_BYTES
             if split == TRAIN:
                 num_files += len(teacher.array_names)
@@ -162,10 +165,12 @@ class TeacherColumn(Column):
             if names.questions_scored in counts:
                 mean_millionths = summary.pop(names.millionths_earned, 0) / counts[names.questions_scored]
                 summary[names.accuracy] = mean_millionths / _MILLIONTHS_PER_PERCENT
+        # One number of scored questions is enough for the summary.
         summary.pop(_WRONG_IMAGE_ACCURACY.questions_scored, None)
         return summary
 
     def check(self, some_records: Callable[[int], list[ImageRecord]], assets: Assets, device: torch.device) -> None:
+        """Tries the teacher before its long job. `some_records(n)` returns the records of up to n training images."""
         teacher = self.load(assets, device)
         teacher.check(some_records)
         if teacher.reads == "pixels" and self._checks_wording:
@@ -266,6 +271,7 @@ class _TeacherPreprocessor(Preprocessor):
         outputs = self.teacher.answer(images, questions_by_image, counts)
         _count_accuracy(_ACCURACY, records, outputs.answers, counts)
 
+        # An evaluation split's questions are also asked about the next image, to show how much the teacher uses images.
         if not self.is_training and len(records) > 1 and any(map(answered_questions, records)):
             wrong_images = [*images[1:], images[0]]
             wrong_image_answers = self.teacher.answer(wrong_images, questions_by_image, Counter()).answers
@@ -296,7 +302,10 @@ def _english_questions(record: ImageRecord) -> list[str]:
 def _count_accuracy(
     names: _AccuracyCountNames, records: Sequence[ImageRecord], answers: list[str], counts: Counter[str]
 ) -> None:
-    """Adds to `counts` what the `answers` earn. They answer the records' English questions, in order."""
+    """Adds to `counts` what the `answers` earn. They answer the records' English questions, in order.
+
+    `names` gives the two keys of `counts` to add to: the questions scored, and their scores in whole millionths.
+    """
     remaining_answers = iter(answers)
     for record in records:
         for question, text in zip(record["questions"], record[text_column(ENGLISH)], strict=True):

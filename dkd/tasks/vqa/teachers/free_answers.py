@@ -55,6 +55,7 @@ class FreeAnswersColumn(Column):
         return stats_without_arrays(self.corpus)
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
+        """Loads the teacher only if it has training questions to answer, and is of a kind that can answer freely."""
         name = self.recipe.teacher.model
         teacher_type = teacher_class(name)
         if split != TRAIN or not self._sampled_questions or teacher_type.reads != "pixels":

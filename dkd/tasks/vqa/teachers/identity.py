@@ -62,6 +62,7 @@ def teacher_settings(recipe: VqaRecipe) -> dict[str, Any]:
         ignored_prefixes.append("teacher.answer_embedding")
     if teacher.model != SEEDED:
         ignored_prefixes.append("teacher.seeded.")
+    # A key that a later release added counts only if it is set, so that existing caches keep their names.
     unset_later_keys = recipe.keys_at_default() - _ORIGINAL_KEYS
 
     settings = {}

@@ -138,10 +138,11 @@ class ImageTextTeacher(Teacher):
         def get_cached_features(*args: Any, **kwargs: Any) -> Any:
             if image.features is None:
                 image.features = get_image_features(*args, **kwargs)
+            # The model gets a copy, in case it replaces a field of the output.
             return copy(image.features)
 
         base_model.get_image_features = get_cached_features
         try:
             yield
         finally:
-            del base_model.get_image_features
+            del base_model.get_image_features  # This uncovers the class's own method again.

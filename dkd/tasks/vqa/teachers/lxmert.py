@@ -59,6 +59,7 @@ class LxmertTeacher(Teacher):
         return TeacherOutputs.from_network(answers, outputs)
 
     def values_per_question(self) -> int:
+        """Counts a question's stored numbers: each layer's CLS state and attention scores, and the answers' logits."""
         config = self.model.config
         values_per_layer = config.hidden_size + config.num_attention_heads * self.context.feature_kind.regions
         return config.x_layers * values_per_layer + config.num_qa_labels
@@ -74,9 +75,11 @@ class LxmertTeacher(Teacher):
         save_file({name: weight.cpu() for name, weight in weights.items()}, folder / OBJECT_ENCODER_FILE)
 
     def check(self, read_records: Callable[[int], list[ImageRecord]]) -> None:
+        """Checks the accuracy of a pretrained teacher that is used as it is, unless the recipe turns that off."""
         name = self.context.name
         settings = self.context.recipe.teacher
         if settings.check_accuracy and not settings.fine_tune and name != SEEDED:
+            # An export of dkd says which features it was trained on, and `_check_features` compares those.
             is_export = VqaExport.exists_in(self._model_folder())
             check_accuracy(self.predictor, read_records, name, features_are_checked=is_export)
 

@@ -45,6 +45,7 @@ class VqaTeacher(TeacherSpec):
         """Returns the column of the teacher's outputs."""
         run_folder = self.recipe.teacher.output
         if run_folder is None:
+            # `teacher.precision` does not affect fine-tuning, so teachers that differ only in it share one run.
             run_folder = self.folder() / f"{teacher_column_name(self._recipe_with_fp32_teacher())}.run"
         return TeacherColumn(self.recipe, self.data.corpus, run_folder)
 
@@ -240,6 +241,7 @@ class VqaTeacher(TeacherSpec):
         if metric and metric not in [*data.score_names(validated_languages), PSEUDO_LABELLED]:
             raise UserError(f"train.metric is {metric}, and no validation question counts towards that.")
 
+        # With no test split, `get` gives None, and there is nothing to warn of.
         untested_languages = [
             language for language in data.scored if question_counts[language].get(data.test_name) == 0
         ]

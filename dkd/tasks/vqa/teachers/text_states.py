@@ -26,6 +26,7 @@ _QUESTIONS_PER_BATCH = 128
 
 
 def text_states_column_name(recipe: VqaRecipe, language: str) -> str:
+    """Returns a name with a digest of the text encoder and its depth, so one cache can hold several encoders."""
     encoder_name = Path(str(recipe.student.text_encoder)).name
     return f"states-{digest([encoder_name, recipe.student.text_layers])[:6]}.{language}"
 
@@ -55,6 +56,7 @@ class TextStatesColumn(Column):
         return {"student.text_encoder": Model(self.encoder_name).source(required=required)}
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
+        """Estimates each split's size. It tokenizes the training questions, since each token stores a state."""
         tokenizer = self._load_tokenizer()
         texts = self.corpus.texts(self.language, TRAIN)
         training_images = self.corpus.splits[TRAIN]

@@ -25,6 +25,7 @@ def read_answers(path: Path) -> list[str]:
     if not content or not isinstance(content, list) or not all(isinstance(answer, str) for answer in content):
         raise UserError(f"{path} is not an answer list. Give a list of texts, or each answer's place from 0.")
 
+    # The positions count from 1, since they are only for the error message.
     positions: dict[str, int] = {}
     for position, answer in enumerate(map(compose_accents, content), 1):
         if answer in positions:
@@ -72,10 +73,14 @@ def count_best_answers(golds: Iterable[Gold]) -> Counter[BestAnswer]:
 
 
 def usual_spellings(counts: Counter[BestAnswer]) -> dict[str, str]:
-    """Maps each answer whose case and spacing do not matter to the commonest way to write it."""
+    """Maps each answer whose case and spacing do not matter to the commonest way to write it.
+
+    `counts` says for how many questions each answer is the best one.
+    """
     caseless_answers = [answer for answer in counts if answer.ignores_case]
     caseless_answers.sort(key=lambda answer: (-counts[answer], answer.text))
 
+    # The commonest come first, so the first spelling that is seen of each folded answer stands for all.
     commonest_spellings: dict[str, str] = {}
     spellings = {}
     for answer in caseless_answers:
@@ -119,7 +124,10 @@ class AnswerTargets:
         self._normalized_indices.update(self._exact_indices)
 
     def __call__(self, gold: Gold) -> list[tuple[int, float]]:
-        """Returns the index and the score of each listed answer that is among a question's gold ones."""
+        """Returns the index and the score of each listed answer that is among a question's gold ones.
+
+        Answers are matched as `gold` asks: ignoring case and spacing, in their official normal form, or exactly.
+        """
         if gold.ignores_case:
             scores = {}
             for answer in gold.scores:

@@ -107,6 +107,7 @@ def parse_cell(value: Any) -> Any:
     # NumPy puts no commas between items, and Python would join two such texts into one.
     python_text = _LIST_ITEM.sub(_with_comma_for_gap, text)
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
+        # Python would warn of a stray backslash in the user's text.
         warnings.simplefilter("ignore")
         literal = ast.literal_eval(python_text)
         if isinstance(literal, list | dict):
@@ -115,4 +116,5 @@ def parse_cell(value: Any) -> Any:
 
 
 def _with_comma_for_gap(match: re.Match[str]) -> str:
+    """Returns a matched list item, with a comma in place of any bare space that follows it."""
     return f"{match['item']}, " if match["gap"] else match["item"]

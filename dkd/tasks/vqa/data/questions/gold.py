@@ -23,7 +23,11 @@ class AmbiguousAnswers(NamedTuple):
 
 
 def read_gold(row: dict[str, Any], location: str, columns: ColumnNames) -> Gold | AmbiguousAnswers | None:
-    """Reads a row's answers from the first of its answer columns that is filled. Returns None if none is."""
+    """Reads a row's answers from the first of its answer columns that is filled. Returns None if none is.
+
+    A list that may be either votes or alternative wordings is returned as `AmbiguousAnswers`, for the caller to decide
+    once it has read the whole file.
+    """
     for role, name in answer_columns(row, columns).items():
         cell = row[name]
         is_empty = cell is None or (role == "answers" and not cell)
@@ -52,7 +56,11 @@ def _is_score(value: Any) -> bool:
 
 
 def _gold_from_answers(value: Any, role: Role, column: str, location: str) -> Gold | AmbiguousAnswers | None:
-    """Reads one answer, or several in any of the forms that files have them in."""
+    """Reads one answer, or several in any of the forms that files have them in.
+
+    Several answers are people's votes, or wordings of which any one is right. If neither the column's `role` nor the
+    value's form says which, they are returned as `AmbiguousAnswers`. An empty list gives None.
+    """
     if isinstance(value, str) and role != "answer":
         if value.strip().startswith("["):
             raise UserError(f"{location}: {column} is not a whole list. Write it as in JSON, or as a|b|c.")
@@ -62,12 +70,12 @@ def _gold_from_answers(value: Any, role: Role, column: str, location: str) -> Go
         role = "votes"
         value = value["answer"]
 
-    entries = value if isinstance(value, list) else [value]
-    if any(isinstance(entry, dict) for entry in entries):  # VQA and VizWiz have an entry for each person.
+    raw_answers = value if isinstance(value, list) else [value]
+    if any(isinstance(raw, dict) for raw in raw_answers):  # VQA and VizWiz have an entry for each person.
         role = "votes"
-        entries = [entry.get("answer") if isinstance(entry, dict) else entry for entry in entries]
+        raw_answers = [raw.get("answer") if isinstance(raw, dict) else raw for raw in raw_answers]
 
-    answers = [str(text_or_number(entry, "an answer", location)) for entry in entries]
+    answers = [str(text_or_number(raw, "an answer", location)) for raw in raw_answers]
     if not answers:
         return None
     if role in ("answer", "answers") and len(answers) > 1:

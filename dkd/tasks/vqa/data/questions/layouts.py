@@ -64,7 +64,11 @@ def _columns_of_file(path: Path) -> list[str]:
 def refuse_missing_columns(
     splits: Mapping[str, Sequence[Path]], columns: ColumnNames, splits_with_answers: Sequence[str]
 ) -> None:
-    """Refuses files that lack a column, with one message that names every missing column of every split's files."""
+    """Refuses files that lack a column, with one message that names every missing column of every split's files.
+
+    `splits` has each split's files, and `columns` the user's own names for columns. Only the `splits_with_answers` must
+    have answers, in their question files or in a file of annotations beside them.
+    """
     columns_by_file = {path: _columns_of_file(path) for paths in splits.values() for path in paths}
 
     faults = []

@@ -62,9 +62,13 @@ def compose_accents(text: str) -> str:
 
 
 def read_questions(path: Path, columns: ColumnNames = NO_COLUMNS) -> list[Question]:
-    """Reads every row of a file, in order. Ids may repeat, and any other value may be missing."""
+    """Reads every row of a file, in order. Ids may repeat, and any other value may be missing.
+
+    A row's list of answers may be people's votes, or wordings of which any one is right. Only all the file's lists
+    together can tell which. So such a row is first read with no gold answer, and gets it in a second pass.
+    """
     questions: list[Question] = []
-    ambiguous_answers: dict[int, AmbiguousAnswers] = {}
+    ambiguous_answers: dict[int, AmbiguousAnswers] = {}  # The key is the row's index in `questions`.
     for row, location in question_rows(path):
         gold = read_gold(row, location, columns)
         if isinstance(gold, AmbiguousAnswers):
@@ -80,12 +84,13 @@ def read_questions(path: Path, columns: ColumnNames = NO_COLUMNS) -> list[Questi
 
 
 def _parse_question(row: TableRow, location: str, columns: ColumnNames, gold: Gold | None) -> Question:
+    """Builds a row's question, with the `gold` answers that the caller has read from it."""
     image = _read_cell(row, "image", location, columns)
     text = _read_cell(row, "question", location, columns)
     answer_type = _read_cell(row, "answer_type", location, columns)
     if isinstance(row.get("types"), dict):  # GQA has several kinds of type.
         answer_type = row["types"].get("structural")
-    balanced_cell = row.get("isBalanced", row.get("isbalanced"))
+    balanced_cell = row.get("isBalanced", row.get("isbalanced"))  # Only GQA has this column.
 
     return Question(
         id=question_id(row, location, columns),
@@ -96,7 +101,7 @@ def _parse_question(row: TableRow, location: str, columns: ColumnNames, gold: Go
         location=location,
         is_balanced=str(balanced_cell).lower() != "false",
         language=language_of(_read_cell(row, "language", location, columns)),
-        is_test=str(row.get("phrase_type")).startswith("test"),
+        is_test=str(row.get("phrase_type")).startswith("test"),  # VQA-RAD marks its test questions in this way.
     )
 
 
@@ -106,7 +111,7 @@ def question_id(row: TableRow, location: str, columns: ColumnNames) -> int | str
     value = _read_cell(row, role, location, columns)
     if value is None:
         message = _describe_missing_value(location, "id")
-        if row.header is not None:
+        if row.header is not None:  # Only a CSV or TSV file has a header line.
             message += " The first line must name the columns, with no title above it."
         raise UserError(message)
     return value if isinstance(value, int) else value.strip()
@@ -123,6 +128,7 @@ def _read_cell(row: TableRow, role: Role, location: str, columns: ColumnNames) -
 
     value = text_or_number(row[name], name, location)
     is_delimited = row.header is not None
+    # pandas writes the id 7 as `7.0` if its column has a gap.
     if is_delimited and role in ("id", "image"):
         return _WHOLE_FLOAT.sub(r"\1", str(value))
     return value
@@ -141,6 +147,7 @@ def index_by_id(questions: Iterable[Question]) -> dict[str, Question]:
             continue
 
         has_same_image = question.image is not None and question.image == earlier_question.image
+        # In a file with no ids, the image's name is the id, so two questions about one image collide.
         is_image_the_id = has_same_image and image_name(question.key) == question.image
         remedy = "Give each question an id of its own, in a column `id`" if is_image_the_id else "Keep one of them"
         raise UserError(
@@ -190,6 +197,7 @@ def merge_translations(rows: list[Question]) -> dict[str, Question]:
 
     The English row is the question, if there is one, and the other rows become its `translations`.
     """
+    # English is put first, so that its rows are the originals.
     rows_by_language: dict[str, list[Question]] = {ENGLISH: []}
     for row in rows:
         rows_by_language.setdefault(row.language, []).append(row)
@@ -202,6 +210,7 @@ def merge_translations(rows: list[Question]) -> dict[str, Question]:
 
 
 def _add_translation(original: Question, row: Question) -> Question:
+    """Returns the `original` with the row's text as a translation. Refuses a row with another image or answer."""
     _refuse_other_image(row, original)
     if row.gold not in (None, original.gold):
         raise UserError(

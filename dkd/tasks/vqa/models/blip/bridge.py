@@ -29,21 +29,27 @@ class Bridge(nn.Module):
 
     @classmethod
     def between(cls, text_encoder: Any, blip_embeddings: torch.Tensor, width: int) -> Self:
-        """Builds a random bridge from a text encoder to BLIP's word embeddings, of shape [vocabulary, BLIP's width].
+        """Builds a random bridge from a text encoder's states to BLIP's word embeddings.
 
-        Those embeddings have small values, so the bridge learns them in units of their standard deviation.
+        Args:
+            text_encoder: The encoder whose states the bridge reads.
+            blip_embeddings: BLIP's table of word embeddings, of shape [vocabulary, BLIP's width]. Its values are small,
+                so the bridge learns them in units of their standard deviation, which is the `scale` of its output.
+            width: The hidden size of the bridge's own transformer layer.
         """
         config = BlipTextConfig(
             num_hidden_layers=1,
             is_decoder=False,
             hidden_size=width,
+            # A width that cannot be divided into heads of the usual size gets a single head.
             num_attention_heads=width // _HEAD_SIZE if width % _HEAD_SIZE == 0 else 1,
             intermediate_size=2 * width,
             scale=blip_embeddings.std().item(),
+            # `bridge_inputs` puts the states of two of the encoder's layers side by side.
             input_size=2 * text_encoder.config.hidden_size,
             output_size=blip_embeddings.shape[1],
         )
-        remove_vocabulary(config)
+        remove_vocabulary(config)  # The bridge is given vectors, and never looks a token up.
         return cls(config)
 
     def forward(self, inputs: torch.Tensor, packing: Packing) -> torch.Tensor:
@@ -59,7 +65,7 @@ def bridge_inputs(text_encoder: Any, text: PackedQuestions) -> torch.Tensor:
     The layer two thirds of the way up knows the words, and the last layer knows their meaning.
     """
     hidden_states = all_hidden_states(text_encoder, text)
-    num_layers = len(hidden_states) - 1
+    num_layers = len(hidden_states) - 1  # The first of the states is the embeddings' output.
 
     halves = []
     for layer_index in (2 * num_layers // 3, num_layers):

@@ -125,7 +125,11 @@ def _encoder_layer(
     image_packing: Packing,
     cls_rows: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns the new hidden states, and the CLS tokens' attention logits, of shape [questions, heads, patches]."""
+    """Returns the new hidden states, and the CLS tokens' attention logits, of shape [questions, heads, patches].
+
+    `packing` groups the tokens by question, and `image_packing` by image. `cls_rows`, of shape [questions, heads], says
+    where the CLS tokens are in the logits, once those are flattened to [rows, patches].
+    """
     hidden_states = packed_self_attention(layer.attention, hidden_states, packing)
 
     # The attention is written out, because a fused kernel would not return its logits.
@@ -161,6 +165,10 @@ def _first_step_layer(
 def _decoder_layer(
     layer: Any, hidden_states: torch.Tensor, packing: Packing, questions: EncodedQuestions, question_packing: Packing
 ) -> torch.Tensor:
+    """Runs a decoder layer on the answers' tokens, which attend to their earlier tokens and to their question.
+
+    `packing` groups those tokens by answer, and `question_packing` groups the same tokens by question.
+    """
     hidden_states = packed_self_attention(layer.attention, hidden_states, packing, is_causal=True)
 
     attention = layer.crossattention.self

@@ -55,7 +55,11 @@ class AnswerHead(nn.Module):
 
     @torch.no_grad()
     def inherit(self, lm_head: Any, answer_token_ids: list[list[int]]) -> None:
-        """Copies the transform of BLIP's output layer, and its row for each answer's first token."""
+        """Copies the transform of BLIP's output layer, and its row for each answer's first token.
+
+        An answer of several tokens is less likely than its first token, so its bias is lowered by a fixed amount. An
+        answer with no tokens takes the row of token 0.
+        """
         first_token_ids = [token_ids[0] if token_ids else 0 for token_ids in answer_token_ids]
         later_log_probs = [_LATER_TOKENS_LOG_PROB if len(token_ids) > 1 else 0 for token_ids in answer_token_ids]
 
@@ -182,6 +186,7 @@ class BlipNetwork(VqaNetwork):
         """Returns the teacher's outputs at only the layers that this student keeps, and pooled to its grid."""
         config = self.encoder.config
         targets = dict(targets)
+        # These two terms' targets have the teacher's layers on axis 1.
         for term in ("cls", "object"):
             if term in targets and len(config.kept_layers) < targets[term].shape[1]:
                 targets[term] = torch.stack([targets[term][:, layer] for layer in config.kept_layers], dim=1)
@@ -192,6 +197,8 @@ class BlipNetwork(VqaNetwork):
         return targets
 
     def attended_boxes(self, boxes: np.ndarray) -> np.ndarray:
+        """Returns the boxes of the pooled grid or, with no pooling, of the stored patches' own square grid."""
+        # The stored regions are the CLS token and a square of patches. `isqrt` rounds the extra one away.
         return patch_boxes(self.encoder.config.patch_grid or math.isqrt(len(boxes)))
 
     def flops(self, size: PassSize, *, has_cached_text_states: bool) -> int:
@@ -243,7 +250,11 @@ def _load_stack(folder: Path) -> Any:
 
 
 def _stack_flops(stack: Any, num_queries: int, num_keys: int, *, keys_need_gradient: bool) -> int:
-    """Returns the operations of a stack that has `num_queries` tokens, which attend to `num_keys` from elsewhere."""
+    """Returns the operations of a stack that has `num_queries` tokens, which attend to `num_keys` from elsewhere.
+
+    The cross-attention's key and value projections run once for each key, and all else once for each query.
+    `keys_need_gradient` says whether the gradient goes on into the states that the keys are made from.
+    """
     key_projections = []
     for layer in stack.encoder.layer:
         key_projections += [layer.crossattention.self.key, layer.crossattention.self.value]

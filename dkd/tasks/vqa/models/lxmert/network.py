@@ -140,6 +140,7 @@ class LxmertNetwork(VqaNetwork):
             cls_states.append(word_states if is_last else word_states[text.packing.first_token_indices])
             attention_scores.append(layer_scores)
 
+        # The stock pooler takes a sequence and reads its first token, so it is given sequences of length 1.
         pooled = self.lxmert.lxmert.pooler(cls_states[-1][:, None])  # [questions, width]
         logits = self.lxmert.answer_head(pooled)  # [questions, answers]
         return Outputs(torch.stack(cls_states, dim=1), torch.stack(attention_scores, dim=1), logits)
@@ -147,6 +148,7 @@ class LxmertNetwork(VqaNetwork):
     def flops(self, size: PassSize, *, has_cached_text_states: bool) -> int:
         encoder = self.encoder
         runs_text_encoder = self.text_encoder is not None and not has_cached_text_states
+        # With cached text states no encoder counts, since an LXMERT that has a text encoder has no language layers.
         question_encoder = self.text_encoder if runs_text_encoder else encoder.layer
         num_regions = size.images * size.regions_per_image
 
