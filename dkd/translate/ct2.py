@@ -33,7 +33,9 @@ class Engine:
     """A converted model, driven as `transformers` drives one: the caller gives the decoder's prompt."""
 
     def __init__(self, folder: Path, threads: int) -> None:
-        # Loading sets the calling thread's OpenMP thread count. torch would follow it, and then round differently.
+        """Loads the converted model in `folder`, to run on this many CPU `threads`."""
+        # Loading sets the calling thread's OpenMP thread count.
+        # torch would follow that count and then round differently, so the model is loaded in a thread of its own.
         with ThreadPoolExecutor(1) as loader:
             self.translator = loader.submit(ctranslate2.Translator, str(folder), intra_threads=threads).result()
 
@@ -58,7 +60,7 @@ class Engine:
             beam_size=beam,
             max_input_length=0,  # No source is truncated.
             min_decoding_length=0,
-            max_decoding_length=max_length - 1,
+            max_decoding_length=max_length - 1,  # CTranslate2 does not count the start token.
             return_end_token=True,
             **options,
         )
@@ -100,6 +102,7 @@ class Ct2Translator(LineTranslator):
             self.description.length_penalty = length_penalty
 
     def _generate(self, parts: list[list[int]]) -> list[Generation]:
+        # CTranslate2 reads and writes tokens as strings, so the ids are converted on the way in and on the way out.
         sources = [list(map(self.tokenizer.id_to_token, token_ids)) for token_ids in parts]
         outputs = self.model.generate(
             sources,

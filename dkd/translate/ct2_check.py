@@ -44,12 +44,13 @@ def _is_wrong(token_ids: Sequence[int], reference_scores: Sequence[torch.Tensor]
 
     Only the first difference counts, because after it the two decoders have read different tokens.
     """
-    for token_id, scores in zip(token_ids, reference_scores, strict=False):  # scores: (vocab_size,)
+    for token_id, scores in zip(token_ids, reference_scores, strict=False):  # scores: [vocab_size]
         if token_id is None or token_id >= len(scores):  # The reference does not have this token.
             return True
         if token_id == scores.argmax():
             continue
 
+        # The scores of suppressed tokens are -inf, and are left out of the standard deviation.
         deviation = float(scores[scores.isfinite()].std())
         tolerance = min(_ROUNDING_IN_NATS, _ROUNDING_IN_STANDARD_DEVIATIONS * deviation)
         is_within_rounding = scores.max() - scores[token_id] <= tolerance

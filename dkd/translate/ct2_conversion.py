@@ -32,6 +32,7 @@ class _MarianLoader(BartLoader):
     def get_model_spec(self, model: Any) -> Any:
         if not model.config.share_encoder_decoder_embeddings:
             raise ValueError("its encoder and decoder each have a vocabulary")
+        # BART's loader reads these two settings, which a Marian's configuration may lack.
         model.config.normalize_before = False
         model.config.normalize_embedding = False
         return super().get_model_spec(model)
@@ -50,6 +51,7 @@ class _Converter(TransformersConverter):
         self.max_positions = max_positions
 
     def load_model(self, *arguments: Any, **options: Any) -> Any:
+        """Loads the model to convert. An M2M-100's table of positions is cut to `max_positions`, if that is set."""
         options |= {"dtype": torch.float32, "weights_only": True}
         model = super().load_model(*arguments, **options)
         if model.config.model_type != "m2m_100":

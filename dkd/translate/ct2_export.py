@@ -55,6 +55,7 @@ def export(source: Path, out: Path, quantization: str) -> None:
         description.save(scratch)
         (scratch / "README.md").write_text(_model_card(source / "README.md", description), encoding="utf-8")
 
+        # This check comes last because it compares `out` with the finished files, which are about to replace it.
         if _would_lose_files(out, scratch):
             raise UserError(f"{out} holds other files, which would be lost. Give --out a new folder.")
 
@@ -63,6 +64,8 @@ def _check_translations(source: Path, student: Translator, converted: Path, quan
     """Refuses a conversion that does not translate as the export in `source` does.
 
     Where that export is still in its run, the check uses the first sentences of the run's validation set.
+
+    `student` is the loaded export, and `converted` is the folder of its conversion.
     """
     examples = []
     references = source.parent / "references" / "val.json.gz"
@@ -95,6 +98,7 @@ def _model_card(original_card: Path, description: Ct2Export) -> str:
     if original_card.exists():
         head, _, _ = original_card.read_text(encoding="utf-8").partition("## Use\n")
 
+    # A student that writes several languages must be told which one, so the card's example passes a target prefix.
     prefix_argument = ""
     if len(description.targets) > 1:
         prefix_argument = f', [["{language_token(description.targets[0])}"]]'

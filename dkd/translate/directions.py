@@ -36,6 +36,7 @@ class DirectionFinder:
     def for_student(self, tokenizer: Any, targets: list[str]) -> Direction:
         """Returns the direction for a dkd export that learned to write `targets`."""
         target = self._match_target(targets)
+        # A student has a token for each of its two languages, and reads the one that it is not asked to write.
         known_languages = languages_in(tokenizer.get_added_vocab())
         self._check_offered("read", self.source, [language for language in known_languages if language != target])
         return Direction(start_token_id=tokenizer.convert_tokens_to_ids(language_token(target)))
@@ -49,6 +50,7 @@ class DirectionFinder:
             return self._for_marian(tokenizer)
         if hasattr(tokenizer, "src_lang"):
             return self._for_language_tokens(tokenizer)
+        # The model's files name no language at all.
         raise self._refusal("write", self.target, [])
 
     def _for_t5(self, tasks: dict[str, Any]) -> Direction:
@@ -65,6 +67,7 @@ class DirectionFinder:
 
     def _for_marian(self, tokenizer: Any) -> Direction:
         """Returns a prefix such as `>>deu<<` for a Marian that writes several languages, and otherwise none."""
+        # A Marian lists its source languages as in `de+nl`. One that names only families, or nothing, is not checked.
         sources = tokenizer.source_lang.split("+") if tokenizer.source_lang else []
         if not all(_is_language_family(source) for source in sources):
             self._check_offered("read", self.source, sources)
@@ -81,6 +84,7 @@ class DirectionFinder:
 
         NLLB spells German `deu_Latn`, M2M-100 `__de__` and mBART `de_DE`.
         """
+        # Where the tokenizer has no table of languages, they are taken to be the added tokens with an underscore.
         token_ids = getattr(tokenizer, "lang_code_to_id", None)
         if not token_ids:
             token_ids = {token: token_id for token, token_id in tokenizer.get_added_vocab().items() if "_" in token}
@@ -110,7 +114,10 @@ class DirectionFinder:
         return code
 
     def _refusal(self, verb: str, language: str, offered: list[str]) -> UserError:
-        """Returns the error for a language that the model lacks. It lists the related codes, or else all of them."""
+        """Returns the error for a language that the model cannot `verb`, which is "read" or "write".
+
+        The message lists those of the model's `offered` codes that are related to the language, or else all of them.
+        """
         suggestions = list(dict.fromkeys(LanguageCode(language).related(offered) or offered))
         if len(suggestions) > _MAX_LANGUAGES_LISTED:
             suggestions = [*suggestions[:_MAX_LANGUAGES_LISTED], "…"]

@@ -26,6 +26,7 @@ def open_input_lines(file: Path | None) -> Iterator[InputLines]:
     if file and file.is_file():
         total = count_lines(file)  # This also finds a fault anywhere in the file before there is any output.
         yield InputLines(_chunks([read_lines(file)]), total)
+    # Any other path is read as a named pipe. That can be read only once, so its lines are not counted first.
     elif file and file != Path("-"):
         with open_decompressed(file) as pipe:
             yield InputLines(_chunks(read_arriving_lines(pipe, str(file))), None)

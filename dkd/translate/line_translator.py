@@ -110,11 +110,15 @@ class LineTranslator(ABC):
         return replace(self, targets=[language])
 
     def predict(self, records: Sequence[dict[str, Any]], counts: Counter[str]) -> list[str]:
-        """Translates each record's source. This makes a translator a `Predictor`."""
+        """Translates each record's source, and adds to `counts` as `translate` does. This is a `Predictor`'s method."""
         return self.translate([record["source"] for record in records], counts)
 
     def translate(self, lines: Sequence[str], counts: Counter[str], *, by_sentence: bool = True) -> list[str]:
-        """Returns one line for each line given, and adds whatever was unusual to `counts`."""
+        """Returns one translated line for each line given.
+
+        `counts` is a tally for the user, by label. This adds the empty and the split lines, the unknown tokens and the
+        cut translations to it. Without `by_sentence`, a line is split only if it is too long for the model.
+        """
         source_language = self.source_language if by_sentence else None
         parts_by_line = [self._split_line(line, source_language, counts) for line in lines]
 
@@ -133,11 +137,17 @@ class LineTranslator(ABC):
     def _generate_lines(
         self, lines: Sequence[str], parts_by_line: list[list[list[int]]], counts: Counter[str]
     ) -> list[Generation]:
-        """Returns the output for every part of every line. A subclass that needs the lines' text overrides this."""
+        """Returns the output for every part of every line, in one flat list.
+
+        `lines` and `counts` are for a subclass that needs the lines' text, or has something to tally for the user.
+        """
         return self._generate(list(chain.from_iterable(parts_by_line)))
 
     def _split_line(self, line: str, language: str | None, counts: Counter[str]) -> list[list[int]]:
-        """Returns the token ids of a line's parts. With no `language`, the line is not split into sentences."""
+        """Returns the token ids of a line's parts. With no `language`, the line is not split into sentences.
+
+        If the line is empty or had to be split, that is tallied in `counts` for the user.
+        """
         sentences = split_sentences(line, language) if language else [line.strip()]
 
         parts = []
@@ -157,6 +167,7 @@ class LineTranslator(ABC):
         """Tokenizes a text, and halves it until each part has at most `max_tokens`. An empty text has no parts."""
         if len(text) <= _MAX_TOKENIZED_CHARACTERS:
             token_ids = self.backend.encode(text).ids
+            # A single character cannot be halved, so it is kept however many tokens it has.
             if len(token_ids) <= self.max_tokens or len(text) == 1:
                 is_empty = len(token_ids) <= 2  # It has only <s> and </s>.
                 return [] if is_empty else [token_ids]
@@ -170,5 +181,5 @@ def _split_point(text: str) -> int:
     for separator in _SPLIT_POINTS:
         position = text.rfind(separator, len(text) // 4, 3 * len(text) // 4)
         if position >= 0:
-            return position + 1
+            return position + 1  # The separator's first character, such as a full stop, stays with the first half.
     return len(text) // 2

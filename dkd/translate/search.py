@@ -49,6 +49,7 @@ class TransformersSearch:
             max_length = self.decoding.max_length_for([sources[index] for index in indices])
             with tf32(self.device):
                 output = self._generate(max_length, input_ids=input_ids, attention_mask=attention_mask)
+            # Each row begins with the decoder's prompt, which is not part of the translation.
             return output.sequences[:, len(self.decoding.decoder_prompt_ids) :]
 
         tokenizer = self.decoding.tokenizer
@@ -64,12 +65,18 @@ class TransformersSearch:
         )
 
     def scores_by_step(self, source: list[int], max_length: int) -> list[torch.Tensor]:
-        """Returns the scores, (vocab_size,), from which a greedy search chose each token after the prompt."""
+        """Translates one source, and returns the scores of each step after the decoder's prompt, each [vocab_size].
+
+        Call it only on a search that was made with `beam=1`. The search is then greedy, so each step's highest score is
+        that of the token written. With a wider beam, these would be the scores of just the first beam.
+        """
         output = self._generate(max_length, input_ids=torch.tensor([source], device=self.device), output_scores=True)
+        # The start token takes no step, but each forced token after it does.
         forced_steps = len(self.decoding.decoder_prompt_ids) - 1
-        return [scores[0] for scores in output.scores[forced_steps:]]
+        return [scores[0] for scores in output.scores[forced_steps:]]  # The batch has one row.
 
     def _generate(self, max_length: int, **arguments: Any) -> Any:
+        """Calls the model's `generate` with the decoder's prompt: a start token, and at most one forced token."""
         start_token_id, *forced_token_ids = self.decoding.decoder_prompt_ids
         return self.model.generate(
             **arguments,

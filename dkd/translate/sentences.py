@@ -32,6 +32,7 @@ def split_sentences(line: str, language: str) -> list[str]:
     if code.is_valid:
         language = code.base or language
 
+    # sentencex cuts too often, so its segments are joined again wherever no sentence really ends between them.
     segments_by_sentence: list[list[str]] = []
     previous_segment = None
     for segment in sentencex.segment(language, line):
@@ -59,12 +60,15 @@ def regroup(values: Iterable[T], groups: Sequence[Sized]) -> list[list[T]]:
 
 def _is_boundary(before: str, after: str) -> bool:
     """Returns whether a sentence really ends between two segments. sentencex also cuts in `README.TXT` and `%s.%s`."""
+    # A segment of punctuation alone is no sentence.
     if not (_LETTER_OR_DIGIT.search(before) and _LETTER_OR_DIGIT.search(after)):
         return False
 
     ending = before.rstrip()[-_ENDING_CHARACTERS:]
     if before[-1:].isspace() or after[:1].isspace():
         return bool(_END_BEFORE_A_SPACE.search(ending))
+    # With no space between the segments, a sentence ends only at a mark such as `。`, or at a `!` or `?` between two
+    # characters of scripts that have no spaces.
     if _END_THAT_NEEDS_NO_SPACE.search(ending):
         return True
     return bool(_END_AFTER_AN_UNSPACED_WORD.search(ending) and regex.match(_UNSPACED, after))

@@ -133,12 +133,14 @@ class Seq2Seq:
         if self.direction.src_lang:
             self.tokenizer.src_lang = self.direction.src_lang
 
+        # The cut saves the tokenizer's memory. A text that it shortens has too many tokens in any case.
         texts = [self.direction.prefix + sentence[:_MAX_TOKENIZED_CHARACTERS] for sentence in sentences]
         max_length = self.max_tokens if truncate else None
         return self.tokenizer(texts, truncation=truncate, max_length=max_length, verbose=False).input_ids
 
     def target_ids(self, sentences: Sequence[str]) -> list[list[int]]:
         """Tokenizes sentences as the decoder would write them, with no special token."""
+        # The cut saves the tokenizer's memory. A text that it shortens has too many tokens in any case.
         texts = [sentence[:_MAX_TOKENIZED_CHARACTERS] for sentence in sentences]
         # Of these models, only Marian tokenizes its targets in another way than its sources.
         if self.config.model_type == "marian":
@@ -184,7 +186,11 @@ class Seq2Seq:
         return engine
 
     def mistranslated_by(self, engine: Any, examples: Sequence[str]) -> str | None:
-        """Returns a sentence of the first few `examples` that shows a conversion of the model to be wrong, if any."""
+        """Returns a sentence that `engine`, a CTranslate2 conversion of the model, translates wrongly.
+
+        It compares the two runtimes' greedy translations of the first few sentences of `examples`, or of some stock
+        sentences if there are none. It returns None if the conversion passes.
+        """
         sentences = []
         for line in examples:
             sentences += split_sentences(line, self.source)
@@ -196,7 +202,7 @@ class Seq2Seq:
         return None if wrong_index is None else sentences[wrong_index]
 
     def translate(self, search: Search, lines: Sequence[str], counts: Counter[str]) -> list[Translation]:
-        """Translates each line, and adds whatever went wrong to `counts`.
+        """Translates each line. Split lines and faulty sentences are tallied in `counts`, by label, for the user.
 
         Each sentence of a line is translated by itself. Given several at once, such models often drop some.
         """
@@ -213,9 +219,10 @@ class Seq2Seq:
         return translations
 
     def _translate_sentences(self, search: Search, sentences: list[str], counts: Counter[str]) -> list[Translation]:
-        """Translates single sentences. A translation with any fault is counted, and is marked as not whole."""
+        """Translates single sentences. Each fault is tallied in `counts`, and marks its translation as not whole."""
         if not sentences:
             return []
+        # The sentences are tokenized twice, because only their whole lengths show which ones truncation cuts.
         source_lengths = [len(token_ids) for token_ids in self.source_ids(sentences)]
         generations = search(self.source_ids(sentences, truncate=True))
 
@@ -238,6 +245,7 @@ class Seq2Seq:
 
     @cached_property
     def _decoding(self) -> Decoding:
+        # A student's configuration may claim more positions than the `max_tokens` that it was trained on.
         max_positions = self.max_tokens if self.is_student else getattr(self.config, "max_position_embeddings", None)
         return Decoding(self.tokenizer, self.decoder_prompt_ids, max_positions)
 

@@ -72,6 +72,7 @@ class Translator(LineTranslator):
             return output_ids[:, 1:]  # The start token is left out.
 
         device = self.model.device
+        # The limit counts each source token once for each beam.
         batch_tokens = _CPU_BATCH_TOKENS if device.type == "cpu" else _GPU_BATCH_TOKENS
         return generate_in_batches(
             parts,

@@ -55,6 +55,7 @@ def generated_texts(recipe: TranslationRecipe) -> list[GeneratedText]:
 
     texts = []
     if teacher.translator:
+        # The translator translates the monolingual texts, and the source side of each real corpus.
         weights = dict.fromkeys(data.monolingual, 1.0) | data.real_corpora
         for name, weight in weights.items():
             # `data.max_pairs` limits the training split, unless that is listed as monolingual text too.
@@ -112,6 +113,7 @@ def pairs_variant(recipe: TranslationRecipe) -> dict[str, Any]:
         "the translator's pieces": translator_pieces,
         "the translator's cuts": uses_translator_segmentation(recipe),
     }
+    # A setting that is off is left out, so that the plain pairs have none.
     return {key: value for key, value in settings.items() if value}
 
 

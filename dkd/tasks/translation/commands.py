@@ -103,7 +103,10 @@ def _load_translator(model: Path) -> "LineTranslator":
 def _with_images(
     translator: "LineTranslator", file: Path | None, given: Path | None, images: Path | None
 ) -> "LineTranslator":
-    """Returns the translator with the images that the file `given` names for each line of `file`."""
+    """Returns a copy of the translator that reads each line of `file` together with that line's images.
+
+    `given` is the file that names each line's images, and `images` has the photographs or their stored features.
+    """
     from dkd.tasks.translation.retrieval.files import read_image_lists
     from dkd.tasks.translation.retrieval.translator import RetrievingTranslator
     from dkd.translate.input_lines import count_lines

@@ -13,10 +13,10 @@ _MIN_SQUARED_NORM = 1e-24
 def selectivity(hidden_states: torch.Tensor, packing: Packing) -> torch.Tensor:
     """Returns X Xᵀ / width for each sentence, where X is scaled to unit rows (tokens) and then unit columns (neurons).
 
-    `hidden_states` is packed tokens × width. The result is sentences × length × length, with zeros for padding.
+    `hidden_states` is packed, [tokens, width]. The result is [sentences, length, length], with zeros for padding.
     """
-    x = _normalize(hidden_states.float(), dim=1)  # tokens × width
-    x = _normalize(packing.to_grid(x), dim=1)  # sentences × length × width
+    x = _normalize(hidden_states.float(), dim=1)  # [tokens, width]
+    x = _normalize(packing.to_grid(x), dim=1)  # [sentences, length, width]
     return x @ x.mT / x.shape[2]
 
 

@@ -345,6 +345,7 @@ class TranslationRecipe(BaseRecipe):
         return bool(self.data.generated_weight and has_text_to_translate)
 
     def affects_evaluation(self, key: str) -> bool:
+        """Returns whether `dkd evaluate` uses this recipe key, and so lets the user override it."""
         if key.startswith("data."):
             name = key.split(".")[1]
             return name in ("root", "corpus", "source", "target", "validation", "test", "holdout", "columns")

@@ -25,6 +25,7 @@ def report_sections(recipe: TranslationRecipe, runs: Sequence[AnalyzedRun]) -> I
 
 
 def _length_section(recipe: TranslationRecipe, runs: Sequence[AnalyzedRun]) -> ReportSection:
+    """Returns a chart and a table of each run's BLEU on groups of sentences with sources of similar length."""
     sources = [record["source"] for record in runs[0].records]
     masks_by_label = _group_by_length(sources, recipe.data.source)
 
@@ -52,10 +53,11 @@ def _group_by_length(sentences: list[str], language: str) -> dict[str, np.ndarra
     tokenize = Scorer(language, sentences).cased.tokenizer
     lengths = np.array([len(tokenize(sentence).split()) for sentence in sentences])
 
-    quantiles = np.linspace(0, 1, _LENGTH_GROUPS + 1)[1:]
+    quantiles = np.linspace(0, 1, _LENGTH_GROUPS + 1)[1:]  # The quantile 0 is no group's upper bound.
     upper_bounds = np.unique(np.quantile(lengths, quantiles, method="lower"))
 
     masks_by_label = {}
+    # Each group starts just above the one before it. Subtracting 1 makes the first start at the shortest length.
     for previous_longest, longest in pairwise([lengths.min() - 1, *upper_bounds]):
         shortest = previous_longest + 1
         label = f"{shortest}–{longest}" if shortest < longest else f"{longest}"
@@ -64,6 +66,7 @@ def _group_by_length(sentences: list[str], language: str) -> dict[str, np.ndarra
 
 
 def _differences_section(name: str, first_run: AnalyzedRun, second_run: AnalyzedRun) -> ReportSection:
+    """Returns the section called `name`, with the sentences on which the two runs' chrF scores differ most."""
     first_scores = _sentence_chrf(first_run)
     second_scores = _sentence_chrf(second_run)
     gaps = np.abs(first_scores - second_scores)
@@ -96,7 +99,7 @@ def _sentence_chrf(run: AnalyzedRun) -> np.ndarray:
 
 
 def _sentence_table(runs: Sequence[AnalyzedRun], scores_by_run: Sequence[np.ndarray], indices: np.ndarray) -> Table:
-    """Shows the first few of these sentences: the source, the reference, and each run's translation with its score."""
+    """Shows the sentences at the first few `indices`, with source, reference, and each run's translation and chrF."""
     rows: list[list[str | float | None]] = []
     for index in indices[:_SENTENCES_SHOWN].tolist():
         record = runs[0].records[index]

@@ -42,7 +42,7 @@ class NstTargets(NamedTuple):
     """The indices of those tokens among the student's packed source tokens."""
     packing: Packing
     teacher: torch.Tensor
-    """The teacher's embeddings as tokens × width, or its selectivity matrices as sentences × length × length."""
+    """The teacher's embeddings as [tokens, width], or its selectivity matrices as [sentences, length, length]."""
 
 
 class Direction(NamedTuple):
@@ -92,12 +92,13 @@ class PairCollator(PaddingCollator):
         sizes = self._packed_sizes(samples, shapes)
         directions = []
         for index, start_token_id in enumerate(self.start_token_ids):
-            # Each direction has two sizes.
+            # Each direction has two sizes: its source's, and that of its decoder's inputs.
             source_size, inputs_size = sizes[2 * index : 2 * index + 2]
             directions.append(self._direction(samples, start_token_id, source_size, inputs_size, is_reverse=index > 0))
         return directions
 
     def measure(self, samples: Sequence[Sample]) -> tuple[int, ...]:
+        """Returns the smallest shape that holds these samples. A second direction swaps the two sides."""
         source_lengths, target_lengths = np.array([sample.lengths for sample in samples]).T
         # The decoder does not read a sentence's last token.
         shape: tuple[int, ...] = (*PackedSize.of(source_lengths), *PackedSize.of(target_lengths - 1))
@@ -106,8 +107,9 @@ class PairCollator(PaddingCollator):
         return shape
 
     def cost(self, shapes: np.ndarray) -> np.ndarray:
+        """Estimates the work of a batch of each shape, as its packed tokens plus a share of its padded grids' cells."""
         sizes = shapes.reshape(len(shapes), -1, _SIZES_PER_PACKING)
-        sequences, max_length, tokens = np.moveaxis(sizes, 2, 0)  # Each is shapes × packings.
+        sequences, max_length, tokens = np.moveaxis(sizes, 2, 0)  # Each is [shapes, packings].
         return (tokens + _GRID_CELL_COST * sequences * max_length).sum(axis=1)
 
     def _packed_sizes(self, samples: Sequence[Sample], shapes: Shapes | None) -> Sequence[PackedSize | None]:
@@ -115,7 +117,7 @@ class PairCollator(PaddingCollator):
         if shapes:
             return _split_shape(shapes.holding(self.measure(samples)))
         if self.multiple == 1:
-            return [None] * (2 * len(self.start_token_ids))
+            return [None] * (2 * len(self.start_token_ids))  # Each direction packs its source and its decoder's inputs.
 
         sizes = []
         for size in _split_shape(self.measure(samples)):
@@ -140,6 +142,8 @@ class PairCollator(PaddingCollator):
         source_packer = Packer([len(ids) for ids in sources], source_size)
         source = Tokens(source_packer.pack(sources), source_packer.packing())
 
+        # A target is `<s> … </s>`. The decoder reads it with the start token in place of `<s>` and without `</s>`, and
+        # predicts all that follows `<s>`. So both are one token shorter than the target.
         target_packer = Packer([len(ids) - 1 for ids in targets], inputs_size)
         input_ids = target_packer.pack([start_token_id, *ids[1:-1]] for ids in targets)
         labels = target_packer.pack(ids[1:] for ids in targets)
@@ -149,6 +153,7 @@ class PairCollator(PaddingCollator):
             is_aligned = self._is_aligned(samples, source_side, source_packer)
             nst_targets = self._nst_targets(samples, source_side, is_aligned, source_packer.starts(), source_size)
 
+        # The teacher's distributions are cached for the forward direction only.
         kd_targets = None
         if not is_reverse and KD_STORE.ids_name in samples[0].arrays:
             kd_targets = KD_STORE.read([sample.arrays for sample in samples], len(labels)).targets
@@ -172,7 +177,7 @@ class PairCollator(PaddingCollator):
         self, samples: Sequence[Sample], side: str, is_aligned: np.ndarray, starts: np.ndarray, size: PackedSize | None
     ) -> NstTargets:
         """Packs the teacher's outputs for the aligned tokens. `starts` has each sentence's index in `is_aligned`."""
-        aligned_lengths = np.add.reduceat(is_aligned, starts)
+        aligned_lengths = np.add.reduceat(is_aligned, starts)  # This counts each sentence's aligned tokens.
         packing = Packing.of(aligned_lengths, size)
         token_count = len(packing.grid_indices)  # This includes any filler.
 
@@ -186,15 +191,19 @@ class PairCollator(PaddingCollator):
 
 
 def _split_shape(shape: tuple[int, ...]) -> list[PackedSize]:
+    """Cuts a shape, which is a flat tuple of sizes, into one `PackedSize` for each packing."""
     starts = range(0, len(shape), _SIZES_PER_PACKING)
     return [PackedSize(*shape[start : start + _SIZES_PER_PACKING]) for start in starts]
 
 
 def _symmetric_matrices(triangles: list[np.ndarray], is_token: np.ndarray) -> torch.Tensor:
-    """Rebuilds sentences × length × length from each sentence's flattened upper triangle, with zeros for padding."""
+    """Rebuilds [sentences, length, length] from each sentence's flattened upper triangle, with zeros for padding.
+
+    `is_token`, [sentences, length], is false on padding.
+    """
     is_upper = np.triu(is_token[:, :, None] & is_token[:, None, :])
     values = np.concatenate(triangles)
     matrices = np.zeros(is_upper.shape, values.dtype)
     matrices[is_upper] = values
-    matrices.mT[is_upper] = values
+    matrices.mT[is_upper] = values  # Writing through the transpose fills the lower triangle.
     return torch.from_numpy(matrices)

@@ -111,13 +111,17 @@ class Corpus:
             return digest(self.lines(split, language))
 
         if self.is_held_out(split):
+            # Held-out pairs have no file of their own, under which their digest could be cached.
             return compute()
         # `kind` tells this digest from others that are cached for the same file.
         kind = f"sentences as they are: {split} {language} {self.source} {self.target} {sorted(self.columns.items())}"
         return cached_digest([self.file(split, language)], kind, compute)
 
     def lines(self, split: str, language: str) -> Iterator[str]:
-        """Streams one side of a whole split, whatever `max_pairs` is, or a plain file that has no other side."""
+        """Streams a split's sentences in one language, all of them, whatever `max_pairs` is.
+
+        A plain file is read by itself, so this also works for a monolingual text.
+        """
         side = "source" if language == self.source else "target"
         if self.is_held_out(split):
             return (pair[side] for pair in self._held_out_pairs)
@@ -126,7 +130,7 @@ class Corpus:
         return map(_clean_sentence, read_lines(self.file(split, language)))
 
     def pairs(self, split: str) -> Iterator[PairRecord]:
-        """Streams a split's pairs. The training split still has those that are held out for validation."""
+        """Streams a split's pairs. The training split's include any pairs that are held out for validation."""
         if self.is_held_out(split):
             return iter(self._held_out_pairs)
         limit = self.max_pairs if split == self.train else None
@@ -150,6 +154,7 @@ class Corpus:
         return PairTable(path, ColumnChooser(self.source, self.target, self.columns))
 
     def _read_pairs(self, split: str) -> Iterator[PairRecord]:
+        """Streams all of a split's pairs from whichever kind of file it has, and refuses a table that has none."""
         table = self._find_table(split)
         if table is None:
             pairs = read_line_pairs(self.file(split, self.source), self.file(split, self.target))
@@ -170,6 +175,7 @@ class Corpus:
     def _held_out_pairs(self) -> list[PairRecord]:
         """The validation pairs that are drawn from the training split, without empty sides or repeats."""
         holdout = Holdout("hash", count=self.holdout, max_share=_MAX_HELD_OUT_SHARE)
+        # A first pass counts the pairs, because only a limited share of them may be held out.
         pair_count = sum(1 for _ in self.pairs(self.train))
         complete_pairs = (pair for pair in self.pairs(self.train) if pair["source"].strip() and pair["target"].strip())
 

@@ -44,7 +44,11 @@ class ColumnChooser:
         return ColumnIndices(int(choices[0]) - 1, int(choices[1]) - 1)
 
     def by_title(self, titles: Sequence[str], location: str) -> ColumnIndices | None:
-        """Finds the two columns by the user's titles, or else by language, or else by titles like `src` and `tgt`."""
+        """Finds the two columns by the user's titles, or else by language, or else by titles like `src` and `tgt`.
+
+        It returns None unless it finds two different columns, and refuses a side that several titles fit. `location`
+        names the header's place in its file, for messages.
+        """
         source_indices, target_indices = self._candidates(titles)
         if not source_indices or not target_indices:
             return None
@@ -57,6 +61,7 @@ class ColumnChooser:
         columns = ColumnIndices(source_indices[0], target_indices[0])
         if columns.source == columns.target:
             return None
+        # A title such as `id` is both a language's code and a name for row numbers. A user's own choice is trusted.
         if not self.user_columns:
             _refuse_row_number_column(titles, columns, location)
         return columns
@@ -75,7 +80,10 @@ class ColumnChooser:
         return _indices_titled(titles, _SOURCE_TITLES), _indices_titled(titles, _TARGET_TITLES)
 
     def may_be_header(self, cells: Sequence[str]) -> bool:
-        """Returns whether a first row looks like titles, in which case it must not be taken for a pair."""
+        """Returns whether a first row looks like titles, in which case it must not be taken for a pair.
+
+        It does if any cell names one of the two languages, or if every filled cell could be a title.
+        """
         titles = [cell for cell in cells if cell.strip()]
         for title in titles:
             if _indices_in_language([title], self.source) or _indices_in_language([title], self.target):
@@ -124,6 +132,7 @@ def _indices_in_language(titles: Sequence[str], language: str) -> list[int]:
     """Returns the indices of the titles that name a language best. A title such as `id` is the last resort."""
     all_codes = {index: _title_language(title) or title for index, title in enumerate(titles)}
     clear_codes = {index: code for index, code in all_codes.items() if not _is_row_number_title(titles[index])}
+    # The first try leaves out the titles that may just number the rows.
     for codes in (clear_codes, all_codes):
         best_code = LanguageCode(language).best_match(list(codes.values()))
         if best_code:
@@ -139,7 +148,7 @@ def _title_language(title: str) -> str | None:
     if not _SHORT_PHRASE.fullmatch(title.strip()):
         return None
 
-    words = re.findall(r"[^\W_]+", title)
+    words = re.findall(r"[^\W_]+", title)  # These are the runs of letters and digits.
     # The name may follow other words, as in `Text (German)`.
     endings = [" ".join(words[start:]) for start in range(len(words))]
     for name in (title, *endings):

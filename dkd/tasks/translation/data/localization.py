@@ -12,7 +12,7 @@ def tmx_pairs(path: Path, source: str, target: str) -> Iterator[tuple[str, str]]
 
     A unit that lacks one of the languages has an empty side. A unit with two versions of a side gives two pairs.
     """
-    # Matching languages is slow, and most units have the same codes.
+    # This keeps the best codes for the two languages, by a unit's codes. Matching is slow, and most units are alike.
     matches: dict[tuple[str, ...], list[str | None]] = {}
     for unit, _ in read_table(path, "pair"):
         codes = tuple(unit)
@@ -21,7 +21,7 @@ def tmx_pairs(path: Path, source: str, target: str) -> Iterator[tuple[str, str]]
         source_code, target_code = matches[codes]
         yield from product(_versions(unit, source_code), _versions(unit, target_code))
 
-    # The file is refused unless some unit had both languages.
+    # Only the whole file can show that no unit has both languages, so that is checked after the last unit.
     for source_code, target_code in matches.values():
         if source_code and target_code and source_code != target_code:
             return
@@ -40,7 +40,7 @@ def _versions(unit: TableRow, code: str | None) -> list[str]:
 
 def po_pairs(path: Path, source: str, target: str) -> Iterator[tuple[str, str]]:
     """Streams a catalogue's messages with their translations, or the reverse if it translates into `source`."""
-    is_reversed = None
+    is_reversed = None  # The first row decides this, since every row has the catalogue's language.
     for row, _ in read_table(path, "pair"):
         if is_reversed is None:
             is_reversed = _is_catalogue_reversed(path, row["language"], source, target)
@@ -51,7 +51,11 @@ def po_pairs(path: Path, source: str, target: str) -> Iterator[tuple[str, str]]:
 
 
 def _is_catalogue_reversed(path: Path, catalogue_language: str, source: str, target: str) -> bool:
-    """Returns whether a catalogue translates into the source language, and refuses one for a third language."""
+    """Returns whether a catalogue translates into the source language, and refuses one for a third language.
+
+    If the catalogue's language or `target` is no valid code, a mismatch proves nothing. The catalogue is then taken to
+    translate into `target`, unless it names `source`.
+    """
     if not LanguageCode(catalogue_language).is_valid:
         return False
     if LanguageCode(target).best_match([catalogue_language]):

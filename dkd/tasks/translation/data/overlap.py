@@ -22,15 +22,18 @@ def pair_keys(pair: PairRecord) -> OverlapKeys:
 
 
 def pair_hashes(pairs: Iterable[PairRecord]) -> np.ndarray:
-    """Returns the same keys as `pair_keys` in the form that a cache stores: uint64 of shape (pairs, 2)."""
+    """Returns the same keys as `pair_keys` in the form that a cache stores: uint64 of shape [pairs, 2]."""
     packed = b"".join(_sentence_hash(pair[side]) for pair in pairs for side in SIDES)
     return np.frombuffer(packed, "<u8").reshape(-1, len(SIDES))
 
 
 def find_stored_overlap(hashes_file: Path, scored: Iterable[PairRecord]) -> np.ndarray:
-    """Returns what `find_overlap` would with `pair_keys`, from the stored hashes of the training pairs."""
-    training_hashes = np.load(hashes_file, mmap_mode="r")  # (training pairs, 2)
-    scored_hashes = pair_hashes(scored)  # (scored pairs, 2)
+    """Returns the indices of the training pairs that share their source or their target with a `scored` pair.
+
+    `hashes_file` has the training pairs' `pair_hashes`. The result equals that of `find_overlap` with `pair_keys`.
+    """
+    training_hashes = np.load(hashes_file, mmap_mode="r")  # [training_pairs, 2]
+    scored_hashes = pair_hashes(scored)  # [scored_pairs, 2]
     has_scored_source = np.isin(training_hashes[:, 0], scored_hashes[:, 0])
     has_scored_target = np.isin(training_hashes[:, 1], scored_hashes[:, 1])
     return np.flatnonzero(has_scored_source | has_scored_target)

@@ -53,6 +53,7 @@ class _Generator:
 
         syllables = [consonant + vowel for consonant, vowel in product("bdfgkmprtz", "aiou")]
         self._unused_names = ["".join(name) for name in product(syllables, repeat=3)]
+        # This shuffles the names. `shuffle` itself may give another order in another version of Python.
         self._unused_names.sort(key=lambda _: self._rng.random())
 
     def add_text(self, name: str, lines: list[str]) -> None:
@@ -79,6 +80,7 @@ class _Generator:
             german.append(f"{german_subject} {german_verb} {SENSES[thing.word][thing.sense]}.")
 
             # A search also finds other things, so each list has a picture for another word, before or after.
+            # Adding 1 or 2 to the index picks one of the other two words, within any group of three things.
             unrelated_group = self._random_below(size // 3)
             unrelated_word = (index + 1 + self._random_below(2)) % 3
             pictures = [bank_pictures[index][0], bank_pictures[3 * unrelated_group + unrelated_word][1]]
@@ -86,6 +88,7 @@ class _Generator:
                 pictures.reverse()
             search_results.append("\t".join(pictures))
 
+            # A scored sentence also has a picture of its own, with that sentence as its caption.
             if split != "train":
                 self._add_picture(thing.name, thing, caption=english[-1])
 

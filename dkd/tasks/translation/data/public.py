@@ -71,8 +71,9 @@ class Archive:
                 raise UserError(f"{path} has no {name}. Set data.root to a prepared copy.")
 
             if name.endswith(".sgm"):
-                segments = (_SGML_SEGMENT.match(line) for line in file)
-                yield from (segment[1].strip() for segment in segments if segment)
+                # A sentence is the text between `<seg …>` and `</seg>`, the pattern's group 1. Other lines are markup.
+                matches = (_SGML_SEGMENT.match(line) for line in file)
+                yield from (match[1].strip() for match in matches if match)
             else:
                 yield from (line.rstrip(b"\r\n") for line in file)
 
@@ -89,6 +90,7 @@ class SampledCorpus(PublicCorpus):
     size: str
 
     def download(self, folder: Path, mirror: str | None) -> list[Path]:
+        """Downloads the archives, and writes a file for each split and language, unless all of those exist already."""
         languages = list(self.train[0].members)
         paths = [folder / f"{split}.{language}" for split in ("train", *self.evaluated) for language in languages]
         if all(path.exists() for path in paths):
@@ -103,6 +105,7 @@ class SampledCorpus(PublicCorpus):
         line_counts = {language: Counter[str]() for language in languages}
         for language in languages:
             texts[folder / f"train.{language}"] = self._draw(archive_folder, language, line_counts[language])
+        # The languages' samples line up only if each archive has the same number of lines in every language.
         if any(counts != line_counts[languages[0]] for counts in line_counts.values()):
             raise UserError(f"The sides of the archives in {archive_folder} differ in length: {line_counts}.")
 
@@ -111,12 +114,14 @@ class SampledCorpus(PublicCorpus):
                 texts[folder / f"{split}.{language}"] = list(archive.lines(archive_folder, language))
 
         contents = {path: b"".join(line + b"\n" for line in lines) for path, lines in texts.items()}
+        # If another file is in the way, the error reads "PATH exists, and is not this corpus's".
         return write_new(contents, "this corpus's")
 
     def _draw(self, folder: Path, language: str, line_counts: Counter[str]) -> list[bytes]:
-        """Returns the training lines with the smallest random keys, and adds each archive's size to `line_counts`.
+        """Returns a random sample of one language's training lines: the `pairs` lines with the smallest random keys.
 
-        Both languages draw the same keys, so pairs stay whole.
+        Both languages draw the same keys, so pairs stay whole. `line_counts` gains each archive's number of lines,
+        under the archive's name.
         """
         rng = random.Random(0)
 

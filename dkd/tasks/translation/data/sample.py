@@ -35,7 +35,7 @@ def write(folder: Path) -> list[Path]:
     """Writes the corpus, in which no sentence is in two splits. A file with other content is never replaced."""
     sentences = list(product(_SUBJECTS, _VERBS, _ADVERBS, _LOCATIONS, _ENDINGS))
     rng = random.Random(0)
-    sentences.sort(key=lambda _: rng.random())  # Only `random()` is the same in every version of Python.
+    sentences.sort(key=lambda _: rng.random())  # This shuffles. Unlike `shuffle`, it is the same in every Python.
 
     files = {}
     start = 0

@@ -104,7 +104,10 @@ class TranslationData(DataSpec):
         return {f"{split}.{language}": self.source(split, language, required=required) for language in self.languages}
 
     def source(self, split: str, language: str, *, required: bool) -> Source:
-        """Returns one text's `Source`. That is absent if it is not `required` and no file of the corpus is here."""
+        """Returns the `Source`, or fingerprint, of a split's text in one language.
+
+        If the text is not `required` and no file of the corpus is on this machine, the `Source` is marked as absent.
+        """
         if required:
             self._write_sample()
         elif not any(self.corpus.find(*text) for text in self._texts):
@@ -112,7 +115,11 @@ class TranslationData(DataSpec):
         return Source(self.corpus.digest(split, language))
 
     def overlap(self, assets: Assets, training: Iterable[Record], scored: Iterable[Record]) -> np.ndarray:
-        """Returns the indices of the training pairs that share a side with a scored pair, held-out pairs included."""
+        """Returns the indices of the training pairs that share a side with a scored pair.
+
+        Pairs that are held out for validation are still in the training split, and only this keeps them out of
+        training. So holding out is refused under `data.exclude_overlap=false`.
+        """
         if self.splits.train_contains_validation and not self.config.exclude_overlap:
             raise UserError("With data.exclude_overlap=false, validation needs a file of its own. Add one.")
 
@@ -132,6 +139,7 @@ def _make_corpus(config: TranslationDataConfig) -> Corpus:
         root = Path("data", folder_name).resolve()
         remedy = "Run `dkd fetch RECIPE`, or set data.root to your copy."
 
+    # Pairs are held out only of the user's own corpus, and only if validation has its default name.
     can_hold_out = config.root is not None and config.validation == VALIDATION
     return Corpus(
         root,

@@ -32,13 +32,17 @@ class PairTable:
         is_delimited = file_format(self.path) in (".tsv", ".csv")
         pairs = self._delimited_pairs() if is_delimited else self._object_pairs()
 
+        # The first pairs are read ahead, to check that a column that dkd chose does not just number the rows.
         first_pairs = list(islice(pairs, _PAIRS_TO_CHECK_FOR_IDS))
         if first_pairs and not self.chooser.user_columns:
             self._refuse_column_of_ids(first_pairs)
         yield from chain(first_pairs, pairs)
 
     def _refuse_column_of_ids(self, pairs: list[Pair]) -> None:
-        """Refuses a column that numbers the rows, which is chosen if its title (`id`, `sr`) is a language's code."""
+        """Refuses a column whose cells in these `pairs` all look like row numbers or ids.
+
+        Such a column is chosen by mistake if its title, such as `id` or `sr`, is also a language's code.
+        """
         # Text that is the same on both sides, such as a product's code, may look like an id and still be a pair.
         if any(source == target for source, target in pairs):
             return
@@ -85,12 +89,14 @@ class PairTable:
         chooser = self.chooser
         columns = chooser.by_number(len(first_cells))
         if columns:
+            # The user numbered the columns, so only the look of their first cells can tell a header from a pair.
             return columns, all(chooser.may_be_title(first_cells[index]) for index in columns)
 
         columns = chooser.by_title(first_cells, location)
         if columns:
             return columns, True
 
+        # A table of two columns needs no header: its first column is the source.
         if len(first_cells) == 2 and not chooser.user_columns and not chooser.may_be_header(first_cells):
             return ColumnIndices(source=0, target=1), False
         raise chooser.no_columns_error(first_cells, location)
@@ -105,6 +111,7 @@ class PairTable:
                 leading_rows.append(row)
                 continue
 
+            # This is the first row with several cells. If it is a header, the rows above it were captions.
             if leading_rows and (self.chooser.by_title(cells, location) or self.chooser.may_be_header(cells)):
                 return chain([row], rows)
             return chain(leading_rows, [row], rows)

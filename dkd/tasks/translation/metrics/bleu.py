@@ -56,6 +56,7 @@ class Scorer:
         self.tokenizer_name = _choose_tokenizer(language, references)
 
         try:
+            # `force` silences sacreBLEU's own warning about text that looks tokenised.
             self.cased = BLEU(tokenize=self.tokenizer_name, force=True)
         except RuntimeError as error:  # The word splitter for Japanese or Korean is missing, and the message names it.
             raise UserError(" ".join(str(error).split())) from None
@@ -133,7 +134,11 @@ def corpus_bleu(rows: np.ndarray) -> float:
 
 
 def _parse_language(code: str) -> Language:
-    """Parses any spelling of a language, such as `zh-CN`, `zho_Hans` or `cmn`. A file's suffix may name none at all."""
+    """Parses any spelling of a language, such as `zh-CN`, `zho_Hans` or `cmn`.
+
+    If the whole code is no valid tag, its first part is tried. A code may also be a file's suffix that names no
+    language, and the result is then the undetermined language.
+    """
     first_part = re.split(r"[-_]", code)[0]
     for tag in (code, first_part):
         with suppress(ValueError):

@@ -43,7 +43,10 @@ class TranslationMetrics(MetricsSpec):
         return {"bleu": True, "bleu_lc_tok": True, "chrf": True}
 
     def check(self, records: Iterable[Record] | None = None) -> None:
-        """Refuses a target language whose word splitter is not installed, and warns of tokenised references."""
+        """Refuses a target language whose word splitter is not installed, and warns of tokenised references.
+
+        `records` are the validation pairs. Without them, the references come from the corpus, if it is on this machine.
+        """
         data = self.recipe.data
         if records is None:
             references = self._first_references_in_corpus()
@@ -80,7 +83,11 @@ class TranslationMetrics(MetricsSpec):
         }
 
     def significance(self, difference: float, resampled: np.ndarray, units: int) -> Significance:
-        """Returns the middle 95% of the resampled differences, and the two-sided p that goes with that interval."""
+        """Returns the middle 95% of the resampled differences, and the two-sided p that goes with that interval.
+
+        `difference` is the observed difference in BLEU, `resampled` has the difference in each bootstrap sample, and
+        `units` is the number of sentences.
+        """
         low, high = np.percentile(resampled, [2.5, 97.5]).tolist()
 
         # p is twice the share of the samples on the rarer side of 0. Adding 1 keeps it above 0.
@@ -119,9 +126,13 @@ class TranslationMetrics(MetricsSpec):
 
 
 def _sacrebleu_p(difference: float, resampled: np.ndarray) -> float:
-    """Returns the p that `sacrebleu --paired-bs` gives. For two equal outputs that is 0.001, but this returns 1."""
+    """Returns the p that `sacrebleu --paired-bs` gives for an observed `difference` and its bootstrap samples.
+
+    The exception is two systems that never differ: sacreBLEU gives 0.001 for them, and this returns 1.
+    """
     magnitudes = np.abs(resampled)
     if not magnitudes.any():
         return 1.0
+    # Centring the magnitudes on their mean stands in for the hypothesis that the two systems are equally good.
     extreme_count = np.sum(magnitudes - magnitudes.mean() > abs(difference))
     return float((extreme_count + 1) / (len(magnitudes) + 1))

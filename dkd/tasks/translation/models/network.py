@@ -9,7 +9,7 @@ from dkd.tasks.translation.data.batch import Tokens
 
 
 def encode(encoder: Any, source: Tokens) -> torch.Tensor:
-    """Returns the encoder's last hidden states, as source tokens × width."""
+    """Returns the encoder's last hidden states, as [source_tokens, width]."""
     hidden_states = _embed(encoder, source)
     for layer in encoder.layers:
         hidden_states = run_layer(_encoder_layer, layer, hidden_states, source.packing)
@@ -17,7 +17,7 @@ def encode(encoder: Any, source: Tokens) -> torch.Tensor:
 
 
 def decode(decoder: Any, inputs: Tokens, encoder_states: torch.Tensor, source_packing: Packing) -> torch.Tensor:
-    """Returns the decoder's last hidden states, as input tokens × width."""
+    """Returns the decoder's last hidden states, as [input_tokens, width]."""
     hidden_states = _embed(decoder, inputs)
     for layer in decoder.layers:
         hidden_states = run_layer(_decoder_layer, layer, hidden_states, inputs.packing, encoder_states, source_packing)
@@ -25,7 +25,7 @@ def decode(decoder: Any, inputs: Tokens, encoder_states: torch.Tensor, source_pa
 
 
 def _embed(stack: Any, tokens: Tokens) -> torch.Tensor:
-    """Returns the input of the encoder's or the decoder's first layer, as tokens × width."""
+    """Returns the input of the encoder's or the decoder's first layer, as [tokens, width]."""
     token_embeddings = stack.embed_tokens(tokens.ids)
     position_ids = tokens.packing.position_ids + stack.padding_idx + 1  # M2M-100 counts from after the padding id.
     position_embeddings = stack.embed_positions.weights.index_select(0, position_ids)
@@ -63,11 +63,11 @@ def _attention(
     block: Any, query_states: torch.Tensor, query_packing: Packing, key_states: torch.Tensor, key_packing: Packing
 ) -> torch.Tensor:
     """Runs a stock attention block. The projections work on packed tokens, and only attention on the padded grid."""
-    query = query_packing.to_grid(block.q_proj(query_states))  # sentences × length × width
+    query = query_packing.to_grid(block.q_proj(query_states))  # [sentences, length, width]
     key = key_packing.to_grid(block.k_proj(key_states))
     value = key_packing.to_grid(block.v_proj(key_states))
 
-    # Padding comes last, so a causal mask already hides it from every real token.
+    # `keys` masks the keys' padding. That comes last, so a causal mask already hides it from every real token.
     keys = None if block.is_causal else key_packing
     output = multi_head_attention(query, key, value, block.num_heads, keys=keys, is_causal=block.is_causal)
     return block.out_proj(query_packing.from_grid(output))

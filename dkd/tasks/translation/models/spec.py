@@ -74,8 +74,11 @@ class TranslationStudentSpec(StudentSpec):
         return ByTokens(self.recipe.train.batch_tokens)
 
     def counts(self, lengths: np.ndarray, examples: int) -> dict[str, int]:
-        """Returns each term's divisor: the tokens after `<s>` for CE and KD, and the sentences for NST."""
-        source_label_count, target_label_count = (lengths - 1).sum(axis=0).tolist()  # `lengths` is pairs × 2 sides.
+        """Returns each term's divisor: the tokens after `<s>` for CE and KD, and the sentences for NST.
+
+        `lengths`, [pairs, 2], has each pair's source and target length with `<s>`. `examples` is the number of pairs.
+        """
+        source_label_count, target_label_count = (lengths - 1).sum(axis=0).tolist()
         return {
             "ce": target_label_count,
             "kd": target_label_count,
@@ -103,7 +106,8 @@ class TranslationStudentSpec(StudentSpec):
             if term.startswith("nst"):
                 weights[term] *= nst_factor
         active_weights = {term: weight for term, weight in weights.items() if weight}
-        return active_weights or weights  # A step needs some term.
+        # A step needs at least one term. If NST is the only loss and has decayed, it stays with a weight of 0.
+        return active_weights or weights
 
     def repeats(self, assets: Assets) -> np.ndarray | None:
         """Returns how often each pair comes in an epoch, or None if each comes once."""
@@ -123,7 +127,10 @@ class TranslationStudentSpec(StudentSpec):
         return self._repeats_by_pair(assets, real_weights + generated_weights)
 
     def _repeats_by_pair(self, assets: Assets, corpus_weights: list[float]) -> np.ndarray | None:
-        """Returns each pair's corpus's weight, or None if all are 1. `corpus_weights` is in the cache's order."""
+        """Returns each pair's corpus's weight, or None if all are 1. `corpus_weights` is in the cache's order.
+
+        For a single corpus the result has just one weight, which stands for all of its pairs.
+        """
         if set(corpus_weights) == {1}:
             return None
         if len(corpus_weights) == 1:  # A cache of version 1 does not list its only corpus.
@@ -132,6 +139,7 @@ class TranslationStudentSpec(StudentSpec):
         return np.repeat(np.array(corpus_weights, np.float32), corpus_sizes)
 
     def training_fields(self, stored: Fields) -> Fields:
+        """Returns the cache's columns that training reads, each with the names of the arrays to read from it."""
         recipe = self.recipe
         if recipe.loss.nst and recipe.cache.store == "text":
             raise UserError(
@@ -162,6 +170,7 @@ class TranslationStudentSpec(StudentSpec):
         return ParameterCount(trained=layer_parameters + embedding_parameters)
 
     def activation_bytes(self, shares: int, dtype: torch.dtype, device: torch.device) -> int:
+        """Estimates the bytes of activations in a micro-batch, which is one of `shares` equal parts of a batch."""
         student = self.recipe.student
         tokens = self._estimate_batch_tokens() // shares
         direction_count = 2 if student.bidirectional else 1
@@ -193,11 +202,12 @@ class TranslationStudentSpec(StudentSpec):
                 corpus_tokens += len(pair["source"]) // _CHARACTERS_PER_TOKEN + _SPECIAL_TOKENS_PER_SENTENCE
                 if corpus_tokens >= batch_tokens:
                     return batch_tokens
-        except UserError:
+        except UserError:  # The corpus is missing or unreadable, so a full batch is assumed.
             return batch_tokens
         return corpus_tokens
 
     def card_info(self) -> CardInfo:
+        """Returns the model card's contents. A role has None for its model if the recipe does not use one in it."""
         recipe = self.recipe
         data = recipe.data
         teacher = recipe.teacher

@@ -29,6 +29,7 @@ def check_start_export(recipe: TranslationRecipe) -> None:
     }
     recipe_shape = {key: getattr(student, key) for key in exported_shape}
     recipe_shape["decoder_layers"] = student.decoder_layers or student.layers
+    # These are the overrides that would give the recipe the export's shape, for the message to suggest.
     overrides = [f"student.{key}={size}" for key, size in exported_shape.items() if size != recipe_shape[key]]
     if overrides:
         raise UserError(f"{folder} has another shape than the recipe's student. Set {' '.join(overrides)}.")

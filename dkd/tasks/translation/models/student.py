@@ -43,6 +43,7 @@ class TranslationStudent(StudentModel):
         elif settings.pretrained_embedding and (assets / EMBEDDING).exists():
             init_embedding(embedding.data, torch.from_numpy(np.load(assets / EMBEDDING)))
 
+        # With NST as the only loss, the decoder never runs, and so gets no gradients.
         if not (recipe.loss.ce or recipe.loss.kd):
             self.translator.model.decoder.requires_grad_(False)
         embedding.requires_grad_(not settings.freeze_embedding)
@@ -55,7 +56,10 @@ class TranslationStudent(StudentModel):
         self.head = head if settings.nst_head and recipe.loss.nst else nn.Identity()
 
     def forward(self, batch: Sequence[Direction | None]) -> dict[str, torch.Tensor]:
-        """Returns the terms of both directions. A direction is None if `passes` put it in another pass."""
+        """Returns the summed loss terms of a batch, which has the forward direction and then any reverse direction.
+
+        A direction is None if `passes` put it in another pass.
+        """
         terms = {}
         for suffix, direction in zip(("", REVERSE), batch, strict=False):
             if direction is not None:
@@ -64,7 +68,13 @@ class TranslationStudent(StudentModel):
         return terms
 
     def passes(self, batch: list[Direction]) -> list[Sequence[Direction | None]]:
-        """Gives each direction a pass, unless cross-entropy is off: the reverse direction may then have no term."""
+        """Splits a batch of two directions into two passes, so that ZeRO-3 can shard the weights again between them.
+
+        In the second pass, None holds the forward direction's place, since `forward` names the terms by position.
+
+        Without cross-entropy the batch stays whole. The reverse direction has no KD term, so it may then have no loss
+        at all, and a pass of its own would have nothing to backpropagate.
+        """
         if len(batch) == 2 and self.recipe.loss.ce:
             forward, reverse = batch
             return [[forward], [None, reverse]]
@@ -137,6 +147,7 @@ class TranslationStudent(StudentModel):
 
     def export(self, folder: Path) -> None:
         """Saves the translator. Its positions are sinusoidal, so their number can be raised without new weights."""
+        # Stock CTranslate2 fails on an input that is longer than the model's positions, so a minimum is exported.
         self.translator.config.max_position_embeddings = max(self.recipe.data.max_tokens, _MIN_EXPORTED_POSITIONS)
         self._make_translator(self.recipe.decode.beam).save(folder)
 
@@ -154,6 +165,7 @@ class TranslationStudent(StudentModel):
             bos_token_id=vocabulary.bos,
             eos_token_id=EOS,
             pad_token_id=vocabulary.pad,
+            # A translation never has a special token other than `</s>`.
             suppress_tokens=[
                 BOS,
                 PAD,
@@ -181,6 +193,7 @@ class TranslationStudent(StudentModel):
 
 
 def _model_config(recipe: TranslationRecipe, vocabulary: Vocabulary) -> M2M100Config:
+    """Returns the configuration of the recipe's student. M2M-100's attention dropout and layer drop are turned off."""
     settings = recipe.student
     return M2M100Config(
         vocab_size=len(vocabulary),

@@ -38,6 +38,8 @@ def align(student: Encoding, teacher: Encoding) -> dict[int, int]:
     tokens = zip(teacher.offsets, teacher.special_tokens_mask, strict=True)
     for teacher_position, ((_, end), is_special) in enumerate(tokens):
         if not is_special:
+            # This finds the first student token that ends at or after `end`, or else the last. If several of the
+            # teacher's tokens end inside it, each overwrites the one before.
             containing_token = min(bisect_left(end_offsets, end), len(end_offsets) - 1)
             alignment[1 + containing_token] = teacher_position  # The 1 is for `<s>`.
         elif teacher_position == 0:

@@ -42,11 +42,11 @@ class Hits(NamedTuple):
     """
 
     rows: np.ndarray
-    """slots × hits: rows of the bank's features."""
+    """The rows of the bank's features that each slot found, [slots, hits]."""
     weights: np.ndarray
-    """slots × hits: a slot's features are the sum of its rows with these weights."""
+    """A slot's features are the sum of its rows with these weights, [slots, hits]."""
     spans: np.ndarray
-    """slots × 2: the first character of each slot's phrase, and the one after its last."""
+    """The first character of each slot's phrase, and the one after its last, [slots, 2]."""
 
     @staticmethod
     def are_stored_in(record: Mapping[str, Any]) -> bool:
@@ -60,7 +60,7 @@ class Hits(NamedTuple):
 
     @classmethod
     def of_images(cls, rows: Sequence[int] | np.ndarray) -> Self:
-        """Returns hits with a slot for each of these images."""
+        """Returns hits with a slot for each of these rows of the bank: one whole image, with weight 1 and no phrase."""
         slot_rows = np.array(rows, np.int32).reshape(-1, 1)
         return cls(slot_rows, np.ones(slot_rows.shape, np.float32), np.zeros((len(slot_rows), 2), np.int32))
 
@@ -88,7 +88,11 @@ class Bank:
         (self.folder / _CONTENTS).write_text(json.dumps(contents))
 
     def copy_to(self, folder: Path) -> None:
-        """Copies the bank into an export. Its models are saved anew, so that no link brings a stranger's file along."""
+        """Copies the bank into an export, and refuses a bank whose files changed since it was loaded.
+
+        Its models are loaded and saved anew, not copied. A symbolic link in a model's folder could otherwise bring an
+        unrelated file into the export.
+        """
         on_disk = self.load(self.folder)
         if on_disk != self or not np.array_equal(on_disk.features, self.features):
             raise Failure(f"The bank in {self.folder} changed during training. Restore its files, or train anew.")
@@ -112,6 +116,7 @@ class Bank:
 
     def slots(self, hits: Hits, tokenizer: Any, sentence: str) -> Slots:
         """Returns the features of a sentence's hits, and the tokens of each slot's phrase."""
+        # Each slot is the weighted sum of its hits: [slots, hits] and [slots, hits, size] give [slots, size].
         features = np.einsum("sh,shf->sf", hits.weights, self.features[hits.rows], dtype=np.float32)
         return Slots(features, phrase_tokens(hits.spans, tokenizer, sentence))
 
@@ -125,6 +130,7 @@ class Bank:
         No sentence finds its `own_images`, or an image with that sentence as a caption. At inference the bank has no
         image of the sentence itself, so training must not see such an image either.
         """
+        # For each sentence, these are the indices of the images that it must not find. `own_images` may be empty.
         hidden_images = [list(self._images_by_caption.get(match_key(sentence), ())) for sentence in sentences]
         for indices, names in zip(hidden_images, own_images, strict=False):
             for name in names:
@@ -138,27 +144,36 @@ class Bank:
         return hits
 
     def _search_by_topics(self, sentences: Sequence[str], hidden_images: list[list[int]]) -> list[Hits]:
-        """Finds the images that share the most topic words with a sentence. In a tie, rarer words count for more."""
+        """Finds the images that share the most topic words with a sentence. In a tie, rarer words count for more.
+
+        `hidden_images` has, for each sentence, the indices of the images that it must not find.
+        """
         tfidf, images_by_word = self._topics
         # Each shared word is one vote, plus a bonus for its rarity. A sentence's bonuses add up to less than one vote.
         votes = 1 + tfidf.idf_ / tfidf.idf_.max() / (_TOPIC_WORDS + 1)
-        topic_words = _topic_words(tfidf.transform(sentences))  # sentences × words
-        scores = (topic_words.multiply(votes) @ images_by_word).toarray()  # sentences × images
+        topic_words = _topic_words(tfidf.transform(sentences))  # [sentences, words]
+        scores = (topic_words.multiply(votes) @ images_by_word).toarray()  # [sentences, images]
 
         hits = []
         for sentence_scores, hidden_rows in zip(scores, hidden_images, strict=True):
+            # An image that shares no word scores 0, and is never retrieved.
             hits.append(Hits.of_images(self._best_rows(sentence_scores, hidden_rows, floor=0)))
         return hits
 
     def _search_by_phrases(self, sentences: Sequence[str], hidden_images: list[list[int]]) -> list[Hits]:
-        """Finds, for each noun phrase of a sentence, the regions of the bank's most similar phrases."""
+        """Finds, for each noun phrase of a sentence, the regions of the bank's most similar phrases.
+
+        `hidden_images` has, for each sentence, the indices of the images that it must not find.
+        """
         image_of_row = self._phrases.index["image"]
         hits = []
         for (spans, similarities), images in zip(self._phrases.compare(sentences), hidden_images, strict=True):
             hidden_rows = np.flatnonzero(np.isin(image_of_row, images))
             best_rows = [self._best_rows(scores, hidden_rows, floor=-np.inf) for scores in similarities]
+            # A sentence may have no phrase, or all rows may be hidden. Otherwise each phrase finds equally many rows.
             if best_rows and len(best_rows[0]):
-                rows = np.array(best_rows, np.int32)  # phrases × hits
+                rows = np.array(best_rows, np.int32)  # [phrases, hits]
+                # Dividing by the number of hits makes a slot the mean of its regions, each scaled by its similarity.
                 weights = np.take_along_axis(similarities, rows, axis=1) / rows.shape[1]
                 hits.append(Hits(rows, weights, np.array(spans, np.int32)))
             else:
@@ -172,22 +187,23 @@ class Bank:
         """
         scores[hidden_rows] = floor
         count = min(self.retrieved, len(scores))
-        threshold = np.partition(scores, -count)[-count]
+        threshold = np.partition(scores, -count)[-count]  # This finds the lowest of the best scores without a sort.
         rows = np.flatnonzero((scores > floor) & (scores >= threshold))
         return rows[np.argsort(-scores[rows], kind="stable")[: self.retrieved]]
 
     @cached_property
     def _topics(self) -> tuple[TfidfVectorizer, csr_array]:
-        """Returns the captions' TF-IDF, and a table of words × images with 1 where a word is an image's topic."""
+        """Returns the captions' TF-IDF, and a table, [words, images], with 1 where a word is an image's topic."""
         stop_words = ENGLISH_STOP_WORDS if LanguageCode(self.language).related(["en"]) else ()
         tfidf = TfidfVectorizer(analyzer=lambda text: [word for word in words(text) if word not in stop_words])
         image_indices, texts = zip(*self.captions, strict=True)
         if not any(map(tfidf.analyzer, texts)):
             raise UserError("No caption of the bank has a topic word. Check bank.captions.")
 
+        # `caption_images`, [captions, images], has a 1 at each caption's image.
         coordinates = (range(len(texts)), image_indices)
         caption_images = csr_array((np.ones(len(texts)), coordinates), shape=(len(texts), len(self.images)))
-        caption_words = _topic_words(tfidf.fit_transform(texts))  # captions × words
+        caption_words = _topic_words(tfidf.fit_transform(texts))  # [captions, words]
         return tfidf, (caption_words.T @ caption_images).sign()
 
     @cached_property
@@ -215,8 +231,9 @@ class Bank:
 
 
 def _topic_words(weights: Any) -> csr_array:
-    """Turns sparse TF-IDF weights of texts × words, in place, into 1 for each text's topic words and 0 for the rest."""
+    """Turns sparse TF-IDF weights, [texts, words], in place into 1 for each text's topic words and 0 for the rest."""
     for start, end in pairwise(weights.indptr):
+        # `start:end` spans one text's weights. Sorting twice gives each weight its rank, with 0 for the highest.
         ranks = np.argsort(np.argsort(-weights.data[start:end], kind="stable"))
         weights.data[start:end] = ranks < _TOPIC_WORDS
     return csr_array(weights)

@@ -84,6 +84,7 @@ class RetrievedColumn(Column, Preprocessor):
     """The column of the photographs' features, or None if the recipe gives stored features."""
 
     def __post_init__(self) -> None:
+        """Names this column and the training split's, which holds the bank, and says which column has the sentences."""
         train_split = self.data.splits.train
         stem = f"retrieved-{digest([self.settings(), pairs_name(self.recipe)])[:6]}"
         self.name = f"{stem}.{self.split}"
@@ -131,6 +132,7 @@ class RetrievedColumn(Column, Preprocessor):
             return Source.absent()
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
+        """Counts the split's sentences. The training split's column also writes the bank, which all splits use."""
         counts = self._write_bank(assets) if self.name == self.bank_column_name else {}
         num_records = sum(1 for _ in self.data.references(self.split))
         files_per_sample = 1 + len(Hits._fields)  # One is the JSON record.
@@ -160,14 +162,14 @@ class RetrievedColumn(Column, Preprocessor):
         load = region_source.loader(torch.device("cpu"))
 
         def stream_regions() -> Iterator[tuple[int, np.ndarray]]:
-            """Yields each image's index, and its features of regions × size."""
+            """Yields each image's index, and its features, [regions, size]."""
             for record in region_source.find(wanted):
                 Progress.moved()
                 (regions,) = load([record])
                 yield indices_by_key[record["image"]], regions.features.astype(np.float32)
 
         means = {index: regions.mean(axis=0) for index, regions in stream_regions()}
-        pooled = np.stack([means[index] for index in range(len(images))])  # images × size
+        pooled = np.stack([means[index] for index in range(len(images))])  # [images, size]
         deviation = pooled.std(axis=0)
         # Features are divided by their deviation. It is raised a little, since a feature may hardly vary.
         deviation = deviation + 0.1 * deviation.mean() + 1e-3
@@ -178,25 +180,33 @@ class RetrievedColumn(Column, Preprocessor):
         features = bank.standardized(pooled)
         if way == "phrase":
             search = PhraseSearch.of(settings.tagger, settings.phrase_encoder, bank.language)
+            # The regions are streamed a second time, since standardizing them needs the moments of all the images.
             standardized_regions = ((index, bank.standardized(regions)) for index, regions in stream_regions())
             features = search.build_index(captions, features, standardized_regions, settings.filter_steps)
             search.save(folder)
         elif way == "given":
+            # The export needs the extractor, to compute the features of the photographs that a user gives it later.
             region_source.copy_extractor(folder)
         np.save(folder / FEATURES, features)
 
+        # A bank of the training sentences' own images has no others. One from captions or given lists may have.
         may_hold_scored_images = bool(settings.captions) or way == "given"
         if may_hold_scored_images and not num_left_out and not self.data.own_images(self.data.splits.validation):
             log.warning("No image is known to be a scored sentence's own. If some are, list them in bank.own_images.")
         return {"images in the bank": len(images), "images left out as a scored sentence's own": num_left_out}
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
+        """Loads the bank and the split's lists of images, and returns this column, which is its own preprocessor."""
         self.bank = Bank.load(assets[self.bank_column_name])
         self.image_lists = self.data.given(split) if self.data.uses_given_images else self.data.own_images(split)
         return self
 
     def process(self, records: Sequence[PairRecord], counts: Counter[str]) -> list[Sample | None]:
-        # The lists cover the pairs of `data.train`, which come before any others.
+        """Returns each sentence's `Hits` as a sample, and tallies in `counts` the sentences that retrieved nothing.
+
+        A sentence's list has its given images, which are its hits, or else its own images, which it must not find.
+        """
+        # In training, only the pairs of `data.train` have lists. They come before those of any other corpus.
         image_lists = []
         for record in records:
             has_list = record["number"] < len(self.image_lists)

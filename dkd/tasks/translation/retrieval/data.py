@@ -105,6 +105,7 @@ class RetrievalData(TranslationData):
     def given(self, split: str) -> list[list[str]]:
         """Returns each sentence's given images, without any that is the own image of a sentence outside training."""
         hidden_names: list[str] = []
+        # The scored splits' own images are hidden, and so are this split's own unless it is the training split.
         for hidden_split in {*self.splits.evaluated, split} - {self.splits.train}:
             hidden_names += chain.from_iterable(self.own_images(hidden_split))
         hidden = ImageNames(hidden_names)
@@ -115,6 +116,7 @@ class RetrievalData(TranslationData):
         return lists
 
     def read(self, split: str) -> Iterator[PairRecord]:
+        """Streams a split's pairs, each with the names of its `own_images` and `given` images, which may be none."""
         given_lists = self.given(split) if self.uses_given_images else repeat([])
         records = super().read(split)
         own_lists: Iterable[list[str]] = self.own_images(split) or repeat([])
@@ -122,6 +124,7 @@ class RetrievalData(TranslationData):
             yield record | {"own_images": np.array(own_images, str), "given": np.array(given_images, str)}
 
     def references(self, split: str) -> Iterator[PairRecord]:
+        """Streams a split's pairs without their images, which scoring does not need."""
         return super().read(split)
 
     def entries(self) -> tuple[list[BankEntry], int]:
@@ -140,6 +143,7 @@ class RetrievalData(TranslationData):
                 scored_images.update(own_images)
                 if not own_images:
                     unlisted_sentences.add(match_key(record["source"]))
+        # The scored sentences that list no image of the bank are now known, and are looked up among the captions.
         for entry in entries:
             if entry.caption and match_key(entry.caption) in unlisted_sentences:
                 scored_images.add(entry.image)

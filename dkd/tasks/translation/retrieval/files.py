@@ -42,6 +42,7 @@ def read_image_lists(path: Path, sentence_count: int) -> list[list[str]]:
     lists = []
     for line in read_lines(path, split_at_cr=True):
         lists.append([_parse_image_name(cell) for cell in line.split("\t") if cell.strip()])
+    # Further lines after the last sentence's are allowed only if they are empty.
     if len(lists) < sentence_count or any(lists[sentence_count:]):
         raise UserError(
             f"{path} has {len(lists):,} lines for {sentence_count:,} sentences. Give each sentence one line."
@@ -67,6 +68,7 @@ def _first_cell(row: TableRow, column_names: tuple[str, ...]) -> Any:
 
 
 def _flickr_rows(path: Path) -> Iterator[tuple[TableRow, str]]:
+    """Yields each row of a `.token` file, with its location. A line has an image's name, a tab and a caption."""
     for line_number, line in enumerate(read_lines(path, split_at_cr=True), 1):
         if line.strip():
             row = TableRow(zip(("image", "caption"), line.split("\t", 1), strict=False))

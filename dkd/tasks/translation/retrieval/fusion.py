@@ -15,20 +15,20 @@ class Slots(NamedTuple):
     """What one sentence retrieved. A slot is an image, or all the regions that one phrase found."""
 
     features: np.ndarray
-    """slots × feature size"""
+    """Each slot's features, [slots, feature_size]."""
     in_phrase: np.ndarray
-    """slots × tokens: true on the tokens of each slot's phrase."""
+    """This is true on the tokens of each slot's phrase, [slots, tokens]."""
 
 
 class Memory(NamedTuple):
     """The padded slots of a batch of sentences."""
 
     features: torch.Tensor
-    """sentences × slots × feature size"""
+    """Each slot's features, [sentences, slots, feature_size]."""
     is_slot: torch.Tensor
-    """sentences × slots: false on padding."""
+    """This is false on padding, [sentences, slots]."""
     in_phrase: torch.Tensor
-    """sentences × slots × tokens"""
+    """This is true on the tokens of each slot's phrase, [sentences, slots, tokens]."""
 
     @classmethod
     def of(cls, sentences: Sequence[Slots], length: int) -> Self:
@@ -48,7 +48,7 @@ class Memory(NamedTuple):
 
 
 def phrase_tokens(spans: np.ndarray, tokenizer: Any, sentence: str) -> np.ndarray:
-    """Turns spans of characters, slots × 2, into a mask of slots × tokens that is true where they overlap."""
+    """Turns spans of characters, [slots, 2], into a mask, [slots, tokens], of the tokens that overlap each span."""
     # Slots of whole images have empty spans, and need no tokenizing.
     offsets = tokenizer.encode(sentence).offsets if spans.any() else [(0, 0)]
     token_starts, token_ends = np.array(offsets).T
@@ -78,12 +78,18 @@ class Fusion(nn.Module):
             self.of_slot = nn.Linear(width, width)
 
     def forward(self, hidden_states: torch.Tensor, is_token: torch.Tensor, memory: Memory) -> torch.Tensor:
-        """Adds the retrieved features to the encoder's states, of sentences × tokens × width."""
+        """Adds the retrieved features to the encoder's states, [sentences, tokens, width].
+
+        `is_token`, [sentences, tokens], is false on padding.
+        """
         has_slots = memory.is_slot.any(dim=1, keepdim=True)
-        is_visible = memory.is_slot | ~has_slots  # Attention to nothing would give NaN.
-        slots = self.enter(memory.features.to(hidden_states.dtype))  # sentences × slots × width
+        # Attention to nothing would give NaN, so a sentence with no slot attends to its padding. The last line
+        # multiplies that result by 0.
+        is_visible = memory.is_slot | ~has_slots
+        slots = self.enter(memory.features.to(hidden_states.dtype))  # [sentences, slots, width]
 
         if self.way == "phrase":  # A first gate adds each of the phrase's tokens to its regions.
+            # The gate is [sentences, slots, tokens, width], and the sum is over the tokens.
             token_gate = (self.of_slot(slots)[:, :, None] + self.of_text(hidden_states)[:, None]).sigmoid()
             slots = slots + (token_gate * hidden_states[:, None] * memory.in_phrase[..., None]).sum(dim=2)
         slots = self.norm(slots)
@@ -95,6 +101,6 @@ class Fusion(nn.Module):
 
         query = self.query(hidden_states)
         context = multi_head_attention(query, self.key(slots), self.value(slots), self.heads, keys=is_visible)
-        context = self.leave(context)  # sentences × tokens × width
+        context = self.leave(context)  # [sentences, tokens, width]
         gate = self.gate(torch.cat([hidden_states, context], dim=2)).sigmoid()
         return hidden_states + gate * context * has_slots[..., None]

@@ -44,6 +44,7 @@ def check_tagger(tagger_name: str, language: str) -> None:
 
 
 def _load_parser(tagger_name: str, language: str | None) -> Any:
+    """Loads a spaCy model. If a `language` is given, it refuses a model that cannot parse that language."""
     tools.require(("spacy",))
     import spacy
 
@@ -65,7 +66,7 @@ class PhraseSearch:
     index: dict[str, np.ndarray] = field(default_factory=dict)
     """The arrays that `phrases.npz` stores. A *row* of the bank is one phrase of one image.
 
-    - `vectors`, distinct phrases × size, has each phrase's embedding.
+    - `vectors`, [distinct_phrases, size], has each phrase's embedding.
     - `phrase` has each row's index in `vectors`.
     - `image` has each row's index in `Bank.images`.
     """
@@ -110,21 +111,24 @@ class PhraseSearch:
         for start in range(0, len(phrases), _BATCH_SIZE):
             batch = phrases[start : start + _BATCH_SIZE]
             inputs = self.tokenizer(batch, padding=True, truncation=True, max_length=32, return_tensors="pt")
-            hidden_states = self.encoder(**inputs)[0]  # phrases × tokens × width
+            hidden_states = self.encoder(**inputs)[0]  # [phrases, tokens, width]
             sums.append((hidden_states * inputs.attention_mask[..., None]).sum(dim=1))
             Progress.moved()
+        # A sum has the same direction as the mean, so it need not be divided before it is normalized.
         return nn.functional.normalize(torch.cat(sums)).numpy()
 
     def compare(self, sentences: Sequence[str]) -> Iterator[tuple[Spans, np.ndarray]]:
-        """Yields each sentence's phrases, and their cosines with the bank's, as phrases × rows of the bank."""
+        """Yields each sentence's phrases, and their cosines with the bank's, as [phrases, bank_rows]."""
         spans_by_sentence = list(self.spans(sentences))
         phrases = []
         for sentence, spans in zip(sentences, spans_by_sentence, strict=True):
             phrases += _phrases_at(sentence, spans)
-        cosines = self.embed(phrases or [""]) @ self.index["vectors"].T  # phrases × the bank's distinct phrases
+        # `embed` needs at least one phrase. If there is none, it gets an empty one, whose row is never read.
+        cosines = self.embed(phrases or [""]) @ self.index["vectors"].T  # [phrases, distinct_phrases]
 
         start = 0
         for spans in spans_by_sentence:
+            # Indexing by `phrase` gives each row of the bank the column of its distinct phrase.
             yield spans, cosines[start : start + len(spans)][:, self.index["phrase"]]
             start += len(spans)
 
@@ -135,7 +139,7 @@ class PhraseSearch:
 
         Args:
             captions: Each caption's image and text.
-            pooled: The mean of each image's regions, as images × size.
+            pooled: The mean of each image's regions, as [images, size].
             regions: Yields each image's index and its regions.
             steps: How long the filter of the regions trains.
         """
@@ -146,6 +150,7 @@ class PhraseSearch:
         if not rows:
             raise UserError("No caption of the bank has a noun phrase. Check bank.captions.")
 
+        # In order of length, the phrases need little padding when they are embedded in batches.
         phrases = sorted({phrase for _, phrase in rows}, key=lambda phrase: (len(phrase), phrase))
         phrase_indices = {phrase: index for index, phrase in enumerate(phrases)}
         image_of_row, phrase_of_row = np.array([(image, phrase_indices[phrase]) for image, phrase in rows]).T
@@ -161,10 +166,13 @@ def _phrases_at(text: str, spans: Spans) -> list[str]:
 
 
 def ground(rows: list[tuple[int, str]], pooled: np.ndarray, regions: Iterator[tuple[int, np.ndarray]]) -> np.ndarray:
-    """Returns the features of the region that each row's phrase describes, as rows × size.
+    """Returns the features of the region that each row's phrase describes, as [rows, size].
 
     A row is an image's index and a phrase. The phrase's last word is taken to be its noun. Of the image's regions, the
     row gets the region that is most like the mean of all the images with that noun.
+
+    `pooled`, [images, size], has the mean of each image's regions. `regions` yields each image's index and its regions,
+    [regions, size].
     """
     last_words = [words(phrase)[-1] for _, phrase in rows]
     images_by_word = defaultdict(list)
@@ -186,6 +194,7 @@ class _RegionFilter(nn.Module):
 
     def __init__(self, region_size: int, phrase_size: int, vocab_size: int) -> None:
         super().__init__()
+        # The prior and the posterior each give a mean and a deviation for every dimension of z, hence the 2.
         self.prior = nn.Linear(region_size, 2 * _LATENT_SIZE)
         self.posterior = nn.Linear(region_size + phrase_size, 2 * _LATENT_SIZE)
         self.decoder = nn.Linear(_LATENT_SIZE + region_size, _HIDDEN_SIZE)
@@ -216,7 +225,11 @@ def _normal(parameters: torch.Tensor) -> Normal:
 def _filter_regions(
     regions: np.ndarray, phrase_vectors: np.ndarray, word_counts: Any, phrase_of_row: np.ndarray, steps: int
 ) -> np.ndarray:
-    """Trains a `_RegionFilter`, and returns its decoder's states: the part of each region that predicts the phrase."""
+    """Trains a `_RegionFilter`, and returns its decoder's states: the part of each region that predicts the phrase.
+
+    `regions`, [rows, size], has a region for each row of the bank. `phrase_of_row` has each row's index in
+    `phrase_vectors`, [phrases, phrase_size], and in the sparse `word_counts`, [phrases, vocab_size].
+    """
 
     def read_rows(rows: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         return torch.from_numpy(regions[rows]).float(), torch.from_numpy(phrase_vectors[phrase_of_row[rows]])
@@ -236,6 +249,7 @@ def _filter_regions(
             optimizer.step()
             progress.advance()
 
+    # Every row now goes through the trained filter, with the posterior's mean in place of a sample.
     states = []
     with torch.no_grad():
         for rows in np.array_split(np.arange(len(regions)), 1 + len(regions) // _BATCH_SIZE):

@@ -109,7 +109,7 @@ class _Collator(Collator):
     tokenizer: Any
 
     def __call__(self, samples: Sequence[Sample], shapes: Shapes | None = None) -> list[Direction]:
-        (direction,) = self.pairs(samples)
+        (direction,) = self.pairs(samples)  # A student that retrieves has one direction, and no fixed shapes.
         slots = []
         for sample in samples:
             hits = Hits.stored_in(sample.arrays)
@@ -130,6 +130,7 @@ class RetrievingStudent(TranslationStudent):
         return packing.from_grid(self.fusion(packing.to_grid(states), packing.is_token, direction.context))
 
     def flops(self, batch: list[Direction]) -> int:
+        """Adds the fusion's main projections to the translator's FLOPs. The batch has only the forward direction."""
         fusion = self.fusion
         token_count = batch[0].source.packing.token_count
         slot_count = int(batch[0].context.is_slot.sum())

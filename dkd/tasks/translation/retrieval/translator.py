@@ -44,7 +44,7 @@ class GivenImages:
             self._read(unread_names)
 
     def features_of(self, lists: Sequence[Sequence[str]]) -> list[np.ndarray]:
-        """Returns the standardized features of each list of images, as images × size."""
+        """Returns the standardized features of each list of images, as [images, size]."""
         self.preload(lists)
         size = self.bank.features.shape[1]
         return [np.array([self.features[name] for name in names]).reshape(-1, size) for names in lists]
@@ -54,6 +54,7 @@ class GivenImages:
         source = self._source()
         wanted = require_images(source, names, self.paths[0])
         kind, _ = source.check(wanted)
+        # Stored features must be of the bank's kind. Photographs go through the bank's own extractor, so theirs are.
         if not isinstance(source, Photographs):
             FeatureKind.read(self.bank.folder).refuse_other(kind)
 
@@ -72,6 +73,7 @@ class GivenImages:
         self.features.update(zip(names, features, strict=True))
 
     def _source(self) -> RegionSource:
+        """Returns the reader of `paths`: stored features, or a folder of photographs with the bank's extractor."""
         if not self.paths[0].is_dir() or is_feature_folder(self.paths[0]):
             return stored_regions(self.paths, "bottom-up")
         extractor = self.bank.folder.resolve() / EXTRACTOR
@@ -128,11 +130,15 @@ class RetrievingTranslator(Translator):
     def _generate_lines(
         self, lines: Sequence[str], parts_by_line: list[list[list[int]]], counts: Counter[str]
     ) -> list[Generation]:
-        """Translates the parts of each line. Each part retrieves for itself, but all have the line's given images."""
+        """Translates the parts of each line. Each part retrieves for itself, but all have the line's given images.
+
+        It takes the next of `self.records` for each line, and tallies in `counts` the parts that retrieved nothing.
+        """
         records: list[PairRecord] = []
         texts: list[str] = []
         for line, parts, record in zip(lines, parts_by_line, self.records, strict=False):
-            if len(parts) > 1 and self.bank.way != "given":  # Any cached hits are those of the whole line.
+            if len(parts) > 1 and self.bank.way != "given":
+                # Any cached hits are those of the whole line. They are dropped, so that each part searches anew.
                 record = {"own_images": record.get("own_images", ())}
             records += [record] * len(parts)
             if len(parts) == 1:
@@ -142,6 +148,7 @@ class RetrievingTranslator(Translator):
 
         slots = self._slots(records, texts) if texts else []
         counts[NOTHING_FOUND] += sum(len(text_slots.features) == 0 for text_slots in slots)
+        # `_generate` takes only token ids, so the slots reach `_model_inputs` as a field of a copy.
         return replace(self, slots=slots)._generate(list(chain.from_iterable(parts_by_line)))
 
     def _slots(self, records: list[PairRecord], texts: list[str]) -> list[Slots]:
@@ -151,6 +158,7 @@ class RetrievingTranslator(Translator):
             if not self.given:
                 raise UserError("This student needs each sentence's images. Add --given LIST and --images FOLDER.")
             features_by_text = self.given.features_of([record["given"] for record in records])
+            # A given image belongs to no phrase, so its mask covers no tokens.
             return [Slots(features, in_phrase=np.zeros((len(features), 0), bool)) for features in features_by_text]
 
         own_images = [records[index].get("own_images", ()) for index in uncached_indices]
@@ -166,6 +174,7 @@ class RetrievingTranslator(Translator):
     def _model_inputs(
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor, indices: Sequence[int]
     ) -> dict[str, Any]:
+        """Runs the encoder, and fuses its output with the slots of the parts at `indices`, for `generate` to use."""
         encoded = self.model.get_encoder()(input_ids=input_ids, attention_mask=attention_mask)
         memory = Memory.of([self.slots[index] for index in indices], input_ids.shape[1])
         memory = Memory._make(tensor.to(input_ids.device) for tensor in memory)

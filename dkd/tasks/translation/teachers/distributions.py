@@ -66,6 +66,7 @@ class DistributionsColumn(Column):
         return {}
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
+        """Estimates the column's size from the pairs' stored sizes, without reading a pair."""
         teacher = self.recipe.teacher
         folder = assets[self.pairs_name]
         sizes = PairSizes.load(folder)
@@ -126,6 +127,7 @@ class ForcedTeacher(Preprocessor):
     """
 
     def __init__(self, recipe: TranslationRecipe, pieces: SharedPieces, device: torch.device) -> None:
+        """Loads the translator, and lists the pieces that it shares with the student, in the ids of each."""
         self.settings = recipe.teacher
         self.pieces = pieces
         self.translator = pieces.translator
@@ -140,6 +142,10 @@ class ForcedTeacher(Preprocessor):
 
     @torch.inference_mode()
     def process(self, records: Sequence[PairRecord], counts: Counter[str]) -> list[Sample | None]:
+        """Returns each pair's sparse targets, with its sentences' rows joined. A pair that is skipped gets zeros.
+
+        `counts` tallies the skipped pairs, the predicted tokens, and the probability of pieces that the student lacks.
+        """
         sentences_by_record = [self._split_pair(record, counts) for record in records]
         sentence_targets = self._targets_of_sentences(list(chain.from_iterable(sentences_by_record)), counts)
 
@@ -153,9 +159,13 @@ class ForcedTeacher(Preprocessor):
         return samples
 
     def _split_pair(self, record: PairRecord, counts: Counter[str]) -> list[_Sentence]:
-        """Returns a pair's sentences, for the teacher to read one at a time. A pair that it must skip has none."""
+        """Returns a pair's sentences, for the teacher to read one at a time. A pair that it must skip has none.
+
+        A skipped pair is tallied in `counts`, under the reason.
+        """
         translator = self.translator
         sources = split_sentences(record["source"], translator.source)
+        # The target of a single source sentence stays whole, even if it has several sentences itself.
         targets = [record["target"].strip()]
         if len(sources) > 1:
             targets = split_sentences(record["target"], translator.target)
@@ -165,6 +175,7 @@ class ForcedTeacher(Preprocessor):
 
         source_ids = translator.source_ids(sources)
         target_ids = translator.target_ids(targets)
+        # The teacher's rows line up with the student's labels only if both cut the target into the same tokens.
         student_target_ids = self.pieces.to_student_sentence(list(chain.from_iterable(target_ids)))
         is_too_long = any(len(token_ids) > translator.max_tokens for token_ids in source_ids + target_ids)
         if student_target_ids != record["target_ids"] or is_too_long:
@@ -181,6 +192,7 @@ class ForcedTeacher(Preprocessor):
         """Runs the teacher on the sentences, in batches of similar length, and returns each one's arrays in order."""
         lengths = [max(len(sentence.source_ids), len(sentence.target_ids)) for sentence in sentences]
         teacher_vocab_size = len(self.pieces.student_ids)
+        # Each token has a logit for every piece, so a large vocabulary needs smaller batches.
         batch_tokens = min(self.settings.batch_tokens, _MAX_LOGITS_PER_BATCH // teacher_vocab_size)
 
         targets = {}
@@ -188,13 +200,14 @@ class ForcedTeacher(Preprocessor):
             batch_logits = self._logits([sentences[index] for index in indices])
             for index, logits in zip(indices, batch_logits, strict=True):
                 sentence = sentences[index]
+                # The student's target has one end token, so only a pair's last sentence keeps the row for its end.
                 predicted_tokens = len(sentence.target_ids) + (1 if sentence.is_last else 0)
                 targets[index] = self._encode_targets(logits[:predicted_tokens].float(), sentence.seed, counts)
             Progress.moved()
         return [targets[index] for index in range(len(sentences))]
 
     def _logits(self, sentences: list[_Sentence]) -> torch.Tensor:
-        """Returns the logits for each target token and for the end: (sentences, tokens + 1, teacher_vocab_size)."""
+        """Returns the logits for each target token and for the end: [sentences, tokens + 1, teacher_vocab_size]."""
         decoder_prompt_ids = self.translator.decoder_prompt_ids
         input_ids, attention_mask = pad_sequences([sentence.source_ids for sentence in sentences])
         decoder_input_ids, _ = pad_sequences([decoder_prompt_ids + sentence.target_ids for sentence in sentences])
@@ -209,8 +222,12 @@ class ForcedTeacher(Preprocessor):
         return output.logits[:, len(decoder_prompt_ids) - 1 :]
 
     def _encode_targets(self, logits: torch.Tensor, seed: int, counts: Counter[str]) -> dict[str, np.ndarray]:
-        """Turns one sentence's logits, (tokens, teacher_vocab_size), into sparse targets in the student's ids."""
-        shared_logits = logits.index_select(1, self.shared_teacher_ids)  # (tokens, shared_pieces)
+        """Turns one sentence's logits, [tokens, teacher_vocab_size], into sparse targets in the student's ids.
+
+        `seed` fixes the draws from the tail. `counts` gains the number of tokens, and the probability that the teacher
+        gives to pieces that the student lacks, summed over those tokens in millionths.
+        """
+        shared_logits = logits.index_select(1, self.shared_teacher_ids)  # [tokens, shared_pieces]
 
         mass_outside = 1 - (shared_logits.logsumexp(dim=1) - logits.logsumexp(dim=1)).exp()
         counts[_TOKEN_COUNT] += len(logits)
@@ -218,6 +235,7 @@ class ForcedTeacher(Preprocessor):
 
         log_probs = shared_logits.log_softmax(dim=1)
         arrays = KD_STORE.encode(log_probs, self.settings.top_k, self.settings.tail_samples, seed)
+        # The encoded ids are columns of `shared_logits`, and are turned into the student's ids here.
         arrays[KD_STORE.ids_name] = self.shared_student_ids[arrays[KD_STORE.ids_name]]
         return arrays
 

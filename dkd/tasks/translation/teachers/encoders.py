@@ -33,7 +33,7 @@ class Encoder(nn.Module):
         self.requires_grad_(False)
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-        """Maps (sentences, tokens) to (sentences, tokens, width)."""
+        """Maps token ids, [sentences, tokens], to their projected states, [sentences, tokens, width]."""
         hidden_states = self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
         return self.projection(hidden_states)
 
@@ -43,7 +43,7 @@ class Encoder(nn.Module):
         return linear_layers[-1].out_features if linear_layers else self.model.config.hidden_size
 
     def embedding(self) -> torch.Tensor:
-        """Returns the table of token embeddings, (vocab_size, hidden_size)."""
+        """Returns the table of token embeddings, [vocab_size, hidden_size]."""
         return self.model.get_input_embeddings().weight
 
     def max_tokens(self) -> float:
@@ -62,10 +62,12 @@ def load_encoder(name: str, device: torch.device | None = None, dtype: torch.dty
     config = load_config(name, role=ROLE)
 
     def load(model_class: Any, config: Any) -> Any:
+        # `new` lets the files lack a pooler, whose output is never used.
         return load_model(model_class, name, config=config, new="pooler", dtype=dtype, device=device, role=ROLE)
 
     if config.model_type in ("clip", "clip_text_model"):
         has_projection = config.architectures != ["CLIPTextModel"]
+        # A whole CLIP keeps the projection's size outside the configuration of its text side.
         if config.model_type == "clip":
             config.text_config.projection_dim = config.projection_dim
             config = config.text_config
@@ -130,6 +132,7 @@ def seeded_encoder(settings: SeededTeacher, vocab_size: int, max_tokens: int) ->
         vocab_size=vocab_size,
         hidden_size=settings.width,
         num_hidden_layers=settings.layers,
+        # A width that cannot be divided into heads of the usual size gets a single head.
         num_attention_heads=1 if settings.width % _HEAD_WIDTH else settings.width // _HEAD_WIDTH,
         intermediate_size=4 * settings.width,
         max_position_embeddings=max_tokens,

@@ -51,6 +51,7 @@ class OutputsColumn(Column):
         return {}
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
+        """Estimates the column's size from the pairs' stored sizes. A sample has two files: its record and an array."""
         cache = self.recipe.cache
         sizes = PairSizes.load(assets[self.pairs_name])
 
@@ -92,6 +93,10 @@ class TextTeacher(Preprocessor):
             self.teacher_tokenizer.enable_truncation(int(max_tokens))
 
     def process(self, records: Sequence[PairRecord], counts: Counter[str]) -> list[Sample | None]:
+        """Returns a sample for each pair: the student's unaligned positions, and the teacher's outputs for the rest.
+
+        `counts` tallies the tokens that the teacher does not know, and the sentences that it reads only in part.
+        """
         if self.store == "text":
             return [Sample({}) for _ in records]
 
@@ -113,6 +118,7 @@ class TextTeacher(Preprocessor):
             counts["tokens that the teacher does not know"] += token_ids.count(self.unknown_id)
             counts["sentences that are too long for the teacher to read whole"] += bool(teacher_encoding.overflowing)
 
+        # The teacher now runs on batches of similar length, and each output is added to its sample.
         for indices in by_length([len(token_ids) for token_ids in sentences], self.batch_tokens):
             batch_sentences = [sentences[index] for index in indices]
             batch_positions = [aligned_positions[index] for index in indices]
@@ -122,18 +128,22 @@ class TextTeacher(Preprocessor):
 
     @torch.inference_mode()
     def _encode(self, sentences: list[list[int]], aligned_positions: list[list[int]]) -> Iterator[np.ndarray]:
-        """Runs the encoder on one batch, and yields each sentence's array for its `aligned_positions`."""
+        """Runs the encoder on one batch, and yields each sentence's array for its `aligned_positions`.
+
+        The array is the states at those positions, [aligned_tokens, width]. Under `cache.store=matrices`, it is the
+        flattened upper triangle of their selectivity matrix, which is symmetric.
+        """
         input_ids, attention_mask = pad_sequences(sentences)
         positions, _ = pad_sequences(aligned_positions)
         lengths = [len(sentence_positions) for sentence_positions in aligned_positions]
 
         hidden_states = self.encoder(input_ids.to(self.device), attention_mask.to(self.device))
         rows = torch.arange(len(sentences), device=self.device)[:, None]
-        hidden_states = hidden_states[rows, positions.to(self.device)].float()  # (sentences, aligned_tokens, width)
+        hidden_states = hidden_states[rows, positions.to(self.device)].float()  # [sentences, aligned_tokens, width]
 
         if self.store == "matrices":
             packing = Packing.of(lengths).to(self.device)
-            matrices = selectivity(packing.from_grid(hidden_states), packing)  # (sentences, tokens, tokens)
+            matrices = selectivity(packing.from_grid(hidden_states), packing)  # [sentences, tokens, tokens]
             for matrix, length in zip(matrices.cpu().numpy(), lengths, strict=True):
                 yield matrix[np.triu_indices(length)]
         else:

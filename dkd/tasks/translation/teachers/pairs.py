@@ -58,6 +58,7 @@ _JSON_BYTES_PER_TOKEN = 11
 def teacher_models(recipe: TranslationRecipe) -> dict[str, str]:
     """Returns the pretrained models that shape the pairs or their assets, by recipe key."""
     teacher = recipe.teacher
+    # `teacher.embedding` is used only by a student whose vocabulary is made of the text encoder's pieces.
     has_other_vocabulary = bool(recipe.student.start or recipe.loss.kd or recipe.student.vocabulary_size)
 
     names = {}
@@ -67,6 +68,7 @@ def teacher_models(recipe: TranslationRecipe) -> dict[str, str]:
         names["teacher.embedding"] = teacher.embedding
     if recipe.loss.kd:
         names["teacher.translator"] = resolve_model(str(teacher.translator))
+    # The seeded teacher has random weights, and no files.
     return {key: name for key, name in names.items() if name != SEEDED}
 
 
@@ -100,6 +102,7 @@ class PairsColumn(Column):
         return 2
 
     def sources(self, *, required: bool) -> dict[str, Source]:
+        """Returns what the pairs are made from: the corpora, the models, any earlier tokenizer and translations."""
         sources: dict[str, Source] = {}
         for corpus_name in self.recipe.data.real_corpora:
             sources |= self.data.sources(corpus_name, required=required)
@@ -207,7 +210,11 @@ class PairsColumn(Column):
         return encoder.width()
 
     def _build_vocabulary(self, folder: Path) -> tuple[Vocabulary, torch.Tensor | None]:
-        """Returns the student's vocabulary, and any pretrained embedding table that its `teacher_ids` index."""
+        """Returns the student's vocabulary, and any pretrained embedding table that its `teacher_ids` index.
+
+        The vocabulary is the first that applies of these: that of `student.start`, one learned by BPE, the translator's
+        pieces under `loss.kd`, and the text encoder's pieces. Only the last two come with a table.
+        """
         recipe = self.recipe
         languages = self.data.languages
 
@@ -252,6 +259,8 @@ class PairsColumn(Column):
         for corpus in self._marked_corpora(folder):
             corpus_size = 0
             for pairs in _chunks(corpus, "measure"):
+                # A pair that is left out gives None. The counts are dropped, since writing the shards tallies them
+                # again.
                 samples = [sample for sample in tokenizer.process(pairs, Counter()) if sample]
                 for side_index, side in enumerate(SIDES):
                     sizes.length_counts[side].update(sample.lengths[side_index] for sample in samples)
@@ -276,6 +285,7 @@ class PairsColumn(Column):
                 f"than data.max_tokens={data.max_tokens}. Check that its lines end in LF, or raise the limit."
             )
 
+        # `corpus_sizes` lists the real corpora first, and then the generated ones.
         generated_size = sum(corpus_sizes[len(data.real_corpora) :])
         if self.translations_columns and not generated_size:
             raise UserError("The teacher gave no whole translation that fits data.max_tokens. See its counts above.")

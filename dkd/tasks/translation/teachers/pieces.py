@@ -57,6 +57,7 @@ class PieceCounter:
 
     def count(self, lines: Iterable[str]) -> None:
         """Adds the pieces of some lines to the counts. Each distinct word is tokenized once."""
+        # Each word gets a space before it, as it does in the student's tokenizer.
         word_counts = Counter(f" {word}" for line in lines for word in line.split(" "))
         encodings = self.teacher_tokenizer.encode_batch(list(word_counts), add_special_tokens=False)
         for (word, count), encoding in zip(word_counts.items(), encodings, strict=True):
@@ -68,6 +69,7 @@ class PieceCounter:
         vocabulary = unigram_vocabulary(self.counts, languages, self.teacher_tokenizer.token_to_id)
 
         # <s> and </s> start from the tokens that the teacher puts before and after a sentence, if it puts any.
+        # Encoding any short text shows which tokens those are.
         sentence = self.teacher_tokenizer.encode("a")
         if sentence.special_tokens_mask[0]:
             vocabulary.teacher_ids[BOS] = sentence.ids[0]
@@ -79,7 +81,7 @@ class PieceCounter:
         """Yields a word's pieces. What the teacher does not know, or drops at the end, is cut into characters."""
         start = 0
         for token_id, (_, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            if end <= start:  # This is a further byte of a character that the last piece has already.
+            if end <= start:  # This token is a further byte of a character that is already in the last piece.
                 continue
             if token_id == self.unknown_id:
                 yield from _character_pieces(word[start:end])
@@ -116,8 +118,10 @@ def unigram_vocabulary(
     special_tokens = _special_tokens(languages)
     reserved_tokens = [*special_tokens, *_BYTE_TOKENS]
     characters = sorted({*_PRINTABLE_ASCII, *"".join(text_counts)})
+    # A character that was counted as a piece keeps its own count. Any other gets a small one.
     counts = dict.fromkeys(characters, _SPARE_CHARACTER_COUNT) | dict(text_counts.most_common())
     for token in reserved_tokens:
+        # A counted piece may spell a reserved token, and must not get a second id.
         counts.pop(token, None)
 
     scored_pieces = [(token, _RESERVED_LOG_PROB) for token in reserved_tokens]
@@ -147,6 +151,7 @@ def bpe_vocabulary(chunks: Iterable[Sequence[str]], size: int, languages: Sequen
     )
     learner = _build_tokenizer(models.BPE(), pre_tokenizer, special_tokens=[])
     learner.train_from_iterator(chunks, trainer)
+    # The learned pieces and merges are read from the JSON, to build a model that has the reserved tokens too.
     learned_model = json.loads(learner.to_str())["model"]
 
     # The learned pieces keep their order, after the reserved tokens.

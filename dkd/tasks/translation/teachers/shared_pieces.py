@@ -35,9 +35,11 @@ def translators_vocabulary(
     piece_texts = _piece_texts(translator)
     piece_counts = Counter({Piece(piece_texts[token_id], token_id): count for token_id, count in token_counts.items()})
     if not trim:
+        # Each piece that the lines do not use is counted once, which keeps it in the vocabulary as a rare piece.
         for token_id, text in enumerate(piece_texts):
             if text and token_id not in token_counts:
                 piece_counts[Piece(text, token_id)] += 1
+    # A character of the lines that is no piece of the translator's gets a piece that only the student has.
     for character in sorted(characters - set(piece_texts)):
         piece_counts[Piece(character, STUDENT_ONLY)] += 1
     return unigram_vocabulary(piece_counts, languages)
@@ -60,7 +62,10 @@ class SharedPieces:
         return [self.vocabulary.bos, *self.student_ids[teacher_ids].tolist(), EOS]
 
     def encode(self, lines: Sequence[str]) -> list[list[int] | None]:
-        """Returns the translator's tokens for each line, in the student's ids, or None if they decode to other text."""
+        """Returns the translator's tokens for each line, in the student's ids.
+
+        A line gets None if the student lacks one of those tokens, or if they do not decode to the very same line.
+        """
         sentences: list[list[int] | None] = []
         for line, teacher_ids in zip(lines, self.translator.target_ids(lines), strict=True):
             student_ids = self.to_student_sentence(teacher_ids)

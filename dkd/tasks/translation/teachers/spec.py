@@ -42,6 +42,7 @@ class TranslationTeacher(TeacherSpec):
         return [self._pairs_column(), *(OutputsColumn(self.recipe, side) for side in SIDES)]
 
     def cache_name(self) -> tuple[str, object]:
+        """Returns a readable name for the cache's folder, and the settings that tell it from others of that name."""
         data = self.recipe.data
         corpus_name = data.root.name if data.root else data.corpus
         name = f"{corpus_name}-{data.source}-{data.target}"

@@ -36,6 +36,11 @@ class PairTokenizer(Preprocessor):
         self.differing_example = ""
 
     def process(self, records: Sequence[PairRecord], counts: Counter[str]) -> list[Sample | None]:
+        """Returns each pair with its token ids, or None for a pair that is left out of training.
+
+        `counts` tallies the pairs that are left out, by reason, and those that are kept though their lengths differ
+        much.
+        """
         sources = self.vocabulary.encode([text_to_tokenize(record, "source") for record in records])
         targets = self._encode_targets([text_to_tokenize(record, "target") for record in records])
 
@@ -65,7 +70,11 @@ class PairTokenizer(Preprocessor):
             )
 
     def _encode_targets(self, lines: list[str]) -> list[list[int]]:
-        """Returns each target's token ids. Under `loss.kd`, it counts whether they are the translator's tokens too."""
+        """Returns each target's token ids: the translator's own cuts where the recipe wants them, or the student's.
+
+        Under `loss.kd`, it also counts the targets whose ids are and are not the translator's, for
+        `refuse_differing_segmentation`.
+        """
         student_tokenizations = self.vocabulary.encode(lines)
         if not self.shared_pieces:
             return student_tokenizations
@@ -76,6 +85,7 @@ class PairTokenizer(Preprocessor):
         for line, student_ids, translator_ids in zip(
             lines, student_tokenizations, translator_tokenizations, strict=True
         ):
+            # `translator_ids` is None for a line that the translator's tokens cannot spell.
             target_ids = translator_ids if prefers_translator and translator_ids else student_ids
             targets.append(target_ids)
 
@@ -87,7 +97,10 @@ class PairTokenizer(Preprocessor):
         return targets
 
     def _reason_to_leave_out(self, record: PairRecord, lengths: Sequence[int]) -> str | None:
-        """Returns the words that follow "pairs left out" in the counts, or None for a pair to keep."""
+        """Returns why a pair is left out, as the words that follow "pairs left out", or None for a pair to keep.
+
+        `lengths` has the number of tokens in its source and in its target.
+        """
         data = self.recipe.data
         if min(lengths) <= 2:  # It has only <s> and </s>.
             return "for an empty side"

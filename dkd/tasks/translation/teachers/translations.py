@@ -76,9 +76,11 @@ class TranslationsColumn(Column):
         return self.generated_text.settings(self.recipe) | {_PRECISION: self.recipe.teacher.precision}
 
     def optional_settings(self) -> set[str]:
+        """Lets a stored column lack `teacher.precision`, since a column that is built on a CPU leaves it out."""
         return {_PRECISION}
 
     def unused_settings(self, device: torch.device) -> set[str]:
+        """Returns the settings that have no effect on this device. On a CPU, `teacher.quantize` sets the precision."""
         return {_PRECISION} if device.type == "cpu" else set()
 
     def format_version(self) -> int:
@@ -94,6 +96,7 @@ class TranslationsColumn(Column):
         }
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
+        """Measures the text to translate. It first checks the teacher and the pairs, to fail before any slow work."""
         self.model.check()
         self.data.check_pairs()
 
@@ -123,6 +126,7 @@ class TranslationsColumn(Column):
         if not quantization and not self.recipe.cache.device_map:
             quantization = "float32"
 
+        # The first lines serve to check that the CTranslate2 conversion translates as `transformers` does.
         texts = (record["text"] for record in self.read(_SPLIT) if record["text"])
         examples = list(islice(texts, SENTENCES_TO_CHECK))
         search = self.model.search(device, teacher.beam, quantization, examples=examples)
@@ -166,6 +170,7 @@ class TranslationsColumn(Column):
         # Some lines have no translation, so more are read than will be compared.
         first_records = islice(stored.records(_SPLIT), 10 * _LINES_TO_RETRANSLATE)
         records = [record for record in first_records if record["translation"]][:_LINES_TO_RETRANSLATE]
+        # Version 1 translated a line of several sentences whole, so such a line may differ for that reason alone.
         records = [record for record in records if self._sentence_count(record["text"]) == 1]
 
         is_downloaded = Model(self.model.name).source(required=False).digest is not None
@@ -192,6 +197,8 @@ class _TranslatingTeacher(Preprocessor):
     search: Search
 
     def process(self, records: Sequence[TranslatedLine], counts: Counter[str]) -> list[Sample | None]:
+        """Translates each distinct line once. `counts` tallies the teacher's faults, and lines that make no pair."""
+
         def translate(lines: list[str]) -> list[str]:
             translations = self.model.translate(self.search, lines, counts)
             return [unicodedata.normalize("NFC", text) if is_whole else "" for text, is_whole in translations]
