@@ -46,9 +46,9 @@ class LiveStudent(student.LmStudent):
         rows = batch.rows
         with torch.no_grad():
             teacher = load_teacher(self.recipe, rows.input_ids.device)
-            logits = teacher.model(rows.input_ids, use_cache=False).logits  # rows × length × padded vocabulary
+            logits = teacher.model(rows.input_ids, use_cache=False).logits  # [rows, length, padded vocabulary]
             vocab_size = len(self.tokenizer)  # The output layer may have more rows, as padding.
-            logits = logits.flatten(0, 1)[rows.label_positions, :vocab_size]  # labels × vocabulary
+            logits = logits.flatten(0, 1)[rows.label_positions, :vocab_size]  # [labels, vocabulary]
             probs = (logits.float() / self.recipe.loss.temperature).softmax(dim=1)
 
         no_token_ids = rows.labels.new_empty(len(probs), 0)  # Targets with no ids cover the whole vocabulary.

@@ -17,7 +17,7 @@ from dkd.training.plan import BatchPlan
 
 
 def write_index(path: Path, lengths: np.ndarray) -> None:
-    """Writes a column's index in which only the `lengths`, which are samples × kinds, are filled in."""
+    """Writes a column's index in which only the `lengths`, which are [samples, kinds], are filled in."""
     index = np.lib.format.open_memmap(path, "w+", index_type(lengths.shape[1], 2), (len(lengths),))
     index["lengths"] = lengths
     index.flush()

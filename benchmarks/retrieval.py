@@ -87,7 +87,7 @@ class _CaptionSearch:
     def nearest_other_images(self, pairs: list[_Pair]) -> list[list[str]]:
         """Returns the distinct images of the captions that are nearest to each pair's English, without its own."""
         queries = self.vectorizer.transform(pair.english for pair in pairs)
-        similarities = (queries @ self.vectors.T).toarray()  # pairs × captions
+        similarities = (queries @ self.vectors.T).toarray()  # [pairs, captions]
         rankings = (-similarities).argsort(kind="stable")
 
         images_by_pair = []

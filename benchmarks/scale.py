@@ -53,7 +53,7 @@ class Measurement:
     trained_parameters: int
     bytes_a_sample_by_column: dict[str, float]
     lengths: np.ndarray
-    """samples × kinds, as in the cache's index."""
+    """[samples, kinds], as in the cache's index."""
 
 
 def bytes_a_sample_by_column(job: ours.Job) -> dict[str, float]:

@@ -41,8 +41,8 @@ def translation(setting: Setting) -> Iterator[int]:
 
     while True:
         rows = torch.randperm(len(sources))[:batch_size].tolist()
-        source_ids = _pad([sources[row] for row in rows], setting)  # batch × source length
-        target_ids = _pad([targets[row] for row in rows], setting)  # batch × target length
+        source_ids = _pad([sources[row] for row in rows], setting)  # [batch, source length]
+        target_ids = _pad([targets[row] for row in rows], setting)  # [batch, target length]
         source_mask = source_ids != _PAD_ID
 
         with _autocast(setting):
@@ -148,7 +148,7 @@ class _AttentionRecorder:
         self.projections.append(output)
 
     def take_cls_scores(self) -> torch.Tensor:
-        """Returns the last pass's raw scores of CLS for the regions, as layers × questions × heads × regions."""
+        """Returns the last pass's raw scores of CLS for the regions, as [layers, questions, heads, regions]."""
         cls_queries = [queries[:, 0] for queries in self.projections[0::4]]
         queries = torch.stack(cls_queries).unflatten(-1, (self.num_heads, -1))
         keys = torch.stack(self.projections[1::4]).unflatten(-1, (self.num_heads, -1))
@@ -213,7 +213,7 @@ def _autocast(setting: Setting) -> torch.autocast:
 
 
 def _load_clip(setting: Setting) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Returns a function from token ids to the teacher's projected states, as batch × length × 512."""
+    """Returns a function from token ids to the teacher's projected states, as [batch, length, 512]."""
     model = transformers.AutoModel.from_pretrained(setting.folder / "clip").to(setting.device, _dtype(setting))
     projection = load_file(setting.folder / "clip/dense/model.safetensors")["linear.weight"]
     projection = projection.to(model.device, model.dtype)
@@ -249,7 +249,7 @@ def _pad(sentences: Sequence[list[int]], setting: Setting, length: int | None = 
 
 
 def _selectivity(hidden_states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    """Returns the matrices that NST compares, as batch × length × length."""
+    """Returns the matrices that NST compares, as [batch, length, length]."""
     unit_tokens = functional.normalize(hidden_states, dim=2) * mask[..., None]
     unit_neurons = functional.normalize(unit_tokens, dim=1)
     return unit_neurons @ unit_neurons.mT / unit_neurons.shape[2]

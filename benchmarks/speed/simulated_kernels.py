@@ -13,18 +13,18 @@ _CAUSAL_MASK_TYPE = 1
 
 
 class _Sequence(NamedTuple):
-    """Holds one sequence in fp32, as heads × tokens × head size, with a key and a value for every query head."""
+    """Holds one sequence in fp32, as [heads, tokens, head size], with a key and a value for every query head."""
 
     tokens: slice
     query: torch.Tensor
     key: torch.Tensor
     value: torch.Tensor
     probs: torch.Tensor
-    """The attention's weights, as heads × queries × keys."""
+    """The attention's weights, as [heads, queries, keys]."""
 
 
 class _Attention(NamedTuple):
-    """Holds one call's packed inputs, as tokens × heads × head size. The keys and values may have fewer heads."""
+    """Holds one call's packed inputs, as [tokens, heads, head size]. The keys and values may have fewer heads."""
 
     query: torch.Tensor
     key: torch.Tensor

@@ -101,7 +101,7 @@ def _generate_pairs(count: int, distribution: _PairLengths) -> np.ndarray:
     """Returns count × 2 texts. Every word comes at least once, if there is space, and the others follow Zipf's law."""
     rng = np.random.default_rng(0)
     log_lengths = rng.multivariate_normal(distribution.log_mean, distribution.log_covariance, count)
-    lengths = np.exp(log_lengths).round().clip(2, distribution.max_length).astype(int)  # count × 2
+    lengths = np.exp(log_lengths).round().clip(2, distribution.max_length).astype(int)  # [count, 2]
 
     word_indices = rng.choice(WORDS, lengths.sum(), p=_zipf_probs(WORDS))
     word_indices[:WORDS] = np.arange(min(WORDS, len(word_indices)))

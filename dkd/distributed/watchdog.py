@@ -129,29 +129,29 @@ class Watchdog:
             if diagnosis:
                 self._end_job(diagnosis)
 
-    def _diagnose(self, heartbeats: list[Heartbeat], silent_beats: list[int], stalled_beats: int) -> str | None:
+    def _diagnose(self, heartbeats: list[Heartbeat], silent_checks: list[int], stalled_checks: int) -> str | None:
         """Returns why the job must end, or None. Another rank's diagnosis comes first, so that all ranks agree.
 
-        `silent_beats` says for how many intervals in a row each rank has sent no new heartbeat, and `stalled_beats` for
-        how many the whole job has been past its stall timeout.
+        `silent_checks` says for how many intervals in a row each rank has sent no new heartbeat, and `stalled_checks`
+        for how many the whole job has been past its stall timeout.
         """
         for heartbeat in heartbeats:
             if heartbeat.diagnosis:
                 return heartbeat.diagnosis
 
-        longest_silence = max(silent_beats)
+        longest_silence = max(silent_checks)
         has_timed_out = longest_silence * self.interval >= self.timeouts.silence
         if longest_silence >= _MIN_BEATS and (has_timed_out or self.has_broken_connection):
-            return self._describe_silence(silent_beats)
-        if stalled_beats >= _MIN_BEATS:
+            return self._describe_silence(silent_checks)
+        if stalled_checks >= _MIN_BEATS:
             return self._describe_stall(heartbeats)
         return None
 
-    def _describe_silence(self, silent_beats: list[int]) -> str:
-        """Names the ranks that went silent first. `silent_beats` counts each rank's intervals of silence."""
-        longest_silence = max(silent_beats)
+    def _describe_silence(self, silent_checks: list[int]) -> str:
+        """Names the ranks that went silent first. `silent_checks` counts each rank's intervals of silence."""
+        longest_silence = max(silent_checks)
         # Ranks that went silent together may differ by a few intervals, since they do not send in step.
-        silent_ranks = [rank for rank, beats in enumerate(silent_beats) if beats >= longest_silence - _SKEW_BEATS]
+        silent_ranks = [rank for rank, checks in enumerate(silent_checks) if checks >= longest_silence - _SKEW_BEATS]
         duration = f"{longest_silence * self.interval:.0f} s"
         if self.rank in silent_ranks:  # Its own heartbeat does not come back from the store, on the main node.
             this_rank = self._name_ranks([self.rank])

@@ -81,14 +81,14 @@ def bar_chart(groups: Sequence[str], series: Mapping[str, Sequence[float | None]
     return figure
 
 
-def use_log_x_axis(axes: Any, low: float, *, has_zero: bool) -> None:
+def use_log_x_axis(axes: Any, lower_bound: float, *, has_zero: bool) -> None:
     """Makes the x axis logarithmic, and labels it with plain numbers.
 
-    `low` is the lower bound of the range of positive x values. A logarithmic axis has no place for 0, so if some x is
-    0, set `has_zero`. The axis is then linear from 0 to `low`, and logarithmic above that.
+    `lower_bound` is where the range of positive x values starts. A logarithmic axis has no place for 0, so if some x is
+    0, set `has_zero`. The axis is then linear from 0 to `lower_bound`, and logarithmic above that.
     """
     if has_zero:
-        axes.set_xscale("symlog", linthresh=low)
+        axes.set_xscale("symlog", linthresh=lower_bound)
     else:
         axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}")

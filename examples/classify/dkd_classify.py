@@ -67,7 +67,7 @@ class Classify(api.Method[Recipe]):
         counts[f"texts cut at {MAX_TOKENS} tokens"] += sum(bool(text.overflowing) for text in inputs.encodings)
 
         outputs = teacher(**inputs, output_hidden_states=True)
-        hidden_states = outputs.hidden_states[-1][:, 0]  # batch × width
+        hidden_states = outputs.hidden_states[-1][:, 0]  # [batch, width]
         pairs = zip(outputs.logits, hidden_states, strict=True)
         return [{"logits": logits, "hidden": hidden} for logits, hidden in pairs]
 
@@ -90,8 +90,8 @@ class Classify(api.Method[Recipe]):
 
     def losses(self, student: Any, batch: api.Tensors, taught: api.Tensors) -> api.Tensors:
         outputs = student(**batch, output_hidden_states=True)
-        log_probs = outputs.logits.float().log_softmax(dim=1)  # batch × classes
-        hidden_states = student.widen(outputs.hidden_states[-1][:, 0]).float()  # batch × the teacher's width
+        log_probs = outputs.logits.float().log_softmax(dim=1)  # [batch, classes]
+        hidden_states = student.widen(outputs.hidden_states[-1][:, 0]).float()  # [batch, the teacher's width]
         teacher_probs = taught["logits"].softmax(dim=1)
         return {
             "labels": functional.nll_loss(log_probs, batch["labels"], reduction="none"),

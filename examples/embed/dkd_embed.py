@@ -29,7 +29,7 @@ class Recipe(api.Recipe):
 
 
 def tokenize(model_name: str | None, records: Sequence[api.Record], side: str) -> torch.Tensor:
-    """Returns one side's input ids and attention mask, stacked as 2 × batch × tokens."""
+    """Returns one side's input ids and attention mask, stacked as [2, batch, tokens]."""
     tokenizer = load_tokenizer(model_name)
     inputs = tokenizer([record[side] for record in records], padding=True, truncation=True, return_tensors="pt")
     return torch.stack([inputs.input_ids, inputs.attention_mask])
@@ -38,7 +38,7 @@ def tokenize(model_name: str | None, records: Sequence[api.Record], side: str) -
 def embed(model: Any, tokens: torch.Tensor) -> torch.Tensor:
     """Returns each sentence's embedding, which is the mean of its tokens' hidden states."""
     input_ids, attention_mask = tokens.to(model.device)
-    hidden_states = model(input_ids, attention_mask).last_hidden_state.float()  # batch × tokens × width
+    hidden_states = model(input_ids, attention_mask).last_hidden_state.float()  # [batch, tokens, width]
     summed = (hidden_states * attention_mask[..., None]).sum(dim=1)
     return summed / attention_mask.sum(dim=1, keepdim=True)
 
@@ -82,7 +82,7 @@ class Embed(api.Method[Recipe]):
     def losses(self, student: Any, batch: api.Tensors, taught: api.Tensors) -> api.Tensors:
         losses = {}
         for side in SIDES:
-            error = embed(student, batch[side]) - taught["embedding"]  # batch × width
+            error = embed(student, batch[side]) - taught["embedding"]  # [batch, width]
             losses[side] = error.square().mean(dim=1)
         return losses
 

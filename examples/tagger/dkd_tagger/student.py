@@ -21,8 +21,8 @@ UNKNOWN_ID = 1
 
 
 class Batch(NamedTuple):
-    input_ids: torch.Tensor  # batch × words
-    teacher_logits: torch.Tensor  # batch × words × tags
+    input_ids: torch.Tensor  # [batch, words]
+    teacher_logits: torch.Tensor  # [batch, words, tags]
 
 
 class TaggerCollator(api.PaddingCollator):
@@ -64,14 +64,14 @@ class TaggerModel(api.StudentModel):
         self.classifier = nn.Linear(width, len(tags))
 
     def logits(self, input_ids: torch.Tensor) -> torch.Tensor:
-        embeddings = self.embedding(input_ids)  # batch × words × width, with zeros for padding
+        embeddings = self.embedding(input_ids)  # [batch, words, width], with zeros for padding
         context = self.convolution(embeddings.transpose(1, 2)).transpose(1, 2)
-        return self.classifier(embeddings + context.relu())  # batch × words × tags
+        return self.classifier(embeddings + context.relu())  # [batch, words, tags]
 
     def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
         log_probs = self.logits(batch.input_ids).float().log_softmax(dim=2)
         teacher_probs = batch.teacher_logits.softmax(dim=2)
-        kl = functional.kl_div(log_probs, teacher_probs, reduction="none").sum(dim=2)  # batch × words
+        kl = functional.kl_div(log_probs, teacher_probs, reduction="none").sum(dim=2)  # [batch, words]
         is_word = batch.input_ids != PADDING_ID
         return {"kl": (kl * is_word).sum()}
 

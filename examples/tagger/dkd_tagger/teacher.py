@@ -88,7 +88,7 @@ class TeacherRunner(api.Preprocessor):
     def _tag(self, records: Sequence[api.Record], counts: Counter[str]) -> list[api.Sample | None]:
         sentences = [record["words"] for record in records]
         inputs = self.tokenizer(sentences, is_split_into_words=True, padding=True, truncation=True, return_tensors="pt")
-        logits = self.model(**inputs.to(self.model.device)).logits.cpu().numpy()  # batch × tokens × tags
+        logits = self.model(**inputs.to(self.model.device)).logits.cpu().numpy()  # [batch, tokens, tags]
 
         samples: list[api.Sample | None] = []
         for index, words in enumerate(sentences):
