@@ -38,10 +38,10 @@ def outputs_and_settings(page):
         overrides = [word for word in words if re.match(r"[\w.]+=", word)]
         if name.startswith("sweeps/"):
             sweep = Sweep.load(name, overrides)
-            yield sweep.plan.output, sweep.method()
+            yield sweep.plan.output, sweep.fixed_settings()
         else:
             recipe = load_task(name, overrides).recipe
-            yield recipe.output, recipe.method()
+            yield recipe.output, recipe.learning_settings()
 
 
 def trained_tasks(page, heading):

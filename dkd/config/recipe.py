@@ -132,7 +132,7 @@ class Train(Section):
     eps: Positive = 1e-8
     """Adam's epsilon."""
     weight_decay: Weight = 0
-    """Decoupled weight decay, on every trained weight."""
+    """Decoupled weight decay, on every trainable parameter."""
     clip_norm: Weight = 1
     """The largest global gradient norm; 0 turns clipping off."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -298,7 +298,7 @@ class Recipe(Section):
     tracking: Tracking = Tracking()
     timeouts: Timeouts = Timeouts()
 
-    def method(self) -> dict[str, Any]:
+    def learning_settings(self) -> dict[str, Any]:
         """Returns the keys that decide what a student learns from a given cache, with their values."""
         # A resumed run may also change where training ends, but those keys do change what the student learns.
         keys_with_no_effect = self.RESUMABLE - ENDING_KEYS

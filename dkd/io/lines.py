@@ -112,15 +112,28 @@ def read_lines(path: Path, *, split_at_cr: bool = False) -> Iterator[str]:
 
 
 def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
-    """Returns a whole file's text. A file that is too large is refused before any of it is held in memory."""
+    """Returns a whole file's lines joined by LF, with none after the last, and refuses more than `max_bytes`.
+
+    A regular file that is too large is refused before any of it is held in memory.
+    """
+    too_large = UserError(f"{path} holds more than {decimal(max_bytes)}. Check that it is the right file.")
     with open_decompressed(path) as file:
-        if path.is_file():  # A pipe cannot be measured.
+        if path.is_file():
             # A compressed file's size on disk says nothing, so probe for a byte beyond the limit.
             file.seek(max_bytes)
             if file.read(1):
-                raise UserError(f"{path} holds more than {decimal(max_bytes)}. Check that it is the right file.")
+                raise too_large
             file.seek(0)
-        return "\n".join(_decode_lines(file, str(path), max_line_bytes=max_bytes))
+
+        # A pipe can be measured only as it is read. Its characters are counted, and each takes at least a byte.
+        lines = []
+        length = 0
+        for line in _decode_lines(file, str(path), max_line_bytes=max_bytes):
+            if length + len(line) > max_bytes:
+                raise too_large
+            lines.append(line)
+            length += len(line) + 1
+    return "\n".join(lines)
 
 
 def read_line_pairs(first: Path, second: Path) -> Iterator[tuple[str, str]]:

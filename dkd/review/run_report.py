@@ -25,7 +25,7 @@ _MIN_POINTS_WITHOUT_MARKERS = 30
 
 
 def sections(runs: Sequence[Run], split: str, limit: int) -> Iterator[ReportSection]:
-    """Yields the sections of a report on one split. A task may run a student again on its first `limit` records."""
+    """Yields the sections of a report on one split. A task may predict again for the split's first `limit` records."""
     # Each run is made a group of its own, only so that it gets a distinct name.
     runs_by_name = {name: group[0] for name, group in name_groups([[run] for run in runs]).items()}
     device = local_device()

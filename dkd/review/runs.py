@@ -44,18 +44,18 @@ class Run:
         identity = self.folder.identity()
         results = self.folder.results() or {}
 
-        method = self.task.recipe.method() | {"seed": None}
+        settings = self.task.recipe.learning_settings() | {"seed": None}
         if train.steps:
             # A run of release 1 may have been resumed with fewer steps than it had already taken.
-            method["train.steps"] = max(train.steps, results.get("steps", 0))
+            settings["train.steps"] = max(train.steps, results.get("steps", 0))
 
         # If a schedule depends on the run's length, a run that was extended had another schedule until then.
         has_decaying_lr = train.schedule in ("linear", "cosine")
         if has_decaying_lr or student_spec.final_share or student_spec.weights_at(0) != student_spec.weights_at(1):
-            method["earlier lengths"] = identity.earlier_lengths
+            settings["earlier lengths"] = identity.earlier_lengths
 
-        method["left out"] = results.get("overlapping_examples_left_out", 0) + results.get("held_out_examples", 0)
-        return digests.of_values([method, identity.cache_fingerprint])
+        settings["left out"] = results.get("overlapping_examples_left_out", 0) + results.get("held_out_examples", 0)
+        return digests.of_values([settings, identity.cache_fingerprint])
 
     def default_splits(self) -> Sequence[str]:
         """Returns the test sets, or the validation set if there is none."""

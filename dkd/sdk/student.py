@@ -270,10 +270,10 @@ class StudentSpec(Curriculum):
     def parameter_count(self) -> ParameterCount | None:
         """Returns roughly how many parameters the student has, or None if that is unknown.
 
-        By default it counts all the weights of its `models` as trained.
+        By default it counts all the weights of its `models` as trainable.
         """
         total = sum(hub.count_weights(model.name) for model in self.models())
-        return ParameterCount(total) if total else None
+        return ParameterCount(trained=total) if total else None
 
     def activation_bytes(self, shares: int, dtype: torch.dtype, device: torch.device) -> int | None:
         """Returns roughly how many bytes of activations one micro-batch takes, or None if that is unknown.

@@ -127,7 +127,7 @@ def _new_record(sweep: Sweep) -> SweepRecord:
         folder=str(sweep.plan.output),
         metric=sweep.metric,
         sign=sweep.base.metrics_spec.sign(sweep.metric),
-        method=sweep.method(),
+        method=sweep.fixed_settings(),
     )
 
 

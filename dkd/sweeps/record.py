@@ -98,7 +98,7 @@ class SweepRecord(JsonDocument):
     sign: int
     """1 if a higher score is better, and -1 if a lower one is."""
     method: dict[str, Any]
-    """The settings that must stay the same when the sweep resumes, from `Sweep.method`."""
+    """The settings that must stay the same when the sweep resumes, from `Sweep.fixed_settings`."""
     cache_fingerprint: str = ""
     """The fingerprint of the unchanged recipe's cache. It is empty until that cache is built."""
     settings: list[Setting] = Field(default=[])

@@ -214,20 +214,20 @@ class Sweep:
         write_text_atomically(folder / SWEEP_FILE, to_yaml(self.plan, recipe=BASE_FILE, **self.space.to_dict()))
         return folder / SWEEP_FILE
 
-    def method(self) -> dict[str, Any]:
+    def fixed_settings(self) -> dict[str, Any]:
         """Returns all the settings that must stay the same when the sweep resumes."""
         return {
-            **self.base.recipe.method(),
+            **self.base.recipe.learning_settings(),
             **self.plan.model_dump(mode="json", include={"search", "asha"}),
             **self.space.to_dict(),
             "metric": self.metric,
             "seed": self.seeds[0],
         }
 
-    def changes_since(self, stored_method: dict[str, Any]) -> list[str]:
-        """Describes each difference between this sweep's `method` and that of a stored record."""
-        current = flatten(self.method())
-        previous = upgrade_method(stored_method, current, self._keys_at_default())
+    def changes_since(self, stored_settings: dict[str, Any]) -> list[str]:
+        """Describes each difference between this sweep's `fixed_settings` and those of a stored record."""
+        current = flatten(self.fixed_settings())
+        previous = upgrade_method(stored_settings, current, self._keys_at_default())
 
         changes = []
         for key in current | previous:

@@ -22,17 +22,17 @@ def upgrade_record(content: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_method(
-    stored_method: dict[str, Any], current_method: dict[str, Any], keys_at_default: Set[str]
+    stored_settings: dict[str, Any], current_settings: dict[str, Any], keys_at_default: Set[str]
 ) -> dict[str, Any]:
-    """Returns a record's `method` under dotted keys, with the keys that were added to dkd after it was stored.
+    """Returns a record's fixed settings under dotted keys, with the keys that were added to dkd after it was stored.
 
     The default of a new key means what dkd did before it had the key. So where the current sweep leaves such a key
     at its default, the stored sweep has the same value. A new key with another value stays absent, and so differs.
 
     Args:
-        stored_method: The `method` of the stored record.
-        current_method: The `method()` of the sweep that is about to resume.
+        stored_settings: The `method` of the stored record.
+        current_settings: The `fixed_settings` of the sweep that is about to resume.
         keys_at_default: The dotted keys that this sweep leaves at their defaults.
     """
-    defaults = {key: value for key, value in flatten(current_method).items() if key in keys_at_default}
-    return defaults | flatten(stored_method)
+    defaults = {key: value for key, value in flatten(current_settings).items() if key in keys_at_default}
+    return defaults | flatten(stored_settings)

@@ -1,11 +1,13 @@
 """Text files are read as UTF-8, a line at a time."""
 
 import gzip
+import os
+from pathlib import Path
 
 import pytest
 
 from dkd.errors import UserError
-from dkd.io.lines import read_lines
+from dkd.io.lines import read_lines, read_text
 
 
 def test_lines_end_at_lf_alone(tmp_path):
@@ -28,3 +30,16 @@ def test_what_is_not_utf8_text_is_refused(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=cause):
         list(read_lines(tmp_path / name))
+
+
+def test_a_pipe_of_short_lines_is_held_to_the_limit_of_a_whole_text():
+    def read_from_a_pipe(content):
+        read_end, write_end = os.pipe()
+        os.write(write_end, content)
+        os.close(write_end)
+        with os.fdopen(read_end):
+            return read_text(Path(f"/dev/fd/{read_end}"), max_bytes=7)
+
+    assert read_from_a_pipe(b"a\nb\nc\nd") == "a\nb\nc\nd"
+    with pytest.raises(UserError, match="holds more than 7 bytes"):
+        read_from_a_pipe(b"a\nb\nc\nd\ne")

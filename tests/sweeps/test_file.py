@@ -45,7 +45,7 @@ def test_a_file_finds_its_recipe_beside_it_and_its_copy_means_the_same(tmp_path,
     assert (sweep.base.recipe.train.steps, sweep.base.recipe.loss.nst, sweep.metric) == (7, 3, "bleu")
     assert sweep.space.dimensions == {"arm": ["as it is", "no"], "loss.nst": [0.01, 20], "student.layers": ["1", "2"]}
     assert sweep.task({"arm": "no", "student.layers": "2"}).recipe.loss.ce == 0.5
-    assert Sweep.load(str(sweep.write(tmp_path, sweep.base.recipe)), []).method() == sweep.method()
+    assert Sweep.load(str(sweep.write(tmp_path, sweep.base.recipe)), []).fixed_settings() == sweep.fixed_settings()
 
 
 @pytest.mark.parametrize("name", ["nst 0.2", "v1.5, both ways", "CLIP + decay (w/ 3.0e-3)", "बहुभाषी"])

@@ -35,7 +35,7 @@ class BlockLoss(ABC):
 
     @abstractmethod
     def terms_and_gradient(
-        self, logits: torch.Tensor, targets: Sequence[Any], weights: TermWeights
+        self, logits: torch.Tensor, targets: Sequence[Any], term_weights: TermWeights
     ) -> tuple[Terms, torch.Tensor]:
         """Returns the unweighted terms, and the gradient of their weighted sum, which is shaped like the logits."""
 
@@ -96,11 +96,11 @@ class AutogradLoss(BlockLoss):
         return self.function(logits, *targets)
 
     def terms_and_gradient(
-        self, logits: torch.Tensor, targets: Sequence[Any], weights: TermWeights
+        self, logits: torch.Tensor, targets: Sequence[Any], term_weights: TermWeights
     ) -> tuple[Terms, torch.Tensor]:
         def weighted_sum(logits: torch.Tensor) -> Any:
             terms = self.function(logits, *targets)
-            return sum(weights[name] * term for name, term in terms.items()), terms
+            return sum(term_weights[name] * term for name, term in terms.items()), terms
 
         # Unlike `torch.autograd.grad`, this can be traced by the compiler.
         gradient, terms = torch.func.grad(weighted_sum, has_aux=True)(logits)
@@ -113,7 +113,7 @@ def blockwise_loss(
     loss: BlockLoss,
     targets: Sequence[Any],
     *,
-    weights: Mapping[str, float] | None = None,
+    term_weights: Mapping[str, float] | None = None,
     cap: float | None = None,
 ) -> Terms:
     """Returns the loss's terms, unweighted and summed over all tokens, for logits = hidden_states · weightᵀ.
@@ -121,21 +121,23 @@ def blockwise_loss(
     `hidden_states` is [tokens, width], and `weight` is [vocab_size, width]. Every tensor in `targets` has a row for
     each token. With a `cap`, the loss is given cap · tanh(logits / cap).
 
-    `weights` is a promise that the caller will add the terms up in that ratio, which lets the gradients be taken in the
-    forward pass. A single term needs no such promise.
+    `term_weights` is a promise that the caller will add the terms up in that ratio, which lets the gradients be taken
+    in the forward pass. In any other ratio, the gradient is wrong. A single term needs no such promise.
     """
-    if weights is not None and (set(weights) != set(loss.term_names) or not any(weights.values())):
-        raise ValueError(f"The weights must name the terms {loss.term_names}, and not all be 0. They are {weights}.")
+    if term_weights is not None and (set(term_weights) != set(loss.term_names) or not any(term_weights.values())):
+        raise ValueError(
+            f"The weights must name the terms {loss.term_names}, and not all be 0. They are {term_weights}."
+        )
     if len(loss.term_names) == 1:
-        weights = dict.fromkeys(loss.term_names, 1)
+        term_weights = dict.fromkeys(loss.term_names, 1)
 
     blocks = _Blocks(loss, targets, cap)
     if not torch.is_grad_enabled():
         sums = blocks.sums(hidden_states, weight)
-    elif weights is None:
+    elif term_weights is None:
         sums = _GradientsInBackward.apply(hidden_states, weight, blocks)
     else:
-        sums = _GradientsInForward.apply(hidden_states, weight, blocks, weights)
+        sums = _GradientsInForward.apply(hidden_states, weight, blocks, term_weights)
     return {name: sums[index] for index, name in enumerate(loss.term_names)}
 
 
@@ -163,18 +165,19 @@ class _Blocks:
         return sums
 
     def sums_and_gradients(
-        self, hidden_states: torch.Tensor, weight: torch.Tensor, weights: TermWeights, *, trains_weight: bool
+        self, hidden_states: torch.Tensor, weight: torch.Tensor, term_weights: TermWeights, *, trains_weight: bool
     ) -> _SumsAndGradients:
         """Returns the terms, and the gradients of their weighted sum.
 
-        `weight` is the output layer's matrix, which gets a gradient only if `trains_weight`. `weights` has the factor
+        `weight` is the output layer's matrix, which gets a gradient only if `trains_weight`. `term_weights` has
+        the factor
         of each loss term.
         """
         sums = hidden_states.new_zeros(len(self.loss.term_names), dtype=torch.float32)
         grad_weight = self.loss.initial_weight_gradient(weight) if trains_weight else None
         grad_blocks = []
         for block, targets in self._split(hidden_states, len(weight)):
-            terms, grad_logits = self._differentiate(block, weight, targets, weights)
+            terms, grad_logits = self._differentiate(block, weight, targets, term_weights)
             sums = sums + self._stack(terms)
             grad_blocks.append(self.loss.hidden_states_gradient(grad_logits, weight))
             if grad_weight is not None:
@@ -195,17 +198,17 @@ class _Blocks:
         return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
 
     def _differentiate(
-        self, block: torch.Tensor, weight: torch.Tensor, targets: Sequence[Any], weights: TermWeights
+        self, block: torch.Tensor, weight: torch.Tensor, targets: Sequence[Any], term_weights: TermWeights
     ) -> tuple[Terms, torch.Tensor]:
         """Returns a block's terms, and their gradient with respect to block · weightᵀ, in the layer's type."""
         logits = (block @ weight.T).to(self.loss.logits_dtype(block.dtype))
         if self.cap:
             tanh = logits.div_(self.cap).tanh_()
             cap_derivative = 1 - tanh.square()
-            terms, grad_logits = self.loss.terms_and_gradient(tanh.mul_(self.cap), targets, weights)
+            terms, grad_logits = self.loss.terms_and_gradient(tanh.mul_(self.cap), targets, term_weights)
             grad_logits = cap_derivative.mul_(grad_logits)
         else:
-            terms, grad_logits = self.loss.terms_and_gradient(logits, targets, weights)
+            terms, grad_logits = self.loss.terms_and_gradient(logits, targets, term_weights)
         return terms, grad_logits.to(block.dtype)
 
     def _stack(self, terms: Terms) -> torch.Tensor:
@@ -217,11 +220,11 @@ class _GradientsInForward(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden_states: torch.Tensor, weight: torch.Tensor, blocks: _Blocks, weights: Mapping[str, float]
+        ctx: Any, hidden_states: torch.Tensor, weight: torch.Tensor, blocks: _Blocks, term_weights: Mapping[str, float]
     ) -> torch.Tensor:
-        """Returns the terms' sums. `weight` is the output layer's matrix, and `weights` has each term's factor."""
-        result = blocks.sums_and_gradients(hidden_states, weight, weights, trains_weight=ctx.needs_input_grad[1])
-        ctx.weights = [weights[name] for name in blocks.loss.term_names]
+        """Returns the terms' sums. `weight` is the output layer's matrix, and `term_weights` has each term's factor."""
+        result = blocks.sums_and_gradients(hidden_states, weight, term_weights, trains_weight=ctx.needs_input_grad[1])
+        ctx.weights = [term_weights[name] for name in blocks.loss.term_names]
         ctx.save_for_backward(result.grad_hidden_states, result.grad_weight)
         return result.sums
 
@@ -252,8 +255,10 @@ class _GradientsInBackward(torch.autograd.Function):
     def backward(ctx: Any, grad_sums: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         hidden_states, weight = ctx.saved_tensors
         # The gradient of each term's sum is the factor that the caller gave that term.
-        weights = {name: grad_sums[index] for index, name in enumerate(ctx.blocks.loss.term_names)}
-        result = ctx.blocks.sums_and_gradients(hidden_states, weight, weights, trains_weight=ctx.needs_input_grad[1])
+        term_weights = {name: grad_sums[index] for index, name in enumerate(ctx.blocks.loss.term_names)}
+        result = ctx.blocks.sums_and_gradients(
+            hidden_states, weight, term_weights, trains_weight=ctx.needs_input_grad[1]
+        )
         grad_weight = None if result.grad_weight is None else result.grad_weight.to(weight.dtype)
         return result.grad_hidden_states, grad_weight, None
 
@@ -291,7 +296,7 @@ def split_into_blocks(hidden_states: torch.Tensor, vocab_size: int) -> Sequence[
 
 
 def output_layer_bytes(
-    tokens: int, vocab_size: int, width: int, dtype: torch.dtype, device: torch.device, *, is_trained: bool
+    tokens: int, vocab_size: int, width: int, dtype: torch.dtype, device: torch.device, *, is_trainable: bool
 ) -> int:
     """Estimates the memory that a fused output layer takes: a block of logits, and its weight's gradient twice.
 
@@ -299,7 +304,7 @@ def output_layer_bytes(
     rescaled copy of it.
     """
     logit_count = min(tokens * vocab_size, _logits_per_block(device))
-    gradient_elements = 2 * vocab_size * width if is_trained else 0
+    gradient_elements = 2 * vocab_size * width if is_trainable else 0
     bytes_in_both_types = torch.float32.itemsize + dtype.itemsize
     return bytes_in_both_types * (logit_count + gradient_elements)
 

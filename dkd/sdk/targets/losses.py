@@ -45,14 +45,14 @@ class CrossEntropyAndKL(BlockLoss):
         return {"ce": ce.sum(), "kl": kl.sum()}
 
     def terms_and_gradient(
-        self, logits: torch.Tensor, targets: Sequence[Any], weights: TermWeights
+        self, logits: torch.Tensor, targets: Sequence[Any], term_weights: TermWeights
     ) -> tuple[Terms, torch.Tensor]:
         labels, teacher, tail_mass = targets
         q = torch.softmax(logits, 1, out=logits)  # [tokens, vocab_size]
 
         has_label = labels[:, None] >= 0  # [tokens, 1]
         label_ids = labels[:, None].clamp(min=0)
-        label_masses = weights["ce"] * has_label.float()
+        label_masses = term_weights["ce"] * has_label.float()
         ce = -(has_label * _safe_log(q.gather(1, label_ids))).sum()
         if teacher is None:
             return {"ce": ce}, _cross_entropy_gradient(q, label_ids, label_masses)
@@ -68,7 +68,7 @@ class CrossEntropyAndKL(BlockLoss):
             p = p - tail_mass[:, None] * q_at_ids / student_tail_mass
 
         # Both terms are cross-entropies, so their weighted sum is a single one, against the weighted targets.
-        teacher_masses = weights["kl"] * p
+        teacher_masses = term_weights["kl"] * p
         is_sparse = teacher.ids.shape[1] > 0  # A teacher with no ids has a probability for the whole vocabulary.
         if is_sparse:
             ids = torch.cat([label_ids, teacher.ids], dim=1)
@@ -127,9 +127,9 @@ class SmoothedCrossEntropy(BlockLoss):
         return torch.float32 if dtype == torch.float16 else dtype  # fp16 cannot hold small probabilities.
 
     def terms_and_gradient(
-        self, logits: torch.Tensor, targets: Sequence[Any], weights: TermWeights
+        self, logits: torch.Tensor, targets: Sequence[Any], term_weights: TermWeights
     ) -> tuple[Terms, torch.Tensor]:
-        """Returns the term and its gradient. The `weights` are not read, since a single term always has weight 1."""
+        """Returns the term and its gradient. It ignores `term_weights`, since a single term always has weight 1."""
         labels, is_real = targets
         labels = labels[:, None]
         if logits.shape[1] > self.vocab_size:

@@ -43,7 +43,7 @@ class FusedOutputLayer(nn.Module):
         hidden_states: torch.Tensor,
         loss: Callable[..., Terms],
         *targets: Any,
-        weights: Mapping[str, float] | None = None,
+        term_weights: Mapping[str, float] | None = None,
     ) -> Terms:
         """Returns the terms of `loss(logits, *targets)`, unweighted and summed over `hidden_states`, [tokens, width].
 
@@ -51,12 +51,14 @@ class FusedOutputLayer(nn.Module):
         of terms, each summed over the block. It may be called more than once for a block, so it must not draw random
         numbers. Each tensor in `targets`, however nested, has a row for each token, and is cut down to the block's.
 
-        `weights` promises that the terms will be added up in that ratio. That saves computing the logits again in the
-        backward pass, and a single term needs no such promise.
+        `term_weights` promises that the terms will be added up in that ratio. That saves computing the logits again in
+        the backward pass, but gives a wrong gradient for any other ratio. A single term needs no such promise.
         """
         hidden_states, weight = self._fold_in_bias(hidden_states)
         block_loss = AutogradLoss.of(loss, hidden_states, len(weight), targets)
-        return blockwise_loss(hidden_states * self.scale, weight, block_loss, targets, weights=weights, cap=self.cap)
+        return blockwise_loss(
+            hidden_states * self.scale, weight, block_loss, targets, term_weights=term_weights, cap=self.cap
+        )
 
     def logits(self, states: torch.Tensor, linear: nn.Module) -> Iterator[torch.Tensor]:
         """Yields the logits of `states`, which are [tokens, width], in blocks of [tokens, vocab_size], in fp32.
@@ -114,13 +116,15 @@ class OutputLayer(FusedOutputLayer):
         if added_logits is not None:
             states, weight = _fold_in_added_logits(states, weight, *added_logits)
 
-        def sum_terms(weights: dict[str, float], temperature: float) -> Terms:
-            has_teacher = "kl" in weights
+        def sum_terms(term_weights: dict[str, float], temperature: float) -> Terms:
+            has_teacher = "kl" in term_weights
             targets = (labels, teacher, rest) if has_teacher else (labels, None, None)
             loss = CrossEntropyAndKL(has_teacher=has_teacher)
             # Dividing both the states and the cap by the temperature divides the capped logits by it.
             cap = self.cap / temperature if self.cap else None
-            return blockwise_loss(states * (self.scale / temperature), weight, loss, targets, weights=weights, cap=cap)
+            return blockwise_loss(
+                states * (self.scale / temperature), weight, loss, targets, term_weights=term_weights, cap=cap
+            )
 
         if kl and temperature == 1 and keeps_weights:
             both_terms = sum_terms({"ce": ce, "kl": kl}, temperature=1)

@@ -40,7 +40,7 @@ def activation_bytes(
 
     is_output_layer_trained = not recipe.student.lora.rank
     output_bytes = output_layer_bytes(
-        token_count, config.vocab_size, width, dtype, device, is_trained=is_output_layer_trained
+        token_count, config.vocab_size, width, dtype, device, is_trainable=is_output_layer_trained
     )
     return token_count * (saved_bytes + backward_bytes) + output_bytes
 

@@ -75,7 +75,7 @@ def test_any_plain_function_gets_the_terms_and_gradients_of_an_ordinary_layer(ca
     weights = {"kl": 2, "z": 0.1}
     layer = FusedOutputLayer(case.linear, scale, cap)
     promise = weights if is_promised else None
-    terms = layer(case.hidden_states, reverse_kl_and_z_loss, case.teacher_log_probs, weights=promise)
+    terms = layer(case.hidden_states, reverse_kl_and_z_loss, case.teacher_log_probs, term_weights=promise)
 
     logits = scale * case.linear(case.hidden_states)
     if cap:
@@ -89,7 +89,7 @@ def test_a_plain_function_compiles_as_one_graph(case, promise):
     layer = FusedOutputLayer(case.linear)
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
     arguments = (case.hidden_states, plain_ce_and_kl, case.labels, case.teacher)
-    case.assert_same(compiled(*arguments, weights=promise), layer(*arguments))
+    case.assert_same(compiled(*arguments, term_weights=promise), layer(*arguments))
 
 
 def test_in_inference_mode_the_terms_are_the_same(case):
@@ -117,7 +117,7 @@ def test_a_loss_that_would_get_a_wrong_gradient_is_refused(case):
     with pytest.raises(ValueError, match="a row for each of the 21 tokens"):
         layer(case.hidden_states, plain_smoothed_ce, torch.arange(VOCAB_SIZE))
     with pytest.raises(ValueError, match="must name the terms"):
-        layer(case.hidden_states, plain_ce_and_kl, case.labels, case.teacher, weights={"ce": 1})
+        layer(case.hidden_states, plain_ce_and_kl, case.labels, case.teacher, term_weights={"ce": 1})
 
 
 @pytest.mark.parametrize("keeps_weights", [False, True])

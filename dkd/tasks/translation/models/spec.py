@@ -178,7 +178,7 @@ class TranslationStudentSpec(StudentSpec):
         is_checkpointed = self.recipe.train.activation_checkpointing
         activations = sum(stack.activations(tokens, is_checkpointed=is_checkpointed) for stack in self._stacks())
         output_bytes = output_layer_bytes(
-            tokens, self._estimate_vocab_size(), student.width, dtype, device, is_trained=not student.freeze_embedding
+            tokens, self._estimate_vocab_size(), student.width, dtype, device, is_trainable=not student.freeze_embedding
         )
         return int(direction_count * activations * dtype.itemsize) + output_bytes
 

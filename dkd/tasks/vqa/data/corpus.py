@@ -36,7 +36,7 @@ from dkd.tasks.vqa.recipe import TRAIN, VALIDATION, VqaDataConfig
 
 QuestionsByImage = dict[str, list[Question]]
 """A split's questions, by their image's key."""
-Sides = tuple[Path | None, Path | None]
+TranslationFiles = tuple[Path | None, Path | None]
 """A language's two files: one for training and validation, and one for the test."""
 _LEFT_OUT_SHARE_TO_WARN_OF = 0.2
 
@@ -145,13 +145,13 @@ class Corpus:
         patterns = (self.data.train_translations, self.data.test_translations)
         return [pattern.replace("{language}", language) for pattern in patterns]
 
-    def find_translation_files(self, language: str) -> Sides:
+    def find_translation_files(self, language: str) -> TranslationFiles:
         """Returns a language's files of translations, with None for a missing file or an unset `data.test`."""
         train_name, test_name = self.translation_names(language)
         test_path = self.find(test_name) if self.data.test else None
         return self.find(train_name), test_path
 
-    def translation_files(self, language: str) -> Sides:
+    def translation_files(self, language: str) -> TranslationFiles:
         """Returns a language's files of translations, and refuses a language that has no questions where it needs any.
 
         A language that is trained on needs training questions. For any other, those of the test will also do.
@@ -160,22 +160,22 @@ class Corpus:
         files, or the language may not need that file.
         """
         train_path, test_path = self.find_translation_files(language)
-        is_trained = language in self.data.languages
-        if train_path or (test_path and not is_trained):
+        is_training_language = language in self.data.languages
+        if train_path or (test_path and not is_training_language):
             return train_path, test_path
 
         has_train_rows, has_test_rows = self.has_rows_in(language)
-        if has_train_rows or (has_test_rows and not is_trained):
+        if has_train_rows or (has_test_rows and not is_training_language):
             return train_path, test_path
 
         train_name, test_name = self.translation_names(language)
-        if self.data.test and not is_trained:
+        if self.data.test and not is_training_language:
             name = test_name
             key = "data.test_translations"
         else:
             name = train_name
             key = "data.train_translations"
-        hint = " List a language that is only tested in data.zero_shot." if is_trained else ""
+        hint = " List a language that is only tested in data.zero_shot." if is_training_language else ""
         raise UserError(
             f"{self.root / name} does not exist, compressed or not. Put the questions in {language} there, set {key}, "
             f"or have `dkd cache` make them with a translate.model.{hint}"
@@ -208,9 +208,10 @@ class Corpus:
         return Source(digest(file_digests))
 
     def texts(self, language: str, split: str) -> dict[str, str]:
-        """Returns a language's text of each question of the split that it has, by key.
+        """Returns the text in `language` of every question that has one, by key. A text may be empty.
 
-        Other splits' questions may be among them, and a text may be empty.
+        The test split has its own files. The training and validation splits share theirs, so for either of the two, the
+        result has the questions of both.
         """
         is_test = split == self.data.test_name
         questions = self._test_questions if is_test else self.training_questions
@@ -397,7 +398,7 @@ def _refuse_shared_ids(*splits: QuestionsByImage) -> None:
 
 
 def _texts_in_language(questions: Iterable[Question], language: str) -> dict[str, str]:
-    """Returns the texts that the questions' own rows have in a language, by key."""
+    """Returns each question's text in a language, by key, from the main files and not from a file of translations."""
     is_wanted = cache(partial(is_same_language, recipe_language=language))
     texts = {}
     for question in questions:

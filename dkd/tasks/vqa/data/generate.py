@@ -13,7 +13,7 @@ from typing import NamedTuple
 from dkd.api import UserError, Workers, format_number, log, write_new
 from dkd.codemix import tagger, tools
 from dkd.tasks.vqa.data import sentences
-from dkd.tasks.vqa.data.generated import REPORT, GeneratedCorpus, Report, Side, frame_language, is_mix
+from dkd.tasks.vqa.data.generated import REPORT, FileRole, GeneratedCorpus, Report, frame_language, is_mix
 from dkd.tasks.vqa.data.questions.reader import Question
 from dkd.tasks.vqa.recipe import TRAIN, VALIDATION
 
@@ -36,17 +36,17 @@ class _GeneratedLanguage(NamedTuple):
 def fetch_tools(corpus: GeneratedCorpus) -> None:
     """Downloads the models that generating needs, and refuses a language that has no file and cannot be generated.
 
-    A side is one of a language's two files: that for training and validation, or that for the test.
+    A language has two files, and a `FileRole` says which is meant: the one for training and validation, or the test's.
     """
     for language in corpus.foreign_languages:
-        sides = corpus.sides_to_generate(language)
-        # The first missing side is the one that the language cannot do without.
-        will_generate_needed_side = bool(sides) and corpus.missing_sides(language)[0] in sides
-        if not will_generate_needed_side:
+        roles = corpus.roles_to_generate(language)
+        # The first missing file is the one that the language cannot do without.
+        will_generate_needed_role = bool(roles) and corpus.missing_roles(language)[0] in roles
+        if not will_generate_needed_role:
             corpus.check_translation_files(language)
 
     for language in corpus.languages_to_generate():
-        absent_sides = corpus.sides_to_generate(language)
+        absent_roles = corpus.roles_to_generate(language)
         # These are the user's ways to do without the models, which are offered if fetching them fails.
         remedies = []
 
@@ -54,10 +54,10 @@ def fetch_tools(corpus: GeneratedCorpus) -> None:
         if file_to_complete:
             log.info(f"dkd translates the training questions that {file_to_complete} lacks.")
             remedies.append(f"take {language} out of data.complete")
-            absent_sides = [side for side in absent_sides if side is not Side.TRAINING]
-        if absent_sides:
+            absent_roles = [role for role in absent_roles if role is not FileRole.TRAINING]
+        if absent_roles:
             file_names = corpus.translation_names(language)
-            absent_files = " and ".join(str(corpus.root / file_names[side]) for side in absent_sides)
+            absent_files = " and ".join(str(corpus.root / file_names[role]) for role in absent_roles)
             log.info(f"dkd's own questions in {language} stand in for {absent_files}, which it did not find.")
             remedies.append(f"put the questions in {language} in {absent_files}")
 
@@ -119,8 +119,8 @@ def _translate(corpus: GeneratedCorpus, language: str) -> _GeneratedLanguage:
     """Translates the questions of the training and test files together, except those that the user has translated."""
     from dkd.codemix.translators import SentenceTranslator
 
-    questions_by_side = {side: _english_questions(corpus, side) for side in corpus.sides_to_generate(language)}
-    questions = [question for side_questions in questions_by_side.values() for question in side_questions]
+    questions_by_role = {role: _english_questions(corpus, role) for role in corpus.roles_to_generate(language)}
+    questions = [question for role_questions in questions_by_role.values() for question in role_questions]
     supplied_texts = corpus.supplied_translations(language)
     english = sentences.texts_of(question for question in questions if question.key not in supplied_texts)
 
@@ -134,7 +134,7 @@ def _translate(corpus: GeneratedCorpus, language: str) -> _GeneratedLanguage:
     remaining_translations = iter(translations)
     texts = [supplied_texts.get(question.key) or next(remaining_translations) for question in questions]
     files = {}
-    for path, rows in _rows_of_files(questions_by_side):
+    for path, rows in _rows_of_files(questions_by_role):
         files[path] = sentences.encode_questions(path, questions[rows], texts[rows])
     return _GeneratedLanguage(files, Report(scores={}, counts=counts))
 
@@ -148,15 +148,15 @@ def _mix(corpus: GeneratedCorpus, language: str) -> _GeneratedLanguage:
     from dkd.codemix.mixing import Mixer
 
     frame = frame_language(language)  # This is `de` for the mix `en-de`.
-    questions_by_side = {}
+    questions_by_role = {}
     questions = []
     pairs = []
-    for side in corpus.sides_to_generate(language):
-        translations = corpus.texts(frame, TRAIN if side is Side.TRAINING else corpus.data.test_name)
-        side_questions = [question for question in _english_questions(corpus, side) if question.key in translations]
-        questions_by_side[side] = side_questions
-        questions += side_questions
-        pairs += [(question.text or "", translations[question.key]) for question in side_questions]
+    for role in corpus.roles_to_generate(language):
+        translations = corpus.texts(frame, TRAIN if role is FileRole.TRAINING else corpus.data.test_name)
+        role_questions = [question for question in _english_questions(corpus, role) if question.key in translations]
+        questions_by_role[role] = role_questions
+        questions += role_questions
+        pairs += [(question.text or "", translations[question.key]) for question in role_questions]
 
     counts: Counter[str] = Counter()
     mixer = Mixer(frame, corpus.codemix)
@@ -165,7 +165,7 @@ def _mix(corpus: GeneratedCorpus, language: str) -> _GeneratedLanguage:
     mixes = mixer.mix(pairs, alignments, work_folder, counts)
 
     files = {}
-    for path, rows in _rows_of_files(questions_by_side):
+    for path, rows in _rows_of_files(questions_by_role):
         ids = [question.id for question in questions[rows]]
         files[path] = sentences.encode_questions(path, questions[rows], [mix.text for mix in mixes[rows]])
         files |= notes.encode_notes(path, ids, pairs[rows], alignments[rows], mixes[rows])
@@ -173,9 +173,9 @@ def _mix(corpus: GeneratedCorpus, language: str) -> _GeneratedLanguage:
     return _GeneratedLanguage(files, Report(scores=scores, counts=+counts))  # The + drops the counts of 0.
 
 
-def _english_questions(corpus: GeneratedCorpus, side: Side) -> list[Question]:
+def _english_questions(corpus: GeneratedCorpus, role: FileRole) -> list[Question]:
     """Returns the English questions of one of a language's files, in the order of their keys."""
-    splits = [TRAIN, VALIDATION] if side is Side.TRAINING else [corpus.data.test_name]
+    splits = [TRAIN, VALIDATION] if role is FileRole.TRAINING else [corpus.data.test_name]
     questions = []
     for split in splits:
         for image_questions in corpus.splits[split].values():
@@ -183,10 +183,10 @@ def _english_questions(corpus: GeneratedCorpus, side: Side) -> list[Question]:
     return sorted(questions, key=lambda question: question.key)
 
 
-def _rows_of_files(questions_by_side: dict[Side, list[Question]]) -> Iterator[tuple[Path, slice]]:
-    """Yields each file's name, with the rows that it has in a list of all the sides' questions."""
+def _rows_of_files(questions_by_role: dict[FileRole, list[Question]]) -> Iterator[tuple[Path, slice]]:
+    """Yields each file's name, with the rows that it has in a list of all the files' questions."""
     start = 0
-    for side, questions in questions_by_side.items():
+    for role, questions in questions_by_role.items():
         rows = slice(start, start + len(questions))
-        yield Path(side.generated_file_name), rows
+        yield Path(role.generated_file_name), rows
         start = rows.stop

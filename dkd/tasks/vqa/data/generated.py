@@ -12,7 +12,7 @@ from pathlib import Path
 from dkd.api import JsonDocument, Model, NotDownloaded, Source, UserError, digest
 from dkd.codemix import tagger, upgrade
 from dkd.codemix.settings import Codemix, Translate
-from dkd.tasks.vqa.data.corpus import Corpus, Sides
+from dkd.tasks.vqa.data.corpus import Corpus, TranslationFiles
 from dkd.tasks.vqa.data.questions.languages import ENGLISH, MIX_PREFIX
 from dkd.tasks.vqa.data.questions.reader import read_translations
 
@@ -21,8 +21,8 @@ MADE = "made"
 REPORT = "report.json"
 
 
-class Side(IntEnum):
-    """One of a language's two files. The value is its index in `Sides`, and is part of a folder's digest."""
+class FileRole(IntEnum):
+    """One of a language's two files. The value is its index in `TranslationFiles`, and is part of a folder's digest."""
 
     TRAINING = 0
     """The training and validation questions."""
@@ -30,7 +30,7 @@ class Side(IntEnum):
 
     @property
     def generated_file_name(self) -> str:
-        return "train.jsonl" if self is Side.TRAINING else "test.jsonl"
+        return "train.jsonl" if self is FileRole.TRAINING else "test.jsonl"
 
 
 class Report(JsonDocument):
@@ -66,53 +66,57 @@ class GeneratedCorpus(Corpus):
         return [language for language in self.data.scored if language != ENGLISH]
 
     def languages_to_generate(self) -> list[str]:
-        """Returns the languages in the order to generate them. A mix needs its frame language, listed or not."""
+        """Returns the languages that lack a file that dkd can generate, with the mixes last.
+
+        A mix such as `en-de` is made from its frame language, `de`. So `de` is included even if the recipe names only
+        the mix.
+        """
         frame_languages = dict.fromkeys(frame_language(language) for language in self.foreign_languages)
         mixes = [language for language in self.foreign_languages if is_mix(language)]
-        return [language for language in [*frame_languages, *mixes] if self.sides_to_generate(language)]
+        return [language for language in [*frame_languages, *mixes] if self.roles_to_generate(language)]
 
-    def missing_sides(self, language: str) -> list[Side]:
+    def missing_roles(self, language: str) -> list[FileRole]:
         """Returns the files that the recipe needs in this language, and that the user did not supply whole."""
-        needed_sides = set()
+        needed_roles = set()
         # A mix such as `en-de` is made from the questions in `de`, so `de` needs every file that the mix lacks.
         if MIX_PREFIX + language in self.foreign_languages:
-            needed_sides.update(self.missing_sides(MIX_PREFIX + language))
+            needed_roles.update(self.missing_roles(MIX_PREFIX + language))
         if language in self.foreign_languages:
             # A language that is only scored needs only the test, where there is one.
-            needed_sides.add(Side.TEST if self.data.test else Side.TRAINING)
+            needed_roles.add(FileRole.TEST if self.data.test else FileRole.TRAINING)
             if language in self.data.languages:
-                needed_sides.add(Side.TRAINING)
+                needed_roles.add(FileRole.TRAINING)
 
-        missing_sides = []
-        for side in sorted(needed_sides):
-            is_partial = side is Side.TRAINING and self.file_to_complete(language) is not None
-            if is_partial or not self._is_supplied(language, side):
-                missing_sides.append(side)
-        return missing_sides
+        missing_roles = []
+        for role in sorted(needed_roles):
+            is_partial = role is FileRole.TRAINING and self.file_to_complete(language) is not None
+            if is_partial or not self._is_supplied(language, role):
+                missing_roles.append(role)
+        return missing_roles
 
-    def sides_to_generate(self, language: str) -> list[Side]:
+    def roles_to_generate(self, language: str) -> list[FileRole]:
         """Returns the missing files that dkd can generate. Without a translator, it can only mix what it was given."""
-        missing_sides = self.missing_sides(language)
+        missing_roles = self.missing_roles(language)
         if self.translate.model:
-            return missing_sides
-        return [side for side in missing_sides if self._is_supplied(frame_language(language), side)]
+            return missing_roles
+        return [role for role in missing_roles if self._is_supplied(frame_language(language), role)]
 
-    def _is_supplied(self, language: str, side: Side) -> bool:
+    def _is_supplied(self, language: str, role: FileRole) -> bool:
         """Returns whether the user gave these questions, in a file of translations or in rows of the English files."""
         # This class's own `find_translation_files` would count generated files too.
-        return bool(super().find_translation_files(language)[side]) or self.has_rows_in(language)[side]
+        return bool(super().find_translation_files(language)[role]) or self.has_rows_in(language)[role]
 
     def file_to_complete(self, language: str) -> Path | None:
         """Returns the user's training file, if `data.complete` asks dkd to translate the questions that it lacks."""
-        is_trained = language in self.data.languages or MIX_PREFIX + language in self.data.languages
-        if not (is_trained and language in self.data.complete):
+        is_training_language = language in self.data.languages or MIX_PREFIX + language in self.data.languages
+        if not (is_training_language and language in self.data.complete):
             return None
-        if self.has_rows_in(language)[Side.TRAINING]:
+        if self.has_rows_in(language)[FileRole.TRAINING]:
             raise UserError(
                 f"data.complete has {language}, whose questions are in {self.data.train[0]}. Move the translations to "
-                f"{self.translation_names(language)[Side.TRAINING]}, or take {language} out of data.complete."
+                f"{self.translation_names(language)[FileRole.TRAINING]}, or take {language} out of data.complete."
             )
-        return super().find_translation_files(language)[Side.TRAINING]
+        return super().find_translation_files(language)[FileRole.TRAINING]
 
     def supplied_translations(self, language: str) -> dict[str, str]:
         """Returns the texts that the `file_to_complete` has, by their question's key."""
@@ -157,7 +161,7 @@ class GeneratedCorpus(Corpus):
 
         models = [model.source(required=True).digest for model in self.models(language)]
         other_inputs = self._inputs_of_mix(language) if is_mix(language) else self._inputs_of_translation(language)
-        return digest([self.sides_to_generate(language), english, models, other_inputs])[:12]
+        return digest([self.roles_to_generate(language), english, models, other_inputs])[:12]
 
     def _inputs_of_translation(self, language: str) -> list[object]:
         """Returns what only a translation depends on: the beam size, and any file of the user's that it completes."""
@@ -175,7 +179,7 @@ class GeneratedCorpus(Corpus):
         frame = frame_language(language)
         paths = [*super().find_translation_files(frame), self.validation_translations(frame)]
         supplied_digest = self.digest(path for path in paths if path)
-        generated_digest = self._folder_digest(frame) if self.sides_to_generate(frame) else []
+        generated_digest = self._folder_digest(frame) if self.roles_to_generate(frame) else []
         return [supplied_digest, generated_digest, self.codemix.aligner, tagger.digest(self.codemix.tagger)]
 
     def _generated_folder_if_known(self, language: str) -> Path | None:
@@ -184,18 +188,18 @@ class GeneratedCorpus(Corpus):
         It is None too on a machine that lacks the generating models, since their digests are in the folder's name.
         """
         try:
-            return self.generated_folder(language) if self.sides_to_generate(language) else None
+            return self.generated_folder(language) if self.roles_to_generate(language) else None
         except NotDownloaded:
             return None
 
-    def find_translation_files(self, language: str) -> Sides:
+    def find_translation_files(self, language: str) -> TranslationFiles:
         """Returns the language's files, with those that have been generated in place of the missing ones."""
         paths = list(super().find_translation_files(language))
         folder = self._generated_folder_if_known(language)
         if folder and folder.exists():
-            for side in self.sides_to_generate(language):
-                paths[side] = folder / side.generated_file_name
-        return paths[Side.TRAINING], paths[Side.TEST]
+            for role in self.roles_to_generate(language):
+                paths[role] = folder / role.generated_file_name
+        return paths[FileRole.TRAINING], paths[FileRole.TEST]
 
     def translation_source(self, language: str, *, required: bool) -> Source:
         """Returns the language's part in a fingerprint.
@@ -204,7 +208,7 @@ class GeneratedCorpus(Corpus):
         even before the language has been generated again.
         """
         can_read_corpus = required or self.is_here()
-        if not can_read_corpus or not self.sides_to_generate(language):
+        if not can_read_corpus or not self.roles_to_generate(language):
             return super().translation_source(language, required=required)
         folder = self._generated_folder_if_known(language)
         if folder is None:
@@ -217,6 +221,6 @@ class GeneratedCorpus(Corpus):
 
     def generation_counts(self, language: str) -> dict[str, int]:
         """Returns the counts of what was unusual when the language was generated."""
-        if not self.sides_to_generate(language):
+        if not self.roles_to_generate(language):
             return {}
         return Report.read(self.generated_folder(language) / REPORT).counts

@@ -86,7 +86,7 @@ class VqaData(DataSpec):
             self.corpus.answers()
         self.regions_column.check_photographs()
         for language in self.corpus.foreign_languages:
-            if not self.corpus.sides_to_generate(language):
+            if not self.corpus.roles_to_generate(language):
                 for split in self.corpus.splits:
                     self.corpus.texts(language, split)
 
