@@ -15,7 +15,7 @@ class StaleCache(UserError):
 
 
 def settings_of(column: Column, cache: Cache) -> dict[str, Any]:
-    """Returns the settings that shape a column: the cache's, and then the column's own."""
+    """Returns the settings that shape a column: the cache's settings, and then the column's."""
     return {"cache.dtype": cache.dtype, "cache.shard_size": cache.shard_size} | column.settings()
 
 

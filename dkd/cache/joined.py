@@ -24,7 +24,7 @@ from dkd.sdk.teacher import Assets, Column, Fields, Sample
 
 
 class _AssetFolders(dict[str, Path]):
-    """Maps each column to its assets. A column that has no folder of its own gets those of the root folder."""
+    """Maps each column to its assets. A column without a separate folder gets the root folder's assets."""
 
     def __missing__(self, name: str) -> Path:
         if "" not in self:
@@ -55,7 +55,7 @@ class CacheColumns:
         return _AssetFolders({name: self.folder / name / ASSETS for name in self.manifests})
 
     def holder_of(self, name: str) -> str:
-        """Returns the name of the folder that holds a column: its own, or else "" for the cache's root folder."""
+        """Returns the name of the folder that holds a column: the column's name, or "" for the cache's root folder."""
         return name if name in self.manifests else ""
 
     def reader(self, name: str, split: str) -> SplitReader:
@@ -91,7 +91,7 @@ class JoinedReader:
         return sum(self.shard_samples)
 
     def lengths(self) -> np.ndarray:
-        """Returns the `lengths` of every sample, with those of each column side by side: [samples, lengths]."""
+        """Returns the `lengths` of every sample, with the columns' lengths side by side: [samples, lengths]."""
         return self._lengths
 
     def read(
@@ -177,7 +177,7 @@ def check_cache(task: Task[Any], only: Sequence[Column] | None = None, *, is_qui
 
 
 def current_columns(task: Task[Any]) -> CacheColumns:
-    """Returns those of the recipe's columns that are finished, current and complete, and passes over the others."""
+    """Returns the recipe's columns that are finished, current and complete, and passes over the others."""
     cache = _empty_cache(task)
     for column in columns_of(task):
         # A column can be checked only if the columns that it needs have passed.
@@ -201,7 +201,7 @@ def has_same_corpus_and_teacher(task: Task[Any], earlier: Recipe, fingerprint: s
 
     It returns None if neither recipe's cache is there to tell.
     """
-    with suppress(UnbuiltCache, StaleCache):  # The job itself reports that its own cache is stale.
+    with suppress(UnbuiltCache, StaleCache):  # The job itself reports that the task's cache is stale.
         return check_cache(task, is_quiet=True).fingerprint == fingerprint
 
     # The task's own cache is not built, so compare its corpus and teacher with the earlier recipe's cache.

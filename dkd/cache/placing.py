@@ -1,6 +1,6 @@
 """Chooses the folder of a cache that a recipe leaves unnamed, by what the folders there hold.
 
-Two corpora, or two teachers, may be in folders of the same name. The later one then gets a cache of its own beside the
+Two corpora, or two teachers, may be in folders of the same name. The later one then gets a separate cache beside the
 earlier one's, and neither disturbs the other. What the two caches have in common is hard-linked.
 """
 
@@ -74,7 +74,7 @@ def other_folder(task: Task[Any]) -> Path | None:
 def _measure_fit(task: Task[Any]) -> _Fit | None:
     """Returns how well the task's folder suits it, or None if a column there was made from something else."""
     folder = cache_folder(task)
-    # These are the finished columns so far. A later column's fingerprint includes those of the columns that it needs.
+    # These are the finished columns so far. A column's fingerprint includes the fingerprints of the columns it needs.
     manifests: dict[str, Manifest] = {}
     fit = _Fit()
     with suppress(UserError, OSError):  # The job itself reports a damaged cache, or a file that it cannot read.
@@ -136,12 +136,12 @@ def is_named_by_dkd(task: Task[Any]) -> bool:
     if not isinstance(folder, Path):
         return folder is None
     name, _ = task.teacher_spec.cache_name()
-    # dkd's own name is `caches/NAME-DIGEST`. A folder beside the usual one has a second digest after that.
+    # dkd names a cache `caches/NAME-DIGEST`. A folder beside the usual one has a second digest after that.
     return folder.parent.name == "caches" and folder.match(f"{glob.escape(name)}-{_SUFFIX_PATTERN}*")
 
 
 def caches_with_same_name(task: Task[Any]) -> list[Path]:
-    """Returns the caches beside the task's own that have the same readable name."""
+    """Returns each cache that has the same parent folder and the same readable name as the task's cache."""
     name, _ = task.teacher_spec.cache_name()
     return _folders_with_prefix(cache_folder(task).parent, name)
 

@@ -127,7 +127,7 @@ def find_earlier_folder(task: Task[Any], usual_folder: Path) -> Path | None:
 
 
 def with_single_folder(task: Task[Any], columns: list[Column], location: Path | Remote) -> list[Column]:
-    """Returns the recipe's `columns`, with a `SingleFolder` in place of those that the cache's root folder holds."""
+    """Returns the recipe's `columns`, with a `SingleFolder` in place of the columns in the cache's root folder."""
     training_columns = task.teacher_spec.single_folder_columns()
     stored = _root_inputs(location) if training_columns else None
     if not stored:
@@ -263,10 +263,10 @@ class _ChainedPreprocessor(Preprocessor):
 
 
 def must_keep_assets(column: Column, folder: Path, stored: FingerprintInputs, scanned_assets: Assets) -> bool:
-    """Returns whether a folder that has finished shards keeps its assets, in place of those just scanned.
+    """Returns whether a folder with finished shards must keep its stored assets, and not take the newly scanned assets.
 
     The shards of an earlier format version fit only the tokenizer or the answer list that they were made with. Such a
-    folder is refused if those assets are damaged, or if today's records would not line up with its shards.
+    folder is refused if its stored assets are damaged, or if today's records would not line up with its shards.
     """
     if stored.format_version >= column.format_version():
         return False

@@ -86,7 +86,7 @@ def inspect(
 def _run_stages(
     requested_stages: Sequence[Stage], recipe: str, overrides: list[str], num_ranks: int | None, *, as_json: bool
 ) -> None:
-    """Runs those of the requested stages that the recipe has, and prints the result of the last."""
+    """Runs each requested stage that the recipe has, and prints the last stage's result."""
     from dkd import pipeline
     from dkd.distributed.ranks import join
     from dkd.sdk.registry import load_task

@@ -34,7 +34,7 @@ _ENCODER_LAYER = 9
 _MIN_COSINE = 0.15
 """Two words have a link only if their cosine is above this."""
 _MIN_LEAD = 0.03
-"""A sure link's cosine exceeds that of either word's second nearest by at least this much."""
+"""A sure link's cosine exceeds each of its two words' second-best cosine by at least this much."""
 _MIN_SHARE_OF_MEDIAN = 0.75
 """A sure link's cosine is at least this share of the median of its sentence's sure links."""
 _PAIRS_PER_BATCH = 256

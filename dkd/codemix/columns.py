@@ -155,7 +155,7 @@ class _BatchPreprocessor(Preprocessor):
         return self.column.load(self.device)
 
     def process(self, records: Sequence[BatchRecord], counts: Counter[str]) -> list[Sample | None]:
-        """Returns a sample for each batch, and adds the batch's own counts to `counts`, even if it was stored."""
+        """Returns a sample for each batch, and adds the batch's counts to `counts`, even if the batch was stored."""
         samples: list[Sample | None] = []
         for record in records:
             key = record["key"]

@@ -16,7 +16,7 @@ class Translate(Section):
 
     @property
     def model_location(self) -> str:
-        """The model's hub name or folder. A run's folder is resolved to that of its export."""
+        """The model's hub name or folder. A run's folder is resolved to the folder of the run's export."""
         return resolve_model(str(self.model))
 
 

@@ -77,7 +77,10 @@ def read_settings(path: Path, overrides: Sequence[str] = ()) -> Settings:
 
 
 def read_file(path: Path, derived_files: tuple[Path, ...] = ()) -> Settings:
-    """Reads a file of settings on top of its `base`. `derived_files` are those that led here, to detect a cycle."""
+    """Reads a file of settings on top of its `base`.
+
+    `derived_files` are the files whose `base` keys led to this file. They serve to detect a cycle.
+    """
     if path.resolve() in derived_files:
         raise UserError(f"{path} is based on itself. Remove its `base`.")
     tree = read_yaml(path)

@@ -128,7 +128,7 @@ class LanguageCode:
         return min(exact_matches or matches, key=len)
 
     def related(self, codes: Collection[str]) -> list[str]:
-        """Returns those of `codes` that mean the same language in any script, or one of its varieties."""
+        """Returns the `codes` that mean the same language in any script, or one of its varieties."""
         if not self.is_valid:
             return []
 

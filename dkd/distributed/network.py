@@ -41,7 +41,7 @@ def node_address(store: dist.Store, *, is_last: bool) -> str:
 
 
 def interface_of(address: str) -> str:
-    """Returns the name of the interface that has this address, or that of the loopback interface if none has."""
+    """Returns the name of the interface that has this address, or else the loopback interface's name."""
     for name, assigned_addresses in psutil.net_if_addrs().items():
         if any(assigned.address == address for assigned in assigned_addresses):
             return name

@@ -153,7 +153,7 @@ class Watchdog:
         # Ranks that went silent together may differ by a few intervals, since they do not send in step.
         silent_ranks = [rank for rank, checks in enumerate(silent_checks) if checks >= longest_silence - _SKEW_BEATS]
         duration = f"{longest_silence * self.interval:.0f} s"
-        if self.rank in silent_ranks:  # Its own heartbeat does not come back from the store, on the main node.
+        if self.rank in silent_ranks:  # This rank's heartbeat does not come back from the main node's store.
             this_rank = self._name_ranks([self.rank])
             return f"{this_rank} lost contact with {self._name_ranks([0])} {duration} ago (timeouts.silence)"
         names = self._name_ranks(silent_ranks)

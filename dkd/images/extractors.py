@@ -57,7 +57,7 @@ def _load_detr(name: str, config: Any) -> Any:
 
 
 def _rename(name: str) -> str:
-    """Turns timm's name for a weight of the ResNet into that of transformers."""
+    """Turns timm's name for a weight of the ResNet into transformers' name for that weight."""
     # The stem's `conv1` and `bn1` are renamed first, so that the rule for a block's layers does not match them.
     name = re.sub(r"(?<=conv_encoder\.model\.)(conv|bn)1", r"embedder.embedder.\1", name)
     # timm counts stages and a block's layers from 1, and transformers counts them from 0.

@@ -131,7 +131,7 @@ def write_text_atomically(path: Path, text: str) -> None:
 
 
 def write_new(files: dict[Path, bytes], what: str) -> list[Path]:
-    """Writes those of the files that are missing, in order, and returns the paths of all of them.
+    """Writes the missing files, in order, and returns the paths of all the `files`.
 
     `files` maps each path to its content. If any path exists with other content, nothing is written. `what` is a noun
     phrase for the expected content, such as "the sample", which completes the error "PATH exists, and is not …".

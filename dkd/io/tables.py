@@ -39,7 +39,7 @@ class TableRow(dict[str, Any]):
 
     @property
     def columns(self) -> list[str]:
-        """The names of the row's columns, with those of its empty cells."""
+        """The names of the row's columns, including the columns whose cells are empty."""
         if self.header is None:
             return list(self)
         return [name for name in self.header if name]

@@ -1,4 +1,4 @@
-"""Runs a recipe from Python. It uses a process of its own, so the caller's is left with no ranks, GPUs or handlers."""
+"""Runs a recipe from Python, in a separate process, so the caller's process is left with no ranks, GPUs or handlers."""
 
 import json
 import os

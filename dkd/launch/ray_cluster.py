@@ -221,7 +221,7 @@ def _ray_process_environment(home: Path) -> dict[str, str]:
 
 
 def environment_with_users_home() -> dict[str, str]:
-    """Returns the environment for a job that an actor starts: the actor's own, with the user's real home again."""
+    """Returns the environment for a job that an actor starts: the actor's environment, with the user's real home."""
     env = dict(os.environ)
     if _USERS_HOME_VARIABLE in env:
         env["HOME"] = env[_USERS_HOME_VARIABLE]

@@ -34,7 +34,7 @@ matplotlib.rcParams.update(
 def make_panels(count: int = 1, *, height: float = 3.2, **options: Any) -> tuple[Figure, list[Any]]:
     """Returns a figure and the axes of its `count` panels. A row has up to three, but four make a square.
 
-    `height` is that of a row, in inches, and `options` go to `Figure.subplots`.
+    `height` is a row's height in inches, and `options` go to `Figure.subplots`.
     """
     num_columns = 2 if count == 4 else min(count, 3)
     num_rows = math.ceil(count / num_columns)

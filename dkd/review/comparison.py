@@ -11,7 +11,7 @@ from dkd.reporting.progress import log
 from dkd.review.runs import Run, group_seeds
 from dkd.sdk.metrics import MetricsSpec, Statistics
 
-# These values are sacreBLEU's, so that the bootstrap samples are the same as its own.
+# These values are sacreBLEU's, so that the bootstrap samples are the same as sacreBLEU draws.
 RESAMPLES = 1000
 _BOOTSTRAP_SEED = 12345
 
@@ -79,7 +79,7 @@ def _comparable_statistics(runs: Sequence[Run], split: str) -> list[dict[str, St
         for metric, statistics in run_statistics.items():
             first_run_by_metric.setdefault(metric, run)
             statistics_by_metric.setdefault(metric, []).append(statistics)
-            # `data` identifies what a score was measured on. It must be that of the first run with this metric.
+            # `data` identifies what a score was measured on. It must equal the `data` of this metric's first run.
             if statistics.data == statistics_by_metric[metric][0].data:
                 continue
             if not statistics.is_average:

@@ -63,7 +63,7 @@ class Run:
         return splits.tests or [splits.validation]
 
     def references(self, split: str) -> list[Record]:
-        """Returns the records that a split was scored against: the run's own copy, or else those of the corpus."""
+        """Returns the records that a split was scored against: the run's own copy, or else the corpus's records."""
         scored_splits = self.task.data_spec.splits.evaluated
         if split not in scored_splits:
             raise UserError(

@@ -79,7 +79,7 @@ def log_analysis(folder: Path, tracking: Tracking) -> None:
 
 
 def _tracked_folder(folder: Path) -> Path:
-    """Returns the folder itself or, for a trial, that of its sweep, since a trial is tracked as a part of that."""
+    """Returns the folder itself or, for a trial, the sweep's folder, since a trial is tracked as part of its sweep."""
     sweep_folder = folder.parent.parent
     is_trial = folder.parent.name == TRIALS and (sweep_folder / SWEEP).exists()
     return sweep_folder if is_trial else folder
@@ -92,13 +92,13 @@ def _find_runs_and_sweeps(root: Path) -> Iterator[Path]:
     for folder, subfolders, _ in os.walk(root.resolve()):
         subfolders.sort()
         if is_run_or_sweep(Path(folder)):
-            # The only separate run inside one is that of a sweep's best.yaml.
+            # The only separate run inside such a folder is the run of a sweep's best.yaml.
             subfolders[:] = [name for name in subfolders if name == "best"]
             yield _tracked_folder(Path(folder))
 
 
 def _choose_tracking(folders: Sequence[Path], overrides: Sequence[str]) -> Tracking:
-    """Returns the first tracking settings that are on: those of each folder in turn, and then the defaults."""
+    """Returns the first tracking settings that are on: each folder's settings in turn, and then the defaults."""
     for folder in (*folders, None):
         tracking = read_tracking(folder, overrides)
         if not tracking.is_off:

@@ -240,7 +240,7 @@ class Checkpoints:
             shutil.rmtree(leftover, ignore_errors=True)  # NFS keeps a file that some process still has open.
 
     def _delete_old(self, keep: int) -> None:
-        """Deletes all checkpoints but the newest `keep`, and those that any of these names as its best step."""
+        """Deletes old checkpoints. It keeps the newest `keep`, and the best step that each kept checkpoint names."""
         steps = self.steps()
 
         # With its best step still there, a run that falls back to any kept checkpoint gets the same result.

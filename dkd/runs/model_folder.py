@@ -1,4 +1,4 @@
-"""A run's `model/`: which step is in it, and which of its files are the user's. A new export deletes none of those."""
+"""A run's `model/`: which step is in it, and which files are the user's. A new export never deletes a user's file."""
 
 import re
 import shutil
@@ -117,7 +117,7 @@ class ModelFolder:
 
 
 def _is_superseded(name: str, new_names: Iterable[str]) -> bool:
-    """Returns whether a file holds weights in a folder where the new export has its own.
+    """Returns whether a file holds weights in a folder where the new export also has weights.
 
     transformers might load the old weights in place of the new.
     """

@@ -7,8 +7,8 @@ A task implements three classes, all in single-device PyTorch:
 - `Collator` turns cached samples into the batch that `forward` takes.
 
 A training step's loss is `sum(weights[term] * sums[term] / counts[term] for term in weights)`. The `sums` come from
-`StudentModel.forward`, and are added up over all ranks and micro-batches. The `weights` and `counts` come from the
-spec, and describe the whole global batch. So the loss is the same however the batch is split.
+`StudentModel.forward`, and are added up over all ranks and micro-batches. The loss weights (`weights`) and the
+`counts` come from the spec, and describe the whole global batch. So the loss is the same however the batch is split.
 """
 
 from abc import ABC, abstractmethod
@@ -212,7 +212,7 @@ class StudentSpec(Curriculum):
 
     @abstractmethod
     def weights(self) -> dict[str, float]:
-        """Returns the weight of each loss term that is on, under the name that `StudentModel.forward` gives it."""
+        """Returns the loss weight of each term that is on, under the name that `StudentModel.forward` gives it."""
 
     @abstractmethod
     def load_export(self, folder: Path, device: torch.device) -> Predictor:
@@ -234,7 +234,7 @@ class StudentSpec(Curriculum):
     # What is read from the cache
 
     def training_fields(self, stored: Fields) -> Fields:
-        """Returns the columns and arrays that training reads, out of those `stored` for the training split."""
+        """Returns the columns and arrays that training reads, out of the training split's `stored` fields."""
         return stored
 
     def evaluation_fields(self, split: str) -> Fields:
@@ -270,7 +270,7 @@ class StudentSpec(Curriculum):
     def parameter_count(self) -> ParameterCount | None:
         """Returns roughly how many parameters the student has, or None if that is unknown.
 
-        By default it counts all the weights of its `models` as trainable.
+        By default it counts all the parameters of its `models` as trainable.
         """
         total = sum(hub.count_weights(model.name) for model in self.models())
         return ParameterCount(trained=total) if total else None

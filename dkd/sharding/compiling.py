@@ -10,7 +10,7 @@ from dkd.sdk.student import Batch
 from dkd.torch_internals import configure_compiler
 
 _RECOMPILE_LIMIT = 64
-"""Every kind of layer in a student, trained or frozen, counts towards this one limit."""
+"""Every kind of layer in a student, trainable or frozen, counts towards this one limit."""
 
 
 def compile_student(student: torch.nn.Module, train: Train, warmup_batch: Callable[[], Batch]) -> list[torch.nn.Module]:

@@ -176,7 +176,7 @@ class DeepSpeedInternals:
     def gather_whole_layers(self, engine: Any, layers: list[torch.nn.Module]) -> None:
         """Moves the gathering of weights from the layers' submodules to the layers, outside the compiled code.
 
-        DeepSpeed's leaf modules do much the same. But they reduce a layer's gradients when those of its inputs are
+        DeepSpeed's leaf modules do much the same. But they reduce a layer's gradients when its inputs' gradients are
         known, which is too early where no input needs one, as above a frozen embedding.
         """
         from deepspeed.runtime.zero import register_external_parameter

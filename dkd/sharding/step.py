@@ -23,7 +23,7 @@ class StepInputs(NamedTuple):
 
     micro_batches: list[MicroBatch]
     weights: dict[str, float]
-    """The weight of each loss term that this step computes."""
+    """The loss weight of each term that this step computes."""
     counts: dict[str, int]
     """The number that each term's sum over the global batch is divided by."""
     examples: int

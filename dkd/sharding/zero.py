@@ -309,7 +309,7 @@ class ZeroEngine:
 
     @property
     def _master_weights(self) -> list[Any]:
-        """The fp32 tensors that Adam updates: this rank's partition, or at stage 0 one for each trained parameter."""
+        """The fp32 tensors that Adam updates: this rank's partition, or at stage 0 one for each trainable parameter."""
         return self.optimizer.param_groups[0]["params"]
 
     @property

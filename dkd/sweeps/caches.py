@@ -45,7 +45,7 @@ class SweepCaches:
                     )
 
     def fetch(self) -> None:
-        """Downloads the models and files of the recipe, and those that any listed value or arm names."""
+        """Downloads the models and files that are named by the recipe, by any listed value or by any arm."""
         points: list[Point] = [{}]
         for key, values in self.sweep.space.dimensions.items():
             points += [{key: value} for value in values if not _is_plain_number(value)]
@@ -72,7 +72,7 @@ class SweepCaches:
         return self.sweep.task(point, overrides | {"cache.dir": f"{cache_folder(task)}-{suffix}"})
 
     def tasks_to_cache(self) -> list[Task[Any]]:
-        """Returns tasks whose caches together serve every trial. The first is that of the unchanged recipe."""
+        """Returns tasks whose caches together serve every trial. The first task has the unchanged recipe."""
         tasks = []
         covered_columns: ColumnDigests = {}
         for point in self._cache_shaping_points(_content_digests):

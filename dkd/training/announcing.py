@@ -27,7 +27,7 @@ def describe_layout(train: Train, precision: Precision, ranks: Ranks, *, has_fix
 
 
 def announce_student(student: StudentModel, total_steps: int, layout: str) -> None:
-    """Logs how many parameters are trained, for how long, and in which layout."""
+    """Logs the number of trainable parameters, the number of steps, and the layout."""
     total_count = sum(parameter.numel() for parameter in student.parameters())
     trained_count = sum(parameter.numel() for parameter in student.parameters() if parameter.requires_grad)
     size = f"{trained_count:,} of {total_count:,}" if trained_count < total_count else f"{total_count:,}"

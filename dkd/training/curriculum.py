@@ -53,7 +53,7 @@ class TrainingPlan(BatchPlan):
         return super().batch(step)
 
     def loss_weights(self, step: int) -> dict[str, float]:
-        """Returns the weight of each loss term that is on at this step."""
+        """Returns the loss weight of each term that is on at this step."""
         # A resume and the check of the batch size may read a step past the run's end.
         # So the fraction of the run that is done is capped at 1.
         return self._curriculum.weights_at(min(step / self.total_steps, 1.0))

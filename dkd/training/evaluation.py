@@ -75,7 +75,7 @@ def evaluate(
         for chunk in records.chunks(batch_size, ranks.index, ranks.count):
             pairs = zip(chunk, predictor.predict(chunk, rank_counts), strict=True)
             rank_chunks.append([_PredictedRecord(_without_arrays(record), prediction) for record, prediction in pairs])
-            # The progress is that of all ranks, each of which is taken to have finished a chunk too.
+            # The progress covers all ranks, each of which is taken to have finished a chunk too.
             progress.advance(min(batch_size * ranks.count, total_records - progress.done))
 
     # The ranks took the chunks in turn, so taking them back in turn restores the split's order.

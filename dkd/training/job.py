@@ -318,7 +318,7 @@ class _TrainingJob:
         return tensors.read
 
     def _take_initial_weights(self) -> RangeReader:
-        """Returns a reader of the initial weights, and drops the job's own reference so that they are freed with it.
+        """Returns a reader of the initial weights, and drops the job's reference so they are freed with the reader.
 
         Any frozen weights are saved first. They never change, so that one copy serves all checkpoints.
         """

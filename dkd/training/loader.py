@@ -78,7 +78,7 @@ class StepDataset(Dataset[StepInputs | Failure | OSError]):
             if not is_filler:
                 flops += self.student.flops(batch)
 
-        # The lengths are those of the whole global batch, by whose counts each loss term is divided.
+        # The lengths cover the whole global batch, because each loss term is divided by a count over that batch.
         lengths = self.plan.lengths[global_batch.rows].astype(int)
         examples = global_batch.examples
         return StepInputs(
@@ -169,7 +169,7 @@ def default_workers(device: torch.device) -> int:
     if device.type == "cpu":  # More workers would only take cores from the step.
         return 1
 
-    # srun may have bound this rank to its own cores already. Any other launcher leaves it those of the whole node.
+    # srun may have bound this rank to some cores already. Any other launcher leaves it all the node's cores.
     allowed_cores = len(os.sched_getaffinity(0))
     node_cores = int(os.environ.get("SLURM_CPUS_ON_NODE", allowed_cores))
     ranks_on_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -122,7 +122,7 @@ class _CgroupMemory(NamedTuple):
 
 
 def _limiting_cgroups() -> list[_CgroupMemory]:
-    """Returns the memory of each control group that limits this process, including its own group's ancestors."""
+    """Returns the memory of each control group that limits this process, including the ancestors of its group."""
     cgroups = []
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():

@@ -67,7 +67,7 @@ def split_batch(batch: BatchIndices, rank: int, world_size: int, micro_batches: 
 
 
 class _Batcher(ABC):
-    """Cuts a window's samples into batches. Sizes are in its own unit: tokens or examples."""
+    """Cuts a window's samples into batches. Sizes are in the batcher's unit: tokens or examples."""
 
     batch_size: int
 

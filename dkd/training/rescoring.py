@@ -139,7 +139,7 @@ def _is_cache_current(task: Task[Any]) -> bool:
 def _find_newer_cache(task: Task[Any], export: Path) -> CacheColumns | None:
     """Returns a cache of the corpus as it is now, such as one that a test set was added to, if the task accepts it.
 
-    It tries the recipe's own cache first, and then any other that dkd has given the same name.
+    It tries the recipe's own cache first, and then any other cache that dkd has given the same name.
     """
     candidates = [task]
     if isinstance(task.recipe.cache.dir, Path) and is_named_by_dkd(task):

@@ -68,7 +68,7 @@ class TransformersSearch:
         """Translates one source, and returns the scores of each step after the decoder's prompt, each [vocab_size].
 
         Call it only on a search that was made with `beam=1`. The search is then greedy, so each step's highest score is
-        that of the token written. With a wider beam, these would be the scores of just the first beam.
+        the written token's score. With a wider beam, the result would have the scores of just the first beam.
         """
         output = self._generate(max_length, input_ids=torch.tensor([source], device=self.device), output_scores=True)
         # The start token takes no step, but each forced token after it does.

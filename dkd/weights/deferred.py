@@ -57,7 +57,7 @@ class _View(NamedTuple):
         return cls(tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
 
     def tensor_in(self, storage: torch.UntypedStorage) -> torch.Tensor:
-        """Returns a tensor that lies in this storage as the original did in its own."""
+        """Returns a tensor in `storage` with the original tensor's dtype, offset, shape and strides."""
         return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, self.offset, self.shape, self.strides)
 
 

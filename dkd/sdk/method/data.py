@@ -91,7 +91,7 @@ class MethodData(DataSpec):
                 continue
 
     def find_fault(self, split: str, stored: StoredColumn) -> Fault | None:
-        """Compares the stored records of a CSV or TSV file with those that it gives now.
+        """Compares the stored records of a CSV or TSV file with the records that reading the file gives now.
 
         dkd 0.2 dropped the spaces and some apostrophes at the start of a table's cells, and fused some rows.
         """

@@ -223,7 +223,7 @@ def earlier_digests() -> Iterator[None]:
 
 
 def digests_across_releases(compute: Callable[[], T]) -> Iterator[T]:
-    """Yields `compute()` with this release's digests of models, and then with those of dkd 0.2 and earlier.
+    """Yields `compute()` with this release's digests of models, and then with the digests of dkd 0.2 and earlier.
 
     `stored in digests_across_releases(compute)` tells whether some models are still the ones that a file was made
     with, whichever release wrote it. The earlier digests are computed only if the current ones do not match.

@@ -21,7 +21,10 @@ _THETA_KEYS_BY_LAYER_TYPE = {
 }
 """The keys in which version 4 has the base of the rotary positions, for families with one per type of layer."""
 _FAMILIES_WITH_A_MAIN_ROPE = ("gemma3_text", "gemma3n_text", "olmo3")
-"""These have settings for each type of layer, and version 4 reads those of full attention from its usual keys."""
+"""These families have RoPE settings for each type of layer.
+
+Version 4 reads the settings of the full-attention layers from its usual keys.
+"""
 
 
 def save_model(model: Any, folder: Path) -> None:

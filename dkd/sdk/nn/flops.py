@@ -18,7 +18,7 @@ def flops_per_token(*modules: nn.Module, is_bottom: bool = False) -> int:
     """Counts the FLOPs of training the modules' linear layers on one token, or on any other single input vector.
 
     A layer multiplies once in the forward pass, once for its input's gradient, and once for its weight's gradient
-    unless it is frozen. `is_bottom` says that nothing below the modules is trained. Their frozen layers then need no
+    unless it is frozen. `is_bottom` says that nothing below the modules is trainable. Their frozen layers then need no
     gradient for their input either.
     """
     frozen_products = 1 if is_bottom else 2

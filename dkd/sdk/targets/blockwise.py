@@ -72,7 +72,7 @@ class AutogradLoss(BlockLoss):
     def of(
         cls, function: Callable[..., Terms], hidden_states: torch.Tensor, vocab_size: int, targets: Sequence[Any]
     ) -> "AutogradLoss":
-        """Tries the function on one token, to learn its terms' names and check that nothing else in it is trained."""
+        """Tries the function on one token, to learn its terms' names and check that it uses no trainable tensor."""
         for target in tree_leaves(targets):
             if isinstance(target, torch.Tensor) and target.shape[:1] != hidden_states.shape[:1]:
                 raise ValueError(
@@ -300,8 +300,8 @@ def output_layer_bytes(
 ) -> int:
     """Estimates the memory that a fused output layer takes: a block of logits, and its weight's gradient twice.
 
-    Each of those exists both in fp32 and in `dtype`. The gradient counts twice because the backward pass makes a
-    rescaled copy of it.
+    The logits and the gradient each exist both in fp32 and in `dtype`. The gradient counts twice because the backward
+    pass makes a rescaled copy of it.
     """
     logit_count = min(tokens * vocab_size, _logits_per_block(device))
     gradient_elements = 2 * vocab_size * width if is_trainable else 0

@@ -94,7 +94,7 @@ class ChatRenderer:
     def _refuse_dropped_fields(self, chat: Chat, replies: Sequence[int]) -> None:
         """Refuses a chat with a field that the template would drop. `replies` indexes the replies in the loss.
 
-        Each message is checked in a short excerpt that ends with the next of those replies.
+        Each message is checked in a short excerpt that ends with the next reply that is in the loss.
         """
         first_reply_index = replies[0]
         self.field_checker.check(chat.with_messages(chat.messages[: first_reply_index + 1]))

@@ -47,7 +47,7 @@ def grow_vocabulary(model: Any, vocab_size: int) -> None:
 
 
 def set_stop_tokens(model: Any, teacher_stop_token_ids: Sequence[int]) -> None:
-    """Adds the teacher's stop tokens to the model's own, since a base model learns to end its replies with them."""
+    """Adds the teacher's stop tokens to the model's list, since a base model learns to end its replies with them."""
     all_ids = [*stop_token_ids(model.generation_config), *teacher_stop_token_ids]
     eos_token_ids = list(dict.fromkeys(all_ids)) or None
     model.generation_config.eos_token_id = eos_token_ids
@@ -148,7 +148,7 @@ def _keep_layers(model: Any, layer_indices: list[int]) -> None:
 
 
 def _cut_layer_stack(model: Any, layer_indices: list[int]) -> None:
-    """Removes the other layers, renumbers those that remain, and updates the model's configuration to match."""
+    """Keeps only the layers at `layer_indices`, renumbers them, and updates the model's configuration to match."""
     config = model.config.get_text_config()
     depth = config.num_hidden_layers
     # Families name their list of layers differently, so it is found by its length.

@@ -192,7 +192,7 @@ class LmStudent(StudentModel):
     def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
         hidden_states = self.network.hidden_states(batch.rows)  # [labels, width]
 
-        # The fused output layer reads the weight directly, so the hook that adds the trained rows' changes never runs.
+        # The fused output layer reads the weight directly, so the hook that adds the trainable changes never runs.
         added_logits = None
         if self.token_rows:
             output_rows = self.token_rows.of_output
@@ -212,7 +212,7 @@ class LmStudent(StudentModel):
         )
 
     def match_checkpoint(self, names: Collection[str]) -> None:
-        """Drops the trained token rows if the checkpoint, whose tensors have these `names`, has none."""
+        """Drops the trainable token rows if the checkpoint, whose tensors have these `names`, has none."""
         if self.token_rows and not any(name.startswith("token_rows.") for name in names):
             _log.warning(
                 "dkd 0.2 began this run with the rows of the chat template's tokens frozen, so its student may never "

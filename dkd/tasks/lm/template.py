@@ -249,7 +249,7 @@ class ChatTemplate:
         """Returns the tokens that close a reply, without those that a template adds at the end of the whole chat.
 
         `ending` is the text after a reply that ends the chat, and `continuation` is the text after it when a question
-        follows. The closing tokens are normally those that both begin with.
+        follows. The closing tokens are normally the tokens that both texts begin with.
         """
         ending_tokens = self._added_token_pattern.findall(ending)
         question_text = self.render(Chat([_QUESTION]))
@@ -258,7 +258,7 @@ class ChatTemplate:
         if not always_prompts:
             return self._added_token_pattern.findall(_common_prefix(ending, continuation)) or ending_tokens
 
-        # A question and a reply then end alike: with one token that closes a turn, and those that ask for a reply.
+        # A question and a reply then end alike: with one token that closes a turn, and the tokens that ask for a reply.
         common_suffix = _common_prefix(question_text[::-1], ending[::-1])[::-1]
         prompt_token_count = len(self._added_token_pattern.findall(common_suffix)) - 1  # All but the closing token.
         return ending_tokens[: len(ending_tokens) - prompt_token_count]

@@ -1,4 +1,4 @@
-"""The column of a split's tokens, with the teacher's own replies where the recipe asks for those."""
+"""The column of a split's tokens, with replies that the teacher writes where the recipe asks for them."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -50,7 +50,7 @@ class _Share:
     """The number of records of each row. A row with nothing to predict has one record, which is later left out."""
     token_count: int = 0
     label_count: int = 0
-    """The number of those tokens that are in the loss."""
+    """How many of the `token_count` tokens are in the loss."""
 
 
 @dataclass
@@ -68,7 +68,7 @@ class TokensColumn(ParallelScanColumn):
         self.is_training_split = self.split == self.data.splits.train
         self.is_cheap = not self.is_training_split
         self.replaces_replies = self.is_training_split and bool(self.recipe.teacher.generate)
-        """Whether the teacher writes each row's last reply. In a scored split it writes only those that are missing."""
+        """Whether the teacher writes each row's last reply. In a scored split it writes only the missing replies."""
         settings_digest = digest([self._settings(with_generation=self.replaces_replies)])
         self.name = f"tokens-{settings_digest[:6]}.{self.split}"
 

@@ -12,7 +12,7 @@ from torch import nn
 
 
 class RowChanges(nn.Module):
-    """A trained change to some rows of an embedding or an output layer, which starts at zero."""
+    """A trainable change to some rows of an embedding or an output layer, which starts at zero."""
 
     token_ids: torch.Tensor
 
@@ -35,7 +35,7 @@ class RowChanges(nn.Module):
 
 
 class TokenRows(nn.Module):
-    """Adds trained changes to some tokens' rows of a model's embedding and output layer, by forward hooks.
+    """Adds trainable changes to some tokens' rows of a model's embedding and output layer, by forward hooks.
 
     The names `of_input` and `of_output` are stored in checkpoints. They are one module if the two layers are tied.
     """

@@ -1,4 +1,4 @@
-"""The commands that turn English questions into other languages, and into mixes of those with English."""
+"""The commands that turn English questions into other languages, and into mixes of those languages with English."""
 
 from collections import Counter
 from collections.abc import Sequence

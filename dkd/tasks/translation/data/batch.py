@@ -39,7 +39,7 @@ class NstTargets(NamedTuple):
     """Holds what NST compares the student's encoder with, for the tokens that line up with the teacher's."""
 
     token_indices: torch.Tensor
-    """The indices of those tokens among the student's packed source tokens."""
+    """The indices of the lined-up tokens among the student's packed source tokens."""
     packing: Packing
     teacher: torch.Tensor
     """The teacher's embeddings as [tokens, width], or its selectivity matrices as [sentences, length, length]."""

@@ -67,7 +67,7 @@ class ColumnChooser:
         return columns
 
     def _candidates(self, titles: Sequence[str]) -> tuple[list[int], list[int]]:
-        """Returns the indices of all the titles that could name the source, and of those for the target."""
+        """Returns the indices of all the titles that could name the source, and of all that could name the target."""
         if self.user_columns:
             source_title = normalize_column(self.user_columns["source"])
             target_title = normalize_column(self.user_columns["target"])

@@ -22,7 +22,7 @@ SENSES = {
 }
 """The two German translations of each ambiguous word."""
 _COLOURS = {"bat": ("red", "cyan"), "crane": ("yellow", "blue"), "seal": ("lime", "magenta")}
-"""The colour that shows each of those senses in a picture."""
+"""The colour that shows each of an ambiguous word's two senses in a picture."""
 _SUBJECTS = [("A man", "Ein Mann"), ("A woman", "Eine Frau"), ("A child", "Ein Kind")]
 _VERBS = [("sees", "sieht"), ("finds", "findet"), ("paints", "malt")]
 
@@ -35,7 +35,7 @@ class _Thing(NamedTuple):
 
 
 def write(folder: Path) -> list[Path]:
-    """Writes the corpus. Each thing has two pictures for the bank, and a scored sentence also has its own."""
+    """Writes the corpus. Each thing has two pictures for the bank, and each scored sentence has one more."""
     generator = _Generator()
     for split, size in SIZES.items():
         generator.add_split(split, size)

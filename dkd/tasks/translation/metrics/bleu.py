@@ -21,7 +21,7 @@ class _ScriptTokenizer(NamedTuple):
     scripts: tuple[str, ...]
     """The ISO 15924 codes of the scripts that need this tokenizer."""
     letter_pattern: str
-    """A regular expression for one letter of those scripts."""
+    """A regular expression for one letter of any of the `scripts`."""
 
 
 _DEFAULT_TOKENIZER = "13a"

@@ -93,7 +93,7 @@ class TranslationMetrics(MetricsSpec):
         # p is twice the share of the samples on the rarer side of 0. Adding 1 keeps it above 0.
         minority_count = int(min(np.sum(resampled <= 0), np.sum(resampled >= 0)))
         p = 2 * (minority_count + 1) / (len(resampled) + 1)
-        # p is at least that of a sign test in which all the sentences agree, which matters only when they are few.
+        # p is at least the p of a sign test in which all the sentences agree, which matters only when they are few.
         lowest_p = 0.5 ** (units - 1)
         p = min(1.0, max(p, lowest_p))
         return Significance(low, high, p, _sacrebleu_p(difference, resampled))

@@ -189,7 +189,8 @@ class RetrievedColumn(Column, Preprocessor):
             region_source.copy_extractor(folder)
         np.save(folder / FEATURES, features)
 
-        # A bank of the training sentences' own images has no others. One from captions or given lists may have.
+        # A bank of the training sentences' own images has no scored sentence's image. A bank that is made from captions
+        # or from given lists may have some.
         may_hold_scored_images = bool(settings.captions) or way == "given"
         if may_hold_scored_images and not num_left_out and not self.data.own_images(self.data.splits.validation):
             log.warning("No image is known to be a scored sentence's own. If some are, list them in bank.own_images.")
@@ -206,7 +207,7 @@ class RetrievedColumn(Column, Preprocessor):
 
         A sentence's list has its given images, which are its hits, or else its own images, which it must not find.
         """
-        # In training, only the pairs of `data.train` have lists. They come before those of any other corpus.
+        # In training, only the pairs of `data.train` have lists. Those pairs come before any other corpus's pairs.
         image_lists = []
         for record in records:
             has_list = record["number"] < len(self.image_lists)

@@ -105,7 +105,7 @@ class RetrievalData(TranslationData):
     def given(self, split: str) -> list[list[str]]:
         """Returns each sentence's given images, without any that is the own image of a sentence outside training."""
         hidden_names: list[str] = []
-        # The scored splits' own images are hidden, and so are this split's own unless it is the training split.
+        # The scored splits' own images are hidden, and so are this split's images unless it is the training split.
         for hidden_split in {*self.splits.evaluated, split} - {self.splits.train}:
             hidden_names += chain.from_iterable(self.own_images(hidden_split))
         hidden = ImageNames(hidden_names)

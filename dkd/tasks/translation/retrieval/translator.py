@@ -54,7 +54,7 @@ class GivenImages:
         source = self._source()
         wanted = require_images(source, names, self.paths[0])
         kind, _ = source.check(wanted)
-        # Stored features must be of the bank's kind. Photographs go through the bank's own extractor, so theirs are.
+        # Stored features must be of the bank's kind. Photographs need no check: they use the bank's extractor.
         if not isinstance(source, Photographs):
             FeatureKind.read(self.bank.folder).refuse_other(kind)
 

@@ -212,8 +212,8 @@ class PairsColumn(Column):
     def _build_vocabulary(self, folder: Path) -> tuple[Vocabulary, torch.Tensor | None]:
         """Returns the student's vocabulary, and any pretrained embedding table that its `teacher_ids` index.
 
-        The vocabulary is the first that applies of these: that of `student.start`, one learned by BPE, the translator's
-        pieces under `loss.kd`, and the text encoder's pieces. Only the last two come with a table.
+        The first of these that applies is used: the vocabulary of `student.start`, a vocabulary learned by BPE, the
+        translator's pieces under `loss.kd`, and the text encoder's pieces. Only the last two come with a table.
         """
         recipe = self.recipe
         languages = self.data.languages

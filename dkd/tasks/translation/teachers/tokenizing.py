@@ -70,7 +70,7 @@ class PairTokenizer(Preprocessor):
             )
 
     def _encode_targets(self, lines: list[str]) -> list[list[int]]:
-        """Returns each target's token ids: the translator's own cuts where the recipe wants them, or the student's.
+        """Returns each target's token ids, from the translator's tokenizer if the recipe asks, or else the student's.
 
         Under `loss.kd`, it also counts the targets whose ids are and are not the translator's, for
         `refuse_differing_segmentation`.

@@ -36,7 +36,10 @@ class ParallelQuestions:
         return self.states.shape[1]
 
     def match_rates(self) -> dict[str, float]:
-        """Returns, by language, the percentage of questions whose nearest in the reference is their own translation."""
+        """Returns, by language, the percentage of questions that are matched.
+
+        A question is matched if the nearest question in the reference language is its translation.
+        """
         similarities = self.states[1:] @ self.states[0].T  # [other languages, questions, reference questions]
         is_matched = similarities.argmax(axis=2) == np.arange(self.num_questions)
         percentages = 100 * is_matched.mean(axis=1)

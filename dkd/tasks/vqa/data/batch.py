@@ -69,7 +69,7 @@ class QuestionBatch(NamedTuple):
     """The index of each question's image, of shape [questions]."""
     text: PackedQuestions
     weights: dict[str, torch.Tensor]
-    """Each question's weight in each loss term: that of its language, or 0 where the term has no target for it."""
+    """Each question's loss weight in each term: its language's weight, or 0 where the term has no target for it."""
     targets: dict[str, torch.Tensor]
     """Each loss term's targets, with the questions along the first axis."""
     states: torch.Tensor | None
@@ -80,7 +80,7 @@ class Example(NamedTuple):
     """One question in one language."""
 
     question_index: int
-    """The question's index among those of its image."""
+    """The question's index among its image's questions."""
     language: str
     text: str
 
@@ -211,12 +211,12 @@ class _ChosenExample(NamedTuple):
 class QuestionCollator(PaddingCollator):
     """Collates the examples that the batch plan chose of each image.
 
-    Given `shapes`, it pads the batch to one of them with filler questions, which have the weight 0.
+    Given `shapes`, it pads the batch to one of them with filler questions, which have the loss weight 0.
     """
 
     tokenizer: Tokenizer
     language_weights: dict[str, float]
-    """The weight of each language that is trained on, in the order of a sample's `lengths`."""
+    """The loss weight of each language that is trained on, in the order of a sample's `lengths`."""
     terms: Sequence[str]
     """The loss terms that are on."""
     num_answers: int
@@ -281,7 +281,7 @@ class QuestionCollator(PaddingCollator):
     def cost(self, shapes: np.ndarray) -> np.ndarray:
         """Estimates each shape's work in tokens, where a region counts as a token.
 
-        The divisors are rough weights, for the parts that take less work than a token in the cross-modal layers.
+        The divisors are rough discounts for the parts that take less work than a token in the cross-modal layers.
         """
         shape = _BatchShape(*shapes.T)  # Each field is a vector over the shapes.
         attention_cells = shape.questions * shape.max_question_length
@@ -328,7 +328,7 @@ class QuestionCollator(PaddingCollator):
         return [encoding.ids for encoding in encodings]
 
     def _weights(self, term: str, chosen: Sequence[_ChosenExample], num_questions: int) -> torch.Tensor:
-        """Returns each question's weight in a loss term, which is 0 where the term has no target for it."""
+        """Returns each question's loss weight in a term, which is 0 where the term has no target for the question."""
         weights = np.zeros(num_questions, np.float32)
         for row, chosen_example in enumerate(chosen):
             has_gold = bool(chosen_example.question["gold"])

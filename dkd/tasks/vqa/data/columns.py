@@ -81,7 +81,7 @@ class _RecordwisePreprocessor(Preprocessor):
 class RegionsColumn(Column):
     """Holds each image's region features and boxes.
 
-    It is the first column, so it decides which images each split has. Their order is that of their source.
+    It is the first column, so it decides which images each split has. The images keep the order of their source.
     """
 
     name = REGIONS
@@ -401,7 +401,7 @@ class TextColumn(Column):
                 full_text = text_by_key.get(str(question["id"]))
                 text = shorten(full_text, max_words) if full_text else None
                 texts.append(text)
-                if full_text == "":  # Its row has an empty cell. None would mean that it has no row.
+                if full_text == "":  # The question's row has an empty cell. None would mean that it has no row.
                     counts["empty questions left out"] += 1
                 elif text != full_text:
                     counts["over-long questions cut"] += 1

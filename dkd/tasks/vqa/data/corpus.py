@@ -154,7 +154,7 @@ class Corpus:
     def translation_files(self, language: str) -> TranslationFiles:
         """Returns a language's files of translations, and refuses a language that has no questions where it needs any.
 
-        A language that is trained on needs training questions. For any other, those of the test will also do.
+        A language that is trained on needs training questions. For any other language, test questions will also do.
 
         The pair is the training file and the test file. Either may be None: the questions may be rows of the English
         files, or the language may not need that file.
@@ -210,8 +210,8 @@ class Corpus:
     def texts(self, language: str, split: str) -> dict[str, str]:
         """Returns the text in `language` of every question that has one, by key. A text may be empty.
 
-        The test split has its own files. The training and validation splits share theirs, so for either of the two, the
-        result has the questions of both.
+        The test split has its own files. The training and validation splits share their files, so for either of the
+        two splits, the result has the questions of both.
         """
         is_test = split == self.data.test_name
         questions = self._test_questions if is_test else self.training_questions
@@ -365,7 +365,7 @@ class Corpus:
         return [question.gold for question in _questions_in(self.splits[TRAIN]) if question.gold]
 
     def answers(self, from_teacher: Iterable[str] = ()) -> list[str]:
-        """Returns the answer list: that of `data.answers`, or else the commonest of the gold and teacher's answers.
+        """Returns the answer list in `data.answers`, or else the commonest of the gold and teacher's answers.
 
         Each answer in `from_teacher` counts like one more question's gold answer. Where it differs from a gold answer
         only in form, it takes the user's spelling, so that the list does not have both.

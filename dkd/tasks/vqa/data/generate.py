@@ -184,7 +184,7 @@ def _english_questions(corpus: GeneratedCorpus, role: FileRole) -> list[Question
 
 
 def _rows_of_files(questions_by_role: dict[FileRole, list[Question]]) -> Iterator[tuple[Path, slice]]:
-    """Yields each file's name, with the rows that it has in a list of all the files' questions."""
+    """Yields each file's name, with the slice that the file's questions take in a list of all the files' questions."""
     start = 0
     for role, questions in questions_by_role.items():
         rows = slice(start, start + len(questions))

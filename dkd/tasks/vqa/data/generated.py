@@ -1,4 +1,4 @@
-"""A corpus whose languages may lack files. It knows which of those dkd can generate, and where they then are.
+"""A corpus whose languages may lack files. It knows which missing files dkd can generate, and where dkd puts them.
 
 `generate.py` does the work. Its result for a language is a folder of ordinary question files, which people can read,
 copy and correct, and which is read here as if the user had supplied it.
@@ -143,7 +143,7 @@ class GeneratedCorpus(Corpus):
         return self.made_folder / f"{language}.{self._folder_digest(language)}"
 
     def _folder_digest(self, language: str) -> str:
-        """Returns the digest in the name of a language's folder. It may be that of an earlier release."""
+        """Returns the digest in the name of a language's folder. It may be an earlier release's digest."""
         if language not in self._folder_digests:
             self._folder_digests[language] = upgrade.digest_in_use(
                 compute_digest=lambda: self._compute_folder_digest(language),
@@ -193,7 +193,7 @@ class GeneratedCorpus(Corpus):
             return None
 
     def find_translation_files(self, language: str) -> TranslationFiles:
-        """Returns the language's files, with those that have been generated in place of the missing ones."""
+        """Returns the language's files, with generated files in place of the files that the user did not supply."""
         paths = list(super().find_translation_files(language))
         folder = self._generated_folder_if_known(language)
         if folder and folder.exists():

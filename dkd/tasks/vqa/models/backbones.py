@@ -196,7 +196,7 @@ def seeded_lxmert(teacher: VqaTeacherConfig, kind: FeatureKind, num_answers: int
 def lxmert_for_training(
     teacher: VqaTeacherConfig, kind: FeatureKind, answers: list[str], *, answers_are_from_file: bool
 ) -> Any:
-    """Returns `teacher.model`, ready to be trained on these answers. It gets a new head unless its own fits them.
+    """Returns `teacher.model`, ready to be trained on these answers. Its head is replaced unless the head fits them.
 
     Where a checkpoint does not say what its head's answers are, a user's file of the right length is trusted.
     """

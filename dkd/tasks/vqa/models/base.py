@@ -106,7 +106,7 @@ class VqaNetwork(nn.Module, ABC):
         return targets
 
     def attended_boxes(self, boxes: np.ndarray) -> np.ndarray:
-        """Returns the box of each region that `attention_scores` covers, given those of an image's stored regions."""
+        """Returns the box of each region that `attention_scores` covers, given an image's stored `boxes`."""
         return boxes
 
 

@@ -164,7 +164,7 @@ def _check_picture_folder(folder: Path) -> None:
 def _read_complete_questions(file: Path, columns: ColumnNames) -> list[Question]:
     """Reads a file of questions, and refuses a row with no text or no image.
 
-    A translation may leave its image out, and then gets that of another row with its id.
+    A translation may leave its image out, and then gets the image of another row with the same id.
     """
     questions = read_questions(file, columns)
     images_by_id = {question.key: question.image for question in questions if question.image}
@@ -224,7 +224,10 @@ def _checked_region_source(
     image_names: ImageNames,
     questions: list[Question],
 ) -> RegionSource:
-    """Returns the source of the regions, after checking that it has every question's image, in the student's kind."""
+    """Returns the source of the regions.
+
+    It checks that the source has every question's image, and the kind of features that the student was trained on.
+    """
     source: RegionSource
     if isinstance(images, Path):
         option = "--images"
@@ -265,7 +268,7 @@ def _draw_pictures(
 
 
 def _warn_of_counts(counts: Counter[str]) -> None:
-    """Logs each count that is not 0, such as that of the questions that were cut, or of unknown tokens."""
+    """Logs each count that is not 0, such as the number of questions that were cut, or of unknown tokens."""
     for name, count in counts.items():
         if count:
             log.warning(f"{name}: {count}")

@@ -15,7 +15,7 @@ _UNEVENNESS = 1.5
 """A safety factor on the number of images, and on the size of BLIP's attention to them.
 
 Some images have fewer than `train.examples_per_image` questions in a batch, so a batch has more images than it would
-otherwise. And attention pads each image's tokens to those of the image with the most.
+otherwise. And attention pads each image's tokens to the largest number of tokens that any image has.
 """
 
 
@@ -68,7 +68,7 @@ class StudentSize:
         )
 
     def _add_text_encoder(self, num_tokens: float) -> None:
-        """Adds the text encoder. Only its trained top layers keep activations, since no gradient goes below them."""
+        """Adds the text encoder. Only its trainable top layers keep activations, since no gradient goes below them."""
         student = self.recipe.student
         config = backbones.text_encoder_config(str(student.text_encoder), student.text_layers)
         feed_forward = getattr(config, "intermediate_size", None) or config.hidden_dim  # DistilBERT's name differs.
@@ -116,7 +116,7 @@ class StudentSize:
 
         # The bridge has one transformer layer, whose feed-forward block is twice as wide as the layer.
         bridge = LayerStack(1, settings.bridge_width, 2 * settings.bridge_width)
-        # It also has a table of `max_positions` positions, and a linear layer at each end. Each of those two is taken
+        # It also has a table of `max_positions` positions, and a linear layer at each end. Each linear layer is taken
         # to map between the bridge's width and BLIP's `width`, which is only roughly true of the first.
         positions_and_linear_layers = settings.bridge_width * (max_positions + 2 * width)
         self._add_parameters(bridge, layers_trained=None, embedding_size=positions_and_linear_layers)

@@ -79,7 +79,7 @@ class VlBertNetwork(SingleStreamNetwork):
     def frozen_modules(self, settings: VqaStudentConfig) -> list[nn.Module]:
         """Returns the modules that do not train.
 
-        What embeds the regions always trains. So does the table of segments, since one of those is the image's.
+        What embeds the regions always trains. So does the table of segments, since one segment is the image's.
         """
         bert = self.model.bert
         text_embeddings = [bert.embeddings.word_embeddings, bert.embeddings.position_embeddings]
@@ -161,7 +161,7 @@ def _weights_from_checkpoint(settings: VqaStudentConfig, kind: FeatureKind, mode
 
 
 def _weights_from_bert(bert: Any, model_weights: _Weights) -> _Weights:
-    """Returns the weights that a VL-BERT takes from a BERT, given its own random `model_weights`."""
+    """Returns the weights that a VL-BERT takes from a BERT, given the VL-BERT's random `model_weights`."""
     weights = {f"bert.{key}": value for key, value in bert.state_dict().items()}
 
     # These norms scale the image's share of each input. They start at 0, so that the model is BERT itself at first.

@@ -1,4 +1,4 @@
-"""Stops an LXMERT teacher whose accuracy shows that it was given another answer list, or other features, than its own.
+"""Stops an LXMERT teacher whose accuracy shows that it was given the wrong answer list, or the wrong features.
 
 Nothing else shows such a mistake: the shapes fit, and the cache would be full of confident nonsense.
 """
@@ -20,7 +20,7 @@ _NUM_QUESTIONS = 256
 _MIN_QUESTIONS = 20
 _IMAGES_PER_BATCH = 32
 _MAX_RELABELLING_GAIN = 0.1
-"""If other labels for the head's outputs raise the accuracy by more than this, the answer list is not its own."""
+"""If other labels for the head's outputs raise the accuracy by more than this, the answer list is the wrong one."""
 _TRUSTED_ACCURACY = 0.9
 """A teacher that is at least this accurate is not tested with the images swapped."""
 _REMEDY = "Or set teacher.fine_tune=true. If all is as you mean it, set teacher.check_accuracy=false."

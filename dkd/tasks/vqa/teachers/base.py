@@ -16,7 +16,7 @@ from dkd.tasks.vqa.models.base import Outputs
 from dkd.tasks.vqa.recipe import Architecture, VqaRecipe
 
 MAX_LOG_ODDS = 10_000.0
-"""The log-odds of a certain answer, whose negative is that of an impossible one.
+"""The log-odds of a certain answer. An impossible answer has the negative of this value.
 
 It fits in 16 bits, and its sigmoid is exactly 1.
 """

@@ -46,7 +46,7 @@ _ORIGINAL_KEYS = frozenset(
 
 
 def teacher_column_name(recipe: VqaRecipe) -> str:
-    """Returns the name of the teacher's column. Each teacher has its own, so one cache can hold several."""
+    """Returns the name of the teacher's column. The name differs by teacher, so one cache can hold several."""
     model_names = [Path(name or "").name for name in (recipe.teacher.model, recipe.teacher.tokenizer)]
     return f"teacher-{digest([model_names, teacher_settings(recipe)])[:6]}"
 

@@ -18,13 +18,13 @@ class AnsweredQuestion(NamedTuple):
     """A question that a teacher can be scored on, since it has an English text and gold answers."""
 
     position: int
-    """The question's index among those of its image."""
+    """The question's index among its image's questions."""
     text: str
     gold: Gold
 
 
 def answered_questions(record: ImageRecord) -> list[AnsweredQuestion]:
-    """Returns those of a record's questions that have an English text and gold answers."""
+    """Returns the record's questions that have an English text and gold answers."""
     questions = []
     for position, text in enumerate(record[text_column(ENGLISH)]):
         gold = stored_gold(record["questions"][position])

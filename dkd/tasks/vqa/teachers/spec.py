@@ -146,7 +146,7 @@ class VqaTeacher(TeacherSpec):
         if not (recipe.needs_teacher and recipe.teacher.fine_tune):
             return None
 
-        # The teacher is fine-tuned as a student that is a whole LXMERT, with every layer trained.
+        # The teacher is fine-tuned as a student that is a whole LXMERT, with every layer trainable.
         teacher_as_student = VqaStudentConfig(
             start="base",
             text_encoder=None,

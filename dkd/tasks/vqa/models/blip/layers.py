@@ -153,7 +153,7 @@ def _encoder_layer(
 def _first_step_layer(
     layer: Any, hidden_states: torch.Tensor, question_states: torch.Tensor, packing: Packing
 ) -> torch.Tensor:
-    """Runs a decoder layer on one token for each question. `packing` is that of the `question_states`."""
+    """Runs a decoder layer on one token for each question. `packing` says how `question_states` is packed."""
     hidden_states = dense_self_attention(layer.attention, hidden_states[:, None])  # [questions, 1, width]
 
     attention = layer.crossattention.self
