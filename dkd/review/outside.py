@@ -26,7 +26,7 @@ class OutsideSystem(Run):
     def seed(self) -> None:
         return None
 
-    def method_id(self) -> str:
+    def settings_id(self) -> str:
         return str(self.predictions_path)
 
     def find_predictions(self, file_name: str) -> Path:

@@ -37,7 +37,7 @@ class Run:
     def seed(self) -> int | None:
         return self.task.recipe.seed
 
-    def method_id(self) -> str:
+    def settings_id(self) -> str:
         """Returns a digest of everything but the seed that shaped the run."""
         train = self.task.recipe.train
         student_spec = self.task.student_spec
@@ -137,7 +137,7 @@ def group_seeds(runs: Sequence[Run], by_name: bool) -> dict[str, list[Run]]:
     for run in runs:
         # A group's key is the path without the seed's number, or else a digest of all but the seed.
         seed_folder = re.fullmatch(r"(.*seed)\d+", str(run.path)) if by_name else None
-        key = seed_folder[1] if seed_folder else run.method_id()
+        key = seed_folder[1] if seed_folder else run.settings_id()
 
         candidates = groups_by_key.setdefault(key, [])  # The run joins the first of these that lacks its seed.
         for group in candidates:

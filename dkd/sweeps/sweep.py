@@ -24,7 +24,7 @@ from dkd.io.storage import write_text_atomically
 from dkd.sdk.registry import make_task
 from dkd.sdk.task import Task
 from dkd.sweeps.space import Point, Space
-from dkd.sweeps.upgrade import upgrade_method
+from dkd.sweeps.upgrade import upgrade_fixed_settings
 
 SWEEP_FILE = "sweep.yaml"
 """The copy of the sweep file in a sweep's folder."""
@@ -227,7 +227,7 @@ class Sweep:
     def changes_since(self, stored_settings: dict[str, Any]) -> list[str]:
         """Describes each difference between this sweep's `fixed_settings` and those of a stored record."""
         current = flatten(self.fixed_settings())
-        previous = upgrade_method(stored_settings, current, self._keys_at_default())
+        previous = upgrade_fixed_settings(stored_settings, current, self._keys_at_default())
 
         changes = []
         for key in current | previous:

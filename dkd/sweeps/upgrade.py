@@ -21,7 +21,7 @@ def upgrade_record(content: Mapping[str, Any]) -> dict[str, Any]:
     return {**_FIELDS_ADDED_SINCE_RELEASE_1, **content}
 
 
-def upgrade_method(
+def upgrade_fixed_settings(
     stored_settings: dict[str, Any], current_settings: dict[str, Any], keys_at_default: Set[str]
 ) -> dict[str, Any]:
     """Returns a record's fixed settings under dotted keys, with the keys that were added to dkd after it was stored.

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from dkd.sweeps.record import SweepRecord
-from dkd.sweeps.upgrade import upgrade_method
+from dkd.sweeps.upgrade import upgrade_fixed_settings
 from tests.launching import ROOT
 
 
@@ -28,5 +28,5 @@ def test_a_newer_record_keeps_its_own_values():
 def test_a_new_key_is_filled_in_only_where_it_holds_its_default():
     stored = {"asha": {"after": 3}}
     current = {"asha": {"after": None, "new_at_default": 7, "new_and_changed": 8}}
-    upgraded = upgrade_method(stored, current, keys_at_default={"asha.after", "asha.new_at_default"})
+    upgraded = upgrade_fixed_settings(stored, current, keys_at_default={"asha.after", "asha.new_at_default"})
     assert upgraded == {"asha.after": 3, "asha.new_at_default": 7}

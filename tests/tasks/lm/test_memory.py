@@ -143,7 +143,7 @@ def test_the_teacher_is_gone_and_the_gpus_cache_emptied_before_training_starts(f
 def test_each_rank_tokenizes_its_share_and_the_cache_is_the_same(fresh, finished):
     column = fresh.task().teacher_spec.columns()[0]
     assert isinstance(column, TokensColumn)
-    assert [column.scan_share(rank, 3).records for rank in range(3)] == [80, 80, 80]
+    assert [sum(column.scan_share(rank, 3).sequence_counts) for rank in range(3)] == [80, 80, 80]
 
     fresh.write_rows("test.jsonl", fresh.rows("test.jsonl")[:2])  # One rank has no share of it.
     run("cache", fresh.arguments(), ranks=3).ok()
@@ -152,9 +152,9 @@ def test_each_rank_tokenizes_its_share_and_the_cache_is_the_same(fresh, finished
 
 def test_a_fault_in_another_ranks_share_is_refused_before_the_teacher_runs(fresh):
     rows = fresh.rows("train.jsonl")
-    rows[7] = {"messages": rows[7]["messages"][:1]}
+    rows[7]["messages"][-1]["reasoning_content"] = "The template drops this, which only tokenizing shows."
     fresh.write_rows("train.jsonl", rows)
-    run("cache", fresh.arguments(), ranks=2).refused("line 8 has no reply")
+    run("cache", fresh.arguments(), ranks=2).refused("line 8", "reasoning_content")
     assert not list(fresh.cache.glob("targets*"))
 
 
