@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-import aiohttp
 import fsspec
 
 from dkd.api import DownloadError, Progress, PublicCorpus, RemoteFile, atomic_write, first_line
@@ -81,6 +80,8 @@ class _Xgqa(PublicCorpus):
 
     def _download_photographs(self, question_file: Path, folder: Path, mirror: str | None) -> None:
         """Reads only the photographs that the questions are about, by range, since the whole archive has 20 GB."""
+        import aiohttp  # Only a download needs it, so a machine with no network may lack it.
+
         paths = {folder / f"{question.image}.jpg" for question in read_questions(question_file)}
         missing_paths = sorted(path for path in paths if not path.exists())
 
