@@ -72,6 +72,7 @@ if TYPE_CHECKING:
     from dkd.sdk.generation.batches import generate_in_batches
     from dkd.sdk.generation.distinct import generate_once_per_text
     from dkd.sdk.generation.outputs import Generation
+    from dkd.sdk.history import EarlierOutputs
     from dkd.sdk.method.hooks import Metric, Tensors
     from dkd.sdk.method.method import Method
     from dkd.sdk.method.recipe import Data, Recipe, Student, Teacher
@@ -96,6 +97,7 @@ if TYPE_CHECKING:
     from dkd.sdk.nn.packed_attention import PACKED_ATTENTION_NAMES, packed_attention_arguments
     from dkd.sdk.nn.precision import DTYPES, choose_precision, token_count_multiple
     from dkd.sdk.nn.sizes import LayerStack
+    from dkd.sdk.reuse import ReusingPreprocessor
     from dkd.sdk.stored_column import Fault, StoredColumn
     from dkd.sdk.student import (
         ByExamples,
@@ -155,6 +157,8 @@ __all__ = [  # noqa: RUF022
     "RecordsColumn",
     "ParallelScanColumn",
     "Preprocessor",
+    "ReusingPreprocessor",
+    "EarlierOutputs",
     "Sample",
     "SplitStats",
     "Source",

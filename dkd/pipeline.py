@@ -13,13 +13,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dkd.cache import placing, reuse
+from dkd.cache import placing
 from dkd.cache.build import build_columns
 from dkd.cache.faults import refuse_faulty_columns
 from dkd.cache.format import UnbuiltCache
 from dkd.cache.inspection import summarize
 from dkd.cache.joined import CacheColumns, check_cache
 from dkd.cache.layout import cache_folder, columns_of, resolved_recipe, with_cache_folder
+from dkd.cache.neighbours import have_same_split, neighbours
 from dkd.config.stages import Stage
 from dkd.distributed.devices import release_memory
 from dkd.distributed.ranks import Ranks
@@ -277,14 +278,12 @@ def _reuse_trained_teacher(task: Task[Any], teacher: Task[Any]) -> None:
     for column in task.teacher_spec.columns():
         names_with_assets.update(column.needs_assets_of)
 
-    for neighbour in reuse.neighbours(cache, cache.manifests):
+    for neighbour in neighbours(cache, cache.manifests):
         # A teacher's run is inside its cache, unless the recipe puts it elsewhere. Then it may be this very folder.
         earlier_run = run if has_begun else RunFolder(neighbour.folder / run.path.name)
         if not earlier_run.can_continue_as(teacher.recipe, neighbour.fingerprint):
             continue
-        if not all(
-            reuse.have_same_split(cache, neighbour, split, cache.manifests, names_with_assets) for split in splits
-        ):
+        if not all(have_same_split(cache, neighbour, split, cache.manifests, names_with_assets) for split in splits):
             continue
 
         with locked(run.path, wait=True):

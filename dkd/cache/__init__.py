@@ -2,7 +2,9 @@
 
 - The format: `format` describes a column's folder, `fingerprint` says whether it is current, and `upgrade` and
   `faults` deal with what earlier releases wrote.
-- Finding a cache: `layout` and `placing` choose a recipe's folder, and `reuse` takes work from the caches beside it.
+- Finding a cache: `layout` and `placing` choose a recipe's folder, and `neighbours` lists the caches near it.
+- Reusing: `earlier` finds the nearby columns of the same teacher, `keys` matches inputs with theirs, and `reuse` takes
+  their outputs.
 - Building: `build` is the job, `processing` runs a column over its records, and `writer` and `shard` write the files.
 - Reading: `reader` reads one column and `joined` several, from a folder, a `remote` URL or a `staging` copy. `stored`
   is a task's view of a column, and `inspection` and `examples` serve `dkd inspect`.

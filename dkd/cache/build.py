@@ -1,6 +1,7 @@
 """The cache job: runs each column's preprocessor over its records on every rank, and writes the samples.
 
-Building, resuming and repairing are the same work: the job writes every shard that is not finished and intact.
+Building, resuming and repairing are the same work: the job writes every shard that is not finished and intact. A
+new version of a corpus is that work too, with the outputs that `reuse.py` finds in nearby caches.
 """
 
 from collections.abc import Iterable
@@ -12,14 +13,15 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from dkd.cache import upgrade
+from dkd.cache.earlier import NearbyColumns, identity_digest
 from dkd.cache.examples import LOSS_END, LOSS_START, examples_of
 from dkd.cache.fingerprint import StaleCache, fingerprint_inputs, refuse_stale
 from dkd.cache.format import ASSETS, REVISION, STARTED, FingerprintInputs, Manifest, Shard, read_manifest, stored_inputs
 from dkd.cache.inspection import is_intact, summarize
 from dkd.cache.joined import CacheColumns
 from dkd.cache.placing import link_from_a_neighbour
-from dkd.cache.processing import evenly_spaced_records, plan_shards, process_shards
-from dkd.cache.reuse import take_shards
+from dkd.cache.processing import evenly_spaced_records, plan_shards, process_shard, read_shards
+from dkd.cache.reuse import Reuse
 from dkd.cache.writer import ColumnWriter, ShardSpec
 from dkd.config.recipe import Cache
 from dkd.distributed import heap, stopping
@@ -62,7 +64,7 @@ def build_columns(
         for column in columns:
             if column.name in built.manifests:
                 continue
-            if may_link:
+            if may_link and cache.reuse:
                 ranks.on_main(partial(link_from_a_neighbour, column, built, cache))
 
             manifest = _ColumnJob(column, built, cache, ranks).run()
@@ -146,6 +148,7 @@ class _ColumnJob:
             sources=wanted.sources,
             format_version=self.column.format_version(),
             revision=REVISION,
+            teacher_identity=identity_digest(self.column, self.ranks.device) if required else None,
         )
 
     def _find_damaged(self, receipts: list[Shard]) -> set[str]:
@@ -173,14 +176,14 @@ class _ColumnJob:
 
         finished_shards = {shard.name: shard for shard in receipts if shard.name not in damaged_names}
         scan_results = self._scan_shares()
-        stats_by_split = ranks.on_main(lambda: self._scan_and_open(finished_shards, scan_results))
-        if not finished_shards:
-            finished_shards = ranks.on_main(self._reuse_shards)
+        nearby = ranks.on_main(lambda: NearbyColumns.find(self.column, self.built.folder, self.cache, ranks.device))
+        self.column.earlier_columns = nearby.finished_sources()
+        stats_by_split = ranks.on_main(lambda: self._scan_and_open(finished_shards, scan_results, nearby))
         ranks.wait_for(self.folder / STARTED)
 
         specs = plan_shards(self.column, self.built, stats_by_split, self.cache.shard_size)
-        self._write_shards(specs, finished_shards)
-        ranks.on_main(lambda: self._close(specs, stats_by_split))
+        self._write_shards(specs, finished_shards, nearby)
+        ranks.on_main(lambda: self._close(specs, stats_by_split, nearby.identity))
 
     def _scan_shares(self) -> list[Any]:
         """Returns what each rank found in its share of the records, if the column divides its scan."""
@@ -190,7 +193,9 @@ class _ColumnJob:
             scan_result = self.column.scan_share(self.ranks.index, self.ranks.count)
         return self.ranks.gather(scan_result)
 
-    def _scan_and_open(self, finished_shards: dict[str, Shard], scan_results: list[Any]) -> dict[str, SplitStats]:
+    def _scan_and_open(
+        self, finished_shards: dict[str, Shard], scan_results: list[Any], nearby: NearbyColumns
+    ) -> dict[str, SplitStats]:
         """Scans the corpus and makes every check. Only after that does anything in the folder change.
 
         `finished_shards` has the receipts of the intact shards, by name. `scan_results` has what each rank found in its
@@ -208,7 +213,9 @@ class _ColumnJob:
             keeps_assets = bool(finished_shards) and upgrade.must_keep_assets(column, self.folder, self.inputs, assets)
 
             specs = plan_shards(column, self.built, stats_by_split, self.cache.shard_size)
-            shard_bytes = sum(spec.estimated_bytes for spec in specs if spec.name not in finished_shards)
+            # A shard that an earlier version of the column has too will probably be linked, and take no space.
+            present_names = finished_shards.keys() | nearby.shard_names
+            shard_bytes = sum(spec.estimated_bytes for spec in specs if spec.name not in present_names)
             asset_bytes = sum(path.stat().st_size for path in new_assets.rglob("*"))
             refuse_full_disk(self.folder, shard_bytes + asset_bytes, "cache.dir")
 
@@ -220,20 +227,20 @@ class _ColumnJob:
             self.writer.open(None if keeps_assets else new_assets, finished_shards.values())
         return stats_by_split
 
-    def _reuse_shards(self) -> dict[str, Shard]:
-        """Links any shards that a neighbouring cache already has, and returns their receipts by name."""
-        shards = take_shards(self.column, self.inputs, self.built)
-        self.writer.add_receipts(shards)
-        return {shard.name: shard for shard in shards}
-
-    def _write_shards(self, specs: list[ShardSpec], finished_shards: dict[str, Shard]) -> None:
+    def _write_shards(self, specs: list[ShardSpec], finished_shards: dict[str, Shard], nearby: NearbyColumns) -> None:
         """Writes the unfinished shards in rounds. Each rank computes one shard while it writes the one before."""
         ranks = self.ranks
         missing_specs = [spec for spec in specs if spec.name not in finished_shards]
         log.info(f"Writing {len(missing_specs)} of {len(specs)} shards with {ranks}.")
 
         rank_specs = missing_specs[ranks.index :: ranks.count]
-        processed_shards = process_shards(self.column, self.built, rank_specs, ranks.device)
+        reuse = Reuse(self.column, self.built, self.writer, nearby, ranks) if self.column.is_reusable else None
+        if reuse:
+            reuse.restore_keys([spec for spec in specs if spec.name in finished_shards])
+            reuse.find_outputs(rank_specs)
+        # `map` holds no shard's samples, which would stay in memory while the next shard is computed.
+        shard_work = read_shards(self.column, self.built, rank_specs, ranks.device)
+        processed_shards = map(reuse.process_shard if reuse else process_shard, shard_work)
         total_records = sum(spec.records for spec in specs)
         finished_records = sum(shard.records for shard in finished_shards.values())
 
@@ -251,18 +258,28 @@ class _ColumnJob:
                     shard = None if must_stop else next(processed_shards, None)
                     if pending_write:
                         pending_write.result()
-                    pending_write = executor.submit(self.writer.store, shard) if shard else None
+                    pending_write = executor.submit(self.writer.store, shard, nearby.shard_paths) if shard else None
                     del shard  # Its memory is then free as soon as it is written.
                 if must_stop:
                     break
                 round_specs = missing_specs[start : start + ranks.count]
                 progress.advance(sum(spec.records for spec in round_specs))
 
-    def _close(self, specs: list[ShardSpec], stats_by_split: dict[str, SplitStats]) -> None:
-        """Writes the indexes and the manifest, unless the column's sources changed while the job ran."""
+        if reuse:
+            reuse.log_totals()
+
+    def _close(self, specs: list[ShardSpec], stats_by_split: dict[str, SplitStats], identity: str | None) -> None:
+        """Writes the indexes and the manifest, unless the column's sources changed while the job ran.
+
+        `identity` is the digest that the column's `teacher_identity` had when the job began.
+        """
         if self._current_inputs(required=False).fingerprint != self.inputs.fingerprint:
-            # Any shard may have been made from either version of the sources, so none can be kept.
-            self.writer.delete_receipts()
+            # Any shard may have been made from either version of the sources, so none belongs in a finished column.
+            # But if only the corpus changed, each output is still the right one for its key.
+            if identity and identity == identity_digest(self.column, self.ranks.device):
+                self.writer.mark_stale("a corpus that changed while it was read")
+            else:
+                self.writer.delete_receipts()
             raise UserError(f"The corpus or a model changed while {self.folder} was written. Run the command again.")
 
         splits = self.writer.read_splits(specs)

@@ -9,6 +9,8 @@ from dkd.errors import UserError
 from dkd.io.digests import Source
 from dkd.sdk.teacher import Column
 
+_NEEDED_COLUMN_PREFIX = "the part "
+
 
 class StaleCache(UserError):
     """Raised for a cache that was made from other things than a recipe names."""
@@ -21,7 +23,16 @@ def settings_of(column: Column, cache: Cache) -> dict[str, Any]:
 
 def source_key_of(column_name: str) -> str:
     """Returns the key under which a column is among the sources of the columns that need it."""
-    return f"the part {column_name}"
+    return f"{_NEEDED_COLUMN_PREFIX}{column_name}"
+
+
+def needed_columns(inputs: FingerprintInputs) -> dict[str, str | None]:
+    """Returns the fingerprint of each column that a stored column was made from, by its name."""
+    fingerprints = {}
+    for key, source in inputs.sources.items():
+        if key.startswith(_NEEDED_COLUMN_PREFIX):
+            fingerprints[key.removeprefix(_NEEDED_COLUMN_PREFIX)] = source.digest
+    return fingerprints
 
 
 def fingerprint_inputs(

@@ -4,6 +4,7 @@ manifest.json        written last: a column without it is unfinished
 SPLIT-000000.tar     samples, each a `.json` member and a `.FIELD.npy` member for each array
 SPLIT.index.npy      where each sample is, its lengths and its checksum
 SPLIT.prefixes.npy   optional: a sample's checksum up to the end of each member, for reading only its first members
+SPLIT.keys.npy       optional: the digest of each of the teacher's inputs, by which a later cache finds its output
 assets/              what a student starts from
 build/               only while a job runs: its fingerprint, and a receipt for each finished shard
 
@@ -52,6 +53,8 @@ class FingerprintInputs(BaseModel):
     format_version: int = 1
     revision: int = 0
     """The `REVISION` that began the column. It is no part of the fingerprint."""
+    teacher_identity: str | None = None
+    """The digest of `Column.teacher_identity`, if the column stores keys. It is no part of the fingerprint either."""
 
     @property
     def fingerprint(self) -> str:
@@ -181,6 +184,10 @@ def prefixes_name(split: str) -> str:
     return f"{split}.prefixes.npy"
 
 
+def keys_name(split: str) -> str:
+    return f"{split}.keys.npy"
+
+
 def receipt_path(folder: Path, shard: str) -> Path:
     """Returns where an unfinished column keeps a shard's receipt, which is written once the shard is whole."""
     return folder / BUILD / f"{shard}.json"
@@ -194,6 +201,11 @@ def shard_index_path(folder: Path, shard: str) -> Path:
 def shard_prefixes_path(folder: Path, shard: str) -> Path:
     """Returns where an unfinished column keeps a shard's rows of the prefix checksums."""
     return folder / BUILD / f"{shard}.prefixes.npy"
+
+
+def shard_keys_path(folder: Path, shard: str) -> Path:
+    """Returns where an unfinished column keeps a shard's keys, whose rows count from the shard's first sample."""
+    return folder / BUILD / f"{shard}.keys.npy"
 
 
 def index_type(length_count: int, array_count: int) -> np.dtype:

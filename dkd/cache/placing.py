@@ -12,11 +12,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from dkd.cache import reuse, upgrade
+from dkd.cache import upgrade
 from dkd.cache.fingerprint import describe_differences, fingerprint_inputs
 from dkd.cache.format import BUILD, MANIFEST, Manifest, read_manifest, stored_inputs
 from dkd.cache.joined import CacheColumns
 from dkd.cache.layout import cache_folder, columns_of, with_cache_folder
+from dkd.cache.neighbours import link_or_copy, neighbours
 from dkd.config.recipe import Cache
 from dkd.errors import UserError
 from dkd.io import digests
@@ -177,7 +178,7 @@ def link_from_a_neighbour(column: Column, built: CacheColumns, cache: Cache) -> 
         return
 
     wanted = None  # Digesting the sources is slow, so it waits until there is a candidate.
-    for neighbour in reuse.neighbours(built, [*column.needs, column.name]):
+    for neighbour in neighbours(built, [*column.needs, column.name]):
         source = neighbour.folder / column.name
         # A column that has a `build/` folder is still being written or repaired.
         if (source / BUILD).exists() or not _has_same_needed_columns(column, built, neighbour):
@@ -207,4 +208,4 @@ def _has_same_needed_columns(column: Column, built: CacheColumns, neighbour: Cac
 
 def _link_folder(source: Path, target: Path) -> None:
     with atomic_write(target) as scratch:
-        shutil.copytree(source, scratch, copy_function=reuse.link_or_copy, ignore=shutil.ignore_patterns(".*"))
+        shutil.copytree(source, scratch, copy_function=link_or_copy, ignore=shutil.ignore_patterns(".*"))

@@ -30,6 +30,16 @@ class _ShardRecords(NamedTuple):
     records: list[Record]
 
 
+class ShardWork(NamedTuple):
+    """One shard's records, and what turns them into samples."""
+
+    spec: ShardSpec
+    numbers: Sequence[int]
+    """The index of each record in the corpus."""
+    records: list[Record]
+    preprocessor: Preprocessor
+
+
 def plan_shards(
     column: Column, built: CacheColumns, stats_by_split: dict[str, SplitStats], shard_size: int
 ) -> list[ShardSpec]:
@@ -58,10 +68,10 @@ def evenly_spaced_records(column: Column, built: CacheColumns, split: str, limit
     return reader.records(rows.tolist())
 
 
-def process_shards(
+def read_shards(
     column: Column, built: CacheColumns, specs: list[ShardSpec], device: torch.device
-) -> Iterator[ProcessedShard]:
-    """Yields the samples of each shard in `specs`, computing each only when it is asked for."""
+) -> Iterator[ShardWork]:
+    """Yields the records of each shard in `specs`, which must be in order, with their split's preprocessor."""
     assets = {**built.assets, column.name: built.folder / column.name / ASSETS}
     for split, group in groupby(specs, key=lambda spec: spec.split):
         split_specs = list(group)
@@ -72,14 +82,14 @@ def process_shards(
             shard_inputs = _read_from_corpus(column, assets, split, split_specs)
 
         for spec, inputs in zip(split_specs, shard_inputs, strict=True):
-            # No variable here may hold the samples, or they would stay in memory while the next shard is computed.
-            yield _process(preprocessor, spec, inputs)
+            yield ShardWork(spec, inputs.numbers, inputs.records, preprocessor)
 
 
-def _process(preprocessor: Preprocessor, spec: ShardSpec, inputs: _ShardRecords) -> ProcessedShard:
+def process_shard(work: ShardWork) -> ProcessedShard:
+    """Computes all of a shard's samples."""
     counts: Counter[str] = Counter()
-    samples = preprocessor.process(inputs.records, counts) if inputs.records else []
-    return ProcessedShard(spec, inputs.numbers, samples, counts)
+    samples = work.preprocessor.process(work.records, counts) if work.records else []
+    return ProcessedShard(work.spec, work.numbers, samples, counts)
 
 
 def _read_from_columns(

@@ -21,15 +21,20 @@ _HEADER_SIZE_BYTES = 2
 
 
 class SplitReader:
-    """Reads one split of one column. The index is in `folder`, and so are the shards unless they are `remote`."""
+    """Reads one split of one column. The shards are in `folder` unless they are `remote`.
 
-    def __init__(self, folder: Path, split_name: str, split: Split, remote: Remote | None = None) -> None:
+    The index is in `folder` too. An unfinished column has none yet, and is read with the `index` that is given.
+    """
+
+    def __init__(
+        self, folder: Path, split_name: str, split: Split, remote: Remote | None = None, index: np.ndarray | None = None
+    ) -> None:
         self.folder = folder
         self.split = split
         self.remote = remote
-        self.index = _memory_map(folder / index_name(split_name))
+        self.index = _memory_map(folder / index_name(split_name)) if index is None else index
         prefixes_path = folder / prefixes_name(split_name)
-        self.prefix_checksums = _memory_map(prefixes_path) if prefixes_path.exists() else None
+        self.prefix_checksums = _memory_map(prefixes_path) if index is None and prefixes_path.exists() else None
         self._shard_paths = {shard.name: str(folder / shard.name) for shard in split.shards}
 
     def read(self, rows: Sequence[int] | np.ndarray, fields: Sequence[str] = ()) -> list[Sample]:

@@ -1,99 +1,269 @@
-"""Takes a teacher's work from a neighbouring cache, where the teacher had the very same inputs.
+"""Makes a reusable column's shards from the outputs that nearby caches have, and has the teacher compute the rest.
 
-A column may hold all its splits, so another test set makes another cache. Its training shards are usually the same.
+Each rank first goes through its shards' records, and looks their keys up in the earlier columns. The ranks then check
+every earlier shard that one of them will read. Only after that does the teacher run.
 """
 
-import os
-import shutil
-from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Any
 
-from dkd.cache.fingerprint import source_key_of
-from dkd.cache.format import FingerprintInputs, Manifest, Shard, read_manifest
+import numpy as np
+
+from dkd.cache.earlier import EarlierSplit, NearbyColumns
+from dkd.cache.format import BUILD, Shard, shard_keys_path
 from dkd.cache.inspection import is_intact
 from dkd.cache.joined import CacheColumns
+from dkd.cache.keys import KEY_TYPE, NOWHERE, KeyTable, key_array, key_rows, locations_in
+from dkd.cache.processing import ShardWork, read_shards
+from dkd.cache.shard import record_numbers
+from dkd.cache.writer import ColumnWriter, ProcessedShard, ShardSpec
+from dkd.distributed.ranks import Ranks
 from dkd.errors import UserError
-from dkd.sdk.teacher import Column
+from dkd.io import digests
+from dkd.reporting.progress import Progress, log
+from dkd.sdk.data import Record
+from dkd.sdk.reuse import ReusingPreprocessor
+from dkd.sdk.teacher import Column, Preprocessor, Sample
+
+ShardId = tuple[int, int]
+"""An earlier shard: the number of its `EarlierSplit`, and its own number in that split."""
+_UNREADABLE = (UserError, OSError, ValueError)
+"""What reading an earlier column raises if it is deleted, finished or damaged meanwhile. Its outputs are then computed."""
 
 
-def neighbours(cache: CacheColumns, names: Collection[str]) -> Iterator[CacheColumns]:
-    """Yields the other caches in the same parent folder that have finished columns of these names."""
-    for folder in sorted(cache.folder.parent.glob("*")):
-        if folder == cache.folder:
-            continue
-        try:
-            manifests = {name: read_manifest(folder / name) for name in names}
-        except (UserError, OSError):  # Most folders are no such cache, and some may be another user's.
-            continue
-        yield CacheColumns(folder, manifests)
+class Reuse:
+    """One rank's part in building a reusable column. Every rank calls each public method but `process_shard`."""
+
+    def __init__(
+        self, column: Column, built: CacheColumns, writer: ColumnWriter, nearby: NearbyColumns, ranks: Ranks
+    ) -> None:
+        assert nearby.identity
+        self.column = column
+        self.built = built
+        self.writer = writer
+        self.ranks = ranks
+        self.identity = nearby.identity
+        self.sources = nearby.splits
+        self.stores_keys = writer.inputs.teacher_identity == self.identity
+        """This is False in a folder that an earlier release began, whose samples may have another form."""
+
+        self.table = KeyTable(np.empty(0, KEY_TYPE))
+        self.is_intact: dict[ShardId, bool] = {}
+        self.totals: Counter[str] = Counter()
+
+    # Before the teacher runs
+
+    def restore_keys(self, finished_specs: list[ShardSpec]) -> None:
+        """Works out the keys of finished shards that have no file of them, as happens in a repair."""
+        if not self.stores_keys:
+            return
+        folder = self.writer.folder
+        specs = self.ranks.on_main(
+            lambda: [spec for spec in finished_specs if not shard_keys_path(folder, spec.name).exists()]
+        )
+        rank_specs = specs[self.ranks.index :: self.ranks.count]
+
+        with self.ranks.together():
+            for work in read_shards(self.column, self.built, rank_specs, self.ranks.device):
+                kept_numbers = set(record_numbers(folder / work.spec.name))
+                numbered_keys = zip(work.numbers, self._keys_of(work), strict=True)
+                kept_keys = [keys for number, keys in numbered_keys if number in kept_numbers]
+                self.writer.store_keys(work.spec.name, key_rows(kept_keys))
+                Progress.moved()
+
+    def find_outputs(self, rank_specs: list[ShardSpec]) -> None:
+        """Finds an intact earlier output, where there is one, for each input of this rank's shards."""
+        if not self.sources:
+            return
+        self.sources = self.ranks.on_main(self._sources_with_keys)
+
+        wanted_keys = bytearray()
+        total_records = sum(spec.records for spec in rank_specs)
+        with self.ranks.together(), Progress("look up", "records", total_records) as progress:
+            for work in read_shards(self.column, self.built, rank_specs, self.ranks.device):
+                wanted_keys += b"".join(chain.from_iterable(self._keys_of(work)))
+                progress.advance(work.spec.records)
+            self.table = KeyTable(np.frombuffer(wanted_keys, KEY_TYPE))
+
+        # Another earlier column may have what a damaged shard had, so the search is repeated without that shard.
+        while not self._check_shards(self._search()):
+            self.table.clear()
+
+    def _sources_with_keys(self) -> list[EarlierSplit]:
+        for number, source in enumerate(self.sources):
+            if source.is_of_other_form:
+                path = self.writer.folder / BUILD / f"earlier-{number}.keys.npy"
+                source.derive_keys(self.column, self.ranks.device, self.identity, path)
+        return self.sources
+
+    def _search(self) -> set[ShardId]:
+        """Fills the table from the shards that are not known to be damaged, and returns those that it points to."""
+        wanted_shards: set[ShardId] = set()
+        for number, source in enumerate(self.sources):
+            shards = source.split.shards
+            sample_counts = [shard.samples for shard in shards]
+            is_usable = [self.is_intact.get((number, index), True) for index in range(len(shards))]
+            with suppress(*_UNREADABLE):
+                is_wanted = self.table.add_source(number, source.keys(), np.repeat(is_usable, sample_counts))
+                for index, wanted_rows in enumerate(np.split(is_wanted, np.cumsum(sample_counts)[:-1])):
+                    if wanted_rows.any():
+                        wanted_shards.add((number, index))
+        return wanted_shards
+
+    def _check_shards(self, wanted_shards: set[ShardId]) -> bool:
+        """Checks each shard that some rank wants, on one rank only, and returns whether all are intact."""
+        ranks = self.ranks
+        unchecked = sorted(wanted_shards.union(*ranks.gather(wanted_shards)) - self.is_intact.keys())
+        rank_shards = unchecked[ranks.index :: ranks.count]
+
+        results = {}
+        with ranks.together(), Progress("check", "earlier shards", len(rank_shards)) as progress:
+            for shard_id in rank_shards:
+                results[shard_id] = self._check_shard(shard_id)
+                progress.advance()
+        for rank_results in ranks.gather(results):
+            self.is_intact |= rank_results
+
+        damaged = [shard_id for shard_id in unchecked if not self.is_intact[shard_id]]
+        for number, index in damaged:
+            source = self.sources[number]
+            log.warning(f"{source.folder / source.split.shards[index].name} is damaged, and so is not reused.")
+        return not damaged
+
+    def _check_shard(self, shard_id: ShardId) -> bool:
+        number, index = shard_id
+        source = self.sources[number]
+        shard: Shard = source.split.shards[index]
+        with suppress(OSError):
+            return is_intact(source.folder / shard.name, shard.sha256)
+        return False
+
+    # Making a shard
+
+    def process_shard(self, work: ShardWork) -> ProcessedShard:
+        counts: Counter[str] = Counter()
+        preprocessor = self._reusing_preprocessor(work)
+        inputs = preprocessor.inputs(work.records) if work.records else []
+        keys = preprocessor.hashed_keys(inputs, self.identity)
+
+        all_keys = list(chain.from_iterable(keys))
+        known_outputs = self._read_outputs(work.spec, all_keys, preprocessor)
+        samples = preprocessor.complete(work.records, inputs, keys, known_outputs, counts) if work.records else []
+
+        computed_count = len(set(all_keys)) - len(known_outputs)
+        self.totals.update(computed=computed_count, reused=len(all_keys) - computed_count)
+        kept_keys = [record_keys for record_keys, sample in zip(keys, samples, strict=True) if sample]
+        stored_keys = key_rows(kept_keys) if self.stores_keys else None
+        return ProcessedShard(work.spec, work.numbers, samples, counts, stored_keys)
+
+    def _read_outputs(
+        self, spec: ShardSpec, keys: list[bytes], preprocessor: ReusingPreprocessor[Any, Any]
+    ) -> dict[bytes, Any]:
+        """Returns the earlier output for each of a shard's keys that has one."""
+        locations = self._locate(spec, key_array(keys))
+        outputs = {}
+        for number in np.unique(locations["source"]).tolist():
+            if number == NOWHERE:
+                continue
+            source = self.sources[number]
+            indices = np.flatnonzero(locations["source"] == number)
+            rows = np.unique(locations["row"][indices]).tolist()
+            try:
+                samples = source.reader().read(rows, source.split.fields)
+            except _UNREADABLE:
+                continue
+
+            outputs_of = self._other_forms.get(number, preprocessor.outputs)
+            outputs_by_row = {row: outputs_of(sample) for row, sample in zip(rows, samples, strict=True)}
+            for index, (_, row, position) in zip(indices.tolist(), locations[indices].tolist(), strict=True):
+                outputs.setdefault(keys[index], outputs_by_row[row][position])
+            Progress.moved()
+        return outputs
+
+    def _locate(self, spec: ShardSpec, keys: np.ndarray) -> np.ndarray:
+        """Returns the `LOCATION` of each of a shard's keys.
+
+        An earlier shard of the same name and keys is preferred, so that the new one has its bytes and can be linked.
+        The table may point to an equal input in another shard, whose output can differ in its last digit.
+        """
+        for number, source in enumerate(self.sources):
+            names = [shard.name for shard in source.split.shards]
+            if spec.name not in names:
+                continue
+            index = names.index(spec.name)
+            first_row = sum(shard.samples for shard in source.split.shards[:index])
+            last_row = first_row + source.split.shards[index].samples
+
+            with suppress(*_UNREADABLE):
+                shard_keys = _keys_of_rows(source.keys(), first_row, last_row)
+                is_same = np.array_equal(shard_keys["key"], keys)
+                if is_same and (self.is_intact.get((number, index)) or self._check_shard((number, index))):
+                    return locations_in(number, shard_keys)
+        return self.table.find(keys)
+
+    @cached_property
+    def _other_forms(self) -> dict[int, Callable[[Sample], Sequence[Any]]]:
+        """What reads the outputs from a sample, for each source that has another form than today's."""
+        readers = {}
+        for number, source in enumerate(self.sources):
+            if source.is_of_other_form and source.column:
+                earlier_outputs = self.column.earlier_outputs(source.column, self.ranks.device)
+                if not earlier_outputs:
+                    raise UserError(f"A model changed while {self.writer.folder} was written. Run the command again.")
+                readers[number] = earlier_outputs.outputs
+        return readers
+
+    def _keys_of(self, work: ShardWork) -> list[list[bytes]]:
+        preprocessor = self._reusing_preprocessor(work)
+        return preprocessor.hashed_keys(preprocessor.inputs(work.records), self.identity) if work.records else []
+
+    def _reusing_preprocessor(self, work: ShardWork) -> ReusingPreprocessor[Any, Any]:
+        if isinstance(work.preprocessor, ReusingPreprocessor):
+            return work.preprocessor
+        manifests = self.built.manifests
+        assets = [manifests[self.built.holder_of(name)].asset_checksums() for name in self.column.needs_assets_of]
+        return _WholeRecords(work.preprocessor, context=digests.of_values([work.spec.split, assets]))
+
+    def log_totals(self) -> None:
+        totals = sum(self.ranks.gather(self.totals), Counter[str]())
+        if totals:
+            log.info(f"{self.column.name or 'cache'}: reused {totals['reused']:,}, computed {totals['computed']:,}")
 
 
-def have_same_split(
-    cache: CacheColumns, other: CacheColumns, split: str, names: Iterable[str], names_with_assets: Iterable[str]
-) -> bool:
-    """Returns whether two caches have the same content for one split.
-
-    The columns in `names` must have equal shards in `split`, and those in `names_with_assets` must have equal assets.
-    """
-    for name in names:
-        if _shard_checksums(cache.manifests[name], split) != _shard_checksums(other.manifests[name], split):
-            return False
-    return all(
-        cache.manifests[name].asset_checksums() == other.manifests[name].asset_checksums() for name in names_with_assets
-    )
+def _keys_of_rows(stored_keys: np.ndarray, first_row: int, last_row: int) -> np.ndarray:
+    """Returns the keys of the samples from `first_row` up to `last_row`. It reads only those from a mapped file."""
+    # `np.searchsorted` would first copy the whole field.
+    rows = stored_keys["row"]
+    return stored_keys[bisect_left(rows, first_row) : bisect_left(rows, last_row)]
 
 
-def _shard_checksums(manifest: Manifest, split: str) -> list[str] | None:
-    if split not in manifest.splits:
-        return None
-    return [shard.sha256 for shard in manifest.splits[split].shards]
+@dataclass(frozen=True)
+class _WholeRecords(ReusingPreprocessor[Record, Sample | None]):
+    """Lets a plain preprocessor's work be reused: its input is a whole record, and its output a whole sample."""
 
+    preprocessor: Preprocessor
+    context: str
+    """A digest of the split's name and of the assets, since the preprocessor was made for those."""
 
-def take_shards(column: Column, wanted: FingerprintInputs, cache: CacheColumns) -> list[Shard]:
-    """Links the shards that need not be computed again into the column's folder, and returns their receipts.
+    def inputs(self, records: Sequence[Record]) -> list[list[Record]]:
+        return [[record] for record in records]
 
-    They come from the first cache beside `cache` that ran the column with the `wanted` inputs on the same records. A
-    split can be taken even if the two caches differ in their other splits.
-    """
-    if not column.is_reusable:
-        return []
+    def key(self, teacher_input: Record) -> object:
+        return [self.context, teacher_input]
 
-    for neighbour in neighbours(cache, [*column.needs, column.name]):
-        manifest = neighbour.manifests[column.name]
-        if not _are_same_but_for_needs(column, manifest.ingredients, wanted):
-            continue
+    def compute(self, inputs: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
+        return self.preprocessor.process(inputs, counts)
 
-        shards = []
-        for split_name, split in manifest.splits.items():
-            if have_same_split(cache, neighbour, split_name, column.needs, column.needs_assets_of):
-                shards += split.shards
-        if not shards:
-            continue
+    def samples(
+        self, records: Sequence[Record], outputs: Sequence[Sequence[Sample | None]], counts: Counter[str]
+    ) -> list[Sample | None]:
+        return [record_outputs[0] for record_outputs in outputs]
 
-        source_folder = neighbour.folder / column.name
-        intact_shards = [shard for shard in shards if is_intact(source_folder / shard.name, shard.sha256)]
-        for shard in intact_shards:
-            link_or_copy(source_folder / shard.name, cache.folder / column.name / shard.name)
-        return intact_shards
-    return []
-
-
-def _are_same_but_for_needs(column: Column, stored: FingerprintInputs, wanted: FingerprintInputs) -> bool:
-    """Returns whether the inputs differ only in the fingerprints of the columns that `column` needs."""
-    needed_keys = {source_key_of(name) for name in column.needs}
-    stored_digests = {key: source.digest for key, source in stored.sources.items() if key not in needed_keys}
-    wanted_digests = {key: source.digest for key, source in wanted.sources.items() if key not in needed_keys}
-    return (
-        stored.settings == wanted.settings
-        and stored_digests == wanted_digests
-        and stored.format_version == wanted.format_version
-    )
-
-
-def link_or_copy(source: str | Path, target: str | Path) -> None:
-    """Hard-links a file, or copies it where that fails. Sharing is safe, since dkd never writes into its files."""
-    Path(target).unlink(missing_ok=True)
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
+    def outputs(self, sample: Sample) -> list[Sample | None]:
+        return [sample]

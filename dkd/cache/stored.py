@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from dkd.cache.format import ASSETS, MANIFEST, Manifest, read_manifest, stored_inputs
+from dkd.cache.format import ASSETS, MANIFEST, REVISION, Manifest, read_manifest, stored_inputs
 from dkd.cache.joined import CacheColumns, JoinedReader
 from dkd.io import digests
 from dkd.io.digests import Source
@@ -50,13 +51,37 @@ class ColumnView(StoredColumn):
         return inputs.sources if inputs else {}
 
     @property
+    def settings(self) -> dict[str, Any]:
+        return self._manifest().ingredients.settings
+
+    @property
+    def splits(self) -> dict[str, list[str]]:
+        return {name: split.fields for name, split in self._manifest().splits.items()}
+
+    @property
+    def format_version(self) -> int:
+        return self._manifest().ingredients.format_version
+
+    @property
+    def predates_fault_checks(self) -> bool:
+        return self._manifest().ingredients.revision < REVISION
+
+    @property
+    def needed(self) -> dict[str, StoredColumn]:
+        return {name: ColumnView(self.cache, self.cache.holder_of(name)) for name in self.joined_with}
+
+    @property
     def content_digest(self) -> str:
         return digests.of_values(shard.sha256 for shard in self._manifest().shards())
 
     def records(self, split: str, arrays: Sequence[str] = ()) -> Iterator[Record]:
         self._refuse_unfinished()
-        fields: dict[str, Sequence[str]] = dict.fromkeys(self.joined_with, ())
-        fields[self.name] = arrays
+        fields: dict[str, Sequence[str]] = {}
+        own_arrays = list(arrays)
+        for name, column in self.needed.items():
+            fields[name] = [array for array in own_arrays if array in column.splits[split]]
+            own_arrays = [array for array in own_arrays if array not in fields[name]]
+        fields[self.name] = own_arrays
         return JoinedReader(self.cache, split, fields).stream(_RECORDS_PER_READ)
 
     def _manifest(self) -> Manifest:

@@ -4,9 +4,11 @@ A finished shard has a receipt with its checksum, in `build/` or in the manifest
 that has no receipt or does not match it, so building, resuming and repairing are the same work.
 """
 
+import os
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,16 +27,19 @@ from dkd.cache.format import (
     Split,
     Started,
     index_name,
+    keys_name,
     prefixes_name,
     receipt_path,
     shard_index_path,
+    shard_keys_path,
     shard_prefixes_path,
 )
 from dkd.cache.inspection import is_intact
 from dkd.cache.shard import index_rows, prefix_checksums, write_shard
 from dkd.errors import UserError
 from dkd.io import digests
-from dkd.io.storage import apply_default_permissions, atomic_write, discard_folder, write_text_atomically
+from dkd.io.digests import Source
+from dkd.io.storage import apply_default_permissions, atomic_write, discard_folder, scratch_path, write_text_atomically
 from dkd.sdk.teacher import Sample
 
 
@@ -68,6 +73,8 @@ class ProcessedShard:
     """The index of each sample's record in the corpus."""
     samples: list[Sample | None]
     counts: Counter[str]
+    keys: np.ndarray | None = None
+    """The keys of the teacher's inputs, as `key_rows` gives them, if the column stores keys."""
 
 
 @dataclass(frozen=True)
@@ -128,8 +135,11 @@ class ColumnWriter:
         # The manifest is deleted last, since it is the only record of the finished shards until they have receipts.
         (self.folder / MANIFEST).unlink(missing_ok=True)
 
-    def store(self, processed: ProcessedShard) -> None:
-        """Writes a shard, then its rows of the indexes, and last its receipt."""
+    def store(self, processed: ProcessedShard, earlier_shards: Mapping[str, Sequence[Path]]) -> None:
+        """Writes a shard, then its rows of the indexes, and last its receipt.
+
+        `earlier_shards` has nearby caches' shards by checksum. If one has the same bytes, a link to it is kept.
+        """
         name = processed.spec.name
         path = self.folder / name
         float_dtype = self.inputs.settings["cache.dtype"]
@@ -141,7 +151,20 @@ class ColumnWriter:
             rows = index_rows(path, processed.spec.shard_number)
             _save_concatenated([rows], shard_index_path(self.folder, name))
             _save_concatenated([prefix_checksums(path, rows)], shard_prefixes_path(self.folder, name))
+        self.store_keys(name, processed.keys)
+
+        for earlier_path in earlier_shards.get(shard.sha256, ()):
+            if _replace_with_link(path, earlier_path, shard.sha256):
+                break
         self.add_receipts([shard])
+
+    def store_keys(self, shard_name: str, keys: np.ndarray | None) -> None:
+        """Writes a shard's keys. Given None, it deletes any that an earlier attempt at the shard left."""
+        path = shard_keys_path(self.folder, shard_name)
+        if keys is None:
+            path.unlink(missing_ok=True)
+        else:
+            _save_concatenated([keys], path)
 
     def add_receipts(self, shards: Iterable[Shard]) -> None:
         for shard in shards:
@@ -151,6 +174,11 @@ class ColumnWriter:
         """Makes the next job write every shard again."""
         for path in self._receipt_paths():
             path.unlink()
+
+    def mark_stale(self, cause: str) -> None:
+        """Keeps any job from finishing the column, whose outputs can then only be reused. `cause` is a noun phrase."""
+        inputs = self.inputs.model_copy(update={"sources": self.inputs.sources | {cause: Source("")}})
+        Started(format_version=inputs.format_version, ingredients=inputs).write(self.folder / STARTED)
 
     def read_splits(self, specs: list[ShardSpec]) -> dict[str, Split]:
         """Describes each split from its shards' receipts, once all the shards are written."""
@@ -166,6 +194,7 @@ class ColumnWriter:
         for name, split in splits.items():
             self._write_indexes(name, split)
             paths += [self.folder / index_name(name), self.folder / prefixes_name(name)]
+            paths += self._write_keys(name, split)
 
         manifest = Manifest(
             format_version=self.inputs.format_version,
@@ -196,8 +225,36 @@ class ColumnWriter:
         _save_concatenated(index_blocks, self.folder / index_name(split_name))
         _save_concatenated(prefix_blocks, self.folder / prefixes_name(split_name))
 
+    def _write_keys(self, split_name: str, split: Split) -> list[Path]:
+        """Joins the shards' keys, and returns the file. A split whose shards have no keys gets none."""
+        blocks = []
+        first_row = 0
+        for shard in split.shards:
+            path = shard_keys_path(self.folder, shard.name)
+            if path.exists():
+                keys = np.load(path)
+                keys["row"] += first_row
+                blocks.append(keys)
+            first_row += shard.samples
+
+        if not blocks:
+            return []
+        _save_concatenated(blocks, self.folder / keys_name(split_name))
+        return [self.folder / keys_name(split_name)]
+
     def _receipt_paths(self) -> list[Path]:
         return sorted((self.folder / BUILD).glob(RECEIPTS))
+
+
+def _replace_with_link(path: Path, earlier_path: Path, sha256: str) -> bool:
+    """Makes `path` a hard link to `earlier_path` if that has this checksum, and returns whether it did."""
+    with suppress(OSError):  # The earlier file may be on another disk, another user's, or just deleted.
+        if is_intact(earlier_path, sha256):
+            link = scratch_path(path)
+            os.link(earlier_path, link)
+            link.replace(path)
+            return True
+    return False
 
 
 def _save_concatenated(blocks: list[np.ndarray], path: Path) -> None:

@@ -90,6 +90,8 @@ class Cache(Section):
     """The type that the teacher's outputs are stored in: `float16` or `float32`."""
     shard_size: Count = 1000
     """The number of records that go into each shard."""
+    reuse: bool = True
+    """Whether to take the teacher's outputs from nearby caches, for the inputs that those have too."""
     device_map: Literal["auto", "sequential"] | None = None
     """Spreads the teacher over a node's GPUs, then the host's memory and the disk: `auto` (evenly) or `sequential`."""
     max_gpu_memory: Bytes | None = None
@@ -266,6 +268,7 @@ _ENVIRONMENT_KEYS = frozenset(
         "data.root",
         "cache.dir",
         "cache.stage",
+        "cache.reuse",
         "cache.device_map",
         "cache.max_gpu_memory",
         "cache.max_host_memory",

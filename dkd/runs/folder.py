@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from dkd.cache.joined import has_same_corpus_and_teacher
 from dkd.cache.layout import resolved_recipe
-from dkd.cache.reuse import link_or_copy
+from dkd.cache.neighbours import link_or_copy
 from dkd.config import moved
 from dkd.config.files import to_yaml
 from dkd.config.recipe import ENDING_KEYS, Recipe

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from dkd.sdk.stored_column import StoredColumn
+
 
 class ColumnOptions:
     """The attributes of a `Column` that tune how the cache job treats it. Most columns leave them as they are."""
@@ -15,9 +17,15 @@ class ColumnOptions:
     needs_numbers: bool = False
     """Whether each record from the columns in `needs` gets the key `number`: its index in the corpus, from 0."""
     is_reusable: bool = False
-    """Whether a split's shards may be taken from a neighbouring cache, in place of being computed.
+    """Whether the job takes outputs from nearby columns that have the same `teacher_identity`.
 
-    They are taken if the column there has the same settings and sources, and read just the same bytes of that split.
+    A plain `Preprocessor` is then given only the records that none of them has in the same split. A
+    `ReusingPreprocessor` says for itself which part of a record the teacher reads.
     """
     needs_assets_of: Sequence[str] = ()
-    """The earlier columns whose assets shape this one. A reusable column is reused only if those are the same too."""
+    """The earlier columns whose assets shape this one. A plain `Preprocessor`'s samples are reused only with those."""
+    earlier_columns: Sequence[StoredColumn] = ()
+    """The finished columns nearby that outputs may be taken from, which the job sets before it calls `scan`.
+
+    `scan` and `check` can learn from them what they would otherwise run the teacher to find out.
+    """

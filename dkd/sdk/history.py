@@ -4,13 +4,29 @@
 when you release a change to a task whose caches users already have. `dkd/cache/upgrade.py` acts on them.
 """
 
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from dkd.sdk.stored_column import Fault, StoredColumn
+
+
+class EarlierOutputs(ABC):
+    """Reads a stored column of another form as today's `ReusingPreprocessor` would have stored it."""
+
+    @abstractmethod
+    def keys(self, split: str) -> Iterable[Sequence[object]]:
+        """Yields, for each stored sample of a split in order, the `key` of each input that the sample answers.
+
+        A key of None stands for an output that must not be reused. A split that has no use yields nothing.
+        """
+
+    @abstractmethod
+    def outputs(self, sample: Any) -> Sequence[Any]:
+        """Returns a stored `Sample`'s outputs in today's form, one for each of its keys."""
 
 
 class ColumnHistory:
@@ -50,6 +66,14 @@ class ColumnHistory:
         """Searches a finished folder that an earlier release of dkd wrote for something that the release got wrong.
 
         The search may be slow, since each machine remembers the columns in which nothing was found.
+        """
+        return None
+
+    def earlier_outputs(self, stored: StoredColumn, device: torch.device) -> EarlierOutputs | None:
+        """Returns a reader of a nearby column's outputs, if they are what this column's teacher gives on this device.
+
+        It is asked about every finished column that is not marked with this one's `teacher_identity`, whatever its task
+        or release. So look at `stored.name` first, and then at its settings and sources.
         """
         return None
 

@@ -11,6 +11,9 @@ from dkd.io.digests import Source
 class StoredColumn(ABC):
     """A read-only view of a column's folder. `open_column` returns one, and `find_fault` is given one."""
 
+    name: str
+    """The column's name in its cache. It is empty for a folder that was opened by itself, or is a whole cache."""
+
     @property
     @abstractmethod
     def is_finished(self) -> bool:
@@ -28,6 +31,31 @@ class StoredColumn(ABC):
 
     @property
     @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """The settings that the finished column was made with."""
+
+    @property
+    @abstractmethod
+    def splits(self) -> dict[str, list[str]]:
+        """The names of the arrays in each split of the finished column."""
+
+    @property
+    @abstractmethod
+    def format_version(self) -> int:
+        """What `Column.format_version` was when the finished column was begun."""
+
+    @property
+    @abstractmethod
+    def predates_fault_checks(self) -> bool:
+        """Whether dkd 0.2 or earlier wrote the finished column, so that it may have what `find_fault` looks for."""
+
+    @property
+    @abstractmethod
+    def needed(self) -> dict[str, "StoredColumn"]:
+        """The columns that this one was made from, by name. Only `find_fault` and `earlier_outputs` are given them."""
+
+    @property
+    @abstractmethod
     def content_digest(self) -> str:
         """A digest of the bytes of every shard, for the `sources` of a column that is made from this one."""
 
@@ -35,7 +63,7 @@ class StoredColumn(ABC):
     def records(self, split: str, arrays: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
         """Streams a split's records in order, each with the named `arrays` among its keys.
 
-        In `find_fault`, a record also has the keys of the columns that this column needs.
+        A record also has the keys of the `needed` columns, and `arrays` may name theirs.
         """
 
 

@@ -11,7 +11,8 @@ A `TeacherSpec` lists a recipe's columns. To build one, the cache job:
 3. divides the records into shards, and the shards among its processes;
 4. passes each shard's records to the column's `preprocessor`, and stores the samples that come back.
 
-A column is single-device code. The job sees to several processes, resuming after a kill, and repairing damage.
+A column is single-device code. The job sees to several processes, resuming after a kill, and repairing damage. If the
+column `is_reusable`, the job also takes every output that a nearby cache has, as `reuse.py` describes.
 """
 
 import json
@@ -133,6 +134,16 @@ class Column(ColumnOptions, ColumnHistory, ABC):
 
         It is called only in a process that has shards of the split to write.
         """
+
+    def teacher_identity(self, device: torch.device) -> object:
+        """Returns all that shapes an output of a column that `is_reusable`, apart from the output's own input.
+
+        That is the teacher's digest, its settings, and a name for the form of the outputs. It must fit in JSON. The
+        default suits a column that has `needs`. One that reads the corpus overrides it, to leave out the corpus's
+        files, and any setting that only selects records.
+        """
+        source_digests = {key: source.digest for key, source in self.sources(required=True).items()}
+        return [self.name, self.format_version(), self.settings(), source_digests]
 
     def read(self, split: str) -> Iterator[Record]:
         """Streams a split's records, always in the same order. Only a column with no `needs` implements it."""
