@@ -9,7 +9,7 @@ from dkd.sdk.reuse import KEY_BYTES
 
 KEY_TYPE = np.dtype(f"S{KEY_BYTES}")
 STORED_KEY = np.dtype([("key", KEY_TYPE), ("row", "<u4"), ("position", "<u4")])
-"""A row of `SPLIT.keys.npy`: an input's key, its sample's row in the index, and its position among that one's inputs."""
+"""A row of `SPLIT.keys.npy`: an input's key, its sample's row in the index, and its position in that sample."""
 LOCATION = np.dtype([("source", "<i4"), ("row", "<u4"), ("position", "<u4")])
 """Where an output is: the number of an earlier split, or `NOWHERE`, and then the row and position there."""
 NOWHERE = -1

@@ -34,7 +34,7 @@ from dkd.sdk.teacher import Column, Preprocessor, Sample
 ShardId = tuple[int, int]
 """An earlier shard: the number of its `EarlierSplit`, and its own number in that split."""
 _UNREADABLE = (UserError, OSError, ValueError)
-"""What reading an earlier column raises if it is deleted, finished or damaged meanwhile. Its outputs are then computed."""
+"""Reading an earlier column raises these if it is deleted or damaged meanwhile. Its outputs are then computed."""
 
 
 class Reuse:

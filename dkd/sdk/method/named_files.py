@@ -15,19 +15,31 @@ _OTHER_MEDIA_SUFFIXES = (".npy", ".npz", ".pt", ".safetensors", ".h5", ".dcm", "
 _MAX_PATH_LENGTH = 4096
 
 
-def digest_of_named_files(rows: Iterable[Any], folders: Iterable[Path]) -> str | None:
-    """Returns the digest of the contents of the files that the rows name, or None if they name none.
+class FileFinder:
+    """Finds the files that a row names.
 
     A row names a file by its path, or a file in the `folders` by the end of its path. An image, a sound, a video or an
     array may also be named without its extension.
     """
-    files_by_name = _index_by_name(folders)
-    mentions: dict[Path, str] = {}
-    for row in rows:
+
+    def __init__(self, folders: Iterable[Path]) -> None:
+        self.files_by_name = _index_by_name(folders)
+
+    def files_named_in(self, row: Any) -> Iterator[tuple[Path, str]]:
+        """Yields each file, with the text that names it."""
         for text in _texts_in(row):
             mention = text.replace("\\", "/").strip()
-            for path in _files_meant_by(mention, files_by_name):
-                mentions.setdefault(path, mention)
+            for path in _files_meant_by(mention, self.files_by_name):
+                yield path, mention
+
+
+def digest_of_named_files(rows: Iterable[Any], folders: Iterable[Path]) -> str | None:
+    """Returns the digest of the contents of the files that the rows name, or None if they name none."""
+    finder = FileFinder(folders)
+    mentions: dict[Path, str] = {}
+    for row in rows:
+        for path, mention in finder.files_named_in(row):
+            mentions.setdefault(path, mention)
     return _digest_contents(mentions)
 
 

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -16,17 +17,16 @@ import torch
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.io.digests import Source
-from dkd.reporting.progress import Progress
 from dkd.sdk.data import Record
+from dkd.sdk.history import EarlierOutputs
 from dkd.sdk.method.data import RECORD_KEY, MethodData
-from dkd.sdk.method.hooks import Hooks, Tensors
-from dkd.sdk.method.named_files import digest_of_files, digest_of_named_files
+from dkd.sdk.method.hooks import Hooks
+from dkd.sdk.method.named_files import FileFinder, digest_of_files, digest_of_named_files
 from dkd.sdk.method.recipe import Teacher
+from dkd.sdk.method.teaching import FILES_KEY, Arrays, StoredTeacherOutputs, TeacherRunner
 from dkd.sdk.models import hub
-from dkd.sdk.models.loading import onto
 from dkd.sdk.stored_column import Fault, StoredColumn
 from dkd.sdk.teacher import Assets, Column, Preprocessor, RecordsColumn, Sample, SplitStats, TeacherSpec
-from dkd.weights import placement
 
 TEACHER_COLUMN = "teacher"
 WIDTHS_FILE = "widths.json"
@@ -37,6 +37,10 @@ _ALWAYS_FINGERPRINTED = frozenset({"batch_size"})
 
 Never add to them, or existing caches would become stale. A key that is added later counts only where it is set.
 """
+_KEYS_THAT_SHAPE_NO_OUTPUT = frozenset(
+    {"data.train", "data.validation", "data.test", "teacher.batch_size", "cache.dtype", "cache.shard_size"}
+)
+"""These are in a stored column's settings, but a record's outputs are the same whatever they are."""
 
 
 class MethodTeacher(TeacherSpec):
@@ -70,10 +74,11 @@ class MethodTeacher(TeacherSpec):
 
 
 @dataclass
-class TeacherColumn(Column, Preprocessor):
+class TeacherColumn(Column):
     """Stores each training record with the outputs that `teach` returns for it."""
 
     name = TEACHER_COLUMN
+    is_reusable = True
 
     method: Hooks
     data: MethodData
@@ -120,37 +125,63 @@ class TeacherColumn(Column, Preprocessor):
         if files_digest or not required:
             sources[_NAMED_FILES] = Source(files_digest)
 
-        model_name = self.method.recipe.teacher.model
-        sources["teacher.model"] = hub.source(model_name, required=required, tokenizer=False, other_files=True)
+        sources["teacher.model"] = self._teacher_source(required=required)
         return sources
+
+    def _teacher_source(self, *, required: bool) -> Source:
+        return hub.source(self.method.recipe.teacher.model, required=required, tokenizer=False, other_files=True)
+
+    def teacher_identity(self, device: torch.device) -> object:
+        return [self.name, _shaping_outputs(self.settings()), self._teacher_source(required=True).digest]
+
+    def earlier_outputs(self, stored: StoredColumn, device: torch.device) -> EarlierOutputs | None:
+        """Accepts a column of the same teacher from before keys were stored, or before the method gained a setting."""
+        # Format 1 had the column in the cache's root folder. No column holds the files that its rows named.
+        if stored.name not in (self.name, "") or _NAMED_FILES in stored.sources:
+            return None
+
+        stored_settings = _shaping_outputs(stored.settings)
+        settings = _shaping_outputs(self.settings())
+        for key in self.optional_settings() - stored_settings.keys():
+            settings.pop(key, None)
+        if settings != stored_settings or "teacher.model" not in stored.sources:
+            return None
+
+        teacher_digests = hub.digests_across_releases(lambda: self._teacher_source(required=True).digest)
+        return StoredTeacherOutputs(stored) if stored.sources["teacher.model"].digest in teacher_digests else None
 
     def _digest_of_input_files(self) -> str | None:
         """Returns a digest of the files that the teacher reads for the training rows, or None if there are none."""
-        declares_its_files = type(self.method).input_files is not Hooks.input_files
-        if declares_its_files:
-            return digest_of_files(self._declared_files())
+        split = self.data.splits.train
+        if self._declares_its_files:
+            records = self.data.read(split)
+            return digest_of_files(path for record in records for path in self._declared_files(record))
+        rows = (row for row, _ in self.data.rows(split))
+        return digest_of_named_files(rows, self._data_folders())
 
-        # A `data.*` key of the method's own may name a folder of images outside `data.root`.
+    @property
+    def _declares_its_files(self) -> bool:
+        return type(self.method).input_files is not Hooks.input_files
+
+    def _declared_files(self, record: Record) -> list[Path]:
+        return [Path(path) for path in self.method.input_files(record[RECORD_KEY]) or ()]
+
+    def _data_folders(self) -> list[Path]:
+        """Returns `data.root`, and any other folder that a `data.*` key of the method's own names, as for images."""
         folders = []
         for _, value in self.method.recipe.data:
             is_path = isinstance(value, Path) or (isinstance(value, str) and "/" in value)
             if is_path and Path(value).is_dir():
                 folders.append(Path(value))
-        rows = (row for row, _ in self.data.rows(self.data.splits.train))
-        return digest_of_named_files(rows, folders)
-
-    def _declared_files(self) -> Iterator[Path]:
-        for record in self.read(self.data.splits.train):
-            yield from self.method.input_files(record[RECORD_KEY]) or ()
+        return folders
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
-        """Counts the training records, and runs the teacher on one batch to learn its outputs' widths and sizes."""
+        """Counts the training records, and learns the widths and sizes of the teacher's outputs from a few."""
         self.data.check_evaluated()
         split = self.data.splits.train
-        record_sizes = np.fromiter((len(json.dumps(record)) for record in self.read(split)), np.int64)
+        record_sizes = np.fromiter((len(json.dumps(record)) for record in self.data.read(split)), np.int64)
 
-        first_batch = list(islice(self.read(split), self.method.recipe.teacher.batch_size))
-        outputs = self._run_teacher(first_batch, Counter())
+        outputs = self._some_outputs()
         # An output's width is the size of its last dimension. A scalar counts as 1.
         widths = {name: array.shape[-1] if array.ndim else 1 for name, array in outputs[0].items()}
         (assets[self.name] / WIDTHS_FILE).write_text(json.dumps(widths))
@@ -160,7 +191,20 @@ class TeacherColumn(Column, Preprocessor):
         # A sample's members are its JSON record, and one array for each output.
         return {split: SplitStats(records=len(record_sizes), members=1 + len(widths), payload_bytes=payload_bytes)}
 
-    def _stored_bytes(self, arrays: dict[str, np.ndarray]) -> int:
+    def _some_outputs(self) -> list[Arrays]:
+        """Returns one batch of the teacher's outputs. The teacher runs only if no earlier column has any."""
+        batch_size = self.method.recipe.teacher.batch_size
+        for stored in self.earlier_columns:
+            split = stored.settings["data.train"]
+            names = stored.splits[split]
+            with suppress(UserError):  # The first shard is damaged.
+                records = islice(stored.records(split, names), batch_size)
+                return [{name: record[name] for name in names} for record in records]
+
+        first_batch = list(islice(self.data.read(self.data.splits.train), batch_size))
+        return self._runner.compute(first_batch, Counter())
+
+    def _stored_bytes(self, arrays: Arrays) -> int:
         """Returns the bytes that one record's outputs take in a shard, once each is cast to its stored type."""
         total = 0
         for name, array in arrays.items():
@@ -170,53 +214,31 @@ class TeacherColumn(Column, Preprocessor):
         return total
 
     def read(self, split: str) -> Iterator[Record]:
-        return self.data.read(split)
+        """Streams the records, each with the files that the teacher may read for it."""
+        if self._declares_its_files:
+            for record in self.data.read(split):
+                yield record | {FILES_KEY: [path for path in self._declared_files(record) if path.is_file()]}
+            return
+
+        finder = FileFinder(self._data_folders())
+        for (row, _), record in zip(self.data.rows(split), self.data.read(split), strict=True):
+            # The method's `record` may turn a cell into a path, or a path into something else.
+            named_files = finder.files_named_in([row, record[RECORD_KEY]])
+            yield record | {FILES_KEY: list(dict.fromkeys(path for path, _ in named_files))}
 
     def find_fault(self, stored: StoredColumn) -> Fault | None:
         return self.data.find_fault(self.data.splits.train, stored)
 
     @cached_property
-    def _teacher(self) -> torch.nn.Module:
-        device = placement.teacher_device()
-        with onto(device):
-            return placement.place(self.method.teacher(), device).eval()
+    def _runner(self) -> TeacherRunner:
+        return TeacherRunner(self.method)
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
-        return self
-
-    def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
-        batch_size = self.method.recipe.teacher.batch_size
-        outputs = []
-        for start in range(0, len(records), batch_size):
-            outputs += self._run_teacher(records[start : start + batch_size], counts)
-            Progress.moved()
-        # Each sample is one example. `TokensColumn` stores its number of tokens, if that is needed.
-        return [Sample(record, arrays, lengths=(1,)) for record, arrays in zip(records, outputs, strict=True)]
-
-    def _run_teacher(self, records: Sequence[Record], counts: Counter[str]) -> list[dict[str, np.ndarray]]:
-        """Calls `teach`, checks the names of its outputs, and returns each record's outputs as NumPy arrays."""
-        teacher = self._teacher  # It must load outside inference mode.
-        with torch.inference_mode():
-            teacher_outputs = self.method.teach(teacher, [record[RECORD_KEY] for record in records], counts)
-
-        output_names = teacher_outputs[0].keys()
-        for name in output_names:
-            if not name.isidentifier() or name != name.lower():
-                raise UserError(f"`teach` names an output {name!r}. A shard takes lower-case letters, digits and _.")
-        unknown_names = self.dtypes.keys() - output_names
-        if unknown_names:
-            raise UserError(f"`output_types` has {min(unknown_names)}, which `teach` does not give. Check its name.")
-
-        return [_to_numpy(tensors) for tensors in teacher_outputs]
+        return self._runner
 
 
-def _to_numpy(tensors: Tensors) -> dict[str, np.ndarray]:
-    arrays = {}
-    for name, tensor in tensors.items():
-        if tensor.dtype == torch.bfloat16:
-            tensor = tensor.float()  # NumPy has no bfloat16.
-        arrays[name] = tensor.cpu().numpy()
-    return arrays
+def _shaping_outputs(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in _KEYS_THAT_SHAPE_NO_OUTPUT}
 
 
 @dataclass

@@ -36,6 +36,7 @@ class TaggerTeacher(api.TeacherSpec):
 @dataclass
 class LogitsColumn(api.Column):
     name = "logits"
+    is_reusable = True
 
     recipe: Recipe
     data: api.DataSpec
@@ -46,6 +47,10 @@ class LogitsColumn(api.Column):
     def sources(self, *, required: bool) -> dict[str, api.Source]:
         teacher = api.source_of_model(self.recipe.teacher.model, required=required)
         return {"teacher.model": teacher, **self.data.sources("train", required=required)}
+
+    def teacher_identity(self, device: torch.device) -> object:
+        """Leaves out the corpus, so that after an edit the teacher reads only the new sentences."""
+        return [self.name, api.source_of_model(self.recipe.teacher.model, required=True).digest]
 
     def read(self, split: str) -> Iterator[api.Record]:
         return self.data.read(split)
