@@ -5,7 +5,8 @@ Shard k of a split holds the corpus's records from k × `cache.shard_size` on, i
 
 import tarfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from itertools import groupby, islice
 from typing import NamedTuple
 
@@ -25,8 +26,8 @@ _TAR_BYTES_PER_MEMBER = 1.5 * tarfile.BLOCKSIZE
 
 
 class _ShardRecords(NamedTuple):
-    numbers: Sequence[int]
-    """The index of each record in the corpus."""
+    read_numbers: Callable[[], Sequence[int]]
+    """Returns the index of each record in the corpus. That may parse a whole shard, so it waits until it is needed."""
     records: list[Record]
 
 
@@ -34,8 +35,8 @@ class ShardWork(NamedTuple):
     """One shard's records, and what turns them into samples."""
 
     spec: ShardSpec
-    numbers: Sequence[int]
-    """The index of each record in the corpus."""
+    read_numbers: Callable[[], Sequence[int]]
+    """Returns the index of each record in the corpus. That may parse a whole shard, so it waits until it is needed."""
     records: list[Record]
     preprocessor: Preprocessor
 
@@ -82,14 +83,14 @@ def read_shards(
             shard_inputs = _read_from_corpus(column, assets, split, split_specs)
 
         for spec, inputs in zip(split_specs, shard_inputs, strict=True):
-            yield ShardWork(spec, inputs.numbers, inputs.records, preprocessor)
+            yield ShardWork(spec, inputs.read_numbers, inputs.records, preprocessor)
 
 
 def process_shard(work: ShardWork) -> ProcessedShard:
     """Computes all of a shard's samples."""
     counts: Counter[str] = Counter()
     samples = work.preprocessor.process(work.records, counts) if work.records else []
-    return ProcessedShard(work.spec, work.numbers, samples, counts)
+    return ProcessedShard(work.spec, work.read_numbers(), samples, counts)
 
 
 def _read_from_columns(
@@ -105,11 +106,11 @@ def _read_from_columns(
     needed_folder = built.folder / built.holder_of(first_needed_name)
 
     for spec in specs:
-        numbers = record_numbers(needed_folder / spec.name)
+        read_numbers = cache(partial(record_numbers, needed_folder / spec.name))
         records = reader.records(spec.rows)
         if column.needs_numbers:
-            records = [record | {"number": index} for record, index in zip(records, numbers, strict=True)]
-        yield _ShardRecords(numbers, records)
+            records = [record | {"number": index} for record, index in zip(records, read_numbers(), strict=True)]
+        yield _ShardRecords(read_numbers, records)
 
 
 def _read_from_corpus(column: Column, assets: Assets, split: str, specs: list[ShardSpec]) -> Iterator[_ShardRecords]:
@@ -121,4 +122,4 @@ def _read_from_corpus(column: Column, assets: Assets, split: str, specs: list[Sh
         for _ in islice(stream, spec.start - position):
             Progress.moved()
         position = spec.rows.stop
-        yield _ShardRecords(spec.rows, list(islice(stream, spec.records)))
+        yield _ShardRecords(partial(list, spec.rows), list(islice(stream, spec.records)))

@@ -72,7 +72,7 @@ class Reuse:
         with self.ranks.together():
             for work in read_shards(self.column, self.built, rank_specs, self.ranks.device):
                 kept_numbers = set(record_numbers(folder / work.spec.name))
-                numbered_keys = zip(work.numbers, self._keys_of(work), strict=True)
+                numbered_keys = zip(work.read_numbers(), self._keys_of(work), strict=True)
                 kept_keys = [keys for number, keys in numbered_keys if number in kept_numbers]
                 self.writer.store_keys(work.spec.name, key_rows(kept_keys))
                 Progress.moved()
@@ -160,7 +160,7 @@ class Reuse:
         self.totals.update(computed=computed_count, reused=len(all_keys) - computed_count)
         kept_keys = [record_keys for record_keys, sample in zip(keys, samples, strict=True) if sample]
         stored_keys = key_rows(kept_keys) if self.stores_keys else None
-        return ProcessedShard(work.spec, work.numbers, samples, counts, stored_keys)
+        return ProcessedShard(work.spec, work.read_numbers(), samples, counts, stored_keys)
 
     def _read_outputs(
         self, spec: ShardSpec, keys: list[bytes], preprocessor: ReusingPreprocessor[Any, Any]
