@@ -13,10 +13,10 @@ import torch
 from dkd import api
 from dkd.cli.app import main
 from dkd.tasks.lm import student, task
+from dkd.tasks.lm.loading import load_teacher
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.rows import make_rows
 from dkd.tasks.lm.teacher import LmTeacher
-from dkd.tasks.lm.token_column import load_teacher
 
 
 class LiveTask(task.Lm):

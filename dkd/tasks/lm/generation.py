@@ -11,6 +11,14 @@ from dkd.tasks.lm.long_rope import long_rope_threshold
 from dkd.tasks.lm.recipe import LmRecipe
 
 
+def reply_limit(prompt_length: int, recipe: LmRecipe) -> int:
+    """Returns the most tokens that the reply to a prompt may have. An empty prompt cannot have a reply."""
+    if not prompt_length:
+        return 0
+    room = max(0, recipe.data.max_tokens - prompt_length)
+    return min(recipe.teacher.generate, room)
+
+
 def generate_replies(
     model: Any,
     prompts: Sequence[list[int]],
@@ -19,7 +27,7 @@ def generate_replies(
     recipe: LmRecipe,
     device: torch.device,
 ) -> list[list[int]]:
-    """Returns each reply up to its stop token. A prompt that fills `data.max_tokens` by itself gets an empty reply.
+    """Returns each reply up to its stop token or its `reply_limit`, which must be above 0.
 
     `vocab_size` is the number of real tokens. The model never writes any that its output layer has beyond those.
     """
@@ -33,7 +41,7 @@ def generate_replies(
         output_ids = model.generate(
             input_ids,
             attention_mask=attention_mask,
-            max_new_tokens=min(recipe.teacher.generate, recipe.data.max_tokens - prompt_length),
+            max_new_tokens=reply_limit(prompt_length, recipe),
             logits_processor=[logits_check],
         )
         if logits_check.has_failed:
@@ -41,23 +49,18 @@ def generate_replies(
             raise UserError(f"The logits of {recipe.teacher.model} are not finite. {remedy} its weights.")
         return output_ids[:, prompt_length:]
 
-    answerable_indices = [index for index, prompt in enumerate(prompts) if 0 < len(prompt) < recipe.data.max_tokens]
     rope_threshold = long_rope_threshold(model.config)
     generations = generate_in_batches(
-        [prompts[index] for index in answerable_indices],
+        prompts,
         generate_batch,
         device=device,
         batch_tokens=recipe.teacher.batch_tokens,
         stop_token_ids=stop_token_ids,
         reserved_tokens=recipe.teacher.generate,
-        groups=[_batch_group(index, len(prompts[index]), recipe, rope_threshold) for index in answerable_indices],
+        groups=[_batch_group(index, len(prompt), recipe, rope_threshold) for index, prompt in enumerate(prompts)],
         padding_side="left",
     )
-
-    replies: list[list[int]] = [[] for _ in prompts]
-    for index, generation in zip(answerable_indices, generations, strict=True):
-        replies[index] = generation.token_ids
-    return replies
+    return [generation.token_ids for generation in generations]
 
 
 def _batch_group(index: int, prompt_length: int, recipe: LmRecipe, rope_threshold: int | None) -> Hashable:

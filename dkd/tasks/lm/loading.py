@@ -6,7 +6,17 @@ from typing import Any
 import torch
 import transformers
 
-from dkd.api import DTYPES, load_config, load_generation_config, load_model, load_once, load_tokenizer
+from dkd.api import (
+    DTYPES,
+    Source,
+    digests_across_releases,
+    load_config,
+    load_generation_config,
+    load_model,
+    load_once,
+    load_tokenizer,
+    source_of_model,
+)
 from dkd.tasks.lm.network import CausalModel
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.tokens import Encoder
@@ -37,6 +47,13 @@ def load_teacher(recipe: LmRecipe, device: torch.device) -> CausalModel:
         return CausalModel(model, name, device)
 
     return load_once((name, dtype, device), load)
+
+
+def is_teacher(source: Source | None, recipe: LmRecipe) -> bool:
+    """Returns whether a stored column's source is this teacher with its weights, whichever release wrote it."""
+    if source is None:
+        return False
+    return source.digest in digests_across_releases(lambda: source_of_model(recipe.teacher.model, required=True).digest)
 
 
 def load_teacher_encoder(recipe: LmRecipe) -> Encoder:

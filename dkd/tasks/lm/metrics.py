@@ -9,7 +9,7 @@ import torch
 
 from dkd.api import AnalyzedRun, MetricsSpec, Record, ReportSection, Source, Statistics, Table, UserError, digest
 from dkd.tasks.lm.recipe import LmRecipe
-from dkd.tasks.lm.teacher import TEACHER_DIGEST_KEY
+from dkd.tasks.lm.target_column import TEACHER_DIGEST_KEY
 
 _WORST_EXAMPLES_SHOWN = 20
 _CHARACTERS_SHOWN = 400

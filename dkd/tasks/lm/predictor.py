@@ -9,7 +9,7 @@ import torch
 from dkd.api import Record, SparseTargets
 from dkd.tasks.lm.network import CausalModel
 from dkd.tasks.lm.records import SequenceRecord
-from dkd.tasks.lm.teacher import TARGET_STORE
+from dkd.tasks.lm.target_column import TARGET_STORE
 from dkd.tasks.lm.tokens import Encoder, predicted_positions
 
 LabelSums = dict[str, float]

@@ -34,7 +34,13 @@ SequenceRecord: TypeAlias = Record
     key              The row's `key`.
     earlier_keys     Optional. The row's `earlier_keys`.
     text             In a scored split only. The start of the row's text, for people to read.
+    is_generated     In a scored split only, and optional. True if the teacher wrote the reply.
 
-When a scored split is read from the cache, each record also has the arrays of `teacher.TARGET_STORE`, and a digest of
-the teacher under `teacher.TEACHER_DIGEST_KEY`.
+When a scored split is read from the cache, each record also has the arrays of `target_column.TARGET_STORE`, and a
+digest of the teacher under `target_column.TEACHER_DIGEST_KEY`.
 """
+
+
+def targets_key(sequence: SequenceRecord, vocab_size: int) -> object:
+    """Returns what a sequence's targets are looked up by. Stored caches hold its digest, so it must not change."""
+    return [vocab_size, sequence["ids"], sequence["spans"]]

@@ -1,20 +1,34 @@
-"""Looks in a column that dkd 0.2 wrote for the faults of that release. Most such columns have none."""
+"""Looks in a column that dkd 0.2 wrote for the faults of that release, and reads the targets of one with no keys."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple, TypeVar
 
-from dkd.api import Fault, Record, StoredColumn, UserError, find_overlap, load_config, load_tokenizer
+import numpy as np
+
+from dkd.api import (
+    EarlierOutputs,
+    Fault,
+    Record,
+    Sample,
+    StoredColumn,
+    UserError,
+    find_overlap,
+    load_config,
+    load_tokenizer,
+)
 from dkd.tasks.lm.checks import is_on_this_machine
 from dkd.tasks.lm.data import LmData
 from dkd.tasks.lm.long_rope import long_rope_threshold
 from dkd.tasks.lm.messages import REASONING
 from dkd.tasks.lm.overlap import overlap_keys
 from dkd.tasks.lm.recipe import LmRecipe
-from dkd.tasks.lm.records import RowRecord, SequenceRecord
+from dkd.tasks.lm.records import RowRecord, SequenceRecord, targets_key
 from dkd.tasks.lm.rows import input_length
+from dkd.tasks.lm.summary import Summary
 from dkd.tasks.lm.tokens import REPLIES_BEYOND_THE_LIMIT, Encoder, RefusedChat, predicted_positions
 
 T = TypeVar("T")
@@ -30,6 +44,28 @@ class _EncodedRow(NamedTuple):
     row: RowRecord
     sequences: list[SequenceRecord]
     has_replies_beyond_limit: bool
+
+
+@dataclass
+class StoredTargets(EarlierOutputs):
+    """Reads a column of targets that has no keys, with the column of tokens that it was made from.
+
+    A fault in those tokens does no harm, since only a sequence that is the same today gets their targets.
+    """
+
+    stored: StoredColumn
+    recipe: LmRecipe
+
+    def keys(self, split: str) -> Iterator[list[object]]:
+        if self.stored.predates_fault_checks and fault_of_targets(self.stored, self.recipe, split):
+            return
+        (tokens,) = self.stored.needed.values()
+        vocab_size = Summary.of(tokens.assets).words
+        for sequence in tokens.records(split):
+            yield [targets_key(sequence, vocab_size)]
+
+    def outputs(self, sample: Sample) -> list[dict[str, np.ndarray]]:
+        return [sample.arrays]
 
 
 def fault_of_tokens(stored: StoredColumn, data: LmData, split: str, has_generated_replies: bool) -> Fault | None:
@@ -68,6 +104,20 @@ def fault_of_targets(stored: StoredColumn, recipe: LmRecipe, split: str) -> Faul
     is_long_values = {input_length(len(record["ids"])) > threshold for record in stored.records(split)}
     if is_long_values == {True, False}:
         return Fault(f"Sequences of over {threshold:,} tokens changed the targets of the shorter ones beside them.")
+    return None
+
+
+def may_have_mixed_replies(stored: StoredColumn, recipe: LmRecipe) -> bool:
+    """Returns whether a column's replies may have changed each other, as `fault_of_targets` describes."""
+    return stored.predates_fault_checks and long_rope_threshold(load_config(recipe.teacher.model)) is not None
+
+
+def fault_of_reply(reply_ids: list[int], stop_token_ids: Container[int]) -> str | None:
+    """Returns what is wrong with a reply that the teacher wrote, as the end of a sentence about it."""
+    if any(token_id in stop_token_ids for token_id in reply_ids[:-1]):
+        return "runs on past the end of its turn"
+    if len(reply_ids) > 1 and all(token_id == 0 for token_id in reply_ids):
+        return "is token 0 throughout, as NaN logits give"
     return None
 
 
@@ -158,10 +208,9 @@ def _fault_of_replies(stored: Iterator[SequenceRecord], rows: Iterator[RowRecord
 
         if record["ids"] != prompt + reply:
             return Fault(f"The teacher had another prompt than {row['location']} gives now.")
-        if any(token_id in encoder.stop_token_ids for token_id in reply[:-1]):
-            return Fault(f"The teacher's reply to {row['location']} runs on past the end of its turn.")
-        if len(reply) > 1 and all(token_id == 0 for token_id in reply):
-            return Fault(f"The teacher's reply to {row['location']} is token 0 throughout, as NaN logits give.")
+        fault = fault_of_reply(reply, encoder.stop_token_ids)
+        if fault:
+            return Fault(f"The teacher's reply to {row['location']} {fault}.")
     return None
 
 

@@ -12,6 +12,7 @@ import torch
 
 from dkd.api import (
     Assets,
+    EarlierOutputs,
     Fault,
     ParallelScanColumn,
     Preprocessor,
@@ -28,12 +29,12 @@ from dkd.api import (
 from dkd.tasks.lm import released
 from dkd.tasks.lm.checks import check_models, vocabulary_size
 from dkd.tasks.lm.data import LmData, has_reply
-from dkd.tasks.lm.generation import generate_replies
-from dkd.tasks.lm.loading import load_teacher, load_teacher_encoder
+from dkd.tasks.lm.loading import load_teacher_encoder
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.records import RowRecord, SequenceRecord
+from dkd.tasks.lm.replies import WEIGHTS_SOURCE, Reply, ReplyingPreprocessor, StoredReplies, replies_identity
 from dkd.tasks.lm.summary import Summary, read_sequence_counts, write_sequence_counts
-from dkd.tasks.lm.tokens import Encoder, predicted_positions
+from dkd.tasks.lm.tokens import predicted_positions
 
 _BYTES_PER_TOKEN = 7
 """About how much a token id takes in JSON: five digits, a comma and a space."""
@@ -90,6 +91,17 @@ class TokensColumn(ParallelScanColumn):
             return False
         return not all(map(has_reply, self.data.read(self.split)))
 
+    @cached_property
+    def is_reusable(self) -> bool:  # type: ignore[override]
+        """Whether the teacher writes any of the replies. Tokenizing by itself is not worth looking up."""
+        return self.replaces_replies or self._fills_in_replies
+
+    def teacher_identity(self, device: torch.device) -> object:
+        return replies_identity(self.recipe)
+
+    def earlier_outputs(self, stored: StoredColumn, device: torch.device) -> EarlierOutputs | None:
+        return StoredReplies.find(stored, self.recipe)
+
     def _settings(self, *, with_generation: bool) -> dict[str, Any]:
         """Returns the recipe keys that shape the tokens, and the split's range of rows in its table."""
         key_prefixes = ["data.columns.", "data.max_tokens", "data.as_chat"]
@@ -118,9 +130,9 @@ class TokensColumn(ParallelScanColumn):
         sources = self.data.sources(self.split, required=required)
         sources["teacher.model"] = source_of_model(name, required=required, weights=self.replaces_replies)
         if self._fills_in_replies:
-            sources["the teacher's weights"] = source_of_model(name, required=required)
+            sources[WEIGHTS_SOURCE] = source_of_model(name, required=required)
         elif self._is_filling_in_unknown:
-            sources["the teacher's weights"] = Source.absent()
+            sources[WEIGHTS_SOURCE] = Source.absent()
         return sources
 
     def format_version(self) -> int:
@@ -209,7 +221,7 @@ class TokensColumn(ParallelScanColumn):
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
         encoder = load_teacher_encoder(self.recipe)
         vocab_size = Summary.of(assets[self.name]).words
-        return _TokenPreprocessor(self, encoder, vocab_size, device)
+        return _TokenPreprocessor(self.recipe, encoder, vocab_size, device, self.is_training_split, self)
 
     def can_finish_earlier_folder(self, assets: Assets) -> bool:
         """Version 1 had one record for each row, so its shards fit only if every row still makes one."""
@@ -220,29 +232,29 @@ class TokensColumn(ParallelScanColumn):
 
 
 @dataclass
-class _TokenPreprocessor(Preprocessor):
+class _TokenPreprocessor(ReplyingPreprocessor):
     """Encodes a shard's rows, after the teacher has written any replies that it is to write."""
 
     column: TokensColumn
-    encoder: Encoder
-    vocab_size: int
-    device: torch.device
 
-    def process(self, records: Sequence[RowRecord], counts: Counter[str]) -> list[Sample | None]:
+    def generates_for(self, record: RowRecord) -> bool:
+        return self.column.generates_for(record)
+
+    def samples(
+        self, records: Sequence[RowRecord], outputs: Sequence[Sequence[Reply]], counts: Counter[str]
+    ) -> list[Sample | None]:
         """Returns a sample for each record, or None to leave out a record with nothing to predict.
 
         A row of the corpus comes as one record for each of its sequences. Those are adjacent and have the same
         `location`, so the row is encoded only once. Whatever is cut or left out is added to `counts`.
         """
-        records_to_answer = [record for record in records if self.column.generates_for(record)]
-        generated = iter(self._generate_sequences(records_to_answer, counts))
-
-        samples = []
+        samples: list[Sample | None] = []
         for _, group in groupby(records, key=lambda record: record["location"]):
             row_records = list(group)
             row = row_records[0]
-            if self.column.generates_for(row):
-                sequences = [next(generated)]
+            if self.generates_for(row):
+                replies = outputs[len(samples)]  # Each record before this row has its sample by now.
+                sequences = self.generated_sequences(row, replies, counts)
             else:
                 began_in_earlier_shard = row["sequence_index"] > 0  # That shard has the row's counts.
                 sequences = self.encoder.sequences(row, Counter() if began_in_earlier_shard else counts)
@@ -262,31 +274,7 @@ class _TokenPreprocessor(Preprocessor):
 
         label_count = len(predicted_positions(sequence))
         counts["predicted tokens"] += label_count
-        if not self.column.is_training_split:
+        if not self.is_training_split:
             text = row["text"] if "text" in row else "\n".join(message["content"] for message in row["messages"])
             sequence["text"] = text[:_MAX_TEXT_CHARACTERS]
         return Sample(sequence, lengths=(len(sequence["ids"]), label_count))
-
-    def _generate_sequences(self, records: Sequence[RowRecord], counts: Counter[str]) -> list[SequenceRecord]:
-        """Returns each record's prompt and the teacher's reply to it, as a sequence with the reply in the loss.
-
-        Replies that are cut, or that have no room at all, are added to `counts`, which the cache job prints.
-        """
-        if not records:
-            return []
-
-        recipe = self.column.recipe
-        stop_token_ids = self.encoder.stop_token_ids
-        prompts = [self.encoder.prompt(record) for record in records]
-        model = load_teacher(recipe, self.device).model
-        replies = generate_replies(model, prompts, stop_token_ids, self.vocab_size, recipe, self.device)
-
-        sequences = []
-        for record, prompt, reply in zip(records, prompts, replies, strict=True):
-            if not reply:
-                counts["examples left out, with no room for a reply"] += 1
-            elif reply[-1] not in stop_token_ids:
-                counts["replies cut before their end"] += 1
-            is_predicted = np.arange(len(prompt) + len(reply)) >= len(prompt)
-            sequences.append(self.encoder.cut(record, prompt + reply, is_predicted, counts))
-        return sequences

@@ -10,10 +10,10 @@ from dkd.cli.app import app
 from dkd.distributed import heap
 from dkd.sharding.zero import ZeroEngine
 from dkd.tasks.lm.predictor import LmPredictor
-from dkd.tasks.lm.teacher import TargetsColumn
+from dkd.tasks.lm.target_column import TargetsColumn
 
 STAGES = {
-    "cache": (TargetsColumn, "process"),
+    "cache": (TargetsColumn, "compute"),
     "training": (ZeroEngine, "start_step"),
     "validation": (LmPredictor, "predict"),
 }

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from dkd import api
 from dkd.distributed.ranks import join
-from dkd.tasks.lm import token_column
+from dkd.tasks.lm import loading
 from dkd.tasks.lm.network import CausalModel
 from dkd.tasks.lm.predictor import LmPredictor
 from dkd.tasks.lm.token_column import TokensColumn
@@ -113,7 +113,7 @@ def test_validation_can_take_the_16_bit_weights_as_it_does_on_a_gpu(cached, monk
 
 def test_the_teacher_is_gone_and_the_gpus_cache_emptied_before_training_starts(fresh, monkeypatch):
     teachers, emptied = [], []
-    load_teacher, train_student = token_column.load_teacher, job.train_student
+    load_teacher, train_student = loading.load_teacher, job.train_student
 
     def load(*arguments):
         teacher = load_teacher(*arguments)
@@ -130,7 +130,7 @@ def test_the_teacher_is_gone_and_the_gpus_cache_emptied_before_training_starts(f
     def empty_cache():
         emptied.append("too early" if any(teacher() for teacher in teachers) else "with no teacher")
 
-    monkeypatch.setattr("dkd.tasks.lm.teacher.load_teacher", load)
+    monkeypatch.setattr("dkd.tasks.lm.target_column.load_teacher", load)
     monkeypatch.setattr(torch.cuda, "empty_cache", empty_cache)
     monkeypatch.setattr(job, "train_student", train)
     gc.disable()
