@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from dkd.commands.output import print_cache_summary, print_result, stdout_to_stderr
     from dkd.commands.plugin import Commands
     from dkd.commands.ranks import start_ranks
+    from dkd.config.corpus import CorpusData, TextCorpusData
     from dkd.config.languages import LanguageCode
     from dkd.config.recipe import (
         LAYOUT_KEYS,
@@ -68,6 +69,7 @@ if TYPE_CHECKING:
     from dkd.sdk.corpus.folder import CorpusFolder
     from dkd.sdk.corpus.holdout import Holdout
     from dkd.sdk.corpus.overlap import OverlapKeys, find_overlap
+    from dkd.sdk.corpus.weights import corpus_repeats
     from dkd.sdk.data import DataSpec, Record, Splits
     from dkd.sdk.generation.batches import generate_in_batches
     from dkd.sdk.generation.distinct import generate_once_per_text
@@ -181,6 +183,8 @@ __all__ = [  # noqa: RUF022
     "AnalyzedRun",
     # Recipe keys.
     "BaseData",
+    "CorpusData",
+    "TextCorpusData",
     "BaseCache",
     "BaseTrain",
     "Count",
@@ -207,6 +211,7 @@ __all__ = [  # noqa: RUF022
     "read_json",
     "DelimitedFile",
     "Holdout",
+    "corpus_repeats",
     "OverlapKeys",
     "find_overlap",
     "PublicCorpus",

@@ -1,6 +1,9 @@
 """The typed recipe: the keys that every task has. A task subclasses the sections to add its own."""
 
+import inspect
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
@@ -63,6 +66,17 @@ class Section(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True, use_attribute_docstrings=True
     )
 
+    @classmethod
+    def is_shared_key(cls, name: str) -> bool:
+        """Returns whether the section has this key from dkd, and not from a task of another package.
+
+        Such a task may have had a key by that name, with its own meaning, before dkd did.
+        """
+        for section_type in cls.__mro__:
+            if name in inspect.get_annotations(section_type):
+                return section_type.__module__.startswith("dkd.")
+        return False
+
     def flat(self) -> dict[str, Any]:
         """Returns every value as JSON would hold it, under its dotted key."""
         return flatten(self.model_dump(mode="json"))
@@ -92,6 +106,8 @@ class Cache(Section):
     """The number of records that go into each shard."""
     reuse: bool = True
     """Whether to take the teacher's outputs from nearby caches, for the inputs that those have too."""
+    pinned: bool = False
+    """Train on the finished cache in `cache.dir` as it is, even if the corpus or the teacher has changed since."""
     device_map: Literal["auto", "sequential"] | None = None
     """Spreads the teacher over a node's GPUs, then the host's memory and the disk: `auto` (evenly) or `sequential`."""
     max_gpu_memory: Bytes | None = None
@@ -119,6 +135,8 @@ class Train(Section):
     """How long to train, in optimizer steps. Setting this clears `epochs`."""
     epochs: Count | None = None
     """How long to train, in passes over the corpus. Setting this clears `steps`."""
+    start_from: Folder | None = None
+    """An earlier run, finished or not, whose weights the student starts from. Its optimizer's state is not taken."""
     shuffle_shards: Count = 64
     """How many shards are shuffled together, or more if 8 batches need more. Fewer shards keep reads more local."""
     lr: Positive = 1e-4
@@ -269,6 +287,7 @@ _ENVIRONMENT_KEYS = frozenset(
         "cache.dir",
         "cache.stage",
         "cache.reuse",
+        "cache.pinned",
         "cache.device_map",
         "cache.max_gpu_memory",
         "cache.max_host_memory",
@@ -289,6 +308,12 @@ class Recipe(Section):
     RESUMABLE: ClassVar[frozenset[str]] = LAYOUT_KEYS | ENDING_KEYS | _ENVIRONMENT_KEYS
     """The keys that a resumed run may change. The cache's fingerprint still checks the content that a path leads to."""
 
+    EARLIER_DEFAULTS: ClassVar[Mapping[str, Any]] = MappingProxyType({"data.layout": "plain"})
+    """Keys whose defaults differ from what dkd did before it had them, each with the value that it then went by.
+
+    A run or a sweep that began without such a key keeps that value, unless the user sets another.
+    """
+
     task: str
     """The task: `translation`, `vqa`, `lm`, or the name of one that another package registers."""
     output: Folder
@@ -300,6 +325,24 @@ class Recipe(Section):
     train: Train
     tracking: Tracking = Tracking()
     timeouts: Timeouts = Timeouts()
+
+    @classmethod
+    def earlier_defaults(cls) -> dict[str, Any]:
+        """Returns those of the `EARLIER_DEFAULTS` that are keys of this recipe."""
+        defaults = {}
+        for key, value in cls.EARLIER_DEFAULTS.items():
+            section_name, _, name = key.partition(".")
+            section_type: Any = cls.model_fields[section_name].annotation
+            if section_type.is_shared_key(name):
+                defaults[key] = value
+        return defaults
+
+    def keys_at_default(self) -> set[str]:
+        """Counts a key of `EARLIER_DEFAULTS` if it has that value, since that is how an older run was made."""
+        values = self.flat()
+        earlier_defaults = self.earlier_defaults()
+        unchanged_keys = {key for key, value in earlier_defaults.items() if values[key] == value}
+        return (super().keys_at_default() - earlier_defaults.keys()) | unchanged_keys
 
     def learning_settings(self) -> dict[str, Any]:
         """Returns the keys that decide what a student learns from a given cache, with their values."""

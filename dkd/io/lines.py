@@ -32,6 +32,8 @@ COMPRESSIONS: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma, ".zst": z
 _ZSTD_OPTIONS = {zstd.DecompressionParameter.window_log_max: 31}
 """Large dumps are compressed with `zstd --long=31`, which a reader must allow."""
 _PIPE_READ_BYTES = 1 << 16
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_MAX_LFS_POINTER_BYTES = 1024
 
 
 @contextmanager
@@ -40,6 +42,7 @@ def open_decompressed(path: Path) -> Iterator[IO[bytes]]:
 
     A missing file or a damaged compressed stream becomes a `UserError`, also when the block meets it halfway through.
     """
+    refuse_lfs_pointer(path)
     codec = COMPRESSIONS.get(path.suffix.lower())
     try:
         if codec is None:
@@ -59,6 +62,13 @@ def open_decompressed(path: Path) -> Iterator[IO[bytes]]:
             raise
         codec_name = codec.__name__.rpartition(".")[2]
         raise UserError(f"{path} is not a whole {codec_name} file ({error}). Copy or compress it again.") from None
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    """Refuses the few lines that a clone without Git LFS has in place of a large file."""
+    is_small_file = path.is_file() and path.stat().st_size <= _MAX_LFS_POINTER_BYTES
+    if is_small_file and path.read_bytes().startswith(_LFS_POINTER):
+        raise UserError(f"{path} is only a Git LFS pointer to the data. Run `git lfs pull` in its repository.")
 
 
 def compress_for(path: Path, content: bytes) -> bytes:

@@ -1,31 +1,48 @@
 """Reads and encodes tables, compressed or not, in the format that the end of a file's name gives."""
 
+import codecs
 import csv
 import io
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dkd.errors import UserError, first_line
+from dkd.errors import UserError
 from dkd.io.delimited import DelimitedFile
-from dkd.io.lines import COMPRESSIONS, compress_for, encode_lines, files_named, open_decompressed, read_lines, read_text
+from dkd.io.documents import SampleBy, document_rows
+from dkd.io.lines import (
+    COMPRESSIONS,
+    MAX_LINE_BYTES,
+    compress_for,
+    encode_lines,
+    files_named,
+    open_decompressed,
+    read_lines,
+    read_text,
+)
+from dkd.reporting.progress import warn_once
 from dkd.reporting.tables import escape_formula
 
 TABLE_FORMATS = (".json", ".jsonl", ".csv", ".tsv", ".parquet")
 """The formats that can hold any table, as `file_format` gives them. `encode_table` writes these."""
-_READABLE_FORMATS = (*TABLE_FORMATS, ".tmx", ".po")
+NAMED_FORMATS = (*TABLE_FORMATS, ".tmx", ".po")
+"""The formats that `tables_named` looks for."""
+_ARROW_FORMATS = (".parquet", ".arrow")
+_PROBE_BYTES = 100
 
 _GUARDED_COLUMNS = "apostrophe_added_to"
 """In a CSV or TSV file that dkd wrote, this column lists the row's cells that `escape_formula` changed."""
-_PARQUET_BATCH_ROWS = 64
-"""This is small because a file does not say how large its rows are once their repeated values are written out."""
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 JsonRowFinder = Callable[[Any, Path], Iterator[tuple[Any, str]]]
 """A function that takes a JSON file's content and path, and yields its rows with their locations."""
+
+
+class EmptyTable(UserError):
+    """A table has no rows."""
 
 
 class TableRow(dict[str, Any]):
@@ -59,29 +76,44 @@ def file_format(path: Path) -> str:
 
 def tables_named(folder: Path, stem: str) -> list[Path]:
     """Returns the files in `folder` that `read_table` takes, and that have this name before their suffixes."""
-    return files_named(folder, [f"{stem}{suffix}" for suffix in _READABLE_FORMATS])
+    return files_named(folder, [f"{stem}{suffix}" for suffix in NAMED_FORMATS])
 
 
 def read_table(
-    path: Path, kind: str = "row", *, find_json_rows: JsonRowFinder | None = None, drop_parquet_nulls: bool = False
+    path: Path,
+    kind: str = "row",
+    *,
+    find_json_rows: JsonRowFinder | None = None,
+    drop_parquet_nulls: bool = False,
+    name_labels: bool = False,
+    skip_columns: Collection[str] = (),
+    sample_by: SampleBy | None = None,
 ) -> Iterator[tuple[TableRow, str]]:
-    """Streams the rows of a JSON, JSONL, CSV, TSV, Parquet, TMX or PO file, compressed or not.
+    """Streams the rows of a JSON, JSONL, CSV, TSV, Parquet, Arrow, TMX or PO file, compressed or not.
 
     Each row comes with its location for messages, such as `train.csv, line 7`. `kind` is what messages call a row. A
     file with no rows is refused.
 
-    A JSON file holds a list of rows, unless `find_json_rows` says where they are in its content. In Parquet all rows
-    and nested objects have the same fields, with null for a missing value. `drop_parquet_nulls` leaves those out.
+    A JSON file holds a list of rows, unless `find_json_rows` says where they are in its content. In Parquet and Arrow
+    all rows and nested objects have the same fields, with null for a missing value. `drop_parquet_nulls` leaves those
+    out, `name_labels` gives the name of a `ClassLabel` in place of its number, and `skip_columns` are not even decoded.
+    With `sample_by`, a `.txt` file is a table too, whose column is `text`.
     """
     suffix = file_format(path)
-    if suffix == ".json":
-        rows = (find_json_rows or _json_list_rows)(read_json(path), path)
-    elif suffix == ".jsonl":
+    if suffix == ".jsonl" or (suffix == ".json" and _has_an_object_a_line(path)):
         rows = _jsonl_rows(path)
+    elif suffix == ".json":
+        rows = (find_json_rows or _json_list_rows)(read_json(path), path)
     elif suffix in (".csv", ".tsv"):
         rows = _delimited_rows(path)
-    elif suffix == ".parquet":
-        rows = _parquet_rows(path, drop_parquet_nulls)
+    elif suffix in _ARROW_FORMATS:
+        from dkd.io.arrow import arrow_rows  # Only these formats need pyarrow.
+
+        rows = arrow_rows(
+            path, suffix, drop_nulls=drop_parquet_nulls, name_labels=name_labels, skip_columns=skip_columns
+        )
+    elif suffix == ".txt" and sample_by:
+        rows = document_rows(path, sample_by)
     elif suffix == ".tmx":
         from dkd.io.tmx import tmx_rows  # Only this format needs lxml.
 
@@ -91,7 +123,7 @@ def read_table(
 
         rows = po_rows(path)
     else:
-        raise UserError(f"{path} is not a {', '.join(_READABLE_FORMATS)} file. End its name with its format.")
+        raise UserError(f"{path} is not a {', '.join(NAMED_FORMATS)} file. End its name with its format.")
 
     is_empty = True
     for row, location in rows:
@@ -102,7 +134,76 @@ def read_table(
         is_empty = False
         yield row, location
     if is_empty:
-        raise UserError(f"{path} has no {kind}s. Check that it is the right file.")
+        raise EmptyTable(f"{path} has no {kind}s. Check that it is the right file.")
+
+
+def read_tables(paths: Sequence[Path], kind: str = "row", **options: Any) -> Iterator[tuple[TableRow, str]]:
+    """Streams the rows of several tables, one file after another, as `read_table` gives them with these `options`.
+
+    Before the first row it refuses files whose columns differ. Some of the files may be empty, but not all.
+    """
+    if len(paths) == 1:
+        yield from read_table(paths[0], kind, **options)
+        return
+
+    _refuse_other_columns(paths)
+    empty_paths = []
+    for path in paths:
+        try:
+            yield from read_table(path, kind, **options)
+        except EmptyTable:
+            empty_paths.append(path)
+
+    if len(empty_paths) == len(paths):
+        raise EmptyTable(f"{paths[0]} and the files after it have no {kind}s. Check that they are the right files.")
+    if empty_paths:
+        warn_once(f"{len(empty_paths):,} of {len(paths):,} files have no {kind}s, such as {empty_paths[0]}.")
+
+
+def _refuse_other_columns(paths: Sequence[Path]) -> None:
+    """Refuses tables whose columns differ. JSON rows may omit fields, so those need only share a column."""
+    first_path = None
+    first_columns: list[str] = []
+    for path in paths:
+        columns = _columns(path)
+        if not columns:
+            continue
+        if first_path is None:
+            first_path = path
+            first_columns = columns
+
+        may_omit_fields = ".jsonl" in (file_format(first_path), file_format(path))
+        if set(columns).isdisjoint(first_columns) or (set(columns) != set(first_columns) and not may_omit_fields):
+            raise UserError(
+                f"{path} has the columns {', '.join(columns)}, and {first_path.name} has {', '.join(first_columns)}. "
+                "The files of a split need the same columns. For different corpora, use data.corpora."
+            )
+
+
+def _columns(path: Path) -> list[str]:
+    """Returns a table's columns, or none if it is empty or if finding them would mean reading all of it."""
+    suffix = file_format(path)
+    if suffix in _ARROW_FORMATS:
+        from dkd.io.arrow import arrow_columns  # Only these formats need pyarrow.
+
+        return arrow_columns(path, suffix)
+    if suffix not in (".jsonl", ".csv", ".tsv"):
+        return []
+    try:
+        row, _ = next(read_table(path))
+    except EmptyTable:
+        return []
+    return [name for name in row.columns if name != _GUARDED_COLUMNS]
+
+
+def _has_an_object_a_line(path: Path) -> bool:
+    """Returns whether a `.json` file is JSON Lines, as `datasets` writes it: a whole object, and then another."""
+    if not path.is_file():  # A pipe can be read only once.
+        return False
+    with open_decompressed(path) as file:
+        first_row = file.readline(MAX_LINE_BYTES).removeprefix(codecs.BOM_UTF8).strip()
+        has_second_row = file.read(_PROBE_BYTES).lstrip().startswith(b"{")
+    return has_second_row and first_row.startswith(b"{") and first_row.endswith(b"}")
 
 
 def read_json(path: Path) -> Any:
@@ -181,29 +282,6 @@ def _delimited_rows(path: Path) -> Iterator[tuple[Any, str]]:
         for name in row.keys() & guarded_names:
             row[name] = row[name].removeprefix("'")
         yield row, location
-
-
-def _parquet_rows(path: Path, drop_nulls: bool) -> Iterator[tuple[Any, str]]:
-    import pyarrow.parquet  # It is slow to import, and seldom needed.
-
-    row_number = 0
-    with open_decompressed(path) as file:
-        try:
-            for batch in pyarrow.parquet.ParquetFile(file).iter_batches(_PARQUET_BATCH_ROWS):
-                for row in batch.to_pylist(maps_as_pydicts="lossy"):
-                    row_number += 1
-                    cells = _without_nulls(row) if drop_nulls else row
-                    yield cells, f"{path}, row {row_number}"
-        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-            raise UserError(f"{path} is not a whole Parquet file ({first_line(error)}). Copy it again.") from None
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
-    return value
 
 
 def encode_table(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> bytes:

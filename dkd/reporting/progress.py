@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Self, TextIO
 
@@ -63,6 +64,12 @@ class _StderrHandler(logging.Handler):
 class _LogFileHandler(logging.FileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
         """Ignores a failed write. On a full disk the line is still on stderr, and the next checkpoint says why."""
+
+
+@cache
+def warn_once(message: str) -> None:
+    """Logs a warning, unless this process has logged the same one before."""
+    log.warning(message)
 
 
 def start_logging(*, speak: bool) -> None:

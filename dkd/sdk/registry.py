@@ -5,6 +5,7 @@ from typing import Any
 
 from dkd.config.files import Settings, find_recipe, installed_tasks, is_sweep, read_settings, validate
 from dkd.config.recipe import Recipe
+from dkd.config.upgrade import with_earlier_defaults
 from dkd.errors import UserError
 from dkd.sdk.task import Task
 
@@ -25,6 +26,7 @@ def make_task(settings: Settings, name: str, other_keys: Sequence[str] = ()) -> 
     # Each setting is a value and the place where it was set, which a message names.
     task_name, origin = settings.get("task", (None, name))
     task_type = _load_task_type(task_name, origin)
+    settings = with_earlier_defaults(task_type.recipe_type, settings)
     # `data` and `train` are built even if nothing sets them, so that a message names the very key that is missing.
     recipe = validate(task_type.recipe_type, settings, name, ("data", "train"), other_keys)
     return task_for(recipe)

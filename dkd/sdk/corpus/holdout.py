@@ -1,10 +1,10 @@
 """Chooses the training examples that become a validation set."""
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from dkd.io import digests
 
@@ -41,6 +41,27 @@ class Holdout:
         if self.order == "first":
             return islice(examples, size)
         return iter(heapq.nsmallest(size, examples, key=lambda example: digests.of_values([example])))
+
+    def select_distinct(
+        self, examples: Iterable[Example], key: Callable[[Example], Any], total: int | None = None
+    ) -> list[Example]:
+        """Returns one example for each of the keys with the smallest digests, in the order of those digests.
+
+        `key` says what identifies an example, as a JSON value. Copies of an example take one place, and the first of
+        them is returned. The caller keeps all of them out of training.
+        """
+        size = self._size(total)
+        chosen: dict[int, Example] = {}
+        negated_digests: list[int] = []  # As a heap, this has the largest of the chosen digests on top.
+        for example in examples:
+            digest = int(digests.of_values([key(example)]), 16)
+            if digest in chosen:
+                continue
+            chosen[digest] = example
+            heapq.heappush(negated_digests, -digest)
+            if len(chosen) > size:
+                del chosen[-heapq.heappop(negated_digests)]
+        return [chosen[digest] for digest in sorted(chosen)]
 
     def _size(self, total: int | None) -> int:
         """Returns how many examples to hold out, of `total` examples in all."""
