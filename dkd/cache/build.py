@@ -51,7 +51,8 @@ def build_columns(
 ) -> None:
     """Builds, finishes or repairs each column that is not yet in `built`, and adds it there. Every rank calls it.
 
-    With `may_link`, a column that a cache beside this one already has is linked, and not built.
+    With `may_link`, the cache is a version among others. A column that one of those already has is then linked, and a
+    finished column is never replaced.
     """
     if cache.device_map and ranks.device.type == "cuda" and ranks.count_on_node > 1:
         raise UserError(
@@ -67,6 +68,9 @@ def build_columns(
             if may_link and cache.reuse:
                 ranks.on_main(partial(link_from_a_neighbour, column, built, cache))
 
+            if column.is_cheap and not may_link:
+                ranks.on_main(partial(_discard_if_stale, column, built, cache))
+
             manifest = _ColumnJob(column, built, cache, ranks).run()
             built.manifests[column.name] = manifest
             heap.return_freed_memory()  # Or the next column's teacher would come on top of this one's shards.
@@ -74,6 +78,22 @@ def build_columns(
             _log_counts(column.name, manifest)
             if not column.needs and not column.is_cheap:
                 ranks.on_main(partial(_log_first_example, built, column.name))
+
+
+def _discard_if_stale(column: Column, built: CacheColumns, cache: Cache) -> None:
+    """Deletes the column's folder if it is stale. That is only for a column that is cheap to write again."""
+    folder = built.folder / column.name
+    stored = stored_inputs(folder)
+    if not stored:
+        return
+
+    wanted = fingerprint_inputs(column, cache, built.manifests, required=True)
+    try:
+        refuse_stale(folder, stored, upgrade.as_stored(wanted, stored, column), "It is written again.")
+    except StaleCache as error:
+        log.info(str(error))
+        with locked(folder, wait=True):
+            discard_folder(folder)
 
 
 def _log_counts(column_name: str, manifest: Manifest) -> None:
@@ -98,8 +118,6 @@ class _ColumnJob:
         self.ranks = ranks
         self.folder = built.folder / column.name
 
-        if column.is_cheap:
-            ranks.on_main(self._discard_if_stale)
         self.inputs = ranks.on_main(lambda: self._current_inputs(required=True))
         self.writer = ColumnWriter(self.folder, self.inputs, column.remedy, column.dtypes)
 
@@ -118,18 +136,6 @@ class _ColumnJob:
                         lock.enter_context(locked(self.folder, wait=True))
                 self._build()
         return self.ranks.on_main(lambda: read_manifest(self.folder))
-
-    def _discard_if_stale(self) -> None:
-        """Deletes the column's folder if it is stale. That is only for a column that is cheap to write again."""
-        stored = stored_inputs(self.folder)
-        if not stored:
-            return
-        try:
-            refuse_stale(self.folder, stored, self._current_inputs(required=True), "It is written again.")
-        except StaleCache as error:
-            log.info(str(error))
-            with locked(self.folder, wait=True):
-                discard_folder(self.folder)
 
     def _current_inputs(self, *, required: bool) -> FingerprintInputs:
         """Returns what the column would be made from now. With `required`, a missing source is refused.
@@ -183,7 +189,7 @@ class _ColumnJob:
 
         specs = plan_shards(self.column, self.built, stats_by_split, self.cache.shard_size)
         self._write_shards(specs, finished_shards, nearby)
-        ranks.on_main(lambda: self._close(specs, stats_by_split, nearby.identity))
+        ranks.on_main(lambda: self._close(specs, stats_by_split, nearby))
 
     def _scan_shares(self) -> list[Any]:
         """Returns what each rank found in its share of the records, if the column divides its scan."""
@@ -258,7 +264,7 @@ class _ColumnJob:
                     shard = None if must_stop else next(processed_shards, None)
                     if pending_write:
                         pending_write.result()
-                    pending_write = executor.submit(self.writer.store, shard, nearby.shard_paths) if shard else None
+                    pending_write = executor.submit(self.writer.store, shard, nearby.files) if shard else None
                     del shard  # Its memory is then free as soon as it is written.
                 if must_stop:
                     break
@@ -268,15 +274,12 @@ class _ColumnJob:
         if reuse:
             reuse.log_totals()
 
-    def _close(self, specs: list[ShardSpec], stats_by_split: dict[str, SplitStats], identity: str | None) -> None:
-        """Writes the indexes and the manifest, unless the column's sources changed while the job ran.
-
-        `identity` is the digest that the column's `teacher_identity` had when the job began.
-        """
+    def _close(self, specs: list[ShardSpec], stats_by_split: dict[str, SplitStats], nearby: NearbyColumns) -> None:
+        """Writes the indexes and the manifest, unless the column's sources changed while the job ran."""
         if self._current_inputs(required=False).fingerprint != self.inputs.fingerprint:
             # Any shard may have been made from either version of the sources, so none belongs in a finished column.
             # But if only the corpus changed, each output is still the right one for its key.
-            if identity and identity == identity_digest(self.column, self.ranks.device):
+            if nearby.identity and nearby.identity == identity_digest(self.column, self.ranks.device):
                 self.writer.mark_stale("a corpus that changed while it was read")
             else:
                 self.writer.delete_receipts()
@@ -287,4 +290,4 @@ class _ColumnJob:
             upgrade.refuse_changed_lengths(self.folder, self.inputs, name, split)
             scan_counts = {reason: count for reason, count in stats_by_split[name].counts.items() if count}
             split.counts = dict(self.column.summarize(split.counts | scan_counts))
-        self.writer.close(splits)
+        self.writer.close(splits, nearby.files)

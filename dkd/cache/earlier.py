@@ -103,8 +103,8 @@ class NearbyColumns:
     """The digest of the column's `teacher_identity`, if the column is reusable."""
     splits: list[EarlierSplit] = field(default_factory=list)
     """The samples that outputs may be taken from, with those to prefer first."""
-    shard_paths: dict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))
-    """Every finished shard nearby, by its checksum."""
+    files: dict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))
+    """Every finished shard, index and asset nearby, by its checksum."""
     shard_names: set[str] = field(default_factory=set)
     """The names of the shards in this column's earlier versions."""
 
@@ -135,8 +135,8 @@ class NearbyColumns:
     def _add_finished(self, column: Column, cache_folder: Path, name: str, device: torch.device) -> None:
         folder = cache_folder / name
         manifest = Manifest.read(folder / MANIFEST)
-        for shard in manifest.shards():
-            self.shard_paths[shard.sha256].append(folder / shard.name)
+        for file, sha256 in manifest.checksums().items():
+            self.files[sha256].append(folder / file)
         if not self.identity:
             return
 
@@ -167,7 +167,7 @@ class NearbyColumns:
                 if keys_path.exists() and shard_index_path(folder, shard.name).exists():
                     split_name = shard.name.rpartition("-")[0]
                     self.splits.append(EarlierSplit(folder, split_name, Split.from_shards([shard]), keys_path))
-                    self.shard_paths[shard.sha256].append(folder / shard.name)
+                    self.files[shard.sha256].append(folder / shard.name)
 
 
 def _column_folders(cache_folder: Path) -> list[tuple[Path, str]]:

@@ -1,11 +1,12 @@
 """Gives a task a read-only view of a column on disk, which shows no manifest, index or shard."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dkd.cache.format import ASSETS, MANIFEST, REVISION, Manifest, read_manifest, stored_inputs
+from dkd.cache.format import ASSETS, MANIFEST, REVISION, STARTED, Manifest, Started, read_manifest, stored_inputs
 from dkd.cache.joined import CacheColumns, JoinedReader
 from dkd.io import digests
 from dkd.io.digests import Source
@@ -60,6 +61,9 @@ class ColumnView(StoredColumn):
 
     @property
     def format_version(self) -> int:
+        if not self.is_finished:
+            with suppress(FileNotFoundError):
+                return Started.read(self.cache.folder / self.name / STARTED).ingredients.format_version
         return self._manifest().ingredients.format_version
 
     @property

@@ -39,7 +39,7 @@ from dkd.cache.shard import index_rows, prefix_checksums, write_shard
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.io.digests import Source
-from dkd.io.storage import apply_default_permissions, atomic_write, discard_folder, scratch_path, write_text_atomically
+from dkd.io.storage import apply_default_permissions, atomic_write, discard_folder, write_text_atomically
 from dkd.sdk.teacher import Sample
 
 
@@ -135,10 +135,10 @@ class ColumnWriter:
         # The manifest is deleted last, since it is the only record of the finished shards until they have receipts.
         (self.folder / MANIFEST).unlink(missing_ok=True)
 
-    def store(self, processed: ProcessedShard, earlier_shards: Mapping[str, Sequence[Path]]) -> None:
+    def store(self, processed: ProcessedShard, nearby_files: Mapping[str, Sequence[Path]]) -> None:
         """Writes a shard, then its rows of the indexes, and last its receipt.
 
-        `earlier_shards` has nearby caches' shards by checksum. If one has the same bytes, a link to it is kept.
+        `nearby_files` has nearby caches' files by checksum. If one has the same bytes, a link to it is kept.
         """
         name = processed.spec.name
         path = self.folder / name
@@ -152,10 +152,7 @@ class ColumnWriter:
             _save_concatenated([rows], shard_index_path(self.folder, name))
             _save_concatenated([prefix_checksums(path, rows)], shard_prefixes_path(self.folder, name))
         self.store_keys(name, processed.keys)
-
-        for earlier_path in earlier_shards.get(shard.sha256, ()):
-            if _replace_with_link(path, earlier_path, shard.sha256):
-                break
+        self._link_if_nearby(path, shard.sha256, nearby_files)
         self.add_receipts([shard])
 
     def store_keys(self, shard_name: str, keys: np.ndarray | None) -> None:
@@ -188,8 +185,11 @@ class ColumnWriter:
             shards_by_split.setdefault(spec.split, []).append(shard)
         return {name: Split.from_shards(shards) for name, shards in shards_by_split.items()}
 
-    def close(self, splits: dict[str, Split]) -> None:
-        """Writes the indexes and then the manifest, which makes the column a finished one."""
+    def close(self, splits: dict[str, Split], nearby_files: Mapping[str, Sequence[Path]]) -> None:
+        """Writes the indexes and then the manifest, which makes the column a finished one.
+
+        An asset that is among the `nearby_files` becomes a link, since it may be a whole model.
+        """
         paths = sorted(path for path in (self.folder / ASSETS).rglob("*") if path.is_file())
         for name, split in splits.items():
             self._write_indexes(name, split)
@@ -203,6 +203,8 @@ class ColumnWriter:
             splits=splits,
             files={path.relative_to(self.folder).as_posix(): digests.of_file(path) for path in paths},
         )
+        for name, sha256 in manifest.asset_checksums().items():
+            self._link_if_nearby(self.folder / name, sha256, nearby_files)
         manifest.write(self.folder / MANIFEST)
         discard_folder(self.folder / BUILD)
 
@@ -242,19 +244,19 @@ class ColumnWriter:
         _save_concatenated(blocks, self.folder / keys_name(split_name))
         return [self.folder / keys_name(split_name)]
 
+    def _link_if_nearby(self, path: Path, sha256: str, nearby_files: Mapping[str, Sequence[Path]]) -> None:
+        """Replaces a file with a hard link to an intact one that has the same checksum, if there is one."""
+        link = self.folder / BUILD / f"{path.name}.link"
+        for nearby_path in nearby_files.get(sha256, ()):
+            with suppress(OSError):  # That file may be on another disk, another user's, or just deleted.
+                if not nearby_path.is_symlink() and is_intact(nearby_path, sha256):
+                    link.unlink(missing_ok=True)
+                    os.link(nearby_path, link)
+                    link.replace(path)
+                    return
+
     def _receipt_paths(self) -> list[Path]:
         return sorted((self.folder / BUILD).glob(RECEIPTS))
-
-
-def _replace_with_link(path: Path, earlier_path: Path, sha256: str) -> bool:
-    """Makes `path` a hard link to `earlier_path` if that has this checksum, and returns whether it did."""
-    with suppress(OSError):  # The earlier file may be on another disk, another user's, or just deleted.
-        if is_intact(earlier_path, sha256):
-            link = scratch_path(path)
-            os.link(earlier_path, link)
-            link.replace(path)
-            return True
-    return False
 
 
 def _save_concatenated(blocks: list[np.ndarray], path: Path) -> None:

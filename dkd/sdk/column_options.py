@@ -9,9 +9,12 @@ class ColumnOptions:
     """The attributes of a `Column` that tune how the cache job treats it. Most columns leave them as they are."""
 
     is_cheap: bool = False
-    """Whether a stale folder is deleted and built again. If not, a stale folder is refused."""
+    """Whether `build_cache` deletes a stale folder and builds it again, where it would otherwise refuse it.
+
+    A recipe's cache job does neither. It makes a new version of the cache.
+    """
     remedy: str = "Set cache.dir to a new folder, or delete this one, and run `dkd cache RECIPE`."
-    """The advice that ends the message about a stale folder."""
+    """The advice that ends the message of `build_cache` about a stale folder."""
     in_data_stage: bool = False
     """Whether the column is built in the data stage, which comes before a teacher is trained on the cache."""
     needs_numbers: bool = False

@@ -42,7 +42,7 @@ class StoredColumn(ABC):
     @property
     @abstractmethod
     def format_version(self) -> int:
-        """What `Column.format_version` was when the finished column was begun."""
+        """What `Column.format_version` was when the column was begun."""
 
     @property
     @abstractmethod

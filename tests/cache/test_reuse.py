@@ -46,6 +46,7 @@ class Words(api.Column, api.ReusingPreprocessor):
         return self.teacher
 
     def scan(self, assets):
+        (assets[self.name] / "teacher.txt").write_text(self.teacher)
         return {"train": api.SplitStats(len(self.lines), members=2, payload_bytes=100)}
 
     def read(self, split):
@@ -99,7 +100,8 @@ def is_linked(first, second, shard):
     return (first / name).samefile(second / name)
 
 
-def test_after_a_shuffle_and_edits_the_teacher_gets_exactly_the_new_inputs(tmp_path, capsys):
+def test_after_a_shuffle_and_edits_the_teacher_gets_exactly_the_new_inputs(tmp_path, caplog):
+    caplog.set_level("INFO", "dkd")
     lines = numbered_lines(100)
     build(Words(lines), tmp_path / "first")
     before = contents(tmp_path / "first")
@@ -107,7 +109,7 @@ def test_after_a_shuffle_and_edits_the_teacher_gets_exactly_the_new_inputs(tmp_p
     lines = [*lines[2:], "a0 edited", "", "added"]
     random.Random(1).shuffle(lines)
     assert build(Words(lines), tmp_path / "second") == ["added", "edited"]
-    assert "words: reused 197, computed 2" in capsys.readouterr().err
+    assert "words: reused 197, computed 2" in caplog.text
     assert contents(tmp_path / "first") == before
     assert_as_if_built_at_once(lines, tmp_path / "second")
 
@@ -115,10 +117,11 @@ def test_after_a_shuffle_and_edits_the_teacher_gets_exactly_the_new_inputs(tmp_p
     assert [sample["json"]["line"] for sample in shard] == [line for line in lines[:SHARD_SIZE] if line]
 
 
-def test_unchanged_shards_are_linked(tmp_path):
+def test_unchanged_shards_and_assets_are_linked(tmp_path):
     build(Words(numbered_lines(25)), tmp_path / "first")
     assert build(Words(numbered_lines(26)), tmp_path / "second") == ["a25", "b25"]
     assert [is_linked(tmp_path / "first", tmp_path / "second", shard) for shard in range(3)] == [True, True, False]
+    assert (tmp_path / "second/words/assets/teacher.txt").stat().st_nlink == 2
 
 
 def test_a_shard_is_linked_although_a_repeated_input_has_other_digits_in_another_shard(tmp_path):
@@ -154,7 +157,7 @@ def test_nothing_is_reused_from_another_teacher_or_with_fewer_digits_or_when_tol
 
 
 @pytest.mark.parametrize("damage", ["a byte", "padding", "cut", "deleted"])
-def test_a_damaged_shard_is_never_reused(tmp_path, capsys, damage):
+def test_a_damaged_shard_is_never_reused(tmp_path, caplog, damage):
     lines = numbered_lines(30)
     build(Words(lines), tmp_path / "first")
     shard = tmp_path / "first/words/train-000001.tar"
@@ -167,7 +170,7 @@ def test_a_damaged_shard_is_never_reused(tmp_path, capsys, damage):
 
     lines.append("added")
     assert build(Words(lines), tmp_path / "second") == words_of([*lines[10:20], "added"])
-    assert f"{shard} is damaged, and so is not reused" in capsys.readouterr().err
+    assert f"{shard} is damaged, and so is not reused" in caplog.text
     assert_as_if_built_at_once(lines, tmp_path / "second")
 
 
