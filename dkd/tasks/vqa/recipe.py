@@ -8,9 +8,9 @@ from dkd.api import (
     LAYOUT_KEYS,
     SEEDED,
     BaseCache,
-    BaseData,
     BaseRecipe,
     BaseTrain,
+    CorpusData,
     Count,
     Folder,
     Fraction,
@@ -31,6 +31,9 @@ from dkd.tasks.vqa.data.questions.languages import ENGLISH
 TRAIN = "train"
 VALIDATION = "val"
 
+DEFAULT_TRAIN = ["train.en.jsonl"]
+DEFAULT_TEST = ["test.en.jsonl"]
+
 PSEUDO_LABELLED = "accuracy_with_pseudo_labels"
 """The score that takes the teacher's answer for the gold one, where a question has none."""
 TEACHER_LAYOUT = frozenset(f"teacher.{key}" for key in LAYOUT_KEYS)
@@ -42,17 +45,17 @@ LanguagePattern = Annotated[str, Field(pattern=r"\{language\}")]
 _DEFAULT_TEACHER_EPOCHS = 4
 
 
-class VqaDataConfig(BaseData):
+class VqaDataConfig(CorpusData):
     """The keys under `data`."""
 
     corpus: Literal["sample", "xgqa", "vqa1", "vqa2"] | None = None
     """The corpus that dkd gets and keeps under `data/` if `data.root` is unset: `sample`, `xgqa`, `vqa1` or `vqa2`."""
-    train: list[Name] = Field(default=["train.en.jsonl"], min_length=1)
-    """The training questions' files, with any annotations. Every file is under `data.root`, and may be gzipped."""
-    test: list[Name] = Field(default=["test.en.jsonl"])
-    """The test questions' files, with any annotations. `[]` means that there is no test set."""
+    train: list[Name] = Field(default=DEFAULT_TRAIN, min_length=1)
+    """The training questions, with any annotations: [files, globs or splits](../guides/vqa.md#published-data-sets)."""
+    test: list[Name] = Field(default=DEFAULT_TEST)
+    """The test questions, named as in `data.train`. `[]` means that there is no test set."""
     validation: list[Name] = Field(default=[])
-    """The files of a validation set of your own. Empty: `data.holdout` takes one from the training questions."""
+    """The validation questions. Empty: the data set's own split, or else `data.holdout` takes some from training."""
     split_by: Literal["image", "question"] = "image"
     """What two splits must not share. `image`: an image. `question`: only a question, which keeps the files' splits."""
     columns: dict[Role, Name] = Field(default={})
@@ -92,12 +95,22 @@ class VqaDataConfig(BaseData):
     max_words: Count = 20
     """The most words in a question. A longer one is cut, and counted."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _let_hub_replace_corpus(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("hub"):
+            return values | {"corpus": None}
+        return values
+
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.root is None and self.corpus is None:
-            raise ValueError("set data.root to the folder that holds the questions")
+        if self.root is None and self.corpus is None and self.hub is None:
+            raise ValueError("set data.root to the folder that holds the questions, or data.hub to a data set")
         if self.test_name in (TRAIN, VALIDATION):
             raise ValueError(f"data.test_name cannot be {self.test_name}, which is another split's name")
+        for name in self.other_corpora:
+            if name in (*self.train, *self.validation, *self.test):
+                raise ValueError(f"data.corpora has {name}, which is also in data.train, data.validation or data.test")
         if self.validation and self.holdout_from:
             raise ValueError("data.holdout_from has no effect beside data.validation; set one of them")
         if self.validation_translations and not self.validation:
@@ -106,6 +119,11 @@ class VqaDataConfig(BaseData):
             if self.scored.count(language) > 1:
                 raise ValueError(f"{language} is listed twice in data.languages and data.zero_shot")
         return self
+
+    @property
+    def other_corpora(self) -> list[str]:
+        """The names in `data.corpora`, in order, apart from `train`, which gives the weight of `data.train`."""
+        return sorted(self.corpora.keys() - {TRAIN})
 
     @property
     def scored(self) -> list[str]:
@@ -341,6 +359,11 @@ def _check_choice(term: str, kind: str, chosen: list[int], num_available: int) -
 
 _DATA_KEYS_THAT_ONLY_FEED_THE_CACHE = (
     "corpus",
+    "hub",
+    "revision",
+    "subset",
+    "files",
+    "layout",
     "train",
     "validation",
     "test",

@@ -82,7 +82,6 @@ def test_every_format_gives_the_same_questions(tmp_path, name, saved):
         ({"q.csv": "id,image,text\n1,17,Why?\n"}, "line 2: the id 1 has no question"),
         ({"q.csv": "id,image,question\n"}, "q.csv has no questions"),
         ({"q.jsonl": '{"id": 1}\n{"id": 2,'}, "line 2, column 10: not valid JSON"),
-        ({"q.json": '{"id": 1}\n{"id": 2}'}, "end its name with .jsonl"),
         ({"q.json": ["Why?"]}, "item 1: expected a JSON object"),
         ({"q.json": [{"id": 1, "question": ["Why?"]}]}, "item 1: question is"),
         ({"q.json": [{"id": 1, "question": "Why?", "label": 3}]}, "item 1: label should"),

@@ -1,4 +1,4 @@
-"""A recipe's questions: their files, their division into splits, and their translations."""
+"""A recipe's questions: their fingerprints, their division into splits, and their translations."""
 
 import json
 from collections import Counter
@@ -7,24 +7,18 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 
-from dkd.api import (
-    CorpusFolder,
-    Holdout,
-    OverlapKeys,
-    Source,
-    UserError,
-    cached_digest,
-    digest,
-    find_overlap,
-    format_count,
-    log,
-)
+from dkd.api import Holdout, OverlapKeys, Source, UserError, cached_digest, digest, find_overlap, format_count, log
+from dkd.images.embedded import is_content_name
 from dkd.images.names import ImageNames, image_id
+from dkd.images.photographs import Photographs
+from dkd.images.table_photographs import TablePhotographs
+from dkd.tasks.vqa.data.files import CorpusFiles, corpus_key
 from dkd.tasks.vqa.data.questions.answers import commonest_answers, count_best_answers, read_answers, usual_spellings
 from dkd.tasks.vqa.data.questions.column_names import ColumnNames
 from dkd.tasks.vqa.data.questions.languages import ENGLISH, is_same_language
 from dkd.tasks.vqa.data.questions.layouts import columns_if_unanswered, refuse_missing_columns
 from dkd.tasks.vqa.data.questions.reader import (
+    MAIN_CORPUS,
     Question,
     index_by_id,
     read_questions,
@@ -32,7 +26,7 @@ from dkd.tasks.vqa.data.questions.reader import (
     read_translations,
 )
 from dkd.tasks.vqa.metrics.accuracy import Gold, gold_from, normalize
-from dkd.tasks.vqa.recipe import TRAIN, VALIDATION, VqaDataConfig
+from dkd.tasks.vqa.recipe import TRAIN, VALIDATION
 
 QuestionsByImage = dict[str, list[Question]]
 """A split's questions, by their image's key."""
@@ -42,56 +36,21 @@ _LEFT_OUT_SHARE_TO_WARN_OF = 0.2
 
 
 @dataclass
-class Corpus:
-    """Finds and reads a recipe's question files.
+class Corpus(CorpusFiles):
+    """Reads a recipe's question files.
 
     The files of `data.train`, `data.validation` and `data.test` are called English here, though rows in them may be in
     other languages. Any other file holds one language's translations, by id.
     """
 
-    data: VqaDataConfig
-
-    @property
-    def root(self) -> Path:
-        """The user's `data.root`, or else the named corpus's folder under `data/`."""
-        if self.data.root:
-            return self.data.root
-        folder_name = "sample/vqa" if self.data.corpus == "sample" else str(self.data.corpus)
-        return Path("data", folder_name).resolve()
-
-    @property
-    def _folder(self) -> CorpusFolder:
-        remedy = "Check data.root and its name." if self.data.root else "Run `dkd fetch RECIPE`, or set data.root."
-        return CorpusFolder(self.root, remedy)
-
-    def find(self, name: str) -> Path | None:
-        """Returns the file or folder of this name under `root`, compressed or not, or None if it is missing."""
-        return self._folder.find_file(name)
-
-    def file(self, name: str) -> Path:
-        """Returns the file or folder of this name under `root`, and refuses a missing one."""
-        return self._folder.file(name)
-
-    def _find_all(self, names: Iterable[str]) -> list[Path]:
-        return [path for path in map(self.find, names) if path]
-
-    def is_here(self) -> bool:
-        """Returns whether this machine has any of the training or test files."""
-        return any(self.find(name) for name in (*self.data.train, *self.data.test))
-
-    def _english_names(self) -> dict[str, list[str]]:
-        """Returns the names of each split's files, by their recipe key."""
-        return {"data.train": self.data.train, "data.test": self.data.test, "data.validation": self.data.validation}
-
     def check_columns(self, *, needs_answers: bool) -> None:
         """Refuses files that lack a column. A split with an absent file is not checked."""
         files = {}
-        for key, names in self._english_names().items():
-            paths = self._find_all(names)
-            if len(paths) == len(names):
-                files[key] = paths
+        for key, names in self.question_names().items():
+            if all(self.find_tables([name]) for name in names):
+                files[key] = self.tables(names)
 
-        splits_with_answers = ["data.train", "data.validation"] if needs_answers else []
+        splits_with_answers = [key for key in files if needs_answers and key != "data.test"]
         refuse_missing_columns(files, self.data.columns, splits_with_answers)
 
         file_columns = columns_if_unanswered(files.get("data.train", []), self.data.columns)
@@ -109,31 +68,38 @@ class Corpus:
         columns = self.data.columns
         # This text is part of the key under which a file's digest is cached, so it names every setting used.
         kind = f"questions as they are, in the columns {sorted(columns.items())}, with languages: {with_languages}"
+        prefers_ids = self.prefers_ids
+        images_by_table = {images.table: images for images in self.table_images()}
         file_digests = []
         for path in paths:
-            compute = partial(_digest_questions, path, columns, with_languages)
-            file_digests.append(cached_digest([path], kind, compute))
+            compute = partial(_digest_questions, path, columns, with_languages, prefers_ids)
+            # A table may point to its images, whose bytes can then change while the table stays the same.
+            images = images_by_table.get(path)
+            file_kind = f"{kind}, about the images {digest([images.names])}" if images else kind
+            file_digests.append(cached_digest([path], file_kind, compute))
         return digest(file_digests)
 
     def english_sources(self, *, required: bool) -> dict[str, Source]:
         """Returns the English files' part in a fingerprint, by their recipe key."""
-        names_by_key = self._english_names()
+        names_by_key = self.question_names()
         if self.data.holdout_from:
             names_by_key["data.holdout_from"] = [self.data.holdout_from]
 
         keys = [key for key, names in names_by_key.items() if names]
         if not required and not self.is_here():
             return dict.fromkeys(keys, Source.absent())
-        return {key: Source(self.digest(map(self.file, names_by_key[key]), with_languages=True)) for key in keys}
+        return {key: Source(self.digest(self.tables(names_by_key[key]), with_languages=True)) for key in keys}
 
     def has_rows_in(self, language: str) -> tuple[bool, bool]:
-        """Returns whether the files of `data.train`, and those of `data.test`, have questions in a language."""
-        return self._has_language(self.data.train, language), self._has_language(self.data.test, language)
+        """Returns whether the training files, and those of `data.test`, have questions in a language."""
+        names = self.question_names()
+        training_names = [*names["data.train"], *self.data.other_corpora]
+        return self._has_language(training_names, language), self._has_language(names["data.test"], language)
 
     def _has_language(self, names: list[str], language: str) -> bool:
         """Returns whether any of the named files has a row in this language. A large file is read only once."""
         kind = f"languages in the columns {sorted(self.data.columns.items())}"
-        for path in self._find_all(names):
+        for path in self.find_tables(names):
             compute = partial(_languages_as_json, path, self.data.columns)
             row_languages = json.loads(cached_digest([path], kind, compute))
             if any(is_same_language(row_language, language) for row_language in row_languages):
@@ -228,9 +194,11 @@ class Corpus:
                 texts[key] = translation.text or ""
         return texts | texts_in_rows
 
-    def _read(self, names: list[str], *, is_test: bool) -> dict[str, Question]:
-        """Reads a split's files. If they mix test and training questions, `is_test` says which to keep."""
-        questions = read_split_questions(map(self.file, names), self.data.columns)
+    def _read(self, recipe_key: str) -> dict[str, Question]:
+        """Reads the files that a key names. If they mix test and training questions, it keeps the key's own kind."""
+        names = self.question_names()[recipe_key]
+        is_test = recipe_key == "data.test"
+        questions = read_split_questions(self.tables(names), self.data.columns, prefers_ids=self.prefers_ids)
 
         foreign_counts = Counter(question.language for question in questions.values() if not question.is_english)
         for language, count in foreign_counts.items():
@@ -246,12 +214,15 @@ class Corpus:
 
     @cached_property
     def _validation_questions(self) -> dict[str, Question]:
-        return self._read(self.data.validation, is_test=False)
+        return self._read("data.validation")
 
     @cached_property
     def training_questions(self) -> dict[str, Question]:
         """The questions of the training and validation files, by key. A question may be in both."""
-        questions = self._read(self.data.train, is_test=False)
+        questions = self._read("data.train")
+        if self.data.other_corpora:
+            questions = index_by_id([*questions.values(), *self._questions_of_other_corpora()])
+
         for key, question in self._validation_questions.items():
             # An id that training lacks gives the question itself, which passes the comparison.
             same_id_question = questions.get(key, question)
@@ -262,10 +233,16 @@ class Corpus:
                 )
         return questions | self._validation_questions
 
+    def _questions_of_other_corpora(self) -> Iterator[Question]:
+        """Yields the questions of `data.corpora`. Each corpus has its own ids, so its name is put before them."""
+        for name in self.data.other_corpora:
+            for question in self._read(corpus_key(name)).values():
+                yield replace(question, id=f"{name}/{question.id}", corpus=name)
+
     @cached_property
     def _test_questions(self) -> dict[str, Question]:
         """The test questions by key. As in GQA's evaluator, only the balanced ones are scored, if there are any."""
-        questions = self._read(self.data.test, is_test=True)
+        questions = self._read("data.test")
         unbalanced_keys = [key for key, question in questions.items() if not question.is_balanced]
         # An unbalanced question is still asked. Without its gold answer, it is not scored.
         if 0 < len(unbalanced_keys) < len(questions):
@@ -274,11 +251,33 @@ class Corpus:
                 questions[key] = replace(questions[key], gold=None)
         return questions
 
+    def _image_names(self) -> Iterator[str]:
+        for questions in (self.training_questions, self._test_questions):
+            yield from (str(question.image) for question in questions.values())
+
     @cached_property
     def images(self) -> ImageNames:
         """The names of all the images that questions are about."""
-        questions = [*self.training_questions.values(), *self._test_questions.values()]
-        return ImageNames(str(question.image) for question in questions)
+        return ImageNames(self._image_names())
+
+    def _reads_image_folder(self) -> bool:
+        """Returns whether any question names a photograph in `data.images`, and does not bring its own."""
+        return not self.table_images() or not all(map(is_content_name, self._image_names()))
+
+    def photographs(self, extractor: str) -> Photographs:
+        """Returns the photographs that the questions are about, as a source of this extractor's regions."""
+        tables = self.table_images()
+        if not tables:
+            return Photographs(self.file(self.data.images), extractor)
+        in_folder = Photographs(self.file(self.data.images), extractor) if self._reads_image_folder() else None
+        return TablePhotographs(self.root, extractor, tables=tables, in_folder=in_folder)
+
+    def image_paths(self) -> list[Path]:
+        """Returns the files and folders that hold the photographs or the regions, and refuses a missing one."""
+        paths = [images.table for images in self.table_images()]
+        if self._reads_image_folder():
+            paths += map(self.file, self.data.image_files)
+        return paths
 
     @cached_property
     def splits(self) -> dict[str, QuestionsByImage]:
@@ -298,11 +297,13 @@ class Corpus:
         test = self._group_by_image(test_questions)
         _refuse_shared_ids(train, validation, test)
 
-        if not self.data.validation:
-            validation = {image: train.pop(image) for image in self._held_out_images(train)}
+        names = self.question_names()
+        if not names["data.validation"]:
+            # What the other corpora ask about a held-out image is left out, like any overlap.
+            validation = {image: _of_main_corpus(train.pop(image)) for image in self._held_out_images(train)}
         if not train or not validation:
             raise UserError(
-                f"{self.file(self.data.train[0])} has too few images outside the test set to train on some and "
+                f"{self.tables(names['data.train'])[0]} has too few images outside the test set to train on some and "
                 "validate on others. Check data.validation, data.holdout and data.holdout_from, or add images. If "
                 "your splits are meant to share images, set data.split_by=question."
             )
@@ -332,14 +333,18 @@ class Corpus:
         return [question for index, question in enumerate(questions) if index not in overlapping]
 
     def _held_out_images(self, train: QuestionsByImage) -> list[str]:
-        """Draws the validation images. Neither the seed, nor the languages, nor a file's order can change them."""
-        candidates = set(train)
+        """Draws the validation images from those of `data.train`.
+
+        Neither the seed, nor the languages, nor a file's order, nor another corpus can change them.
+        """
+        candidates = {image for image, questions in train.items() if _of_main_corpus(questions)}
         if self.data.holdout_from:
             allowed_images = set()
-            for row in read_questions(self.file(self.data.holdout_from), self.data.columns):
-                name = self.training_questions.get(row.key, row).image  # A translation need not name its image.
-                if name:
-                    allowed_images.add(self.images.find(name))
+            for path in self.tables([self.data.holdout_from]):
+                for row in read_questions(path, self.data.columns, prefers_ids=self.prefers_ids):
+                    name = self.training_questions.get(row.key, row).image  # A translation need not name its image.
+                    if name:
+                        allowed_images.add(self.images.find(name))
             candidates &= allowed_images
 
         holdout = Holdout("hash", share=self.data.holdout)
@@ -374,7 +379,12 @@ class Corpus:
             return read_answers(self.file(self.data.answers))
 
         golds = self.training_golds()
-        user_spellings = {normalize(answer.text): answer.text for answer in count_best_answers(golds)}
+        best_counts = count_best_answers(golds)
+        user_spellings: dict[str, str] = {}
+        # Of several spellings the commonest is taken, so that the order of the questions makes no difference.
+        for best_answer in sorted(best_counts, key=lambda answer: (-best_counts[answer], answer.text)):
+            user_spellings.setdefault(normalize(best_answer.text), best_answer.text)
+
         for answer in from_teacher:
             spelling = user_spellings.get(normalize(answer), answer)
             golds.append(gold_from([spelling]))
@@ -390,6 +400,10 @@ def _questions_in(*splits: QuestionsByImage) -> Iterator[Question]:
     for split in splits:
         for questions in split.values():
             yield from questions
+
+
+def _of_main_corpus(questions: list[Question]) -> list[Question]:
+    return [question for question in questions if question.corpus == MAIN_CORPUS]
 
 
 def _refuse_shared_ids(*splits: QuestionsByImage) -> None:
@@ -414,9 +428,9 @@ def _languages_as_json(path: Path, columns: ColumnNames) -> str:
     return json.dumps(sorted(languages))
 
 
-def _digest_questions(path: Path, columns: ColumnNames, with_languages: bool) -> str:
+def _digest_questions(path: Path, columns: ColumnNames, with_languages: bool, prefers_ids: bool) -> str:
     """Digests a file's questions. An image counts by its id alone, unless it takes folders to tell images apart."""
-    questions = read_questions(path, columns)
+    questions = read_questions(path, columns, prefers_ids=prefers_ids)
     needs_folders = ImageNames(question.image for question in questions if question.image).has_repeated_ids
 
     def content(question: Question) -> list[object]:

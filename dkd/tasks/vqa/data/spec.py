@@ -10,7 +10,7 @@ from dkd.api import DataSpec, DownloadError, Splits, UserError, Workers, log
 from dkd.images.features import RegionWriter
 from dkd.tasks.vqa.data import generate, public
 from dkd.tasks.vqa.data.columns import RegionsColumn, TextColumn, question_record
-from dkd.tasks.vqa.data.generated import GeneratedCorpus
+from dkd.tasks.vqa.data.generated import GeneratedCorpus, frame_language
 from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.recipe import TRAIN, VALIDATION, VqaRecipe
 
@@ -27,21 +27,17 @@ class VqaData(DataSpec):
         self._region_writer: RegionWriter | None = None
 
     def files(self) -> list[Path]:
-        corpus_files = [self.corpus.file(name) for name in self._corpus_file_names()]
-        return [*corpus_files, *generate.model_folders(self.corpus)]
+        return [*self._corpus_files(), *generate.model_folders(self.corpus)]
 
-    def _corpus_file_names(self) -> list[str]:
-        """Returns the names of the English questions' files and of the images' files."""
-        data = self.recipe.data
-        return [*data.train, *data.validation, *data.test, *data.image_files]
-
-    def _refuse_missing_files(self) -> None:
-        for name in self._corpus_file_names():
-            self.corpus.file(name)  # This raises a `UserError` for a missing file.
+    def _corpus_files(self) -> list[Path]:
+        """Returns the files of the English questions and of the images, and refuses a missing one."""
+        corpus = self.corpus
+        return list(dict.fromkeys([*corpus.training_files(), *corpus.test_files(), *corpus.image_paths()]))
 
     def fetch(self) -> None:
         data = self.recipe.data
         self.regions_column.generate_sample()
+        self.corpus.fetch_from_hub(self._optional_file_names())
 
         names = [*data.train, *data.test]
         if data.corpus == "xgqa":
@@ -53,13 +49,23 @@ class VqaData(DataSpec):
         # COCO's features are large, so they come after all that might still be refused.
         if any(Path(name).parent.name == public.COCO_FEATURES for name in data.regions):
             self._download_if_missing(data.regions, public.COCO_FEATURES)
-        self._refuse_missing_files()
+        self._corpus_files()  # This raises a `UserError` for a missing file.
+
+    def _optional_file_names(self) -> list[str]:
+        """Returns the names of the other files that the recipe reads if they are there, such as translations."""
+        data = self.recipe.data
+        names = [name for name in (data.answers, data.holdout_from) if name]
+        patterns = [data.train_translations, data.test_translations, data.validation_translations]
+        for language in self.corpus.foreign_languages:
+            for spelling in dict.fromkeys([language, frame_language(language)]):
+                names += [pattern.replace("{language}", spelling) for pattern in patterns if pattern]
+        return names
 
     def _download_if_missing(self, file_names: list[str], corpus_name: str | None) -> None:
         """Downloads a public corpus if any of these files of it is missing. The user's `data.root` is left alone."""
         if self.recipe.data.root is not None or corpus_name not in public.CORPORA:
             return
-        if all(self.corpus.find(name) for name in file_names):
+        if all(self.corpus.find(name) or self.corpus.find_tables([name]) for name in file_names):
             return
         try:
             public.CORPORA[corpus_name].fetch(corpus_name, self.corpus.root.parent / corpus_name)

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from dkd.api import Assets, ByExamples, CardInfo, Fields, Model, ParameterCount, StudentSpec, UserError
 from dkd.images.features import REGION_ARRAYS
 from dkd.tasks.vqa.data.batch import TEACHER_ARRAYS, states_field
 from dkd.tasks.vqa.data.columns import QUESTIONS, REGIONS, text_column
+from dkd.tasks.vqa.data.weights import image_repeats
 from dkd.tasks.vqa.models.backbones import models_to_fetch
 from dkd.tasks.vqa.models.memory import StudentSize
 from dkd.tasks.vqa.models.predictor import VqaExport, VqaPredictor
@@ -47,6 +49,9 @@ class VqaStudentSpec(StudentSpec):
     def build(self, assets: Assets) -> VqaStudent:
         self.teacher.check(assets)
         return VqaStudent(self.recipe, assets)
+
+    def repeats(self, assets: Assets) -> np.ndarray | None:
+        return image_repeats(self.recipe.data, assets[QUESTIONS])
 
     def models(self) -> list[Model]:
         student = self.recipe.student

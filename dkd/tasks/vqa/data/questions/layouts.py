@@ -7,14 +7,75 @@ from pathlib import Path
 from typing import Any
 
 from dkd.api import TableRow, UserError, cached_digest, file_format, normalize_column, read_table
+from dkd.images.embedded import TableImages, is_image_cell
 from dkd.tasks.vqa.data.questions.column_names import USUAL_NAMES, ColumnNames, Role, answer_columns, column_for
 
 _ROWS_THAT_SHOW_THE_COLUMNS = 100
+_FILE_NAME = "file_name"
+"""In the imagefolder layout of `datasets`, this column of the table `metadata` has each image's path."""
 
 
 def question_rows(path: Path) -> Iterator[tuple[TableRow, str]]:
-    """Streams the rows of a question file in any table format or published JSON layout, with their locations."""
-    return read_table(path, "question", find_json_rows=_find_json_rows, drop_parquet_nulls=True)
+    """Streams the rows of a question file in any table format or published JSON layout, with their locations.
+
+    Embedded images are left out of the rows. `own_images` reads those.
+    """
+    return _read_rows(path, skip_columns=_embedded_columns(path))
+
+
+def _read_rows(path: Path, skip_columns: Sequence[str] = ()) -> Iterator[tuple[TableRow, str]]:
+    return read_table(
+        path,
+        "question",
+        find_json_rows=_find_json_rows,
+        drop_parquet_nulls=True,
+        name_labels=True,
+        skip_columns=skip_columns,
+    )
+
+
+def own_images(path: Path, columns: ColumnNames, *, prefers_ids: bool) -> TableImages | None:
+    """Returns the images that a file brings with it, or None if its rows name images that are elsewhere.
+
+    A file may do both, as the Hub's copies of VQA v2 do. `prefers_ids` then says that its ids are to be used, unless
+    the user has chosen a column.
+    """
+    embedded_columns = _embedded_columns(path)
+    if not embedded_columns and not _is_metadata(path):
+        return None
+
+    other_columns = [name for name in _columns_of_file(path) if name not in embedded_columns]
+    own_column = column_for("image", embedded_columns, columns)
+    if own_column is None and _is_metadata(path) and _FILE_NAME in other_columns:
+        own_column = _FILE_NAME
+    if own_column is None:
+        return None
+
+    chosen_column = columns.get("image")
+    if chosen_column in embedded_columns:
+        return TableImages(path, own_column)
+    has_chosen_other = chosen_column in other_columns and chosen_column != own_column
+    if has_chosen_other or (prefers_ids and column_for("image", other_columns, columns)):
+        return None
+    return TableImages(path, own_column)
+
+
+def _is_metadata(path: Path) -> bool:
+    return path.name.lower().startswith("metadata.") and file_format(path) != ".json"
+
+
+def _embedded_columns(path: Path) -> list[str]:
+    """Returns the columns in which a file's first rows hold images. Only a streamed, typed table can have any."""
+    if file_format(path) in (".json", ".csv", ".tsv"):
+        return []
+
+    def compute() -> str:
+        names: dict[str, None] = {}
+        for row, _ in islice(_read_rows(path), _ROWS_THAT_SHOW_THE_COLUMNS):
+            names |= dict.fromkeys(name for name, cell in row.items() if is_image_cell(cell))
+        return json.dumps(list(names))
+
+    return json.loads(cached_digest([path], "the columns with embedded images", compute))
 
 
 def _find_json_rows(content: Any, path: Path) -> Iterator[tuple[Any, str]]:
@@ -54,7 +115,7 @@ def _columns_of_file(path: Path) -> list[str]:
 
     def compute() -> str:
         names: dict[str, None] = {}
-        for row, _ in islice(question_rows(path), _ROWS_THAT_SHOW_THE_COLUMNS):
+        for row, _ in islice(_read_rows(path), _ROWS_THAT_SHOW_THE_COLUMNS):
             names |= dict.fromkeys(row.columns)
         return json.dumps(list(names))
 
@@ -79,7 +140,9 @@ def refuse_missing_columns(
         for path in paths:
             has_questions = path in question_files
             needs_answers = not has_questions or (split in splits_with_answers and not has_annotations)
-            missing_roles = _missing_roles(columns_by_file[path], columns, has_questions, needs_answers)
+            images = own_images(path, columns, prefers_ids=False)
+            file_roles: ColumnNames = {**columns, "image": images.column} if images else columns
+            missing_roles = _missing_roles(columns_by_file[path], file_roles, has_questions, needs_answers)
             if missing_roles:
                 faults.append(_describe_missing_roles(path, columns_by_file[path], missing_roles))
 

@@ -2,21 +2,26 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from dkd.api import TableRow, UserError
+from dkd.api import TableRow, UserError, digest
+from dkd.images.embedded import is_content_name
 from dkd.images.names import image_name, may_be_same
 from dkd.tasks.vqa.data.questions.column_names import USUAL_NAMES, ColumnNames, Role, column_for, text_or_number
 from dkd.tasks.vqa.data.questions.gold import AmbiguousAnswers, are_votes, read_gold
 from dkd.tasks.vqa.data.questions.languages import ENGLISH, language_of
-from dkd.tasks.vqa.data.questions.layouts import question_rows
+from dkd.tasks.vqa.data.questions.layouts import own_images, question_rows
 from dkd.tasks.vqa.metrics.accuracy import Gold, gold_from
 
 NO_COLUMNS: ColumnNames = MappingProxyType({})
+MAIN_CORPUS = "train"
+"""The name that stands for `data.train` among the names of `data.corpora`."""
+_CONTENT_ID_DIGITS = 16
 _WHOLE_FLOAT = re.compile(r"^(\d+)\.0$")  # pandas writes a column of ids in this way if it has a gap.
 
 
@@ -27,7 +32,7 @@ class Question:
     id: int | str
     """The id as its file has it, which is how an evaluation server wants it back."""
     image: str | None
-    """The image, as `image_name` gives it."""
+    """The image, as `image_name` gives it. An image that the file brings with it is named after its bytes."""
     text: str | None
     gold: Gold | None
     answer_type: str | None
@@ -41,6 +46,10 @@ class Question:
     """The language and the text of each other row that has this question's id."""
     is_test: bool = False
     """VQA-RAD has its training and test questions in one file, and marks the latter."""
+    content_id: str | None = None
+    """The digest of its image, text and language, if its file has no ids. Its `id` is then made from this."""
+    corpus: str = MAIN_CORPUS
+    """The name that its corpus has in `data.corpora`."""
 
     @property
     def key(self) -> str:
@@ -61,12 +70,15 @@ def compose_accents(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def read_questions(path: Path, columns: ColumnNames = NO_COLUMNS) -> list[Question]:
+def read_questions(path: Path, columns: ColumnNames = NO_COLUMNS, *, prefers_ids: bool = True) -> list[Question]:
     """Reads every row of a file, in order. Ids may repeat, and any other value may be missing.
 
     A row's list of answers may be people's votes, or wordings of which any one is right. Only all the file's lists
     together can tell which. So such a row is first read with no gold answer, and gets it in a second pass.
+
+    `prefers_ids` decides for a file that has both images and their ids, as `own_images` describes.
     """
+    images = own_images(path, columns, prefers_ids=prefers_ids)
     questions: list[Question] = []
     ambiguous_answers: dict[int, AmbiguousAnswers] = {}  # The key is the row's index in `questions`.
     for row, location in question_rows(path):
@@ -74,35 +86,71 @@ def read_questions(path: Path, columns: ColumnNames = NO_COLUMNS) -> list[Questi
         if isinstance(gold, AmbiguousAnswers):
             ambiguous_answers[len(questions)] = gold
             gold = None
-        questions.append(_parse_question(row, location, columns, gold))
+        image = images.names[len(questions)] if images else _named_image(row, location, columns)
+        questions.append(_parse_question(row, location, columns, image, gold, has_own_images=images is not None))
 
     has_votes = are_votes(list(ambiguous_answers.values()))
     for index, answer_list in ambiguous_answers.items():
         gold = gold_from(answer_list.answers, are_votes=has_votes)
         questions[index] = replace(questions[index], gold=gold)
-    return questions
+    return _number_repeats(questions)
 
 
-def _parse_question(row: TableRow, location: str, columns: ColumnNames, gold: Gold | None) -> Question:
-    """Builds a row's question, with the `gold` answers that the caller has read from it."""
-    image = _read_cell(row, "image", location, columns)
-    text = _read_cell(row, "question", location, columns)
+def _named_image(row: TableRow, location: str, columns: ColumnNames) -> str | None:
+    cell = _read_cell(row, "image", location, columns)
+    return None if cell is None else image_name(str(cell))
+
+
+def _parse_question(
+    row: TableRow, location: str, columns: ColumnNames, image: str | None, gold: Gold | None, *, has_own_images: bool
+) -> Question:
+    """Builds a row's question, with the `image` and the `gold` answers that the caller has read for it."""
+    text_cell = _read_cell(row, "question", location, columns)
+    text = None if text_cell is None else " ".join(str(text_cell).split())
+    language = language_of(_read_cell(row, "language", location, columns))
     answer_type = _read_cell(row, "answer_type", location, columns)
     if isinstance(row.get("types"), dict):  # GQA has several kinds of type.
         answer_type = row["types"].get("structural")
     balanced_cell = row.get("isBalanced", row.get("isbalanced"))  # Only GQA has this column.
 
+    # An id that is made from the question itself stays the same when the rows are shuffled, or the answer is edited.
+    content_id = None
+    if has_own_images and not column_for("id", row.columns, columns):
+        content_id = "q" + digest([image, text, language])[:_CONTENT_ID_DIGITS]
+
     return Question(
-        id=question_id(row, location, columns),
-        image=None if image is None else image_name(str(image)),
-        text=None if text is None else " ".join(str(text).split()),
+        id=content_id or question_id(row, location, columns),
+        image=image,
+        text=text,
         gold=gold,
         answer_type=answer_type,
         location=location,
         is_balanced=str(balanced_cell).lower() != "false",
-        language=language_of(_read_cell(row, "language", location, columns)),
+        language=language,
         is_test=str(row.get("phrase_type")).startswith("test"),  # VQA-RAD marks its test questions in this way.
+        content_id=content_id,
     )
+
+
+def _number_repeats(questions: list[Question]) -> list[Question]:
+    """Returns the questions, with `-2`, `-3` and so on after each `content_id` that is repeated.
+
+    The repeats are numbered in the order of their answers, so that the order of the rows makes no difference.
+    """
+    indices_by_id = defaultdict(list)
+    for index, question in enumerate(questions):
+        if question.content_id:
+            indices_by_id[question.content_id].append(index)
+
+    numbered_questions = list(questions)
+    for content_id, indices in indices_by_id.items():
+        if len(indices) == 1:
+            continue
+        indices.sort(key=lambda index: repr((questions[index].gold, questions[index].answer_type)))
+        for number, index in enumerate(indices, 1):
+            numbered_id = f"{content_id}-{number}" if number > 1 else content_id
+            numbered_questions[index] = replace(questions[index], id=numbered_id)
+    return numbered_questions
 
 
 def question_id(row: TableRow, location: str, columns: ColumnNames) -> int | str:
@@ -185,7 +233,11 @@ def read_translations(
 
 
 def _refuse_other_image(translation: Question, original: Question) -> None:
-    if translation.image and original.image and not may_be_same(translation.image, original.image):
+    if not translation.image or not original.image:
+        return
+    # An image's id cannot be compared with the digest of an image's bytes.
+    are_comparable = is_content_name(translation.image) == is_content_name(original.image)
+    if are_comparable and not may_be_same(translation.image, original.image):
         raise UserError(
             f"{translation.location} is about the image {translation.image}, and {original.location}, "
             f"which has its id, about {original.image}. Give each translation the id of its English question."
@@ -221,7 +273,9 @@ def _add_translation(original: Question, row: Question) -> Question:
     return replace(original, translations=(*original.translations, translation))
 
 
-def read_split_questions(paths: Iterable[Path], columns: ColumnNames = NO_COLUMNS) -> dict[str, Question]:
+def read_split_questions(
+    paths: Iterable[Path], columns: ColumnNames = NO_COLUMNS, *, prefers_ids: bool = True
+) -> dict[str, Question]:
     """Reads the questions of a split's files by key, each with a text and an image.
 
     A file in which no row has a question's text holds annotations, which give the other files' answers.
@@ -229,13 +283,13 @@ def read_split_questions(paths: Iterable[Path], columns: ColumnNames = NO_COLUMN
     question_list: list[Question] = []
     annotations: list[Question] = []
     for path in paths:
-        rows = read_questions(path, columns)
+        rows = read_questions(path, columns, prefers_ids=prefers_ids)
         if all(row.text is None for row in rows):
             annotations += rows
         else:
             question_list += rows
 
-    questions = merge_translations(question_list)
+    questions = merge_translations(_number_repeats(question_list))
     for key, annotation in index_by_id(annotations).items():
         if key not in questions:
             raise UserError(
