@@ -224,7 +224,10 @@ class CorpusFolder:
 
     def rows(self, split: str, kind: str = "row", **options: Any) -> Iterator[tuple[TableRow, str]]:
         """Streams the rows of all of a split's tables, each with its file and line. `options` are `read_table`'s."""
-        return read_tables(self.tables(split), kind, sample_by=self.sample_by, **options)
+        tables = self.tables(split)
+        if len(tables) == 1 and file_format(tables[0]) == ".txt" and self.sample_by == "document":
+            _log_once(f"{tables[0]} is read as one document. If each line is an example, set data.sample_by=line.")
+        return read_tables(tables, kind, sample_by=self.sample_by, **options)
 
     def source(self, split: str, *, required: bool = True) -> Source:
         """Returns the fingerprint of a split's bytes. It is absent if the split is not here and not `required`."""

@@ -1,6 +1,7 @@
 """Chooses the training examples that become a validation set."""
 
 import heapq
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -48,20 +49,33 @@ class Holdout:
         """Returns one example for each of the keys with the smallest digests, in the order of those digests.
 
         `key` says what identifies an example, as a JSON value. Copies of an example take one place, and the first of
-        them is returned. The caller keeps all of them out of training.
+        them is returned. The caller keeps all of them out of training. Without a `total`, `max_share` is a share of
+        the distinct examples, which are counted in the same pass.
         """
-        size = self._size(total)
+        if total is None and self.count is not None and self.max_share is not None:
+            size = self.count
+            enough_to_count = math.ceil(self.count / self.max_share)  # With this many, `max_share` is no limit.
+        else:
+            size = self._size(total)
+            enough_to_count = 0
+
+        counted_digests: set[int] = set()
         chosen: dict[int, Example] = {}
         negated_digests: list[int] = []  # As a heap, this has the largest of the chosen digests on top.
         for example in examples:
             digest = int(digests.of_values([key(example)]), 16)
+            if len(counted_digests) < enough_to_count:
+                counted_digests.add(digest)
             if digest in chosen:
                 continue
             chosen[digest] = example
             heapq.heappush(negated_digests, -digest)
             if len(chosen) > size:
                 del chosen[-heapq.heappop(negated_digests)]
-        return [chosen[digest] for digest in sorted(chosen)]
+
+        if len(counted_digests) < enough_to_count:
+            size = self._size(len(counted_digests))
+        return [chosen[digest] for digest in sorted(chosen)[:size]]
 
     def _size(self, total: int | None) -> int:
         """Returns how many examples to hold out, of `total` examples in all."""

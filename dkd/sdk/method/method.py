@@ -26,5 +26,5 @@ class Method(Task[R], Hooks):
         data = MethodData(self)
         self.data_spec = data
         self.teacher_spec = MethodTeacher(self, data)
-        self.student_spec = MethodStudent(self)
+        self.student_spec = MethodStudent(self, data)
         self.metrics_spec = MethodMetrics(self)

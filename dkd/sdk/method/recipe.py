@@ -1,22 +1,32 @@
 """The recipe keys that every `Method` has."""
 
+from typing import Self
+
+from pydantic import model_validator
+
 from dkd.config import recipe
-from dkd.config.recipe import Count, Folder, Name, Section, SplitName
+from dkd.config.corpus import TextCorpusData
+from dkd.config.recipe import Count, Name, Section, SplitName
 
 
-class Data(Section):
+class Data(TextCorpusData):
     """The `data` section of a method's recipe. Keys that a subclass adds shape the cache."""
 
-    root: Folder | None = None
-    """The folder that holds a table for each split, named after the split."""
     train: SplitName = "train"
     """The split to train on."""
     validation: SplitName = "val"
     """The split that picks the best checkpoint."""
     test: list[SplitName] = []  # noqa: RUF012
     """The splits that are scored at the end."""
+    holdout: Count = 1000
+    """The number of training examples, at most 5% of them, that are held out for validation if `val` has no file."""
     exclude_overlap: bool = True
     """Leave a training example out if a validation or test example has the same `example_key`."""
+
+    @model_validator(mode="after")
+    def _check_corpora(self) -> Self:
+        self.refuse_scored_corpora([self.validation, *self.test])
+        return self
 
 
 class Teacher(Section):
@@ -45,7 +55,7 @@ class Train(recipe.Train):
 class Recipe(recipe.Recipe):
     """The recipe of a `Method`. A subclass gives `loss` a section with a `Weight` for each term."""
 
-    data: Data = Data()  # type: ignore[assignment]
+    data: Data = Data()
     teacher: Teacher
     student: Student = Student()
     loss: Section

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from dkd.errors import UserError
 from dkd.sdk.batching.shapes import Shapes
 from dkd.sdk.data import Record
-from dkd.sdk.method.data import RECORD_KEY
+from dkd.sdk.method.data import RECORD_KEY, MethodData
 from dkd.sdk.method.hooks import Hooks, Tensors
 from dkd.sdk.method.independence import coupled_terms
 from dkd.sdk.method.metrics import MethodMetrics
@@ -43,6 +43,7 @@ class MethodStudent(StudentSpec):
     """Builds, batches and loads a method's student."""
 
     method: Hooks
+    data: MethodData
 
     def build(self, assets: Assets) -> StudentModel:
         widths = json.loads((assets[TEACHER_COLUMN] / WIDTHS_FILE).read_bytes())
@@ -61,6 +62,9 @@ class MethodStudent(StudentSpec):
 
     def weights(self) -> dict[str, float]:
         return {term: weight for term, weight in self.method.recipe.loss if weight}
+
+    def repeats(self, assets: Assets) -> np.ndarray | None:
+        return self.data.repeats(assets[TEACHER_COLUMN])
 
     def counts(self, lengths: np.ndarray, examples: int) -> dict[str, int]:
         counts = super().counts(lengths, examples)
