@@ -9,18 +9,20 @@ Once the downloads are fetched, the ranks work through up to four stages:
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from dkd.cache import placing
+from dkd.cache import notes, placing
 from dkd.cache.build import build_columns
 from dkd.cache.faults import refuse_faulty_columns
+from dkd.cache.fingerprint import StaleCache
 from dkd.cache.format import UnbuiltCache
 from dkd.cache.inspection import summarize
-from dkd.cache.joined import CacheColumns, check_cache
-from dkd.cache.layout import cache_folder, columns_of, resolved_recipe, with_cache_folder
+from dkd.cache.joined import NEW_VERSION_ADVICE, CacheColumns, check_cache
+from dkd.cache.layout import columns_of, resolved_recipe, with_cache_folder
 from dkd.cache.neighbours import have_same_split, neighbours
+from dkd.cache.versions import Placement, choose_version
 from dkd.config.stages import Stage
 from dkd.distributed.devices import release_memory
 from dkd.distributed.ranks import Ranks
@@ -39,9 +41,18 @@ from dkd.training.fitting import check_fit
 from dkd.training.memory import TEACHER_MEMORY_ADVICE, explain_out_of_memory, memory_advice
 
 
+def _only_reads_cache(task: Task[Any]) -> bool:
+    return bool(task.recipe.cache.url) or task.recipe.cache.pinned
+
+
+def choose_cache(task: Task[Any]) -> Placement:
+    """Returns the version of the recipe's cache that suits its present data."""
+    return choose_version(task, RunFolder(task.recipe.output).cache_folder())
+
+
 def computing_stages(task: Task[Any]) -> list[Stage]:
-    """Returns the recipe's stages that ranks work on, in order. A cache at a URL is only read, and never built."""
-    if task.recipe.cache.url:
+    """Returns the recipe's stages that ranks work on, in order. A cache that is pinned or at a URL is only read."""
+    if _only_reads_cache(task):
         return [Stage.TRAIN]
 
     stages = []
@@ -66,8 +77,8 @@ def unfinished_stages(task: Task[Any]) -> list[Stage]:
 
 
 def unbuilt_stages(task: Task[Any]) -> list[Stage]:
-    """Returns the unfinished stages before training. A stale cache is refused here, and not after a wait in a queue."""
-    if task.recipe.cache.url:
+    """Returns the unfinished stages before training. The task's cache must be in the version that suits it."""
+    if _only_reads_cache(task):
         check_cache(task)
         return []
     if _are_built(task, columns_of(task)):
@@ -91,14 +102,14 @@ def _data_columns(task: Task[Any]) -> list[Column]:
 def _are_built(task: Task[Any], columns: list[Column]) -> bool:
     try:
         check_cache(task, columns)
-    except UnbuiltCache:
+    except (UnbuiltCache, StaleCache):
         return False
     return True
 
 
 def check_before_stages(stages: Sequence[Stage], task: Task[Any]) -> None:
     """Refuses whatever can be found wrong in a moment, before any download or long work."""
-    reads_corpus = list(stages) != [Stage.TRAIN] and not task.recipe.cache.url
+    reads_corpus = list(stages) != [Stage.TRAIN] and not _only_reads_cache(task)
     if reads_corpus:
         task.data_spec.check_columns()
 
@@ -106,16 +117,18 @@ def check_before_stages(stages: Sequence[Stage], task: Task[Any]) -> None:
         run = RunFolder(task.recipe.output)
         run.refuse_other_run(task.recipe)
         run.refuse_other_student(task)
+        run.refuse_unusable_start(task.recipe)
         task.metrics_spec.check()
 
     teacher_task(task)  # Making the teacher's task checks its recipe.
 
 
 def fetch(task: Task[Any]) -> None:
-    """Downloads every file and model that the recipe needs. With a cache at a URL, that is only the student's."""
-    builds_cache = not task.recipe.cache.url
+    """Downloads every file and model that the recipe needs. If the cache is only read, those are the student's."""
+    builds_cache = not _only_reads_cache(task)
     if builds_cache:
         task.data_spec.fetch()
+        task.data_spec.check_columns()  # A data set that has just been downloaded had no files to check before.
     for model in _models(task):
         model.fetch()
     if builds_cache:
@@ -124,46 +137,71 @@ def fetch(task: Task[Any]) -> None:
 
 def input_paths(task: Task[Any]) -> list[Path]:
     """Returns where this machine has each thing that `fetch` gets, and refuses one that is missing."""
-    files = [] if task.recipe.cache.url else task.data_spec.files()
+    files = [] if _only_reads_cache(task) else task.data_spec.files()
     return [*files, *(model.locate() for model in _models(task))]
 
 
 def _models(task: Task[Any]) -> list[Model]:
     models = list(task.student_spec.models())
-    if not task.recipe.cache.url:
+    if not _only_reads_cache(task):
         models += task.teacher_spec.models()
     return models
 
 
 def run_stages(stages: Sequence[Stage], task: Task[Any], ranks: Ranks) -> dict[str, Any]:
     """Runs some of the recipe's `computing_stages`, and returns the last one's result. Every rank calls it."""
-    folder = ranks.on_main(lambda: placing.other_folder(task))
-    return _Pipeline(stages, with_cache_folder(task, folder), ranks).run()
+    placement = ranks.on_main(lambda: choose_cache(task))
+    while True:
+        try:
+            return _Pipeline(stages, task, placement, ranks).run()
+        except StaleCache:
+            # Another job may have taken the folder for other data since it was chosen.
+            taken_folder = placement.folder
+            placement = ranks.on_main(lambda: choose_cache(task))
+            if placement.folder == taken_folder:
+                raise
 
 
 class _Pipeline:
     """Runs the stages of one job, which share the columns that are built so far."""
 
-    def __init__(self, stages: Sequence[Stage], task: Task[Any], ranks: Ranks) -> None:
+    def __init__(self, stages: Sequence[Stage], task: Task[Any], placement: Placement, ranks: Ranks) -> None:
         self.stages = stages
-        self.task = task
+        self.task = with_cache_folder(task, placement.folder)
+        self.placement = placement
         self.ranks = ranks
-        self.built_columns = CacheColumns(ranks.on_main(lambda: cache_folder(task)))
-        self.teacher = teacher_task(task)
-        self.may_link = ranks.on_main(lambda: placing.is_named_by_dkd(task))
-        """Whether a column may be linked from a cache beside this one, as it may in a folder that dkd named."""
+        self.built_columns = CacheColumns(placement.folder)
+        self.teacher = teacher_task(self.task)
         self.has_store_answered = False
 
     def run(self) -> dict[str, Any]:
+        self._check_before_long_work()
+
+        result: dict[str, Any] = {}
+        if list(self.stages) != [Stage.TRAIN]:
+            with ExitStack() as mark:
+                if self.ranks.is_main:
+                    mark.enter_context(notes.building(self.placement.folder))
+                result = self._run_stages_before_training()
+        if Stage.TRAIN in self.stages:
+            self.ranks.on_main(self._check_earlier_columns)
+            result = self._train(self.task)
+        return result
+
+    def _run_stages_before_training(self) -> dict[str, Any]:
         stages = self.stages
         task = self.task
         ranks = self.ranks
-        self._check_before_long_work()
+        folder = self.placement.folder
+        if self.placement.staleness:
+            log.info(f"{self.placement.staleness} Its new version is {folder}.")
 
         if Stage.DATA in stages or Stage.CACHE in stages:
-            if self.may_link:
+            if task.recipe.cache.reuse:
+                ranks.on_main(lambda: placing.link_single_folder(task))
                 ranks.on_main(lambda: placing.link_shared_folders(task))
             task.data_spec.generate(Workers(ranks))
+            ranks.on_main(lambda: notes.note_shared_folders(folder, task.teacher_spec.shared_folders))
 
         result: dict[str, Any] = {}
         if Stage.DATA in stages:
@@ -173,9 +211,6 @@ class _Pipeline:
             result = self._train_teacher(self.teacher)
         if Stage.CACHE in stages:
             result = self._build(task, columns_of)
-        if Stage.TRAIN in stages:
-            ranks.on_main(self._check_earlier_columns)
-            result = self._train(task)
         return result
 
     def _check_before_long_work(self) -> None:
@@ -184,9 +219,14 @@ class _Pipeline:
         task = self.task
         ranks = self.ranks
 
-        # A stage that runs alone has no earlier stage to wait for, so its own checks come soon enough.
-        if len(stages) > 1 and Stage.TRAIN in stages:
+        if Stage.TRAIN in stages:
             ranks.on_main(lambda: RunFolder(task.recipe.output).refuse_other_data(task))
+        if list(stages) != [Stage.TRAIN]:
+            ranks.on_main(self.placement.refuse_read_only)
+        elif self.placement.staleness:
+            ranks.on_main(self._refuse_stale_cache)
+
+        # A stage that runs alone has no earlier stage to wait for, so its own check comes soon enough.
         if len(stages) > 1 and (Stage.TEACHER in stages or Stage.TRAIN in stages):
             ranks.on_main(self._check_tracking_store)
             self.has_store_answered = True
@@ -198,6 +238,9 @@ class _Pipeline:
             ranks.on_main(self._check_models)
             ranks.on_main(self._check_earlier_columns)
             ranks.on_main(self._check_student_fits)
+
+    def _refuse_stale_cache(self) -> None:
+        raise StaleCache(f"{self.placement.staleness} {NEW_VERSION_ADVICE}")
 
     def _check_tracking_store(self) -> None:
         """Refuses a required MLflow store that does not answer. Each stage that logs opens the store again."""
@@ -233,7 +276,7 @@ class _Pipeline:
         with self.ranks.together():
             columns = list_columns(task)
         with explain_out_of_memory(TEACHER_MEMORY_ADVICE):
-            build_columns(columns, self.built_columns, self.task.recipe.cache, self.ranks, may_link=self.may_link)
+            build_columns(columns, self.built_columns, self.task.recipe.cache, self.ranks, may_link=True)
 
         del columns
         release_memory()
@@ -270,6 +313,8 @@ def _reuse_trained_teacher(task: Task[Any], teacher: Task[Any]) -> None:
     run = RunFolder(teacher.recipe.output)
     has_begun = run.has_begun()
     if has_begun and run.identity().cache_fingerprint == cache.fingerprint:
+        return
+    if not has_begun and not task.recipe.cache.reuse:
         return
 
     splits = [teacher.data_spec.splits.train, teacher.data_spec.splits.validation]

@@ -136,8 +136,8 @@ def column(run, key):
 
 
 def contents(folder):
-    """Returns the bytes of each file in the folder but its locks, by relative path."""
-    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    """Returns the bytes of each file in the folder but its locks and notes, by relative path."""
+    files = (path for path in folder.rglob("*") if path.is_file() and not path.name.startswith((".lock", ".dkd-")))
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 

@@ -34,7 +34,7 @@ def refuse_faulty_columns(task: Task[Any], *, only_warn: bool) -> None:
         manifest = current.manifests.get(column.name)
         if not manifest or manifest.ingredients.revision >= REVISION:
             continue
-        fault = _find_fault(column, current)
+        fault = find_fault(column, current)
         if not fault:
             continue
 
@@ -62,7 +62,7 @@ def _remedy(column: Column) -> str:
     return "Set cache.dir to a new folder, and run `dkd cache RECIPE`."
 
 
-def _find_fault(column: Column, current: CacheColumns) -> Fault | None:
+def find_fault(column: Column, current: CacheColumns) -> Fault | None:
     """Returns a fault that an earlier release left in the column, or None.
 
     The search may read the whole corpus. So a column with no fault gets a marker file, and is not searched again.

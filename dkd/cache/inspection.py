@@ -37,11 +37,18 @@ def read_columns(folder: Path | Remote) -> dict[str, Manifest]:
         names = folder.column_names() or [""]
         return {name: (folder / name).manifest() for name in names}
 
-    marker_paths = [*folder.glob(f"*/{MANIFEST}"), *folder.glob(f"*/{STARTED}")]
-    names = sorted({path.relative_to(folder).parts[0] for path in marker_paths})
-    if (folder / MANIFEST).exists() or not names:
-        names.insert(0, "")  # "" is the root folder. If it is no column either, `read_manifest` refuses it.
-    return {name: read_manifest(folder / name) for name in names}
+    # If the folder has no column, asking for the root folder's manifest raises the error that says so.
+    return {name: read_manifest(folder / name) for name in column_names(folder) or [""]}
+
+
+def column_names(folder: Path) -> list[str]:
+    """Returns the names of a cache's columns, finished or not. A column in the root folder has the name ""."""
+    marker_paths = [*folder.glob(f"[!.]*/{MANIFEST}"), *folder.glob(f"[!.]*/{STARTED}")]
+    names = {path.relative_to(folder).parts[0] for path in marker_paths}
+    if (folder / MANIFEST).exists() or (folder / STARTED).exists():
+        names.add("")
+    # A later version that is a single folder has a manifest too, and is no column of this cache.
+    return sorted(name for name in names if not name.startswith("version-"))
 
 
 def summarize(

@@ -10,17 +10,24 @@ from typing import Any
 import numpy as np
 
 from dkd.cache import upgrade
-from dkd.cache.fingerprint import StaleCache, fingerprint_inputs, refuse_stale
-from dkd.cache.format import ASSETS, MANIFEST, Manifest, UnbuiltCache, damage_error, read_manifest
-from dkd.cache.layout import cache_folder, columns_of, with_cache_folder
+from dkd.cache.fingerprint import StaleCache, fingerprint_inputs, refuse_stale, settings_of, source_key_of
+from dkd.cache.format import ASSETS, MANIFEST, FingerprintInputs, Manifest, UnbuiltCache, damage_error, read_manifest
+from dkd.cache.layout import cache_folder, columns_of
 from dkd.cache.reader import SplitReader
 from dkd.cache.remote import ByteRange, Remote
-from dkd.config.recipe import Recipe
+from dkd.config.recipe import Cache
 from dkd.io import digests
+from dkd.io.digests import Source
 from dkd.reporting.progress import Progress, log
 from dkd.sdk.data import Record
 from dkd.sdk.task import Task
 from dkd.sdk.teacher import Assets, Column, Fields, Sample
+
+NEW_VERSION_ADVICE = "Run `dkd cache RECIPE`, which writes a new version of it and reuses what it can."
+_UPLOAD_ADVICE = (
+    "Run `dkd cache RECIPE cache.dir=FOLDER` on a copy of it, upload the new version's folder, and set cache.dir to "
+    "that folder's URL."
+)
 
 
 class _AssetFolders(dict[str, Path]):
@@ -196,31 +203,6 @@ def stored_columns(task: Task[Any]) -> CacheColumns | None:
     return CacheColumns(folder, {name: read_manifest(folder / name) for name in names})
 
 
-def has_same_corpus_and_teacher(task: Task[Any], earlier: Recipe, fingerprint: str) -> bool | None:
-    """Returns whether the task has the corpus and teacher of an `earlier` recipe, whose cache had this fingerprint.
-
-    It returns None if neither recipe's cache is there to tell.
-    """
-    with suppress(UnbuiltCache, StaleCache):  # The job itself reports that the task's cache is stale.
-        return check_cache(task, is_quiet=True).fingerprint == fingerprint
-
-    # The task's own cache is not built, so compare its corpus and teacher with the earlier recipe's cache.
-    earlier_folder = earlier.cache.dir
-    if not isinstance(earlier_folder, Path) or earlier_folder == cache_folder(task):
-        return None
-    task_on_earlier_cache = with_cache_folder(task, earlier_folder)
-
-    # The earlier cache is evidence only if it still has `fingerprint`, since it may have been rebuilt.
-    try:
-        earlier_cache = check_cache(task_on_earlier_cache, is_quiet=True)
-    except UnbuiltCache:
-        return None
-    except StaleCache:
-        stale_cache = stored_columns(task_on_earlier_cache)
-        return False if stale_cache and stale_cache.fingerprint == fingerprint else None
-    return True if earlier_cache.fingerprint == fingerprint else None
-
-
 def _empty_cache(task: Task[Any]) -> CacheColumns:
     url = task.recipe.cache.url
     return CacheColumns(cache_folder(task), remote=Remote(url) if url else None)
@@ -229,15 +211,16 @@ def _empty_cache(task: Task[Any]) -> CacheColumns:
 def _check_and_add(task: Task[Any], column: Column, cache: CacheColumns) -> list[str]:
     """Checks a column and adds it to `cache`. Returns the keys of its sources that are not on this machine."""
     location = (cache.remote or cache.folder) / column.name
-    wanted = fingerprint_inputs(column, task.recipe.cache, cache.manifests, required=False)
     manifest = read_manifest(location) if isinstance(location, Path) else location.manifest()
+    settings = task.recipe.cache
+    advice = _UPLOAD_ADVICE if cache.remote else NEW_VERSION_ADVICE
+    if settings.pinned:
+        wanted = _pinned_inputs(column, settings, manifest.ingredients, cache)
+        advice = "With cache.pinned=true, only files and models may differ."
+    else:
+        wanted = fingerprint_inputs(column, settings, cache.manifests, required=False)
     wanted = upgrade.as_stored(wanted, manifest.ingredients, column)
-    try:
-        refuse_stale(location, manifest.ingredients, wanted, column.remedy)
-    except StaleCache as error:
-        if column.is_cheap:  # The cache job writes such a column again.
-            raise UnbuiltCache(str(error)) from None
-        raise
+    refuse_stale(location, manifest.ingredients, wanted, advice)
 
     if isinstance(location, Path):
         _check_local_files(location, manifest)
@@ -245,6 +228,16 @@ def _check_and_add(task: Task[Any], column: Column, cache: CacheColumns) -> list
         _check_remote_shards(location, manifest)
     cache.manifests[column.name] = manifest
     return [key for key, source in wanted.sources.items() if source.is_absent]
+
+
+def _pinned_inputs(
+    column: Column, settings: Cache, stored: FingerprintInputs, cache: CacheColumns
+) -> FingerprintInputs:
+    """Returns the column's settings and the columns that it needs as they are now, with its stored files and models."""
+    sources = dict(stored.sources)
+    for name in column.needs:
+        sources[source_key_of(name)] = Source(cache.manifests[cache.holder_of(name)].fingerprint)
+    return FingerprintInputs(settings=settings_of(column, settings), sources=sources)
 
 
 def _check_local_files(folder: Path, manifest: Manifest) -> None:

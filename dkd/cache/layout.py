@@ -33,9 +33,18 @@ def resolved_recipe(task: Task[Any]) -> Recipe:
     return recipe.model_copy(update={"cache": cache, "tracking": recipe.tracking.resolved()})
 
 
-def with_cache_folder(task: Task[Any], folder: Path | None) -> Task[Any]:
-    """Returns a task like this one whose `cache.dir` is `folder`, or the same task if `folder` is None."""
-    if folder is None:
+def with_cache_folder(task: Task[Any], folder: Path) -> Task[Any]:
+    """Returns a task like this one whose cache is in `folder`. That is the same task, if its cache is there already."""
+    if folder == cache_folder(task):
         return task
-    cache = task.recipe.cache.model_copy(update={"dir": folder})
+    return _with_cache_keys(task, dir=folder)
+
+
+def with_pinned_cache(task: Task[Any], folder: Path) -> Task[Any]:
+    """Returns a task like this one that takes the cache in `folder` as it is, whatever has changed since."""
+    return _with_cache_keys(task, dir=folder, pinned=True)
+
+
+def _with_cache_keys(task: Task[Any], **values: object) -> Task[Any]:
+    cache = task.recipe.cache.model_copy(update=values)
     return type(task)(task.recipe.model_copy(update={"cache": cache}))

@@ -56,7 +56,9 @@ _RESTORE_ADVICE = "Restore it from a copy, or set cache.dir to a new folder."
 
 def as_stored(wanted: FingerprintInputs, stored: FingerprintInputs, column: Column) -> FingerprintInputs:
     """Returns `wanted` as the release that wrote `stored` would have computed it, so the two can be compared."""
-    wanted = _without_later_keys(wanted, stored, column.optional_settings())
+    # A column may have to read its corpus to tell which keys are optional, so it is asked only if one is lacking.
+    has_every_key = wanted.settings.keys() <= stored.settings.keys() and wanted.sources.keys() <= stored.sources.keys()
+    wanted = _without_later_keys(wanted, stored, set() if has_every_key else column.optional_settings())
 
     changed_keys = []
     for key, source in wanted.sources.items():
@@ -129,19 +131,30 @@ def find_earlier_folder(task: Task[Any], usual_folder: Path) -> Path | None:
 def with_single_folder(task: Task[Any], columns: list[Column], location: Path | Remote) -> list[Column]:
     """Returns the recipe's `columns`, with a `SingleFolder` in place of the columns in the cache's root folder."""
     training_columns = task.teacher_spec.single_folder_columns()
-    stored = _root_inputs(location) if training_columns else None
+    stored = _inputs_at(location) if training_columns else None
     if not stored:
         return columns
-    # Every single folder records the names of its scored splits among its settings.
-    if _VALIDATION_KEY not in stored.settings or _TEST_KEY not in stored.settings:
+    if not is_single_folder(stored):
         raise UserError(f"{location} is another kind of cache. Check cache.dir.")
 
     single_folder = SingleFolder(task.data_spec, training_columns, stored)
-    return [single_folder, *(column for column in columns if not single_folder.replaces(column))]
+    other_columns = [column for column in columns if not single_folder.replaces(column)]
+    if task.recipe.cache.pinned:
+        # A scored split that has been edited is taken from the single folder, unless it has a column of its own.
+        held_names = {RecordsColumn.name_for(split) for split in single_folder.scored_splits}
+        other_columns = [
+            column for column in other_columns if column.name not in held_names or _inputs_at(location / column.name)
+        ]
+    return [single_folder, *other_columns]
 
 
-def _root_inputs(location: Path | Remote) -> FingerprintInputs | None:
-    """Returns what the column in the cache's root folder was made from, or None if there is no such column."""
+def is_single_folder(stored: FingerprintInputs) -> bool:
+    """Returns whether a column is a whole cache of an earlier release. Only those list their scored splits' names."""
+    return _VALIDATION_KEY in stored.settings and _TEST_KEY in stored.settings
+
+
+def _inputs_at(location: Path | Remote) -> FingerprintInputs | None:
+    """Returns what the column right at `location` was made from, or None if there is no such column."""
     if isinstance(location, Path):
         return stored_inputs(location)
     manifest = location.find_manifest()

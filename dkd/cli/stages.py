@@ -98,6 +98,8 @@ def _run_stages(
 
     stages = [stage for stage in pipeline.computing_stages(task) if stage in requested_stages]
     if not stages:
+        if Stage.CACHE in requested_stages and task.recipe.cache.pinned:
+            raise UserError("With cache.pinned=true, the cache is only read. Leave that out to build or repair it.")
         if Stage.CACHE in requested_stages:
             raise UserError("A cache at a URL is only read. Build it with cache.dir=FOLDER, and upload that.")
         has_fetched = Stage.FETCH in requested_stages

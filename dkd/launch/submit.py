@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dkd import pipeline
-from dkd.cache.placing import with_fitting_cache_folder
+from dkd.cache.layout import with_cache_folder
 from dkd.config.recipe import Recipe
 from dkd.config.stages import Stage
 from dkd.errors import UserError
@@ -34,12 +34,14 @@ def submit_recipe(
     run_folder = RunFolder(task.recipe.output)
     run_folder.refuse_other_run(task.recipe)
     run_folder.refuse_other_student(task)
+    run_folder.refuse_unusable_start(task.recipe)
     task.data_spec.check_columns()
     task.metrics_spec.check()
     if not dry_run:
         pipeline.fetch(task)
 
-    task = with_fitting_cache_folder(task)
+    placement = pipeline.choose_cache(task)
+    task = with_cache_folder(task, placement.folder)
     submission = Submission(task, site, nodes)
     if check:
         return [submission.submit_check(dry_run=dry_run)]
@@ -47,6 +49,9 @@ def submit_recipe(
     stages = _stages_to_submit(task, requested_stages)
     if not stages:
         return []
+    placement.refuse_read_only()
+    if placement.staleness:
+        log.info(f"{placement.staleness} Its new version is {placement.folder}.")
     if not dry_run:
         check_tracking_server(task.recipe)
     jobs = submission.submit_stages(stages, dry_run=dry_run)

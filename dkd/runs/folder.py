@@ -3,14 +3,19 @@
 import gzip
 import json
 import os
+import shlex
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from dkd.cache.joined import has_same_corpus_and_teacher
+import yaml
+
+from dkd.cache import notes
+from dkd.cache.changes import data_changes, find_cache
 from dkd.cache.layout import resolved_recipe
 from dkd.cache.neighbours import link_or_copy
 from dkd.config import moved
@@ -93,6 +98,19 @@ class RunFolder:
     def recipe(self) -> Recipe:
         return self.task().recipe
 
+    def cache_folder(self) -> Path | None:
+        """Returns the folder of the run's cache, or None if there is no run, or its cache is at a URL.
+
+        It loads no task, so it also reads the run of a task that is not installed.
+        """
+        if not self.has_begun():
+            return None
+        try:
+            location = str(yaml.safe_load(read_text(self.path / RECIPE))["cache"]["dir"])
+        except (UserError, OSError, yaml.YAMLError, KeyError, TypeError):
+            return None
+        return None if "://" in location else Path(location).resolve()
+
     def task_with_overrides(self, overrides: Sequence[str], is_used: Callable[[Recipe, str], bool]) -> Task[Any]:
         """Returns the run's task with `overrides`, for a command that does not train.
 
@@ -144,9 +162,11 @@ class RunFolder:
         if changes:
             clauses = [f"{key} was {change.old} and is now {change.new}" for key, change in changes.items()]
             summary = "; ".join(clauses[:_MAX_CHANGES_SHOWN])
-            raise UserError(f"{self.path} holds another recipe's run: {summary}. {_REMEDY}")
-        run_fingerprint = self.identity().cache_fingerprint
-        if fingerprint is not None and fingerprint != run_fingerprint:
+            # Only a student of the same shape can start from the run's weights.
+            is_same_student = not any(key == "task" or key.startswith("student.") for key in changes)
+            advice = self._new_run_advice() if is_same_student else _REMEDY
+            raise UserError(f"{self.path} holds another recipe's run: {summary}. {advice}")
+        if fingerprint is not None and fingerprint != self.identity().cache_fingerprint:
             raise UserError(f"{self.path} holds another recipe's run: its cache had other contents. {_REMEDY}")
 
     def _forbidden_changes(self, recipe: Recipe) -> dict[str, _Change]:
@@ -179,6 +199,17 @@ class RunFolder:
                     f"now. Restore those. Or else: {_REMEDY}"
                 )
 
+    def refuse_unusable_start(self, recipe: Recipe) -> None:
+        """Refuses a `train.start_from` that has no weights for this run. A run that has checkpoints needs none."""
+        if not recipe.train.start_from or self.checkpoints.steps():
+            return
+        earlier_run = RunFolder(recipe.train.start_from)
+        if not (earlier_run.path / RECIPE).exists() or not earlier_run.checkpoints.steps():
+            raise UserError(f"train.start_from is {earlier_run.path}, which is not a run that has checkpoints.")
+        earlier_task_name = earlier_run.recipe().task
+        if earlier_task_name != recipe.task:
+            raise UserError(f"train.start_from is {earlier_run.path}, which is a run of the task {earlier_task_name}.")
+
     def refuse_other_data(self, task: Task[Any]) -> bool:
         """Refuses a task with another corpus or teacher than the run's.
 
@@ -186,13 +217,27 @@ class RunFolder:
         """
         if not self.has_begun() or not (self.path / RECIPE).exists():
             return False
-        is_same = has_same_corpus_and_teacher(task, self.recipe(), self.identity().cache_fingerprint)
-        # None means that no cache can tell, which is no reason to refuse.
-        if is_same is False:
-            raise UserError(
-                f"{self.path} holds another recipe's run: its cache was made from another corpus or teacher. {_REMEDY}"
-            )
-        return bool(is_same)
+        fingerprint = self.identity().cache_fingerprint
+        changes = data_changes(task, self.cache_folder(), fingerprint)
+        if not changes:
+            return changes is not None
+
+        summary = "; ".join(changes[:_MAX_CHANGES_SHOWN])
+        own_cache = find_cache(task, self.cache_folder(), fingerprint)
+        advice = self._new_run_advice() if own_cache else _REMEDY
+        if own_cache:
+            command = ["dkd", "train", str(self.path / RECIPE), f"cache.dir={own_cache}", "cache.pinned=true"]
+            advice += f"\nTo go on with this run on the earlier data, run: {shlex.join(command)}"
+        raise UserError(f"{self.path} was trained on another corpus or teacher: {summary}. {advice}")
+
+    def _new_run_advice(self) -> str:
+        """Returns the advice for a recipe that may not resume this run, with the overrides that take its weights."""
+        if not self.checkpoints.steps():
+            return _REMEDY
+        folders = (self.path.with_name(f"{self.path.name}-{number}") for number in count(2))
+        new_folder = next(folder for folder in folders if not folder.exists())
+        overrides = shlex.join([f"output={new_folder}", f"train.start_from={self.path}"])
+        return f"{_REMEDY}\nTo start a new run from its weights, use `dkd run` with these added: {overrides}"
 
     # Beginning and resuming
 
@@ -223,12 +268,20 @@ class RunFolder:
         self._write_identity(task, fingerprint, step, earlier_length)
         (self.path / RESULTS).unlink(missing_ok=True)
         self.checkpoints.quarantine_after(step)
-        write_text_atomically(self.path / RECIPE, to_yaml(resolved_recipe(task)))
+        self._write_recipe(resolved_recipe(task))
 
         (self.path / METRICS).touch()
         # Cut off the metrics of the steps after `step`, and any half-written last line.
         line_ends = (line.end for line in self.metrics() if line.row["step"] <= step)
         os.truncate(self.path / METRICS, max(line_ends, default=0))
+
+    def _write_recipe(self, recipe: Recipe) -> None:
+        """Writes the run's recipe, whose `cache.dir` is written out, and notes the run in that cache."""
+        # A later run that starts from this recipe must notice that the data has changed.
+        cache = recipe.cache.model_copy(update={"pinned": False})
+        write_text_atomically(self.path / RECIPE, to_yaml(recipe.model_copy(update={"cache": cache})))
+        if isinstance(cache.dir, Path):
+            notes.note_run(cache.dir, self.path.resolve())
 
     def _write_identity(self, task: Task[Any], fingerprint: str, step: int, earlier_length: int | None) -> None:
         """Creates or updates `run.json`. The arguments are those of `begin`."""
@@ -278,7 +331,7 @@ class RunFolder:
             identity.folder = str(self.path.resolve())
 
         (self.path / RESULTS).unlink(missing_ok=True)
-        write_text_atomically(self.path / RECIPE, to_yaml(recipe))
+        self._write_recipe(recipe)
         identity.write(self.path / IDENTITY_FILE)
 
     # What training and scoring write

@@ -265,6 +265,17 @@ class StudentSpec(Curriculum):
             sources[model.name] = model.source(required=False)
         return sources
 
+    def row_labels(self, assets: Assets) -> list[str]:
+        """Returns what each row of the `labelled_parameters` stands for, such as a token or a class.
+
+        Define both if those rows depend on the corpus. `train.start_from` then matches an earlier run's rows by label.
+        """
+        return []
+
+    def labelled_parameters(self, student: Any) -> list[torch.Tensor]:
+        """Returns the parameters of a student from `build` that have a row for each of the `row_labels`."""
+        return []
+
     # Estimates of memory. `dkd doctor` and `dkd run` ask for them before there is a cache.
 
     def parameter_count(self) -> ParameterCount | None:

@@ -6,7 +6,8 @@ from typing import Any
 
 from dkd import pipeline
 from dkd.cache.layout import cache_folder
-from dkd.cache.placing import with_fitting_cache_folder
+from dkd.cache.neighbours import first_version
+from dkd.cache.versions import with_fitting_cache_folder
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.sdk.task import Task
@@ -66,10 +67,10 @@ class SweepCaches:
             if column_path in base_digests and base_digests[column_path] != digest:
                 conflicting_digests.append(digest)
 
-        if not conflicting_digests or task.recipe.cache.url:
-            return with_fitting_cache_folder(task)
-        suffix = digests.of_values(conflicting_digests)[:6]
-        return self.sweep.task(point, overrides | {"cache.dir": f"{cache_folder(task)}-{suffix}"})
+        if conflicting_digests and not task.recipe.cache.url:
+            suffix = digests.of_values(conflicting_digests)[:6]
+            task = self.sweep.task(point, overrides | {"cache.dir": f"{first_version(cache_folder(task))}-{suffix}"})
+        return with_fitting_cache_folder(task)
 
     def tasks_to_cache(self) -> list[Task[Any]]:
         """Returns tasks whose caches together serve every trial. The first task has the unchanged recipe."""

@@ -9,9 +9,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from dkd.cache.joined import check_cache, has_same_corpus_and_teacher
-from dkd.cache.layout import resolved_recipe
-from dkd.cache.placing import with_fitting_cache_folder
+from dkd.cache.changes import data_changes
+from dkd.cache.joined import check_cache
+from dkd.cache.layout import cache_folder, resolved_recipe
+from dkd.cache.versions import with_fitting_cache_folder
 from dkd.config.files import secret_environment, to_yaml
 from dkd.config.stages import Stage
 from dkd.distributed.devices import usable_gpus
@@ -112,12 +113,11 @@ def read_record_to_resume(sweep: Sweep) -> SweepRecord | None:
         raise UserError(f"{folder} holds another sweep: {'; '.join(changes[:_MAX_CHANGES_SHOWN])}. {remedy}")
 
     if record.cache_fingerprint and (folder / BASE_FILE).exists():
-        stored_recipe = load_task(str(folder / BASE_FILE)).recipe
+        earlier_folder = cache_folder(load_task(str(folder / BASE_FILE)))
         # The answer is None where it cannot be known yet. `_build_caches` then compares the fingerprints.
-        task = with_fitting_cache_folder(sweep.base)
-        has_same_data = has_same_corpus_and_teacher(task, stored_recipe, record.cache_fingerprint)
-        if has_same_data is False:
-            raise UserError(f"{folder} holds a sweep on other data, or with another teacher. {remedy}")
+        clauses = data_changes(with_fitting_cache_folder(sweep.base), earlier_folder, record.cache_fingerprint)
+        if clauses:
+            raise UserError(f"{folder} holds a sweep on other data: {'; '.join(clauses)}. {remedy}")
     return record
 
 

@@ -44,6 +44,7 @@ from dkd.tracking.sync import FINISHED, RunSync
 from dkd.tracking.tracker import Tracker, bring_up_to_date, track
 from dkd.training import announcing
 from dkd.training.curriculum import TrainingPlan
+from dkd.training.earlier_student import EarlierStudent
 from dkd.training.evaluation import SplitRecords, evaluate_export, validate
 from dkd.training.exporting import export_student
 from dkd.training.leakage import LeftOut, find_left_out, scored_records
@@ -128,6 +129,10 @@ class _TrainingJob:
         with Progress.expected():
             self.left_out = ranks.on_main(self._find_left_out)
             checkpoint_names = ranks.on_main(self.folder.checkpoints.latest_weight_names)
+            # A run that has checkpoints of its own no longer needs the run that it started from.
+            earlier_student = None
+            if self.train.start_from and checkpoint_names is None:
+                earlier_student = EarlierStudent.open(task, ranks)
 
         splits = task.data_spec.splits
         with Progress.expected(), ranks.together():
@@ -147,6 +152,10 @@ class _TrainingJob:
             # and is dropped as soon as they have been used.
             self.initial_weights: WeightLoader | None
             self.student, self.initial_weights = build_student(task, self.cache.assets, checkpoint_names)
+            if earlier_student:
+                self.initial_weights = earlier_student.start(
+                    self.student, self.initial_weights, task, self.cache.assets
+                )
 
             self.plan = TrainingPlan(task, reader, self.left_out.rows)
             self.dataset = StepDataset(

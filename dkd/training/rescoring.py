@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from dkd.cache.joined import CacheColumns, JoinedReader, check_cache, stored_columns
-from dkd.cache.layout import with_cache_folder
-from dkd.cache.placing import caches_with_same_name, is_named_by_dkd
+from dkd.cache.joined import CacheColumns, JoinedReader, check_cache, current_columns, stored_columns
+from dkd.cache.layout import cache_folder, with_cache_folder, with_pinned_cache
 from dkd.cache.staging import Staging
+from dkd.cache.versions import related_caches
 from dkd.config.files import override_without_secrets
 from dkd.distributed.ranks import Ranks
 from dkd.errors import UserError
@@ -78,7 +78,10 @@ def open_split(task: Task[Any], split: str, cache: CacheColumns | None, device: 
 
 def find_training_cache(task: Task[Any], run: RunFolder) -> CacheColumns | None:
     """Returns the cache that the run was trained from, if it is still there."""
-    cache = _open_current_cache(task) if task.recipe.cache.url else stored_columns(task)
+    if task.recipe.cache.url:
+        cache: CacheColumns | None = _open_current_cache(task)
+    else:
+        cache = stored_columns(with_pinned_cache(task, cache_folder(task)))
     if cache and cache.fingerprint == run.identity().cache_fingerprint:
         return cache
     return None
@@ -115,9 +118,9 @@ class _CorpusRecords:
 
 
 def _cache_to_score_from(task: Task[Any], run: RunFolder, overrides: Sequence[str]) -> CacheColumns | None:
-    """Returns the run's own cache if it still matches the data, or else any newer cache that the task accepts."""
+    """Returns the run's own cache if its scored splits are current, or else a newer one that the task accepts."""
     overrides_data = any(override.startswith("data.") for override in overrides)
-    if not overrides_data and _is_cache_current(task):
+    if not overrides_data and (_is_cache_current(task) or _are_scored_splits_current(task)):
         cache = find_training_cache(task, run)
         if cache:
             return cache
@@ -136,14 +139,26 @@ def _is_cache_current(task: Task[Any]) -> bool:
     return True
 
 
+def _are_scored_splits_current(task: Task[Any]) -> bool:
+    """Returns whether the columns that scoring reads are current, as they are after an edit to the training split."""
+    if task.recipe.cache.url:
+        return False
+    needed_names: set[str] = set()
+    for split in task.data_spec.splits.evaluated:
+        needed_names.update(task.student_spec.evaluation_fields(split))
+    with suppress(UserError):
+        return needed_names <= current_columns(task).manifests.keys()
+    return False
+
+
 def _find_newer_cache(task: Task[Any], export: Path) -> CacheColumns | None:
     """Returns a cache of the corpus as it is now, such as one that a test set was added to, if the task accepts it.
 
-    It tries the recipe's own cache first, and then any other cache that dkd has given the same name.
+    It tries the recipe's own cache first, and then the related caches, such as its later versions.
     """
     candidates = [task]
-    if isinstance(task.recipe.cache.dir, Path) and is_named_by_dkd(task):
-        candidates += [with_cache_folder(task, folder) for folder in caches_with_same_name(task)]
+    if not task.recipe.cache.url:
+        candidates = [with_cache_folder(task, folder) for folder in related_caches(task)]
 
     for candidate in candidates:
         with suppress(UserError):

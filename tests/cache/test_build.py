@@ -7,6 +7,7 @@ import re
 import shutil
 import unicodedata
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -99,7 +100,7 @@ def test_an_interrupted_job_resumes_from_its_finished_shards(fresh, finished, mo
     fresh("train").refused("unfinished", "dkd cache")
     dkd("inspect", fresh.cache).refused("unfinished")
     before = contents(fresh.cache)
-    fresh("cache", "cache.dtype=float32").refused("stale")
+    fresh("train", "cache.dtype=float32").refused("stale")
     assert contents(fresh.cache) == before
     assert "Writing 2 of 5 shards" in fresh("cache").ok().err
     assert contents(fresh.cache) == contents(finished.cache)
@@ -117,11 +118,9 @@ def test_a_corpus_that_changes_during_the_job_spoils_no_cache(fresh, finished, m
         patch.setattr(PairsColumn, "read", edit_corpus_and_read)
         fresh("cache").refused("changed while")
     fresh.write("train.de", original)
-    fresh("cache").ok()
-    assert contents(fresh.cache) == contents(finished.cache)
+    assert contents(Path(fresh("cache", "--json").json["cache"])) == contents(finished.cache)
 
 
-@pytest.mark.parametrize("command", ["cache", "train"])
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -131,10 +130,10 @@ def test_a_corpus_that_changes_during_the_job_spoils_no_cache(fresh, finished, m
         ("data.max_tokens=20", "data.max_tokens was 48 and is now 20"),
     ],
 )
-def test_a_stale_cache_is_refused_and_left_alone(cached, finished, command, change, cause):
+def test_a_stale_cache_is_never_trained_on_and_is_left_alone(cached, finished, change, cause):
     if change is None:
         cached.write("train.de", [*cached.lines("train.de")[:-1], "Anders."])
-    cached(command, *filter(None, [change])).refused("stale", cause, "cache.dir")
+    cached("train", *filter(None, [change])).refused("stale", cause, "dkd cache")
     assert contents(cached.cache) == contents(finished.cache)
 
 

@@ -47,7 +47,7 @@ def test_a_translators_test_set_is_edited_and_another_added(cached, monkeypatch)
     for language in ("en", "de"):
         cached.write(f"news.{language}", cached.lines(f"test.{language}")[:5])
         cached.write(f"test.{language}", cached.lines(f"test.{language}")[:9])
-    cached("train").refused("records.test is stale", "dkd cache")
+    cached("train").refused("is stale", "the content of test.de has changed", "dkd cache")
     cached("run", "data.test=test,news", "train.steps=1").ok()
     lines = [len((cached.output / f"predictions/{name}.de.txt").read_text().splitlines()) for name in ("test", "news")]
     assert lines == [9, 5]

@@ -44,8 +44,9 @@ def test_a_language_model_has_two_jobs_and_a_student_that_cannot_work_has_none(t
     dkd("submit", *project.arguments("student.layers=9")).refused("are 0 to 2")
 
 
-def test_a_stale_cache_and_another_recipes_run_are_refused_before_the_queue(trained):
-    dkd("submit", *trained.arguments("output=new", "data.max_tokens=40")).refused("stale")
+def test_a_stale_cache_gets_a_job_and_another_recipes_run_is_refused_before_the_queue(trained):
+    assert list(scripts_for(trained, "output=new", "data.max_tokens=40")) == ["cache", "train"]
+    assert f"{trained.cache}/version-" in Path("new/slurm/recipe.yaml").read_text()
     dkd("submit", *trained.arguments("loss.nst=1")).refused("another recipe's run")
 
 
@@ -137,4 +138,4 @@ def test_a_run_is_not_finished_for_another_corpus(fresh):
     fresh.write("train.de", fresh.lines("train.de")[::-1])
     dkd("submit", *fresh.arguments(*default_cache), "--dry-run").refused("another corpus or teacher")
     (cache,) = Path("caches").iterdir()
-    dkd("submit", *fresh.arguments("train.steps=1", f"cache.dir={cache}"), "--dry-run").refused("is stale")
+    dkd("submit", *fresh.arguments("train.steps=1", f"cache.dir={cache}"), "--dry-run").refused("train.de has changed")

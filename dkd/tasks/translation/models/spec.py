@@ -29,6 +29,7 @@ from dkd.tasks.translation.columns import (
 )
 from dkd.tasks.translation.data.batch import KD_STORE, teacher_array_name
 from dkd.tasks.translation.models.student import REVERSE, TranslationStudent
+from dkd.tasks.translation.models.vocabulary import Vocabulary
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers.outputs import nst_sides
 from dkd.tasks.translation.teachers.pair_sizes import PairSizes
@@ -161,6 +162,14 @@ class TranslationStudentSpec(StudentSpec):
         if self.recipe.loss.kd:
             fields[distributions_name(self.recipe)] = KD_STORE.array_names
         return fields
+
+    def row_labels(self, assets: Assets) -> list[str]:
+        """Returns the student's tokens, which are those that its corpus has."""
+        vocabulary = Vocabulary.load(assets[pairs_name(self.recipe)])
+        return [vocabulary.tokenizer.id_to_token(token_id) for token_id in range(len(vocabulary))]
+
+    def labelled_parameters(self, student: TranslationStudent) -> list[torch.Tensor]:
+        return [student.translator.get_input_embeddings().weight]
 
     def parameter_count(self) -> ParameterCount:
         layer_parameters = sum(stack.parameters() for stack in self._stacks())

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +12,10 @@ from dkd.api import Assets, ByExamples, CardInfo, Fields, Model, ParameterCount,
 from dkd.images.features import REGION_ARRAYS
 from dkd.tasks.vqa.data.batch import TEACHER_ARRAYS, states_field
 from dkd.tasks.vqa.data.columns import QUESTIONS, REGIONS, text_column
+from dkd.tasks.vqa.data.questions.answers import ANSWERS_FILE, read_answers
 from dkd.tasks.vqa.data.weights import image_repeats
 from dkd.tasks.vqa.models.backbones import models_to_fetch
+from dkd.tasks.vqa.models.blip.network import BlipNetwork
 from dkd.tasks.vqa.models.memory import StudentSize
 from dkd.tasks.vqa.models.predictor import VqaExport, VqaPredictor
 from dkd.tasks.vqa.models.student import VqaStudent, configure_for_scoring
@@ -110,6 +113,16 @@ class VqaStudentSpec(StudentSpec):
         if data.split_by == "question":  # The splits are meant to share images.
             predictor.trained_images = ()
         return predictor
+
+    def row_labels(self, assets: Assets) -> list[str]:
+        return list(read_answers(assets[QUESTIONS] / ANSWERS_FILE))
+
+    def labelled_parameters(self, student: Any) -> list[torch.Tensor]:
+        """Returns the weights and biases of the layers that score the answers."""
+        network = student.network
+        if isinstance(network, BlipNetwork):
+            return [*network.head.inherited.parameters(), *network.head.correction.parameters()]
+        return list(network.answer_layer.parameters())
 
     def card_info(self) -> CardInfo:
         recipe = self.recipe
