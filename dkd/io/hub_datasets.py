@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from urllib.parse import quote
 
@@ -59,8 +60,7 @@ class HubDataset:
         commit = self.commit()
         if commit is None or not self._names_file(commit).is_file():
             return None
-        names = self._names_file(commit).read_text(encoding="utf-8").split("\n")
-        return HubListing(self, self._folder / "snapshots" / commit, names, downloads=downloads)
+        return _read_listing(self, self._names_file(commit), self._folder / "snapshots" / commit, downloads)
 
     def pin(self) -> None:
         """Asks the Hub, once, which commit the revision is and which files that has."""
@@ -146,3 +146,10 @@ class HubListing(KnownListing):
             raise NotFetched(self._dataset, str(path.relative_to(self.root)))
         self._dataset.download([path])
         return path
+
+
+@lru_cache(maxsize=4)
+def _read_listing(dataset: HubDataset, names_file: Path, snapshot: Path, downloads: bool) -> HubListing:
+    """Reads the names of a commit's files, which never change."""
+    names = names_file.read_text(encoding="utf-8").split("\n")
+    return HubListing(dataset, snapshot, names, downloads=downloads)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -32,15 +33,21 @@ def read_card(readme: Path) -> list[CardSubset]:
         return []
 
     try:
-        # This loader keeps every value as text, so that the subset `no` is Norwegian.
-        configs = yaml.load(header[1], yaml.BaseLoader)["configs"]
-        # Old cards have just a list of names here, which says nothing about files.
-        return [_read_subset(config) for config in configs if not isinstance(config, str)]
+        return _read_subsets(header[1])
     except (yaml.YAMLError, RecursionError, TypeError, KeyError, AttributeError) as error:
         raise UserError(
             f"{readme}: the `configs` in its header cannot be read ({first_line(error)}). "
             "Fix them, or name each split's files with data.files.SPLIT=GLOB."
         ) from None
+
+
+@lru_cache(maxsize=4)
+def _read_subsets(header: str) -> list[CardSubset]:
+    """Parses a header. That can take a second for hundreds of subsets, and every search for a split needs it."""
+    # This loader keeps every value as text, so that the subset `no` is Norwegian.
+    configs = yaml.load(header, yaml.BaseLoader)["configs"]
+    # Old cards have just a list of names here, which says nothing about files.
+    return [_read_subset(config) for config in configs if not isinstance(config, str)]
 
 
 def _read_subset(config: dict[str, Any]) -> CardSubset:

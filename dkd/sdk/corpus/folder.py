@@ -1,6 +1,7 @@
 """Finds the files of a corpus's splits, streams their rows, and fingerprints them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -20,7 +21,8 @@ from dkd.reporting.progress import log, warn_once
 from dkd.sdk.corpus.layouts import VALIDATION_NAMES, Layouts, SubsetChooser, is_image_table, list_names
 
 _REMEDY = "Check data.root and the names of the splits."
-_SHARED_KEYS = ("hub", "revision", "subset", "files", "layout", "sample_by")
+_SHARED_KEYS = ("hub", "revision", "subset", "files", "layout", "corpora", "sample_by")
+_SCORED_NAME = re.compile(rf"(?<![a-z])(test|{'|'.join(VALIDATION_NAMES)})(?![a-z])", re.IGNORECASE)
 _log_once = cache(log.info)
 
 
@@ -46,6 +48,8 @@ class CorpusFolder:
     subset: str | None = None
     files: Mapping[str, Sequence[str]] = field(default_factory=dict)
     layout: str = "auto"
+    corpora: Collection[str] = ()
+    """The other training splits."""
     sample_by: SampleBy | None = None
     """What a row of a `.txt` file is. With None, such files are no tables."""
     choose_subset: SubsetChooser | None = None
@@ -204,6 +208,8 @@ class CorpusFolder:
             raise self._missing_split_error(listing, split)
         for table in tables:
             refuse_lfs_pointer(table)
+        if split == self.train:
+            self._warn_of_likely_mistakes(listing, tables)
         return tables
 
     def find_table(self, split: str) -> Path | None:
@@ -240,7 +246,7 @@ class CorpusFolder:
         else:
             file_digests = map(digests.cached_file_digest, tables)
             digest = digests.cached_digest(tables, "tables in order", lambda: digests.of_values(file_digests))
-        if file_format(tables[0]) == ".txt":
+        if any(file_format(table) == ".txt" for table in tables):
             digest = digests.of_values([digest, self.sample_by])
         return Source(digest)
 
@@ -308,6 +314,28 @@ class CorpusFolder:
         if not files and self.hub and name == self.train and not self.ending:
             return layouts.find_unnamed()
         return files
+
+    def _warn_of_likely_mistakes(self, listing: Listing, tables: list[Path]) -> None:
+        """Warns of files that seem meant for training and are not among its `tables`, and of the reverse."""
+        if self.files and self.train not in self.files:
+            used_names = {name for split in (*self.corpora, *self.scored) for name in self.names_of(split)}
+            for name in self.files.keys() - used_names:
+                warn_once(f"data.files has {name}, and not {self.train}, which is read from {tables[0]}.")
+
+        if self.train in self.files:
+            names = [path.name for path in tables if _SCORED_NAME.search(path.name)]
+            if names:
+                warn_once(f"data.files.{self.train} has files that are named like a scored split: {list_names(names)}.")
+            return
+
+        if len(tables) == 1 and self.layout != "plain":
+            matches = listing.glob(f"{self.train}[-_.][0-9]*{file_format(tables[0])}*")
+            names = [path.name for path in matches if path != tables[0] and path.stem not in self.corpora]
+            if names:
+                warn_once(
+                    f"The split {self.train} is only {tables[0]}, without {list_names(names)}. "
+                    f"To train on those too, set data.files.{self.train}=GLOB."
+                )
 
     def _missing_split_error(self, listing: Listing, split: str) -> UserError:
         place = f"The data set {self.hub}" if self.hub else str(listing.root)

@@ -156,6 +156,7 @@ class Layouts:
         if self._saved_files(folder) is not None:
             return self._tables_in(folder) if split == self.train else []
 
+        self._refuse_lost_split(folder, split)
         forms = self._forms_by_name(folder, split)
         if self.listing.is_folder(folder / split):
             forms.append(self._tables_in(folder / split))
@@ -170,6 +171,15 @@ class Layouts:
         if not forms and split == self.train:
             return [path for path in self.listing.files(folder) if self._is_table(path) and is_image_table(path)]
         return forms[0] if forms else []
+
+    def _refuse_lost_split(self, folder: Path, split: str) -> None:
+        """Refuses a saved `DatasetDict` that lists this split, and no longer has its folder."""
+        if self.listing.is_folder(folder / split) or not self.listing.is_file(folder / _SAVED_DICTIONARY):
+            return
+        content = read_json(self.listing.readable(folder / _SAVED_DICTIONARY))
+        splits = content.get("splits") if isinstance(content, dict) else None
+        if isinstance(splits, list) and split in splits:
+            raise UserError(f"{folder / split} is missing, though {_SAVED_DICTIONARY} lists it. Copy the folder again.")
 
     def _forms_by_name(self, folder: Path, split: str) -> list[list[Path]]:
         """Returns each set of files in a folder that is named after the split.

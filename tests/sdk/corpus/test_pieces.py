@@ -35,7 +35,7 @@ def test_a_missing_or_ambiguous_split_is_refused():
 
 def test_a_plain_table_comes_before_its_compressed_copy(monkeypatch):
     warnings = []
-    monkeypatch.setattr("dkd.sdk.corpus.folder.log.warning", warnings.append)
+    monkeypatch.setattr("dkd.reporting.progress.log.warning", warnings.append)
     folder = folder_with("copied.tsv", "copied.tsv.gz")
     assert folder.table("copied") == folder.table("copied") == Path("copied.tsv")
     assert warnings == ["copied.tsv.gz is not read, since copied.tsv is beside it."]
@@ -70,3 +70,15 @@ def test_a_weak_key_gives_an_example_away_only_if_it_is_rare(greeting_count, exp
     training += [OverlapKeys([index], weak_keys=["greeting"]) for index in range(greeting_count)]
     scored = [OverlapKeys(["scored"], weak_keys=["greeting"])]
     assert find_overlap(training, scored, keys_of=lambda keys: keys).tolist() == expected
+
+
+def test_copies_take_one_place_in_a_holdout_whatever_their_order_and_growth_moves_few():
+    holdout = Holdout("hash", count=20, max_share=0.05)
+    examples = list(range(1000))
+    held_out = holdout.select_distinct(examples, str)
+    assert held_out == [int(text) for text in holdout.select(map(str, examples), total=1000)]
+    assert holdout.select_distinct([*reversed(examples), *examples], str) == held_out
+    assert len(set(holdout.select_distinct(range(1020), str)) - set(held_out)) <= 2
+
+    # The share is of the distinct examples, so that many copies of a few cannot all be held out.
+    assert len(holdout.select_distinct(examples, lambda example: example % 40)) == 2
