@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from dkd.io.storage import JsonDocument, atomic_write, write_new, write_text_atomically
     from dkd.io.tables import (
         TABLE_FORMATS,
+        EmptyTable,
         TableRow,
         encode_table,
         file_format,
@@ -60,7 +61,7 @@ if TYPE_CHECKING:
     )
     from dkd.launch.command import run
     from dkd.reporting.figures import add_legend, bar_chart, make_panels
-    from dkd.reporting.progress import Progress, format_count, format_number, log
+    from dkd.reporting.progress import Progress, format_count, format_number, log, warn_once
     from dkd.reporting.sections import ReportSection
     from dkd.reporting.tables import Table
     from dkd.sdk.batching.packed import PackedSize, Packer, Packing
@@ -203,6 +204,7 @@ __all__ = [  # noqa: RUF022
     "expand_user",
     "read_table",
     "TableRow",
+    "EmptyTable",
     "TABLE_FORMATS",
     "file_format",
     "normalize_column",
@@ -287,6 +289,7 @@ __all__ = [  # noqa: RUF022
     "LayerStack",
     # Messages and reports.
     "log",
+    "warn_once",
     "format_count",
     "format_number",
     "Progress",
