@@ -107,9 +107,10 @@ class TargetsColumn(Column, ReusingPreprocessor[SequenceRecord, Targets]):
         return ["lm targets", self.sources(required=True)["teacher.model"].digest, self.settings()]
 
     def earlier_outputs(self, stored: StoredColumn, device: torch.device) -> EarlierOutputs | None:
-        if not stored.name.startswith("targets-") or stored.settings != self.settings():
+        if not stored.name.startswith("targets-"):
             return None
-        if not is_teacher(stored.sources.get("teacher.model"), self.recipe):
+        has_same_settings = self.settings().items() <= stored.settings.items()
+        if not has_same_settings or not is_teacher(stored.sources.get("teacher.model"), self.recipe):
             return None
         return released.StoredTargets(stored, self.recipe)
 

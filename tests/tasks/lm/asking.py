@@ -1,0 +1,59 @@
+"""Notes what a language teacher is given. As a script, it runs dkd and writes each rank's notes to asked-RANK.json."""
+
+import json
+import os
+import sys
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from unittest import mock
+
+from transformers import GenerationMixin
+
+from dkd.cli.app import app
+from dkd.tasks.lm import loading
+from dkd.tasks.lm.network import CausalModel
+
+
+@dataclass
+class Asked:
+    prompts: list = field(default_factory=list)
+    """The token ids of each prompt that the teacher replied to."""
+    sequences: list = field(default_factory=list)
+    """The token ids of each sequence that it computed logits for."""
+    loads: int = 0
+
+
+@contextmanager
+def watching_the_teacher():
+    """Yields an `Asked`, which fills as the real teacher runs."""
+    asked = Asked()
+    generate = GenerationMixin.generate
+    logits = CausalModel.logits
+    load = loading.load_causal_model
+
+    def noting_generate(model, input_ids, attention_mask, **options):
+        for ids, mask in zip(input_ids, attention_mask, strict=True):
+            asked.prompts.append(ids[mask.bool()].tolist())
+        return generate(model, input_ids, attention_mask=attention_mask, **options)
+
+    def noting_logits(model, records, *arguments):
+        asked.sequences += [record["ids"] for record in records]
+        return logits(model, records, *arguments)
+
+    def noting_load(*arguments, **options):
+        asked.loads += 1
+        return load(*arguments, **options)
+
+    with (
+        mock.patch.object(GenerationMixin, "generate", noting_generate),
+        mock.patch.object(CausalModel, "logits", noting_logits),
+        mock.patch.object(loading, "load_causal_model", noting_load),
+    ):
+        yield asked
+
+
+if __name__ == "__main__":
+    with watching_the_teacher() as asked:
+        app(sys.argv[1:], standalone_mode=False)
+    Path(f"asked-{os.environ['RANK']}.json").write_text(json.dumps(asdict(asked)))
