@@ -55,7 +55,9 @@ def test_short_sequences_beside_a_long_one_take_no_more_memory(fresh):
     for name, lengths in {"alone": [LONG - 1], "shared": [9, LONG - 1, 20]}.items():
         fresh.write_rows("train.jsonl", [{"text": "a" * length} for length in lengths])
         fresh.write_rows("val.jsonl", [{"text": "b" * length} for length in lengths])
-        peaks[name] = largest_memory(fresh, "run", "peak", *keys, f"cache.dir={name}-cache", f"output={name}")
+        peaks[name] = largest_memory(
+            fresh, "run", "peak", *keys, f"cache.dir={name}-cache", "cache.reuse=false", f"output={name}"
+        )
     assert metrics(Path("shared"))[0]["epoch"] == 1 and peaks["alone"].keys() == {"cache", "training", "validation"}
     for stage, alone in peaks["alone"].items():
         assert peaks["shared"][stage] <= 1.25 * alone < LONG**2 * 1.25, stage
@@ -72,7 +74,13 @@ def test_the_cache_job_does_not_grow_with_the_tokens_of_a_shard(fresh):
     peaks = []
     for rows in (10, 80):
         fresh.write_rows("train.jsonl", [{"text": "a" * (60 + row)} for row in range(rows)])
-        keys = ["cache.shard_size=100", "student.layers=[]", "data.test=[]", f"cache.dir=cache-{rows}"]
+        keys = [
+            "cache.shard_size=100",
+            "student.layers=[]",
+            "data.test=[]",
+            f"cache.dir=cache-{rows}",
+            "cache.reuse=false",
+        ]
         peaks.append(largest_memory(fresh, "cache", "peak", *keys)["cache"])
     # The heap may keep a few blocks of logits, of 34 MB each. The second shard's logits take 4.8 GB in all.
     assert peaks[1] - peaks[0] <= 8 * 34e6

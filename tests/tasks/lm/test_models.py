@@ -55,7 +55,7 @@ def test_with_longrope_a_generated_reply_is_that_of_its_prompt_alone(fresh):
     replies = []
     for number, some in enumerate([rows, rows[:1], rows[2:3]]):
         fresh.write_rows("train.jsonl", some)
-        overrides = [*SHORT, "teacher.generate=8", "loss.kl=0", f"cache.dir=cache-{number}"]
+        overrides = [*SHORT, "teacher.generate=8", "loss.kl=0", f"cache.dir=cache-{number}", "cache.reuse=false"]
         fresh("cache", *overrides).ok()
         replies.append([sample.record["ids"] for sample in fresh.samples(*overrides)])
     assert replies[0][::2] == replies[1] + replies[2]

@@ -5,15 +5,17 @@ import json
 import random
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from dkd.api import open_column
 from dkd.cache.joined import JoinedReader, check_cache
+from dkd.cache.versions import with_fitting_cache_folder
 from dkd.tasks.lm import sample
 from dkd.tasks.lm.replies import Reply
-from tests.conftest import column, flip_byte
+from tests.conftest import column, dkd, flip_byte
 from tests.formats.write import TINY, chats_recipe
 from tests.launching import ROOT, accelerate, launch
 from tests.tasks.lm import asking
@@ -26,7 +28,7 @@ GENERATE = f"teacher.generate={LIMIT}"
 AT_ONCE = ["cache.dir=at-once/cache", "cache.reuse=false"]
 STOP_TOKEN_IDS = [1, *range(100, 130)]
 """With so many stop tokens, about half of a random teacher's replies end within `LIMIT`."""
-PROMPT_TOKENS = 23
+PROMPT_TOKENS = 22
 """The chat template makes this many tokens of the prompt of each of `numbered_rows`."""
 
 
@@ -35,6 +37,9 @@ class Corpus(LmProject):
 
     def arguments(self, *overrides):
         return super().arguments("data.corpus=null", "cache.dir=null", *overrides)
+
+    def task(self, *overrides):
+        return with_fitting_cache_folder(super().task(*overrides))
 
     def ask(self, *overrides):
         """Runs the cache job, and returns what the teacher was given. It keeps the job's messages in `log`."""
@@ -79,8 +84,13 @@ class Corpus(LmProject):
 
 
 def assert_same_targets(actual, expected):
-    """Checks that the ids are equal, and that the floats are but for the last digit, which depends on the batch."""
-    np.testing.assert_array_equal(actual["target_ids"], expected["target_ids"], strict=True)
+    """Checks that the targets are equal but for a float's last digit, which depends on the batch and the machine.
+
+    That digit can also tip a draw from the tail over to the next token, in rare cases.
+    """
+    assert actual["target_ids"].dtype == expected["target_ids"].dtype
+    different_ids = actual["target_ids"] != expected["target_ids"]
+    assert different_ids.sum() <= 0.01 * different_ids.size
     is_half = expected["target_probs"].dtype == np.float16
     tolerance = 1e-3 if is_half else 1e-4
     np.testing.assert_allclose(actual["target_probs"], expected["target_probs"], rtol=tolerance, atol=1e-7, strict=True)
@@ -309,6 +319,33 @@ def test_the_rows_of_a_damaged_shard_are_asked_again(corpus):
     corpus.assert_is_as_if_built_at_once()
 
 
+@pytest.mark.parametrize("overrides", [[], [GENERATE]], ids=["targets", "replies"])
+def test_another_corpus_costs_its_rows_once_whatever_its_weight(corpus, overrides):
+    corpus.ask(*overrides)
+    corpus.write_rows("news.jsonl", numbered_rows(200, 205))
+    asked = corpus.ask(*overrides, "data.corpora.news=3")
+    assert (len(asked.sequences), len(asked.prompts)) == (5, 5 if overrides else 0)
+
+    assert corpus.ask(*overrides, "data.corpora.news=0.5") == Asked()
+    corpus.assert_is_as_if_built_at_once(*overrides, "data.corpora.news=0.5")
+
+
+def test_a_document_that_grows_costs_only_its_last_windows(corpus):
+    text = " ".join(f"Sentence {number}." for number in range(40))
+    corpus.write_rows("train.jsonl", [{"text": text}])
+    corpus.ask("data.max_tokens=50")
+    before = corpus.sequences("train", "data.max_tokens=50")
+
+    corpus.write_rows("train.jsonl", [{"text": f"{text} One more."}])
+    asked = corpus.ask("data.max_tokens=50")
+    assert sorted(asked.sequences) == new_items(corpus.sequences("train", "data.max_tokens=50"), before)
+    assert 1 <= len(asked.sequences) <= 2 < len(before)
+
+
+REPLIES_WITH_PADDING = 2
+"""So many replies in the archive `replies` have a padding row of the output layer, which no teacher writes today."""
+
+
 class Released(Corpus):
     """A project with the cache that dkd 0.2 wrote, and with that cache's teacher and corpus."""
 
@@ -331,17 +368,20 @@ def test_a_released_cache_serves_an_edited_corpus(name, overrides):
     before = released.sequences("train", *overrides)
 
     released.write_rows("train.jsonl", shuffled_and_edited(released.rows("train.jsonl")[:32]))
-    released.write_rows("test.jsonl", released.rows("test.jsonl")[:4][::-1])
+    for name in ("val.jsonl", "test.jsonl"):
+        released.write_rows(name, released.rows(name)[:4][::-1])
     asked = released.ask(*overrides)
-    assert (len(asked.sequences), len(asked.prompts)) == (2, 2 if overrides else 0)
+    new_replies = 2 + REPLIES_WITH_PADDING if overrides else 0
+    assert (len(asked.sequences), len(asked.prompts)) == (max(2, new_replies), new_replies)
     assert sorted(asked.sequences) == new_items(released.sequences("train", *overrides), before)
     released.assert_is_as_if_built_at_once(*overrides)
 
 
 def test_released_replies_serve_a_lower_limit_and_not_a_higher_one():
     released = Released("replies")
-    assert released.ask("teacher.generate=4").prompts == []
-    released.assert_is_as_if_built_at_once("teacher.generate=4")
+    assert len(released.ask("teacher.generate=4").prompts) == REPLIES_WITH_PADDING
+    released.ask("teacher.generate=4", *AT_ONCE)
+    assert released.replies("teacher.generate=4") == released.replies("teacher.generate=4", *AT_ONCE)
     assert len(released.ask("teacher.generate=7").prompts) == 32
 
 
@@ -350,3 +390,68 @@ def test_a_released_cache_of_another_teacher_does_not_serve():
     tiny_model("llama", max_position_embeddings=2048).save_pretrained(released.data / "teacher")
     asked = released.ask(GENERATE, "cache.dir=new")
     assert (len(asked.prompts), len(asked.sequences)) == (32, 40)
+
+
+def test_a_hash_holdout_on_a_released_cache_costs_only_the_rows_that_changed_split():
+    shutil.unpack_archive(ROOT / "tests/formats/2/faulty-chats.tar.xz", filter="data")
+    chats = Corpus(Path.cwd())
+    chats.arguments = lambda *overrides: [*chats_recipe("sound"), *overrides]
+    for path in Path("caches").iterdir():
+        if path.name != "sound":
+            shutil.rmtree(path)
+    assert chats.ask("data.holdout_by=first") == Asked()
+
+    asked = chats.ask()
+    moved = []
+    for split in ("train", "val"):
+        moved += new_items(chats.sequences(split), chats.sequences(split, "data.holdout_by=first"))
+    assert sorted(asked.sequences) == sorted(moved)
+    assert len(moved) == 2  # Of the three rows, one was held out before, and another is now.
+
+
+def test_a_faulty_released_cache_gives_only_the_targets_of_sequences_that_are_right():
+    shutil.unpack_archive(ROOT / "tests/formats/2/faulty-chats.tar.xz", filter="data")
+    for path in Path("caches").iterdir():
+        if path.name != "spelled":
+            shutil.rmtree(path)
+    faulty_ids = next(open_column(next(Path("caches").glob("*/tokens-*.train"))).records("train"))["ids"]
+
+    with watching_the_teacher() as asked:
+        dkd("cache", *chats_recipe("spelled"), "data.holdout_by=first", "cache.dir=caches/new", "--ranks=1").ok()
+    right_ids = next(open_column(next(Path("caches").glob("new/tokens-*.train"))).records("train"))["ids"]
+    assert asked.sequences == [right_ids]
+    assert right_ids != faulty_ids
+
+
+def forget_keys(*, revision):
+    """Makes the manifests say that no keys were stored. dkd 0.2 has the `revision` 0."""
+    for path in Path("caches").glob("*/*/manifest.json"):
+        manifest = json.loads(path.read_text())
+        manifest["ingredients"] |= {"teacher_identity": None, "revision": revision}
+        path.write_text(json.dumps(manifest))
+
+
+def test_released_replies_that_ran_on_or_came_from_nan_or_padding_are_written_again(corpus):
+    corpus.write_rows("train.jsonl", numbered_rows(0, 4))
+    replies = [[0] * LIMIT, [50, 100, 50, 1], [260, 1], [50, 1]]
+    with mock.patch("dkd.tasks.lm.replies.generate_replies", return_value=replies):
+        corpus.ask(GENERATE, "loss.kl=0")
+    prompts = [reply.prompt_ids for reply in corpus.replies(GENERATE, "loss.kl=0")]
+
+    forget_keys(revision=0)
+    corpus.write_rows("train.jsonl", [row | {"id": 1} for row in corpus.rows("train.jsonl")])
+    assert corpus.ask(GENERATE, "loss.kl=0").prompts == prompts[:3]
+
+
+@pytest.mark.parametrize(("revision", "asked_again"), [(0, 2), (1, 0)])
+def test_a_longrope_teacher_is_asked_again_only_what_the_release_batched_wrongly(corpus, revision, asked_again):
+    teacher = tiny_model("phi3-longrope", original_max_position_embeddings=40)
+    teacher.save_pretrained(corpus.data / "teacher")
+    corpus.write_rows("train.jsonl", [{"prompt": "?"}, {"prompt": "?" * 60}])
+    overrides = [GENERATE, "data.max_tokens=200"]
+    corpus.ask(*overrides)
+
+    forget_keys(revision=revision)
+    corpus.write_rows("train.jsonl", corpus.rows("train.jsonl")[::-1])
+    asked = corpus.ask(*overrides, "cache.dir=caches/new")
+    assert (len(asked.prompts), len(asked.sequences)) == (asked_again, asked_again)

@@ -180,7 +180,13 @@ def test_the_teacher_can_write_the_replies(fresh):
 
 
 def test_the_teacher_can_be_read_from_a_disk(cached, tmp_path):
-    cached("cache", "cache.device_map=auto", "cache.max_host_memory=0", f"cache.dir={tmp_path / 'streamed'}").ok()
+    cached(
+        "cache",
+        "cache.device_map=auto",
+        "cache.max_host_memory=0",
+        f"cache.dir={tmp_path / 'streamed'}",
+        "cache.reuse=false",
+    ).ok()
     assert contents(tmp_path / "streamed") == contents(cached.cache)
 
 
@@ -225,7 +231,7 @@ def test_each_shipped_recipe_runs_at_a_small_size(fresh, name):
 
 def test_the_teacher_can_be_divided_between_memory_and_a_disk(cached, tmp_path):
     limits = ["cache.device_map=auto", "cache.max_host_memory=130KB"]
-    stderr = cached("cache", *limits, f"cache.dir={tmp_path / 'divided'}").ok().err
+    stderr = cached("cache", *limits, f"cache.dir={tmp_path / 'divided'}", "cache.reuse=false").ok().err
     assert "The teacher's weights are on: cpu, disk." in stderr
     assert contents(tmp_path / "divided") == contents(cached.cache)
 
