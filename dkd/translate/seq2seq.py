@@ -1,10 +1,10 @@
 """Runs a pretrained translation model in one direction: T5, Marian, M2M-100, NLLB, mBART or a dkd export."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from transformers import AutoModelForSeq2SeqLM
 
 from dkd.config.languages import LanguageCode
 from dkd.reporting.progress import log
+from dkd.sdk.generation.outputs import Generation
 from dkd.sdk.models import hub
 from dkd.sdk.models.loading import explain_load_errors, load_config, load_generation_config, load_model, load_tokenizer
 from dkd.translate.ct2_check import SENTENCES_TO_CHECK, find_disagreement
@@ -35,6 +36,8 @@ class Translation(NamedTuple):
     text: str
     is_whole: bool
     """This is false if text may be missing: a side was truncated, or has a special or an unknown token."""
+    counts: Counter[str]
+    """Whether the line was split, and how many of its sentences have each fault, by label, for the user."""
 
 
 @dataclass(frozen=True)
@@ -154,19 +157,23 @@ class Seq2Seq:
         quantization: str | None = None,
         dtype: torch.dtype = torch.float32,
         examples: Sequence[str] = (),
+        spare_examples: Iterable[str] = (),
     ) -> Search:
         """Loads the model, and returns a beam search for `translate`.
 
         Given a `quantization`, the search runs under CTranslate2, provided that the model can be converted and that
         the conversion translates the `examples` as `transformers` does. Otherwise it runs under `transformers`, on
         `device` and in `dtype`.
+
+        One example in a few may differ by chance. So if there are too few and the conversion fails on them, it is
+        judged again with some `spare_examples` added.
         """
-        engine = self._checked_engine(quantization, examples) if quantization else None
+        engine = self._checked_engine(quantization, examples, spare_examples) if quantization else None
         if engine:
             return Ct2Search(self._decoding, engine, beam, self._suppressed_sequences)
         return TransformersSearch(self._decoding, self.load(device, dtype), device, beam)
 
-    def _checked_engine(self, quantization: str, examples: Sequence[str]) -> Any:
+    def _checked_engine(self, quantization: str, examples: Sequence[str], spare_examples: Iterable[str]) -> Any:
         """Returns the model as a CTranslate2 `Engine`, or None if conversion fails or changes its translations."""
         from dkd.translate.ct2 import Engine
         from dkd.translate.ct2_conversion import convert_once
@@ -177,6 +184,9 @@ class Seq2Seq:
 
         engine = Engine(folder, torch.get_num_threads())
         mistranslated = self.mistranslated_by(engine, examples)
+        if mistranslated is not None and len(examples) < SENTENCES_TO_CHECK:
+            more_examples = dict.fromkeys([*examples, *islice(spare_examples, SENTENCES_TO_CHECK)])
+            mistranslated = self.mistranslated_by(engine, list(more_examples))
         if mistranslated is not None:
             log.warning(
                 f"Under CTranslate2 in {quantization}, {self.name} translates {mistranslated[:60]!r} otherwise than "
@@ -207,29 +217,38 @@ class Seq2Seq:
         Each sentence of a line is translated by itself. Given several at once, such models often drop some.
         """
         sentences_by_line = [split_sentences(line, self.source) for line in lines]
-        counts["lines of several sentences"] += sum(len(sentences) > 1 for sentences in sentences_by_line)
-        sentence_translations = self._translate_sentences(search, list(chain.from_iterable(sentences_by_line)), counts)
+        sentence_translations = self._translate_sentences(search, list(chain.from_iterable(sentences_by_line)))
 
         separator = LanguageCode(self.target).sentence_separator
         translations = []
         for parts in regroup(sentence_translations, sentences_by_line):
+            line_counts = sum((part.counts for part in parts), Counter[str]())
+            if len(parts) > 1:
+                line_counts["lines of several sentences"] = 1
+            counts.update(line_counts)
+
             text = separator.join(part.text for part in parts if part.text)
             is_whole = all(part.is_whole and part.text for part in parts)
-            translations.append(Translation(text, is_whole))
+            translations.append(Translation(text, is_whole, line_counts))
         return translations
 
-    def _translate_sentences(self, search: Search, sentences: list[str], counts: Counter[str]) -> list[Translation]:
-        """Translates single sentences. Each fault is tallied in `counts`, and marks its translation as not whole."""
+    def spells_special_token(self, text: str) -> bool:
+        """Returns whether the tokenizer finds a special token inside the text, which the translation then lacks."""
+        return any(token in text for token in self._swallowed_tokens)
+
+    def _translate_sentences(self, search: Search, sentences: list[str]) -> list[Translation]:
+        """Translates single sentences. Any fault marks its translation as not whole."""
         if not sentences:
             return []
         # The sentences are tokenized twice, because only their whole lengths show which ones truncation cuts.
         source_lengths = [len(token_ids) for token_ids in self.source_ids(sentences)]
-        generations = search(self.source_ids(sentences, truncate=True))
+        sources = self.source_ids(sentences, truncate=True)
+        generations = map(self._cut_to_own_limit, search(sources), sources)
 
         translations = []
         for sentence, source_length, generation in zip(sentences, source_lengths, generations, strict=True):
             faults = []
-            if any(token in sentence for token in self._swallowed_tokens):
+            if self.spells_special_token(sentence):
                 faults.append("sentences that spell a special token")
             if source_length > self.max_tokens:
                 faults.append("over-long sentences cut")
@@ -237,11 +256,20 @@ class Seq2Seq:
                 faults.append("translations cut at twice the length")
             if self.tokenizer.unk_token_id in generation.token_ids:
                 faults.append("translations with an unknown piece")
-            counts.update(faults)
 
             text = self.tokenizer.decode(generation.token_ids, skip_special_tokens=True)
-            translations.append(Translation(" ".join(text.split()), is_whole=not faults))
+            translations.append(Translation(" ".join(text.split()), is_whole=not faults, counts=Counter(faults)))
         return translations
+
+    def _cut_to_own_limit(self, generation: Generation, source: list[int]) -> Generation:
+        """Cuts a translation at the length that its source allows, so that it does not depend on the other sources.
+
+        A search lets every translation grow as long as the longest source allows.
+        """
+        max_new_tokens = self._decoding.max_length_for([source]) - len(self.decoder_prompt_ids)
+        if len(generation.token_ids) <= max_new_tokens:
+            return generation
+        return Generation(generation.token_ids[:max_new_tokens], is_cut=True)
 
     @cached_property
     def _decoding(self) -> Decoding:
@@ -251,7 +279,6 @@ class Seq2Seq:
 
     @cached_property
     def _swallowed_tokens(self) -> list[str]:
-        """The special tokens that the tokenizer recognizes inside a sentence, and that its translation then lacks."""
         return [] if self.tokenizer.split_special_tokens else self.tokenizer.all_special_tokens
 
     @cached_property

@@ -1,7 +1,9 @@
 """Collates cached sentence pairs into the packed tensors that the student trains on."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,10 +20,11 @@ from dkd.api import (
     TargetStore,
     concatenate_padded,
 )
+from dkd.tasks.translation.data import teacher_targets
 
 SIDES = ("source", "target")
-KD_STORE = TargetStore("kd_ids", "kd_probs", "kd_entropy")
-"""Names the arrays that hold the translation teacher's next-token distributions for a pair."""
+RELEASED_KD_STORE = TargetStore("kd_ids", "kd_probs", "kd_entropy")
+"""Names the arrays that hold a pair's next-token distributions in a column of version 1, in the student's ids."""
 
 _GRID_CELL_COST = 0.25
 """A cell of the padded grid costs this fraction of a packed token, since only attention works on the grid."""
@@ -71,6 +74,14 @@ def unaligned_key(side: str) -> str:
     return f"{side}_unaligned"
 
 
+def teacher_positions_key(side: str) -> str:
+    """Returns the key of a `PairRecord`'s list of the teacher's tokens that line up with one of the student's.
+
+    A record lacks the key if all the tokens in its array do.
+    """
+    return f"{side}_teacher_positions"
+
+
 @dataclass(frozen=True)
 class PairCollator(PaddingCollator):
     """Makes a `Direction` for each direction that is trained. Each sample's record is a `corpus.PairRecord`.
@@ -87,6 +98,8 @@ class PairCollator(PaddingCollator):
     """The recipe's `cache.store`."""
     multiple: int
     """A batch that has no fixed shape is filled up to a multiple of this many tokens."""
+    student_ids: np.ndarray | None = None
+    """The student's id for each of the translator's, if the cache has distributions in the translator's ids."""
 
     def __call__(self, samples: Sequence[Sample], shapes: Shapes | None = None) -> list[Direction]:
         sizes = self._packed_sizes(samples, shapes)
@@ -154,11 +167,18 @@ class PairCollator(PaddingCollator):
             nst_targets = self._nst_targets(samples, source_side, is_aligned, source_packer.starts(), source_size)
 
         # The teacher's distributions are cached for the forward direction only.
-        kd_targets = None
-        if not is_reverse and KD_STORE.ids_name in samples[0].arrays:
-            kd_targets = KD_STORE.read([sample.arrays for sample in samples], len(labels)).targets
+        kd_targets = None if is_reverse else self._kd_targets(samples, len(labels))
 
         return Direction(source, Tokens(input_ids, target_packer.packing()), labels, nst_targets, kd_targets)
+
+    def _kd_targets(self, samples: Sequence[Sample], tokens: int) -> SparseTargets | None:
+        """Returns the translator's distribution for each of so many labels, if the samples have any."""
+        if RELEASED_KD_STORE.ids_name in samples[0].arrays:
+            return RELEASED_KD_STORE.read([sample.arrays for sample in samples], tokens).targets
+        if teacher_targets.IDS in samples[0].arrays:
+            assert self.student_ids is not None
+            return teacher_targets.for_student(samples, self.student_ids, tokens)
+        return None
 
     def _is_aligned(self, samples: Sequence[Sample], side: str, packer: Packer) -> np.ndarray:
         """Returns, for each real packed token of this side, whether the teacher has an output for it."""
@@ -181,13 +201,50 @@ class PairCollator(PaddingCollator):
         packing = Packing.of(aligned_lengths, size)
         token_count = len(packing.grid_indices)  # This includes any filler.
 
-        name = teacher_array_name(side, self.store)
-        outputs = [sample.arrays[name] for sample in samples]
+        outputs = [self._aligned_output(sample, side) for sample in samples]
         if self.store == "matrices":
             teacher = _symmetric_matrices(outputs, packing.is_token.numpy())
         else:
             teacher = concatenate_padded(outputs, token_count)
         return NstTargets(concatenate_padded([np.flatnonzero(is_aligned)], token_count), packing, teacher)
+
+    def _aligned_output(self, sample: Sample, side: str) -> np.ndarray:
+        """Returns the part of the teacher's array that is about the tokens that line up with one of the student's."""
+        array = sample.arrays[teacher_array_name(side, self.store)]
+        positions = sample.record.get(teacher_positions_key(side))
+        if positions is None:
+            return array
+        if self.store == "matrices":
+            return _submatrix(array, positions)
+        return array.take(positions, axis=0)
+
+
+def _submatrix(triangle: np.ndarray, positions: list[int]) -> np.ndarray:
+    """Returns the selectivity matrix of some of a sentence's tokens. Both matrices are flattened upper triangles.
+
+    In a selectivity matrix, each neuron has unit length over the tokens, which makes the trace 1. With fewer tokens,
+    each neuron would need a factor of its own. Only their common factor can be found from the matrix.
+    """
+    length = math.isqrt(2 * len(triangle))  # The triangle has length × (length + 1) / 2 values.
+    kept_positions = np.array(positions, np.int64)
+    matrix = triangle[_triangle_indices(length)[kept_positions[:, None], kept_positions]].astype(np.float32)
+    matrix /= matrix.trace()
+    return matrix[_upper_triangle(len(positions))].astype(triangle.dtype)
+
+
+@cache
+def _upper_triangle(length: int) -> tuple[np.ndarray, ...]:
+    return np.triu_indices(length)
+
+
+@cache
+def _triangle_indices(length: int) -> np.ndarray:
+    """Returns the index of each cell of a symmetric matrix in its flattened upper triangle: [length, length]."""
+    rows, columns = _upper_triangle(length)
+    indices = np.empty((length, length), np.int32)
+    indices[rows, columns] = np.arange(len(rows))
+    indices[columns, rows] = np.arange(len(rows))
+    return indices
 
 
 def _split_shape(shape: tuple[int, ...]) -> list[PackedSize]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +26,7 @@ from dkd.tasks.translation.columns import (
     outputs_name,
     pairs_name,
 )
-from dkd.tasks.translation.data.batch import KD_STORE, teacher_array_name
+from dkd.tasks.translation.data.batch import teacher_array_name
 from dkd.tasks.translation.models.student import REVERSE, TranslationStudent
 from dkd.tasks.translation.models.vocabulary import Vocabulary
 from dkd.tasks.translation.recipe import TranslationRecipe
@@ -60,7 +59,7 @@ class TranslationStudentSpec(StudentSpec):
     data: DataSpec
 
     def build(self, assets: Assets) -> TranslationStudent:
-        return TranslationStudent(self.recipe, assets[pairs_name(self.recipe)])
+        return TranslationStudent(self.recipe, assets)
 
     def load_export(self, folder: Path, device: torch.device) -> Translator:
         translator = self._load_translator(folder, device).for_language(self.recipe.data.target)
@@ -147,21 +146,19 @@ class TranslationStudentSpec(StudentSpec):
                 f"loss.nst={recipe.loss.nst} needs the teacher's outputs, and cache.store=text keeps none. "
                 "Set loss.nst=0, or cache.store=embeddings or cache.store=matrices."
             )
-        fields = dict(self._fields_without_nst)
+        fields: dict[str, Sequence[str]] = {pairs_name(recipe): ()}
+        if recipe.loss.kd:
+            name = distributions_name(recipe)
+            fields[name] = stored[name]
         for side in nst_sides(recipe):
             fields[outputs_name(recipe, side)] = [teacher_array_name(side, recipe.cache.store)]
         return fields
 
     def fields_for(self, terms: Collection[str], fields: Fields) -> Fields:
-        return fields if "nst" in terms else self._fields_without_nst
-
-    @cached_property
-    def _fields_without_nst(self) -> dict[str, Sequence[str]]:
-        """Returns the columns and arrays that every step reads, even after NST has decayed to nothing."""
-        fields: dict[str, Sequence[str]] = {pairs_name(self.recipe): ()}
-        if self.recipe.loss.kd:
-            fields[distributions_name(self.recipe)] = KD_STORE.array_names
-        return fields
+        if "nst" in terms:
+            return fields
+        nst_columns = [outputs_name(self.recipe, side) for side in nst_sides(self.recipe)]
+        return {name: arrays for name, arrays in fields.items() if name not in nst_columns}
 
     def row_labels(self, assets: Assets) -> list[str]:
         """Returns the student's tokens, which are those that its corpus has."""

@@ -8,9 +8,19 @@ import torch
 from torch import nn
 from transformers import GenerationConfig, M2M100Config, M2M100ForConditionalGeneration, PreTrainedTokenizerFast
 
-from dkd.api import Export, SmoothedOutputLayer, StudentModel, flops_per_token, init_embedding, token_count_multiple
+from dkd.api import (
+    Assets,
+    Export,
+    SmoothedOutputLayer,
+    StudentModel,
+    flops_per_token,
+    init_embedding,
+    token_count_multiple,
+)
 from dkd.tasks.translation import losses
+from dkd.tasks.translation.columns import distributions_name, pairs_name
 from dkd.tasks.translation.data.batch import Direction, NstTargets, PairCollator
+from dkd.tasks.translation.data.teacher_targets import STUDENT_IDS_FILE
 from dkd.tasks.translation.models import network
 from dkd.tasks.translation.models.start import check_start_export
 from dkd.tasks.translation.models.vocabulary import BOS, EOS, PAD, SPECIALS, STUDENT_ONLY, UNK, Vocabulary
@@ -25,13 +35,15 @@ _MIN_EXPORTED_POSITIONS = 1024
 
 
 class TranslationStudent(StudentModel):
-    """Trains an M2M-100 translator, in one direction or in both. `assets` is the folder of the pairs' column."""
+    """Trains an M2M-100 translator, in one direction or in both."""
 
-    def __init__(self, recipe: TranslationRecipe, assets: Path) -> None:
+    def __init__(self, recipe: TranslationRecipe, assets: Assets) -> None:
         super().__init__()
         settings = recipe.student
         self.recipe = recipe
-        self.vocabulary = Vocabulary.load(assets)
+        pairs_assets = assets[pairs_name(recipe)]
+        self.vocabulary = Vocabulary.load(pairs_assets)
+        self.student_ids = _load_student_ids(recipe, assets)
         self.translator = M2M100ForConditionalGeneration(_model_config(recipe, self.vocabulary))
 
         embedding = self.translator.get_input_embeddings().weight
@@ -40,8 +52,8 @@ class TranslationStudent(StudentModel):
             check_start_export(recipe)
             earlier_student = Translator.load(Export.find(settings.start), embedding.device)
             self.translator.load_state_dict(earlier_student.model.state_dict())
-        elif settings.pretrained_embedding and (assets / EMBEDDING).exists():
-            init_embedding(embedding.data, torch.from_numpy(np.load(assets / EMBEDDING)))
+        elif settings.pretrained_embedding and (pairs_assets / EMBEDDING).exists():
+            init_embedding(embedding.data, torch.from_numpy(np.load(pairs_assets / EMBEDDING)))
 
         # With NST as the only loss, the decoder never runs, and so gets no gradients.
         if not (recipe.loss.ce or recipe.loss.kd):
@@ -140,6 +152,7 @@ class TranslationStudent(StudentModel):
             is_teacher_token=self.vocabulary.teacher_ids != STUDENT_ONLY,
             store=self.recipe.cache.store,
             multiple=token_count_multiple(self.recipe.train.precision),
+            student_ids=self.student_ids,
         )
 
     def predictor(self) -> Translator:
@@ -190,6 +203,14 @@ class TranslationStudent(StudentModel):
         translator = Translator(self.translator.eval(), tokenizer, self._output_languages())
         translator.set_search(beam, self.recipe.decode.length_penalty)
         return translator
+
+
+def _load_student_ids(recipe: TranslationRecipe, assets: Assets) -> np.ndarray | None:
+    """Returns the student's id for each of the translator's, if the cache has distributions in the translator's."""
+    if not recipe.loss.kd:
+        return None
+    path = assets[distributions_name(recipe)] / STUDENT_IDS_FILE
+    return np.load(path) if path.exists() else None  # A column of version 1 is in the student's ids.
 
 
 def _model_config(recipe: TranslationRecipe, vocabulary: Vocabulary) -> M2M100Config:

@@ -12,7 +12,6 @@ from dkd.api import Assets, CardInfo, Collator, Column, Fields, Model, Sample, S
 from dkd.codemix import tagger
 from dkd.images.model_names import is_seeded
 from dkd.images.photographs import Photographs
-from dkd.tasks.translation.columns import pairs_name
 from dkd.tasks.translation.data.batch import Direction, PairCollator
 from dkd.tasks.translation.models.spec import TranslationStudentSpec
 from dkd.tasks.translation.models.student import TranslationStudent
@@ -73,15 +72,15 @@ class RetrievalStudentSpec(TranslationStudentSpec):
 
     def build(self, assets: Assets) -> "RetrievingStudent":
         bank = Bank.load(assets[self.teacher.retrieved_column(self.recipe.data.train).name])
-        return RetrievingStudent(self.recipe, assets[pairs_name(self.recipe)], bank)
+        return RetrievingStudent(self.recipe, assets, bank)
 
     def _load_translator(self, folder: Path, device: torch.device) -> RetrievingTranslator:
         translator = RetrievingTranslator.load(folder, device)
         return replace(translator, given=GivenImages(translator.bank, self.teacher.retrieval_data.image_paths, device))
 
-    @cached_property
-    def _fields_without_nst(self) -> dict[str, Sequence[str]]:
-        return super()._fields_without_nst | {self.teacher.retrieved_column(self.recipe.data.train).name: Hits._fields}
+    def training_fields(self, stored: Fields) -> Fields:
+        hits_column = self.teacher.retrieved_column(self.recipe.data.train).name
+        return {**super().training_fields(stored), hits_column: Hits._fields}
 
     def evaluation_fields(self, split: str) -> Fields:
         return {**super().evaluation_fields(split), self.teacher.retrieved_column(split).name: Hits._fields}
@@ -120,7 +119,7 @@ class _Collator(Collator):
 class RetrievingStudent(TranslationStudent):
     """Fuses the retrieved features into the encoder's output, before the decoder reads it."""
 
-    def __init__(self, recipe: TranslationRecipe, assets: Path, bank: Bank) -> None:
+    def __init__(self, recipe: TranslationRecipe, assets: Assets, bank: Bank) -> None:
         super().__init__(recipe, assets)
         self.bank = bank
         self.fusion = Fusion(bank.way, bank.features.shape[1], recipe.student.width, recipe.student.heads)

@@ -6,14 +6,20 @@ from itertools import chain
 
 import numpy as np
 
-from dkd.api import resolve_model
+from dkd.api import deferred_init, resolve_model
+from dkd.tasks.translation.data.teacher_targets import NOT_SHARED
 from dkd.tasks.translation.models.vocabulary import EOS, STUDENT_ONLY, Vocabulary
 from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers.pieces import Piece, unigram_vocabulary
 from dkd.translate.seq2seq import Seq2Seq
 
-NOT_SHARED = -1
-"""This stands for the student's id of a piece that only the translator has."""
+TOKEN_COUNT = "tokens with a distribution"
+"""The key, in `counts`, of the number of target tokens for which the teacher gave a distribution."""
+MILLIONTHS_OUTSIDE = "millionths outside"
+"""The key, in `counts`, of the teacher's probability on pieces that the student lacks, summed over those tokens.
+
+Counts are whole numbers, so the sum is kept in millionths.
+"""
 
 
 def translator_of(recipe: TranslationRecipe) -> Seq2Seq:
@@ -56,6 +62,20 @@ class SharedPieces:
         self.student_ids = np.array([NOT_SHARED if token_id is None else token_id for token_id in student_ids])
         """The student's id for each of the translator's ids, or `NOT_SHARED`."""
         self.student_ids[translator.tokenizer.eos_token_id] = EOS
+
+    def student_ids_of_outputs(self) -> np.ndarray:
+        """Returns `student_ids` with an entry for each of the model's outputs, which may be more or fewer."""
+        with deferred_init():  # Only the output layer's shape is needed, so no weight is read.
+            output_size = self.translator.load(None).get_output_embeddings().weight.shape[0]
+
+        student_ids = np.full(output_size, NOT_SHARED, np.int32)
+        student_ids[: len(self.student_ids)] = self.student_ids[:output_size]
+        return student_ids
+
+    def has_every_piece(self) -> bool:
+        """Returns whether the student has each piece of the translator's that stands for any text."""
+        has_text = [bool(text) for text in _piece_texts(self.translator)]
+        return NOT_SHARED not in self.student_ids[has_text]
 
     def to_student_sentence(self, teacher_ids: list[int]) -> list[int]:
         """Returns the translator's tokens in the student's ids, between `<s>` and `</s>`."""

@@ -31,6 +31,12 @@ def refuse_an_unused_decoder(recipe: TranslationRecipe) -> None:
         )
 
 
+def seeded_settings(recipe: TranslationRecipe) -> dict[str, int]:
+    """Returns the settings that the seeded teacher's weights follow from, together with its tokenizer."""
+    settings = {f"teacher.seeded.{key}": value for key, value in recipe.teacher.seeded}
+    return settings | {"data.max_tokens": recipe.data.max_tokens}
+
+
 def teacher_tokenizer(recipe: TranslationRecipe, assets: Path) -> Tokenizer:
     """Loads the text encoder's tokenizer. `assets` is the folder of the pairs' assets."""
     if recipe.teacher.model == SEEDED:

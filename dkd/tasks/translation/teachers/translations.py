@@ -2,8 +2,9 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,12 @@ from dkd.api import (
     DTYPES,
     Assets,
     Column,
+    EarlierOutputs,
     Fault,
     Model,
     Preprocessor,
     Record,
+    ReusingPreprocessor,
     Sample,
     Source,
     SplitStats,
@@ -32,17 +35,21 @@ from dkd.tasks.translation.columns import GeneratedText
 from dkd.tasks.translation.data.corpus import MAX_SIDE_CHARACTERS, PairRecord
 from dkd.tasks.translation.data.spec import TranslationData
 from dkd.tasks.translation.recipe import TranslationRecipe
+from dkd.tasks.translation.teachers import released
 from dkd.translate.ct2_check import SENTENCES_TO_CHECK
 from dkd.translate.search import Search
 from dkd.translate.sentences import split_sentences
 from dkd.translate.seq2seq import Seq2Seq
 
 TranslatedLine = Record
-"""A record of this column. Caches store its two keys, so their names must not change.
+"""A record of this column. Caches store its keys, so their names must not change.
 
 - `text` is one line of the text.
 - `translation` is the teacher's translation, which the preprocessor adds. It is empty if the line makes no pair: the
   line is empty or too long, or its `Translation` is not whole.
+- `counts` tallies what was unusual in the teacher's work on the line, by label. Most lines do not have it.
+
+A line's *output* is its record without `text`.
 """
 
 _SPLIT = "text"
@@ -95,6 +102,39 @@ class TranslationsColumn(Column):
             "the translator": Model(self.model.name).source(required=required),
         }
 
+    def teacher_identity(self, device: torch.device) -> object:
+        """Returns what shapes a line's translation. The text that the line is in is no part of it."""
+        model_digest = Model(self.model.name).source(required=True).digest
+        return ["translations by line", model_digest, self._search_settings(), self._number_type(device)]
+
+    def earlier_outputs(self, stored: StoredColumn, device: torch.device) -> EarlierOutputs | None:
+        if not released.has_settings(stored, self._search_settings()):
+            return None
+
+        teacher = self.recipe.teacher
+        quantize = stored.settings.get("teacher.quantize")
+        if stored.predates_fault_checks and device.type != "cpu":
+            # dkd 0.2 did not record the device, so its column serves the same recipe here. A GPU then ran in fp32.
+            is_same_type = quantize == teacher.quantize and teacher.precision == "fp32"
+        else:
+            stored_type = stored.settings.get(_PRECISION) or quantize or "fp32"
+            is_same_type = stored_type == self._number_type(device)
+
+        if not (is_same_type and released.was_made_with(stored, "the translator", self.model.name)):
+            return None
+        return released.StoredTranslations(stored, self.model, partial(self._is_from_misconverted_marian, stored))
+
+    def _search_settings(self) -> dict[str, Any]:
+        settings = self.settings()
+        return {key: settings[key] for key in ("direction", "teacher.prefix", "teacher.beam")}
+
+    def _number_type(self, device: torch.device) -> str:
+        """Returns what the teacher computes in: `teacher.quantize` on a CPU, and `teacher.precision` on a GPU."""
+        teacher = self.recipe.teacher
+        if device.type == "cpu":
+            return teacher.quantize or "fp32"
+        return teacher.precision
+
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
         """Measures the text to translate. It first checks the teacher and the pairs, to fail before any slow work."""
         self.model.check()
@@ -115,22 +155,24 @@ class TranslationsColumn(Column):
         return ({"text": line.strip()} for line in islice(lines, self.generated_text.max_lines))
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
-        """Loads the teacher: on a CPU as `teacher.quantize` says, and on a GPU in `teacher.precision`."""
+        # The pairs depend on this column's bytes, so a repair of version 1 must not add counts to its records.
+        stores_counts = not released.is_released_folder(assets[self.name])
+        return _TranslatingTeacher(self.model, partial(self._load_search, device), stores_counts)
+
+    def _load_search(self, device: torch.device, new_lines: Sequence[str]) -> Search:
+        """Loads the teacher. A CTranslate2 conversion is checked against `transformers` on the first `new_lines`."""
         teacher = self.recipe.teacher
         if device.type != "cpu":
-            search = self.model.search(device, teacher.beam, dtype=DTYPES[teacher.precision])
-            return _TranslatingTeacher(self.model, search)
+            return self.model.search(device, teacher.beam, dtype=DTYPES[teacher.precision])
 
         # CTranslate2 is the faster even in fp32, but only transformers can follow a device map.
         quantization: str | None = teacher.quantize
         if not quantization and not self.recipe.cache.device_map:
             quantization = "float32"
 
-        # The first lines serve to check that the CTranslate2 conversion translates as `transformers` does.
-        texts = (record["text"] for record in self.read(_SPLIT) if record["text"])
-        examples = list(islice(texts, SENTENCES_TO_CHECK))
-        search = self.model.search(device, teacher.beam, quantization, examples=examples)
-        return _TranslatingTeacher(self.model, search)
+        other_lines = (record["text"] for record in self.read(_SPLIT) if _is_usable(record["text"]))
+        examples = new_lines[:SENTENCES_TO_CHECK]
+        return self.model.search(device, teacher.beam, quantization, examples=examples, spare_examples=other_lines)
 
     def as_source(self, cache_folder: Path) -> Source:
         """Returns this column's entry in the `sources` of a column that is made from it.
@@ -189,26 +231,51 @@ class TranslationsColumn(Column):
         return len(split_sentences(line, self.model.source))
 
 
-@dataclass(frozen=True)
-class _TranslatingTeacher(Preprocessor):
+def _is_usable(line: str) -> bool:
+    return 0 < len(line) <= MAX_SIDE_CHARACTERS
+
+
+@dataclass
+class _TranslatingTeacher(ReusingPreprocessor[str, Record]):
     """Adds a `translation` to each record. A translation that may lack some text is stored as empty."""
 
     model: Seq2Seq
-    search: Search
+    load_search: Callable[[Sequence[str]], Search]
+    """Loads the teacher, given the first lines that it has to translate."""
+    stores_counts: bool
+    search: Search | None = None
 
-    def process(self, records: Sequence[TranslatedLine], counts: Counter[str]) -> list[Sample | None]:
-        """Translates each distinct line once. `counts` tallies the teacher's faults, and lines that make no pair."""
+    def inputs(self, records: Sequence[TranslatedLine]) -> list[list[str]]:
+        return [[record["text"]] if _is_usable(record["text"]) else [] for record in records]
 
-        def translate(lines: list[str]) -> list[str]:
-            translations = self.model.translate(self.search, lines, counts)
-            return [unicodedata.normalize("NFC", text) if is_whole else "" for text, is_whole in translations]
+    def compute(self, inputs: Sequence[str], counts: Counter[str]) -> list[Record]:
+        self.search = self.search or self.load_search(inputs)
+        output_by_line = generate_once_per_text(inputs, partial(self._translate, self.search), _CHUNK_SIZE)
+        return [output_by_line[line] for line in inputs]
 
-        usable_lines = [record["text"] for record in records if 0 < len(record["text"]) <= MAX_SIDE_CHARACTERS]
-        translation_by_line = generate_once_per_text(usable_lines, translate, _CHUNK_SIZE)
+    def _translate(self, search: Search, lines: list[str]) -> list[Record]:
+        outputs = []
+        for translation in self.model.translate(search, lines, Counter()):
+            text = unicodedata.normalize("NFC", translation.text) if translation.is_whole else ""
+            output: Record = {"translation": text}
+            if translation.counts:
+                output["counts"] = dict(translation.counts)
+            outputs.append(output)
+        return outputs
 
+    def samples(
+        self, records: Sequence[TranslatedLine], outputs: Sequence[Sequence[Record]], counts: Counter[str]
+    ) -> list[Sample | None]:
+        """Tallies the teacher's faults, and the lines that make no pair."""
         samples: list[Sample | None] = []
-        for record in records:
-            translation = translation_by_line.get(record["text"], "")
-            counts["lines that make no pair"] += not translation
-            samples.append(Sample(record | {"translation": translation}))
+        for record, line_outputs in zip(records, outputs, strict=True):
+            line = record | (line_outputs[0] if line_outputs else {"translation": ""})
+            counts["lines that make no pair"] += not line["translation"]
+            counts.update(line.get("counts"))
+            if not self.stores_counts:
+                line.pop("counts", None)
+            samples.append(Sample(line))
         return samples
+
+    def outputs(self, sample: Sample) -> list[Record]:
+        return [{key: sample.record[key] for key in ("translation", "counts") if key in sample.record}]
