@@ -74,10 +74,11 @@ def align(pairs: Sequence[Pair], aligner: str, encoder: str, work_folder: Path) 
 
 
 class EflomalColumn(BatchColumn):
-    """Holds the links that eflomal finds. It learns from the whole text, which is therefore a single batch."""
+    """Holds the links that eflomal finds. It learns from the whole text, so that is one batch, reused only whole."""
 
     name = "align"
     unit = "pairs"
+    is_reusable = False
 
     def __init__(self, pairs: Sequence[Pair], work_folder: Path) -> None:
         super().__init__(pairs, len(pairs), work_folder)
@@ -92,7 +93,7 @@ class EflomalColumn(BatchColumn):
         return _align_with_eflomal
 
 
-def _align_with_eflomal(pairs: Sequence[Pair], counts: Counter[str]) -> list[str]:
+def _align_with_eflomal(pairs: Sequence[Pair], item_counts: Sequence[Counter[str]]) -> list[str]:
     """Aligns in both directions. A link is sure if both have it, and possible if only one does."""
     english_lines = (" ".join(token_texts(english)) for english, _ in pairs)
     translated_lines = (" ".join(token_texts(translation)) for _, translation in pairs)
@@ -149,7 +150,9 @@ class EncoderColumn(BatchColumn):
         return partial(_align_with_encoder, model, tokenizer)
 
 
-def _align_with_encoder(model: Any, tokenizer: Any, pairs: Sequence[Pair], counts: Counter[str]) -> list[str]:
+def _align_with_encoder(
+    model: Any, tokenizer: Any, pairs: Sequence[Pair], item_counts: Sequence[Counter[str]]
+) -> list[str]:
     sentences = sorted({sentence for pair in pairs for sentence in pair})
     embeddings = _embed_words(model, tokenizer, sentences)
 

@@ -1,17 +1,17 @@
 """Runs a costly step over a list of sentences as a cache column, so that the ranks share it and it resumes.
 
 A step's column is in `WORK_FOLDER/DIGEST/NAME`. The digest covers the step's settings, models and inputs, so a column
-is never stale, and one work folder serves any number of texts and languages.
+is never stale, and one work folder serves any number of texts and languages. The cache job takes the result of each
+item that another column in the work folder has.
 """
 
 import json
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -21,27 +21,25 @@ from dkd.cache.stored import open_column
 from dkd.codemix import upgrade
 from dkd.config.recipe import Cache
 from dkd.distributed.ranks import join
-from dkd.errors import UserError
 from dkd.io import digests
 from dkd.reporting.progress import format_count, log
 from dkd.sdk.data import Record
+from dkd.sdk.reuse import ReusingPreprocessor
 from dkd.sdk.teacher import Assets, Column, Preprocessor, Sample, SplitStats
 
-BatchFunction = Callable[[Sequence[Any], Counter[str]], list[Any]]
-"""Returns a result for each item of a batch, and adds whatever is unusual to the counts."""
+BatchFunction = Callable[[Sequence[Any], Sequence[Counter[str]]], list[Any]]
+"""Returns a result for each item of a batch. It is given counts for each item, and adds whatever is unusual to them."""
 
 BatchRecord = Record
-"""One batch of a `BatchColumn`. `read` yields "key" and "items", and the column stores all the entries but "items".
+"""One batch of a `BatchColumn`. `read` yields "items", and the column stores the other entries.
 
-    "key"       a digest of the items, and of all else that decides their results
-    "items"     the batch's inputs
-    "results"   one result for each item
-    "counts"    what the `BatchFunction` counted in the batch, by reason
+    "items"        the batch's inputs
+    "results"      one result for each item
+    "item_counts"  what the `BatchFunction` counted for each item, by reason
+    "counts"       the sum of those
 """
 
 _SPLIT = "batches"
-_KEYS_FILE = "keys.json"
-"""An asset that lists the key of each batch, so that another column can look for its own batches here."""
 
 
 class BatchColumn(Column):
@@ -52,6 +50,7 @@ class BatchColumn(Column):
     stopped job loses at most one batch a rank.
     """
 
+    is_reusable = True
     remedy = "Delete that folder, and run the command again."
     unit: ClassVar[str]
     """What the items are called in the log, in the plural."""
@@ -91,83 +90,87 @@ class BatchColumn(Column):
         return results
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
-        """Saves the batches' keys as an asset, and returns the size of the one split. A record is a whole batch."""
-        (assets[self.name] / _KEYS_FILE).write_text(json.dumps(self._batch_keys))
+        """Returns the size of the one split. A record is a whole batch."""
         # A result is about as large as its item.
-        payload_bytes = sum(len(json.dumps(batch)) for batch in self._batches())
-        return {_SPLIT: SplitStats(records=len(self._batch_keys), members=1, payload_bytes=payload_bytes)}
+        batch_bytes = [len(json.dumps(batch)) for batch in self._batches()]
+        return {_SPLIT: SplitStats(records=len(batch_bytes), members=1, payload_bytes=sum(batch_bytes))}
 
     def read(self, split: str) -> Iterator[BatchRecord]:
-        for key, batch in zip(self._batch_keys, self._batches(), strict=True):
-            yield {"key": key, "items": batch}
+        return ({"items": batch} for batch in self._batches())
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
-        return _BatchPreprocessor(self, device, self._batches_of_other_columns())
+        return _BatchPreprocessor(self, device)
 
     def _batches(self) -> Iterator[Sequence[Any]]:
         for start in range(0, len(self.items), self.batch_size):
             yield self.items[start : start + self.batch_size]
 
-    @cached_property
-    def _batch_keys(self) -> list[str]:
-        """A digest for each batch, of its items and of all else that decides their results."""
-        source_digests = {name: source.digest for name, source in self.sources(required=True).items()}
-        step = [self.settings(), source_digests]
-        return [digests.of_values([step, batch])[:32] for batch in self._batches()]
-
     @property
     def _batches_digest(self) -> str:
-        return digests.of_values(self._batch_keys)
-
-    def _batches_of_other_columns(self) -> dict[str, BatchRecord]:
-        """Returns, by key, the records of this column's batches that a finished column in the work folder has.
-
-        An edited text gets a new column, but many of its batches are usually the same as before.
-        """
-        wanted_keys = set(self._batch_keys)
-        records = {}
-        for folder in sorted(self.work_folder.glob(f"*/{self.name}")):
-            with suppress(UserError, OSError, ValueError):  # The batches of a damaged column are computed again.
-                column = open_column(folder)
-                if not column.is_finished:
-                    continue
-                stored_keys = json.loads((column.assets / _KEYS_FILE).read_bytes())
-                if wanted_keys.isdisjoint(stored_keys):
-                    continue
-                for record in column.records(_SPLIT):
-                    if record["key"] in wanted_keys:
-                        wanted_keys.remove(record["key"])
-                        records[record["key"]] = record
-        return records
+        """A digest of the batches' items, and of all else that decides their results."""
+        source_digests = {name: source.digest for name, source in self.sources(required=True).items()}
+        step = [self.settings(), source_digests]
+        return digests.of_values(digests.of_values([step, batch])[:32] for batch in self._batches())
 
 
-class _BatchPreprocessor(Preprocessor):
-    """Computes a column's batches, apart from those whose results the work folder already has."""
+class _Input(NamedTuple):
+    batch: Sequence[Any]
+    position: int
 
-    def __init__(self, column: BatchColumn, device: torch.device, stored_batches: dict[str, BatchRecord]) -> None:
+    @property
+    def item(self) -> Any:
+        return self.batch[self.position]
+
+
+class _Output(NamedTuple):
+    result: Any
+    counts: Mapping[str, int]
+
+
+class _BatchPreprocessor(ReusingPreprocessor[_Input, _Output]):
+    """Computes the items of a batch whose results the work folder does not have yet."""
+
+    def __init__(self, column: BatchColumn, device: torch.device) -> None:
         self.column = column
         self.device = device
-        self.stored_batches = stored_batches
         self.old_pieces = upgrade.OldPieces(column, column.work_folder)
 
     @cached_property
     def batch_function(self) -> BatchFunction:
         return self.column.load(self.device)
 
-    def process(self, records: Sequence[BatchRecord], counts: Counter[str]) -> list[Sample | None]:
-        """Returns a sample for each batch, and adds the batch's counts to `counts`, even if the batch was stored."""
+    def inputs(self, records: Sequence[BatchRecord]) -> list[list[_Input]]:
+        batches = [record["items"] for record in records]
+        return [[_Input(batch, position) for position in range(len(batch))] for batch in batches]
+
+    def key(self, teacher_input: _Input) -> object:
+        return teacher_input.item
+
+    def compute(self, inputs: Sequence[_Input], counts: Counter[str]) -> list[_Output]:
+        # A shard has one batch. An earlier release's file has the results of all of it, or of none.
+        old_outputs = self.old_pieces.find(inputs[0].batch)
+        if old_outputs:
+            return [_Output(*old_outputs[new_input.position]) for new_input in inputs]
+
+        item_counts = [Counter[str]() for _ in inputs]
+        results = self.batch_function([new_input.item for new_input in inputs], item_counts)
+        # The unary plus drops the counts that are 0.
+        return [_Output(result, +result_counts) for result, result_counts in zip(results, item_counts, strict=True)]
+
+    def samples(
+        self, records: Sequence[BatchRecord], outputs: Sequence[Sequence[_Output]], counts: Counter[str]
+    ) -> list[Sample | None]:
         samples: list[Sample | None] = []
-        for record in records:
-            key = record["key"]
-            # Another column in the work folder may have this batch, or else an earlier release's file may.
-            batch = self.stored_batches.get(key) or self.old_pieces.find(record["items"])
-            if batch is None:
-                batch = self._compute(record["items"])
-            counts.update(batch["counts"])
-            samples.append(Sample({"key": key, "results": batch["results"], "counts": batch["counts"]}))
+        for batch_outputs in outputs:
+            batch_counts: Counter[str] = Counter()
+            for output in batch_outputs:
+                batch_counts.update(output.counts)
+            counts.update(batch_counts)
+
+            results = [output.result for output in batch_outputs]
+            item_counts = [output.counts for output in batch_outputs]
+            samples.append(Sample({"results": results, "item_counts": item_counts, "counts": batch_counts}))
         return samples
 
-    def _compute(self, items: Sequence[Any]) -> BatchRecord:
-        counts: Counter[str] = Counter()
-        results = self.batch_function(items, counts)
-        return {"results": results, "counts": counts}
+    def outputs(self, sample: Sample) -> list[_Output]:
+        return list(map(_Output, sample.record["results"], sample.record["item_counts"]))

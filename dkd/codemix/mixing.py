@@ -107,9 +107,9 @@ class MixColumn(BatchColumn):
     def load(self, device: torch.device) -> BatchFunction:
         return self._mix_batch
 
-    def _mix_batch(self, inputs: Sequence[_MixInput], counts: Counter[str]) -> list[MixedSentence]:
+    def _mix_batch(self, inputs: Sequence[_MixInput], item_counts: Sequence[Counter[str]]) -> list[MixedSentence]:
         sentences = []
-        for pair, analysis, alignment in inputs:
+        for (pair, analysis, alignment), counts in zip(inputs, item_counts, strict=True):
             sentences.append(mix(pair, analysis, Links.parse(alignment), self.language, counts))
         return sentences
 

@@ -94,7 +94,7 @@ class ParseColumn(BatchColumn):
             if pipeline.lang != "en" or not pipeline.has_pipe("parser"):
                 raise ValueError("it does not parse English")
 
-        def analyse_batch(sentences: Sequence[str], counts: Counter[str]) -> list[Analysis]:
+        def analyse_batch(sentences: Sequence[str], item_counts: Sequence[Counter[str]]) -> list[Analysis]:
             return [analyse(doc) for doc in pipeline.pipe(sentences, batch_size=256)]
 
         return analyse_batch

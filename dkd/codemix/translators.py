@@ -74,11 +74,14 @@ class TranslationColumn(BatchColumn):
             student = Translator.load(hub.locate(self.model_name), device)
             student.set_search(self.beam_size)
             target = LanguageCode(self.language).best_match(student.targets) or self.language
-            return student.for_language(target).translate
+            return student.for_language(target).translate_lines
 
         search = model.search(device, self.beam_size)
 
-        def translate_batch(sentences: Sequence[str], counts: Counter[str]) -> list[str]:
-            return [translation.text for translation in model.translate(search, sentences, counts)]
+        def translate_batch(sentences: Sequence[str], item_counts: Sequence[Counter[str]]) -> list[str]:
+            translations = model.translate(search, sentences, Counter())
+            for translation, counts in zip(translations, item_counts, strict=True):
+                counts.update(translation.counts)
+            return [translation.text for translation in translations]
 
         return translate_batch

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 from dkd.io import digests
 from dkd.io.storage import JsonDocument
-from dkd.sdk.data import Record
 from dkd.sdk.models import hub
 from dkd.sdk.teacher import Column
 
@@ -63,8 +62,11 @@ class OldPieces:
         self.column = column
         self.folder = work_folder / column.name
 
-    def find(self, items: Sequence[Any]) -> Record | None:
-        """Returns this batch's "results" and "counts", as in a `columns.BatchRecord`, if a piece has them."""
+    def find(self, items: Sequence[Any]) -> list[tuple[Any, dict[str, int]]] | None:
+        """Returns the result and the counts of each of a batch's items, if a piece has them.
+
+        A piece has only the sum of its items' counts, which the first item gets.
+        """
         for naming in self._namings:
             # Earlier releases named a piece by the first 32 digits of this digest.
             path = self.folder / f"{digests.of_values([naming.prefix, *items])[:32]}.json"
@@ -74,7 +76,7 @@ class OldPieces:
             if naming.is_by_whole_lines and _has_line_of_several_sentences(items):
                 continue
             piece = _Piece.read(path)
-            return {"results": piece.results, "counts": piece.counts}
+            return [(result, {} if index else piece.counts) for index, result in enumerate(piece.results)]
         return None
 
     @cached_property

@@ -119,20 +119,33 @@ class LineTranslator(ABC):
         `counts` is a tally for the user, by label. This adds the empty and the split lines, the unknown tokens and the
         cut translations to it. Without `by_sentence`, a line is split only if it is too long for the model.
         """
+        return self.translate_lines(lines, [counts] * len(lines), by_sentence=by_sentence)
+
+    def translate_lines(
+        self, lines: Sequence[str], line_counts: Sequence[Counter[str]], *, by_sentence: bool = True
+    ) -> list[str]:
+        """Does what `translate` does, with a tally for each line. What is about all the lines goes into the first."""
+        if not lines:
+            return []
         source_language = self.source_language if by_sentence else None
-        parts_by_line = [self._split_line(line, source_language, counts) for line in lines]
-
         unknown_id = self.backend.token_to_id("<unk>")
-        counts["unknown tokens"] += sum(part.count(unknown_id) for part in chain.from_iterable(parts_by_line))
 
-        generations = self._generate_lines(lines, parts_by_line, counts)
-        cut_count = sum(generation.is_cut for generation in generations)
-        counts["translations that reached data.max_tokens and were cut"] += cut_count
-        texts = [self._decode(generation.token_ids) for generation in generations]
+        parts_by_line = []
+        for line, counts in zip(lines, line_counts, strict=True):
+            parts = self._split_line(line, source_language, counts)
+            counts["unknown tokens"] += sum(part.count(unknown_id) for part in parts)
+            parts_by_line.append(parts)
 
+        generations_by_line = regroup(self._generate_lines(lines, parts_by_line, line_counts[0]), parts_by_line)
         separator = LanguageCode(self.targets[0]).sentence_separator
-        translations = [separator.join(line_texts) for line_texts in regroup(texts, parts_by_line)]
-        return [_LINE_BREAKS.sub(" ", translation).strip() for translation in translations]
+
+        translations = []
+        for generations, counts in zip(generations_by_line, line_counts, strict=True):
+            cut_count = sum(generation.is_cut for generation in generations)
+            counts["translations that reached data.max_tokens and were cut"] += cut_count
+            translation = separator.join(self._decode(generation.token_ids) for generation in generations)
+            translations.append(_LINE_BREAKS.sub(" ", translation).strip())
+        return translations
 
     def _generate_lines(
         self, lines: Sequence[str], parts_by_line: list[list[list[int]]], counts: Counter[str]

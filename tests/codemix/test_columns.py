@@ -1,4 +1,4 @@
-"""A step over a list is a cache column, which resumes, is repaired, and never computes a batch twice."""
+"""A step over a list is a cache column, which resumes, is repaired, and never computes an item twice."""
 
 import signal
 from collections import Counter
@@ -33,9 +33,10 @@ class Multiply(BatchColumn):
         self.num_loads += 1
         return self.multiply
 
-    def multiply(self, numbers, counts):
+    def multiply(self, numbers, item_counts):
         self.seen += numbers
-        counts["items"] += len(numbers)
+        for counts in item_counts:
+            counts["items"] += 1
         if self.stop_at in numbers:
             signal.raise_signal(signal.SIGTERM)
         return [self.factor * item for item in numbers]
@@ -63,12 +64,16 @@ def test_a_finished_step_is_an_ordinary_column_and_loads_no_model_again(tmp_path
     assert again.num_loads == 0
 
 
-def test_an_edited_list_takes_its_unchanged_batches_from_the_earlier_column(tmp_path):
+def test_an_edited_list_takes_each_unchanged_item_from_the_earlier_column(tmp_path):
     Multiply(range(6), tmp_path).compute()
-    edited = Multiply([0, 1, 2, 30, 4, 5], tmp_path)
+    edited = Multiply([9, 0, 1, 2, 30, 5, 4], tmp_path)
     counts = Counter()
-    assert edited.compute(counts) == [0, 2, 4, 60, 8, 10]
-    assert (edited.seen, counts) == ([2, 30], {"items": 6})
+    assert edited.compute(counts) == [18, 0, 2, 4, 60, 10, 8]
+    assert (edited.seen, counts) == ([9, 30], {"items": 7})
+
+    shorter = Multiply([1, 30, 3], tmp_path)
+    assert shorter.compute() == [2, 60, 6]
+    assert shorter.num_loads == 0
 
 
 def test_other_settings_take_nothing(tmp_path):

@@ -14,7 +14,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS, TfidfVectorizer
 
-from dkd.api import Failure, LanguageCode, UserError
+from dkd.api import Failure, LanguageCode, UserError, digest
 from dkd.images.extractors import load_extractor
 from dkd.images.names import ImageNames
 from dkd.images.regions import EXTRACTOR, KIND
@@ -86,6 +86,10 @@ class Bank:
     def save(self) -> None:
         contents = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "folder"}
         (self.folder / _CONTENTS).write_text(json.dumps(contents))
+
+    def contents_digest(self) -> str:
+        """Returns a digest of the images' names and captions, which are all of the bank that a search depends on."""
+        return digest([self.way, self.language, self.retrieved, self.images, self.captions])
 
     def copy_to(self, folder: Path) -> None:
         """Copies the bank into an export, and refuses a bank whose files changed since it was loaded.
