@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 from transformers import AutoModel, AutoTokenizer
 
 from dkd.cache.inspection import read_columns
-from dkd.cache.joined import CacheColumns, JoinedReader
+from dkd.cache.joined import CacheColumns, JoinedReader, check_cache
 from dkd.sdk.models import hub
 from dkd.tasks.translation.models.vocabulary import Vocabulary, align
 from tests.conftest import column, contents
@@ -63,10 +63,11 @@ def test_the_cache_holds_what_the_stock_teacher_gives_and_a_student_learns_from_
     assert len(samples_of(small)) == 61
     for sample in samples_of(small):
         for side in ("source", "target"):
-            np.testing.assert_allclose(
-                sample.arrays[f"{side}_embeddings"], teacher.aligned_states(sample, side), atol=1e-5
-            )
-    aligned_tokens = sum(len(sample.arrays["source_embeddings"]) for sample in samples_of(small))
+            states = teacher.token_states(sample.record[side])
+            np.testing.assert_allclose(sample.arrays[f"{side}_embeddings"], states, atol=1e-5)
+            positions = sample.record.get(f"{side}_teacher_positions", slice(None))
+            assert torch.equal(states[positions], teacher.aligned_states(sample, side))
+    aligned_tokens = sum(len(teacher.aligned_states(sample, "source")) for sample in samples_of(small))
     assert aligned_tokens > 0.85 * sum(
         len(teacher.token_states(sample.record["source"])) for sample in samples_of(small)
     )
@@ -101,6 +102,26 @@ def test_a_float32_cache_gives_the_same_loss_as_the_live_teacher(small, store):
     assert {k: v.item() for k, v in sums.items()} == pytest.approx({k: v.item() for k, v in expected.items()}, rel=1e-5)
 
 
+@pytest.mark.parametrize(("store", "tolerance"), [("embeddings", 1e-5), ("matrices", 0.05)])
+def test_a_student_with_larger_tokens_than_the_teachers_gets_the_states_that_line_up(small, store, tolerance):
+    teacher = LiveTeacher(small)
+    overrides = [teacher.override, "cache.dtype=float32", f"cache.store={store}", "student.vocabulary_size=600"]
+    small("cache", *overrides).ok()
+    task = small.task(*overrides)
+    student = task.student_spec.build(check_cache(task).assets)
+    samples = samples_of(small)[:20]
+    assert sum("source_teacher_positions" in sample.record for sample in samples) > 10
+
+    expected = 0
+    for sample in samples:
+        text = sample.record["source"]
+        encoding = student.vocabulary.tokenizer.encode(text)
+        alignment = align(encoding, teacher.tokenizer.encode(text))
+        states = student.translator.model.encoder(torch.tensor([encoding.ids])).last_hidden_state[0]
+        expected += papers_nst(states[list(alignment)], teacher.token_states(text)[list(alignment.values())]).item()
+    assert student(student.collator()(samples))["nst"].item() == pytest.approx(expected, rel=tolerance)
+
+
 def test_the_embedding_starts_from_the_principal_axes_of_another_models(small):
     teacher = LiveTeacher(small)
     embedding = LiveTeacher(small, name="embedding", seed=1)
@@ -128,7 +149,8 @@ def test_pickled_weights_load_too(small):
     weights.unlink()
     small("cache", teacher.override).ok()
     sample = samples_of(small)[1]
-    np.testing.assert_allclose(sample.arrays["source_embeddings"], teacher.aligned_states(sample, "source"), atol=2e-3)
+    expected = teacher.token_states(sample.record["source"])
+    np.testing.assert_allclose(sample.arrays["source_embeddings"], expected, atol=2e-3)
 
 
 def test_a_teacher_with_weights_missing_or_cut_off_is_refused(small):

@@ -174,7 +174,7 @@ def test_each_family_teaches_at_the_word_level_and_translates_alike_under_ctrans
     assert_kd_is_the_live_teachers(fresh, overrides, model, tokenizer, prefix=prefix, forced_token_id=first)
     teacher = Seq2Seq(str(tmp_path / "teacher"), "en", "de")
     stock, converted = (teacher.translate(teacher.search(CPU, 1, how), sources, Counter()) for how in (None, "float32"))
-    assert [text[:10] for text, _ in converted] == [text[:10] for text, _ in stock]
+    assert [line.text[:10] for line in converted] == [line.text[:10] for line in stock]
 
 
 def test_a_student_whose_tokens_are_not_the_teachers_is_refused(fresh, finished, t5):
@@ -237,9 +237,9 @@ def test_the_word_level_teacher_reads_one_sentence_at_a_time(fresh, t5):
     overrides = [*EXACT, f"teacher.translator={t5}"]
     assert "different numbers of sentences: 1" in " ".join(fresh("cache", *overrides).ok().err.split())
     samples = reader_of(fresh.task(*overrides)).read(range(4))
-    first, second, both, unlike = (sample.arrays["kd_probs"] for sample in samples)
+    first, second, both, unlike = (sample.arrays["kd_teacher_probs"] for sample in samples)
     torch.testing.assert_close(both, np.concatenate([first[:-1], second]), atol=1e-4, rtol=0)
-    assert not unlike.any()
+    assert not unlike.any() and samples[3].record["kd_is_skipped"]
 
 
 def test_a_run_scores_what_dkd_translate_writes(trained):
