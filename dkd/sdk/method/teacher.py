@@ -64,7 +64,7 @@ class MethodTeacher(TeacherSpec):
 
     def cache_name(self) -> tuple[str, object]:
         recipe = self.method.recipe
-        corpus_name = recipe.data.root.name if recipe.data.root else recipe.task
+        corpus_name = self.data.folder.name or recipe.task
         teacher_name = Path(recipe.teacher.model).name
         settings = TeacherColumn(self.method, self.data).settings()
         return f"{corpus_name}-{teacher_name}", settings
@@ -167,17 +167,21 @@ class TeacherColumn(Column):
         return [Path(path) for path in self.method.input_files(record[RECORD_KEY]) or ()]
 
     def _data_folders(self) -> list[Path]:
-        """Returns `data.root`, and any other folder that a `data.*` key of the method's own names, as for images."""
+        """Returns the corpus's folder, and any other that a `data.*` key of the method's own names, as for images."""
         folders = []
         for _, value in self.method.recipe.data:
             is_path = isinstance(value, Path) or (isinstance(value, str) and "/" in value)
             if is_path and Path(value).is_dir():
                 folders.append(Path(value))
+        # A Hub data set's folder is not among the recipe's values.
+        if self.data.folder.path and self.data.folder.path not in folders:
+            folders.append(self.data.folder.path)
         return folders
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
         """Counts the training records, and learns the widths and sizes of the teacher's outputs from a few."""
         self.data.check_evaluated()
+        self.data.save_corpus_sizes(assets[self.name])
         split = self.data.splits.train
         record_sizes = np.fromiter((len(json.dumps(record)) for record in self.data.read(split)), np.int64)
 
