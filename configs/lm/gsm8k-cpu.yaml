@@ -7,6 +7,7 @@ data:
   columns: {prompt: question, completion: answer}
   test: [test]
   holdout: 48
+  holdout_by: first  # The published results were measured with these rows.
   max_examples: 600
   max_scored: 160
   max_tokens: 512

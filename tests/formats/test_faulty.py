@@ -17,6 +17,8 @@ def unpack(name):
 
 def run(command, recipe, *overrides):
     """Runs a command for one step of a new run. Its messages are unwrapped, so that phrases can be looked for."""
+    if "data.holdout=1" in recipe:  # The caches of chats hold out their first row, and a new run would not.
+        recipe = [*recipe, "data.holdout_by=first"]
     outcome = dkd(command, *recipe, "train.steps=1", "output=new", *overrides, "--ranks=1")
     outcome.err = " ".join(outcome.err.split())
     return outcome

@@ -1,89 +1,121 @@
-"""The language model task's `DataSpec`: a table for each split, of chats, prompts with completions, or plain text."""
+"""The language model task's `DataSpec`: tables or text files of chats, prompts with completions, or plain text."""
 
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-from dkd.api import CorpusFolder, DataSpec, Holdout, Source, Splits, UserError, locked, log, read_table, source_of_file
+from dkd.api import CorpusFolder, DataSpec, Source, Splits, UserError, cached_digest, digest, locked, log
 from dkd.tasks.lm import sample
 from dkd.tasks.lm.layouts import Row, named_columns
 from dkd.tasks.lm.messages import ASSISTANT
-from dkd.tasks.lm.overlap import overlap_keys, prompt_keys
+from dkd.tasks.lm.overlap import overlap_keys
+from dkd.tasks.lm.reader import SplitReader
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.records import RowRecord
 
 _ROWS_TO_CHECK = 1000
+_REMEDY = "Check data.root and the names of the splits. To validate on training rows, set data.holdout."
 
 
 class LmData(DataSpec):
-    """Reads each split's table. Each row becomes a `RowRecord`."""
+    """Finds, identifies and checks each split's files. Its `reader` makes their records."""
 
     def __init__(self, recipe: LmRecipe) -> None:
         config = recipe.data
         self.recipe = recipe
         self.config = config
         self.splits = Splits(config.train, config.validation, tuple(config.test))
-        self._folder = CorpusFolder(config.root, "Check data.root. To validate on training rows, set data.holdout.")
-        self._holdout = Holdout("first", count=config.holdout)
+        self.folder = CorpusFolder.of(config, config.train, self.splits.evaluated, _REMEDY)
+        self.reader = SplitReader(recipe, self.folder)
         if config.exclude_overlap:
             self.overlap_keys = overlap_keys
 
-    def _is_held_out(self, split: str) -> bool:
-        return self.config.holdout > 0 and split == self.splits.validation
+    def read(self, split: str, start: int = 0, step: int = 1) -> Iterator[RowRecord]:
+        """Streams the split's records from `start`, at every `step`, so that several ranks can share them."""
+        return self.reader.read(split, start, step)
 
-    def _table_name(self, split: str) -> str:
-        return self.splits.train if self._is_held_out(split) else split
+    # The files
 
     def has_files(self, split: str) -> bool:
-        """Returns whether the table that a split is read from is on this machine."""
-        return self._folder.has_table(self._table_name(split))
+        """Returns whether all the files that a split is read from are on this machine."""
+        return all(map(self.folder.has_table, self.reader.corpora_of(split)))
 
-    def path(self, split: str) -> Path:
-        """Returns the table that a split is read from, and refuses one that is missing."""
-        return self._folder.table(self._table_name(split))
+    def _files_of(self, split: str) -> list[Path]:
+        return [path for name in self.reader.corpora_of(split) for path in self.folder.tables(name)]
 
     def files(self) -> list[Path]:
-        return [self.path(split) for split in (self.splits.train, *self.splits.evaluated)]
+        return [path for split in (self.splits.train, *self.splits.evaluated) for path in self._files_of(split)]
 
     def fetch(self) -> None:
         self.write_sample()
+        scored_splits = self.splits.tests if self.config.holdout else self.splits.evaluated
+        self.folder.fetch([*self.config.training_corpora, *scored_splits])
         super().fetch()  # This refuses a missing table.
 
     def write_sample(self) -> None:
         """Generates a missing sample corpus. That needs no network, so whichever stage comes first may do it."""
         root = self.config.root
-        if not self.config.corpus or not root or self.has_files(self.splits.train):
+        if not self.config.corpus or not root or self.folder.has_table(self.splits.train):
             return
         with locked(root, wait=True):
-            if not self.has_files(self.splits.train):  # Another rank may have written it while this one waited.
+            if not self.folder.has_table(self.splits.train):  # Another rank may have written it in the meantime.
                 sample.write(root)
 
-    def row_range(self, split: str) -> tuple[int, int | None]:
-        """Returns the start and the stop of a split's rows in its table. A stop of None is the table's end."""
-        config = self.config
-        if split == self.splits.train:
-            stop = config.holdout + config.max_examples if config.max_examples else None
-            return config.holdout, stop
-        if self._is_held_out(split):
-            return 0, config.holdout
-        return 0, config.max_scored
+    # What identifies a split
 
     def sources(self, split: str, *, required: bool) -> dict[str, Source]:
-        path = self.path(split) if required or self.has_files(split) else None
-        return {split: source_of_file(path)}
+        if self.reader.is_held_out(split):
+            return {split: self.folder.source(self.splits.train, required=required)}
+        return {name: self.folder.source(name, required=required) for name in self.reader.corpora_of(split)}
+
+    def selection(self, split: str) -> dict[str, Any]:
+        """Returns what the recipe alone says about which rows a split has. The name of its column depends on this."""
+        config = self.config
+        is_training = split == self.splits.train
+        selection: dict[str, Any] = {"rows": list(self.reader.row_range(split))}
+        if config.holdout and config.holdout_by == "hash" and (is_training or self.reader.is_held_out(split)):
+            selection["holdout"] = config.holdout
+        if is_training and len(config.training_corpora) > 1:
+            selection["corpora"] = list(config.training_corpora)
+        return selection
+
+    def default_holdout_settings(self, split: str) -> dict[str, Any]:
+        """Returns what else shapes a split if the corpus has no validation file, or is not here to tell."""
+        if not self.reader.may_hold_out_by_default or split not in (self.splits.train, self.splits.validation):
+            return {}
+        is_unwritten_sample = self.config.corpus and not self.folder.has_table(self.splits.train)
+        if is_unwritten_sample or self.folder.has_table(self.splits.validation):
+            return {}
+        return {"the validation set": "held out", "data.max_examples": self.config.max_examples}
+
+    def optional_settings(self) -> set[str]:
+        """Without the corpus, only a stored column knows whether its validation set was held out."""
+        return set() if self.reader.has_holdout else set(self.default_holdout_settings(self.splits.train))
+
+    def has_record(self, split: str, is_match: Callable[[RowRecord], bool], question: object) -> bool:
+        """Returns whether any of a split's records is a match. For large files, each machine remembers the answer.
+
+        `question` is a JSON value that stands for `is_match`, and for all that it depends on beyond the keys `data.*`.
+        """
+        kind = digest([question, split, self.config.flat(), self.reader.has_holdout])
+        answer = cached_digest(self._files_of(split), kind, lambda: str(any(map(is_match, self.read(split)))))
+        return answer == "True"
+
+    # Checking the first rows
 
     def check_columns(self) -> None:
-        """Refuses a split whose first rows lack a column that the recipe names, or have no reply to learn from."""
+        """Refuses a corpus whose first rows lack a column that the recipe names, or have no reply to learn from."""
         self.write_sample()
-        for split in (self.splits.train, *self.splits.evaluated):
-            if not self.has_files(split):
-                continue
+        splits = (self.splits.train, *self.splits.evaluated)
+        names = dict.fromkeys(
+            name for split in splits if self.has_files(split) for name in self.reader.corpora_of(split)
+        )
+        first_rows = {name: list(self.reader.first_rows(name, _ROWS_TO_CHECK)) for name in names}
+        if self.has_files(self.splits.train):
+            self._refuse_absent_columns([row for name in self.config.training_corpora for row in first_rows[name]])
 
-            rows = list(islice(self._rows(split), _ROWS_TO_CHECK))
-            if split == self.splits.train:
-                self._refuse_absent_columns(rows)
-
-            records = list(islice(self.read(split), _ROWS_TO_CHECK))
+        for name, rows in first_rows.items():
+            records = [self.reader.record(row, is_training=name in self.config.training_corpora) for row in rows]
             if not self.recipe.teacher.generate and not any(has_reply(record) for record in records):
                 raise UserError(
                     f"{rows[0].location} has no reply, and neither has any of the rows after it. It has: "
@@ -110,49 +142,30 @@ class LmData(DataSpec):
         if rows and absent_columns:
             key, name = next(iter(absent_columns.items()))
             raise UserError(
-                f"data.columns.{key} is {name}, and {self.path(self.splits.train)} has no such column. "
+                f"data.columns.{key} is {name}, and {self.folder.describe(self.splits.train)} has no such column. "
                 f"It has: {', '.join(rows[0].cells)}."
             )
 
-    def log_columns(self, split: str) -> None:
-        """Tells the user which columns of a split's table are read, and which are not."""
-        used_columns: dict[str, None] = {}  # These dictionaries are sets that keep their order.
-        all_columns: dict[str, None] = {}
-        for row in islice(self._rows(split), _ROWS_TO_CHECK):
-            used_columns |= dict.fromkeys(row.columns_in_use())
-            all_columns |= dict.fromkeys(row.cells)
+    def log_origin(self, split: str) -> None:
+        """Tells the user where a split comes from: which columns are read and which are not, or what is held out."""
+        if self.reader.is_held_out(split):
+            log.info(f"The split {split} is {self.reader.describe_holdout()}.")
+            return
 
-        message = f"The split {split} is read from these columns of {self.path(split).name}: {', '.join(used_columns)}."
-        unused_columns = [column for column in all_columns if column not in used_columns]
-        if unused_columns:
-            message += f" Not used: {', '.join(unused_columns)}."
-        log.info(message)
+        for name in self.reader.corpora_of(split):
+            used_columns: dict[str, None] = {}  # These dictionaries are sets that keep their order.
+            all_columns: dict[str, None] = {}
+            for row in self.reader.first_rows(name, _ROWS_TO_CHECK):
+                used_columns |= dict.fromkeys(row.columns_in_use())
+                all_columns |= dict.fromkeys(row.cells)
 
-    def read(self, split: str, start: int = 0, step: int = 1) -> Iterator[RowRecord]:
-        """Streams the split's records from `start`, at every `step`, so that several ranks can share them."""
-        is_training = split == self.splits.train
-        has_rows = False
-        for row in self._rows(split, start, step):
-            has_rows = True
-            record = row.record()
-            if "text" in record and is_training and self.recipe.teacher.generate:
-                raise UserError(f"{row.location} is plain text, and teacher.generate needs a prompt or a chat.")
-            yield record | prompt_keys(record, is_scored=not is_training) | {"location": row.location}
-
-        # A rank with a later `start` may get no rows of a split that is small but not empty.
-        if not has_rows and start == 0:
-            raise UserError(f"{self.path(split)} has no rows for the split {split}. Check the file, and data.holdout.")
-
-    def _rows(self, split: str, start: int = 0, step: int = 1) -> Iterator[Row]:
-        """Streams the rows of the table that belong to the split, from the split's row `start`, at every `step`."""
-        table = read_table(self.path(split), drop_parquet_nulls=True)
-        if split != self.splits.train and self._is_held_out(split):
-            rows = self._holdout.select(table)
-        else:
-            rows = islice(table, *self.row_range(split))
-
-        for cells, location in islice(rows, start, None, step):
-            yield Row(cells, location, self.config.columns, self.config.ignored_fields)
+            first_file, *other_files = self.folder.tables(name)
+            files = f"{first_file.name} and {len(other_files):,} more" if other_files else first_file.name
+            message = f"The split {name} is read from these columns of {files}: {', '.join(used_columns)}."
+            unused_columns = [column for column in all_columns if column not in used_columns]
+            if unused_columns:
+                message += f" Not used: {', '.join(unused_columns)}."
+            log.info(message)
 
 
 def has_reply(record: RowRecord) -> bool:

@@ -76,7 +76,7 @@ def _largest_micro_batch_tokens(recipe: LmRecipe, data: LmData, shares: int) -> 
     batch_tokens = recipe.train.batch_tokens
     total_tokens = 0
     max_length = 0
-    for examples_read, record in enumerate(data.read(data.splits.train), start=1):
+    for examples_read, record in enumerate(data.reader.preview(), start=1):
         lengths = _sequence_lengths(record, encoder, recipe)
         total_tokens += sum(lengths)
         max_length = max([max_length, *lengths])

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import unicodedata
 
 from dkd.api import OverlapKeys, Record
@@ -9,6 +10,8 @@ from dkd.tasks.lm.messages import ASSISTANT
 from dkd.tasks.lm.records import RowRecord
 
 _KEY_LENGTH = 16
+_BLOCK_CHARACTERS = 1 << 20
+_WHITE_SPACE = re.compile(r"\s|\Z")
 
 
 def prompt_keys(record: RowRecord, *, is_scored: bool = False) -> Record:
@@ -18,7 +21,7 @@ def prompt_keys(record: RowRecord, *, is_scored: bool = False) -> Record:
     Texts that differ only in their spacing, or in how their accents are encoded, have the same key.
     """
     if "text" in record:
-        return {"key": hashlib.sha256(_canonical_bytes(record["text"])).hexdigest()[:_KEY_LENGTH]}
+        return {"key": text_key(record["text"])}
 
     # A reply at index 0 has no prompt, and so gets no key.
     first_reply_index = max(1, record["loss_start"]) if is_scored else 1
@@ -34,6 +37,23 @@ def prompt_keys(record: RowRecord, *, is_scored: bool = False) -> Record:
     if earlier_keys:
         keys["earlier_keys"] = earlier_keys
     return keys
+
+
+def text_key(text: str) -> str:
+    """Returns the digest of a plain text's `_canonical_bytes`, and holds the words of only one block at a time."""
+    digest = hashlib.sha256(b"[")
+    separator = b""
+    start = 0
+    while start < len(text):
+        block_end = _WHITE_SPACE.search(text, min(start + _BLOCK_CHARACTERS, len(text)))
+        assert block_end is not None  # The text's end matches too.
+        words = _canonical_bytes(text[start : block_end.start()]).removeprefix(b"[").removesuffix(b"]\n")
+        if words:
+            digest.update(separator + words)
+            separator = b", "
+        start = block_end.start()
+    digest.update(b"]\n")
+    return digest.hexdigest()[:_KEY_LENGTH]
 
 
 def overlap_keys(record: Record) -> OverlapKeys:

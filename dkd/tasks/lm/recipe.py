@@ -1,10 +1,11 @@
 """Declares the recipe keys of `task: lm`."""
 
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dkd.api import BaseRecipe, BaseTrain, Count, Data, Name, Positive, Section, Weight, Whole
+from dkd.api import BaseRecipe, BaseTrain, Count, Data, Name, Positive, Section, TextCorpusData, Weight, Whole
 
 _VALIDATION_TOKENS = "train.validation_tokens"
 
@@ -22,26 +23,41 @@ class Columns(Section):
     """The column of plain text, in a row with no chat and no prompt. All of that text counts in the loss."""
 
 
-class LmDataConfig(Data):
+class LmDataConfig(Data, TextCorpusData):
     """Holds the keys `data.*`."""
 
     corpus: Literal["sample"] | None = None
     """`sample` generates a corpus and a tiny teacher in `data.root`."""
     columns: Columns = Columns()
     holdout: Whole = 0
-    """Validate on this many of the training file's first rows, in place of a validation file."""
+    """Validate on this many training rows, in place of `val`. With 0 and no `val`: on 5% of them, and at most 1,000."""
+    holdout_by: Literal["hash", "first"] = "hash"
+    """Hold out the rows with the smallest `hash`, whatever their order, or the `first` rows."""
     max_examples: Count | None = None
-    """Train on at most this many rows: the first that follow any holdout."""
+    """Read only this many rows from the start of the training split, and `data.holdout` more."""
     max_scored: Count | None = None
     """Score at most this many rows, from the start of each validation or test file."""
     max_tokens: int = Field(default=2048, ge=2)
-    """An example with more tokens than this is cut, and the log counts it."""
+    """The most tokens in a sequence. A longer chat or completion is cut, and the log counts it."""
+    long_text: Literal["windows", "cut"] = "windows"
+    """A plain text of more than `data.max_tokens` is split into `windows`, or `cut` after the first of them."""
     as_chat: bool = True
     """Write a prompt and its completion in the tokenizer's chat template, if it has one."""
     ignored_fields: list[Name] = Field(default=[])
     """Columns, and fields of messages, to train without. A field that the chat template would drop is refused."""
     exclude_overlap: bool = True
     """Leave out of training any example that has a scored turn's prompt, or a scored plain text."""
+
+    @property
+    def training_corpora(self) -> dict[str, float]:
+        """The weight of each training corpus, in the cache's order: the training split, and the others by name."""
+        weights = self.corpus_weights(self.train)
+        return {self.train: weights[self.train]} | dict(sorted(weights.items()))
+
+    @model_validator(mode="after")
+    def _check_corpora(self) -> Self:
+        self.refuse_scored_corpora([self.validation, *self.test])
+        return self
 
 
 class LmTeacherConfig(Section):
@@ -112,6 +128,11 @@ class LmRecipe(BaseRecipe):
     """Holds every key of a recipe for distilling a causal language model."""
 
     RESUMABLE = BaseRecipe.RESUMABLE | {"data.corpus", "teacher.model", "teacher.batch_tokens", _VALIDATION_TOKENS}
+    EARLIER_DEFAULTS: ClassVar[Mapping[str, str]] = {
+        **BaseRecipe.EARLIER_DEFAULTS,
+        "data.holdout_by": "first",
+        "data.long_text": "cut",
+    }
 
     data: LmDataConfig = LmDataConfig()  # type: ignore[assignment]
     teacher: LmTeacherConfig

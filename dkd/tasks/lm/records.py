@@ -20,6 +20,12 @@ RowRecord: TypeAlias = Record
     location         The row's file and line, for error messages.
     key              A digest of the last reply's prompt, or of the plain text, by which overlap is found.
     earlier_keys     Optional. The same digest for each earlier reply.
+    corpus           In the training split only. The name of the row's corpus.
+
+A very long document is read as a record for each of its passages. These have the document's `key`, and:
+
+    text_before      Optional. The end of the text before the passage, unless the passage begins its document.
+    goes_on          Optional. True, unless the passage ends its document.
 
 `TokensColumn.read_scanned` repeats a row for each sequence that the row makes, and adds:
 

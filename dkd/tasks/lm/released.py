@@ -74,7 +74,7 @@ def fault_of_tokens(stored: StoredColumn, data: LmData, split: str, has_generate
     It encodes the corpus again, with the column's own tokenizer, and compares the result with the column.
     """
     if not data.has_files(split):
-        return _NOT_CHECKED
+        return _fault_of_cut_texts(stored, data, split) or _NOT_CHECKED
 
     encoder = Encoder(load_tokenizer(stored.assets), data.config)
     compare = _fault_of_replies if has_generated_replies else _fault_of_sequences
@@ -118,6 +118,17 @@ def fault_of_reply(reply_ids: list[int], stop_token_ids: Container[int]) -> str 
         return "runs on past the end of its turn"
     if len(reply_ids) > 1 and all(token_id == 0 for token_id in reply_ids):
         return "is token 0 throughout, as NaN logits give"
+    return None
+
+
+def _fault_of_cut_texts(stored: StoredColumn, data: LmData, split: str) -> Fault | None:
+    """Looks for a plain text that was cut, where the recipe asks for windows and no corpus is here to compare with."""
+    if data.config.long_text == "cut":
+        return None
+    eos_token_id = load_tokenizer(stored.assets).eos_token_id
+    for record in stored.records(split):
+        if record["spans"] == [[1, data.config.max_tokens]] and record["ids"][-1] != eos_token_id:
+            return Fault("Its long texts are cut at data.max_tokens. To train on them so, set data.long_text=cut.")
     return None
 
 

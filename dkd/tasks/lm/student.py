@@ -32,6 +32,7 @@ from dkd.api import (
 from dkd.tasks.lm import memory
 from dkd.tasks.lm.batch import Batch, PackingCollator, UnpackedCollator
 from dkd.tasks.lm.checks import check_models, check_student
+from dkd.tasks.lm.corpora import repeats_by_sample
 from dkd.tasks.lm.data import LmData
 from dkd.tasks.lm.loading import load_causal_model, stop_token_ids
 from dkd.tasks.lm.network import CausalModel, decoder_of
@@ -140,6 +141,9 @@ class LmStudentSpec(StudentSpec):
 
     def batching(self) -> ByTokens:
         return ByTokens(self.recipe.train.batch_tokens)
+
+    def repeats(self, assets: Assets) -> np.ndarray | None:
+        return repeats_by_sample(self._tokenizer_folder(assets), self.recipe.data)
 
     def weights(self) -> dict[str, float]:
         weights = {"ce": self.recipe.loss.ce, "kl": self.recipe.loss.kl}

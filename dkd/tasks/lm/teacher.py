@@ -17,6 +17,7 @@ class LmTeacher(TeacherSpec):
 
     def __init__(self, recipe: LmRecipe, data: LmData) -> None:
         self.recipe = recipe
+        self.data = data
         self.train_split = data.splits.train
         self.tokens = {split: TokensColumn(recipe, data, split) for split in (self.train_split, *data.splits.evaluated)}
         self.targets = {split: TargetsColumn(recipe, tokens) for split, tokens in self.tokens.items()}
@@ -27,8 +28,7 @@ class LmTeacher(TeacherSpec):
         return [*self.tokens.values(), *self.targets.values()]
 
     def cache_name(self) -> tuple[str, object]:
-        root = self.recipe.data.root
-        corpus_name = root.name if root else "lm"
+        corpus_name = self.data.folder.name or "lm"
         teacher_name = Path(self.recipe.teacher.model).name
         # The settings are a constant, since each column has a digest of its own settings in its name.
         return f"{corpus_name}-{teacher_name}", "lm"

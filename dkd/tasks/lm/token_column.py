@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby, repeat
 from typing import Any
 
@@ -27,9 +27,11 @@ from dkd.api import (
     source_of_model,
 )
 from dkd.tasks.lm import released
-from dkd.tasks.lm.checks import check_models, vocabulary_size
+from dkd.tasks.lm.checks import check_models, is_on_this_machine, vocabulary_size
+from dkd.tasks.lm.corpora import write_corpus_sizes
 from dkd.tasks.lm.data import LmData, has_reply
 from dkd.tasks.lm.loading import load_teacher_encoder
+from dkd.tasks.lm.passages import is_passage
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.records import RowRecord, SequenceRecord
 from dkd.tasks.lm.replies import WEIGHTS_SOURCE, Reply, ReplyingPreprocessor, StoredReplies, replies_identity
@@ -41,6 +43,9 @@ _BYTES_PER_TOKEN = 7
 _MAX_TEXT_CHARACTERS = 10_000
 """How much of a scored example's text is kept for people to read."""
 _GENERATION_KEYS = ("teacher.generate", "teacher.precision")
+_LONG_TEXT_KEY = "data.long_text"
+_MAX_ADDED_TOKENS = 8
+"""A text has at most a token for each byte, and this many more for its start and its end."""
 
 
 @dataclass
@@ -52,13 +57,15 @@ class _Share:
     token_count: int = 0
     label_count: int = 0
     """How many of the `token_count` tokens are in the loss."""
+    corpus_sizes: Counter[str] = field(default_factory=Counter)
+    """The number of samples that each training corpus gives, without those that are left out."""
 
 
 @dataclass
 class TokensColumn(ParallelScanColumn):
     """Stores one split's token ids, and which of them are in the loss.
 
-    It stores `SequenceRecord`s. A row of the corpus makes several only if its template rewrites earlier turns.
+    It stores `SequenceRecord`s. A long text makes several, and so does a chat whose template rewrites earlier turns.
     """
 
     recipe: LmRecipe
@@ -89,7 +96,7 @@ class TokensColumn(ParallelScanColumn):
         """Whether this is a scored split whose file is known to lack replies, which the teacher then writes."""
         if self.is_training_split or not self.recipe.teacher.generate or self._is_filling_in_unknown:
             return False
-        return not all(map(has_reply, self.data.read(self.split)))
+        return self.data.has_record(self.split, lambda record: not has_reply(record), "lacks a reply")
 
     @cached_property
     def is_reusable(self) -> bool:  # type: ignore[override]
@@ -103,7 +110,7 @@ class TokensColumn(ParallelScanColumn):
         return StoredReplies.find(stored, self.recipe)
 
     def _settings(self, *, with_generation: bool) -> dict[str, Any]:
-        """Returns the recipe keys that shape the tokens, and the split's range of rows in its table."""
+        """Returns the recipe keys that shape the tokens, and which rows the split has. They name the column."""
         key_prefixes = ["data.columns.", "data.max_tokens", "data.as_chat"]
         if self.recipe.data.ignored_fields:
             key_prefixes.append("data.ignored_fields")
@@ -111,15 +118,40 @@ class TokensColumn(ParallelScanColumn):
             key_prefixes += _GENERATION_KEYS
 
         values = {key: value for key, value in self.recipe.flat().items() if key.startswith(tuple(key_prefixes))}
-        return values | {"rows": list(self.data.row_range(self.split))}
+        return values | self.data.selection(self.split)
 
     def settings(self) -> dict[str, Any]:
         may_generate = self.replaces_replies or self._fills_in_replies or self._is_filling_in_unknown
-        return self._settings(with_generation=may_generate)
+        settings = self._settings(with_generation=may_generate) | self.data.default_holdout_settings(self.split)
+        if self.recipe.data.long_text != "cut":  # A column that lacks the key has cut its long texts.
+            settings[_LONG_TEXT_KEY] = self.recipe.data.long_text
+        return settings
 
     def optional_settings(self) -> set[str]:
-        """Returns the keys of generation if the split's file is absent. Only the stored column knows if they apply."""
-        return set(_GENERATION_KEYS) if self._is_filling_in_unknown else set()
+        """Returns the keys that have no effect on this split, or of which only a stored column can tell."""
+        keys = self.data.optional_settings()
+        if self._is_filling_in_unknown:
+            keys |= set(_GENERATION_KEYS)
+        if self.recipe.data.long_text != "cut" and not self._has_long_text:
+            keys.add(_LONG_TEXT_KEY)
+        return keys
+
+    @cached_property
+    def _has_long_text(self) -> bool:
+        """Whether the split is known to have a text of several windows, which an earlier release would have cut."""
+        teacher = self.recipe.teacher.model
+        if not self.data.has_files(self.split) or not is_on_this_machine(teacher):
+            return False
+        encoder = cache(lambda: load_teacher_encoder(self.recipe))  # A corpus of chats never needs it.
+
+        def is_long_text(record: RowRecord) -> bool:
+            if "text" not in record:
+                return False
+            may_be_long = len(record["text"].encode()) + _MAX_ADDED_TOKENS > self.recipe.data.max_tokens
+            return is_passage(record) or (may_be_long and len(encoder().sequences(record, Counter())) > 1)
+
+        tokenizer_digest = source_of_model(teacher, required=True, weights=False).digest
+        return self.data.has_record(self.split, is_long_text, ["has several windows", tokenizer_digest])
 
     def sources(self, *, required: bool) -> dict[str, Source]:
         """Returns the split's file and the teacher. The teacher's weights count only if it writes replies."""
@@ -146,20 +178,23 @@ class TokensColumn(ParallelScanColumn):
         """
         if index == 0:  # One process is enough for these two.
             check_models(self.recipe)
-            self.data.log_columns(self.split)
+            self.data.log_origin(self.split)
         encoder = load_teacher_encoder(self.recipe)
         vocab_size = vocabulary_size(self.recipe, encoder.tokenizer)
 
         share = _Share()
         for record in self.data.read(self.split, index, count):
             if self.generates_for(record):
-                sequences = [encoder.prompt(record)[: self.recipe.data.max_tokens]]
+                prompt = encoder.prompt(record)
+                sequences = [prompt[: self.recipe.data.max_tokens]]
+                sample_count = int(0 < len(prompt) < self.recipe.data.max_tokens)  # There must be room for a reply.
                 # The reply is not written yet, so it counts at its greatest length.
                 share.label_count += self.recipe.teacher.generate
                 share.token_count += self.recipe.teacher.generate
             else:
                 encoded = encoder.sequences(record, Counter())
                 sequences = [sequence["ids"] for sequence in encoded]
+                sample_count = len(encoded)
                 share.label_count += sum(len(predicted_positions(sequence)) for sequence in encoded)
 
             highest_id = max((max(ids, default=0) for ids in sequences), default=0)
@@ -169,6 +204,8 @@ class TokensColumn(ParallelScanColumn):
             # A row with nothing to predict still makes one record, which the preprocessor then leaves out.
             share.sequence_counts.append(max(1, len(sequences)))
             share.token_count += sum(map(len, sequences))
+            if self.is_training_split:
+                share.corpus_sizes[record["corpus"]] += sample_count
             Progress.moved()
         return share
 
@@ -197,6 +234,9 @@ class TokensColumn(ParallelScanColumn):
         save_tokenizer(encoder.tokenizer, assets[self.name])
         summary.write(assets[self.name])
         write_sequence_counts(assets[self.name], sequence_counts)
+        if self.is_training_split:
+            corpus_sizes = sum((share.corpus_sizes for share in shares), Counter[str]())
+            write_corpus_sizes(assets[self.name], self.recipe.data, corpus_sizes)
         token_count = sum(share.token_count for share in shares)
         return {self.split: SplitStats(summary.records, members=1, payload_bytes=_BYTES_PER_TOKEN * token_count)}
 
@@ -261,7 +301,7 @@ class _TokenPreprocessor(ReplyingPreprocessor):
 
             for record in row_records:
                 sequence = sequences[record["sequence_index"]] if sequences else None
-                samples.append(self._make_sample(row, sequence, counts))
+                samples.append(self._make_sample(record, sequence, counts))
         return samples
 
     def _make_sample(self, row: RowRecord, sequence: SequenceRecord | None, counts: Counter[str]) -> Sample | None:
@@ -275,6 +315,13 @@ class _TokenPreprocessor(ReplyingPreprocessor):
         label_count = len(predicted_positions(sequence))
         counts["predicted tokens"] += label_count
         if not self.is_training_split:
-            text = row["text"] if "text" in row else "\n".join(message["content"] for message in row["messages"])
-            sequence["text"] = text[:_MAX_TEXT_CHARACTERS]
+            sequence["text"] = self._text_to_show(row, sequence)[:_MAX_TEXT_CHARACTERS]
         return Sample(sequence, lengths=(len(sequence["ids"]), label_count))
+
+    def _text_to_show(self, row: RowRecord, sequence: SequenceRecord) -> str:
+        """Returns the row's text, or for a later window of a long text that window's own."""
+        if "text" not in row:
+            return "\n".join(message["content"] for message in row["messages"])
+        if row["sequence_index"] > 0:
+            return self.encoder.tokenizer.decode(sequence["ids"], skip_special_tokens=True)
+        return row["text"]

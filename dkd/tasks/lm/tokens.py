@@ -13,10 +13,12 @@ from dkd.tasks.lm.chats import ChatRenderer
 from dkd.tasks.lm.dropped import DroppedFieldError
 from dkd.tasks.lm.messages import ASSISTANT, REASONING, counts_in_loss
 from dkd.tasks.lm.overlap import prompt_of
+from dkd.tasks.lm.passages import is_passage
 from dkd.tasks.lm.recipe import LmDataConfig
 from dkd.tasks.lm.records import RowRecord, SequenceRecord
 from dkd.tasks.lm.spelled import SpelledTokens
 from dkd.tasks.lm.template import BREAK, Chat, ChatTemplate, TemplateRefusal
+from dkd.tasks.lm.windows import Window, WindowSplitter
 
 Spans = list[tuple[int, int]]
 """Ranges of characters or of tokens, each as its start and stop."""
@@ -78,12 +80,16 @@ class Encoder:
         if self._is_chat(record):
             with self._explaining_refusals(record):
                 sequences = list(self._chat_sequences(record, counts))
+        elif "text" in record and self.settings.long_text == "windows":
+            sequences = self._text_windows(record, counts)
         else:
-            sequences = [self._plain_sequence(record, counts)]
+            ids, is_predicted = self._plain_tokens(record, counts)
+            sequences = [self.cut(record, ids, is_predicted, counts)]
 
         sequences = [sequence for sequence in sequences if sequence["spans"]]
         counts[_NOTHING_TO_PREDICT] += int(not sequences)
-        counts["further sequences of chats whose template rewrites earlier turns"] += max(0, len(sequences) - 1)
+        if "text" not in record:
+            counts["further sequences of chats whose template rewrites earlier turns"] += max(0, len(sequences) - 1)
         return sequences
 
     def prompt(self, record: RowRecord) -> list[int]:
@@ -129,24 +135,53 @@ class Encoder:
             raise UserError("The corpus has chats, and the teacher has no chat template. Use its instruct version.")
         return True
 
-    def _plain_sequence(self, record: RowRecord, counts: Counter[str]) -> SequenceRecord:
-        """Encodes a text, or a prompt and its completion, and ends it with the end token.
+    def _text_windows(self, record: RowRecord, counts: Counter[str]) -> list[SequenceRecord]:
+        """Encodes all of a plain text, or of one passage of it, as sequences of at most `data.max_tokens`."""
+        if is_passage(record):
+            whole = self._splitter.tokenize_passage(record)
+            if "goes_on" not in record:
+                whole.ids.extend(self._missing_end_token(record["text"], whole.ids, counts))
+        else:
+            ids, is_predicted = self._plain_tokens(record, counts, reads_all=True)
+            if len(ids) <= self.settings.max_tokens:
+                return [self.cut(record, ids, is_predicted, counts)]
+            whole = Window(ids, first_label=int(is_predicted.argmax()))
+
+        sequences = []
+        for window in self._splitter.split(whole):
+            is_predicted = np.arange(len(window.ids)) >= window.first_label
+            sequences.append(self.cut(record, window.ids, is_predicted, counts))
+        counts["texts split into windows"] += int("text_before" not in record)
+        counts["windows"] += len(sequences)
+        return sequences
+
+    def _plain_tokens(
+        self, record: RowRecord, counts: Counter[str], *, reads_all: bool = False
+    ) -> tuple[list[int], np.ndarray]:
+        """Returns the ids of a text, or of a prompt and its completion, with the end token, and which are predicted.
 
         Text that spells a special token becomes that token here, since such text is already in a model's format.
         """
         prompt = _joined_prompt(record)
         text = record["text"] if "text" in record else prompt + record["messages"][-1]["content"]
-        ids, is_predicted = self._encode_with_spans(text, [(len(prompt), len(text))], counts, is_chat=False)
+        spans = [(len(prompt), len(text))]
+        ids, is_predicted = self._encode_with_spans(text, spans, counts, is_chat=False, reads_all=reads_all)
 
+        for token_id in self._missing_end_token(text, ids, counts):
+            ids.append(token_id)
+            is_predicted = np.append(is_predicted, True)
+        if ids[-1:] == [self.tokenizer.eos_token_id]:  # It counts also where the tokenizer has added it.
+            is_predicted[-1] = True
+        return ids, is_predicted
+
+    def _missing_end_token(self, text: str, ids: list[int], counts: Counter[str]) -> list[int]:
+        """Returns the end token to put after a text's `ids`, or an empty list if the text has an end already."""
         eos_token_id = self.tokenizer.eos_token_id
         if eos_token_id is None:
             counts["texts with no end token"] += 1
-        elif ids[-1:] == [eos_token_id]:  # The tokenizer or the text has it already.
-            is_predicted[-1] = True
-        elif not self._ends_a_turn(text):
-            ids.append(eos_token_id)
-            is_predicted = np.append(is_predicted, True)
-        return self.cut(record, ids, is_predicted, counts)
+            return []
+        has_end = ids[-1:] == [eos_token_id] or self._ends_a_turn(text)
+        return [] if has_end else [eos_token_id]
 
     def _ends_a_turn(self, text: str) -> bool:
         """Returns whether the text is a chat that is written out, with only white space after its last end token."""
@@ -177,14 +212,14 @@ class Encoder:
         return chat
 
     def _encode_with_spans(
-        self, text: str, spans: Spans, counts: Counter[str], *, is_chat: bool
+        self, text: str, spans: Spans, counts: Counter[str], *, is_chat: bool, reads_all: bool = False
     ) -> tuple[list[int], np.ndarray]:
         """Returns the ids, and for each token whether it has a character of one of the `spans`.
 
-        `spans` are ranges of characters. Of a very long text only the start is tokenized, and an estimate of the labels
-        that are lost with the rest is added to `counts`.
+        `spans` are ranges of characters. Without `reads_all`, only the start of a very long text is tokenized, and an
+        estimate of the labels that are lost with the rest is added to `counts`.
         """
-        ids, offsets, characters_read = self._encode(text, is_chat=is_chat)
+        ids, offsets, characters_read = self._encode(text, is_chat=is_chat, reads_all=reads_all)
 
         # A token that the tokenizer adds has the offsets 0, 0. The running maximum keeps them sorted for the search.
         token_starts = np.maximum.accumulate(offsets[:, 0])
@@ -202,9 +237,9 @@ class Encoder:
             is_predicted[-1] = True  # This makes `cut` count the example as cut.
         return ids, is_predicted
 
-    def _encode(self, text: str, *, is_chat: bool) -> _Encoding:
-        """Tokenizes as much of a text's start as it takes to pass `data.max_tokens`."""
-        character_limit = _FIRST_READ_CHARACTERS
+    def _encode(self, text: str, *, is_chat: bool, reads_all: bool = False) -> _Encoding:
+        """Tokenizes all of a text, or else as much of its start as it takes to pass `data.max_tokens`."""
+        character_limit = len(text) if reads_all else _FIRST_READ_CHARACTERS
         while True:
             ids, offsets = self._tokenize(text[:character_limit], is_chat=is_chat)
             is_whole = character_limit >= len(text)
@@ -228,6 +263,10 @@ class Encoder:
     def _renderer(self) -> ChatRenderer:
         assert self.template is not None
         return ChatRenderer(self.template)
+
+    @cached_property
+    def _splitter(self) -> WindowSplitter:
+        return WindowSplitter(self.tokenizer, self.settings.max_tokens)
 
     @cached_property
     def _spelled(self) -> SpelledTokens:

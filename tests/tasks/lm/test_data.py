@@ -54,7 +54,7 @@ def test_all_that_follows_the_prompt_counts_and_the_date_is_fixed(finished):
 
 def test_what_is_cut_is_counted(tokenizer):
     counts = Counter()
-    assert encoded_texts(tokenizer, {"text": "abcdef"}, counts, max_tokens=4) == ("abcd", "bcd")
+    assert encoded_texts(tokenizer, {"text": "abcdef"}, counts, max_tokens=4, long_text="cut") == ("abcd", "bcd")
     assert +counts == {"tokens cut at data.max_tokens": 3, "examples cut at data.max_tokens": 1}
 
 
@@ -137,7 +137,7 @@ def test_chats_of_several_sequences_give_the_same_cache_on_any_ranks_and_the_exp
     stops = AutoModelForCausalLM.from_pretrained(fresh.output / "model").generation_config.eos_token_id
     assert tokenizer.convert_ids_to_tokens(stops) == ["<EOS>", "<|return|>", "<|call|>"]
 
-    run("cache", fresh.arguments(*small, f"cache.dir={fresh.root / 'two'}"), 2).ok()
+    run("cache", fresh.arguments(*small, f"cache.dir={fresh.root / 'two'}", "cache.reuse=false"), 2).ok()
     assert contents(fresh.root / "two") == contents(fresh.cache)
 
     fresh.write_rows("other.jsonl", fresh.rows("test.jsonl"))

@@ -1,0 +1,92 @@
+"""The language model task reads data sets as they are published, and mixes several of them."""
+
+import json
+from collections import Counter
+
+import pyarrow.parquet
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from dkd.cache.joined import check_cache
+from tests.conftest import column, contents
+
+SMALL = ["data.corpus=null", "data.test=[]", "data.max_scored=2"]
+
+
+def pairs(word, count):
+    return [{"prompt": f"{word} {index}?", "completion": word} for index in range(count)]
+
+
+def write_parquet(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+
+
+def test_shards_in_the_hubs_layout_and_a_glob_give_the_examples_of_one_file(fresh):
+    rows = pairs("a", 9)
+    fresh.write_rows("train.jsonl", rows)
+    fresh("cache", *SMALL).ok()
+    expected = [sample.record for sample in fresh.samples(*SMALL)]
+
+    published = fresh.root / "published"
+    for index in range(3):
+        write_parquet(published / f"data/train-0000{index}-of-00003.parquet", rows[3 * index : 3 * index + 3])
+    write_parquet(published / "data/validation-00000-of-00001.parquet", pairs("b", 2))
+    in_layout = [f"data.root={published}", f"cache.dir={fresh.root / 'layout'}"]
+    by_glob = [f"data.files.train={published}/data/t*.parquet", f"cache.dir={fresh.root / 'glob'}"]
+
+    for overrides in (in_layout, by_glob):
+        log = " ".join(fresh("cache", *SMALL, *overrides).ok().err.split())
+        assert "train-00000-of-00003.parquet and 2 more" in log and "held out" not in log
+        assert [sample.record for sample in fresh.samples(*SMALL, *overrides)] == expected
+
+
+@pytest.mark.parametrize("generate", [0, 2])
+def test_each_sample_has_the_weight_of_its_corpus_though_rows_are_left_out(fresh, generate):
+    too_long = {"prompt": "?" * 300, "completion": "no"}
+    fresh.write_rows("train.jsonl", [too_long, *pairs("a", 3)])
+    fresh.write_rows("news.jsonl", [*pairs("n", 2), too_long, too_long])
+    fresh.write_rows("books.jsonl", pairs("b", 4))
+    weights = ["data.corpora.news=0.5", "data.corpora.books=2", "data.corpora.train=3"]
+    overrides = [*SMALL, *weights, "data.max_tokens=200", f"teacher.generate={generate}"]
+    fresh("cache", *overrides).ok()
+
+    task = fresh.task(*overrides)
+    repeats = task.student_spec.repeats(check_cache(task).assets)
+    tokenizer = fresh.student(*overrides).tokenizer
+    words = [tokenizer.decode(sample.record["ids"]).split()[1] for sample in fresh.samples(*overrides)]
+    assert Counter(zip(words, repeats.tolist(), strict=True)) == {("a", 3): 3, ("n", 0.5): 2, ("b", 2): 4}
+
+
+def test_weights_and_their_order_shape_the_epoch_and_not_the_cache(fresh):
+    for name, count in {"train": 3, "blogs": 4, "books": 2}.items():
+        fresh.write_rows(f"{name}.jsonl", pairs(name, count))
+    one_at_a_time = [*SMALL, "train.epochs=1", "train.batch_tokens=33"]  # Every example has 33 tokens.
+    fresh("run", *one_at_a_time, "data.corpora.blogs=1", "data.corpora.books=1").ok()
+    before = contents(fresh.cache)
+
+    other = fresh.root / "other"
+    fresh("run", *one_at_a_time, "data.corpora.books=3", "data.corpora.blogs=2", f"output={other}").ok()
+    assert contents(fresh.cache) == before
+    assert (len(column(fresh.output, "loss")), len(column(other, "loss"))) == (3 + 4 + 2, 3 + 8 + 6)
+
+
+@pytest.mark.parametrize(
+    ("name", "phrase"), [("val", "is also in data.validation or data.test"), ("absent", "has no absent.json")]
+)
+def test_a_corpus_that_is_scored_or_missing_is_refused(fresh, name, phrase):
+    fresh("cache", f"data.corpora.{name}=1").refused(phrase)
+
+
+@pytest.mark.parametrize("rank", [0, 2], ids=["whole", "lora"])
+def test_a_new_run_starts_from_a_runs_export(fresh, rank):
+    shared = [*SMALL, "data.max_examples=8", "train.steps=2", "train.warmup_steps=0", f"student.lora.rank={rank}"]
+    first_scores = fresh("run", *shared, "--json").json["scores"]
+
+    new = fresh.root / "new"
+    from_export = [f"student.model={fresh.output / 'model'}", "student.layers=[]", f"output={new}"]
+    scores = fresh("run", *shared, *from_export, "train.lr=1e-12", "--json").json["scores"]
+    assert scores["val"] == pytest.approx(first_scores["val"], rel=1e-4)
+    torch.testing.assert_close(*(load_file(run / "model/model.safetensors") for run in (new, fresh.output)))
+    assert json.loads((new / "model/config.json").read_text())["num_hidden_layers"] == 2
