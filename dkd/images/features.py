@@ -1,24 +1,32 @@
 """A folder of features: a cache of one column, which `dkd data features` writes and any recipe can read."""
 
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from dkd.cache.format import ASSETS, MANIFEST, Manifest
+from dkd.cache.earlier import identity_digest
+from dkd.cache.format import ASSETS, MANIFEST, Manifest, keys_name, read_manifest
 from dkd.cache.reader import SplitReader
 from dkd.errors import UserError
 from dkd.images.bottom_up import BottomUp
 from dkd.images.extractors import load_extractor
 from dkd.images.names import ImageNames
 from dkd.images.photographs import Photographs, extractor_source
-from dkd.images.regions import EXTRACTOR, KIND, FeatureKind, ImageRecord, Loader, Regions, RegionSource
+from dkd.images.regions import EXTRACTOR, KIND, FeatureKind, ImageRecord, Loader, Regions, RegionSource, regions_in
+from dkd.images.released import ReleasedRegions
 from dkd.io import digests
 from dkd.io.digests import Source
+from dkd.sdk.history import EarlierOutputs
+from dkd.sdk.reuse import KEY_BYTES, ReusingPreprocessor, hash_key
+from dkd.sdk.stored_column import StoredColumn
 from dkd.sdk.teacher import Assets, Column, Preprocessor, Sample, SplitStats
 
 SPLIT = "images"
@@ -60,23 +68,88 @@ class RegionWriter(Preprocessor):
     load: Loader
 
     def process(self, records: Sequence[ImageRecord], counts: Counter[str]) -> list[Sample | None]:
-        samples: list[Sample | None] = []
-        for record, regions in zip(records, self.load(records), strict=True):
-            stored_record = {"image": record["image"], "width": regions.width, "height": regions.height}
-            if "name" in record and record["name"] != record["image"]:
-                stored_record["name"] = record["name"]
-            samples.append(Sample(stored_record, {"features": regions.features, "boxes": regions.boxes}))
-        return samples
+        return [_region_sample(record, regions) for record, regions in zip(records, self.load(records), strict=True)]
+
+
+def _region_sample(record: ImageRecord, regions: Regions) -> Sample:
+    stored_record = {"image": record["image"], "width": regions.width, "height": regions.height}
+    if "name" in record and record["name"] != record["image"]:
+        stored_record["name"] = record["name"]
+    return Sample(stored_record, {"features": regions.features, "boxes": regions.boxes})
+
+
+@dataclass(frozen=True)
+class RegionExtractor(ReusingPreprocessor[ImageRecord, Regions]):
+    """Makes the samples that a `RegionWriter` does, but runs the extractor only on photographs with new bytes."""
+
+    photographs: Photographs
+    device: torch.device
+
+    def inputs(self, records: Sequence[ImageRecord]) -> list[list[ImageRecord]]:
+        return [[record] for record in records]
+
+    def key(self, teacher_input: ImageRecord) -> str:
+        return self.photographs.file_digest(teacher_input["path"])
+
+    def compute(self, inputs: Sequence[ImageRecord], counts: Counter[str]) -> list[Regions]:
+        return self.photographs.loader(self.device)(inputs)
+
+    def samples(
+        self, records: Sequence[ImageRecord], outputs: Sequence[Sequence[Regions]], counts: Counter[str]
+    ) -> list[Sample | None]:
+        return [_region_sample(record, regions) for record, (regions,) in zip(records, outputs, strict=True)]
+
+    def outputs(self, sample: Sample) -> list[Regions]:
+        return [regions_in(sample)]
+
+
+def read_regions(column_folder: Path, split: str, rows: Sequence[int]) -> list[ImageRecord]:
+    """Returns the records at these rows of a finished column of regions, with their arrays among their keys."""
+    reader = SplitReader(column_folder, split, read_manifest(column_folder).splits[split])
+    return [sample.record | sample.arrays for sample in reader.read(rows, REGION_ARRAYS)]
+
+
+class ExtractedColumn(Column):
+    """A column of regions that takes a photograph's from any nearby column of the same extractor."""
+
+    is_reusable = True
+
+    @abstractmethod
+    def photographs_to_extract(self) -> Photographs:
+        """Returns the photographs that the regions are computed from. It is called only if the column is reusable."""
+
+    def teacher_identity(self, device: torch.device) -> object:
+        extractor = extractor_source(self.photographs_to_extract().extractor, required=True)
+        return ["a photograph's regions", extractor.digest]
+
+    def earlier_outputs(self, stored: StoredColumn, device: torch.device) -> EarlierOutputs | None:
+        return ReleasedRegions.find(stored, self.photographs_to_extract())
+
+    def trust_earlier_photographs(self, wanted: ImageNames) -> None:
+        """Keeps the scan from decoding the photographs that an earlier column has the regions of."""
+        stored_keys: set[bytes] = set()
+        for column in self.earlier_columns:
+            for split in column.splits:
+                with suppress(OSError):  # A column of an earlier release has no keys.
+                    keys = np.load(column.assets.parent / keys_name(split))["key"]
+                    stored_keys.update(keys.view(f"V{KEY_BYTES}").tolist())
+
+        identity = identity_digest(self, torch.device("cpu"))
+        if identity and stored_keys:
+            self.photographs_to_extract().trust(wanted, lambda digest: hash_key(identity, digest) in stored_keys)
 
 
 @dataclass
-class FeaturesColumn(Column):
+class FeaturesColumn(ExtractedColumn):
     """Stores the regions of every photograph in a folder, with the extractor as an asset."""
 
     remedy = "Give --out a new folder, or delete this one."
 
     photographs: Photographs
     dtype: str
+
+    def photographs_to_extract(self) -> Photographs:
+        return self.photographs
 
     def settings(self) -> dict[str, Any]:
         return {"task": "vqa features"}
@@ -89,6 +162,7 @@ class FeaturesColumn(Column):
         return {"the photographs": Source(self.photographs.digest()), "the extractor": extractor}
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
+        self.trust_earlier_photographs(self.photographs.everything())
         kind, image_keys = self.photographs.check(self.photographs.everything())
         kind.write(assets[self.name])
         self.photographs.copy_extractor(assets[self.name])
@@ -97,8 +171,8 @@ class FeaturesColumn(Column):
     def read(self, split: str) -> Iterator[ImageRecord]:
         return self.photographs.find(self.photographs.everything())
 
-    def preprocessor(self, split: str, assets: Assets, device: torch.device) -> RegionWriter:
-        return RegionWriter(self.photographs.loader(device))
+    def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
+        return RegionExtractor(self.photographs, device)
 
 
 @dataclass

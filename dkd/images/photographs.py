@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +19,9 @@ from dkd.io import digests
 from dkd.io.digests import Source
 from dkd.reporting.progress import Progress, format_count, log
 from dkd.sdk.models import hub
+from dkd.standalone.extractors import Extractor
 from dkd.standalone.pixels import is_stretched
+from dkd.weights.placement import load_once
 
 _BATCH_ON_A_CPU = 4
 _BATCH_ON_A_GPU = 64
@@ -35,7 +37,9 @@ class Photographs(RegionSource):
     folder: Path
     extractor: str
     _readable_paths: set[Path] = field(default_factory=set)
-    """The photographs that `refuse_broken` has already opened without an error."""
+    """The photographs that are known to open without an error."""
+    _file_digests: dict[tuple[int, ...], str] = field(default_factory=dict)
+    """The digest of each file that has been read, by its device, inode, size and change time."""
 
     @cached_property
     def _names(self) -> dict[Path, str]:
@@ -87,12 +91,25 @@ class Photographs(RegionSource):
                     paths.append(self.folder / relative_path)
         return sorted(paths)
 
+    def file_digest(self, path: Path) -> str:
+        """Returns the digest of a photograph's bytes. The file is read again only if it has changed."""
+        status = path.stat()
+        file_identity = (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
+        if file_identity not in self._file_digests:
+            self._file_digests[file_identity] = digests.of_file(path)
+        return self._file_digests[file_identity]
+
     def digest(self) -> str:
-        images = self.everything()
-        keys_and_paths = sorted((images.key(name), path) for path, name in self._names.items())
+        return self.digest_of(self._names)
+
+    def digest_of(self, paths: Iterable[Path]) -> str:
+        """Returns the `digest` that the folder would have if it held only these of its photographs."""
+        names = {path: self._names[path] for path in paths}
+        images = ImageNames(names.values())
+        keys_and_paths = sorted((images.key(name), path) for path, name in names.items())
 
         def compute_digest() -> str:
-            return digests.of_values((key, digests.of_file(path)) for key, path in keys_and_paths)
+            return digests.of_values((key, self.file_digest(path)) for key, path in keys_and_paths)
 
         # The digest depends on the keys as well as on the files, so it is cached under a name that covers the keys.
         computation_name = f"photographs {digests.of_values(key for key, _ in keys_and_paths)}"
@@ -116,13 +133,19 @@ class Photographs(RegionSource):
         with hub.earlier_digests():
             earlier_digest = extractor_source(self.extractor, required=True).digest
         digest = extractor_source(self.extractor, required=True).digest
-        extractor = load_extractor(self.extractor)
+        extractor = self._load_extractor()
         name = f"{extractor.region_description} of {Path(self.extractor).name}"
         num_regions, feature_size = extractor.shape
         kind = FeatureKind(
             name=name, extractor_digest=digest, earlier_digest=earlier_digest, regions=num_regions, size=feature_size
         )
         return kind, available_keys
+
+    def trust(self, wanted: ImageNames, is_known: Callable[[str], bool]) -> None:
+        """Spares `refuse_broken` from opening the wanted photographs whose digests are known to be of readable ones."""
+        for path in self.paths(wanted).values():
+            if is_known(self.file_digest(path)):
+                self._readable_paths.add(path)
 
     def refuse_broken(self, wanted: ImageNames) -> set[str]:
         """Refuses any wanted photograph that cannot be opened. Returns the keys of the wanted images found."""
@@ -142,14 +165,18 @@ class Photographs(RegionSource):
         return set(paths)
 
     def copy_extractor(self, folder: Path) -> None:
-        load_extractor(self.extractor).model.save_pretrained(folder / EXTRACTOR)
+        self._load_extractor().model.save_pretrained(folder / EXTRACTOR)
+
+    def _load_extractor(self) -> Extractor:
+        """Returns the extractor. Within a cache job, it is loaded only once."""
+        return load_once((EXTRACTOR, self.extractor), lambda: load_extractor(self.extractor))
 
     def find(self, wanted: ImageNames) -> Iterator[ImageRecord]:
         paths = self.paths(wanted)
         return ({"image": key, "path": path, "name": self._names[path]} for key, path in paths.items())
 
     def loader(self, device: torch.device) -> Loader:
-        extractor = load_extractor(self.extractor)
+        extractor = self._load_extractor()
         extractor.model.to(device)
 
         def load(records: Sequence[ImageRecord]) -> list[Regions]:

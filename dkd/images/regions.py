@@ -12,6 +12,7 @@ from dkd.errors import UserError
 from dkd.images.names import ImageNames
 from dkd.io.digests import Source
 from dkd.sdk.data import Record
+from dkd.sdk.teacher import Sample
 from dkd.standalone.extractors import Regions
 
 KIND = "regions.json"
@@ -71,6 +72,11 @@ ImageRecord = Record
 """
 Loader = Callable[[Sequence[ImageRecord]], list[Regions]]
 """Returns the regions of each image, in order."""
+
+
+def regions_in(sample: Sample) -> Regions:
+    """Returns the regions that a stored sample holds."""
+    return Regions(sample.arrays["features"], sample.arrays["boxes"], sample.record["width"], sample.record["height"])
 
 
 class RegionSource(ABC):

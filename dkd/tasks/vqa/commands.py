@@ -96,13 +96,14 @@ def features(
     ranks: RanksOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Compute the regions of each photograph. An earlier folder is finished or repaired."""
+    """Compute the regions of each photograph. An earlier folder is finished, repaired or brought up to date."""
     start_ranks(ranks)
 
-    from dkd.api import Model, build_cache, run_on_main_process
+    from dkd.api import Model, run_on_main_process
     from dkd.images.features import FeaturesColumn
     from dkd.images.model_names import is_seeded
     from dkd.images.photographs import Photographs
+    from dkd.images.updating import build_feature_folder
     from dkd.tasks.vqa.recipe import VqaCacheConfig
 
     folder = (out or Path("caches", f"{images.resolve().name}-features")).resolve()
@@ -111,7 +112,7 @@ def features(
         if not is_seeded(extractor):
             run_on_main_process(Model(extractor, needs_tokenizer=False).fetch)
         column = FeaturesColumn(Photographs(images, extractor), cache_settings.dtype)
-        build_cache([column], folder, cache_settings)
+        build_feature_folder(column, folder, cache_settings)
     print_cache_summary(folder, as_json=as_json)
 
 

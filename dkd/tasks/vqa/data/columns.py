@@ -23,7 +23,7 @@ from dkd.api import (
     digest,
     locked,
 )
-from dkd.images.features import RegionWriter, region_stats, stored_regions
+from dkd.images.features import ExtractedColumn, RegionExtractor, RegionWriter, region_stats, stored_regions
 from dkd.images.model_names import is_seeded
 from dkd.images.photographs import Photographs, extractor_source
 from dkd.images.regions import FeatureKind, RegionSource
@@ -78,18 +78,20 @@ class _RecordwisePreprocessor(Preprocessor):
 
 
 @dataclass
-class RegionsColumn(Column):
+class RegionsColumn(ExtractedColumn):
     """Holds each image's region features and boxes.
 
     It is the first column, so it decides which images each split has. The images keep the order of their source.
     """
 
     name = REGIONS
-    remedy = "Set cache.dir to a new folder beside it, and run `dkd cache RECIPE`: it reuses what the teacher has done."
     in_data_stage = True
 
     recipe: VqaRecipe
     corpus: Corpus
+
+    def __post_init__(self) -> None:
+        self.is_reusable = not self.recipe.data.regions  # Stored features are only copied.
 
     @cached_property
     def region_source(self) -> RegionSource:
@@ -98,6 +100,10 @@ class RegionsColumn(Column):
         if data.regions:
             return stored_regions([self.corpus.file(name) for name in data.regions], data.regions_kind)
         return Photographs(self.corpus.file(data.images), self.recipe.extractor)
+
+    def photographs_to_extract(self) -> Photographs:
+        assert isinstance(self.region_source, Photographs)
+        return self.region_source
 
     def generate_sample(self) -> None:
         """Writes the sample corpus, if the recipe uses it. That needs no network, so any stage may do it."""
@@ -204,6 +210,8 @@ class RegionsColumn(Column):
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
         """Checks every image, stores the features' kind and any extractor as assets, and sizes each split."""
+        if self.is_reusable:
+            self.trust_earlier_photographs(self.corpus.images)
         kind = self.feature_kind(list(self.corpus.splits))
         kind.write(assets[self.name])
         self.region_source.copy_extractor(assets[self.name])
@@ -214,7 +222,9 @@ class RegionsColumn(Column):
     def read(self, split: str) -> Iterator[Record]:
         return self.region_source.find(self.corpus.images.only(self.corpus.splits[split]))
 
-    def preprocessor(self, split: str, assets: Assets, device: torch.device) -> RegionWriter:
+    def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
+        if isinstance(self.region_source, Photographs):
+            return RegionExtractor(self.region_source, device)
         return RegionWriter(self.region_source.loader(device))
 
 
@@ -348,7 +358,6 @@ class TextColumn(Column):
 
     needs = MappingProxyType({QUESTIONS: ()})
     in_data_stage = True
-    remedy = "Delete that one folder, and run `dkd cache RECIPE`: the teacher's work is kept."
 
     corpus: Corpus
     language: str
