@@ -1,27 +1,29 @@
 """The recipe keys of the translation task."""
 
+from types import MappingProxyType
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationError, model_validator
 
 from dkd.api import (
     BaseCache,
-    BaseData,
     BaseRecipe,
     BaseTrain,
+    CorpusData,
+    CorpusFolder,
     Count,
     Folder,
     Fraction,
     LanguageTag,
     Name,
-    Positive,
     Section,
     SplitName,
+    UserError,
     Weight,
     Whole,
-    expand_user,
 )
 from dkd.images.model_names import RESNET
+from dkd.tasks.translation.data.files import CorpusFiles
 
 TextName = Annotated[str, Field(pattern=r"^(\w[\w.+-]*/)*\w[\w.+-]*$")]
 """A text's name is like a split's, but its file may be in a folder under `data.root`."""
@@ -29,14 +31,11 @@ Retrieval = Literal["sentence", "phrase", "given"]
 """The ways in which a student can find the images for a sentence."""
 SplitPattern = Annotated[str, Field(pattern=r"\{split\}")]
 """A file's name in which `{split}` stands for the name of each split."""
+TEST = "test"
+"""The default test split, which a corpus may lack."""
 
 
-def _stem(file_name: str) -> str:
-    """Returns the part of a file's name before its first dot, in lower case: `train` for `Train.en.gz`."""
-    return file_name.lower().split(".")[0]
-
-
-class TranslationDataConfig(BaseData):
+class TranslationDataConfig(CorpusData):
     """The keys under `data`, which say what text the student trains on and is scored on."""
 
     corpus: Literal["sample", "sample-pictures", "multi30k", "multi30k-descriptions", "wmt16"] | None = None
@@ -49,14 +48,12 @@ class TranslationDataConfig(BaseData):
     """The training split."""
     validation: SplitName = "val"
     """The split that picks the best checkpoint."""
-    test: list[SplitName] = Field(default=["test"])
-    """The splits that the export is scored on. Unset: `test`, if `data.root` has it."""
+    test: list[SplitName] = Field(default=[TEST])
+    """The splits that the export is scored on. Unset: `test`, if the corpus has it."""
     holdout: Count = 1000
     """The number of training pairs, at most 5% of them, that are held out for validation if `val` has no file."""
     columns: dict[Literal["source", "target"], Name] = Field(default={})
     """A table's columns, by name or by number from 1, as `data.columns.source=3`. Unset: by its header, or in order."""
-    corpora: dict[SplitName, Positive] = Field(default={})
-    """More training corpora, each with how often its pairs come in an epoch, as `data.corpora.news=0.5`."""
     max_pairs: Count | None = None
     """Use only this many pairs, from the start of the training split."""
     exclude_duplicates: bool = False
@@ -64,7 +61,7 @@ class TranslationDataConfig(BaseData):
     max_length_ratio: Annotated[float, Field(gt=1)] | None = None
     """Leave out a training pair whose longer side has more than this many times the tokens of the other."""
     monolingual: list[TextName] = Field(default=[])
-    """Text in the source language, which `teacher.translator` translates as it does the pairs' sources."""
+    """[Text](../guides/translation.md#monolingual-text) in the source language, for `teacher.translator`."""
     back_translate: list[TextName] = Field(default=[])
     """Text in the target language, which `teacher.back_translator` translates into the source language."""
     real_weight: Weight = 1
@@ -75,6 +72,8 @@ class TranslationDataConfig(BaseData):
     """The most tokens in a sentence. A longer pair is left out of training; a longer line is translated in parts."""
     exclude_overlap: bool = True
     """Leave a pair out of training if either of its sentences is also in a validation or test set."""
+    overlap_by: Literal["sentence", "side"] = "sentence"
+    """`sentence` looks for a scored pair's sides and their sentences on either side; `side` for each on its own."""
 
     @model_validator(mode="before")
     @classmethod
@@ -83,21 +82,25 @@ class TranslationDataConfig(BaseData):
         if not isinstance(values, dict) or "test" in values or not values.get("root"):
             return values
 
-        file_stems = {_stem(path.name) for path in expand_user(values["root"]).glob("*.*")}
-        has_training_split = _stem(str(values.get("train", "train"))) in file_stems
-        if has_training_split and "test" not in file_stems:
-            return values | {"test": []}
-        return values
+        without_test = values | {"test": []}
+        try:
+            config = cls.model_validate(without_test)
+            folder = CorpusFolder.of(config, config.train, [config.validation, TEST])
+            files = CorpusFiles(folder, (config.source, config.target))
+            lacks_only_test = files.lacks(TEST) and not files.lacks(config.train)
+        except (ValidationError, UserError, OSError):  # Validating these keys, or reading the corpus, reports it.
+            return values
+        return without_test if lacks_only_test else values
 
     @property
     def real_corpora(self) -> dict[str, float]:
         """The weight of each corpus of real training pairs, by name. The training split comes first."""
-        return {self.train: 1.0} | self.corpora
+        return self.corpus_weights(self.train)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.root is None and self.corpus is None:
-            raise ValueError("set data.root to the folder that holds the corpus")
+        if not (self.root or self.hub or self.corpus):
+            raise ValueError("set data.root to the folder that holds the corpus, or data.hub to a data set")
         if self.source == self.target:
             raise ValueError(f"data.source and data.target are both {self.source}")
         for name in (*self.real_corpora, *self.monolingual, *self.back_translate):
@@ -287,6 +290,8 @@ class TranslationRecipe(BaseRecipe):
         "bank.tagger",
     }
 
+    EARLIER_DEFAULTS = MappingProxyType({**BaseRecipe.EARLIER_DEFAULTS, "data.overlap_by": "side"})
+
     data: TranslationDataConfig
     teacher: TranslationTeacherConfig = TranslationTeacherConfig()
     cache: TranslationCacheConfig = TranslationCacheConfig()
@@ -325,6 +330,8 @@ class TranslationRecipe(BaseRecipe):
         if not self.student.retrieval:
             return self
 
+        if self.data.hub:
+            raise ValueError("student.retrieval reads its images from a folder; set data.root in place of data.hub")
         if self.student.bidirectional:
             raise ValueError("student.retrieval finds images for the source language; set student.bidirectional=false")
         if self.train.fixed_shapes or self.train.cuda_graphs:
@@ -348,7 +355,8 @@ class TranslationRecipe(BaseRecipe):
         """Returns whether `dkd evaluate` uses this recipe key, and so lets the user override it."""
         if key.startswith("data."):
             name = key.split(".")[1]
-            return name in ("root", "corpus", "source", "target", "validation", "test", "holdout", "columns")
+            finds_files = name in ("root", "corpus", "hub", "revision", "subset", "files", "layout")
+            return finds_files or name in ("source", "target", "validation", "test", "holdout", "columns")
         if key.startswith("bank."):
             name = key.split(".")[1]
             return name in ("images", "features", "own_images", "given")

@@ -91,7 +91,7 @@ def read(name, content, languages=("en", "de"), **columns):
     """Writes a file, compressed as its name says, reads it as a split's pairs, and removes it again."""
     path = Path(name)
     path.write_bytes(compress_for(path, content))
-    corpus = Corpus(Path(), *languages, remedy="", columns=columns)
+    corpus = Corpus.in_folder(Path(), *languages, columns)
     split = name.partition(".")[0].lower()
     try:
         return [(pair["source"], pair["target"]) for pair in corpus.pairs(split)]

@@ -1,29 +1,20 @@
-"""A parallel corpus on disk. A split is one table, or a plain file for each language with a sentence a line."""
+"""Reads a parallel corpus: its pairs, from tables or from a file for each language, and its monolingual texts."""
 
+import os
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from dkd.api import (
-    CorpusFolder,
-    Holdout,
-    Record,
-    UserError,
-    cached_digest,
-    digest,
-    file_format,
-    log,
-    read_line_pairs,
-    read_lines,
-)
-from dkd.tasks.translation.data.headers import ColumnChooser
-from dkd.tasks.translation.data.localization import po_pairs, tmx_pairs
-from dkd.tasks.translation.data.tables import PairTable
+from dkd.api import CorpusFolder, Holdout, Record, UserError, cached_digest, digest, log, read_line_pairs, read_lines
+from dkd.tasks.translation.data.documents import document_sentences
+from dkd.tasks.translation.data.files import CorpusFiles, Form
+from dkd.tasks.translation.data.headers import ColumnChooser, NoPairColumns
+from dkd.tasks.translation.data.tables import PairTable, read_pair_tables, text_cells
 
 PairRecord = Record
 """A sentence pair. Caches store these keys, so their names must not change. SIDE is `source` or `target`.
@@ -44,68 +35,69 @@ VALIDATION = "val"
 MAX_SIDE_CHARACTERS = 100_000
 """The most characters in a side of a training pair. Tokenizing a longer line whole would take gigabytes."""
 _MAX_HELD_OUT_SHARE = 0.05
-_LOCALIZATION_READERS = {".tmx": tmx_pairs, ".po": po_pairs}
 _LINE_BREAK = re.compile(r"\s*\n\s*")
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """Finds and reads the sentence pairs of each split. Each `PairRecord` has just its `source` and `target`."""
+    """Reads the sentence pairs of each split. Each `PairRecord` has just its `source` and `target`."""
 
-    root: Path
-    source: str
-    target: str
-    remedy: str
-    """What a message tells the user to do about a missing file."""
+    files: CorpusFiles
     columns: Mapping[Any, str] = field(default_factory=dict)
     """The user's own names or numbers for a table's `source` and `target` columns."""
-    train: str = "train"
     max_pairs: int | None = None
     """The most pairs to read from the training split."""
     holdout: int = 0
     """The most training pairs to hold out for validation if `val` has no file. With 0, none are held out."""
+    max_sentence_bytes: int = MAX_SIDE_CHARACTERS
+    """A longer sentence of a document is read as several."""
+
+    @classmethod
+    def in_folder(cls, root: Path, source: str, target: str, columns: Mapping[Any, str] | None = None) -> "Corpus":
+        """Returns the corpus in a folder, for a program that has no recipe."""
+        return cls(CorpusFiles(CorpusFolder(root), (source, target)), columns or {})
 
     @property
-    def _folder(self) -> CorpusFolder:
-        return CorpusFolder(self.root, self.remedy)
+    def source(self) -> str:
+        return self.files.languages[0]
 
-    def _has_plain_file(self, split: str) -> bool:
-        return any(self._folder.find_file(f"{split}.{language}") for language in (self.source, self.target))
+    @property
+    def target(self) -> str:
+        return self.files.languages[1]
 
-    def _find_table(self, split: str) -> Path | None:
-        """Returns the split's table, or None if there is none or the split has a plain file, which is preferred."""
-        return None if self._has_plain_file(split) else self._folder.find_table(split)
+    @property
+    def train(self) -> str:
+        return self.files.root_folder.train
 
-    def has_files(self, split: str) -> bool:
-        """Returns whether the split has a table, or a plain file in either language."""
-        return self._has_plain_file(split) or self._folder.has_table(split)
+    @property
+    def root(self) -> Path:
+        """The folder that the recipe names. A data set on the Hub has none."""
+        root = self.files.root_folder.root
+        assert root is not None
+        return root
 
     def is_held_out(self, split: str) -> bool:
         """Returns whether the split is drawn from the training pairs, for lack of a file of its own."""
-        return self.holdout > 0 and split == VALIDATION and not self.has_files(split)
+        return self.holdout > 0 and split == VALIDATION and self.files.lacks(split)
 
-    def find(self, split: str, language: str) -> Path | None:
-        """Returns the file that holds one language of a split, or None if it is missing."""
-        if self.is_held_out(split):
-            split = self.train
-        return self._find_table(split) or self._folder.find_file(f"{split}.{language}")
+    def find(self, split: str, language: str) -> list[Path]:
+        """Returns the files that hold one language of a split, or none if they are not on this machine."""
+        return self.files.find(self._stored_in(split), language).paths
 
-    def file(self, split: str, language: str) -> Path:
-        """Returns the file that holds one language of a split, and refuses one that is missing."""
-        path = self.find(split, language)
-        if path:
-            return path
+    def paths(self, split: str, language: str) -> list[Path]:
+        """Returns the files that hold one language of a split, and refuses a split that is missing."""
+        return self.files.require(self._stored_in(split), language).paths
 
-        if self.is_held_out(split):
-            split = self.train
-        plain_path = self.root / f"{split}.{language}"
-        raise UserError(
-            f"{plain_path} does not exist, compressed or not, and neither does a table such as {split}.tsv. "
-            f"{self.remedy}"
-        )
+    def file(self, split: str, language: str) -> str:
+        """Returns those files for a message: the path of the first, and how many more there are."""
+        path, *others = self.paths(split, language)
+        return f"{path} (and {len(others):,} more)" if others else str(path)
+
+    def _stored_in(self, split: str) -> str:
+        return self.train if self.is_held_out(split) else split
 
     def digest(self, split: str, language: str) -> str:
-        """Returns the digest of one side's text. Format, compression, line ends and decomposed accents do not count."""
+        """Returns the digest of one side's text. Its format, compression, line ends and files' bounds do not count."""
 
         def compute() -> str:
             return digest(self.lines(split, language))
@@ -113,21 +105,38 @@ class Corpus:
         if self.is_held_out(split):
             # Held-out pairs have no file of their own, under which their digest could be cached.
             return compute()
-        # `kind` tells this digest from others that are cached for the same file.
+        # `kind` tells this digest from others that are cached for the same files.
         kind = f"sentences as they are: {split} {language} {self.source} {self.target} {sorted(self.columns.items())}"
-        return cached_digest([self.file(split, language)], kind, compute)
+        if split in self.files.monolingual:
+            kind += f" in at most {self.max_sentence_bytes} bytes"
+        return cached_digest(self.paths(split, language), kind, compute)
 
     def lines(self, split: str, language: str) -> Iterator[str]:
-        """Streams a split's sentences in one language, all of them, whatever `max_pairs` is.
-
-        A plain file is read by itself, so this also works for a monolingual text.
-        """
+        """Streams all the sentences of a split or a monolingual text in one language, whatever `max_pairs` is."""
         side = "source" if language == self.source else "target"
         if self.is_held_out(split):
             return (pair[side] for pair in self._held_out_pairs)
-        if self._find_table(split):
-            return (pair[side] for pair in self._read_pairs(split))
-        return map(_clean_sentence, read_lines(self.file(split, language)))
+
+        form, paths = self.files.require(split, language)
+        if form is Form.LINES:
+            return map(_clean_sentence, chain.from_iterable(map(read_lines, paths)))
+        if form is Form.DOCUMENTS:
+            return self._sentences((read_lines(path, split_at_cr=True) for path in paths), language)
+        if split in self.files.monolingual and not self._has_pairs(paths[0]):
+            cells = chain.from_iterable(text_cells(path, language) for path in paths)
+            return self._sentences((cell.split("\n") for cell in cells), language)
+        return (pair[side] for pair in self._read_pairs(split))
+
+    def _sentences(self, documents: Iterable[Iterable[str]], language: str) -> Iterator[str]:
+        for lines in documents:
+            yield from document_sentences(lines, language, self.max_sentence_bytes)
+
+    def _has_pairs(self, table: Path) -> bool:
+        try:
+            next(PairTable(table, self._chooser).pairs(), None)
+        except NoPairColumns:
+            return False
+        return True
 
     def pairs(self, split: str) -> Iterator[PairRecord]:
         """Streams a split's pairs. The training split's include any pairs that are held out for validation."""
@@ -137,39 +146,35 @@ class Corpus:
         return islice(self._read_pairs(split), limit)
 
     def log_columns(self, split: str) -> None:
-        """Tells the user which two columns of a split's table are read."""
-        path = self._find_table(split)
-        if path is None or file_format(path) in _LOCALIZATION_READERS:
+        """Tells the user which files a split has if there are several, and which two columns of a table are read."""
+        form, paths = self.files.require(split, self.source)
+        root = self.files.folder.path
+        name = os.path.relpath(paths[0], root)
+        if len(paths) > 1:
+            log.info(f"The split {split} has {len(paths):,} files, from {name} to {paths[-1].name}.")
+        if form is not Form.TABLES:
             return
 
-        table = self._pair_table(path)
+        table = PairTable(paths[0], self._chooser)
         next(table.pairs(), None)  # The columns are chosen when the first row is read.
         if table.column_labels:
             source_label, target_label = table.column_labels
-            log.info(
-                f"{path.name} has {self.source} in the column {source_label}, and {self.target} in {target_label}."
-            )
+            log.info(f"{name} has {self.source} in the column {source_label}, and {self.target} in {target_label}.")
 
-    def _pair_table(self, path: Path) -> PairTable:
-        return PairTable(path, ColumnChooser(self.source, self.target, self.columns))
+    @property
+    def _chooser(self) -> ColumnChooser:
+        return ColumnChooser(self.source, self.target, self.columns)
 
     def _read_pairs(self, split: str) -> Iterator[PairRecord]:
-        """Streams all of a split's pairs from whichever kind of file it has, and refuses a table that has none."""
-        table = self._find_table(split)
-        if table is None:
-            pairs = read_line_pairs(self.file(split, self.source), self.file(split, self.target))
-        elif file_format(table) in _LOCALIZATION_READERS:
-            read = _LOCALIZATION_READERS[file_format(table)]
-            pairs = read(table, self.source, self.target)
+        """Streams all of a split's pairs from whichever kind of files it has."""
+        form, paths = self.files.require(split, self.source)
+        if form is Form.TABLES:
+            pairs = read_pair_tables(paths, self._chooser)
         else:
-            pairs = self._pair_table(table).pairs()
+            pairs = chain.from_iterable(read_line_pairs(*partners) for partners in self.files.aligned(split))
 
-        is_empty = True
         for source, target in pairs:
-            is_empty = False
             yield {"source": _clean_sentence(source), "target": _clean_sentence(target)}
-        if is_empty:
-            raise UserError(f"{table} has no pairs. Check that it is the right file.")
 
     @cached_property
     def _held_out_pairs(self) -> list[PairRecord]:

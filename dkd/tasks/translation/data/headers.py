@@ -11,6 +11,7 @@ from dkd.api import LanguageCode, UserError, normalize_column
 
 _SOURCE_TITLES = ("source", "src", "source_text", "input", "original")
 _TARGET_TITLES = ("target", "tgt", "trg", "target_text", "translation", "output")
+_TEXT_TITLES = ("text", "sentence")
 _ROW_NUMBER_TITLES = ("id", "no", "nr")
 """These are also the codes of Indonesian, Norwegian and Southern Ndebele."""
 _TITLE_WORDS = {"id", "nr", "text", "sentence", "translated", *_SOURCE_TITLES, *_TARGET_TITLES}
@@ -20,6 +21,10 @@ _SHORT_PHRASE = re.compile(r"[^\s.!?。]+(?:\s+[^\s.!?。]+){0,3}")
 """This matches at most four words that are no sentence."""
 _CAMEL_CASE_WORD = regex.compile(r"\p{Lu}?\p{Ll}+|\p{Lu}+(?!\p{Ll})|\p{Lo}+")
 _REMEDY = "set data.columns.source and data.columns.target to the columns' names or numbers"
+
+
+class NoPairColumns(UserError):
+    """A table lacks a column for one of the two languages."""
 
 
 class ColumnIndices(NamedTuple):
@@ -100,13 +105,25 @@ class ColumnChooser:
         title_words = {self.source.lower(), self.target.lower(), *_TITLE_WORDS}
         return bool(title_words.intersection(words) or _title_language(cell))
 
-    def no_columns_error(self, titles: Sequence[str], location: str) -> UserError:
+    def no_columns_error(self, titles: Sequence[str], location: str) -> NoPairColumns:
         wanted_columns = " and ".join(self.user_columns.values() or (self.source, self.target))
         first_titles = ", ".join(repr(title[:30]) for title in titles[:10])
-        return UserError(
+        return NoPairColumns(
             f"{location} has no columns for {wanted_columns}. It has: {first_titles}. Check data.source and "
             f"data.target, put a row with their codes at the top, or {_REMEDY}."
         )
+
+
+def text_column(titles: Sequence[str], language: str, location: str) -> str:
+    """Returns the title of a monolingual table's text: the one column that is called `text` or after the language."""
+    indices = _indices_titled(titles, _TEXT_TITLES) or _indices_in_language(titles, language)
+    if len(indices) != 1 or _is_row_number_title(titles[indices[0]]):
+        first_titles = ", ".join(repr(title[:30]) for title in titles[:10])
+        raise UserError(
+            f"{location} needs one column that is called text or {language}, or the columns of a pair. "
+            f"It has: {first_titles}. Rename one."
+        )
+    return titles[indices[0]]
 
 
 def _refuse_row_number_column(titles: Sequence[str], columns: ColumnIndices, location: str) -> None:

@@ -4,7 +4,7 @@ A cache stores the hashes of its training pairs, so that a run on millions of th
 """
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from dkd.api import OverlapKeys
 from dkd.tasks.translation.data.batch import SIDES
 from dkd.tasks.translation.data.corpus import PairRecord
+from dkd.tasks.translation.data.documents import document_sentences
 
 HASHES_FILE = "train_hashes.npy"
 
@@ -19,6 +20,20 @@ HASHES_FILE = "train_hashes.npy"
 def pair_keys(pair: PairRecord) -> OverlapKeys:
     """Returns a key for each side. A source matches only a source, and a target only a target."""
     return OverlapKeys([(side, _sentence_hash(pair[side])) for side in SIDES])
+
+
+def with_each_sentence(
+    scored: Iterable[PairRecord], languages: tuple[str, str], max_bytes: int
+) -> Iterator[PairRecord]:
+    """Yields, for each side of a scored pair and for each sentence in it, a pair that has that text on both sides.
+
+    A document gives a scored paragraph away one sentence at a time, and a pair whose sides are swapped gives it away in
+    the reverse direction. `max_bytes` is the length at which a document's sentences are cut.
+    """
+    for pair in scored:
+        for side, language in zip(SIDES, languages, strict=True):
+            for text in (pair[side], *document_sentences([pair[side]], language, max_bytes)):
+                yield dict.fromkeys(SIDES, text)
 
 
 def pair_hashes(pairs: Iterable[PairRecord]) -> np.ndarray:

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from dkd.api import Assets, DataSpec, DownloadError, Record, Source, Splits, UserError, locked
+from dkd.api import Assets, CorpusFolder, DataSpec, DownloadError, Record, Source, Splits, UserError, locked, log
 from dkd.tasks.translation.columns import pairs_name
 from dkd.tasks.translation.data import picture_sample, public, sample
 from dkd.tasks.translation.data.corpus import VALIDATION, Corpus
-from dkd.tasks.translation.data.overlap import HASHES_FILE, find_stored_overlap, pair_keys
-from dkd.tasks.translation.recipe import TranslationDataConfig, TranslationRecipe
+from dkd.tasks.translation.data.documents import sentence_byte_limit
+from dkd.tasks.translation.data.files import CorpusFiles, Form
+from dkd.tasks.translation.data.overlap import HASHES_FILE, find_stored_overlap, pair_keys, with_each_sentence
+from dkd.tasks.translation.recipe import TEST, TranslationDataConfig, TranslationRecipe
 
 _SAMPLE_WRITERS = {"sample": sample.write, "sample-pictures": picture_sample.write}
 
@@ -27,41 +29,64 @@ class TranslationData(DataSpec):
         self.corpus = _make_corpus(config)
         self.pairs_column = pairs_name(recipe)
 
-        self.splits = Splits(config.train, config.validation, tuple(config.test), self._train_contains_validation())
+        self.splits = self._find_splits()
         if config.exclude_overlap:
             self.overlap_keys = pair_keys
 
-        self._parallel_splits = [*config.real_corpora, *self.splits.evaluated]
-        self._texts = [(split, language) for split in self._parallel_splits for language in self.languages]
-        """The name and the language of every text that the recipe reads."""
+        self._monolingual_texts: list[tuple[str, str]] = []
         if recipe.generates_pairs:
-            self._texts += [(name, config.source) for name in config.monolingual]
-            self._texts += [(name, config.target) for name in config.back_translate]
+            self._monolingual_texts += [(name, config.source) for name in config.monolingual]
+            self._monolingual_texts += [(name, config.target) for name in config.back_translate]
 
-    def _train_contains_validation(self) -> bool:
-        """Returns whether the validation pairs are held out of the training split's files."""
+    @property
+    def _parallel_splits(self) -> list[str]:
+        return [*self.config.real_corpora, *self.splits.evaluated]
+
+    @property
+    def _texts(self) -> list[tuple[str, str]]:
+        """The name and the language of every text that the recipe reads."""
+        sides = [(split, language) for split in self._parallel_splits for language in self.languages]
+        return sides + self._monolingual_texts
+
+    def _find_splits(self) -> Splits:
+        """Returns the splits as the corpus's files show them. For a data set on the Hub, `fetch` may change them."""
+        config = self.config
+        files = self.corpus.files
+        tests = tuple(config.test)
         try:
-            return self.corpus.is_held_out(self.config.validation) and self.corpus.has_files(self.config.train)
-        except OSError:  # A run can be reviewed by someone who may not read its corpus.
-            return False
+            if config.hub and tests == (TEST,) and files.lacks(TEST):
+                tests = ()
+            is_held_out = self.corpus.is_held_out(config.validation) and not files.lacks(config.train)
+        except (OSError, UserError):  # A run can be reviewed without its corpus. Whatever reads that reports the fault.
+            is_held_out = False
+        return Splits(config.train, config.validation, tests, is_held_out)
 
     def read(self, split: str) -> Iterator[Record]:
         return self.corpus.pairs(split)
 
     def files(self) -> list[Path]:
-        return [self.corpus.file(name, language) for name, language in self._texts]
+        return [path for name, language in self._texts for path in self.corpus.paths(name, language)]
 
     def refuse_missing_files(self) -> None:
         """Raises a `UserError` if a file that the recipe needs is not on this machine."""
         self.files()  # Each file is listed by finding it, which raises if it is missing.
 
     def check_columns(self) -> None:
-        """Reads the first pair of each split that is on this machine, which refuses a table with unclear columns."""
+        """Reads the start of each text that is on this machine, which refuses a table with unclear columns."""
         for split in self._parallel_splits:
             if self.corpus.is_held_out(split):
                 continue
             if all(self.corpus.find(split, language) for language in self.languages):
                 next(self.read(split), None)
+
+        for name, language in self._monolingual_texts:
+            form, paths = self.corpus.files.find(name, language)
+            if form is Form.DOCUMENTS and name in self.config.monolingual and name in self.config.back_translate:
+                raise UserError(
+                    f"{paths[0]} is in one language. List {name} in data.monolingual or in data.back_translate."
+                )
+            if paths:
+                next(self.corpus.lines(name, language), None)
 
     def check_pairs(self) -> None:
         """Reads every file of pairs, so that a fault in one is found before the teacher's work."""
@@ -72,6 +97,12 @@ class TranslationData(DataSpec):
 
     def fetch(self) -> None:
         self._write_sample()
+
+        if self.config.hub:
+            self.corpus.files.fetch(list(dict.fromkeys(name for name, _ in self._texts)))
+            self.splits = self._find_splits()
+            if self.config.test and not self.splits.tests:
+                log.info(f"The data set {self.config.hub} has no split {TEST}, so only validation is scored.")
 
         name = self.config.corpus
         if name in public.CORPORA and self._is_named_corpus_missing():
@@ -86,7 +117,7 @@ class TranslationData(DataSpec):
 
     def _is_named_corpus_missing(self) -> bool:
         """Returns whether the recipe leaves its corpus to dkd, by `data.corpus`, and some file of it is missing."""
-        if self.config.root is not None:
+        if self.config.root or self.config.hub:
             return False
         return not all(self.corpus.find(name, language) for name, language in self._texts)
 
@@ -115,13 +146,16 @@ class TranslationData(DataSpec):
         return Source(self.corpus.digest(split, language))
 
     def overlap(self, assets: Assets, training: Iterable[Record], scored: Iterable[Record]) -> np.ndarray:
-        """Returns the indices of the training pairs that share a side with a scored pair.
+        """Returns the indices of the training pairs that share text with a scored pair, as `data.overlap_by` says.
 
         Pairs that are held out for validation are still in the training split, and only this keeps them out of
         training. So holding out is refused under `data.exclude_overlap=false`.
         """
         if self.splits.train_contains_validation and not self.config.exclude_overlap:
             raise UserError("With data.exclude_overlap=false, validation needs a file of its own. Add one.")
+
+        if self.config.overlap_by == "sentence":
+            scored = with_each_sentence(scored, self.languages, self.corpus.max_sentence_bytes)
 
         hashes_file = assets[self.pairs_column] / HASHES_FILE
         if self.config.exclude_overlap and hashes_file.exists():  # A cache of version 1 has no hashes.
@@ -130,24 +164,24 @@ class TranslationData(DataSpec):
 
 
 def _make_corpus(config: TranslationDataConfig) -> Corpus:
-    """Locates the corpus: the user's own in `data.root`, or else the named one under `data/`."""
-    if config.root:
-        root = config.root
-        remedy = "Check data.root and the names of the splits."
+    """Locates the corpus: the user's own in `data.root` or `data.hub`, or else the named one under `data/`."""
+    is_own = bool(config.root or config.hub)
+    if is_own:
+        root = None
+        remedy = "Check data.root and the names of the splits." if config.root else "Check the names of the splits."
     else:
         folder_name = "sample/translation" if config.corpus == "sample" else str(config.corpus)
         root = Path("data", folder_name).resolve()
         remedy = "Run `dkd fetch RECIPE`, or set data.root to your copy."
 
+    folder = CorpusFolder.of(config, config.train, [config.validation, *config.test], remedy, root=root)
+    monolingual = [name for name in (*config.monolingual, *config.back_translate) if name not in config.real_corpora]
     # Pairs are held out only of the user's own corpus, and only if validation has its default name.
-    can_hold_out = config.root is not None and config.validation == VALIDATION
+    can_hold_out = is_own and config.validation == VALIDATION
     return Corpus(
-        root,
-        config.source,
-        config.target,
-        remedy,
+        CorpusFiles(folder, (config.source, config.target), monolingual),
         columns=config.columns,
-        train=config.train,
         max_pairs=config.max_pairs,
         holdout=config.holdout if can_hold_out else 0,
+        max_sentence_bytes=sentence_byte_limit(config.max_tokens),
     )

@@ -1,21 +1,69 @@
-"""Reads sentence pairs from two columns of a TSV, CSV, JSON, JSONL or Parquet file."""
+"""Reads sentence pairs from two columns of a table, and monolingual text from one."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
-from dkd.api import DelimitedFile, UserError, file_format, read_table
-from dkd.tasks.translation.data.headers import ColumnChooser, ColumnIndices
+from dkd.api import DelimitedFile, EmptyTable, TableRow, UserError, file_format, read_table, warn_once
+from dkd.tasks.translation.data.headers import ColumnChooser, ColumnIndices, text_column
+from dkd.tasks.translation.data.localization import po_pairs, tmx_pairs
 
 Pair = tuple[str, str]
 """A source sentence and its target."""
 _LocatedCells = tuple[list[str], str]
 """A row's cells, and its location in the file for messages."""
+_LOCALIZATION_READERS = {".tmx": tmx_pairs, ".po": po_pairs}
 _MAX_CAPTION_ROWS = 200
 _PAIRS_TO_CHECK_FOR_IDS = 20
 _ID = re.compile(r"\d+\.|(?=.*\d)[\w.:/#-]*\w", re.ASCII)
 """This matches a number, or one word in ASCII with a digit in it."""
+
+
+def read_pair_tables(paths: Sequence[Path], chooser: ColumnChooser) -> Iterator[Pair]:
+    """Streams the pairs of a split's tables, which must all have the same columns. Some of them may be empty."""
+    first_table = None
+    for path in paths:
+        table = PairTable(path, chooser)
+        pairs = table.pairs()
+        first_pair = next(pairs, None)
+        if first_pair is None:
+            if len(paths) > 1:
+                warn_once(f"{path} has no pairs.")
+            continue
+
+        first_table = first_table or table
+        # A file that was cut into parts has its header only in the first, and the others might be read backwards.
+        if table.column_labels != first_table.column_labels:
+            raise UserError(
+                f"{path} has its pairs in {table.describe_columns()}, and {first_table.path.name} in "
+                f"{first_table.describe_columns()}. Give each file of a split the same header."
+            )
+        yield first_pair
+        yield from pairs
+
+    if first_table is None:
+        raise UserError(f"{paths[0]} has no pairs. Check that it is the right file.")
+
+
+def text_cells(path: Path, language: str) -> Iterator[str]:
+    """Streams the text of each row of a table that is in one language."""
+    column = None
+    for row, location in read_table(path, "text"):
+        cells = _language_cells(row)
+        if column is None:
+            column = text_column(row.columns if cells is row else list(cells), language, location)
+
+        text = cells.get(column)
+        if not isinstance(text, str | None):
+            raise UserError(f"{location}: {column} should be text.")
+        yield text or ""
+
+
+def _language_cells(row: TableRow) -> dict[str, Any]:
+    """Returns the cells that hold a row's sentences. Hugging Face's data sets nest them under `translation`."""
+    return row["translation"] if isinstance(row.get("translation"), dict) else row
 
 
 class PairTable:
@@ -29,14 +77,24 @@ class PairTable:
 
     def pairs(self) -> Iterator[Pair]:
         """Streams the table's pairs."""
-        is_delimited = file_format(self.path) in (".tsv", ".csv")
-        pairs = self._delimited_pairs() if is_delimited else self._object_pairs()
+        suffix = file_format(self.path)
+        if suffix in _LOCALIZATION_READERS:
+            yield from _LOCALIZATION_READERS[suffix](self.path, self.chooser.source, self.chooser.target)
+            return
+        pairs = self._delimited_pairs() if suffix in (".tsv", ".csv") else self._object_pairs()
 
         # The first pairs are read ahead, to check that a column that dkd chose does not just number the rows.
-        first_pairs = list(islice(pairs, _PAIRS_TO_CHECK_FOR_IDS))
+        try:
+            first_pairs = list(islice(pairs, _PAIRS_TO_CHECK_FOR_IDS))
+        except EmptyTable:
+            return
         if first_pairs and not self.chooser.user_columns:
             self._refuse_column_of_ids(first_pairs)
         yield from chain(first_pairs, pairs)
+
+    def describe_columns(self) -> str:
+        """Returns the two columns for a message. A translation memory or a catalogue has none."""
+        return f"the columns {' and '.join(self.column_labels)}" if self.column_labels else "its own format"
 
     def _refuse_column_of_ids(self, pairs: list[Pair]) -> None:
         """Refuses a column whose cells in these `pairs` all look like row numbers or ids.
@@ -61,7 +119,7 @@ class PairTable:
         rows = self._without_captions(file.rows())
         first_row = next(rows, None)
         if first_row is None:
-            raise UserError(f"{self.path} is empty. Give it a pair a row.")
+            return
 
         first_cells, location = first_row
         width = len(first_cells)
@@ -118,11 +176,10 @@ class PairTable:
         return chain(leading_rows, rows)
 
     def _object_pairs(self) -> Iterator[Pair]:
-        """Streams a JSON, JSONL or Parquet file, whose first row shows which keys to read."""
+        """Streams a JSON, JSONL, Parquet or Arrow file, whose first row shows which keys to read."""
         keys: list[str] = []
         for row, location in read_table(self.path, "pair"):
-            is_nested = isinstance(row.get("translation"), dict)  # Hugging Face's data sets have this layout.
-            cells = row["translation"] if is_nested else row
+            cells = _language_cells(row)
             if not keys:
                 keys = self._choose_keys(list(cells), location)
                 self.column_labels = [repr(key) for key in keys]
