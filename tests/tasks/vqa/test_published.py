@@ -15,6 +15,7 @@ from dkd.io.digests import user_cache_folder
 from dkd.tasks.vqa.data.questions.reader import read_questions, read_split_questions
 from dkd.training.curriculum import TrainingPlan
 from tests.conftest import contents, dkd, flip_byte
+from tests.sdk.corpus.published import NAME, serving_hub
 from tests.tasks.vqa.projects import PLAIN, BlipProject
 from tests.tasks.vqa.published import (
     ENGLISH_ONLY,
@@ -86,9 +87,32 @@ def test_blip_distils_from_embedded_images_and_its_predictions_are_scored_from_t
     assert contents(fresh.data) == before
 
     table = fresh.data / "data/test-00000-of-00001.parquet"
-    accuracy = json.loads((project.output / "results.json").read_text())["splits"]["test"]["accuracy"]
+    accuracy = json.loads((project.output / "results.json").read_text())["scores"]["test"]["accuracy"]
     scores = dkd("score", "vqa", project.output / "predictions/test.en.json", table, "--json").json
     assert scores["accuracy"] == pytest.approx(accuracy)
+
+    predictions = json.loads((project.output / "predictions/test.en.json").read_text())
+    answers = dkd("answer", project.output, "--questions", table, "--json").json
+    assert {(row["question_id"], row["answer"]) for row in answers} == {tuple(row.values()) for row in predictions}
+
+
+@pytest.mark.parametrize("write", [write_hub_layout, write_image_folders])
+def test_a_hub_data_set_is_fetched_by_name_and_then_needs_no_server(fresh, rows, write):
+    first_image = rows["train"][0]["image"]
+    validation = [row for row in rows["train"] if row["image"] == first_image]
+    write(fresh.data, rows | {"validation": validation, "unused": validation})
+    from_hub = [*ENGLISH_ONLY, *PLAIN, "data.root=null", f"data.hub={NAME}"]
+
+    with serving_hub() as hub:
+        hub.publish(fresh.data)
+        fresh("fetch", *from_hub).ok()
+        assert not any("unused" in name for name in hub.downloads)
+
+        hub.requests.clear()
+        fresh("run", *from_hub, *SHORT).ok()
+        assert hub.requests == []
+        assert splits_of(fresh, *from_hub) == splits_of(fresh)
+        assert len(splits_of(fresh, *from_hub)["val"]) == 1
 
 
 def test_a_data_sets_own_validation_split_is_used_unless_it_is_trained_on(fresh, rows):
@@ -239,9 +263,10 @@ def examples_in_epochs(project, epochs, *overrides):
 
 def test_corpora_come_as_often_as_their_weights_say_from_one_cache(fresh):
     train_rows = fresh.rows("train.en.jsonl")
-    fresh.write_rows("train.en.jsonl", [row for row in train_rows if row["image"] > 4])
-    extra_rows = [row for row in train_rows if row["image"] <= 4]
-    extra_ids = [row["id"] for row in train_rows if row["image"] > 4]  # The two corpora have the same ids.
+    main_rows = [row for row in train_rows if row["image"] % 4]
+    fresh.write_rows("train.en.jsonl", main_rows)
+    extra_rows = [row for row in train_rows if row not in main_rows]
+    extra_ids = [row["id"] for row in main_rows]  # The two corpora have the same ids.
     fresh.write_rows("extra.jsonl", [row | {"id": id_} for row, id_ in zip(extra_rows, extra_ids, strict=False)])
     overrides = [*ENGLISH_ONLY, *PLAIN]
     assert splits_of(fresh, "data.corpora.extra=1")["val"] == splits_of(fresh)["val"]

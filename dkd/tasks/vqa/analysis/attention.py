@@ -9,7 +9,6 @@ from PIL import Image
 
 from dkd.api import Assets, ReportSection, UserError
 from dkd.images.names import ImageNames
-from dkd.images.photographs import Photographs
 from dkd.tasks.vqa.analysis.probes import english_first, languages_of
 from dkd.tasks.vqa.data.columns import text_column
 from dkd.tasks.vqa.data.corpus import Corpus
@@ -77,7 +76,7 @@ def _find_photographs(records: list[ImageRecord], corpus: Corpus) -> dict[str, P
     images_by_name = {str(record.get("name", record["image"])): record["image"] for record in records}
     try:
         names = ImageNames(images_by_name)
-        paths = Photographs(corpus.file(corpus.data.images), corpus.data.extractor).paths(names)
+        paths = corpus.photographs(corpus.data.extractor).paths(names)
         return {image: paths[names.key(name)] for name, image in images_by_name.items() if names.key(name) in paths}
     except UserError:
         return {}

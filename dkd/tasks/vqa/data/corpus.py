@@ -50,15 +50,16 @@ class Corpus(CorpusFiles):
             if all(self.find_tables([name]) for name in names):
                 files[key] = self.tables(names)
 
-        splits_with_answers = [key for key in files if needs_answers and key != "data.test"]
+        splits_with_answers = ["data.train", "data.validation"] if needs_answers else []
         refuse_missing_columns(files, self.data.columns, splits_with_answers)
 
-        file_columns = columns_if_unanswered(files.get("data.train", []), self.data.columns)
-        if file_columns:
-            log.warning(
-                f"{files['data.train'][0]} has no answers, so the student learns from the teacher alone. If one of "
-                f"its columns ({', '.join(file_columns)}) holds them, set data.columns.answer=NAME."
-            )
+        for key in ("data.train", *map(corpus_key, self.data.other_corpora)):
+            file_columns = columns_if_unanswered(files.get(key, []), self.data.columns)
+            if file_columns:
+                log.warning(
+                    f"{files[key][0]} has no answers, so the student learns from the teacher alone. If one of its "
+                    f"columns ({', '.join(file_columns)}) holds them, set data.columns.answer=NAME."
+                )
 
     def digest(self, paths: Iterable[Path], *, with_languages: bool = False) -> str:
         """Returns the digest of what the files say. Their format, compression and line ends make no difference.
