@@ -73,7 +73,7 @@ def test_each_question_gets_its_own_cases_image(fresh, finished, cases):
     assert (scored["questions"], scored["other_languages_left_out"]) == (28, 28)
     text = (fresh.data / "train.json").read_text()
     (fresh.data / "train.json").write_text(text.replace("xmlab12/source", "xmlab12/mask"))
-    fresh("cache", *cases).refused("is stale")
+    assert "the content of data.images has changed" in fresh("cache", *cases).ok().err
 
 
 @pytest.mark.parametrize("other", ["a/scan.png", "scan.png"])
