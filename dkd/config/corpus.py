@@ -1,7 +1,7 @@
 """The `data` keys that say where a corpus's splits are. They mean the same in every task."""
 
 from collections.abc import Iterable
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_serializer, model_validator
 
@@ -58,7 +58,7 @@ class CorpusData(Data):
         return self
 
     @field_serializer("revision")
-    def _serialize_revision(self, revision: str | None) -> str | None:
+    def _serialize_revision(self, revision: Any) -> Any:
         """Writes a fetched branch as its commit, so that a run's recipe names the very data that it trained on."""
         if self.is_shared_key("revision") and self.is_shared_key("hub") and self.hub:
             return HubDataset(self.hub, revision).commit() or revision

@@ -21,6 +21,7 @@ from dkd.reporting.progress import log, warn_once
 from dkd.sdk.corpus.layouts import VALIDATION_NAMES, Layouts, SubsetChooser, is_image_table, list_names
 
 _REMEDY = "Check data.root and the names of the splits."
+_MANY_FILES = 50
 _SHARED_KEYS = ("hub", "revision", "subset", "files", "layout", "corpora", "sample_by")
 _SCORED_NAME = re.compile(rf"(?<![a-z])(test|{'|'.join(VALIDATION_NAMES)})(?![a-z])", re.IGNORECASE)
 _log_once = cache(log.info)
@@ -55,6 +56,8 @@ class CorpusFolder:
     choose_subset: SubsetChooser | None = None
     ending: str | None = None
     """If this is set, a split is made of the files with this ending, and not of tables. See `with_ending`."""
+    _large_splits: dict[str, list[Path]] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """The tables of each split that has many. They are searched for once, since that takes seconds for 20,000."""
 
     @classmethod
     def of(
@@ -129,7 +132,8 @@ class CorpusFolder:
                 else:
                     paths += [path for folder in listing.walk(match) for path in listing.files(folder)]
         dataset.download(paths)
-        _log_once(f"The data set {dataset.name} is at the commit {dataset.commit()}.")
+        if not self.ending:  # A task fetches those files beside its tables, and one line is enough.
+            log.info(f"The data set {dataset.name} is at the commit {dataset.commit()}.")
 
     # Single files
 
@@ -185,7 +189,7 @@ class CorpusFolder:
     def lacks_table(self, split: str) -> bool:
         """Returns whether the corpus is known to have no such split, as against not having been downloaded yet."""
         listing = self._listing()
-        if listing is None or any(name in self.files for name in self.names_of(split)):
+        if listing is None or split in self._large_splits or any(name in self.files for name in self.names_of(split)):
             return False
         try:
             return not self._locate(listing, split)
@@ -196,18 +200,19 @@ class CorpusFolder:
         """Returns a split's tables in the order in which they are read, or none if they are not on this machine."""
         listing = self._listing()
         try:
-            return [listing.readable(path) for path in self._locate(listing, split)] if listing else []
+            return self._readable_tables(listing, split) if listing else []
         except NotFetched:
             return []
 
     def tables(self, split: str) -> list[Path]:
         """Returns a split's tables in the order in which they are read, and refuses a split that is missing."""
         listing = self._required_listing()
-        tables = [listing.readable(path) for path in self._locate(listing, split)]
+        tables = self._readable_tables(listing, split)
         if not tables:
             raise self._missing_split_error(listing, split)
-        for table in tables:
-            refuse_lfs_pointer(table)
+
+        if len(tables) > 1 or tables[0].name.partition(".")[0].lower() != split.lower():
+            _log_once(f"The split {split} is read from {_describe(tables)}.")
         if split == self.train:
             self._warn_of_likely_mistakes(listing, tables)
         return tables
@@ -225,8 +230,7 @@ class CorpusFolder:
 
     def describe(self, split: str) -> str:
         """Returns a split's files for a message: the path of the first, and how many more there are."""
-        table, *others = self.tables(split)
-        return f"{table} and {len(others):,} more" if others else str(table)
+        return _describe(self.tables(split))
 
     def rows(self, split: str, kind: str = "row", **options: Any) -> Iterator[tuple[TableRow, str]]:
         """Streams the rows of all of a split's tables, each with its file and line. `options` are `read_table`'s."""
@@ -259,6 +263,17 @@ class CorpusFolder:
             formats = [*NAMED_FORMATS, ".arrow", ".txt"] if self.sample_by else [*NAMED_FORMATS, ".arrow"]
         return Layouts(listing, self.subset, self.train, formats, self.choose_subset)
 
+    def _readable_tables(self, listing: Listing, split: str) -> list[Path]:
+        if split in self._large_splits:
+            return list(self._large_splits[split])
+
+        tables = [listing.readable(path) for path in self._locate(listing, split)]
+        for table in tables:
+            refuse_lfs_pointer(table)
+        if len(tables) >= _MANY_FILES:
+            self._large_splits[split] = list(tables)
+        return tables
+
     def _locate(self, listing: Listing, split: str) -> list[Path]:
         """Returns a split's files, downloaded or not. A split that is not scored gets none of a scored one's."""
         if not listing.is_folder(listing.root):
@@ -272,15 +287,15 @@ class CorpusFolder:
             for path in self._locate_by_any_name(listing, scored_split):
                 scored_splits[path.resolve()] = scored_split
 
-        kept_files = [path for path in files if path.resolve() not in scored_splits]
-        shared_files = [path for path in files if path.resolve() in scored_splits]
-        if shared_files and not kept_files:
+        shared_files = [path for path in files if path.resolve() in scored_splits] if scored_splits else []
+        if len(shared_files) == len(files):
             scored_split = scored_splits[shared_files[0].resolve()]
             raise UserError(f"{shared_files[0]} is in both {split} and {scored_split}. Give each split its own files.")
         if shared_files:
             names = list_names(path.name for path in shared_files)
             warn_once(f"The split {split} is read without these files, which are scored: {names}.")
-        return kept_files
+        left_out = set(shared_files)
+        return [path for path in files if path not in left_out]
 
     def _locate_by_any_name(self, listing: Listing, split: str) -> list[Path]:
         layouts = self._layouts(listing)
@@ -347,11 +362,22 @@ class CorpusFolder:
         if subsets:
             return UserError(f"{place} has the split {split} in folders. Set data.subset to: {list_names(subsets)}.")
 
+        if self.hub and split == self.train and listing.is_file(listing.root / f"{self.name}.py"):
+            return UserError(
+                f"{place} has a script in place of the split {split}, and dkd runs none. For the Hub's own copy of its "
+                "data, set data.revision=refs/convert/parquet."
+            )
+
         message = f"{place} has no {split}{' or '.join(TABLE_FORMATS)}"
         if self.layout != "plain":
             message += ", and no shards or folder of that name"
         remedy = "Check data.subset and the names of the splits." if self.hub else self.remedy
         return UserError(f"{message}. {remedy} For files with other names, set data.files.{split}=GLOB.")
+
+
+def _describe(tables: list[Path]) -> str:
+    first, *others = tables
+    return f"{first} and {len(others):,} more" if others else str(first)
 
 
 def _table_named(folder: Path, split: str) -> list[Path]:

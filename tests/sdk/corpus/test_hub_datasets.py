@@ -101,6 +101,14 @@ def test_a_data_set_that_names_no_split_is_all_for_training(hub):
     assert FOLDER.lacks_table("val")
 
 
+def test_a_data_set_that_is_only_a_script_points_to_the_hubs_own_copy(hub):
+    hub.publish(write_files("published", {"corpus.py": "import datasets"}))
+    FOLDER.fetch(["train"])
+    with pytest.raises(UserError, match=r"data\.revision=refs/convert/parquet"):
+        FOLDER.tables("train")
+    assert hub.downloads == []
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
