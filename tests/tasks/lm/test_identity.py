@@ -30,7 +30,9 @@ def test_a_teachers_other_templates_count_and_unrelated_files_do_not(fresh):
 
     (fresh.data / "teacher/additional_chat_templates").mkdir()
     (fresh.data / "teacher/additional_chat_templates/tool_use.jinja").write_text("Tools")
-    fresh("cache", *SMALL).refused("is stale", "teacher.model")
+    stderr = fresh("cache", *SMALL).ok().err
+    assert "the content of teacher.model has changed" in stderr
+    assert "reused 0, computed 8" in stderr
 
 
 def test_a_run_resumes_only_from_the_same_first_weights_wherever_they_are(fresh):
