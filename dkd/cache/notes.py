@@ -15,7 +15,8 @@ from dkd.io import digests
 NOTE_PREFIX = ".dkd-"
 _RUN_PREFIX = f"{NOTE_PREFIX}run-"
 _SHARED_PREFIX = f"{NOTE_PREFIX}shared-"
-_BUILDING = f"{NOTE_PREFIX}building"
+_CACHE_NOTE = f"{NOTE_PREFIX}cache"
+"""It says that the folder is a recipe's cache. Each job that builds the cache holds a shared lock on it."""
 
 
 def note_run(cache: Path, run: Path) -> None:
@@ -50,32 +51,29 @@ def is_shared_folder(folder: Path) -> bool:
 @contextmanager
 def building(cache: Path) -> Iterator[None]:
     """Marks the cache as being built for the block. Any number of jobs may do so at once, and a kill ends the mark."""
-    note = cache / _BUILDING
-    was_there = cache.exists()
-    with ExitStack() as stack:
-        with suppress(OSError):
-            cache.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(note.open("a+b"))
-            stack.callback(_delete_unless_held, note, file.fileno())
-            fcntl.flock(file, fcntl.LOCK_SH)
-        try:
+    is_new = not cache.exists()
+    try:
+        with ExitStack() as stack:
+            with suppress(OSError):
+                cache.mkdir(parents=True, exist_ok=True)
+                note = stack.enter_context((cache / _CACHE_NOTE).open("a+b"))
+                fcntl.flock(note, fcntl.LOCK_SH)
             yield
-        finally:
-            stack.close()
-            if not was_there:
-                with suppress(OSError):  # Only a job that was refused before it wrote anything leaves it empty.
-                    cache.rmdir()
+    finally:
+        # A job that is refused before it writes anything leaves no folder behind.
+        with suppress(OSError):
+            if is_new and list(cache.iterdir()) == [cache / _CACHE_NOTE] and not is_being_built(cache):
+                (cache / _CACHE_NOTE).unlink()
+                cache.rmdir()
 
 
-def _delete_unless_held(note: Path, descriptor: int) -> None:
-    with suppress(OSError):
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        note.unlink()
+def is_noted_as_cache(folder: Path) -> bool:
+    return (folder / _CACHE_NOTE).exists()
 
 
 def is_being_built(cache: Path) -> bool:
     """Returns whether a live job is inside `building` for this cache."""
-    with suppress(OSError), (cache / _BUILDING).open("r+b") as file:
+    with suppress(OSError), (cache / _CACHE_NOTE).open("r+b") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -1,7 +1,6 @@
-"""The commands that take a recipe through its stages, and the one that shows the cache which they build."""
+"""The commands that take a recipe through its stages."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -52,35 +51,6 @@ def train(
 ) -> None:
     """Train the student from the cache, export it and score it. Resumes an earlier run."""
     _run_stages([Stage.TRAIN], recipe, overrides or [], ranks, as_json=as_json)
-
-
-@app.command()
-def inspect(
-    place: Annotated[str, typer.Argument(metavar="CACHE", help="The folder or URL of a cache.")],
-    verify: Annotated[bool, typer.Option("--verify", help="Check every file against its checksum.")] = False,
-    examples: Annotated[int, typer.Option(min=0, help="The number of examples to show from each column.")] = 3,
-    as_json: JsonFlag = False,
-) -> None:
-    """Show a cache's contents, sizes and counts, and its first examples as text."""
-    from dkd.cache.examples import first_examples
-    from dkd.cache.inspection import damaged_files, read_columns, summarize
-    from dkd.cache.remote import Remote
-
-    folder = Remote(place) if "://" in place else Path(place)
-    manifests = read_columns(folder)
-
-    if verify:
-        damaged_paths = []
-        for column_name, manifest in manifests.items():
-            damaged_paths += [str(Path(column_name, file)) for file in damaged_files(folder / column_name, manifest)]
-        if damaged_paths:
-            raise UserError(
-                f"Damaged or missing in {folder}: {', '.join(damaged_paths)}. Run `dkd cache RECIPE` to rebuild."
-            )
-
-    summary = summarize(folder, manifests, first_examples(folder, manifests, examples))
-    summary["verified"] = verify
-    print_result(summary, format_cache_summary(summary), as_json=as_json)
 
 
 def _run_stages(

@@ -84,10 +84,7 @@ def format_cache_summary(summary: Mapping[str, Any]) -> str:
     """Returns the result of `dkd.cache.inspection.summarize` as text, with a paragraph for each column."""
     # Each column's summary is under `parts`, unless the cache's only column lies in its root folder.
     columns = summary["parts"].values() if "parts" in summary else [summary]
-    text = "\n\n".join(_format_column(column) for column in columns)
-    if summary.get("verified"):
-        text += "\nEvery byte matches its checksum."
-    return text
+    return "\n\n".join(_format_column(column) for column in columns)
 
 
 def _format_column(column: Mapping[str, Any]) -> str:

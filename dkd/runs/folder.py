@@ -7,6 +7,7 @@ import shlex
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -16,6 +17,7 @@ import yaml
 
 from dkd.cache import notes
 from dkd.cache.changes import data_changes, find_cache
+from dkd.cache.files import files_under, is_lock_or_scratch
 from dkd.cache.layout import resolved_recipe
 from dkd.cache.neighbours import link_or_copy
 from dkd.config import moved
@@ -27,7 +29,7 @@ from dkd.io.lines import read_text
 from dkd.io.storage import JsonDocument, atomic_write, naming_write_errors, write_text_atomically
 from dkd.runs import upgrade
 from dkd.runs.checkpoint import CheckpointInfo, Checkpoints
-from dkd.runs.metrics_file import METRICS, MetricsLine, read_metrics
+from dkd.runs.metrics_file import LOG, METRICS, MetricsLine, read_metrics
 from dkd.runs.model_folder import EXPORTED, ModelFolder
 from dkd.sdk.data import Record
 from dkd.sdk.models.exports import MODEL
@@ -99,17 +101,17 @@ class RunFolder:
         return self.task().recipe
 
     def cache_folder(self) -> Path | None:
-        """Returns the folder of the run's cache, or None if there is no run, or its cache is at a URL.
+        """Returns the folder of the run's cache, or None if there is no run, or its cache is at a URL."""
+        if not self.has_begun() or not (self.path / RECIPE).exists():
+            return None
+        with suppress(UserError):
+            location = self.recipe().cache.dir
+            return location if isinstance(location, Path) else None
 
-        It loads no task, so it also reads the run of a task that is not installed.
-        """
-        if not self.has_begun():
-            return None
-        try:
-            location = str(yaml.safe_load(read_text(self.path / RECIPE))["cache"]["dir"])
-        except (UserError, OSError, yaml.YAMLError, KeyError, TypeError):
-            return None
-        return None if "://" in location else Path(location).resolve()
+        # The run's task may not be installed here. Its recipe still says where the cache was.
+        with suppress(UserError, yaml.YAMLError, KeyError, TypeError):
+            return Path(yaml.safe_load(read_text(self.path / RECIPE))["cache"]["dir"]).resolve()
+        return None
 
     def task_with_overrides(self, overrides: Sequence[str], is_used: Callable[[Recipe, str], bool]) -> Task[Any]:
         """Returns the run's task with `overrides`, for a command that does not train.
@@ -335,6 +337,21 @@ class RunFolder:
         identity.write(self.path / IDENTITY_FILE)
 
     # What training and scoring write
+
+    def written_files(self) -> list[Path]:
+        """Returns the files that training has written in the run's folder, without any that the user has added."""
+        model = ModelFolder(self.path)
+        paths = []
+        for entry in self.path.iterdir():
+            if entry.name in (*_RESERVED_NAMES, IDENTITY_FILE, LOG) or is_lock_or_scratch(entry):
+                paths += files_under(entry)
+
+        # An earlier release kept no list of the export's files.
+        exported = model.exported()
+        if not exported or not exported.files:
+            return paths
+        exported_paths = {model.path / name for name in exported.files}
+        return [path for path in paths if path in exported_paths or not path.is_relative_to(model.path)]
 
     def append_metrics(self, row: dict[str, Any], *, durable: bool) -> None:
         """Adds a line to `metrics.jsonl`. If it is `durable`, it is on the disk when this returns."""

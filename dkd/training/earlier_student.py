@@ -59,6 +59,7 @@ class EarlierStudent:
             if is_labelled:
                 labelled_names.add(name)
         load_buffers(student, self.tensors)
+        self._warn_of_other_models(task)
 
         earlier_rows = self._match_rows(task.student_spec.row_labels(assets)) if labelled_names else {}
 
@@ -83,6 +84,15 @@ class EarlierStudent:
             f"The student's {name} has the shape {list(shape)}, and train.start_from={self.run.path} has "
             f"{description}. Give the student the settings that it has in that run's recipe."
         )
+
+    def _warn_of_other_models(self, task: Task[Any]) -> None:
+        """Warns of a student that is built from other files. It may have equal shapes, but another tokenizer."""
+        earlier_digests = self.run.identity().student_sources
+        for name, source in task.student_spec.sources().items():
+            if earlier_digests and not source.is_absent and source.digest not in earlier_digests:
+                log.warning(
+                    f"The student of {self.run.path} was not built from {name}, so its weights may not suit it."
+                )
 
     def _match_rows(self, labels: list[str]) -> dict[int, int]:
         """Returns the earlier student's row for each of the new student's rows whose label it has too."""

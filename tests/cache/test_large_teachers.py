@@ -29,7 +29,8 @@ def load_options(monkeypatch):
 def assert_same_cache_from_a_disk(project, *overrides):
     """Builds the cache with the teacher in memory and again with it on the disk, and compares the bytes."""
     project("cache", *overrides).ok()
-    stderr = project("cache", *overrides, *ON_DISK, f"cache.dir={project.root / 'streamed'}").ok().err
+    second_cache = [f"cache.dir={project.root / 'streamed'}", "cache.reuse=false"]
+    stderr = project("cache", *overrides, *ON_DISK, *second_cache).ok().err
     assert "The teacher's weights are on: disk." in stderr
     assert contents(project.root / "streamed") == contents(project.cache)
 

@@ -1,9 +1,12 @@
 """Sends SIGKILL to a two-rank run at seeded moments, restarts it, and compares its end with an unbroken run's.
 
+It then does the same to the cache job that follows an edit of the corpus.
+
 python -m tests.faults.drill [KILLS [SEED]]
 """
 
 import random
+import re
 import shutil
 import signal
 import sys
@@ -18,6 +21,7 @@ from mlflow import MlflowClient
 
 from tests.conftest import column, contents
 from tests.faults.jobs import TASKS, Job, new_project, run, steps_logged
+from tests.tasks.translation.teachers import save_teacher
 
 PHASES = ("caching", "training", "checkpointing", "export")
 STEPS = 12
@@ -136,6 +140,91 @@ def drill(root, kills=30, seed=1, tasks=tuple(TASKS)):
     return trial_counts
 
 
+class IncrementalDrill:
+    """Builds a translator's cache, whose teacher's outputs can be reused. Each trial extends its own copy of that."""
+
+    def __init__(self, root):
+        self.root = root
+        self.project = new_project("translation", root / "first")
+        lines = self.project.lines("train.en") + self.project.lines("train.de")
+        save_teacher(root / "teacher", "bert", lines)
+        self.overrides = [f"teacher.model={root / 'teacher'}", "data.max_tokens=70", "cache.shard_size=16"]
+        run("cache", self.project.arguments(*self.overrides), ranks=2).ok()
+
+    def edited_corpus(self, word):
+        """Returns a copy of the corpus whose pairs have moved, and in which 12 source sentences end in this word."""
+        corpus = shutil.copytree(self.project.data, self.root / word)
+        sources = self.project.lines("train.en")
+        for index in range(0, len(sources), 50):
+            sources[index] += f" {word}" * (1 + index // 200)
+        for language, lines in (("en", sources), ("de", self.project.lines("train.de"))):
+            (corpus / f"train.{language}").write_text("".join(f"{line}\n" for line in lines[5:] + lines[:5]))
+        return corpus
+
+    def copy_of_cache(self, name):
+        """Returns a copy of the first cache, in a parent folder of its own, so that trials share no outputs."""
+        cache = self.root / name / "cache"
+        shutil.rmtree(cache, ignore_errors=True)
+        return shutil.copytree(self.project.cache, cache)
+
+    def job(self, corpus, cache, ranks=2):
+        arguments = self.project.arguments(*self.overrides, f"data.root={corpus}", f"cache.dir={cache}")
+        return Job("cache", [*arguments, "--json"], ranks)
+
+    def extend(self, corpus, cache):
+        """Runs the cache job to its end, and returns its outcome."""
+        with self.job(corpus, cache) as job:
+            return job.finish().ok()
+
+    def assert_first_version_is_unchanged(self, cache):
+        first_version = {name: data for name, data in contents(cache).items() if not name.startswith("version-")}
+        assert first_version == contents(self.project.cache)
+
+    def kill(self, corpus, cache, rng):
+        """Kills a job once it has a shard that `rng` picks. Returns whether its version was still unfinished."""
+        column_name = rng.choice(["pairs", "source_embeddings", "source_embeddings", "target_embeddings"])
+        shard_pattern = f"version-*/{column_name}/train-{rng.randrange(30):06d}.tar"
+        with self.job(corpus, cache) as job:
+            job.until(lambda: any(cache.glob(shard_pattern)), pause=0.002)
+            time.sleep(rng.uniform(0, 0.01))
+            job.signal(signal.SIGKILL)
+        return not any(cache.glob("version-*/target_embeddings/manifest.json"))
+
+
+def version_of(outcome):
+    """Returns the folder that a cache job with `--json` has built."""
+    return Path(outcome.json["cache"])
+
+
+def computed_count(outcome):
+    """Returns the number of inputs that a cache job gave its teacher."""
+    return sum(int(count) for count in re.findall(r"reused [\d,]+, computed (\d+)", outcome.err))
+
+
+def incremental_drill(root, kills=10, seed=1):
+    """Kills the cache job that follows an edit so many times, and returns how many trials there were."""
+    incremental = IncrementalDrill(root / "incremental")
+    corpus = incremental.edited_corpus("dog")
+    unbroken = incremental.extend(corpus, incremental.copy_of_cache("whole"))
+    assert computed_count(unbroken) == 12
+
+    trial_count = 0
+    for index in range(kills):
+        rng = random.Random(f"{seed} {index}")
+        attempts = (incremental.copy_of_cache(f"trial-{index}") for _ in range(MAX_ATTEMPTS))
+        cache = next(cache for cache in attempts if incremental.kill(corpus, cache, rng))
+        restarted = incremental.extend(corpus, cache)
+
+        assert list(cache.glob("version-*")) == [version_of(restarted)]
+        assert contents(version_of(restarted)) == contents(version_of(unbroken))
+        assert computed_count(restarted) <= 12
+        incremental.assert_first_version_is_unchanged(cache)
+        print(f"{index + 1}: killed in an incremental build: the same bytes", flush=True)
+        trial_count += 1
+    return trial_count
+
+
 if __name__ == "__main__":
     with TemporaryDirectory() as folder:
         drill(Path(folder), *map(int, sys.argv[1:]))
+        incremental_drill(Path(folder), *map(int, sys.argv[1:]))

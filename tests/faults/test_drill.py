@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.conftest import column, contents
-from tests.faults.drill import drill
+from tests.faults.drill import drill, incremental_drill
 from tests.faults.jobs import Job, run, steps_logged
 
 
@@ -18,6 +18,10 @@ def test_so_does_one_in_each_phase_of_the_other_students(tmp_path, task):
     assert list(drill(tmp_path, kills=4, seed=1, tasks=[task]).values()) == [1] * 4
 
 
+def test_a_kill_in_an_incremental_build_changes_no_byte_and_repeats_no_earlier_work(tmp_path):
+    assert incremental_drill(tmp_path, kills=3, seed=1) == 3
+
+
 def test_kills_in_a_translators_columns_and_in_its_students_training_change_no_byte(
     fresh, student_as_teacher_overrides
 ):
@@ -27,7 +31,7 @@ def test_kills_in_a_translators_columns_and_in_its_students_training_change_no_b
         "student.dropout=0.1",
         "train.checkpoint_every=5",
     ]
-    cache = fresh.root / "whole cache"
+    cache = fresh.root / "apart/cache"  # A cache beside the first would link to its columns.
     output = fresh.root / "whole run"
     run("run", fresh.arguments(*overrides, f"cache.dir={cache}", f"output={output}")).ok()
     for kind in ("translations", "distributions"):

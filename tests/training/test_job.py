@@ -187,7 +187,7 @@ def test_another_recipes_run_is_refused_and_left_alone(trained, change):
 
 def test_a_run_is_bound_to_its_caches_content(trained):
     trained.write("train.de", ["Anders.", *trained.lines("train.de")[1:]])
-    trained("run", f"cache.dir={trained.root / 'other'}").refused("another recipe's run", "cache")
+    trained("run", f"cache.dir={trained.root / 'other'}").refused("another corpus", "train.de has changed")
 
 
 def test_a_folder_with_a_users_own_files_is_refused(cached):
