@@ -48,7 +48,7 @@ def test_the_index_is_small(finished):
 
 
 def test_a_finished_cache_is_left_alone(cached, monkeypatch):
-    monkeypatch.delattr(TextTeacher, "process")
+    monkeypatch.delattr(TextTeacher, "compute")
     before = contents(cached.cache)
     assert "finished and intact" in cached("cache", "loss.nst=9", "student.width=64", "seed=5").ok().err
     assert contents(cached.cache) == before
@@ -86,7 +86,7 @@ def test_outputs_are_tied_to_their_input_and_not_to_a_position(cached):
 
 
 def test_an_interrupted_job_resumes_from_its_finished_shards(fresh, finished, monkeypatch):
-    process = TextTeacher.process
+    process = TextTeacher.compute
     calls = []
 
     def interrupted(*arguments):
@@ -95,7 +95,7 @@ def test_an_interrupted_job_resumes_from_its_finished_shards(fresh, finished, mo
             raise KeyboardInterrupt
         return process(*arguments)
 
-    monkeypatch.setattr(TextTeacher, "process", interrupted)
+    monkeypatch.setattr(TextTeacher, "compute", interrupted)
     assert fresh("cache").code == 130
     fresh("train").refused("unfinished", "dkd cache")
     dkd("inspect", fresh.cache).refused("unfinished")

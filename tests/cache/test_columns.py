@@ -43,7 +43,7 @@ def test_stock_webdataset_joins_the_columns_by_key_where_pairs_were_left_out(fre
 
 
 def test_a_translators_test_set_is_edited_and_another_added(cached, monkeypatch):
-    monkeypatch.delattr(TextTeacher, "process")
+    monkeypatch.delattr(TextTeacher, "compute")
     for language in ("en", "de"):
         cached.write(f"news.{language}", cached.lines(f"test.{language}")[:5])
         cached.write(f"test.{language}", cached.lines(f"test.{language}")[:9])
@@ -55,7 +55,7 @@ def test_a_translators_test_set_is_edited_and_another_added(cached, monkeypatch)
 
 def test_a_released_cache_takes_another_test_set(monkeypatch):
     unpack("translation")
-    monkeypatch.delattr(TextTeacher, "process")
+    monkeypatch.delattr(TextTeacher, "compute")
     dkd("data", "sample", "corpus").ok()
     before = contents(Path("cache"))
     for path in Path("corpus/translation").glob("test.*"):

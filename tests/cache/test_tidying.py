@@ -120,7 +120,7 @@ def test_a_killed_jobs_cache_is_listed_and_removed(fresh, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(TextTeacher, "process", interrupt)
+    monkeypatch.setattr(TextTeacher, "compute", interrupt)
     assert fresh("cache").code == 130
     assert listing(fresh.root)[fresh.cache]["state"] == "unfinished"
     dkd("remove", fresh.cache).ok()

@@ -44,7 +44,7 @@ def test_an_edit_gives_a_new_version_and_going_back_finds_the_first(cached, fini
 
 
 def test_an_edited_test_set_replaces_no_column_and_runs_no_teacher(cached, finished, monkeypatch):
-    monkeypatch.delattr(TextTeacher, "process")
+    monkeypatch.delattr(TextTeacher, "compute")
     edit(cached, "test.de")
     version = built_folder(cached)
     assert without_versions(cached.cache) == contents(finished.cache)
@@ -72,7 +72,7 @@ def test_a_killed_job_and_then_an_edit(fresh, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(TextTeacher, "process", interrupt)
+        patch.setattr(TextTeacher, "compute", interrupt)
         assert fresh("cache").code == 130
     edit(fresh)
     version = built_folder(fresh)
@@ -118,7 +118,7 @@ def test_a_read_only_cache_says_what_to_do(cached, monkeypatch):
 
 def test_a_released_single_folder_serves_every_edit_of_its_test_set(monkeypatch):
     unpack("translation")
-    monkeypatch.delattr(TextTeacher, "process")
+    monkeypatch.delattr(TextTeacher, "compute")
     dkd("data", "sample", "corpus").ok()
     for line_count in (4, 3):
         for path in Path("corpus/translation").glob("test.*"):

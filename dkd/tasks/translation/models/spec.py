@@ -17,6 +17,7 @@ from dkd.api import (
     ParameterCount,
     StudentSpec,
     UserError,
+    corpus_repeats,
     output_layer_bytes,
 )
 from dkd.tasks.translation.columns import (
@@ -136,7 +137,7 @@ class TranslationStudentSpec(StudentSpec):
         if len(corpus_weights) == 1:  # A cache of version 1 does not list its only corpus.
             return np.array(corpus_weights, np.float32)
         corpus_sizes = PairSizes.load(assets[pairs_name(self.recipe)]).corpus_sizes
-        return np.repeat(np.array(corpus_weights, np.float32), corpus_sizes)
+        return corpus_repeats(corpus_weights, corpus_sizes)
 
     def training_fields(self, stored: Fields) -> Fields:
         """Returns the cache's columns that training reads, each with the names of the arrays to read from it."""
@@ -232,7 +233,7 @@ class TranslationStudentSpec(StudentSpec):
             "embedding": embedding_model if recipe.student.pretrained_embedding else None,
             "first weights": str(recipe.student.start) if recipe.student.start else None,
         }
-        return CardInfo(title, models, data.corpus, _USAGE)
+        return CardInfo(title, models, data.hub or data.corpus, _USAGE)
 
     def _vocabulary_model(self) -> str | None:
         """Returns the teacher whose pieces the student's vocabulary is made of, if it is made of a teacher's."""
