@@ -10,7 +10,8 @@ import pytest
 from dkd.errors import UserError
 from dkd.sdk.registry import load_task
 from dkd.tasks.translation.data.files import subset_for_languages
-from tests.conftest import column, contents
+from tests.conftest import column, contents, dkd
+from tests.sdk.corpus.published import NAME, serving_hub
 from tests.tasks.translation.test_corpus import FORMS, jsonl, parquet
 
 PAIRS = [(f"Dog number {number} runs.", f"Hund Nummer {number} läuft.") for number in range(120)]
@@ -143,6 +144,34 @@ def test_a_data_set_with_only_training_pairs_holds_out_what_a_single_file_does(f
     assert data.splits.train_contains_validation and not data.splits.tests
     assert len(pairs_of(data, "val")) == 5
     assert pairs_of(data, "val") == pairs_of(data_of("data.root=single"), "val")
+
+
+def test_a_hub_data_set_is_fetched_in_one_subset_and_needs_only_training_pairs():
+    write(repository(TRAIN))
+    arguments = ["translation/smoke", f"data.hub={NAME}", "tracking.uri=none", "decode.beam=1", "--ranks=1", "--json"]
+    with serving_hub() as hub:
+        commit = hub.publish(Path("corpus"))
+        results = dkd("run", *arguments, "train.steps=1").json
+        assert sorted(hub.downloads) == ["README.md", *(f"de-en/train-0000{n}-of-00003.parquet" for n in range(3))]
+        assert (list(results["scores"]), results["held_out_examples"]) == (["val"], 5)
+        assert commit in Path("runs/smoke/recipe.yaml").read_text()
+        assert [path.name.startswith(NAME.split("/")[1]) for path in Path("caches").glob("*-en-de-*")] == [True]
+
+        hub.requests.clear()
+        dkd("run", *arguments, "train.steps=2").ok()
+        dkd("evaluate", "runs/smoke").ok()
+        assert hub.requests == []
+
+
+def test_a_hub_data_set_may_have_plain_files_and_documents():
+    write(sides("train-0", TRAIN) | sides("dev", VAL) | {"books/a.txt": "A dog. A cat.", "train-0.fr": "Non."})
+    with serving_hub() as hub:
+        hub.publish(Path("corpus"))
+        data = data_of("data.root=null", f"data.hub={NAME}", "teacher.translator=t5", "data.monolingual=books")
+        data.fetch()
+        assert "train-0.fr" not in hub.downloads
+        assert (pairs_of(data, "train"), pairs_of(data, "val")) == (TRAIN, VAL)
+        assert list(data.corpus.lines("books", "en")) == ["A dog.", "A cat."]
 
 
 def test_another_corpus_may_have_many_files():

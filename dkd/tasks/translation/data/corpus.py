@@ -19,16 +19,18 @@ from dkd.tasks.translation.data.tables import PairTable, read_pair_tables, text_
 PairRecord = Record
 """A sentence pair. Caches store these keys, so their names must not change. SIDE is `source` or `target`.
 
-| Key                    | Value                                                     | Set by                |
-|------------------------|-----------------------------------------------------------|-----------------------|
-| `source`, `target`     | The two sentences. Every pair has these.                  | `Corpus`              |
-| `is_duplicate`         | True on a repeat that is to be left out, and else absent. | `PairsColumn`         |
-| `SIDE_ids`             | The student's token ids, from `<s>` to `</s>`.            | `PairTokenizer`       |
-| `SIDE_unaligned`       | The positions in those ids that have no teacher output.   | `TextTeacher`         |
-| `number`               | The pair's index in its split, from 0.                    | `needs_numbers`       |
-| `own_images`           | The names of the images that the sentence describes.      | `RetrievalData`       |
-| `given`                | The names of the images that come with the sentence.      | `RetrievalData`       |
-| the fields of `Hits`   | The arrays of what the sentence retrieved.                | `RetrievedColumn`     |
+| Key                      | Value                                                     | Set by            |
+|--------------------------|-----------------------------------------------------------|-------------------|
+| `source`, `target`       | The two sentences. Every pair has these.                  | `Corpus`          |
+| `is_duplicate`           | True on a repeat that is to be left out, and else absent. | `PairsColumn`     |
+| `SIDE_ids`               | The student's token ids, from `<s>` to `</s>`.            | `PairTokenizer`   |
+| `SIDE_unaligned`         | The positions in those ids that have no teacher output.   | `TextTeacher`     |
+| `SIDE_teacher_positions` | The teacher's tokens that line up, unless all do.         | `TextTeacher`     |
+| `kd_is_skipped`          | True if the translator's rows do not fit the target.      | `ForcedTeacher`   |
+| `number`                 | The pair's index in its split, from 0.                    | `needs_numbers`   |
+| `own_images`             | The names of the images that the sentence describes.      | `RetrievalData`   |
+| `given`                  | The names of the images that come with the sentence.      | `RetrievalData`   |
+| the fields of `Hits`     | The arrays of what the sentence retrieved.                | `RetrievedColumn` |
 """
 
 VALIDATION = "val"

@@ -44,7 +44,7 @@ class TranslationTeacher(TeacherSpec):
     def cache_name(self) -> tuple[str, object]:
         """Returns a readable name for the cache's folder, and the settings that tell it from others of that name."""
         data = self.recipe.data
-        corpus_name = data.root.name if data.root else data.corpus
+        corpus_name = self.data.corpus.files.root_folder.name if data.root or data.hub else data.corpus
         name = f"{corpus_name}-{data.source}-{data.target}"
         if self.recipe.teacher.model:
             name += f"-{Path(self.recipe.teacher.model).name}"
