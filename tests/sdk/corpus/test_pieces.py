@@ -18,7 +18,7 @@ def folder_with(*names):
 
 def test_a_split_is_found_in_any_case_and_compression():
     folder = folder_with("TRAIN.CSV.GZ", "val.en.zst")
-    assert folder.table("train") == Path("TRAIN.CSV.GZ")
+    assert folder.tables("train") == [Path("TRAIN.CSV.GZ")]
     assert folder.file("val.en") == Path("val.en.zst")
     assert folder.find_table("val") is None
 
