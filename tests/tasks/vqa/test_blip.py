@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 from transformers import BlipImageProcessorPil
 
+from dkd.api import digest
 from dkd.cache.joined import check_cache
 from dkd.images.blip import load_blip
 from dkd.sdk.batching.packed import Packing
@@ -153,12 +154,16 @@ def test_the_image_encoder_sees_each_photograph_once(blip, monkeypatch):
     assert len(photographs) == 32
 
 
-def test_the_job_reports_the_accuracy_with_each_image_and_with_the_next(finished_blip):
+def test_the_job_reports_the_accuracy_with_each_image_and_with_the_next_by_hash(finished_blip):
     teacher = teacher_of(finished_blip)
     records = finished_blip.records("test")
     golds = [question["gold"][0] for record in records for question in record["questions"]]
     counts = teacher_counts(finished_blip, "test")
-    for name, images in {"accuracy": records, "accuracy with wrong images": [*records[1:], records[0]]}.items():
+    ring = [record for split in ("train", "val", "test") for record in finished_blip.records(split)]
+    ring.sort(key=lambda record: digest([record["image"]]))
+    next_record = {record["image"]: ring[(index + 1) % len(ring)] for index, record in enumerate(ring)}
+    wrong_records = [next_record[record["image"]] for record in records]
+    for name, images in {"accuracy": records, "accuracy with wrong images": wrong_records}.items():
         answers = teacher.answer(
             teacher.encode_images(images), [record["text.en"] for record in records], Counter()
         ).answers

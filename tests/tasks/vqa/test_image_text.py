@@ -24,6 +24,10 @@ OVERRIDES = [*STUDENT, "loss.cls=0", "loss.object=0", "train.steps=3", "data.lan
 
 @pytest.fixture(autouse=True)
 def llava(_own_folders):
+    return save_llava()
+
+
+def save_llava():
     """Saves a tiny random LLaVA that ends after one word in the folder `llava`, and returns it with its processor."""
     backend = Tokenizer(models.WordLevel({word: token_id for token_id, word in enumerate(WORDS)}, "<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

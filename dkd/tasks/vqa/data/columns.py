@@ -33,6 +33,7 @@ from dkd.tasks.vqa.data.corpus import Corpus
 from dkd.tasks.vqa.data.questions.answers import ANSWERS_FILE, AnswerTargets, read_answers, write_answers
 from dkd.tasks.vqa.data.questions.reader import Question
 from dkd.tasks.vqa.data.records import ImageRecord, QuestionRecord
+from dkd.tasks.vqa.data.weights import write_corpus_counts
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.recipe import ENGLISH, TRAIN, VALIDATION, VqaRecipe
 
@@ -99,7 +100,7 @@ class RegionsColumn(ExtractedColumn):
         data = self.recipe.data
         if data.regions:
             return stored_regions([self.corpus.file(name) for name in data.regions], data.regions_kind)
-        return Photographs(self.corpus.file(data.images), self.recipe.extractor)
+        return self.corpus.photographs(self.recipe.extractor)
 
     def photographs_to_extract(self) -> Photographs:
         assert isinstance(self.region_source, Photographs)
@@ -134,7 +135,7 @@ class RegionsColumn(ExtractedColumn):
             self.generate_sample()
 
         sources = self.corpus.english_sources(required=required)
-        if required or any(self.corpus.find(name) for name in data.image_files):
+        if required or self.corpus.has_images():
             sources |= self._image_sources()
         else:
             sources["data.regions" if data.regions else "data.images"] = Source.absent()
@@ -171,7 +172,7 @@ class RegionsColumn(ExtractedColumn):
 
     def check_photographs(self, *, opens_files: bool = False) -> None:
         """Refuses a missing photograph. With `opens_files`, it also refuses a photograph that cannot be decoded."""
-        if self.recipe.data.regions or not self.corpus.find(self.recipe.data.images):
+        if self.recipe.data.regions or not self.corpus.has_images():
             return
         first_questions = self._first_question_by_image(list(self.corpus.splits))
         image_names = self.corpus.images.only(first_questions)
@@ -201,7 +202,7 @@ class RegionsColumn(ExtractedColumn):
 
         question = first_questions[missing_images[0]]
         missing_content = self.region_source.content_name  # Such as "photograph" or "regions".
-        paths = ", ".join(str(self.corpus.file(name)) for name in self.recipe.data.image_files)
+        paths = ", ".join(map(str, self.corpus.image_paths()))
         raise UserError(
             f"{question.location}: the image {question.image} has no {missing_content} in {paths} "
             f"(images without: {len(missing_images):,} of {len(first_questions):,}). Add what is missing, or remove "
@@ -308,6 +309,7 @@ class QuestionsColumn(Column):
         free_answers = self.read_free_answers(assets) if self.read_free_answers else ()
         write_answers(folder, self._teacher_answer_list() or self.corpus.answers(free_answers))
         (folder / TRAINED_IMAGES).write_text(json.dumps(sorted(self.corpus.splits[TRAIN])))
+        write_corpus_counts(self.corpus, assets[REGIONS], folder)
 
         unanswered_splits = []
         for split in (TRAIN, VALIDATION):

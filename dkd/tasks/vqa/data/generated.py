@@ -153,9 +153,7 @@ class GeneratedCorpus(Corpus):
 
     def _compute_folder_digest(self, language: str) -> str:
         """Digests all that a language's generated files depend on: the English questions, models and settings."""
-        training_files = map(self.file, [*self.data.train, *self.data.validation])
-        test_files = map(self.file, self.data.test)
-        english = [self.digest(training_files), self.digest(test_files)]
+        english = [self.digest(self.training_files()), self.digest(self.test_files())]
         if self.data.split_by != "image":  # The default is left out, so that existing folders keep their names.
             english.append(self.data.split_by)
 

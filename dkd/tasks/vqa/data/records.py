@@ -18,9 +18,10 @@ ImageRecord = dict[str, Any]
 | `questions`              | A `QuestionRecord` for each question.                             | `QuestionsColumn`   |
 | `text.LANGUAGE`          | Each question's text, or None where the language lacks it.        | `TextColumn`        |
 | `teacher_answers`        | Each question's answer from the teacher, or None.                 | `TeacherColumn`     |
+| `readings`               | What later caches need of the teacher's work: see `asking.py`.    | `TeacherColumn`     |
 | `free_answers`           | The teacher's answers, in its own words, to a few questions.      | `FreeAnswersColumn` |
 | `states_LANGUAGE_starts` | Each question's first row in the cached text states, and the end. | `TextStatesColumn`  |
-| `path`                   | The photograph's path, or None. It is never stored.               | `with_path`         |
+| `path`                   | The photograph's path, if a teacher needs it. It is never stored. | `TeacherImages`     |
 
 In a training `Sample`, the arrays are in `sample.arrays` and not in the record.
 

@@ -42,6 +42,10 @@ def tokenize_in_batches(
         yield TokenizedQuestions(input_ids[batch], image_indices, question_images)
 
 
+def count_unknown_tokens(tokenizer: Any, question: str) -> int:
+    return tokenizer.backend_tokenizer.encode(question).ids.count(tokenizer.unk_token_id)
+
+
 def padded_input_ids(text: PackedQuestions) -> torch.Tensor:
     """Returns the token ids with one question in each row, of shape [questions, length], padded with zeros."""
     return text.packing.to_grid(text.input_ids.flatten()[text.token_indices])

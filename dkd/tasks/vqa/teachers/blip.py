@@ -1,8 +1,14 @@
-"""BLIP as a teacher. It ranks the answer list by each answer's likelihood, as its authors do."""
+"""BLIP as a teacher. It ranks the answer list by each answer's likelihood, as its authors do.
+
+A reading's `states` are the decoder's state after its first step, and then the question encoder's state for each token.
+The first gives every answer's first token a probability, and the others let the decoder score a whole answer. So
+another answer list needs neither the image nor the question again.
+"""
 
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -10,22 +16,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from dkd.api import DTYPES, Packing, Progress, UserError, generate_in_batches, place
-from dkd.images.blip import load_blip
+from dkd.api import DTYPES, Packing, Progress, UserError, digest, generate_in_batches, place
+from dkd.images.blip import blip_config, load_blip
 from dkd.images.photographs import is_from_extractor
 from dkd.images.pixels import open_photograph
 from dkd.standalone.extractors import Patches
 from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.models import backbones
-from dkd.tasks.vqa.models.base import Outputs
 from dkd.tasks.vqa.models.blip.layers import EncodedQuestions, decode_answers, decode_first_step, encode_questions
-from dkd.tasks.vqa.models.text import tokenize_in_batches
-from dkd.tasks.vqa.teachers.base import ALL_ARRAYS, MAX_LOG_ODDS, Teacher, TeacherContext, TeacherOutputs
+from dkd.tasks.vqa.models.text import count_unknown_tokens, tokenize_in_batches
+from dkd.tasks.vqa.teachers.base import ALL_ARRAYS, MAX_LOG_ODDS, Reading, Teacher, TeacherContext
 
 MAX_CANDIDATES = 128
 """The teacher ranks at most this many answers to a question: those with the likeliest first tokens."""
 MARGIN = math.log(100)
 """An answer is left out if its first token's log-probability is at least this far below the best log-likelihood."""
+LOG_LIKELIHOODS = "log_likelihoods"
+"""This note of a ranked reading has the log-likelihood of each answer that was not left out, by its text."""
+ANSWER_SET = "answer_set"
+"""This note of a ranked reading has a digest of the answers that were ranked, whatever their order."""
 _TOKENS_PER_BLOCK = 1024
 """The output layer takes this many tokens at a time, which bounds the memory of its logits."""
 _MAX_FREE_ANSWER_TOKENS = 8
@@ -37,27 +46,55 @@ class BlipTeacher(Teacher):
     description = "a BLIP"
     reads = "pixels"
     array_names = ALL_ARRAYS
+    read_array_names = ("cls", "scores")
     comparable_student = "blip"
 
     def __init__(self, context: TeacherContext) -> None:
         super().__init__(context)
-        model = load_blip(context.name)
         self.tokenizer = backbones.load_text_tokenizer(context.name)
-        self.config = model.config.text_config
+        config = blip_config(context.name)
+        self.config = config.text_config
+        self.num_patches = 1 + (config.vision_config.image_size // config.vision_config.patch_size) ** 2
         self.device = context.device
         self.dtype = DTYPES[context.recipe.teacher.precision]
 
-        self.extractor = Patches(place(model.vision_model, self.device))
-        self.encoder = model.text_encoder.to(self.device, self.dtype)
-        self.decoder = model.text_decoder.to(self.device, self.dtype)
-
+        self.answer_set = digest(sorted(context.answers))[:12]
         self.answer_token_ids = backbones.tokenize_answers(self.tokenizer, list(context.answers))
-        self.writable_answer_ids = _writable_answer_ids(self.answer_token_ids, self.tokenizer)
-        if context.answers and not self.writable_answer_ids:
+        self.answer_ids = _writable_answer_ids(context.answers, self.answer_token_ids, self.tokenizer)
+        if context.answers and not self.answer_ids:
             raise UserError(
                 f"{context.name} can write none of the answers, such as {context.answers[0]!r}. Add English questions, "
                 "or train with no teacher: set loss.cls=0, loss.object=0 and loss.pred=0."
             )
+        # The candidates are in the order of their tokens, so that the list's order decides no tie.
+        self.candidate_ids = sorted(set(self.answer_ids.values()), key=self.answer_token_ids.__getitem__)
+
+    @cached_property
+    def model(self) -> Any:
+        return load_blip(self.context.name)
+
+    @cached_property
+    def extractor(self) -> Patches:
+        return Patches(place(self.model.vision_model, self.device))
+
+    @cached_property
+    def encoder(self) -> Any:
+        return self.model.text_encoder.to(self.device, self.dtype)
+
+    @cached_property
+    def decoder(self) -> Any:
+        return self.model.text_decoder.to(self.device, self.dtype)
+
+    def array_shapes(self) -> dict[str, tuple[int, ...]]:
+        config = self.config
+        return {
+            "cls": (config.num_hidden_layers, config.hidden_size),
+            "scores": (config.num_hidden_layers, config.num_attention_heads, self.num_patches),
+            "logits": (len(self.context.answers),),
+        }
+
+    def states_width(self) -> int:
+        return self.config.hidden_size
 
     def needs_photographs(self) -> bool:
         return not self._records_have_its_patches
@@ -78,49 +115,80 @@ class BlipTeacher(Teacher):
             patches.append(regions.features)
         return patches
 
-    def values_per_question(self) -> int:
-        """Counts a question's stored numbers: each layer's CLS state and attention scores, and the answers' logits."""
-        num_patches, _ = self.extractor.shape
-        values_per_layer = self.config.hidden_size + self.config.num_attention_heads * num_patches
-        return self.config.num_hidden_layers * values_per_layer + len(self.context.answers)
+    @torch.no_grad()
+    def read(self, images: Sequence[np.ndarray], questions_by_image: list[list[str]]) -> list[Reading]:
+        readings = []
+        for questions in self._encode_in_batches(images, questions_by_image):
+            start_ids = torch.full((len(questions.cls_states),), self.config.bos_token_id, device=self.device)
+            first_steps = decode_first_step(self.decoder.bert, start_ids, questions).float().cpu()  # [questions, width]
+
+            lengths = questions.packing.is_token.sum(dim=1).tolist()
+            token_states = questions.hidden_states.float().cpu().split(lengths)
+            cls_states = questions.cls_states.float().cpu().numpy()
+            attention_scores = questions.attention_scores.float().cpu().numpy()
+
+            for row, first_step in enumerate(first_steps):
+                states = torch.cat([first_step[None], token_states[row]]).numpy()
+                # They are rounded as the cache will, so that an answer scores the same now as from the cache.
+                states = states.astype(self.context.recipe.cache.dtype)
+                readings.append(Reading({}, {"cls": cls_states[row], "scores": attention_scores[row]}, states))
+        return readings
+
+    def can_rank(self, reading: Reading) -> bool:
+        return reading.states is not None or self._is_ranked(reading)
+
+    def _is_ranked(self, reading: Reading) -> bool:
+        return reading.notes.get(ANSWER_SET) == self.answer_set
 
     @torch.no_grad()
-    def answer(
-        self, images: Sequence[np.ndarray], questions_by_image: list[list[str]], counts: Counter[str]
-    ) -> TeacherOutputs:
-        """Ranks the answer list for each question, and adds the questions' unknown tokens to `counts`.
+    def rank(self, readings: Sequence[Reading]) -> list[Reading]:
+        ranked_readings = list(readings)
+        indices = [index for index, reading in enumerate(readings) if not self._is_ranked(reading)]
+        batch_size = self.context.recipe.teacher.batch_size
 
-        The answers' likelihoods are normalized over the list, and returned as log-odds, as every teacher's are.
-        """
-        batches = []
-        for questions in self._encode_in_batches(images, questions_by_image, counts):
-            log_likelihoods = self._rank_answers(questions)
-            cls_states = questions.cls_states.float().cpu()
-            attention_scores = questions.attention_scores.float().cpu()
-            batches.append(Outputs(cls_states, attention_scores, logits=log_likelihoods))
-        outputs = Outputs.concatenate(batches)
+        for start in range(0, len(indices), batch_size):
+            batch_indices = indices[start : start + batch_size]
+            log_likelihoods = self._rank_answers([readings[index] for index in batch_indices])
+            for index, row in zip(batch_indices, log_likelihoods, strict=True):
+                scored = {}
+                for candidate in row.isfinite().nonzero().flatten().tolist():
+                    scored[self.context.answers[self.candidate_ids[candidate]]] = row[candidate].item()
+                notes = {ANSWER_SET: self.answer_set, LOG_LIKELIHOODS: scored}
+                ranked_readings[index] = replace(readings[index], notes=notes)
+            Progress.moved()
+        return ranked_readings
 
-        answers = [self.context.answers[answer_id] for answer_id in outputs.logits.argmax(dim=1).tolist()]
-        probs = outputs.logits.softmax(dim=1)  # [questions, answers]
-        log_odds = probs.logit().clamp(-MAX_LOG_ODDS, MAX_LOG_ODDS)
-        return TeacherOutputs.from_network(answers, outputs._replace(logits=log_odds))
+    def best_answer(self, reading: Reading) -> str:
+        log_likelihoods = reading.notes[LOG_LIKELIHOODS]
+        answer = max(log_likelihoods, key=log_likelihoods.__getitem__)
+        return self.context.answers[self.answer_ids[answer]]
+
+    def logits(self, reading: Reading) -> np.ndarray:
+        """Normalizes the answers' likelihoods over the list, and returns them as log-odds, as every teacher's are."""
+        log_likelihoods = reading.notes[LOG_LIKELIHOODS]
+        probs = torch.tensor(list(log_likelihoods.values())).softmax(dim=0)
+
+        log_odds = np.full(len(self.context.answers), -MAX_LOG_ODDS, np.float32)
+        answer_ids = [self.answer_ids[answer] for answer in log_likelihoods]
+        log_odds[answer_ids] = probs.logit().clamp(-MAX_LOG_ODDS, MAX_LOG_ODDS).numpy()
+        return log_odds
+
+    def count_unusual(self, question: str, reading: Reading, counts: Counter[str]) -> None:
+        counts["unknown tokens"] += count_unknown_tokens(self.tokenizer, question)
 
     @torch.no_grad()
     def answer_freely(self, images: Sequence[np.ndarray], questions_by_image: list[list[str]]) -> list[str]:
         answers = []
-        for questions in self._encode_in_batches(images, questions_by_image, Counter()):
+        for questions in self._encode_in_batches(images, questions_by_image):
             answers += self._generate_answers(questions)
         return answers
 
     def _encode_in_batches(
-        self, images: Sequence[np.ndarray], questions_by_image: list[list[str]], counts: Counter[str]
+        self, images: Sequence[np.ndarray], questions_by_image: list[list[str]]
     ) -> Iterator[EncodedQuestions]:
-        """Runs the question encoder on all the questions in order, `teacher.batch_size` at a time.
-
-        The number of tokens that the tokenizer does not know is added to `counts`.
-        """
+        """Runs the question encoder on all the questions in order, `teacher.batch_size` at a time."""
         batch_size = self.context.recipe.teacher.batch_size
-        for batch in tokenize_in_batches(self.tokenizer, questions_by_image, batch_size, counts):
+        for batch in tokenize_in_batches(self.tokenizer, questions_by_image, batch_size, Counter()):
             lengths = [len(question_ids) for question_ids in batch.input_ids]
             tokens_per_image = np.bincount(batch.question_images, weights=lengths).astype(int)
             packing = Packing.of(lengths).to(self.device)
@@ -161,48 +229,64 @@ class BlipTeacher(Teacher):
         )
         return [self.tokenizer.decode(generation.token_ids, skip_special_tokens=True) for generation in generations]
 
-    def _rank_answers(self, questions: EncodedQuestions) -> torch.Tensor:
-        """Returns log-likelihoods of shape [questions, answers], with −∞ for an answer that cannot be near the best.
+    def _rank_answers(self, readings: Sequence[Reading]) -> torch.Tensor:
+        """Returns log-likelihoods of shape [questions, candidates], with −∞ where one cannot be near the best.
 
         An answer is at most as likely as its first token, so one step of the decoder gives a bound for every answer.
         Only the answers whose bound is within the `MARGIN` of the best are decoded whole. The best is at first the
-        highest bound, and then the highest log-likelihood so far. The latter is lower, so more may qualify.
+        highest bound, and then the highest log-likelihood so far. The latter is lower, so more may qualify. An answer
+        that was decoded for an earlier list is not decoded again.
         """
-        upper_bounds = self._first_token_log_probs(questions)
-        worst_answer_ids = upper_bounds.argsort(dim=1, descending=True, stable=True)[:, MAX_CANDIDATES:]
-        upper_bounds.scatter_(1, worst_answer_ids, -torch.inf)
+        states = [torch.tensor(reading.states) for reading in readings]
+        upper_bounds = self._first_token_log_probs(torch.stack([rows[0] for rows in states]))
+        worst_candidates = upper_bounds.argsort(dim=1, descending=True, stable=True)[:, MAX_CANDIDATES:]
+        upper_bounds.scatter_(1, worst_candidates, -torch.inf)
 
-        log_likelihoods = torch.full_like(upper_bounds, -torch.inf)
+        token_states = [rows[1:] for rows in states]
+        known = self._known_log_likelihoods(readings)
+        is_chosen = torch.zeros_like(upper_bounds, dtype=torch.bool)
         best_log_probs = upper_bounds.amax(dim=1, keepdim=True)  # [questions, 1]
         while True:
-            # A log-likelihood that is still −∞ marks an answer that has not been decoded yet.
-            is_pending = (upper_bounds > best_log_probs - MARGIN) & log_likelihoods.isinf()
-            if not is_pending.any():
-                return log_likelihoods
-            question_indices, answer_ids = is_pending.nonzero().T.tolist()
-            log_likelihoods[is_pending] = self._log_likelihoods(questions, question_indices, answer_ids)
-            best_log_probs = log_likelihoods.amax(dim=1, keepdim=True)
+            is_new = (upper_bounds > best_log_probs - MARGIN) & ~is_chosen
+            if not is_new.any():
+                return known.masked_fill(~is_chosen, -torch.inf)
+            is_chosen |= is_new
 
-    def _first_token_log_probs(self, questions: EncodedQuestions) -> torch.Tensor:
-        """Returns the log-probability of each answer's first token, on the CPU, of shape [questions, answers].
+            is_pending = is_new & known.isnan()
+            if is_pending.any():
+                question_indices, candidates = is_pending.nonzero().T.tolist()
+                answer_ids = [self.candidate_ids[candidate] for candidate in candidates]
+                known[is_pending] = self._log_likelihoods(token_states, question_indices, answer_ids)
+            best_log_probs = known.masked_fill(~is_chosen, -torch.inf).amax(dim=1, keepdim=True)
 
-        It is −∞ for an answer that is not among the `writable_answer_ids`.
-        """
-        num_questions = len(questions.cls_states)
-        start_ids = torch.full((num_questions,), self.config.bos_token_id, device=self.device)
-        hidden_states = decode_first_step(self.decoder.bert, start_ids, questions)  # [questions, width]
+    def _known_log_likelihoods(self, readings: Sequence[Reading]) -> torch.Tensor:
+        """Returns the log-likelihoods that the readings have, of shape [questions, candidates], and NaN elsewhere."""
+        candidate_of = {answer_id: candidate for candidate, answer_id in enumerate(self.candidate_ids)}
+        known = np.full((len(readings), len(self.candidate_ids)), np.nan, np.float32)
+        for row, reading in enumerate(readings):
+            for answer, log_likelihood in reading.notes.get(LOG_LIKELIHOODS, {}).items():
+                if answer in self.answer_ids:
+                    known[row, candidate_of[self.answer_ids[answer]]] = log_likelihood
+        return torch.from_numpy(known)
 
-        first_token_ids = [self.answer_token_ids[answer_id][0] for answer_id in self.writable_answer_ids]
-        log_probs = torch.full((num_questions, len(self.answer_token_ids)), -torch.inf)
-        log_probs[:, self.writable_answer_ids] = self._next_token_log_probs(hidden_states)[:, first_token_ids].cpu()
-        return log_probs
+    def _first_token_log_probs(self, first_steps: torch.Tensor) -> torch.Tensor:
+        """Maps the decoder's first states to the log-probability of each candidate's first token, on the CPU."""
+        first_token_ids = [self.answer_token_ids[answer_id][0] for answer_id in self.candidate_ids]
+        log_probs = self._next_token_log_probs(first_steps.to(self.device, self.dtype))  # [questions, vocabulary]
+        if log_probs.isnan().any():
+            raise UserError(
+                f"The states of {self.context.name} are not finite. Check its weights, teacher.precision and "
+                "cache.dtype."
+            )
+        return log_probs[:, first_token_ids].cpu()
 
     def _log_likelihoods(
-        self, questions: EncodedQuestions, question_indices: list[int], answer_ids: list[int]
+        self, token_states: Sequence[torch.Tensor], question_indices: list[int], answer_ids: list[int]
     ) -> torch.Tensor:
         """Returns log p(answer | question), with the answer's end token, for each pair of a question and an answer.
 
-        The `question_indices` must be in rising order.
+        `token_states` has each question's states, of shape [tokens, width]. The `question_indices` point into it, and
+        must be in rising order.
         """
         input_ids = []
         labels = []
@@ -213,12 +297,19 @@ class BlipTeacher(Teacher):
             labels += [*token_ids, self.config.sep_token_id]
             lengths.append(1 + len(token_ids))  # The 1 is the start token.
 
-        num_questions = len(questions.cls_states)
-        tokens_per_question = np.bincount(question_indices, weights=lengths, minlength=num_questions).astype(int)
+        # Only the questions that have an answer to score are given to the decoder.
+        used_indices, question_of_answer = np.unique(question_indices, return_inverse=True)
+        used_states = [token_states[index] for index in used_indices]
+        tokens_per_question = np.bincount(question_of_answer, weights=lengths).astype(int)
+
         packing = Packing.of(lengths).to(self.device)
-        question_packing = Packing.of(tokens_per_question).to(self.device)
         hidden_states = decode_answers(
-            self.decoder.bert, torch.tensor(input_ids, device=self.device), packing, questions, question_packing
+            self.decoder.bert,
+            torch.tensor(input_ids, device=self.device),
+            packing,
+            question_states=torch.cat(used_states).to(self.device, self.dtype),
+            states_packing=Packing.of([len(states) for states in used_states]).to(self.device),
+            question_packing=Packing.of(tokens_per_question).to(self.device),
         )
 
         label_log_probs = self._label_log_probs(hidden_states, torch.tensor(labels, device=self.device))  # [tokens, 1]
@@ -237,14 +328,15 @@ class BlipTeacher(Teacher):
         return self.decoder.cls(hidden_states).float().log_softmax(dim=1)
 
 
-def _writable_answer_ids(answer_token_ids: list[list[int]], tokenizer: Any) -> list[int]:
-    """Returns the indices of the answers that BLIP ranks, in rising order.
+def _writable_answer_ids(answers: Sequence[str], answer_token_ids: list[list[int]], tokenizer: Any) -> dict[str, int]:
+    """Maps each answer that BLIP can write to the index under which it is ranked.
 
     It cannot write an answer that is empty or has an unknown token. Of answers with the same tokens, such as `Yes` and
     `yes`, the first stands for them all.
     """
     first_answer_ids: dict[tuple[int, ...], int] = {}
+    answer_ids = {}
     for answer_id, token_ids in enumerate(answer_token_ids):
         if token_ids and tokenizer.unk_token_id not in token_ids:
-            first_answer_ids.setdefault(tuple(token_ids), answer_id)
-    return list(first_answer_ids.values())
+            answer_ids[answers[answer_id]] = first_answer_ids.setdefault(tuple(token_ids), answer_id)
+    return answer_ids

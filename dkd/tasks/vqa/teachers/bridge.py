@@ -1,11 +1,14 @@
 """A column whose one asset is a BLIP student's first bridge, pretrained on English text to give BLIP's word embeddings.
 
 That training needs no image and none of BLIP's layers, so it is quick, and all the students of a cache share it.
+A later version of the cache takes the same bridge if it has the same sample of questions.
 """
 
+import shutil
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from types import MappingProxyType
@@ -18,29 +21,34 @@ from tokenizers import Encoding
 from dkd.api import (
     Assets,
     Column,
+    EarlierOutputs,
     Model,
     Packing,
     Preprocessor,
     Progress,
+    ReusingPreprocessor,
     Sample,
     Source,
     SplitStats,
+    StoredColumn,
     digest,
     fixed_seed,
+    log,
     set_dropout,
 )
 from dkd.images.blip import load_blip
 from dkd.images.model_names import is_seeded
 from dkd.standalone.model import shorten
 from dkd.tasks.vqa.data.batch import pack_questions
-from dkd.tasks.vqa.data.columns import QUESTIONS
+from dkd.tasks.vqa.data.columns import QUESTIONS, text_column
 from dkd.tasks.vqa.data.corpus import Corpus
 from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.blip.bridge import Bridge, bridge_inputs
-from dkd.tasks.vqa.recipe import TRAIN, VqaRecipe
+from dkd.tasks.vqa.recipe import ENGLISH, TRAIN, VqaRecipe
 from dkd.tasks.vqa.teachers.identity import select_settings
-from dkd.tasks.vqa.teachers.records import stats_without_arrays
+from dkd.tasks.vqa.teachers.records import english_questions, sample_by_hash, stats_without_arrays
+from dkd.tasks.vqa.teachers.released import OnlyAssets, has_same_models, have_same_part, open_sibling
 
 BRIDGE_FILE = "bridge.safetensors"
 
@@ -70,12 +78,12 @@ def bridge_column_name(recipe: VqaRecipe) -> str:
 
 
 @dataclass
-class BridgeColumn(Column, Preprocessor):
+class BridgeColumn(Column):
     """Pretrains the bridge in its `scan`. Its samples are empty."""
 
     needs = MappingProxyType({QUESTIONS: ()})
     is_cheap = True
-    remedy = "Run `dkd cache RECIPE`, which writes it again."
+    is_reusable = True
 
     recipe: VqaRecipe
     corpus: Corpus
@@ -93,17 +101,37 @@ class BridgeColumn(Column, Preprocessor):
         names = {"the BLIP": self.blip_name, "student.text_encoder": self.text_encoder_name}
         return {key: Model(name).source(required=required) for key, name in names.items() if not is_seeded(name)}
 
+    def teacher_identity(self, device: torch.device) -> object:
+        """Returns all that shapes the bridge. It is trained on a sample of the questions, so those count too."""
+        source_digests = {key: source.digest for key, source in self.sources(required=True).items()}
+        return ["a pretrained bridge", self.settings(), source_digests, digest(self._sampled_questions)]
+
+    def earlier_outputs(self, stored: StoredColumn, device: torch.device) -> EarlierOutputs | None:
+        if stored.name != self.name or not has_same_models(stored, self):
+            return None
+        texts = open_sibling(stored, text_column(ENGLISH), self.recipe.data.max_words)
+        if not texts or not have_same_part(stored, texts, QUESTIONS):
+            return None
+
+        stored_questions: set[str] = set()
+        for record in texts.records(TRAIN):
+            stored_questions.update(english_questions(record).values())
+        return OnlyAssets() if self._sample(stored_questions) == self._sampled_questions else None
+
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
-        with fixed_seed(0):
-            bridge = self.pretrain_bridge()
-        save_file(bridge.state_dict(), assets[self.name] / BRIDGE_FILE)
+        path = assets[self.name] / BRIDGE_FILE
+        if self.earlier_columns:
+            earlier_path = self.earlier_columns[0].assets / BRIDGE_FILE
+            log.info(f"The bridge in {earlier_path} was trained on the same questions, and is not trained again.")
+            shutil.copyfile(earlier_path, path)
+        else:
+            with fixed_seed(0):
+                bridge = self.pretrain_bridge()
+            save_file(bridge.state_dict(), path)
         return stats_without_arrays(self.corpus)
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
-        return self
-
-    def process(self, records: Sequence[ImageRecord], counts: Counter[str]) -> list[Sample | None]:
-        return [Sample({}) for _ in records]
+        return _EmptySamples()
 
     def pretrain_bridge(self) -> Bridge:
         """Builds a bridge, and trains it for `student.blip.bridge_steps` if there are English training questions."""
@@ -120,7 +148,7 @@ class BridgeColumn(Column, Preprocessor):
     @torch.no_grad()
     def build_examples(self, text_encoder: Any) -> list[BridgeExample]:
         """Runs the text encoder on a sample of the English training questions, and aligns its tokens with BLIP's."""
-        texts = self._sample_questions()
+        texts = self._sampled_questions
         encodings = backbones.load_text_tokenizer(self.text_encoder_name).backend_tokenizer.encode_batch(texts)
         blip_encodings = backbones.load_text_tokenizer(self.blip_name).backend_tokenizer.encode_batch(texts)
 
@@ -136,12 +164,34 @@ class BridgeColumn(Column, Preprocessor):
             examples.append(BridgeExample(question_inputs, _align_tokens(encoding, blip_encoding)))
         return examples
 
-    def _sample_questions(self) -> list[str]:
-        """Returns distinct English training questions. A hash chooses them, so the files' order does not matter."""
+    @cached_property
+    def _sampled_questions(self) -> list[str]:
+        """Distinct English training questions. A hash chooses them, so the files' order does not matter."""
         questions = chain.from_iterable(self.corpus.splits[TRAIN].values())
         max_words = self.recipe.data.max_words
         texts = {shorten(str(question.text), max_words) for question in questions if question.is_english}
-        return sorted(texts, key=lambda text: digest([text]))[:_MAX_QUESTIONS]
+        return self._sample(texts)
+
+    def _sample(self, texts: set[str]) -> list[str]:
+        return sample_by_hash(texts, _MAX_QUESTIONS if self.recipe.student.blip.bridge_steps else 0)
+
+
+class _EmptySamples(ReusingPreprocessor[None, None]):
+    """Makes an empty sample of each record, and has nothing to ask a teacher."""
+
+    def inputs(self, records: Sequence[ImageRecord]) -> list[list[None]]:
+        return [[] for _ in records]
+
+    def compute(self, inputs: Sequence[None], counts: Counter[str]) -> list[None]:
+        return []
+
+    def samples(
+        self, records: Sequence[ImageRecord], outputs: Sequence[Sequence[None]], counts: Counter[str]
+    ) -> list[Sample | None]:
+        return [Sample({}) for _ in records]
+
+    def outputs(self, sample: Sample) -> list[None]:
+        return []
 
 
 def _train(bridge: Bridge, examples: list[BridgeExample], blip_embeddings: torch.Tensor, num_steps: int) -> None:

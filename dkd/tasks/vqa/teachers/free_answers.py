@@ -7,14 +7,25 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 import torch
 
-from dkd.api import Assets, Column, Preprocessor, Sample, Source, SplitStats, digest, open_column
+from dkd.api import (
+    Assets,
+    Column,
+    EarlierOutputs,
+    Preprocessor,
+    ReusingPreprocessor,
+    Sample,
+    Source,
+    SplitStats,
+    StoredColumn,
+    open_column,
+)
 from dkd.images.features import REGION_ARRAYS
+from dkd.images.model_names import is_seeded
 from dkd.images.regions import FeatureKind
 from dkd.standalone.model import shorten
 from dkd.tasks.vqa.data.columns import FREE_ANSWERS, REGIONS
@@ -22,9 +33,11 @@ from dkd.tasks.vqa.data.corpus import Corpus
 from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.recipe import TRAIN, VqaRecipe
 from dkd.tasks.vqa.teachers.base import Teacher, TeacherContext
-from dkd.tasks.vqa.teachers.identity import pretrained_teacher_source, select_settings
+from dkd.tasks.vqa.teachers.identity import pretrained_teacher_digest, pretrained_teacher_source, select_settings
+from dkd.tasks.vqa.teachers.images import ImageQuestion, TeacherImages, answer_freely
 from dkd.tasks.vqa.teachers.kinds import teacher_class
-from dkd.tasks.vqa.teachers.records import photograph_paths, stats_without_arrays, with_path
+from dkd.tasks.vqa.teachers.records import sample_by_hash, stats_without_arrays
+from dkd.tasks.vqa.teachers.released import ReleasedFreeAnswers, has_same_models
 
 _MAX_IMAGES = 500
 _MAX_QUESTIONS_PER_IMAGE = 16
@@ -51,18 +64,36 @@ class FreeAnswersColumn(Column):
         teacher_source = pretrained_teacher_source(self.recipe.teacher, required=required)
         return {"teacher.model": teacher_source, "data.train": questions_source}
 
+    def format_version(self) -> int:
+        """Returns 2, in which a hash chooses an image's questions. Version 1 took the first ones."""
+        return 2
+
+    def teacher_identity(self, device: torch.device) -> object:
+        teacher = self.recipe.teacher
+        model = teacher.model if is_seeded(teacher.model) else pretrained_teacher_digest(teacher, required=True)
+        return ["a teacher's free answer", model, teacher.prompt, teacher.precision]
+
+    def earlier_outputs(self, stored: StoredColumn, device: torch.device) -> EarlierOutputs | None:
+        if stored.name != self.name or stored.format_version != 1:
+            return None
+        if not has_same_models(stored, self, ignored_sources=["data.train"]):
+            return None
+        return ReleasedFreeAnswers(stored, self.corpus, lambda kind, _: self._new_teacher(kind, device))
+
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
         return stats_without_arrays(self.corpus)
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
-        """Loads the teacher only if it has training questions to answer, and is of a kind that can answer freely."""
-        name = self.recipe.teacher.model
-        teacher_type = teacher_class(name)
-        if split != TRAIN or not self._sampled_questions or teacher_type.reads != "pixels":
+        """Has a teacher only if there are training questions to answer, and it is of a kind that can answer freely."""
+        if split != TRAIN or not self._sampled_questions or teacher_class(self.recipe.teacher.model).reads != "pixels":
             return _FreeAnswersPreprocessor()
 
-        teacher = teacher_type(TeacherContext(name, self.recipe, device, FeatureKind.read(assets[REGIONS])))
-        return _FreeAnswersPreprocessor(teacher, photograph_paths(teacher, self.corpus, split), self._sampled_questions)
+        teacher = self._new_teacher(FeatureKind.read(assets[REGIONS]), device)
+        return _FreeAnswersPreprocessor(TeacherImages(teacher, self.corpus, assets), self._sampled_questions)
+
+    def _new_teacher(self, kind: FeatureKind, device: torch.device) -> Teacher:
+        name = self.recipe.teacher.model
+        return teacher_class(name)(TeacherContext(name, self.recipe, device, kind))
 
     def read_answers(self, assets: Assets) -> Iterator[str]:
         """Yields every answer in the finished column that is not empty."""
@@ -71,37 +102,46 @@ class FreeAnswersColumn(Column):
 
     @cached_property
     def _sampled_questions(self) -> dict[str, list[str]]:
-        """The questions to ask, by image. A hash of the images' keys chooses the images."""
+        """The questions to ask, by image. Hashes choose both, so that an edit of the corpus changes few of them."""
         unanswered_by_image = {}
         for image, questions in self.corpus.splits[TRAIN].items():
             texts = [str(question.text) for question in questions if question.is_english and not question.gold]
             if texts:
-                unanswered_by_image[image] = texts[:_MAX_QUESTIONS_PER_IMAGE]
+                unanswered_by_image[image] = texts
 
         sampled_questions = {}
-        for image in sorted(unanswered_by_image, key=lambda image: digest([image]))[:_MAX_IMAGES]:
-            sampled_questions[image] = [
-                shorten(text, self.recipe.data.max_words) for text in unanswered_by_image[image]
-            ]
+        for image in sample_by_hash(unanswered_by_image, _MAX_IMAGES):
+            texts = sample_by_hash(unanswered_by_image[image], _MAX_QUESTIONS_PER_IMAGE)
+            sampled_questions[image] = [shorten(text, self.recipe.data.max_words) for text in texts]
         return sampled_questions
 
 
 @dataclass(frozen=True)
-class _FreeAnswersPreprocessor(Preprocessor):
-    """Asks the teacher each image's sampled questions. Without a teacher, it gives every image an empty list."""
+class _FreeAnswersPreprocessor(ReusingPreprocessor[ImageQuestion, str]):
+    """Asks the teacher each image's sampled questions. Without `images`, it gives every image an empty list."""
 
-    teacher: Teacher | None = None
-    photograph_paths: Mapping[str, Path] = field(default_factory=dict)
+    images: TeacherImages | None = None
     questions_by_image: Mapping[str, list[str]] = field(default_factory=dict)
 
-    def process(self, records: Sequence[ImageRecord], counts: Counter[str]) -> list[Sample | None]:
-        samples: list[Sample | None] = []
-        for record in records:
-            questions = self.questions_by_image.get(record["image"])
-            answers = []
-            if self.teacher and questions:
-                images = self.teacher.encode_images([with_path(record, self.photograph_paths)])
-                answers = self.teacher.answer_freely(images, [questions])
-                counts["questions"] += len(questions)
-            samples.append(Sample({FREE_ANSWERS: answers}))
-        return samples
+    def inputs(self, records: Sequence[ImageRecord]) -> list[list[ImageQuestion]]:
+        if not self.images:
+            return [[] for _ in records]
+        return [
+            self.images.questions_about(record, self.questions_by_image.get(record["image"], [])) for record in records
+        ]
+
+    def key(self, teacher_input: ImageQuestion) -> object:
+        return [teacher_input.image_digest, teacher_input.text]
+
+    def compute(self, inputs: Sequence[ImageQuestion], counts: Counter[str]) -> list[str]:
+        assert self.images
+        return answer_freely(self.images.teacher, inputs)
+
+    def samples(
+        self, records: Sequence[ImageRecord], outputs: Sequence[Sequence[str]], counts: Counter[str]
+    ) -> list[Sample | None]:
+        counts["questions"] += sum(map(len, outputs))
+        return [Sample({FREE_ANSWERS: list(answers)}) for answers in outputs]
+
+    def outputs(self, sample: Sample) -> list[str]:
+        return sample.record[FREE_ANSWERS]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
-from functools import wraps
+from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,10 @@ from dkd.api import DTYPES, Model, Progress, explain_load_errors, load_model
 from dkd.images.pixels import open_photograph
 from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.metrics.accuracy import normalize
-from dkd.tasks.vqa.teachers.base import MAX_LOG_ODDS, Teacher, TeacherContext, TeacherOutputs
+from dkd.tasks.vqa.teachers.base import MAX_LOG_ODDS, Reading, Teacher, TeacherContext
 
+FREE_ANSWER = "free_answer"
+"""This note of a reading has the normal form of what the model wrote."""
 _MAX_ANSWER_TOKENS = 12
 
 
@@ -38,44 +40,62 @@ class ImageTextTeacher(Teacher):
     description = "an image-text-to-text model"
     reads = "pixels"
     array_names = ("logits",)
+    read_array_names = ()
 
     def __init__(self, context: TeacherContext) -> None:
         super().__init__(context)
         self.dtype = DTYPES[context.recipe.teacher.precision]
-        folder = Model(context.name).locate()
-        with explain_load_errors(context.name, self.description):
-            self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-        self.model = load_model(
-            AutoModelForImageTextToText,
-            context.name,
-            new="pooler",
-            dtype=self.dtype,
-            device=context.device,
-            role=self.description,
-        )
 
         # Of the listed answers that have one normal form, the first stands for them all.
         self.answer_ids_by_normal_form: dict[str, int] = {}
         for answer_id, answer in enumerate(context.answers):
             self.answer_ids_by_normal_form.setdefault(normalize(answer), answer_id)
 
+    @cached_property
+    def processor(self) -> Any:
+        folder = Model(self.context.name).locate()
+        with explain_load_errors(self.context.name, self.description):
+            return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+
+    @cached_property
+    def model(self) -> Any:
+        return load_model(
+            AutoModelForImageTextToText,
+            self.context.name,
+            new="pooler",
+            dtype=self.dtype,
+            device=self.context.device,
+            role=self.description,
+        )
+
+    def array_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"logits": (len(self.context.answers),)}
+
     def encode_images(self, records: Sequence[ImageRecord]) -> list[_LazyImage]:
         return [_LazyImage(record["path"]) for record in records]
 
-    def answer(
-        self, images: Sequence[_LazyImage], questions_by_image: list[list[str]], counts: Counter[str]
-    ) -> TeacherOutputs:
+    def read(self, images: Sequence[_LazyImage], questions_by_image: list[list[str]]) -> list[Reading]:
+        return [Reading({FREE_ANSWER: answer}) for answer in self.answer_freely(images, questions_by_image)]
+
+    def best_answer(self, reading: Reading) -> str:
+        """Returns the model's answer, in the list's spelling if the list has it."""
+        answer_id = self._answer_id(reading)
+        return reading.notes[FREE_ANSWER] if answer_id is None else self.context.answers[answer_id]
+
+    def logits(self, reading: Reading) -> np.ndarray:
         """Gives all the probability to the listed answer with the same normal form as the model's, if there is one."""
-        answers = self.answer_freely(images, questions_by_image)
-        log_odds = np.full((len(answers), len(self.context.answers)), -MAX_LOG_ODDS, np.float32)
-        for row, answer in enumerate(answers):
-            answer_id = self.answer_ids_by_normal_form.get(answer)
-            if answer_id is None:
-                counts["teacher's answers outside the list"] += 1
-            else:
-                log_odds[row, answer_id] = MAX_LOG_ODDS
-                answers[row] = self.context.answers[answer_id]
-        return TeacherOutputs(answers, {"logits": log_odds})
+        log_odds = np.full(len(self.context.answers), -MAX_LOG_ODDS, np.float32)
+        answer_id = self._answer_id(reading)
+        if answer_id is not None:
+            log_odds[answer_id] = MAX_LOG_ODDS
+        return log_odds
+
+    def count_unusual(self, question: str, reading: Reading, counts: Counter[str]) -> None:
+        if self._answer_id(reading) is None:
+            counts["teacher's answers outside the list"] += 1
+
+    def _answer_id(self, reading: Reading) -> int | None:
+        return self.answer_ids_by_normal_form.get(reading.notes[FREE_ANSWER])
 
     def answer_freely(self, images: Sequence[_LazyImage], questions_by_image: list[list[str]]) -> list[str]:
         """Returns each answer's normal form. It asks one question at a time, since models differ in their padding."""

@@ -2,8 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 
@@ -11,14 +14,16 @@ from dkd.api import DTYPES, SEEDED, Model, UserError, place
 from dkd.tasks.vqa.data.corpus import Corpus
 from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.models import backbones
-from dkd.tasks.vqa.models.base import Outputs
 from dkd.tasks.vqa.models.lxmert.network import LxmertNetwork
 from dkd.tasks.vqa.models.predictor import VqaExport, VqaPredictor
+from dkd.tasks.vqa.models.text import count_unknown_tokens
 from dkd.tasks.vqa.teachers.accuracy_check import check_accuracy
-from dkd.tasks.vqa.teachers.base import ALL_ARRAYS, Teacher, TeacherContext, TeacherOutputs
+from dkd.tasks.vqa.teachers.base import ALL_ARRAYS, Reading, Teacher
 
 OBJECT_ENCODER_FILE = "object_encoder.safetensors"
 """The asset of the teacher's column that holds the weights of its object encoder."""
+ANSWER_ID = "answer_id"
+"""This note of a reading has the index of the highest logit, which was found before the logits were rounded."""
 
 
 class LxmertTeacher(Teacher):
@@ -27,45 +32,67 @@ class LxmertTeacher(Teacher):
     description = "an LXMERT"
     reads = "regions"
     array_names = ALL_ARRAYS
+    read_array_names = ALL_ARRAYS  # Its head is for one answer list, so its logits need no second step.
     comparable_student = "lxmert"
 
-    def __init__(self, context: TeacherContext) -> None:
-        super().__init__(context)
-        settings = context.recipe.teacher
+    @cached_property
+    def model(self) -> Any:
+        context = self.context
         if context.name == SEEDED:
-            self.model = backbones.seeded_lxmert(settings, context.feature_kind, len(context.answers))
-        else:
-            self.model = backbones.load_lxmert(context.name)
+            return backbones.seeded_lxmert(context.recipe.teacher, context.feature_kind, len(context.answers))
+        return backbones.load_lxmert(context.name)
 
-        tokenizer_name = context.name
+    @cached_property
+    def tokenizer(self) -> Any:
+        settings = self.context.recipe.teacher
+        name = self.context.name
         if settings.tokenizer and not settings.fine_tune:  # A fine-tuned teacher's export has that tokenizer in it.
-            tokenizer_name = settings.tokenizer
-        tokenizer = backbones.load_lxmert_tokenizer(tokenizer_name, self.model)
+            name = settings.tokenizer
+        return backbones.load_lxmert_tokenizer(name, self.model)
 
-        network = place(LxmertNetwork(self.model), context.device)
-        self.predictor = VqaPredictor(
-            network, tokenizer, list(context.answers), dtype=DTYPES[settings.precision], batch_size=settings.batch_size
-        )
+    @cached_property
+    def predictor(self) -> VqaPredictor:
+        settings = self.context.recipe.teacher
+        network = place(LxmertNetwork(self.model), self.context.device)
+        answers = list(self.context.answers)
+        dtype = DTYPES[settings.precision]
+        return VqaPredictor(network, self.tokenizer, answers, dtype=dtype, batch_size=settings.batch_size)
+
+    def array_shapes(self) -> dict[str, tuple[int, ...]]:
+        config = self.model.config
+        return {
+            "cls": (config.x_layers, config.hidden_size),
+            "scores": (config.x_layers, config.num_attention_heads, self.context.feature_kind.regions),
+            "logits": (config.num_qa_labels,),
+        }
+
+    def variant(self) -> int:
+        """Returns the size of the head. A random LXMERT with a head of another size has other weights throughout."""
+        return len(self.context.answers)
 
     def encode_images(self, records: Sequence[ImageRecord]) -> list[torch.Tensor]:
         return list(self.predictor.encode_images(records))
 
-    def answer(
-        self, images: Sequence[torch.Tensor], questions_by_image: list[list[str]], counts: Counter[str]
-    ) -> TeacherOutputs:
-        batches = self.predictor.run_on_image_states(torch.stack(list(images)), questions_by_image, counts)
-        outputs = Outputs.concatenate(batches)
-        answers = [self.context.answers[answer_id] for answer_id in outputs.logits.argmax(dim=1).tolist()]
-        return TeacherOutputs.from_network(answers, outputs)
+    def read(self, images: Sequence[torch.Tensor], questions_by_image: list[list[str]]) -> list[Reading]:
+        readings = []
+        for outputs in self.predictor.run_on_image_states(torch.stack(list(images)), questions_by_image, Counter()):
+            for row, answer_id in enumerate(outputs.logits.argmax(dim=1).tolist()):
+                arrays = {name: tensor[row].numpy() for name, tensor in zip(ALL_ARRAYS, outputs, strict=True)}
+                readings.append(Reading({ANSWER_ID: answer_id}, arrays))
+        return readings
 
-    def values_per_question(self) -> int:
-        """Counts a question's stored numbers: each layer's CLS state and attention scores, and the answers' logits."""
-        config = self.model.config
-        values_per_layer = config.hidden_size + config.num_attention_heads * self.context.feature_kind.regions
-        return config.x_layers * values_per_layer + config.num_qa_labels
+    def best_answer(self, reading: Reading) -> str:
+        return self.context.answers[reading.notes[ANSWER_ID]]
+
+    def logits(self, reading: Reading) -> np.ndarray:
+        return reading.arrays["logits"]
+
+    def count_unusual(self, question: str, reading: Reading, counts: Counter[str]) -> None:
+        counts["unknown tokens"] += count_unknown_tokens(self.tokenizer, question)
 
     def write_assets(self, folder: Path) -> None:
         """Writes the configuration of a student's LXMERT, and the object encoder that it starts with."""
+        _ = self.tokenizer  # Loading it refuses one that does not fit the model.
         if self.context.name != SEEDED:
             self._check_answer_list()
             self._check_features()
@@ -75,13 +102,9 @@ class LxmertTeacher(Teacher):
         save_file({name: weight.cpu() for name, weight in weights.items()}, folder / OBJECT_ENCODER_FILE)
 
     def check(self, read_records: Callable[[int], list[ImageRecord]]) -> None:
-        """Checks the accuracy of a pretrained teacher that is used as it is, unless the recipe turns that off."""
-        name = self.context.name
-        settings = self.context.recipe.teacher
-        if settings.check_accuracy and not settings.fine_tune and name != SEEDED:
-            # An export of dkd says which features it was trained on, and `_check_features` compares those.
-            is_export = VqaExport.exists_in(self._model_folder())
-            check_accuracy(self.predictor, read_records, name, features_are_checked=is_export)
+        # An export of dkd says which features it was trained on, and `_check_features` compares those.
+        is_export = VqaExport.exists_in(self._model_folder())
+        check_accuracy(self.predictor, read_records, self.context.name, features_are_checked=is_export)
 
     def _model_folder(self) -> Path:
         return Model(self.context.name, needs_tokenizer=False).locate()
@@ -90,7 +113,7 @@ class LxmertTeacher(Teacher):
         """Refuses an answer list that is not the one of the teacher's head, as far as the checkpoint can show that."""
         name = self.context.name
         data = self.context.recipe.data
-        answers = self.predictor.answers
+        answers = list(self.context.answers)
         head_size = self.model.config.num_qa_labels
         head_answers = backbones.checkpoint_answers(name)
         origin = Corpus(data).file(data.answers) if data.answers else "The training set's answer list"

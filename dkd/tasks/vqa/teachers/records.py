@@ -1,17 +1,14 @@
-"""Prepares the cache's records for a teacher: finds their photographs, and picks their answered questions."""
+"""Picks the English questions of the cache's records, for a teacher."""
 
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from dkd.api import SplitStats, UserError
-from dkd.images.photographs import Photographs
+from dkd.api import SplitStats, digest
 from dkd.tasks.vqa.data.columns import text_column
 from dkd.tasks.vqa.data.corpus import Corpus
 from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.metrics.accuracy import Gold, stored_gold
-from dkd.tasks.vqa.recipe import ENGLISH, TRAIN
-from dkd.tasks.vqa.teachers.base import Teacher
+from dkd.tasks.vqa.recipe import ENGLISH
 
 
 class AnsweredQuestion(NamedTuple):
@@ -33,32 +30,14 @@ def answered_questions(record: ImageRecord) -> list[AnsweredQuestion]:
     return questions
 
 
-def photograph_paths(teacher: Teacher, corpus: Corpus, split: str) -> dict[str, Path]:
-    """Returns the path of each of a split's photographs, by image, or {} if the teacher does not need them.
-
-    A teacher that needs photographs is refused if `data.regions` is set. Its column relies on the regions' fingerprint
-    to cover the photographs, which holds only where the regions are computed from the photographs.
-    """
-    if not teacher.needs_photographs():
-        return {}
-
-    recipe = teacher.context.recipe
-    if recipe.data.regions:
-        raise UserError(
-            f"{teacher.context.name} reads photographs, and not these regions. Set data.images, and data.regions=[]."
-        )
-    photographs = Photographs(corpus.file(recipe.data.images), recipe.extractor)
-    return photographs.paths(corpus.images.only(corpus.splits[split]))
+def english_questions(record: ImageRecord) -> dict[int, str]:
+    """Returns the text of each question that has an English one, by the question's index in the record."""
+    return {position: text for position, text in enumerate(record[text_column(ENGLISH)]) if text}
 
 
-def check_photographs_are_available(teacher: Teacher, corpus: Corpus) -> None:
-    """Refuses a teacher that needs photographs, if the recipe has stored regions or their folder is missing."""
-    photograph_paths(teacher, corpus, TRAIN)
-
-
-def with_path(record: ImageRecord, paths: Mapping[str, Path]) -> ImageRecord:
-    """Returns a copy of the record with the `path` of its photograph, or with None if `paths` has none."""
-    return record | {"path": paths.get(record["image"])}
+def sample_by_hash(texts: Iterable[str], count: int) -> list[str]:
+    """Returns up to `count` of the texts. Their order has no effect on the choice, and a few new texts have little."""
+    return sorted(texts, key=lambda text: digest([text]))[:count]
 
 
 def stats_without_arrays(corpus: Corpus) -> dict[str, SplitStats]:

@@ -6,17 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from dkd.api import SEEDED, Assets, Column, Model, NotDownloaded, TeacherSpec, UserError, open_column
+from dkd.api import SEEDED, Assets, Column, Model, NotDownloaded, TeacherSpec, UserError
 from dkd.images.blip import blip_config
-from dkd.tasks.vqa.data.columns import (
-    COVERAGE,
-    QUESTIONS,
-    REGIONS,
-    UNANSWERED,
-    QuestionsColumn,
-    TextColumn,
-    text_column,
-)
+from dkd.tasks.vqa.data.columns import COVERAGE, QUESTIONS, UNANSWERED, QuestionsColumn, TextColumn, text_column
 from dkd.tasks.vqa.data.generated import MADE
 from dkd.tasks.vqa.data.spec import VqaData
 from dkd.tasks.vqa.models.backbones import check_loss_layers_and_heads, lxmert_config, models_to_fetch
@@ -113,29 +105,7 @@ class VqaTeacher(TeacherSpec):
             teacher = self.recipe.teacher
             settings += [Path(teacher.model).name, teacher.prompt, teacher.precision]
 
-        corpus_name = data.root.name if data.root else data.corpus
-        return f"{corpus_name}-vqa", settings
-
-    def folder(self) -> Path:
-        """Returns the cache's folder.
-
-        If the test files have been edited since the usual cache was written, this is a new folder beside that cache.
-        The cache job then reuses the teacher's outputs from the usual cache.
-        """
-        usual_folder = super().folder()
-        if self.recipe.cache.dir:
-            return usual_folder
-
-        corpus = self.data.corpus
-        test_names = self.recipe.data.test
-        stored_sources = open_column(usual_folder / REGIONS).sources
-        if not stored_sources or not test_names or not all(corpus.find(name) for name in test_names):
-            return usual_folder
-
-        test_digest = corpus.digest([corpus.file(name) for name in test_names], with_languages=True)
-        if stored_sources["data.test"].digest == test_digest:
-            return usual_folder
-        return usual_folder.with_name(f"{usual_folder.name}-{test_digest[:6]}")
+        return f"{self.data.corpus.name}-vqa", settings
 
     def training_recipe(self) -> VqaRecipe | None:
         """Returns the recipe that fine-tunes the teacher on the English questions, if that is needed.

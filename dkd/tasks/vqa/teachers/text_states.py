@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
+from functools import cached_property
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,21 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
-from dkd.api import SEEDED, Assets, Column, Model, Preprocessor, Sample, Source, SplitStats, digest
+from dkd.api import (
+    SEEDED,
+    Assets,
+    Column,
+    EarlierOutputs,
+    Model,
+    Preprocessor,
+    Progress,
+    ReusingPreprocessor,
+    Sample,
+    Source,
+    SplitStats,
+    StoredColumn,
+    digest,
+)
 from dkd.standalone.model import shorten
 from dkd.tasks.vqa.data.batch import pack_questions, states_field
 from dkd.tasks.vqa.data.columns import text_column
@@ -21,6 +36,7 @@ from dkd.tasks.vqa.models import backbones
 from dkd.tasks.vqa.models.text import encode_text, to_packed_tokens
 from dkd.tasks.vqa.recipe import TRAIN, VqaRecipe
 from dkd.tasks.vqa.teachers.records import stats_without_arrays
+from dkd.tasks.vqa.teachers.released import ReleasedTextStates, has_same_models
 
 _QUESTIONS_PER_BATCH = 128
 
@@ -36,7 +52,6 @@ class TextStatesColumn(Column):
     """Stores the last hidden states of the student's text encoder, so that training never runs it."""
 
     is_reusable = True
-    remedy = "Delete that one folder, and run `dkd cache RECIPE`: the teacher's work is kept."
 
     recipe: VqaRecipe
     corpus: Corpus
@@ -55,9 +70,19 @@ class TextStatesColumn(Column):
             return {}
         return {"student.text_encoder": Model(self.encoder_name).source(required=required)}
 
+    def teacher_identity(self, device: torch.device) -> object:
+        """Returns the encoder and its depth. The language has no part, since equal texts have equal states."""
+        source_digests = [source.digest for source in self.sources(required=True).values()]
+        return ["a question's text states", self.settings(), source_digests]
+
+    def earlier_outputs(self, stored: StoredColumn, device: torch.device) -> EarlierOutputs | None:
+        if stored.name.startswith("states-") and has_same_models(stored, self):
+            return ReleasedTextStates(stored, _states_in)
+        return None
+
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
         """Estimates each split's size. It tokenizes the training questions, since each token stores a state."""
-        tokenizer = self._load_tokenizer()
+        tokenizer = self.load_tokenizer()
         texts = self.corpus.texts(self.language, TRAIN)
         training_images = self.corpus.splits[TRAIN]
         num_tokens = 0
@@ -74,43 +99,73 @@ class TextStatesColumn(Column):
         return stats
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
-        encoder = None
-        if split == TRAIN:
-            encoder = backbones.load_text_encoder(self.encoder_name, self.recipe.student.text_layers)
-            encoder = encoder.eval().to(device)
-        return _TextStatesPreprocessor(encoder, self._load_tokenizer(), self.language)
+        return _TextStatesPreprocessor(self, device, is_training=split == TRAIN)
 
-    def _load_tokenizer(self) -> Tokenizer:
+    def load_tokenizer(self) -> Tokenizer:
         return backbones.load_text_tokenizer(self.encoder_name).backend_tokenizer
 
 
-@dataclass(frozen=True)
-class _TextStatesPreprocessor(Preprocessor):
-    encoder: Any
-    """The text encoder, or None for an evaluation split, which stores no states and is scored like an export."""
-    tokenizer: Tokenizer
-    language: str
+@dataclass
+class _TextStatesPreprocessor(ReusingPreprocessor[str, np.ndarray]):
+    """Stores the states of each image's questions end to end, and the row at which each starts."""
 
-    def process(self, records: Sequence[ImageRecord], counts: Counter[str]) -> list[Sample | None]:
-        if self.encoder is None:
-            return [Sample({}) for _ in records]
-        return [self._encode_questions(record[text_column(self.language)]) for record in records]
+    column: TextStatesColumn
+    device: torch.device
+    is_training: bool
+    """An evaluation split stores no states, and is scored like an export."""
+
+    def inputs(self, records: Sequence[ImageRecord]) -> list[list[str]]:
+        if not self.is_training:
+            return [[] for _ in records]
+        return [[text for text in record[text_column(self.column.language)] if text] for record in records]
+
+    @cached_property
+    def _encoder(self) -> Any:
+        encoder = backbones.load_text_encoder(self.column.encoder_name, self.column.recipe.student.text_layers)
+        return encoder.eval().to(self.device)
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return self.column.load_tokenizer()
+
+    @cached_property
+    def _width(self) -> int:
+        return backbones.text_encoder_config(self.column.encoder_name).hidden_size
 
     @torch.no_grad()
-    def _encode_questions(self, texts: list[str | None]) -> Sample:
-        """Returns a sample with the states of one image's questions end to end, and the row at which each starts.
+    def compute(self, inputs: Sequence[str], counts: Counter[str]) -> list[np.ndarray]:
+        states = []
+        for start in range(0, len(inputs), _QUESTIONS_PER_BATCH):
+            input_ids = [self._tokenizer.encode(text).ids for text in inputs[start : start + _QUESTIONS_PER_BATCH]]
+            text = pack_questions(input_ids).to(self._encoder.device)
+            token_states = to_packed_tokens(encode_text(self._encoder, text), text).cpu()  # [tokens, width]
+            states += [rows.numpy() for rows in token_states.split([len(question) for question in input_ids])]
+            Progress.moved()
+        return states
 
-        A question that has no text in this language has no rows.
-        """
-        input_ids = [self.tokenizer.encode(text).ids if text else [] for text in texts]
-        lengths = [len(question_ids) for question_ids in input_ids]
-        input_ids = [question_ids for question_ids in input_ids if question_ids]
+    def samples(
+        self, records: Sequence[ImageRecord], outputs: Sequence[Sequence[np.ndarray]], counts: Counter[str]
+    ) -> list[Sample | None]:
+        if not self.is_training:
+            return [Sample({}) for _ in records]
+        return [self._build_sample(record, states) for record, states in zip(records, outputs, strict=True)]
 
-        states = [torch.zeros(0, self.encoder.config.hidden_size)]  # This gives the shape if there is no question.
-        for start in range(0, len(input_ids), _QUESTIONS_PER_BATCH):
-            text = pack_questions(input_ids[start : start + _QUESTIONS_PER_BATCH]).to(self.encoder.device)
-            states.append(to_packed_tokens(encode_text(self.encoder, text), text).cpu())
-
-        field = states_field(self.language)
+    def _build_sample(self, record: ImageRecord, states: Sequence[np.ndarray]) -> Sample:
+        """Builds one image's sample. A question that has no text in this language has no rows."""
+        language = self.column.language
+        remaining_states = iter(states)
+        lengths = [len(next(remaining_states)) if text else 0 for text in record[text_column(language)]]
         starts = np.cumsum([0, *lengths]).tolist()
-        return Sample({f"{field}_starts": starts}, {field: torch.cat(states).numpy()})
+
+        no_states = np.zeros((0, self._width), np.float32)  # This gives the shape if there is no question.
+        field = states_field(language)
+        return Sample({f"{field}_starts": starts}, {field: np.concatenate([no_states, *states])})
+
+    def outputs(self, sample: Sample) -> list[np.ndarray]:
+        return _states_in(sample)
+
+
+def _states_in(sample: Sample) -> list[np.ndarray]:
+    """Returns the states of each question that has any, from a training sample in any language."""
+    ((field, states),) = sample.arrays.items()
+    return [states[start:stop] for start, stop in pairwise(sample.record[f"{field}_starts"]) if start < stop]

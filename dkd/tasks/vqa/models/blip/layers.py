@@ -75,7 +75,12 @@ def decode_first_step(stack: Any, input_ids: torch.Tensor, questions: EncodedQue
 
 
 def decode_answers(
-    stack: Any, input_ids: torch.Tensor, packing: Packing, questions: EncodedQuestions, question_packing: Packing
+    stack: Any,
+    input_ids: torch.Tensor,
+    packing: Packing,
+    question_states: torch.Tensor,
+    states_packing: Packing,
+    question_packing: Packing,
 ) -> torch.Tensor:
     """Runs the answer decoder on whole answers, of which a question may have any number. Returns [tokens, width].
 
@@ -83,12 +88,15 @@ def decode_answers(
         stack: BLIP's answer decoder.
         input_ids: The answers' tokens end to end, in the order of their questions.
         packing: Groups the tokens by answer.
-        questions: What the answers attend to.
-        question_packing: Groups the same tokens by question.
+        question_states: The question encoder's last states, which the answers attend to, of shape [tokens, width].
+        states_packing: Groups those states by question.
+        question_packing: Groups the answers' tokens by question.
     """
     hidden_states = _add_positions(stack, stack.embeddings.word_embeddings(input_ids), packing.position_ids)
     for layer in stack.encoder.layer:
-        hidden_states = run_layer(_decoder_layer, layer, hidden_states, packing, questions, question_packing)
+        hidden_states = run_layer(
+            _decoder_layer, layer, hidden_states, packing, question_states, states_packing, question_packing
+        )
     return hidden_states
 
 
@@ -163,17 +171,22 @@ def _first_step_layer(
 
 
 def _decoder_layer(
-    layer: Any, hidden_states: torch.Tensor, packing: Packing, questions: EncodedQuestions, question_packing: Packing
+    layer: Any,
+    hidden_states: torch.Tensor,
+    packing: Packing,
+    question_states: torch.Tensor,
+    states_packing: Packing,
+    question_packing: Packing,
 ) -> torch.Tensor:
     """Runs a decoder layer on the answers' tokens, which attend to their earlier tokens and to their question.
 
-    `packing` groups those tokens by answer, and `question_packing` groups the same tokens by question.
+    `decode_answers` describes the arguments.
     """
     hidden_states = packed_self_attention(layer.attention, hidden_states, packing, is_causal=True)
 
     attention = layer.crossattention.self
     query = question_packing.to_grid(attention.query(hidden_states))  # [questions, queries, width]
-    context = _attend_to_questions(attention, query, questions.hidden_states, questions.packing)
+    context = _attend_to_questions(attention, query, question_states, states_packing)
     hidden_states = layer.crossattention.output(question_packing.from_grid(context), hidden_states)
     return layer.feed_forward_chunk(hidden_states)
 
