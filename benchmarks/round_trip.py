@@ -15,7 +15,7 @@ from dkd.tasks.translation.teachers.pieces import PieceCounter
 
 def measure(root: Path, language: str) -> None:
     """Builds the vocabulary from English into `language` as the cache job does, and prints its figures."""
-    corpus = Corpus(root, "en", language, "Run `dkd data get multi30k DIR`.")
+    corpus = Corpus.in_folder(root, "en", language)
     training_lines = [line.strip() for pair in corpus.pairs("train") for line in pair.values()]
     teacher_tokenizer = load_encoder_tokenizer(str(TranslationTeacherConfig().model))
     piece_counter = PieceCounter(teacher_tokenizer)

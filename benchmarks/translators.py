@@ -43,7 +43,7 @@ class TimedTranslations(NamedTuple):
 
 def read_split(root: Path, split: str) -> tuple[list[str], list[str]]:
     """Returns a split's English sources and German references."""
-    corpus = Corpus(root, "en", "de", "Run `dkd data get multi30k DIR`.")
+    corpus = Corpus.in_folder(root, "en", "de")
     return list(corpus.lines(split, "en")), list(corpus.lines(split, "de"))
 
 
