@@ -100,7 +100,7 @@ def _survey(rows: Iterable[RowRecord]) -> _Survey:
 
 def _smallest_hashes(survey: _Survey, candidates: range | np.ndarray, rule: Holdout) -> list[int]:
     """Returns the indices of the rows that the rule takes from the `candidates`."""
-    return rule.select_distinct(map(int, candidates), key=survey.keys.item, total=len(candidates))
+    return rule.select_distinct(map(int, candidates), key=survey.keys.item)
 
 
 def _hold_out_rows(survey: _Survey, row_indices: list[int]) -> HeldOut:
@@ -111,7 +111,7 @@ def _hold_out_rows(survey: _Survey, row_indices: list[int]) -> HeldOut:
 def _hold_out_excerpts(rows: Iterable[RowRecord], total_length: int, rule: Holdout) -> HeldOut:
     size = next((size for size in _EXCERPT_SIZES if size * _MIN_EXCERPTS <= total_length), _EXCERPT_SIZES[-1])
     excerpts = list(_excerpts(rows, size))
-    chosen = rule.select_distinct(excerpts, key=lambda excerpt: excerpt.key, total=len(excerpts))
+    chosen = rule.select_distinct(excerpts, key=lambda excerpt: excerpt.key)
     chosen = chosen[: _count_within_budget([len(excerpt.characters) for excerpt in chosen])]
 
     chosen_keys = {excerpt.key for excerpt in chosen}

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dkd.api import BaseRecipe, BaseTrain, Count, Data, Name, Positive, Section, TextCorpusData, Weight, Whole
+from dkd.api import BaseRecipe, BaseTrain, Count, Data, Name, Positive, Section, Weight, Whole
 
 _VALIDATION_TOKENS = "train.validation_tokens"
 
@@ -23,7 +23,7 @@ class Columns(Section):
     """The column of plain text, in a row with no chat and no prompt. All of that text counts in the loss."""
 
 
-class LmDataConfig(Data, TextCorpusData):
+class LmDataConfig(Data):
     """Holds the keys `data.*`."""
 
     corpus: Literal["sample"] | None = None
@@ -53,11 +53,6 @@ class LmDataConfig(Data, TextCorpusData):
         """The weight of each training corpus, in the cache's order: the training split, and the others by name."""
         weights = self.corpus_weights(self.train)
         return {self.train: weights[self.train]} | dict(sorted(weights.items()))
-
-    @model_validator(mode="after")
-    def _check_corpora(self) -> Self:
-        self.refuse_scored_corpora([self.validation, *self.test])
-        return self
 
 
 class LmTeacherConfig(Section):

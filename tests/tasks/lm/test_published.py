@@ -1,15 +1,16 @@
 """The language model task reads data sets as they are published, and mixes several of them."""
 
 import json
+import shutil
 from collections import Counter
 
-import pyarrow.parquet
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from dkd.cache.joined import check_cache
 from tests.conftest import column, contents
+from tests.sdk.corpus.published import NAME, SAVED, layouts, serving_hub, write_files
 
 SMALL = ["data.corpus=null", "data.test=[]", "data.max_scored=2"]
 
@@ -18,28 +19,43 @@ def pairs(word, count):
     return [{"prompt": f"{word} {index}?", "completion": word} for index in range(count)]
 
 
-def write_parquet(path, rows):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+def test_every_layout_gives_the_same_examples(fresh):
+    records_by_layout = {}
+    for name, (files, keys) in layouts(pairs("a", 6), pairs("b", 2)).items():
+        data = fresh.task(*SMALL, f"data.root={write_files(name, files)}", *keys).data_spec
+        data.check_columns()
+        records_by_layout[name] = [[record["messages"] for record in data.read(split)] for split in ("train", "val")]
+
+    expected = records_by_layout["one file"]
+    assert list(map(len, expected)) == [6, 2]
+    assert records_by_layout == dict.fromkeys(records_by_layout, expected)
 
 
-def test_shards_in_the_hubs_layout_and_a_glob_give_the_examples_of_one_file(fresh):
-    rows = pairs("a", 9)
-    fresh.write_rows("train.jsonl", rows)
-    fresh("cache", *SMALL).ok()
-    expected = [sample.record for sample in fresh.samples(*SMALL)]
+def test_a_folder_from_save_to_disk_is_cached(fresh):
+    overrides = [*SMALL, f"data.root={SAVED}", "data.columns.text=question"]
+    assert "data-00000-of-00003.arrow and 2 more" in " ".join(fresh("cache", *overrides).ok().err.split())
+    tokenizer = fresh.student(*overrides).tokenizer
+    texts = [tokenizer.decode(sample.record["ids"]) for sample in fresh.samples(*overrides)]
+    assert texts == [f"Is {number} odd?<|end|>" for number in range(6)]
 
-    published = fresh.root / "published"
-    for index in range(3):
-        write_parquet(published / f"data/train-0000{index}-of-00003.parquet", rows[3 * index : 3 * index + 3])
-    write_parquet(published / "data/validation-00000-of-00001.parquet", pairs("b", 2))
-    in_layout = [f"data.root={published}", f"cache.dir={fresh.root / 'layout'}"]
-    by_glob = [f"data.files.train={published}/data/t*.parquet", f"cache.dir={fresh.root / 'glob'}"]
 
-    for overrides in (in_layout, by_glob):
-        log = " ".join(fresh("cache", *SMALL, *overrides).ok().err.split())
-        assert "train-00000-of-00003.parquet and 2 more" in log and "held out" not in log
-        assert [sample.record for sample in fresh.samples(*SMALL, *overrides)] == expected
+@pytest.mark.parametrize("has_validation", [True, False])
+def test_a_hub_data_set_is_fetched_by_the_run_and_its_cache_trains_without_it(fresh, has_validation):
+    files = {"data/train-00000-of-00001.parquet": pairs("a", 20), "data/more-00000-of-00001.parquet": pairs("m", 3)}
+    if has_validation:
+        files["data/validation-00000-of-00001.parquet"] = pairs("b", 2)
+    overrides = [*SMALL, "data.root=null", f"data.hub={NAME}", "data.corpora.more=2", "train.steps=1"]
+
+    with serving_hub() as hub:
+        hub.publish(write_files("published", files))
+        log = " ".join(fresh("run", *overrides).ok().err.split())
+        assert ("1 row held out of train" in log) != has_validation
+        assert len(fresh.samples(*overrides)) == (23 if has_validation else 22)
+
+        hub.requests.clear()
+        shutil.rmtree("hub-cache")
+        fresh("train", *overrides, "output=new").ok()
+        assert hub.requests == []
 
 
 @pytest.mark.parametrize("generate", [0, 2])
