@@ -66,8 +66,9 @@ def test_every_file_format_gives_the_same_examples(fresh):
     (fresh.data / "zipped.jsonl.gz").write_bytes(gzip.compress(lines.encode("utf-8-sig")))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(PAIRS), fresh.data / "table.parquet")
     for name in ("zipped", "table"):
-        fresh("cache", *MAPPED, f"data.train={name}").ok()
-        assert [sample.record for sample in fresh.samples(*MAPPED, f"data.train={name}")] == expected
+        overrides = [*MAPPED, f"data.train={name}", f"cache.dir={fresh.root / name}"]
+        fresh("cache", *overrides).ok()
+        assert [sample.record for sample in fresh.samples(*overrides)] == expected
     assert len(expected) == 10
 
 

@@ -42,6 +42,7 @@ def test_copies_of_a_held_out_row_are_not_trained_on_even_with_overlap_allowed(p
     training, validation = splits_of(project, ROWS * 2, "data.holdout=4", "data.exclude_overlap=false")
     assert len(set(validation)) == len(validation) == 4
     assert len(training) == 392 and not set(training) & set(validation)
+    assert len(splits_of(project, ROWS[:20] * 30)[1]) == 1  # The default is a share of the distinct rows.
 
 
 @pytest.mark.parametrize("order", ["hash", "first"])

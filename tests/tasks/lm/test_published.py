@@ -96,13 +96,16 @@ def test_a_corpus_that_is_scored_or_missing_is_refused(fresh, name, phrase):
 
 
 @pytest.mark.parametrize("rank", [0, 2], ids=["whole", "lora"])
-def test_a_new_run_starts_from_a_runs_export(fresh, rank):
+@pytest.mark.parametrize("source", ["export", "checkpoint"])
+def test_a_new_run_starts_from_a_runs_weights(fresh, rank, source):
     shared = [*SMALL, "data.max_examples=8", "train.steps=2", "train.warmup_steps=0", f"student.lora.rank={rank}"]
     first_scores = fresh("run", *shared, "--json").json["scores"]
 
     new = fresh.root / "new"
-    from_export = [f"student.model={fresh.output / 'model'}", "student.layers=[]", f"output={new}"]
-    scores = fresh("run", *shared, *from_export, "train.lr=1e-12", "--json").json["scores"]
+    start = [f"student.model={fresh.output / 'model'}", "student.layers=[]"]
+    if source == "checkpoint":
+        start = [f"train.start_from={fresh.output}"]
+    scores = fresh("run", *shared, *start, f"output={new}", "train.lr=1e-12", "--json").json["scores"]
     assert scores["val"] == pytest.approx(first_scores["val"], rel=1e-4)
     torch.testing.assert_close(*(load_file(run / "model/model.safetensors") for run in (new, fresh.output)))
     assert json.loads((new / "model/config.json").read_text())["num_hidden_layers"] == 2
