@@ -12,13 +12,16 @@ import torch
 from PIL import Image
 
 from dkd.api import Progress, UserError, atomic_write, log
+from dkd.images.embedded import TableImages
 from dkd.images.extractors import load_extractor
 from dkd.images.names import PHOTOGRAPH_SUFFIXES, ImageNames, image_name
 from dkd.images.photographs import Photographs
 from dkd.images.pixels import open_photograph
 from dkd.images.regions import EXTRACTOR, Regions, RegionSource
+from dkd.images.table_photographs import TablePhotographs
 from dkd.standalone.model import shorten
 from dkd.tasks.vqa.data.questions.column_names import ColumnNames
+from dkd.tasks.vqa.data.questions.layouts import own_images
 from dkd.tasks.vqa.data.questions.reader import Question, compose_accents, read_questions
 from dkd.tasks.vqa.models.base import Outputs
 from dkd.tasks.vqa.models.drawing import attention_of, draw_attention, open_background
@@ -100,12 +103,13 @@ def ask_file(
         export_folder: The export's folder.
         file: The file of questions.
         columns: The file's names for its columns.
-        images: A folder of photographs, or stored regions.
+        images: A folder of photographs, or stored regions. A file that brings its own images needs neither.
         picture_folder: A new folder for a picture of each question's attention, if those are wanted.
         device: Where the student runs.
     """
     export = VqaExport.of(export_folder)
-    questions = _read_complete_questions(file, columns)
+    prefers_ids = not isinstance(images, Path) or images.exists()
+    questions = _read_complete_questions(file, columns, prefers_ids)
     if picture_folder:
         _check_picture_folder(picture_folder)
 
@@ -114,7 +118,8 @@ def ask_file(
     for row, question in enumerate(questions):
         rows_by_image[image_names.key(str(question.image))].append(row)
 
-    source = _checked_region_source(export_folder, export, images, image_names, questions)
+    table_images = own_images(file, columns, prefers_ids=prefers_ids) if isinstance(images, Path) else None
+    source = _checked_region_source(export_folder, export, table_images or images, image_names, questions)
     predictor = VqaPredictor.load(export_folder, device)
     load_regions = source.loader(device)
 
@@ -161,12 +166,12 @@ def _check_picture_folder(folder: Path) -> None:
         raise UserError(f"{folder} is not an empty folder. With a file of questions, --picture names a new one.")
 
 
-def _read_complete_questions(file: Path, columns: ColumnNames) -> list[Question]:
+def _read_complete_questions(file: Path, columns: ColumnNames, prefers_ids: bool) -> list[Question]:
     """Reads a file of questions, and refuses a row with no text or no image.
 
     A translation may leave its image out, and then gets the image of another row with the same id.
     """
-    questions = read_questions(file, columns)
+    questions = read_questions(file, columns, prefers_ids=prefers_ids)
     images_by_id = {question.key: question.image for question in questions if question.image}
 
     complete_questions = []
@@ -220,7 +225,7 @@ def _read_regions(source: RegionSource, image: str, export: VqaExport) -> Region
 def _checked_region_source(
     export_folder: Path,
     export: VqaExport,
-    images: Path | RegionSource,
+    images: Path | TableImages | RegionSource,
     image_names: ImageNames,
     questions: list[Question],
 ) -> RegionSource:
@@ -229,9 +234,13 @@ def _checked_region_source(
     It checks that the source has every question's image, and the kind of features that the student was trained on.
     """
     source: RegionSource
-    if isinstance(images, Path):
+    if isinstance(images, Path | TableImages):
         option = "--images"
-        source = Photographs(images, _extractor_folder(export_folder, export))
+        extractor = _extractor_folder(export_folder, export)
+        if isinstance(images, Path):
+            source = Photographs(images, extractor)
+        else:
+            source = TablePhotographs(images.table.parent, extractor, tables=[images])
         _, available_images = source.check(image_names)
     else:
         option = "--regions"
