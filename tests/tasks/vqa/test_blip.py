@@ -192,7 +192,7 @@ def test_with_blips_own_embeddings_for_its_bridge_the_student_is_the_teacher(fin
 def test_the_bridge_starts_nearer_to_blips_embeddings_for_its_steps(finished_blip):
     words = load_blip(TINY).text_encoder.get_input_embeddings().weight
     errors = []
-    for steps in (0, 150):
+    for steps in (1, 150):
         task = finished_blip.task(f"student.blip.bridge_steps={steps}")
         bridge_column = BridgeColumn(task.recipe, task.data_spec.corpus)
         example = bridge_column.build_examples(finished_blip.student().network.text_encoder.eval())[0]

@@ -83,7 +83,7 @@ def test_the_cache_has_the_stock_models_answers_in_the_lists_spelling_from_one_l
 
     monkeypatch.setattr(transformers.CLIPVisionModel, "forward", recording_forward)
     blip("run", *OVERRIDES).ok()
-    assert len(looks) == 32
+    assert 32 <= len(looks) <= 32 + 12  # Each of the 12 scored images has a wrong image, which may be in another shard.
     (model, processor) = llava
     listed = json.loads((blip.output / "model/answers.json").read_text())
     given = set()
@@ -106,7 +106,9 @@ def test_a_question_may_hold_the_image_token_and_another_chat_template_makes_the
     blip.write_rows("train.en.jsonl", [rows[0] | {"question": "What is <image> for?"}, *rows[1:]])
     blip("cache", *OVERRIDES).ok()
     Path("llava/chat_template.jinja").write_text(f"{TEMPLATE} is")
-    blip("cache", *OVERRIDES).refused("the content of teacher.model has changed")
+    report = blip("cache", *OVERRIDES).ok().err
+    assert "the content of teacher.model has changed" in report
+    assert "reused 0, computed 176" in report
 
 
 def test_a_term_with_no_output_is_refused_before_any_work(blip):

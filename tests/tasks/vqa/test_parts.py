@@ -19,8 +19,8 @@ def counts(project, column_name, split="train"):
 
 
 def modification_times(folder):
-    """Returns the time at which each file in the folder was last written, apart from its locks."""
-    files = [path for path in folder.rglob("*") if path.is_file() and path.name != ".lock"]
+    """Returns the time at which each file in the folder was last written, apart from its hidden locks and notes."""
+    files = [path for path in folder.rglob("*") if path.is_file() and not path.name.startswith(".")]
     return {path: path.stat().st_mtime_ns for path in files}
 
 
@@ -46,7 +46,7 @@ def test_losses_and_students_share_one_cache(cached):
 def test_a_run_is_bound_only_to_the_parts_that_it_reads(cached):
     shutil.rmtree(next(cached.cache.glob("teacher-*")))
     cached.write_rows("train.de.jsonl", cached.rows("train.de.jsonl")[1:])
-    cached("train").refused("text.de is stale", "the questions in de")
+    cached("train").refused("is stale", "the questions in de")
     cached("train", "data.languages=en").refused("There is no cache in", "teacher-")
     cached("train", "data.languages=en", *PLAIN, "train.steps=2").ok()
 

@@ -276,6 +276,23 @@ def test_another_teacher_or_extractor_takes_nothing(fresh, given):
     assert len(given.pairs) == num_pairs
 
 
+def test_a_fine_tuned_teacher_survives_another_test_set_but_not_other_training_answers(fresh, given):
+    case = Case(fresh, [*ENGLISH_ONLY, "teacher.fine_tune=true", "teacher.train.steps=2"])
+    case.cache()
+    num_pairs = len(given.pairs)
+
+    first, *rest = fresh.rows("test.en.jsonl")
+    fresh.write_rows("test.en.jsonl", [first | {"question": "Is this edited?"}, *rest])
+    given.clear()
+    case.cache()
+    assert [text for _, text in given.pairs] == ["Is this edited?"] * 2  # About its own image, and a wrong one.
+
+    case.replace_answer("no", "red", count=8)
+    given.clear()
+    case.cache()
+    assert len(given.pairs) == num_pairs
+
+
 def test_a_pretrained_lxmert_is_checked_once_and_reads_nothing_for_other_gold_answers(fresh, given, monkeypatch):
     checked_names = []
     monkeypatch.setattr(lxmert, "check_accuracy", lambda teacher, records, name, **_: checked_names.append(name))

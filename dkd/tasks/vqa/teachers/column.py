@@ -54,7 +54,7 @@ from dkd.tasks.vqa.teachers.released import ReleasedFormPreprocessor, ReleasedRe
 from dkd.tasks.vqa.teachers.wording import describe_wording_mismatch
 
 # These two estimate a sample's size.
-_JSON_BYTES_PER_QUESTION = 150
+_JSON_BYTES_PER_QUESTION = 400
 _STATES_PER_QUESTION = 14
 
 
