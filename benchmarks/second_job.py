@@ -66,13 +66,23 @@ def time_job(corpus: Corpus, rows: list[Row], folder: Path, overrides: list[str]
     subprocess.run([sys.executable, "-m", "dkd", "fetch", *arguments], cwd=folder, check=True, stdout=sys.stderr)
 
     start_time = time.perf_counter()
+    cpu_seconds_before = _cpu_seconds_of_children()
     command = [sys.executable, "-m", "dkd", "cache", *arguments, "--ranks=1"]
     job = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     seconds = time.perf_counter() - start_time
     print(job.stderr, file=sys.stderr)
     if job.returncode:
         sys.exit("The cache job failed.")
-    return {"seconds": round(seconds, 1), "columns": re.findall(r"\S+ reused [\d,]+, computed [\d,]+", job.stderr)}
+    return {
+        "seconds": round(seconds, 1),
+        "cpu_seconds": round(_cpu_seconds_of_children() - cpu_seconds_before, 1),
+        "columns": re.findall(r"\S+ reused [\d,]+, computed [\d,]+", job.stderr),
+    }
+
+
+def _cpu_seconds_of_children() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def main(
