@@ -1,5 +1,6 @@
 """VQA data sets as they are published: in many files, with their images in the table, and several at once."""
 
+import io
 import json
 import random
 import shutil
@@ -9,6 +10,7 @@ from collections import Counter
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from dkd.cache.joined import JoinedReader, check_cache
 from dkd.io.digests import user_cache_folder
@@ -26,6 +28,7 @@ from tests.tasks.vqa.published import (
     write_parquet,
     write_saved_layout,
 )
+from tests.tasks.vqa.test_reuse import given as given_to_models  # noqa: F401
 
 SHORT = ["train.steps=2", "train.warmup_steps=0"]
 
@@ -83,7 +86,10 @@ def test_blip_distils_from_embedded_images_and_its_predictions_are_scored_from_t
     write_hub_layout(fresh.data, rows, shards=1)
     before = contents(fresh.data)
     project = BlipProject(fresh.root)
-    project("run", *ENGLISH_ONLY, *SHORT).ok()
+    project("cache", *ENGLISH_ONLY).ok()
+    shutil.rmtree(user_cache_folder() / "images")
+    project("train", *ENGLISH_ONLY, *SHORT).ok()
+    assert not (user_cache_folder() / "images").exists()
     assert contents(fresh.data) == before
 
     table = fresh.data / "data/test-00000-of-00001.parquet"
@@ -160,6 +166,27 @@ def test_a_shuffle_changes_no_id_no_holdout_and_no_answer_list(fresh, rows):
         corpus = fresh.task(*ENGLISH_ONLY, "data.holdout=0.01").data_spec.corpus
         results.append((splits_of(fresh), corpus.answers(from_teacher=["Two"] * 99)))
     assert all(result == results[0] for result in results)
+
+
+def test_after_an_edit_of_embedded_rows_blip_is_given_only_what_is_new(fresh, rows, given_to_models):  # noqa: F811
+    project = BlipProject(fresh.root)
+    write_hub_layout(fresh.data, rows)
+    project("cache", *ENGLISH_ONLY).ok()
+
+    random.Random(0).shuffle(rows["train"])
+    shutil.rmtree(fresh.data / "data")
+    write_image_folders(fresh.data, rows)
+    given_to_models.clear()
+    project("cache", *ENGLISH_ONLY).ok()
+    assert given_to_models.photographs == given_to_models.pairs == []
+
+    new_image = io.BytesIO()
+    Image.new("RGB", (48, 48), "purple").save(new_image, "PNG")
+    new_row = rows["train"][0] | {"image": new_image.getvalue(), "question": "What is new?"}
+    write_parquet(fresh.data / "extra.parquet", [new_row])
+    project("cache", *ENGLISH_ONLY, "data.corpora.extra=2").ok()
+    assert len(given_to_models.photographs) == 1
+    assert [text for _, text in given_to_models.pairs] == ["What is new?"]
 
 
 def test_a_growing_corpus_keeps_its_held_out_images(fresh):
