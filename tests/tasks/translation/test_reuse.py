@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from tokenizers import Tokenizer
 
 from dkd.cache.joined import JoinedReader, check_cache
@@ -395,3 +396,14 @@ def test_while_the_bank_stays_the_same_only_new_sentences_search_it(tmp_path, mo
     monkeypatch.setattr(Bank, "search", recording_search)
     project("cache", *overrides, f"cache.dir={project.root / 'other-bank'}").ok()
     assert set(searched) >= set(lines)
+
+
+def test_only_a_new_photograph_goes_to_the_extractor(tmp_path, monkeypatch):
+    monkeypatch.setattr(picture_sample, "SIZES", {"train": 6, "val": 3, "test": 3})
+    project = Pictures(tmp_path / "pictures")
+    picture_sample.write(project.data)
+    project("cache").ok()
+
+    photograph_count = len(list((project.data / "images").iterdir()))
+    Image.new("RGB", (32, 32), (1, 2, 3)).save(project.data / "images/new.png")
+    assert f"reused {photograph_count}, computed 1\n" in project("cache").ok().err
