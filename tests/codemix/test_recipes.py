@@ -47,7 +47,7 @@ def test_one_run_goes_from_english_to_five_set_ups(project, t5):
     assert contents(project.cache) == before
     again = dkd("evaluate", project.output, f"data.root={project.data}", "--json").json
     assert again["scores"]["test"]["by_language"] == scores
-    project("train", *overrides, "translate.beam=2", "output=other").refused("stale", "questions in de was translated")
+    project("train", *overrides, "translate.beam=2", "output=other").refused("questions in de was translated")
 
 
 def test_a_mix_is_made_from_the_given_translations_and_follows_them(project, mbert):
@@ -83,7 +83,7 @@ def test_a_partial_translation_is_completed_and_its_own_questions_are_kept(proje
     assert contents(project.data) == given
 
     project.write("train.de.jsonl", map(json.dumps, own[1:]))
-    project("train", *overrides).refused("stale", "questions in de was translated")
+    project("train", *overrides).refused("questions in de was translated")
     project("train", *overrides, "translate.model=null").refused("data.complete needs a translate.model")
     project("train", *overrides, "data.complete=en-de").refused("data.complete has en-de")
 

@@ -4,6 +4,7 @@ import torch
 from PIL import Image
 
 from dkd.cache.joined import JoinedReader, check_cache
+from dkd.cache.versions import with_fitting_cache_folder
 from dkd.codemix import tagger
 from tests.conftest import Project, downloaded
 
@@ -29,7 +30,7 @@ class Pictures(Project):
 
     def training(self, *overrides):
         """Returns an untrained student, and all the cached training samples."""
-        task = self.task(*overrides)
+        task = with_fitting_cache_folder(self.task(*overrides))
         columns = check_cache(task)
         fields = task.student_spec.training_fields(columns.stored_fields("train"))
         reader = JoinedReader(columns, "train", fields)

@@ -258,8 +258,11 @@ def test_a_changed_caption_rebuilds_the_bank_and_not_the_features_and_ends_the_r
     Path("elsewhere").rename(few.data / "images")
     assert len(bank_of(few).images) < 66 and contents(next(few.cache.glob("images-*"))) == features
     assert few("run", "train.steps=2").code == 2
+
+    student.export(Path("model"))  # The earlier bank is as it was.
+    shutil.copy(bank_of(few).folder / "bank.json", student.bank.folder)
     with pytest.raises(Failure, match="changed during training"):
-        student.export(Path("model"))
+        student.export(Path("other-model"))
 
 
 def test_two_ranks_at_zero_3_build_the_cache_and_learn_as_one_does(few):

@@ -139,7 +139,9 @@ def test_the_embedding_starts_from_the_principal_axes_of_another_models(small):
 def test_the_fingerprint_follows_the_weights_and_not_the_path(small):
     small("cache", LiveTeacher(small).override).ok()
     assert "finished and intact" in small("cache", LiveTeacher(small, name="copy").override).ok().err
-    small("cache", LiveTeacher(small, seed=1).override).refused("the content of teacher.model has changed")
+    log = small("cache", LiveTeacher(small, seed=1).override).ok().err
+    assert "the content of teacher.model has changed" in log
+    assert "source_embeddings: reused 0" in log
 
 
 def test_pickled_weights_load_too(small):

@@ -91,13 +91,14 @@ def test_no_other_student_mix_or_test_set_translates_again(fresh, finished, monk
     assert (config["vocab_size"], config["encoder_layers"], config["decoder_layers"]) == (420, 1, 2)
 
 
-def test_a_teacher_that_has_changed_makes_its_columns_stale(trained):
+def test_a_teacher_that_has_changed_translates_everything_again_into_a_new_version(trained):
     overrides = [*NO_ENCODER, "data.max_pairs=10", f"teacher.translator={trained.output}", "output=student"]
     trained("cache", *overrides).ok()
     before = contents(trained.cache)
     trained("train", "train.steps=90").ok()
-    trained("run", *overrides).refused("the translator")
-    assert contents(trained.cache) == before
+    trained("train", *overrides).refused("stale", "the translator")
+    assert "reused 0, computed 10" in trained("cache", *overrides).ok().err
+    assert before.items() < contents(trained.cache).items()
 
 
 def test_a_direction_that_the_teacher_lacks_is_refused_before_any_work(fresh, t5):

@@ -52,8 +52,6 @@ _BYTES_PER_SAMPLE = 600
 class ImagesColumn(FeaturesColumn):
     """Stores the features of the whole folder, so that it serves every way of retrieving and every test set."""
 
-    remedy = Column.remedy
-
     @property
     def name(self) -> str:  # type: ignore[override]
         names = [self.photographs.folder.name, Path(self.photographs.extractor).name]
@@ -84,7 +82,6 @@ class RetrievedColumn(Column):
     is_reusable = True
     needs_numbers = True
     dtypes = MappingProxyType({"weights": "float32"})
-    remedy = RecordsColumn.remedy
 
     recipe: TranslationRecipe
     data: RetrievalData
