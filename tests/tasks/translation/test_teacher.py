@@ -106,7 +106,7 @@ def test_a_float32_cache_gives_the_same_loss_as_the_live_teacher(small, store):
 def test_a_student_with_larger_tokens_than_the_teachers_gets_the_states_that_line_up(small, store, tolerance):
     teacher = LiveTeacher(small)
     overrides = [teacher.override, "cache.dtype=float32", f"cache.store={store}", "student.vocabulary_size=600"]
-    small("cache", *overrides).ok()
+    assert ("matrix is approximate" in small("cache", *overrides).ok().err) == (store == "matrices")
     task = small.task(*overrides)
     student = task.student_spec.build(check_cache(task).assets)
     samples = samples_of(small)[:20]

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ from dkd.api import (
     Source,
     SplitStats,
     StoredColumn,
+    open_column,
 )
 from dkd.tasks.translation.columns import outputs_name, pairs_name
 from dkd.tasks.translation.data.batch import teacher_array_name, teacher_positions_key, unaligned_key
@@ -31,6 +34,7 @@ from dkd.tasks.translation.teachers.sentence_encoder import SentenceEncoder
 from dkd.tasks.translation.teachers.text_encoder import seeded_settings
 
 _NPY_HEADER_BYTES = 128
+_PAIRS_TO_MEASURE = 1000
 
 
 def nst_sides(recipe: TranslationRecipe) -> list[str]:
@@ -79,16 +83,29 @@ class OutputsColumn(Column):
         cache = self.recipe.cache
         sizes = PairSizes.load(assets[self.pairs_name])
 
-        value_count = 0
+        token_ratio = self._teacher_tokens_per_student_token(assets[self.pairs_name])
+
+        value_count = 0.0
         if cache.store == "embeddings":
-            value_count = sizes.token_count(self.side) * sizes.encoder_width
+            value_count = token_ratio * sizes.token_count(self.side) * sizes.encoder_width
         elif cache.store == "matrices":
             length_counts = sizes.length_counts[self.side]
             # The upper triangle of a matrix, with its diagonal, has length × (length + 1) / 2 values.
             value_count = sum(count * length * (length + 1) // 2 for length, count in length_counts.items())
+            value_count *= token_ratio**2
 
-        estimated_bytes = value_count * np.dtype(cache.dtype).itemsize + sizes.pair_count() * _NPY_HEADER_BYTES
+        estimated_bytes = round(value_count) * np.dtype(cache.dtype).itemsize + sizes.pair_count() * _NPY_HEADER_BYTES
         return {self.recipe.data.train: SplitStats(sizes.pair_count(), members=2, payload_bytes=estimated_bytes)}
+
+    def _teacher_tokens_per_student_token(self, pairs_assets: Path) -> float:
+        """Compares the two tokenizers on the first pairs. The pairs' sizes count the student's tokens."""
+        pairs = open_column(pairs_assets.parent)
+        if not pairs.is_finished:  # A cache of format 1 is being repaired, and has the student's tokens.
+            return 1
+        records = list(islice(pairs.records(self.recipe.data.train), _PAIRS_TO_MEASURE))
+        encoder = SentenceEncoder(self.recipe, pairs_assets, torch.device("cpu"))
+        teacher_ids = encoder.tokenize([record[self.side].strip() for record in records])
+        return sum(map(len, teacher_ids)) / sum(len(record[f"{self.side}_ids"]) for record in records)
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
         encoder = SentenceEncoder(self.recipe, assets[self.pairs_name], device)
@@ -107,6 +124,7 @@ class TextTeacher(ReusingPreprocessor[str, np.ndarray]):
     def __init__(self, encoder: SentenceEncoder, side: str, store: str) -> None:
         self.encoder = encoder
         self.side = side
+        self.store = store
         self.array_name = teacher_array_name(side, store)
 
     def inputs(self, records: Sequence[PairRecord]) -> list[list[str]]:
@@ -129,6 +147,7 @@ class TextTeacher(ReusingPreprocessor[str, np.ndarray]):
             record = {unaligned_key(self.side): sentence.unaligned_positions}
             if sentence.teacher_positions != list(range(len(sentence.teacher_ids))):
                 record[teacher_positions_key(self.side)] = sentence.teacher_positions
+                counts["sentences whose matrix is approximate for this student's tokens"] += self.store == "matrices"
             samples.append(Sample(record, {self.array_name: array}))
         return samples
 
