@@ -9,7 +9,7 @@ import pytest
 import webdataset
 
 from dkd.tasks.translation.teachers.outputs import TextTeacher
-from dkd.tasks.vqa.teachers.column import _TeacherPreprocessor
+from dkd.tasks.vqa.teachers.asking import TeacherPreprocessor
 from tests.conftest import column, contents, dkd
 from tests.formats.test_later_keys import unpack
 
@@ -77,17 +77,18 @@ def test_a_vqa_teacher_is_only_scored_on_a_new_test_set(monkeypatch, name, fine_
         lines = path.read_text().splitlines(keepends=True)
         path.with_name(path.name.replace("test", name)).write_text("".join(lines[:8]))
 
-    images = []
-    process = _TeacherPreprocessor.process
+    teacher_inputs = []
+    compute = TeacherPreprocessor.compute
 
-    def note_images_and_process(preprocessor, records, counts):
-        images.extend(records)
-        return process(preprocessor, records, counts)
+    def note_inputs_and_compute(preprocessor, inputs, counts):
+        teacher_inputs.extend(inputs)
+        return compute(preprocessor, inputs, counts)
 
-    monkeypatch.setattr(_TeacherPreprocessor, "process", note_images_and_process)
+    monkeypatch.setattr(TeacherPreprocessor, "compute", note_inputs_and_compute)
     test = [f"data.test={name}.en.jsonl", f"data.test_translations={name}.{{language}}.jsonl"]
     stderr = dkd("run", *keys, *test, "output=second").ok().err
-    assert len(images) == 2
+    # The new test set is a part of the first. Only its control, which pairs questions with wrong images, is new.
+    assert {teacher_input.has_wrong_image for teacher_input in teacher_inputs} == {True}
     assert (len(re.findall(r"train: \d+ steps", stderr)), "is not trained again" in stderr) == (1, fine_tune)
     assert column(Path("second"), "loss") == column(Path("first"), "loss")
     assert json.loads(Path("second/results.json").read_text())["scores"]["test"]["by_language"]["en"]["questions"] == 8

@@ -11,7 +11,10 @@ from dkd.cache.versions import Placement
 from dkd.runs.folder import RunFolder
 from dkd.tasks.translation.teachers.outputs import TextTeacher
 from tests.conftest import contents, dkd
+from tests.faults.jobs import new_project
 from tests.formats.test_later_keys import unpack
+from tests.formats.write import SWEEP
+from tests.sweeps.files import sweep_arguments
 
 
 def edit(project, name="train.de", last_line="Anders."):
@@ -142,3 +145,61 @@ def test_a_released_single_folder_stays_when_its_training_split_is_edited():
     dkd("run", "run/recipe.yaml", "output=new", "train.start_from=run", "--ranks=1").ok()
     assert RunFolder(Path("new")).cache_folder().parent == Path("cache").resolve()
     assert without_versions(Path("cache")) == before
+
+
+def test_a_fine_tuned_teacher_is_trained_again_only_when_its_own_data_has_changed(tmp_path):
+    project = new_project("vqa", tmp_path)
+    fine_tuning = ["teacher.fine_tune=true", "teacher.train.steps=3"]
+    project("cache", *fine_tuning).ok()
+    first_version = contents(project.cache)
+
+    project.write("train.de.jsonl", project.lines("train.de.jsonl")[1:])
+    stderr = project("cache", *fine_tuning).ok().err
+    assert "is not trained again" in stderr
+    assert "train: 3 steps" not in stderr
+
+    project.write("train.en.jsonl", [line.replace('"red"', '"amber"') for line in project.lines("train.en.jsonl")])
+    assert "train: 3 steps" in project("run", *fine_tuning, "train.steps=1").ok().err
+    assert len(list(project.cache.glob("version-*/teacher-*.run"))) == 2
+    assert without_versions(project.cache) == first_version
+
+
+def test_a_new_version_links_the_shared_folders_and_takes_them_along_when_removed(tmp_path):
+    project = new_project("vqa", tmp_path)
+    generated = Path("made/fr.0123456789ab/train.jsonl")
+    (project.cache / generated).parent.mkdir(parents=True)
+    (project.cache / generated).write_text("{}")
+    project("cache").ok()
+
+    project.write("train.de.jsonl", project.lines("train.de.jsonl")[1:])
+    version = built_folder(project)
+    assert (version / generated).samefile(project.cache / generated)
+    dkd("remove", version).ok()
+    assert not version.exists()
+
+
+def test_after_an_edit_a_sweep_builds_each_of_its_caches_again_and_keeps_the_first(cached):
+    arguments = sweep_arguments(cached, "space.data.max_tokens=[48,40]")
+
+    def submit():
+        return [job["stage"] for job in dkd("submit", *arguments, "--dry-run", "--json").json["jobs"]]
+
+    def build(*recipe_names):
+        for name in recipe_names:
+            dkd("cache", cached.output / "slurm" / name, "--ranks=1").ok()
+
+    assert submit() == ["cache-2", "sweep"]
+    build("recipe-2.yaml")
+    edit(cached)
+    assert submit() == ["cache", "cache-2", "sweep"]
+    build("recipe.yaml", "recipe-2.yaml")
+    assert submit() == ["sweep"]
+    assert len(dkd("inspect", cached.root, "--json").json["caches"]) == 4
+
+
+def test_a_sweep_never_resumes_on_other_data():
+    unpack("sweep")
+    dkd("data", "sample", "corpus").ok()
+    path = Path("corpus/translation/train.de")
+    path.write_text(path.read_text().replace("Hund", "Fuchs"))
+    dkd("sweep", *SWEEP, "data.root=corpus/translation").refused("a sweep on other data", "train.de has changed")

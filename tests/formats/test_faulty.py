@@ -50,6 +50,11 @@ def test_a_faulty_cache_of_chats_is_refused_with_its_cause(name, cause):
     assert contents(Path("caches")) == before
 
 
+def test_a_new_folder_beside_a_faulty_cache_does_not_link_to_its_fault():
+    unpack("chats")
+    assert "dkd 0.2" not in run("run", chats_recipe("spelled"), "cache.dir=caches/new").ok().err
+
+
 def test_chats_whose_earlier_turns_were_rewritten_are_trained_on_with_a_warning():
     unpack("chats")
     assert "as the template writes them later" in run("run", chats_recipe("turns"), *REWRITING).ok().err

@@ -94,6 +94,8 @@ def test_an_earlier_run_is_scored_and_compared_after_an_edit(tmp_path, task):
     scores = dkd("evaluate", project.output, "--out=again", "--json").json["scores"]
     assert scores == json.loads((project.output / "results.json").read_text())["scores"]
     assert dkd("compare", project.output, "--json").json["systems"][0]["scores"]
+    if task == "vqa":  # Only its report reads the cache.
+        dkd("analyze", project.output, "--limit=1").ok()
 
 
 def test_a_changed_setting_is_named_with_the_same_advice(trained):
