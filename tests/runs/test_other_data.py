@@ -11,7 +11,7 @@ import torch
 from dkd.runs.folder import RunFolder
 from dkd.training.rescoring import find_training_cache
 from tests.conftest import column, contents, dkd, flip_byte, saved_weights
-from tests.faults.jobs import new_project
+from tests.faults.jobs import new_project, run
 
 TRAINING_FILES = {"translation": "train.de", "lm": "train.jsonl", "vqa": "train.en.jsonl", "blip": "train.en.jsonl"}
 STAND_STILL = ["train.lr=1e-30", "train.steps=1"]
@@ -37,8 +37,8 @@ def edit_corpus(project, task):
 
 
 def row_labels(path):
-    run = RunFolder(path)
-    return run.task().student_spec.row_labels(find_training_cache(run.task(), run).assets)
+    folder = RunFolder(path)
+    return folder.task().student_spec.row_labels(find_training_cache(folder.task(), folder).assets)
 
 
 @pytest.mark.parametrize("task", TRAINING_FILES)
@@ -120,3 +120,13 @@ def test_a_start_that_cannot_work_is_refused(trained):
         flip_byte(path, -1)
     trained("train", *start).refused("no checkpoint of that run is whole")
     assert not Path("new/run.json").exists()
+
+
+def test_two_ranks_at_zero_3_start_from_the_same_weights_as_one(trained):
+    edit_corpus(trained, "translation")
+    start = [f"train.start_from={trained.output}", *STAND_STILL]
+    trained("run", *start, "output=one").ok()
+    two_ranks = Path("two").resolve()
+    sharded = ["train.zero_stage=3", "train.max_gathered=1000", f"output={two_ranks}"]
+    run("train", trained.arguments(*start, *sharded), ranks=2).ok()
+    torch.testing.assert_close(saved_weights(two_ranks), saved_weights(Path("one")), rtol=0, atol=1e-6)
