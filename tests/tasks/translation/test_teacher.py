@@ -102,24 +102,26 @@ def test_a_float32_cache_gives_the_same_loss_as_the_live_teacher(small, store):
     assert {k: v.item() for k, v in sums.items()} == pytest.approx({k: v.item() for k, v in expected.items()}, rel=1e-5)
 
 
-@pytest.mark.parametrize(("store", "tolerance"), [("embeddings", 1e-5), ("matrices", 0.05)])
-def test_a_student_with_larger_tokens_than_the_teachers_gets_the_states_that_line_up(small, store, tolerance):
+@pytest.mark.parametrize("store", ["embeddings", "matrices"])
+def test_a_student_with_larger_tokens_than_the_teachers_gets_the_states_that_line_up(small, store):
     teacher = LiveTeacher(small)
     overrides = [teacher.override, "cache.dtype=float32", f"cache.store={store}", "student.vocabulary_size=600"]
-    assert ("matrix is approximate" in small("cache", *overrides).ok().err) == (store == "matrices")
+    small("cache", *overrides).ok()
     task = small.task(*overrides)
     student = task.student_spec.build(check_cache(task).assets)
     samples = samples_of(small)[:20]
-    assert sum("source_teacher_positions" in sample.record for sample in samples) > 10
 
     expected = 0
+    merged_count = 0
     for sample in samples:
         text = sample.record["source"]
         encoding = student.vocabulary.tokenizer.encode(text)
         alignment = align(encoding, teacher.tokenizer.encode(text))
+        merged_count += len(alignment) < len(teacher.tokenizer.encode(text))
         states = student.translator.model.encoder(torch.tensor([encoding.ids])).last_hidden_state[0]
         expected += papers_nst(states[list(alignment)], teacher.token_states(text)[list(alignment.values())]).item()
-    assert student(student.collator()(samples))["nst"].item() == pytest.approx(expected, rel=tolerance)
+    assert merged_count > 10
+    assert student(student.collator()(samples))["nst"].item() == pytest.approx(expected, rel=1e-5)
 
 
 def test_the_embedding_starts_from_the_principal_axes_of_another_models(small):

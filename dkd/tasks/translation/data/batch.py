@@ -1,9 +1,7 @@
 """Collates cached sentence pairs into the packed tensors that the student trains on."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -212,39 +210,7 @@ class PairCollator(PaddingCollator):
         """Returns the part of the teacher's array that is about the tokens that line up with one of the student's."""
         array = sample.arrays[teacher_array_name(side, self.store)]
         positions = sample.record.get(teacher_positions_key(side))
-        if positions is None:
-            return array
-        if self.store == "matrices":
-            return _submatrix(array, positions)
-        return array.take(positions, axis=0)
-
-
-def _submatrix(triangle: np.ndarray, positions: list[int]) -> np.ndarray:
-    """Returns the selectivity matrix of some of a sentence's tokens. Both matrices are flattened upper triangles.
-
-    In a selectivity matrix, each neuron has unit length over the tokens, which makes the trace 1. With fewer tokens,
-    each neuron would need a factor of its own. Only their common factor can be found from the matrix.
-    """
-    length = math.isqrt(2 * len(triangle))  # The triangle has length × (length + 1) / 2 values.
-    kept_positions = np.array(positions, np.int64)
-    matrix = triangle[_triangle_indices(length)[kept_positions[:, None], kept_positions]].astype(np.float32)
-    matrix /= matrix.trace()
-    return matrix[_upper_triangle(len(positions))].astype(triangle.dtype)
-
-
-@cache
-def _upper_triangle(length: int) -> tuple[np.ndarray, ...]:
-    return np.triu_indices(length)
-
-
-@cache
-def _triangle_indices(length: int) -> np.ndarray:
-    """Returns the index of each cell of a symmetric matrix in its flattened upper triangle: [length, length]."""
-    rows, columns = _upper_triangle(length)
-    indices = np.empty((length, length), np.int32)
-    indices[rows, columns] = np.arange(len(rows))
-    indices[columns, rows] = np.arange(len(rows))
-    return indices
+        return array if positions is None else array.take(positions, axis=0)
 
 
 def _split_shape(shape: tuple[int, ...]) -> list[PackedSize]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -73,7 +73,7 @@ class OutputsColumn(Column):
         """Returns what shapes a sentence's output. The side is no part of it, nor is the student."""
         name = str(self.recipe.teacher.model)
         teacher = seeded_settings(self.recipe) if name == SEEDED else Model(name).source(required=True).digest
-        return ["a text encoder's outputs for all its tokens", teacher, self.settings()]
+        return ["a text encoder's outputs", teacher, self.settings()]
 
     def earlier_outputs(self, stored: StoredColumn, device: torch.device) -> EarlierOutputs | None:
         return released.AlignedOutputs.of(stored, self.recipe, device)
@@ -83,16 +83,14 @@ class OutputsColumn(Column):
         cache = self.recipe.cache
         sizes = PairSizes.load(assets[self.pairs_name])
 
-        token_ratio = self._teacher_tokens_per_student_token(assets[self.pairs_name])
-
         value_count = 0.0
         if cache.store == "embeddings":
+            token_ratio = self._teacher_tokens_per_student_token(assets[self.pairs_name])
             value_count = token_ratio * sizes.token_count(self.side) * sizes.encoder_width
         elif cache.store == "matrices":
             length_counts = sizes.length_counts[self.side]
             # The upper triangle of a matrix, with its diagonal, has length × (length + 1) / 2 values.
             value_count = sum(count * length * (length + 1) // 2 for length, count in length_counts.items())
-            value_count *= token_ratio**2
 
         estimated_bytes = round(value_count) * np.dtype(cache.dtype).itemsize + sizes.pair_count() * _NPY_HEADER_BYTES
         return {self.recipe.data.train: SplitStats(sizes.pair_count(), members=2, payload_bytes=estimated_bytes)}
@@ -114,43 +112,62 @@ class OutputsColumn(Column):
         return TextTeacher(encoder, self.side, self.recipe.cache.store)
 
 
-class TextTeacher(ReusingPreprocessor[str, np.ndarray]):
-    """Runs the text encoder on one side of each pair.
+class _Sentence(NamedTuple):
+    text: str
+    positions: list[int] | None = None
+    """The teacher's tokens that the output is to cover, if not all."""
 
-    The teacher reads a sentence with its own tokenizer, and the array covers all its tokens, so it serves any student.
-    The record says which of them line up with this student's.
+
+class TextTeacher(ReusingPreprocessor[_Sentence, np.ndarray]):
+    """Runs the text encoder on one side of each pair. It reads a sentence with its own tokenizer.
+
+    Embeddings cover all the teacher's tokens, so they serve any student, and the record says which line up with this
+    student's. A matrix is normalized over its tokens, so that of fewer tokens cannot be cut out of it. It covers just
+    the tokens that line up, and is computed again for a student whose tokens line up otherwise.
     """
 
     def __init__(self, encoder: SentenceEncoder, side: str, store: str) -> None:
         self.encoder = encoder
         self.side = side
-        self.store = store
+        self.stores_matrices = store == "matrices"
         self.array_name = teacher_array_name(side, store)
 
-    def inputs(self, records: Sequence[PairRecord]) -> list[list[str]]:
-        return [[record[self.side].strip()] for record in records]
+    def inputs(self, records: Sequence[PairRecord]) -> list[list[_Sentence]]:
+        texts = self._texts(records)
+        if not self.stores_matrices:
+            return [[_Sentence(text)] for text in texts]
+        return [
+            [_Sentence(text, None if aligned.is_whole else aligned.teacher_positions)]
+            for text, aligned in zip(texts, self.encoder.align(texts, Counter()), strict=True)
+        ]
 
-    def key(self, teacher_input: str) -> object:
-        return self.encoder.key(teacher_input)
+    def key(self, teacher_input: _Sentence) -> object:
+        return self.encoder.key(teacher_input.text, teacher_input.positions)
 
-    def compute(self, inputs: Sequence[str], counts: Counter[str]) -> list[np.ndarray]:
-        sentences = self.encoder.tokenize(inputs)
-        return self.encoder.encode(sentences, positions=[range(len(token_ids)) for token_ids in sentences])
+    def compute(self, inputs: Sequence[_Sentence], counts: Counter[str]) -> list[np.ndarray]:
+        token_ids = self.encoder.tokenize([sentence.text for sentence in inputs])
+        positions = [
+            range(len(sentence_ids)) if sentence.positions is None else sentence.positions
+            for sentence, sentence_ids in zip(inputs, token_ids, strict=True)
+        ]
+        return self.encoder.encode(token_ids, positions)
 
     def samples(
         self, records: Sequence[PairRecord], outputs: Sequence[Sequence[np.ndarray]], counts: Counter[str]
     ) -> list[Sample | None]:
-        sentences = self.encoder.align([text for (text,) in self.inputs(records)], counts)
+        sentences = self.encoder.align(self._texts(records), counts)
 
         samples: list[Sample | None] = []
         for sentence, (array,) in zip(sentences, outputs, strict=True):
             record = {unaligned_key(self.side): sentence.unaligned_positions}
-            if sentence.teacher_positions != list(range(len(sentence.teacher_ids))):
+            if not sentence.is_whole and not self.stores_matrices:
                 record[teacher_positions_key(self.side)] = sentence.teacher_positions
-                counts["sentences whose matrix is approximate for this student's tokens"] += self.store == "matrices"
             samples.append(Sample(record, {self.array_name: array}))
         return samples
 
     def outputs(self, sample: Sample) -> list[np.ndarray]:
         """Returns the sample's one array, which may be named after the other side."""
         return list(sample.arrays.values())
+
+    def _texts(self, records: Sequence[PairRecord]) -> list[str]:
+        return [record[self.side].strip() for record in records]

@@ -128,7 +128,7 @@ class AlignedTextTeacher(Preprocessor):
 
 @dataclass(frozen=True)
 class AlignedOutputs(EarlierOutputs):
-    """Reads the text encoder's outputs for the sentences in which the student kept every token of the teacher's."""
+    """Reads the text encoder's matrices, and its embeddings of the sentences in which the student kept every token."""
 
     stored: StoredColumn
     encoder: SentenceEncoder
@@ -166,6 +166,10 @@ class AlignedOutputs(EarlierOutputs):
         text = record[side].strip()
         (teacher_ids,) = self.encoder.tokenize([text])
         student_ids = record[f"{side}_ids"]
+
+        if unaligned_key(side) in record and self.encoder.recipe.cache.store == "matrices":
+            (aligned,) = self.encoder.align([text], Counter())
+            return self.encoder.key(text, None if aligned.is_whole else aligned.teacher_positions)
 
         if unaligned_key(side) in record:
             is_whole = len(student_ids) - len(record[unaligned_key(side)]) == len(teacher_ids)

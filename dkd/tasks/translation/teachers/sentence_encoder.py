@@ -28,6 +28,11 @@ class AlignedSentence(NamedTuple):
     unaligned_positions: list[int]
     """The student's positions that line up with none."""
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether each of the teacher's tokens lines up with one of the student's."""
+        return self.teacher_positions == list(range(len(self.teacher_ids)))
+
 
 class SentenceEncoder:
     """The text encoder with its tokenizer. Its weights are loaded only when it first encodes a sentence."""
@@ -38,9 +43,9 @@ class SentenceEncoder:
         self.assets = assets
         self.device = device
 
-    def key(self, text: str) -> object:
-        """Returns what a sentence's output is known by, besides the column's `teacher_identity`."""
-        return [self._seeded_tokenizer_digest, text]
+    def key(self, text: str, positions: list[int] | None = None) -> object:
+        """Returns what the output for a sentence's `positions` is known by. None stands for all its tokens."""
+        return [self._seeded_tokenizer_digest, text, positions]
 
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts)]
