@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from dkd.cache import notes, placing
+from dkd.cache import linking, notes
 from dkd.cache.build import build_columns
 from dkd.cache.faults import refuse_faulty_columns
 from dkd.cache.fingerprint import StaleCache
@@ -198,8 +198,8 @@ class _Pipeline:
 
         if Stage.DATA in stages or Stage.CACHE in stages:
             if task.recipe.cache.reuse:
-                ranks.on_main(lambda: placing.link_single_folder(task))
-                ranks.on_main(lambda: placing.link_shared_folders(task))
+                ranks.on_main(lambda: linking.link_single_folder(task))
+                ranks.on_main(lambda: linking.link_shared_folders(task))
             task.data_spec.generate(Workers(ranks))
             ranks.on_main(lambda: notes.note_shared_folders(folder, task.teacher_spec.shared_folders))
 

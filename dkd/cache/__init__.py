@@ -5,7 +5,7 @@
 - Finding a cache: `layout` and `versions` choose a recipe's folder and version, `changes` says how a version differs
   from the present data, and `neighbours` lists the caches near it.
 - Reusing: `earlier` finds the nearby columns of the same teacher, `keys` matches inputs with theirs, and `reuse` takes
-  their outputs. `placing` links whole columns.
+  their outputs. `linking` links whole columns.
 - Building: `build` is the job, `processing` runs a column over its records, and `writer` and `shard` write the files.
 - Reading: `reader` reads one column and `joined` several, from a folder, a `remote` URL or a `staging` copy. `stored`
   is a task's view of a column, and `inspection` and `examples` serve `dkd inspect`.

@@ -19,7 +19,7 @@ from dkd.cache.fingerprint import StaleCache, fingerprint_inputs, refuse_stale
 from dkd.cache.format import ASSETS, REVISION, STARTED, FingerprintInputs, Manifest, Shard, read_manifest, stored_inputs
 from dkd.cache.inspection import is_intact, summarize
 from dkd.cache.joined import CacheColumns
-from dkd.cache.placing import link_from_a_neighbour
+from dkd.cache.linking import link_from_a_neighbour
 from dkd.cache.processing import evenly_spaced_records, plan_shards, process_shard, read_shards
 from dkd.cache.reuse import Reuse
 from dkd.cache.writer import ColumnWriter, ShardSpec
