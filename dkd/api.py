@@ -79,7 +79,7 @@ if TYPE_CHECKING:
     from dkd.sdk.method.hooks import Metric, Tensors
     from dkd.sdk.method.method import Method
     from dkd.sdk.method.recipe import Data, Recipe, Student, Teacher
-    from dkd.sdk.metrics import AnalyzedRun, MetricsSpec, Significance, Statistics
+    from dkd.sdk.metrics import AnalyzedRun, MetricsSpec, Significance, Statistics, TableScore
     from dkd.sdk.models.exports import Export, resolve_model
     from dkd.sdk.models.hub import Model, NotDownloaded, digest_of_models, digests_across_releases
     from dkd.sdk.models.initialization import fixed_seed, init_embedding
@@ -101,6 +101,7 @@ if TYPE_CHECKING:
     from dkd.sdk.nn.precision import DTYPES, choose_precision, token_count_multiple
     from dkd.sdk.nn.sizes import LayerStack
     from dkd.sdk.reuse import ReusingPreprocessor
+    from dkd.sdk.scored_models import ModelInfo, ScoredTeacher, UnscoredTeacher
     from dkd.sdk.stored_column import Fault, StoredColumn
     from dkd.sdk.student import (
         ByExamples,
@@ -182,6 +183,11 @@ __all__ = [  # noqa: RUF022
     "Statistics",
     "Significance",
     "AnalyzedRun",
+    # The table that ends a run.
+    "ScoredTeacher",
+    "UnscoredTeacher",
+    "ModelInfo",
+    "TableScore",
     # Recipe keys.
     "BaseData",
     "CorpusData",

@@ -42,6 +42,7 @@ RESULTS = "results.json"
 SWEEP = "sweep.json"
 CHECKPOINTS = "checkpoints"
 PREDICTIONS = "predictions"
+TEACHER_PREDICTIONS = f"{PREDICTIONS}/teacher"
 REFERENCES = "references"
 SAMPLES = "samples"
 ANALYSIS = "analysis"
@@ -384,6 +385,15 @@ class RunFolder:
     def references(self, split: str) -> list[Record] | None:
         """Returns the records that `write_references` kept for a split, or None if it kept none."""
         path = self.path / REFERENCES / f"{split}.json.gz"
+        return json.loads(read_text(path)) if path.exists() else None
+
+    def write_teacher_rows(self, split: str, rows: Sequence[int]) -> None:
+        """Notes that the teacher's predictions cover only these records of a split."""
+        write_text_atomically(self.path / TEACHER_PREDICTIONS / f"{split}.rows.json", json.dumps(list(rows)) + "\n")
+
+    def teacher_rows(self, split: str) -> list[int] | None:
+        """Returns the positions of the records that the teacher's predictions are for, or None if that is all."""
+        path = self.path / TEACHER_PREDICTIONS / f"{split}.rows.json"
         return json.loads(read_text(path)) if path.exists() else None
 
     def write_results(self, results: dict[str, Any]) -> None:

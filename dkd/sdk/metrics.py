@@ -44,6 +44,19 @@ class Statistics:
         return float(self.reduce(self.rows))
 
 
+@dataclass(frozen=True)
+class TableScore:
+    """A score in the table that ends a run."""
+
+    statistics: Statistics
+    higher_is_better: bool = True
+    correct: int | None = None
+    """The number of right answers, if the score is their percentage. A small split then shows as "2 of 3".
+
+    It need not be given if the statistics are a single 0 or 1 for each example.
+    """
+
+
 class Significance(NamedTuple):
     """The 95% interval and the p-value of a difference between two scores."""
 
@@ -100,6 +113,29 @@ class MetricsSpec(ABC):
     def sign(self, name: str | None = None) -> int:
         """Returns 1 if a higher score is better, and -1 otherwise. The default is the `chosen` score."""
         return 1 if self.higher_is_better()[name or self.chosen] else -1
+
+    def table_scores(self, records: Sequence[Record], predictions: Sequence[Any]) -> dict[str, TableScore]:
+        """Returns the few scores of the table that ends a run, under the names that it prints, such as "BLEU".
+
+        The summary line uses the first one that the teacher has too. The teacher's row leaves out those that are
+        measured against a `Statistics.teacher`. By default they are all the `statistics`, with the `chosen` one first.
+        """
+        statistics = self.statistics(records, predictions)
+        directions = self.higher_is_better()
+        names = sorted(statistics, key=lambda name: name != self.chosen)
+        # A score that has no direction of its own, such as one language's, is taken to have the chosen score's.
+        return {name: TableScore(statistics[name], directions.get(name, self.sign() > 0)) for name in names}
+
+    def count_examples(self, records: Sequence[Record]) -> int:
+        """Returns the number of examples in these records. Override it if a record may hold several."""
+        return len(records)
+
+    def teacher_references(self, records: Sequence[Record], teacher_predictions: Sequence[Any]) -> list[Record] | None:
+        """Returns copies of records that have no gold answers, with the teacher's predictions as their answers.
+
+        It returns None for records that have gold answers, as it does by default.
+        """
+        return None
 
     def depends_on(self, name: str) -> list[str]:
         """Returns the recipe keys that decide what a score is measured against, such as the teacher's name.

@@ -21,6 +21,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 import torch
 
+from dkd.errors import UserError
 from dkd.io.digests import Source
 from dkd.sdk.batching.shapes import Shape, Shapes
 from dkd.sdk.curriculum import Curriculum
@@ -81,7 +82,10 @@ class ParameterCount(NamedTuple):
 
 
 class Predictor(Protocol):
-    """Makes the predictions that a task's metrics score."""
+    """Makes the predictions that a task's metrics score.
+
+    It may have an attribute `info`, a `ModelInfo`, for the table that ends a run. It is timed for that table too.
+    """
 
     def predict(self, records: Sequence[Record], counts: Counter[str]) -> list[Any]:
         """Returns one prediction for each record, in order.
@@ -221,6 +225,15 @@ class StudentSpec(Curriculum):
         Move the model to the device with `api.place`, which also handles a model that is too large for it.
         """
 
+    def load_any(self, name: str, device: torch.device) -> Predictor:
+        """Loads a model that `dkd evaluate` or `dkd compare` is given: a hub name, or the path of a folder or a file.
+
+        By default it takes only what `load_export` does. Raise a `UserError` for a model that cannot do the task.
+        """
+        if not Path(name).is_dir():
+            raise UserError(f"{name} is not a folder, and this task scores only its own exports.")
+        return self.load_export(Path(name), device)
+
     # The loss
 
     def counts(self, lengths: np.ndarray, examples: int) -> dict[str, int]:
@@ -254,6 +267,13 @@ class StudentSpec(Curriculum):
     def models(self) -> list[hub.Model]:
         """Returns the pretrained models that `build` loads, so that `dkd fetch` downloads them."""
         return []
+
+    def pretrained_name(self) -> str | None:
+        """Returns the name of the pretrained model that the student starts from, or None if it starts at random.
+
+        With a name, the table that ends a run also scores the student as `build` returns it.
+        """
+        return None
 
     def sources(self) -> dict[str, Source]:
         """Returns the files and models that the student starts from, by name. By default they are its `models`.

@@ -34,6 +34,7 @@ from dkd.sdk.column_options import ColumnOptions
 from dkd.sdk.data import DataSpec, Record
 from dkd.sdk.history import CacheHistory, ColumnHistory
 from dkd.sdk.models.hub import Model
+from dkd.sdk.scored_models import ScoredTeacher, UnscoredTeacher
 from dkd.sdk.stored_column import Fault, StoredColumn
 
 Assets = Mapping[str, Path]
@@ -271,6 +272,10 @@ class TeacherSpec(CacheHistory, ABC):
         It is called with None once the models are downloaded. If any columns are `in_data_stage`, it is called again
         once they are built, with their assets.
         """
+
+    def scored_teacher(self) -> ScoredTeacher | UnscoredTeacher | None:
+        """Returns the teacher for the table that ends a run, or None if the recipe learns from no teacher."""
+        return None
 
     def training_recipe(self) -> Recipe | None:
         """Returns the recipe that trains the teacher, or None if the teacher is not trained or fine-tuned.

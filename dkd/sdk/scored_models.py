@@ -1,0 +1,110 @@
+"""What a task says about the models in the table that ends a run: its teacher, and each model's size and runtime."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from dkd.io.digests import Source
+from dkd.sdk.data import Record
+from dkd.sdk.models import hub
+
+if TYPE_CHECKING:
+    from dkd.sdk.student import Predictor
+    from dkd.sdk.teacher import Assets, Fields
+
+_PRECISION_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+_WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".onnx", ".bin", ".pt", ".pth", ".npz")
+"""The endings of files of weights, in the order in which they count where a folder has several formats."""
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """A model's size, and what runs it. Give a `Predictor` one as its attribute `info`. None stands for unknown."""
+
+    parameters: int | None = None
+    bytes: int | None = None
+    """The size of the model's weights on disk."""
+    runtime: str | None = None
+    """The library that runs the model, with its precision, such as "PyTorch fp32" or "CTranslate2 int8"."""
+
+    @classmethod
+    def of(cls, network: torch.nn.Module, name: str | Path | None = None) -> "ModelInfo":
+        """Describes a PyTorch model that was loaded from `name`, which is a hub name or a folder."""
+        elements_by_dtype: dict[torch.dtype, int] = {}
+        for parameter in network.parameters():
+            elements_by_dtype[parameter.dtype] = elements_by_dtype.get(parameter.dtype, 0) + parameter.numel()
+
+        runtime = "PyTorch"
+        if elements_by_dtype:
+            dtype = max(elements_by_dtype, key=elements_by_dtype.__getitem__)
+            runtime += " " + _PRECISION_NAMES.get(dtype, str(dtype).removeprefix("torch."))
+        return cls(sum(elements_by_dtype.values()), cls.bytes_on_disk(name) if name else None, runtime)
+
+    @staticmethod
+    def bytes_on_disk(name: str | Path) -> int | None:
+        """Returns the size of the weights of a hub model, a folder or a file. Copies in other formats do not count."""
+        path = Path(name)
+        if path.is_file():
+            return path.stat().st_size
+        if not path.is_dir():
+            try:
+                path = hub.Model(str(name), needs_tokenizer=False).locate()
+            except hub.NotDownloaded:
+                return None
+
+        # Subfolders count only if the folder itself has no weights, since they often hold converted copies.
+        for find in (path.glob, path.rglob):
+            for suffix in _WEIGHT_SUFFIXES:
+                sizes = [file.stat().st_size for file in find(f"*{suffix}")]
+                if sizes:
+                    return sum(sizes)
+        return None
+
+
+class ScoredTeacher(ABC):
+    """A teacher that can do the student's task, so that the task's metrics can score it.
+
+    The cache job stores its predictions for the scored splits in columns of their own, and times it. The predictions
+    have the form of the student's, and must come back from JSON unchanged. Making one must read no file.
+    """
+
+    name: str
+    """The teacher's name in the table."""
+    max_records: int | None = None
+    """A bound on the records that it predicts in one split, for a costly teacher. `cache.teacher_records` is another."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """Returns the recipe keys that shape a prediction, such as the beam's width, with their values."""
+
+    @abstractmethod
+    def sources(self, *, required: bool) -> dict[str, Source]:
+        """Returns the teacher's models and files, as `Column.sources` does."""
+
+    @abstractmethod
+    def load(self, assets: "Assets", device: torch.device) -> "Predictor":
+        """Loads the teacher. Its predictor is timed, so it must really run the teacher on every record."""
+
+    def fields(self, split: str) -> "Fields | None":
+        """Returns the columns and arrays of the records that it reads. None gives the student's `evaluation_fields`."""
+        return None
+
+    def key(self, record: Record) -> object:
+        """Returns the part of a record that decides its prediction. Records with equal keys are predicted once."""
+        return record
+
+    def stored_prediction(self, record: Record) -> Any:
+        """Returns the teacher's prediction if the record's `fields` hold it already, and otherwise None."""
+        return None
+
+
+@dataclass(frozen=True)
+class UnscoredTeacher:
+    """A teacher that cannot do the student's task, such as a text encoder that teaches a translator."""
+
+    name: str
+    reason: str
+    """A whole sentence for the table, such as "It is a text encoder, which cannot translate."."""
