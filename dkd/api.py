@@ -79,7 +79,7 @@ if TYPE_CHECKING:
     from dkd.sdk.method.hooks import Metric, Tensors
     from dkd.sdk.method.method import Method
     from dkd.sdk.method.recipe import Data, Recipe, Student, Teacher
-    from dkd.sdk.metrics import AnalyzedRun, MetricsSpec, Significance, Statistics, TableScore
+    from dkd.sdk.metrics import AnalyzedRun, Disagreement, MetricsSpec, Significance, Statistics, TableScore
     from dkd.sdk.models.exports import Export, resolve_model
     from dkd.sdk.models.hub import Model, NotDownloaded, digest_of_models, digests_across_releases
     from dkd.sdk.models.initialization import fixed_seed, init_embedding
@@ -183,6 +183,7 @@ __all__ = [  # noqa: RUF022
     "Statistics",
     "Significance",
     "AnalyzedRun",
+    "Disagreement",
     # The table that ends a run.
     "ScoredTeacher",
     "UnscoredTeacher",

@@ -1,10 +1,12 @@
 """Turns the results that several commands print into text."""
 
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dkd.commands.output import format_scores
+from dkd.reporting.tables import one_line
 
 if TYPE_CHECKING:
     from dkd.config.recipe import Tracking
@@ -12,15 +14,28 @@ if TYPE_CHECKING:
 _SAMPLES_SHOWN = 3
 
 
-def evaluation_lines(results: dict[str, Any]) -> list[str]:
-    """Returns the lines that show a few of a student's predictions, and then its scores on each split."""
+def evaluation_lines(results: dict[str, Any], whereabouts: Sequence[str] = ()) -> list[str]:
+    """Returns a few of a student's predictions, its scores on each split, and last the table with its teacher.
+
+    `whereabouts` are lines that say where the results are kept. They come before the table.
+    """
+    # These import pydantic, which `dkd --help` does without.
+    from dkd.runs.verdict import Verdict
+    from dkd.runs.verdict_display import small_split_scores, verdict_text
+
+    verdict = Verdict.of(results)
     lines = []
     for sample in results["samples"][:_SAMPLES_SHOWN]:
-        lines += [f"{field:>10}  {text}" for field, text in sample.items()]
+        lines += [f"{field:>10}  {one_line(str(text))}" for field, text in sample.items()]
         lines.append("")
 
     split_width = max(len(split) for split in results["scores"])
     for split, scores in results["scores"].items():
+        counts = small_split_scores(verdict, split)
+        if counts:
+            lines.append(_scores_line(split.ljust(split_width), counts))
+            continue
+
         overall_scores = {name: value for name, value in scores.items() if not isinstance(value, dict)}
         lines.append(_scores_line(split.ljust(split_width), overall_scores))
 
@@ -30,6 +45,11 @@ def evaluation_lines(results: dict[str, Any]) -> list[str]:
             name_width = max((len(name) for name in breakdown), default=0)
             for name, group_scores in breakdown.items():
                 lines.append(_scores_line(f"  {name.ljust(name_width)}", group_scores))
+
+    if whereabouts:
+        lines += ["", *whereabouts]
+    if verdict:
+        lines += ["", verdict_text(verdict)]
     return lines
 
 

@@ -106,10 +106,8 @@ def _format_stage_result(stage: Stage, task: "Task[Any]", result: dict[str, Any]
         return format_cache_summary(result)
 
     recipe = trained_task.recipe
-    lines = [
-        *evaluation_lines(result),
-        "",
+    whereabouts = [
         f"The model of step {result['best_step']:,} is in {recipe.output / MODEL}",
         *tracking_lines(recipe.tracking, recipe.output),
     ]
-    return "\n".join(lines)
+    return "\n".join(evaluation_lines(result, whereabouts))

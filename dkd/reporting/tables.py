@@ -6,9 +6,10 @@ import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Self
 
-from rich.cells import cell_len
+from rich.cells import cell_len, chop_cells
 
 _LATEX_ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -25,6 +26,9 @@ _LATEX_ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
 _MARKDOWN_SPECIAL_CHARACTER = re.compile(r"[\\`*_\[\]<>|&$~]")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _SPREADSHEET_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_UNBROKEN_PIECE = re.compile(r"(?:\([^()]{1,20}\)\S*|[^ ]+?(?:/|(?<=\w)-(?=\w)|(?= )|$)| ) *")
+"""What `wrap` keeps on one line: a short remark in brackets, or a word up to a slash or a hyphen in it."""
+_COLUMN_GAP = "  "
 
 Cell = str | float | None
 """The content of a table's cell. A float is shown with two decimals, and None as an empty cell."""
@@ -52,20 +56,25 @@ class Table:
         rows = [[row[index] for index in indices] for row in self.rows]
         return replace(self, header=header, rows=rows)
 
-    def text(self) -> str:
-        """Returns the table for a terminal. Padding goes by `cell_len`, since some characters are twice as wide."""
-        rows = self._formatted_rows()
-        widths = [max(cell_len(cell) for cell in column) for column in zip(*rows, strict=True)]
-        numeric_columns = self._numeric_columns()
+    def text(self, max_width: int | None = None, *, has_rules: bool = False) -> str:
+        """Returns the table for a terminal. Padding goes by `cell_len`, since some characters are twice as wide.
 
-        lines = []
+        With a `max_width`, the widest columns give way, and their cells take several lines. `has_rules` draws a line
+        under the header and under the last row.
+        """
+        header, *rows = self._formatted_rows()
+        widths = [max(cell_len(cell) for cell in column) for column in zip(header, *rows, strict=True)]
+        gaps_width = len(_COLUMN_GAP) * (len(widths) - 1)
+        # A column stays two wide, which any character fits in.
+        while max_width and sum(widths) + gaps_width > max_width and max(widths) > 2:
+            widths[widths.index(max(widths))] -= 1
+
+        numeric_columns = self._numeric_columns()
+        rule = ["-" * (sum(widths) + gaps_width)] if has_rules else []
+        lines = _text_lines(header, widths, numeric_columns) + rule
         for row in rows:
-            cells = []
-            for cell, width, is_numeric in zip(row, widths, numeric_columns, strict=True):
-                padding = " " * (width - cell_len(cell))
-                cells.append(padding + cell if is_numeric else cell + padding)
-            lines.append("  ".join(cells).rstrip())
-        return "\n".join(lines)
+            lines += _text_lines(row, widths, numeric_columns)
+        return "\n".join(lines + rule)
 
     def markdown(self) -> str:
         """Returns the table in GitHub's Markdown."""
@@ -111,12 +120,50 @@ class Table:
         return [[_format_cell(cell) for cell in row] for row in (self.header, *self.rows)]
 
 
+def _text_lines(row: Sequence[str], widths: Sequence[int], numeric_columns: Sequence[bool]) -> list[str]:
+    """Returns a row for a terminal. It takes several lines if a cell is wider than its column."""
+    wrapped_cells = [wrap(cell, width) for cell, width in zip(row, widths, strict=True)]
+    lines = []
+    for parts in zip_longest(*wrapped_cells, fillvalue=""):
+        cells = []
+        for part, width, is_numeric in zip(parts, widths, numeric_columns, strict=True):
+            padding = " " * (width - cell_len(part))
+            cells.append(padding + part if is_numeric else part + padding)
+        lines.append(_COLUMN_GAP.join(cells).rstrip())
+    return lines
+
+
+def wrap(text: str, width: int) -> list[str]:
+    """Breaks text into lines that fit in `width` columns of a terminal. There is always at least one line.
+
+    Unlike `textwrap`, it knows wide characters, keeps an interval whole, and breaks a model's name after its slash.
+    """
+    text = one_line(text)
+    if cell_len(text) <= width:
+        return [text]
+
+    lines = [""]
+    for piece in _UNBROKEN_PIECE.findall(text):
+        word = piece.rstrip(" ")
+        for part in chop_cells(word, width):
+            if lines[-1] and cell_len(lines[-1] + part) > width:
+                lines.append("")
+            lines[-1] += part
+        lines[-1] += piece.removeprefix(word)
+    return [line.rstrip(" ") for line in lines]
+
+
+def one_line(text: str) -> str:
+    """Replaces line breaks and other control characters with spaces, so that a terminal acts on none of them."""
+    return _CONTROL_CHARACTER.sub(" ", text)
+
+
 def _format_cell(cell: Cell) -> str:
     if cell is None:
         return ""
     if isinstance(cell, float):
         return f"{cell:.2f}"
-    return _CONTROL_CHARACTER.sub(" ", str(cell))
+    return one_line(str(cell))
 
 
 def escape_formula(cell: object) -> object:

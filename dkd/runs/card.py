@@ -1,11 +1,13 @@
-"""Writes the model card of an export: what it was made from, its scores, its licences, and how to load it."""
+"""Writes the model card of an export: its scores beside its teacher's, what it was made from, and how to load it."""
 
 from pathlib import Path
 from typing import Any
 
 from dkd import __version__
 from dkd.config.recipe import SEEDED, flatten
-from dkd.reporting.tables import Cell, Table, escape_markdown
+from dkd.reporting.tables import Cell, NumericText, Table, escape_markdown
+from dkd.runs.verdict import Verdict
+from dkd.runs.verdict_display import small_split_scores, verdict_markdown
 from dkd.sdk.metrics import Scores
 from dkd.sdk.models import hub
 from dkd.sdk.student import CardInfo
@@ -23,7 +25,7 @@ _CORPUS_TERMS = {
 }
 
 
-def card_text(task: Task[Any], scores: dict[str, Scores], step: int) -> str:
+def card_text(task: Task[Any], scores: dict[str, Scores], step: int, verdict: Verdict | None = None) -> str:
     """Returns the card of the export of `step`, in Markdown. It names no path, since exports are passed on."""
     info = task.student_spec.card_info()
     training_sentence = (
@@ -39,12 +41,13 @@ def card_text(task: Task[Any], scores: dict[str, Scores], step: int) -> str:
     paragraphs = [
         f"# {escape_markdown(info.title)}",
         escape_markdown(training_sentence),
+        "## Scores",
+        *([verdict_markdown(verdict), "### The student on each split"] if verdict else []),
+        _scores_table(scores, verdict).markdown(),
+        escape_markdown(choice_sentence),
         "## Made from",
         _origins_table(info, task.recipe.data.root).markdown(),
         "dkd's own licence puts no terms on this model, but these may. Check them before you share it.",
-        "## Scores",
-        _scores_table(scores).markdown(),
-        escape_markdown(choice_sentence),
         "## Use",
         f"With FOLDER as this folder:\n\n{info.usage}",
     ]
@@ -84,9 +87,13 @@ def _origins_table(info: CardInfo, data_root: Path | None) -> Table:
     return Table(["part", "name", "licence or terms"], rows)
 
 
-def _scores_table(scores: dict[str, Scores]) -> Table:
+def _scores_table(scores: dict[str, Scores], verdict: Verdict | None) -> Table:
     rows: list[list[Cell]] = []
     for split, split_scores in scores.items():
+        counts = small_split_scores(verdict, split)
+        if counts:
+            rows += [[split, name, NumericText(text)] for name, text in counts.items()]
+            continue
         for name, value in flatten(split_scores).items():
             if isinstance(value, float):
                 rows.append([split, name, value])

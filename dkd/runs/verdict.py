@@ -64,6 +64,8 @@ class Verdict(BaseModel):
     rows: list[Row]
     summary: str
     cautions: list[str] = []
+    small_splits: dict[str, Row] = {}
+    """The student's scores on each whole split that has fewer than `FEW_EXAMPLES`, so that all show as "2 of 3"."""
 
     @classmethod
     def of(cls, results: Mapping[str, Any] | None) -> "Verdict | None":

@@ -57,6 +57,16 @@ class TableScore:
     """
 
 
+@dataclass(frozen=True)
+class Disagreement:
+    """An example for which the student and the teacher give different outputs, as the report shows it."""
+
+    size: float
+    """How far apart the two are, such as the gap between their scores on this example. The largest are shown."""
+    texts: dict[str, str]
+    """The input, any right answer and both outputs, each under its label."""
+
+
 class Significance(NamedTuple):
     """The 95% interval and the p-value of a difference between two scores."""
 
@@ -168,6 +178,15 @@ class MetricsSpec(ABC):
         texts = {key: str(value) for key, value in record.items()}
         texts["student"] = str(prediction)
         return texts
+
+    def disagreements(
+        self, records: Sequence[Record], predictions: Sequence[Any], teacher_predictions: Sequence[Any]
+    ) -> Sequence[Disagreement] | None:
+        """Returns the examples on which the student and the teacher differ. Override it if a record may hold several.
+
+        By default it returns None, and the report then goes by `show` and `table_scores` of each record alone.
+        """
+        return None
 
     def significance(self, difference: float, resampled: np.ndarray, units: int) -> Significance:
         """Tests a difference between two scores by Student's t.

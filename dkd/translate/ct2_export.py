@@ -17,10 +17,14 @@ from dkd.translate.seq2seq import Seq2Seq
 from dkd.translate.translator import Translator
 
 _MAX_EXAMPLES = 100
+_SCORES_HEADING = """## Scores before conversion
+
+These scores, sizes and speeds are those of the `transformers` export that this model was made from, and not of this
+CTranslate2 model in {quantization}. `dkd evaluate` measures this one.
+"""
 _USAGE = """## Use
 
-This is a CTranslate2 model, in {quantization}. Any scores above are those of the `transformers` export that it was
-made from. `dkd translate FOLDER` runs it, and so does this:
+This is a CTranslate2 model, in {quantization}. `dkd translate FOLDER` runs it, and so does this:
 
 ```python
 import ctranslate2
@@ -93,10 +97,12 @@ def _would_lose_files(out: Path, replacement: Path) -> bool:
 
 
 def _model_card(original_card: Path, description: Ct2Export) -> str:
-    """Returns the original export's card, with a section on use that is rewritten for CTranslate2."""
+    """Returns the original export's card, which then says whose scores it has, and how to use CTranslate2."""
     head = ""
     if original_card.exists():
         head, _, _ = original_card.read_text(encoding="utf-8").partition("## Use\n")
+        heading = _SCORES_HEADING.format(quantization=description.quantization)
+        head = head.replace("\n## Scores\n", f"\n{heading}", 1)
 
     # A student that writes several languages must be told which one, so the card's example passes a target prefix.
     prefix_argument = ""
