@@ -58,9 +58,11 @@ def generated_texts(recipe: TranslationRecipe) -> list[GeneratedText]:
         # The translator translates the monolingual texts, and the source side of each real corpus.
         weights = dict.fromkeys(data.monolingual, 1.0) | data.real_corpora
         for name, weight in weights.items():
-            # `data.max_pairs` limits the training split, unless that is listed as monolingual text too.
-            is_limited = name == data.train and name not in data.monolingual
-            max_lines = data.max_pairs if is_limited else None
+            max_lines = None
+            if name in data.monolingual:
+                max_lines = data.max_monolingual
+            elif name == data.train:
+                max_lines = data.max_pairs
             texts.append(
                 GeneratedText(
                     name, is_backward=False, max_lines=max_lines, model=str(teacher.translator), weight=weight
@@ -69,7 +71,9 @@ def generated_texts(recipe: TranslationRecipe) -> list[GeneratedText]:
 
     back_translator = str(teacher.back_translator or teacher.translator)
     for name in dict.fromkeys(data.back_translate):
-        texts.append(GeneratedText(name, is_backward=True, max_lines=None, model=back_translator, weight=1))
+        texts.append(
+            GeneratedText(name, is_backward=True, max_lines=data.max_monolingual, model=back_translator, weight=1)
+        )
     return texts
 
 

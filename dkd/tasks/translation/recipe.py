@@ -64,6 +64,8 @@ class TranslationDataConfig(CorpusData):
     """[Text](../guides/translation.md#monolingual-text) in the source language, for `teacher.translator`."""
     back_translate: list[TextName] = Field(default=[])
     """Text in the target language, which `teacher.back_translator` translates into the source language."""
+    max_monolingual: Count | None = None
+    """Use only this many lines, from the start of each text in `data.monolingual` and `data.back_translate`."""
     real_weight: Weight = 1
     """How often each real pair comes in an epoch."""
     generated_weight: Weight = 1

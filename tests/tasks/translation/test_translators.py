@@ -46,11 +46,11 @@ def translated(run, lines, *options):
 def test_the_pairs_are_the_real_ones_and_the_teachers_translations_each_way(fresh, finished):
     en = fresh.lines("train.en")
     de = fresh.lines("train.de")
-    fresh.write("more.en", en[100:110])
+    fresh.write("more.en", en[100:115])
     (fresh.data / "web").mkdir()
-    fresh.write("web/more.de", de[200:210])
+    fresh.write("web/more.de", de[200:215])
     texts = ["data.max_pairs=10", "data.monolingual=more", "data.back_translate=web/more", "teacher.quantize=null"]
-    overrides = [*NO_ENCODER, *texts, f"teacher.translator={finished.output}"]
+    overrides = [*NO_ENCODER, *texts, "data.max_monolingual=10", f"teacher.translator={finished.output}"]
     fresh("cache", *overrides).ok()
     sources = en[100:110] + en[:10]
     generated = [
