@@ -44,7 +44,8 @@ def test_a_repair_keeps_the_fingerprint_and_another_value_is_another_cache(monke
     (folder / "train-000001.tar").unlink()
     assert "Writing 1 of" in dkd("run", *PLUGIN, MORE, "--ranks=1").ok().err
     assert cache_folder(task("data.later=8")) != folder
-    dkd("cache", *PLUGIN, "data.later=8", f"cache.dir={folder}").refused("data.later was None and is now 8")
+    outcome = dkd("cache", *PLUGIN, "data.later=8", f"cache.dir={folder}", "--ranks=1").ok()
+    assert "data.later was None and is now 8. Its new version" in outcome.err
 
 
 def test_a_later_key_of_dkds_own_changes_no_new_cache_until_it_is_set(monkeypatch):
@@ -58,7 +59,8 @@ def test_a_later_key_of_dkds_own_changes_no_new_cache_until_it_is_set(monkeypatc
     dkd("cache", *PLUGIN, "--ranks=1").ok()
     assert contents(Path("caches")) == before
     dkd("cache", *PLUGIN, "teacher.later=8", "cache.dir=other", "--ranks=1").ok()
-    dkd("cache", *PLUGIN, "cache.dir=other").refused("teacher.later was 8 and is now the default")
+    outcome = dkd("cache", *PLUGIN, "cache.dir=other", "--ranks=1").ok()
+    assert "teacher.later was 8 and is now the default. Its new version" in outcome.err
 
 
 def test_a_cache_whose_cells_an_earlier_release_changed_is_refused(fresh, monkeypatch):

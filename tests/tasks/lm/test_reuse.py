@@ -4,6 +4,7 @@ import csv
 import json
 import random
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
@@ -15,7 +16,7 @@ from dkd.cache.joined import JoinedReader, check_cache
 from dkd.cache.versions import with_fitting_cache_folder
 from dkd.tasks.lm import sample
 from dkd.tasks.lm.replies import Reply
-from tests.conftest import column, dkd, flip_byte
+from tests.conftest import column, flip_byte
 from tests.formats.write import TINY, chats_recipe
 from tests.launching import ROOT, accelerate, launch
 from tests.tasks.lm import asking
@@ -392,14 +393,26 @@ def test_a_released_cache_of_another_teacher_does_not_serve():
     assert (len(asked.prompts), len(asked.sequences)) == (32, 40)
 
 
-def test_a_hash_holdout_on_a_released_cache_costs_only_the_rows_that_changed_split():
-    shutil.unpack_archive(ROOT / "tests/formats/2/faulty-chats.tar.xz", filter="data")
-    chats = Corpus(Path.cwd())
-    chats.arguments = lambda *overrides: [*chats_recipe("sound"), *overrides]
-    for path in Path("caches").iterdir():
-        if path.name != "sound":
-            shutil.rmtree(path)
-    assert chats.ask("data.holdout_by=first") == Asked()
+@dataclass
+class ReleasedChats(Corpus):
+    """A project with one of the corpora of chats that dkd 0.2 cached, with its first row held out."""
+
+    name: str
+
+    def __post_init__(self):
+        shutil.unpack_archive(ROOT / "tests/formats/2/faulty-chats.tar.xz", self.root, filter="data")
+        for path in (self.root / "caches").iterdir():
+            if path.name != self.name:
+                shutil.rmtree(path)
+
+    def arguments(self, *overrides):
+        return [*chats_recipe(self.name), "output=new", *overrides]
+
+
+def test_a_hash_holdout_on_a_released_cache_costs_only_the_rows_that_changed_split(tmp_path):
+    chats = ReleasedChats(tmp_path, "sound")
+    assert chats.ask("output=run") == Asked()  # The released run keeps its own holdout and columns.
+    assert "Writing" not in chats.log
 
     asked = chats.ask()
     moved = []
@@ -409,18 +422,23 @@ def test_a_hash_holdout_on_a_released_cache_costs_only_the_rows_that_changed_spl
     assert len(moved) == 2  # Of the three rows, one was held out before, and another is now.
 
 
-def test_a_faulty_released_cache_gives_only_the_targets_of_sequences_that_are_right():
-    shutil.unpack_archive(ROOT / "tests/formats/2/faulty-chats.tar.xz", filter="data")
-    for path in Path("caches").iterdir():
-        if path.name != "spelled":
-            shutil.rmtree(path)
+def test_a_released_cache_gives_the_replies_of_the_rows_that_a_holdout_leaves_in_training():
+    released = Released("replies")
+    before = released.sequences("train", GENERATE)
+    overrides = [GENERATE, "data.holdout=4", "data.max_examples=28"]
+    asked = released.ask(*overrides)
+    rewritten = new_items(released.sequences("train", *overrides), before)
+    assert len(asked.prompts) == len(rewritten) <= REPLIES_WITH_PADDING
+    assert sorted(asked.sequences) == sorted(rewritten + released.sequences("val", *overrides))
+
+
+def test_a_faulty_released_cache_gives_only_the_targets_of_sequences_that_are_right(tmp_path):
+    chats = ReleasedChats(tmp_path, "spelled")
     faulty_ids = next(open_column(next(Path("caches").glob("*/tokens-*.train"))).records("train"))["ids"]
 
-    with watching_the_teacher() as asked:
-        dkd("cache", *chats_recipe("spelled"), "data.holdout_by=first", "cache.dir=caches/new", "--ranks=1").ok()
-    right_ids = next(open_column(next(Path("caches").glob("new/tokens-*.train"))).records("train"))["ids"]
-    assert asked.sequences == [right_ids]
-    assert right_ids != faulty_ids
+    overrides = ["data.holdout_by=first", "cache.dir=caches/new"]
+    asked = chats.ask(*overrides)
+    assert asked.sequences == chats.sequences("train", *overrides) != [faulty_ids]
 
 
 def forget_keys(*, revision):
