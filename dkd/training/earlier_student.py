@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import torch
 
+from dkd.cache.joined import CacheColumns
 from dkd.cache.layout import cache_folder
 from dkd.distributed.ranks import Ranks
 from dkd.errors import UserError
@@ -17,6 +18,7 @@ from dkd.sdk.student import StudentModel
 from dkd.sdk.task import Task
 from dkd.sdk.teacher import Assets
 from dkd.sharding.state import load_buffers
+from dkd.training.earlier_leakage import refuse_seen_examples
 from dkd.training.rescoring import find_training_cache
 from dkd.weights.on_demand import WeightLoader
 
@@ -29,10 +31,14 @@ class EarlierStudent:
     tensors: StoredTensors
 
     @classmethod
-    def open(cls, task: Task[Any], ranks: Ranks) -> Self:
-        """Opens the step that a finished run exported, or else the run's last whole checkpoint. Every rank calls it."""
+    def open(cls, task: Task[Any], cache: CacheColumns, ranks: Ranks) -> Self:
+        """Opens the step that a finished run exported, or else the run's last whole checkpoint. Every rank calls it.
+
+        `cache` is the new run's, on whose scored splits the earlier run must not have trained.
+        """
         assert task.recipe.train.start_from
         ranks.on_main(lambda: RunFolder(task.recipe.output).refuse_unusable_start(task.recipe))
+        ranks.on_main(lambda: refuse_seen_examples(task, cache))
         run = RunFolder(task.recipe.train.start_from)
         checkpoints = run.checkpoints
         if ranks.on_main((checkpoints.folder / FROZEN).exists):

@@ -132,7 +132,7 @@ class _TrainingJob:
             # A run that has checkpoints of its own no longer needs the run that it started from.
             earlier_student = None
             if self.train.start_from and checkpoint_names is None:
-                earlier_student = EarlierStudent.open(task, ranks)
+                earlier_student = EarlierStudent.open(task, self.cache, ranks)
 
         splits = task.data_spec.splits
         with Progress.expected(), ranks.together():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from dkd.api import DataSpec, DownloadError, Splits, UserError, Workers, log
+from dkd.api import DataSpec, DownloadError, OverlapKeys, Splits, UserError, Workers, log
 from dkd.images.features import RegionWriter
 from dkd.tasks.vqa.data import generate, public
 from dkd.tasks.vqa.data.columns import RegionsColumn, TextColumn, question_record
@@ -25,6 +25,9 @@ class VqaData(DataSpec):
         self.corpus = GeneratedCorpus(data, recipe.translate, recipe.codemix, cache_folder)
         self.regions_column = RegionsColumn(recipe, self.corpus)
         self._region_writer: RegionWriter | None = None
+        # The corpus keeps its own splits apart. These keys compare them with those of an earlier run.
+        if data.split_by == "image":
+            self.overlap_keys = lambda record: OverlapKeys([record["image"]])
 
     def files(self) -> list[Path]:
         return [*self._corpus_files(), *generate.model_folders(self.corpus)]

@@ -1,6 +1,6 @@
 """The VQA student in training: the weights that it starts from, the layers that train, and its loss terms."""
 
-import shutil
+import json
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import LxmertConfig
 
-from dkd.api import DTYPES, Assets, StudentModel, UserError, choose_precision, set_dropout
+from dkd.api import DTYPES, Assets, StudentModel, UserError, choose_precision, open_column, read_json, set_dropout
 from dkd.images.photographs import is_from_extractor
 from dkd.images.regions import EXTRACTOR, FeatureKind
 from dkd.tasks.vqa.data.batch import QuestionBatch, QuestionCollator
@@ -23,7 +23,7 @@ from dkd.tasks.vqa.models.blip.network import BlipNetwork
 from dkd.tasks.vqa.models.lxmert.network import LxmertNetwork
 from dkd.tasks.vqa.models.predictor import VqaExport, VqaPredictor, single_stream_class
 from dkd.tasks.vqa.models.single_stream import SingleStreamNetwork
-from dkd.tasks.vqa.recipe import VqaRecipe
+from dkd.tasks.vqa.recipe import VALIDATION, VqaRecipe
 from dkd.tasks.vqa.teachers.bridge import BRIDGE_FILE, bridge_column_name
 from dkd.tasks.vqa.teachers.identity import pretrained_teacher_digest, teacher_column_name
 from dkd.tasks.vqa.teachers.lxmert import OBJECT_ENCODER_FILE
@@ -209,7 +209,18 @@ class VqaStudent(StudentModel):
             started_from=started_from,
         )
         self.predictor().save(folder, export, self.region_assets / EXTRACTOR)
-        shutil.copy(self.question_assets / TRAINED_IMAGES, folder)
+        (folder / TRAINED_IMAGES).write_text(json.dumps(self._trained_images()))
+
+    def _trained_images(self) -> list[str]:
+        """Returns the training split's images, and those of the finished run that the student started from."""
+        images = set(read_json(self.question_assets / TRAINED_IMAGES))
+        earlier_run = self.recipe.train.start_from
+        if earlier_run and (VqaExport.folder_in(earlier_run) / TRAINED_IMAGES).exists():
+            images.update(read_json(VqaExport.folder_in(earlier_run) / TRAINED_IMAGES))
+            # The run's own validation images were checked when it began, and scoring them must stay possible.
+            validation_records = open_column(self.question_assets.parent).records(VALIDATION)
+            images.difference_update(record["image"] for record in validation_records)
+        return sorted(images)
 
 
 def configure_for_scoring(predictor: VqaPredictor, recipe: VqaRecipe) -> None:
