@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -51,6 +52,23 @@ def identity_digest(column: Column, device: torch.device) -> str | None:
     return digests.of_values([column.teacher_identity(device)])
 
 
+class Stamp(NamedTuple):
+    """A column's manifest or a shard's receipt, with the time at which it was written."""
+
+    path: Path
+    written_at: int
+
+    @classmethod
+    def of(cls, path: Path) -> "Stamp":
+        return cls(path, path.stat().st_mtime_ns)
+
+    def is_current(self) -> bool:
+        """Returns whether the file has been neither deleted nor written again."""
+        with suppress(OSError):
+            return self == Stamp.of(self.path)
+        return False
+
+
 @dataclass
 class EarlierSplit:
     """Stored samples that outputs may be taken from: a split of a finished column, or a shard of an unfinished one."""
@@ -59,6 +77,8 @@ class EarlierSplit:
     name: str
     """The name of the split."""
     split: Split
+    stamp: Stamp
+    """The file that `split` was read from. A user may remove a cache during a long job, and build another there."""
     keys_path: Path | None
     """The file of its keys. A column of another form has none, until `derive_keys` writes one."""
     column: ColumnView | None = None
@@ -134,6 +154,7 @@ class NearbyColumns:
 
     def _add_finished(self, column: Column, cache_folder: Path, name: str, device: torch.device) -> None:
         folder = cache_folder / name
+        stamp = Stamp.of(folder / MANIFEST)
         manifest = Manifest.read(folder / MANIFEST)
         for file, sha256 in manifest.checksums().items():
             self.files[sha256].append(folder / file)
@@ -151,9 +172,10 @@ class NearbyColumns:
         view = view or ColumnView(CacheColumns(cache_folder, {name: manifest}), name)
         for split_name, split in manifest.splits.items():
             if not has_keys:
-                self.splits.append(EarlierSplit(folder, split_name, split, None, view, is_of_other_form=True))
+                self.splits.append(EarlierSplit(folder, split_name, split, stamp, None, view, is_of_other_form=True))
             elif keys_name(split_name) in manifest.files:
-                self.splits.append(EarlierSplit(folder, split_name, split, folder / keys_name(split_name), view))
+                keys_path = folder / keys_name(split_name)
+                self.splits.append(EarlierSplit(folder, split_name, split, stamp, keys_path, view))
         if name == column.name:
             self.shard_names.update(shard.name for shard in manifest.shards())
 
@@ -162,11 +184,12 @@ class NearbyColumns:
             return
         for path in sorted((folder / BUILD).glob(RECEIPTS)):
             with suppress(ValueError):  # The receipt is damaged.
+                stamp = Stamp.of(path)
                 shard = Shard.model_validate_json(path.read_bytes())
                 keys_path = shard_keys_path(folder, shard.name)
                 if keys_path.exists() and shard_index_path(folder, shard.name).exists():
                     split_name = shard.name.rpartition("-")[0]
-                    self.splits.append(EarlierSplit(folder, split_name, Split.from_shards([shard]), keys_path))
+                    self.splits.append(EarlierSplit(folder, split_name, Split.from_shards([shard]), stamp, keys_path))
                     self.files[shard.sha256].append(folder / shard.name)
 
 

@@ -33,8 +33,8 @@ from dkd.sdk.teacher import Column, Preprocessor, Sample
 
 ShardId = tuple[int, int]
 """An earlier shard: the number of its `EarlierSplit`, and its own number in that split."""
-_UNREADABLE = (UserError, OSError, ValueError)
-"""Reading an earlier column raises these if it is deleted or damaged meanwhile. Its outputs are then computed."""
+_UNREADABLE = (UserError, OSError, ValueError, IndexError)
+"""Reading an earlier column raises these if it changes meanwhile. Its outputs are then computed."""
 
 
 class Reuse:
@@ -177,6 +177,9 @@ class Reuse:
             try:
                 samples = source.reader().read(rows, source.split.fields)
             except _UNREADABLE:
+                continue
+            # This comes after the read, so that it shows whose samples were read.
+            if not source.stamp.is_current():
                 continue
 
             outputs_of = self._other_forms.get(number, preprocessor.outputs)

@@ -239,6 +239,22 @@ def test_a_source_that_is_deleted_during_the_job_costs_only_time(tmp_path):
     assert_as_if_built_at_once(lines, tmp_path / "second")
 
 
+@pytest.mark.parametrize("line_count", [20, 5])
+def test_another_cache_that_takes_a_sources_folder_during_the_job_is_not_mistaken_for_it(tmp_path, line_count):
+    class Replacing(Words):
+        def compute(self, inputs, counts):
+            if "added" in inputs:
+                shutil.rmtree(tmp_path / "first")
+                (tmp_path / ".other").rename(tmp_path / "first")
+            return super().compute(inputs, counts)
+
+    build(Words(numbered_lines(line_count, start=50)), tmp_path / ".other")
+    build(Words(numbered_lines(20)), tmp_path / "first")
+    lines = ["added", *numbered_lines(20)]
+    assert build(Replacing(lines), tmp_path / "second") == words_of(["added", *lines[SHARD_SIZE:]])
+    assert_as_if_built_at_once(lines, tmp_path / "second")
+
+
 def test_a_column_with_no_keys_serves_through_the_inputs_that_it_holds(tmp_path):
     class Released(Words):
         is_reusable = False
