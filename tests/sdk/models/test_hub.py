@@ -94,7 +94,7 @@ def test_a_second_copy_of_the_weights_is_not_hashed_or_counted_and_a_released_ca
     assert contents(fresh.cache) == released
 
     flip_byte(folder / "model.safetensors", -1)
-    fresh("cache", teacher).refused("the content of teacher.model has changed")
+    assert "the content of teacher.model has changed. Its new version" in fresh("cache", teacher).ok().err
 
 
 def test_a_gated_model_names_the_token(monkeypatch, download):

@@ -277,7 +277,7 @@ def test_two_ranks_at_zero_3_build_the_cache_and_learn_as_one_does(few):
     for way in ("phrase", "given"):
         few("run", *settings, *few.of(way)).ok()
         own = [f"output={few.root / way}-2", f"cache.dir={few.root / 'cache-2'}", "train.zero_stage=3"]
-        cases[way] = ["run", *few.arguments(*settings, *few.of(way), *own)]
+        cases[way] = ["run", *few.arguments(*settings, *few.of(way), *own, "cache.reuse=false")]
     assert launch_cases(2, cases, few.root) == {way: [None, None] for way in cases}
     for way in cases:
         assert column(few.root / f"{way}-2", "ce") == pytest.approx(column(few.root / way, "ce"), abs=1e-3)
