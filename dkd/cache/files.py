@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from dkd.cache import notes
 from dkd.cache.fingerprint import needed_columns
-from dkd.cache.format import ASSETS, BUILD, MANIFEST, STARTED, FingerprintInputs, Manifest, Started
+from dkd.cache.format import ASSETS, BUILD, MANIFEST, STARTED, VERSION_PATTERN, FingerprintInputs, Manifest, Started
 from dkd.cache.inspection import column_names
-from dkd.cache.neighbours import VERSION_PATTERN
 from dkd.cache.upgrade import is_single_folder
 from dkd.errors import UserError
 from dkd.io.locks import LOCK

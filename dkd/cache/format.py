@@ -29,6 +29,9 @@ ASSETS = "assets"
 BUILD = "build"
 STARTED = f"{BUILD}/started.json"
 RECEIPTS = "*.tar.json"
+VERSION_PREFIX = "version-"
+VERSION_PATTERN = VERSION_PREFIX + "[0-9a-f]" * 6
+"""A glob for the folder of a later version, inside a cache that `cache.dir` names."""
 REVISION = 1
 """The revision of the code that writes columns. It rises when a release mends a fault that stored columns may hold."""
 

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from dkd.cache.format import MANIFEST, STARTED, Manifest, Split, read_manifest
+from dkd.cache.format import MANIFEST, STARTED, VERSION_PATTERN, Manifest, Split, read_manifest
 from dkd.cache.remote import Remote
 from dkd.io import digests
 from dkd.reporting.progress import Progress
@@ -48,7 +49,7 @@ def column_names(folder: Path) -> list[str]:
     if (folder / MANIFEST).exists() or (folder / STARTED).exists():
         names.add("")
     # A later version that is a single folder has a manifest too, and is no column of this cache.
-    return sorted(name for name in names if not name.startswith("version-"))
+    return sorted(name for name in names if not fnmatchcase(name, VERSION_PATTERN))
 
 
 def summarize(

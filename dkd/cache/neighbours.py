@@ -10,13 +10,9 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from dkd.cache.format import Manifest, read_manifest
+from dkd.cache.format import VERSION_PATTERN, Manifest, read_manifest
 from dkd.cache.joined import CacheColumns
 from dkd.errors import UserError
-
-VERSION_PREFIX = "version-"
-VERSION_PATTERN = VERSION_PREFIX + "[0-9a-f]" * 6
-"""A glob for the folder of a later version, inside a cache that `cache.dir` names."""
 
 
 def first_version(folder: Path) -> Path:

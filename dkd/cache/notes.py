@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from dkd.io import digests
+from dkd.io.locks import would_block
 
 NOTE_PREFIX = ".dkd-"
 _RUN_PREFIX = f"{NOTE_PREFIX}run-"
@@ -73,9 +74,4 @@ def is_noted_as_cache(folder: Path) -> bool:
 
 def is_being_built(cache: Path) -> bool:
     """Returns whether a live job is inside `building` for this cache."""
-    with suppress(OSError), (cache / _CACHE_NOTE).open("r+b") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
+    return would_block(cache / _CACHE_NOTE, fcntl.LOCK_EX)

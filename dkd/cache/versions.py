@@ -15,9 +15,9 @@ from typing import Any
 
 from dkd.cache import upgrade
 from dkd.cache.fingerprint import describe_differences, fingerprint_inputs
-from dkd.cache.format import MANIFEST, Manifest, read_manifest, stored_inputs
+from dkd.cache.format import MANIFEST, VERSION_PATTERN, VERSION_PREFIX, Manifest, read_manifest, stored_inputs
 from dkd.cache.layout import cache_folder, columns_of, with_cache_folder
-from dkd.cache.neighbours import VERSION_PATTERN, VERSION_PREFIX, first_version
+from dkd.cache.neighbours import first_version
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.sdk.task import Task

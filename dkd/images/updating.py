@@ -10,8 +10,8 @@ from pathlib import Path
 
 from dkd.cache.build import build_cache
 from dkd.cache.fingerprint import StaleCache
-from dkd.cache.format import ASSETS, BUILD, MANIFEST, stored_inputs
-from dkd.cache.neighbours import VERSION_PATTERN, VERSION_PREFIX, link_or_copy
+from dkd.cache.format import ASSETS, BUILD, MANIFEST, VERSION_PATTERN, VERSION_PREFIX, stored_inputs
+from dkd.cache.neighbours import link_or_copy
 from dkd.config.recipe import Cache
 from dkd.distributed.ranks import run_on_main_process
 from dkd.images.features import SPLIT, FeaturesColumn

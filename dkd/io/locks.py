@@ -98,9 +98,15 @@ def is_locked(folder: Path) -> bool:
         return time.time() - renewed_at < LEASE_SECONDS
 
     # Trying for a shared lock is a probe: it fails only while a writer holds the exclusive one.
-    with suppress(OSError), (folder / LOCK).open("rb") as file:
+    return would_block(folder / LOCK, fcntl.LOCK_SH)
+
+
+def would_block(path: Path, operation: int) -> bool:
+    """Returns whether another job's lock on a file keeps this `flock` operation from succeeding now."""
+    mode = "r+b" if operation == fcntl.LOCK_EX else "rb"  # NFS gives an exclusive lock only to a writer.
+    with suppress(OSError), path.open(mode) as file:
         try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            fcntl.flock(file, operation | fcntl.LOCK_NB)
         except BlockingIOError:
             return True
     return False

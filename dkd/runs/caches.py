@@ -9,8 +9,8 @@ from typing import Any
 
 from dkd.cache import files, notes
 from dkd.cache.fingerprint import needed_columns
-from dkd.cache.format import ASSETS, BUILD, MANIFEST, STARTED, read_manifest
-from dkd.cache.neighbours import VERSION_PATTERN, first_version
+from dkd.cache.format import ASSETS, BUILD, MANIFEST, STARTED, VERSION_PATTERN, read_manifest
+from dkd.cache.neighbours import first_version
 from dkd.errors import UserError
 from dkd.io.locks import is_locked
 from dkd.runs.folder import IDENTITY_FILE, RESULTS, RunFolder
