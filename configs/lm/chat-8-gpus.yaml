@@ -3,7 +3,7 @@
 task: lm
 output: runs/chat
 data:
-  holdout: 500
+  holdout: auto
   max_tokens: 4096
 teacher:
   model: Qwen/Qwen3-32B
@@ -19,6 +19,6 @@ train:
   schedule: cosine
   zero_stage: 2  # The student fits, so its weights need not be gathered in each pass.
   activation_checkpointing: true
-  validate_every: 200
+  validate_every: auto
   checkpoint_every: 200
   export_precision: bf16

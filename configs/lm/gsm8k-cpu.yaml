@@ -25,5 +25,5 @@ train:
   lr: 5.0e-4
   warmup_ratio: 0.05
   schedule: linear
-  validate_every: 10000
+  validate_every: auto
   keep_checkpoints: 1

@@ -4,8 +4,9 @@
 recipe: translation/multi30k-cpu
 output: runs/teachers
 seeds: [1, 2]
+data: {holdout: 1000}
 cache: {store: matrices}
-train: {nst_decay: null, validate_every: 2000}
+train: {nst_decay: null, warmup_steps: 300, validate_every: 2000}
 arms:
   text only: {loss.nst: 0}
   text teacher: {teacher.model: distilbert/distilbert-base-multilingual-cased}

@@ -5,6 +5,7 @@ base: translation/multi30k-cpu
 output: runs/multi30k-3k
 data:
   root: data/multi30k-3k
+  holdout: 1000
 cache:
   store: matrices
 student:

@@ -6,6 +6,7 @@ output: runs/multi30k-cpu
 data:
   corpus: multi30k
   test: [test_2016_flickr, test_2017_flickr]
+  holdout: auto
   max_tokens: 80
 student:
   width: 192
@@ -21,5 +22,6 @@ train:
   epochs: 6
   batch_tokens: 2000
   lr: 2.0e-3
-  warmup_steps: 300
+  warmup_steps: auto
   schedule: linear
+  validate_every: auto

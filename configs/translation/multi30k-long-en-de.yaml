@@ -2,6 +2,8 @@
 # group: results
 base: translation/multi30k-cpu
 output: runs/multi30k-long-en-de
+data:
+  holdout: 1000
 cache:
   store: matrices
 student:

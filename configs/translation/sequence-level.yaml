@@ -6,6 +6,7 @@ task: translation
 output: runs/sequence-level
 data:
   corpus: sample
+  holdout: auto
   max_tokens: 80
 teacher:
   translator: google-t5/t5-base
@@ -25,5 +26,6 @@ train:
   epochs: 5
   batch_tokens: 1000
   lr: 2.0e-3
-  warmup_steps: 300
+  warmup_steps: auto
   schedule: linear
+  validate_every: auto

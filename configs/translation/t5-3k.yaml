@@ -6,6 +6,7 @@ output: runs/t5-3k
 data:
   corpus: multi30k
   test: [test_2016_flickr, test_2017_flickr]
+  holdout: 1000
   max_pairs: 3000
   monolingual: [train]
   real_weight: 2
@@ -17,6 +18,7 @@ train:
   epochs: 12
   batch_tokens: 2000
   lr: 3.0e-3
+  warmup_steps: 300
   weight_decay: 0.1
   validate_every: 1000
   real_only: 0.03

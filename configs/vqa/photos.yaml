@@ -8,7 +8,7 @@ data:
   train: [questions.csv]
   test: []
   train_translations: questions.{language}.csv
-  holdout: 0.1
+  holdout: auto
 teacher:
   model: Salesforce/blip-vqa-base
   fine_tune: false
@@ -30,5 +30,6 @@ train:
   lr: 4.0e-4
   warmup_ratio: 0.05
   schedule: linear
+  validate_every: auto
   metric: accuracy_with_pseudo_labels
   keep_checkpoints: 1

@@ -16,4 +16,5 @@ data:
   holdout: 0.125
 train:
   epochs: 1
+  validate_every: null
   metric: null

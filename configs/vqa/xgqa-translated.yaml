@@ -18,5 +18,6 @@ loss:
   nll: 1
 train:
   epochs: 8
+  warmup_steps: 100
   # Only the last step is validated, because the held-out bn, ru and zh are too few to choose a checkpoint by.
   validate_every: 10000

@@ -45,5 +45,6 @@ train:
   examples_per_image: 8
   lr: 1.0e-3
   weight_decay: 0.1
-  warmup_steps: 100
+  warmup_steps: auto
   schedule: linear
+  validate_every: auto

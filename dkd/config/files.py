@@ -7,6 +7,7 @@ called `007` or `${x`.
 import difflib
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from importlib.metadata import EntryPoints, entry_points
@@ -208,19 +209,31 @@ def _describe_problems(error: ValidationError, settings: Settings, name: str) ->
 
     If no setting is at fault, the line begins with `name`, the name of the recipe.
     """
+    reasons_by_key = defaultdict(list)
     for problem in error.errors():
         # pydantic's location also has list indices, and "[key]" for a dictionary's key. A dotted key has neither.
         key = ".".join(part for part in problem["loc"] if isinstance(part, str) and part != "[key]")
         reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        union_key = key.rpartition(".")[0]
         if key in settings:
-            value, origin = settings[key]
-            if isinstance(value, str) and "://" in value:
-                value = without_secrets(value)
-            yield f"{origin}: {key} is {value!r}: {reason}."
+            yield _describe_value(key, settings[key], reason)
+        elif union_key in settings and problem["type"] != "missing":
+            # A key that takes either of two types has an error for each, whose location ends in the type's name.
+            reasons_by_key[union_key].append(reason)
         elif problem["type"] == "missing":
             yield f"{name}: {key} is not set. Add it to the recipe, or give {key}=VALUE."
         else:
             yield f"{name}: {reason}."
+
+    for key, reasons in reasons_by_key.items():
+        yield _describe_value(key, settings[key], ", or ".join(reasons))
+
+
+def _describe_value(key: str, entry: Entry, reason: str) -> str:
+    value = entry.value
+    if isinstance(value, str) and "://" in value:
+        value = without_secrets(value)
+    return f"{entry.origin}: {key} is {value!r}: {reason}."
 
 
 def split_list(text: str) -> list[str]:

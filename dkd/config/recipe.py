@@ -141,8 +141,8 @@ class Train(Section):
     """How many shards are shuffled together, or more if 8 batches need more. Fewer shards keep reads more local."""
     lr: Positive = 1e-4
     """The peak learning rate of Adam."""
-    warmup_steps: Whole = 0
-    """The number of steps over which the learning rate rises to its peak."""
+    warmup_steps: Whole | Literal["auto"] = 0
+    """The number of steps over which the learning rate rises to its peak. `auto` fits it to the run's length."""
     warmup_ratio: Fraction = 0
     """The warm-up as a share of the run, which suits a corpus of any size. Setting this clears `warmup_steps`."""
     schedule: Literal["constant", "linear", "cosine", "inverse_sqrt"] = "constant"
@@ -179,8 +179,8 @@ class Train(Section):
     """Compile each whole pass and replay it as a CUDA graph, with no kernel launches. It needs `train.compile`."""
     fixed_shapes: bool | None = None
     """Pad batches to a few fixed shapes. By default this is on with a GPU, and with `train.compile`."""
-    validate_every: Count | None = None
-    """The number of steps between validations. By default each epoch ends with one. The last step always has one."""
+    validate_every: Count | Literal["auto"] | None = None
+    """The steps between validations, or `auto` for 4 to 20 in all, or `null` for one an epoch. A run ends with one."""
     patience: Count | None = None
     """Stop after this many validations without a better score. By default a run never stops early."""
     metric: Name | None = None

@@ -2,12 +2,13 @@
 
 from dkd.config.recipe import Train
 from dkd.distributed.ranks import Ranks
-from dkd.reporting.progress import log
+from dkd.reporting.progress import format_count, log
 from dkd.sdk.nn.flops import measure_peak_flops
 from dkd.sdk.nn.precision import DTYPES, Precision
 from dkd.sdk.student import StudentModel
 from dkd.training.loader import StepDataset
 from dkd.training.meter import small_batch_warning
+from dkd.training.schedule import Schedule
 
 _BATCHES_TO_INSPECT = 8
 
@@ -34,6 +35,21 @@ def announce_student(student: StudentModel, total_steps: int, layout: str) -> No
     log.info(f"Training {size} parameters for {total_steps:,} steps: {layout}.")
 
 
+def announce_schedule(schedule: Schedule, validation_records: int) -> None:
+    """Logs the length of the warm-up, and how often and on how much the student is validated."""
+    warmup = "no warm-up"
+    if schedule.warmup_steps:
+        warmup = f"a warm-up of {format_count(schedule.warmup_steps, 'steps')}"
+
+    if schedule.validate_every is None:
+        frequency = "after each epoch"
+    elif schedule.validate_every >= schedule.total_steps:
+        frequency = "after the last step"
+    else:
+        frequency = f"every {format_count(schedule.validate_every, 'steps')}"
+    log.info(f"It has {warmup}, and is validated on {format_count(validation_records, 'records')} {frequency}.")
+
+
 def warn_of_wasteful_settings(train: Train, dataset: StepDataset, precision: Precision, ranks: Ranks) -> None:
     """Warns of batches that leave ranks or GPUs idle, and of a warm-up that never ends. Every rank must call it."""
     plan = dataset.plan
@@ -45,10 +61,10 @@ def warn_of_wasteful_settings(train: Train, dataset: StepDataset, precision: Pre
             "so some are idle. Use fewer, or a larger batch."
         )
 
-    if train.warmup_steps > plan.total_steps:
+    if plan.schedule.warmup_steps > plan.total_steps:
         log.warning(
-            f"The warm-up of {train.warmup_steps:,} steps is longer than the run, so the learning rate never "
-            "reaches train.lr. Set train.warmup_ratio=0.05."
+            f"The warm-up of {plan.schedule.warmup_steps:,} steps is longer than the run, so the learning rate never "
+            "reaches train.lr. Set train.warmup_steps=auto."
         )
 
     if ranks.device.type != "cpu":

@@ -1,5 +1,6 @@
 """Follows a task's `Curriculum`: decides how long a run is, and what each of its steps trains on."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from dkd.sdk.curriculum import Curriculum
 from dkd.sdk.task import Task
 from dkd.sdk.teacher import Fields
 from dkd.training.plan import BatchIndices, BatchPlan
+from dkd.training.schedule import Schedule
 
 
 class TrainingPlan(BatchPlan):
@@ -23,6 +25,8 @@ class TrainingPlan(BatchPlan):
         """Plans a run over the training split that `reader` reads. No batch has any of the rows in `left_out`."""
         train = task.recipe.train
         assets = reader.cache.assets
+        self._task = task
+        self._cache = reader.cache
         self._curriculum: Curriculum = task.student_spec
         self._training_fields = reader.fields
         plan_arguments = {
@@ -45,6 +49,23 @@ class TrainingPlan(BatchPlan):
             final_repeats = self._curriculum.final_repeats(assets)
             _refuse_empty_epoch(task, len(reader), final_repeats, left_out)
             self._final_phase = BatchPlan(**plan_arguments, repeats=final_repeats)
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        """The run's warm-up and validations, fitted to its size where the recipe asks for that."""
+        task = self._task
+        split = task.data_spec.splits.validation
+        validation_records = JoinedReader(self._cache, split, task.student_spec.evaluation_fields(split))
+        epochs = self.total_steps / max(1, self.steps_in(1))
+        trained_records = epochs * self.samples_in_first_epoch()
+        return Schedule.fit(task.recipe.train, self.total_steps, trained_records, len(validation_records))
+
+    def ends_with_validation(self, step: int) -> bool:
+        """Returns whether the student is validated after this step."""
+        if step == self.total_steps:
+            return True
+        interval = self.schedule.validate_every
+        return step % interval == 0 if interval else self.ends_epoch(step)
 
     def batch(self, step: int) -> BatchIndices:
         """Returns the step's global batch. The final phase has its own plan, which counts its steps from 1 again."""

@@ -30,7 +30,6 @@ from dkd.training.evaluation import SplitRecords, validate, validation_dtype
 from dkd.training.loader import StepDataset
 from dkd.training.meter import ThroughputMeter
 from dkd.training.saving import CheckpointSaver
-from dkd.training.schedule import learning_rate
 from dkd.training.trace import record_trace
 
 MetricsRow = dict[str, Any]
@@ -89,7 +88,7 @@ class TrainingLoop:
                 inputs = next_inputs
                 train_state.step = step
                 self._seed(step)
-                lr = learning_rate(train, step, total_steps)
+                lr = self.dataset.plan.schedule.learning_rate(step)
 
                 is_profiled = step in train.profile_steps
                 with record_trace(self.folder.trace_path(step), self.ranks) if is_profiled else nullcontext():
@@ -138,8 +137,7 @@ class TrainingLoop:
         is_last_step = step == plan.total_steps
         is_stopping = agreement.stop.is_agreed
 
-        is_validation_step = step % train.validate_every == 0 if train.validate_every else plan.ends_epoch(step)
-        should_validate = is_validation_step or is_last_step
+        should_validate = plan.ends_with_validation(step)
         should_log = should_validate or step == 1 or step % train.log_every == 0
         should_save = is_stopping or is_last_step or step % train.checkpoint_every == 0
         if should_log:

@@ -250,6 +250,10 @@ class BatchPlan:
     def ends_epoch(self, step: int) -> bool:
         return self.epoch_of(step + 1) != self.epoch_of(step)
 
+    def samples_in_first_epoch(self) -> int:
+        """Returns the number of samples in the first epoch, counting each as often as it comes."""
+        return sum(len(self._rows_in_epoch(shard, 0)) for shard in self._shards)
+
     def tokens(self, lengths: np.ndarray) -> int:
         """Returns the number of tokens in the samples with these lengths, or 0 if batches are not by tokens."""
         if not isinstance(self.batching, ByTokens):

@@ -10,5 +10,4 @@ student:
   model: sentence-transformers/all-MiniLM-L6-v2
 train:
   epochs: 2
-  warmup_steps: 50
   schedule: linear

@@ -11,5 +11,4 @@ student:
 train:
   epochs: 1
   lr: 2e-5
-  warmup_steps: 100
   schedule: linear

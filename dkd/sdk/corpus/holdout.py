@@ -5,11 +5,19 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from dkd.io import digests
 
 Example = TypeVar("Example")
+
+_USUAL_SHARE = 0.05
+_MAX_FITTED_COUNT = 1000
+_MIN_FITTED_COUNT = 100
+_MIN_FITTED_GROUPS = 20
+"""The examples of one group are alike, so however large the groups are, a score needs this many of them."""
+_LARGEST_SHARE = 0.25
+"""`min_count` takes no more than this share of a corpus."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,22 @@ class Holdout:
     """The fraction of all examples to hold out. It always comes to at least one example."""
     max_share: float | None = None
     """The largest fraction that `count` may take, so that a small corpus keeps most of its examples for training."""
+    min_count: int = 1
+    """The fewest examples that `max_share` may leave. This floor itself takes at most a quarter of the corpus."""
+
+    @classmethod
+    def of(cls, size: int | Literal["auto"], group_size: float = 1) -> Self:
+        """Returns the rule, by hash, for a value of `data.holdout`.
+
+        A number takes that many examples, and at most 5% of the corpus. `auto` takes 5%, but at most 1,000 examples,
+        and at least 100 or else a quarter of the corpus. If whole groups are selected, such as the questions about one
+        image, `group_size` is their mean number of examples.
+        """
+        if size != "auto":
+            return cls("hash", count=size, max_share=_USUAL_SHARE)
+        count = max(math.ceil(_MAX_FITTED_COUNT / group_size), _MIN_FITTED_GROUPS)
+        min_count = max(math.ceil(_MIN_FITTED_COUNT / group_size), _MIN_FITTED_GROUPS)
+        return cls("hash", count=count, max_share=_USUAL_SHARE, min_count=min_count)
 
     def __post_init__(self) -> None:
         if (self.count is None) == (self.share is None):
@@ -85,7 +109,8 @@ class Holdout:
             raise ValueError("A Holdout with a share needs the total number of examples.")
 
         if self.count is not None and self.max_share is not None:
-            limit = max(1, int(self.max_share * total))
+            floor = min(self.min_count, int(_LARGEST_SHARE * total))
+            limit = max(1, floor, int(self.max_share * total))
             return min(self.count, limit)
         assert self.share is not None
         return max(1, round(self.share * total))

@@ -28,7 +28,6 @@ _HELD_OUT_KEY = "held_out"
 """The key that marks a validation record which was drawn from the training split."""
 _CORPUS_SIZES_FILE = "corpora.json"
 """The asset that maps each training corpus, in the cache's order, to its number of records."""
-_MAX_HELD_OUT_SHARE = 0.05
 _ALWAYS_ENGINE_KEYS = ("root", "train", "validation", "test", "exclude_overlap")
 """The keys that stay dkd's own if a method declares them again. It may give dkd's other keys a meaning of its own."""
 
@@ -107,8 +106,7 @@ class MethodData(DataSpec):
                 keys.add(key)
             return key
 
-        holdout = Holdout("hash", count=self.config.holdout, max_share=_MAX_HELD_OUT_SHARE)
-        rows = holdout.select_distinct(self._rows_of(train), key_of)
+        rows = Holdout.of(self.config.holdout).select_distinct(self._rows_of(train), key_of)
         if len(keys) < 2:
             raise UserError(
                 f"{self.folder.describe(train)} has only one distinct example, so none can be held out for validation. "

@@ -1,12 +1,12 @@
 """The recipe keys that every `Method` has."""
 
-from typing import Self
+from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
 from dkd.config import recipe
 from dkd.config.corpus import TextCorpusData
-from dkd.config.recipe import Count, Name, Section, SplitName
+from dkd.config.recipe import Count, Name, Section, SplitName, Whole
 
 
 class Data(TextCorpusData):
@@ -18,8 +18,8 @@ class Data(TextCorpusData):
     """The split that picks the best checkpoint."""
     test: list[SplitName] = []  # noqa: RUF012
     """The splits that are scored at the end."""
-    holdout: Count = 1000
-    """The number of training examples, at most 5% of them, that are held out for validation if `val` has no file."""
+    holdout: Count | Literal["auto"] = "auto"
+    """The training examples to validate on if `val` has no file: a number, of at most 5% of them, or `auto`."""
     exclude_overlap: bool = True
     """Leave a training example out if a validation or test example has the same `example_key`."""
 
@@ -50,6 +50,17 @@ class Train(recipe.Train):
     """The number of examples in a global batch."""
     batch_tokens: Count | None = None
     """The number of tokens in a global batch, in place of `batch_size`. The method must have `count_tokens`."""
+    warmup_steps: Whole | Literal["auto"] = "auto"
+    """The number of steps over which the learning rate rises to its peak. `auto` fits it to the run's length."""
+    validate_every: Count | Literal["auto"] | None = "auto"
+    """The steps between validations, or `auto` for 4 to 20 in all, or `null` for one an epoch. A run ends with one."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _let_a_ratio_replace_the_default_warmup(cls, values: Any) -> Any:
+        if isinstance(values, dict) and "warmup_ratio" in values:
+            return {"warmup_steps": 0} | values
+        return values
 
 
 class Recipe(recipe.Recipe):

@@ -48,7 +48,7 @@ class LmData(DataSpec):
 
     def fetch(self) -> None:
         self.write_sample()
-        scored_splits = self.splits.tests if self.config.holdout else self.splits.evaluated
+        scored_splits = self.splits.tests if self.config.holdout_count else self.splits.evaluated
         self.folder.fetch([*self.config.training_corpora, *scored_splits])
         super().fetch()  # This refuses a missing table.
 
@@ -73,8 +73,8 @@ class LmData(DataSpec):
         config = self.config
         is_training = split == self.splits.train
         selection: dict[str, Any] = {"rows": list(self.reader.row_range(split))}
-        if config.holdout and config.holdout_by == "hash" and (is_training or self.reader.is_held_out(split)):
-            selection["holdout"] = config.holdout
+        if config.holdout_count and config.holdout_by == "hash" and (is_training or self.reader.is_held_out(split)):
+            selection["holdout"] = config.holdout_count
         if is_training and len(config.training_corpora) > 1:
             selection["corpora"] = list(config.training_corpora)
         return selection
@@ -86,7 +86,8 @@ class LmData(DataSpec):
         is_unwritten_sample = self.config.corpus and not self.folder.has_table(self.splits.train)
         if is_unwritten_sample or self.folder.has_table(self.splits.validation):
             return {}
-        return {"the validation set": "held out", "data.max_examples": self.config.max_examples}
+        rule = "held out to fit the corpus" if self.config.holdout == "auto" else "held out"
+        return {"the validation set": rule, "data.max_examples": self.config.max_examples}
 
     def optional_settings(self) -> set[str]:
         """Without the corpus, only a stored column knows whether its validation set was held out."""

@@ -8,7 +8,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from dkd.tasks.lm.passages import divide
 from dkd.tasks.lm.records import RowRecord
 
 _DEFAULT_COUNT = 1000
-_DEFAULT_SHARE = 0.05
 _DEFAULT_CHARACTERS = 1_000_000
 """A validation set of the default size has no more text than this, since its targets take 1 kB for each token."""
 
@@ -60,8 +59,11 @@ class _Survey:
     is_text: np.ndarray
 
 
-def choose_by_hash(read_rows: Callable[[], Iterable[RowRecord]], count: int, *, may_excerpt: bool) -> HeldOut:
-    """Chooses `count` of the rows that `read_rows` streams. With a `count` of 0, the number suits the corpus."""
+def choose_by_hash(
+    read_rows: Callable[[], Iterable[RowRecord]], size: int | Literal["auto"], *, may_excerpt: bool
+) -> HeldOut:
+    """Chooses `size` of the rows that `read_rows` streams. With 0 or `auto`, the number follows the corpus."""
+    count = 0 if size == "auto" else size
     survey = _survey(read_rows())
     if 0 < count < len(np.unique(survey.keys)):
         return _hold_out_rows(survey, _smallest_hashes(survey, range(len(survey.keys)), Holdout("hash", count)))
@@ -69,7 +71,7 @@ def choose_by_hash(read_rows: Callable[[], Iterable[RowRecord]], count: int, *, 
     total_length = int(survey.lengths.sum())
     max_whole_length = np.clip(_LONG_SHARE * total_length, _MIN_LONG_CHARACTERS, _DEFAULT_CHARACTERS)
     is_long = survey.is_text & (survey.lengths > max_whole_length) & may_excerpt
-    rule = Holdout("hash", count or _DEFAULT_COUNT, max_share=_DEFAULT_SHARE)
+    rule = Holdout.of(size or _DEFAULT_COUNT)
     if survey.lengths[is_long].sum() > total_length / 2:
         return _hold_out_excerpts(read_rows(), total_length, rule)
 

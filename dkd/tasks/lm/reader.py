@@ -35,13 +35,14 @@ class SplitReader:
     def may_hold_out_by_default(self) -> bool:
         """Whether the recipe leaves it to the corpus's files if a validation set is held out."""
         config = self.config
-        return not config.holdout and config.holdout_by == "hash" and config.validation in _DEFAULT_VALIDATION_NAMES
+        has_default_name = config.validation in _DEFAULT_VALIDATION_NAMES
+        return not config.holdout_count and config.holdout_by == "hash" and has_default_name
 
     @property
     def has_holdout(self) -> bool:
         """Whether the validation set is drawn from the training split."""
         if not self.may_hold_out_by_default:
-            return self.config.holdout > 0
+            return self.config.holdout_count > 0
         return self.folder.lacks_table(self.config.validation) and self.folder.has_table(self.config.train)
 
     def is_held_out(self, split: str) -> bool:
@@ -56,13 +57,13 @@ class SplitReader:
     def row_range(self, name: str) -> tuple[int, int | None]:
         """Returns the start and the stop of the rows that a split or a corpus is taken from. None is the end."""
         config = self.config
-        training_stop = config.holdout + config.max_examples if config.max_examples else None
-        first_rows_held_out = config.holdout if config.holdout_by == "first" else 0
+        training_stop = config.holdout_count + config.max_examples if config.max_examples else None
+        first_rows_held_out = config.holdout_count if config.holdout_by == "first" else 0
         if name == config.train:
             return first_rows_held_out, training_stop
         if name in config.corpora:
             return 0, None
-        if name == config.validation and config.holdout:
+        if name == config.validation and config.holdout_count:
             return 0, first_rows_held_out or training_stop
         return 0, config.max_scored
 
@@ -70,7 +71,7 @@ class SplitReader:
         """Returns what the validation set is, as the end of a sentence."""
         train = self.config.train
         if self.config.holdout_by == "first":
-            return f"the first {format_count(self.config.holdout, 'rows')} of {train}"
+            return f"the first {format_count(self.config.holdout_count, 'rows')} of {train}"
         count = len(self._held_out.validation)
         if self._held_out.excerpts:
             return f"{format_count(count, 'excerpts')} held out of {train}, whose documents are too long to spare one"

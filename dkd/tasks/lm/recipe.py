@@ -29,8 +29,8 @@ class LmDataConfig(Data):
     corpus: Literal["sample"] | None = None
     """`sample` generates a corpus and a tiny teacher in `data.root`."""
     columns: Columns = Columns()
-    holdout: Whole = 0
-    """Validate on this many training rows, in place of `val`. With 0 and no `val`: on 5% of them, and at most 1,000."""
+    holdout: Whole | Literal["auto"] = 0
+    """Validate on this many training rows, in place of `val`. With no `val`, 0 takes 5%, and `auto` fits the corpus."""
     holdout_by: Literal["hash", "first"] = "hash"
     """Hold out the rows with the smallest `hash`, whatever their order, or the `first` rows."""
     max_examples: Count | None = None
@@ -47,6 +47,17 @@ class LmDataConfig(Data):
     """Columns, and fields of messages, to train without. A field that the chat template would drop is refused."""
     exclude_overlap: bool = True
     """Leave out of training any example that has a scored turn's prompt, or a scored plain text."""
+
+    @model_validator(mode="after")
+    def _check_holdout(self) -> Self:
+        if self.holdout == "auto" and self.holdout_by == "first":
+            raise ValueError("data.holdout=auto needs data.holdout_by=hash")
+        return self
+
+    @property
+    def holdout_count(self) -> int:
+        """The number of rows that the recipe itself holds out, or 0 if it leaves that to the corpus."""
+        return 0 if self.holdout == "auto" else self.holdout
 
     @property
     def training_corpora(self) -> dict[str, float]:

@@ -50,8 +50,8 @@ class TranslationDataConfig(CorpusData):
     """The split that picks the best checkpoint."""
     test: list[SplitName] = Field(default=[TEST])
     """The splits that the export is scored on. Unset: `test`, if the corpus has it."""
-    holdout: Count = 1000
-    """The number of training pairs, at most 5% of them, that are held out for validation if `val` has no file."""
+    holdout: Count | Literal["auto"] = 1000
+    """The training pairs to validate on if `val` has no file: a number, of at most 5% of them, or `auto`."""
     columns: dict[Literal["source", "target"], Name] = Field(default={})
     """A table's columns, by name or by number from 1, as `data.columns.source=3`. Unset: by its header, or in order."""
     max_pairs: Count | None = None

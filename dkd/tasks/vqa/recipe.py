@@ -76,8 +76,8 @@ class VqaDataConfig(CorpusData):
     """The languages whose training file has only some of the questions. `translate.model` translates the others."""
     made: Folder | None = None
     """The folder for the questions that dkd generates for a language with no file. Unset: `made/` in the cache."""
-    holdout: Annotated[float, Field(gt=0, le=1)] = 0.05
-    """The share of the training images that is held out for validation. At least one image is."""
+    holdout: Annotated[float, Field(gt=0, le=1)] | Literal["auto"] = 0.05
+    """The share of the training images that is held out for validation, or `auto`. At least one image is."""
     holdout_from: Name | None = None
     """A question file. If it is set, only its images are held out, and `data.holdout` is a share of those."""
     regions: list[Name] = Field(default=[])

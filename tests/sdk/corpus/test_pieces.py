@@ -82,3 +82,15 @@ def test_copies_take_one_place_in_a_holdout_whatever_their_order_and_growth_move
 
     # The share is of the distinct examples, so that many copies of a few cannot all be held out.
     assert len(holdout.select_distinct(examples, lambda example: example % 40)) == 2
+
+
+@pytest.mark.parametrize(("total", "size"), [(2, 1), (12, 3), (200, 50), (1000, 100), (3000, 150), (30_000, 1000)])
+def test_a_fitted_holdout_takes_more_of_a_small_corpus_and_less_of_a_large_one(total, size):
+    held_out = list(Holdout.of("auto").select(range(total), total))
+    assert len(held_out) == size
+    assert set(Holdout.of("auto").select_distinct(range(total), int)) == set(held_out)
+
+
+@pytest.mark.parametrize(("total", "group_size", "size"), [(12, 3, 3), (300, 4, 25), (300, 50, 20), (9000, 4, 250)])
+def test_a_fitted_holdout_of_groups_goes_by_their_examples(total, group_size, size):
+    assert len(list(Holdout.of("auto", group_size).select(range(total), total))) == size

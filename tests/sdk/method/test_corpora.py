@@ -14,6 +14,7 @@ from tests.conftest import contents, dkd
 from tests.formats.test_later_keys import unpack
 from tests.formats.write import PLUGIN
 from tests.sdk.corpus.published import NAME, serving_hub
+from tests.sdk.method.conftest import EXAMPLE
 
 
 def held_out(task):
@@ -98,3 +99,10 @@ def test_a_methods_own_key_keeps_its_meaning_if_dkd_has_one_by_that_name(fresh):
     own_data = type(task)(own_recipe).data_spec
     assert own_data.settings() == task.data_spec.settings() | {"data.subset": "medical", "data.revision": 3}
     assert list(own_data.read("train")) == list(task.data_spec.read("train"))
+
+
+def test_a_methods_schedule_and_holdout_fit_the_corpus_unless_the_recipe_says_otherwise():
+    recipe = load_task(str(EXAMPLE / "sentiment.yaml")).recipe
+    assert (recipe.train.warmup_steps, recipe.train.validate_every, recipe.data.holdout) == ("auto", "auto", "auto")
+    train = load_task(str(EXAMPLE / "sentiment.yaml"), ["train.warmup_ratio=0.1"]).recipe.train
+    assert (train.warmup_steps, train.warmup_ratio) == (0, 0.1)

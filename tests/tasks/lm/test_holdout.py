@@ -134,3 +134,12 @@ def test_a_released_run_keeps_its_first_rows_and_a_new_run_holds_out_by_hash():
     perplexity = dkd("evaluate", "run", "--json").json["scores"]["val"]["perplexity"]
     assert perplexity == pytest.approx(scores["val"]["perplexity"])
     assert "held out of train by hash" in " ".join(dkd("run", *command, "output=new").ok().err.split())
+
+
+def test_a_fitted_holdout_takes_more_of_a_small_corpus_and_is_another_column(project):
+    usual_validation = splits_of(project, ROWS)[1]
+    training, validation = splits_of(project, ROWS, "data.holdout=auto")
+    assert (len(training), len(validation)) == (150, 50) and validation[:10] == usual_validation
+
+    usual, fitted = (project.task(*change).teacher_spec.columns()[0] for change in ([], ["data.holdout=auto"]))
+    assert usual.settings() != fitted.settings()

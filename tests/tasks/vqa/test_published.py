@@ -321,3 +321,8 @@ def test_an_image_of_two_corpora_gets_the_mean_weight_and_never_leaks_into_train
     counts = examples_in_epochs(fresh, 1, *overrides)
     assert {key: count for key, count in counts.items() if "extra/" in key} == {f"extra/{trained_image}": 2}
     assert splits_of(fresh, *overrides)["val"] == alone["val"]
+
+
+def test_a_fitted_holdout_takes_a_quarter_of_a_few_images(fresh):
+    splits = fresh.task("data.holdout=auto").data_spec.corpus.splits
+    assert len(splits["val"]) == (len(splits["train"]) + len(splits["val"])) // 4 > 1

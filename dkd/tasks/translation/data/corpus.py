@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from dkd.api import CorpusFolder, Holdout, Record, UserError, cached_digest, digest, log, read_line_pairs, read_lines
 from dkd.tasks.translation.data.documents import document_sentences
@@ -36,7 +36,6 @@ PairRecord = Record
 VALIDATION = "val"
 MAX_SIDE_CHARACTERS = 100_000
 """The most characters in a side of a training pair. Tokenizing a longer line whole would take gigabytes."""
-_MAX_HELD_OUT_SHARE = 0.05
 _LINE_BREAK = re.compile(r"\s*\n\s*")
 
 
@@ -49,7 +48,7 @@ class Corpus:
     """The user's own names or numbers for a table's `source` and `target` columns."""
     max_pairs: int | None = None
     """The most pairs to read from the training split."""
-    holdout: int = 0
+    holdout: int | Literal["auto"] = 0
     """The most training pairs to hold out for validation if `val` has no file. With 0, none are held out."""
     max_sentence_bytes: int = MAX_SIDE_CHARACTERS
     """A longer sentence of a document is read as several."""
@@ -80,7 +79,7 @@ class Corpus:
 
     def is_held_out(self, split: str) -> bool:
         """Returns whether the split is drawn from the training pairs, for lack of a file of its own."""
-        return self.holdout > 0 and split == VALIDATION and self.files.lacks(split)
+        return self.holdout != 0 and split == VALIDATION and self.files.lacks(split)
 
     def find(self, split: str, language: str) -> list[Path]:
         """Returns the files that hold one language of a split, or none if they are not on this machine."""
@@ -181,7 +180,7 @@ class Corpus:
     @cached_property
     def _held_out_pairs(self) -> list[PairRecord]:
         """The validation pairs that are drawn from the training split, without empty sides or repeats."""
-        holdout = Holdout("hash", count=self.holdout, max_share=_MAX_HELD_OUT_SHARE)
+        holdout = Holdout.of(self.holdout)
         # A first pass counts the pairs, because only a limited share of them may be held out.
         pair_count = sum(1 for _ in self.pairs(self.train))
         complete_pairs = (pair for pair in self.pairs(self.train) if pair["source"].strip() and pair["target"].strip())

@@ -348,7 +348,13 @@ class Corpus(CorpusFiles):
                         allowed_images.add(self.images.find(name))
             candidates &= allowed_images
 
-        holdout = Holdout("hash", share=self.data.holdout)
+        if not candidates:
+            return []
+        if self.data.holdout == "auto":
+            question_count = sum(len(_of_main_corpus(train[image])) for image in candidates)
+            holdout = Holdout.of("auto", group_size=question_count / len(candidates))
+        else:
+            holdout = Holdout("hash", share=self.data.holdout)
         return list(holdout.select(candidates, total=len(candidates)))
 
     def count_left_out(self, split: str) -> Counter[str]:
