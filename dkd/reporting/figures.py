@@ -8,6 +8,10 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+TEACHER_COLOUR = "#333333"
+TEACHER_LINE: dict[str, Any] = {"linestyle": "--", "linewidth": 1}
+"""The style of the line that marks a teacher's level."""
+
 _LEGEND_WIDTH_IN_CHARACTERS = 90
 _LEGEND_KEY_IN_CHARACTERS = 6
 _BAR_GROUP_WIDTH = 0.8
@@ -29,6 +33,11 @@ matplotlib.rcParams.update(
         "legend.frameon": False,
     }
 )
+
+
+def run_colour(run_index: int) -> str:
+    """Returns the colour that a run has in every figure of a report."""
+    return f"C{run_index}"
 
 
 def make_panels(count: int = 1, *, height: float = 3.2, **options: Any) -> tuple[Figure, list[Any]]:

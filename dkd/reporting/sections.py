@@ -24,3 +24,7 @@ class ReportSection:
     table: Table | None = None
     pictures: "Sequence[Sequence[tuple[Image, str]]]" = field(default_factory=list)
     """Rows of pictures, in which each picture is paired with its caption."""
+    cautions: Sequence[str] = ()
+    """Sentences that stand out under the paragraph."""
+    footnote: str = ""
+    """Small print to end the section with."""

@@ -33,6 +33,13 @@ section {{ overflow-x: auto }}
 table {{ border-collapse: collapse; margin: 1em 0; font-size: 0.9em }}
 th, td {{ padding: 0.2em 0.7em; text-align: left; vertical-align: top; border-bottom: 1px solid #e4e4e4 }}
 th {{ border-bottom-color: #222 }}
+tr:has(+ tr > td:first-child:empty) td {{ border-bottom: 0 }}
+#verdict h2 {{ margin-top: 0.5em }}
+#verdict table {{ font-size: 1em }}
+#teacher td:nth-child(2) {{ color: #666; white-space: nowrap }}
+#teacher td:nth-child(3) {{ overflow-wrap: anywhere }}
+.caution {{ margin: 0.3em 0; padding: 0.2em 0.7em; background: #fff6e0; border-left: 3px solid #e0a000 }}
+.footnote {{ color: #666; font-size: 0.85em }}
 .number {{ text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap }}
 .pictures {{ display: grid; grid-template-columns: repeat(auto-fill, minmax(13em, 1fr)); gap: 1em; margin: 2em 0 }}
 figure {{ margin: 0 }}
@@ -81,7 +88,10 @@ def _files_added_by_user(folder: Path) -> list[Path]:
 def _write_section(section: ReportSection, folder: Path) -> list[str]:
     """Writes a section's figure and table as files, and returns the section's lines of HTML."""
     path = folder / section.name
-    lines = [f'<section id="{section.name}"><h2>{escape(section.title)}</h2><p>{escape(section.text)}</p>']
+    lines = [f'<section id="{section.name}"><h2>{escape(section.title)}</h2>']
+    if section.text:
+        lines.append(f"<p>{escape(section.text)}</p>")
+    lines += [f'<p class="caution">{escape(caution)}</p>' for caution in section.cautions]
 
     if section.figure:
         with warnings.catch_warnings():
@@ -101,6 +111,8 @@ def _write_section(section: ReportSection, folder: Path) -> list[str]:
         pictures = "".join(_captioned_picture(image, caption) for image, caption in row)
         lines.append(f'<div class="pictures">{pictures}</div>')
 
+    if section.footnote:
+        lines.append(f'<p class="footnote">{escape(section.footnote)}</p>')
     lines.append("</section>")
     return lines
 

@@ -1,4 +1,4 @@
-"""The sections of a report on a sweep: its ranking, the metric against each key, and which keys mattered."""
+"""The sections of a report on a sweep: its best student's table, its ranking, and how each key bore on the metric."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +11,9 @@ from optuna.importance import FanovaImportanceEvaluator, get_param_importances
 from dkd.reporting import figures
 from dkd.reporting.sections import ReportSection
 from dkd.reporting.tables import Table
-from dkd.sweeps.ranking import ranking_table, sweep_results
+from dkd.review import verdict_report
+from dkd.runs.verdict import Verdict
+from dkd.sweeps.ranking import rank_settings, ranking_table, sweep_results
 from dkd.sweeps.record import Status, SweepRecord, format_value
 from dkd.sweeps.search import Search
 from dkd.sweeps.space import Range, Space
@@ -26,6 +28,12 @@ def sections(folder: Path) -> Iterator[ReportSection]:
     """Yields the sections of the report on the sweep in a folder."""
     record = SweepRecord.of(folder)
     sweep = Sweep.load(str(folder / SWEEP_FILE), [])
+
+    verdicts = {}
+    for setting in rank_settings(record):
+        for trial in setting.finished_trials:
+            verdicts[f"{trial.name} {setting.label}"] = Verdict.of(trial.folder(folder).results())
+    yield from verdict_report.sections(verdicts, remark="The trials are in the order of their validation scores.")
 
     text = "By validation scores alone. A setting with several seeds has their mean."
     if not record.is_finished:

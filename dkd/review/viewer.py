@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 
 from dkd.errors import UserError
 from dkd.reporting.progress import log
+from dkd.review.scores_view import VIEW_KEY, save_scores_view
 from dkd.tracking.store import Store
 
 _HOST = "127.0.0.1"
@@ -39,10 +40,7 @@ def serve(store: Store, port: int | None, announce: Callable[[str], object]) -> 
     from mlflow.cli import server
 
     port = _choose_port(port)
-    with store.explaining_errors():
-        experiment = store.client.get_experiment_by_name(store.tracking.experiment)
-    page = f"#/experiments/{experiment.experiment_id}/runs" if experiment else "#/experiments"
-    url = f"http://{_HOST}:{port}/{page}?workflowType=machine_learning"
+    url = f"http://{_HOST}:{port}/{_first_page(store)}"
 
     for name, value in _DEFAULT_SWITCHES.items():
         os.environ.setdefault(name, value)
@@ -64,6 +62,22 @@ def serve(store: Store, port: int | None, announce: Callable[[str], object]) -> 
     with TemporaryDirectory() as auth_folder:
         _configure_login(auth_folder, password)
         server.main([*options, "--app-name=basic-auth"], standalone_mode=False)
+
+
+def _first_page(store: Store) -> str:
+    """Returns the address, inside the UI, of the experiment's runs with their scores."""
+    query = "workflowType=machine_learning"
+    with store.explaining_errors():
+        experiment = store.client.get_experiment_by_name(store.tracking.experiment)
+    if not experiment:
+        return f"#/experiments?{query}"
+
+    try:
+        save_scores_view(store, experiment.experiment_id)
+        query += f"&viewStateShareKey={VIEW_KEY}"
+    except Exception as error:  # A store that cannot be written to can still be read.
+        log.warning(f"Could not save a view with the scores ({store.describe_error(error)}). Add them under Columns.")
+    return f"#/experiments/{experiment.experiment_id}/runs?{query}"
 
 
 def _configure_login(folder: str, password: str) -> None:

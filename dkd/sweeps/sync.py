@@ -65,6 +65,8 @@ class SweepSync(MlflowSync):
                 # A sweep has no steps of its own, so its number of trials serves as the score's step.
                 self.send_scores({f"best_{record.metric}": best_setting.score}, step=len(record.trials()))
                 self.store.client.set_tag(self.id, "best", best_setting.label)
+                best_run = best_setting.finished_trials[0].folder(self.folder)
+                self.send_verdict(best_run.results(), step=len(record.trials()))
 
         self.send_files(self.folder, [self.folder / BEST, self.folder / RESULTS, *self.folder.glob(f"{ANALYSIS}/*")])
         self.store.client.set_tag(self.id, "trials", _count_outcomes(record))

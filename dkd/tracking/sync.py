@@ -11,8 +11,10 @@ from typing import Any
 from dkd.config.recipe import flatten
 from dkd.runs.folder import ANALYSIS, RECIPE, RESULTS, SAMPLES, RunFolder
 from dkd.runs.metrics_file import MetricsLine
+from dkd.runs.verdict import Verdict
 from dkd.tracking.store import Store, key_name
 from dkd.tracking.upgrade import logged_milliseconds
+from dkd.tracking.verdicts import verdict_metrics, verdict_tags
 
 # MLflow's statuses of a run.
 RUNNING = "RUNNING"
@@ -65,6 +67,18 @@ class MlflowSync(ABC):
         logged_scores = self.store.client.get_run(self.id).data.metrics
         new_scores = {key: value for key, value in scores.items() if logged_scores.get(key_name(key)) != value}
         self.send_rows([{"step": step} | new_scores])
+
+    def send_verdict(self, results: Mapping[str, Any] | None, step: int) -> None:
+        """Logs the table that ended a run, if its results have one, as metrics and as the description."""
+        from mlflow.entities import RunTag
+
+        verdict = Verdict.of(results)
+        if not verdict:
+            return
+        self.send_scores(verdict_metrics(verdict), step)
+
+        tags = verdict_tags(verdict, self.store.client.get_run(self.id).data.tags)
+        self.store.client.log_batch(self.id, tags=[RunTag(key, value) for key, value in tags.items()])
 
     def send_rows(self, rows: list[dict[str, Any]]) -> None:
         """Logs the numbers in some lines of metrics, in one request."""
@@ -154,7 +168,9 @@ class RunSync(MlflowSync):
         client = self.store.client
         results = self.results or self.run.results()
         if results:
-            self.send_scores(flatten(results["scores"], "final."), results["steps"])
+            teacher_scores = flatten(results.get("teacher_scores") or {}, "final_teacher.")
+            self.send_scores(flatten(results["scores"], "final.") | teacher_scores, results["steps"])
+            self.send_verdict(results, results["steps"])
             client.log_dict(self.id, results, RESULTS)
             client.set_tag(self.id, "layout", results["layout"])
 

@@ -4,8 +4,11 @@ import csv
 import io
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from rich.cells import cell_len
 
-from dkd.reporting.tables import NumericText, Table
+from dkd.reporting.tables import NumericText, Table, wrap
 
 AWKWARD = Table(["name", "score"], [["<script>a & b_c|d</script>", -1.5], ["=1+1", NumericText("†2.00 ± 0.10")]])
 
@@ -28,3 +31,15 @@ def test_a_spreadsheet_finds_no_formula_and_numbers_stay_numbers(text):
 
 def test_the_terminal_aligns_wide_signs_and_gets_no_control_codes():
     assert Table(["q", "n"], [["是吗", 1], ["a\x1b[2J", 22]]).text() == "q       n\n是吗    1\na [2J  22"
+
+
+def test_a_line_breaks_before_an_interval_and_after_a_names_slash():
+    assert wrap("-0.123 (-0.150 to 0.1)", 20) == ["-0.123", "(-0.150 to 0.1)"]
+    assert wrap("HuggingFaceTB/SmolLM2-135M", 20) == ["HuggingFaceTB/", "SmolLM2-135M"]
+
+
+@given(st.text("ab /-()是"), st.integers(2, 30))
+def test_wrapping_loses_nothing_but_spaces(text, width):
+    lines = wrap(text, width)
+    assert max(map(cell_len, lines)) <= width
+    assert "".join(lines).replace(" ", "") == text.replace(" ", "")

@@ -152,6 +152,7 @@ def test_the_ui_shows_the_children_their_curves_and_the_report(closed, killed):
         assert refusals.split() == ["401"] * 6
         with browser(closed, {"username": user, "password": password}) as (page, asked):
             page.goto(url)
+            expect(page.locator(".ag-cell[col-id='metrics.`student.BLEU`']").first).to_contain_text(re.compile(r"\d"))
             page.get_by_role("link", name="run", exact=True).click()
             page.get_by_role("link", name=NAMES[1]).wait_for()
             page.get_by_role("tab", name="Artifacts").click()

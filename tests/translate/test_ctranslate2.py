@@ -73,6 +73,7 @@ def test_int8_is_smaller_and_its_model_card_runs(finished, converted, capsys):
     dkd("export", finished.output, "--quantize=int8", "--out=small").ok()
     assert Path("small/model.bin").stat().st_size < 0.6 * (converted / "model.bin").stat().st_size
     (example,) = re.findall(r"```python\n(.*?)```", Path("small/README.md").read_text(), re.DOTALL)
+    assert "\n## Scores before conversion\n" in Path("small/README.md").read_text()
     exec(example, {"FOLDER": "small"})
     assert capsys.readouterr().out == dkd("translate", "small", stdin=b"A dog runs on the beach.").ok().out
 
