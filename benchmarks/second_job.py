@@ -76,7 +76,7 @@ def time_job(corpus: Corpus, rows: list[Row], folder: Path, overrides: list[str]
     return {
         "seconds": round(seconds, 1),
         "cpu_seconds": round(_cpu_seconds_of_children() - cpu_seconds_before, 1),
-        "columns": re.findall(r"\S+ reused [\d,]+, computed [\d,]+", job.stderr),
+        "columns": re.findall(r".+\(reused [\d,]+, computed [\d,]+\)", job.stderr),
     }
 
 

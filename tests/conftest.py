@@ -24,6 +24,7 @@ from dkd.tasks.translation.data import sample
 torch.set_num_threads(1)  # Tests run side by side, and then more threads only wait for each other.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+os.environ["DKD_VERBOSE"] = "1"  # The log's details say which shards a command wrote, and many tests go by them.
 
 CLIP = "sentence-transformers/clip-ViT-B-32-multilingual-v1"
 

@@ -4,6 +4,8 @@ Building, resuming and repairing are the same work: the job writes every shard t
 new version of a corpus is that work too, with the outputs that `reuse.py` finds in nearby caches.
 """
 
+import time
+from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -14,10 +16,10 @@ from typing import Any
 
 from dkd.cache import upgrade
 from dkd.cache.earlier import NearbyColumns, identity_digest
-from dkd.cache.examples import LOSS_END, LOSS_START, examples_of
 from dkd.cache.fingerprint import StaleCache, fingerprint_inputs, refuse_stale
 from dkd.cache.format import ASSETS, REVISION, STARTED, FingerprintInputs, Manifest, Shard, read_manifest, stored_inputs
 from dkd.cache.inspection import is_intact, summarize
+from dkd.cache.job_log import ColumnWork, log_column, log_first_example, title_of
 from dkd.cache.joined import CacheColumns
 from dkd.cache.linking import link_from_a_neighbour
 from dkd.cache.processing import evenly_spaced_records, plan_shards, process_shard, read_shards
@@ -29,7 +31,7 @@ from dkd.distributed.ranks import Ranks, join
 from dkd.errors import UserError
 from dkd.io.locks import locked
 from dkd.io.storage import discard_folder, refuse_full_disk
-from dkd.reporting.progress import Progress, format_number, log
+from dkd.reporting.progress import Progress, log
 from dkd.sdk.nn import precision
 from dkd.sdk.teacher import Column, ParallelScanColumn, SplitStats
 from dkd.weights import placement
@@ -71,13 +73,14 @@ def build_columns(
             if column.is_cheap and not may_link:
                 ranks.on_main(partial(_discard_if_stale, column, built, cache))
 
-            manifest = _ColumnJob(column, built, cache, ranks).run()
+            job = _ColumnJob(column, built, cache, ranks)
+            manifest = job.run()
             built.manifests[column.name] = manifest
             heap.return_freed_memory()  # Or the next column's teacher would come on top of this one's shards.
 
-            _log_counts(column.name, manifest)
-            if not column.needs and not column.is_cheap:
-                ranks.on_main(partial(_log_first_example, built, column.name))
+            log_column(column, manifest, job.work)
+            if job.work and column.shows_example and not column.needs and not column.is_cheap:
+                ranks.on_main(partial(log_first_example, built, column.name))
 
 
 def _discard_if_stale(column: Column, built: CacheColumns, cache: Cache) -> None:
@@ -96,18 +99,6 @@ def _discard_if_stale(column: Column, built: CacheColumns, cache: Cache) -> None
             discard_folder(folder)
 
 
-def _log_counts(column_name: str, manifest: Manifest) -> None:
-    for split_name, split in manifest.splits.items():
-        counts = "".join(f"; {reason}: {format_number(count)}" for reason, count in split.counts.items())
-        log.info(f"{column_name} {split_name}: {split.samples:,} samples{counts}".lstrip())
-
-
-def _log_first_example(built: CacheColumns, column_name: str) -> None:
-    for example in examples_of(built, column_name, count=1):
-        legend = f", with {LOSS_START}what is in the loss{LOSS_END} marked" if LOSS_START in example else ""
-        log.info(f"The first example{legend}: {example}")
-
-
 class _ColumnJob:
     """Builds one column. Every rank makes one and runs it, and only the main rank changes anything but shards."""
 
@@ -120,12 +111,14 @@ class _ColumnJob:
 
         self.inputs = ranks.on_main(lambda: self._current_inputs(required=True))
         self.writer = ColumnWriter(self.folder, self.inputs, column.remedy, column.dtypes)
+        self.work: ColumnWork | None = None
+        """What `run` did, or None if it found the column finished."""
 
     def run(self) -> Manifest:
         """Returns the finished column's manifest. Checking takes no lock, so many jobs can start from one cache."""
         is_closed = self.ranks.on_main(self.writer.is_closed)
         if is_closed and not self._find_damaged(self.ranks.on_main(self.writer.receipts)):
-            log.info(f"The cache {self.folder} is finished and intact.")
+            log.debug(f"The cache {self.folder} is finished and intact.")
         else:
             # Only the main rank takes the lock, and the stack holds it until the build ends. `together` makes every
             # rank raise if the main rank is refused.
@@ -161,7 +154,7 @@ class _ColumnJob:
         """Returns the names of the shards that do not match their receipts. Each rank checks a share of them."""
         rank_shards = receipts[self.ranks.index :: self.ranks.count]
         damaged_names = set()
-        with self.ranks.together(), Progress("check", "shards", len(rank_shards)) as progress:
+        with self.ranks.together(), Progress("Checking the cache", "shards", len(rank_shards)) as progress:
             for shard in rank_shards:
                 if not is_intact(self.folder / shard.name, shard.sha256):
                     damaged_names.add(shard.name)
@@ -180,6 +173,7 @@ class _ColumnJob:
             log.info(f"Another job has finished the cache {self.folder}.")
             return
 
+        start_time = time.monotonic()
         finished_shards = {shard.name: shard for shard in receipts if shard.name not in damaged_names}
         scan_results = self._scan_shares()
         nearby = ranks.on_main(lambda: NearbyColumns.find(self.column, self.built.folder, self.cache, ranks.device))
@@ -188,8 +182,9 @@ class _ColumnJob:
         ranks.wait_for(self.folder / STARTED)
 
         specs = plan_shards(self.column, self.built, stats_by_split, self.cache.shard_size)
-        self._write_shards(specs, finished_shards, nearby)
+        reuse_totals = self._write_shards(specs, finished_shards, nearby)
         ranks.on_main(lambda: self._close(specs, stats_by_split, nearby))
+        self.work = ColumnWork(time.monotonic() - start_time, reuse_totals)
 
     def _scan_shares(self) -> list[Any]:
         """Returns what each rank found in its share of the records, if the column divides its scan."""
@@ -233,11 +228,19 @@ class _ColumnJob:
             self.writer.open(None if keeps_assets else new_assets, finished_shards.values())
         return stats_by_split
 
-    def _write_shards(self, specs: list[ShardSpec], finished_shards: dict[str, Shard], nearby: NearbyColumns) -> None:
-        """Writes the unfinished shards in rounds. Each rank computes one shard while it writes the one before."""
+    def _write_shards(
+        self, specs: list[ShardSpec], finished_shards: dict[str, Shard], nearby: NearbyColumns
+    ) -> Counter[str]:
+        """Writes the unfinished shards in rounds, and returns how many outputs were reused and computed.
+
+        Each rank computes one shard while it writes the one before.
+        """
         ranks = self.ranks
+        column = self.column
         missing_specs = [spec for spec in specs if spec.name not in finished_shards]
-        log.info(f"Writing {len(missing_specs)} of {len(specs)} shards with {ranks}.")
+        log.debug(f"Writing {len(missing_specs)} of {len(specs)} shards with {ranks}.")
+        if finished_shards:
+            log.info(f"{title_of(column)}: resuming, with {len(finished_shards):,} of {len(specs):,} shards finished.")
 
         rank_specs = missing_specs[ranks.index :: ranks.count]
         reuse = Reuse(self.column, self.built, self.writer, nearby, ranks) if self.column.is_reusable else None
@@ -249,12 +252,15 @@ class _ColumnJob:
         processed_shards = map(reuse.process_shard if reuse else process_shard, shard_work)
         total_records = sum(spec.records for spec in specs)
         finished_records = sum(shard.records for shard in finished_shards.values())
+        total_units = column.count_units(total_records)
 
         pending_write: Future[None] | None = None
         with (
             stopping.deferring_stop(ranks, lambda: f"The finished shards in {self.folder} are kept.") as stop,
             ThreadPoolExecutor(1) as executor,
-            Progress(self.column.name or "cache", "records", total_records, finished_records) as progress,
+            Progress(
+                title_of(column), column.unit, total_units, column.count_units(finished_records), summary=False
+            ) as progress,
         ):
             # There is one round more than the shards need, in which the last writes end.
             for start in range(0, len(missing_specs) + ranks.count, ranks.count):
@@ -269,10 +275,10 @@ class _ColumnJob:
                 if must_stop:
                     break
                 round_specs = missing_specs[start : start + ranks.count]
-                progress.advance(sum(spec.records for spec in round_specs))
+                finished_records += sum(spec.records for spec in round_specs)
+                progress.advance(column.count_units(finished_records) - progress.done)
 
-        if reuse:
-            reuse.log_totals()
+        return reuse.totals_of_all_ranks() if reuse else Counter()
 
     def _close(self, specs: list[ShardSpec], stats_by_split: dict[str, SplitStats], nearby: NearbyColumns) -> None:
         """Writes the indexes and the manifest, unless the column's sources changed while the job ran."""

@@ -10,6 +10,7 @@ from dkd.cache.faults import find_fault
 from dkd.cache.fingerprint import fingerprint_inputs
 from dkd.cache.format import BUILD, MANIFEST, REVISION, read_manifest
 from dkd.cache.inspection import column_names
+from dkd.cache.job_log import title_of
 from dkd.cache.joined import CacheColumns
 from dkd.cache.layout import cache_folder, with_cache_folder
 from dkd.cache.neighbours import link_or_copy, neighbours
@@ -91,7 +92,9 @@ def link_from_a_neighbour(column: Column, built: CacheColumns, cache: Cache) -> 
         with locked(built.folder, wait=True), suppress(OSError):
             if not target.exists():
                 _link_folder(source, target)
-                log.info(f"{source} has the same content as {target}, which now links to it.")
+                log.debug(f"{source} has the same content as {target}, which now links to it.")
+                if column.is_reusable:
+                    log.info(f"{title_of(column)}: all reused from {neighbour.folder}")
         return
 
 

@@ -85,7 +85,7 @@ class Reuse:
 
         wanted_keys = bytearray()
         total_records = sum(spec.records for spec in rank_specs)
-        with self.ranks.together(), Progress("look up", "records", total_records) as progress:
+        with self.ranks.together(), Progress("Looking for earlier outputs", "records", total_records) as progress:
             for work in read_shards(self.column, self.built, rank_specs, self.ranks.device):
                 wanted_keys += b"".join(chain.from_iterable(self._keys_of(work)))
                 progress.advance(work.spec.records)
@@ -123,7 +123,7 @@ class Reuse:
         rank_shards = unchecked[ranks.index :: ranks.count]
 
         results = {}
-        with ranks.together(), Progress("check", "earlier shards", len(rank_shards)) as progress:
+        with ranks.together(), Progress("Checking earlier outputs", "shards", len(rank_shards)) as progress:
             for shard_id in rank_shards:
                 results[shard_id] = self._check_shard(shard_id)
                 progress.advance()
@@ -233,10 +233,9 @@ class Reuse:
         assets = [manifests[self.built.holder_of(name)].asset_checksums() for name in self.column.needs_assets_of]
         return _WholeRecords(work.preprocessor, context=digests.of_values([work.spec.split, assets]))
 
-    def log_totals(self) -> None:
-        totals = sum(self.ranks.gather(self.totals), Counter[str]())
-        if totals:
-            log.info(f"{self.column.name or 'cache'}: reused {totals['reused']:,}, computed {totals['computed']:,}")
+    def totals_of_all_ranks(self) -> Counter[str]:
+        """Returns how many outputs were "reused" and "computed". Every rank must call it."""
+        return sum(self.ranks.gather(self.totals), Counter[str]())
 
 
 def _keys_of_rows(stored_keys: np.ndarray, first_row: int, last_row: int) -> np.ndarray:

@@ -77,6 +77,7 @@ class EflomalColumn(BatchColumn):
     """Holds the links that eflomal finds. It learns from the whole text, so that is one batch, reused only whole."""
 
     name = "align"
+    title = "Word alignments"
     unit = "pairs"
     is_reusable = False
 
@@ -120,6 +121,7 @@ class EncoderColumn(BatchColumn):
     """Holds the links between words whose hidden states in a multilingual encoder are nearest."""
 
     name = "align"
+    title = "Word alignments"
     unit = "pairs"
 
     def __init__(self, pairs: Sequence[Pair], encoder: str, work_folder: Path) -> None:

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -45,15 +45,14 @@ _SPLIT = "batches"
 class BatchColumn(Column):
     """A column that holds one result for each item of a list. Items and results must fit in JSON.
 
-    A subclass gives its `name`, `settings`, `sources` and `load`. A sample holds the results of a whole batch of
-    items, because a result is far smaller than the padding of a tar member. Each batch is a shard of its own, so a
+    A subclass gives its `name`, `title`, `unit`, `settings`, `sources` and `load`. A sample holds a whole batch of
+    results, because a result is far smaller than the padding of a tar member. Each batch is a shard of its own, so a
     stopped job loses at most one batch a rank.
     """
 
     is_reusable = True
     remedy = "Delete that folder, and run the command again."
-    unit: ClassVar[str]
-    """What the items are called in the log, in the plural."""
+    shows_example = False
 
     def __init__(self, items: Sequence[Any], batch_size: int, work_folder: Path) -> None:
         self.items = items
@@ -76,7 +75,7 @@ class BatchColumn(Column):
             cache_folder = self.work_folder / self._batches_digest[:16]
 
         num_items = format_count(len(self.items), self.unit)
-        log.info(f"The step {self.name} takes {num_items}, with up to {self.batch_size:,} in a record.")
+        log.debug(f"The step {self.name} takes {num_items}, with up to {self.batch_size:,} in a record.")
         # With float16, the job would let a GPU multiply in TF32, which could change an alignment.
         build_cache([self], cache_folder, Cache(shard_size=1, dtype="float32"))
 
@@ -88,6 +87,9 @@ class BatchColumn(Column):
             if counts is not None:
                 counts.update(record["counts"])
         return results
+
+    def count_units(self, records: int) -> int:
+        return min(records * self.batch_size, len(self.items))
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
         """Returns the size of the one split. A record is a whole batch."""

@@ -92,6 +92,7 @@ class MixColumn(BatchColumn):
     """Holds the `MixedSentence` of each pair."""
 
     name = "mix"
+    title = "Code-mixed text"
     unit = "pairs"
 
     def __init__(self, inputs: Sequence[_MixInput], language: str, work_folder: Path) -> None:

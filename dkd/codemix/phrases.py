@@ -76,6 +76,7 @@ class ParseColumn(BatchColumn):
     """Holds the `Analysis` of each English sentence. The mixes of all languages share it."""
 
     name = "parse"
+    title = "Parsed phrases"
     unit = "sentences"
 
     def __init__(self, sentences: Sequence[str], model: str, work_folder: Path) -> None:

@@ -53,6 +53,7 @@ class TranslationColumn(BatchColumn):
     """Holds a model's translation of each sentence."""
 
     name = "translate"
+    title = "Translations"
     unit = "sentences"
 
     def __init__(self, translator: SentenceTranslator, sentences: Sequence[str], work_folder: Path) -> None:

@@ -112,6 +112,8 @@ def read_regions(column_folder: Path, split: str, rows: Sequence[int]) -> list[I
 class ExtractedColumn(Column):
     """A column of regions that takes a photograph's from any nearby column of the same extractor."""
 
+    title = "Image regions"
+    unit = "images"
     is_reusable = True
 
     @abstractmethod

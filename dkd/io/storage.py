@@ -1,6 +1,7 @@
 """Writes files and folders so that they appear whole or not at all, whenever the job is killed."""
 
 import errno
+import logging
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,7 @@ from dkd.errors import UserError, first_line
 from dkd.io.writes import watching_writes
 from dkd.reporting.progress import Progress, log
 
+_BYTES_WORTH_A_LINE = 10**9
 _MAX_SOCKET_PATH_BYTES = 107
 
 
@@ -189,7 +191,8 @@ def refuse_full_disk(folder: Path, needed: int, key: str) -> None:
             f"Free some space, or set {key} to another disk."
         )
     if needed:
-        log.info(f"The cache needs about {decimal(needed)} in {folder}, which has {decimal(free)} free.")
+        level = logging.INFO if needed >= _BYTES_WORTH_A_LINE else logging.DEBUG
+        log.log(level, f"The cache needs about {decimal(needed)} in {folder}, which has {decimal(free)} free.")
 
 
 class DamagedFileError(UserError):

@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Self, TextIO
@@ -15,7 +14,14 @@ from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as RichProgress
 
 SECONDS_BETWEEN_LINES = 30
-"""The interval at which progress is logged as a plain line."""
+"""The interval at which progress is first logged as a plain line. It grows as the work goes on."""
+_MAX_SECONDS_BETWEEN_LINES = 300
+_INTERVAL_AS_SHARE_OF_TIME_SO_FAR = 0.25
+SECONDS_WORTH_A_LINE = 10
+"""Routine work that takes less than this is logged only as a detail."""
+
+VERBOSE = "DKD_VERBOSE"
+"""The environment variable that, set to 1, adds details to the log, such as each column's folder and shards."""
 
 log = logging.getLogger("dkd")
 """dkd's logger. Its messages go to stderr, and during training also to the run's log file."""
@@ -76,7 +82,8 @@ def start_logging(*, speak: bool) -> None:
     """Sends dkd's messages to stderr. Set `speak` on one rank of a job. Without it, only errors are logged."""
     log.handlers = [_StderrHandler()]
     log.propagate = False
-    log.setLevel(logging.INFO if speak else logging.ERROR)
+    level = logging.DEBUG if os.environ.get(VERBOSE, "") not in ("", "0") else logging.INFO
+    log.setLevel(level if speak else logging.ERROR)
 
 
 @contextmanager
@@ -105,6 +112,7 @@ class Progress:
         total: The count at which the work is complete, if that is known.
         done: The count at which a resumed job starts.
         bar: Whether a terminal gets a live bar.
+        summary: Whether long work ends with a line that says how long it took. Work inside other work never does.
     """
 
     _open: ClassVar[list["Progress"]] = []
@@ -127,7 +135,9 @@ class Progress:
         """Returns a `Progress` that shows nothing. Its block counts as work, in which a job can be found stuck."""
         return cls("", "", bar=False)
 
-    def __init__(self, title: str, unit: str, total: int | None = None, done: int = 0, *, bar: bool = True) -> None:
+    def __init__(
+        self, title: str, unit: str, total: int | None = None, done: int = 0, *, bar: bool = True, summary: bool = True
+    ) -> None:
         self.title = title
         self.unit = unit
         self.total = total
@@ -136,6 +146,7 @@ class Progress:
         self.note = ""
         """Text to show after the counts, such as the latest loss."""
 
+        self._has_summary = summary
         self._done_at_start = done
         self._start_time = time.monotonic()
         self._last_line_time = self._start_time
@@ -167,8 +178,11 @@ class Progress:
 
         newly_done_count = self.done - self._done_at_start
         if error_type is None and newly_done_count > 0:
-            duration = _format_duration(time.monotonic() - self._start_time)
-            log.info(f"{self.title}: {format_count(newly_done_count, self.unit)} in {duration}")
+            seconds = time.monotonic() - self._start_time
+            is_nested = any(outer.title for outer in Progress._open)
+            is_notable = self._has_summary and not is_nested and seconds >= SECONDS_WORTH_A_LINE
+            line = f"{self.title}: {format_count(newly_done_count, self.unit)} in {format_duration(seconds)}"
+            log.log(logging.INFO if is_notable else logging.DEBUG, line)
 
     def advance(self, amount: int = 1) -> None:
         """Counts `amount` more units as done."""
@@ -178,13 +192,15 @@ class Progress:
         now = time.monotonic()
         status = self._format_status(now)
         self._bar.update(self._bar_task, completed=self.done, description=status)
-        if now - self._last_line_time >= SECONDS_BETWEEN_LINES:
+        interval = _INTERVAL_AS_SHARE_OF_TIME_SO_FAR * (self._last_line_time - self._start_time)
+        interval = min(max(interval, SECONDS_BETWEEN_LINES), _MAX_SECONDS_BETWEEN_LINES)
+        if now - self._last_line_time >= interval:
             self._last_line_time = now
             # The flag keeps this line off a terminal, where the bar says the same. A log file still gets it.
             log.info(f"{self.title}: {status}", extra={"is_shown_on_bar": True})
 
     def _format_status(self, now: float) -> str:
-        """Returns a line such as "1,500/3,000 records, 12.5/s, 0:02:00 left"."""
+        """Returns a line such as "1,500/3,000 records, 12.5/s, 2 min left"."""
         seconds = max(now - self._start_time, 1e-9)
         rate = (self.done - self._done_at_start) / seconds
 
@@ -192,7 +208,7 @@ class Progress:
         pace = f"{1 / rate:,.1f} s each" if 0 < rate < 1 else f"{rate:,.1f}/s"
         status = f"{count} {self.unit}, {pace}"
         if self.total and rate:
-            status += f", {_format_duration((self.total - self.done) / rate)} left"
+            status += f", {format_duration((self.total - self.done) / rate)} left"
         return f"{status} {self.note}".rstrip()
 
 
@@ -207,5 +223,11 @@ def format_number(value: float) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:.2f}"
 
 
-def _format_duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
+def format_duration(seconds: float) -> str:
+    """Returns a length of time as "0.4 s", "75 s", "4 min" or "2 h 5 min"."""
+    if seconds < 1:
+        return f"{seconds:.1f} s"
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours:,} h {minutes} min" if hours else f"{minutes} min"

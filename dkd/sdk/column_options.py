@@ -1,6 +1,6 @@
-"""The switches that say when a column is built, and when another cache's work may be taken for it."""
+"""The switches that say when a column is built, when another cache's work may be taken for it, and how it is logged."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from dkd.sdk.stored_column import StoredColumn
 
@@ -32,3 +32,15 @@ class ColumnOptions:
 
     `scan` and `check` can learn from them what they would otherwise run the teacher to find out.
     """
+    title: str = ""
+    """What the log calls the column, such as "The teacher's tags". By default it uses the column's name."""
+    unit: str = "records"
+    """What the log counts the column's work in, in the plural."""
+    routine_counts: Collection[str] = ()
+    """The counts that tell of nothing lost or unusual. A column that has no others is logged only if it took work."""
+    shows_example: bool = True
+    """Whether the log shows the first record of a new column that reads the corpus, and is not cheap."""
+
+    def count_units(self, records: int) -> int:
+        """Returns how many of `unit` there are in so many records. Override it if a record holds several."""
+        return records

@@ -101,7 +101,7 @@ def is_linked(first, second, shard):
 
 
 def test_after_a_shuffle_and_edits_the_teacher_gets_exactly_the_new_inputs(tmp_path, caplog):
-    caplog.set_level("INFO", "dkd")
+    caplog.set_level("DEBUG", "dkd")
     lines = numbered_lines(100)
     build(Words(lines), tmp_path / "first")
     before = contents(tmp_path / "first")

@@ -77,7 +77,7 @@ def test_a_terminal_gets_a_bar_and_a_pipe_gets_plain_lines(cached):
         for chunk in iter(lambda: screen.read(4096), b""):
             shown += chunk
     assert finish(job).code == 0
-    assert all(part in shown.decode() for part in ("━", "/60 steps", "/s, 0:00:0", " left"))
+    assert all(part in shown.decode() for part in ("━", "/60 steps", "/s, ", " s left"))
     piped = cached("train", "train.steps=62").ok().err + (cached.output / "train.log").read_text()
     assert "\x1b" not in piped and "\r" not in piped
 

@@ -198,7 +198,7 @@ def version_of(outcome):
 
 def computed_count(outcome):
     """Returns the number of inputs that a cache job gave its teacher."""
-    return sum(int(count) for count in re.findall(r"reused [\d,]+, computed (\d+)", outcome.err))
+    return sum(int(count) for count in re.findall(r": reused [\d,]+, computed (\d+)", outcome.err))
 
 
 def incremental_drill(root, kills=10, seed=1):

@@ -77,6 +77,8 @@ class MethodTeacher(TeacherSpec):
 class TeacherColumn(Column):
     """Stores each training record with the outputs that `teach` returns for it."""
 
+    title = "The teacher's outputs"
+    unit = "examples"
     name = TEACHER_COLUMN
     is_reusable = True
 
@@ -252,6 +254,8 @@ class TokensColumn(Column, Preprocessor):
     That number depends on the student. It has a separate column, so a new student does not rerun the teacher.
     """
 
+    title = "Token counts"
+    unit = "examples"
     needs = MappingProxyType({TEACHER_COLUMN: ()})
     is_cheap = True
     remedy = RecordsColumn.remedy

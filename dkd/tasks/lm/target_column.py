@@ -61,6 +61,7 @@ class TargetsColumn(Column, ReusingPreprocessor[SequenceRecord, Targets]):
     temperature 1, in fp32.
     """
 
+    unit = "sequences"
     is_reusable = True
 
     recipe: LmRecipe
@@ -91,6 +92,7 @@ class TargetsColumn(Column, ReusingPreprocessor[SequenceRecord, Targets]):
 
         settings_digest = digest([self.tokens.name, self.settings()])
         self.name = f"targets-{settings_digest[:6]}.{self.split}"
+        self.title = f"The teacher's distributions for {self.split}"
 
     def settings(self) -> dict[str, Any]:
         return {

@@ -68,6 +68,9 @@ class TokensColumn(ParallelScanColumn):
     It stores `SequenceRecord`s. A long text makes several, and so does a chat whose template rewrites earlier turns.
     """
 
+    unit = "sequences"
+    routine_counts = ("predicted tokens",)
+
     recipe: LmRecipe
     data: LmData
     split: str
@@ -79,6 +82,7 @@ class TokensColumn(ParallelScanColumn):
         """Whether the teacher writes each row's last reply. In a scored split it writes only the missing replies."""
         settings_digest = digest([self._settings(with_generation=self.replaces_replies)])
         self.name = f"tokens-{settings_digest[:6]}.{self.split}"
+        self.title = f"The teacher's replies for {self.split}" if self.replaces_replies else f"Tokenized {self.split}"
 
     def generates_for(self, record: RowRecord) -> bool:
         """Returns whether the teacher writes this row's last reply."""

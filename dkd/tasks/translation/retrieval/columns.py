@@ -78,6 +78,7 @@ class RetrievedColumn(Column):
     captions, as it does after an edit of the corpus if `bank.captions` is set.
     """
 
+    unit = "sentences"
     is_cheap = True
     is_reusable = True
     needs_numbers = True
@@ -94,6 +95,7 @@ class RetrievedColumn(Column):
         train_split = self.data.splits.train
         stem = f"retrieved-{digest([self.settings(), pairs_name(self.recipe)])[:6]}"
         self.name = f"{stem}.{self.split}"
+        self.title = f"Retrieved images for {self.split}"
         self.bank_column_name = f"{stem}.{train_split}"
 
         sentences_name = pairs_name(self.recipe) if self.split == train_split else RecordsColumn.name_for(self.split)

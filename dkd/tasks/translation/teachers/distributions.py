@@ -41,6 +41,9 @@ _MILLIONTHS_PER_PERCENT = 10_000
 class DistributionsColumn(Column):
     """Holds sparse targets for `loss.kd`: one row for each token that the student predicts in a pair's target."""
 
+    title = "The teacher's distributions"
+    unit = "pairs"
+    routine_counts = (TOKEN_COUNT,)
     is_reusable = True
 
     recipe: TranslationRecipe

@@ -48,6 +48,7 @@ def nst_sides(recipe: TranslationRecipe) -> list[str]:
 class OutputsColumn(Column):
     """Holds each sentence's token states, or the upper triangle of their selectivity matrix, as `cache.store` says."""
 
+    unit = "sentences"
     is_reusable = True
 
     recipe: TranslationRecipe
@@ -55,6 +56,7 @@ class OutputsColumn(Column):
 
     def __post_init__(self) -> None:
         self.name = outputs_name(self.recipe, self.side)
+        self.title = f"The teacher's states for the {self.side} side"
         self.pairs_name = pairs_name(self.recipe)
         self.needs = {self.pairs_name: ()}
 

@@ -84,6 +84,9 @@ def base_settings(recipe: TranslationRecipe, data: TranslationData) -> dict[str,
 class PairsColumn(Column):
     """Holds the real pairs, from the user's corpora, and then the generated pairs, from a teacher's translations."""
 
+    title = "Tokenized training set"
+    unit = "pairs"
+
     recipe: TranslationRecipe
     data: TranslationData
     cache_folder: Callable[[], Path]

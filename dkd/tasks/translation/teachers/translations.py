@@ -67,6 +67,7 @@ _MIN_AGREEMENT = 0.25
 class TranslationsColumn(Column):
     """Holds a `TranslatedLine` for each line of a text."""
 
+    unit = "lines"
     is_reusable = True
 
     recipe: TranslationRecipe
@@ -75,6 +76,8 @@ class TranslationsColumn(Column):
 
     def __post_init__(self) -> None:
         self.name = self.generated_text.column_name(self.recipe)
+        kind = "back-translations" if self.generated_text.is_backward else "translations"
+        self.title = f"The teacher's {kind} of {self.generated_text.text}"
         settings = self.settings()
         source, target = settings["direction"]
         self.model = Seq2Seq(resolve_model(self.generated_text.model), source, target, settings["teacher.prefix"])

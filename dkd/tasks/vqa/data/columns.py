@@ -233,6 +233,9 @@ class RegionsColumn(ExtractedColumn):
 class QuestionsColumn(Column):
     """Holds each question's id and gold answers, which all languages share. The answer list is among its assets."""
 
+    title = "Questions and gold answers"
+    unit = "images"
+    routine_counts = ("questions",)
     name = QUESTIONS
     in_data_stage = True
 
@@ -358,6 +361,8 @@ class QuestionsColumn(Column):
 class TextColumn(Column):
     """Holds one language's text of each question, or None where it has none. The texts are not tokenized."""
 
+    unit = "images"
+    routine_counts = ("questions",)
     needs = MappingProxyType({QUESTIONS: ()})
     in_data_stage = True
 
@@ -366,6 +371,7 @@ class TextColumn(Column):
 
     def __post_init__(self) -> None:
         self.name = text_column(self.language)
+        self.title = f"Questions in {self.language}"
 
     def settings(self) -> dict[str, Any]:
         return {"data.max_words": self.corpus.data.max_words}

@@ -81,6 +81,8 @@ def bridge_column_name(recipe: VqaRecipe) -> str:
 class BridgeColumn(Column):
     """Pretrains the bridge in its `scan`. Its samples are empty."""
 
+    title = "The bridge to BLIP"
+    unit = "images"
     needs = MappingProxyType({QUESTIONS: ()})
     is_cheap = True
     is_reusable = True

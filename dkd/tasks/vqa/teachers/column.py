@@ -62,6 +62,9 @@ _STATES_PER_QUESTION = 14
 class TeacherColumn(Column):
     """Stores the teacher's answer to each question, and the arrays that it teaches with. `asking.py` has the form."""
 
+    title = "The teacher's answers"
+    unit = "images"
+    routine_counts = ("questions",)
     needs = MappingProxyType({REGIONS: REGION_ARRAYS, QUESTIONS: (), text_column(ENGLISH): ()})
     is_reusable = True
     needs_assets_of = (REGIONS, QUESTIONS)

@@ -47,6 +47,9 @@ _MAX_QUESTIONS_PER_IMAGE = 16
 class FreeAnswersColumn(Column):
     """Stores a list of the teacher's free answers for each image. It is empty for an image outside the sample."""
 
+    title = "The teacher's free answers"
+    unit = "images"
+    routine_counts = ("questions",)
     name = FREE_ANSWERS
     needs = MappingProxyType({REGIONS: REGION_ARRAYS})
     in_data_stage = True

@@ -51,6 +51,8 @@ def text_states_column_name(recipe: VqaRecipe, language: str) -> str:
 class TextStatesColumn(Column):
     """Stores the last hidden states of the student's text encoder, so that training never runs it."""
 
+    unit = "images"
+    routine_counts = ("questions",)
     is_reusable = True
 
     recipe: VqaRecipe
@@ -59,6 +61,7 @@ class TextStatesColumn(Column):
 
     def __post_init__(self) -> None:
         self.name = text_states_column_name(self.recipe, self.language)
+        self.title = f"Encoded questions in {self.language}"
         self.needs = {text_column(self.language): ()}
         self.encoder_name = str(self.recipe.student.text_encoder)
 
