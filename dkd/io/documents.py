@@ -14,7 +14,7 @@ SampleBy = Literal["document", "paragraph", "line"]
 def document_rows(path: Path, sample_by: SampleBy) -> Iterator[tuple[Any, str]]:
     """Streams a file's rows with their locations. Line ends become LF, and blank text makes no row."""
     if sample_by == "document":
-        text = read_text(path)
+        text = read_text(path).replace("\r", "\n")  # Only a CR that no LF followed is left.
         if text.strip():
             yield {"text": text}, str(path)
         return

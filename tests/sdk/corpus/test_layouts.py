@@ -255,7 +255,7 @@ def test_a_damaged_arrow_file_gives_rows_or_a_users_error_and_a_cut_one_is_refus
     ],
 )
 def test_a_text_file_is_a_document_or_its_paragraphs_or_its_lines(sample_by, texts, last_place):
-    folder = corpus({"train.txt": "\ufeff One\r\ntwo\r\n \r\n\r\nthree\r\n"}, f"sample_by={sample_by}")
+    folder = corpus({"train.txt": "\ufeff One\rtwo\r\n \r\n\r\nthree\r\n"}, f"sample_by={sample_by}")
     assert [row["text"] for row in rows(folder)] == texts
     assert list(folder.rows("train"))[-1][1] == f"{folder.root}/train.txt{last_place}"
 
