@@ -5,14 +5,18 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import ctranslate2
 from tokenizers import Tokenizer
 
 from dkd.errors import UserError, first_line
 from dkd.sdk.generation.outputs import Generation
+from dkd.translate.ct2_weights import WEIGHTS_FILE, count_parameters
 from dkd.translate.line_translator import LineTranslator, TranslatorExport, language_token
+
+if TYPE_CHECKING:
+    from dkd.sdk.scored_models import ModelInfo
 
 _BATCH_TOKENS = 2048
 """The source tokens in a batch, counted once for each beam."""
@@ -75,10 +79,10 @@ class Ct2Translator(LineTranslator):
     description: Ct2Export
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        """Loads a converted student, to run on `OMP_NUM_THREADS` threads or else on every core."""
+    def load(cls, folder: Path, threads: int | None = None) -> Self:
+        """Loads a converted student. By default it runs on `OMP_NUM_THREADS` threads, or else on every core."""
         description = Ct2Export.of(folder)
-        threads = int(os.environ.get("OMP_NUM_THREADS") or len(os.sched_getaffinity(0)))
+        threads = threads or int(os.environ.get("OMP_NUM_THREADS") or len(os.sched_getaffinity(0)))
         try:
             engine = Engine(folder, threads)
             tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -86,7 +90,18 @@ class Ct2Translator(LineTranslator):
             raise UserError(f"Could not load {folder} ({first_line(error)}). Run `dkd export` again.") from None
 
         tokenizer.encode_special_tokens = True  # A `</s>` in a user's sentence is text.
-        return cls(engine, tokenizer, description.targets, description)
+        return cls(engine, tokenizer, description.targets, description, folder=folder)
+
+    @property
+    def info(self) -> "ModelInfo":
+        """The student's size and runtime, for the table that ends a run."""
+        from dkd.sdk.scored_models import ModelInfo  # It imports torch.
+
+        assert self.folder
+        # This is the type that it computes in, such as `int8_float32`. A processor that lacks a type uses another.
+        number_type = self.model.translator.compute_type.partition("_")[0].replace("float", "fp")
+        runtime = f"CTranslate2 {number_type} on the CPU, beam {self.description.beam}"
+        return ModelInfo(count_parameters(self.folder), ModelInfo.bytes_on_disk(self.folder / WEIGHTS_FILE), runtime)
 
     @property
     def max_tokens(self) -> int:

@@ -35,31 +35,34 @@ class DirectionFinder:
 
     def for_student(self, tokenizer: Any, targets: list[str]) -> Direction:
         """Returns the direction for a dkd export that learned to write `targets`."""
+        target = self.student_target(languages_in(tokenizer.get_added_vocab()), targets)
+        return Direction(start_token_id=tokenizer.convert_tokens_to_ids(language_token(target)))
+
+    def student_target(self, known_languages: list[str], targets: list[str]) -> str:
+        """Returns a dkd export's own code for the target language, among the `targets` that it learned to write."""
         target = self._match_target(targets)
         # A student has a token for each of its two languages, and reads the one that it is not asked to write.
-        known_languages = languages_in(tokenizer.get_added_vocab())
         self._check_offered("read", self.source, [language for language in known_languages if language != target])
-        return Direction(start_token_id=tokenizer.convert_tokens_to_ids(language_token(target)))
+        return target
 
     def for_pretrained(self, config: Any, tokenizer: Any) -> Direction:
         """Returns the direction for a T5, a Marian, an M2M-100, an NLLB or an mBART."""
-        tasks = getattr(config, "task_specific_params", None) or {}
-        if any(task.startswith("translation_") for task in tasks):
+        if not names_languages(config, tokenizer):
+            raise self._refusal("write", self.target, [])
+
+        tasks = _t5_translation_tasks(config)
+        if tasks:
             return self._for_t5(tasks)
         if config.model_type == "marian":
             return self._for_marian(tokenizer)
-        if hasattr(tokenizer, "src_lang"):
-            return self._for_language_tokens(tokenizer)
-        # The model's files name no language at all.
-        raise self._refusal("write", self.target, [])
+        return self._for_language_tokens(tokenizer)
 
     def _for_t5(self, tasks: dict[str, Any]) -> Direction:
         """Returns the prefix that T5's configuration lists under a task such as `translation_en_to_de`."""
         prefixes: dict[str, dict[str, str]] = {}  # By source, and then by target.
         for task, settings in tasks.items():
-            if task.startswith("translation_"):
-                source, target = task.removeprefix("translation_").split("_to_")
-                prefixes.setdefault(source, {})[target] = settings.get("prefix", "")
+            source, target = task.removeprefix("translation_").split("_to_")
+            prefixes.setdefault(source, {})[target] = settings.get("prefix", "")
 
         source = self._match_source(list(prefixes))
         target = self._match_target(list(prefixes[source]))
@@ -125,6 +128,16 @@ class DirectionFinder:
         return UserError(
             f"{self.model_name} does not {verb} {language}: its files name {listing}. Give one, or another model."
         )
+
+
+def names_languages(config: Any, tokenizer: Any) -> bool:
+    """Returns whether a pretrained model's files say how to ask it for a translation."""
+    return bool(_t5_translation_tasks(config)) or config.model_type == "marian" or hasattr(tokenizer, "src_lang")
+
+
+def _t5_translation_tasks(config: Any) -> dict[str, Any]:
+    tasks = getattr(config, "task_specific_params", None) or {}
+    return {task: settings for task, settings in tasks.items() if task.startswith("translation_")}
 
 
 def _is_language_family(code: str) -> bool:

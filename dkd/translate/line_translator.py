@@ -7,7 +7,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -73,6 +73,8 @@ class LineTranslator(ABC):
     tokenizer: Any
     targets: list[str]
     """The languages that the student can write. It translates into the first."""
+    folder: Path | None = field(default=None, kw_only=True)
+    """The export that it was loaded from. A student that is still in training has none."""
 
     @property
     @abstractmethod

@@ -43,11 +43,14 @@ class TransformersSearch:
     model: Any
     device: torch.device
     beam: int
+    length_penalty: float | None = None
+    """None stands for the model's own."""
+    uses_tf32: bool = True
 
     def __call__(self, sources: list[list[int]]) -> list[Generation]:
         def generate_batch(input_ids: torch.Tensor, attention_mask: torch.Tensor, indices: list[int]) -> torch.Tensor:
             max_length = self.decoding.max_length_for([sources[index] for index in indices])
-            with tf32(self.device):
+            with tf32(self.device, enabled=self.uses_tf32):
                 output = self._generate(max_length, input_ids=input_ids, attention_mask=attention_mask)
             # Each row begins with the decoder's prompt, which is not part of the translation.
             return output.sequences[:, len(self.decoding.decoder_prompt_ids) :]
@@ -78,6 +81,8 @@ class TransformersSearch:
     def _generate(self, max_length: int, **arguments: Any) -> Any:
         """Calls the model's `generate` with the decoder's prompt: a start token, and at most one forced token."""
         start_token_id, *forced_token_ids = self.decoding.decoder_prompt_ids
+        if self.beam > 1 and self.length_penalty is not None:
+            arguments["length_penalty"] = self.length_penalty
         return self.model.generate(
             **arguments,
             num_beams=self.beam,

@@ -171,6 +171,10 @@ class Seq2Seq:
         engine = self._checked_engine(quantization, examples, spare_examples) if quantization else None
         if engine:
             return Ct2Search(self._decoding, engine, beam, self._suppressed_sequences)
+        return self.transformers_search(device, beam, dtype)
+
+    def transformers_search(self, device: torch.device, beam: int, dtype: torch.dtype) -> TransformersSearch:
+        """Loads the model, and returns a beam search under `transformers`."""
         return TransformersSearch(self._decoding, self.load(device, dtype), device, beam)
 
     def _checked_engine(self, quantization: str, examples: Sequence[str], spare_examples: Iterable[str]) -> Any:

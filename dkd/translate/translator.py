@@ -1,6 +1,7 @@
 """Runs a student under `transformers`, with stock `generate`, and saves it as an export."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from dkd.sdk.generation.batches import generate_in_batches
 from dkd.sdk.generation.outputs import Generation
 from dkd.sdk.models.loading import load_model, load_tokenizer
 from dkd.sdk.models.saving import save_model, save_tokenizer
+from dkd.sdk.scored_models import ModelInfo
 from dkd.translate.line_translator import LineTranslator, TranslatorExport, language_token
 from dkd.weights.placement import place
 
@@ -33,12 +35,18 @@ class Translator(LineTranslator):
         role = "an exported student"
         model = load_model(AutoModelForSeq2SeqLM, folder, dtype="auto", role=role)
         tokenizer = load_tokenizer(folder, role=role)
-        return cls(place(model, device), tokenizer, description.targets)
+        return cls(place(model, device), tokenizer, description.targets, folder=folder)
 
     def save(self, folder: Path) -> None:
         save_model(self.model, folder)
         save_tokenizer(self.tokenizer, folder)
         TranslatorExport(targets=self.targets).save(folder)
+
+    @property
+    def info(self) -> ModelInfo:
+        """The student's size and runtime, for the table that ends a run."""
+        info = ModelInfo.of(self.model, self.folder)
+        return replace(info, runtime=f"{info.runtime}, beam {self.model.generation_config.num_beams or 1}")
 
     @property
     def max_tokens(self) -> int:

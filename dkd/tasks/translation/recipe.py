@@ -134,7 +134,7 @@ class TranslationTeacherConfig(Section):
     prefix: str | None = None
     """The text, which may be empty, to put before each sentence if the `translator`'s files name no languages."""
     beam: Count = 4
-    """The beam size of the teachers' translations."""
+    """The beam size of the teachers' translations, for training and for the teacher's own scores."""
     quantize: Literal["int8"] | None = "int8"
     """The type in which CTranslate2 runs a translating teacher on a CPU. `null`: fp32."""
     top_k: Whole | None = 8
@@ -352,6 +352,11 @@ class TranslationRecipe(BaseRecipe):
         """Whether a teacher translates any text into further training pairs."""
         has_text_to_translate = self.teacher.translator or self.data.back_translate
         return bool(self.data.generated_weight and has_text_to_translate)
+
+    @property
+    def learns_from_translator(self) -> bool:
+        """Whether the student learns from `teacher.translator`, by its translations or by its distributions."""
+        return bool(self.teacher.translator and (self.data.generated_weight or self.loss.kd))
 
     def affects_evaluation(self, key: str) -> bool:
         """Returns whether `dkd evaluate` uses this recipe key, and so lets the user override it."""

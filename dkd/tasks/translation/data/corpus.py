@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice
@@ -14,14 +14,14 @@ from dkd.api import CorpusFolder, Holdout, Record, UserError, cached_digest, dig
 from dkd.tasks.translation.data.documents import document_sentences
 from dkd.tasks.translation.data.files import CorpusFiles, Form
 from dkd.tasks.translation.data.headers import ColumnChooser, NoPairColumns
-from dkd.tasks.translation.data.tables import PairTable, read_pair_tables, text_cells
+from dkd.tasks.translation.data.tables import PairTable, has_one_column, read_pair_tables, text_cells
 
 PairRecord = Record
 """A sentence pair. Caches store these keys, so their names must not change. SIDE is `source` or `target`.
 
 | Key                      | Value                                                     | Set by            |
 |--------------------------|-----------------------------------------------------------|-------------------|
-| `source`, `target`       | The two sentences. Every pair has these.                  | `Corpus`          |
+| `source`, `target`       | The two sentences. A split of sources has no `target`.    | `Corpus`          |
 | `is_duplicate`           | True on a repeat that is to be left out, and else absent. | `PairsColumn`     |
 | `SIDE_ids`               | The student's token ids, from `<s>` to `</s>`.            | `PairTokenizer`   |
 | `SIDE_unaligned`         | The positions in those ids that have no teacher output.   | `TextTeacher`     |
@@ -41,7 +41,7 @@ _LINE_BREAK = re.compile(r"\s*\n\s*")
 
 @dataclass(frozen=True)
 class Corpus:
-    """Reads the sentence pairs of each split. Each `PairRecord` has just its `source` and `target`."""
+    """Reads the sentence pairs of each split. Each `PairRecord` has just its `source` and any `target`."""
 
     files: CorpusFiles
     columns: Mapping[Any, str] = field(default_factory=dict)
@@ -52,6 +52,9 @@ class Corpus:
     """The most training pairs to hold out for validation if `val` has no file. With 0, none are held out."""
     max_sentence_bytes: int = MAX_SIDE_CHARACTERS
     """A longer sentence of a document is read as several."""
+    may_lack_targets: Collection[str] = ()
+    """The splits that may have only their sources, since a teacher translates them."""
+    _is_table_of_sources: dict[Path, bool] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def in_folder(cls, root: Path, source: str, target: str, columns: Mapping[Any, str] | None = None) -> "Corpus":
@@ -80,6 +83,23 @@ class Corpus:
     def is_held_out(self, split: str) -> bool:
         """Returns whether the split is drawn from the training pairs, for lack of a file of its own."""
         return self.holdout != 0 and split == VALIDATION and self.files.lacks(split)
+
+    def has_only_sources(self, split: str) -> bool:
+        """Returns whether a split that may lack its targets does: it has no file for them, or a table of one column.
+
+        A table with more columns must have pairs. A misspelt title is then refused, and does not cost the targets.
+        """
+        if split not in self.may_lack_targets:
+            return False
+        name = self._stored_in(split)
+        form, paths = self.files.find(name, self.source)
+        if form is not Form.TABLES:
+            return self.files.lacks_partner(name)
+
+        table = paths[0]
+        if table not in self._is_table_of_sources:
+            self._is_table_of_sources[table] = not self._has_pairs(table) and has_one_column(table)
+        return self._is_table_of_sources[table]
 
     def find(self, split: str, language: str) -> list[Path]:
         """Returns the files that hold one language of a split, or none if they are not on this machine."""
@@ -123,6 +143,8 @@ class Corpus:
             return map(_clean_sentence, chain.from_iterable(map(read_lines, paths)))
         if form is Form.DOCUMENTS:
             return self._sentences((read_lines(path, split_at_cr=True) for path in paths), language)
+        if side == "source" and self.has_only_sources(split):
+            return map(_clean_sentence, chain.from_iterable(text_cells(path, language) for path in paths))
         if split in self.files.monolingual and not self._has_pairs(paths[0]):
             cells = chain.from_iterable(text_cells(path, language) for path in paths)
             return self._sentences((cell.split("\n") for cell in cells), language)
@@ -144,6 +166,8 @@ class Corpus:
         if self.is_held_out(split):
             return iter(self._held_out_pairs)
         limit = self.max_pairs if split == self.train else None
+        if self.has_only_sources(split):
+            return islice(self._read_sources(split), limit)
         return islice(self._read_pairs(split), limit)
 
     def log_columns(self, split: str) -> None:
@@ -153,6 +177,9 @@ class Corpus:
         name = os.path.relpath(paths[0], root)
         if len(paths) > 1:
             log.info(f"The split {split} has {len(paths):,} files, from {name} to {paths[-1].name}.")
+        if self.has_only_sources(split):
+            log.info(f"{name} has no translations into {self.target}, so the student learns from the teacher's.")
+            return
         if form is not Form.TABLES:
             return
 
@@ -177,15 +204,24 @@ class Corpus:
         for source, target in pairs:
             yield {"source": _clean_sentence(source), "target": _clean_sentence(target)}
 
+    def _read_sources(self, split: str) -> Iterator[PairRecord]:
+        """Streams a split that `has_only_sources`, and refuses one with no text."""
+        has_text = False
+        for line in self.lines(split, self.source):
+            has_text = has_text or bool(line.strip())
+            yield {"source": line}
+        if not has_text:
+            raise UserError(f"{self.file(split, self.source)} has no text. Check that it is the right file.")
+
     @cached_property
     def _held_out_pairs(self) -> list[PairRecord]:
         """The validation pairs that are drawn from the training split, without empty sides or repeats."""
         holdout = Holdout.of(self.holdout)
         # A first pass counts the pairs, because only a limited share of them may be held out.
         pair_count = sum(1 for _ in self.pairs(self.train))
-        complete_pairs = (pair for pair in self.pairs(self.train) if pair["source"].strip() and pair["target"].strip())
+        complete_pairs = (pair for pair in self.pairs(self.train) if all(map(str.strip, pair.values())))
 
-        distinct_pairs = {(pair["source"], pair["target"]): pair for pair in holdout.select(complete_pairs, pair_count)}
+        distinct_pairs = {tuple(pair.values()): pair for pair in holdout.select(complete_pairs, pair_count)}
         if not distinct_pairs:
             raise UserError(f"Every pair of {self.file(self.train, self.source)} has an empty side.")
         return list(distinct_pairs.values())

@@ -79,6 +79,14 @@ class CorpusFiles:
             return False
         return all(folder.lacks_table(name) for folder in self._pair_folders())
 
+    def lacks_partner(self, name: str) -> bool:
+        """Returns whether a split has plain files in the source language, and no other file."""
+        source, target = self.languages
+        form, paths = self.find(name, source)
+        if form is not Form.LINES or not paths:
+            return False
+        return not (self.find(name, target).paths or self.folder.find_tables(name))
+
     def aligned(self, name: str) -> list[tuple[Path, Path]]:
         """Returns each source file of a split with its target file, and refuses a file that has no partner."""
         source, target = self.languages

@@ -6,7 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from dkd.api import Assets, CorpusFolder, DataSpec, DownloadError, Record, Source, Splits, UserError, locked, log
+from dkd.api import (
+    Assets,
+    CorpusFolder,
+    DataSpec,
+    DownloadError,
+    Record,
+    Source,
+    Splits,
+    UserError,
+    digest,
+    locked,
+    log,
+)
 from dkd.tasks.translation.columns import pairs_name
 from dkd.tasks.translation.data import picture_sample, public, sample
 from dkd.tasks.translation.data.corpus import VALIDATION, Corpus
@@ -26,7 +38,8 @@ class TranslationData(DataSpec):
         self.task = recipe.task
         self.config = config
         self.languages = (config.source, config.target)
-        self.corpus = _make_corpus(config)
+        self.corpus = _make_corpus(config, _splits_that_may_lack_targets(recipe))
+        self.needs_real_pairs = bool(recipe.train.real_only)
         self.pairs_column = pairs_name(recipe)
 
         self.splits = self._find_splits()
@@ -45,7 +58,11 @@ class TranslationData(DataSpec):
     @property
     def _texts(self) -> list[tuple[str, str]]:
         """The name and the language of every text that the recipe reads."""
-        sides = [(split, language) for split in self._parallel_splits for language in self.languages]
+        sides = []
+        for split in self._parallel_splits:
+            sides.append((split, self.config.source))
+            if not self.corpus.has_only_sources(split):
+                sides.append((split, self.config.target))
         return sides + self._monolingual_texts
 
     def _find_splits(self) -> Splits:
@@ -73,6 +90,14 @@ class TranslationData(DataSpec):
 
     def check_columns(self) -> None:
         """Reads the start of each text that is on this machine, which refuses a table with unclear columns."""
+        config = self.config
+        has_real_pairs = not all(self.corpus.has_only_sources(split) for split in config.real_corpora)
+        if self.needs_real_pairs and not has_real_pairs:
+            raise UserError(
+                f"train.real_only needs real pairs, and {self.corpus.file(config.train, config.source)} has no "
+                f"translations into {config.target}. Set train.real_only=0."
+            )
+
         for split in self._parallel_splits:
             if self.corpus.is_held_out(split):
                 continue
@@ -99,7 +124,8 @@ class TranslationData(DataSpec):
         self._write_sample()
 
         if self.config.hub:
-            self.corpus.files.fetch(list(dict.fromkeys(name for name, _ in self._texts)))
+            names = [*self._parallel_splits, *(name for name, _ in self._monolingual_texts)]
+            self.corpus.files.fetch(list(dict.fromkeys(names)))
             self.splits = self._find_splits()
             if self.config.test and not self.splits.tests:
                 log.info(f"The data set {self.config.hub} has no split {TEST}, so only validation is scored.")
@@ -143,6 +169,8 @@ class TranslationData(DataSpec):
             self._write_sample()
         elif not any(self.corpus.find(*text) for text in self._texts):
             return Source.absent()
+        if language == self.config.target and self.corpus.has_only_sources(split):
+            return Source(digest([None]))  # No text has this digest, so a file of targets makes the cache stale.
         return Source(self.corpus.digest(split, language))
 
     def overlap(self, assets: Assets, training: Iterable[Record], scored: Iterable[Record]) -> np.ndarray:
@@ -154,6 +182,8 @@ class TranslationData(DataSpec):
         if self.splits.train_contains_validation and not self.config.exclude_overlap:
             raise UserError("With data.exclude_overlap=false, validation needs a file of its own. Add one.")
 
+        # A record with no target gives away only its source, which so stands on both sides.
+        scored = ({"target": record["source"]} | record for record in scored)
         if self.config.overlap_by == "sentence":
             scored = with_each_sentence(scored, self.languages, self.corpus.max_sentence_bytes)
 
@@ -163,7 +193,16 @@ class TranslationData(DataSpec):
         return super().overlap(assets, training, scored)
 
 
-def _make_corpus(config: TranslationDataConfig) -> Corpus:
+def _splits_that_may_lack_targets(recipe: TranslationRecipe) -> list[str]:
+    """Returns the splits of a user's own corpus for which the teacher's translations can stand in for real ones."""
+    data = recipe.data
+    if not (data.root or data.hub) or not recipe.learns_from_translator or recipe.student.retrieval:
+        return []
+    scored_splits = [data.validation, *data.test]
+    return [data.train, *scored_splits] if data.generated_weight else scored_splits
+
+
+def _make_corpus(config: TranslationDataConfig, may_lack_targets: list[str]) -> Corpus:
     """Locates the corpus: the user's own in `data.root` or `data.hub`, or else the named one under `data/`."""
     is_own = bool(config.root or config.hub)
     if is_own:
@@ -184,4 +223,5 @@ def _make_corpus(config: TranslationDataConfig) -> Corpus:
         max_pairs=config.max_pairs,
         holdout=config.holdout if can_hold_out else 0,
         max_sentence_bytes=sentence_byte_limit(config.max_tokens),
+        may_lack_targets=may_lack_targets,
     )

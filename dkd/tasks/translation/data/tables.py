@@ -61,6 +61,14 @@ def text_cells(path: Path, language: str) -> Iterator[str]:
         yield text or ""
 
 
+def has_one_column(path: Path) -> bool:
+    """Returns whether the first row of a table has a single cell. A translation memory or a catalogue never has."""
+    if file_format(path) in _LOCALIZATION_READERS:
+        return False
+    row, _ = next(read_table(path, "text"))
+    return len(row.columns) == 1 and len(_language_cells(row)) == 1
+
+
 def _language_cells(row: TableRow) -> dict[str, Any]:
     """Returns the cells that hold a row's sentences. Hugging Face's data sets nest them under `translation`."""
     return row["translation"] if isinstance(row.get("translation"), dict) else row

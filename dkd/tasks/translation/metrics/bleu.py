@@ -41,6 +41,7 @@ _LINES_TO_DETECT_SCRIPT = 1000
 _SIGN_OF_TOKENISED = re.compile(r" \.$|&quot; | &quot;|&apos; | &apos;")
 _SIGN_OF_UNTOKENISED = re.compile(r"\w\.$")
 _MAX_NGRAM_ORDER = 4
+_CHRF = CHRF()
 
 
 class Scorer:
@@ -69,7 +70,7 @@ class Scorer:
         return {
             "bleu": self.cased.corpus_score(hypotheses, [references]).score,
             "bleu_lc_tok": self.pretokenized.corpus_score(tokenized_hypotheses, [tokenized_references]).score,
-            "chrf": CHRF().corpus_score(hypotheses, [references]).score,
+            "chrf": _CHRF.corpus_score(hypotheses, [references]).score,
             "signature": str(self.cased.get_signature()),
         }
 
@@ -131,6 +132,17 @@ def corpus_bleu(rows: np.ndarray) -> float:
     matches = ngram_counts[:_MAX_NGRAM_ORDER]
     totals = ngram_counts[_MAX_NGRAM_ORDER:]
     return BLEU.compute_bleu(matches, totals, hypothesis_length, reference_length, smooth_method="exp").score
+
+
+def chrf_statistics(hypotheses: Sequence[str], references: Sequence[str]) -> np.ndarray:
+    """Returns a row of counts for each sentence, so that `corpus_chrf` can score any selection of sentences."""
+    # sacreBLEU has no public way to these counts. Its own bootstrap gets them by the same two calls as this module.
+    return np.array(_CHRF._extract_corpus_statistics(hypotheses, [references]))
+
+
+def corpus_chrf(rows: np.ndarray) -> float:
+    """Returns the corpus chrF of the sentences that have these rows of `chrf_statistics`."""
+    return _CHRF._compute_score_from_stats(rows.sum(axis=0).tolist()).score
 
 
 def _parse_language(code: str) -> Language:

@@ -17,6 +17,7 @@ from dkd.api import (
     ReportSection,
     Significance,
     Statistics,
+    TableScore,
     UserError,
     digest,
     format_count,
@@ -24,7 +25,15 @@ from dkd.api import (
     write_text_atomically,
 )
 from dkd.tasks.translation.data.corpus import Corpus
-from dkd.tasks.translation.metrics.bleu import Scorer, bleu_statistics, corpus_bleu, score, warn_if_tokenised
+from dkd.tasks.translation.metrics.bleu import (
+    Scorer,
+    bleu_statistics,
+    chrf_statistics,
+    corpus_bleu,
+    corpus_chrf,
+    score,
+    warn_if_tokenised,
+)
 from dkd.tasks.translation.recipe import TranslationRecipe
 
 _LINES_TO_CHECK = 1000
@@ -51,7 +60,7 @@ class TranslationMetrics(MetricsSpec):
         if records is None:
             references = self._first_references_in_corpus()
         else:
-            references = [record["target"] for record in islice(records, _LINES_TO_CHECK)]
+            references = self._references(list(islice(records, _LINES_TO_CHECK)))
             warn_if_tokenised(references, f"{data.validation}.{data.target}")
         Scorer(data.target, references)  # Making one loads the word splitter.
 
@@ -59,16 +68,15 @@ class TranslationMetrics(MetricsSpec):
         """Returns the first target lines of the split that validation draws on, or none if its file is not here."""
         data = self.recipe.data
         split = data.train if self.corpus.is_held_out(data.validation) else data.validation
-        if not self.corpus.find(split, data.target):
+        if self.corpus.has_only_sources(split) or not self.corpus.find(split, data.target):
             return []
         return list(islice(self.corpus.lines(split, data.target), _LINES_TO_CHECK))
 
     def score(self, records: Sequence[Record], predictions: Sequence[str]) -> dict[str, Any]:
-        references = [record["target"] for record in records]
-        return score(predictions, references, self.recipe.data.target)
+        return score(predictions, self._references(records), self.recipe.data.target)
 
     def statistics(self, records: Sequence[Record], predictions: Sequence[str]) -> dict[str, Statistics]:
-        references = [record["target"] for record in records]
+        references = self._references(records)
         scorer = Scorer(self.recipe.data.target, references)
 
         cased_rows = bleu_statistics(scorer.cased, predictions, references)
@@ -81,6 +89,39 @@ class TranslationMetrics(MetricsSpec):
             "bleu": Statistics(cased_rows, corpus_bleu, data_digest),
             "bleu_lc_tok": Statistics(lowered_rows, corpus_bleu, data_digest),
         }
+
+    def table_scores(self, records: Sequence[Record], predictions: Sequence[str]) -> dict[str, TableScore]:
+        """Returns `bleu` and `chrf`, which are what sacreBLEU's command gives for the same text and target language."""
+        if _lack_targets(records):
+            return {}
+        references = self._references(records)
+        bleu_rows = bleu_statistics(Scorer(self.recipe.data.target, references).cased, predictions, references)
+        chrf_rows = chrf_statistics(predictions, references)
+
+        data_digest = digest(records)
+        return {
+            "BLEU": TableScore(Statistics(bleu_rows, corpus_bleu, data_digest)),
+            "chrF": TableScore(Statistics(chrf_rows, corpus_chrf, data_digest)),
+        }
+
+    def teacher_references(self, records: Sequence[Record], teacher_predictions: Sequence[str]) -> list[Record] | None:
+        if not _lack_targets(records):
+            return None
+        return [record | {"target": text} for record, text in zip(records, teacher_predictions, strict=True)]
+
+    def depends_on(self, name: str) -> list[str]:
+        """Returns the teacher's keys if validation is scored against its translations."""
+        if self.corpus.has_only_sources(self.recipe.data.validation):
+            return ["teacher.translator", "teacher.prefix", "teacher.beam", "teacher.precision"]
+        return []
+
+    def _references(self, records: Sequence[Record]) -> list[str]:
+        if _lack_targets(records):
+            raise UserError(
+                f"These sentences have no translations into {self.recipe.data.target} to be scored against, and no "
+                "cache has the teacher's. Add their file, or list the split in data.test and run `dkd cache RECIPE`."
+            )
+        return [record["target"] for record in records]
 
     def significance(self, difference: float, resampled: np.ndarray, units: int) -> Significance:
         """Returns the middle 95% of the resampled differences, and the two-sided p that goes with that interval.
@@ -117,12 +158,20 @@ class TranslationMetrics(MetricsSpec):
         return f"{split}.{self.recipe.data.target}.txt"
 
     def show(self, record: Record, prediction: str) -> dict[str, str]:
-        return {"source": record["source"], "student": prediction, "reference": record["target"]}
+        texts = {"source": record["source"], "student": prediction}
+        if "target" in record:
+            texts["reference"] = record["target"]
+        return texts
 
     def report(self, runs: Sequence[AnalyzedRun], device: torch.device) -> Iterator[ReportSection]:
         from dkd.tasks.translation.analysis.report import report_sections  # It imports matplotlib.
 
         return report_sections(self.recipe, runs)
+
+
+def _lack_targets(records: Sequence[Record]) -> bool:
+    """Returns whether the records are of a split that has only its sources."""
+    return any("target" not in record for record in records)
 
 
 def _sacrebleu_p(difference: float, resampled: np.ndarray) -> float:

@@ -15,6 +15,7 @@ from dkd.api import (
     Fields,
     LayerStack,
     ParameterCount,
+    Predictor,
     StudentSpec,
     UserError,
     corpus_repeats,
@@ -28,6 +29,7 @@ from dkd.tasks.translation.columns import (
     pairs_name,
 )
 from dkd.tasks.translation.data.batch import teacher_array_name
+from dkd.tasks.translation.models.any_translator import load_translator
 from dkd.tasks.translation.models.student import REVERSE, TranslationStudent
 from dkd.tasks.translation.models.vocabulary import Vocabulary
 from dkd.tasks.translation.recipe import TranslationRecipe
@@ -70,6 +72,19 @@ class TranslationStudentSpec(StudentSpec):
     def _load_translator(self, folder: Path, device: torch.device) -> Translator:
         """Loads an export's translator. A subclass may load another kind."""
         return Translator.load(folder, device)
+
+    def load_any(self, name: str, device: torch.device) -> Predictor:
+        decode = self.recipe.decode
+        return load_translator(name, self.recipe, device, decode.beam, decode.length_penalty)
+
+    def can_score_from(self, assets: Assets, export: Path) -> bool:
+        """Accepts any cache, since its scored records are plain text."""
+        return True
+
+    def pretrained_name(self) -> str | None:
+        """Returns `student.start`. A pretrained embedding alone cannot translate, and so does not count."""
+        start = self.recipe.student.start
+        return str(start) if start else None
 
     def batching(self) -> ByTokens:
         return ByTokens(self.recipe.train.batch_tokens)
@@ -226,7 +241,7 @@ class TranslationStudentSpec(StudentSpec):
         vocabulary_model = self._vocabulary_model()
         embedding_model = teacher_models(recipe).get("teacher.embedding", vocabulary_model)
         models: dict[str, str | None] = {
-            "translation teacher": teacher.translator if recipe.generates_pairs or recipe.loss.kd else None,
+            "translation teacher": teacher.translator if recipe.learns_from_translator else None,
             "back-translation teacher": teacher.back_translator if recipe.generates_pairs else None,
             "teacher": teacher.model if recipe.loss.nst else None,
             "vocabulary": vocabulary_model,

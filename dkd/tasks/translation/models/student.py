@@ -158,11 +158,14 @@ class TranslationStudent(StudentModel):
     def predictor(self) -> Translator:
         return self._make_translator(self.recipe.decode.validation_beam)
 
+    def final_predictor(self) -> Translator:
+        return self._make_translator(self.recipe.decode.beam)
+
     def export(self, folder: Path) -> None:
         """Saves the translator. Its positions are sinusoidal, so their number can be raised without new weights."""
         # Stock CTranslate2 fails on an input that is longer than the model's positions, so a minimum is exported.
         self.translator.config.max_position_embeddings = max(self.recipe.data.max_tokens, _MIN_EXPORTED_POSITIONS)
-        self._make_translator(self.recipe.decode.beam).save(folder)
+        self.final_predictor().save(folder)
 
     def _output_languages(self) -> list[str]:
         """Returns the language that the student writes in each direction."""

@@ -85,6 +85,10 @@ class RetrievalStudentSpec(TranslationStudentSpec):
     def evaluation_fields(self, split: str) -> Fields:
         return {**super().evaluation_fields(split), self.teacher.retrieved_column(split).name: Hits._fields}
 
+    def can_score_from(self, assets: Assets, export: Path) -> bool:
+        """Refuses another cache, whose hits are rows of another bank than the export's."""
+        return False
+
     def card_info(self) -> CardInfo:
         bank = self.recipe.bank
         way = self.recipe.student.retrieval

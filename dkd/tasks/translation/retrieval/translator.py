@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from dkd.api import Generation, Progress, UserError, explain_load_errors
+from dkd.api import Generation, ModelInfo, Progress, UserError, explain_load_errors
 from dkd.images.features import is_feature_folder, stored_regions
 from dkd.images.photographs import Photographs
 from dkd.images.regions import EXTRACTOR, FeatureKind, RegionSource
@@ -116,7 +116,20 @@ class RetrievingTranslator(Translator):
             plain.targets,
             fusion.to(device or plain.model.device, plain.model.dtype),
             bank,
+            folder=folder,
         )
+
+    @property
+    def info(self) -> ModelInfo:
+        """Adds the fusion to the translator's size. On disk the bank counts too, since nothing runs without it."""
+        info = super().info
+        parameters = sum(parameter.numel() for parameter in chain(self.model.parameters(), self.fusion.parameters()))
+        if not self.folder:
+            return replace(info, parameters=parameters)
+
+        files = [self.folder / _FUSION, *(self.folder / _TRANSLATOR).glob("*.safetensors")]
+        files += [path for path in (self.folder / _BANK).rglob("*") if path.is_file()]
+        return replace(info, parameters=parameters, bytes=sum(path.stat().st_size for path in files))
 
     def with_images(self, lists: list[list[str]], path: Path) -> Self:
         """Returns a copy that gives these images to the lines to come. A fault in any image is found now."""

@@ -159,7 +159,12 @@ class PairsColumn(Column):
         return PairTokenizer(self.recipe, assets[self.name])
 
     def _real_corpora(self) -> list[Iterator[PairRecord]]:
-        return [self.data.read(corpus_name) for corpus_name in self.recipe.data.real_corpora]
+        """Returns the pairs of each real corpus. A training split that has only its sources has none."""
+        corpora: list[Iterator[PairRecord]] = []
+        for corpus_name in self.recipe.data.real_corpora:
+            has_pairs = not self.data.corpus.has_only_sources(corpus_name)
+            corpora.append(self.data.read(corpus_name) if has_pairs else iter(()))
+        return corpora
 
     def _generated_corpora(self) -> list[Iterator[PairRecord]]:
         return [column.pairs(self.cache_folder()) for column in self.translations_columns]
@@ -282,7 +287,7 @@ class PairsColumn(Column):
         """Refuses a recipe that keeps no pair of its training split, or none of its generated pairs."""
         data = self.recipe.data
         train_size = corpus_sizes[0]
-        if not train_size:
+        if not train_size and not self.data.corpus.has_only_sources(data.train):
             raise UserError(
                 f"Every pair of {self.data.corpus.file(data.train, data.source)} has a side that is empty or longer "
                 f"than data.max_tokens={data.max_tokens}. Check that its lines end in LF, or raise the limit."

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from dkd.api import Assets, Column, Model, RecordsColumn, TeacherSpec, resolve_model
+from dkd.api import Assets, Column, Model, RecordsColumn, ScoredTeacher, TeacherSpec, UnscoredTeacher, resolve_model
 from dkd.tasks.translation.columns import generated_texts, pairs_variant
 from dkd.tasks.translation.data.batch import SIDES
 from dkd.tasks.translation.data.spec import TranslationData
@@ -12,6 +12,7 @@ from dkd.tasks.translation.recipe import TranslationRecipe
 from dkd.tasks.translation.teachers.distributions import DistributionsColumn
 from dkd.tasks.translation.teachers.outputs import OutputsColumn, nst_sides
 from dkd.tasks.translation.teachers.pairs import PairsColumn, base_settings, teacher_models
+from dkd.tasks.translation.teachers.scored import scored_teacher
 from dkd.tasks.translation.teachers.shared_pieces import translator_of
 from dkd.translate.line_translator import TranslatorExport
 
@@ -69,6 +70,9 @@ class TranslationTeacher(TeacherSpec):
         if self.recipe.loss.kd:
             translator_of(self.recipe).check()
         check_start_export(self.recipe)
+
+    def scored_teacher(self) -> ScoredTeacher | UnscoredTeacher | None:
+        return scored_teacher(self.recipe)
 
     def _pairs_column(self) -> PairsColumn:
         return PairsColumn(self.recipe, self.data, self.folder)
