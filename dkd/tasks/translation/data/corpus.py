@@ -144,7 +144,8 @@ class Corpus:
         if form is Form.DOCUMENTS:
             return self._sentences((read_lines(path, split_at_cr=True) for path in paths), language)
         if side == "source" and self.has_only_sources(split):
-            return map(_clean_sentence, chain.from_iterable(text_cells(path, language) for path in paths))
+            cells = chain.from_iterable(text_cells(path, language, is_only_column=True) for path in paths)
+            return map(_clean_sentence, cells)
         if split in self.files.monolingual and not self._has_pairs(paths[0]):
             cells = chain.from_iterable(text_cells(path, language) for path in paths)
             return self._sentences((cell.split("\n") for cell in cells), language)

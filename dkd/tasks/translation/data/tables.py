@@ -47,13 +47,18 @@ def read_pair_tables(paths: Sequence[Path], chooser: ColumnChooser) -> Iterator[
         raise UserError(f"{paths[0]} has no pairs. Check that it is the right file.")
 
 
-def text_cells(path: Path, language: str) -> Iterator[str]:
-    """Streams the text of each row of a table that is in one language."""
+def text_cells(path: Path, language: str, *, is_only_column: bool = False) -> Iterator[str]:
+    """Streams the text of each row of a table that is in one language.
+
+    With `is_only_column`, a row that has any other column is refused, since that may hold a translation.
+    """
     column = None
     for row, location in read_table(path, "text"):
         cells = _language_cells(row)
         if column is None:
-            column = text_column(row.columns if cells is row else list(cells), language, location)
+            column = text_column(_language_columns(row), language, location)
+        if is_only_column and _language_columns(row) != [column]:
+            raise UserError(f"{location} does not have just {column}, as the split's first row does. Make them alike.")
 
         text = cells.get(column)
         if not isinstance(text, str | None):
@@ -66,7 +71,13 @@ def has_one_column(path: Path) -> bool:
     if file_format(path) in _LOCALIZATION_READERS:
         return False
     row, _ = next(read_table(path, "text"))
-    return len(row.columns) == 1 and len(_language_cells(row)) == 1
+    return len(_language_columns(row)) == 1
+
+
+def _language_columns(row: TableRow) -> list[str]:
+    """Returns the names of the `_language_cells`, with those that are empty."""
+    cells = _language_cells(row)
+    return row.columns if cells is row else list(cells)
 
 
 def _language_cells(row: TableRow) -> dict[str, Any]:
