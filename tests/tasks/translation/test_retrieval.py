@@ -77,6 +77,10 @@ def test_the_export_alone_translates_as_the_run_did_from_its_cache(pictures, tmp
     dkd("evaluate", pictures.run(way), "data.test=[test]", "--out=again").ok()
     assert predictions(Path("again")) == said
 
+    (row,) = json.loads((pictures.run(way) / "results.json").read_text())["verdict"]["rows"]
+    assert row["parameters"] > AutoModelForSeq2SeqLM.from_pretrained("model/translator").num_parameters()
+    assert row["bytes"] > sum(path.stat().st_size for path in Path("model").glob("[bf]*/**/*.*")) > 0
+
 
 @pytest.mark.parametrize("way", ["sentence", "phrase"])
 def test_each_sentence_of_a_line_retrieves_for_itself(pictures, way):

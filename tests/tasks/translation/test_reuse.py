@@ -50,7 +50,7 @@ class Versions:
         self.overrides = [
             *(f"teacher.model={encoder}", f"teacher.translator={translator}", "loss.kd=1"),
             *("teacher.beam=1", "teacher.quantize=null", "teacher.top_k=3", "teacher.tail_samples=2"),
-            *("data.max_tokens=70", "cache.shard_size=32", "decode.beam=1"),
+            *("data.max_tokens=70", "cache.shard_size=32", "cache.teacher_records=0", "decode.beam=1"),
         ]
         self.count = 0
         self.seen = {"encoded": set(), "translated": set(), "forced": set()}

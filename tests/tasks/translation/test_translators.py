@@ -21,6 +21,7 @@ from tests.codemix import models
 from tests.conftest import column, contents, dkd
 
 NO_ENCODER = ["teacher.model=null", "loss.nst=0", "student.bidirectional=false", "decode.beam=1", "teacher.beam=1"]
+NO_ENCODER += ["cache.teacher_records=0"]  # `test_scoring.py` has the teacher's own scores.
 EXACT = [*NO_ENCODER, "loss.kd=1", "data.generated_weight=0", "teacher.top_k=null", "cache.dtype=float32"]
 CPU = torch.device("cpu")
 
@@ -193,9 +194,12 @@ def test_a_student_learns_from_the_distributions_alone(fresh, finished):
 
 def test_a_student_starts_from_an_earlier_export(fresh, finished):
     start = [*NO_ENCODER, f"student.start={finished.output}"]
-    fresh("run", *start, "train.steps=1", "train.lr=1e-12").ok()
+    fresh("run", *start, "train.steps=1", "train.lr=1e-12", "decode.beam=3").ok()
     weights = (load_file(run / "model/model.safetensors") for run in (fresh.output, finished.output))
     torch.testing.assert_close(*weights)
+    before, after = json.loads((fresh.output / "results.json").read_text())["verdict"]["rows"]
+    assert before["role"] == "initial" and before["scores"]["BLEU"]["value"] > 0
+    assert all(before[key] == after[key] for key in ("scores", "parameters", "bytes", "runtime"))
     fresh("run", *start, "student.width=64", "output=wider").refused("another shape", "student.width=32")
     assert not Path("wider").exists()
 
