@@ -160,17 +160,17 @@ def test_with_only_sources_a_run_is_scored_against_its_teacher(fresh, taught, st
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("test.csv", 'en\n"A dog, a cat."\nIt rains.\n', None),
+        ("test.tsv", b"en\nA dog, a cat.\nIt rains.\n", None),
         ("test.jsonl", jsonl([{"text": "A dog, a cat."}, {"text": "It rains."}]), None),
         ("test.jsonl", jsonl([{"en": "A dog."}, {"en": "A cat.", "de": "Eine Katze."}]), "does not have just en"),
         ("test.jsonl", jsonl([{"en": "A dog.", "gold": "Ein Hund."}]), "has no columns for en and de"),
-        ("test.en", "\n", "has no text"),
+        ("test.en", b"\n", "has no text"),
     ],
 )
 def test_a_split_has_only_sources_if_nothing_in_it_could_be_a_translation(fresh, name, text, cause):
     for path in list(fresh.data.glob("test.*")):
         path.unlink()
-    (fresh.data / name).write_text(text)
+    (fresh.data / name).write_bytes(text)
     data = fresh.task("teacher.translator=theirs").data_spec
     if cause:
         with pytest.raises(UserError, match=cause):
@@ -192,7 +192,8 @@ def test_a_hub_model_is_scored_as_stock_transformers_runs_it(finished, t5):
 def test_a_model_with_language_tokens_is_asked_for_the_recipes_direction(finished, tmp_path):
     model, tokenizer, _, first_token = models.save("nllb", tmp_path / "nllb")
     predictor = finished.task("decode.beam=1").student_spec.load_any(str(tmp_path / "nllb"), CPU)
-    output = model.generate(**tokenizer("a man sits", return_tensors="pt"), forced_bos_token_id=first_token)
+    inputs = tokenizer("a man sits", return_tensors="pt")
+    output = model.generate(**inputs, forced_bos_token_id=first_token, max_length=20)
     start = tokenizer.decode(output[0], skip_special_tokens=True).strip()[:10]
     assert start and predict(predictor, ["a man sits"])[0].startswith(start)
 

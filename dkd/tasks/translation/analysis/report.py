@@ -17,6 +17,9 @@ _SENTENCES_SHOWN = 10
 def report_sections(recipe: TranslationRecipe, runs: Sequence[AnalyzedRun]) -> Iterator[ReportSection]:
     """Yields the report's sections. Each further run is compared with the first, and all have the same records."""
     first_run, *other_runs = runs
+    if any("target" not in record for record in first_run.records):
+        return  # A split of sources has no references. The report's own section compares it with the teacher.
+
     yield _length_section(recipe, runs)
     for run_index, other_run in enumerate(other_runs, start=1):
         yield _differences_section(f"differences-{run_index}", first_run, other_run)

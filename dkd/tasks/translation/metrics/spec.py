@@ -76,6 +76,8 @@ class TranslationMetrics(MetricsSpec):
         return score(predictions, self._references(records), self.recipe.data.target)
 
     def statistics(self, records: Sequence[Record], predictions: Sequence[str]) -> dict[str, Statistics]:
+        if _lack_targets(records):
+            return {}
         references = self._references(records)
         scorer = Scorer(self.recipe.data.target, references)
 
