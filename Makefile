@@ -3,8 +3,6 @@ BIN := .venv/bin
 READY := .venv/.ready
 # With GPUs, dkd starts a rank on each. On a CPU, two ranks are quicker than one with all the threads.
 RANKS = $(shell nvidia-smi -L >/dev/null 2>&1 || echo --ranks=2)
-# A processor with bf16 runs the teacher several times as fast in it, and any other far more slowly.
-TEACHER = $(shell grep -sqE 'avx512_bf16|amx_bf16' /proc/cpuinfo && echo teacher.precision=bf16)
 
 QUICK := tests/test_architecture.py tests/test_docs.py tests/test_interface.py tests/config tests/formats \
 	tests/io/test_digests.py tests/io/test_lines.py tests/sdk/batching/test_packed.py tests/cache/test_reader.py \
@@ -14,7 +12,7 @@ QUICK := tests/test_architecture.py tests/test_docs.py tests/test_interface.py t
 .PHONY: demo test quick lint venv
 
 demo: $(READY)
-	$(BIN)/dkd run translation/demo $(RANKS) $(TEACHER) $(ARGS)
+	$(BIN)/dkd run translation/t5-demo $(RANKS) $(ARGS)
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)

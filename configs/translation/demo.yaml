@@ -1,4 +1,4 @@
-# Runs translation/multi30k-cpu for three epochs, as `make demo` does.
+# Shows the paper's method in half an hour: it runs translation/multi30k-cpu for three epochs.
 # group: smoke
 base: translation/multi30k-cpu
 output: runs/demo
