@@ -99,7 +99,7 @@ def _column_files(column: Path) -> list[Path]:
     is_finished = (column / MANIFEST).exists()
     listed_names = {MANIFEST, *Manifest.read(column / MANIFEST).checksums()} if is_finished else set()
 
-    paths = []
+    paths: list[Path] = []
     for entry in column.iterdir():
         is_in_work = entry.name == BUILD or is_lock_or_scratch(entry)
         if not is_finished and (entry.name == ASSETS or _SHARD_OR_INDEX.fullmatch(entry.name)):

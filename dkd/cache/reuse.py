@@ -167,7 +167,7 @@ class Reuse:
     ) -> dict[bytes, Any]:
         """Returns the earlier output for each of a shard's keys that has one."""
         locations = self._locate(spec, key_array(keys))
-        outputs = {}
+        outputs: dict[bytes, Any] = {}
         for number in np.unique(locations["source"]).tolist():
             if number == NOWHERE:
                 continue
@@ -213,7 +213,7 @@ class Reuse:
     @cached_property
     def _other_forms(self) -> dict[int, Callable[[Sample], Sequence[Any]]]:
         """What reads the outputs from a sample, for each source that has another form than today's."""
-        readers = {}
+        readers: dict[int, Callable[[Sample], Sequence[Any]]] = {}
         for number, source in enumerate(self.sources):
             if source.is_of_other_form and source.column:
                 earlier_outputs = self.column.earlier_outputs(source.column, self.ranks.device)

@@ -21,7 +21,7 @@ class TablePhotographs(Photographs):
 
     @cached_property
     def _names(self) -> dict[Path, str]:
-        names = {}
+        names: dict[Path, str] = {}
         for table in self.tables:
             names |= {path: name for name, path in table.paths.items()}
         return (names | self.in_folder._names) if self.in_folder else names

@@ -165,7 +165,7 @@ def _delete(paths: Iterable[Path], cache: Path) -> None:
     marker_names = (MANIFEST, Path(STARTED).name, IDENTITY_FILE)
     paths = sorted(paths, key=lambda path: path.name in marker_names or path.name.startswith(notes.NOTE_PREFIX))
 
-    folders = set()
+    folders: set[Path] = set()
     for path in paths:
         path.unlink(missing_ok=True)
         folders.update(folder for folder in path.parents if folder.is_relative_to(cache))

@@ -342,7 +342,7 @@ class RunFolder:
     def written_files(self) -> list[Path]:
         """Returns the files that training has written in the run's folder, without any that the user has added."""
         model = ModelFolder(self.path)
-        paths = []
+        paths: list[Path] = []
         for entry in self.path.iterdir():
             if entry.name in (*_RESERVED_NAMES, IDENTITY_FILE, LOG) or is_lock_or_scratch(entry):
                 paths += files_under(entry)

@@ -98,7 +98,7 @@ class MethodData(DataSpec):
     @cached_property
     def _held_out_rows(self) -> list[tuple[TableRow, str]]:
         train = self.splits.train
-        keys = set()
+        keys: set[str] = set()
 
         def key_of(row_and_location: tuple[TableRow, str]) -> str:
             key = self._identity(self._record(*row_and_location))

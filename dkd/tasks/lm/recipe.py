@@ -140,7 +140,7 @@ class LmRecipe(BaseRecipe):
         "data.long_text": "cut",
     }
 
-    data: LmDataConfig = LmDataConfig()  # type: ignore[assignment]
+    data: LmDataConfig = LmDataConfig()
     teacher: LmTeacherConfig
     student: LmStudentConfig = LmStudentConfig()
     loss: LmLoss = LmLoss()

@@ -84,7 +84,7 @@ class TranslationDataConfig(CorpusData):
         if not isinstance(values, dict) or "test" in values or not values.get("root"):
             return values
 
-        without_test = values | {"test": []}
+        without_test: dict[str, Any] = values | {"test": []}
         try:
             config = cls.model_validate(without_test)
             folder = CorpusFolder.of(config, config.train, [config.validation, TEST])

@@ -179,7 +179,7 @@ class TranslationStudentSpec(StudentSpec):
     def row_labels(self, assets: Assets) -> list[str]:
         """Returns the student's tokens, which are those that its corpus has."""
         vocabulary = Vocabulary.load(assets[pairs_name(self.recipe)])
-        return [vocabulary.tokenizer.id_to_token(token_id) for token_id in range(len(vocabulary))]
+        return [str(vocabulary.tokenizer.id_to_token(token_id)) for token_id in range(len(vocabulary))]
 
     def labelled_parameters(self, student: TranslationStudent) -> list[torch.Tensor]:
         return [student.translator.get_input_embeddings().weight]
