@@ -4,7 +4,7 @@ Once the downloads are fetched, the ranks work through up to four stages:
 
 1. data: builds the columns that a teacher is trained on;
 2. teacher: trains the teacher, if the recipe fine-tunes one;
-3. cache: builds the remaining columns, which hold the teacher's outputs;
+3. cache: builds the remaining columns, which hold the teacher's outputs and its predictions for the scored splits;
 4. train: trains the student.
 """
 
@@ -39,6 +39,8 @@ from dkd.sdk.workers import Workers
 from dkd.tracking.store import open_store
 from dkd.training.fitting import check_fit
 from dkd.training.memory import TEACHER_MEMORY_ADVICE, explain_out_of_memory, memory_advice
+from dkd.training.teacher_predictions import lacks_predictions, predict_and_time_teacher
+from dkd.weights.placement import placing_teachers
 
 
 def _only_reads_cache(task: Task[Any]) -> bool:
@@ -73,16 +75,20 @@ def unfinished_stages(task: Task[Any]) -> list[Stage]:
     has_same_data = run.refuse_other_data(task)
     if has_same_data and run.is_finished(task.recipe):
         return []
-    return [*unbuilt_stages(task), Stage.TRAIN]
+    return [*unbuilt_stages(task, is_resuming=bool(run.checkpoints.steps())), Stage.TRAIN]
 
 
-def unbuilt_stages(task: Task[Any]) -> list[Stage]:
-    """Returns the unfinished stages before training. The task's cache must be in the version that suits it."""
+def unbuilt_stages(task: Task[Any], *, is_resuming: bool = False) -> list[Stage]:
+    """Returns the unfinished stages before training. The task's cache must be in the version that suits it.
+
+    Work that `is_resuming` does not go back to its teacher for the predictions that only its last table needs.
+    """
     if _only_reads_cache(task):
         check_cache(task)
         return []
     if _are_built(task, columns_of(task)):
-        return []
+        wants_predictions = not is_resuming and lacks_predictions(task, check_cache(task, is_quiet=True))
+        return [Stage.CACHE] if wants_predictions else []
 
     stages = computing_stages(task)
     stages.remove(Stage.TRAIN)
@@ -210,7 +216,9 @@ class _Pipeline:
         if Stage.TEACHER in stages and self.teacher:
             result = self._train_teacher(self.teacher)
         if Stage.CACHE in stages:
-            result = self._build(task, columns_of)
+            # A run that is resumed does not go back to its teacher for what only its last table needs.
+            is_resuming = Stage.TRAIN in stages and ranks.on_main(self._has_checkpoints)
+            result = self._build(task, columns_of, scores_teacher=not is_resuming)
         return result
 
     def _check_before_long_work(self) -> None:
@@ -267,20 +275,24 @@ class _Pipeline:
     def _has_checkpoints(self) -> bool:
         return bool(RunFolder(self.task.recipe.output).checkpoints.steps())
 
-    def _build(self, task: Task[Any], list_columns: Callable[[Task[Any]], list[Column]]) -> dict[str, Any]:
+    def _build(
+        self, task: Task[Any], list_columns: Callable[[Task[Any]], list[Column]], *, scores_teacher: bool = False
+    ) -> dict[str, Any]:
         """Builds the columns that `list_columns(task)` gives, and returns a summary of all that are built so far.
 
         It takes a function and not a list, because a column may hold its teacher in memory. So no caller has a
-        reference that would keep the teacher alive afterwards.
+        reference that would keep the teacher alive afterwards. With `scores_teacher`, the teacher's predictions for
+        the scored splits are added too.
         """
         with self.ranks.together():
             columns = list_columns(task)
-        with explain_out_of_memory(TEACHER_MEMORY_ADVICE):
+        with explain_out_of_memory(TEACHER_MEMORY_ADVICE), placing_teachers(self.ranks.device, self.task.recipe.cache):
             build_columns(columns, self.built_columns, self.task.recipe.cache, self.ranks, may_link=True)
+            del columns
+            predictions = predict_and_time_teacher(task, self.built_columns, self.ranks) if scores_teacher else {}
 
-        del columns
         release_memory()
-        return summarize(self.built_columns.folder, self.built_columns.manifests)
+        return summarize(self.built_columns.folder, self.built_columns.manifests | predictions)
 
     def _train_teacher(self, teacher: Task[Any]) -> dict[str, Any]:
         """Builds the cache that the teacher is fine-tuned on, and then fine-tunes it as a run of its own."""

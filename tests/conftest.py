@@ -137,9 +137,23 @@ def column(run, key):
 
 
 def contents(folder):
-    """Returns the bytes of each file in the folder but its locks and notes, by relative path."""
-    files = (path for path in folder.rglob("*") if path.is_file() and not path.name.startswith((".lock", ".dkd-")))
+    """Returns the bytes of each file in the folder but its locks and notes, by relative path.
+
+    If the folder is an export, its model card is left out too, since that has measured speeds.
+    """
+    files = [path for path in folder.rglob("*") if path.is_file() and not path.name.startswith((".lock", ".dkd-"))]
+    if (folder / "dkd.json").exists():
+        files = [path for path in files if path != folder / "README.md"]
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def untimed_results(run):
+    """Returns a run's `results.json` without its name, its speeds, and the sentences that follow from those."""
+    results = json.loads((run / "results.json").read_text())
+    results["verdict"] |= {"summary": None, "cautions": None}
+    for row in results["verdict"]["rows"]:
+        row |= {"name": None, "examples_per_second": None}
+    return results
 
 
 def saved_weights(run, step=None):

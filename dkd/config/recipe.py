@@ -106,6 +106,8 @@ class Cache(Section):
     """The number of records that go into each shard."""
     reuse: bool = True
     """Whether to take the teacher's outputs from nearby caches, for the inputs that those have too."""
+    teacher_records: Whole = 2000
+    """The most records of a scored split that the teacher predicts, for the table that ends a run. 0 means none."""
     pinned: bool = False
     """Train on the finished cache in `cache.dir` as it is, even if the corpus or the teacher has changed since."""
     device_map: Literal["auto", "sequential"] | None = None
@@ -287,6 +289,7 @@ _ENVIRONMENT_KEYS = frozenset(
         "cache.dir",
         "cache.stage",
         "cache.reuse",
+        "cache.teacher_records",
         "cache.pinned",
         "cache.device_map",
         "cache.max_gpu_memory",
@@ -352,8 +355,8 @@ class Recipe(Section):
 
     def affects_evaluation(self, key: str) -> bool:
         """Returns whether `dkd evaluate` uses this key. It refuses to override any other."""
-        # These two are in sections for training, but scoring also reads the cache and gathers weights.
-        if key in ("cache.dir", "train.max_gathered"):
+        # These are in sections for training, but scoring also reads the cache and gathers weights.
+        if key in ("cache.dir", "cache.teacher_records", "train.max_gathered"):
             return True
         section = key.partition(".")[0]
         return section not in _TRAINING_SECTIONS

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import yaml
+from pydantic import BaseModel
 
 from dkd.cache import notes
 from dkd.cache.changes import data_changes, find_cache
@@ -54,6 +55,13 @@ _MAX_CHANGES_SHOWN = 5
 _REMEDY = "Set output to a new folder, or delete this one."
 
 
+class Start(BaseModel):
+    """The checkpoint of another run that `train.start_from` gave a run."""
+
+    run_id: str
+    step: int
+
+
 class Identity(JsonDocument):
     """The content of `run.json`, which marks a folder as a run."""
 
@@ -71,6 +79,7 @@ class Identity(JsonDocument):
     """A digest of each model or file that the student started from. dkd 0.2 did not keep them."""
     checks_overlap: bool = False
     """Whether the run began under a release that looks for overlap in every task. dkd 0.2 did not in a `Method`."""
+    start: Start | None = None
 
 
 class _Change(NamedTuple):
@@ -309,6 +318,12 @@ class RunFolder:
         identity.earlier_lengths = list(lengths.items())
         identity.write(self.path / IDENTITY_FILE)
 
+    def note_start(self, start: Start) -> None:
+        """Records the checkpoint that the run starts from, so that a later job can score that too."""
+        identity = self.identity()
+        identity.start = start
+        identity.write(self.path / IDENTITY_FILE)
+
     def can_continue_as(self, recipe: Recipe, fingerprint: str) -> bool:
         """Returns whether another run can `take_over` this one.
 
@@ -386,6 +401,11 @@ class RunFolder:
         """Returns the records that `write_references` kept for a split, or None if it kept none."""
         path = self.path / REFERENCES / f"{split}.json.gz"
         return json.loads(read_text(path)) if path.exists() else None
+
+    def forget_teacher_predictions(self) -> None:
+        """Deletes the teacher's predictions that an earlier job wrote, which may be for other records."""
+        if (self.path / TEACHER_PREDICTIONS).is_dir():
+            shutil.rmtree(self.path / TEACHER_PREDICTIONS)
 
     def write_teacher_rows(self, split: str, rows: Sequence[int]) -> None:
         """Notes that the teacher's predictions cover only these records of a split."""

@@ -12,8 +12,8 @@ RESAMPLES = 1000
 _BOOTSTRAP_SEED = 12345
 
 
-def bootstrap_scores(seed_statistics: Sequence[Statistics]) -> np.ndarray:
-    """Returns the mean score of a group's seeds in each bootstrap sample, as [RESAMPLES].
+def bootstrap_scores(seed_statistics: Sequence[Statistics], resamples: int = RESAMPLES) -> np.ndarray:
+    """Returns the mean score of a group's seeds in each bootstrap sample, as [resamples].
 
     A sample draws units, such as sentences, with replacement. Each unit has one row of statistics. Every call draws the
     same samples, so the scores of two groups are paired.
@@ -21,7 +21,7 @@ def bootstrap_scores(seed_statistics: Sequence[Statistics]) -> np.ndarray:
     rng = np.random.default_rng(_BOOTSTRAP_SEED)
     num_units = len(seed_statistics[0].rows)
     scores = []
-    for _ in range(RESAMPLES):
+    for _ in range(resamples):
         indices = rng.choice(num_units, num_units)
         scores.append(fmean(statistics.reduce(statistics.rows[indices]) for statistics in seed_statistics))
     return np.array(scores)

@@ -74,7 +74,9 @@ class ScoredTeacher(ABC):
     name: str
     """The teacher's name in the table."""
     max_records: int | None = None
-    """A bound on the records that it predicts in one split, for a costly teacher. `cache.teacher_records` is another."""
+    """A bound on the records that it predicts in one split, beside `cache.teacher_records`, for a costly teacher."""
+    shares_loaded_teacher: bool = False
+    """Whether `load` uses `load_once`, and so may get the teacher of the column before. Otherwise that is freed."""
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
@@ -91,6 +93,13 @@ class ScoredTeacher(ABC):
     def fields(self, split: str) -> "Fields | None":
         """Returns the columns and arrays of the records that it reads. None gives the student's `evaluation_fields`."""
         return None
+
+    def input_sources(self, split: str, *, required: bool) -> dict[str, Source]:
+        """Returns any files that the teacher reads for a split's records, and that no column holds.
+
+        `key` must then cover a record's own files too.
+        """
+        return {}
 
     def key(self, record: Record) -> object:
         """Returns the part of a record that decides its prediction. Records with equal keys are predicted once."""

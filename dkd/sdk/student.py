@@ -84,7 +84,8 @@ class ParameterCount(NamedTuple):
 class Predictor(Protocol):
     """Makes the predictions that a task's metrics score.
 
-    It may have an attribute `info`, a `ModelInfo`, for the table that ends a run. It is timed for that table too.
+    It may have an attribute `info`, a `ModelInfo`, for the table that ends a run. It is timed for that table too. If
+    `predict` does more than a user's inference would, give it a method `infer(records)` to be timed in its place.
     """
 
     def predict(self, records: Sequence[Record], counts: Counter[str]) -> list[Any]:
@@ -257,8 +258,8 @@ class StudentSpec(Curriculum):
     def can_score_from(self, assets: Assets, export: Path) -> bool:
         """Returns whether `dkd evaluate` may score the export from a newer cache than it was trained on.
 
-        If not, it reads the split from the corpus. Override this only if some score needs the teacher's outputs, and
-        check that the newer cache's `assets`, such as its tokenizer, fit the export.
+        `export` may also be the folder of a model that no run made. If not, the split is read from the corpus, and the
+        table has no scores of the teacher. Check that the cache's `assets`, such as its tokenizer, fit the model.
         """
         return False
 

@@ -10,9 +10,11 @@ from dkd.cache.neighbours import first_version
 from dkd.cache.versions import with_fitting_cache_folder
 from dkd.errors import UserError
 from dkd.io import digests
+from dkd.sdk.scored_models import ScoredTeacher
 from dkd.sdk.task import Task
 from dkd.sweeps.space import Point
 from dkd.sweeps.sweep import Sweep
+from dkd.training.teacher_predictions import COLUMN_PREFIX
 
 ColumnDigests = dict[str, str]
 """A digest of what shapes each column of a cache, by the column's path or URL."""
@@ -139,6 +141,12 @@ def _content_digests(task: Task[Any]) -> ColumnDigests:
         sources = {} if awaits_teacher else column.sources(required=False)
         source_ids = {key: source.name or source.digest for key, source in sources.items()}
         content_digests[column_path] = digests.of_values([settings_digest, source_ids])
+
+    # The teacher's predictions have a column for each choice of settings, so those never conflict.
+    teacher = task.teacher_spec.scored_teacher()
+    if isinstance(teacher, ScoredTeacher):
+        digest = digests.of_values([teacher.name, teacher.settings(), task.recipe.cache.teacher_records])
+        content_digests[f"{task.recipe.cache.url or cache_folder(task)}/{COLUMN_PREFIX}{digest}"] = digest
     return content_digests
 
 

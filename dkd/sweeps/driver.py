@@ -170,11 +170,12 @@ def _expected_trials(sweep: Sweep) -> int | None:
 def _build_caches(controller: SweepController, scratch: Path) -> None:
     """Builds every cache that is missing, and checks that a resumed sweep's cache is the one that it began with."""
     caches = controller.caches
+    is_resuming = bool(controller.record.cache_fingerprint)
     # The tasks are listed again after the downloads, because the files and models decide which caches they need.
-    if any(unbuilt_stages(task) for task in caches.tasks_to_cache()):
+    if any(unbuilt_stages(task, is_resuming=is_resuming) for task in caches.tasks_to_cache()):
         caches.fetch()
     for task in caches.tasks_to_cache():
-        stages = unbuilt_stages(task)
+        stages = unbuilt_stages(task, is_resuming=is_resuming)
         if stages:
             _run_cache_job(task, stages, scratch, controller.stop)
 

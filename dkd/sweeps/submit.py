@@ -21,7 +21,8 @@ def submit_sweep(sweep: Sweep, site: Site, nodes: int, *, check: bool, dry_run: 
     # Whatever can be refused here is refused before a job has waited in the queue.
     caches = SweepCaches(sweep)
     caches.check_ranges()
-    read_record_to_resume(sweep)
+    record = read_record_to_resume(sweep)
+    is_resuming = bool(record and record.cache_fingerprint)
     sweep.base.data_spec.check_columns()
     sweep.base.metrics_spec.check()
     if not dry_run:
@@ -38,7 +39,7 @@ def submit_sweep(sweep: Sweep, site: Site, nodes: int, *, check: bool, dry_run: 
         scripts = []
         for cache_number, task in enumerate(caches.tasks_to_cache(), start=1):
             suffix = f"-{cache_number}" if cache_number > 1 else ""
-            scripts += submission.write_stage_scripts(task, unbuilt_stages(task), suffix)
+            scripts += submission.write_stage_scripts(task, unbuilt_stages(task, is_resuming=is_resuming), suffix)
         scripts.append(_write_sweep_script(submission, sweep))
         jobs = submission.submit_chain(scripts, dry_run=dry_run)
     explain_sqlite_tracking(sweep.base.recipe)

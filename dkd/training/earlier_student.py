@@ -11,7 +11,7 @@ from dkd.distributed.ranks import Ranks
 from dkd.errors import UserError
 from dkd.reporting.progress import log
 from dkd.runs.checkpoint import FROZEN, WEIGHTS
-from dkd.runs.folder import RunFolder
+from dkd.runs.folder import RunFolder, Start
 from dkd.runs.model_folder import ModelFolder
 from dkd.runs.shards import StoredTensors
 from dkd.sdk.student import StudentModel
@@ -29,6 +29,7 @@ class EarlierStudent:
 
     run: RunFolder
     tensors: StoredTensors
+    origin: Start
 
     @classmethod
     def open(cls, task: Task[Any], cache: CacheColumns, ranks: Ranks) -> Self:
@@ -48,11 +49,32 @@ class EarlierStudent:
             damaged_path = checkpoints.find_damaged_file(step, ranks, WEIGHTS)
             if not damaged_path:
                 log.info(f"The student starts from step {step:,} of {run.path}.")
-                return cls(run, checkpoints.tensors(step))
+                return cls(run, checkpoints.tensors(step), Start(run_id=run.identity().id, step=step))
             log.warning(f"{damaged_path} is damaged or missing.")
         raise UserError(f"train.start_from is {run.path}, and no checkpoint of that run is whole.")
 
-    def start(self, student: StudentModel, new_weights: WeightLoader, task: Task[Any], assets: Assets) -> WeightLoader:
+    @classmethod
+    def reopen(cls, task: Task[Any], origin: Start, ranks: Ranks) -> Self | None:
+        """Opens the checkpoint that `open` once chose, or returns None if it is gone. Every rank calls it."""
+        assert task.recipe.train.start_from
+        run = RunFolder(task.recipe.train.start_from)
+
+        def is_there() -> bool:
+            return run.has_begun() and run.identity().id == origin.run_id and origin.step in run.checkpoints.steps()
+
+        if not ranks.on_main(is_there) or run.checkpoints.find_damaged_file(origin.step, ranks, WEIGHTS):
+            return None
+        return cls(run, run.checkpoints.tensors(origin.step), origin)
+
+    def start(
+        self,
+        student: StudentModel,
+        new_weights: WeightLoader,
+        task: Task[Any],
+        assets: Assets,
+        *,
+        is_quiet: bool = False,
+    ) -> WeightLoader:
         """Gives a weightless student the earlier buffers, and returns a loader of the weights that it starts from.
 
         A row that the earlier student did not have, such as a new token's, comes from `new_weights`.
@@ -65,9 +87,12 @@ class EarlierStudent:
             if is_labelled:
                 labelled_names.add(name)
         load_buffers(student, self.tensors)
-        self._warn_of_other_models(task)
+        if not is_quiet:
+            self._warn_of_other_models(task)
 
-        earlier_rows = self._match_rows(task.student_spec.row_labels(assets)) if labelled_names else {}
+        earlier_rows = {}
+        if labelled_names:
+            earlier_rows = self._match_rows(task.student_spec.row_labels(assets), is_quiet=is_quiet)
 
         def load_weight(name: str) -> torch.Tensor:
             earlier_weight = self.tensors.whole(name)
@@ -100,7 +125,7 @@ class EarlierStudent:
                     f"The student of {self.run.path} was not built from {name}, so its weights may not suit it."
                 )
 
-    def _match_rows(self, labels: list[str]) -> dict[int, int]:
+    def _match_rows(self, labels: list[str], *, is_quiet: bool) -> dict[int, int]:
         """Returns the earlier student's row for each of the new student's rows whose label it has too."""
         earlier_task = self.run.task()
         earlier_cache = find_training_cache(earlier_task, self.run)
@@ -113,7 +138,7 @@ class EarlierStudent:
         earlier_labels = earlier_task.student_spec.row_labels(earlier_cache.assets)
         rows_by_label = {label: row for row, label in enumerate(earlier_labels)}
         earlier_rows = {row: rows_by_label[label] for row, label in enumerate(labels) if label in rows_by_label}
-        if labels != earlier_labels:
+        if labels != earlier_labels and not is_quiet:
             new_count = len(labels) - len(earlier_rows)
             log.info(f"Of the student's {len(labels):,} tokens or answers, {new_count:,} are new, and start untrained.")
         return earlier_rows

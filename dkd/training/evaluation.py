@@ -2,31 +2,32 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import chain, zip_longest
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
-from dkd.config.recipe import Train, flatten
+from dkd.cache.joined import JoinedReader
+from dkd.config.recipe import flatten
 from dkd.distributed.ranks import Ranks
 from dkd.errors import Failure
 from dkd.reporting.progress import Progress, log
-from dkd.runs.folder import PREDICTIONS, RunFolder
 from dkd.sdk.data import Record
 from dkd.sdk.metrics import Scores
 from dkd.sdk.nn.precision import DTYPES, Precision
 from dkd.sdk.student import Predictor, StudentModel
 from dkd.sdk.task import Task
-from dkd.sharding.state import weight_memory_budget
-from dkd.weights import on_demand, placement
+from dkd.weights import on_demand
 from dkd.weights.on_demand import WeightLoader
 
 _SAMPLES_TO_SHOW = 5
+
+TeacherReferences = dict[int, Record]
+"""In a split that has no gold answers, these records have the teacher's. A key is a position in the split."""
 
 
 class SplitRecords(Protocol):
@@ -36,6 +37,25 @@ class SplitRecords(Protocol):
 
     def chunks(self, size: int, first_chunk: int, step: int) -> Iterator[list[Record]]:
         """Cuts the split into chunks of `size` records, and yields the chunks `[first_chunk::step]`."""
+
+
+@dataclass(frozen=True)
+class SelectedRecords:
+    """Reads the records at some positions of a cached split, as `SplitRecords` does."""
+
+    reader: JoinedReader
+    rows: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def chunks(self, size: int, first_chunk: int, step: int) -> Iterator[list[Record]]:
+        for start in range(first_chunk * size, len(self.rows), step * size):
+            yield self.reader.records(self.rows[start : start + size])
+
+    def stream(self, size: int) -> Iterator[Record]:
+        """Yields every record, reading `size` at a time."""
+        return chain.from_iterable(self.chunks(size, first_chunk=0, step=1))
 
 
 @dataclass(frozen=True)
@@ -61,8 +81,27 @@ def evaluate(
     split: str,
     records: SplitRecords,
     ranks: Ranks,
+    references: TeacherReferences | None = None,
 ) -> Evaluation:
-    """Predicts and scores a split. Every rank must call it.
+    """Predicts a split, and scores it against the `references` if it has any. Every rank must call it."""
+    all_records, predictions = predict(task, predictor_context, split, records, ranks)
+    scored_records = list(references.values()) if references else all_records
+    scored_predictions = [predictions[row] for row in references] if references else predictions
+
+    scores = ranks.on_main(lambda: task.metrics_spec.score(scored_records, scored_predictions))
+    shown_pairs = zip(scored_records[:_SAMPLES_TO_SHOW], scored_predictions, strict=False)
+    samples = [task.metrics_spec.show(record, prediction) for record, prediction in shown_pairs]
+    return Evaluation(all_records, predictions, scores, samples)
+
+
+def predict(
+    task: Task[Any],
+    predictor_context: AbstractContextManager[Predictor],
+    split: str,
+    records: SplitRecords,
+    ranks: Ranks,
+) -> tuple[list[Record], list[Any]]:
+    """Returns a split's records without their arrays, and the prediction for each. Every rank must call it.
 
     The predictor comes from a context because it may gather sharded weights. Every rank must have left that context
     before the ranks exchange their results.
@@ -88,10 +127,7 @@ def evaluate(
     total_counts = sum(ranks.gather(rank_counts), Counter[str]())
     for description, count in total_counts.items():
         log.info(f"{split}: {description}: {count:,}")
-
-    scores = ranks.on_main(lambda: task.metrics_spec.score(all_records, predictions))
-    samples = [task.metrics_spec.show(result.record, result.prediction) for result in results[:_SAMPLES_TO_SHOW]]
-    return Evaluation(all_records, predictions, scores, samples)
+    return all_records, predictions
 
 
 def _without_arrays(record: Record) -> Record:
@@ -113,6 +149,7 @@ def validate(
     records: SplitRecords,
     ranks: Ranks,
     dtype: torch.dtype = torch.float32,
+    references: TeacherReferences | None = None,
 ) -> tuple[Evaluation, float]:
     """Scores a weightless student on the validation split. Also returns the score that picks the best checkpoint.
 
@@ -125,45 +162,9 @@ def validate(
         with weights as load_weight, on_demand.materialized(student, load_weight, ranks.device, memory_budget, dtype):
             yield student.predictor()
 
-    evaluation = evaluate(task, predictor_context(), task.data_spec.splits.validation, records, ranks)
+    evaluation = evaluate(task, predictor_context(), task.data_spec.splits.validation, records, ranks, references)
     metric = task.metrics_spec.chosen
     score = flatten(evaluation.scores)[metric]
     if not math.isfinite(score):
         raise Failure(f"The validation {metric} is {score}, so no checkpoint can be chosen by it.")
     return evaluation, score
-
-
-def evaluate_export(
-    task: Task[Any], export: Path, splits: dict[str, SplitRecords], output: RunFolder, ranks: Ranks
-) -> dict[str, Any]:
-    """Scores an export as its users will load it, and writes its predictions and their references to `output`.
-
-    Returns two entries of `results.json`: each split's `scores`, and `samples` of the first split.
-    """
-    memory_budget = weight_memory_budget(task.recipe.train, ranks.device)
-    should_stream = _should_stream(export, task.recipe.train, memory_budget)
-    with ranks.together(), placement.streaming(memory_budget) if should_stream else nullcontext():
-        predictor = task.student_spec.load_export(export, ranks.device)
-
-    evaluations = {}
-    for split, records in splits.items():
-        evaluations[split] = evaluate(task, nullcontext(predictor), split, records, ranks)
-
-    with ranks.together():
-        if ranks.is_main:
-            for split, evaluation in evaluations.items():
-                task.metrics_spec.write_predictions(output.path / PREDICTIONS, split, evaluation.predictions)
-                output.write_references(split, evaluation.records)
-
-    scores = {split: evaluation.scores for split, evaluation in evaluations.items()}
-    first_split = next(iter(splits))
-    return {"scores": scores, "samples": evaluations[first_split].samples}
-
-
-def _should_stream(export: Path, train: Train, memory_budget: int) -> bool:
-    """Returns whether the export's weights should stay in their files, and be loaded as they are read."""
-    # Only ZeRO-3 or a limit on the gathered weights suggests that the student may not fit on one rank.
-    if train.zero_stage != 3 and train.max_gathered is None:
-        return False
-    file_bytes = sum(path.stat().st_size for path in export.rglob("*") if path.is_file())
-    return 2 * file_bytes > memory_budget  # An export in 16 bits may be loaded in 32.

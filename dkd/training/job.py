@@ -45,12 +45,15 @@ from dkd.tracking.tracker import Tracker, bring_up_to_date, track
 from dkd.training import announcing
 from dkd.training.curriculum import TrainingPlan
 from dkd.training.earlier_student import EarlierStudent
-from dkd.training.evaluation import SplitRecords, evaluate_export, validate
+from dkd.training.evaluation import SplitRecords, TeacherReferences, validate
 from dkd.training.exporting import export_student
+from dkd.training.final_scores import score_model
+from dkd.training.initial_student import initial_student
 from dkd.training.leakage import LeftOut, find_left_out, scored_records
 from dkd.training.loader import StepDataset, to_device
 from dkd.training.loop import TrainingLoop
 from dkd.training.saving import CheckpointSaver
+from dkd.training.stored_teacher import find_teacher
 from dkd.weights import on_demand
 from dkd.weights.on_demand import WeightLoader
 
@@ -125,6 +128,7 @@ class _TrainingJob:
             if ranks.is_first_on_node:
                 staging.copy_to_node()
         self.cache = staging.columns
+        self.unstaged_cache = cache
 
         with Progress.expected():
             self.left_out = ranks.on_main(self._find_left_out)
@@ -133,6 +137,7 @@ class _TrainingJob:
             earlier_student = None
             if self.train.start_from and checkpoint_names is None:
                 earlier_student = EarlierStudent.open(task, self.cache, ranks)
+            self.start = earlier_student.origin if earlier_student else None
 
         splits = task.data_spec.splits
         with Progress.expected(), ranks.together():
@@ -141,10 +146,18 @@ class _TrainingJob:
                 for split in splits.evaluated
             }
             self.validation_records = self.scored_splits[splits.validation]
+
+        with Progress.expected():
+            self.validation_references = ranks.on_main(self._find_validation_references)
+
+        with Progress.expected(), ranks.together():
             training_fields = task.student_spec.training_fields(self.cache.stored_fields(splits.train))
             reader = JoinedReader(self.cache, splits.train, training_fields)
             self.precision = choose_precision(self.train.precision, ranks.device)
-            task.metrics_spec.check(scored_records(task, self.cache, [splits.validation]))
+            if self.validation_references:
+                task.metrics_spec.check(self.validation_references.values())
+            else:
+                task.metrics_spec.check(scored_records(task, self.cache, [splits.validation]))
 
             if self.train.zero_stage == 3:
                 heap.free_large_blocks_at_once()
@@ -173,6 +186,12 @@ class _TrainingJob:
     def _find_left_out(self) -> LeftOut:
         """Returns the training rows that would give away a record of a scored split."""
         return find_left_out(self.task, self.cache) if self.folder.leaves_out_overlap() else LeftOut()
+
+    def _find_validation_references(self) -> TeacherReferences | None:
+        """Returns the teacher's answers for a validation split that has no gold ones."""
+        split = self.task.data_spec.splits.validation
+        teacher = find_teacher(self.task, self.unstaged_cache, {split: self.validation_records})
+        return teacher.references.get(split) if teacher else None
 
     def _wants_fixed_shapes(self) -> bool:
         """Returns `train.fixed_shapes`, which by default is on for a compiled student and on a GPU."""
@@ -252,6 +271,8 @@ class _TrainingJob:
         earlier_length = earlier_train.steps or self.plan.steps_in(earlier_train.epochs or 0)
         is_resized = earlier_length != self.plan.total_steps and not self._is_fully_trained(train_state)
         self.folder.begin(self.task, self.cache.fingerprint, train_state.step, earlier_length if is_resized else None)
+        if self.start:
+            self.folder.note_start(self.start)
 
     def _announce(self, train_state: TrainState, *, was_finished: bool) -> None:
         """Logs what the job is about to do. `was_finished` says that an earlier job had finished the run."""
@@ -296,6 +317,7 @@ class _TrainingJob:
                 eval_model=self.student,
                 dataset=self.dataset,
                 validation_records=self.validation_records,
+                validation_references=self.validation_references,
                 folder=self.folder,
                 tracker=tracker,
                 saver=saver,
@@ -346,7 +368,9 @@ class _TrainingJob:
     def _score_weights(self, tensors: StoredTensors) -> float:
         """Returns the validation score of a checkpoint's weights."""
         weights = nullcontext(tensors.whole)
-        _, score = validate(self.task, self.student, weights, math.inf, self.validation_records, self.ranks)
+        records = self.validation_records
+        references = self.validation_references
+        _, score = validate(self.task, self.student, weights, math.inf, records, self.ranks, references=references)
         return score
 
     def _frozen_weights_in(self, tensors: StoredTensors) -> Pieces:
@@ -360,7 +384,10 @@ class _TrainingJob:
         exported_step = export_student(self.task, self.student, self.folder, train_state, self.ranks)
         self.ranks.wait_for(export)
 
-        evaluation = evaluate_export(self.task, export, self.scored_splits, self.folder, self.ranks)
+        initial = initial_student(self.task, self.cache.assets, self.precision, self.ranks)
+        evaluation = score_model(
+            self.task, export, self.scored_splits, self.folder, self.ranks, self.unstaged_cache, initial
+        )
         scores = evaluation["scores"]
         self.ranks.on_main(lambda: self.model_folder.write_card(card_text(self.task, scores, exported_step)))
         return {

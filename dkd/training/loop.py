@@ -26,7 +26,7 @@ from dkd.sharding.step import StepResult
 from dkd.sharding.zero import ZeroEngine
 from dkd.tracking.tracker import Tracker
 from dkd.training.agreement import Agreement
-from dkd.training.evaluation import SplitRecords, validate, validation_dtype
+from dkd.training.evaluation import SplitRecords, TeacherReferences, validate, validation_dtype
 from dkd.training.loader import StepDataset
 from dkd.training.meter import ThroughputMeter
 from dkd.training.saving import CheckpointSaver
@@ -51,6 +51,7 @@ class TrainingLoop:
     """The weightless student. It validates with the engine's live weights, and has none of DeepSpeed's hooks."""
     dataset: StepDataset
     validation_records: SplitRecords
+    validation_references: TeacherReferences | None
     folder: RunFolder
     tracker: Tracker
     saver: CheckpointSaver
@@ -203,8 +204,9 @@ class TrainingLoop:
             memory_budget = weight_memory_budget(self.task.recipe.train, self.ranks.device)
 
         weights = self.engine.live_weights(dtype)
+        records = self.validation_records
         evaluation, score = validate(
-            self.task, self.eval_model, weights, memory_budget, self.validation_records, self.ranks, dtype
+            self.task, self.eval_model, weights, memory_budget, records, self.ranks, dtype, self.validation_references
         )
         train_state.record(score, metrics_spec.sign())
         log.info(

@@ -24,7 +24,8 @@ from dkd.runs.folder import IDENTITY_FILE, PREDICTIONS, RECIPE, REFERENCES, RESU
 from dkd.sdk.data import Record
 from dkd.sdk.models.exports import MODEL
 from dkd.sdk.task import Task
-from dkd.training.evaluation import SplitRecords, evaluate_export
+from dkd.training.evaluation import SplitRecords
+from dkd.training.final_scores import score_model
 from dkd.training.leakage import overlapping_rows
 
 _ARCHIVE_FOLDER = "earlier"
@@ -63,7 +64,7 @@ def rescore(run: Path, overrides: Sequence[str], splits: Sequence[str], out: Pat
             "run": str(run.resolve()),
             "step": (folder.results() or {}).get("best_step"),
             "overrides": [override_without_secrets(override) for override in overrides],
-            **evaluate_export(task, export, records, RunFolder(scratch), ranks),
+            **score_model(task, export, records, RunFolder(scratch), ranks, cache),
         }
         ranks.on_main(lambda: _publish(results, out))
     return results

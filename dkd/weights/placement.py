@@ -81,15 +81,29 @@ def load_once(key: object, load: Callable[[], T]) -> T:
 
     if key not in job.loaded_teacher:
         if job.loaded_teacher:
-            job.loaded_teacher.clear()
-            release_memory()
+            free_loaded_teacher()
         job.loaded_teacher[key] = load()
     return job.loaded_teacher[key]
 
 
+def free_loaded_teacher() -> None:
+    """Frees the teacher that `load_once` remembers, and any other that is no longer used."""
+    job = _cache_job.get()
+    if job:
+        job.loaded_teacher.clear()
+    release_memory()
+
+
 @contextmanager
 def placing_teachers(device: torch.device, settings: Cache) -> Iterator[None]:
-    """Places the teachers that are loaded in the block as the recipe's `cache` section says."""
+    """Places the teachers that are loaded in the block as the recipe's `cache` section says.
+
+    A block inside another is part of the same job, and so shares its loaded teacher.
+    """
+    if _cache_job.get():
+        yield
+        return
+
     with TemporaryDirectory(prefix="dkd-offload-") as offload_folder:
         token = _cache_job.set(_CacheJob(device, settings, offload_folder))
         try:

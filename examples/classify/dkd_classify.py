@@ -71,6 +71,9 @@ class Classify(api.Method[Recipe]):
         pairs = zip(outputs.logits, hidden_states, strict=True)
         return [{"logits": logits, "hidden": hidden} for logits, hidden in pairs]
 
+    def teacher_predictions(self, teacher: Any, records: Sequence[api.Record]) -> list[str]:
+        return self.predict(teacher, tokenize(self.recipe.teacher.model, records).to(teacher.device))
+
     def student(self, widths: Mapping[str, int]) -> torch.nn.Module:
         name = self.recipe.student.model
         if name is None:

@@ -70,6 +70,9 @@ class Embed(api.Method[Recipe]):
         tokens = tokenize(self.recipe.teacher.model, records, "english")
         return [{"embedding": embedding} for embedding in embed(teacher, tokens)]
 
+    def teacher_predictions(self, teacher: Any, records: Sequence[api.Record]) -> list[float]:
+        return self.predict(teacher, {side: tokenize(self.recipe.teacher.model, records, side) for side in SIDES})
+
     def student(self, widths: Mapping[str, int]) -> torch.nn.Module:
         model = api.load_model(AutoModel, str(self.recipe.student.model), new="pooler")
         if model.config.hidden_size != widths["embedding"]:

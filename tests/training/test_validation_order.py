@@ -1,13 +1,11 @@
 """A checkpoint that is due is on disk before its step's validation, and a resume makes up for that validation."""
 
-import json
-
 import pytest
 
 from dkd.runs.checkpoint import Checkpoints
 from dkd.runs.folder import RunFolder
 from dkd.training.loop import TrainingLoop
-from tests.conftest import contents, metrics
+from tests.conftest import contents, metrics, untimed_results
 
 TIMINGS = {
     "tokens_per_second",
@@ -27,7 +25,7 @@ def outcome(run):
         rows.append({key: value for key, value in row.items() if key not in TIMINGS})
     return {
         "metrics": rows,
-        "results": json.loads((run / "results.json").read_text()),
+        "results": untimed_results(run),
         "checkpoints": contents(run / "checkpoints"),
         "samples": contents(run / "samples"),
     }

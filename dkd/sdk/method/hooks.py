@@ -43,7 +43,7 @@ class Hooks(ABC):
     required_columns: ClassVar[tuple[str, ...]] = ()
     """The columns that `record` needs. A file that lacks some is refused before any work, and all of them are named."""
     version: ClassVar[int] = 1
-    """A number to raise when `record`, `teach` or `count_tokens` changes, so that older caches are not used."""
+    """A number to raise when `record`, `teach`, `teacher_predictions` or `count_tokens` changes what it returns."""
     output_types: ClassVar[Mapping[str, torch.dtype]] = MappingProxyType({})
     """The stored type of any of `teach`'s outputs. By default floats get `cache.dtype`, and other types are kept."""
     token_terms: ClassVar[tuple[str, ...]] = ()
@@ -105,6 +105,21 @@ class Hooks(ABC):
     def grade(self, record: Record, prediction: Any) -> float:
         """Returns how right a prediction is, from 0 to 1. It is not needed if `metric` is one of `corpus_metrics`."""
         raise UserError(f"The method has no `grade`, and {self.metric} is not in its `corpus_metrics`. Add either.")
+
+    def teacher_predictions(self, teacher: Any, records: Sequence[Record]) -> list[Any]:
+        """Returns the teacher's prediction for each record, in the form that `predict` gives the student's.
+
+        With this, the table that ends a run has the teacher's scores and speed. Only the cache job calls it.
+        """
+        raise NotImplementedError
+
+    def with_answer(self, record: Record, prediction: Any) -> Record | None:
+        """Returns a copy of a record that lacks its gold answer, with this prediction as the answer.
+
+        It returns None for a record that has its answer. dkd also calls it with None, only to learn which is the case.
+        A split in which no record has an answer is scored against the `teacher_predictions`.
+        """
+        return None
 
     def count_tokens(self, record: Record) -> int:
         """Returns an example's number of tokens. `token_terms` and `train.batch_tokens` need it."""

@@ -1,6 +1,6 @@
 """A method's scores: the mean of its grades, and its corpus-level metrics."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,7 @@ class MethodMetrics(MetricsSpec):
     def statistics(self, records: Sequence[Record], predictions: Sequence[Any]) -> dict[str, Statistics]:
         method_records = [record[RECORD_KEY] for record in records]
         data_digest = digests.of_values(method_records)
+        self.check(records)
 
         statistics = {}
         for name, metric in self.metrics.items():
@@ -55,6 +56,24 @@ class MethodMetrics(MetricsSpec):
                 rows.append(metric.statistics(record, prediction))
             statistics[name] = Statistics(np.array(rows, float), metric.reduce, data_digest)
         return statistics
+
+    def teacher_references(self, records: Sequence[Record], teacher_predictions: Sequence[Any]) -> list[Record] | None:
+        references = []
+        for record, prediction in zip(records, teacher_predictions, strict=True):
+            answered_record = self.method.with_answer(record[RECORD_KEY], prediction)
+            if answered_record is None:
+                return None
+            references.append(record | {RECORD_KEY: answered_record})
+        return references
+
+    def check(self, records: Iterable[Record] | None = None) -> None:
+        """Refuses a record that has no answer, from its file or from the teacher."""
+        for record in records or ():
+            if self.method.with_answer(record[RECORD_KEY], None) is not None:
+                raise UserError(
+                    f"A scored record has no answer: {record[RECORD_KEY]}. Give one to every row of its split, or to "
+                    "none. With none, the teacher's predictions stand in, and `dkd cache RECIPE` adds those."
+                )
 
     def show(self, record: Record, prediction: Any) -> dict[str, str]:
         return super().show(record[RECORD_KEY], prediction)

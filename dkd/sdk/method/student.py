@@ -24,6 +24,7 @@ from dkd.sdk.method.teacher import TEACHER_COLUMN, WIDTHS_FILE
 from dkd.sdk.models import hub
 from dkd.sdk.models.exports import DESCRIPTION, Export
 from dkd.sdk.models.initialization import fixed_seed
+from dkd.sdk.scored_models import ModelInfo
 from dkd.sdk.student import Batching, ByExamples, ByTokens, CardInfo, Collator, Predictor, StudentModel, StudentSpec
 from dkd.sdk.teacher import Assets, Sample
 from dkd.torch_internals import is_batch_norm
@@ -76,6 +77,13 @@ class MethodStudent(StudentSpec):
         model_name = self.method.recipe.student.model
         return [hub.Model(model_name, needs_tokenizer=False)] if model_name else []
 
+    def pretrained_name(self) -> str | None:
+        return self.method.recipe.student.model
+
+    def can_score_from(self, assets: Assets, export: Path) -> bool:
+        """Accepts any cache, since it holds a scored split's records as the corpus gives them."""
+        return True
+
     def card_info(self) -> CardInfo:
         recipe = self.method.recipe
         return CardInfo(
@@ -123,7 +131,10 @@ class MethodModel(StudentModel):
             records = [sample.record for sample in samples[:2]]
             predictions = self.predictor().predict(records, Counter())
             # The scores are not needed. This only raises any error that `grade` or a corpus metric has.
-            MethodMetrics(self.method).statistics(records, predictions)
+            metrics_spec = MethodMetrics(self.method)
+            for record, prediction in zip(records, predictions, strict=True):
+                answered_records = metrics_spec.teacher_references([record], [prediction]) or [record]
+                metrics_spec.statistics(answered_records, [prediction])
         if shares > 1:
             self._refuse_dependence_on_the_layout(samples, shares)
 
@@ -188,6 +199,10 @@ def _stack_padded(arrays: Sequence[np.ndarray]) -> torch.Tensor:
 class _MethodPredictor:
     method: Hooks
     network: torch.nn.Module
+
+    @property
+    def info(self) -> ModelInfo:
+        return ModelInfo.of(self.network)
 
     @torch.inference_mode()
     def predict(self, records: Sequence[Record], counts: Counter[str]) -> list[Any]:

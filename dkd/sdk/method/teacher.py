@@ -23,8 +23,10 @@ from dkd.sdk.method.data import RECORD_KEY, MethodData
 from dkd.sdk.method.hooks import Hooks
 from dkd.sdk.method.named_files import FileFinder, digest_of_files, digest_of_named_files
 from dkd.sdk.method.recipe import Teacher
+from dkd.sdk.method.scored_teacher import MethodScoredTeacher
 from dkd.sdk.method.teaching import FILES_KEY, Arrays, StoredTeacherOutputs, TeacherRunner
 from dkd.sdk.models import hub
+from dkd.sdk.scored_models import ScoredTeacher, UnscoredTeacher
 from dkd.sdk.stored_column import Fault, StoredColumn
 from dkd.sdk.teacher import Assets, Column, Preprocessor, RecordsColumn, Sample, SplitStats, TeacherSpec
 
@@ -72,6 +74,12 @@ class MethodTeacher(TeacherSpec):
     def models(self) -> list[hub.Model]:
         return [hub.Model(self.method.recipe.teacher.model, needs_tokenizer=False)]
 
+    def scored_teacher(self) -> ScoredTeacher | UnscoredTeacher:
+        if type(self.method).teacher_predictions is Hooks.teacher_predictions:
+            reason = "It is not scored, since the task's method has no `teacher_predictions`."
+            return UnscoredTeacher(self.method.recipe.teacher.model, reason)
+        return MethodScoredTeacher(self.method, TeacherColumn(self.method, self.data))
+
 
 @dataclass
 class TeacherColumn(Column):
@@ -106,6 +114,10 @@ class TeacherColumn(Column):
             settings["the output types"] = dict(self.dtypes)
         return settings
 
+    def output_settings(self) -> dict[str, Any]:
+        """Returns those of the `settings` that shape what the teacher gives for a record."""
+        return _shaping_outputs(self.settings())
+
     def optional_settings(self) -> set[str]:
         """Returns the keys that a stored column may lack.
 
@@ -116,25 +128,25 @@ class TeacherColumn(Column):
 
     def format_version(self) -> int:
         """Returns 2 if the rows name files, since version 1 left those files out of the fingerprint."""
-        return 2 if self._digest_of_input_files() else 1
+        return 2 if self.digest_of_input_files(self.data.splits.train) else 1
 
     def sources(self, *, required: bool) -> dict[str, Source]:
         sources = self.data.sources(self.data.splits.train, required=required)
 
         has_corpus = all(source.digest for source in sources.values())
-        files_digest = self._digest_of_input_files() if has_corpus else None
+        files_digest = self.digest_of_input_files(self.data.splits.train) if has_corpus else None
         # A source with no digest is taken from the cache's manifest, which knows whether the rows named any files.
         if files_digest or not required:
             sources[_NAMED_FILES] = Source(files_digest)
 
-        sources["teacher.model"] = self._teacher_source(required=required)
+        sources["teacher.model"] = self.teacher_source(required=required)
         return sources
 
-    def _teacher_source(self, *, required: bool) -> Source:
+    def teacher_source(self, *, required: bool) -> Source:
         return hub.source(self.method.recipe.teacher.model, required=required, tokenizer=False, other_files=True)
 
     def teacher_identity(self, device: torch.device) -> object:
-        return [self.name, _shaping_outputs(self.settings()), self._teacher_source(required=True).digest]
+        return [self.name, self.output_settings(), self.teacher_source(required=True).digest]
 
     def earlier_outputs(self, stored: StoredColumn, device: torch.device) -> EarlierOutputs | None:
         """Accepts a column of the same teacher from before keys were stored, or before the method gained a setting."""
@@ -143,18 +155,17 @@ class TeacherColumn(Column):
             return None
 
         stored_settings = _shaping_outputs(stored.settings)
-        settings = _shaping_outputs(self.settings())
+        settings = self.output_settings()
         for key in self.optional_settings() - stored_settings.keys():
             settings.pop(key, None)
         if settings != stored_settings or "teacher.model" not in stored.sources:
             return None
 
-        teacher_digests = hub.digests_across_releases(lambda: self._teacher_source(required=True).digest)
+        teacher_digests = hub.digests_across_releases(lambda: self.teacher_source(required=True).digest)
         return StoredTeacherOutputs(stored) if stored.sources["teacher.model"].digest in teacher_digests else None
 
-    def _digest_of_input_files(self) -> str | None:
-        """Returns a digest of the files that the teacher reads for the training rows, or None if there are none."""
-        split = self.data.splits.train
+    def digest_of_input_files(self, split: str) -> str | None:
+        """Returns a digest of the files that the teacher reads for a split's rows, or None if there are none."""
         if self._declares_its_files:
             records = self.data.read(split)
             return digest_of_files(path for record in records for path in self._declared_files(record))

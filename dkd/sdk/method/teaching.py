@@ -63,9 +63,7 @@ class TeacherRunner(ReusingPreprocessor[Record, Arrays]):
 
     @cached_property
     def _teacher(self) -> torch.nn.Module:
-        device = placement.teacher_device()
-        with onto(device):
-            return placement.place(self.method.teacher(), device).eval()
+        return load_teacher(self.method)
 
     def _teach(self, records: Sequence[Record], counts: Counter[str]) -> list[Arrays]:
         """Calls `teach`, checks the names of its outputs, and returns each record's outputs as NumPy arrays."""
@@ -82,6 +80,17 @@ class TeacherRunner(ReusingPreprocessor[Record, Arrays]):
             raise UserError(f"`output_types` has {min(unknown_names)}, which `teach` does not give. Check its name.")
 
         return [_to_numpy(tensors) for tensors in teacher_outputs]
+
+
+def load_teacher(method: Hooks) -> torch.nn.Module:
+    """Loads a method's teacher onto the cache job's device, once for its outputs and its predictions."""
+    device = placement.teacher_device()
+
+    def load() -> torch.nn.Module:
+        with onto(device):
+            return placement.place(method.teacher(), device).eval()
+
+    return placement.load_once(("the teacher of a method", id(method)), load)
 
 
 def _to_numpy(tensors: Tensors) -> Arrays:

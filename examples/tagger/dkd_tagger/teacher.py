@@ -1,4 +1,4 @@
-"""Caches the teacher's logits for each word of the training split."""
+"""Caches the teacher's logits for each word of the training split, and has it tag the scored splits."""
 
 import json
 from collections import Counter
@@ -31,6 +31,24 @@ class TaggerTeacher(api.TeacherSpec):
 
     def models(self) -> list[api.Model]:
         return [api.Model(self.recipe.teacher.model)]
+
+    def scored_teacher(self) -> api.ScoredTeacher:
+        return ScoredTagger(self.recipe)
+
+
+class ScoredTagger(api.ScoredTeacher):
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.name = recipe.teacher.model
+
+    def settings(self) -> dict[str, Any]:
+        return {}
+
+    def sources(self, *, required: bool) -> dict[str, api.Source]:
+        return {"teacher.model": api.source_of_model(self.name, required=required)}
+
+    def load(self, assets: api.Assets, device: torch.device) -> api.Predictor:
+        return TeacherRunner(self.recipe, device)
 
 
 @dataclass
@@ -82,6 +100,18 @@ class TeacherRunner(api.Preprocessor):
         self.batch_size = recipe.teacher.batch_size
         self.tokenizer = api.load_tokenizer(recipe.teacher.model)
         self.model = api.load_model(AutoModelForTokenClassification, recipe.teacher.model, device=device)
+        self.info = api.ModelInfo.of(self.model, recipe.teacher.model)
+
+    def predict(self, records: Sequence[api.Record], counts: Counter[str]) -> list[list[str]]:
+        predictions = []
+        for record, sample in zip(records, self._tag(records, Counter()), strict=True):
+            if sample:
+                tag_ids = sample.arrays["logits"].argmax(axis=1).tolist()
+                predictions.append([self.model.config.id2label[tag_id] for tag_id in tag_ids])
+            else:
+                counts["sentences scored as wrong, since the teacher did not read every word"] += 1
+                predictions.append([""] * len(record["words"]))
+        return predictions
 
     def process(self, records: Sequence[api.Record], counts: Counter[str]) -> list[api.Sample | None]:
         samples = []

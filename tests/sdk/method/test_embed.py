@@ -21,4 +21,7 @@ def test_a_sentence_encoder_learns_another_language_and_is_scored_by_spearmans_c
     cell = dkd("compare", "english-only", "both", "--json").json["systems"][1]["scores"]["test"]["spearman"]
     assert cell["mean"] == pytest.approx(expected)
     assert expected > 75 and cell["low"] > 0
+    teacher, initial, student = json.loads(Path("both/results.json").read_text())["verdict"]["rows"]
+    assert student["scores"]["spearman"]["value"] == pytest.approx(expected)
+    assert max(row["scores"]["spearman"]["high"] for row in (teacher, initial)) < expected
     assert dkd("analyze", "both", "--json").json["report"]

@@ -13,7 +13,7 @@ from mlflow import MlflowClient
 from speed import passes
 
 from dkd.sharding.compiling import warm_up
-from tests.conftest import column, contents, dkd
+from tests.conftest import column, contents, dkd, untimed_results
 from tests.device.simulated import STAGES, faults
 from tests.launching import DKD, finish, launch_cases, lengthy, needs_root
 from tests.namespace import namespace
@@ -57,6 +57,7 @@ def test_two_ranks_at_each_stage_and_a_resume_give_one_ranks_losses(fresh, finis
     assert contents(fresh.cache) == contents(finished.cache)
     for name in layouts:
         assert column(fresh.root / name, "loss") == pytest.approx(column(finished.output, "loss"), abs=1e-4)
+        assert untimed_results(fresh.root / name)["verdict"] == untimed_results(finished.output)["verdict"]
 
 
 @pytest.mark.parametrize(("stage", "precision"), [(0, "fp32"), (0, "bf16"), (2, "bf16"), (3, "fp32")])
@@ -75,6 +76,8 @@ def test_a_sweep_is_tracked_and_compared(cached, tmp_path):
         finish(closed.start(*DKD, "sweep", EXAMPLE / "sweep.yaml", *overrides, f"tracking.uri={uri}")).ok()
     systems = dkd("compare", cached.output, "--json").json["systems"]
     assert len(systems) == 2
+    for trial in (cached.output / "trials").iterdir():
+        assert json.loads((trial / "results.json").read_text())["teacher_scores"].keys() == {"val", "test"}
     client = MlflowClient(uri)
     runs = client.search_runs([client.get_experiment_by_name("dkd").experiment_id])
     assert sorted(float(run.data.params["loss.hidden"]) for run in runs if "loss" in run.data.metrics) == [0, 1]

@@ -117,6 +117,7 @@ def test_a_method_names_the_files_that_its_teacher_reads(fresh, monkeypatch):
 
 def test_another_test_set_reruns_no_teacher(cached, method, monkeypatch):
     monkeypatch.setattr(method, "teacher", lambda _: pytest.fail("The teacher was loaded."))
-    cached.write("test.csv", cached.lines("test.csv")[:8])
+    cached.write("test.csv", cached.lines("test.csv")[:-3])
     cached("run", "train.steps=1").ok()
-    assert len(json.loads((cached.output / "predictions/test.json").read_text())) == 7
+    for name in ("test.json", "teacher/test.json"):
+        assert len(json.loads((cached.output / "predictions" / name).read_text())) == 47

@@ -25,6 +25,9 @@ def test_a_tagger_learns_from_its_teacher_alone_on_any_layout_and_brings_a_comma
     launch([sys.executable, EXAMPLE / "make_smoke.py"]).ok()
     results = dkd("run", *SMOKE, "--json").json
     assert results["scores"]["test"]["accuracy"] > 99
+    assert results["teacher_scores"]["test"]["accuracy"] > 99
+    teacher, student = results["verdict"]["rows"]
+    assert teacher["runtime"] == student["runtime"] == "PyTorch fp32"
 
     scored_sentences = {*sentences("val"), *sentences("test")}
     leaks = sum(sentence in scored_sentences for sentence in sentences("train"))
