@@ -174,10 +174,7 @@ class _FinalScoring:
         metrics_spec = self.task.metrics_spec
         for split, evaluation in evaluations.items():
             metrics_spec.write_predictions(self.output.path / PREDICTIONS, split, evaluation.predictions)
-            # Where the teacher's answers cover the whole split, runs can be compared by them.
-            references = self.references.get(split, {})
-            is_covered = len(references) == len(evaluation.records)
-            self.output.write_references(split, list(references.values()) if is_covered else evaluation.records)
+            self.output.write_references(split, evaluation.records)
 
         self.output.forget_teacher_predictions()
         scores = {}

@@ -84,8 +84,8 @@ class PredictionsColumn(Column, ReusingPreprocessor[_Input, Any]):
     """Holds the teacher's prediction for each record of the scored splits, or for a sample of a large one."""
 
     is_reusable = True
-    is_cheap = True  # This keeps its first example out of the log. Being named by its content, it is never stale.
-    title = "The teacher's predictions for the scores"
+    shows_example = False
+    title = "The teacher's predictions for the scored splits"
 
     def __init__(self, task: Task[Any], teacher: ScoredTeacher, cache: CacheColumns, device: torch.device) -> None:
         self.task = task
