@@ -307,7 +307,7 @@ def _describe(predictor: Predictor, model: Path | str) -> ModelInfo:
 def _display_name(model: Path | str) -> str:
     """Returns a hub name as it is, and a folder's last name, since a model card must not show a machine's paths."""
     path = Path(model)
-    if not isinstance(model, Path) and not path.is_absolute() and not path.exists():
+    if isinstance(model, str) and not model.startswith(("/", ".", "~")) and not path.exists():
         return model
     path = path.absolute()
     return path.parent.name if path.name == MODEL else path.name
