@@ -26,6 +26,7 @@ from dkd.runs.metrics_file import LOG
 from dkd.runs.model_folder import ModelFolder
 from dkd.runs.shards import Pieces, StoredTensors
 from dkd.runs.upgrade import upgrade_checkpoint
+from dkd.runs.verdict import Verdict
 from dkd.sdk.nn.precision import choose_precision
 from dkd.sdk.task import Task
 from dkd.sharding.state import (
@@ -389,7 +390,8 @@ class _TrainingJob:
             self.task, export, self.scored_splits, self.folder, self.ranks, self.unstaged_cache, initial
         )
         scores = evaluation["scores"]
-        self.ranks.on_main(lambda: self.model_folder.write_card(card_text(self.task, scores, exported_step)))
+        verdict = Verdict.of(evaluation)
+        self.ranks.on_main(lambda: self.model_folder.write_card(card_text(self.task, scores, exported_step, verdict)))
         return {
             "task": self.task.recipe.task,
             "steps": train_state.step,
