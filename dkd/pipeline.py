@@ -219,6 +219,8 @@ class _Pipeline:
             # A run that is resumed does not go back to its teacher for what only its last table needs.
             is_resuming = Stage.TRAIN in stages and ranks.on_main(self._has_checkpoints)
             result = self._build(task, columns_of, scores_teacher=not is_resuming)
+            if Stage.TRAIN in stages:  # Otherwise the command's result says this.
+                log.info(f"The cache is ready in {folder}")
         return result
 
     def _check_before_long_work(self) -> None:

@@ -80,7 +80,7 @@ def build_columns(
 
             log_column(column, manifest, job.work)
             if job.work and column.shows_example and not column.needs and not column.is_cheap:
-                ranks.on_main(partial(log_first_example, built, column.name))
+                ranks.on_main(partial(log_first_example, built, column))
 
 
 def _discard_if_stale(column: Column, built: CacheColumns, cache: Cache) -> None:

@@ -59,10 +59,13 @@ def log_column(column: Column, manifest: Manifest, work: ColumnWork | None) -> N
     log.info(line)
 
 
-def log_first_example(built: CacheColumns, column_name: str) -> None:
-    for example in examples_of(built, column_name, count=1):
-        legend = f", with {LOSS_START}what is in the loss{LOSS_END} marked" if LOSS_START in example else ""
-        log.info(f"The first example{legend}: {example}")
+def log_first_example(built: CacheColumns, column: Column) -> None:
+    """Shows a column's first record as text, so that the user can check how the corpus was read."""
+    for example in examples_of(built, column.name, count=1):
+        if LOSS_START in example:
+            log.info(f"The first example, with {LOSS_START}what is in the loss{LOSS_END} marked: {example}")
+        else:
+            log.info(f"The first {column.unit.removesuffix('s')}: {example}")
 
 
 def _counts_by_reason(manifest: Manifest) -> dict[str, dict[str, float]]:

@@ -114,6 +114,7 @@ class ExtractedColumn(Column):
 
     title = "Image regions"
     unit = "images"
+    shows_example = False
     is_reusable = True
 
     @abstractmethod

@@ -42,6 +42,8 @@ class DataSpec(ABC):
     """Tells the engine where a task's corpus is and how to read it. A task must give `splits`, `read` and `files`."""
 
     splits: Splits
+    unit: str = "examples"
+    """What the log calls the records of a split, in the plural."""
     overlap_keys: Callable[[Record], OverlapKeys] | None = None
     """A function that says what identifies a record, as the cache stores it or as `references` gives it.
 

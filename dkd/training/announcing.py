@@ -35,7 +35,7 @@ def announce_student(student: StudentModel, total_steps: int, layout: str) -> No
     log.info(f"Training {size} parameters for {total_steps:,} steps: {layout}.")
 
 
-def announce_schedule(schedule: Schedule, validation_records: int) -> None:
+def announce_schedule(schedule: Schedule, validation_records: int, unit: str) -> None:
     """Logs the length of the warm-up, and how often and on how much the student is validated."""
     warmup = "no warm-up"
     if schedule.warmup_steps:
@@ -47,7 +47,7 @@ def announce_schedule(schedule: Schedule, validation_records: int) -> None:
         frequency = "after the last step"
     else:
         frequency = f"every {format_count(schedule.validate_every, 'steps')}"
-    log.info(f"It has {warmup}, and is validated on {format_count(validation_records, 'records')} {frequency}.")
+    log.info(f"It has {warmup}, and is validated on {format_count(validation_records, unit)} {frequency}.")
 
 
 def warn_of_wasteful_settings(train: Train, dataset: StepDataset, precision: Precision, ranks: Ranks) -> None:

@@ -82,9 +82,10 @@ def evaluate(
     records: SplitRecords,
     ranks: Ranks,
     references: TeacherReferences | None = None,
+    counts: Counter[str] | None = None,
 ) -> Evaluation:
     """Predicts a split, and scores it against the `references` if it has any. Every rank must call it."""
-    all_records, predictions = predict(task, predictor_context, split, records, ranks)
+    all_records, predictions = predict(task, predictor_context, split, records, ranks, counts)
     scored_records = list(references.values()) if references else all_records
     scored_predictions = [predictions[row] for row in references] if references else predictions
 
@@ -100,11 +101,12 @@ def predict(
     split: str,
     records: SplitRecords,
     ranks: Ranks,
+    counts: Counter[str] | None = None,
 ) -> tuple[list[Record], list[Any]]:
     """Returns a split's records without their arrays, and the prediction for each. Every rank must call it.
 
     The predictor comes from a context because it may gather sharded weights. Every rank must have left that context
-    before the ranks exchange their results.
+    before the ranks exchange their results. The notable cases that it counts are added to `counts`, or else logged.
     """
     batch_size = task.student_spec.eval_batch_size
     total_records = len(records)
@@ -125,8 +127,11 @@ def predict(
     predictions = [result.prediction for result in results]
 
     total_counts = sum(ranks.gather(rank_counts), Counter[str]())
-    for description, count in total_counts.items():
-        log.info(f"{split}: {description}: {count:,}")
+    if counts is not None:
+        counts.update(total_counts)
+    else:
+        for description, count in total_counts.items():
+            log.info(f"{split}: {description}: {count:,}")
     return all_records, predictions
 
 
@@ -150,6 +155,7 @@ def validate(
     ranks: Ranks,
     dtype: torch.dtype = torch.float32,
     references: TeacherReferences | None = None,
+    counts: Counter[str] | None = None,
 ) -> tuple[Evaluation, float]:
     """Scores a weightless student on the validation split. Also returns the score that picks the best checkpoint.
 
@@ -162,7 +168,8 @@ def validate(
         with weights as load_weight, on_demand.materialized(student, load_weight, ranks.device, memory_budget, dtype):
             yield student.predictor()
 
-    evaluation = evaluate(task, predictor_context(), task.data_spec.splits.validation, records, ranks, references)
+    split = task.data_spec.splits.validation
+    evaluation = evaluate(task, predictor_context(), split, records, ranks, references, counts)
     metric = task.metrics_spec.chosen
     score = flatten(evaluation.scores)[metric]
     if not math.isfinite(score):

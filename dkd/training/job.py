@@ -278,7 +278,7 @@ class _TrainingJob:
     def _announce(self, train_state: TrainState, *, was_finished: bool) -> None:
         """Logs what the job is about to do. `was_finished` says that an earlier job had finished the run."""
         announcing.announce_student(self.student, self.plan.total_steps, self.layout)
-        announcing.announce_schedule(self.plan.schedule, len(self.validation_records))
+        announcing.announce_schedule(self.plan.schedule, len(self.validation_records), self.task.data_spec.unit)
         self.left_out.announce()
         announcing.warn_of_wasteful_settings(self.train, self.dataset, self.precision, self.ranks)
         if was_finished and not self._is_fully_trained(train_state):

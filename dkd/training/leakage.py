@@ -31,7 +31,7 @@ class LeftOut:
         """Tells the user how many examples are left out, and why."""
         if self.held_out_count:
             examples = format_count(self.held_out_count, "training examples")
-            log.info(f"Held out {examples} for validation, with any repeats of them.")
+            log.info(f"Held out {examples} for validation, counting their repeats and what was made from them.")
         if self.overlap_count:
             examples = format_count(self.overlap_count, "training examples")
             log.info(f"Left out {examples} whose text is also in the validation or test set.")

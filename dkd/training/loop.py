@@ -1,6 +1,7 @@
 """Runs the training loop: takes steps, and logs, validates and saves checkpoints between them."""
 
 import math
+from collections import Counter
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -205,13 +206,16 @@ class TrainingLoop:
 
         weights = self.engine.live_weights(dtype)
         records = self.validation_records
+        references = self.validation_references
+        counts: Counter[str] = Counter()
         evaluation, score = validate(
-            self.task, self.eval_model, weights, memory_budget, records, self.ranks, dtype, self.validation_references
+            self.task, self.eval_model, weights, memory_budget, records, self.ranks, dtype, references, counts
         )
         train_state.record(score, metrics_spec.sign())
+        notes = "".join(f"; {description}: {count:,}" for description, count in counts.items())
         log.info(
             f"step {train_state.step:,}: validation {metrics_spec.chosen} {score:.2f} "
-            f"(best {train_state.best_score:.2f}, at step {train_state.best_step:,})"
+            f"(best {train_state.best_score:.2f}, at step {train_state.best_step:,}){notes}"
         )
         self.ranks.on_main(lambda: self.folder.write_samples(train_state.step, evaluation.samples))
 

@@ -62,9 +62,9 @@ def test_a_run_follows_what_it_chose_and_says_so(fresh):
     overrides = ["train.steps=10", "train.warmup_steps=auto", "train.validate_every=auto", "decode.beam=1"]
     for language in ("en", "de"):
         fresh.write(f"val.{language}", fresh.lines(f"val.{language}")[:20])
-    log = fresh("run", *overrides, "teacher.model=null", "loss.nst=0").ok().err
+    log = fresh("run", *overrides, "teacher.model=null", "loss.nst=0", "data.test=[]").ok().err
 
-    assert "a warm-up of 2 steps, and is validated on 20 records every 3 steps" in log
+    assert "a warm-up of 2 steps, and is validated on 20 pairs every 3 steps" in log
     assert column(fresh.output, "lr")[:3] == pytest.approx([2.5e-3, 5e-3, 5e-3])
     assert [row["step"] for row in metrics(fresh.output) if "val_bleu" in row] == [3, 6, 9, 10]
 

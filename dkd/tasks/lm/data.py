@@ -166,7 +166,10 @@ class LmData(DataSpec):
             unused_columns = [column for column in all_columns if column not in used_columns]
             if unused_columns:
                 message += f" Not used: {', '.join(unused_columns)}."
-            log.info(message)
+            if unused_columns or split == self.splits.train:
+                log.info(message)
+            else:
+                log.debug(message)
 
 
 def has_reply(record: RowRecord) -> bool:

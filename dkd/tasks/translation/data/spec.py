@@ -33,6 +33,8 @@ _SAMPLE_WRITERS = {"sample": sample.write, "sample-pictures": picture_sample.wri
 class TranslationData(DataSpec):
     """Reads the pairs of each split, and knows every text file that the recipe needs."""
 
+    unit = "pairs"
+
     def __init__(self, recipe: TranslationRecipe) -> None:
         config = recipe.data
         self.task = recipe.task

@@ -18,6 +18,8 @@ from dkd.tasks.vqa.recipe import TRAIN, VALIDATION, VqaRecipe
 class VqaData(DataSpec):
     """Fetches, generates and reads a recipe's questions. A record is one image with all of its questions."""
 
+    unit = "images"
+
     def __init__(self, recipe: VqaRecipe, cache_folder: Callable[[], Path]) -> None:
         data = recipe.data
         self.recipe = recipe
