@@ -209,7 +209,7 @@ class Progress:
         status = f"{count} {self.unit}, {pace}"
         if self.total and rate:
             status += f", {format_duration((self.total - self.done) / rate)} left"
-        return f"{status} {self.note}".rstrip()
+        return f"{status}, {self.note}" if self.note else status
 
 
 def format_count(count: int, plural: str) -> str:
