@@ -7,7 +7,7 @@ from dkd.sdk.method.hooks import Hooks
 from dkd.sdk.method.metrics import MethodMetrics
 from dkd.sdk.method.recipe import Recipe
 from dkd.sdk.method.student import MethodStudent
-from dkd.sdk.method.teacher import MethodTeacher
+from dkd.sdk.method.teacher_spec import MethodTeacher
 from dkd.sdk.task import Task
 
 R = TypeVar("R", bound=Recipe)

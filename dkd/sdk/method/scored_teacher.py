@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -17,13 +17,11 @@ from dkd.sdk.data import Record
 from dkd.sdk.method.data import RECORD_KEY
 from dkd.sdk.method.hooks import Hooks
 from dkd.sdk.method.recipe import Recipe
+from dkd.sdk.method.teacher import TeacherColumn
 from dkd.sdk.method.teaching import FILES_KEY, load_teacher
 from dkd.sdk.scored_models import ModelInfo, ScoredTeacher
 from dkd.sdk.student import Predictor
 from dkd.sdk.teacher import Assets
-
-if TYPE_CHECKING:
-    from dkd.sdk.method.teacher import TeacherColumn
 
 
 class MethodScoredTeacher(ScoredTeacher):
@@ -31,7 +29,7 @@ class MethodScoredTeacher(ScoredTeacher):
 
     shares_loaded_teacher = True
 
-    def __init__(self, method: Hooks, column: "TeacherColumn") -> None:
+    def __init__(self, method: Hooks, column: TeacherColumn) -> None:
         self.method = method
         self.column = column
         self.name = method.recipe.teacher.model

@@ -1,4 +1,4 @@
-"""A method's cache: the training records with the teacher's outputs, their tokens, and the other splits' records."""
+"""A method's own columns: the training records with the teacher's outputs, and their numbers of tokens."""
 
 import json
 from collections import Counter
@@ -23,12 +23,10 @@ from dkd.sdk.method.data import RECORD_KEY, MethodData
 from dkd.sdk.method.hooks import Hooks
 from dkd.sdk.method.named_files import FileFinder, digest_of_files, digest_of_named_files
 from dkd.sdk.method.recipe import Teacher
-from dkd.sdk.method.scored_teacher import MethodScoredTeacher
 from dkd.sdk.method.teaching import FILES_KEY, Arrays, StoredTeacherOutputs, TeacherRunner
 from dkd.sdk.models import hub
-from dkd.sdk.scored_models import ScoredTeacher, UnscoredTeacher
 from dkd.sdk.stored_column import Fault, StoredColumn
-from dkd.sdk.teacher import Assets, Column, Preprocessor, RecordsColumn, Sample, SplitStats, TeacherSpec
+from dkd.sdk.teacher import Assets, Column, Preprocessor, RecordsColumn, Sample, SplitStats
 
 TEACHER_COLUMN = "teacher"
 WIDTHS_FILE = "widths.json"
@@ -43,42 +41,6 @@ _KEYS_THAT_SHAPE_NO_OUTPUT = frozenset(
     {"data.train", "data.validation", "data.test", "teacher.batch_size", "cache.dtype", "cache.shard_size"}
 )
 """These are in a stored column's settings, but a record's outputs are the same whatever they are."""
-
-
-class MethodTeacher(TeacherSpec):
-    """Lists the columns of a method's cache."""
-
-    def __init__(self, method: Hooks, data: MethodData) -> None:
-        self.method = method
-        self.recipe = method.recipe
-        self.data = data
-
-    def columns(self) -> list[Column]:
-        columns: list[Column] = [TeacherColumn(self.method, self.data)]
-        for split in self.data.splits.evaluated:
-            columns.append(RecordsColumn(self.data, split))
-        if self.method.token_terms or self.method.recipe.train.batch_tokens:
-            columns.append(TokensColumn(self.method, self.data))
-        return columns
-
-    def single_folder_columns(self) -> list[Column]:
-        return [TeacherColumn(self.method, self.data)]
-
-    def cache_name(self) -> tuple[str, object]:
-        recipe = self.method.recipe
-        corpus_name = self.data.folder.name or recipe.task
-        teacher_name = Path(recipe.teacher.model).name
-        settings = TeacherColumn(self.method, self.data).settings()
-        return f"{corpus_name}-{teacher_name}", settings
-
-    def models(self) -> list[hub.Model]:
-        return [hub.Model(self.method.recipe.teacher.model, needs_tokenizer=False)]
-
-    def scored_teacher(self) -> ScoredTeacher | UnscoredTeacher:
-        if type(self.method).teacher_predictions is Hooks.teacher_predictions:
-            reason = "It is not scored, since the task's method has no `teacher_predictions`."
-            return UnscoredTeacher(self.method.recipe.teacher.model, reason)
-        return MethodScoredTeacher(self.method, TeacherColumn(self.method, self.data))
 
 
 @dataclass
