@@ -20,9 +20,12 @@ class Score(BaseModel):
     high: float | None = None
     correct: int | None = None
     """The number of right answers, if the score is the share of examples that are right."""
+    examples: int | None = None
+    """The number of examples that it covers, if the task says so. Otherwise they are its row's."""
 
     def text(self, examples: int | None) -> str:
         """Returns the score without its interval, as "36.4" or "2 of 3"."""
+        examples = self.examples or examples
         if self.correct is not None and examples is not None and examples < FEW_EXAMPLES:
             return f"{self.correct} of {examples}"
         return format_score(self.value)
@@ -31,6 +34,7 @@ class Score(BaseModel):
         """Returns the interval, as "34.9 to 37.8". It is empty if there is none."""
         if self.low is None or self.high is None:
             return ""
+        examples = self.examples or examples
         if self.correct is not None and examples is not None and examples < FEW_EXAMPLES:
             return f"{self.low:.0f}% to {self.high:.0f}%"
         return f"{format_score(self.low)} to {format_score(self.high)}"

@@ -45,7 +45,7 @@ def _score_clause(verdict: Verdict, student: Row, teacher: Row | None) -> str:
     beside_teacher = f"{stated_score} against the teacher's {teacher_score.text(teacher.examples)}"
     if not verdict.higher_is_better:
         return f"{beside_teacher} (lower is better)"
-    if _has_few_examples(student) or score.value < 0 or not _is_clear_of_zero(teacher_score):
+    if _has_few_examples(student, metric) or score.value < 0 or not _is_clear_of_zero(teacher_score):
         return beside_teacher
 
     percentage = round(100 * score.value / teacher_score.value)
@@ -54,8 +54,9 @@ def _score_clause(verdict: Verdict, student: Row, teacher: Row | None) -> str:
     return f"{percentage}% of the teacher's {metric}"
 
 
-def _has_few_examples(row: Row) -> bool:
-    return row.examples is not None and row.examples < FEW_EXAMPLES
+def _has_few_examples(row: Row, metric: str) -> bool:
+    examples = row.scores[metric].examples or row.examples
+    return examples is not None and examples < FEW_EXAMPLES
 
 
 def _is_clear_of_zero(score: Score) -> bool:
@@ -124,8 +125,8 @@ def _training_caution(verdict: Verdict, student: Row) -> str | None:
 def _split_caution(verdict: Verdict, student: Row, difference: tuple[float, float] | None) -> str | None:
     if verdict.metric is None or student.examples is None:
         return None
-    examples = format_count(student.examples, "examples")
-    if _has_few_examples(student):
+    examples = format_count(student.scores[verdict.metric].examples or student.examples, "examples")
+    if _has_few_examples(student, verdict.metric):
         return f"With only {examples} of {verdict.split}, the scores are too uncertain to tell much."
 
     teacher = verdict.row("teacher")

@@ -55,6 +55,11 @@ class TableScore:
 
     It need not be given if the statistics are a single 0 or 1 for each example.
     """
+    examples: int | None = None
+    """The number of examples that it covers, if those are not all of `count_examples`.
+
+    That is so where only some have gold answers, or where each is asked in several languages.
+    """
 
 
 @dataclass(frozen=True)

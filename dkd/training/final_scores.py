@@ -16,8 +16,8 @@ from dkd.cache.joined import CacheColumns, JoinedReader
 from dkd.config.recipe import Train
 from dkd.distributed.devices import release_memory
 from dkd.distributed.ranks import Ranks
-from dkd.errors import UserError, first_line
-from dkd.reporting.progress import Progress
+from dkd.errors import UserError
+from dkd.reporting.progress import Progress, log
 from dkd.runs.folder import PREDICTIONS, TEACHER_PREDICTIONS, RunFolder
 from dkd.sdk.data import Record
 from dkd.sdk.metrics import Scores
@@ -213,7 +213,9 @@ class _FinalScoring:
             with Progress.expected():
                 student, fp32_weights = initial.build()
         except UserError as error:
-            contender.notes.append(f"It cannot be built again. {first_line(error)}")
+            # The note goes into a model card, which must not have the error's paths.
+            log.warning(f"The student before training cannot be scored. {error}")
+            contender.notes.append("It is not scored, since its weights could not be loaded again.")
             return contender
 
         dtype = validation_dtype(student, initial.precision, ranks.device)

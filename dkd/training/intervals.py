@@ -22,7 +22,8 @@ class ResampledScore:
     def __init__(self, table_score: TableScore, examples: int) -> None:
         self.statistics = table_score.statistics
         self.higher_is_better = table_score.higher_is_better
-        self.examples = examples
+        self.own_examples = table_score.examples
+        self.examples = table_score.examples or examples
         self.units = len(self.statistics.rows)
         self.value = self.statistics.value
         self.correct = self._count_correct() if table_score.correct is None else table_score.correct
@@ -58,9 +59,15 @@ class ResampledScore:
             interval = (low, high)
 
         if not interval:
-            return Score(value=self.value)
+            return Score(value=self.value, examples=self.own_examples)
         low, high = interval
-        return Score(value=self.value, low=min(low, self.value), high=max(high, self.value), correct=self.correct)
+        return Score(
+            value=self.value,
+            low=min(low, self.value),
+            high=max(high, self.value),
+            correct=self.correct,
+            examples=self.own_examples,
+        )
 
     def interval_of_difference(self, other: "ResampledScore") -> tuple[float, float] | None:
         """Returns the paired interval of this score minus another model's."""

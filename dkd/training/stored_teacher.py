@@ -11,7 +11,8 @@ from dkd.cache.format import MANIFEST, Manifest, read_manifest
 from dkd.cache.inspection import column_names
 from dkd.cache.joined import CacheColumns, JoinedReader
 from dkd.cache.staging import Staging
-from dkd.errors import UserError, first_line
+from dkd.errors import UserError
+from dkd.reporting.progress import log
 from dkd.sdk.scored_models import ModelInfo, UnscoredTeacher
 from dkd.sdk.task import Task
 from dkd.training.evaluation import SplitRecords, TeacherReferences
@@ -65,7 +66,9 @@ def find_teacher(
     try:
         stored = _read_teacher(PredictionsColumn(task, teacher, cache, torch.device("cpu")), list(readers))
     except (UserError, OSError) as error:
-        return StoredTeacher(teacher.name, f"Its predictions cannot be read. {first_line(error)}")
+        # The note goes into a model card, which must not have the error's paths.
+        log.warning(f"The teacher's predictions cannot be read. {error}")
+        return StoredTeacher(teacher.name, "Its predictions cannot be read. `dkd cache RECIPE` repairs them.")
 
     for split, predicted in stored.splits.items():
         records = readers[split].read(predicted.rows, fields=dict.fromkeys(readers[split].fields, ()))

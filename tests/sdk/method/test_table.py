@@ -192,7 +192,7 @@ def test_a_run_that_starts_from_another_scores_that_checkpoint_after_a_resume(tr
 
     shutil.rmtree(trained.output)
     initial = Verdict.of(trained("train", *start, "train.steps=3", "--json").json).row("initial")
-    assert initial.scores == {} and "no longer there" in initial.note
+    assert initial.scores == {} and "could not be loaded again" in initial.note
 
 
 def test_with_no_gold_answers_validation_and_the_table_are_against_the_teacher(fresh, method, monkeypatch):
