@@ -64,7 +64,9 @@ def _validation_curves(
             axes.axhline(levels[name], color=figures.TEACHER_COLOUR, **figures.TEACHER_LINE)
     _add_legend(figure, list(rows_by_run), has_teacher=any(name in levels for name in score_names))
 
-    text = f"The dotted line marks the step that {first_name} exported."
+    text = "The dotted line marks the exported step."
+    if len(rows_by_run) > 1:
+        text = f"The dotted line marks the exported step of {first_name}."
     if first_run.folder.teacher_rows(first_run.task.data_spec.splits.validation):
         text += " The teacher was scored on a sample of the split."
     return ReportSection(section_name, title, text, figure)
@@ -90,7 +92,7 @@ def _plot_curves(title_by_key: Mapping[str, str], rows_by_run: Mapping[str, _Met
             if not points:
                 continue
             # The points are [points, 2]. Each stretch of them is drawn as its mean step and its mean value.
-            stretches = np.array_split(np.array(points), min(_MAX_POINTS_IN_A_CURVE, len(points)))
+            stretches: list[np.ndarray] = np.array_split(np.array(points), min(_MAX_POINTS_IN_A_CURVE, len(points)))
             steps, values = np.array([stretch.mean(axis=0) for stretch in stretches]).T
             marker = "o" if len(points) < _MIN_POINTS_WITHOUT_MARKERS else ""
             axes.plot(steps, values, color=figures.run_colour(run_index), marker=marker, markersize=4)

@@ -17,14 +17,15 @@ from dkd.sdk.metrics import Disagreement, MetricsSpec
 
 _EXAMPLES_SHOWN = 10
 _CHARACTERS_SHOWN = 800
-_TITLE = "Where the student and the teacher disagree most"
+_TITLE = "Where the student and its teacher disagree most"
 
 
 def disagreements_section(run: Run, split: str) -> ReportSection | None:
     """Returns the section, or None if the run has no predictions of its teacher's for this split."""
     results = run.folder.results() or {}
     verdict = Verdict.of(results)
-    if not verdict or split not in (results.get("teacher_scores") or {}):
+    predicted_splits = [*(results.get("teacher_scores") or {}), *results.get("scored_against_teacher", [])]
+    if not verdict or split not in predicted_splits:
         return None
 
     metrics_spec = run.task.metrics_spec
@@ -47,7 +48,7 @@ def disagreements_section(run: Run, split: str) -> ReportSection | None:
         for index, (label, text) in enumerate(disagreement.texts.items()):
             table_rows.append([None if index else rank, label, _shorten(text)])
 
-    text = f"The student is {run.name}. The examples of {split} on which the two score furthest apart come first."
+    text = f"The examples of {split} on which the two score furthest apart come first."
     return ReportSection("teacher", _TITLE, text, table=Table(["rank", "from", "text"], table_rows))
 
 

@@ -34,7 +34,9 @@ def sections(runs: Sequence[Run], split: str, limit: int) -> Iterator[ReportSect
     if disagreements:
         yield disagreements
 
-    if runs[0].statistics(split):  # A split without answers has no scores.
+    # A split without answers has scores only if the teacher's predictions stand in for them.
+    is_scored_against_teacher = split in (runs[0].folder.results() or {}).get("scored_against_teacher", [])
+    if is_scored_against_teacher or runs[0].statistics(split):
         yield from _score_sections(runs, split, verdicts)
     yield from curves.sections(runs_by_name)
 

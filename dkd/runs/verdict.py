@@ -39,6 +39,10 @@ class Score(BaseModel):
             return f"{self.low:.0f}% to {self.high:.0f}%"
         return f"{format_score(self.low)} to {format_score(self.high)}"
 
+    def is_count(self, examples: int | None) -> bool:
+        """Returns whether `text` counts the right answers."""
+        return self.text(examples) != format_score(self.value)
+
 
 class Row(BaseModel):
     """One model. Whatever is unknown is None, and `note` says why."""
@@ -69,7 +73,7 @@ class Verdict(BaseModel):
     summary: str
     cautions: list[str] = []
     small_splits: dict[str, Row] = {}
-    """The student's scores on each whole split that has fewer than `FEW_EXAMPLES`, so that all show as "2 of 3"."""
+    """The student's scores on each whole split that is small enough for a score to show as "2 of 3"."""
 
     @classmethod
     def of(cls, results: Mapping[str, Any] | None) -> "Verdict | None":

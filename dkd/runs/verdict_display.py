@@ -116,6 +116,6 @@ def small_split_scores(verdict: Verdict | None, split: str) -> dict[str, str] | 
     It returns None if the split has no such score, and its scores can then be shown as `results.json` has them.
     """
     row = verdict.small_splits.get(split) if verdict else None
-    if not row or all(score.correct is None for score in row.scores.values()):
+    if not row:
         return None
     return {name: score.text(row.examples) for name, score in row.scores.items()}

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 
 from dkd.io import digests
-from dkd.runs.verdict import FEW_EXAMPLES, Verdict
+from dkd.runs.verdict import Verdict
 from dkd.runs.verdict_display import verdict_markdown
 from dkd.tracking.store import key_name
 
@@ -62,6 +62,6 @@ def _headline_metrics(verdict: Verdict) -> list[str]:
     for row in (verdict.row("student"), verdict.row("teacher")):
         if not row or verdict.metric not in row.scores:
             continue
-        is_count = row.scores[verdict.metric].correct is not None and (row.examples or 0) < FEW_EXAMPLES
+        is_count = row.scores[verdict.metric].is_count(row.examples)
         keys.append(key_name(f"{row.role}.{verdict.metric}" + (".correct" if is_count else "")))
     return keys

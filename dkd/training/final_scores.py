@@ -31,7 +31,7 @@ from dkd.sharding.state import weight_memory_budget
 from dkd.training.evaluation import Evaluation, SelectedRecords, SplitRecords, evaluate, predict, validation_dtype
 from dkd.training.speed import MAX_BATCHES, MAX_SECONDS, Speed, describe_conditions, measure_speed, using_threads
 from dkd.training.stored_teacher import find_teacher
-from dkd.training.table import Contender, TableSplit, make_verdict
+from dkd.training.table import Contender, TableSplit, count_small_splits, make_verdict
 from dkd.training.teacher_predictions import table_split
 from dkd.weights import on_demand, placement
 from dkd.weights.on_demand import WeightLoader
@@ -137,6 +137,9 @@ class _FinalScoring:
         )
         conditions = describe_conditions(ranks.device, self.threads, self.batch_size)
         verdict = ranks.on_main(lambda: make_verdict(self.task.metrics_spec, split, contenders, conditions))
+        verdict.small_splits = ranks.on_main(
+            lambda: count_small_splits(self.task.metrics_spec, evaluations, self.references)
+        )
         return {
             "scores": {name: evaluation.scores for name, evaluation in evaluations.items()},
             "samples": next(iter(evaluations.values())).samples,

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from functools import cached_property
 from statistics import NormalDist
 
 import numpy as np
@@ -27,7 +28,6 @@ class ResampledScore:
         self.units = len(self.statistics.rows)
         self.value = self.statistics.value
         self.correct = self._count_correct() if table_score.correct is None else table_score.correct
-        self.samples = self._resample()
 
     def _count_correct(self) -> int | None:
         """Returns the number of right answers, if the score is their percentage."""
@@ -36,7 +36,8 @@ class ResampledScore:
             return None
         return int(rows.sum()) if math.isclose(self.value, 100 * rows.mean()) else None
 
-    def _resample(self) -> np.ndarray | None:
+    @cached_property
+    def samples(self) -> np.ndarray | None:
         if self.units < 2:
             return None
         resamples = _RESAMPLES_OF_FEW_UNITS if self.units < FEW_EXAMPLES else RESAMPLES

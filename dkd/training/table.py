@@ -1,16 +1,16 @@
 """Makes the table that ends a run from each model's predictions, size and speed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dkd.runs.verdict import Role, Row, Verdict
+from dkd.runs.verdict import FEW_EXAMPLES, Role, Row, Verdict
 from dkd.runs.verdict_wording import cautions_about_rows, summary_line
 from dkd.sdk.data import Record
 from dkd.sdk.metrics import MetricsSpec
 from dkd.sdk.scored_models import ModelInfo
-from dkd.training.evaluation import TeacherReferences
+from dkd.training.evaluation import Evaluation, TeacherReferences
 from dkd.training.intervals import ResampledScore
 from dkd.training.speed import Speed
 
@@ -138,3 +138,22 @@ def _timing_cautions(contenders: Sequence[Contender]) -> list[str]:
             remedy = f"`dkd cache RECIPE` times it again once the cache's {contender.speed_file} is deleted."
         cautions.append(f"Other programs slowed the {contender.role} while it was timed. {remedy}")
     return cautions
+
+
+def count_small_splits(
+    metrics_spec: MetricsSpec, evaluations: Mapping[str, Evaluation], references: Mapping[str, TeacherReferences]
+) -> dict[str, Row]:
+    """Returns the student's row for each split that is so small that its right answers are shown as a count."""
+    rows = {}
+    for split, evaluation in evaluations.items():
+        records_by_position = references.get(split) or dict(enumerate(evaluation.records))
+        records = list(records_by_position.values())
+        examples = metrics_spec.count_examples(records)
+        if examples >= FEW_EXAMPLES:
+            continue
+
+        student = Contender("student", "", [evaluation.predictions[position] for position in records_by_position])
+        scores = _score(metrics_spec, student, records, examples)
+        if any(score.correct is not None for score in scores.values()):
+            rows[split] = _row(student, scores, examples)
+    return rows
