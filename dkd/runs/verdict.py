@@ -25,23 +25,22 @@ class Score(BaseModel):
 
     def text(self, examples: int | None) -> str:
         """Returns the score without its interval, as "36.4" or "2 of 3"."""
-        examples = self.examples or examples
-        if self.correct is not None and examples is not None and examples < FEW_EXAMPLES:
-            return f"{self.correct} of {examples}"
+        if self.is_count(examples):
+            return f"{self.correct} of {self.examples or examples}"
         return format_score(self.value)
 
     def interval_text(self, examples: int | None) -> str:
         """Returns the interval, as "34.9 to 37.8". It is empty if there is none."""
         if self.low is None or self.high is None:
             return ""
-        examples = self.examples or examples
-        if self.correct is not None and examples is not None and examples < FEW_EXAMPLES:
+        if self.is_count(examples):
             return f"{self.low:.0f}% to {self.high:.0f}%"
         return f"{format_score(self.low)} to {format_score(self.high)}"
 
     def is_count(self, examples: int | None) -> bool:
-        """Returns whether `text` counts the right answers."""
-        return self.text(examples) != format_score(self.value)
+        """Returns whether the score is shown as a count of right answers. `examples` are its row's."""
+        examples = self.examples or examples
+        return self.correct is not None and examples is not None and examples < FEW_EXAMPLES
 
 
 class Row(BaseModel):

@@ -16,7 +16,7 @@ MEASURES: dict[str, Callable[[Row], str | None]] = {
     "examples": lambda row: None if row.examples is None else f"{row.examples:,}",
     "parameters": lambda row: _format_parameters(row.parameters) if row.parameters else None,
     "size on disk": lambda row: decimal(row.bytes) if row.bytes else None,
-    "examples/s": lambda row: format_score(row.examples_per_second) if row.examples_per_second else None,
+    "examples/s": lambda row: _format_speed(row.examples_per_second) if row.examples_per_second else None,
     "runtime": lambda row: row.runtime,
 }
 """What the table says of each model after its scores, by label. A function returns None for what is unknown."""
@@ -27,6 +27,10 @@ def _format_parameters(count: int) -> str:
         if count >= unit:
             return f"{format_score(count / unit)}{suffix}"
     return f"{count:,}"
+
+
+def _format_speed(examples_per_second: float) -> str:
+    return f"{examples_per_second:,.0f}" if examples_per_second >= 100 else format_score(examples_per_second)
 
 
 def score_cell(row: Row, name: str) -> str | None:

@@ -19,7 +19,7 @@ BLEU          36.4 (34.9 to 37.9)  33.9 (32.4 to 35.4)
 examples      1,000                1,000
 parameters    60.5M                60.5M
 size on disk  242.0 MB             242.0 MB
-examples/s    10.0                 470.0
+examples/s    10.0                 470
 runtime       PyTorch fp32         PyTorch fp32
 ------------------------------------------------------
 In brackets: 95% intervals.

@@ -93,6 +93,9 @@ def test_an_outside_system_is_compared_and_a_run_is_analyzed(trained):
     dkd("compare", trained.output, "short.json").refused("short.json should be a list of 50")
     report = Path(dkd("analyze", trained.output, "--json").json["report"]).read_text()
     assert rows(trained, "test")[0]["text"] in report
+    assert "Where the student and its teacher disagree most" in report
+    assert "100.00" not in report
+    assert "| val | accuracy | 50 of 50 |" in (trained.output / "model/README.md").read_text()
 
 
 def test_slurm_gets_a_job_for_each_stage(fresh):
