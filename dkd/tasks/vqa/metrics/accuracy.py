@@ -71,6 +71,10 @@ class Gold(NamedTuple):
             return max(matches, default=0)
         return self.scores.get(tidy(answer), 0)
 
+    def text(self) -> str:
+        """Returns the right answers for a person to read, the best first."""
+        return ", ".join(sorted(self.scores, key=lambda answer: -self.scores[answer]))
+
 
 class ScoredAnswer(NamedTuple):
     """What the answer to one question earned."""

@@ -21,6 +21,11 @@ def build_prediction(record: ImageRecord, image_examples: Iterable[Example], ans
     return prediction
 
 
+def answers_by_id(prediction: Prediction, language: str) -> dict[int | str, str]:
+    """Returns a prediction's answers in one language, by their questions' ids."""
+    return {predicted["question_id"]: predicted["answer"] for predicted in prediction.get(language, [])}
+
+
 def score_answers(records: Sequence[ImageRecord], predictions: Sequence[Prediction]) -> dict[str, list[ScoredAnswer]]:
     """Returns what each answer earns, by language. Questions without gold answers are left out."""
     scored_answers: dict[str, list[ScoredAnswer]] = defaultdict(list)

@@ -27,7 +27,7 @@ def score_split(
     """
     scored_answers = score_answers(records, predictions)
     by_language = {}
-    for language in data.scored:
+    for language in answerable_languages(data):
         if language in scored_answers:
             summary = summarize_accuracy(scored_answers[language])
             by_language[language] = summary | {"zero_shot": language in data.zero_shot}
@@ -53,6 +53,11 @@ def score_split(
 
     scores["by_language"] = by_language
     return scores
+
+
+def answerable_languages(data: VqaDataConfig) -> list[str]:
+    """Returns the languages that a prediction may have: the scored ones, and English, which a teacher always answers."""
+    return list(dict.fromkeys([*data.scored, ENGLISH]))
 
 
 def _score_with_pseudo_labels(

@@ -6,19 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from dkd.api import AnalyzedRun, MetricsSpec, ReportSection, Statistics, UserError, digest, write_text_atomically
+from dkd.api import AnalyzedRun, Disagreement, MetricsSpec, ReportSection, Statistics, TableScore, UserError, write_text_atomically
 from dkd.images.features import REGION_ARRAYS
 from dkd.images.names import PHOTOGRAPH_SUFFIXES
 from dkd.tasks.vqa.data.batch import examples_of
 from dkd.tasks.vqa.data.columns import TEACHER_ANSWERS, text_column
 from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.metrics.accuracy import stored_gold
+from dkd.tasks.vqa.metrics.against_teacher import find_disagreements, with_teacher_as_gold
 from dkd.tasks.vqa.metrics.predictions import Prediction, build_prediction
-from dkd.tasks.vqa.metrics.results import score_split
+from dkd.tasks.vqa.metrics.results import answerable_languages, score_split
 from dkd.tasks.vqa.metrics.scoring import read_predictions
+from dkd.tasks.vqa.metrics.tallies import LanguageTally, accuracy_statistics, tally_languages
 from dkd.tasks.vqa.recipe import ENGLISH, PSEUDO_LABELLED, VqaRecipe
 from dkd.tasks.vqa.teachers.spec import VqaTeacher
 
@@ -114,88 +115,67 @@ class VqaMetrics(MetricsSpec):
         predicted = prediction[language][0]
         index = [question["id"] for question in record["questions"]].index(predicted["question_id"])
         gold = stored_gold(record["questions"][index])
-        gold_scores = gold.scores if gold else {}
         return {
             "image": record["image"],
             "question": record[text_column(language)][index],
             "answer": predicted["answer"],
-            "gold": ", ".join(sorted(gold_scores, key=lambda answer: -gold_scores[answer])),
+            "gold": gold.text() if gold else "",
         }
+
+    def disagreements(
+        self,
+        records: Sequence[ImageRecord],
+        predictions: Sequence[Prediction],
+        teacher_predictions: Sequence[Prediction],
+    ) -> list[Disagreement]:
+        """Returns each question, in each language, whose answer is not the teacher's to the English question."""
+        disagreements = []
+        for record, prediction, teacher_prediction in zip(records, predictions, teacher_predictions, strict=True):
+            disagreements += find_disagreements(record, prediction, teacher_prediction)
+        return disagreements
 
     def statistics(self, records: Sequence[ImageRecord], predictions: Sequence[Prediction]) -> dict[str, Statistics]:
         """Returns the accuracy in each language, and its averages, with a row for each image."""
-        # The images are sorted, so that the rows of two runs are about the same images.
-        images = sorted(zip(records, predictions, strict=True), key=lambda pair: pair[0]["image"])
-        tallies = {}
-        for language in self.recipe.data.scored:
-            tally = _tally_language(images, language)
-            if tally is not None:
-                tallies[language] = tally
-
-        statistics = {language: _accuracy_statistics([tally]) for language, tally in tallies.items()}
+        tallies = tally_languages(records, predictions, answerable_languages(self.recipe.data))
+        statistics = {language: accuracy_statistics([tally]) for language, tally in tallies.items()}
         other_languages = sorted(tallies.keys() - {ENGLISH})
         if ENGLISH in tallies and len(other_languages) > 1:
-            statistics["outside English"] = _accuracy_statistics([tallies[language] for language in other_languages])
+            statistics["outside English"] = accuracy_statistics([tallies[language] for language in other_languages])
         if len(tallies) > 1:
-            statistics["mean"] = _accuracy_statistics([tallies[language] for language in sorted(tallies)])
+            statistics["mean"] = accuracy_statistics([tallies[language] for language in sorted(tallies)])
         return statistics
+
+    def table_scores(self, records: Sequence[ImageRecord], predictions: Sequence[Prediction]) -> dict[str, TableScore]:
+        """Returns the accuracy in English, and that over all the questions in other languages.
+
+        A teacher has only the first, so the summary compares the two models on the very same questions.
+        """
+        data = self.recipe.data
+        tallies = tally_languages(records, predictions, answerable_languages(data))
+
+        scores = {}
+        if ENGLISH in tallies:
+            name = "accuracy" if data.scored == [ENGLISH] else "English accuracy"
+            scores[name] = tallies.pop(ENGLISH).table_score()
+        if tallies:
+            where = next(iter(tallies)) if len(tallies) == 1 else f"{len(tallies)} other languages"
+            scores[f"accuracy in {where}"] = LanguageTally.pooled(list(tallies.values())).table_score()
+        return scores
+
+    def count_examples(self, records: Sequence[ImageRecord]) -> int:
+        """Counts each question once, in however many languages it is asked."""
+        return sum(len(record["questions"]) for record in records)
+
+    def teacher_references(
+        self, records: Sequence[ImageRecord], teacher_predictions: Sequence[Prediction]
+    ) -> list[ImageRecord] | None:
+        for record in records:
+            if any(question["gold"] for question in record["questions"]):
+                return None
+        return [with_teacher_as_gold(*pair) for pair in zip(records, teacher_predictions, strict=True)]
 
     def report(self, runs: Sequence[AnalyzedRun], device: torch.device) -> Iterator[ReportSection]:
         from dkd.tasks.vqa.analysis.report import report_sections
 
         teacher_column = self.teacher.column if self.recipe.needs_teacher else None
         return report_sections(runs, teacher_column, self.teacher.data.corpus, device)
-
-
-@dataclass(frozen=True)
-class _LanguageTally:
-    """What the answers in one language earned, image by image."""
-
-    points: np.ndarray
-    """The sum of the scores of each image's answers, of shape [images]."""
-    question_counts: np.ndarray
-    """The number of scored questions about each image, of shape [images]."""
-    questions_digest: str
-    """A digest of the scored questions and their gold answers."""
-
-
-def _tally_language(images: Sequence[tuple[ImageRecord, Prediction]], language: str) -> _LanguageTally | None:
-    """Adds up the answers in one language. Returns None if no question in that language has gold answers."""
-    points = np.zeros(len(images))
-    question_counts = np.zeros(len(images))
-    scored_questions = []
-    for index, (record, prediction) in enumerate(images):
-        for example, predicted in zip(examples_of(record, [language]), prediction.get(language, []), strict=True):
-            question = record["questions"][example.question_index]
-            gold = stored_gold(question)
-            if gold is None:
-                continue
-            points[index] += gold.score(predicted["answer"])
-            question_counts[index] += 1
-            gold_digest = digest(question["gold"][:2])  # This covers `scores` and `is_normalized`.
-            scored_questions.append((record["image"], example.text, gold_digest))
-
-    if not scored_questions:
-        return None
-    return _LanguageTally(points, question_counts, digest(sorted(scored_questions)))
-
-
-def _accuracy_statistics(tallies: Sequence[_LanguageTally]) -> Statistics:
-    """Returns the mean accuracy over these languages, in a form that can be resampled by image."""
-    points = np.stack([tally.points for tally in tallies], axis=1)  # [images, languages]
-    question_counts = np.stack([tally.question_counts for tally in tallies], axis=1)  # [images, languages]
-    is_scored = question_counts.any(axis=1)  # [images]
-
-    rows = np.hstack([points, question_counts])[is_scored]  # [scored images, 2 * languages]
-    questions_digest = digest(tally.questions_digest for tally in tallies)
-    return Statistics(rows, _mean_accuracy, questions_digest, is_average=len(tallies) > 1)
-
-
-def _mean_accuracy(rows: np.ndarray) -> float:
-    """Returns the mean of the languages' accuracies, from rows that hold their points and then their question counts.
-
-    A language that a bootstrap sample happens to lack is left out.
-    """
-    points, question_counts = rows.sum(axis=0).reshape(2, -1)  # [languages] each
-    is_present = question_counts > 0
-    return float(100 * np.mean(points[is_present] / question_counts[is_present]))

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import torch
 
-from dkd.api import Export, UserError, load_tokenizer, place, read_json
+from dkd.api import Export, ModelInfo, UserError, load_tokenizer, place, read_json
 from dkd.images.regions import EXTRACTOR, FeatureKind
 from dkd.standalone import model as standalone_model
 from dkd.tasks.vqa.data.batch import examples_of, pack_questions, stack_padded
@@ -23,6 +23,7 @@ from dkd.tasks.vqa.models.base import Outputs, VqaNetwork
 from dkd.tasks.vqa.models.blip.network import BlipNetwork
 from dkd.tasks.vqa.models.drawing import NEUTRAL_QUESTION
 from dkd.tasks.vqa.models.lxmert.network import LxmertNetwork
+from dkd.tasks.vqa.models.shipped import LazyExtractor, describe_parts, encode_stand_ins, questions_to_time
 from dkd.tasks.vqa.models.single_stream import SingleStreamNetwork
 from dkd.tasks.vqa.models.text import tokenize_in_batches
 from dkd.tasks.vqa.models.visualbert import VisualBertNetwork
@@ -69,6 +70,9 @@ class VqaPredictor:
     """The features that an exported student was trained on. `predict` refuses others."""
     trained_images: Container[str] = ()
     """The images that an exported student was trained on. `predict` refuses them outside the training split."""
+    extractor: LazyExtractor | None = None
+    """The model that computes a new photograph's regions, which counts towards the student's size and time."""
+    export_folder: Path | None = None
     device: torch.device = field(init=False)
 
     def __post_init__(self) -> None:
@@ -90,7 +94,24 @@ class VqaPredictor:
         trained_images = set(read_json(folder / TRAINED_IMAGES))
 
         network = place(network, device)
-        return cls(network, tokenizer, answers, feature_kind=export.regions, trained_images=trained_images)
+        return cls(
+            network,
+            tokenizer,
+            answers,
+            feature_kind=export.regions,
+            trained_images=trained_images,
+            extractor=LazyExtractor.saved_in(folder, device),
+            export_folder=folder,
+        )
+
+    @property
+    def info(self) -> ModelInfo:
+        """The size of the whole student, with its extractor."""
+        parts = [self.network, self.extractor.extractor.model] if self.extractor else [self.network]
+        num_bytes = None
+        if self.export_folder:
+            num_bytes = sum(path.stat().st_size for path in self.export_folder.rglob("*.safetensors"))
+        return describe_parts(parts, num_bytes, self.dtype, reads_photographs=self.extractor is not None)
 
     def save(self, folder: Path, export: VqaExport, extractor_folder: Path) -> None:
         """Writes an export. It includes the model that computes the features, if that is in `extractor_folder`."""
@@ -126,6 +147,12 @@ class VqaPredictor:
             answers = [self.answers[answer_id] for answer_id in islice(answer_ids, len(image_examples))]
             predictions.append(build_prediction(record, image_examples, answers))
         return predictions
+
+    def infer(self, records: Sequence[ImageRecord]) -> None:
+        """Does the work for new photographs, which is what is timed: it encodes each, and answers each question once."""
+        if self.extractor:
+            encode_stand_ins(self.extractor.extractor, records)
+        self.best_answer_ids(records, [questions_to_time(record, self.languages) for record in records], Counter())
 
     def best_answer_ids(
         self, records: Sequence[ImageRecord], questions_by_image: list[list[str]], counts: Counter[str]

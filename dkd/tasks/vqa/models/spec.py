@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from dkd.api import Assets, ByExamples, CardInfo, Fields, Model, ParameterCount, StudentSpec, UserError
+from dkd.api import Assets, ByExamples, CardInfo, Fields, Model, ParameterCount, StudentSpec, UserError, read_json
 from dkd.images.features import REGION_ARRAYS
+from dkd.images.model_names import is_seeded
+from dkd.images.regions import FeatureKind
 from dkd.tasks.vqa.data.batch import TEACHER_ARRAYS, states_field
-from dkd.tasks.vqa.data.columns import QUESTIONS, REGIONS, text_column
+from dkd.tasks.vqa.data.columns import QUESTIONS, REGIONS, TRAINED_IMAGES, text_column
 from dkd.tasks.vqa.data.questions.answers import ANSWERS_FILE, read_answers
 from dkd.tasks.vqa.data.weights import image_repeats
 from dkd.tasks.vqa.models.backbones import models_to_fetch
@@ -21,6 +23,7 @@ from dkd.tasks.vqa.models.predictor import VqaExport, VqaPredictor
 from dkd.tasks.vqa.models.student import VqaStudent, configure_for_scoring
 from dkd.tasks.vqa.recipe import VqaRecipe
 from dkd.tasks.vqa.teachers.identity import pretrained_teacher_models
+from dkd.tasks.vqa.teachers.predictor import TeacherPredictor, load_stock_model
 from dkd.tasks.vqa.teachers.spec import VqaTeacher
 
 # The model card's section on usage, and the two ways to ask a student that it may show.
@@ -65,6 +68,17 @@ class VqaStudentSpec(StudentSpec):
         if student.starts_from == "base":
             models += pretrained_teacher_models(self.recipe.teacher)
         return models
+
+    def pretrained_name(self) -> str | None:
+        """Returns the pretrained model whose cross-modal layers the student has. With random ones it could only guess."""
+        name = self._first_weights()
+        return name if name and not is_seeded(name) else None
+
+    def _first_weights(self) -> str | None:
+        recipe = self.recipe
+        if recipe.student.starts_from == "base":
+            return recipe.teacher.model
+        return recipe.blip or recipe.student.checkpoint
 
     def parameter_count(self) -> ParameterCount:
         return StudentSize(self.recipe).parameters
@@ -114,6 +128,23 @@ class VqaStudentSpec(StudentSpec):
             predictor.trained_images = ()
         return predictor
 
+    def load_any(self, name: str, device: torch.device) -> VqaPredictor | TeacherPredictor:
+        """Loads an export, or a stock model of any kind that can be a teacher."""
+        if VqaExport.exists_in(Path(name)):
+            return self.load_export(Path(name), device)
+        return load_stock_model(name, self.teacher.data, device)
+
+    def can_score_from(self, assets: Assets, export: Path) -> bool:
+        """Returns whether the cache has the export's kind of regions, and scores no image that it was trained on.
+
+        Otherwise the split is read from the corpus, where `VqaPredictor.predict` refuses whichever is at fault.
+        """
+        if not VqaExport.exists_in(export):
+            return True
+        if not VqaExport.of(export).regions.matches(FeatureKind.read(assets[REGIONS])):
+            return False
+        return set(read_json(export / TRAINED_IMAGES)) <= set(read_json(assets[QUESTIONS] / TRAINED_IMAGES))
+
     def row_labels(self, assets: Assets) -> list[str]:
         return list(read_answers(assets[QUESTIONS] / ANSWERS_FILE))
 
@@ -126,15 +157,10 @@ class VqaStudentSpec(StudentSpec):
 
     def card_info(self) -> CardInfo:
         recipe = self.recipe
-        if recipe.student.starts_from == "base":
-            first_weights: str | None = recipe.teacher.model
-        else:
-            first_weights = recipe.blip or recipe.student.checkpoint
-
         teacher_role = "teacher, before its training here" if recipe.teacher.fine_tune else "teacher"
         models_by_role = {
             teacher_role: recipe.teacher.model if recipe.needs_teacher else None,
-            "first weights": first_weights,
+            "first weights": self._first_weights(),
             "teacher's tokenizer": recipe.teacher.tokenizer,
             "text encoder": recipe.student.text_encoder,
             "answers' embedding": recipe.student.answer_embedding,

@@ -22,6 +22,7 @@ from dkd.tasks.vqa.models.base import PassSize, VqaNetwork
 from dkd.tasks.vqa.models.blip.network import BlipNetwork
 from dkd.tasks.vqa.models.lxmert.network import LxmertNetwork
 from dkd.tasks.vqa.models.predictor import VqaExport, VqaPredictor, single_stream_class
+from dkd.tasks.vqa.models.shipped import LazyExtractor
 from dkd.tasks.vqa.models.single_stream import SingleStreamNetwork
 from dkd.tasks.vqa.recipe import VALIDATION, VqaRecipe
 from dkd.tasks.vqa.teachers.bridge import BRIDGE_FILE, bridge_column_name
@@ -190,6 +191,7 @@ class VqaStudent(StudentModel):
 
     def predictor(self) -> VqaPredictor:
         predictor = VqaPredictor(self.network, self.tokenizer, self.answers)
+        predictor.extractor = LazyExtractor.saved_in(self.region_assets, predictor.device)
         configure_for_scoring(predictor, self.recipe)
         return predictor
 

@@ -147,9 +147,9 @@ class Teacher(ABC):
         arrays = {name: np.stack([row[name] for row in rows]) for name in self.array_names}
         return TeacherOutputs([self.best_answer(reading) for reading in readings], arrays)
 
+    @abstractmethod
     def answer_freely(self, images: Sequence[Any], questions_by_image: list[list[str]]) -> list[str]:
-        """Answers each question in the teacher's own words, with no list. Only a teacher that reads pixels can."""
-        raise NotImplementedError
+        """Answers each question as the stock model does. A teacher that reads pixels does so in its own words."""
 
     def write_assets(self, folder: Path) -> None:
         """Writes what a student starts from, and refuses an answer list or regions that do not fit the teacher."""

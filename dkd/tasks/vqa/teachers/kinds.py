@@ -15,6 +15,17 @@ from dkd.tasks.vqa.teachers.lxmert import LxmertTeacher
 
 def teacher_class(name: str) -> type[Teacher]:
     """Returns the class that runs the model of this hub name or folder as a teacher."""
+    teacher_type = find_teacher_class(name)
+    if teacher_type is None:
+        raise UserError(
+            f"{name} is a {backbones.model_type(name)}. Set teacher.model to an LXMERT, a BLIP or an "
+            "image-text-to-text model."
+        )
+    return teacher_type
+
+
+def find_teacher_class(name: str) -> type[Teacher] | None:
+    """Returns the class that runs the model of this hub name or folder, or None if it is of no teacher's kind."""
     if name == SEEDED:
         return LxmertTeacher
     if name == SEEDED_BLIP:
@@ -27,7 +38,7 @@ def teacher_class(name: str) -> type[Teacher]:
         return BlipTeacher
     if model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         return ImageTextTeacher
-    raise UserError(f"{name} is a {model_type}. Set teacher.model to an LXMERT, a BLIP or an image-text-to-text model.")
+    return None
 
 
 def check_teacher_fits_recipe(recipe: VqaRecipe) -> None:

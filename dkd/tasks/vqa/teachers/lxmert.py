@@ -84,6 +84,10 @@ class LxmertTeacher(Teacher):
     def best_answer(self, reading: Reading) -> str:
         return self.context.answers[reading.notes[ANSWER_ID]]
 
+    def answer_freely(self, images: Sequence[torch.Tensor], questions_by_image: list[list[str]]) -> list[str]:
+        """Returns the best answers of its head, which are all that it can say."""
+        return [self.best_answer(reading) for reading in self.read(images, questions_by_image)]
+
     def logits(self, reading: Reading) -> np.ndarray:
         return reading.arrays["logits"]
 
@@ -92,14 +96,17 @@ class LxmertTeacher(Teacher):
 
     def write_assets(self, folder: Path) -> None:
         """Writes the configuration of a student's LXMERT, and the object encoder that it starts with."""
+        self.check_fits_data()
+        backbones.without_language_encoder(self.model.config).save_pretrained(folder)
+        weights = backbones.object_encoder(self.model).state_dict()
+        save_file({name: weight.cpu() for name, weight in weights.items()}, folder / OBJECT_ENCODER_FILE)
+
+    def check_fits_data(self) -> None:
+        """Refuses a tokenizer, an answer list or features that are not the model's own."""
         _ = self.tokenizer  # Loading it refuses one that does not fit the model.
         if self.context.name != SEEDED:
             self._check_answer_list()
             self._check_features()
-
-        backbones.without_language_encoder(self.model.config).save_pretrained(folder)
-        weights = backbones.object_encoder(self.model).state_dict()
-        save_file({name: weight.cpu() for name, weight in weights.items()}, folder / OBJECT_ENCODER_FILE)
 
     def check(self, read_records: Callable[[int], list[ImageRecord]]) -> None:
         # An export of dkd says which features it was trained on, and `_check_features` compares those.

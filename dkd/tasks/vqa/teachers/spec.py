@@ -20,6 +20,7 @@ from dkd.tasks.vqa.teachers.free_answers import FreeAnswersColumn
 from dkd.tasks.vqa.teachers.identity import pretrained_teacher_models, teacher_column_name
 from dkd.tasks.vqa.teachers.kinds import check_teacher_fits_recipe, teacher_class
 from dkd.tasks.vqa.teachers.lxmert import LxmertTeacher
+from dkd.tasks.vqa.teachers.scored import VqaScoredTeacher
 from dkd.tasks.vqa.teachers.text_states import TextStatesColumn
 
 
@@ -69,6 +70,9 @@ class VqaTeacher(TeacherSpec):
             columns.append(BridgeColumn(recipe, corpus))
         columns += self.text_states_columns()
         return columns
+
+    def scored_teacher(self) -> VqaScoredTeacher | None:
+        return VqaScoredTeacher(self.column) if self.recipe.needs_teacher else None
 
     def models(self) -> list[Model]:
         recipe = self.recipe
