@@ -84,7 +84,7 @@ def vqa(
     from dkd.tasks.vqa.data.questions.column_names import parse_columns
     from dkd.tasks.vqa.metrics.scoring import score_file
 
-    scores = score_file(predictions, annotations, parse_columns(column or []), partial=partial)
+    scores = score_file(predictions, annotations, parse_columns(column or []), partial=partial, for_people=not as_json)
     print_result(scores, as_json=as_json)
 
 

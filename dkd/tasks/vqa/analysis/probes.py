@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from statistics import fmean
 
 from matplotlib.figure import Figure
@@ -16,6 +17,7 @@ from dkd.images.features import REGION_ARRAYS
 from dkd.tasks.vqa.data.batch import examples_of
 from dkd.tasks.vqa.data.columns import text_column
 from dkd.tasks.vqa.data.records import ImageRecord
+from dkd.tasks.vqa.metrics.accuracy import count_if_few
 from dkd.tasks.vqa.metrics.predictions import Prediction, build_prediction, score_answers
 from dkd.tasks.vqa.models.predictor import VqaPredictor
 from dkd.tasks.vqa.recipe import ENGLISH
@@ -35,6 +37,13 @@ class ProbeScore:
     """The accuracy, or None if no question has gold answers."""
     unchanged_percent: float
     """The share of the answers that equal the answer to the whole question about the right image."""
+    few_right: str | None = None
+    """The right answers as "2 of 3", if the questions are too few for a percentage."""
+
+    @property
+    def accuracy_cell(self) -> str | float | None:
+        """The accuracy as a table shows it."""
+        return self.few_right or self.accuracy
 
 
 @dataclass(frozen=True)
@@ -153,7 +162,8 @@ def _score_probe(records: list[ImageRecord], predictions: list[Prediction], base
 
     accuracies = accuracy_by_language(records, predictions)
     accuracy = fmean(accuracies.values()) if accuracies else None
-    return ProbeScore(accuracy, unchanged_percent)
+    scores = [answer.score for answer in chain.from_iterable(score_answers(records, predictions).values())]
+    return ProbeScore(accuracy, unchanged_percent, count_if_few(scores) if scores else None)
 
 
 def probe_sections(results_by_run: Mapping[str, ProbeResults]) -> Iterator[ReportSection]:
@@ -189,7 +199,7 @@ def _compare_partial_questions(results_by_run: Mapping[str, ProbeResults]) -> tu
         lines += accuracy_axes.plot(_PERCENTAGES, [score.accuracy for score in scores], marker="o")
         unchanged_axes.plot(_PERCENTAGES, [score.unchanged_percent for score in scores], marker="o")
         for percent, score in zip(_PERCENTAGES, scores, strict=True):
-            rows.append([name, percent, score.accuracy, score.unchanged_percent])
+            rows.append([name, percent, score.accuracy_cell, score.unchanged_percent])
 
     x_label = "share of the question's words (%)"
     accuracy_axes.set(xlabel=x_label, xticks=_PERCENTAGES, ylabel="accuracy", ylim=(0, None))
@@ -206,5 +216,5 @@ def _compare_with_baseline(
     rows = []
     for name, score in probe_scores.items():
         accuracies[name] = [baseline_scores[name].accuracy, score.accuracy]
-        rows.append([name, *accuracies[name], score.unchanged_percent])
+        rows.append([name, baseline_scores[name].accuracy_cell, score.accuracy_cell, score.unchanged_percent])
     return bar_chart(labels, accuracies, "accuracy"), Table(["run", *labels, "unchanged (%)"], rows)

@@ -10,6 +10,8 @@ from dkd.tasks.vqa.analysis.alignment import alignment_sections, encode_parallel
 from dkd.tasks.vqa.analysis.attention import attention_section
 from dkd.tasks.vqa.analysis.probes import accuracy_by_language, probe_sections, run_probes
 from dkd.tasks.vqa.data.corpus import Corpus
+from dkd.tasks.vqa.metrics.accuracy import count_if_few
+from dkd.tasks.vqa.metrics.predictions import score_answers
 from dkd.tasks.vqa.models.predictor import VqaExport, VqaPredictor
 from dkd.tasks.vqa.teachers.column import TeacherColumn
 
@@ -51,10 +53,16 @@ def _language_sections(runs: Sequence[AnalyzedRun]) -> Iterator[ReportSection]:
 
     series = {}
     rows = []
-    for name, run_accuracies in accuracies.items():
+    for run in runs:
+        name = run.name
+        run_accuracies = accuracies[name]
+        cells: dict[str, str | float] = {}
+        for language, answers in score_answers(run.records, run.predictions).items():
+            cells[language] = count_if_few([answer.score for answer in answers]) or run_accuracies[language]
+
         series[name] = [run_accuracies.get(language) for language in languages]
         zero_shot = [language for language in run_accuracies if language not in trained_languages[name]]
-        rows.append([name, *series[name], ", ".join(zero_shot) or None])
+        rows.append([name, *map(cells.get, languages), ", ".join(zero_shot) or None])
     table = Table(["run", *languages, "zero-shot"], rows)
 
     trained_by_any_run = set(chain.from_iterable(trained_languages.values()))

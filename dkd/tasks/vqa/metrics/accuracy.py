@@ -7,6 +7,7 @@ from functools import lru_cache
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from dkd.api import FEW_EXAMPLES
 from dkd.tasks.vqa.data.records import QuestionRecord
 
 VOTES_FOR_FULL_SCORE = 3
@@ -146,17 +147,40 @@ def gold_from(answers: Sequence[str], *, are_votes: bool = True) -> Gold:
     return Gold(scores, is_normalized=answers_differ)
 
 
-def summarize_accuracy(scored_answers: Iterable[ScoredAnswer]) -> dict[str, Any]:
-    """Returns the accuracy in percent, overall and by answer type, and the number of questions."""
-    percentages = []
-    percentages_by_type = defaultdict(list)
-    for score, answer_type in scored_answers:
-        percentages.append(100 * score)
-        if answer_type:
-            percentages_by_type[str(answer_type).strip()].append(100 * score)
+def count_if_few(scores: Sequence[float]) -> str | None:
+    """Returns what a few answers earned, as "2 of 3". It returns None if they are enough for a percentage."""
+    if len(scores) >= FEW_EXAMPLES:
+        return None
+    return f"{round(sum(scores), 1):g} of {len(scores)}"
 
+
+def scores_by_answer_type(scored_answers: Iterable[ScoredAnswer]) -> dict[str, list[float]]:
+    """Returns what the answers of each type earned, with the types in alphabetical order."""
+    scores = defaultdict(list)
+    for score, answer_type in scored_answers:
+        if answer_type:
+            scores[str(answer_type).strip()].append(score)
+    return dict(sorted(scores.items()))
+
+
+def summarize_accuracy(scored_answers: Sequence[ScoredAnswer]) -> dict[str, Any]:
+    """Returns the accuracy in percent, overall and by answer type, and the number of questions."""
+    by_answer_type = {name: _percentage(scores) for name, scores in scores_by_answer_type(scored_answers).items()}
     return {
-        "accuracy": fmean(percentages),
-        "by_answer_type": {name: fmean(percentages_by_type[name]) for name in sorted(percentages_by_type)},
-        "questions": len(percentages),
+        "accuracy": _percentage([answer.score for answer in scored_answers]),
+        "by_answer_type": by_answer_type,
+        "questions": len(scored_answers),
     }
+
+
+def summarize_for_people(scored_answers: Sequence[ScoredAnswer]) -> dict[str, Any]:
+    """Returns what `summarize_accuracy` does, but with a count in place of each percentage of a few questions."""
+    summary = summarize_accuracy(scored_answers)
+    summary["accuracy"] = count_if_few([answer.score for answer in scored_answers]) or summary["accuracy"]
+    for name, scores in scores_by_answer_type(scored_answers).items():
+        summary["by_answer_type"][name] = count_if_few(scores) or summary["by_answer_type"][name]
+    return summary
+
+
+def _percentage(scores: Sequence[float]) -> float:
+    return fmean(100 * score for score in scores)

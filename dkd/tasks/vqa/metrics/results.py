@@ -56,7 +56,7 @@ def score_split(
 
 
 def answerable_languages(data: VqaDataConfig) -> list[str]:
-    """Returns the languages that a prediction may have: the scored ones, and English, which a teacher always answers."""
+    """Returns the languages that a prediction may have: the scored ones, and English, which a teacher answers."""
     return list(dict.fromkeys([*data.scored, ENGLISH]))
 
 

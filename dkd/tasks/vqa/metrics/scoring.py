@@ -10,17 +10,20 @@ from dkd.api import UserError, format_count, log
 from dkd.tasks.vqa.data.questions.column_names import ColumnNames, column_for, parse_cell, text_or_number
 from dkd.tasks.vqa.data.questions.layouts import question_rows
 from dkd.tasks.vqa.data.questions.reader import NO_COLUMNS, Question, merge_translations, question_id, read_questions
-from dkd.tasks.vqa.metrics.accuracy import ScoredAnswer, summarize_accuracy
+from dkd.tasks.vqa.metrics.accuracy import ScoredAnswer, summarize_accuracy, summarize_for_people
 
 # These match the names of columns, in lower case.
 _MAY_HOLD_PREDICTIONS = re.compile(r"pred|output|response|generat|hypothes|guess|(?<!^)(?<!full)(?<!full_)answer$")
 _HOLDS_GOLD = re.compile(r"gold|gt|true|truth|correct|ref|target|label|choice")
 
 
-def score_file(predictions: Path, annotations: Path, columns: ColumnNames, *, partial: bool) -> dict[str, Any]:
+def score_file(
+    predictions: Path, annotations: Path, columns: ColumnNames, *, partial: bool, for_people: bool = False
+) -> dict[str, Any]:
     """Returns the official accuracy of a file of predictions, and how many questions were left out of it.
 
-    Unless `partial` is set, every annotated question that counts needs a prediction.
+    Unless `partial` is set, every annotated question that counts needs a prediction. With `for_people`, the accuracy on
+    a few questions is a text such as "2 of 3".
     """
     answers = read_predictions(predictions, columns)
     questions_by_id = merge_translations(read_questions(annotations, columns))
@@ -47,7 +50,8 @@ def score_file(predictions: Path, annotations: Path, columns: ColumnNames, *, pa
                 f"{question.location} has no answers. Give the file of annotations, or add --column answer=NAME."
             )
         scored_answers.append(ScoredAnswer(question.gold.score(answers[question.key]), question.answer_type))
-    return summarize_accuracy(scored_answers) | selection.left_out
+    summarize = summarize_for_people if for_people else summarize_accuracy
+    return summarize(scored_answers) | selection.left_out
 
 
 def read_predictions(path: Path, columns: ColumnNames = NO_COLUMNS) -> dict[str, str]:

@@ -8,7 +8,16 @@ from typing import Any
 
 import torch
 
-from dkd.api import AnalyzedRun, Disagreement, MetricsSpec, ReportSection, Statistics, TableScore, UserError, write_text_atomically
+from dkd.api import (
+    AnalyzedRun,
+    Disagreement,
+    MetricsSpec,
+    ReportSection,
+    Statistics,
+    TableScore,
+    UserError,
+    write_text_atomically,
+)
 from dkd.images.features import REGION_ARRAYS
 from dkd.images.names import PHOTOGRAPH_SUFFIXES
 from dkd.tasks.vqa.data.batch import examples_of
@@ -70,11 +79,16 @@ class VqaMetrics(MetricsSpec):
         return score_split(self.recipe.data, records, predictions, with_pseudo_labels=with_pseudo_labels)
 
     def write_predictions(self, folder: Path, split: str, predictions: Sequence[Prediction]) -> None:
-        """Writes a file for each language, in the form that the VQA evaluation server takes."""
+        """Writes a file for each language, in the form that the VQA evaluation server takes.
+
+        A model that answered in English alone, as a teacher does, gets an empty list in every other language.
+        """
         answers_by_language: dict[str, list[dict[str, Any]]] = {}
         for prediction in predictions:
             for language, answers in prediction.items():
                 answers_by_language.setdefault(language, []).extend(answers)
+        if list(answers_by_language) == [ENGLISH]:
+            answers_by_language = {language: [] for language in self.recipe.data.scored} | answers_by_language
 
         for language, answers in answers_by_language.items():
             # VizWiz's questions are known by their photographs' names, and its server wants those as `image`.
@@ -89,11 +103,14 @@ class VqaMetrics(MetricsSpec):
 
         `find` returns the path of the file with a given name. A file that lacks a question's answer is refused.
         """
+        data = self.recipe.data
         predictions: list[Prediction] = [{} for _ in records]
-        for language in self.recipe.data.scored:
+        for language in data.scored:
             path = find(f"{split}.{language}.json")
             examples_by_image = [examples_of(record, [language]) for record in records]
-            if not any(examples_by_image):  # A language with no question in this split has no file.
+            if not any(examples_by_image):  # A language with no question in this split needs no file.
+                continue
+            if language != ENGLISH and path.is_file() and path.read_bytes().strip() == b"[]":
                 continue
 
             answers = read_predictions(path)
@@ -104,6 +121,9 @@ class VqaMetrics(MetricsSpec):
                         raise UserError(f"{path} has no answer to the question {question_id}. It needs one for each.")
                 image_answers = [answers[question_id] for question_id in question_ids]
                 prediction.update(build_prediction(record, image_examples, image_answers))
+
+        if ENGLISH not in data.scored:
+            _add_english_answers(find(f"{split}.{ENGLISH}.json"), records, predictions)
         return predictions
 
     def show(self, record: ImageRecord, prediction: Prediction) -> dict[str, str]:
@@ -179,3 +199,15 @@ class VqaMetrics(MetricsSpec):
 
         teacher_column = self.teacher.column if self.recipe.needs_teacher else None
         return report_sections(runs, teacher_column, self.teacher.data.corpus, device)
+
+
+def _add_english_answers(path: Path, records: Sequence[ImageRecord], predictions: Sequence[Prediction]) -> None:
+    """Adds a teacher's answers, if `path` has any, to predictions whose records have no English texts."""
+    if not path.is_file():
+        return
+    answers = read_predictions(path)
+    for record, prediction in zip(records, predictions, strict=True):
+        for question in record["questions"]:
+            if str(question["id"]) in answers:
+                answer = {"question_id": question["id"], "answer": answers[str(question["id"])]}
+                prediction.setdefault(ENGLISH, []).append(answer)

@@ -149,7 +149,7 @@ class VqaPredictor:
         return predictions
 
     def infer(self, records: Sequence[ImageRecord]) -> None:
-        """Does the work for new photographs, which is what is timed: it encodes each, and answers each question once."""
+        """Does the work that is timed: it encodes each photograph anew, and answers each question once."""
         if self.extractor:
             encode_stand_ins(self.extractor.extractor, records)
         self.best_answer_ids(records, [questions_to_time(record, self.languages) for record in records], Counter())

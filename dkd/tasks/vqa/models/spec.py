@@ -70,7 +70,7 @@ class VqaStudentSpec(StudentSpec):
         return models
 
     def pretrained_name(self) -> str | None:
-        """Returns the pretrained model whose cross-modal layers the student has. With random ones it could only guess."""
+        """Returns the pretrained model whose cross-modal layers the student has. With random ones it only guesses."""
         name = self._first_weights()
         return name if name and not is_seeded(name) else None
 

@@ -12,7 +12,7 @@ import numpy as np
 from dkd.api import UserError, log
 from dkd.tasks.vqa.data.questions.answers import AnswerTargets
 from dkd.tasks.vqa.data.records import ImageRecord
-from dkd.tasks.vqa.metrics.accuracy import Gold
+from dkd.tasks.vqa.metrics.accuracy import Gold, count_if_few
 from dkd.tasks.vqa.models.predictor import VqaPredictor
 from dkd.tasks.vqa.teachers.records import answered_questions
 
@@ -55,22 +55,22 @@ def check_accuracy(
     rows = np.arange(len(golds))
     answer_ids = _best_answer_ids(teacher, records, questions_by_image)  # [questions]
     scores = gold_scores[rows, answer_ids]  # [questions]
-    summary = f"{name} scores {scores.mean():.1%} on {len(golds)} training questions"
+    summary = f"{name} scores {_accuracy_text(scores)} on {len(golds)} training questions"
 
     # If the answer list is in another order than the head's, other labels for the same outputs score far better.
     relabelled_scores = gold_scores[rows, _relabel(answer_ids, gold_scores)]
     if relabelled_scores.mean() - scores.mean() > _MAX_RELABELLING_GAIN and _is_better(relabelled_scores, scores):
         raise UserError(
-            f"{summary}, and {relabelled_scores.mean():.1%} if its outputs are given other answers. So the answer list "
-            "is not its own, or not in its order, or the features are not. Check data.answers and data.regions. "
+            f"{summary}, and {_accuracy_text(relabelled_scores)} if its outputs are given other answers. So the answer "
+            "list is not its own, or not in its order, or the features are not. Check data.answers and data.regions. "
             f"{_REMEDY}"
         )
 
-    commonest_answer_accuracy = gold_scores.mean(axis=0).max()
-    if scores.mean() <= commonest_answer_accuracy:
+    commonest_scores = gold_scores[:, gold_scores.mean(axis=0).argmax()]  # [questions]
+    if scores.mean() <= commonest_scores.mean():
         raise UserError(
-            f"{summary}, and always giving the commonest answer scores {commonest_answer_accuracy:.1%}. So the answer "
-            "list or the features are not those that it was trained with. Check data.answers and data.regions. "
+            f"{summary}, and always giving the commonest answer scores {_accuracy_text(commonest_scores)}. So the "
+            "answer list or the features are not those that it was trained with. Check data.answers and data.regions. "
             f"{_REMEDY}"
         )
 
@@ -80,10 +80,15 @@ def check_accuracy(
         wrong_image_scores = gold_scores[rows, _best_answer_ids(teacher, wrong_images, questions_by_image)]
         if not _is_better(scores, wrong_image_scores):
             raise UserError(
-                f"{summary}, and {wrong_image_scores.mean():.1%} with the wrong images. So the features are not of the "
-                f"kind that it was trained on: the public LXMERTs need bottom-up ones. Check data.regions. {_REMEDY}"
+                f"{summary}, and {_accuracy_text(wrong_image_scores)} with the wrong images. So the features are not "
+                "of the kind that it was trained on: the public LXMERTs need bottom-up ones. Check data.regions. "
+                f"{_REMEDY}"
             )
     log.info(f"{summary}.")
+
+
+def _accuracy_text(scores: np.ndarray) -> str:
+    return count_if_few(scores.tolist()) or f"{scores.mean():.1%}"
 
 
 def _gold_score_matrix(golds: Sequence[Gold], answers: list[str]) -> np.ndarray:

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dkd.api import ReusingPreprocessor, Sample
+from dkd.api import FEW_EXAMPLES, ReusingPreprocessor, Sample
 from dkd.tasks.vqa.data.columns import TEACHER_ANSWERS
 from dkd.tasks.vqa.data.records import ImageRecord
 from dkd.tasks.vqa.teachers.base import Reading, Teacher
@@ -30,20 +30,24 @@ _STATES = "states"
 
 _MILLIONTHS_PER_POINT = 1_000_000
 """An answer's score, from 0 to 1, is counted in millionths, because counts must be whole numbers."""
-_MILLIONTHS_PER_PERCENT = _MILLIONTHS_PER_POINT / 100
 
 
 class _AccuracyCountNames(NamedTuple):
     """Names an accuracy, and the two counts that it is kept as. The counts add up over shards."""
 
     accuracy: str
+    right_answers: str
+    """What stands in the accuracy's place where there are too few questions for a percentage."""
     millionths_earned: str
     questions_scored: str
 
 
-_ACCURACY = _AccuracyCountNames("accuracy", "millionths earned", "questions scored")
+_ACCURACY = _AccuracyCountNames("accuracy", "right answers", "millionths earned", "questions scored")
 _WRONG_IMAGE_ACCURACY = _AccuracyCountNames(
-    "accuracy with wrong images", "millionths earned with wrong images", "questions scored with wrong images"
+    "accuracy with wrong images",
+    "right answers with wrong images",
+    "millionths earned with wrong images",
+    "questions scored with wrong images",
 )
 
 
@@ -199,12 +203,16 @@ class TeacherPreprocessor(ReusingPreprocessor[TeacherInput, Reading]):
 
 
 def with_accuracies(counts: Mapping[str, float]) -> dict[str, float]:
-    """Turns the counts of what the teacher's answers earned into accuracies, in percent."""
+    """Turns the counts of what the teacher's answers earned into percentages, or for a few into right answers."""
     summary = dict(counts)
     for names in (_ACCURACY, _WRONG_IMAGE_ACCURACY):
-        if names.questions_scored in counts:
-            mean_millionths = summary.pop(names.millionths_earned, 0) / counts[names.questions_scored]
-            summary[names.accuracy] = mean_millionths / _MILLIONTHS_PER_PERCENT
+        if names.questions_scored not in counts:
+            continue
+        points = summary.pop(names.millionths_earned, 0) / _MILLIONTHS_PER_POINT
+        if counts[names.questions_scored] < FEW_EXAMPLES:
+            summary[names.right_answers] = int(points) if points.is_integer() else points
+        else:
+            summary[names.accuracy] = 100 * points / counts[names.questions_scored]
     # One number of scored questions is enough for the summary.
     summary.pop(_WRONG_IMAGE_ACCURACY.questions_scored, None)
     return summary

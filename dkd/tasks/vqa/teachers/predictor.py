@@ -49,7 +49,7 @@ class TeacherPredictor:
         return predictions
 
     def infer(self, records: Sequence[ImageRecord]) -> None:
-        """Does the work for new photographs, which is what is timed: it encodes each, and answers each question once."""
+        """Does the work that is timed: it encodes each photograph anew, and answers each question once."""
         if self.region_extractor:
             encode_stand_ins(self.region_extractor.extractor, records)
         elif isinstance(self.teacher, BlipTeacher) and not self.teacher.needs_photographs():
