@@ -64,6 +64,7 @@ if TYPE_CHECKING:
     from dkd.reporting.progress import Progress, format_count, format_number, log, warn_once
     from dkd.reporting.sections import ReportSection
     from dkd.reporting.tables import Table
+    from dkd.runs.verdict import FEW_EXAMPLES
     from dkd.sdk.batching.packed import PackedSize, Packer, Packing
     from dkd.sdk.batching.padding import by_length, concatenate_padded, pad_sequences
     from dkd.sdk.batching.shapes import Shapes
@@ -189,6 +190,7 @@ __all__ = [  # noqa: RUF022
     "UnscoredTeacher",
     "ModelInfo",
     "TableScore",
+    "FEW_EXAMPLES",
     # Recipe keys.
     "BaseData",
     "CorpusData",

@@ -163,11 +163,11 @@ def test_the_job_reports_the_accuracy_with_each_image_and_with_the_next_by_hash(
     ring.sort(key=lambda record: digest([record["image"]]))
     next_record = {record["image"]: ring[(index + 1) % len(ring)] for index, record in enumerate(ring)}
     wrong_records = [next_record[record["image"]] for record in records]
-    for name, images in {"accuracy": records, "accuracy with wrong images": wrong_records}.items():
+    for name, images in {"right answers": records, "right answers with wrong images": wrong_records}.items():
         answers = teacher.answer(
             teacher.encode_images(images), [record["text.en"] for record in records], Counter()
         ).answers
-        assert counts[name] == pytest.approx(100 * np.mean([a in gold for a, gold in zip(answers, golds, strict=True)]))
+        assert counts[name] == sum(answer in gold for answer, gold in zip(answers, golds, strict=True))
 
 
 def test_with_blips_own_embeddings_for_its_bridge_the_student_is_the_teacher(finished_blip):

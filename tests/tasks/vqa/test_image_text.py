@@ -82,7 +82,7 @@ def test_the_cache_has_the_stock_models_answers_in_the_lists_spelling_from_one_l
         return forward(self, *args, **kwargs)
 
     monkeypatch.setattr(transformers.CLIPVisionModel, "forward", recording_forward)
-    blip("run", *OVERRIDES).ok()
+    blip("run", *OVERRIDES, "cache.teacher_records=0").ok()
     assert 32 <= len(looks) <= 32 + 12  # Each of the 12 scored images has a wrong image, which may be in another shard.
     (model, processor) = llava
     listed = json.loads((blip.output / "model/answers.json").read_text())

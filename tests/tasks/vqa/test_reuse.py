@@ -22,6 +22,7 @@ from dkd.tasks.vqa.teachers.blip import BlipTeacher
 from dkd.tasks.vqa.teachers.column import TeacherColumn
 from dkd.tasks.vqa.teachers.image_text import ImageTextTeacher
 from dkd.tasks.vqa.teachers.lxmert import LxmertTeacher
+from dkd.tasks.vqa.teachers.spec import VqaTeacher
 from tests.conftest import column
 from tests.formats.write import BLIP, TINY
 from tests.launching import DKD, ON_CPU, launch
@@ -54,6 +55,8 @@ class Given:
 
 @pytest.fixture
 def given(monkeypatch):
+    """Records the work for the columns that a student learns from. test_table.py counts that for the teacher's row."""
+    monkeypatch.setattr(VqaTeacher, "scored_teacher", lambda self: None)
     given = Given()
     encoded_images = []
 

@@ -121,9 +121,7 @@ class FakePredictor:
         return [answer_id] * len(questions)
 
 
-@pytest.mark.parametrize(
-    ("looks", "right_image", "wrong_image", "unchanged"), [(True, 100, 0, 0), (False, 100 / 3, 100 / 3, 100)]
-)
+@pytest.mark.parametrize(("looks", "right_image", "wrong_image", "unchanged"), [(True, 3, 0, 0), (False, 1, 1, 100)])
 def test_wrong_images_cost_only_a_student_that_looks(looks, right_image, wrong_image, unchanged):
     records = [
         {
@@ -135,7 +133,7 @@ def test_wrong_images_cost_only_a_student_that_looks(looks, right_image, wrong_i
         for n in range(3)
     ]
     *_, section = probes.probe_sections({"run": probes.run_probes(FakePredictor(looks), records)})
-    assert section.table.rows == [["run", pytest.approx(right_image), pytest.approx(wrong_image), unchanged]]
+    assert section.table.rows == [["run", f"{right_image} of 3", f"{wrong_image} of 3", unchanged]]
 
 
 def test_alignment_counts_the_questions_that_are_nearest_to_their_own():

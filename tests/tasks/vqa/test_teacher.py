@@ -68,9 +68,9 @@ def test_each_cached_field_equals_stock_lxmert(fresh):
         answers = (ANSWERS[index] for index in stock["logits"].argmax(dim=1))
         right += [answer in q["gold"][0] for answer, q in zip(answers, record["questions"], strict=True)]
     counts = read_manifest(next(fresh.cache.glob("teacher-*"))).splits["train"].counts
-    assert 0 < counts["accuracy"] == pytest.approx(100 * sum(right) / 80)
+    assert 0 < counts["right answers"] == sum(right)
     assert counts["unknown tokens"] == 2 * 20  # "Which" and "shape".
-    assert f"accuracy: {counts['accuracy']:.2f}" in report
+    assert f"right answers: {sum(right)}" in report
 
 
 def test_the_object_encoder_runs_once_an_image(fresh, monkeypatch):
@@ -128,8 +128,8 @@ def test_the_teacher_stage_trains_one_from_a_configuration_which_every_student_s
     results = fresh("run", *tuned, *student, "--json").json
     assert contents(run) == before
     splits = read_manifest(run.with_suffix("")).splits
-    assert splits["test"].counts["accuracy"] == pytest.approx(scores["test"]["accuracy"])
-    assert splits["train"].counts["accuracy"] > 70  # The questions alone give about 55.
+    assert 100 * splits["test"].counts["right answers"] / 28 == pytest.approx(scores["test"]["accuracy"])
+    assert splits["train"].counts["right answers"] > 56  # The questions alone give about 44 of 80.
     assert results["scores"]["test"]["by_language"]["de"]["accuracy"] > 40  # No one answer gets more than 25.
     record = fresh.records("train", *tuned)[0]
     stock = stock_outputs(run / "model", record)
