@@ -43,7 +43,7 @@ def stock_answer(model, tokenizer, photograph, question):
     processor = transformers.BlipImageProcessorPil(size={"height": 48, "width": 48})
     pixel_values = processor(Image.open(photograph), return_tensors="pt").pixel_values
     input_ids = torch.tensor([tokenizer(question).input_ids])
-    return tokenizer.decode(model.generate(input_ids, pixel_values, max_new_tokens=8)[0], skip_special_tokens=True)
+    return tokenizer.decode(model.generate(input_ids, pixel_values, max_new_tokens=8)[0, 1:], skip_special_tokens=True)
 
 
 def read_answers(path):
