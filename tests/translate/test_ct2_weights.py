@@ -13,19 +13,24 @@ SHAPES = st.lists(st.lists(st.integers(1, 5), min_size=1, max_size=3), max_size=
 
 
 class _Spec(ModelSpec):
+    """A model with some settings and scales, in which each array is tied to another weight."""
+
     name = "Spec"
+
+    def __init__(self, arrays):
+        super().__init__()
+        self.heads = np.int16(4)
+        self.weight_scale = np.full(7, 0.5, np.float32)
+        for index, array in enumerate(arrays):
+            setattr(self, f"matrix{index}", array)
+            setattr(self, f"tied{index}", array)
 
 
 @settings(max_examples=30)
 @given(shapes=SHAPES, dtype=st.sampled_from(["float32", "float16", "int8"]), kept_share=st.floats(0, 0.99))
 def test_each_learned_value_counts_once_and_a_cut_file_has_no_count(shapes, dtype, kept_share):
     arrays = [np.full(shape, index, dtype) for index, shape in enumerate(shapes)]
-    spec = _Spec()
-    spec.heads = np.int16(4)
-    spec.weight_scale = np.full(7, 0.5, np.float32)
-    for index, array in enumerate(arrays):
-        setattr(spec, f"matrix{index}", array)
-        setattr(spec, f"tied{index}", array)
+    spec = _Spec(arrays)
     spec.validate()
     spec.optimize()
     spec.save(".")
