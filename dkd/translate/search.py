@@ -27,11 +27,13 @@ class Decoding:
     """The decoder's start token, and then any token that is forced to follow it."""
     max_positions: int | None
     """The most tokens that the decoder can take, if it has such a limit."""
+    max_length: int | None = None
+    """A limit on every translation's length, in place of one that follows its source's."""
 
     def max_length_for(self, sources: list[list[int]]) -> int:
         """Returns the limit on the length of these sources' translations, the decoder's prompt included."""
         # A translation may be twice as long as the longest source. The 10 leaves slack for very short sources.
-        max_length = 2 * max(len(source) for source in sources) + 10
+        max_length = self.max_length or 2 * max(len(source) for source in sources) + 10
         return min(max_length, self.max_positions) if self.max_positions else max_length
 
 

@@ -55,6 +55,8 @@ class Seq2Seq:
     target: str
     prefix: str | None = None
     """The user's own text before each sentence, for a model whose files do not name its languages."""
+    max_length: int | None = None
+    """The most tokens in a translation. By default that is about twice as many as its source has."""
 
     @cached_property
     def config(self) -> Any:
@@ -257,7 +259,8 @@ class Seq2Seq:
             if source_length > self.max_tokens:
                 faults.append("over-long sentences cut")
             if generation.is_cut:
-                faults.append("translations cut at twice the length")
+                limit = f"{self.max_length:,} tokens" if self.max_length else "twice the length"
+                faults.append(f"translations cut at {limit}")
             if self.tokenizer.unk_token_id in generation.token_ids:
                 faults.append("translations with an unknown piece")
 
@@ -279,7 +282,7 @@ class Seq2Seq:
     def _decoding(self) -> Decoding:
         # A student's configuration may claim more positions than the `max_tokens` that it was trained on.
         max_positions = self.max_tokens if self.is_student else getattr(self.config, "max_position_embeddings", None)
-        return Decoding(self.tokenizer, self.decoder_prompt_ids, max_positions)
+        return Decoding(self.tokenizer, self.decoder_prompt_ids, max_positions, self.max_length)
 
     @cached_property
     def _swallowed_tokens(self) -> list[str]:

@@ -8,9 +8,13 @@ from typing import Any, Self
 
 import torch
 
+from dkd.sdk.models.loading import load_generation_config
 from dkd.sdk.scored_models import ModelInfo
 from dkd.translate.search import TransformersSearch
 from dkd.translate.seq2seq import Seq2Seq
+
+_UNSET_MAX_LENGTH = 20
+"""Older versions of `transformers` wrote this default into a model's files. It is too short to be meant."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,10 @@ class StockTranslator:
         cls, model: Seq2Seq, device: torch.device, dtype: torch.dtype, beam: int, length_penalty: float | None = None
     ) -> Self:
         """Loads the model. Without a `length_penalty`, it has that of its own settings."""
+        max_length = load_generation_config(model.name).max_length
+        if max_length and max_length > _UNSET_MAX_LENGTH:
+            model = replace(model, max_length=max_length)
+
         search = model.transformers_search(device, beam, dtype)
         # Stock transformers does not use TF32, and neither does the student that this model is compared with.
         return cls(model, replace(search, length_penalty=length_penalty, uses_tf32=False))

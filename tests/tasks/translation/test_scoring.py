@@ -160,8 +160,8 @@ def test_with_only_sources_a_run_is_scored_against_its_teacher(fresh, taught, st
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("test.tsv", b"en\nA dog, a cat.\nIt rains.\n", None),
-        ("test.jsonl", jsonl([{"text": "A dog, a cat."}, {"text": "It rains."}]), None),
+        ("test.tsv", b"en\nA dog.\nIt rains.\n", None),
+        ("test.jsonl", jsonl([{"text": "A dog."}, {"text": "It rains."}]), None),
         ("test.jsonl", jsonl([{"en": "A dog."}, {"en": "A cat.", "de": "Eine Katze."}]), "does not have just en"),
         ("test.jsonl", jsonl([{"en": "A dog.", "gold": "Ein Hund."}]), "has no columns for en and de"),
         ("test.en", b"\n", "has no text"),
@@ -176,7 +176,7 @@ def test_a_split_has_only_sources_if_nothing_in_it_could_be_a_translation(fresh,
         with pytest.raises(UserError, match=cause):
             list(data.read("test"))
     else:
-        assert list(data.read("test")) == [{"source": "A dog, a cat."}, {"source": "It rains."}]
+        assert list(data.read("test")) == [{"source": "A dog."}, {"source": "It rains."}]
 
 
 def test_a_hub_model_is_scored_as_stock_transformers_runs_it(finished, t5):
