@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from dkd.cli.arguments import FetchFlag, OnOption
 from dkd.commands.options import JsonFlag
 from dkd.commands.output import print_result, stdout_to_stderr
 
@@ -27,8 +28,8 @@ def compare(
     arguments: Annotated[
         list[str],
         typer.Argument(
-            metavar="RUN... [KEY=VALUE]...",
-            help="The runs, sweeps or outside systems' predictions to compare. The first is the baseline.",
+            metavar="SYSTEM... [KEY=VALUE]...",
+            help="Runs, sweeps, hub models, model folders, or files of predictions. The first is the baseline.",
         ),
     ],
     splits: Annotated[
@@ -41,14 +42,21 @@ def compare(
     by_name: Annotated[
         bool, typer.Option("--by-name", help="Make one row of NAME-seed1, NAME-seed2..., even if their recipes differ.")
     ] = False,
+    with_teacher: Annotated[
+        bool, typer.Option("--teacher", help="Add the runs' teacher as the baseline, from its stored predictions.")
+    ] = False,
+    on: OnOption = None,
+    may_download: FetchFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Put runs side by side, with seeds grouped, and test each one's difference from the first."""
+    """Put runs and models side by side, with seeds grouped, and test each one's difference from the first."""
     from dkd.review import comparison, score_tables
     from dkd.review.outside import load_systems
 
-    paths, overrides = _split_paths_and_overrides(arguments)
-    result = comparison.compare(load_systems(paths, overrides), splits or [], by_name)
+    names, overrides = _split_names_and_overrides(arguments)
+    with stdout_to_stderr():
+        systems = load_systems(names, overrides, splits or [], on, with_teacher=with_teacher, may_download=may_download)
+        result = comparison.compare(systems, splits or [], by_name)
     if as_json or table_format == TableFormat.JSON:
         print_result(result, as_json=True)
     else:
@@ -104,13 +112,18 @@ def ui(
         viewer.serve(store, port, partial(print, file=real_stdout, flush=True))
 
 
-def _split_paths_and_overrides(arguments: list[str]) -> tuple[list[Path], list[str]]:
-    """Sorts arguments into paths and overrides. One that exists is a path, since a folder may be called `nst=2`."""
-    paths = []
+def _split_names_and_overrides(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Sorts arguments into names and overrides. One that exists is a name, since a folder may be called `nst=2`."""
+    names = []
     overrides = []
     for argument in arguments:
         if "=" in argument and not Path(argument).exists():
             overrides.append(argument)
         else:
-            paths.append(Path(argument))
-    return paths, overrides
+            names.append(argument)
+    return names, overrides
+
+
+def _split_paths_and_overrides(arguments: list[str]) -> tuple[list[Path], list[str]]:
+    names, overrides = _split_names_and_overrides(arguments)
+    return [Path(name) for name in names], overrides

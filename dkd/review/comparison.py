@@ -1,27 +1,26 @@
 """Scores groups of runs, and tests each group's difference from the first with a paired bootstrap."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any
-
-import numpy as np
 
 from dkd.errors import UserError
 from dkd.reporting.progress import log
 from dkd.review.runs import Run, group_seeds
+from dkd.review.teacher import score_split
+from dkd.sdk.bootstrap import RESAMPLES, bootstrap_scores
 from dkd.sdk.metrics import MetricsSpec, Statistics
-
-# These values are sacreBLEU's, so that the bootstrap samples are the same as sacreBLEU draws.
-RESAMPLES = 1000
-_BOOTSTRAP_SEED = 12345
 
 Comparison = dict[str, Any]
 """What `dkd compare --json` prints.
 
-- `baseline`: the name of the first system.
+- `baseline`: the name of the first system that has scores.
 - `test` and `resamples`: the name of the significance test, and its number of bootstrap samples.
-- `systems`: an entry for each group of runs that differ only in their seeds, with its `name`, `runs` and `seeds`, and
-  a score in `scores[split][metric]`.
+- `splits`: for each split, its `split_examples`, how many `examples` of those are scored, and the `reference` that
+  they are scored against, which is `gold` or `teacher`. `teacher` names the teacher if its predictions were used.
+- `systems`: an entry for each group of runs that differ only in their seeds, with its `name`, `kind`, `runs` and
+  `seeds`, and a score in `scores[split][metric]`. Its `costs` are its first model's `parameters`, `bytes`,
+  `examples_per_second` and `runtime`, and what it was `timed_on`. Whatever is unknown is None.
 
 A score has the `values` of the group's runs, their `mean` and their `sd`. A score that was tested against the
 baseline's also has the `difference`, the ends `low` and `high` of the difference's 95% interval, and `p`.
@@ -34,18 +33,22 @@ def compare(runs: Sequence[Run], splits: Sequence[str], by_name: bool = False) -
     With `by_name`, the folders NAME-seed1, NAME-seed2 and so on are one group even if their recipes differ.
     """
     groups = group_seeds(runs, by_name)
-    baseline = next(iter(groups))
     metrics_spec = runs[0].task.metrics_spec
+    scored_splits = {split: score_split(runs, split) for split in splits or runs[0].default_splits()}
+
+    # A teacher has no scores where its predictions stand in for the gold answers, and then cannot be the baseline.
+    scored_runs = {run for scored in scored_splits.values() for run in scored.statistics}
+    baseline = next(name for name, group in groups.items() if group[0] in scored_runs)
 
     # The scores are nested by group, then by split, and then by metric.
     scores: dict[str, dict[str, dict[str, Any]]] = {name: {} for name in groups}
-    for split in dict.fromkeys(splits or runs[0].default_splits()):
-        statistics_by_run = dict(zip(runs, _comparable_statistics(runs, split), strict=True))
+    for split, scored in scored_splits.items():
+        statistics_by_run = _comparable_statistics(scored.statistics, split)
         metrics = dict.fromkeys(metric for statistics in statistics_by_run.values() for metric in statistics)
         for metric in metrics:
             statistics_by_group = {}
             for name, group in groups.items():
-                if all(metric in statistics_by_run[run] for run in group):
+                if all(metric in statistics_by_run.get(run, {}) for run in group):
                     statistics_by_group[name] = [statistics_by_run[run][metric] for run in group]
             for name, score in _score_groups(metrics_spec, statistics_by_group, baseline).items():
                 scores[name].setdefault(split, {})[metric] = score
@@ -53,29 +56,40 @@ def compare(runs: Sequence[Run], splits: Sequence[str], by_name: bool = False) -
     systems = [
         {
             "name": name,
+            "kind": group[0].kind,
             "runs": [str(run.path) for run in group],
             "seeds": [run.seed for run in group],
             "scores": scores[name],
+            "costs": group[0].costs(),
         }
         for name, group in groups.items()
     ]
-    return {"baseline": baseline, "test": metrics_spec.test_name, "resamples": RESAMPLES, "systems": systems}
+    return {
+        "baseline": baseline,
+        "test": metrics_spec.test_name,
+        "resamples": RESAMPLES,
+        "splits": {split: scored.description() for split, scored in scored_splits.items()},
+        "systems": systems,
+    }
 
 
-def _comparable_statistics(runs: Sequence[Run], split: str) -> list[dict[str, Statistics]]:
+def _comparable_statistics(
+    statistics_by_run: Mapping[Run, dict[str, Statistics]], split: str
+) -> dict[Run, dict[str, Statistics]]:
     """Returns each run's statistics on a split, by metric, after checking that they are of the same data.
 
     Two kinds of metric are left out with a warning: an average over languages that differ between the runs, and one
     that is measured against teachers that differ.
     """
-    all_statistics = [run.statistics(split) for run in runs]
+    for run, run_statistics in statistics_by_run.items():
+        if not run_statistics:
+            raise UserError(f"{run.path} has no scores on {split}, which has no answers. Choose another --split.")
+    statistics_by_run = _without_unpaired_scores_of_models(statistics_by_run, split)
 
     first_run_by_metric: dict[str, Run] = {}
     statistics_by_metric: dict[str, list[Statistics]] = {}
     excluded_metrics = set()
-    for run, run_statistics in zip(runs, all_statistics, strict=True):
-        if not run_statistics:
-            raise UserError(f"{run.path} has no scores on {split}, which has no answers. Choose another --split.")
+    for run, run_statistics in statistics_by_run.items():
         for metric, statistics in run_statistics.items():
             first_run_by_metric.setdefault(metric, run)
             statistics_by_metric.setdefault(metric, []).append(statistics)
@@ -90,7 +104,7 @@ def _comparable_statistics(runs: Sequence[Run], split: str) -> list[dict[str, St
             excluded_metrics.add(metric)
 
     shares_a_metric = any(len(statistics) > 1 for statistics in statistics_by_metric.values())
-    if len(runs) > 1 and not shares_a_metric:
+    if len(statistics_by_run) > 1 and not shares_a_metric:
         raise UserError(f"The runs were scored on different data: no two have the same language in {split}.")
 
     for metric in sorted(excluded_metrics):
@@ -100,10 +114,36 @@ def _comparable_statistics(runs: Sequence[Run], split: str) -> list[dict[str, St
             log.warning(f"{split} {metric} is left out, because the runs measure it against different teachers.")
             excluded_metrics.add(metric)
 
-    return [
-        {metric: statistics for metric, statistics in run_statistics.items() if metric not in excluded_metrics}
-        for run_statistics in all_statistics
-    ]
+    return {run: _without(statistics, excluded_metrics) for run, statistics in statistics_by_run.items()}
+
+
+def _without_unpaired_scores_of_models(
+    statistics_by_run: Mapping[Run, dict[str, Statistics]], split: str
+) -> dict[Run, dict[str, Statistics]]:
+    """Leaves out those scores of a teacher or an outside model that are of other data than the runs' scores.
+
+    A perplexity over another tokenizer's tokens is one. A model that would have no score left keeps them all, so that
+    it is refused for its different data.
+    """
+    first_run = next((run for run in statistics_by_run if run.kind == "run"), next(iter(statistics_by_run)))
+    data_by_metric = {metric: statistics.data for metric, statistics in statistics_by_run[first_run].items()}
+
+    kept = dict(statistics_by_run)
+    for run, run_statistics in statistics_by_run.items():
+        shared_metrics = run_statistics.keys() & data_by_metric.keys()
+        unpaired = {metric for metric in shared_metrics if run_statistics[metric].data != data_by_metric[metric]}
+        if run.kind in ("model", "teacher") and unpaired < shared_metrics:
+            kept[run] = _without(run_statistics, unpaired)
+            for metric in sorted(unpaired):
+                log.warning(
+                    f"{split} {metric} is left out for {run.name}, because it is not over the same tokens or "
+                    f"examples as that of {first_run.name}."
+                )
+    return kept
+
+
+def _without(statistics_by_metric: Mapping[str, Statistics], metrics: set[str]) -> dict[str, Statistics]:
+    return {metric: statistics for metric, statistics in statistics_by_metric.items() if metric not in metrics}
 
 
 def _have_same_teacher(all_statistics: Sequence[Statistics]) -> bool:
@@ -141,18 +181,3 @@ def _score_groups(
         scores[name]["difference"] = difference
         scores[name] |= {key: value for key, value in significance._asdict().items() if value is not None}
     return scores
-
-
-def bootstrap_scores(seed_statistics: Sequence[Statistics]) -> np.ndarray:
-    """Returns the mean score of a group's seeds in each bootstrap sample, as [RESAMPLES].
-
-    A sample draws units, such as sentences, with replacement. Each unit has one row of statistics. Every call draws the
-    same samples, so the scores of two groups are paired.
-    """
-    rng = np.random.default_rng(_BOOTSTRAP_SEED)
-    num_units = len(seed_statistics[0].rows)
-    scores = []
-    for _ in range(RESAMPLES):
-        indices = rng.choice(num_units, num_units)
-        scores.append(fmean(statistics.reduce(statistics.rows[indices]) for statistics in seed_statistics))
-    return np.array(scores)

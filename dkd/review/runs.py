@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 from dkd.config.recipe import ENDING_KEYS, LAYOUT_KEYS, Recipe
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.reporting.progress import log
 from dkd.runs.folder import IDENTITY_FILE, PREDICTIONS, SWEEP, RunFolder
+from dkd.runs.verdict import Role, Verdict
 from dkd.sdk.data import Record
 from dkd.sdk.metrics import Statistics
 from dkd.sdk.task import Task
@@ -25,6 +26,9 @@ _log_once = cache(log.info)
 class Run:
     """A finished run, whose stored predictions can be scored again. Runs compare and hash by identity."""
 
+    kind: ClassVar[Literal["run", "model", "teacher", "predictions"]] = "run"
+    """Subclasses stand for the other systems that `dkd compare` takes."""
+
     name: str
     folder: RunFolder
     task: Task[Any]
@@ -36,6 +40,23 @@ class Run:
     @property
     def seed(self) -> int | None:
         return self.task.recipe.seed
+
+    def folders_of_its_data(self) -> list[RunFolder]:
+        """Returns the folders of runs and evaluations that may have a teacher's predictions for this system's data."""
+        return [self.folder]
+
+    def costs(self) -> dict[str, Any] | None:
+        """Returns the model's size and speed, as the table that ended its run has them."""
+        return self._costs_of("student")
+
+    def _costs_of(self, role: Role) -> dict[str, Any] | None:
+        verdict = Verdict.of(self.folder.results())
+        row = verdict.row(role) if verdict else None
+        if not verdict or not row:
+            return None
+        timed_on = f"{verdict.split}, {verdict.device}" if row.examples_per_second else None
+        costs = row.model_dump(include={"parameters", "bytes", "examples_per_second", "runtime"})
+        return costs | {"timed_on": timed_on}
 
     def settings_id(self) -> str:
         """Returns a digest of everything but the seed that shaped the run."""
@@ -59,16 +80,11 @@ class Run:
 
     def default_splits(self) -> Sequence[str]:
         """Returns the test sets, or the validation set if there is none."""
-        splits = self.task.data_spec.splits
-        return splits.tests or [splits.validation]
+        return default_splits(self.task)
 
     def references(self, split: str) -> list[Record]:
         """Returns the records that a split was scored against: the run's own copy, or else the corpus's records."""
-        scored_splits = self.task.data_spec.splits.evaluated
-        if split not in scored_splits:
-            raise UserError(
-                f"{self.folder.path} was not scored on {split}. Give --split one of: {', '.join(scored_splits)}."
-            )
+        refuse_unscored_split(self.folder.path, split, self.task.data_spec.splits.evaluated)
         records = self.folder.references(split)
         if records is None:
             _log_once(f"Runs that lack the references of {split} are scored against the corpus.")
@@ -88,6 +104,16 @@ class Run:
         """Returns the run's scores on a split, by metric, in the form that a bootstrap can resample."""
         records, predictions = self.records_and_predictions(split)
         return self.task.metrics_spec.statistics(records, predictions)
+
+
+def default_splits(task: Task[Any]) -> Sequence[str]:
+    splits = task.data_spec.splits
+    return splits.tests or [splits.validation]
+
+
+def refuse_unscored_split(folder: Path, split: str, scored_splits: Sequence[str]) -> None:
+    if split not in scored_splits:
+        raise UserError(f"{folder} was not scored on {split}. Give --split one of: {', '.join(scored_splits)}.")
 
 
 def load_runs(path: Path, overrides: Sequence[str]) -> list[Run]:

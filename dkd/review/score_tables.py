@@ -1,4 +1,4 @@
-"""Lays a comparison out as tables: the scores as a paper has them, and the differences with their tests.
+"""Lays a comparison out as tables: the scores as a paper has them, the differences with their tests, and the costs.
 
 The keys that are read here are listed at `comparison.Comparison`.
 """
@@ -6,10 +6,13 @@ The keys that are read here are listed at `comparison.Comparison`.
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from rich.filesize import decimal
+
 from dkd.reporting.tables import Cell, NumericText, Table, escape_latex, escape_markdown
 from dkd.review.comparison import Comparison
 
 _SIGNIFICANCE_LEVEL = 0.05
+_COST_FIELDS = ["parameters", "bytes", "examples_per_second", "runtime", "timed_on"]
 _TABLE_WRITERS: dict[str, Callable[[Table], str]] = {
     "text": Table.text,
     "markdown": Table.markdown,
@@ -29,6 +32,9 @@ def format_comparison(comparison: Comparison, table_format: str) -> str:
     differences = differences_table(comparison)
     if differences.rows:
         paragraphs.append(write_table(differences))
+    if _shows_costs(comparison):
+        paragraphs.append(write_table(_costs_table(comparison)))
+        paragraphs.append(escape(_costs_caption(comparison)))
     return "\n\n".join(paragraphs)
 
 
@@ -67,10 +73,10 @@ def differences_table(comparison: Comparison) -> Table:
 def caption(comparison: Comparison) -> str:
     """Returns the sentences that explain `scores_table`."""
     systems = comparison["systems"]
-    sentences = [f"Scores on {', '.join(systems[0]['scores'])}."]
+    sentences = [f"Scores on {', '.join(comparison['splits'])}.", *_sentences_on_the_teacher(comparison)]
     if _has_several_seeds(comparison):
         sentences.append("± is the standard deviation over seeds.")
-    if len(systems) > 1:
+    if sum(bool(system["scores"]) for system in systems) > 1:
         sentences.append(
             f"† marks a difference from {comparison['baseline']} with p < {_SIGNIFICANCE_LEVEL}, "
             f"by {comparison['test']}."
@@ -78,15 +84,76 @@ def caption(comparison: Comparison) -> str:
     return " ".join(sentences)
 
 
+def _sentences_on_the_teacher(comparison: Comparison) -> list[str]:
+    """Returns what a reader must know of the splits on which the teacher's predictions were used."""
+    sentences = []
+    for split, scored in comparison["splits"].items():
+        if not scored["teacher"]:
+            continue
+        sentences.append(f"The teacher is {scored['teacher']}.")
+        if scored["reference"] == "teacher":
+            sentences.append(f"{split} has no gold answers, so its scores are against the teacher's predictions.")
+        if scored["examples"] < scored["split_examples"]:
+            sentences.append(
+                f"Every row is scored on the {scored['examples']:,} of the {scored['split_examples']:,} examples in "
+                f"{split} that the teacher predicted."
+            )
+    return list(dict.fromkeys(sentences))
+
+
+def _shows_costs(comparison: Comparison) -> bool:
+    """Returns whether sizes and speeds are shown. They are where a teacher or an outside model is compared."""
+    return any(system["kind"] in ("model", "teacher") for system in comparison["systems"])
+
+
+def _costs_table(comparison: Comparison) -> Table:
+    """Returns a table of each system's size and speed. It says what each was timed on if that is not the same."""
+    shows_conditions = len(_timing_conditions(comparison)) > 1
+    rows: list[list[Cell]] = []
+    for system in comparison["systems"]:
+        costs = system["costs"]
+        if not costs:
+            continue
+        parameters = NumericText(f"{costs['parameters']:,}") if costs["parameters"] else None
+        size = NumericText(decimal(costs["bytes"])) if costs["bytes"] else None
+        speed = NumericText(_format_speed(costs["examples_per_second"])) if costs["examples_per_second"] else None
+        conditions = costs["timed_on"] if shows_conditions else None
+        rows.append([system["name"], parameters, size, speed, costs["runtime"], conditions])
+    return Table(["run", "parameters", "size", "examples/s", "runtime", "timed on"], rows).without_empty_columns()
+
+
+def _costs_caption(comparison: Comparison) -> str:
+    conditions = _timing_conditions(comparison)
+    if len(conditions) > 1:
+        return "The speeds were measured in different conditions. Compare only those that were timed on the same."
+    return f"Timed on {conditions.pop()}." if conditions else "No model was timed."
+
+
+def _timing_conditions(comparison: Comparison) -> set[str]:
+    all_costs = [system["costs"] for system in comparison["systems"] if system["costs"]]
+    return {costs["timed_on"] for costs in all_costs if costs["timed_on"]}
+
+
+def _format_speed(speed: float) -> str:
+    return f"{speed:,.0f}" if speed >= 100 else f"{speed:.3g}"
+
+
 def _long_table(comparison: Comparison) -> Table:
     """Returns a table for other programs to read, with a row for each score of each system, and nothing rounded."""
     fields = ["mean", "sd", "difference", "low", "high", "p"]
+    cost_fields = _COST_FIELDS if _shows_costs(comparison) else []
+    # A spreadsheet has no caption to say that a split was sampled, or that its answers are the teacher's.
+    uses_teacher = any(scored["teacher"] for scored in comparison["splits"].values())
+    split_fields = ["examples", "reference"] if uses_teacher else []
+
     rows = []
     for system in comparison["systems"]:
+        costs = [(system["costs"] or {}).get(field) for field in cost_fields]
         for split, metric, score in _scores_of(system):
             values = [score.get(field) for field in fields]
-            rows.append([system["name"], len(system["seeds"]), split, metric, *values])
-    return Table(["run", "seeds", "split", "score", *fields], rows)
+            values += [comparison["splits"][split][field] for field in split_fields]
+            rows.append([system["name"], len(system["seeds"]), split, metric, *values, *costs])
+    return Table(["run", "seeds", "split", "score", *fields, *split_fields, *cost_fields], rows)
 
 
 def _scores_of(system: dict[str, Any]) -> Iterator[tuple[str, str, dict[str, Any]]]:

@@ -1,7 +1,5 @@
-"""Scores a finished run's export again, on its own test sets or on others. This is the work of `dkd evaluate`."""
+"""Scores a finished run's export again, on its own test sets or on others. This is the work of `dkd evaluate RUN`."""
 
-import json
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from itertools import islice
@@ -18,56 +16,78 @@ from dkd.cache.versions import related_caches
 from dkd.config.files import override_without_secrets
 from dkd.distributed.ranks import Ranks
 from dkd.errors import UserError
-from dkd.io.locks import locked
 from dkd.reporting.progress import format_count, log
-from dkd.runs.folder import IDENTITY_FILE, PREDICTIONS, RECIPE, REFERENCES, RESULTS, RunFolder
+from dkd.runs.folder import RECIPE, RunFolder
 from dkd.sdk.data import Record
 from dkd.sdk.models.exports import MODEL
 from dkd.sdk.task import Task
 from dkd.training.evaluation import SplitRecords
+from dkd.training.evaluation_folder import EVALUATION, EvaluationFolder
 from dkd.training.final_scores import score_model
 from dkd.training.leakage import overlapping_rows
-
-_ARCHIVE_FOLDER = "earlier"
-_SCRATCH_FOLDER = ".evaluation.partial"
-_OUTPUT_NAMES = (PREDICTIONS, REFERENCES, RESULTS)
+from dkd.training.named_models import is_run
 
 
-def rescore(run: Path, overrides: Sequence[str], splits: Sequence[str], out: Path, ranks: Ranks) -> dict[str, Any]:
+def rescore(
+    run: Path, overrides: Sequence[str], splits: Sequence[str], out: Path | None, ranks: Ranks
+) -> dict[str, Any]:
     """Scores the run's export, writes the results and predictions to `out`, and returns the results.
 
     `overrides` change the run's recipe for this evaluation only. With no `splits`, the recipe's are scored.
     """
-    export = run / MODEL
-    if not (run / RECIPE).is_file() or not export.is_dir():
+    if not is_run(run):
         raise UserError(f"{run} is not a finished run: it needs {RECIPE} and {MODEL}/. Run `dkd train` first.")
-    _refuse_to_overwrite(out)
+    output = EvaluationFolder(out or run / EVALUATION)
+    output.refuse_to_overwrite()
 
+    export = run / MODEL
     folder = RunFolder(run)
-    task = folder.task_with_overrides(overrides, lambda recipe, key: recipe.affects_evaluation(key))
-    scratch = out / _SCRATCH_FOLDER
-    with ranks.watchdog.within(task.recipe.timeouts), ExitStack() as cleanup:
+    task = task_to_score_with(folder, overrides)
+    with ranks.watchdog.within(task.recipe.timeouts):
         with ranks.together():
             task.metrics_spec.check()
-            cache = _cache_to_score_from(task, folder, overrides)
-            splits = splits or task.data_spec.splits.evaluated
-            records = {split: open_split(task, split, cache, ranks.device) for split in splits}
+            cache = current_training_cache(task, folder, overrides) or find_newer_cache(task, export)
+            records = open_splits(task, splits, cache, ranks.device)
+        ranks.on_main(lambda: warn_of_overlap(task, folder, records, cache))
 
-        with ranks.together():
-            if ranks.is_main:
-                _warn_of_overlap(task, folder, _splits_unknown_to_training(records, cache, folder))
-                cleanup.enter_context(locked(out, wait=True))
-                shutil.rmtree(scratch, ignore_errors=True)
-                cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
-
-        results = {
+        description = {
             "run": str(run.resolve()),
             "step": (folder.results() or {}).get("best_step"),
             "overrides": [override_without_secrets(override) for override in overrides],
-            **score_model(task, export, records, RunFolder(scratch), ranks, cache),
         }
-        ranks.on_main(lambda: _publish(results, out))
+        return score_into(output, description, task, export, records, cache, ranks)
+
+
+def task_to_score_with(run: RunFolder, overrides: Sequence[str]) -> Task[Any]:
+    """Returns the run's task with these overrides, and refuses one that scoring would ignore."""
+    return run.task_with_overrides(overrides, lambda recipe, key: recipe.affects_evaluation(key))
+
+
+def score_into(
+    output: EvaluationFolder,
+    description: dict[str, Any],
+    task: Task[Any],
+    model: Path | str,
+    records: dict[str, SplitRecords],
+    cache: CacheColumns | None,
+    ranks: Ranks,
+) -> dict[str, Any]:
+    """Calls `score_model`, and publishes and returns its results after the entries of `description`."""
+    with ExitStack() as cleanup:
+        with ranks.together():
+            if ranks.is_main:
+                cleanup.enter_context(output.writing())
+
+        results = description | score_model(task, model, records, output.scratch, ranks, cache)
+        ranks.on_main(lambda: output.publish(results))
     return results
+
+
+def open_splits(
+    task: Task[Any], splits: Sequence[str], cache: CacheColumns | None, device: torch.device
+) -> dict[str, SplitRecords]:
+    """Returns a reader of each of these splits, or with none, of each split that the recipe scores."""
+    return {split: open_split(task, split, cache, device) for split in splits or task.data_spec.splits.evaluated}
 
 
 def open_split(task: Task[Any], split: str, cache: CacheColumns | None, device: torch.device) -> SplitRecords:
@@ -118,14 +138,12 @@ class _CorpusRecords:
 # Choosing a cache
 
 
-def _cache_to_score_from(task: Task[Any], run: RunFolder, overrides: Sequence[str]) -> CacheColumns | None:
-    """Returns the run's own cache if its scored splits are current, or else a newer one that the task accepts."""
+def current_training_cache(task: Task[Any], run: RunFolder, overrides: Sequence[str]) -> CacheColumns | None:
+    """Returns the run's own cache if its scored splits are as the corpus has them now."""
     overrides_data = any(override.startswith("data.") for override in overrides)
     if not overrides_data and (_is_cache_current(task) or _are_scored_splits_current(task)):
-        cache = find_training_cache(task, run)
-        if cache:
-            return cache
-    return _find_newer_cache(task, run.path / MODEL)
+        return find_training_cache(task, run)
+    return None
 
 
 def _is_cache_current(task: Task[Any]) -> bool:
@@ -152,7 +170,7 @@ def _are_scored_splits_current(task: Task[Any]) -> bool:
     return False
 
 
-def _find_newer_cache(task: Task[Any], export: Path) -> CacheColumns | None:
+def find_newer_cache(task: Task[Any], model: Path) -> CacheColumns | None:
     """Returns a cache of the corpus as it is now, such as one that a test set was added to, if the task accepts it.
 
     It tries the recipe's own cache first, and then the related caches, such as its later versions.
@@ -164,7 +182,7 @@ def _find_newer_cache(task: Task[Any], export: Path) -> CacheColumns | None:
     for candidate in candidates:
         with suppress(UserError):
             cache = _open_current_cache(candidate)
-            if task.student_spec.can_score_from(cache.assets, export):
+            if task.student_spec.can_score_from(cache.assets, model):
                 return cache
     return None
 
@@ -180,20 +198,23 @@ def _open_current_cache(task: Task[Any]) -> CacheColumns:
 
 
 def _splits_unknown_to_training(
-    records: dict[str, SplitRecords], cache: CacheColumns | None, run: RunFolder
-) -> dict[str, SplitRecords]:
+    records: Mapping[str, SplitRecords], cache: CacheColumns | None, run: RunFolder
+) -> Mapping[str, SplitRecords]:
     """Returns the splits that are not read from the cache that the run was trained from."""
     if cache is None or cache.fingerprint != run.identity().cache_fingerprint:
         return records
     return {split: reader for split, reader in records.items() if isinstance(reader, _CorpusRecords)}
 
 
-def _warn_of_overlap(task: Task[Any], run: RunFolder, records: Mapping[str, SplitRecords]) -> None:
+def warn_of_overlap(
+    task: Task[Any], run: RunFolder, records: Mapping[str, SplitRecords], scored_cache: CacheColumns | None
+) -> None:
     """Warns if the student was trained on text that is in `records`, which maps a split's name to its reader.
 
     Training left out only the overlap with the splits that it knew of. The check needs the run's cache on this machine,
-    and is skipped without it.
+    and is skipped without it. `scored_cache` is the cache that the records are read from, if any.
     """
+    records = _splits_unknown_to_training(records, scored_cache, run)
     training_task = run.task()
     splits = [split for split in records if split != training_task.data_spec.splits.train]
     if not splits or training_task.recipe.cache.url:
@@ -219,48 +240,3 @@ def _warn_of_overlap(task: Task[Any], run: RunFolder, records: Mapping[str, Spli
             f"The student was trained on {format_count(len(leaked_rows), 'examples')} whose text is also in "
             f"{' or '.join(splits)}, so these scores flatter it. List a test set in data.test before training."
         )
-
-
-# The output folder
-
-
-def _refuse_to_overwrite(out: Path) -> None:
-    """Refuses a folder in which an evaluation would replace files that no evaluation wrote."""
-    if (out / IDENTITY_FILE).exists():
-        raise UserError(f"{out} is a run's folder, whose results would be lost. Give --out another folder.")
-
-    names = _existing_outputs(out)
-    if names and not _holds_an_evaluation(out):
-        raise UserError(f"{out / names[-1]} is not from `dkd evaluate`, and would be lost. Give --out another folder.")
-
-
-def _holds_an_evaluation(folder: Path) -> bool:
-    try:
-        result_keys = set(json.loads((folder / RESULTS).read_bytes()))
-        return {"scores", "samples"} <= result_keys and (folder / REFERENCES).is_dir()
-    except (OSError, ValueError, TypeError):
-        return False
-
-
-def _existing_outputs(folder: Path) -> list[str]:
-    return [name for name in _OUTPUT_NAMES if (folder / name).exists()]
-
-
-def _publish(results: dict[str, Any], out: Path) -> None:
-    """Moves the finished evaluation from its scratch folder into `out`. An earlier one moves to `earlier/N/`."""
-    scratch = out / _SCRATCH_FOLDER
-    RunFolder(scratch).write_results(results)
-
-    earlier_names = _existing_outputs(out)
-    if earlier_names:
-        index = 1
-        while (out / _ARCHIVE_FOLDER / str(index)).exists():
-            index += 1
-        archive = out / _ARCHIVE_FOLDER / str(index)
-        archive.mkdir(parents=True)
-        for name in earlier_names:
-            (out / name).rename(archive / name)
-        log.info(f"The evaluation before this one is now in {archive}.")
-
-    for name in _existing_outputs(scratch):
-        (scratch / name).rename(out / name)

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from dkd.review.comparison import bootstrap_scores
+from dkd.sdk.bootstrap import bootstrap_scores
 from dkd.tasks.vqa.analysis import alignment, probes
 from dkd.tasks.vqa.data.columns import text_column
 from tests.browser import browser, fonts_of, needs_chromium
