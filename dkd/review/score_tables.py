@@ -6,13 +6,14 @@ The keys that are read here are listed at `comparison.Comparison`.
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rich.filesize import decimal
-
 from dkd.reporting.tables import Cell, NumericText, Table, escape_latex, escape_markdown
 from dkd.review.comparison import Comparison
+from dkd.runs.verdict import Row
+from dkd.runs.verdict_display import MEASURES
 
 _SIGNIFICANCE_LEVEL = 0.05
 _COST_FIELDS = ["parameters", "bytes", "examples_per_second", "runtime", "timed_on"]
+_COST_FIGURES = ["parameters", "size on disk", "examples/s"]
 _TABLE_WRITERS: dict[str, Callable[[Table], str]] = {
     "text": Table.text,
     "markdown": Table.markdown,
@@ -114,12 +115,12 @@ def _costs_table(comparison: Comparison) -> Table:
         costs = system["costs"]
         if not costs:
             continue
-        parameters = NumericText(f"{costs['parameters']:,}") if costs["parameters"] else None
-        size = NumericText(decimal(costs["bytes"])) if costs["bytes"] else None
-        speed = NumericText(_format_speed(costs["examples_per_second"])) if costs["examples_per_second"] else None
+        model = Row(role="student", name=system["name"], **costs)
+        figures = [MEASURES[label](model) for label in _COST_FIGURES]
+        cells = [NumericText(figure) if figure else None for figure in figures]
         conditions = costs["timed_on"] if shows_conditions else None
-        rows.append([system["name"], parameters, size, speed, costs["runtime"], conditions])
-    return Table(["run", "parameters", "size", "examples/s", "runtime", "timed on"], rows).without_empty_columns()
+        rows.append([model.name, *cells, model.runtime, conditions])
+    return Table(["run", *_COST_FIGURES, "runtime", "timed on"], rows).without_empty_columns()
 
 
 def _costs_caption(comparison: Comparison) -> str:
@@ -132,10 +133,6 @@ def _costs_caption(comparison: Comparison) -> str:
 def _timing_conditions(comparison: Comparison) -> set[str]:
     all_costs = [system["costs"] for system in comparison["systems"] if system["costs"]]
     return {costs["timed_on"] for costs in all_costs if costs["timed_on"]}
-
-
-def _format_speed(speed: float) -> str:
-    return f"{speed:,.0f}" if speed >= 100 else f"{speed:.3g}"
 
 
 def _long_table(comparison: Comparison) -> Table:

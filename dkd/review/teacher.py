@@ -1,7 +1,6 @@
 """Brings a teacher's stored predictions into a comparison: as a row, or as the answers of a split that has none."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -45,7 +44,11 @@ class Teacher(Run):
         return self.path / file_name
 
     def has_predicted(self, split: str) -> bool:
-        return split in ((self.folder.results() or {}).get("teacher_scores") or {})
+        return split in ((self.folder.results() or {}).get("teacher_scores") or {}) or self.gives_the_answers(split)
+
+    def gives_the_answers(self, split: str) -> bool:
+        """Returns whether the split has no gold answers, so that the teacher's predictions stand in for them."""
+        return split in (self.folder.results() or {}).get("scored_against_teacher", [])
 
     def rows(self, split: str) -> Sequence[int]:
         """Returns the positions of the split's records that the teacher has predicted."""
@@ -126,19 +129,11 @@ def score_split(systems: Sequence[Run], split: str) -> ScoredSplit:
         return _score_beside_teacher(listed_teacher, outputs, split, split_examples, is_a_row=True)
 
     teacher = find_teacher(systems)
-    if teacher and _gives_the_answers(teacher, split):
+    if teacher and teacher.gives_the_answers(split):
         return _score_beside_teacher(teacher, outputs, split, split_examples, is_a_row=False)
 
     statistics = {system: system.task.metrics_spec.statistics(*output) for system, output in outputs.items()}
     return ScoredSplit(statistics, split_examples, split_examples)
-
-
-def _gives_the_answers(teacher: Teacher, split: str) -> bool:
-    """Returns whether the split has no gold answers, and the teacher's predictions can stand in for them."""
-    with suppress(UserError):  # A comparison by gold answers does not need the teacher's files to be sound.
-        if teacher.has_predicted(split):
-            return teacher.task.metrics_spec.teacher_references(*teacher.records_and_predictions(split)) is not None
-    return False
 
 
 def _score_beside_teacher(
@@ -150,16 +145,22 @@ def _score_beside_teacher(
     is_a_row: bool,
 ) -> ScoredSplit:
     """Scores the systems' `outputs`, which are records with their predictions, on the teacher's records."""
-    metrics_spec = teacher.task.metrics_spec
     rows = teacher.rows(split)
     split_length = len(teacher.references(split))
     teacher_records, teacher_predictions = teacher.records_and_predictions(split)
-    teacher_references = metrics_spec.teacher_references(teacher_records, teacher_predictions)
-    teacher_statistics = metrics_spec.statistics(teacher_references or teacher_records, teacher_predictions)
+    gives_the_answers = teacher.gives_the_answers(split)
+
+    def statistics_of(system: Run, records: list[Record], predictions: list[Any]) -> dict[str, Statistics]:
+        metrics_spec = system.task.metrics_spec
+        if gives_the_answers:
+            records = metrics_spec.teacher_references(records, teacher_predictions) or records
+        return metrics_spec.statistics(records, predictions)
+
+    teacher_statistics = statistics_of(teacher, teacher_records, teacher_predictions)
     teacher_data = {score.data for score in teacher_statistics.values()}
 
     statistics: dict[Run, dict[str, Statistics]] = {}
-    if is_a_row and teacher_references is None:
+    if is_a_row and not gives_the_answers:
         # A score such as KL would measure the teacher against itself.
         statistics[teacher] = {metric: score for metric, score in teacher_statistics.items() if not score.teacher}
 
@@ -167,19 +168,15 @@ def _score_beside_teacher(
         if len(all_records) != split_length:
             raise _different_data(teacher, system, split)
         # Each system keeps its own records, so that a difference in them still shows in its statistics.
-        records = _take(all_records, rows)
-        system_metrics = system.task.metrics_spec
-        if teacher_references is not None:
-            records = system_metrics.teacher_references(records, teacher_predictions) or records
-        statistics[system] = system_metrics.statistics(records, _take(all_predictions, rows))
+        statistics[system] = statistics_of(system, _take(all_records, rows), _take(all_predictions, rows))
 
         # A teacher that gives the answers is no row, so nothing else would notice that it answered other inputs.
         system_data = {score.data for score in statistics[system].values()}
-        if teacher_references is not None and system_data.isdisjoint(teacher_data):
+        if gives_the_answers and system_data.isdisjoint(teacher_data):
             raise _different_data(teacher, system, split)
 
-    examples = metrics_spec.count_examples(teacher_records)
-    reference: Literal["gold", "teacher"] = "gold" if teacher_references is None else "teacher"
+    examples = teacher.task.metrics_spec.count_examples(teacher_records)
+    reference: Literal["gold", "teacher"] = "teacher" if gives_the_answers else "gold"
     return ScoredSplit(statistics, examples, split_examples, reference, teacher.model_name)
 
 

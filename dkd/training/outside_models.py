@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
 from dkd import __version__
 from dkd.cache.joined import CacheColumns, JoinedReader
 from dkd.config.files import override_without_secrets
@@ -22,7 +24,7 @@ from dkd.training import rescoring
 from dkd.training.evaluation import SplitRecords
 from dkd.training.evaluation_folder import EVALUATION, EvaluationFolder
 from dkd.training.named_models import NamedModel, find_model
-from dkd.training.speed import describe_machine
+from dkd.training.speed import describe_conditions
 
 _MODELS_FOLDER = "models"
 _SECTIONS_THAT_NO_PREDICTION_READS = ("output", "seed", "train", "loss", "tracking", "timeouts")
@@ -204,7 +206,7 @@ def _prediction_digests(
     for key, value in recipe.flat().items():
         if recipe.affects_evaluation(key) or key.partition(".")[0] not in _SECTIONS_THAT_NO_PREDICTION_READS:
             settings[key] = value
-    machine = describe_machine(ranks.device, task.student_spec.eval_batch_size)
+    machine = describe_conditions(ranks.device, torch.get_num_threads(), task.student_spec.eval_batch_size)
     shared = [__version__, digest_of_files(model.path), settings, machine]
 
     digests_by_split = {}
