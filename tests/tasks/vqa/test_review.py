@@ -41,13 +41,11 @@ def compare_simulated_systems(metrics, random, advantage, num_images=30, questio
         statistics.append(metrics.statistics(records, predictions)["en"])
 
     first, second = statistics
-    return metrics.significance(
-        second.value - first.value, bootstrap_scores([second]) - bootstrap_scores([first]), num_images
-    )
+    resampled = bootstrap_scores([second], resamples=200) - bootstrap_scores([first], resamples=200)
+    return metrics.significance(second.value - first.value, resampled, num_images)
 
 
-def test_equal_systems_are_told_apart_one_time_in_twenty(fresh, monkeypatch):
-    monkeypatch.setattr("dkd.review.comparison.RESAMPLES", 200)
+def test_equal_systems_are_told_apart_one_time_in_twenty(fresh):
     metrics = fresh.task("data.languages=en", "data.zero_shot=[]").metrics_spec
     random = np.random.default_rng(0)
     verdicts = [compare_simulated_systems(metrics, random, 0) for _ in range(500)]
