@@ -2,7 +2,6 @@ import pytest
 
 from dkd.config.files import to_yaml
 from dkd.config.recipe import Train
-from dkd.config.shipped import shipped_files
 from dkd.errors import UserError
 from dkd.sdk.registry import load_task
 from dkd.sweeps.sweep import Sweep
@@ -83,14 +82,23 @@ def test_a_run_that_began_with_numbers_keeps_them_unless_the_user_asks_for_auto(
     assert settings("train.warmup_steps=auto", "data.holdout=7")[1] == ("auto", None, 7)
 
 
-def test_a_recipe_of_published_results_has_nothing_automatic():
-    names = [file.name for file in shipped_files() if file.group == "results"] + ["translation/demo"]
-    for name in names:
-        task = Sweep.load(name, []).base if name.startswith("sweeps/") else load_task(name)
-        values = task.recipe.flat()
-        assert "auto" not in [values[key] for key in ("train.warmup_steps", "train.validate_every", "data.holdout")], (
-            name
-        )
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("translation/demo", [300, None, 1000]),
+        ("translation/t5-3k", [300, 1000, 1000]),
+        ("translation/multi30k-3k", [200, 400, 1000]),
+        ("translation/multi30k-long-en-de", [500, 2000, 1000]),
+        ("sweeps/teachers", [300, 2000, 1000]),
+        ("vqa/xgqa-blip", [0, None, 0.125]),
+        ("vqa/xgqa-translated", [100, 10000, 0.1]),
+        ("lm/gsm8k-600", [0, 10000, 48]),
+    ],
+)
+def test_a_recipe_of_published_results_keeps_its_numbers_although_its_base_has_auto(name, values):
+    task = Sweep.load(name, []).base if name.startswith("sweeps/") else load_task(name)
+    recipe = task.recipe
+    assert [recipe.train.warmup_steps, recipe.train.validate_every, recipe.data.holdout] == values
 
 
 def test_a_value_that_is_neither_a_number_nor_auto_is_refused_with_both():
