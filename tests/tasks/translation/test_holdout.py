@@ -72,6 +72,7 @@ def test_no_generated_or_reversed_pair_gives_a_held_out_sentence_away(fresh, fin
 def test_another_holdout_runs_no_teacher_and_rewrites_only_the_validation_records(fresh, finished, monkeypatch):
     without_validation(fresh, pairs_of(fresh.task().data_spec, "train")[:60])
     overrides = [f"teacher.translator={finished.output}", "teacher.beam=1", "loss.kd=1", "decode.beam=1"]
+    overrides += ["cache.teacher_records=0"]  # The table would need its translation of the newly held-out line.
     fresh("cache", *overrides, "data.holdout=2").ok()
     shards = training_shards(fresh.cache)
 

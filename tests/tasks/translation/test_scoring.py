@@ -68,7 +68,7 @@ def stock_teacher(finished, tmp_path_factory):
 @pytest.fixture(scope="module")
 def taught(stock_teacher):
     """Returns overrides with which `stock_teacher` is the only teacher."""
-    teacher = [f"teacher.translator={stock_teacher}", "teacher.prefix=''", "teacher.beam=3", "teacher.quantize=null"]
+    teacher = [f"teacher.translator={stock_teacher}", "teacher.prefix=", "teacher.beam=3", "teacher.quantize=null"]
     student = ["student.bidirectional=false", "student.vocabulary_size=420", "train.steps=40", "train.lr=0.01"]
     return [*teacher, *student, "teacher.model=null", "loss.nst=0", "data.max_pairs=200"]
 
