@@ -84,6 +84,12 @@ def start_logging(*, speak: bool) -> None:
     log.propagate = False
     level = logging.DEBUG if os.environ.get(VERBOSE, "") not in ("", "0") else logging.INFO
     log.setLevel(level if speak else logging.ERROR)
+    logging.getLogger("DeepSpeed").addFilter(_is_not_notice_of_cpu)
+
+
+def _is_not_notice_of_cpu(record: logging.LogRecord) -> bool:
+    """Filters out what DeepSpeed prints on stdout when `save_pretrained` imports it on a machine with no GPU."""
+    return not record.getMessage().startswith("Setting accelerator to CPU")
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The lines that progress leaves in a log file."""
 
+import logging
 import re
 from types import SimpleNamespace
 
@@ -60,3 +61,10 @@ def test_lines_come_less_often_as_work_goes_on_but_every_five_minutes(tmp_path, 
     seconds = [int(line.split()[1].replace(",", "")) for line in lines]
     assert seconds[:2] == [30, 60] and seconds[-1] - seconds[-2] == 300
     assert summary == "train: 7,500 steps in 2 h 5 min"
+
+
+def test_deepspeeds_notice_of_the_cpu_is_left_out_and_its_other_warnings_are_not():
+    progress.start_logging(speak=True)
+    logger = logging.getLogger("DeepSpeed")
+    messages = ["Setting accelerator to CPU. If you have GPU or other accelerator", "Out of memory"]
+    assert [bool(logger.filter(logging.makeLogRecord({"msg": message}))) for message in messages] == [False, True]
