@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rich.filesize import decimal
+
 from dkd.commands.output import format_scores
 from dkd.reporting.tables import one_line
 
@@ -55,6 +57,16 @@ def evaluation_lines(results: dict[str, Any], whereabouts: Sequence[str] = ()) -
 
 def _scores_line(label: str, scores: dict[str, Any]) -> str:
     return f"{label}  " + "  ".join(format_scores(scores))
+
+
+def cache_lines(summary: dict[str, Any]) -> list[str]:
+    """Returns the lines that end a cache job: where the cache is, how large it is, and how to see what it holds."""
+    columns = summary["parts"].values() if "parts" in summary else [summary]
+    size = sum(split["bytes"] for column in columns for split in column["splits"].values())
+    return [
+        f"The cache, of {decimal(size)}, is in {summary['cache']}",
+        f"To see what it holds: {shlex.join(['dkd', 'inspect', summary['cache']])}",
+    ]
 
 
 def tracking_lines(tracking: "Tracking", folder: Path) -> list[str]:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from dkd.cli.arguments import OverridesArgument, RecipeArgument
-from dkd.cli.formatting import evaluation_lines, tracking_lines
+from dkd.cli.formatting import cache_lines, evaluation_lines, tracking_lines
 from dkd.commands.options import JsonFlag, RanksOption
-from dkd.commands.output import format_cache_summary, is_main_process, print_result, stdout_to_stderr
+from dkd.commands.output import is_main_process, print_result, stdout_to_stderr
 from dkd.commands.ranks import start_ranks
 from dkd.config.stages import Stage
 from dkd.errors import UserError
@@ -93,7 +93,7 @@ def _run_stages(
 
 
 def _format_stage_result(stage: Stage, task: "Task[Any]", result: dict[str, Any]) -> str:
-    """Returns the scores of the model that a stage trained, or else the summary of the cache that it built."""
+    """Returns the scores of the model that a stage trained, or else where the cache that it built is."""
     from dkd.sdk.models.exports import MODEL
     from dkd.sdk.registry import teacher_task
 
@@ -103,7 +103,7 @@ def _format_stage_result(stage: Stage, task: "Task[Any]", result: dict[str, Any]
     elif stage == Stage.TEACHER:
         trained_task = teacher_task(task)
     if trained_task is None:
-        return format_cache_summary(result)
+        return "\n".join(cache_lines(result))
 
     recipe = trained_task.recipe
     whereabouts = [

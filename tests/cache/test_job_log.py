@@ -26,8 +26,10 @@ def test_a_teachers_column_takes_one_line_and_dropped_data_is_told_every_time(fr
     assert re.match(r"The teacher's states for the source side: 20 sentences in .* \(reused 0, computed 20\)", line)
     assert not re.search(r"shard|[Rr]ecords[. ]|-[0-9a-f]{6}\b", log.replace(str(fresh.root), ""))
 
-    log = fresh("cache").ok().err
-    assert re.search(dropped, log, re.MULTILINE) and "computed" not in log
+    again = fresh("cache").ok()
+    assert re.search(dropped, again.err, re.MULTILINE) and "computed" not in again.err
+    place, hint = again.out.splitlines()
+    assert place.endswith(f"B, is in {fresh.cache}") and "dkd inspect" in hint
 
     (fresh.teacher_column / "train-000000.tar").unlink()
     assert "is damaged or missing" in fresh("cache").ok().err
