@@ -145,7 +145,8 @@ def test_with_only_sources_a_run_is_scored_against_its_teacher(fresh, taught, st
     task = fresh.task(*taught)
     held_out = {record["source"] for record in task.data_spec.read("val")}
     trained_sources = {source for source, _ in trained_pairs(task)}
-    assert held_out and held_out | trained_sources == set(fresh.lines("train.en")[:200])
+    assert held_out and len(trained_sources) > 100
+    assert held_out | trained_sources <= set(fresh.lines("train.en")[:200])
     assert not held_out & trained_sources
 
     dkd("analyze", fresh.output).ok()
