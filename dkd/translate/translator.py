@@ -26,14 +26,19 @@ class Translator(LineTranslator):
     """A student as a `transformers` model with its tokenizer."""
 
     @classmethod
-    def load(cls, folder: Path, device: torch.device | None = None) -> Self:
-        """Loads an export, in the dtype that it was saved in. The default device is this process's own."""
+    def load(cls, folder: Path, device: torch.device | None = None, *, is_teacher: bool = False) -> Self:
+        """Loads an export, in the dtype that it was saved in. The default device is this process's own.
+
+        A teacher follows any `cache.device_map`.
+        """
         TranslatorExport.check_transformers_model(folder)
         description = TranslatorExport.of(folder)
         device = device or local_device()
 
         role = "an exported student"
-        model = load_model(AutoModelForSeq2SeqLM, folder, dtype="auto", role=role)
+        model = load_model(
+            AutoModelForSeq2SeqLM, folder, dtype="auto", device=device if is_teacher else None, role=role
+        )
         tokenizer = load_tokenizer(folder, role=role)
         return cls(place(model, device), tokenizer, description.targets, folder=folder)
 

@@ -26,8 +26,12 @@ def load_translator(
     if folder.is_file():
         raise UserError(f"{name} is a file. Give the folder of a translation model, or its name on the hub.")
 
+    data = recipe.data
+    teacher = recipe.teacher
+    is_teacher = teacher.translator is not None and name == resolve_model(teacher.translator)
+
     if TranslatorExport.exists_in(folder):
-        translator = _in_direction(_load_export(folder, device), name, recipe)
+        translator = _in_direction(_load_export(folder, device, is_teacher=is_teacher), name, recipe)
         translator.set_search(beam, length_penalty)
         return translator
 
@@ -37,10 +41,7 @@ def load_translator(
             "which languages it has. Give the model that it was converted from."
         )
 
-    data = recipe.data
-    teacher = recipe.teacher
     model = Seq2Seq(name, data.source, data.target)
-    is_teacher = teacher.translator is not None and name == resolve_model(teacher.translator)
     # The recipe's prefix is its teacher's. Another model gets it only for want of one of its own.
     if is_teacher or not names_languages(model.config, model.tokenizer):
         model = Seq2Seq(name, data.source, data.target, teacher.prefix)
@@ -50,7 +51,7 @@ def load_translator(
     return StockTranslator.load(model, device, dtype, beam, length_penalty)
 
 
-def _load_export(folder: Path, device: torch.device) -> LineTranslator:
+def _load_export(folder: Path, device: torch.device, *, is_teacher: bool) -> LineTranslator:
     """Loads an export with the runtime that it names."""
     runtime = TranslatorExport.of(folder).runtime
     if runtime == "retrieval":
@@ -59,7 +60,7 @@ def _load_export(folder: Path, device: torch.device) -> LineTranslator:
         from dkd.translate.ct2 import Ct2Translator  # Only this runtime needs CTranslate2.
 
         return Ct2Translator.load(folder, threads=torch.get_num_threads())
-    return Translator.load(folder, device)
+    return Translator.load(folder, device, is_teacher=is_teacher)
 
 
 def _in_direction(translator: LineTranslator, name: str, recipe: TranslationRecipe) -> LineTranslator:

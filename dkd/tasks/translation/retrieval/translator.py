@@ -102,9 +102,9 @@ class RetrievingTranslator(Translator):
         TranslatorExport(format_version=2, targets=self.targets, runtime="retrieval").save(folder)
 
     @classmethod
-    def load(cls, folder: Path, device: torch.device | None = None) -> Self:
+    def load(cls, folder: Path, device: torch.device | None = None, *, is_teacher: bool = False) -> Self:
         TranslatorExport.of(folder)  # Reading the description refuses a folder that is no export, or is too new.
-        plain = Translator.load(folder / _TRANSLATOR, device)
+        plain = Translator.load(folder / _TRANSLATOR, device, is_teacher=is_teacher)
         with explain_load_errors(str(folder), "a student with an image bank"):
             bank = Bank.load(folder / _BANK)
             config = plain.model.config
