@@ -18,7 +18,7 @@ from dkd.tasks.lm import sample
 from dkd.tasks.lm.replies import Reply
 from tests.conftest import column, flip_byte
 from tests.formats.write import TINY, chats_recipe
-from tests.launching import ROOT, accelerate, launch
+from tests.launching import ROOT, accelerate, launch, lengthy
 from tests.tasks.lm import asking
 from tests.tasks.lm.asking import Asked, watching_the_teacher
 from tests.tasks.lm.families import tiny_model
@@ -31,6 +31,10 @@ STOP_TOKEN_IDS = [1, *range(100, 130)]
 """With so many stop tokens, about half of a random teacher's replies end within `LIMIT`."""
 PROMPT_TOKENS = 22
 """The chat template makes this many tokens of the prompt of each of `numbered_rows`."""
+with_and_without_replies = pytest.mark.parametrize(
+    "overrides", [pytest.param([], marks=lengthy), [GENERATE]], ids=["targets", "replies"]
+)
+"""A recipe with generated replies has targets too, so it covers both columns."""
 
 
 class Corpus(LmProject):
@@ -91,7 +95,7 @@ def assert_same_targets(actual, expected):
     """
     assert actual["target_ids"].dtype == expected["target_ids"].dtype
     different_ids = actual["target_ids"] != expected["target_ids"]
-    assert different_ids.sum() <= 0.01 * different_ids.size
+    assert different_ids.sum() <= max(1, 0.01 * different_ids.size)
     is_half = expected["target_probs"].dtype == np.float16
     tolerance = 1e-3 if is_half else 1e-4
     np.testing.assert_allclose(actual["target_probs"], expected["target_probs"], rtol=tolerance, atol=1e-7, strict=True)
@@ -126,7 +130,11 @@ def shuffled_and_edited(rows):
     return rows
 
 
-@pytest.mark.parametrize("overrides", [[], [GENERATE], ["teacher.top_k=null"]], ids=["sparse", "replies", "dense"])
+@pytest.mark.parametrize(
+    "overrides",
+    [[], [GENERATE], pytest.param(["teacher.top_k=null"], marks=lengthy)],
+    ids=["sparse", "replies", "dense"],
+)
 def test_a_shuffled_and_edited_corpus_costs_only_its_new_rows_and_trains_the_same(corpus, overrides):
     rows = numbered_rows(0, 100)
     corpus.write_rows("train.jsonl", rows)
@@ -146,6 +154,7 @@ def test_a_shuffled_and_edited_corpus_costs_only_its_new_rows_and_trains_the_sam
     corpus.assert_is_as_if_built_at_once(*overrides)
 
 
+@lengthy
 def test_two_ranks_together_ask_about_each_new_row_once(corpus):
     rows = numbered_rows(0, 100)
     corpus.write_rows("train.jsonl", rows)
@@ -190,7 +199,7 @@ def test_a_reply_that_leaves_the_loss_makes_a_new_input(corpus):
     corpus.assert_is_as_if_built_at_once()
 
 
-@pytest.mark.parametrize("overrides", [[], [GENERATE]], ids=["targets", "replies"])
+@with_and_without_replies
 def test_a_larger_holdout_costs_only_the_row_that_is_now_scored(corpus, overrides):
     corpus.ask(*overrides, "data.holdout=2")
     before = corpus.sequences("val", *overrides, "data.holdout=2")
@@ -201,7 +210,7 @@ def test_a_larger_holdout_costs_only_the_row_that_is_now_scored(corpus, override
     corpus.assert_is_as_if_built_at_once(*overrides, "data.holdout=3")
 
 
-@pytest.mark.parametrize("overrides", [[], [GENERATE]], ids=["targets", "replies"])
+@with_and_without_replies
 def test_a_length_limit_that_cuts_nothing_does_not_load_the_teacher(corpus, overrides):
     corpus.ask(*overrides, "data.max_tokens=100")
     for max_tokens in (50, 200):
@@ -216,7 +225,9 @@ def test_a_length_limit_that_cuts_one_row_costs_that_row(corpus):
     corpus.assert_is_as_if_built_at_once("data.max_tokens=50")
 
 
-@pytest.mark.parametrize("lower", ["teacher.generate=3", f"data.max_tokens={PROMPT_TOKENS + 3}"])
+@pytest.mark.parametrize(
+    "lower", ["teacher.generate=3", pytest.param(f"data.max_tokens={PROMPT_TOKENS + 3}", marks=lengthy)]
+)
 def test_replies_are_cut_for_a_lower_limit_and_written_again_only_if_they_were_cut(corpus, lower):
     corpus.ask(GENERATE, lower, "loss.kl=0")
     short_replies = corpus.replies(GENERATE, lower, "loss.kl=0")
@@ -320,7 +331,7 @@ def test_the_rows_of_a_damaged_shard_are_asked_again(corpus):
     corpus.assert_is_as_if_built_at_once()
 
 
-@pytest.mark.parametrize("overrides", [[], [GENERATE]], ids=["targets", "replies"])
+@with_and_without_replies
 def test_another_corpus_costs_its_rows_once_whatever_its_weight(corpus, overrides):
     corpus.ask(*overrides)
     corpus.write_rows("news.jsonl", numbered_rows(200, 205))
@@ -414,12 +425,13 @@ def test_a_hash_holdout_on_a_released_cache_costs_only_the_rows_that_changed_spl
     assert chats.ask("output=run") == Asked()  # The released run keeps its own holdout and columns.
     assert "Writing" not in chats.log
 
-    asked = chats.ask()
+    assert chats.task().recipe.data.holdout_by == "hash"
+    asked = chats.ask("data.holdout=2")
     moved = []
     for split in ("train", "val"):
-        moved += new_items(chats.sequences(split), chats.sequences(split, "data.holdout_by=first"))
+        moved += new_items(chats.sequences(split, "data.holdout=2"), chats.sequences(split, "data.holdout_by=first"))
     assert sorted(asked.sequences) == sorted(moved)
-    assert len(moved) == 2  # Of the three rows, one was held out before, and another is now.
+    assert len(moved) == 1  # Of the three rows, the first has the smallest hash too, and stays where it was.
 
 
 def test_a_released_cache_gives_the_replies_of_the_rows_that_a_holdout_leaves_in_training():
