@@ -104,7 +104,7 @@ def _sentences_on_the_teacher(comparison: Comparison) -> list[str]:
 
 def _shows_costs(comparison: Comparison) -> bool:
     """Returns whether sizes and speeds are shown. They are where a teacher or an outside model is compared."""
-    return any(system["kind"] in ("model", "teacher") for system in comparison["systems"])
+    return any(system["kind"] in ("model", "teacher") and system["costs"] for system in comparison["systems"])
 
 
 def _costs_table(comparison: Comparison) -> Table:
