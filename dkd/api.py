@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dkd.cache.build import build_cache
     from dkd.cache.stored import open_column
+    from dkd.commands.answers import print_answers
     from dkd.commands.options import JsonFlag, RanksOption
     from dkd.commands.output import print_cache_summary, print_result, stdout_to_stderr
     from dkd.commands.plugin import Commands
@@ -74,6 +75,7 @@ if TYPE_CHECKING:
     from dkd.sdk.corpus.weights import corpus_repeats
     from dkd.sdk.data import DataSpec, Record, Splits
     from dkd.sdk.generation.batches import generate_in_batches
+    from dkd.sdk.generation.budget import ValidationBatch
     from dkd.sdk.generation.distinct import generate_once_per_text
     from dkd.sdk.generation.outputs import Generation
     from dkd.sdk.history import EarlierOutputs
@@ -132,6 +134,7 @@ if TYPE_CHECKING:
         TeacherSpec,
     )
     from dkd.sdk.workers import Workers
+    from dkd.translate.input_lines import open_input_lines
     from dkd.weights.deferred import deferred_init
     from dkd.weights.placement import load_once, place, teacher_device
 
@@ -268,6 +271,7 @@ __all__ = [  # noqa: RUF022
     "generate_in_batches",
     "Generation",
     "generate_once_per_text",
+    "ValidationBatch",
     # Targets and the output layer.
     "sparsify",
     "SparseTargets",
@@ -311,6 +315,8 @@ __all__ = [  # noqa: RUF022
     "Commands",
     "JsonFlag",
     "print_result",
+    "open_input_lines",
+    "print_answers",
     "print_cache_summary",
     "stdout_to_stderr",
     "RanksOption",

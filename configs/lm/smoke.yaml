@@ -15,6 +15,9 @@ student:
   layers: [0, 2]
 loss:
   ce: 0.5
+score:
+  max_new_tokens: 12
+  batch_size: 16
 train:
   steps: 60
   batch_tokens: 768

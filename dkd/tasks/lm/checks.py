@@ -28,15 +28,19 @@ def check_models(recipe: LmRecipe) -> None:
 
     A `student.model` that is not on this machine is skipped here, and is checked when training builds it.
     """
-    teacher_name = recipe.teacher.model
-    tokenizer = load_tokenizer(teacher_name)
-    if not tokenizer.is_fast:
-        raise UserError(f"The tokenizer of {teacher_name} gives no offsets. Save it with a tokenizer.json.")
-    _refuse_short_context(teacher_name, recipe.data.max_tokens)
+    tokenizer = load_tokenizer(recipe.teacher.model)
+    check_can_read(recipe.teacher.model, tokenizer, recipe.data.max_tokens)
 
     student_name = recipe.student.model
     if not student_name or is_on_this_machine(student_name):
         check_student(recipe, tokenizer, vocabulary_size(recipe, tokenizer))
+
+
+def check_can_read(name: str, tokenizer: Any, max_tokens: int) -> None:
+    """Refuses a model whose tokenizer cannot encode the corpus, or that cannot read `max_tokens` tokens."""
+    if not tokenizer.is_fast:
+        raise UserError(f"The tokenizer of {name} gives no offsets. Save it with a tokenizer.json.")
+    _refuse_short_context(name, max_tokens)
 
 
 def check_student(recipe: LmRecipe, tokenizer: Any, vocab_size: int) -> None:

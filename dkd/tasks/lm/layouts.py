@@ -101,6 +101,13 @@ class Row:
             f"It has: {', '.join(self.cells)}. Name its columns in data.columns."
         )
 
+    def has_prompt(self) -> bool:
+        """Returns whether the row has the column of prompts that the recipe names, or else any prompt or chat."""
+        columns = self._find_example_columns()
+        if "prompt" in self._recipe_names:
+            return bool(columns.prompt)
+        return bool(columns.prompt or columns.chat)
+
     def columns_in_use(self) -> list[str]:
         """Reads the row's example, and returns the columns that it came from."""
         self._used_columns.clear()

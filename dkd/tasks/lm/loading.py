@@ -1,4 +1,4 @@
-"""Loads the teacher, or a student's first weights, and reads the settings that go with them."""
+"""Loads the teacher, a student's first weights or an export, and reads the settings that go with them."""
 
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ import transformers
 
 from dkd.api import (
     DTYPES,
+    Export,
     Source,
     digests_across_releases,
     load_config,
@@ -15,11 +16,20 @@ from dkd.api import (
     load_model,
     load_once,
     load_tokenizer,
+    place,
     source_of_model,
 )
 from dkd.tasks.lm.network import CausalModel
-from dkd.tasks.lm.recipe import LmRecipe
+from dkd.tasks.lm.recipe import LmDataConfig, LmRecipe
 from dkd.tasks.lm.tokens import Encoder
+
+
+class Description(Export):
+    """Describes an exported language model, in its `dkd.json`."""
+
+    task: str = "lm"
+    as_chat: bool = True
+    """The run's `data.as_chat`, which says whether a prompt goes into the chat template."""
 
 
 def auto_class(config: Any) -> Any:
@@ -35,6 +45,12 @@ def load_causal_model(name: str | Path, **options: Any) -> Any:
     """Loads a language model with the class that suits it. The `options` are those of `api.load_model`."""
     model_class = auto_class(load_config(name))
     return load_model(model_class, name, **options)
+
+
+def load_for_inference(name: str | Path, device: torch.device) -> Any:
+    """Loads a language model as its users will run it: in fp32 on a CPU, and in its saved type on a GPU."""
+    dtype = torch.float32 if device.type == "cpu" else "auto"
+    return place(load_causal_model(name, dtype=dtype), device)
 
 
 def load_teacher(recipe: LmRecipe, device: torch.device) -> CausalModel:
@@ -59,9 +75,13 @@ def is_teacher(source: Source | None, recipe: LmRecipe) -> bool:
 def load_teacher_encoder(recipe: LmRecipe) -> Encoder:
     """Returns the encoder of records that has the teacher's tokenizer and stop tokens."""
     tokenizer = load_tokenizer(recipe.teacher.model)
-    generation_config = load_generation_config(recipe.teacher.model)
+    return make_encoder(tokenizer, load_generation_config(recipe.teacher.model), recipe.data)
+
+
+def make_encoder(tokenizer: Any, generation_config: Any, settings: LmDataConfig) -> Encoder:
+    """Returns an encoder that knows a model's stop tokens, apart from any that the tokenizer lacks."""
     known_stop_token_ids = [token_id for token_id in stop_token_ids(generation_config) if token_id < len(tokenizer)]
-    return Encoder(tokenizer, recipe.data, known_stop_token_ids)
+    return Encoder(tokenizer, settings, known_stop_token_ids)
 
 
 def stop_token_ids(generation_config: Any) -> list[int]:

@@ -1,13 +1,16 @@
 """Declares the recipe keys of `task: lm`."""
 
+import re
 from collections.abc import Mapping
 from typing import ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from dkd.api import BaseRecipe, BaseTrain, Count, Data, Name, Positive, Section, Weight, Whole
+from dkd.api import BaseRecipe, BaseTrain, Count, Data, Name, Positive, Section, Weight, Whole, expand_user
 
 _VALIDATION_TOKENS = "train.validation_tokens"
+_SCORING_COST_KEYS = {"score.max_new_tokens", "score.batch_size", "score.validation_share"}
+_VALIDATION_ONLY_KEYS = ("score.validation_share", "score.fallback")
 
 
 class Columns(Section):
@@ -121,6 +124,66 @@ class LmLoss(Section):
     """The mass outside the top k is spread over the `sampled` tokens, compared as one `bucket`, or `dropped`."""
 
 
+class LmScore(Section):
+    """Holds the keys `score.*`, which say how a model's replies are written and scored."""
+
+    metric: Literal["exact_match", "json_f1", "answer", "chrf", "function"] | None = None
+    """The [task's score](../guides/replies.md), which picks the checkpoint. Unset: `function` or `answer`, if set."""
+    pattern: Name | None = None
+    """A regular expression whose last match in a reply is its `answer`. With a group, that group is the answer."""
+    function: Name | None = None
+    """Your own score from 0 to 1, as `FILE.py:NAME` or `MODULE:NAME`. It takes `prompt`, `reply` and `reference`."""
+    fallback: Literal["kl", "perplexity"] = "kl"
+    """What picks the best checkpoint if there is no task's score. A student with no teacher goes by `perplexity`."""
+    max_new_tokens: Count | None = None
+    """The most tokens in a scored reply. Unset: 256, doubled until that is 1.5 times the example's own reply."""
+    batch_size: Count = 32
+    """The examples that a rank scores at a time. They share one batch if they fit in `train.validation_tokens`."""
+    validation_share: Positive = 0.2
+    """A validation writes at most this many tokens of replies for each token of training since the last one."""
+
+    @property
+    def task_metric(self) -> str | None:
+        """The name of the score that measures the user's task, or None if the recipe gives none."""
+        if self.metric:
+            return self.metric
+        if self.function:
+            return "function"
+        return "answer" if self.pattern else None
+
+    @field_validator("pattern")
+    @classmethod
+    def _check_pattern(cls, pattern: str | None) -> str | None:
+        try:
+            group_count = re.compile(pattern or "").groups
+        except (re.error, OverflowError) as error:
+            raise ValueError(f"should be a regular expression ({error})") from None
+        if group_count > 1:
+            raise ValueError("should have at most one group; write the others as (?:...)")
+        return pattern
+
+    @field_validator("function")
+    @classmethod
+    def _resolve_function(cls, function: str | None) -> str | None:
+        """Makes a file's path absolute, so that a trial or a later command finds it from any folder."""
+        if function is None:
+            return None
+        location, _, name = function.rpartition(":")
+        is_file = location.endswith(".py")
+        is_module = all(part.isidentifier() for part in location.split("."))
+        if not name.isidentifier() or not (is_file or is_module):
+            raise ValueError("should be FILE.py:NAME or MODULE:NAME")
+        return f"{expand_user(location).resolve()}:{name}" if is_file else function
+
+    @model_validator(mode="after")
+    def _check_metric(self) -> Self:
+        if self.metric == "answer" and not self.pattern:
+            raise ValueError("score.metric=answer needs score.pattern")
+        if self.metric == "function" and not self.function:
+            raise ValueError("score.metric=function needs score.function")
+        return self
+
+
 class LmTrain(BaseTrain):
     """Holds the keys `train.*`."""
 
@@ -133,18 +196,29 @@ class LmTrain(BaseTrain):
 class LmRecipe(BaseRecipe):
     """Holds every key of a recipe for distilling a causal language model."""
 
-    RESUMABLE = BaseRecipe.RESUMABLE | {"data.corpus", "teacher.model", "teacher.batch_tokens", _VALIDATION_TOKENS}
+    RESUMABLE = (
+        BaseRecipe.RESUMABLE
+        | {"data.corpus", "teacher.model", "teacher.batch_tokens", _VALIDATION_TOKENS}
+        | _SCORING_COST_KEYS
+    )
     EARLIER_DEFAULTS: ClassVar[Mapping[str, str]] = {
         **BaseRecipe.EARLIER_DEFAULTS,
         "data.holdout_by": "first",
         "data.long_text": "cut",
+        "score.fallback": "perplexity",
     }
 
     data: LmDataConfig = LmDataConfig()
     teacher: LmTeacherConfig
     student: LmStudentConfig = LmStudentConfig()
     loss: LmLoss = LmLoss()
+    score: LmScore = LmScore()
     train: LmTrain
+
+    @property
+    def has_teacher(self) -> bool:
+        """Whether the student learns from the teacher. Otherwise it only gets the teacher's tokenizer."""
+        return bool(self.loss.kl or self.teacher.generate)
 
     @property
     def student_start(self) -> str:
@@ -152,6 +226,8 @@ class LmRecipe(BaseRecipe):
         return self.student.config or self.student.model or self.teacher.model
 
     def affects_evaluation(self, key: str) -> bool:
+        if key in _VALIDATION_ONLY_KEYS:
+            return False
         return key == _VALIDATION_TOKENS or super().affects_evaluation(key)
 
     @model_validator(mode="after")

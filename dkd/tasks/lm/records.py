@@ -1,4 +1,4 @@
-"""Declares the keys of the two kinds of record that this task passes around. Both are plain dictionaries."""
+"""Declares the keys of the records and predictions that this task passes around. All are plain dictionaries."""
 
 from typing import TypeAlias
 
@@ -45,6 +45,30 @@ SequenceRecord: TypeAlias = Record
 When a scored split is read from the cache, each record also has the arrays of `target_column.TARGET_STORE`, and a
 digest of the teacher under `target_column.TEACHER_DIGEST_KEY`.
 """
+
+Prediction: TypeAlias = Record
+"""What a model makes of one example. A run stores it, so its keys cannot be renamed.
+
+    tokens           The number of labels.
+    nll              The model's negative log-likelihood of the labels.
+    kl               KL(teacher ‖ model), summed over the labels. Only with the teacher's targets.
+    agreed           The number of labels at which the two have the same likeliest token. Only with those targets.
+
+An example that has a prompt also has these, unless it is beyond what a validation writes:
+
+    reply            The text that the model wrote for the example's last turn.
+    ended            Whether the model ended that reply by itself, within its limit of tokens.
+    reference        The example's own reply to that turn. It is absent if `data.max_tokens` cut it.
+"""
+
+IS_GENERATED = "is_generated"
+
+
+def row_text(record: Record) -> str:
+    """Returns a row's plain text, or its messages' texts with a line break between them. A scored sequence keeps it."""
+    if "text" in record:
+        return record["text"]
+    return "\n".join(message["content"] for message in record.get("messages", ()))
 
 
 def targets_key(sequence: SequenceRecord, vocab_size: int) -> object:

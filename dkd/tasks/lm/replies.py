@@ -20,12 +20,11 @@ from dkd.tasks.lm.checks import vocabulary_size
 from dkd.tasks.lm.generation import generate_replies, reply_limit
 from dkd.tasks.lm.loading import is_teacher, load_teacher, load_teacher_encoder
 from dkd.tasks.lm.recipe import LmRecipe
-from dkd.tasks.lm.records import RowRecord, SequenceRecord
+from dkd.tasks.lm.records import IS_GENERATED, RowRecord, SequenceRecord
 from dkd.tasks.lm.tokens import Encoder
 
 WEIGHTS_SOURCE = "the teacher's weights"
 """A scored split's column has this source if the teacher wrote some of its replies."""
-_IS_GENERATED = "is_generated"
 
 
 class Reply(NamedTuple):
@@ -99,7 +98,7 @@ class ReplyingPreprocessor(ReusingPreprocessor[list[int], Reply]):
         is_predicted = np.arange(len(ids)) >= len(prompt_ids)
         sequence = self.encoder.cut(record, ids, is_predicted, counts)
         if not self.is_training_split:  # The split's other replies may be the corpus's own.
-            sequence[_IS_GENERATED] = True
+            sequence[IS_GENERATED] = True
         return [sequence]
 
 
@@ -129,7 +128,7 @@ class StoredReplies(EarlierOutputs):
     def keys(self, split: str) -> Iterator[list[list[int] | None]]:
         is_all_generated = WEIGHTS_SOURCE not in self.stored.sources
         for sequence in self.stored.records(split):
-            if is_all_generated or sequence.get(_IS_GENERATED):
+            if is_all_generated or sequence.get(IS_GENERATED):
                 reply = Reply.of(sequence)
                 yield [reply.prompt_ids if self._serves(reply) else None]
             else:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,13 @@ from dkd.api import (
     Export,
     Fields,
     Model,
+    ModelInfo,
     ParameterCount,
     Source,
     StudentModel,
     StudentSpec,
     load_tokenizer,
-    place,
+    resolve_model,
     save_model,
     save_tokenizer,
     source_of_file,
@@ -31,10 +32,10 @@ from dkd.api import (
 )
 from dkd.tasks.lm import memory
 from dkd.tasks.lm.batch import Batch, PackingCollator, UnpackedCollator
-from dkd.tasks.lm.checks import check_models, check_student
+from dkd.tasks.lm.checks import check_can_read, check_models, check_student
 from dkd.tasks.lm.corpora import repeats_by_sample
 from dkd.tasks.lm.data import LmData
-from dkd.tasks.lm.loading import load_causal_model, stop_token_ids
+from dkd.tasks.lm.loading import Description, load_for_inference, stop_token_ids
 from dkd.tasks.lm.network import CausalModel, decoder_of
 from dkd.tasks.lm.predictor import LmPredictor
 from dkd.tasks.lm.recipe import LmRecipe
@@ -47,28 +48,25 @@ from dkd.tasks.lm.tokens import Encoder
 
 _log = logging.getLogger("dkd")
 
-_USAGE = """```python
+_USAGE = """`dkd generate FOLDER` answers a file, a pipe or a terminal. Without dkd:
+
+```python
 from transformers import pipeline
 
 print(pipeline("text-generation", FOLDER)("What is 12 times 4?"))  # Or a list of messages, for a chat.
 ```"""
 
 
-class Description(Export):
-    """Describes an exported language model, in its `dkd.json`."""
-
-    task: str = "lm"
-
-
 @dataclass
 class LmStudentSpec(StudentSpec):
     """Tells the engine how to build, batch, weight and load a causal language model."""
 
-    eval_batch_size = 16
-
     recipe: LmRecipe
     data: LmData
     teacher: LmTeacher
+
+    def __post_init__(self) -> None:
+        self.eval_batch_size = self.recipe.score.batch_size
 
     def build(self, assets: Assets) -> "LmStudent":
         folder = self._tokenizer_folder(assets)
@@ -82,7 +80,8 @@ class LmStudentSpec(StudentSpec):
         network = CausalModel(model, self.recipe.student_start, torch.device("cpu"))
         token_rows = self._token_rows(model, encoder)
         set_stop_tokens(model, encoder.stop_token_ids)
-        return LmStudent(self.recipe, network, tokenizer, token_rows)
+        validation = Summary.of(assets[self.teacher.tokens[self.data.splits.validation].name])
+        return LmStudent(self.recipe, network, tokenizer, token_rows, validation.predicted // validation.records)
 
     def _tokenizer_folder(self, assets: Assets) -> Path:
         """Returns the assets of the training split's tokens, which hold the tokenizer and the summary."""
@@ -134,10 +133,21 @@ class LmStudentSpec(StudentSpec):
 
     def load_export(self, folder: Path, device: torch.device) -> LmPredictor:
         Description.of(folder)  # This refuses another task's export.
-        dtype = torch.float32 if device.type == "cpu" else "auto"  # A GPU runs it in the type that it was saved in.
-        model = place(load_causal_model(folder, dtype=dtype), device)
-        encoder = _make_encoder(model, load_tokenizer(folder), self.recipe)
-        return LmPredictor(CausalModel(model, str(folder), device), encoder, self.recipe.train.validation_tokens)
+        return self._load_predictor(str(folder), load_tokenizer(folder), device)
+
+    def load_any(self, name: str, device: torch.device) -> LmPredictor:
+        """Loads any causal model. One with another tokenizer than the teacher's is scored from the corpus."""
+        name = resolve_model(name)
+        if Export.exists_in(Path(name)):
+            Description.of(Path(name))  # This refuses another task's export.
+        tokenizer = load_tokenizer(name)
+        check_can_read(name, tokenizer, self.recipe.data.max_tokens)
+        return self._load_predictor(name, tokenizer, device)
+
+    def _load_predictor(self, name: str, tokenizer: Any, device: torch.device) -> LmPredictor:
+        model = load_for_inference(name, device)
+        network = CausalModel(model, name, device)
+        return LmPredictor.of_student(network, name, tokenizer, self.recipe, ModelInfo.of(model, name))
 
     def batching(self) -> ByTokens:
         return ByTokens(self.recipe.train.batch_tokens)
@@ -160,12 +170,15 @@ class LmStudentSpec(StudentSpec):
     def models(self) -> list[Model]:
         return [] if self.recipe.student.config else [Model(self.recipe.student_start)]
 
+    def pretrained_name(self) -> str | None:
+        return None if self.recipe.student.config else self.recipe.student_start
+
     def card_info(self) -> CardInfo:
         recipe = self.recipe
-        teacher_role = "teacher" if recipe.loss.kl or recipe.teacher.generate else "tokenizer"
+        teacher_role = "teacher" if recipe.has_teacher else "tokenizer"
         models = {
             teacher_role: recipe.teacher.model,
-            "first weights": None if recipe.student.config else recipe.student_start,
+            "first weights": self.pretrained_name(),
         }
         return CardInfo("A causal language model", models, recipe.data.corpus, _USAGE)
 
@@ -176,13 +189,20 @@ class LmStudent(StudentModel):
     predicts_with_16_bit_weights = True
 
     def __init__(
-        self, recipe: LmRecipe, network: CausalModel, tokenizer: Any, token_rows: TokenRows | None = None
+        self,
+        recipe: LmRecipe,
+        network: CausalModel,
+        tokenizer: Any,
+        token_rows: TokenRows | None = None,
+        mean_reply_tokens: int = 0,
     ) -> None:
+        """`mean_reply_tokens` is the length of the validation set's own replies, which sets the cost of writing one."""
         super().__init__()
         self.recipe = recipe
         self.network = network
         self.tokenizer = tokenizer
         self.token_rows = token_rows
+        self.mean_reply_tokens = mean_reply_tokens
         self._flops_per_token = _training_flops(self._layer_matrices())
         self._flops_per_label = _training_flops([network.model.get_output_embeddings().weight])
 
@@ -235,8 +255,9 @@ class LmStudent(StudentModel):
         return UnpackedCollator(self.recipe.loss)
 
     def predictor(self) -> LmPredictor:
-        encoder = _make_encoder(self.network.model, self.tokenizer, self.recipe)
-        return LmPredictor(self.network.eval(), encoder, self.recipe.train.validation_tokens)
+        info = ModelInfo.of(self.network.model)
+        predictor = LmPredictor.of_student(self.network.eval(), "the student", self.tokenizer, self.recipe, info)
+        return replace(predictor, mean_reply_tokens=self.mean_reply_tokens)
 
     def export(self, folder: Path) -> None:
         merge_adapters(self.network.model)
@@ -244,13 +265,7 @@ class LmStudent(StudentModel):
             self.token_rows.merge_into(self.network.model)
         save_model(self.network.model, folder)
         save_tokenizer(self.tokenizer, folder, original=self.recipe.teacher.model)
-        Description().save(folder)
-
-
-def _make_encoder(model: Any, tokenizer: Any, recipe: LmRecipe) -> Encoder:
-    """Returns an encoder that knows the model's stop tokens, apart from any that the tokenizer lacks."""
-    token_ids = [token_id for token_id in stop_token_ids(model.generation_config) if token_id < len(tokenizer)]
-    return Encoder(tokenizer, recipe.data, token_ids)
+        Description(as_chat=self.recipe.data.as_chat).save(folder)
 
 
 def _training_flops(matrices: Sequence[torch.Tensor]) -> int:

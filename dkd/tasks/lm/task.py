@@ -20,4 +20,4 @@ class Lm(Task[LmRecipe]):
         self.data_spec = data
         self.teacher_spec = teacher
         self.student_spec = LmStudentSpec(recipe, data, teacher)
-        self.metrics_spec = LmMetrics(recipe)
+        self.metrics_spec = LmMetrics(recipe, data)

@@ -6,6 +6,7 @@ from dkd.api import Assets, Column, Model, TeacherSpec
 from dkd.tasks.lm.checks import check_models
 from dkd.tasks.lm.data import LmData
 from dkd.tasks.lm.recipe import LmRecipe
+from dkd.tasks.lm.scored_teacher import ScoredLmTeacher
 from dkd.tasks.lm.target_column import TargetsColumn
 from dkd.tasks.lm.token_column import TokensColumn
 
@@ -35,6 +36,11 @@ class LmTeacher(TeacherSpec):
 
     def models(self) -> list[Model]:
         return [Model(self.recipe.teacher.model)]
+
+    def scored_teacher(self) -> ScoredLmTeacher | None:
+        if not self.recipe.has_teacher:
+            return None
+        return ScoredLmTeacher(self.recipe, self.targets)
 
     def check(self, assets: Assets | None) -> None:
         check_models(self.recipe)

@@ -33,7 +33,7 @@ from dkd.tasks.lm.data import LmData, has_reply
 from dkd.tasks.lm.loading import load_teacher_encoder
 from dkd.tasks.lm.passages import is_passage
 from dkd.tasks.lm.recipe import LmRecipe
-from dkd.tasks.lm.records import RowRecord, SequenceRecord
+from dkd.tasks.lm.records import RowRecord, SequenceRecord, row_text
 from dkd.tasks.lm.replies import WEIGHTS_SOURCE, Reply, ReplyingPreprocessor, StoredReplies, replies_identity
 from dkd.tasks.lm.summary import Summary, read_sequence_counts, write_sequence_counts
 from dkd.tasks.lm.tokens import predicted_positions
@@ -324,8 +324,6 @@ class _TokenPreprocessor(ReplyingPreprocessor):
 
     def _text_to_show(self, row: RowRecord, sequence: SequenceRecord) -> str:
         """Returns the row's text, or for a later window of a long text that window's own."""
-        if "text" not in row:
-            return "\n".join(message["content"] for message in row["messages"])
-        if row["sequence_index"] > 0:
+        if "text" in row and row["sequence_index"] > 0:
             return self.encoder.tokenizer.decode(sequence["ids"], skip_special_tokens=True)
-        return row["text"]
+        return row_text(row)

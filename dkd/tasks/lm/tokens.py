@@ -103,6 +103,15 @@ class Encoder:
             text = self._renderer.prompt(chat.with_messages(prompt_messages))
         return self._encode(text, is_chat=True).ids
 
+    def reply_text(self, ids: list[int]) -> str:
+        """Returns a reply's text, without its stop token, other special tokens or the white space around it."""
+        text_ids = ids[:-1] if self.has_ended(ids) else ids
+        return self.tokenizer.decode(text_ids, skip_special_tokens=True).strip()
+
+    def has_ended(self, ids: list[int]) -> bool:
+        """Returns whether these tokens end with a stop token."""
+        return bool(ids) and ids[-1] in self.stop_token_ids
+
     def cut(self, record: RowRecord, ids: list[int], is_predicted: np.ndarray, counts: Counter[str]) -> SequenceRecord:
         """Returns the sequence of `ids` up to `data.max_tokens`, and up to its last predicted token.
 
