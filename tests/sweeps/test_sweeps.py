@@ -211,11 +211,11 @@ def test_a_vqa_sweep_arguments_two_rank_trials_resumes_past_one_that_diverges(cl
 
 
 @lengthy
-def test_a_language_models_sweep_ranks_the_lowest_perplexity_first(closed):
+def test_a_language_models_sweep_ranks_the_lowest_kl_first(closed):
     project = new_project("lm", closed.folder / "lm")
     space = ["train.lr=1e-7", "space.train.lr=[0.005]", "train.steps=10"]
     results = closed.run(*DKD, "sweep", *sweep_arguments(project, *space), "--json").json
-    assert (results["metric"], results["ranking"][0]["trials"][0]["name"]) == ("perplexity", "002")
+    assert (results["metric"], results["ranking"][0]["trials"][0]["name"]) == ("kl", "002")
 
 
 @lengthy

@@ -6,7 +6,11 @@ import numpy as np
 
 
 class ValidationBatch(NamedTuple):
-    """Says which of a validation's batches a predictor is given. None of it depends on the ranks or on the step."""
+    """Says which of a validation's batches a predictor is given. None of it depends on the ranks or on the step.
+
+    A predictor gets it by having a method `predict_validation(records, counts, batch)`, which validation then calls in
+    place of `predict`.
+    """
 
     position: int
     """The batch's position in the split, from 0."""

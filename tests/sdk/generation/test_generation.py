@@ -60,3 +60,11 @@ def test_a_repeated_text_is_generated_for_once():
 
     assert generate_once_per_text(["ccc", "b", "a", "b"], shout, 2) == {"a": "A", "b": "B", "ccc": "CCC"}
     assert chunks == [["a", "b"], ["ccc"]]
+
+
+def test_a_validation_takes_the_first_batch_and_the_last_one_last():
+    def chosen(count):
+        return {position for position in range(9) if ValidationBatch(position, 9, 1).is_among(count)}
+
+    assert [len(chosen(count)) for count in range(1, 11)] == [1, 2, 3, 4, 5, 6, 7, 8, 9, 9]
+    assert chosen(1) == {0} and chosen(3) < chosen(4) != {0, 1, 2, 3} and 8 not in chosen(8)

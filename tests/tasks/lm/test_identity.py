@@ -88,8 +88,8 @@ def test_two_teachers_in_folders_of_one_name_get_a_cache_each_and_are_not_compar
         outcome = dkd("compare", *(f"run-{name}" for name in names), "--json")
         return set(outcome.json["systems"][0]["scores"]["test"]), "different teachers" in outcome.err
 
-    assert compared("a", "b") == ({"perplexity"}, True)
-    assert compared("a", "c") == ({"perplexity", "kl", "agreement"}, False)
+    assert compared("a", "b") == ({"perplexity", "exact_match", "chrf", "ended"}, True)
+    assert compared("a", "c") == ({"perplexity", "exact_match", "chrf", "ended", "kl", "agreement"}, False)
 
 
 def test_a_sweep_over_teachers_is_not_ranked_by_kl():

@@ -53,7 +53,8 @@ def test_the_scores_are_those_of_the_stock_export_and_the_export_chats(finished)
     chats = [row["messages"] for row in finished.rows("test.jsonl")]
     export = finished.output / "model"
     expected = stock_scores(export, finished.data / "teacher", chats)
-    assert results(finished.output)["scores"]["test"] == pytest.approx(expected, rel=2e-3)
+    scores = results(finished.output)["scores"]["test"]
+    assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=2e-3)
     assert column(finished.output, "loss")[-1] < column(finished.output, "loss")[0] * 0.8
     (reply,) = pipeline("text-generation", str(export))(chats[0][:1], max_new_tokens=4)
     assert reply["generated_text"][-1]["role"] == "assistant"
@@ -74,7 +75,8 @@ def test_runs_are_compared_analyzed_and_scored_again(trained):
     again = dkd("evaluate", trained.output, f"data.root={trained.data}", "data.test=other", "--json").json["scores"][
         "other"
     ]
-    assert again == pytest.approx({"perplexity": scores["test"]["perplexity"]})
+    without_teacher = ("perplexity", "exact_match", "chrf", "ended")
+    assert again == pytest.approx({name: scores["test"][name] for name in without_teacher})
 
 
 def test_another_student_loss_or_test_set_does_not_run_the_teacher_on_the_training_split(cached):
@@ -92,8 +94,9 @@ def test_lora_trains_adapters_alone_and_exports_them_merged(fresh, stage):
     layout = [f"train.zero_stage={stage}", "train.activation_checkpointing=true", "train.max_gathered=0"]
     fresh("run", *SHORT, "student.lora.rank=2", "train.warmup_steps=0", *layout).ok()
     assert sum(path.stat().st_size for path in fresh.output.glob("checkpoints/step-*/weights*")) < 20_000
-    validated = metrics(fresh.output)[-1]["val_perplexity"]
-    assert results(fresh.output)["scores"]["val"]["perplexity"] == pytest.approx(validated, rel=1e-4)
+    for name in ("perplexity", "chrf"):
+        validated = metrics(fresh.output)[-1][f"val_{name}"]
+        assert results(fresh.output)["scores"]["val"][name] == pytest.approx(validated, rel=1e-4)
     model, report = AutoModelForCausalLM.from_pretrained(fresh.output / "model", output_loading_info=True)
     assert not any(report.values())
     frozen = saved_weights(fresh.output)["network.model.model.layers.0.mlp.up_proj.base_layer.weight"]
@@ -213,7 +216,10 @@ def test_the_layout_changes_no_loss_and_no_score(cached, finished, ranks, layout
     for key in ("ce", "kl", "grad_norm", "lr"):
         assert column(cached.output, key) == pytest.approx(column(finished.output, key)[:30], abs=1e-4, rel=1e-4)
     rows = [metrics(run)[29] for run in (cached.output, finished.output)]
-    assert rows[0]["val_perplexity"] == pytest.approx(rows[1]["val_perplexity"], rel=1e-4)
+    for key in ("val_perplexity", "val_chrf", "val_ended"):
+        assert rows[0][key] == pytest.approx(rows[1][key], rel=1e-4)
+    samples = [(run / "samples/step-00000030.txt").read_text() for run in (cached.output, finished.output)]
+    assert samples[0] == samples[1] and "reply: " in samples[0]
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_names("lm") if "smoke" not in name])
@@ -224,6 +230,7 @@ def test_each_shipped_recipe_runs_at_a_small_size(fresh, name):
         "data.max_tokens=256",
         "train.batch_tokens=512",
         "data.holdout=4",
+        "score.max_new_tokens=4",
     ]
     dkd("run", name, *fresh.arguments(*SHORT, *small)[1:], "--ranks=1").ok()
     assert results(fresh.output)["scores"]["val"]["kl"] > 0
