@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from dkd.sdk.generation.batches import generate_in_batches
+from dkd.sdk.generation.budget import ValidationBatch
 from dkd.sdk.generation.distinct import generate_once_per_text
 from dkd.sdk.generation.outputs import Generation
 
