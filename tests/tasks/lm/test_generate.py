@@ -45,7 +45,7 @@ def test_any_model_answers_a_tables_chats_or_its_column(finished):
     ((reply, _),) = stock_replies(teacher, [[user("1+\n1?")]], 6)
     result = dkd("generate", teacher, "table.csv", "--column=question", "--max-new-tokens=6", "--json").json
     assert result["replies"] == [reply, ""]
-    dkd("generate", teacher, "table.csv").refused("line 2", "--column")
+    dkd("generate", teacher, "table.csv").refused("It has: id, question", "--column")
 
 
 def test_an_export_that_was_trained_without_the_template_is_prompted_without_it(finished):
