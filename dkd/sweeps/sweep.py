@@ -135,7 +135,7 @@ class Sweep:
         recipe_path = find_recipe(plan.recipe, Path() if is_recipe_overridden else path.parent)
 
         sweep = cls(name, plan, space, merge(read_settings(recipe_path), recipe_changes))
-        sweep._check_metric()
+        sweep._choose_metric()
         sweep._check_space()
         return sweep
 
@@ -170,10 +170,11 @@ class Sweep:
         """Returns the dotted keys of a valid recipe in which one dimension has the given value."""
         return self.task(self.valid_point({key: value})).recipe.flat()
 
-    def _check_metric(self) -> None:
+    def _choose_metric(self) -> None:
         """Refuses a metric that is not a validation score, or that the trials would measure against different things.
 
-        A metric may depend on a recipe key, such as the one that names the teacher. All trials must agree on that key.
+        A metric may depend on a recipe key, such as the one that names the teacher. All trials must agree on that key,
+        so a sweep that names no metric takes the first score for which they do.
         """
         metrics_spec = self.base.metrics_spec
         metric_names = metrics_spec.higher_is_better()
@@ -182,16 +183,27 @@ class Sweep:
                 f"{self.name}: metric is {self.metric}. Choose a validation score: {', '.join(metric_names)}."
             )
 
-        for reference_key in metrics_spec.depends_on(self.metric):
+        if not self.plan.metric:  # The recipe's own score may be one that cannot rank these trials.
+            usable_names = (name for name in (self.metric, *metric_names) if not self._varied_reference(name))
+            self.metric = next(usable_names, self.metric)
+
+        reference_key = self._varied_reference(self.metric)
+        if reference_key:
+            raise UserError(
+                f"{self.name}: {self.metric} is measured against {reference_key}, in which the trials differ, so "
+                "it cannot rank them. Set metric to another score."
+            )
+
+    def _varied_reference(self, metric: str) -> str | None:
+        """Returns a recipe key that the metric is measured against and in which the trials differ, if there is one."""
+        for reference_key in self.base.metrics_spec.depends_on(metric):
             references = set()
             for key, values in self.space.dimensions.items():
                 for value in values:
                     references.add(str(self._recipe_with(key, value)[reference_key]))
             if len(references) > 1:
-                raise UserError(
-                    f"{self.name}: {self.metric} is measured against {reference_key}, in which the trials differ, so "
-                    "it cannot rank them. Set metric to another score."
-                )
+                return reference_key
+        return None
 
     def _check_space(self) -> None:
         """Refuses a value that no valid recipe has, and a range that is not over numbers or is part of a grid."""

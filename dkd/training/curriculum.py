@@ -60,6 +60,11 @@ class TrainingPlan(BatchPlan):
         trained_records = epochs * self.samples_in_first_epoch()
         return Schedule.fit(task.recipe.train, self.total_steps, trained_records, len(validation_records))
 
+    @property
+    def steps_between_validations(self) -> int:
+        """The usual number of steps from one validation to the next."""
+        return self.schedule.validate_every or self.steps_in(1)
+
     def ends_with_validation(self, step: int) -> bool:
         """Returns whether the student is validated after this step."""
         if step == self.total_steps:

@@ -17,6 +17,7 @@ from dkd.distributed.ranks import Ranks
 from dkd.errors import Failure
 from dkd.reporting.progress import Progress, log
 from dkd.sdk.data import Record
+from dkd.sdk.generation.budget import ValidationBatch
 from dkd.sdk.metrics import Scores
 from dkd.sdk.nn.precision import DTYPES, Precision
 from dkd.sdk.student import Predictor, StudentModel
@@ -73,6 +74,17 @@ class Evaluation:
 class _PredictedRecord(NamedTuple):
     record: Record
     prediction: Any
+
+
+@dataclass(frozen=True)
+class _ValidationPredictor:
+    """Tells a predictor which of a validation's batches each of this rank's is, so that it can bound its work."""
+
+    predictor: Any
+    batches: Iterator[ValidationBatch]
+
+    def predict(self, records: Sequence[Record], counts: Counter[str]) -> list[Any]:
+        return self.predictor.predict_validation(records, counts, next(self.batches))
 
 
 def evaluate(
@@ -156,6 +168,8 @@ def validate(
     dtype: torch.dtype = torch.float32,
     references: TeacherReferences | None = None,
     counts: Counter[str] | None = None,
+    *,
+    steps_between_validations: int,
 ) -> tuple[Evaluation, float]:
     """Scores a weightless student on the validation split. Also returns the score that picks the best checkpoint.
 
@@ -163,15 +177,20 @@ def validate(
     return its floating-point weights in `dtype`.
     """
 
+    batch_count = math.ceil(len(records) / task.student_spec.eval_batch_size)
+    rank_positions = range(ranks.index, batch_count, ranks.count)
+    batches = (ValidationBatch(position, batch_count, steps_between_validations) for position in rank_positions)
+
     @contextmanager
     def predictor_context() -> Iterator[Predictor]:
         with weights as load_weight, on_demand.materialized(student, load_weight, ranks.device, memory_budget, dtype):
-            yield student.predictor()
+            predictor = student.predictor()
+            yield _ValidationPredictor(predictor, batches) if hasattr(predictor, "predict_validation") else predictor
 
     split = task.data_spec.splits.validation
     evaluation = evaluate(task, predictor_context(), split, records, ranks, references, counts)
     metric = task.metrics_spec.chosen
-    score = flatten(evaluation.scores)[metric]
+    score = flatten(evaluation.scores).get(metric, math.nan)  # It is absent if no example could be scored by it.
     if not math.isfinite(score):
         raise Failure(f"The validation {metric} is {score}, so no checkpoint can be chosen by it.")
     return evaluation, score

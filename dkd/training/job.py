@@ -371,7 +371,16 @@ class _TrainingJob:
         weights = nullcontext(tensors.whole)
         records = self.validation_records
         references = self.validation_references
-        _, score = validate(self.task, self.student, weights, math.inf, records, self.ranks, references=references)
+        _, score = validate(
+            self.task,
+            self.student,
+            weights,
+            math.inf,
+            records,
+            self.ranks,
+            references=references,
+            steps_between_validations=self.plan.steps_between_validations,
+        )
         return score
 
     def _frozen_weights_in(self, tensors: StoredTensors) -> Pieces:

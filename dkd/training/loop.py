@@ -209,7 +209,16 @@ class TrainingLoop:
         references = self.validation_references
         counts: Counter[str] = Counter()
         evaluation, score = validate(
-            self.task, self.eval_model, weights, memory_budget, records, self.ranks, dtype, references, counts
+            self.task,
+            self.eval_model,
+            weights,
+            memory_budget,
+            records,
+            self.ranks,
+            dtype,
+            references,
+            counts,
+            steps_between_validations=self.dataset.plan.steps_between_validations,
         )
         train_state.record(score, metrics_spec.sign())
         notes = "".join(f"; {description}: {count:,}" for description, count in counts.items())

@@ -22,6 +22,10 @@ def _unpacked(request, tmp_path):
     shutil.unpack_archive(ARCHIVES[request.param], tmp_path, filter="data")
 
 
+def without_reply(prediction):
+    return {key: value for key, value in prediction.items() if key not in ("reply", "ended", "reference")}
+
+
 def test_the_cache_is_whole():
     assert dkd("inspect", "cache", "--verify", "--json").json["verified"]
 
@@ -33,7 +37,8 @@ def test_the_export_repeats_its_predictions_and_the_run_is_compared():
     expected = contents(Path("run/predictions"))
     if "perplexity" in scores["test"]:
         # A language model's predictions are sums of floats, whose last digit depends on the kernels.
-        predictions = {name: json.loads(text) for name, text in predictions.items()}
+        # The released ones had no replies.
+        predictions = {name: [without_reply(row) for row in json.loads(text)] for name, text in predictions.items()}
         expected = {
             name: [pytest.approx(row, rel=2e-6, abs=5e-5) for row in json.loads(text)]
             for name, text in expected.items()

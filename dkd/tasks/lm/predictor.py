@@ -70,7 +70,10 @@ class LmPredictor:
         """Does as `predict` does, but writes replies for only as many batches as `score.validation_share` allows."""
         if batch.is_among(self.validation_batches(batch.steps_between_validations)):
             return self.predict(records, counts)
-        return self._label_sums(self._sequences(records, counts))
+
+        sequences = self._sequences(records, counts)
+        counts["replies not written, beyond score.validation_share"] += len(self._turns(sequences))
+        return self._label_sums(sequences)
 
     def validation_batches(self, steps_between_validations: int) -> int:
         """Returns for how many batches a validation writes replies. Each reply counts at its limit of tokens."""
@@ -117,14 +120,18 @@ class LmPredictor:
             labels_done[index] = block.stop
         return [dict(record_sums) for record_sums in sums]
 
-    def _replies(self, sequences_by_record: Sequence[list[SequenceRecord]]) -> dict[int, Prediction]:
-        """Writes the last reply of each record that has a prompt, and returns the replies by their records' indices."""
-        turns: dict[int, ScoredTurn] = {}
+    def _turns(self, sequences_by_record: Sequence[list[SequenceRecord]]) -> dict[int, ScoredTurn]:
+        """Returns the last turn of each record that has a prompt, by the record's index."""
+        turns = {}
         for index, sequences in enumerate(sequences_by_record):
             turn = last_turn(sequences[-1], self.encoder, self.recipe) if sequences else None
             if turn:
                 turns[index] = turn
+        return turns
 
+    def _replies(self, sequences_by_record: Sequence[list[SequenceRecord]]) -> dict[int, Prediction]:
+        """Writes the last reply of each record that has a prompt, and returns the replies by their records' indices."""
+        turns = self._turns(sequences_by_record)
         context = context_length(self.network.model) or math.inf
         prompts = [turn.prompt_ids for turn in turns.values()]
         limits = [int(min(turn.limit, context - len(turn.prompt_ids))) for turn in turns.values()]

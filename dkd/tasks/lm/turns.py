@@ -74,5 +74,5 @@ def _is_short_prompt(sequence: SequenceRecord, prompt_ids: list[int], reference:
 
     is_split_there = bool(line_break) and first_line.strip() == prompt.strip() != ""
     has_reply_after = rest.lstrip().startswith(reference[:_CHARACTERS_COMPARED])
-    has_break_in_tokens = joined.lstrip().startswith(f"{first_line.lstrip()}\n{rest[:_CHARACTERS_COMPARED]}")
-    return is_split_there and has_reply_after and not has_break_in_tokens
+    tokens_spell_text = sequence["text"].lstrip().startswith(joined.strip()[: len(prompt) + _CHARACTERS_COMPARED])
+    return is_split_there and has_reply_after and not tokens_spell_text

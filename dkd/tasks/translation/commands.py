@@ -3,11 +3,10 @@
 Every `dkd` command imports this module, so it imports whatever is slow inside its functions.
 """
 
-import sys
 import unicodedata
-from collections import Counter
 from collections.abc import Mapping
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,10 +16,9 @@ from rich.filesize import decimal
 from dkd.api import (
     Commands,
     JsonFlag,
-    Progress,
     PublicCorpus,
     UserError,
-    log,
+    print_answers,
     print_result,
     read_line_pairs,
     stdout_to_stderr,
@@ -59,23 +57,9 @@ def translate(
     if given or images:
         translator = _with_images(translator, file, given, images)
 
-    counts = Counter[str]()
-    all_translations = []
-    shows_bar = not sys.stdout.isatty()  # On a terminal, the translations themselves show the progress.
-    with open_input_lines(file) as lines, Progress("translate", "lines", lines.total, bar=shows_bar) as progress:
-        for chunk in lines.chunks:
-            translations = translator.translate(chunk, counts, by_sentence=split)
-            if as_json:
-                all_translations += translations
-            else:
-                print(*translations, sep="\n", flush=True)
-            progress.advance(len(chunk))
-
-    nonzero_counts = {label: count for label, count in counts.items() if count}
-    for label, count in nonzero_counts.items():
-        log.info(f"{label}: {count:,}")
-    if as_json:
-        print_result({"translations": all_translations, "counts": nonzero_counts}, as_json=True)
+    answer = partial(translator.translate, by_sentence=split)
+    with open_input_lines(file) as lines:
+        print_answers(lines.chunks, lines.total, answer, title="translate", result_name="translations", as_json=as_json)
 
 
 def _load_translator(model: Path) -> "LineTranslator":

@@ -41,7 +41,7 @@ class Corpus(LmProject):
     """A project whose files the test writes, and whose cache is found again after they change."""
 
     def arguments(self, *overrides):
-        return super().arguments("data.corpus=null", "cache.dir=null", *overrides)
+        return super().arguments("data.corpus=null", "cache.dir=null", "cache.teacher_records=0", *overrides)
 
     def task(self, *overrides):
         return with_fitting_cache_folder(super().task(*overrides))

@@ -92,7 +92,7 @@ def test_another_student_loss_or_test_set_does_not_run_the_teacher_on_the_traini
 @pytest.mark.parametrize("stage", [0, 3])
 def test_lora_trains_adapters_alone_and_exports_them_merged(fresh, stage):
     layout = [f"train.zero_stage={stage}", "train.activation_checkpointing=true", "train.max_gathered=0"]
-    fresh("run", *SHORT, "student.lora.rank=2", "train.warmup_steps=0", *layout).ok()
+    fresh("run", *SHORT, "student.lora.rank=2", "train.warmup_steps=0", "score.max_new_tokens=3", *layout).ok()
     assert sum(path.stat().st_size for path in fresh.output.glob("checkpoints/step-*/weights*")) < 20_000
     for name in ("perplexity", "chrf"):
         validated = metrics(fresh.output)[-1][f"val_{name}"]
