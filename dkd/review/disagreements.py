@@ -10,7 +10,7 @@ from dkd.errors import UserError
 from dkd.reporting.sections import ReportSection
 from dkd.reporting.tables import Cell, Table
 from dkd.review.runs import Run
-from dkd.runs.folder import TEACHER_PREDICTIONS
+from dkd.review.teacher import Teacher
 from dkd.runs.verdict import Verdict
 from dkd.sdk.data import Record
 from dkd.sdk.metrics import Disagreement, MetricsSpec
@@ -22,20 +22,16 @@ _TITLE = "Where the student and its teacher disagree most"
 
 def disagreements_section(run: Run, split: str) -> ReportSection | None:
     """Returns the section, or None if the run has no predictions of its teacher's for this split."""
-    results = run.folder.results() or {}
-    verdict = Verdict.of(results)
-    predicted_splits = [*(results.get("teacher_scores") or {}), *results.get("scored_against_teacher", [])]
-    if not verdict or split not in predicted_splits:
+    verdict = Verdict.of(run.folder.results())
+    teacher = Teacher("teacher", run.folder, run.task)
+    if not verdict or not teacher.has_predicted(split):
         return None
 
-    metrics_spec = run.task.metrics_spec
-    records, predictions = run.records_and_predictions(split)
-    rows = run.folder.teacher_rows(split) or range(len(records))
-    records = [records[row] for row in rows]
-    predictions = [predictions[row] for row in rows]
-    teacher_folder = run.path / TEACHER_PREDICTIONS
-    teacher_predictions = metrics_spec.read_predictions(teacher_folder.joinpath, split, records)
+    records, teacher_predictions = teacher.records_and_predictions(split)
+    _, all_predictions = run.records_and_predictions(split)
+    predictions = [all_predictions[row] for row in teacher.rows(split)]
 
+    metrics_spec = run.task.metrics_spec
     disagreements = metrics_spec.disagreements(records, predictions, teacher_predictions)
     if disagreements is None:
         disagreements = _compare_records(metrics_spec, records, predictions, teacher_predictions, verdict.metric)

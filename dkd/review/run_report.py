@@ -13,6 +13,7 @@ from dkd.review import curves, score_tables, verdict_report
 from dkd.review.comparison import compare
 from dkd.review.disagreements import disagreements_section
 from dkd.review.runs import Run, name_groups
+from dkd.review.teacher import Teacher
 from dkd.runs.verdict import Verdict
 from dkd.runs.verdict_display import small_split_scores
 from dkd.sdk.data import Record
@@ -35,8 +36,8 @@ def sections(runs: Sequence[Run], split: str, limit: int) -> Iterator[ReportSect
         yield disagreements
 
     # A split without answers has scores only if the teacher's predictions stand in for them.
-    is_scored_against_teacher = split in (runs[0].folder.results() or {}).get("scored_against_teacher", [])
-    if is_scored_against_teacher or runs[0].statistics(split):
+    teacher = Teacher("teacher", runs[0].folder, runs[0].task)
+    if teacher.gives_the_answers(split) or runs[0].statistics(split):
         yield from _score_sections(runs, split, verdicts)
     yield from curves.sections(runs_by_name)
 

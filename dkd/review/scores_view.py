@@ -17,7 +17,7 @@ _VIEW_TAG = f"mlflow.sharedViewState.{VIEW_KEY}"
 _LATEST_RUNS = 100
 """The columns suit this many of the latest runs, which are those that MLflow's first page has."""
 _MAX_SCORE_COLUMNS = 8
-_FURTHER_METRICS = ("student.examples", SPEEDUP, "student.parameters")
+_FURTHER_METRICS = (SPEEDUP, "student.examples")
 _HEADER_PIXELS = 44
 _PIXELS_PER_CHARACTER = 7
 _MIN_PIXELS = 100

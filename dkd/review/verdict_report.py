@@ -50,7 +50,7 @@ def sections(verdicts: Mapping[str, Verdict | None], remark: str = "") -> Iterat
     yield ReportSection(
         "verdict",
         summary_sentence(first),
-        f"The student is {first_name}." if len(verdicts) > 1 else "",
+        f"This is the table of the run “{first_name}”." if len(verdicts) > 1 else "",
         table=verdict_table(first),
         cautions=first.cautions,
         footnote=" ".join(footnotes(first)),

@@ -37,7 +37,12 @@ def verdict_metrics(verdict: Verdict) -> dict[str, float]:
     teacher_speed = metrics.get("teacher.examples_per_second")
     if student_speed and teacher_speed:
         metrics[SPEEDUP] = student_speed / teacher_speed
-    return {key: value for key, value in metrics.items() if value is not None}
+    return {key: _rounded(value) for key, value in metrics.items() if value is not None}
+
+
+def _rounded(value: float) -> float:
+    """Keeps four digits of a fraction, since MLflow's table shows every digit that it is given. Counts stay whole."""
+    return value if isinstance(value, int) else float(f"{value:.4g}")
 
 
 def verdict_tags(verdict: Verdict, logged_tags: Mapping[str, str]) -> dict[str, str]:

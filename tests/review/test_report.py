@@ -61,7 +61,7 @@ def test_several_runs_share_a_plot_unless_they_cannot_be_compared():
         "news": verdict(split="news"),
     }
     table, plot = verdict_report.sections(verdicts)
-    assert table.text == "The student is a."
+    assert table.text == "This is the table of the run “a”."
     assert points_in(plot) == [(10, 36.4), (470, 33.9), (900, 30)]
     assert [line[0] for line in plot.table.rows] == ["teacher", "a", "b"]
     for reason in ("such a table: released.", "another device: on a GPU.", "another way: news."):
