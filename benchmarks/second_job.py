@@ -49,7 +49,12 @@ def xgqa(root: Path) -> Corpus:
     questions = api.read_json(api.CorpusFolder(root).file("testdev_en_lxmert.json"))
     questions.sort(key=lambda question: question["img_id"])  # So the first rows are about few photographs.
     rows = [
-        {"image": question["img_id"], "question": question["sent"], "answer": next(iter(question["label"]))}
+        {
+            "id": question["question_id"],
+            "image": question["img_id"],
+            "question": question["sent"],
+            "answer": next(iter(question["label"])),
+        }
         for question in questions
     ]
     arguments = ["vqa/photos", "data.train=questions.jsonl", f"data.images={root / 'images'}", "data.languages=en"]
