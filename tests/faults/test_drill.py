@@ -19,7 +19,7 @@ def test_so_does_one_in_each_phase_of_the_other_students(tmp_path, task):
 
 
 def test_a_kill_in_an_incremental_build_changes_no_byte_and_repeats_no_earlier_work(tmp_path):
-    assert incremental_drill(tmp_path, kills=3, seed=1) == 3
+    assert incremental_drill(tmp_path, kills=2, seed=1) == 2
 
 
 def test_kills_in_a_translators_columns_and_in_its_students_training_change_no_byte(

@@ -12,6 +12,7 @@ from dkd.runs.folder import RunFolder
 from dkd.training.rescoring import find_training_cache
 from tests.conftest import column, contents, dkd, flip_byte, saved_weights
 from tests.faults.jobs import new_project, run
+from tests.launching import lengthy
 
 TRAINING_FILES = {"translation": "train.de", "lm": "train.jsonl", "vqa": "train.en.jsonl", "blip": "train.en.jsonl"}
 STAND_STILL = ["train.lr=1e-30", "train.steps=1"]
@@ -41,7 +42,7 @@ def row_labels(path):
     return folder.task().student_spec.row_labels(find_training_cache(folder.task(), folder).assets)
 
 
-@pytest.mark.parametrize("task", TRAINING_FILES)
+@pytest.mark.parametrize("task", ["translation", "lm", "vqa", pytest.param("blip", marks=lengthy)])
 def test_a_new_run_starts_from_an_unfinished_runs_weights_as_advised(tmp_path, task):
     project = new_project(task, tmp_path / "a $project")
     project("run", "train.steps=2").ok()
@@ -69,7 +70,7 @@ def test_a_new_run_starts_from_an_unfinished_runs_weights_as_advised(tmp_path, t
         torch.testing.assert_close(weight, earlier_weight, rtol=0, atol=1e-20, msg=name)
 
 
-@pytest.mark.parametrize("task", ["translation", "lm", "vqa"])
+@pytest.mark.parametrize("task", ["translation", *(pytest.param(task, marks=lengthy) for task in ("lm", "vqa"))])
 def test_a_run_goes_on_with_its_own_cache_as_advised(tmp_path, task):
     project = new_project(task, tmp_path / "a $project")
     project("run", "train.steps=2").ok()

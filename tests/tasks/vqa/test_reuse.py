@@ -25,7 +25,7 @@ from dkd.tasks.vqa.teachers.lxmert import LxmertTeacher
 from dkd.tasks.vqa.teachers.spec import VqaTeacher
 from tests.conftest import column
 from tests.formats.write import BLIP, TINY
-from tests.launching import DKD, ON_CPU, launch
+from tests.launching import DKD, ON_CPU, launch, lengthy
 from tests.tasks.vqa.projects import BlipProject, VqaProject
 from tests.tasks.vqa.test_image_text import OVERRIDES as LLAVA
 from tests.tasks.vqa.test_image_text import save_llava
@@ -143,7 +143,7 @@ def teacher_counts(override):
     return {name: split.counts for name, split in read_manifest(folder).splits.items()}
 
 
-@pytest.fixture(params=["blip", "lxmert", "llava"])
+@pytest.fixture(params=["blip", "lxmert", pytest.param("llava", marks=lengthy)])
 def case(request, fresh):
     if request.param == "lxmert":
         return Case(fresh, ENGLISH_ONLY)
@@ -177,6 +177,7 @@ def edit_corpus(project):
     (project.data / "images/20.png").write_bytes(draw("grey"))
 
 
+@pytest.mark.parametrize("case", ["blip", "lxmert", "llava"], indirect=True)
 def test_after_an_edit_the_teacher_is_given_exactly_the_new_inputs(case, given):
     case.cache()
     old_pairs = case.own_pairs()
