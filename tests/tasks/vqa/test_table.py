@@ -55,7 +55,7 @@ def results_of(project):
 
 
 class BlipRun:
-    """A run from a saved BLIP, to whose test questions the gold answer is BLIP's, or "red", or missing, in turn."""
+    """A run from a saved BLIP, to whose test questions the gold answer is BLIP's, the sample's or none, in turn."""
 
     def __init__(self, root):
         self.project = BlipProject(root)
@@ -68,7 +68,7 @@ class BlipRun:
         for index, row in enumerate(self.rows):
             answer = stock_answer(self.model, tokenizer, self.photograph(row), row["question"])
             self.stock_answers[row["id"]] = answer
-            row["answer"] = [answer or "blue", "red", None][index % 3]
+            row["answer"] = [answer or "blue", row["answer"], None][index % 3]
         self.project.write_rows("test.en.jsonl", self.rows)
 
         self.out = self.project("run", *self.overrides).ok().out
@@ -97,7 +97,7 @@ def test_blips_row_has_what_stock_generate_writes(run):
     (name, score), *others = run.verdict.row("teacher").scores.items()
     assert (name, score.value, others) == ("English accuracy", pytest.approx(100 * right / 19), [])
     assert f"the teacher's {right} of 19" in run.verdict.summary
-    assert run.verdict.summary in run.out
+    assert run.verdict.summary in " ".join(run.out.split())
     assert results_of(run.project)["teacher_scores"]["test"]["by_language"]["en"]["accuracy"] == score.value
 
 
@@ -108,6 +108,7 @@ def test_the_students_row_has_what_its_export_answers_without_dkd(run):
         texts = {row["id"]: row["question"] for row in run.project.rows(f"test.{language}.jsonl")}
         answers = {row["id"]: model.answer(run.photograph(row), texts[row["id"]]) for row in run.rows}
         right[language] = run.count_right(answers)
+    assert right["en"] > 0
 
     student = run.verdict.row("student")
     assert {name: score.text(student.examples) for name, score in student.scores.items()} == {
