@@ -117,7 +117,8 @@ def test_with_no_gold_answer_at_all_the_teacher_writes_the_list_and_picks_the_ch
         row for name in ("en", "de") for row in json.loads((blip.output / f"predictions/val.{name}.json").read_text())
     ]
     agreed = 100 * np.mean([row["answer"] == teacher_answers[row["question_id"]] for row in given])
-    assert outcome.json["scores"]["val"] == {PSEUDO: pytest.approx(agreed), "by_language": {}}
+    assert outcome.json["scores"]["val"][PSEUDO] == pytest.approx(agreed)
+    assert outcome.json["scores"]["val"]["by_language"]["en"]["questions"] == 20  # The teacher has answered them.
     assert "There is nothing to do" in blip("run", *overrides).ok().err
     blip("run", *overrides, "loss.pred=0", "output=other").refused("No training question has an answer")
 
@@ -128,7 +129,7 @@ def test_a_few_gold_answers_do_not_shrink_the_list_and_no_image_is_encoded_twice
     monkeypatch.setattr(Patches, "__call__", lambda self, images: encode(self, (seen.append(0) or i for i in images)))
     rows = blip.rows("train.en.jsonl")
     blip.write_rows("train.en.jsonl", [row if row["answer"] == "red" else without_answers([row])[0] for row in rows])
-    blip("cache", f"train.metric={PSEUDO}").ok()
+    blip("cache", f"train.metric={PSEUDO}", "cache.teacher_records=0").ok()
     records = blip.records("train", f"train.metric={PSEUDO}")
     teacher_answers = {text for record in records for text in record["free_answers"]}
     assert (

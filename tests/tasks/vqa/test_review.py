@@ -37,7 +37,8 @@ def compare_simulated_systems(metrics, random, advantage, num_images=30, questio
         skill_by_image = random.beta(2, 2, (num_images, 1)) + bonus
         predictions = []
         for image_answers in np.where(draws < skill_by_image, "yes", "no").tolist():
-            predictions.append({"en": [{"answer": answer} for answer in image_answers]})
+            answers = [{"question_id": index, "answer": answer} for index, answer in enumerate(image_answers)]
+            predictions.append({"en": answers})
         statistics.append(metrics.statistics(records, predictions)["en"])
 
     first, second = statistics

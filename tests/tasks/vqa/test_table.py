@@ -55,7 +55,7 @@ def results_of(project):
 
 
 class BlipRun:
-    """A run from a saved BLIP, to whose test questions the gold answer is BLIP's, the sample's or none, in turn."""
+    """A run from a saved BLIP, to whose test questions the gold answer is BLIP's, "yes" or none, in turn."""
 
     def __init__(self, root):
         self.project = BlipProject(root)
@@ -68,7 +68,7 @@ class BlipRun:
         for index, row in enumerate(self.rows):
             answer = stock_answer(self.model, tokenizer, self.photograph(row), row["question"])
             self.stock_answers[row["id"]] = answer
-            row["answer"] = [answer or "blue", row["answer"], None][index % 3]
+            row["answer"] = [answer or "blue", "yes", None][index % 3]
         self.project.write_rows("test.en.jsonl", self.rows)
 
         self.out = self.project("run", *self.overrides).ok().out

@@ -44,4 +44,6 @@ QuestionRecord = dict[str, Any]
 | `answer_type` | The data set's category for the question, such as `yes/no`, or None.                             |
 | `language`    | The question's language. Only a question with no English version has this key.                   |
 | `targets`     | Each gold answer's index in the answer list, with its score. Only a cached question has this key. |
+
+A question whose `gold` is only the teacher's answer has `gold_is_teachers` too. That is never stored.
 """

@@ -16,7 +16,7 @@ def with_teacher_as_gold(record: ImageRecord, teacher_prediction: Prediction) ->
         gold = None
         if question["id"] in teacher_answers:
             gold = list(Gold({normalize(teacher_answers[question["id"]]): 1.0}, is_normalized=True))
-        questions.append(question | {"gold": gold})
+        questions.append(question | {"gold": gold, "gold_is_teachers": True})
     return record | {"questions": questions}
 
 

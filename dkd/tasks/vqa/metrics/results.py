@@ -73,12 +73,15 @@ def _score_with_pseudo_labels(
 
 
 def _gold_or_teacher_answers(record: ImageRecord) -> dict[int | str, Gold]:
-    """Returns each question's gold answers by its id. Where it has none, the teacher's answer stands in for them."""
+    """Returns each question's gold answers by its id. Where it has none, the teacher's answer stands in for them.
+
+    That is the answer in the teacher's column, which the student learns, and not the one in the run's last table.
+    """
     teacher_answers = record.get(TEACHER_ANSWERS) or [None] * len(record["questions"])
     golds = {}
     for question, teacher_answer in zip(record["questions"], teacher_answers, strict=True):
         gold = stored_gold(question)
-        if gold is not None:
+        if gold is not None and not question.get("gold_is_teachers"):
             golds[question["id"]] = gold
         elif teacher_answer:
             golds[question["id"]] = gold_from([teacher_answer])
