@@ -10,11 +10,13 @@ from matplotlib.lines import Line2D
 from dkd.config.recipe import flatten
 from dkd.reporting import figures
 from dkd.reporting.sections import ReportSection
+from dkd.reporting.tables import wrap
 from dkd.review.runs import Run
 from dkd.runs.metrics_file import VALIDATION_PREFIX
 
 _MAX_POINTS_IN_A_CURVE = 200
 _MIN_POINTS_WITHOUT_MARKERS = 30
+_TITLE_WIDTH = 28
 
 _MetricsRows = Sequence[dict[str, Any]]
 
@@ -53,7 +55,7 @@ def _validation_curves(
     first_run: Run,
 ) -> ReportSection:
     """Plots some validation scores, with the level of the first run's teacher and the step that the run exported."""
-    title_by_key = {VALIDATION_PREFIX + name: name.replace(".", " ") for name in score_names}
+    title_by_key = {VALIDATION_PREFIX + name: _panel_title(name) for name in score_names}
     figure, panels = _plot_curves(title_by_key, rows_by_run)
 
     results = first_run.folder.results() or {}
@@ -72,11 +74,25 @@ def _validation_curves(
     return ReportSection(section_name, title, text, figure)
 
 
+def _panel_title(score_name: str) -> str:
+    return "\n".join(wrap(score_name.replace(".", " "), _TITLE_WIDTH))
+
+
 def _teacher_levels(run: Run, results: Mapping[str, Any]) -> dict[str, float]:
-    """Returns the teacher's validation scores by their dotted names."""
+    """Returns the teacher's validation scores by their dotted names.
+
+    A teacher that lacks some of the student's parts, such as a language, has averages of other things than the
+    student's. Then only its parts are returned.
+    """
+    split = run.task.data_spec.splits.validation
     teacher_scores = results.get("teacher_scores") or {}
-    scores = flatten(teacher_scores.get(run.task.data_spec.splits.validation) or {})
-    return {name: value for name, value in scores.items() if isinstance(value, float)}
+    scores = flatten(teacher_scores.get(split) or {})
+    levels = {name: value for name, value in scores.items() if isinstance(value, float)}
+
+    student_parts = [name for name in flatten(results["scores"].get(split, {})) if "." in name]
+    if all(name in scores for name in student_parts):
+        return levels
+    return {name: value for name, value in levels.items() if "." in name}
 
 
 def _plot_curves(title_by_key: Mapping[str, str], rows_by_run: Mapping[str, _MetricsRows]) -> tuple[Figure, list[Any]]:

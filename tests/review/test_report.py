@@ -8,7 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from dkd.review import verdict_report
+from dkd.review.curves import _teacher_levels
 from dkd.review.disagreements import _compare_records
+from dkd.review.runs import Run
+from dkd.runs.folder import RunFolder
 from dkd.sdk.metrics import MetricsSpec, Statistics, TableScore
 from tests.conftest import dkd
 from tests.runs.verdicts import replace_verdict, row, verdict
@@ -43,6 +46,15 @@ def test_the_report_has_the_table_the_plot_the_disagreements_and_every_curve(tra
 
     curves = (page.parent / "validation.svg").read_text()
     assert all(f">{text}<" in curves for text in ("bleu", "bleu_lc_tok", "chrf", "teacher"))
+
+
+def test_a_teacher_of_one_language_has_no_line_among_averages_of_several(finished):
+    run = Run("run", RunFolder(finished.output), finished.task())
+    results = {
+        "scores": {"val": {"accuracy": 40.0, "by_language": {"en": 50.0, "de": 30.0}}},
+        "teacher_scores": {"val": {"accuracy": 60.0, "by_language": {"en": 60.0}}},
+    }
+    assert _teacher_levels(run, results) == {"by_language.en": 60}
 
 
 def points_in(section):
