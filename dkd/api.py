@@ -103,6 +103,7 @@ if TYPE_CHECKING:
     from dkd.sdk.nn.packed_attention import PACKED_ATTENTION_NAMES, packed_attention_arguments
     from dkd.sdk.nn.precision import DTYPES, choose_precision, token_count_multiple
     from dkd.sdk.nn.sizes import LayerStack
+    from dkd.sdk.predictor import Predictor
     from dkd.sdk.reuse import ReusingPreprocessor
     from dkd.sdk.scored_models import ModelInfo, ScoredTeacher, UnscoredTeacher
     from dkd.sdk.stored_column import Fault, StoredColumn
@@ -113,7 +114,6 @@ if TYPE_CHECKING:
         Collator,
         PaddingCollator,
         ParameterCount,
-        Predictor,
         StudentModel,
         StudentSpec,
     )

@@ -1,19 +1,17 @@
 """What a task says about the models in the table that ends a run: its teacher, and each model's size and runtime."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from dkd.io.digests import Source
 from dkd.sdk.data import Record
 from dkd.sdk.models import hub
-
-if TYPE_CHECKING:
-    from dkd.sdk.student import Predictor
-    from dkd.sdk.teacher import Assets, Fields
+from dkd.sdk.predictor import Predictor
 
 _PRECISION_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".onnx", ".bin", ".pt", ".pth", ".npz")
@@ -87,10 +85,10 @@ class ScoredTeacher(ABC):
         """Returns the teacher's models and files, as `Column.sources` does."""
 
     @abstractmethod
-    def load(self, assets: "Assets", device: torch.device) -> "Predictor":
+    def load(self, assets: Mapping[str, Path], device: torch.device) -> Predictor:
         """Loads the teacher. Its predictor is timed, so it must really run the teacher on every record."""
 
-    def fields(self, split: str) -> "Fields | None":
+    def fields(self, split: str) -> Mapping[str, Sequence[str]] | None:
         """Returns the columns and arrays of the records that it reads. None gives the student's `evaluation_fields`."""
         return None
 

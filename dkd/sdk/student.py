@@ -12,11 +12,10 @@ A training step's loss is `sum(weights[term] * sums[term] / counts[term] for ter
 """
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -25,8 +24,8 @@ from dkd.errors import UserError
 from dkd.io.digests import Source
 from dkd.sdk.batching.shapes import Shape, Shapes
 from dkd.sdk.curriculum import Curriculum
-from dkd.sdk.data import Record
 from dkd.sdk.models import hub
+from dkd.sdk.predictor import Predictor
 from dkd.sdk.teacher import Assets, Fields, RecordsColumn, Sample
 
 Batch = Any
@@ -79,20 +78,6 @@ class ParameterCount(NamedTuple):
 
     trained: int
     frozen: int = 0
-
-
-class Predictor(Protocol):
-    """Makes the predictions that a task's metrics score.
-
-    It may have an attribute `info`, a `ModelInfo`, for the table that ends a run. It is timed for that table too. If
-    `predict` does more than a user's inference would, give it a method `infer(records)` to be timed in its place.
-    """
-
-    def predict(self, records: Sequence[Record], counts: Counter[str]) -> list[Any]:
-        """Returns one prediction for each record, in order.
-
-        Count anything unusual in `counts`, such as truncated inputs. The engine logs the totals for the split.
-        """
 
 
 class Collator(ABC):
@@ -156,6 +141,10 @@ class StudentModel(torch.nn.Module, ABC):
     @abstractmethod
     def predictor(self) -> Predictor:
         """Returns a predictor that uses the model's current weights. Validation calls it."""
+
+    def final_predictor(self) -> Predictor:
+        """Returns a predictor that works as the export's does. Override it if validation uses a cheaper one."""
+        return self.predictor()
 
     @abstractmethod
     def export(self, folder: Path) -> None:

@@ -20,7 +20,8 @@ from dkd.sdk.data import Record
 from dkd.sdk.generation.budget import ValidationBatch
 from dkd.sdk.metrics import Scores
 from dkd.sdk.nn.precision import DTYPES, Precision
-from dkd.sdk.student import Predictor, StudentModel
+from dkd.sdk.predictor import Predictor
+from dkd.sdk.student import StudentModel
 from dkd.sdk.task import Task
 from dkd.weights import on_demand
 from dkd.weights.on_demand import WeightLoader

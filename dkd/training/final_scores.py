@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors import safe_open
 
 from dkd.cache.joined import CacheColumns, JoinedReader
 from dkd.config.recipe import Train
@@ -21,11 +22,11 @@ from dkd.reporting.progress import Progress, log
 from dkd.runs.folder import PREDICTIONS, TEACHER_PREDICTIONS, RunFolder
 from dkd.sdk.data import Record
 from dkd.sdk.metrics import Scores
-from dkd.sdk.models import hub
 from dkd.sdk.models.exports import MODEL
 from dkd.sdk.nn.precision import Precision
+from dkd.sdk.predictor import Predictor
 from dkd.sdk.scored_models import ModelInfo
-from dkd.sdk.student import Predictor, StudentModel
+from dkd.sdk.student import StudentModel
 from dkd.sdk.task import Task
 from dkd.sharding.state import weight_memory_budget
 from dkd.training.evaluation import Evaluation, SelectedRecords, SplitRecords, evaluate, predict, validation_dtype
@@ -231,7 +232,7 @@ class _FinalScoring:
         assert isinstance(reader, JoinedReader)
         records = SelectedRecords(reader, self.rows)
         with on_demand.materialized(student.eval(), load_weight, ranks.device, memory_budget, dtype):
-            predictor = student.predictor()
+            predictor = student.final_predictor()
             label = f"{self.split}, before training"
             _, contender.predictions = predict(self.task, nullcontext(predictor), label, records, ranks)
 
@@ -303,10 +304,17 @@ def _describe(predictor: Predictor, model: Path | str) -> ModelInfo:
     if info is None:
         info = ModelInfo.of(predictor) if isinstance(predictor, torch.nn.Module) else ModelInfo()
 
-    parameters = info.parameters
-    if not parameters and any(Path(model).glob(hub.SAFETENSORS)):
-        parameters = hub.count_weights(str(model)) or None
+    parameters = info.parameters or _count_stored_weights(Path(model))
     return ModelInfo(parameters, info.bytes or ModelInfo.bytes_on_disk(model), info.runtime)
+
+
+def _count_stored_weights(folder: Path) -> int | None:
+    """Returns how many numbers a folder's safetensors files hold, from their headers, or None if it has none."""
+    total = 0
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "np") as file:
+            total += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
+    return total or None
 
 
 def _display_name(model: Path | str) -> str:

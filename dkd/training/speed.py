@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from dkd.reporting.progress import Progress, format_count
 from dkd.sdk.data import Record
 from dkd.sdk.metrics import MetricsSpec
-from dkd.sdk.student import Predictor
+from dkd.sdk.predictor import Predictor
 
 MAX_BATCHES = 8
 """A model is timed on at most this many batches."""

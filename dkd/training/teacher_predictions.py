@@ -28,9 +28,9 @@ from dkd.io.locks import locked
 from dkd.io.storage import discard_folder
 from dkd.reporting.progress import Progress, log
 from dkd.sdk.data import Record
+from dkd.sdk.predictor import Predictor
 from dkd.sdk.reuse import ReusingPreprocessor, hash_key
 from dkd.sdk.scored_models import ModelInfo, ScoredTeacher
-from dkd.sdk.student import Predictor
 from dkd.sdk.task import Task
 from dkd.sdk.teacher import Assets, Column, Fields, Sample, SplitStats
 from dkd.training.evaluation import SelectedRecords

@@ -33,6 +33,8 @@ def test_the_cache_is_whole():
 def test_the_export_repeats_its_predictions_and_the_run_is_compared():
     scores = json.loads(Path("run/results.json").read_text())["scores"]
     assert dkd("evaluate", "run", "--out=again", "--json").json["scores"].keys() == scores.keys()
+    # A released run kept no predictions of its teacher's, although its cache may have them.
+    shutil.rmtree("again/predictions/teacher", ignore_errors=True)
     predictions = contents(Path("again/predictions"))
     expected = contents(Path("run/predictions"))
     if "perplexity" in scores["test"]:

@@ -19,8 +19,8 @@ from dkd.sdk.method.hooks import Hooks
 from dkd.sdk.method.recipe import Recipe
 from dkd.sdk.method.teacher import TeacherColumn
 from dkd.sdk.method.teaching import FILES_KEY, load_teacher
+from dkd.sdk.predictor import Predictor
 from dkd.sdk.scored_models import ModelInfo, ScoredTeacher
-from dkd.sdk.student import Predictor
 from dkd.sdk.teacher import Assets
 
 

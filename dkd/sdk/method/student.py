@@ -24,8 +24,9 @@ from dkd.sdk.method.teacher import TEACHER_COLUMN, WIDTHS_FILE
 from dkd.sdk.models import hub
 from dkd.sdk.models.exports import DESCRIPTION, Export
 from dkd.sdk.models.initialization import fixed_seed
+from dkd.sdk.predictor import Predictor
 from dkd.sdk.scored_models import ModelInfo
-from dkd.sdk.student import Batching, ByExamples, ByTokens, CardInfo, Collator, Predictor, StudentModel, StudentSpec
+from dkd.sdk.student import Batching, ByExamples, ByTokens, CardInfo, Collator, StudentModel, StudentSpec
 from dkd.sdk.teacher import Assets, Sample
 from dkd.torch_internals import is_batch_norm
 from dkd.weights import placement
