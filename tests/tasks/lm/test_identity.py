@@ -113,4 +113,4 @@ def test_a_test_set_that_is_added_or_edited_and_cached_gets_every_score(fresh, o
 
 def test_the_smoke_recipe_is_cached_in_a_new_folder_with_no_fetch():
     parts = dkd("cache", "lm/smoke", "data.max_examples=4", "--ranks=1", "--json").json["parts"]
-    assert len(parts) == 6
+    assert len(parts) == 7  # Each split has its tokens and targets, and one column has the teacher's predictions.
