@@ -23,7 +23,7 @@ def _unpacked(request, tmp_path):
 
 
 def without_reply(prediction):
-    return {key: value for key, value in prediction.items() if key not in ("reply", "ended", "reference")}
+    return {key: value for key, value in prediction.items() if key not in ("prompt", "reply", "ended", "reference")}
 
 
 def test_the_cache_is_whole():

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,8 +25,8 @@ from dkd.api import (
 from dkd.tasks.lm.data import LmData
 from dkd.tasks.lm.messages import ASSISTANT
 from dkd.tasks.lm.recipe import LmRecipe
-from dkd.tasks.lm.records import IS_GENERATED, Prediction, row_text
-from dkd.tasks.lm.scores import ENDED, Example, ReplyScore, is_reply_score, reply_scores
+from dkd.tasks.lm.records import IS_GENERATED, Prediction, prompt_text, row_text
+from dkd.tasks.lm.scores import ENDED, Example, FunctionScore, ReplyScore, is_reply_score, reply_scores
 from dkd.tasks.lm.target_column import TEACHER_DIGEST_KEY
 
 _WORST_EXAMPLES_SHOWN = 20
@@ -99,7 +100,7 @@ class LmMetrics(MetricsSpec):
             last_message = row["messages"][-1] if row.get("messages") else {}
             if last_message.get("role") == ASSISTANT and last_message["content"] and "tool_calls" not in last_message:
                 reference = last_message["content"].strip()
-                examples.append(Example(_prompt_text(row, reference), reference, reference))
+                examples.append(Example(prompt_text(row, reference), reference, reference))
         for score in self._reply_scores.values():
             score.check(examples)
 
@@ -137,15 +138,40 @@ class LmMetrics(MetricsSpec):
 
         statistics = {}
         if scored:
-            examples = [_example(record, prediction) for record, prediction in scored]
+            examples = [self._example(record, prediction) for record, prediction in scored]
             data_digest = digest([record["key"], prediction["reference"]] for record, prediction in scored)
             for name, score in self._reply_scores.items():
-                statistics[name] = Statistics(score.rows(examples), score.reduce, data_digest)
+                # Predictions that were stored without grades keep none, since reviewing them must run no user's code.
+                lacks_grades = name == "function" and any(example.grade is None for example in examples)
+                if not lacks_grades:
+                    statistics[name] = Statistics(score.rows(examples), score.reduce, data_digest)
 
         has_ended = np.array([[prediction["ended"]] for _, prediction in replied], float)
         prompts_digest = digest(record["key"] for record, _ in replied)
         statistics[ENDED] = Statistics(has_ended, ReplyScore.percentage, prompts_digest)
         return statistics
+
+    def _example(self, record: Record, prediction: Prediction) -> Example:
+        reference = prediction["reference"]
+        grade = self._with_grade(prediction).get("grade")
+        return Example(prompt_text(record, reference), prediction["reply"], reference, grade)
+
+    def _with_grade(self, prediction: Prediction) -> Prediction:
+        """Returns a new prediction with what `score.function` gives its reply, and a stored one as it is."""
+        score = self._reply_scores.get("function")
+        if not isinstance(score, FunctionScore) or "grade" in prediction or "reference" not in prediction:
+            return prediction
+        return prediction | {
+            "grade": score.function(prediction["prompt"], prediction["reply"], prediction["reference"])
+        }
+
+    def write_predictions(self, folder: Path, split: str, predictions: Sequence[Any]) -> None:
+        """Writes the predictions with their grades, so that a run is reviewed without the user's function."""
+        super().write_predictions(folder, split, [self._with_grade(prediction) for prediction in predictions])
+
+    def read_predictions(self, find: Callable[[str], Path], split: str, records: Sequence[Record]) -> list[Any]:
+        """Reads stored predictions. One that has no grade gets None, so that nothing calls `score.function` for it."""
+        return [{"grade": None} | prediction for prediction in super().read_predictions(find, split, records)]
 
     def table_scores(self, records: Sequence[Record], predictions: Sequence[Any]) -> dict[str, TableScore]:
         """Returns the task's score or else chrF, the share of replies that end, the perplexity and the KL."""
@@ -184,7 +210,7 @@ class LmMetrics(MetricsSpec):
         reference = prediction.get("reference", "")
         reply = _excerpt(prediction["reply"])
         return {
-            "prompt": _excerpt(_prompt_text(record, reference), keeps_end=True),
+            "prompt": _excerpt(prompt_text(record, reference), keeps_end=True),
             "reference": _excerpt(reference) if "reference" in prediction else "[cut at data.max_tokens]",
             "reply": reply if prediction["ended"] else f"{reply} [did not end]",
         }
@@ -207,20 +233,6 @@ class LmMetrics(MetricsSpec):
 
 def _perplexity(prediction: Mapping[str, float]) -> float:
     return float(np.exp(prediction["nll"] / max(1, prediction["tokens"])))
-
-
-def _example(record: Record, prediction: Prediction) -> Example:
-    reference = prediction["reference"]
-    return Example(_prompt_text(record, reference), prediction["reply"], reference)
-
-
-def _prompt_text(record: Record, reference: str) -> str:
-    """Returns the texts of the messages before a record's own reply, which is `reference`."""
-    text = row_text(record)
-    if not reference or record.get(IS_GENERATED):
-        return text
-    before, found, _ = text.rpartition(reference)
-    return before.rstrip() if found else text
 
 
 def _excerpt(text: str, *, keeps_end: bool = False) -> str:

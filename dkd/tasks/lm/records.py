@@ -56,9 +56,11 @@ Prediction: TypeAlias = Record
 
 An example that has a prompt also has these, unless it is beyond what a validation writes:
 
+    prompt           The texts of the messages before the example's last turn, as `prompt_text` gives them.
     reply            The text that the model wrote for the example's last turn.
     ended            Whether the model ended that reply by itself, within its limit of tokens.
     reference        The example's own reply to that turn. It is absent if `data.max_tokens` cut it.
+    grade            What `score.function` gave the reply. It is added when a run writes its predictions.
 """
 
 IS_GENERATED = "is_generated"
@@ -69,6 +71,15 @@ def row_text(record: Record) -> str:
     if "text" in record:
         return record["text"]
     return "\n".join(message["content"] for message in record.get("messages", ()))
+
+
+def prompt_text(record: Record, reference: str) -> str:
+    """Returns the texts of the messages before a record's own reply, which is `reference`."""
+    text = row_text(record)
+    if not reference or record.get(IS_GENERATED):
+        return text
+    before, found, _ = text.rpartition(reference)
+    return before.rstrip() if found else text
 
 
 def targets_key(sequence: SequenceRecord, vocab_size: int) -> object:

@@ -43,11 +43,11 @@ class ScoredLmTeacher(ScoredTeacher):
         return fields
 
     def key(self, record: Record) -> object:
-        """Returns a record's tokens, and what the recipe's limits of length mean for this record alone."""
+        """Returns a record's tokens and text, and what the recipe's limits of length mean for this record alone."""
         reply_start = record["spans"][-1][0]
         generation_limit = reply_limit(reply_start, self.recipe) if record.get(IS_GENERATED) else None
         may_be_cut = len(record["ids"]) >= self.recipe.data.max_tokens
-        return [record["ids"], record["spans"], generation_limit, may_be_cut]
+        return [record["ids"], record["spans"], record["text"], generation_limit, may_be_cut]
 
     def stored_prediction(self, record: Record) -> Prediction | None:
         """Returns the reply that the teacher wrote for a row that had none, with its likelihood from the targets."""

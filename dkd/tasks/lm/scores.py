@@ -30,6 +30,8 @@ class Example(NamedTuple):
     prompt: str
     reply: str
     reference: str
+    grade: float | None = None
+    """What the user's own function gave the reply, if the recipe has one."""
 
     def without_reasoning(self) -> tuple[str, str]:
         """Returns the reply and the reference, each from the end of any `<think>` block on."""
@@ -143,13 +145,14 @@ class ExtractedAnswer(ReplyScore):
 
 
 class FunctionScore(ReplyScore):
-    """The mean of what the user's own function gives each reply."""
+    """The mean of the grades that the user's own `function` has given the replies. Only `check` calls it here."""
 
     def __init__(self, name: str) -> None:
         self.function = UserFunction(name)
 
     def row(self, example: Example) -> Sequence[float]:
-        return [self.function(example.prompt, example.reply, example.reference)]
+        assert example.grade is not None
+        return [example.grade]
 
     def check(self, examples: Sequence[Example]) -> None:
         """Tries the function on a right reply, and on such replies as a student writes at first."""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from dkd.tasks.lm.generation import reply_limit
 from dkd.tasks.lm.recipe import LmRecipe
-from dkd.tasks.lm.records import IS_GENERATED, Prediction, SequenceRecord
+from dkd.tasks.lm.records import IS_GENERATED, Prediction, SequenceRecord, prompt_text, row_text
 from dkd.tasks.lm.tokens import Encoder
 
 _SHORTEST_DEFAULT_LIMIT = 256
@@ -18,6 +18,7 @@ class ScoredTurn(NamedTuple):
     """The last turn of an example that counts in the loss. Earlier replies are the example's own."""
 
     prompt_ids: list[int]
+    prompt: str
     reference: str | None
     """The example's own reply, or None if `data.max_tokens` cut it."""
     limit: int
@@ -25,7 +26,11 @@ class ScoredTurn(NamedTuple):
 
     def prediction(self, reply_ids: list[int], encoder: Encoder) -> Prediction:
         """Returns the keys of a prediction that concern the reply, for a model that wrote these tokens."""
-        prediction: Prediction = {"reply": encoder.reply_text(reply_ids), "ended": encoder.has_ended(reply_ids)}
+        prediction: Prediction = {
+            "prompt": self.prompt,
+            "reply": encoder.reply_text(reply_ids),
+            "ended": encoder.has_ended(reply_ids),
+        }
         if self.reference is not None:
             prediction["reference"] = self.reference
         return prediction
@@ -41,12 +46,14 @@ def last_turn(sequence: SequenceRecord, encoder: Encoder, recipe: LmRecipe) -> S
     if sequence.get(IS_GENERATED):
         # The reference is the teacher's reply, so any other model is cut no later than the teacher was.
         teacher_limit = reply_limit(start, recipe)
-        return ScoredTurn(prompt_ids, reference, min(teacher_limit, recipe.score.max_new_tokens or teacher_limit))
+        limit = min(teacher_limit, recipe.score.max_new_tokens or teacher_limit)
+        return ScoredTurn(prompt_ids, row_text(sequence), reference, limit)
 
     if start <= _MAX_TOKENS_BEFORE_TEXT and not _is_short_prompt(sequence, prompt_ids, reference, encoder):
         return None
     is_cut = stop >= recipe.data.max_tokens and not encoder.has_ended(reference_ids)
-    return ScoredTurn(prompt_ids, None if is_cut else reference, limit_for(len(reference_ids), recipe))
+    prompt = prompt_text(sequence, reference)
+    return ScoredTurn(prompt_ids, prompt, None if is_cut else reference, limit_for(len(reference_ids), recipe))
 
 
 def limit_for(reference_length: int, recipe: LmRecipe) -> int:

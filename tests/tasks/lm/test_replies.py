@@ -106,6 +106,11 @@ def test_a_validation_writes_only_its_share_and_a_function_picks_the_checkpoint(
         sum(validated) / 10
     )
 
+    Path("mine.py").unlink()  # A review reads the stored grades.
+    systems = dkd("compare", cached.output, "--teacher", "--json").json["systems"]
+    assert len(systems) == 2 and all("function" in system["scores"]["test"] for system in systems)
+    dkd("analyze", cached.output).ok()
+
 
 def test_a_batch_beyond_a_validations_share_has_no_replies(finished):
     task = finished.task()
@@ -178,7 +183,7 @@ def test_a_prompt_of_one_token_is_no_plain_text_and_a_cut_reference_is_not_score
 @pytest.mark.parametrize(("length", "limit"), [(5, 256), (170, 256), (171, 512), (1000, 2048)])
 def test_the_default_limit_leaves_room_for_the_examples_own_reply(finished, length, limit):
     recipe = finished.task("score.max_new_tokens=null").recipe
-    sequence = {"ids": [9] * (10 + length), "spans": [[10, 10 + length]]}
+    sequence = {"ids": [9] * (10 + length), "spans": [[10, 10 + length]], "text": ""}
     assert last_turn(sequence, load_teacher_encoder(recipe), recipe).limit == limit
 
 
