@@ -101,7 +101,7 @@ def test_a_cache_with_a_holdout_trains_without_its_corpus_and_gives_way_to_a_val
 
     shutil.copy("aside.jsonl", project.data / "train.jsonl")
     project.write_rows("validation.jsonl", ROWS[-3:])
-    parts = project("cache", *overrides, "--json").json["parts"]
+    parts = project("cache", *overrides, "cache.teacher_records=0", "--json").json["parts"]
     sizes = {name: split["samples"] for part in parts.values() for name, split in part["splits"].items()}
     assert sizes == {"train": 40, "val": 3}
 

@@ -11,7 +11,7 @@ from dkd.sweeps.sweep import Sweep
 from tests.conftest import contents, dkd
 from tests.tasks.lm.families import tiny_model
 
-SMALL = ["data.max_examples=8", "data.max_scored=3", "data.max_tokens=200", "train.steps=1"]
+SMALL = ["data.max_examples=8", "data.max_scored=3", "data.max_tokens=200", "train.steps=1", "cache.teacher_records=0"]
 UNNAMED = [*SMALL, "cache.dir=null"]
 
 

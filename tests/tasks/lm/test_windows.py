@@ -21,7 +21,7 @@ from tests.faults.jobs import run
 from tests.tasks.lm.documents import labels_of, prose, trained_tokenizer
 
 KINDS = ["gpt2", "llama3", "llama2"]
-SHORT = ["data.max_tokens=64", "data.max_scored=2", "train.steps=1"]
+SHORT = ["data.max_tokens=64", "data.max_scored=2", "train.steps=1", "cache.teacher_records=0"]
 tokenizer_of = cache(trained_tokenizer)
 
 
