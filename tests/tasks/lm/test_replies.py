@@ -92,7 +92,7 @@ def test_a_validation_writes_only_its_share_and_a_function_picks_the_checkpoint(
     )
     keys = ["train.steps=2", "train.validate_every=1", "score.batch_size=2", "score.max_new_tokens=2"]
     keys += ["score.validation_share=0.027", "score.function=mine.py:short"]  # 0.027 × 768 tokens pay for 5 batches.
-    cached("train", *keys).ok()
+    cached("run", *keys).ok()
 
     results = read(cached.output / "results.json")
     replies = [prediction["reply"] for prediction in read(cached.output / "predictions/val.json")]
