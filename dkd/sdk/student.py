@@ -24,6 +24,7 @@ from dkd.errors import UserError
 from dkd.io.digests import Source
 from dkd.sdk.batching.shapes import Shape, Shapes
 from dkd.sdk.curriculum import Curriculum
+from dkd.sdk.data import Record
 from dkd.sdk.models import hub
 from dkd.sdk.predictor import Predictor
 from dkd.sdk.teacher import Assets, Fields, RecordsColumn, Sample
@@ -156,6 +157,9 @@ class StudentModel(torch.nn.Module, ABC):
         `first_batch()` reads the samples of the first global batch. Every global batch will be split into `shares`
         parts, which is the number of ranks times the number of micro-batches.
         """
+
+    def check_scoring(self, some_records: Callable[[], list[Record]]) -> None:
+        """Raises, before the first step, any error that scoring would. `some_records()` reads a few of validation's."""
 
     def passes(self, batch: Batch) -> Sequence[Batch]:
         """Splits a batch into parts that each give some of the loss terms, and each get their own backward pass.

@@ -27,6 +27,7 @@ from dkd.runs.model_folder import ModelFolder
 from dkd.runs.shards import Pieces, StoredTensors
 from dkd.runs.upgrade import upgrade_checkpoint
 from dkd.runs.verdict import Verdict
+from dkd.sdk.data import Record
 from dkd.sdk.nn.precision import choose_precision
 from dkd.sdk.task import Task
 from dkd.sharding.state import (
@@ -57,6 +58,8 @@ from dkd.training.saving import CheckpointSaver
 from dkd.training.stored_teacher import find_teacher
 from dkd.weights import on_demand
 from dkd.weights.on_demand import WeightLoader
+
+_RECORDS_TO_CHECK = 2
 
 Results = dict[str, Any]
 """Results are the content of `results.json`. `_TrainingJob._export_and_score` lists its keys."""
@@ -201,11 +204,18 @@ class _TrainingJob:
         return self.train.compile or self.ranks.device.type != "cpu"
 
     def _check_student(self, weights: WeightLoader) -> None:
-        """Runs the student's own `check` on the CPU, with these weights."""
+        """Runs the student's own checks on the CPU, with these weights."""
         cpu = torch.device("cpu")
         memory_budget = weight_memory_budget(self.train, cpu) if self.train.zero_stage == 3 else math.inf
         with on_demand.materialized(self.student, weights, cpu, memory_budget):
+            self.student.check_scoring(self._some_validation_records)
             self.student.check(self.dataset.first_batch, self.ranks.count * self.train.accumulation)
+
+    def _some_validation_records(self) -> list[Record]:
+        """Returns the first few records, with the teacher's answers if the split has no gold ones."""
+        if self.validation_references:
+            return list(self.validation_references.values())[:_RECORDS_TO_CHECK]
+        return next(self.validation_records.chunks(_RECORDS_TO_CHECK, first_chunk=0, step=1))
 
     def run(self, store: Store | None) -> Results:
         """Trains as far as is needed, exports and scores. Only the main rank is given the tracking `store`."""

@@ -44,6 +44,8 @@ def embed(model: Any, tokens: torch.Tensor) -> torch.Tensor:
 
 
 def gold_and_predicted(record: api.Record, similarity: float) -> list[float]:
+    if "score" not in record:
+        raise api.UserError("Validation and test pairs need a `score`. Add val.csv and test.csv with that column.")
     return [record["score"], similarity]
 
 

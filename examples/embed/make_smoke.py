@@ -11,14 +11,16 @@ TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *GERMAN, *GERMAN.values(
 
 
 def write_split(split: str, size: int) -> None:
-    """Writes pairs of three words each. Training pairs are translations, and a pair's score is the words it shares."""
-    lines = ["english,other,score"]
+    """Writes pairs of three words each. Training pairs are translations. Any other has a score: the words it shares."""
+    lines = ["english,other" if split == "train" else "english,other,score"]
     for _ in range(size):
         english_words = random.sample(list(GERMAN), 3)
         words_to_translate = english_words if split == "train" else random.sample(list(GERMAN), 3)
         german_words = [GERMAN[word] for word in words_to_translate]
-        score = len(set(english_words) & set(words_to_translate))
-        lines.append(f"{' '.join(english_words)},{' '.join(german_words)},{score}")
+        line = f"{' '.join(english_words)},{' '.join(german_words)}"
+        if split != "train":
+            line += f",{len(set(english_words) & set(words_to_translate))}"
+        lines.append(line)
     (ROOT / f"{split}.csv").write_text("\n".join(lines) + "\n")
 
 

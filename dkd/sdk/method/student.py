@@ -2,8 +2,8 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -120,26 +120,27 @@ class MethodModel(StudentModel):
         return {term: losses[term] for term in self.terms}
 
     def check(self, first_batch: Callable[[], list[Sample]], shares: int) -> None:
-        """Tries the method's hooks on the first batch, so that a mistake in them shows before training starts.
+        """Tries the method's losses on the first batch, if that is split, so that a mistake shows before training.
 
         `first_batch()` reads that batch's samples. `shares` is the number of ranks times the number of micro-batches.
         """
-        samples = first_batch()
+        if shares > 1:
+            with self._trial():
+                self._refuse_dependence_on_the_layout(first_batch(), shares)
+
+    def check_scoring(self, some_records: Callable[[], list[Record]]) -> None:
+        """Tries `predict`, `grade` and the corpus metrics. A training record would not do, as it needs no answer."""
+        records = some_records()
+        with self._trial(), fixed_seed(0):
+            predictions = self.predictor().predict(records, Counter())
+            MethodMetrics(self.method).statistics(records, predictions)
+
+    @contextmanager
+    def _trial(self) -> Iterator[None]:
+        """Puts the buffers back after the block, since the hooks may change them and a trial must leave no trace."""
         saved_buffers = [(buffer, buffer.clone()) for buffer in self.buffers()]
         self.eval()
-
-        with fixed_seed(0):
-            records = [sample.record for sample in samples[:2]]
-            predictions = self.predictor().predict(records, Counter())
-            # The scores are not needed. This only raises any error that `grade` or a corpus metric has.
-            metrics_spec = MethodMetrics(self.method)
-            for record, prediction in zip(records, predictions, strict=True):
-                answered_records = metrics_spec.teacher_references([record], [prediction]) or [record]
-                metrics_spec.statistics(answered_records, [prediction])
-        if shares > 1:
-            self._refuse_dependence_on_the_layout(samples, shares)
-
-        # The hooks may have changed buffers, and a trial must leave no trace.
+        yield
         for buffer, saved_value in saved_buffers:
             buffer.data = saved_value
 

@@ -25,3 +25,7 @@ def test_a_sentence_encoder_learns_another_language_and_is_scored_by_spearmans_c
     assert student["scores"]["spearman"]["value"] == pytest.approx(expected)
     assert max(row["scores"]["spearman"]["high"] for row in (teacher, initial)) < expected
     assert dkd("analyze", "both", "--json").json["report"]
+
+    # The training pairs have no scores, so they cannot stand in for validation.
+    Path("data/embed-smoke/val.csv").unlink()
+    dkd("run", EXAMPLE / "smoke.yaml", "output=unscored", "tracking.uri=none").refused("need a `score`")
