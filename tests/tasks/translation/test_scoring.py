@@ -180,6 +180,23 @@ def test_a_split_has_only_sources_if_nothing_in_it_could_be_a_translation(fresh,
         assert list(data.read("test")) == [{"source": "A dog."}, {"source": "It rains."}]
 
 
+@pytest.mark.parametrize(
+    ("name", "new_name"),
+    [("train.de", "train.ger"), ("train.de", "train_de.txt"), ("train.de", "trian.de"), ("test.de", "test.fr")],
+)
+def test_a_misnamed_file_of_targets_is_not_taken_for_a_split_of_sources(fresh, taught, name, new_name):
+    (fresh.data / name).rename(fresh.data / new_name)
+    hint = "though val.de is there" if new_name == "trian.de" else f"If {new_name} has its translations"
+    fresh("run", *taught).refused("has no partner that ends in .de", hint)
+
+
+def test_translations_for_the_scored_splits_alone_are_enough_if_the_recipe_says_so(fresh, taught):
+    (fresh.data / "train.de").unlink()
+    fresh("cache", *taught).refused("data.real_weight=0")
+    fresh("run", *taught, "data.real_weight=0", "train.steps=2").ok()
+    assert Verdict.of(results_of(fresh)).reference == "gold"
+
+
 def test_a_hub_model_is_scored_as_stock_transformers_runs_it(finished, t5):
     name = "google-t5/t5-small"
     lines = ["A dog runs on the beach.", "Two men are talking in front of a red house."]

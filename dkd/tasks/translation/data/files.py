@@ -87,6 +87,20 @@ class CorpusFiles:
             return False
         return not (self.find(name, target).paths or self.folder.find_tables(name))
 
+    def possible_partners(self, name: str) -> list[Path]:
+        """Returns the files beside a split's sources that may be their translations, such as `train.ger`."""
+        source, target = self.languages
+        source_paths = self.find(name, source).paths
+        stems = "|".join(re.escape(_without_language(path).name) for path in source_paths)
+        similar_name = re.compile(rf"({stems})(\.|[-_]{re.escape(target)}(\.|$))", re.IGNORECASE)
+
+        partners = []
+        for folder in dict.fromkeys(path.parent for path in source_paths):
+            for path in sorted(folder.iterdir()):
+                if similar_name.match(path.name) and path.is_file() and file_format(path) != f".{source}".lower():
+                    partners.append(path)
+        return partners
+
     def aligned(self, name: str) -> list[tuple[Path, Path]]:
         """Returns each source file of a split with its target file, and refuses a file that has no partner."""
         source, target = self.languages

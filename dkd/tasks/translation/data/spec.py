@@ -103,6 +103,7 @@ class TranslationData(DataSpec):
         for split in self._parallel_splits:
             if self.corpus.is_held_out(split):
                 continue
+            self._refuse_lost_targets(split)
             if all(self.corpus.find(split, language) for language in self.languages):
                 next(self.read(split), None)
 
@@ -114,6 +115,28 @@ class TranslationData(DataSpec):
                 )
             if paths:
                 next(self.corpus.lines(name, language), None)
+
+    def _refuse_lost_targets(self, split: str) -> None:
+        """Refuses a split of plain sources whose translations seem to be misnamed or mislaid, and not left out."""
+        config = self.config
+        files = self.corpus.files
+        is_for_training = split == config.train
+        if is_for_training and not config.real_weight:
+            return
+        if split not in self.corpus.may_lack_targets or not files.lacks_partner(split):
+            return
+
+        problem = f"{self.corpus.file(split, config.source)} has no partner that ends in .{config.target}"
+        without_pairs = "To train on the teacher's translations alone, set data.real_weight=0."
+        partners = files.possible_partners(split)
+        if partners:
+            remedy = without_pairs if is_for_training else "To score against the teacher, move it away."
+            raise UserError(f"{problem}. If {partners[0].name} has its translations, rename that. {remedy}")
+
+        for scored_split in self.splits.evaluated if is_for_training else ():
+            form, paths = files.find(scored_split, config.target)
+            if paths and form is Form.LINES:
+                raise UserError(f"{problem}, though {paths[0].name} is there. Add that file. {without_pairs}")
 
     def check_pairs(self) -> None:
         """Reads every file of pairs, so that a fault in one is found before the teacher's work."""
