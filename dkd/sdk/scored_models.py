@@ -11,6 +11,7 @@ import torch
 from dkd.io.digests import Source
 from dkd.sdk.data import Record
 from dkd.sdk.models import hub
+from dkd.sdk.models.model_files import without_second_copy
 from dkd.sdk.predictor import Predictor
 
 _PRECISION_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -56,9 +57,10 @@ class ModelInfo:
         # Subfolders count only if the folder itself has no weights, since they often hold converted copies.
         for find in (path.glob, path.rglob):
             for suffix in _WEIGHT_SUFFIXES:
-                sizes = [file.stat().st_size for file in find(f"*{suffix}")]
-                if sizes:
-                    return sum(sizes)
+                files = list(find(f"*{suffix}"))
+                if files:
+                    counted_names = set(without_second_copy([file.name for file in files]))
+                    return sum(file.stat().st_size for file in files if file.name in counted_names)
         return None
 
 
