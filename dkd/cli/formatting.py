@@ -28,7 +28,9 @@ def evaluation_lines(results: dict[str, Any], whereabouts: Sequence[str] = ()) -
     verdict = Verdict.of(results)
     lines = []
     for sample in results["samples"][:_SAMPLES_SHOWN]:
-        lines += [f"{field:>10}  {one_line(str(text))}" for field, text in sample.items()]
+        for field, text in sample.items():
+            label = verdict.subject if verdict and field == "student" else field
+            lines.append(f"{label:>10}  {one_line(str(text))}")
         lines.append("")
 
     split_width = max(len(split) for split in results["scores"])

@@ -69,6 +69,8 @@ class Verdict(BaseModel):
     device: str
     """What the speeds were measured on, such as "NVIDIA H100, batches of 32"."""
     rows: list[Row]
+    subject: Literal["student", "model"] = "student"
+    """What the row with the student's role is called. It is a model if it is not a run's own export."""
     summary: str
     cautions: list[str] = []
     small_splits: dict[str, Row] = {}
@@ -79,6 +81,10 @@ class Verdict(BaseModel):
         """Returns the verdict in a run's results. An unfinished run and a run of an earlier release have none."""
         stored = (results or {}).get("verdict")
         return cls.model_validate(stored) if stored else None
+
+    def label(self, role: Role) -> str:
+        """Returns the title of a model's column."""
+        return "scored model" if role == "student" and self.subject == "model" else ROLE_LABELS[role]
 
     def row(self, role: Role) -> Row | None:
         return next((row for row in self.rows if row.role == role), None)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from rich.filesize import decimal
 
 from dkd.reporting.tables import Cell, Table, escape_markdown, one_line, wrap
-from dkd.runs.verdict import ROLE_LABELS, Row, Verdict, format_score
+from dkd.runs.verdict import Row, Verdict, format_score
 
 TERMINAL_WIDTH = 80
 """The width is fixed, so that a terminal and a log file show the same."""
@@ -60,7 +60,7 @@ def verdict_table(verdict: Verdict) -> Table:
     for label, cells in lines:
         if any(cells):
             rows.append([label, *(cell or _UNKNOWN for cell in cells)])
-    return Table([f"on {verdict.split}", *(ROLE_LABELS[model.role] for model in models)], rows)
+    return Table([f"on {verdict.split}", *(verdict.label(model.role) for model in models)], rows)
 
 
 def footnotes(verdict: Verdict) -> list[str]:
@@ -75,14 +75,14 @@ def footnotes(verdict: Verdict) -> list[str]:
     labels_by_note: dict[str, list[str]] = {}
     for row in verdict.rows:
         if row.note:
-            labels_by_note.setdefault(row.note, []).append(ROLE_LABELS[row.role])
+            labels_by_note.setdefault(row.note, []).append(verdict.label(row.role))
     for note, labels in labels_by_note.items():
         sentences.append(f"{' and '.join(labels).capitalize()}: {note}")
     return sentences
 
 
 def summary_sentence(verdict: Verdict) -> str:
-    return f"Student: {verdict.summary}."
+    return f"{verdict.label('student').capitalize()}: {verdict.summary}."
 
 
 def verdict_text(verdict: Verdict) -> str:

@@ -83,8 +83,8 @@ def cautions_about_rows(verdict: Verdict, difference: tuple[float, float] | None
     assert student
     teacher = verdict.row("teacher")
     cautions = [
-        _size_caution(student, teacher),
-        _speed_caution(student, teacher),
+        _size_caution(verdict, student, teacher),
+        _speed_caution(verdict, student, teacher),
         _training_caution(verdict, student),
         _split_caution(verdict, student, difference),
     ]
@@ -93,23 +93,25 @@ def cautions_about_rows(verdict: Verdict, difference: tuple[float, float] | None
     return [caution for caution in cautions if caution]
 
 
-def _size_caution(student: Row, teacher: Row | None) -> str | None:
+def _the_teacher(verdict: Verdict) -> str:
+    return "its teacher" if verdict.subject == "student" else "the teacher"
+
+
+def _size_caution(verdict: Verdict, student: Row, teacher: Row | None) -> str | None:
     if not teacher:
         return None
+    no_smaller = f"The {verdict.subject} is no smaller than {_the_teacher(verdict)}"
     if student.parameters and teacher.parameters and student.parameters > _CLEARLY_SMALLER * teacher.parameters:
-        return (
-            f"The student is no smaller than its teacher: it has {student.parameters:,} parameters, and the teacher "
-            f"has {teacher.parameters:,}."
-        )
+        return f"{no_smaller}: it has {student.parameters:,} parameters, and the teacher has {teacher.parameters:,}."
     if student.bytes and teacher.bytes and student.bytes > _CLEARLY_SMALLER * teacher.bytes:
-        return "The student is no smaller than its teacher on disk."
+        return f"{no_smaller} on disk."
     return None
 
 
-def _speed_caution(student: Row, teacher: Row | None) -> str | None:
+def _speed_caution(verdict: Verdict, student: Row, teacher: Row | None) -> str | None:
     speed_ratio = _speed_ratio(student, teacher)
     if speed_ratio is not None and speed_ratio < _CLEARLY_FASTER:
-        return "The student is no faster than its teacher on this device."
+        return f"The {verdict.subject} is no faster than {_the_teacher(verdict)} on this device."
     return None
 
 
@@ -136,7 +138,7 @@ def _split_caution(verdict: Verdict, student: Row, difference: tuple[float, floa
     is_wide = (high - low) / 2 > _TELLING_MARGIN * abs(teacher.scores[verdict.metric].value)
     if low <= 0 <= high and is_wide:
         return (
-            f"{examples} are too few to tell the student from its teacher: its {verdict.metric} may be anywhere from "
-            f"{format_score(abs(low))} below the teacher's to {format_score(high)} above."
+            f"{examples} are too few to tell the {verdict.subject} from {_the_teacher(verdict)}: its {verdict.metric} "
+            f"may be anywhere from {format_score(abs(low))} below the teacher's to {format_score(high)} above."
         )
     return None

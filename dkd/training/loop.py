@@ -31,6 +31,7 @@ from dkd.training.evaluation import SplitRecords, TeacherReferences, validate, v
 from dkd.training.loader import StepDataset
 from dkd.training.meter import ThroughputMeter
 from dkd.training.saving import CheckpointSaver
+from dkd.training.table import RightAnswers, count_right_answers
 from dkd.training.trace import record_trace
 
 MetricsRow = dict[str, Any]
@@ -222,10 +223,8 @@ class TrainingLoop:
         )
         train_state.record(score, metrics_spec.sign())
         notes = "".join(f"; {description}: {count:,}" for description, count in counts.items())
-        log.info(
-            f"step {train_state.step:,}: validation {metrics_spec.chosen} {score:.2f} "
-            f"(best {train_state.best_score:.2f}, at step {train_state.best_step:,}){notes}"
-        )
+        right_answers = self.ranks.on_main(lambda: count_right_answers(metrics_spec, evaluation, references))
+        log.info(_validation_line(metrics_spec.chosen, score, train_state, right_answers) + notes)
         self.ranks.on_main(lambda: self.folder.write_samples(train_state.step, evaluation.samples))
 
         scores = flatten(evaluation.scores, VALIDATION_PREFIX)
@@ -273,3 +272,25 @@ class TrainingLoop:
         if saved_steps:
             message += f"The last good checkpoint is {checkpoints.path(saved_steps[-1])}. "
         return Failure(message + "Try a lower train.lr or a longer warm-up, in a new output folder.")
+
+
+def _validation_line(metric: str, score: float, train_state: TrainState, right_answers: dict[str, RightAnswers]) -> str:
+    """Returns a validation's line of the log. As in the table that ends a run, a few right answers are counted."""
+    best_score = train_state.best_score
+    assert best_score is not None
+    score_text = f"{score:.2f}"
+    best_text = f"{best_score:.2f}"
+    other_count = ""
+
+    count = right_answers.get(metric)
+    if count and math.isclose(score, 100 * count.correct / count.examples):
+        score_text = str(count)
+        best_text = str(RightAnswers(round(best_score * count.examples / 100), count.examples))
+    elif right_answers:
+        name, count = next(iter(right_answers.items()))
+        other_count = f"; {name}: {count}"
+
+    return (
+        f"step {train_state.step:,}: validation {metric} {score_text} "
+        f"(best {best_text}, at step {train_state.best_step:,}){other_count}"
+    )

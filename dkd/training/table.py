@@ -28,6 +28,8 @@ class Contender:
     speed_file: str | None = None
     """The name of the cache's file that holds the speed, if that was measured earlier."""
     notes: list[str] = field(default_factory=list)
+    is_outside: bool = False
+    """Whether it has the student's role without being a run's own export, as a hub model does."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,15 @@ class TableSplit:
     """The positions of the records that the contenders have predicted."""
     references: TeacherReferences | None = None
     chose_the_checkpoint: bool = False
+
+
+@dataclass(frozen=True)
+class RightAnswers:
+    correct: int
+    examples: int
+
+    def __str__(self) -> str:
+        return f"{self.correct} of {self.examples}"
 
 
 def make_verdict(
@@ -68,6 +79,7 @@ def make_verdict(
         reference="teacher" if split.references else "gold",
         device=conditions,
         rows=[_row(contender, scores.get(contender.role, {}), examples) for contender in contenders],
+        subject="model" if any(contender.is_outside for contender in contenders) else "student",
         summary="",
     )
     verdict.summary = summary_line(verdict)
@@ -87,7 +99,7 @@ def make_verdict(
             f"The checkpoint was chosen on {split.name}, so the student's scores flatter it. List a test set in "
             "data.test."
         )
-    verdict.cautions += _timing_cautions(contenders)
+    verdict.cautions += _timing_cautions(verdict, contenders)
     return verdict
 
 
@@ -128,15 +140,15 @@ def _row(contender: Contender, scores: dict[str, ResampledScore], examples: int)
     )
 
 
-def _timing_cautions(contenders: Sequence[Contender]) -> list[str]:
+def _timing_cautions(verdict: Verdict, contenders: Sequence[Contender]) -> list[str]:
     cautions = []
     for contender in contenders:
         if not contender.speed or not contender.speed.was_busy or contender.role == "initial":
             continue
-        remedy = "`dkd evaluate RUN` times it again."
+        remedy = f"`dkd evaluate {'MODEL' if contender.is_outside else 'RUN'}` times it again."
         if contender.speed_file:
             remedy = f"`dkd cache RECIPE` times it again once the cache's {contender.speed_file} is deleted."
-        cautions.append(f"Other programs slowed the {contender.role} while it was timed. {remedy}")
+        cautions.append(f"Other programs slowed the {verdict.label(contender.role)} while it was timed. {remedy}")
     return cautions
 
 
@@ -146,14 +158,37 @@ def count_small_splits(
     """Returns the student's row for each split that is so small that its right answers are shown as a count."""
     rows = {}
     for split, evaluation in evaluations.items():
-        records_by_position = references.get(split) or dict(enumerate(evaluation.records))
-        records = list(records_by_position.values())
+        records, predictions = _scored_examples(evaluation, references.get(split))
         examples = metrics_spec.count_examples(records)
         if examples >= FEW_EXAMPLES:
             continue
 
-        student = Contender("student", "", [evaluation.predictions[position] for position in records_by_position])
+        student = Contender("student", "", predictions)
         scores = _score(metrics_spec, student, records, examples)
         if any(score.correct is not None for score in scores.values()):
             rows[split] = _row(student, scores, examples)
     return rows
+
+
+def count_right_answers(
+    metrics_spec: MetricsSpec, evaluation: Evaluation, references: TeacherReferences | None
+) -> dict[str, RightAnswers]:
+    """Returns those of a split's scores that the table would show as counts, by name. A large split has none."""
+    records, predictions = _scored_examples(evaluation, references)
+    examples = metrics_spec.count_examples(records)
+    if examples >= FEW_EXAMPLES:
+        return {}
+
+    counts = {}
+    for name, table_score in metrics_spec.table_scores(records, predictions).items():
+        score = ResampledScore(table_score, examples)
+        if score.correct is not None and score.examples < FEW_EXAMPLES:
+            counts[name] = RightAnswers(score.correct, score.examples)
+    return counts
+
+
+def _scored_examples(evaluation: Evaluation, references: TeacherReferences | None) -> tuple[list[Record], list[Any]]:
+    """Returns the records that a split is scored on, and their predictions."""
+    records_by_position = references or dict(enumerate(evaluation.records))
+    predictions = [evaluation.predictions[position] for position in records_by_position]
+    return list(records_by_position.values()), predictions

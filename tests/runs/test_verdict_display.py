@@ -9,6 +9,7 @@ from dkd.runs.card import card_text
 from dkd.runs.folder import RunFolder
 from dkd.runs.verdict import Verdict
 from dkd.runs.verdict_display import verdict_markdown, verdict_text
+from dkd.runs.verdict_wording import cautions_about_rows
 from tests.runs.verdicts import replace_verdict, row, verdict, verdict_of_three_examples
 
 EXPECTED_TEXT = """\
@@ -31,6 +32,15 @@ Student: 93% of the teacher's BLEU, 47 times as fast.
 
 def test_the_terminal_gets_the_table_then_the_summary_and_the_cautions():
     assert verdict_text(verdict()) == EXPECTED_TEXT
+
+
+def test_a_model_that_is_no_runs_export_is_not_called_a_student():
+    outside = verdict(subject="model", rows=[row("teacher", "t5", 36.4, 10), row("student", "opus", 36, 9, note="Hm.")])
+    outside.cautions = cautions_about_rows(outside, difference=(-9, 8))
+    results = {"samples": [{"student": "Ja."}], "scores": {"test": {"bleu": 36.0}}, "verdict": outside.model_dump()}
+    text = "\n".join(evaluation_lines(results))
+    assert len(outside.cautions) == 3 and "Scored model: 93%" in text
+    assert "student" not in text.lower() and "its teacher" not in text
 
 
 def test_a_teacher_without_scores_says_why():

@@ -237,3 +237,11 @@ def test_only_the_scored_row_whose_image_changed_is_predicted_again(fresh, asked
     (fresh.data / "photos/b.png").write_text("retouched")
     fresh("cache").ok()
     assert asked == ["text b"]
+
+
+def test_a_validation_on_a_few_examples_logs_its_right_answers_as_a_count(fresh):
+    fresh.write("val.csv", fresh.lines("val.csv")[:4])
+    log = fresh("run", "train.steps=2", "train.validate_every=1").ok().err
+    first, second = (round(row["val_accuracy"] * 3 / 100) for row in metrics(fresh.output))
+    assert f"step 1: validation accuracy {first} of 3 (best {first} of 3, at step 1)" in log
+    assert f"step 2: validation accuracy {second} of 3 (best {max(first, second)} of 3, " in log
