@@ -10,6 +10,7 @@ from dkd.review.runs import Run
 from dkd.runs.folder import TEACHER_PREDICTIONS, RunFolder
 from dkd.runs.verdict import Verdict
 from dkd.sdk.data import Record
+from dkd.sdk.generation.sample import sampler_of
 from dkd.sdk.metrics import Statistics
 from dkd.training.evaluation_folder import EVALUATION
 
@@ -132,6 +133,7 @@ def score_split(systems: Sequence[Run], split: str) -> ScoredSplit:
     if teacher and teacher.gives_the_answers(split):
         return _score_beside_teacher(teacher, outputs, split, split_examples, is_a_row=False)
 
+    outputs = _paired(outputs, split)
     statistics = {system: system.task.metrics_spec.statistics(*output) for system, output in outputs.items()}
     return ScoredSplit(statistics, split_examples, split_examples)
 
@@ -156,7 +158,15 @@ def _score_beside_teacher(
             records = metrics_spec.teacher_references(records, teacher_predictions) or records
         return metrics_spec.statistics(records, predictions)
 
-    teacher_statistics = statistics_of(teacher, teacher_records, teacher_predictions)
+    # Each system keeps its own records, so that a difference in them still shows in its statistics.
+    taken: dict[Run, tuple[list[Record], list[Any]]] = {teacher: (teacher_records, teacher_predictions)}
+    for system, (all_records, all_predictions) in outputs.items():
+        if len(all_records) != split_length:
+            raise _different_data(teacher, system, split)
+        taken[system] = (_take(all_records, rows), _take(all_predictions, rows))
+    taken = _paired(taken, split)
+
+    teacher_statistics = statistics_of(teacher, *taken[teacher])
     teacher_data = {score.data for score in teacher_statistics.values()}
 
     statistics: dict[Run, dict[str, Statistics]] = {}
@@ -164,11 +174,8 @@ def _score_beside_teacher(
         # A score such as KL would measure the teacher against itself.
         statistics[teacher] = {metric: score for metric, score in teacher_statistics.items() if not score.teacher}
 
-    for system, (all_records, all_predictions) in outputs.items():
-        if len(all_records) != split_length:
-            raise _different_data(teacher, system, split)
-        # Each system keeps its own records, so that a difference in them still shows in its statistics.
-        statistics[system] = statistics_of(system, _take(all_records, rows), _take(all_predictions, rows))
+    for system in outputs:
+        statistics[system] = statistics_of(system, *taken[system])
 
         # A teacher that gives the answers is no row, so nothing else would notice that it answered other inputs.
         system_data = {score.data for score in statistics[system].values()}
@@ -178,6 +185,17 @@ def _score_beside_teacher(
     examples = teacher.task.metrics_spec.count_examples(teacher_records)
     reference: Literal["gold", "teacher"] = "teacher" if gives_the_answers else "gold"
     return ScoredSplit(statistics, examples, split_examples, reference, teacher.model_name)
+
+
+def _paired(
+    outputs: dict[Run, tuple[list[Record], list[Any]]], split: str
+) -> dict[Run, tuple[list[Record], list[Any]]]:
+    """Returns the outputs with only the texts that every system wrote, where a task writes them for a sample."""
+    sampler = sampler_of(next(iter(outputs)).task.student_spec)
+    if not sampler:
+        return outputs
+    paired = sampler.pair([predictions for _, predictions in outputs.values()], split)
+    return {system: (outputs[system][0], predictions) for system, predictions in zip(outputs, paired, strict=True)}
 
 
 def _different_data(teacher: Teacher, system: Run, split: str) -> UserError:

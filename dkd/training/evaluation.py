@@ -99,6 +99,20 @@ def evaluate(
 ) -> Evaluation:
     """Predicts a split, and scores it against the `references` if it has any. Every rank must call it."""
     all_records, predictions = predict(task, predictor_context, split, records, ranks, counts)
+    return score_predictions(task, all_records, predictions, ranks, references)
+
+
+def score_predictions(
+    task: Task[Any],
+    all_records: list[Record],
+    predictions: list[Any],
+    ranks: Ranks,
+    references: TeacherReferences | None = None,
+) -> Evaluation:
+    """Scores a split's predictions, against the `references` if it has any. Every rank must call it."""
+    # Records that hold the teacher's answers already can all be scored, and not only the teacher's sample of them.
+    if references and all(reference == all_records[row] for row, reference in references.items()):
+        references = None
     scored_records = list(references.values()) if references else all_records
     scored_predictions = [predictions[row] for row in references] if references else predictions
 

@@ -30,6 +30,7 @@ from dkd.sdk.student import StudentModel
 from dkd.sdk.task import Task
 from dkd.sharding.state import weight_memory_budget
 from dkd.training.evaluation import Evaluation, SelectedRecords, SplitRecords, evaluate, predict, validation_dtype
+from dkd.training.sampling import choose_sample, evaluate_with_sample, sample_size
 from dkd.training.speed import MAX_BATCHES, MAX_SECONDS, Speed, describe_conditions, measure_speed, using_threads
 from dkd.training.stored_teacher import find_teacher
 from dkd.training.table import Contender, TableSplit, count_small_splits, make_verdict
@@ -108,10 +109,12 @@ class _FinalScoring:
         with Progress.expected():
             self.teacher = ranks.on_main(lambda: find_teacher(task, cache, splits))
         self.references = self.teacher.references if self.teacher else {}
+        self.samples = ranks.on_main(lambda: _choose_samples(task, splits, cache))
 
         # Every row of the table is scored on the records that the teacher has predicted, and timed as the teacher was.
         self.predicted = self.teacher.splits.get(self.split) if self.teacher else None
-        self.rows: Sequence[int] = self.predicted.rows if self.predicted else range(len(splits[self.split]))
+        student_rows = self.samples[self.split] or range(len(splits[self.split]))
+        self.rows: Sequence[int] = self.predicted.rows if self.predicted else student_rows
         self.timing = ranks.on_main(
             lambda: self.teacher.timing(self.split, ranks.device, self.batch_size) if self.teacher else None
         )
@@ -164,7 +167,12 @@ class _FinalScoring:
         evaluations = {}
         for split, records in self.splits.items():
             references = self.references.get(split)
-            evaluations[split] = evaluate(self.task, nullcontext(predictor), split, records, ranks, references)
+            sample = self.samples[split]
+            if sample:
+                evaluation = evaluate_with_sample(self.task, predictor, split, records, sample, ranks, references)
+            else:
+                evaluation = evaluate(self.task, nullcontext(predictor), split, records, ranks, references)
+            evaluations[split] = evaluation
         self.scoring_seconds = time.perf_counter() - start
 
         predictions = [evaluations[self.split].predictions[row] for row in self.rows]
@@ -283,6 +291,15 @@ class _FinalScoring:
             # A split may be sorted, and a slow model is timed on the first batches only.
             rows = np.random.default_rng(0).permutation(len(records))[: MAX_BATCHES * self.batch_size].tolist()
         return list(SelectedRecords(records, rows).chunks(self.batch_size, 0, 1))
+
+
+def _choose_samples(
+    task: Task[Any], splits: dict[str, SplitRecords], cache: CacheColumns | None
+) -> dict[str, list[int] | None]:
+    """Returns the positions in each split for which the model writes text, or None where those are all of them."""
+    with Progress.expected():
+        size = sample_size(task, cache)
+    return {split: choose_sample(task, records, size) for split, records in splits.items()}
 
 
 def _may_stream(train: Train) -> bool:

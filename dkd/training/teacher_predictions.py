@@ -35,6 +35,7 @@ from dkd.sdk.task import Task
 from dkd.sdk.teacher import Assets, Column, Fields, Sample, SplitStats
 from dkd.training.evaluation import SelectedRecords
 from dkd.training.memory import TEACHER_MEMORY_ADVICE, explain_out_of_memory
+from dkd.training.sampling import choose_sample, sample_size, stored_length
 from dkd.training.speed import MAX_BATCHES, hardware_name, measure_speed, using_threads
 from dkd.training.teacher_timings import TeacherTimings, Timing
 from dkd.weights import placement
@@ -97,6 +98,7 @@ class PredictionsColumn(Column, ReusingPreprocessor[_Input, Any]):
         self.max_records = task.recipe.cache.teacher_records
         if teacher.max_records is not None:
             self.max_records = min(self.max_records, teacher.max_records)
+        self.sample_size = sample_size(task, cache)
         self._rows_by_split: dict[str, list[int]] = {}
 
         # The column has no arrays. With float32, the job leaves TF32 off, as it is when the student is scored.
@@ -123,7 +125,12 @@ class PredictionsColumn(Column, ReusingPreprocessor[_Input, Any]):
         return JoinedReader(self.cache, split, self.fields(split))
 
     def settings(self) -> dict[str, Any]:
-        return {**self.teacher.settings(), "the scored splits": self.splits, "cache.teacher_records": self.max_records}
+        settings = self.teacher.settings() | {"the scored splits": self.splits}
+        settings["cache.teacher_records"] = self.max_records
+        # A size that bounds no split is left out, so that the column keeps its name as the training split grows.
+        if self.sample_size and any(stored_length(self.cache, split) > self.sample_size for split in self.splits):
+            settings["the size of a split's sample"] = self.sample_size
+        return settings
 
     def sources(self, *, required: bool) -> dict[str, Source]:
         sources = dict(self.teacher.sources(required=required))
@@ -141,11 +148,13 @@ class PredictionsColumn(Column, ReusingPreprocessor[_Input, Any]):
         """Returns the records to predict. Those with the lowest digests are taken, so an edit moves few in or out."""
         if split not in self._rows_by_split:
             reader = self.reader(split)
-            rows = np.arange(len(reader))
-            if len(reader) > self.max_records:
-                records = reader.stream(self.batch_size)
+            sample = choose_sample(self.task, reader, self.sample_size)
+            rows = np.array(sample) if sample else np.arange(len(reader))
+            if len(rows) > self.max_records:
+                selected = SelectedRecords(reader, sample) if sample else reader
+                records = selected.stream(self.batch_size)
                 numbers = np.fromiter((int(self._digest(record), 16) for record in records), np.uint64)
-                rows = np.sort(np.argsort(numbers, kind="stable")[: self.max_records])
+                rows = np.sort(rows[np.argsort(numbers, kind="stable")[: self.max_records]])
             self._rows_by_split[split] = rows.tolist()
         return self._rows_by_split[split]
 
@@ -155,7 +164,7 @@ class PredictionsColumn(Column, ReusingPreprocessor[_Input, Any]):
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
         stats = {}
         for split in self.splits:
-            count = min(len(self.reader(split)), self.max_records)
+            count = len(self.rows(split)) if self.sample_size else min(len(self.reader(split)), self.max_records)
             stats[split] = SplitStats(count, members=1, payload_bytes=count * _ESTIMATED_BYTES_PER_PREDICTION)
         return stats
 

@@ -64,6 +64,10 @@ class LmPredictor:
             counts["replies with no score, whose reference is cut at data.max_tokens"] += "reference" not in reply
         return predictions
 
+    def predict_without_writing(self, records: Sequence[Record], counts: Counter[str]) -> list[Prediction]:
+        """Returns only the sums, for records that are outside their split's sample."""
+        return self._label_sums(self._sequences(records, counts))
+
     def predict_validation(
         self, records: Sequence[Record], counts: Counter[str], batch: ValidationBatch
     ) -> list[Prediction]:

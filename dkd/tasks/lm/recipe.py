@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from dkd.api import BaseRecipe, BaseTrain, Count, Data, Name, Positive, Section, Weight, Whole, expand_user
 
 _VALIDATION_TOKENS = "train.validation_tokens"
-_SCORING_COST_KEYS = {"score.max_new_tokens", "score.batch_size", "score.validation_share"}
+_SCORING_COST_KEYS = {"score.max_new_tokens", "score.max_replies", "score.batch_size", "score.validation_share"}
 _VALIDATION_ONLY_KEYS = ("score.validation_share", "score.fallback")
 
 
@@ -137,6 +137,8 @@ class LmScore(Section):
     """What picks the best checkpoint if there is no task's score. A student with no teacher goes by `perplexity`."""
     max_new_tokens: Count | None = None
     """The most tokens in a scored reply. Unset: 256, doubled until that is 1.5 times the example's own reply."""
+    max_replies: Count | Literal["all"] | None = None
+    """The most examples of a split that get replies at a run's end, or `all`. Unset: 256 to 2,000, by the corpus."""
     batch_size: Count = 32
     """The examples that a rank scores at a time. They share one batch if they fit in `train.validation_tokens`."""
     validation_share: Positive = 0.2

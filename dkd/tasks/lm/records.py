@@ -54,7 +54,7 @@ Prediction: TypeAlias = Record
     kl               KL(teacher ‖ model), summed over the labels. Only with the teacher's targets.
     agreed           The number of labels at which the two have the same likeliest token. Only with those targets.
 
-An example that has a prompt also has these, unless it is beyond what a validation writes:
+An example that has a prompt also has these, unless it is beyond what a validation or `score.max_replies` allows:
 
     prompt           The texts of the messages before the example's last turn, as `prompt_text` gives them.
     reply            The text that the model wrote for the example's last turn.

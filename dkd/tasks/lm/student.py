@@ -39,6 +39,7 @@ from dkd.tasks.lm.loading import Description, load_for_inference, stop_token_ids
 from dkd.tasks.lm.network import CausalModel, decoder_of
 from dkd.tasks.lm.predictor import LmPredictor
 from dkd.tasks.lm.recipe import LmRecipe
+from dkd.tasks.lm.sampler import ReplySampler
 from dkd.tasks.lm.start import grow_vocabulary, merge_adapters, set_stop_tokens, start_model
 from dkd.tasks.lm.summary import Summary
 from dkd.tasks.lm.target_column import TARGET_STORE
@@ -67,6 +68,7 @@ class LmStudentSpec(StudentSpec):
 
     def __post_init__(self) -> None:
         self.eval_batch_size = self.recipe.score.batch_size
+        self.sampler = ReplySampler(self.recipe, self.data, self.teacher.tokens[self.teacher.train_split].name)
 
     def build(self, assets: Assets) -> "LmStudent":
         folder = self._tokenizer_folder(assets)

@@ -1,6 +1,7 @@
 """A language model is scored by the replies that it writes, beside its teacher's."""
 
 import json
+import math
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -110,6 +111,43 @@ def test_a_validation_writes_only_its_share_and_a_function_picks_the_checkpoint(
     systems = dkd("compare", cached.output, "--teacher", "--json").json["systems"]
     assert len(systems) == 2 and all("function" in system["scores"]["test"] for system in systems)
     dkd("analyze", cached.output).ok()
+
+
+def test_only_a_sample_of_a_large_split_gets_final_replies(finished, cached):
+    keys = ["train.steps=2", "score.max_replies=6"]
+    with watching_the_teacher() as asked:
+        cached("cache", *keys).ok()
+    assert len(set(map(tuple, asked.prompts))) <= 2 * 6
+    outcome = cached("train", *keys, "--json")
+    assert "a sample of 6 of its 20 records" in outcome.err
+
+    def replied_rows(folder):
+        return [row for row, prediction in enumerate(read(folder / "predictions/test.json")) if "reply" in prediction]
+
+    rows = replied_rows(cached.output)
+    assert len(rows) == 6 and rows == read(cached.output / "predictions/teacher/test.rows.json")
+    predictions = read(cached.output / "predictions/test.json")
+    references = [row["messages"][-1]["content"] for row in cached.rows("test.jsonl")]
+    assert [predictions[row]["reference"] for row in rows] == [references[row] for row in rows]
+    nll = sum(prediction["nll"] for prediction in predictions) / sum(prediction["tokens"] for prediction in predictions)
+    assert len(predictions) == 20 and outcome.json["scores"]["test"]["perplexity"] == pytest.approx(math.exp(nll))
+
+    verdict = Verdict.of(outcome.json)
+    assert [row.examples for row in verdict.rows] == [6, 6, 6]
+    assert verdict.row("student").scores["chrF"].value == pytest.approx(outcome.json["scores"]["test"]["chrf"])
+    assert any("the same sample: 6 of the 20" in caution for caution in verdict.cautions)
+
+    # With an override of the data, the split is read from the corpus.
+    dkd("evaluate", cached.output, "data.max_tokens=500", "--split=test").ok()
+    assert replied_rows(cached.output / "evaluation") == rows
+
+    # The finished run has replied to every example.
+    for options in ([], ["--teacher"]):
+        systems = dkd("compare", finished.output, cached.output, *options, "--json").json["systems"]
+        assert systems[-1]["scores"]["test"]["chrf"]["mean"] == pytest.approx(outcome.json["scores"]["test"]["chrf"])
+
+    sampler = finished.task().student_spec.sampler
+    assert [sampler.size(count) for count in (None, 1024, 1025, 4096, 10**9)] == [256, 256, 512, 1024, 2000]
 
 
 def test_a_batch_beyond_a_validations_share_has_no_replies(finished):
