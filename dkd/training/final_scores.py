@@ -177,7 +177,8 @@ class _FinalScoring:
 
         predictions = [evaluations[self.split].predictions[row] for row in self.rows]
         info = ranks.on_main(lambda: _describe(predictor, self.model))
-        student = Contender("student", _display_name(self.model), predictions, info)
+        is_outside = isinstance(self.model, str)
+        student = Contender("student", _display_name(self.model), predictions, info, is_outside=is_outside)
         self._time(student, predictor, is_streamed=is_streamed)
         return evaluations, student
 
