@@ -92,6 +92,7 @@ def test_a_hub_model_and_an_int8_export_have_their_stock_scores_and_are_run_once
 
     evaluated = dkd("evaluate", int8, "--split=test", "--json").json
     assert evaluated["run"] == str(run.resolve())
+    assert evaluated["verdict"]["subject"] == "model"
     systems = dkd("compare", run, int8, HUB_NAME, "--json").json["systems"]
     assert [(system["name"], system["kind"]) for system in systems] == [
         ("a", "run"),
