@@ -101,6 +101,17 @@ class ScoredTeacher(ABC):
         """
         return {}
 
+    def separate(self, record: Record) -> list[Record]:
+        """Returns one or more records that each hold one of this record's examples, such as an image's questions.
+
+        Each is then keyed and predicted by itself, so an edit of one costs none of the others.
+        """
+        return [record]
+
+    def combine(self, predictions: Sequence[Any]) -> Any:
+        """Returns a record's prediction, given those of the several records that `separate` made of it."""
+        raise NotImplementedError(f"{type(self).__name__} separates records, so it needs `combine` too.")
+
     def key(self, record: Record) -> object:
         """Returns the part of a record that decides its prediction. Records with equal keys are predicted once."""
         return record

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -76,8 +77,9 @@ class SplitPredictions:
 
 
 class _Input(NamedTuple):
+    """One of the records that `ScoredTeacher.separate` made of the split's record at `row`."""
+
     row: int
-    digest: str
     record: Record
 
 
@@ -159,7 +161,10 @@ class PredictionsColumn(Column, ReusingPreprocessor[_Input, Any]):
         return self._rows_by_split[split]
 
     def _digest(self, record: Record) -> str:
-        return hash_key("", self.teacher.key(record))[:8].hex()
+        """Returns a digest of a record that does not depend on its examples' order, and outlasts most edits of them."""
+        lowest_key = min(hash_key("", self.teacher.key(part)) for part in self.teacher.separate(record))
+        # The lowest of many keys tends to be low. Hashing it again gives every record the same chance of a sample.
+        return hash_key("", lowest_key)[:8].hex()
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
         stats = {}
@@ -185,18 +190,26 @@ class PredictionsColumn(Column, ReusingPreprocessor[_Input, Any]):
             return self.teacher.load(self.cache.assets, self.device)
 
     def inputs(self, records: Sequence[Record]) -> list[list[_Input]]:
-        return [[_Input(**record)] for record in records]
+        inputs = []
+        for record in records:
+            inputs.append([_Input(record["row"], part) for part in self.teacher.separate(record["record"])])
+        return inputs
 
     def key(self, teacher_input: _Input) -> object:
         return self.teacher.key(teacher_input.record)
 
     def compute(self, inputs: Sequence[_Input], counts: Counter[str]) -> list[Any]:
         predictions = [self.teacher.stored_prediction(item.record) for item in inputs]
-        missing = [index for index, prediction in enumerate(predictions) if prediction is None]
+        missing_by_row: dict[int, list[int]] = {}
+        for index, prediction in enumerate(predictions):
+            if prediction is None:
+                missing_by_row.setdefault(inputs[index].row, []).append(index)
 
+        # The examples of one record stay in one batch, since the teacher may share work among them.
+        groups = list(missing_by_row.values())
         with explain_out_of_memory(TEACHER_MEMORY_ADVICE):
-            for start in range(0, len(missing), self.batch_size):
-                indices = missing[start : start + self.batch_size]
+            for start in range(0, len(groups), self.batch_size):
+                indices = list(chain.from_iterable(groups[start : start + self.batch_size]))
                 batch_predictions = self.predictor.predict([inputs[index].record for index in indices], counts)
                 for index, prediction in zip(indices, batch_predictions, strict=True):
                     predictions[index] = prediction
@@ -206,13 +219,16 @@ class PredictionsColumn(Column, ReusingPreprocessor[_Input, Any]):
     def samples(
         self, records: Sequence[Record], outputs: Sequence[Sequence[Any]], counts: Counter[str]
     ) -> list[Sample | None]:
-        return [
-            Sample({"row": record["row"], "digest": record["digest"], "prediction": prediction})
-            for record, (prediction,) in zip(records, outputs, strict=True)
-        ]
+        samples: list[Sample | None] = []
+        for record, predictions in zip(records, outputs, strict=True):
+            stored = {"row": record["row"], "digest": record["digest"], "prediction": predictions[0]}
+            if len(predictions) > 1:
+                stored |= {"prediction": self.teacher.combine(predictions), "separate": list(predictions)}
+            samples.append(Sample(stored))
+        return samples
 
     def outputs(self, sample: Sample) -> list[Any]:
-        return [sample.record["prediction"]]
+        return sample.record.get("separate", [sample.record["prediction"]])
 
 
 def table_split(task: Task[Any]) -> str:

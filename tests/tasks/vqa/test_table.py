@@ -164,7 +164,9 @@ def test_both_are_timed_on_new_photographs_and_scored_from_the_cache(run, encode
     assert sum(map(len, asked)) == run.task.metrics_spec.count_examples(run.records)
 
 
-def test_after_an_edit_blip_answers_only_about_that_image(run, tmp_path, encoded_photographs, monkeypatch):
+def test_after_an_edit_and_a_shuffle_blip_answers_only_the_edited_question(
+    run, tmp_path, encoded_photographs, monkeypatch
+):
     project = BlipProject(shutil.copytree(run.project.root, tmp_path / "copy"))
     asked = []
     answer_freely = BlipTeacher.answer_freely
@@ -178,10 +180,10 @@ def test_after_an_edit_blip_answers_only_about_that_image(run, tmp_path, encoded
     rows = project.rows("train.en.jsonl")
     next(row for row in rows if row["image"] == edited_image)["question"] = "Is it maybe?"
     next(row for row in rows if row["image"] != edited_image)["answer"] = "maybe"
-    project.write_rows("train.en.jsonl", rows)
+    project.write_rows("train.en.jsonl", rows[::-1])
     project("cache", *run.overrides, "data.languages=en", "data.zero_shot=[]").ok()
 
-    assert [questions[0] for questions in asked] == ["Is it maybe?"]
+    assert asked == [["Is it maybe?"]]
     assert not encoded_photographs
 
 

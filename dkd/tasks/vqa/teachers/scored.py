@@ -1,5 +1,6 @@
 """The teacher's row in the table that ends a run. The teacher answers the English questions, which is what it reads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -47,6 +48,18 @@ class VqaScoredTeacher(ScoredTeacher):
 
     def fields(self, split: str) -> Fields:
         return {**self.column.needs, self.column.name: ()}
+
+    def separate(self, record: ImageRecord) -> list[ImageRecord]:
+        """Returns a record of the image for each question that has an English text."""
+        question_fields = ["questions", text_column(ENGLISH), TEACHER_ANSWERS]
+        records = []
+        for example in examples_of(record, [ENGLISH]):
+            index = example.question_index
+            records.append(record | {name: [record[name][index]] for name in question_fields})
+        return records or [record]
+
+    def combine(self, predictions: Sequence[Prediction]) -> Prediction:
+        return {ENGLISH: [answer for prediction in predictions for answer in prediction[ENGLISH]]}
 
     def key(self, record: ImageRecord) -> object:
         question_ids = [question["id"] for question in record["questions"]]
