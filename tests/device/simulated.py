@@ -49,10 +49,16 @@ def assert_near(actual, expected, precision, label):
     assert np.linalg.norm(actual - expected) <= TOLERANCE[precision] * np.linalg.norm(expected), label
 
 
+def build_anew(task, columns, cache, device):
+    """Builds the columns on the device, and takes no output from the caches of other devices beside this one."""
+    settings = task.recipe.cache.model_copy(update={"reuse": False})
+    build_columns(columns, cache, settings, replace(join(), device=device))
+
+
 def cached_arrays(task, precision, device):
     """Builds the task's whole cache on the device. Returns each training array, flat and joined over the samples."""
     cache = CacheColumns(Path(f"{task.recipe.output}-{precision}-{device.type}"))
-    build_columns(task.teacher_spec.columns(), cache, task.recipe.cache, replace(join(), device=device))
+    build_anew(task, task.teacher_spec.columns(), cache, device)
     reader = JoinedReader(cache, "train", cache.stored_fields("train"))
     samples = reader.read(range(len(reader)))
     return {name: np.concatenate([sample.arrays[name].ravel() for sample in samples]) for name in samples[0].arrays}
@@ -181,7 +187,7 @@ def generating(task, precision, gpu):
 
     cache = CacheColumns(Path(f"{task.recipe.output}-generated-{precision}"))
     with gpu, torch.nn.modules.module.register_module_forward_pre_hook(note):
-        build_columns([column], cache, task.recipe.cache, replace(join(), device=gpu.device))
+        build_anew(task, [column], cache, gpu.device)
     assert seen == {(DTYPES[precision], gpu.device, True)}
     assert not torch.backends.cuda.matmul.allow_tf32
     assert cache.manifests[column.name].ingredients.settings["teacher.precision"] == precision

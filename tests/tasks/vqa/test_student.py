@@ -206,7 +206,8 @@ def test_idle_micro_batches_are_named(cached):
 
 def test_a_test_set_without_answers_is_predicted_for_the_server(fresh):
     fresh.write_rows("test.en.jsonl", [row | {"answer": None} for row in fresh.rows("test.en.jsonl")])
-    assert fresh("run", fresh.with_tsv(), "train.steps=2", "--json").json["scores"]["test"] == {"by_language": {}}
+    results = fresh("run", fresh.with_tsv(), "train.steps=2", "--json").json
+    assert (results["scored_against_teacher"], results["verdict"]["reference"]) == (["test"], "teacher")
     assert len(json.loads((fresh.output / "predictions/test.de.json").read_text())) == 28
 
 

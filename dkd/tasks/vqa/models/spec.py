@@ -138,12 +138,16 @@ class VqaStudentSpec(StudentSpec):
         """Returns whether the cache has the export's kind of regions, and scores no image that it was trained on.
 
         Otherwise the split is read from the corpus, where `VqaPredictor.predict` refuses whichever is at fault.
+        Either way, the log names any language that has no test questions.
         """
-        if not VqaExport.exists_in(export):
-            return True
-        if not VqaExport.of(export).regions.matches(FeatureKind.read(assets[REGIONS])):
-            return False
-        return set(read_json(export / TRAINED_IMAGES)) <= set(read_json(assets[QUESTIONS] / TRAINED_IMAGES))
+        if VqaExport.exists_in(export):
+            if not VqaExport.of(export).regions.matches(FeatureKind.read(assets[REGIONS])):
+                return False
+            if not set(read_json(export / TRAINED_IMAGES)) <= set(read_json(assets[QUESTIONS] / TRAINED_IMAGES)):
+                return False
+
+        self.teacher.warn_of_untested_languages(assets)
+        return True
 
     def row_labels(self, assets: Assets) -> list[str]:
         return list(read_answers(assets[QUESTIONS] / ANSWERS_FILE))

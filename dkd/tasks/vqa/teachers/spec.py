@@ -195,9 +195,7 @@ class VqaTeacher(TeacherSpec):
     def _check_languages(self, assets: Assets) -> None:
         """Refuses languages that lack the questions for training or validation, and warns of those with no test."""
         data = self.recipe.data
-        question_counts = {}  # These are by language, and then by split.
-        for language in data.scored:
-            question_counts[language] = json.loads((assets[text_column(language)] / COVERAGE).read_bytes())
+        question_counts = self._question_counts(assets)
 
         for language in data.languages:
             if not question_counts[language][TRAIN]:
@@ -215,8 +213,17 @@ class VqaTeacher(TeacherSpec):
         if metric and metric not in [*data.score_names(validated_languages), PSEUDO_LABELLED]:
             raise UserError(f"train.metric is {metric}, and no validation question counts towards that.")
 
-        # With no test split, `get` gives None, and there is nothing to warn of.
-        untested_languages = [
-            language for language in data.scored if question_counts[language].get(data.test_name) == 0
-        ]
+        self.warn_of_untested_languages(assets)
+
+    def warn_of_untested_languages(self, assets: Assets) -> None:
+        """Warns of the scored languages that have no test questions in the cache with these assets."""
+        untested_languages = []
+        for language, counts in self._question_counts(assets).items():
+            if counts.get(self.recipe.data.test_name) == 0:  # With no test split, `get` gives None.
+                untested_languages.append(language)
         self.data.warn_untested(untested_languages)
+
+    def _question_counts(self, assets: Assets) -> dict[str, dict[str, int]]:
+        """Returns the number of questions in each scored language, by split."""
+        paths = {language: assets[text_column(language)] / COVERAGE for language in self.recipe.data.scored}
+        return {language: json.loads(path.read_bytes()) for language, path in paths.items()}
