@@ -91,7 +91,7 @@ def test_a_resume_late_in_an_epoch_reads_no_earlier_batch(cached, monkeypatch):
     monkeypatch.setattr(SplitReader, "read", recording_read)
     cached("train", "train.steps=22", "train.workers=0").ok()
     assert set(column(cached.output, "epoch")) == {1}
-    assert len({tuple(rows) for rows in reads}) == 4  # The two evaluation splits, and steps 21 and 22.
+    assert len({tuple(rows) for rows in reads}) == 5  # The two scored splits, the timed batch, and steps 21 and 22.
 
 
 def test_a_finished_run_does_nothing(trained):

@@ -417,7 +417,7 @@ class ReleasedChats(Corpus):
                 shutil.rmtree(path)
 
     def arguments(self, *overrides):
-        return [*chats_recipe(self.name), "output=new", *overrides]
+        return [*chats_recipe(self.name), "output=new", "cache.teacher_records=0", *overrides]
 
 
 def test_a_hash_holdout_on_a_released_cache_costs_only_the_rows_that_changed_split(tmp_path):

@@ -77,6 +77,7 @@ def test_the_cache_job_holds_no_more_features_of_a_file_ten_times_as_large(fresh
         rows = ({"id": i, "image": i, "question": "A?", "answer": "b"} for i in range(images))
         fresh.write_rows(f"{images}.jsonl", rows)
         own = [f"data.regions={images}.tsv", f"data.train={images}.jsonl", f"cache.dir={fresh.root / str(images)}"]
+        own.append("cache.teacher_records=2")  # Otherwise only the larger files would fill a batch of predictions.
         return ["cache", *fresh.arguments(*own, "data.test=[]", "data.languages=en", "data.zero_shot=[]"), "--ranks=1"]
 
     cases = json.dumps([arguments(images) for images in (5, 40, 400, 41, 401)])
