@@ -25,6 +25,7 @@ from dkd.distributed.ranks import join
 from dkd.sdk.nn.precision import DTYPES
 from dkd.sdk.registry import load_task
 from dkd.tasks.translation import losses
+from dkd.tasks.translation.data.teacher_targets import TAIL_ENTROPY
 from dkd.training.evaluation import evaluate, validation_dtype
 from dkd.training.loader import to_device
 from tests.conftest import contents, saved_weights
@@ -61,6 +62,10 @@ def cached_arrays(task, precision, device):
     build_anew(task, task.teacher_spec.columns(), cache, device)
     reader = JoinedReader(cache, "train", cache.stored_fields("train"))
     samples = reader.read(range(len(reader)))
+    for sample in samples:
+        # Rounding can tip a draw from the tail over to another token. That moves its share, but not the shares' sum.
+        if TAIL_ENTROPY in sample.arrays:
+            sample.arrays[TAIL_ENTROPY] = sample.arrays[TAIL_ENTROPY].sum(axis=1, dtype=np.float32)
     return {name: np.concatenate([sample.arrays[name].ravel() for sample in samples]) for name in samples[0].arrays}
 
 

@@ -278,7 +278,7 @@ class BlipTeacher(Teacher):
                 f"The states of {self.context.name} are not finite. Check its weights, teacher.precision and "
                 "cache.dtype."
             )
-        return log_probs[:, first_token_ids].cpu()
+        return log_probs.index_select(1, torch.tensor(first_token_ids, device=self.device)).cpu()
 
     def _log_likelihoods(
         self, token_states: Sequence[torch.Tensor], question_indices: list[int], answer_ids: list[int]
