@@ -150,7 +150,7 @@ def test_the_image_encoder_sees_each_photograph_once(blip, monkeypatch):
         return encode(self, images)
 
     monkeypatch.setattr(Patches, "__call__", recording_encode)
-    blip("cache").ok()
+    blip("cache", "cache.teacher_records=0").ok()  # Timing the teacher would encode some blank pictures too.
     assert len(photographs) == 32
 
 
