@@ -29,7 +29,9 @@ def test_a_sound_cache_of_chats_is_used_as_it_is(name):
     unpack("chats")
     before = contents(Path("caches"))
     assert "dkd 0.2" not in run("run", chats_recipe(name)).ok().err
-    assert contents(Path("caches")) == before
+    after = contents(Path("caches"))
+    assert before.items() <= after.items()
+    assert all("/predictions-" in path for path in after.keys() - before.keys())  # The teacher's row needs those.
     assert "⟦Two.<|end|>⟧" in dkd("inspect", f"caches/{name}").ok().out
 
 

@@ -10,7 +10,7 @@ from dkd.tasks.lm.messages import ASSISTANT
 from dkd.tasks.lm.records import RowRecord
 
 _KEY_LENGTH = 16
-_BLOCK_CHARACTERS = 1 << 20
+_BLOCK_CHARACTERS = 1 << 16
 _WHITE_SPACE = re.compile(r"\s|\Z")
 
 

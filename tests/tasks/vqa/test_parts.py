@@ -73,7 +73,7 @@ def test_a_damaged_part_is_found_and_repaired_alone(cached):
     dkd("inspect", cached.cache, "--verify").refused("text.de/train-000001.tar")
     cached("cache").ok()
     assert contents(cached.cache) == whole
-    assert len(dkd("inspect", cached.cache, "--verify", "--json").json["parts"]) == 6
+    assert len(dkd("inspect", cached.cache, "--verify", "--json").json["parts"]) == 7
 
 
 def test_stock_webdataset_joins_the_parts_by_key(finished):

@@ -82,7 +82,7 @@ def test_the_object_encoder_runs_once_an_image(fresh, monkeypatch):
         return forward(self, features, boxes)
 
     monkeypatch.setattr(LxmertVisualFeatureEncoder, "forward", recording_forward)
-    fresh("cache", fresh.with_tsv(), "teacher.batch_size=3").ok()
+    fresh("cache", fresh.with_tsv(), "teacher.batch_size=3", "cache.teacher_records=0").ok()  # Nothing is timed.
     # The three training shards come first. Each of the 12 scored images has a wrong image, which may be encoded again.
     assert batch_sizes[:3] == [8, 8, 4]
     assert 12 <= sum(batch_sizes[3:]) <= 24
