@@ -32,7 +32,8 @@ import ctranslate2
 from tokenizers import Tokenizer
 
 model, tokenizer = ctranslate2.Translator(FOLDER), Tokenizer.from_file(f"{{FOLDER}}/tokenizer.json")
-(result,) = model.translate_batch([tokenizer.encode("A dog runs on the beach.").tokens]{prefix}, beam_size={beam})
+tokens = tokenizer.encode("A dog runs on the beach.").tokens
+(result,) = model.translate_batch([tokens]{prefix}, beam_size={beam}, max_decoding_length={max_length})
 print(tokenizer.decode([tokenizer.token_to_id(token) for token in result.hypotheses[0]]))
 ```
 """
@@ -110,4 +111,10 @@ def _model_card(original_card: Path, description: Ct2Export) -> str:
     prefix_argument = ""
     if len(description.targets) > 1:
         prefix_argument = f', [["{language_token(description.targets[0])}"]]'
-    return head + _USAGE.format(quantization=description.quantization, prefix=prefix_argument, beam=description.beam)
+    usage = _USAGE.format(
+        quantization=description.quantization,
+        prefix=prefix_argument,
+        beam=description.beam,
+        max_length=description.max_tokens - 1,  # CTranslate2 raises an error at a position that the model lacks.
+    )
+    return head + usage

@@ -80,6 +80,7 @@ def ctranslate2_translations(folder, lines):
         [["<2de>"]] * len(lines),
         beam_size=2,
         length_penalty=description["length_penalty"],
+        max_decoding_length=description["max_tokens"] - 1,
     )
     return [tokenizer.decode([tokenizer.token_to_id(token) for token in result.hypotheses[0]]) for result in results]
 

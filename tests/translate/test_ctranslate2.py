@@ -77,6 +77,11 @@ def test_int8_is_smaller_and_its_model_card_runs(finished, converted, capsys):
     exec(example, {"FOLDER": "small"})
     assert capsys.readouterr().out == dkd("translate", "small", stdin=b"A dog runs on the beach.").ok().out
 
+    # A translation that never ends is cut at the model's last position.
+    endless = {"FOLDER": "small"}
+    exec(example.replace("beam_size=", 'end_token="<pad>", beam_size='), endless)
+    assert len(endless["result"].hypotheses[0]) == 47
+
 
 def test_export_replaces_nothing_of_the_users(finished, converted):
     dkd("export", finished.output, "--out", converted).ok()
