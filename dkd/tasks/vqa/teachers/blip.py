@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dkd.api import DTYPES, Packing, Progress, UserError, digest, generate_in_batches, place
+from dkd.api import DTYPES, Packing, Progress, UserError, digest, place
 from dkd.images.blip import blip_config, load_blip
 from dkd.images.photographs import is_from_extractor
 from dkd.images.pixels import open_photograph
@@ -203,31 +203,36 @@ class BlipTeacher(Teacher):
             Progress.moved()
 
     def _generate_answers(self, questions: EncodedQuestions) -> list[str]:
-        """Has the decoder write an answer to each question."""
-        question_states = questions.packing.to_grid(questions.hidden_states)  # [questions, length, width]
+        """Has the decoder write its greedy answer to each question.
+
+        Stock `generate` attends to a question's padding, so it would need a batch for each length of question. Here
+        each step runs all unfinished answers at once. They are so short that no keys or values are kept between steps.
+        """
         lengths = questions.packing.is_token.sum(dim=1).tolist()
+        question_states = questions.hidden_states.split(lengths)
+        answers = [[self.config.bos_token_id] for _ in lengths]
+        unfinished = list(range(len(answers)))
 
-        def generate_batch(input_ids: torch.Tensor, attention_mask: torch.Tensor, indices: list[int]) -> torch.Tensor:
-            sequences = self.decoder.generate(
-                input_ids,
-                # The batch's questions all have one length, so this cuts off all their padding.
-                encoder_hidden_states=question_states[indices, : lengths[indices[0]]],
-                eos_token_id=self.config.sep_token_id,
-                pad_token_id=self.config.pad_token_id,
-                max_new_tokens=_MAX_FREE_ANSWER_TOKENS,
+        for answer_length in range(1, _MAX_FREE_ANSWER_TOKENS + 1):
+            packing = Packing.of([answer_length] * len(unfinished)).to(self.device)
+            hidden_states = decode_answers(
+                self.decoder.bert,
+                torch.tensor([answers[index] for index in unfinished], device=self.device).flatten(),
+                packing,
+                question_states=torch.cat([question_states[index] for index in unfinished]),
+                states_packing=Packing.of([lengths[index] for index in unfinished]).to(self.device),
+                question_packing=packing,  # Each question has one answer.
             )
-            return sequences[:, 1:]  # This drops the start token.
+            last_states = packing.to_grid(hidden_states)[:, -1]  # [unfinished, width]
+            next_token_ids = self.decoder.cls(last_states).argmax(dim=1).tolist()
 
-        generations = generate_in_batches(
-            [[self.config.bos_token_id] for _ in lengths],
-            generate_batch,
-            device=self.device,
-            # Each prompt is the start token alone, so this limit never splits a group.
-            batch_tokens=len(lengths),
-            stop_token_ids=[self.config.sep_token_id],
-            groups=lengths,  # Stock `generate` attends to a question's padding, so a batch has questions of one length.
-        )
-        return [self.tokenizer.decode(generation.token_ids, skip_special_tokens=True) for generation in generations]
+            for index, token_id in zip(unfinished, next_token_ids, strict=True):
+                answers[index].append(token_id)
+            unfinished = [index for index in unfinished if answers[index][-1] != self.config.sep_token_id]
+            if not unfinished:
+                break
+
+        return [self.tokenizer.decode(answer[1:], skip_special_tokens=True) for answer in answers]
 
     def _rank_answers(self, readings: Sequence[Reading]) -> torch.Tensor:
         """Returns log-likelihoods of shape [questions, candidates], with −∞ where one cannot be near the best.
