@@ -1,10 +1,10 @@
 """Runs a pretrained translation model in one direction: T5, Marian, M2M-100, NLLB, mBART or a dkd export."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +27,8 @@ _MAX_TOKENS = 250
 """The most tokens of a source. No such model was trained on many more, and each has positions for twice as many."""
 _MAX_TOKENIZED_CHARACTERS = 50_000
 """Any longer text has too many tokens, and a tokenizer would take much memory to count them."""
+_PASSED_MARKER = "passed"
+"""This empty file in a conversion's folder says that it translates as `transformers` does."""
 _DEFAULT_EXAMPLES = ["A dog runs on the beach.", "Two men are talking.", "Where is the station?", "It rains today."]
 
 
@@ -159,7 +161,6 @@ class Seq2Seq:
         quantization: str | None = None,
         dtype: torch.dtype = torch.float32,
         examples: Sequence[str] = (),
-        spare_examples: Iterable[str] = (),
     ) -> Search:
         """Loads the model, and returns a beam search for `translate`.
 
@@ -167,10 +168,9 @@ class Seq2Seq:
         the conversion translates the `examples` as `transformers` does. Otherwise it runs under `transformers`, on
         `device` and in `dtype`.
 
-        One example in a few may differ by chance. So if there are too few and the conversion fails on them, it is
-        judged again with some `spare_examples` added.
+        A conversion that has passed on this machine is not checked again.
         """
-        engine = self._checked_engine(quantization, examples, spare_examples) if quantization else None
+        engine = self._checked_engine(quantization, examples) if quantization else None
         if engine:
             return Ct2Search(self._decoding, engine, beam, self._suppressed_sequences)
         return self.transformers_search(device, beam, dtype)
@@ -179,7 +179,7 @@ class Seq2Seq:
         """Loads the model, and returns a beam search under `transformers`."""
         return TransformersSearch(self._decoding, self.load(device, dtype), device, beam)
 
-    def _checked_engine(self, quantization: str, examples: Sequence[str], spare_examples: Iterable[str]) -> Any:
+    def _checked_engine(self, quantization: str, examples: Sequence[str]) -> Any:
         """Returns the model as a CTranslate2 `Engine`, or None if conversion fails or changes its translations."""
         from dkd.translate.ct2 import Engine
         from dkd.translate.ct2_conversion import convert_once
@@ -189,16 +189,17 @@ class Seq2Seq:
             return None
 
         engine = Engine(folder, torch.get_num_threads())
+        if (folder / _PASSED_MARKER).exists():
+            return engine
+
         mistranslated = self.mistranslated_by(engine, examples)
-        if mistranslated is not None and len(examples) < SENTENCES_TO_CHECK:
-            more_examples = dict.fromkeys([*examples, *islice(spare_examples, SENTENCES_TO_CHECK)])
-            mistranslated = self.mistranslated_by(engine, list(more_examples))
         if mistranslated is not None:
             log.warning(
                 f"Under CTranslate2 in {quantization}, {self.name} translates {mistranslated[:60]!r} otherwise than "
                 "under transformers. So transformers runs it, which is slower."
             )
             return None
+        (folder / _PASSED_MARKER).touch()
         return engine
 
     def mistranslated_by(self, engine: Any, examples: Sequence[str]) -> str | None:

@@ -407,3 +407,18 @@ def test_only_a_new_photograph_goes_to_the_extractor(tmp_path, monkeypatch):
     photograph_count = len(list((project.data / "images").iterdir()))
     Image.new("RGB", (32, 32), (1, 2, 3)).save(project.data / "images/new.png")
     assert f"reused {photograph_count}, computed 1\n" in project("cache").ok().err
+
+
+def test_a_conversion_is_checked_on_the_first_lines_whichever_lines_a_rank_has(versions, tmp_path):
+    first_lines = [source for source, _ in versions.pairs[:8]]
+    expected = set(map(tuple, versions.translator.source_ids(first_lines)))
+    given, _ = versions.build(*NO_ENCODER)
+    assert set(given["checked"]) == expected
+
+    # Only a later line is new, as for a rank that has a later shard.
+    shutil.rmtree(tmp_path / "xdg")
+    versions.pairs[50] = versions.spare_pairs.pop()
+    versions.write("train", versions.pairs)
+    with recording() as given:
+        versions.project("cache", *versions.next_cache(*NO_ENCODER)).ok()
+    assert len(given["translated"]) == 1 and set(given["checked"]) == expected

@@ -162,8 +162,11 @@ class TranslationsColumn(Column):
         stores_counts = not released.is_released_folder(assets[self.name])
         return _TranslatingTeacher(self.model, partial(self._load_search, device), stores_counts)
 
-    def _load_search(self, device: torch.device, new_lines: Sequence[str]) -> Search:
-        """Loads the teacher. A CTranslate2 conversion is checked against `transformers` on the first `new_lines`."""
+    def _load_search(self, device: torch.device) -> Search:
+        """Loads the teacher. A CTranslate2 conversion is checked against `transformers` on the text's first lines.
+
+        Those lines are the same on every rank, so all ranks choose the same runtime.
+        """
         teacher = self.recipe.teacher
         if device.type != "cpu":
             return self.model.search(device, teacher.beam, dtype=DTYPES[teacher.precision])
@@ -173,9 +176,9 @@ class TranslationsColumn(Column):
         if not quantization and not self.recipe.cache.device_map:
             quantization = "float32"
 
-        other_lines = (record["text"] for record in self.read(_SPLIT) if _is_usable(record["text"]))
-        examples = new_lines[:SENTENCES_TO_CHECK]
-        return self.model.search(device, teacher.beam, quantization, examples=examples, spare_examples=other_lines)
+        lines = (record["text"] for record in self.read(_SPLIT) if _is_usable(record["text"]))
+        examples = list(islice(lines, SENTENCES_TO_CHECK))
+        return self.model.search(device, teacher.beam, quantization, examples=examples)
 
     def as_source(self, cache_folder: Path) -> Source:
         """Returns this column's entry in the `sources` of a column that is made from it.
@@ -243,8 +246,7 @@ class _TranslatingTeacher(ReusingPreprocessor[str, Record]):
     """Adds a `translation` to each record. A translation that may lack some text is stored as empty."""
 
     model: Seq2Seq
-    load_search: Callable[[Sequence[str]], Search]
-    """Loads the teacher, given the first lines that it has to translate."""
+    load_search: Callable[[], Search]
     stores_counts: bool
     search: Search | None = None
 
@@ -252,7 +254,7 @@ class _TranslatingTeacher(ReusingPreprocessor[str, Record]):
         return [[record["text"]] if _is_usable(record["text"]) else [] for record in records]
 
     def compute(self, inputs: Sequence[str], counts: Counter[str]) -> list[Record]:
-        self.search = self.search or self.load_search(inputs)
+        self.search = self.search or self.load_search()
         output_by_line = generate_once_per_text(inputs, partial(self._translate, self.search), _CHUNK_SIZE)
         return [output_by_line[line] for line in inputs]
 
