@@ -107,6 +107,7 @@ if TYPE_CHECKING:
     from dkd.sdk.reuse import ReusingPreprocessor
     from dkd.sdk.scored_models import ModelInfo, ScoredTeacher, UnscoredTeacher
     from dkd.sdk.stored_column import Fault, StoredColumn
+    from dkd.sdk.streaming import StreamingPreprocessor
     from dkd.sdk.student import (
         ByExamples,
         ByTokens,
@@ -166,6 +167,7 @@ __all__ = [  # noqa: RUF022
     "ParallelScanColumn",
     "Preprocessor",
     "ReusingPreprocessor",
+    "StreamingPreprocessor",
     "EarlierOutputs",
     "Sample",
     "SplitStats",

@@ -247,9 +247,8 @@ class _ColumnJob:
         if reuse:
             reuse.restore_keys([spec for spec in specs if spec.name in finished_shards])
             reuse.find_outputs(rank_specs)
-        # `map` holds no shard's samples, which would stay in memory while the next shard is computed.
+            reuse.announce_cost(rank_specs)
         shard_work = read_shards(self.column, self.built, rank_specs, ranks.device)
-        processed_shards = map(reuse.process_shard if reuse else process_shard, shard_work)
         total_records = sum(spec.records for spec in specs)
         finished_records = sum(shard.records for shard in finished_shards.values())
         total_units = column.count_units(total_records)
@@ -262,11 +261,15 @@ class _ColumnJob:
                 title_of(column), column.unit, total_units, column.count_units(finished_records), summary=False
             ) as progress,
         ):
+            # `map` holds no shard's samples, which would stay in memory while the next shard is computed.
+            process = partial(reuse.process_shard, stop=stop) if reuse else process_shard
+            processed_shards = map(process, shard_work)
+
             # There is one round more than the shards need, in which the last writes end.
             for start in range(0, len(missing_specs) + ranks.count, ranks.count):
                 must_stop = stop.is_due()
                 with ranks.together():
-                    # A rank that has no shard left gets None, and still takes part in the round's barrier.
+                    # A rank that has no shard left, or that stops inside one, gets None, and still joins the barrier.
                     shard = None if must_stop else next(processed_shards, None)
                     if pending_write:
                         pending_write.result()
@@ -288,7 +291,7 @@ class _ColumnJob:
             if nearby.identity and nearby.identity == identity_digest(self.column, self.ranks.device):
                 self.writer.mark_stale("a corpus that changed while it was read")
             else:
-                self.writer.delete_receipts()
+                self.writer.discard_work()
             raise UserError(f"The corpus or a model changed while {self.folder} was written. Run the command again.")
 
         splits = self.writer.read_splits(specs)

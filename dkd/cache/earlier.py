@@ -25,6 +25,7 @@ from dkd.cache.format import (
     Shard,
     Split,
     Started,
+    journals_in,
     keys_name,
     shard_index_path,
     shard_keys_path,
@@ -127,6 +128,8 @@ class NearbyColumns:
     """Every finished shard, index and asset nearby, by its checksum."""
     shard_names: set[str] = field(default_factory=set)
     """The names of the shards in this column's earlier versions."""
+    journals: list[Path] = field(default_factory=list)
+    """The journals of the columns that have the same teacher."""
 
     @classmethod
     def find(cls, column: Column, cache_folder: Path, cache: Cache, device: torch.device) -> "NearbyColumns":
@@ -163,6 +166,8 @@ class NearbyColumns:
 
         view = _with_needed_columns(cache_folder, name, manifest)
         has_keys = manifest.ingredients.teacher_identity == self.identity
+        if has_keys:
+            self.journals += journals_in(folder)
         if not has_keys and not (view and column.earlier_outputs(view, device)):
             return
         if not all(is_intact(folder / file, sha256) for file, sha256 in manifest.files.items()):
@@ -182,6 +187,7 @@ class NearbyColumns:
     def _add_unfinished(self, folder: Path) -> None:
         if not self.identity or Started.read(folder / STARTED).ingredients.teacher_identity != self.identity:
             return
+        self.journals += journals_in(folder)
         for path in sorted((folder / BUILD).glob(RECEIPTS)):
             with suppress(ValueError):  # The receipt is damaged.
                 stamp = Stamp.of(path)

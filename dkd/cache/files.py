@@ -16,7 +16,7 @@ from dkd.errors import UserError
 from dkd.io.locks import LOCK
 from dkd.sdk.teacher import RecordsColumn
 
-_SHARD_OR_INDEX = re.compile(r".+(-\d{6}\.tar|\.(index|prefixes|keys)\.npy)")
+_SHARD_OR_INDEX = re.compile(r".+(-\d{6}\.tar|\.(index|prefixes|keys)\.npy)|left-out\.journal")
 _SCRATCH = re.compile(r"\..+\.(partial|replaced|discarded)")
 
 

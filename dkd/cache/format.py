@@ -6,7 +6,8 @@ SPLIT.index.npy      where each sample is, its lengths and its checksum
 SPLIT.prefixes.npy   optional: a sample's checksum up to the end of each member, for reading only its first members
 SPLIT.keys.npy       optional: the digest of each of the teacher's inputs, by which a later cache finds its output
 assets/              what a student starts from
-build/               only while a job runs: its fingerprint, and a receipt for each finished shard
+left-out.journal     optional: the teacher's outputs for the records that were left out
+build/               only while a job runs: its fingerprint, a receipt for each finished shard, and journals
 
 The fields of the pydantic models here are the keys of stored files, and so keep their names.
 """
@@ -29,6 +30,8 @@ ASSETS = "assets"
 BUILD = "build"
 STARTED = f"{BUILD}/started.json"
 RECEIPTS = "*.tar.json"
+JOURNALS = "*.journal"
+LEFT_OUT = "left-out.journal"
 VERSION_PREFIX = "version-"
 VERSION_PATTERN = VERSION_PREFIX + "[0-9a-f]" * 6
 """A glob for the folder of a later version, inside a cache that `cache.dir` names."""
@@ -209,6 +212,16 @@ def shard_prefixes_path(folder: Path, shard: str) -> Path:
 def shard_keys_path(folder: Path, shard: str) -> Path:
     """Returns where an unfinished column keeps a shard's keys, whose rows count from the shard's first sample."""
     return folder / BUILD / f"{shard}.keys.npy"
+
+
+def shard_journal_path(folder: Path, shard: str) -> Path:
+    """Returns where an unfinished column keeps the outputs for a shard that the shard does not hold."""
+    return folder / BUILD / f"{shard}.journal"
+
+
+def journals_in(folder: Path) -> list[Path]:
+    """Returns the journals of a column, whether it is finished or not."""
+    return [*folder.glob(LEFT_OUT), *sorted((folder / BUILD).glob(JOURNALS))]
 
 
 def index_type(length_count: int, array_count: int) -> np.dtype:

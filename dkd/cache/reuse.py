@@ -16,19 +16,23 @@ from typing import Any
 import numpy as np
 
 from dkd.cache.earlier import EarlierSplit, NearbyColumns
-from dkd.cache.format import BUILD, Shard, shard_keys_path
+from dkd.cache.format import BUILD, Shard, journals_in, shard_journal_path, shard_keys_path
 from dkd.cache.inspection import is_intact
 from dkd.cache.joined import CacheColumns
+from dkd.cache.journal import JournalIndex
 from dkd.cache.keys import KEY_TYPE, NOWHERE, KeyTable, key_array, key_rows, locations_in
 from dkd.cache.processing import ShardWork, read_shards
 from dkd.cache.shard import record_numbers
+from dkd.cache.streaming import ShardStream
 from dkd.cache.writer import ColumnWriter, ProcessedShard, ShardSpec
 from dkd.distributed.ranks import Ranks
+from dkd.distributed.stopping import Stop
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.reporting.progress import Progress, log
 from dkd.sdk.data import Record
-from dkd.sdk.reuse import ReusingPreprocessor
+from dkd.sdk.reuse import ReusingPreprocessor, inputs_by_key
+from dkd.sdk.streaming import StreamingPreprocessor
 from dkd.sdk.teacher import Column, Preprocessor, Sample
 
 ShardId = tuple[int, int]
@@ -56,6 +60,8 @@ class Reuse:
         self.table = KeyTable(np.empty(0, KEY_TYPE))
         self.is_intact: dict[ShardId, bool] = {}
         self.totals: Counter[str] = Counter()
+        with ranks.together():
+            self.journals = JournalIndex([*journals_in(writer.folder), *nearby.journals])
 
     # Before the teacher runs
 
@@ -144,9 +150,36 @@ class Reuse:
             return is_intact(source.folder / shard.name, shard.sha256)
         return False
 
+    def announce_cost(self, rank_specs: list[ShardSpec]) -> None:
+        """Logs what the outputs that are still to be computed will take, if the preprocessor can tell."""
+        if not self.column.announces_cost:
+            return
+        totals: Counter[str] = Counter()
+        with self.ranks.together(), Progress.expected():
+            for work in read_shards(self.column, self.built, rank_specs, self.ranks.device):
+                totals += self._cost_of(work)
+                Progress.moved()
+
+        totals = sum(self.ranks.gather(totals), Counter[str]())
+        if totals:
+            log.info(self.column.describe_cost(totals))
+
+    def _cost_of(self, work: ShardWork) -> Counter[str]:
+        preprocessor = self._reusing_preprocessor(work)
+        inputs = preprocessor.inputs(work.records) if work.records else []
+        input_by_key = inputs_by_key(inputs, preprocessor.hashed_keys(inputs, self.identity))
+        sources = self.table.find(key_array(input_by_key))["source"]
+
+        totals: Counter[str] = Counter()
+        for (key, teacher_input), source in zip(input_by_key.items(), sources, strict=True):
+            if source == NOWHERE and key not in self.journals:
+                totals.update(preprocessor.cost(teacher_input))
+        return totals
+
     # Making a shard
 
-    def process_shard(self, work: ShardWork) -> ProcessedShard:
+    def process_shard(self, work: ShardWork, stop: Stop) -> ProcessedShard | None:
+        """Returns a shard's samples, or None if the job was asked to stop and a journal has what was finished."""
         counts: Counter[str] = Counter()
         preprocessor = self._reusing_preprocessor(work)
         inputs = preprocessor.inputs(work.records) if work.records else []
@@ -154,13 +187,22 @@ class Reuse:
 
         all_keys = list(chain.from_iterable(keys))
         known_outputs = self._read_outputs(work.spec, all_keys, preprocessor)
+        new_inputs = inputs_by_key(inputs, keys, without=known_outputs)
+        computed_count = len(new_inputs)
+        if new_inputs and isinstance(preprocessor, StreamingPreprocessor):
+            stream = ShardStream(preprocessor, new_inputs, shard_journal_path(self.writer.folder, work.spec.name))
+            stream.recover(self.journals)
+            computed_count -= len(stream.outputs)
+            if not stream.compute_rest(counts, stop):
+                return None
+            known_outputs |= stream.outputs
         samples = preprocessor.complete(work.records, inputs, keys, known_outputs, counts) if work.records else []
 
-        computed_count = len(set(all_keys)) - len(known_outputs)
         self.totals.update(computed=computed_count, reused=len(all_keys) - computed_count)
         kept_keys = [record_keys for record_keys, sample in zip(keys, samples, strict=True) if sample]
         stored_keys = key_rows(kept_keys) if self.stores_keys else None
-        return ProcessedShard(work.spec, work.read_numbers(), samples, counts, stored_keys)
+        held_keys = frozenset(chain.from_iterable(kept_keys))
+        return ProcessedShard(work.spec, work.read_numbers(), samples, counts, stored_keys, held_keys)
 
     def _read_outputs(
         self, spec: ShardSpec, keys: list[bytes], preprocessor: ReusingPreprocessor[Any, Any]

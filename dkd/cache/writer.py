@@ -14,10 +14,12 @@ from pathlib import Path
 
 import numpy as np
 
+from dkd.cache import journal
 from dkd.cache.fingerprint import refuse_stale
 from dkd.cache.format import (
     ASSETS,
     BUILD,
+    LEFT_OUT,
     MANIFEST,
     RECEIPTS,
     STARTED,
@@ -27,10 +29,12 @@ from dkd.cache.format import (
     Split,
     Started,
     index_name,
+    journals_in,
     keys_name,
     prefixes_name,
     receipt_path,
     shard_index_path,
+    shard_journal_path,
     shard_keys_path,
     shard_prefixes_path,
 )
@@ -75,6 +79,8 @@ class ProcessedShard:
     counts: Counter[str]
     keys: np.ndarray | None = None
     """The keys of the teacher's inputs, as `key_rows` gives them, if the column stores keys."""
+    held_keys: frozenset[bytes] = frozenset()
+    """The keys of the outputs that the samples hold, which the shard's journal then no longer needs."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +160,7 @@ class ColumnWriter:
         self.store_keys(name, processed.keys)
         self._link_if_nearby(path, shard.sha256, nearby_files)
         self.add_receipts([shard])
+        journal.drop_keys(shard_journal_path(self.folder, name), processed.held_keys)
 
     def store_keys(self, shard_name: str, keys: np.ndarray | None) -> None:
         """Writes a shard's keys. Given None, it deletes any that an earlier attempt at the shard left."""
@@ -167,9 +174,9 @@ class ColumnWriter:
         for shard in shards:
             write_text_atomically(receipt_path(self.folder, shard.name), shard.model_dump_json())
 
-    def delete_receipts(self) -> None:
-        """Makes the next job write every shard again."""
-        for path in self._receipt_paths():
+    def discard_work(self) -> None:
+        """Makes the next job compute every output and write every shard again."""
+        for path in [*journals_in(self.folder), *self._receipt_paths()]:
             path.unlink()
 
     def mark_stale(self, cause: str) -> None:
@@ -195,6 +202,7 @@ class ColumnWriter:
             self._write_indexes(name, split)
             paths += [self.folder / index_name(name), self.folder / prefixes_name(name)]
             paths += self._write_keys(name, split)
+        paths += self._write_left_out()
 
         manifest = Manifest(
             format_version=self.inputs.format_version,
@@ -243,6 +251,14 @@ class ColumnWriter:
             return []
         _save_concatenated(blocks, self.folder / keys_name(split_name))
         return [self.folder / keys_name(split_name)]
+
+    def _write_left_out(self) -> list[Path]:
+        """Joins what the journals still have, and returns the file. A column that left no output out gets none."""
+        journals = journals_in(self.folder)
+        if not journals:
+            return []
+        journal.merge(journals, self.folder / LEFT_OUT)
+        return [self.folder / LEFT_OUT]
 
     def _link_if_nearby(self, path: Path, sha256: str, nearby_files: Mapping[str, Sequence[Path]]) -> None:
         """Replaces a file with a hard link to an intact one that has the same checksum, if there is one."""

@@ -1,6 +1,6 @@
 """The switches that say when a column is built, when another cache's work may be taken for it, and how it is logged."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from dkd.sdk.stored_column import StoredColumn
 
@@ -40,6 +40,13 @@ class ColumnOptions:
     """The counts that tell of nothing lost or unusual. A column that has no others is logged only if it took work."""
     shows_example: bool = True
     """Whether the log shows the first record of a new column that reads the corpus, and is not cheap."""
+    announces_cost: bool = False
+    """Whether the job first adds up the `cost` of the inputs that have no output yet, and logs it."""
+
+    def describe_cost(self, totals: Mapping[str, int]) -> str:
+        """Returns the sentence that tells of the sums of `ReusingPreprocessor.cost`, if the column `announces_cost`."""
+        amounts = ", ".join(f"{total:,} {unit}" for unit, total in totals.items())
+        return f"{self.title or 'The teacher'} will take {amounts}."
 
     def count_units(self, records: int) -> int:
         """Returns how many of `unit` there are in so many records. Override it if a record holds several."""

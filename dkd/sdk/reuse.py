@@ -8,7 +8,7 @@ import hashlib
 import json
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -60,6 +60,10 @@ class ReusingPreprocessor(Preprocessor, Generic[Input, Output]):
     def outputs(self, sample: Sample) -> Sequence[Output]:
         """Returns the outputs that a stored sample was made from, one for each input of its record."""
 
+    def cost(self, teacher_input: Input) -> Mapping[str, int]:
+        """Returns what one input will take, such as requests and tokens, for a column that `announces_cost`."""
+        return {}
+
     def process(self, records: Sequence[Record], counts: Counter[str]) -> list[Sample | None]:
         inputs = self.inputs(records)
         keys = self.hashed_keys(inputs, identity="")
@@ -78,12 +82,7 @@ class ReusingPreprocessor(Preprocessor, Generic[Input, Output]):
         counts: Counter[str],
     ) -> list[Sample | None]:
         """Computes the outputs that are not yet known, each once, and returns the records' samples."""
-        new_inputs: dict[bytes, Input] = {}
-        for record_inputs, record_keys in zip(inputs, keys, strict=True):
-            for item, key in zip(record_inputs, record_keys, strict=True):
-                if key not in known_outputs:
-                    new_inputs.setdefault(key, item)
-
+        new_inputs = inputs_by_key(inputs, keys, without=known_outputs)
         output_by_key = dict(known_outputs)
         if new_inputs:
             new_outputs = self.compute(list(new_inputs.values()), counts)
@@ -91,6 +90,18 @@ class ReusingPreprocessor(Preprocessor, Generic[Input, Output]):
 
         outputs = [[output_by_key[key] for key in record_keys] for record_keys in keys]
         return self.samples(records, outputs, counts)
+
+
+def inputs_by_key(
+    inputs: Sequence[Sequence[Input]], keys: Sequence[Sequence[bytes]], without: Container[bytes] = ()
+) -> dict[bytes, Input]:
+    """Returns the records' distinct inputs under their keys, in order, apart from those whose keys are in `without`."""
+    distinct_inputs: dict[bytes, Input] = {}
+    for record_inputs, record_keys in zip(inputs, keys, strict=True):
+        for item, key in zip(record_inputs, record_keys, strict=True):
+            if key not in without:
+                distinct_inputs.setdefault(key, item)
+    return distinct_inputs
 
 
 def hash_key(identity: str, key: object) -> bytes:
