@@ -8,10 +8,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from unittest import mock
 
-from transformers import GenerationMixin
-
 from dkd.cli.app import app
 from dkd.tasks.lm import loading
+from dkd.tasks.lm.generation import ReplyWriter
 from dkd.tasks.lm.network import CausalModel
 
 
@@ -28,14 +27,13 @@ class Asked:
 def watching_the_teacher():
     """Yields an `Asked`, which fills as the real teacher runs."""
     asked = Asked()
-    generate = GenerationMixin.generate
+    generate = ReplyWriter.generate
     logits = CausalModel.logits
     load = loading.load_causal_model
 
-    def noting_generate(model, input_ids, attention_mask, **options):
-        for ids, mask in zip(input_ids, attention_mask, strict=True):
-            asked.prompts.append(ids[mask.bool()].tolist())
-        return generate(model, input_ids, attention_mask=attention_mask, **options)
+    def noting_generate(writer, requests, *arguments, **options):
+        asked.prompts += [request.prompt_ids for request in requests if request.limit > 0]
+        return generate(writer, requests, *arguments, **options)
 
     def noting_logits(model, records, *arguments):
         asked.sequences += [record["ids"] for record in records]
@@ -46,7 +44,7 @@ def watching_the_teacher():
         return load(*arguments, **options)
 
     with (
-        mock.patch.object(GenerationMixin, "generate", noting_generate),
+        mock.patch.object(ReplyWriter, "generate", noting_generate),
         mock.patch.object(CausalModel, "logits", noting_logits),
         mock.patch.object(loading, "load_causal_model", noting_load),
     ):

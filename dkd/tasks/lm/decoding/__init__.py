@@ -1,0 +1,1 @@
+"""Decodes the replies of a causal model. `generation.ReplyWriter` is the way in."""
