@@ -1,9 +1,11 @@
 """Declares a teacher that answers chats with text, which is all that a student with other tokens can learn from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Generator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from dkd.api import Model, ModelInfo, Source
@@ -17,8 +19,8 @@ class ChatRequest(NamedTuple):
     tools: list[dict[str, Any]] | None
     options: dict[str, Any]
     """Further variables of the chat template, such as `enable_thinking`."""
-    seed: int
-    """Seeds the reply if it is sampled. Each of a prompt's replies has its own, and it is below 2**31."""
+    seed: int | None
+    """Seeds a sampled reply, and is below 2**31. None asks for the greedy reply, whatever the recipe's sampling."""
 
 
 class TextReply(NamedTuple):
@@ -27,6 +29,8 @@ class TextReply(NamedTuple):
     text: str
     has_ended: bool
     """Whether the teacher ended the reply by itself, and was not cut off by a limit of tokens."""
+    arrays: Mapping[str, np.ndarray] = MappingProxyType({})
+    """Whatever else the teacher tells of the reply, under the names of `TextTeacher.empty_arrays`."""
 
 
 class TextTeacher(ABC):
@@ -34,6 +38,10 @@ class TextTeacher(ABC):
 
     name: str
     """What messages, the table that ends a run and the model card call the teacher."""
+    is_remote: bool = False
+    """Whether it runs elsewhere. The cache job then says what it will ask of the teacher, and does not time it."""
+    dtypes: Mapping[str, str] = MappingProxyType({})
+    """The types to store a reply's arrays in, as `Column.dtypes` gives them."""
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
@@ -44,16 +52,21 @@ class TextTeacher(ABC):
         """Returns what identifies the model, as `Column.sources` does. Training asks without `required`."""
 
     @abstractmethod
-    def answer(self, requests: Sequence[ChatRequest], device: torch.device) -> list[TextReply]:
-        """Returns a reply to each request, in order. The teacher is loaded on `device` if it runs in this process."""
+    def stream(
+        self, requests: Sequence[ChatRequest], device: torch.device
+    ) -> Generator[tuple[int, TextReply], None, None]:
+        """Yields each request's index and reply as soon as that is finished, in any order.
 
-    def answer_again(self, requests: Sequence[ChatRequest], device: torch.device) -> None:
-        """Does the work that is timed. A teacher that keeps its replies overrides it, and really writes them here."""
-        self.answer(requests, device)
+        The teacher is loaded on `device` if it runs in this process.
+        """
 
-    @abstractmethod
+    def empty_arrays(self) -> dict[str, np.ndarray]:
+        """Returns the arrays that every reply has, each with no rows. They are stored for a gold reply."""
+        return {}
+
     def info(self, device: torch.device) -> ModelInfo:
-        """Returns the teacher's size, as far as it is known, and what runs it."""
+        """Returns the teacher's size and what runs it, as far as those are known."""
+        return ModelInfo()
 
     def models(self) -> list[Model]:
         """Returns the models that `dkd fetch` downloads for the teacher."""
@@ -65,5 +78,10 @@ class TextTeacher(ABC):
     def check_request(self, request: ChatRequest, location: str) -> None:
         """Refuses a request that the teacher is known not to take. `location` is its row's file and line."""
 
-    def announce(self, requests: int, characters: int) -> None:
-        """Tells the user what a split will cost, given its number of requests and their messages' total length."""
+    def cost(self, request: ChatRequest) -> Mapping[str, int]:
+        """Returns what a request takes of a remote teacher, by unit."""
+        return {"requests": 1}
+
+    def describe_cost(self, totals: Mapping[str, int]) -> str:
+        """Returns the sentence that tells the user of the sums of `cost`."""
+        return f"{self.name} will be sent {totals['requests']:,} requests."
