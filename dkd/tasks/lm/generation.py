@@ -1,13 +1,13 @@
 """Has a causal model write replies: the teacher for the cache, a model that is scored, and `dkd generate`."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from dkd.api import Generation
-from dkd.tasks.lm.decoding.drafts import Drafts, OnLogits, OnReply, Request
+from dkd.tasks.lm.decoding.drafts import Drafts, OnLogits, Request
 from dkd.tasks.lm.decoding.sampling import GREEDY, Sampling
 from dkd.tasks.lm.decoding.stock import write_with_stock_generate
 from dkd.tasks.lm.recipe import LmRecipe
@@ -32,24 +32,35 @@ class ReplyWriter:
         """Returns each prompt's greedy reply, up to its stop token or its limit. A limit of 0 gives no tokens."""
         return self.generate([Request(prompt, limit) for prompt, limit in zip(prompts, limits, strict=True)])
 
-    @torch.inference_mode()
     def generate(
-        self,
-        requests: Sequence[Request],
-        sampling: Sampling = GREEDY,
-        *,
-        on_logits: OnLogits | None = None,
-        on_reply: OnReply | None = None,
+        self, requests: Sequence[Request], sampling: Sampling = GREEDY, *, on_logits: OnLogits | None = None
     ) -> list[Generation]:
-        """Returns each request's reply, in the order of the requests.
+        """Returns the replies that `stream` yields, in the order of the requests."""
+        replies = dict(self.stream(requests, sampling, on_logits=on_logits))
+        return [replies[index] for index in range(len(requests))]
 
-        `on_logits` is given the logits of every step. `on_reply` is given each reply as soon as it is finished.
+    @torch.inference_mode()
+    def stream(
+        self, requests: Sequence[Request], sampling: Sampling = GREEDY, *, on_logits: OnLogits | None = None
+    ) -> Generator[tuple[int, Generation], None, None]:
+        """Yields each request's index with its reply, as the replies end. It may be closed at any of them.
+
+        `on_logits` is given the logits of every step, and has had all of a reply's before that is yielded.
         """
         message = f"The logits of {self.name} are not finite. {self.remedy}"
-        drafts = Drafts(requests, sampling, self.stop_token_ids, self.vocab_size, message, on_logits, on_reply)
-        unfinished = [index for index in range(len(requests)) if index not in drafts.finished]
-        write_with_stock_generate(self.model, drafts, unfinished, self.batch_tokens, self.device)
-        return [drafts.finished[index] for index in range(len(requests))]
+        drafts = Drafts(requests, sampling, self.stop_token_ids, self.vocab_size, message, on_logits)
+        for index in self._finish(drafts):
+            yield index, drafts.reply(index)
+
+    def _finish(self, drafts: Drafts) -> Iterator[int]:
+        """Writes the drafts, and yields the index of each once it is finished."""
+        unfinished = []
+        for index in range(len(drafts.requests)):
+            if drafts.is_finished(index):
+                yield index
+            else:
+                unfinished.append(index)
+        yield from write_with_stock_generate(self.model, drafts, unfinished, self.batch_tokens, self.device)
 
 
 def context_length(model: Any) -> int | None:

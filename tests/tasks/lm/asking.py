@@ -27,13 +27,13 @@ class Asked:
 def watching_the_teacher():
     """Yields an `Asked`, which fills as the real teacher runs."""
     asked = Asked()
-    generate = ReplyWriter.generate
+    stream = ReplyWriter.stream
     logits = CausalModel.logits
     load = loading.load_causal_model
 
-    def noting_generate(writer, requests, *arguments, **options):
+    def noting_stream(writer, requests, *arguments, **options):
         asked.prompts += [request.prompt_ids for request in requests if request.limit > 0]
-        return generate(writer, requests, *arguments, **options)
+        return stream(writer, requests, *arguments, **options)
 
     def noting_logits(model, records, *arguments):
         asked.sequences += [record["ids"] for record in records]
@@ -44,7 +44,7 @@ def watching_the_teacher():
         return load(*arguments, **options)
 
     with (
-        mock.patch.object(ReplyWriter, "generate", noting_generate),
+        mock.patch.object(ReplyWriter, "stream", noting_stream),
         mock.patch.object(CausalModel, "logits", noting_logits),
         mock.patch.object(loading, "load_causal_model", noting_load),
     ):

@@ -34,8 +34,6 @@ class StepLogits(NamedTuple):
 
 
 OnLogits = Callable[[StepLogits], None]
-OnReply = Callable[[int, Generation], None]
-"""This is given a request's index and its finished reply, after `OnLogits` has had the reply's last token."""
 
 
 @dataclass
@@ -48,15 +46,18 @@ class Drafts:
     vocab_size: int
     not_finite_message: str
     on_logits: OnLogits | None = None
-    on_reply: OnReply | None = None
 
     def __post_init__(self) -> None:
         self.sequences = [list(request.prompt_ids) for request in self.requests]
         """Each request's prompt, and then its reply so far."""
-        self.finished: dict[int, Generation] = {}
-        for index, request in enumerate(self.requests):
-            if request.limit <= 0:
-                self._finish(index, is_cut=True)
+
+    def is_finished(self, index: int) -> bool:
+        return self._has_stopped(index) or len(self.sequences[index]) >= self.final_length(index)
+
+    def reply(self, index: int) -> Generation:
+        """Returns a finished reply."""
+        reply_ids = self.sequences[index][len(self.requests[index].prompt_ids) :]
+        return Generation(reply_ids, is_cut=not self._has_stopped(index))
 
     def final_length(self, index: int) -> int:
         """Returns the most tokens that a request's prompt and reply can have together."""
@@ -75,18 +76,15 @@ class Drafts:
         seeds = [self.requests[index].seed for index in indices]
         token_ids = self.sampling.choose(logits, sequences, seeds).tolist()
         if self.on_logits:
-            positions = [len(self.sequences[index]) - len(self.requests[index].prompt_ids) for index in indices]
+            positions = [self._reply_length(index) for index in indices]
             self.on_logits(StepLogits(indices, positions, token_ids, logits))
 
         for index, token_id in zip(indices, token_ids, strict=True):
             self.sequences[index].append(token_id)
-            has_stopped = token_id in self.stop_token_ids
-            if has_stopped or len(self.sequences[index]) == self.final_length(index):
-                self._finish(index, is_cut=not has_stopped)
         return token_ids
 
-    def _finish(self, index: int, *, is_cut: bool) -> None:
-        reply_ids = self.sequences[index][len(self.requests[index].prompt_ids) :]
-        self.finished[index] = Generation(reply_ids, is_cut)
-        if self.on_reply:
-            self.on_reply(index, self.finished[index])
+    def _reply_length(self, index: int) -> int:
+        return len(self.sequences[index]) - len(self.requests[index].prompt_ids)
+
+    def _has_stopped(self, index: int) -> bool:
+        return self._reply_length(index) > 0 and self.sequences[index][-1] in self.stop_token_ids

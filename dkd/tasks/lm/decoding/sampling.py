@@ -6,12 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from transformers import (
-    MinPLogitsWarper,
-    RepetitionPenaltyLogitsProcessor,
-    TemperatureLogitsWarper,
-    TopPLogitsWarper,
-)
+from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper, TopPLogitsWarper
 
 _STOCK_TOP_K = 50
 """`transformers` samples from so many tokens if a model's settings do not say."""

@@ -7,25 +7,47 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
-from dkd.api import generate_in_batches
+from dkd.api import by_length
 from dkd.tasks.lm.decoding.drafts import Drafts
 from dkd.tasks.lm.long_rope import long_rope_threshold
 
 
 def write_with_stock_generate(
     model: Any, drafts: Drafts, indices: Sequence[int], batch_tokens: int, device: torch.device
-) -> None:
-    """Finishes the drafts that have these indices."""
-    # A batch has one limit, so that no row goes on past the model's last position while another is unfinished.
-    indices_by_limit = defaultdict(list)
+) -> Iterator[int]:
+    """Finishes the drafts that have these indices, and yields each index when its batch has ended."""
+    rope_threshold = long_rope_threshold(model.config)
+    groups = defaultdict(list)
     for index in indices:
-        indices_by_limit[drafts.requests[index].limit].append(index)
+        request = drafts.requests[index]
+        # A batch has one limit, so that no row goes on past the model's last position while another is unfinished.
+        key = (request.limit, _rope_group(index, len(request.prompt_ids), request.limit, rope_threshold))
+        groups[key].append(index)
+
+    for group in groups.values():
+        for positions in by_length([drafts.final_length(index) for index in group], batch_tokens):
+            batch = [group[position] for position in positions]
+            _write_batch(model, drafts, batch, device)
+            yield from batch
+
+
+def _write_batch(model: Any, drafts: Drafts, indices: list[int], device: torch.device) -> None:
+    prompts = [torch.tensor(drafts.requests[index].prompt_ids) for index in indices]
+    input_ids = pad_sequence(prompts, batch_first=True, padding_side="left")
+    masks = [torch.ones_like(prompt) for prompt in prompts]
+    attention_mask = pad_sequence(masks, batch_first=True, padding_side="left")
 
     with _greedy_settings(model, drafts.stop_token_ids):
-        for limit, limit_indices in indices_by_limit.items():
-            _write_up_to(limit, model, drafts, limit_indices, batch_tokens, device)
+        model.generate(
+            input_ids.to(device),
+            attention_mask=attention_mask.to(device),
+            max_new_tokens=drafts.requests[indices[0]].limit,
+            logits_processor=[_DraftsChoose(drafts, indices)],
+            synced_gpus=False,  # Ranks write different numbers of batches. The engine keeps them in step.
+        )
 
 
 @contextmanager
@@ -38,33 +60,6 @@ def _greedy_settings(model: Any, stop_token_ids: list[int]) -> Iterator[None]:
         yield
     finally:
         model.generation_config = own_settings
-
-
-def _write_up_to(
-    limit: int, model: Any, drafts: Drafts, indices: Sequence[int], batch_tokens: int, device: torch.device
-) -> None:
-    def generate_batch(input_ids: torch.Tensor, attention_mask: torch.Tensor, rows: list[int]) -> torch.Tensor:
-        output_ids = model.generate(
-            input_ids,
-            attention_mask=attention_mask,
-            max_new_tokens=limit,
-            logits_processor=[_DraftsChoose(drafts, [indices[row] for row in rows])],
-            synced_gpus=False,  # Ranks write different numbers of batches. The engine keeps them in step.
-        )
-        return output_ids[:, input_ids.shape[1] :]
-
-    prompts = [drafts.requests[index].prompt_ids for index in indices]
-    rope_threshold = long_rope_threshold(model.config)
-    generate_in_batches(
-        prompts,
-        generate_batch,
-        device=device,
-        batch_tokens=batch_tokens,
-        stop_token_ids=drafts.stop_token_ids,
-        reserved_tokens=limit,
-        groups=[_rope_group(index, len(prompt), limit, rope_threshold) for index, prompt in enumerate(prompts)],
-        padding_side="left",
-    )
 
 
 def _rope_group(index: int, prompt_length: int, limit: int, rope_threshold: int | None) -> Hashable:
@@ -90,7 +85,7 @@ class _DraftsChoose:
 
     def __call__(self, input_ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         forced_logits = torch.zeros_like(logits)
-        rows = [row for row, index in enumerate(self.indices) if index not in self.drafts.finished]
+        rows = [row for row, index in enumerate(self.indices) if not self.drafts.is_finished(index)]
         if not rows:  # On some devices, `generate` learns a step late that all rows have ended.
             return forced_logits
 
