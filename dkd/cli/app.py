@@ -12,7 +12,7 @@ import typer
 from typer.core import TyperGroup
 
 from dkd import __version__
-from dkd.cli import caches, cluster, data, doctor, evaluate, recipes, review, stages, sweeps
+from dkd.cli import caches, cluster, data, doctor, evaluate, export, recipes, review, stages, sweeps
 from dkd.cli.plugins import load_plugins
 from dkd.commands.output import is_main_process
 from dkd.commands.plugin import Commands
@@ -34,7 +34,7 @@ class _RootGroup(TyperGroup):
 
 app = typer.Typer(cls=_RootGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 score_app = typer.Typer(no_args_is_help=True, help="Score predictions against references.")
-for module in (stages, caches, sweeps, cluster, review, evaluate, doctor):
+for module in (stages, caches, sweeps, cluster, review, evaluate, export, doctor):
     app.add_typer(module.app)
 app.add_typer(score_app, name="score")
 app.add_typer(data.app, name="data")

@@ -10,6 +10,8 @@ import typer
 if TYPE_CHECKING:
     from dkd.io.download import PublicCorpus
 
+Converter = Callable[[Path, Path | None, str | None], Path]
+
 
 @dataclass(frozen=True)
 class Commands:
@@ -42,3 +44,9 @@ class Commands:
     """A function that writes a generated corpus into a folder for `dkd data sample`, and returns its files."""
     corpora: Callable[[], Mapping[str, "PublicCorpus"]] = dict
     """A function that returns the public corpora that `dkd data get` can download, by name."""
+    converters: Mapping[str, Converter] = field(default_factory=dict)
+    """The functions with which `dkd export` converts the task's exports, by format. The first is the default.
+
+    Each takes the export's folder, `--out` and `--quantize`, and returns the file or folder that it wrote. The entry
+    point must have the task's name.
+    """

@@ -10,7 +10,6 @@ from dkd.errors import UserError
 from dkd.io import digests
 from dkd.io.lines import read_text
 from dkd.io.storage import atomic_write
-from dkd.sdk.models.origins import note_origin
 from dkd.translate.ct2 import Ct2Export, Engine
 from dkd.translate.ct2_conversion import convert
 from dkd.translate.line_translator import language_token
@@ -64,7 +63,6 @@ def export(source: Path, out: Path, quantization: str) -> None:
         # This check comes last because it compares `out` with the finished files, which are about to replace it.
         if _would_lose_files(out, scratch):
             raise UserError(f"{out} holds other files, which would be lost. Give --out a new folder.")
-    note_origin(out, source)
 
 
 def _check_translations(source: Path, student: Translator, converted: Path, quantization: str) -> None:

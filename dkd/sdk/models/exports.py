@@ -35,20 +35,25 @@ class Export(JsonDocument):
         """Returns whether dkd exported the model in `folder`, for any task."""
         return (folder / DESCRIPTION).is_file()
 
-    @classmethod
-    def of(cls, folder: Path) -> Self:
-        """Reads the description of the export in `folder`, and refuses an export of another task."""
-        if not cls.exists_in(folder):
+    @staticmethod
+    def task_of(folder: Path) -> str:
+        """Returns the name of the task that exported the model in `folder`, and refuses any other folder."""
+        if not Export.exists_in(folder):
             raise UserError(f"{folder} is not an exported student. Give a finished run's `model` folder.")
 
         path = folder / DESCRIPTION
-        # The task is read by itself first, since another task's description may not fit this class. Where the file
-        # names no task, reading it as an `Export` reports that it is damaged.
-        stored_task = _AnyExport.read(path).task or Export.read(path).task
+        # Where the file names no task, reading it as an `Export` reports that it is damaged.
+        return _AnyExport.read(path).task or Export.read(path).task
+
+    @classmethod
+    def of(cls, folder: Path) -> Self:
+        """Reads the description of the export in `folder`, and refuses an export of another task."""
+        # The task is read by itself first, since another task's description may not fit this class.
+        stored_task = cls.task_of(folder)
         expected_task = cls.model_fields["task"].default
         if stored_task != expected_task:
             raise UserError(f"{folder} is a {stored_task} model. Give a {expected_task} one.")
-        return cls.read(path)
+        return cls.read(folder / DESCRIPTION)
 
     def save(self, folder: Path) -> None:
         """Writes this description into the export in `folder`."""

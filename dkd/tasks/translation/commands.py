@@ -1,28 +1,17 @@
-"""The commands of the translation task: `dkd translate`, `dkd export` and `dkd score translation`.
+"""The commands of the translation task: `dkd translate`, `dkd score translation`, and its part of `dkd export`.
 
 Every `dkd` command imports this module, so it imports whatever is slow inside its functions.
 """
 
 import unicodedata
 from collections.abc import Mapping
-from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.filesize import decimal
 
-from dkd.api import (
-    Commands,
-    JsonFlag,
-    PublicCorpus,
-    UserError,
-    print_answers,
-    print_result,
-    read_line_pairs,
-    stdout_to_stderr,
-)
+from dkd.api import Commands, JsonFlag, PublicCorpus, UserError, print_answers, print_result, read_line_pairs
 
 if TYPE_CHECKING:
     from dkd.translate.line_translator import LineTranslator
@@ -104,35 +93,16 @@ def _with_images(
     return translator.with_images(image_lists, images)
 
 
-class Format(StrEnum):
-    """The runtimes that `dkd export` can convert a student for."""
+def _convert_for_ctranslate2(export: Path, out: Path | None, quantization: str | None) -> Path:
+    if not out:
+        raise UserError("Give --out a new folder for the converted translator.")
+    if quantization not in (None, "int8"):
+        raise UserError(f"--quantize is {quantization}. For CTranslate2, give int8, or leave it out for fp32.")
 
-    CTRANSLATE2 = "ctranslate2"
-
-
-class Quantization(StrEnum):
-    """The types, other than fp32, that `dkd export` can store the weights in."""
-
-    INT8 = "int8"
-
-
-@app.command()
-def export(
-    model: Annotated[Path, typer.Argument(help="An exported translator, or its run's folder.")],
-    out: Annotated[Path, typer.Option(help="A new folder for the converted model.")],
-    runtime: Annotated[Format, typer.Option("--format", help="The runtime to convert it for.")] = Format.CTRANSLATE2,
-    quantize: Annotated[Quantization | None, typer.Option(help="The weights' type. Default: fp32.")] = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Convert a translator for CTranslate2, which is several times as fast. `dkd translate` takes the result."""
     from dkd.translate import ct2_export
-    from dkd.translate.line_translator import TranslatorExport
 
-    with stdout_to_stderr():
-        ct2_export.export(TranslatorExport.find(model), out.resolve(), quantize or "float32")
-
-    size = sum(path.stat().st_size for path in out.iterdir())
-    print_result({"model": str(out), "format": runtime, "bytes": size}, f"{out}: {decimal(size)}", as_json=as_json)
+    ct2_export.export(export, out.resolve(), quantization or "float32")
+    return out
 
 
 @score.command()
@@ -168,4 +138,10 @@ def _corpora() -> Mapping[str, PublicCorpus]:
     return public.CORPORA
 
 
-commands = Commands(main=app, score=score, write_sample=_write_sample, corpora=_corpora)
+commands = Commands(
+    main=app,
+    score=score,
+    write_sample=_write_sample,
+    corpora=_corpora,
+    converters={"ctranslate2": _convert_for_ctranslate2},
+)
