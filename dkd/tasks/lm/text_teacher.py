@@ -19,8 +19,8 @@ class ChatRequest(NamedTuple):
     tools: list[dict[str, Any]] | None
     options: dict[str, Any]
     """Further variables of the chat template, such as `enable_thinking`."""
-    seed: int | None
-    """Seeds a sampled reply, and is below 2**31. None asks for the greedy reply, whatever the recipe's sampling."""
+    seed: int
+    """Seeds the reply if it is sampled. Each of a prompt's replies has its own, and it is below 2**31."""
 
 
 class TextReply(NamedTuple):
@@ -31,6 +31,8 @@ class TextReply(NamedTuple):
     """Whether the teacher ended the reply by itself, and was not cut off by a limit of tokens."""
     arrays: Mapping[str, np.ndarray] = MappingProxyType({})
     """Whatever else the teacher tells of the reply, under the names of `TextTeacher.empty_arrays`."""
+    token_ids: list[int] | None = None
+    """The reply in the teacher's tokens, with any stop token, if the teacher runs in this process."""
 
 
 class TextTeacher(ABC):
@@ -45,7 +47,7 @@ class TextTeacher(ABC):
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
-        """Returns the recipe keys that shape the reply to a given request, such as `teacher.generate`, with values."""
+        """Returns the recipe keys that shape the reply to a given request, such as its most tokens, with values."""
 
     @abstractmethod
     def sources(self, *, required: bool) -> dict[str, Source]:
@@ -61,7 +63,7 @@ class TextTeacher(ABC):
         """
 
     def empty_arrays(self) -> dict[str, np.ndarray]:
-        """Returns the arrays that every reply has, each with no rows. They are stored for a gold reply."""
+        """Returns the arrays that every reply has, each with no rows. They stand where there is no reply."""
         return {}
 
     def info(self, device: torch.device) -> ModelInfo:
