@@ -77,6 +77,8 @@ class ScoredTeacher(ABC):
     """A bound on the records that it predicts in one split, beside `cache.teacher_records`, for a costly teacher."""
     shares_loaded_teacher: bool = False
     """Whether `load` uses `load_once`, and so may get the teacher of the column before. Otherwise that is freed."""
+    is_remote: bool = False
+    """Whether it runs on a server. It is then not timed, since its speed says nothing beside the student's."""
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:

@@ -41,6 +41,7 @@ from dkd.weights.on_demand import WeightLoader
 _TIMING_SHARE = 0.2
 """A model's timing takes about this share of the time that the teacher's took, or else that its own scoring took."""
 _STREAMED_NOTE = "It is not timed, since its weights are too large to be loaded at once here."
+_REMOTE_TEACHER_NOTE = "It runs on a server, and not on this device, so its size and speed are not given."
 _UNTIMED_TEACHER_NOTE = (
     "It was not timed on this kind of machine. `dkd cache RECIPE` here does that, and `dkd evaluate RUN` then shows "
     "its speed."
@@ -212,6 +213,8 @@ class _FinalScoring:
         if self.timing:
             contender.speed = self.timing.speed
             contender.speed_file = teacher.timings_file
+        elif teacher.is_remote:
+            contender.notes.append(_REMOTE_TEACHER_NOTE)
         elif self.split == table_split(self.task):
             contender.notes.append(_UNTIMED_TEACHER_NOTE)
         else:

@@ -32,6 +32,7 @@ class StoredTeacher:
     """What stands in for the gold answers, in each split that has none."""
     timings: TeacherTimings = field(default_factory=TeacherTimings)
     timings_file: str | None = None
+    is_remote: bool = False
 
     def timing(self, split: str, device: torch.device, batch_size: int) -> Timing | None:
         """Returns a timing on this split that a student's can be compared with, if there is one."""
@@ -80,7 +81,7 @@ def find_teacher(
 
 def _read_teacher(column: PredictionsColumn, splits: list[str]) -> StoredTeacher:
     cache = column.cache
-    teacher = StoredTeacher(column.teacher.name)
+    teacher = StoredTeacher(column.teacher.name, is_remote=column.teacher.is_remote)
     manifests = _find_column(column)
     if manifests:
         ((name, manifest),) = manifests.items()

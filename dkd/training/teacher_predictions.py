@@ -259,8 +259,9 @@ def predict_and_time_teacher(task: Task[Any], cache: CacheColumns, ranks: Ranks)
             return {}
         with placement.placing_teachers(ranks.device, task.recipe.cache):
             build_columns([column], built, column.cache_settings, ranks, may_link=True)
-            with using_threads(threads):
-                ranks.on_main(lambda: _time_teacher(column, built))
+            if not column.teacher.is_remote:
+                with using_threads(threads):
+                    ranks.on_main(lambda: _time_teacher(column, built))
     except Stopped:
         raise
     except (Failure, OSError) as error:

@@ -47,7 +47,7 @@ def check_student(recipe: LmRecipe, tokenizer: Any, vocab_size: int) -> None:
     """Refuses a student that does not fit the teacher's `tokenizer`, `data.max_tokens` or `student.layers`."""
     name = recipe.student_start
     if recipe.student.model:
-        difference = _first_difference(load_tokenizer(name), tokenizer)
+        difference = first_difference(load_tokenizer(name), tokenizer)
         if difference:
             raise UserError(
                 f"{name} has another tokenizer than the teacher: {difference}. Choose a model of its family."
@@ -72,7 +72,7 @@ def _refuse_short_context(name: str, max_tokens: int) -> None:
         raise UserError(f"data.max_tokens is {max_tokens}, and {name} reads {context_length}. Lower it.")
 
 
-def _first_difference(student_tokenizer: Any, teacher_tokenizer: Any) -> str | None:
+def first_difference(student_tokenizer: Any, teacher_tokenizer: Any) -> str | None:
     """Returns a clause that says how the student's tokenizer differs from the teacher's, or None if it does not."""
     student_vocab = {token_id: token for token, token_id in student_tokenizer.get_vocab().items()}
     teacher_vocab = {token_id: token for token, token_id in teacher_tokenizer.get_vocab().items()}

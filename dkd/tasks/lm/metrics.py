@@ -64,6 +64,8 @@ class LmMetrics(MetricsSpec):
 
     recipe: LmRecipe
     data: LmData
+    has_targets: bool = True
+    """Whether the scored splits have the teacher's distributions."""
 
     @cached_property
     def _reply_scores(self) -> dict[str, ReplyScore]:
@@ -71,8 +73,10 @@ class LmMetrics(MetricsSpec):
 
     def higher_is_better(self) -> Mapping[str, bool]:
         directions = {name: score.higher_is_better for name, score in _TOKEN_SCORES.items()}
+        if not self.has_targets:
+            directions = {"perplexity": directions["perplexity"]}
         directions |= dict.fromkeys([*self._reply_scores, ENDED], True)
-        fallback = self.recipe.score.fallback if self.recipe.has_teacher else "perplexity"
+        fallback = self.recipe.score.fallback if self.recipe.has_teacher and self.has_targets else "perplexity"
         default = self.recipe.score.task_metric or fallback
         return {default: directions[default]} | directions
 
@@ -105,13 +109,15 @@ class LmMetrics(MetricsSpec):
             score.check(examples)
 
     def statistics(self, records: Sequence[Record], predictions: Sequence[Any]) -> dict[str, Statistics]:
-        if not any(prediction["tokens"] for prediction in predictions):
+        if not any(prediction.get("tokens") or "reply" in prediction for prediction in predictions):
             raise UserError(
-                "No example has a reply to score. With teacher.generate, `dkd cache RECIPE` has the teacher write them."
+                "No example has a reply to score. If the recipe's teacher writes replies, `dkd cache RECIPE` adds them."
             )
         return self._reply_statistics(records, predictions) | self._token_statistics(records, predictions)
 
     def _token_statistics(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> dict[str, Statistics]:
+        if "tokens" not in predictions[0]:  # The model gives only text.
+            return {}
         examples = zip(records, predictions, strict=True)
         data_digest = digest([record["key"], prediction["tokens"]] for record, prediction in examples)
         teacher = Source(records[0].get(TEACHER_DIGEST_KEY), self.recipe.teacher.model)
@@ -202,7 +208,7 @@ class LmMetrics(MetricsSpec):
     def show(self, record: Record, prediction: Any) -> dict[str, str]:
         if "reply" not in prediction:
             fields = {"text": _excerpt(row_text(record))}
-            if prediction["tokens"]:
+            if prediction.get("tokens"):
                 for name, statistics in self._token_statistics([record], [prediction]).items():
                     fields[name] = f"{statistics.value:.2f}"
             return fields
@@ -217,6 +223,8 @@ class LmMetrics(MetricsSpec):
 
     def report(self, runs: Sequence[AnalyzedRun], device: torch.device) -> Iterator[ReportSection]:
         """Yields a table of the examples on which the first run's perplexity is highest, with each run's value."""
+        if not all("nll" in run.predictions[0] for run in runs):
+            return
         first_run = runs[0]
         perplexities = [_perplexity(prediction) for prediction in first_run.predictions]
         worst_indices = np.argsort(perplexities)[::-1][:_WORST_EXAMPLES_SHOWN].tolist()
