@@ -6,6 +6,7 @@ from typing import Any
 
 from dkd.api import CorpusFolder, DataSpec, Source, Splits, UserError, cached_digest, digest, locked, log
 from dkd.tasks.lm import sample
+from dkd.tasks.lm.context import TeacherContext
 from dkd.tasks.lm.layouts import Row, named_columns
 from dkd.tasks.lm.messages import ASSISTANT
 from dkd.tasks.lm.overlap import overlap_keys
@@ -27,6 +28,7 @@ class LmData(DataSpec):
         self.splits = Splits(config.train, config.validation, tuple(config.test))
         self.folder = CorpusFolder.of(config, config.train, self.splits.evaluated, _REMEDY)
         self.reader = SplitReader(recipe, self.folder)
+        self.context = TeacherContext(recipe, self.folder, self.reader)
         if config.exclude_overlap:
             self.overlap_keys = overlap_keys
 
@@ -49,7 +51,7 @@ class LmData(DataSpec):
     def fetch(self) -> None:
         self.write_sample()
         scored_splits = self.splits.tests if self.config.holdout_count else self.splits.evaluated
-        self.folder.fetch([*self.config.training_corpora, *scored_splits])
+        self.folder.fetch([*self.config.training_corpora, *scored_splits], self.context.names_in_corpus())
         super().fetch()  # This refuses a missing table.
 
     def write_sample(self) -> None:
@@ -77,6 +79,8 @@ class LmData(DataSpec):
             selection["holdout"] = config.holdout_count
         if is_training and len(config.training_corpora) > 1:
             selection["corpora"] = list(config.training_corpora)
+        if is_training and config.max_labels is not None:
+            selection["data.max_labels"] = config.max_labels
         return selection
 
     def default_holdout_settings(self, split: str) -> dict[str, Any]:
@@ -117,10 +121,10 @@ class LmData(DataSpec):
 
         for name, rows in first_rows.items():
             records = [self.reader.record(row, is_training=name in self.config.training_corpora) for row in rows]
-            if not self.recipe.teacher.generate and not any(has_reply(record) for record in records):
+            if not self.recipe.teacher.reply_tokens and not any(has_reply(record) for record in records):
                 raise UserError(
                     f"{rows[0].location} has no reply, and neither has any of the rows after it. It has: "
-                    f"{', '.join(rows[0].cells)}. Check data.columns.completion, or set teacher.generate."
+                    f"{', '.join(rows[0].cells)}. Check data.columns.completion, or set teacher.replies.max_tokens."
                 )
 
     def _refuse_absent_columns(self, rows: list[Row]) -> None:
@@ -138,7 +142,7 @@ class LmData(DataSpec):
         if is_all_chats and absent_columns.keys() == {"prompt", "completion"}:
             return
 
-        if self.recipe.teacher.generate:  # The teacher writes the replies, so the rows need none.
+        if self.recipe.teacher.reply_tokens:  # The teacher writes the replies, so the rows need none.
             absent_columns.pop("completion", None)
         if rows and absent_columns:
             key, name = next(iter(absent_columns.items()))

@@ -108,6 +108,11 @@ class Row:
             return bool(columns.prompt)
         return bool(columns.prompt or columns.chat)
 
+    def has_prompt_or_reply(self) -> bool:
+        """Returns whether the row has a column that is known for a chat, a prompt or a completion."""
+        columns = self._find_example_columns()
+        return bool(columns.chat or columns.prompt or columns.completion)
+
     def columns_in_use(self) -> list[str]:
         """Reads the row's example, and returns the columns that it came from."""
         self._used_columns.clear()

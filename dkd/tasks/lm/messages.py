@@ -112,6 +112,11 @@ def counts_in_loss(message: Message) -> bool:
     return message["role"] == ASSISTANT and message.get(WEIGHT, 1) != 0
 
 
+def after_reasoning(text: str) -> str:
+    """Returns a reply's answer, without any reasoning before it or the white space around it."""
+    return text.rpartition("</think>")[2].strip()
+
+
 def _read_message(raw_message: dict[str, Any], location: str) -> Message:
     """Converts one message to the standard form, and refuses a malformed one. `location` names it in errors."""
     message = _with_standard_names(raw_message, location)

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import chain, islice
 
-from dkd.api import CorpusFolder, Progress, UserError, format_count
+from dkd.api import CorpusFolder, Progress, TableRow, UserError, format_count
 from dkd.tasks.lm.holdout import HeldOut, Selection, choose_by_hash
+from dkd.tasks.lm.labels import has_blank_reply, without_reply
 from dkd.tasks.lm.layouts import Row
 from dkd.tasks.lm.overlap import prompt_keys
 from dkd.tasks.lm.passages import passage_record, passage_size, passages_of
-from dkd.tasks.lm.recipe import LmRecipe
+from dkd.tasks.lm.recipe import Columns, LmRecipe
 from dkd.tasks.lm.records import RowRecord
 
 _DEFAULT_VALIDATION_NAMES = ("val", "validation")
@@ -82,15 +83,24 @@ class SplitReader:
     def read(self, split: str, start: int = 0, step: int = 1) -> Iterator[RowRecord]:
         """Streams the split's records from `start`, at every `step`, so that several ranks can share them."""
         is_training = split == self.config.train
-        for name, item in islice(self._items_by_corpus(split), start, None, step):
+        for index, (name, item) in islice(enumerate(self._items_by_corpus(split)), start, None, step):
             record = self.record(item, is_training=is_training)
-            yield record | {"corpus": name} if is_training else record
+            yield self._limit_labels(record, index) | {"corpus": name} if is_training else record
 
     def preview(self) -> Iterator[RowRecord]:
         """Streams the training split's records with no holdout by hash, and so without first reading all of them."""
-        for row in self._rows_in_range(self.config.train):
+        for index, row in enumerate(self._rows_in_range(self.config.train)):
             for item in self._items_of(row, is_training=True):
-                yield self.record(item, is_training=True)
+                yield self._limit_labels(self.record(item, is_training=True), index)
+
+    def _limit_labels(self, record: RowRecord, index: int) -> RowRecord:
+        """Returns the training record at `index`, without its reply if it is beyond `data.max_labels`."""
+        max_labels = self.config.max_labels
+        if max_labels is None or index < max_labels:
+            return record
+        if "text" in record:
+            raise UserError(f"{record['location']} is plain text, and data.max_labels needs a prompt or a chat.")
+        return without_reply(record)
 
     def first_rows(self, name: str, count: int) -> Iterator[Row]:
         """Streams up to `count` rows from a table's start. To keep memory low, a very long text is the last of them."""
@@ -105,8 +115,15 @@ class SplitReader:
         if not isinstance(item, Row):
             return item
         record = item.record()
-        if "text" in record and is_training and self.recipe.teacher.generate:
-            raise UserError(f"{item.location} is plain text, and teacher.generate needs a prompt or a chat.")
+        teacher = self.recipe.teacher
+        if "text" in record and is_training and teacher.reply_tokens:
+            key = "teacher.generate" if teacher.generate else "teacher.replies.max_tokens"
+            raise UserError(
+                f"{item.location} is plain text, and {key} needs a prompt or a chat. If the text is a prompt, name its "
+                "column in data.columns.prompt."
+            )
+        if teacher.replies.max_tokens and has_blank_reply(record):
+            record = without_reply(record)
         return record | prompt_keys(record, is_scored=not is_training) | {"location": item.location}
 
     def _items_by_corpus(self, split: str) -> Iterator[tuple[str, _Item]]:
@@ -180,5 +197,16 @@ class SplitReader:
         return islice(self._table_rows(table), *self.row_range(name))
 
     def _table_rows(self, name: str) -> Iterator[Row]:
+        columns = None
         for cells, location in self.folder.rows(name, drop_parquet_nulls=True):
-            yield Row(cells, location, self.config.columns, self.config.ignored_fields)
+            columns = columns or self._columns_for(cells, location)
+            yield Row(cells, location, columns, self.config.ignored_fields)
+
+    def _columns_for(self, first_cells: TableRow, location: str) -> Columns:
+        """Returns `data.columns` for a table. Where the teacher answers, a table's only column holds the prompts."""
+        columns = self.config.columns
+        if not self.recipe.teacher.replies.max_tokens or len(first_cells.columns) != 1 or columns.prompt != "prompt":
+            return columns
+        if Row(first_cells, location, columns).has_prompt_or_reply():
+            return columns
+        return columns.model_copy(update={"prompt": first_cells.columns[0]})

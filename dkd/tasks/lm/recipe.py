@@ -1,16 +1,19 @@
 """Declares the recipe keys of `task: lm`."""
 
-import re
 from collections.abc import Mapping
 from typing import ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from dkd.api import BaseRecipe, BaseTrain, Count, Data, Name, Positive, Section, Weight, Whole, expand_user
+from dkd.api import BaseRecipe, BaseTrain, Count, Data, Name, Positive, Section, Weight, Whole
+from dkd.tasks.lm.key_types import FunctionName, compile_pattern
+from dkd.tasks.lm.served.keys import SERVER_KEYS
+from dkd.tasks.lm.teacher_keys import LmTeacherConfig
 
 _VALIDATION_TOKENS = "train.validation_tokens"
 _SCORING_COST_KEYS = {"score.max_new_tokens", "score.max_replies", "score.batch_size", "score.validation_share"}
 _VALIDATION_ONLY_KEYS = ("score.validation_share", "score.fallback")
+_CONTEXT_FILE_KEYS = {"teacher.system_file", "teacher.examples"}
 
 
 class Columns(Section):
@@ -38,6 +41,8 @@ class LmDataConfig(Data):
     """Hold out the rows with the smallest `hash`, whatever their order, or the `first` rows."""
     max_examples: Count | None = None
     """Read only this many rows from the start of the training split, and `data.holdout` more."""
+    max_labels: Whole | None = None
+    """Only this many training rows keep their own replies, from the start. The others count as having none."""
     max_scored: Count | None = None
     """Score at most this many rows, from the start of each validation or test file."""
     max_tokens: int = Field(default=2048, ge=2)
@@ -69,25 +74,6 @@ class LmDataConfig(Data):
         return {self.train: weights[self.train]} | dict(sorted(weights.items()))
 
 
-class LmTeacherConfig(Section):
-    """Holds the keys `teacher.*`."""
-
-    model: Name
-    """Any `transformers` causal model, by hub name or folder. The student gets its tokenizer and chat template."""
-    precision: Literal["fp32", "bf16"] = "fp32"
-    """The precision that the teacher computes in: `fp32` or `bf16`."""
-    batch_tokens: Count = 4096
-    """Tokens in one of the teacher's batches."""
-    top_k: Whole | None = 6
-    """How many of the likeliest next tokens have their probabilities cached. `null` keeps the whole vocabulary."""
-    tail_samples: Whole = 6
-    """How many tokens are drawn from outside the top k, to stand for all of that tail."""
-    temperature: Positive = 1
-    """The temperature of the cached distributions."""
-    generate: Whole = 0
-    """Replace each example's last reply with the teacher's greedy reply, of up to this many tokens. 0 keeps it."""
-
-
 class Lora(Section):
     """Holds the keys `student.lora.*`."""
 
@@ -103,7 +89,11 @@ class LmStudentConfig(Section):
     """Holds the keys `student.*`."""
 
     model: Name | None = None
-    """The causal model that the student starts from. It needs the teacher's vocabulary. Unset: the teacher."""
+    """The causal model that the student starts from. With another tokenizer, it learns only text. Unset: the teacher."""
+    tokenizer: Name | None = None
+    """The model whose tokenizer and chat template the student gets, if not the teacher's. It then learns only text."""
+    default_system: bool = True
+    """Whether the student's chat template keeps the system prompt that it adds to a chat without one."""
     layers: list[Whole] = Field(default=[])
     """Keep only these of the model's layers, counted from 0. Empty: all."""
     config: Name | None = None
@@ -131,7 +121,7 @@ class LmScore(Section):
     """The [task's score](../guides/replies.md), which picks the checkpoint. Unset: `function` or `answer`, if set."""
     pattern: Name | None = None
     """A regular expression whose last match in a reply is its `answer`. With a group, that group is the answer."""
-    function: Name | None = None
+    function: FunctionName | None = None
     """Your own score from 0 to 1, as `FILE.py:NAME` or `MODULE:NAME`. It takes `prompt`, `reply` and `reference`."""
     fallback: Literal["kl", "perplexity"] = "kl"
     """What picks the best checkpoint if there is no task's score. A student with no teacher goes by `perplexity`."""
@@ -156,26 +146,9 @@ class LmScore(Section):
     @field_validator("pattern")
     @classmethod
     def _check_pattern(cls, pattern: str | None) -> str | None:
-        try:
-            group_count = re.compile(pattern or "").groups
-        except (re.error, OverflowError) as error:
-            raise ValueError(f"should be a regular expression ({error})") from None
-        if group_count > 1:
+        if compile_pattern(pattern or "").groups > 1:
             raise ValueError("should have at most one group; write the others as (?:...)")
         return pattern
-
-    @field_validator("function")
-    @classmethod
-    def _resolve_function(cls, function: str | None) -> str | None:
-        """Makes a file's path absolute, so that a trial or a later command finds it from any folder."""
-        if function is None:
-            return None
-        location, _, name = function.rpartition(":")
-        is_file = location.endswith(".py")
-        is_module = all(part.isidentifier() for part in location.split("."))
-        if not name.isidentifier() or not (is_file or is_module):
-            raise ValueError("should be FILE.py:NAME or MODULE:NAME")
-        return f"{expand_user(location).resolve()}:{name}" if is_file else function
 
     @model_validator(mode="after")
     def _check_metric(self) -> Self:
@@ -202,6 +175,8 @@ class LmRecipe(BaseRecipe):
         BaseRecipe.RESUMABLE
         | {"data.corpus", "teacher.model", "teacher.batch_tokens", _VALIDATION_TOKENS}
         | _SCORING_COST_KEYS
+        | _CONTEXT_FILE_KEYS
+        | SERVER_KEYS
     )
     EARLIER_DEFAULTS: ClassVar[Mapping[str, str]] = {
         **BaseRecipe.EARLIER_DEFAULTS,
@@ -220,7 +195,7 @@ class LmRecipe(BaseRecipe):
     @property
     def has_teacher(self) -> bool:
         """Whether the student learns from the teacher. Otherwise it only gets the teacher's tokenizer."""
-        return bool(self.loss.kl or self.teacher.generate)
+        return bool(self.loss.kl or self.teacher.reply_tokens)
 
     @property
     def student_start(self) -> str:
@@ -241,6 +216,32 @@ class LmRecipe(BaseRecipe):
             )
         if len(set(student.layers)) < len(student.layers):
             raise ValueError("student.layers names a layer twice")
+        return self
+
+    @model_validator(mode="after")
+    def _check_replies(self) -> Self:
+        """Refuses `teacher.generate`, which replaces every reply with a greedy one, beside a key that it ignores."""
+        teacher = self.teacher
+        if self.data.max_labels == 0 and not teacher.reply_tokens:
+            raise ValueError("data.max_labels=0 leaves no replies to learn from; set teacher.replies.max_tokens")
+
+        is_set = {
+            "teacher.replies.max_tokens": teacher.replies.max_tokens,
+            "teacher.system": teacher.system,
+            "teacher.system_file": teacher.system_file,
+            "teacher.examples": teacher.examples,
+            "teacher.template_options": teacher.template_options,
+            "teacher.url": teacher.url,
+            "student.tokenizer": self.student.tokenizer,
+            "student.default_system": not self.student.default_system,
+            "data.max_labels": self.data.max_labels is not None,
+        }
+        set_keys = [key for key, value in is_set.items() if value]
+        if teacher.generate and set_keys:
+            raise ValueError(
+                f"teacher.generate does not go with {set_keys[0]}; set teacher.generate=0 and "
+                f"teacher.replies.max_tokens={teacher.generate}, with data.max_labels=0 to replace every reply"
+            )
         return self
 
     @model_validator(mode="after")

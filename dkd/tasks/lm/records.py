@@ -27,6 +27,12 @@ A very long document is read as a record for each of its passages. These have th
     text_before      Optional. The end of the text before the passage, unless the passage begins its document.
     goes_on          Optional. True, unless the passage ends its document.
 
+A row whose last message the teacher wrote has:
+
+    reply_row        The index of that reply in the column of the teacher's replies.
+    reply_ids        Optional. The reply's tokens as the teacher wrote them, if they are the student's tokens too.
+    is_generated     In a scored split only. True.
+
 `TokensColumn.read_scanned` repeats a row for each sequence that the row makes, and adds:
 
     sequence_index   Which of the row's sequences this record stands for, from 0.
@@ -41,6 +47,8 @@ SequenceRecord: TypeAlias = Record
     earlier_keys     Optional. The row's `earlier_keys`.
     text             In a scored split only. The start of the row's text, for people to read.
     is_generated     In a scored split only, and optional. True if the teacher wrote the reply.
+    reply_row        Optional. The row's `reply_row`.
+    teacher_prompt   Optional. What the teacher reads in place of the tokens before the first label. See `views.py`.
 
 When a scored split is read from the cache, each record also has the arrays of `target_column.TARGET_STORE`, and a
 digest of the teacher under `target_column.TEACHER_DIGEST_KEY`.
@@ -64,6 +72,8 @@ An example that has a prompt also has these, unless it is beyond what a validati
 """
 
 IS_GENERATED = "is_generated"
+REPLY_ROW = "reply_row"
+REPLY_IDS = "reply_ids"
 
 
 def row_text(record: Record) -> str:

@@ -43,6 +43,8 @@ def last_turn(sequence: SequenceRecord, encoder: Encoder, recipe: LmRecipe) -> S
     reference_ids = sequence["ids"][start:stop]
     reference = encoder.reply_text(reference_ids)
 
+    if sequence.get(IS_GENERATED) and not recipe.teacher.generate:  # The teacher's reply is known to have ended.
+        return ScoredTurn(prompt_ids, row_text(sequence), reference, limit_for(len(reference_ids), recipe))
     if sequence.get(IS_GENERATED):
         # The reference is the teacher's reply, so any other model is cut no later than the teacher was.
         teacher_limit = reply_limit(start, recipe)
