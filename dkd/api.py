@@ -96,7 +96,7 @@ if TYPE_CHECKING:
         source_of_model,
     )
     from dkd.sdk.models.saving import save_model, save_tokenizer
-    from dkd.sdk.nn.attention import multi_head_attention
+    from dkd.sdk.nn.attention import attention_with_logsumexp, multi_head_attention
     from dkd.sdk.nn.dropout import dropout, set_dropout
     from dkd.sdk.nn.flops import flops_per_token
     from dkd.sdk.nn.layers import run_layer
@@ -293,6 +293,7 @@ __all__ = [  # noqa: RUF022
     "token_count_multiple",
     # Model code.
     "multi_head_attention",
+    "attention_with_logsumexp",
     "packed_attention_arguments",
     "PACKED_ATTENTION_NAMES",
     "run_layer",

@@ -6,9 +6,12 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from dkd.sdk.nn.dropout import dropout
+from dkd.torch_internals import CpuFlashAttention
 
 if TYPE_CHECKING:
     from dkd.sdk.batching.packed import Packing
+
+_SCORES_PER_BLOCK = 1 << 26
 
 
 def multi_head_attention(
@@ -43,6 +46,62 @@ def multi_head_attention(
     kernel = _attention_by_matmul if query.is_cpu else scaled_dot_product_attention
     output = kernel(query, key, value, mask, dropout_rate, is_causal)
     return output.transpose(1, 2).flatten(2)
+
+
+def attention_with_logsumexp(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns attention's output, and the log-sum-exp of each query's scores in fp32. It is for inference.
+
+    The inputs and the output are [sequences, heads, length, head_size], and the keys and values may have fewer heads.
+    The log-sum-exp is [sequences, heads, queries]. A `mask` of [sequences, 1, queries, keys] is added to the scores.
+    """
+    sequences, heads, queries, head_size = query.shape
+    if scale is None:
+        scale = head_size**-0.5
+    if not query.is_cpu or value.shape[3] != head_size:
+        return _attention_in_blocks(query, key, value, mask, scale)
+
+    if mask is not None and queries > 1:
+        return CpuFlashAttention.forward(query, key, value, mask, scale)
+
+    # These queries all have one mask, so the heads that share a key head can be the rows of one larger product.
+    if mask is None:
+        mask = query.new_zeros(1, 1, 1, key.shape[2])
+    grouped_query = query.reshape(sequences, key.shape[1], -1, head_size)
+    output, logsumexp = CpuFlashAttention.forward(grouped_query, key, value, mask, scale)
+    return output.reshape(query.shape), logsumexp.reshape(sequences, heads, queries)
+
+
+def _attention_in_blocks(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, scale: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Does `attention_with_logsumexp` with plain products, for a few queries at a time.
+
+    The scores are in fp32, as in a fused kernel. Those of some models would overflow in fp16.
+    """
+    sequences, heads, queries, head_size = query.shape
+    _, key_heads, keys, _ = key.shape
+    key = key.float()
+    block_size = max(1, _SCORES_PER_BLOCK // (sequences * heads * keys))
+
+    outputs = []
+    logsumexps = []
+    for start in range(0, queries, block_size):
+        block = slice(start, start + block_size)
+        grouped_query = (query[:, :, block].float() * scale).reshape(sequences, key_heads, -1, head_size)
+        scores = (grouped_query @ key.mT).view(sequences, heads, -1, keys)
+        if mask is not None:
+            scores = scores + mask[:, :, block]
+        probs = scores.softmax(dim=3).to(value.dtype)
+        output = probs.view(sequences, key_heads, -1, keys) @ value
+        outputs.append(output.view(sequences, heads, -1, value.shape[3]))
+        logsumexps.append(scores.logsumexp(dim=3))
+    return torch.cat(outputs, dim=2), torch.cat(logsumexps, dim=2)
 
 
 def _split_heads(states: torch.Tensor, heads: int) -> torch.Tensor:

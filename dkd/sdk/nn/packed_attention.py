@@ -37,6 +37,7 @@ def _attention(
     cu_seq_lens_q: torch.Tensor | None = None,
     max_length_q: int = 0,
     windows_seen: set[int | None] | None = None,
+    attend: Callable[..., torch.Tensor] | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Attends to inputs of [rows, heads, tokens, head_size], and returns [rows, tokens, heads, head_size].
@@ -44,8 +45,11 @@ def _attention(
     `cu_seq_lens_q` has the offsets of the row's sequences, and is None if the call is not packed. The second result is
     the attention weights that `transformers` expects, and is None for a packed call.
 
-    A caller that passes a set as `windows_seen` gets each layer's sliding window added to that set.
+    A caller that passes a set as `windows_seen` gets each layer's sliding window added to that set. A caller that
+    passes `attend(query, key, value, options)` computes the attention itself, such as from a cache of earlier tokens.
     """
+    if attend is not None:
+        return attend(query, key, value, options), None
     if cu_seq_lens_q is None:
         return _stock_attention(module)(module, query, key, value, attention_mask, **options)
 

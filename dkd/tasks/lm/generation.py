@@ -1,21 +1,33 @@
 """Has a causal model write replies: the teacher for the cache, a model that is scored, and `dkd generate`."""
 
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from dkd.api import Generation
-from dkd.tasks.lm.decoding.drafts import Drafts, OnLogits, Request
+from dkd.tasks.lm.decoding.attention import Prefix
+from dkd.tasks.lm.decoding.cached_decoder import CachedDecoder, max_cached_length, read_prefix
+from dkd.tasks.lm.decoding.continuous import ContinuousBatch
+from dkd.tasks.lm.decoding.drafts import Drafts, FinishedReply, Request
+from dkd.tasks.lm.decoding.prefixes import group_by_prefix
 from dkd.tasks.lm.decoding.sampling import GREEDY, Sampling
 from dkd.tasks.lm.decoding.stock import write_with_stock_generate
+from dkd.tasks.lm.network import decoder_of, output_layer_of
 from dkd.tasks.lm.recipe import LmRecipe
+
+_MIN_PREFIX_TOKENS = 8
 
 
 @dataclass(frozen=True)
 class ReplyWriter:
-    """Writes replies in batches. Each is the reply that the model would write to its prompt alone."""
+    """Writes replies in batches. Each is the reply that the model would write to its prompt alone.
+
+    The model's weights must not change while it has a writer. Only a model that a `CausalModel` has given packed
+    attention gets continuous batching.
+    """
 
     model: Any
     name: str
@@ -27,40 +39,57 @@ class ReplyWriter:
     device: torch.device
     remedy: str = "Check its weights."
     """What to tell the user if the model's logits are not finite."""
+    _last_prefix: dict[tuple[int, ...], Prefix] = field(default_factory=dict, init=False, repr=False)
+    """The next call's prompts usually start as the last call's did, so that one prefix is kept, under its ids."""
 
     def write(self, prompts: Sequence[list[int]], limits: Sequence[int]) -> list[Generation]:
         """Returns each prompt's greedy reply, up to its stop token or its limit. A limit of 0 gives no tokens."""
         return self.generate([Request(prompt, limit) for prompt, limit in zip(prompts, limits, strict=True)])
 
-    def generate(
-        self, requests: Sequence[Request], sampling: Sampling = GREEDY, *, on_logits: OnLogits | None = None
-    ) -> list[Generation]:
+    def generate(self, requests: Sequence[Request], sampling: Sampling = GREEDY) -> list[Generation]:
         """Returns the replies that `stream` yields, in the order of the requests."""
-        replies = dict(self.stream(requests, sampling, on_logits=on_logits))
+        replies = {reply.request_index: reply.generation for reply in self.stream(requests, sampling)}
         return [replies[index] for index in range(len(requests))]
 
     @torch.inference_mode()
     def stream(
-        self, requests: Sequence[Request], sampling: Sampling = GREEDY, *, on_logits: OnLogits | None = None
-    ) -> Generator[tuple[int, Generation], None, None]:
-        """Yields each request's index with its reply, as the replies end. It may be closed at any of them.
+        self, requests: Sequence[Request], sampling: Sampling = GREEDY, *, keeps_states: bool = False
+    ) -> Generator[FinishedReply, None, None]:
+        """Yields the replies as they end, in any order. It may be closed at any of them.
 
-        `on_logits` is given the logits of every step, and has had all of a reply's before that is yielded.
+        With `keeps_states`, a reply that has tokens comes with the hidden states from which they were chosen.
         """
         message = f"The logits of {self.name} are not finite. {self.remedy}"
-        drafts = Drafts(requests, sampling, self.stop_token_ids, self.vocab_size, message, on_logits)
-        for index in self._finish(drafts):
-            yield index, drafts.reply(index)
+        drafts = Drafts(requests, sampling, self.stop_token_ids, self.vocab_size, message, keeps_states)
 
-    def _finish(self, drafts: Drafts) -> Iterator[int]:
-        """Writes the drafts, and yields the index of each once it is finished."""
-        unfinished = []
-        for index in range(len(drafts.requests)):
+        prompts = {}
+        stock_indices = []
+        for index, request in enumerate(requests):
             if drafts.is_finished(index):
-                yield index
+                yield drafts.report(index)
+            elif drafts.final_length(index) <= self._max_cached_length:
+                prompts[index] = request.prompt_ids
             else:
-                unfinished.append(index)
-        yield from write_with_stock_generate(self.model, drafts, unfinished, self.batch_tokens, self.device)
+                stock_indices.append(index)
+
+        for prefix_ids, indices in group_by_prefix(prompts, _MIN_PREFIX_TOKENS, self.batch_tokens):
+            yield from self._continuous_batch(prefix_ids, drafts).write(indices)
+        yield from write_with_stock_generate(self.model, drafts, stock_indices, self.batch_tokens, self.device)
+
+    @cached_property
+    def _max_cached_length(self) -> float:
+        return max_cached_length(self.model, decoder_of(self.model), self.device)
+
+    def _continuous_batch(self, prefix_ids: list[int], drafts: Drafts) -> ContinuousBatch:
+        decoder = decoder_of(self.model)
+        key = tuple(prefix_ids)
+        if key not in self._last_prefix:
+            self._last_prefix.clear()
+            self._last_prefix[key] = read_prefix(decoder, self.device, prefix_ids)
+
+        cached_decoder = CachedDecoder(decoder, self.device, self._last_prefix[key])
+        logits_of = partial(output_layer_of(self.model).logits, linear=self.model.get_output_embeddings())
+        return ContinuousBatch(cached_decoder, logits_of, drafts, self.batch_tokens)
 
 
 def context_length(model: Any) -> int | None:

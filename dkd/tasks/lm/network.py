@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from dkd.api import PACKED_ATTENTION_NAMES, OutputLayer, Progress, UserError, packed_attention_arguments
+from dkd.tasks.lm.decoding.cached_decoder import CachedDecoder, max_cached_length, read_prefix
+from dkd.tasks.lm.decoding.prefixes import group_by_prefix
 from dkd.tasks.lm.long_rope import RotaryBySequence, long_rope_threshold
 from dkd.tasks.lm.records import SequenceRecord
 from dkd.tasks.lm.rows import Rows, batches_by_tokens, input_length, make_rows
@@ -23,6 +25,8 @@ _KERNEL_TOLERANCE = 0.05
 """The hidden states from two attention kernels may differ by this fraction in 16 bits."""
 _LEAK_TOLERANCE = 1e-5
 """A sequence's hidden states may change by this fraction with the sequence that is packed before it."""
+_MIN_PREFIX_TOKENS = 64
+"""A shorter prefix is read with each sequence, by the fused attention kernels."""
 _LOGIT_CAP_KEYS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 _PACKABLE_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
@@ -31,6 +35,12 @@ def decoder_of(model: Any) -> Any:
     """Returns the part of a causal model that comes before its output layer."""
     decoder = model.get_decoder()
     return getattr(model, "model", model) if decoder is model else decoder
+
+
+def output_layer_of(model: Any) -> OutputLayer:
+    """Returns a causal model's output layer, with the scale and the cap that its configuration gives the logits."""
+    config = model.config.get_text_config()
+    return OutputLayer(model.get_output_embeddings(), _logit_scale(config), _logit_cap(config))
 
 
 class CausalModel(nn.Module):
@@ -43,8 +53,7 @@ class CausalModel(nn.Module):
     def __init__(self, model: Any, name: str, device: torch.device) -> None:
         super().__init__()
         self.model = model.eval()
-        config = model.config.get_text_config()
-        self.output = OutputLayer(model.get_output_embeddings(), _logit_scale(config), _logit_cap(config))
+        self.output = output_layer_of(model)
 
         threshold = long_rope_threshold(model.config)
         if threshold is not None:
@@ -82,18 +91,54 @@ class CausalModel(nn.Module):
     def logits(
         self, records: Sequence[SequenceRecord], device: torch.device, batch_tokens: int
     ) -> Iterator[tuple[int, torch.Tensor]]:
-        """Yields a record's index with a block of the logits for its labels. A record's blocks come in order."""
+        """Yields a record's index with a block of the logits for its labels. A record's blocks come in order.
+
+        A long prefix that records share before their first labels is read only once.
+        """
+        prompts = {index: _before_first_label(record) for index, record in enumerate(records)}
+        groups = group_by_prefix(prompts, _MIN_PREFIX_TOKENS, batch_tokens)
+        max_length = 0.0
+        if any(group.prefix_ids for group in groups):
+            max_length = max_cached_length(self.model, decoder_of(self.model), device)
+
+        for prefix_ids, indices in groups:
+            group = [records[index] for index in indices]
+            if prefix_ids and all(len(record["ids"]) <= max_length for record in group):
+                label_states = self._label_states_after(prefix_ids, group, device, batch_tokens)
+            else:
+                label_states = self._label_states(group, device, batch_tokens)
+
+            for position, hidden_states in label_states:
+                if len(hidden_states):
+                    for block in self.output.logits(hidden_states, self.model.get_output_embeddings()):
+                        yield indices[position], block
+
+    def _label_states(
+        self, records: Sequence[SequenceRecord], device: torch.device, batch_tokens: int
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """Yields each record's index with the hidden states before its labels, as [labels, width]."""
         lengths = [input_length(len(record["ids"])) for record in records]
         for indices in batches_by_tokens(lengths, batch_tokens, is_packed=self.is_packed):
             batch = [records[index] for index in indices]
             hidden_states = self.hidden_states(make_rows(batch, is_packed=self.is_packed).to(device))
-
             label_counts = [len(predicted_positions(record)) for record in batch]
-            for index, record_states in zip(indices, hidden_states.split(label_counts), strict=True):
-                if len(record_states):
-                    for block in self.output.logits(record_states, self.model.get_output_embeddings()):
-                        yield index, block
+            yield from zip(indices, hidden_states.split(label_counts), strict=True)
             Progress.moved()
+
+    @torch.no_grad()
+    def _label_states_after(
+        self, prefix_ids: list[int], records: Sequence[SequenceRecord], device: torch.device, batch_tokens: int
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """Does as `_label_states` does, for records that all start with the prefix."""
+        decoder = decoder_of(self.model)
+        cached_decoder = CachedDecoder(decoder, device, read_prefix(decoder, device, prefix_ids))
+        inputs = [record["ids"][len(prefix_ids) : -1] for record in records]
+
+        for indices in batches_by_tokens([len(ids) for ids in inputs], batch_tokens, is_packed=True):
+            slots_by_record = cached_decoder.read_whole([inputs[index] for index in indices])
+            for index, slots in zip(indices, slots_by_record, strict=True):
+                positions = predicted_positions(records[index]) - 1 - len(prefix_ids)
+                yield index, cached_decoder.hidden_states([slots[position] for position in positions])
 
     @torch.no_grad()
     def _check_output_layer(self, name: str, device: torch.device) -> torch.Tensor:
@@ -166,6 +211,12 @@ class CausalModel(nn.Module):
             raise
         except (RuntimeError, TypeError, ValueError, IndexError):
             return False  # The model reads the mask itself, or does not pass the offsets on.
+
+
+def _before_first_label(record: SequenceRecord) -> list[int]:
+    """Returns the tokens of a record that come before any of its labels. Its last token is never among them."""
+    positions = predicted_positions(record)
+    return record["ids"][: positions[0] if len(positions) else -1]
 
 
 def _logit_scale(config: Any) -> float:

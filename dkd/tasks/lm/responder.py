@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -10,6 +11,7 @@ from typing import Self
 from dkd.api import Export, Model, UserError, load_tokenizer, local_device, resolve_model
 from dkd.tasks.lm.generation import ReplyWriter, context_length
 from dkd.tasks.lm.loading import Description, load_for_inference, make_encoder
+from dkd.tasks.lm.network import CausalModel
 from dkd.tasks.lm.recipe import LmDataConfig
 from dkd.tasks.lm.records import RowRecord
 from dkd.tasks.lm.tokens import Encoder
@@ -44,6 +46,8 @@ class Responder:
         tokenizer = load_tokenizer(name)
         device = local_device()
         model = load_for_inference(name, device).eval()
+        with suppress(UserError):  # A model that dkd could not train still writes, with its stock attention.
+            CausalModel(model, name, device)  # This gives it the packed attention that continuous batching needs.
         settings = LmDataConfig(max_tokens=context_length(model) or sys.maxsize, as_chat=as_chat is not False)
         encoder = make_encoder(tokenizer, model.generation_config, settings)
 

@@ -1,6 +1,6 @@
 """Holds the replies that are being written, and adds a token to them whichever way the logits were computed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,20 +20,16 @@ class Request(NamedTuple):
     """Any integer from 0 up. It decides the draws of a sampled reply."""
 
 
-class StepLogits(NamedTuple):
-    """Holds the logits from which some replies have each got one token. A reply's steps come in order, once each."""
+class FinishedReply(NamedTuple):
+    """Is reported when a request's reply has ended."""
 
-    indices: list[int]
-    """The index of each row's request."""
-    positions: list[int]
-    """The position of each row's new token in its reply, from 0."""
-    token_ids: list[int]
-    """The token that each row chose."""
-    logits: torch.Tensor
-    """[rows, vocab_size] in fp32, as the model gave them: no temperature, truncation or penalty has been applied."""
+    request_index: int
+    generation: Generation
+    hidden_states: torch.Tensor | None
+    """[reply tokens, width]: the decoder's output from which each token was chosen, if that was asked for.
 
-
-OnLogits = Callable[[StepLogits], None]
+    The output layer turns these into the reply's logits. Those would take a hundred times the memory to keep.
+    """
 
 
 @dataclass
@@ -45,7 +41,7 @@ class Drafts:
     stop_token_ids: list[int]
     vocab_size: int
     not_finite_message: str
-    on_logits: OnLogits | None = None
+    keeps_states: bool = False
 
     def __post_init__(self) -> None:
         self.sequences = [list(request.prompt_ids) for request in self.requests]
@@ -54,10 +50,10 @@ class Drafts:
     def is_finished(self, index: int) -> bool:
         return self._has_stopped(index) or len(self.sequences[index]) >= self.final_length(index)
 
-    def reply(self, index: int) -> Generation:
-        """Returns a finished reply."""
+    def report(self, index: int, hidden_states: torch.Tensor | None = None) -> FinishedReply:
+        """Returns the report of a finished draft."""
         reply_ids = self.sequences[index][len(self.requests[index].prompt_ids) :]
-        return Generation(reply_ids, is_cut=not self._has_stopped(index))
+        return FinishedReply(index, Generation(reply_ids, is_cut=not self._has_stopped(index)), hidden_states)
 
     def final_length(self, index: int) -> int:
         """Returns the most tokens that a request's prompt and reply can have together."""
@@ -75,16 +71,13 @@ class Drafts:
         sequences = [self.sequences[index] for index in indices]
         seeds = [self.requests[index].seed for index in indices]
         token_ids = self.sampling.choose(logits, sequences, seeds).tolist()
-        if self.on_logits:
-            positions = [self._reply_length(index) for index in indices]
-            self.on_logits(StepLogits(indices, positions, token_ids, logits))
 
         for index, token_id in zip(indices, token_ids, strict=True):
             self.sequences[index].append(token_id)
         return token_ids
 
-    def _reply_length(self, index: int) -> int:
+    def reply_length(self, index: int) -> int:
         return len(self.sequences[index]) - len(self.requests[index].prompt_ids)
 
     def _has_stopped(self, index: int) -> bool:
-        return self._reply_length(index) > 0 and self.sequences[index][-1] in self.stop_token_ids
+        return self.reply_length(index) > 0 and self.sequences[index][-1] in self.stop_token_ids

@@ -11,14 +11,15 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from dkd.api import by_length
-from dkd.tasks.lm.decoding.drafts import Drafts
+from dkd.tasks.lm.decoding.drafts import Drafts, FinishedReply
 from dkd.tasks.lm.long_rope import long_rope_threshold
+from dkd.tasks.lm.network import decoder_of
 
 
 def write_with_stock_generate(
     model: Any, drafts: Drafts, indices: Sequence[int], batch_tokens: int, device: torch.device
-) -> Iterator[int]:
-    """Finishes the drafts that have these indices, and yields each index when its batch has ended."""
+) -> Iterator[FinishedReply]:
+    """Finishes the drafts that have these indices, and reports each when its batch has ended."""
     rope_threshold = long_rope_threshold(model.config)
     groups = defaultdict(list)
     for index in indices:
@@ -30,17 +31,22 @@ def write_with_stock_generate(
     for group in groups.values():
         for positions in by_length([drafts.final_length(index) for index in group], batch_tokens):
             batch = [group[position] for position in positions]
-            _write_batch(model, drafts, batch, device)
-            yield from batch
+            yield from _write_batch(model, drafts, batch, device)
 
 
-def _write_batch(model: Any, drafts: Drafts, indices: list[int], device: torch.device) -> None:
+def _write_batch(model: Any, drafts: Drafts, indices: list[int], device: torch.device) -> list[FinishedReply]:
     prompts = [torch.tensor(drafts.requests[index].prompt_ids) for index in indices]
     input_ids = pad_sequence(prompts, batch_first=True, padding_side="left")
     masks = [torch.ones_like(prompt) for prompt in prompts]
     attention_mask = pad_sequence(masks, batch_first=True, padding_side="left")
 
-    with _greedy_settings(model, drafts.stop_token_ids):
+    step_states = []
+
+    def keep_last_states(module: Any, inputs: Any, outputs: Any) -> None:
+        if drafts.keeps_states:
+            step_states.append(outputs[0][:, -1].clone())
+
+    with _greedy_settings(model, drafts.stop_token_ids), decoder_of(model).register_forward_hook(keep_last_states):
         model.generate(
             input_ids.to(device),
             attention_mask=attention_mask.to(device),
@@ -48,6 +54,11 @@ def _write_batch(model: Any, drafts: Drafts, indices: list[int], device: torch.d
             logits_processor=[_DraftsChoose(drafts, indices)],
             synced_gpus=False,  # Ranks write different numbers of batches. The engine keeps them in step.
         )
+
+    if not drafts.keeps_states:
+        return [drafts.report(index) for index in indices]
+    hidden_states = torch.stack(step_states, dim=1).to(device)  # [rows, steps, width]
+    return [drafts.report(index, hidden_states[row, : drafts.reply_length(index)]) for row, index in enumerate(indices)]
 
 
 @contextmanager
