@@ -1,4 +1,4 @@
-"""The language-model task's command, `dkd generate`.
+"""The language-model task's command, `dkd generate`, and its part of `dkd export`.
 
 Every `dkd` command imports this module, so it imports whatever is slow inside its functions.
 """
@@ -70,4 +70,10 @@ def _write_sample(folder: Path) -> list[Path]:
     return sample.write(folder)
 
 
-commands = Commands(main=app, write_sample=_write_sample)
+def _convert_to_gguf(export: Path, out: Path | None, quantization: str | None) -> Path:
+    from dkd.tasks.lm.llama_cpp.export import export_gguf
+
+    return export_gguf(export, out, quantization)
+
+
+commands = Commands(main=app, write_sample=_write_sample, converters={"gguf": _convert_to_gguf})

@@ -93,7 +93,7 @@ def test_greedy_replies_and_their_logits_are_those_of_stock_generate_on_each_pro
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma2", "phi3-longrope", "qwen2_5_vl"])
 @torch.no_grad()
 def test_the_logits_of_given_replies_after_a_long_prefix_are_the_stock_ones(family):
-    sequences = [request.prompt_ids + [40, 41, 42] for request in make_requests(5, prefix_length=70)]
+    sequences = [[*request.prompt_ids, 40, 41, 42] for request in make_requests(5, prefix_length=70)]
     records = [{"ids": ids, "spans": [[len(ids) - 3, len(ids) - 2], [len(ids) - 1, len(ids)]]} for ids in sequences]
     model = tiny_model(family)
     expected = [model(torch.tensor([ids])).logits[0, [-4, -2]] for ids in sequences]
