@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from dkd.distributed.ranks import run_on_main_process
     from dkd.errors import Failure, UserError, first_line
     from dkd.io.delimited import DelimitedFile
-    from dkd.io.digests import Source, cached_digest
+    from dkd.io.digests import Source, cached_digest, user_cache_folder
     from dkd.io.digests import of_values as digest
     from dkd.io.download import DownloadError, PublicCorpus, RemoteFile
     from dkd.io.lines import encode_lines, read_line_pairs, read_lines
@@ -258,6 +258,7 @@ __all__ = [  # noqa: RUF022
     "source_of_model",
     "digest",
     "cached_digest",
+    "user_cache_folder",
     "digest_of_models",
     "digests_across_releases",
     "build_cache",

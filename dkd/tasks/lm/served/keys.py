@@ -5,9 +5,10 @@ from urllib.parse import urlsplit
 
 from pydantic import field_validator
 
-from dkd.api import Count, Name, Positive, Section
+from dkd.api import Count, Name, Positive, Section, UserError
 
-_VARIABLE_NAME = re.compile(r"[A-Z][A-Z0-9_]*_(KEY|TOKEN)")
+_VARIABLE_NAME = re.compile(r"([A-Z][A-Z0-9_]*_)?API_KEY")
+"""A recipe can name no other variable, so that a stranger's cannot send a hub's token or a cloud's secret anywhere."""
 
 
 class ServerKeys(Section):
@@ -45,7 +46,10 @@ class ServerKeys(Section):
     @classmethod
     def _check_key_variable(cls, name: str | None) -> str | None:
         if name is not None and not _VARIABLE_NAME.fullmatch(name):
-            raise ValueError("should name a variable that ends in _KEY or _TOKEN, and not be the key itself")
+            # The message for a `ValueError` would quote the value, which may be a key.
+            raise UserError(
+                "teacher.key_variable should name a variable that ends in _API_KEY, and not be the key itself."
+            )
         return name
 
 
