@@ -19,6 +19,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from dkd.cache.format import journals_in, stored_inputs
 from dkd.io.storage import atomic_write, fsync_path, naming_write_errors
 from dkd.reporting.progress import Progress
 from dkd.sdk.teacher import Sample
@@ -65,6 +66,11 @@ def read_lines(path: Path) -> Iterator[tuple[bytes, bytes]]:
 
 def _checksum(key: bytes, content: bytes) -> bytes:
     return b"%08x" % zlib.crc32(content, zlib.crc32(key))
+
+
+def has_finished_outputs(folder: Path) -> bool:
+    """Returns whether a column's folder has a finished shard, or any output in a journal."""
+    return stored_inputs(folder) is not None or any(any(read_lines(path)) for path in journals_in(folder))
 
 
 class JournalIndex:

@@ -12,6 +12,7 @@ class Predictor(Protocol):
 
     It may have an attribute `info`, a `ModelInfo`, for the table that ends a run. It is timed for that table too. If
     `predict` does more than a user's inference would, give it a method `infer(records)` to be timed in its place.
+    A teacher's predictor may also have `stream(records, counts)`, which yields each index and prediction when ready.
     """
 
     def predict(self, records: Sequence[Record], counts: Counter[str]) -> list[Any]:

@@ -6,7 +6,7 @@ Its name is a digest of all that shapes it, so it is never stale: another teache
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +20,7 @@ from dkd.cache.build import build_columns
 from dkd.cache.fingerprint import fingerprint_inputs
 from dkd.cache.format import MANIFEST, Manifest
 from dkd.cache.joined import CacheColumns, JoinedReader
+from dkd.cache.journal import has_finished_outputs
 from dkd.cache.neighbours import nearby_caches
 from dkd.distributed.ranks import Ranks
 from dkd.errors import Failure, Stopped, UserError
@@ -30,8 +31,9 @@ from dkd.io.storage import discard_folder
 from dkd.reporting.progress import Progress, log
 from dkd.sdk.data import Record
 from dkd.sdk.predictor import Predictor
-from dkd.sdk.reuse import ReusingPreprocessor, hash_key
+from dkd.sdk.reuse import hash_key
 from dkd.sdk.scored_models import ModelInfo, ScoredTeacher
+from dkd.sdk.streaming import StreamingPreprocessor
 from dkd.sdk.task import Task
 from dkd.sdk.teacher import Assets, Column, Fields, Sample, SplitStats
 from dkd.training.evaluation import SelectedRecords
@@ -83,7 +85,7 @@ class _Input(NamedTuple):
     record: Record
 
 
-class PredictionsColumn(Column, ReusingPreprocessor[_Input, Any]):
+class PredictionsColumn(Column, StreamingPreprocessor[_Input, Any]):
     """Holds the teacher's prediction for each record of the scored splits, or for a sample of a large one."""
 
     is_reusable = True
@@ -198,23 +200,35 @@ class PredictionsColumn(Column, ReusingPreprocessor[_Input, Any]):
     def key(self, teacher_input: _Input) -> object:
         return self.teacher.key(teacher_input.record)
 
-    def compute(self, inputs: Sequence[_Input], counts: Counter[str]) -> list[Any]:
-        predictions = [self.teacher.stored_prediction(item.record) for item in inputs]
+    def stream(self, inputs: Sequence[_Input], counts: Counter[str]) -> Generator[tuple[int, Any], None, None]:
         missing_by_row: dict[int, list[int]] = {}
-        for index, prediction in enumerate(predictions):
+        for index, item in enumerate(inputs):
+            prediction = self.teacher.stored_prediction(item.record)
             if prediction is None:
-                missing_by_row.setdefault(inputs[index].row, []).append(index)
+                missing_by_row.setdefault(item.row, []).append(index)
+            else:
+                yield index, prediction
 
         # The examples of one record stay in one batch, since the teacher may share work among them.
         groups = list(missing_by_row.values())
+        batch_size = _SHARD_SIZE if self.teacher.is_remote else self.batch_size  # A server makes its own batches.
         with explain_out_of_memory(TEACHER_MEMORY_ADVICE):
-            for start in range(0, len(groups), self.batch_size):
-                indices = list(chain.from_iterable(groups[start : start + self.batch_size]))
-                batch_predictions = self.predictor.predict([inputs[index].record for index in indices], counts)
-                for index, prediction in zip(indices, batch_predictions, strict=True):
-                    predictions[index] = prediction
-                Progress.moved()
-        return predictions
+            for start in range(0, len(groups), batch_size):
+                indices = list(chain.from_iterable(groups[start : start + batch_size]))
+                for position, prediction in self._predict([inputs[index].record for index in indices], counts):
+                    yield indices[position], prediction
+
+    def _predict(self, records: list[Record], counts: Counter[str]) -> Iterator[tuple[int, Any]]:
+        """Yields each record's index and prediction, one by one if the predictor can `stream` them."""
+        if hasattr(self.predictor, "stream"):
+            return self.predictor.stream(records, counts)
+        return enumerate(self.predictor.predict(records, counts))
+
+    def to_journal(self, output: Any) -> Sample:
+        return Sample({"prediction": output})
+
+    def from_journal(self, entry: Sample) -> Any:
+        return entry.record["prediction"]
 
     def samples(
         self, records: Sequence[Record], outputs: Sequence[Sequence[Any]], counts: Counter[str]
@@ -273,8 +287,13 @@ def predict_and_time_teacher(task: Task[Any], cache: CacheColumns, ranks: Ranks)
 
 
 def _discard_if_unfinished(column: PredictionsColumn) -> None:
-    """Deletes what a failed job left, since an unfinished column would make the whole cache look unfinished."""
+    """Deletes what a failed job left, since an unfinished column would make the whole cache look unfinished.
+
+    What a server has answered is paid for, and so is kept for the next job.
+    """
     folder = column.cache.folder / column.name
+    if column.teacher.is_remote and has_finished_outputs(folder):
+        return
     if folder.exists() and not (folder / MANIFEST).exists():
         with suppress(UserError, OSError), locked(folder, wait=False):
             if not (folder / MANIFEST).exists():  # Another job may have finished it just now.

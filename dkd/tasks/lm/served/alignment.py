@@ -20,7 +20,7 @@ class Alignment(NamedTuple):
 
 
 def align(label_ids: Sequence[int], served_ids: Sequence[int], tokenizer: Any, *, is_whole: bool) -> Alignment:
-    """Matches the tokens that both have from the reply's start, and, if the labels are the whole reply, from its end."""
+    """Matches the tokens that are equal from the reply's start, and from its end if the labels reach that."""
     alignment = _match_ends(label_ids, served_ids, is_whole=is_whole)
     if len(alignment.labels) == len(label_ids):
         return alignment

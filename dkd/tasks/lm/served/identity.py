@@ -3,10 +3,10 @@
 from contextlib import closing, suppress
 
 from dkd.api import Failure, UserError, digest, user_cache_folder, write_text_atomically
-from dkd.tasks.lm.recipe import LmTeacherConfig
 from dkd.tasks.lm.served.connection import Connection, TransientError, Unreachable
 from dkd.tasks.lm.served.listing import ServedModel, find_model
 from dkd.tasks.lm.served.retrying import Retrier
+from dkd.tasks.lm.teacher_keys import LmTeacherConfig
 
 
 class ServerIsDown(UserError):

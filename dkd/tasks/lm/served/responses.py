@@ -15,7 +15,7 @@ TOP_IDS = "served_top_ids"
 TOP_PROBS = "served_top_probs"
 """[tokens, top_k]: their probabilities. A place that the server left empty has 0."""
 PROBE_IDS = "served_probe_ids"
-"""The server's tokens for `PROBE`. They show, with the server gone, whether a student's ids mean what the server's do."""
+"""The server's tokens for `PROBE`. With the server gone, they show whether its ids are a student's."""
 
 PROBE = "Zoë's quarterly reimbursement: 12 345 naïve cafés, photosynthesis in Reykjavík; x=[1.50] 你好"
 """Its rare words have high ids, which differ even between vocabularies that begin alike. Stored caches hold them."""

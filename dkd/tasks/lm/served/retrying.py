@@ -34,7 +34,7 @@ class Retrier:
         """A rate limit holds back every thread until this time."""
 
     def call(self, send: Callable[[], Result], before_retry: Callable[[], object] = lambda: None) -> Result:
-        """Returns what `send` does. If the server may have restarted, `before_retry` is called before it is repeated."""
+        """Returns what `send` does. If the server may have restarted, `before_retry` precedes each repetition."""
         first_failure_time = None
         delay = _FIRST_DELAY_SECONDS
         failure_count = 0

@@ -9,11 +9,11 @@ import torch.distributed
 
 from dkd.api import UserError, warn_once
 from dkd.tasks.lm.decoding.sampling import Sampling
-from dkd.tasks.lm.recipe import LmTeacherConfig
 from dkd.tasks.lm.served.connection import Connection, Refused, RequestFailed
 from dkd.tasks.lm.served.listing import ServedModel, find_model
 from dkd.tasks.lm.served.responses import PROBE, PROBE_IDS, empty_arrays, read_probe_ids, read_reply
 from dkd.tasks.lm.served.retrying import Retrier, run_concurrently
+from dkd.tasks.lm.teacher_keys import LmTeacherConfig
 from dkd.tasks.lm.text_teacher import ChatRequest, TextReply
 
 _MESSAGE_FIELDS = ("role", "content", "name")
@@ -103,7 +103,7 @@ class Session:
         return body
 
     def _adapt_to(self, refusal: str, body: dict[str, Any]) -> bool:
-        """Rewords later requests if a hosted server refuses a field that can be done without, and returns whether so."""
+        """Returns whether later requests can do without a field that a hosted server has refused, and notes how."""
         if "max_tokens" in body and "use 'max_completion_tokens'" in refusal.lower():
             self.limit_field = "max_completion_tokens"
             return True
