@@ -20,6 +20,7 @@ from dkd.api import (
     Model,
     ModelInfo,
     ParameterCount,
+    Predictor,
     Source,
     StudentModel,
     StudentSpec,
@@ -137,8 +138,13 @@ class LmStudentSpec(StudentSpec):
         Description.of(folder)  # This refuses another task's export.
         return self._load_predictor(str(folder), load_tokenizer(folder), device)
 
-    def load_any(self, name: str, device: torch.device) -> LmPredictor:
+    def load_any(self, name: str, device: torch.device) -> Predictor:
         """Loads any causal model. One with another tokenizer than the teacher's is scored from the corpus."""
+        if name.endswith(".gguf"):
+            from dkd.tasks.lm.llama_cpp.predictor import GgufPredictor
+
+            return GgufPredictor.load(Path(name), self.recipe, device)
+
         name = resolve_model(name)
         if Export.exists_in(Path(name)):
             Description.of(Path(name))  # This refuses another task's export.

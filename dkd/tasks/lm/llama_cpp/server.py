@@ -1,16 +1,21 @@
 """Runs llama.cpp's `llama-server` on loopback, for as long as one GGUF file is in use."""
 
+import ctypes
 import json
 import shutil
+import signal
 import socket
 import subprocess
+import sys
 import tempfile
+import threading
 import time
 import urllib.error
 import urllib.request
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +24,7 @@ from dkd.api import Progress, UserError
 _HOST = "127.0.0.1"
 _POLL_SECONDS = 0.02
 _LOG_LINES_SHOWN = 5
+_PR_SET_PDEATHSIG = 1
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 """Opens addresses with no proxy, since a proxy from the environment could not reach this machine's loopback."""
 
@@ -43,7 +49,11 @@ class LlamaServer:
 
         command = [program, "--model", model, "--host", _HOST, "--port", self.port, "--offline", *options]
         self.process = subprocess.Popen(
-            [str(part) for part in command], stdin=subprocess.DEVNULL, stdout=self._log, stderr=subprocess.STDOUT
+            [str(part) for part in command],
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            preexec_fn=_end_with_parent(),
         )
         self._finalizer = weakref.finalize(self, _end, self.process, self._log)
         try:
@@ -94,6 +104,16 @@ def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind((_HOST, 0))
         return probe.getsockname()[1]
+
+
+def _end_with_parent() -> Callable[[], object] | None:
+    """Returns the call with which a new process asks Linux to kill it if this one is killed.
+
+    Linux goes by the thread that started the process, so only the main thread may ask.
+    """
+    if sys.platform != "linux" or threading.current_thread() is not threading.main_thread():
+        return None
+    return partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _end(process: subprocess.Popen[bytes], log: Any) -> None:
