@@ -109,7 +109,7 @@ def _write_header(writer: gguf.GGUFWriter, path: Path) -> None:
 
 def _write_tensors(writer: gguf.GGUFWriter, tensors: Sequence[Tensor]) -> None:
     """Writes one tensor at a time, so that a model of any size fits in memory."""
-    with Progress("export", len(tensors), "tensors") as progress:
+    with Progress("export", "tensors", len(tensors)) as progress:
         for tensor in tensors:
             writer.write_tensor_data(tensor.encode())
             progress.advance(1)
