@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from dkd.api import CorpusFolder, DataSpec, Source, Splits, UserError, cached_digest, digest, locked, log
+from dkd.api import CorpusFolder, DataSpec, DownloadError, Source, Splits, UserError, cached_digest, digest, locked, log
 from dkd.tasks.lm import sample
 from dkd.tasks.lm.context import TeacherContext
 from dkd.tasks.lm.layouts import Row, named_columns
@@ -13,6 +13,7 @@ from dkd.tasks.lm.overlap import overlap_keys
 from dkd.tasks.lm.reader import SplitReader
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.records import RowRecord
+from dkd.tasks.lm.snips import Snips
 
 _ROWS_TO_CHECK = 1000
 _REMEDY = "Check data.root and the names of the splits. To validate on training rows, set data.holdout."
@@ -26,7 +27,9 @@ class LmData(DataSpec):
         self.recipe = recipe
         self.config = config
         self.splits = Splits(config.train, config.validation, tuple(config.test))
-        self.folder = CorpusFolder.of(config, config.train, self.splits.evaluated, _REMEDY)
+        is_public = config.corpus == "snips" and not config.root and not config.hub
+        self.public_root = Path("data", "snips").resolve() if is_public else None
+        self.folder = CorpusFolder.of(config, config.train, self.splits.evaluated, _REMEDY, root=self.public_root)
         self.reader = SplitReader(recipe, self.folder)
         self.context = TeacherContext(recipe, self.folder, self.reader)
         if config.exclude_overlap:
@@ -50,14 +53,23 @@ class LmData(DataSpec):
 
     def fetch(self) -> None:
         self.write_sample()
+        self._download_public_corpus()
         scored_splits = self.splits.tests if self.config.holdout_count else self.splits.evaluated
         self.folder.fetch([*self.config.training_corpora, *scored_splits], self.context.names_in_corpus())
         super().fetch()  # This refuses a missing table.
 
+    def _download_public_corpus(self) -> None:
+        if not self.public_root or self.folder.has_table(self.splits.train):
+            return
+        try:
+            Snips().fetch("snips", self.public_root)
+        except DownloadError as error:
+            raise UserError(f"{error}\nIf you have a copy of snips, add data.root=DIR.") from None
+
     def write_sample(self) -> None:
         """Generates a missing sample corpus. That needs no network, so whichever stage comes first may do it."""
         root = self.config.root
-        if not self.config.corpus or not root or self.folder.has_table(self.splits.train):
+        if self.config.corpus != "sample" or not root or self.folder.has_table(self.splits.train):
             return
         with locked(root, wait=True):
             if not self.folder.has_table(self.splits.train):  # Another rank may have written it in the meantime.
@@ -87,7 +99,7 @@ class LmData(DataSpec):
         """Returns what else shapes a split if the corpus has no validation file, or is not here to tell."""
         if not self.reader.may_hold_out_by_default or split not in (self.splits.train, self.splits.validation):
             return {}
-        is_unwritten_sample = self.config.corpus and not self.folder.has_table(self.splits.train)
+        is_unwritten_sample = self.config.corpus == "sample" and not self.folder.has_table(self.splits.train)
         if is_unwritten_sample or self.folder.has_table(self.splits.validation):
             return {}
         rule = "held out to fit the corpus" if self.config.holdout == "auto" else "held out"

@@ -32,8 +32,8 @@ class Columns(Section):
 class LmDataConfig(Data):
     """Holds the keys `data.*`."""
 
-    corpus: Literal["sample"] | None = None
-    """`sample` generates a corpus and a tiny teacher in `data.root`."""
+    corpus: Literal["sample", "snips"] | None = None
+    """`sample` generates a corpus and a tiny teacher in `data.root`. `snips` is downloaded, if `data.root` is unset."""
     columns: Columns = Columns()
     holdout: Whole | Literal["auto"] = 0
     """Validate on this many training rows, in place of `val`. With no `val`, 0 takes 5%, and `auto` fits the corpus."""
