@@ -10,7 +10,7 @@ import torch
 from dkd.api import Collator, PaddingCollator, Sample, Shapes, SparseTargets
 from dkd.tasks.lm.recipe import LmLoss
 from dkd.tasks.lm.rows import BatchSize, Rows, input_length, make_rows
-from dkd.tasks.lm.target_column import TARGET_STORE
+from dkd.tasks.lm.target_format import TARGET_STORE
 
 _EMPTY_CELL_COST = 0.001
 """A GPU's attention starts work on sequences × max_length cells. An empty cell costs this fraction of a token."""

@@ -89,7 +89,7 @@ class LmStudentConfig(Section):
     """Holds the keys `student.*`."""
 
     model: Name | None = None
-    """The causal model that the student starts from. With another tokenizer, it learns only text. Unset: the teacher."""
+    """The causal model that the student starts from, or else the teacher. With other tokens it learns only text."""
     tokenizer: Name | None = None
     """The model whose tokenizer and chat template the student gets, if not the teacher's. It then learns only text."""
     default_system: bool = True

@@ -74,6 +74,7 @@ An example that has a prompt also has these, unless it is beyond what a validati
 IS_GENERATED = "is_generated"
 REPLY_ROW = "reply_row"
 REPLY_IDS = "reply_ids"
+TEACHER_PROMPT = "teacher_prompt"
 
 
 def row_text(record: Record) -> str:

@@ -1,30 +1,34 @@
-"""Has the teacher reply only to the prompts that no nearby cache has its reply to.
+"""Has the teacher write the replies of `teacher.generate`, but only to the prompts that no nearby cache has.
 
 A reply is known by its prompt's token ids. The limits on its length are part of the teacher's identity, and
 `StoredReplies` finds the replies that are still right under other limits.
 """
 
-from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
-from dkd.api import EarlierOutputs, ReusingPreprocessor, Sample, StoredColumn, source_of_model
+from dkd.api import EarlierOutputs, Sample, StoredColumn, StreamingPreprocessor, source_of_model
 from dkd.tasks.lm import released
 from dkd.tasks.lm.checks import vocabulary_size
-from dkd.tasks.lm.generation import generate_replies, reply_limit
-from dkd.tasks.lm.loading import is_teacher, load_teacher, load_teacher_encoder
+from dkd.tasks.lm.decoding.drafts import Request
+from dkd.tasks.lm.decoding.sampling import GREEDY
+from dkd.tasks.lm.generation import reply_limit
+from dkd.tasks.lm.loading import is_teacher, load_teacher_encoder
+from dkd.tasks.lm.local_teacher import write_replies
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.records import IS_GENERATED, RowRecord, SequenceRecord
+from dkd.tasks.lm.target_format import TargetFormat, Targets
 from dkd.tasks.lm.tokens import Encoder
 
 WEIGHTS_SOURCE = "the teacher's weights"
 """A scored split's column has this source if the teacher wrote some of its replies."""
+_FORMAT_KEY = "target_format"
 
 
 class Reply(NamedTuple):
@@ -41,6 +45,13 @@ class Reply(NamedTuple):
         return cls(sequence["ids"][:start], sequence["ids"][start:])
 
 
+class WrittenReply(NamedTuple):
+    """A reply, with the targets that were taken while it was written. One from another cache has none."""
+
+    reply: Reply
+    targets: Targets | None = None
+
+
 def replies_identity(recipe: LmRecipe) -> object:
     """Returns all that shapes a reply, apart from its prompt. The teacher's files also decide its stop tokens."""
     teacher = recipe.teacher
@@ -49,18 +60,17 @@ def replies_identity(recipe: LmRecipe) -> object:
 
 
 @dataclass
-class ReplyingPreprocessor(ReusingPreprocessor[list[int], Reply]):
-    """The teacher's half of making a split's tokens. A subclass implements `generates_for` and `samples`."""
+class ReplyingPreprocessor(StreamingPreprocessor[list[int], WrittenReply]):
+    """The teacher's half of making a split's tokens. A subclass implements `samples`."""
 
     recipe: LmRecipe
     encoder: Encoder
-    vocab_size: int
+    target_format: TargetFormat | None
+    """The format of the targets to take while the teacher writes, if any are wanted."""
     device: torch.device
     is_training_split: bool
-
-    @abstractmethod
-    def generates_for(self, record: RowRecord) -> bool:
-        """Returns whether the teacher writes this row's last reply."""
+    generates_for: Callable[[RowRecord], bool]
+    """Returns whether the teacher writes a row's last reply."""
 
     def inputs(self, records: Sequence[RowRecord]) -> list[list[list[int]]]:
         """Returns the prompt of each row that the teacher replies to, if it leaves room for a reply."""
@@ -70,17 +80,33 @@ class ReplyingPreprocessor(ReusingPreprocessor[list[int], Reply]):
             inputs.append([prompt_ids] if reply_limit(len(prompt_ids), self.recipe) else [])
         return inputs
 
-    def compute(self, inputs: Sequence[list[int]], counts: Counter[str]) -> list[Reply]:
-        model = load_teacher(self.recipe, self.device).model
-        stop_token_ids = self.encoder.stop_token_ids
-        replies = generate_replies(model, inputs, stop_token_ids, self.vocab_size, self.recipe, self.device)
-        return [Reply(prompt_ids, reply_ids) for prompt_ids, reply_ids in zip(inputs, replies, strict=True)]
+    def stream(
+        self, inputs: Sequence[list[int]], counts: Counter[str]
+    ) -> Generator[tuple[int, WrittenReply], None, None]:
+        requests = [Request(prompt_ids, reply_limit(len(prompt_ids), self.recipe)) for prompt_ids in inputs]
+        replies = write_replies(self.recipe, self.encoder, requests, GREEDY, self.target_format, self.device)
+        with closing(replies):
+            for index, reply, targets in replies:
+                yield index, WrittenReply(Reply(inputs[index], reply.token_ids), targets)
 
-    def outputs(self, sample: Sample) -> list[Reply]:
-        return [Reply.of(sample.record)]
+    def to_journal(self, output: WrittenReply) -> Sample:
+        return Sample(output.reply._asdict() | {_FORMAT_KEY: self._format_settings}, output.targets or {})
+
+    def from_journal(self, entry: Sample) -> WrittenReply:
+        reply = Reply(entry.record["prompt_ids"], entry.record["reply_ids"])
+        has_targets = bool(entry.arrays) and entry.record[_FORMAT_KEY] == self._format_settings
+        return WrittenReply(reply, entry.arrays if has_targets else None)
+
+    @property
+    def _format_settings(self) -> object:
+        """A journal may be from a job that took its targets in another format, so each of its entries has this."""
+        return self.target_format.settings() if self.target_format else None
+
+    def outputs(self, sample: Sample) -> list[WrittenReply]:
+        return [WrittenReply(Reply.of(sample.record))]
 
     def generated_sequences(
-        self, record: RowRecord, replies: Sequence[Reply], counts: Counter[str]
+        self, record: RowRecord, replies: Sequence[WrittenReply], counts: Counter[str]
     ) -> list[SequenceRecord]:
         """Returns the sequence of a row's prompt and the teacher's reply, with the reply in the loss.
 
@@ -91,12 +117,10 @@ class ReplyingPreprocessor(ReusingPreprocessor[list[int], Reply]):
             counts["examples left out, with no room for a reply"] += 1
             return []
 
-        prompt_ids, reply_ids = replies[0]
+        prompt_ids, reply_ids = replies[0].reply
         if reply_ids[-1] not in self.encoder.stop_token_ids:
             counts["replies cut before their end"] += 1
-        ids = prompt_ids + reply_ids
-        is_predicted = np.arange(len(ids)) >= len(prompt_ids)
-        sequence = self.encoder.cut(record, ids, is_predicted, counts)
+        sequence = self.encoder.join(record, prompt_ids, reply_ids, counts)
         if not self.is_training_split:  # The split's other replies may be the corpus's own.
             sequence[IS_GENERATED] = True
         return [sequence]
@@ -134,10 +158,10 @@ class StoredReplies(EarlierOutputs):
             else:
                 yield []
 
-    def outputs(self, sample: Sample) -> list[Reply]:
+    def outputs(self, sample: Sample) -> list[WrittenReply]:
         prompt_ids, reply_ids = Reply.of(sample.record)
         limit = reply_limit(len(prompt_ids), self.recipe)
-        return [Reply(prompt_ids, reply_ids[:limit])]
+        return [WrittenReply(Reply(prompt_ids, reply_ids[:limit]))]
 
     def _serves(self, reply: Reply) -> bool:
         """Returns whether the teacher would write this reply today, or its first tokens."""

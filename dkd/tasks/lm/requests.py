@@ -28,11 +28,12 @@ def requests_for(record: RowRecord, data: LmData, *, is_training: bool) -> list[
     replies = data.recipe.teacher.replies
     is_greedy = replies.sampling_keys(is_training=is_training)["temperature"] == 0
     chat = data.context.apply(record)
+    is_plain = bool(chat.get("has_text_prompt")) and not data.config.as_chat
 
     requests = []
     for number in range(count):
         seed = 0 if is_greedy else _reply_seed(record, number, replies.seed)
-        requests.append(ChatRequest(chat["messages"], chat.get("tools"), chat.get("options", {}), seed))
+        requests.append(ChatRequest(chat["messages"], chat.get("tools"), chat.get("options", {}), seed, is_plain))
     return requests
 
 

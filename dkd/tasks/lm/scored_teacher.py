@@ -1,6 +1,7 @@
 """Describes the teacher for the table that ends a run, in which it replies to the same prompts as the student."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -8,37 +9,43 @@ import torch
 
 from dkd.api import Assets, Fields, ModelInfo, Record, ScoredTeacher, Source, source_of_model
 from dkd.tasks.lm.checks import vocabulary_size
+from dkd.tasks.lm.context import TeacherContext
 from dkd.tasks.lm.generation import reply_limit, teacher_writer
 from dkd.tasks.lm.loading import load_teacher, load_teacher_encoder
-from dkd.tasks.lm.predictor import LmPredictor
+from dkd.tasks.lm.predictor import LabelSums, LmPredictor
 from dkd.tasks.lm.recipe import LmRecipe
-from dkd.tasks.lm.records import IS_GENERATED, Prediction
+from dkd.tasks.lm.records import IS_GENERATED, TEACHER_PROMPT, Prediction, SequenceRecord
 from dkd.tasks.lm.replies import Reply
-from dkd.tasks.lm.target_column import TARGET_STORE, TargetsColumn
+from dkd.tasks.lm.target_column import TargetsColumn
+from dkd.tasks.lm.target_format import TARGET_STORE
 from dkd.tasks.lm.tokens import Encoder
-from dkd.tasks.lm.turns import last_turn
+from dkd.tasks.lm.turns import ScoredTurn, last_turn
+from dkd.tasks.lm.views import read_opening, teacher_view
 
 
 class ScoredLmTeacher(ScoredTeacher):
     """The teacher as a predictor. `targets` has the column of its targets for each split."""
 
-    def __init__(self, recipe: LmRecipe, targets: Mapping[str, TargetsColumn]) -> None:
+    def __init__(self, recipe: LmRecipe, context: TeacherContext, targets: Mapping[str, TargetsColumn]) -> None:
         self.recipe = recipe
+        self.context = context
         self.targets = targets
         self.name = recipe.teacher.model
 
     def settings(self) -> dict[str, Any]:
         recipe = self.recipe
-        return {"teacher.precision": recipe.teacher.precision, "score.max_new_tokens": recipe.score.max_new_tokens}
+        settings = {"teacher.precision": recipe.teacher.precision, "score.max_new_tokens": recipe.score.max_new_tokens}
+        return settings | self.context.settings()
 
     def sources(self, *, required: bool) -> dict[str, Source]:
-        return {"teacher.model": source_of_model(self.name, required=required)}
+        sources = {"teacher.model": source_of_model(self.name, required=required)}
+        return sources | self.context.sources(required=required)
 
     def fields(self, split: str) -> Fields:
         """Returns the split's tokens. Its targets serve only for the replies that the teacher has written."""
         targets = self.targets[split]
         fields: dict[str, Any] = {targets.tokens.name: ()}
-        if self.recipe.teacher.generate:
+        if self.recipe.teacher.reply_tokens:
             fields[targets.name] = TARGET_STORE.array_names
         return fields
 
@@ -47,7 +54,8 @@ class ScoredLmTeacher(ScoredTeacher):
         reply_start = record["spans"][-1][0]
         generation_limit = reply_limit(reply_start, self.recipe) if record.get(IS_GENERATED) else None
         may_be_cut = len(record["ids"]) >= self.recipe.data.max_tokens
-        return [record["ids"], record["spans"], record["text"], generation_limit, may_be_cut]
+        key = [record["ids"], record["spans"], record["text"], generation_limit, may_be_cut]
+        return [*key, record[TEACHER_PROMPT]] if TEACHER_PROMPT in record else key
 
     def stored_prediction(self, record: Record) -> Prediction | None:
         """Returns the reply that the teacher wrote for a row that had none, with its likelihood from the targets."""
@@ -55,6 +63,8 @@ class ScoredLmTeacher(ScoredTeacher):
             return None
         turn = last_turn(record, self._encoder, self.recipe)
         assert turn is not None
+        if turn.reference is None:  # The record has only the start of the reply.
+            return None
         reply_ids = Reply.of(record).reply_ids
 
         # Each token of a greedy reply is the teacher's likeliest, which sparse targets have first.
@@ -70,8 +80,28 @@ class ScoredLmTeacher(ScoredTeacher):
         vocab_size = vocabulary_size(self.recipe, encoder.tokenizer)
         writer = teacher_writer(network.model, encoder.stop_token_ids, vocab_size, self.recipe, device)
         info = ModelInfo.of(network.model, self.name)
-        return LmPredictor(network, encoder, writer, self.recipe, info, is_teacher=True)
+        opening = read_opening(assets[self.targets[self.recipe.data.validation].tokens.name])
+        return _TeacherPredictor(network, encoder, writer, self.recipe, info, is_teacher=True, opening=opening)
 
     @cached_property
     def _encoder(self) -> Encoder:
         return load_teacher_encoder(self.recipe)
+
+
+@dataclass(frozen=True)
+class _TeacherPredictor(LmPredictor):
+    """Predicts the student's records with the teacher's own prompts in them, so it is also timed with those."""
+
+    opening: list[int] = field(default_factory=list)
+
+    def _label_sums(self, sequences_by_record: Sequence[list[SequenceRecord]]) -> list[LabelSums]:
+        views = [[teacher_view(sequence, self.opening) for sequence in group] for group in sequences_by_record]
+        return super()._label_sums(views)
+
+    def _turns(self, sequences_by_record: Sequence[list[SequenceRecord]]) -> dict[int, ScoredTurn]:
+        """Returns the student's turns, with their references and their limits, but with the teacher's prompts."""
+        turns = {}
+        for index, turn in super()._turns(sequences_by_record).items():
+            view = teacher_view(sequences_by_record[index][-1], self.opening)
+            turns[index] = turn._replace(prompt_ids=view["ids"][: view["spans"][-1][0]])
+        return turns

@@ -1,16 +1,16 @@
 """The column of the teacher's next-token distributions for a split's tokens.
 
-A sequence's targets are known by its token ids and its spans, so they are reused wherever that sequence has moved to.
+A sequence's targets are known by the tokens that the teacher reads and by its spans, so they are reused wherever that
+sequence has moved to. Those of a reply that the teacher wrote were taken while it did, and are only copied here.
 """
 
-import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from dkd.api import (
@@ -24,7 +24,6 @@ from dkd.api import (
     Source,
     SplitStats,
     StoredColumn,
-    TargetStore,
     UserError,
     digest,
     source_of_model,
@@ -32,29 +31,33 @@ from dkd.api import (
 from dkd.tasks.lm import released
 from dkd.tasks.lm.loading import is_teacher, load_teacher
 from dkd.tasks.lm.recipe import LmRecipe
-from dkd.tasks.lm.records import SequenceRecord, targets_key
+from dkd.tasks.lm.records import REPLY_ROW, SequenceRecord, targets_key
 from dkd.tasks.lm.summary import Summary
+from dkd.tasks.lm.taken_targets import TAKEN_ARRAYS, ReplyReader, TargetSpool, targets_in_reply
+from dkd.tasks.lm.target_format import TARGET_STORE, TargetEncoder, TargetFormat, Targets
 from dkd.tasks.lm.token_column import TokensColumn
 from dkd.tasks.lm.tokens import predicted_positions
+from dkd.tasks.lm.views import read_opening, teacher_view
 
-Targets = dict[str, np.ndarray]
-"""The arrays of `TARGET_STORE` for one sequence."""
-
-TARGET_STORE = TargetStore("target_ids", "target_probs")
 TEACHER_DIGEST_KEY = "teacher"
 """Under this key, a scored record has a digest of the teacher that its targets are from."""
 
-_SCORED_TOP_K = 64
-_SCORED_TAIL_SAMPLES = 64
 _FILES_PER_SAMPLE = 3
 """A sample has its JSON record, and the two arrays of `TARGET_STORE`."""
 _MAX_SHARD_BYTES = 4_000_000_000
-_LOGITS_IN_CPU_CACHE = 1 << 19
-"""A CPU encodes this many logits at a time. Such small temporary tensors also leave only small holes in the heap."""
+
+
+class _Input(NamedTuple):
+    sequence: SequenceRecord
+    """The sequence as the teacher reads it."""
+    spool_path: Path | None
+    """The file in which `teacher.generate` may have left the targets of the sequence's shard."""
+    position: int
+    """The sequence's index in its shard."""
 
 
 @dataclass
-class TargetsColumn(Column, ReusingPreprocessor[SequenceRecord, Targets]):
+class TargetsColumn(Column, ReusingPreprocessor[_Input, Targets]):
     """Caches the teacher's next-token distributions for one split.
 
     A scored split's targets are the same for every student, so that scores can be compared: they have many entries, at
@@ -66,41 +69,23 @@ class TargetsColumn(Column, ReusingPreprocessor[SequenceRecord, Targets]):
 
     recipe: LmRecipe
     tokens: TokensColumn
+    replies_name: str | None = None
+    """The name of the column of the teacher's replies for the split, if the recipe has one."""
 
     def __post_init__(self) -> None:
         self.split = self.tokens.split
         self.needs = {self.tokens.name: ()}
-
-        teacher = self.recipe.teacher
-        self.top_k: int | None
-        self.temperature: float
+        self.format = TargetFormat.of(self.recipe, is_training=self.tokens.is_training_split)
         if not self.tokens.is_training_split:
-            self.top_k = _SCORED_TOP_K
-            self.tail_samples = _SCORED_TAIL_SAMPLES
-            self.temperature = 1
             self.is_cheap = True
             self.dtypes = {TARGET_STORE.probs_name: "float32"}
-        elif teacher.top_k is None:
-            # The whole distribution has no tail, and takes its temperature when it is read.
-            self.top_k = None
-            self.tail_samples = 0
-            self.temperature = 1
-        else:
-            self.top_k = teacher.top_k
-            self.tail_samples = teacher.tail_samples
-            self.temperature = teacher.temperature
 
         settings_digest = digest([self.tokens.name, self.settings()])
         self.name = f"targets-{settings_digest[:6]}.{self.split}"
         self.title = f"The teacher's distributions for {self.split}"
 
     def settings(self) -> dict[str, Any]:
-        return {
-            "teacher.top_k": self.top_k,
-            "teacher.tail_samples": self.tail_samples,
-            "teacher.temperature": float(self.temperature),
-            "teacher.precision": self.recipe.teacher.precision,
-        }
+        return self.format.settings() | {"teacher.precision": self.recipe.teacher.precision}
 
     def sources(self, *, required: bool) -> dict[str, Source]:
         return {"teacher.model": source_of_model(self.recipe.teacher.model, required=required)}
@@ -118,12 +103,15 @@ class TargetsColumn(Column, ReusingPreprocessor[SequenceRecord, Targets]):
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
         """Estimates the targets' size, and refuses a top k that saves nothing or a shard too large for memory."""
+        self._spool = self._spool_beside(assets)
         summary = Summary.of(assets[self.tokens.name])
         vocab_size = summary.words
-        if self.tokens.is_training_split and (self.top_k or 0) + self.tail_samples >= vocab_size:
+        top_k = self.format.top_k
+        tail_samples = self.format.tail_samples
+        if self.tokens.is_training_split and (top_k or 0) + tail_samples >= vocab_size:
             raise UserError(f"The vocabulary has only {vocab_size:,} tokens. To keep them all, set teacher.top_k=null.")
 
-        bytes_per_token = TARGET_STORE.bytes_per_token(vocab_size, self.top_k, self.tail_samples, self._probs_dtype)
+        bytes_per_token = TARGET_STORE.bytes_per_token(vocab_size, top_k, tail_samples, self._probs_dtype)
         total_bytes = summary.predicted * bytes_per_token  # Only the tokens in the loss get targets.
         max_records = max(1, _MAX_SHARD_BYTES * summary.records // total_bytes)
         if max_records < min(summary.records, self.recipe.cache.shard_size):
@@ -133,34 +121,64 @@ class TargetsColumn(Column, ReusingPreprocessor[SequenceRecord, Targets]):
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
         self.vocab_size = Summary.of(assets[self.tokens.name]).words
         self.device = device
+        self._opening = read_opening(assets[self.tokens.name])
+        self._spool = self._spool_beside(assets)
+        self._replies = ReplyReader(assets[self.replies_name].parent, TAKEN_ARRAYS) if self.replies_name else None
         return self
+
+    def _spool_beside(self, assets: Assets) -> TargetSpool:
+        cache_folder = assets[self.tokens.name].parent.parent
+        return TargetSpool(cache_folder, self.name)
+
+    def summarize(self, counts: Mapping[str, float]) -> Mapping[str, float]:
+        """Deletes the spool, since every shard is written by the time that this is called."""
+        self._spool.discard()
+        return counts
 
     def find_fault(self, stored: StoredColumn) -> Fault | None:
         return released.fault_of_targets(stored, self.recipe, self.split)
 
-    def inputs(self, records: Sequence[SequenceRecord]) -> list[list[SequenceRecord]]:
-        return [[record] for record in records]
+    def inputs(self, records: Sequence[SequenceRecord]) -> list[list[_Input]]:
+        spool_path = self._spool.path_of(records) if self.recipe.teacher.generate else None
+        sequences = [teacher_view(record, self._opening) for record in records]
+        return [[_Input(sequence, spool_path, position)] for position, sequence in enumerate(sequences)]
 
-    def key(self, teacher_input: SequenceRecord) -> object:
-        return targets_key(teacher_input, self.vocab_size)
+    def key(self, teacher_input: _Input) -> object:
+        return targets_key(teacher_input.sequence, self.vocab_size)
+
+    def compute(self, inputs: Sequence[_Input], counts: Counter[str]) -> list[Targets]:
+        """Returns the targets for each sequence's labels. The teacher reads only those whose targets were not taken."""
+        taken = self._taken_targets(inputs)
+        missing = [item.sequence for item, targets in zip(inputs, taken, strict=True) if targets is None]
+        computed = iter(self._run_teacher(missing) if missing else ())
+        return [next(computed) if targets is None else targets for targets in taken]
+
+    def _taken_targets(self, inputs: Sequence[_Input]) -> list[Targets | None]:
+        """Returns the targets that were taken while the teacher wrote each of a shard's sequences, or else None."""
+        spool_path = inputs[0].spool_path
+        spooled = TargetSpool.read(spool_path) if spool_path else {}
+
+        taken = []
+        for sequence, _, position in inputs:
+            if self._replies and REPLY_ROW in sequence:
+                taken.append(targets_in_reply(self._replies.read(sequence[REPLY_ROW]), sequence, self.format))
+            else:
+                taken.append(spooled.get(position))
+        return taken
 
     @torch.inference_mode()
-    def compute(self, inputs: Sequence[SequenceRecord], counts: Counter[str]) -> list[Targets]:
-        """Runs the teacher on the sequences, and returns the targets for each one's labels."""
+    def _run_teacher(self, sequences: Sequence[SequenceRecord]) -> list[Targets]:
         teacher = load_teacher(self.recipe, self.device)
         # The results are allocated first. Small arrays between the blocks of logits would keep the heap from using
         # those blocks again, and it would grow with every token.
-        arrays = [self._allocate(len(predicted_positions(record))) for record in inputs]
-        tokens_done = [0] * len(inputs)
-        blocks_done = [0] * len(inputs)
+        encoders = []
+        for sequence in sequences:
+            labels = len(predicted_positions(sequence))
+            encoders.append(TargetEncoder(self.format, self.vocab_size, sequence["ids"], labels, self._probs_dtype))
 
-        for index, logits in teacher.logits(inputs, self.device, self.recipe.teacher.batch_tokens):
-            # Each sequence is divided into blocks by itself, so the tail's draws do not depend on its batch.
-            seed = zlib.crc32(np.array(inputs[index]["ids"], np.int64).tobytes(), blocks_done[index])
-            self._encode_into(arrays[index], tokens_done[index], logits, np.random.default_rng(seed))
-            tokens_done[index] += len(logits)
-            blocks_done[index] += 1
-        return arrays
+        for index, logits in teacher.logits(sequences, self.device, self.recipe.teacher.batch_tokens):
+            encoders[index].add(logits)
+        return [encoder.targets for encoder in encoders]
 
     def samples(
         self, records: Sequence[SequenceRecord], outputs: Sequence[Sequence[Targets]], counts: Counter[str]
@@ -170,24 +188,6 @@ class TargetsColumn(Column, ReusingPreprocessor[SequenceRecord, Targets]):
 
     def outputs(self, sample: Sample) -> list[Targets]:
         return [sample.arrays]
-
-    def _allocate(self, rows: int) -> Targets:
-        return TARGET_STORE.zeros(rows, self.vocab_size, self.top_k, self.tail_samples, dense_dtype=self._probs_dtype)
-
-    def _encode_into(
-        self, arrays: Targets, first_row: int, logits: torch.Tensor, generator: np.random.Generator
-    ) -> None:
-        """Writes the targets for a block of logits, [tokens, outputs], into a record's arrays, from `first_row` on."""
-        logits = logits[:, : self.vocab_size]  # The output layer may be padded beyond the vocabulary.
-        chunk_size = max(1, _LOGITS_IN_CPU_CACHE // self.vocab_size) if logits.is_cpu else len(logits)
-        for chunk in logits.split(chunk_size):
-            rows = slice(first_row, first_row + len(chunk))
-            encoded = TARGET_STORE.encode(
-                (chunk / self.temperature).log_softmax(dim=1), self.top_k, self.tail_samples, generator
-            )
-            for name, values in encoded.items():
-                arrays[name][rows] = values
-            first_row = rows.stop
 
     @property
     def _probs_dtype(self) -> str:

@@ -24,6 +24,8 @@ class LmTeacher(TeacherSpec):
         self.targets = {split: TargetsColumn(recipe, tokens) for split, tokens in self.tokens.items()}
         if not recipe.loss.kl:
             del self.targets[self.train_split]
+        for targets in self.targets.values():
+            targets.tokens.targets_name = targets.name
 
     def columns(self) -> list[Column]:
         return [*self.tokens.values(), *self.targets.values()]
@@ -40,7 +42,7 @@ class LmTeacher(TeacherSpec):
     def scored_teacher(self) -> ScoredLmTeacher | None:
         if not self.recipe.has_teacher:
             return None
-        return ScoredLmTeacher(self.recipe, self.targets)
+        return ScoredLmTeacher(self.recipe, self.data.context, self.targets)
 
     def check(self, assets: Assets | None) -> None:
         check_models(self.recipe)

@@ -74,7 +74,7 @@ class ChatTemplate:
 
         added_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
         self._added_token_pattern = pattern_for_tokens(added_tokens)
-        self._sources = {has_tools: self._load_source(has_tools) for has_tools in (False, True)}
+        self.sources = {has_tools: self._load_source(has_tools) for has_tools in (False, True)}
         """The template's Jinja source for chats without tools and with them, which may differ."""
 
     def render(self, chat: Chat, *, as_prompt: bool = False) -> str:
@@ -87,7 +87,7 @@ class ChatTemplate:
 
     def mentions(self, text: str) -> bool:
         """Returns whether the template's source has this text anywhere."""
-        return any(text in source for source in self._sources.values())
+        return any(text in source for source in self.sources.values())
 
     def end_of(self, reply: Message) -> TurnEnd:
         """Returns how a reply ends, which may depend on whether it calls a tool."""
@@ -100,8 +100,12 @@ class ChatTemplate:
 
     def written_token_ids(self) -> list[int]:
         """Returns the ids of the added tokens that the template itself writes, and of those that end a reply."""
-        tokens = {token for source in self._sources.values() for token in self._added_token_pattern.findall(source)}
+        tokens = {token for source in self.sources.values() for token in self._added_token_pattern.findall(source)}
         return sorted({*self.tokenizer.convert_tokens_to_ids(list(tokens)), *self.end_token_ids()})
+
+    def added_token_starts(self, text: str) -> list[int]:
+        """Returns the position in a text of each added token that it has."""
+        return [token.start() for token in self._added_token_pattern.finditer(text)]
 
     def shared_start(self, first: str, second: str) -> str:
         """Returns what two texts begin with, without the part of an added token in which they begin to differ."""
@@ -122,7 +126,7 @@ class ChatTemplate:
             return self.tokenizer.apply_chat_template(
                 chat.messages,
                 chat.tools,
-                chat_template=self._sources[chat.tools is not None],
+                chat_template=self.sources[chat.tools is not None],
                 add_generation_prompt=as_prompt,
                 tokenize=False,
                 **chat.options,

@@ -21,6 +21,8 @@ class ChatRequest(NamedTuple):
     """Further variables of the chat template, such as `enable_thinking`."""
     seed: int
     """Seeds the reply if it is sampled. Each of a prompt's replies has its own, and it is below 2**31."""
+    is_plain: bool = False
+    """Whether the prompt is a text that goes into no chat template, as `data.as_chat=false` asks."""
 
 
 class TextReply(NamedTuple):

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from itertools import groupby, repeat
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -17,12 +17,12 @@ from dkd.api import (
     ParallelScanColumn,
     Preprocessor,
     Progress,
-    Sample,
     Source,
     SplitStats,
     StoredColumn,
     UserError,
     digest,
+    open_column,
     save_tokenizer,
     source_of_model,
 )
@@ -30,18 +30,20 @@ from dkd.tasks.lm import released
 from dkd.tasks.lm.checks import check_models, is_on_this_machine, vocabulary_size
 from dkd.tasks.lm.corpora import write_corpus_sizes
 from dkd.tasks.lm.data import LmData, has_reply
-from dkd.tasks.lm.loading import load_teacher_encoder
 from dkd.tasks.lm.passages import is_passage
 from dkd.tasks.lm.recipe import LmRecipe
-from dkd.tasks.lm.records import RowRecord, SequenceRecord, row_text
-from dkd.tasks.lm.replies import WEIGHTS_SOURCE, Reply, ReplyingPreprocessor, StoredReplies, replies_identity
+from dkd.tasks.lm.records import RowRecord
+from dkd.tasks.lm.replies import WEIGHTS_SOURCE, StoredReplies, replies_identity
+from dkd.tasks.lm.student_template import load_student_encoder
 from dkd.tasks.lm.summary import Summary, read_sequence_counts, write_sequence_counts
+from dkd.tasks.lm.taken_targets import TargetSpool
+from dkd.tasks.lm.target_format import TargetFormat
+from dkd.tasks.lm.token_samples import RowEncoder, TokenPreprocessor
 from dkd.tasks.lm.tokens import predicted_positions
+from dkd.tasks.lm.views import TeacherPrompts
 
 _BYTES_PER_TOKEN = 7
 """About how much a token id takes in JSON: five digits, a comma and a space."""
-_MAX_TEXT_CHARACTERS = 10_000
-"""How much of a scored example's text is kept for people to read."""
 _GENERATION_KEYS = ("teacher.generate", "teacher.precision")
 _LONG_TEXT_KEY = "data.long_text"
 _MAX_ADDED_TOKENS = 8
@@ -74,6 +76,10 @@ class TokensColumn(ParallelScanColumn):
     recipe: LmRecipe
     data: LmData
     split: str
+    is_read_by_teacher: bool = field(default=True, kw_only=True)
+    """Whether the teacher reads these tokens too. Each sequence then has the teacher's prompt, where that differs."""
+    targets_name: str | None = field(default=None, init=False)
+    """The name of the column of these tokens' targets, if the recipe has one."""
 
     def __post_init__(self) -> None:
         self.is_training_split = self.split == self.data.splits.train
@@ -83,6 +89,10 @@ class TokensColumn(ParallelScanColumn):
         settings_digest = digest([self._settings(with_generation=self.replaces_replies)])
         self.name = f"tokens-{settings_digest[:6]}.{self.split}"
         self.title = f"The teacher's replies for {self.split}" if self.replaces_replies else f"Tokenized {self.split}"
+
+    def rows(self, start: int = 0, step: int = 1) -> Iterator[RowRecord]:
+        """Streams the rows that the column is made from, from `start` and at every `step`."""
+        return self.data.read(self.split, start, step)
 
     def generates_for(self, record: RowRecord) -> bool:
         """Returns whether the teacher writes this row's last reply."""
@@ -120,8 +130,12 @@ class TokensColumn(ParallelScanColumn):
             key_prefixes.append("data.ignored_fields")
         if with_generation:
             key_prefixes += _GENERATION_KEYS
+        if not self.recipe.student.default_system:
+            key_prefixes.append("student.default_system")
 
         values = {key: value for key, value in self.recipe.flat().items() if key.startswith(tuple(key_prefixes))}
+        if self.is_read_by_teacher:
+            values |= self.data.context.settings()
         return values | self.data.selection(self.split)
 
     def settings(self) -> dict[str, Any]:
@@ -146,7 +160,7 @@ class TokensColumn(ParallelScanColumn):
         teacher = self.recipe.teacher.model
         if not self.data.has_files(self.split) or not is_on_this_machine(teacher):
             return False
-        encoder = cache(lambda: load_teacher_encoder(self.recipe))  # A corpus of chats never needs it.
+        encoder = cache(lambda: load_student_encoder(self.recipe))  # A corpus of chats never needs it.
 
         def is_long_text(record: RowRecord) -> bool:
             if "text" not in record:
@@ -169,6 +183,8 @@ class TokensColumn(ParallelScanColumn):
             sources[WEIGHTS_SOURCE] = source_of_model(name, required=required)
         elif self._is_filling_in_unknown:
             sources[WEIGHTS_SOURCE] = Source.absent()
+        if self.is_read_by_teacher:
+            sources |= self.data.context.sources(required=required)
         return sources
 
     def format_version(self) -> int:
@@ -180,14 +196,16 @@ class TokensColumn(ParallelScanColumn):
 
         Share `index` of `count` has the rows index, index + count, and so on.
         """
-        if index == 0:  # One process is enough for these two.
+        if index == 0:  # One process is enough for these.
             check_models(self.recipe)
+            self.data.context.refuse_leaks()
             self.data.log_origin(self.split)
-        encoder = load_teacher_encoder(self.recipe)
+        row_encoder = self.row_encoder()
+        encoder = row_encoder.encoder
         vocab_size = vocabulary_size(self.recipe, encoder.tokenizer)
 
         share = _Share()
-        for record in self.data.read(self.split, index, count):
+        for record in self.rows(index, count):
             if self.generates_for(record):
                 prompt = encoder.prompt(record)
                 sequences = [prompt[: self.recipe.data.max_tokens]]
@@ -196,7 +214,7 @@ class TokensColumn(ParallelScanColumn):
                 share.label_count += self.recipe.teacher.generate
                 share.token_count += self.recipe.teacher.generate
             else:
-                encoded = encoder.sequences(record, Counter())
+                encoded = row_encoder.sequences(record, Counter())
                 sequences = [sequence["ids"] for sequence in encoded]
                 sample_count = len(encoded)
                 share.label_count += sum(len(predicted_positions(sequence)) for sequence in encoded)
@@ -215,14 +233,15 @@ class TokensColumn(ParallelScanColumn):
 
     def scan_from_shares(self, shares: Sequence[_Share], assets: Assets) -> dict[str, SplitStats]:
         if self.replaces_replies:
-            self._check_scored_splits()
+            self.check_rows(self.data.splits.evaluated)
 
         # Share i has the rows i, i + len(shares), and so on.
         sequence_counts = np.empty(sum(len(share.sequence_counts) for share in shares), np.int32)
         for index, share in enumerate(shares):
             sequence_counts[index :: len(shares)] = share.sequence_counts
 
-        encoder = load_teacher_encoder(self.recipe)
+        row_encoder = self.row_encoder()
+        encoder = row_encoder.encoder
         summary = Summary(
             records=int(sequence_counts.sum()),
             predicted=sum(share.label_count for share in shares),
@@ -237,6 +256,8 @@ class TokensColumn(ParallelScanColumn):
 
         save_tokenizer(encoder.tokenizer, assets[self.name])
         summary.write(assets[self.name])
+        if row_encoder.teacher_prompts:
+            row_encoder.teacher_prompts.write_opening(assets[self.name])
         write_sequence_counts(assets[self.name], sequence_counts)
         if self.is_training_split:
             corpus_sizes = sum((share.corpus_sizes for share in shares), Counter[str]())
@@ -244,28 +265,53 @@ class TokensColumn(ParallelScanColumn):
         token_count = sum(share.token_count for share in shares)
         return {self.split: SplitStats(summary.records, members=1, payload_bytes=_BYTES_PER_TOKEN * token_count)}
 
-    def _check_scored_splits(self) -> None:
-        """Encodes the scored splits to find their faults now. Their columns come after the teacher's long work."""
-        encoder = load_teacher_encoder(self.recipe)
-        for split in self.data.splits.evaluated:
+    def row_encoder(self) -> RowEncoder:
+        """Returns what makes the column's sequences of a row."""
+        encoder = load_student_encoder(self.recipe)
+        has_other_prompts = not self.data.context.is_empty or not self.recipe.student.default_system
+        if self.is_read_by_teacher and has_other_prompts:
+            return RowEncoder(encoder, TeacherPrompts(self.data.context, encoder))
+        return RowEncoder(encoder)
+
+    def check_rows(self, splits: Sequence[str]) -> None:
+        """Encodes these splits to find their faults now, where their columns come after the teacher's long work."""
+        row_encoder = self.row_encoder()
+        for split in splits:
             for record in self.data.read(split):
                 if has_reply(record):
-                    encoder.sequences(record, Counter())
+                    row_encoder.sequences(record, Counter())
                 else:
-                    encoder.prompt(record)
+                    row_encoder.encoder.prompt(record)
+                Progress.moved()
 
     def read_scanned(self, split: str, assets: Assets) -> Iterator[RowRecord]:
         """Yields each row once for each of its sequences, and adds the key `sequence_index`."""
         stored_counts = read_sequence_counts(assets[self.name])
         sequence_counts = repeat(1) if stored_counts is None else stored_counts
-        for record, count in zip(self.data.read(split), sequence_counts, strict=False):
+        for record, count in zip(self.rows(), sequence_counts, strict=False):
             for index in range(count):
                 yield record | {"sequence_index": index}
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
-        encoder = load_teacher_encoder(self.recipe)
-        vocab_size = Summary.of(assets[self.name]).words
-        return _TokenPreprocessor(self.recipe, encoder, vocab_size, device, self.is_training_split, self)
+        cache_folder = assets[self.name].parent.parent
+        target_format = None
+        spool = None
+        targets_name = self.targets_name if self.recipe.teacher.generate else None
+        if targets_name and not open_column(cache_folder / targets_name).is_finished:  # It is finished in a repair.
+            target_format = TargetFormat.while_generating(self.recipe, is_training=self.is_training_split)
+            spool = TargetSpool(cache_folder, targets_name)
+
+        row_encoder = self.row_encoder()
+        return TokenPreprocessor(
+            self.recipe,
+            row_encoder.encoder,
+            target_format,
+            device,
+            self.is_training_split,
+            self.generates_for,
+            row_encoder,
+            spool,
+        )
 
     def can_finish_earlier_folder(self, assets: Assets) -> bool:
         """Version 1 had one record for each row, so its shards fit only if every row still makes one."""
@@ -273,57 +319,3 @@ class TokensColumn(ParallelScanColumn):
 
     def find_fault(self, stored: StoredColumn) -> Fault | None:
         return released.fault_of_tokens(stored, self.data, self.split, self.replaces_replies)
-
-
-@dataclass
-class _TokenPreprocessor(ReplyingPreprocessor):
-    """Encodes a shard's rows, after the teacher has written any replies that it is to write."""
-
-    column: TokensColumn
-
-    def generates_for(self, record: RowRecord) -> bool:
-        return self.column.generates_for(record)
-
-    def samples(
-        self, records: Sequence[RowRecord], outputs: Sequence[Sequence[Reply]], counts: Counter[str]
-    ) -> list[Sample | None]:
-        """Returns a sample for each record, or None to leave out a record with nothing to predict.
-
-        A row of the corpus comes as one record for each of its sequences. Those are adjacent and have the same
-        `location`, so the row is encoded only once. Whatever is cut or left out is added to `counts`.
-        """
-        samples: list[Sample | None] = []
-        for _, group in groupby(records, key=lambda record: record["location"]):
-            row_records = list(group)
-            row = row_records[0]
-            if self.generates_for(row):
-                replies = outputs[len(samples)]  # Each record before this row has its sample by now.
-                sequences = self.generated_sequences(row, replies, counts)
-            else:
-                began_in_earlier_shard = row["sequence_index"] > 0  # That shard has the row's counts.
-                sequences = self.encoder.sequences(row, Counter() if began_in_earlier_shard else counts)
-
-            for record in row_records:
-                sequence = sequences[record["sequence_index"]] if sequences else None
-                samples.append(self._make_sample(record, sequence, counts))
-        return samples
-
-    def _make_sample(self, row: RowRecord, sequence: SequenceRecord | None, counts: Counter[str]) -> Sample | None:
-        """Returns the sample to store for one of a row's sequences, or None if there is nothing to predict.
-
-        The sample's labels are added to `counts`, which the cache job prints.
-        """
-        if not sequence or not sequence["spans"]:
-            return None
-
-        label_count = len(predicted_positions(sequence))
-        counts["predicted tokens"] += label_count
-        if not self.is_training_split:
-            sequence["text"] = self._text_to_show(row, sequence)[:_MAX_TEXT_CHARACTERS]
-        return Sample(sequence, lengths=(len(sequence["ids"]), label_count))
-
-    def _text_to_show(self, row: RowRecord, sequence: SequenceRecord) -> str:
-        """Returns the row's text, or for a later window of a long text that window's own."""
-        if "text" in row and row["sequence_index"] > 0:
-            return self.encoder.tokenizer.decode(sequence["ids"], skip_special_tokens=True)
-        return row_text(row)

@@ -15,7 +15,7 @@ from dkd.tasks.lm.messages import ASSISTANT, REASONING, counts_in_loss
 from dkd.tasks.lm.overlap import prompt_of
 from dkd.tasks.lm.passages import is_passage
 from dkd.tasks.lm.recipe import LmDataConfig
-from dkd.tasks.lm.records import RowRecord, SequenceRecord
+from dkd.tasks.lm.records import REPLY_IDS, RowRecord, SequenceRecord
 from dkd.tasks.lm.spelled import SpelledTokens
 from dkd.tasks.lm.template import BREAK, Chat, ChatTemplate, TemplateRefusal
 from dkd.tasks.lm.windows import Window, WindowSplitter
@@ -77,7 +77,9 @@ class Encoder:
                 counts[_NO_REPLY] += 1
                 return []
 
-        if self._is_chat(record):
+        if REPLY_IDS in record:
+            sequences = [self.join(record, self.prompt(record), record[REPLY_IDS], counts)]
+        elif self._is_chat(record):
             with self._explaining_refusals(record):
                 sequences = list(self._chat_sequences(record, counts))
         elif "text" in record and self.settings.long_text == "windows":
@@ -102,6 +104,23 @@ class Encoder:
             prompt_messages = chat.messages[: len(prompt_of(record))]
             text = self._renderer.prompt(chat.with_messages(prompt_messages))
         return self._encode(text, is_chat=True).ids
+
+    def join(
+        self, record: RowRecord, prompt_ids: list[int], reply_ids: list[int], counts: Counter[str]
+    ) -> SequenceRecord:
+        """Returns the sequence of a row's prompt and a reply that a model wrote, with only that reply in the loss."""
+        ids = prompt_ids + reply_ids
+        return self.cut(record, ids, np.arange(len(ids)) >= len(prompt_ids), counts)
+
+    def first_reply_indices(self, record: RowRecord) -> list[int]:
+        """Returns, for each of a chat's `sequences`, the index of the message in which its labels begin."""
+        if REPLY_IDS in record or not self._is_chat(record):
+            return [len(record["messages"]) - 1]
+        chat = self._chat(record, Counter())
+        replies = self._renderer.replies_in_loss(chat, record["loss_start"])
+        if len(replies) < 2:
+            return replies
+        return [rendered.reply_indices[0] for rendered in self._renderer.sequences(chat, replies)]
 
     def reply_text(self, ids: list[int]) -> str:
         """Returns a reply's text, without its stop token, other special tokens or the white space around it."""

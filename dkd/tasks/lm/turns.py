@@ -43,15 +43,15 @@ def last_turn(sequence: SequenceRecord, encoder: Encoder, recipe: LmRecipe) -> S
     reference_ids = sequence["ids"][start:stop]
     reference = encoder.reply_text(reference_ids)
 
-    if sequence.get(IS_GENERATED) and not recipe.teacher.generate:  # The teacher's reply is known to have ended.
-        return ScoredTurn(prompt_ids, row_text(sequence), reference, limit_for(len(reference_ids), recipe))
-    if sequence.get(IS_GENERATED):
+    is_generated = sequence.get(IS_GENERATED)
+    if is_generated and recipe.teacher.generate:
         # The reference is the teacher's reply, so any other model is cut no later than the teacher was.
         teacher_limit = reply_limit(start, recipe)
         limit = min(teacher_limit, recipe.score.max_new_tokens or teacher_limit)
         return ScoredTurn(prompt_ids, row_text(sequence), reference, limit)
 
-    if start <= _MAX_TOKENS_BEFORE_TEXT and not _is_short_prompt(sequence, prompt_ids, reference, encoder):
+    may_be_text = start <= _MAX_TOKENS_BEFORE_TEXT and not is_generated
+    if may_be_text and not _is_short_prompt(sequence, prompt_ids, reference, encoder):
         return None
     is_cut = stop >= recipe.data.max_tokens and not encoder.has_ended(reference_ids)
     prompt = prompt_text(sequence, reference)

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy, kl_div
 from dkd import api
 from dkd.tasks.lm.network import CausalModel
 from dkd.tasks.lm.rows import BatchSize, make_rows
-from dkd.tasks.lm.target_column import TARGET_STORE
+from dkd.tasks.lm.target_format import TARGET_STORE
 from dkd.tasks.lm.tokens import predicted_positions
 
 IDS, PROBS = TARGET_STORE.array_names

@@ -139,7 +139,7 @@ def _templates(template: ChatTemplate, opening: str) -> dict[str, str]:
         if template.mentions(name):
             assignments += f"{{% set {name} = {json.dumps(value, ensure_ascii=False)} %}}\n"
 
-    templates = {"default": template._sources[False]}
-    if template._sources[True] != templates["default"]:
-        templates["tool_use"] = template._sources[True]
+    templates = {"default": template.sources[False]}
+    if template.sources[True] != templates["default"]:
+        templates["tool_use"] = template.sources[True]
     return {name: assignments + opening + source for name, source in templates.items()}
