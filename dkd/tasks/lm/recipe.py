@@ -1,7 +1,7 @@
 """Declares the recipe keys of `task: lm`."""
 
 from collections.abc import Mapping
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -198,6 +198,11 @@ class LmRecipe(BaseRecipe):
         return bool(self.loss.kl or self.teacher.reply_tokens)
 
     @property
+    def has_served_targets(self) -> bool:
+        """Whether the student learns from a server's top k, as far as that gives them in the student's tokens."""
+        return bool(self.teacher.url and self.teacher.top_k and self.loss.kl)
+
+    @property
     def student_start(self) -> str:
         """Returns the name of the model, or of the configuration, that the student is made from."""
         return self.student.config or self.student.model or self.teacher.model
@@ -244,12 +249,37 @@ class LmRecipe(BaseRecipe):
             )
         return self
 
+    @model_validator(mode="before")
+    @classmethod
+    def _default_to_bucket(cls, values: Any) -> Any:
+        """Gives a served teacher's recipe `loss.tail=bucket` by default, since a server draws nothing from its tail."""
+        teacher = values.get("teacher") if isinstance(values, dict) else None
+        if isinstance(teacher, dict) and teacher.get("url") and isinstance(values.get("loss", {}), dict):
+            return values | {"loss": {"tail": "bucket"} | values.get("loss", {})}
+        return values
+
+    @model_validator(mode="after")
+    def _check_served_teacher(self) -> Self:
+        """Refuses what a server cannot give: it only generates, and tells of a few tokens at temperature 1."""
+        teacher = self.teacher
+        if not teacher.url:
+            return self
+        if not teacher.replies.max_tokens:
+            raise ValueError("a served teacher teaches by its replies, so teacher.url needs teacher.replies.max_tokens")
+        if teacher.top_k is None:
+            raise ValueError("a server gives only its likeliest tokens, so set teacher.top_k to a number")
+        if self.has_served_targets and self.loss.tail != "bucket":
+            raise ValueError("a server's top k need loss.tail=bucket")
+        if self.has_served_targets and (teacher.temperature != 1 or self.loss.temperature != 1):
+            raise ValueError("a server's top k need teacher.temperature=1 and loss.temperature=1")
+        return self
+
     @model_validator(mode="after")
     def _check_sparse_targets(self) -> Self:
         """Refuses a `loss.kl` that the cached targets cannot serve. The whole vocabulary can serve any."""
         teacher = self.teacher
         loss = self.loss
-        if teacher.top_k is None or not loss.kl:
+        if teacher.top_k is None or not loss.kl or teacher.url:
             return self
 
         if loss.temperature != teacher.temperature:

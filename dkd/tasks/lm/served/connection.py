@@ -17,6 +17,8 @@ from dkd.tasks.lm.served.keys import ServerKeys
 
 _CONNECT_SECONDS = 5
 _MAX_QUOTED_CHARACTERS = 300
+_WITHHELD_PHRASES = ('"content_filter"', "Failed to parse input at pos")
+"""A hosted server's filter gives the first. llama.cpp gives the second for a reply that is not valid UTF-8."""
 
 
 class TransientError(Failure):
@@ -47,11 +49,13 @@ class RequestFailed(TransientError):
 class Refused(UserError):
     """The server has refused a request, and would do so again."""
 
-    def __init__(self, message: str, status: int = 0, *, is_content_filter: bool = False) -> None:
+    def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status
-        self.is_content_filter = is_content_filter
-        """Whether a hosted server objects to what this one prompt says."""
+
+
+class Withheld(Refused):
+    """The server has no reply to give for this one prompt, which says nothing about any other."""
 
 
 class Connection:
@@ -127,6 +131,9 @@ class Connection:
             return Refused(f"{self.title} redirects to another address. Set teacher.url to that one.", status)
 
         message = f"{self.title} answers {status} ({self._quote(_error_text(response.text))})."
+        if any(phrase in response.text for phrase in _WITHHELD_PHRASES):
+            return Withheld(message, status)
+
         retry_after = parse_retry_after(response.headers.get("retry-after", ""))
         if status == HTTPStatus.TOO_MANY_REQUESTS and "insufficient_quota" not in response.text:
             return RateLimited(message, retry_after)
@@ -134,7 +141,7 @@ class Connection:
             return RequestFailed(message, retry_after)
         if response.is_server_error and status != HTTPStatus.NOT_IMPLEMENTED:
             return Busy(message, retry_after)
-        return Refused(message, status, is_content_filter='"content_filter"' in response.text)
+        return Refused(message, status)
 
     def _quote(self, text: str) -> str:
         """Returns a server's words as a short line that is safe to print."""

@@ -9,7 +9,7 @@ import torch.distributed
 
 from dkd.api import UserError, warn_once
 from dkd.tasks.lm.decoding.sampling import Sampling
-from dkd.tasks.lm.served.connection import Connection, Refused, RequestFailed
+from dkd.tasks.lm.served.connection import Connection, Refused, RequestFailed, Withheld
 from dkd.tasks.lm.served.listing import ServedModel, find_model
 from dkd.tasks.lm.served.responses import PROBE, PROBE_IDS, empty_arrays, read_probe_ids, read_reply
 from dkd.tasks.lm.served.retrying import Retrier, run_concurrently
@@ -79,9 +79,9 @@ class Session:
         body = self._body(request)
         try:
             response = self.connection.complete_chat(body, self.keys.patience)
+        except Withheld:
+            return TextReply("", has_ended=False, arrays=empty_arrays(self.top_k))
         except Refused as error:
-            if error.is_content_filter:
-                return TextReply("", has_ended=False, arrays=empty_arrays(self.top_k))
             if error.status in _BAD_REQUEST and self._adapt_to(str(error), body):
                 return self._ask(request)
             raise

@@ -135,7 +135,9 @@ class _Aligner(Preprocessor):
         counts[_MATCHED] += len(rows)
 
         targets[TARGET_STORE.ids_name][rows] = top_ids[is_usable]
-        probs = targets[TARGET_STORE.probs_name]  # The top k, the tail's mass, and an entropy that a bucket never reads.
+        probs = targets[
+            TARGET_STORE.probs_name
+        ]  # The top k, the tail's mass, and an entropy that a bucket never reads.
         probs[rows, : self.top_k] = top_probs[is_usable]
         probs[rows, self.top_k] = (1 - top_probs[is_usable].sum(axis=1)).clip(min=0)
         return targets

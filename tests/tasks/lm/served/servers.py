@@ -50,7 +50,11 @@ class _Handler(BaseHTTPRequestHandler):
         content = answer.body if isinstance(answer.body, bytes) else json.dumps(answer.body).encode()
         with suppress(OSError):  # The client may have been killed.
             self.send_response(answer.status)
-            for name, value in [("content-type", "application/json"), ("content-length", len(content)), *answer.headers]:
+            for name, value in [
+                ("content-type", "application/json"),
+                ("content-length", len(content)),
+                *answer.headers,
+            ]:
                 self.send_header(name, value)
             self.end_headers()
             self.wfile.write(content)
@@ -144,7 +148,9 @@ class Hosted(Server):
     """Gives only text, and refuses any field that OpenAI does not know."""
 
     owner = "system"
-    known_fields = frozenset({"model", "messages", "max_tokens", "max_completion_tokens", "temperature", "top_p", "seed"})
+    known_fields = frozenset(
+        {"model", "messages", "max_tokens", "max_completion_tokens", "temperature", "top_p", "seed"}
+    )
 
     def __init__(self, tokenizer=None):
         super().__init__()

@@ -159,8 +159,11 @@ def test_a_hosted_server_is_spared_the_fields_that_it_refuses(server):
     assert {"max_completion_tokens": 16, "temperature": 0.7, "top_p": 1}.items() <= server.chats[-1].body.items()
 
 
-def test_a_filtered_prompt_gives_a_reply_that_is_left_out(server):
-    server.intercept = lambda index, call: error(400, "Filtered", code="content_filter")
+@pytest.mark.parametrize(
+    "failure", [error(400, "Filtered", code="content_filter"), error(500, "Failed to parse input at pos 9: ?")]
+)
+def test_a_reply_that_is_withheld_is_left_out(server, failure):
+    server.intercept = lambda index, call: failure
     assert [reply.has_ended for _, reply in stream(teacher_at(server.url), ["Hello"])] == [False]
 
 
@@ -211,7 +214,8 @@ def test_a_recipe_can_hold_no_key_and_name_no_other_secret(server, override):
 
 
 @pytest.mark.parametrize(
-    ("kind", "temperature", "has_top_k"), [(Vllm, 0.7, True), (Sglang, 0, True), (Sglang, 1, True), (Sglang, 0.7, False)]
+    ("kind", "temperature", "has_top_k"),
+    [(Vllm, 0.7, True), (Sglang, 0, True), (Sglang, 1, True), (Sglang, 0.7, False)],
 )
 def test_the_top_k_are_the_models_own_whatever_the_sampling(tokenizer, kind, temperature, has_top_k):
     with kind(tokenizer) as server:
