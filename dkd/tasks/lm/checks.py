@@ -48,9 +48,13 @@ def check_student(recipe: LmRecipe, tokenizer: Any, vocab_size: int) -> None:
     name = recipe.student_start
     if recipe.student.model:
         difference = first_difference(load_tokenizer(name), tokenizer)
+        if difference and recipe.student.tokenizer:
+            raise UserError(f"{name} has another vocabulary than student.tokenizer. Name a model of its own family.")
         if difference:
             raise UserError(
-                f"{name} has another tokenizer than the teacher: {difference}. Choose a model of its family."
+                f"{name} has another tokenizer than the teacher: {difference}. Choose a model of its family, or have "
+                "it learn from the teacher's text: set teacher.replies.max_tokens, with no teacher.generate, and run "
+                "`dkd cache RECIPE` where both models are."
             )
     _refuse_short_context(name, recipe.data.max_tokens)
 

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
-from dkd.api import load_config, load_tokenizer, output_layer_bytes
+from dkd.api import load_config, output_layer_bytes
 from dkd.tasks.lm.data import LmData
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.records import RowRecord
+from dkd.tasks.lm.requests import reply_count
+from dkd.tasks.lm.student_template import load_student_encoder
 from dkd.tasks.lm.tokens import Encoder, RefusedChat
 
 _FP32_BYTES = 4
@@ -72,12 +74,12 @@ def _largest_micro_batch_tokens(recipe: LmRecipe, data: LmData, shares: int) -> 
 
     A global batch is divided into so many `shares`, one for each micro-batch of each rank.
     """
-    encoder = Encoder(load_tokenizer(recipe.teacher.model), recipe.data)
+    encoder = load_student_encoder(recipe)
     batch_tokens = recipe.train.batch_tokens
     total_tokens = 0
     max_length = 0
     for examples_read, record in enumerate(data.reader.preview(), start=1):
-        lengths = _sequence_lengths(record, encoder, recipe)
+        lengths = _sequence_lengths(record, encoder, data.recipe)
         total_tokens += sum(lengths)
         max_length = max([max_length, *lengths])
         # Reading stops once the examples fill a batch, or if none of them has given any tokens.
@@ -92,8 +94,9 @@ def _largest_micro_batch_tokens(recipe: LmRecipe, data: LmData, shares: int) -> 
 def _sequence_lengths(record: RowRecord, encoder: Encoder, recipe: LmRecipe) -> list[int]:
     """Returns the lengths of a row's sequences. A reply that the teacher will generate counts at its longest."""
     try:
-        if recipe.teacher.generate:
-            return [min(len(encoder.prompt(record)) + recipe.teacher.generate, recipe.data.max_tokens)]
+        count = 1 if recipe.teacher.generate else reply_count(record, recipe, is_training=True)
+        if count:
+            return [min(len(encoder.prompt(record)) + recipe.teacher.reply_tokens, recipe.data.max_tokens)] * count
         return [len(sequence["ids"]) for sequence in encoder.sequences(record, Counter())]
     except RefusedChat:
         return []  # The cache job reports it, if it has to read this row.

@@ -49,6 +49,8 @@ SequenceRecord: TypeAlias = Record
     is_generated     In a scored split only, and optional. True if the teacher wrote the reply.
     reply_row        Optional. The row's `reply_row`.
     teacher_prompt   Optional. What the teacher reads in place of the tokens before the first label. See `views.py`.
+    scored_turn      Optional. For a teacher that cannot read the tokens, the `chat` before the last reply, and that
+                     reply as its `reference`, which is None if `data.max_tokens` cut it.
 
 When a scored split is read from the cache, each record also has the arrays of `target_column.TARGET_STORE`, and a
 digest of the teacher under `target_column.TEACHER_DIGEST_KEY`.
@@ -62,7 +64,8 @@ Prediction: TypeAlias = Record
     kl               KL(teacher ‖ model), summed over the labels. Only with the teacher's targets.
     agreed           The number of labels at which the two have the same likeliest token. Only with those targets.
 
-An example that has a prompt also has these, unless it is beyond what a validation or `score.max_replies` allows:
+A model that gives only text has none of those. An example that has a prompt also has these, unless it is beyond
+what a validation or `score.max_replies` allows:
 
     prompt           The texts of the messages before the example's last turn, as `prompt_text` gives them.
     reply            The text that the model wrote for the example's last turn.
@@ -74,6 +77,7 @@ An example that has a prompt also has these, unless it is beyond what a validati
 IS_GENERATED = "is_generated"
 REPLY_ROW = "reply_row"
 REPLY_IDS = "reply_ids"
+SCORED_TURN = "scored_turn"
 TEACHER_PROMPT = "teacher_prompt"
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from dkd.api import UserError, warn_once
 from dkd.tasks.lm.json_fields import fields_of
+from dkd.tasks.lm.messages import after_reasoning
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.user_function import UserFunction
 
@@ -35,7 +36,7 @@ class Example(NamedTuple):
 
     def without_reasoning(self) -> tuple[str, str]:
         """Returns the reply and the reference, each from the end of any `<think>` block on."""
-        return _after_reasoning(self.reply), _after_reasoning(self.reference)
+        return after_reasoning(self.reply), after_reasoning(self.reference)
 
 
 class ReplyScore(ABC):
@@ -102,7 +103,7 @@ class JsonF1(ReplyScore):
         return 100 * 2 * right / max(1, written + wanted)
 
     def check(self, examples: Sequence[Example]) -> None:
-        not_json = [example.reference for example in examples if not fields_of(_after_reasoning(example.reference))]
+        not_json = [example.reference for example in examples if not fields_of(after_reasoning(example.reference))]
         if not not_json:
             return
         if len(not_json) == len(examples):
@@ -134,7 +135,7 @@ class ExtractedAnswer(ReplyScore):
         return [answer is not None and _comparable(answer) == _comparable(right_answer)]
 
     def check(self, examples: Sequence[Example]) -> None:
-        references = [_after_reasoning(example.reference) for example in examples]
+        references = [after_reasoning(example.reference) for example in examples]
         if not references or any(self.extract(reference) for reference in references):
             return
         if median(len(reference.split()) for reference in references) > _MAX_WORDS_OF_AN_ANSWER:
@@ -178,10 +179,6 @@ def reply_scores(recipe: LmRecipe) -> dict[str, ReplyScore]:
 def is_reply_score(name: str | None) -> bool:
     """Returns whether the score of this name needs a model to write replies."""
     return name in _REPLY_SCORE_NAMES
-
-
-def _after_reasoning(text: str) -> str:
-    return text.rpartition("</think>")[2].strip()
 
 
 def _words(text: str) -> list[str]:

@@ -43,7 +43,7 @@ from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.sampler import ReplySampler
 from dkd.tasks.lm.start import grow_vocabulary, merge_adapters, set_stop_tokens, start_model
 from dkd.tasks.lm.summary import Summary
-from dkd.tasks.lm.target_column import TARGET_STORE
+from dkd.tasks.lm.target_format import TARGET_STORE
 from dkd.tasks.lm.teacher import LmTeacher
 from dkd.tasks.lm.token_rows import TokenRows
 from dkd.tasks.lm.tokens import Encoder

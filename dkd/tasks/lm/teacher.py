@@ -11,6 +11,11 @@ from dkd.tasks.lm.target_column import TargetsColumn
 from dkd.tasks.lm.token_column import TokensColumn
 
 
+def cache_name(data: LmData, teacher_name: str) -> tuple[str, object]:
+    """Returns what `TeacherSpec.cache_name` does. The settings are constant, as a column's name digests its own."""
+    return f"{data.folder.name or 'lm'}-{Path(teacher_name).name}", "lm"
+
+
 class LmTeacher(TeacherSpec):
     """Lists the cache's columns. The training split has no targets unless `loss.kl` is on."""
 
@@ -31,10 +36,7 @@ class LmTeacher(TeacherSpec):
         return [*self.tokens.values(), *self.targets.values()]
 
     def cache_name(self) -> tuple[str, object]:
-        corpus_name = self.data.folder.name or "lm"
-        teacher_name = Path(self.recipe.teacher.model).name
-        # The settings are a constant, since each column has a digest of its own settings in its name.
-        return f"{corpus_name}-{teacher_name}", "lm"
+        return cache_name(self.data, self.recipe.teacher.model)
 
     def models(self) -> list[Model]:
         return [Model(self.recipe.teacher.model)]

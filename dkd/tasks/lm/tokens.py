@@ -28,13 +28,14 @@ _FIRST_READ_CHARACTERS = 100_000
 _SPARE_TOKENS = 1000
 """The tokens near the end of a partly read text may be wrong, so this many are read beyond those that are kept."""
 
+CUT_EXAMPLES = "examples cut at data.max_tokens"
 REPLIES_BEYOND_THE_LIMIT = "replies left out, whose prompt is longer than data.max_tokens"
 _NO_REPLY = "chats left out, with no reply that counts"
 _NOTHING_TO_PREDICT = "examples left out, with no token to predict"
 
 
 class RefusedChat(UserError):
-    """Raised for a chat that the teacher's template cannot write."""
+    """Raised for a chat that the tokenizer's template cannot write."""
 
     dropped_fields: Collection[str] = ()
     """The fields that the template would drop, if that is the cause."""
@@ -140,7 +141,7 @@ class Encoder:
         max_tokens = self.settings.max_tokens
         lost_label_count = int(is_predicted[max_tokens:].sum())
         counts["tokens cut at data.max_tokens"] += lost_label_count
-        counts["examples cut at data.max_tokens"] += int(lost_label_count > 0)
+        counts[CUT_EXAMPLES] += int(lost_label_count > 0)
 
         is_predicted[:1] = False  # Nothing comes before the first token to predict it from.
         is_predicted[max_tokens:] = False
@@ -160,7 +161,7 @@ class Encoder:
         if record.get("has_text_prompt") and _is_only_text(record):
             return self.settings.as_chat and self.template is not None
         if self.template is None:
-            raise UserError("The corpus has chats, and the teacher has no chat template. Use its instruct version.")
+            raise UserError(f"The corpus has chats, and {self._name} has no chat template. Use its instruct version.")
         return True
 
     def _text_windows(self, record: RowRecord, counts: Counter[str]) -> list[SequenceRecord]:
@@ -287,6 +288,11 @@ class Encoder:
         encoded = self.tokenizer(text, return_offsets_mapping=True, verbose=False, **options)
         return encoded["input_ids"], encoded["offset_mapping"]
 
+    @property
+    def _name(self) -> str:
+        """The model whose tokenizer this is, which may be the teacher or the student."""
+        return self.tokenizer.name_or_path or "the tokenizer"
+
     @cached_property
     def _renderer(self) -> ChatRenderer:
         assert self.template is not None
@@ -306,15 +312,15 @@ class Encoder:
         try:
             yield
         except TemplateRefusal as refusal:
-            remedy = "Change the row, or use a teacher whose template takes it"
+            remedy = "Change the row, or use a model whose template takes it"
             # Any field but a message's text can be ignored.
             if isinstance(refusal, DroppedFieldError) and "content" not in refusal.names:
                 ignored = ",".join([*self.settings.ignored_fields, *refusal.names])
                 remedy = (
-                    f"Use a teacher whose template can, or train without that in any row: data.ignored_fields={ignored}"
+                    f"Use a model whose template can, or train without that in any row: data.ignored_fields={ignored}"
                 )
             error = RefusedChat(
-                f"{record.get('location', 'A chat')}: the teacher's chat template refuses this chat: "
+                f"{record.get('location', 'A chat')}: the chat template of {self._name} refuses this chat: "
                 f"{str(refusal).rstrip('.')}. {remedy}."
             )
             error.dropped_fields = refusal.names if isinstance(refusal, DroppedFieldError) else ()
