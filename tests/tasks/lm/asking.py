@@ -12,6 +12,7 @@ from dkd.cli.app import app
 from dkd.tasks.lm import loading
 from dkd.tasks.lm.generation import ReplyWriter
 from dkd.tasks.lm.network import CausalModel
+from dkd.tasks.lm.target_format import TargetEncoder
 
 
 @dataclass
@@ -19,7 +20,9 @@ class Asked:
     prompts: list = field(default_factory=list)
     """The token ids of each prompt that the teacher replied to."""
     sequences: list = field(default_factory=list)
-    """The token ids of each sequence that it computed logits for."""
+    """The token ids of each sequence that it gave its distributions for, as it wrote it or as it read it."""
+    passes: list = field(default_factory=list)
+    """The token ids of each sequence that it read in a pass of its own."""
     loads: int = 0
 
 
@@ -29,6 +32,7 @@ def watching_the_teacher():
     asked = Asked()
     stream = ReplyWriter.stream
     logits = CausalModel.logits
+    start_targets = TargetEncoder.__init__
     load = loading.load_causal_model
 
     def noting_stream(writer, requests, *arguments, **options):
@@ -36,8 +40,12 @@ def watching_the_teacher():
         return stream(writer, requests, *arguments, **options)
 
     def noting_logits(model, records, *arguments):
-        asked.sequences += [record["ids"] for record in records]
+        asked.passes += [record["ids"] for record in records]
         return logits(model, records, *arguments)
+
+    def noting_targets(encoder, *arguments, **options):
+        start_targets(encoder, *arguments, **options)
+        asked.sequences.append(encoder.ids)
 
     def noting_load(*arguments, **options):
         asked.loads += 1
@@ -46,6 +54,7 @@ def watching_the_teacher():
     with (
         mock.patch.object(ReplyWriter, "stream", noting_stream),
         mock.patch.object(CausalModel, "logits", noting_logits),
+        mock.patch.object(TargetEncoder, "__init__", noting_targets),
         mock.patch.object(loading, "load_causal_model", noting_load),
     ):
         yield asked

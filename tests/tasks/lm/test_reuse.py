@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from dkd.api import open_column
+from dkd.api import Generation, open_column
 from dkd.cache.joined import JoinedReader, check_cache
 from dkd.cache.versions import with_fitting_cache_folder
 from dkd.tasks.lm import sample
@@ -174,7 +174,8 @@ def test_appended_rows_are_all_that_is_asked_and_the_full_shards_are_linked(corp
     corpus.write_rows("train.jsonl", numbered_rows(0, 43))
     asked = corpus.ask(GENERATE)
     assert asked.prompts == [reply.prompt_ids for reply in corpus.replies(GENERATE)[40:]]
-    assert asked.sequences == corpus.sequences("train", GENERATE)[40:]
+    assert sorted(asked.sequences) == sorted(corpus.sequences("train", GENERATE)[40:])
+    assert asked.passes == []
 
     first_shards = list(Path("caches").glob("*/*/train-000000.tar"))
     assert len(first_shards) == 4
@@ -464,7 +465,8 @@ def forget_keys(*, revision):
 def test_released_replies_that_ran_on_or_came_from_nan_or_padding_are_written_again(corpus):
     corpus.write_rows("train.jsonl", numbered_rows(0, 4))
     replies = [[0] * LIMIT, [50, 100, 50, 1], [260, 1], [50, 1]]
-    with mock.patch("dkd.tasks.lm.replies.generate_replies", return_value=replies):
+    written = ((index, Generation(reply, is_cut=False), None) for index, reply in enumerate(replies))
+    with mock.patch("dkd.tasks.lm.replies.write_replies", return_value=written):
         corpus.ask(GENERATE, "loss.kl=0")
     prompts = [reply.prompt_ids for reply in corpus.replies(GENERATE, "loss.kl=0")]
 
