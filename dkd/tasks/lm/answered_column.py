@@ -55,6 +55,12 @@ class AnsweredTokensColumn(TokensColumn):
             sources[_TOKENIZER_SOURCE] = sources.pop("teacher.model")
         return sources | self.replies.sources(required=required) | self.checks.sources(required=required)
 
+    def check_before_replies(self) -> None:
+        """Refuses a check, a teacher or a row of any split that would fail only once the replies are written."""
+        self.checks.load()
+        self.replies.teacher.check()
+        self.check_rows([self.data.splits.train, *self.data.splits.evaluated])
+
     def scan_share(self, index: int, count: int) -> Any:
         """Does nothing, since a share is given no assets to find the replies by. One process scans all the rows."""
 

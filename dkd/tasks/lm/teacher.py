@@ -3,11 +3,14 @@
 from pathlib import Path
 
 from dkd.api import Assets, Column, Model, TeacherSpec
+from dkd.tasks.lm.answered_column import AnsweredTokensColumn
 from dkd.tasks.lm.checks import check_models
 from dkd.tasks.lm.data import LmData
+from dkd.tasks.lm.local_teacher import LocalTeacher
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.scored_teacher import ScoredLmTeacher
 from dkd.tasks.lm.target_column import TargetsColumn
+from dkd.tasks.lm.text_replies import RepliesColumn
 from dkd.tasks.lm.token_column import TokensColumn
 
 
@@ -17,7 +20,10 @@ def cache_name(data: LmData, teacher_name: str) -> tuple[str, object]:
 
 
 class LmTeacher(TeacherSpec):
-    """Lists the cache's columns. The training split has no targets unless `loss.kl` is on."""
+    """Lists the cache's columns. The training split has no targets unless `loss.kl` is on.
+
+    With `teacher.replies.max_tokens`, each split also has a column of the teacher's replies, before its tokens.
+    """
 
     recipe: LmRecipe
 
@@ -25,15 +31,35 @@ class LmTeacher(TeacherSpec):
         self.recipe = recipe
         self.data = data
         self.train_split = data.splits.train
-        self.tokens = {split: TokensColumn(recipe, data, split) for split in (self.train_split, *data.splits.evaluated)}
-        self.targets = {split: TargetsColumn(recipe, tokens) for split, tokens in self.tokens.items()}
-        if not recipe.loss.kl:
-            del self.targets[self.train_split]
-        for targets in self.targets.values():
-            targets.tokens.targets_name = targets.name
+        self.replies: dict[str, RepliesColumn] = {}
+        self.tokens: dict[str, TokensColumn] = {}
+        self.targets: dict[str, TargetsColumn] = {}
+        for split in dict.fromkeys((self.train_split, *data.splits.evaluated)):
+            self._add_columns(split)
+
+    def _add_columns(self, split: str) -> None:
+        recipe = self.recipe
+        is_training = split == self.train_split
+        replies_name = None
+        if recipe.teacher.replies.max_tokens:
+            teacher = LocalTeacher(recipe, self.data.context, is_training=is_training, takes_targets=True)
+            self.replies[split] = RepliesColumn(recipe, self.data, split, teacher)
+            self.tokens[split] = AnsweredTokensColumn(recipe, self.data, split, self.replies[split])
+            replies_name = self.replies[split].name
+        else:
+            self.tokens[split] = TokensColumn(recipe, self.data, split)
+
+        if recipe.loss.kl or not is_training:
+            self.targets[split] = TargetsColumn(recipe, self.tokens[split], replies_name)
+            self.tokens[split].targets_name = self.targets[split].name
 
     def columns(self) -> list[Column]:
-        return [*self.tokens.values(), *self.targets.values()]
+        columns: list[Column] = []
+        for split, tokens in self.tokens.items():
+            if split in self.replies:
+                columns.append(self.replies[split])
+            columns.append(tokens)
+        return [*columns, *self.targets.values()]
 
     def cache_name(self) -> tuple[str, object]:
         return cache_name(self.data, self.recipe.teacher.model)
@@ -48,3 +74,4 @@ class LmTeacher(TeacherSpec):
 
     def check(self, assets: Assets | None) -> None:
         check_models(self.recipe)
+        self.tokens[self.train_split].check_before_replies()

@@ -8,7 +8,6 @@ from dkd.tasks.lm.checks import check_models
 from dkd.tasks.lm.data import LmData
 from dkd.tasks.lm.local_teacher import LocalTeacher
 from dkd.tasks.lm.recipe import LmRecipe
-from dkd.tasks.lm.reply_checks import ReplyChecks
 from dkd.tasks.lm.served.targets import ServedTargetsColumn
 from dkd.tasks.lm.served.teacher import ServedTeacher
 from dkd.tasks.lm.student import LmStudent, LmStudentSpec
@@ -80,11 +79,7 @@ class TextTeacherSpec(TeacherSpec):
     def check(self, assets: Assets | None) -> None:
         """Refuses a student, a row or a teacher that would fail only once the replies are written."""
         check_models(self.student_recipe)
-        if not self.replies:
-            return
-        ReplyChecks(self.recipe).load()
-        self.tokens[self.train_split].check_rows(list(self.tokens))
-        self.replies[self.train_split].teacher.check()
+        self.tokens[self.train_split].check_before_replies()
 
 
 @dataclass
