@@ -19,7 +19,7 @@ import typer
 
 from dkd.sdk.models.exports import Export
 from dkd.tasks.lm.llama_cpp.export import export_gguf
-from dkd.tasks.lm.llama_cpp.server import LlamaServer
+from dkd.tasks.lm.llama_cpp.server import LlamaServer, MalformedReply
 from dkd.tasks.lm.overlap import prompt_of
 from dkd.tasks.lm.prompts import open_prompts
 from dkd.tasks.lm.records import RowRecord
@@ -38,7 +38,10 @@ def served_replies(file: Path, records: list[RowRecord], max_new_tokens: int, co
     with LlamaServer(file, options) as server, ThreadPoolExecutor(SLOTS) as pool:
 
         def reply(record: RowRecord) -> str:
-            answer = server.post("/v1/chat/completions", messages=prompt_of(record), max_tokens=max_new_tokens)
+            try:
+                answer = server.post("/v1/chat/completions", messages=prompt_of(record), max_tokens=max_new_tokens)
+            except MalformedReply as error:
+                return str(error)
             return answer["choices"][0]["message"]["content"].strip()
 
         return list(pool.map(reply, records))

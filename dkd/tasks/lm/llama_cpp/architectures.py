@@ -140,8 +140,14 @@ class Architecture:
     def _window_period(self) -> int:
         """Returns the N for which every Nth layer attends to the whole context, and the others to a window."""
         is_sliding = self._is_sliding
+        if all(is_sliding):
+            raise Unwritable(
+                "none of its layers attends to the whole context, and llama.cpp needs one that does. Other "
+                "student.layers would keep one"
+            )
+
         # The usual period is tried first, since older builds of llama.cpp assume it.
-        for period in (_GEMMA_USUAL_PERIOD, *range(1, len(is_sliding) + 2)):
+        for period in (_GEMMA_USUAL_PERIOD, *range(1, len(is_sliding) + 1)):
             if is_sliding == [(index + 1) % period != 0 for index in range(len(is_sliding))]:
                 return period
         full_layers = [index for index, slides in enumerate(is_sliding) if not slides]

@@ -11,7 +11,7 @@ import gguf
 import torch
 
 from dkd.api import ModelInfo, Progress, Record, UserError, first_line
-from dkd.tasks.lm.llama_cpp.server import LlamaServer
+from dkd.tasks.lm.llama_cpp.server import LlamaServer, MalformedReply
 from dkd.tasks.lm.loading import load_teacher_encoder
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.records import Prediction, row_text
@@ -62,7 +62,13 @@ class GgufPredictor:
         """Returns each record's greedy reply. A record with no prompt has an empty prediction."""
         turns = [self._turn(record, counts) for record in records]
         with ThreadPoolExecutor(_SLOTS) as pool:
-            return list(pool.map(self._predict_turn, turns))
+            replies = list(pool.map(self._reply_ids, turns))
+
+        counts["replies scored as empty, which llama-server withholds since they are not UTF-8"] += replies.count(None)
+        predictions = []
+        for turn, reply_ids in zip(turns, replies, strict=True):
+            predictions.append(turn.prediction(reply_ids or [], self.encoder) if turn else {})
+        return predictions
 
     def predict_without_writing(self, records: Sequence[Record], counts: Counter[str]) -> list[Prediction]:
         """Returns empty predictions, for records that are outside their split's sample."""
@@ -77,18 +83,19 @@ class GgufPredictor:
             return None
         return last_turn(sequences[-1] | {"text": row_text(record)}, self.encoder, self.recipe)
 
-    def _predict_turn(self, turn: ScoredTurn | None) -> Prediction:
-        if not turn:
-            return {}
+    def _reply_ids(self, turn: ScoredTurn | None) -> list[int] | None:
+        """Returns the tokens of a turn's reply, or None if the server withholds them."""
+        if not turn or len(turn.prompt_ids) >= self.context_length:
+            return []
         limit = min(turn.limit, self.context_length - len(turn.prompt_ids))
-        if limit <= 0:
-            return turn.prediction([], self.encoder)
 
         # A prompt that the server remembered would be quicker when the same records are timed.
         settings = {"temperature": 0, "repeat_penalty": 1, "cache_prompt": False, "return_tokens": True}
-        answer = self.server.post("/completion", prompt=turn.prompt_ids, n_predict=limit, **settings)
         Progress.moved()
-        return turn.prediction(answer["tokens"], self.encoder)
+        try:
+            return self.server.post("/completion", prompt=turn.prompt_ids, n_predict=limit, **settings)["tokens"]
+        except MalformedReply:
+            return None
 
 
 def _has_tokens_of(tokenizer: Any, tokens: list[str]) -> bool:

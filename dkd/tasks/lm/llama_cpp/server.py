@@ -29,6 +29,10 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 """Opens addresses with no proxy, since a proxy from the environment could not reach this machine's loopback."""
 
 
+class MalformedReply(UserError):
+    """Raised when the model has written bytes that are not UTF-8, for which the server gives an error and no reply."""
+
+
 class LlamaServer:
     """A `llama-server` process that has loaded a model. Use it in a `with` block, or it ends when it is dropped.
 
@@ -81,7 +85,8 @@ class LlamaServer:
                 return json.load(response)
         except urllib.error.HTTPError as error:
             reason = error.read().decode(errors="replace")
-            raise UserError(f"llama-server refused a request to {self.model}: {reason}") from None
+            error_class = MalformedReply if "Failed to parse input" in reason else UserError
+            raise error_class(f"llama-server refused a request to {self.model}: {reason}") from None
         except OSError:
             raise self._failure() from None
 

@@ -172,6 +172,10 @@ def save_student(folder, family, tokenizer, *, as_chat=True, reads_images=False,
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter += 0.3 * torch.randn_like(parameter)
+        # llama-server withholds a reply that is not UTF-8, so tokens that are parts of characters are made unlikely.
+        for token_id in range(len(tokenizer)):
+            if "\ufffd" in tokenizer.decode([token_id]):
+                model.get_output_embeddings().weight[token_id] *= 0.1
 
     save_model(model, folder)
     save_tokenizer(tokenizer, folder)

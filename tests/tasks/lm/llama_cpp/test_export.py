@@ -121,7 +121,8 @@ def test_damaged_weights_are_refused(student):
         ("qwen2", {"head_dim": 8}, "not as wide"),
         ("qwen3", {"attention_bias": True}, "attention_bias"),
         ("qwen3", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, "sliding window"),
-        ("gemma3_text", {"layer_types": ["full_attention"] + ["sliding_attention"] * 2}, "student.layers"),
+        ("gemma3_text", {"layer_types": ["full_attention"] + ["sliding_attention"] * 2}, "every Nth"),
+        ("gemma3_text", {"layer_types": ["sliding_attention"] * 3}, "needs one that does"),
     ],
 )
 def test_a_network_that_llama_cpp_would_run_otherwise_is_refused(family, settings, reason):
@@ -178,16 +179,18 @@ def test_a_file_is_scored_on_the_data_of_its_run_with_the_exports_replies(finish
     put_llama_cpp_on_path(monkeypatch)
     children = psutil.Process().children()
     dkd("export", finished.output, "--quantize=f32", "--out=student.gguf").ok()
-    results = dkd("evaluate", "student.gguf", "--split=test", "--out=scored", "--json").json
-    print(results)
+    outcome = dkd("evaluate", "student.gguf", "--split=test", "--out=scored", "--json")
+    assert "llama.cpp f32" in json.dumps(outcome.json)
 
     def replies(folder):
         lines = (folder / "predictions/test.jsonl").read_text().splitlines()
         return [(row["reply"], row["ended"]) for row in map(json.loads, lines)]
 
-    assert replies(Path("scored")) == replies(finished.output)
-    assert any(ended for _, ended in replies(Path("scored")))
-    assert "llama.cpp f32" in json.dumps(results)
+    # This student writes a few replies that are not UTF-8, which the server withholds.
+    expected = [("", False) if "\ufffd" in reply else (reply, ended) for reply, ended in replies(finished.output)]
+    assert replies(Path("scored")) == expected
+    assert any(ended for _, ended in expected)
+    assert "not UTF-8" in outcome.err
     assert psutil.Process().children() == children
 
 

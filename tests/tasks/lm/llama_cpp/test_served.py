@@ -27,7 +27,7 @@ CASES = {
     "Qwen 2.5": ("qwen2", "qwen", {}),
     "Qwen 3": ("qwen3", "qwen", {"head_dim": 32, "tie_word_embeddings": True}),
     "Gemma 3": ("gemma3_text", "gemma", {"query_pre_attn_scalar": 24, "final_logit_softcapping": 5.0}),
-    "Gemma 3 with images": ("gemma3_text", "gemma", {"reads_images": True, "layer_types": ["sliding_attention"] * 3}),
+    "Gemma 3 with images": ("gemma3_text", "gemma", {"reads_images": True, "layer_types": ["full_attention"] * 3}),
 }
 
 
@@ -81,7 +81,7 @@ def test_the_next_tokens_have_the_same_probabilities(served):
     with torch.no_grad():
         expected = served.model(torch.tensor([ids])).logits[0, -1, :vocab_size].log_softmax(dim=0)
 
-    answer = served.server.post("/completion", prompt=ids, n_predict=4, n_probs=2 * vocab_size)
+    answer = served.server.post("/completion", prompt=ids, n_predict=1, n_probs=2 * vocab_size)
     candidates = answer["completion_probabilities"][0]["top_logprobs"]
     log_probs = [candidate["logprob"] for candidate in sorted(candidates, key=lambda candidate: candidate["id"])]
     # llama.cpp looks Gemma's GELU up in a table of 16-bit numbers.
