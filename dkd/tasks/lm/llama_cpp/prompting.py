@@ -15,6 +15,7 @@ from dkd.tasks.lm.tokens import Encoder
 _PLAIN_TEMPLATE = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
 """Joins a request's texts, as training does with no template. Given none, llama.cpp would use ChatML."""
 _PROBE = Chat([{"role": role, "content": "Hello"} for role in (USER, ASSISTANT, USER)])
+_DATE_VARIABLES = ("date_string", "datetime")
 _END_TOKENS_KNOWN_BY_NAME = (
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -128,7 +129,8 @@ def _templates(template: ChatTemplate, opening: str) -> dict[str, str]:
     """Returns the templates as they were rendered in training, each with `opening` before it.
 
     `transformers` gives a template every special token as a variable. llama.cpp gives it only a start token and an end
-    token, even where the tokenizer has none, so the template sets the others itself.
+    token, even where the tokenizer has none, so the template sets the others itself. llama.cpp also gives it today's
+    date, which training did not, so the template unsets that.
     """
     special_tokens = template.tokenizer.special_tokens_map
     variables = {name: "" for name in ("bos_token", "eos_token") if name not in special_tokens}
@@ -138,6 +140,9 @@ def _templates(template: ChatTemplate, opening: str) -> dict[str, str]:
     for name, value in variables.items():
         if template.mentions(name):
             assignments += f"{{% set {name} = {json.dumps(value, ensure_ascii=False)} %}}\n"
+    for name in _DATE_VARIABLES:
+        if template.mentions(name):
+            assignments += f"{{% set {name} = undefined %}}\n"
 
     templates = {"default": template.sources[False]}
     if template.sources[True] != templates["default"]:

@@ -107,13 +107,14 @@ def _gpt2():
 
 def _llama_3():
     words = pre_tokenizers.Split(Regex(PRETOKENIZE_REGEX.replace(r"|\p{N}|", r"|\p{N}{1,3}|")), "isolated")
+    date = "{% if date_string is not defined %}{% set date_string = '26 Jul 2024' %}{% endif %}{{ date_string }}"
     return _wrap(
         byte_level_backend(words, ignore_merges=True),
         ["<|begin_of_text|>", "<|end_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"],
         adds_bos=True,
         bos_token="<|begin_of_text|>",
         eos_token="<|end_of_text|>",
-        chat_template=_template("<|start_header_id|>ROLE<|end_header_id|>\n\nTEXT<|eot_id|>", "{{ bos_token }}"),
+        chat_template=_template("<|start_header_id|>ROLE<|end_header_id|>\n\nTEXT<|eot_id|>", "{{ bos_token }}" + date),
     )
 
 
@@ -121,7 +122,10 @@ def _qwen():
     backend = byte_level_backend(pre_tokenizers.Split(Regex(PRETOKENIZE_REGEX), "isolated"))
     backend.normalizer = normalizers.NFC()
     special_tokens = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-    return _wrap(backend, special_tokens, eos_token="<|endoftext|>", chat_template=_CHATML)
+    # The first line is what `teacher.template_options` adds. llama-server would turn thinking on by itself.
+    template = "{% set enable_thinking = false %}\n" + _CHATML
+    template += "{% if add_generation_prompt and enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
+    return _wrap(backend, special_tokens, eos_token="<|endoftext|>", chat_template=template)
 
 
 def _gemma():

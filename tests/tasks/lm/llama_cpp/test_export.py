@@ -183,8 +183,8 @@ def test_a_file_is_scored_on_the_data_of_its_run_with_the_exports_replies(finish
     assert "llama.cpp f32" in json.dumps(outcome.json)
 
     def replies(folder):
-        lines = (folder / "predictions/test.jsonl").read_text().splitlines()
-        return [(row["reply"], row["ended"]) for row in map(json.loads, lines)]
+        predictions = json.loads((folder / "predictions/test.json").read_text())
+        return [(prediction["reply"], prediction["ended"]) for prediction in predictions]
 
     # This student writes a few replies that are not UTF-8, which the server withholds.
     expected = [("", False) if "\ufffd" in reply else (reply, ended) for reply, ended in replies(finished.output)]
