@@ -8,6 +8,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from dkd.api import warn_once
 from dkd.cache.joined import JoinedReader, check_cache
 from dkd.tasks.lm import sample
 from tests.conftest import dkd
@@ -87,6 +88,7 @@ def project(tmp_path):
 def trained(tmp_path_factory):
     """Returns a project with a finished run, whose log is in `log`."""
     project = make_project(tmp_path_factory.mktemp("text"))
+    warn_once.cache_clear()
     project.log = project("run").ok().err
     return project
 
@@ -149,6 +151,7 @@ def test_the_export_has_the_students_tokens_and_says_that_it_had_only_text(train
     assert transformers.GenerationConfig.from_pretrained(export).eos_token_id == [0, 1]
 
     card = (export / "README.md").read_text()
+    assert "it has no KL term" in trained.log
     assert "loss weights: ce 0.5." in card
     assert "teacher, by its text alone" in card
     assert "by perplexity" in card
@@ -168,12 +171,12 @@ def test_the_table_has_the_teachers_replies_in_its_own_context_with_its_size_and
     assert results["scored_against_teacher"] == ["val"]
 
 
-def test_the_finished_run_is_evaluated_compared_and_analyzed(trained, tmp_path):
+def test_the_finished_run_is_evaluated_compared_and_analyzed(trained):
     results = json.loads((trained.output / "results.json").read_text())
-    evaluation = json.loads(dkd("evaluate", trained.output, "--ranks=1", "--json").ok().out)
+    evaluation = json.loads(dkd("evaluate", trained.output, "--json").ok().out)
     assert evaluation["scores"]["test"] == pytest.approx(results["scores"]["test"])
     assert "chrf" in dkd("compare", trained.output, trained.root / "student").ok().out
-    dkd("analyze", trained.output, "--out", tmp_path / "report").ok()
+    dkd("analyze", trained.output).ok()
 
 
 def test_another_student_and_other_checks_do_not_ask_the_teacher_again(copied):
@@ -183,7 +186,6 @@ def test_another_student_and_other_checks_do_not_ask_the_teacher_again(copied):
         log = copied("cache", *overrides).ok().err
     assert (asked.loads, asked.prompts) == (0, [])
     assert "no match for teacher.replies.pattern" in log
-    assert "no KL term" in log
 
     # With no template, a prompt keeps the tokens that it has by itself, and a reply ends with the tokenizer's end.
     generated = [sequence for sequence in copied.sequences("train", *overrides) if "reply_row" in sequence]
