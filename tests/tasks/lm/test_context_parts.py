@@ -5,7 +5,9 @@ import random
 from collections import Counter
 
 import pytest
+import torch
 import transformers
+from safetensors.torch import save
 
 from dkd.api import UserError
 from dkd.tasks.lm.data import LmData
@@ -27,9 +29,10 @@ def recipe_with(model="none", *, student=None, **teacher):
 
 
 def save_teacher(folder, template):
-    """Saves all of a teacher but its weights."""
+    """Saves a teacher whose weights are never loaded."""
     tokenizer_for(template).save_pretrained(folder)
     transformers.LlamaConfig(eos_token_id=None).save_pretrained(folder)
+    (folder / "model.safetensors").write_bytes(save({"unused": torch.zeros(1)}))
     return folder
 
 
