@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dkd.api import Assets, Progress, Source, SplitStats, UserError, digest
+from dkd.tasks.lm.checks import check_models
 from dkd.tasks.lm.labels import awaits_reply
 from dkd.tasks.lm.messages import ASSISTANT, counts_in_loss
 from dkd.tasks.lm.recipe import LmRecipe
@@ -40,6 +41,7 @@ class AnsweredTokensColumn(TokensColumn):
 
     def __post_init__(self) -> None:
         self.checks = ReplyChecks(self.data.recipe)
+        self.replies.check_reader = self._check_before_replies
         super().__post_init__()
         # Students with different tokenizers have their columns side by side, in the cache of their teacher.
         tokenizer_name = None if self.is_read_by_teacher else self.recipe.teacher.model
@@ -55,11 +57,12 @@ class AnsweredTokensColumn(TokensColumn):
             sources[_TOKENIZER_SOURCE] = sources.pop("teacher.model")
         return sources | self.replies.sources(required=required) | self.checks.sources(required=required)
 
-    def check_before_replies(self) -> None:
-        """Refuses a check, a teacher or a row of any split that would fail only once the replies are written."""
+    def _check_before_replies(self) -> None:
+        """Refuses a model, a check or a row that would otherwise fail only once the replies are written."""
+        check_models(self.recipe)
         self.checks.load()
-        self.replies.teacher.check()
-        self.check_rows([self.data.splits.train, *self.data.splits.evaluated])
+        later_splits = self.data.splits.evaluated if self.is_training_split else ()
+        self.check_rows([self.split, *later_splits])
 
     def scan_share(self, index: int, count: int) -> Any:
         """Does nothing, since a share is given no assets to find the replies by. One process scans all the rows."""

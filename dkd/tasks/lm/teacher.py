@@ -74,4 +74,3 @@ class LmTeacher(TeacherSpec):
 
     def check(self, assets: Assets | None) -> None:
         check_models(self.recipe)
-        self.tokens[self.train_split].check_before_replies()

@@ -2,8 +2,8 @@
 
 import json
 from collections import Counter
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
@@ -53,13 +53,15 @@ class RepliesColumn(Column, StreamingPreprocessor[ChatRequest, TextReply]):
     empty, so a split in which every row has a gold reply gets one sample with an empty record.
     """
 
-    unit = "replies"
+    unit = "answers"
     shows_example = False
 
     recipe: LmRecipe
     data: LmData
     split: str
     teacher: TextTeacher
+    check_reader: Callable[[], None] | None = field(default=None, init=False, repr=False, compare=False)
+    """The column that is made from these replies sets this. It refuses that column's faults before the teacher runs."""
 
     def __post_init__(self) -> None:
         self.is_training_split = self.split == self.data.splits.train
@@ -123,6 +125,10 @@ class RepliesColumn(Column, StreamingPreprocessor[ChatRequest, TextReply]):
 
     def scan(self, assets: Assets) -> dict[str, SplitStats]:
         self.data.context.refuse_leaks()
+        if self.check_reader:
+            self.check_reader()
+        self.teacher.check()
+
         request_count = 0
         for row in self.data.read(self.split):
             requests = requests_for(row, self.data, is_training=self.is_training_split)

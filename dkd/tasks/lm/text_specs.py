@@ -77,9 +77,7 @@ class TextTeacherSpec(TeacherSpec):
         return ScoredTextTeacher(self.replies[self.data.splits.validation].teacher, self.data, self.tokens)
 
     def check(self, assets: Assets | None) -> None:
-        """Refuses a student, a row or a teacher that would fail only once the replies are written."""
         check_models(self.student_recipe)
-        self.tokens[self.train_split].check_before_replies()
 
 
 @dataclass

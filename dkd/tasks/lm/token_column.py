@@ -273,9 +273,6 @@ class TokensColumn(ParallelScanColumn):
             return RowEncoder(encoder, TeacherPrompts(self.data.context, encoder))
         return RowEncoder(encoder)
 
-    def check_before_replies(self) -> None:
-        """Refuses what would otherwise fail only after an earlier column has the teacher's replies. Here none has."""
-
     def check_rows(self, splits: Sequence[str]) -> None:
         """Encodes these splits to find their faults now, where their columns come after the teacher's long work."""
         row_encoder = self.row_encoder()

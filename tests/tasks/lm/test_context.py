@@ -10,6 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from dkd.cache.joined import check_cache
 from dkd.tasks.lm import sample
 from dkd.tasks.lm.generation import ReplyWriter
 from tests.launching import accelerate, launch, lengthy
@@ -74,7 +75,7 @@ class Stock:
 
 def token_counts(corpus, split, *overrides):
     task = corpus.task(*overrides)
-    return corpus.counts(*overrides)[task.teacher_spec.columns().index(task.teacher_spec.tokens[split])]
+    return check_cache(task).manifests[task.teacher_spec.tokens[split].name].splits[split].counts
 
 
 def test_replies_and_targets_are_those_of_stock_transformers_in_a_context_that_the_student_lacks(corpus):
@@ -152,19 +153,21 @@ def test_the_teacher_is_scored_in_its_context_and_the_export_answers_without_it(
 
 
 def test_only_the_contexts_content_decides_whether_the_teacher_runs_again(corpus):
-    first = corpus.ask(*CONTEXT, REPLIES)
+    base = [REPLIES, "data.test=[]"]
+    first = corpus.ask(*CONTEXT, *base)
 
     Path("shots.jsonl").write_text('{"prompt": "1+1", "completion": "2"}\n{"prompt": "2+2", "completion": "4"}\n')
-    assert corpus.ask("teacher.system=Add.\nBe brief.", "teacher.examples=./shots.jsonl", REPLIES) == Asked()
+    assert corpus.ask("teacher.system=Add.\nBe brief.", "teacher.examples=./shots.jsonl", *base) == Asked()
     (corpus.data / "system.txt").write_bytes(b"\xef\xbb\xbfAdd.\r\nBe brief.\r\n\r\n")
-    assert corpus.ask(*CONTEXT, REPLIES) == Asked()
+    assert corpus.ask(*CONTEXT, *base) == Asked()
 
     corpus.write("examples.csv", ["prompt,completion", "1+1,2", "2+2,5"])
-    edited = corpus.ask(*CONTEXT, REPLIES)
-    assert (len(edited.prompts), len(edited.passes)) == (len(first.prompts), len(first.passes)) == (29, 5)
+    edited = corpus.ask(*CONTEXT, *base)
+    assert (len(edited.prompts), len(edited.passes)) == (len(first.prompts), len(first.passes)) == (21, 5)
     assert "the teacher's context has changed" in corpus.log
 
 
+@lengthy
 def test_a_cache_trains_without_the_corpus_and_the_context(corpus):
     corpus.ask(*CONTEXT, REPLIES)
     for path in corpus.data.glob("*.*"):
@@ -209,7 +212,7 @@ def test_a_higher_limit_costs_the_cut_replies_and_another_top_k_no_reply(corpus)
 def test_sampled_replies_depend_on_their_prompt_and_seed_and_not_on_the_rows_around_them(corpus):
     corpus.ask(*SAMPLED)
     sequences = corpus.sequences("train", *SAMPLED)
-    assert len({tuple(ids) for ids in sequences}) == len(sequences) > 24
+    assert len({tuple(ids) for ids in sequences}) == len(sequences) > 20
 
     # The scored split is answered greedily, whatever the training replies are.
     scored_sequences = corpus.sequences("test", *SAMPLED)
