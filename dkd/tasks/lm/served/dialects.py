@@ -14,7 +14,6 @@ _VLLM_MAX_LOGPROBS = 20
 class Dialect:
     """The fields that one kind of server understands."""
 
-    name: str
     no_top_k: int | None = None
     """The value of `top_k` that keeps every token. None stands for a server that may refuse fields it does not know."""
     penalty_field: str = "repetition_penalty"
@@ -52,11 +51,10 @@ class Dialect:
         return {"logprobs": True, "top_logprobs": top_k + needs_spare_place, **self.token_id_fields}
 
 
-PLAIN = Dialect("an OpenAI-compatible server")
+PLAIN = Dialect()
 
 DIALECTS = {
     "llamacpp": Dialect(
-        "llama.cpp",
         no_top_k=0,
         penalty_field="repeat_penalty",
         # By default it truncates before it applies the temperature. This is the order of `transformers`.
@@ -67,9 +65,7 @@ DIALECTS = {
         },
         token_id_fields={"post_sampling_probs": False},
     ),
-    "vllm": Dialect(
-        "vLLM", no_top_k=-1, token_id_fields={"return_tokens_as_token_ids": True}, lists_chosen_token_first=True
-    ),
-    "sglang": Dialect("SGLang", no_top_k=-1, token_id_fields={"return_meta_info": True}, scales_log_probs=True),
+    "vllm": Dialect(no_top_k=-1, token_id_fields={"return_tokens_as_token_ids": True}, lists_chosen_token_first=True),
+    "sglang": Dialect(no_top_k=-1, token_id_fields={"return_meta_info": True}, scales_log_probs=True),
 }
 """The dialect of each server that names itself in the `owned_by` of its models."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dkd.api import ModelInfo, Source, UserError, format_count
+from dkd.api import Source, UserError, format_count
 from dkd.tasks.lm.decoding.sampling import GREEDY, Sampling
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.served.connection import Connection
@@ -79,13 +79,6 @@ class ServedTeacher(TextTeacher):
 
     def empty_arrays(self) -> dict[str, np.ndarray]:
         return empty_arrays(self.top_k)
-
-    def info(self, device: torch.device) -> ModelInfo:
-        model = self.identity.look_up()
-        if not model:
-            return ModelInfo(runtime="a server")
-        facts = model.meta or {}
-        return ModelInfo(facts.get("n_params"), facts.get("size"), model.dialect.name)
 
 
 def _training_sampling(recipe: LmRecipe) -> Sampling:

@@ -6,6 +6,7 @@ import pytest
 
 from dkd.api import load_tokenizer
 from dkd.tasks.lm import sample
+from tests.tasks.lm.served.projects import ServedProject
 
 
 @pytest.fixture(autouse=True)
@@ -21,3 +22,10 @@ def tokenizer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
     sample.write(folder)
     return load_tokenizer(folder / "teacher")
+
+
+@pytest.fixture
+def project(tmp_path):
+    project = ServedProject(tmp_path)
+    sample.write(project.data)
+    return project

@@ -139,7 +139,7 @@ def test_the_fingerprint_has_what_is_served_and_not_the_address(server):
     (source,) = teacher_at(other.url).sources(required=False).values()
     assert source.is_absent
     assert identity(other.url) == second
-    with pytest.raises(UserError, match="cannot be reached.*Start it"):
+    with pytest.raises(UserError, match=r"cannot be reached.*Start it"):
         list(stream(teacher_at(other.url)))
 
 
@@ -205,7 +205,7 @@ def test_the_key_is_in_no_message_and_no_log(server, monkeypatch, caplog, status
     ],
 )
 def test_a_recipe_can_hold_no_key_and_name_no_other_secret(server, override):
-    with pytest.raises(UserError, match="teacher.key_variable") as error_info:
+    with pytest.raises(UserError, match=r"teacher.key_variable") as error_info:
         load_recipe(f"teacher.url={server.url}", override)
     assert KEY not in str(error_info.value)
 
