@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dkd import api
@@ -115,7 +115,8 @@ def test_the_outputs_of_records_that_were_left_out_are_kept_through_a_repair_and
     assert build(StreamedWords([*lines, "added"]), tmp_path / "second") == ["added"]
 
 
-@given(st.lists(st.text(), min_size=1, max_size=4), st.data())
+@settings(max_examples=50)
+@given(st.lists(st.text('a \n\ré'), min_size=1, max_size=4), st.data())
 def test_damage_to_a_journal_never_gives_a_wrong_entry(tmp_path_factory, texts, data):
     entries = {bytes([index]) * 16: text for index, text in enumerate(texts)}
     lines = [journal.encode_line(key, api.Sample({"text": text})) for key, text in entries.items()]

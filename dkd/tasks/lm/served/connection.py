@@ -4,7 +4,6 @@ import ipaddress
 import json
 import math
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
@@ -79,33 +78,28 @@ class Connection:
         self._client.close()
 
     def list_models(self, seconds: float) -> Any:
-        """Returns the server's list of models as it sent it, if it does so within so many seconds."""
-        return self._send(lambda timeout: self._client.models.with_raw_response.list(timeout=timeout).content, seconds)
+        return self._send("/models", None, seconds)
 
     def complete_chat(self, body: dict[str, Any], seconds: float) -> Any:
-        """Returns the server's response to a chat request as it sent it, if it does so within so many seconds."""
-        create = self._client.chat.completions.with_raw_response.create
-
-        def post(timeout: Any) -> bytes:
-            return create(model=body["model"], messages=body["messages"], extra_body=body, timeout=timeout).content
-
-        return self._send(post, seconds)
+        return self._send("/chat/completions", body, seconds)
 
     def tokenize(self, body: dict[str, Any], seconds: float) -> Any:
-        """Returns the response of `/tokenize`, which stands beside `/v1` on the servers that have it."""
+        """Calls `/tokenize`, which stands beside `/v1` on the servers that have it."""
+        return self._send(self._tokenize_url, body, seconds)
 
-        def post(timeout: Any) -> bytes:
-            return self._client.post(self._tokenize_url, body=body, cast_to=bytes, options={"timeout": timeout})
+    def _send(self, path: str, body: dict[str, Any] | None, seconds: float) -> Any:
+        """Returns the JSON that the server answers with, if it does so within so many seconds.
 
-        return self._send(post, seconds)
-
-    def _send(self, request: Callable[[Any], bytes], seconds: float) -> Any:
-        """Calls `request` with a timeout, and parses the body that it returns."""
+        The client's own types for responses would neither check them nor know the fields that these servers add.
+        """
         import openai
 
-        timeout = openai.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
+        options: openai.RequestOptions = {"timeout": openai.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))}
         try:
-            content = request(timeout)
+            if body is None:
+                content = self._client.get(path, cast_to=bytes, options=options)
+            else:
+                content = self._client.post(path, body=body, cast_to=bytes, options=options)
         except openai.APIConnectionError as error:
             cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
             if type(cause).__name__ == "ReadTimeout":

@@ -30,7 +30,8 @@ class ServerKeys(Section):
         if url is None:
             return None
         if any(character in url for character in "@?#"):
-            raise ValueError("should have no password or query; put a key in the environment, for teacher.key_variable")
+            # The message for a `ValueError` would quote the value.
+            raise UserError("teacher.url can have no password or query. Export the key, and set teacher.key_variable.")
         try:
             parts = urlsplit(url)
             is_valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
