@@ -17,6 +17,8 @@ import numpy as np
 
 MODEL = "big/teacher"
 CHAT = "/v1/chat/completions"
+_INVALID_UTF8 = "Failed to parse input"
+"""llama.cpp says this of a reply that it has finished, and that is not valid UTF-8."""
 
 
 class Call(NamedTuple):
@@ -108,7 +110,7 @@ class Server:
         if answer:
             return answer
         answer = self.answer(call)
-        if answer.status == 200:
+        if answer.status == 200 or _INVALID_UTF8 in str(answer.body):
             self.answered.append(call.body["messages"][-1]["content"])
         return answer
 

@@ -1,6 +1,7 @@
 """Whole runs with a served teacher: against the real `llama-server`, and against stand-ins for other servers."""
 
 import json
+import socket
 import sys
 import threading
 
@@ -13,7 +14,7 @@ from dkd.tasks.lm import sample
 from dkd.tasks.lm.llama_cpp.export import export_gguf
 from dkd.tasks.lm.tokens import predicted_positions
 from tests.conftest import column
-from tests.launching import launch_cases, start
+from tests.launching import ON_CPU, start
 from tests.llama_cpp import serve
 from tests.tasks.lm.served.servers import HANG_UP, MODEL, Hosted, Relay, Vllm
 
@@ -99,34 +100,47 @@ def test_a_run_outlasts_a_restart_of_llama_server_and_learns_from_the_models_own
     assert [(row["name"], row["examples"]) for row in rows if row["role"] == "teacher"] == [(MODEL, 4)]
 
 
-def test_a_killed_job_resumes_on_two_ranks_and_asks_for_no_finished_reply_again(project, teacher):
+def test_a_job_that_is_killed_on_two_ranks_resumes_on_one_and_asks_for_no_finished_reply_again(project, teacher):
     prompts = project.write_prompts(70)
     are_all_held = threading.Event()
     is_killed = threading.Event()
 
-    def hold_after_40(index, call):
-        if index == 43:
+    def hold_after_20(index, call):
+        if index == 23:
             are_all_held.set()
-        if 40 <= index <= 43:
+        if 20 <= index <= 23:
             is_killed.wait()
             return HANG_UP
 
     with serve(teacher[1], *_LLAMA_OPTIONS) as server, Relay(server.port) as relay:
-        relay.intercept = hold_after_40
-        arguments = ["cache", *project.arguments(f"teacher.url={relay.url}", "teacher.concurrency=4")]
-        process = start([sys.executable, "-m", "dkd", *arguments, "--ranks=1"])
+        relay.intercept = hold_after_20
+        overrides = [f"teacher.url={relay.url}", "teacher.concurrency=4"]
+        ranks = start_two_ranks("cache", *project.arguments(*overrides))
         try:
             while not are_all_held.wait(0.1):
-                assert process.poll() is None, process.communicate()[1]
+                for rank in ranks:
+                    assert rank.poll() is None, rank.communicate()[1]
         finally:
-            process.kill()
-            process.communicate()
+            for rank in ranks:
+                rank.kill()
+                rank.communicate()
             is_killed.set()
 
-        assert len(relay.answered) == 40  # That is one shard, and a quarter of the next.
-        assert launch_cases(2, {"resumed": arguments}, project.root) == {"resumed": [None, None]}
+        assert len(relay.answered) == 20  # Neither rank has finished a shard.
+        assert "50 requests" in project("cache", *overrides).ok().err
     assert sorted(relay.answered) == sorted(prompts)
     assert len(relay.chats) == len(prompts) + 4
+
+
+def start_two_ranks(*arguments):
+    """Starts a command's ranks with no launcher, so that both can be killed at once."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = ON_CPU | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    return [
+        start([sys.executable, "-m", "dkd", *arguments], shared | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"
+    ]
 
 
 def test_a_job_that_gives_up_keeps_its_replies_and_writes_the_key_nowhere(project, monkeypatch):
@@ -170,7 +184,8 @@ def test_a_student_with_other_ids_gets_the_text_and_no_targets_with_the_server_g
     path.write_text(json.dumps(content))
 
     assert "another tokenizer than the student" in project("cache", url).ok().err
-    samples = project.samples(url)
+    (version,) = project.cache.glob("version-*")
+    samples = project.samples(url, f"cache.dir={version}")
     assert len(samples) == 9
     assert not any(stored.arrays["target_probs"].any() for stored in samples)
     project("cache", url, "loss.ce=0", "data.max_tokens=99").refused("loss.ce is 0")
