@@ -1,11 +1,15 @@
 # Trains the student of lm/snips on the 700 labelled requests alone, to measure what its teacher adds.
 # group: results
-base: lm/snips-teacher
+base: lm/snips
 output: runs/snips-no-teacher
+data:
+  max_examples: 700
 teacher:
   model: HuggingFaceTB/SmolLM2-135M-Instruct  # The student takes only its chat template.
-student:
-  model: HuggingFaceTB/SmolLM2-135M
+  replies: null
+loss:
+  kl: 0
 train:
   epochs: 5
-  lr: 3.0e-4
+  batch_tokens: 512
+  validate_every: null

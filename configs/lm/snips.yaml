@@ -1,20 +1,32 @@
 # Distils the model that lm/snips-teacher trained into SmolLM2-135M, through its replies to SNIPS requests.
 # The 700 labels that the teacher had are used too, and no others.
 # group: results
-base: lm/snips-no-teacher
+task: lm
 output: runs/snips
 data:
-  max_examples: null
+  corpus: snips
+  columns: {prompt: request, completion: call}
+  test: [test]
   max_labels: 700
+  max_tokens: 256
 teacher:
   model: ./runs/snips-teacher/model
   replies:
     max_tokens: 128
     temperature: 0
     valid_json: true
-loss:
-  kl: 1
+student:
+  model: HuggingFaceTB/SmolLM2-135M
+  default_system: false  # SmolLM2's own system prompt is longer than a request.
+score:
+  metric: json_f1
+  max_new_tokens: 128
+  max_replies: all
 train:
   epochs: 1
   batch_tokens: 1024
+  lr: 3.0e-4
+  warmup_ratio: 0.05
+  schedule: linear
   validate_every: auto
+  keep_checkpoints: 1
