@@ -6,7 +6,7 @@ data:
   max_examples: 700
 teacher:
   model: HuggingFaceTB/SmolLM2-135M-Instruct  # The student takes only its chat template.
-  replies: null
+  replies: {max_tokens: 0, temperature: null, valid_json: false}
 loss:
   kl: 0
 train:

@@ -18,7 +18,7 @@ from dkd.tasks.lm.reply_checks import ReplyChecks
 from dkd.tasks.lm.text_replies import RepliesColumn, StoredReply
 from dkd.tasks.lm.token_column import TokensColumn
 from dkd.tasks.lm.token_samples import RowEncoder
-from dkd.tasks.lm.tokens import CUT_EXAMPLES
+from dkd.tasks.lm.tokens import CUT_EXAMPLES, RefusedChat
 from dkd.tasks.lm.turns import last_turn
 
 _IS_KEPT = "kept-replies.npy"
@@ -141,7 +141,15 @@ class _AnsweredRowEncoder(RowEncoder):
 
     def sequences(self, row: RowRecord, counts: Counter[str]) -> list[SequenceRecord]:
         row_counts: Counter[str] = Counter()
-        sequences = super().sequences(self._with_reply_ids(row), row_counts)
+        try:
+            sequences = super().sequences(self._with_reply_ids(row), row_counts)
+        except RefusedChat:
+            if REPLY_ROW not in row or REPLY_IDS in row:
+                raise
+            # The prompt was encoded before the teacher ran, so the fault is in a reply that the user cannot edit.
+            counts["replies left out, which the student's chat template refuses"] += 1
+            return []
+
         if REPLY_ROW in row and row_counts[CUT_EXAMPLES]:
             counts["replies left out, which do not fit in data.max_tokens"] += 1
             return []
@@ -173,7 +181,7 @@ class _AnsweredRowEncoder(RowEncoder):
         reply_indices = [index for index in range(first_reply, len(messages)) if counts_in_loss(messages[index])]
         last_reply = reply_indices[: len(sequence["spans"])][-1]
 
-        chat = {key: row[key] for key in ("tools", "options", "has_text_prompt") if key in row}
+        chat: RowRecord = {key: row[key] for key in ("tools", "options", "has_text_prompt") if key in row}
         chat["messages"] = messages[:last_reply]
         turn = last_turn(sequence | {"text": row_text(row)}, self.encoder, self.recipe)
         if turn and awaits_reply(chat):

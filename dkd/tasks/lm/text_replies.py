@@ -84,10 +84,10 @@ class RepliesColumn(Column, StreamingPreprocessor[ChatRequest, TextReply]):
 
     def _recipe_settings(self) -> dict[str, Any]:
         """Returns the settings that the recipe alone decides. They name the column."""
-        key_prefixes = ("data.columns.", "data.ignored_fields")
+        key_prefixes = ["data.columns.", "data.ignored_fields", "data.as_chat"]
         if self.is_training_split:
-            key_prefixes += ("data.max_labels", "teacher.replies.count", "teacher.replies.seed")
-        values = {key: value for key, value in self.recipe.flat().items() if key.startswith(key_prefixes)}
+            key_prefixes += ["teacher.replies.count", "teacher.replies.seed"]
+        values = {key: value for key, value in self.recipe.flat().items() if key.startswith(tuple(key_prefixes))}
         return values | self.data.selection(self.split) | self.data.context.settings() | self.teacher.settings()
 
     def settings(self) -> dict[str, Any]:

@@ -220,6 +220,20 @@ def test_a_reply_that_the_student_would_not_see_end_is_left_out(trained, copied)
     assert copied.sequences("train", *overrides) == fitting
 
 
+def test_a_reply_that_the_students_template_refuses_is_left_out(trained, copied):
+    refusal = "{% if messages[-1].role == 'assistant' and messages[-1].content | length == 2 %}"
+    save_student(copied.root / "student", template=refusal + "{{ raise_exception('No') }}{% endif %}" + TEMPLATE)
+    assert "the student's chat template refuses" in copied("cache", "cache.teacher_records=0").ok().err
+    assert len(GOLD) < len(copied.sequences("train")) < len(trained.sequences("train"))
+
+
+def test_a_change_of_the_teachers_format_asks_it_again(trained):
+    def replies_name(*overrides):
+        return trained.task(*overrides).teacher_spec.replies["train"].name
+
+    assert replies_name("data.max_tokens=100") == replies_name() != replies_name("data.as_chat=false")
+
+
 def test_a_student_with_the_teachers_vocabulary_keeps_its_own_template_only_if_asked(project):
     student = shutil.copytree(project.data / "teacher", project.root / "same")
     (student / "chat_template.jinja").write_text(TEMPLATE.replace("<EOT>", "<|end|>"))
