@@ -12,9 +12,9 @@ import torch
 
 from dkd.api import ModelInfo, Progress, Record, UserError, first_line
 from dkd.tasks.lm.llama_cpp.server import LlamaServer, MalformedReply
-from dkd.tasks.lm.loading import load_teacher_encoder
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.records import Prediction, row_text
+from dkd.tasks.lm.student_template import load_student_encoder
 from dkd.tasks.lm.tokens import Encoder
 from dkd.tasks.lm.turns import ScoredTurn, last_turn, limit_for
 
@@ -35,7 +35,7 @@ class GgufPredictor:
     @classmethod
     def load(cls, path: Path, recipe: LmRecipe, device: torch.device) -> Self:
         """Starts a server, which ends when the predictor is dropped. The file must have the recipe's tokenizer."""
-        encoder = load_teacher_encoder(recipe)
+        encoder = load_student_encoder(recipe)
         try:
             header = gguf.GGUFReader(path)
             architecture = header.fields["general.architecture"].contents()
