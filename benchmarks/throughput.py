@@ -1,11 +1,15 @@
 """Measures dkd's speed against plain PyTorch, against eole, against TRL and against itself. It needs no data.
 
+The task `replies` times a teacher that generates, against dkd's release, `transformers` and `llama-server`.
+
 python benchmarks/throughput.py [--quick] [--json] [--device cuda] [--no-peer] [--task NAME]... [--gsm8k FILE]
+python benchmarks/throughput.py --task replies --requests FOLDER [--teacher MODEL] [--count N]
 """
 
 import json
 import math
 import os
+import shutil
 import sys
 import time
 from collections.abc import Sequence
@@ -20,6 +24,7 @@ import torch
 import typer
 from speed import lm, ours, peer, synthetic
 from speed.ours import Job, Training
+from speed.replies import ReplyContests
 from speed.setting import LARGE, SMALL, Setting, Shape, hardware
 from speed.turns import CORES, Side, pieces_in_log, take_turns
 
@@ -37,6 +42,8 @@ TARGETS = {
     "vqa_cache_vs_bare": 0.9,
     "lm_vs_trl_sft": 1.0,
     "lm_vs_trl_gkd": 2.5,
+    "replies_vs_released": 2.5,
+    "prompted_vs_best_rival": 2.0,
 }
 """The least value that each of these figures should have."""
 
@@ -135,6 +142,12 @@ class Benchmark:
         seconds_saved_a_token = 1 / median(with_live_teacher.rates) - 1 / median(from_cache.side.rates)
         seconds_to_cache_a_token = 1 / median(caching.rates)
         self.figures["lm_epochs_to_pay_for_the_cache"] = [seconds_to_cache_a_token / seconds_saved_a_token]
+
+    def replies(self, contests: ReplyContests) -> None:
+        """Times whole cache jobs in which the teacher generates, once each."""
+        contests.prepare()
+        self.figures |= contests.short_prompts()
+        self.figures |= contests.long_prompt()
 
     def _time_cache_job(self, name: str, timed_job: Job, bare_workload: str, training_job: Job) -> None:
         """Times a cache job against its bare teacher, and then finishes the cache that training will read."""
@@ -254,12 +267,17 @@ def main(
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as one JSON object.")] = False,
     device: Literal["cpu", "cuda"] = "cpu",
     has_peer: Annotated[bool, typer.Option("--peer/--no-peer", help="eole and TRL need the network once.")] = True,
-    tasks: Annotated[list[str] | None, typer.Option("--task", help="Time only translation, vqa or lm.")] = None,
+    tasks: Annotated[list[str] | None, typer.Option("--task", help="translation, vqa, lm or replies.")] = None,
     gsm8k: Annotated[Path | None, typer.Option(help="GSM8K's training file. lm then uses the real SmolLM2.")] = None,
+    requests: Annotated[Path | None, typer.Option(help="A folder of requests and a prompt, for replies.")] = None,
+    teacher: Annotated[str, typer.Option(help="The model that writes those.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    count: Annotated[int, typer.Option(min=2, help="How many requests it answers.")] = 500,
     tiny: Annotated[bool, typer.Option("--tiny", help="Use toy models, to try the benchmark itself.")] = False,
 ) -> None:
     start_time = time.monotonic()
-    tasks = tasks or ["translation", "vqa", "lm"]
+    tasks = tasks or ["translation", "vqa", "lm", *(["replies"] if requests else [])]
+    if "replies" in tasks and not (requests and device == "cpu" and shutil.which("llama-server")):
+        sys.exit("The task replies needs --requests, --device cpu, and llama-server on the PATH.")
     rounds = 2 if quick else 7
     cache_rounds = 1 if quick else 3
 
@@ -272,6 +290,8 @@ def main(
 
         benchmark = Benchmark(setting, rounds, cache_rounds, has_peer, gsm8k)
         contests = {"translation": benchmark.translation, "vqa": benchmark.vqa, "lm": benchmark.lm}
+        if requests:
+            contests["replies"] = partial(benchmark.replies, ReplyContests(setting, requests.resolve(), teacher, count))
         for task in tasks:
             contests[task]()
 
