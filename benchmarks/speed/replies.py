@@ -119,6 +119,7 @@ class ReplyContests:
         """Runs `dkd cache` from a folder of code, with its default settings. Returns the CPU seconds that it took."""
         recipe = {
             "task": "lm",
+            "output": str(self.folder / name / "run"),
             "data": {"root": str(self.folder), "test": []},
             "teacher": {"model": str(hub.locate(self.teacher)), "precision": self.setting.precision},
             "cache": {"dir": str(self.folder / name / "cache")},

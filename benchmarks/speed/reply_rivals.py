@@ -87,7 +87,7 @@ class StockRival(Rival):
         output_ids = self.model.generate(
             input_ids.clamp(min=0),
             attention_mask=(input_ids >= 0).long(),
-            past_key_values=cache,
+            cache=cache,
             max_new_tokens=self.limit,
             do_sample=False,
             disable_compile=True,
@@ -100,25 +100,28 @@ class StockRival(Rival):
 
 @dataclass
 class ServerRival(Rival):
-    """Keeps all the slots of a `llama-server` busy."""
+    """Keeps all the slots of a `llama-server` busy. One slot reads the prefix, and the others load it from a file."""
 
     file: Path
     limit: int
     slots: int
-    options: tuple[str, ...]
+    flash_attention: str
 
     def run(self, prompts: list[list[int]]) -> Timing:
         context_size = self.slots * (max(map(len, prompts)) + self.limit + 1)
-        options = ["--threads", 1, "--poll", 0, "--parallel", self.slots, "--ctx-size", context_size, "--cache-ram", 0]
-        with LlamaServer(self.file, [*options, "--threads-http", self.slots + 1, *self.options]) as server:
+        options = ["--threads", 1, "--poll", 0, "--threads-http", self.slots + 1, "--flash-attn", self.flash_attention]
+        options += ["--parallel", self.slots, "--ctx-size", context_size, "--no-kv-unified", "--cache-ram", 0]
+        with LlamaServer(self.file, [*options, "--slot-save-path", self.file.parent]) as server:
 
             def answer(prompt: list[int]) -> int:
                 response = server.post("/completion", prompt=prompt, n_predict=self.limit, temperature=0, top_k=1)
                 return response["tokens_predicted"]
 
             start_time = _cpu_seconds(server)
-            # For several completions, the server reads a prompt once and hands it to the other slots.
-            server.post("/completion", prompt=_shared_prefix(prompts), n_predict=1, n_cmpl=self.slots)
+            server.post("/completion", prompt=_shared_prefix(prompts), n_predict=1, id_slot=0)
+            server.post("/slots/0?action=save", filename="prefix.bin")
+            for slot in range(1, self.slots):
+                server.post(f"/slots/{slot}?action=restore", filename="prefix.bin")
             prefix_time = _cpu_seconds(server)
             with ThreadPoolExecutor(self.slots) as pool:
                 reply_tokens = sum(pool.map(answer, prompts))
@@ -135,8 +138,8 @@ def all_rivals(teacher: Path, setting: Setting, limit: int) -> dict[str, Rival]:
     rivals: dict[str, Rival] = {}
     for batch_size in (8, 16):
         rivals[f"transformers_{batch_size}"] = StockRival(model, limit, batch_size)
-    for slots in (8, 16):
-        rivals[f"llama_server_{slots}"] = ServerRival(file, limit, slots, ("--kv-unified",))
+    for slots, flash_attention in ((8, "off"), (16, "off"), (16, "on")):
+        rivals[f"llama_server_{slots}_flash_{flash_attention}"] = ServerRival(file, limit, slots, flash_attention)
     return rivals
 
 

@@ -24,12 +24,17 @@ from dkd.cache.joined import CacheColumns, JoinedReader, check_cache
 from dkd.distributed.ranks import join
 from dkd.sdk.nn.precision import DTYPES
 from dkd.sdk.registry import load_task
+from dkd.tasks.lm.decoding.drafts import Request
+from dkd.tasks.lm.decoding.sampling import Sampling
+from dkd.tasks.lm.generation import ReplyWriter
+from dkd.tasks.lm.network import CausalModel
 from dkd.tasks.translation import losses
 from dkd.tasks.translation.data.teacher_targets import TAIL_ENTROPY
 from dkd.training.evaluation import evaluate, validation_dtype
 from dkd.training.loader import to_device
 from tests.conftest import contents, saved_weights
 from tests.launching import ON_CPU, ROOT, launch
+from tests.tasks.lm.families import tiny_model
 
 CPU = torch.device("cpu")
 TOLERANCE = {"fp32": 2e-4, "bf16": 0.05}
@@ -205,8 +210,25 @@ def packing(task, precision, gpu):
             assert case["error"] <= case["tolerance"], (name, case)
 
 
+def decoding(task, precision, gpu):
+    """Checks that replies after a shared prefix are sampled on the device as they are on the CPU."""
+    requests = [Request([*range(30, 60), *range(70, 71 + seed)], limit=6, seed=seed) for seed in range(4)]
+    sampling = Sampling(temperature=1.0, top_p=0.9, top_k=40, repetition_penalty=1.2)
+    model = CausalModel(tiny_model("gemma3_text"), "gemma", CPU).model
+
+    def replies_on(device):
+        writer = ReplyWriter(model.to(device), "gemma", [1], vocab_size=260, batch_tokens=30, device=device)
+        assert writer.decoders.max_length
+        return writer.generate(requests, sampling)
+
+    cpu_replies = replies_on(CPU)
+    with gpu:
+        assert replies_on(gpu.device) == cpu_replies
+    assert gpu.operations
+
+
 STAGES = {stage.__name__: stage for stage in (teacher, training, validation, export)}
-OTHER_CHECKS = {check.__name__: check for check in (generating, packing)}
+OTHER_CHECKS = {check.__name__: check for check in (generating, packing, decoding)}
 
 
 def fault(arguments, stage, precision, planted=None):

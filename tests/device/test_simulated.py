@@ -23,6 +23,7 @@ def fault_by_case(runs, tmp_path_factory):
     for precision in ("fp32", "bf16"):
         cases[f"generating {precision}"] = [generating, "generating", precision]
     cases["packing"] = [runs["lm"], "packing", "fp32"]
+    cases["decoding"] = [runs["lm"], "decoding", "fp32"]
     return faults(cases, tmp_path_factory.mktemp("simulated"))
 
 
@@ -38,6 +39,10 @@ def test_a_translator_generates_in_the_teachers_precision_with_tf32_on(fault_by_
 
 def test_each_variable_length_kernel_is_given_the_arguments_for_the_stock_gradient(fault_by_case):
     assert not fault_by_case["packing"], fault_by_case["packing"]
+
+
+def test_replies_are_sampled_on_the_device_as_on_the_cpu(fault_by_case):
+    assert not fault_by_case["decoding"], fault_by_case["decoding"]
 
 
 def test_a_planted_cpu_tensor_is_caught(fault_by_case):

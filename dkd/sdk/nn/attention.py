@@ -63,7 +63,9 @@ def attention_with_logsumexp(
     sequences, heads, queries, head_size = query.shape
     if scale is None:
         scale = head_size**-0.5
-    if not query.is_cpu or value.shape[3] != head_size:
+    # The CPU's fused kernel is several times slower in 16 bits where a key head has only one query.
+    has_one_query = heads * queries == key.shape[1]
+    if not query.is_cpu or value.shape[3] != head_size or has_one_query:
         return _attention_in_blocks(query, key, value, mask, scale)
 
     if mask is not None and queries > 1:
@@ -86,7 +88,7 @@ def _attention_in_blocks(
     """
     sequences, heads, queries, head_size = query.shape
     _, key_heads, keys, _ = key.shape
-    key = key.float()
+    key = key.to(torch.float32, memory_format=torch.contiguous_format)
     block_size = max(1, _SCORES_PER_BLOCK // (sequences * heads * keys))
 
     outputs = []

@@ -1,15 +1,14 @@
 """Has a causal model write replies: the teacher for the cache, a model that is scored, and `dkd generate`."""
 
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from dkd.api import Generation
-from dkd.tasks.lm.decoding.attention import Prefix
-from dkd.tasks.lm.decoding.cached_decoder import CachedDecoder, max_cached_length, read_prefix
+from dkd.tasks.lm.decoding.cached_decoder import CachedDecoders
 from dkd.tasks.lm.decoding.continuous import ContinuousBatch
 from dkd.tasks.lm.decoding.drafts import Drafts, FinishedReply, Request
 from dkd.tasks.lm.decoding.prefixes import group_by_prefix
@@ -39,8 +38,10 @@ class ReplyWriter:
     device: torch.device
     remedy: str = "Check its weights."
     """What to tell the user if the model's logits are not finite."""
-    _last_prefix: dict[tuple[int, ...], Prefix] = field(default_factory=dict, init=False, repr=False)
-    """The next call's prompts usually start as the last call's did, so that one prefix is kept, under its ids."""
+
+    @cached_property
+    def decoders(self) -> CachedDecoders:
+        return CachedDecoders(self.model, decoder_of(self.model), self.device)
 
     def write(self, prompts: Sequence[list[int]], limits: Sequence[int]) -> list[Generation]:
         """Returns each prompt's greedy reply, up to its stop token or its limit. A limit of 0 gives no tokens."""
@@ -67,7 +68,7 @@ class ReplyWriter:
         for index, request in enumerate(requests):
             if drafts.is_finished(index):
                 yield drafts.report(index)
-            elif drafts.final_length(index) <= self._max_cached_length:
+            elif drafts.final_length(index) <= self.decoders.max_length:
                 prompts[index] = request.prompt_ids
             else:
                 stock_indices.append(index)
@@ -76,20 +77,9 @@ class ReplyWriter:
             yield from self._continuous_batch(prefix_ids, drafts).write(indices)
         yield from write_with_stock_generate(self.model, drafts, stock_indices, self.batch_tokens, self.device)
 
-    @cached_property
-    def _max_cached_length(self) -> float:
-        return max_cached_length(self.model, decoder_of(self.model), self.device)
-
     def _continuous_batch(self, prefix_ids: list[int], drafts: Drafts) -> ContinuousBatch:
-        decoder = decoder_of(self.model)
-        key = tuple(prefix_ids)
-        if key not in self._last_prefix:
-            self._last_prefix.clear()
-            self._last_prefix[key] = read_prefix(decoder, self.device, prefix_ids)
-
-        cached_decoder = CachedDecoder(decoder, self.device, self._last_prefix[key])
         logits_of = partial(output_layer_of(self.model).logits, linear=self.model.get_output_embeddings())
-        return ContinuousBatch(cached_decoder, logits_of, drafts, self.batch_tokens)
+        return ContinuousBatch(self.decoders.after(prefix_ids), logits_of, drafts, self.batch_tokens)
 
 
 def context_length(model: Any) -> int | None:
@@ -115,17 +105,3 @@ def teacher_writer(
         "Check its weights." if teacher.precision == "fp32" else "Set teacher.precision=fp32, or check its weights."
     )
     return ReplyWriter(model, teacher.model, stop_token_ids, vocab_size, teacher.batch_tokens, device, remedy)
-
-
-def generate_replies(
-    model: Any,
-    prompts: Sequence[list[int]],
-    stop_token_ids: list[int],
-    vocab_size: int,
-    recipe: LmRecipe,
-    device: torch.device,
-) -> list[list[int]]:
-    """Returns the teacher's replies for the cache, each up to its stop token or its `reply_limit`."""
-    writer = teacher_writer(model, stop_token_ids, vocab_size, recipe, device)
-    limits = [reply_limit(len(prompt), recipe) for prompt in prompts]
-    return [generation.token_ids for generation in writer.write(prompts, limits)]

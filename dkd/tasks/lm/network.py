@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from dkd.api import PACKED_ATTENTION_NAMES, OutputLayer, Progress, UserError, packed_attention_arguments
-from dkd.tasks.lm.decoding.cached_decoder import CachedDecoder, max_cached_length, read_prefix
+from dkd.tasks.lm.decoding.cached_decoder import CachedDecoder, CachedDecoders
 from dkd.tasks.lm.decoding.prefixes import group_by_prefix
 from dkd.tasks.lm.long_rope import RotaryBySequence, long_rope_threshold
 from dkd.tasks.lm.records import SequenceRecord
@@ -89,22 +89,23 @@ class CausalModel(nn.Module):
         return hidden_states.index_select(0, rows.label_positions.to(hidden_states.device))
 
     def logits(
-        self, records: Sequence[SequenceRecord], device: torch.device, batch_tokens: int
+        self,
+        records: Sequence[SequenceRecord],
+        device: torch.device,
+        batch_tokens: int,
+        decoders: CachedDecoders | None = None,
     ) -> Iterator[tuple[int, torch.Tensor]]:
         """Yields a record's index with a block of the logits for its labels. A record's blocks come in order.
 
-        A long prefix that records share before their first labels is read only once.
+        A long prefix that records share before their first labels is read only once. With the same `decoders`, that
+        holds across calls too.
         """
+        decoders = decoders or CachedDecoders(self.model, decoder_of(self.model), device)
         prompts = {index: _before_first_label(record) for index, record in enumerate(records)}
-        groups = group_by_prefix(prompts, _MIN_PREFIX_TOKENS, batch_tokens)
-        max_length = 0.0
-        if any(group.prefix_ids for group in groups):
-            max_length = max_cached_length(self.model, decoder_of(self.model), device)
-
-        for prefix_ids, indices in groups:
+        for prefix_ids, indices in group_by_prefix(prompts, _MIN_PREFIX_TOKENS, batch_tokens):
             group = [records[index] for index in indices]
-            if prefix_ids and all(len(record["ids"]) <= max_length for record in group):
-                label_states = self._label_states_after(prefix_ids, group, device, batch_tokens)
+            if prefix_ids and all(len(record["ids"]) <= decoders.max_length for record in group):
+                label_states = _label_states_after_prefix(decoders.after(prefix_ids), group, batch_tokens)
             else:
                 label_states = self._label_states(group, device, batch_tokens)
 
@@ -124,21 +125,6 @@ class CausalModel(nn.Module):
             label_counts = [len(predicted_positions(record)) for record in batch]
             yield from zip(indices, hidden_states.split(label_counts), strict=True)
             Progress.moved()
-
-    @torch.no_grad()
-    def _label_states_after(
-        self, prefix_ids: list[int], records: Sequence[SequenceRecord], device: torch.device, batch_tokens: int
-    ) -> Iterator[tuple[int, torch.Tensor]]:
-        """Does as `_label_states` does, for records that all start with the prefix."""
-        decoder = decoder_of(self.model)
-        cached_decoder = CachedDecoder(decoder, device, read_prefix(decoder, device, prefix_ids))
-        inputs = [record["ids"][len(prefix_ids) : -1] for record in records]
-
-        for indices in batches_by_tokens([len(ids) for ids in inputs], batch_tokens, is_packed=True):
-            slots_by_record = cached_decoder.read_whole([inputs[index] for index in indices])
-            for index, slots in zip(indices, slots_by_record, strict=True):
-                positions = predicted_positions(records[index]) - 1 - len(prefix_ids)
-                yield index, cached_decoder.hidden_states([slots[position] for position in positions])
 
     @torch.no_grad()
     def _check_output_layer(self, name: str, device: torch.device) -> torch.Tensor:
@@ -211,6 +197,19 @@ class CausalModel(nn.Module):
             raise
         except (RuntimeError, TypeError, ValueError, IndexError):
             return False  # The model reads the mask itself, or does not pass the offsets on.
+
+
+def _label_states_after_prefix(
+    decoder: CachedDecoder, records: Sequence[SequenceRecord], batch_tokens: int
+) -> Iterator[tuple[int, torch.Tensor]]:
+    """Does as `CausalModel._label_states` does, for records that all start with the decoder's prefix."""
+    prefix_length = len(decoder.prefix.token_ids)
+    inputs = [record["ids"][prefix_length:-1] for record in records]
+    for indices in batches_by_tokens([len(ids) for ids in inputs], batch_tokens, is_packed=True):
+        slots_by_record = decoder.read_whole([inputs[index] for index in indices])
+        for index, slots in zip(indices, slots_by_record, strict=True):
+            positions = predicted_positions(records[index]) - 1 - prefix_length
+            yield index, decoder.hidden_states([slots[position] for position in positions])
 
 
 def _before_first_label(record: SequenceRecord) -> list[int]:

@@ -15,7 +15,7 @@ from dkd.tasks.lm.network import CausalModel
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.records import Prediction, SequenceRecord, row_text
 from dkd.tasks.lm.scores import is_reply_score
-from dkd.tasks.lm.target_column import TARGET_STORE
+from dkd.tasks.lm.target_format import TARGET_STORE
 from dkd.tasks.lm.tokens import Encoder, predicted_positions
 from dkd.tasks.lm.turns import ScoredTurn, last_turn, limit_for
 
@@ -118,7 +118,8 @@ class LmPredictor:
         sums = [Counter[str](tokens=0, nll=0) for _ in sequences_by_record]
         # A sequence's logits come in several blocks, so this counts how many of its labels have been scored.
         labels_done = [0] * len(sequences)
-        for index, logits in self.network.logits(sequences, self.writer.device, self.writer.batch_tokens):
+        writer = self.writer
+        for index, logits in self.network.logits(sequences, writer.device, writer.batch_tokens, writer.decoders):
             block = slice(labels_done[index], labels_done[index] + len(logits))
             sums[record_indices[index]].update(_block_sums(sequences[index], block, logits.log_softmax(dim=1)))
             labels_done[index] = block.stop

@@ -52,17 +52,17 @@ def test_attention_drops_whole_weights():
     assert weights.unique().tolist() == [0, 0.5] and weights.mean().item() == pytest.approx(0.25, abs=0.01)
 
 
-@pytest.mark.parametrize("queries", [1, 5])
+@pytest.mark.parametrize(("heads", "queries"), [(2, 1), (4, 1), (4, 5)])
 @pytest.mark.parametrize("has_mask", [True, False])
 @pytest.mark.parametrize("value_size", [8, 4])  # The CPU's fused kernel takes only the first, and a GPU neither.
-def test_attention_with_its_logsumexp_equals_the_equation(queries, has_mask, value_size, monkeypatch):
+def test_attention_with_its_logsumexp_equals_the_equation(heads, queries, has_mask, value_size, monkeypatch):
     monkeypatch.setattr(attention, "_SCORES_PER_BLOCK", 2 * 3 * 4 * 7)
     torch.manual_seed(0)
-    query = torch.randn(3, 4, queries, 8)
+    query = torch.randn(3, heads, queries, 8)
     key = torch.randn(3, 2, 7, 8)
     value = torch.randn(3, 2, 7, value_size)
     mask = torch.randn(3, 1, queries, 7) if has_mask else None
 
-    scores = 0.3 * query @ key.repeat_interleave(2, dim=1).mT + (mask if has_mask else 0)
-    expected = (scores.softmax(dim=3) @ value.repeat_interleave(2, dim=1), scores.logsumexp(dim=3))
+    scores = 0.3 * query @ key.repeat_interleave(heads // 2, dim=1).mT + (mask if has_mask else 0)
+    expected = (scores.softmax(dim=3) @ value.repeat_interleave(heads // 2, dim=1), scores.logsumexp(dim=3))
     torch.testing.assert_close(attention.attention_with_logsumexp(query, key, value, mask, 0.3), expected)

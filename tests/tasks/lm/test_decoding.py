@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, MambaConfig, MambaForCausalLM
 
 from dkd.errors import UserError
 from dkd.tasks.lm.decoding import cached_decoder, continuous
@@ -24,6 +24,7 @@ STOP_TOKEN_IDS = list(range(1, 30))
 """With so many, the replies of a random model end at many different steps."""
 STOCK_FAMILIES = {"gemma2", "gpt_oss", "llama4_text", "phi3-longrope"}
 """These cap their scores, have attention sinks, attend in chunks, and have prompts beyond LongRoPE's threshold."""
+SHARING_LAYER_TYPES = ["sliding_attention", "full_attention"] * 2
 SAMPLING = Sampling(temperature=1.3, top_p=0.9, top_k=40, min_p=0.01, repetition_penalty=1.2)
 
 
@@ -106,6 +107,35 @@ def test_the_logits_of_given_replies_after_a_long_prefix_are_the_stock_ones(fami
     assert (tokens_read < 5 * 70) == (family not in STOCK_FAMILIES)
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"num_key_value_heads": 2}),
+        ("mistral", {"sliding_window": 25}),
+        ("gemma4_text", {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": SHARING_LAYER_TYPES}),
+    ],
+)
+def test_ungrouped_heads_a_window_into_the_prefix_and_shared_keys_give_the_stock_replies(family, settings):
+    requests = make_requests(4)
+    model = tiny_model(family, **settings)
+    expected = [stock_reply(model, request, [])[0] for request in requests]
+    writer = make_writer(CausalModel(model, family, CPU).model, batch_tokens=200, stop_token_ids=[])
+    assert [reply.token_ids for reply in writer.generate(requests)] == expected
+    assert writer.decoders.max_length
+
+
+def test_a_state_space_model_writes_its_stock_replies_and_reports_their_states():
+    torch.manual_seed(0)
+    model = MambaForCausalLM(MambaConfig(vocab_size=264, hidden_size=16, num_hidden_layers=2, state_size=4)).eval()
+    requests = make_requests(3, prefix_length=2, limit=4)
+    expected = [stock_reply(model, request) for request in requests]
+    writer = make_writer(CausalModel(model, "mamba", CPU).model, batch_tokens=200)
+    for index, generation, hidden_states in writer.stream(requests, keeps_states=True):
+        assert generation.token_ids == expected[index][0]
+        with torch.inference_mode():
+            torch.testing.assert_close(model.lm_head(hidden_states), expected[index][1], atol=2e-4, rtol=1e-4)
+
+
 def test_a_prefix_is_read_once_for_all_requests_and_calls_and_no_other_token_twice():
     model = packed_model()
     writer = make_writer(model, batch_tokens=1000)
@@ -116,6 +146,20 @@ def test_a_prefix_is_read_once_for_all_requests_and_calls_and_no_other_token_twi
     own_tokens = sum(len(request.prompt_ids) - 100 for request in requests)
     own_tokens += sum(len(reply.token_ids) - 1 for reply in replies)
     assert sum(shape.numel() for shape in shapes) == 1 + 100 + own_tokens  # One token tries the model out.
+
+
+@torch.no_grad()
+def test_the_logits_of_given_replies_take_the_prefix_that_the_writer_has_read():
+    network = CausalModel(tiny_model("llama"), "llama", CPU)
+    writer = make_writer(network.model, batch_tokens=1000)
+    requests = make_requests(4, prefix_length=100)
+    writer.generate(requests)
+
+    records = [{"ids": [*ids, 40], "spans": [[len(ids), len(ids) + 1]]} for ids, _, _ in requests]
+    with watching_passes(network.model) as shapes:
+        logits = dict(network.logits(records, CPU, 1000, writer.decoders))
+    assert sum(shape.numel() for shape in shapes) == sum(len(ids) - 100 for ids, _, _ in requests)
+    torch.testing.assert_close(logits, dict(network.logits(records, CPU, 1000)))
 
 
 def test_the_batch_stays_full_and_each_reply_is_reported_when_it_ends():

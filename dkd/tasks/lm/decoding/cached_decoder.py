@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -22,7 +23,7 @@ _UNSUPPORTED_OPTIONS = ("softcap", "s_aux", "position_bias")
 class CachedDecoder:
     """Keeps the keys, values and outputs of the tokens that it has read, in slots that the caller chooses.
 
-    `decoder` is the part of a causal model before its output layer. No sequence may exceed `max_cached_length`.
+    `decoder` is the part of a causal model before its output layer. No sequence may exceed `CachedDecoders.max_length`.
     """
 
     def __init__(self, decoder: Any, device: torch.device, prefix: Prefix = NO_PREFIX) -> None:
@@ -57,38 +58,55 @@ class CachedDecoder:
         return self.outputs.index_select(0, indices).to(self.device)
 
 
-def read_prefix(decoder: Any, device: torch.device, token_ids: list[int]) -> Prefix:
-    """Returns the keys and values of a prefix, which may be empty."""
-    if not token_ids:
-        return NO_PREFIX
-    reader = CachedDecoder(decoder, device)
-    reader.read_whole([token_ids])
-    layers = [KeysAndValues(keys[: len(token_ids)], values[: len(token_ids)]) for keys, values in reader.pool]
-    return Prefix(token_ids, layers)
+class CachedDecoders:
+    """Makes a model's `CachedDecoder` for any prefix. The model's weights must not change while this is in use.
+
+    It keeps the last prefix, since the next call's prompts usually start as the last call's did.
+    """
+
+    def __init__(self, model: Any, decoder: Any, device: torch.device) -> None:
+        self.model = model
+        self.decoder = decoder
+        self.device = device
+        self._last_prefix = NO_PREFIX
+
+    def after(self, prefix_ids: list[int]) -> CachedDecoder:
+        """Returns a decoder that has read only this prefix, which may be empty."""
+        if not prefix_ids:
+            return CachedDecoder(self.decoder, self.device)
+
+        if prefix_ids != self._last_prefix.token_ids:
+            self._last_prefix = NO_PREFIX  # This frees its memory for the new one.
+            reader = CachedDecoder(self.decoder, self.device)
+            reader.read_whole([prefix_ids])
+            length = len(prefix_ids)
+            layers = [KeysAndValues(keys[:length], values[:length]) for keys, values in reader.pool]
+            self._last_prefix = Prefix(prefix_ids, layers)
+        return CachedDecoder(self.decoder, self.device, self._last_prefix)
+
+    @cached_property
+    def max_length(self) -> float:
+        """The most tokens of a sequence that gets the stock model's hidden states. It is 0 for some families.
+
+        `CausalModel` gives packed attention only to a model whose tokens meet nowhere but in its attention function.
+        That leaves the options of its layers, which this reads from a pass over one token.
+        """
+        if self.model.config._attn_implementation not in PACKED_ATTENTION_NAMES.values():
+            return 0
+        options_seen: list[dict[str, Any]] = []
+
+        def note_options(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: Any) -> torch.Tensor:
+            options_seen.append(options)
+            return value.new_zeros(1, 1, query.shape[1], value.shape[3])
+
+        _run(self.decoder, [0], torch.tensor([0], device=self.device), [0, 1], note_options)
+        if any(options.get(name) is not None for options in options_seen for name in _UNSUPPORTED_OPTIONS):
+            return 0
+        # Beyond this threshold, all of a sequence's tokens get other frequencies, and its prefix's would too.
+        return long_rope_threshold(self.model.config) or math.inf
 
 
 @torch.no_grad()
-def max_cached_length(model: Any, decoder: Any, device: torch.device) -> float:
-    """Returns up to how many tokens a `CachedDecoder` gives a sequence the hidden states of the stock model, or 0.
-
-    `CausalModel` gives packed attention only to a model whose tokens meet nowhere but in its attention function. That
-    leaves the options of its layers, which this reads from a pass over one token.
-    """
-    if model.config._attn_implementation not in PACKED_ATTENTION_NAMES.values():
-        return 0
-    options_seen: list[dict[str, Any]] = []
-
-    def note_options(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: Any) -> torch.Tensor:
-        options_seen.append(options)
-        return value.new_zeros(1, 1, query.shape[1], value.shape[3])
-
-    _run(decoder, [0], torch.tensor([0], device=device), [0, 1], note_options)
-    if any(options.get(name) is not None for options in options_seen for name in _UNSUPPORTED_OPTIONS):
-        return 0
-    # Beyond this threshold, all of a sequence's tokens get other frequencies, and its prefix's would too.
-    return long_rope_threshold(model.config) or math.inf
-
-
 def _run(
     decoder: Any, token_ids: list[int], position_ids: torch.Tensor, offsets: list[int], attend: Any
 ) -> torch.Tensor:
