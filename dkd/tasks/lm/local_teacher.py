@@ -106,10 +106,16 @@ class LocalTeacher(TextTeacher):
 
     def check(self) -> None:
         opening = encode_opening(self.context, self._reader)
+        replies = self.recipe.teacher.replies
+        positions = self._reader.settings.max_tokens
+        if self.context.has_messages and len(opening) + replies.max_tokens > positions:
+            raise UserError(
+                f"The teacher's context has {len(opening):,} of the {positions:,} tokens that {self.name} reads, which "
+                "leaves no room for teacher.replies.max_tokens. Lower that, or shorten the context."
+            )
         if not self.is_training:
             return
 
-        replies = self.recipe.teacher.replies
         if not self.sampling.temperature and (replies.count > 1 or replies.top_p is not None):
             key = "count" if replies.count > 1 else "top_p"
             raise UserError(

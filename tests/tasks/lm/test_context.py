@@ -192,8 +192,9 @@ def test_another_check_never_runs_the_teacher(corpus):
     odd_sequences = corpus.sequences("train", *even)
     assert sorted(even_sequences + odd_sequences[GOLD_ROWS:]) == sorted(all_sequences)
 
-    assert corpus.ask(*base, "teacher.replies.valid_json=true") == Asked()
-    assert corpus.sequences("train", *base, "teacher.replies.valid_json=true") == all_sequences[:GOLD_ROWS]
+    with watching_the_teacher() as asked:
+        corpus("cache", *base, "teacher.replies.valid_json=true").refused("None of", "not valid JSON")
+    assert asked == Asked()
 
 
 def test_a_higher_limit_costs_the_cut_replies_and_another_top_k_no_reply(corpus):
@@ -331,7 +332,8 @@ def test_the_export_has_no_default_system_prompt_and_the_teacher_keeps_its_own(c
         (["prompt,completion", "1+1,"], [], "needs a prompt and its reply"),
         (["system,prompt,completion", "Hi,1+1,2"], [], "cannot have a system prompt"),
         (["prompt,completion", f"{'1+' * 1100}1,Many"], [], "fills all the 2,048 tokens"),
-        (["prompt,completion", f"{'1+' * 982}1,Many"], [], "longer than the 2,048 that the teacher reads"),
+        (["prompt,completion", f"{'1+' * 985}1,Many"], [], "longer than the 2,048 that the teacher reads"),
+        ([], ["teacher.replies.max_tokens=2000"], "leaves no room"),
         ([], ["teacher.system_file=none.txt"], "write ./none.txt"),
         ([], ["teacher.template_options.enable_thinking=false"], "enable_thinking, which the template"),
         ([], ["teacher.replies.function=none.py:keep"], "teacher.replies.function: could not load"),
