@@ -19,6 +19,7 @@ from dkd.cache.fingerprint import refuse_stale
 from dkd.cache.format import (
     ASSETS,
     BUILD,
+    JOURNALS,
     LEFT_OUT,
     MANIFEST,
     RECEIPTS,
@@ -44,6 +45,7 @@ from dkd.errors import UserError
 from dkd.io import digests
 from dkd.io.digests import Source
 from dkd.io.storage import apply_default_permissions, atomic_write, discard_folder, write_text_atomically
+from dkd.sdk.reuse import KEY_BYTES
 from dkd.sdk.teacher import Sample
 
 
@@ -254,6 +256,13 @@ class ColumnWriter:
 
     def _write_left_out(self) -> list[Path]:
         """Joins what the journals still have, and returns the file. A column that left no output out gets none."""
+        for path in (self.folder / BUILD).glob(JOURNALS):
+            # A job may have been killed after a shard's receipt, and before it could trim that shard's journal.
+            keys_path = shard_keys_path(self.folder, path.stem)
+            if keys_path.exists():
+                held_keys = np.load(keys_path)["key"].astype(f"V{KEY_BYTES}")  # As text, zeros at the end are lost.
+                journal.drop_keys(path, set(held_keys.tolist()))
+
         journals = journals_in(self.folder)
         if not journals:
             return []

@@ -271,6 +271,8 @@ def predict_and_time_teacher(task: Task[Any], cache: CacheColumns, ranks: Ranks)
             column = PredictionsColumn.of(task, cache, ranks.device)
         if not column or not ranks.on_main(column.can_be_built):
             return {}
+        main_name = column.name  # Another rank may have found a source absent, such as a server that has just gone.
+        column.name = ranks.on_main(lambda: main_name)
         with placement.placing_teachers(ranks.device, task.recipe.cache):
             build_columns([column], built, column.cache_settings, ranks, may_link=True)
             if not column.teacher.is_remote:

@@ -93,6 +93,15 @@ def test_a_torn_line_costs_only_its_own_output(tmp_path):
     assert sorted(first[:-1] + second + build(StreamedWords(lines), tmp_path / "cache")) == words_of(lines)
 
 
+def test_a_job_that_ends_between_a_receipt_and_the_trimming_of_its_journal_leaves_no_journal(tmp_path, monkeypatch):
+    lines = numbered_lines(10)
+    with monkeypatch.context() as patch, pytest.raises(api.UserError):
+        patch.setattr(journal, "drop_keys", lambda *_: fail())
+        build(StreamedWords(lines), tmp_path / "cache")
+    assert build(StreamedWords(lines), tmp_path / "cache") == []
+    assert not list(tmp_path.rglob("*.journal"))
+
+
 def test_a_request_to_stop_does_not_wait_for_the_end_of_the_shard(tmp_path):
     lines = numbered_lines(10)
     column = StreamedWords(lines, interrupted_at=4, interrupt=lambda: signal.raise_signal(signal.SIGTERM))
@@ -116,7 +125,7 @@ def test_the_outputs_of_records_that_were_left_out_are_kept_through_a_repair_and
 
 
 @settings(max_examples=50)
-@given(st.lists(st.text('a \n\ré'), min_size=1, max_size=4), st.data())
+@given(st.lists(st.text("a \n\ré"), min_size=1, max_size=4), st.data())
 def test_damage_to_a_journal_never_gives_a_wrong_entry(tmp_path_factory, texts, data):
     entries = {bytes([index]) * 16: text for index, text in enumerate(texts)}
     lines = [journal.encode_line(key, api.Sample({"text": text})) for key, text in entries.items()]

@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 _FIRST_DELAY_SECONDS = 0.25
 _MAX_DELAY_SECONDS = 30
-_MAX_FAILURES_OF_A_REQUEST = 5
+_MAX_FAILURES_OF_A_REQUEST = 10
 """A server that fails at one request so often would do so again, and may charge for every attempt."""
 _SECONDS_BETWEEN_WARNINGS = 60
 _HEARTBEAT_SECONDS = 1
@@ -61,7 +61,10 @@ class Retrier:
         now = time.monotonic()
         deadline = max(first_failure_time, self._last_success_time) + self.patience
         if now + error.retry_after >= deadline:
-            raise Failure(f"{error} That outlasts teacher.patience, which is {self.patience:g} seconds.") from None
+            raise Failure(
+                f"{error} That outlasts teacher.patience, which is {self.patience:g} seconds. Finished replies are "
+                "kept, and the same command resumes from there."
+            ) from None
 
         if now - self._last_warning_time >= _SECONDS_BETWEEN_WARNINGS:
             self._last_warning_time = now

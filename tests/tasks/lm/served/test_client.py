@@ -25,7 +25,7 @@ PROMPTS = [f"{number}+1?" for number in range(12)]
 
 @pytest.fixture(autouse=True)
 def _short_delays(monkeypatch):
-    monkeypatch.setattr(retrying, "_FIRST_DELAY_SECONDS", 0.005)
+    monkeypatch.setattr(retrying, "_FIRST_DELAY_SECONDS", 0.001)
 
 
 @pytest.fixture
@@ -96,7 +96,7 @@ def test_a_rate_limit_is_waited_out_for_as_long_as_it_asks(server):
         (HANG_UP, "cannot be reached.*teacher.patience"),
         (error(429, "Tomorrow", [("retry-after", "86400")]), "Tomorrow.*teacher.patience"),
         (error(429, "No credit", code="insufficient_quota"), "No credit"),
-        (error(500, "Bad bytes"), "Bad bytes.*5 times.*'5\\+1\\?'"),
+        (error(500, "Bad bytes"), "Bad bytes.*10 times.*'5\\+1\\?'"),
         (error(400, "The prompt exceeds the context"), "exceeds the context.*'5\\+1\\?'"),
         (Answer(b"<html>"), "does not answer in JSON"),
         (Answer(b"", 307, [("location", "/elsewhere")]), "redirects"),
