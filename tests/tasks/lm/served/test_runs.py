@@ -18,18 +18,8 @@ from tests.launching import ON_CPU, start
 from tests.llama_cpp import serve
 from tests.tasks.lm.served.servers import HANG_UP, MODEL, Hosted, Relay, Vllm
 
-_LLAMA_OPTIONS = (
-    "--alias",
-    MODEL,
-    "--parallel",
-    2,
-    "--ctx-size",
-    512,
-    "--cache-type-k",
-    "f32",
-    "--cache-type-v",
-    "f32",
-)
+_LLAMA_OPTIONS = ("--alias", MODEL, "--parallel", 2, "--ctx-size", 512)
+_IN_FP32 = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
 _NO_KL = "with no KL term"
 
 
@@ -57,8 +47,9 @@ def teacher(tmp_path_factory, tokenizer):
 def test_a_run_outlasts_a_restart_of_llama_server_and_learns_from_the_models_own_top_k(project, teacher, tokenizer):
     model, file = teacher
     prompts = project.write_prompts(30)
-    servers = [serve(file, *_LLAMA_OPTIONS)]
-    restart = threading.Thread(target=lambda: servers.append(serve(file, *_LLAMA_OPTIONS, port=servers[0].port)))
+    options = (*_LLAMA_OPTIONS, *_IN_FP32)
+    servers = [serve(file, *options)]
+    restart = threading.Thread(target=lambda: servers.append(serve(file, *options, port=servers[0].port)))
 
     def kill_and_restart(index, call):
         if index == 12:
