@@ -52,7 +52,7 @@ class LmTeacherConfig(ServerKeys):
     """Holds the keys `teacher.*`."""
 
     model: Name
-    """Any `transformers` causal model, by hub name or folder. The student gets its tokenizer and chat template."""
+    """Any `transformers` causal model, by hub name or folder. With `teacher.url`, the server's name for its model."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """The precision that the teacher computes in: `fp32` or `bf16`."""
     batch_tokens: Count = 4096
