@@ -23,6 +23,8 @@ from speed.setting import Setting
 
 RELEASED_COMMIT = "80efc37"
 MAX_REPLY_TOKENS = 80
+_NO_TEACHER_SCORES = "cache.teacher_records=0"
+"""No other side scores the teacher on the validation split, or times it."""
 _REPOSITORY = Path(__file__).resolve().parents[2]
 
 Figures = dict[str, list[float]]
@@ -66,7 +68,7 @@ class ReplyContests:
         subprocess.run(["tar", "-x"], input=archive, cwd=released_code, check=True)
 
         override = f"teacher.generate={MAX_REPLY_TOKENS}"
-        seconds = self._time_cache_job("short", _REPOSITORY, override)
+        seconds = self._time_cache_job("short", _REPOSITORY, override, _NO_TEACHER_SCORES)
         released_seconds = self._time_cache_job("short_released", released_code, override)
         return {
             "replies_vs_released": [released_seconds / seconds],
@@ -83,6 +85,8 @@ class ReplyContests:
             "teacher.replies.temperature=0",
             "teacher.system_file=system.txt",
             "teacher.examples=examples.jsonl",
+            _NO_TEACHER_SCORES,
+            "teacher.batch_tokens=16384",  # The rivals get their best batch size too.
         )
 
         prompts = self._long_prompts()
@@ -116,7 +120,7 @@ class ReplyContests:
         return tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
 
     def _time_cache_job(self, name: str, code: Path, *overrides: str) -> float:
-        """Runs `dkd cache` from a folder of code, with its default settings. Returns the CPU seconds that it took."""
+        """Runs `dkd cache` from a folder of code, and returns the CPU seconds that it took."""
         recipe = {
             "task": "lm",
             "output": str(self.folder / name / "run"),

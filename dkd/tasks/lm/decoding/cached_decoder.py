@@ -79,8 +79,7 @@ class CachedDecoders:
             self._last_prefix = NO_PREFIX  # This frees its memory for the new one.
             reader = CachedDecoder(self.decoder, self.device)
             reader.read_whole([prefix_ids])
-            length = len(prefix_ids)
-            layers = [KeysAndValues(keys[:length], values[:length]) for keys, values in reader.pool]
+            layers = [_first_tokens(layer, len(prefix_ids)) for layer in reader.pool]
             self._last_prefix = Prefix(prefix_ids, layers)
         return CachedDecoder(self.decoder, self.device, self._last_prefix)
 
@@ -104,6 +103,11 @@ class CachedDecoders:
             return 0
         # Beyond this threshold, all of a sequence's tokens get other frequencies, and its prefix's would too.
         return long_rope_threshold(self.model.config) or math.inf
+
+
+def _first_tokens(layer: KeysAndValues, count: int) -> KeysAndValues:
+    """Copies the start of a pool. Each head's tokens then lie together in memory, as a matrix product reads them."""
+    return KeysAndValues(*(states[:count].transpose(0, 1).contiguous().transpose(0, 1) for states in layer))
 
 
 @torch.no_grad()
