@@ -7,8 +7,9 @@ import pytest
 
 from dkd.api import UserError, read_table
 from dkd.sdk.registry import load_task
-from dkd.tasks.lm import snips
+from dkd.tasks.lm import sample, snips
 from dkd.tasks.lm.requests import requests_for
+from tests.conftest import dkd
 
 ROWS_PER_INTENT = 200
 
@@ -73,6 +74,21 @@ def test_the_recipes_share_700_labels_and_only_the_prompted_teacher_has_a_contex
     assert [len(request.messages) for request in requests["snips"]] == [1] * (len(published) - 591 - 700)
     assert len(requests["snips-prompted"][0].messages) == 1 + 2 * 21 + 1
     assert "RateBook: name, number" in requests["snips-prompted"][0].messages[0]["content"]
+
+
+def test_a_fine_tuned_teachers_export_teaches_the_student(published, tmp_path):
+    sample.write(tmp_path / "tiny")
+    tiny = tmp_path / "tiny/teacher"
+    # With so many stop tokens, a random teacher ends most of its replies.
+    (tiny / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, *range(100, 130)]}))
+    small = ["data.max_examples=16", "data.max_scored=2", "score.max_new_tokens=4", "train.steps=1", "train.workers=0"]
+    small += ["train.precision=fp32", "tracking.uri=none", "--ranks=1"]
+
+    dkd("run", "lm/snips-teacher", f"teacher.model={tiny}", *small).ok()
+    student = [f"student.model={tiny}", "data.max_labels=4", "teacher.replies.valid_json=false"]
+    assert "computed 12" in dkd("run", "lm/snips", *student, *small).ok().err
+    scores = json.loads((tmp_path / "runs/snips/results.json").read_text())["scores"]["test"]
+    assert {"json_f1", "kl"} <= scores.keys()
 
 
 @pytest.mark.parametrize(("content", "phrase"), [(None, "add data.root=DIR"), (b"<html>", "not a file of SNIPS")])

@@ -222,8 +222,9 @@ def test_the_layout_changes_no_loss_and_no_score(cached, finished, ranks, layout
     assert samples[0] == samples[1] and "reply: " in samples[0]
 
 
-@pytest.mark.parametrize("name", [name for name in shipped_names("lm") if "smoke" not in name])
+@pytest.mark.parametrize("name", [name for name in shipped_names("lm") if "smoke" not in name and "snips" not in name])
 def test_each_shipped_recipe_runs_at_a_small_size(fresh, name):
+    """The recipes for SNIPS need its files, and are in test_snips.py."""
     small = [
         "student.model=null",
         "student.layers=0",
