@@ -105,7 +105,7 @@ class ChunkAttention:
         self.layer = 0
 
         new_slots = []
-        positions = []
+        positions: list[int] = []
         for chunk in chunks:
             first_position = len(chunk.slots) - len(chunk.token_ids)
             new_slots += chunk.slots[first_position:]
@@ -179,8 +179,8 @@ class ChunkAttention:
             keys = keys[-window:]
             values = values[-window:]
 
-        inputs = (states.transpose(0, 1)[None] for states in (query, keys, values))
-        output, logsumexp = attention_with_logsumexp(*inputs, mask=mask, scale=scale)
+        query, keys, values = (states.transpose(0, 1)[None] for states in (query, keys, values))
+        output, logsumexp = attention_with_logsumexp(query, keys, values, mask, scale)
         return output[0].transpose(0, 1), logsumexp[0].transpose(0, 1)
 
 
