@@ -1,4 +1,4 @@
-"""Saves models and tokenizers so that `transformers` 4 reads them rightly too, since llama.cpp's converter pins it."""
+"""Saves models and tokenizers so that `transformers` 4 reads them rightly too, which older GGUF converters pin."""
 
 import json
 import shutil
@@ -58,7 +58,19 @@ def save_tokenizer(tokenizer: Any, folder: Path, original: str | None = None) ->
     for source_folder in source_folders:
         if (source_folder / _SENTENCEPIECE_MODEL).is_file():
             shutil.copyfile(source_folder / _SENTENCEPIECE_MODEL, folder / _SENTENCEPIECE_MODEL)
+            if original:  # Only an export has one. A cache's copy of a tokenizer must keep its bytes.
+                _list_added_tokens(folder)
             return
+
+
+def _list_added_tokens(folder: Path) -> None:
+    """Repeats the added tokens of `tokenizer.json` in `tokenizer_config.json`, as `transformers` 4 did.
+
+    Beside a SentencePiece model, llama.cpp's converter looks for them only there, and writes padding in their place.
+    """
+    added_tokens = json.loads((folder / "tokenizer.json").read_bytes())["added_tokens"]
+    with _editing_json(folder / "tokenizer_config.json") as settings:
+        settings["added_tokens_decoder"] = {str(token.pop("id")): token for token in added_tokens}
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""An export gives the same tokens and logits in transformers 4.57, which llama.cpp's converter pins."""
+"""An export gives the same tokens and logits in transformers 4.57, which older converters of llama.cpp pin."""
 
 import json
 import shutil
@@ -89,4 +89,6 @@ def test_both_versions_give_the_same_outputs(exports, name):
 
 def test_a_language_models_export_has_its_teachers_sentencepiece_model(exports):
     assert Path(exports, "lm/tokenizer.model").read_bytes() == b"SentencePiece"
+    added_tokens = json.loads(Path(exports, "lm/tokenizer_config.json").read_text())["added_tokens_decoder"]
+    assert added_tokens["258"]["content"] == "<|tool|>"  # llama.cpp's converter looks for it there.
     assert json.loads(Path(exports, "lm/config.json").read_text())["rope_theta"] == 500
