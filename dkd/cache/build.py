@@ -261,12 +261,19 @@ class _ColumnJob:
                 title_of(column), column.unit, total_units, column.count_units(finished_records), summary=False
             ) as progress,
         ):
+
+            def show_share(share: float) -> None:
+                """Shows that this rank has finished a share of its shard, and takes the others to be as far."""
+                records = finished_records + int(share * round_records)
+                progress.advance(column.count_units(records) - progress.done)
+
             # `map` holds no shard's samples, which would stay in memory while the next shard is computed.
-            process = partial(reuse.process_shard, stop=stop) if reuse else process_shard
+            process = partial(reuse.process_shard, stop=stop, show_share=show_share) if reuse else process_shard
             processed_shards = map(process, shard_work)
 
             # There is one round more than the shards need, in which the last writes end.
             for start in range(0, len(missing_specs) + ranks.count, ranks.count):
+                round_records = sum(spec.records for spec in missing_specs[start : start + ranks.count])
                 must_stop = stop.is_due()
                 with ranks.together():
                     # A rank that has no shard left, or that stops inside one, gets None, and still joins the barrier.
@@ -277,9 +284,9 @@ class _ColumnJob:
                     del shard  # Its memory is then free as soon as it is written.
                 if must_stop:
                     break
-                round_specs = missing_specs[start : start + ranks.count]
-                finished_records += sum(spec.records for spec in round_specs)
-                progress.advance(column.count_units(finished_records) - progress.done)
+                if pending_write or not stop.request():  # Otherwise this rank has left its shard unfinished.
+                    finished_records += round_records
+                    progress.advance(column.count_units(finished_records) - progress.done)
 
         return reuse.totals_of_all_ranks() if reuse else Counter()
 

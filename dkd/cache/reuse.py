@@ -178,7 +178,7 @@ class Reuse:
 
     # Making a shard
 
-    def process_shard(self, work: ShardWork, stop: Stop) -> ProcessedShard | None:
+    def process_shard(self, work: ShardWork, stop: Stop, show_share: Callable[[float], None]) -> ProcessedShard | None:
         """Returns a shard's samples, or None if the job was asked to stop and a journal has what was finished."""
         counts: Counter[str] = Counter()
         preprocessor = self._reusing_preprocessor(work)
@@ -193,7 +193,7 @@ class Reuse:
             stream = ShardStream(preprocessor, new_inputs, shard_journal_path(self.writer.folder, work.spec.name))
             stream.recover(self.journals)
             computed_count -= len(stream.outputs)
-            if not stream.compute_rest(counts, stop):
+            if not stream.compute_rest(counts, stop, show_share):
                 return None
             known_outputs |= stream.outputs
         samples = preprocessor.complete(work.records, inputs, keys, known_outputs, counts) if work.records else []

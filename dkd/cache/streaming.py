@@ -1,6 +1,7 @@
 """Gets one shard's new outputs from a `StreamingPreprocessor`, and writes each to the shard's journal as it arrives."""
 
 from collections import Counter
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,6 @@ from typing import Any
 
 from dkd.cache import journal
 from dkd.distributed.stopping import Stop
-from dkd.reporting.progress import Progress
 from dkd.sdk.streaming import StreamingPreprocessor
 
 
@@ -34,8 +34,11 @@ class ShardStream:
                 writer.append(line)
                 self._take(key, line)
 
-    def compute_rest(self, counts: Counter[str], stop: Stop) -> bool:
-        """Has the teacher compute the missing outputs, and returns False if a request to stop came first."""
+    def compute_rest(self, counts: Counter[str], stop: Stop, show_share: Callable[[float], None]) -> bool:
+        """Has the teacher compute the missing outputs, and returns False if a request to stop came first.
+
+        `show_share` is called after each output, with the share of the inputs that have one.
+        """
         keys = self._missing_keys()
         if not keys:
             return True
@@ -45,7 +48,7 @@ class ShardStream:
             for index, output in stream:
                 writer.append(journal.encode_line(keys[index], self.preprocessor.to_journal(output)))
                 self.outputs[keys[index]] = output
-                Progress.moved()
+                show_share(len(self.outputs) / len(self.inputs))
                 if stop.request():
                     return not self._missing_keys()
 

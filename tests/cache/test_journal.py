@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from dkd import api
 from dkd.cache import journal
 from dkd.errors import Stopped
+from dkd.reporting import progress
 from tests.cache.test_reuse import Words, build, numbered_lines, words_of
 from tests.conftest import contents
 
@@ -102,12 +103,16 @@ def test_a_job_that_ends_between_a_receipt_and_the_trimming_of_its_journal_leave
     assert not list(tmp_path.rglob("*.journal"))
 
 
-def test_a_request_to_stop_does_not_wait_for_the_end_of_the_shard(tmp_path):
+def test_a_request_to_stop_does_not_wait_for_the_end_of_the_shard(tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO", "dkd")
+    monkeypatch.setattr(progress, "_MAX_SECONDS_BETWEEN_LINES", 0)
     lines = numbered_lines(10)
     column = StreamedWords(lines, interrupted_at=4, interrupt=lambda: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(Stopped):
         build(column, tmp_path / "cache")
     assert len(column.asked) == 5
+    assert "Words: 2/10 records" in caplog.text
+    assert "10/10" not in caplog.text
     assert sorted(column.asked + build(StreamedWords(lines), tmp_path / "cache")) == words_of(lines)
 
 
