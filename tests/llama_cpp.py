@@ -32,4 +32,6 @@ def serve(model, *options, port=None):
 
     `options` are further arguments of the program. To restart a server, stop it and pass its `port`.
     """
-    return LlamaServer(model, [*_QUICK_START, *options], port=port, program=llama_program("llama-server"))
+    return LlamaServer(
+        model, [*_QUICK_START, *options], port=port, program=llama_program("llama-server"), needs_key=False
+    )

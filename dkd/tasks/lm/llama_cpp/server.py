@@ -2,6 +2,8 @@
 
 import ctypes
 import json
+import os
+import secrets
 import shutil
 import signal
 import socket
@@ -36,11 +38,18 @@ class MalformedReply(UserError):
 class LlamaServer:
     """A `llama-server` process that has loaded a model. Use it in a `with` block, or it ends when it is dropped.
 
-    `options` are further arguments of the program. By default it is found on the PATH, and takes a free port.
+    `options` are further arguments of the program. By default it is found on the PATH, and takes a free port. Every
+    user of the machine can reach loopback, so the server answers only to a random `key`, unless `needs_key` is False.
     """
 
     def __init__(
-        self, model: Path, options: Sequence[object] = (), *, port: int | None = None, program: str | None = None
+        self,
+        model: Path,
+        options: Sequence[object] = (),
+        *,
+        port: int | None = None,
+        program: str | None = None,
+        needs_key: bool = True,
     ) -> None:
         program = program or shutil.which("llama-server")
         if not program:
@@ -49,11 +58,13 @@ class LlamaServer:
         self.model = model
         self.port = port or _free_port()
         self.url = f"http://{_HOST}:{self.port}"
+        self.key = secrets.token_hex() if needs_key else ""
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  `_end` closes it.
 
         command = [program, "--model", model, "--host", _HOST, "--port", self.port, "--offline", *options]
         self.process = subprocess.Popen(
             [str(part) for part in command],
+            env=os.environ | {"LLAMA_API_KEY": self.key},  # Other users could read it in a command line.
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,
@@ -78,7 +89,7 @@ class LlamaServer:
 
     def post(self, path: str, **body: Any) -> Any:
         """Sends a JSON request to an endpoint, such as `/completion`, and returns the parsed answer."""
-        headers = {"Content-Type": "application/json"}
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
         request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
         try:
             with _DIRECT.open(request) as response:

@@ -12,6 +12,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
+from dkd.api import UserError
+from dkd.tasks.lm.llama_cpp.server import LlamaServer
 from tests.conftest import dkd
 from tests.llama_cpp import llama_program, put_llama_cpp_on_path
 from tests.tasks.lm.llama_cpp.students import TOKENIZERS, save_student
@@ -192,6 +194,19 @@ def test_a_file_is_scored_on_the_data_of_its_run_with_the_exports_replies(finish
     assert any(ended for _, ended in expected)
     assert "not UTF-8" in outcome.err
     assert psutil.Process().children() == children
+
+
+def test_the_server_that_dkd_starts_answers_no_one_else(student, monkeypatch):
+    put_llama_cpp_on_path(monkeypatch)
+    monkeypatch.setenv("LLAMA_API_KEY", "for-the-users-own-servers")
+    dkd("export", "student").ok()
+    with LlamaServer(Path("student-f16.gguf"), ["--threads", 1]) as server:
+        assert server.post("/tokenize", content="Hello")["tokens"]
+        assert server.key not in " ".join(psutil.Process(server.process.pid).cmdline())
+
+        server.key = ""
+        with pytest.raises(UserError, match="Invalid API Key"):
+            server.post("/completion", prompt="Hello", n_predict=1)
 
 
 def test_a_file_that_cannot_be_scored_is_refused(finished, student, monkeypatch):
