@@ -65,7 +65,7 @@ class Connection:
 
         assert keys.url
         self.title = f"The server at {keys.url}"
-        self._tokenize_url = keys.url.removesuffix("/v1") + "/tokenize"
+        self._root_url = keys.url.removesuffix("/v1")
         self.credentials = Credentials.of(keys)
         http_client = openai.DefaultHttpxClient(
             follow_redirects=False,  # The prompts would go to an address that the recipe does not name.
@@ -85,7 +85,11 @@ class Connection:
 
     def tokenize(self, body: dict[str, Any], seconds: float) -> Any:
         """Calls `/tokenize`, which stands beside `/v1` on the servers that have it."""
-        return self._send(self._tokenize_url, body, seconds)
+        return self._send(f"{self._root_url}/tokenize", body, seconds)
+
+    def read_properties(self, seconds: float) -> Any:
+        """Calls llama.cpp's `/props`, which stands beside `/v1` too."""
+        return self._send(f"{self._root_url}/props", None, seconds)
 
     def _send(self, path: str, body: dict[str, Any] | None, seconds: float) -> Any:
         """Returns the JSON that the server answers with, if it does so within so many seconds.

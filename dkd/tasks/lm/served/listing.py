@@ -22,7 +22,7 @@ class ServedModel(BaseModel):
     id: str
     owned_by: str | None = None
     root: str | None = None
-    """Where vLLM and SGLang loaded the model from."""
+    """Where the server loaded the model from. vLLM and SGLang list it, and llama.cpp has it in `/props`."""
     parent: str | None = None
     """The model that an adapter is applied to."""
     aliases: list[str] | None = None
@@ -51,6 +51,10 @@ class _Listing(BaseModel):
     data: list[ServedModel]
 
 
+class _Properties(BaseModel):
+    model_path: str
+
+
 def find_model(connection: Connection, name: str) -> ServedModel:
     """Asks the server what it serves under this name. A hosted server that does not list it is taken at its word."""
     try:
@@ -64,12 +68,25 @@ def find_model(connection: Connection, name: str) -> ServedModel:
 
     for model in models:
         if model.is_called(name):
+            if model.owned_by == "llamacpp":
+                model.root = _llama_cpp_file(connection)
             return model
     # llama.cpp answers under any name, so a request would not show the mistake.
     if any(model.dialect is not PLAIN for model in models):
         names = ", ".join(model.short_name for model in models[:_MAX_NAMES_SHOWN])
         raise UserError(f"{connection.title} serves {names}, and not {name}. Check teacher.model and teacher.url.")
     return ServedModel(id=name)
+
+
+def _llama_cpp_file(connection: Connection) -> str | None:
+    """Returns the path of the file that llama.cpp serves, or None if a gateway does not pass the question on.
+
+    Its listing has only the file's name and sizes, which are the same for every fine-tuning of one model.
+    """
+    try:
+        return _Properties.model_validate(connection.read_properties(_LISTING_SECONDS)).model_path
+    except (Refused, ValidationError):
+        return None
 
 
 def _without_folder(path: str) -> str:

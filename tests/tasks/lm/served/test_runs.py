@@ -1,6 +1,7 @@
 """Whole runs with a served teacher: against the real `llama-server`, and against stand-ins for other servers."""
 
 import json
+import shutil
 import socket
 import sys
 import threading
@@ -12,10 +13,12 @@ import transformers
 
 from dkd.tasks.lm import sample
 from dkd.tasks.lm.llama_cpp.export import export_gguf
+from dkd.tasks.lm.served.teacher import ServedTeacher
 from dkd.tasks.lm.tokens import predicted_positions
-from tests.conftest import column
+from tests.conftest import column, dkd
 from tests.launching import ON_CPU, start
 from tests.llama_cpp import serve
+from tests.tasks.lm.served.projects import load_recipe
 from tests.tasks.lm.served.servers import HANG_UP, MODEL, Hosted, Relay, Vllm
 
 _LLAMA_OPTIONS = ("--alias", MODEL, "--parallel", 2, "--ctx-size", 512)
@@ -134,12 +137,22 @@ def start_two_ranks(*arguments):
     ]
 
 
+def test_llama_cpps_files_of_one_name_and_size_are_told_apart_by_their_paths(teacher, tmp_path):
+    def identity(file):
+        with serve(file, *_LLAMA_OPTIONS) as server:
+            return ServedTeacher(load_recipe(f"teacher.url={server.url}"), is_training=True).sources(required=True)
+
+    _, file = teacher
+    assert identity(shutil.copy(file, tmp_path)) != identity(file)
+
+
 def test_a_job_that_gives_up_keeps_its_replies_and_writes_the_key_nowhere(project, monkeypatch):
     key = "sk-0f3a9-secret"
     monkeypatch.setenv("TEACHER_API_KEY", key)
     prompts = project.write_prompts(20)
     with Hosted() as server:
         overrides = [f"teacher.url={server.url}", "teacher.key_variable=TEACHER_API_KEY", "teacher.patience=1"]
+        submitted = dkd("submit", *project.arguments(*overrides), "--dry-run").ok()
         server.intercept = lambda index, call: HANG_UP if index >= 9 else None
         failed = project("run", *overrides)
         assert failed.code == 1
@@ -152,10 +165,12 @@ def test_a_job_that_gives_up_keeps_its_replies_and_writes_the_key_nowhere(projec
         assert _NO_KL in resumed.err
 
         server.intercept = lambda index, call: None
-        finished = project("run", *overrides).ok()
+        finished = project("run", *overrides, f"tracking.uri=sqlite:///{project.root}/mlflow.db").ok()
     assert sorted(server.answered) == sorted(prompts)
 
-    assert key not in failed.err + resumed.err + finished.err + finished.out
+    assert list(project.root.rglob("*.sbatch"))
+    assert b"TEACHER_API_KEY" in (project.root / "mlflow.db").read_bytes()
+    assert key not in submitted.out + submitted.err + failed.err + resumed.err + finished.err + finished.out
     assert not [path for path in project.root.rglob("*") if path.is_file() and key.encode() in path.read_bytes()]
 
 
