@@ -1,5 +1,6 @@
 """Reads the teacher's own context, which the student does not see: a system prompt, and worked examples."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from dkd.api import CorpusFolder, Source, UserError, digest, read_lines, read_table, warn_once
 from dkd.tasks.lm.labels import awaits_reply, has_blank_reply
 from dkd.tasks.lm.layouts import Row
-from dkd.tasks.lm.messages import SYSTEM, Message
+from dkd.tasks.lm.messages import ASSISTANT, SYSTEM, Message
 from dkd.tasks.lm.overlap import prompt_keys
 from dkd.tasks.lm.reader import SplitReader
 from dkd.tasks.lm.recipe import LmRecipe
@@ -159,7 +160,7 @@ class TeacherContext:
 
     def refuse_leaks(self) -> None:
         """Refuses a worked example that has the prompt of a scored row, whose answer the teacher would be shown."""
-        example_by_key = {_question_key(example): example for example in self._examples}
+        example_by_key = {key: example for example in self._examples for key in _answered_keys(example)}
         if not example_by_key:
             return
 
@@ -192,6 +193,15 @@ def _question_key(record: RowRecord) -> str:
     """Returns a digest of a chat's prompt without its system prompt, which a worked example never has."""
     _, chat = _split_off_system(record["messages"])
     return prompt_keys({"messages": chat, "loss_start": 0})["key"]
+
+
+def _answered_keys(example: RowRecord) -> Iterator[str]:
+    """Yields the `_question_key` of each prompt that an example answers. One chat may hold many separate questions."""
+    messages = example["messages"]
+    for index in range(1, len(messages)):
+        if messages[index]["role"] == ASSISTANT:
+            yield _question_key({"messages": messages[:index]})
+            yield _question_key({"messages": [messages[index - 1]]})
 
 
 def _refuse_bad_example(example: RowRecord) -> None:

@@ -130,6 +130,8 @@ class LmData(DataSpec):
         first_rows = {name: list(self.reader.first_rows(name, _ROWS_TO_CHECK)) for name in names}
         if self.has_files(self.splits.train):
             self._refuse_absent_columns([row for name in self.config.training_corpora for row in first_rows[name]])
+        if self.recipe.teacher.replies.max_tokens and all(map(self.has_files, splits)):
+            self._refuse_mistyped_completion([row for rows in first_rows.values() for row in rows])
 
         for name, rows in first_rows.items():
             records = [self.reader.record(row, is_training=name in self.config.training_corpora) for row in rows]
@@ -162,6 +164,21 @@ class LmData(DataSpec):
                 f"data.columns.{key} is {name}, and {self.folder.describe(self.splits.train)} has no such column. "
                 f"It has: {', '.join(rows[0].cells)}."
             )
+
+    def _refuse_mistyped_completion(self, rows: list[Row]) -> None:
+        """Refuses a name for the replies that no table has, if a column that is not read may hold them.
+
+        Otherwise the teacher's replies would take the place of the corpus's own, even as the references.
+        """
+        name = named_columns(self.config.columns).get("completion")
+        if not name or self.recipe.teacher.examples or any(row.find(name) for row in rows):
+            return
+        for row in rows:
+            if not has_reply(row.record()) and set(row.cells) - set(row.columns_in_use()):
+                raise UserError(
+                    f"data.columns.completion is {name}, and no split has such a column. {row.location} has: "
+                    f"{', '.join(row.cells)}. If no row has a reply, set data.columns.completion=completion."
+                )
 
     def log_origin(self, split: str) -> None:
         """Tells the user where a split comes from: which columns are read and which are not, or what is held out."""

@@ -10,6 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from dkd.api import UserError
 from dkd.cache.joined import check_cache
 from dkd.tasks.lm import sample
 from dkd.tasks.lm.generation import ReplyWriter
@@ -346,6 +347,28 @@ def test_a_bad_context_or_check_is_refused_before_the_teacher_is_loaded(corpus, 
     with watching_the_teacher() as asked:
         corpus("cache", *CONTEXT, REPLIES, *overrides).refused(message)
     assert asked == Asked()
+
+
+@pytest.mark.parametrize("questions", [("901", "1+1"), ("1+1", "901")])
+def test_any_turn_of_a_worked_chat_is_refused_if_it_is_scored(corpus, questions):
+    messages = [message for question in questions for message in (user(question), assistant("Yes"))]
+    corpus.write_rows("shots.jsonl", [{"messages": messages}])
+    corpus("cache", "teacher.examples=shots.jsonl", "data.test=[]").refused("The teacher would be shown its answer")
+
+
+def test_a_mistyped_column_of_replies_is_refused_unless_a_file_has_it_or_no_other(corpus):
+    def check(*overrides):
+        corpus.task(REPLIES, "data.columns.completion=answer", *overrides).data_spec.check_columns()
+
+    with pytest.raises(UserError, match="completion is answer"):
+        check()
+    check("teacher.examples=examples.csv")  # That table may be the one that has it, and is checked by itself.
+
+    corpus.write_rows("more.jsonl", [{"prompt": "5", "answer": "Five"}])
+    check("data.test=more")
+    for name in ("train.jsonl", "val.jsonl"):
+        corpus.write_rows(name, prompts(0, 4))
+    check()
 
 
 def test_a_test_set_that_is_added_later_may_not_be_a_worked_example_either(corpus):
