@@ -28,7 +28,7 @@ class ScoredTextTeacher(ScoredTeacher):
         self.is_remote = teacher.is_remote
 
     def settings(self) -> dict[str, Any]:
-        return self.teacher.settings() | self.data.context.settings()
+        return self.teacher.settings() | self.data.context.settings() | {"data.as_chat": self.data.config.as_chat}
 
     def sources(self, *, required: bool) -> dict[str, Source]:
         return self.teacher.sources(required=required) | self.data.context.sources(required=required)

@@ -136,6 +136,8 @@ class TokensColumn(ParallelScanColumn):
         values = {key: value for key, value in self.recipe.flat().items() if key.startswith(tuple(key_prefixes))}
         if self.is_read_by_teacher:
             values |= self.data.context.settings()
+        elif not self.data.recipe.has_teacher:  # With a teacher, the settings of its replies say as much.
+            values |= self.data.context.settings() | {"the teacher's prompts": "none"}
         return values | self.data.selection(self.split)
 
     def settings(self) -> dict[str, Any]:

@@ -257,6 +257,27 @@ def test_with_no_teacher_the_student_has_only_its_own_tokens(project):
     assert labels == [f"{reply}<EOT>" for reply in GOLD.values()]
 
 
+def test_with_no_teacher_the_template_options_name_the_tokens_and_no_teacher_takes_those(trained):
+    def tokens_name(*overrides):
+        plain = ["teacher.replies.max_tokens=0", "teacher.system=null", "student.default_system=false"]
+        return trained.task(*plain, *overrides).teacher_spec.tokens["train"].name
+
+    assert tokens_name("loss.kl=0") != tokens_name("loss.kl=0", "teacher.template_options.hurry=true")
+    # The same model as a teacher has the same cache, and needs its own prompts in the tokens.
+    assert tokens_name("loss.kl=0") != tokens_name(f"teacher.model={trained.root / 'student'}")
+
+
+def test_the_teacher_is_scored_again_if_its_prompts_lose_their_template(copied):
+    save_student(copied.root / "student")
+    copied.write_rows("val.jsonl", [{"prompt": "9+9?", "completion": "It is 18."}])
+    overrides = ["teacher.system=null", "data.max_examples=4", "data.test=[]"]
+    copied("cache", *overrides).ok()
+    with watching_the_teacher() as asked:
+        copied("cache", *overrides, "data.as_chat=false").ok()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(copied.data / "teacher")
+    assert tokenizer.encode("9+9?") in asked.prompts
+
+
 @pytest.mark.parametrize(
     ("overrides", "phrase"),
     [
