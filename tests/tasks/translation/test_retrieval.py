@@ -18,7 +18,7 @@ from dkd.tasks.translation.retrieval.files import read_captions, read_image_list
 from dkd.tasks.translation.retrieval.fusion import phrase_tokens
 from dkd.tasks.translation.retrieval.phrases import ground
 from tests.conftest import column, contents, dkd
-from tests.launching import ON_CPU, ROOT, launch, launch_cases
+from tests.launching import ON_CPU, ROOT, launch, launch_cases, lengthy
 from tests.tasks.translation.pictures import Pictures
 
 WAYS = ["sentence", "phrase", "given"]
@@ -269,6 +269,7 @@ def test_a_changed_caption_rebuilds_the_bank_and_not_the_features_and_ends_the_r
         student.export(Path("other-model"))
 
 
+@lengthy
 def test_two_ranks_at_zero_3_build_the_cache_and_learn_as_one_does(few):
     settings = [
         "train.steps=8",

@@ -12,6 +12,7 @@ from transformers.models.bert.modeling_bert import BertEncoder
 from dkd.tasks.vqa.data.batch import pack_questions
 from dkd.tasks.vqa.models import backbones
 from tests.conftest import column, contents, dkd
+from tests.launching import lengthy
 from tests.operations import counted_by_pytorch
 from tests.tasks.vqa.students import assert_zero_3_equals_one_rank, training_samples
 
@@ -168,5 +169,6 @@ def test_it_counts_its_operations(finished):
     assert student.flops(batch) - unneeded_gradient == counted_by_pytorch(student, batch)
 
 
+@lengthy
 def test_two_ranks_at_zero_3_learn_the_teachers_answers_as_one_does(cached):
     assert_zero_3_equals_one_rank(cached, *VL_BERT, "train.steps=10")
