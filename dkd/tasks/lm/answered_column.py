@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dkd.api import Assets, Progress, Source, SplitStats, UserError, digest
+from dkd.api import Assets, Column, Progress, Source, SplitStats, UserError, digest
 from dkd.tasks.lm.checks import check_models
 from dkd.tasks.lm.labels import awaits_reply
 from dkd.tasks.lm.messages import ASSISTANT, counts_in_loss
@@ -47,6 +47,9 @@ class AnsweredTokensColumn(TokensColumn):
         tokenizer_name = None if self.is_read_by_teacher else self.recipe.teacher.model
         settings_digest = digest([self.name, self.replies.name, self.checks.settings(), tokenizer_name])
         self.name = f"tokens-{settings_digest[:6]}.{self.split}"
+
+    def with_earlier_columns(self) -> list[Column]:
+        return [self.replies, self]
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | self.replies.settings() | self.checks.settings()

@@ -82,10 +82,10 @@ class ReplyWriter:
         return ContinuousBatch(self.decoders.after(prefix_ids), logits_of, drafts, self.batch_tokens)
 
 
-def context_length(model: Any) -> int | None:
+def context_length(config: Any) -> int | None:
     """Returns how many tokens a model can read, or None if its configuration does not say."""
-    config = model.config.get_text_config()
-    return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    text_config = config.get_text_config()
+    return getattr(text_config, "max_position_embeddings", None) or getattr(text_config, "max_seq_len", None)
 
 
 def reply_limit(prompt_length: int, recipe: LmRecipe) -> int:

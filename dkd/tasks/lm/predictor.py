@@ -137,7 +137,7 @@ class LmPredictor:
     def _replies(self, sequences_by_record: Sequence[list[SequenceRecord]]) -> dict[int, Prediction]:
         """Writes the last reply of each record that has a prompt, and returns the replies by their records' indices."""
         turns = self._turns(sequences_by_record)
-        context = context_length(self.network.model) or math.inf
+        context = context_length(self.network.model.config) or math.inf
         prompts = [turn.prompt_ids for turn in turns.values()]
         limits = [int(min(turn.limit, context - len(turn.prompt_ids))) for turn in turns.values()]
         generations = self.writer.write(prompts, limits)

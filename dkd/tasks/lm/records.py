@@ -52,7 +52,7 @@ SequenceRecord: TypeAlias = Record
     scored_turn      Optional. For a teacher that cannot read the tokens, the `chat` before the last reply, and that
                      reply as its `reference`, which is None if `data.max_tokens` cut it.
 
-When a scored split is read from the cache, each record also has the arrays of `target_column.TARGET_STORE`, and a
+When a scored split is read from the cache, each record also has the arrays of `target_format.TARGET_STORE`, and a
 digest of the teacher under `target_column.TEACHER_DIGEST_KEY`.
 """
 

@@ -48,7 +48,8 @@ class Responder:
         model = load_for_inference(name, device).eval()
         with suppress(UserError):  # A model that dkd could not train still writes, with its stock attention.
             CausalModel(model, name, device)  # This gives it the packed attention that continuous batching needs.
-        settings = LmDataConfig(max_tokens=context_length(model) or sys.maxsize, as_chat=as_chat is not False)
+        max_tokens = context_length(model.config) or sys.maxsize
+        settings = LmDataConfig(max_tokens=max_tokens, as_chat=as_chat is not False)
         encoder = make_encoder(tokenizer, model.generation_config, settings)
 
         batch_tokens = _CPU_BATCH_TOKENS if device.type == "cpu" else _GPU_BATCH_TOKENS

@@ -4,7 +4,6 @@ The cache's tokenizer has the edited template, and so does the export. Whatever 
 prompts that it was trained on, without being told.
 """
 
-import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from dkd.api import UserError, load_generation_config, load_tokenizer
 from dkd.tasks.lm.loading import make_encoder
 from dkd.tasks.lm.messages import SYSTEM, USER
 from dkd.tasks.lm.recipe import LmRecipe
-from dkd.tasks.lm.template import MARK, Chat, ChatTemplate, TemplateRefusal
+from dkd.tasks.lm.template import MARK, Chat, ChatTemplate, TemplateRefusal, jinja_assignment
 from dkd.tasks.lm.tokens import Encoder
 
 _QUESTION = {"role": USER, "content": "Hello"}
@@ -43,7 +42,7 @@ def _with_options(source: str, options: Mapping[str, Any]) -> str:
     assignments = ""
     for name, value in options.items():
         if name in source:
-            assignments += f"{{% set {name} = {json.dumps(value, ensure_ascii=False)} %}}\n"
+            assignments += jinja_assignment(name, value)
     return assignments + source
 
 

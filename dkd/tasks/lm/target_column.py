@@ -34,7 +34,7 @@ from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.records import REPLY_ROW, SequenceRecord, targets_key
 from dkd.tasks.lm.summary import Summary
 from dkd.tasks.lm.taken_targets import TAKEN_ARRAYS, ReplyReader, TargetSpool, targets_in_reply
-from dkd.tasks.lm.target_format import TARGET_STORE, TargetEncoder, TargetFormat, Targets
+from dkd.tasks.lm.target_format import FILES_PER_SAMPLE, TARGET_STORE, TargetEncoder, TargetFormat, Targets
 from dkd.tasks.lm.token_column import TokensColumn
 from dkd.tasks.lm.tokens import predicted_positions
 from dkd.tasks.lm.views import read_opening, teacher_view
@@ -42,8 +42,6 @@ from dkd.tasks.lm.views import read_opening, teacher_view
 TEACHER_DIGEST_KEY = "teacher"
 """Under this key, a scored record has a digest of the teacher that its targets are from."""
 
-_FILES_PER_SAMPLE = 3
-"""A sample has its JSON record, and the two arrays of `TARGET_STORE`."""
 _MAX_SHARD_BYTES = 4_000_000_000
 
 
@@ -116,7 +114,7 @@ class TargetsColumn(Column, ReusingPreprocessor[_Input, Targets]):
         max_records = max(1, _MAX_SHARD_BYTES * summary.records // total_bytes)
         if max_records < min(summary.records, self.recipe.cache.shard_size):
             raise UserError(f"A shard of these targets would not fit in memory. Set cache.shard_size={max_records}.")
-        return {self.split: SplitStats(summary.records, _FILES_PER_SAMPLE, total_bytes)}
+        return {self.split: SplitStats(summary.records, FILES_PER_SAMPLE, total_bytes)}
 
     def preprocessor(self, split: str, assets: Assets, device: torch.device) -> Preprocessor:
         self.vocab_size = Summary.of(assets[self.tokens.name]).words

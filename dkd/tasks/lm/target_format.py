@@ -14,6 +14,8 @@ Targets = dict[str, np.ndarray]
 """The arrays of `TARGET_STORE` for one sequence."""
 
 TARGET_STORE = TargetStore("target_ids", "target_probs")
+FILES_PER_SAMPLE = 1 + len(TARGET_STORE.array_names)
+"""A sample of targets has its JSON record, and the arrays of `TARGET_STORE`."""
 
 _SCORED_TOP_K = 64
 _SCORED_TAIL_SAMPLES = 64

@@ -31,7 +31,6 @@ class LmTeacher(TeacherSpec):
         self.recipe = recipe
         self.data = data
         self.train_split = data.splits.train
-        self.replies: dict[str, RepliesColumn] = {}
         self.tokens: dict[str, TokensColumn] = {}
         self.targets: dict[str, TargetsColumn] = {}
         for split in dict.fromkeys((self.train_split, *data.splits.evaluated)):
@@ -43,9 +42,9 @@ class LmTeacher(TeacherSpec):
         replies_name = None
         if recipe.teacher.replies.max_tokens:
             teacher = LocalTeacher(recipe, self.data.context, is_training=is_training, takes_targets=True)
-            self.replies[split] = RepliesColumn(recipe, self.data, split, teacher)
-            self.tokens[split] = AnsweredTokensColumn(recipe, self.data, split, self.replies[split])
-            replies_name = self.replies[split].name
+            replies = RepliesColumn(recipe, self.data, split, teacher)
+            self.tokens[split] = AnsweredTokensColumn(recipe, self.data, split, replies)
+            replies_name = replies.name
         else:
             self.tokens[split] = TokensColumn(recipe, self.data, split)
 
@@ -55,10 +54,8 @@ class LmTeacher(TeacherSpec):
 
     def columns(self) -> list[Column]:
         columns: list[Column] = []
-        for split, tokens in self.tokens.items():
-            if split in self.replies:
-                columns.append(self.replies[split])
-            columns.append(tokens)
+        for tokens in self.tokens.values():
+            columns += tokens.with_earlier_columns()
         return [*columns, *self.targets.values()]
 
     def cache_name(self) -> tuple[str, object]:

@@ -304,3 +304,8 @@ def _probe_call(city: str) -> Message:
     """Returns a reply that calls the probes' tool with this argument."""
     call = {"id": _CALL_ID, "type": "function", "function": {"name": "weather", "arguments": {"city": city}}}
     return {"role": ASSISTANT, "content": "", "tool_calls": [call]}
+
+
+def jinja_assignment(name: str, value: object) -> str:
+    """Returns a line that sets a variable, to be put before a template's source."""
+    return f"{{% set {name} = {json.dumps(value, ensure_ascii=False)} %}}\n"

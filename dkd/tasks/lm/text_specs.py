@@ -55,9 +55,7 @@ class TextTeacherSpec(TeacherSpec):
     def columns(self) -> list[Column]:
         columns: list[Column] = []
         for split, tokens in self.tokens.items():
-            if split in self.replies:
-                columns.append(self.replies[split])
-            columns.append(tokens)
+            columns += tokens.with_earlier_columns()
             if split == self.train_split and self.recipe.has_served_targets:
                 columns.append(ServedTargetsColumn(self.recipe, tokens, self.replies[split].name))
         return columns

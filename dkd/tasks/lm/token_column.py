@@ -12,6 +12,7 @@ import torch
 
 from dkd.api import (
     Assets,
+    Column,
     EarlierOutputs,
     Fault,
     ParallelScanColumn,
@@ -89,6 +90,10 @@ class TokensColumn(ParallelScanColumn):
         settings_digest = digest([self._settings(with_generation=self.replaces_replies)])
         self.name = f"tokens-{settings_digest[:6]}.{self.split}"
         self.title = f"The teacher's replies for {self.split}" if self.replaces_replies else f"Tokenized {self.split}"
+
+    def with_earlier_columns(self) -> list[Column]:
+        """Returns this column after any that it is made from, which is the order to build them in."""
+        return [self]
 
     def rows(self, start: int = 0, step: int = 1) -> Iterator[RowRecord]:
         """Streams the rows that the column is made from, from `start` and at every `step`."""

@@ -12,11 +12,12 @@ The opening holds the teacher's system prompt and worked examples. It is stored 
 import json
 from collections import Counter
 from collections.abc import Sequence
-from os.path import commonprefix
 from pathlib import Path
 
 from dkd.api import UserError, load_config, load_generation_config, load_tokenizer
 from dkd.tasks.lm.context import TeacherContext
+from dkd.tasks.lm.decoding.prefixes import common_prefix
+from dkd.tasks.lm.generation import context_length
 from dkd.tasks.lm.loading import make_encoder
 from dkd.tasks.lm.messages import USER
 from dkd.tasks.lm.recipe import LmRecipe
@@ -31,8 +32,7 @@ _UNBOUNDED_POSITIONS = 1 << 20
 def load_teacher_reader(recipe: LmRecipe) -> Encoder:
     """Returns the encoder of what the teacher reads. Its limit is the teacher's own, and not `data.max_tokens`."""
     name = recipe.teacher.model
-    config = load_config(name).get_text_config()
-    positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    positions = context_length(load_config(name))
     settings = recipe.data.model_copy(update={"max_tokens": positions or _UNBOUNDED_POSITIONS})
     return make_encoder(load_tokenizer(name), load_generation_config(name), settings)
 
@@ -90,7 +90,7 @@ class TeacherPrompts:
                     f"{row['location']} and the teacher's context, which has {len(self.opening):,} tokens, are longer "
                     f"than the {positions:,} that the teacher reads. Shorten the context, or lower data.max_tokens."
                 )
-            shared = len(commonprefix([self.opening, prompt_ids]))  # noqa: RUF071  They are tokens, and not paths.
+            shared = len(common_prefix([self.opening, prompt_ids]))
             sequence[TEACHER_PROMPT] = {"shared": shared, "ids": prompt_ids[shared:]}
 
     def write_opening(self, assets: Path) -> None:

@@ -25,20 +25,20 @@ def group_by_prefix(prompts: Mapping[int, list[int]], min_length: int, batch_tok
     if not prompts:
         return []
     heads = {index: prompt[:-1] for index, prompt in prompts.items()}
-    common_length = len(_common_prefix(list(heads.values())))
+    common_length = len(common_prefix(list(heads.values())))
 
     # Sorting puts the prompts with a longer prefix next to each other.
     in_order = sorted(heads, key=heads.__getitem__)
     runs = [in_order[:1]]
     for previous, index in pairwise(in_order):
-        if len(_common_prefix([heads[previous], heads[index]])) < common_length + _MIN_FURTHER_TOKENS:
+        if len(common_prefix([heads[previous], heads[index]])) < common_length + _MIN_FURTHER_TOKENS:
             runs.append([])
         runs[-1].append(index)
 
     groups = []
     others = []
     for run in runs:
-        further_tokens = len(_common_prefix([heads[index] for index in run])) - common_length
+        further_tokens = len(common_prefix([heads[index] for index in run])) - common_length
         if further_tokens * (len(run) - 1) >= batch_tokens:
             groups.append(run)
         else:
@@ -48,13 +48,14 @@ def group_by_prefix(prompts: Mapping[int, list[int]], min_length: int, batch_tok
 
     prefix_groups = []
     for indices in groups:
-        prefix_ids = _common_prefix([heads[index] for index in indices])
+        prefix_ids = common_prefix([heads[index] for index in indices])
         is_worth_sharing = len(indices) > 1 and len(prefix_ids) >= min_length
         prefix_groups.append(PrefixGroup(prefix_ids if is_worth_sharing else [], sorted(indices)))
     return prefix_groups
 
 
-def _common_prefix(sequences: list[list[int]]) -> list[int]:
+def common_prefix(sequences: list[list[int]]) -> list[int]:
+    """Returns the tokens that all the sequences begin with."""
     # What the first and the last in sorted order share, all the others share too.
     first = min(sequences)
     last = max(sequences)

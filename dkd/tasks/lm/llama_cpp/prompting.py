@@ -1,6 +1,5 @@
 """Works out how llama.cpp must build a prompt and end a reply, for both to be as they were in training."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,7 @@ import gguf
 from dkd.tasks.lm.llama_cpp.errors import Unwritable
 from dkd.tasks.lm.llama_cpp.vocabulary import SpacePrefix, Vocabulary
 from dkd.tasks.lm.messages import ASSISTANT, USER
-from dkd.tasks.lm.template import Chat, ChatTemplate, TemplateRefusal, pattern_for_tokens
+from dkd.tasks.lm.template import Chat, ChatTemplate, TemplateRefusal, jinja_assignment, pattern_for_tokens
 from dkd.tasks.lm.tokens import Encoder
 
 _PLAIN_TEMPLATE = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
@@ -139,7 +138,7 @@ def _templates(template: ChatTemplate, opening: str) -> dict[str, str]:
     assignments = ""
     for name, value in variables.items():
         if template.mentions(name):
-            assignments += f"{{% set {name} = {json.dumps(value, ensure_ascii=False)} %}}\n"
+            assignments += jinja_assignment(name, value)
     for name in _DATE_VARIABLES:
         if template.mentions(name):
             assignments += f"{{% set {name} = undefined %}}\n"

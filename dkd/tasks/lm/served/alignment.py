@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers.decoders import DecodeStream
 
+from dkd.tasks.lm.decoding.prefixes import common_prefix
+
 
 class Alignment(NamedTuple):
     """Label `labels[i]` of the student's is token `served[i]` of the server's."""
@@ -19,7 +21,7 @@ class Alignment(NamedTuple):
     served: np.ndarray
 
 
-def align(label_ids: Sequence[int], served_ids: Sequence[int], tokenizer: Any, *, is_whole: bool) -> Alignment:
+def align(label_ids: list[int], served_ids: list[int], tokenizer: Any, *, is_whole: bool) -> Alignment:
     """Matches the tokens that are equal from the reply's start, and from its end if the labels reach that."""
     alignment = _match_ends(label_ids, served_ids, is_whole=is_whole)
     if len(alignment.labels) == len(label_ids):
@@ -32,24 +34,16 @@ def align(label_ids: Sequence[int], served_ids: Sequence[int], tokenizer: Any, *
     return alignment
 
 
-def _match_ends(label_ids: Sequence[int], served_ids: Sequence[int], *, is_whole: bool) -> Alignment:
-    start_count = _common_length(label_ids, served_ids)
+def _match_ends(label_ids: list[int], served_ids: list[int], *, is_whole: bool) -> Alignment:
+    start_count = len(common_prefix([label_ids, served_ids]))
     end_count = 0
     if is_whole:
-        end_count = _common_length(label_ids[start_count:][::-1], served_ids[start_count:][::-1])
+        end_count = len(common_prefix([label_ids[start_count:][::-1], served_ids[start_count:][::-1]]))
 
     def positions(length: int) -> np.ndarray:
         return np.concatenate([np.arange(start_count), np.arange(length - end_count, length)])
 
     return Alignment(positions(len(label_ids)), positions(len(served_ids)))
-
-
-def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """Returns the number of tokens that two sequences begin with alike."""
-    count = 0
-    while count < min(len(first), len(second)) and first[count] == second[count]:
-        count += 1
-    return count
 
 
 def _positions_that_end_a_character(token_ids: Sequence[int], tokenizer: Any) -> np.ndarray:

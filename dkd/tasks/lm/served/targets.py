@@ -27,17 +27,16 @@ from dkd.api import (
     open_column,
 )
 from dkd.tasks.lm.recipe import LmRecipe
-from dkd.tasks.lm.records import SequenceRecord
+from dkd.tasks.lm.records import REPLY_ROW, SequenceRecord
 from dkd.tasks.lm.served.alignment import align
 from dkd.tasks.lm.served.responses import PROBE, PROBE_IDS, TOKEN_IDS, TOP_IDS, TOP_PROBS
 from dkd.tasks.lm.summary import Summary
 from dkd.tasks.lm.taken_targets import ReplyReader
-from dkd.tasks.lm.target_format import TARGET_STORE, Targets
+from dkd.tasks.lm.target_format import FILES_PER_SAMPLE, TARGET_STORE, Targets
 from dkd.tasks.lm.text_replies import REPLIES_SPLIT
 from dkd.tasks.lm.token_column import TokensColumn
 from dkd.tasks.lm.tokens import predicted_positions
 
-_FILES_PER_SAMPLE = 1 + len(TARGET_STORE.array_names)
 _LABELS = "labels"
 _MATCHED = "labels with the server's top k"
 
@@ -75,7 +74,7 @@ class ServedTargetsColumn(Column):
 
         summary = Summary.of(assets[self.tokens.name])
         bytes_per_label = TARGET_STORE.bytes_per_token(summary.words, self.top_k, 0, self.recipe.cache.dtype)
-        return {self.tokens.split: SplitStats(summary.records, _FILES_PER_SAMPLE, summary.predicted * bytes_per_label)}
+        return {self.tokens.split: SplitStats(summary.records, FILES_PER_SAMPLE, summary.predicted * bytes_per_label)}
 
     def _why_no_targets(self, assets: Assets) -> str | None:
         """Returns a clause that says why no reply has targets for this student, or None if some reply may."""
@@ -116,9 +115,9 @@ class _Aligner(Preprocessor):
         label_ids = [sequence["ids"][position] for position in predicted_positions(sequence)]
         counts[_LABELS] += len(label_ids)
         targets = TARGET_STORE.zeros(len(label_ids), self.summary.words, self.top_k, samples=0)
-        if "reply_row" not in sequence:
+        if REPLY_ROW not in sequence:
             return targets
-        reply = self.replies.read(sequence["reply_row"])
+        reply = self.replies.read(sequence[REPLY_ROW])
         if not is_same_vocabulary(reply[PROBE_IDS], self.tokenizer):
             return targets
 
@@ -135,9 +134,8 @@ class _Aligner(Preprocessor):
         counts[_MATCHED] += len(rows)
 
         targets[TARGET_STORE.ids_name][rows] = top_ids[is_usable]
-        probs = targets[
-            TARGET_STORE.probs_name
-        ]  # The top k, the tail's mass, and an entropy that a bucket never reads.
+        # A row has the top k, the tail's mass, and an entropy that a bucket never reads.
+        probs = targets[TARGET_STORE.probs_name]
         probs[rows, : self.top_k] = top_probs[is_usable]
         probs[rows, self.top_k] = (1 - top_probs[is_usable].sum(axis=1)).clip(min=0)
         return targets
