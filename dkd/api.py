@@ -97,6 +97,7 @@ if TYPE_CHECKING:
     )
     from dkd.sdk.models.saving import save_model, save_tokenizer
     from dkd.sdk.nn.attention import attention_with_logsumexp, multi_head_attention
+    from dkd.sdk.nn.frozen_linear import freeze_linear_layers
     from dkd.sdk.nn.dropout import dropout, set_dropout
     from dkd.sdk.nn.flops import flops_per_token
     from dkd.sdk.nn.layers import run_layer
@@ -295,6 +296,7 @@ __all__ = [  # noqa: RUF022
     # Model code.
     "multi_head_attention",
     "attention_with_logsumexp",
+    "freeze_linear_layers",
     "packed_attention_arguments",
     "PACKED_ATTENTION_NAMES",
     "run_layer",

@@ -22,6 +22,7 @@ __all__ = [
     "CLONING_OPERATORS",
     "METADATA_OPERATORS",
     "CpuFlashAttention",
+    "OneDnnLinear",
     "TorchDispatchMode",
     "apply_to_direct_tensors",
     "configure_compiler",
@@ -130,6 +131,28 @@ def without_dispatch_modes() -> AbstractContextManager[Any]:
 def without_subclass_overrides() -> AbstractContextManager[Any]:
     """Returns a context that skips a tensor subclass's `__torch_function__`, which would otherwise call itself."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+# Matrix kernels
+
+
+class OneDnnLinear:
+    """Exposes the CPU's linear layer with a weight that is reordered beforehand, as `torch.compile` uses it."""
+
+    @staticmethod
+    def supports(dtype: torch.dtype) -> bool:
+        if not torch.backends.mkldnn.is_available():
+            return False
+        return dtype == torch.float32 or (dtype == torch.bfloat16 and cpu_has_bf16())
+
+    @staticmethod
+    def reorder(weight: torch.Tensor) -> torch.Tensor:
+        """Returns an opaque copy of a weight of [outputs, inputs]. Its `to_dense` gives the weight back."""
+        return torch.ops.mkldnn._reorder_linear_weight(weight, None)
+
+    @staticmethod
+    def forward(inputs: torch.Tensor, reordered_weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        return torch.ops.mkldnn._linear_pointwise(inputs, reordered_weight, bias, "none", [], "")
 
 
 # Attention kernels

@@ -12,4 +12,3 @@ loss:
 train:
   epochs: 5
   batch_tokens: 512
-  validate_every: null

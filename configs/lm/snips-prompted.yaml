@@ -12,4 +12,3 @@ teacher:
 train:
   epochs: 3
   batch_tokens: 512
-  validate_every: null

@@ -2,6 +2,10 @@
 # group: results
 base: lm/snips-no-teacher
 output: runs/snips-teacher
+data:
+  # lm/snips scores its teacher on the whole of both splits, so a short check is enough here.
+  test: []
+  max_scored: 128
 teacher:
   model: HuggingFaceTB/SmolLM2-360M-Instruct
 student:
@@ -9,3 +13,4 @@ student:
 train:
   epochs: 3
   lr: 1.5e-4
+  validate_every: 1000  # The run has fewer steps, and is validated at its end.

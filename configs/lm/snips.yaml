@@ -11,6 +11,8 @@ data:
   max_tokens: 256
 teacher:
   model: ./runs/snips-teacher/model
+  precision: bf16
+  batch_tokens: 16384
   replies:
     max_tokens: 128
     temperature: 0
@@ -28,5 +30,6 @@ train:
   lr: 3.0e-4
   warmup_ratio: 0.05
   schedule: linear
-  validate_every: auto
+  validate_every: null
   keep_checkpoints: 1
+  export_precision: bf16

@@ -63,9 +63,7 @@ def attention_with_logsumexp(
     sequences, heads, queries, head_size = query.shape
     if scale is None:
         scale = head_size**-0.5
-    # The CPU's fused kernel is several times slower in 16 bits where a key head has only one query.
-    has_one_query = heads * queries == key.shape[1]
-    if not query.is_cpu or value.shape[3] != head_size or has_one_query:
+    if not query.is_cpu or value.shape[3] != head_size:
         return _attention_in_blocks(query, key, value, mask, scale)
 
     if mask is not None and queries > 1:
@@ -75,8 +73,11 @@ def attention_with_logsumexp(
     if mask is None:
         mask = query.new_zeros(1, 1, 1, key.shape[2])
     grouped_query = query.reshape(sequences, key.shape[1], -1, head_size)
+    rows = grouped_query.shape[2]
+    if rows == 1:  # In 16 bits, the kernel takes several times as long for one row as for two.
+        grouped_query = grouped_query.repeat(1, 1, 2, 1)
     output, logsumexp = CpuFlashAttention.forward(grouped_query, key, value, mask, scale)
-    return output.reshape(query.shape), logsumexp.reshape(sequences, heads, queries)
+    return output[:, :, :rows].reshape(query.shape), logsumexp[:, :, :rows].reshape(sequences, heads, queries)
 
 
 def _attention_in_blocks(

@@ -38,7 +38,8 @@ def sparsify(
     """
     tokens, vocab_size = log_probs.shape
     probs = log_probs.exp()
-    entropy = torch.special.entr(probs).sum(dim=1)
+    # The floor keeps an impossible token's 0 · -inf from being NaN.
+    entropy = -torch.linalg.vecdot(probs, log_probs.clamp(min=torch.finfo(log_probs.dtype).min))
     if top_k is None or top_k + samples >= vocab_size:
         all_ids = torch.arange(vocab_size, device=probs.device).repeat(tokens, 1)
         return SparseTargets(all_ids, probs, entropy)

@@ -59,8 +59,7 @@ def load_teacher(recipe: LmRecipe, device: torch.device) -> CausalModel:
     dtype = DTYPES[recipe.teacher.precision]
 
     def load() -> CausalModel:
-        model = load_causal_model(name, dtype=dtype, device=device)
-        return CausalModel(model, name, device)
+        return CausalModel.frozen(load_causal_model(name, dtype=dtype, device=device), name, device)
 
     return load_once((name, dtype, device), load)
 

@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
 
-from dkd.api import PACKED_ATTENTION_NAMES, OutputLayer, Progress, UserError, packed_attention_arguments
+from dkd.api import PACKED_ATTENTION_NAMES, OutputLayer, Progress, UserError, freeze_linear_layers, packed_attention_arguments
 from dkd.tasks.lm.decoding.cached_decoder import CachedDecoder, CachedDecoders
 from dkd.tasks.lm.decoding.prefixes import group_by_prefix
 from dkd.tasks.lm.long_rope import RotaryBySequence, long_rope_threshold
@@ -66,6 +66,13 @@ class CausalModel(nn.Module):
         self.is_packed = self._try_packing(stock_states, device)
         if not self.is_packed:
             _log.info(f"The sequences of {name} cannot be packed, so each gets a padded row.")
+
+    @classmethod
+    def frozen(cls, model: Any, name: str, device: torch.device) -> Self:
+        """Wraps a model that will only predict, which is quicker on a CPU. It cannot then be trained or saved."""
+        network = cls(model, name, device)
+        freeze_linear_layers(model, model.get_output_embeddings())
+        return network
 
     def hidden_states(self, rows: Rows, **options: Any) -> torch.Tensor:
         """Returns [labels, width]: the last layer's hidden state at the token before each label."""

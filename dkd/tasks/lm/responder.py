@@ -46,8 +46,8 @@ class Responder:
         tokenizer = load_tokenizer(name)
         device = local_device()
         model = load_for_inference(name, device).eval()
-        with suppress(UserError):  # A model that dkd could not train still writes, with its stock attention.
-            CausalModel(model, name, device)  # This gives it the packed attention that continuous batching needs.
+        with suppress(UserError):  # A model that dkd could not train still writes, as a stock model.
+            model = CausalModel.frozen(model, name, device).model
         max_tokens = context_length(model.config) or sys.maxsize
         settings = LmDataConfig(max_tokens=max_tokens, as_chat=as_chat is not False)
         encoder = make_encoder(tokenizer, model.generation_config, settings)

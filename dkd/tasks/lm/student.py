@@ -154,7 +154,7 @@ class LmStudentSpec(StudentSpec):
 
     def _load_predictor(self, name: str, tokenizer: Any, device: torch.device) -> LmPredictor:
         model = load_for_inference(name, device)
-        network = CausalModel(model, name, device)
+        network = CausalModel.frozen(model, name, device)
         return LmPredictor.of_student(network, name, tokenizer, self.recipe, ModelInfo.of(model, name))
 
     def batching(self) -> ByTokens:
