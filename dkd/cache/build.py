@@ -247,7 +247,7 @@ class _ColumnJob:
         if reuse:
             reuse.restore_keys([spec for spec in specs if spec.name in finished_shards])
             reuse.find_outputs(rank_specs)
-            reuse.announce_cost(rank_specs)
+            reuse.plan_paid_work(rank_specs)
         shard_work = read_shards(self.column, self.built, rank_specs, ranks.device)
         total_records = sum(spec.records for spec in specs)
         finished_records = sum(shard.records for shard in finished_shards.values())
@@ -266,6 +266,9 @@ class _ColumnJob:
                 """Shows that this rank has finished a share of its shard, and takes the others to be as far."""
                 records = finished_records + int(share * round_records)
                 progress.advance(column.count_units(records) - progress.done)
+
+            if reuse:
+                reuse.compute_repeats(stop)
 
             # `map` holds no shard's samples, which would stay in memory while the next shard is computed.
             process = partial(reuse.process_shard, stop=stop, show_share=show_share) if reuse else process_shard

@@ -219,6 +219,15 @@ def shard_journal_path(folder: Path, shard: str) -> Path:
     return folder / BUILD / f"{shard}.journal"
 
 
+def repeats_journal_path(folder: Path, rank_index: int) -> Path:
+    """Returns where a rank keeps the outputs that several shards of an unfinished column need."""
+    return folder / BUILD / f"repeats-{rank_index}.shared.journal"
+
+
+def repeats_journals_in(folder: Path) -> list[Path]:
+    return sorted((folder / BUILD).glob("repeats-*.shared.journal"))
+
+
 def journals_in(folder: Path) -> list[Path]:
     """Returns the journals of a column, whether it is finished or not."""
     return [*folder.glob(LEFT_OUT), *sorted((folder / BUILD).glob(JOURNALS))]

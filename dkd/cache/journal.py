@@ -78,6 +78,9 @@ class JournalIndex:
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self.path_by_key: dict[bytes, Path] = {}
+        self.add(paths)
+
+    def add(self, paths: Iterable[Path]) -> None:
         for path in paths:
             for key, _ in read_lines(path):
                 self.path_by_key.setdefault(key, path)

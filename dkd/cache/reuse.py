@@ -6,21 +6,22 @@ every earlier shard that one of them will read. Only after that does the teacher
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from dkd.cache.earlier import EarlierSplit, NearbyColumns
-from dkd.cache.format import BUILD, Shard, journals_in, shard_journal_path, shard_keys_path
+from dkd.cache.format import BUILD, Shard, journals_in, repeats_journals_in, shard_journal_path, shard_keys_path
 from dkd.cache.inspection import is_intact
 from dkd.cache.joined import CacheColumns
 from dkd.cache.journal import JournalIndex
 from dkd.cache.keys import KEY_TYPE, NOWHERE, KeyTable, key_array, key_rows, locations_in
+from dkd.cache.paid import NewInputs, PaidWork
 from dkd.cache.processing import ShardWork, read_shards
 from dkd.cache.shard import record_numbers
 from dkd.cache.streaming import ShardStream
@@ -60,6 +61,7 @@ class Reuse:
         self.table = KeyTable(np.empty(0, KEY_TYPE))
         self.is_intact: dict[ShardId, bool] = {}
         self.totals: Counter[str] = Counter()
+        self.paid_work: PaidWork | None = None
         with ranks.together():
             self.journals = JournalIndex([*journals_in(writer.folder), *nearby.journals])
 
@@ -150,31 +152,37 @@ class Reuse:
             return is_intact(source.folder / shard.name, shard.sha256)
         return False
 
-    def announce_cost(self, rank_specs: list[ShardSpec]) -> None:
+    def plan_paid_work(self, rank_specs: list[ShardSpec]) -> None:
         """Logs what the outputs that are still to be computed will take, if the preprocessor can tell."""
         if not self.column.announces_cost:
             return
-        totals: Counter[str] = Counter()
-        with self.ranks.together(), Progress.expected():
-            for work in read_shards(self.column, self.built, rank_specs, self.ranks.device):
-                totals += self._cost_of(work)
-                Progress.moved()
+        self.paid_work = PaidWork.plan(partial(self._new_inputs, rank_specs), self.ranks)
+        if self.paid_work.cost:
+            log.info(self.column.describe_cost(self.paid_work.cost))
 
-        totals = sum(self.ranks.gather(totals), Counter[str]())
-        if totals:
-            log.info(self.column.describe_cost(totals))
+    def _new_inputs(self, rank_specs: list[ShardSpec]) -> Iterator[NewInputs]:
+        for work in read_shards(self.column, self.built, rank_specs, self.ranks.device):
+            preprocessor = self._reusing_preprocessor(work)
+            inputs = preprocessor.inputs(work.records) if work.records else []
+            input_by_key = inputs_by_key(inputs, preprocessor.hashed_keys(inputs, self.identity))
+            sources = self.table.find(key_array(input_by_key))["source"]
 
-    def _cost_of(self, work: ShardWork) -> Counter[str]:
-        preprocessor = self._reusing_preprocessor(work)
-        inputs = preprocessor.inputs(work.records) if work.records else []
-        input_by_key = inputs_by_key(inputs, preprocessor.hashed_keys(inputs, self.identity))
-        sources = self.table.find(key_array(input_by_key))["source"]
+            new_inputs = {}
+            for (key, teacher_input), source in zip(input_by_key.items(), sources, strict=True):
+                if source == NOWHERE and key not in self.journals:
+                    new_inputs[key] = teacher_input
+            yield NewInputs(preprocessor, new_inputs)
+            Progress.moved()
 
-        totals: Counter[str] = Counter()
-        for (key, teacher_input), source in zip(input_by_key.items(), sources, strict=True):
-            if source == NOWHERE and key not in self.journals:
-                totals.update(preprocessor.cost(teacher_input))
-        return totals
+    def compute_repeats(self, stop: Stop) -> None:
+        """Has a teacher that is paid for answer the inputs that several shards have, where each of them will look."""
+        if not self.paid_work:
+            return
+        with self.ranks.together():
+            count = self.paid_work.compute_repeats(self.writer.folder, self.ranks.index, stop)
+        self.totals.update(computed=count, reused=-count)  # Every shard will count them as reused.
+        with self.ranks.together():
+            self.journals.add(repeats_journals_in(self.writer.folder))
 
     # Making a shard
 

@@ -34,6 +34,7 @@ from dkd.cache.format import (
     keys_name,
     prefixes_name,
     receipt_path,
+    repeats_journals_in,
     shard_index_path,
     shard_journal_path,
     shard_keys_path,
@@ -256,6 +257,9 @@ class ColumnWriter:
 
     def _write_left_out(self) -> list[Path]:
         """Joins what the journals still have, and returns the file. A column that left no output out gets none."""
+        for path in repeats_journals_in(self.folder):  # Each shard has copied what it needs from these.
+            path.unlink()
+
         for path in (self.folder / BUILD).glob(JOURNALS):
             # A job may have been killed after a shard's receipt, and before it could trim that shard's journal.
             keys_path = shard_keys_path(self.folder, path.stem)

@@ -78,6 +78,21 @@ def test_the_journal_serves_a_corpus_whose_lines_have_moved_to_other_shards(tmp_
     assert sorted(finished + build(StreamedWords(lines[::-1]), tmp_path / folder)) == words_of(lines)
 
 
+@pytest.mark.parametrize("count", [3, 14, 36])
+def test_an_input_of_several_shards_is_paid_for_once_wherever_the_job_is_killed(tmp_path, caplog, count):
+    caplog.set_level("INFO", "dkd")
+    distinct_lines = numbered_lines(22)
+    lines = [*distinct_lines[:15], *distinct_lines[:5], *distinct_lines[15:], *distinct_lines[2:5]]
+    finished = fail_after(count, lines, tmp_path / "cache")
+    assert "will take 44 words" in caplog.text
+
+    assert sorted(finished + build(StreamedWords(lines), tmp_path / "cache", reuse=False)) == words_of(distinct_lines)
+    assert build(StreamedWords(lines), tmp_path / "at once", reuse=False) == words_of(distinct_lines)
+    assert "(reused 16, computed 44)" in caplog.text
+    assert contents(tmp_path / "cache") == contents(tmp_path / "at once")
+    assert not list(tmp_path.rglob("*.journal"))
+
+
 def test_another_teacher_takes_nothing_from_the_journal(tmp_path):
     lines = numbered_lines(30)
     fail_after(7, lines, tmp_path / "cache")
