@@ -16,6 +16,7 @@ from dkd.tasks.lm.records import RowRecord
 
 _DEFAULT_VALIDATION_NAMES = ("val", "validation")
 """A missing validation split of one of these names is held out. Any other name may be mistyped, and is refused."""
+_USUAL_INPUT_HEADERS = {"input", "request", "question", "query", "text", "sentence", "utterance", "message"}
 
 _Item = Row | RowRecord
 """Stands for one record. It stays a `Row` where it can, since each rank makes records of only its own share."""
@@ -209,4 +210,12 @@ class SplitReader:
             return columns
         if Row(first_cells, location, columns).has_prompt_or_reply():
             return columns
-        return columns.model_copy(update={"prompt": first_cells.columns[0]})
+
+        (name,) = first_cells.columns
+        # Nothing else tells a CSV file's header from a first input, which would be lost if it were taken for one.
+        if first_cells.header and name not in _USUAL_INPUT_HEADERS:
+            raise UserError(
+                f"The table of {location} has one column, whose first line is read as {name!r}. If that is an input, put a "
+                f"line that says prompt above it. If it is the header, set data.columns.prompt={name}."
+            )
+        return columns.model_copy(update={"prompt": name})

@@ -280,7 +280,7 @@ def test_a_job_that_fails_in_a_shard_repeats_no_finished_reply(corpus, overrides
 def test_a_csv_of_inputs_alone_is_enough(corpus):
     for path in corpus.data.glob("*.jsonl"):
         path.unlink()
-    corpus.write("train.csv", ["Customer request", *(f'"{number}, please"' for number in range(60))])
+    corpus.write("train.csv", ["Request", *(f'"{number}, please"' for number in range(60))])
     overrides = ["teacher.system=Add.", "teacher.replies.max_tokens=30", "data.test=[]", "train.steps=1"]
     results = corpus("run", *overrides, "--json").json
     assert "exact_match" in results["scores"]["val"]
@@ -289,6 +289,17 @@ def test_a_csv_of_inputs_alone_is_enough(corpus):
     texts = [tokenizer.decode(ids) for ids in corpus.sequences("train", *overrides)]
     assert len(texts) > 30
     assert all(text.startswith("<|start|>user\n") and ", please<|end|>" in text for text in texts)
+
+
+def test_a_first_line_that_may_be_an_input_is_not_taken_for_a_header(corpus):
+    for path in corpus.data.glob("*.jsonl"):
+        path.unlink()
+    corpus.write("train.csv", ["Customer request", *(f"number {number}" for number in range(60))])
+    overrides = ["teacher.replies.max_tokens=30", "data.test=[]"]
+    corpus("cache", *overrides).refused("train.csv", "If that is an input", "data.columns.prompt=customer_request")
+
+    data = corpus.task(*overrides, "data.columns.prompt=customer_request").data_spec
+    assert len([*data.read("train"), *data.read("val")]) == 60
 
 
 def test_only_the_first_rows_keep_their_labels_and_an_empty_reply_is_none(corpus):
