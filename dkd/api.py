@@ -97,9 +97,9 @@ if TYPE_CHECKING:
     )
     from dkd.sdk.models.saving import save_model, save_tokenizer
     from dkd.sdk.nn.attention import attention_with_logsumexp, multi_head_attention
-    from dkd.sdk.nn.frozen_linear import freeze_linear_layers
     from dkd.sdk.nn.dropout import dropout, set_dropout
     from dkd.sdk.nn.flops import flops_per_token
+    from dkd.sdk.nn.frozen_linear import freeze_linear_layers
     from dkd.sdk.nn.layers import run_layer
     from dkd.sdk.nn.packed_attention import PACKED_ATTENTION_NAMES, packed_attention_arguments
     from dkd.sdk.nn.precision import DTYPES, choose_precision, token_count_multiple

@@ -7,7 +7,14 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from dkd.api import PACKED_ATTENTION_NAMES, OutputLayer, Progress, UserError, freeze_linear_layers, packed_attention_arguments
+from dkd.api import (
+    PACKED_ATTENTION_NAMES,
+    OutputLayer,
+    Progress,
+    UserError,
+    freeze_linear_layers,
+    packed_attention_arguments,
+)
 from dkd.tasks.lm.decoding.cached_decoder import CachedDecoder, CachedDecoders
 from dkd.tasks.lm.decoding.prefixes import group_by_prefix
 from dkd.tasks.lm.long_rope import RotaryBySequence, long_rope_threshold

@@ -39,8 +39,6 @@ class LmPredictor:
     info: ModelInfo
     mean_reply_tokens: int = 0
     """The length of the validation set's own replies. Only validation reads it."""
-    is_teacher: bool = False
-    """The teacher is not compared with its own targets."""
 
     @classmethod
     def of_student(cls, network: CausalModel, name: str, tokenizer: Any, recipe: LmRecipe, info: ModelInfo) -> Self:
@@ -92,14 +90,14 @@ class LmPredictor:
         """Does the work that is timed, which is writing replies. Plain text has none, and is read instead."""
         sequences = self._sequences(records, Counter())
         if not self._replies(sequences):
-            self._label_sums([[_without_targets(sequence) for sequence in group] for group in sequences])
+            self._label_sums([[without_targets(sequence) for sequence in group] for group in sequences])
 
     def _sequences(self, records: Sequence[Record], counts: Counter[str]) -> list[list[SequenceRecord]]:
         """Returns the sequences of each record."""
         sequences = []
         for record in records:
             if "ids" in record:
-                sequences.append([_without_targets(record) if self.is_teacher else record])
+                sequences.append([record])
             else:
                 # A cached sequence has its row's text too, by which `last_turn` tells a short prompt from plain text.
                 text = {"text": row_text(record)}
@@ -148,7 +146,8 @@ class LmPredictor:
         return replies
 
 
-def _without_targets(sequence: SequenceRecord) -> SequenceRecord:
+def without_targets(sequence: SequenceRecord) -> SequenceRecord:
+    """Returns a sequence that a model is scored on with no teacher to compare it with."""
     return {key: value for key, value in sequence.items() if key not in TARGET_STORE.array_names}
 
 

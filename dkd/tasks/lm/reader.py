@@ -215,7 +215,8 @@ class SplitReader:
         # Nothing else tells a CSV file's header from a first input, which would be lost if it were taken for one.
         if first_cells.header and name not in _USUAL_INPUT_HEADERS:
             raise UserError(
-                f"The table of {location} has one column, whose first line is read as {name!r}. If that is an input, put a "
-                f"line that says prompt above it. If it is the header, set data.columns.prompt={name}."
+                f"The table of {location} has one column, whose first line is read as {name!r}. If that is an "
+                "input, put a line that says prompt above it. If it is the header, set "
+                f"data.columns.prompt={name}."
             )
         return columns.model_copy(update={"prompt": name})

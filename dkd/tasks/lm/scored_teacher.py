@@ -12,13 +12,13 @@ from dkd.tasks.lm.checks import vocabulary_size
 from dkd.tasks.lm.context import TeacherContext
 from dkd.tasks.lm.generation import reply_limit, teacher_writer
 from dkd.tasks.lm.loading import load_teacher, load_teacher_encoder
-from dkd.tasks.lm.predictor import LabelSums, LmPredictor
+from dkd.tasks.lm.predictor import LabelSums, LmPredictor, without_targets
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.records import IS_GENERATED, TEACHER_PROMPT, Prediction, SequenceRecord
 from dkd.tasks.lm.replies import Reply
 from dkd.tasks.lm.target_column import TargetsColumn
-from dkd.tasks.lm.target_format import TARGET_STORE
-from dkd.tasks.lm.tokens import Encoder
+from dkd.tasks.lm.target_format import SCORED_TOP_K, TARGET_STORE
+from dkd.tasks.lm.tokens import Encoder, predicted_positions
 from dkd.tasks.lm.turns import ScoredTurn, last_turn
 from dkd.tasks.lm.views import read_opening, teacher_view
 
@@ -42,12 +42,9 @@ class ScoredLmTeacher(ScoredTeacher):
         return sources | self.context.sources(required=required)
 
     def fields(self, split: str) -> Fields:
-        """Returns the split's tokens. Its targets serve only for the replies that the teacher has written."""
+        """Returns the split's tokens, and its targets, which have the likelihood of most labels."""
         targets = self.targets[split]
-        fields: dict[str, Any] = {targets.tokens.name: ()}
-        if self.recipe.teacher.reply_tokens:
-            fields[targets.name] = TARGET_STORE.array_names
-        return fields
+        return {targets.tokens.name: (), targets.name: TARGET_STORE.array_names}
 
     def key(self, record: Record) -> object:
         """Returns a record's tokens and text, and what the recipe's limits of length mean for this record alone."""
@@ -81,7 +78,7 @@ class ScoredLmTeacher(ScoredTeacher):
         writer = teacher_writer(network.model, encoder.stop_token_ids, vocab_size, self.recipe, device)
         info = ModelInfo.of(network.model, self.name)
         opening = read_opening(assets[self.targets[self.recipe.data.validation].tokens.name])
-        return _TeacherPredictor(network, encoder, writer, self.recipe, info, is_teacher=True, opening=opening)
+        return _TeacherPredictor(network, encoder, writer, self.recipe, info, opening=opening)
 
     @cached_property
     def _encoder(self) -> Encoder:
@@ -95,8 +92,15 @@ class _TeacherPredictor(LmPredictor):
     opening: list[int] = field(default_factory=list)
 
     def _label_sums(self, sequences_by_record: Sequence[list[SequenceRecord]]) -> list[LabelSums]:
-        views = [[teacher_view(sequence, self.opening) for sequence in group] for group in sequences_by_record]
-        return super()._label_sums(views)
+        """Takes a record's sums from its cached targets where it can. The teacher reads only the other records."""
+        stored_sums = [_sums_from_targets(group) for group in sequences_by_record]
+        views = []
+        for group, sums in zip(sequences_by_record, stored_sums, strict=True):
+            if sums is None:
+                views.append([teacher_view(without_targets(sequence), self.opening) for sequence in group])
+
+        computed_sums = iter(super()._label_sums(views))
+        return [sums or next(computed_sums) for sums in stored_sums]
 
     def _turns(self, sequences_by_record: Sequence[list[SequenceRecord]]) -> dict[int, ScoredTurn]:
         """Returns the student's turns, with their references and their limits, but with the teacher's prompts."""
@@ -105,3 +109,21 @@ class _TeacherPredictor(LmPredictor):
             view = teacher_view(sequences_by_record[index][-1], self.opening)
             turns[index] = turn._replace(prompt_ids=view["ids"][: view["spans"][-1][0]])
         return turns
+
+
+def _sums_from_targets(sequences: list[SequenceRecord]) -> LabelSums | None:
+    """Returns the sums of a cached record, or None unless its targets have the exact probability of every label."""
+    if len(sequences) != 1 or TARGET_STORE.ids_name not in sequences[0]:
+        return None
+    (sequence,) = sequences
+    labels = torch.tensor(sequence["ids"])[predicted_positions(sequence), None]  # [labels, 1]
+    targets = TARGET_STORE.read([sequence]).targets
+
+    if targets.ids.shape[1] == 0:  # The whole vocabulary is kept.
+        label_probs = targets.probs.gather(1, labels)
+    else:  # The entries after the top k only stand for the tail.
+        is_label = targets.ids[:, :SCORED_TOP_K] == labels
+        label_probs = (targets.probs[:, :SCORED_TOP_K] * is_label).sum(dim=1)
+    if not label_probs.all():
+        return None
+    return {"tokens": len(labels), "nll": -label_probs.log().sum().item()}

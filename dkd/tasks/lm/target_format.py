@@ -17,7 +17,7 @@ TARGET_STORE = TargetStore("target_ids", "target_probs")
 FILES_PER_SAMPLE = 1 + len(TARGET_STORE.array_names)
 """A sample of targets has its JSON record, and the arrays of `TARGET_STORE`."""
 
-_SCORED_TOP_K = 64
+SCORED_TOP_K = 64
 _SCORED_TAIL_SAMPLES = 64
 _LOGITS_IN_CPU_CACHE = 1 << 19
 """A CPU encodes this many logits at a time. Such small temporary tensors also leave only small holes in the heap."""
@@ -36,7 +36,7 @@ class TargetFormat:
         """Returns a split's format. A scored split's is the same for every student, so that scores can be compared."""
         teacher = recipe.teacher
         if not is_training:
-            return cls(_SCORED_TOP_K, _SCORED_TAIL_SAMPLES, temperature=1)
+            return cls(SCORED_TOP_K, _SCORED_TAIL_SAMPLES, temperature=1)
         if teacher.top_k is None:
             # The whole distribution has no tail, and takes its temperature when it is read.
             return cls(top_k=None, tail_samples=0, temperature=1)

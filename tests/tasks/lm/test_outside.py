@@ -2,11 +2,17 @@
 
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from dkd.cache.joined import JoinedReader, check_cache
+from dkd.tasks.lm.predictor import without_targets
+from dkd.tasks.lm.tokens import predicted_positions
 from tests.conftest import dkd
 from tests.tasks.lm.test_task import stock_scores
 
@@ -34,6 +40,31 @@ def test_a_stock_model_has_its_stock_perplexity_as_an_outside_model_and_as_the_t
     assert "perplexity" in teacher_row["scores"]["test"] and "kl" not in teacher_row["scores"]["test"]
     for name in teacher_row["scores"]["test"]:
         assert model["scores"]["test"][name]["difference"] == pytest.approx(0, abs=1e-2)
+
+
+def test_the_teacher_reads_again_only_the_records_that_have_a_label_outside_its_cached_top_k(finished, monkeypatch):
+    task = finished.task()
+    cache = check_cache(task)
+    scored_teacher = task.teacher_spec.scored_teacher()
+    teacher = scored_teacher.load(cache.assets, torch.device("cpu"))
+    records = JoinedReader(cache, "test", scored_teacher.fields("test")).records(range(8))
+    expected = teacher.predict_without_writing([without_targets(record) for record in records], Counter())
+
+    # A random teacher ranks few labels highly. Moving the first records' labels into the top k makes them count.
+    for record, sums in zip(records[:3], expected, strict=False):
+        labels = [record["ids"][position] for position in predicted_positions(record)]
+        record["target_ids"] = np.where(record["target_ids"] == np.array(labels)[:, None], 0, record["target_ids"])
+        record["target_ids"][:, 5] = labels
+        sums["nll"] = -np.log(record["target_probs"][:, 5]).sum()
+
+    read_counts = []
+    logits = teacher.network.logits
+    monkeypatch.setattr(
+        teacher.network, "logits", lambda rows, *rest: read_counts.append(len(rows)) or logits(rows, *rest)
+    )
+    actual = teacher.predict_without_writing(records, Counter())
+    assert actual == [pytest.approx(sums, rel=1e-4) for sums in expected]
+    assert read_counts == [5]
 
 
 def test_a_model_with_another_tokenizer_is_compared_by_its_replies_alone(finished, run):

@@ -96,6 +96,8 @@ def test_a_run_outlasts_a_restart_of_llama_server_and_learns_from_the_models_own
 
 def test_a_job_that_is_killed_on_two_ranks_resumes_on_one_and_asks_for_no_finished_reply_again(project, teacher):
     prompts = project.write_prompts(70)
+    rows = project.lines("train.jsonl")
+    project.write("train.jsonl", [*rows[:40], *rows[:3], *rows[40:]])  # Both ranks have the first three prompts.
     are_all_held = threading.Event()
     is_killed = threading.Event()
 
