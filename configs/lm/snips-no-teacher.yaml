@@ -10,5 +10,5 @@ teacher:
 loss:
   kl: 0
 train:
-  epochs: 5
+  epochs: 4
   batch_tokens: 512

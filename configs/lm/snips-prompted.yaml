@@ -5,6 +5,7 @@ output: runs/snips-prompted
 data:
   max_examples: 1000
   max_labels: 0
+  holdout: 100
 teacher:
   model: HuggingFaceTB/SmolLM2-1.7B-Instruct
   system_file: system.txt

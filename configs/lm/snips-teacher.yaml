@@ -13,4 +13,3 @@ student:
 train:
   epochs: 3
   lr: 1.5e-4
-  validate_every: 1000  # The run has fewer steps, and is validated at its end.

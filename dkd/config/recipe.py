@@ -191,6 +191,8 @@ class Train(Section):
     """The step to export and score: the one with the `best` validation score, or the `last`."""
     export_precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """The type of the exported weights: `fp32`, `bf16` or `fp16`. The final scores are those of that export."""
+    score_before: bool = True
+    """Whether the last table also scores a pretrained student as it was before training, which can take long."""
     checkpoint_every: Count = 1000
     """The number of steps between checkpoints. A new best score and the last step are always saved."""
     keep_checkpoints: Count = 3
@@ -308,7 +310,7 @@ _TRAINING_SECTIONS = ("task", "output", "seed", "train", "loss", "teacher", "stu
 class Recipe(Section):
     """The keys that every task's recipe has. A task subclasses it, and its sections, to add keys."""
 
-    RESUMABLE: ClassVar[frozenset[str]] = LAYOUT_KEYS | ENDING_KEYS | _ENVIRONMENT_KEYS
+    RESUMABLE: ClassVar[frozenset[str]] = LAYOUT_KEYS | ENDING_KEYS | _ENVIRONMENT_KEYS | {"train.score_before"}
     """The keys that a resumed run may change. The cache's fingerprint still checks the content that a path leads to."""
 
     EARLIER_DEFAULTS: ClassVar[Mapping[str, Any]] = MappingProxyType({"data.layout": "plain"})

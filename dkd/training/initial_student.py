@@ -19,10 +19,10 @@ from dkd.weights.on_demand import WeightLoader
 
 
 def initial_student(task: Task[Any], assets: Assets, precision: Precision, ranks: Ranks) -> InitialStudent | None:
-    """Returns the run's student before training, or None if that had random weights."""
+    """Returns the run's student before training, or None if that had random weights or is not to be scored."""
     start_from = task.recipe.train.start_from
     name = str(start_from) if start_from else task.student_spec.pretrained_name()
-    if not name:
+    if not name or not task.recipe.train.score_before:
         return None
 
     def build() -> tuple[StudentModel, WeightLoader]:

@@ -29,6 +29,11 @@ def read(path):
     return json.loads(path.read_text())
 
 
+def test_the_student_before_training_can_be_left_out_of_the_table(fresh):
+    verdict = Verdict.of(fresh("run", *SHORT, "train.score_before=false", "--json").json)
+    assert [row.role for row in verdict.rows] == ["teacher", "student"]
+
+
 def test_replies_and_scores_are_those_of_stock_transformers_and_sacrebleu(finished):
     chats = [row["messages"] for row in finished.rows("test.jsonl")]
     references = [chat[-1]["content"] for chat in chats]
