@@ -6,8 +6,15 @@ import pytest
 
 from tests.device.conftest import VARIANTS
 from tests.device.simulated import PLANTED, STAGES, faults
+from tests.launching import ALL
 
-CASES = list(product(VARIANTS, STAGES, ("fp32", "bf16")))
+MAIN_VARIANTS = ("translation", "retrieval", "vqa", "lm", "blip")
+USUAL_CASES = {
+    *product(VARIANTS, ["training"], ["bf16"]),
+    *product(MAIN_VARIANTS, ["training"], ["fp32"]),
+    *product(MAIN_VARIANTS, STAGES, ["bf16"]),
+}
+CASES = [case for case in product(VARIANTS, STAGES, ("fp32", "bf16")) if ALL or case in USUAL_CASES]
 
 
 @pytest.fixture(scope="module")

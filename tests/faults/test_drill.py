@@ -7,6 +7,7 @@ import pytest
 from tests.conftest import column, contents
 from tests.faults.drill import drill, incremental_drill
 from tests.faults.jobs import Job, run, steps_logged
+from tests.launching import lengthy
 
 
 def test_a_kill_in_each_phase_changes_no_byte(tmp_path):
@@ -22,6 +23,7 @@ def test_a_kill_in_an_incremental_build_changes_no_byte_and_repeats_no_earlier_w
     assert incremental_drill(tmp_path, kills=2, seed=1) == 2
 
 
+@lengthy
 def test_kills_in_a_translators_columns_and_in_its_students_training_change_no_byte(
     fresh, student_as_teacher_overrides
 ):

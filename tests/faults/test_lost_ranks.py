@@ -85,6 +85,7 @@ def ip(*arguments):
 
 
 @needs_root
+@lengthy
 def test_cutting_the_link_between_two_nodes_ends_both_and_a_restart_finishes(cached, nodes):
     def start_both(*overrides):
         command = [*DKD, "train", *cached.arguments(*ENDLESS, "train.checkpoint_every=2", *overrides)]

@@ -170,6 +170,7 @@ def test_a_job_that_fails_is_not_requeued_and_the_next_is_cancelled(fresh, tmp_p
     assert [end_of(job["id"]) for job in submit(fresh).values()] == [("FAILED", 0), ("CANCELLED", 0)]
 
 
+@lengthy
 def test_the_next_job_outlives_a_requeue_and_requeuing_has_a_limit(fresh, tmp_path):
     lines = '[[ $SLURM_JOB_NAME$SLURM_RESTART_COUNT = dkd-cache1 ]] && exit; touch "$DKD_STOP_FILE"; exit 138'
     replace_python(tmp_path, lines, "max_requeues: 1")

@@ -13,7 +13,7 @@ from speed import passes
 from dkd import api
 from dkd.cache.format import read_manifest
 from tests.conftest import column, dkd, metrics
-from tests.launching import DKD, needs_root
+from tests.launching import DKD, lengthy, needs_root
 from tests.namespace import namespace
 from tests.sdk.method.conftest import EXAMPLE
 
@@ -75,6 +75,7 @@ def test_there_are_several_scores_and_the_lowest_may_be_best(cached, method, mon
 
 
 @needs_root
+@lengthy
 def test_a_sweep_ranks_the_lowest_first(cached, installed, monkeypatch, tmp_path):
     site = Path(shutil.copytree(installed, tmp_path / "site"))
     errors = 'api.Metric(lambda one, said: [one["label"] != said], lambda rows: rows.sum(), higher_is_better=False)'

@@ -15,6 +15,7 @@ from dkd.tasks.lm.layouts import Row
 from dkd.tasks.lm.recipe import LmDataConfig
 from dkd.tasks.lm.tokens import Encoder
 from tests.conftest import installed_apart
+from tests.launching import ALL
 from tests.tasks.lm import templates
 from tests.tasks.lm.templates import assistant, call, result, tokenizer_for, tool, user
 
@@ -305,7 +306,8 @@ def trls_templates():
     }
 
 
-@settings(max_examples=4, phases=[Phase.generate])  # Shrinking would render hundreds of templates each time.
+# Shrinking would render hundreds of templates each time.
+@settings(max_examples=4 if ALL else 2, phases=[Phase.generate])
 @given(chats())
 def test_any_chat_in_every_template_of_trls(chat):
     assert len(trls_templates()) > 200

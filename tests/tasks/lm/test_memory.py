@@ -21,7 +21,7 @@ from dkd.tasks.lm.token_column import TokensColumn
 from dkd.training import job
 from tests.conftest import column, contents, dkd, metrics
 from tests.faults.jobs import run
-from tests.launching import ON_CPU, ROOT, launch
+from tests.launching import ON_CPU, ROOT, launch, lengthy
 
 LONG = 32_768
 
@@ -63,6 +63,7 @@ def test_short_sequences_beside_a_long_one_take_no_more_memory(fresh):
         assert peaks["shared"][stage] <= 1.25 * alone < LONG**2 * 1.25, stage
 
 
+@lengthy
 def test_the_cache_job_does_not_grow_with_the_tokens_of_a_shard(fresh):
     replace_teacher(fresh, vocab_size=150_000, hidden_size=8, head_dim=4, num_hidden_layers=1)
     tokenizer = json.loads((fresh.data / "teacher/tokenizer.json").read_text())

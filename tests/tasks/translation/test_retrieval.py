@@ -18,7 +18,7 @@ from dkd.tasks.translation.retrieval.files import read_captions, read_image_list
 from dkd.tasks.translation.retrieval.fusion import phrase_tokens
 from dkd.tasks.translation.retrieval.phrases import ground
 from tests.conftest import column, contents, dkd
-from tests.launching import ON_CPU, ROOT, launch, launch_cases, lengthy
+from tests.launching import ALL, ON_CPU, ROOT, launch, launch_cases, lengthy
 from tests.tasks.translation.pictures import Pictures
 
 WAYS = ["sentence", "phrase", "given"]
@@ -56,8 +56,12 @@ def predictions(run, split="test"):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_it_translates_what_only_a_picture_tells_and_not_from_shuffled_pictures(pictures, shuffled, way):
+def test_it_translates_what_only_a_picture_tells(pictures, way):
     assert percent_of_right_nouns(pictures.data, pictures.run(way)) >= 90
+
+
+@pytest.mark.parametrize("way", WAYS if ALL else ["given"])
+def test_it_cannot_tell_that_from_shuffled_pictures(shuffled, way):
     assert 30 < percent_of_right_nouns(shuffled.data, shuffled.run(way)) < 65
 
 

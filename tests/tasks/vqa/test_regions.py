@@ -15,7 +15,7 @@ from dkd.images.names import ImageNames
 from dkd.images.photographs import Photographs
 from dkd.images.pixels import open_photograph
 from tests.conftest import contents, dkd, flip_byte
-from tests.launching import ON_CPU, ROOT, launch
+from tests.launching import ON_CPU, ROOT, launch, lengthy
 from tests.tasks.vqa.projects import regions_of, tsv_row
 
 
@@ -71,6 +71,7 @@ os._exit(0)
 """
 
 
+@lengthy
 def test_the_cache_job_holds_no_more_features_of_a_file_ten_times_as_large(fresh):
     def arguments(images):
         fresh.write(f"{images}.tsv", (tsv_row(image, regions=36, size=1024) for image in range(images)))

@@ -378,6 +378,7 @@ def test_the_text_encoder_is_given_only_new_texts(fresh, monkeypatch):
     case.assert_equals_one_built_at_once(folder)
 
 
+@lengthy
 def test_two_ranks_take_what_one_rank_computed(blip_case, given):
     blip_case.cache()
     edit_corpus(blip_case.project)
