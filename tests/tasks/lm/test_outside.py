@@ -4,6 +4,7 @@ import json
 import shutil
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -42,7 +43,7 @@ def test_a_stock_model_has_its_stock_perplexity_as_an_outside_model_and_as_the_t
         assert model["scores"]["test"][name]["difference"] == pytest.approx(0, abs=1e-2)
 
 
-def test_the_teacher_reads_again_only_the_records_that_have_a_label_outside_its_cached_top_k(finished, monkeypatch):
+def test_the_teacher_reads_again_only_the_records_that_have_a_label_outside_its_cached_top_k(finished):
     task = finished.task()
     cache = check_cache(task)
     scored_teacher = task.teacher_spec.scored_teacher()
@@ -57,14 +58,10 @@ def test_the_teacher_reads_again_only_the_records_that_have_a_label_outside_its_
         record["target_ids"][:, 5] = labels
         sums["nll"] = -np.log(record["target_probs"][:, 5]).sum()
 
-    read_counts = []
-    logits = teacher.network.logits
-    monkeypatch.setattr(
-        teacher.network, "logits", lambda rows, *rest: read_counts.append(len(rows)) or logits(rows, *rest)
-    )
-    actual = teacher.predict_without_writing(records, Counter())
+    with mock.patch.object(teacher.network, "logits", wraps=teacher.network.logits) as logits:
+        actual = teacher.predict_without_writing(records, Counter())
     assert actual == [pytest.approx(sums, rel=1e-4) for sums in expected]
-    assert read_counts == [5]
+    assert [len(call.args[0]) for call in logits.call_args_list] == [5]
 
 
 def test_a_model_with_another_tokenizer_is_compared_by_its_replies_alone(finished, run):
