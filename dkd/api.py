@@ -66,6 +66,7 @@ if TYPE_CHECKING:
     from dkd.reporting.sections import ReportSection
     from dkd.reporting.tables import Table
     from dkd.runs.verdict import FEW_EXAMPLES
+    from dkd.sdk.assets_column import AssetsColumn
     from dkd.sdk.batching.packed import PackedSize, Packer, Packing
     from dkd.sdk.batching.padding import by_length, concatenate_padded, pad_sequences
     from dkd.sdk.batching.shapes import Shapes
@@ -103,8 +104,14 @@ if TYPE_CHECKING:
     from dkd.sdk.nn.layers import run_layer
     from dkd.sdk.nn.packed_attention import PACKED_ATTENTION_NAMES, packed_attention_arguments
     from dkd.sdk.nn.precision import DTYPES, choose_precision, token_count_multiple
+    from dkd.sdk.nn.q4_0 import Q4_0_BLOCK_SIZE, round_to_q4_0, train_through_q4_0
     from dkd.sdk.nn.sizes import LayerStack
     from dkd.sdk.predictor import Predictor
+    from dkd.sdk.pruning.axes import ModelShape, Prunable, PrunableLayers, PruningAxis
+    from dkd.sdk.pruning.cutting import cut_model, keep_layers, most_important
+    from dkd.sdk.pruning.importance import measure_importance
+    from dkd.sdk.pruning.shapes import candidate_shapes
+    from dkd.sdk.pruning.vocabulary import TrimmedVocabulary
     from dkd.sdk.reuse import ReusingPreprocessor
     from dkd.sdk.scored_models import ModelInfo, ScoredTeacher, UnscoredTeacher
     from dkd.sdk.stored_column import Fault, StoredColumn
@@ -165,6 +172,7 @@ __all__ = [  # noqa: RUF022
     "TeacherSpec",
     "Column",
     "RecordsColumn",
+    "AssetsColumn",
     "ParallelScanColumn",
     "Preprocessor",
     "ReusingPreprocessor",
@@ -306,6 +314,20 @@ __all__ = [  # noqa: RUF022
     "choose_precision",
     "flops_per_token",
     "LayerStack",
+    # Pruning and quantizing.
+    "Prunable",
+    "PruningAxis",
+    "PrunableLayers",
+    "ModelShape",
+    "measure_importance",
+    "candidate_shapes",
+    "most_important",
+    "cut_model",
+    "keep_layers",
+    "TrimmedVocabulary",
+    "train_through_q4_0",
+    "round_to_q4_0",
+    "Q4_0_BLOCK_SIZE",
     # Messages and reports.
     "log",
     "warn_once",

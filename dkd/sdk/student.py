@@ -151,6 +151,10 @@ class StudentModel(torch.nn.Module, ABC):
     def export(self, folder: Path) -> None:
         """Creates `folder`, which does not exist yet, and writes all that `StudentSpec.load_export` needs there."""
 
+    def stored_weight(self, weight: torch.Tensor) -> torch.Tensor:
+        """Returns a weight as validation and the export get it. Override it to round a model that ships quantized."""
+        return weight
+
     def check(self, first_batch: Callable[[], list[Sample]], shares: int) -> None:
         """Raises a `UserError`, before the first step, if the model cannot train as the recipe asks.
 

@@ -173,6 +173,11 @@ def validation_dtype(student: StudentModel, precision: Precision, device: torch.
     return torch.float32
 
 
+def as_stored(student: StudentModel, load_weight: WeightLoader) -> WeightLoader:
+    """Returns a loader of the weights that the student would be exported with."""
+    return lambda name: student.stored_weight(load_weight(name))
+
+
 def validate(
     task: Task[Any],
     student: StudentModel,
@@ -198,7 +203,10 @@ def validate(
 
     @contextmanager
     def predictor_context() -> Iterator[Predictor]:
-        with weights as load_weight, on_demand.materialized(student, load_weight, ranks.device, memory_budget, dtype):
+        with (
+            weights as load_weight,
+            on_demand.materialized(student, as_stored(student, load_weight), ranks.device, memory_budget, dtype),
+        ):
             predictor = student.predictor()
             yield _ValidationPredictor(predictor, batches) if hasattr(predictor, "predict_validation") else predictor
 

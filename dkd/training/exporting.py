@@ -17,11 +17,11 @@ from dkd.reporting.progress import log
 from dkd.runs.checkpoint import FROZEN, WEIGHTS, TrainState
 from dkd.runs.folder import RunFolder
 from dkd.runs.model_folder import ExportRecord, ModelFolder
-from dkd.runs.shards import StoredTensors
 from dkd.sdk.nn.precision import DTYPES
 from dkd.sdk.student import StudentModel
 from dkd.sdk.task import Task
 from dkd.sharding.state import load_buffers, parameter_shapes
+from dkd.training.evaluation import as_stored
 from dkd.weights import on_demand
 from dkd.weights.on_demand import WeightLoader
 
@@ -60,8 +60,9 @@ def export_student(task: Task[Any], student: StudentModel, run: RunFolder, state
             shapes = parameter_shapes(student)
             checkpoint.refuse_other_shapes(shapes)
             load_buffers(student, checkpoint)
+            stored_weights = as_stored(student, checkpoint.whole)
             with (
-                _memory_mapped(checkpoint, list(shapes), DTYPES[train.export_precision], run.path) as load_weight,
+                _memory_mapped(stored_weights, list(shapes), DTYPES[train.export_precision], run.path) as load_weight,
                 on_demand.materialized(student, load_weight, torch.device("cpu"), memory_budget=math.inf),
             ):
                 model.replace(student, step, score, train.export_precision)
@@ -102,7 +103,7 @@ class _TensorInFile(NamedTuple):
 
 @contextmanager
 def _memory_mapped(
-    checkpoint: StoredTensors, names: list[str], dtype: torch.dtype, folder: Path
+    load_weight: WeightLoader, names: list[str], dtype: torch.dtype, folder: Path
 ) -> Iterator[WeightLoader]:
     """Joins each weight's pieces in a temporary file in `folder`, and gives a loader of views into that file.
 
@@ -112,7 +113,7 @@ def _memory_mapped(
     with TemporaryFile(dir=folder) as file:
         with naming_write_errors(folder):
             for name in names:
-                weight = _cast_for_export(checkpoint.whole(name), dtype, name)
+                weight = _cast_for_export(load_weight(name), dtype, name)
                 locations[name] = _TensorInFile(file.tell(), weight.dtype, weight.shape)
                 file.write(weight.view(-1).view(torch.uint8).numpy().data)
                 # At least one byte of padding follows, up to the next aligned offset.

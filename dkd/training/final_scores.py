@@ -238,7 +238,7 @@ class _FinalScoring:
         memory_budget = self.memory_budget if _may_stream(self.task.recipe.train) else math.inf
 
         def load_weight(name: str) -> torch.Tensor:
-            return on_demand.cast_if_float(fp32_weights(name), dtype)
+            return on_demand.cast_if_float(student.stored_weight(fp32_weights(name)), dtype)
 
         reader = self.splits[self.split]
         assert isinstance(reader, JoinedReader)

@@ -37,6 +37,8 @@ class FusedOutputLayer(nn.Module):
         self.bias = linear.bias
         self.scale = scale
         self.cap = cap
+        self.training_weight: Callable[[torch.Tensor], torch.Tensor] | None = None
+        """If this is set, the losses use what it makes of the weight, such as a rounded copy."""
 
     def forward(
         self,
@@ -75,9 +77,10 @@ class FusedOutputLayer(nn.Module):
 
     def _fold_in_bias(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns hidden states and a weight whose product includes the bias, as one more feature that is always 1."""
+        weight = self.training_weight(self.weight) if self.training_weight else self.weight
         if self.bias is None:
-            return hidden_states, self.weight
-        return pad(hidden_states, (0, 1), value=1), torch.cat([self.weight, self.bias[:, None]], dim=1)
+            return hidden_states, weight
+        return pad(hidden_states, (0, 1), value=1), torch.cat([weight, self.bias[:, None]], dim=1)
 
 
 class OutputLayer(FusedOutputLayer):

@@ -9,7 +9,7 @@ import torch
 
 from dkd.api import Collator, PaddingCollator, Sample, Shapes, SparseTargets
 from dkd.tasks.lm.recipe import LmLoss
-from dkd.tasks.lm.rows import BatchSize, Rows, input_length, make_rows
+from dkd.tasks.lm.rows import NO_LABEL, BatchSize, Rows, input_length, make_rows
 from dkd.tasks.lm.target_format import TARGET_STORE
 
 _EMPTY_CELL_COST = 0.001
@@ -31,10 +31,12 @@ class UnpackedCollator(Collator):
     """Gives each sequence a padded row. It takes no fixed shapes, which would multiply the padding."""
 
     loss: LmLoss
+    new_ids: torch.Tensor | None = None
+    """The student's id for each of the cache's, if its vocabulary is trimmed."""
 
     def __call__(self, samples: Sequence[Sample], shapes: Shapes | None = None) -> Batch:
         rows = make_rows([sample.record for sample in samples], is_packed=False)
-        return _add_targets(rows, samples, self.loss)
+        return _renumbered(_add_targets(rows, samples, self.loss), self.new_ids)
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,12 @@ class PackingCollator(PaddingCollator):
     loss: LmLoss
     flops_per_token: int
     flops_per_label: int
+    new_ids: torch.Tensor | None = None
 
     def __call__(self, samples: Sequence[Sample], shapes: Shapes | None = None) -> Batch:
         size = BatchSize(*shapes.holding(self.measure(samples))) if shapes else None
         rows = make_rows([sample.record for sample in samples], is_packed=True, size=size)
-        return _add_targets(rows, samples, self.loss)
+        return _renumbered(_add_targets(rows, samples, self.loss), self.new_ids)
 
     def measure(self, samples: Sequence[Sample]) -> BatchSize:
         # A sample's `lengths` are its numbers of tokens and of labels.
@@ -69,3 +72,21 @@ def _add_targets(rows: Rows, samples: Sequence[Sample], loss: LmLoss) -> Batch:
     arrays = [sample.arrays for sample in samples]
     teacher, tail_mass = TARGET_STORE.read(arrays, len(rows.labels), tail=loss.tail, temperature=loss.temperature)
     return Batch(rows, teacher, tail_mass)
+
+
+def _renumbered(batch: Batch, new_ids: torch.Tensor | None) -> Batch:
+    """Returns a batch in a trimmed vocabulary. A token that is gone leaves its probability to its first piece."""
+    if new_ids is None:
+        return batch
+    rows = batch.rows
+    labels = torch.where(rows.labels == NO_LABEL, NO_LABEL, new_ids[rows.labels.clamp(min=0)])
+    batch = batch._replace(rows=rows._replace(input_ids=new_ids[rows.input_ids], labels=labels))
+    if batch.teacher is None:
+        return batch
+
+    ids, probs, entropy = batch.teacher
+    is_sparse = ids.shape[1] > 0
+    if is_sparse:
+        return batch._replace(teacher=SparseTargets(new_ids[ids], probs, entropy))
+    probs = probs.new_zeros(len(probs), int(new_ids.max()) + 1).index_add_(1, new_ids[: probs.shape[1]], probs)
+    return batch._replace(teacher=SparseTargets(ids, probs, torch.special.entr(probs).sum(dim=1)))

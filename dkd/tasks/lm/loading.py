@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import transformers
+from pydantic import Field
 
 from dkd.api import (
     DTYPES,
@@ -30,6 +31,8 @@ class Description(Export):
     task: str = "lm"
     as_chat: bool = True
     """The run's `data.as_chat`, which says whether a prompt goes into the chat template."""
+    quantization: str | None = Field(default=None, exclude_if=lambda value: value is None)
+    """The run's `student.quantize`. Every matrix of the export, and its embedding too, is then on that type's grid."""
 
 
 def auto_class(config: Any) -> Any:
@@ -47,10 +50,14 @@ def load_causal_model(name: str | Path, **options: Any) -> Any:
     return load_model(model_class, name, **options)
 
 
+def inference_dtype(device: torch.device) -> torch.dtype | str:
+    """Returns the type that a model's users will run it in: fp32 on a CPU, and its saved type on a GPU."""
+    return torch.float32 if device.type == "cpu" else "auto"
+
+
 def load_for_inference(name: str | Path, device: torch.device) -> Any:
-    """Loads a language model as its users will run it: in fp32 on a CPU, and in its saved type on a GPU."""
-    dtype = torch.float32 if device.type == "cpu" else "auto"
-    return place(load_causal_model(name, dtype=dtype), device)
+    """Loads a language model as its users will run it."""
+    return place(load_causal_model(name, dtype=inference_dtype(device)), device)
 
 
 def load_teacher(recipe: LmRecipe, device: torch.device) -> CausalModel:

@@ -121,14 +121,14 @@ class CausalModel(nn.Module):
             if prefix_ids and all(len(record["ids"]) <= decoders.max_length for record in group):
                 label_states = _label_states_after_prefix(decoders.after(prefix_ids), group, batch_tokens)
             else:
-                label_states = self._label_states(group, device, batch_tokens)
+                label_states = self.label_states(group, device, batch_tokens)
 
             for position, hidden_states in label_states:
                 if len(hidden_states):
                     for block in self.output.logits(hidden_states, self.model.get_output_embeddings()):
                         yield indices[position], block
 
-    def _label_states(
+    def label_states(
         self, records: Sequence[SequenceRecord], device: torch.device, batch_tokens: int
     ) -> Iterator[tuple[int, torch.Tensor]]:
         """Yields each record's index with the hidden states before its labels, as [labels, width]."""
@@ -216,7 +216,7 @@ class CausalModel(nn.Module):
 def _label_states_after_prefix(
     decoder: CachedDecoder, records: Sequence[SequenceRecord], batch_tokens: int
 ) -> Iterator[tuple[int, torch.Tensor]]:
-    """Does as `CausalModel._label_states` does, for records that all start with the decoder's prefix."""
+    """Does as `CausalModel.label_states` does, for records that all start with the decoder's prefix."""
     prefix_length = len(decoder.prefix.token_ids)
     inputs = [record["ids"][prefix_length:-1] for record in records]
     for indices in batches_by_tokens([len(ids) for ids in inputs], batch_tokens, is_packed=True):

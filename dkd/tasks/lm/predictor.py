@@ -13,7 +13,7 @@ from dkd.tasks.lm.generation import ReplyWriter, context_length
 from dkd.tasks.lm.loading import make_encoder
 from dkd.tasks.lm.network import CausalModel
 from dkd.tasks.lm.recipe import LmRecipe
-from dkd.tasks.lm.records import Prediction, SequenceRecord, row_text
+from dkd.tasks.lm.records import TEACHER_LABELS, Prediction, SequenceRecord, row_text
 from dkd.tasks.lm.scores import is_reply_score
 from dkd.tasks.lm.target_format import TARGET_STORE
 from dkd.tasks.lm.tokens import Encoder, predicted_positions
@@ -121,6 +121,10 @@ class LmPredictor:
             block = slice(labels_done[index], labels_done[index] + len(logits))
             sums[record_indices[index]].update(_block_sums(sequences[index], block, logits.log_softmax(dim=1)))
             labels_done[index] = block.stop
+
+        for record_index, sequence in zip(record_indices, sequences, strict=True):
+            if TEACHER_LABELS in sequence:  # Such a record has only this sequence.
+                sums[record_index]["tokens"] = sequence[TEACHER_LABELS]
         return [dict(record_sums) for record_sums in sums]
 
     def _turns(self, sequences_by_record: Sequence[list[SequenceRecord]]) -> dict[int, ScoredTurn]:

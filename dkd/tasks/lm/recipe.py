@@ -7,6 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from dkd.api import BaseRecipe, BaseTrain, Count, Data, Name, Positive, Section, Weight, Whole
 from dkd.tasks.lm.key_types import FunctionName, compile_pattern
+from dkd.tasks.lm.pruning.keys import Prune
 from dkd.tasks.lm.served.keys import SERVER_KEYS
 from dkd.tasks.lm.teacher_keys import LmTeacherConfig
 
@@ -98,6 +99,9 @@ class LmStudentConfig(Section):
     """Keep only these of the model's layers, counted from 0. Empty: all."""
     config: Name | None = None
     """A `config.json` to make a new model from, in place of `student.model` and `student.layers`."""
+    quantize: Literal["q4_0"] | None = None
+    """Train [through the 4-bit grid](../guides/four-bits.md) of this GGUF type, and export that file too."""
+    prune: Prune = Prune()
     lora: Lora = Lora()
 
 
@@ -221,6 +225,33 @@ class LmRecipe(BaseRecipe):
             )
         if len(set(student.layers)) < len(student.layers):
             raise ValueError("student.layers names a layer twice")
+        return self
+
+    @model_validator(mode="after")
+    def _check_pruning(self) -> Self:
+        student = self.student
+        if student.config and student.prune.is_on:
+            raise ValueError("student.config makes a new model, so there is nothing for student.prune to cut")
+        if student.layers and student.prune.needs_importance:
+            raise ValueError("student.layers goes only with student.prune.vocabulary; set student.prune.layers instead")
+        has_bucket = self.loss.tail == "bucket" and self.teacher.top_k
+        if student.prune.vocabulary and self.loss.kl and has_bucket:
+            raise ValueError(
+                "a trimmed vocabulary lacks some of the top k that loss.tail=bucket compares; choose another "
+                "loss.tail, or loss.kl=0"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_quantizing(self) -> Self:
+        if not self.student.quantize:
+            return self
+        if self.student.lora.rank:
+            raise ValueError("student.quantize trains every weight on its grid, so set student.lora.rank=0")
+        if self.train.export_precision != "fp32":
+            raise ValueError("student.quantize needs train.export_precision=fp32, which keeps the weights on its grid")
+        if self.train.precision == "fp16":
+            raise ValueError("student.quantize needs a train.precision of bf16 or fp32")
         return self
 
     @model_validator(mode="after")

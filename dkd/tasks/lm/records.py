@@ -49,6 +49,7 @@ SequenceRecord: TypeAlias = Record
     is_generated     In a scored split only, and optional. True if the teacher wrote the reply.
     reply_row        Optional. The row's `reply_row`.
     teacher_prompt   Optional. What the teacher reads in place of the tokens before the first label. See `views.py`.
+    teacher_labels   Only in a trimmed vocabulary. The number of labels that the sequence has in the teacher's tokens.
     scored_turn      Optional. For a teacher that cannot read the tokens, the `chat` before the last reply, and that
                      reply as its `reference`, which is None if `data.max_tokens` cut it.
 
@@ -59,7 +60,7 @@ digest of the teacher under `target_column.TEACHER_DIGEST_KEY`.
 Prediction: TypeAlias = Record
 """What a model makes of one example. A run stores it, so its keys cannot be renamed.
 
-    tokens           The number of labels.
+    tokens           The number of labels, or else the `teacher_labels`, so that perplexities can be compared.
     nll              The model's negative log-likelihood of the labels.
     kl               KL(teacher ‖ model), summed over the labels. Only with the teacher's targets.
     agreed           The number of labels at which the two have the same likeliest token. Only with those targets.
@@ -78,6 +79,7 @@ IS_GENERATED = "is_generated"
 REPLY_ROW = "reply_row"
 REPLY_IDS = "reply_ids"
 SCORED_TURN = "scored_turn"
+TEACHER_LABELS = "teacher_labels"
 TEACHER_PROMPT = "teacher_prompt"
 
 

@@ -1,7 +1,6 @@
-"""Makes the stock model that a student starts as: pretrained, cut to some layers, or random, and perhaps with LoRA."""
+"""Makes the stock model that a student starts as: pretrained, pruned or random, and perhaps with LoRA."""
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,15 +8,13 @@ from torch import nn
 from transformers import GenerationConfig
 
 from dkd.api import UserError, load_config
+from dkd.tasks.lm.layer_stack import keep_model_layers
 from dkd.tasks.lm.loading import auto_class, load_causal_model, stop_token_ids
 from dkd.tasks.lm.network import decoder_of
 from dkd.tasks.lm.recipe import LmRecipe, Lora
 
-_CUTTING_ERRORS = (ValueError, LookupError, RuntimeError, TypeError, AttributeError, AssertionError, StopIteration)
-"""Model families raise all of these when they cannot be built with fewer layers."""
 
-
-def start_model(recipe: LmRecipe, *, has_random_weights: bool) -> Any:
+def start_model(recipe: LmRecipe, *, has_random_weights: bool, prune: Callable[[Any], Any] | None = None) -> Any:
     """Returns the recipe's student as a `transformers` model, with random weights or else pretrained ones."""
     if has_random_weights:
         config = load_config(recipe.student_start)
@@ -27,7 +24,9 @@ def start_model(recipe: LmRecipe, *, has_random_weights: bool) -> Any:
         model = load_causal_model(recipe.student_start)
 
     if recipe.student.layers:
-        _keep_layers(model, recipe.student.layers)
+        keep_model_layers(model, recipe.student.layers, key="student.layers")
+    if prune:
+        model = prune(model)
     if recipe.student.lora.rank:
         _add_adapters(model, recipe.student.lora)
     _freeze_non_text_parts(model)
@@ -119,60 +118,3 @@ def _adapted_layers(model: Any) -> dict[str, Any]:
 
 def _has_adapter(layer: nn.Module) -> bool:
     return hasattr(layer, "base_layer")
-
-
-def _keep_layers(model: Any, layer_indices: list[int]) -> None:
-    """Cuts the model down to these layers, or refuses if the result could not be loaded again from its export."""
-    config = model.config.get_text_config()
-    if getattr(config, "hidden_size_per_layer_input", None) or getattr(config, "num_kv_shared_layers", None):
-        raise UserError(
-            "This model's layers have embeddings of their own, or share their keys and values, so student.layers "
-            "cannot take some of them. Choose a smaller student.model, or use student.lora."
-        )
-
-    try:
-        _cut_layer_stack(model, layer_indices)
-        # Loading the export will build a model from the changed configuration, which must match the cut model.
-        with torch.device("meta"):
-            rebuilt_model = auto_class(model.config).from_config(copy.deepcopy(model.config))
-    except _CUTTING_ERRORS as error:
-        raise UserError(
-            f"This model cannot be made of only student.layers ({type(error).__name__}: {error}). Choose other "
-            "layers, or a smaller student.model."
-        ) from None
-
-    if _weight_shapes(model) != _weight_shapes(rebuilt_model) or _layer_types(model) != _layer_types(rebuilt_model):
-        raise UserError(
-            "In this model a layer's kind follows from its number. Choose student.layers that keep that order."
-        )
-
-
-def _cut_layer_stack(model: Any, layer_indices: list[int]) -> None:
-    """Keeps only the layers at `layer_indices`, renumbers them, and updates the model's configuration to match."""
-    config = model.config.get_text_config()
-    depth = config.num_hidden_layers
-    # Families name their list of layers differently, so it is found by its length.
-    module_lists = [module for module in decoder_of(model).modules() if isinstance(module, nn.ModuleList)]
-    stack = next(module_list for module_list in module_lists if len(module_list) == depth)
-
-    layers = [stack[index] for index in layer_indices]
-    del stack[:]
-    stack.extend(layers)
-    for new_index, layer in enumerate(layers):
-        for module in layer.modules():
-            if hasattr(module, "layer_idx"):
-                vars(module)["layer_idx"] = new_index
-
-    # Some settings have an entry for each layer, such as whether it has a sliding window.
-    for key, value in list(vars(config).items()):
-        if isinstance(value, list) and len(value) == depth and "layer" in key:
-            setattr(config, key, [value[index] for index in layer_indices])
-    config.num_hidden_layers = len(layer_indices)
-
-
-def _weight_shapes(model: Any) -> dict[str, torch.Size]:
-    return {name: weight.shape for name, weight in model.named_parameters()}
-
-
-def _layer_types(model: Any) -> Any:
-    return getattr(model.config.get_text_config(), "layer_types", None)

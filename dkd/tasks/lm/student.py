@@ -1,20 +1,17 @@
-"""Defines the student: how it is built, what its loss terms are, and how it is exported."""
+"""Describes the student to the engine: how it is built, batched, weighted and loaded again."""
 
-import logging
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from dkd.api import (
     Assets,
     ByTokens,
     CardInfo,
-    Collator,
     Export,
     Fields,
     Model,
@@ -22,33 +19,29 @@ from dkd.api import (
     ParameterCount,
     Predictor,
     Source,
-    StudentModel,
     StudentSpec,
     load_tokenizer,
     resolve_model,
-    save_model,
-    save_tokenizer,
     source_of_file,
     source_of_model,
 )
 from dkd.tasks.lm import memory
-from dkd.tasks.lm.batch import Batch, PackingCollator, UnpackedCollator
 from dkd.tasks.lm.checks import check_can_read, check_models, check_student
 from dkd.tasks.lm.corpora import repeats_by_sample
 from dkd.tasks.lm.data import LmData
 from dkd.tasks.lm.loading import Description, load_for_inference, stop_token_ids
-from dkd.tasks.lm.network import CausalModel, decoder_of
+from dkd.tasks.lm.network import CausalModel
 from dkd.tasks.lm.predictor import LmPredictor
+from dkd.tasks.lm.quantized import QuantizedLmStudent, check_quantizable
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.sampler import ReplySampler
-from dkd.tasks.lm.start import grow_vocabulary, merge_adapters, set_stop_tokens, start_model
+from dkd.tasks.lm.start import grow_vocabulary, set_stop_tokens, start_model
+from dkd.tasks.lm.student_model import LmStudent
 from dkd.tasks.lm.summary import Summary
 from dkd.tasks.lm.target_format import TARGET_STORE
 from dkd.tasks.lm.teacher import LmTeacher
 from dkd.tasks.lm.token_rows import TokenRows
 from dkd.tasks.lm.tokens import Encoder
-
-_log = logging.getLogger("dkd")
 
 _USAGE = """`dkd generate FOLDER` answers a file, a pipe or a terminal. Without dkd:
 
@@ -69,26 +62,44 @@ class LmStudentSpec(StudentSpec):
 
     def __post_init__(self) -> None:
         self.eval_batch_size = self.recipe.score.batch_size
-        self.sampler = ReplySampler(self.recipe, self.data, self.teacher.tokens[self.teacher.train_split].name)
+        self.pruner = self.teacher.pruner
+        self._training_tokens = self.teacher.tokens[self.teacher.train_split]
+        self._tokenizer_column = self.pruner.vocabulary or self._training_tokens
+        """The column whose assets hold the student's tokenizer and its summary."""
+        self.sampler = ReplySampler(self.recipe, self.data, self._tokenizer_column.name)
 
-    def build(self, assets: Assets) -> "LmStudent":
-        folder = self._tokenizer_folder(assets)
+    def build(self, assets: Assets) -> LmStudent:
+        folder = assets[self._training_tokens.name]
         tokenizer = load_tokenizer(folder)
-        summary = Summary.of(folder)
-        check_student(self.recipe, tokenizer, summary.words)  # `words` is the size of the vocabulary.
+        check_student(self.recipe, tokenizer, Summary.of(folder).words)  # `words` is the size of the vocabulary.
+
+        vocabulary = self.pruner.load_vocabulary(assets)
+        tokenizer = vocabulary.tokenizer if vocabulary else tokenizer
+        summary = Summary.of(assets[self._tokenizer_column.name])
         encoder = Encoder(tokenizer, self.recipe.data, summary.stop_token_ids)
 
-        model = start_model(self.recipe, has_random_weights=bool(self.recipe.student.config))
+        prune = partial(self.pruner.cut, assets=assets)
+        model = start_model(self.recipe, has_random_weights=bool(self.recipe.student.config), prune=prune)
         grow_vocabulary(model, summary.words)
         network = CausalModel(model, self.recipe.student_start, torch.device("cpu"))
         token_rows = self._token_rows(model, encoder)
         set_stop_tokens(model, encoder.stop_token_ids)
         validation = Summary.of(assets[self.teacher.tokens[self.data.splits.validation].name])
-        return LmStudent(self.recipe, network, tokenizer, token_rows, validation.predicted // validation.records)
+        mean_reply_tokens = validation.predicted // validation.records
+        new_ids = torch.from_numpy(vocabulary.new_ids) if vocabulary else None
+        student_class = QuantizedLmStudent if self.recipe.student.quantize else LmStudent
+        return student_class(self.recipe, network, tokenizer, token_rows, mean_reply_tokens, new_ids)
 
-    def _tokenizer_folder(self, assets: Assets) -> Path:
-        """Returns the assets of the training split's tokens, which hold the tokenizer and the summary."""
-        return assets[self.teacher.tokens[self.teacher.train_split].name]
+    def row_labels(self, assets: Assets) -> list[str]:
+        tokenizer = load_tokenizer(assets[self._tokenizer_column.name])
+        return tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+
+    def labelled_parameters(self, student: LmStudent) -> list[torch.Tensor]:
+        """Returns the rows of a trimmed vocabulary, which depends on the corpus."""
+        if not self.pruner.vocabulary:
+            return []
+        model = student.network.model
+        return [*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()]
 
     def _token_rows(self, model: Any, encoder: Encoder) -> TokenRows | None:
         """Returns trainable rows for the chat template's tokens, if a LoRA student has yet to learn the template.
@@ -117,20 +128,24 @@ class LmStudentSpec(StudentSpec):
 
         If so, the export is scored from the cache, which unlike the corpus has the teacher's targets.
         """
-        cache_tokenizer = load_tokenizer(self._tokenizer_folder(assets))
+        cache_tokenizer = load_tokenizer(assets[self._tokenizer_column.name])
         export_tokenizer = load_tokenizer(export)
         has_same_vocabulary = cache_tokenizer.get_vocab() == export_tokenizer.get_vocab()
         return has_same_vocabulary and cache_tokenizer.chat_template == export_tokenizer.chat_template
 
     def parameter_count(self) -> ParameterCount:
         check_models(self.recipe)
+        self.pruner.check()
         with torch.device("meta"):
-            model = start_model(self.recipe, has_random_weights=True)
+            model = start_model(self.recipe, has_random_weights=True, prune=self.pruner.stand_in)
+        if self.recipe.student.quantize:
+            check_quantizable(model, self.recipe.student_start)
         trained_count = model.num_parameters(only_trainable=True)
         return ParameterCount(trained=trained_count, frozen=model.num_parameters() - trained_count)
 
     def activation_bytes(self, shares: int, dtype: torch.dtype, device: torch.device) -> int | None:
-        if not self.data.has_files(self.data.splits.train):
+        is_shape_known = not self.recipe.student.prune.is_on
+        if not is_shape_known or not self.data.has_files(self.data.splits.train):
             return None
         return memory.activation_bytes(self.recipe, self.data, shares, dtype, device)
 
@@ -161,7 +176,7 @@ class LmStudentSpec(StudentSpec):
         return ByTokens(self.recipe.train.batch_tokens)
 
     def repeats(self, assets: Assets) -> np.ndarray | None:
-        return repeats_by_sample(self._tokenizer_folder(assets), self.recipe.data)
+        return repeats_by_sample(assets[self._training_tokens.name], self.recipe.data)
 
     def weights(self) -> dict[str, float]:
         weights = {"ce": self.recipe.loss.ce, "kl": self.recipe.loss.kl}
@@ -173,6 +188,11 @@ class LmStudentSpec(StudentSpec):
         return dict.fromkeys(self.weights(), label_count)
 
     def evaluation_fields(self, split: str) -> Fields:
+        if self.pruner.vocabulary:
+            return {self.pruner.scored_tokens[split].name: ()}
+        return self._untrimmed_fields(split)
+
+    def _untrimmed_fields(self, split: str) -> Fields:
         return {self.teacher.tokens[split].name: (), self.teacher.targets[split].name: TARGET_STORE.array_names}
 
     def models(self) -> list[Model]:
@@ -189,97 +209,3 @@ class LmStudentSpec(StudentSpec):
             "first weights": self.pretrained_name(),
         }
         return CardInfo("A causal language model", models, recipe.data.corpus, _USAGE)
-
-
-class LmStudent(StudentModel):
-    """Trains a causal model on the labels, with cross-entropy, and on the teacher's targets, with KL divergence."""
-
-    predicts_with_16_bit_weights = True
-
-    def __init__(
-        self,
-        recipe: LmRecipe,
-        network: CausalModel,
-        tokenizer: Any,
-        token_rows: TokenRows | None = None,
-        mean_reply_tokens: int = 0,
-    ) -> None:
-        """`mean_reply_tokens` is the length of the validation set's own replies, which sets the cost of writing one."""
-        super().__init__()
-        self.recipe = recipe
-        self.network = network
-        self.tokenizer = tokenizer
-        self.token_rows = token_rows
-        self.mean_reply_tokens = mean_reply_tokens
-        self._flops_per_token = _training_flops(self._layer_matrices())
-        self._flops_per_label = _training_flops([network.model.get_output_embeddings().weight])
-
-    def _layer_matrices(self) -> list[nn.Parameter]:
-        """Returns the matrices that every token is multiplied by: all but the embeddings and the output layer."""
-        model = self.network.model
-        excluded_ids = {id(module.weight) for module in self.modules() if isinstance(module, nn.Embedding)}
-        excluded_ids.add(id(model.get_output_embeddings().weight))
-        matrices = [parameter for parameter in decoder_of(model).parameters() if parameter.ndim > 1]
-        return [matrix for matrix in matrices if id(matrix) not in excluded_ids]
-
-    def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
-        hidden_states = self.network.hidden_states(batch.rows)  # [labels, width]
-
-        # The fused output layer reads the weight directly, so the hook that adds the trainable changes never runs.
-        added_logits = None
-        if self.token_rows:
-            output_rows = self.token_rows.of_output
-            added_logits = (output_rows.token_ids, output_rows(hidden_states))
-
-        loss = self.recipe.loss
-        return self.network.output(
-            hidden_states,
-            batch.rows.labels,
-            batch.teacher,
-            ce=loss.ce,
-            kl=loss.kl,
-            temperature=loss.temperature,
-            rest=batch.tail_mass,
-            added_logits=added_logits,
-            keeps_weights=True,
-        )
-
-    def match_checkpoint(self, names: Collection[str]) -> None:
-        """Drops the trainable token rows if the checkpoint, whose tensors have these `names`, has none."""
-        if self.token_rows and not any(name.startswith("token_rows.") for name in names):
-            _log.warning(
-                "dkd 0.2 began this run with the rows of the chat template's tokens frozen, so its student may never "
-                "end a reply. It resumes as it was. A new run trains those rows."
-            )
-            self.token_rows.remove_hooks()
-            self.token_rows = None
-
-    def flops(self, batch: Batch) -> int:
-        return self._flops_per_token * batch.rows.token_count + self._flops_per_label * batch.rows.label_count
-
-    def collator(self) -> Collator:
-        if self.network.is_packed:
-            return PackingCollator(self.recipe.loss, self._flops_per_token, self._flops_per_label)
-        return UnpackedCollator(self.recipe.loss)
-
-    def predictor(self) -> LmPredictor:
-        info = ModelInfo.of(self.network.model)
-        predictor = LmPredictor.of_student(self.network.eval(), "the student", self.tokenizer, self.recipe, info)
-        return replace(predictor, mean_reply_tokens=self.mean_reply_tokens)
-
-    def export(self, folder: Path) -> None:
-        merge_adapters(self.network.model)
-        if self.token_rows:
-            self.token_rows.merge_into(self.network.model)
-        save_model(self.network.model, folder)
-        save_tokenizer(self.tokenizer, folder, original=self.recipe.teacher.model)
-        Description(as_chat=self.recipe.data.as_chat).save(folder)
-
-
-def _training_flops(matrices: Sequence[torch.Tensor]) -> int:
-    """Counts the FLOPs of one token's forward and backward pass. A frozen matrix needs no gradient of its own."""
-    flops = 0
-    for matrix in matrices:
-        products = 3 if matrix.requires_grad else 2  # The output, the input's gradient and the matrix's gradient.
-        flops += products * 2 * matrix.numel()  # A product multiplies and adds once for each element.
-    return flops

@@ -65,7 +65,8 @@ class Lm(Task[LmRecipe]):
     def _shared_token_specs(self) -> _Specs:
         teacher = LmTeacher(self.recipe, self.data_spec)
         student = LmStudentSpec(self.recipe, self.data_spec, teacher)
-        return _Specs(teacher, student, LmMetrics(self.recipe, self.data_spec))
+        has_targets = not self.recipe.student.prune.vocabulary  # A scored split then has other labels.
+        return _Specs(teacher, student, LmMetrics(self.recipe, self.data_spec, has_targets))
 
     @cached_property
     def _text_specs(self) -> _Specs:

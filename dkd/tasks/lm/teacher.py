@@ -7,6 +7,7 @@ from dkd.tasks.lm.answered_column import AnsweredTokensColumn
 from dkd.tasks.lm.checks import check_models
 from dkd.tasks.lm.data import LmData
 from dkd.tasks.lm.local_teacher import LocalTeacher
+from dkd.tasks.lm.pruning.pruner import Pruner
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.scored_teacher import ScoredLmTeacher
 from dkd.tasks.lm.target_column import TargetsColumn
@@ -35,6 +36,7 @@ class LmTeacher(TeacherSpec):
         self.targets: dict[str, TargetsColumn] = {}
         for split in dict.fromkeys((self.train_split, *data.splits.evaluated)):
             self._add_columns(split)
+        self.pruner = Pruner(recipe, self.tokens, self.targets)
 
     def _add_columns(self, split: str) -> None:
         recipe = self.recipe
@@ -56,13 +58,13 @@ class LmTeacher(TeacherSpec):
         columns: list[Column] = []
         for tokens in self.tokens.values():
             columns += tokens.with_earlier_columns()
-        return [*columns, *self.targets.values()]
+        return [*columns, *self.targets.values(), *self.pruner.columns()]
 
     def cache_name(self) -> tuple[str, object]:
         return cache_name(self.data, self.recipe.teacher.model)
 
     def models(self) -> list[Model]:
-        return [Model(self.recipe.teacher.model)]
+        return [Model(self.recipe.teacher.model), *self.pruner.models()]
 
     def scored_teacher(self) -> ScoredLmTeacher | None:
         if not self.recipe.has_teacher:
@@ -71,3 +73,4 @@ class LmTeacher(TeacherSpec):
 
     def check(self, assets: Assets | None) -> None:
         check_models(self.recipe)
+        self.pruner.check()

@@ -7,10 +7,12 @@ from dkd.tasks.lm.answered_column import AnsweredTokensColumn
 from dkd.tasks.lm.checks import check_models
 from dkd.tasks.lm.data import LmData
 from dkd.tasks.lm.local_teacher import LocalTeacher
+from dkd.tasks.lm.pruning.pruner import Pruner
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.served.targets import ServedTargetsColumn
 from dkd.tasks.lm.served.teacher import ServedTeacher
-from dkd.tasks.lm.student import LmStudent, LmStudentSpec
+from dkd.tasks.lm.student import LmStudentSpec
+from dkd.tasks.lm.student_model import LmStudent
 from dkd.tasks.lm.teacher import cache_name
 from dkd.tasks.lm.text_replies import RepliesColumn
 from dkd.tasks.lm.text_route import announce_no_kl, student_recipe
@@ -45,6 +47,7 @@ class TextTeacherSpec(TeacherSpec):
             self.tokens[split] = AnsweredTokensColumn(
                 self.student_recipe, data, split, replies, is_read_by_teacher=False
             )
+        self.pruner = Pruner(self.student_recipe, self.tokens, targets={})
 
     def _teacher_for(self, split: str) -> TextTeacher:
         is_training = split == self.train_split
@@ -58,13 +61,13 @@ class TextTeacherSpec(TeacherSpec):
             columns += tokens.with_earlier_columns()
             if split == self.train_split and self.recipe.has_served_targets:
                 columns.append(ServedTargetsColumn(self.recipe, tokens, self.replies[split].name))
-        return columns
+        return [*columns, *self.pruner.columns()]
 
     def cache_name(self) -> tuple[str, object]:
         return cache_name(self.data, self.recipe.teacher.model if self.replies else self.tokenizer_name)
 
     def models(self) -> list[Model]:
-        models = [Model(self.tokenizer_name)]
+        models = [Model(self.tokenizer_name), *self.pruner.models()]
         if self.replies:
             models += self.replies[self.train_split].teacher.models()
         return models
@@ -76,6 +79,7 @@ class TextTeacherSpec(TeacherSpec):
 
     def check(self, assets: Assets | None) -> None:
         check_models(self.student_recipe)
+        self.pruner.check()
 
 
 @dataclass
@@ -92,7 +96,7 @@ class TextStudentSpec(LmStudentSpec):
         announce_no_kl(self.teacher.recipe)  # `dkd doctor` asks for the count, and so does a job before its long work.
         return super().parameter_count()
 
-    def evaluation_fields(self, split: str) -> Fields:
+    def _untrimmed_fields(self, split: str) -> Fields:
         return {self.teacher.tokens[split].name: ()}
 
     def card_info(self) -> CardInfo:

@@ -35,7 +35,8 @@ def export_gguf(folder: Path, out: Path | None = None, quantization: str | None 
 
     The file must be new, or hold this very model already.
     """
-    quantization = (quantization or DEFAULT_QUANTIZATION).lower()
+    description = Description.of(folder) if Export.exists_in(folder) else Description()
+    quantization = (quantization or description.quantization or DEFAULT_QUANTIZATION).lower()
     if quantization not in QUANTIZATIONS:
         raise UserError(
             f"--quantize is {quantization}. For GGUF, give one of {', '.join(QUANTIZATIONS)}. llama.cpp's "
@@ -47,7 +48,7 @@ def export_gguf(folder: Path, out: Path | None = None, quantization: str | None 
         raise UserError(f"A GGUF model is one file. Give --out a name such as {out / 'student.gguf'}.")
 
     try:
-        writer, tensors = _plan(folder, quantization)
+        writer, tensors = _plan(folder, description, quantization)
     except Unwritable as reason:
         raise UserError(
             f"dkd cannot write {folder} as GGUF: {reason}. The folder is a stock `transformers` model, which vLLM "
@@ -68,9 +69,8 @@ def export_gguf(folder: Path, out: Path | None = None, quantization: str | None 
     return out
 
 
-def _plan(folder: Path, quantization_name: str) -> tuple[gguf.GGUFWriter, list[Tensor]]:
+def _plan(folder: Path, description: Description, quantization_name: str) -> tuple[gguf.GGUFWriter, list[Tensor]]:
     """Returns a writer that has all of the file's header, and the tensors that must follow. It reads no weight."""
-    description = Description.of(folder) if Export.exists_in(folder) else Description()
     config = load_config(folder)
     architecture = Architecture.of(config)
     tokenizer = load_tokenizer(folder)
@@ -79,6 +79,8 @@ def _plan(folder: Path, quantization_name: str) -> tuple[gguf.GGUFWriter, list[T
     prompting = Prompting.of(encoder, vocabulary)
 
     quantization = QUANTIZATIONS[quantization_name]
+    if quantization_name == description.quantization:  # The embedding was trained on the same grid as the layers.
+        quantization = quantization._replace(vocabulary=quantization.layers)
     with explain_load_errors(folder, "a language model"):
         tensors = list_tensors(folder, architecture, len(vocabulary.tokens), quantization)
 

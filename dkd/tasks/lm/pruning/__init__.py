@@ -1,0 +1,1 @@
+"""Cuts the student out of a larger causal model, as `student.prune.*` asks."""
