@@ -18,6 +18,9 @@ from dkd.tasks.lm.network import decoder_of, output_layer_of
 from dkd.tasks.lm.recipe import LmRecipe
 
 _MIN_PREFIX_TOKENS = 8
+_MAX_BATCH_GROWTH = 4
+_CHEAP_KEY_BYTES = 1 << 30
+"""Any machine that runs a teacher can spare this much for keys and values."""
 
 
 @dataclass(frozen=True)
@@ -104,4 +107,17 @@ def teacher_writer(
     remedy = (
         "Check its weights." if teacher.precision == "fp32" else "Set teacher.precision=fp32, or check its weights."
     )
-    return ReplyWriter(model, teacher.model, stop_token_ids, vocab_size, teacher.batch_tokens, device, remedy)
+    batch_tokens = _tokens_to_hold(model, teacher.batch_tokens)
+    return ReplyWriter(model, teacher.model, stop_token_ids, vocab_size, batch_tokens, device, remedy)
+
+
+def _tokens_to_hold(model: Any, batch_tokens: int) -> int:
+    """Returns how many tokens a teacher's batch holds while it writes. That is more for a small teacher.
+
+    A step of a small model takes so little arithmetic that only a wide batch keeps the processor busy.
+    """
+    config = model.config.get_text_config()
+    if not (hasattr(config, "hidden_size") and hasattr(config, "num_hidden_layers")):
+        return batch_tokens
+    bytes_per_token = 2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize  # At most so many.
+    return max(batch_tokens, min(_MAX_BATCH_GROWTH * batch_tokens, _CHEAP_KEY_BYTES // bytes_per_token))
