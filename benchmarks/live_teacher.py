@@ -13,9 +13,11 @@ import torch
 from dkd import api
 from dkd.cli.app import main
 from dkd.tasks.lm import student, task
+from dkd.tasks.lm.batch import Batch
 from dkd.tasks.lm.loading import load_teacher
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.rows import make_rows
+from dkd.tasks.lm.student_model import LmStudent
 from dkd.tasks.lm.teacher import LmTeacher
 
 
@@ -32,17 +34,17 @@ class LiveTask(task.Lm):
 class TokensOnly(api.Collator):
     """Collates padded rows with no targets, which a stock forward pass of the teacher can read."""
 
-    def __call__(self, samples: Sequence[api.Sample], shapes: object = None) -> student.Batch:
-        return student.Batch(make_rows([sample.record for sample in samples], is_packed=False))
+    def __call__(self, samples: Sequence[api.Sample], shapes: object = None) -> Batch:
+        return Batch(make_rows([sample.record for sample in samples], is_packed=False))
 
 
-class LiveStudent(student.LmStudent):
+class LiveStudent(LmStudent):
     """Runs the teacher in each step, and gives the usual loss its whole distributions as the targets."""
 
     def collator(self) -> api.Collator:
         return TokensOnly()
 
-    def forward(self, batch: student.Batch) -> dict[str, torch.Tensor]:
+    def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
         rows = batch.rows
         with torch.no_grad():
             teacher = load_teacher(self.recipe, rows.input_ids.device)

@@ -6,12 +6,14 @@ Once the downloads are fetched, the ranks work through up to four stages:
 2. teacher: trains the teacher, if the recipe fine-tunes one;
 3. cache: builds the remaining columns, which hold the teacher's outputs and its predictions for the scored splits;
 4. train: trains the student.
+
+A recipe may stand for several runs in a row, which are its phases. Each later phase is a cache stage and a train stage.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dkd.cache import linking, notes
 from dkd.cache.build import build_columns
@@ -32,7 +34,7 @@ from dkd.reporting.progress import log
 from dkd.runs.folder import RunFolder
 from dkd.sdk.models.hub import Model, NotDownloaded
 from dkd.sdk.models.quantized import refuse_unloadable
-from dkd.sdk.registry import teacher_task
+from dkd.sdk.registry import phase_tasks, teacher_task
 from dkd.sdk.task import Task
 from dkd.sdk.teacher import Column
 from dkd.sdk.workers import Workers
@@ -41,6 +43,24 @@ from dkd.training.fitting import check_fit
 from dkd.training.memory import TEACHER_MEMORY_ADVICE, explain_out_of_memory, memory_advice
 from dkd.training.teacher_predictions import lacks_predictions, predict_and_time_teacher
 from dkd.weights.placement import placing_teachers
+
+LATER_PHASE_STAGES = (Stage.CACHE, Stage.TRAIN)
+
+
+class Phase(NamedTuple):
+    """One run of a recipe, with the stages that a command has to do for it."""
+
+    task: Task[Any]
+    stages: Sequence[Stage]
+
+
+def phases_to_run(stages: Sequence[Stage], task: Task[Any]) -> list[Phase]:
+    """Returns the work of a command that asks for these stages. Training a recipe includes all its later phases."""
+    first_task, *later_tasks = phase_tasks(task)
+    phases = [Phase(first_task, stages)]
+    if Stage.TRAIN in stages:
+        phases += [Phase(later_task, LATER_PHASE_STAGES) for later_task in later_tasks]
+    return phases
 
 
 def _only_reads_cache(task: Task[Any]) -> bool:
@@ -63,6 +83,19 @@ def computing_stages(task: Task[Any]) -> list[Stage]:
     if task.teacher_spec.training_recipe():
         stages.append(Stage.TEACHER)
     return [*stages, Stage.CACHE, Stage.TRAIN]
+
+
+def unfinished_phases(task: Task[Any]) -> list[Phase]:
+    """Returns every phase of the recipe, with its unfinished stages. One after an unfinished phase has them all."""
+    first_task, *later_tasks = phase_tasks(task)
+    phases = [Phase(first_task, unfinished_stages(first_task))]
+    for later_task in later_tasks:
+        if phases[-1].stages:
+            phases.append(Phase(later_task, LATER_PHASE_STAGES))
+        else:
+            later_task = with_cache_folder(later_task, choose_cache(later_task).folder)
+            phases.append(Phase(later_task, unfinished_stages(later_task)))
+    return phases
 
 
 def unfinished_stages(task: Task[Any]) -> list[Stage]:
@@ -120,13 +153,20 @@ def check_before_stages(stages: Sequence[Stage], task: Task[Any]) -> None:
         task.data_spec.check_columns()
 
     if Stage.TRAIN in stages:
-        run = RunFolder(task.recipe.output)
-        run.refuse_other_run(task.recipe)
-        run.refuse_other_student(task)
-        run.refuse_unusable_start(task.recipe)
+        refuse_other_runs(task)
         task.metrics_spec.check()
 
     teacher_task(task)  # Making the teacher's task checks its recipe.
+
+
+def refuse_other_runs(task: Task[Any]) -> None:
+    """Refuses an output that any of the recipe's phases may not resume, or a start that the first cannot take."""
+    tasks = phase_tasks(task)
+    for phase_task in tasks:
+        run = RunFolder(phase_task.recipe.output)
+        run.refuse_other_run(phase_task.recipe)
+        run.refuse_other_student(phase_task)
+    RunFolder(tasks[0].recipe.output).refuse_unusable_start(tasks[0].recipe)
 
 
 def fetch(task: Task[Any]) -> None:
@@ -156,6 +196,16 @@ def _models(task: Task[Any]) -> list[Model]:
 
 def run_stages(stages: Sequence[Stage], task: Task[Any], ranks: Ranks) -> dict[str, Any]:
     """Runs some of the recipe's `computing_stages`, and returns the last one's result. Every rank calls it."""
+    phases = phases_to_run(stages, task)
+    for number, phase in enumerate(phases, start=1):
+        if len(phases) > 1:
+            release_memory()
+            log.info(f"Phase {number} of {len(phases)}: {phase.task.recipe.output}")
+        result = _run_phase(phase.stages, phase.task, ranks)
+    return result
+
+
+def _run_phase(stages: Sequence[Stage], task: Task[Any], ranks: Ranks) -> dict[str, Any]:
     placement = ranks.on_main(lambda: choose_cache(task))
     while True:
         try:

@@ -83,5 +83,5 @@ def test_a_worked_example_shows_the_code_that_is_tested(page, example):
 
 
 def test_the_python_reference_has_every_public_name():
-    text = (DOCS / "reference/python.md").read_text()
+    text = (DOCS / "reference/python.md").read_text() + (DOCS / "reference/pieces.md").read_text()
     assert [name for name in api.__all__ if not re.search(rf"`(api\.)?{name}\b", text)] == []

@@ -17,6 +17,7 @@ from dkd.io.locks import locked
 from dkd.io.storage import write_text_atomically
 from dkd.launch.scripts import sbatch_script
 from dkd.launch.site import Site
+from dkd.pipeline import Phase
 from dkd.reporting.progress import log
 from dkd.sdk.task import Task
 
@@ -54,11 +55,13 @@ class Submission:
         self.folder = recipe.output / "slurm"
         self._secret_env = secret_environment(recipe, "tracking.uri", "cache.dir")
 
-    def submit_stages(self, stages: Sequence[Stage], *, dry_run: bool) -> list[Job]:
-        """Submits a job for each stage."""
+    def submit_phases(self, phases: Sequence[Phase], *, dry_run: bool) -> list[Job]:
+        """Submits a job for each stage of each phase."""
         with locked(self.folder):
             self.refuse_queued_jobs()
-            scripts = self.write_stage_scripts(self.task, stages)
+            scripts = []
+            for number, phase in enumerate(phases, start=1):
+                scripts += self.write_stage_scripts(phase.task, phase.stages, f"-{number}" if number > 1 else "")
             return self.submit_chain(scripts, dry_run=dry_run)
 
     def submit_check(self, *, dry_run: bool) -> Job:

@@ -12,7 +12,6 @@ from dkd.errors import UserError
 from dkd.launch.site import Site
 from dkd.launch.slurm import Job, Submission
 from dkd.reporting.progress import log
-from dkd.runs.folder import RunFolder
 from dkd.sdk.task import Task
 from dkd.tracking.store import open_store
 
@@ -31,10 +30,7 @@ def submit_recipe(
         dry_run: Whether only to write the scripts.
     """
     # Whatever can be refused here is refused before a job has waited in the queue.
-    run_folder = RunFolder(task.recipe.output)
-    run_folder.refuse_other_run(task.recipe)
-    run_folder.refuse_other_student(task)
-    run_folder.refuse_unusable_start(task.recipe)
+    pipeline.refuse_other_runs(task)
     task.data_spec.check_columns()
     task.metrics_spec.check()
     if not dry_run:
@@ -46,28 +42,28 @@ def submit_recipe(
     if check:
         return [submission.submit_check(dry_run=dry_run)]
 
-    stages = _stages_to_submit(task, requested_stages)
-    if not stages:
+    phases = _phases_to_submit(task, requested_stages)
+    if not any(phase.stages for phase in phases):
         return []
     placement.refuse_read_only()
     if placement.staleness:
         log.info(f"{placement.staleness} Its new version is {placement.folder}.")
     if not dry_run:
         check_tracking_server(task.recipe)
-    jobs = submission.submit_stages(stages, dry_run=dry_run)
+    jobs = submission.submit_phases(phases, dry_run=dry_run)
     explain_sqlite_tracking(task.recipe)
     return jobs
 
 
-def _stages_to_submit(task: Task[Any], requested_stages: Sequence[Stage]) -> list[Stage]:
+def _phases_to_submit(task: Task[Any], requested_stages: Sequence[Stage]) -> list[pipeline.Phase]:
     if not requested_stages:
-        return pipeline.unfinished_stages(task)
+        return pipeline.unfinished_phases(task)
 
     recipe_stages = pipeline.computing_stages(task)
     stages = [stage for stage in recipe_stages if stage in requested_stages]
     if not stages:
         raise UserError(f"This recipe has no such job. Its stages are: {', '.join(recipe_stages)}.")
-    return stages
+    return pipeline.phases_to_run(stages, task)
 
 
 def check_tracking_server(recipe: Recipe) -> None:

@@ -57,6 +57,11 @@ def teacher_task(task: Task[Any]) -> Task[Any] | None:
     return task_for(recipe) if recipe else None
 
 
+def phase_tasks(task: Task[Any]) -> list[Task[Any]]:
+    """Returns the task of each of the recipe's phases, which for most recipes is only `task` itself."""
+    return [task if recipe is task.recipe else task_for(recipe) for recipe in task.phases()]
+
+
 def _load_task_type(name: object, origin: str) -> type[Task[Any]]:
     """Imports the task class that is registered as `name`. `origin` says where the name was set, for the message."""
     tasks = installed_tasks()

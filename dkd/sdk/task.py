@@ -33,3 +33,11 @@ class Task(Generic[R]):
 
     def __init__(self, recipe: R) -> None:
         self.recipe = recipe
+
+    def phases(self) -> list[R]:
+        """Returns the recipes of the runs that this recipe stands for, in order. Most recipes are a single run.
+
+        A later phase may start from an earlier one's run, and have columns that read its export. The first needs this
+        recipe's cache, and the last has this recipe's `output`. Each must be its own only phase.
+        """
+        return [self.recipe]

@@ -11,6 +11,7 @@ from dkd.io.storage import write_text_atomically
 from dkd.reporting.progress import Progress, log
 from dkd.runs.folder import IDENTITY_FILE, RECIPE, SWEEP
 from dkd.runs.metrics_file import ValidationCurve
+from dkd.sdk.registry import load_task
 from dkd.sweeps.caches import SweepCaches
 from dkd.sweeps.record import Setting, Status, SweepRecord, Trial
 from dkd.sweeps.search import Search
@@ -18,6 +19,7 @@ from dkd.sweeps.stop import SweepStop
 from dkd.sweeps.sweep import Sweep
 from dkd.tracking.tracker import Tracker
 
+_PHASED_RECIPE = "phases.yaml"
 _MAX_STARTS = 3
 """A trial that keeps being lost is started at most this often in one run of the command."""
 
@@ -86,16 +88,24 @@ class SweepController:
         """Writes a trial's recipe, and makes its folder a run.
 
         Only the driver writes to MLflow, so the trial's own tracking is off. The folder has to be a run before the
-        trial starts, so that the driver can copy from it.
+        trial starts, so that the driver can copy from it. But if the recipe has several phases, only the last is that
+        run, and its cache does not exist yet.
         """
         run = trial.folder(self.folder)
         overrides = {"seed": trial.seed, "output": str(run.path), "tracking.uri": "none"}
         task = self.caches.task(setting.values, overrides)
-        if (run.path / IDENTITY_FILE).exists() and (run.path / RECIPE).exists():
+        if len(task.phases()) > 1:
+            write_text_atomically(run.path / _PHASED_RECIPE, to_yaml(resolved_recipe(task)))
+        elif (run.path / IDENTITY_FILE).exists() and (run.path / RECIPE).exists():
             write_text_atomically(run.path / RECIPE, to_yaml(resolved_recipe(task)))
         else:
             # This is the trial's first start, so its run begins at step 0.
             run.begin(task, check_cache(task).fingerprint, 0)
+
+    def recipe_path(self, trial: Trial) -> Path:
+        """Returns the recipe that `dkd train` is given for a trial whose folder has been prepared."""
+        folder = trial.folder(self.folder).path
+        return folder / (_PHASED_RECIPE if (folder / _PHASED_RECIPE).exists() else RECIPE)
 
     def record_placement(self, name: str, node: str, gpus: str) -> None:
         """Records where Ray has put a trial."""
@@ -145,10 +155,11 @@ class SweepController:
 
     def validation_curve(self, trial: Trial) -> ValidationCurve:
         """Returns a reader of the sweep's metric in a trial's `metrics.jsonl`."""
-        task = trial.folder(self.folder).task()
+        task = load_task(str(self.recipe_path(trial)))
         # The curve follows the checkpoint that would be exported: the best by this metric or, with None, the last.
         checkpoint_metric = task.metrics_spec.chosen if task.recipe.train.export == "best" else None
-        return ValidationCurve(task.recipe.output, self.sweep.metric, checkpoint_metric, task.metrics_spec.sign())
+        run_path = trial.folder(self.folder).path
+        return ValidationCurve(run_path, self.sweep.metric, checkpoint_metric, task.metrics_spec.sign())
 
     def save(self) -> None:
         self.record.folder = str(self.folder)

@@ -44,7 +44,8 @@ class TrialActor(tune.Trainable):
 
     - `{"node", "gpus"}` comes first, once the ranks have been started.
     - `{"validation", "score"}` follows each validation but the last.
-    - `{"has_begun"}` is a heartbeat in between, which lets Tune stop the actor and the driver update MLflow.
+    - `{"has_begun"}` is a heartbeat in between, which lets Tune stop the actor and the driver update MLflow. It is
+      false until the job has opened the trial's run.
     - `{"done", "exit_code", "reason"}` comes last.
     """
 
@@ -81,7 +82,11 @@ class TrialActor(tune.Trainable):
 
         # A job that resumes cuts metrics.jsonl back to its checkpoint, and only then writes to its log. So the
         # metrics can be trusted once the log has grown.
-        while self._log_size() == initial_log_size and job.exit_code() is None:
+        for poll in itertools.count(1):
+            if self._log_size() != initial_log_size or job.exit_code() is not None:
+                break
+            if poll % _POLLS_PER_HEARTBEAT == 0:  # The earlier phases of a recipe all come before this log.
+                yield {"has_begun": False}
             time.sleep(_POLL_SECONDS)
 
         curve = spec.curve

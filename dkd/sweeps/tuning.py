@@ -22,7 +22,6 @@ from ray.tune.search import Searcher
 from dkd.distributed.signals import SIGNALS
 from dkd.errors import UserError, first_line
 from dkd.reporting.progress import log
-from dkd.runs.folder import RECIPE
 from dkd.sweeps.controller import SweepController
 from dkd.sweeps.sweep import Resources
 from dkd.sweeps.trial import TrialActor, TrialSpec
@@ -131,7 +130,7 @@ class _Searcher(_HoldsController, Searcher):
         resources = controller.sweep.plan.resources
         spec = TrialSpec(
             name=trial.name,
-            recipe_path=trial.folder(controller.folder).path / RECIPE,
+            recipe_path=controller.recipe_path(trial),
             curve=controller.validation_curve(trial),
             reported_validations=len(trial.scores),
             num_ranks=resources.ranks,
@@ -201,7 +200,7 @@ class _Recorder(_HoldsController, tune.Callback):
         # is a validation or, without a score, a heartbeat.
         if "node" in result:  # `TrialActor` lists the kinds of report, and their keys.
             self.controller.record_placement(name, result["node"], result["gpus"])
-        elif "exit_code" not in result:
+        elif "exit_code" not in result and result.get("has_begun", True):
             self.controller.record_progress(name, result.get("score"))
 
     def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:

@@ -54,4 +54,6 @@ def _gains_by_freezing(module: nn.Module) -> bool:
     if type(module) is not nn.Linear or "forward" in vars(module):
         return False
     weight = module.weight
+    if type(weight) is not nn.Parameter:  # It may be loaded on demand, since the whole model would not fit.
+        return False
     return weight.is_cpu and weight.numel() >= _MIN_WEIGHTS and OneDnnLinear.supports(weight.dtype)

@@ -24,11 +24,13 @@ Importance = dict[str, torch.Tensor]
 @torch.no_grad()
 def measure_importance(prunable: Prunable, model: Any, run: Callable[[], None]) -> Importance:
     """Calls `run`, which passes some data through the model, and returns what that shows. Padding would count too."""
+    stack = prunable.stack
+    layers = [f"{stack.path}.{index}" for index in range(stack.size)] if stack else []
     sums = _Sums()
     with ExitStack() as hooks:
 
         def watch(name: str, hook: Callable[..., None]) -> None:
-            hooks.enter_context(model.get_submodule(name).register_forward_hook(hook))
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(hook, with_kwargs=True))
 
         for axis in prunable.axes:
             if axis.readers:
@@ -38,10 +40,8 @@ def measure_importance(prunable: Prunable, model: Any, run: Callable[[], None]) 
                 for norm in prunable.norms(axis, model):
                     watch(norm, partial(sums.add_norm, axis.name))
 
-        stack = prunable.stack
-        for index in range(stack.size) if stack else ():
-            assert stack
-            watch(f"{stack.path}.{index}", partial(sums.add_layer, f"{stack.path}.{index}"))
+        for layer in layers:
+            watch(layer, partial(sums.add_layer, layer))
         run()
 
     importance = {}
@@ -53,7 +53,7 @@ def measure_importance(prunable: Prunable, model: Any, run: Callable[[], None]) 
         elif axis.is_residual:
             importance[axis.name] = sums.values[axis.name]
     if stack:
-        importance[stack.name] = torch.stack([sums.values[f"{stack.path}.{index}"] for index in range(stack.size)])
+        importance[stack.name] = torch.stack([sums.values[layer] for layer in layers])
     return {site: scores.cpu() for site, scores in importance.items()}
 
 
@@ -63,16 +63,17 @@ class _Sums:
     def __init__(self) -> None:
         self.values: dict[str, torch.Tensor] = {}
 
-    def add_reader(self, key: str, module: nn.Module, inputs: Any, output: Any) -> None:
+    def add_reader(self, key: str, module: nn.Module, inputs: Any, options: Any, output: Any) -> None:
         self._add(key, _by_token(inputs[0]).square())
 
-    def add_norm(self, key: str, module: nn.Module, inputs: Any, output: Any) -> None:
+    def add_norm(self, key: str, module: nn.Module, inputs: Any, options: Any, output: Any) -> None:
         for hidden_states in (inputs[0], output):
             self._add(key, nn.functional.normalize(_by_token(hidden_states), dim=1).square())
 
-    def add_layer(self, key: str, module: nn.Module, inputs: Any, output: Any) -> None:
-        hidden_states = output if isinstance(output, torch.Tensor) else output[0]
-        self._add(key, 1 - torch.cosine_similarity(_by_token(inputs[0]), _by_token(hidden_states), dim=1))
+    def add_layer(self, key: str, module: nn.Module, inputs: Any, options: Any, output: Any) -> None:
+        before = inputs[0] if inputs else options["hidden_states"]
+        after = output if isinstance(output, torch.Tensor) else output[0]
+        self._add(key, 1 - torch.cosine_similarity(_by_token(before), _by_token(after), dim=1))
 
     def _add(self, key: str, by_token: torch.Tensor) -> None:
         self.values[key] = self.values.get(key, 0) + by_token.sum(dim=0)

@@ -45,7 +45,10 @@ def find_layer_stack(model: Any) -> nn.ModuleList:
     """Returns the list of a causal model's layers. Families name it differently, so it is found by its length."""
     depth = model.config.get_text_config().num_hidden_layers
     module_lists = [module for module in decoder_of(model).modules() if isinstance(module, nn.ModuleList)]
-    return next(module_list for module_list in module_lists if len(module_list) == depth)
+    for module_list in module_lists:
+        if len(module_list) == depth:
+            return module_list
+    raise UserError(f"A {model.config.model_type} has no plain list of layers, so it cannot be cut.")
 
 
 def _weight_shapes(model: Any) -> dict[str, torch.Size]:

@@ -8,6 +8,7 @@ import torch
 from dkd.api import Q4_0_BLOCK_SIZE, UserError, round_to_q4_0, train_through_q4_0
 from dkd.tasks.lm.llama_cpp.errors import Unwritable
 from dkd.tasks.lm.student_model import LmStudent
+from dkd.tasks.lm.tokens import Encoder
 
 GGUF_NAME = "student-q4_0.gguf"
 """The name of the 4-bit file, inside the export."""
@@ -20,7 +21,6 @@ class QuantizedLmStudent(LmStudent):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        check_quantizable(self.network.model, self.recipe.student_start)
         train_through_q4_0(self.network)
 
     def stored_weight(self, weight: torch.Tensor) -> torch.Tensor:
@@ -34,12 +34,16 @@ class QuantizedLmStudent(LmStudent):
         export_gguf(folder, folder / GGUF_NAME)
 
 
-def check_quantizable(model: Any, name: str) -> None:
+def check_quantizable(model: Any, encoder: Encoder, name: str) -> None:
     """Refuses a student, which may be on the meta device, that no Q4_0 file could hold as it is trained."""
-    from dkd.tasks.lm.llama_cpp.architectures import Architecture  # It needs the `gguf` package.
+    # These need the `gguf` package.
+    from dkd.tasks.lm.llama_cpp.architectures import Architecture
+    from dkd.tasks.lm.llama_cpp.prompting import Prompting
+    from dkd.tasks.lm.llama_cpp.vocabulary import Vocabulary
 
     try:
         Architecture.of(model.config)
+        Prompting.of(encoder, Vocabulary.of(encoder.tokenizer, len(encoder.tokenizer)))
     except Unwritable as reason:
         raise UserError(f"student.quantize makes a GGUF file, which {name} cannot be: {reason}.") from None
     if model.config.get_text_config() is not model.config:

@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from dkd.api import BaseRecipe, BaseTrain, Count, Data, Name, Positive, Section, Weight, Whole
 from dkd.tasks.lm.key_types import FunctionName, compile_pattern
 from dkd.tasks.lm.pruning.keys import Prune
+from dkd.tasks.lm.rounds import Rounds
 from dkd.tasks.lm.served.keys import SERVER_KEYS
 from dkd.tasks.lm.teacher_keys import LmTeacherConfig
 
@@ -195,6 +196,7 @@ class LmRecipe(BaseRecipe):
     loss: LmLoss = LmLoss()
     score: LmScore = LmScore()
     train: LmTrain
+    rounds: Rounds = Rounds()
 
     @property
     def has_teacher(self) -> bool:
@@ -212,7 +214,7 @@ class LmRecipe(BaseRecipe):
         return self.student.config or self.student.model or self.teacher.model
 
     def affects_evaluation(self, key: str) -> bool:
-        if key in _VALIDATION_ONLY_KEYS:
+        if key in _VALIDATION_ONLY_KEYS or key.startswith("rounds."):
             return False
         return key == _VALIDATION_TOKENS or super().affects_evaluation(key)
 
@@ -252,6 +254,25 @@ class LmRecipe(BaseRecipe):
             raise ValueError("student.quantize needs train.export_precision=fp32, which keeps the weights on its grid")
         if self.train.precision == "fp16":
             raise ValueError("student.quantize needs a train.precision of bf16 or fp32")
+        return self
+
+    @model_validator(mode="after")
+    def _check_rounds(self) -> Self:
+        rounds = self.rounds
+        if not rounds.count and not rounds.number:
+            return self
+        if self.teacher.url or self.student.tokenizer or not self.loss.kl:
+            raise ValueError(
+                "in a round the teacher scores the student's own tokens, which needs loss.kl above 0, and neither "
+                "teacher.url nor student.tokenizer"
+            )
+        if rounds.count and (self.cache.url or self.cache.pinned):
+            raise ValueError("each round adds to the cache, so rounds.count needs one in a folder that is not pinned")
+        if rounds.number and (rounds.count or self.loss.ce or not self.train.start_from):
+            raise ValueError(
+                "rounds.number makes this the recipe of a single round, which needs train.start_from, loss.ce=0 and "
+                "rounds.count=0"
+            )
         return self
 
     @model_validator(mode="after")

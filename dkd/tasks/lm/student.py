@@ -37,6 +37,7 @@ from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.sampler import ReplySampler
 from dkd.tasks.lm.start import grow_vocabulary, set_stop_tokens, start_model
 from dkd.tasks.lm.student_model import LmStudent
+from dkd.tasks.lm.student_template import load_student_encoder
 from dkd.tasks.lm.summary import Summary
 from dkd.tasks.lm.target_format import TARGET_STORE
 from dkd.tasks.lm.teacher import LmTeacher
@@ -81,6 +82,8 @@ class LmStudentSpec(StudentSpec):
         prune = partial(self.pruner.cut, assets=assets)
         model = start_model(self.recipe, has_random_weights=bool(self.recipe.student.config), prune=prune)
         grow_vocabulary(model, summary.words)
+        if self.recipe.student.quantize:
+            check_quantizable(model, encoder, self.recipe.student_start)
         network = CausalModel(model, self.recipe.student_start, torch.device("cpu"))
         token_rows = self._token_rows(model, encoder)
         set_stop_tokens(model, encoder.stop_token_ids)
@@ -139,7 +142,7 @@ class LmStudentSpec(StudentSpec):
         with torch.device("meta"):
             model = start_model(self.recipe, has_random_weights=True, prune=self.pruner.stand_in)
         if self.recipe.student.quantize:
-            check_quantizable(model, self.recipe.student_start)
+            check_quantizable(model, load_student_encoder(self.recipe), self.recipe.student_start)
         trained_count = model.num_parameters(only_trainable=True)
         return ParameterCount(trained=trained_count, frozen=model.num_parameters() - trained_count)
 
@@ -176,7 +179,16 @@ class LmStudentSpec(StudentSpec):
         return ByTokens(self.recipe.train.batch_tokens)
 
     def repeats(self, assets: Assets) -> np.ndarray | None:
-        return repeats_by_sample(assets[self._training_tokens.name], self.recipe.data)
+        repeats = repeats_by_sample(assets[self._training_tokens.name], self.recipe.data)
+        if not self.teacher.student_replies:
+            return repeats
+        is_chosen = self.teacher.student_replies.chosen_rows(assets)
+        return is_chosen.astype(np.float32) * (1 if repeats is None else repeats)
+
+    def training_fields(self, stored: Fields) -> Fields:
+        """In a round, returns only the student's replies and their targets."""
+        round_fields = {column.name: stored[column.name] for column in self.teacher.round_columns}
+        return round_fields or stored
 
     def weights(self) -> dict[str, float]:
         weights = {"ce": self.recipe.loss.ce, "kl": self.recipe.loss.kl}

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -35,7 +35,6 @@ from dkd.tasks.lm.records import REPLY_ROW, SequenceRecord, targets_key
 from dkd.tasks.lm.summary import Summary
 from dkd.tasks.lm.taken_targets import TAKEN_ARRAYS, ReplyReader, TargetSpool, targets_in_reply
 from dkd.tasks.lm.target_format import FILES_PER_SAMPLE, TARGET_STORE, TargetEncoder, TargetFormat, Targets
-from dkd.tasks.lm.token_column import TokensColumn
 from dkd.tasks.lm.tokens import predicted_positions
 from dkd.tasks.lm.views import read_opening, teacher_view
 
@@ -43,6 +42,14 @@ TEACHER_DIGEST_KEY = "teacher"
 """Under this key, a scored record has a digest of the teacher that its targets are from."""
 
 _MAX_SHARD_BYTES = 4_000_000_000
+
+
+class SequencesColumn(Protocol):
+    """A column of `SequenceRecord`s, whose assets have a `Summary` and any opening."""
+
+    name: str
+    split: str
+    is_training_split: bool
 
 
 class _Input(NamedTuple):
@@ -66,7 +73,7 @@ class TargetsColumn(Column, ReusingPreprocessor[_Input, Targets]):
     is_reusable = True
 
     recipe: LmRecipe
-    tokens: TokensColumn
+    tokens: SequencesColumn
     replies_name: str | None = None
     """The name of the column of the teacher's replies for the split, if the recipe has one."""
 

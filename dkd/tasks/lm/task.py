@@ -7,6 +7,7 @@ from dkd.api import Task, UserError
 from dkd.tasks.lm.data import LmData
 from dkd.tasks.lm.metrics import LmMetrics
 from dkd.tasks.lm.recipe import LmRecipe
+from dkd.tasks.lm.rounds import phases_of
 from dkd.tasks.lm.student import LmStudentSpec
 from dkd.tasks.lm.teacher import LmTeacher
 from dkd.tasks.lm.text_route import has_own_tokens
@@ -32,6 +33,9 @@ class Lm(Task[LmRecipe]):
         super().__init__(recipe)
         self.data_spec: LmData = LmData(recipe)
         self._has_own_tokens: bool | None = None
+
+    def phases(self) -> list[LmRecipe]:
+        return phases_of(self.recipe)
 
     @property
     def teacher_spec(self) -> LmTeacher | TextTeacherSpec:  # type: ignore[override]

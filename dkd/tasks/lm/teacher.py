@@ -10,6 +10,7 @@ from dkd.tasks.lm.local_teacher import LocalTeacher
 from dkd.tasks.lm.pruning.pruner import Pruner
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.scored_teacher import ScoredLmTeacher
+from dkd.tasks.lm.student_replies import StudentRepliesColumn
 from dkd.tasks.lm.target_column import TargetsColumn
 from dkd.tasks.lm.text_replies import RepliesColumn
 from dkd.tasks.lm.token_column import TokensColumn
@@ -23,7 +24,8 @@ def cache_name(data: LmData, teacher_name: str) -> tuple[str, object]:
 class LmTeacher(TeacherSpec):
     """Lists the cache's columns. The training split has no targets unless `loss.kl` is on.
 
-    With `teacher.replies.max_tokens`, each split also has a column of the teacher's replies, before its tokens.
+    With `teacher.replies.max_tokens`, each split also has a column of the teacher's replies, before its tokens. In a
+    round, the training split's targets are for the student's replies.
     """
 
     recipe: LmRecipe
@@ -38,6 +40,12 @@ class LmTeacher(TeacherSpec):
             self._add_columns(split)
         self.pruner = Pruner(recipe, self.tokens, self.targets)
 
+        self.round_columns: list[Column] = []
+        self.student_replies = None
+        if recipe.rounds.number:
+            self.student_replies = StudentRepliesColumn(recipe, self.tokens[self.train_split], self.pruner.vocabulary)
+            self.round_columns = [self.student_replies, TargetsColumn(recipe, self.student_replies)]
+
     def _add_columns(self, split: str) -> None:
         recipe = self.recipe
         is_training = split == self.train_split
@@ -50,7 +58,7 @@ class LmTeacher(TeacherSpec):
         else:
             self.tokens[split] = TokensColumn(recipe, self.data, split)
 
-        if recipe.loss.kl or not is_training:
+        if not is_training or (recipe.loss.kl and not recipe.rounds.number):
             self.targets[split] = TargetsColumn(recipe, self.tokens[split], replies_name)
             self.tokens[split].targets_name = self.targets[split].name
 
@@ -58,7 +66,7 @@ class LmTeacher(TeacherSpec):
         columns: list[Column] = []
         for tokens in self.tokens.values():
             columns += tokens.with_earlier_columns()
-        return [*columns, *self.targets.values(), *self.pruner.columns()]
+        return [*columns, *self.targets.values(), *self.pruner.columns(), *self.round_columns]
 
     def cache_name(self) -> tuple[str, object]:
         return cache_name(self.data, self.recipe.teacher.model)

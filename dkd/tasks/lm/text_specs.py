@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from dkd.api import Assets, CardInfo, Column, Fields, Model, ParameterCount, TeacherSpec
+from dkd.api import Assets, CardInfo, Column, Fields, Model, ParameterCount, TeacherSpec, UserError
 from dkd.tasks.lm.answered_column import AnsweredTokensColumn
 from dkd.tasks.lm.checks import check_models
 from dkd.tasks.lm.data import LmData
@@ -30,8 +30,12 @@ class TextTeacherSpec(TeacherSpec):
     recipe: LmRecipe
 
     def __init__(self, recipe: LmRecipe, data: LmData) -> None:
+        if recipe.rounds.count or recipe.rounds.number:
+            raise UserError("The student has another tokenizer, so the teacher cannot score it. Set rounds.count=0.")
         self.recipe = recipe
         self.data = data
+        self.student_replies = None
+        self.round_columns: list[Column] = []
         self.student_recipe = student_recipe(recipe)
         self.tokenizer_name = self.student_recipe.teacher.model
         self.train_split = data.splits.train

@@ -43,7 +43,7 @@ from dkd.tasks.lm.token_samples import RowEncoder, TokenPreprocessor
 from dkd.tasks.lm.tokens import predicted_positions
 from dkd.tasks.lm.views import TeacherPrompts
 
-_BYTES_PER_TOKEN = 7
+BYTES_PER_TOKEN = 7
 """About how much a token id takes in JSON: five digits, a comma and a space."""
 _GENERATION_KEYS = ("teacher.generate", "teacher.precision")
 _LONG_TEXT_KEY = "data.long_text"
@@ -270,7 +270,7 @@ class TokensColumn(ParallelScanColumn):
             corpus_sizes = sum((share.corpus_sizes for share in shares), Counter[str]())
             write_corpus_sizes(assets[self.name], self.recipe.data, corpus_sizes)
         token_count = sum(share.token_count for share in shares)
-        return {self.split: SplitStats(summary.records, members=1, payload_bytes=_BYTES_PER_TOKEN * token_count)}
+        return {self.split: SplitStats(summary.records, members=1, payload_bytes=BYTES_PER_TOKEN * token_count)}
 
     def row_encoder(self) -> RowEncoder:
         """Returns what makes the column's sequences of a row."""

@@ -9,7 +9,7 @@ from dkd.tasks.lm.tokens import Encoder
 
 _SHORTEST_DEFAULT_LIMIT = 256
 _ROOM_OVER_REFERENCE = 1.5
-_MAX_TOKENS_BEFORE_TEXT = 3
+MAX_TOKENS_BEFORE_TEXT = 3
 """Before its labels, plain text has at most its start tokens and one token of the window before."""
 _CHARACTERS_COMPARED = 20
 
@@ -50,7 +50,7 @@ def last_turn(sequence: SequenceRecord, encoder: Encoder, recipe: LmRecipe) -> S
         limit = min(teacher_limit, recipe.score.max_new_tokens or teacher_limit)
         return ScoredTurn(prompt_ids, row_text(sequence), reference, limit)
 
-    may_be_text = start <= _MAX_TOKENS_BEFORE_TEXT and not is_generated
+    may_be_text = start <= MAX_TOKENS_BEFORE_TEXT and not is_generated
     if may_be_text and not _is_short_prompt(sequence, prompt_ids, reference, encoder):
         return None
     is_cut = stop >= recipe.data.max_tokens and not encoder.has_ended(reference_ids)

@@ -103,6 +103,11 @@ def read_opening(assets: Path) -> list[int]:
     return json.loads(path.read_bytes()) if path.exists() else []
 
 
+def copy_opening(assets: Path, other_assets: Path) -> None:
+    """Gives a column whose sequences are made from another's the same opening."""
+    (other_assets / _OPENING).write_text(json.dumps(read_opening(assets)))
+
+
 def teacher_view(sequence: SequenceRecord, opening: list[int]) -> SequenceRecord:
     """Returns a sequence as the teacher reads it. It has the same labels."""
     if TEACHER_PROMPT not in sequence:

@@ -10,6 +10,7 @@ from dkd.sdk.nn.frozen_linear import FrozenLinear
 from dkd.tasks.lm.decoding.drafts import Request
 from dkd.tasks.lm.generation import ReplyWriter
 from dkd.tasks.lm.network import CausalModel
+from dkd.weights import on_demand
 
 CPU = torch.device("cpu")
 VOCAB_SIZE = 300
@@ -73,3 +74,10 @@ def test_a_layer_that_is_small_or_computes_something_else_is_left_alone():
     freeze_linear_layers(model)
 
     assert [type(layer) for layer in model] == [FrozenLinear, Doubled, nn.Linear, nn.Linear]
+
+
+def test_weights_that_are_loaded_on_demand_stay_so():
+    model = nn.Sequential(nn.Linear(256, 256))
+    on_demand.materialize(model, on_demand.extract_weights(model), CPU, memory_budget=0)
+    freeze_linear_layers(model)
+    assert type(model[0]) is nn.Linear

@@ -27,6 +27,7 @@ from dkd.api import (
     cut_model,
     digest,
     load_config,
+    load_once,
     load_tokenizer,
     local_device,
     log,
@@ -117,7 +118,7 @@ class ImportanceColumn(_DerivedColumn):
     def write(self, folder: Path, assets: Assets) -> None:
         name = self.recipe.student_start
         device = local_device()
-        model = load_causal_model(name, dtype=inference_dtype(device)).to(device)
+        model = _load_in_place_of_teacher(name, device)
         prunable = prunable_of(load_config(name))
         network = CausalModel(model, name, device)
         records = _evenly_spaced(self.tokens, assets, self.recipe.student.prune.examples)
@@ -176,7 +177,7 @@ class ShapeColumn(_DerivedColumn):
             targets = _evenly_spaced(self.targets, assets, count, TARGET_STORE.array_names)
             records = [record | record_targets for record, record_targets in zip(records, targets, strict=True)]
 
-        model = load_causal_model(name, dtype=inference_dtype(local_device()))
+        model = _load_in_place_of_teacher(name, torch.device("cpu"))
         trials = [self._try(prunable, model, shape, records, assets) for shape in shapes]
         trials.sort(key=lambda trial: trial.distance if math.isfinite(trial.distance) else math.inf)
 
@@ -230,6 +231,12 @@ def shapes_of_size(recipe: LmRecipe, prunable: Prunable, vocab_size: int | None)
             "student.prune.size, or see what else student.prune can cut."
         )
     return shapes
+
+
+def _load_in_place_of_teacher(name: str, device: torch.device) -> Any:
+    """Loads the model that is cut, once the cache job has freed any teacher. Each call loads it anew."""
+    dtype = inference_dtype(local_device())
+    return load_once(object(), lambda: load_causal_model(name, dtype=dtype).to(device))
 
 
 def _without_vocabulary(shape: ModelShape) -> dict[str, int]:

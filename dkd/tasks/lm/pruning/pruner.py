@@ -100,7 +100,7 @@ class Pruner:
         if self.keys.size and max_parameters(self.recipe, prunable) < prunable.parameter_count(shape):
             shape, *_ = shapes_of_size(self.recipe, prunable, _FEWEST_TOKENS if self.keys.vocabulary else None)
 
-        selection = {}
+        selection: dict[str, torch.Tensor] = {}
         for axis in prunable.axes:
             units = torch.arange(shape.get(axis.name, axis.size), device="cpu")
             selection |= dict.fromkeys(prunable.sites(axis).values(), units)
