@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from torch import nn
 
 from dkd.sdk.pruning.axes import ModelShape, Prunable
@@ -50,10 +49,14 @@ def cut_model(prunable: Prunable, model: Any, selection: Mapping[str, torch.Tens
             for norm in prunable.norms(axis, model):
                 weights[f"{norm}.weight"] = weights[f"{norm}.weight"] * math.sqrt(axis.size / shape[axis.name])
 
-    with init_empty_weights(include_buffers=False):
+    with torch.device("meta"):
         cut = prunable.model_class.from_config(prunable.configured(shape), dtype=model.dtype)
     cut.load_state_dict(weights, assign=True)
     cut.tie_weights()
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        if name not in weights:  # Such a buffer, like the rotary frequencies, follows from sizes that are never cut.
+            module_name, _, buffer_name = name.rpartition(".")
+            setattr(cut.get_submodule(module_name), buffer_name, buffer)
     cut.generation_config = copy.deepcopy(model.generation_config)
 
     stack = prunable.stack

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from dkd.api import BaseRecipe, BaseTrain, Count, Data, Name, Positive, Section, Weight, Whole
 from dkd.tasks.lm.key_types import FunctionName, compile_pattern
 from dkd.tasks.lm.pruning.keys import Prune
-from dkd.tasks.lm.rounds import Rounds
+from dkd.tasks.lm.round_keys import Rounds
 from dkd.tasks.lm.served.keys import SERVER_KEYS
 from dkd.tasks.lm.teacher_keys import LmTeacherConfig
 
