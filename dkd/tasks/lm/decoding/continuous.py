@@ -12,6 +12,8 @@ from dkd.tasks.lm.decoding.drafts import Drafts, FinishedReply
 
 _HEADROOM_TOKENS = 16
 """A request joins the batch only if every reply in it can still grow by so many tokens."""
+_EXPECTED_REPLY_TOKENS = 64
+"""Each must also have room to reach this length. Replies that join together would otherwise soon evict each other."""
 
 
 @dataclass
@@ -117,4 +119,5 @@ class ContinuousBatch:
         return len(self.drafts.sequences[index]) - self.prefix_length
 
     def _length_with_headroom(self, index: int) -> int:
-        return min(self._length(index) + _HEADROOM_TOKENS, self.drafts.final_length(index) - self.prefix_length)
+        headroom = max(_HEADROOM_TOKENS, _EXPECTED_REPLY_TOKENS - self.drafts.reply_length(index))
+        return min(self._length(index) + headroom, self.drafts.final_length(index) - self.prefix_length)
