@@ -12,6 +12,7 @@ A recipe may stand for several runs in a row, which are its phases. Each later p
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -167,6 +168,16 @@ def refuse_other_runs(task: Task[Any]) -> None:
         run.refuse_other_run(phase_task.recipe)
         run.refuse_other_student(phase_task)
     RunFolder(tasks[0].recipe.output).refuse_unusable_start(tasks[0].recipe)
+
+    for earlier_task, later_task in pairwise(tasks):
+        earlier_run = RunFolder(earlier_task.recipe.output)
+        is_built_on = earlier_run.has_begun() and RunFolder(later_task.recipe.output).has_begun()
+        changed_keys = earlier_run.ending_changes(earlier_task.recipe) if is_built_on else []
+        if changed_keys:
+            raise UserError(
+                f"{changed_keys[0]} would change {earlier_run.path}, which {later_task.recipe.output} has started "
+                "from. Set output to a new folder."
+            )
 
 
 def fetch(task: Task[Any]) -> None:

@@ -92,8 +92,8 @@ def _find_runs_and_sweeps(root: Path) -> Iterator[Path]:
     for folder, subfolders, _ in os.walk(root.resolve()):
         subfolders.sort()
         if is_run_or_sweep(Path(folder)):
-            # The only separate run inside such a folder is the run of a sweep's best.yaml.
-            subfolders[:] = [name for name in subfolders if name == "best"]
+            # The separate runs inside such a folder are its earlier phases, or the run of a sweep's best.yaml.
+            subfolders[:] = [name for name in subfolders if name == "best" or is_run_or_sweep(Path(folder, name))]
             yield _tracked_folder(Path(folder))
 
 

@@ -157,8 +157,11 @@ class RunFolder:
         model = ModelFolder(self.path)
         if not self.results() or not model.path.is_dir() or model.is_damaged():
             return False
-        changes = _changes(self.recipe(), recipe)
-        return not any(key in changes for key in ENDING_KEYS)
+        return not self.ending_changes(recipe)
+
+    def ending_changes(self, recipe: Recipe) -> list[str]:
+        """Returns the keys by which the recipe would have the run end, or be exported, in another way."""
+        return [key for key in _changes(self.recipe(), recipe) if key in ENDING_KEYS]
 
     # Refusing to mix two runs
 

@@ -176,8 +176,9 @@ class Sweep:
         A metric may depend on a recipe key, such as the one that names the teacher. All trials must agree on that key,
         so a sweep that names no metric takes the first score for which they do.
         """
-        metrics_spec = self.base.metrics_spec
-        metric_names = metrics_spec.higher_is_better()
+        metric_names = self._metrics_of_every_trial()
+        if not self.plan.metric and self.metric not in metric_names and metric_names:
+            self.metric = metric_names[0]
         if self.metric not in metric_names:
             raise UserError(
                 f"{self.name}: metric is {self.metric}. Choose a validation score: {', '.join(metric_names)}."
@@ -193,6 +194,15 @@ class Sweep:
                 f"{self.name}: {self.metric} is measured against {reference_key}, in which the trials differ, so "
                 "it cannot rank them. Set metric to another score."
             )
+
+    def _metrics_of_every_trial(self) -> list[str]:
+        """Returns those of the recipe's validation scores that no value in the space takes away."""
+        names = list(self.base.metrics_spec.higher_is_better())
+        for key, values in self.space.dimensions.items():
+            for value in values:
+                trial_names = self.task(self.valid_point({key: value})).metrics_spec.higher_is_better()
+                names = [name for name in names if name in trial_names]
+        return names
 
     def _varied_reference(self, metric: str) -> str | None:
         """Returns a recipe key that the metric is measured against and in which the trials differ, if there is one."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -39,6 +39,8 @@ class LmPredictor:
     info: ModelInfo
     mean_reply_tokens: int = 0
     """The length of the validation set's own replies. Only validation reads it."""
+    load_teacher_encoder: Callable[[], Encoder] | None = None
+    """A student with a trimmed vocabulary has this, to count a row's labels in the teacher's tokens."""
 
     @classmethod
     def of_student(cls, network: CausalModel, name: str, tokenizer: Any, recipe: LmRecipe, info: ModelInfo) -> Self:
@@ -100,9 +102,15 @@ class LmPredictor:
                 sequences.append([record])
             else:
                 # A cached sequence has its row's text too, by which `last_turn` tells a short prompt from plain text.
-                text = {"text": row_text(record)}
-                sequences.append([sequence | text for sequence in self.encoder.sequences(record, counts)])
+                row_keys = {"text": row_text(record)} | self._teacher_label_count(record)
+                sequences.append([sequence | row_keys for sequence in self.encoder.sequences(record, counts)])
         return sequences
+
+    def _teacher_label_count(self, row: Record) -> dict[str, int]:
+        if not self.load_teacher_encoder:
+            return {}
+        sequences = self.load_teacher_encoder().sequences(row, Counter())
+        return {TEACHER_LABELS: sum(len(predicted_positions(sequence)) for sequence in sequences)}
 
     @torch.inference_mode()
     def _label_sums(self, sequences_by_record: Sequence[list[SequenceRecord]]) -> list[LabelSums]:
@@ -123,7 +131,7 @@ class LmPredictor:
             labels_done[index] = block.stop
 
         for record_index, sequence in zip(record_indices, sequences, strict=True):
-            if TEACHER_LABELS in sequence:  # Such a record has only this sequence.
+            if TEACHER_LABELS in sequence:  # It counts all of the record's sequences.
                 sums[record_index]["tokens"] = sequence[TEACHER_LABELS]
         return [dict(record_sums) for record_sums in sums]
 

@@ -1,7 +1,7 @@
 """Describes the student to the engine: how it is built, batched, weighted and loaded again."""
 
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -154,7 +154,10 @@ class LmStudentSpec(StudentSpec):
 
     def load_export(self, folder: Path, device: torch.device) -> LmPredictor:
         Description.of(folder)  # This refuses another task's export.
-        return self._load_predictor(str(folder), load_tokenizer(folder), device)
+        predictor = self._load_predictor(str(folder), load_tokenizer(folder), device)
+        if not self.pruner.vocabulary:
+            return predictor
+        return replace(predictor, load_teacher_encoder=cache(partial(load_student_encoder, self.recipe)))
 
     def load_any(self, name: str, device: torch.device) -> Predictor:
         """Loads any causal model. One with another tokenizer than the teacher's is scored from the corpus."""

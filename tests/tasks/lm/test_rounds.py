@@ -12,6 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dkd.cache.joined import JoinedReader, check_cache
+from dkd.review.stores import _find_runs_and_sweeps
 from dkd.runs.folder import RunFolder
 from dkd.tasks.lm import sample
 from dkd.tasks.lm.target_format import TARGET_STORE
@@ -130,6 +131,15 @@ def test_each_stage_of_each_round_is_a_job_and_the_jobs_give_the_same_student(ro
 def test_another_number_of_rounds_is_refused_before_any_work(rounds):
     rounds("run", *ROUNDS, "rounds.count=3").refused("holds another recipe's run")
     assert not (rounds.output / "round-2").exists()
+
+
+def test_a_phase_that_another_has_started_from_is_not_trained_further(rounds):
+    rounds("run", *ROUNDS, "train.steps=5").refused("train.steps would change", "first-phase")
+    assert steps_logged(rounds.output / "first-phase") == 4
+
+
+def test_the_ui_finds_every_phase(rounds):
+    assert set(_find_runs_and_sweeps(rounds.output)) == {(rounds.output / name).resolve() for name in PHASES}
 
 
 @pytest.mark.parametrize("key", ["loss.kl=0", "cache.pinned=true", "rounds.number=1"])

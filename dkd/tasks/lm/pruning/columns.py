@@ -26,7 +26,6 @@ from dkd.api import (
     candidate_shapes,
     cut_model,
     digest,
-    load_config,
     load_once,
     load_tokenizer,
     local_device,
@@ -42,6 +41,7 @@ from dkd.tasks.lm.predictor import LmPredictor
 from dkd.tasks.lm.pruning.families import VOCABULARY, describe, fixed_shape, free_axes, prunable_of
 from dkd.tasks.lm.recipe import LmRecipe
 from dkd.tasks.lm.records import SequenceRecord
+from dkd.tasks.lm.start import grow_vocabulary
 from dkd.tasks.lm.summary import Summary
 from dkd.tasks.lm.target_column import TargetsColumn
 from dkd.tasks.lm.target_format import TARGET_STORE
@@ -106,8 +106,8 @@ class ImportanceColumn(_DerivedColumn):
     title = "The importance of the student's parts"
 
     def __init__(self, recipe: LmRecipe, tokens: TokensColumn) -> None:
-        own_settings = {"student.model": recipe.student.model, "student.prune.examples": recipe.student.prune.examples}
-        super().__init__("importance", [tokens], own_settings)
+        # The model counts only by its content, since its folder may move.
+        super().__init__("importance", [tokens], {"student.prune.examples": recipe.student.prune.examples})
         self.recipe = recipe
         self.tokens = tokens
 
@@ -118,8 +118,8 @@ class ImportanceColumn(_DerivedColumn):
     def write(self, folder: Path, assets: Assets) -> None:
         name = self.recipe.student_start
         device = local_device()
-        model = _load_in_place_of_teacher(name, device)
-        prunable = prunable_of(load_config(name))
+        model = _load_in_place_of_teacher(name, Summary.of(assets[self.tokens.name]).words, device)
+        prunable = prunable_of(model.config)
         network = CausalModel(model, name, device)
         records = _evenly_spaced(self.tokens, assets, self.recipe.student.prune.examples)
 
@@ -167,7 +167,8 @@ class ShapeColumn(_DerivedColumn):
 
     def write(self, folder: Path, assets: Assets) -> None:
         name = self.recipe.student_start
-        prunable = prunable_of(load_config(name))
+        model = _load_in_place_of_teacher(name, Summary.of(assets[self.tokens.name]).words, torch.device("cpu"))
+        prunable = prunable_of(model.config)
         vocab_size = Summary.of(assets[self.vocabulary.name]).words if self.vocabulary else None
         shapes = shapes_of_size(self.recipe, prunable, vocab_size)
 
@@ -177,7 +178,6 @@ class ShapeColumn(_DerivedColumn):
             targets = _evenly_spaced(self.targets, assets, count, TARGET_STORE.array_names)
             records = [record | record_targets for record, record_targets in zip(records, targets, strict=True)]
 
-        model = _load_in_place_of_teacher(name, torch.device("cpu"))
         trials = [self._try(prunable, model, shape, records, assets) for shape in shapes]
         trials.sort(key=lambda trial: trial.distance if math.isfinite(trial.distance) else math.inf)
 
@@ -233,10 +233,12 @@ def shapes_of_size(recipe: LmRecipe, prunable: Prunable, vocab_size: int | None)
     return shapes
 
 
-def _load_in_place_of_teacher(name: str, device: torch.device) -> Any:
+def _load_in_place_of_teacher(name: str, vocab_size: int, device: torch.device) -> Any:
     """Loads the model that is cut, once the cache job has freed any teacher. Each call loads it anew."""
     dtype = inference_dtype(local_device())
-    return load_once(object(), lambda: load_causal_model(name, dtype=dtype).to(device))
+    model = load_once(object(), lambda: load_causal_model(name, dtype=dtype))
+    grow_vocabulary(model, vocab_size)
+    return model.to(device)
 
 
 def _without_vocabulary(shape: ModelShape) -> dict[str, int]:

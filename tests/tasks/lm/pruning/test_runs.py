@@ -11,12 +11,13 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from dkd.api import round_to_q4_0
+from dkd.api import UserError, round_to_q4_0
 from dkd.tasks.lm.llama_cpp.architectures import Architecture
 from dkd.tasks.lm.quantized import GGUF_NAME, QuantizedLmStudent
 from tests.conftest import column, contents, dkd, metrics
 from tests.faults.jobs import run
 from tests.llama_cpp import serve
+from tests.sweeps.files import load_sweep
 from tests.tasks.lm.pruning.projects import PRUNED, SHORT, TINY, WORDS, new_project
 from tests.tasks.lm.stock import stock_replies
 
@@ -79,6 +80,31 @@ def test_it_is_scored_on_its_own_tokens_for_words_that_training_lacked(tiny):
     # Its perplexity is for each of the teacher's tokens, of which there are fewer.
     assert [row["tokens"] for row in predictions] == [row["tokens"] for row in teacher_predictions]
     assert sum(row["tokens"] for row in predictions) < label_count
+
+
+def test_rows_that_are_not_in_the_cache_have_the_same_perplexity(tiny):
+    shutil.copy(tiny.data / "test.jsonl", tiny.data / "other.jsonl")
+    scores = dkd("evaluate", tiny.output, "--split=other", "--split=test", "--out=again", "--json").json["scores"]
+    assert scores["other"]["perplexity"] == pytest.approx(scores["test"]["perplexity"], rel=1e-4)
+
+
+def test_a_sweep_ranks_by_a_score_that_every_trial_has(project):
+    assert load_sweep(project, *SHORT, "space.train.lr=[0.1,0.2]").metric == "kl"
+    assert load_sweep(project, *SHORT, "space.student.prune.vocabulary=[false,true]").metric == "perplexity"
+    with pytest.raises(UserError, match="metric is kl"):
+        load_sweep(project, *SHORT, "space.student.prune.vocabulary=[false,true]", "metric=kl")
+
+
+def test_the_model_to_prune_may_lack_its_added_tokens_and_may_move(project, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(project.data / "teacher")
+    tokenizer = AutoTokenizer.from_pretrained(project.data / "teacher")
+    model.resize_token_embeddings(tokenizer.bos_token_id)  # Every chat begins with that token.
+    model.save_pretrained(shutil.copytree(project.data / "teacher", tmp_path / "start"))
+
+    keys = [*SHORT, "student.prune.size=0.5", "cache.teacher_records=0"]
+    project("cache", *keys, f"student.model={tmp_path / 'start'}").ok()
+    moved = (tmp_path / "start").rename(tmp_path / "moved")
+    assert project.student(*keys, f"student.model={moved}").network.model.config.vocab_size == len(tokenizer)
 
 
 def test_the_4_bit_file_has_the_very_weights_that_validation_scored(tiny):
