@@ -13,7 +13,7 @@ import shutil
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -272,6 +272,7 @@ def main(
     requests: Annotated[Path | None, typer.Option(help="A folder of requests and a prompt, for replies.")] = None,
     teacher: Annotated[str, typer.Option(help="The model that writes those.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
     count: Annotated[int, typer.Option(min=2, help="How many requests it answers.")] = 500,
+    fp32: Annotated[bool, typer.Option("--fp32", help="Compute in fp32, even where the device has bf16.")] = False,
     tiny: Annotated[bool, typer.Option("--tiny", help="Use toy models, to try the benchmark itself.")] = False,
 ) -> None:
     start_time = time.monotonic()
@@ -283,6 +284,8 @@ def main(
 
     with TemporaryDirectory() as scratch:
         setting = Setting.of(Path(scratch), device, shards=cache_rounds + 2, is_tiny=tiny)
+        if fp32:
+            setting = replace(setting, precision="fp32")
         if has_peer and "translation" in tasks:
             peer.install()
         if has_peer and "lm" in tasks:
