@@ -32,6 +32,11 @@ def key_array(keys: Iterable[bytes]) -> np.ndarray:
     return np.frombuffer(b"".join(keys), KEY_TYPE)
 
 
+def key_set(keys: np.ndarray) -> set[bytes]:
+    """Returns the keys in an array of `KEY_TYPE`. Read as text, they would lose any zeros at their end."""
+    return set(keys.astype(f"V{KEY_BYTES}").tolist())
+
+
 class KeyTable:
     """Says where the output is for each key that a rank wants.
 

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from dkd.cache.format import repeats_journal_path
-from dkd.cache.keys import KEY_TYPE
+from dkd.cache.keys import KEY_TYPE, key_set
 from dkd.cache.streaming import ShardStream
 from dkd.distributed.ranks import Ranks
 from dkd.distributed.stopping import Stop
 from dkd.reporting.progress import Progress
-from dkd.sdk.reuse import KEY_BYTES, ReusingPreprocessor
+from dkd.sdk.reuse import ReusingPreprocessor
 from dkd.sdk.streaming import StreamingPreprocessor
 
 
@@ -50,8 +50,8 @@ class PaidWork:
 
         # A repeated input belongs to the first shard that has it, on the lowest rank that has it.
         keys_of_lower_ranks = np.concatenate([np.empty(0, KEY_TYPE), *keys_by_rank[: ranks.index]])
-        is_repeated = _as_set(repeated_keys)
-        is_taken = _as_set(np.intersect1d(repeated_keys, keys_of_lower_ranks))
+        is_repeated = key_set(repeated_keys)
+        is_taken = key_set(np.intersect1d(repeated_keys, keys_of_lower_ranks))
 
         cost: Counter[str] = Counter()
         repeats = []
@@ -78,7 +78,3 @@ class PaidWork:
             if not is_finished:
                 break
         return answered_count
-
-
-def _as_set(keys: np.ndarray) -> set[bytes]:
-    return set(keys.astype(f"V{KEY_BYTES}").tolist())  # As text, zeros at the end are lost.

@@ -41,12 +41,12 @@ from dkd.cache.format import (
     shard_prefixes_path,
 )
 from dkd.cache.inspection import is_intact
+from dkd.cache.keys import key_set
 from dkd.cache.shard import index_rows, prefix_checksums, write_shard
 from dkd.errors import UserError
 from dkd.io import digests
 from dkd.io.digests import Source
 from dkd.io.storage import apply_default_permissions, atomic_write, discard_folder, write_text_atomically
-from dkd.sdk.reuse import KEY_BYTES
 from dkd.sdk.teacher import Sample
 
 
@@ -264,8 +264,7 @@ class ColumnWriter:
             # A job may have been killed after a shard's receipt, and before it could trim that shard's journal.
             keys_path = shard_keys_path(self.folder, path.stem)
             if keys_path.exists():
-                held_keys = np.load(keys_path)["key"].astype(f"V{KEY_BYTES}")  # As text, zeros at the end are lost.
-                journal.drop_keys(path, set(held_keys.tolist()))
+                journal.drop_keys(path, key_set(np.load(keys_path)["key"]))
 
         journals = journals_in(self.folder)
         if not journals:

@@ -178,7 +178,14 @@ class ShapeColumn(_DerivedColumn):
             targets = _evenly_spaced(self.targets, assets, count, TARGET_STORE.array_names)
             records = [record | record_targets for record, record_targets in zip(records, targets, strict=True)]
 
-        trials = [self._try(prunable, model, shape, records, assets) for shape in shapes]
+        importance = self.importance.load(assets)
+        tokenizer = load_tokenizer(assets[self.tokens.name])
+        trials = []
+        for shape in shapes:
+            # A shape is scored with the whole vocabulary, which the validation split's tokens and targets are in.
+            candidate = cut_model(prunable, model, most_important(prunable, importance, _without_vocabulary(shape)))
+            trials.append(_Trial(shape, prunable.parameter_count(shape), self._distance(candidate, tokenizer, records)))
+            del candidate  # Or it would still be on the device while the next one is made.
         trials.sort(key=lambda trial: trial.distance if math.isfinite(trial.distance) else math.inf)
 
         measure = "KL from the teacher" if self.targets else "cross-entropy"
@@ -187,21 +194,16 @@ class ShapeColumn(_DerivedColumn):
             log.info(f"{trial.distance:7.3f}  {describe(prunable, trial.shape)}: {trial.parameters:,} parameters")
         (folder / _SHAPE_FILE).write_text(json.dumps(_without_vocabulary(trials[0].shape)))
 
-    def _try(
-        self, prunable: Prunable, model: Any, shape: dict[str, int], records: list[SequenceRecord], assets: Assets
-    ) -> _Trial:
-        """Scores a shape with the whole vocabulary, which the validation split's tokens and targets are in."""
-        selection = most_important(prunable, self.importance.load(assets), _without_vocabulary(shape))
+    def _distance(self, candidate: Any, tokenizer: Any, records: list[SequenceRecord]) -> float:
+        """Returns the `_Trial.distance` of a model that has been cut."""
         device = local_device()
         name = self.recipe.student_start
-        network = CausalModel.frozen(cut_model(prunable, model, selection).to(device), name, device)
-
-        tokenizer = load_tokenizer(assets[self.tokens.name])
+        network = CausalModel.frozen(candidate.to(device), name, device)
         predictor = LmPredictor.of_student(network, name, tokenizer, self.recipe, ModelInfo())
         sums = predictor.predict_without_writing(records, Counter())
         total = sum(record_sums.get("kl" if self.targets else "nll", 0) for record_sums in sums)
         label_count = sum(record_sums["tokens"] for record_sums in sums)
-        return _Trial(shape, prunable.parameter_count(shape), total / label_count)
+        return total / label_count
 
     def load(self, assets: Assets) -> dict[str, int]:
         return json.loads((assets[self.name] / _SHAPE_FILE).read_bytes())

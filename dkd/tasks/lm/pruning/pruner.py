@@ -5,7 +5,17 @@ from typing import Any
 
 import torch
 
-from dkd.api import Assets, Column, Model, TrimmedVocabulary, cut_model, load_config, load_tokenizer, most_important
+from dkd.api import (
+    Assets,
+    Column,
+    Model,
+    Prunable,
+    TrimmedVocabulary,
+    cut_model,
+    load_config,
+    load_tokenizer,
+    most_important,
+)
 from dkd.tasks.lm.checks import is_on_this_machine
 from dkd.tasks.lm.pruning.columns import ImportanceColumn, ShapeColumn, VocabularyColumn, max_parameters, shapes_of_size
 from dkd.tasks.lm.pruning.families import VOCABULARY, fixed_shape, prunable_of
@@ -63,7 +73,11 @@ class Pruner:
         prunable = prunable_of(load_config(name))
         fixed_shape(self.keys, prunable, name)
         if self.keys.size:
-            shapes_of_size(self.recipe, prunable, _FEWEST_TOKENS if self.keys.vocabulary else None)
+            self._shapes_before_cache(prunable)
+
+    def _shapes_before_cache(self, prunable: Prunable) -> list[dict[str, int]]:
+        """Returns the shapes of the recipe's size, taking a trimmed vocabulary to be as small as it can be."""
+        return shapes_of_size(self.recipe, prunable, _FEWEST_TOKENS if self.keys.vocabulary else None)
 
     def cut(self, model: Any, assets: Assets) -> Any:
         """Returns the student that is cut from `model`, or else `model` itself."""
@@ -98,7 +112,7 @@ class Pruner:
         prunable = prunable_of(skeleton.config)
         shape = fixed_shape(self.keys, prunable, self.recipe.student_start)
         if self.keys.size and max_parameters(self.recipe, prunable) < prunable.parameter_count(shape):
-            shape, *_ = shapes_of_size(self.recipe, prunable, _FEWEST_TOKENS if self.keys.vocabulary else None)
+            shape, *_ = self._shapes_before_cache(prunable)
 
         selection: dict[str, torch.Tensor] = {}
         for axis in prunable.axes:
